@@ -1,0 +1,34 @@
+# Compiler settings for the whole project, and the function that declares each folder's library.
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+
+include_directories(${PROJECT_SOURCE_DIR})
+add_compile_definitions(_GNU_SOURCE TRIREME_VERSION="${PROJECT_VERSION}")
+
+# With contraction on, the compiler may fuse a multiply and an add in one tile shape and not in another,
+# and a result would depend on the batch. Kernels ask for each fused operation by name.
+set(TRIREME_C_OPTIONS -ffp-contract=off -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla)
+if(TRIREME_WERROR)
+    list(APPEND TRIREME_C_OPTIONS -Werror)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:${TRIREME_C_OPTIONS}>")
+
+if(TRIREME_SANITIZE)
+    set(TRIREME_SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${TRIREME_SANITIZERS}>")
+    add_link_options(${TRIREME_SANITIZERS})
+endif()
+
+# trireme_library(NAME SOURCES file... [LINKS library...]) declares trireme_NAME.
+function(trireme_library name)
+    cmake_parse_arguments(LIBRARY "" "" "SOURCES;LINKS" ${ARGN})
+    add_library(trireme_${name} STATIC ${LIBRARY_SOURCES})
+    target_link_libraries(trireme_${name} PUBLIC ${LIBRARY_LINKS})
+endfunction()

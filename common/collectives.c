@@ -1,0 +1,29 @@
+#include "common/collectives.h"
+
+#include <string.h>
+
+/* With one rank, a sum and a broadcast both leave the data as it is. */
+static void reduce_alone(struct collectives *self, float *values, size_t count)
+{
+    (void)self, (void)values, (void)count;
+}
+
+static void broadcast_alone(struct collectives *self, void *data, size_t bytes)
+{
+    (void)self, (void)data, (void)bytes;
+}
+
+static void gather_alone(struct collectives *self, const void *mine, void *all, size_t bytes)
+{
+    (void)self;
+    memcpy(all, mine, bytes);
+}
+
+struct collectives collectives_alone(void)
+{
+    return (struct collectives){.count = 1,
+                                .host_count = 1,
+                                .all_reduce = reduce_alone,
+                                .all_gather = gather_alone,
+                                .broadcast = broadcast_alone};
+}

@@ -1,0 +1,15 @@
+/* Paths and whole files. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/buffer.h"
+#include "common/error.h"
+
+/* "folder/name"; the caller frees it. */
+char *file_join(const char *folder, const char *name);
+bool file_exists(const char *folder, const char *name);
+bool file_is_folder(const char *path);
+
+/* Appends the file's text to `out`, without the byte order mark that some editors put first. */
+bool file_read_text(const char *path, struct buffer *out, struct error *error);

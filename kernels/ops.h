@@ -1,0 +1,192 @@
+/* What a model needs from a device: one table of operations, filled in by each back end.
+ *
+ * Memory from `allocate`, weights and KV pools are device memory, which only the back end may read. All of it
+ * lives until `destroy`. Matrices of activations are dense and row-major. The residual stream, partial sums
+ * and logits are float32; other activations are of the back end's `activation_dtype`.
+ *
+ * Operations return nothing and may finish later. A back end remembers its first failure, and reports it from
+ * `prepare` or `collect`. One thread makes all calls. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "common/collectives.h"
+#include "common/dtype.h"
+#include "common/error.h"
+#include "common/kv_page.h"
+#include "common/numbers.h"
+#include "common/sampling.h"
+
+/* A row's token is an id, or this: the token that the sequence in `slot` sampled last. */
+#define BATCH_LAST_SAMPLED(slot) (-1 - (slot))
+
+/* Consecutive rows of one sequence, at consecutive positions. */
+struct batch_run {
+    int32_t first_row;
+    int32_t row_count;
+    int32_t first_position;
+    int32_t first_page; /* where its page table starts in `batch.pages` */
+};
+
+struct batch_draw {
+    struct sampling sampling;
+    int32_t slot;
+    int32_t position; /* of the token being drawn */
+};
+
+/* One step's work. `submit` takes it in host memory; the forward function gets the back end's own copy, whose
+ * arrays are device memory and whose counts may include padding. A run may read KV rows that another run of
+ * the same step writes. */
+struct batch {
+    int32_t row_count;
+    int32_t run_count;
+    int32_t page_count;
+    int32_t draw_count;
+    const int32_t *tokens;          /* [rows] */
+    const int32_t *positions;       /* [rows] */
+    const int32_t *kv_rows;         /* [rows] page * KV_PAGE_TOKENS + place in the page */
+    const struct batch_run *runs;   /* [runs] in row order */
+    const int32_t *pages;           /* [pages] each run's page table, up to its last position */
+    const int32_t *draw_rows;       /* [draws] the rows whose next token is wanted */
+    const struct batch_draw *draws; /* [draws] */
+};
+
+/* A shard's share of the attention heads. Query head h of the model uses KV head h / group_size, so the first
+ * and last groups of a shard may be short. A row of `qkv` holds its query heads, then its keys, then its
+ * values. */
+struct head_layout {
+    struct range queries;
+    struct range kv;
+    int32_t group_size;
+    int32_t head_size; /* even */
+};
+
+/* All that a back end needs to size its scratch memory once. */
+struct backend_options {
+    struct collectives *collectives;
+    enum dtype dtype;            /* --dtype */
+    enum dtype checkpoint_dtype; /* never DTYPE_AUTO */
+    int32_t threads;
+    bool enforce_eager;
+    double memory_utilization; /* the share of a GPU's memory to use */
+
+    int32_t max_rows;  /* per step */
+    int32_t max_slots; /* also bounds a step's runs and draws */
+    int32_t max_context;
+    int32_t hidden_size;
+    int32_t max_linear_inputs;
+    int32_t max_linear_outputs; /* the output head aside; a gated weight counts both halves */
+    struct head_layout heads;
+    const struct range *vocabulary; /* [shards] each shard's token ids; a count may be 0 */
+};
+
+/* A matrix [outputs, inputs] in the back end's own layout. Either size may be 0. A gated one has the gate's
+ * rows and then as many rows of the up projection. */
+struct weight_shape {
+    int32_t outputs;
+    int32_t inputs;
+    bool gated;
+};
+
+struct weight;
+struct kv_pool;
+struct backend;
+
+/* Makes the operation calls of one step. For equal counts in `batch` it makes equal calls, so a back end may
+ * record them once and replay them. */
+typedef void (*forward_function)(void *model, const struct batch *batch);
+
+enum step_state {
+    STEP_DONE,
+    STEP_RUNNING,
+    STEP_FAILED,
+};
+
+struct ops {
+    void (*destroy)(struct backend *backend);
+
+    /* Memory. What returns a pointer returns NULL when the device is full. */
+
+    /* Bytes that this shard may still take. Collective, so that shards on one device divide it fairly. */
+    uint64_t (*memory_available)(struct backend *backend);
+    void *(*allocate)(struct backend *backend, size_t bytes); /* contents undefined */
+    /* These two return once the copy is done; a download waits for the operations before it. */
+    void (*upload)(struct backend *backend, void *device, const void *host, size_t bytes);
+    void (*download)(struct backend *backend, void *host, const void *device, size_t bytes);
+
+    struct weight *(*weight_create)(struct backend *backend, struct weight_shape shape);
+    /* Fills `rows` from a dense host matrix [rows.count, inputs], which the caller may then reuse. */
+    void (*weight_write)(struct backend *backend, struct weight *weight, struct range rows,
+                         const void *source, enum dtype source_dtype);
+
+    /* The bytes of one page in one layer. */
+    size_t (*kv_page_bytes)(struct backend *backend);
+    struct kv_pool *(*kv_pool_create)(struct backend *backend, int32_t layers, int32_t pages);
+
+    /* Steps. */
+
+    /* Called once, with everything but the KV pool allocated, so that `memory_available` afterwards is what
+     * the pool may take. It may run `forward`, in which the pool is NULL. Collective. */
+    bool (*prepare)(struct backend *backend, forward_function forward, void *model, struct error *error);
+    /* Starts a step; `batch` may be reused on return. At most `max_steps` may be started and not collected.
+     */
+    void (*submit)(struct backend *backend, const struct batch *batch, forward_function forward, void *model);
+    /* Gives the oldest step's samples, one per draw. With `wait`, never returns STEP_RUNNING. */
+    enum step_state (*collect)(struct backend *backend, bool wait, struct sample *samples,
+                               struct error *error);
+
+    /* Operations, called from a forward function. */
+
+    /* partial[rows, hidden] = each row's token in `table`, this shard's slice of the vocabulary, or zeros if
+     * another shard has it. Also zeroes `residual`. */
+    void (*embed)(struct backend *backend, const struct batch *batch, const struct weight *table,
+                  float *partial, float *residual);
+
+    /* residual += the sum of `partial` over all shards; out = residual / rms(residual) * scale. Spoils
+     * `partial`. */
+    void (*sum_and_normalize)(struct backend *backend, int32_t rows, float *partial, float *residual,
+                              const float *scale, float epsilon, void *out);
+
+    /* out[rows, outputs] = in[rows, inputs] x weight^T. `out_dtype` is float32 or the activation type. */
+    void (*linear)(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                   void *out, enum dtype out_dtype);
+
+    /* out[rows, outputs / 2] = silu(in x gate^T) * (in x up^T) */
+    void (*gated_linear)(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                         void *out);
+
+    /* rotations[rows, head_size] = the cosines, then the sines, of position * frequencies[head_size / 2];
+     * that product is rounded to float32, as in transformers. */
+    void (*rope_rotations)(struct backend *backend, const struct batch *batch, const float *frequencies,
+                           float *rotations);
+
+    /* Rotates element i of each query and key head with element i + head_size / 2. Queries stay in `qkv`;
+     * keys and values go to the pool. */
+    void (*rope_and_store)(struct backend *backend, const struct batch *batch, const float *rotations,
+                           void *qkv, struct kv_pool *pool, int32_t layer);
+
+    /* out[rows, query heads * head_size] = causal softmax(scale * q k^T) v over each run's pages. */
+    void (*attention)(struct backend *backend, const struct batch *batch, const void *qkv,
+                      const struct kv_pool *pool, int32_t layer, float scale, void *out);
+
+    /* out[draws, hidden] = the rows of `in` that `batch->draw_rows` names. */
+    void (*select_draw_rows)(struct backend *backend, const struct batch *batch, const void *in, void *out);
+
+    /* Draws from logits[draws, this shard's vocabulary] with the noise of kernels/noise.h. Every shard gets
+     * the same samples, and keeps each token for BATCH_LAST_SAMPLED (token 0 for SAMPLE_NOT_A_NUMBER). */
+    void (*sample)(struct backend *backend, const struct batch *batch, const float *logits);
+};
+
+/* The first member of each back end's own state. */
+struct backend {
+    const struct ops *ops;
+    char device[64];      /* "cpu", "cuda:0" */
+    char description[96]; /* the instruction set, or the GPU's name */
+    bool host_memory;     /* its memory is the host's, shared with every other program */
+    int32_t max_steps;
+    enum dtype weight_dtype;
+    enum dtype activation_dtype;
+    enum dtype kv_dtype;
+};

@@ -1,0 +1,10 @@
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+# trireme_unit_test(NAME library...) builds test_NAME.c and registers it with CTest.
+function(trireme_unit_test name)
+    add_executable(test_${name} test_${name}.c)
+    target_link_libraries(test_${name} PRIVATE PkgConfig::CMOCKA ${ARGN})
+    add_test(NAME ${name} COMMAND test_${name})
+endfunction()
+
+trireme_unit_test(json trireme_common)
