@@ -1,0 +1,20 @@
+/* From the model that a user names to a folder of files. Downloads go into the standard Hugging Face cache,
+ * which huggingface_hub reads and writes too; any number of processes may share it. */
+#pragma once
+
+#include "common/error.h"
+
+enum hub_files {
+    HUB_CONFIG = 1,    /* config.json, generation_config.json */
+    HUB_TOKENIZER = 2, /* tokenizer.json, its settings, chat templates */
+    HUB_WEIGHTS = 4,   /* model.safetensors, or the index and the files that it names */
+    HUB_REFRESH = 8,   /* ask the hub which commit the revision names today */
+};
+
+/* `model` is a folder (returned as an absolute path) or a hub id. `revision` may be NULL. Returns the
+ * snapshot folder, whose last component is the commit; the caller frees it.
+ *
+ * Without HUB_REFRESH, a revision that the cache knows keeps its commit, and if the files are there too the
+ * network is not touched. A missing config.json or missing weights are an error when they are asked for, in a
+ * local folder as well; weights in another format get advice on converting them. */
+char *hub_resolve(const char *model, const char *revision, unsigned files, struct error *error);
