@@ -1,0 +1,13 @@
+/* What this process may use of its machine, counting the limits of its control groups. */
+#pragma once
+
+#include <stdint.h>
+
+/* Memory that can be taken without swapping or meeting a limit. */
+uint64_t machine_memory_available(void);
+
+/* What `ulimit` leaves to this process alone. */
+uint64_t machine_address_space_available(void);
+
+/* How many cores' worth of time the process may use; INT32_MAX if there is no quota. */
+int32_t machine_core_quota(void);

@@ -1,0 +1,273 @@
+/* Cuts attention into bundles: queries of one sequence that share a KV head. A query's result is its spans'
+ * results merged in position order. With many bundles a thread takes a whole one; with few, threads take
+ * single spans and the merging comes after. The arithmetic is the same either way. */
+#include <math.h>
+
+#include "kernels/cpu/tuned.h"
+
+#define BUNDLE_QUERIES (8 * TILE_ROWS)
+/* Below this many bundles per thread, spans are shared out. */
+#define FEW_BUNDLES 4
+#define STORED_QUERIES_PER_THREAD 2048
+
+struct bundle {
+    const struct batch_run *run;
+    int32_t kv_head;
+    struct range heads;   /* of this shard's query heads */
+    struct range queries; /* query q is row q / heads.count of the run, and head q % heads.count */
+    int32_t spans;
+    int32_t first_span;   /* among all bundles' */
+    int32_t first_stored; /* in `stored`, which has [spans, queries] from there */
+};
+
+/* One span's outputs for some queries; see `struct span`. */
+struct span_results {
+    float *sums;
+    float *peaks;
+    float *totals;
+};
+
+struct attention_thread {
+    float *queries; /* [BUNDLE_QUERIES, padded size] */
+    struct span_results merged;
+    struct span_results latest;
+};
+
+struct attention_scratch {
+    size_t padded_size;
+    struct bundle *bundles;
+    struct attention_thread *threads;
+    struct span_results stored;
+};
+
+struct attention_job {
+    const struct tuned *tuned;
+    const struct batch *batch;
+    const float *qkv;
+    const struct kv_pool *pool;
+    int32_t layer;
+    float scale;
+    float *out;
+    int32_t bundle_count;
+};
+
+static struct span_results allocate_results(struct tuned *tuned, size_t queries, size_t padded_size)
+{
+    return (struct span_results){tuned_allocate(tuned, queries * padded_size, sizeof(float)),
+                                 tuned_allocate(tuned, queries, sizeof(float)),
+                                 tuned_allocate(tuned, queries, sizeof(float))};
+}
+
+void tuned_attention_init(struct tuned *tuned)
+{
+    const struct backend_options *options = &tuned->host.options;
+    size_t size = (size_t)ROUND_UP(options->heads.head_size, HEAD_ALIGNMENT);
+    size_t bundles = (size_t)options->max_slots * options->heads.kv.count +
+                     (size_t)options->max_rows * options->heads.queries.count / BUNDLE_QUERIES;
+    struct attention_scratch scratch = {
+        .padded_size = size,
+        .bundles = tuned_allocate(tuned, bundles, sizeof(struct bundle)),
+        .threads = tuned_allocate(tuned, (size_t)tuned->threads, sizeof(struct attention_thread)),
+        .stored = allocate_results(tuned, (size_t)tuned->threads * STORED_QUERIES_PER_THREAD, size),
+    };
+    for (int32_t i = 0; scratch.threads && i < tuned->threads; i++)
+        scratch.threads[i] = (struct attention_thread){
+            tuned_allocate(tuned, BUNDLE_QUERIES * size, sizeof(float)),
+            allocate_results(tuned, BUNDLE_QUERIES, size), allocate_results(tuned, BUNDLE_QUERIES, size)};
+    tuned->attention = tuned_allocate(tuned, 1, sizeof scratch);
+    if (tuned->attention)
+        *tuned->attention = scratch;
+}
+
+static struct span_results results_from(struct span_results results, size_t first, size_t padded_size)
+{
+    return (struct span_results){results.sums + first * padded_size, results.peaks + first,
+                                 results.totals + first};
+}
+
+static int32_t position_of(const struct bundle *bundle, int32_t query)
+{
+    return bundle->run->first_position + (bundle->queries.first + query) / bundle->heads.count;
+}
+
+/* The index of a query's first element in a matrix with `row_heads` heads a row. */
+static size_t index_of(const struct attention_job *job, const struct bundle *bundle, int32_t query,
+                       int32_t row_heads)
+{
+    query += bundle->queries.first;
+    size_t row = (size_t)bundle->run->first_row + query / bundle->heads.count;
+    return (row * row_heads + bundle->heads.first + query % bundle->heads.count) *
+           job->tuned->host.options.heads.head_size;
+}
+
+/* Earlier queries lie wholly before the span. */
+static int32_t first_query_in(const struct bundle *bundle, int32_t span)
+{
+    int64_t first = (int64_t)(span * SPAN_TOKENS - bundle->run->first_position) * bundle->heads.count -
+                    bundle->queries.first;
+    return (int32_t)MAX(first, 0);
+}
+
+static void gather_queries(const struct attention_job *job, const struct bundle *bundle, float *queries)
+{
+    const struct head_layout *heads = &job->tuned->host.options.heads;
+    for (int32_t query = 0; query < bundle->queries.count; query++)
+        memcpy(queries + (size_t)query * job->pool->padded_size,
+               job->qkv + index_of(job, bundle, query, heads->queries.count + 2 * heads->kv.count),
+               (size_t)heads->head_size * sizeof(float));
+}
+
+static void attend_span(const struct attention_job *job, const struct bundle *bundle, int32_t span,
+                        const float *queries, struct span_results results)
+{
+    const struct kv_pool *pool = job->pool;
+    int32_t first = first_query_in(bundle, span);
+    int32_t lengths[BUNDLE_QUERIES];
+    for (int32_t query = first; query < bundle->queries.count; query++)
+        lengths[query] = MIN(position_of(bundle, query) + 1 - span * SPAN_TOKENS, SPAN_TOKENS);
+    results = results_from(results, (size_t)first, (size_t)pool->padded_size);
+    job->tuned->kernels->attend[job->tuned->host.base.kv_dtype](&(struct span){
+        .queries = queries + (size_t)first * pool->padded_size,
+        .lengths = lengths + first,
+        .count = bundle->queries.count - first,
+        .head_size = job->tuned->host.options.heads.head_size,
+        .padded_size = pool->padded_size,
+        .scale = job->scale,
+        .head = pool->heads + job->layer * pool->layer_bytes + bundle->kv_head * pool->head_bytes,
+        .page_bytes = pool->page_bytes,
+        .pages = job->batch->pages + bundle->run->first_page + (size_t)span * (SPAN_TOKENS / KV_PAGE_TOKENS),
+        .sums = results.sums,
+        .peaks = results.peaks,
+        .totals = results.totals,
+    });
+}
+
+static void merge_span(const struct attention_job *job, const struct bundle *bundle, int32_t span,
+                       struct span_results merged, struct span_results latest)
+{
+    size_t size = (size_t)job->pool->padded_size;
+    for (int32_t query = first_query_in(bundle, span); query < bundle->queries.count; query++) {
+        float rise = latest.peaks[query] - merged.peaks[query];
+        float fade = expf(-fabsf(rise) * job->scale);
+        float old_share = rise > 0 ? fade : 1;
+        float new_share = rise > 0 ? 1 : fade;
+        float *restrict sums = merged.sums + query * size;
+        const float *restrict added = latest.sums + query * size;
+        for (size_t i = 0; i < size; i++)
+            sums[i] = sums[i] * old_share + added[i] * new_share;
+        merged.totals[query] = merged.totals[query] * old_share + latest.totals[query] * new_share;
+        merged.peaks[query] = MAX(merged.peaks[query], latest.peaks[query]);
+    }
+}
+
+static void write_bundle(const struct attention_job *job, const struct bundle *bundle,
+                         struct span_results merged)
+{
+    const struct head_layout *heads = &job->tuned->host.options.heads;
+    for (int32_t query = 0; query < bundle->queries.count; query++) {
+        float *restrict out = job->out + index_of(job, bundle, query, heads->queries.count);
+        const float *restrict sums = merged.sums + (size_t)query * job->pool->padded_size;
+        float factor = 1 / merged.totals[query];
+        for (int32_t i = 0; i < heads->head_size; i++)
+            out[i] = sums[i] * factor;
+    }
+}
+
+static void run_bundle(void *argument, int32_t task, int32_t thread)
+{
+    const struct attention_job *job = argument;
+    const struct attention_thread *mine = &job->tuned->attention->threads[thread];
+    /* A prompt's last rows cost the most, so they go first. */
+    const struct bundle *bundle = &job->tuned->attention->bundles[job->bundle_count - 1 - task];
+    gather_queries(job, bundle, mine->queries);
+    attend_span(job, bundle, 0, mine->queries, mine->merged);
+    for (int32_t span = 1; span < bundle->spans; span++) {
+        attend_span(job, bundle, span, mine->queries, mine->latest);
+        merge_span(job, bundle, span, mine->merged, mine->latest);
+    }
+    write_bundle(job, bundle, mine->merged);
+}
+
+static struct span_results stored_span(const struct attention_scratch *scratch, const struct bundle *bundle,
+                                       int32_t span)
+{
+    return results_from(scratch->stored, (size_t)bundle->first_stored + (size_t)span * bundle->queries.count,
+                        scratch->padded_size);
+}
+
+static void run_span(void *argument, int32_t task, int32_t thread)
+{
+    const struct attention_job *job = argument;
+    const struct attention_scratch *scratch = job->tuned->attention;
+    const struct bundle *bundle = scratch->bundles;
+    while (task >= bundle->first_span + bundle->spans)
+        bundle++;
+    int32_t span = task - bundle->first_span;
+    gather_queries(job, bundle, scratch->threads[thread].queries);
+    attend_span(job, bundle, span, scratch->threads[thread].queries, stored_span(scratch, bundle, span));
+}
+
+static void merge_stored(void *argument, struct range bundles, int32_t thread)
+{
+    (void)thread;
+    const struct attention_job *job = argument;
+    const struct attention_scratch *scratch = job->tuned->attention;
+    for (int32_t i = bundles.first; i < bundles.first + bundles.count; i++) {
+        const struct bundle *bundle = &scratch->bundles[i];
+        for (int32_t span = 1; span < bundle->spans; span++)
+            merge_span(job, bundle, span, stored_span(scratch, bundle, 0),
+                       stored_span(scratch, bundle, span));
+        write_bundle(job, bundle, stored_span(scratch, bundle, 0));
+    }
+}
+
+static int32_t list_bundles(const struct head_layout *heads, const struct batch *batch,
+                            struct bundle *bundles)
+{
+    int32_t count = 0;
+    for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
+        for (int32_t kv_head = 0; kv_head < heads->kv.count; kv_head++) {
+            int32_t group_start = (heads->kv.first + kv_head) * heads->group_size - heads->queries.first;
+            int32_t first_head = MAX(group_start, 0);
+            struct range group = {first_head,
+                                  MIN(group_start + heads->group_size, heads->queries.count) - first_head};
+            int32_t queries = run->row_count * group.count;
+            for (int32_t first = 0; first < queries; first += BUNDLE_QUERIES) {
+                struct bundle *bundle = &bundles[count++];
+                *bundle = (struct bundle){.run = run,
+                                          .kv_head = kv_head,
+                                          .heads = group,
+                                          .queries = {first, MIN(queries - first, BUNDLE_QUERIES)}};
+                bundle->spans = position_of(bundle, bundle->queries.count - 1) / SPAN_TOKENS + 1;
+            }
+        }
+    }
+    return count;
+}
+
+void tuned_attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                     const struct kv_pool *pool, int32_t layer, float scale, void *out)
+{
+    struct tuned *tuned = (struct tuned *)backend;
+    struct bundle *bundles = tuned->attention->bundles;
+    struct attention_job job = {tuned, batch, qkv, pool,
+                                layer, scale, out, list_bundles(&tuned->host.options.heads, batch, bundles)};
+
+    int32_t spans = 0;
+    int32_t stored = 0;
+    bool by_span = tuned->threads > 1 && job.bundle_count < FEW_BUNDLES * tuned->threads;
+    for (int32_t i = 0; by_span && i < job.bundle_count; i++) {
+        bundles[i].first_span = spans;
+        bundles[i].first_stored = stored;
+        spans += bundles[i].spans;
+        stored += bundles[i].spans * bundles[i].queries.count;
+        by_span = stored <= tuned->threads * STORED_QUERIES_PER_THREAD;
+    }
+    if (by_span && spans > job.bundle_count) {
+        pool_run(tuned->pool, spans, run_span, &job);
+        tuned_for_rows(tuned, job.bundle_count, (size_t)stored * pool->padded_size / job.bundle_count,
+                       merge_stored, &job);
+    } else {
+        pool_run(tuned->pool, job.bundle_count, run_bundle, &job);
+    }
+}

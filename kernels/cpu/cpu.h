@@ -1,0 +1,17 @@
+/* The back ends that compute on the host. */
+#pragma once
+
+#include "kernels/ops.h"
+
+/* These values are part of the link protocol. */
+enum cpu_kernel_choice {
+    CPU_KERNELS_AUTO, /* the best that this CPU has */
+    CPU_KERNELS_SCALAR,
+    CPU_KERNELS_AVX2,
+    CPU_KERNELS_AVX512,
+};
+
+/* CPU_KERNELS_SCALAR gives the reference: plain loops on one thread, which every other back end is tested
+ * against. */
+struct backend *cpu_backend_create(const struct backend_options *options, enum cpu_kernel_choice choice,
+                                   struct error *error);

@@ -1,0 +1,15 @@
+/* Turns top-k and top-p into one number: the smallest logit that survives both. No sort is needed. */
+#pragma once
+
+#include "common/sampling.h"
+#include "kernels/cpu/kernels.h"
+
+struct candidate {
+    float logit;
+    float weight;
+};
+
+/* `logits` is one draw's whole vocabulary, in which minus infinity may pad. The scratch arrays are as long.
+ */
+float cutoff_find(const struct cpu_kernels *kernels, const struct sampling *sampling, const float *logits,
+                  size_t count, int32_t *indexes, struct candidate *candidates);

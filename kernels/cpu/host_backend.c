@@ -1,0 +1,188 @@
+#include "kernels/cpu/host_backend.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "common/machine.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)0)
+#endif
+
+#define CACHE_LINE ((size_t)64)
+#define HUGE_PAGE (2 * MIB)
+/* Small blocks are carved from mappings of this size, so that they share huge pages. */
+#define MAPPING_BYTES (32 * MIB)
+
+void host_backend_init(struct host_backend *host, const struct backend_options *options)
+{
+    const struct collectives *collectives = options->collectives;
+    host->options = *options;
+    host->options.vocabulary =
+        memory_duplicate(options->vocabulary, (size_t)collectives->count, sizeof(struct range));
+    host->vocabulary = options->vocabulary[collectives->rank];
+    host->last_sampled = memory_new((size_t)options->max_slots, sizeof *host->last_sampled);
+    host->samples = memory_new((size_t)options->max_slots, sizeof *host->samples);
+
+    uint64_t share = machine_memory_available() / (uint64_t)collectives->host_count;
+    uint64_t addresses = machine_address_space_available();
+    host->budget = MIN(share, addresses);
+
+    struct backend *base = &host->base;
+    snprintf(base->device, sizeof base->device, "cpu");
+    base->host_memory = true;
+    base->max_steps = 1;
+    /* Widening to float32 is exact and the kernels do it anyway, so only a request for 16 bits converts. */
+    bool as_stored = options->dtype == DTYPE_AUTO || options->dtype == DTYPE_FLOAT32;
+    base->weight_dtype = as_stored ? options->checkpoint_dtype : options->dtype;
+    base->activation_dtype = DTYPE_FLOAT32;
+    base->kv_dtype = options->dtype == DTYPE_FLOAT32 ? DTYPE_FLOAT32 : DTYPE_FLOAT16;
+}
+
+void host_backend_destroy(struct backend *backend)
+{
+    struct host_backend *host = (struct host_backend *)backend;
+    for (size_t i = 0; i < host->mappings.count; i++) {
+        ASAN_UNPOISON_MEMORY_REGION(host->mappings.items[i].start, host->mappings.items[i].bytes);
+        munmap(host->mappings.items[i].start, host->mappings.items[i].bytes);
+    }
+    free(host->mappings.items);
+    free((void *)host->options.vocabulary);
+    free(host->last_sampled);
+    free(host->samples);
+    free(host);
+}
+
+static char *map_huge(struct host_backend *host, size_t bytes)
+{
+    struct mapping mapping = {.bytes = bytes + HUGE_PAGE};
+    mapping.start =
+        mmap(NULL, mapping.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapping.start == MAP_FAILED) /* NOLINT(performance-no-int-to-ptr): how mmap reports failure */
+        return NULL;
+    madvise(mapping.start, mapping.bytes, MADV_HUGEPAGE);
+    ARRAY_PUSH(&host->mappings, mapping);
+    return mapping.start + (HUGE_PAGE - (uintptr_t)mapping.start % HUGE_PAGE) % HUGE_PAGE;
+}
+
+void *host_backend_allocate(struct backend *backend, size_t bytes)
+{
+    struct host_backend *host = (struct host_backend *)backend;
+    size_t taken = ROUND_UP(bytes, CACHE_LINE) + CACHE_LINE; /* the gap lets a sanitizer see an overrun */
+    if (host->allocated + taken > host->budget)
+        return NULL;
+
+    char *block;
+    if (taken > MAPPING_BYTES / 4) {
+        block = map_huge(host, taken);
+    } else {
+        if (taken > host->next_room) {
+            host->next = map_huge(host, MAPPING_BYTES);
+            host->next_room = host->next ? MAPPING_BYTES : 0;
+        }
+        block = host->next;
+        if (block) {
+            host->next += taken;
+            host->next_room -= taken;
+        }
+    }
+    if (block) {
+        host->allocated += taken;
+        ASAN_POISON_MEMORY_REGION(block + bytes, taken - bytes);
+    }
+    return block;
+}
+
+uint64_t host_backend_memory_available(struct backend *backend)
+{
+    struct host_backend *host = (struct host_backend *)backend;
+    /* No shard goes on to fill memory until every shard has measured its budget. */
+    float barrier = 0;
+    host->options.collectives->all_reduce(host->options.collectives, &barrier, 1);
+    return host->budget - host->allocated;
+}
+
+void host_backend_copy(struct backend *backend, void *target, const void *source, size_t bytes)
+{
+    (void)backend;
+    memcpy(target, source, bytes);
+}
+
+bool host_backend_prepare(struct backend *backend, forward_function forward, void *model, struct error *error)
+{
+    (void)backend, (void)forward, (void)model, (void)error;
+    return true; /* a host has nothing to warm up */
+}
+
+void host_backend_submit(struct backend *backend, const struct batch *batch, forward_function forward,
+                         void *model)
+{
+    ((struct host_backend *)backend)->sample_count = batch->draw_count;
+    forward(model, batch);
+}
+
+enum step_state host_backend_collect(struct backend *backend, bool wait, struct sample *samples,
+                                     struct error *error)
+{
+    (void)wait, (void)error;
+    const struct host_backend *host = (const struct host_backend *)backend;
+    for (int32_t i = 0; i < host->sample_count; i++)
+        samples[i] = host->samples[i];
+    return STEP_DONE;
+}
+
+void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
+                                 float *rotations)
+{
+    int32_t size = ((struct host_backend *)backend)->options.heads.head_size;
+    for (int32_t row = 0; row < batch->row_count; row++, rotations += size)
+        for (int32_t i = 0; i < size / 2; i++)
+            sincosf((float)batch->positions[row] * frequencies[i], &rotations[size / 2 + i], &rotations[i]);
+}
+
+void host_backend_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in,
+                                   void *out)
+{
+    size_t bytes = (size_t)((struct host_backend *)backend)->options.hidden_size * sizeof(float);
+    for (int32_t i = 0; i < batch->draw_count; i++)
+        memcpy((char *)out + i * bytes, (const char *)in + batch->draw_rows[i] * bytes, bytes);
+}
+
+int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token)
+{
+    int32_t row =
+        (token < 0 ? host->last_sampled[BATCH_LAST_SAMPLED(token)] : token) - host->vocabulary.first;
+    return row >= 0 && row < host->vocabulary.count ? row : -1;
+}
+
+void host_backend_rotate(float *head, const float *rotation, int32_t head_size)
+{
+    int32_t half = head_size / 2;
+    float *restrict low = head;
+    float *restrict high = head + half;
+    for (int32_t i = 0; i < half; i++) {
+        float x = low[i];
+        float y = high[i];
+        low[i] = x * rotation[i] - y * rotation[half + i];
+        high[i] = y * rotation[i] + x * rotation[half + i];
+    }
+}
+
+void host_backend_keep_samples(struct host_backend *host, const struct batch *batch)
+{
+    for (int32_t i = 0; i < batch->draw_count; i++)
+        host->last_sampled[batch->draws[i].slot] = MAX(host->samples[i].chosen.token, 0);
+}
+
+int32_t host_backend_widest_vocabulary(const struct host_backend *host)
+{
+    int32_t widest = 0;
+    for (int32_t rank = 0; rank < host->options.collectives->count; rank++)
+        widest = MAX(widest, host->options.vocabulary[rank].count);
+    return widest;
+}

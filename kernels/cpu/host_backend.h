@@ -1,0 +1,67 @@
+/* What the reference and the tuned back end share because both live in host memory: allocation, copies, and
+ * steps that have finished by the time `submit` returns. */
+#pragma once
+
+#include "common/memory.h"
+#include "kernels/ops.h"
+
+struct mapping {
+    char *start;
+    size_t bytes;
+};
+
+struct host_backend {
+    struct backend base;
+    struct backend_options options;
+    struct range vocabulary; /* this shard's */
+
+    ARRAY(struct mapping) mappings;
+    char *next;       /* in the newest mapping */
+    size_t next_room; /* bytes after `next` */
+    uint64_t budget;
+    uint64_t allocated;
+
+    int32_t *last_sampled;  /* [slots] */
+    struct sample *samples; /* [slots] of the step that ran last */
+    int32_t sample_count;
+};
+
+void host_backend_init(struct host_backend *host, const struct backend_options *options);
+/* Frees `backend` itself too. */
+void host_backend_destroy(struct backend *backend);
+
+/* Zeroed, aligned to a cache line, on huge pages where there are any, and not resident until touched. */
+void *host_backend_allocate(struct backend *backend, size_t bytes);
+uint64_t host_backend_memory_available(struct backend *backend);
+void host_backend_copy(struct backend *backend, void *target, const void *source, size_t bytes);
+bool host_backend_prepare(struct backend *backend, forward_function forward, void *model,
+                          struct error *error);
+void host_backend_submit(struct backend *backend, const struct batch *batch, forward_function forward,
+                         void *model);
+enum step_state host_backend_collect(struct backend *backend, bool wait, struct sample *samples,
+                                     struct error *error);
+void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
+                                 float *rotations);
+void host_backend_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in,
+                                   void *out);
+
+/* The entries of `struct ops` that the functions above fill. */
+#define HOST_BACKEND_OPS                                                                         \
+    .memory_available = host_backend_memory_available, .allocate = host_backend_allocate,        \
+    .upload = host_backend_copy, .download = host_backend_copy, .prepare = host_backend_prepare, \
+    .submit = host_backend_submit, .collect = host_backend_collect,                              \
+    .rope_rotations = host_backend_rope_rotations, .select_draw_rows = host_backend_select_draw_rows
+
+/* The row of this shard's embedding table that holds `token`, or -1. */
+int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);
+
+/* Rotates one head in place. */
+void host_backend_rotate(float *head, const float *rotation, int32_t head_size);
+
+/* Remembers the tokens in `host->samples` for BATCH_LAST_SAMPLED. */
+void host_backend_keep_samples(struct host_backend *host, const struct batch *batch);
+
+/* The most token ids that any shard has. */
+int32_t host_backend_widest_vocabulary(const struct host_backend *host);
+
+struct backend *reference_backend_create(const struct backend_options *options);

@@ -1,0 +1,90 @@
+/* Lays out the KV pool as `struct span` describes, and writes each step's keys and values into it. */
+#include "kernels/cpu/tuned.h"
+
+static struct kv_pool lay_out(const struct backend *backend, int32_t pages)
+{
+    const struct head_layout *heads = &((const struct host_backend *)backend)->options.heads;
+    struct kv_pool pool = {.padded_size = ROUND_UP(heads->head_size, HEAD_ALIGNMENT)};
+    pool.head_bytes = 2 * (size_t)pool.padded_size * KV_PAGE_TOKENS * dtype_size(backend->kv_dtype);
+    pool.page_bytes = pool.head_bytes * heads->kv.count;
+    pool.layer_bytes = pool.page_bytes * pages;
+    return pool;
+}
+
+size_t tuned_kv_page_bytes(struct backend *backend)
+{
+    return lay_out(backend, 0).page_bytes;
+}
+
+struct kv_pool *tuned_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages)
+{
+    struct kv_pool *pool = host_backend_allocate(backend, sizeof *pool);
+    if (!pool)
+        return NULL;
+    *pool = lay_out(backend, pages);
+    pool->heads = host_backend_allocate(backend, pool->layer_bytes * layers);
+    return pool->heads ? pool : NULL;
+}
+
+struct store_job {
+    const struct tuned *tuned;
+    const struct batch *batch;
+    const float *rotations;
+    float *qkv;
+    const struct kv_pool *pool;
+    int32_t layer;
+};
+
+static void store_head(const struct store_job *job, char *head, size_t place, const float *key,
+                       const float *value)
+{
+    size_t size = (size_t)job->tuned->host.options.heads.head_size;
+    size_t values_at = (KV_PAGE_TOKENS + place) * job->pool->padded_size;
+    if (job->tuned->host.base.kv_dtype == DTYPE_FLOAT32) {
+        for (size_t i = 0; i < size; i++)
+            ((float *)head)[i * KV_PAGE_TOKENS + place] = key[i];
+        memcpy((float *)head + values_at, value, size * sizeof(float));
+        return;
+    }
+    uint16_t halves[256];
+    for (size_t first = 0; first < size; first += COUNT_OF(halves)) {
+        size_t count = MIN(size - first, COUNT_OF(halves));
+        job->tuned->kernels->to_float16(halves, key + first, count);
+        for (size_t i = 0; i < count; i++)
+            ((uint16_t *)head)[(first + i) * KV_PAGE_TOKENS + place] = halves[i];
+    }
+    job->tuned->kernels->to_float16((uint16_t *)head + values_at, value, size);
+}
+
+static void store_rows(void *argument, struct range rows, int32_t thread)
+{
+    (void)thread;
+    const struct store_job *job = argument;
+    const struct head_layout *heads = &job->tuned->host.options.heads;
+    const struct kv_pool *pool = job->pool;
+    size_t size = (size_t)heads->head_size;
+    for (int32_t row = rows.first; row < rows.first + rows.count; row++) {
+        float *queries = job->qkv + row * size * (heads->queries.count + 2 * heads->kv.count);
+        const float *keys = queries + heads->queries.count * size;
+        const float *values = keys + heads->kv.count * size;
+        for (int32_t head = 0; head < heads->queries.count + heads->kv.count; head++)
+            host_backend_rotate(queries + head * size, job->rotations + row * size, heads->head_size);
+
+        size_t kv_row = (size_t)job->batch->kv_rows[row];
+        char *page =
+            pool->heads + job->layer * pool->layer_bytes + kv_row / KV_PAGE_TOKENS * pool->page_bytes;
+        for (int32_t head = 0; head < heads->kv.count; head++)
+            store_head(job, page + head * pool->head_bytes, kv_row % KV_PAGE_TOKENS, keys + head * size,
+                       values + head * size);
+    }
+}
+
+void tuned_rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
+                          void *qkv, struct kv_pool *pool, int32_t layer)
+{
+    struct tuned *tuned = (struct tuned *)backend;
+    const struct head_layout *heads = &tuned->host.options.heads;
+    struct store_job job = {tuned, batch, rotations, qkv, pool, layer};
+    tuned_for_rows(tuned, batch->row_count,
+                   (size_t)heads->head_size * (heads->queries.count + 2 * heads->kv.count), store_rows, &job);
+}

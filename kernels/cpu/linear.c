@@ -1,0 +1,141 @@
+/* Cuts a matrix product into tasks: a band of rows that stays in a core's cache, times a run of weight
+ * blocks. */
+#include "kernels/cpu/tuned.h"
+
+#define BAND_BYTES (256 * KIB)
+#define MIN_BAND_ROWS (8 * TILE_ROWS)
+#define MAX_BAND_ROWS (16 * TILE_ROWS)
+/* Tasks per thread when arithmetic, not memory, sets the pace. More even out the finish, but restart the
+ * streams. */
+#define TASKS_PER_THREAD 8
+
+struct linear_scratch {
+    uint16_t *rounded; /* [rows, inputs made even]; NULL unless bfloat16 dot products are in use */
+};
+
+struct linear_job {
+    const struct tuned *tuned;
+    const struct weight *weight;
+    void (*multiply)(const struct product *product);
+    const float *source;
+    const char *in;
+    size_t in_stride;
+    float *out;
+    int32_t rows;
+    int32_t bands;
+    int32_t runs; /* per band */
+};
+
+void tuned_linear_init(struct tuned *tuned)
+{
+    const struct backend_options *options = &tuned->host.options;
+    tuned->linear = tuned_allocate(tuned, 1, sizeof *tuned->linear);
+    if (tuned->linear && tuned->kernels->multiply_rounded &&
+        tuned->host.base.weight_dtype == DTYPE_BFLOAT16 && options->dtype != DTYPE_FLOAT32)
+        tuned->linear->rounded = tuned_allocate(
+            tuned, (size_t)options->max_rows * ROUND_UP(options->max_linear_inputs, 2), sizeof(uint16_t));
+}
+
+static void round_rows(void *argument, struct range rows, int32_t thread)
+{
+    (void)thread;
+    const struct linear_job *job = argument;
+    size_t inputs = (size_t)job->weight->shape.inputs;
+    for (int32_t row = rows.first; row < rows.first + rows.count; row++) {
+        uint16_t *out = job->tuned->linear->rounded + row * ROUND_UP(inputs, 2);
+        job->tuned->kernels->round_input(out, job->source + row * inputs, inputs);
+        if (inputs % 2)
+            out[inputs] = 0;
+    }
+}
+
+static void multiply_block(const struct linear_job *job, struct range band, int32_t block)
+{
+    const struct weight *weight = job->weight;
+    const struct cpu_kernels *kernels = job->tuned->kernels;
+    bool gated = weight->shape.gated;
+    size_t width = (size_t)kernels->panel_width;
+    size_t out_stride = (size_t)(gated ? weight->shape.outputs / 2 : weight->shape.outputs);
+    size_t first = block * (gated ? width : 2 * width);
+    float *out = job->out + band.first * out_stride + first;
+
+    _Alignas(64) float staging[MAX_BAND_ROWS * 2 * MAX_PANEL_WIDTH];
+    bool direct = !gated && first + 2 * width <= out_stride;
+    struct product product = {
+        .in = job->in + band.first * job->in_stride,
+        .in_stride = job->in_stride,
+        .rows = band.count,
+        .inputs = weight->shape.inputs,
+        .panels = {weight->panels + block * weight->panel_bytes,
+                   weight->panels + (weight->blocks + block) * weight->panel_bytes},
+        .panel_bytes = weight->panel_bytes,
+        .out = direct ? out : staging,
+        .out_stride = direct ? out_stride : 2 * width,
+    };
+    job->multiply(&product);
+    for (int32_t row = 0; !direct && row < band.count; row++) {
+        const float *sums = staging + row * product.out_stride;
+        if (gated)
+            kernels->gate(out + row * out_stride, sums, sums + width, MIN(width, out_stride - first));
+        else
+            memcpy(out + row * out_stride, sums, (out_stride - first) * sizeof(float));
+    }
+}
+
+static void run_task(void *argument, int32_t task, int32_t thread)
+{
+    (void)thread;
+    const struct linear_job *job = argument;
+    /* Bands are cut on whole tiles. */
+    struct range tiles = range_split(DIVIDE_UP(job->rows, TILE_ROWS), job->bands, task / job->runs);
+    struct range band = {tiles.first * TILE_ROWS,
+                         MIN(tiles.count * TILE_ROWS, job->rows - tiles.first * TILE_ROWS)};
+    struct range blocks = range_split(job->weight->blocks, job->runs, task % job->runs);
+    for (int32_t block = blocks.first; block < blocks.first + blocks.count; block++)
+        multiply_block(job, band, block);
+}
+
+static void multiply(struct tuned *tuned, int32_t rows, const float *in, const struct weight *weight,
+                     float *out)
+{
+    if (rows == 0 || weight->blocks == 0)
+        return;
+    size_t inputs = (size_t)weight->shape.inputs;
+    struct linear_job job = {
+        .tuned = tuned,
+        .weight = weight,
+        .multiply = tuned->kernels->multiply[tuned->host.base.weight_dtype],
+        .source = in,
+        .in = (const char *)in,
+        .in_stride = inputs * sizeof(float),
+        .out = out,
+        .rows = rows,
+    };
+    if (tuned->linear->rounded) {
+        tuned_for_rows(tuned, rows, inputs, round_rows, &job);
+        job.multiply = tuned->kernels->multiply_rounded;
+        job.in = (const char *)tuned->linear->rounded;
+        job.in_stride = ROUND_UP(inputs, 2) * sizeof(uint16_t);
+    }
+
+    int32_t fitting = (int32_t)(BAND_BYTES / MAX(job.in_stride, (size_t)1));
+    int32_t band_tiles = MAX(MIN_BAND_ROWS, MIN(fitting, MAX_BAND_ROWS)) / TILE_ROWS;
+    job.bands = DIVIDE_UP(DIVIDE_UP(rows, TILE_ROWS), band_tiles);
+    int32_t tasks = tuned->threads * (rows > TILE_ROWS && tuned->threads > 1 ? TASKS_PER_THREAD : 1);
+    job.runs = MIN(DIVIDE_UP(tasks, job.bands), weight->blocks);
+    pool_run(tuned->pool, job.bands * job.runs, run_task, &job);
+}
+
+void tuned_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                  void *out, enum dtype out_dtype)
+{
+    CHECK(out_dtype == DTYPE_FLOAT32 && !weight->shape.gated);
+    multiply((struct tuned *)backend, rows, in, weight, out);
+}
+
+void tuned_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                        void *out)
+{
+    CHECK(weight->shape.gated);
+    multiply((struct tuned *)backend, rows, in, weight, out);
+}

@@ -1,0 +1,352 @@
+/* Every operation as the plainest loop, on one thread, with row-major weights and sums in double precision.
+ * This defines the right answer for the other back ends, and serves on a CPU that has none of their
+ * instructions. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "kernels/cpu/host_backend.h"
+#include "kernels/noise.h"
+
+struct weight {
+    struct weight_shape shape;
+    void *values; /* [outputs, inputs] */
+};
+
+struct kv_pool {
+    int32_t pages;
+    void *values; /* [layers, pages * KV_PAGE_TOKENS, keys then values] */
+};
+
+struct ranked {
+    int32_t token;
+    float logit;
+};
+
+struct reference {
+    struct host_backend host;
+    double *scores;         /* [context] */
+    float *gathered;        /* [1 + shards, widest vocabulary]: this shard's logits, then everyone's */
+    struct ranked *ranking; /* [vocabulary] */
+};
+
+static void destroy(struct backend *backend)
+{
+    struct reference *reference = (struct reference *)backend;
+    free(reference->scores);
+    free(reference->gathered);
+    free(reference->ranking);
+    host_backend_destroy(backend);
+}
+
+static const struct backend_options *options_of(const struct backend *backend)
+{
+    return &((const struct host_backend *)backend)->options;
+}
+
+static struct weight *weight_create(struct backend *backend, struct weight_shape shape)
+{
+    struct weight *weight = host_backend_allocate(backend, sizeof *weight);
+    void *values = host_backend_allocate(backend, (size_t)shape.outputs * shape.inputs *
+                                                      dtype_size(backend->weight_dtype));
+    if (!weight || !values)
+        return NULL;
+    *weight = (struct weight){shape, values};
+    return weight;
+}
+
+static void weight_write(struct backend *backend, struct weight *weight, struct range rows,
+                         const void *source, enum dtype source_dtype)
+{
+    size_t inputs = (size_t)weight->shape.inputs;
+    char *target = (char *)weight->values + rows.first * inputs * dtype_size(backend->weight_dtype);
+    dtype_convert(target, backend->weight_dtype, source, source_dtype, rows.count * inputs);
+}
+
+/* Keys and values of one token. */
+static size_t kv_width(const struct backend *backend)
+{
+    return 2 * (size_t)options_of(backend)->heads.kv.count * options_of(backend)->heads.head_size;
+}
+
+static size_t kv_page_bytes(struct backend *backend)
+{
+    return KV_PAGE_TOKENS * kv_width(backend) * dtype_size(backend->kv_dtype);
+}
+
+static struct kv_pool *kv_pool_create(struct backend *backend, int32_t layers, int32_t pages)
+{
+    struct kv_pool *pool = host_backend_allocate(backend, sizeof *pool);
+    void *values = host_backend_allocate(backend, (size_t)layers * pages * kv_page_bytes(backend));
+    if (!pool || !values)
+        return NULL;
+    *pool = (struct kv_pool){pages, values};
+    return pool;
+}
+
+static size_t kv_index(const struct backend *backend, const struct kv_pool *pool, int32_t layer,
+                       int32_t kv_row)
+{
+    return ((size_t)layer * pool->pages * KV_PAGE_TOKENS + kv_row) * kv_width(backend);
+}
+
+static void embed(struct backend *backend, const struct batch *batch, const struct weight *table,
+                  float *partial, float *residual)
+{
+    size_t hidden = (size_t)table->shape.inputs;
+    for (int32_t row = 0; row < batch->row_count; row++) {
+        int32_t found = host_backend_embedding_row((struct host_backend *)backend, batch->tokens[row]);
+        for (size_t i = 0; i < hidden; i++) {
+            partial[row * hidden + i] =
+                found < 0 ? 0 : dtype_load(table->values, backend->weight_dtype, found * hidden + i);
+            residual[row * hidden + i] = 0;
+        }
+    }
+}
+
+static void sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
+                              const float *scale, float epsilon, void *out)
+{
+    struct collectives *collectives = options_of(backend)->collectives;
+    size_t hidden = (size_t)options_of(backend)->hidden_size;
+    collectives->all_reduce(collectives, partial, rows * hidden);
+    for (size_t start = 0; start < rows * hidden; start += hidden) {
+        double squares = 0;
+        for (size_t i = start; i < start + hidden; i++) {
+            residual[i] += partial[i];
+            squares += (double)residual[i] * residual[i];
+        }
+        for (size_t i = 0; i < hidden; i++)
+            ((float *)out)[start + i] =
+                (float)(residual[start + i] / sqrt(squares / (double)hidden + epsilon) * scale[i]);
+    }
+}
+
+static double dot(const struct backend *backend, const void *in, int32_t row, const struct weight *weight,
+                  int32_t output)
+{
+    size_t inputs = (size_t)weight->shape.inputs;
+    double sum = 0;
+    for (size_t i = 0; i < inputs; i++)
+        sum += (double)((const float *)in)[row * inputs + i] *
+               dtype_load(weight->values, backend->weight_dtype, output * inputs + i);
+    return sum;
+}
+
+static void linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                   void *out, enum dtype out_dtype)
+{
+    CHECK(out_dtype == DTYPE_FLOAT32);
+    float *next = out;
+    for (int32_t row = 0; row < rows; row++)
+        for (int32_t output = 0; output < weight->shape.outputs; output++)
+            *next++ = (float)dot(backend, in, row, weight, output);
+}
+
+static void gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                         void *out)
+{
+    int32_t width = weight->shape.outputs / 2;
+    float *next = out;
+    for (int32_t row = 0; row < rows; row++) {
+        for (int32_t output = 0; output < width; output++) {
+            double gate = dot(backend, in, row, weight, output);
+            *next++ = (float)(gate / (1 + exp(-gate)) * dot(backend, in, row, weight, width + output));
+        }
+    }
+}
+
+static void rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
+                           void *qkv, struct kv_pool *pool, int32_t layer)
+{
+    const struct head_layout *heads = &options_of(backend)->heads;
+    size_t size = (size_t)heads->head_size;
+    size_t query_width = heads->queries.count * size;
+    for (int32_t row = 0; row < batch->row_count; row++) {
+        float *values = (float *)qkv + row * (query_width + kv_width(backend));
+        for (int32_t head = 0; head < heads->queries.count + heads->kv.count; head++)
+            host_backend_rotate(values + head * size, rotations + row * size, heads->head_size);
+        size_t start = kv_index(backend, pool, layer, batch->kv_rows[row]);
+        for (size_t i = 0; i < kv_width(backend); i++)
+            dtype_store(pool->values, backend->kv_dtype, start + i, values[query_width + i]);
+    }
+}
+
+/* Where the sequence whose page table is `pages` keeps `position`. */
+static int32_t kv_row_of(const int32_t *pages, int32_t position)
+{
+    return pages[position / KV_PAGE_TOKENS] * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
+}
+
+static void attend_head(struct backend *backend, const float *query, const struct kv_pool *pool,
+                        int32_t layer, const int32_t *pages, int32_t length, int32_t kv_head, float scale,
+                        float *out)
+{
+    double *scores = ((struct reference *)backend)->scores;
+    size_t size = (size_t)options_of(backend)->heads.head_size;
+    double largest = -INFINITY;
+    for (int32_t at = 0; at < length; at++) {
+        size_t key = kv_index(backend, pool, layer, kv_row_of(pages, at)) + kv_head * size;
+        scores[at] = 0;
+        for (size_t i = 0; i < size; i++)
+            scores[at] += (double)query[i] * dtype_load(pool->values, backend->kv_dtype, key + i) * scale;
+        largest = fmax(largest, scores[at]);
+    }
+    double total = 0;
+    for (int32_t at = 0; at < length; at++)
+        total += scores[at] = exp(scores[at] - largest);
+    for (size_t i = 0; i < size; i++) {
+        size_t value = kv_width(backend) / 2 + kv_head * size + i;
+        double sum = 0;
+        for (int32_t at = 0; at < length; at++)
+            sum += scores[at] * dtype_load(pool->values, backend->kv_dtype,
+                                           kv_index(backend, pool, layer, kv_row_of(pages, at)) + value);
+        out[i] = (float)(sum / total);
+    }
+}
+
+static void attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                      const struct kv_pool *pool, int32_t layer, float scale, void *out)
+{
+    const struct head_layout *heads = &options_of(backend)->heads;
+    size_t size = (size_t)heads->head_size;
+    size_t query_width = heads->queries.count * size;
+    for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
+        for (int32_t row = run->first_row; row < run->first_row + run->row_count; row++) {
+            for (int32_t head = 0; head < heads->queries.count; head++) {
+                const float *query =
+                    (const float *)qkv + row * (query_width + kv_width(backend)) + head * size;
+                int32_t kv_head = (heads->queries.first + head) / heads->group_size - heads->kv.first;
+                attend_head(backend, query, pool, layer, batch->pages + run->first_page,
+                            batch->positions[row] + 1, kv_head, scale,
+                            (float *)out + row * query_width + head * size);
+            }
+        }
+    }
+}
+
+static int by_logit_then_id(const void *left, const void *right)
+{
+    const struct ranked *a = left;
+    const struct ranked *b = right;
+    return a->logit != b->logit ? (a->logit > b->logit ? -1 : 1) : a->token - b->token;
+}
+
+/* Ranks the whole vocabulary for one draw, and returns how many tokens have a logit above minus infinity. */
+static int32_t rank_tokens(struct reference *reference, const float *logits)
+{
+    const struct backend_options *options = &reference->host.options;
+    size_t widest = (size_t)host_backend_widest_vocabulary(&reference->host);
+    float *all = reference->gathered + widest;
+    memcpy(reference->gathered, logits, (size_t)reference->host.vocabulary.count * sizeof(float));
+    options->collectives->all_gather(options->collectives, reference->gathered, all, widest * sizeof(float));
+
+    int32_t count = 0;
+    for (int32_t rank = 0; rank < options->collectives->count; rank++, all += widest)
+        for (int32_t i = 0; i < options->vocabulary[rank].count; i++)
+            if (all[i] > -INFINITY)
+                reference->ranking[count++] = (struct ranked){options->vocabulary[rank].first + i, all[i]};
+    qsort(reference->ranking, (size_t)count, sizeof *reference->ranking, by_logit_then_id);
+    return count;
+}
+
+static double total_weight(const struct ranked *ranking, int32_t count, double temperature)
+{
+    double total = 0;
+    for (int32_t i = 0; i < count; i++)
+        total += exp(((double)ranking[i].logit - ranking[0].logit) / temperature);
+    return total;
+}
+
+static int32_t with_ties(const struct ranked *ranking, int32_t count, int32_t kept)
+{
+    while (kept < count && ranking[kept].logit == ranking[kept - 1].logit)
+        kept++;
+    return kept;
+}
+
+static const struct ranked *draw_token(const struct ranked *ranking, int32_t count,
+                                       const struct batch_draw *draw)
+{
+    const struct sampling *sampling = &draw->sampling;
+    if (sampling->temperature == 0)
+        return ranking;
+    if (sampling->top_k > 0 && sampling->top_k < count)
+        count = with_ties(ranking, count, sampling->top_k);
+    if (sampling->top_p < 1) {
+        double wanted = sampling->top_p * total_weight(ranking, count, sampling->temperature);
+        int32_t kept = 0;
+        do
+            wanted -= exp(((double)ranking[kept++].logit - ranking[0].logit) / sampling->temperature);
+        while (wanted > 0 && kept < count);
+        count = with_ties(ranking, count, kept);
+    }
+
+    uint64_t stream = noise_stream(sampling->key, draw->position);
+    const struct ranked *winner = ranking;
+    float best = -INFINITY;
+    for (const struct ranked *entry = ranking; entry < ranking + count; entry++) {
+        float score = noise_score(entry->logit, 1 / sampling->temperature, noise_bits(stream, entry->token));
+        if (score > best || (score == best && entry->token < winner->token)) {
+            best = score;
+            winner = entry;
+        }
+    }
+    return winner;
+}
+
+static void sample(struct backend *backend, const struct batch *batch, const float *logits)
+{
+    struct reference *reference = (struct reference *)backend;
+    const struct ranked *ranking = reference->ranking;
+    for (int32_t i = 0; i < batch->draw_count; i++, logits += reference->host.vocabulary.count) {
+        struct sample *result = &reference->host.samples[i];
+        *result = (struct sample){.chosen.token = SAMPLE_NOT_A_NUMBER};
+        int32_t count = rank_tokens(reference, logits);
+        if (count == 0 || isinf(ranking[0].logit))
+            continue;
+        const struct ranked *winner = draw_token(ranking, count, &batch->draws[i]);
+        result->chosen.token = winner->token;
+        if (batch->draws[i].sampling.logprobs == SAMPLING_NO_LOGPROBS)
+            continue;
+        double normalizer = ranking[0].logit + log(total_weight(ranking, count, 1));
+        result->chosen.logprob = (float)(winner->logit - normalizer);
+        result->top_count = MIN(batch->draws[i].sampling.logprobs, count);
+        for (int32_t place = 0; place < result->top_count; place++)
+            result->top[place] =
+                (struct token_logprob){ranking[place].token, (float)(ranking[place].logit - normalizer)};
+    }
+    host_backend_keep_samples(&reference->host, batch);
+}
+
+static const struct ops reference_ops = {
+    HOST_BACKEND_OPS,
+    .destroy = destroy,
+    .weight_create = weight_create,
+    .weight_write = weight_write,
+    .kv_page_bytes = kv_page_bytes,
+    .kv_pool_create = kv_pool_create,
+    .embed = embed,
+    .sum_and_normalize = sum_and_normalize,
+    .linear = linear,
+    .gated_linear = gated_linear,
+    .rope_and_store = rope_and_store,
+    .attention = attention,
+    .sample = sample,
+};
+
+struct backend *reference_backend_create(const struct backend_options *options)
+{
+    struct reference *reference = memory_new(1, sizeof *reference);
+    host_backend_init(&reference->host, options);
+    size_t widest = (size_t)host_backend_widest_vocabulary(&reference->host);
+    size_t shards = (size_t)options->collectives->count;
+    reference->scores = memory_new((size_t)options->max_context, sizeof *reference->scores);
+    reference->gathered = memory_new((1 + shards) * widest, sizeof *reference->gathered);
+    reference->ranking = memory_new(shards * widest, sizeof *reference->ranking);
+
+    struct backend *backend = &reference->host.base;
+    backend->ops = &reference_ops;
+    snprintf(backend->description, sizeof backend->description, "scalar");
+    return backend;
+}

@@ -1,0 +1,222 @@
+/* Sampling across shards. Each shard boils its slice of a row down to a summary, and the summaries are
+ * gathered and merged. Only a row with top-k or top-p is gathered whole, to find its cutoff first. */
+#include <float.h>
+#include <math.h>
+
+#include "kernels/cpu/cutoff.h"
+#include "kernels/cpu/tuned.h"
+#include "kernels/noise.h"
+
+#define LN_2 0.6931472F
+/* Above any value of noise_gumbel, with room for rounding. */
+#define MOST_NOISE 23.0F
+
+struct summary {
+    double total; /* of exp(logit - peak) */
+    float peak;
+    float score;        /* the winner's; minus infinity if this shard has no candidate */
+    struct sample best; /* with logits in place of logprobs */
+};
+
+struct sample_thread {
+    int32_t *indexes;             /* [shards * widest] */
+    struct candidate *candidates; /* [shards * widest] */
+};
+
+struct sample_scratch {
+    size_t widest;
+    float *cutoffs;           /* [draws] */
+    struct summary *mine;     /* [draws] */
+    struct summary *everyone; /* [shards, draws] */
+    int32_t *gathered_draws;  /* [threads] */
+    float *gathered;          /* [threads, shards * widest] */
+    float *padded;            /* [widest] */
+    struct sample_thread *threads;
+};
+
+struct sample_job {
+    const struct tuned *tuned;
+    const struct batch *batch;
+    const float *logits;
+};
+
+void tuned_sample_init(struct tuned *tuned)
+{
+    size_t draws = (size_t)tuned->host.options.max_slots;
+    size_t shards = (size_t)tuned->host.options.collectives->count;
+    size_t threads = (size_t)tuned->threads;
+    size_t widest = (size_t)host_backend_widest_vocabulary(&tuned->host);
+    struct sample_scratch scratch = {
+        .widest = widest,
+        .cutoffs = tuned_allocate(tuned, draws, sizeof(float)),
+        .mine = tuned_allocate(tuned, draws, sizeof(struct summary)),
+        .everyone = tuned_allocate(tuned, shards * draws, sizeof(struct summary)),
+        .gathered_draws = tuned_allocate(tuned, threads, sizeof(int32_t)),
+        .gathered = tuned_allocate(tuned, threads * shards * widest, sizeof(float)),
+        .padded = tuned_allocate(tuned, widest, sizeof(float)),
+        .threads = tuned_allocate(tuned, threads, sizeof(struct sample_thread)),
+    };
+    for (size_t i = 0; scratch.threads && i < threads; i++)
+        scratch.threads[i] =
+            (struct sample_thread){tuned_allocate(tuned, shards * widest, sizeof(int32_t)),
+                                   tuned_allocate(tuned, shards * widest, sizeof(struct candidate))};
+    tuned->sample = tuned_allocate(tuned, 1, sizeof scratch);
+    if (tuned->sample)
+        *tuned->sample = scratch;
+}
+
+static void find_cutoff(void *argument, int32_t task, int32_t thread)
+{
+    const struct sample_job *job = argument;
+    const struct sample_scratch *scratch = job->tuned->sample;
+    size_t count = scratch->widest * job->tuned->host.options.collectives->count;
+    int32_t draw = scratch->gathered_draws[task];
+    scratch->cutoffs[draw] =
+        cutoff_find(job->tuned->kernels, &job->batch->draws[draw].sampling, scratch->gathered + task * count,
+                    count, scratch->threads[thread].indexes, scratch->threads[thread].candidates);
+}
+
+/* Shards may have unequal numbers of threads: each gathers the same rows in the same order all the same. */
+static void find_cutoffs(struct sample_job *job)
+{
+    const struct tuned *tuned = job->tuned;
+    const struct sample_scratch *scratch = tuned->sample;
+    struct collectives *collectives = tuned->host.options.collectives;
+    size_t count = (size_t)tuned->host.vocabulary.count;
+    int32_t waiting = 0;
+    for (int32_t draw = 0; draw < job->batch->draw_count; draw++) {
+        const struct sampling *sampling = &job->batch->draws[draw].sampling;
+        scratch->cutoffs[draw] = -FLT_MAX;
+        if (sampling->temperature == 0 || (sampling->top_k == 0 && sampling->top_p >= 1))
+            continue;
+        memcpy(scratch->padded, job->logits + draw * count, count * sizeof(float));
+        for (size_t i = count; i < scratch->widest; i++)
+            scratch->padded[i] = -INFINITY;
+        collectives->all_gather(collectives, scratch->padded,
+                                scratch->gathered + waiting * scratch->widest * collectives->count,
+                                scratch->widest * sizeof(float));
+        scratch->gathered_draws[waiting++] = draw;
+        if (waiting == tuned->threads) {
+            pool_run(tuned->pool, waiting, find_cutoff, job);
+            waiting = 0;
+        }
+    }
+    pool_run(tuned->pool, waiting, find_cutoff, job);
+}
+
+/* Keeps the `limit` largest. Entries come in order of id, or ranked with later ids, so a tie leaves the lower
+ * first. */
+static void insert_top(struct sample *sample, int32_t limit, struct token_logprob entry)
+{
+    if (sample->top_count == limit && entry.logprob <= sample->top[limit - 1].logprob)
+        return;
+    int32_t place = MIN(sample->top_count, limit - 1);
+    sample->top_count = place + 1;
+    for (; place > 0 && sample->top[place - 1].logprob < entry.logprob; place--)
+        sample->top[place] = sample->top[place - 1];
+    sample->top[place] = entry;
+}
+
+/* The noise is worked out only for tokens whose bound says that they might win. */
+static void add_noise(const struct tuned *tuned, const struct batch_draw *draw, const float *logits,
+                      float cutoff, int32_t *indexes, struct summary *summary)
+{
+    const struct range vocabulary = tuned->host.vocabulary;
+    struct token_logprob *winner = &summary->best.chosen;
+    uint64_t stream = noise_stream(draw->sampling.key, draw->position);
+    float scale = 1 / draw->sampling.temperature;
+    float best = noise_score(winner->logprob, scale, noise_bits(stream, winner->token));
+    float slack = 0.01F + fabsf(best) * 0x1p-20F;
+    float floor = fmaxf(cutoff, (best - MOST_NOISE - slack) * draw->sampling.temperature);
+    size_t found = tuned->kernels->find_at_least(indexes, logits, (size_t)vocabulary.count, floor);
+    for (size_t i = 0; i < found; i++) {
+        struct token_logprob entry = {vocabulary.first + indexes[i], logits[indexes[i]]};
+        uint32_t bits = noise_bits(stream, entry.token);
+        if (entry.logprob * scale + (float)(__builtin_clz(bits | 1) + 2) * LN_2 + slack < best)
+            continue;
+        float score = noise_score(entry.logprob, scale, bits);
+        if (score > best || (score == best && entry.token < winner->token)) {
+            best = score;
+            *winner = entry;
+        }
+    }
+    summary->score = best;
+}
+
+static void summarize(void *argument, int32_t task, int32_t thread)
+{
+    const struct sample_job *job = argument;
+    const struct tuned *tuned = job->tuned;
+    const struct batch_draw *draw = &job->batch->draws[task];
+    const struct range vocabulary = tuned->host.vocabulary;
+    size_t count = (size_t)vocabulary.count;
+    const float *logits = job->logits + task * count;
+    int32_t *indexes = tuned->sample->threads[thread].indexes;
+    struct summary *summary = &tuned->sample->mine[task];
+
+    *summary = (struct summary){.peak = tuned->kernels->largest(logits, count), .score = -INFINITY};
+    if (!isfinite(summary->peak))
+        return;
+    if (summary->peak >= tuned->sample->cutoffs[task]) {
+        tuned->kernels->find_at_least(indexes, logits, count, summary->peak);
+        summary->best.chosen = (struct token_logprob){vocabulary.first + indexes[0], summary->peak};
+        summary->score = summary->peak;
+        if (draw->sampling.temperature > 0)
+            add_noise(tuned, draw, logits, tuned->sample->cutoffs[task], indexes, summary);
+    }
+    if (draw->sampling.logprobs == SAMPLING_NO_LOGPROBS)
+        return;
+    summary->total = tuned->kernels->sum_exponentials(logits, count, summary->peak, 1);
+    for (int32_t i = 0; draw->sampling.logprobs > 0 && i < vocabulary.count; i++)
+        if (logits[i] > -INFINITY)
+            insert_top(&summary->best, draw->sampling.logprobs,
+                       (struct token_logprob){vocabulary.first + i, logits[i]});
+}
+
+/* A shard's summary of this draw is every `stride`-th from `first`. */
+static struct sample merge(const struct summary *first, size_t stride, int32_t shards, int32_t logprobs)
+{
+    struct sample result = {.chosen.token = SAMPLE_NOT_A_NUMBER};
+    float peak = -INFINITY;
+    const struct summary *winner = first;
+    for (int32_t rank = 0; rank < shards; rank++) {
+        const struct summary *summary = first + rank * stride;
+        peak = fmaxf(peak, summary->peak);
+        winner = summary->score > winner->score ? summary : winner;
+    }
+    if (!isfinite(peak))
+        return result;
+    result.chosen.token = winner->best.chosen.token;
+    if (logprobs == SAMPLING_NO_LOGPROBS)
+        return result;
+
+    double total = 0;
+    for (int32_t rank = 0; rank < shards; rank++) {
+        const struct summary *summary = first + rank * stride;
+        total += summary->total * exp((double)summary->peak - peak);
+        for (int32_t i = 0; i < summary->best.top_count; i++)
+            insert_top(&result, logprobs, summary->best.top[i]);
+    }
+    double normalizer = peak + log(total);
+    result.chosen.logprob = (float)(winner->best.chosen.logprob - normalizer);
+    for (int32_t i = 0; i < result.top_count; i++)
+        result.top[i].logprob = (float)(result.top[i].logprob - normalizer);
+    return result;
+}
+
+void tuned_sample(struct backend *backend, const struct batch *batch, const float *logits)
+{
+    struct tuned *tuned = (struct tuned *)backend;
+    struct collectives *collectives = tuned->host.options.collectives;
+    const struct sample_scratch *scratch = tuned->sample;
+    size_t draws = (size_t)batch->draw_count;
+    struct sample_job job = {tuned, batch, logits};
+
+    find_cutoffs(&job);
+    pool_run(tuned->pool, batch->draw_count, summarize, &job);
+    collectives->all_gather(collectives, scratch->mine, scratch->everyone, draws * sizeof(struct summary));
+    for (size_t i = 0; i < draws; i++)
+        tuned->host.samples[i] =
+            merge(scratch->everyone + i, draws, collectives->count, batch->draws[i].sampling.logprobs);
+    host_backend_keep_samples(&tuned->host, batch);
+}

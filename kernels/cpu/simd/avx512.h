@@ -1,0 +1,51 @@
+/* The vector operations of simd/table.h in AVX-512. */
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernels/cpu/simd/inline.h"
+
+#define LANES 16
+#define WIDE_TILE_ROWS 6
+
+typedef __m512 vector;
+
+#define vector_load(source) _mm512_loadu_ps(source)
+#define vector_store(target, values) _mm512_storeu_ps(target, values)
+#define vector_all(value) _mm512_set1_ps(value)
+#define vector_add(a, b) _mm512_add_ps(a, b)
+#define vector_subtract(a, b) _mm512_sub_ps(a, b)
+#define vector_multiply(a, b) _mm512_mul_ps(a, b)
+#define vector_divide(a, b) _mm512_div_ps(a, b)
+#define vector_fma(a, b, c) _mm512_fmadd_ps(a, b, c)
+#define vector_max(a, b) _mm512_max_ps(a, b)
+
+INLINE vector vector_load_float16(const void *source)
+{
+    return _mm512_cvtph_ps(_mm256_loadu_si256(source));
+}
+
+INLINE void vector_store_float16(void *target, vector values)
+{
+    _mm256_storeu_si256(target, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE vector vector_load_even_bfloat16(const void *pairs)
+{
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_loadu_si512(pairs), 16));
+}
+
+INLINE vector vector_load_odd_bfloat16(const void *pairs)
+{
+    return _mm512_castsi512_ps(_mm512_and_si512(_mm512_loadu_si512(pairs), _mm512_set1_epi32(-0x10000)));
+}
+
+INLINE vector vector_bits_to_exponent(vector values)
+{
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(values), 23));
+}
+
+INLINE unsigned vector_at_least(vector values, vector floor)
+{
+    return _mm512_cmp_ps_mask(values, floor, _CMP_GE_OQ);
+}

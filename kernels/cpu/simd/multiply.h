@@ -1,0 +1,147 @@
+/* Matrix products over floating-point panels, a register tile at a time. One row and a thousand take the same
+ * path: each output adds its products in input order. */
+#pragma once
+
+#include "kernels/cpu/simd/vector_math.h"
+
+/* A turn of the inner loop takes two inputs. */
+enum word {
+    WORD_FLOAT32,
+    WORD_FLOAT16,
+    WORD_BFLOAT16,
+    WORD_BFLOAT16_DOT,
+};
+
+/* How far ahead of a lone tile its weights are fetched, in bytes. */
+#define STREAM_AHEAD 1024
+
+INLINE size_t turn_bytes(enum word word)
+{
+    return (size_t)(word == WORD_FLOAT32 ? 16 : 8) * LANES;
+}
+
+/* The weights of the turn's first or second input, for one half of a panel. */
+INLINE vector load_weights(enum word word, const char *turn, int second, int half)
+{
+    switch (word) {
+    case WORD_FLOAT32:
+        return vector_load((const float *)turn + (size_t)(2 * second + half) * LANES);
+    case WORD_FLOAT16:
+        return vector_load_float16((const uint16_t *)turn + (size_t)(2 * second + half) * LANES);
+    case WORD_BFLOAT16:
+        turn += (size_t)half * LANES * 4;
+        return second ? vector_load_odd_bfloat16(turn) : vector_load_even_bfloat16(turn);
+    default:
+        return vector_load((const float *)turn + (size_t)half * LANES);
+    }
+}
+
+INLINE void add_input(int rows, enum word word, tile sums, const float *in, size_t stride,
+                      const char *const *turns, int second)
+{
+    vector weights[4];
+    UNROLLED
+    for (int i = 0; i < tile_vectors(rows); i++)
+        weights[i] = load_weights(word, turns[i / 2], second, i % 2);
+#ifdef HAS_BFLOAT16_DOT
+    if (word == WORD_BFLOAT16_DOT) {
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            float pair;
+            memcpy(&pair, in + row * stride, sizeof pair);
+            UNROLLED
+            for (int i = 0; i < tile_vectors(rows); i++)
+                sums[row][i] = vector_dot_bfloat16(sums[row][i], weights[i], vector_all(pair));
+        }
+        return;
+    }
+#endif
+    tile_accumulate(rows, sums, in + second, stride, weights);
+}
+
+/* Fetches, while a tile computes, weights that a later tile will want. */
+struct lookahead {
+    size_t offset; /* from the start of the tile's panel */
+    size_t step;   /* per turn */
+};
+
+INLINE void multiply_tile(int rows, enum word word, const struct product *product, int32_t first_row,
+                          int panel, struct lookahead ahead)
+{
+    size_t stride = product->in_stride / sizeof(float);
+    const float *in = (const float *)product->in + first_row * stride;
+    const char *turns[2] = {product->panels[panel], product->panels[1]};
+    const char *fetch = turns[0] + ahead.offset;
+    ptrdiff_t between_panels = turns[1] - turns[0];
+    bool dot = word == WORD_BFLOAT16_DOT;
+    tile sums;
+    tile_clear(rows, sums);
+
+    for (int32_t left = (product->inputs + dot) / 2; left > 0; left--) {
+        UNROLLED
+        for (size_t line = 0; line < turn_bytes(word); line += 64) {
+            __builtin_prefetch(fetch + line, 0, 2);
+            if (tile_vectors(rows) == 4)
+                __builtin_prefetch(fetch + between_panels + line, 0, 2);
+        }
+        fetch += ahead.step;
+        add_input(rows, word, sums, in, stride, turns, 0);
+        if (!dot)
+            add_input(rows, word, sums, in, stride, turns, 1);
+        in += dot ? 1 : 2;
+        turns[0] += turn_bytes(word);
+        turns[1] += turn_bytes(word);
+    }
+    if (!dot && product->inputs % 2)
+        add_input(rows, word, sums, in, stride, turns, 0);
+    tile_store(rows, sums, product->out + first_row * product->out_stride + (size_t)panel * 2 * LANES,
+               product->out_stride);
+}
+
+/* A lone tile streams its panels from memory. Several tiles find theirs in cache, and share out the fetching
+ * of the next product's, so that memory is read at an even pace. */
+INLINE struct lookahead plan_lookahead(const struct product *product, size_t bytes_per_turn, int32_t tiles,
+                                       int32_t index)
+{
+    if (tiles == 1)
+        return (struct lookahead){STREAM_AHEAD, bytes_per_turn};
+    return (struct lookahead){product->panel_bytes + product->panel_bytes * index / tiles,
+                              DIVIDE_UP(bytes_per_turn, (size_t)tiles)};
+}
+
+INLINE void multiply(enum word word, const struct product *product)
+{
+    int32_t tiles = DIVIDE_UP(product->rows, TILE_ROWS);
+    /* Rows are shared out evenly, so with several tiles none has fewer than three: all are wide or none is.
+     */
+    int passes = tile_vectors(product->rows / tiles) == 4 ? 1 : 2;
+    for (int panel = 0; panel < passes; panel++) {
+        for (int32_t index = 0; index < tiles; index++) {
+            struct range rows = range_split(product->rows, tiles, index);
+            struct lookahead ahead = plan_lookahead(product, turn_bytes(word), tiles, index);
+            WITH_CONSTANT_ROWS(rows.count, multiply_tile, word, product, rows.first, panel, ahead)
+        }
+    }
+}
+
+static void multiply_float32(const struct product *product)
+{
+    multiply(WORD_FLOAT32, product);
+}
+
+static void multiply_float16(const struct product *product)
+{
+    multiply(WORD_FLOAT16, product);
+}
+
+static void multiply_bfloat16(const struct product *product)
+{
+    multiply(WORD_BFLOAT16, product);
+}
+
+#ifdef HAS_BFLOAT16_DOT
+static void multiply_rounded(const struct product *product)
+{
+    multiply(WORD_BFLOAT16_DOT, product);
+}
+#endif

@@ -1,0 +1,87 @@
+/* Kernels over one row of values. */
+#pragma once
+
+#include "kernels/cpu/simd/vector_math.h"
+
+static void add_and_normalize(float *out, float *residual, const float *addend, const float *scale,
+                              float epsilon, size_t count)
+{
+    vector squares = vector_all(0);
+    for (size_t i = 0; i < count; i += LANES) {
+        vector sum = vector_add(vector_load_some(residual + i, count - i, 0),
+                                vector_load_some(addend + i, count - i, 0));
+        vector_store_some(residual + i, count - i, sum);
+        squares = vector_fma(sum, sum, squares);
+    }
+    vector factor = vector_all(1 / sqrtf(vector_sum_lanes(squares) / (float)count + epsilon));
+    for (size_t i = 0; i < count; i += LANES) {
+        vector normal = vector_multiply(vector_load_some(residual + i, count - i, 0), factor);
+        vector_store_some(out + i, count - i,
+                          vector_multiply(normal, vector_load_some(scale + i, count - i, 0)));
+    }
+}
+
+static void gate_row(float *out, const float *gate, const float *up, size_t count)
+{
+    for (size_t i = 0; i < count; i += LANES) {
+        vector x = vector_load_some(gate + i, count - i, 0);
+        vector decay = vector_exp(vector_subtract(vector_all(0), vector_max(x, vector_all(-87.0F))));
+        vector silu = vector_divide(x, vector_add(vector_all(1), decay));
+        vector_store_some(out + i, count - i, vector_multiply(silu, vector_load_some(up + i, count - i, 0)));
+    }
+}
+
+#define DEFINE_NARROWING(function, store)                              \
+    static void function(uint16_t *out, const float *in, size_t count) \
+    {                                                                  \
+        size_t i = 0;                                                  \
+        for (; i + LANES <= count; i += LANES)                         \
+            store(out + i, vector_load(in + i));                       \
+        if (i < count) {                                               \
+            uint16_t lanes[LANES];                                     \
+            store(lanes, vector_load_some(in + i, count - i, 0));      \
+            memcpy(out + i, lanes, (count - i) * sizeof *out);         \
+        }                                                              \
+    }
+
+DEFINE_NARROWING(to_float16, vector_store_float16)
+#ifdef HAS_BFLOAT16_DOT
+DEFINE_NARROWING(to_bfloat16, vector_store_bfloat16)
+#endif
+
+static float largest(const float *values, size_t count)
+{
+    vector peak = vector_all(-INFINITY);
+    for (size_t i = 0; i < count; i += LANES)
+        peak = vector_max(vector_load_some(values + i, count - i, -INFINITY), peak);
+    return vector_largest_lane(peak);
+}
+
+static double sum_exponentials(const float *values, size_t count, float peak, float scale)
+{
+    enum {
+        FLOAT_SUM_LENGTH = 1024 /* short enough that small terms still count */
+    };
+    double total = 0;
+    for (size_t start = 0; start < count; start += FLOAT_SUM_LENGTH) {
+        vector sums = vector_all(0);
+        for (size_t i = start; i < MIN(count, start + FLOAT_SUM_LENGTH); i += LANES) {
+            vector below =
+                vector_subtract(vector_load_some(values + i, count - i, -INFINITY), vector_all(peak));
+            sums = vector_add(sums, vector_exp(vector_multiply(below, vector_all(scale))));
+        }
+        total += vector_sum_lanes(sums);
+    }
+    return total;
+}
+
+static size_t find_at_least(int32_t *indexes, const float *values, size_t count, float floor)
+{
+    size_t found = 0;
+    for (size_t i = 0; i < count; i += LANES) {
+        unsigned lanes = vector_at_least(vector_load_some(values + i, count - i, NAN), vector_all(floor));
+        for (; lanes; lanes &= lanes - 1)
+            indexes[found++] = (int32_t)i + __builtin_ctz(lanes);
+    }
+    return found;
+}

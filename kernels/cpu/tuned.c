@@ -1,0 +1,115 @@
+/* Creates the tuned back end, and holds its one operation that needs no file of its own. */
+#include "kernels/cpu/tuned.h"
+
+#include <stdio.h>
+
+/* Handing a task to another thread costs about as much as touching this many values. */
+#define VALUES_PER_TASK 4096
+
+void *tuned_allocate(struct tuned *tuned, size_t count, size_t size)
+{
+    void *block = host_backend_allocate(&tuned->host.base, count * size);
+    tuned->out_of_memory |= !block;
+    return block;
+}
+
+struct row_job {
+    void (*function)(void *job, struct range rows, int32_t thread);
+    void *job;
+    int32_t rows;
+    int32_t tasks;
+};
+
+static void run_rows(void *argument, int32_t task, int32_t thread)
+{
+    const struct row_job *job = argument;
+    job->function(job->job, range_split(job->rows, job->tasks, task), thread);
+}
+
+void tuned_for_rows(struct tuned *tuned, int32_t rows, size_t width,
+                    void (*function)(void *job, struct range rows, int32_t thread), void *job)
+{
+    size_t worthwhile = MAX(rows * width / VALUES_PER_TASK, (size_t)1);
+    struct row_job shared = {function, job, rows,
+                             (int32_t)MIN(worthwhile, (size_t)MIN(rows, tuned->threads))};
+    pool_run(tuned->pool, shared.tasks, run_rows, &shared);
+}
+
+struct normalize_job {
+    const struct tuned *tuned;
+    const float *partial;
+    float *residual;
+    const float *scale;
+    float epsilon;
+    float *out;
+};
+
+static void normalize_rows(void *argument, struct range rows, int32_t thread)
+{
+    (void)thread;
+    const struct normalize_job *job = argument;
+    size_t hidden = (size_t)job->tuned->host.options.hidden_size;
+    for (size_t at = rows.first * hidden; at < (rows.first + rows.count) * hidden; at += hidden)
+        job->tuned->kernels->add_and_normalize(job->out + at, job->residual + at, job->partial + at,
+                                               job->scale, job->epsilon, hidden);
+}
+
+static void sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
+                              const float *scale, float epsilon, void *out)
+{
+    struct tuned *tuned = (struct tuned *)backend;
+    struct collectives *collectives = tuned->host.options.collectives;
+    size_t hidden = (size_t)tuned->host.options.hidden_size;
+    collectives->all_reduce(collectives, partial, rows * hidden);
+    struct normalize_job job = {tuned, partial, residual, scale, epsilon, out};
+    tuned_for_rows(tuned, rows, hidden, normalize_rows, &job);
+}
+
+static void destroy(struct backend *backend)
+{
+    struct tuned *tuned = (struct tuned *)backend;
+    if (tuned->pool)
+        pool_destroy(tuned->pool);
+    host_backend_destroy(backend);
+}
+
+static const struct ops tuned_ops = {
+    HOST_BACKEND_OPS,
+    .destroy = destroy,
+    .weight_create = tuned_weight_create,
+    .weight_write = tuned_weight_write,
+    .kv_page_bytes = tuned_kv_page_bytes,
+    .kv_pool_create = tuned_kv_pool_create,
+    .embed = tuned_embed,
+    .sum_and_normalize = sum_and_normalize,
+    .linear = tuned_linear,
+    .gated_linear = tuned_gated_linear,
+    .rope_and_store = tuned_rope_and_store,
+    .attention = tuned_attention,
+    .sample = tuned_sample,
+};
+
+struct backend *tuned_backend_create(const struct backend_options *options, const struct cpu_kernels *kernels,
+                                     struct error *error)
+{
+    struct tuned *tuned = memory_new(1, sizeof *tuned);
+    struct backend *backend = &tuned->host.base;
+    tuned->kernels = kernels;
+    tuned->threads = options->threads;
+    tuned->pool = pool_create(options->threads, error);
+    host_backend_init(&tuned->host, options);
+    backend->ops = &tuned_ops;
+    snprintf(backend->description, sizeof backend->description, "%s", kernels->name);
+
+    tuned_linear_init(tuned);
+    tuned_attention_init(tuned);
+    tuned_sample_init(tuned);
+    if (tuned->out_of_memory)
+        error_format(error, "too little memory for a step's scratch space; free some, or lower "
+                            "--max-num-seqs or --max-num-batched-tokens");
+    if (!tuned->pool || tuned->out_of_memory) {
+        destroy(backend);
+        return NULL;
+    }
+    return backend;
+}

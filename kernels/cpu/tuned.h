@@ -1,0 +1,76 @@
+/* The tuned back end's state, and the operations that its files give one another. These files decide layouts
+ * and share work among threads; the arithmetic is in kernels.h. */
+#pragma once
+
+#include "kernels/cpu/host_backend.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/pool.h"
+
+struct tuned {
+    struct host_backend host;
+    const struct cpu_kernels *kernels;
+    struct pool *pool;
+    int32_t threads;
+    struct linear_scratch *linear;
+    struct attention_scratch *attention;
+    struct sample_scratch *sample;
+    bool out_of_memory;
+};
+
+/* Block b is two panels, one in each half of `panels`, so a thread that walks the blocks reads two long
+ * streams. They hold neighbouring outputs or, in a gated weight, the gate and the up projection of the same
+ * outputs. */
+struct weight {
+    struct weight_shape shape;
+    int32_t blocks;
+    size_t panel_bytes;
+    char *panels; /* [2, blocks] */
+};
+
+struct backend *tuned_backend_create(const struct backend_options *options, const struct cpu_kernels *kernels,
+                                     struct error *error);
+
+/* Scratch memory. A failure sets `out_of_memory`, to be checked once after all calls. */
+void *tuned_allocate(struct tuned *tuned, size_t count, size_t size);
+
+/* Runs `function` on ranges of rows: in parallel only where `width` values a row are worth waking threads
+ * for. */
+void tuned_for_rows(struct tuned *tuned, int32_t rows, size_t width,
+                    void (*function)(void *job, struct range rows, int32_t thread), void *job);
+
+/* weight.c */
+struct weight *tuned_weight_create(struct backend *backend, struct weight_shape shape);
+void tuned_weight_write(struct backend *backend, struct weight *weight, struct range rows, const void *source,
+                        enum dtype source_dtype);
+void tuned_embed(struct backend *backend, const struct batch *batch, const struct weight *table,
+                 float *partial, float *residual);
+
+/* linear.c */
+void tuned_linear_init(struct tuned *tuned);
+void tuned_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                  void *out, enum dtype out_dtype);
+void tuned_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                        void *out);
+
+/* kv_pool.c */
+struct kv_pool {
+    int32_t padded_size; /* of a head */
+    size_t head_bytes;   /* keys and values of one head in one page */
+    size_t page_bytes;
+    size_t layer_bytes;
+    char *heads; /* [layers, pages, KV heads] */
+};
+
+size_t tuned_kv_page_bytes(struct backend *backend);
+struct kv_pool *tuned_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages);
+void tuned_rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
+                          void *qkv, struct kv_pool *pool, int32_t layer);
+
+/* attention.c */
+void tuned_attention_init(struct tuned *tuned);
+void tuned_attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                     const struct kv_pool *pool, int32_t layer, float scale, void *out);
+
+/* sample.c */
+void tuned_sample_init(struct tuned *tuned);
+void tuned_sample(struct backend *backend, const struct batch *batch, const float *logits);
