@@ -1,0 +1,70 @@
+# shellcheck shell=bash
+# What the scripts share: installing what is missing, and building. Each step does nothing when it is done.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+TRIREME_BUILD=$(realpath -m "${TRIREME_BUILD:-$root/build}")
+export TRIREME_BUILD
+venv=$root/.venv
+
+# Debian and Ubuntu names.
+build_packages=(build-essential cmake ninja-build pkg-config ca-certificates libopenmpi-dev openmpi-bin
+    libevent-dev libcjson-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libssl-dev libhwloc-dev)
+test_packages=(libcmocka-dev libsimde-dev python3-venv)
+lint_packages=(git clang-format clang-tidy shellcheck)
+
+say() {
+    printf '==> %s\n' "$*" >&2
+}
+
+# install_packages build|test|lint: each level includes those before it.
+install_packages() {
+    local packages=("${build_packages[@]}") missing=() package
+    [[ $1 == build ]] || packages+=("${test_packages[@]}")
+    [[ $1 != lint ]] || packages+=("${lint_packages[@]}")
+
+    if ! command -v apt-get >/dev/null; then
+        say "There is no apt here. If the build fails, install your system's versions of: ${packages[*]}"
+        return
+    fi
+    for package in "${packages[@]}"; do
+        [[ $(dpkg-query --show --showformat='${db:Status-Status} ' "$package" 2>/dev/null) == installed* ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    if ((EUID != 0)); then
+        if ! command -v sudo >/dev/null; then
+            say "There is no sudo here. Ask an administrator to run: apt-get install ${missing[*]}"
+            return 1
+        fi
+        apt=(sudo "${apt[@]}")
+    fi
+    say "Installing ${missing[*]}"
+    "${apt[@]}" update >&2 || say "Some package lists could not be updated; trying with the others"
+    "${apt[@]}" install --yes --no-install-recommends "${missing[@]}" >&2
+}
+
+# The copy of the requirements inside the environment records what was installed.
+install_python_tools() {
+    cmp -s "$root/tests/requirements.txt" "$venv/requirements.txt" && return
+    say "Installing the Python test tools in $venv"
+    python3 -m venv "$venv"
+    "$venv/bin/python" -m pip install --quiet --requirement "$root/tests/requirements.txt"
+    cp "$root/tests/requirements.txt" "$venv/requirements.txt"
+}
+
+# configure [CMake options]
+configure() {
+    local extra
+    read -ra extra <<<"${TRIREME_CMAKE_OPTIONS:-}"
+    if command -v ninja >/dev/null; then
+        export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}
+    fi
+    cmake -S "$root" -B "$TRIREME_BUILD" --log-level=WARNING "$@" "${extra[@]}" >&2
+}
+
+build() {
+    say "Building in $TRIREME_BUILD"
+    cmake --build "$TRIREME_BUILD" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" >&2
+}
