@@ -8,3 +8,6 @@ function(trireme_unit_test name)
 endfunction()
 
 trireme_unit_test(json trireme_common)
+
+add_executable(run_tokenizer run_tokenizer.c)
+target_link_libraries(run_tokenizer PRIVATE trireme_tokenizer)

@@ -1,0 +1,197 @@
+/* Loads the sections of tokenizer.json, and runs a text through them: added tokens are split out, and what
+ * lies between them is normalized, searched for the added tokens that ask for that, and cut into words. */
+#include "coordinator/text/tokenizer/tokenizer.h"
+
+#include <stdlib.h>
+
+#include "common/file.h"
+#include "common/numbers.h"
+#include "coordinator/text/tokenizer/component.h"
+#include "coordinator/text/tokenizer/internal.h"
+
+/* All that one call to tokenizer_encode changes. */
+struct encoding {
+    const struct tokenizer *tokenizer;
+    struct normalizer_scratch normalizer;
+    struct word_splitter splitter;
+    struct word_scratch word;
+    struct token_list *out;
+    struct error *error;
+};
+
+static bool encode_word(void *context, struct slice word)
+{
+    struct encoding *encoding = context;
+    const struct word_model *model = &encoding->tokenizer->model;
+    return model->encode(model, word, &encoding->word, encoding->out, encoding->error);
+}
+
+static bool encode_passage(struct encoding *encoding, struct passage passage, bool normalized);
+
+static bool encode_between_tokens(struct encoding *encoding, struct passage passage, bool normalized)
+{
+    if (normalized)
+        return word_splitter_run(&encoding->splitter, passage);
+    return normalizer_apply(&encoding->tokenizer->normalizer, &passage, &encoding->normalizer,
+                            encoding->error) &&
+           encode_passage(encoding, passage, true);
+}
+
+static bool encode_passage(struct encoding *encoding, struct passage passage, bool normalized)
+{
+    struct added_search search = {
+        .added = &encoding->tokenizer->added, .normalized = normalized, .text = passage.text};
+    for (;;) {
+        size_t start = search.end;
+        int32_t id = added_search_next(&search);
+        size_t end = id >= 0 ? search.start : passage.text.length;
+        if (start < end && !encode_between_tokens(encoding, passage_part(passage, start, end), normalized))
+            return false;
+        if (id < 0)
+            return true;
+        ARRAY_PUSH(encoding->out, id);
+    }
+}
+
+static void append_tokens(struct token_list *out, const struct token_list *tokens)
+{
+    for (size_t i = 0; i < tokens->count; i++)
+        ARRAY_PUSH(out, tokens->items[i]);
+}
+
+bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t length,
+                      bool add_special_tokens, struct token_list *out, struct error *error)
+{
+    size_t valid = utf8_valid_prefix(text, length);
+    if (valid < length)
+        return FAIL(error, "the text is not UTF-8 at byte %zu", valid);
+    struct passage whole = {{length > 0 ? text : "", length}, 0};
+    if (length > 0)
+        slice_next(whole.text, &whole.opening);
+
+    struct encoding encoding = {.tokenizer = tokenizer, .out = out, .error = error};
+    encoding.splitter = (struct word_splitter){.pre_tokenizer = &tokenizer->pre_tokenizer,
+                                               .take_word = encode_word,
+                                               .context = &encoding,
+                                               .error = error};
+    size_t first = out->count;
+    if (add_special_tokens)
+        append_tokens(out, &tokenizer->post_processor.before);
+    bool ok = encode_passage(&encoding, whole, false);
+    if (add_special_tokens)
+        append_tokens(out, &tokenizer->post_processor.after);
+    if (!ok)
+        out->count = first;
+
+    normalizer_scratch_free(&encoding.normalizer);
+    word_splitter_free(&encoding.splitter);
+    word_scratch_free(&encoding.word);
+    return ok;
+}
+
+int32_t tokenizer_size(const struct tokenizer *tokenizer)
+{
+    return (int32_t)MAX(tokenizer->model.vocabulary.by_id.count, tokenizer->added.contents.by_id.count);
+}
+
+int32_t tokenizer_end_token(const struct tokenizer *tokenizer)
+{
+    return tokenizer->end_token;
+}
+
+bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t token)
+{
+    const struct added_token *added = added_tokens_find(&tokenizer->added, token);
+    return added && added->special;
+}
+
+void tokenizer_token_name(const struct tokenizer *tokenizer, int32_t token, struct buffer *out)
+{
+    struct slice name;
+    if (token_table_spelling(&tokenizer->added.contents, token, &name) ||
+        token_table_spelling(&tokenizer->model.vocabulary, token, &name))
+        slice_append(out, name);
+}
+
+/* An id past the vocabulary would send a shard outside its embedding table. */
+static bool check_ids(const struct tokenizer *tokenizer, const struct token_list *ids, struct error *error)
+{
+    for (size_t i = 0; i < ids->count; i++)
+        if (ids->items[i] >= tokenizer_size(tokenizer))
+            return FAIL(error, "post_processor adds the id %d; ids must be below the vocabulary's size, %d",
+                        ids->items[i], tokenizer_size(tokenizer));
+    return true;
+}
+
+static bool read_sections(struct tokenizer *tokenizer, const char *folder, struct error *error)
+{
+    if (!file_exists(folder, "tokenizer.json"))
+        return FAIL(error,
+                    "%s has no tokenizer.json; transformers makes one from other tokenizer files with "
+                    "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
+                    folder);
+    cJSON *root = json_parse_file(folder, "tokenizer.json", error);
+    if (!root)
+        return false;
+    bool ok = word_model_read(&tokenizer->model, root, error) &&
+              normalizer_read(&tokenizer->normalizer, root, error) &&
+              added_tokens_read(&tokenizer->added, root, &tokenizer->model.vocabulary, &tokenizer->normalizer,
+                                error) &&
+              pre_tokenizer_read(&tokenizer->pre_tokenizer, root, error) &&
+              post_processor_read(&tokenizer->post_processor, root, error) &&
+              check_ids(tokenizer, &tokenizer->post_processor.before, error) &&
+              check_ids(tokenizer, &tokenizer->post_processor.after, error) &&
+              token_decoder_read(&tokenizer->decoder, root, error);
+    if (!ok)
+        error_prefix(error, "%s/tokenizer.json", folder);
+    cJSON_Delete(root);
+    return ok;
+}
+
+/* Looks in the file, if it is there and no end token is known yet. */
+static bool read_end_token(struct tokenizer *tokenizer, const char *folder, const char *file,
+                           struct error *error)
+{
+    if (tokenizer->end_token >= 0 || !file_exists(folder, file))
+        return true;
+    cJSON *root = json_parse_file(folder, file, error);
+    if (!root)
+        return false;
+    const cJSON *token = json_get(root, "eos_token");
+    const char *name =
+        cJSON_IsObject(token) ? json_get_string(token, "content") : cJSON_GetStringValue(token);
+    if (name) {
+        struct buffer scratch = {0};
+        struct slice spelling = component_unpack(name, &scratch);
+        int32_t id = token_table_find(&tokenizer->added.contents, spelling);
+        tokenizer->end_token = id >= 0 ? id : token_table_find(&tokenizer->model.vocabulary, spelling);
+        buffer_free(&scratch);
+    }
+    cJSON_Delete(root);
+    return true;
+}
+
+struct tokenizer *tokenizer_load(const char *folder, struct error *error)
+{
+    struct tokenizer *tokenizer = memory_new(1, sizeof *tokenizer);
+    tokenizer->end_token = -1;
+    if (read_sections(tokenizer, folder, error) &&
+        read_end_token(tokenizer, folder, "tokenizer_config.json", error) &&
+        read_end_token(tokenizer, folder, "special_tokens_map.json", error))
+        return tokenizer;
+    tokenizer_free(tokenizer);
+    return NULL;
+}
+
+void tokenizer_free(struct tokenizer *tokenizer)
+{
+    if (!tokenizer)
+        return;
+    added_tokens_free(&tokenizer->added);
+    normalizer_free(&tokenizer->normalizer);
+    pre_tokenizer_free(&tokenizer->pre_tokenizer);
+    word_model_free(&tokenizer->model);
+    post_processor_free(&tokenizer->post_processor);
+    token_decoder_free(&tokenizer->decoder);
+    free(tokenizer);
+}

@@ -1,0 +1,58 @@
+/* Text to token ids and back, as Hugging Face's `tokenizers` library does it for the same tokenizer.json. A
+ * loaded tokenizer never changes, so any number of threads may share it. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "common/buffer.h"
+#include "common/error.h"
+
+struct tokenizer;
+
+/* Works with ARRAY_PUSH. All zeros is an empty list; free `items` when done. */
+struct token_list {
+    int32_t *items;
+    size_t count;
+    size_t capacity;
+};
+
+/* Reads tokenizer.json, and the end token from tokenizer_config.json or special_tokens_map.json. */
+struct tokenizer *tokenizer_load(const char *folder, struct error *error);
+/* NULL is fine. */
+void tokenizer_free(struct tokenizer *tokenizer);
+
+/* Appends ids, or nothing if it fails. The text is UTF-8 and may hold NUL. */
+bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t length,
+                      bool add_special_tokens, struct token_list *out, struct error *error);
+
+/* The largest id plus one. */
+int32_t tokenizer_size(const struct tokenizer *tokenizer);
+/* The id of `eos_token`, or -1. */
+int32_t tokenizer_end_token(const struct tokenizer *tokenizer);
+bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t token);
+
+/* Models pad their vocabulary, so these two append nothing for an id that the tokenizer lacks. */
+
+/* The raw bytes that the token adds in the middle of a text. They may be part of a character. */
+void tokenizer_token_bytes(const struct tokenizer *tokenizer, int32_t token, struct buffer *out);
+/* The token's spelling in the vocabulary. */
+void tokenizer_token_name(const struct tokenizer *tokenizer, int32_t token, struct buffer *out);
+
+/* Decodes one token at a time. It appends only whole characters, with U+FFFD for invalid bytes, and what it
+ * appends joins up to the library's `decode`. It may be moved, and must not outlive its tokenizer. */
+struct detokenizer {
+    const struct tokenizer *tokenizer;
+    bool skip_special_tokens;
+    struct decode_state *states; /* one for each step of the tokenizer's decoder */
+};
+
+/* With `continues_text` the tokens follow a prompt, so no leading space is stripped. */
+void detokenizer_init(struct detokenizer *detokenizer, const struct tokenizer *tokenizer,
+                      bool skip_special_tokens, bool continues_text);
+void detokenizer_push(struct detokenizer *detokenizer, int32_t token, struct buffer *out);
+/* Appends what was held back. */
+void detokenizer_finish(struct detokenizer *detokenizer, struct buffer *out);
+/* All zeros is fine, and so is a second call. */
+void detokenizer_free(struct detokenizer *detokenizer);
