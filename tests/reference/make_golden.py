@@ -1,0 +1,75 @@
+"""Writes golden/NAME.jsonl: what transformers generates greedily in float32, one prompt a line.
+
+    python tests/reference/make_golden.py [NAME...]
+
+Needs torch and transformers. Token ids come from the tokenizers library, because transformers rebuilds some
+tokenizers and then disagrees with their tokenizer.json.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import real_models
+import tiny_models
+
+NEW_TOKENS = 16
+TOP_TOKENS = 5
+
+
+@torch.inference_mode()
+def generate(model, prompt_ids):
+    """For each step, the likeliest tokens and their logprobs. End tokens do not stop it."""
+    steps, cache, fresh = [], None, prompt_ids
+    for _ in range(NEW_TOKENS):
+        output = model(torch.tensor([fresh]), cache=cache, use_cache=True)
+        logprobs, tokens = output.logits[0, -1].double().log_softmax(-1).topk(TOP_TOKENS)
+        pairs = zip(tokens.tolist(), logprobs.tolist(), strict=True)
+        steps.append([[token, round(logprob, 6)] for token, logprob in pairs])
+        cache, fresh = output.cache, [tokens[0].item()]
+    return steps
+
+
+def real_prompts(folder):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    templates = AutoTokenizer.from_pretrained(folder)
+    for prompt in real_models.PROMPTS:
+        if isinstance(prompt, str):
+            yield tokenizer.encode(prompt).ids
+        else:
+            text = templates.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+            yield tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def write_golden(name, folder, prompts):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    cases = [{"prompt_ids": prompt, "steps": generate(model, prompt)} for prompt in prompts]
+    path = Path(__file__).parent / "golden" / f"{name}.jsonl"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(case, separators=(",", ":")) + "\n" for case in cases))
+    closest = min(top[0][1] - top[1][1] for case in cases for top in case["steps"])
+    print(f"{path.name}: the closest greedy choice is won by {closest:.6f}")
+
+
+def main():
+    torch.set_num_threads(1)
+    for name in sys.argv[1:] or [*tiny_models.RECIPES, *real_models.MODELS]:
+        if name in real_models.MODELS:
+            folder = Path(
+                snapshot_download(real_models.MODELS[name], allow_patterns=["*.json", "*.safetensors"])
+            )
+            write_golden(name, folder, real_prompts(folder))
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                folder = tiny_models.write_model(Path(scratch), tiny_models.RECIPES[name])
+                write_golden(name, folder, tiny_models.token_prompts())
+
+
+if __name__ == "__main__":
+    main()
