@@ -13,6 +13,7 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Trireme)
 
 add_subdirectory(common)
+add_subdirectory(coordinator/text/jinja)
 add_subdirectory(coordinator/text/tokenizer)
 add_subdirectory(kernels/cpu)
 add_subdirectory(common/hub)

@@ -11,3 +11,5 @@ trireme_unit_test(json trireme_common)
 
 add_executable(run_tokenizer run_tokenizer.c)
 target_link_libraries(run_tokenizer PRIVATE trireme_tokenizer)
+add_executable(render_template render_template.c)
+target_link_libraries(render_template PRIVATE trireme_jinja)

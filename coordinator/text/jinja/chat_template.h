@@ -1,0 +1,23 @@
+/* A model's chat template: found where transformers looks for it, and given what transformers gives it. */
+#pragma once
+
+#include "common/buffer.h"
+#include "common/error.h"
+#include "common/json.h"
+
+struct chat_template;
+
+/* `override` is --chat-template: a file's path, the name of one of the model's templates, the template text
+ * itself, or NULL. `*out` is NULL, with true returned, if the model has no template. Special tokens come from
+ * tokenizer_config.json and special_tokens_map.json in `folder`. */
+bool chat_template_load(const char *folder, const char *override, struct chat_template **out,
+                        struct error *error);
+
+/* Appends the prompt to `out`, which a failure leaves as it was. `variables` is a JSON object from json_parse
+ * (messages, tools, add_generation_prompt and any extras; members may be cJSON references). The special
+ * tokens are supplied unless it overrides them; tools and documents default to none. Thread-safe. */
+bool chat_template_render(const struct chat_template *template, const cJSON *variables, struct buffer *out,
+                          struct error *error);
+
+/* NULL is fine. */
+void chat_template_free(struct chat_template *template);
