@@ -8,6 +8,7 @@ function(trireme_unit_test name)
 endfunction()
 
 trireme_unit_test(json trireme_common)
+trireme_unit_test(tokenizer trireme_tokenizer)
 
 add_executable(run_tokenizer run_tokenizer.c)
 target_link_libraries(run_tokenizer PRIVATE trireme_tokenizer)

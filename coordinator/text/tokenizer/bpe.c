@@ -1,61 +1,60 @@
 /* Byte-pair encoding. A word starts as a linked list of characters, and a heap yields the next merge: lowest
  * rank first, then leftmost. A word of n characters takes O(n log n). */
+#include "common/numbers.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/word_model.h"
 
+/* Children of a heap node. Four share a cache line, and halve the depth. */
+#define FANOUT 4
+
 struct bpe_symbol {
-    int32_t id;       /* -1 once merged into its left neighbour */
+    int32_t id;
     int32_t previous; /* positions, or -1 */
     int32_t next;
+    int32_t rank;   /* of its merge with the next symbol, or -1 */
+    int32_t merged; /* what that merge gives */
 };
 
-struct bpe_candidate {
-    uint64_t order; /* rank << 32 | position of the left symbol */
-    int32_t merged;
-};
-
-static void push_candidate(struct word_scratch *scratch, struct bpe_candidate candidate)
+static void push_candidate(struct word_scratch *scratch, uint64_t candidate)
 {
     if (scratch->candidates.count == scratch->candidates.capacity)
         ARRAY_RESERVE(&scratch->candidates, scratch->candidates.count + 1);
-    struct bpe_candidate *heap = scratch->candidates.items;
+    uint64_t *heap = scratch->candidates.items;
     size_t at = scratch->candidates.count++;
-    for (; at > 0 && heap[(at - 1) / 2].order > candidate.order; at = (at - 1) / 2)
-        heap[at] = heap[(at - 1) / 2];
+    for (; at > 0 && heap[(at - 1) / FANOUT] > candidate; at = (at - 1) / FANOUT)
+        heap[at] = heap[(at - 1) / FANOUT];
     heap[at] = candidate;
 }
 
-static struct bpe_candidate pop_candidate(struct word_scratch *scratch)
+static uint64_t pop_candidate(struct word_scratch *scratch)
 {
-    struct bpe_candidate *heap = scratch->candidates.items;
+    uint64_t *heap = scratch->candidates.items;
     size_t count = --scratch->candidates.count;
-    struct bpe_candidate best = heap[0];
-    size_t at = 0;
-    for (size_t child = 1; child < count; at = child, child = 2 * at + 1) {
-        child += child + 1 < count && heap[child + 1].order < heap[child].order;
-        if (heap[child].order >= heap[count].order)
-            break;
-        heap[at] = heap[child];
+    uint64_t best = heap[0];
+    for (size_t at = 0, source = 0; source != count; at = source) {
+        uint64_t least = heap[count];
+        source = count;
+        for (size_t child = FANOUT * at + 1; child < MIN(FANOUT * (at + 1) + 1, count); child++) {
+            source = heap[child] < least ? child : source;
+            least = MIN(heap[child], least);
+        }
+        heap[at] = least;
     }
-    heap[at] = heap[count];
     return best;
 }
 
-/* The merge of the symbol at `position` with the next one, if there is one. */
-static const struct pair_slot *merge_at(const struct word_model *model, const struct bpe_symbol *symbols,
-                                        int32_t position)
-{
-    if (position < 0 || symbols[position].id < 0 || symbols[position].next < 0)
-        return NULL;
-    return pair_map_find(&model->bpe.merges, symbols[position].id, symbols[symbols[position].next].id);
-}
-
+/* Looks up the merge of the symbol at `position` with the next one. */
 static void offer_merge(const struct word_model *model, struct word_scratch *scratch, int32_t position)
 {
-    const struct pair_slot *merge = merge_at(model, scratch->symbols.items, position);
-    if (merge)
-        push_candidate(scratch, (struct bpe_candidate){(uint64_t)merge->first << 32 | (uint32_t)position,
-                                                       merge->second});
+    struct bpe_symbol *symbols = scratch->symbols.items;
+    struct bpe_symbol *left = &symbols[position];
+    const struct pair_slot *merge =
+        left->next >= 0 ? pair_map_find(&model->bpe.merges, left->id, symbols[left->next].id) : NULL;
+    left->rank = merge ? merge->first : -1;
+    if (merge) {
+        left->merged = merge->second;
+        push_candidate(scratch, (uint64_t)left->rank << 32 | (uint32_t)position);
+    }
 }
 
 static void merge_symbols(const struct word_model *model, struct word_scratch *scratch)
@@ -66,19 +65,19 @@ static void merge_symbols(const struct word_model *model, struct word_scratch *s
         offer_merge(model, scratch, (int32_t)i);
 
     while (scratch->candidates.count > 0) {
-        struct bpe_candidate candidate = pop_candidate(scratch);
-        int32_t position = (int32_t)(candidate.order & INT32_MAX);
-        const struct pair_slot *merge = merge_at(model, symbols, position);
-        if (!merge || merge->second != candidate.merged)
-            continue; /* an earlier merge took one of the two */
+        uint64_t candidate = pop_candidate(scratch);
+        int32_t position = (int32_t)(candidate & INT32_MAX);
         struct bpe_symbol *left = &symbols[position];
+        if (left->rank != (int32_t)(candidate >> 32))
+            continue; /* an earlier merge took one of the two */
         struct bpe_symbol *right = &symbols[left->next];
-        left->id = candidate.merged;
+        left->id = left->merged;
         left->next = right->next;
-        right->id = -1;
+        right->rank = -1;
         if (left->next >= 0)
             symbols[left->next].previous = position;
-        offer_merge(model, scratch, left->previous);
+        if (left->previous >= 0)
+            offer_merge(model, scratch, left->previous);
         offer_merge(model, scratch, position);
     }
 }
@@ -88,7 +87,8 @@ static void add_symbol(struct word_scratch *scratch, int32_t id)
     int32_t position = (int32_t)scratch->symbols.count;
     if (scratch->symbols.count == scratch->symbols.capacity)
         ARRAY_RESERVE(&scratch->symbols, scratch->symbols.count + 1);
-    scratch->symbols.items[scratch->symbols.count++] = (struct bpe_symbol){id, position - 1, position + 1};
+    scratch->symbols.items[scratch->symbols.count++] =
+        (struct bpe_symbol){.id = id, .previous = position - 1, .next = position + 1};
 }
 
 /* The character between `start` and `end`, with the marks that its place in the word gives it. */

@@ -5,6 +5,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+#include "common/numbers.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/internal.h"
 
@@ -98,14 +99,14 @@ static void release_word(const struct stream *stream, size_t index, struct slice
     feed(stream, index + 1, slice_of(&state->result));
 }
 
-/* If the pattern gives up, the rest of the token stays as it is. */
+/* If the pattern gives up, or a chain of replacements runs away, the rest of the token stays as it is. */
 static void replace(const struct decode_step *step, struct slice token, struct buffer *out)
 {
     struct error ignored;
     struct text_matcher matcher = {0};
     struct text_search search = {.pattern = &step->pattern, .matcher = &matcher, .text = token};
     size_t copied = 0;
-    for (; text_search_next(&search, &ignored); copied = search.end) {
+    for (; out->length < MIB && text_search_next(&search, &ignored); copied = search.end) {
         slice_append(out, slice_part(token, copied, search.start));
         slice_append(out, slice_of(&step->text));
     }

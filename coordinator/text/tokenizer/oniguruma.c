@@ -351,6 +351,8 @@ static bool parse_atom(struct parser *parser, bool ignore_case, struct buffer *o
         {"\\W", "[^" BARE_WORD "]"},
         {"\\b", "(?(?<=" IS_WORD ")(?!" IS_WORD ")|(?=" IS_WORD "))"},
         {"\\B", "(?(?<=" IS_WORD ")(?=" IS_WORD ")|(?!" IS_WORD "))"},
+        {"\\p{Word}", IS_WORD},
+        {"\\P{Word}", "[^" BARE_WORD "]"},
         {"\\s", "[" SPACE "]"},
         {"\\S", "[^" SPACE "]"},
     };

@@ -85,6 +85,30 @@ static bool encode(const struct word_model *model, struct slice word, struct wor
     return true;
 }
 
+/* The library rounds twice when it reads a number: all its digits as one integer, and then that over a power
+ * of ten. The last bit decides between cuts that would otherwise tie, as in a run of one character. */
+static double read_score(const cJSON *number)
+{
+    const char *spelling = number->valuestring;
+    if (!spelling || strpbrk(spelling, "eE") || fabs(number->valuedouble) > 1e15)
+        return number->valuedouble;
+    uint64_t digits = 0;
+    double divisor = 1;
+    bool in_fraction = false;
+    for (const char *at = spelling + (*spelling == '-'); *at; at++) {
+        if (*at == '.') {
+            in_fraction = true;
+            continue;
+        }
+        uint64_t digit = (uint64_t)(*at - '0');
+        if (digits > (UINT64_MAX - digit) / 10)
+            break;
+        digits = digits * 10 + digit;
+        divisor *= in_fraction ? 10 : 1;
+    }
+    return copysign((double)digits / divisor, number->valuedouble);
+}
+
 static bool read_pieces(struct word_model *model, const cJSON *vocabulary, struct buffer *scratch,
                         struct error *error)
 {
@@ -96,7 +120,7 @@ static bool read_pieces(struct word_model *model, const cJSON *vocabulary, struc
             !isfinite(piece->next->valuedouble))
             return FAIL(error, "vocab[%d] must be a piece and a finite score, as [\"a\", -1.5]", id);
         struct slice spelling = component_unpack(piece->valuestring, scratch);
-        double score = piece->next->valuedouble;
+        double score = read_score(piece->next);
         token_table_add(&model->vocabulary, spelling, id);
         pair_map_add_string(&model->unigram.pieces, spelling, id);
         ARRAY_PUSH(&model->unigram.scores, score);

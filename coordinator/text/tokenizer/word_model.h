@@ -16,7 +16,7 @@ enum {
 struct word_scratch {
     struct buffer spelling;
     ARRAY(struct bpe_symbol) symbols;
-    ARRAY(struct bpe_candidate) candidates;
+    ARRAY(uint64_t) candidates; /* a heap of merges, each rank << 32 | position */
     ARRAY(struct unigram_node) lattice;
 };
 
