@@ -12,5 +12,7 @@ trireme_unit_test(tokenizer trireme_tokenizer)
 
 add_executable(run_tokenizer run_tokenizer.c)
 target_link_libraries(run_tokenizer PRIVATE trireme_tokenizer)
+trireme_unit_test(jinja trireme_jinja)
+target_compile_definitions(test_jinja PRIVATE JINJA_GOLDEN="${PROJECT_SOURCE_DIR}/tests/reference/golden/jinja.jsonl")
 add_executable(render_template render_template.c)
 target_link_libraries(render_template PRIVATE trireme_jinja)

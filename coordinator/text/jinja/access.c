@@ -3,6 +3,13 @@
 #include "common/numbers.h"
 #include "coordinator/text/jinja/interpreter.h"
 
+/* The sandbox makes these undefined, and so they hide any item of the same name from a dot. */
+static bool would_change_dict(struct text name)
+{
+    return text_is(name, "clear") || text_is(name, "pop") || text_is(name, "popitem") ||
+           text_is(name, "setdefault") || text_is(name, "update");
+}
+
 /* What Python's getattr would find; missing if nothing. */
 static struct value find_attribute(struct context *context, struct value subject, struct text name)
 {
@@ -12,6 +19,8 @@ static struct value find_attribute(struct context *context, struct value subject
     }
     if (subject.kind == VALUE_LOOP)
         return jinja_loop_attribute(context, subject.loop, name);
+    if (subject.kind == VALUE_DICT && would_change_dict(name))
+        return undefined_value(name);
     const struct builtin *method = jinja_find_method(subject, name);
     return method ? jinja_bind(context, method, subject) : (struct value){0};
 }
