@@ -1,0 +1,128 @@
+/* Collectives through memory that all shards map. In each round a rank fills its own mailbox, announces the
+ * round's number, waits until all have, and reads theirs. Mailboxes have two sides that alternate: a rank
+ * cannot be two rounds ahead of another, so nobody is still reading the side that it writes. */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "comm/host/transport.h"
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/wait.h"
+
+/* With more ranks and more floats than these, each rank sums a share, and a second round passes the shares
+ * on. */
+#define FEW_RANKS 3
+#define FEW_FLOATS 4096
+
+struct mailbox {
+    struct wait_word round;
+    _Alignas(64) float sides[2][PIECE_BYTES / sizeof(float)];
+};
+
+#define MAILBOX_FLOATS (sizeof(struct mailbox) / sizeof(float))
+
+struct shared {
+    struct transport transport;
+    struct mailbox *mailboxes; /* [ranks] */
+    uint32_t round;
+};
+
+/* Posts `bytes`, and returns rank 0's side for this round once every rank has posted. */
+static const float *exchange(struct shared *shared, const void *data, size_t bytes)
+{
+    uint32_t previous = shared->round++;
+    struct mailbox *mine = &shared->mailboxes[shared->transport.rank];
+    memcpy(mine->sides[previous % 2], data, bytes);
+    atomic_store(&mine->round.value, shared->round);
+    wait_wake(&mine->round);
+    for (int32_t rank = 0; rank < shared->transport.count; rank++)
+        wait_for_change(&shared->mailboxes[rank].round, previous);
+    return (const float *)((const char *)shared->mailboxes + offsetof(struct mailbox, sides) +
+                           previous % 2 * PIECE_BYTES);
+}
+
+static void all_reduce(struct transport *self, float *values, size_t count)
+{
+    const float *posted = exchange((struct shared *)self, values, count * sizeof(float));
+    if (self->count <= FEW_RANKS || count <= FEW_FLOATS) {
+        transport_sum(values, posted, MAILBOX_FLOATS, self->count, count);
+        return;
+    }
+    struct range mine = range_split((int32_t)count, self->count, self->rank);
+    transport_sum(values + mine.first, posted + mine.first, MAILBOX_FLOATS, self->count, (size_t)mine.count);
+    posted = exchange((struct shared *)self, values + mine.first, mine.count * sizeof(float));
+    for (int32_t rank = 0; rank < self->count; rank++) {
+        struct range share = range_split((int32_t)count, self->count, rank);
+        memcpy(values + share.first, posted + rank * MAILBOX_FLOATS, share.count * sizeof(float));
+    }
+}
+
+static void all_gather(struct transport *self, const void *mine, size_t bytes, char *all, size_t stride)
+{
+    const float *posted = exchange((struct shared *)self, mine, bytes);
+    for (int32_t rank = 0; rank < self->count; rank++)
+        memcpy(all + rank * stride, posted + rank * MAILBOX_FLOATS, bytes);
+}
+
+static void broadcast(struct transport *self, void *data, size_t bytes)
+{
+    const float *posted = exchange((struct shared *)self, data, self->rank == 0 ? bytes : 0);
+    if (self->rank != 0)
+        memcpy(data, posted, bytes);
+}
+
+static void destroy(struct transport *self)
+{
+    struct shared *shared = (struct shared *)self;
+    if (shared->mailboxes)
+        munmap(shared->mailboxes, self->count * sizeof(struct mailbox));
+    free(shared);
+}
+
+/* The space is reserved up front: a full /dev/shm would otherwise show as SIGBUS in the middle of a step. */
+static struct mailbox *map_mailboxes(const char *name, bool create, size_t bytes)
+{
+    int file = shm_open(name, O_RDWR | (create ? O_CREAT | O_EXCL : 0), 0600);
+    if (file < 0)
+        return NULL;
+    void *start = NULL;
+    if (posix_fallocate(file, 0, (off_t)bytes) == 0)
+        start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file, 0);
+    close(file);
+    return start == MAP_FAILED ? NULL
+                               : start; /* NOLINT(performance-no-int-to-ptr): how mmap reports failure */
+}
+
+struct transport *transport_in_shared_memory(struct transport *setup)
+{
+    struct shared *shared = memory_new(1, sizeof *shared);
+    shared->transport =
+        (struct transport){all_reduce, all_gather, broadcast, destroy, setup->rank, setup->count};
+    size_t bytes = setup->count * sizeof(struct mailbox);
+
+    char name[32] = {0};
+    if (setup->rank == 0) {
+        uint64_t unique;
+        CHECK(getrandom(&unique, sizeof unique, 0) == sizeof unique);
+        snprintf(name, sizeof name, "/trireme-%016" PRIx64, unique);
+        shared->mailboxes = map_mailboxes(name, true, bytes);
+    }
+    setup->broadcast(setup, name, sizeof name);
+    if (setup->rank != 0)
+        shared->mailboxes = map_mailboxes(name, false, bytes);
+
+    float failures = shared->mailboxes ? 0 : 1;
+    setup->all_reduce(setup, &failures, 1);
+    if (setup->rank == 0)
+        shm_unlink(name);
+    if (failures == 0)
+        return &shared->transport;
+    destroy(&shared->transport);
+    return NULL;
+}

@@ -1,0 +1,60 @@
+#include "comm/link/link.h"
+
+#include <stddef.h>
+#include <string.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs cross the link as they lie in memory");
+
+size_t link_begin_frame(struct buffer *out, enum link_frame frame)
+{
+    size_t start = out->length;
+    buffer_append(out, &(struct link_header){.frame = frame}, sizeof(struct link_header));
+    return start;
+}
+
+void link_end_frame(struct buffer *out, size_t start)
+{
+    size_t payload = out->length - start - sizeof(struct link_header);
+    CHECK(payload <= LINK_MAX_PAYLOAD);
+    uint32_t length = (uint32_t)payload;
+    memcpy(out->data + start + offsetof(struct link_header, length), &length, sizeof length);
+}
+
+struct link_hello link_hello(int32_t shard_count)
+{
+    return (struct link_hello){"trireme", LINK_VERSION, shard_count};
+}
+
+bool link_check_hello(const struct link_hello *hello, struct error *error)
+{
+    if (memcmp(hello->magic, link_hello(0).magic, sizeof hello->magic) != 0 || hello->shard_count < 1)
+        return FAIL(error, "what connected to the link is not a Trireme shard");
+    if (hello->version != LINK_VERSION)
+        return FAIL(error,
+                    "the shards speak link version %u and the coordinator %d; run one build everywhere",
+                    hello->version, LINK_VERSION);
+    return true;
+}
+
+bool link_read(struct link_reader *reader, void *target, size_t bytes)
+{
+    if (bytes > reader->left)
+        return false;
+    memcpy(target, reader->next, bytes);
+    reader->next += bytes;
+    reader->left -= bytes;
+    return true;
+}
+
+void link_write_sample(struct buffer *out, const struct sample *sample)
+{
+    buffer_append(out, sample,
+                  offsetof(struct sample, top) + (size_t)sample->top_count * sizeof *sample->top);
+}
+
+bool link_read_sample(struct link_reader *reader, struct sample *sample)
+{
+    return link_read(reader, sample, offsetof(struct sample, top)) && sample->top_count >= 0 &&
+           sample->top_count <= SAMPLING_MAX_LOGPROBS &&
+           link_read(reader, sample->top, (size_t)sample->top_count * sizeof *sample->top);
+}

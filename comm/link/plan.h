@@ -1,0 +1,48 @@
+/* One step, as the coordinator orders it. A shard keeps each admitted sequence in a slot, so a plan carries
+ * only what changed: a decoding sequence costs one `struct plan_run`, and a page number every sixteenth step.
+ *
+ * Shards apply the lists in the order they stand here, and run plans in the order they were sent. A page or
+ * slot may therefore be given to another sequence while a plan that uses it is still on its way. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "comm/link/link.h"
+#include "common/memory.h"
+#include "common/sampling.h"
+
+struct plan_admission {
+    struct sampling sampling;
+    int32_t slot;
+    int32_t
+        token_count; /* taken from `plan.tokens`: the prompt, and what was generated before a preemption */
+};
+
+/* A row at a position past the admitted tokens is the token that the slot sampled last. So the next plan can
+ * leave before this one's result is back. */
+struct plan_run {
+    int32_t slot;
+    int32_t first_position;
+    int32_t row_count;
+    int32_t new_pages; /* taken from `plan.pages` and added to the slot's table */
+    int32_t draws;     /* 1 to sample after the last row, else 0 */
+};
+
+struct plan {
+    uint64_t number;
+    ARRAY(int32_t) retired; /* slots */
+    ARRAY(struct plan_admission) admissions;
+    ARRAY(int32_t) tokens;
+    ARRAY(struct plan_run) runs;
+    ARRAY(int32_t) pages;
+};
+
+/* Empties the lists and keeps their memory. */
+void plan_clear(struct plan *plan);
+void plan_free(struct plan *plan);
+
+/* Appends a whole LINK_PLAN frame. */
+void plan_write(const struct plan *plan, struct buffer *out);
+/* Reads its payload; false if that is malformed. */
+bool plan_read(struct plan *plan, struct link_reader reader);

@@ -1,0 +1,9 @@
+pkg_check_modules(LIBEVENT REQUIRED IMPORTED_TARGET libevent)
+
+add_subdirectory(api)
+add_subdirectory(engine)
+add_subdirectory(http)
+add_subdirectory(schedule)
+add_subdirectory(text)
+
+trireme_library(coordinator SOURCES coordinator.c LINKS trireme_api trireme_hub)

@@ -1,0 +1,167 @@
+#include "coordinator/api/prompt.h"
+
+#include <stdlib.h>
+
+bool prompt_require_tokenizer(const struct served_model *model, struct error *error)
+{
+    return model->tokenizer ||
+           FAIL(error, "this model has no tokenizer; send token ids, or start the server with --tokenizer");
+}
+
+static bool encode(const struct served_model *model, const struct buffer *text, bool add_special_tokens,
+                   struct token_list *out, struct error *error)
+{
+    size_t first = out->count;
+    if (!prompt_require_tokenizer(model, error) ||
+        !tokenizer_encode(model->tokenizer, buffer_text(text), text->length, add_special_tokens, out, error))
+        return false;
+    for (size_t i = first; i < out->count; i++)
+        if (out->items[i] >= model->vocabulary_size)
+            return FAIL(error,
+                        "the text has token %d, but the model has only %d; the tokenizer does not match it",
+                        out->items[i], model->vocabulary_size);
+    return true;
+}
+
+bool prompt_from_text(const struct served_model *model, const cJSON *body, const cJSON *text,
+                      struct token_list *out, struct error *error)
+{
+    bool add_special_tokens = true;
+    struct buffer bytes = {0};
+    json_unpack_text(&bytes, text->valuestring);
+    bool ok = json_read_bool(body, "add_special_tokens", &add_special_tokens, error) &&
+              encode(model, &bytes, add_special_tokens, out, error);
+    buffer_free(&bytes);
+    return ok;
+}
+
+bool prompt_from_ids(const struct served_model *model, const cJSON *list, const char *field,
+                     struct token_list *out, struct error *error)
+{
+    if (!cJSON_IsArray(list))
+        return FAIL(error, "%s must be a list of token ids", field);
+    size_t index = 0;
+    for (const cJSON *item = list->child; item; item = item->next, index++) {
+        int64_t token;
+        if (!json_to_integer(item, &token))
+            return FAIL(error, "%s[%zu] is not a token id; those are integers from 0 to %d", field, index,
+                        model->vocabulary_size - 1);
+        if (token < 0 || token >= model->vocabulary_size)
+            return FAIL(error, "%s[%zu] is %lld; the vocabulary has token ids from 0 to %d", field, index,
+                        (long long)token, model->vocabulary_size - 1);
+        ARRAY_PUSH(out, (int32_t)token);
+    }
+    return true;
+}
+
+/* Takes `value`. The member keeps its place, which a template's `tojson` would show. */
+static void set_member(cJSON *object, const char *key, cJSON *value)
+{
+    CHECK(value);
+    cJSON *old = json_get(object, key);
+    old = old ? old : cJSON_GetObjectItemCaseSensitive(object, key);
+    if (!old) {
+        CHECK(cJSON_AddItemToObject(object, key, value));
+        return;
+    }
+    value->string = memory_duplicate_string(key);
+    CHECK(cJSON_ReplaceItemViaPointer(object, old, value));
+}
+
+/* Templates for text models expect a string, so a list of text parts is joined by line breaks, as in vLLM. */
+static bool flatten_content(cJSON *message, struct error *error)
+{
+    const cJSON *content = json_get(message, "content");
+    if (cJSON_IsString(content))
+        return true;
+    if (content ? !cJSON_IsArray(content) : strcmp(json_get_string(message, "role"), "assistant") != 0)
+        return FAIL(error, "content must be a string or a list of text parts");
+    struct buffer joined = {0};
+    bool ok = true;
+    for (const cJSON *part = content ? content->child : NULL; ok && part; part = part->next) {
+        const char *type = json_get_string(part, "type");
+        const char *text = cJSON_IsString(part) ? part->valuestring : json_get_string(part, "text");
+        if (type && strcmp(type, "text") != 0)
+            ok = FAIL(error, "content parts of type %.40s are not supported; this model takes only text",
+                      type);
+        else if (!text)
+            ok = FAIL(error, "a text part needs a string in text");
+        else
+            buffer_printf(&joined, "%s%s", part == content->child ? "" : "\n", text);
+    }
+    if (ok)
+        set_member(message, "content", cJSON_CreateString(buffer_text(&joined)));
+    buffer_free(&joined);
+    return ok;
+}
+
+/* The wire has a tool call's arguments as JSON text; templates expect the object. */
+static void parse_tool_arguments(cJSON *message)
+{
+    const cJSON *calls = json_get(message, "tool_calls");
+    if (!calls)
+        cJSON_DeleteItemFromObjectCaseSensitive(
+            message, "tool_calls"); /* a template may only ask whether it is there */
+    for (const cJSON *call = calls && cJSON_IsArray(calls) ? calls->child : NULL; call; call = call->next) {
+        cJSON *function = json_get(call, "function");
+        const char *text = json_get_string(function, "arguments");
+        struct error ignored;
+        cJSON *parsed = !text   ? NULL
+                        : *text ? json_parse(text, strlen(text), &ignored)
+                                : cJSON_CreateObject();
+        if (parsed)
+            set_member(function, "arguments", parsed);
+    }
+}
+
+static bool prepare_messages(cJSON *messages, struct error *error)
+{
+    if (!messages || !cJSON_IsArray(messages) || !messages->child)
+        return FAIL(error, "messages must be a list with at least one message");
+    size_t index = 0;
+    for (cJSON *message = messages->child; message; message = message->next, index++) {
+        if (!(json_get_string(message, "role") ||
+              FAIL(error, "a message is an object with a string in role")) ||
+            !flatten_content(message, error)) {
+            error_prefix(error, "messages[%zu]", index);
+            return false;
+        }
+        parse_tool_arguments(message);
+    }
+    return true;
+}
+
+bool prompt_from_messages(const struct served_model *model, cJSON *body, struct token_list *out,
+                          struct error *error)
+{
+    bool add_generation_prompt = true;
+    bool add_special_tokens = false; /* the template prints them */
+    cJSON *extras = json_get(body, "chat_template_kwargs");
+    if (!model->chat_template)
+        return FAIL(
+            error,
+            "this model has no chat template; use /v1/completions, or start the server with --chat-template");
+    if (extras && !cJSON_IsObject(extras))
+        return FAIL(error, "chat_template_kwargs must be an object");
+    if (!prepare_messages(json_get(body, "messages"), error) ||
+        !json_read_bool(body, "add_generation_prompt", &add_generation_prompt, error) ||
+        !json_read_bool(body, "add_special_tokens", &add_special_tokens, error))
+        return false;
+
+    cJSON *variables = extras ? cJSON_DetachItemViaPointer(body, extras) : cJSON_CreateObject();
+    set_member(variables, "add_generation_prompt", cJSON_CreateBool(add_generation_prompt));
+    static const char *const lists[] = {"messages", "tools", "documents"};
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        cJSON *list = json_get(body, lists[i]);
+        if (list && list->child) {
+            cJSON_DeleteItemFromObjectCaseSensitive(variables, lists[i]);
+            CHECK(cJSON_AddItemReferenceToObject(variables, lists[i], list));
+        }
+    }
+    struct buffer text = {0};
+    bool ok = chat_template_render(model->chat_template, variables, &text, error) &&
+              encode(model, &text, add_special_tokens, out, error);
+    buffer_free(&text);
+    cJSON_Delete(variables);
+    return ok;
+}

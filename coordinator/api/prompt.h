@@ -1,0 +1,20 @@
+/* From a request's text, ids or messages to token ids that the model has. Each appends to `out`. Worker
+ * threads. */
+#pragma once
+
+#include "coordinator/api/api.h"
+
+bool prompt_require_tokenizer(const struct served_model *model, struct error *error);
+
+/* `text` is a JSON string. The body's `add_special_tokens` is true unless given. */
+bool prompt_from_text(const struct served_model *model, const cJSON *body, const cJSON *text,
+                      struct token_list *out, struct error *error);
+
+/* `field` names `list` in errors. */
+bool prompt_from_ids(const struct served_model *model, const cJSON *list, const char *field,
+                     struct token_list *out, struct error *error);
+
+/* Applies the chat template to the body's `messages`, `tools` and `chat_template_kwargs`, which it rewrites
+ * in place. */
+bool prompt_from_messages(const struct served_model *model, cJSON *body, struct token_list *out,
+                          struct error *error);

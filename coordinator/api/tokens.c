@@ -1,0 +1,85 @@
+/* /tokenize and /detokenize, as vLLM has them. A worker writes the whole reply. */
+#include <stdlib.h>
+
+#include "coordinator/api/prompt.h"
+
+static void write_tokens(struct buffer *out, const struct served_model *model,
+                         const struct token_list *tokens, bool with_names)
+{
+    buffer_printf(out, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":[", tokens->count, model->max_context);
+    for (size_t i = 0; i < tokens->count; i++)
+        buffer_printf(out, "%s%d", i ? "," : "", tokens->items[i]);
+    buffer_printf(out, "],\"token_strs\":%s", with_names ? "[" : "null");
+    struct buffer name = {0};
+    for (size_t i = 0; with_names && i < tokens->count; i++) {
+        buffer_truncate(&name, 0);
+        tokenizer_token_name(model->tokenizer, tokens->items[i], &name);
+        buffer_append_string(out, i ? "," : "");
+        json_write_bytes(out, name.data, name.length);
+    }
+    buffer_append_string(out, with_names ? "]}" : "}");
+    buffer_free(&name);
+}
+
+static void *tokenize(const struct served_model *model, cJSON *body, struct api_error *failure)
+{
+    struct error *error = &failure->error;
+    const cJSON *prompt = json_get(body, "prompt");
+    struct token_list tokens = {0};
+    bool with_names = false;
+    bool ok = json_read_bool(body, "return_token_strs", &with_names, error);
+    if (ok && json_get(body, "messages"))
+        ok = prompt_from_messages(model, body, &tokens, error);
+    else if (ok)
+        ok = cJSON_IsString(prompt) ? prompt_from_text(model, body, prompt, &tokens, error)
+                                    : FAIL(error, "send a string in prompt, or messages");
+
+    struct buffer *reply = ok ? memory_new(1, sizeof *reply) : NULL;
+    if (reply)
+        write_tokens(reply, model, &tokens, with_names);
+    free(tokens.items);
+    return reply;
+}
+
+static void *detokenize(const struct served_model *model, cJSON *body, struct api_error *failure)
+{
+    struct token_list tokens = {0};
+    struct buffer *reply = NULL;
+    if (prompt_require_tokenizer(model, &failure->error) &&
+        prompt_from_ids(model, json_get(body, "tokens"), "tokens", &tokens, &failure->error)) {
+        struct detokenizer detokenizer;
+        struct buffer text = {0};
+        detokenizer_init(&detokenizer, model->tokenizer, false, false);
+        for (size_t i = 0; i < tokens.count; i++)
+            detokenizer_push(&detokenizer, tokens.items[i], &text);
+        detokenizer_finish(&detokenizer, &text);
+        detokenizer_free(&detokenizer);
+
+        reply = memory_new(1, sizeof *reply);
+        buffer_append_string(reply, "{\"prompt\":");
+        json_write_bytes(reply, text.data, text.length);
+        buffer_append_byte(reply, '}');
+        buffer_free(&text);
+    }
+    free(tokens.items);
+    return reply;
+}
+
+static void send_reply(struct api *api, struct http_exchange *exchange, void *reply)
+{
+    (void)api;
+    api_reply(exchange, reply);
+    free(reply);
+}
+
+void tokens_tokenize(void *api, struct http_exchange *exchange)
+{
+    static const struct api_handler handler = {tokenize, send_reply};
+    api_handle(api, exchange, &handler);
+}
+
+void tokens_detokenize(void *api, struct http_exchange *exchange)
+{
+    static const struct api_handler handler = {detokenize, send_reply};
+    api_handle(api, exchange, &handler);
+}

@@ -1,0 +1,156 @@
+#include "coordinator/http/exchange.h"
+
+#include <event2/buffer.h>
+#include <event2/bufferevent.h>
+#include <event2/event.h>
+#include <event2/http.h>
+#include <poll.h>
+#include <stdlib.h>
+
+#include "common/memory.h"
+
+#define RECHECK_MICROSECONDS 100000
+
+struct http_exchange {
+    struct evhttp_request *request; /* NULL once the client has left */
+    struct event *watch;
+    struct evbuffer *event; /* not NULL once a stream has started */
+    void (*on_left)(void *context);
+    void *context;
+};
+
+static struct evhttp_connection *connection_of(const struct http_exchange *exchange)
+{
+    return evhttp_request_get_connection(exchange->request);
+}
+
+static int socket_of(const struct http_exchange *exchange)
+{
+    return bufferevent_getfd(evhttp_connection_get_bufferevent(connection_of(exchange)));
+}
+
+static void stop_watching(struct http_exchange *exchange)
+{
+    if (exchange->watch)
+        event_free(exchange->watch);
+    exchange->watch = NULL;
+}
+
+static void on_connection_closed(struct evhttp_connection *connection, void *argument)
+{
+    (void)connection;
+    struct http_exchange *exchange = argument;
+    /* After an I/O error libevent leaves the request to us. Otherwise it goes with its connection. */
+    if (!connection_of(exchange))
+        evhttp_request_free(exchange->request);
+    exchange->request = NULL;
+    stop_watching(exchange);
+    if (exchange->on_left)
+        exchange->on_left(exchange->context);
+}
+
+/* libevent does not read a socket whose answer has not started, so it would never notice the client leaving.
+ */
+static void check_client(evutil_socket_t unused, short events, void *argument)
+{
+    (void)unused, (void)events;
+    struct http_exchange *exchange = argument;
+    if (poll(&(struct pollfd){.fd = socket_of(exchange), .events = POLLRDHUP}, 1, 0) > 0) {
+        evhttp_connection_free(connection_of(exchange));
+        return;
+    }
+    /* The client has sent its next request early, and the socket will stay readable. */
+    evtimer_assign(exchange->watch, event_get_base(exchange->watch), check_client, exchange);
+    evtimer_add(exchange->watch, &(struct timeval){.tv_usec = RECHECK_MICROSECONDS});
+}
+
+struct http_exchange *http_exchange_open(struct evhttp_request *request)
+{
+    struct http_exchange *exchange = memory_new(1, sizeof *exchange);
+    exchange->request = request;
+    evhttp_connection_set_closecb(connection_of(exchange), on_connection_closed, exchange);
+    return exchange;
+}
+
+void http_take_body(struct http_exchange *exchange, struct buffer *body)
+{
+    struct evbuffer *input = evhttp_request_get_input_buffer(exchange->request);
+    size_t length = evbuffer_get_length(input);
+    evbuffer_remove(input, buffer_extend(body, length), length);
+}
+
+bool http_client_left(const struct http_exchange *exchange)
+{
+    return !exchange->request;
+}
+
+void http_on_client_left(struct http_exchange *exchange, void (*callback)(void *context), void *context)
+{
+    CHECK(exchange->request && !exchange->on_left);
+    exchange->on_left = callback;
+    exchange->context = context;
+    exchange->watch = event_new(evhttp_connection_get_base(connection_of(exchange)), socket_of(exchange),
+                                EV_READ, check_client, exchange);
+    CHECK(exchange->watch && event_add(exchange->watch, NULL) == 0);
+}
+
+/* Frees the exchange, and returns its request if the client is still there. */
+static struct evhttp_request *dispose(struct http_exchange *exchange)
+{
+    struct evhttp_request *request = exchange->request;
+    if (request)
+        evhttp_connection_set_closecb(connection_of(exchange), NULL, NULL);
+    stop_watching(exchange);
+    if (exchange->event)
+        evbuffer_free(exchange->event);
+    free(exchange);
+    return request;
+}
+
+void http_reply(struct http_exchange *exchange, int status, const struct buffer *body)
+{
+    CHECK(!exchange->event);
+    struct evhttp_request *request = dispose(exchange);
+    if (!request)
+        return;
+    evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type", "application/json");
+    if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD)
+        evbuffer_add(evhttp_request_get_output_buffer(request), buffer_text(body), body->length);
+    evhttp_send_reply(request, status, NULL, NULL);
+}
+
+void http_stream_event(struct http_exchange *exchange, const char *data, size_t length)
+{
+    if (!exchange->request)
+        return;
+    if (!exchange->event) {
+        struct evkeyvalq *headers = evhttp_request_get_output_headers(exchange->request);
+        evhttp_add_header(headers, "Content-Type", "text/event-stream; charset=utf-8");
+        evhttp_add_header(headers, "Cache-Control", "no-cache");
+        /* An HTTP/1.0 stream ends with its connection; kept alive, libevent would declare it empty. */
+        struct evkeyvalq *asked = evhttp_request_get_input_headers(exchange->request);
+        const char *connection = evhttp_find_header(asked, "Connection");
+        if (connection && evutil_ascii_strcasecmp(connection, "keep-alive") == 0)
+            evhttp_remove_header(asked, "Connection");
+        evhttp_send_reply_start(exchange->request, HTTP_OK, NULL);
+        exchange->event = evbuffer_new();
+        CHECK(exchange->event);
+    }
+    evbuffer_add(exchange->event, "data: ", 6);
+    evbuffer_add(exchange->event, data, length);
+    evbuffer_add(exchange->event, "\n\n", 2);
+    evhttp_send_reply_chunk(exchange->request, exchange->event);
+}
+
+bool http_stream_started(const struct http_exchange *exchange)
+{
+    return exchange->event;
+}
+
+void http_stream_end(struct http_exchange *exchange)
+{
+    CHECK(exchange->event || !exchange->request);
+    struct evhttp_request *request = dispose(exchange);
+    if (request)
+        evhttp_send_reply_end(request);
+}

@@ -1,0 +1,72 @@
+/* Continuous batching: which rows of which sequences make up each step. No I/O and no clock.
+ *
+ * Sequences are served in order of arrival. A step has one budget of rows, which decoding sequences take
+ * first and prompts fill in chunks. When pages run out, the newest running sequence gives its own up, and
+ * computes them again later. Plans are made ahead of results, so a sequence that ends on a token may have run
+ * one row too many. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/queue.h>
+
+#include "comm/link/plan.h"
+
+/* Its owner fills in the first group of fields and zeroes the rest. */
+struct sequence {
+    ARRAY(int32_t) tokens; /* the prompt; the scheduler appends each sampled token; the owner frees them */
+    int32_t max_length;    /* of prompt and output together; above the prompt's length */
+    struct sampling sampling;
+    uint64_t cache_salt;
+
+    int32_t cached_tokens; /* of the prompt, found in the prefix cache */
+    bool was_admitted;
+    int32_t slot;    /* -1 while waiting */
+    int32_t planned; /* positions whose keys and values are computed or on their way */
+    int32_t pending; /* samples on their way back */
+    ARRAY(int32_t) pages;
+    int32_t pages_sent;
+    int32_t pages_published;
+    uint64_t prefix; /* the page pool's name for the published pages */
+    TAILQ_ENTRY(sequence) queue;
+};
+
+struct scheduler_limits {
+    int32_t slots;
+    int32_t rows;  /* per step */
+    int32_t pages; /* at least enough for any one sequence */
+    int32_t steps_in_flight;
+    bool prefix_caching;
+};
+
+struct scheduler_counts {
+    int32_t running;
+    int32_t waiting;
+    int32_t pages;
+    int32_t pages_used;
+    uint64_t preemptions;
+    uint64_t steps;
+};
+
+struct scheduler;
+
+struct scheduler *scheduler_create(struct scheduler_limits limits);
+/* All sequences must have been removed. */
+void scheduler_destroy(struct scheduler *scheduler);
+
+void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
+/* At any time, finished or not. Its pages are free on return, and its samples in flight are dropped. */
+void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence);
+
+/* The next step, valid until the next call; NULL if nothing can run or enough steps are in flight. */
+const struct plan *scheduler_plan(struct scheduler *scheduler);
+
+/* How many samples the oldest plan in flight asked for; -1 if that is not plan `number`. */
+int32_t scheduler_expected_samples(const struct scheduler *scheduler, uint64_t number);
+
+/* Takes the oldest plan's result. Each token is appended to its sequence and then announced to `on_token`,
+ * which may add and remove sequences, and must remove one that has reached its `max_length`. */
+void scheduler_complete(struct scheduler *scheduler, const struct sample *samples,
+                        void (*on_token)(struct sequence *sequence, const struct sample *sample));
+
+struct scheduler_counts scheduler_counts(const struct scheduler *scheduler);

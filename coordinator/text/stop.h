@@ -1,0 +1,40 @@
+/* Stop strings in a text that arrives in pieces. Text that might begin one is held back, so none of a stop
+ * string is ever passed on, and the result does not depend on where the pieces were cut. Time is linear in
+ * the text. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "common/buffer.h"
+#include "common/memory.h"
+
+struct stop_string {
+    char *text;
+    size_t length;
+    size_t *fallback; /* [length] the longest proper prefix that also ends the first i + 1 bytes */
+};
+
+/* All zeros is an empty set. */
+struct stop_set {
+    ARRAY(struct stop_string) strings;
+};
+
+/* `length` is not 0. */
+void stop_set_add(struct stop_set *set, const char *text, size_t length);
+void stop_set_free(struct stop_set *set);
+
+struct stop_scanner {
+    const struct stop_set *set;
+    size_t *matched; /* [strings] how many bytes of each the text ends with */
+    struct buffer held;
+};
+
+/* The set must outlive the scanner. */
+void stop_scanner_init(struct stop_scanner *scanner, const struct stop_set *set);
+/* Appends to `out` what is safe to pass on. True at the first stop string to end; nothing may be fed after
+ * that. */
+bool stop_scanner_feed(struct stop_scanner *scanner, const char *text, size_t length, struct buffer *out);
+/* The text has ended: appends what was held back. */
+void stop_scanner_flush(struct stop_scanner *scanner, struct buffer *out);
+void stop_scanner_free(struct stop_scanner *scanner);

@@ -1,0 +1,7 @@
+trireme_library(launcher
+    SOURCES mpirun.c option_parser.c options.c serve.c
+    LINKS trireme_coordinator trireme_shard)
+
+add_executable(trireme main.c)
+target_link_libraries(trireme PRIVATE trireme_launcher)
+set_target_properties(trireme PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

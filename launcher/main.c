@@ -1,0 +1,119 @@
+/* The `trireme` command: picks a subcommand, parses its flags and runs it. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/hub/hub.h"
+#include "common/log.h"
+#include "common/memory.h"
+#include "launcher/mpirun.h"
+#include "launcher/serve.h"
+#include "shard/shard.h"
+
+#define EXIT_USAGE 2
+
+static int pull(const struct options *options)
+{
+    struct error error;
+    char *folder = hub_resolve(options->coordinator.model, options->coordinator.revision,
+                               HUB_CONFIG | HUB_TOKENIZER | HUB_WEIGHTS | HUB_REFRESH, &error);
+    if (!folder) {
+        log_error("%s", error.message);
+        return EXIT_FAILURE;
+    }
+    puts(folder);
+    free(folder);
+    return EXIT_SUCCESS;
+}
+
+static int shard(const struct options *options)
+{
+    mpirun_prepare_rank();
+    return shard_run(-1, options->link_address) ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+static const struct subcommand {
+    const char *name;
+    enum command command;
+    int (*run)(const struct options *options);
+    const char *operands;
+    const char *summary;
+} subcommands[] = {
+    {"serve", COMMAND_SERVE, serve, "MODEL [flags]",
+     "Serve a Hugging Face folder or hub id over HTTP. Also runs under mpirun."},
+    {"pull", COMMAND_PULL, pull, "MODEL [flags]",
+     "Download a hub model into the Hugging Face cache, and print its folder."},
+    {"shard", COMMAND_SHARD, shard, "--coordinator ADDRESS",
+     "Be one shard. `trireme serve` runs this under mpirun."},
+};
+
+static void print_overview(FILE *out)
+{
+    fputs("Usage: trireme COMMAND [arguments]\n\n", out);
+    for (size_t i = 0; i < COUNT_OF(subcommands); i++)
+        fprintf(out, "  %-8s%s\n", subcommands[i].name, subcommands[i].summary);
+    fputs("\n`trireme COMMAND --help` lists a command's flags, and `trireme --version` gives the version.\n",
+          out);
+}
+
+static bool asks_for_help(const char *argument)
+{
+    return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
+}
+
+/* Under mpirun every rank finds the same fault. The others leave rank 0 the time to report it. */
+static int refuse(const struct error *error)
+{
+    int32_t rank;
+    int32_t ranks;
+    if (mpirun_find_rank(&rank, &ranks) && rank > 0)
+        return EXIT_SUCCESS;
+    log_error("%s", error->message);
+    return EXIT_USAGE;
+}
+
+static int run(const struct subcommand *subcommand, int count, char **arguments)
+{
+    struct option_table table = options_for(subcommand->command);
+    for (int i = 0; i < count; i++) {
+        if (asks_for_help(arguments[i])) {
+            printf("Usage: trireme %s %s\n\n%s\n", subcommand->name, subcommand->operands,
+                   subcommand->summary);
+            option_print_help(table, stdout);
+            return EXIT_SUCCESS;
+        }
+    }
+    struct options options = {0};
+    struct error error;
+    if (!option_parse(table, count, arguments, &options, &options.coordinator.model, &error))
+        return refuse(&error);
+    if (!(subcommand->command == COMMAND_SHARD ? options.link_address : options.coordinator.model)) {
+        error_format(&error, "an argument is missing; usage: trireme %s %s", subcommand->name,
+                     subcommand->operands);
+        return refuse(&error);
+    }
+    return subcommand->run(&options);
+}
+
+int main(int count, char **arguments)
+{
+    if (count < 2 || asks_for_help(arguments[1]) || strcmp(arguments[1], "help") == 0) {
+        print_overview(count < 2 ? stderr : stdout);
+        return count < 2 ? EXIT_USAGE : EXIT_SUCCESS;
+    }
+    if (strcmp(arguments[1], "--version") == 0) {
+        puts("trireme " TRIREME_VERSION);
+        return EXIT_SUCCESS;
+    }
+    size_t length = strlen(arguments[1]);
+    const struct subcommand *nearest = subcommands;
+    for (size_t i = 1; i < COUNT_OF(subcommands); i++)
+        if (option_distance(arguments[1], length, subcommands[i].name) <
+            option_distance(arguments[1], length, nearest->name))
+            nearest = &subcommands[i];
+    if (strcmp(arguments[1], nearest->name) == 0)
+        return run(nearest, count - 2, arguments + 2);
+    struct error error;
+    error_format(&error, "unknown command %s; the nearest is %s, and --help lists them all", arguments[1],
+                 nearest->name);
+    return refuse(&error);
+}

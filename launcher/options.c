@@ -1,0 +1,75 @@
+#include "launcher/options.h"
+
+#include "common/memory.h"
+
+#define AT(member) offsetof(struct options, member)
+#define SERVER(member) AT(coordinator.member)
+#define ENGINE(member) AT(coordinator.engine.member)
+#define RANGE(least, most) .lowest = (least), .highest = (most)
+#define ONLY(mask) .commands = (mask)
+#define OPTION(flag, value, kind, place, initial, ...)                                  \
+    {                                                                                   \
+        .name = (flag), .value_name = (value), .type = OPTION_##kind, .field = (place), \
+        .fallback = (initial), .help = __VA_ARGS__                                      \
+    }
+
+/* Choices stand in the order of their enums. */
+static const struct option table[] = {
+    {.help = "Server"},
+    OPTION("host", "HOST", TEXT, SERVER(host), "127.0.0.1", "the address to listen on"),
+    OPTION("port", "PORT", INTEGER, SERVER(port), "8000", "the port; 0 takes a free one", RANGE(0, 65535)),
+    OPTION("served-model-name", "NAME...", TEXTS, SERVER(served_names), NULL,
+           "what requests call the model (MODEL)"),
+
+    {.help = "Model"},
+    OPTION("model", "MODEL", TEXT, SERVER(model), NULL, "another way to give MODEL",
+           ONLY(COMMAND_SERVE | COMMAND_PULL)),
+    OPTION("revision", "REVISION", TEXT, SERVER(revision), NULL, "a hub model's branch, tag or commit (main)",
+           ONLY(COMMAND_SERVE | COMMAND_PULL)),
+    OPTION("tokenizer", "MODEL", TEXT, SERVER(tokenizer), NULL,
+           "take the tokenizer and chat template from here"),
+    OPTION("chat-template", "TEMPLATE", TEXT, SERVER(chat_template), NULL,
+           "a Jinja file, or the template itself"),
+    OPTION("dtype", "auto|float32=float|float16=half|bfloat16", CHOICE, ENGINE(dtype), "auto",
+           "the precision; auto follows the checkpoint"),
+    OPTION("max-model-len", "TOKENS", AUTOMATIC, ENGINE(max_context), "auto",
+           "prompt plus output; auto fits it to memory", RANGE(2, 1 << 26)),
+    OPTION("load-format", "auto|safetensors|dummy", CHOICE, ENGINE(load_format), "auto",
+           "dummy makes random weights from config.json"),
+    OPTION("trust-remote-code", NULL, SWITCH, AT(trust_remote_code), NULL,
+           "accepted; a model's code is never run"),
+
+    {.help = "Layout"},
+    OPTION("tensor-parallel-size", "SHARDS", AUTOMATIC, AT(shards), "auto",
+           "auto is every rank under mpirun, else 1 on a CPU", RANGE(1, 4096), .alias = "-tp"),
+    OPTION("device", "auto|cpu|cuda", CHOICE, ENGINE(device), "auto", "where to compute"),
+    OPTION("threads", "COUNT", AUTOMATIC, ENGINE(threads), "auto",
+           "per shard; auto is its share of the cores", RANGE(1, 1024)),
+    OPTION("cpu-kernels", "auto|scalar|avx2|avx512", CHOICE, ENGINE(cpu_kernels), "auto",
+           "the instruction set"),
+    OPTION("disable-custom-all-reduce", NULL, SWITCH, ENGINE(mpi_collectives), NULL,
+           "use MPI, not shared memory, within one host"),
+
+    {.help = "Memory"},
+    OPTION("kv-cache-memory-bytes", "BYTES", BYTES, ENGINE(kv_bytes), "auto",
+           "each shard's KV cache, such as 512M or 2G", RANGE(1, 0x1p50)),
+    OPTION("gpu-memory-utilization", "SHARE", NUMBER, ENGINE(gpu_memory_utilization), "0.9",
+           "how much of each GPU's memory to use", RANGE(0.001, 1)),
+    OPTION("enforce-eager", NULL, SWITCH, ENGINE(enforce_eager), NULL, "use no CUDA graphs"),
+
+    {.help = "Scheduler"},
+    OPTION("max-num-seqs", "COUNT", INTEGER, ENGINE(max_sequences), "256", "sequences that run at once",
+           RANGE(1, 1 << 14)),
+    OPTION("max-num-batched-tokens", "TOKENS", AUTOMATIC, ENGINE(max_rows), "auto",
+           "tokens per step; auto is 512 on a CPU", RANGE(1, 1 << 18)),
+    OPTION("enable-prefix-caching", NULL, SWITCH, SERVER(prefix_caching), "true", "reuse shared prefixes"),
+
+    {.help = "Link"},
+    OPTION("coordinator", "ADDRESS", TEXT, AT(link_address), NULL, "where the coordinator listens",
+           ONLY(COMMAND_SHARD)),
+};
+
+struct option_table options_for(enum command command)
+{
+    return (struct option_table){table, COUNT_OF(table), command};
+}

@@ -1,0 +1,19 @@
+/* Brings a shard's slices of a checkpoint onto its device, as the family's tensor list directs. */
+#pragma once
+
+#include "shard/checkpoint.h"
+#include "shard/models/decoder.h"
+
+/* Fails on a missing, misshapen or unexpected tensor. `*dtype` is the type that holds all its matrices
+ * exactly. */
+bool load_check(const struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
+                struct error *error);
+
+/* What one shard's weights take, with matrices of `dtype`. */
+uint64_t load_weight_bytes(const struct model_config *config, const struct partition *partition,
+                           enum dtype dtype);
+
+/* Fills `model->weights`, whose `layers` the caller frees. With no checkpoint the weights are random, in
+ * `dummy_dtype`, and the same however they are split. */
+bool load_weights(struct decoder *model, const struct checkpoint *checkpoint, enum dtype dummy_dtype,
+                  struct error *error);

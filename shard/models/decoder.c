@@ -1,0 +1,119 @@
+#include "shard/models/decoder.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/memory.h"
+#include "shard/models/rope.h"
+
+static int32_t query_width(const struct head_layout *heads)
+{
+    return heads->queries.count * heads->head_size;
+}
+
+static int32_t qkv_width(const struct head_layout *heads)
+{
+    return (heads->queries.count + 2 * heads->kv.count) * heads->head_size;
+}
+
+void decoder_describe(const struct model_config *config, const struct partition *partition,
+                      struct backend_options *options)
+{
+    const struct head_layout *heads = &partition->heads;
+    options->hidden_size = config->hidden_size;
+    options->heads = *heads;
+    options->max_linear_inputs = MAX(config->hidden_size, MAX(query_width(heads), partition->mlp.count));
+    options->max_linear_outputs = MAX(config->hidden_size, MAX(qkv_width(heads), 2 * partition->mlp.count));
+}
+
+bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t max_draws)
+{
+    struct backend *backend = model->backend;
+    void *(*allocate)(struct backend *, size_t) = backend->ops->allocate;
+    const struct head_layout *heads = &model->partition.heads;
+    size_t hidden = (size_t)model->config.hidden_size;
+    size_t float_column = max_rows * sizeof(float);
+    size_t column = max_rows * dtype_size(backend->activation_dtype);
+    size_t frequency_bytes = heads->head_size / 2 * sizeof(float);
+
+    struct activations *act = &model->act;
+    *act = (struct activations){
+        .residual = allocate(backend, float_column * hidden),
+        .partial = allocate(backend, float_column * hidden),
+        .normalized = allocate(backend, column * hidden),
+        .rotations = allocate(backend, float_column * heads->head_size),
+        .qkv = allocate(backend, column * qkv_width(heads)),
+        .attended = allocate(backend, column * query_width(heads)),
+        .gated = allocate(backend, column * model->partition.mlp.count),
+        .drawn = allocate(backend, max_draws * dtype_size(backend->activation_dtype) * hidden),
+        .logits = allocate(backend, max_draws * sizeof(float) * model->partition.vocabulary.count),
+    };
+    model->frequencies = allocate(backend, frequency_bytes);
+    if (!act->residual || !act->partial || !act->normalized || !act->rotations || !act->qkv ||
+        !act->attended || !act->gated || !act->drawn || !act->logits || !model->frequencies)
+        return false;
+
+    float *frequencies = memory_new(frequency_bytes, 1);
+    rope_frequencies(&model->config.rope, heads->head_size, frequencies);
+    backend->ops->upload(backend, model->frequencies, frequencies, frequency_bytes);
+    free(frequencies);
+    return true;
+}
+
+static void sum_shards_and_normalize(const struct decoder *model, const float *scale,
+                                     const struct batch *batch)
+{
+    const struct activations *act = &model->act;
+    model->backend->ops->sum_and_normalize(model->backend, batch->row_count, act->partial, act->residual,
+                                           scale, (float)model->config.norm_epsilon, act->normalized);
+}
+
+/* This shard's heads. */
+static void attend(const struct decoder *model, int32_t index, const struct batch *batch)
+{
+    struct backend *backend = model->backend;
+    const struct ops *ops = backend->ops;
+    const struct decoder_layer *layer = &model->weights.layers[index];
+    const struct activations *act = &model->act;
+    float scale = 1 / sqrtf((float)model->config.head_size);
+
+    ops->linear(backend, batch->row_count, act->normalized, layer->qkv, act->qkv, backend->activation_dtype);
+    ops->rope_and_store(backend, batch, act->rotations, act->qkv, model->kv_pool, index);
+    ops->attention(backend, batch, act->qkv, model->kv_pool, index, scale, act->attended);
+    ops->linear(backend, batch->row_count, act->attended, layer->attention_output, act->partial,
+                DTYPE_FLOAT32);
+}
+
+/* This shard's columns. */
+static void feed_forward(const struct decoder *model, const struct decoder_layer *layer,
+                         const struct batch *batch)
+{
+    struct backend *backend = model->backend;
+    const struct activations *act = &model->act;
+    backend->ops->gated_linear(backend, batch->row_count, act->normalized, layer->gate_up, act->gated);
+    backend->ops->linear(backend, batch->row_count, act->gated, layer->down, act->partial, DTYPE_FLOAT32);
+}
+
+void decoder_forward(void *decoder, const struct batch *batch)
+{
+    const struct decoder *model = decoder;
+    struct backend *backend = model->backend;
+    const struct ops *ops = backend->ops;
+    const struct activations *act = &model->act;
+
+    ops->embed(backend, batch, model->weights.embedding, act->partial, act->residual);
+    ops->rope_rotations(backend, batch, model->frequencies, act->rotations);
+    for (int32_t index = 0; index < model->config.layers; index++) {
+        const struct decoder_layer *layer = &model->weights.layers[index];
+        sum_shards_and_normalize(model, layer->attention_norm, batch);
+        attend(model, index, batch);
+        sum_shards_and_normalize(model, layer->mlp_norm, batch);
+        feed_forward(model, layer, batch);
+    }
+    if (batch->draw_count == 0)
+        return;
+    sum_shards_and_normalize(model, model->weights.final_norm, batch);
+    ops->select_draw_rows(backend, batch, act->normalized, act->drawn);
+    ops->linear(backend, batch->draw_count, act->drawn, model->weights.head, act->logits, DTYPE_FLOAT32);
+    ops->sample(backend, batch, act->logits);
+}

@@ -1,0 +1,55 @@
+/* A decoder-only transformer: one shard's weights, its scratch memory, and the forward pass. Shapes are this
+ * shard's shares. Every pointer to numbers is device memory, which the back end owns. */
+#pragma once
+
+#include "common/model_config.h"
+#include "kernels/ops.h"
+#include "shard/partition.h"
+
+struct decoder_layer {
+    float *attention_norm;           /* [hidden] */
+    struct weight *qkv;              /* [(query heads + 2 * KV heads) * head size, hidden] */
+    struct weight *attention_output; /* [hidden, query heads * head size] */
+    float *mlp_norm;                 /* [hidden] */
+    struct weight *gate_up;          /* [2 * mlp, hidden] */
+    struct weight *down;             /* [hidden, mlp] */
+};
+
+struct decoder_weights {
+    struct weight *embedding; /* [vocabulary, hidden] */
+    struct decoder_layer *layers;
+    float *final_norm;   /* [hidden] */
+    struct weight *head; /* [vocabulary, hidden]; the embedding itself when tied */
+};
+
+struct activations {
+    float *residual;  /* [rows, hidden] the same on every shard */
+    float *partial;   /* [rows, hidden] this shard's share of the last block's output */
+    void *normalized; /* [rows, hidden] */
+    float *rotations; /* [rows, head size] */
+    void *qkv;        /* [rows, (query heads + 2 * KV heads) * head size] */
+    void *attended;   /* [rows, query heads * head size] */
+    void *gated;      /* [rows, mlp] */
+    void *drawn;      /* [draws, hidden] */
+    float *logits;    /* [draws, vocabulary] */
+};
+
+struct decoder {
+    struct backend *backend;
+    struct model_config config;
+    struct partition partition;
+    struct decoder_weights weights;
+    float *frequencies; /* [head size / 2] */
+    struct activations act;
+    struct kv_pool *kv_pool;
+};
+
+/* Fills in the sizes of `options` that follow from the model. */
+void decoder_describe(const struct model_config *config, const struct partition *partition,
+                      struct backend_options *options);
+
+/* Allocates `frequencies` and `act`; false if the device is full. */
+bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t max_draws);
+
+/* A `forward_function` of a `struct decoder`. */
+void decoder_forward(void *decoder, const struct batch *batch);

@@ -1,0 +1,15 @@
+/* A shard's copy of the running sequences. It applies each plan's changes, and spells the plan out as a
+ * batch. */
+#pragma once
+
+#include "comm/link/plan.h"
+#include "kernels/ops.h"
+
+struct slots;
+
+struct slots *slots_create(int32_t count, const struct link_ready *limits, int32_t vocabulary_size);
+void slots_destroy(struct slots *slots);
+
+/* The batch is valid until the next call. The coordinator validates requests, so a plan that breaks a limit
+ * aborts. */
+const struct batch *slots_apply(struct slots *slots, const struct plan *plan);
