@@ -50,7 +50,8 @@ static const char *find_in_json(const cJSON *stored, const char *name)
     if (cJSON_IsString(stored))
         return strcmp(name, "default") == 0 ? stored->valuestring : NULL;
     const char *found = json_get_string(stored, name);
-    for (const cJSON *entry = cJSON_IsArray(stored) ? stored->child : NULL; entry; entry = entry->next) {
+    for (const cJSON *entry = stored && cJSON_IsArray(stored) ? stored->child : NULL; entry;
+         entry = entry->next) {
         const char *entry_name = json_get_string(entry, "name");
         if (entry_name && strcmp(entry_name, name) == 0)
             found = json_get_string(entry, "template");
@@ -117,7 +118,8 @@ static void set_member(cJSON *object, const char *key, cJSON *value)
 /* A token is a string or {"content": string}. Unless `any_name`, only members named *_token count. */
 static void add_tokens(cJSON *defaults, const cJSON *object, bool any_name)
 {
-    for (const cJSON *member = cJSON_IsObject(object) ? object->child : NULL; member; member = member->next) {
+    for (const cJSON *member = object && cJSON_IsObject(object) ? object->child : NULL; member;
+         member = member->next) {
         const char *suffix = strrchr(member->string, '_');
         const char *token = cJSON_IsString(member) ? member->valuestring : json_get_string(member, "content");
         if (token && (any_name || (suffix && strcmp(suffix, "_token") == 0)))

@@ -191,7 +191,7 @@ static bool is_ascii_digit(char byte)
 
 /* A string without the white space and underscores that Python allows in a number; NULL if C would accept
  * more. */
-static const char *number_spelling(struct context *context, struct text text)
+static char *number_spelling(struct context *context, struct text text)
 {
     text = jinja_strip(context, text, NULL, SIDE_BOTH);
     char *plain = jinja_allocate(context, text.length + 1);
@@ -233,15 +233,16 @@ static struct value to_float(const struct call *call)
 
 static bool read_integer(struct context *context, struct text text, int64_t base, int64_t *integer)
 {
-    const char *spelling = number_spelling(context, text);
-    if (!spelling || base < 2 || base > 36)
+    char *spelling = number_spelling(context, text);
+    if (!spelling || base < 0 || base == 1 || base > 36)
         return false;
-    if (spelling[0] == '0' &&
-        (spelling[1] | 0x20) == (base == 2   ? 'b'
-                                 : base == 8 ? 'o'
-                                             : 0) &&
-        is_ascii_digit(spelling[2]))
-        spelling += 2;
+    const char *unsigned_part = spelling + (*spelling == '-' || *spelling == '+');
+    int prefix = unsigned_part[0] == '0' ? unsigned_part[1] | 0x20 : 0;
+    int prefix_base = prefix == 'x' ? 16 : prefix == 'o' ? 8 : prefix == 'b' ? 2 : 10;
+    base = base ? base : prefix_base;
+    /* strtoll knows only 0x, so the other two become leading zeros. */
+    if (base == prefix_base && base < 10 && is_ascii_digit(unsigned_part[2]))
+        spelling[unsigned_part + 1 - spelling] = '0';
     char *end;
     errno = 0;
     *integer = strtoll(spelling, &end, (int)base);

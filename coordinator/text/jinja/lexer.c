@@ -217,6 +217,8 @@ static void read_number(struct lexer *lexer)
         end == whole_end ? integer_value(strtoll(plain, NULL, base)) : float_value(strtod(plain, NULL));
     if (number.kind == VALUE_INTEGER && errno)
         jinja_fail(lexer->context, "the integer %.*s does not fit in 64 bits", SHOW(written));
+    if (number.kind == VALUE_INTEGER && base == 10 && *start == '0' && number.integer != 0)
+        jinja_fail(lexer->context, "the integer %.*s starts with a zero; remove it", SHOW(written));
     add_token(lexer, TOKEN_LITERAL, (size_t)(end - start))->literal = number;
 }
 

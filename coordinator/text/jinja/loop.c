@@ -2,6 +2,10 @@
  * may change a namespace that it reads. A pass allocates nothing. */
 #include "coordinator/text/jinja/interpreter.h"
 
+enum {
+    PASS_STEPS = 2 /* setting up a pass takes about as long as this many nodes */
+};
+
 struct loop {
     const struct node *node;
     struct scope *outer;
@@ -19,6 +23,8 @@ struct loop {
 
 static struct value source_item(struct context *context, const struct loop *loop, size_t index)
 {
+    if (loop->source.kind == VALUE_LIST)
+        return loop->source.list.items[index];
     return jinja_item(context, loop->source, integer_value((int64_t)index));
 }
 
@@ -70,7 +76,7 @@ static enum flow run_loop(struct context *context, struct scope *outer, const st
     for (size_t index = 0; index < count_past(context, loop, index); index++) {
         loop->index = index;
         context->line = node->line;
-        jinja_spend(context, scope->variables.count / 4);
+        jinja_spend(context, PASS_STEPS + scope->variables.count / 4);
         forget_variables(scope);
         jinja_dict_set(context, &scope->variables, string_value(TEXT("loop")),
                        (struct value){.kind = VALUE_LOOP, .loop = loop});

@@ -18,6 +18,11 @@ static void append_float(struct context *context, struct text *out, double real)
     do {
         jinja_spend(context, 20);
         snprintf(scientific, sizeof scientific, "%.*e", ++decimals, real);
+        /* Doubles are twice as far apart above a power of two as below, so there the digits above may read
+         * back when the nearest do not. */
+        char *last_digit = strchr(scientific, 'e') - 1;
+        if (fabs(strtod(scientific, NULL)) < fabs(real) && *last_digit != '9')
+            ++*last_digit;
     } while (decimals < 16 && strtod(scientific, NULL) != real);
     int exponent = (int)strtol(strchr(scientific, 'e') + 1, NULL, 10);
     if (exponent < -4 || exponent >= 16)
