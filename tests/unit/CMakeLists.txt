@@ -7,7 +7,13 @@ function(trireme_unit_test name)
     add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 
+add_subdirectory(conformance)
+
+trireme_unit_test(dtype trireme_common)
 trireme_unit_test(json trireme_common)
+trireme_unit_test(partition trireme_shard)
+trireme_unit_test(scheduler trireme_schedule trireme_shard)
+trireme_unit_test(stop trireme_text)
 trireme_unit_test(tokenizer trireme_tokenizer)
 
 add_executable(run_tokenizer run_tokenizer.c)

@@ -1,0 +1,44 @@
+/* What libtrireme_cuda.so exports: one table, found with dlsym. This header needs no CUDA toolkit. */
+#pragma once
+
+#include "kernels/ops.h"
+
+#define CUDA_PLUGIN_FILE "libtrireme_cuda.so"
+#define CUDA_PLUGIN_SYMBOL "trireme_cuda_plugin"
+
+/* The program and the plug-in share structs, so they must be of one release and agree on their sizes. */
+#define CUDA_PLUGIN_LAYOUT                                                                         \
+    (sizeof(struct ops) << 32 | sizeof(struct backend_options) << 16 | sizeof(struct batch) << 8 | \
+     sizeof(struct batch_draw))
+
+enum {
+    CUDA_MAX_DEVICES = 64
+};
+
+/* The GPUs that CUDA_VISIBLE_DEVICES leaves visible, in the order in which a host's shards take them. */
+struct cuda_devices {
+    int32_t count;
+    struct cuda_device_memory {
+        uint64_t free_bytes; /* with a context already made */
+        uint64_t total_bytes;
+        uint64_t reserved_bytes; /* about what the back end and its libraries take whatever the model */
+    } memory[CUDA_MAX_DEVICES];
+};
+
+struct cuda_plugin {
+    /* These two come first in every release. */
+    const char *version; /* TRIREME_VERSION */
+    uint64_t layout;     /* CUDA_PLUGIN_LAYOUT */
+
+    /* How many GPUs are usable, or 0 with the reason. It makes no context, but it does start the driver,
+     * after which the process must not fork. */
+    int32_t (*count)(struct error *error);
+    /* The same with their memory, for which it makes a context on each: call it in a process of its own. */
+    bool (*probe)(struct cuda_devices *devices, struct error *error);
+    /* Collective: it fails on every shard or on none. */
+    struct backend *(*create)(const struct backend_options *options, struct error *error);
+    /* For benchmarks: bytes read plus bytes written per second, in a copy between two device buffers. */
+    double (*copy_bandwidth)(struct backend *backend, void *target, const void *source, size_t bytes);
+};
+
+extern const struct cuda_plugin trireme_cuda_plugin __attribute__((visibility("default")));

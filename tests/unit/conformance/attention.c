@@ -1,0 +1,176 @@
+/* RoPE, the KV write and attention together, since a pool can only be read through attention. Three sequences
+ * grow in chunks over scattered pages. */
+#include "tests/unit/conformance/rig.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum {
+    SEQUENCES = 3,
+    LONGEST = 290,
+    SEQUENCE_PAGES = DIVIDE_UP(LONGEST, KV_PAGE_TOKENS),
+    POOL_PAGES = 61, /* a prime above SEQUENCES * SEQUENCE_PAGES */
+    MAX_ROWS = 320,
+    LAYERS = 2,
+};
+
+/* Rows per sequence in each step. Both end at 290, 18 and 2 tokens. */
+struct schedule {
+    int steps;
+    int32_t rows[6][SEQUENCES];
+};
+
+static const struct schedule mixed = {5, {{250, 15, 0}, {38, 1, 0}, {1, 1, 1}, {0, 1, 0}, {1, 0, 1}}};
+static const struct schedule other = {6,
+                                      {{1, 0, 2}, {254, 0, 0}, {1, 0, 0}, {1, 0, 0}, {4, 0, 0}, {29, 18, 0}}};
+
+struct call {
+    struct rig *rig;
+    float *frequencies;
+    float *rotations;
+    struct kv_pool *pool;
+    void *qkv;
+    void *out;
+};
+
+static void attend(void *context, const struct batch *batch)
+{
+    const struct call *call = context;
+    const struct rig *rig = call->rig;
+    rig->ops->rope_rotations(rig->backend, batch, call->frequencies, call->rotations);
+    rig->ops->rope_and_store(rig->backend, batch, call->rotations, call->qkv, call->pool, LAYERS - 1);
+    rig->ops->attention(rig->backend, batch, call->qkv, call->pool, LAYERS - 1,
+                        2 / sqrtf((float)rig->options.heads.head_size), call->out);
+}
+
+/* `inputs` and `outputs` are [SEQUENCES, LONGEST] rows. */
+static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, const float *inputs,
+                     float *outputs)
+{
+    struct rig *rig = call->rig;
+    const struct head_layout *heads = &rig->options.heads;
+    size_t out_width = (size_t)heads->queries.count * heads->head_size;
+    size_t in_width = out_width + 2 * (size_t)heads->kv.count * heads->head_size;
+    int32_t positions[MAX_ROWS];
+    int32_t kv_rows[MAX_ROWS];
+    size_t places[MAX_ROWS];
+    int32_t pages[SEQUENCES * SEQUENCE_PAGES];
+    struct batch_run runs[SEQUENCES];
+    struct batch batch = {
+        .tokens = positions, .positions = positions, .kv_rows = kv_rows, .runs = runs, .pages = pages};
+    float *qkv = memory_new(MAX_ROWS * in_width, sizeof *qkv);
+
+    for (int32_t sequence = 0; sequence < SEQUENCES; sequence++) {
+        if (rows[sequence] == 0)
+            continue;
+        const int32_t *table = pages + batch.page_count;
+        runs[batch.run_count++] =
+            (struct batch_run){batch.row_count, rows[sequence], lengths[sequence], batch.page_count};
+        for (int32_t page = 0; page * KV_PAGE_TOKENS < lengths[sequence] + rows[sequence]; page++)
+            pages[batch.page_count++] = (sequence * SEQUENCE_PAGES + page) * 23 % POOL_PAGES;
+        for (int32_t i = 0; i < rows[sequence]; i++, batch.row_count++) {
+            int32_t position = positions[batch.row_count] = lengths[sequence]++;
+            kv_rows[batch.row_count] =
+                table[position / KV_PAGE_TOKENS] * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
+            places[batch.row_count] = (size_t)sequence * LONGEST + position;
+            memcpy(qkv + batch.row_count * in_width, inputs + places[batch.row_count] * in_width,
+                   in_width * sizeof *qkv);
+        }
+    }
+    enum dtype dtype = rig->backend->activation_dtype;
+    call->qkv = rig_upload(rig, qkv, batch.row_count * in_width, dtype);
+    call->out = rig_upload(rig, qkv, batch.row_count * out_width, dtype);
+    rig_step(rig, &batch, attend, call);
+
+    size_t first = rig->results.count;
+    rig_record(rig, call->out, batch.row_count * out_width, dtype);
+    for (int32_t row = 0; row < batch.row_count; row++)
+        memcpy(outputs + places[row] * out_width, rig->results.items + first + row * out_width,
+               out_width * sizeof *outputs);
+    free(qkv);
+}
+
+/* Returns the outputs by sequence and position. */
+static float *run_schedule(struct rig *rig, const struct schedule *schedule)
+{
+    const struct head_layout *heads = &rig->options.heads;
+    size_t size = (size_t)heads->head_size;
+    float *frequencies = memory_new(size / 2, sizeof *frequencies);
+    for (size_t i = 0; 2 * i < size; i++)
+        frequencies[i] = powf(10000, -2.0F * (float)i / (float)size);
+    struct call call = {.rig = rig, .frequencies = rig_upload(rig, frequencies, size / 2, DTYPE_FLOAT32)};
+    call.rotations = rig_random_array(rig, MAX_ROWS * size, 1, DTYPE_FLOAT32);
+    call.pool = rig->ops->kv_pool_create(rig->backend, LAYERS, POOL_PAGES);
+    assert_non_null(call.pool);
+    rig->reads_kv = true;
+
+    float *inputs =
+        rig_random(rig, size * SEQUENCES * LONGEST * (heads->queries.count + 2 * heads->kv.count), 2);
+    float *outputs = memory_new(size * SEQUENCES * LONGEST * heads->queries.count, sizeof *outputs);
+    int32_t lengths[SEQUENCES] = {0};
+    for (int step = 0; step < schedule->steps; step++)
+        run_step(&call, schedule->rows[step], lengths, inputs, outputs);
+    free(inputs);
+    free(frequencies);
+    return outputs;
+}
+
+static void run_mixed(struct rig *rig, const void *unused)
+{
+    (void)unused;
+    free(run_schedule(rig, &mixed));
+}
+
+/* Each with one of the precisions. The first two are the uneven halves of nine heads over three. */
+static const struct {
+    struct head_layout heads;
+    int precision;
+} layouts[] = {
+    {{{0, 5}, {0, 2}, 3, 64}, 0},  {{{5, 4}, {1, 2}, 3, 24}, 2},  {{{2, 1}, {2, 1}, 1, 96}, 1},
+    {{{0, 2}, {0, 1}, 4, 128}, 0}, {{{0, 1}, {0, 1}, 1, 256}, 1}, {{{0, 7}, {0, 1}, 7, 6}, 0},
+};
+
+static struct rig_shape shape_for(size_t layout)
+{
+    return (struct rig_shape){rig_precisions[layouts[layout].precision], .max_rows = MAX_ROWS,
+                              .max_context = LONGEST, .heads = layouts[layout].heads};
+}
+
+UNIT_TEST(attention_matches_the_reference)
+{
+    for (size_t i = 0; i < COUNT_OF(layouts); i++)
+        rig_compare(shape_for(i), run_mixed, NULL, 8);
+}
+
+UNIT_TEST(on_a_cpu_attention_has_the_same_bits_in_any_chunks)
+{
+    for (size_t i = 0; i < 2; i++) {
+        struct rig first;
+        struct rig second;
+        rig_open(&first, rig_subject, shape_for(i));
+        if (!first.backend->host_memory) {
+            rig_close(&first);
+            skip();
+            return;
+        }
+        rig_open(&second, rig_subject, shape_for(i));
+        float *wanted = run_schedule(&first, &mixed);
+        float *got = run_schedule(&second, &other);
+        assert_memory_equal(got, wanted,
+                            sizeof(float) * SEQUENCES * LONGEST * layouts[i].heads.queries.count *
+                                layouts[i].heads.head_size);
+        free(wanted);
+        free(got);
+        rig_close(&first);
+        rig_close(&second);
+    }
+}
+
+int run_attention_tests(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(attention_matches_the_reference),
+        cmocka_unit_test(on_a_cpu_attention_has_the_same_bits_in_any_chunks),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

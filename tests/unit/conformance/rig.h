@@ -1,0 +1,82 @@
+/* Runs one case on the back end under test and on the scalar reference, from the same seeded inputs, and
+ * compares. */
+#pragma once
+
+#include "tests/unit/unit.h"
+
+#include "common/memory.h"
+#include "kernels/ops.h"
+
+struct subject {
+    const char *name;
+    struct backend *(*create)(const struct subject *subject, const struct backend_options *options,
+                              struct error *error);
+    const void *detail;
+};
+
+/* The back end that the tests are running against. */
+extern const struct subject *rig_subject;
+
+struct precision {
+    enum dtype dtype; /* --dtype */
+    enum dtype checkpoint_dtype;
+};
+
+extern const struct precision rig_precisions[4];
+
+struct rig {
+    struct backend *backend;
+    const struct ops *ops;
+    struct backend_options options;
+    struct collectives collectives;
+    struct range vocabulary;
+    bool reads_kv;  /* a case sets this if its results pass through the KV pool */
+    uint64_t drawn; /* random numbers so far */
+    ARRAY(float) results;
+    struct sample samples[64]; /* of the last step */
+};
+
+/* Sizes that a case leaves at zero get small defaults. */
+struct rig_shape {
+    struct precision precision;
+    int32_t hidden_size;
+    int32_t max_rows;
+    int32_t max_context;
+    int32_t max_linear_inputs;
+    int32_t max_linear_outputs;
+    struct head_layout heads;
+    struct range vocabulary;
+};
+
+void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape shape);
+void rig_close(struct rig *rig);
+
+/* Seeded values in (-scale, scale) that every dtype holds exactly, if `scale` is a power of two. The caller
+ * frees them. */
+float *rig_random(struct rig *rig, size_t count, float scale);
+
+/* Device arrays, with guard bytes after them that `rig_record` checks. */
+void *rig_upload(struct rig *rig, const float *values, size_t count, enum dtype dtype);
+void *rig_random_array(struct rig *rig, size_t count, float scale, enum dtype dtype);
+struct weight *rig_random_weight(struct rig *rig, struct weight_shape shape, float scale);
+
+/* Runs `forward` as one step, and waits for it. */
+void rig_step(struct rig *rig, const struct batch *batch, forward_function forward, void *context);
+/* A step of one run, for operations that only need a row count. */
+void rig_step_rows(struct rig *rig, int32_t rows, forward_function forward, void *context);
+
+/* Appends a whole device array to `results`. */
+void rig_record(struct rig *rig, const void *device, size_t count, enum dtype dtype);
+
+/* Runs `run` on both back ends. Results may differ by `roundings` units of the coarsest type that the subject
+ * computes in, relative to a result's size plus the results' root mean square. */
+void rig_compare(struct rig_shape shape, void (*run)(struct rig *rig, const void *detail), const void *detail,
+                 float roundings);
+
+extern const struct subject rig_reference;
+
+/* Each file's tests; they return how many failed. */
+int run_linear_tests(void);
+int run_row_tests(void);
+int run_attention_tests(void);
+int run_sampling_tests(void);
