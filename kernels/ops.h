@@ -71,6 +71,7 @@ struct backend_options {
     int32_t threads;
     bool enforce_eager;
     double memory_utilization; /* the share of a GPU's memory to use */
+    double step_timeout;       /* seconds after which a wait for a GPU fails; 0 for a default */
 
     int32_t max_rows;  /* per step */
     int32_t max_slots; /* also bounds a step's runs and draws */

@@ -1,0 +1,29 @@
+/* The shards' NCCL communicator, one GPU each. Collectives are enqueued on the caller's stream and may be
+ * recorded in a graph. Every shard makes the same calls in the same order, from one thread. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/collectives.h"
+#include "common/dtype.h"
+#include "common/error.h"
+
+struct nccl_group;
+
+/* Call it with this shard's GPU current. No call waits for NCCL longer than `deadline_seconds`. */
+struct nccl_group *nccl_group_create(struct collectives *shards, size_t buffer_bytes, double deadline_seconds,
+                                     struct error *error);
+/* Destroy every graph that holds a collective first. After a failure it waits for no other shard. */
+void nccl_group_destroy(struct nccl_group *group, bool after_failure);
+
+/* Device memory, registered as a symmetric window where NCCL offers that. */
+void *nccl_group_buffer(const struct nccl_group *group);
+/* Sums the start of that buffer in place. */
+bool nccl_group_sum(struct nccl_group *group, size_t count, enum dtype dtype, cudaStream_t stream,
+                    struct error *error);
+/* In place: `all` is [shards, bytes], with this shard's part filled in. */
+bool nccl_group_gather(struct nccl_group *group, void *all, size_t bytes, cudaStream_t stream,
+                       struct error *error);
+
+/* False once NCCL has met an error in the background, after which no result can be trusted. */
+bool nccl_group_healthy(struct nccl_group *group, struct error *error);

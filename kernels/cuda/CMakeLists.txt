@@ -1,0 +1,38 @@
+trireme_library(cuda_load SOURCES load.c LINKS trireme_common ${CMAKE_DL_LIBS})
+
+if(NOT TRIREME_HAS_CUDA)
+    return()
+endif()
+
+# The C side is compiled once, for the plug-in and for the host harness alike.
+trireme_library(cuda_backend
+    SOURCES backend.c exchange.c linear.c memory.c operations.c plugin.c status.c step_input.c steps.c
+    LINKS trireme_common trireme_nccl)
+
+set(attention_kernels attention_decode.cu attention_general.cu attention_prefill.cu)
+set(kernels ${attention_kernels} rope.cu rows.cu sampling_choose.cu sampling_summarize.cu thin_linear.cu)
+set(TRIREME_CUDA_KERNELS ${kernels} PARENT_SCOPE)
+set(TRIREME_CUDA_LINK_OPTIONS LINKER:--undefined=trireme_cuda_plugin,--exclude-libs=libcudart_static.a)
+set(TRIREME_CUDA_LINK_OPTIONS ${TRIREME_CUDA_LINK_OPTIONS} PARENT_SCOPE)
+
+if(NOT TRIREME_HAS_CUDA_PLUGIN)
+    return()
+endif()
+
+add_library(trireme_cuda MODULE ${kernels})
+target_link_libraries(trireme_cuda PRIVATE trireme_cuda_backend CUDA::cublasLt NCCL::nccl)
+target_link_options(trireme_cuda PRIVATE ${TRIREME_CUDA_LINK_OPTIONS} LINKER:--no-undefined)
+target_compile_options(trireme_cuda PRIVATE -lineinfo)
+set_target_properties(trireme_cuda PROPERTIES
+    CUDA_STANDARD 17
+    CUDA_VISIBILITY_PRESET hidden
+    CUDA_RUNTIME_LIBRARY Static
+    EXPORT_COMPILE_COMMANDS OFF # clang-tidy reads the kernels as the host harness compiles them
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+# A register spill, or an array that falls to local memory, would cost attention much of its speed.
+set_source_files_properties(${attention_kernels} PROPERTIES
+    COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage")
+if(TRIREME_WERROR)
+    target_compile_options(trireme_cuda PRIVATE -Werror=all-warnings -Xptxas=--warning-as-error)
+endif()

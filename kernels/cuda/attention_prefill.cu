@@ -1,0 +1,138 @@
+/* Causal attention of several rows over paged KV, in the manner of FlashAttention-2. The query heads of a
+ * slice are packed with the rows, so a block reads each key once for all of them. Values load while scores
+ * are computed, and the next keys while values are summed. */
+#include "kernels/cuda/attention_tile.cuh"
+
+constexpr int PREFILL_WARPS = 4;
+
+/* Two tiles to a warp halve the reads of shared memory; at 256 the registers hold only one. */
+static constexpr __host__ __device__ int warp_rows(int head_size)
+{
+    return head_size <= 128 ? 2 * MMA_ROWS : MMA_ROWS;
+}
+
+template <int HEAD> struct prefill_shared {
+    static constexpr int KEYS = HEAD == 64 ? 64 : 32;
+    padded_row<HEAD> queries[PREFILL_WARPS][warp_rows(HEAD)]; /* and at the end, the output */
+    padded_row<HEAD> keys[KEYS];
+    padded_row<HEAD> values[KEYS];
+};
+
+/* Calls `move(shared address, row of the tile, element offset in that row, whether the row exists)` for each
+ * 16 bytes of the warp's packed rows. */
+template <int HEAD, typename Move>
+DEVICE void for_each_vector(padded_row<HEAD> *rows, head_slice slice, int row_count, Move move)
+{
+    constexpr int VECTORS = HEAD / VECTOR;
+    for (int item = lane_index(); item < warp_rows(HEAD) * VECTORS; item += WARP) {
+        int packed = warp_index() * warp_rows(HEAD) + item / VECTORS;
+        int row = packed / slice.query_count;
+        int column = item % VECTORS * VECTOR;
+        move(&rows[item / VECTORS].at[column], MIN(row, row_count - 1),
+             (slice.first_query + packed % slice.query_count) * HEAD + column, row < row_count);
+    }
+}
+
+template <typename Element, int HEAD, int TILES, int KEYS>
+DEVICE void write_normalized(const warp_attention<Element, HEAD, TILES, KEYS> &state, padded_row<HEAD> *rows)
+{
+    UNROLL
+    for (int i = 0; i < TILES * 2; i++) {
+        int first = i % 2 * 2;
+        float inverse = 1.0F / warp_reduce<4>(state.total[i / 2][i % 2], add());
+        uint32_t *pairs = (uint32_t *)rows[i * 8 + lane_index() / 4].at;
+        UNROLL
+        for (int part = 0; part < HEAD / 8; part++) {
+            const float(&sums)[4] = state.output[i / 2][part];
+            pairs[part * 4 + lane_index() % 4] =
+                pack_pair(Element(), sums[first] * inverse, sums[first + 1] * inverse);
+        }
+    }
+}
+
+template <typename Element, int HEAD>
+static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
+    prefill_attention_kernel(attention_arguments call)
+{
+    constexpr int KEYS = prefill_shared<HEAD>::KEYS;
+    constexpr int TILES = warp_rows(HEAD) / MMA_ROWS;
+    constexpr int SHARE = KEYS / PREFILL_WARPS; /* the keys that one warp fetches lie in one page */
+    auto &shared = *(prefill_shared<HEAD> *)shared_memory();
+
+    int slices = attention_slices(call.heads);
+    batch_run tile = call.tiles[blockIdx.x / slices];
+    head_slice slice = find_slice(call.heads, (int)blockIdx.x % slices);
+    if (tile.row_count == 0 || slice.query_count <= 0)
+        return;
+
+    int end_key = tile.first_position + tile.row_count;
+    int share_start = warp_index() * SHARE;
+    auto page_at = [&](int first_key) {
+        return call.pages[tile.first_page + MIN(first_key + share_start, end_key - 1) / KV_PAGE_TOKENS];
+    };
+    auto fetch = [&](padded_row<HEAD> *target, int32_t page, int first_place, int first_key) {
+        int64_t offset = kv_page_offset(page, slice.kv_head, call.heads.kv.count, HEAD) +
+                         (int64_t)(first_place + share_start % KV_PAGE_TOKENS) * HEAD;
+        copy_page_rows<SHARE>(target + share_start, (const uint16_t *)call.kv_layer + offset,
+                              end_key - first_key - share_start);
+        copy_async_commit();
+    };
+
+    padded_row<HEAD> *queries = shared.queries[warp_index()];
+    for_each_vector(queries, slice, tile.row_count, [&](uint16_t *target, int row, int offset, bool exists) {
+        copy_async(target,
+                   (const uint16_t *)call.qkv + qkv_row_offset(call.heads, tile.first_row + row) + offset,
+                   exists);
+    });
+    int32_t page = page_at(0);
+    fetch(shared.keys, page, 0, 0);
+
+    int first_packed = warp_index() * warp_rows(HEAD);
+    warp_attention<Element, HEAD, TILES, KEYS> state;
+    for (int first_key = 0; first_key < end_key; first_key += KEYS) {
+        copy_async_wait<0>();
+        __syncthreads(); /* the keys are there, and the last values are done with */
+        fetch(shared.values, page, KV_PAGE_TOKENS, first_key);
+        page = page_at(first_key + KEYS);
+        state.score(queries, shared.keys);
+
+        copy_async_wait<0>();
+        __syncthreads(); /* the values are there, and the keys are done with */
+        if (first_key + KEYS < end_key)
+            fetch(shared.keys, page, 0, first_key + KEYS);
+        if (first_key + KEYS > tile.first_position + 1) {
+            state.mask([&](int row, int key) {
+                return (first_key + key - tile.first_position) * slice.query_count > first_packed + row;
+            });
+        }
+        state.weigh(call.scale * LOG2_E);
+        state.accumulate(shared.values);
+    }
+
+    write_normalized(state, queries);
+    __syncwarp();
+    for_each_vector(queries, slice, tile.row_count, [&](uint16_t *source, int row, int offset, bool exists) {
+        int64_t start = (int64_t)(tile.first_row + row) * call.heads.queries.count * HEAD;
+        if (exists)
+            *(uint4 *)((uint16_t *)call.out + start + offset) = *(const uint4 *)source;
+    });
+}
+
+template <typename Element, int HEAD> struct prefill_launcher {
+    static cudaError_t run(const attention_arguments &call, cudaStream_t stream)
+    {
+        return launch(prefill_attention_kernel<Element, HEAD>, call.tile_count * attention_slices(call.heads),
+                      PREFILL_WARPS * WARP, sizeof(prefill_shared<HEAD>), stream, call);
+    }
+};
+
+int32_t attention_tile_rows(head_layout heads)
+{
+    int slice_heads = MIN(MIN(heads.group_size, heads.queries.count), (int)SLICE_HEADS);
+    return PREFILL_WARPS * warp_rows(heads.head_size) / MAX(slice_heads, 1);
+}
+
+cudaError_t launch_prefill_attention(const attention_arguments *arguments, cudaStream_t stream)
+{
+    return launch_for_shape<prefill_launcher>(*arguments, stream);
+}

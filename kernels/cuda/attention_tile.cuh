@@ -1,0 +1,189 @@
+/* One warp's share of FlashAttention on tensor cores, for the prefill and decode kernels: scores of a tile of
+ * queries against a tile of keys, the running softmax, and the weighted sum of values.
+ *
+ * In a 16 x 8 accumulator, lane l holds columns 2 * (l % 4) and the next, of row l / 4 (elements 0 and 1) and
+ * of row l / 4 + 8 (elements 2 and 3). */
+#pragma once
+
+#include "kernels/cuda/kv_layout.cuh"
+
+constexpr int MMA_ROWS = 16;
+
+/* A head's row in shared memory. The padding puts the eight rows that `ldmatrix` reads in different banks. */
+template <int HEAD> struct alignas(16) padded_row {
+    uint16_t at[HEAD + VECTOR];
+};
+
+/* Indexes are this shard's. `query_count` is not positive where a short group leaves a slice empty. */
+struct head_slice {
+    int kv_head;
+    int first_query;
+    int query_count;
+};
+
+DEVICE head_slice find_slice(const head_layout &heads, int index)
+{
+    int per_kv_head = attention_slices_per_kv_head(heads);
+    int kv_head = index / per_kv_head;
+    int group_start = (heads.kv.first + kv_head) * heads.group_size - heads.queries.first;
+    int first = MAX(group_start, 0) + index % per_kv_head * SLICE_HEADS;
+    int end = MIN(group_start + heads.group_size, heads.queries.count);
+    return {kv_head, first, MIN(end - first, (int)SLICE_HEADS)};
+}
+
+/* The warp starts copying ROWS consecutive rows of a page. Rows from `valid` on become zeros: nothing wrote
+ * them, and a NaN there would survive its weight of zero. */
+template <int ROWS, int HEAD>
+DEVICE void copy_page_rows(padded_row<HEAD> *target, const uint16_t *source, int valid)
+{
+    /* Every address is one of the lane's own plus a constant, which keeps them out of the registers. */
+    constexpr int ROW_LANES = HEAD % 64 == 0 ? 8 : 4;
+    int first_row = lane_index() / ROW_LANES;
+    int first_column = lane_index() % ROW_LANES * VECTOR;
+    source += first_row * HEAD + first_column;
+    UNROLL
+    for (int row = 0; row < ROWS; row += WARP / ROW_LANES) {
+        UNROLL
+        for (int column = 0; column < HEAD; column += ROW_LANES * VECTOR)
+            copy_async(&target[first_row + row].at[first_column + column], &source[row * HEAD + column],
+                       first_row + row < valid);
+    }
+}
+
+/* TILES tiles of 16 query rows, against KEYS keys at a time. */
+template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention {
+    float output[TILES][HEAD / 8][4]; /* not yet divided by the total */
+    float scores[TILES][KEYS / 8][4];
+    float maximum[TILES][2]; /* of the scaled scores, which are powers of two */
+    float total[TILES][2];   /* this lane's columns only */
+
+    __device__ __forceinline__ warp_attention() : output(), scores(), maximum(), total()
+    {
+        UNROLL
+        for (int tile = 0; tile < TILES; tile++)
+            maximum[tile][0] = maximum[tile][1] = -INFINITY;
+    }
+
+    __device__ __forceinline__ void score(const padded_row<HEAD> *queries, const padded_row<HEAD> *keys)
+    {
+        int lane = lane_index();
+        UNROLL
+        for (int tile = 0; tile < TILES; tile++) {
+            UNROLL
+            for (int i = 0; i < KEYS / 2; i++)
+                scores[tile][i / 4][i % 4] = 0;
+        }
+        UNROLL
+        for (int column = 0; column < HEAD; column += 16) {
+            uint32_t query[TILES][4];
+            UNROLL
+            for (int tile = 0; tile < TILES; tile++)
+                load_matrices(query[tile], &queries[tile * MMA_ROWS + lane % 16].at[column + lane / 16 * 8]);
+            UNROLL
+            for (int group = 0; group < KEYS / 8; group += 2) {
+                uint32_t key[4];
+                load_matrices(key, &keys[group * 8 + lane / 16 * 8 + lane % 8].at[column + lane / 8 % 2 * 8]);
+                UNROLL
+                for (int tile = 0; tile < TILES; tile++) {
+                    mma(Element(), scores[tile][group], query[tile], key[0], key[1]);
+                    mma(Element(), scores[tile][group + 1], query[tile], key[2], key[3]);
+                }
+            }
+        }
+    }
+
+    /* `is_hidden(row, key)` counts both from the start of the warp's tiles. */
+    template <typename IsHidden> __device__ __forceinline__ void mask(IsHidden is_hidden)
+    {
+        UNROLL
+        for (int tile = 0; tile < TILES; tile++) {
+            UNROLL
+            for (int i = 0; i < KEYS / 2; i++) {
+                int row = tile * MMA_ROWS + i % 4 / 2 * 8 + lane_index() / 4;
+                if (is_hidden(row, i / 4 * 8 + lane_index() % 4 * 2 + i % 2))
+                    scores[tile][i / 4][i % 4] = -INFINITY;
+            }
+        }
+    }
+
+    /* Turns scores into weights, and rescales what was summed under the old maximum. A row's first keys must
+     * include a visible one. */
+    __device__ __forceinline__ void weigh(float scale_log2)
+    {
+        UNROLL
+        for (int row = 0; row < TILES * 2; row++) {
+            int tile = row / 2;
+            int half = row % 2;
+            float top = -INFINITY;
+            UNROLL
+            for (int i = 0; i < KEYS / 4; i++)
+                top = fmaxf(top, scores[tile][i / 2][half * 2 + i % 2]);
+            top = fmaxf(warp_reduce<4>(top, larger()) * scale_log2, maximum[tile][half]);
+            float decay = fast_exp2(maximum[tile][half] - top);
+            maximum[tile][half] = top;
+
+            float sum = 0;
+            UNROLL
+            for (int i = 0; i < KEYS / 4; i++) {
+                float &weight = scores[tile][i / 2][half * 2 + i % 2];
+                weight = fast_exp2(fmaf(weight, scale_log2, -top));
+                sum += weight;
+            }
+            total[tile][half] = total[tile][half] * decay + sum;
+            UNROLL
+            for (int i = 0; i < HEAD / 4; i++)
+                output[tile][i / 2][half * 2 + i % 2] *= decay;
+        }
+    }
+
+    __device__ __forceinline__ void accumulate(const padded_row<HEAD> *values)
+    {
+        int lane = lane_index();
+        UNROLL
+        for (int group = 0; group < KEYS / 8; group += 2) {
+            /* Two accumulators side by side are laid out as one left operand. */
+            uint32_t weights[TILES][4];
+            UNROLL
+            for (int i = 0; i < TILES * 4; i++) {
+                const float(&source)[4] = scores[i / 4][group + i % 4 / 2];
+                int first = i % 2 * 2;
+                weights[i / 4][i % 4] = pack_pair(Element(), source[first], source[first + 1]);
+            }
+            UNROLL
+            for (int part = 0; part < HEAD / 8; part += 2) {
+                uint32_t value[4];
+                load_matrices_transposed(value, &values[group * 8 + lane % 16].at[part * 8 + lane / 16 * 8]);
+                UNROLL
+                for (int tile = 0; tile < TILES; tile++) {
+                    mma(Element(), output[tile][part], weights[tile], value[0], value[1]);
+                    mma(Element(), output[tile][part + 1], weights[tile], value[2], value[3]);
+                }
+            }
+        }
+    }
+};
+
+/* Calls Launcher<Element, HEAD>::run for the arguments' dtype and head size. */
+template <template <typename, int> class Launcher, int HEAD>
+static cudaError_t launch_for_dtype(const attention_arguments &call, cudaStream_t stream)
+{
+    return call.dtype == DTYPE_BFLOAT16 ? Launcher<__nv_bfloat16, HEAD>::run(call, stream)
+                                        : Launcher<__half, HEAD>::run(call, stream);
+}
+
+template <template <typename, int> class Launcher>
+static cudaError_t launch_for_shape(const attention_arguments &call, cudaStream_t stream)
+{
+    CHECK(attention_uses_tensor_cores(call.dtype, call.heads.head_size));
+    CHECK(call.scale > 0 && fits_vectors(call.heads.head_size, call.qkv, call.kv_layer, call.out));
+    switch (call.heads.head_size) {
+    case 64:
+        return launch_for_dtype<Launcher, 64>(call, stream);
+    case 96:
+        return launch_for_dtype<Launcher, 96>(call, stream);
+    case 128:
+        return launch_for_dtype<Launcher, 128>(call, stream);
+    default:
+        return launch_for_dtype<Launcher, 256>(call, stream);
+    }
+}

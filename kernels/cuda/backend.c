@@ -1,0 +1,108 @@
+/* Makes and ends the CUDA back end: takes this shard's GPU, starts each part, and fills in the table. */
+#include "kernels/cuda/backend.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "comm/nccl/group.h"
+
+/* Work that a failure left on the stream may never finish, and freeing its memory would wait for it. */
+static void destroy(struct backend *backend)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    cuda_wait_for_stream(cuda);
+    cuda_steps_stop(cuda); /* NCCL waits for the graphs that refer to it */
+    if (cuda->nccl)
+        nccl_group_destroy(cuda->nccl, cuda->failed);
+    cuda_linear_stop(cuda);
+    cuda_memory_stop(cuda);
+    cudaEvent_t events[] = {cuda->idle, cuda->timer_start, cuda->timer_stop};
+    for (size_t i = 0; i < COUNT_OF(events); i++) {
+        if (events[i])
+            cudaEventDestroy(events[i]);
+    }
+    if (cuda->stream)
+        cudaStreamDestroy(cuda->stream);
+    free((void *)cuda->options.vocabulary);
+    free(cuda);
+}
+
+static const struct ops cuda_ops = {
+    .destroy = destroy,
+    .memory_available = cuda_memory_available,
+    .allocate = cuda_allocate,
+    .upload = cuda_upload,
+    .download = cuda_download,
+    .weight_create = cuda_weight_create,
+    .weight_write = cuda_weight_write,
+    .kv_page_bytes = cuda_kv_page_bytes,
+    .kv_pool_create = cuda_kv_pool_create,
+    .prepare = cuda_prepare,
+    .submit = cuda_submit,
+    .collect = cuda_collect,
+    .embed = cuda_embed,
+    .sum_and_normalize = cuda_sum_and_normalize,
+    .linear = cuda_linear,
+    .gated_linear = cuda_gated_linear,
+    .rope_rotations = cuda_rope_rotations,
+    .rope_and_store = cuda_rope_and_store,
+    .attention = cuda_attention,
+    .select_draw_rows = cuda_select_draw_rows,
+    .sample = cuda_sample,
+};
+
+static void take_device(struct cuda_backend *cuda)
+{
+    struct error reason;
+    int32_t count = cuda_count_devices(&reason);
+    if (count == 0) {
+        cuda_fail(cuda, "%s", reason.message);
+        return;
+    }
+    int device = cuda->options.collectives->host_rank % count;
+    snprintf(cuda->base.device, sizeof cuda->base.device, "cuda:%d", device);
+    CUDA_TRY(cuda, cudaSetDevice(device));
+    CUDA_TRY(cuda, cudaGetDeviceProperties(&cuda->properties, device));
+    snprintf(cuda->base.description, sizeof cuda->base.description, "%.95s", cuda->properties.name);
+    CUDA_TRY(cuda, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking));
+    CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->idle, cudaEventDisableTiming));
+    CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->timer_start, cudaEventDefault));
+    CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->timer_stop, cudaEventDefault));
+}
+
+static bool start(struct cuda_backend *cuda)
+{
+    take_device(cuda);
+    if (!cuda_shards_agree(cuda))
+        return false;
+    cuda_find_sharers(cuda);
+    cuda_memory_start(cuda);
+    cuda_linear_start(cuda);
+    size_t largest_gather = cuda_operations_start(cuda);
+    cuda_steps_start(cuda);
+    if (!cuda_shards_agree(cuda))
+        return false;
+    cuda_exchange_start(cuda, largest_gather);
+    cuda_wait_for_stream(cuda);
+    return cuda_shards_agree(cuda);
+}
+
+struct backend *cuda_create(const struct backend_options *options, struct error *error)
+{
+    struct cuda_backend *cuda = memory_new(1, sizeof *cuda);
+    enum dtype dtype = options->dtype == DTYPE_AUTO ? options->checkpoint_dtype : options->dtype;
+    cuda->base = (struct backend){.ops = &cuda_ops,
+                                  .device = "cuda",
+                                  .max_steps = CUDA_STEPS_IN_FLIGHT,
+                                  .weight_dtype = dtype,
+                                  .activation_dtype = dtype,
+                                  .kv_dtype = dtype};
+    cuda->options = *options;
+    cuda->options.vocabulary =
+        memory_duplicate(options->vocabulary, (size_t)options->collectives->count, sizeof(struct range));
+    if (start(cuda))
+        return &cuda->base;
+    *error = cuda->failure;
+    destroy(&cuda->base);
+    return NULL;
+}

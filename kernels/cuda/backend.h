@@ -1,0 +1,202 @@
+/* The state of the CUDA back end, and what its files call of each other. All work goes to one stream. */
+#pragma once
+
+#include <cublasLt.h>
+
+#include "common/memory.h"
+#include "kernels/cuda/kernels.h"
+
+enum {
+    CUDA_STEPS_IN_FLIGHT = 2,
+    CUDA_TRANSFER_SLICES = 2,
+};
+
+struct weight {
+    struct weight_shape shape;
+    void *data; /* [outputs, inputs] of the back end's weight_dtype */
+    struct linear_shape *plans;
+};
+
+struct kv_pool {
+    char *data;
+    size_t layer_bytes;
+};
+
+/* A step as the kernels see it. Its arrays are parts of one device buffer. */
+struct device_step {
+    struct batch batch;
+    const struct batch_run *tiles;
+    const struct decode_part *parts;
+    int32_t tile_count;
+    int32_t part_count;
+    bool whole_logits; /* some draw has a cut or lists tokens, so summaries are not enough */
+};
+
+struct step_buffers {
+    char *input;            /* pinned */
+    struct sample *samples; /* pinned */
+    cudaEvent_t done;
+    int32_t draw_count;
+};
+
+struct cuda_backend {
+    struct backend base;
+    struct backend_options options;
+    struct cudaDeviceProp properties;
+    cudaStream_t stream;
+    bool failed;
+    struct error failure;
+    cudaEvent_t idle, timer_start, timer_stop;
+
+    /* memory.c */
+    ARRAY(void *) device_blocks;
+    ARRAY(void *) pinned_blocks;
+    ARRAY(struct weight *) weights;
+    ARRAY(struct kv_pool *) pools;
+    uint64_t free_at_start;
+    char *slices[CUDA_TRANSFER_SLICES]; /* pinned */
+    cudaEvent_t slice_sent[CUDA_TRANSFER_SLICES];
+    void *unconverted_slice;
+    int32_t next_slice;
+
+    /* linear.c */
+    cublasLtHandle_t blas;
+    void *workspace;
+    size_t workspace_bytes;
+    void *gate_and_up; /* [max_rows, max_linear_outputs] */
+    ARRAY(struct linear_shape *) linear_shapes;
+    bool tuning;
+
+    /* exchange.c */
+    int32_t sharers;         /* shards on this GPU */
+    bool through_host;       /* some shards share a GPU */
+    struct nccl_group *nccl; /* NULL for one shard, and when exchanging through the host */
+    char *host_exchange;     /* pinned */
+
+    /* operations.c */
+    void *spare_page; /* stands in for the KV pool during warm-up */
+    float *partial_outputs;
+    float *partial_log_sums;
+    uint32_t *arrivals;
+    struct range *vocabulary;        /* [shards] */
+    int32_t widest_vocabulary;       /* of any shard, in whole vectors */
+    struct chunk_summary *summaries; /* [shards, draws, chunks] */
+    float *gathered_logits;          /* [shards, draws, widest_vocabulary] */
+    struct sample *samples;
+    int32_t *last_sampled;
+
+    /* steps.c */
+    char *step_input;
+    struct device_step step; /* the one being enqueued */
+    struct step_buffers buffers[CUDA_STEPS_IN_FLIGHT];
+    uint64_t submitted, collected;
+    double oldest_started;
+    forward_function graph_forward; /* NULL while graphs are off */
+    void *graph_model;
+    cudaGraphExec_t (*graphs)[2]; /* [bucket][whole_logits] */
+};
+
+static inline struct cuda_backend *cuda_of(struct backend *backend)
+{
+    return (struct cuda_backend *)backend;
+}
+
+/* Start-up may load kernels and connect peers, so it gets minutes whatever a step is allowed. */
+static inline double cuda_deadline_seconds(const struct cuda_backend *cuda)
+{
+    return cuda->submitted > 0 && cuda->options.step_timeout > 0 ? cuda->options.step_timeout : 300;
+}
+
+/* backend.c and plugin.c */
+
+int32_t cuda_count_devices(struct error *error);
+struct backend *cuda_create(const struct backend_options *options, struct error *error);
+
+/* status.c. After the first failure nothing more is enqueued. */
+
+void cuda_fail(struct cuda_backend *cuda, const char *format, ...) PRINTF_LIKE(2);
+bool cuda_check(struct cuda_backend *cuda, cudaError_t status, const char *call);
+#define CUDA_TRY(cuda, call) ((void)(!(cuda)->failed && cuda_check(cuda, call, #call)))
+
+/* Looks once at an event that has been awaited since `started`, and at NCCL and the deadline. */
+enum step_state cuda_poll(struct cuda_backend *cuda, cudaEvent_t event, double started);
+bool cuda_wait(struct cuda_backend *cuda, cudaEvent_t event);
+bool cuda_wait_for_stream(struct cuda_backend *cuda);
+void cuda_timer_start(struct cuda_backend *cuda);
+double cuda_timer_stop(struct cuda_backend *cuda); /* waits, and gives seconds of the GPU's time */
+/* Collective. If any shard has failed, all have on return. */
+bool cuda_shards_agree(struct cuda_backend *cuda);
+
+/* memory.c */
+
+/* For the back end's own needs: zeroed, and a shortage is a failure. */
+void *cuda_scratch(struct cuda_backend *cuda, size_t count, size_t size);
+void *cuda_pinned(struct cuda_backend *cuda, size_t bytes);
+void cuda_memory_start(struct cuda_backend *cuda);
+void cuda_memory_stop(struct cuda_backend *cuda);
+uint64_t cuda_memory_available(struct backend *backend);
+void *cuda_allocate(struct backend *backend, size_t bytes);
+void cuda_upload(struct backend *backend, void *device, const void *host, size_t bytes);
+void cuda_download(struct backend *backend, void *host, const void *device, size_t bytes);
+struct weight *cuda_weight_create(struct backend *backend, struct weight_shape shape);
+void cuda_weight_write(struct backend *backend, struct weight *weight, struct range rows, const void *source,
+                       enum dtype source_dtype);
+size_t cuda_kv_page_bytes(struct backend *backend);
+struct kv_pool *cuda_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages);
+
+/* linear.c */
+
+void cuda_linear_start(struct cuda_backend *cuda);
+void cuda_linear_stop(struct cuda_backend *cuda);
+/* The plans that all weights of one shape share. */
+struct linear_shape *cuda_linear_plans(struct cuda_backend *cuda, struct weight_shape shape);
+void cuda_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                 void *out, enum dtype out_dtype);
+void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                       void *out);
+
+/* exchange.c. All are collective. */
+
+void cuda_find_sharers(struct cuda_backend *cuda);
+void cuda_exchange_start(struct cuda_backend *cuda, size_t largest_gather);
+/* Returns where the sum over all shards will be, and sets its type. */
+const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t count, enum dtype *sum_dtype);
+/* In place: `all` is [shards, bytes], with this shard's part filled in. */
+void cuda_gather_shards(struct cuda_backend *cuda, void *all, size_t bytes);
+
+/* operations.c */
+
+/* Returns the most bytes that one shard gives to `cuda_gather_shards`. */
+size_t cuda_operations_start(struct cuda_backend *cuda);
+void cuda_embed(struct backend *backend, const struct batch *batch, const struct weight *table,
+                float *partial, float *residual);
+void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
+                            const float *scale, float epsilon, void *out);
+void cuda_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
+                         float *rotations);
+void cuda_rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
+                         void *qkv, struct kv_pool *pool, int32_t layer);
+void cuda_attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                    const struct kv_pool *pool, int32_t layer, float scale, void *out);
+void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in, void *out);
+void cuda_sample(struct backend *backend, const struct batch *batch, const float *logits);
+
+/* step_input.c */
+
+/* About how many decode parts fill the GPU. A step has at most so many more parts than runs, and at most
+ * twice so many in runs that are split. */
+int32_t cuda_part_target(const struct cuda_backend *cuda);
+size_t cuda_step_input_capacity(const struct cuda_backend *cuda);
+/* Writes a step's input to `host`, sets `cuda->step` to where it will be on the device, and returns its size.
+ * With a `bucket`, every run must have one row, and all that a graph freezes depends on the bucket alone. */
+size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int32_t bucket, char *host);
+/* The same for a step of nothing but padding. */
+size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, char *host);
+
+/* steps.c */
+
+void cuda_steps_start(struct cuda_backend *cuda);
+void cuda_steps_stop(struct cuda_backend *cuda);
+bool cuda_prepare(struct backend *backend, forward_function forward, void *model, struct error *error);
+void cuda_submit(struct backend *backend, const struct batch *batch, forward_function forward, void *model);
+enum step_state cuda_collect(struct backend *backend, bool wait, struct sample *samples, struct error *error);

@@ -1,0 +1,184 @@
+/* What the kernels share: vector loads and stores of any dtype, reductions, and the launch. */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/platform.cuh"
+
+constexpr int WARP = 32;
+constexpr int MAX_THREADS = 1024;
+constexpr int VECTOR = 8; /* elements in 16 bytes of a 16-bit type */
+constexpr unsigned ALL_LANES = 0xFFFFFFFFU;
+constexpr float LOG2_E = 1.44269504088896340736F;
+
+DEVICE int thread_index()
+{
+    return (int)threadIdx.x;
+}
+
+DEVICE int thread_count()
+{
+    return (int)blockDim.x;
+}
+
+DEVICE int lane_index()
+{
+    return (int)(threadIdx.x % WARP);
+}
+
+DEVICE int warp_index()
+{
+    return (int)(threadIdx.x / WARP);
+}
+
+/* Two elements in one register, the first in the low half. */
+DEVICE uint32_t pack_pair(__nv_bfloat16, float first, float second)
+{
+    __nv_bfloat162_raw pair = __floats2bfloat162_rn(first, second);
+    uint32_t bits;
+    memcpy(&bits, &pair, sizeof bits);
+    return bits;
+}
+
+DEVICE uint32_t pack_pair(__half, float first, float second)
+{
+    __half2_raw pair = __floats2half2_rn(first, second);
+    uint32_t bits;
+    memcpy(&bits, &pair, sizeof bits);
+    return bits;
+}
+
+DEVICE uint32_t pack_pair(enum dtype dtype, float first, float second)
+{
+    return dtype == DTYPE_BFLOAT16 ? pack_pair(__nv_bfloat16(), first, second)
+                                   : pack_pair(__half(), first, second);
+}
+
+DEVICE float widen(enum dtype dtype, uint32_t bits)
+{
+    __half_raw half;
+    half.x = (unsigned short)bits;
+    return dtype == DTYPE_BFLOAT16 ? __uint_as_float(bits << 16) : __half2float(half);
+}
+
+/* WIDTH is VECTOR, which needs 16-byte alignment, or 1. The dtype is the same for a whole launch, so its
+ * branches cost a memory-bound kernel nothing and save an instantiation for each type. */
+template <int WIDTH> struct floats {
+    float at[WIDTH];
+};
+
+template <int WIDTH> DEVICE floats<WIDTH> load(const void *array, enum dtype dtype, int64_t index)
+{
+    const float *wide = (const float *)array;
+    const uint16_t *narrow = (const uint16_t *)array;
+    if constexpr (WIDTH == 1) {
+        return {{dtype == DTYPE_FLOAT32 ? wide[index] : widen(dtype, narrow[index])}};
+    } else if (dtype == DTYPE_FLOAT32) {
+        float4 low = *(const float4 *)(wide + index);
+        float4 high = *(const float4 *)(wide + index + 4);
+        return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+    } else {
+        uint4 bits = *(const uint4 *)(narrow + index);
+        return {{widen(dtype, bits.x), widen(dtype, bits.x >> 16), widen(dtype, bits.y),
+                 widen(dtype, bits.y >> 16), widen(dtype, bits.z), widen(dtype, bits.z >> 16),
+                 widen(dtype, bits.w), widen(dtype, bits.w >> 16)}};
+    }
+}
+
+template <int WIDTH> DEVICE void store(void *array, enum dtype dtype, int64_t index, floats<WIDTH> values)
+{
+    float *wide = (float *)array;
+    uint16_t *narrow = (uint16_t *)array;
+    const float(&at)[WIDTH] = values.at;
+    if constexpr (WIDTH == 1) {
+        if (dtype == DTYPE_FLOAT32)
+            wide[index] = at[0];
+        else
+            narrow[index] = (uint16_t)pack_pair(dtype, at[0], 0);
+    } else if (dtype == DTYPE_FLOAT32) {
+        *(float4 *)(wide + index) = make_float4(at[0], at[1], at[2], at[3]);
+        *(float4 *)(wide + index + 4) = make_float4(at[4], at[5], at[6], at[7]);
+    } else {
+        *(uint4 *)(narrow + index) =
+            make_uint4(pack_pair(dtype, at[0], at[1]), pack_pair(dtype, at[2], at[3]),
+                       pack_pair(dtype, at[4], at[5]), pack_pair(dtype, at[6], at[7]));
+    }
+}
+
+DEVICE float silu(float value)
+{
+    return value / (1.0F + expf(-value));
+}
+
+struct add {
+    template <typename Value> __device__ Value operator()(Value left, Value right) const
+    {
+        return left + right;
+    }
+};
+
+struct larger {
+    template <typename Value> __device__ Value operator()(Value left, Value right) const
+    {
+        return left > right ? left : right;
+    }
+};
+
+/* Combines each aligned group of LANES lanes; all of them get the result. */
+template <int LANES, typename Value, typename Combine> DEVICE Value warp_reduce(Value value, Combine combine)
+{
+    UNROLL
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+/* The start of the shared memory of any kernel that calls `block_reduce`. */
+struct reduce_scratch {
+    unsigned long long warps[MAX_THREADS / WARP];
+};
+
+/* Every thread calls it and gets the result. It is also a barrier. */
+template <typename Value, typename Combine> DEVICE Value block_reduce(Value value, Combine combine)
+{
+    Value *warps = (Value *)shared_memory();
+    value = warp_reduce<WARP>(value, combine);
+    if (lane_index() == 0)
+        warps[warp_index()] = value;
+    __syncthreads(); /* every warp's value is there */
+    value = warps[0];
+    for (int warp = 1; warp < thread_count() / WARP; warp++)
+        value = combine(value, warps[warp]);
+    __syncthreads();
+    return value;
+}
+
+/* Whether rows of `width` elements that start at these addresses can be moved as vectors. */
+template <typename... Pointers> static bool fits_vectors(int64_t width, Pointers... pointers)
+{
+    return width % VECTOR == 0 && (((uintptr_t)pointers % 16 == 0) && ...);
+}
+
+/* Whole warps, enough for one item each if a block can have so many. */
+static inline int threads_for(int items, int limit = MAX_THREADS)
+{
+    return MIN(ROUND_UP(MAX(items, 1), WARP), limit);
+}
+
+/* An empty grid launches nothing. */
+template <typename Arguments>
+static cudaError_t launch(void (*kernel)(Arguments), dim3 grid, int threads, size_t shared_bytes,
+                          cudaStream_t stream, const Arguments &arguments)
+{
+    if (grid.x == 0 || grid.y == 0)
+        return cudaSuccess;
+    if (shared_bytes > 48 * KIB) {
+        cudaError_t status = cudaFuncSetAttribute(
+            (const void *)kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes);
+        if (status != cudaSuccess)
+            return status;
+    }
+    return enqueue_kernel(kernel, grid, threads, shared_bytes, stream, arguments);
+}

@@ -1,0 +1,211 @@
+/* The project's own kernels, as the C side of the back end sees them: one argument struct and one launcher
+ * each. Pointers are device memory. A launcher returns at once, and launches nothing for an empty shape. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "kernels/ops.h"
+
+/* rows.cu */
+
+struct convert_arguments {
+    void *target;
+    const void *source;
+    enum dtype target_dtype;
+    enum dtype source_dtype;
+    int64_t count;
+};
+cudaError_t launch_convert(const struct convert_arguments *arguments, cudaStream_t stream);
+
+struct embed_arguments {
+    const int32_t *tokens;
+    const int32_t *last_sampled; /* [slots] */
+    const void *table;           /* [vocabulary.count, hidden] */
+    float *partial;
+    float *residual;
+    struct range vocabulary;
+    enum dtype dtype;
+    int32_t rows;
+    int32_t hidden;
+};
+cudaError_t launch_embed(const struct embed_arguments *arguments, cudaStream_t stream);
+
+struct normalize_arguments {
+    const void *sum; /* [rows, hidden], already summed over the shards */
+    float *residual;
+    const float *scale;
+    void *out;
+    enum dtype sum_dtype;
+    enum dtype out_dtype;
+    float epsilon;
+    int32_t rows;
+    int32_t hidden;
+};
+cudaError_t launch_normalize(const struct normalize_arguments *arguments, cudaStream_t stream);
+
+struct gate_arguments {
+    const void *in; /* [rows, 2 * width]: the gate, then the up projection */
+    void *out;      /* [rows, width] */
+    enum dtype dtype;
+    int32_t rows;
+    int32_t width;
+};
+cudaError_t launch_gate(const struct gate_arguments *arguments, cudaStream_t stream);
+
+struct select_arguments {
+    const int32_t *indexes; /* [rows] */
+    const void *in;
+    void *out;
+    enum dtype dtype;
+    int32_t rows;
+    int32_t width;
+};
+cudaError_t launch_select(const struct select_arguments *arguments, cudaStream_t stream);
+
+/* rope.cu. One layer of the KV pool is [pages, KV heads, keys then values, KV_PAGE_TOKENS, head_size]. */
+
+struct rotations_arguments {
+    const int32_t *positions;
+    const float *frequencies;
+    float *rotations;
+    int32_t rows;
+    int32_t head_size;
+};
+cudaError_t launch_rotations(const struct rotations_arguments *arguments, cudaStream_t stream);
+
+struct rope_arguments {
+    const int32_t *kv_rows; /* negative for padding, which is skipped */
+    const float *rotations;
+    void *qkv;
+    void *kv_layer;
+    struct head_layout heads;
+    enum dtype dtype;
+    int32_t rows;
+};
+cudaError_t launch_rope(const struct rope_arguments *arguments, cudaStream_t stream);
+
+/* attention_*.cu. A block takes one entry of a work list and one slice: up to SLICE_HEADS query heads that
+ * share a KV head. An entry of all zeros is padding. */
+
+enum {
+    SLICE_HEADS = 16
+};
+
+/* Part of the context of a run that has one row. */
+struct decode_part {
+    int32_t row;
+    int32_t first_page; /* the run's, in `pages` */
+    int32_t first_key;  /* a multiple of KV_PAGE_TOKENS */
+    int32_t end_key;
+    int32_t part;
+    int32_t part_count;
+    int32_t first_partial; /* where the run's parts meet, if it has several */
+};
+
+struct attention_arguments {
+    const struct batch_run *tiles; /* runs cut to `attention_tile_rows` */
+    const struct decode_part *parts;
+    const int32_t *pages;
+    const void *qkv;
+    const void *kv_layer;
+    void *out;
+    float *partial_outputs;  /* [partials, query heads, head_size] */
+    float *partial_log_sums; /* [partials, query heads] */
+    uint32_t *arrivals;      /* [partials, slices]; zero between launches */
+    struct head_layout heads;
+    enum dtype dtype;
+    float scale;
+    int32_t tile_count;
+    int32_t part_count;
+};
+
+static inline bool attention_uses_tensor_cores(enum dtype dtype, int32_t head_size)
+{
+    return dtype != DTYPE_FLOAT32 &&
+           (head_size == 64 || head_size == 96 || head_size == 128 || head_size == 256);
+}
+
+SHARED_INLINE int32_t attention_slices_per_kv_head(struct head_layout heads)
+{
+    return DIVIDE_UP(MIN(heads.group_size, heads.queries.count), SLICE_HEADS);
+}
+
+SHARED_INLINE int32_t attention_slices(struct head_layout heads)
+{
+    return heads.kv.count * attention_slices_per_kv_head(heads);
+}
+
+/* How many rows of a run one block of `launch_prefill_attention` takes. */
+int32_t attention_tile_rows(struct head_layout heads);
+cudaError_t launch_prefill_attention(const struct attention_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_decode_attention(const struct attention_arguments *arguments, cudaStream_t stream);
+/* Any dtype and head size. Its tiles have one row each, and there are no parts. */
+cudaError_t launch_general_attention(const struct attention_arguments *arguments, cudaStream_t stream);
+
+/* thin_linear.cu */
+
+struct thin_linear_arguments {
+    const void *in;
+    const void *weight;
+    void *out; /* [rows, outputs], or half as wide and activated if the weight is gated */
+    struct weight_shape shape;
+    enum dtype dtype;
+    enum dtype out_dtype;
+    int32_t rows;
+};
+bool thin_linear_takes(const struct thin_linear_arguments *arguments);
+cudaError_t launch_thin_linear(const struct thin_linear_arguments *arguments, cudaStream_t stream);
+
+/* sampling_*.cu. A draw whose slot is negative is padding. */
+
+enum {
+    SAMPLING_CHUNK = 2048
+};
+
+/* What one chunk of one draw's logits contributes. */
+struct chunk_summary {
+    uint64_t winner; /* its score and token, packed so that the better one is the larger */
+    float winner_logit;
+    float maximum;
+    float total; /* of exp(logit - maximum), if logprobs are wanted */
+    float unused;
+};
+
+struct summarize_arguments {
+    const struct batch_draw *draws;
+    const float *logits;             /* [draws, vocabulary.count] */
+    struct chunk_summary *summaries; /* [draws, chunks] */
+    float *copy;                     /* NULL, or [draws, copy_width] to receive the logits */
+    struct range vocabulary;
+    int32_t draw_count;
+    int32_t chunks;
+    int32_t copy_width;
+};
+cudaError_t launch_summarize(const struct summarize_arguments *arguments, cudaStream_t stream);
+
+struct choose_arguments {
+    const struct batch_draw *draws;
+    const struct chunk_summary *summaries; /* [shards, draws, chunks] */
+    const float *logits;                   /* [shards, draws, width]; NULL if no draw needs them */
+    const struct range *vocabulary;        /* [shards] */
+    struct sample *samples;
+    int32_t *last_sampled;
+    int32_t draw_count;
+    int32_t chunks;
+    int32_t shards;
+    int32_t width;
+};
+cudaError_t launch_choose(const struct choose_arguments *arguments, cudaStream_t stream);
+
+SHARED_INLINE bool sampling_cuts(struct sampling sampling)
+{
+    return sampling.temperature > 0 && (sampling.top_k > 0 || sampling.top_p < 1);
+}
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,189 @@
+/* Device memory: what is left, allocations, weights and KV pools, and the pinned slices through which data
+ * streams to the device. */
+#include <stdlib.h>
+
+#include "kernels/cuda/backend.h"
+
+static const size_t SLICE_BYTES = 2 * MIB;
+
+/* Graphs are recorded after the KV pool is made, and take this share of the device at most. */
+static const double GRAPH_SHARE = 1.0 / 200;
+
+void *cuda_allocate(struct backend *backend, size_t bytes)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    void *block = NULL;
+    cudaError_t status = cudaMalloc(&block, MAX(bytes, 1));
+    if (status == cudaErrorMemoryAllocation) {
+        cudaGetLastError(); /* or a library would take it for the result of its next launch */
+        return NULL;
+    }
+    if (!cuda_check(cuda, status, "cudaMalloc"))
+        return NULL;
+    ARRAY_PUSH(&cuda->device_blocks, block);
+    return block;
+}
+
+void *cuda_scratch(struct cuda_backend *cuda, size_t count, size_t size)
+{
+    void *block = cuda_allocate(&cuda->base, count * size);
+    if (!block)
+        cuda_fail(
+            cuda,
+            "no room for %zu bytes of scratch memory; free the GPU, or lower --max-num-batched-tokens or "
+            "--max-num-seqs",
+            count * size);
+    CUDA_TRY(cuda, cudaMemsetAsync(block, 0, count * size, cuda->stream));
+    return block;
+}
+
+void *cuda_pinned(struct cuda_backend *cuda, size_t bytes)
+{
+    void *block = NULL;
+    CUDA_TRY(cuda, cudaHostAlloc(&block, MAX(bytes, 1), cudaHostAllocDefault));
+    if (block)
+        ARRAY_PUSH(&cuda->pinned_blocks, block);
+    return block;
+}
+
+/* Collective, so that shards on one GPU look at it while none of them allocates. */
+static uint64_t free_bytes(struct cuda_backend *cuda)
+{
+    size_t free_now = 0;
+    size_t total = 0;
+    cuda_shards_agree(cuda);
+    CUDA_TRY(cuda, cudaMemGetInfo(&free_now, &total));
+    cuda_shards_agree(cuda);
+    return free_now;
+}
+
+uint64_t cuda_memory_available(struct backend *backend)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    double total = (double)cuda->properties.totalGlobalMem;
+    double budget = MIN(cuda->options.memory_utilization * total, (double)cuda->free_at_start);
+    double free_now = (double)free_bytes(cuda);
+    double left = MIN(budget - ((double)cuda->free_at_start - free_now), free_now) - GRAPH_SHARE * total;
+    return (uint64_t)(MAX(left, 0) / cuda->sharers);
+}
+
+void cuda_memory_start(struct cuda_backend *cuda)
+{
+    cuda->free_at_start = free_bytes(cuda);
+    cuda->unconverted_slice = cuda_scratch(cuda, SLICE_BYTES, 1);
+    for (int i = 0; i < CUDA_TRANSFER_SLICES; i++) {
+        cuda->slices[i] = cuda_pinned(cuda, SLICE_BYTES);
+        CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->slice_sent[i], cudaEventDisableTiming));
+    }
+}
+
+void cuda_memory_stop(struct cuda_backend *cuda)
+{
+    for (int i = 0; i < CUDA_TRANSFER_SLICES; i++) {
+        if (cuda->slice_sent[i])
+            cudaEventDestroy(cuda->slice_sent[i]);
+    }
+    for (size_t i = 0; i < cuda->device_blocks.count; i++)
+        cudaFree(cuda->device_blocks.items[i]);
+    for (size_t i = 0; i < cuda->pinned_blocks.count; i++)
+        cudaFreeHost(cuda->pinned_blocks.items[i]);
+    for (size_t i = 0; i < cuda->weights.count; i++)
+        free(cuda->weights.items[i]);
+    for (size_t i = 0; i < cuda->pools.count; i++)
+        free(cuda->pools.items[i]);
+    free(cuda->device_blocks.items);
+    free(cuda->pinned_blocks.items);
+    free(cuda->weights.items);
+    free(cuda->pools.items);
+}
+
+/* Enqueues the copy of at most one slice. The host fills one pinned buffer while the other is in flight. */
+static void send_slice(struct cuda_backend *cuda, void *device, const void *host, size_t bytes)
+{
+    int32_t slice = cuda->next_slice;
+    cuda->next_slice = (slice + 1) % CUDA_TRANSFER_SLICES;
+    if (!cuda_wait(cuda, cuda->slice_sent[slice]))
+        return;
+    memcpy(cuda->slices[slice], host, bytes);
+    CUDA_TRY(cuda, cudaMemcpyAsync(device, cuda->slices[slice], bytes, cudaMemcpyHostToDevice, cuda->stream));
+    CUDA_TRY(cuda, cudaEventRecord(cuda->slice_sent[slice], cuda->stream));
+}
+
+void cuda_upload(struct backend *backend, void *device, const void *host, size_t bytes)
+{
+    for (size_t done = 0; done < bytes; done += SLICE_BYTES)
+        send_slice(cuda_of(backend), (char *)device + done, (const char *)host + done,
+                   MIN(bytes - done, SLICE_BYTES));
+}
+
+void cuda_download(struct backend *backend, void *host, const void *device, size_t bytes)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    for (size_t done = 0; done < bytes; done += SLICE_BYTES) {
+        size_t length = MIN(bytes - done, SLICE_BYTES);
+        CUDA_TRY(cuda, cudaMemcpyAsync(cuda->slices[0], (const char *)device + done, length,
+                                       cudaMemcpyDeviceToHost, cuda->stream));
+        if (!cuda_wait_for_stream(cuda))
+            return;
+        memcpy((char *)host + done, cuda->slices[0], length);
+    }
+}
+
+struct weight *cuda_weight_create(struct backend *backend, struct weight_shape shape)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    size_t count = (size_t)shape.outputs * (size_t)shape.inputs;
+    void *data = cuda_allocate(backend, count * dtype_size(backend->weight_dtype));
+    if (!data)
+        return NULL;
+    struct weight *weight = memory_new(1, sizeof *weight);
+    *weight = (struct weight){.shape = shape, .data = data, .plans = cuda_linear_plans(cuda, shape)};
+    ARRAY_PUSH(&cuda->weights, weight);
+    return weight;
+}
+
+void cuda_weight_write(struct backend *backend, struct weight *weight, struct range rows, const void *source,
+                       enum dtype source_dtype)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    CHECK(rows.first >= 0 && rows.first + rows.count <= weight->shape.outputs);
+    size_t size = dtype_size(backend->weight_dtype);
+    size_t count = (size_t)rows.count * (size_t)weight->shape.inputs;
+    char *target = (char *)weight->data + (size_t)rows.first * (size_t)weight->shape.inputs * size;
+    if (source_dtype == backend->weight_dtype) {
+        cuda_upload(backend, target, source, count * size);
+        return;
+    }
+
+    size_t source_size = dtype_size(source_dtype);
+    for (size_t done = 0; done < count; done += SLICE_BYTES / source_size) {
+        size_t length = MIN(count - done, SLICE_BYTES / source_size);
+        send_slice(cuda, cuda->unconverted_slice, (const char *)source + done * source_size,
+                   length * source_size);
+        struct convert_arguments arguments = {.target = target + done * size,
+                                              .source = cuda->unconverted_slice,
+                                              .target_dtype = backend->weight_dtype,
+                                              .source_dtype = source_dtype,
+                                              .count = (int64_t)length};
+        CUDA_TRY(cuda, launch_convert(&arguments, cuda->stream));
+    }
+}
+
+size_t cuda_kv_page_bytes(struct backend *backend)
+{
+    const struct head_layout *heads = &cuda_of(backend)->options.heads;
+    return dtype_size(backend->kv_dtype) * 2 * KV_PAGE_TOKENS * (size_t)heads->kv.count *
+           (size_t)heads->head_size;
+}
+
+struct kv_pool *cuda_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages)
+{
+    size_t layer_bytes = cuda_kv_page_bytes(backend) * (size_t)pages;
+    char *data = cuda_allocate(backend, layer_bytes * (size_t)layers);
+    if (!data)
+        return NULL;
+    struct kv_pool *pool = memory_new(1, sizeof *pool);
+    *pool = (struct kv_pool){.data = data, .layer_bytes = layer_bytes};
+    ARRAY_PUSH(&cuda_of(backend)->pools, pool);
+    return pool;
+}

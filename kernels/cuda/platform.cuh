@@ -1,0 +1,105 @@
+/* Everything that only nvcc can compile: one wrapper for each PTX instruction, the block's shared memory, and
+ * the launch itself. These alone have twins in tests/cuda_host/; the rest of this folder runs there as it is.
+ */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <stdint.h>
+
+#ifdef __CUDACC__
+
+#define DEVICE static __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+DEVICE void *shared_memory()
+{
+    extern __shared__ uint4 dynamic_shared[];
+    return dynamic_shared;
+}
+
+DEVICE uint32_t shared_address(const void *pointer)
+{
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* Starts copying 16 bytes into shared memory, or 16 zeros unless `wanted`. */
+DEVICE void copy_async(void *target, const void *source, bool wanted)
+{
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+                 "l"(__cvta_generic_to_global(source)), "r"(wanted ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void copy_async_commit()
+{
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits until at most PENDING of this thread's committed groups are unfinished. */
+template <int PENDING> DEVICE void copy_async_wait()
+{
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Four 8 x 8 matrices of 16-bit elements. Lane l gives row l % 8 of matrix l / 8. */
+DEVICE void load_matrices(uint32_t (&fragments)[4], const void *row)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+DEVICE void load_matrices_transposed(uint32_t (&fragments)[4], const void *row)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+/* sums[16, 8] += a[16, 16] x b[16, 8]. The first argument only selects the element type. */
+DEVICE void mma(__nv_bfloat16, float (&sums)[4], const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high)
+{
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
+
+DEVICE void mma(__half, float (&sums)[4], const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high)
+{
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
+
+/* 16 bytes that no running kernel writes and that are read once, so they should displace nothing from L1. */
+DEVICE uint4 load_streaming(const void *source)
+{
+    uint4 bits;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                 : "l"(__cvta_generic_to_global(source)));
+    return bits;
+}
+
+DEVICE float fast_exp2(float power)
+{
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
+    return result;
+}
+
+template <typename Arguments>
+static cudaError_t enqueue_kernel(void (*kernel)(Arguments), dim3 grid, int threads, size_t shared_bytes,
+                                  cudaStream_t stream, Arguments arguments)
+{
+    void *addresses[] = {&arguments};
+    return cudaLaunchKernel((const void *)kernel, grid, dim3(threads), addresses, shared_bytes, stream);
+}
+
+#endif

@@ -1,0 +1,80 @@
+/* The plug-in's table, and the search for usable GPUs. */
+#include "kernels/cuda/plugin.h"
+
+#include "kernels/cuda/backend.h"
+
+enum {
+    MINIMUM_CAPABILITY = 8
+};
+
+int32_t cuda_count_devices(struct error *error)
+{
+    int count = 0;
+    cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaErrorInsufficientDriver) {
+        error_format(error, "no NVIDIA driver for CUDA %d was found", CUDART_VERSION / 1000);
+        return 0;
+    }
+    if (status != cudaSuccess || count == 0) {
+        error_format(error, "no GPU is visible (%s); check nvidia-smi and CUDA_VISIBLE_DEVICES",
+                     cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status));
+        return 0;
+    }
+    for (int device = 0; device < count; device++) {
+        int major = 0;
+        status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+        if (status != cudaSuccess) {
+            error_format(error, "GPU %d does not answer: %s", device, cudaGetErrorString(status));
+            return 0;
+        }
+        if (major < MINIMUM_CAPABILITY) {
+            error_format(
+                error,
+                "GPU %d has compute capability %d; the kernels need %d (Ampere) or newer; leave it out "
+                "of CUDA_VISIBLE_DEVICES",
+                device, major, MINIMUM_CAPABILITY);
+            return 0;
+        }
+    }
+    return MIN(count, CUDA_MAX_DEVICES);
+}
+
+static bool probe(struct cuda_devices *devices, struct error *error)
+{
+    *devices = (struct cuda_devices){.count = cuda_count_devices(error)};
+    for (int device = 0; device < devices->count; device++) {
+        size_t free_bytes = 0;
+        size_t total_bytes = 0;
+        cudaError_t status = cudaSetDevice(device);
+        if (status == cudaSuccess)
+            status = cudaMemGetInfo(&free_bytes, &total_bytes);
+        if (status != cudaSuccess)
+            return FAIL(error, "GPU %d cannot be used (%s); leave it out of CUDA_VISIBLE_DEVICES", device,
+                        cudaGetErrorString(status));
+        devices->memory[device] = (struct cuda_device_memory){free_bytes, total_bytes};
+    }
+    return devices->count > 0;
+}
+
+static double copy_bandwidth(struct backend *backend, void *target, const void *source, size_t bytes)
+{
+    enum {
+        COPIES = 8
+    };
+    struct cuda_backend *cuda = cuda_of(backend);
+    for (int i = 0; i <= COPIES; i++) {
+        CUDA_TRY(cuda, cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, cuda->stream));
+        if (i == 0)
+            cuda_timer_start(cuda);
+    }
+    return 2.0 * COPIES * (double)bytes / cuda_timer_stop(cuda);
+}
+
+const struct cuda_plugin trireme_cuda_plugin = {
+    .version = TRIREME_VERSION,
+    .layout = CUDA_PLUGIN_LAYOUT,
+    .count = cuda_count_devices,
+    .probe = probe,
+    .create = cuda_create,
+    .copy_bandwidth = copy_bandwidth,
+};

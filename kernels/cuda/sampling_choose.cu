@@ -1,0 +1,198 @@
+/* The second half of sampling: one block per draw merges the chunks' summaries, applies top-k and top-p, and
+ * lists the likeliest tokens. Nothing is sorted. Every shard runs it on the same inputs, and every sum has a
+ * fixed order, so all of them choose the same token. */
+#include "kernels/cuda/ranking.cuh"
+
+constexpr int DIGIT_BITS = 8;
+constexpr int DIGITS = 1 << DIGIT_BITS;
+
+struct choose_shared {
+    reduce_scratch reduce;
+    uint32_t counts[DIGITS];
+};
+
+/* Calls `visit(logit, token)` for this thread's share of the draw's logits. */
+template <typename Visit> DEVICE void for_each_logit(const choose_arguments &call, Visit visit)
+{
+    for (int shard = 0; shard < call.shards; shard++) {
+        range ids = call.vocabulary[shard];
+        const float *row = call.logits + ((int64_t)shard * call.draw_count + blockIdx.x) * call.width;
+        int whole = (uintptr_t)row % 16 == 0 ? ids.count / VECTOR * VECTOR : 0;
+        for (int column = thread_index() * VECTOR; column < whole; column += thread_count() * VECTOR) {
+            floats<VECTOR> logits = load<VECTOR>(row, DTYPE_FLOAT32, column);
+            UNROLL
+            for (int i = 0; i < VECTOR; i++) {
+                if (takes_part(logits.at[i]))
+                    visit(logits.at[i], ids.first + column + i);
+            }
+        }
+        for (int column = whole + thread_index(); column < ids.count; column += thread_count()) {
+            if (takes_part(row[column]))
+                visit(row[column], ids.first + column);
+        }
+    }
+}
+
+/* This thread's likeliest token among those that rank below `ceiling`. */
+DEVICE rank_t best_below(const choose_arguments &call, rank_t ceiling)
+{
+    rank_t best = 0;
+    for_each_logit(call, [&](float logit, int32_t token) {
+        rank_t rank = make_rank(logit, token);
+        if (rank < ceiling && rank > best)
+            best = rank;
+    });
+    return best;
+}
+
+/* Radix selection of the k-th largest of the values that `offer` passes to its argument, over the whole
+ * block. With fewer than k values it is minus infinity. */
+template <typename Offer> DEVICE float kth_largest(uint32_t k, Offer offer)
+{
+    uint32_t *counts = ((choose_shared *)shared_memory())->counts;
+    uint32_t found = 0;
+    for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        for (int digit = thread_index(); digit < DIGITS; digit += thread_count())
+            counts[digit] = 0;
+        __syncthreads();
+        offer([&](float value) {
+            uint32_t bits = ordered_bits(value);
+            if (((bits ^ found) >> shift) < DIGITS)
+                atomicAdd(&counts[(bits >> shift) % DIGITS], 1U);
+        });
+        __syncthreads();
+
+        /* The largest digit that has k values at or above it, with how many of them are above it. */
+        rank_t best = 0;
+        for (int digit = thread_index(); digit < DIGITS; digit += thread_count()) {
+            if (counts[digit] == 0)
+                continue;
+            uint32_t above = 0;
+            for (int higher = digit + 1; higher < DIGITS; higher++)
+                above += counts[higher];
+            if (above + counts[digit] >= k)
+                best = (rank_t)(digit + 1) << 32 | above;
+        }
+        best = block_reduce(best, larger());
+        if (best == 0)
+            return -INFINITY;
+        found |= (uint32_t)((best >> 32) - 1) << shift;
+        k -= (uint32_t)best;
+    }
+    return from_ordered_bits(found);
+}
+
+/* The smallest logit that top-k keeps. The k-th largest of the threads' maxima bounds it from below, which
+ * keeps nearly the whole vocabulary away from the atomic counters. */
+DEVICE float top_k_floor(const choose_arguments &call, int32_t k)
+{
+    rank_t mine = best_below(call, ~0ULL);
+    float bound = kth_largest(k, [&](auto count) {
+        if (mine != 0)
+            count(rank_value(mine));
+    });
+    return kth_largest(k, [&](auto count) {
+        for_each_logit(call, [&](float logit, int32_t) {
+            if (logit >= bound)
+                count(logit);
+        });
+    });
+}
+
+/* Both cuts keep all logits above some threshold. So if the race's winner was cut, the winner among the kept
+ * tokens has a larger logit, and the race is run again among those. Each round halves the probability that is
+ * left, on average, and the first winner stands with probability top_p. */
+DEVICE void apply_cuts(const choose_arguments &call, const batch_draw &draw, float maximum, race &contest)
+{
+    float top_p = draw.sampling.top_p;
+    float floor = draw.sampling.top_k > 0 ? top_k_floor(call, draw.sampling.top_k) : -INFINITY;
+    while (contest.leader_logit < maximum && (contest.leader_logit < floor || top_p < 1)) {
+        race rerun(draw);
+        float total = 0;
+        float above = 0;
+        for_each_logit(call, [&](float logit, int32_t token) {
+            if (logit < floor)
+                return;
+            float weight = fast_exp2((logit - maximum) * contest.inverse_temperature * LOG2_E);
+            total += weight;
+            if (logit > contest.leader_logit) {
+                above += weight;
+                rerun.enter(logit, token);
+            }
+        });
+        above = block_reduce(above, add());
+        total = block_reduce(total, add());
+        if (contest.leader_logit >= floor && above < top_p * total)
+            return;
+        rerun.settle();
+        contest = rerun;
+    }
+}
+
+/* Each round takes the best of the threads' best tokens, and only its owner looks for another. */
+DEVICE int32_t list_likeliest(const choose_arguments &call, int32_t wanted, float maximum, float log_total,
+                              token_logprob *top)
+{
+    rank_t mine = best_below(call, ~0ULL);
+    for (int32_t count = 0; count < wanted; count++) {
+        rank_t best = block_reduce(mine, larger());
+        if (best == 0)
+            return count;
+        if (mine == best) {
+            top[count] = {rank_token(best), rank_value(best) - maximum - log_total};
+            mine = best_below(call, best);
+        }
+    }
+    return wanted;
+}
+
+static __global__ void __launch_bounds__(MAX_THREADS) choose_kernel(choose_arguments call)
+{
+    batch_draw draw = call.draws[blockIdx.x];
+    if (draw.slot < 0)
+        return;
+    auto summary = [&](int index) {
+        int64_t row = (int64_t)(index / call.chunks) * call.draw_count + blockIdx.x;
+        return call.summaries[row * call.chunks + index % call.chunks];
+    };
+
+    race contest(draw);
+    float maximum = -INFINITY;
+    for (int i = thread_index(); i < call.shards * call.chunks; i += thread_count()) {
+        contest.offer(summary(i).winner, summary(i).winner_logit);
+        maximum = fmaxf(maximum, summary(i).maximum);
+    }
+    contest.settle();
+    maximum = block_reduce(maximum, larger());
+
+    sample &result = call.samples[blockIdx.x];
+    token_logprob chosen = {SAMPLE_NOT_A_NUMBER, 0};
+    int32_t top_count = 0;
+    bool can_draw = fabsf(maximum) < INFINITY;
+    if (can_draw) {
+        if (sampling_cuts(draw.sampling))
+            apply_cuts(call, draw, maximum, contest);
+        chosen.token = rank_token(contest.leader);
+    }
+    if (can_draw && draw.sampling.logprobs != SAMPLING_NO_LOGPROBS) {
+        float total = 0;
+        for (int i = thread_index(); i < call.shards * call.chunks; i += thread_count())
+            total += summary(i).total * expf(summary(i).maximum - maximum);
+        float log_total = logf(block_reduce(total, add()));
+        chosen.logprob = contest.leader_logit - maximum - log_total;
+        if (draw.sampling.logprobs > 0)
+            top_count = list_likeliest(call, draw.sampling.logprobs, maximum, log_total, result.top);
+    }
+    if (thread_index() == 0) {
+        result.chosen = chosen;
+        result.top_count = top_count;
+        call.last_sampled[draw.slot] = MAX(chosen.token, 0);
+    }
+}
+
+cudaError_t launch_choose(const choose_arguments *arguments, cudaStream_t stream)
+{
+    int items = arguments->shards * (arguments->logits ? arguments->width / (2 * VECTOR) : arguments->chunks);
+    return launch(choose_kernel, arguments->draw_count, threads_for(items), sizeof(choose_shared), stream,
+                  *arguments);
+}

@@ -1,0 +1,96 @@
+/* The back end's first failure, and every wait for the GPU. A collective whose peer is gone never finishes,
+ * so no wait blocks in the driver: each polls its event, NCCL's asynchronous error and a deadline. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "comm/nccl/group.h"
+#include "common/clock.h"
+#include "kernels/cuda/backend.h"
+
+/* Sleeping costs at least 50 microseconds, which matters only to short waits. */
+static const double SPIN_SECONDS = 0.02;
+
+void cuda_fail(struct cuda_backend *cuda, const char *format, ...)
+{
+    if (cuda->failed)
+        return;
+    cuda->failed = true;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cuda->failure.message, sizeof cuda->failure.message, format, arguments);
+    va_end(arguments);
+    error_prefix(&cuda->failure, "%s", cuda->base.device);
+}
+
+bool cuda_check(struct cuda_backend *cuda, cudaError_t status, const char *call)
+{
+    if (status == cudaErrorNoKernelImageForDevice)
+        cuda_fail(cuda,
+                  "this build has no code for compute capability %d.%d; add it to CMAKE_CUDA_ARCHITECTURES",
+                  cuda->properties.major, cuda->properties.minor);
+    else if (status != cudaSuccess)
+        cuda_fail(cuda, "%.*s failed: %s", (int)strcspn(call, "("), call, cudaGetErrorString(status));
+    return status == cudaSuccess;
+}
+
+enum step_state cuda_poll(struct cuda_backend *cuda, cudaEvent_t event, double started)
+{
+    if (cuda->failed)
+        return STEP_FAILED;
+    cudaError_t status = cudaEventQuery(event);
+    struct error reason;
+    if (cuda->nccl && !nccl_group_healthy(cuda->nccl, &reason))
+        cuda_fail(cuda, "%s", reason.message);
+    else if (status != cudaErrorNotReady)
+        cuda_check(cuda, status, "work on the GPU");
+    else if (clock_seconds() - started > cuda_deadline_seconds(cuda))
+        cuda_fail(cuda, "the GPU did not finish within %g s; another shard may be gone, so see their logs",
+                  cuda_deadline_seconds(cuda));
+    if (cuda->failed)
+        return STEP_FAILED;
+    return status == cudaSuccess ? STEP_DONE : STEP_RUNNING;
+}
+
+bool cuda_wait(struct cuda_backend *cuda, cudaEvent_t event)
+{
+    double started = clock_seconds();
+    while (cuda_poll(cuda, event, started) == STEP_RUNNING) {
+        if (clock_seconds() - started > SPIN_SECONDS)
+            nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+    }
+    return !cuda->failed;
+}
+
+bool cuda_wait_for_stream(struct cuda_backend *cuda)
+{
+    CUDA_TRY(cuda, cudaEventRecord(cuda->idle, cuda->stream));
+    return cuda_wait(cuda, cuda->idle);
+}
+
+void cuda_timer_start(struct cuda_backend *cuda)
+{
+    CUDA_TRY(cuda, cudaEventRecord(cuda->timer_start, cuda->stream));
+}
+
+double cuda_timer_stop(struct cuda_backend *cuda)
+{
+    float milliseconds = 0;
+    CUDA_TRY(cuda, cudaEventRecord(cuda->timer_stop, cuda->stream));
+    cuda_wait(cuda, cuda->timer_stop);
+    CUDA_TRY(cuda, cudaEventElapsedTime(&milliseconds, cuda->timer_start, cuda->timer_stop));
+    return milliseconds * 1e-3;
+}
+
+bool cuda_shards_agree(struct cuda_backend *cuda)
+{
+    struct collectives *shards = cuda->options.collectives;
+    struct error *failures = memory_new((size_t)shards->count, sizeof *failures);
+    shards->all_gather(shards, &cuda->failure, failures, sizeof *failures);
+    for (int32_t rank = 0; rank < shards->count; rank++) {
+        if (failures[rank].message[0])
+            cuda_fail(cuda, "shard %d failed: %s", rank, failures[rank].message);
+    }
+    free(failures);
+    return !cuda->failed;
+}

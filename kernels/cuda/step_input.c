@@ -1,0 +1,201 @@
+/* Lays out all that a step uploads in one buffer: the batch, padded to its bucket, and attention's work
+ * lists. Lengths and page tables reach the kernels only this way, so a recorded graph serves any batch of its
+ * bucket.
+ */
+#include "kernels/cuda/backend.h"
+
+enum {
+    MINIMUM_PART_PAGES = 8, /* two for each warp; merging smaller parts costs more than it saves */
+    DECODE_BLOCKS_PER_MULTIPROCESSOR = 3,
+    PADDING = -1, /* as a KV row and as a slot */
+};
+
+struct step_counts {
+    int32_t rows, runs, draws, tiles, parts, pages;
+};
+
+/* Byte offsets. The pages come last, since only their count varies within a bucket. */
+struct step_layout {
+    size_t tokens, positions, kv_rows, runs, draw_rows, draws, tiles, parts, pages, end;
+};
+
+static size_t place(size_t *end, int32_t count, size_t size)
+{
+    size_t start = ROUND_UP(*end, 16);
+    *end = start + (size_t)count * size;
+    return start;
+}
+
+static struct step_layout lay_out(struct step_counts counts)
+{
+    struct step_layout layout = {0};
+    layout.tokens = place(&layout.end, counts.rows, sizeof(int32_t));
+    layout.positions = place(&layout.end, counts.rows, sizeof(int32_t));
+    layout.kv_rows = place(&layout.end, counts.rows, sizeof(int32_t));
+    layout.runs = place(&layout.end, counts.runs, sizeof(struct batch_run));
+    layout.draw_rows = place(&layout.end, counts.draws, sizeof(int32_t));
+    layout.draws = place(&layout.end, counts.draws, sizeof(struct batch_draw));
+    layout.tiles = place(&layout.end, counts.tiles, sizeof(struct batch_run));
+    layout.parts = place(&layout.end, counts.parts, sizeof(struct decode_part));
+    layout.pages = place(&layout.end, counts.pages, sizeof(int32_t));
+    return layout;
+}
+
+int32_t cuda_part_target(const struct cuda_backend *cuda)
+{
+    int32_t blocks = DECODE_BLOCKS_PER_MULTIPROCESSOR * cuda->properties.multiProcessorCount;
+    return MAX(blocks / MAX(attention_slices(cuda->options.heads), 1), 1);
+}
+
+static int32_t most_pages(const struct cuda_backend *cuda)
+{
+    return cuda->options.max_slots * DIVIDE_UP(cuda->options.max_context, KV_PAGE_TOKENS);
+}
+
+size_t cuda_step_input_capacity(const struct cuda_backend *cuda)
+{
+    int32_t rows = cuda->options.max_rows;
+    int32_t slots = cuda->options.max_slots;
+    return lay_out((struct step_counts){rows, slots, slots, rows, slots + cuda_part_target(cuda),
+                                        most_pages(cuda)})
+        .end;
+}
+
+static bool uses_tensor_cores(const struct cuda_backend *cuda)
+{
+    return attention_uses_tensor_cores(cuda->base.activation_dtype, cuda->options.heads.head_size);
+}
+
+static bool is_decode(const struct cuda_backend *cuda, const struct batch_run *run)
+{
+    return run->row_count == 1 && uses_tensor_cores(cuda);
+}
+
+/* Returns how many there are, and writes them unless `tiles` is NULL. A run's last tile has the most keys,
+ * and goes first so that short ones fill the end of the launch. */
+static int32_t list_tiles(const struct cuda_backend *cuda, const struct batch *batch, struct batch_run *tiles)
+{
+    int32_t tile_rows = uses_tensor_cores(cuda) ? attention_tile_rows(cuda->options.heads) : 1;
+    int32_t count = 0;
+    for (int32_t i = 0; i < batch->run_count; i++) {
+        const struct batch_run *run = &batch->runs[i];
+        for (int32_t end = is_decode(cuda, run) ? 0 : run->row_count; end > 0; end -= tile_rows, count++) {
+            int32_t start = MAX(end - tile_rows, 0);
+            if (tiles)
+                tiles[count] = (struct batch_run){run->first_row + start, end - start,
+                                                  run->first_position + start, run->first_page};
+        }
+    }
+    return count;
+}
+
+/* The same for decode: contexts are split until their parts fill the GPU. */
+static int32_t list_parts(const struct cuda_backend *cuda, const struct batch *batch,
+                          struct decode_part *parts)
+{
+    int32_t all_pages = 0;
+    for (int32_t i = 0; i < batch->run_count; i++) {
+        if (is_decode(cuda, &batch->runs[i]))
+            all_pages += batch->runs[i].first_position / KV_PAGE_TOKENS + 1;
+    }
+    int32_t part_pages = MAX(DIVIDE_UP(all_pages, cuda_part_target(cuda)), MINIMUM_PART_PAGES);
+
+    int32_t count = 0;
+    int32_t partials = 0;
+    for (int32_t i = 0; i < batch->run_count; i++) {
+        const struct batch_run *run = &batch->runs[i];
+        if (!is_decode(cuda, run))
+            continue;
+        int32_t pages = run->first_position / KV_PAGE_TOKENS + 1;
+        int32_t part_count = DIVIDE_UP(pages, part_pages);
+        for (int32_t part = 0; parts && part < part_count; part++) {
+            struct range share = range_split(pages, part_count, part);
+            parts[count + part] = (struct decode_part){
+                .row = run->first_row,
+                .first_page = run->first_page,
+                .first_key = share.first * KV_PAGE_TOKENS,
+                .end_key = MIN((share.first + share.count) * KV_PAGE_TOKENS, run->first_position + 1),
+                .part = part,
+                .part_count = part_count,
+                .first_partial = partials};
+        }
+        count += part_count;
+        partials += part_count > 1 ? part_count : 0;
+    }
+    return count;
+}
+
+static void put(char *target, const void *source, int32_t count, size_t size)
+{
+    if (count > 0)
+        memcpy(target, source, (size_t)count * size);
+}
+
+/* Padding is zeros, except that its rows store no KV and its draws have no slot. */
+static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct step_counts counts,
+                   char *host)
+{
+    CHECK(counts.rows <= cuda->options.max_rows && counts.pages <= most_pages(cuda));
+    CHECK(counts.runs <= cuda->options.max_slots && counts.draws <= cuda->options.max_slots);
+    struct step_layout layout = lay_out(counts);
+    memset(host, 0, layout.pages);
+    put(host + layout.tokens, batch->tokens, batch->row_count, sizeof(int32_t));
+    put(host + layout.positions, batch->positions, batch->row_count, sizeof(int32_t));
+    put(host + layout.kv_rows, batch->kv_rows, batch->row_count, sizeof(int32_t));
+    put(host + layout.runs, batch->runs, batch->run_count, sizeof(struct batch_run));
+    put(host + layout.draw_rows, batch->draw_rows, batch->draw_count, sizeof(int32_t));
+    put(host + layout.draws, batch->draws, batch->draw_count, sizeof(struct batch_draw));
+    put(host + layout.pages, batch->pages, batch->page_count, sizeof(int32_t));
+    list_tiles(cuda, batch, (struct batch_run *)(host + layout.tiles));
+    list_parts(cuda, batch, (struct decode_part *)(host + layout.parts));
+    for (int32_t row = batch->row_count; row < counts.rows; row++)
+        ((int32_t *)(host + layout.kv_rows))[row] = PADDING;
+    for (int32_t draw = batch->draw_count; draw < counts.draws; draw++)
+        ((struct batch_draw *)(host + layout.draws))[draw].slot = PADDING;
+
+    const char *device = cuda->step_input;
+    cuda->step = (struct device_step){.batch = {.row_count = counts.rows,
+                                                .run_count = counts.runs,
+                                                .page_count = most_pages(cuda),
+                                                .draw_count = counts.draws,
+                                                .tokens = (const int32_t *)(device + layout.tokens),
+                                                .positions = (const int32_t *)(device + layout.positions),
+                                                .kv_rows = (const int32_t *)(device + layout.kv_rows),
+                                                .runs = (const struct batch_run *)(device + layout.runs),
+                                                .pages = (const int32_t *)(device + layout.pages),
+                                                .draw_rows = (const int32_t *)(device + layout.draw_rows),
+                                                .draws = (const struct batch_draw *)(device + layout.draws)},
+                                      .tiles = (const struct batch_run *)(device + layout.tiles),
+                                      .parts = (const struct decode_part *)(device + layout.parts),
+                                      .tile_count = counts.tiles,
+                                      .part_count = counts.parts};
+    for (int32_t i = 0; i < batch->draw_count; i++) {
+        struct sampling sampling = batch->draws[i].sampling;
+        cuda->step.whole_logits |= sampling_cuts(sampling) || sampling.logprobs > 0;
+    }
+    return layout.end;
+}
+
+size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int32_t bucket, char *host)
+{
+    struct step_counts counts = {.rows = bucket, .runs = bucket, .draws = bucket, .pages = batch->page_count};
+    if (bucket == 0)
+        counts = (struct step_counts){batch->row_count,
+                                      batch->run_count,
+                                      batch->draw_count,
+                                      list_tiles(cuda, batch, NULL),
+                                      list_parts(cuda, batch, NULL),
+                                      batch->page_count};
+    else if (uses_tensor_cores(cuda))
+        counts.parts = bucket + cuda_part_target(cuda);
+    else
+        counts.tiles = bucket;
+    return pack(cuda, batch, counts, host);
+}
+
+size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, char *host)
+{
+    struct step_counts counts = {
+        .rows = rows, .draws = MIN(rows, cuda->options.max_slots), .tiles = 1, .parts = 1};
+    return pack(cuda, &(struct batch){0}, counts, host);
+}

@@ -1,0 +1,39 @@
+# The host harness: the CUDA plug-in's own sources, linked with doubles in place of NVIDIA's libraries.
+
+find_package(MPI REQUIRED COMPONENTS C)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-g1>" $<$<BOOL:${TRIREME_WERROR}>:-Werror>)
+
+# The doubles check their own accesses, and are where the time goes, so no sanitizer instruments them.
+trireme_library(cuda_doubles
+    SOURCES blas.cpp device.cpp nccl.cpp streams.cpp support.cpp tensor_core.cpp threads.cpp
+    LINKS trireme_common trireme_nccl MPI::MPI_C)
+target_compile_options(trireme_cuda_doubles PRIVATE -O3 -fno-sanitize=all -fcf-protection=none)
+
+# Makes the host compiler build .cu files of TARGET. A misaligned access stops a GPU, so it always stops these.
+function(compile_kernels_for_host target)
+    set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+        "-include;${CMAKE_CURRENT_SOURCE_DIR}/intrinsics.h;-O1;-fno-strict-aliasing;-fsanitize=alignment;-fno-sanitize-recover=all")
+    target_link_options(${target} PUBLIC -fsanitize=alignment)
+endfunction()
+
+list(TRANSFORM TRIREME_CUDA_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/ OUTPUT_VARIABLE kernels)
+trireme_library(cuda_host_kernels SOURCES ${kernels} LINKS trireme_cuda_doubles)
+compile_kernels_for_host(trireme_cuda_host_kernels ${kernels})
+
+# A plug-in. Its own SOURCES take the place of the libraries' members that define the same functions.
+function(harness_plugin name)
+    add_library(${name} MODULE ${ARGN})
+    target_link_libraries(${name} PRIVATE trireme_cuda_backend trireme_cuda_host_kernels)
+    target_link_options(${name} PRIVATE ${TRIREME_CUDA_LINK_OPTIONS})
+    set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endfunction()
+
+harness_plugin(trireme_cuda_harness $<TARGET_OBJECTS:trireme_cuda_host_kernels>)
+
+add_executable(test_harness_rules test_rules.cu)
+target_link_libraries(test_harness_rules PRIVATE trireme_cuda_doubles)
+compile_kernels_for_host(test_harness_rules test_rules.cu)
+add_test(NAME harness_rules COMMAND test_harness_rules)

@@ -1,0 +1,84 @@
+/* What the parts of the host harness share. The harness stands in for a GPU, its runtime, cuBLASLt and NCCL,
+ * and ends the process when the code under test breaks one of their rules. docs/gpu.md lists its settings. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+extern "C" {
+#include "common/dtype.h"
+}
+
+namespace harness
+{
+
+/* The limits of the smallest GPUs that the back end supports. */
+constexpr size_t DEFAULT_SHARED_BYTES = size_t{48} << 10;
+constexpr size_t MAX_SHARED_BYTES = size_t{99} << 10;
+constexpr int MAX_BLOCK_THREADS = 1024;
+
+/* Repeated, this byte is a NaN in every float format. */
+constexpr int POISON = 0xFF;
+
+/* As dtype_load, but fast enough for the inner loops. */
+inline float widen_float16(uint16_t half)
+{
+    uint32_t magnitude = (uint32_t)(half & 0x7FFFU) << 13;
+    uint32_t bits = float_to_bits(float_from_bits(magnitude) * 0x1p112F);
+    return float_from_bits((uint32_t)(half & 0x8000U) << 16 | bits |
+                           (magnitude >= 0xF800000U ? 0x7F800000U : 0));
+}
+
+/* support.cpp */
+
+[[noreturn]] void violation(const char *format, ...) __attribute__((format(printf, 1, 2)));
+#define REQUIRE(condition, ...) ((condition) ? (void)0 : harness::violation(__VA_ARGS__))
+
+uint64_t setting(const char *name, uint64_t otherwise);
+uint64_t next_random();
+/* With TRIREME_HARNESS_TRACE=1, prints each kind of event the first time, so a test can tell what ran. */
+void trace(const char *event);
+/* Makes AddressSanitizer, if it is there, report or allow accesses to a range. */
+void forbid(const void *start, size_t bytes);
+void permit(const void *start, size_t bytes);
+
+/* device.cpp */
+
+int current_device();
+void *allocate_device(size_t bytes);
+void free_device(void *pointer);
+bool is_device(const void *start, size_t bytes);
+bool is_pinned(const void *start, size_t bytes);
+
+/* Device memory can be touched only while one of these exists. */
+struct device_access {
+    device_access();
+    ~device_access();
+    device_access(const device_access &) = delete;
+    device_access &operator=(const device_access &) = delete;
+};
+
+/* streams.cpp. Work runs as late as the rules allow: when the host asks whether it has finished. */
+
+struct work {
+    std::function<bool()> run; /* false: stuck, like a collective whose peer is gone */
+    bool is_collective = false;
+};
+
+void enqueue(cudaStream_t stream, work item);
+bool is_capturing(cudaStream_t stream);
+void require_no_capture(const char *call);
+void synchronize_device(const char *call);
+
+/* nccl.cpp. While a non-blocking call is in progress, its stream must be left alone. */
+extern cudaStream_t stream_held_by_nccl;
+
+/* threads.cpp */
+
+void run_grid(const std::function<void()> &kernel, dim3 grid, int threads, size_t shared_bytes);
+bool is_shared(const void *start, size_t bytes);
+
+} // namespace harness

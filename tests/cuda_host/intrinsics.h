@@ -1,0 +1,160 @@
+/* Included ahead of each .cu file when the host compiler builds it: CUDA's built-ins, and the twins of the
+ * wrappers in kernels/cuda/platform.cuh. The types and conversions are NVIDIA's own. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <type_traits>
+#include <utility>
+
+#define DEVICE static inline
+#define UNROLL
+#define __launch_bounds__(...)
+/* The harness could neither poison nor bound a static shared variable. */
+#undef __shared__
+#define __shared__ use_shared_memory_from_platform_cuh_instead
+
+extern uint3 threadIdx;
+extern uint3 blockIdx;
+extern dim3 blockDim;
+extern dim3 gridDim;
+
+namespace harness
+{
+
+/* Runs once all 32 lanes have arrived from the same `line`, with each lane's operands. */
+using warp_instruction = void (*)(void *const *operands);
+void converge_warp(warp_instruction instruction, void *operands, unsigned mask, int line);
+
+struct shuffle_operands {
+    uint64_t value;
+    uint64_t result;
+    int distance;
+};
+void shuffle_xor(void *const *operands);
+
+struct load_operands {
+    uint32_t *fragments;
+    const void *row;
+};
+template <bool TRANSPOSED> void ldmatrix(void *const *operands);
+
+struct mma_operands {
+    float *sums;
+    const uint32_t *a;
+    uint32_t b[2];
+};
+template <bool BFLOAT16> void mma_sync(void *const *operands);
+
+void finish_copies(size_t groups_left);
+cudaError_t enqueue_grid(const void *kernel, std::function<void()> call, dim3 grid, int threads,
+                         size_t shared_bytes, cudaStream_t stream);
+
+} // namespace harness
+
+void __syncthreads(int line = __builtin_LINE());
+
+DEVICE void __syncwarp(unsigned mask = ~0U, int line = __builtin_LINE())
+{
+    harness::converge_warp(nullptr, nullptr, mask, line);
+}
+
+template <typename Value>
+DEVICE Value __shfl_xor_sync(unsigned mask, Value value, int distance, int line = __builtin_LINE())
+{
+    harness::shuffle_operands operands = {0, 0, distance};
+    memcpy(&operands.value, &value, sizeof value);
+    harness::converge_warp(harness::shuffle_xor, &operands, mask, line);
+    memcpy(&value, &operands.result, sizeof value);
+    return value;
+}
+
+/* Threads take turns and memory is coherent, so the harness cannot tell whether fences are in the right
+ * places.
+ */
+DEVICE void __threadfence()
+{
+}
+
+template <typename Value> DEVICE Value __ldcg(const Value *source)
+{
+    return *source;
+}
+
+DEVICE uint32_t atomicAdd(uint32_t *target, uint32_t value)
+{
+    return std::exchange(*target, *target + value);
+}
+
+DEVICE uint32_t atomicInc(uint32_t *target, uint32_t last)
+{
+    return std::exchange(*target, *target >= last ? 0 : *target + 1);
+}
+
+DEVICE uint32_t __float_as_uint(float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+DEVICE float __uint_as_float(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+void *shared_memory();
+void copy_async(void *target, const void *source, bool wanted);
+void copy_async_commit();
+
+template <int PENDING> DEVICE void copy_async_wait()
+{
+    harness::finish_copies(PENDING);
+}
+
+DEVICE void load_matrices(uint32_t (&fragments)[4], const void *row, int line = __builtin_LINE())
+{
+    harness::load_operands operands = {fragments, row};
+    harness::converge_warp(harness::ldmatrix<false>, &operands, ~0U, line);
+}
+
+DEVICE void load_matrices_transposed(uint32_t (&fragments)[4], const void *row, int line = __builtin_LINE())
+{
+    harness::load_operands operands = {fragments, row};
+    harness::converge_warp(harness::ldmatrix<true>, &operands, ~0U, line);
+}
+
+template <typename Element>
+DEVICE void mma(Element, float (&sums)[4], const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high,
+                int line = __builtin_LINE())
+{
+    harness::mma_operands operands = {sums, a, {b_low, b_high}};
+    harness::converge_warp(harness::mma_sync<std::is_same_v<Element, __nv_bfloat16>>, &operands, ~0U, line);
+}
+
+DEVICE uint4 load_streaming(const void *source)
+{
+    return *(const uint4 *)source;
+}
+
+DEVICE float fast_exp2(float power)
+{
+    return power < -126 ? 0 : exp2f(power);
+}
+
+template <typename Arguments>
+static cudaError_t enqueue_kernel(void (*kernel)(Arguments), dim3 grid, int threads, size_t shared_bytes,
+                                  cudaStream_t stream, Arguments arguments)
+{
+    static_assert(std::is_trivially_copyable_v<Arguments> && sizeof(Arguments) <= 4096);
+    return harness::enqueue_grid((const void *)kernel, [=] { kernel(arguments); }, grid, threads,
+                                 shared_bytes, stream);
+}

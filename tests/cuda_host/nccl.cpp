@@ -1,0 +1,292 @@
+/* The double of NCCL, over MPI. Before each collective moves data, the ranks compare what they were asked
+ * for. TRIREME_HARNESS_NCCL_FAULT=stall or =error makes collectives hang, without or with an asynchronous
+ * error. */
+#define OMPI_SKIP_MPICXX
+#include <mpi.h>
+#include <nccl.h>
+#include <sched.h>
+
+#include <cstdlib>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "common/clock.h"
+#include "tests/cuda_host/harness.h"
+
+using namespace harness;
+
+cudaStream_t harness::stream_held_by_nccl = nullptr;
+
+namespace
+{
+
+constexpr double PATIENCE_SECONDS = 120;
+
+enum collective_kind {
+    REGISTER,
+    ALL_REDUCE,
+    ALL_GATHER,
+};
+
+/* What must be equal on all ranks. */
+struct signature {
+    int64_t kind, count, type, captured, window_offset;
+};
+
+/* Outlives the communicator in the work that refers to it. */
+struct group {
+    MPI_Comm world = MPI_COMM_NULL;
+    int rank = 0;
+    int size = 0;
+    bool aborted = false;
+    ncclResult_t state = ncclSuccess;
+};
+
+std::map<const char *, size_t> nccl_allocations;
+
+/* Returns every rank's bytes, in rank order. */
+std::vector<char> gather(const group &ranks, const void *mine, size_t bytes)
+{
+    std::vector<char> all(bytes * ranks.size);
+    MPI_Request request;
+    MPI_Iallgather(mine, (int)bytes, MPI_BYTE, all.data(), (int)bytes, MPI_BYTE, ranks.world, &request);
+    double started = clock_seconds();
+    for (int done = 0; MPI_Request_get_status(request, &done, MPI_STATUS_IGNORE), !done; sched_yield())
+        REQUIRE(clock_seconds() - started < PATIENCE_SECONDS,
+                "rank %d waits in a collective that others skip", ranks.rank);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    return all;
+}
+
+void require_same_call(const group &ranks, const signature &mine)
+{
+    static const char *const names[] = {"a registration", "an all-reduce", "an all-gather"};
+    std::vector<char> all = gather(ranks, &mine, sizeof mine);
+    for (int rank = 0; rank < ranks.size; rank++) {
+        const signature &other = ((const signature *)all.data())[rank];
+        REQUIRE(memcmp(&other, &mine, sizeof mine) == 0,
+                "collectives differ between ranks: rank %d is in %s of %ld, rank %d in %s of %ld (or their "
+                "types, "
+                "windows or capture differ)",
+                ranks.rank, names[mine.kind], mine.count, rank, names[other.kind], other.count);
+    }
+}
+
+/* Each addition rounds, and the order is not the ranks'. */
+void sum(const group &ranks, const void *source, void *target, size_t count, dtype type)
+{
+    std::vector<char> all = gather(ranks, source, count * dtype_size(type));
+    for (size_t i = 0; i < count; i++) {
+        dtype_store(target, type, i, 0);
+        for (size_t step = 0; step < (size_t)ranks.size; step++) {
+            float term = dtype_load(all.data(), type, (i + step) % ranks.size * count + i);
+            dtype_store(target, type, i, dtype_load(target, type, i) + term);
+        }
+    }
+}
+
+} // namespace
+
+struct ncclComm {
+    std::shared_ptr<group> ranks = std::make_shared<group>();
+    int device = current_device();
+    int polls_left = 0; /* until the last call is no longer in progress */
+    std::set<int64_t> connected;
+    const char *window = nullptr;
+    size_t window_bytes = 0;
+};
+
+static ncclResult_t begin_call(ncclComm_t comm)
+{
+    REQUIRE(comm->polls_left == 0, "NCCL is called while its last call is in progress");
+    REQUIRE(comm->device == current_device(), "an NCCL communicator is used on another device");
+    comm->polls_left = 2;
+    return ncclInProgress;
+}
+
+static ncclResult_t enqueue_collective(ncclComm_t comm, cudaStream_t stream, signature call,
+                                       const void *source,
+                                       const std::function<void(const group &)> &move_data)
+{
+    call.captured = is_capturing(stream);
+    REQUIRE(!call.captured || comm->connected.count(call.kind),
+            "a collective is captured before it has run once");
+    comm->connected.insert(call.kind);
+    bool in_window = source >= comm->window && source < comm->window + comm->window_bytes;
+    call.window_offset = in_window ? (const char *)source - comm->window : -1;
+    if (in_window)
+        trace("a collective in a symmetric window");
+    if (call.captured)
+        trace("a captured collective");
+
+    auto run = [ranks = comm->ranks, call, move_data] {
+        const char *fault = getenv("TRIREME_HARNESS_NCCL_FAULT");
+        if (ranks->aborted)
+            return true;
+        if (fault) {
+            ranks->state = std::string(fault) == "error" ? ncclRemoteError : ncclSuccess;
+            return false;
+        }
+        require_same_call(*ranks, call);
+        move_data(*ranks);
+        return true;
+    };
+    enqueue(stream, {run, true});
+    stream_held_by_nccl = stream;
+    return begin_call(comm);
+}
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+{
+    REQUIRE(op == ncclSum && (datatype == ncclFloat32 || datatype == ncclBfloat16),
+            "this reduction has no double");
+    dtype type = datatype == ncclFloat32 ? DTYPE_FLOAT32 : DTYPE_BFLOAT16;
+    REQUIRE(is_device(sendbuff, count * dtype_size(type)) && is_device(recvbuff, count * dtype_size(type)),
+            "an all-reduce overruns its allocation");
+    trace("an all-reduce");
+    return enqueue_collective(comm, stream, {ALL_REDUCE, (int64_t)count, datatype, 0, 0}, sendbuff,
+                              [=](const group &ranks) { sum(ranks, sendbuff, recvbuff, count, type); });
+}
+
+ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,
+                           ncclComm_t comm, cudaStream_t stream)
+{
+    const char *all = (const char *)recvbuff;
+    size_t total = sendcount * comm->ranks->size;
+    REQUIRE(datatype == ncclUint8, "an all-gather of type %d has no double", datatype);
+    REQUIRE(is_device(sendbuff, sendcount) && is_device(all, total), "an all-gather overruns its allocation");
+    REQUIRE(sendbuff < all || sendbuff >= all + total || sendbuff == all + sendcount * comm->ranks->rank,
+            "an all-gather in place does not send from this rank's offset");
+    return enqueue_collective(
+        comm, stream, {ALL_GATHER, (int64_t)sendcount, datatype, 0, 0}, sendbuff,
+        [=](const group &ranks) { memcpy(recvbuff, gather(ranks, sendbuff, sendcount).data(), total); });
+}
+
+ncclResult_t ncclGetVersion(int *version)
+{
+    *version = (int)setting("TRIREME_HARNESS_NCCL_VERSION", NCCL_VERSION_CODE);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
+{
+    for (char &byte : uniqueId->internal)
+        byte = (char)next_random();
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t *config)
+{
+    const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
+    REQUIRE(config->magic == initial.magic, "an NCCL config does not start from NCCL_CONFIG_INITIALIZER");
+    REQUIRE(config->blocking == 0, "a blocking communicator cannot be aborted safely");
+    *comm = new ncclComm;
+    group &ranks = *(*comm)->ranks;
+    MPI_Comm_dup(MPI_COMM_WORLD, &ranks.world);
+    MPI_Comm_rank(ranks.world, &ranks.rank);
+    MPI_Comm_size(ranks.world, &ranks.size);
+    REQUIRE(rank == ranks.rank && nranks == ranks.size, "NCCL's ranks are not MPI's");
+
+    struct identity {
+        ncclUniqueId id;
+        size_t host, device;
+    };
+    const char *host = getenv("NCCL_HOSTID");
+    identity mine = {commId, std::hash<std::string>()(host ? host : ""), (size_t)current_device()};
+    std::vector<char> all = gather(ranks, &mine, sizeof mine);
+    for (int other = 0; other < nranks; other++) {
+        const identity &theirs = ((const identity *)all.data())[other];
+        REQUIRE(memcmp(&theirs.id, &commId, sizeof commId) == 0, "ranks %d and %d have different ids", rank,
+                other);
+        REQUIRE(other == rank || theirs.host != mine.host || theirs.device != mine.device,
+                "ranks %d and %d share a GPU, which NCCL refuses", rank, other);
+    }
+    return begin_call(*comm);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
+{
+    if (comm->polls_left > 0 && --comm->polls_left == 0)
+        stream_held_by_nccl = nullptr;
+    *asyncError = comm->polls_left > 0 ? ncclInProgress : comm->ranks->state;
+    return ncclSuccess;
+}
+
+#ifdef NCCL_WIN_REQUIRED_ALIGNMENT
+ncclResult_t ncclMemAlloc(void **ptr, size_t size)
+{
+    require_no_capture("ncclMemAlloc");
+    *ptr = allocate_device(size);
+    if (!*ptr)
+        return ncclUnhandledCudaError;
+    nccl_allocations[(const char *)*ptr] = size;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclMemFree(void *ptr)
+{
+    REQUIRE(nccl_allocations.erase((const char *)ptr) == 1, "ncclMemFree is given other memory");
+    return cudaFree(ptr) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int winFlags)
+{
+    auto allocation = nccl_allocations.find((const char *)buff);
+    REQUIRE(allocation != nccl_allocations.end() && size <= allocation->second &&
+                (uintptr_t)buff % NCCL_WIN_REQUIRED_ALIGNMENT == 0,
+            "a window is misaligned, or is not from ncclMemAlloc");
+    require_same_call(*comm->ranks, {REGISTER, (int64_t)size, winFlags, 0, 0});
+    comm->window = (const char *)buff;
+    comm->window_bytes = size;
+    *win = (ncclWindow_t)buff;
+    return begin_call(comm);
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win)
+{
+    REQUIRE((const char *)win == comm->window, "an unknown window is deregistered");
+    comm->window = nullptr;
+    comm->window_bytes = 0;
+    return ncclSuccess;
+}
+#endif
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    synchronize_device("ncclCommFinalize");
+    return begin_call(comm);
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    REQUIRE(comm->polls_left == 0 && comm->ranks->state == ncclSuccess,
+            "a communicator that is busy or has failed is destroyed, not aborted");
+    return ncclCommAbort(comm);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    comm->ranks->aborted = true;
+    stream_held_by_nccl = nullptr;
+    synchronize_device("ncclCommAbort");
+    REQUIRE(comm->ranks.use_count() == 1, "a communicator ends before the graphs that refer to it");
+    MPI_Comm_free(&comm->ranks->world);
+    delete comm;
+    return ncclSuccess;
+}
+
+const char *ncclGetErrorString(ncclResult_t result)
+{
+    return result == ncclRemoteError ? "remote process exited or there was a network error"
+                                     : "unhandled error";
+}
+
+const char *ncclGetLastError(ncclComm_t)
+{
+    return "";
+}

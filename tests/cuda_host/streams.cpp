@@ -1,0 +1,238 @@
+/* The double of the runtime's streams, events, copies, launches and graphs. A call's arguments are frozen
+ * when it is enqueued or captured, and the memory they point to is read only when it runs. */
+#include <cstring>
+#include <deque>
+#include <map>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "tests/cuda_host/harness.h"
+#include "tests/cuda_host/intrinsics.h"
+
+using namespace harness;
+
+struct CUgraph_st {
+    std::vector<work> nodes;
+};
+
+struct CUgraphExec_st {
+    std::vector<work> nodes;
+};
+
+struct CUstream_st {
+    std::deque<work> queue;
+    uint64_t finished = 0;
+    CUgraph_st *capture = nullptr;
+};
+
+struct CUevent_st {
+    bool timed;
+    cudaStream_t stream = nullptr;
+    uint64_t position = 0; /* it has happened when its stream has finished so much */
+    bool asked = false;
+};
+
+static std::set<cudaStream_t> streams;
+static std::map<const void *, size_t> shared_limits;
+
+static void require_usable(cudaStream_t stream)
+{
+    REQUIRE(streams.count(stream), "work is given to the default stream or to a destroyed one");
+    REQUIRE(stream != stream_held_by_nccl, "a stream is used while an NCCL call on it is in progress");
+}
+
+static bool run_until(cudaStream_t stream, uint64_t position)
+{
+    if (stream->finished >= position)
+        return true;
+    device_access access;
+    for (; stream->finished < position; stream->finished++) {
+        if (!stream->queue.front().run())
+            return false;
+        stream->queue.pop_front();
+    }
+    return true;
+}
+
+void harness::enqueue(cudaStream_t stream, work item)
+{
+    require_usable(stream);
+    if (stream->capture)
+        stream->capture->nodes.push_back(std::move(item));
+    else
+        stream->queue.push_back(std::move(item));
+}
+
+bool harness::is_capturing(cudaStream_t stream)
+{
+    require_usable(stream);
+    return stream->capture != nullptr;
+}
+
+void harness::require_no_capture(const char *call)
+{
+    for (cudaStream_t stream : streams)
+        REQUIRE(!stream->capture, "%s is called during stream capture", call);
+}
+
+void harness::synchronize_device(const char *call)
+{
+    require_no_capture(call);
+    for (cudaStream_t stream : streams)
+        REQUIRE(run_until(stream, stream->finished + stream->queue.size()), "%s would wait for ever", call);
+}
+
+cudaError_t harness::enqueue_grid(const void *kernel, std::function<void()> call, dim3 grid, int threads,
+                                  size_t shared_bytes, cudaStream_t stream)
+{
+    size_t shared_limit = shared_limits.count(kernel) ? shared_limits[kernel] : DEFAULT_SHARED_BYTES;
+    REQUIRE(grid.x > 0 && grid.y > 0 && grid.z > 0 && grid.x <= INT32_MAX && grid.y <= 65535 &&
+                grid.z <= 65535,
+            "a grid of (%u, %u, %u) is beyond the launch limits", grid.x, grid.y, grid.z);
+    REQUIRE(threads > 0 && threads <= MAX_BLOCK_THREADS && threads % 32 == 0,
+            "a block of %d threads is beyond the launch limits, or is not whole warps", threads);
+    REQUIRE(shared_bytes <= shared_limit,
+            "%zu bytes of shared memory are beyond this kernel's launch limit of %zu", shared_bytes,
+            shared_limit);
+    enqueue(stream, {[call = std::move(call), grid, threads, shared_bytes] {
+                run_grid(call, grid, threads, shared_bytes);
+                return true;
+            }});
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void *func, cudaFuncAttribute attr, int value)
+{
+    REQUIRE(attr == cudaFuncAttributeMaxDynamicSharedMemorySize, "kernel attribute %d has no double", attr);
+    REQUIRE((size_t)value <= MAX_SHARED_BYTES, "%d bytes of shared memory are beyond the launch limits",
+            value);
+    shared_limits[func] = (size_t)value;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags)
+{
+    current_device();
+    REQUIRE(flags == cudaStreamNonBlocking,
+            "a blocking stream is tied to the default one, and breaks capture");
+    *pStream = new CUstream_st;
+    streams.insert(*pStream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream)
+{
+    require_usable(stream);
+    synchronize_device("cudaStreamDestroy");
+    streams.erase(stream);
+    delete stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpyKind kind,
+                            cudaStream_t stream)
+{
+    REQUIRE((kind == cudaMemcpyDeviceToHost ? is_pinned : is_device)(dst, count) &&
+                (kind == cudaMemcpyHostToDevice ? is_pinned : is_device)(src, count),
+            "a copy of %zu bytes overruns an allocation, has the wrong kind, or uses host memory that is not "
+            "pinned",
+            count);
+    enqueue(stream, {[=] { return memcpy(dst, src, count) != nullptr; }});
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream)
+{
+    REQUIRE(is_device(devPtr, count), "a fill of %zu bytes overruns its allocation", count);
+    enqueue(stream, {[=] { return memset(devPtr, value, count) != nullptr; }});
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
+{
+    *event = new CUevent_st{(flags & cudaEventDisableTiming) == 0};
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event)
+{
+    delete event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
+{
+    REQUIRE(!is_capturing(stream),
+            "an event is recorded during stream capture, where the host cannot wait for it");
+    *event = {event->timed, stream, stream->finished + stream->queue.size()};
+    /* Other ranks wait for this one's collectives whether or not its host ever asks about them. */
+    for (const work &item : stream->queue) {
+        if (item.is_collective) {
+            run_until(stream, event->position);
+            break;
+        }
+    }
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event)
+{
+    require_no_capture("cudaEventQuery");
+    if (!event->stream)
+        return cudaSuccess;
+    bool first_time = !std::exchange(event->asked, true);
+    return !first_time && run_until(event->stream, event->position) ? cudaSuccess : cudaErrorNotReady;
+}
+
+/* Times are seeded noise, so that whatever is chosen by timing is chosen every way. */
+cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end)
+{
+    for (cudaEvent_t event : {start, end})
+        REQUIRE(event->timed && event->stream && event->stream->finished >= event->position,
+                "the time is asked of an event that has none, or has not happened");
+    *ms = 1 + (float)(next_random() % 1000) / 1000;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode)
+{
+    REQUIRE(!is_capturing(stream), "a stream is captured twice");
+    REQUIRE(mode == cudaStreamCaptureModeThreadLocal, "capture mode %d has no double", mode);
+    stream->capture = new CUgraph_st;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph)
+{
+    REQUIRE(is_capturing(stream), "a capture is ended that never began");
+    *pGraph = std::exchange(stream->capture, nullptr);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *pGraphExec, cudaGraph_t graph, unsigned long long flags)
+{
+    REQUIRE(flags == 0, "graph flags %llu have no double", flags);
+    *pGraphExec = new CUgraphExec_st{graph->nodes};
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream)
+{
+    REQUIRE(!is_capturing(stream), "a graph is launched during stream capture");
+    trace("a graph launch");
+    stream->queue.insert(stream->queue.end(), graphExec->nodes.begin(), graphExec->nodes.end());
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph)
+{
+    delete graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graphExec)
+{
+    delete graphExec;
+    return cudaSuccess;
+}
