@@ -41,7 +41,8 @@ static const struct option table[] = {
 
     {.help = "Layout"},
     OPTION("tensor-parallel-size", "SHARDS", AUTOMATIC, AT(shards), "auto",
-           "auto is every rank under mpirun, else 1 on a CPU", RANGE(1, 4096), .alias = "-tp"),
+           "auto is every rank under mpirun, else the fewest GPUs that fit, or 1", RANGE(1, 4096),
+           .alias = "-tp"),
     OPTION("device", "auto|cpu|cuda", CHOICE, ENGINE(device), "auto", "where to compute"),
     OPTION("threads", "COUNT", AUTOMATIC, ENGINE(threads), "auto",
            "per shard; auto is its share of the cores", RANGE(1, 1024)),
@@ -61,7 +62,7 @@ static const struct option table[] = {
     OPTION("max-num-seqs", "COUNT", INTEGER, ENGINE(max_sequences), "256", "sequences that run at once",
            RANGE(1, 1 << 14)),
     OPTION("max-num-batched-tokens", "TOKENS", AUTOMATIC, ENGINE(max_rows), "auto",
-           "tokens per step; auto is 512 on a CPU", RANGE(1, 1 << 18)),
+           "tokens per step; auto is 512 on a CPU, 8192 on a GPU", RANGE(1, 1 << 18)),
     OPTION("enable-prefix-caching", NULL, SWITCH, SERVER(prefix_caching), "true", "reuse shared prefixes"),
 
     {.help = "Link"},

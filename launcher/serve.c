@@ -12,6 +12,7 @@
 #include "common/log.h"
 #include "coordinator/engine/replica.h"
 #include "launcher/mpirun.h"
+#include "shard/gpu_fit.h"
 #include "shard/shard.h"
 
 static int exit_status(bool ok, const struct error *error)
@@ -29,11 +30,12 @@ static int supervise(const struct options *options)
     if (!coordinator)
         return exit_status(false, &error);
 
-    int32_t shards = options->shards ? options->shards : 1;
+    int32_t shards = options->shards;
     struct link_address address;
     struct mpirun mpirun;
     int listener = -1;
-    bool started = replica_check_shard_count(&coordinator_setup(coordinator)->model, shards, &error) &&
+    bool started = gpu_fit_shards(coordinator_setup(coordinator), &shards, &error) &&
+                   replica_check_shard_count(&coordinator_setup(coordinator)->model, shards, &error) &&
                    (listener = link_listen(&address, &error)) >= 0 &&
                    mpirun_start(&mpirun, shards, address.text, &error);
     bool ok = started && coordinator_run(coordinator,

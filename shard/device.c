@@ -1,19 +1,60 @@
 #include "shard/device.h"
 
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "common/memory.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cuda/load.h"
 
 /* Enough rows to reach the arithmetic's peak, and few enough that streams keep moving during a long prompt.
  */
 #define CPU_MAX_ROWS 512
+#define GPU_MAX_ROWS 8192
+
+int32_t device_max_rows(const struct engine_options *engine, bool on_gpu)
+{
+    return engine->max_rows ? engine->max_rows
+                            : MAX(on_gpu ? GPU_MAX_ROWS : CPU_MAX_ROWS, engine->max_sequences);
+}
+
+/* The plug-in if every shard has a GPU. Otherwise NULL, with the reason of the first that has none. */
+static const struct cuda_plugin *find_gpus(struct collectives *collectives, struct error *error)
+{
+    struct error mine = {""};
+    const struct cuda_plugin *plugin = cuda_plugin_load(&mine);
+    if (plugin)
+        plugin->count(&mine);
+    struct error *reasons = memory_new((size_t)collectives->count, sizeof *reasons);
+    collectives->all_gather(collectives, &mine, reasons, sizeof mine);
+    for (int32_t rank = collectives->count - 1; rank >= 0; rank--) {
+        if (!reasons[rank].message[0])
+            continue;
+        plugin = NULL;
+        *error = reasons[rank];
+        if (rank > 0)
+            error_prefix(error, "shard %d", rank);
+    }
+    free(reasons);
+    return plugin;
+}
 
 struct backend *device_open(const struct engine_options *engine, struct backend_options *options,
                             struct error *error)
 {
-    if (engine->device == DEVICE_CUDA) {
-        error_format(error, "this build has no CUDA back end; use --device cpu");
-        return NULL;
+    if (engine->device != DEVICE_CPU) {
+        const struct cuda_plugin *plugin = find_gpus(options->collectives, error);
+        if (plugin) {
+            options->max_rows = device_max_rows(engine, true);
+            return plugin->create(options, error);
+        }
+        if (engine->device == DEVICE_CUDA) {
+            error_format(error, "--device cuda needs a GPU: %s; or use --device cpu", error->message);
+            return NULL;
+        }
+        if (options->collectives->rank == 0)
+            log_info("using the CPU: %s", error->message);
     }
-    if (options->max_rows == 0)
-        options->max_rows = MAX(CPU_MAX_ROWS, options->max_slots);
+    options->max_rows = device_max_rows(engine, false);
     return cpu_backend_create(options, (enum cpu_kernel_choice)engine->cpu_kernels, error);
 }

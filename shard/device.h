@@ -4,6 +4,9 @@
 #include "comm/link/link.h"
 #include "kernels/ops.h"
 
-/* Completes `options` with the device's default for `max_rows`, where that is 0. Collective. */
+/* --max-num-batched-tokens, or the device's default. */
+int32_t device_max_rows(const struct engine_options *engine, bool on_gpu);
+
+/* Takes GPUs if every shard has one and --device allows it, and sets `options->max_rows`. Collective. */
 struct backend *device_open(const struct engine_options *engine, struct backend_options *options,
                             struct error *error);

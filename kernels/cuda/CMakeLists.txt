@@ -19,7 +19,7 @@ if(NOT TRIREME_HAS_CUDA_PLUGIN)
     return()
 endif()
 
-add_library(trireme_cuda MODULE ${kernels})
+add_library(trireme_cuda MODULE ${kernels} $<TARGET_OBJECTS:trireme_nccl>)
 target_link_libraries(trireme_cuda PRIVATE trireme_cuda_backend CUDA::cublasLt NCCL::nccl)
 target_link_options(trireme_cuda PRIVATE ${TRIREME_CUDA_LINK_OPTIONS} LINKER:--no-undefined)
 target_compile_options(trireme_cuda PRIVATE -lineinfo)

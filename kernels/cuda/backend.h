@@ -9,6 +9,7 @@
 enum {
     CUDA_STEPS_IN_FLIGHT = 2,
     CUDA_TRANSFER_SLICES = 2,
+    CUDA_SLICE_BYTES = 2 << 20,
 };
 
 struct weight {
@@ -145,6 +146,12 @@ size_t cuda_kv_page_bytes(struct backend *backend);
 struct kv_pool *cuda_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages);
 
 /* linear.c */
+
+/* What cuBLAS's manual recommends for a compute capability. */
+static inline size_t cuda_workspace_bytes(int major)
+{
+    return major >= 9 ? 32 * MIB : 4 * MIB;
+}
 
 void cuda_linear_start(struct cuda_backend *cuda);
 void cuda_linear_stop(struct cuda_backend *cuda);

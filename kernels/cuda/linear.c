@@ -53,7 +53,7 @@ static void blas_check(struct cuda_backend *cuda, cublasStatus_t status, const c
 void cuda_linear_start(struct cuda_backend *cuda)
 {
     BLAS_TRY(cuda, cublasLtCreate(&cuda->blas));
-    cuda->workspace_bytes = cuda->properties.major >= 9 ? 32 * MIB : 4 * MIB;
+    cuda->workspace_bytes = cuda_workspace_bytes(cuda->properties.major);
     cuda->workspace = cuda_scratch(cuda, cuda->workspace_bytes, 1);
     cuda->gate_and_up =
         cuda_scratch(cuda, (size_t)cuda->options.max_rows * (size_t)cuda->options.max_linear_outputs,

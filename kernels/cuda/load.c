@@ -21,8 +21,11 @@ static bool find_plugin(char path[PATH_MAX], struct error *error)
     if (!slash)
         return FAIL(error, "/proc/self/exe cannot be read; name the CUDA plug-in in TRIREME_CUDA_PLUGIN");
     memcpy(slash + 1, CUDA_PLUGIN_FILE, sizeof CUDA_PLUGIN_FILE);
-    return access(path, F_OK) == 0 ||
-           FAIL(error, "there is no %s; it is built when CMake finds the CUDA toolkit and NCCL", path);
+    if (access(path, F_OK) != 0)
+        return FAIL(error, "there is no %s; it is built when CMake finds the CUDA toolkit and NCCL", path);
+    /* The plug-in brings a gigabyte of libraries, which a host without a GPU need not map. */
+    return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) ||
+           FAIL(error, "no NVIDIA driver was found (libcuda.so.1 does not load)");
 }
 
 const struct cuda_plugin *cuda_plugin_load(struct error *error)

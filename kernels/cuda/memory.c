@@ -4,8 +4,6 @@
 
 #include "kernels/cuda/backend.h"
 
-static const size_t SLICE_BYTES = 2 * MIB;
-
 /* Graphs are recorded after the KV pool is made, and take this share of the device at most. */
 static const double GRAPH_SHARE = 1.0 / 200;
 
@@ -70,9 +68,9 @@ uint64_t cuda_memory_available(struct backend *backend)
 void cuda_memory_start(struct cuda_backend *cuda)
 {
     cuda->free_at_start = free_bytes(cuda);
-    cuda->unconverted_slice = cuda_scratch(cuda, SLICE_BYTES, 1);
+    cuda->unconverted_slice = cuda_scratch(cuda, CUDA_SLICE_BYTES, 1);
     for (int i = 0; i < CUDA_TRANSFER_SLICES; i++) {
-        cuda->slices[i] = cuda_pinned(cuda, SLICE_BYTES);
+        cuda->slices[i] = cuda_pinned(cuda, CUDA_SLICE_BYTES);
         CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->slice_sent[i], cudaEventDisableTiming));
     }
 }
@@ -111,16 +109,16 @@ static void send_slice(struct cuda_backend *cuda, void *device, const void *host
 
 void cuda_upload(struct backend *backend, void *device, const void *host, size_t bytes)
 {
-    for (size_t done = 0; done < bytes; done += SLICE_BYTES)
+    for (size_t done = 0; done < bytes; done += CUDA_SLICE_BYTES)
         send_slice(cuda_of(backend), (char *)device + done, (const char *)host + done,
-                   MIN(bytes - done, SLICE_BYTES));
+                   MIN(bytes - done, CUDA_SLICE_BYTES));
 }
 
 void cuda_download(struct backend *backend, void *host, const void *device, size_t bytes)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    for (size_t done = 0; done < bytes; done += SLICE_BYTES) {
-        size_t length = MIN(bytes - done, SLICE_BYTES);
+    for (size_t done = 0; done < bytes; done += CUDA_SLICE_BYTES) {
+        size_t length = MIN(bytes - done, CUDA_SLICE_BYTES);
         CUDA_TRY(cuda, cudaMemcpyAsync(cuda->slices[0], (const char *)device + done, length,
                                        cudaMemcpyDeviceToHost, cuda->stream));
         if (!cuda_wait_for_stream(cuda))
@@ -156,8 +154,8 @@ void cuda_weight_write(struct backend *backend, struct weight *weight, struct ra
     }
 
     size_t source_size = dtype_size(source_dtype);
-    for (size_t done = 0; done < count; done += SLICE_BYTES / source_size) {
-        size_t length = MIN(count - done, SLICE_BYTES / source_size);
+    for (size_t done = 0; done < count; done += CUDA_SLICE_BYTES / source_size) {
+        size_t length = MIN(count - done, CUDA_SLICE_BYTES / source_size);
         send_slice(cuda, cuda->unconverted_slice, (const char *)source + done * source_size,
                    length * source_size);
         struct convert_arguments arguments = {.target = target + done * size,

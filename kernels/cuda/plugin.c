@@ -4,7 +4,8 @@
 #include "kernels/cuda/backend.h"
 
 enum {
-    MINIMUM_CAPABILITY = 8
+    MINIMUM_CAPABILITY = 8,
+    LIBRARY_SHARE = 50, /* graphs, kernels and NCCL's buffers take about a fiftieth of a GPU */
 };
 
 int32_t cuda_count_devices(struct error *error)
@@ -45,13 +46,14 @@ static bool probe(struct cuda_devices *devices, struct error *error)
     for (int device = 0; device < devices->count; device++) {
         size_t free_bytes = 0;
         size_t total_bytes = 0;
-        cudaError_t status = cudaSetDevice(device);
-        if (status == cudaSuccess)
-            status = cudaMemGetInfo(&free_bytes, &total_bytes);
-        if (status != cudaSuccess)
-            return FAIL(error, "GPU %d cannot be used (%s); leave it out of CUDA_VISIBLE_DEVICES", device,
-                        cudaGetErrorString(status));
-        devices->memory[device] = (struct cuda_device_memory){free_bytes, total_bytes};
+        int major = 0;
+        /* A GPU that another program holds exclusively counts as full. */
+        if (cudaSetDevice(device) == cudaSuccess &&
+            cudaMemGetInfo(&free_bytes, &total_bytes) == cudaSuccess &&
+            cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) == cudaSuccess)
+            devices->memory[device] = (struct cuda_device_memory){
+                free_bytes, total_bytes,
+                cuda_workspace_bytes(major) + CUDA_SLICE_BYTES + total_bytes / LIBRARY_SHARE};
     }
     return devices->count > 0;
 }

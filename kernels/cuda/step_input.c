@@ -7,7 +7,8 @@
 enum {
     MINIMUM_PART_PAGES = 8, /* two for each warp; merging smaller parts costs more than it saves */
     DECODE_BLOCKS_PER_MULTIPROCESSOR = 3,
-    PADDING = -1, /* as a KV row and as a slot */
+    MOST_STEP_PAGES = 1 << 26, /* a billion tokens of context in one step */
+    PADDING = -1,              /* as a KV row and as a slot */
 };
 
 struct step_counts {
@@ -49,7 +50,8 @@ int32_t cuda_part_target(const struct cuda_backend *cuda)
 
 static int32_t most_pages(const struct cuda_backend *cuda)
 {
-    return cuda->options.max_slots * DIVIDE_UP(cuda->options.max_context, KV_PAGE_TOKENS);
+    int64_t pages = (int64_t)cuda->options.max_slots * DIVIDE_UP(cuda->options.max_context, KV_PAGE_TOKENS);
+    return (int32_t)MIN(pages, MOST_STEP_PAGES);
 }
 
 size_t cuda_step_input_capacity(const struct cuda_backend *cuda)

@@ -37,3 +37,6 @@ add_executable(test_harness_rules test_rules.cu)
 target_link_libraries(test_harness_rules PRIVATE trireme_cuda_doubles)
 compile_kernels_for_host(test_harness_rules test_rules.cu)
 add_test(NAME harness_rules COMMAND test_harness_rules)
+
+add_executable(check_exchange check_exchange.c)
+target_link_libraries(check_exchange PRIVATE trireme_cuda_load trireme_host)
