@@ -38,11 +38,16 @@ static int supervise(const struct options *options)
                    replica_check_shard_count(&coordinator_setup(coordinator)->model, shards, &error) &&
                    (listener = link_listen(&address, &error)) >= 0 &&
                    mpirun_start(&mpirun, shards, address.text, &error);
-    bool ok = started && coordinator_run(coordinator,
-                                         (struct shard_source){-1, listener, mpirun.exit_descriptor}, &error);
+    /* The listener outlives the coordinator, or shards that start after an early failure would report one
+     * too. */
+    bool ok =
+        started && coordinator_run(coordinator,
+                                   (struct shard_source){-1, dup(listener), mpirun.exit_descriptor}, &error);
     coordinator_destroy(coordinator);
     if (started)
         mpirun_finish(&mpirun);
+    if (listener >= 0)
+        close(listener);
     return exit_status(ok, &error);
 }
 
