@@ -51,6 +51,19 @@ static void broadcast(struct collectives *self, void *data, size_t bytes)
         group->transport->broadcast(group->transport, (char *)data + done, MIN(bytes - done, PIECE_BYTES));
 }
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+
+/* Open MPI leaks from plug-ins that it has unloaded by the time of the check, so no suppression can name
+ * them. A process that has used MPI is therefore not checked for leaks. The coordinator never has. */
+__attribute__((visibility("default"))) int __lsan_is_turned_off(void)
+{
+    int initialized = 0;
+    MPI_Initialized(&initialized);
+    return initialized;
+}
+#endif
+
 struct collectives *group_join(void)
 {
     int provided;
