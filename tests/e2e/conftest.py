@@ -1,0 +1,74 @@
+"""The models and servers that tests share. Each is made on first use and lasts for the whole run."""
+
+import functools
+import json
+import shutil
+import warnings
+
+import pytest
+
+pytest.register_assert_rewrite("golden", "serving")
+
+import real_models  # noqa: E402
+import tiny_models  # noqa: E402
+from serving import Command, Server  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a model in tiny_models.RECIPES. Tests must not change it."""
+
+    @functools.cache
+    def folder(name="grouped"):
+        return tiny_models.write_model(tmp_path_factory.mktemp(name), tiny_models.RECIPES[name])
+
+    return folder
+
+
+@pytest.fixture
+def edited_model(tiny_model, tmp_path):
+    """Gives a private copy of a tiny model, with these keys of config.json changed; None removes one."""
+
+    def folder(name="grouped", **changes):
+        copy = shutil.copytree(tiny_model(name), tmp_path / name)
+        config = tiny_models.RECIPES[name].config | changes
+        (copy / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
+        return copy
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """Gives the hub id of a model in real_models.MODELS once it is in the cache, or skips the test."""
+
+    @functools.cache
+    def download_failure(hub_id):
+        if Command("pull", hub_id, env={"HF_HUB_OFFLINE": 1}).wait() == 0:
+            return None
+        pull = Command("pull", hub_id)
+        pull.process.wait()  # as long as the download takes
+        return pull.refusal() if pull.wait() else None
+
+    def cached(name):
+        hub_id = real_models.MODELS[name]
+        if failure := download_failure(hub_id):
+            warnings.warn(f"{hub_id} is NOT TESTED: {failure}", stacklevel=1)
+            pytest.skip(f"{hub_id} is out of reach: {failure}")
+        return hub_id
+
+    return cached
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model):
+    """A random model on two shards, which split its heads unevenly."""
+    with Server(tiny_model(), "-tp", 2, "--served-model-name", "tiny") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def reciter(tmp_path_factory):
+    """A model that answers with tiny_models.RECITAL."""
+    with Server(tiny_models.write_reciter(tmp_path_factory.mktemp("reciter")), "-tp", 2) as running:
+        yield running

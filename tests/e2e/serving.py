@@ -1,0 +1,207 @@
+"""Runs the trireme command for a test, and sees to it that nothing it started stays behind.
+
+    with Server(model, "-tp", 2, env={"NAME": "value"}) as server:
+        server.client.completions.create(model=server.name, prompt="Hello")
+
+Leaving the block stops the server, and fails on a bad exit status, a sanitizer report or a leftover process.
+"""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+import uuid
+from functools import cached_property
+from pathlib import Path
+
+import openai
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+TRIREME = Path(os.environ.get("TRIREME_BUILD", ROOT / "build")).resolve() / "trireme"
+
+# Only a failing test waits this long.
+DEADLINE_SECONDS = 120
+
+_MARK = "TRIREME_TEST_RUN"
+_SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:|internal error")
+
+
+def wait_until(condition, what, seconds=DEADLINE_SECONDS):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def mpirun(ranks):
+    """A `launcher` for the form in which the user starts mpirun."""
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)]
+
+
+class Command:
+    """One run of trireme in a session of its own. A variable set to None in `env` is removed."""
+
+    def __init__(self, *arguments, env=None, launcher=(), cwd=None):
+        self._mark = uuid.uuid4().hex
+        self._scratch = tempfile.TemporaryDirectory(prefix="trireme-")
+        self._log = Path(self._scratch.name) / "log"
+        self._output = Path(self._scratch.name) / "output"
+        variables = os.environ | (env or {}) | {_MARK: self._mark}
+        with self._log.open("wb") as log, self._output.open("wb") as output:
+            self.process = subprocess.Popen(
+                [*launcher, TRIREME, *map(str, arguments)],
+                env={name: str(value) for name, value in variables.items() if value is not None},
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def output(self):
+        return self._output.read_text(errors="replace")
+
+    def processes(self):
+        """Every living process of this run. Orphans count too: they still carry its mark."""
+        found = []
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.environ().get(_MARK) == self._mark:
+                    found.append(process)
+        return found
+
+    def wait(self):
+        """Waits until every process has ended, and returns the exit status of the first."""
+        try:
+            status = self.process.wait(DEADLINE_SECONDS)
+            wait_until(lambda: not self.processes(), "the last process to end", 20)
+        except (AssertionError, subprocess.TimeoutExpired):
+            left = [process.cmdline() for process in self.processes()]
+            raise AssertionError(f"still running: {left}\n{self.log}") from None
+        finally:
+            self.kill()
+        assert not _SANITIZER_REPORT.search(self.log), self.log
+        return status
+
+    def kill(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    def result(self):
+        """Standard output of a run that must succeed."""
+        assert self.wait() == 0, self.log
+        return self.output.strip()
+
+    def refusal(self, status=1):
+        """The message of a run that must end with this status and one error line."""
+        assert self.wait() == status, self.log
+        errors = re.findall(r" ERROR (.*)", self.log)
+        assert len(errors) == 1, self.log
+        return errors[0]
+
+
+class Server(Command):
+    """`trireme serve` on a free port, ready for requests. It runs on the CPU unless told otherwise."""
+
+    def __init__(self, model, *options, **settings):
+        device = [] if "--device" in options else ["--device", "cpu"]
+        super().__init__("serve", model, "--port", 0, *device, *options, **settings)
+        try:
+            self.port = int(wait_until(self._listening, "the server to listen")[1])
+        except BaseException:
+            self.kill()
+            raise
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def _listening(self):
+        assert self.process.poll() is None, f"the server ended while starting:\n{self.log}"
+        return re.search(r"INFO listening on http://127\.0\.0\.1:(\d+)\D", self.log)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        if failure:
+            print(self.log)
+            self.kill()
+        elif self.process.returncode is None:  # otherwise the test has ended it, and waited
+            self.stop()
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        status = self.wait()
+        assert status == 0 or self.process.args[0] == "mpirun", f"exit status {status}\n{self.log}"
+
+    @cached_property
+    def client(self):
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=DEADLINE_SECONDS
+        )
+
+    @cached_property
+    def name(self):
+        return self.get("/v1/models")["data"][0]["id"]
+
+    def send(self, method, path, body=None):
+        """Returns the connection with the reply unread. `body` is bytes as they are, or a value for JSON."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=DEADLINE_SECONDS)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        connection.request(method, path, data, {"Content-Type": "application/json"})
+        return connection
+
+    def request(self, method, path, body=None):
+        """Returns the status and the text of the reply, which must be valid UTF-8."""
+        with contextlib.closing(self.send(method, path, body)) as connection:
+            reply = connection.getresponse()
+            return reply.status, reply.read().decode()
+
+    def _json(self, method, path, body=None):
+        status, text = self.request(method, path, body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def get(self, path):
+        return self._json("GET", path)
+
+    def post(self, path, body):
+        return self._json("POST", path, body)
+
+    def complete(self, prompt, **fields):
+        """Choices of a greedy completion with token ids and logprobs, unless `fields` say otherwise."""
+        body = {
+            "prompt": prompt,
+            "max_tokens": 16,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 5,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        return self.post("/v1/completions", {"model": self.name} | body | fields)["choices"]
+
+    def shards(self):
+        return self.get("/cluster")["replicas"][0]["shards"]
+
+    def scheduler(self):
+        return self.get("/cluster")["scheduler"]
+
+    def wait_until_idle(self):
+        """Waits until no request runs or waits and every KV page is free."""
+        busy = ("running", "waiting", "kv_pages_used")
+        wait_until(lambda: not any(map(self.scheduler().get, busy)), "the scheduler to empty")
