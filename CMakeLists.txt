@@ -21,6 +21,7 @@ add_subdirectory(shard)
 add_subdirectory(coordinator)
 add_subdirectory(launcher)
 add_subdirectory(common/hub)
+add_subdirectory(benchmarks/kernels)
 
 include(Cuda)
 if(TRIREME_HAS_CUDA)

@@ -69,6 +69,11 @@ void dtype_convert(void *target, enum dtype target_dtype, const void *source, en
         memcpy(target, source, count * dtype_size(source_dtype));
         return;
     }
+    if (target_dtype == DTYPE_FLOAT32 && source_dtype == DTYPE_BFLOAT16) { /* a loop that vectorizes */
+        for (size_t i = 0; i < count; i++)
+            ((float *)target)[i] = dtype_load(source, DTYPE_BFLOAT16, i);
+        return;
+    }
     for (size_t i = 0; i < count; i++)
         dtype_store(target, target_dtype, i, dtype_load(source, source_dtype, i));
 }

@@ -18,6 +18,7 @@
 #include "common/kv_page.h"
 #include "common/numbers.h"
 #include "common/sampling.h"
+#include "kernels/quantize.h"
 
 /* A row's token is an id, or this: the token that the sequence in `slot` sampled last. */
 #define BATCH_LAST_SAMPLED(slot) (-1 - (slot))
@@ -68,6 +69,7 @@ struct backend_options {
     struct collectives *collectives;
     enum dtype dtype;            /* --dtype */
     enum dtype checkpoint_dtype; /* never DTYPE_AUTO */
+    bool quantized;              /* some weights will be integers */
     int32_t threads;
     bool enforce_eager;
     double memory_utilization; /* the share of a GPU's memory to use */
@@ -89,6 +91,7 @@ struct weight_shape {
     int32_t outputs;
     int32_t inputs;
     bool gated;
+    enum weight_format format; /* what `weight_write` makes of the values */
 };
 
 struct weight;
@@ -186,6 +189,7 @@ struct backend {
     char device[64];      /* "cpu", "cuda:0" */
     char description[96]; /* the instruction set, or the GPU's name */
     bool host_memory;     /* its memory is the host's, shared with every other program */
+    bool takes_integer_weights;
     int32_t max_steps;
     enum dtype weight_dtype;
     enum dtype activation_dtype;

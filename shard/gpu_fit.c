@@ -69,7 +69,8 @@ static uint64_t budget(const struct fit *fit, int32_t device)
 static uint64_t weight_bytes(const struct fit *fit, int32_t shards, int32_t rank)
 {
     struct partition part = partition_model(&fit->setup->model, shards, rank);
-    return load_weight_bytes(&fit->setup->model, &part, fit->dtype);
+    return load_weight_bytes(&fit->setup->model, &part, fit->dtype,
+                             (enum weight_format)fit->setup->options.quantization);
 }
 
 static uint64_t all_bytes(const struct fit *fit, int32_t shards, int32_t rank)

@@ -72,24 +72,30 @@ static struct range slice(const struct model_config *config, const struct partit
 }
 
 static struct weight_shape shape_of(const struct model_config *config, const struct partition *partition,
-                                    const struct parameter *parameter)
+                                    const struct parameter *parameter, enum weight_format format)
 {
     struct weight_shape shape = {.inputs = slice(config, partition, parameter->columns).count,
                                  .gated = parameter->gated};
+    if (!is_vector(parameter))
+        shape.format = parameter->sensitive && format == WEIGHT_INT4 ? WEIGHT_INT8 : format;
     for (int part = 0; part < tensor_count(parameter); part++)
         shape.outputs += slice(config, partition, parameter->tensors[part].rows).count;
     return shape;
 }
 
 uint64_t load_weight_bytes(const struct model_config *config, const struct partition *partition,
-                           enum dtype dtype)
+                           enum dtype dtype, enum weight_format format)
 {
     uint64_t bytes = 0;
     for (size_t i = 0; i < entry_count(config); i++) {
         const struct parameter *parameter = entry_at(config, i).parameter;
-        struct weight_shape shape = shape_of(config, partition, parameter);
-        bytes +=
-            (uint64_t)shape.outputs * shape.inputs * dtype_size(is_vector(parameter) ? DTYPE_FLOAT32 : dtype);
+        struct weight_shape shape = shape_of(config, partition, parameter, format);
+        if (shape.format == WEIGHT_FLOAT)
+            bytes += (uint64_t)shape.outputs * shape.inputs *
+                     dtype_size(is_vector(parameter) ? DTYPE_FLOAT32 : dtype);
+        else
+            bytes += (uint64_t)shape.outputs * DIVIDE_UP(shape.inputs, QUANTIZE_GROUP) *
+                     quantize_group_bytes(shape.format);
     }
     return bytes;
 }
@@ -233,10 +239,11 @@ static bool fetch(struct loader *loader, size_t index, int part, struct range ro
 static bool out_of_memory(const struct loader *loader, size_t index)
 {
     const struct decoder *model = loader->model;
-    return FAIL(
-        loader->error, "too little memory on %s at tensor %s; this shard's weights need %s",
-        model->backend->device, name_of(entry_at(&model->config, index), 0).text,
-        size_text(load_weight_bytes(&model->config, &model->partition, model->backend->weight_dtype)).text);
+    return FAIL(loader->error, "too little memory on %s at tensor %s; this shard's weights need %s",
+                model->backend->device, name_of(entry_at(&model->config, index), 0).text,
+                size_text(load_weight_bytes(&model->config, &model->partition, model->backend->weight_dtype,
+                                            model->format))
+                    .text);
 }
 
 static bool load_vector(struct loader *loader, size_t index, struct range columns, float **vector)
@@ -260,7 +267,8 @@ static bool load_matrix(struct loader *loader, size_t index, struct range column
     const struct decoder *model = loader->model;
     struct backend *backend = model->backend;
     const struct parameter *parameter = entry_at(&model->config, index).parameter;
-    *weight = backend->ops->weight_create(backend, shape_of(&model->config, &model->partition, parameter));
+    *weight = backend->ops->weight_create(
+        backend, shape_of(&model->config, &model->partition, parameter, model->format));
     if (!*weight)
         return out_of_memory(loader, index);
     if (columns.count == 0)

@@ -9,9 +9,9 @@
 bool load_check(const struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
                 struct error *error);
 
-/* What one shard's weights take, with matrices of `dtype`. */
+/* What one shard's weights take, with matrices of `format`, or of `dtype` if that is WEIGHT_FLOAT. */
 uint64_t load_weight_bytes(const struct model_config *config, const struct partition *partition,
-                           enum dtype dtype);
+                           enum dtype dtype, enum weight_format format);
 
 /* Fills `model->weights`, whose `layers` the caller frees. With no checkpoint the weights are random, in
  * `dummy_dtype`, and the same however they are split. */

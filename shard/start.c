@@ -57,6 +57,7 @@ static bool open_device(struct startup *startup)
         .collectives = collectives,
         .dtype = (enum dtype)engine->dtype,
         .checkpoint_dtype = startup->checkpoint_dtype,
+        .quantized = model->format != WEIGHT_FLOAT,
         .threads = cores_claim(collectives, engine->threads),
         .enforce_eager = engine->enforce_eager,
         .memory_utilization = engine->gpu_memory_utilization,
@@ -70,6 +71,9 @@ static bool open_device(struct startup *startup)
     startup->started->limits.max_rows = options.max_rows;
     startup->started->report.threads = options.threads;
     free(vocabulary);
+    if (model->backend && options.quantized && !model->backend->takes_integer_weights)
+        return FAIL(startup->error, "%s (%s) has no integer kernels; leave --quantization out",
+                    model->backend->device, model->backend->description);
     return model->backend;
 }
 
@@ -78,7 +82,8 @@ static bool reserve_memory(struct startup *startup)
     struct decoder *model = &startup->started->model;
     struct backend *backend = model->backend;
     uint64_t available = backend->ops->memory_available(backend);
-    uint64_t needed = load_weight_bytes(&model->config, &model->partition, backend->weight_dtype);
+    uint64_t needed =
+        load_weight_bytes(&model->config, &model->partition, backend->weight_dtype, model->format);
     startup->started->report.weight_bytes = needed;
     if (needed > available)
         return FAIL(startup->error,
@@ -204,6 +209,7 @@ bool start_model(struct started *started, const struct link_setup *setup, struct
 {
     *started = (struct started){
         .model = {.config = setup->model,
+                  .format = (enum weight_format)setup->options.quantization,
                   .partition = partition_model(&setup->model, collectives->count, collectives->rank)}};
     struct link_shard *report = &started->report;
     gethostname(report->host, sizeof report->host - 1);

@@ -59,10 +59,11 @@ enum load_format {
 
 /* The command line, as far as shards need it. Zero leaves a number to them. */
 struct engine_options {
-    int32_t device;      /* enum device_choice */
-    int32_t cpu_kernels; /* enum cpu_kernel_choice */
-    int32_t dtype;       /* enum dtype */
-    int32_t load_format; /* enum load_format */
+    int32_t device;       /* enum device_choice */
+    int32_t cpu_kernels;  /* enum cpu_kernel_choice */
+    int32_t dtype;        /* enum dtype */
+    int32_t load_format;  /* enum load_format */
+    int32_t quantization; /* enum weight_format */
     int32_t threads;
     int32_t max_sequences;
     int32_t max_rows;

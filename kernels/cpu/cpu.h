@@ -1,6 +1,7 @@
 /* The back ends that compute on the host. */
 #pragma once
 
+#include "kernels/cpu/kernels.h"
 #include "kernels/ops.h"
 
 /* These values are part of the link protocol. */
@@ -9,7 +10,11 @@ enum cpu_kernel_choice {
     CPU_KERNELS_SCALAR,
     CPU_KERNELS_AVX2,
     CPU_KERNELS_AVX512,
+    CPU_KERNELS_NEON,
 };
+
+/* All zeros if this CPU lacks the instructions. */
+struct kernel_set cpu_find_kernels(enum cpu_kernel_choice choice);
 
 /* CPU_KERNELS_SCALAR gives the reference: plain loops on one thread, which every other back end is tested
  * against. */

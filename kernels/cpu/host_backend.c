@@ -36,6 +36,7 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
     struct backend *base = &host->base;
     snprintf(base->device, sizeof base->device, "cpu");
     base->host_memory = true;
+    base->takes_integer_weights = true;
     base->max_steps = 1;
     /* Widening to float32 is exact and the kernels do it anyway, so only a request for 16 bits converts. */
     bool as_stored = options->dtype == DTYPE_AUTO || options->dtype == DTYPE_FLOAT32;

@@ -10,12 +10,20 @@
 #include <stdint.h>
 
 #include "common/dtype.h"
+#include "kernels/quantize.h"
 
-/* Weights are packed in panels of `panel_width` outputs: [words, panel_width]. A word is one float32, one
- * float16, or a pair of bfloat16 for inputs 2i and 2i + 1. A product takes two panels, each followed in
- * memory by the panel that the next product takes. */
+/* Weights are packed in panels of `panel_width` outputs. A product takes two panels, each followed in memory
+ * by the panel that the next product takes.
+ *
+ * A floating-point panel is [words, panel_width]. A word is one float32, one float16, or a pair of bfloat16
+ * for inputs 2i and 2i + 1.
+ *
+ * An integer panel starts with a header for each group: [panel_width] bfloat16 scales and, in int4, as many
+ * bytes of zeros. From the next cache line on come the codes, as [words, panel_width] words of four bytes. In
+ * int8, word i has inputs 4i to 4i + 3. In int4, its low nibbles have inputs 8i to 8i + 3, and its high
+ * nibbles the next four. */
 struct product {
-    const char *in;   /* [rows, inputs] float32, or what the table's `round_input` made of it */
+    const char *in;   /* [rows, inputs] float32, or what the kernel's `prepare` made of each row */
     size_t in_stride; /* bytes */
     int32_t rows;
     int32_t inputs;
@@ -24,6 +32,34 @@ struct product {
     float *out;        /* [rows, 2 * panel_width] */
     size_t out_stride; /* floats */
 };
+
+/* A group of inputs for an integer product. Each is about value * scale. */
+struct input_group {
+    int8_t values[QUANTIZE_GROUP];
+    float scale;
+    float negated_sum; /* of `values` */
+};
+
+struct matrix_kernel {
+    void (*multiply)(const struct product *product);
+    /* NULL if it takes float32. Else it fills `group_bytes` for each QUANTIZE_GROUP inputs, padding with
+     * zeros. */
+    void (*prepare)(void *out, const float *in, size_t count);
+    size_t group_bytes;
+    int32_t panel_width;
+    int32_t tile_rows;
+    bool signed_codes; /* int8 codes are stored less their zero */
+};
+
+static inline size_t panel_group_header_bytes(enum weight_format format, size_t panel_width)
+{
+    return panel_width * (format == WEIGHT_INT4 ? 3 : 2);
+}
+
+static inline size_t panel_codes_offset(enum weight_format format, size_t panel_width, size_t groups)
+{
+    return ROUND_UP(groups * panel_group_header_bytes(format, panel_width), 64);
+}
 
 enum {
     MAX_PANEL_WIDTH = 32,
@@ -52,15 +88,7 @@ struct span {
 };
 
 struct cpu_kernels {
-    const char *name;
-    int32_t panel_width;
-
-    /* Indexed by the weights' dtype. */
-    void (*multiply[DTYPE_BFLOAT16 + 1])(const struct product *product);
-    /* NULL without bfloat16 dot products. The input is rounded first, and padded with zero to an even length.
-     */
-    void (*multiply_rounded)(const struct product *product);
-    void (*round_input)(uint16_t *out, const float *in, size_t count);
+    struct matrix_kernel matrix[DTYPE_BFLOAT16 + 1]; /* by the weights' dtype */
 
     /* Indexed by the pool's dtype. */
     void (*attend[DTYPE_FLOAT16 + 1])(const struct span *span);
@@ -80,6 +108,22 @@ struct cpu_kernels {
     size_t (*find_at_least)(int32_t *indexes, const float *values, size_t count, float floor);
 };
 
+struct integer_kernels {
+    struct matrix_kernel matrix[WEIGHT_INT4 + 1]; /* by format */
+};
+
+/* All that one CPU runs. */
+struct kernel_set {
+    const char *name;
+    const struct cpu_kernels *floats;
+    const struct integer_kernels *integers;   /* may be NULL */
+    const struct matrix_kernel *bfloat16_dot; /* may be NULL; it rounds its inputs to bfloat16 */
+};
+
 extern const struct cpu_kernels cpu_kernels_avx2;
 extern const struct cpu_kernels cpu_kernels_avx512;
-extern const struct cpu_kernels cpu_kernels_avx512_bf16;
+extern const struct cpu_kernels cpu_kernels_neon;
+extern const struct integer_kernels cpu_kernels_avx2_integer;
+extern const struct integer_kernels cpu_kernels_avx512_vnni;
+extern const struct integer_kernels cpu_kernels_neon_dot;
+extern const struct matrix_kernel cpu_kernels_avx512_bf16;

@@ -9,14 +9,9 @@
  * streams. */
 #define TASKS_PER_THREAD 8
 
-struct linear_scratch {
-    uint16_t *rounded; /* [rows, inputs made even]; NULL unless bfloat16 dot products are in use */
-};
-
 struct linear_job {
     const struct tuned *tuned;
     const struct weight *weight;
-    void (*multiply)(const struct product *product);
     const float *source;
     const char *in;
     size_t in_stride;
@@ -26,27 +21,33 @@ struct linear_job {
     int32_t runs; /* per band */
 };
 
+const struct matrix_kernel *tuned_matrix_kernel(const struct tuned *tuned, enum weight_format format)
+{
+    enum dtype dtype = tuned->host.base.weight_dtype;
+    if (format != WEIGHT_FLOAT)
+        return &tuned->set.integers->matrix[format];
+    if (tuned->set.bfloat16_dot && dtype == DTYPE_BFLOAT16 && tuned->host.options.dtype != DTYPE_FLOAT32)
+        return tuned->set.bfloat16_dot;
+    return &tuned->kernels->matrix[dtype];
+}
+
 void tuned_linear_init(struct tuned *tuned)
 {
     const struct backend_options *options = &tuned->host.options;
-    tuned->linear = tuned_allocate(tuned, 1, sizeof *tuned->linear);
-    if (tuned->linear && tuned->kernels->multiply_rounded &&
-        tuned->host.base.weight_dtype == DTYPE_BFLOAT16 && options->dtype != DTYPE_FLOAT32)
-        tuned->linear->rounded = tuned_allocate(
-            tuned, (size_t)options->max_rows * ROUND_UP(options->max_linear_inputs, 2), sizeof(uint16_t));
+    size_t groups = (size_t)options->max_rows * DIVIDE_UP(options->max_linear_inputs, QUANTIZE_GROUP);
+    tuned->prepared_rows = tuned_allocate(tuned, groups,
+                                          MAX(tuned_matrix_kernel(tuned, WEIGHT_FLOAT)->group_bytes,
+                                              options->quantized ? sizeof(struct input_group) : 0));
 }
 
-static void round_rows(void *argument, struct range rows, int32_t thread)
+static void prepare_rows(void *argument, struct range rows, int32_t thread)
 {
     (void)thread;
     const struct linear_job *job = argument;
     size_t inputs = (size_t)job->weight->shape.inputs;
-    for (int32_t row = rows.first; row < rows.first + rows.count; row++) {
-        uint16_t *out = job->tuned->linear->rounded + row * ROUND_UP(inputs, 2);
-        job->tuned->kernels->round_input(out, job->source + row * inputs, inputs);
-        if (inputs % 2)
-            out[inputs] = 0;
-    }
+    for (int32_t row = rows.first; row < rows.first + rows.count; row++)
+        job->weight->kernel->prepare(job->tuned->prepared_rows + row * job->in_stride,
+                                     job->source + row * inputs, inputs);
 }
 
 static void multiply_block(const struct linear_job *job, struct range band, int32_t block)
@@ -54,7 +55,7 @@ static void multiply_block(const struct linear_job *job, struct range band, int3
     const struct weight *weight = job->weight;
     const struct cpu_kernels *kernels = job->tuned->kernels;
     bool gated = weight->shape.gated;
-    size_t width = (size_t)kernels->panel_width;
+    size_t width = (size_t)weight->kernel->panel_width;
     size_t out_stride = (size_t)(gated ? weight->shape.outputs / 2 : weight->shape.outputs);
     size_t first = block * (gated ? width : 2 * width);
     float *out = job->out + band.first * out_stride + first;
@@ -72,7 +73,7 @@ static void multiply_block(const struct linear_job *job, struct range band, int3
         .out = direct ? out : staging,
         .out_stride = direct ? out_stride : 2 * width,
     };
-    job->multiply(&product);
+    weight->kernel->multiply(&product);
     for (int32_t row = 0; !direct && row < band.count; row++) {
         const float *sums = staging + row * product.out_stride;
         if (gated)
@@ -87,9 +88,10 @@ static void run_task(void *argument, int32_t task, int32_t thread)
     (void)thread;
     const struct linear_job *job = argument;
     /* Bands are cut on whole tiles. */
-    struct range tiles = range_split(DIVIDE_UP(job->rows, TILE_ROWS), job->bands, task / job->runs);
-    struct range band = {tiles.first * TILE_ROWS,
-                         MIN(tiles.count * TILE_ROWS, job->rows - tiles.first * TILE_ROWS)};
+    int32_t tile_rows = job->weight->kernel->tile_rows;
+    struct range tiles = range_split(DIVIDE_UP(job->rows, tile_rows), job->bands, task / job->runs);
+    struct range band = {tiles.first * tile_rows,
+                         MIN(tiles.count * tile_rows, job->rows - tiles.first * tile_rows)};
     struct range blocks = range_split(job->weight->blocks, job->runs, task % job->runs);
     for (int32_t block = blocks.first; block < blocks.first + blocks.count; block++)
         multiply_block(job, band, block);
@@ -104,24 +106,23 @@ static void multiply(struct tuned *tuned, int32_t rows, const float *in, const s
     struct linear_job job = {
         .tuned = tuned,
         .weight = weight,
-        .multiply = tuned->kernels->multiply[tuned->host.base.weight_dtype],
         .source = in,
         .in = (const char *)in,
         .in_stride = inputs * sizeof(float),
         .out = out,
         .rows = rows,
     };
-    if (tuned->linear->rounded) {
-        tuned_for_rows(tuned, rows, inputs, round_rows, &job);
-        job.multiply = tuned->kernels->multiply_rounded;
-        job.in = (const char *)tuned->linear->rounded;
-        job.in_stride = ROUND_UP(inputs, 2) * sizeof(uint16_t);
+    if (weight->kernel->prepare) {
+        job.in = tuned->prepared_rows;
+        job.in_stride = DIVIDE_UP(inputs, QUANTIZE_GROUP) * weight->kernel->group_bytes;
+        tuned_for_rows(tuned, rows, inputs, prepare_rows, &job);
     }
 
+    int32_t tile_rows = weight->kernel->tile_rows;
     int32_t fitting = (int32_t)(BAND_BYTES / MAX(job.in_stride, (size_t)1));
-    int32_t band_tiles = MAX(MIN_BAND_ROWS, MIN(fitting, MAX_BAND_ROWS)) / TILE_ROWS;
-    job.bands = DIVIDE_UP(DIVIDE_UP(rows, TILE_ROWS), band_tiles);
-    int32_t tasks = tuned->threads * (rows > TILE_ROWS && tuned->threads > 1 ? TASKS_PER_THREAD : 1);
+    int32_t band_tiles = MAX(MIN_BAND_ROWS, MIN(fitting, MAX_BAND_ROWS)) / tile_rows;
+    job.bands = DIVIDE_UP(DIVIDE_UP(rows, tile_rows), band_tiles);
+    int32_t tasks = tuned->threads * (rows > tile_rows && tuned->threads > 1 ? TASKS_PER_THREAD : 1);
     job.runs = MIN(DIVIDE_UP(tasks, job.bands), weight->blocks);
     pool_run(tuned->pool, job.bands * job.runs, run_task, &job);
 }

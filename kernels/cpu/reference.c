@@ -10,7 +10,8 @@
 
 struct weight {
     struct weight_shape shape;
-    void *values; /* [outputs, inputs] */
+    enum dtype dtype; /* quantized weights are kept as the floats that they stand for */
+    void *values;     /* [outputs, inputs] */
 };
 
 struct kv_pool {
@@ -46,21 +47,36 @@ static const struct backend_options *options_of(const struct backend *backend)
 
 static struct weight *weight_create(struct backend *backend, struct weight_shape shape)
 {
+    enum dtype dtype = shape.format == WEIGHT_FLOAT ? backend->weight_dtype : DTYPE_FLOAT32;
     struct weight *weight = host_backend_allocate(backend, sizeof *weight);
-    void *values = host_backend_allocate(backend, (size_t)shape.outputs * shape.inputs *
-                                                      dtype_size(backend->weight_dtype));
+    void *values = host_backend_allocate(backend, (size_t)shape.outputs * shape.inputs * dtype_size(dtype));
     if (!weight || !values)
         return NULL;
-    *weight = (struct weight){shape, values};
+    *weight = (struct weight){shape, dtype, values};
     return weight;
+}
+
+static void round_to_format(enum weight_format format, float *row, size_t inputs)
+{
+    for (size_t first = 0; first < inputs; first += QUANTIZE_GROUP) {
+        float values[QUANTIZE_GROUP] = {0};
+        size_t count = MIN(inputs - first, (size_t)QUANTIZE_GROUP);
+        struct quantized_group group =
+            quantize_group(format, memcpy(values, row + first, count * sizeof *row));
+        for (size_t i = 0; i < count; i++)
+            row[first + i] = quantize_value(format, group.codes[i], group.scale, group.zero_steps);
+    }
 }
 
 static void weight_write(struct backend *backend, struct weight *weight, struct range rows,
                          const void *source, enum dtype source_dtype)
 {
+    (void)backend;
     size_t inputs = (size_t)weight->shape.inputs;
-    char *target = (char *)weight->values + rows.first * inputs * dtype_size(backend->weight_dtype);
-    dtype_convert(target, backend->weight_dtype, source, source_dtype, rows.count * inputs);
+    void *target = (char *)weight->values + rows.first * inputs * dtype_size(weight->dtype);
+    dtype_convert(target, weight->dtype, source, source_dtype, rows.count * inputs);
+    for (int32_t row = 0; weight->shape.format != WEIGHT_FLOAT && row < rows.count; row++)
+        round_to_format(weight->shape.format, (float *)target + row * inputs, inputs);
 }
 
 /* Keys and values of one token. */
@@ -98,7 +114,7 @@ static void embed(struct backend *backend, const struct batch *batch, const stru
         int32_t found = host_backend_embedding_row((struct host_backend *)backend, batch->tokens[row]);
         for (size_t i = 0; i < hidden; i++) {
             partial[row * hidden + i] =
-                found < 0 ? 0 : dtype_load(table->values, backend->weight_dtype, found * hidden + i);
+                found < 0 ? 0 : dtype_load(table->values, table->dtype, found * hidden + i);
             residual[row * hidden + i] = 0;
         }
     }
@@ -122,36 +138,36 @@ static void sum_and_normalize(struct backend *backend, int32_t rows, float *part
     }
 }
 
-static double dot(const struct backend *backend, const void *in, int32_t row, const struct weight *weight,
-                  int32_t output)
+static double dot(const void *in, int32_t row, const struct weight *weight, int32_t output)
 {
     size_t inputs = (size_t)weight->shape.inputs;
     double sum = 0;
     for (size_t i = 0; i < inputs; i++)
         sum += (double)((const float *)in)[row * inputs + i] *
-               dtype_load(weight->values, backend->weight_dtype, output * inputs + i);
+               dtype_load(weight->values, weight->dtype, output * inputs + i);
     return sum;
 }
 
 static void linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                    void *out, enum dtype out_dtype)
 {
-    CHECK(out_dtype == DTYPE_FLOAT32);
+    CHECK(out_dtype == backend->activation_dtype);
     float *next = out;
     for (int32_t row = 0; row < rows; row++)
         for (int32_t output = 0; output < weight->shape.outputs; output++)
-            *next++ = (float)dot(backend, in, row, weight, output);
+            *next++ = (float)dot(in, row, weight, output);
 }
 
 static void gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                          void *out)
 {
+    (void)backend;
     int32_t width = weight->shape.outputs / 2;
     float *next = out;
     for (int32_t row = 0; row < rows; row++) {
         for (int32_t output = 0; output < width; output++) {
-            double gate = dot(backend, in, row, weight, output);
-            *next++ = (float)(gate / (1 + exp(-gate)) * dot(backend, in, row, weight, width + output));
+            double gate = dot(in, row, weight, output);
+            *next++ = (float)(gate / (1 + exp(-gate)) * dot(in, row, weight, width + output));
         }
     }
 }

@@ -89,17 +89,19 @@ static const struct ops tuned_ops = {
     .sample = tuned_sample,
 };
 
-struct backend *tuned_backend_create(const struct backend_options *options, const struct cpu_kernels *kernels,
+struct backend *tuned_backend_create(const struct backend_options *options, struct kernel_set set,
                                      struct error *error)
 {
     struct tuned *tuned = memory_new(1, sizeof *tuned);
     struct backend *backend = &tuned->host.base;
-    tuned->kernels = kernels;
+    tuned->set = set;
+    tuned->kernels = set.floats;
     tuned->threads = options->threads;
     tuned->pool = pool_create(options->threads, error);
     host_backend_init(&tuned->host, options);
     backend->ops = &tuned_ops;
-    snprintf(backend->description, sizeof backend->description, "%s", kernels->name);
+    snprintf(backend->description, sizeof backend->description, "%s", set.name);
+    backend->takes_integer_weights = set.integers;
 
     tuned_linear_init(tuned);
     tuned_attention_init(tuned);

@@ -8,10 +8,11 @@
 
 struct tuned {
     struct host_backend host;
-    const struct cpu_kernels *kernels;
+    struct kernel_set set;
+    const struct cpu_kernels *kernels; /* the set's `floats` */
     struct pool *pool;
     int32_t threads;
-    struct linear_scratch *linear;
+    char *prepared_rows; /* a product's input, where its kernel does not take float32 */
     struct attention_scratch *attention;
     struct sample_scratch *sample;
     bool out_of_memory;
@@ -22,12 +23,13 @@ struct tuned {
  * outputs. */
 struct weight {
     struct weight_shape shape;
+    const struct matrix_kernel *kernel;
     int32_t blocks;
     size_t panel_bytes;
     char *panels; /* [2, blocks] */
 };
 
-struct backend *tuned_backend_create(const struct backend_options *options, const struct cpu_kernels *kernels,
+struct backend *tuned_backend_create(const struct backend_options *options, struct kernel_set set,
                                      struct error *error);
 
 /* Scratch memory. A failure sets `out_of_memory`, to be checked once after all calls. */
@@ -46,6 +48,7 @@ void tuned_embed(struct backend *backend, const struct batch *batch, const struc
                  float *partial, float *residual);
 
 /* linear.c */
+const struct matrix_kernel *tuned_matrix_kernel(const struct tuned *tuned, enum weight_format format);
 void tuned_linear_init(struct tuned *tuned);
 void tuned_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                   void *out, enum dtype out_dtype);

@@ -4,13 +4,28 @@
 /* Rows of another dtype are converted this many inputs at a time. */
 #define CONVERSION_LENGTH 512
 
+static size_t groups_of(struct weight_shape shape)
+{
+    return DIVIDE_UP((size_t)shape.inputs, QUANTIZE_GROUP);
+}
+
+static size_t group_code_bytes(enum weight_format format)
+{
+    return format == WEIGHT_INT8 ? QUANTIZE_GROUP : QUANTIZE_GROUP / 2;
+}
+
 struct weight *tuned_weight_create(struct backend *backend, struct weight_shape shape)
 {
-    int32_t width = ((struct tuned *)backend)->kernels->panel_width;
+    const struct matrix_kernel *kernel = tuned_matrix_kernel((struct tuned *)backend, shape.format);
+    size_t width = (size_t)kernel->panel_width;
     struct weight packed = {
         .shape = shape,
-        .blocks = DIVIDE_UP(shape.outputs, 2 * width),
-        .panel_bytes = (size_t)ROUND_UP(shape.inputs, 2) * width * dtype_size(backend->weight_dtype),
+        .kernel = kernel,
+        .blocks = DIVIDE_UP(shape.outputs, 2 * kernel->panel_width),
+        .panel_bytes = shape.format == WEIGHT_FLOAT
+                           ? width * ROUND_UP((size_t)shape.inputs, 2) * dtype_size(backend->weight_dtype)
+                           : panel_codes_offset(shape.format, width, groups_of(shape)) +
+                                 groups_of(shape) * group_code_bytes(shape.format) * width,
     };
     struct weight *weight = host_backend_allocate(backend, sizeof *weight);
     packed.panels = host_backend_allocate(backend, 2 * packed.panel_bytes * packed.blocks);
@@ -26,8 +41,9 @@ struct column {
     size_t place;
 };
 
-static struct column find_column(const struct weight *weight, int32_t width, int32_t output)
+static struct column find_column(const struct weight *weight, int32_t output)
 {
+    int32_t width = weight->kernel->panel_width;
     int32_t half = output / width % 2;
     int32_t block = output / (2 * width);
     if (weight->shape.gated) {
@@ -62,6 +78,66 @@ static void scatter(enum dtype dtype, size_t width, struct column column, size_t
     memcpy(target + words * width * 4, values + words * 4, count * size % 4);
 }
 
+/* Where a column keeps one group. */
+struct group_place {
+    char *scale;
+    uint8_t *zero_steps;
+    uint8_t *words;
+    size_t word_stride;
+};
+
+static struct group_place find_group(const struct weight *weight, struct column column, size_t group)
+{
+    enum weight_format format = weight->shape.format;
+    size_t width = (size_t)weight->kernel->panel_width;
+    char *header = column.panel + group * panel_group_header_bytes(format, width);
+    char *codes = column.panel + panel_codes_offset(format, width, groups_of(weight->shape)) +
+                  group * group_code_bytes(format) * width;
+    return (struct group_place){header + 2 * column.place, (uint8_t *)header + 2 * width + column.place,
+                                (uint8_t *)codes + 4 * column.place, 4 * width};
+}
+
+static void store_group(const struct weight *weight, struct group_place place,
+                        const struct quantized_group *group)
+{
+    uint32_t words[QUANTIZE_GROUP / 4];
+    memcpy(words, group->codes, sizeof words);
+    dtype_store(place.scale, DTYPE_BFLOAT16, 0, group->scale);
+    if (weight->shape.format == WEIGHT_INT8) {
+        for (size_t i = 0; i < COUNT_OF(words); i++)
+            memcpy(place.words + i * place.word_stride,
+                   &(uint32_t){words[i] ^ (weight->kernel->signed_codes ? 0x80808080U : 0)}, 4);
+        return;
+    }
+    *place.zero_steps = group->zero_steps;
+    for (size_t i = 0; i < COUNT_OF(words) / 2; i++)
+        memcpy(place.words + i * place.word_stride, &(uint32_t){words[2 * i] | words[2 * i + 1] << 4}, 4);
+}
+
+static float load_quantized(const struct weight *weight, struct group_place place, size_t input)
+{
+    float scale = dtype_load(place.scale, DTYPE_BFLOAT16, 0);
+    if (weight->shape.format == WEIGHT_INT8)
+        return quantize_value(WEIGHT_INT8,
+                              place.words[input / 4 * place.word_stride + input % 4] ^
+                                  (weight->kernel->signed_codes ? 0x80 : 0),
+                              scale, 0);
+    return quantize_value(WEIGHT_INT4,
+                          place.words[input / 8 * place.word_stride + input % 4] >> (input & 4) & 15, scale,
+                          *place.zero_steps);
+}
+
+/* Writes `count` weights from the start of a group on. `values` has room to be padded to whole groups. */
+static void quantize(const struct weight *weight, struct column column, size_t first, size_t count,
+                     float *values)
+{
+    memset(values + count, 0, (ROUND_UP(count, QUANTIZE_GROUP) - count) * sizeof *values);
+    for (size_t done = 0; done < count; done += QUANTIZE_GROUP) {
+        struct quantized_group group = quantize_group(weight->shape.format, values + done);
+        store_group(weight, find_group(weight, column, (first + done) / QUANTIZE_GROUP), &group);
+    }
+}
+
 struct write_job {
     const struct tuned *tuned;
     const struct weight *weight;
@@ -74,20 +150,24 @@ static void write_rows(void *argument, struct range rows, int32_t thread)
 {
     (void)thread;
     const struct write_job *job = argument;
-    enum dtype dtype = job->tuned->host.base.weight_dtype;
-    int32_t width = job->tuned->kernels->panel_width;
-    size_t inputs = (size_t)job->weight->shape.inputs;
+    const struct weight *weight = job->weight;
+    bool integers = weight->shape.format != WEIGHT_FLOAT;
+    enum dtype dtype = integers ? DTYPE_FLOAT32 : job->tuned->host.base.weight_dtype;
+    size_t inputs = (size_t)weight->shape.inputs;
     for (int32_t row = rows.first; row < rows.first + rows.count; row++) {
-        struct column column = find_column(job->weight, width, job->first_output + row);
+        struct column column = find_column(weight, job->first_output + row);
         for (size_t first = 0; first < inputs; first += CONVERSION_LENGTH) {
             float converted[CONVERSION_LENGTH];
             size_t count = MIN(inputs - first, (size_t)CONVERSION_LENGTH);
             const char *values = job->source + (row * inputs + first) * dtype_size(job->source_dtype);
-            if (job->source_dtype != dtype) {
+            if (integers || job->source_dtype != dtype) {
                 dtype_convert(converted, dtype, values, job->source_dtype, count);
                 values = (const char *)converted;
             }
-            scatter(dtype, (size_t)width, column, first, count, values);
+            if (integers)
+                quantize(weight, column, first, count, converted);
+            else
+                scatter(dtype, (size_t)weight->kernel->panel_width, column, first, count, values);
         }
     }
 }
@@ -112,7 +192,7 @@ static void embed_rows(void *argument, struct range rows, int32_t thread)
     (void)thread;
     const struct embed_job *job = argument;
     enum dtype dtype = job->tuned->host.base.weight_dtype;
-    int32_t width = job->tuned->kernels->panel_width;
+    size_t width = (size_t)job->table->kernel->panel_width;
     size_t hidden = (size_t)job->table->shape.inputs;
     memset(job->residual + rows.first * hidden, 0, rows.count * hidden * sizeof(float));
     for (int32_t row = rows.first; row < rows.first + rows.count; row++) {
@@ -122,9 +202,12 @@ static void embed_rows(void *argument, struct range rows, int32_t thread)
             memset(out, 0, hidden * sizeof(float));
             continue;
         }
-        struct column column = find_column(job->table, width, output);
+        struct column column = find_column(job->table, output);
         for (size_t i = 0; i < hidden; i++)
-            out[i] = dtype_load(column.panel, dtype, element_index(dtype, (size_t)width, column.place, i));
+            out[i] = job->table->shape.format == WEIGHT_FLOAT
+                         ? dtype_load(column.panel, dtype, element_index(dtype, width, column.place, i))
+                         : load_quantized(job->table, find_group(job->table, column, i / QUANTIZE_GROUP),
+                                          i % QUANTIZE_GROUP);
     }
 }
 

@@ -38,6 +38,7 @@ struct decoder {
     struct backend *backend;
     struct model_config config;
     struct partition partition;
+    enum weight_format format; /* --quantization */
     struct decoder_weights weights;
     float *frequencies; /* [head size / 2] */
     struct activations act;

@@ -28,6 +28,7 @@ struct parameter {
         enum axis rows;
     } tensors[MAX_FUSED_TENSORS];
     bool gated;
+    bool sensitive; /* never has fewer than eight bits */
 };
 
 struct family {

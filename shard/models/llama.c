@@ -21,9 +21,10 @@ static const struct parameter layer[] = {
 
 const struct family family_llama = {
     .embedding = {MODEL(embedding), .columns = AXIS_HIDDEN,
-                  .tensors = {{"model.embed_tokens.weight", AXIS_VOCABULARY}}},
+                  .tensors = {{"model.embed_tokens.weight", AXIS_VOCABULARY}}, .sensitive = true},
     .final_norm = {MODEL(final_norm), .columns = AXIS_HIDDEN, .tensors = {{"model.norm.weight", AXIS_NONE}}},
-    .head = {MODEL(head), .columns = AXIS_HIDDEN, .tensors = {{"lm_head.weight", AXIS_VOCABULARY}}},
+    .head = {MODEL(head), .columns = AXIS_HIDDEN, .tensors = {{"lm_head.weight", AXIS_VOCABULARY}},
+             .sensitive = true},
     .layer_prefix = "model.layers.",
     .layer = layer,
     .layer_parameters = COUNT_OF(layer),

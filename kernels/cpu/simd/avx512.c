@@ -1,6 +1,5 @@
-/* The kernels for AVX-512 F and BW. */
+/* The floating-point kernels for AVX-512 F and BW. */
 #define KERNELS cpu_kernels_avx512
-#define KERNELS_NAME "avx512"
 
 #include "kernels/cpu/simd/avx512.h"
 

@@ -33,3 +33,11 @@
         function(6, __VA_ARGS__);               \
         break;                                  \
     }
+
+/* Integer sums may be reordered freely, and GCC reorders them into more live values than there are registers.
+ */
+#if defined(SIMD_WITHOUT_SPEED) || !defined(__x86_64__)
+#define KEEP_IN_REGISTER(value) ((void)0)
+#else
+#define KEEP_IN_REGISTER(value) __asm__("" : "+v"(value))
+#endif

@@ -2,6 +2,7 @@
  * path: each output adds its products in input order. */
 #pragma once
 
+#include "kernels/cpu/simd/lookahead.h"
 #include "kernels/cpu/simd/vector_math.h"
 
 /* A turn of the inner loop takes two inputs. */
@@ -11,9 +12,6 @@ enum word {
     WORD_BFLOAT16,
     WORD_BFLOAT16_DOT,
 };
-
-/* How far ahead of a lone tile its weights are fetched, in bytes. */
-#define STREAM_AHEAD 1024
 
 INLINE size_t turn_bytes(enum word word)
 {
@@ -59,32 +57,18 @@ INLINE void add_input(int rows, enum word word, tile sums, const float *in, size
     tile_accumulate(rows, sums, in + second, stride, weights);
 }
 
-/* Fetches, while a tile computes, weights that a later tile will want. */
-struct lookahead {
-    size_t offset; /* from the start of the tile's panel */
-    size_t step;   /* per turn */
-};
-
 INLINE void multiply_tile(int rows, enum word word, const struct product *product, int32_t first_row,
                           int panel, struct lookahead ahead)
 {
     size_t stride = product->in_stride / sizeof(float);
     const float *in = (const float *)product->in + first_row * stride;
     const char *turns[2] = {product->panels[panel], product->panels[1]};
-    const char *fetch = turns[0] + ahead.offset;
-    ptrdiff_t between_panels = turns[1] - turns[0];
     bool dot = word == WORD_BFLOAT16_DOT;
     tile sums;
     tile_clear(rows, sums);
 
     for (int32_t left = (product->inputs + dot) / 2; left > 0; left--) {
-        UNROLLED
-        for (size_t line = 0; line < turn_bytes(word); line += 64) {
-            __builtin_prefetch(fetch + line, 0, 2);
-            if (tile_vectors(rows) == 4)
-                __builtin_prefetch(fetch + between_panels + line, 0, 2);
-        }
-        fetch += ahead.step;
+        lookahead_turn(&ahead, turn_bytes(word), tile_vectors(rows) == 4);
         add_input(rows, word, sums, in, stride, turns, 0);
         if (!dot)
             add_input(rows, word, sums, in, stride, turns, 1);
@@ -98,17 +82,6 @@ INLINE void multiply_tile(int rows, enum word word, const struct product *produc
                product->out_stride);
 }
 
-/* A lone tile streams its panels from memory. Several tiles find theirs in cache, and share out the fetching
- * of the next product's, so that memory is read at an even pace. */
-INLINE struct lookahead plan_lookahead(const struct product *product, size_t bytes_per_turn, int32_t tiles,
-                                       int32_t index)
-{
-    if (tiles == 1)
-        return (struct lookahead){STREAM_AHEAD, bytes_per_turn};
-    return (struct lookahead){product->panel_bytes + product->panel_bytes * index / tiles,
-                              DIVIDE_UP(bytes_per_turn, (size_t)tiles)};
-}
-
 INLINE void multiply(enum word word, const struct product *product)
 {
     int32_t tiles = DIVIDE_UP(product->rows, TILE_ROWS);
@@ -118,30 +91,8 @@ INLINE void multiply(enum word word, const struct product *product)
     for (int panel = 0; panel < passes; panel++) {
         for (int32_t index = 0; index < tiles; index++) {
             struct range rows = range_split(product->rows, tiles, index);
-            struct lookahead ahead = plan_lookahead(product, turn_bytes(word), tiles, index);
+            struct lookahead ahead = lookahead_plan(product, panel, turn_bytes(word), tiles, index);
             WITH_CONSTANT_ROWS(rows.count, multiply_tile, word, product, rows.first, panel, ahead)
         }
     }
 }
-
-static void multiply_float32(const struct product *product)
-{
-    multiply(WORD_FLOAT32, product);
-}
-
-static void multiply_float16(const struct product *product)
-{
-    multiply(WORD_FLOAT16, product);
-}
-
-static void multiply_bfloat16(const struct product *product)
-{
-    multiply(WORD_BFLOAT16, product);
-}
-
-#ifdef HAS_BFLOAT16_DOT
-static void multiply_rounded(const struct product *product)
-{
-    multiply(WORD_BFLOAT16_DOT, product);
-}
-#endif

@@ -31,23 +31,17 @@ static void gate_row(float *out, const float *gate, const float *up, size_t coun
     }
 }
 
-#define DEFINE_NARROWING(function, store)                              \
-    static void function(uint16_t *out, const float *in, size_t count) \
-    {                                                                  \
-        size_t i = 0;                                                  \
-        for (; i + LANES <= count; i += LANES)                         \
-            store(out + i, vector_load(in + i));                       \
-        if (i < count) {                                               \
-            uint16_t lanes[LANES];                                     \
-            store(lanes, vector_load_some(in + i, count - i, 0));      \
-            memcpy(out + i, lanes, (count - i) * sizeof *out);         \
-        }                                                              \
+static void to_float16(uint16_t *out, const float *in, size_t count)
+{
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        vector_store_float16(out + i, vector_load(in + i));
+    if (i < count) {
+        uint16_t lanes[LANES];
+        vector_store_float16(lanes, vector_load_some(in + i, count - i, 0));
+        memcpy(out + i, lanes, (count - i) * sizeof *out);
     }
-
-DEFINE_NARROWING(to_float16, vector_store_float16)
-#ifdef HAS_BFLOAT16_DOT
-DEFINE_NARROWING(to_bfloat16, vector_store_bfloat16)
-#endif
+}
 
 static float largest(const float *values, size_t count)
 {

@@ -1,6 +1,6 @@
 /* Makes one `struct cpu_kernels` from the vector operations that the including file defined:
  *
- *   KERNELS, KERNELS_NAME      the table's symbol and name
+ *   KERNELS                    the table's symbol
  *   vector, LANES              a register of float32
  *   WIDE_TILE_ROWS             the most rows for which four vectors of sums each fit in registers
  *   vector_load, _store, _all, _add, _subtract, _multiply, _divide, _fma, and the 16-bit loads and stores
@@ -13,16 +13,25 @@
 #include "kernels/cpu/simd/multiply.h"
 #include "kernels/cpu/simd/rows.h"
 
+#define DEFINE_MULTIPLY(function, word)                 \
+    static void function(const struct product *product) \
+    {                                                   \
+        multiply(word, product);                        \
+    }
+
+DEFINE_MULTIPLY(multiply_float32, WORD_FLOAT32)
+DEFINE_MULTIPLY(multiply_float16, WORD_FLOAT16)
+DEFINE_MULTIPLY(multiply_bfloat16, WORD_BFLOAT16)
+
+#define MATRIX_KERNEL(function)                                                  \
+    {                                                                            \
+        .multiply = (function), .panel_width = 2 * LANES, .tile_rows = TILE_ROWS \
+    }
+
 const struct cpu_kernels KERNELS = {
-    .name = KERNELS_NAME,
-    .panel_width = 2 * LANES,
-    .multiply = {[DTYPE_FLOAT32] = multiply_float32,
-                 [DTYPE_FLOAT16] = multiply_float16,
-                 [DTYPE_BFLOAT16] = multiply_bfloat16},
-#ifdef HAS_BFLOAT16_DOT
-    .multiply_rounded = multiply_rounded,
-    .round_input = to_bfloat16,
-#endif
+    .matrix = {[DTYPE_FLOAT32] = MATRIX_KERNEL(multiply_float32),
+               [DTYPE_FLOAT16] = MATRIX_KERNEL(multiply_float16),
+               [DTYPE_BFLOAT16] = MATRIX_KERNEL(multiply_bfloat16)},
     .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16},
     .add_and_normalize = add_and_normalize,
     .gate = gate_row,

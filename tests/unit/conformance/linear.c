@@ -6,6 +6,7 @@
 struct product_case {
     int32_t rows;
     struct weight_shape shape;
+    bool three_levels; /* inputs that int8 holds exactly, so that integer products must be exact too */
 };
 
 struct call {
@@ -47,6 +48,10 @@ static void run_product(struct rig *rig, const void *detail)
     const struct product_case *product = detail;
     struct weight *weight = rig_random_weight(rig, product->shape, 0.25F);
     float *in = rig_random(rig, (size_t)product->rows * product->shape.inputs, 2);
+    for (int32_t i = 0; product->three_levels && i < product->rows * product->shape.inputs; i++)
+        in[i] = (float)((in[i] > 0.5F) - (in[i] < -0.5F)) *
+                (float)(1 + (i / product->shape.inputs + i % product->shape.inputs / QUANTIZE_GROUP) % 5);
+    rig->rounds_inputs = product->shape.format != WEIGHT_FLOAT && !product->three_levels;
     record_product(rig, weight, *product, in, rig->backend->activation_dtype);
     if (!product->shape.gated)
         record_product(rig, weight, *product, in, DTYPE_FLOAT32);
@@ -56,10 +61,11 @@ static void run_product(struct rig *rig, const void *detail)
 static struct rig_shape shape_for(struct precision precision, struct product_case product)
 {
     return (struct rig_shape){precision, .max_rows = product.rows, .max_linear_inputs = product.shape.inputs,
-                              .max_linear_outputs = product.shape.outputs};
+                              .max_linear_outputs = product.shape.outputs,
+                              .quantized = product.shape.format != WEIGHT_FLOAT};
 }
 
-static void compare_products(bool gated)
+static void compare_products(bool gated, enum weight_format format, bool three_levels)
 {
     static const struct {
         int32_t rows, inputs, outputs;
@@ -67,29 +73,43 @@ static void compare_products(bool gated)
                  {6, 33, 32}, {7, 64, 65},   {13, 130, 17}, {101, 40, 72}, {3, 0, 40},  {3, 40, 0}};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         struct product_case product = {sizes[i].rows,
-                                       {sizes[i].outputs * (gated ? 2 : 1), sizes[i].inputs, gated}};
-        for (size_t j = 0; j < COUNT_OF(rig_precisions); j++)
-            rig_compare(shape_for(rig_precisions[j], product), run_product, &product, gated ? 4 : 1);
+                                       {sizes[i].outputs * (gated ? 2 : 1), sizes[i].inputs, gated, format},
+                                       three_levels};
+        /* An input's rounding is up to 2^-8 of its group's largest; six such units are over five standard
+         * deviations of a sum. */
+        float roundings = (gated ? 4.0F : 1.0F) * (format != WEIGHT_FLOAT && !three_levels ? 6.0F : 1.0F);
+        for (size_t j = 0; j < (format == WEIGHT_FLOAT ? COUNT_OF(rig_precisions) : 3); j++)
+            rig_compare(shape_for(rig_precisions[j], product), run_product, &product, roundings);
     }
 }
 
 UNIT_TEST(linear_matches_the_reference)
 {
-    compare_products(false);
+    compare_products(false, WEIGHT_FLOAT, false);
 }
 
 UNIT_TEST(gated_linear_matches_the_reference)
 {
-    compare_products(true);
+    compare_products(true, WEIGHT_FLOAT, false);
+}
+
+UNIT_TEST(integer_products_match_the_reference)
+{
+    rig_require_integer_weights();
+    for (enum weight_format format = WEIGHT_INT8; format <= WEIGHT_INT4; format++) {
+        compare_products(false, format, true);
+        compare_products(true, format, true);
+        compare_products(false, format, false);
+    }
 }
 
 UNIT_TEST(on_a_cpu_a_row_has_the_same_bits_in_any_batch)
 {
-    for (size_t i = 0; i < 2 * COUNT_OF(rig_precisions); i++) {
-        struct product_case product = {29, {70, 75, i % 2}};
+    for (size_t i = 0; i < 3 * COUNT_OF(rig_precisions); i++) {
+        struct product_case product = {.rows = 29, .shape = {70, 75, i % 2, (enum weight_format)(i % 3)}};
         struct rig rig;
-        rig_open(&rig, rig_subject, shape_for(rig_precisions[i / 2], product));
-        if (!rig.backend->host_memory) {
+        rig_open(&rig, rig_subject, shape_for(rig_precisions[i / 3], product));
+        if (!rig.backend->host_memory || !rig.backend->takes_integer_weights) {
             rig_close(&rig);
             skip();
             return;
@@ -101,7 +121,7 @@ UNIT_TEST(on_a_cpu_a_row_has_the_same_bits_in_any_batch)
         size_t count = rig.results.count;
         for (int32_t first = 0, rows = 1; first < product.rows; first += rows++)
             record_product(&rig, weight,
-                           (struct product_case){MIN(rows, product.rows - first), product.shape},
+                           (struct product_case){MIN(rows, product.rows - first), product.shape, false},
                            in + (size_t)first * product.shape.inputs, DTYPE_FLOAT32);
         assert_memory_equal(rig.results.items, rig.results.items + count, count * sizeof(float));
         free(in);
@@ -114,6 +134,7 @@ int run_linear_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(linear_matches_the_reference),
         cmocka_unit_test(gated_linear_matches_the_reference),
+        cmocka_unit_test(integer_products_match_the_reference),
         cmocka_unit_test(on_a_cpu_a_row_has_the_same_bits_in_any_batch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

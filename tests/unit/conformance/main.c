@@ -1,5 +1,6 @@
 /* Every operation of every back end against the scalar reference. With no argument: each set of CPU kernels
- * that this CPU can run, and the AVX-512 ones over SIMDe. With the path of a plug-in: that plug-in. */
+ * that this CPU can run, and the AVX-512 and NEON ones over SIMDe. With the path of a plug-in: that plug-in.
+ */
 #include "tests/unit/conformance/rig.h"
 
 #include <dlfcn.h>
@@ -10,12 +11,15 @@
 #include "kernels/cuda/plugin.h"
 
 extern const struct cpu_kernels emulated_avx512;
-extern const struct cpu_kernels emulated_avx512_bf16;
+extern const struct cpu_kernels emulated_neon;
+extern const struct integer_kernels emulated_avx512_vnni;
+extern const struct integer_kernels emulated_neon_dot;
+extern const struct matrix_kernel emulated_avx512_bf16;
 
 static struct backend *create_tuned(const struct subject *subject, const struct backend_options *options,
                                     struct error *error)
 {
-    return tuned_backend_create(options, subject->detail, error);
+    return tuned_backend_create(options, *(const struct kernel_set *)subject->detail, error);
 }
 
 static struct backend *create_from_plugin(const struct subject *subject,
@@ -24,13 +28,12 @@ static struct backend *create_from_plugin(const struct subject *subject,
     return ((const struct cuda_plugin *)subject->detail)->create(options, error);
 }
 
-static int run_all(struct subject subject, bool runs_here)
+static int run_all(struct subject subject)
 {
-    printf("%s: %s\n", subject.name, runs_here ? "testing" : "SKIPPED, this CPU lacks the instructions");
+    printf("Testing %s\n", subject.name);
     fflush(stdout);
     rig_subject = &subject;
-    int failed =
-        runs_here ? run_linear_tests() + run_row_tests() + run_attention_tests() + run_sampling_tests() : 0;
+    int failed = run_linear_tests() + run_row_tests() + run_attention_tests() + run_sampling_tests();
     rig_subject = NULL;
     return failed;
 }
@@ -43,24 +46,23 @@ static int run_plugin(const char *path)
         fprintf(stderr, "%s\n", dlerror());
         return 1;
     }
-    return run_all((struct subject){path, create_from_plugin, plugin}, true);
+    return run_all((struct subject){path, create_from_plugin, plugin});
 }
 
 int main(int count, char **arguments)
 {
     if (count > 1)
         return run_plugin(arguments[1]) != 0;
+    const struct kernel_set sets[] = {
+        cpu_find_kernels(CPU_KERNELS_AVX2),
+        cpu_find_kernels(CPU_KERNELS_AVX512),
+        cpu_find_kernels(CPU_KERNELS_NEON),
+        {"avx512, vnni, bf16 over SIMDe", &emulated_avx512, &emulated_avx512_vnni, &emulated_avx512_bf16},
+        {"neon, dotprod over SIMDe", &emulated_neon, &emulated_neon_dot, NULL},
+    };
     int failed = 0;
-#if defined(__x86_64__)
-    bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
-    failed +=
-        run_all((struct subject){"avx2", create_tuned, &cpu_kernels_avx2}, __builtin_cpu_supports("avx2"));
-    failed += run_all((struct subject){"avx512", create_tuned, &cpu_kernels_avx512}, avx512);
-    failed += run_all((struct subject){"avx512 with bf16", create_tuned, &cpu_kernels_avx512_bf16},
-                      avx512 && __builtin_cpu_supports("avx512bf16"));
-#endif
-    failed += run_all((struct subject){"avx512 over SIMDe", create_tuned, &emulated_avx512}, true);
-    failed +=
-        run_all((struct subject){"avx512 with bf16 over SIMDe", create_tuned, &emulated_avx512_bf16}, true);
+    for (size_t i = 0; i < COUNT_OF(sets); i++)
+        if (sets[i].floats)
+            failed += run_all((struct subject){sets[i].name, create_tuned, &sets[i]});
     return failed != 0;
 }

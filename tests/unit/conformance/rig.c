@@ -41,6 +41,7 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
         .collectives = &rig->collectives,
         .dtype = shape.precision.dtype,
         .checkpoint_dtype = shape.precision.checkpoint_dtype,
+        .quantized = shape.quantized,
         .threads = 2,
         .enforce_eager = true,
         .memory_utilization = 0.9,
@@ -65,6 +66,16 @@ void rig_close(struct rig *rig)
 {
     rig->ops->destroy(rig->backend);
     free(rig->results.items);
+}
+
+void rig_require_integer_weights(void)
+{
+    struct rig rig;
+    rig_open(&rig, rig_subject, (struct rig_shape){.precision = rig_precisions[0]});
+    bool has_them = rig.backend->takes_integer_weights;
+    rig_close(&rig);
+    if (!has_them)
+        skip();
 }
 
 float *rig_random(struct rig *rig, size_t count, float scale)
@@ -157,6 +168,8 @@ void rig_record(struct rig *rig, const void *device, size_t count, enum dtype dt
 static float unit_of(const struct rig *rig)
 {
     enum dtype dtype = rig->backend->activation_dtype;
+    if (rig->rounds_inputs)
+        return 0x1p-8F;
     /* Two float32 values that nearly agree can round to neighbours in a float16 KV pool. */
     if (dtype == DTYPE_FLOAT32 && rig->reads_kv)
         dtype = rig->backend->kv_dtype;

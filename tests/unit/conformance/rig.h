@@ -30,8 +30,9 @@ struct rig {
     struct backend_options options;
     struct collectives collectives;
     struct range vocabulary;
-    bool reads_kv;  /* a case sets this if its results pass through the KV pool */
-    uint64_t drawn; /* random numbers so far */
+    bool reads_kv;      /* a case sets this if its results pass through the KV pool */
+    bool rounds_inputs; /* or if a back end may round them to int8 */
+    uint64_t drawn;     /* random numbers so far */
     ARRAY(float) results;
     struct sample samples[64]; /* of the last step */
 };
@@ -46,6 +47,7 @@ struct rig_shape {
     int32_t max_linear_outputs;
     struct head_layout heads;
     struct range vocabulary;
+    bool quantized;
 };
 
 void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape shape);
@@ -72,6 +74,9 @@ void rig_record(struct rig *rig, const void *device, size_t count, enum dtype dt
  * computes in, relative to a result's size plus the results' root mean square. */
 void rig_compare(struct rig_shape shape, void (*run)(struct rig *rig, const void *detail), const void *detail,
                  float roundings);
+
+/* Skips the running test unless the subject has integer kernels. */
+void rig_require_integer_weights(void);
 
 extern const struct subject rig_reference;
 

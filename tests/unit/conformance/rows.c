@@ -52,7 +52,8 @@ static void compare_at_each_width(void (*run)(struct rig *, const void *), const
     for (size_t i = 0; i < COUNT_OF(widths); i++)
         for (size_t j = 0; j < COUNT_OF(rig_precisions); j++)
             rig_compare((struct rig_shape){rig_precisions[j], .hidden_size = widths[i],
-                                           .max_linear_inputs = widths[i], .vocabulary = {0, 70}},
+                                           .max_linear_inputs = widths[i], .vocabulary = {0, 70},
+                                           .quantized = true},
                         run, detail, roundings);
 }
 
@@ -73,16 +74,17 @@ static void embed_and_draw(void *context, const struct batch *batch)
     rig->ops->sample(rig->backend, batch, call->logits);
 }
 
-static void run_embed(struct rig *rig, const void *unused)
+static void run_embed(struct rig *rig, const void *format)
 {
-    (void)unused;
     enum {
         DRAWS = 2
     };
     size_t hidden = (size_t)rig->options.hidden_size;
     struct call call = make_call(rig, 1);
-    call.table =
-        rig_random_weight(rig, (struct weight_shape){rig->vocabulary.count, (int32_t)hidden, false}, 1);
+    call.table = rig_random_weight(rig,
+                                   (struct weight_shape){rig->vocabulary.count, (int32_t)hidden, false,
+                                                         *(const enum weight_format *)format},
+                                   1);
     call.logits = rig_random_array(rig, (size_t)DRAWS * rig->vocabulary.count, 8, DTYPE_FLOAT32);
     call.selected = rig_random_array(rig, DRAWS * hidden, 1, rig->backend->activation_dtype);
 
@@ -110,13 +112,21 @@ static void run_embed(struct rig *rig, const void *unused)
 
 UNIT_TEST(embedding_last_sampled_tokens_and_row_selection_are_exact)
 {
-    compare_at_each_width(run_embed, NULL, 0);
+    compare_at_each_width(run_embed, &(enum weight_format){WEIGHT_FLOAT}, 0);
+}
+
+UNIT_TEST(integer_embeddings_are_exact)
+{
+    rig_require_integer_weights();
+    for (enum weight_format format = WEIGHT_INT8; format <= WEIGHT_INT4; format++)
+        compare_at_each_width(run_embed, &format, 0);
 }
 
 int run_row_tests(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sum_and_normalize_matches_the_reference),
+        cmocka_unit_test(integer_embeddings_are_exact),
         cmocka_unit_test(embedding_last_sampled_tokens_and_row_selection_are_exact),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,5 +1,5 @@
 /* Stands in for the compiler's header, so that the AVX-512 kernels can be checked on a CPU without AVX-512.
- * SIMDe has all that they use but the three 16-bit conversions. */
+ * SIMDe has all that they use but some conversions. */
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -31,3 +31,21 @@ static inline simde__m256i emulated_narrow(simde__m512 values, enum dtype dtype)
     dtype_convert(narrow, dtype, wide, DTYPE_FLOAT32, 16);
     return simde_mm256_loadu_si256(narrow);
 }
+
+#define DEFINE_CONVERSION(function, source_vector, source, target_vector, target, convert) \
+    static inline target_vector function(source_vector values)                             \
+    {                                                                                      \
+        source from[16];                                                                   \
+        target to[16];                                                                     \
+        target_vector result;                                                              \
+        memcpy(from, &values, sizeof from);                                                \
+        for (int i = 0; i < 16; i++)                                                       \
+            to[i] = (target)convert(from[i]);                                              \
+        memcpy(&result, to, sizeof to);                                                    \
+        return result;                                                                     \
+    }
+
+DEFINE_CONVERSION(_mm512_cvtepi32_ps, simde__m512i, int32_t, simde__m512, float, +)
+DEFINE_CONVERSION(_mm512_cvtps_epi32, simde__m512, float, simde__m512i, int32_t, lrintf)
+DEFINE_CONVERSION(_mm512_cvtepu8_epi32, simde__m128i, uint8_t, simde__m512i, int32_t, +)
+DEFINE_CONVERSION(_mm512_cvtepu16_epi32, simde__m256i, uint16_t, simde__m512i, int32_t, +)

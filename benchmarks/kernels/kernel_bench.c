@@ -1,0 +1,218 @@
+/* The CPU kernels at SmolLM2-360M's shapes, each beside the machine's limits as measured in the same run.
+ *
+ *   kernel_bench [WORD]   the table, or its rows that contain WORD
+ *   kernel_bench limits   the limits alone, as JSON */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "benchmarks/kernels/limits.h"
+#include "common/clock.h"
+#include "common/memory.h"
+#include "kernels/cpu/cpu.h"
+#include "shard/cores.h"
+
+enum {
+    HIDDEN = 960,
+    MLP = 2560,
+    HEAD_SIZE = 64,
+    QUERY_HEADS = 15,
+    KV_HEADS = 5,
+    VOCABULARY = 151936, /* Qwen's, the largest in common use */
+    MAX_ROWS = 512,
+    MAX_RUNS = 32,
+    CONTEXT = 8192,
+    LAYERS = 24, /* taken in turn, so that none stays in cache */
+};
+
+#define SECONDS_PER_ROW 0.5
+
+struct bench {
+    struct backend *backend;
+    struct limits limits;
+    const char *filter;
+    float *in;
+    float *out;
+    struct weight *weights[LAYERS];
+    struct kv_pool *pool;
+    struct batch batch;
+    int32_t layer;
+};
+
+/* Prints the median time of `forward`, and what that is of each limit. */
+static void report(struct bench *bench, const char *name, forward_function forward, double bytes,
+                   double operations, double peak)
+{
+    if (!strstr(name, bench->filter))
+        return;
+    ARRAY(double) times = {0};
+    for (double end = clock_seconds() + SECONDS_PER_ROW; times.count < 5 || clock_seconds() < end;) {
+        bench->layer = (bench->layer + 1) % LAYERS;
+        double start = clock_seconds();
+        bench->backend->ops->submit(bench->backend, &bench->batch, forward, bench);
+        ARRAY_PUSH(&times, clock_seconds() - start);
+        for (size_t i = times.count - 1; i > 0 && times.items[i] < times.items[i - 1]; i--) {
+            double later = times.items[i];
+            times.items[i] = times.items[i - 1];
+            times.items[i - 1] = later;
+        }
+    }
+    double seconds = times.items[times.count / 2];
+    free(times.items);
+    double gbps = bytes / seconds * 1e-9;
+    double gops = operations / seconds * 1e-9;
+    printf("| %-40s | %8.0f | %5.1f | %3.0f%% | %7.1f | %3.0f%% |\n", name, seconds * 1e6, gbps,
+           100 * gbps / bench->limits.read_gbps, gops, peak > 0 ? 100 * gops / peak : 0);
+}
+
+static void multiply(void *context, const struct batch *batch)
+{
+    const struct bench *bench = context;
+    bench->backend->ops->gated_linear(bench->backend, batch->row_count, bench->in,
+                                      bench->weights[bench->layer], bench->out);
+}
+
+static void bench_products(struct bench *bench, enum weight_format format)
+{
+    static const char *const names[] = {"bfloat16", "int8", "int4"};
+    static const int32_t row_counts[] = {1, 4, 32, MAX_ROWS};
+    const struct ops *ops = bench->backend->ops;
+    const struct limits *limits = &bench->limits;
+    for (int layer = 0; layer < LAYERS; layer++) {
+        bench->weights[layer] =
+            ops->weight_create(bench->backend, (struct weight_shape){2 * MLP, HIDDEN, true, format});
+        CHECK(bench->weights[layer]);
+        ops->weight_write(bench->backend, bench->weights[layer], (struct range){0, 2 * MLP}, bench->in,
+                          DTYPE_FLOAT32);
+    }
+    double weights = 2.0 * MLP * HIDDEN;
+    for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
+        char name[64];
+        snprintf(name, sizeof name, "gate and up, %s, %d rows", names[format], row_counts[i]);
+        bench->batch = (struct batch){.row_count = row_counts[i]};
+        report(bench, name, multiply,
+               format == WEIGHT_FLOAT ? 2 * weights : weights * quantize_group_bytes(format) / QUANTIZE_GROUP,
+               2 * weights * row_counts[i],
+               format == WEIGHT_FLOAT ? MAX(limits->float32_gflops, limits->bfloat16_gflops)
+                                      : limits->int8_gops);
+    }
+}
+
+static void attend(void *context, const struct batch *batch)
+{
+    const struct bench *bench = context;
+    bench->backend->ops->attention(bench->backend, batch, bench->in, bench->pool, bench->layer, 0.125F,
+                                   bench->out);
+}
+
+static void bench_attention(struct bench *bench)
+{
+    static const struct {
+        int32_t runs, rows, length;
+    } cases[] = {{1, 1, 256}, {1, 1, 8000}, {32, 1, 192}, {1, 512, 512}, {1, 512, 8000}};
+    static int32_t counting[CONTEXT];
+    for (int32_t i = 0; i < CONTEXT; i++)
+        counting[i] = i;
+    const struct ops *ops = bench->backend->ops;
+    bench->pool = ops->kv_pool_create(bench->backend, LAYERS, CONTEXT / KV_PAGE_TOKENS);
+    CHECK(bench->pool);
+    for (int32_t i = 0; i < LAYERS * CONTEXT / MAX_ROWS; i++) {
+        memcpy(bench->out, bench->in, sizeof(float) * MAX_ROWS * MLP);
+        ops->rope_and_store(
+            bench->backend,
+            &(struct batch){.row_count = MAX_ROWS, .kv_rows = counting + (size_t)(i / LAYERS) * MAX_ROWS},
+            bench->in, bench->out, bench->pool, i % LAYERS);
+    }
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        int32_t rows = cases[i].rows;
+        int32_t length = cases[i].length;
+        struct batch_run runs[MAX_RUNS];
+        for (int32_t run = 0; run < cases[i].runs; run++)
+            runs[run] =
+                (struct batch_run){run * rows, rows, length - rows, run * DIVIDE_UP(length, KV_PAGE_TOKENS)};
+        bench->batch = (struct batch){
+            .row_count = cases[i].runs * rows, .run_count = cases[i].runs, .runs = runs, .pages = counting};
+        char name[64];
+        snprintf(name, sizeof name, "attention, %d x %d rows, %d tokens", cases[i].runs, rows, length);
+        report(bench, name, attend, 4.0 * cases[i].runs * length * KV_HEADS * HEAD_SIZE,
+               4.0 * bench->batch.row_count * (length - (rows - 1) / 2.0) * QUERY_HEADS * HEAD_SIZE,
+               bench->limits.float32_gflops);
+    }
+    bench->batch = (struct batch){0};
+}
+
+static void sample(void *context, const struct batch *batch)
+{
+    const struct bench *bench = context;
+    bench->backend->ops->sample(bench->backend, batch, bench->in);
+}
+
+static void bench_sampling(struct bench *bench)
+{
+    static const struct {
+        const char *name;
+        struct batch_draw draw;
+    } cases[] = {
+        {"sample 151,936, greedy", {{1, 0, 1, 0, SAMPLING_NO_LOGPROBS}, 0, 1}},
+        {"sample 151,936, temperature 1", {{1, 1, 1, 0, SAMPLING_NO_LOGPROBS}, 0, 1}},
+        {"sample 151,936, top-k 50", {{1, 1, 1, 50, SAMPLING_NO_LOGPROBS}, 0, 1}},
+        {"sample 151,936, top-p 0.9", {{1, 1, 0.9F, 0, SAMPLING_NO_LOGPROBS}, 0, 1}},
+        {"sample 151,936, greedy, 20 logprobs", {{1, 0, 1, 0, 20}, 0, 1}},
+    };
+    /* A bell curve with a few far ahead, as a model's logits are. */
+    for (size_t i = 0; i < VOCABULARY; i++)
+        bench->in[i] =
+            3 * (bench->in[i] + bench->in[VOCABULARY + i] + bench->in[(size_t)2 * VOCABULARY + i]) +
+            (i % 9973 == 0 ? 15.0F : 0);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        bench->batch = (struct batch){.draw_count = 1, .draws = &cases[i].draw};
+        report(bench, cases[i].name, sample, sizeof(float) * VOCABULARY, 0, 0);
+    }
+}
+
+int main(int count, char **arguments)
+{
+    struct collectives alone = collectives_alone();
+    int32_t threads = cores_claim(&alone, 0);
+    struct bench bench = {.limits = limits_measure(threads), .filter = count > 1 ? arguments[1] : ""};
+    const struct limits *limits = &bench.limits;
+    printf("{\"threads\": %d, \"read_gbps\": %.1f, \"float32_gflops\": %.1f, \"bfloat16_gflops\": %.1f, "
+           "\"int16_gops\": %.1f, \"int8_gops\": %.1f}\n",
+           threads, limits->read_gbps, limits->float32_gflops, limits->bfloat16_gflops, limits->int16_gops,
+           limits->int8_gops);
+    if (strcmp(bench.filter, "limits") == 0)
+        return EXIT_SUCCESS;
+
+    struct error error;
+    bench.backend = cpu_backend_create(
+        &(struct backend_options){
+            .collectives = &alone,
+            .checkpoint_dtype = DTYPE_BFLOAT16,
+            .quantized = true,
+            .threads = threads,
+            .max_rows = MAX_ROWS,
+            .max_slots = MAX_RUNS,
+            .max_context = CONTEXT,
+            .hidden_size = HIDDEN,
+            .max_linear_inputs = MLP,
+            .max_linear_outputs = 2 * MLP,
+            .heads = {{0, QUERY_HEADS}, {0, KV_HEADS}, QUERY_HEADS / KV_HEADS, HEAD_SIZE},
+            .vocabulary = &(struct range){0, VOCABULARY}},
+        CPU_KERNELS_AUTO, &error);
+    CHECK(bench.backend);
+    size_t values = (size_t)2 * MLP * HIDDEN;
+    bench.in = bench.backend->ops->allocate(bench.backend, values * sizeof(float));
+    bench.out = bench.backend->ops->allocate(bench.backend, values * sizeof(float));
+    CHECK(bench.in && bench.out);
+    for (size_t i = 0; i < values; i++)
+        bench.in[i] = (float)(random_at(0, i) >> 40) * 0x1p-23F - 1;
+
+    printf("\n| Kernel (%s) | us | GB/s | of limit | GFLOP/s | of limit |\n|---|--:|--:|--:|--:|--:|\n",
+           bench.backend->description);
+    for (enum weight_format format = WEIGHT_FLOAT;
+         format <= (bench.backend->takes_integer_weights ? WEIGHT_INT4 : WEIGHT_FLOAT); format++)
+        bench_products(&bench, format);
+    bench_attention(&bench);
+    bench_sampling(&bench);
+    bench.backend->ops->destroy(bench.backend);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,51 @@
+/* The vector operations of simd/table.h in AVX2, FMA and F16C. */
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernels/cpu/simd/inline.h"
+
+#define LANES 8
+#define WIDE_TILE_ROWS 2
+
+typedef __m256 vector;
+
+#define vector_load _mm256_loadu_ps
+#define vector_store _mm256_storeu_ps
+#define vector_all _mm256_set1_ps
+#define vector_add _mm256_add_ps
+#define vector_subtract _mm256_sub_ps
+#define vector_multiply _mm256_mul_ps
+#define vector_divide _mm256_div_ps
+#define vector_fma _mm256_fmadd_ps
+#define vector_max _mm256_max_ps
+
+INLINE vector vector_load_float16(const void *source)
+{
+    return _mm256_cvtph_ps(_mm_loadu_si128(source));
+}
+
+INLINE void vector_store_float16(void *target, vector values)
+{
+    _mm_storeu_si128(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE vector vector_load_even_bfloat16(const void *pairs)
+{
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_loadu_si256(pairs), 16));
+}
+
+INLINE vector vector_load_odd_bfloat16(const void *pairs)
+{
+    return _mm256_castsi256_ps(_mm256_and_si256(_mm256_loadu_si256(pairs), _mm256_set1_epi32(-0x10000)));
+}
+
+INLINE vector vector_bits_to_exponent(vector values)
+{
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(values), 23));
+}
+
+INLINE unsigned vector_at_least(vector values, vector floor)
+{
+    return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(values, floor, _CMP_GE_OQ));
+}

@@ -1,0 +1,133 @@
+/* Weights as small integers, the same on every back end.
+ *
+ * A row is cut into groups of QUANTIZE_GROUP inputs, the last padded with zeros. A weight is (code - zero) *
+ * scale, with one scale and zero for the group. In int8 the zero is always 128. In int4 it is stored, in
+ * sixteenths. */
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+
+#include "common/numbers.h"
+
+/* These values are part of the link protocol. */
+enum weight_format {
+    WEIGHT_FLOAT, /* the back end's `weight_dtype` */
+    WEIGHT_INT8,
+    WEIGHT_INT4,
+};
+
+enum {
+    QUANTIZE_GROUP = 32,
+    QUANTIZE_INT8_ZERO = 128,
+    QUANTIZE_ZERO_STEPS = 16,
+    /* Sums are kept in this many parts, which a compiler turns into vectors without changing the result. */
+    QUANTIZE_PARTS = 8,
+};
+
+struct quantized_group {
+    uint8_t codes[QUANTIZE_GROUP];
+    float scale;        /* exact in bfloat16, which has the range for any weight */
+    uint8_t zero_steps; /* int4 only */
+};
+
+/* A group's codes, its 16-bit scale and, in int4, its zero. */
+SHARED_INLINE int32_t quantize_group_bytes(enum weight_format format)
+{
+    return format == WEIGHT_INT8 ? QUANTIZE_GROUP + 2 : QUANTIZE_GROUP / 2 + 3;
+}
+
+SHARED_INLINE float quantize_value(enum weight_format format, int code, float scale, int zero_steps)
+{
+    return ((float)code -
+            (format == WEIGHT_INT8 ? (float)QUANTIZE_INT8_ZERO : (float)zero_steps / QUANTIZE_ZERO_STEPS)) *
+           scale;
+}
+
+/* The nearest integer within 0 to `highest`. */
+SHARED_INLINE float quantize_round(float value, float highest)
+{
+    value = value > 0 ? value : 0;
+    value = value < highest ? value : highest;
+    return (value + 0x1p23F) - 0x1p23F;
+}
+
+/* Rounds up to eight significant bits. */
+SHARED_INLINE float quantize_round_scale(float scale)
+{
+    union {
+        float value;
+        uint32_t bits;
+    } number = {scale};
+    number.bits = (number.bits + 0xFFFFU) & 0xFFFF0000U;
+    return number.value;
+}
+
+SHARED_INLINE float quantize_sum_parts(const float *parts)
+{
+    return ((parts[0] + parts[4]) + (parts[1] + parts[5])) + ((parts[2] + parts[6]) + (parts[3] + parts[7]));
+}
+
+/* One round of least squares: takes the codes that `*scale` and `*zero` give, and fits both to those codes.
+ */
+SHARED_INLINE void quantize_refit(const float *values, float *scale, float *zero)
+{
+    float inverse = 1 / *scale;
+    float sums[4][QUANTIZE_PARTS] = {{0}};
+    for (int first = 0; first < QUANTIZE_GROUP; first += QUANTIZE_PARTS) {
+        for (int i = 0; i < QUANTIZE_PARTS; i++) {
+            float steps = values[first + i] * inverse;
+            float code = quantize_round(steps + *zero, 15);
+            sums[0][i] += code;
+            sums[1][i] += code * code;
+            sums[2][i] += steps;
+            sums[3][i] += code * steps;
+        }
+    }
+    float codes = quantize_sum_parts(sums[0]);
+    float steps = quantize_sum_parts(sums[2]);
+    float spread = QUANTIZE_GROUP * quantize_sum_parts(sums[1]) - codes * codes;
+    float slope = (QUANTIZE_GROUP * quantize_sum_parts(sums[3]) - codes * steps) / spread;
+    if (spread > 0 && slope > 0.5F) {
+        *scale *= slope;
+        *zero = (codes - steps / slope) / QUANTIZE_GROUP;
+    }
+}
+
+SHARED_INLINE struct quantized_group quantize_group(enum weight_format format, const float *values)
+{
+    float lows[QUANTIZE_PARTS] = {0};
+    float highs[QUANTIZE_PARTS] = {0};
+    float poison[QUANTIZE_PARTS] = {0}; /* NaN if a weight is not finite, so that damage stays visible */
+    for (int first = 0; first < QUANTIZE_GROUP; first += QUANTIZE_PARTS) {
+        for (int i = 0; i < QUANTIZE_PARTS; i++) {
+            lows[i] = MIN(values[first + i], lows[i]);
+            highs[i] = MAX(values[first + i], highs[i]);
+            poison[i] += values[first + i] * 0;
+        }
+    }
+    float low = 0;
+    float high = 0;
+    for (int i = 0; i < QUANTIZE_PARTS; i++) {
+        low = MIN(lows[i], low);
+        high = MAX(highs[i], high);
+    }
+
+    struct quantized_group group;
+    float scale = MAX(format == WEIGHT_INT8 ? MAX(high, -low) / 127 : (high - low) / 15, 1e-30F);
+    float zero = QUANTIZE_INT8_ZERO;
+    group.zero_steps = 0;
+    if (format == WEIGHT_INT4) {
+        zero = -low / scale;
+        quantize_refit(values, &scale, &zero);
+        quantize_refit(values, &scale, &zero);
+        group.zero_steps = (uint8_t)quantize_round(zero * QUANTIZE_ZERO_STEPS, 255);
+        zero = (float)group.zero_steps / QUANTIZE_ZERO_STEPS;
+    }
+    group.scale = quantize_round_scale(scale) + quantize_sum_parts(poison);
+    float inverse = 1 / group.scale;
+    float highest = format == WEIGHT_INT8 ? 255 : 15;
+    for (int i = 0; i < QUANTIZE_GROUP; i++)
+        group.codes[i] = (uint8_t)quantize_round(values[i] * inverse + zero, highest);
+    return group;
+}
