@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import signal
 import warnings
 
 import pytest
@@ -12,6 +13,9 @@ pytest.register_assert_rewrite("golden", "serving")
 import real_models  # noqa: E402
 import tiny_models  # noqa: E402
 from serving import Command, Server  # noqa: E402
+
+# Servers run in sessions of their own, so a run that is told to end must unwind and stop them.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

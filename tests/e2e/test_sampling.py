@@ -7,7 +7,7 @@ import pytest
 
 import golden
 
-PROMPT = "The oars"
+PROMPT = [84]  # one token, because thousands of draws each compute it
 
 
 def tokens(server, **fields):
@@ -40,7 +40,7 @@ def test_requests_without_a_seed_differ(server):
 
 
 def test_choices_differ_repeat_and_each_finish_once(server):
-    fields = {"model": "tiny", "messages": [{"role": "user", "content": PROMPT}], "n": 4, "seed": 5}
+    fields = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "n": 4, "seed": 5}
     fields |= {"temperature": 1, "max_tokens": 16, "extra_body": {"ignore_eos": True}}
     plain = server.client.chat.completions.create(**fields)
     texts = {choice.index: choice.message.content for choice in plain.choices}
