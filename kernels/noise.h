@@ -15,13 +15,16 @@ SHARED_INLINE uint64_t noise_stream(uint64_t key, int32_t position)
     return random_at(key, (uint64_t)position);
 }
 
+/* A keyed permutation of the ids, in 32-bit arithmetic so that a loop over tokens vectorizes. */
 SHARED_INLINE uint32_t noise_bits(uint64_t stream, int32_t token)
 {
-    return (uint32_t)(random_at(stream, (uint64_t)token) >> 32);
+    uint32_t bits = (uint32_t)token * 0x9e3779b9U + (uint32_t)stream;
+    bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
+    bits = ((bits ^ (bits >> 13)) + (uint32_t)(stream >> 32)) * 0xc2b2ae35U;
+    return bits ^ (bits >> 16);
 }
 
-/* Small `bits` give large noise, so the tail that lets a rare token win has the finest steps. The result is
- * at most (leading zeros of bits + 1) * ln 2. */
+/* Small `bits` give large noise, so the tail that lets a rare token win has the finest steps. */
 SHARED_INLINE float noise_gumbel(uint32_t bits)
 {
     float uniform = fminf(((float)bits + 0.5F) * 0x1p-32F, 0x1.fffffep-1F);

@@ -2,6 +2,7 @@
  *
  *   kernel_bench [WORD]   the table, or its rows that contain WORD
  *   kernel_bench limits   the limits alone, as JSON */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -38,26 +39,20 @@ struct bench {
     int32_t layer;
 };
 
-/* Prints the median time of `forward`, and what that is of each limit. */
+/* Prints the best time of `forward`, and what that is of each limit, which is a best time too. */
 static void report(struct bench *bench, const char *name, forward_function forward, double bytes,
                    double operations, double peak)
 {
     if (!strstr(name, bench->filter))
         return;
-    ARRAY(double) times = {0};
-    for (double end = clock_seconds() + SECONDS_PER_ROW; times.count < 5 || clock_seconds() < end;) {
+    double seconds = INFINITY;
+    double end = clock_seconds() + SECONDS_PER_ROW;
+    for (int tries = 0; tries < 5 || clock_seconds() < end; tries++) {
         bench->layer = (bench->layer + 1) % LAYERS;
         double start = clock_seconds();
         bench->backend->ops->submit(bench->backend, &bench->batch, forward, bench);
-        ARRAY_PUSH(&times, clock_seconds() - start);
-        for (size_t i = times.count - 1; i > 0 && times.items[i] < times.items[i - 1]; i--) {
-            double later = times.items[i];
-            times.items[i] = times.items[i - 1];
-            times.items[i - 1] = later;
-        }
+        seconds = fmin(seconds, clock_seconds() - start);
     }
-    double seconds = times.items[times.count / 2];
-    free(times.items);
     double gbps = bytes / seconds * 1e-9;
     double gops = operations / seconds * 1e-9;
     printf("| %-40s | %8.0f | %5.1f | %3.0f%% | %7.1f | %3.0f%% |\n", name, seconds * 1e6, gbps,

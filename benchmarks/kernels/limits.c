@@ -17,7 +17,7 @@
 #define READ_BYTES (512 * MIB)
 #define TURNS 1000000
 #define CHAINS 12
-#define TRIES 5
+#define SECONDS_PER_LIMIT 0.15
 
 /* Runs CHAINS independent chains of `step`, which computes a new `sum` from `a` and `b`. The empty assembly
  * statements keep the compiler from moving any of it out of the loop. */
@@ -59,7 +59,7 @@ DEFINE_PEAK(float32_neon, , float32x4_t, "+w", vfmaq_f32(sum, a, b))
 static double best_rate(struct pool *pool, int32_t threads, pool_task task, void *job, double work)
 {
     double best = 0;
-    for (int attempt = 0; attempt < TRIES; attempt++) {
+    for (double end = clock_seconds() + SECONDS_PER_LIMIT; clock_seconds() < end;) {
         double start = clock_seconds();
         pool_run(pool, threads, task, job);
         double rate = work / (clock_seconds() - start) * 1e-9;

@@ -5,7 +5,6 @@
 
 #include "kernels/cpu/tuned.h"
 
-#define BUNDLE_QUERIES (8 * TILE_ROWS)
 /* Below this many bundles per thread, spans are shared out. */
 #define FEW_BUNDLES 4
 #define STORED_QUERIES_PER_THREAD 2048
@@ -28,7 +27,8 @@ struct span_results {
 };
 
 struct attention_thread {
-    float *queries; /* [BUNDLE_QUERIES, padded size] */
+    float *queries; /* these two as in `struct span` */
+    float *widened;
     struct span_results merged;
     struct span_results latest;
 };
@@ -63,7 +63,7 @@ void tuned_attention_init(struct tuned *tuned)
     const struct backend_options *options = &tuned->host.options;
     size_t size = (size_t)ROUND_UP(options->heads.head_size, HEAD_ALIGNMENT);
     size_t bundles = (size_t)options->max_slots * options->heads.kv.count +
-                     (size_t)options->max_rows * options->heads.queries.count / BUNDLE_QUERIES;
+                     (size_t)options->max_rows * options->heads.queries.count / SPAN_MAX_QUERIES;
     struct attention_scratch scratch = {
         .padded_size = size,
         .bundles = tuned_allocate(tuned, bundles, sizeof(struct bundle)),
@@ -72,8 +72,9 @@ void tuned_attention_init(struct tuned *tuned)
     };
     for (int32_t i = 0; scratch.threads && i < tuned->threads; i++)
         scratch.threads[i] = (struct attention_thread){
-            tuned_allocate(tuned, BUNDLE_QUERIES * size, sizeof(float)),
-            allocate_results(tuned, BUNDLE_QUERIES, size), allocate_results(tuned, BUNDLE_QUERIES, size)};
+            tuned_allocate(tuned, SPAN_MAX_QUERIES * size, sizeof(float)),
+            tuned_allocate(tuned, 2 * size * SPAN_TOKENS, sizeof(float)),
+            allocate_results(tuned, SPAN_MAX_QUERIES, size), allocate_results(tuned, SPAN_MAX_QUERIES, size)};
     tuned->attention = tuned_allocate(tuned, 1, sizeof scratch);
     if (tuned->attention)
         *tuned->attention = scratch;
@@ -111,23 +112,25 @@ static int32_t first_query_in(const struct bundle *bundle, int32_t span)
 static void gather_queries(const struct attention_job *job, const struct bundle *bundle, float *queries)
 {
     const struct head_layout *heads = &job->tuned->host.options.heads;
-    for (int32_t query = 0; query < bundle->queries.count; query++)
-        memcpy(queries + (size_t)query * job->pool->padded_size,
-               job->qkv + index_of(job, bundle, query, heads->queries.count + 2 * heads->kv.count),
-               (size_t)heads->head_size * sizeof(float));
+    for (int32_t query = 0; query < bundle->queries.count; query++) {
+        const float *source =
+            job->qkv + index_of(job, bundle, query, heads->queries.count + 2 * heads->kv.count);
+        for (size_t i = 0; i < (size_t)heads->head_size; i++)
+            queries[i * SPAN_MAX_QUERIES + query] = source[i];
+    }
 }
 
 static void attend_span(const struct attention_job *job, const struct bundle *bundle, int32_t span,
-                        const float *queries, struct span_results results)
+                        const struct attention_thread *mine, struct span_results results)
 {
     const struct kv_pool *pool = job->pool;
     int32_t first = first_query_in(bundle, span);
-    int32_t lengths[BUNDLE_QUERIES];
+    int32_t lengths[SPAN_MAX_QUERIES];
     for (int32_t query = first; query < bundle->queries.count; query++)
         lengths[query] = MIN(position_of(bundle, query) + 1 - span * SPAN_TOKENS, SPAN_TOKENS);
     results = results_from(results, (size_t)first, (size_t)pool->padded_size);
     job->tuned->kernels->attend[job->tuned->host.base.kv_dtype](&(struct span){
-        .queries = queries + (size_t)first * pool->padded_size,
+        .queries = mine->queries + first,
         .lengths = lengths + first,
         .count = bundle->queries.count - first,
         .head_size = job->tuned->host.options.heads.head_size,
@@ -136,6 +139,7 @@ static void attend_span(const struct attention_job *job, const struct bundle *bu
         .head = pool->heads + job->layer * pool->layer_bytes + bundle->kv_head * pool->head_bytes,
         .page_bytes = pool->page_bytes,
         .pages = job->batch->pages + bundle->run->first_page + (size_t)span * (SPAN_TOKENS / KV_PAGE_TOKENS),
+        .widened = mine->widened,
         .sums = results.sums,
         .peaks = results.peaks,
         .totals = results.totals,
@@ -180,9 +184,9 @@ static void run_bundle(void *argument, int32_t task, int32_t thread)
     /* A prompt's last rows cost the most, so they go first. */
     const struct bundle *bundle = &job->tuned->attention->bundles[job->bundle_count - 1 - task];
     gather_queries(job, bundle, mine->queries);
-    attend_span(job, bundle, 0, mine->queries, mine->merged);
+    attend_span(job, bundle, 0, mine, mine->merged);
     for (int32_t span = 1; span < bundle->spans; span++) {
-        attend_span(job, bundle, span, mine->queries, mine->latest);
+        attend_span(job, bundle, span, mine, mine->latest);
         merge_span(job, bundle, span, mine->merged, mine->latest);
     }
     write_bundle(job, bundle, mine->merged);
@@ -204,7 +208,7 @@ static void run_span(void *argument, int32_t task, int32_t thread)
         bundle++;
     int32_t span = task - bundle->first_span;
     gather_queries(job, bundle, scratch->threads[thread].queries);
-    attend_span(job, bundle, span, scratch->threads[thread].queries, stored_span(scratch, bundle, span));
+    attend_span(job, bundle, span, &scratch->threads[thread], stored_span(scratch, bundle, span));
 }
 
 static void merge_stored(void *argument, struct range bundles, int32_t thread)
@@ -232,12 +236,12 @@ static int32_t list_bundles(const struct head_layout *heads, const struct batch 
             struct range group = {first_head,
                                   MIN(group_start + heads->group_size, heads->queries.count) - first_head};
             int32_t queries = run->row_count * group.count;
-            for (int32_t first = 0; first < queries; first += BUNDLE_QUERIES) {
+            for (int32_t first = 0; first < queries; first += SPAN_MAX_QUERIES) {
                 struct bundle *bundle = &bundles[count++];
                 *bundle = (struct bundle){.run = run,
                                           .kv_head = kv_head,
                                           .heads = group,
-                                          .queries = {first, MIN(queries - first, BUNDLE_QUERIES)}};
+                                          .queries = {first, MIN(queries - first, SPAN_MAX_QUERIES)}};
                 bundle->spans = position_of(bundle, bundle->queries.count - 1) / SPAN_TOKENS + 1;
             }
         }

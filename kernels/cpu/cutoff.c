@@ -40,14 +40,20 @@ static float select_by_weight(struct candidate *candidates, size_t count, double
     return candidates[0].logit;
 }
 
-static float cut_to_top_k(const struct cpu_kernels *kernels, size_t k, const float *logits, size_t count,
-                          int32_t *indexes, struct candidate *candidates)
+size_t cutoff_find_largest(const struct cpu_kernels *kernels, size_t k, const float *logits, size_t count,
+                           int32_t *indexes)
 {
     /* Each of k stretches has a logit of at least `floor`, so the k-th largest is no smaller. */
     float floor = INFINITY;
     for (size_t stretch = 0; stretch < k; stretch++)
         floor = fminf(floor, kernels->largest(logits + stretch * (count / k), count / k));
-    size_t found = kernels->find_at_least(indexes, logits, count, fmaxf(floor, -FLT_MAX));
+    return kernels->find_at_least(indexes, logits, count, fmaxf(floor, -FLT_MAX));
+}
+
+static float cut_to_top_k(const struct cpu_kernels *kernels, size_t k, const float *logits, size_t count,
+                          int32_t *indexes, struct candidate *candidates)
+{
+    size_t found = cutoff_find_largest(kernels, k, logits, count, indexes);
     for (size_t i = 0; i < found; i++)
         candidates[i] = (struct candidate){logits[indexes[i]], 1};
     return select_by_weight(candidates, found, (double)k);

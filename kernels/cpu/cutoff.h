@@ -13,3 +13,7 @@ struct candidate {
  */
 float cutoff_find(const struct cpu_kernels *kernels, const struct sampling *sampling, const float *logits,
                   size_t count, int32_t *indexes, struct candidate *candidates);
+
+/* Writes, in order, the indexes of a few logits among which the k largest are, and returns how many. */
+size_t cutoff_find_largest(const struct cpu_kernels *kernels, size_t k, const float *logits, size_t count,
+                           int32_t *indexes);

@@ -66,6 +66,7 @@ enum {
     TILE_ROWS = 6,
     /* Attention takes a sequence in spans of this many positions, each with a softmax of its own. */
     SPAN_TOKENS = 256,
+    SPAN_MAX_QUERIES = 8 * TILE_ROWS,
     /* Heads are padded to a multiple of this in the KV pool. */
     HEAD_ALIGNMENT = 16,
 };
@@ -73,7 +74,7 @@ enum {
 /* Queries of one KV head against one span. In a page, a head has its keys as [padded size, KV_PAGE_TOKENS]
  * and then its values as [KV_PAGE_TOKENS, padded size]. */
 struct span {
-    const float *queries;   /* [count, padded size] */
+    const float *queries;   /* [head size, SPAN_MAX_QUERIES] */
     const int32_t *lengths; /* [count] ascending, from 1: how many positions of the span each query sees */
     int32_t count;
     int32_t head_size;
@@ -82,6 +83,7 @@ struct span {
     const char *head;     /* in page 0 */
     size_t page_bytes;    /* from one page to the next */
     const int32_t *pages; /* from the span's first */
+    float *widened;       /* scratch, [2, SPAN_TOKENS, padded size] */
     float *sums;          /* [count, padded size] of weight * value */
     float *peaks;         /* [count] the largest score, before scaling */
     float *totals;        /* [count] of weight = exp((score - peak) * scale) */
@@ -106,6 +108,10 @@ struct cpu_kernels {
     double (*sum_exponentials)(const float *values, size_t count, float peak, float scale);
     /* Writes the indexes of the values that are at least `floor`, in order, and returns how many. */
     size_t (*find_at_least)(int32_t *indexes, const float *values, size_t count, float floor);
+    /* bounds[i] >= logits[i] * scale + the noise of token `first_token` + i, but for rounding; minus infinity
+     * if the logit is below `floor`. */
+    void (*bound_scores)(float *bounds, const float *logits, int32_t count, float floor, float scale,
+                         uint64_t stream, int32_t first_token);
 };
 
 struct integer_kernels {

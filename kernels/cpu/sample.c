@@ -7,10 +7,6 @@
 #include "kernels/cpu/tuned.h"
 #include "kernels/noise.h"
 
-#define LN_2 0.6931472F
-/* Above any value of noise_gumbel, with room for rounding. */
-#define MOST_NOISE 23.0F
-
 struct summary {
     double total; /* of exp(logit - peak) */
     float peak;
@@ -21,6 +17,7 @@ struct summary {
 struct sample_thread {
     int32_t *indexes;             /* [shards * widest] */
     struct candidate *candidates; /* [shards * widest] */
+    float *bounds;                /* [widest] */
 };
 
 struct sample_scratch {
@@ -59,7 +56,8 @@ void tuned_sample_init(struct tuned *tuned)
     for (size_t i = 0; scratch.threads && i < threads; i++)
         scratch.threads[i] =
             (struct sample_thread){tuned_allocate(tuned, shards * widest, sizeof(int32_t)),
-                                   tuned_allocate(tuned, shards * widest, sizeof(struct candidate))};
+                                   tuned_allocate(tuned, shards * widest, sizeof(struct candidate)),
+                                   tuned_allocate(tuned, widest, sizeof(float))};
     tuned->sample = tuned_allocate(tuned, 1, sizeof scratch);
     if (tuned->sample)
         *tuned->sample = scratch;
@@ -117,27 +115,42 @@ static void insert_top(struct sample *sample, int32_t limit, struct token_logpro
     sample->top[place] = entry;
 }
 
-/* The noise is worked out only for tokens whose bound says that they might win. */
+/* Lists in `indexes` a few tokens among which the winner is: those that the cutoff leaves or, if they are
+ * many, those whose bound reaches one likely token's score. */
+static size_t find_contenders(const struct tuned *tuned, const float *logits, float cutoff, float scale,
+                              uint64_t stream, const struct sample_thread *scratch)
+{
+    const struct cpu_kernels *kernels = tuned->kernels;
+    const struct range vocabulary = tuned->host.vocabulary;
+    size_t count = (size_t)vocabulary.count;
+    size_t found =
+        cutoff > -FLT_MAX ? kernels->find_at_least(scratch->indexes, logits, count, cutoff) : count;
+    if (found < count / 32)
+        return found;
+
+    kernels->bound_scores(scratch->bounds, logits, vocabulary.count, cutoff, scale, stream, vocabulary.first);
+    kernels->find_at_least(scratch->indexes, scratch->bounds, count,
+                           kernels->largest(scratch->bounds, count));
+    int32_t likely = scratch->indexes[0];
+    float to_beat = noise_score(logits[likely], scale, noise_bits(stream, vocabulary.first + likely));
+    return kernels->find_at_least(scratch->indexes, scratch->bounds, count,
+                                  to_beat - 0.01F - fabsf(to_beat) * 0x1p-20F);
+}
+
 static void add_noise(const struct tuned *tuned, const struct batch_draw *draw, const float *logits,
-                      float cutoff, int32_t *indexes, struct summary *summary)
+                      float cutoff, const struct sample_thread *scratch, struct summary *summary)
 {
     const struct range vocabulary = tuned->host.vocabulary;
-    struct token_logprob *winner = &summary->best.chosen;
     uint64_t stream = noise_stream(draw->sampling.key, draw->position);
     float scale = 1 / draw->sampling.temperature;
-    float best = noise_score(winner->logprob, scale, noise_bits(stream, winner->token));
-    float slack = 0.01F + fabsf(best) * 0x1p-20F;
-    float floor = fmaxf(cutoff, (best - MOST_NOISE - slack) * draw->sampling.temperature);
-    size_t found = tuned->kernels->find_at_least(indexes, logits, (size_t)vocabulary.count, floor);
+    size_t found = find_contenders(tuned, logits, cutoff, scale, stream, scratch);
+    float best = -INFINITY;
     for (size_t i = 0; i < found; i++) {
-        struct token_logprob entry = {vocabulary.first + indexes[i], logits[indexes[i]]};
-        uint32_t bits = noise_bits(stream, entry.token);
-        if (entry.logprob * scale + (float)(__builtin_clz(bits | 1) + 2) * LN_2 + slack < best)
-            continue;
-        float score = noise_score(entry.logprob, scale, bits);
-        if (score > best || (score == best && entry.token < winner->token)) {
+        struct token_logprob entry = {vocabulary.first + scratch->indexes[i], logits[scratch->indexes[i]]};
+        float score = noise_score(entry.logprob, scale, noise_bits(stream, entry.token));
+        if (score > best) {
             best = score;
-            *winner = entry;
+            summary->best.chosen = entry;
         }
     }
     summary->score = best;
@@ -157,20 +170,24 @@ static void summarize(void *argument, int32_t task, int32_t thread)
     *summary = (struct summary){.peak = tuned->kernels->largest(logits, count), .score = -INFINITY};
     if (!isfinite(summary->peak))
         return;
-    if (summary->peak >= tuned->sample->cutoffs[task]) {
+    if (draw->sampling.temperature == 0) {
         tuned->kernels->find_at_least(indexes, logits, count, summary->peak);
         summary->best.chosen = (struct token_logprob){vocabulary.first + indexes[0], summary->peak};
         summary->score = summary->peak;
-        if (draw->sampling.temperature > 0)
-            add_noise(tuned, draw, logits, tuned->sample->cutoffs[task], indexes, summary);
+    } else if (summary->peak >= tuned->sample->cutoffs[task]) {
+        add_noise(tuned, draw, logits, tuned->sample->cutoffs[task], &tuned->sample->threads[thread],
+                  summary);
     }
     if (draw->sampling.logprobs == SAMPLING_NO_LOGPROBS)
         return;
     summary->total = tuned->kernels->sum_exponentials(logits, count, summary->peak, 1);
-    for (int32_t i = 0; draw->sampling.logprobs > 0 && i < vocabulary.count; i++)
-        if (logits[i] > -INFINITY)
-            insert_top(&summary->best, draw->sampling.logprobs,
-                       (struct token_logprob){vocabulary.first + i, logits[i]});
+    size_t found =
+        draw->sampling.logprobs > 0
+            ? cutoff_find_largest(tuned->kernels, (size_t)draw->sampling.logprobs, logits, count, indexes)
+            : 0;
+    for (size_t i = 0; i < found; i++)
+        insert_top(&summary->best, draw->sampling.logprobs,
+                   (struct token_logprob){vocabulary.first + indexes[i], logits[indexes[i]]});
 }
 
 /* A shard's summary of this draw is every `stride`-th from `first`. */

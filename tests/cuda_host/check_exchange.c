@@ -62,7 +62,8 @@ static void build_model(struct model *model)
     model->normalized = backend->ops->allocate(backend, bytes);
     model->scale = backend->ops->allocate(backend, sizeof(float) * HIDDEN);
     model->logits = backend->ops->allocate(backend, sizeof(float) * SLOTS * SHARD_TOKENS);
-    model->table = backend->ops->weight_create(backend, (struct weight_shape){SHARD_TOKENS, HIDDEN, false});
+    model->table = backend->ops->weight_create(
+        backend, (struct weight_shape){.outputs = SHARD_TOKENS, .inputs = HIDDEN});
     require(model->partial && model->residual && model->normalized && model->scale && model->logits &&
                 model->table,
             "the device is full");

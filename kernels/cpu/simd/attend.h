@@ -51,7 +51,7 @@ INLINE void score_positions(int rows, enum dtype dtype, const struct span *span,
                     __builtin_prefetch(later[i] + element * 2 * KV_PAGE_TOKENS * kv_size(dtype), 0, 2);
                 columns[i] = load_kv(dtype, keys[i], element * KV_PAGE_TOKENS);
             }
-            tile_accumulate(rows, sums, queries + element, (size_t)span->padded_size, columns);
+            tile_accumulate(rows, sums, queries + element * SPAN_MAX_QUERIES, 1, columns);
         }
         tile_store(rows, sums, scores + (size_t)first * LANES, SPAN_TOKENS);
     }
@@ -118,7 +118,7 @@ INLINE void attend_tile(int rows, enum dtype dtype, const struct span *span, int
 {
     size_t offset = (size_t)first * span->padded_size;
     int32_t length = span->lengths[first + rows - 1];
-    score_positions(rows, dtype, span, span->queries + offset, length, scores);
+    score_positions(rows, dtype, span, span->queries + first, length, scores);
     for (int row = 0; row < rows; row++)
         weigh_positions(scores + (size_t)row * SPAN_TOKENS, span->lengths[first + row], length, span->scale,
                         &span->peaks[first + row], &span->totals[first + row]);
@@ -140,7 +140,30 @@ static void attend_float32(const struct span *span)
     attend(DTYPE_FLOAT32, span);
 }
 
+/* Converting takes turns from the multipliers, so with several tiles it is done once, ahead of them. It is
+ * exact. */
 static void attend_float16(const struct span *span)
 {
-    attend(DTYPE_FLOAT16, span);
+    if (span->count <= 3 * TILE_ROWS) {
+        attend(DTYPE_FLOAT16, span);
+        return;
+    }
+    size_t page_values = (size_t)2 * KV_PAGE_TOKENS * span->padded_size;
+    int32_t pages[SPAN_TOKENS / KV_PAGE_TOKENS];
+    int32_t last_page = (span->lengths[span->count - 1] - 1) / KV_PAGE_TOKENS;
+    for (int32_t page = 0; page <= last_page; page++) {
+        const char *head = head_in_page(span, page);
+        const char *later = head_in_page(span, MIN(page + 1, last_page));
+        float *wide = span->widened + page * page_values;
+        pages[page] = page;
+        for (size_t i = 0; i < page_values; i += LANES) {
+            __builtin_prefetch(later + i * sizeof(uint16_t), 0, 2);
+            vector_store(wide + i, load_kv(DTYPE_FLOAT16, head, i));
+        }
+    }
+    struct span wide = *span;
+    wide.head = (const char *)span->widened;
+    wide.page_bytes = page_values * sizeof(float);
+    wide.pages = pages;
+    attend_float32(&wide);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/simd/vector_math.h"
+#include "kernels/noise.h"
 
 static void add_and_normalize(float *out, float *residual, const float *addend, const float *scale,
                               float epsilon, size_t count)
@@ -78,4 +79,17 @@ static size_t find_at_least(int32_t *indexes, const float *values, size_t count,
             indexes[found++] = (int32_t)i + __builtin_ctz(lanes);
     }
     return found;
+}
+
+/* The noise is at most -ln(uniform), and a float's bits, read as an integer, are a lower bound of its
+ * logarithm. The compiler vectorizes this loop. */
+static void bound_scores(float *restrict bounds, const float *restrict logits, int32_t count, float floor,
+                         float scale, uint64_t stream, int32_t first_token)
+{
+    for (int32_t i = 0; i < count; i++) {
+        float uniform = ((float)(int32_t)(noise_bits(stream, first_token + i) >> 1) + 0.25F) * 0x1p-31F;
+        float most_noise =
+            (float)(int32_t)(float_to_bits(1) - float_to_bits(uniform)) * (0.6931472F * 0x1p-23F);
+        bounds[i] = logits[i] >= floor ? logits[i] * scale + most_noise : -INFINITY;
+    }
 }

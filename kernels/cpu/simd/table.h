@@ -39,4 +39,5 @@ const struct cpu_kernels KERNELS = {
     .largest = largest,
     .sum_exponentials = sum_exponentials,
     .find_at_least = find_at_least,
+    .bound_scores = bound_scores,
 };
