@@ -51,6 +51,8 @@ install_python_tools() {
     say "Installing the Python test tools in $venv"
     python3 -m venv "$venv"
     "$venv/bin/python" -m pip install --quiet --requirement "$root/tests/requirements.txt"
+    # Only its C++ headers are wanted, to check the CUDA harness's fragment layouts.
+    "$venv/bin/python" -m pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
     cp "$root/tests/requirements.txt" "$venv/requirements.txt"
 }
 

@@ -40,3 +40,22 @@ add_test(NAME harness_rules COMMAND test_harness_rules)
 
 add_executable(check_exchange check_exchange.c)
 target_link_libraries(check_exchange PRIVATE trireme_cuda_load trireme_host)
+
+# Sanitizers would add nothing to these two, so only the plain build has them.
+if(TRIREME_SANITIZE)
+    return()
+endif()
+
+include(faults.cmake)
+
+file(GLOB cutlass_wheel ${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/cutlass_library/source/include)
+find_path(CUTE_INCLUDE_DIR cute/layout.hpp HINTS ${cutlass_wheel})
+if(CUTE_INCLUDE_DIR)
+    add_executable(check_layouts check_layouts.cpp)
+    target_include_directories(check_layouts SYSTEM PRIVATE
+        ${CUTE_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_INCLUDE_DIRS}/cccl)
+    target_compile_options(check_layouts PRIVATE -O0)
+    add_test(NAME fragment_layouts COMMAND check_layouts)
+else()
+    message(WARNING "CuTe was not found, so the fragment layouts go unchecked. scripts/test installs it.")
+endif()

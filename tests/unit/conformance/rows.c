@@ -48,7 +48,7 @@ static void run_normalize(struct rig *rig, const void *residual_scale)
 static void compare_at_each_width(void (*run)(struct rig *, const void *), const void *detail,
                                   float roundings)
 {
-    static const int32_t widths[] = {6, 64, 75, 576};
+    static const int32_t widths[] = {6, 64, 75, 576, 8200};
     for (size_t i = 0; i < COUNT_OF(widths); i++)
         for (size_t j = 0; j < COUNT_OF(rig_precisions); j++)
             rig_compare((struct rig_shape){rig_precisions[j], .hidden_size = widths[i],

@@ -78,7 +78,7 @@ static void assert_same_entry(struct token_logprob got, struct token_logprob wan
 
 UNIT_TEST(samples_match_the_reference)
 {
-    static const int32_t vocabularies[] = {1, 7, 64, 2051};
+    static const int32_t vocabularies[] = {1, 7, 64, 2051, 4104};
     struct batch_draw draws[DRAWS];
     for (int32_t i = 0; i < DRAWS; i++)
         draws[i] = varied_draw(i);

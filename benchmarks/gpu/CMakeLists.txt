@@ -1,0 +1,2 @@
+add_executable(gpu_kernels kernels.c)
+target_link_libraries(gpu_kernels PRIVATE trireme_cuda_load)

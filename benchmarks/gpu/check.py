@@ -1,0 +1,217 @@
+"""Checks and times Trireme on this machine's GPUs, from the bundle that scripts/gpu-check makes."""
+
+import argparse
+import functools
+import importlib.util
+import json
+import os
+import random
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bundle_runner import BIN, BUNDLE, Client, Failure, environment, run, run_python, serve
+from workloads import LLAMA_8B, LLAMA_70B, TINY, Workload
+
+TOTAL_SECONDS = 460
+PLUGIN = os.environ.get("TRIREME_CUDA_PLUGIN", BIN / "libtrireme_cuda.so")
+MPIRUN = [BIN / "mpirun", "--oversubscribe", "--bind-to", "none"]
+
+# Of a logprob against the CPU's float32, as in tests/e2e/test_cuda.py.
+TOLERANCES = {"float32": 1e-3, "float16": 0.025, "bfloat16": 0.2}
+PROMPT_LENGTHS = (1, 16, 17, 150)
+STEPS = 4
+
+
+class Skip(Exception):
+    """A check that this machine cannot run."""
+
+
+@dataclass
+class Stage:
+    name: str
+    seconds: float
+    check: Callable[[float], str]  # takes its deadline, and returns what to print
+
+
+def random_prompts(lengths: list[int], seed: int) -> list[list[int]]:
+    generator = random.Random(seed)
+    return [generator.choices(range(256), k=length) for length in lengths]
+
+
+def conformance(*command: object) -> Callable[[float], str]:
+    return lambda deadline: f"{run(command, deadline).count('[       OK ]')} tests passed"
+
+
+def sanitized_conformance(tool: str, deadline: float) -> str:
+    sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin")
+    if not sanitizer:
+        raise Skip("compute-sanitizer is not installed")
+    options = ["--tool", tool, "--error-exitcode", 1, "--report-api-errors", "no"]
+    try:
+        return conformance(sanitizer, *options, BIN / "conformance", PLUGIN)(deadline)
+    except Failure as failure:
+        if "Device not supported" in str(failure):
+            raise Skip("compute-sanitizer does not support this device or sandbox") from None
+        raise
+
+
+def largest_error(server: Client, reference: Client) -> float:
+    """Between the logprobs of the server's likeliest tokens and the reference's, at every step."""
+    prompts = random_prompts(list(PROMPT_LENGTHS), 0)
+    errors: list[float] = []
+    for prompt, choice in zip(prompts, server.complete(prompts, STEPS, logprobs=3), strict=True):
+        prefixes = [prompt + choice["token_ids"][:step] for step in range(STEPS)]
+        expected = [
+            each["logprobs"]["top_logprobs"][0] for each in reference.complete(prefixes, 1, logprobs=20)
+        ]
+        for top, wanted in zip(choice["logprobs"]["top_logprobs"], expected, strict=True):
+            errors += [abs(logprob - wanted.get(token, float("inf"))) for token, logprob in top.items()]
+    return max(errors)
+
+
+def against_cpu(name: str, device: str, dtype: str, shards: int, deadline: float) -> str:
+    model = BUNDLE / "models" / name
+    sizes = ("--max-num-seqs", 4, "--max-num-batched-tokens", 128, "--kv-cache-memory-bytes", "8M")
+    with (
+        serve(model, "--device", "cpu", "--dtype", "float32", *sizes, deadline=deadline) as reference,
+        serve(
+            model, "--device", device, "--dtype", dtype, "-tp", shards, *sizes, deadline=deadline
+        ) as server,
+    ):
+        error = largest_error(server, reference)
+    if not error <= TOLERANCES[dtype]:
+        raise Failure(f"a logprob is off by {error:.3g}; the limit is {TOLERANCES[dtype]}")
+    return f"largest logprob error {error:.2g}"
+
+
+def nccl(gpus: int, deadline: float) -> str:
+    program = BIN / "check_exchange"
+    if gpus > 1:
+        return run([*MPIRUN, "-np", gpus, program], deadline)
+    # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+    ranks = [["-np", 1, "env", f"NCCL_HOSTID=trireme-{rank}", program] for rank in range(2)]
+    loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_WIN_ENABLE": "0"}
+    try:
+        return run([*MPIRUN, *ranks[0], ":", *ranks[1]], deadline, environment() | loopback)
+    except Failure as failure:
+        if "is wrong" in str(failure):
+            raise
+        raise Skip(
+            f"two ranks on one GPU did not work here, which NCCL does not promise:\n{failure}"
+        ) from None
+
+
+def engine(workload: Workload, shards: int, deadline: float) -> str:
+    """The real server with random weights, driven over HTTP."""
+    tokens = workload.tokens
+    options = [
+        "--device",
+        "cuda",
+        "-tp",
+        shards,
+        "--load-format",
+        "dummy",
+        "--tokenizer",
+        BUNDLE / "models/grouped",
+    ]
+    options += ["--max-num-seqs", workload.sequences, "--max-num-batched-tokens", workload.step_rows]
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(workload.config))
+        with serve(Path(folder), *options, deadline=deadline) as server:
+
+            def seconds(requests: int, answer: int, seed: int) -> float:
+                prompts = random_prompts([tokens] * requests, seed)
+                parts = [prompts[first : first + 32] for first in range(0, requests, 32)]
+                with ThreadPoolExecutor(len(parts)) as pool:
+                    started = time.perf_counter()
+                    list(pool.map(lambda part: server.complete(part, answer), parts))
+                    return time.perf_counter() - started
+
+            whole, first_token = (
+                min(seconds(1, count, count + i) for i in range(3)) for count in (tokens, 1)
+            )
+            rate = workload.requests * tokens / seconds(workload.requests, tokens, -1)
+    per_token = (whole - first_token) / (tokens - 1)
+    return f"{per_token * 1e3:.2f} ms per token at batch 1; {rate:,.0f} output tokens/s under load"
+
+
+def baseline(arguments: list[str], deadline: float) -> str:
+    if not importlib.util.find_spec("torch"):
+        raise Skip("PyTorch is not installed")
+    return run_python(Path(__file__).with_name("baseline.py"), *arguments, deadline=deadline)
+
+
+def stage(name: str, seconds: float, check: Callable[..., str], *arguments: Any) -> Stage:
+    return Stage(name, seconds, functools.partial(check, *arguments))
+
+
+def gpu_stages(gpus: int, tiny: bool) -> list[Stage]:
+    """The most telling first, in case the time runs out."""
+    small = ["--tiny"] if tiny else []
+    workload = TINY if tiny else LLAMA_8B
+    layouts = [(workload, shards) for shards in (1, 2, 4, 8) if shards <= min(gpus, 2 if tiny else 8)]
+    if gpus >= 8 and not tiny:
+        layouts.insert(1, (LLAMA_70B, 8))
+    return [
+        Stage("conformance on the GPU", 60, conformance(BIN / "conformance", PLUGIN)),
+        stage("tiny model in bfloat16, 1 shard", 30, against_cpu, "wide-heads", "cuda", "bfloat16", 1),
+        stage("tiny model in float16, 2 shards", 45, against_cpu, "grouped", "cuda", "float16", 2),
+        stage("NCCL", 45, nccl, gpus),
+        stage("kernels", 60, run, [BIN / "gpu_kernels", *small]),
+        *[stage(f"{each.name}, -tp {shards}", 120, engine, each, shards) for each, shards in layouts],
+        stage("conformance under memcheck", 90, sanitized_conformance, "memcheck"),
+        stage("PyTorch baseline", 90, baseline, small),
+        stage("conformance under racecheck", 90, sanitized_conformance, "racecheck"),
+    ]
+
+
+def run_stages(stages: list[Stage], deadline: float) -> list[tuple[str, str]]:
+    verdicts = []
+    for each in stages:
+        print(f"== {each.name}", flush=True)
+        started = time.monotonic()
+        try:
+            if started >= deadline:
+                raise Failure("no time was left for it")
+            verdict, detail = "passed", each.check(min(started + each.seconds, deadline))
+        except Skip as reason:
+            verdict, detail = "SKIPPED", str(reason)
+        except Failure as reason:
+            verdict, detail = "FAILED", str(reason)
+        print(f"{detail.rstrip()}\n{verdict} in {time.monotonic() - started:.0f} s\n", flush=True)
+        verdicts.append((verdict, each.name))
+    return verdicts
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    parser.add_argument("--cpu-only", action="store_true", help="run only the parts that need no GPU")
+    parser.add_argument("--tiny", action="store_true", help="benchmark tiny shapes, to try the scripts")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the stages whose names contain TEXT")
+    options = parser.parse_args()
+    deadline = time.monotonic() + TOTAL_SECONDS
+
+    stages = [
+        Stage("conformance on the CPU", 60, conformance(BIN / "conformance")),
+        stage("tiny model on the CPU, 2 shards", 30, against_cpu, "grouped", "cpu", "float32", 2),
+    ]
+    if not options.cpu_only:
+        try:
+            stages += gpu_stages(int(run([BIN / "gpu_kernels", "--count"], deadline)), options.tiny)
+        except Failure as failure:
+            print(f"There is no usable GPU; --cpu-only runs the rest.\n{failure}")
+            return 1
+    verdicts = run_stages([each for each in stages if options.only in each.name], deadline)
+    for verdict, name in verdicts:
+        print(f"{verdict:8}{name}")
+    return int(not verdicts or any(verdict == "FAILED" for verdict, _ in verdicts))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,37 @@
+# Plug-ins with one fault planted in each, for tests/e2e/test_cuda_harness.py to catch. Each is the harness
+# plug-in with one source file of kernels/cuda/ compiled again, after one replacement in that file or a header.
+
+function(plant_fault name unit changed sound faulty)
+    set(sources ${PROJECT_SOURCE_DIR}/kernels/cuda)
+    set(folder ${CMAKE_CURRENT_BINARY_DIR}/faults/${name})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources}/${changed})
+    file(READ ${sources}/${changed} text)
+    string(FIND "${text}" "${sound}" place)
+    if(place EQUAL -1)
+        message(FATAL_ERROR "The planted fault ${name} needs \"${sound}\" in ${changed}; update faults.cmake")
+    endif()
+    string(REPLACE "${sound}" "${faulty}" text "${text}")
+    file(WRITE ${folder}/changed.txt "${text}")
+    configure_file(${folder}/changed.txt ${folder}/kernels/cuda/${changed} COPYONLY)
+    if(NOT unit STREQUAL changed)
+        configure_file(${sources}/${unit} ${folder}/kernels/cuda/${unit} COPYONLY)
+    endif()
+
+    harness_plugin(fault_${name} ${folder}/kernels/cuda/${unit})
+    target_include_directories(fault_${name} BEFORE PRIVATE ${folder})
+    if(unit MATCHES "\\.cu$")
+        compile_kernels_for_host(fault_${name} ${folder}/kernels/cuda/${unit})
+    endif()
+endfunction()
+
+plant_fault(missing_barrier rows.cu device.cuh
+    "__syncthreads(); /* every warp's value is there */" "")
+plant_fault(wrong_fragment thin_linear.cu thin_linear.cu
+    "{top[i].x, bottom[i].x, top[i].y, bottom[i].y}" "{top[i].x, top[i].y, bottom[i].x, bottom[i].y}")
+plant_fault(overrun operations.c operations.c
+    "cuda_scratch(cuda, draws, sizeof(int32_t))" "cuda_scratch(cuda, draws - 1, sizeof(int32_t))")
+plant_fault(stale_pointer steps.c steps.c
+    "    cuda->graph_forward(cuda->graph_model"
+    "    upload_input(cuda, cuda->buffers[cuda->submitted % 2].input, 16);\n    cuda->graph_forward(cuda->graph_model")
+plant_fault(skipped_collective exchange.c exchange.c
+    "shards->count == 1 || count == 0" "shards->count == 1 || count == 0 || shards->rank == 1")

@@ -1,0 +1,61 @@
+"""The CUDA back end's operations and collectives in the host harness, and the faults that it must catch."""
+
+import pytest
+
+import cuda_harness
+from cuda_harness import FOLDER, PLUGIN, events, run
+from serving import TRIREME
+
+pytestmark = cuda_harness.needs_harness
+
+CONFORMANCE = TRIREME.parent / "tests/unit/conformance/conformance"
+EXCHANGE = FOLDER / "check_exchange"
+WINDOW = "a collective in a symmetric window"
+RIGHT = "sums and draws are right"
+
+
+def test_every_operation_conforms():
+    status, output = run(CONFORMANCE, PLUGIN)
+    assert status == 0, output
+    assert "a cuBLASLt product" in events(output)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings", "expected"),
+    [
+        (3, {}, {"an all-reduce", WINDOW, "a captured collective", "a graph launch"}),
+        (2, {"nccl_version": 22703}, {"an all-reduce", "a captured collective", "a graph launch"}),
+        (2, {"devices": 1}, set()),
+    ],
+    ids=["windows", "older NCCL", "one GPU"],
+)
+def test_sums_and_draws_across_ranks(ranks, settings, expected):
+    status, output = run(EXCHANGE, ranks=ranks, **settings)
+    assert status == 0 and output.count(RIGHT) == ranks, output
+    assert events(output) == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"), [("stall", "did not finish within 1 s"), ("error", "remote process exited")]
+)
+def test_a_collective_that_never_ends_is_reported(fault, report):
+    status, output = run(EXCHANGE, fault, ranks=2)
+    assert status == 0 and output.count(report) == 2, output
+
+
+@pytest.mark.parametrize(
+    ("fault", "ranks", "symptom"),
+    [
+        ("missing_barrier", None, "[  FAILED  ] sum_and_normalize_matches_the_reference"),
+        ("wrong_fragment", None, "[  FAILED  ] linear_matches_the_reference"),
+        ("overrun", 1, "a write overran a device allocation"),
+        ("stale_pointer", 1, "a sum over the shards is wrong"),
+        ("skipped_collective", 2, "collectives differ between ranks"),
+    ],
+)
+def test_a_planted_fault_is_caught(fault, ranks, symptom):
+    plugin = FOLDER / f"libfault_{fault}.so"
+    if not any(FOLDER.glob("libfault_*.so")):
+        pytest.skip("faults are planted only in the build without sanitizers")
+    status, output = run(EXCHANGE, ranks=ranks, plugin=plugin) if ranks else run(CONFORMANCE, plugin)
+    assert status != 0 and symptom in output, output
