@@ -51,6 +51,13 @@ def environment() -> dict[str, str]:
     }
 
 
+def tail(log: Path) -> str:
+    """The end of a log, without CMocka's lines about what went well."""
+    return re.sub(r"(?m)^\[[ =]*(RUN|OK|PASSED|SKIPPED)?[ =]*\].*\n", "", log.read_text(errors="replace"))[
+        -3000:
+    ]
+
+
 def seconds_until(deadline: float) -> float:
     return max(deadline - time.monotonic(), 0.01)
 
@@ -85,11 +92,10 @@ def run(command: Sequence[object], deadline: float, variables: dict[str, str] | 
         try:
             status = process.wait(seconds_until(deadline))
         except subprocess.TimeoutExpired:
-            raise Failure(f"{log.read_text(errors='replace')[-3000:]}\nit ran out of time") from None
-        output = log.read_text(errors="replace")
-    if status != 0:
-        raise Failure(f"{output[-3000:]}\nexit status {status}")
-    return output
+            raise Failure(f"{tail(log)}\nit ran out of time") from None
+        if status != 0:
+            raise Failure(f"{tail(log)}\nexit status {status}")
+        return log.read_text(errors="replace")
 
 
 def run_python(script: Path, *arguments: object, deadline: float) -> str:
@@ -130,4 +136,4 @@ def serve(model: Path, *options: object, deadline: float) -> Iterator[Client]:
                 time.sleep(0.05)
             yield Client(int(match[1]), deadline)
         except (Failure, OSError) as failure:
-            raise Failure(f"{log.read_text()[-3000:]}\n{failure}") from None
+            raise Failure(f"{tail(log)}\n{failure}") from None

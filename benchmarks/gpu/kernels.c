@@ -211,9 +211,13 @@ static void allocate(struct bench *bench)
     for (size_t i = 0; i < RANDOM_VALUES; i++)
         bench->random[i] = (float)(random_at(0, i) >> 40) * 0x1p-22F - 2;
     const struct weight_shape shapes[MATRIX_COUNT] = {
-        {qkv_width(size), size.hidden, false}, {size.hidden, size.queries * size.head, false},
-        {2 * size.mlp, size.hidden, true},     {size.hidden, size.mlp, false},
-        {size.vocabulary, size.hidden, false}, {size.rows, size.rows, false}};
+        [QKV] = {.outputs = qkv_width(size), .inputs = size.hidden},
+        [OUTPUT] = {.outputs = size.hidden, .inputs = size.queries * size.head},
+        [GATE_UP] = {.outputs = 2 * size.mlp, .inputs = size.hidden, .gated = true},
+        [DOWN] = {.outputs = size.hidden, .inputs = size.mlp},
+        [HEAD] = {.outputs = size.vocabulary, .inputs = size.hidden},
+        [SQUARE] = {.outputs = size.rows, .inputs = size.rows},
+    };
     memcpy(bench->shapes, shapes, sizeof shapes);
     for (enum matrix matrix = 0; matrix < MATRIX_COUNT; matrix++) {
         for (int32_t layer = 0; layer < size.layers; layer++)

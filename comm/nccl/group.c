@@ -125,7 +125,6 @@ static bool make_buffer(struct nccl_group *group, size_t bytes, struct error *er
     }
     if (group->buffer_is_nccl)
         free_buffer(group);
-    cudaGetLastError(); /* what a failed ncclMemAlloc left */
 #endif
     bool allocated =
         cudaMalloc(&group->buffer, bytes) == cudaSuccess ||

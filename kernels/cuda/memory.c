@@ -12,11 +12,7 @@ void *cuda_allocate(struct backend *backend, size_t bytes)
     struct cuda_backend *cuda = cuda_of(backend);
     void *block = NULL;
     cudaError_t status = cudaMalloc(&block, MAX(bytes, 1));
-    if (status == cudaErrorMemoryAllocation) {
-        cudaGetLastError(); /* or a library would take it for the result of its next launch */
-        return NULL;
-    }
-    if (!cuda_check(cuda, status, "cudaMalloc"))
+    if (status == cudaErrorMemoryAllocation || !cuda_check(cuda, status, "cudaMalloc"))
         return NULL;
     ARRAY_PUSH(&cuda->device_blocks, block);
     return block;

@@ -220,11 +220,6 @@ cudaError_t cudaFreeHost(void *ptr)
     return cudaSuccess;
 }
 
-cudaError_t cudaGetLastError()
-{
-    return cudaSuccess;
-}
-
 const char *cudaGetErrorString(cudaError_t error)
 {
     switch (error) {

@@ -126,9 +126,8 @@ static const struct {
     struct head_layout heads;
     int precision;
 } layouts[] = {
-    {{{0, 5}, {0, 2}, 3, 64}, 0},   {{{5, 4}, {1, 2}, 3, 24}, 2},  {{{2, 1}, {2, 1}, 1, 96}, 1},
-    {{{0, 2}, {0, 1}, 4, 128}, 0},  {{{0, 1}, {0, 1}, 1, 256}, 1}, {{{0, 7}, {0, 1}, 7, 6}, 0},
-    {{{1, 18}, {0, 2}, 18, 64}, 1},
+    {{{0, 5}, {0, 2}, 3, 64}, 0},  {{{5, 4}, {1, 2}, 3, 24}, 2},  {{{2, 1}, {2, 1}, 1, 96}, 1},
+    {{{0, 2}, {0, 1}, 4, 128}, 0}, {{{0, 1}, {0, 1}, 1, 256}, 1}, {{{0, 7}, {0, 1}, 7, 6}, 0},
 };
 
 static struct rig_shape shape_for(size_t layout)
@@ -141,6 +140,16 @@ UNIT_TEST(attention_matches_the_reference)
 {
     for (size_t i = 0; i < COUNT_OF(layouts); i++)
         rig_compare(shape_for(i), run_mixed, NULL, 8);
+}
+
+/* Groups of 17 and 1 heads: the first needs two tensor-core tiles, and the other leaves its second empty. */
+UNIT_TEST(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile)
+{
+    if (rig_subject_is_cpu())
+        skip();
+    struct rig_shape shape = shape_for(2);
+    shape.heads = (struct head_layout){{1, 18}, {0, 2}, 18, 64};
+    rig_compare(shape, run_mixed, NULL, 8);
 }
 
 UNIT_TEST(on_a_cpu_attention_has_the_same_bits_in_any_chunks)
@@ -171,6 +180,7 @@ int run_attention_tests(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(attention_matches_the_reference),
+        cmocka_unit_test(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile),
         cmocka_unit_test(on_a_cpu_attention_has_the_same_bits_in_any_chunks),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

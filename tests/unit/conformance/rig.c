@@ -78,6 +78,15 @@ void rig_require_integer_weights(void)
         skip();
 }
 
+bool rig_subject_is_cpu(void)
+{
+    struct rig rig;
+    rig_open(&rig, rig_subject, (struct rig_shape){.precision = rig_precisions[0]});
+    bool is_cpu = rig.backend->host_memory;
+    rig_close(&rig);
+    return is_cpu;
+}
+
 float *rig_random(struct rig *rig, size_t count, float scale)
 {
     float *values = memory_new(count, sizeof *values);

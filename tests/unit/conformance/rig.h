@@ -52,6 +52,7 @@ struct rig_shape {
 
 void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape shape);
 void rig_close(struct rig *rig);
+bool rig_subject_is_cpu(void);
 
 /* Seeded values in (-scale, scale) that every dtype holds exactly, if `scale` is a power of two. The caller
  * frees them. */

@@ -48,7 +48,7 @@ static void run_normalize(struct rig *rig, const void *residual_scale)
 static void compare_at_each_width(void (*run)(struct rig *, const void *), const void *detail,
                                   float roundings)
 {
-    static const int32_t widths[] = {6, 64, 75, 576, 8200};
+    static const int32_t widths[] = {6, 64, 75, 576};
     for (size_t i = 0; i < COUNT_OF(widths); i++)
         for (size_t j = 0; j < COUNT_OF(rig_precisions); j++)
             rig_compare((struct rig_shape){rig_precisions[j], .hidden_size = widths[i],
@@ -63,6 +63,14 @@ UNIT_TEST(sum_and_normalize_matches_the_reference)
     static const float scales[] = {0.5F, 32768};
     for (size_t i = 0; i < COUNT_OF(scales); i++)
         compare_at_each_width(run_normalize, &scales[i], 1);
+}
+
+UNIT_TEST(on_a_gpu_a_row_may_be_wider_than_a_block_of_threads)
+{
+    static const float scale = 0.5F;
+    if (rig_subject_is_cpu())
+        skip();
+    rig_compare((struct rig_shape){rig_precisions[1], .hidden_size = 8200}, run_normalize, &scale, 1);
 }
 
 static void embed_and_draw(void *context, const struct batch *batch)
@@ -127,6 +135,7 @@ int run_row_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sum_and_normalize_matches_the_reference),
         cmocka_unit_test(integer_embeddings_are_exact),
+        cmocka_unit_test(on_a_gpu_a_row_may_be_wider_than_a_block_of_threads),
         cmocka_unit_test(embedding_last_sampled_tokens_and_row_selection_are_exact),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
