@@ -10,7 +10,8 @@ trireme_library(cuda_backend
     LINKS trireme_common trireme_nccl)
 
 set(attention_kernels attention_decode.cu attention_general.cu attention_prefill.cu)
-set(kernels ${attention_kernels} rope.cu rows.cu sampling_choose.cu sampling_summarize.cu thin_linear.cu)
+set(kernels ${attention_kernels}
+    quantize.cu rope.cu rows.cu sampling_choose.cu sampling_summarize.cu thin_linear.cu)
 set(TRIREME_CUDA_KERNELS ${kernels} PARENT_SCOPE)
 set(TRIREME_CUDA_LINK_OPTIONS LINKER:--undefined=trireme_cuda_plugin,--exclude-libs=libcudart_static.a)
 set(TRIREME_CUDA_LINK_OPTIONS ${TRIREME_CUDA_LINK_OPTIONS} PARENT_SCOPE)
@@ -29,6 +30,8 @@ set_target_properties(trireme_cuda PROPERTIES
     CUDA_RUNTIME_LIBRARY Static
     EXPORT_COMPILE_COMMANDS OFF # clang-tidy reads the kernels as the host harness compiles them
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+set_source_files_properties(quantize.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 
 # A register spill, or an array that falls to local memory, would cost attention much of its speed.
 set_source_files_properties(${attention_kernels} PROPERTIES

@@ -93,6 +93,7 @@ struct backend *cuda_create(const struct backend_options *options, struct error 
     enum dtype dtype = options->dtype == DTYPE_AUTO ? options->checkpoint_dtype : options->dtype;
     cuda->base = (struct backend){.ops = &cuda_ops,
                                   .device = "cuda",
+                                  .takes_integer_weights = true,
                                   .max_steps = CUDA_STEPS_IN_FLIGHT,
                                   .weight_dtype = dtype,
                                   .activation_dtype = dtype,

@@ -13,8 +13,7 @@ enum {
 };
 
 struct weight {
-    struct weight_shape shape;
-    void *data; /* [outputs, inputs] of the back end's weight_dtype */
+    struct device_weight matrix;
     struct linear_shape *plans;
 };
 
@@ -65,6 +64,8 @@ struct cuda_backend {
     void *workspace;
     size_t workspace_bytes;
     void *gate_and_up; /* [max_rows, max_linear_outputs] */
+    void *dequantized; /* rows of an integer weight, on their way to cuBLASLt */
+    size_t dequantized_count;
     ARRAY(struct linear_shape *) linear_shapes;
     bool tuning;
 

@@ -10,6 +10,26 @@ extern "C" {
 
 #include "kernels/ops.h"
 
+/* A matrix, row-major. An integer one has codes for data, as integer_weights.cuh lays them out. */
+struct device_weight {
+    void *data;
+    uint16_t *scales; /* [outputs, groups] in bfloat16 */
+    uint8_t *zeros;   /* [outputs, groups], for int4 */
+    struct weight_shape shape;
+    enum dtype dtype; /* of a float matrix, and of the activations that any matrix multiplies */
+};
+
+/* quantize.cu */
+
+struct quantize_arguments {
+    struct device_weight weight;
+    struct range rows;
+    void *floats; /* [rows.count, inputs]: what is quantized, or what dequantizing writes */
+    enum dtype dtype;
+};
+cudaError_t launch_quantize(const struct quantize_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_dequantize(const struct quantize_arguments *arguments, cudaStream_t stream);
+
 /* rows.cu */
 
 struct convert_arguments {
@@ -24,11 +44,10 @@ cudaError_t launch_convert(const struct convert_arguments *arguments, cudaStream
 struct embed_arguments {
     const int32_t *tokens;
     const int32_t *last_sampled; /* [slots] */
-    const void *table;           /* [vocabulary.count, hidden] */
+    struct device_weight table;  /* [vocabulary.count, hidden] */
     float *partial;
     float *residual;
     struct range vocabulary;
-    enum dtype dtype;
     int32_t rows;
     int32_t hidden;
 };
@@ -150,10 +169,8 @@ cudaError_t launch_general_attention(const struct attention_arguments *arguments
 
 struct thin_linear_arguments {
     const void *in;
-    const void *weight;
+    struct device_weight weight;
     void *out; /* [rows, outputs], or half as wide and activated if the weight is gated */
-    struct weight_shape shape;
-    enum dtype dtype;
     enum dtype out_dtype;
     int32_t rows;
 };

@@ -9,6 +9,8 @@
 enum {
     BLAS_CANDIDATES = 8,
     TIMED_RUNS = 6,
+    STRETCH_MULTIPLE = 128, /* outputs, so that each stretch is as aligned as the first */
+    MOST_DEQUANTIZED = 32 << 20,
     BLAS_ALIGNMENT = 256, /* the most that an algorithm can ask for */
 };
 
@@ -58,6 +60,12 @@ void cuda_linear_start(struct cuda_backend *cuda)
     cuda->gate_and_up =
         cuda_scratch(cuda, (size_t)cuda->options.max_rows * (size_t)cuda->options.max_linear_outputs,
                      dtype_size(cuda->base.activation_dtype));
+    if (cuda->options.quantized) {
+        size_t inputs = (size_t)cuda->options.max_linear_inputs;
+        size_t largest = inputs * (size_t)cuda->options.max_linear_outputs;
+        cuda->dequantized_count = MAX(MIN(largest, MOST_DEQUANTIZED), inputs * STRETCH_MULTIPLE);
+        cuda->dequantized = cuda_scratch(cuda, cuda->dequantized_count, dtype_size(cuda->base.weight_dtype));
+    }
 }
 
 void cuda_linear_stop(struct cuda_backend *cuda)
@@ -76,7 +84,7 @@ struct linear_shape *cuda_linear_plans(struct cuda_backend *cuda, struct weight_
     for (size_t i = 0; i < cuda->linear_shapes.count; i++) {
         struct linear_shape *known = cuda->linear_shapes.items[i];
         if (known->shape.outputs == shape.outputs && known->shape.inputs == shape.inputs &&
-            known->shape.gated == shape.gated)
+            known->shape.gated == shape.gated && known->shape.format == shape.format)
             return known;
     }
     struct linear_shape *added = memory_new(1, sizeof *added);
@@ -91,58 +99,82 @@ static cudaDataType blas_type(enum dtype dtype)
     return dtype == DTYPE_FLOAT32 ? CUDA_R_32F : dtype == DTYPE_FLOAT16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
+/* All of a float weight; of an integer one, an even share that the scratch can hold. */
+static int32_t outputs_at_once(const struct cuda_backend *cuda, struct weight_shape shape)
+{
+    if (shape.format == WEIGHT_FLOAT)
+        return shape.outputs;
+    int32_t most =
+        (int32_t)(cuda->dequantized_count / (size_t)shape.inputs) / STRETCH_MULTIPLE * STRETCH_MULTIPLE;
+    int32_t share = DIVIDE_UP(shape.outputs, DIVIDE_UP(shape.outputs, most));
+    return MIN(ROUND_UP(share, STRETCH_MULTIPLE), shape.outputs);
+}
+
 static void describe(struct cuda_backend *cuda, const struct linear_call *call, struct blas_problem *problem)
 {
-    struct weight_shape shape = call->weight->shape;
+    struct weight_shape shape = call->weight->matrix.shape;
     cudaDataType type = blas_type(cuda->base.weight_dtype);
+    int32_t outputs = outputs_at_once(cuda, shape);
     const int32_t transposed = CUBLAS_OP_T;
     BLAS_TRY(cuda, cublasLtMatmulDescInit(&problem->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     BLAS_TRY(cuda, cublasLtMatmulDescSetAttribute(&problem->operation, CUBLASLT_MATMUL_DESC_TRANSA,
                                                   &transposed, sizeof transposed));
-    BLAS_TRY(cuda,
-             cublasLtMatrixLayoutInit(&problem->weight, type, shape.inputs, shape.outputs, shape.inputs));
+    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->weight, type, shape.inputs, outputs, shape.inputs));
     BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->in, type, shape.inputs, call->rows, shape.inputs));
-    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->out, blas_type(call->out_dtype), shape.outputs,
-                                            call->rows, shape.outputs));
+    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->out, blas_type(call->out_dtype), outputs, call->rows,
+                                            shape.outputs));
 }
 
-static struct thin_linear_arguments thin_arguments(const struct cuda_backend *cuda,
-                                                   const struct linear_call *call)
+static struct thin_linear_arguments thin_arguments(const struct linear_call *call)
 {
-    return (struct thin_linear_arguments){.in = call->in,
-                                          .weight = call->weight->data,
-                                          .out = call->out,
-                                          .shape = call->weight->shape,
-                                          .dtype = cuda->base.weight_dtype,
-                                          .out_dtype = call->out_dtype,
-                                          .rows = call->rows};
+    return (struct thin_linear_arguments){call->in, call->weight->matrix, call->out, call->out_dtype,
+                                          call->rows};
+}
+
+/* An integer weight goes through cuBLASLt a stretch at a time. The last overlaps the one before, so that one
+ * algorithm serves them all. */
+static void run_blas(struct cuda_backend *cuda, const struct linear_plan *plan,
+                     const struct linear_call *call, char *product)
+{
+    const struct device_weight *matrix = &call->weight->matrix;
+    bool is_float = matrix->shape.format == WEIGHT_FLOAT;
+    int32_t stretch = outputs_at_once(cuda, matrix->shape);
+    const float one = 1;
+    const float zero = 0;
+    struct blas_problem problem;
+    describe(cuda, call, &problem);
+    for (int32_t done = 0; done < matrix->shape.outputs; done += stretch) {
+        struct range rows = {MIN(done, matrix->shape.outputs - stretch), stretch};
+        if (!is_float) {
+            struct quantize_arguments arguments = {*matrix, rows, cuda->dequantized, matrix->dtype};
+            CUDA_TRY(cuda, launch_dequantize(&arguments, cuda->stream));
+        }
+        void *out = product + (size_t)rows.first * dtype_size(call->out_dtype);
+        BLAS_TRY(cuda,
+                 cublasLtMatmul(cuda->blas, &problem.operation, &one,
+                                is_float ? matrix->data : cuda->dequantized, &problem.weight, call->in,
+                                &problem.in, &zero, out, &problem.out, out, &problem.out, &plan->algorithm,
+                                cuda->workspace, cuda->workspace_bytes, cuda->stream));
+    }
 }
 
 static void run_plan(struct cuda_backend *cuda, const struct linear_plan *plan,
                      const struct linear_call *call)
 {
+    struct weight_shape shape = call->weight->matrix.shape;
     if (plan->method == METHOD_THIN) {
-        struct thin_linear_arguments arguments = thin_arguments(cuda, call);
+        struct thin_linear_arguments arguments = thin_arguments(call);
         CUDA_TRY(cuda, launch_thin_linear(&arguments, cuda->stream));
-        return;
-    }
-
-    struct weight_shape shape = call->weight->shape;
-    void *product = shape.gated ? cuda->gate_and_up : call->out;
-    const float one = 1;
-    const float zero = 0;
-    struct blas_problem problem;
-    describe(cuda, call, &problem);
-    BLAS_TRY(cuda, cublasLtMatmul(cuda->blas, &problem.operation, &one, call->weight->data, &problem.weight,
-                                  call->in, &problem.in, &zero, product, &problem.out, product, &problem.out,
-                                  &plan->algorithm, cuda->workspace, cuda->workspace_bytes, cuda->stream));
-    if (shape.gated) {
-        struct gate_arguments arguments = {.in = product,
+    } else if (shape.gated) {
+        run_blas(cuda, plan, call, cuda->gate_and_up);
+        struct gate_arguments arguments = {.in = cuda->gate_and_up,
                                            .out = call->out,
                                            .dtype = call->out_dtype,
                                            .rows = call->rows,
                                            .width = shape.outputs / 2};
         CUDA_TRY(cuda, launch_gate(&arguments, cuda->stream));
+    } else {
+        run_blas(cuda, plan, call, call->out);
     }
 }
 
@@ -156,7 +188,7 @@ static uint32_t alignment_of(uintptr_t value)
 static int add_blas_plans(struct cuda_backend *cuda, const struct linear_call *call, uint32_t alignment,
                           struct linear_plan *plans, int count)
 {
-    struct weight_shape shape = call->weight->shape;
+    struct weight_shape shape = call->weight->matrix.shape;
     uintptr_t in_stride = (uintptr_t)shape.inputs * dtype_size(cuda->base.weight_dtype);
     uintptr_t out_stride = (uintptr_t)shape.outputs * dtype_size(call->out_dtype);
     const struct {
@@ -216,7 +248,7 @@ static struct linear_plan make_plan(struct cuda_backend *cuda, const struct line
 {
     struct linear_plan plans[1 + BLAS_CANDIDATES] = {0};
     int count = 0;
-    struct thin_linear_arguments thin = thin_arguments(cuda, call);
+    struct thin_linear_arguments thin = thin_arguments(call);
     if (thin_linear_takes(&thin))
         plans[count++] = (struct linear_plan){.method = METHOD_THIN, .alignment = alignment};
     if (count == 0 || cuda->tuning)
@@ -224,7 +256,8 @@ static struct linear_plan make_plan(struct cuda_backend *cuda, const struct line
     if (count == 0)
         cuda_fail(cuda,
                   "cuBLASLt has no algorithm for %d rows and a %s weight of [%d, %d]; try another --dtype",
-                  call->rows, dtype_name(cuda->base.weight_dtype), thin.shape.outputs, thin.shape.inputs);
+                  call->rows, dtype_name(cuda->base.weight_dtype), thin.weight.shape.outputs,
+                  thin.weight.shape.inputs);
     if (count < 2 || !cuda->tuning)
         return plans[0];
 
@@ -243,7 +276,7 @@ static struct linear_plan make_plan(struct cuda_backend *cuda, const struct line
 
 static void multiply(struct cuda_backend *cuda, const struct linear_call *call)
 {
-    struct weight_shape shape = call->weight->shape;
+    struct weight_shape shape = call->weight->matrix.shape;
     CHECK(call->rows <= cuda->options.max_rows);
     if (call->rows == 0 || shape.outputs == 0)
         return;
@@ -262,13 +295,15 @@ static void multiply(struct cuda_backend *cuda, const struct linear_call *call)
 void cuda_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                  void *out, enum dtype out_dtype)
 {
-    CHECK(!weight->shape.gated && (out_dtype == DTYPE_FLOAT32 || out_dtype == backend->activation_dtype));
+    CHECK(!weight->matrix.shape.gated &&
+          (out_dtype == DTYPE_FLOAT32 || out_dtype == backend->activation_dtype));
     multiply(cuda_of(backend), &(struct linear_call){weight, in, out, out_dtype, rows});
 }
 
 void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                        void *out)
 {
-    CHECK(weight->shape.gated && weight->shape.outputs <= cuda_of(backend)->options.max_linear_outputs);
+    CHECK(weight->matrix.shape.gated &&
+          weight->matrix.shape.outputs <= cuda_of(backend)->options.max_linear_outputs);
     multiply(cuda_of(backend), &(struct linear_call){weight, in, out, backend->activation_dtype, rows});
 }

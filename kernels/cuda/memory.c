@@ -126,40 +126,68 @@ void cuda_download(struct backend *backend, void *host, const void *device, size
 struct weight *cuda_weight_create(struct backend *backend, struct weight_shape shape)
 {
     struct cuda_backend *cuda = cuda_of(backend);
+    bool is_float = shape.format == WEIGHT_FLOAT;
+    CHECK(is_float || (cuda->options.quantized && shape.inputs <= cuda->options.max_linear_inputs));
+    size_t groups = (size_t)shape.outputs * DIVIDE_UP((size_t)shape.inputs, QUANTIZE_GROUP);
     size_t count = (size_t)shape.outputs * (size_t)shape.inputs;
-    void *data = cuda_allocate(backend, count * dtype_size(backend->weight_dtype));
+    char *data = cuda_allocate(backend, is_float ? count * dtype_size(backend->weight_dtype)
+                                                 : groups * (size_t)quantize_group_bytes(shape.format));
     if (!data)
         return NULL;
     struct weight *weight = memory_new(1, sizeof *weight);
-    *weight = (struct weight){.shape = shape, .data = data, .plans = cuda_linear_plans(cuda, shape)};
+    weight->matrix = (struct device_weight){.data = data, .shape = shape, .dtype = backend->weight_dtype};
+    if (!is_float) {
+        weight->matrix.scales =
+            (uint16_t *)(data + groups * QUANTIZE_GROUP / (shape.format == WEIGHT_INT4 ? 2 : 1));
+        weight->matrix.zeros = (uint8_t *)(weight->matrix.scales + groups);
+    }
+    weight->plans = cuda_linear_plans(cuda, shape);
     ARRAY_PUSH(&cuda->weights, weight);
     return weight;
+}
+
+static char *float_row(const struct device_weight *matrix, int32_t row)
+{
+    return (char *)matrix->data + (size_t)row * (size_t)matrix->shape.inputs * dtype_size(matrix->dtype);
+}
+
+/* Converts or quantizes the rows that `unconverted_slice` holds. */
+static void store_slice(struct cuda_backend *cuda, const struct device_weight *matrix, struct range rows,
+                        enum dtype source_dtype)
+{
+    if (matrix->shape.format != WEIGHT_FLOAT) {
+        struct quantize_arguments arguments = {*matrix, rows, cuda->unconverted_slice, source_dtype};
+        CUDA_TRY(cuda, launch_quantize(&arguments, cuda->stream));
+        return;
+    }
+    struct convert_arguments arguments = {.target = float_row(matrix, rows.first),
+                                          .source = cuda->unconverted_slice,
+                                          .target_dtype = matrix->dtype,
+                                          .source_dtype = source_dtype,
+                                          .count = (int64_t)rows.count * matrix->shape.inputs};
+    CUDA_TRY(cuda, launch_convert(&arguments, cuda->stream));
 }
 
 void cuda_weight_write(struct backend *backend, struct weight *weight, struct range rows, const void *source,
                        enum dtype source_dtype)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    CHECK(rows.first >= 0 && rows.first + rows.count <= weight->shape.outputs);
-    size_t size = dtype_size(backend->weight_dtype);
-    size_t count = (size_t)rows.count * (size_t)weight->shape.inputs;
-    char *target = (char *)weight->data + (size_t)rows.first * (size_t)weight->shape.inputs * size;
-    if (source_dtype == backend->weight_dtype) {
-        cuda_upload(backend, target, source, count * size);
+    const struct device_weight *matrix = &weight->matrix;
+    size_t row_bytes = (size_t)matrix->shape.inputs * dtype_size(source_dtype);
+    CHECK(rows.first >= 0 && rows.first + rows.count <= matrix->shape.outputs &&
+          row_bytes <= CUDA_SLICE_BYTES);
+    if (row_bytes == 0)
+        return;
+    if (matrix->shape.format == WEIGHT_FLOAT && source_dtype == matrix->dtype) {
+        cuda_upload(backend, float_row(matrix, rows.first), source, (size_t)rows.count * row_bytes);
         return;
     }
-
-    size_t source_size = dtype_size(source_dtype);
-    for (size_t done = 0; done < count; done += CUDA_SLICE_BYTES / source_size) {
-        size_t length = MIN(count - done, CUDA_SLICE_BYTES / source_size);
-        send_slice(cuda, cuda->unconverted_slice, (const char *)source + done * source_size,
-                   length * source_size);
-        struct convert_arguments arguments = {.target = target + done * size,
-                                              .source = cuda->unconverted_slice,
-                                              .target_dtype = backend->weight_dtype,
-                                              .source_dtype = source_dtype,
-                                              .count = (int64_t)length};
-        CUDA_TRY(cuda, launch_convert(&arguments, cuda->stream));
+    int32_t slice_rows = (int32_t)(CUDA_SLICE_BYTES / row_bytes);
+    for (int32_t done = 0; done < rows.count; done += slice_rows) {
+        struct range slice = {rows.first + done, MIN(rows.count - done, slice_rows)};
+        send_slice(cuda, cuda->unconverted_slice, (const char *)source + (size_t)done * row_bytes,
+                   (size_t)slice.count * row_bytes);
+        store_slice(cuda, matrix, slice, source_dtype);
     }
 }
 

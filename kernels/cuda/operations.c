@@ -47,11 +47,10 @@ void cuda_embed(struct backend *backend, const struct batch *batch, const struct
     struct cuda_backend *cuda = cuda_of(backend);
     struct embed_arguments arguments = {.tokens = batch->tokens,
                                         .last_sampled = cuda->last_sampled,
-                                        .table = table->data,
+                                        .table = table->matrix,
                                         .partial = partial,
                                         .residual = residual,
                                         .vocabulary = own_vocabulary(cuda),
-                                        .dtype = backend->weight_dtype,
                                         .rows = batch->row_count,
                                         .hidden = cuda->options.hidden_size};
     CUDA_TRY(cuda, launch_embed(&arguments, cuda->stream));

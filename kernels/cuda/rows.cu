@@ -1,6 +1,6 @@
 /* The kernels that pass once over rows: conversion, embedding, residual with RMS norm, gated activation and
  * row selection. */
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/integer_weights.cuh"
 
 constexpr int ROW_THREADS = 256;
 
@@ -31,14 +31,15 @@ template <int WIDTH> static __global__ void __launch_bounds__(MAX_THREADS) embed
     const floats<WIDTH> zeros = {};
     for (int column = thread_index() * WIDTH; column < call.hidden; column += thread_count() * WIDTH) {
         store(call.partial, DTYPE_FLOAT32, row + column,
-              here ? load<WIDTH>(call.table, call.dtype, entry * call.hidden + column) : zeros);
+              here ? load_weights<WIDTH>(call.table, entry, column) : zeros);
         store(call.residual, DTYPE_FLOAT32, row + column, zeros);
     }
 }
 
 cudaError_t launch_embed(const embed_arguments *arguments, cudaStream_t stream)
 {
-    bool vectors = fits_vectors(arguments->hidden, arguments->table, arguments->partial, arguments->residual);
+    bool vectors =
+        fits_vectors(arguments->hidden, arguments->table.data, arguments->partial, arguments->residual);
     return launch(vectors ? embed_kernel<VECTOR> : embed_kernel<1>, arguments->rows,
                   threads_for(arguments->hidden / VECTOR), 0, stream, *arguments);
 }

@@ -1,10 +1,11 @@
 /* A linear layer for up to eight rows, where the only cost is reading the weights once. They go straight from
- * device memory into tensor-core fragments, and a gated layer gets its activation in the same launch.
+ * device memory into tensor-core fragments, integers by way of registers, and a gated layer gets its
+ * activation in the same launch.
  *
  * A block takes 16 rows of the weight, or 8 of the gate with their 8 of the up projection, and its warps
  * share the inputs between them. A sum does not depend on which input sits in which column of a fragment, so
  * a lane loads 16 consecutive bytes of both operands and hands them to two `mma` as they come. */
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/integer_weights.cuh"
 
 constexpr int THIN_ROWS = 8;
 constexpr int THIN_WARPS = 8;
@@ -42,21 +43,79 @@ DEVICE float4 multiply_share(const uint16_t *upper, const uint16_t *lower, const
     return make_float4(sums[0], sums[1], sums[2], sums[3]);
 }
 
-template <typename Element>
-static __global__ void __launch_bounds__(THIN_WARPS *WARP, 3) thin_linear_kernel(thin_linear_arguments call)
+/* The two weights from `index` on of the 16 bytes of codes that a lane loaded. */
+template <typename Element, weight_format FORMAT>
+DEVICE uint32_t weight_pair(uint4 codes, int index, group_scale group)
+{
+    constexpr int WORD_CODES = 32 / code_bits(FORMAT);
+    const uint32_t words[4] = {codes.x, codes.y, codes.z, codes.w};
+    uint32_t word = words[index / WORD_CODES];
+    return pack_pair(Element(), dequantize(FORMAT, word, index % WORD_CODES, group),
+                     dequantize(FORMAT, word, index % WORD_CODES + 1, group));
+}
+
+static constexpr __host__ __device__ int inputs_per_load(weight_format format)
+{
+    return format == WEIGHT_FLOAT ? VECTOR : 128 / code_bits(format);
+}
+
+template <typename Element, weight_format FORMAT>
+DEVICE float4 multiply_integer_share(const device_weight &weight, int upper, int lower, const uint16_t *in)
+{
+    constexpr int SPAN = inputs_per_load(FORMAT);
+    int inputs = weight.shape.inputs;
+    float sums[4] = {};
+    for (int start = warp_index() * LOADS * 4 * SPAN; start < inputs;
+         start += thread_count() / WARP * LOADS * 4 * SPAN) {
+        auto column_of = [&](int load) { return start + (load * 4 + lane_index() % 4) * SPAN; };
+        uint4 codes[2 * LOADS];
+        group_scale groups[2 * LOADS];
+        UNROLL
+        for (int i = 0; i < 2 * LOADS; i++) {
+            int column = MIN(column_of(i / 2), inputs - SPAN);
+            codes[i] = load_streaming(codes_at(weight, FORMAT, i % 2 ? lower : upper, column));
+            groups[i] = scale_at(weight, FORMAT, i % 2 ? lower : upper, column);
+        }
+        UNROLL
+        for (int item = 0; item < LOADS * SPAN; item += VECTOR) {
+            int load = item / SPAN;
+            int column = column_of(load) + item % SPAN;
+            uint4 input = column < inputs ? *(const uint4 *)(in + column) : make_uint4(0, 0, 0, 0);
+            uint32_t fragments[2][4];
+            UNROLL
+            for (int i = 0; i < 8; i++)
+                fragments[i / 4][i % 4] = weight_pair<Element, FORMAT>(
+                    codes[2 * load + i % 2], item % SPAN + i / 2 * 2, groups[2 * load + i % 2]);
+            mma(Element(), sums, fragments[0], input.x, input.y);
+            mma(Element(), sums, fragments[1], input.z, input.w);
+        }
+    }
+    return make_float4(sums[0], sums[1], sums[2], sums[3]);
+}
+
+template <typename Element, weight_format FORMAT>
+static __global__ void __launch_bounds__(THIN_WARPS *WARP, FORMAT == WEIGHT_FLOAT ? 3 : 2)
+    thin_linear_kernel(thin_linear_arguments call)
 {
     auto &shared = *(thin_shared *)shared_memory();
-    bool gated = call.shape.gated;
-    int64_t inputs = call.shape.inputs;
-    int width = gated ? call.shape.outputs / 2 : call.shape.outputs;
+    weight_shape shape = call.weight.shape;
+    bool gated = shape.gated;
+    int64_t inputs = shape.inputs;
+    int width = gated ? shape.outputs / 2 : shape.outputs;
     int upper = (int)blockIdx.x * (gated ? 8 : 16) + lane_index() / 4;
     int lower = upper + (gated ? width : 8);
 
     /* A lane past the edge repeats the last row, and its sums are dropped. */
-    const uint16_t *weight = (const uint16_t *)call.weight;
-    shared.sums[warp_index()][lane_index()] = multiply_share<Element>(
-        weight + MIN(upper, width - 1) * inputs, weight + MIN(lower, call.shape.outputs - 1) * inputs,
-        (const uint16_t *)call.in + MIN(lane_index() / 4, call.rows - 1) * inputs, call.shape.inputs);
+    int upper_read = MIN(upper, width - 1);
+    int lower_read = MIN(lower, shape.outputs - 1);
+    const uint16_t *in = (const uint16_t *)call.in + MIN(lane_index() / 4, call.rows - 1) * inputs;
+    const uint16_t *data = (const uint16_t *)call.weight.data;
+    float4 &mine = shared.sums[warp_index()][lane_index()];
+    if constexpr (FORMAT == WEIGHT_FLOAT)
+        mine =
+            multiply_share<Element>(data + upper_read * inputs, data + lower_read * inputs, in, shape.inputs);
+    else
+        mine = multiply_integer_share<Element, FORMAT>(call.weight, upper_read, lower_read, in);
     __syncthreads();
     if (warp_index() != 0)
         return;
@@ -80,15 +139,26 @@ static __global__ void __launch_bounds__(THIN_WARPS *WARP, 3) thin_linear_kernel
 
 bool thin_linear_takes(const thin_linear_arguments *arguments)
 {
-    return arguments->rows <= THIN_ROWS && arguments->dtype != DTYPE_FLOAT32 &&
-           fits_vectors(arguments->shape.inputs, arguments->in, arguments->weight);
+    const device_weight &weight = arguments->weight;
+    return arguments->rows <= THIN_ROWS && weight.dtype != DTYPE_FLOAT32 &&
+           weight.shape.inputs % inputs_per_load(weight.shape.format) == 0 &&
+           fits_vectors(weight.shape.inputs, arguments->in, weight.data);
+}
+
+template <typename Element> static auto kernel_for(weight_format format)
+{
+    return format == WEIGHT_FLOAT  ? thin_linear_kernel<Element, WEIGHT_FLOAT>
+           : format == WEIGHT_INT8 ? thin_linear_kernel<Element, WEIGHT_INT8>
+                                   : thin_linear_kernel<Element, WEIGHT_INT4>;
 }
 
 cudaError_t launch_thin_linear(const thin_linear_arguments *arguments, cudaStream_t stream)
 {
     CHECK(thin_linear_takes(arguments) && arguments->rows > 0);
-    int threads = threads_for(DIVIDE_UP(arguments->shape.inputs, LOADS), THIN_WARPS * WARP);
-    return launch(arguments->dtype == DTYPE_BFLOAT16 ? thin_linear_kernel<__nv_bfloat16>
-                                                     : thin_linear_kernel<__half>,
-                  DIVIDE_UP(arguments->shape.outputs, 16), threads, sizeof(thin_shared), stream, *arguments);
+    weight_shape shape = arguments->weight.shape;
+    int warps = DIVIDE_UP(shape.inputs, LOADS * 4 * inputs_per_load(shape.format));
+    return launch(arguments->weight.dtype == DTYPE_BFLOAT16 ? kernel_for<__nv_bfloat16>(shape.format)
+                                                            : kernel_for<__half>(shape.format),
+                  DIVIDE_UP(shape.outputs, 16), MIN(warps, THIN_WARPS) * WARP, sizeof(thin_shared), stream,
+                  *arguments);
 }

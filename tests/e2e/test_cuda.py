@@ -73,6 +73,16 @@ def test_tiny_models_match_the_cpu(tiny_model, cpu, name, dtype, shards, graphs)
         assert (ALL_REDUCE in events(server.log)) == (shards > 1)
 
 
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_integer_weights_match_the_cpu(tiny_model, quantization):
+    model, options = tiny_model("wide-heads"), ("--quantization", quantization, "-tp", 2)
+    with (
+        Server(model, *options, "--dtype", "float32", "--cpu-kernels", "scalar") as reference,
+        serve(model, *options, "--dtype", "float16") as server,
+    ):
+        assert_matches_cpu(server, reference, "float16")
+
+
 def test_seeded_draws_are_those_of_the_cpu(tiny_model, cpu):
     with serve(tiny_model("newer"), "-tp", 2) as server:
         for cuts in ({"logprobs": None}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 40, "top_p": 0.8}):

@@ -71,7 +71,8 @@ static void compare_products(bool gated, enum weight_format format, bool three_l
         int32_t rows, inputs, outputs;
     } sizes[] = {{1, 64, 64}, {1, 577, 130}, {2, 1, 1},    {3, 2, 31},    {4, 31, 33},
                  {5, 96, 16}, {6, 33, 32},   {7, 64, 65},  {13, 130, 17}, {101, 40, 72},
-                 {3, 0, 40},  {3, 40, 0},    {8, 1160, 21}};
+                 {3, 0, 40},  {3, 40, 0},    {8, 1184, 21}};
+    bool is_cpu = rig_subject_is_cpu();
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         struct product_case product = {sizes[i].rows,
                                        {sizes[i].outputs * (gated ? 2 : 1), sizes[i].inputs, gated, format},
@@ -79,8 +80,13 @@ static void compare_products(bool gated, enum weight_format format, bool three_l
         /* An input's rounding is up to 2^-8 of its group's largest; six such units are over five standard
          * deviations of a sum. */
         float roundings = (gated ? 4.0F : 1.0F) * (format != WEIGHT_FLOAT && !three_levels ? 6.0F : 1.0F);
-        for (size_t j = 0; j < (format == WEIGHT_FLOAT ? COUNT_OF(rig_precisions) : 3); j++)
-            rig_compare(shape_for(rig_precisions[j], product), run_product, &product, roundings);
+        for (size_t j = 0; j < (format == WEIGHT_FLOAT ? COUNT_OF(rig_precisions) : 3); j++) {
+            /* A GPU leaves the inputs alone, and rounds each weight to their type instead. In a 16-bit type
+             * that moves a sum by a standard deviation of 0.4 units. */
+            bool rounds_weights = three_levels && !is_cpu && rig_precisions[j].dtype != DTYPE_FLOAT32;
+            rig_compare(shape_for(rig_precisions[j], product), run_product, &product,
+                        roundings * (rounds_weights ? 3.0F : 1.0F));
+        }
     }
 }
 

@@ -1,0 +1,60 @@
+/* Reads the integer weights of kernels/quantize.h. A row's codes are consecutive, padded to whole groups; in
+ * int4 the even input has the low half of a byte. */
+#pragma once
+
+#include "kernels/cuda/device.cuh"
+
+/* At this float one step of the mantissa is a sixteenth, so a code or a zero can be placed in it as it is. */
+constexpr uint32_t SIXTEENTHS = 0x49000000U;
+
+struct group_scale {
+    float scale;
+    float offset; /* the zero, in that form */
+};
+
+static constexpr __host__ __device__ int code_bits(weight_format format)
+{
+    return format == WEIGHT_INT8 ? 8 : 4;
+}
+
+DEVICE int64_t group_index(const device_weight &weight, int64_t row, int column)
+{
+    return row * DIVIDE_UP(weight.shape.inputs, QUANTIZE_GROUP) + column / QUANTIZE_GROUP;
+}
+
+DEVICE const uint8_t *codes_at(const device_weight &weight, weight_format format, int64_t row, int column)
+{
+    return (const uint8_t *)weight.data +
+           (group_index(weight, row, column) * QUANTIZE_GROUP + column % QUANTIZE_GROUP) * code_bits(format) /
+               8;
+}
+
+DEVICE group_scale scale_at(const device_weight &weight, weight_format format, int64_t row, int column)
+{
+    int64_t group = group_index(weight, row, column);
+    uint32_t steps = format == WEIGHT_INT8 ? QUANTIZE_INT8_ZERO * QUANTIZE_ZERO_STEPS : weight.zeros[group];
+    return {widen(DTYPE_BFLOAT16, weight.scales[group]), __uint_as_float(SIXTEENTHS | steps)};
+}
+
+/* Code `index` of a word, with the same bits as `quantize_value` but without its slow conversion. */
+DEVICE float dequantize(weight_format format, uint32_t word, int index, group_scale group)
+{
+    uint32_t code = word >> (index * code_bits(format)) & ((1U << code_bits(format)) - 1);
+    return (__uint_as_float(SIXTEENTHS | code * QUANTIZE_ZERO_STEPS) - group.offset) * group.scale;
+}
+
+/* WIDTH weights of any format, from a column that is a multiple of WIDTH. */
+template <int WIDTH> DEVICE floats<WIDTH> load_weights(const device_weight &weight, int64_t row, int column)
+{
+    weight_format format = weight.shape.format;
+    if (format == WEIGHT_FLOAT)
+        return load<WIDTH>(weight.data, weight.dtype, row * weight.shape.inputs + column);
+    int word_codes = 32 / code_bits(format);
+    const uint32_t *words = (const uint32_t *)codes_at(weight, format, row, column / word_codes * word_codes);
+    group_scale group = scale_at(weight, format, row, column);
+    floats<WIDTH> values;
+    UNROLL
+    for (int i = 0; i < WIDTH; i++)
+        values.at[i] = dequantize(format, words[i / word_codes], (column + i) % word_codes, group);
+    return values;
+}
