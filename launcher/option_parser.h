@@ -25,13 +25,13 @@ enum option_type {
 struct option {
     const char *name; /* without its dashes; NULL makes `help` a heading */
     const char *value_name;
-    enum option_type type;
     size_t field;         /* offsetof */
     const char *fallback; /* parsed like a value; NULL leaves zero */
     const char *help;
     double lowest;
     double highest;
     const char *alias; /* with its dashes */
+    enum option_type type;
     unsigned commands; /* a bit for each command that takes it; 0 for `serve` alone */
 };
 

@@ -83,6 +83,7 @@ static struct evconnlistener *listen_on(struct event_base *loop, const char *hos
         return NULL;
     }
     /* Of a name's addresses, IPv4 is the one that most clients try. */
+    CHECK(addresses);
     const struct addrinfo *chosen = addresses;
     for (const struct addrinfo *address = addresses; address && chosen->ai_family != AF_INET;
          address = address->ai_next)

@@ -22,11 +22,11 @@ enum {
  * are those of several tensors, one under the other. */
 struct parameter {
     size_t field; /* offsetof */
-    enum axis columns;
     struct {
         const char *name;
         enum axis rows;
     } tensors[MAX_FUSED_TENSORS];
+    enum axis columns;
     bool gated;
     bool sensitive; /* never has fewer than eight bits */
 };

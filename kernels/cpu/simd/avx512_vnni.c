@@ -12,9 +12,13 @@ typedef __m512i integers;
 #define integers_low_nibbles(words) _mm512_and_si512(words, _mm512_set1_epi8(15))
 #define integers_high_nibbles(words) integers_low_nibbles(_mm512_srli_epi16(words, 4))
 #define integers_dot(sums, codes, in) _mm512_dpbusd_epi32(sums, codes, in)
-#define integers_dot_nibbles integers_dot
 #define integers_finish_nibbles(sums) (sums)
 #define vector_from_integers(words) _mm512_cvtepi32_ps(words)
+
+INLINE integers integers_dot_nibbles(integers sums, integers codes, integers in)
+{
+    return integers_dot(sums, codes, in);
+}
 
 INLINE vector vector_load_bytes(const void *source)
 {

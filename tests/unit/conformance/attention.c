@@ -53,7 +53,7 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, c
     size_t in_width = out_width + 2 * (size_t)heads->kv.count * heads->head_size;
     int32_t positions[MAX_ROWS];
     int32_t kv_rows[MAX_ROWS];
-    size_t places[MAX_ROWS];
+    size_t places[MAX_ROWS] = {0};
     int32_t pages[SEQUENCES * SEQUENCE_PAGES];
     struct batch_run runs[SEQUENCES];
     struct batch batch = {

@@ -1,0 +1,55 @@
+"""--quantization: near transformers' answer, smaller, and as unmoved by batching as 16 bits are."""
+
+import statistics
+
+import pytest
+
+import golden
+import tiny_models
+from serving import Server
+from test_batching import NO_PREFIX_CACHE, all_at_once, mixed_requests, one_by_one
+
+# A weight's rounding error is about 0.5% of the weights' spread in int8 and 7% in int4. The tiny models' logits
+# have a spread of a few units, and pass through about ten products.
+MEAN_ERROR = {"int8": 0.1, "int4": 1.0}
+BITS = {"int8": 8.5, "int4": 4.75}
+
+
+def mean_error(server, name):
+    """Of the logprob of transformers' first token, over the golden prompts."""
+    cases = golden.load(name)
+    choices = server.complete([case["prompt_ids"] for case in cases], max_tokens=1, logprobs=20)
+    errors = []
+    for case, choice in zip(cases, choices, strict=True):
+        token, logprob = case["steps"][0][0]
+        errors.append(abs(golden.top_logprobs(choice)[0][token] - logprob))
+    print(f"{name}: mean logprob error {statistics.mean(errors):.2g}")
+    return statistics.mean(errors)
+
+
+@pytest.mark.parametrize("quantization", MEAN_ERROR)
+@pytest.mark.parametrize(("name", "shards"), [("grouped", 1), ("llama3", 3), ("newer", 2)])
+def test_logprobs_stay_near_those_of_transformers(tiny_model, name, shards, quantization):
+    with Server(tiny_model(name), "-tp", shards, "--quantization", quantization) as server:
+        assert 0 < mean_error(server, name) < MEAN_ERROR[quantization]
+
+
+@pytest.mark.parametrize("quantization", MEAN_ERROR)
+def test_batching_changes_no_bit(tiny_model, quantization):
+    requests = mixed_requests(tiny_models.token_prompts(), 16, 20)
+    with Server(tiny_model(), "-tp", 2, "-q", quantization, NO_PREFIX_CACHE) as server:
+        assert all_at_once(server, requests) == one_by_one(server, requests)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("quantization", BITS)
+def test_a_real_model_is_smaller_and_still_answers(real_model, quantization):
+    embedding, layers = 49152 * 576, 30 * 576 * (960 + 576 + 3 * 1536)
+    with Server(real_model("smollm2-135m"), "--quantization", quantization) as server:
+        expected = (embedding * BITS["int8"] + layers * BITS[quantization]) / 8
+        assert server.shards()[0]["weight_bytes"] == pytest.approx(expected, rel=0.01)
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = server.post(
+            "/v1/chat/completions", {"messages": question, "temperature": 0, "max_tokens": 20}
+        )
+        assert "Paris" in reply["choices"][0]["message"]["content"]
