@@ -9,8 +9,8 @@ import tiny_models
 from serving import Server
 from test_batching import NO_PREFIX_CACHE, all_at_once, mixed_requests, one_by_one
 
-# A weight's rounding error is about 0.5% of the weights' spread in int8 and 7% in int4. The tiny models' logits
-# have a spread of a few units, and pass through about ten products.
+# A weight's rounding error is about 0.5% of the weights' spread in int8 and 7% in int4. The tiny models'
+# logits have a spread of a few units, and pass through about ten products.
 MEAN_ERROR = {"int8": 0.1, "int4": 1.0}
 BITS = {"int8": 8.5, "int4": 4.75}
 
