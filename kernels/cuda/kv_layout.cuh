@@ -6,7 +6,7 @@
 /* The keys of one head in one page, [KV_PAGE_TOKENS, head_size]. Its values follow at once. */
 DEVICE int64_t kv_page_offset(int32_t page, int kv_head, int kv_heads, int head_size)
 {
-    return ((int64_t)page * kv_heads + kv_head) * (2 * KV_PAGE_TOKENS * (int64_t)head_size);
+    return ((int64_t)page * kv_heads + kv_head) * 2 * KV_PAGE_TOKENS * head_size;
 }
 
 DEVICE int64_t qkv_row_offset(const head_layout &heads, int32_t row)

@@ -23,6 +23,16 @@ list(TRANSFORM TRIREME_CUDA_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/ 
 trireme_library(cuda_host_kernels SOURCES ${kernels} LINKS trireme_cuda_doubles)
 compile_kernels_for_host(trireme_cuda_host_kernels ${kernels})
 
+add_library(all_kernels OBJECT EXCLUDE_FROM_ALL all_kernels.cpp)
+target_link_libraries(all_kernels PRIVATE trireme_cuda_doubles)
+compile_kernels_for_host(all_kernels all_kernels.cpp)
+file(READ all_kernels.cpp linted)
+foreach(kernel ${TRIREME_CUDA_KERNELS})
+    if(NOT linted MATCHES "/${kernel}")
+        message(FATAL_ERROR "${kernel} would not be linted; add it to all_kernels.cpp")
+    endif()
+endforeach()
+
 # A plug-in. Its own SOURCES take the place of the libraries' members that define the same functions.
 function(harness_plugin name)
     add_library(${name} MODULE ${ARGN})

@@ -38,10 +38,10 @@ def cpu(tiny_model):
         server.stop()
 
 
-def assert_matches_cpu(server, reference, dtype):
+def assert_matches_cpu(server, reference, dtype, prompts=PROMPTS):
     """At every step, the CPU gives the same logprobs after the same tokens."""
     errors = []
-    for prompt, choice in zip(PROMPTS, server.complete(PROMPTS, max_tokens=STEPS), strict=True):
+    for prompt, choice in zip(prompts, server.complete(prompts, max_tokens=STEPS), strict=True):
         tokens = choice["token_ids"]
         prefixes = [prompt + tokens[:step] for step in range(STEPS)]
         expected = reference.complete(prefixes, max_tokens=1, logprobs=20)
@@ -80,7 +80,7 @@ def test_integer_weights_match_the_cpu(tiny_model, quantization):
         Server(model, *options, "--dtype", "float32", "--cpu-kernels", "scalar") as reference,
         serve(model, *options, "--dtype", "float16") as server,
     ):
-        assert_matches_cpu(server, reference, "float16")
+        assert_matches_cpu(server, reference, "float16", PROMPTS[:3])  # the scalar reference is slow
 
 
 def test_seeded_draws_are_those_of_the_cpu(tiny_model, cpu):
