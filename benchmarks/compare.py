@@ -1,0 +1,132 @@
+#!/usr/bin/env python3
+"""Measures Trireme over HTTP against llama.cpp's server, or against itself, in alternating runs.
+
+Both servers stay up and take turns, in an order that flips each round. A ratio is the median of the rounds'
+own ratios, so a machine whose speed drifts moves both sides of each.
+"""
+
+import argparse
+import os
+import random
+import shlex
+import statistics
+import time
+from collections.abc import Sequence
+
+from servers import Workload, llama_command, machine_limits, serve, trireme_command
+
+WORKLOADS = {
+    "decode": Workload("Decode, one stream", 1, 16, 96),
+    "prefill": Workload("Prefill, 512 tokens", 1, 512, 1),
+    "batch": Workload("32 streams, 128 in and 128 out", 32, 128, 128),
+    "long": Workload("Prefill, 4,096 tokens", 1, 4096, 1),
+}
+# --quantization, and llama.cpp's nearest format.
+PRECISIONS = {"none": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
+NO_CACHE = "--no-enable-prefix-caching"
+
+
+def alternate(ours: Sequence[str], theirs: Sequence[str], workload: Workload, rounds: int) -> str:
+    """Table cells: both speeds, their ratio with its range, and the machine's limits just before."""
+    limits = machine_limits()
+    speeds: tuple[list[float], list[float]] = ([], [])
+    with serve(ours) as first, serve(theirs) as second:
+        servers = (first, second)
+        for server in servers:
+            server.complete(list(range(100, 116)), 4)
+        for seed in range(rounds):
+            for side in (1, 0) if seed % 2 else (0, 1):
+                speeds[side].append(servers[side].measure(workload, seed))
+    ratios = [one / other for one, other in zip(*speeds, strict=True)]
+    return (
+        f"{statistics.median(speeds[0]):.1f} | {statistics.median(speeds[1]):.1f} | "
+        f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | "
+        f"{limits['read_gbps']:.0f} GB/s, {limits['float32_gflops']:.0f} GFLOP/s"
+    )
+
+
+def against_llama(arguments: argparse.Namespace) -> None:
+    threads = int(machine_limits()["threads"])
+    print("| Work | Weights | Trireme, tokens/s | llama.cpp | Ratio | Limits |\n|---|---|--:|--:|--:|---|")
+    for workload in (WORKLOADS[name] for name in arguments.workloads):
+        for precision in arguments.quantization:
+            ours = trireme_command(arguments.model, NO_CACHE, "-q", precision, *arguments.options)
+            gguf = arguments.gguf.replace("{}", PRECISIONS[precision])
+            theirs = llama_command(arguments.llama_server, gguf, workload, threads)
+            cells = alternate(ours, theirs, workload, arguments.rounds)
+            print(f"| {workload.title} | {PRECISIONS[precision]} | {cells} |", flush=True)
+
+
+def two_shards(arguments: argparse.Namespace) -> None:
+    common = trireme_command(arguments.model, NO_CACHE, *arguments.options)
+    print("| Work | Two shards, tokens/s | One shard | Ratio | Limits |\n|---|--:|--:|--:|---|")
+    for workload in (WORKLOADS[name] for name in arguments.workloads):
+        cells = alternate([*common, "-tp", "2"], [*common, "-tp", "1"], workload, arguments.rounds)
+        print(f"| {workload.title} | {cells} |", flush=True)
+
+
+def start_up(arguments: argparse.Namespace) -> None:
+    seconds = []
+    for _ in range(arguments.rounds):
+        start = time.perf_counter()
+        with serve(trireme_command(arguments.model, *arguments.options)) as server:
+            server.complete(list(range(100, 108)), 1)
+            seconds.append(time.perf_counter() - start)
+    median = statistics.median(seconds)
+    print(f"From exec to the first token: {median:.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
+
+
+def shared_prefix(arguments: argparse.Namespace) -> None:
+    cold, warm = [], []
+    command = trireme_command(arguments.model, *arguments.options)
+    with serve([*command, NO_CACHE]) as plain, serve(command) as caching:
+        for seed in range(arguments.rounds):
+            tokens = random.Random(seed).choices(range(100, 200), k=1064)
+            prefix, one, other = tokens[:1000], tokens[1000:1032], tokens[1032:]
+            caching.complete(prefix + one, 1)
+            warm.append(caching.complete(prefix + other, 1)[0])
+            cold.append(plain.complete(prefix + other, 1)[0])
+        if caching.complete(prefix + other, 32)[1] != plain.complete(prefix + other, 32)[1]:
+            raise SystemExit("the prefix cache changed the output")
+    ratio = statistics.median(slow / fast for slow, fast in zip(cold, warm, strict=True))
+    print(
+        f"First token after 1,000 shared and 32 new tokens: {statistics.median(warm):.3f} s cached, "
+        f"{statistics.median(cold):.3f} s not; {ratio:.1f} times sooner, with the same output"
+    )
+
+
+def existing_program(path: str) -> str:
+    if not os.access(path, os.X_OK):
+        raise argparse.ArgumentTypeError(f"{path} is not a program")
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/compare", description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    runners = {
+        "llama": (against_llama, "against llama.cpp's server"),
+        "shards": (two_shards, "two shards against one, on the same cores"),
+        "start": (start_up, "from exec to the first token"),
+        "prefix": (shared_prefix, "the first token with and without the prefix cache"),
+    }
+    for name, (run, summary) in runners.items():
+        command = commands.add_parser(name, help=summary)
+        command.set_defaults(run=run)
+        command.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+        command.add_argument("--rounds", type=int, choices=range(1, 100), default=5, metavar="COUNT")
+        command.add_argument(
+            "--options", type=shlex.split, default=[], help="for trireme serve: --options='-tp 2'"
+        )
+        if name in ("llama", "shards"):
+            command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+        if name == "llama":
+            command.add_argument("--llama-server", required=True, type=existing_program, metavar="PATH")
+            command.add_argument("--gguf", required=True, help="the same weights; {} is bf16, Q8_0 or Q4_0")
+            command.add_argument("--quantization", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    arguments = parser.parse_args()
+    arguments.run(arguments)
+
+
+if __name__ == "__main__":
+    main()
