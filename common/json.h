@@ -52,3 +52,5 @@ void json_write_bytes(struct buffer *out, const char *text, size_t length);
 void json_write_string(struct buffer *out, const char *text);
 /* Enough digits to read back the same float; null for an infinity or NaN. */
 void json_write_float(struct buffer *out, float value);
+/* A whole tree on one line. Parsed strings and numbers come out as they went in. */
+void json_write_value(struct buffer *out, const cJSON *item);

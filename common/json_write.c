@@ -1,5 +1,7 @@
 /* The writing half of json.h. */
 #include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/json.h"
@@ -38,4 +40,46 @@ void json_write_float(struct buffer *out, float value)
         buffer_printf(out, "%.9g", (double)value);
     else
         buffer_append_string(out, "null");
+}
+
+static void write_packed(struct buffer *out, const char *packed)
+{
+    struct buffer text = {0};
+    json_unpack_text(&text, packed);
+    json_write_bytes(out, buffer_text(&text), text.length);
+    buffer_free(&text);
+}
+
+static void write_double(struct buffer *out, double value)
+{
+    char text[32];
+    snprintf(text, sizeof text, "%.15g", value);
+    if (strtod(text, NULL) != value)
+        snprintf(text, sizeof text, "%.17g", value);
+    buffer_append_string(out, isfinite(value) ? text : "null");
+}
+
+void json_write_value(struct buffer *out, const cJSON *item)
+{
+    bool is_object = cJSON_IsObject(item);
+    if (is_object || cJSON_IsArray(item)) {
+        buffer_append_byte(out, is_object ? '{' : '[');
+        for (const cJSON *child = item->child; child; child = child->next) {
+            if (is_object) {
+                write_packed(out, child->string);
+                buffer_append_byte(out, ':');
+            }
+            json_write_value(out, child);
+            buffer_append_string(out, child->next ? "," : "");
+        }
+        buffer_append_byte(out, is_object ? '}' : ']');
+    } else if (cJSON_IsString(item)) {
+        write_packed(out, item->valuestring);
+    } else if (item->valuestring) {
+        buffer_append_string(out, item->valuestring); /* raw text, or a number's spelling */
+    } else if (cJSON_IsNumber(item)) {
+        write_double(out, item->valuedouble);
+    } else {
+        buffer_append_string(out, cJSON_IsTrue(item) ? "true" : cJSON_IsFalse(item) ? "false" : "null");
+    }
 }

@@ -113,3 +113,12 @@ int32_t machine_core_quota(void)
     uint64_t v1 = least_in_hierarchy(":cpu,cpuacct:", "/sys/fs/cgroup/cpu,cpuacct", core_quota_v1);
     return (int32_t)MIN(MIN(v1, v2), (uint64_t)INT32_MAX);
 }
+
+void machine_allow_many_connections(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}

@@ -3,7 +3,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "comm/link/socket.h"
@@ -12,6 +11,7 @@
 #include "common/hub/hub.h"
 #include "common/kv_page.h"
 #include "common/log.h"
+#include "common/machine.h"
 #include "coordinator/api/api.h"
 
 /* How long the last replies get to leave. */
@@ -88,16 +88,6 @@ static bool load_text(struct coordinator *coordinator, struct error *error)
     int32_t end_token = tokenizer_end_token(coordinator->tokenizer);
     return end_token < 0 || generation_config_add_end_token(&coordinator->generation, end_token) ||
            FAIL(error, "the model has more than %d end tokens", GENERATION_MAX_END_TOKENS);
-}
-
-/* Each client takes a descriptor, and the usual soft limit is about a thousand. */
-static void allow_many_connections(void)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-        limit.rlim_cur = limit.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &limit);
-    }
 }
 
 struct coordinator *coordinator_create(const struct coordinator_options *options, struct error *error)
@@ -260,7 +250,7 @@ bool coordinator_run(struct coordinator *coordinator, struct shard_source source
         coordinator->signals[i] = ignored ? NULL : watch(coordinator, stop_signals[i], EV_SIGNAL, on_signal);
     }
     signal(SIGPIPE, SIG_IGN);
-    allow_many_connections();
+    machine_allow_many_connections();
 
     /* This overlaps with the start of MPI. */
     if (!load_text(coordinator, error)) {

@@ -5,11 +5,7 @@
 #include <stdbool.h>
 
 #include "comm/link/link.h"
-
-struct name_list {
-    const char *const *items;
-    int32_t count;
-};
+#include "common/name_list.h"
 
 /* Strings are NULL where they were not given. */
 struct coordinator_options {

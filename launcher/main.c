@@ -5,6 +5,7 @@
 #include "common/hub/hub.h"
 #include "common/log.h"
 #include "common/memory.h"
+#include "launcher/bench.h"
 #include "launcher/mpirun.h"
 #include "launcher/serve.h"
 #include "shard/shard.h"
@@ -40,6 +41,8 @@ static const struct subcommand {
 } subcommands[] = {
     {"serve", COMMAND_SERVE, serve, "MODEL [flags]",
      "Serve a Hugging Face folder or hub id over HTTP. Also runs under mpirun."},
+    {"bench", COMMAND_BENCH, bench, "[MODEL] [flags]",
+     "Measure any OpenAI-compatible server. Given MODEL, start one, with the flags of serve."},
     {"pull", COMMAND_PULL, pull, "MODEL [flags]",
      "Download a hub model into the Hugging Face cache, and print its folder."},
     {"shard", COMMAND_SHARD, shard, "--coordinator ADDRESS",
@@ -73,7 +76,11 @@ static int refuse(const struct error *error)
 
 static int run(const struct subcommand *subcommand, int count, char **arguments)
 {
-    struct option_table table = options_for(subcommand->command);
+    bool benchmarks = subcommand->command == COMMAND_BENCH;
+    struct option_table table = benchmarks ? bench_option_table() : options_for(subcommand->command);
+    /* vLLM's spelling is `bench serve`. */
+    if (benchmarks && count > 0 && strcmp(arguments[0], "serve") == 0)
+        count--, arguments++;
     for (int i = 0; i < count; i++) {
         if (asks_for_help(arguments[i])) {
             printf("Usage: trireme %s %s\n\n%s\n", subcommand->name, subcommand->operands,
@@ -86,6 +93,8 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
     struct error error;
     if (!option_parse(table, count, arguments, &options, &options.coordinator.model, &error))
         return refuse(&error);
+    if (benchmarks)
+        return bench_check_flags(&options, &error) ? subcommand->run(&options) : refuse(&error);
     if (!(subcommand->command == COMMAND_SHARD ? options.link_address : options.coordinator.model)) {
         error_format(&error, "an argument is missing; usage: trireme %s %s", subcommand->name,
                      subcommand->operands);

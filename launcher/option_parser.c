@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "common/memory.h"
+#include "common/name_list.h"
 #include "common/numbers.h"
-#include "coordinator/coordinator.h"
 
 #define HELP_COLUMN 36
 
@@ -188,6 +188,17 @@ bool option_parse(struct option_table table, int count, char **arguments, void *
         }
     }
     return true;
+}
+
+bool option_is_equal(const struct option *option, const void *first, const void *second)
+{
+    /* Lists and texts are the same when their pointers are. */
+    size_t size = option->type == OPTION_SWITCH                                 ? sizeof(bool)
+                  : option->type == OPTION_BYTES                                ? sizeof(int64_t)
+                  : option->type == OPTION_NUMBER                               ? sizeof(double)
+                  : option->type == OPTION_TEXT || option->type == OPTION_TEXTS ? sizeof(void *)
+                                                                                : sizeof(int32_t);
+    return memcmp((const char *)first + option->field, (const char *)second + option->field, size) == 0;
 }
 
 void option_print_help(struct option_table table, FILE *out)

@@ -45,6 +45,8 @@ struct option_table {
  * `*operand`. */
 bool option_parse(struct option_table table, int count, char **arguments, void *target, const char **operand,
                   struct error *error);
+/* Whether two filled targets agree on one option. */
+bool option_is_equal(const struct option *option, const void *first, const void *second);
 void option_print_help(struct option_table table, FILE *out);
 
 /* How many edits turn one word into the other. */

@@ -1,17 +1,10 @@
 #include "launcher/options.h"
 
 #include "common/memory.h"
+#include "launcher/option_rows.h"
 
-#define AT(member) offsetof(struct options, member)
 #define SERVER(member) AT(coordinator.member)
 #define ENGINE(member) AT(coordinator.engine.member)
-#define RANGE(least, most) .lowest = (least), .highest = (most)
-#define ONLY(mask) .commands = (mask)
-#define OPTION(flag, value, kind, place, initial, ...)                                  \
-    {                                                                                   \
-        .name = (flag), .value_name = (value), .type = OPTION_##kind, .field = (place), \
-        .fallback = (initial), .help = __VA_ARGS__                                      \
-    }
 
 /* Choices stand in the order of their enums. */
 static const struct option table[] = {

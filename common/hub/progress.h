@@ -1,17 +1,16 @@
-/* How far a download is, on standard error: a bar on a terminal, otherwise a log line now and then. */
+/* How far a download is, how fast it goes, and how long is left. */
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
+
+#include "common/progress.h"
 
 struct hub_progress {
     const char *name;
     uint64_t total;
     uint64_t resumed_at;
     double began;
-    double last_shown;
-    bool on_terminal;
-    bool bar_drawn;
+    struct progress display;
 };
 
 struct hub_progress hub_progress_begin(const char *name, uint64_t done, uint64_t total);
