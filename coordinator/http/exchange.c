@@ -6,6 +6,8 @@
 #include <event2/http.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
 
 #include "common/memory.h"
 
@@ -14,7 +16,9 @@
 struct http_exchange {
     struct evhttp_request *request; /* NULL once the client has left */
     struct event *watch;
-    struct evbuffer *event; /* not NULL once a stream has started */
+    bool streaming;
+    bool chunked;
+    struct buffer event;
     void (*on_left)(void *context);
     void *context;
 };
@@ -101,15 +105,14 @@ static struct evhttp_request *dispose(struct http_exchange *exchange)
     if (request)
         evhttp_connection_set_closecb(connection_of(exchange), NULL, NULL);
     stop_watching(exchange);
-    if (exchange->event)
-        evbuffer_free(exchange->event);
+    buffer_free(&exchange->event);
     free(exchange);
     return request;
 }
 
 void http_reply(struct http_exchange *exchange, int status, const struct buffer *body)
 {
-    CHECK(!exchange->event);
+    CHECK(!exchange->streaming);
     struct evhttp_request *request = dispose(exchange);
     if (!request)
         return;
@@ -119,37 +122,59 @@ void http_reply(struct http_exchange *exchange, int status, const struct buffer 
     evhttp_send_reply(request, status, NULL, NULL);
 }
 
+static void start_stream(struct http_exchange *exchange)
+{
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(exchange->request);
+    evhttp_add_header(headers, "Content-Type", "text/event-stream; charset=utf-8");
+    evhttp_add_header(headers, "Cache-Control", "no-cache");
+    /* An HTTP/1.0 stream ends with its connection; kept alive, libevent would declare it empty. */
+    struct evkeyvalq *asked = evhttp_request_get_input_headers(exchange->request);
+    const char *connection = evhttp_find_header(asked, "Connection");
+    if (connection && evutil_ascii_strcasecmp(connection, "keep-alive") == 0)
+        evhttp_remove_header(asked, "Connection");
+    evhttp_send_reply_start(exchange->request, HTTP_OK, NULL);
+    exchange->streaming = true;
+    exchange->chunked = evhttp_find_header(headers, "Transfer-Encoding");
+}
+
+/* libevent would first ask whether the socket can take the bytes, at three more system calls for each token.
+ * So it gets only what cannot leave at once, and it is the one to find and report an error. */
+static void write_to_client(const struct http_exchange *exchange, const struct buffer *bytes)
+{
+    struct bufferevent *queue = evhttp_connection_get_bufferevent(connection_of(exchange));
+    size_t sent = 0;
+    if (evbuffer_get_length(bufferevent_get_output(queue)) == 0) {
+        ssize_t count = send(socket_of(exchange), bytes->data, bytes->length, MSG_DONTWAIT | MSG_NOSIGNAL);
+        sent = count > 0 ? (size_t)count : 0;
+    }
+    if (sent < bytes->length)
+        CHECK(bufferevent_write(queue, bytes->data + sent, bytes->length - sent) == 0);
+}
+
 void http_stream_event(struct http_exchange *exchange, const char *data, size_t length)
 {
     if (!exchange->request)
         return;
-    if (!exchange->event) {
-        struct evkeyvalq *headers = evhttp_request_get_output_headers(exchange->request);
-        evhttp_add_header(headers, "Content-Type", "text/event-stream; charset=utf-8");
-        evhttp_add_header(headers, "Cache-Control", "no-cache");
-        /* An HTTP/1.0 stream ends with its connection; kept alive, libevent would declare it empty. */
-        struct evkeyvalq *asked = evhttp_request_get_input_headers(exchange->request);
-        const char *connection = evhttp_find_header(asked, "Connection");
-        if (connection && evutil_ascii_strcasecmp(connection, "keep-alive") == 0)
-            evhttp_remove_header(asked, "Connection");
-        evhttp_send_reply_start(exchange->request, HTTP_OK, NULL);
-        exchange->event = evbuffer_new();
-        CHECK(exchange->event);
-    }
-    evbuffer_add(exchange->event, "data: ", 6);
-    evbuffer_add(exchange->event, data, length);
-    evbuffer_add(exchange->event, "\n\n", 2);
-    evhttp_send_reply_chunk(exchange->request, exchange->event);
+    if (!exchange->streaming)
+        start_stream(exchange);
+    struct buffer *event = &exchange->event;
+    buffer_truncate(event, 0);
+    if (exchange->chunked)
+        buffer_printf(event, "%zx\r\n", strlen("data: \n\n") + length);
+    buffer_append_string(event, "data: ");
+    buffer_append(event, data, length);
+    buffer_append_string(event, exchange->chunked ? "\n\n\r\n" : "\n\n");
+    write_to_client(exchange, event);
 }
 
 bool http_stream_started(const struct http_exchange *exchange)
 {
-    return exchange->event;
+    return exchange->streaming;
 }
 
 void http_stream_end(struct http_exchange *exchange)
 {
-    CHECK(exchange->event || !exchange->request);
+    CHECK(exchange->streaming || !exchange->request);
     struct evhttp_request *request = dispose(exchange);
     if (request)
         evhttp_send_reply_end(request);
