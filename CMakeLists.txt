@@ -22,6 +22,7 @@ add_subdirectory(coordinator)
 add_subdirectory(benchmarks/load)
 add_subdirectory(launcher)
 add_subdirectory(common/hub)
+add_subdirectory(benchmarks/coordinator)
 add_subdirectory(benchmarks/kernels)
 
 include(Cuda)
