@@ -7,6 +7,7 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 #include "common/numbers.h"
 
@@ -130,4 +131,17 @@ SHARED_INLINE struct quantized_group quantize_group(enum weight_format format, c
     for (int i = 0; i < QUANTIZE_GROUP; i++)
         group.codes[i] = (uint8_t)quantize_round(values[i] * inverse + zero, highest);
     return group;
+}
+
+/* Replaces a row of weights by the values that their codes stand for. */
+static inline void quantize_and_restore(enum weight_format format, float *row, size_t inputs)
+{
+    for (size_t first = 0; first < inputs; first += QUANTIZE_GROUP) {
+        float values[QUANTIZE_GROUP] = {0};
+        size_t count = MIN(inputs - first, (size_t)QUANTIZE_GROUP);
+        memcpy(values, row + first, count * sizeof *row);
+        struct quantized_group group = quantize_group(format, values);
+        for (size_t i = 0; i < count; i++)
+            row[first + i] = quantize_value(format, group.codes[i], group.scale, group.zero_steps);
+    }
 }

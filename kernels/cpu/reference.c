@@ -56,18 +56,6 @@ static struct weight *weight_create(struct backend *backend, struct weight_shape
     return weight;
 }
 
-static void round_to_format(enum weight_format format, float *row, size_t inputs)
-{
-    for (size_t first = 0; first < inputs; first += QUANTIZE_GROUP) {
-        float values[QUANTIZE_GROUP] = {0};
-        size_t count = MIN(inputs - first, (size_t)QUANTIZE_GROUP);
-        struct quantized_group group =
-            quantize_group(format, memcpy(values, row + first, count * sizeof *row));
-        for (size_t i = 0; i < count; i++)
-            row[first + i] = quantize_value(format, group.codes[i], group.scale, group.zero_steps);
-    }
-}
-
 static void weight_write(struct backend *backend, struct weight *weight, struct range rows,
                          const void *source, enum dtype source_dtype)
 {
@@ -76,7 +64,7 @@ static void weight_write(struct backend *backend, struct weight *weight, struct 
     void *target = (char *)weight->values + rows.first * inputs * dtype_size(weight->dtype);
     dtype_convert(target, weight->dtype, source, source_dtype, rows.count * inputs);
     for (int32_t row = 0; weight->shape.format != WEIGHT_FLOAT && row < rows.count; row++)
-        round_to_format(weight->shape.format, (float *)target + row * inputs, inputs);
+        quantize_and_restore(weight->shape.format, (float *)target + row * inputs, inputs);
 }
 
 /* Keys and values of one token. */

@@ -81,11 +81,9 @@ static void compare_products(bool gated, enum weight_format format, bool three_l
          * deviations of a sum. */
         float roundings = (gated ? 4.0F : 1.0F) * (format != WEIGHT_FLOAT && !three_levels ? 6.0F : 1.0F);
         for (size_t j = 0; j < (format == WEIGHT_FLOAT ? COUNT_OF(rig_precisions) : 3); j++) {
-            /* A GPU leaves the inputs alone, and rounds each weight to their type instead. In a 16-bit type
-             * that moves a sum by a standard deviation of 0.4 units. */
-            bool rounds_weights = three_levels && !is_cpu && rig_precisions[j].dtype != DTYPE_FLOAT32;
-            rig_compare(shape_for(rig_precisions[j], product), run_product, &product,
-                        roundings * (rounds_weights ? 3.0F : 1.0F));
+            struct rig_shape shape = shape_for(rig_precisions[j], product);
+            shape.widens_integer_weights = !is_cpu;
+            rig_compare(shape, run_product, &product, roundings);
         }
     }
 }

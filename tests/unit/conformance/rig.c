@@ -37,6 +37,7 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
 {
     *rig = (struct rig){.collectives = collectives_alone(),
                         .vocabulary = shape.vocabulary.count ? shape.vocabulary : (struct range){0, 64}};
+    rig->stores_widened = shape.widens_integer_weights && subject == &rig_reference;
     rig->options = (struct backend_options){
         .collectives = &rig->collectives,
         .dtype = shape.precision.dtype,
@@ -118,6 +119,9 @@ void *rig_random_array(struct rig *rig, size_t count, float scale, enum dtype dt
 
 struct weight *rig_random_weight(struct rig *rig, struct weight_shape shape, float scale)
 {
+    enum weight_format widened = rig->stores_widened ? shape.format : WEIGHT_FLOAT;
+    if (rig->stores_widened)
+        shape.format = WEIGHT_FLOAT;
     struct weight *weight = rig->ops->weight_create(rig->backend, shape);
     assert_non_null(weight);
     /* In uneven pieces, of which every other one needs converting. */
@@ -126,6 +130,8 @@ struct weight *rig_random_weight(struct rig *rig, struct weight_shape shape, flo
         size_t count = (size_t)rows.count * shape.inputs;
         enum dtype dtype = piece % 2 ? DTYPE_FLOAT32 : rig->options.checkpoint_dtype;
         float *values = rig_random(rig, count, scale);
+        for (int32_t row = 0; widened != WEIGHT_FLOAT && row < rows.count; row++)
+            quantize_and_restore(widened, values + (size_t)row * shape.inputs, (size_t)shape.inputs);
         void *stored = memory_new(count, dtype_size(dtype));
         dtype_convert(stored, dtype, values, DTYPE_FLOAT32, count);
         rig->ops->weight_write(rig->backend, weight, rows, stored, dtype);

@@ -30,9 +30,10 @@ struct rig {
     struct backend_options options;
     struct collectives collectives;
     struct range vocabulary;
-    bool reads_kv;      /* a case sets this if its results pass through the KV pool */
-    bool rounds_inputs; /* or if a back end may round them to int8 */
-    uint64_t drawn;     /* random numbers so far */
+    bool reads_kv;       /* a case sets this if its results pass through the KV pool */
+    bool stores_widened; /* see `widens_integer_weights` */
+    bool rounds_inputs;  /* or if a back end may round them to int8 */
+    uint64_t drawn;      /* random numbers so far */
     ARRAY(float) results;
     struct sample samples[64]; /* of the last step */
 };
@@ -48,6 +49,9 @@ struct rig_shape {
     struct head_layout heads;
     struct range vocabulary;
     bool quantized;
+    /* The subject turns integer weights into its own type to multiply them, so the reference is given those
+     * values. */
+    bool widens_integer_weights;
 };
 
 void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape shape);
