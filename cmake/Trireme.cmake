@@ -22,7 +22,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:${TRIREME_C_OPTIONS}>")
 
 if(TRIREME_SANITIZE)
     set(TRIREME_SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
-    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${TRIREME_SANITIZERS}>")
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${TRIREME_SANITIZERS};-O1;-g1>")
     add_link_options(${TRIREME_SANITIZERS})
 endif()
 

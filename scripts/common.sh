@@ -50,9 +50,9 @@ install_python_tools() {
     cmp -s "$root/tests/requirements.txt" "$venv/requirements.txt" && return
     say "Installing the Python test tools in $venv"
     python3 -m venv "$venv"
-    "$venv/bin/python" -m pip install --quiet --requirement "$root/tests/requirements.txt"
+    "$venv/bin/python" -m pip install --quiet --no-compile --requirement "$root/tests/requirements.txt"
     # Only its C++ headers are wanted, to check the CUDA harness's fragment layouts.
-    "$venv/bin/python" -m pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
+    "$venv/bin/python" -m pip install --quiet --no-compile --no-deps nvidia-cutlass==4.2.0.0
     cp "$root/tests/requirements.txt" "$venv/requirements.txt"
 }
 

@@ -12,7 +12,7 @@ endif()
 # Only these files use newer instructions, and cpu.c checks for them before any is called.
 function(add_kernels name)
     target_sources(trireme_cpu PRIVATE simd/${name}.c)
-    set_source_files_properties(simd/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
+    set_source_files_properties(simd/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN};-g1")
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
