@@ -39,8 +39,8 @@ struct bench_options {
     double ready_seconds;
     double request_seconds;
 
-    int32_t dataset; /* enum bench_dataset */
     const char *dataset_path;
+    int32_t dataset; /* enum bench_dataset */
     int32_t prompts;
     int32_t seed;
     int32_t input_tokens; /* these two override the dataset's own flags */
@@ -91,12 +91,12 @@ struct bench_options {
     bool save_result;
     bool save_detailed;
     bool append_result;
+    bool quiet;
     const char *result_folder;
     const char *result_name;
     const char *report_name;
     struct name_list metadata;
     const char *label;
-    bool quiet;
 };
 
 struct bench;

@@ -101,6 +101,26 @@ static bool read_array(struct reader *reader, const cJSON *records, struct error
     return true;
 }
 
+static bool read_line(struct reader *reader, const char *line, size_t length, size_t number,
+                      struct error *error)
+{
+    cJSON *record = json_parse(line, length, error);
+    if (!record) {
+        /* Once more behind empty lines, so that the parser's message has the file's line number. */
+        struct buffer placed = {0};
+        memset(buffer_extend(&placed, number - 1), '\n', number - 1);
+        buffer_append(&placed, line, length);
+        cJSON_Delete(json_parse(placed.data, placed.length, error));
+        buffer_free(&placed);
+        return false;
+    }
+    bool ok = read_record(reader, record, error);
+    if (!ok)
+        error_prefix(error, "line %zu", number);
+    cJSON_Delete(record);
+    return ok;
+}
+
 static bool read_lines(struct reader *reader, const struct buffer *text, struct error *error)
 {
     const char *end = text->data + text->length;
@@ -110,15 +130,8 @@ static bool read_lines(struct reader *reader, const struct buffer *text, struct 
         if (strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
             line += strlen(BYTE_ORDER_MARK);
         size_t length = strcspn(line, "\r\n");
-        if (strspn(line, BLANKS) < length) {
-            cJSON *record = json_parse(line, length, error);
-            bool ok = record && read_record(reader, record, error);
-            cJSON_Delete(record);
-            if (!ok) {
-                error_prefix(error, "line %zu", number);
-                return false;
-            }
-        }
+        if (strspn(line, BLANKS) < length && !read_line(reader, line, length, number, error))
+            return false;
         line += length + 1 + (strncmp(line + length, "\r\n", 2) == 0);
     }
     return true;

@@ -59,7 +59,7 @@ static void read_event(struct stream *stream, double now)
         error_format(&error, "error in the stream: %s", message ? message : stream->data.data);
         fail(stream->request, error.message);
     } else {
-        if (cJSON_IsArray(choices) && choices->child)
+        if (choices && cJSON_IsArray(choices) && choices->child)
             read_choice(stream, choices->child, now);
         if (json_get(event, "usage"))
             read_usage(stream->request, json_get(event, "usage"));

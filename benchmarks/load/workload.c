@@ -100,6 +100,7 @@ static bool choose_conversations(struct workload *workload, struct target *targe
     const struct bench_options *options = workload->settings->options;
     int32_t fixed = first_given(options->output_tokens, options->sharegpt_output_tokens);
     struct dataset kept = {0};
+    size_t unusual = 0;
     bool estimating = false;
     for (size_t i = 0; i < workload->dataset.count && kept.count < wanted && !*target->interrupted; i++) {
         struct dataset_row *row = &workload->dataset.items[i];
@@ -109,8 +110,13 @@ static bool choose_conversations(struct workload *workload, struct target *targe
             (fixed || (output >= SHAREGPT_SHORTEST && input + output <= SHAREGPT_LONGEST))) {
             ARRAY_PUSH(&kept, (struct dataset_row){row->prompt, NULL, output});
             row->prompt = NULL;
+        } else {
+            unusual++;
         }
     }
+    if (unusual)
+        log_info("%s: leaving out the conversations that are too short or too long: %zu",
+                 options->dataset_path, unusual);
     dataset_free(&workload->dataset);
     workload->dataset = kept;
     if (*target->interrupted)
@@ -177,6 +183,7 @@ static cJSON *make_random_prompt(const struct workload *workload, int32_t phase,
     struct buffer text = {0};
     append_random(workload, key_for(workload, FOR_PREFIX, phase, index % prefixes), prefix, &text);
     append_random(workload, key_for(workload, FOR_SUFFIX, phase, index), suffix, &text);
+    CHECK(text.data);
     if (workload->tokens.count) {
         text.data[0] = '[';
         buffer_append_byte(&text, ']');

@@ -157,14 +157,16 @@ def test_sharegpt_asks_for_the_length_of_the_answer(mock, tmp_path):
     records = [conversation(question), conversation("hi", "a b c d"), conversation(question, "a b c d e f")]
     (tmp_path / "chats.json").write_text(json.dumps(records, indent=1), "utf-8-sig", newline="\r\n")
     flags = "--dataset-name sharegpt --dataset-path chats.json --backend openai-chat --num-prompts 1"
-    [result] = Bench(tmp_path, mock.url, flags).results()
+    bench = Bench(tmp_path, mock.url, f"{flags} --disable-shuffle")
+    [result] = bench.results()
     assert (mock.prompts(), result["output_lens"]) == ([question], [6])
+    assert "no answered question: 1" in bench.log and "too short or too long: 1" in bench.log
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"prompt": ', "data.jsonl: line 3: "),
+        ('{"prompt": ', "data.jsonl: invalid JSON at line 3, column "),
         ('{"text": "a"}', 'line 3: there is no "prompt"'),
         ('{"messages": [{"role": "user", "content": "a"}]}', "add --backend openai-chat"),
     ],
