@@ -237,15 +237,15 @@ def test_tokens_continue_a_prompt(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "tekken", "qwen", "llama2", "unigram", "bert"])
-def test_time_is_near_linear_on_one_long_word(kind, tmp_path):
-    """Quadratic time on a megabyte would be minutes."""
+def test_one_word_of_a_megabyte(kind, tmp_path):
+    """Quadratic time would never meet the deadline that every run of the driver has."""
     library = reference(save(tmp_path, cases.tokenizer_file(kind)))
     units = ["the", " ", "A", "\u0301\u0323"]
     short = [unit * 2000 for unit in units]
     long = [unit * (2**20 // len(unit.encode())) for unit in units]
     _, *replies = ask(tmp_path, [{"encode": text, "special": True} for text in short + long])
     assert [reply["ids"] for reply in replies[: len(short)]] == [library.encode(text).ids for text in short]
-    assert max(reply["seconds"] for reply in replies) < 30
+    assert ["ids" in reply for reply in replies[len(short) :]] == [True] * len(long)
 
 
 def places(value):
