@@ -15,7 +15,7 @@
 #endif
 
 #define READ_BYTES (512 * MIB)
-#define TURNS 1000000
+#define TURNS 200000
 #define CHAINS 12
 #define SECONDS_PER_LIMIT 0.15
 
@@ -68,21 +68,29 @@ static double best_rate(struct pool *pool, int32_t threads, pool_task task, void
     return best;
 }
 
+/* Each try reads the next stretch of the memory, so that none is in cache and a try is as short as a
+ * kernel's. */
 struct read_job {
     const char *memory;
     size_t stream_bytes;
     size_t streams; /* per thread */
+    _Atomic size_t tasks_run;
 };
 
 /* One load per cache line brings all of it in. */
 static void read_streams(void *argument, int32_t task, int32_t thread)
 {
-    (void)thread;
-    const struct read_job *job = argument;
-    const char *first = job->memory + task * job->streams * job->stream_bytes;
-    for (size_t at = 0; at < job->stream_bytes; at += 64)
-        for (size_t stream = 0; stream < job->streams; stream++)
-            (void)*(const volatile char *)(first + stream * job->stream_bytes + at);
+    (void)task, (void)thread;
+    struct read_job *job = argument;
+    size_t task_bytes = job->streams * job->stream_bytes;
+    const char *first = job->memory + job->tasks_run++ % (READ_BYTES / task_bytes) * task_bytes;
+    for (size_t at = 0; at < job->stream_bytes; at += 64) {
+        for (size_t stream = 0; stream < job->streams; stream++) {
+            const char *line = first + stream * job->stream_bytes + at;
+            __builtin_prefetch(line + KIB, 0, 2);
+            (void)*(const volatile char *)line;
+        }
+    }
 }
 
 static double measure_reading(struct pool *pool, int32_t threads)
@@ -91,12 +99,13 @@ static double measure_reading(struct pool *pool, int32_t threads)
     CHECK(memory);
     madvise(memory, READ_BYTES, MADV_HUGEPAGE);
     memset(memory, 1, READ_BYTES);
+    struct read_job job = {.memory = memory};
     double best = 0;
-    for (size_t streams = 1; streams <= 4; streams *= 2) {
+    for (job.streams = 1; job.streams <= 4; job.streams *= 2) {
         /* Off a power of two, so that the streams do not share cache sets. */
-        struct read_job job = {memory, READ_BYTES / (streams * threads) / 64 * 64 - 17 * KIB, streams};
+        job.stream_bytes = 4 * MIB / job.streams - 17 * KIB;
         double rate =
-            best_rate(pool, threads, read_streams, &job, (double)(job.stream_bytes * streams * threads));
+            best_rate(pool, threads, read_streams, &job, (double)(job.stream_bytes * job.streams * threads));
         best = MAX(best, rate);
     }
     free(memory);
