@@ -17,7 +17,9 @@ template <typename Visit> DEVICE void for_each_logit(const choose_arguments &cal
     for (int shard = 0; shard < call.shards; shard++) {
         range ids = call.vocabulary[shard];
         const float *row = call.logits + ((int64_t)shard * call.draw_count + blockIdx.x) * call.width;
-        int whole = (uintptr_t)row % 16 == 0 ? ids.count / VECTOR * VECTOR : 0;
+        /* All rows or none, or the order of a draw's sums would depend on its place in the batch. */
+        bool vectors = (uintptr_t)call.logits % 16 == 0 && call.width % 4 == 0;
+        int whole = vectors ? ids.count / VECTOR * VECTOR : 0;
         for (int column = thread_index() * VECTOR; column < whole; column += thread_count() * VECTOR) {
             floats<VECTOR> logits = load<VECTOR>(row, DTYPE_FLOAT32, column);
             UNROLL
@@ -175,8 +177,9 @@ static __global__ void __launch_bounds__(MAX_THREADS) choose_kernel(choose_argum
         chosen.token = rank_token(contest.leader);
     }
     if (can_draw && draw.sampling.logprobs != SAMPLING_NO_LOGPROBS) {
+        /* One warp adds, because the block's size depends on what the other draws ask for. */
         float total = 0;
-        for (int i = thread_index(); i < call.shards * call.chunks; i += thread_count())
+        for (int i = lane_index(); warp_index() == 0 && i < call.shards * call.chunks; i += WARP)
             total += summary(i).total * expf(summary(i).maximum - maximum);
         float log_total = logf(block_reduce(total, add()));
         chosen.logprob = contest.leader_logit - maximum - log_total;
