@@ -1,0 +1,23 @@
+/* The assistant's message in OpenAI's shape: content, reasoning and tool calls, whole or as deltas. */
+#pragma once
+
+#include "coordinator/api/output_format.h"
+#include "coordinator/text/tools/parser.h"
+
+struct chat_message;
+
+/* The format must outlive the message. */
+struct chat_message *chat_message_create(const struct output_format *format);
+/* NULL is fine. */
+void chat_message_free(struct chat_message *message);
+
+/* `last` says that no more text follows. */
+void chat_message_add(struct chat_message *message, const char *text, size_t length, bool last);
+
+/* Appends the members of a `message` or a `delta`, without braces or a comma at either end: `content`, and
+ * `reasoning_content`, `reasoning` and `tool_calls` if there are any. They hold what was added since the last
+ * time. */
+void chat_message_write(struct chat_message *message, bool delta, struct buffer *out);
+
+/* If so, the finish reason `stop` becomes `tool_calls`. */
+bool chat_message_has_calls(const struct chat_message *message);

@@ -1,0 +1,25 @@
+/* What a request asks of the form of its reply: structured output and tools. */
+#pragma once
+
+#include "coordinator/api/api.h"
+#include "coordinator/text/grammar/grammar.h"
+
+/* All zeros is free text. */
+struct output_format {
+    struct grammar *grammar; /* for the engine; NULL if any token will do */
+    struct reply_syntax syntax;
+    cJSON *tools;              /* those that may be called, as {name, parameters} */
+    bool needs_special_tokens; /* overrides skip_special_tokens */
+};
+
+/* These run on worker threads. Free the format whether or not they succeed. */
+
+/* Reads `response_format`, `structured_outputs`, `structured_outputs_regex` and `guided_*`; and in a chat,
+ * `tools`, `tool_choice` and `parallel_tool_calls`. `chat_prompt` is the rendered chat, or NULL for a raw
+ * prompt. */
+bool output_format_read(struct output_format *format, const struct served_model *model, const cJSON *body,
+                        const struct token_list *chat_prompt, struct error *error);
+/* Reads TGI's `grammar`, a {type, value}, which may be NULL. */
+bool output_format_read_typed(struct output_format *format, const struct served_model *model,
+                              const cJSON *grammar, struct error *error);
+void output_format_free(struct output_format *format);

@@ -1,0 +1,66 @@
+/* Structured output: which tokens may come next, so that a reply fits a JSON schema, a regular expression, a
+ * list of choices or a list of tools. Every token that a mask allows can be followed by others to a valid
+ * end. Masks depend only on the grammar and on the tokens so far, never on what is cached. */
+#pragma once
+
+#include "common/json.h"
+#include "coordinator/text/tokenizer/tokenizer.h"
+#include "coordinator/text/tools/syntax.h"
+
+/* Compiling: any thread but the loop's, because it can take a large part of a second. */
+
+enum grammar_answer {
+    ANSWER_TEXT,        /* anything */
+    ANSWER_NONE,        /* the reply must call a tool */
+    ANSWER_JSON_OBJECT, /* any */
+    ANSWER_JSON_SCHEMA, /* `source` is the schema */
+    ANSWER_REGEX,       /* `source` is a string, which the whole answer matches */
+    ANSWER_CHOICE,      /* `source` is a list of strings */
+};
+
+/* A reply is reasoning, if the syntax has it, and then an answer or calls. */
+struct grammar_request {
+    enum grammar_answer answer;
+    const cJSON *source;
+    const cJSON *tools; /* a list of {name, parameters}, or NULL. Without `parameters`, any object will do */
+    struct reply_syntax syntax;
+};
+
+struct grammar_compiler;
+struct grammar;
+
+/* Costs nothing: the first compilation indexes the vocabulary. `vocabulary_size` is the model's, and the
+ * width of a mask. The tokenizer must outlive the compiler, and the compiler its grammars. */
+struct grammar_compiler *grammar_compiler_create(const struct tokenizer *tokenizer, int32_t vocabulary_size,
+                                                 const int32_t *end_tokens, int32_t end_token_count);
+/* NULL is fine. */
+void grammar_compiler_free(struct grammar_compiler *compiler);
+
+/* Recent grammars are shared, along with their masks. */
+struct grammar *grammar_compile(struct grammar_compiler *compiler, const struct grammar_request *request,
+                                struct error *error);
+/* Any thread. NULL is fine. */
+void grammar_release(struct grammar *grammar);
+
+/* Matching: one thread for all matchers, since those of a grammar share its caches. */
+
+/* One sequence's place in a grammar. It keeps the grammar alive. The text that it matches is the tokens'
+ * bytes as they are in the middle of a text, so decode them with `continues_text`. */
+struct grammar_matcher;
+
+struct grammar_matcher *grammar_matcher_create(struct grammar *grammar);
+struct grammar_matcher *grammar_matcher_copy(const struct grammar_matcher *matcher);
+/* NULL is fine. */
+void grammar_matcher_free(struct grammar_matcher *matcher);
+
+/* False, with nothing changed, for a token that the mask does not allow. An end token changes nothing. */
+bool grammar_matcher_accept(struct grammar_matcher *matcher, int32_t token);
+/* Whether the text so far is a whole reply. */
+bool grammar_matcher_may_end(const struct grammar_matcher *matcher);
+/* Whether it is, and no text can follow. */
+bool grammar_matcher_must_end(const struct grammar_matcher *matcher);
+
+/* Writes (vocabulary_size + 31) / 32 words. Bit `token % 32` of word `token / 32` is set if the token may
+ * come next; end tokens may when the reply may end. Fails if a grammar is so ambiguous that the mask would
+ * stall the thread. */
+bool grammar_matcher_fill_mask(struct grammar_matcher *matcher, uint32_t *mask, struct error *error);
