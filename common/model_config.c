@@ -3,7 +3,6 @@
 #include <float.h>
 #include <string.h>
 
-#include "common/file.h"
 #include "common/json.h"
 
 #define MAX_WIDTH (1 << 20)
@@ -134,68 +133,16 @@ static bool read_shape(const cJSON *root, struct model_config *model, struct err
     return true;
 }
 
-bool generation_config_is_end_token(const struct generation_config *generation, int32_t token)
-{
-    for (int32_t i = 0; i < generation->end_token_count; i++)
-        if (generation->end_tokens[i] == token)
-            return true;
-    return false;
-}
-
-bool generation_config_add_end_token(struct generation_config *generation, int32_t token)
-{
-    if (generation_config_is_end_token(generation, token))
-        return true;
-    if (generation->end_token_count == GENERATION_MAX_END_TOKENS)
-        return false;
-    generation->end_tokens[generation->end_token_count++] = token;
-    return true;
-}
-
-static bool read_end_tokens(const cJSON *root, struct generation_config *generation, struct error *error)
-{
-    const cJSON *value = json_get(root, "eos_token_id");
-    bool list = cJSON_IsArray(value);
-    for (const cJSON *item = list ? value->child : value; item; item = list ? item->next : NULL) {
-        int64_t token;
-        if (!json_to_integer(item, &token) || token > INT32_MAX)
-            return FAIL(error, "eos_token_id must be a token id or a list of them");
-        if (token >= 0 && !generation_config_add_end_token(generation, (int32_t)token))
-            return FAIL(error, "eos_token_id has more than %d tokens", GENERATION_MAX_END_TOKENS);
-    }
-    return true;
-}
-
-static bool load_generation_config(const char *folder, struct generation_config *generation,
-                                   struct error *error)
-{
-    if (!file_exists(folder, "generation_config.json"))
-        return true;
-    cJSON *root = json_parse_file(folder, "generation_config.json", error);
-    if (!root)
-        return false;
-    bool ok = read_end_tokens(root, generation, error) &&
-              json_read_number(root, "temperature", 0, FLT_MAX, &generation->temperature, error) &&
-              json_read_number(root, "top_p", 0, 1, &generation->top_p, error) &&
-              json_read_int32(root, "top_k", -1, INT32_MAX, &generation->top_k, error);
-    if (!ok)
-        error_prefix(error, "%s/generation_config.json", folder);
-    cJSON_Delete(root);
-    return ok;
-}
-
 bool model_config_load(const char *folder, struct model_config *model, struct generation_config *generation,
                        struct error *error)
 {
     cJSON *root = json_parse_file(folder, "config.json", error);
     if (!root)
         return false;
-    *generation = (struct generation_config){.temperature = 1, .top_p = 1};
     bool ok = check_architecture(root, error) && check_features(root, error) &&
-              read_shape(root, model, error) && read_rope(root, model->max_context, &model->rope, error) &&
-              read_end_tokens(root, generation, error);
+              read_shape(root, model, error) && read_rope(root, model->max_context, &model->rope, error);
     if (!ok)
         error_prefix(error, "%s/config.json", folder);
     cJSON_Delete(root);
-    return ok && load_generation_config(folder, generation, error);
+    return ok && generation_config_load(folder, generation, error);
 }

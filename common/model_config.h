@@ -6,6 +6,7 @@
 
 #include "common/dtype.h"
 #include "common/error.h"
+#include "common/generation_config.h"
 
 enum rope_type {
     ROPE_DEFAULT,
@@ -38,23 +39,6 @@ struct model_config {
     struct rope_config rope;
 };
 
-enum {
-    GENERATION_MAX_END_TOKENS = 32
-};
-
-/* What a request gets where it is silent. */
-struct generation_config {
-    int32_t end_tokens[GENERATION_MAX_END_TOKENS];
-    int32_t end_token_count;
-    double temperature;
-    double top_p;
-    int32_t top_k;
-};
-
 /* Refuses, by name, an architecture or a setting that would be computed wrongly. */
 bool model_config_load(const char *folder, struct model_config *model, struct generation_config *generation,
                        struct error *error);
-
-/* Ignores a token that is already there. False if the list is full. */
-bool generation_config_add_end_token(struct generation_config *generation, int32_t token);
-bool generation_config_is_end_token(const struct generation_config *generation, int32_t token);

@@ -1,0 +1,27 @@
+/* What a request gets where it is silent, from config.json and generation_config.json. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "common/error.h"
+
+enum {
+    GENERATION_MAX_END_TOKENS = 32
+};
+
+struct generation_config {
+    int32_t end_tokens[GENERATION_MAX_END_TOKENS];
+    int32_t end_token_count;
+    double temperature;
+    double top_p;
+    int32_t top_k;
+};
+
+bool generation_config_load(const char *folder, struct generation_config *generation, struct error *error);
+/* `text` is a JSON object with keys of generation_config.json. Its end tokens are added to the others. */
+bool generation_config_override(struct generation_config *generation, const char *text, struct error *error);
+
+/* Ignores a token that is already there. False if the list is full. */
+bool generation_config_add_end_token(struct generation_config *generation, int32_t token);
+bool generation_config_is_end_token(const struct generation_config *generation, int32_t token);
