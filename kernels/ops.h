@@ -70,6 +70,7 @@ struct backend_options {
     enum dtype dtype;            /* --dtype */
     enum dtype checkpoint_dtype; /* never DTYPE_AUTO */
     bool quantized;              /* some weights will be integers */
+    bool deterministic;          /* --deterministic */
     int32_t threads;
     bool enforce_eager;
     double memory_utilization; /* the share of a GPU's memory to use */
@@ -92,6 +93,10 @@ struct weight_shape {
     int32_t inputs;
     bool gated;
     enum weight_format format; /* what `weight_write` makes of the values */
+    /* Above 0, only on a host and under --deterministic: the inputs are this shard's whole blocks of this
+     * many. `linear` is then collective, and leaves on rank 0 a sum over all shards that does not depend on
+     * the split, and zeros on the others. */
+    int32_t exact_block;
 };
 
 struct weight;
@@ -142,6 +147,10 @@ struct ops {
                                struct error *error);
 
     /* Operations, called from a forward function. */
+
+    /* Device memory, to the same rank of the next pipeline stage, and from that of the one before. */
+    void (*send)(struct backend *backend, const void *data, size_t bytes);
+    void (*receive)(struct backend *backend, void *data, size_t bytes);
 
     /* partial[rows, hidden] = each row's token in `table`, this shard's slice of the vocabulary, or zeros if
      * another shard has it. Also zeroes `residual`. */

@@ -72,7 +72,7 @@ int32_t cores_claim(struct collectives *collectives, int32_t requested)
     int32_t cores = topology ? (int32_t)hwloc_get_nbobjs_by_depth(topology, depth) : CPU_COUNT(&mine.allowed);
     struct range share = range_split(cores, place.count, place.first);
     int32_t quota = machine_core_quota();
-    int32_t threads = requested ? requested : MAX(MIN(share.count, quota / collectives->host_count), 1);
+    int32_t threads = requested ? requested : MAX(MIN(share.count, quota / collectives->seats), 1);
 
     if (topology && place.count > 1 && place.count <= cores && threads <= share.count)
         bind_to(topology, depth, share);

@@ -68,14 +68,16 @@ static uint64_t budget(const struct fit *fit, int32_t device)
 
 static uint64_t weight_bytes(const struct fit *fit, int32_t shards, int32_t rank)
 {
-    struct partition part = partition_model(&fit->setup->model, shards, rank);
+    struct layout layout = layout_even(shards, 1);
+    struct partition part = partition_model(&fit->setup->model, &layout, rank);
     return load_weight_bytes(&fit->setup->model, &part, fit->dtype,
                              (enum weight_format)fit->setup->options.quantization);
 }
 
 static uint64_t all_bytes(const struct fit *fit, int32_t shards, int32_t rank)
 {
-    struct partition part = partition_model(&fit->setup->model, shards, rank);
+    struct layout layout = layout_even(shards, 1);
+    struct partition part = partition_model(&fit->setup->model, &layout, rank);
     return weight_bytes(fit, shards, rank) + step_bytes(fit, &part, shards) + kv_bytes(fit, &part);
 }
 

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/activity.h"
 #include "common/buffer.h"
 #include "common/log.h"
 #include "shard/models/family.h"
@@ -35,6 +36,17 @@ static struct entry entry_at(const struct model_config *config, size_t index)
                               (int32_t)(index / family->layer_parameters)};
     const struct parameter *const others[] = {&family->final_norm, &family->embedding, &family->head};
     return (struct entry){others[index - in_layers], -1};
+}
+
+/* A tied embedding is the output head too. */
+static bool is_held(const struct model_config *config, const struct partition *partition, struct entry entry)
+{
+    if (entry.layer >= 0)
+        return entry.layer >= partition->layers.first &&
+               entry.layer < partition->layers.first + partition->layers.count;
+    if (entry.parameter == &family->embedding)
+        return partition->embeds || (partition->samples && config->tied_embeddings);
+    return partition->samples;
 }
 
 static int tensor_count(const struct parameter *parameter)
@@ -88,6 +100,8 @@ uint64_t load_weight_bytes(const struct model_config *config, const struct parti
 {
     uint64_t bytes = 0;
     for (size_t i = 0; i < entry_count(config); i++) {
+        if (!is_held(config, partition, entry_at(config, i)))
+            continue;
         const struct parameter *parameter = entry_at(config, i).parameter;
         struct weight_shape shape = shape_of(config, partition, parameter, format);
         if (shape.format == WEIGHT_FLOAT)
@@ -136,7 +150,7 @@ static void write_shape(struct buffer *out, const int64_t *shape, int32_t rank)
 static bool check_tensor(const struct tensor *tensor, const struct model_config *config,
                          const struct parameter *parameter, int part, struct error *error)
 {
-    struct partition whole = partition_model(config, 1, 0);
+    struct partition whole = partition_whole(config);
     const int64_t matrix[] = {slice(config, &whole, parameter->tensors[part].rows).count,
                               slice(config, &whole, parameter->columns).count};
     int32_t rank = is_vector(parameter) ? 1 : 2;
@@ -267,8 +281,10 @@ static bool load_matrix(struct loader *loader, size_t index, struct range column
     const struct decoder *model = loader->model;
     struct backend *backend = model->backend;
     const struct parameter *parameter = entry_at(&model->config, index).parameter;
-    *weight = backend->ops->weight_create(
-        backend, shape_of(&model->config, &model->partition, parameter, model->format));
+    struct weight_shape shape = shape_of(&model->config, &model->partition, parameter, model->format);
+    if (model->exact_sums && parameter->columns != AXIS_HIDDEN)
+        shape.exact_block = parameter->columns == AXIS_QUERIES ? model->config.head_size : PARTITION_BLOCK;
+    *weight = backend->ops->weight_create(backend, shape);
     if (!*weight)
         return out_of_memory(loader, index);
     if (columns.count == 0)
@@ -286,6 +302,7 @@ static bool load_matrix(struct loader *loader, size_t index, struct range column
             backend->ops->weight_write(backend, *weight, (struct range){written, some.count}, loader->staging,
                                        dtype);
             written += some.count;
+            activity_note();
         }
     }
     return true;
@@ -308,11 +325,14 @@ bool load_weights(struct decoder *model, const struct checkpoint *checkpoint, en
     bool ok = true;
     for (size_t index = 0; ok && index < entry_count(config); index++) {
         struct entry entry = entry_at(config, index);
+        if (!is_held(config, &model->partition, entry))
+            continue;
         void *field = (entry.layer < 0 ? (char *)weights : (char *)&weights->layers[entry.layer]) +
                       entry.parameter->field;
         struct range columns = slice(config, &model->partition, entry.parameter->columns);
         ok = is_vector(entry.parameter) ? load_vector(&loader, index, columns, field)
                                         : load_matrix(&loader, index, columns, field);
+        activity_set_share_done((double)(index + 1) / (double)entry_count(config));
     }
     if (config->tied_embeddings)
         weights->head = weights->embedding;

@@ -1,7 +1,7 @@
 /* Which part of a model each shard holds. */
 #pragma once
 
-#include "common/model_config.h"
+#include "common/layout.h"
 #include "kernels/ops.h"
 
 /* The MLP's width and the vocabulary are shared out in blocks of this many, whatever the shard count. */
@@ -10,10 +10,17 @@ enum {
 };
 
 struct partition {
+    struct range layers;
+    bool embeds;  /* it is in the first stage */
+    bool samples; /* it is in the last */
     struct head_layout heads;
     struct range mlp;        /* may be empty */
     struct range vocabulary; /* may be empty */
 };
 
-/* `shards` is at most the number of query heads. */
-struct partition partition_model(const struct model_config *model, int32_t shards, int32_t rank);
+/* `layout` has passed `layout_check`. Stages are balanced by the work of a token, the output head's included.
+ */
+struct partition partition_model(const struct model_config *model, const struct layout *layout,
+                                 int32_t shard);
+/* The share of a shard that is alone. */
+struct partition partition_whole(const struct model_config *model);

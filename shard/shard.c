@@ -203,6 +203,7 @@ bool shard_run(int link_socket, const char *link_address)
     if (share_frame(&shard, LINK_SETUP)) {
         struct link_setup setup;
         CHECK(link_read(&(struct link_reader){shard.in.data, shard.in.length}, &setup, sizeof setup));
+        setup.options.layout = layout_even(shard.collectives->count, 1);
         if (!setup.options.mpi_collectives)
             group_use_shared_memory(shard.collectives);
         if (start_model(&shard.started, &setup, shard.collectives, &error))

@@ -51,13 +51,16 @@ static bool open_device(struct startup *startup)
     struct decoder *model = &startup->started->model;
     struct range *vocabulary = memory_new((size_t)collectives->count, sizeof *vocabulary);
     for (int32_t rank = 0; rank < collectives->count; rank++)
-        vocabulary[rank] = partition_model(&model->config, collectives->count, rank).vocabulary;
+        vocabulary[rank] =
+            partition_model(&model->config, &engine->layout, collectives->stage * collectives->count + rank)
+                .vocabulary;
 
     struct backend_options options = {
         .collectives = collectives,
         .dtype = (enum dtype)engine->dtype,
         .checkpoint_dtype = startup->checkpoint_dtype,
         .quantized = model->format != WEIGHT_FLOAT,
+        .deterministic = engine->deterministic,
         .threads = cores_claim(collectives, engine->threads),
         .enforce_eager = engine->enforce_eager,
         .memory_utilization = engine->gpu_memory_utilization,
@@ -113,7 +116,7 @@ static bool warm_up(struct startup *startup)
 
 static uint64_t page_bytes(const struct decoder *model)
 {
-    return (uint64_t)model->backend->ops->kv_page_bytes(model->backend) * model->config.layers;
+    return (uint64_t)model->backend->ops->kv_page_bytes(model->backend) * model->partition.layers.count;
 }
 
 /* Sets `kv_pages` to what this shard can hold. */
@@ -133,7 +136,7 @@ static bool size_pool(struct startup *startup)
                     "shard; lower it",
                     backend->device, size_text(bytes).text, size_text(available).text);
     if (!engine->kv_bytes && backend->host_memory) {
-        bytes = MAX(HOST_KV_BYTES / (uint64_t)startup->collectives->host_count, one_context);
+        bytes = MAX(HOST_KV_BYTES / (uint64_t)startup->collectives->seats, one_context);
         /* A context that was asked for by name may take more than the polite share. */
         uint64_t share = (uint64_t)((double)available * HOST_KV_SHARE);
         bytes = MIN(bytes, engine->max_context && one_context < available ? MAX(share, one_context) : share);
@@ -169,7 +172,7 @@ static bool create_pool(struct startup *startup)
     limits->max_context = MIN(context_wanted(startup->setup), limits->kv_pages * KV_PAGE_TOKENS);
     startup->started->report.kv_bytes = limits->kv_pages * page_bytes(model);
     model->kv_pool =
-        model->backend->ops->kv_pool_create(model->backend, model->config.layers, limits->kv_pages);
+        model->backend->ops->kv_pool_create(model->backend, model->partition.layers.count, limits->kv_pages);
     return model->kv_pool ||
            FAIL(startup->error, "too little memory on %s for a KV cache of %s; lower --kv-cache-memory-bytes",
                 model->backend->device, size_text(startup->started->report.kv_bytes).text);
@@ -207,10 +210,10 @@ static bool agree(struct startup *startup, bool ok)
 bool start_model(struct started *started, const struct link_setup *setup, struct collectives *collectives,
                  struct error *error)
 {
-    *started = (struct started){
-        .model = {.config = setup->model,
-                  .format = (enum weight_format)setup->options.quantization,
-                  .partition = partition_model(&setup->model, collectives->count, collectives->rank)}};
+    *started = (struct started){.model = {.config = setup->model,
+                                          .format = (enum weight_format)setup->options.quantization,
+                                          .partition = partition_model(&setup->model, &setup->options.layout,
+                                                                       collectives_job(collectives)->rank)}};
     struct link_shard *report = &started->report;
     gethostname(report->host, sizeof report->host - 1);
     report->pid = getpid();

@@ -73,8 +73,8 @@ static void bench_products(struct bench *bench, enum weight_format format)
     const struct ops *ops = bench->backend->ops;
     const struct limits *limits = &bench->limits;
     for (int layer = 0; layer < LAYERS; layer++) {
-        bench->weights[layer] =
-            ops->weight_create(bench->backend, (struct weight_shape){2 * MLP, HIDDEN, true, format});
+        bench->weights[layer] = ops->weight_create(
+            bench->backend, (struct weight_shape){2 * MLP, HIDDEN, true, .format = format});
         CHECK(bench->weights[layer]);
         ops->weight_write(bench->backend, bench->weights[layer], (struct range){0, 2 * MLP}, bench->in,
                           DTYPE_FLOAT32);

@@ -90,6 +90,7 @@ static bool read_setup(int count, char **arguments, struct link_setup *setup, st
     snprintf(setup->folder, sizeof setup->folder, "%s", folder);
     free(folder);
     setup->options = options.coordinator.engine;
+    setup->options.layout = layout_even(1, 1);
     setup->options.device = DEVICE_CPU;
     setup->options.max_rows = setup->options.max_context = setup->options.max_sequences = WINDOW;
     return model_config_load(setup->folder, &setup->model, &generation, error);

@@ -78,9 +78,10 @@ struct collectives *group_join(void)
 
     MPI_Comm host;
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, collectives->rank, MPI_INFO_NULL, &host);
-    MPI_Comm_rank(host, &collectives->host_rank);
-    MPI_Comm_size(host, &collectives->host_count);
+    MPI_Comm_rank(host, &collectives->seat);
+    MPI_Comm_size(host, &collectives->seats);
     MPI_Comm_free(&host);
+    collectives->on_one_host = collectives->seats == collectives->count;
 
     group->transport = transport_over_mpi(collectives->rank, collectives->count);
     collectives->all_reduce = all_reduce;
@@ -92,7 +93,7 @@ struct collectives *group_join(void)
 bool group_use_shared_memory(struct collectives *collectives)
 {
     struct group *group = (struct group *)collectives;
-    if (!group->transport || collectives->host_count != collectives->count)
+    if (!group->transport || collectives->seats != collectives->count)
         return false;
     struct transport *shared = transport_in_shared_memory(group->transport);
     if (!shared)

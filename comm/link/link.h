@@ -17,7 +17,7 @@
 
 #include "common/buffer.h"
 #include "common/error.h"
-#include "common/model_config.h"
+#include "common/layout.h"
 #include "common/sampling.h"
 
 enum {
@@ -70,6 +70,9 @@ struct engine_options {
     int32_t max_context;
     int64_t kv_bytes; /* per shard */
     double gpu_memory_utilization;
+    double step_timeout;
+    struct layout layout; /* decided, by the time it reaches a shard */
+    bool deterministic;
     bool enforce_eager;
     bool mpi_collectives; /* even within one host */
 };

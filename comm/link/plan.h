@@ -19,14 +19,19 @@ struct plan_admission {
         token_count; /* taken from `plan.tokens`: the prompt, and what was generated before a preemption */
 };
 
-/* A row at a position past the admitted tokens is the token that the slot sampled last. So the next plan can
- * leave before this one's result is back. */
+/* The token that the slot sampled last. So the next plan can leave before this one's result is back. */
+enum {
+    PLAN_LAST_SAMPLED = -1
+};
+
+/* Only a run of one row may lie past the admitted tokens. */
 struct plan_run {
     int32_t slot;
     int32_t first_position;
     int32_t row_count;
-    int32_t new_pages; /* taken from `plan.pages` and added to the slot's table */
-    int32_t draws;     /* 1 to sample after the last row, else 0 */
+    int32_t new_pages;  /* taken from `plan.pages` and added to the slot's table */
+    int32_t draws;      /* 1 to sample after the last row, else 0 */
+    int32_t last_token; /* of the last row: an id, or PLAN_LAST_SAMPLED */
 };
 
 struct plan {

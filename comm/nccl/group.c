@@ -114,7 +114,7 @@ static bool make_buffer(struct nccl_group *group, size_t bytes, struct error *er
 #if HAS_WINDOWS
     int version = 0;
     bytes = ROUND_UP(bytes, NCCL_WIN_REQUIRED_ALIGNMENT);
-    group->buffer_is_nccl = shards->host_count == shards->count && ncclGetVersion(&version) == ncclSuccess &&
+    group->buffer_is_nccl = shards->on_one_host && ncclGetVersion(&version) == ncclSuccess &&
                             version >= FIRST_SOUND_WINDOWS &&
                             ncclMemAlloc(&group->buffer, bytes) == ncclSuccess;
     if (true_everywhere(shards, group->buffer_is_nccl)) {

@@ -1,6 +1,7 @@
 #include "coordinator/schedule/scheduler.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/numbers.h"
 #include "coordinator/schedule/page_pool.h"
@@ -20,8 +21,9 @@ struct scheduler {
     ARRAY(int32_t) free_slots;
     ARRAY(int32_t) retired; /* since the last plan */
     struct plan plan;
-    int32_t rows_left;  /* in the plan being made */
-    struct step *steps; /* [steps_in_flight] by plan number */
+    int32_t rows_left;    /* in the plan being made */
+    int32_t decodes_left; /* likewise */
+    struct step *steps;   /* [steps_in_flight] by plan number */
     uint64_t planned;
     uint64_t completed;
     uint64_t preemptions;
@@ -118,8 +120,26 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
                 step->draws.items[i] = NULL;
     }
     free(sequence->pages.items);
+    memset(&sequence->pages, 0, sizeof sequence->pages);
+    sequence->pending = 0;
+    sequence->plans_until = 0;
     if (--scheduler->sequence_count == 0)
         CHECK(page_pool_available(scheduler->pool) == scheduler->limits.pages);
+}
+
+bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    return sequence->plans_until > scheduler->completed;
+}
+
+int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    uint64_t prefix = page_pool_root(sequence->cache_salt);
+    size_t pages = 0;
+    while (pages < (sequence->tokens.count - 1) / KV_PAGE_TOKENS &&
+           page_pool_find(scheduler->pool, &prefix, tokens_of_page(sequence, pages)) != NO_PAGE)
+        pages++;
+    return (int32_t)pages * KV_PAGE_TOKENS;
 }
 
 /* Preempts from the newest sequence back until `sequence` has pages up to `end`. False if it had to go
@@ -146,7 +166,9 @@ static bool advance(struct scheduler *scheduler, struct sequence *sequence)
 {
     int32_t length = length_of(sequence);
     int32_t end = MIN(length, sequence->planned + scheduler->rows_left);
-    if (length == sequence->max_length)
+    bool decodes = sequence->plans_until > 0 && sequence->planned == length - 1;
+    if (length == sequence->max_length || (scheduler->limits.stages > 1 && sequence->pending > 0) ||
+        (decodes && scheduler->decodes_left == 0))
         return true;
     if (!grow(scheduler, sequence, end))
         return false;
@@ -154,7 +176,9 @@ static bool advance(struct scheduler *scheduler, struct sequence *sequence)
     struct plan *plan = &scheduler->plan;
     int32_t new_pages = (int32_t)sequence->pages.count - sequence->pages_sent;
     ARRAY_PUSH(&plan->runs, (struct plan_run){sequence->slot, sequence->planned, end - sequence->planned,
-                                              new_pages, end == length});
+                                              new_pages, end == length,
+                                              sequence->pending > 0 ? PLAN_LAST_SAMPLED
+                                                                    : sequence->tokens.items[end - 1]});
     while (new_pages-- > 0)
         ARRAY_PUSH(&plan->pages, sequence->pages.items[sequence->pages_sent++]);
     if (end == length) {
@@ -162,7 +186,9 @@ static bool advance(struct scheduler *scheduler, struct sequence *sequence)
         sequence->pending++;
     }
     scheduler->rows_left -= end - sequence->planned;
+    scheduler->decodes_left -= decodes;
     sequence->planned = end;
+    sequence->plans_until = scheduler->planned + 1;
     publish_pages(scheduler, sequence);
     return true;
 }
@@ -203,6 +229,7 @@ static bool admit(struct scheduler *scheduler, struct sequence *sequence)
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, queue);
     sequence->slot = scheduler->free_slots.items[--scheduler->free_slots.count];
     sequence->pages_sent = 0;
+    sequence->plans_until = 0;
     sequence->pages_published = (int32_t)sequence->pages.count;
     sequence->planned = sequence->pages_published * KV_PAGE_TOKENS;
     if (!sequence->was_admitted)
@@ -225,6 +252,8 @@ const struct plan *scheduler_plan(struct scheduler *scheduler)
     plan_clear(plan);
     step_of(scheduler, scheduler->planned)->draws.count = 0;
     scheduler->rows_left = scheduler->limits.rows;
+    int32_t running = scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
+    scheduler->decodes_left = DIVIDE_UP(running, scheduler->limits.stages);
 
     uint64_t preemptions = scheduler->preemptions;
     struct sequence *sequence = TAILQ_FIRST(&scheduler->running);

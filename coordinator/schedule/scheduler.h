@@ -3,7 +3,10 @@
  * Sequences are served in order of arrival. A step has one budget of rows, which decoding sequences take
  * first and prompts fill in chunks. When pages run out, the newest running sequence gives its own up, and
  * computes them again later. Plans are made ahead of results, so a sequence that ends on a token may have run
- * one row too many. */
+ * one row too many.
+ *
+ * With several pipeline stages, the stage that samples is not the one that embeds. A sequence then waits for
+ * its token before its next row, and the decoding ones are spread over as many steps as there are stages. */
 #pragma once
 
 #include <stdbool.h>
@@ -21,9 +24,10 @@ struct sequence {
 
     int32_t cached_tokens; /* of the prompt, found in the prefix cache */
     bool was_admitted;
-    int32_t slot;    /* -1 while waiting */
-    int32_t planned; /* positions whose keys and values are computed or on their way */
-    int32_t pending; /* samples on their way back */
+    int32_t slot;         /* -1 while waiting */
+    int32_t planned;      /* positions whose keys and values are computed or on their way */
+    int32_t pending;      /* samples on their way back */
+    uint64_t plans_until; /* one past the number of the last plan with rows of it */
     ARRAY(int32_t) pages;
     int32_t pages_sent;
     int32_t pages_published;
@@ -35,6 +39,7 @@ struct scheduler_limits {
     int32_t slots;
     int32_t rows;  /* per step */
     int32_t pages; /* at least enough for any one sequence */
+    int32_t stages;
     int32_t steps_in_flight;
     bool prefix_caching;
 };
@@ -55,8 +60,13 @@ struct scheduler *scheduler_create(struct scheduler_limits limits);
 void scheduler_destroy(struct scheduler *scheduler);
 
 void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
-/* At any time, finished or not. Its pages are free on return, and its samples in flight are dropped. */
+/* At any time, finished or not. Its pages are free on return, and its samples in flight are dropped. It may
+ * then be added to any scheduler. */
 void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence);
+
+bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequence *sequence);
+/* How many of the sequence's tokens the prefix cache holds now. */
+int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct sequence *sequence);
 
 /* The next step, valid until the next call; NULL if nothing can run or enough steps are in flight. */
 const struct plan *scheduler_plan(struct scheduler *scheduler);

@@ -29,7 +29,7 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
     host->last_sampled = memory_new((size_t)options->max_slots, sizeof *host->last_sampled);
     host->samples = memory_new((size_t)options->max_slots, sizeof *host->samples);
 
-    uint64_t share = machine_memory_available() / (uint64_t)collectives->host_count;
+    uint64_t share = machine_memory_available() / (uint64_t)collectives->seats;
     uint64_t addresses = machine_address_space_available();
     host->budget = MIN(share, addresses);
 
@@ -104,7 +104,8 @@ uint64_t host_backend_memory_available(struct backend *backend)
     struct host_backend *host = (struct host_backend *)backend;
     /* No shard goes on to fill memory until every shard has measured its budget. */
     float barrier = 0;
-    host->options.collectives->all_reduce(host->options.collectives, &barrier, 1);
+    struct collectives *job = collectives_job(host->options.collectives);
+    job->all_reduce(job, &barrier, 1);
     return host->budget - host->allocated;
 }
 
@@ -135,6 +136,18 @@ enum step_state host_backend_collect(struct backend *backend, bool wait, struct 
     for (int32_t i = 0; i < host->sample_count; i++)
         samples[i] = host->samples[i];
     return STEP_DONE;
+}
+
+void host_backend_send(struct backend *backend, const void *data, size_t bytes)
+{
+    struct collectives *stage = ((struct host_backend *)backend)->options.collectives;
+    stage->send(stage, data, bytes);
+}
+
+void host_backend_receive(struct backend *backend, void *data, size_t bytes)
+{
+    struct collectives *stage = ((struct host_backend *)backend)->options.collectives;
+    stage->receive(stage, data, bytes);
 }
 
 void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,

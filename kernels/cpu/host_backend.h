@@ -40,6 +40,8 @@ void host_backend_submit(struct backend *backend, const struct batch *batch, for
                          void *model);
 enum step_state host_backend_collect(struct backend *backend, bool wait, struct sample *samples,
                                      struct error *error);
+void host_backend_send(struct backend *backend, const void *data, size_t bytes);
+void host_backend_receive(struct backend *backend, void *data, size_t bytes);
 void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
                                  float *rotations);
 void host_backend_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in,
@@ -49,8 +51,9 @@ void host_backend_select_draw_rows(struct backend *backend, const struct batch *
 #define HOST_BACKEND_OPS                                                                         \
     .memory_available = host_backend_memory_available, .allocate = host_backend_allocate,        \
     .upload = host_backend_copy, .download = host_backend_copy, .prepare = host_backend_prepare, \
-    .submit = host_backend_submit, .collect = host_backend_collect,                              \
-    .rope_rotations = host_backend_rope_rotations, .select_draw_rows = host_backend_select_draw_rows
+    .submit = host_backend_submit, .collect = host_backend_collect, .send = host_backend_send,   \
+    .receive = host_backend_receive, .rope_rotations = host_backend_rope_rotations,              \
+    .select_draw_rows = host_backend_select_draw_rows
 
 /* The row of this shard's embedding table that holds `token`, or -1. */
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);

@@ -59,7 +59,7 @@ static void take_device(struct cuda_backend *cuda)
         cuda_fail(cuda, "%s", reason.message);
         return;
     }
-    int device = cuda->options.collectives->host_rank % count;
+    int device = cuda->options.collectives->seat % count;
     snprintf(cuda->base.device, sizeof cuda->base.device, "cuda:%d", device);
     CUDA_TRY(cuda, cudaSetDevice(device));
     CUDA_TRY(cuda, cudaGetDeviceProperties(&cuda->properties, device));

@@ -34,6 +34,7 @@ bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t m
     size_t hidden = (size_t)model->config.hidden_size;
     size_t float_column = max_rows * sizeof(float);
     size_t column = max_rows * dtype_size(backend->activation_dtype);
+    size_t draws = model->partition.samples ? (size_t)max_draws : 0;
     size_t frequency_bytes = heads->head_size / 2 * sizeof(float);
 
     struct activations *act = &model->act;
@@ -45,8 +46,8 @@ bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t m
         .qkv = allocate(backend, column * qkv_width(heads)),
         .attended = allocate(backend, column * query_width(heads)),
         .gated = allocate(backend, column * model->partition.mlp.count),
-        .drawn = allocate(backend, max_draws * dtype_size(backend->activation_dtype) * hidden),
-        .logits = allocate(backend, max_draws * sizeof(float) * model->partition.vocabulary.count),
+        .drawn = allocate(backend, draws * dtype_size(backend->activation_dtype) * hidden),
+        .logits = allocate(backend, draws * sizeof(float) * model->partition.vocabulary.count),
     };
     model->frequencies = allocate(backend, frequency_bytes);
     if (!act->residual || !act->partial || !act->normalized || !act->rotations || !act->qkv ||
@@ -75,11 +76,12 @@ static void attend(const struct decoder *model, int32_t index, const struct batc
     const struct ops *ops = backend->ops;
     const struct decoder_layer *layer = &model->weights.layers[index];
     const struct activations *act = &model->act;
+    int32_t kv_layer = index - model->partition.layers.first;
     float scale = 1 / sqrtf((float)model->config.head_size);
 
     ops->linear(backend, batch->row_count, act->normalized, layer->qkv, act->qkv, backend->activation_dtype);
-    ops->rope_and_store(backend, batch, act->rotations, act->qkv, model->kv_pool, index);
-    ops->attention(backend, batch, act->qkv, model->kv_pool, index, scale, act->attended);
+    ops->rope_and_store(backend, batch, act->rotations, act->qkv, model->kv_pool, kv_layer);
+    ops->attention(backend, batch, act->qkv, model->kv_pool, kv_layer, scale, act->attended);
     ops->linear(backend, batch->row_count, act->attended, layer->attention_output, act->partial,
                 DTYPE_FLOAT32);
 }
@@ -94,26 +96,53 @@ static void feed_forward(const struct decoder *model, const struct decoder_layer
     backend->ops->linear(backend, batch->row_count, act->gated, layer->down, act->partial, DTYPE_FLOAT32);
 }
 
+/* A stage hands on its state as it stands between two layers, so the arithmetic is that of one stage. */
+static void send_to_next_stage(const struct decoder *model, const struct batch *batch)
+{
+    size_t bytes = (size_t)batch->row_count * model->config.hidden_size * sizeof(float);
+    model->backend->ops->send(model->backend, model->act.partial, bytes);
+    model->backend->ops->send(model->backend, model->act.residual, bytes);
+}
+
+static void receive_from_previous_stage(const struct decoder *model, const struct batch *batch)
+{
+    size_t bytes = (size_t)batch->row_count * model->config.hidden_size * sizeof(float);
+    model->backend->ops->receive(model->backend, model->act.partial, bytes);
+    model->backend->ops->receive(model->backend, model->act.residual, bytes);
+}
+
+static void draw_tokens(const struct decoder *model, const struct batch *batch)
+{
+    struct backend *backend = model->backend;
+    const struct ops *ops = backend->ops;
+    const struct activations *act = &model->act;
+    sum_shards_and_normalize(model, model->weights.final_norm, batch);
+    ops->select_draw_rows(backend, batch, act->normalized, act->drawn);
+    ops->linear(backend, batch->draw_count, act->drawn, model->weights.head, act->logits, DTYPE_FLOAT32);
+    ops->sample(backend, batch, act->logits);
+}
+
 void decoder_forward(void *decoder, const struct batch *batch)
 {
     const struct decoder *model = decoder;
     struct backend *backend = model->backend;
-    const struct ops *ops = backend->ops;
     const struct activations *act = &model->act;
+    struct range layers = model->partition.layers;
 
-    ops->embed(backend, batch, model->weights.embedding, act->partial, act->residual);
-    ops->rope_rotations(backend, batch, model->frequencies, act->rotations);
-    for (int32_t index = 0; index < model->config.layers; index++) {
+    backend->ops->rope_rotations(backend, batch, model->frequencies, act->rotations);
+    if (model->partition.embeds)
+        backend->ops->embed(backend, batch, model->weights.embedding, act->partial, act->residual);
+    else
+        receive_from_previous_stage(model, batch);
+    for (int32_t index = layers.first; index < layers.first + layers.count; index++) {
         const struct decoder_layer *layer = &model->weights.layers[index];
         sum_shards_and_normalize(model, layer->attention_norm, batch);
         attend(model, index, batch);
         sum_shards_and_normalize(model, layer->mlp_norm, batch);
         feed_forward(model, layer, batch);
     }
-    if (batch->draw_count == 0)
-        return;
-    sum_shards_and_normalize(model, model->weights.final_norm, batch);
-    ops->select_draw_rows(backend, batch, act->normalized, act->drawn);
-    ops->linear(backend, batch->draw_count, act->drawn, model->weights.head, act->logits, DTYPE_FLOAT32);
-    ops->sample(backend, batch, act->logits);
+    if (!model->partition.samples)
+        send_to_next_stage(model, batch);
+    else if (batch->draw_count > 0)
+        draw_tokens(model, batch);
 }

@@ -16,10 +16,10 @@ struct decoder_layer {
 };
 
 struct decoder_weights {
-    struct weight *embedding; /* [vocabulary, hidden] */
-    struct decoder_layer *layers;
-    float *final_norm;   /* [hidden] */
-    struct weight *head; /* [vocabulary, hidden]; the embedding itself when tied */
+    struct weight *embedding;     /* [vocabulary, hidden] */
+    struct decoder_layer *layers; /* [the model's layers] filled for those of this stage */
+    float *final_norm;            /* [hidden] */
+    struct weight *head;          /* [vocabulary, hidden]; the embedding itself when tied */
 };
 
 struct activations {
@@ -39,6 +39,7 @@ struct decoder {
     struct model_config config;
     struct partition partition;
     enum weight_format format; /* --quantization */
+    bool exact_sums;           /* --deterministic on a host: see `weight_shape.exact_block` */
     struct decoder_weights weights;
     float *frequencies; /* [head size / 2] */
     struct activations act;

@@ -20,11 +20,12 @@ UNIT_TEST(shares_cover_the_model)
         int32_t group = 1 + (int32_t)(random_at(seed, 3) % 5);
         model.query_heads = model.kv_heads * group;
         for (int32_t shards = 1; shards <= model.query_heads; shards++) {
+            struct layout layout = layout_even(shards, 1);
             int32_t heads = 0;
             int32_t mlp = 0;
             int32_t vocabulary = 0;
             for (int32_t rank = 0; rank < shards; rank++) {
-                struct partition part = partition_model(&model, shards, rank);
+                struct partition part = partition_model(&model, &layout, rank);
                 assert_in_range(part.heads.queries.count, model.query_heads / shards,
                                 DIVIDE_UP(model.query_heads, shards));
                 assert_int_equal(part.heads.kv.first, heads / group);
@@ -41,8 +42,67 @@ UNIT_TEST(shares_cover_the_model)
     }
 }
 
+static const struct model_config smol = {.layers = 30,
+                                         .hidden_size = 576,
+                                         .mlp_size = 1536,
+                                         .query_heads = 9,
+                                         .kv_heads = 3,
+                                         .head_size = 64,
+                                         .vocabulary_size = 49152};
+
+UNIT_TEST(unequal_shares_cover_the_model)
+{
+    for (uint64_t seed = 0; seed < 300; seed++) {
+        struct layout layout =
+            layout_even(1 + (int32_t)(random_at(seed, 0) % 9), 1 + (int32_t)(random_at(seed, 1) % 8));
+        layout.shares.count = seed % 2 ? layout.tensor_shards : layout_shards(&layout);
+        for (int32_t i = 0; i < layout.shares.count; i++)
+            layout.shares.items[i] = (float)(1 << random_at(seed, 2 + (uint64_t)i) % 10) / 7;
+        int32_t layers = 0;
+        for (int32_t first = 0; first < layout_shards(&layout); first += layout.tensor_shards) {
+            int32_t heads = 0;
+            int32_t mlp = 0;
+            int32_t vocabulary = 0;
+            struct partition part = {0};
+            for (int32_t place = 0; place < layout.tensor_shards; place++) {
+                part = partition_model(&smol, &layout, first + place);
+                assert_true(part.heads.queries.count > 0 && part.layers.count > 0 &&
+                            part.layers.first == layers);
+                assert_follows(part.heads.queries, &heads);
+                assert_follows(part.mlp, &mlp);
+                assert_follows(part.vocabulary, &vocabulary);
+            }
+            assert_true(heads == smol.query_heads && mlp == smol.mlp_size &&
+                        vocabulary == smol.vocabulary_size);
+            assert_follows(part.layers, &layers);
+        }
+        assert_int_equal(layers, smol.layers);
+    }
+}
+
+UNIT_TEST(shares_set_the_sizes)
+{
+    struct layout layout = {3, 1, {3, {3, 2, 2}}};
+    assert_int_equal(partition_model(&smol, &layout, 0).heads.queries.count, 4);
+    assert_int_equal(partition_model(&smol, &layout, 0).mlp.count, 10 * PARTITION_BLOCK);
+    assert_int_equal(partition_model(&smol, &layout, 2).mlp.count, 7 * PARTITION_BLOCK);
+}
+
+UNIT_TEST(the_output_head_counts_against_the_last_stage)
+{
+    /* The head is as large as eight layers. */
+    struct layout layout = layout_even(1, 2);
+    assert_int_equal(partition_model(&smol, &layout, 0).layers.count, 19);
+    assert_int_equal(partition_model(&smol, &layout, 1).layers.count, 11);
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(shares_cover_the_model)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(shares_cover_the_model),
+        cmocka_unit_test(unequal_shares_cover_the_model),
+        cmocka_unit_test(shares_set_the_sizes),
+        cmocka_unit_test(the_output_head_counts_against_the_last_stage),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -79,6 +79,7 @@ static void run_on_shards(struct world *world, const struct plan *plan)
                 int32_t row = run->first_row + position - run->first_position;
                 int32_t token = batch->tokens[row];
                 assert_int_equal(batch->kv_rows[row], place);
+                assert_true(token >= 0 || world->limits.stages == 1);
                 world->kv_tokens[place] = token < 0 ? world->last_sampled[BATCH_LAST_SAMPLED(token)] : token;
                 world->kv[place] = random_at(hash, (uint64_t)world->kv_tokens[place]);
             }
@@ -183,6 +184,7 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
         limits.rows = pick(&world, 1, 70);
         limits.pages = pick(&world, CONTEXT / KV_PAGE_TOKENS, seed % 2 ? 12 : MAX_PAGES);
         limits.steps_in_flight = pick(&world, 1, MAX_IN_FLIGHT);
+        limits.stages = pick(&world, 1, limits.steps_in_flight);
         open_world(&world, limits);
         while (world.arrived < REQUESTS) {
             int32_t action = pick(&world, 0, 39);
@@ -214,7 +216,7 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
 UNIT_TEST(a_prefix_that_arrives_together_is_computed_once_per_salt)
 {
     struct world world = {0};
-    open_world(&world, (struct scheduler_limits){MAX_SLOTS, 40, MAX_PAGES, 2, true});
+    open_world(&world, (struct scheduler_limits){MAX_SLOTS, 40, MAX_PAGES, 1, 2, true});
     for (int i = 0; i < 6; i++)
         arrive(&world, 70, 64, 0, 71, i % 2);
     drain(&world);
@@ -226,7 +228,7 @@ UNIT_TEST(a_prefix_that_arrives_together_is_computed_once_per_salt)
 UNIT_TEST(decoding_shares_each_step_with_a_long_prompt)
 {
     struct world world = {0};
-    open_world(&world, (struct scheduler_limits){MAX_SLOTS, 10, MAX_PAGES, 1, false});
+    open_world(&world, (struct scheduler_limits){MAX_SLOTS, 10, MAX_PAGES, 1, 1, false});
     struct request *decoding = arrive(&world, 2, 0, 0, 50, 0);
     assert_true(plan_once(&world) && answer_once(&world));
     arrive(&world, 90, 0, 0, 91, 0);
@@ -235,6 +237,21 @@ UNIT_TEST(decoding_shares_each_step_with_a_long_prompt)
         assert_int_equal(decoding->sequence.tokens.count, 3 + step);
     }
     assert_int_equal(world.live, 1);
+    drain(&world);
+    close_world(&world);
+}
+
+UNIT_TEST(each_stage_gets_a_share_of_the_decoding)
+{
+    struct world world = {0};
+    open_world(&world, (struct scheduler_limits){MAX_SLOTS, 40, MAX_PAGES, 3, 3, false});
+    for (int i = 0; i < 6; i++)
+        arrive(&world, 2, 0, 0, 20, 0);
+    assert_true(plan_once(&world) && !plan_once(&world) && answer_once(&world));
+    for (int step = 0; step < 12; step++) {
+        assert_true((step < 3 || answer_once(&world)) && plan_once(&world));
+        assert_int_equal(world.received.runs.count, 2);
+    }
     drain(&world);
     close_world(&world);
 }
@@ -264,6 +281,7 @@ int main(void)
         cmocka_unit_test(random_loads_give_each_sequence_its_own_tokens),
         cmocka_unit_test(a_prefix_that_arrives_together_is_computed_once_per_salt),
         cmocka_unit_test(decoding_shares_each_step_with_a_long_prompt),
+        cmocka_unit_test(each_stage_gets_a_share_of_the_decoding),
         cmocka_unit_test(the_least_recently_used_page_is_evicted_first),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

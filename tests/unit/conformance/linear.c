@@ -74,9 +74,10 @@ static void compare_products(bool gated, enum weight_format format, bool three_l
                  {3, 0, 40},  {3, 40, 0},    {8, 1184, 21}};
     bool is_cpu = rig_subject_is_cpu();
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
-        struct product_case product = {sizes[i].rows,
-                                       {sizes[i].outputs * (gated ? 2 : 1), sizes[i].inputs, gated, format},
-                                       three_levels};
+        struct product_case product = {
+            sizes[i].rows,
+            {sizes[i].outputs * (gated ? 2 : 1), sizes[i].inputs, gated, .format = format},
+            three_levels};
         /* An input's rounding is up to 2^-8 of its group's largest; six such units are over five standard
          * deviations of a sum. */
         float roundings = (gated ? 4.0F : 1.0F) * (format != WEIGHT_FLOAT && !three_levels ? 6.0F : 1.0F);
@@ -111,7 +112,8 @@ UNIT_TEST(integer_products_match_the_reference)
 UNIT_TEST(on_a_cpu_a_row_has_the_same_bits_in_any_batch)
 {
     for (size_t i = 0; i < 3 * COUNT_OF(rig_precisions); i++) {
-        struct product_case product = {.rows = 29, .shape = {70, 75, i % 2, (enum weight_format)(i % 3)}};
+        struct product_case product = {.rows = 29,
+                                       .shape = {70, 75, i % 2, .format = (enum weight_format)(i % 3)}};
         struct rig rig;
         rig_open(&rig, rig_subject, shape_for(rig_precisions[i / 3], product));
         if (!rig.backend->host_memory || !rig.backend->takes_integer_weights) {

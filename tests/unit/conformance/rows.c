@@ -91,7 +91,7 @@ static void run_embed(struct rig *rig, const void *format)
     struct call call = make_call(rig, 1);
     call.table = rig_random_weight(rig,
                                    (struct weight_shape){rig->vocabulary.count, (int32_t)hidden, false,
-                                                         *(const enum weight_format *)format},
+                                                         .format = *(const enum weight_format *)format},
                                    1);
     call.logits = rig_random_array(rig, (size_t)DRAWS * rig->vocabulary.count, 8, DTYPE_FLOAT32);
     call.selected = rig_random_array(rig, DRAWS * hidden, 1, rig->backend->activation_dtype);

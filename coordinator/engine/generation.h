@@ -1,0 +1,97 @@
+/* One generation's tokens and text: what a request asks of the engine, and what it hears back. It knows
+ * nothing of replicas, and holds all that is needed to go on after its shards are lost. Loop thread only. */
+#pragma once
+
+#include "common/model_config.h"
+#include "coordinator/schedule/scheduler.h"
+#include "coordinator/text/stop.h"
+#include "coordinator/text/tokenizer/tokenizer.h"
+
+struct generation_request {
+    const int32_t *prompt; /* copied */
+    int32_t prompt_length;
+    int32_t max_tokens; /* with the prompt, fits the context */
+    struct sampling sampling;
+    uint64_t cache_salt;
+    const struct stop_set *stops; /* must outlive the generation */
+    bool ignore_end_tokens;
+    bool skip_special_tokens;
+    bool continues_text;
+};
+
+enum finish_reason {
+    FINISH_NONE,
+    FINISH_STOP,
+    FINISH_LENGTH,
+    FINISH_FAILED,      /* this generation alone */
+    FINISH_UNAVAILABLE, /* the engine has stopped */
+};
+
+/* One per token, or one for a failure. After any but FINISH_NONE, the generation is gone. */
+struct generation_event {
+    enum finish_reason finish;
+    const char *failure;
+    const struct sample *sample;
+    bool hidden;      /* the token is not part of the text */
+    const char *text; /* whole characters that no stop string can take back; may lag behind the tokens */
+    size_t text_length;
+    int32_t cached_tokens;
+};
+
+/* May cancel other generations, but not its own. */
+typedef void (*generation_callback)(void *context, const struct generation_event *event);
+
+struct engine;
+struct generation;
+struct replica;
+
+/* What all of an engine's generations share. */
+struct generation_shared {
+    const struct generation_config *config;
+    const struct tokenizer *tokenizer; /* NULL gives tokens without text */
+    /* Takes a generation that has ended off the engine's lists, and destroys it. */
+    void (*release)(struct generation *generation);
+    struct buffer decoded;
+    struct buffer released;
+};
+
+/* The engine's own record of a generation. */
+struct placement {
+    struct engine *engine;
+    struct replica *replica; /* NULL while it is held */
+    TAILQ_ENTRY(generation) all;
+    uint64_t tokens_at_death; /* `token_count` when its shards last died */
+    int32_t deaths;           /* of shards that were running it, since its last token */
+    int32_t deaths_alone;     /* those in which they ran nothing else */
+};
+
+struct generation {
+    struct sequence sequence; /* first, so that a sequence leads back here */
+    struct placement placement;
+    struct generation_shared *shared;
+    struct scheduler *scheduler; /* NULL unless it has entered one */
+    uint64_t token_count;        /* sampled so far */
+    bool ignore_end_tokens;
+    bool skip_special_tokens;
+    struct detokenizer detokenizer;
+    struct stop_scanner stops;
+    generation_callback callback;
+    void *context;
+};
+
+struct generation *generation_create(struct generation_shared *shared,
+                                     const struct generation_request *request, generation_callback callback,
+                                     void *context);
+/* Leaves its scheduler, if it has one. No event follows. */
+void generation_destroy(struct generation *generation);
+
+/* A generation may leave a scheduler at any time and enter another, with no effect on its output. */
+void generation_enter(struct generation *generation, struct scheduler *scheduler);
+void generation_leave(struct generation *generation);
+/* Whether a plan that is with the shards has rows of it. */
+bool generation_is_in_flight(const struct generation *generation);
+
+/* Takes the result of the scheduler's oldest plan. */
+void generation_complete_step(struct scheduler *scheduler, const struct sample *samples);
+/* Ends it with FINISH_FAILED or FINISH_UNAVAILABLE. */
+void generation_fail(struct generation *generation, enum finish_reason finish, const char *reason);
