@@ -1,5 +1,6 @@
 /* Sampling across shards. Each shard boils its slice of a row down to a summary, and the summaries are
- * gathered and merged. Only a row with top-k or top-p is gathered whole, to find its cutoff first. */
+ * gathered and merged. Only a row with a cut is gathered whole, to find its cutoff first; and, with
+ * `deterministic`, a row whose logprobs are wanted, so that its softmax does not depend on the split. */
 #include <float.h>
 #include <math.h>
 
@@ -23,6 +24,7 @@ struct sample_thread {
 struct sample_scratch {
     size_t widest;
     float *cutoffs;           /* [draws] */
+    double *normalizers;      /* [draws] NaN unless taken from the whole row */
     struct summary *mine;     /* [draws] */
     struct summary *everyone; /* [shards, draws] */
     int32_t *gathered_draws;  /* [threads] */
@@ -46,6 +48,7 @@ void tuned_sample_init(struct tuned *tuned)
     struct sample_scratch scratch = {
         .widest = widest,
         .cutoffs = tuned_allocate(tuned, draws, sizeof(float)),
+        .normalizers = tuned_allocate(tuned, draws, sizeof(double)),
         .mine = tuned_allocate(tuned, draws, sizeof(struct summary)),
         .everyone = tuned_allocate(tuned, shards * draws, sizeof(struct summary)),
         .gathered_draws = tuned_allocate(tuned, threads, sizeof(int32_t)),
@@ -63,19 +66,51 @@ void tuned_sample_init(struct tuned *tuned)
         *tuned->sample = scratch;
 }
 
-static void find_cutoff(void *argument, int32_t task, int32_t thread)
+static bool has_cut(const struct sampling *sampling)
+{
+    return sampling->temperature > 0 && (sampling->top_k > 0 || sampling->top_p < 1);
+}
+
+static bool needs_whole_softmax(const struct tuned *tuned, const struct sampling *sampling)
+{
+    return tuned->host.options.deterministic && sampling->logprobs != SAMPLING_NO_LOGPROBS;
+}
+
+/* Closes the gaps between the shards' slices, so that every split gives the same row. Returns its length. */
+static size_t join_slices(const struct tuned *tuned, float *row)
+{
+    const struct backend_options *options = &tuned->host.options;
+    size_t length = 0;
+    for (int32_t rank = 0; rank < options->collectives->count; rank++) {
+        size_t start = rank * tuned->sample->widest;
+        if (start != length)
+            memmove(row + length, row + start, options->vocabulary[rank].count * sizeof *row);
+        length += (size_t)options->vocabulary[rank].count;
+    }
+    return length;
+}
+
+static void study_row(void *argument, int32_t task, int32_t thread)
 {
     const struct sample_job *job = argument;
-    const struct sample_scratch *scratch = job->tuned->sample;
-    size_t count = scratch->widest * job->tuned->host.options.collectives->count;
+    const struct tuned *tuned = job->tuned;
+    const struct sample_scratch *scratch = tuned->sample;
+    float *row = scratch->gathered + task * scratch->widest * tuned->host.options.collectives->count;
+    size_t count = join_slices(tuned, row);
     int32_t draw = scratch->gathered_draws[task];
-    scratch->cutoffs[draw] =
-        cutoff_find(job->tuned->kernels, &job->batch->draws[draw].sampling, scratch->gathered + task * count,
-                    count, scratch->threads[thread].indexes, scratch->threads[thread].candidates);
+    const struct sampling *sampling = &job->batch->draws[draw].sampling;
+    if (has_cut(sampling))
+        scratch->cutoffs[draw] =
+            cutoff_find(tuned->kernels, sampling, row, count, scratch->threads[thread].indexes,
+                        scratch->threads[thread].candidates);
+    if (needs_whole_softmax(tuned, sampling)) {
+        float peak = tuned->kernels->largest(row, count);
+        scratch->normalizers[draw] = peak + log(tuned->kernels->sum_exponentials(row, count, peak, 1));
+    }
 }
 
 /* Shards may have unequal numbers of threads: each gathers the same rows in the same order all the same. */
-static void find_cutoffs(struct sample_job *job)
+static void study_whole_rows(struct sample_job *job)
 {
     const struct tuned *tuned = job->tuned;
     const struct sample_scratch *scratch = tuned->sample;
@@ -85,21 +120,20 @@ static void find_cutoffs(struct sample_job *job)
     for (int32_t draw = 0; draw < job->batch->draw_count; draw++) {
         const struct sampling *sampling = &job->batch->draws[draw].sampling;
         scratch->cutoffs[draw] = -FLT_MAX;
-        if (sampling->temperature == 0 || (sampling->top_k == 0 && sampling->top_p >= 1))
+        scratch->normalizers[draw] = NAN;
+        if (!has_cut(sampling) && !needs_whole_softmax(tuned, sampling))
             continue;
         memcpy(scratch->padded, job->logits + draw * count, count * sizeof(float));
-        for (size_t i = count; i < scratch->widest; i++)
-            scratch->padded[i] = -INFINITY;
         collectives->all_gather(collectives, scratch->padded,
                                 scratch->gathered + waiting * scratch->widest * collectives->count,
                                 scratch->widest * sizeof(float));
         scratch->gathered_draws[waiting++] = draw;
         if (waiting == tuned->threads) {
-            pool_run(tuned->pool, waiting, find_cutoff, job);
+            pool_run(tuned->pool, waiting, study_row, job);
             waiting = 0;
         }
     }
-    pool_run(tuned->pool, waiting, find_cutoff, job);
+    pool_run(tuned->pool, waiting, study_row, job);
 }
 
 /* Keeps the `limit` largest. Entries come in order of id, or ranked with later ids, so a tie leaves the lower
@@ -191,7 +225,8 @@ static void summarize(void *argument, int32_t task, int32_t thread)
 }
 
 /* A shard's summary of this draw is every `stride`-th from `first`. */
-static struct sample merge(const struct summary *first, size_t stride, int32_t shards, int32_t logprobs)
+static struct sample merge(const struct summary *first, size_t stride, int32_t shards, int32_t logprobs,
+                           double normalizer)
 {
     struct sample result = {.chosen.token = SAMPLE_NOT_A_NUMBER};
     float peak = -INFINITY;
@@ -214,7 +249,8 @@ static struct sample merge(const struct summary *first, size_t stride, int32_t s
         for (int32_t i = 0; i < summary->best.top_count; i++)
             insert_top(&result, logprobs, summary->best.top[i]);
     }
-    double normalizer = peak + log(total);
+    if (isnan(normalizer))
+        normalizer = peak + log(total);
     result.chosen.logprob = (float)(winner->best.chosen.logprob - normalizer);
     for (int32_t i = 0; i < result.top_count; i++)
         result.top[i].logprob = (float)(result.top[i].logprob - normalizer);
@@ -229,11 +265,11 @@ void tuned_sample(struct backend *backend, const struct batch *batch, const floa
     size_t draws = (size_t)batch->draw_count;
     struct sample_job job = {tuned, batch, logits};
 
-    find_cutoffs(&job);
+    study_whole_rows(&job);
     pool_run(tuned->pool, batch->draw_count, summarize, &job);
     collectives->all_gather(collectives, scratch->mine, scratch->everyone, draws * sizeof(struct summary));
     for (size_t i = 0; i < draws; i++)
-        tuned->host.samples[i] =
-            merge(scratch->everyone + i, draws, collectives->count, batch->draws[i].sampling.logprobs);
+        tuned->host.samples[i] = merge(scratch->everyone + i, draws, collectives->count,
+                                       batch->draws[i].sampling.logprobs, scratch->normalizers[i]);
     host_backend_keep_samples(&tuned->host, batch);
 }
