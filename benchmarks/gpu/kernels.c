@@ -138,7 +138,7 @@ static double run_trial(struct trial trial, int32_t first_page)
         pages[i] = first_page + i;
     for (int32_t i = 0; i < trial.runs; i++) {
         runs[i] = (struct batch_run){i * trial.rows, trial.rows, trial.context - trial.rows, i * run_pages};
-        draws[i] = (struct batch_draw){trial.sampling, i, i};
+        draws[i] = (struct batch_draw){.sampling = trial.sampling, .slot = i, .position = i};
     }
     for (int32_t row = 0; row < (int32_t)rows; row++) {
         const struct batch_run *run = &runs[row / trial.rows];
@@ -285,9 +285,10 @@ static void report_the_rest(struct bench *bench)
     static const struct {
         const char *name;
         struct sampling sampling;
-    } draws[] = {{"greedy draw", {1, 0, 1, 0, SAMPLING_NO_LOGPROBS}},
-                 {"top-p draw", {1, 0.6F, 0.9F, 0, SAMPLING_NO_LOGPROBS}},
-                 {"top-k, 5 logprobs", {1, 1, 1, 50, 5}}};
+    } draws[] = {
+        {"greedy draw", {.key = 1, .top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS}},
+        {"top-p draw", {.key = 1, .temperature = 0.6F, .top_p = 0.9F, .logprobs = SAMPLING_NO_LOGPROBS}},
+        {"top-k, 5 logprobs", {.key = 1, .temperature = 1, .top_p = 1, .top_k = 50, .logprobs = 5}}};
     struct sizes size = bench->size;
     double rows = size.context;
     report("residual and norm", (struct trial){bench, normalize, 1, size.context, .context = size.context},

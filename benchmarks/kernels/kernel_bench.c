@@ -147,11 +147,15 @@ static void bench_sampling(struct bench *bench)
         const char *name;
         struct batch_draw draw;
     } cases[] = {
-        {"sample 151,936, greedy", {{1, 0, 1, 0, SAMPLING_NO_LOGPROBS}, 0, 1}},
-        {"sample 151,936, temperature 1", {{1, 1, 1, 0, SAMPLING_NO_LOGPROBS}, 0, 1}},
-        {"sample 151,936, top-k 50", {{1, 1, 1, 50, SAMPLING_NO_LOGPROBS}, 0, 1}},
-        {"sample 151,936, top-p 0.9", {{1, 1, 0.9F, 0, SAMPLING_NO_LOGPROBS}, 0, 1}},
-        {"sample 151,936, greedy, 20 logprobs", {{1, 0, 1, 0, 20}, 0, 1}},
+        {"sample 151,936, greedy", {{.key = 1, .top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS}, .position = 1}},
+        {"sample 151,936, temperature 1",
+         {{.key = 1, .temperature = 1, .top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS}, .position = 1}},
+        {"sample 151,936, top-k 50",
+         {{.key = 1, .temperature = 1, .top_p = 1, .top_k = 50, .logprobs = SAMPLING_NO_LOGPROBS},
+          .position = 1}},
+        {"sample 151,936, top-p 0.9",
+         {{.key = 1, .temperature = 1, .top_p = 0.9F, .logprobs = SAMPLING_NO_LOGPROBS}, .position = 1}},
+        {"sample 151,936, greedy, 20 logprobs", {{.key = 1, .top_p = 1, .logprobs = 20}, .position = 1}},
     };
     /* A bell curve with a few far ahead, as a model's logits are. */
     for (size_t i = 0; i < VOCABULARY; i++)

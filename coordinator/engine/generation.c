@@ -2,6 +2,48 @@
 
 #include <stdlib.h>
 
+static bool check_beams(const struct generation_request *request, const struct generation_config *config,
+                        struct error *error)
+{
+    int32_t ends = request->stop_token_count + (request->ignore_end_tokens ? 0 : config->end_token_count);
+    if (request->beams.width > SAMPLING_MAX_LOGPROBS - ends)
+        return FAIL(error,
+                    "a beam search of width %d is too wide; the width and the %d end and stop tokens may add "
+                    "up to %d",
+                    request->beams.width, ends, SAMPLING_MAX_LOGPROBS);
+    if (request->beams.returned < 1 || request->beams.returned > request->beams.width)
+        return FAIL(error, "a beam search of width %d cannot return %d choices; lower n",
+                    request->beams.width, request->beams.returned);
+    const char *conflict = sampling_penalizes(request->sampling)
+                               ? "a repetition, presence or frequency penalty"
+                           : request->bias_count > 0          ? "logit_bias"
+                           : request->allowed_token_count > 0 ? "allowed_token_ids"
+                           : request->grammar                 ? "structured output"
+                           : request->scores_prompt           ? "prompt logprobs"
+                           : request->max_tokens == 0         ? "max_tokens 0"
+                                                              : NULL;
+    return !conflict ||
+           FAIL(error, "beam search cannot be combined with %s; leave one of them out", conflict);
+}
+
+bool generation_request_check(const struct generation_request *request,
+                              const struct generation_config *config, struct error *error)
+{
+    if (request->bias_count > SAMPLING_MAX_BIASES)
+        return FAIL(error, "logit_bias has %d entries; the limit is %d", request->bias_count,
+                    SAMPLING_MAX_BIASES);
+    if (request->stop_token_count > GENERATION_MAX_STOP_TOKENS)
+        return FAIL(error, "stop_token_ids has %d entries; the limit is %d", request->stop_token_count,
+                    GENERATION_MAX_STOP_TOKENS);
+    if (request->min_tokens > request->max_tokens)
+        return FAIL(error, "min_tokens is %d, but at most %d tokens may be generated; lower it",
+                    request->min_tokens, request->max_tokens);
+    if (request->grammar && request->allowed_token_count > 0)
+        return FAIL(error,
+                    "allowed_token_ids cannot be combined with structured output; leave one of them out");
+    return request->beams.width <= 1 || check_beams(request, config, error);
+}
+
 struct generation *generation_create(struct generation_shared *shared,
                                      const struct generation_request *request, generation_callback callback,
                                      void *context)

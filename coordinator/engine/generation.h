@@ -4,20 +4,54 @@
 
 #include "common/model_config.h"
 #include "coordinator/schedule/scheduler.h"
+#include "coordinator/text/grammar/grammar.h"
 #include "coordinator/text/stop.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 
+enum {
+    GENERATION_MAX_STOP_TOKENS = 256
+};
+
+struct beam_options {
+    int32_t width;    /* 0 or 1 for no beam search */
+    int32_t returned; /* the best so many, at most `width` */
+    double length_penalty;
+    bool early_stopping; /* as soon as `width` beams have ended */
+};
+
+/* All zeros after `continues_text` asks for nothing more. Lists are copied, and their ids are in range. */
 struct generation_request {
-    const int32_t *prompt; /* copied */
+    const int32_t *prompt;
     int32_t prompt_length;
-    int32_t max_tokens; /* with the prompt, fits the context */
+    int32_t max_tokens; /* with the prompt, fits the context; 0 only reads the prompt */
     struct sampling sampling;
     uint64_t cache_salt;
     const struct stop_set *stops; /* must outlive the generation */
     bool ignore_end_tokens;
     bool skip_special_tokens;
     bool continues_text;
+
+    int32_t min_tokens; /* before an end token, a stop token or a stop string may end it */
+    const int32_t *stop_tokens;
+    int32_t stop_token_count;
+    bool keep_stop_token;            /* in the text */
+    const struct token_bias *biases; /* those of one token add up */
+    int32_t bias_count;
+    const int32_t *allowed_tokens; /* an empty list allows all */
+    int32_t allowed_token_count;
+    struct grammar *grammar; /* the generation keeps it alive */
+
+    bool scores_prompt;
+    int32_t prompt_logprobs; /* how many top tokens to list for each token of the prompt */
+    int32_t priority;        /* lower is served first */
+    uint64_t family;         /* 0, or a random number that the choices of one prompt have in common */
+    /* Beams are ranked by raw logprobs, so temperature and cuts do not apply. */
+    struct beam_options beams;
 };
+
+/* Refuses what is too long or cannot be combined. Any thread. */
+bool generation_request_check(const struct generation_request *request,
+                              const struct generation_config *config, struct error *error);
 
 enum finish_reason {
     FINISH_NONE,
@@ -27,15 +61,21 @@ enum finish_reason {
     FINISH_UNAVAILABLE, /* the engine has stopped */
 };
 
-/* One per token, or one for a failure. After any but FINISH_NONE, the generation is gone. */
+/* One per token, or one for a failure or for `max_tokens` 0. After any but FINISH_NONE, the generation is
+ * gone, unless `more_beams`. A beam search tells nothing until it is over, and then each beam in turn, best
+ * first. */
 struct generation_event {
     enum finish_reason finish;
     const char *failure;
-    const struct sample *sample;
-    bool hidden;      /* the token is not part of the text */
+    const struct sample *sample; /* NULL if there is no token */
+    bool hidden;                 /* the token is not part of the text */
     const char *text; /* whole characters that no stop string can take back; may lag behind the tokens */
     size_t text_length;
     int32_t cached_tokens;
+    /* With `scores_prompt`, in the first event: one for each token of the prompt but its first. */
+    const struct sample *prompt_samples;
+    int32_t beam;
+    bool more_beams;
 };
 
 /* May cancel other generations, but not its own. */
@@ -49,6 +89,7 @@ struct replica;
 struct generation_shared {
     const struct generation_config *config;
     const struct tokenizer *tokenizer; /* NULL gives tokens without text */
+    int32_t vocabulary_size;           /* the model's */
     /* Takes a generation that has ended off the engine's lists, and destroys it. */
     void (*release)(struct generation *generation);
     struct buffer decoded;

@@ -102,8 +102,9 @@ static void run_embed(struct rig *rig, const void *format)
         tokens[row] = row * 29 % 90; /* those from 70 up are another shard's */
         counting[row] = row;
     }
-    const struct batch_draw draws[DRAWS] = {{{.top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS}, 5, 1},
-                                            {{.top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS}, 0, 1}};
+    const struct batch_draw draws[DRAWS] = {
+        {{.top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS}, .slot = 5, .position = 1},
+        {{.top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS}, .slot = 0, .position = 1}};
     struct batch batch = {
         ROWS,     1,        DIVIDE_UP(ROWS, KV_PAGE_TOKENS),        DRAWS,    tokens,
         counting, counting, &(struct batch_run){.row_count = ROWS}, counting, (int32_t[]){3, ROWS - 1},

@@ -37,19 +37,20 @@ static void draw_all(struct rig *rig, const float *logits, const struct batch_dr
 static struct batch_draw varied_draw(int32_t index)
 {
     static const struct sampling kinds[] = {
-        {0, 0, 1, 0, SAMPLING_NO_LOGPROBS},
-        {0, 0, 0.5F, 3, 20},
-        {0, 1, 1, 0, 0},
-        {0, 0.7F, 0.9F, 0, 5},
-        {0, 1.5F, 1, 40, 1},
-        {0, 2, 0.63F, 20, 2},
-        {0, 1, 1e-4F, 0, SAMPLING_NO_LOGPROBS},
-        {0, 50, 1, 1, 0},
-        {0, 1e-5F, 1, 0, 0},
-        {0, 1e6F, 0.997F, 1 << 30, 3},
-        {0, 3, 1, 0, SAMPLING_NO_LOGPROBS},
+        {.top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS},
+        {.top_p = 0.5F, .top_k = 3, .logprobs = 20},
+        {.temperature = 1, .top_p = 1},
+        {.temperature = 0.7F, .top_p = 0.9F, .logprobs = 5},
+        {.temperature = 1.5F, .top_p = 1, .top_k = 40, .logprobs = 1},
+        {.temperature = 2, .top_p = 0.63F, .top_k = 20, .logprobs = 2},
+        {.temperature = 1, .top_p = 1e-4F, .logprobs = SAMPLING_NO_LOGPROBS},
+        {.temperature = 50, .top_p = 1, .top_k = 1},
+        {.temperature = 1e-5F, .top_p = 1},
+        {.temperature = 1e6F, .top_p = 0.997F, .top_k = 1 << 30, .logprobs = 3},
+        {.temperature = 3, .top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS},
     };
-    struct batch_draw draw = {kinds[index % COUNT_OF(kinds)], index, 1 + index * 7};
+    struct batch_draw draw = {
+        .sampling = kinds[index % COUNT_OF(kinds)], .slot = index, .position = 1 + index * 7};
     draw.sampling.key = random_at(9, (uint64_t)index);
     return draw;
 }
@@ -123,8 +124,12 @@ UNIT_TEST(frequencies_follow_the_softmax)
     for (int32_t step = 0; step < STEPS; step++) {
         struct batch_draw draws[DRAWS];
         for (int32_t i = 0; i < DRAWS; i++)
-            draws[i] = (struct batch_draw){
-                {random_at(5, (uint64_t)i), 2, 0.9F, 0, SAMPLING_NO_LOGPROBS}, i, step + 1};
+            draws[i] = (struct batch_draw){{.key = random_at(5, (uint64_t)i),
+                                            .temperature = 2,
+                                            .top_p = 0.9F,
+                                            .logprobs = SAMPLING_NO_LOGPROBS},
+                                           .slot = i,
+                                           .position = step + 1};
         draw_all(&rig, logits, draws);
         for (int32_t i = 0; i < DRAWS; i++)
             counts[rig.samples[i].chosen.token]++;
