@@ -22,7 +22,8 @@
 
 struct nccl_group {
     ncclComm_t communicator;
-    struct collectives *shards;
+    int32_t rank;
+    int32_t count;
     double deadline_seconds;
     void *buffer;
     bool buffer_is_nccl;
@@ -36,6 +37,11 @@ static bool report(const struct nccl_group *group, const char *what, ncclResult_
     const char *detail = ncclGetLastError(group->communicator);
     return FAIL(error, "NCCL failed in %s: %s (%s); NCCL_DEBUG=INFO tells more", what,
                 ncclGetErrorString(result), detail && *detail ? detail : "no detail");
+}
+
+static bool is_fine(ncclResult_t result)
+{
+    return result == ncclSuccess || result == ncclInProgress;
 }
 
 static ncclResult_t current_state(const struct nccl_group *group)
@@ -78,21 +84,26 @@ static bool succeeded_everywhere(struct collectives *shards, bool mine, struct e
     return mine ? FAIL(error, "NCCL could not start on another shard") : false;
 }
 
-static bool connect_shards(struct nccl_group *group, struct error *error)
+/* `everyone` may be making several groups at once. `founder` is the rank there of this group's first shard.
+ */
+static bool connect_shards(struct nccl_group *group, struct collectives *everyone, int32_t founder,
+                           struct error *error)
 {
-    struct collectives *shards = group->shards;
     setenv("NCCL_RAS_ENABLE", "0", 0); /* its listener on localhost is nothing that an operator asked for */
     ncclUniqueId id = {0};
-    bool has_id = shards->rank != 0 || finish(group, "making an id", ncclGetUniqueId(&id), error);
-    if (!succeeded_everywhere(shards, has_id, error))
+    bool has_id = everyone->rank != founder || finish(group, "making an id", ncclGetUniqueId(&id), error);
+    if (!succeeded_everywhere(everyone, has_id, error))
         return false;
-    shards->broadcast(shards, &id, sizeof id);
+    ncclUniqueId *ids = memory_new((size_t)everyone->count, sizeof *ids);
+    everyone->all_gather(everyone, &id, ids, sizeof id);
+    id = ids[founder];
+    free(ids);
 
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     ncclResult_t result =
-        ncclCommInitRankConfig(&group->communicator, shards->count, id, shards->rank, &config);
-    return succeeded_everywhere(shards, finish(group, "start-up", result, error), error);
+        ncclCommInitRankConfig(&group->communicator, group->count, id, group->rank, &config);
+    return succeeded_everywhere(everyone, finish(group, "start-up", result, error), error);
 }
 
 static void free_buffer(struct nccl_group *group)
@@ -108,9 +119,9 @@ static void free_buffer(struct nccl_group *group)
 }
 
 /* Either every shard registers a window, or none does. */
-static bool make_buffer(struct nccl_group *group, size_t bytes, struct error *error)
+static bool make_buffer(struct nccl_group *group, struct collectives *shards, size_t bytes,
+                        struct error *error)
 {
-    struct collectives *shards = group->shards;
 #if HAS_WINDOWS
     int version = 0;
     bytes = ROUND_UP(bytes, NCCL_WIN_REQUIRED_ALIGNMENT);
@@ -136,9 +147,21 @@ struct nccl_group *nccl_group_create(struct collectives *shards, size_t buffer_b
                                      struct error *error)
 {
     struct nccl_group *group = memory_new(1, sizeof *group);
-    group->shards = shards;
-    group->deadline_seconds = deadline_seconds;
-    if (connect_shards(group, error) && make_buffer(group, buffer_bytes, error))
+    *group = (struct nccl_group){
+        .rank = shards->rank, .count = shards->count, .deadline_seconds = deadline_seconds};
+    if (connect_shards(group, shards, 0, error) && make_buffer(group, shards, buffer_bytes, error))
+        return group;
+    nccl_group_destroy(group, true);
+    return NULL;
+}
+
+struct nccl_group *nccl_group_create_pipeline(struct collectives *stage, double deadline_seconds,
+                                              struct error *error)
+{
+    struct nccl_group *group = memory_new(1, sizeof *group);
+    *group = (struct nccl_group){
+        .rank = stage->stage, .count = stage->stage_count, .deadline_seconds = deadline_seconds};
+    if (connect_shards(group, collectives_job(stage), stage->rank, error))
         return group;
     nccl_group_destroy(group, true);
     return NULL;
@@ -185,13 +208,50 @@ bool nccl_group_sum(struct nccl_group *group, size_t count, enum dtype dtype, cu
 bool nccl_group_gather(struct nccl_group *group, void *all, size_t bytes, cudaStream_t stream,
                        struct error *error)
 {
-    const char *mine = (char *)all + bytes * (size_t)group->shards->rank;
+    const char *mine = (char *)all + bytes * (size_t)group->rank;
     return finish(group, "an all-gather",
                   ncclAllGather(mine, all, bytes, ncclUint8, group->communicator, stream), error);
+}
+
+static size_t piece_length(size_t count, size_t piece, int32_t rank)
+{
+    return MIN(count - MIN(piece * (size_t)rank, count), piece);
+}
+
+bool nccl_group_deal(struct nccl_group *group, const float *values, size_t count, float *inbox, size_t piece,
+                     cudaStream_t stream, struct error *error)
+{
+    size_t mine = piece_length(count, piece, group->rank);
+    ncclResult_t result = ncclGroupStart();
+    for (int32_t peer = 0; peer < group->count && is_fine(result); peer++) {
+        size_t theirs = piece_length(count, piece, peer);
+        if (theirs > 0)
+            result = ncclSend(values + piece * (size_t)peer, theirs, ncclFloat32, peer, group->communicator,
+                              stream);
+        if (mine > 0 && is_fine(result))
+            result =
+                ncclRecv(inbox + piece * (size_t)peer, mine, ncclFloat32, peer, group->communicator, stream);
+    }
+    ncclResult_t ended = ncclGroupEnd();
+    return finish(group, "an all-to-all", is_fine(result) ? ended : result, error);
+}
+
+bool nccl_group_send(struct nccl_group *group, int32_t peer, const void *data, size_t bytes,
+                     cudaStream_t stream, struct error *error)
+{
+    return finish(group, "a send", ncclSend(data, bytes, ncclUint8, peer, group->communicator, stream),
+                  error);
+}
+
+bool nccl_group_receive(struct nccl_group *group, int32_t peer, void *data, size_t bytes, cudaStream_t stream,
+                        struct error *error)
+{
+    return finish(group, "a receive", ncclRecv(data, bytes, ncclUint8, peer, group->communicator, stream),
+                  error);
 }
 
 bool nccl_group_healthy(struct nccl_group *group, struct error *error)
 {
     ncclResult_t state = current_state(group);
-    return state == ncclSuccess || state == ncclInProgress || report(group, "the background", state, error);
+    return is_fine(state) || report(group, "the background", state, error);
 }

@@ -1,4 +1,4 @@
-/* The shards' NCCL communicator, one GPU each. Collectives are enqueued on the caller's stream and may be
+/* An NCCL communicator of some shards, one GPU each. Its work is enqueued on the caller's stream and may be
  * recorded in a graph. Every shard makes the same calls in the same order, from one thread. */
 #pragma once
 
@@ -13,6 +13,10 @@ struct nccl_group;
 /* Call it with this shard's GPU current. No call waits for NCCL longer than `deadline_seconds`. */
 struct nccl_group *nccl_group_create(struct collectives *shards, size_t buffer_bytes, double deadline_seconds,
                                      struct error *error);
+/* The shards that have this one's place in each pipeline stage, ranked by stage. It has no buffer. Collective
+ * over all stages. */
+struct nccl_group *nccl_group_create_pipeline(struct collectives *stage, double deadline_seconds,
+                                              struct error *error);
 /* Destroy every graph that holds a collective first. After a failure it waits for no other shard. */
 void nccl_group_destroy(struct nccl_group *group, bool after_failure);
 
@@ -24,6 +28,16 @@ bool nccl_group_sum(struct nccl_group *group, size_t count, enum dtype dtype, cu
 /* In place: `all` is [shards, bytes], with this shard's part filled in. */
 bool nccl_group_gather(struct nccl_group *group, void *all, size_t bytes, cudaStream_t stream,
                        struct error *error);
+/* Cuts `values` into pieces of `piece` values, and gives piece r of every shard to shard r, in its
+ * inbox[shards, piece]. The last pieces may be short. */
+bool nccl_group_deal(struct nccl_group *group, const float *values, size_t count, float *inbox, size_t piece,
+                     cudaStream_t stream, struct error *error);
+
+/* The stream may stop at a send until its peer has reached the receive. */
+bool nccl_group_send(struct nccl_group *group, int32_t peer, const void *data, size_t bytes,
+                     cudaStream_t stream, struct error *error);
+bool nccl_group_receive(struct nccl_group *group, int32_t peer, void *data, size_t bytes, cudaStream_t stream,
+                        struct error *error);
 
 /* False once NCCL has met an error in the background, after which no result can be trusted. */
 bool nccl_group_healthy(struct nccl_group *group, struct error *error);

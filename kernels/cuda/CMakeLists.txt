@@ -11,7 +11,7 @@ trireme_library(cuda_backend
 
 set(attention_kernels attention_decode.cu attention_general.cu attention_prefill.cu)
 set(kernels ${attention_kernels}
-    quantize.cu rope.cu rows.cu sampling_choose.cu sampling_summarize.cu thin_linear.cu)
+    ordered.cu quantize.cu rope.cu rows.cu sampling_choose.cu sampling_summarize.cu thin_linear.cu)
 set(TRIREME_CUDA_KERNELS ${kernels} PARENT_SCOPE)
 set(TRIREME_CUDA_LINK_OPTIONS LINKER:--undefined=trireme_cuda_plugin,--exclude-libs=libcudart_static.a)
 set(TRIREME_CUDA_LINK_OPTIONS ${TRIREME_CUDA_LINK_OPTIONS} PARENT_SCOPE)

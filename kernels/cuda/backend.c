@@ -4,16 +4,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "comm/nccl/group.h"
-
 /* Work that a failure left on the stream may never finish, and freeing its memory would wait for it. */
 static void destroy(struct backend *backend)
 {
     struct cuda_backend *cuda = cuda_of(backend);
     cuda_wait_for_stream(cuda);
+    /* Aborting one communicator could wait behind the other's work, so both are left to the process's end. */
+    if (cuda->failed && cuda->nccl && cuda->pipeline)
+        return;
     cuda_steps_stop(cuda); /* NCCL waits for the graphs that refer to it */
-    if (cuda->nccl)
-        nccl_group_destroy(cuda->nccl, cuda->failed);
+    cuda_exchange_stop(cuda);
     cuda_linear_stop(cuda);
     cuda_memory_stop(cuda);
     cudaEvent_t events[] = {cuda->idle, cuda->timer_start, cuda->timer_stop};
@@ -21,6 +21,8 @@ static void destroy(struct backend *backend)
         if (events[i])
             cudaEventDestroy(events[i]);
     }
+    for (size_t i = 0; i < CUDA_MARKS && cuda->marks[i]; i++)
+        cudaEventDestroy(cuda->marks[i]);
     if (cuda->stream)
         cudaStreamDestroy(cuda->stream);
     free((void *)cuda->options.vocabulary);
@@ -40,6 +42,8 @@ static const struct ops cuda_ops = {
     .prepare = cuda_prepare,
     .submit = cuda_submit,
     .collect = cuda_collect,
+    .send = cuda_send,
+    .receive = cuda_receive,
     .embed = cuda_embed,
     .sum_and_normalize = cuda_sum_and_normalize,
     .linear = cuda_linear,
@@ -68,6 +72,8 @@ static void take_device(struct cuda_backend *cuda)
     CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->idle, cudaEventDisableTiming));
     CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->timer_start, cudaEventDefault));
     CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->timer_stop, cudaEventDefault));
+    for (size_t i = 0; i < CUDA_MARKS; i++)
+        CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->marks[i], cudaEventDisableTiming));
 }
 
 static bool start(struct cuda_backend *cuda)

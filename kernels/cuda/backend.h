@@ -5,11 +5,12 @@
 
 #include "common/memory.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/plugin.h"
 
 enum {
     CUDA_STEPS_IN_FLIGHT = 2,
     CUDA_TRANSFER_SLICES = 2,
-    CUDA_SLICE_BYTES = 2 << 20,
+    CUDA_MARKS = 256,
 };
 
 struct weight {
@@ -32,6 +33,13 @@ struct device_step {
     bool whole_logits; /* some draw has a cut or lists tokens, so summaries are not enough */
 };
 
+/* To the next pipeline stage, or from the one before. */
+struct stage_transfer {
+    void *data;
+    size_t bytes;
+    bool is_send;
+};
+
 struct step_buffers {
     char *input;            /* pinned */
     struct sample *samples; /* pinned */
@@ -47,6 +55,12 @@ struct cuda_backend {
     bool failed;
     struct error failure;
     cudaEvent_t idle, timer_start, timer_stop;
+
+    /* status.c */
+    cudaEvent_t marks[CUDA_MARKS]; /* a ring */
+    uint64_t marks_made, marks_passed;
+    bool marks_wanted; /* while a step that is no graph is enqueued */
+    double progressed_at;
 
     /* memory.c */
     ARRAY(void *) device_blocks;
@@ -72,7 +86,9 @@ struct cuda_backend {
     /* exchange.c */
     int32_t sharers;         /* shards on this GPU */
     bool through_host;       /* some shards share a GPU */
-    struct nccl_group *nccl; /* NULL for one shard, and when exchanging through the host */
+    struct nccl_group *nccl; /* this stage's shards; NULL for one, and when exchanging through the host */
+    struct nccl_group *pipeline; /* this place in each stage; likewise */
+    float *inbox; /* for sums in rank order */
     char *host_exchange;     /* pinned */
 
     /* operations.c */
@@ -95,18 +111,14 @@ struct cuda_backend {
     double oldest_started;
     forward_function graph_forward; /* NULL while graphs are off */
     void *graph_model;
+    bool recording;
+    ARRAY(struct stage_transfer) around_graphs; /* with the bytes of one row */
     cudaGraphExec_t (*graphs)[2]; /* [bucket][whole_logits] */
 };
 
 static inline struct cuda_backend *cuda_of(struct backend *backend)
 {
     return (struct cuda_backend *)backend;
-}
-
-/* Start-up may load kernels and connect peers, so it gets minutes whatever a step is allowed. */
-static inline double cuda_deadline_seconds(const struct cuda_backend *cuda)
-{
-    return cuda->submitted > 0 && cuda->options.step_timeout > 0 ? cuda->options.step_timeout : 300;
 }
 
 /* backend.c and plugin.c */
@@ -120,13 +132,17 @@ void cuda_fail(struct cuda_backend *cuda, const char *format, ...) PRINTF_LIKE(2
 bool cuda_check(struct cuda_backend *cuda, cudaError_t status, const char *call);
 #define CUDA_TRY(cuda, call) ((void)(!(cuda)->failed && cuda_check(cuda, call, #call)))
 
+/* How long the GPU may go without progress. */
+double cuda_deadline_seconds(const struct cuda_backend *cuda);
+/* The GPU's reaching this point of the stream will count as progress. */
+void cuda_mark_progress(struct cuda_backend *cuda);
 /* Looks once at an event that has been awaited since `started`, and at NCCL and the deadline. */
 enum step_state cuda_poll(struct cuda_backend *cuda, cudaEvent_t event, double started);
 bool cuda_wait(struct cuda_backend *cuda, cudaEvent_t event);
 bool cuda_wait_for_stream(struct cuda_backend *cuda);
 void cuda_timer_start(struct cuda_backend *cuda);
 double cuda_timer_stop(struct cuda_backend *cuda); /* waits, and gives seconds of the GPU's time */
-/* Collective. If any shard has failed, all have on return. */
+/* Collective over all stages. If any shard has failed, all have on return. */
 bool cuda_shards_agree(struct cuda_backend *cuda);
 
 /* memory.c */
@@ -148,12 +164,6 @@ struct kv_pool *cuda_kv_pool_create(struct backend *backend, int32_t layers, int
 
 /* linear.c */
 
-/* What cuBLAS's manual recommends for a compute capability. */
-static inline size_t cuda_workspace_bytes(int major)
-{
-    return major >= 9 ? 32 * MIB : 4 * MIB;
-}
-
 void cuda_linear_start(struct cuda_backend *cuda);
 void cuda_linear_stop(struct cuda_backend *cuda);
 /* The plans that all weights of one shape share. */
@@ -167,10 +177,12 @@ void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, co
 
 void cuda_find_sharers(struct cuda_backend *cuda);
 void cuda_exchange_start(struct cuda_backend *cuda, size_t largest_gather);
+void cuda_exchange_stop(struct cuda_backend *cuda);
 /* Returns where the sum over all shards will be, and sets its type. */
 const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t count, enum dtype *sum_dtype);
 /* In place: `all` is [shards, bytes], with this shard's part filled in. */
 void cuda_gather_shards(struct cuda_backend *cuda, void *all, size_t bytes);
+void cuda_transfer(struct cuda_backend *cuda, struct stage_transfer transfer);
 
 /* operations.c */
 
@@ -207,4 +219,6 @@ void cuda_steps_start(struct cuda_backend *cuda);
 void cuda_steps_stop(struct cuda_backend *cuda);
 bool cuda_prepare(struct backend *backend, forward_function forward, void *model, struct error *error);
 void cuda_submit(struct backend *backend, const struct batch *batch, forward_function forward, void *model);
+void cuda_send(struct backend *backend, const void *data, size_t bytes);
+void cuda_receive(struct backend *backend, void *data, size_t bytes);
 enum step_state cuda_collect(struct backend *backend, bool wait, struct sample *samples, struct error *error);

@@ -6,8 +6,8 @@
 #include "common/log.h"
 #include "kernels/cuda/backend.h"
 
-/* From this many values a sum is bound by bandwidth, and a bfloat16 model sends it in bfloat16. */
-static const size_t NARROW_SUM_COUNT = (size_t)1 << 18;
+/* Up to this many values from all shards together, an ordered sum is bound by latency. */
+static const size_t GATHERED_SUM_COUNT = (size_t)1 << 20;
 
 struct gpu_identity {
     cudaUUID_t uuid;
@@ -16,7 +16,7 @@ struct gpu_identity {
 
 void cuda_find_sharers(struct cuda_backend *cuda)
 {
-    struct collectives *shards = cuda->options.collectives;
+    struct collectives *shards = collectives_job(cuda->options.collectives);
     struct gpu_identity mine = {.uuid = cuda->properties.uuid};
     for (const char *letter = getenv("NCCL_HOSTID"); letter && *letter; letter++)
         mine.host = random_at(mine.host, (uint8_t)*letter);
@@ -30,14 +30,31 @@ void cuda_find_sharers(struct cuda_backend *cuda)
     free(all);
 }
 
+/* Two terms have the same sum in either order, whatever NCCL does. */
+static bool orders_sums(const struct cuda_backend *cuda)
+{
+    return cuda->options.deterministic && cuda->options.collectives->count > 2;
+}
+
+/* One shard's piece of `count` values, in whole vectors. */
+static size_t piece_of(const struct cuda_backend *cuda, size_t count)
+{
+    return ROUND_UP(DIVIDE_UP(count, (size_t)cuda->options.collectives->count), 8);
+}
+
+/* The values that the largest sum takes, with the padding of its pieces. */
+static size_t sum_capacity(const struct cuda_backend *cuda)
+{
+    return piece_of(cuda, (size_t)cuda->options.max_rows * (size_t)cuda->options.hidden_size) *
+           (size_t)cuda->options.collectives->count;
+}
+
 void cuda_exchange_start(struct cuda_backend *cuda, size_t largest_gather)
 {
     struct collectives *shards = cuda->options.collectives;
-    if (shards->count == 1)
-        return;
-    size_t largest_sum = (size_t)cuda->options.max_rows * (size_t)cuda->options.hidden_size * sizeof(float);
+    size_t largest_sum = sum_capacity(cuda) * sizeof(float);
     if (cuda->through_host) {
-        if (shards->rank == 0)
+        if (collectives_job(shards)->rank == 0)
             log_warning(
                 "some shards share a GPU, so all exchange through host memory and use no CUDA graphs; for "
                 "speed, start no more shards on a host than it has GPUs");
@@ -46,9 +63,26 @@ void cuda_exchange_start(struct cuda_backend *cuda, size_t largest_gather)
         return;
     }
     struct error reason;
-    cuda->nccl = nccl_group_create(shards, largest_sum, cuda_deadline_seconds(cuda), &reason);
-    if (!cuda->nccl)
-        cuda_fail(cuda, "%s", reason.message);
+    if (shards->count > 1) {
+        cuda->nccl = nccl_group_create(shards, largest_sum, cuda_deadline_seconds(cuda), &reason);
+        if (!cuda->nccl)
+            cuda_fail(cuda, "%s", reason.message);
+    }
+    if (orders_sums(cuda))
+        cuda->inbox = cuda_scratch(cuda, largest_sum, 1);
+    if (shards->stage_count > 1 && cuda_shards_agree(cuda)) {
+        cuda->pipeline = nccl_group_create_pipeline(shards, cuda_deadline_seconds(cuda), &reason);
+        if (!cuda->pipeline)
+            cuda_fail(cuda, "%s", reason.message);
+    }
+}
+
+void cuda_exchange_stop(struct cuda_backend *cuda)
+{
+    if (cuda->pipeline)
+        nccl_group_destroy(cuda->pipeline, cuda->failed);
+    if (cuda->nccl)
+        nccl_group_destroy(cuda->nccl, cuda->failed);
 }
 
 static void copy(struct cuda_backend *cuda, void *target, const void *source, size_t bytes,
@@ -57,10 +91,39 @@ static void copy(struct cuda_backend *cuda, void *target, const void *source, si
     CUDA_TRY(cuda, cudaMemcpyAsync(target, source, bytes, kind, cuda->stream));
 }
 
+/* NCCL's order of additions depends on a value's place and on the count, so here it only moves the terms. A
+ * small sum is made whole by every shard. Of a large one each makes a piece, which moves as many bytes as a
+ * ring does. Both add in rank order. */
+static const float *sum_in_rank_order(struct cuda_backend *cuda, const float *values, size_t count)
+{
+    const struct collectives *shards = cuda->options.collectives;
+    float *buffer = nccl_group_buffer(cuda->nccl);
+    size_t padded = ROUND_UP(count, 8);
+    if (padded * (size_t)shards->count <= MIN(sum_capacity(cuda), GATHERED_SUM_COUNT)) {
+        copy(cuda, buffer + padded * (size_t)shards->rank, values, count * sizeof *values,
+             cudaMemcpyDeviceToDevice);
+        cuda_gather_shards(cuda, buffer, padded * sizeof *values);
+        struct ordered_sum_arguments whole = {buffer, cuda->inbox, (int64_t)padded, shards->count};
+        CUDA_TRY(cuda, launch_ordered_sum(&whole, cuda->stream));
+        return cuda->inbox;
+    }
+    size_t piece = piece_of(cuda, count);
+    struct error reason;
+    if (!cuda->failed &&
+        !nccl_group_deal(cuda->nccl, values, count, cuda->inbox, piece, cuda->stream, &reason))
+        cuda_fail(cuda, "%s", reason.message);
+    struct ordered_sum_arguments mine = {cuda->inbox, buffer + piece * (size_t)shards->rank, (int64_t)piece,
+                                         shards->count};
+    CUDA_TRY(cuda, launch_ordered_sum(&mine, cuda->stream));
+    cuda_gather_shards(cuda, buffer, piece * sizeof *values);
+    return buffer;
+}
+
 const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t count, enum dtype *sum_dtype)
 {
     struct collectives *shards = cuda->options.collectives;
     *sum_dtype = DTYPE_FLOAT32;
+    cuda_mark_progress(cuda);
     if (shards->count == 1 || count == 0)
         return values;
     if (cuda->through_host) {
@@ -71,8 +134,11 @@ const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t cou
         copy(cuda, values, cuda->host_exchange, count * sizeof *values, cudaMemcpyHostToDevice);
         return values;
     }
+    if (orders_sums(cuda))
+        return sum_in_rank_order(cuda, values, count);
 
-    if (count >= NARROW_SUM_COUNT && cuda->base.activation_dtype == DTYPE_BFLOAT16)
+    if (count >= CUDA_NARROW_SUM_COUNT && cuda->base.activation_dtype == DTYPE_BFLOAT16 &&
+        !cuda->options.deterministic)
         *sum_dtype = DTYPE_BFLOAT16;
     struct convert_arguments arguments = {.target = nccl_group_buffer(cuda->nccl),
                                           .source = values,
@@ -102,5 +168,34 @@ void cuda_gather_shards(struct cuda_backend *cuda, void *all, size_t bytes)
     }
     struct error reason;
     if (!cuda->failed && !nccl_group_gather(cuda->nccl, all, bytes, cuda->stream, &reason))
+        cuda_fail(cuda, "%s", reason.message);
+}
+
+static void transfer_through_host(struct cuda_backend *cuda, struct stage_transfer transfer)
+{
+    struct collectives *shards = cuda->options.collectives;
+    CHECK(transfer.bytes <= sum_capacity(cuda) * sizeof(float));
+    if (transfer.is_send)
+        copy(cuda, cuda->host_exchange, transfer.data, transfer.bytes, cudaMemcpyDeviceToHost);
+    cuda_wait_for_stream(cuda); /* before a receive too: an upload may still be reading the buffer */
+    if (transfer.is_send) {
+        shards->send(shards, cuda->host_exchange, transfer.bytes);
+        return;
+    }
+    shards->receive(shards, cuda->host_exchange, transfer.bytes);
+    copy(cuda, transfer.data, cuda->host_exchange, transfer.bytes, cudaMemcpyHostToDevice);
+}
+
+void cuda_transfer(struct cuda_backend *cuda, struct stage_transfer transfer)
+{
+    int32_t stage = cuda->options.collectives->stage;
+    struct error reason;
+    if (cuda->through_host)
+        transfer_through_host(cuda, transfer);
+    else if (!cuda->failed &&
+             !(transfer.is_send ? nccl_group_send(cuda->pipeline, stage + 1, transfer.data, transfer.bytes,
+                                                  cuda->stream, &reason)
+                                : nccl_group_receive(cuda->pipeline, stage - 1, transfer.data, transfer.bytes,
+                                                     cuda->stream, &reason)))
         cuda_fail(cuda, "%s", reason.message);
 }

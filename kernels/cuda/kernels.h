@@ -177,6 +177,31 @@ struct thin_linear_arguments {
 bool thin_linear_takes(const struct thin_linear_arguments *arguments);
 cudaError_t launch_thin_linear(const struct thin_linear_arguments *arguments, cudaStream_t stream);
 
+/* ordered.cu */
+
+struct ordered_linear_arguments {
+    const void *in;     /* [rows, inputs] */
+    const void *weight; /* [outputs, inputs] */
+    void *out;          /* [rows, out_stride] */
+    enum dtype dtype;
+    enum dtype out_dtype;
+    int32_t rows;
+    int32_t inputs;
+    int32_t outputs;
+    int32_t out_stride;
+    int32_t multiprocessors;
+};
+/* A row's result has the same bits whatever the other rows. */
+cudaError_t launch_ordered_linear(const struct ordered_linear_arguments *arguments, cudaStream_t stream);
+
+struct ordered_sum_arguments {
+    const float *terms; /* [shards, count], added first to last */
+    float *sum;
+    int64_t count; /* a multiple of 8 */
+    int32_t shards;
+};
+cudaError_t launch_ordered_sum(const struct ordered_sum_arguments *arguments, cudaStream_t stream);
+
 /* sampling_*.cu. A draw whose slot is negative is padding. */
 
 enum {

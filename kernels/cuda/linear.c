@@ -1,6 +1,6 @@
 /* Linear layers. Each shape and row count gets a plan once: one of cuBLASLt's algorithms, or the project's
  * kernel for few rows. During warm-up the candidates are timed; a row count first met later takes the first.
- */
+ * Under --deterministic there is no choice: one kernel serves every row count. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -18,6 +18,7 @@ enum linear_method {
     METHOD_NONE,
     METHOD_THIN,
     METHOD_BLAS,
+    METHOD_ORDERED, /* takes cuBLASLt's place */
 };
 
 struct linear_plan {
@@ -131,6 +132,33 @@ static struct thin_linear_arguments thin_arguments(const struct linear_call *cal
                                           call->rows};
 }
 
+static void multiply_stretch(struct cuda_backend *cuda, const struct linear_plan *plan,
+                             const struct linear_call *call, const void *weight, void *out)
+{
+    struct weight_shape shape = call->weight->matrix.shape;
+    if (plan->method == METHOD_ORDERED) {
+        struct ordered_linear_arguments arguments = {.in = call->in,
+                                                     .weight = weight,
+                                                     .out = out,
+                                                     .dtype = cuda->base.weight_dtype,
+                                                     .out_dtype = call->out_dtype,
+                                                     .rows = call->rows,
+                                                     .inputs = shape.inputs,
+                                                     .outputs = outputs_at_once(cuda, shape),
+                                                     .out_stride = shape.outputs,
+                                                     .multiprocessors = cuda->properties.multiProcessorCount};
+        CUDA_TRY(cuda, launch_ordered_linear(&arguments, cuda->stream));
+        return;
+    }
+    const float one = 1;
+    const float zero = 0;
+    struct blas_problem problem;
+    describe(cuda, call, &problem);
+    BLAS_TRY(cuda, cublasLtMatmul(cuda->blas, &problem.operation, &one, weight, &problem.weight, call->in,
+                                &problem.in, &zero, out, &problem.out, out, &problem.out, &plan->algorithm,
+                                cuda->workspace, cuda->workspace_bytes, cuda->stream));
+}
+
 /* An integer weight goes through cuBLASLt a stretch at a time. The last overlaps the one before, so that one
  * algorithm serves them all. */
 static void run_blas(struct cuda_backend *cuda, const struct linear_plan *plan,
@@ -139,22 +167,14 @@ static void run_blas(struct cuda_backend *cuda, const struct linear_plan *plan,
     const struct device_weight *matrix = &call->weight->matrix;
     bool is_float = matrix->shape.format == WEIGHT_FLOAT;
     int32_t stretch = outputs_at_once(cuda, matrix->shape);
-    const float one = 1;
-    const float zero = 0;
-    struct blas_problem problem;
-    describe(cuda, call, &problem);
     for (int32_t done = 0; done < matrix->shape.outputs; done += stretch) {
         struct range rows = {MIN(done, matrix->shape.outputs - stretch), stretch};
         if (!is_float) {
             struct quantize_arguments arguments = {*matrix, rows, cuda->dequantized, matrix->dtype};
             CUDA_TRY(cuda, launch_dequantize(&arguments, cuda->stream));
         }
-        void *out = product + (size_t)rows.first * dtype_size(call->out_dtype);
-        BLAS_TRY(cuda,
-                 cublasLtMatmul(cuda->blas, &problem.operation, &one,
-                                is_float ? matrix->data : cuda->dequantized, &problem.weight, call->in,
-                                &problem.in, &zero, out, &problem.out, out, &problem.out, &plan->algorithm,
-                                cuda->workspace, cuda->workspace_bytes, cuda->stream));
+        multiply_stretch(cuda, plan, call, is_float ? matrix->data : cuda->dequantized,
+                         product + (size_t)rows.first * dtype_size(call->out_dtype));
     }
 }
 
@@ -246,6 +266,8 @@ static double time_plan(struct cuda_backend *cuda, const struct linear_plan *pla
 static struct linear_plan make_plan(struct cuda_backend *cuda, const struct linear_call *call,
                                     uint32_t alignment)
 {
+    if (cuda->options.deterministic)
+        return (struct linear_plan){.method = METHOD_ORDERED, .alignment = alignment};
     struct linear_plan plans[1 + BLAS_CANDIDATES] = {0};
     int count = 0;
     struct thin_linear_arguments thin = thin_arguments(call);

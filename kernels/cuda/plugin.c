@@ -1,11 +1,12 @@
 /* The plug-in's table, and the search for usable GPUs. */
 #include "kernels/cuda/plugin.h"
 
+#include <stdio.h>
+
 #include "kernels/cuda/backend.h"
 
 enum {
     MINIMUM_CAPABILITY = 8,
-    LIBRARY_SHARE = 50, /* graphs, kernels and NCCL's buffers take about a fiftieth of a GPU */
 };
 
 int32_t cuda_count_devices(struct error *error)
@@ -46,14 +47,14 @@ static bool probe(struct cuda_devices *devices, struct error *error)
     for (int device = 0; device < devices->count; device++) {
         size_t free_bytes = 0;
         size_t total_bytes = 0;
-        int major = 0;
+        struct cudaDeviceProp properties;
         /* A GPU that another program holds exclusively counts as full. */
-        if (cudaSetDevice(device) == cudaSuccess &&
-            cudaMemGetInfo(&free_bytes, &total_bytes) == cudaSuccess &&
-            cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) == cudaSuccess)
-            devices->memory[device] = (struct cuda_device_memory){
-                free_bytes, total_bytes,
-                cuda_workspace_bytes(major) + CUDA_SLICE_BYTES + total_bytes / LIBRARY_SHARE};
+        if (cudaSetDevice(device) != cudaSuccess || cudaMemGetInfo(&free_bytes, &total_bytes) != cudaSuccess ||
+            cudaGetDeviceProperties(&properties, device) != cudaSuccess)
+            continue;
+        devices->memory[device] = (struct cuda_device_memory){
+            free_bytes, total_bytes, cuda_reserved_bytes(properties.major, total_bytes), properties.major};
+        snprintf(devices->names[device], sizeof devices->names[device], "%.63s", properties.name);
     }
     return devices->count > 0;
 }

@@ -12,7 +12,10 @@
      sizeof(struct batch_draw))
 
 enum {
-    CUDA_MAX_DEVICES = 64
+    CUDA_MAX_DEVICES = 64,
+    CUDA_SLICE_BYTES = 2 << 20, /* of an upload */
+    /* From this many values a sum is bound by bandwidth, and a bfloat16 model sends it in bfloat16. */
+    CUDA_NARROW_SUM_COUNT = 1 << 18,
 };
 
 /* The GPUs that CUDA_VISIBLE_DEVICES leaves visible, in the order in which a host's shards take them. */
@@ -22,8 +25,29 @@ struct cuda_devices {
         uint64_t free_bytes; /* with a context already made */
         uint64_t total_bytes;
         uint64_t reserved_bytes; /* about what the back end and its libraries take whatever the model */
+        int capability;          /* the major number */
     } memory[CUDA_MAX_DEVICES];
+    char names[CUDA_MAX_DEVICES][64];
 };
+
+/* What cuBLAS's manual recommends for a compute capability. */
+static inline size_t cuda_workspace_bytes(int capability)
+{
+    return capability >= 9 ? 32 * MIB : 4 * MIB;
+}
+
+/* Graphs, kernels and NCCL's buffers take about a fiftieth of a GPU. */
+static inline uint64_t cuda_reserved_bytes(int capability, uint64_t total_bytes)
+{
+    return cuda_workspace_bytes(capability) + CUDA_SLICE_BYTES + total_bytes / 50;
+}
+
+/* What is left for weights, a step's scratch and the KV cache. */
+static inline uint64_t cuda_usable_bytes(struct cuda_device_memory memory, double utilization)
+{
+    uint64_t usable = MIN((uint64_t)(utilization * (double)memory.total_bytes), memory.free_bytes);
+    return usable - MIN(usable, memory.reserved_bytes);
+}
 
 struct cuda_plugin {
     /* These two come first in every release. */

@@ -1,5 +1,7 @@
 /* The back end's first failure, and every wait for the GPU. A collective whose peer is gone never finishes,
- * so no wait blocks in the driver: each polls its event, NCCL's asynchronous error and a deadline. */
+ * so no wait blocks in the driver: each polls its event, NCCL's asynchronous error and a deadline. Long
+ * steps leave marks on the stream, and each mark that the GPU passes starts the deadline again. */
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,6 +12,7 @@
 
 /* Sleeping costs at least 50 microseconds, which matters only to short waits. */
 static const double SPIN_SECONDS = 0.02;
+static const double DEFAULT_DEADLINE_SECONDS = 300;
 
 void cuda_fail(struct cuda_backend *cuda, const char *format, ...)
 {
@@ -34,18 +37,65 @@ bool cuda_check(struct cuda_backend *cuda, cudaError_t status, const char *call)
     return status == cudaSuccess;
 }
 
+/* Start-up may load kernels and connect peers, so it gets minutes whatever a step is allowed. A stage cannot
+ * tell a slow neighbour from a dead one, and leaves that to the coordinator, which sees them all. */
+double cuda_deadline_seconds(const struct cuda_backend *cuda)
+{
+    if (cuda->submitted == 0)
+        return DEFAULT_DEADLINE_SECONDS;
+    if (cuda->options.collectives->stage_count > 1)
+        return INFINITY;
+    return cuda->options.step_timeout > 0 ? cuda->options.step_timeout : DEFAULT_DEADLINE_SECONDS;
+}
+
+static void note_progress(struct cuda_backend *cuda)
+{
+    cuda->progressed_at = clock_seconds();
+    cuda->options.collectives->note_progress();
+}
+
+/* A failure shows at the step's own event. */
+static void pass_marks(struct cuda_backend *cuda)
+{
+    for (; cuda->marks_passed < cuda->marks_made; cuda->marks_passed++) {
+        if (cudaEventQuery(cuda->marks[cuda->marks_passed % CUDA_MARKS]) != cudaSuccess)
+            return;
+        note_progress(cuda);
+    }
+}
+
+/* It looks at the earlier marks too, because once the driver's queue is full, launches keep the GPU's pace
+ * and nothing else polls. */
+void cuda_mark_progress(struct cuda_backend *cuda)
+{
+    if (cuda->failed || !cuda->marks_wanted)
+        return;
+    pass_marks(cuda);
+    if (cuda->marks_made - cuda->marks_passed == CUDA_MARKS)
+        return;
+    CUDA_TRY(cuda, cudaEventRecord(cuda->marks[cuda->marks_made++ % CUDA_MARKS], cuda->stream));
+}
+
+static bool is_healthy(struct nccl_group *group, struct error *reason)
+{
+    return !group || nccl_group_healthy(group, reason);
+}
+
 enum step_state cuda_poll(struct cuda_backend *cuda, cudaEvent_t event, double started)
 {
     if (cuda->failed)
         return STEP_FAILED;
     cudaError_t status = cudaEventQuery(event);
+    pass_marks(cuda);
     struct error reason;
-    if (cuda->nccl && !nccl_group_healthy(cuda->nccl, &reason))
+    if (!is_healthy(cuda->nccl, &reason) || !is_healthy(cuda->pipeline, &reason))
         cuda_fail(cuda, "%s", reason.message);
+    else if (status == cudaSuccess)
+        note_progress(cuda);
     else if (status != cudaErrorNotReady)
         cuda_check(cuda, status, "work on the GPU");
-    else if (clock_seconds() - started > cuda_deadline_seconds(cuda))
-        cuda_fail(cuda, "the GPU did not finish within %g s; another shard may be gone, so see their logs",
+    else if (clock_seconds() - MAX(started, cuda->progressed_at) > cuda_deadline_seconds(cuda))
+        cuda_fail(cuda, "the GPU made no progress for %g s; another shard may be gone, so see their logs",
                   cuda_deadline_seconds(cuda));
     if (cuda->failed)
         return STEP_FAILED;
@@ -84,7 +134,7 @@ double cuda_timer_stop(struct cuda_backend *cuda)
 
 bool cuda_shards_agree(struct cuda_backend *cuda)
 {
-    struct collectives *shards = cuda->options.collectives;
+    struct collectives *shards = collectives_job(cuda->options.collectives);
     struct error *failures = memory_new((size_t)shards->count, sizeof *failures);
     shards->all_gather(shards, &cuda->failure, failures, sizeof *failures);
     for (int32_t rank = 0; rank < shards->count; rank++) {

@@ -68,9 +68,15 @@ static bool uses_tensor_cores(const struct cuda_backend *cuda)
     return attention_uses_tensor_cores(cuda->base.activation_dtype, cuda->options.heads.head_size);
 }
 
+/* It sums in another order than the prefill kernel does, and in one that depends on the other runs. */
+static bool uses_decode_kernel(const struct cuda_backend *cuda)
+{
+    return uses_tensor_cores(cuda) && !cuda->options.deterministic;
+}
+
 static bool is_decode(const struct cuda_backend *cuda, const struct batch_run *run)
 {
-    return run->row_count == 1 && uses_tensor_cores(cuda);
+    return run->row_count == 1 && uses_decode_kernel(cuda);
 }
 
 /* Returns how many there are, and writes them unless `tiles` is NULL. A run's last tile has the most keys,
@@ -188,7 +194,7 @@ size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int3
                                       list_tiles(cuda, batch, NULL),
                                       list_parts(cuda, batch, NULL),
                                       batch->page_count};
-    else if (uses_tensor_cores(cuda))
+    else if (uses_decode_kernel(cuda))
         counts.parts = bucket + cuda_part_target(cuda);
     else
         counts.tiles = bucket;

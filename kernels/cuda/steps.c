@@ -1,6 +1,7 @@
 /* The life of a step: one upload, the forward function or a graph of it, one download, one event. Two steps
  * may be in flight, each with its own pinned buffers. All shards see the same batches, so they agree without
- * a word on which steps are graphs, and on when each graph is recorded. */
+ * a word on which steps are graphs, and on when each graph is recorded. Transfers between
+ * pipeline stages stay outside the graphs, so stages need agree on neither. */
 #include <stdlib.h>
 
 #include "common/clock.h"
@@ -47,6 +48,7 @@ void cuda_steps_stop(struct cuda_backend *cuda)
         }
     }
     free(cuda->graphs);
+    free(cuda->around_graphs.items);
     for (int i = 0; i < CUDA_STEPS_IN_FLIGHT; i++) {
         if (cuda->buffers[i].done)
             cudaEventDestroy(cuda->buffers[i].done);
@@ -92,13 +94,48 @@ bool cuda_prepare(struct backend *backend, forward_function forward, void *model
     return true;
 }
 
+static void transfer_or_note(struct cuda_backend *cuda, struct stage_transfer transfer)
+{
+    if (!cuda->recording) {
+        cuda_transfer(cuda, transfer);
+        return;
+    }
+    CHECK(transfer.bytes % (size_t)cuda->step.batch.row_count == 0);
+    transfer.bytes /= (size_t)cuda->step.batch.row_count;
+    ARRAY_PUSH(&cuda->around_graphs, transfer);
+}
+
+void cuda_send(struct backend *backend, const void *data, size_t bytes)
+{
+    transfer_or_note(cuda_of(backend), (struct stage_transfer){(void *)data, bytes, .is_send = true});
+}
+
+void cuda_receive(struct backend *backend, void *data, size_t bytes)
+{
+    transfer_or_note(cuda_of(backend), (struct stage_transfer){data, bytes, .is_send = false});
+}
+
+/* Padding does not travel. What lies in its rows reaches no KV page and no draw. */
+static void transfer_rows(struct cuda_backend *cuda, int32_t rows, bool sends)
+{
+    for (size_t i = 0; i < cuda->around_graphs.count; i++) {
+        struct stage_transfer transfer = cuda->around_graphs.items[i];
+        transfer.bytes *= (size_t)rows;
+        if (transfer.is_send == sends)
+            cuda_transfer(cuda, transfer);
+    }
+}
+
 static void record_graph(struct cuda_backend *cuda, cudaGraphExec_t *executable)
 {
     /* In the global mode, NCCL's own threads could not allocate meanwhile. */
     CUDA_TRY(cuda, cudaStreamBeginCapture(cuda->stream, cudaStreamCaptureModeThreadLocal));
     if (cuda->failed)
         return;
+    cuda->around_graphs.count = 0;
+    cuda->recording = true;
     cuda->graph_forward(cuda->graph_model, &cuda->step.batch);
+    cuda->recording = false;
     cudaGraph_t graph = NULL;
     cuda_check(cuda, cudaStreamEndCapture(cuda->stream, &graph), "recording a CUDA graph");
     CUDA_TRY(cuda, cudaGraphInstantiate(executable, graph, 0));
@@ -122,9 +159,13 @@ void cuda_submit(struct backend *backend, const struct batch *batch, forward_fun
         cudaGraphExec_t *graph = &cuda->graphs[bucket][cuda->step.whole_logits];
         if (!*graph)
             record_graph(cuda, graph);
+        transfer_rows(cuda, batch->row_count, false);
         CUDA_TRY(cuda, cudaGraphLaunch(*graph, cuda->stream));
+        transfer_rows(cuda, batch->row_count, true);
     } else {
+        cuda->marks_wanted = true;
         forward(model, &cuda->step.batch);
+        cuda->marks_wanted = false;
     }
 
     buffers->draw_count = batch->draw_count;

@@ -1,14 +1,16 @@
 /* Checks the CUDA back end's sums and gathers across the ranks of an MPI job, eagerly and in graphs, against
  * values that every rank can work out alone. It runs on the harness and on real GPUs alike.
  *
- *     mpirun -np N check_exchange [stall|error]
+ *     mpirun -np N check_exchange [stall|error|slow]
  *
- * With an argument, the harness's NCCL fails that way after warm-up, and the back end must report it. */
+ * With an argument, the harness's NCCL behaves that way after warm-up. The back end must report a failure,
+ * and must not take slowness for one. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "comm/host/group.h"
+#include "common/activity.h"
 #include "common/memory.h"
 #include "kernels/cuda/load.h"
 
@@ -17,6 +19,7 @@ enum {
     MAX_ROWS = 256, /* so many are summed in bfloat16 */
     SLOTS = 4,
     SHARD_TOKENS = 8,
+    SLOW_SUMS = 15, /* which the harness makes last longer than a step's deadline */
 };
 
 struct model {
@@ -97,7 +100,7 @@ static void upload_inputs(struct model *model, int32_t step, float *values)
 }
 
 /* Up to SLOTS rows are a decode step, and so a graph. More are one run. */
-static void submit_step(struct model *model, int32_t step, int32_t rows, int32_t top_k)
+static void submit_step(struct model *model, forward_function work, int32_t step, int32_t rows, int32_t top_k)
 {
     int32_t run_count = rows <= SLOTS ? rows : 1;
     int32_t tokens[MAX_ROWS];
@@ -111,7 +114,7 @@ static void submit_step(struct model *model, int32_t step, int32_t rows, int32_t
         draws[i] = (struct batch_draw){{.temperature = (float)top_k, .top_p = 1, .top_k = top_k}, .slot = i};
     }
     struct batch batch = {rows, run_count, 1, run_count, tokens, zeros, zeros, runs, zeros, zeros, draws};
-    model->backend->ops->submit(model->backend, &batch, forward, model);
+    model->backend->ops->submit(model->backend, &batch, work, model);
 }
 
 static void check_step(struct model *model, int32_t step, int32_t rows, int32_t top_k)
@@ -122,7 +125,7 @@ static void check_step(struct model *model, int32_t step, int32_t rows, int32_t 
     struct sample samples[SLOTS];
     struct error error;
     upload_inputs(model, step, values);
-    submit_step(model, step, rows, top_k);
+    submit_step(model, forward, step, rows, top_k);
     require(backend->ops->collect(backend, true, samples, &error) == STEP_DONE, error.message);
 
     backend->ops->download(backend, values, model->residual, sizeof(float) * MAX_ROWS * HIDDEN);
@@ -145,10 +148,30 @@ static void check_failure(struct model *model, const char *fault)
     struct sample samples[SLOTS];
     struct error error;
     setenv("TRIREME_HARNESS_NCCL_FAULT", fault, 1);
-    submit_step(model, 0, 1, 0);
+    submit_step(model, forward, 0, 1, 0);
     require(model->backend->ops->collect(model->backend, true, samples, &error) == STEP_FAILED,
             "a collective that never ends went unnoticed");
     printf("reported: %s\n", error.message);
+}
+
+static void sum_often(void *state, const struct batch *batch)
+{
+    struct model *model = state;
+    for (int i = 0; i < SLOW_SUMS; i++)
+        model->backend->ops->sum_and_normalize(model->backend, batch->row_count, model->partial,
+                                               model->residual, model->scale, 1, model->normalized);
+}
+
+static void check_slowness(struct model *model)
+{
+    struct sample samples[SLOTS];
+    struct error error;
+    uint64_t before = activity_count();
+    setenv("TRIREME_HARNESS_NCCL_FAULT", "slow", 1);
+    submit_step(model, sum_often, 0, 1, 0);
+    require(model->backend->ops->collect(model->backend, true, samples, &error) == STEP_DONE, error.message);
+    require(activity_count() - before >= SLOW_SUMS, "a slow step did not tell of its progress");
+    printf("a slow step was left to finish\n");
 }
 
 int main(int count, char **arguments)
@@ -176,7 +199,9 @@ int main(int count, char **arguments)
     const int32_t rows[] = {1, 3, 4, 1, 3, 37, MAX_ROWS, 3, 2, 3};
     for (int32_t step = 0; step < (int32_t)COUNT_OF(rows); step++)
         check_step(&model, step, rows[step], step % 3 == 2);
-    if (count > 1)
+    if (count > 1 && strcmp(arguments[1], "slow") == 0)
+        check_slowness(&model);
+    else if (count > 1)
         check_failure(&model, arguments[1]);
     printf("rank %d on %s: sums and draws are right\n", model.shards->rank, model.backend->device);
 

@@ -1,6 +1,6 @@
 /* The double of NCCL, over MPI. Before each collective moves data, the ranks compare what they were asked
- * for. TRIREME_HARNESS_NCCL_FAULT=stall or =error makes collectives hang, without or with an asynchronous
- * error. */
+ * for, and a send waits for its receive. TRIREME_HARNESS_NCCL_FAULT=stall or =error makes them hang, without
+ * or with an asynchronous error, and =slow makes each take a while. */
 #define OMPI_SKIP_MPICXX
 #include <mpi.h>
 #include <nccl.h>
@@ -11,6 +11,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/clock.h"
@@ -24,11 +25,13 @@ namespace
 {
 
 constexpr double PATIENCE_SECONDS = 120;
+constexpr double SLOW_SECONDS = 0.1;
 
 enum collective_kind {
     REGISTER,
     ALL_REDUCE,
     ALL_GATHER,
+    TRANSFERS,
 };
 
 /* What must be equal on all ranks. */
@@ -47,18 +50,118 @@ struct group {
 
 std::map<const char *, size_t> nccl_allocations;
 
+/* A send or a receive. */
+struct transfer {
+    ncclComm_t comm;
+    cudaStream_t stream;
+    bool is_send;
+    void *data;
+    size_t bytes;
+    ncclDataType_t type;
+    int peer;
+};
+
+int group_depth = 0;
+std::vector<transfer> grouped_transfers;
+
+void wait_for(const group &ranks, MPI_Request &request, const char *what)
+{
+    double started = clock_seconds();
+    for (int done = 0; MPI_Request_get_status(request, &done, MPI_STATUS_IGNORE), !done; sched_yield())
+        REQUIRE(clock_seconds() - started < PATIENCE_SECONDS, "rank %d waits in %s that others skip",
+                ranks.rank, what);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
 /* Returns every rank's bytes, in rank order. */
 std::vector<char> gather(const group &ranks, const void *mine, size_t bytes)
 {
     std::vector<char> all(bytes * ranks.size);
     MPI_Request request;
     MPI_Iallgather(mine, (int)bytes, MPI_BYTE, all.data(), (int)bytes, MPI_BYTE, ranks.world, &request);
-    double started = clock_seconds();
-    for (int done = 0; MPI_Request_get_status(request, &done, MPI_STATUS_IGNORE), !done; sched_yield())
-        REQUIRE(clock_seconds() - started < PATIENCE_SECONDS,
-                "rank %d waits in a collective that others skip", ranks.rank);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    wait_for(ranks, request, "a collective");
     return all;
+}
+
+/* Those of one group progress together. Each is two messages: what it is, then its data. */
+void move_transfers(const group &ranks, const std::vector<transfer> &transfers, bool captured)
+{
+    std::vector<signature> calls;
+    std::vector<MPI_Request> sends;
+    calls.reserve(transfers.size());
+    for (const transfer &each : transfers) {
+        calls.push_back({TRANSFERS, (int64_t)each.bytes, each.type, captured, 0});
+        if (!each.is_send)
+            continue;
+        MPI_Issend(&calls.back(), sizeof(signature), MPI_BYTE, each.peer, 0, ranks.world,
+                   &sends.emplace_back());
+        MPI_Issend(each.data, (int)each.bytes, MPI_BYTE, each.peer, 0, ranks.world, &sends.emplace_back());
+    }
+    for (size_t i = 0; i < transfers.size(); i++) {
+        const transfer &each = transfers[i];
+        if (each.is_send)
+            continue;
+        signature sent = {};
+        MPI_Request request;
+        MPI_Irecv(&sent, sizeof sent, MPI_BYTE, each.peer, 0, ranks.world, &request);
+        wait_for(ranks, request, "a receive");
+        REQUIRE(
+            memcmp(&sent, &calls[i], sizeof sent) == 0,
+            "a send and its receive differ: rank %d sends %ld bytes, rank %d receives %zu (or their types or "
+            "capture differ)",
+            each.peer, sent.count, ranks.rank, each.bytes);
+        MPI_Irecv(each.data, (int)each.bytes, MPI_BYTE, each.peer, 0, ranks.world, &request);
+        wait_for(ranks, request, "a receive");
+    }
+    for (MPI_Request &request : sends)
+        wait_for(ranks, request, "a send");
+}
+
+/* An id holds its maker's MPI rank. The others report to it, and learn from it who they all are. */
+MPI_Comm assemble(const ncclUniqueId &id, int count, int rank)
+{
+    constexpr int TAG = 7411;
+    static_assert(sizeof(int) <= sizeof id.internal);
+    int maker = 0;
+    int place[2] = {rank, 0}; /* in NCCL, in MPI */
+    memcpy(&maker, id.internal, sizeof maker);
+    MPI_Comm_rank(MPI_COMM_WORLD, &place[1]);
+    REQUIRE((maker == place[1]) == (rank == 0), "an id that rank 0 did not make has no double");
+
+    std::vector<int> members(count, -1);
+    members[0] = maker;
+    for (int joined = 1; rank == 0 && joined < count; joined++) {
+        MPI_Recv(place, 2, MPI_INT, MPI_ANY_SOURCE, TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        REQUIRE(place[0] >= 0 && place[0] < count && members[place[0]] < 0,
+                "NCCL rank %d is taken twice, or is out of range", place[0]);
+        members[place[0]] = place[1];
+    }
+    for (int other = 1; rank == 0 && other < count; other++)
+        MPI_Send(members.data(), count, MPI_INT, members[other], TAG + 1, MPI_COMM_WORLD);
+    if (rank > 0)
+        MPI_Sendrecv(place, 2, MPI_INT, maker, TAG, members.data(), count, MPI_INT, maker, TAG + 1,
+                     MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+
+    MPI_Group everyone;
+    MPI_Group chosen;
+    MPI_Comm assembled;
+    MPI_Comm_group(MPI_COMM_WORLD, &everyone);
+    MPI_Group_incl(everyone, count, members.data(), &chosen);
+    MPI_Comm_create_group(MPI_COMM_WORLD, chosen, TAG + 2, &assembled);
+    MPI_Group_free(&chosen);
+    MPI_Group_free(&everyone);
+    return assembled;
+}
+
+/* Whether TRIREME_HARNESS_NCCL_FAULT holds up a call that was first tried at `first_try`. */
+bool is_held_up(group &ranks, double first_try)
+{
+    const char *fault = getenv("TRIREME_HARNESS_NCCL_FAULT");
+    if (fault && strcmp(fault, "slow") == 0)
+        return clock_seconds() - first_try < SLOW_SECONDS;
+    if (fault && strcmp(fault, "error") == 0)
+        ranks.state = ncclRemoteError;
+    return fault != nullptr;
 }
 
 void require_same_call(const group &ranks, const signature &mine)
@@ -111,6 +214,7 @@ static ncclResult_t enqueue_collective(ncclComm_t comm, cudaStream_t stream, sig
                                        const void *source,
                                        const std::function<void(const group &)> &move_data)
 {
+    REQUIRE(group_depth == 0, "a collective inside a group has no double");
     call.captured = is_capturing(stream);
     REQUIRE(!call.captured || comm->connected.count(call.kind),
             "a collective is captured before it has run once");
@@ -122,15 +226,14 @@ static ncclResult_t enqueue_collective(ncclComm_t comm, cudaStream_t stream, sig
     if (call.captured)
         trace("a captured collective");
 
-    auto run = [ranks = comm->ranks, call, move_data] {
-        const char *fault = getenv("TRIREME_HARNESS_NCCL_FAULT");
+    auto run = [ranks = comm->ranks, call, move_data, first_try = 0.0]() mutable {
         if (ranks->aborted)
             return true;
-        if (fault) {
-            ranks->state = std::string(fault) == "error" ? ncclRemoteError : ncclSuccess;
+        first_try = first_try > 0 ? first_try : clock_seconds();
+        if (is_held_up(*ranks, first_try))
             return false;
-        }
-        require_same_call(*ranks, call);
+        if (call.kind != TRANSFERS)
+            require_same_call(*ranks, call);
         move_data(*ranks);
         return true;
     };
@@ -166,6 +269,56 @@ ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcoun
         [=](const group &ranks) { memcpy(recvbuff, gather(ranks, sendbuff, sendcount).data(), total); });
 }
 
+ncclResult_t ncclGroupStart()
+{
+    group_depth++;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd()
+{
+    REQUIRE(group_depth > 0, "an NCCL group is ended that never began");
+    if (--group_depth > 0 || grouped_transfers.empty())
+        return ncclSuccess;
+    std::vector<transfer> transfers = std::exchange(grouped_transfers, {});
+    const transfer first = transfers.front();
+    int unmatched = 0;
+    for (const transfer &each : transfers) {
+        REQUIRE(each.comm == first.comm && each.stream == first.stream,
+                "a group of several communicators or streams has no double");
+        if (each.peer == each.comm->ranks->rank)
+            unmatched += each.is_send ? 1 : -1;
+    }
+    REQUIRE(unmatched == 0, "a rank's send to itself and the receive are not in one group");
+    trace(transfers.size() > 1 ? "grouped sends" : first.is_send ? "a send" : "a receive");
+    bool captured = is_capturing(first.stream);
+    return enqueue_collective(first.comm, first.stream, {TRANSFERS, 0, 0, 0, 0}, first.data,
+                              [=](const group &ranks) { move_transfers(ranks, transfers, captured); });
+}
+
+static ncclResult_t add_transfer(transfer call, size_t count)
+{
+    REQUIRE(call.type == ncclUint8 || call.type == ncclFloat32, "a send of type %d has no double", call.type);
+    call.bytes = count * (call.type == ncclUint8 ? 1 : sizeof(float));
+    REQUIRE(call.peer >= 0 && call.peer < call.comm->ranks->size, "NCCL has no rank %d", call.peer);
+    REQUIRE(is_device(call.data, call.bytes), "a send or receive overruns its allocation");
+    ncclGroupStart();
+    grouped_transfers.push_back(call);
+    return ncclGroupEnd();
+}
+
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream)
+{
+    return add_transfer({comm, stream, true, (void *)sendbuff, 0, datatype, peer}, count);
+}
+
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream)
+{
+    return add_transfer({comm, stream, false, recvbuff, 0, datatype, peer}, count);
+}
+
 ncclResult_t ncclGetVersion(int *version)
 {
     *version = (int)setting("TRIREME_HARNESS_NCCL_VERSION", NCCL_VERSION_CODE);
@@ -176,6 +329,9 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 {
     for (char &byte : uniqueId->internal)
         byte = (char)next_random();
+    int maker = 0;
+    MPI_Comm_rank(MPI_COMM_WORLD, &maker);
+    memcpy(uniqueId->internal, &maker, sizeof maker);
     return ncclSuccess;
 }
 
@@ -185,12 +341,12 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
     REQUIRE(config->magic == initial.magic, "an NCCL config does not start from NCCL_CONFIG_INITIALIZER");
     REQUIRE(config->blocking == 0, "a blocking communicator cannot be aborted safely");
+    REQUIRE(group_depth == 0, "a communicator is made inside a group");
     *comm = new ncclComm;
     group &ranks = *(*comm)->ranks;
-    MPI_Comm_dup(MPI_COMM_WORLD, &ranks.world);
-    MPI_Comm_rank(ranks.world, &ranks.rank);
-    MPI_Comm_size(ranks.world, &ranks.size);
-    REQUIRE(rank == ranks.rank && nranks == ranks.size, "NCCL's ranks are not MPI's");
+    ranks.world = assemble(commId, nranks, rank);
+    ranks.rank = rank;
+    ranks.size = nranks;
 
     struct identity {
         ncclUniqueId id;

@@ -36,11 +36,16 @@ def test_sums_and_draws_across_ranks(ranks, settings, expected):
 
 
 @pytest.mark.parametrize(
-    ("fault", "report"), [("stall", "did not finish within 1 s"), ("error", "remote process exited")]
+    ("fault", "report"), [("stall", "made no progress for 1 s"), ("error", "remote process exited")]
 )
 def test_a_collective_that_never_ends_is_reported(fault, report):
     status, output = run(EXCHANGE, fault, ranks=2)
     assert status == 0 and output.count(report) == 2, output
+
+
+def test_a_step_that_outlasts_the_deadline_but_advances_is_no_hang():
+    status, output = run(EXCHANGE, "slow", ranks=2)
+    assert status == 0 and output.count("a slow step was left to finish") == 2, output
 
 
 @pytest.mark.parametrize(
