@@ -1,16 +1,22 @@
 #include "common/model_config.h"
 
-#include <float.h>
 #include <string.h>
 
-#include "common/json.h"
+#include "common/families/family.h"
+#include "common/log.h"
+#include "common/memory.h"
 
-#define MAX_WIDTH (1 << 20)
-#define MAX_COUNT 4096
-#define MAX_VOCABULARY (1 << 24)
-#define MAX_CONTEXT (1 << 26)
+#define FAMILY_ADDRESS(name) &family_##name,
+static const struct family *const families[] = {FOR_EACH_FAMILY(FAMILY_ADDRESS)};
 
-static bool check_architecture(const cJSON *root, struct error *error)
+const struct family *family_of(const struct model_config *model)
+{
+    CHECK(model->family >= 0 && (size_t)model->family < COUNT_OF(families));
+    return families[model->family];
+}
+
+/* Sets `model` to the family's defaults. */
+static bool find_family(const cJSON *root, struct model_config *model, struct error *error)
 {
     const char *type = json_get_string(root, "model_type");
     const cJSON *list = json_get(root, "architectures");
@@ -18,75 +24,31 @@ static bool check_architecture(const cJSON *root, struct error *error)
     if (!name && !type)
         return FAIL(error,
                     "it has neither architectures nor model_type, so it describes no Hugging Face model");
-    if ((name && strcmp(name, "LlamaForCausalLM") != 0) || (type && strcmp(type, "llama") != 0))
-        return FAIL(error, "architecture %s (model_type %s) is not supported; supported: LlamaForCausalLM",
-                    name ? name : "unnamed", type ? type : "unnamed");
-    return true;
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        if ((!name || strcmp(name, families[i]->architecture) == 0) &&
+            (!type || strcmp(type, families[i]->model_type) == 0)) {
+            *model = families[i]->defaults;
+            model->family = (int32_t)i;
+            return true;
+        }
+    }
+    struct buffer known = {0};
+    for (size_t i = 0; i < COUNT_OF(families); i++)
+        buffer_printf(&known, "%s%s", i ? ", " : "", families[i]->architecture);
+    error_format(error, "architecture %s (model_type %s) is not supported; supported: %s",
+                 name ? name : "unnamed", type ? type : "unnamed", known.data);
+    buffer_free(&known);
+    return false;
 }
 
-static bool check_features(const cJSON *root, struct error *error)
+static bool read_quantization(const cJSON *root, struct error *error)
 {
-    const char *activation = "silu";
-    if (!json_read_string(root, "hidden_act", &activation, error))
-        return false;
-    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
-        return FAIL(error, "hidden_act %s is not supported; supported: silu", activation);
-    if (cJSON_IsTrue(json_get(root, "attention_bias")))
-        return FAIL(error, "attention_bias is not supported");
-    if (cJSON_IsTrue(json_get(root, "mlp_bias")))
-        return FAIL(error, "mlp_bias is not supported");
     const cJSON *quantization = json_get(root, "quantization_config");
-    if (quantization) {
-        const char *method = json_get_string(quantization, "quant_method");
-        return FAIL(error,
-                    "quantization_config (%s) is not supported; use the model's unquantized checkpoint",
-                    method ? method : "no quant_method");
-    }
-    return true;
-}
-
-static bool require_number(const cJSON *object, const char *key, double *value, struct error *error)
-{
-    if (!json_get(object, key))
-        return FAIL(error, "the RoPE scaling needs %s", key);
-    return json_read_number(object, key, FLT_MIN, FLT_MAX, value, error);
-}
-
-static bool read_rope(const cJSON *root, int32_t max_context, struct rope_config *rope, struct error *error)
-{
-    const cJSON *parameters = json_get(root, "rope_parameters");
-    const cJSON *scaling = json_get(root, "rope_scaling");
-    if (!scaling || !scaling->child)
-        scaling = parameters;
-
-    *rope = (struct rope_config){.base = 10000, .original_context = max_context};
-    const char *type = "default";
-    double rotated_share = 1;
-    const cJSON *const places[] = {root, parameters, scaling};
-    for (int i = 0; i < 3; i++)
-        if (!json_read_number(places[i], "rope_theta", FLT_MIN, FLT_MAX, &rope->base, error) ||
-            !json_read_number(places[i], "partial_rotary_factor", 0, 1, &rotated_share, error))
-            return false;
-    if (rotated_share != 1)
-        return FAIL(error, "partial_rotary_factor %g is not supported", rotated_share);
-    if (!json_read_string(scaling, "type", &type, error) ||
-        !json_read_string(scaling, "rope_type", &type, error))
-        return false;
-
-    if (strcmp(type, "default") == 0)
+    if (!quantization)
         return true;
-    if (strcmp(type, "linear") == 0) {
-        rope->type = ROPE_LINEAR;
-        return require_number(scaling, "factor", &rope->factor, error);
-    }
-    if (strcmp(type, "llama3") != 0)
-        return FAIL(error, "RoPE type %s is not supported; supported: default, linear, llama3", type);
-    rope->type = ROPE_LLAMA3;
-    return require_number(scaling, "factor", &rope->factor, error) &&
-           require_number(scaling, "low_freq_factor", &rope->low_frequency_factor, error) &&
-           require_number(scaling, "high_freq_factor", &rope->high_frequency_factor, error) &&
-           json_read_int32(scaling, "original_max_position_embeddings", 1, MAX_CONTEXT,
-                           &rope->original_context, error);
+    const char *method = json_get_string(quantization, "quant_method");
+    return FAIL(error, "quantization_config (%s) is not supported; use the model's unquantized checkpoint",
+                method ? method : "no quant_method");
 }
 
 static enum dtype read_dtype(const cJSON *root)
@@ -98,38 +60,26 @@ static enum dtype read_dtype(const cJSON *root)
     return DTYPE_AUTO;
 }
 
-static bool read_shape(const cJSON *root, struct model_config *model, struct error *error)
+static bool read_model(const cJSON *root, struct model_config *model, struct error *error)
 {
-    /* A missing key takes the default of transformers' LlamaConfig. */
-    *model = (struct model_config){.layers = 32,
-                                   .hidden_size = 4096,
-                                   .mlp_size = 11008,
-                                   .query_heads = 32,
-                                   .vocabulary_size = 32000,
-                                   .max_context = 2048,
-                                   .dtype = read_dtype(root),
-                                   .norm_epsilon = 1e-6};
-    if (!json_read_int32(root, "num_hidden_layers", 1, MAX_COUNT, &model->layers, error) ||
-        !json_read_int32(root, "hidden_size", 1, MAX_WIDTH, &model->hidden_size, error) ||
-        !json_read_int32(root, "intermediate_size", 1, MAX_WIDTH, &model->mlp_size, error) ||
-        !json_read_int32(root, "num_attention_heads", 1, MAX_COUNT, &model->query_heads, error) ||
-        !json_read_int32(root, "vocab_size", 1, MAX_VOCABULARY, &model->vocabulary_size, error) ||
-        !json_read_int32(root, "max_position_embeddings", 2, MAX_CONTEXT, &model->max_context, error) ||
-        !json_read_bool(root, "tie_word_embeddings", &model->tied_embeddings, error) ||
-        !json_read_number(root, "rms_norm_eps", 0, 1, &model->norm_epsilon, error))
+    if (!find_family(root, model, error))
         return false;
+    const struct family *family = family_of(model);
+    const cJSON *text = family->nested_in ? json_get(root, family->nested_in) : root;
+    if (!cJSON_IsObject(text))
+        return FAIL(error, "%s needs a %s", family->architecture, family->nested_in);
+    model->dtype = read_dtype(root) == DTYPE_AUTO ? read_dtype(text) : read_dtype(root);
+    return read_quantization(root, error) && family->read(text, model, error) &&
+           json_read_bool(text, "tie_word_embeddings", &model->tied_embeddings, error) &&
+           json_read_bool(root, "tie_word_embeddings", &model->tied_embeddings, error);
+}
 
-    model->kv_heads = model->query_heads;
-    model->head_size = model->hidden_size / model->query_heads;
-    if (!json_read_int32(root, "num_key_value_heads", 1, MAX_COUNT, &model->kv_heads, error) ||
-        !json_read_int32(root, "head_dim", 2, MAX_COUNT, &model->head_size, error))
-        return false;
-    if (model->query_heads % model->kv_heads != 0)
-        return FAIL(error, "num_attention_heads is %d; it must be a multiple of num_key_value_heads, %d",
-                    model->query_heads, model->kv_heads);
-    if (model->head_size < 2 || model->head_size > MAX_COUNT || model->head_size % 2 != 0)
-        return FAIL(error, "the head size is %d; it must be an even number from 2 to %d", model->head_size,
-                    MAX_COUNT);
+static bool check_computable(const struct model_config *model, struct error *error)
+{
+    if (family_of(model) != &family_llama)
+        return FAIL(error, "architecture %s is not supported yet", family_of(model)->architecture);
+    if (model->qkv_bias || model->activation != ACTIVATION_SILU || model->rope.type > ROPE_LLAMA3)
+        return FAIL(error, "attention_bias, GELU, YaRN and LongRoPE are not supported yet");
     return true;
 }
 
@@ -139,10 +89,31 @@ bool model_config_load(const char *folder, struct model_config *model, struct ge
     cJSON *root = json_parse_file(folder, "config.json", error);
     if (!root)
         return false;
-    bool ok = check_architecture(root, error) && check_features(root, error) &&
-              read_shape(root, model, error) && read_rope(root, model->max_context, &model->rope, error);
+    bool ok = read_model(root, model, error) && check_computable(model, error);
     if (!ok)
         error_prefix(error, "%s/config.json", folder);
     cJSON_Delete(root);
     return ok && generation_config_load(folder, generation, error);
+}
+
+bool model_config_choose_context(struct model_config *model, int32_t wanted, struct error *error)
+{
+    if (wanted > model->max_context)
+        return FAIL(error,
+                    "--max-model-len is %d; the model's max_position_embeddings is %d, so that is the most",
+                    wanted, model->max_context);
+    struct rope_config *rope = &model->rope;
+    if (rope->type != ROPE_LONG || rope->original_context >= model->max_context)
+        return true;
+    rope->takes_long_factors = wanted > rope->original_context;
+    if (rope->takes_long_factors) {
+        log_warning("--max-model-len is above %d, so all requests get LongRoPE's long factors; transformers "
+                    "gives them only to sequences longer than that",
+                    rope->original_context);
+    } else if (wanted == 0) {
+        log_info("the context is the original %d tokens; --max-model-len raises it to at most %d",
+                 rope->original_context, model->max_context);
+        model->max_context = rope->original_context;
+    }
+    return true;
 }

@@ -1,44 +1,73 @@
-/* A model's shape and defaults, from config.json and generation_config.json. */
+/* A model's shape and features, from config.json. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "common/activation.h"
 #include "common/dtype.h"
 #include "common/error.h"
 #include "common/generation_config.h"
+#include "common/rope_config.h"
 
-enum rope_type {
-    ROPE_DEFAULT,
-    ROPE_LINEAR,
-    ROPE_LLAMA3,
+enum {
+    MODEL_MAX_LAYERS = 512,
+    MODEL_MAX_CONTEXT = 1 << 26,
+    MODEL_MAX_EXPERTS = 512,
 };
 
-struct rope_config {
-    enum rope_type type;
-    int32_t original_context; /* llama3 */
-    double base;
-    double factor;                /* linear, llama3 */
-    double low_frequency_factor;  /* llama3 */
-    double high_frequency_factor; /* llama3 */
-};
-
-/* Plain data: the coordinator reads it, and it crosses the link as it is. */
+/* Plain data: the coordinator reads it, and it crosses the link as it is. With every feature at zero, it
+ * describes a Llama. */
 struct model_config {
+    int32_t family; /* an index into `families` */
     int32_t layers;
     int32_t hidden_size;
-    int32_t mlp_size;
+    int32_t mlp_size; /* in a mixture, of one expert */
     int32_t query_heads;
     int32_t kv_heads;
     int32_t head_size;
     int32_t vocabulary_size;
     int32_t max_context;
     enum dtype dtype; /* what the config says the weights are; DTYPE_AUTO if it is silent */
+
+    /* Embeddings. */
     bool tied_embeddings;
+    bool scaled_embeddings; /* by the root of the hidden size */
+    bool learned_positions; /* in place of RoPE */
+    double logit_cap;       /* logits become cap * tanh(logit / cap); 0 for none */
+
+    /* Norms. */
     double norm_epsilon;
+    bool layer_norms;    /* they subtract the mean and add a bias; otherwise RMS norms */
+    bool norms_from_one; /* a stored weight w stands for 1 + w */
+    bool output_norms;   /* after attention and after the MLP too, before the residual is added */
+    bool head_norms;     /* of each query and key head */
+
+    /* Attention. */
+    bool qkv_bias;
+    bool attention_output_bias;
+    bool scale_falls_with_depth; /* layer i divides its scores by i + 1 */
+    double score_divisor;        /* scores are divided by its root */
+    double score_cap;            /* as `logit_cap` */
+    int32_t window;              /* the positions that a sliding layer sees, its own included */
+    bool slides[MODEL_MAX_LAYERS];
+    int32_t unrotated; /* how many elements at the end of a head RoPE leaves alone */
     struct rope_config rope;
+    bool has_sliding_rope;
+    struct rope_config sliding_rope;
+
+    /* The MLP. */
+    enum activation activation;
+    bool plain_mlp; /* two layers with biases, and no gate */
+    int32_t experts;
+    int32_t experts_per_token;
+    bool renormalize_experts; /* the chosen experts' shares add up to 1 */
 };
 
 /* Refuses, by name, an architecture or a setting that would be computed wrongly. */
 bool model_config_load(const char *folder, struct model_config *model, struct generation_config *generation,
                        struct error *error);
+
+/* Takes --max-model-len, or 0 without it. A LongRoPE model keeps to its original context and its short
+ * factors unless more is asked for; then all positions get the long ones. */
+bool model_config_choose_context(struct model_config *model, int32_t wanted, struct error *error);

@@ -99,6 +99,20 @@ struct weight_shape {
     int32_t exact_block;
 };
 
+/* Each vector is [hidden]. */
+struct norm {
+    const float *scale;
+    const float *bias;      /* NULL for an RMS norm; with it, the mean is subtracted first */
+    const float *sum_scale; /* NULL, or that of an RMS norm which a block's output passes first */
+    float epsilon;
+};
+
+/* One MLP of a mixture, or this shard's columns of it. */
+struct expert {
+    struct weight *gate_up;
+    struct weight *down;
+};
+
 struct weight;
 struct kv_pool;
 struct backend;

@@ -1,13 +1,7 @@
-/* Brings a shard's slices of a checkpoint onto its device, as the family's tensor list directs. */
+/* Brings a shard's slices of a checkpoint onto its device, as the model's parameter list directs. */
 #pragma once
 
-#include "shard/checkpoint.h"
-#include "shard/models/decoder.h"
-
-/* Fails on a missing, misshapen or unexpected tensor. `*dtype` is the type that holds all its matrices
- * exactly. */
-bool load_check(const struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
-                struct error *error);
+#include "shard/locate.h"
 
 /* What one shard's weights take, with matrices of `format`, or of `dtype` if that is WEIGHT_FLOAT. */
 uint64_t load_weight_bytes(const struct model_config *config, const struct partition *partition,

@@ -57,7 +57,8 @@ static struct range split_blocks(int32_t total, const double *strengths, int32_t
 /* The output head's work for a token, in layers. */
 static double head_cost(const struct model_config *model)
 {
-    double layer = 2.0 * (model->query_heads + model->kv_heads) * model->head_size + 3.0 * model->mlp_size;
+    double mlp = (model->plain_mlp ? 2.0 : 3.0) * model->mlp_size * MAX(model->experts_per_token, 1);
+    double layer = 2.0 * (model->query_heads + model->kv_heads) * model->head_size + mlp;
     return model->vocabulary_size / layer;
 }
 

@@ -92,7 +92,7 @@ static void feed_forward(const struct decoder *model, const struct decoder_layer
 {
     struct backend *backend = model->backend;
     const struct activations *act = &model->act;
-    backend->ops->gated_linear(backend, batch->row_count, act->normalized, layer->gate_up, act->gated);
+    backend->ops->gated_linear(backend, batch->row_count, act->normalized, layer->up, act->gated);
     backend->ops->linear(backend, batch->row_count, act->gated, layer->down, act->partial, DTYPE_FLOAT32);
 }
 
@@ -116,7 +116,7 @@ static void draw_tokens(const struct decoder *model, const struct batch *batch)
     struct backend *backend = model->backend;
     const struct ops *ops = backend->ops;
     const struct activations *act = &model->act;
-    sum_shards_and_normalize(model, model->weights.final_norm, batch);
+    sum_shards_and_normalize(model, model->weights.final_norm.scale, batch);
     ops->select_draw_rows(backend, batch, act->normalized, act->drawn);
     ops->linear(backend, batch->draw_count, act->drawn, model->weights.head, act->logits, DTYPE_FLOAT32);
     ops->sample(backend, batch, act->logits);
@@ -136,9 +136,9 @@ void decoder_forward(void *decoder, const struct batch *batch)
         receive_from_previous_stage(model, batch);
     for (int32_t index = layers.first; index < layers.first + layers.count; index++) {
         const struct decoder_layer *layer = &model->weights.layers[index];
-        sum_shards_and_normalize(model, layer->attention_norm, batch);
+        sum_shards_and_normalize(model, layer->attention_norm.scale, batch);
         attend(model, index, batch);
-        sum_shards_and_normalize(model, layer->mlp_norm, batch);
+        sum_shards_and_normalize(model, layer->mlp_norm.scale, batch);
         feed_forward(model, layer, batch);
     }
     if (!model->partition.samples)

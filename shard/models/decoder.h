@@ -6,20 +6,32 @@
 #include "kernels/ops.h"
 #include "shard/partition.h"
 
+/* What a model's features leave out is NULL. */
 struct decoder_layer {
-    float *attention_norm;           /* [hidden] */
+    struct norm attention_norm;
     struct weight *qkv;              /* [(query heads + 2 * KV heads) * head size, hidden] */
+    float *qkv_bias;                 /* [(query heads + 2 * KV heads) * head size] */
+    float *query_scale;              /* [head size] */
+    float *key_scale;                /* [head size] */
     struct weight *attention_output; /* [hidden, query heads * head size] */
-    float *mlp_norm;                 /* [hidden] */
-    struct weight *gate_up;          /* [2 * mlp, hidden] */
-    struct weight *down;             /* [hidden, mlp] */
+    float *attention_output_bias;    /* [hidden] */
+
+    struct norm mlp_norm;
+    struct weight *up;   /* [2 * mlp, hidden] with the gate first; [mlp, hidden] without a gate */
+    float *up_bias;      /* [mlp] */
+    struct weight *down; /* [hidden, mlp] */
+    float *down_bias;    /* [hidden] */
+
+    struct weight *router;  /* [experts, hidden] */
+    struct expert *experts; /* [experts] */
 };
 
 struct decoder_weights {
     struct weight *embedding;     /* [vocabulary, hidden] */
+    float *positions;             /* [context, hidden] */
     struct decoder_layer *layers; /* [the model's layers] filled for those of this stage */
-    float *final_norm;            /* [hidden] */
-    struct weight *head;          /* [vocabulary, hidden]; the embedding itself when tied */
+    struct norm final_norm;
+    struct weight *head; /* [vocabulary, hidden]; the embedding itself when tied */
 };
 
 struct activations {

@@ -1,7 +1,7 @@
 /* Rotary position embedding. */
 #pragma once
 
-#include "common/model_config.h"
+#include "common/rope_config.h"
 
-/* frequencies[head_size / 2], in radians per position. */
-void rope_frequencies(const struct rope_config *rope, int32_t head_size, float *frequencies);
+/* frequencies[rotated / 2], in radians per position, for that many rotated elements of a head. */
+void rope_frequencies(const struct rope_config *rope, int32_t rotated, float *frequencies);

@@ -16,6 +16,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import family_models
 import real_models
 import tiny_models
 
@@ -24,10 +25,10 @@ TOP_TOKENS = 5
 
 
 @torch.inference_mode()
-def generate(model, prompt_ids):
+def generate(model, prompt_ids, new_tokens):
     """For each step, the likeliest tokens and their logprobs. End tokens do not stop it."""
     steps, cache, fresh = [], None, prompt_ids
-    for _ in range(NEW_TOKENS):
+    for _ in range(new_tokens):
         output = model(torch.tensor([fresh]), cache=cache, use_cache=True)
         logprobs, tokens = output.logits[0, -1].double().log_softmax(-1).topk(TOP_TOKENS)
         pairs = zip(tokens.tolist(), logprobs.tolist(), strict=True)
@@ -42,14 +43,18 @@ def real_prompts(folder):
     for prompt in real_models.PROMPTS:
         if isinstance(prompt, str):
             yield tokenizer.encode(prompt).ids
-        else:
+        elif templates.chat_template:
             text = templates.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
             yield tokenizer.encode(text, add_special_tokens=False).ids
 
 
-def write_golden(name, folder, prompts):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    cases = [{"prompt_ids": prompt, "steps": generate(model, prompt)} for prompt in prompts]
+def write_golden(name, folder, prompts, new_tokens=NEW_TOKENS):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    invented = [key for key in report["missing_keys"] if "vision" not in key and "multi_modal" not in key]
+    assert not invented, invented
+    cases = [{"prompt_ids": prompt, "steps": generate(model, prompt, new_tokens)} for prompt in prompts]
     path = Path(__file__).parent / "golden" / f"{name}.jsonl"
     path.parent.mkdir(exist_ok=True)
     path.write_text("".join(json.dumps(case, separators=(",", ":")) + "\n" for case in cases))
@@ -59,14 +64,22 @@ def write_golden(name, folder, prompts):
 
 def main():
     torch.set_num_threads(1)
-    for name in sys.argv[1:] or [*tiny_models.RECIPES, *real_models.MODELS]:
+    for name in sys.argv[1:] or [*tiny_models.RECIPES, *family_models.MODELS, *real_models.MODELS]:
         if name in real_models.MODELS:
             folder = Path(
-                snapshot_download(real_models.MODELS[name], allow_patterns=["*.json", "*.safetensors"])
+                snapshot_download(
+                    real_models.MODELS[name],
+                    allow_patterns=["*.json", "model.safetensors"],
+                    ignore_patterns=["*/*"],
+                )
             )
             write_golden(name, folder, real_prompts(folder))
-        else:
-            with tempfile.TemporaryDirectory() as scratch:
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            if model := family_models.MODELS.get(name):
+                folder = family_models.write_model(Path(scratch), model)
+                write_golden(name, folder, model.prompts(), family_models.NEW_TOKENS)
+            else:
                 folder = tiny_models.write_model(Path(scratch), tiny_models.RECIPES[name])
                 write_golden(name, folder, tiny_models.token_prompts())
 

@@ -3,6 +3,8 @@
 MODELS = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "gpt2-124m": "openai-community/gpt2",
+    "distilgpt2": "distilbert/distilgpt2",
 }
 
 

@@ -1,0 +1,155 @@
+#include "shard/locate.h"
+
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/buffer.h"
+
+static const struct parameter head = {.parts = {{MODULE_HEAD, AXIS_VOCABULARY}}};
+static const struct parameter final_norm = {.parts = {{MODULE_FINAL_NORM, AXIS_HIDDEN}}};
+
+static const char *module_name(const struct locator *locator, enum module module)
+{
+    const char *name = locator->family->modules[module];
+    return name ? name : family_llama.modules[module];
+}
+
+struct tensor_name locate_name(const struct locator *locator, const struct parameter *parameter, int part)
+{
+    enum module module = parameter->parts[part].module;
+    char layer[48] = "";
+    char expert[48] = "";
+    if (module > MODULE_LAYERS)
+        snprintf(layer, sizeof layer, "%s.%d.", module_name(locator, MODULE_LAYERS), parameter->layer);
+    if (module > MODULE_EXPERTS)
+        snprintf(expert, sizeof expert, "%s.%d.", module_name(locator, MODULE_EXPERTS), parameter->expert);
+    struct tensor_name name;
+    snprintf(name.text, sizeof name.text, "%s%s%s%s.%s",
+             module == MODULE_HEAD ? locator->prefixes.head : locator->prefixes.body, layer, expert,
+             module_name(locator, module), parameter->kind == PARAMETER_BIAS ? "bias" : "weight");
+    return name;
+}
+
+static const struct tensor *find(const struct locator *locator, const struct parameter *parameter, int part)
+{
+    return checkpoint_find(locator->checkpoint, locate_name(locator, parameter, part).text);
+}
+
+struct locator locator_create(const struct checkpoint *checkpoint, const struct model_config *config)
+{
+    const struct family *family = family_of(config);
+    const struct name_prefixes *prefixes =
+        family->prefixes[0].body ? family->prefixes : family_llama.prefixes;
+    struct locator locator = {checkpoint, config, family, prefixes[0], partition_whole(config)};
+    for (int i = 1; checkpoint && i < FAMILY_MAX_PREFIXES && prefixes[i].body; i++) {
+        struct locator other = locator;
+        other.prefixes = prefixes[i];
+        if (find(&other, &final_norm, 0))
+            return other;
+    }
+    return locator;
+}
+
+struct location locate(const struct locator *locator, const struct parameter *parameter, int part)
+{
+    enum module module = parameter->parts[part].module;
+    struct location location = {.tensor = find(locator, parameter, part),
+                                .transposed = locator->family->transposed_layers && module > MODULE_LAYERS &&
+                                              parameter_is_weight(parameter)};
+    /* Of two tied tensors, either may be the one that was saved. */
+    if (!location.tensor && locator->config->tied_embeddings && module == MODULE_EMBEDDING)
+        location.tensor = find(locator, &head, 0);
+    for (int other = 0; other < parameter_part_count(parameter); other++) {
+        if (strcmp(module_name(locator, parameter->parts[other].module), module_name(locator, module)) != 0)
+            continue;
+        if (other == part)
+            location.first_row = location.tensor_rows;
+        location.tensor_rows +=
+            axis_slice(locator->config, &locator->whole, parameter->parts[other].rows).count;
+    }
+    return location;
+}
+
+static void write_shape(struct buffer *out, const int64_t *shape, int32_t rank)
+{
+    buffer_append_byte(out, '[');
+    for (int32_t i = 0; i < rank; i++)
+        buffer_printf(out, "%s%" PRId64, i ? ", " : "", shape[i]);
+    buffer_append_byte(out, ']');
+}
+
+static bool check_part(const struct locator *locator, const struct parameter *parameter, int part,
+                       struct location location, struct error *error)
+{
+    const struct tensor *tensor = location.tensor;
+    if (!tensor)
+        return FAIL(error,
+                    "tensor %s is missing from the checkpoint; the weights and config.json do not match",
+                    locate_name(locator, parameter, part).text);
+    int32_t rank = parameter->columns == AXIS_NONE ? 1 : 2;
+    int64_t wanted[2];
+    wanted[location.transposed] = location.tensor_rows;
+    wanted[!location.transposed] = axis_slice(locator->config, &locator->whole, parameter->columns).count;
+    if (tensor->rank != rank || memcmp(tensor->shape, wanted, rank * sizeof *wanted) != 0) {
+        struct buffer text = {0};
+        write_shape(&text, tensor->shape, tensor->rank);
+        buffer_append_string(&text, ", but config.json implies ");
+        write_shape(&text, wanted, rank);
+        error_format(error, "tensor %s has shape %s; the weights and the config do not match", tensor->name,
+                     text.data);
+        buffer_free(&text);
+        return false;
+    }
+    if (tensor->dtype == DTYPE_AUTO)
+        return FAIL(error, "tensor %s has dtype %s; supported: BF16, F16, F32", tensor->name,
+                    tensor->stored_type);
+    return true;
+}
+
+static bool matches_any(const char *const *patterns, const char *name)
+{
+    for (int i = 0; i < FAMILY_MAX_IGNORED && patterns[i]; i++)
+        if (fnmatch(patterns[i], name, 0) == 0)
+            return true;
+    return false;
+}
+
+static bool is_ignored(const struct locator *locator, const char *name)
+{
+    return strcmp(name, locate_name(locator, &head, 0).text) == 0 ||
+           matches_any(locator->family->ignored, name) || matches_any(family_llama.ignored, name);
+}
+
+bool load_check(const struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
+                struct error *error)
+{
+    struct locator locator = locator_create(checkpoint, config);
+    struct decoder_weights unused;
+    parameter_list list = parameters_of(config, &locator.whole, &unused);
+    bool *used = memory_new(checkpoint->tensors.count, sizeof *used);
+    bool ok = true;
+    *dtype = DTYPE_AUTO;
+    for (const struct parameter *parameter = list.items; ok && parameter < list.items + list.count;
+         parameter++) {
+        for (int part = 0; ok && part < parameter_part_count(parameter); part++) {
+            struct location location = locate(&locator, parameter, part);
+            const struct tensor *tensor = location.tensor;
+            ok = check_part(&locator, parameter, part, location, error);
+            if (ok)
+                used[tensor - checkpoint->tensors.items] = true;
+            /* A router saved in float32 is no reason to double the size of every expert. */
+            if (ok && parameter->kind < PARAMETER_FLOAT_MATRIX)
+                *dtype = *dtype == DTYPE_AUTO || *dtype == tensor->dtype ? tensor->dtype : DTYPE_FLOAT32;
+        }
+    }
+    for (size_t i = 0; ok && i < checkpoint->tensors.count; i++)
+        if (!used[i] && !is_ignored(&locator, checkpoint->tensors.items[i].name))
+            ok = FAIL(error, "tensor %s is unexpected: config.json describes no place for it",
+                      checkpoint->tensors.items[i].name);
+    free(used);
+    free(list.items);
+    free(unused.layers);
+    return ok;
+}

@@ -1,0 +1,34 @@
+/* Finds a model's parameters in a checkpoint, under the names that its family gives them. */
+#pragma once
+
+#include "shard/checkpoint.h"
+#include "shard/models/parameters.h"
+
+struct locator {
+    const struct checkpoint *checkpoint; /* may be NULL, where only names are wanted */
+    const struct model_config *config;
+    const struct family *family;
+    struct name_prefixes prefixes;
+    struct partition whole;
+};
+
+struct tensor_name {
+    char text[160];
+};
+
+/* Where one part of a parameter lies. Rows and columns are the parameter's, however the tensor is stored. */
+struct location {
+    const struct tensor *tensor; /* NULL if it is missing */
+    int32_t first_row;           /* above 0 where the tensor has other parts before this one */
+    int32_t tensor_rows;
+    bool transposed;
+};
+
+struct locator locator_create(const struct checkpoint *checkpoint, const struct model_config *config);
+struct tensor_name locate_name(const struct locator *locator, const struct parameter *parameter, int part);
+struct location locate(const struct locator *locator, const struct parameter *parameter, int part);
+
+/* Fails on a missing, misshapen or unexpected tensor. `*dtype` is the type that holds all its matrices
+ * exactly. */
+bool load_check(const struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
+                struct error *error);
