@@ -3,9 +3,11 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 #include "common/machine.h"
+#include "kernels/exact.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -27,6 +29,8 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
         memory_duplicate(options->vocabulary, (size_t)collectives->count, sizeof(struct range));
     host->vocabulary = options->vocabulary[collectives->rank];
     host->last_sampled = memory_new((size_t)options->max_slots, sizeof *host->last_sampled);
+    if (options->deterministic)
+        host->grid_units = memory_new((size_t)options->max_rows * options->hidden_size, sizeof(double));
     host->samples = memory_new((size_t)options->max_slots, sizeof *host->samples);
 
     uint64_t share = machine_memory_available() / (uint64_t)collectives->seats;
@@ -54,6 +58,7 @@ void host_backend_destroy(struct backend *backend)
     }
     free(host->mappings.items);
     free((void *)host->options.vocabulary);
+    free(host->grid_units);
     free(host->last_sampled);
     free(host->samples);
     free(host);
@@ -172,6 +177,18 @@ int32_t host_backend_embedding_row(const struct host_backend *host, int32_t toke
     int32_t row =
         (token < 0 ? host->last_sampled[BATCH_LAST_SAMPLED(token)] : token) - host->vocabulary.first;
     return row >= 0 && row < host->vocabulary.count ? row : -1;
+}
+
+void host_backend_sum_exactly(struct host_backend *host, size_t count, float *out)
+{
+    struct collectives *collectives = host->options.collectives;
+    collectives->all_reduce_exact(collectives, host->grid_units, count);
+    if (collectives->rank > 0) {
+        memset(out, 0, count * sizeof *out);
+        return;
+    }
+    for (size_t i = 0; i < count; i++)
+        out[i] = (float)(host->grid_units[i] * EXACT_GRID);
 }
 
 void host_backend_rotate(float *head, const float *rotation, int32_t head_size)

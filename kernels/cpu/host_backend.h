@@ -21,6 +21,7 @@ struct host_backend {
     uint64_t budget;
     uint64_t allocated;
 
+    double *grid_units;     /* [rows, hidden] under --deterministic; see kernels/exact.h */
     int32_t *last_sampled;  /* [slots] */
     struct sample *samples; /* [slots] of the step that ran last */
     int32_t sample_count;
@@ -57,6 +58,9 @@ void host_backend_select_draw_rows(struct backend *backend, const struct batch *
 
 /* The row of this shard's embedding table that holds `token`, or -1. */
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);
+
+/* Sums `grid_units` over the shards into `out`, as `weight_shape.exact_block` says. */
+void host_backend_sum_exactly(struct host_backend *host, size_t count, float *out);
 
 /* Rotates one head in place. */
 void host_backend_rotate(float *head, const float *rotation, int32_t head_size);

@@ -27,10 +27,11 @@ struct product {
     size_t in_stride; /* bytes */
     int32_t rows;
     int32_t inputs;
-    const char *panels[2];
-    size_t panel_bytes;
-    float *out;        /* [rows, 2 * panel_width] */
-    size_t out_stride; /* floats */
+    const char *panels[2];  /* at the word of the first input */
+    const char *headers[2]; /* at that of its group, in integer panels */
+    size_t panel_bytes;     /* from those words to the next product's */
+    float *out;             /* [rows, 2 * panel_width] */
+    size_t out_stride;      /* floats */
 };
 
 /* A group of inputs for an integer product. Each is about value * scale. */
@@ -38,6 +39,7 @@ struct input_group {
     int8_t values[QUANTIZE_GROUP];
     float scale;
     float negated_sum; /* of `values` */
+    int32_t starts[2]; /* see simd/avx2_integer.c */
 };
 
 struct matrix_kernel {
@@ -100,6 +102,8 @@ struct cpu_kernels {
                               float epsilon, size_t count);
     /* out = silu(gate) * up */
     void (*gate)(float *out, const float *gate, const float *up, size_t count);
+    /* totals += exact_grid_units(sums) */
+    void (*add_grid_units)(double *totals, const float *sums, size_t count);
     void (*to_float16)(uint16_t *out, const float *in, size_t count);
 
     /* These three skip NaNs. The largest of nothing is minus infinity. */

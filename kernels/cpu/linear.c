@@ -50,6 +50,40 @@ static void prepare_rows(void *argument, struct range rows, int32_t thread)
                                      job->source + row * inputs, inputs);
 }
 
+/* A band of rows times a block of outputs, over `inputs`. The caller says where the sums go. */
+static struct product plan_product(const struct linear_job *job, struct range band, int32_t block,
+                                   struct range inputs)
+{
+    const struct weight *weight = job->weight;
+    const struct matrix_kernel *kernel = weight->kernel;
+    enum weight_format format = weight->shape.format;
+    size_t width = (size_t)kernel->panel_width;
+    size_t groups = DIVIDE_UP((size_t)weight->shape.inputs, QUANTIZE_GROUP);
+    size_t words_at = 0;
+    size_t input_bytes = width * dtype_size(job->tuned->host.base.weight_dtype); /* across a panel */
+    if (format != WEIGHT_FLOAT) {
+        words_at = panel_codes_offset(format, width, groups);
+        input_bytes = format == WEIGHT_INT4 ? width / 2 : width;
+    }
+    size_t in_group_bytes = kernel->prepare ? kernel->group_bytes : QUANTIZE_GROUP * sizeof(float);
+    struct product product = {
+        .in = job->in + band.first * job->in_stride + inputs.first * in_group_bytes / QUANTIZE_GROUP,
+        .in_stride = job->in_stride,
+        .rows = band.count,
+        .inputs = inputs.count,
+        .panel_bytes =
+            inputs.count == weight->shape.inputs ? weight->panel_bytes : inputs.count * input_bytes,
+        .out_stride = 2 * width,
+    };
+    for (int half = 0; half < 2; half++) {
+        const char *panel = weight->panels + (half * weight->blocks + block) * weight->panel_bytes;
+        product.panels[half] = panel + words_at + inputs.first * input_bytes;
+        product.headers[half] =
+            panel + inputs.first / QUANTIZE_GROUP * panel_group_header_bytes(format, width);
+    }
+    return product;
+}
+
 static void multiply_block(const struct linear_job *job, struct range band, int32_t block)
 {
     const struct weight *weight = job->weight;
@@ -62,17 +96,9 @@ static void multiply_block(const struct linear_job *job, struct range band, int3
 
     _Alignas(64) float staging[MAX_BAND_ROWS * 2 * MAX_PANEL_WIDTH];
     bool direct = !gated && first + 2 * width <= out_stride;
-    struct product product = {
-        .in = job->in + band.first * job->in_stride,
-        .in_stride = job->in_stride,
-        .rows = band.count,
-        .inputs = weight->shape.inputs,
-        .panels = {weight->panels + block * weight->panel_bytes,
-                   weight->panels + (weight->blocks + block) * weight->panel_bytes},
-        .panel_bytes = weight->panel_bytes,
-        .out = direct ? out : staging,
-        .out_stride = direct ? out_stride : 2 * width,
-    };
+    struct product product = plan_product(job, band, block, (struct range){0, weight->shape.inputs});
+    product.out = direct ? out : staging;
+    product.out_stride = direct ? out_stride : 2 * width;
     weight->kernel->multiply(&product);
     for (int32_t row = 0; !direct && row < band.count; row++) {
         const float *sums = staging + row * product.out_stride;
@@ -81,6 +107,27 @@ static void multiply_block(const struct linear_job *job, struct range band, int3
         else
             memcpy(out + row * out_stride, sums, (out_stride - first) * sizeof(float));
     }
+}
+
+/* The same into the host's `grid_units`, a block of inputs at a time. */
+static void multiply_block_exactly(const struct linear_job *job, struct range band, int32_t block)
+{
+    struct weight_shape shape = job->weight->shape;
+    size_t width = 2 * (size_t)job->weight->kernel->panel_width;
+    _Alignas(64) float sums[MAX_BAND_ROWS * 2 * MAX_PANEL_WIDTH];
+    _Alignas(64) double totals[MAX_BAND_ROWS * 2 * MAX_PANEL_WIDTH];
+    memset(totals, 0, band.count * width * sizeof *totals);
+    for (int32_t first = 0; first < shape.inputs; first += shape.exact_block) {
+        struct range inputs = {first, MIN(shape.exact_block, shape.inputs - first)};
+        struct product product = plan_product(job, band, block, inputs);
+        product.out = sums;
+        job->weight->kernel->multiply(&product);
+        job->tuned->kernels->add_grid_units(totals, sums, band.count * width);
+    }
+    size_t outputs = (size_t)shape.outputs;
+    for (int32_t row = 0; row < band.count; row++)
+        memcpy(job->tuned->host.grid_units + (band.first + row) * outputs + block * width,
+               totals + row * width, MIN(width, outputs - block * width) * sizeof *totals);
 }
 
 static void run_task(void *argument, int32_t task, int32_t thread)
@@ -94,7 +141,7 @@ static void run_task(void *argument, int32_t task, int32_t thread)
                          MIN(tiles.count * tile_rows, job->rows - tiles.first * tile_rows)};
     struct range blocks = range_split(job->weight->blocks, job->runs, task % job->runs);
     for (int32_t block = blocks.first; block < blocks.first + blocks.count; block++)
-        multiply_block(job, band, block);
+        (job->weight->shape.exact_block ? multiply_block_exactly : multiply_block)(job, band, block);
 }
 
 static void multiply(struct tuned *tuned, int32_t rows, const float *in, const struct weight *weight,
@@ -131,7 +178,10 @@ void tuned_linear(struct backend *backend, int32_t rows, const void *in, const s
                   void *out, enum dtype out_dtype)
 {
     CHECK(out_dtype == DTYPE_FLOAT32 && !weight->shape.gated);
-    multiply((struct tuned *)backend, rows, in, weight, out);
+    struct tuned *tuned = (struct tuned *)backend;
+    multiply(tuned, rows, in, weight, out);
+    if (weight->shape.exact_block)
+        host_backend_sum_exactly(&tuned->host, (size_t)rows * weight->shape.outputs, out);
 }
 
 void tuned_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,

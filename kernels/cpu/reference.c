@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "kernels/cpu/host_backend.h"
+#include "kernels/exact.h"
 #include "kernels/noise.h"
 
 struct weight {
@@ -126,24 +127,49 @@ static void sum_and_normalize(struct backend *backend, int32_t rows, float *part
     }
 }
 
-static double dot(const void *in, int32_t row, const struct weight *weight, int32_t output)
+static double dot_over(struct range some, const void *in, int32_t row, const struct weight *weight,
+                       int32_t output)
 {
     size_t inputs = (size_t)weight->shape.inputs;
     double sum = 0;
-    for (size_t i = 0; i < inputs; i++)
+    for (int32_t i = some.first; i < some.first + some.count; i++)
         sum += (double)((const float *)in)[row * inputs + i] *
                dtype_load(weight->values, weight->dtype, output * inputs + i);
     return sum;
+}
+
+static double dot(const void *in, int32_t row, const struct weight *weight, int32_t output)
+{
+    return dot_over((struct range){0, weight->shape.inputs}, in, row, weight, output);
+}
+
+static double dot_in_grid_units(const void *in, int32_t row, const struct weight *weight, int32_t output)
+{
+    struct weight_shape shape = weight->shape;
+    double units = 0;
+    for (int32_t first = 0; first < shape.inputs; first += shape.exact_block) {
+        struct range block = {first, MIN(shape.exact_block, shape.inputs - first)};
+        units += exact_grid_units((float)dot_over(block, in, row, weight, output));
+    }
+    return units;
 }
 
 static void linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                    void *out, enum dtype out_dtype)
 {
     CHECK(out_dtype == backend->activation_dtype);
-    float *next = out;
-    for (int32_t row = 0; row < rows; row++)
-        for (int32_t output = 0; output < weight->shape.outputs; output++)
-            *next++ = (float)dot(in, row, weight, output);
+    struct host_backend *host = (struct host_backend *)backend;
+    size_t next = 0;
+    for (int32_t row = 0; row < rows; row++) {
+        for (int32_t output = 0; output < weight->shape.outputs; output++, next++) {
+            if (weight->shape.exact_block)
+                host->grid_units[next] = dot_in_grid_units(in, row, weight, output);
+            else
+                ((float *)out)[next] = (float)dot(in, row, weight, output);
+        }
+    }
+    if (weight->shape.exact_block)
+        host_backend_sum_exactly(host, next, out);
 }
 
 static void gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,

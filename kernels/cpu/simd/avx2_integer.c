@@ -1,13 +1,19 @@
-/* The integer kernels for AVX2. */
+/* The integer kernels for AVX2. Its byte product gives 16-bit sums, and widening one takes a second
+ * multiplication. So sums stay narrow for as long as they cannot overflow: over a group of int4 codes, and
+ * over half a group of int8 codes, whose inputs are rounded to fewer levels where that is needed. */
 #define KERNELS cpu_kernels_avx2_integer
 #define INTEGER_TILE_ROWS 4
-#define SIGNED_CODES true
+#define SIGNED_CODES false
+#define NARROW_SUMS true
 
+#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/simd/avx2.h"
+#include "kernels/cpu/simd/vector_math.h"
 
 typedef __m256i integers;
 
 #define integers_all _mm256_set1_epi32
+#define integers_add _mm256_add_epi32
 #define vector_from_integers _mm256_cvtepi32_ps
 
 INLINE integers integers_load(const void *source)
@@ -30,18 +36,55 @@ INLINE integers integers_finish_nibbles(integers pairs)
     return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
-/* The instruction adds two products in 16 bits, which holds them only if the unsigned one is at most 128. So
- * the codes give their signs to the inputs. */
-INLINE integers integers_dot(integers sums, integers codes, integers in)
-{
-    integers pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(in, codes));
-    return _mm256_add_epi32(sums, integers_finish_nibbles(pairs));
-}
-
 /* Sixteen products of at most 15 * 127 fit in 16 bits. */
 INLINE integers integers_dot_nibbles(integers pairs, integers codes, integers in)
 {
     return _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes, in));
+}
+
+#define integers_dot integers_dot_nibbles
+
+INLINE vector magnitudes(vector values)
+{
+    return _mm256_andnot_ps(vector_all(-0.0F), values);
+}
+
+INLINE vector add_neighbours(vector values)
+{
+    return vector_add(values, _mm256_permute_ps(values, 0xB1));
+}
+
+/* The integer that a group's largest input becomes: from 31 to 127, and the higher the more it stands out.
+ * Once rounded, two neighbours times codes up to 255 must fit 16 bits, and so must the eight inputs of one
+ * sum times weights up to 128. */
+INLINE float narrow_levels(const float *values, float peak)
+{
+    vector pairs = vector_all(peak);
+    vector eights = vector_all(0);
+    UNROLLED
+    for (size_t i = 0; i < QUANTIZE_GROUP; i += (size_t)2 * LANES) {
+        vector low = vector_load(values + i);
+        vector high = vector_load(values + i + LANES);
+        pairs =
+            vector_max(vector_max(magnitudes(add_neighbours(low)), magnitudes(add_neighbours(high))), pairs);
+        vector fours = add_neighbours(vector_add(magnitudes(low), magnitudes(high)));
+        eights = vector_max(vector_add(fours, _mm256_permute2f128_ps(fours, fours, 1)), eights);
+    }
+    float bound = vector_largest_lane(vector_max(vector_multiply(eights, vector_all(127.0F / 251)), pairs));
+    return __builtin_floorf(127 * (peak / bound));
+}
+
+/* A narrow sum starts at minus its inputs times the codes' zero. It may wrap on the way, but ends in range.
+ */
+INLINE void narrow_starts(struct input_group *group)
+{
+    integers zeros = _mm256_set1_epi8((char)QUANTIZE_INT8_ZERO);
+    integers sums =
+        _mm256_sub_epi16(integers_all(0), _mm256_maddubs_epi16(zeros, integers_load(group->values)));
+    sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0x4E));
+    sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xB1));
+    group->starts[0] = _mm256_extract_epi32(sums, 0);
+    group->starts[1] = _mm256_extract_epi32(sums, 4);
 }
 
 INLINE vector vector_load_bytes(const void *source)

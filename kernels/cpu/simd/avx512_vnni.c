@@ -9,6 +9,7 @@ typedef __m512i integers;
 
 #define integers_load(source) _mm512_loadu_si512(source)
 #define integers_all(word) _mm512_set1_epi32(word)
+#define integers_add(first, second) _mm512_add_epi32(first, second)
 #define integers_low_nibbles(words) _mm512_and_si512(words, _mm512_set1_epi8(15))
 #define integers_high_nibbles(words) integers_low_nibbles(_mm512_srli_epi16(words, 4))
 #define integers_dot(sums, codes, in) _mm512_dpbusd_epi32(sums, codes, in)

@@ -34,8 +34,7 @@
         break;                                  \
     }
 
-/* Integer sums may be reordered freely, and GCC reorders them into more live values than there are registers.
- */
+/* GCC reorders a tile's sums into more live values than there are registers. */
 #if defined(SIMD_WITHOUT_SPEED) || !defined(__x86_64__)
 #define KEEP_IN_REGISTER(value) ((void)0)
 #else

@@ -5,11 +5,14 @@
  *   integers                        a register of LANES 32-bit words
  *   INTEGER_TILE_ROWS
  *   SIGNED_CODES                    whether integers_dot takes int8 codes as signed
- *   integers_load, _all, _low_nibbles, _high_nibbles
+ *   integers_load, _all, _add, _low_nibbles, _high_nibbles
  *   integers_dot(sums, codes, in)   adds to each word the four products of its bytes
  *   integers_dot_nibbles            the same for codes below 16, for up to eight calls, in any form...
  *   integers_finish_nibbles         ...that this turns into words
- *   vector_from_integers, vector_load_bytes, vector_load_bfloat16, vector_store_int8 */
+ *   vector_from_integers, vector_load_bytes, vector_load_bfloat16, vector_store_int8
+ *
+ * With NARROW_SUMS there is no integers_dot. Half a group of int8 codes goes through integers_dot_nibbles,
+ * and narrow_levels and narrow_starts see to it that the sums fit. */
 #pragma once
 
 #include "kernels/cpu/simd/lookahead.h"
@@ -18,7 +21,18 @@
 #define PANEL_WIDTH ((size_t)2 * LANES)
 #define WORD_ROW_BYTES (4 * PANEL_WIDTH)
 
-static void quantize_inputs(void *out, const float *in, size_t count)
+#ifndef NARROW_SUMS
+#define NARROW_SUMS false
+#define narrow_levels(values, peak) 127
+#define narrow_starts(group) ((void)0)
+#endif
+
+INLINE bool is_narrow(enum weight_format format)
+{
+    return NARROW_SUMS && format == WEIGHT_INT8;
+}
+
+INLINE void quantize_inputs(enum weight_format format, void *out, const float *in, size_t count)
 {
     const vector rounder = vector_all(0x1.8p23F);
     struct input_group *group = out;
@@ -34,7 +48,8 @@ static void quantize_inputs(void *out, const float *in, size_t count)
             peaks = vector_max(vector_subtract(vector_all(0), vector_load(values + i)),
                                vector_max(vector_load(values + i), peaks));
         float peak = vector_largest_lane(peaks);
-        vector inverse = vector_all(127 / peak);
+        float levels = is_narrow(format) ? narrow_levels(values, peak) : 127;
+        vector inverse = vector_all(levels / peak);
         vector sums = vector_all(0);
         UNROLLED
         for (size_t i = 0; i < QUANTIZE_GROUP; i += LANES) {
@@ -43,7 +58,9 @@ static void quantize_inputs(void *out, const float *in, size_t count)
             sums = vector_add(sums, rounded);
         }
         group->negated_sum = -vector_sum_lanes(sums);
-        group->scale = peak * (1.0F / 127) + 0 * group->negated_sum; /* a NaN must not get lost */
+        group->scale = peak * (1 / levels) + 0 * group->negated_sum; /* a NaN must not get lost */
+        if (is_narrow(format))
+            narrow_starts(group);
     }
 }
 
@@ -81,9 +98,42 @@ INLINE void add_quad(int rows, enum weight_format format, integer_tile dots, con
         integers inputs = integers_all(four);
         UNROLLED
         for (int i = 0; i < tile_vectors(rows); i++) {
-            dots[row][i] = format == WEIGHT_INT8 ? integers_dot(dots[row][i], weights[i], inputs)
-                                                 : integers_dot_nibbles(dots[row][i], weights[i], inputs);
+            dots[row][i] = format == WEIGHT_INT8 && !NARROW_SUMS
+                               ? integers_dot(dots[row][i], weights[i], inputs)
+                               : integers_dot_nibbles(dots[row][i], weights[i], inputs);
             KEEP_IN_REGISTER(dots[row][i]);
+        }
+    }
+}
+
+/* dots = the sums of a group's products, as words. */
+INLINE void sum_group(int rows, enum weight_format format, integer_tile dots, const char *in, size_t stride,
+                      const char *const *codes)
+{
+    size_t parts = is_narrow(format) ? 2 : 1;
+    size_t quads = QUANTIZE_GROUP / 4 / parts;
+    UNROLLED
+    for (size_t part = 0; part < parts; part++) {
+        integer_tile running;
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            const struct input_group *group = (const struct input_group *)(in + row * stride);
+            UNROLLED
+            for (int i = 0; i < tile_vectors(rows); i++)
+                running[row][i] = integers_all(is_narrow(format) ? group->starts[part] : 0);
+        }
+        UNROLLED
+        for (size_t quad = part * quads; quad < (part + 1) * quads; quad++)
+            add_quad(rows, format, running, in, stride, codes, quad);
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            UNROLLED
+            for (int i = 0; i < tile_vectors(rows); i++) {
+                integers words = format == WEIGHT_INT4 || NARROW_SUMS
+                                     ? integers_finish_nibbles(running[row][i])
+                                     : running[row][i];
+                dots[row][i] = part ? integers_add(dots[row][i], words) : words;
+            }
         }
     }
 }
@@ -102,9 +152,8 @@ INLINE void add_group(int rows, enum weight_format format, tile sums, integer_ti
         UNROLLED
         for (int row = 0; row < rows; row++) {
             const struct input_group *group = (const struct input_group *)(in + row * stride);
-            vector dot = vector_from_integers(format == WEIGHT_INT4 ? integers_finish_nibbles(dots[row][i])
-                                                                    : dots[row][i]);
-            if (format == WEIGHT_INT4 || !SIGNED_CODES)
+            vector dot = vector_from_integers(dots[row][i]);
+            if (format == WEIGHT_INT4 || (!SIGNED_CODES && !NARROW_SUMS))
                 dot = vector_fma(zeros, vector_all(group->negated_sum), dot);
             sums[row][i] = vector_fma(vector_multiply(dot, scales), vector_all(group->scale), sums[row][i]);
         }
@@ -119,25 +168,15 @@ INLINE void multiply_tile(int rows, enum weight_format format, const struct prod
     size_t groups = DIVIDE_UP((size_t)product->inputs, QUANTIZE_GROUP);
     size_t stride = product->in_stride;
     const char *in = product->in + first_row * stride;
-    const char *headers[2] = {product->panels[panel], product->panels[1]};
-    const char *codes[2];
-    for (int i = 0; i < 2; i++)
-        codes[i] = headers[i] + panel_codes_offset(format, PANEL_WIDTH, groups);
+    const char *headers[2] = {product->headers[panel], product->headers[1]};
+    const char *codes[2] = {product->panels[panel], product->panels[1]};
     tile sums;
     tile_clear(rows, sums);
 
     for (; groups > 0; groups--, in += sizeof(struct input_group)) {
         lookahead_turn(&ahead, group_bytes(format), tile_vectors(rows) == 4);
         integer_tile dots;
-        UNROLLED
-        for (int row = 0; row < rows; row++) {
-            UNROLLED
-            for (int i = 0; i < tile_vectors(rows); i++)
-                dots[row][i] = integers_all(0);
-        }
-        UNROLLED
-        for (size_t quad = 0; quad < QUANTIZE_GROUP / 4; quad++)
-            add_quad(rows, format, dots, in, stride, codes, quad);
+        sum_group(rows, format, dots, in, stride, codes);
         add_group(rows, format, sums, dots, in, stride, headers);
         for (int i = 0; i < 2; i++) {
             headers[i] += panel_group_header_bytes(format, PANEL_WIDTH);
@@ -157,30 +196,29 @@ INLINE void multiply(enum weight_format format, const struct product *product)
             if (panel == 1 && tile_vectors(rows.count) == 4)
                 continue; /* a wide tile has done both panels */
             struct lookahead ahead = lookahead_plan(product, panel, group_bytes(format), tiles, index);
-            /* A stream is fetched from its place among the codes, which the headers come before. */
-            if (tiles == 1)
-                ahead.next += panel_codes_offset(format, PANEL_WIDTH,
-                                                 DIVIDE_UP((size_t)product->inputs, QUANTIZE_GROUP));
             WITH_CONSTANT_ROWS(rows.count, multiply_tile, format, product, rows.first, panel, ahead)
         }
     }
 }
 
-static void multiply_int8(const struct product *product)
-{
-    multiply(WEIGHT_INT8, product);
-}
+#define DEFINE_KERNEL(name, format)                                      \
+    static void multiply_##name(const struct product *product)           \
+    {                                                                    \
+        multiply(format, product);                                       \
+    }                                                                    \
+    static void prepare_##name(void *out, const float *in, size_t count) \
+    {                                                                    \
+        quantize_inputs(format, out, in, count);                         \
+    }
 
-static void multiply_int4(const struct product *product)
-{
-    multiply(WEIGHT_INT4, product);
-}
+DEFINE_KERNEL(int8, WEIGHT_INT8)
+DEFINE_KERNEL(int4, WEIGHT_INT4)
 
-#define MATRIX_KERNEL(function)                                                                  \
-    {                                                                                            \
-        (function), quantize_inputs, sizeof(struct input_group), PANEL_WIDTH, INTEGER_TILE_ROWS, \
-            SIGNED_CODES                                                                         \
+#define MATRIX_KERNEL(name)                                                                          \
+    {                                                                                                \
+        multiply_##name, prepare_##name, sizeof(struct input_group), PANEL_WIDTH, INTEGER_TILE_ROWS, \
+            SIGNED_CODES                                                                             \
     }
 
 const struct integer_kernels KERNELS = {
-    .matrix = {[WEIGHT_INT8] = MATRIX_KERNEL(multiply_int8), [WEIGHT_INT4] = MATRIX_KERNEL(multiply_int4)}};
+    .matrix = {[WEIGHT_INT8] = MATRIX_KERNEL(int8), [WEIGHT_INT4] = MATRIX_KERNEL(int4)}};

@@ -54,7 +54,18 @@ INLINE void add_input(int rows, enum word word, tile sums, const float *in, size
         return;
     }
 #endif
-    tile_accumulate(rows, sums, in + second, stride, weights);
+    /* With the mask for odd inputs, the tallest narrow tile leaves no register to spare. */
+    bool tight = word == WORD_BFLOAT16 && rows == TILE_ROWS && tile_vectors(rows) == 2;
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        vector input = vector_all(in[row * stride + second]);
+        UNROLLED
+        for (int i = 0; i < tile_vectors(rows); i++) {
+            sums[row][i] = vector_fma(input, weights[i], sums[row][i]);
+            if (tight)
+                KEEP_IN_REGISTER(sums[row][i]);
+        }
+    }
 }
 
 INLINE void multiply_tile(int rows, enum word word, const struct product *product, int32_t first_row,

@@ -11,6 +11,7 @@ typedef int32x4_t integers;
 
 #define integers_load(source) vld1q_s32((const void *)(source))
 #define integers_all(word) vdupq_n_s32(word)
+#define integers_add(first, second) vaddq_s32(first, second)
 #define integers_low_nibbles(words) vandq_s32(words, vdupq_n_s32(0x0F0F0F0F))
 #define integers_high_nibbles(words) vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(words), 4))
 #define integers_dot(sums, codes, in) vdotq_s32(sums, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(in))

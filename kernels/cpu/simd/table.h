@@ -12,6 +12,7 @@
 #include "kernels/cpu/simd/attend.h"
 #include "kernels/cpu/simd/multiply.h"
 #include "kernels/cpu/simd/rows.h"
+#include "kernels/exact.h"
 
 #define DEFINE_MULTIPLY(function, word)                 \
     static void function(const struct product *product) \
@@ -22,6 +23,13 @@
 DEFINE_MULTIPLY(multiply_float32, WORD_FLOAT32)
 DEFINE_MULTIPLY(multiply_float16, WORD_FLOAT16)
 DEFINE_MULTIPLY(multiply_bfloat16, WORD_BFLOAT16)
+
+/* The compiler vectorizes this loop. */
+static void add_grid_units(double *restrict totals, const float *restrict sums, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        totals[i] += exact_grid_units(sums[i]);
+}
 
 #define MATRIX_KERNEL(function)                                                  \
     {                                                                            \
@@ -35,6 +43,7 @@ const struct cpu_kernels KERNELS = {
     .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16},
     .add_and_normalize = add_and_normalize,
     .gate = gate_row,
+    .add_grid_units = add_grid_units,
     .to_float16 = to_float16,
     .largest = largest,
     .sum_exponentials = sum_exponentials,

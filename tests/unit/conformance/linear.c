@@ -1,13 +1,52 @@
 /* Matrix products at sizes below, at and above the tiles. */
 #include "tests/unit/conformance/rig.h"
 
+#include <math.h>
 #include <stdlib.h>
+
+#include "kernels/cpu/kernels.h"
 
 struct product_case {
     int32_t rows;
     struct weight_shape shape;
     bool three_levels; /* inputs that int8 holds exactly, so that integer products must be exact too */
+    const struct matrix_kernel *narrow; /* the reference gets the inputs as this rounds them; may be NULL */
 };
+
+/* AVX2's int8 kernel rounds inputs to fewer levels than the others, by a rule that is checked on its own. */
+static const struct matrix_kernel *narrow_kernel(enum weight_format format)
+{
+#ifdef __x86_64__
+    const struct kernel_set *set = rig_subject->detail;
+    if (format == WEIGHT_INT8 && rig_subject_is_cpu() && set->integers == &cpu_kernels_avx2_integer)
+        return &set->integers->matrix[format];
+#endif
+    (void)format;
+    return NULL;
+}
+
+/* Rounds a group in place, and checks that one more level would not have been safe. */
+static void round_narrowly(const struct matrix_kernel *kernel, float *values, size_t count)
+{
+    struct input_group group;
+    kernel->prepare(&group, values, count);
+    float peak = 0;
+    float pair = 0;
+    float eights[4] = {0};
+    for (size_t i = 0; i < count; i++) {
+        peak = fmaxf(peak, fabsf(values[i]));
+        pair = fmaxf(pair, fabsf(values[i] + (i % 2 ? values[i - 1] : 0)));
+        eights[i / 16 * 2 + i / 2 % 2] += fabsf(values[i]);
+    }
+    float eight = fmaxf(fmaxf(eights[0], eights[1]), fmaxf(eights[2], eights[3]));
+    float finer = peak / (roundf(peak / group.scale) + 1.001F);
+    assert_true(peak == 0 || fmaxf(peak, pair) / finer > 127 || eight / finer > 251);
+    for (size_t i = 0; i < count; i++) {
+        float rounded = (float)group.values[i] * group.scale;
+        assert_true(fabsf(rounded - values[i]) <= 0.5001F * group.scale);
+        values[i] = rounded;
+    }
+}
 
 struct call {
     struct rig *rig;
@@ -51,7 +90,12 @@ static void run_product(struct rig *rig, const void *detail)
     for (int32_t i = 0; product->three_levels && i < product->rows * product->shape.inputs; i++)
         in[i] = (float)((in[i] > 0.5F) - (in[i] < -0.5F)) *
                 (float)(1 + (i / product->shape.inputs + i % product->shape.inputs / QUANTIZE_GROUP) % 5);
-    rig->rounds_inputs = product->shape.format != WEIGHT_FLOAT && !product->three_levels;
+    size_t inputs = (size_t)product->shape.inputs;
+    for (int32_t row = 0; product->narrow && rig->is_reference && row < product->rows; row++)
+        for (size_t first = 0; first < inputs; first += QUANTIZE_GROUP)
+            round_narrowly(product->narrow, in + row * inputs + first,
+                           MIN(inputs - first, (size_t)QUANTIZE_GROUP));
+    rig->rounds_inputs = product->shape.format != WEIGHT_FLOAT && !product->three_levels && !product->narrow;
     record_product(rig, weight, *product, in, rig->backend->activation_dtype);
     if (!product->shape.gated)
         record_product(rig, weight, *product, in, DTYPE_FLOAT32);
@@ -77,7 +121,8 @@ static void compare_products(bool gated, enum weight_format format, bool three_l
         struct product_case product = {
             sizes[i].rows,
             {sizes[i].outputs * (gated ? 2 : 1), sizes[i].inputs, gated, .format = format},
-            three_levels};
+            three_levels,
+            narrow_kernel(format)};
         /* An input's rounding is up to 2^-8 of its group's largest; six such units are over five standard
          * deviations of a sum. */
         float roundings = (gated ? 4.0F : 1.0F) * (format != WEIGHT_FLOAT && !three_levels ? 6.0F : 1.0F);
@@ -109,6 +154,49 @@ UNIT_TEST(integer_products_match_the_reference)
     }
 }
 
+/* Every pattern of zeros and equal magnitudes that repeats after eight inputs, against weights at the ends of
+ * their range. */
+static void run_extremes(struct rig *rig, const void *detail)
+{
+    const struct product_case *product = detail;
+    struct weight *weight = rig->ops->weight_create(rig->backend, product->shape);
+    float *values = memory_new((size_t)product->rows * QUANTIZE_GROUP, sizeof *values);
+    for (int32_t i = 0; i < product->shape.outputs * QUANTIZE_GROUP; i++)
+        values[i] = i / QUANTIZE_GROUP >> i % 4 & 1 ? -127.0F : 127.0F;
+    rig->ops->weight_write(rig->backend, weight, (struct range){0, product->shape.outputs}, values,
+                           DTYPE_FLOAT32);
+    for (int32_t i = 0; i < product->rows * QUANTIZE_GROUP; i++)
+        values[i] =
+            (float)(i / QUANTIZE_GROUP >> i % 8 & 1) * (i / QUANTIZE_GROUP >> (8 + i % 2) & 1 ? -1.0F : 1.0F);
+    record_product(rig, weight, *product, values, DTYPE_FLOAT32);
+    free(values);
+}
+
+UNIT_TEST(integer_sums_do_not_overflow)
+{
+    rig_require_integer_weights();
+    struct product_case product = {.rows = 1024, .shape = {16, QUANTIZE_GROUP, .format = WEIGHT_INT8}};
+    rig_compare(shape_for(rig_precisions[2], product), run_extremes, &product, 1);
+}
+
+UNIT_TEST(on_a_cpu_sums_by_blocks_match_the_reference)
+{
+    rig_require_integer_weights();
+    if (!rig_subject_is_cpu())
+        skip();
+    for (size_t i = 0; i < 3 * COUNT_OF(rig_precisions); i++) {
+        enum weight_format format = (enum weight_format)(i % 3);
+        struct product_case product = {
+            i % 2 ? 13 : 1,
+            {70, 150, .format = format, .exact_block = format == WEIGHT_FLOAT ? 20 : 64},
+            .three_levels = true};
+        struct rig_shape shape = shape_for(rig_precisions[i / 3], product);
+        shape.hidden_size = product.shape.outputs;
+        shape.deterministic = true;
+        rig_compare(shape, run_product, &product, 1);
+    }
+}
+
 UNIT_TEST(on_a_cpu_a_row_has_the_same_bits_in_any_batch)
 {
     for (size_t i = 0; i < 3 * COUNT_OF(rig_precisions); i++) {
@@ -128,7 +216,7 @@ UNIT_TEST(on_a_cpu_a_row_has_the_same_bits_in_any_batch)
         size_t count = rig.results.count;
         for (int32_t first = 0, rows = 1; first < product.rows; first += rows++)
             record_product(&rig, weight,
-                           (struct product_case){MIN(rows, product.rows - first), product.shape, false},
+                           (struct product_case){MIN(rows, product.rows - first), .shape = product.shape},
                            in + (size_t)first * product.shape.inputs, DTYPE_FLOAT32);
         assert_memory_equal(rig.results.items, rig.results.items + count, count * sizeof(float));
         free(in);
@@ -142,6 +230,8 @@ int run_linear_tests(void)
         cmocka_unit_test(linear_matches_the_reference),
         cmocka_unit_test(gated_linear_matches_the_reference),
         cmocka_unit_test(integer_products_match_the_reference),
+        cmocka_unit_test(integer_sums_do_not_overflow),
+        cmocka_unit_test(on_a_cpu_sums_by_blocks_match_the_reference),
         cmocka_unit_test(on_a_cpu_a_row_has_the_same_bits_in_any_batch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

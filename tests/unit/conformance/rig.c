@@ -37,12 +37,14 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
 {
     *rig = (struct rig){.collectives = collectives_alone(),
                         .vocabulary = shape.vocabulary.count ? shape.vocabulary : (struct range){0, 64}};
-    rig->stores_widened = shape.widens_integer_weights && subject == &rig_reference;
+    rig->is_reference = subject == &rig_reference;
+    rig->stores_widened = shape.widens_integer_weights && rig->is_reference;
     rig->options = (struct backend_options){
         .collectives = &rig->collectives,
         .dtype = shape.precision.dtype,
         .checkpoint_dtype = shape.precision.checkpoint_dtype,
         .quantized = shape.quantized,
+        .deterministic = shape.deterministic,
         .threads = 2,
         .enforce_eager = true,
         .memory_utilization = 0.9,

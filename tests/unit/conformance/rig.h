@@ -30,6 +30,7 @@ struct rig {
     struct backend_options options;
     struct collectives collectives;
     struct range vocabulary;
+    bool is_reference;
     bool reads_kv;       /* a case sets this if its results pass through the KV pool */
     bool stores_widened; /* see `widens_integer_weights` */
     bool rounds_inputs;  /* or if a back end may round them to int8 */
@@ -49,6 +50,7 @@ struct rig_shape {
     struct head_layout heads;
     struct range vocabulary;
     bool quantized;
+    bool deterministic;
     /* The subject turns integer weights into its own type to multiply them, so the reference is given those
      * values. */
     bool widens_integer_weights;
