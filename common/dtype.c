@@ -3,16 +3,17 @@
 #include <math.h>
 
 #include "common/error.h"
+#include "common/fp8.h"
 
 size_t dtype_size(enum dtype dtype)
 {
     CHECK(dtype != DTYPE_AUTO);
-    return dtype == DTYPE_FLOAT32 ? 4 : 2;
+    return dtype == DTYPE_FLOAT32 ? 4 : dtype == DTYPE_FP8 ? 1 : 2;
 }
 
 const char *dtype_name(enum dtype dtype)
 {
-    static const char *const names[] = {"auto", "float32", "float16", "bfloat16"};
+    static const char *const names[] = {"auto", "float32", "float16", "bfloat16", "fp8"};
     return names[dtype];
 }
 
@@ -48,6 +49,8 @@ float dtype_load(const void *array, enum dtype dtype, size_t index)
 {
     if (dtype == DTYPE_FLOAT32)
         return ((const float *)array)[index];
+    if (dtype == DTYPE_FP8)
+        return fp8_to_float(((const uint8_t *)array)[index]);
     uint32_t bits = ((const uint16_t *)array)[index];
     return dtype == DTYPE_BFLOAT16 ? float_from_bits(bits << 16) : from_float16(bits);
 }
@@ -58,6 +61,8 @@ void dtype_store(void *array, enum dtype dtype, size_t index, float value)
         ((float *)array)[index] = value;
     else if (dtype == DTYPE_FLOAT16)
         ((uint16_t *)array)[index] = to_float16(value);
+    else if (dtype == DTYPE_FP8)
+        ((uint8_t *)array)[index] = fp8_from_float(value);
     else
         ((uint16_t *)array)[index] = (uint16_t)(isnan(value) ? 0x7FC0U : round_off(float_to_bits(value), 16));
 }

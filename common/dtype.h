@@ -1,4 +1,4 @@
-/* The floating-point formats that weights, activations and KV pages come in. */
+/* The formats that weights, activations and KV pages come in. */
 #pragma once
 
 #include <stddef.h>
@@ -11,6 +11,15 @@ enum dtype {
     DTYPE_FLOAT32,
     DTYPE_FLOAT16,
     DTYPE_BFLOAT16,
+    DTYPE_FP8, /* only for KV pages */
+};
+
+/* kernels/quantize.h describes them. These values are part of the link protocol too. */
+enum weight_format {
+    WEIGHT_FLOAT, /* the back end's `weight_dtype` */
+    WEIGHT_INT8,
+    WEIGHT_INT4,
+    WEIGHT_FP8,
 };
 
 size_t dtype_size(enum dtype dtype);

@@ -8,6 +8,7 @@
 #include "common/dtype.h"
 #include "common/error.h"
 #include "common/generation_config.h"
+#include "common/quantization_config.h"
 #include "common/rope_config.h"
 
 enum {
@@ -29,6 +30,7 @@ struct model_config {
     int32_t vocabulary_size;
     int32_t max_context;
     enum dtype dtype; /* what the config says the weights are; DTYPE_AUTO if it is silent */
+    struct quantization_config quantization;
 
     /* Embeddings. */
     bool tied_embeddings;

@@ -69,7 +69,8 @@ struct backend_options {
     struct collectives *collectives;
     enum dtype dtype;            /* --dtype */
     enum dtype checkpoint_dtype; /* never DTYPE_AUTO */
-    bool quantized;              /* some weights will be integers */
+    bool quantized;              /* some weights will not be floats */
+    bool fp8_kv;                 /* --kv-cache-dtype fp8 */
     bool deterministic;          /* --deterministic */
     int32_t threads;
     bool enforce_eager;
@@ -97,7 +98,21 @@ struct weight_shape {
      * many. `linear` is then collective, and leaves on rank 0 a sum over all shards that does not depend on
      * the split, and zeros on the others. */
     int32_t exact_block;
+    /* Above 0 the weight is coded, and so many inputs share a scale: a multiple of QUANTIZE_GROUP. */
+    int32_t scale_span;
 };
+
+/* `dtype` is that of a float weight. A back end's padding comes on top. */
+static inline uint64_t weight_shape_bytes(struct weight_shape shape, enum dtype dtype)
+{
+    uint64_t inputs = (uint64_t)shape.inputs;
+    if (shape.format == WEIGHT_FLOAT)
+        return shape.outputs * inputs * dtype_size(dtype);
+    if (shape.scale_span == 0)
+        return shape.outputs * DIVIDE_UP(inputs, QUANTIZE_GROUP) * quantize_group_bytes(shape.format);
+    return shape.outputs * (quantize_row_bytes(shape.format, shape.inputs) +
+                            DIVIDE_UP(inputs, shape.scale_span) * QUANTIZE_SPAN_BYTES);
+}
 
 /* Each vector is [hidden]. */
 struct norm {
@@ -140,9 +155,16 @@ struct ops {
     void (*download)(struct backend *backend, void *host, const void *device, size_t bytes);
 
     struct weight *(*weight_create)(struct backend *backend, struct weight_shape shape);
-    /* Fills `rows` from a dense host matrix [rows.count, inputs], which the caller may then reuse. */
+    /* Fills `rows` from a dense host matrix [rows.count, inputs], which the caller may then reuse. Of coded
+     * weights it makes only FP8 with one span. */
     void (*weight_write)(struct backend *backend, struct weight *weight, struct range rows,
                          const void *source, enum dtype source_dtype);
+    void (*weight_write_codes)(struct backend *backend, struct weight *weight, struct range rows,
+                               const struct weight_codes *codes);
+    /* Makes a coded weight take rows of `width` inputs: its column i multiplies input sources[i], or zero if
+     * that is -1. `sources` is host memory. Called before any write; false when the device is full. */
+    bool (*weight_reorder)(struct backend *backend, struct weight *weight, const int32_t *sources,
+                           int32_t width);
 
     /* The bytes of one page in one layer. */
     size_t (*kv_page_bytes)(struct backend *backend);

@@ -1,22 +1,19 @@
-/* Weights as small integers, the same on every back end.
+/* Weights as small codes, the same on every back end. A weight is (code - zero) * scale.
  *
- * A row is cut into groups of QUANTIZE_GROUP inputs, the last padded with zeros. A weight is (code - zero) *
- * scale, with one scale and zero for the group. In int8 the zero is always 128. In int4 it is stored, in
- * sixteenths. */
+ * Integers that are made at load have a scale for each group of QUANTIZE_GROUP inputs, the last padded with
+ * zeros. In int8 the zero is always 128. In int4 it is stored, in sixteenths.
+ *
+ * A checkpoint's codes, and all of FP8, make a "coded" weight. That has a float32 scale and a whole zero for
+ * each span of inputs, which is any number of groups, and so holds a checkpoint's values exactly. */
 #pragma once
 
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 
+#include "common/dtype.h"
+#include "common/fp8.h"
 #include "common/numbers.h"
-
-/* These values are part of the link protocol. */
-enum weight_format {
-    WEIGHT_FLOAT, /* the back end's `weight_dtype` */
-    WEIGHT_INT8,
-    WEIGHT_INT4,
-};
 
 enum {
     QUANTIZE_GROUP = 32,
@@ -31,6 +28,47 @@ struct quantized_group {
     float scale;        /* exact in bfloat16, which has the range for any weight */
     uint8_t zero_steps; /* int4 only */
 };
+
+/* Rows of a coded weight, in host memory. */
+struct weight_codes {
+    const uint8_t *codes; /* [rows, quantize_row_bytes]; in int4 the even input has the low half of a byte */
+    const float *scales;  /* [rows, spans] */
+    const uint8_t *zeros; /* [rows, spans]; 0 in FP8 */
+};
+
+enum {
+    QUANTIZE_SPAN_BYTES = sizeof(float) + 1
+};
+
+/* A row's codes, padded with zeros to whole groups. */
+SHARED_INLINE size_t quantize_row_bytes(enum weight_format format, int32_t inputs)
+{
+    return ROUND_UP((size_t)inputs, QUANTIZE_GROUP) / (format == WEIGHT_INT4 ? 2 : 1);
+}
+
+/* The span that gives a row one scale. */
+SHARED_INLINE int32_t quantize_whole_row(int32_t inputs)
+{
+    return ROUND_UP(MAX(inputs, 1), QUANTIZE_GROUP);
+}
+
+static inline uint8_t quantize_code_at(enum weight_format format, const uint8_t *row, size_t input)
+{
+    return format == WEIGHT_INT4 ? row[input / 2] >> (input % 2 * 4) & 15 : row[input];
+}
+
+static inline float quantize_coded_value(enum weight_format format, uint8_t code, float scale, uint8_t zero)
+{
+    return (format == WEIGHT_FP8 ? fp8_to_float(code) : (float)(code - zero)) * scale;
+}
+
+/* The bits of the largest magnitude among these values and `peak`. A NaN is the largest of all. */
+static inline uint32_t quantize_peak_bits(const float *values, size_t count, uint32_t peak)
+{
+    for (size_t i = 0; i < count; i++)
+        peak = MAX(peak, float_to_bits(values[i]) & 0x7FFFFFFFU);
+    return peak;
+}
 
 /* A group's codes, its 16-bit scale and, in int4, its zero. */
 SHARED_INLINE int32_t quantize_group_bytes(enum weight_format format)
@@ -136,6 +174,12 @@ SHARED_INLINE struct quantized_group quantize_group(enum weight_format format, c
 /* Replaces a row of weights by the values that their codes stand for. */
 static inline void quantize_and_restore(enum weight_format format, float *row, size_t inputs)
 {
+    if (format == WEIGHT_FP8) {
+        float scale = fp8_scale_for(quantize_peak_bits(row, inputs, 0));
+        for (size_t i = 0; i < inputs; i++)
+            row[i] = fp8_to_float(fp8_from_float(row[i] / scale)) * scale;
+        return;
+    }
     for (size_t first = 0; first < inputs; first += QUANTIZE_GROUP) {
         float values[QUANTIZE_GROUP] = {0};
         size_t count = MIN(inputs - first, (size_t)QUANTIZE_GROUP);

@@ -11,6 +11,7 @@
 
 #include "common/file.h"
 #include "common/json.h"
+#include "shard/quantized_tensor.h"
 
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"
@@ -42,6 +43,24 @@ static bool read_sizes(const cJSON *list, int64_t *sizes, int32_t capacity, int3
     return true;
 }
 
+static void set_type(struct tensor *tensor, const char *name)
+{
+    static const struct {
+        const char *name;
+        enum dtype dtype;
+        int32_t bytes;
+    } types[] = {{"BF16", DTYPE_BFLOAT16, 2}, {"F16", DTYPE_FLOAT16, 2}, {"F32", DTYPE_FLOAT32, 4},
+                 {"F8_E4M3", DTYPE_AUTO, 1},  {"I8", DTYPE_AUTO, 1},     {"I32", DTYPE_AUTO, 4},
+                 {"I64", DTYPE_AUTO, 8}};
+    snprintf(tensor->stored_type, sizeof tensor->stored_type, "%s", name);
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        if (strcmp(name, types[i].name) == 0) {
+            tensor->dtype = types[i].dtype;
+            tensor->element_bytes = types[i].bytes;
+        }
+    }
+}
+
 /* Gives where the tensor's bytes end, counted from the end of the header. */
 static bool parse_tensor(const cJSON *entry, struct tensor *tensor, uint64_t *end)
 {
@@ -52,16 +71,12 @@ static bool parse_tensor(const cJSON *entry, struct tensor *tensor, uint64_t *en
         !read_sizes(json_get(entry, "data_offsets"), offsets, 2, &count) || count != 2 ||
         offsets[0] > offsets[1])
         return false;
-    snprintf(tensor->stored_type, sizeof tensor->stored_type, "%s", type);
-    tensor->dtype = strcmp(type, "BF16") == 0  ? DTYPE_BFLOAT16
-                    : strcmp(type, "F16") == 0 ? DTYPE_FLOAT16
-                    : strcmp(type, "F32") == 0 ? DTYPE_FLOAT32
-                                               : DTYPE_AUTO;
+    set_type(tensor, type);
     tensor->offset += (uint64_t)offsets[0];
     *end = (uint64_t)offsets[1];
-    if (tensor->dtype == DTYPE_AUTO)
+    int64_t bytes = tensor->element_bytes;
+    if (bytes == 0)
         return true;
-    int64_t bytes = (int64_t)dtype_size(tensor->dtype);
     for (int32_t i = 0; i < tensor->rank; i++)
         if (__builtin_mul_overflow(bytes, tensor->shape[i], &bytes))
             return false;
@@ -156,6 +171,11 @@ static int by_name(const void *left, const void *right)
     return strcmp(((const struct tensor *)left)->name, ((const struct tensor *)right)->name);
 }
 
+void checkpoint_sort(struct checkpoint *checkpoint)
+{
+    qsort(checkpoint->tensors.items, checkpoint->tensors.count, sizeof(struct tensor), by_name);
+}
+
 bool checkpoint_open(struct checkpoint *checkpoint, const char *folder, struct error *error)
 {
     *checkpoint = (struct checkpoint){0};
@@ -166,7 +186,7 @@ bool checkpoint_open(struct checkpoint *checkpoint, const char *folder, struct e
         return false;
 
     struct tensor *tensors = checkpoint->tensors.items;
-    qsort(tensors, checkpoint->tensors.count, sizeof *tensors, by_name);
+    checkpoint_sort(checkpoint);
     for (size_t i = 1; i < checkpoint->tensors.count; i++)
         if (by_name(&tensors[i - 1], &tensors[i]) == 0)
             return FAIL(error, "tensor %s is in both %s and %s", tensors[i].name,
@@ -182,8 +202,13 @@ void checkpoint_close(struct checkpoint *checkpoint)
             close(checkpoint->files.items[i].descriptor);
         free(checkpoint->files.items[i].path);
     }
-    for (size_t i = 0; i < checkpoint->tensors.count; i++)
-        free(checkpoint->tensors.items[i].name);
+    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
+        struct tensor *tensor = &checkpoint->tensors.items[i];
+        if (tensor->quantized)
+            free(tensor->quantized->codes.name);
+        free(tensor->quantized);
+        free(tensor->name);
+    }
     free(checkpoint->files.items);
     free(checkpoint->tensors.items);
     *checkpoint = (struct checkpoint){0};
@@ -198,8 +223,10 @@ const struct tensor *checkpoint_find(const struct checkpoint *checkpoint, const 
 bool checkpoint_read(const struct checkpoint *checkpoint, const struct tensor *tensor, struct range rows,
                      struct range columns, void *out, struct error *error)
 {
+    if (tensor->quantized)
+        return quantized_read_floats(checkpoint, tensor->quantized, rows, columns, out, error);
     const struct checkpoint_file *file = &checkpoint->files.items[tensor->file];
-    size_t size = dtype_size(tensor->dtype);
+    size_t size = (size_t)tensor->element_bytes;
     size_t stride = (size_t)tensor->shape[tensor->rank - 1] * size;
     size_t width = columns.count * size;
     uint64_t start = tensor->offset + rows.first * stride + columns.first * size;

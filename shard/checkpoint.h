@@ -17,8 +17,11 @@ struct checkpoint_file {
 
 struct tensor {
     char *name;
-    char stored_type[16]; /* as the file spells it */
-    enum dtype dtype;     /* DTYPE_AUTO for a type that cannot be loaded */
+    char stored_type[16];               /* as the file spells it */
+    enum dtype dtype;                   /* DTYPE_AUTO for any type but the three floats */
+    int32_t element_bytes;              /* 0 for a type that cannot be read */
+    bool spare;                         /* a model need not have a place for it */
+    struct quantized_tensor *quantized; /* if it stands for a quantized module; it then reads as float32 */
     int32_t rank;
     int64_t shape[TENSOR_MAX_RANK];
     size_t file;
@@ -33,6 +36,9 @@ struct checkpoint {
 /* Reads the headers, and checks that every tensor lies inside its file. Close it even after a failure. */
 bool checkpoint_open(struct checkpoint *checkpoint, const char *folder, struct error *error);
 void checkpoint_close(struct checkpoint *checkpoint);
+
+/* Restores the order after tensors were renamed. */
+void checkpoint_sort(struct checkpoint *checkpoint);
 
 /* NULL if there is none. */
 const struct tensor *checkpoint_find(const struct checkpoint *checkpoint, const char *name);

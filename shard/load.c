@@ -5,6 +5,7 @@
 
 #include "common/activity.h"
 #include "common/log.h"
+#include "shard/quantized_load.h"
 
 /* Slices pass through a buffer of about this size, which a CPU's cache can hold. */
 #define STAGING_BYTES (2 * MIB)
@@ -20,7 +21,9 @@ static struct weight_shape shape_of(const struct model_config *config, const str
     if (parameter->kind == PARAMETER_MATRIX)
         shape.format = format;
     if (parameter->kind == PARAMETER_SENSITIVE_MATRIX)
-        shape.format = format == WEIGHT_INT4 ? WEIGHT_INT8 : format;
+        shape.format = format == WEIGHT_INT8 || format == WEIGHT_INT4 ? WEIGHT_INT8 : WEIGHT_FLOAT;
+    if (shape.format == WEIGHT_FP8)
+        shape.scale_span = quantize_whole_row(shape.inputs);
     for (int part = 0; part < parameter_part_count(parameter); part++)
         shape.outputs += axis_slice(config, partition, parameter->parts[part].rows).count;
     return shape;
@@ -34,12 +37,9 @@ uint64_t load_weight_bytes(const struct model_config *config, const struct parti
     uint64_t bytes = 0;
     for (const struct parameter *parameter = list.items; parameter < list.items + list.count; parameter++) {
         struct weight_shape shape = shape_of(config, partition, parameter, format);
-        if (shape.format == WEIGHT_FLOAT)
-            bytes += (uint64_t)shape.outputs * shape.inputs *
-                     dtype_size(parameter_is_weight(parameter) ? dtype : DTYPE_FLOAT32);
-        else
-            bytes += (uint64_t)shape.outputs * DIVIDE_UP(shape.inputs, QUANTIZE_GROUP) *
-                     quantize_group_bytes(shape.format);
+        if (parameter->kind == PARAMETER_MATRIX)
+            shape = quantized_estimate(&config->quantization, shape);
+        bytes += weight_shape_bytes(shape, parameter_is_weight(parameter) ? dtype : DTYPE_FLOAT32);
     }
     free(list.items);
     free(unused.layers);
@@ -52,7 +52,8 @@ struct loader {
     enum dtype dummy_dtype;
     char *dummy_values;
     char *staging;
-    char *spare; /* as large, for transposing and converting */
+    char *spare;      /* as large, for transposing and converting */
+    bool has_widened; /* a quantized tensor was loaded as floats */
     struct error *error;
 };
 
@@ -171,19 +172,54 @@ static bool out_of_memory(const struct loader *loader, const struct parameter *p
 
 static bool load_array(struct loader *loader, const struct parameter *parameter)
 {
-    const struct decoder *model = loader->model;
+    struct decoder *model = loader->model;
     struct weight_shape shape = shape_of(&model->config, &model->partition, parameter, WEIGHT_FLOAT);
+    model->weight_bytes += weight_shape_bytes(shape, DTYPE_FLOAT32);
     float **array = parameter->field;
     *array = model->backend->ops->allocate(model->backend, sizeof(float) * shape.outputs * shape.inputs);
     return *array ? fill(loader, parameter) : out_of_memory(loader, parameter);
 }
 
+static enum quantized_outcome load_codes(struct loader *loader, const struct parameter *parameter,
+                                         struct weight_shape *shape)
+{
+    struct backend *backend = loader->model->backend;
+    enum module module = parameter->parts[0].module;
+    struct weight_part parts[MAX_FUSED_TENSORS];
+    struct quantized_slice wanted = {parts, parameter_part_count(parameter),
+                                     slice(loader, parameter->columns),
+                                     .keeps_order = module > MODULE_EXPERTS && !backend->host_memory};
+    const struct tensor *quantized = NULL;
+    for (int part = 0; loader->locator.checkpoint && part < wanted.part_count; part++) {
+        struct location location = locate(&loader->locator, parameter, part);
+        parts[part] = (struct weight_part){location.tensor, slice(loader, parameter->parts[part].rows)};
+        parts[part].rows.first += location.first_row;
+        quantized = location.tensor->quantized ? location.tensor : quantized;
+    }
+    if (!quantized || parameter->kind == PARAMETER_FLOAT_MATRIX)
+        return QUANTIZED_DECLINED;
+    enum quantized_outcome outcome =
+        quantized_load(loader->locator.checkpoint, backend, wanted, shape, parameter->field, loader->error);
+    if (outcome == QUANTIZED_DECLINED && !loader->has_widened)
+        log_warning("tensor %s and any like it are kept in %s, which takes more memory: %s", quantized->name,
+                    dtype_name(backend->weight_dtype),
+                    wanted.keeps_order ? "experts on a GPU cannot have act-order, or be quantized unalike"
+                                       : "it is fused with a projection that is quantized differently");
+    loader->has_widened |= outcome == QUANTIZED_DECLINED;
+    return outcome;
+}
+
 static bool load_matrix(struct loader *loader, const struct parameter *parameter)
 {
-    const struct decoder *model = loader->model;
+    struct decoder *model = loader->model;
     struct weight_shape shape = shape_of(&model->config, &model->partition, parameter, model->format);
     if (model->exact_sums && parameter->columns != AXIS_HIDDEN)
         shape.exact_block = parameter->columns == AXIS_QUERIES ? model->config.head_size : PARTITION_BLOCK;
+    enum quantized_outcome outcome = load_codes(loader, parameter, &shape);
+    model->weight_bytes += weight_shape_bytes(shape, model->backend->weight_dtype);
+    if (outcome != QUANTIZED_DECLINED)
+        return outcome == QUANTIZED_NO_MEMORY ? out_of_memory(loader, parameter)
+                                              : outcome == QUANTIZED_LOADED;
     struct weight **weight = parameter->field;
     *weight = model->backend->ops->weight_create(model->backend, shape);
     return *weight ? fill(loader, parameter) : out_of_memory(loader, parameter);

@@ -88,6 +88,10 @@ static bool check_part(const struct locator *locator, const struct parameter *pa
         return FAIL(error,
                     "tensor %s is missing from the checkpoint; the weights and config.json do not match",
                     locate_name(locator, parameter, part).text);
+    if (tensor->quantized && (location.transposed || parameter->parts[part].module == MODULE_EMBEDDING))
+        return FAIL(error,
+                    "tensor %s is quantized, which is not supported for an embedding or a Conv1D layer",
+                    tensor->name);
     int32_t rank = parameter->columns == AXIS_NONE ? 1 : 2;
     int64_t wanted[2];
     wanted[location.transposed] = location.tensor_rows;
@@ -140,12 +144,13 @@ bool load_check(const struct checkpoint *checkpoint, const struct model_config *
             if (ok)
                 used[tensor - checkpoint->tensors.items] = true;
             /* A router saved in float32 is no reason to double the size of every expert. */
-            if (ok && parameter->kind < PARAMETER_FLOAT_MATRIX)
+            if (ok && parameter->kind < PARAMETER_FLOAT_MATRIX && !tensor->quantized)
                 *dtype = *dtype == DTYPE_AUTO || *dtype == tensor->dtype ? tensor->dtype : DTYPE_FLOAT32;
         }
     }
     for (size_t i = 0; ok && i < checkpoint->tensors.count; i++)
-        if (!used[i] && !is_ignored(&locator, checkpoint->tensors.items[i].name))
+        if (!used[i] && !checkpoint->tensors.items[i].spare &&
+            !is_ignored(&locator, checkpoint->tensors.items[i].name))
             ok = FAIL(error, "tensor %s is unexpected: config.json describes no place for it",
                       checkpoint->tensors.items[i].name);
     free(used);

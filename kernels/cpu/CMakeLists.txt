@@ -1,5 +1,5 @@
 trireme_library(cpu
-    SOURCES attention.c cpu.c cutoff.c host_backend.c kv_pool.c linear.c pool.c reference.c sample.c tuned.c
+    SOURCES attention.c coded_weight.c cpu.c cutoff.c host_backend.c kv_pool.c linear.c pool.c reference.c sample.c tuned.c
             weight.c
     LINKS trireme_common)
 

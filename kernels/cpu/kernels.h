@@ -21,17 +21,22 @@
  * An integer panel starts with a header for each group: [panel_width] bfloat16 scales and, in int4, as many
  * bytes of zeros. From the next cache line on come the codes, as [words, panel_width] words of four bytes. In
  * int8, word i has inputs 4i to 4i + 3. In int4, its low nibbles have inputs 8i to 8i + 3, and its high
- * nibbles the next four. */
+ * nibbles the next four.
+ *
+ * A coded panel has a header for each span: [panel_width] float32 scales and as many bytes of zeros. Its
+ * codes are [bytes of a row, panel_width]. */
 struct product {
     const char *in;   /* [rows, inputs] float32, or what the kernel's `prepare` made of each row */
     size_t in_stride; /* bytes */
     int32_t rows;
     int32_t inputs;
     const char *panels[2];  /* at the word of the first input */
-    const char *headers[2]; /* at that of its group, in integer panels */
+    const char *headers[2]; /* at that of its group, or span */
     size_t panel_bytes;     /* from those words to the next product's */
     float *out;             /* [rows, 2 * panel_width] */
     size_t out_stride;      /* floats */
+    int32_t scale_span;
+    int32_t first_span; /* the inputs that are left in the first */
 };
 
 /* A group of inputs for an integer product. Each is about value * scale. */
@@ -63,9 +68,14 @@ static inline size_t panel_codes_offset(enum weight_format format, size_t panel_
     return ROUND_UP(groups * panel_group_header_bytes(format, panel_width), 64);
 }
 
+/* `vector_load_fp8` gives values that are so many times too small. */
+#define FP8_LOAD_DIVISOR 256.0F
+
 enum {
     MAX_PANEL_WIDTH = 32,
     TILE_ROWS = 6,
+    /* Codes are widened so many inputs at a time, which may pass the end of a panel. */
+    TURN_INPUTS = 8,
     /* Attention takes a sequence in spans of this many positions, each with a softmax of its own. */
     SPAN_TOKENS = 256,
     SPAN_MAX_QUERIES = 8 * TILE_ROWS,
@@ -93,6 +103,7 @@ struct span {
 
 struct cpu_kernels {
     struct matrix_kernel matrix[DTYPE_BFLOAT16 + 1]; /* by the weights' dtype */
+    struct matrix_kernel coded[WEIGHT_FP8 + 1];      /* by format */
 
     /* Indexed by the pool's dtype. */
     void (*attend[DTYPE_FLOAT16 + 1])(const struct span *span);

@@ -58,13 +58,12 @@ static struct product plan_product(const struct linear_job *job, struct range ba
     const struct matrix_kernel *kernel = weight->kernel;
     enum weight_format format = weight->shape.format;
     size_t width = (size_t)kernel->panel_width;
-    size_t groups = DIVIDE_UP((size_t)weight->shape.inputs, QUANTIZE_GROUP);
-    size_t words_at = 0;
     size_t input_bytes = width * dtype_size(job->tuned->host.base.weight_dtype); /* across a panel */
-    if (format != WEIGHT_FLOAT) {
-        words_at = panel_codes_offset(format, width, groups);
+    if (format != WEIGHT_FLOAT)
         input_bytes = format == WEIGHT_INT4 ? width / 2 : width;
-    }
+    int32_t span = weight->shape.scale_span;
+    size_t header_at = span ? inputs.first / span * width * QUANTIZE_SPAN_BYTES
+                            : inputs.first / QUANTIZE_GROUP * panel_group_header_bytes(format, width);
     size_t in_group_bytes = kernel->prepare ? kernel->group_bytes : QUANTIZE_GROUP * sizeof(float);
     struct product product = {
         .in = job->in + band.first * job->in_stride + inputs.first * in_group_bytes / QUANTIZE_GROUP,
@@ -74,12 +73,13 @@ static struct product plan_product(const struct linear_job *job, struct range ba
         .panel_bytes =
             inputs.count == weight->shape.inputs ? weight->panel_bytes : inputs.count * input_bytes,
         .out_stride = 2 * width,
+        .scale_span = span,
+        .first_span = span ? span - inputs.first % span : 0,
     };
     for (int half = 0; half < 2; half++) {
         const char *panel = weight->panels + (half * weight->blocks + block) * weight->panel_bytes;
-        product.panels[half] = panel + words_at + inputs.first * input_bytes;
-        product.headers[half] =
-            panel + inputs.first / QUANTIZE_GROUP * panel_group_header_bytes(format, width);
+        product.panels[half] = panel + weight->codes_offset + inputs.first * input_bytes;
+        product.headers[half] = panel + header_at;
     }
     return product;
 }
@@ -149,6 +149,7 @@ static void multiply(struct tuned *tuned, int32_t rows, const float *in, const s
 {
     if (rows == 0 || weight->blocks == 0)
         return;
+    in = tuned_reorder_inputs(tuned, weight, rows, in);
     size_t inputs = (size_t)weight->shape.inputs;
     struct linear_job job = {
         .tuned = tuned,

@@ -13,6 +13,8 @@ struct weight {
     struct weight_shape shape;
     enum dtype dtype; /* quantized weights are kept as the floats that they stand for */
     void *values;     /* [outputs, inputs] */
+    int32_t *sources; /* NULL, or where the columns of written codes go */
+    int32_t code_columns;
 };
 
 struct kv_pool {
@@ -53,7 +55,7 @@ static struct weight *weight_create(struct backend *backend, struct weight_shape
     void *values = host_backend_allocate(backend, (size_t)shape.outputs * shape.inputs * dtype_size(dtype));
     if (!weight || !values)
         return NULL;
-    *weight = (struct weight){shape, dtype, values};
+    *weight = (struct weight){shape, dtype, values, NULL, shape.inputs};
     return weight;
 }
 
@@ -66,6 +68,35 @@ static void weight_write(struct backend *backend, struct weight *weight, struct 
     dtype_convert(target, weight->dtype, source, source_dtype, rows.count * inputs);
     for (int32_t row = 0; weight->shape.format != WEIGHT_FLOAT && row < rows.count; row++)
         quantize_and_restore(weight->shape.format, (float *)target + row * inputs, inputs);
+}
+
+static void weight_write_codes(struct backend *backend, struct weight *weight, struct range rows,
+                               const struct weight_codes *codes)
+{
+    (void)backend;
+    struct weight_shape shape = weight->shape;
+    size_t spans = (size_t)DIVIDE_UP(weight->code_columns, shape.scale_span);
+    for (size_t row = 0; row < (size_t)rows.count; row++) {
+        const uint8_t *bytes = codes->codes + row * quantize_row_bytes(shape.format, weight->code_columns);
+        float *values = (float *)weight->values + (rows.first + row) * shape.inputs;
+        for (int32_t i = 0; i < weight->code_columns; i++) {
+            int32_t input = weight->sources ? weight->sources[i] : i;
+            size_t span = row * spans + i / shape.scale_span;
+            if (input >= 0)
+                values[input] =
+                    quantize_coded_value(shape.format, quantize_code_at(shape.format, bytes, (size_t)i),
+                                         codes->scales[span], codes->zeros[span]);
+        }
+    }
+}
+
+static bool weight_reorder(struct backend *backend, struct weight *weight, const int32_t *sources,
+                           int32_t width)
+{
+    CHECK(width <= weight->code_columns);
+    weight->shape.inputs = width;
+    weight->sources = host_backend_allocate(backend, weight->code_columns * sizeof *sources);
+    return weight->sources && memcpy(weight->sources, sources, weight->code_columns * sizeof *sources);
 }
 
 /* Keys and values of one token. */
@@ -354,6 +385,8 @@ static const struct ops reference_ops = {
     .destroy = destroy,
     .weight_create = weight_create,
     .weight_write = weight_write,
+    .weight_write_codes = weight_write_codes,
+    .weight_reorder = weight_reorder,
     .kv_page_bytes = kv_page_bytes,
     .kv_pool_create = kv_pool_create,
     .embed = embed,

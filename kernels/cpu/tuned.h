@@ -12,7 +12,9 @@ struct tuned {
     const struct cpu_kernels *kernels; /* the set's `floats` */
     struct pool *pool;
     int32_t threads;
-    char *prepared_rows; /* a product's input, where its kernel does not take float32 */
+    char *prepared_rows;   /* a product's input, where its kernel does not take float32 */
+    float *reordered_rows; /* or where its weight has `sources` */
+    size_t reordered_width;
     struct attention_scratch *attention;
     struct sample_scratch *sample;
     bool out_of_memory;
@@ -26,7 +28,16 @@ struct weight {
     const struct matrix_kernel *kernel;
     int32_t blocks;
     size_t panel_bytes;
-    char *panels; /* [2, blocks] */
+    size_t codes_offset; /* in a panel, past its headers */
+    char *panels;        /* [2, blocks] */
+    int32_t *sources;    /* NULL unless `weight_reorder` was called */
+    int32_t source_width;
+};
+
+/* Where an output lives: its panel, and its place across the panel. */
+struct panel_column {
+    char *panel;
+    size_t place;
 };
 
 struct backend *tuned_backend_create(const struct backend_options *options, struct kernel_set set,
@@ -41,11 +52,23 @@ void tuned_for_rows(struct tuned *tuned, int32_t rows, size_t width,
                     void (*function)(void *job, struct range rows, int32_t thread), void *job);
 
 /* weight.c */
+struct panel_column tuned_find_column(const struct weight *weight, int32_t output);
 struct weight *tuned_weight_create(struct backend *backend, struct weight_shape shape);
 void tuned_weight_write(struct backend *backend, struct weight *weight, struct range rows, const void *source,
                         enum dtype source_dtype);
 void tuned_embed(struct backend *backend, const struct batch *batch, const struct weight *table,
                  float *partial, float *residual);
+
+/* coded_weight.c */
+void tuned_weight_write_codes(struct backend *backend, struct weight *weight, struct range rows,
+                              const struct weight_codes *codes);
+void tuned_round_row_to_fp8(const struct weight *weight, int32_t output, const char *source,
+                            enum dtype dtype);
+bool tuned_weight_reorder(struct backend *backend, struct weight *weight, const int32_t *sources,
+                          int32_t width);
+/* The rows of `in` as the weight's columns want them. They last until the next call. */
+const float *tuned_reorder_inputs(struct tuned *tuned, const struct weight *weight, int32_t rows,
+                                  const float *in);
 
 /* linear.c */
 const struct matrix_kernel *tuned_matrix_kernel(const struct tuned *tuned, enum weight_format format);

@@ -16,17 +16,23 @@ static size_t group_code_bytes(enum weight_format format)
 
 struct weight *tuned_weight_create(struct backend *backend, struct weight_shape shape)
 {
-    const struct matrix_kernel *kernel = tuned_matrix_kernel((struct tuned *)backend, shape.format);
+    const struct tuned *tuned = (struct tuned *)backend;
+    const struct matrix_kernel *kernel =
+        shape.scale_span ? &tuned->kernels->coded[shape.format] : tuned_matrix_kernel(tuned, shape.format);
     size_t width = (size_t)kernel->panel_width;
     struct weight packed = {
-        .shape = shape,
-        .kernel = kernel,
-        .blocks = DIVIDE_UP(shape.outputs, 2 * kernel->panel_width),
-        .panel_bytes = shape.format == WEIGHT_FLOAT
-                           ? width * ROUND_UP((size_t)shape.inputs, 2) * dtype_size(backend->weight_dtype)
-                           : panel_codes_offset(shape.format, width, groups_of(shape)) +
-                                 groups_of(shape) * group_code_bytes(shape.format) * width,
-    };
+        .shape = shape, .kernel = kernel, .blocks = DIVIDE_UP(shape.outputs, 2 * kernel->panel_width)};
+    size_t row_bytes = quantize_row_bytes(shape.format, shape.inputs);
+    if (shape.format == WEIGHT_FLOAT) {
+        row_bytes = ROUND_UP((size_t)shape.inputs, 2) * dtype_size(backend->weight_dtype);
+    } else if (shape.scale_span) {
+        size_t spans = (size_t)DIVIDE_UP(quantize_whole_row(shape.inputs), shape.scale_span);
+        packed.codes_offset = ROUND_UP(spans * width * QUANTIZE_SPAN_BYTES, 64);
+        row_bytes += shape.exact_block ? TURN_INPUTS : 0;
+    } else {
+        packed.codes_offset = panel_codes_offset(shape.format, width, groups_of(shape));
+    }
+    packed.panel_bytes = packed.codes_offset + row_bytes * width;
     struct weight *weight = host_backend_allocate(backend, sizeof *weight);
     packed.panels = host_backend_allocate(backend, 2 * packed.panel_bytes * packed.blocks);
     if (!weight || !packed.panels)
@@ -35,13 +41,7 @@ struct weight *tuned_weight_create(struct backend *backend, struct weight_shape 
     return weight;
 }
 
-/* Where an output lives: its panel, and its place across the panel. */
-struct column {
-    char *panel;
-    size_t place;
-};
-
-static struct column find_column(const struct weight *weight, int32_t output)
+struct panel_column tuned_find_column(const struct weight *weight, int32_t output)
 {
     int32_t width = weight->kernel->panel_width;
     int32_t half = output / width % 2;
@@ -51,8 +51,9 @@ static struct column find_column(const struct weight *weight, int32_t output)
         output %= weight->shape.outputs / 2;
         block = output / width;
     }
-    return (struct column){weight->panels + (size_t)(half * weight->blocks + block) * weight->panel_bytes,
-                           (size_t)(output % width)};
+    return (struct panel_column){weight->panels +
+                                     (size_t)(half * weight->blocks + block) * weight->panel_bytes,
+                                 (size_t)(output % width)};
 }
 
 /* The index, in elements of the panel, of a column's weight for `input`. */
@@ -62,7 +63,7 @@ static size_t element_index(enum dtype dtype, size_t width, size_t place, size_t
 }
 
 /* Writes `count` weights from the even input `first` on. */
-static void scatter(enum dtype dtype, size_t width, struct column column, size_t first, size_t count,
+static void scatter(enum dtype dtype, size_t width, struct panel_column column, size_t first, size_t count,
                     const char *values)
 {
     size_t size = dtype_size(dtype);
@@ -86,13 +87,12 @@ struct group_place {
     size_t word_stride;
 };
 
-static struct group_place find_group(const struct weight *weight, struct column column, size_t group)
+static struct group_place find_group(const struct weight *weight, struct panel_column column, size_t group)
 {
     enum weight_format format = weight->shape.format;
     size_t width = (size_t)weight->kernel->panel_width;
     char *header = column.panel + group * panel_group_header_bytes(format, width);
-    char *codes = column.panel + panel_codes_offset(format, width, groups_of(weight->shape)) +
-                  group * group_code_bytes(format) * width;
+    char *codes = column.panel + weight->codes_offset + group * group_code_bytes(format) * width;
     return (struct group_place){header + 2 * column.place, (uint8_t *)header + 2 * width + column.place,
                                 (uint8_t *)codes + 4 * column.place, 4 * width};
 }
@@ -128,7 +128,7 @@ static float load_quantized(const struct weight *weight, struct group_place plac
 }
 
 /* Writes `count` weights from the start of a group on. `values` has room to be padded to whole groups. */
-static void quantize(const struct weight *weight, struct column column, size_t first, size_t count,
+static void quantize(const struct weight *weight, struct panel_column column, size_t first, size_t count,
                      float *values)
 {
     memset(values + count, 0, (ROUND_UP(count, QUANTIZE_GROUP) - count) * sizeof *values);
@@ -155,7 +155,13 @@ static void write_rows(void *argument, struct range rows, int32_t thread)
     enum dtype dtype = integers ? DTYPE_FLOAT32 : job->tuned->host.base.weight_dtype;
     size_t inputs = (size_t)weight->shape.inputs;
     for (int32_t row = rows.first; row < rows.first + rows.count; row++) {
-        struct column column = find_column(weight, job->first_output + row);
+        if (weight->shape.scale_span) {
+            tuned_round_row_to_fp8(weight, job->first_output + row,
+                                   job->source + row * inputs * dtype_size(job->source_dtype),
+                                   job->source_dtype);
+            continue;
+        }
+        struct panel_column column = tuned_find_column(weight, job->first_output + row);
         for (size_t first = 0; first < inputs; first += CONVERSION_LENGTH) {
             float converted[CONVERSION_LENGTH];
             size_t count = MIN(inputs - first, (size_t)CONVERSION_LENGTH);
@@ -202,7 +208,7 @@ static void embed_rows(void *argument, struct range rows, int32_t thread)
             memset(out, 0, hidden * sizeof(float));
             continue;
         }
-        struct column column = find_column(job->table, output);
+        struct panel_column column = tuned_find_column(job->table, output);
         for (size_t i = 0; i < hidden; i++)
             out[i] = job->table->shape.format == WEIGHT_FLOAT
                          ? dtype_load(column.panel, dtype, element_index(dtype, width, column.place, i))
@@ -214,6 +220,7 @@ static void embed_rows(void *argument, struct range rows, int32_t thread)
 void tuned_embed(struct backend *backend, const struct batch *batch, const struct weight *table,
                  float *partial, float *residual)
 {
+    CHECK(!table->shape.scale_span);
     struct embed_job job = {(struct tuned *)backend, table, batch->tokens, partial, residual};
     tuned_for_rows((struct tuned *)backend, batch->row_count, (size_t)table->shape.inputs, embed_rows, &job);
 }

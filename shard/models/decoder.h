@@ -53,6 +53,7 @@ struct decoder {
     enum weight_format format; /* --quantization */
     bool exact_sums;           /* --deterministic on a host: see `weight_shape.exact_block` */
     struct decoder_weights weights;
+    uint64_t weight_bytes;
     float *frequencies; /* [head size / 2] */
     struct activations act;
     struct kv_pool *kv_pool;

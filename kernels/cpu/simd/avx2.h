@@ -40,6 +40,18 @@ INLINE vector vector_load_odd_bfloat16(const void *pairs)
     return _mm256_castsi256_ps(_mm256_and_si256(_mm256_loadu_si256(pairs), _mm256_set1_epi32(-0x10000)));
 }
 
+INLINE vector vector_load_bits(const void *source, int shift, int mask)
+{
+    __m256i words = _mm256_srli_epi32(_mm256_cvtepu8_epi32(_mm_loadl_epi64(source)), shift);
+    return _mm256_cvtepi32_ps(mask == 255 ? words : _mm256_and_si256(words, _mm256_set1_epi32(mask)));
+}
+
+INLINE vector vector_load_fp8(const void *source)
+{
+    __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(source)), 7);
+    return _mm256_cvtph_ps(_mm_and_si128(halves, _mm_set1_epi16(~0x4000)));
+}
+
 INLINE vector vector_bits_to_exponent(vector values)
 {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(values), 23));

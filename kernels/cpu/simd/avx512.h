@@ -40,6 +40,18 @@ INLINE vector vector_load_odd_bfloat16(const void *pairs)
     return _mm512_castsi512_ps(_mm512_and_si512(_mm512_loadu_si512(pairs), _mm512_set1_epi32(-0x10000)));
 }
 
+INLINE vector vector_load_bits(const void *source, int shift, int mask)
+{
+    __m512i words = _mm512_srli_epi32(_mm512_cvtepu8_epi32(_mm_loadu_si128(source)), shift);
+    return _mm512_cvtepi32_ps(mask == 255 ? words : _mm512_and_si512(words, _mm512_set1_epi32(mask)));
+}
+
+INLINE vector vector_load_fp8(const void *source)
+{
+    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(source)), 7);
+    return _mm512_cvtph_ps(_mm256_and_si256(halves, _mm256_set1_epi16(~0x4000)));
+}
+
 INLINE vector vector_bits_to_exponent(vector values)
 {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(values), 23));

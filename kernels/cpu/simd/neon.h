@@ -2,6 +2,7 @@
 #pragma once
 
 #include <arm_neon.h>
+#include <string.h>
 
 #include "kernels/cpu/simd/inline.h"
 
@@ -38,6 +39,26 @@ INLINE vector vector_load_even_bfloat16(const void *pairs)
 INLINE vector vector_load_odd_bfloat16(const void *pairs)
 {
     return vreinterpretq_f32_u32(vandq_u32(vld1q_u32(pairs), vdupq_n_u32(0xFFFF0000U)));
+}
+
+INLINE uint8x8_t load_four_bytes(const void *source)
+{
+    uint32_t four;
+    memcpy(&four, source, sizeof four);
+    return vreinterpret_u8_u32(vdup_n_u32(four));
+}
+
+INLINE vector vector_load_bits(const void *source, int shift, int mask)
+{
+    uint8x8_t bytes =
+        vand_u8(vshl_u8(load_four_bytes(source), vdup_n_s8((int8_t)-shift)), vdup_n_u8((uint8_t)mask));
+    return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
+}
+
+INLINE vector vector_load_fp8(const void *source)
+{
+    int16x4_t halves = vshl_n_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_four_bytes(source)))), 7);
+    return vcvt_f32_f16(vreinterpret_f16_u16(vreinterpret_u16_s16(vand_s16(halves, vdup_n_s16(~0x4000)))));
 }
 
 INLINE vector vector_bits_to_exponent(vector values)

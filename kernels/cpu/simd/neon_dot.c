@@ -25,9 +25,7 @@ INLINE integers integers_dot_nibbles(integers sums, integers codes, integers in)
 
 INLINE vector vector_load_bytes(const void *source)
 {
-    uint32_t four;
-    memcpy(&four, source, sizeof four);
-    return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(four))))));
+    return vector_load_bits(source, 0, 255);
 }
 
 INLINE vector vector_load_bfloat16(const void *source)

@@ -4,6 +4,8 @@
  *   vector, LANES              a register of float32
  *   WIDE_TILE_ROWS             the most rows for which four vectors of sums each fit in registers
  *   vector_load, _store, _all, _add, _subtract, _multiply, _divide, _fma, and the 16-bit loads and stores
+ *   vector_load_bits           (bytes >> shift) & mask
+ *   vector_load_fp8            FP8 codes moved into float16's places, and so divided by FP8_LOAD_DIVISOR
  *   vector_max(a, b)           b where a is NaN
  *   vector_bits_to_exponent    each lane's bits, shifted left by 23
  *   vector_at_least            one bit per lane */
@@ -11,6 +13,7 @@
 
 #include "kernels/cpu/simd/attend.h"
 #include "kernels/cpu/simd/multiply.h"
+#include "kernels/cpu/simd/multiply_coded.h"
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/exact.h"
 
@@ -40,6 +43,9 @@ const struct cpu_kernels KERNELS = {
     .matrix = {[DTYPE_FLOAT32] = MATRIX_KERNEL(multiply_float32),
                [DTYPE_FLOAT16] = MATRIX_KERNEL(multiply_float16),
                [DTYPE_BFLOAT16] = MATRIX_KERNEL(multiply_bfloat16)},
+    .coded = {[WEIGHT_INT8] = MATRIX_KERNEL(multiply_coded_int8),
+              [WEIGHT_INT4] = MATRIX_KERNEL(multiply_coded_int4),
+              [WEIGHT_FP8] = MATRIX_KERNEL(multiply_coded_fp8)},
     .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16},
     .add_and_normalize = add_and_normalize,
     .gate = gate_row,

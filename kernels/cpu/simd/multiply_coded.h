@@ -1,0 +1,163 @@
+/* Matrix products over coded panels, with float32 inputs. Weights are widened exactly, a piece at a time: in
+ * registers for a row or two, else into a buffer that all tiles share. Either way each output adds the same
+ * products in input order. */
+#pragma once
+
+#include "kernels/cpu/simd/vector_math.h"
+
+#define CODED_WIDTH ((size_t)2 * LANES)
+/* Inputs whose widened weights fill half of a level 1 cache. */
+#define PIECE_INPUTS (1024 / LANES)
+#define CODES_AHEAD 2048
+
+/* Inputs within one span, for the four vectors of a product's outputs. A weight is code * scale + offset. */
+struct piece {
+    vector scales[4];
+    vector offsets[4];
+    const char *codes[2];
+    int32_t first;
+    int32_t count;
+};
+
+INLINE size_t coded_bytes(enum weight_format format, size_t inputs)
+{
+    return inputs / (format == WEIGHT_INT4 ? 2 : 1) * CODED_WIDTH;
+}
+
+INLINE void read_span_header(enum weight_format format, const struct product *product, size_t span,
+                             struct piece *piece)
+{
+    UNROLLED
+    for (int i = 0; i < 4; i++) {
+        const char *header = product->headers[i / 2] + span * CODED_WIDTH * QUANTIZE_SPAN_BYTES;
+        __builtin_prefetch(header + CODES_AHEAD / 8, 0, 2);
+        size_t place = (size_t)(i % 2) * LANES;
+        vector scales = vector_load((const float *)header + place);
+        vector zeros = vector_load_bits(header + CODED_WIDTH * sizeof(float) + place, 0, 255);
+        piece->scales[i] = vector_multiply(scales, vector_all(format == WEIGHT_FP8 ? FP8_LOAD_DIVISOR : 1));
+        piece->offsets[i] = vector_multiply(scales, vector_subtract(vector_all(0), zeros));
+    }
+}
+
+/* The weights of input `turn` + `step`, where `turn` is even. */
+INLINE void widen_input(enum weight_format format, const struct piece *piece, size_t turn, size_t step,
+                        vector *weights)
+{
+    UNROLLED
+    for (int i = 0; i < 4; i++) {
+        const char *codes = piece->codes[i / 2] + coded_bytes(format, turn) + coded_bytes(format, step) +
+                            (size_t)(i % 2) * LANES;
+        if (i % 2 == 0 && step * CODED_WIDTH % (format == WEIGHT_INT4 ? 128 : 64) == 0)
+            __builtin_prefetch(codes + CODES_AHEAD, 0, 2);
+        if (format == WEIGHT_FP8) {
+            weights[i] = vector_multiply(vector_load_fp8(codes), piece->scales[i]);
+            continue;
+        }
+        bool high = format == WEIGHT_INT4 && step % 2;
+        vector whole = vector_load_bits(codes, high ? 4 : 0, format == WEIGHT_INT4 && !high ? 15 : 255);
+        weights[i] = vector_fma(whole, piece->scales[i], piece->offsets[i]);
+    }
+}
+
+INLINE void tile_load(int rows, tile sums, const float *out, size_t stride)
+{
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        UNROLLED
+        for (int i = 0; i < tile_vectors(rows); i++)
+            sums[row][i] = vector_load(out + row * stride + (size_t)i * LANES);
+    }
+}
+
+/* For rows that make one wide tile, and a piece of whole turns. */
+INLINE void add_piece_directly(int rows, enum weight_format format, const struct product *product,
+                               const struct piece *piece)
+{
+    const float *in = (const float *)product->in + piece->first;
+    tile sums;
+    tile_load(rows, sums, product->out, product->out_stride);
+    for (size_t turn = 0; turn < (size_t)piece->count; turn += TURN_INPUTS) {
+        UNROLLED
+        for (size_t step = 0; step < TURN_INPUTS; step++) {
+            vector weights[4];
+            widen_input(format, piece, turn, step, weights);
+            tile_accumulate(rows, sums, in + turn + step, product->in_stride / sizeof(float), weights);
+        }
+    }
+    tile_store(rows, sums, product->out, product->out_stride);
+}
+
+INLINE void add_widened_tile(int rows, const struct product *product, const struct piece *piece,
+                             int32_t first_row, const vector *widened)
+{
+    size_t stride = product->in_stride / sizeof(float);
+    const float *in = (const float *)product->in + first_row * stride + piece->first;
+    for (size_t first = 0; first < 4; first += (size_t)tile_vectors(rows)) {
+        float *out = product->out + first_row * product->out_stride + first * LANES;
+        tile sums;
+        tile_load(rows, sums, out, product->out_stride);
+        _Pragma("GCC unroll 4") for (size_t input = 0; input < (size_t)piece->count; input++)
+            tile_accumulate(rows, sums, in + input, stride, widened + 4 * input + first);
+        tile_store(rows, sums, out, product->out_stride);
+    }
+}
+
+static void add_widened(const struct product *product, const struct piece *piece, const vector *widened)
+{
+    int32_t tiles = DIVIDE_UP(product->rows, TILE_ROWS);
+    for (int32_t index = 0; index < tiles; index++) {
+        struct range rows = range_split(product->rows, tiles, index);
+        WITH_CONSTANT_ROWS(rows.count, add_widened_tile, product, piece, rows.first, widened)
+    }
+}
+
+INLINE void add_piece(enum weight_format format, const struct product *product, const struct piece *piece)
+{
+    if (product->rows == 1 && piece->count % TURN_INPUTS == 0) {
+        add_piece_directly(1, format, product, piece);
+        return;
+    }
+    if (product->rows == 2 && piece->count % TURN_INPUTS == 0) {
+        add_piece_directly(2, format, product, piece);
+        return;
+    }
+    vector widened[4 * PIECE_INPUTS];
+    for (size_t turn = 0; turn < (size_t)piece->count; turn += TURN_INPUTS) {
+        UNROLLED
+        for (size_t step = 0; step < TURN_INPUTS; step++)
+            widen_input(format, piece, turn, step, widened + 4 * (turn + step));
+    }
+    add_widened(product, piece, widened);
+}
+
+INLINE void multiply_coded(enum weight_format format, const struct product *product)
+{
+    for (int32_t row = 0; row < product->rows; row++)
+        memset(product->out + row * product->out_stride, 0, 2 * CODED_WIDTH * sizeof(float));
+    struct piece piece = {.codes = {product->panels[0], product->panels[1]}};
+    for (size_t span = 0; piece.first < product->inputs; span++) {
+        int32_t end = MIN(piece.first + (span ? product->scale_span : product->first_span), product->inputs);
+        read_span_header(format, product, span, &piece);
+        for (; piece.first < end; piece.first += piece.count) {
+            piece.count = MIN(end - piece.first, PIECE_INPUTS);
+            add_piece(format, product, &piece);
+            piece.codes[0] += coded_bytes(format, (size_t)piece.count);
+            piece.codes[1] += coded_bytes(format, (size_t)piece.count);
+        }
+    }
+}
+
+static void multiply_coded_int8(const struct product *product)
+{
+    multiply_coded(WEIGHT_INT8, product);
+}
+
+static void multiply_coded_int4(const struct product *product)
+{
+    multiply_coded(WEIGHT_INT4, product);
+}
+
+static void multiply_coded_fp8(const struct product *product)
+{
+    multiply_coded(WEIGHT_FP8, product);
+}
