@@ -1,6 +1,6 @@
 trireme_library(launcher
-    SOURCES bench.c bench_options.c mpirun.c option_parser.c options.c serve.c
-    LINKS trireme_coordinator trireme_load trireme_shard)
+    SOURCES bench.c bench_options.c mpirun.c option_parser.c options.c plan.c serve.c
+    LINKS trireme_coordinator trireme_load trireme_planner trireme_shard)
 
 add_executable(trireme main.c)
 target_link_libraries(trireme PRIVATE trireme_launcher)

@@ -7,6 +7,7 @@
 #include "common/memory.h"
 #include "launcher/bench.h"
 #include "launcher/mpirun.h"
+#include "launcher/plan.h"
 #include "launcher/serve.h"
 #include "shard/shard.h"
 
@@ -43,6 +44,8 @@ static const struct subcommand {
      "Serve a Hugging Face folder or hub id over HTTP. Also runs under mpirun."},
     {"bench", COMMAND_BENCH, bench, "[MODEL] [flags]",
      "Measure any OpenAI-compatible server. Given MODEL, start one, with the flags of serve."},
+    {"plan", COMMAND_PLAN, plan_command, "MODEL [flags]",
+     "Estimate each layout's memory and speed from the model's config, and recommend one."},
     {"pull", COMMAND_PULL, pull, "MODEL [flags]",
      "Download a hub model into the Hugging Face cache, and print its folder."},
     {"shard", COMMAND_SHARD, shard, "--coordinator ADDRESS",
@@ -77,7 +80,9 @@ static int refuse(const struct error *error)
 static int run(const struct subcommand *subcommand, int count, char **arguments)
 {
     bool benchmarks = subcommand->command == COMMAND_BENCH;
-    struct option_table table = benchmarks ? bench_option_table() : options_for(subcommand->command);
+    struct option_table table = benchmarks                            ? bench_option_table()
+                                : subcommand->command == COMMAND_PLAN ? plan_option_table()
+                                                                      : options_for(subcommand->command);
     /* vLLM's spelling is `bench serve`. */
     if (benchmarks && count > 0 && strcmp(arguments[0], "serve") == 0)
         count--, arguments++;

@@ -4,12 +4,14 @@
 #include "benchmarks/load/bench.h"
 #include "coordinator/coordinator.h"
 #include "launcher/option_parser.h"
+#include "planner/planner.h"
 
 enum command {
     COMMAND_SERVE = 1,
     COMMAND_PULL = 2,
     COMMAND_SHARD = 4,
-    COMMAND_BENCH = 8, /* has a table of its own */
+    COMMAND_BENCH = 8,   /* has a table of its own */
+    COMMAND_PLAN = 1024, /* so has this */
 };
 
 struct options {
@@ -18,6 +20,13 @@ struct options {
     bool trust_remote_code;
     const char *link_address;
     struct bench_options bench;
+    struct plan_options {
+        struct hardware_options hardware;
+        const char *device_memory;
+        struct layout_wishes wishes;
+        int32_t sequence_length;
+        bool json;
+    } plan;
 };
 
 struct option_table options_for(enum command command);

@@ -1,0 +1,155 @@
+#include "planner/speed.h"
+
+#include <math.h>
+
+#include "shard/device.h"
+#include "shard/load.h"
+
+/* The shares of the makers' figures that good kernels reach, and the time between a layer's kernels. */
+#define MEMORY_SHARE 0.85
+#define ARITHMETIC_SHARE 0.65
+#define WIRE_SHARE 0.7
+#define LAYER_GAP_SECONDS 16e-6
+
+struct step_shape {
+    double rows;
+    double draws;
+    double keys_read; /* by all sequences together */
+    double keys_per_row;
+};
+
+struct replica {
+    const struct question *question;
+    const struct layout *layout;
+    int32_t first_device;
+    const struct shard_estimate *shards;
+};
+
+static double sum_count(const struct partition *partition)
+{
+    return 2.0 * partition->layers.count + partition->samples;
+}
+
+/* Of the values of a sum, how many times their size each shard of a ring sends. */
+static double ring_share(const struct layout *layout)
+{
+    return 2.0 * (layout->tensor_shards - 1) / layout->tensor_shards;
+}
+
+/* A stage hands on the residual stream and its share of the last layer's output. */
+static double handed_on_bytes(const struct model_config *model, const struct partition *partition)
+{
+    return partition->samples ? 0 : 2.0 * model->hidden_size * sizeof(float);
+}
+
+double speed_sent_bytes(const struct model_config *model, const struct layout *layout,
+                        const struct partition *partition)
+{
+    return sum_count(partition) * ring_share(layout) * model->hidden_size * sizeof(float) +
+           handed_on_bytes(model, partition);
+}
+
+struct matrices {
+    double bytes;
+    double weights;
+};
+
+static struct matrices matrices_of(const struct link_setup *setup, const struct footprint *footprint,
+                                   struct partition part)
+{
+    enum weight_format format = (enum weight_format)setup->options.quantization;
+    return (struct matrices){(double)load_weight_bytes(&setup->model, &part, footprint->weight_dtype, format),
+                             (double)load_weight_bytes(&setup->model, &part, DTYPE_FLOAT32, WEIGHT_FLOAT) /
+                                 sizeof(float)};
+}
+
+static double roofline(const struct device_figures *device, double bytes, double operations)
+{
+    return MAX(bytes / (device->bytes_per_second * MEMORY_SHARE),
+               operations / (device->operations_per_second * ARITHMETIC_SHARE));
+}
+
+static double compute_seconds(const struct replica *replica, int32_t shard, struct step_shape step)
+{
+    const struct link_setup *setup = &replica->question->setup;
+    const struct device_figures *device = &replica->question->hardware.devices[replica->first_device + shard];
+    const struct footprint *footprint = &replica->shards[shard].footprint;
+    const struct partition *whole = &footprint->partition;
+
+    struct partition part = *whole;
+    part.embeds = part.samples = false;
+    struct matrices layers = matrices_of(setup, footprint, part);
+    part.samples = whole->samples;
+    part.layers.count = 0;
+    struct matrices head = matrices_of(setup, footprint, part);
+
+    double query_width = (double)whole->heads.queries.count * whole->heads.head_size * whole->layers.count;
+    return roofline(device, layers.bytes, 2 * layers.weights * step.rows) +
+           roofline(device, head.bytes, 2 * head.weights * step.draws) +
+           roofline(device, step.keys_read * (double)footprint->page_bytes / KV_PAGE_TOKENS,
+                    4 * query_width * step.rows * step.keys_per_row) +
+           LAYER_GAP_SECONDS * whole->layers.count;
+}
+
+static struct wire wire_between(const struct replica *replica, int32_t first_shard, int32_t last_shard)
+{
+    const struct hardware *hardware = &replica->question->hardware;
+    bool one_host = (replica->first_device + first_shard) / hardware->per_host ==
+                    (replica->first_device + last_shard) / hardware->per_host;
+    return one_host ? hardware->link : hardware->network;
+}
+
+static double stage_seconds(const struct replica *replica, int32_t stage, struct step_shape step)
+{
+    const struct link_setup *setup = &replica->question->setup;
+    int32_t shards = replica->layout->tensor_shards;
+    int32_t first = stage * shards;
+    double slowest = 0;
+    for (int32_t shard = first; shard < first + shards; shard++) {
+        double seconds = compute_seconds(replica, shard, step);
+        slowest = MAX(slowest, seconds);
+    }
+
+    const struct footprint *footprint = &replica->shards[first].footprint;
+    double values = step.rows * setup->model.hidden_size;
+    bool narrow = replica->question->hardware.on_gpu && footprint->weight_dtype == DTYPE_BFLOAT16 &&
+                  !setup->options.deterministic && values >= CUDA_NARROW_SUM_COUNT;
+    struct wire within = wire_between(replica, first, first + shards - 1);
+    double sum = within.latency * log2(shards) + ring_share(replica->layout) * values * (narrow ? 2 : 4) /
+                                                     (within.bytes_per_second * WIRE_SHARE);
+
+    struct wire onward = wire_between(replica, first, first + 2 * shards - 1);
+    double bytes = step.rows * handed_on_bytes(&setup->model, &footprint->partition);
+    double transfer = bytes > 0 ? 2 * onward.latency + bytes / (onward.bytes_per_second * WIRE_SHARE) : 0;
+    return slowest + sum_count(&footprint->partition) * sum + transfer;
+}
+
+/* The seconds between two results of a step, when `steps` like it take turns in the stages. */
+static double round_seconds(const struct replica *replica, struct step_shape step, int32_t steps)
+{
+    double total = 0;
+    double slowest = 0;
+    for (int32_t stage = 0; stage < replica->layout->stages; stage++) {
+        double seconds = stage_seconds(replica, stage, step);
+        total += seconds;
+        slowest = MAX(slowest, seconds);
+    }
+    return MAX(total, steps * slowest);
+}
+
+struct speed speed_of_replica(const struct question *question, const struct layout *layout,
+                              int32_t first_device, const struct shard_estimate *shards, int32_t sequences)
+{
+    const struct replica replica = {question, layout, first_device, shards};
+    double length = question->sequence_length;
+    int32_t steps = MIN(layout->stages, sequences);
+    double rows = (double)sequences / steps;
+    double prompt_rows = device_max_rows(&question->setup.options, question->hardware.on_gpu);
+    struct step_shape prefill = {prompt_rows, prompt_rows / length, MAX(prompt_rows, length / 2), length / 2};
+    return (struct speed){
+        .token_seconds = round_seconds(&replica, (struct step_shape){1, 1, length, length}, 1),
+        .decode_rate = sequences /
+                       round_seconds(&replica, (struct step_shape){rows, rows, rows * length, length}, steps),
+        .prefill_rate = prompt_rows * layout->stages / round_seconds(&replica, prefill, layout->stages),
+    };
+}

@@ -1,0 +1,119 @@
+#include "shard/footprint.h"
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/host_backend.h"
+#include "shard/device.h"
+#include "shard/load.h"
+
+/* Without --kv-cache-memory-bytes, the pool takes at most this share of the host memory that the weights
+ * leave, and no more than this size on a host unless one context needs it. */
+#define HOST_KV_SHARE 0.5
+#define HOST_KV_BYTES (4 * GIB)
+
+/* A back end that only adds up what it is asked for. */
+struct tally {
+    struct backend base;
+    uint64_t bytes;
+};
+
+static void *count_allocation(struct backend *backend, size_t bytes)
+{
+    ((struct tally *)backend)->bytes += bytes;
+    return backend;
+}
+
+static void skip_upload(struct backend *backend, void *device, const void *host, size_t bytes)
+{
+    (void)backend, (void)device, (void)host, (void)bytes;
+}
+
+static uint64_t model_scratch(const struct model_config *config, const struct partition *partition,
+                              const struct backend_options *options, enum dtype activation_dtype)
+{
+    static const struct ops counting = {.allocate = count_allocation, .upload = skip_upload};
+    struct tally tally = {.base = {.ops = &counting, .activation_dtype = activation_dtype}};
+    struct decoder model = {.backend = &tally.base, .config = *config, .partition = *partition};
+    decoder_allocate_scratch(&model, options->max_rows, options->max_slots);
+    return tally.bytes;
+}
+
+static bool ask_cpu(const struct link_setup *setup, const struct backend_options *options,
+                    struct footprint *footprint, struct error *error)
+{
+    struct backend *backend = cpu_backend_create(options, CPU_KERNELS_AUTO, error);
+    if (!backend)
+        return false;
+    footprint->weight_dtype = backend->weight_dtype;
+    footprint->page_bytes = backend->ops->kv_page_bytes(backend);
+    footprint->scratch_bytes =
+        ((struct host_backend *)backend)->allocated +
+        model_scratch(&setup->model, &footprint->partition, options, backend->activation_dtype);
+    backend->ops->destroy(backend);
+    return true;
+}
+
+/* There may be no GPU to ask, so these are the CUDA back end's large buffers over again. A test holds the two
+ * together. */
+static void reckon_gpu(const struct link_setup *setup, const struct backend_options *options,
+                       struct footprint *footprint)
+{
+    enum dtype dtype = options->dtype == DTYPE_AUTO ? options->checkpoint_dtype : options->dtype;
+    int32_t shards = setup->options.layout.tensor_shards;
+    uint64_t rows = (uint64_t)options->max_rows;
+    uint64_t slots = (uint64_t)options->max_slots;
+    uint64_t gate_and_up = rows * options->max_linear_outputs * dtype_size(dtype);
+    uint64_t sums =
+        rows * options->hidden_size * sizeof(float) * ((shards > 1) + (shards > 2 && options->deterministic));
+    uint64_t sampling = slots * (setup->model.vocabulary_size * sizeof(float) +
+                                 footprint->partition.vocabulary.count * sizeof(uint16_t));
+    uint64_t page_tables = slots * DIVIDE_UP(options->max_context, KV_PAGE_TOKENS) * sizeof(int32_t);
+
+    footprint->weight_dtype = dtype;
+    footprint->page_bytes =
+        dtype_size(dtype) * 2 * KV_PAGE_TOKENS * options->heads.kv.count * options->heads.head_size;
+    footprint->scratch_bytes = gate_and_up + sums + sampling + page_tables +
+                               model_scratch(&setup->model, &footprint->partition, options, dtype);
+}
+
+bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, bool on_gpu, int32_t shard,
+                  struct footprint *footprint, struct error *error)
+{
+    const struct engine_options *engine = &setup->options;
+    enum weight_format format = (enum weight_format)engine->quantization;
+    *footprint = (struct footprint){.partition = partition_model(&setup->model, &engine->layout, shard)};
+    struct collectives alone = collectives_alone();
+    struct backend_options options = {
+        .collectives = &alone,
+        .dtype = (enum dtype)engine->dtype,
+        .checkpoint_dtype = checkpoint_dtype,
+        .quantized = format != WEIGHT_FLOAT,
+        .deterministic = engine->deterministic,
+        .threads = 1,
+        .max_rows = device_max_rows(engine, on_gpu),
+        .max_slots = engine->max_sequences,
+        .max_context = engine->max_context ? engine->max_context : setup->model.max_context,
+        .vocabulary = &footprint->partition.vocabulary,
+    };
+    decoder_describe(&setup->model, &footprint->partition, &options);
+    if (on_gpu)
+        reckon_gpu(setup, &options, footprint);
+    else if (!ask_cpu(setup, &options, footprint, error))
+        return false;
+    footprint->page_bytes *= (uint64_t)footprint->partition.layers.count;
+    footprint->weight_bytes =
+        load_weight_bytes(&setup->model, &footprint->partition, footprint->weight_dtype, format);
+    return true;
+}
+
+uint64_t footprint_pool_bytes(const struct engine_options *engine, uint64_t available, uint64_t one_context,
+                              int32_t seats)
+{
+    if (engine->kv_bytes)
+        return (uint64_t)engine->kv_bytes;
+    if (seats == 0)
+        return available;
+    uint64_t bytes = MAX(HOST_KV_BYTES / (uint64_t)seats, one_context);
+    /* A context that was asked for by name may take more than the polite share. */
+    uint64_t share = (uint64_t)((double)available * HOST_KV_SHARE);
+    return MIN(bytes, engine->max_context && one_context < available ? MAX(share, one_context) : share);
+}

@@ -1,0 +1,22 @@
+/* The memory that a shard will take, worked out from the config alone. */
+#pragma once
+
+#include "comm/link/link.h"
+#include "shard/partition.h"
+
+struct footprint {
+    struct partition partition;
+    enum dtype weight_dtype;
+    uint64_t weight_bytes;
+    uint64_t scratch_bytes; /* the largest step's, in the model and in the back end */
+    uint64_t page_bytes;    /* one KV page in all the shard's layers */
+};
+
+/* `setup->options.layout` is decided. Only a host can fail: its back end is made, to be asked. */
+bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, bool on_gpu, int32_t shard,
+                  struct footprint *footprint, struct error *error);
+
+/* The size of a shard's KV pool, with `available` bytes left for it. `seats` is how many shards share the
+ * host's memory, or 0 on a GPU. */
+uint64_t footprint_pool_bytes(const struct engine_options *engine, uint64_t available, uint64_t one_context,
+                              int32_t seats);
