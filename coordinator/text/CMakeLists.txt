@@ -1,4 +1,6 @@
+add_subdirectory(grammar)
 add_subdirectory(jinja)
 add_subdirectory(tokenizer)
+add_subdirectory(tools)
 
-trireme_library(text SOURCES stop.c LINKS trireme_common trireme_jinja trireme_tokenizer)
+trireme_library(text SOURCES stop.c LINKS trireme_common trireme_grammar trireme_jinja trireme_tokenizer trireme_tools)

@@ -1,0 +1,136 @@
+/* A JSON schema, untangled. A clause is what one schema object says by itself. $ref, allOf, anyOf and oneOf
+ * combine clauses, so a value has alternatives, each a set of clauses that all apply. */
+#pragma once
+
+#include "common/json.h"
+#include "coordinator/text/grammar/dfa.h"
+#include "coordinator/text/grammar/interner.h"
+
+enum value_type {
+    TYPE_NULL = 1,
+    TYPE_BOOLEAN = 2,
+    TYPE_INTEGER = 4,
+    TYPE_FRACTION = 8,
+    TYPE_STRING = 16,
+    TYPE_ARRAY = 32,
+    TYPE_OBJECT = 64,
+    TYPE_NUMBER = TYPE_INTEGER | TYPE_FRACTION,
+    TYPE_ANY = 127,
+};
+
+enum keyword {
+    KEY_REF,
+    KEY_ALL_OF,
+    KEY_ANY_OF,
+    KEY_ONE_OF,
+    KEY_TYPE,
+    KEY_ENUM,
+    KEY_CONST,
+    KEY_MINIMUM,
+    KEY_EXCLUSIVE_MINIMUM,
+    KEY_MAXIMUM,
+    KEY_EXCLUSIVE_MAXIMUM,
+    KEY_MULTIPLE_OF,
+    KEY_MIN_LENGTH,
+    KEY_MAX_LENGTH,
+    KEY_PATTERN,
+    KEY_FORMAT,
+    KEY_PREFIX_ITEMS,
+    KEY_ITEMS,
+    KEY_ADDITIONAL_ITEMS,
+    KEY_MIN_ITEMS,
+    KEY_MAX_ITEMS,
+    KEY_PROPERTIES,
+    KEY_PATTERN_PROPERTIES,
+    KEY_ADDITIONAL_PROPERTIES,
+    KEY_PROPERTY_NAMES,
+    KEY_REQUIRED,
+    KEY_DISCRIMINATOR,
+    KEY_MIN_PROPERTIES,
+    KEY_MAX_PROPERTIES,
+    KEYWORD_COUNT,
+};
+
+struct name_pattern {
+    struct dfa narrow;
+    struct dfa wide;
+    const cJSON *schema;
+};
+
+struct clause {
+    const cJSON *json;
+    const cJSON *keywords[KEYWORD_COUNT]; /* each has the right form */
+    unsigned types;                       /* that it allows */
+    unsigned constrained;                 /* the types that its other keywords bear on */
+    struct interner property_names;       /* with their NUL */
+    ARRAY(const cJSON *) property_schemas;
+    ARRAY(struct name_pattern) patterns;
+    ARRAY(const char *) required;
+
+    enum {
+        UNEXPANDED,
+        EXPANDING,
+        EXPANDED
+    } progress;
+    struct id_list alternatives;
+};
+
+/* Set the first two members, and leave the others zero. */
+struct schema {
+    const cJSON *root;
+    struct budget *budget;
+    struct interner places; /* each is a clause's `json` */
+    ARRAY(struct clause *) clauses;
+    struct interner sets; /* each is an alternative: the numbers of its clauses */
+    int depth;
+    bool has_followed_reference;
+};
+
+void schema_free(struct schema *schema);
+
+/* Puts the clause's place in the schema before the error's message, and returns false. */
+bool schema_blame(const struct schema *schema, const struct clause *clause);
+
+/* The clauses of one alternative. Free `items` when done. */
+struct clause_list {
+    struct clause **items;
+    size_t count;
+    size_t capacity;
+    unsigned types; /* that all of them allow */
+};
+
+struct clause_list schema_clauses(const struct schema *schema, uint32_t alternative);
+
+/* Makes `alternatives` those of a value that may be anything. */
+void schema_allow_all(struct schema *schema, struct id_list *alternatives);
+/* Narrows `alternatives` to values that also fit `json`, a part of the schema or NULL. */
+bool schema_narrow(struct schema *schema, struct id_list *alternatives, const cJSON *json);
+/* Sets `alternatives` to those for the value of a property. */
+bool schema_of_property(struct schema *schema, const struct clause_list *clauses, const char *name,
+                        struct id_list *alternatives);
+
+/* The tightest of the clauses' bounds on a count. Each keyword of an upper bound follows that of the lower.
+ */
+void clauses_count_bounds(const struct clause_list *clauses, enum keyword lower, uint32_t *least,
+                          uint32_t *most);
+
+/* In clause_read.c. */
+
+/* Fills a clause that has only its `json`. Refuses, by name, a keyword that would not be enforced. */
+bool clause_read(struct clause *clause, struct budget *budget);
+void clause_free(struct clause *clause);
+
+/* In clause_values.c. */
+
+struct value_list {
+    const cJSON **items;
+    size_t count;
+    size_t capacity;
+};
+
+unsigned type_of_value(const cJSON *value);
+/* False if no clause has an enum or a const. Otherwise appends the values that every type, enum and const
+ * allows; the budget may have run out. */
+bool clauses_list_values(const struct clause_list *clauses, struct value_list *values, struct budget *budget);
+/* oneOf is compiled as anyOf, which is right only if no value fits two of its branches. Call this last. */
+bool schema_check_one_of(struct schema *schema);

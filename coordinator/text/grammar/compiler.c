@@ -1,0 +1,142 @@
+/* Compiles grammars within limits, and keeps the recent ones. */
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/numbers.h"
+#include "coordinator/text/grammar/internal.h"
+
+#define CACHED_GRAMMARS 32
+#define MAX_SOURCE_BYTES MIB
+#define MAX_WORK 50000000
+
+struct cached_grammar {
+    struct buffer request;
+    struct grammar *grammar;
+};
+
+struct grammar_compiler {
+    const struct tokenizer *tokenizer;
+    pthread_mutex_t lock; /* guards the rest; once it is indexed, the vocabulary never changes */
+    bool indexed;
+    struct vocabulary vocabulary;
+    struct cached_grammar cache[CACHED_GRAMMARS]; /* the latest first */
+};
+
+struct grammar_compiler *grammar_compiler_create(const struct tokenizer *tokenizer, int32_t vocabulary_size,
+                                                 const int32_t *end_tokens, int32_t end_token_count)
+{
+    struct grammar_compiler *compiler = memory_new(1, sizeof *compiler);
+    compiler->tokenizer = tokenizer;
+    pthread_mutex_init(&compiler->lock, NULL);
+    compiler->vocabulary.size = vocabulary_size;
+    for (int32_t i = 0; i < end_token_count; i++)
+        if (end_tokens[i] >= 0 && end_tokens[i] < vocabulary_size)
+            ARRAY_PUSH(&compiler->vocabulary.end_tokens, (uint32_t)end_tokens[i]);
+    return compiler;
+}
+
+void grammar_compiler_free(struct grammar_compiler *compiler)
+{
+    if (!compiler)
+        return;
+    for (size_t i = 0; i < CACHED_GRAMMARS; i++) {
+        buffer_free(&compiler->cache[i].request);
+        grammar_release(compiler->cache[i].grammar);
+    }
+    vocabulary_free(&compiler->vocabulary);
+    pthread_mutex_destroy(&compiler->lock);
+    free(compiler);
+}
+
+void grammar_release(struct grammar *grammar)
+{
+    if (!grammar || --grammar->references > 0)
+        return;
+    machine_free(&grammar->machine);
+    network_free(&grammar->network);
+    free(grammar->notes.items);
+    free(grammar->stored.items);
+    free(grammar);
+}
+
+static struct grammar *build(const struct vocabulary *vocabulary, const struct grammar_request *request,
+                             struct error *error)
+{
+    struct grammar *grammar = memory_new(1, sizeof *grammar);
+    grammar->references = 1;
+    grammar->vocabulary = vocabulary;
+    struct network *network = &grammar->network;
+    struct budget budget = {MAX_WORK, error};
+    if (reply_rules_add(network, request, vocabulary, &budget) &&
+        network_finish(network, vocabulary->usable, &budget) &&
+        (network->rules.items[0]->can_end || FAIL(error, "nothing that the model can write fits it"))) {
+        machine_init(&grammar->machine, network);
+        return grammar;
+    }
+    grammar_release(grammar);
+    return NULL;
+}
+
+/* Returns a reference to the cached grammar for the request. If there is none, `fresh` becomes that, unless
+ * it is NULL. */
+static struct grammar *share(struct grammar_compiler *compiler, const struct buffer *request,
+                             struct grammar *fresh)
+{
+    struct cached_grammar *cache = compiler->cache;
+    struct cached_grammar dropped = {0};
+    pthread_mutex_lock(&compiler->lock);
+    size_t place = 0;
+    while (place < CACHED_GRAMMARS && strcmp(buffer_text(&cache[place].request), request->data) != 0)
+        place++;
+    if (place == CACHED_GRAMMARS && fresh) {
+        dropped = cache[--place];
+        cache[place] = (struct cached_grammar){.grammar = fresh};
+        buffer_append(&cache[place].request, request->data, request->length);
+    } else {
+        dropped.grammar = fresh;
+    }
+    struct cached_grammar found = {0};
+    if (place < CACHED_GRAMMARS) {
+        found = cache[place];
+        memmove(cache + 1, cache, place * sizeof *cache);
+        cache[0] = found;
+        found.grammar->references++;
+    }
+    pthread_mutex_unlock(&compiler->lock);
+    buffer_free(&dropped.request);
+    grammar_release(dropped.grammar);
+    return found.grammar;
+}
+
+static void describe(const struct grammar_request *request, struct buffer *out)
+{
+    const struct reply_syntax *syntax = &request->syntax;
+    buffer_printf(out, "%d %d %d %d ", request->answer, syntax->reasoning, syntax->calls, syntax->one_call);
+    if (request->source)
+        json_write_value(out, request->source);
+    buffer_append_byte(out, ' ');
+    if (request->tools)
+        json_write_value(out, request->tools);
+}
+
+struct grammar *grammar_compile(struct grammar_compiler *compiler, const struct grammar_request *request,
+                                struct error *error)
+{
+    pthread_mutex_lock(&compiler->lock);
+    if (!compiler->indexed)
+        vocabulary_index(&compiler->vocabulary, compiler->tokenizer);
+    compiler->indexed = true;
+    pthread_mutex_unlock(&compiler->lock);
+
+    struct buffer description = {0};
+    describe(request, &description);
+    struct grammar *grammar = NULL;
+    if (description.length > MAX_SOURCE_BYTES)
+        error_format(error, "it has %zu bytes; the limit is %zu", description.length, MAX_SOURCE_BYTES);
+    else if (!(grammar = share(compiler, &description, NULL)) &&
+             (grammar = build(&compiler->vocabulary, request, error)))
+        grammar = share(compiler, &description, grammar);
+    buffer_free(&description);
+    return grammar;
+}

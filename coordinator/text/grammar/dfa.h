@@ -1,0 +1,44 @@
+/* Deterministic automata over code points: the form in which patterns, formats, names and number ranges are
+ * combined. Whatever fills one frees its old contents; the caller frees it even after a failure. */
+#pragma once
+
+#include "common/memory.h"
+#include "coordinator/text/grammar/budget.h"
+#include "coordinator/text/grammar/charset.h"
+
+struct dfa_edge {
+    struct code_range range;
+    uint32_t target;
+};
+
+struct dfa_state {
+    uint32_t first_edge; /* its edges are in order of code point */
+    uint32_t edge_count;
+    bool accepts;
+};
+
+/* State 0 is the start. A state need not lead to an accepting one. */
+struct dfa {
+    ARRAY(struct dfa_state) states;
+    ARRAY(struct dfa_edge) edges;
+};
+
+/* A state's edges are added right after it. */
+void dfa_add_state(struct dfa *dfa, bool accepts);
+void dfa_add_edge(struct dfa *dfa, uint32_t first, uint32_t last, uint32_t target);
+void dfa_free(struct dfa *dfa);
+
+/* Texts here are spelled as in a parsed JSON string; see json.h. */
+
+void dfa_of_any_text(struct dfa *dfa);
+/* Sorts `texts`. */
+bool dfa_of_texts(struct dfa *dfa, const char **texts, size_t count, struct budget *budget);
+
+bool dfa_intersect(struct dfa *dfa, const struct dfa *other, struct budget *budget);
+bool dfa_subtract(struct dfa *dfa, const struct dfa *other, struct budget *budget);
+bool dfa_unite(struct dfa *dfa, const struct dfa *other, struct budget *budget);
+
+bool dfa_matches(const struct dfa *dfa, const char *text);
+
+/* Returns the first code point of such a text, and moves past it. */
+uint32_t packed_next(const char **text);

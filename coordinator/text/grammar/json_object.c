@@ -1,0 +1,174 @@
+/* The rule for an object: its named properties in order, and then any others. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "coordinator/text/grammar/json_rules.h"
+#include "coordinator/text/grammar/scalars.h"
+
+/* Other names are sorted by which patterns they match, and there are two to the power of this many ways. */
+#define MAX_NAME_PATTERNS 6
+
+struct object {
+    struct json_rules *json;
+    struct rule *rule;
+    const struct clause_list *clauses;
+    struct interner known; /* the names, with their NUL */
+    ARRAY(const char *) names;
+    ARRAY(bool) required; /* for each name */
+    size_t required_count;
+    struct dfa allowed_names;
+    struct id_list alternatives; /* of the value at hand */
+};
+
+static bool add_name(struct object *object, const char *name, bool required)
+{
+    uint32_t number = interner_add(&object->known, name, strlen(name) + 1);
+    if (number == object->names.count) {
+        ARRAY_PUSH(&object->names, name);
+        ARRAY_PUSH(&object->required, false);
+    }
+    object->required_count += required && !object->required.items[number];
+    object->required.items[number] |= required;
+    return budget_spend(object->json->builder->budget, 100 + 16 * strlen(name));
+}
+
+static bool find_names(struct object *object)
+{
+    struct schema *schema = &object->json->schema;
+    const struct clause_list *clauses = object->clauses;
+    bool ok = true;
+    for (size_t i = 0; i < clauses->count; i++)
+        for (size_t j = 0; ok && j < clauses->items[i]->property_schemas.count; j++)
+            ok = add_name(object, clauses->items[i]->property_schemas.items[j]->string, false);
+    schema_allow_all(schema, &object->alternatives);
+    for (size_t i = 0; ok && i < clauses->count; i++) {
+        ok = schema_narrow(schema, &object->alternatives, clauses->items[i]->keywords[KEY_PROPERTY_NAMES]);
+        for (size_t j = 0; ok && j < clauses->items[i]->required.count; j++)
+            ok = add_name(object, clauses->items[i]->required.items[j], true);
+    }
+    return ok && scalars_names(schema, &object->alternatives, &object->allowed_names);
+}
+
+static bool add_value(struct object *object, uint32_t after_name, uint32_t target)
+{
+    struct rule *rule = object->rule;
+    uint32_t value = rule_read_optional(rule, rule_read(rule, after_name, ":"), " ");
+    return json_rules_add_value(object->json, rule, value, &object->alternatives, target);
+}
+
+static bool add_named_member(struct object *object, uint32_t source, const char *name, uint32_t target)
+{
+    if (!dfa_matches(&object->allowed_names, name))
+        return true;
+    struct buffer quoted = {0};
+    json_write_value(&quoted, &(cJSON){.type = cJSON_String, .valuestring = (char *)name});
+    bool ok = schema_of_property(&object->json->schema, object->clauses, name, &object->alternatives) &&
+              add_value(object, rule_read(object->rule, source, quoted.data), target);
+    buffer_free(&quoted);
+    return ok;
+}
+
+/* Members whose names match just the patterns whose bits are in `matched`. */
+static bool add_other_members(struct object *object, uint32_t source, unsigned matched, uint32_t target)
+{
+    struct schema *schema = &object->json->schema;
+    struct budget *budget = schema->budget;
+    struct dfa names = {0};
+    struct dfa named = {0};
+    const char **texts = memory_duplicate(object->names.items, object->names.count, sizeof *texts);
+    dfa_of_any_text(&names);
+    schema_allow_all(schema, &object->alternatives);
+    bool ok = true;
+    for (size_t i = 0; ok && i < object->clauses->count; i++) {
+        const struct clause *clause = object->clauses->items[i];
+        if (!(matched & ((1U << clause->patterns.count) - 1)))
+            ok = schema_narrow(schema, &object->alternatives, clause->keywords[KEY_ADDITIONAL_PROPERTIES]);
+        for (size_t j = 0; ok && j < clause->patterns.count; j++, matched >>= 1) {
+            const struct name_pattern *pattern = &clause->patterns.items[j];
+            ok = matched & 1 ? dfa_intersect(&names, &pattern->narrow, budget) &&
+                                   schema_narrow(schema, &object->alternatives, pattern->schema)
+                             : dfa_subtract(&names, &pattern->wide, budget);
+        }
+    }
+    uint32_t after_name = rule_add_node(object->rule);
+    if (ok && object->alternatives.count > 0)
+        ok = dfa_of_texts(&named, texts, object->names.count, budget) &&
+             dfa_subtract(&names, &named, budget) && dfa_intersect(&names, &object->allowed_names, budget) &&
+             json_rules_add_string(object->json, object->rule, source, &names, false, after_name) &&
+             add_value(object, after_name, target);
+    free(texts);
+    dfa_free(&names);
+    dfa_free(&named);
+    return ok;
+}
+
+/* Whoever lists properties wants those, so names that the schema merely fails to forbid are not offered. */
+static bool add_others(struct object *object, uint32_t source, uint32_t target)
+{
+    struct schema *schema = &object->json->schema;
+    size_t patterns = 0;
+    bool described = false;
+    bool invited = object->rule->least > object->names.count;
+    bool forbidden = false;
+    for (size_t i = 0; i < object->clauses->count; i++) {
+        const struct clause *clause = object->clauses->items[i];
+        patterns += clause->patterns.count;
+        described |= clause->keywords[KEY_PROPERTIES] || clause->patterns.count > 0;
+        invited |= clause->keywords[KEY_ADDITIONAL_PROPERTIES] != NULL;
+        forbidden |= cJSON_IsFalse(clause->keywords[KEY_ADDITIONAL_PROPERTIES]);
+    }
+    unsigned first = !forbidden && (invited || !described) ? 0 : 1;
+    if (patterns > MAX_NAME_PATTERNS)
+        return FAIL(schema->budget->error, "patternProperties gives one object %zu patterns; the limit is %d",
+                    patterns, MAX_NAME_PATTERNS);
+    /* Nothing keeps the model from repeating such a name, and a repeated one counts once. */
+    if (first < 1U << patterns && object->rule->least > object->required_count + 1)
+        return FAIL(schema->budget->error, "minProperties is supported only up to one more than the required "
+                                           "properties, unless every property is named");
+    for (unsigned matched = first; matched < 1U << patterns; matched++)
+        if (!add_other_members(object, source, matched, target))
+            return false;
+    return true;
+}
+
+static bool add_members(struct object *object)
+{
+    struct json_rules *json = object->json;
+    struct rule *rule = object->rule;
+    uint32_t opened = rule_read(rule, RULE_START, "{");
+    uint32_t filled = rule_add_node(rule);
+    rule_add_bytes(rule, json_rules_skip_space(json, rule, filled), '}', '}', RULE_END, false);
+    size_t missing = object->required_count;
+    if (missing == 0)
+        rule_add_bytes(rule, opened, '}', '}', RULE_END, false);
+
+    uint32_t member = json_rules_skip_space(json, rule, opened); /* this one or a later one comes next */
+    for (size_t i = 0; i < object->names.count; i++) {
+        uint32_t after = rule_add_node(rule);
+        if (!add_named_member(object, member, object->names.items[i], after))
+            return false;
+        uint32_t next = json_rules_skip_space(json, rule, rule_read(rule, after, ","));
+        if (!object->required.items[i])
+            rule_add_empty(rule, member, next);
+        if ((missing -= object->required.items[i]) == 0)
+            rule_add_empty(rule, after, filled);
+        member = next;
+    }
+    uint32_t after = rule_add_node(rule);
+    rule_add_empty(rule, after, filled);
+    rule_add_empty(rule, json_rules_skip_space(json, rule, rule_read(rule, after, ",")), member);
+    return add_others(object, member, after);
+}
+
+bool json_rules_fill_object(struct json_rules *json, struct rule *rule, const struct clause_list *clauses)
+{
+    struct object object = {.json = json, .rule = rule, .clauses = clauses};
+    clauses_count_bounds(clauses, KEY_MIN_PROPERTIES, &rule->least, &rule->most);
+    bool ok = find_names(&object) && add_members(&object);
+    interner_free(&object.known);
+    free(object.names.items);
+    free(object.required.items);
+    free(object.alternatives.items);
+    dfa_free(&object.allowed_names);
+    return ok;
+}

@@ -1,0 +1,240 @@
+#include "coordinator/text/grammar/machine.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* The frame of rule 0, which has nobody to return to. */
+#define OUTERMOST 0
+/* The rule of the thread that stands for a whole reply. It sorts last. */
+#define FINISHED UINT32_MAX
+
+#define WORK_PER_THREAD 24
+
+struct call {
+    uint32_t callee;
+    struct thread after;
+};
+
+static int compare_threads(const void *left, const void *right)
+{
+    return memcmp(left, right, sizeof(struct thread));
+}
+
+static int compare_calls(const void *left, const void *right)
+{
+    return memcmp(left, right, sizeof(struct call));
+}
+
+static const struct thread *threads_of(const struct interner *sets, uint32_t number, size_t *count)
+{
+    const struct thread *threads = interner_key(sets, number, count);
+    *count /= sizeof *threads;
+    return threads;
+}
+
+/* Numbers the set in `threads`, and empties that. */
+static uint32_t add_set(struct interner *sets, struct thread_list *threads)
+{
+    if (threads->count > 1)
+        qsort(threads->items, threads->count, sizeof *threads->items, compare_threads);
+    size_t size = threads->count * sizeof *threads->items;
+    threads->count = 0;
+    return interner_add(sets, threads->items, size);
+}
+
+static uint32_t add_state(struct machine *machine)
+{
+    uint32_t state = add_set(&machine->states, &machine->threads);
+    size_t classes = machine->network->class_count;
+    if (state * classes == machine->next.count) {
+        ARRAY_RESERVE(&machine->next, machine->next.count + classes);
+        memset(machine->next.items + machine->next.count, 0xFF, classes * sizeof *machine->next.items);
+        machine->next.count += classes;
+        machine->work += classes;
+    }
+    return state;
+}
+
+static void visit(struct machine *machine, struct thread thread)
+{
+    interner_add(&machine->seen, &thread, sizeof thread);
+    machine->work += WORK_PER_THREAD;
+}
+
+/* Follows the thread's edges for `byte`; or, if that is -1, those that read nothing. */
+static void follow_edges(struct machine *machine, struct thread thread, int byte)
+{
+    const struct rule *rule = machine->network->rules.items[thread.rule];
+    const struct node *node = &rule->nodes[thread.node];
+    machine->work += 2 + node->edge_count;
+    for (uint32_t i = 0; i < node->edge_count; i++) {
+        const struct edge *edge = &rule->edges.items[node->first_edge + i];
+        if (edge->kind == EDGE_BYTES ? byte < edge->first || byte > edge->last : byte >= 0)
+            continue;
+        struct thread after = {thread.rule, edge->target, rule_count_after(rule, edge, thread.count),
+                               thread.frame};
+        if (!rule_can_end_from(rule, after.node, after.count))
+            continue;
+        if (edge->kind == EDGE_CALL)
+            ARRAY_PUSH(&machine->calls, (struct call){edge->callee, after});
+        else
+            visit(machine, after);
+    }
+}
+
+static void leave_rule(struct machine *machine, uint32_t frame)
+{
+    size_t count;
+    const struct thread *callers = threads_of(&machine->frames, frame, &count);
+    for (size_t i = 0; i < count; i++)
+        visit(machine, callers[i]);
+    if (frame == OUTERMOST)
+        visit(machine, (struct thread){.rule = FINISHED});
+}
+
+static void enter_rules(struct machine *machine)
+{
+    struct call *calls = machine->calls.items;
+    if (machine->calls.count > 1)
+        qsort(calls, machine->calls.count, sizeof *calls, compare_calls);
+    for (size_t i = 0; i < machine->calls.count; i++) {
+        bool last = i + 1 == machine->calls.count;
+        if (last || compare_calls(&calls[i], &calls[i + 1]) != 0)
+            ARRAY_PUSH(&machine->threads, calls[i].after);
+        if (last || calls[i].callee != calls[i + 1].callee)
+            visit(machine, (struct thread){calls[i].callee, RULE_START, 0,
+                                           add_set(&machine->frames, &machine->threads)});
+    }
+    machine->work += WORK_PER_THREAD * machine->calls.count;
+    machine->calls.count = 0;
+}
+
+static struct thread seen_thread(const struct machine *machine, uint32_t number)
+{
+    size_t count;
+    return *threads_of(&machine->seen, number, &count);
+}
+
+/* The state of the visited threads and of all that they lead to without reading. */
+static uint32_t settle(struct machine *machine)
+{
+    for (uint32_t i = 0; i < machine->seen.keys.count; i++) {
+        struct thread thread = seen_thread(machine, i);
+        if (thread.rule != FINISHED && thread.node == RULE_END)
+            leave_rule(machine, thread.frame);
+        else if (thread.rule != FINISHED)
+            follow_edges(machine, thread, -1);
+    }
+    enter_rules(machine);
+    for (uint32_t i = 0; i < machine->seen.keys.count; i++) {
+        struct thread thread = seen_thread(machine, i);
+        if (thread.rule == FINISHED || machine->network->rules.items[thread.rule]->nodes[thread.node].reads)
+            ARRAY_PUSH(&machine->threads, thread);
+    }
+    interner_clear(&machine->seen);
+    return add_state(machine);
+}
+
+uint32_t machine_discover(struct machine *machine, uint32_t state, uint8_t byte)
+{
+    size_t count;
+    const struct thread *threads = threads_of(&machine->states, state, &count);
+    for (size_t i = 0; i < count && threads[i].rule != FINISHED; i++)
+        follow_edges(machine, threads[i], byte);
+    uint32_t next = machine->seen.keys.count > 0 ? settle(machine) : STATE_DEAD;
+    const struct network *network = machine->network;
+    return machine->next.items[(size_t)state * network->class_count + network->class_of[byte]] = next;
+}
+
+void machine_init(struct machine *machine, const struct network *network)
+{
+    *machine = (struct machine){.network = network};
+    add_set(&machine->frames, &machine->threads);
+    add_state(machine);
+    visit(machine, (struct thread){0, RULE_START, 0, OUTERMOST});
+    machine->start = settle(machine);
+}
+
+void machine_free(struct machine *machine)
+{
+    interner_free(&machine->frames);
+    interner_free(&machine->states);
+    interner_free(&machine->seen);
+    free(machine->next.items);
+    free(machine->threads.items);
+    free(machine->calls.items);
+}
+
+size_t machine_bytes(const struct machine *machine)
+{
+    return interner_bytes(&machine->frames) + interner_bytes(&machine->states) +
+           machine->next.count * sizeof *machine->next.items;
+}
+
+static void mark_frames(const struct interner *sets, uint32_t number, uint32_t *frames)
+{
+    size_t count;
+    const struct thread *threads = threads_of(sets, number, &count);
+    for (size_t i = 0; i < count; i++)
+        frames[threads[i].frame] = 1;
+}
+
+static void copy_threads(const struct interner *sets, uint32_t number, const uint32_t *frames,
+                         struct thread_list *out)
+{
+    size_t count;
+    const struct thread *threads = threads_of(sets, number, &count);
+    for (size_t i = 0; i < count; i++) {
+        ARRAY_PUSH(out, threads[i]);
+        out->items[i].frame = frames[threads[i].frame];
+    }
+}
+
+/* A frame names only earlier ones, so one pass back finds those in use, and one forward copies them. */
+void machine_keep_only(struct machine *machine, uint32_t *states, size_t count)
+{
+    struct machine old = *machine;
+    machine_init(machine, old.network);
+    uint32_t frame_count = (uint32_t)old.frames.keys.count;
+    uint32_t *frames = memory_new(frame_count, sizeof *frames); /* a mark, and then the new number */
+    for (size_t i = 0; i < count; i++)
+        mark_frames(&old.states, states[i], frames);
+    for (uint32_t frame = frame_count; frame-- > 0;)
+        if (frames[frame])
+            mark_frames(&old.frames, frame, frames);
+    for (uint32_t frame = 0; frame < frame_count; frame++)
+        if (frames[frame]) {
+            copy_threads(&old.frames, frame, frames, &machine->threads);
+            frames[frame] = add_set(&machine->frames, &machine->threads);
+        }
+    for (size_t i = 0; i < count; i++) {
+        copy_threads(&old.states, states[i], frames, &machine->threads);
+        states[i] = add_state(machine);
+    }
+    free(frames);
+    machine_free(&old);
+}
+
+bool machine_may_end(const struct machine *machine, uint32_t state)
+{
+    size_t count;
+    const struct thread *threads = threads_of(&machine->states, state, &count);
+    return count > 0 && threads[count - 1].rule == FINISHED;
+}
+
+bool machine_must_end(const struct machine *machine, uint32_t state)
+{
+    size_t count;
+    const struct thread *threads = threads_of(&machine->states, state, &count);
+    for (size_t i = 0; i < count && threads[i].rule != FINISHED; i++) {
+        const struct rule *rule = machine->network->rules.items[threads[i].rule];
+        const struct node *node = &rule->nodes[threads[i].node];
+        for (uint32_t j = 0; j < node->edge_count; j++) {
+            const struct edge *edge = &rule->edges.items[node->first_edge + j];
+            if (edge->kind == EDGE_BYTES &&
+                rule_can_end_from(rule, edge->target, rule_count_after(rule, edge, threads[i].count)))
+                return false;
+        }
+    }
+    return count > 0;
+}

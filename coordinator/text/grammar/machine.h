@@ -1,0 +1,60 @@
+/* A network, made deterministic as far as texts have led. A state is a set of threads, each at a node of a
+ * rule; a thread's frame is the set of threads that go on when its rule ends. Callers of one rule share a
+ * frame, so alternatives that nest do not multiply. Every thread can reach the end, so every state but the
+ * dead one can. */
+#pragma once
+
+#include "coordinator/text/grammar/interner.h"
+#include "coordinator/text/grammar/network.h"
+
+enum {
+    STATE_DEAD = 0
+};
+
+#define STATE_UNKNOWN UINT32_MAX
+
+struct thread {
+    uint32_t rule;
+    uint32_t node;
+    uint32_t count;
+    uint32_t frame;
+};
+
+struct thread_list {
+    struct thread *items;
+    size_t count;
+    size_t capacity;
+};
+
+struct machine {
+    const struct network *network;
+    struct interner frames;
+    struct interner states;
+    struct id_list next; /* [states, classes] */
+    uint32_t start;
+    size_t work; /* grows by one for every few nanoseconds spent on new transitions */
+
+    struct interner seen; /* the rest is scratch */
+    struct thread_list threads;
+    ARRAY(struct call) calls;
+};
+
+/* The network must outlive the machine. */
+void machine_init(struct machine *machine, const struct network *network);
+void machine_free(struct machine *machine);
+size_t machine_bytes(const struct machine *machine);
+
+/* Forgets all but the start and `states`, which get new numbers. */
+void machine_keep_only(struct machine *machine, uint32_t *states, size_t count);
+
+uint32_t machine_discover(struct machine *machine, uint32_t state, uint8_t byte);
+
+static inline uint32_t machine_step(struct machine *machine, uint32_t state, uint8_t byte)
+{
+    const struct network *network = machine->network;
+    uint32_t next = machine->next.items[(size_t)state * network->class_count + network->class_of[byte]];
+    return next == STATE_UNKNOWN ? machine_discover(machine, state, byte) : next;
+}
+
+bool machine_may_end(const struct machine *machine, uint32_t state);
+bool machine_must_end(const struct machine *machine, uint32_t state);

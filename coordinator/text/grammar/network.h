@@ -1,0 +1,88 @@
+/* A compiled grammar: rules, each a graph whose edges read a byte, read nothing, or call a rule. A rule may
+ * count some of its edges, which bounds lengths without a node for each. Rule 0 is the whole reply. Every
+ * other rule reads a byte before it calls or ends. */
+#pragma once
+
+#include "common/memory.h"
+#include "coordinator/text/grammar/budget.h"
+
+#define COUNT_UNBOUNDED UINT32_MAX
+
+enum edge_kind {
+    EDGE_BYTES,
+    EDGE_EMPTY,
+    EDGE_CALL,
+};
+
+struct edge {
+    uint32_t source;
+    uint32_t target;
+    uint32_t callee;
+    uint8_t kind;
+    uint8_t first; /* byte */
+    uint8_t last;
+    bool counts;
+};
+
+struct node {
+    uint32_t first_edge;
+    uint32_t edge_count;
+    uint32_t fewest; /* counted edges on a way to the end, or COUNT_UNBOUNDED if there is no way */
+    bool reads;      /* has an edge for bytes */
+};
+
+/* Every rule has these nodes. */
+enum {
+    RULE_START,
+    RULE_END,
+};
+
+struct rule {
+    uint32_t number;
+    uint32_t least; /* counted edges from start to end */
+    uint32_t most;
+    uint32_t node_count;
+    ARRAY(struct edge) edges;
+
+    /* Set by network_finish. */
+    bool can_end;
+    struct node *nodes;
+    bool *can_end_early; /* [least, nodes] whether the end can be reached with that count so far */
+};
+
+/* All zeros is empty. */
+struct network {
+    ARRAY(struct rule *) rules;
+    uint8_t class_of[256]; /* no edge tells the bytes of one class apart */
+    uint32_t class_count;
+};
+
+struct rule *network_add_rule(struct network *network);
+void network_free(struct network *network);
+
+uint32_t rule_add_node(struct rule *rule);
+void rule_add_bytes(struct rule *rule, uint32_t source, uint8_t first, uint8_t last, uint32_t target,
+                    bool counts);
+void rule_add_empty(struct rule *rule, uint32_t source, uint32_t target);
+void rule_add_call(struct rule *rule, uint32_t source, uint32_t callee, uint32_t target, bool counts);
+/* These two return the new node after what they read. */
+uint32_t rule_read(struct rule *rule, uint32_t source, const char *text);
+uint32_t rule_read_optional(struct rule *rule, uint32_t source, const char *text);
+
+/* Finds from where each rule can still end, using only the bytes in `usable`, and removes the edges that lead
+ * nowhere. */
+bool network_finish(struct network *network, const bool usable[256], struct budget *budget);
+
+/* Counts stop at `least` where there is no upper bound, so that a loop comes back to the same state. */
+static inline uint32_t rule_count_after(const struct rule *rule, const struct edge *edge, uint32_t count)
+{
+    return count + (edge->counts && (count < rule->least || rule->most != COUNT_UNBOUNDED));
+}
+
+static inline bool rule_can_end_from(const struct rule *rule, uint32_t node, uint32_t count)
+{
+    if (count < rule->least)
+        return rule->can_end_early[(size_t)count * rule->node_count + node];
+    uint32_t fewest = rule->nodes[node].fewest;
+    return fewest != COUNT_UNBOUNDED && (uint64_t)count + fewest <= rule->most;
+}

@@ -1,0 +1,19 @@
+/* Automata for the spellings of numbers. They compare decimal digits, so they are exact. */
+#pragma once
+
+#include "common/buffer.h"
+#include "common/json.h"
+#include "coordinator/text/grammar/dfa.h"
+
+/* Appends a finite number with no exponent, no needless zeros and the fewest digits that read back the same.
+ */
+void numeral_write(struct buffer *out, const cJSON *number);
+
+/* Numbers without an exponent, and few enough digits that reading one as a double keeps its order. */
+bool numerals_plain(struct dfa *dfa, bool fractions, struct budget *budget);
+
+/* These two judge only texts that have the form that numeral_write gives, or that numerals_plain accepts. */
+
+/* `side` is 1 for the numbers above the bound, and -1 for those below it. */
+bool numerals_beyond(struct dfa *dfa, const cJSON *bound, int side, bool inclusive, struct budget *budget);
+bool numerals_multiple_of(struct dfa *dfa, const cJSON *factor, struct budget *budget);

@@ -1,0 +1,229 @@
+#include "coordinator/text/grammar/scalars.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "coordinator/text/grammar/network.h"
+#include "coordinator/text/grammar/numerals.h"
+#include "coordinator/text/grammar/regex.h"
+
+#define DATE                                                                                                \
+    "([1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|" \
+    "([1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29)"
+#define HOURS_MINUTES "([01][0-9]|2[0-3]):[0-5][0-9]"
+#define TIME HOURS_MINUTES ":[0-5][0-9](\\.[0-9]{1,6})?(Z|[+-]" HOURS_MINUTES ")"
+#define SOME "[0-9]{1,6}"
+#define DURATION_TIME "T(" SOME "H(" SOME "M(" SOME "S)?)?|" SOME "M(" SOME "S)?|" SOME "S)"
+#define DURATION_DATE "(" SOME "Y(" SOME "M(" SOME "D)?)?|" SOME "M(" SOME "D)?|" SOME "D)"
+#define LABEL "[a-zA-Z0-9]{1,20}(-[a-zA-Z0-9]{1,20}){0,2}"
+#define DOMAIN "(" LABEL "\\.){1,3}[a-zA-Z]{2,12}"
+#define OCTET "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+#define IPV4 OCTET "(\\." OCTET "){3}"
+#define HEX "[0-9a-fA-F]"
+#define GROUP HEX "{1,4}"
+#define GROUPS(most_colons) "(" GROUP "(:" GROUP "){0," #most_colons "})?"
+#define IPV6                                                                                                 \
+    "(" GROUP "(:" GROUP                                                                                     \
+    "){7}|::" GROUPS(6) "|" GROUPS(0) "::" GROUPS(5) "|" GROUPS(1) "::" GROUPS(4) "|" GROUPS(2) "::" GROUPS( \
+        3) "|" GROUPS(3) "::" GROUPS(2) "|" GROUPS(4) "::" GROUPS(1) "|" GROUPS(5) "::" GROUPS(0) "|" GROUPS(6) "::)"
+#define URI_TEXT "([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%" HEX HEX ")*"
+#define URI \
+    "[a-z][a-z0-9+.-]{0,15}://(localhost|" DOMAIN ")(:[1-9][0-9]{0,3})?([/?]" URI_TEXT ")?(#" URI_TEXT ")?"
+#define UUID(version, variant) HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}"
+
+/* Each pattern is the everyday part of its format. NULL is for a format that only says how a string is used.
+ */
+static const char *const formats[][2] = {
+    {"date", DATE},
+    {"time", TIME},
+    {"date-time", DATE "T" TIME},
+    {"duration", "P(" SOME "W|" DURATION_DATE "(" DURATION_TIME ")?|" DURATION_TIME ")"},
+    {"email", "[a-zA-Z0-9_+-]{1,20}(\\.[a-zA-Z0-9_+-]{1,20}){0,2}@" DOMAIN},
+    {"hostname", LABEL "(\\." LABEL "){0,3}"},
+    {"ipv4", IPV4},
+    {"ipv6", IPV6},
+    {"ipvanyaddress", IPV4 "|" IPV6},
+    {"uri", URI},
+    {"uri-reference", URI "|(/[a-zA-Z0-9._~-]+)+"},
+    {"uuid", UUID(HEX, HEX)},
+    {"uuid4", UUID("4", "[89abAB]")},
+    {"binary", NULL},
+    {"password", NULL},
+    {"path", NULL},
+};
+
+static bool narrow_to_pattern(struct dfa *dfa, const char *pattern, enum regex_extent extent,
+                              struct budget *budget)
+{
+    struct dfa other = {0};
+    bool ok =
+        regex_compile(&other, pattern, extent, REGEX_NARROW, budget) && dfa_intersect(dfa, &other, budget);
+    if (!ok)
+        error_prefix(budget->error, extent == REGEX_ANYWHERE ? "pattern" : "format");
+    dfa_free(&other);
+    return ok;
+}
+
+static bool narrow_to_format(struct dfa *dfa, const char *name, struct budget *budget)
+{
+    for (size_t i = 0; i < COUNT_OF(formats); i++)
+        if (strcmp(name, formats[i][0]) == 0)
+            return !formats[i][1] || narrow_to_pattern(dfa, formats[i][1], REGEX_WHOLE, budget);
+    return FAIL(budget->error, "the format '%.60s' is not supported; leave it out, or use a pattern", name);
+}
+
+bool scalars_strings(struct schema *schema, const struct clause_list *clauses, struct dfa *dfa)
+{
+    dfa_of_any_text(dfa);
+    for (size_t i = 0; i < clauses->count; i++) {
+        const cJSON *pattern = clauses->items[i]->keywords[KEY_PATTERN];
+        const cJSON *format = clauses->items[i]->keywords[KEY_FORMAT];
+        if ((pattern && !narrow_to_pattern(dfa, pattern->valuestring, REGEX_ANYWHERE, schema->budget)) ||
+            (format && !narrow_to_format(dfa, format->valuestring, schema->budget)))
+            return schema_blame(schema, clauses->items[i]);
+    }
+    return true;
+}
+
+static bool narrow_numerals(struct schema *schema, const struct clause_list *clauses, struct dfa *dfa)
+{
+    struct dfa other = {0};
+    bool ok = true;
+    for (size_t i = 0; i < clauses->count; i++)
+        for (enum keyword key = KEY_MINIMUM; ok && key <= KEY_MULTIPLE_OF; key++) {
+            const cJSON *number = clauses->items[i]->keywords[key];
+            if (!number)
+                continue;
+            ok = key == KEY_MULTIPLE_OF
+                     ? numerals_multiple_of(&other, number, schema->budget)
+                     : numerals_beyond(&other, number, key < KEY_MAXIMUM ? 1 : -1,
+                                       key == KEY_MINIMUM || key == KEY_MAXIMUM, schema->budget);
+            ok =
+                (ok && dfa_intersect(dfa, &other, schema->budget)) || schema_blame(schema, clauses->items[i]);
+        }
+    dfa_free(&other);
+    return ok;
+}
+
+static const struct clause *first_to_constrain(const struct clause_list *clauses, unsigned types)
+{
+    for (size_t i = 0; i < clauses->count; i++)
+        if (clauses->items[i]->constrained & types)
+            return clauses->items[i];
+    return NULL;
+}
+
+bool scalars_numbers(struct schema *schema, const struct clause_list *clauses, struct dfa *dfa)
+{
+    bool fractions = clauses->types & TYPE_FRACTION;
+    if (fractions && !first_to_constrain(clauses, TYPE_NUMBER))
+        return regex_compile(dfa, "-?(0|[1-9][0-9]{0,19})(\\.[0-9]{1,20})?([eE][+-]?[0-9]{1,2})?",
+                             REGEX_WHOLE, REGEX_NARROW, schema->budget);
+    return numerals_plain(dfa, fractions, schema->budget) && narrow_numerals(schema, clauses, dfa);
+}
+
+static bool string_fits(const struct clause_list *clauses, const struct dfa *strings, const char *text)
+{
+    uint32_t least;
+    uint32_t most;
+    clauses_count_bounds(clauses, KEY_MIN_LENGTH, &least, &most);
+    size_t length = 0;
+    for (const char *at = text; *at; packed_next(&at))
+        length++;
+    return length >= least && length <= most && dfa_matches(strings, text);
+}
+
+static bool number_fits(const struct dfa *numerals, const cJSON *number, struct budget *budget)
+{
+    struct buffer text = {0};
+    numeral_write(&text, number);
+    bool fits = dfa_matches(numerals, text.data);
+    budget->left -= 200 * (int64_t)text.length;
+    buffer_free(&text);
+    return fits;
+}
+
+bool scalars_filter(struct schema *schema, const struct clause_list *clauses, struct value_list *values)
+{
+    unsigned types = 0;
+    for (size_t i = 0; i < values->count; i++)
+        types |= type_of_value(values->items[i]);
+    const struct clause *structural = first_to_constrain(clauses, types & (TYPE_ARRAY | TYPE_OBJECT));
+    if (structural) {
+        error_format(schema->budget->error,
+                     "an array or object in enum or const is not supported beside other keywords for it");
+        return schema_blame(schema, structural);
+    }
+
+    struct dfa strings = {0};
+    struct dfa numerals = {0};
+    dfa_of_any_text(&numerals);
+    bool checks_numbers = first_to_constrain(clauses, types & TYPE_NUMBER);
+    bool ok = (!(types & TYPE_STRING) || scalars_strings(schema, clauses, &strings)) &&
+              (!checks_numbers || narrow_numerals(schema, clauses, &numerals));
+    size_t kept = 0;
+    for (size_t i = 0; ok && i < values->count; i++) {
+        const cJSON *value = values->items[i];
+        if (cJSON_IsString(value)
+                ? string_fits(clauses, &strings, value->valuestring)
+                : !checks_numbers || !cJSON_IsNumber(value) || number_fits(&numerals, value, schema->budget))
+            values->items[kept++] = value;
+        ok = budget_spend(schema->budget, 8 + (cJSON_IsString(value) ? 2 * strlen(value->valuestring) : 0));
+    }
+    values->count = kept;
+    dfa_free(&strings);
+    dfa_free(&numerals);
+    return ok && budget_spend(schema->budget, 0);
+}
+
+bool scalars_listed_strings(const struct value_list *values, struct dfa *dfa, struct budget *budget)
+{
+    const char **texts = memory_new(values->count, sizeof *texts);
+    size_t count = 0;
+    for (size_t i = 0; i < values->count; i++)
+        if (cJSON_IsString(values->items[i]))
+            texts[count++] = values->items[i]->valuestring;
+    bool ok = dfa_of_texts(dfa, texts, count, budget);
+    free(texts);
+    return ok;
+}
+
+static bool narrow_to_lengths(struct dfa *dfa, const struct clause_list *clauses, struct budget *budget)
+{
+    uint32_t least;
+    uint32_t most;
+    clauses_count_bounds(clauses, KEY_MIN_LENGTH, &least, &most);
+    uint32_t last = most == COUNT_UNBOUNDED ? least : most;
+    if (!budget_spend(budget, 16 * (size_t)last))
+        return false;
+    struct dfa lengths = {0};
+    for (uint32_t length = 0; length <= last; length++) {
+        dfa_add_state(&lengths, length >= least);
+        if (length < most)
+            dfa_add_edge(&lengths, 0, LAST_CODE_POINT, length + (length < last));
+    }
+    bool ok = dfa_intersect(dfa, &lengths, budget);
+    dfa_free(&lengths);
+    return ok;
+}
+
+bool scalars_names(struct schema *schema, const struct id_list *alternatives, struct dfa *dfa)
+{
+    struct budget *budget = schema->budget;
+    struct dfa own = {0};
+    bool ok = dfa_of_texts(dfa, NULL, 0, budget);
+    for (size_t i = 0; ok && i < alternatives->count; i++) {
+        struct clause_list clauses = schema_clauses(schema, alternatives->items[i]);
+        struct value_list values = {0};
+        clauses.types &= TYPE_STRING;
+        if (!clauses.types || clauses_list_values(&clauses, &values, budget))
+            ok = scalars_filter(schema, &clauses, &values) && scalars_listed_strings(&values, &own, budget);
+        else
+            ok = scalars_strings(schema, &clauses, &own) && narrow_to_lengths(&own, &clauses, budget);
+        ok = ok && dfa_unite(dfa, &own, budget);
+        free(values.items);
+        free(clauses.items);
+    }
+    dfa_free(&own);
+    return ok;
+}

@@ -1,0 +1,66 @@
+/* The tokens that a grammar can choose among, in tries.
+ *
+ * Nearly all tokens are plain: short, and of characters that mean nothing inside a JSON string or free text.
+ * Where a grammar takes any such characters, one stored mask settles them all, and only the other trie is
+ * walked.
+ *
+ * A special token is spelled as its text between two SPECIAL_MARK bytes, which UTF-8 never has, so it fits
+ * only where a grammar asks for it. */
+#pragma once
+
+#include "coordinator/text/grammar/interner.h"
+#include "coordinator/text/tokenizer/tokenizer.h"
+
+#define SPECIAL_MARK "\xFF"
+
+enum {
+    MAX_TOKEN_BYTES = 1024,
+    MAX_PLAIN_CHARACTERS = 32,
+};
+
+/* Nodes are stored parents first, so a subtree is a run. One more node ends the list. */
+struct trie_node {
+    uint32_t after;       /* its subtree */
+    uint32_t first_token; /* those that end here run up to the next node's */
+    uint16_t depth;       /* bytes before its own */
+    uint8_t byte;
+};
+
+struct trie {
+    ARRAY(struct trie_node) nodes;
+    struct id_list tokens;
+};
+
+struct vocabulary {
+    int32_t size;
+    size_t mask_words;
+    struct id_list end_tokens;
+    struct buffer bytes;
+    uint32_t *offsets; /* [size + 1] into `bytes`; a token that no grammar allows has none */
+    /* The bytes that are tokens by themselves. Tokens with other bytes are left out, so any text that a token
+     * begins can be finished. */
+    bool usable[256];
+    struct trie plain;
+    struct trie others;
+    uint32_t
+        *plain_masks; /* [MAX_PLAIN_CHARACTERS + 1, mask_words] plain tokens of up to that many characters */
+};
+
+/* Needs `size` and `end_tokens`, and sets the rest. */
+void vocabulary_index(struct vocabulary *vocabulary, const struct tokenizer *tokenizer);
+void vocabulary_free(struct vocabulary *vocabulary);
+
+bool vocabulary_is_end_token(const struct vocabulary *vocabulary, int32_t token);
+/* Whether there is a token with just these bytes that is not plain. */
+bool vocabulary_has_other(const struct vocabulary *vocabulary, const char *text);
+
+/* `<` is left out because it begins the marks that end free text. */
+static inline bool is_plain_ascii(int byte)
+{
+    return byte >= 0x20 && byte != '"' && byte != '\\' && byte != '<';
+}
+
+static inline void mask_allow(uint32_t *mask, uint32_t token)
+{
+    mask[token / 32] |= 1U << token % 32;
+}

@@ -1,0 +1,191 @@
+#include "common/numbers.h"
+#include "coordinator/text/tools/parser.h"
+#include "tests/unit/unit.h"
+
+/* Parses `text` in pieces of `piece` bytes, or of random sizes if that is 0, and describes the parts as
+ * reasoning|content|name(arguments)... */
+static void describe(struct reply_syntax syntax, const char *text, size_t piece, struct buffer *out)
+{
+    static const char offered[] = "[{\"name\": \"add\"}, {\"name\": \"now\"}]";
+    struct error error;
+    cJSON *tools = json_parse(offered, strlen(offered), &error);
+    struct reply_parts parts = {0};
+    struct reply_parser *parser = reply_parser_create(syntax, tools, &parts);
+    struct buffer content = {0};
+    for (size_t at = 0, size; text[at]; at += size) {
+        size = MIN(piece ? piece : 1 + random_at(strlen(text), at) % 9, strlen(text + at));
+        reply_parser_feed(parser, text + at, size);
+        buffer_append(&content, parts.content.data, parts.content.length);
+        buffer_truncate(&parts.content, 0);
+    }
+    reply_parser_finish(parser);
+    buffer_truncate(out, 0);
+    buffer_printf(out, "%s|%s%s|", buffer_text(&parts.reasoning), buffer_text(&content),
+                  buffer_text(&parts.content));
+    for (size_t i = 0; i < parts.calls.count; i++)
+        buffer_printf(out, "%s(%s)", parts.calls.items[i].name, buffer_text(&parts.calls.items[i].arguments));
+    buffer_free(&content);
+    reply_parser_free(parser);
+    reply_parts_free(&parts);
+    cJSON_Delete(tools);
+}
+
+static void expect(struct reply_syntax syntax, const char *text, const char *expected)
+{
+    struct buffer found = {0};
+    for (size_t piece = 0; piece <= strlen(text); piece++) {
+        describe(syntax, text, piece, &found);
+        assert_string_equal(found.data, expected);
+    }
+    buffer_free(&found);
+}
+
+static void expect_content(struct reply_syntax syntax, const char *text)
+{
+    struct buffer expected = {0};
+    buffer_printf(&expected, "|%s|", text);
+    expect(syntax, text, expected.data);
+    buffer_free(&expected);
+}
+
+#define ADD "{\"name\": \"add\", \"arguments\": {\"a\": [1, {\"b\": \"}\\\"</tool_call>\"}]}}"
+#define ADDED "add({\"a\": [1, {\"b\": \"}\\\"</tool_call>\"}]})"
+#define HERMES(object) "<tool_call>\n" object "\n</tool_call>"
+
+static const struct reply_syntax hermes = {.calls = CALLS_HERMES};
+static const struct reply_syntax llama = {.calls = CALLS_LLAMA3};
+static const struct reply_syntax mistral = {.calls = CALLS_MISTRAL};
+
+UNIT_TEST(two_calls_of_which_one_has_no_arguments)
+{
+    expect(hermes, HERMES(ADD) "\n" HERMES("{\"name\": \"now\"}") "\n", "||" ADDED "now({})");
+    expect(llama, "<|python_tag|>" ADD "; {\"name\": \"now\", \"parameters\": {}}", "||" ADDED "now({})");
+    expect(mistral, "[TOOL_CALLS] [" ADD ", {\"name\": \"now\", \"arguments\": {}, \"id\": \"abcdefghi\"}]",
+           "||" ADDED "now({})");
+}
+
+UNIT_TEST(content_around_calls_loses_only_the_space_before_them)
+{
+    expect(hermes, " Let me <<add.\n\n" HERMES(ADD) " Done. ", "| Let me <<add. Done. |" ADDED);
+    expect(hermes, HERMES(ADD) "\nDone.", "|Done.|" ADDED);
+    expect(mistral, "[So][TOOL_CALLS][" ADD "]", "|[So]|" ADDED);
+    expect(llama, " \n" ADD "\nDone {\"name\": \"now\"}", "|Done {\"name\": \"now\"}|" ADDED);
+}
+
+UNIT_TEST(arguments_may_come_first_or_as_text)
+{
+    expect(hermes, HERMES("{\"arguments\": {\"a\": 1.50}, \"name\": \"add\"}"), "||add({\"a\":1.50})");
+    expect(hermes, HERMES("{\"name\": \"add\", \"arguments\": \"{\\\"a\\\": 1}\"}"), "||add({\"a\": 1})");
+    expect(llama, "{\"type\": \"function\", \"name\": \"add\", \"parameters\": {\"a\": 1}}",
+           "||add({\"a\": 1})");
+}
+
+UNIT_TEST(what_only_looks_like_a_call_is_content)
+{
+    expect_content(hermes, "a <tool_call> is a tag, and so is <tool_cal");
+    expect_content(hermes, "x " HERMES("{\"name\": 3}") " ");
+    expect_content(hermes, HERMES("{name: add}"));
+    expect_content(hermes, "<tool_call>\n{\"name\": \"ad");
+    expect_content(mistral, "[TOOL_CALLS] [[1]]");
+    expect_content(llama, "{\"name\": \"Ada\", \"parameters\": {}}");
+    expect_content(llama, "{\"name\": \"add\", \"age\": 3}");
+    expect_content(llama, "Try " ADD);
+    expect_content((struct reply_syntax){.calls = CALLS_HERMES, .calls_alone = true}, "\"" HERMES(ADD));
+    expect_content((struct reply_syntax){0}, "<think>a</think>" HERMES(ADD));
+}
+
+UNIT_TEST(a_call_that_is_cut_short_keeps_what_it_has)
+{
+    expect(hermes, "<tool_call>{\"name\": \"add\", \"arguments\": {\"a\": [1,", "||add({\"a\": [1,)");
+    expect(hermes, "<tool_call>" ADD "\n</tool_", "||" ADDED);
+    expect(hermes, "<tool_call>" ADD "\n<tool_call>" ADD, "||" ADDED ADDED);
+}
+
+UNIT_TEST(later_calls_are_dropped_if_one_is_wanted)
+{
+    expect((struct reply_syntax){.calls = CALLS_HERMES, .one_call = true},
+           HERMES("{\"name\": \"now\"}") HERMES(ADD) HERMES("{\"name\": \"now\"}"), "||now({})");
+}
+
+UNIT_TEST(reasoning_is_split_from_content)
+{
+    struct reply_syntax syntax = {.reasoning = REASONING_OPTIONAL, .calls = CALLS_HERMES};
+    expect(syntax, "<think>\nIs 1 </ 2?\n\nYes.\n</think>\n\n\nIt is.", "Is 1 </ 2?\n\nYes.|\nIt is.|");
+    expect(syntax, "\n<think>" HERMES(ADD) "</think>" HERMES(ADD), HERMES(ADD) "||" ADDED);
+    expect(syntax, "<think>\n\n</think>\n\nHi", "|Hi|");
+    expect(syntax, "<think>cut </thi", "cut </thi||");
+    expect(syntax, HERMES(ADD), "||" ADDED);
+    expect_content(syntax, " <thin ice <think>a</think>");
+    expect_content(syntax, " <thi");
+    expect((struct reply_syntax){.reasoning = REASONING_OPEN}, "So.\n</think>\n\nHi </think>",
+           "So.|Hi </think>|");
+}
+
+UNIT_TEST(arguments_are_given_out_as_they_come)
+{
+    static const char text[] = "Hi <tool_call>{\"name\": \"add\", \"arguments\": {\"a\"";
+    struct reply_parts parts = {0};
+    struct reply_parser *parser = reply_parser_create(hermes, NULL, &parts);
+    reply_parser_feed(parser, text, strlen(text));
+    assert_string_equal(parts.content.data, "Hi");
+    assert_int_equal(parts.calls.count, 1);
+    assert_string_equal(parts.calls.items[0].arguments.data, "{\"a\"");
+    reply_parser_free(parser);
+    reply_parts_free(&parts);
+}
+
+UNIT_TEST(any_jumble_of_marks_parses_alike_however_it_is_cut)
+{
+    static const char *const pieces[] = {"<think>",
+                                         "</think>",
+                                         "<tool_call>",
+                                         "</tool_call>",
+                                         "[TOOL_CALLS]",
+                                         "<|python_tag|>",
+                                         ADD,
+                                         "{\"name\": \"now\"",
+                                         "{",
+                                         "}",
+                                         "[",
+                                         "]",
+                                         "\"",
+                                         "\\",
+                                         ",",
+                                         ";",
+                                         "\n",
+                                         " ",
+                                         "<",
+                                         "é",
+                                         ", \"arguments\": {"};
+    struct buffer text = {0};
+    struct buffer whole = {0};
+    struct buffer cut = {0};
+    for (uint64_t seed = 0; seed < 3000; seed++) {
+        struct reply_syntax syntax = {seed % 3, seed / 3 % 4, seed / 12 % 2, seed / 24 % 2};
+        buffer_truncate(&text, 0);
+        for (uint64_t i = 0; i < 12; i++)
+            buffer_append_string(&text, pieces[random_at(seed, i) % COUNT_OF(pieces)]);
+        describe(syntax, text.data, text.length, &whole);
+        describe(syntax, text.data, seed / 48 % 2, &cut);
+        assert_string_equal(cut.data, whole.data);
+    }
+    buffer_free(&text);
+    buffer_free(&whole);
+    buffer_free(&cut);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(two_calls_of_which_one_has_no_arguments),
+        cmocka_unit_test(content_around_calls_loses_only_the_space_before_them),
+        cmocka_unit_test(arguments_may_come_first_or_as_text),
+        cmocka_unit_test(what_only_looks_like_a_call_is_content),
+        cmocka_unit_test(a_call_that_is_cut_short_keeps_what_it_has),
+        cmocka_unit_test(later_calls_are_dropped_if_one_is_wanted),
+        cmocka_unit_test(reasoning_is_split_from_content),
+        cmocka_unit_test(arguments_are_given_out_as_they_come),
+        cmocka_unit_test(any_jumble_of_marks_parses_alike_however_it_is_cut),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
