@@ -48,14 +48,15 @@ static bool read_model_end_tokens(const cJSON *root, struct generation_config *g
 }
 
 /* The keys that `read_defaults` takes. */
-static const char *const known_keys[] = {"eos_token_id", "temperature", "top_p", "top_k"};
+static const char *const known_keys[] = {"eos_token_id", "temperature", "top_p", "top_k", "do_sample"};
 
 static bool read_defaults(const cJSON *root, struct generation_config *generation, struct error *error)
 {
     return read_end_tokens(root, generation, error) &&
            json_read_number(root, "temperature", 0, FLT_MAX, &generation->temperature, error) &&
            json_read_number(root, "top_p", 0, 1, &generation->top_p, error) &&
-           json_read_int32(root, "top_k", -1, INT32_MAX, &generation->top_k, error);
+           json_read_int32(root, "top_k", -1, INT32_MAX, &generation->top_k, error) &&
+           json_read_bool(root, "do_sample", &generation->samples, error);
 }
 
 static bool read_file(const char *folder, const char *name,

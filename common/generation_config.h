@@ -16,6 +16,9 @@ struct generation_config {
     double temperature;
     double top_p;
     int32_t top_k;
+    double min_p;
+    double repetition_penalty; /* 0 is none, as is 1 */
+    bool samples;              /* do_sample, which only some dialects heed */
 };
 
 bool generation_config_load(const char *folder, struct generation_config *generation, struct error *error);

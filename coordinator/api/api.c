@@ -1,41 +1,28 @@
 #include "coordinator/api/api.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <sys/random.h>
 
-static const struct http_route routes[] = {
-    {EVHTTP_REQ_POST, "/v1/chat/completions", openai_chat_completions},
-    {EVHTTP_REQ_POST, "/v1/completions", openai_completions},
-    {EVHTTP_REQ_GET, "/v1/models", status_models},
-    {EVHTTP_REQ_POST, "/tokenize", tokens_tokenize},
-    {EVHTTP_REQ_POST, "/detokenize", tokens_detokenize},
-    {EVHTTP_REQ_GET, "/health", status_health},
-    {EVHTTP_REQ_GET, "/cluster", status_cluster},
-    {EVHTTP_REQ_GET, "/version", status_version},
-};
+#include "coordinator/api/routes.h"
 
-struct http_site api_site(struct api *api)
+/* What OpenAI sends for a token that cannot occur. */
+#define LOWEST_LOGPROB (-9999.0F)
+
+static const struct api_route *route_of(const struct http_exchange *exchange)
 {
-    return (struct http_site){routes, COUNT_OF(routes), api_reply_error, api};
+    return http_route_of(exchange) ? http_route_of(exchange)->data : NULL;
 }
 
-void api_write_error(struct buffer *out, int status, const char *message)
+int api_write_error(const struct http_exchange *exchange, struct buffer *out, int status, const char *message)
 {
-    buffer_append_string(out, "{\"error\":{\"message\":");
-    json_write_string(out, message);
-    buffer_printf(out, ",\"type\":\"%s\",\"param\":null,\"code\":%s}",
-                  status >= 500 ? "server_error" : "invalid_request_error",
-                  status == HTTP_NOTFOUND ? "\"not_found\"" : "null");
-    /* Clients written for ms-swift and older vLLM look at the top level. */
-    buffer_append_string(out, ",\"object\":\"error\",\"message\":");
-    json_write_string(out, message);
-    buffer_append_byte(out, '}');
+    return (route_of(exchange) ? route_of(exchange)->write_error : openai_write_error)(out, status, message);
 }
 
 void api_reply_error(struct http_exchange *exchange, int status, const char *message)
 {
     struct buffer body = {0};
-    api_write_error(&body, status, message);
+    status = api_write_error(exchange, &body, status, message);
     http_reply(exchange, status, &body);
     buffer_free(&body);
 }
@@ -46,9 +33,14 @@ void api_reply(struct http_exchange *exchange, struct buffer *body)
     buffer_free(body);
 }
 
+bool api_can_serve(const struct api *api)
+{
+    return engine_report(api->engine);
+}
+
 bool api_require_ready(const struct api *api, struct http_exchange *exchange)
 {
-    if (engine_report(api->engine))
+    if (api_can_serve(api))
         return true;
     api_reply_error(exchange, HTTP_SERVUNAVAIL,
                     api->model.max_context ? "the server is shutting down"
@@ -63,40 +55,82 @@ uint64_t api_random(void)
     return bits;
 }
 
+struct buffer *api_next_item(struct buffer *out)
+{
+    if (out->data[out->length - 1] != '[' && out->data[out->length - 1] != '{')
+        buffer_append_byte(out, ',');
+    return out;
+}
+
+void api_write_token_ids(struct buffer *out, const struct token_list *tokens)
+{
+    buffer_append_byte(out, '[');
+    for (size_t i = 0; i < tokens->count; i++)
+        buffer_printf(api_next_item(out), "%d", tokens->items[i]);
+    buffer_append_byte(out, ']');
+}
+
+void api_write_logprob(struct buffer *out, float logprob)
+{
+    json_write_float(out, fmaxf(logprob, LOWEST_LOGPROB));
+}
+
+static const char *find_name(const struct served_model *model, const char *name, const char *suffix,
+                             struct api_error *error)
+{
+    for (int32_t i = 0; i < model->name_count; i++) {
+        size_t length = strlen(model->names[i]);
+        if (strncmp(name, model->names[i], length) == 0 &&
+            (!name[length] || strcmp(name + length, suffix) == 0))
+            return model->names[i];
+    }
+    error->status = HTTP_NOTFOUND;
+    error_format(&error->error, "the model `%.200s` does not exist; this server has `%s`", name,
+                 model->names[0]);
+    return NULL;
+}
+
+const char *api_find_model(const struct served_model *model, const char *path, struct api_error *error)
+{
+    return find_name(model, path, "/versions/1", error);
+}
+
 struct job {
     struct api *api;
     struct http_exchange *exchange;
     const struct api_handler *handler;
+    struct api_input input;
+    char *query;
     struct buffer body;
     void *prepared;
     struct api_error error;
 };
 
-static bool check_model(const struct served_model *model, const cJSON *body, struct api_error *error)
+static bool read_model_name(struct api_input *input, struct api_error *error)
 {
     const char *name = "";
-    if (!json_read_string(body, "model", &name, &error->error))
+    if (!json_read_string(input->body, "model", &name, &error->error))
         return false;
-    for (int32_t i = 0; *name && i < model->name_count; i++)
-        if (strcmp(name, model->names[i]) == 0)
-            return true;
-    if (!*name)
-        return true;
-    error->status = HTTP_NOTFOUND;
-    return FAIL(&error->error, "the model `%.200s` does not exist; this server has `%s`", name,
-                model->names[0]);
+    /* Hugging Face's clients send these two to a server that has one model. */
+    bool any = !*name || strcmp(name, "dummy") == 0 || strcmp(name, "tgi") == 0;
+    if (!any)
+        input->model_name = find_name(input->model, name, "", error);
+    return input->model_name;
 }
 
 static void prepare_job(void *context)
 {
     struct job *job = context;
-    cJSON *body = json_parse(job->body.data, job->body.length, &job->error.error);
-    buffer_free(&job->body);
-    if (body && !cJSON_IsObject(body))
+    struct api_input *input = &job->input;
+    size_t length = job->body.length - input->tail_length;
+    input->tail = buffer_text(&job->body) + length;
+    input->body = json_parse(job->body.data, length, &job->error.error);
+    if (input->body && !cJSON_IsObject(input->body))
         error_format(&job->error.error, "the request's body must be a JSON object");
-    else if (body && check_model(&job->api->model, body, &job->error))
-        job->prepared = job->handler->prepare(&job->api->model, body, &job->error);
-    cJSON_Delete(body);
+    else if (input->body && read_model_name(input, &job->error))
+        job->prepared = job->handler->prepare(input, &job->error);
+    cJSON_Delete(input->body);
+    buffer_free(&job->body);
 }
 
 static void finish_job(void *context)
@@ -106,7 +140,46 @@ static void finish_job(void *context)
         job->handler->finish(job->api, job->exchange, job->prepared);
     else
         api_reply_error(job->exchange, job->error.status, job->error.error.message);
+    buffer_free(&job->body);
+    free(job->query);
     free(job);
+}
+
+static bool read_tail_length(struct job *job)
+{
+    static const char name[] = "Inference-Header-Content-Length";
+    const char *value = http_header(job->exchange, name);
+    if (!value)
+        return true;
+    char *end;
+    unsigned long long length = strtoull(value, &end, 10);
+    if (*end || length == 0 || length > job->body.length)
+        return FAIL(&job->error.error,
+                    "%s is %.40s; it must be the length of the JSON that opens the %zu bytes", name, value,
+                    job->body.length);
+    job->input.tail_length = job->body.length - length;
+    return true;
+}
+
+/* Takes all that the job needs from the exchange, whose client may leave at any time after. */
+static bool read_exchange(struct job *job)
+{
+    const struct served_model *model = &job->api->model;
+    const char *path = http_path_argument(job->exchange);
+    const char *query = http_query(job->exchange);
+    const char *encoding = http_header(job->exchange, "Content-Encoding");
+    http_take_body(job->exchange, &job->body);
+    job->query = query ? memory_duplicate_string(query) : NULL;
+    job->input = (struct api_input){
+        .model = model,
+        .route = route_of(job->exchange),
+        .model_name = path ? api_find_model(model, path, &job->error) : model->names[0],
+        .query = job->query,
+    };
+    return job->input.model_name && read_tail_length(job) &&
+           (!encoding || strcasecmp(encoding, "identity") == 0 ||
+            FAIL(&job->error.error, "Content-Encoding %.40s is not supported; send the body as it is",
+                 encoding));
 }
 
 void api_handle(struct api *api, struct http_exchange *exchange, const struct api_handler *handler)
@@ -116,6 +189,8 @@ void api_handle(struct api *api, struct http_exchange *exchange, const struct ap
     struct job *job = memory_new(1, sizeof *job);
     *job =
         (struct job){.api = api, .exchange = exchange, .handler = handler, .error.status = HTTP_BADREQUEST};
-    http_take_body(exchange, &job->body);
-    workers_submit(api->workers, prepare_job, finish_job, job);
+    if (read_exchange(job))
+        workers_submit(api->workers, prepare_job, finish_job, job);
+    else
+        finish_job(job);
 }

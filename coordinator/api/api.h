@@ -1,10 +1,11 @@
-/* The routes, and what their handlers share. JSON ends in this folder. */
+/* What the handlers of all routes share. JSON ends in this folder. */
 #pragma once
 
 #include "common/json.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/engine/workers.h"
 #include "coordinator/http/server.h"
+#include "coordinator/text/grammar/grammar.h"
 #include "coordinator/text/jinja/chat_template.h"
 
 /* Never changes once the engine is ready, so workers read it freely. */
@@ -18,6 +19,8 @@ struct served_model {
     const struct generation_config *generation;
     const struct tokenizer *tokenizer;         /* NULL with dummy weights and no tokenizer.json */
     const struct chat_template *chat_template; /* may be NULL */
+    struct grammar_compiler *grammars;
+    struct reply_syntax syntax;
 };
 
 struct api {
@@ -35,18 +38,44 @@ struct api_error {
     struct error error;
 };
 
-/* Errors have OpenAI's shape. */
-void api_write_error(struct buffer *out, int status, const char *message);
+/* Appends an error in one dialect's shape, and returns the status that the dialect has for it. */
+typedef int api_error_writer(struct buffer *out, int status, const char *message);
+
+/* The `data` of a route. A route without any has OpenAI's errors. */
+struct api_route {
+    api_error_writer *write_error;
+    const struct dialect *dialect; /* for a route that generates */
+};
+
+/* These two use the shape of the exchange's route. */
+int api_write_error(const struct http_exchange *exchange, struct buffer *out, int status,
+                    const char *message);
 void api_reply_error(struct http_exchange *exchange, int status, const char *message);
 /* Sends `body` with status 200, and frees it. */
 void api_reply(struct http_exchange *exchange, struct buffer *body);
-/* False, with 503 sent, while nothing can be served. */
+
+/* What health routes report. */
+bool api_can_serve(const struct api *api);
+/* The gate of every route that needs the model. False, with 503 sent, while nothing can be served. */
 bool api_require_ready(const struct api *api, struct http_exchange *exchange);
 
-/* A route that takes a JSON object. */
+/* The served name that a path's NAME or NAME/versions/1 stands for, or NULL with the error set. */
+const char *api_find_model(const struct served_model *model, const char *path, struct api_error *error);
+
+/* A request whose body is a JSON object. */
+struct api_input {
+    const struct served_model *model;
+    const struct api_route *route; /* may be NULL */
+    const char *model_name;        /* as the path or the body has it; one of the model's own strings */
+    cJSON *body;
+    const char *query; /* may be NULL */
+    const char *tail;  /* the bytes after the JSON, in Triton's binary form */
+    size_t tail_length;
+};
+
 struct api_handler {
-    /* On a worker: what `finish` needs, or NULL with the error set. The body's `model` has been checked. */
-    void *(*prepare)(const struct served_model *model, cJSON *body, struct api_error *error);
+    /* On a worker: what `finish` needs, or NULL with the error set. The input does not outlive it. */
+    void *(*prepare)(const struct api_input *input, struct api_error *error);
     /* On the loop: takes over the exchange and what was prepared. The client may have left. */
     void (*finish)(struct api *api, struct http_exchange *exchange, void *prepared);
 };
@@ -55,11 +84,14 @@ void api_handle(struct api *api, struct http_exchange *exchange, const struct ap
 
 uint64_t api_random(void);
 
+/* Starts an item of a list or a member of an object: appends a comma unless one has just been opened. */
+struct buffer *api_next_item(struct buffer *out);
+/* Appends a JSON list. */
+void api_write_token_ids(struct buffer *out, const struct token_list *tokens);
+/* Always a number, even for a token that cannot occur. */
+void api_write_logprob(struct buffer *out, float logprob);
+
 /* Each takes a `struct api`. */
-void openai_chat_completions(void *api, struct http_exchange *exchange);
-void openai_completions(void *api, struct http_exchange *exchange);
-void tokens_tokenize(void *api, struct http_exchange *exchange);
-void tokens_detokenize(void *api, struct http_exchange *exchange);
 void status_health(void *api, struct http_exchange *exchange);
 void status_version(void *api, struct http_exchange *exchange);
 void status_models(void *api, struct http_exchange *exchange);

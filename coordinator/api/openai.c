@@ -1,186 +1,226 @@
-/* The life of one /v1/chat/completions or /v1/completions call: a generation per choice, and one way out. */
-#include <stdlib.h>
+#include "coordinator/api/openai.h"
 
-#include "common/numbers.h"
-#include "coordinator/api/openai_reply.h"
+#include "coordinator/api/fields.h"
+#include "coordinator/api/prompt.h"
+#include "coordinator/api/routes.h"
 
-struct branch {
-    struct call *call;
-    struct generation *generation; /* NULL once it has ended */
+#define OWN(member) offsetof(struct openai_task, member)
+
+/* Every item of /infer/ gets a copy of request_config. */
+#define MAX_COPIED_BYTES (16 * MIB)
+
+int openai_write_error(struct buffer *out, int status, const char *message)
+{
+    buffer_append_string(out, "{\"error\":{\"message\":");
+    json_write_string(out, message);
+    buffer_printf(out, ",\"type\":\"%s\",\"param\":null,\"code\":%s}",
+                  status >= 500 ? "server_error" : "invalid_request_error",
+                  status == HTTP_NOTFOUND ? "\"not_found\"" : "null");
+    /* Clients written for ms-swift and older vLLM look at the top level. */
+    buffer_append_string(out, ",\"object\":\"error\",\"message\":");
+    json_write_string(out, message);
+    buffer_append_byte(out, '}');
+    return status;
+}
+
+static bool read_stream_options(struct request *request, const cJSON *value, struct error *error)
+{
+    struct openai_task *self = (struct openai_task *)request;
+    return (cJSON_IsObject(value) || FAIL(error, "stream_options must be an object")) &&
+           json_read_bool(value, "include_usage", &self->include_usage, error) &&
+           json_read_bool(value, "continuous_usage_stats", &self->continuous_usage, error);
+}
+
+static bool read_return_details(struct request *request, const cJSON *value, struct error *error)
+{
+    ((struct openai_task *)request)->return_token_ids |= cJSON_IsTrue(value);
+    return cJSON_IsBool(value) || FAIL(error, "return_details must be true or false");
+}
+
+static const struct field fields[] = {
+    INTEGER("max_completion_tokens", IN_REQUEST(max_tokens), 1, INT32_MAX),
+    SWITCH("stream", IN_REQUEST(stream)),
+    CUSTOM("stream_options", read_stream_options),
+    SWITCH("echo", IN_REQUEST(echo)),
+    INTEGER("prompt_logprobs", OWN(prompt_logprobs), 0, SAMPLING_MAX_LOGPROBS),
+    SWITCH("return_token_ids", OWN(return_token_ids)),
+    CUSTOM("return_details", read_return_details),
+    SWITCH("return_tokens_as_token_ids", OWN(tokens_as_ids)),
+    REFUSED("response_format", "{\"type\": \"text\"}"),
+    REFUSED("structured_outputs", NULL),
+    REFUSED("structured_outputs_regex", NULL),
+    REFUSED("guided_json", NULL),
+    REFUSED("guided_regex", NULL),
+    REFUSED("guided_choice", NULL),
+    REFUSED("guided_grammar", NULL),
+    REFUSED("suffix", NULL),
+    REFUSED("prompt_embeds", NULL),
+    REFUSED("logits_processors", NULL),
+    REFUSED("chat_template", NULL),
+    REFUSED("include_reasoning", "true"),
+    REFUSED("functions", NULL),
+    REFUSED("function_call", "\"none\""),
+    REFUSED("web_search_options", NULL),
+    REFUSED("verbosity", "\"medium\""),
+    REFUSED("modalities", "[\"text\"]"),
+    REFUSED("audio", NULL),
+    REFUSED("images", NULL),
+    REFUSED("audios", NULL),
+    REFUSED("videos", NULL),
+    REFUSED("objects", NULL),
+    {0},
 };
 
-struct call {
-    struct openai_request request;
-    struct http_exchange *exchange;
-    struct openai_reply reply;
-    size_t choice_count;
-    struct openai_choice *choices; /* prompt by prompt */
-    struct branch *branches;       /* one per choice */
-    size_t unfinished;
-    struct openai_usage usage;
-    struct buffer out;
-};
-
-/* The exchange has been ended, or was never taken. */
-static void dispose(struct call *call)
+static bool read_fields(struct openai_task *self, const cJSON *body, struct error *error)
 {
-    for (size_t i = 0; i < call->choice_count; i++) {
-        if (call->branches[i].generation)
-            engine_cancel(call->branches[i].generation);
-        openai_choice_free(&call->choices[i]);
+    struct request *request = &self->task.request;
+    self->prompt_logprobs = SAMPLING_NO_LOGPROBS;
+    if (!fields_read(request, fields, body, error))
+        return false;
+    self->tokens_as_ids |= !request->model->tokenizer;
+    request->prompt_logprobs = self->prompt_logprobs;
+    return true;
+}
+
+static bool read_chat_logprobs(struct request *request, const cJSON *body, struct error *error)
+{
+    bool wanted = false;
+    int32_t top = 0;
+    if (!json_read_bool(body, "logprobs", &wanted, error) ||
+        !json_read_int32(body, "top_logprobs", 0, SAMPLING_MAX_LOGPROBS, &top, error))
+        return false;
+    if (wanted)
+        request->logprobs = top;
+    return wanted || top == 0 || FAIL(error, "top_logprobs needs logprobs to be true");
+}
+
+/* Without a generation prompt, the model goes on in the role of the last message. */
+static const char *reply_role(const struct served_model *model, const cJSON *body)
+{
+    const cJSON *messages = json_get(body, "messages");
+    bool goes_on = cJSON_IsFalse(json_get(body, "add_generation_prompt")) ||
+                   cJSON_IsTrue(json_get(body, "continue_final_message"));
+    const char *last =
+        goes_on && messages && messages->child ? json_get_string(messages->child->prev, "role") : NULL;
+    (void)model;
+    return last ? last : "assistant";
+}
+
+static bool refuse_tools(const cJSON *body, struct error *error)
+{
+    const char *choice = json_get_string(body, "tool_choice");
+    bool may_call = !field_is_empty(json_get(body, "tools")) ||
+                    (json_get(body, "tool_choice") && !(choice && strcmp(choice, "auto") == 0));
+    return !may_call || (choice && strcmp(choice, "none") == 0) ||
+           FAIL(error,
+                "tool calls are not supported; leave tools and tool_choice out, or set tool_choice to none");
+}
+
+static bool read_chat_with(struct openai_task *self, cJSON *body, const struct generation_config *defaults,
+                           struct error *error)
+{
+    struct request *request = &self->task.request;
+    self->chat = true;
+    self->role = memory_duplicate_string(reply_role(request->model, body));
+    return read_fields(self, body, error) && read_chat_logprobs(request, body, error) &&
+           request_add_chat(request, body, self->role, error) && refuse_tools(body, error) &&
+           request_complete(request, defaults, error);
+}
+
+static bool read_chat(struct task *task, const struct api_input *input, struct error *error)
+{
+    return read_chat_with((struct openai_task *)task, input->body, input->model->generation, error);
+}
+
+/* A string, a list of ids, or a list of either. */
+static bool read_prompts(struct request *request, const cJSON *body, struct error *error)
+{
+    const cJSON *value = json_get(body, "prompt");
+    if (!value || !(cJSON_IsString(value) || cJSON_IsArray(value)))
+        return FAIL(error, "prompt must be a string, a list of token ids, or a list of either");
+    bool several = cJSON_IsString(value->child) || cJSON_IsArray(value->child);
+    for (const cJSON *item = several ? value->child : value; item; item = several ? item->next : NULL) {
+        if (field_is_empty(item))
+            return FAIL(error, "prompt is empty; it needs at least one token");
+        if (!(cJSON_IsString(item) ? request_add_text(request, item, body, error)
+                                   : request_add_ids(request, item, error)))
+            return false;
     }
-    openai_reply_free(&call->reply);
-    openai_request_free(&call->request);
-    buffer_free(&call->out);
-    free(call->choices);
-    free(call->branches);
-    free(call);
+    return true;
 }
 
-static void send_event(struct call *call)
+static bool read_completion(struct task *task, const struct api_input *input, struct error *error)
 {
-    http_stream_event(call->exchange, call->out.data, call->out.length);
-    buffer_truncate(&call->out, 0);
-}
+    struct request *request = &task->request;
+    const cJSON *body = input->body;
+    if (!read_fields((struct openai_task *)task, body, error) ||
+        !(cJSON_IsFalse(json_get(body, "logprobs")) ||
+          json_read_int32(body, "logprobs", 0, SAMPLING_MAX_LOGPROBS, &request->logprobs, error)))
+        return false;
+    if (request->echo)
+        request->prompt_logprobs = MAX(request->prompt_logprobs, request->logprobs);
+    if (!read_prompts(request, body, error) || !request_complete(request, input->model->generation, error))
+        return false;
 
-static void end_stream(struct call *call)
-{
-    http_stream_event(call->exchange, "[DONE]", 6);
-    http_stream_end(call->exchange);
-}
-
-static void on_client_left(void *context)
-{
-    struct call *call = context;
-    http_stream_end(call->exchange);
-    dispose(call);
-}
-
-static void fail(struct call *call, int status, const char *message)
-{
-    if (http_stream_started(call->exchange)) {
-        api_write_error(&call->out, status, message);
-        send_event(call);
-        end_stream(call);
-    } else {
-        api_reply_error(call->exchange, status, message);
+    /* The echo is of what the model saw. */
+    for (size_t i = 0;
+         request->echo && json_get(body, "truncate_prompt_tokens") && i < request->prompts.count; i++) {
+        struct prompt *prompt = &request->prompts.items[i];
+        buffer_truncate(&prompt->text, 0);
+        prompt_to_text(input->model, &prompt->tokens, &prompt->text);
     }
-    dispose(call);
+    return true;
 }
 
-static void succeed(struct call *call)
+/* Gives each of `infer_requests` the members of `request_config`. */
+static cJSON *split_infer_requests(cJSON *body, struct error *error)
 {
-    if (!call->request.stream) {
-        openai_reply_write(&call->reply, call->choices, call->choice_count, &call->usage, &call->out);
-        api_reply(call->exchange, &call->out);
-    } else {
-        if (call->request.include_usage) {
-            openai_reply_write(&call->reply, NULL, 0, &call->usage, &call->out);
-            send_event(call);
-        }
-        end_stream(call);
-    }
-    dispose(call);
+    cJSON *items = json_get(body, "infer_requests");
+    const cJSON *config = json_get(body, "request_config");
+    struct buffer text = {0};
+    if (config)
+        json_write_value(&text, config);
+    size_t copied = text.length * (size_t)cJSON_GetArraySize(items);
+    buffer_free(&text);
+    bool ok = (cJSON_IsArray(items) || FAIL(error, "infer_requests must be a list of requests")) &&
+              (!config || cJSON_IsObject(config) || FAIL(error, "request_config must be an object")) &&
+              (copied <= MAX_COPIED_BYTES ||
+               FAIL(error, "request_config is too long for this many requests; send several lists")) &&
+              (field_is_empty(json_get(body, "adapter_request")) ||
+               FAIL(error, "adapter_request is not supported; leave it out")) &&
+              (field_is_empty(json_get(body, "template")) ||
+               FAIL(error, "template is not supported; leave it out"));
+    if (!ok)
+        return NULL;
+    for (cJSON *item = items->child; config && item; item = item->next)
+        for (const cJSON *member = config->child; member && cJSON_IsObject(item); member = member->next)
+            if (!json_get(item, member->string))
+                CHECK(cJSON_AddItemToObject(item, member->string, cJSON_Duplicate(member, true)));
+    return cJSON_DetachItemViaPointer(body, items);
 }
 
-static void on_event(void *context, const struct generation_event *event)
+/* A chat, with ms-swift's habits. */
+static bool read_infer_request(struct task *task, const struct api_input *input, struct error *error)
 {
-    struct branch *branch = context;
-    struct call *call = branch->call;
-    struct openai_choice *choice = &call->choices[branch - call->branches];
-    if (event->finish != FINISH_NONE)
-        branch->generation = NULL;
-    if (event->failure) {
-        fail(call, event->finish == FINISH_FAILED ? HTTP_INTERNAL : HTTP_SERVUNAVAIL, event->failure);
-        return;
-    }
-
-    call->usage.completion_tokens++;
-    openai_choice_add(&call->reply, choice, event);
-    if (call->request.stream) {
-        openai_reply_write(&call->reply, choice, 1, NULL, &call->out);
-        send_event(call);
-    }
-    if (event->finish == FINISH_NONE)
-        return;
-    if (choice->index % call->request.choices_per_prompt == 0)
-        call->usage.cached_tokens += event->cached_tokens;
-    if (--call->unfinished == 0)
-        succeed(call);
+    struct generation_config defaults = *input->model->generation;
+    defaults.temperature = defaults.samples ? defaults.temperature : 0;
+    task->request.lowers_max_tokens = true;
+    task->request.stops.keep = true;
+    return read_chat_with((struct openai_task *)task, input->body, &defaults, error) &&
+           (!task->request.stream ||
+            FAIL(error, "a list of requests cannot be streamed; set stream to false"));
 }
 
-static void start_choice(struct api *api, struct call *call, int32_t index)
-{
-    const struct openai_request *request = &call->request;
-    const struct token_list *prompt = &request->prompts.items[index / request->choices_per_prompt];
-    int32_t ordinal = index % request->choices_per_prompt;
-    struct generation_request generation = {
-        .prompt = prompt->items,
-        .prompt_length = (int32_t)prompt->count,
-        .max_tokens =
-            request->max_tokens ? request->max_tokens : api->model.max_context - (int32_t)prompt->count,
-        .sampling = request->sampling,
-        .cache_salt = request->cache_salt,
-        .stops = &request->stops,
-        .ignore_end_tokens = request->ignore_end_tokens,
-        .skip_special_tokens = request->skip_special_tokens,
-        .continues_text = !request->chat,
-    };
-    generation.sampling.key = random_at(random_at(request->sampling.key, 0), (uint64_t)ordinal);
-    call->choices[index].index = index;
-    call->branches[index] =
-        (struct branch){call, engine_generate(api->engine, &generation, on_event, &call->branches[index])};
-    call->usage.prompt_tokens += ordinal == 0 ? generation.prompt_length : 0;
-}
+#define OPENAI_DIALECT(reader, splitter)                         \
+    (&(const struct dialect){.size = sizeof(struct openai_task), \
+                             .read = (reader),                   \
+                             .write = openai_write,              \
+                             .write_event = openai_write_event,  \
+                             .release = openai_release,          \
+                             .split = (splitter),                \
+                             .ends_with_done = true})
 
-static void start(struct api *api, struct http_exchange *exchange, void *prepared)
-{
-    struct call *call = prepared;
-    call->exchange = exchange;
-    if (http_client_left(exchange)) {
-        on_client_left(call);
-        return;
-    }
-    if (!api_require_ready(api, exchange)) {
-        dispose(call);
-        return;
-    }
-    http_on_client_left(exchange, on_client_left, call);
-    openai_reply_init(&call->reply, &api->model, &call->request);
-    call->unfinished = call->choice_count = call->request.prompts.count * call->request.choices_per_prompt;
-    call->choices = memory_new(call->choice_count, sizeof *call->choices);
-    call->branches = memory_new(call->choice_count, sizeof *call->branches);
-    for (size_t i = 0; i < call->choice_count; i++)
-        start_choice(api, call, (int32_t)i);
-}
-
-static void *prepare(const struct served_model *model, bool chat, cJSON *body, struct api_error *error)
-{
-    struct call *call = memory_new(1, sizeof *call);
-    if (openai_request_parse(&call->request, model, chat, body, &error->error))
-        return call;
-    dispose(call);
-    return NULL;
-}
-
-static void *prepare_chat(const struct served_model *model, cJSON *body, struct api_error *error)
-{
-    return prepare(model, true, body, error);
-}
-
-static void *prepare_completion(const struct served_model *model, cJSON *body, struct api_error *error)
-{
-    return prepare(model, false, body, error);
-}
-
-void openai_chat_completions(void *api, struct http_exchange *exchange)
-{
-    static const struct api_handler handler = {prepare_chat, start};
-    api_handle(api, exchange, &handler);
-}
-
-void openai_completions(void *api, struct http_exchange *exchange)
-{
-    static const struct api_handler handler = {prepare_completion, start};
-    api_handle(api, exchange, &handler);
-}
+const struct api_route openai_chat_route = {openai_write_error, OPENAI_DIALECT(read_chat, NULL)};
+const struct api_route openai_completion_route = {openai_write_error, OPENAI_DIALECT(read_completion, NULL)};
+const struct api_route swift_infer_route = {openai_write_error,
+                                            OPENAI_DIALECT(read_infer_request, split_infer_requests)};

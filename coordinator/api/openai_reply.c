@@ -1,228 +1,158 @@
-#include "coordinator/api/openai_reply.h"
-
 #include <inttypes.h>
-#include <math.h>
+#include <stdlib.h>
 #include <time.h>
 
-#include "common/utf8.h"
+#include "coordinator/api/openai_logprobs.h"
 
-/* What OpenAI sends for a token that cannot occur. */
-#define LOWEST_LOGPROB (-9999.0F)
+/* How much of a choice has been written. */
+struct sent {
+    bool any;
+    size_t tokens;
+    size_t bytes;
+    size_t characters;
+};
 
-void openai_reply_init(struct openai_reply *reply, const struct served_model *model,
-                       const struct openai_request *request)
+static void open_reply(struct openai_task *self, struct buffer *out)
 {
-    *reply = (struct openai_reply){.model = model, .request = request};
-    const char *object = !request->chat    ? "text_completion"
-                         : request->stream ? "chat.completion.chunk"
-                                           : "chat.completion";
-    buffer_printf(&reply->opening,
-                  "{\"id\":\"%s-%016" PRIx64 "%016" PRIx64 "\",\"object\":\"%s\",\"created\":%lld,\"model\":",
-                  request->chat ? "chatcmpl" : "cmpl", api_random(), api_random(), object,
-                  (long long)time(NULL));
-    json_write_string(&reply->opening, model->names[0]);
+    if (!self->sent) {
+        self->sent = memory_new(self->task.choice_count, sizeof *self->sent);
+        const char *object = !self->chat                 ? "text_completion"
+                             : self->task.request.stream ? "chat.completion.chunk"
+                                                         : "chat.completion";
+        buffer_printf(
+            &self->opening,
+            "{\"id\":\"%s-%016" PRIx64 "%016" PRIx64 "\",\"object\":\"%s\",\"created\":%lld,\"model\":",
+            self->chat ? "chatcmpl" : "cmpl", api_random(), api_random(), object, (long long)time(NULL));
+        json_write_string(&self->opening, self->task.request.model->names[0]);
+    }
+    buffer_append(out, self->opening.data, self->opening.length);
 }
 
-void openai_reply_free(struct openai_reply *reply)
+void openai_release(struct task *task)
 {
-    buffer_free(&reply->opening);
-    buffer_free(&reply->scratch);
+    struct openai_task *self = (struct openai_task *)task;
+    free(self->sent);
+    free(self->role);
+    buffer_free(&self->opening);
+    buffer_free(&self->scratch);
 }
 
-static struct buffer *next_item(struct buffer *list)
+/* Chats have these at the top level, and completions in each choice. */
+static void write_prompt_details(struct openai_task *self, const struct prompt *prompt, struct buffer *out)
 {
-    if (list->length > 0)
-        buffer_append_byte(list, ',');
-    return list;
-}
-
-/* Writes the token as a JSON string, and leaves its bytes in `scratch`. */
-static void write_token(struct openai_reply *reply, int32_t token, struct buffer *out)
-{
-    struct buffer *bytes = &reply->scratch;
-    buffer_truncate(bytes, 0);
-    if (reply->model->tokenizer)
-        tokenizer_token_bytes(reply->model->tokenizer, token, bytes);
-
-    if (reply->request->tokens_as_ids || bytes->length == 0) {
-        buffer_printf(out, "\"token_id:%d\"", token);
-    } else if (reply->request->chat || utf8_valid_prefix(bytes->data, bytes->length) == bytes->length) {
-        json_write_bytes(out, bytes->data, bytes->length);
-    } else {
-        /* Completions use tokens as keys, so parts of characters must stay distinct. This is OpenAI's
-         * spelling. */
-        buffer_append_string(out, "\"bytes:");
-        for (size_t i = 0; i < bytes->length; i++)
-            buffer_printf(out, "\\\\x%02x", (unsigned char)bytes->data[i]);
-        buffer_append_byte(out, '"');
+    if (self->return_token_ids) {
+        buffer_append_string(out, ",\"prompt_token_ids\":");
+        api_write_token_ids(out, &prompt->tokens);
+    }
+    if (self->prompt_logprobs != SAMPLING_NO_LOGPROBS) {
+        buffer_append_string(out, ",\"prompt_logprobs\":");
+        openai_write_prompt_logprobs(self, prompt, out);
     }
 }
 
-static void write_logprob(float logprob, struct buffer *out)
+/* The role comes with the first token: a chunk before it would pass for the first token in benchmarks. */
+static void write_message(struct openai_task *self, const struct choice *choice, struct sent *sent,
+                          const struct buffer *text, struct buffer *out)
 {
-    json_write_float(out, fmaxf(logprob, LOWEST_LOGPROB));
-}
-
-/* Leaves the object open. A hidden token has no bytes, so that the entries' bytes join up to the text. */
-static void open_chat_entry(struct openai_reply *reply, struct token_logprob entry, bool hidden,
-                            struct buffer *out)
-{
-    buffer_append_string(out, "{\"token\":");
-    write_token(reply, entry.token, out);
-    buffer_append_string(out, ",\"logprob\":");
-    write_logprob(entry.logprob, out);
-    buffer_append_string(out, ",\"bytes\":[");
-    for (size_t i = 0; !hidden && i < reply->scratch.length; i++)
-        buffer_printf(out, "%s%d", i ? "," : "", (unsigned char)reply->scratch.data[i]);
-    buffer_append_byte(out, ']');
-}
-
-static void add_chat_logprobs(struct openai_reply *reply, struct openai_choice *choice,
-                              const struct generation_event *event)
-{
-    const struct sample *sample = event->sample;
-    struct buffer *out = next_item(&choice->entries);
-    open_chat_entry(reply, sample->chosen, event->hidden, out);
-    buffer_append_string(out, ",\"top_logprobs\":[");
-    for (int32_t i = 0; i < sample->top_count; i++) {
-        open_chat_entry(reply, sample->top[i], false, out);
-        buffer_append_string(out, i + 1 < sample->top_count ? "}," : "}");
-    }
-    buffer_append_string(out, "]}");
-}
-
-static void write_pair(struct openai_reply *reply, struct token_logprob entry, struct buffer *out)
-{
-    if (out->data[out->length - 1] != '{')
+    bool stream = self->task.request.stream;
+    buffer_append_string(out, stream ? "\"delta\":{" : "\"message\":{\"refusal\":null,");
+    if (!sent->any) {
+        buffer_append_string(out, "\"role\":");
+        json_write_string(out, self->role);
         buffer_append_byte(out, ',');
-    write_token(reply, entry.token, out);
-    buffer_append_byte(out, ':');
-    write_logprob(entry.logprob, out);
-}
-
-static void add_completion_logprobs(struct openai_reply *reply, struct openai_choice *choice,
-                                    const struct generation_event *event)
-{
-    const struct sample *sample = event->sample;
-    write_token(reply, sample->chosen.token, next_item(&choice->tokens));
-    write_logprob(sample->chosen.logprob, next_item(&choice->token_logprobs));
-    buffer_printf(next_item(&choice->text_offsets), "%zu", choice->characters);
-    for (size_t i = 0; !event->hidden && i < reply->scratch.length; i++)
-        choice->characters += (reply->scratch.data[i] & 0xC0) != 0x80;
-
-    /* The chosen token is always listed, as in OpenAI's API. */
-    bool listed = false;
-    buffer_append_byte(next_item(&choice->entries), '{');
-    for (int32_t i = 0; i < sample->top_count; i++) {
-        write_pair(reply, sample->top[i], &choice->entries);
-        listed |= sample->top[i].token == sample->chosen.token;
     }
-    if (!listed)
-        write_pair(reply, sample->chosen, &choice->entries);
-    buffer_append_byte(&choice->entries, '}');
+    (void)choice;
+    buffer_append_string(out, "\"content\":");
+    json_write_bytes(out, text->data, text->length);
+    buffer_append_byte(out, '}');
 }
 
-void openai_choice_add(struct openai_reply *reply, struct openai_choice *choice,
-                       const struct generation_event *event)
-{
-    choice->finish = event->finish;
-    buffer_append(&choice->text, event->text, event->text_length);
-    if (reply->request->return_token_ids)
-        buffer_printf(next_item(&choice->token_ids), "%d", event->sample->chosen.token);
-    if (reply->request->sampling.logprobs != SAMPLING_NO_LOGPROBS)
-        (reply->request->chat ? add_chat_logprobs : add_completion_logprobs)(reply, choice, event);
-}
-
-void openai_choice_free(struct openai_choice *choice)
-{
-    struct buffer *const buffers[] = {&choice->text,   &choice->token_ids,      &choice->entries,
-                                      &choice->tokens, &choice->token_logprobs, &choice->text_offsets};
-    for (size_t i = 0; i < COUNT_OF(buffers); i++)
-        buffer_free(buffers[i]);
-}
-
-/* Writes `before`, then the items in brackets, and empties them. */
-static void drain_list(const char *before, struct buffer *items, struct buffer *out)
-{
-    buffer_append_string(out, before);
-    buffer_append_byte(out, '[');
-    buffer_append(out, items->data, items->length);
-    buffer_append_byte(out, ']');
-    buffer_truncate(items, 0);
-}
-
-static void write_logprobs(const struct openai_request *request, struct openai_choice *choice,
+static void write_new_text(struct openai_task *self, const struct choice *choice, struct sent *sent,
                            struct buffer *out)
 {
-    if (request->sampling.logprobs == SAMPLING_NO_LOGPROBS) {
-        buffer_append_string(out, "null");
-        return;
-    }
-    if (request->chat) {
-        drain_list("{\"refusal\":null,\"content\":", &choice->entries, out);
+    struct buffer *text = &self->scratch;
+    buffer_truncate(text, 0);
+    if (!sent->any)
+        buffer_append(text, choice->prompt->text.data, choice->prompt->text.length);
+    buffer_append(text, buffer_text(&choice->text) + sent->bytes, choice->text.length - sent->bytes);
+    if (self->chat) {
+        write_message(self, choice, sent, text, out);
     } else {
-        drain_list("{\"tokens\":", &choice->tokens, out);
-        drain_list(",\"token_logprobs\":", &choice->token_logprobs, out);
-        drain_list(",\"top_logprobs\":", &choice->entries, out);
-        drain_list(",\"text_offset\":", &choice->text_offsets, out);
+        buffer_append_string(out, "\"text\":");
+        json_write_bytes(out, text->data, text->length);
     }
-    buffer_append_byte(out, '}');
 }
 
-static void write_prompt_ids(const struct token_list *prompt, struct buffer *out)
+static const char *finish_reason(const struct choice *choice, const struct sent *sent)
 {
-    buffer_append_string(out, ",\"prompt_token_ids\":[");
-    for (size_t i = 0; i < prompt->count; i++)
-        buffer_printf(out, "%s%d", i ? "," : "", prompt->items[i]);
-    buffer_append_byte(out, ']');
+    if (choice->finish != FINISH_STOP)
+        return choice->finish == FINISH_NONE ? "null" : "\"length\"";
+    (void)sent;
+    return "\"stop\"";
 }
 
-static void write_choice(const struct openai_request *request, struct openai_choice *choice,
-                         struct buffer *out)
+static void write_choice(struct openai_task *self, const struct choice *choice, struct buffer *out)
 {
-    /* The role comes with the first token: a chunk before it would pass for the first token in benchmarks. */
-    const char *before_text = !request->chat ? "\"text\":"
-                              : !request->stream
-                                  ? "\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":"
-                              : choice->was_written ? "\"delta\":{\"content\":"
-                                                    : "\"delta\":{\"role\":\"assistant\",\"content\":";
-    buffer_printf(out, "{\"index\":%d,%s", choice->index, before_text);
-    json_write_bytes(out, choice->text.data, choice->text.length);
-    buffer_truncate(&choice->text, 0);
-    buffer_append_string(out, request->chat ? "},\"logprobs\":" : ",\"logprobs\":");
-    write_logprobs(request, choice, out);
-    if (request->return_token_ids)
-        drain_list(",\"token_ids\":", &choice->token_ids, out);
-    if (request->return_token_ids && !request->chat && !choice->was_written)
-        write_prompt_ids(&request->prompts.items[choice->index / request->choices_per_prompt], out);
-    buffer_append_string(out, ",\"finish_reason\":");
-    buffer_append_string(out, choice->finish == FINISH_NONE   ? "null}"
-                              : choice->finish == FINISH_STOP ? "\"stop\"}"
-                                                              : "\"length\"}");
-    choice->was_written = true;
+    const struct request *request = &self->task.request;
+    struct sent *sent = &self->sent[choice->index];
+    buffer_printf(api_next_item(out), "{\"index\":%d,", choice->index);
+    write_new_text(self, choice, sent, out);
+    buffer_append_string(out, ",\"logprobs\":");
+    if (request->logprobs == SAMPLING_NO_LOGPROBS)
+        buffer_append_string(out, "null");
+    else if (self->chat)
+        openai_write_chat_logprobs(self, choice, sent->tokens, out);
+    else
+        openai_write_completion_logprobs(self, choice, sent->tokens, &sent->characters, out);
+    if (self->return_token_ids) {
+        buffer_append_string(out, ",\"token_ids\":[");
+        for (size_t i = sent->tokens; i < choice->tokens.count; i++)
+            buffer_printf(api_next_item(out), "%d", choice->tokens.items[i].chosen.token);
+        buffer_append_byte(out, ']');
+    }
+    if (!self->chat && !sent->any)
+        write_prompt_details(self, choice->prompt, out);
+    buffer_printf(out, ",\"finish_reason\":%s}", finish_reason(choice, sent));
+    sent->any = true;
+    sent->tokens = choice->tokens.count;
+    sent->bytes = choice->text.length;
 }
 
-void openai_reply_write(struct openai_reply *reply, struct openai_choice *choices, size_t count,
-                        const struct openai_usage *usage, struct buffer *out)
+static void close_with_usage(const struct task *task, struct buffer *out)
 {
-    const struct openai_request *request = reply->request;
-    buffer_append(out, reply->opening.data, reply->opening.length);
-    if (request->return_token_ids && request->chat && count > 0 && !choices->was_written)
-        write_prompt_ids(request->prompts.items, out);
+    buffer_printf(out,
+                  "],\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64
+                  ",\"total_tokens\":%" PRId64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64 "}}}",
+                  task->prompt_tokens, task->completion_tokens, task->prompt_tokens + task->completion_tokens,
+                  task->cached_tokens);
+}
+
+void openai_write_event(struct task *task, struct choice *choice, struct buffer *out)
+{
+    struct openai_task *self = (struct openai_task *)task;
+    open_reply(self, out);
+    if (self->chat && !self->sent[choice->index].any)
+        write_prompt_details(self, choice->prompt, out);
     buffer_append_string(out, ",\"choices\":[");
-    for (size_t i = 0; i < count; i++) {
-        buffer_append_string(out, i ? "," : "");
-        write_choice(request, &choices[i], out);
-    }
-    buffer_append_byte(out, ']');
-    if (usage)
-        buffer_printf(out,
-                      ",\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64
-                      ",\"total_tokens\":%" PRId64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64
-                      "}}",
-                      usage->prompt_tokens, usage->completion_tokens,
-                      usage->prompt_tokens + usage->completion_tokens, usage->cached_tokens);
-    else if (request->include_usage)
-        buffer_append_string(out, ",\"usage\":null");
-    buffer_append_byte(out, '}');
+    write_choice(self, choice, out);
+    if (self->continuous_usage)
+        close_with_usage(task, out);
+    else
+        buffer_append_string(out, self->include_usage ? "],\"usage\":null}" : "]}");
+}
+
+void openai_write(struct task *task, struct buffer *out)
+{
+    struct openai_task *self = (struct openai_task *)task;
+    const struct request *request = &task->request;
+    if (request->stream && !self->include_usage)
+        return;
+    open_reply(self, out);
+    if (self->chat && !request->stream)
+        write_prompt_details(self, request->prompts.items, out);
+    buffer_append_string(out, ",\"choices\":[");
+    for (size_t prompt = 0; !request->stream && prompt < request->prompts.count; prompt++)
+        for (int32_t i = 0; i < request->choices; i++)
+            write_choice(self, task_choice(task, prompt, i), out);
+    close_with_usage(task, out);
 }

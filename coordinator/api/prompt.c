@@ -1,5 +1,6 @@
 #include "coordinator/api/prompt.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 
 bool prompt_require_tokenizer(const struct served_model *model, struct error *error)
@@ -52,6 +53,18 @@ bool prompt_from_ids(const struct served_model *model, const cJSON *list, const 
         ARRAY_PUSH(out, (int32_t)token);
     }
     return true;
+}
+
+void prompt_to_text(const struct served_model *model, const struct token_list *tokens, struct buffer *out)
+{
+    if (!model->tokenizer)
+        return;
+    struct detokenizer detokenizer;
+    detokenizer_init(&detokenizer, model->tokenizer, false, false);
+    for (size_t i = 0; i < tokens->count; i++)
+        detokenizer_push(&detokenizer, tokens->items[i], out);
+    detokenizer_finish(&detokenizer, out);
+    detokenizer_free(&detokenizer);
 }
 
 /* Takes `value`. The member keeps its place, which a template's `tojson` would show. */
@@ -131,12 +144,62 @@ static bool prepare_messages(cJSON *messages, struct error *error)
     return true;
 }
 
+/* Renders the chat up to the end of its last message's text. As in transformers, a mark put after that text
+ * shows the place, and a template that trims the mark's space would have trimmed the text's too. */
+static bool render_unfinished(const struct served_model *model, cJSON *variables, struct buffer *out,
+                              struct error *error)
+{
+    static const char mark[] = "CONTINUE_FINAL_MESSAGE_TAG";
+    cJSON *last = json_get(variables, "messages")->child->prev;
+    struct buffer content = {0};
+    buffer_printf(&content, "%s%s ", json_get_string(last, "content"), mark);
+    set_member(last, "content", cJSON_CreateString(content.data));
+    bool ok = chat_template_render(model->chat_template, variables, out, error);
+    buffer_truncate(&content, content.length - strlen(mark) - 1);
+    set_member(last, "content", cJSON_CreateString(content.data));
+    buffer_free(&content);
+    if (!ok)
+        return false;
+
+    const char *text = buffer_text(out);
+    const char *found = NULL;
+    for (const char *at = text; (at = memmem(at, out->length - (size_t)(at - text), mark, strlen(mark)));
+         at++)
+        found = at;
+    if (!found)
+        return FAIL(error,
+                    "continue_final_message is true, but the chat template leaves the last message out");
+    bool trims = found[strlen(mark)] != ' ';
+    while (trims && found > text && isspace((unsigned char)found[-1]))
+        found--;
+    buffer_truncate(out, (size_t)(found - text));
+    return true;
+}
+
+/* The result refers to the body. */
+static cJSON *gather_variables(const cJSON *body, bool add_generation_prompt)
+{
+    static const char *const passed[] = {"messages", "tools", "documents", "reasoning_effort"};
+    const cJSON *extras = json_get(body, "chat_template_kwargs");
+    cJSON *variables = extras ? cJSON_Duplicate(extras, true) : cJSON_CreateObject();
+    set_member(variables, "add_generation_prompt", cJSON_CreateBool(add_generation_prompt));
+    for (size_t i = 0; i < COUNT_OF(passed); i++) {
+        cJSON *value = json_get(body, passed[i]);
+        if (value && (value->child || cJSON_IsString(value))) {
+            cJSON_DeleteItemFromObjectCaseSensitive(variables, passed[i]);
+            CHECK(cJSON_AddItemReferenceToObject(variables, passed[i], value));
+        }
+    }
+    return variables;
+}
+
 bool prompt_from_messages(const struct served_model *model, cJSON *body, struct token_list *out,
                           struct error *error)
 {
-    bool add_generation_prompt = true;
+    bool continues = cJSON_IsTrue(json_get(body, "continue_final_message"));
+    bool add_generation_prompt = !continues;
     bool add_special_tokens = false; /* the template prints them */
-    cJSON *extras = json_get(body, "chat_template_kwargs");
+    const cJSON *extras = json_get(body, "chat_template_kwargs");
     if (!model->chat_template)
         return FAIL(
             error,
@@ -144,22 +207,17 @@ bool prompt_from_messages(const struct served_model *model, cJSON *body, struct 
     if (extras && !cJSON_IsObject(extras))
         return FAIL(error, "chat_template_kwargs must be an object");
     if (!prepare_messages(json_get(body, "messages"), error) ||
+        !json_read_bool(body, "continue_final_message", &continues, error) ||
         !json_read_bool(body, "add_generation_prompt", &add_generation_prompt, error) ||
         !json_read_bool(body, "add_special_tokens", &add_special_tokens, error))
         return false;
+    if (continues && add_generation_prompt)
+        return FAIL(error, "continue_final_message and add_generation_prompt cannot both be true");
 
-    cJSON *variables = extras ? cJSON_DetachItemViaPointer(body, extras) : cJSON_CreateObject();
-    set_member(variables, "add_generation_prompt", cJSON_CreateBool(add_generation_prompt));
-    static const char *const lists[] = {"messages", "tools", "documents"};
-    for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        cJSON *list = json_get(body, lists[i]);
-        if (list && list->child) {
-            cJSON_DeleteItemFromObjectCaseSensitive(variables, lists[i]);
-            CHECK(cJSON_AddItemReferenceToObject(variables, lists[i], list));
-        }
-    }
+    cJSON *variables = gather_variables(body, add_generation_prompt);
     struct buffer text = {0};
-    bool ok = chat_template_render(model->chat_template, variables, &text, error) &&
+    bool ok = (continues ? render_unfinished(model, variables, &text, error)
+                         : chat_template_render(model->chat_template, variables, &text, error)) &&
               encode(model, &text, add_special_tokens, out, error);
     buffer_free(&text);
     cJSON_Delete(variables);

@@ -14,7 +14,10 @@ bool prompt_from_text(const struct served_model *model, const cJSON *body, const
 bool prompt_from_ids(const struct served_model *model, const cJSON *list, const char *field,
                      struct token_list *out, struct error *error);
 
-/* Applies the chat template to the body's `messages`, `tools` and `chat_template_kwargs`, which it rewrites
- * in place. */
+/* The way back, special tokens included. Without a tokenizer there is no text. */
+void prompt_to_text(const struct served_model *model, const struct token_list *tokens, struct buffer *out);
+
+/* Applies the chat template to the body's `messages`, `tools` and `chat_template_kwargs`. The messages are
+ * rewritten in place, so that each `content` is a string. */
 bool prompt_from_messages(const struct served_model *model, cJSON *body, struct token_list *out,
                           struct error *error);

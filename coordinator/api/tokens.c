@@ -2,14 +2,14 @@
 #include <stdlib.h>
 
 #include "coordinator/api/prompt.h"
+#include "coordinator/api/routes.h"
 
 static void write_tokens(struct buffer *out, const struct served_model *model,
                          const struct token_list *tokens, bool with_names)
 {
-    buffer_printf(out, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":[", tokens->count, model->max_context);
-    for (size_t i = 0; i < tokens->count; i++)
-        buffer_printf(out, "%s%d", i ? "," : "", tokens->items[i]);
-    buffer_printf(out, "],\"token_strs\":%s", with_names ? "[" : "null");
+    buffer_printf(out, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":", tokens->count, model->max_context);
+    api_write_token_ids(out, tokens);
+    buffer_printf(out, ",\"token_strs\":%s", with_names ? "[" : "null");
     struct buffer name = {0};
     for (size_t i = 0; with_names && i < tokens->count; i++) {
         buffer_truncate(&name, 0);
@@ -21,8 +21,10 @@ static void write_tokens(struct buffer *out, const struct served_model *model,
     buffer_free(&name);
 }
 
-static void *tokenize(const struct served_model *model, cJSON *body, struct api_error *failure)
+static void *tokenize(const struct api_input *input, struct api_error *failure)
 {
+    const struct served_model *model = input->model;
+    cJSON *body = input->body;
     struct error *error = &failure->error;
     const cJSON *prompt = json_get(body, "prompt");
     struct token_list tokens = {0};
@@ -41,20 +43,15 @@ static void *tokenize(const struct served_model *model, cJSON *body, struct api_
     return reply;
 }
 
-static void *detokenize(const struct served_model *model, cJSON *body, struct api_error *failure)
+static void *detokenize(const struct api_input *input, struct api_error *failure)
 {
+    const struct served_model *model = input->model;
     struct token_list tokens = {0};
     struct buffer *reply = NULL;
     if (prompt_require_tokenizer(model, &failure->error) &&
-        prompt_from_ids(model, json_get(body, "tokens"), "tokens", &tokens, &failure->error)) {
-        struct detokenizer detokenizer;
+        prompt_from_ids(model, json_get(input->body, "tokens"), "tokens", &tokens, &failure->error)) {
         struct buffer text = {0};
-        detokenizer_init(&detokenizer, model->tokenizer, false, false);
-        for (size_t i = 0; i < tokens.count; i++)
-            detokenizer_push(&detokenizer, tokens.items[i], &text);
-        detokenizer_finish(&detokenizer, &text);
-        detokenizer_free(&detokenizer);
-
+        prompt_to_text(model, &tokens, &text);
         reply = memory_new(1, sizeof *reply);
         buffer_append_string(reply, "{\"prompt\":");
         json_write_bytes(reply, text.data, text.length);

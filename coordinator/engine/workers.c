@@ -9,8 +9,6 @@
 #include "common/error.h"
 #include "common/memory.h"
 
-#define WORKER_COUNT 4
-
 struct job {
     void (*work)(void *context);
     void (*done)(void *context);

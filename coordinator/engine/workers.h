@@ -4,6 +4,10 @@
 
 #include <event2/event.h>
 
+enum {
+    WORKER_COUNT = 4
+};
+
 struct workers;
 
 struct workers *workers_create(struct event_base *loop);

@@ -5,6 +5,8 @@
 #include <event2/event.h>
 #include <event2/http.h>
 #include <poll.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -15,6 +17,8 @@
 
 struct http_exchange {
     struct evhttp_request *request; /* NULL once the client has left */
+    const struct http_route *route;
+    char *argument;
     struct event *watch;
     bool streaming;
     bool chunked;
@@ -68,12 +72,33 @@ static void check_client(evutil_socket_t unused, short events, void *argument)
     evtimer_add(exchange->watch, &(struct timeval){.tv_usec = RECHECK_MICROSECONDS});
 }
 
-struct http_exchange *http_exchange_open(struct evhttp_request *request)
+struct http_exchange *http_exchange_open(struct evhttp_request *request, const struct http_route *route,
+                                         char *argument)
 {
     struct http_exchange *exchange = memory_new(1, sizeof *exchange);
-    exchange->request = request;
+    *exchange = (struct http_exchange){.request = request, .route = route, .argument = argument};
     evhttp_connection_set_closecb(connection_of(exchange), on_connection_closed, exchange);
     return exchange;
+}
+
+const struct http_route *http_route_of(const struct http_exchange *exchange)
+{
+    return exchange->route;
+}
+
+const char *http_path_argument(const struct http_exchange *exchange)
+{
+    return exchange->argument;
+}
+
+const char *http_query(const struct http_exchange *exchange)
+{
+    return evhttp_uri_get_query(evhttp_request_get_evhttp_uri(exchange->request));
+}
+
+const char *http_header(const struct http_exchange *exchange, const char *name)
+{
+    return evhttp_find_header(evhttp_request_get_input_headers(exchange->request), name);
 }
 
 void http_take_body(struct http_exchange *exchange, struct buffer *body)
@@ -106,8 +131,20 @@ static struct evhttp_request *dispose(struct http_exchange *exchange)
         evhttp_connection_set_closecb(connection_of(exchange), NULL, NULL);
     stop_watching(exchange);
     buffer_free(&exchange->event);
+    free(exchange->argument);
     free(exchange);
     return request;
+}
+
+void http_add_header(struct http_exchange *exchange, const char *name, const char *format, ...)
+{
+    char value[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(value, sizeof value, format, arguments);
+    va_end(arguments);
+    if (exchange->request)
+        evhttp_add_header(evhttp_request_get_output_headers(exchange->request), name, value);
 }
 
 void http_reply(struct http_exchange *exchange, int status, const struct buffer *body)
@@ -116,7 +153,9 @@ void http_reply(struct http_exchange *exchange, int status, const struct buffer 
     struct evhttp_request *request = dispose(exchange);
     if (!request)
         return;
-    evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type", "application/json");
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+    if (!evhttp_find_header(headers, "Content-Type"))
+        evhttp_add_header(headers, "Content-Type", "application/json");
     if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD)
         evbuffer_add(evhttp_request_get_output_buffer(request), buffer_text(body), body->length);
     evhttp_send_reply(request, status, NULL, NULL);

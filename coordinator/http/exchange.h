@@ -10,17 +10,29 @@
 
 struct evhttp_request;
 struct http_exchange;
+struct http_route;
 
-struct http_exchange *http_exchange_open(struct evhttp_request *request);
+/* Takes `argument`. It and `route` may be NULL. */
+struct http_exchange *http_exchange_open(struct evhttp_request *request, const struct http_route *route,
+                                         char *argument);
 
-/* Moves the request's body into `body`. Call before returning to the loop. */
+const struct http_route *http_route_of(const struct http_exchange *exchange);
+/* What the route's `*` stands for, decoded; NULL if it has none. It lasts as long as the exchange. */
+const char *http_path_argument(const struct http_exchange *exchange);
+
+/* Call these three before returning to the loop. The first moves the request's body into `body`; the others
+ * give NULL for what is absent. */
 void http_take_body(struct http_exchange *exchange, struct buffer *body);
+const char *http_query(const struct http_exchange *exchange);
+const char *http_header(const struct http_exchange *exchange, const char *name);
 
 bool http_client_left(const struct http_exchange *exchange);
 /* `callback` runs from the loop, never from inside a call below, and may end the exchange. */
 void http_on_client_left(struct http_exchange *exchange, void (*callback)(void *context), void *context);
 
-/* A JSON reply. */
+void http_add_header(struct http_exchange *exchange, const char *name, const char *format, ...)
+    PRINTF_LIKE(3);
+/* The body is JSON, unless a Content-Type has been added. */
 void http_reply(struct http_exchange *exchange, int status, const struct buffer *body);
 
 /* Server-sent events. The first one sends status 200 and the headers. `data` has no line break. */

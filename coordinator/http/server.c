@@ -27,32 +27,69 @@ struct http_server {
 /* libevent gives a listener's error callback no context of its own. A process has one server. */
 static struct http_server *only_server;
 
+static bool path_fits(const char *pattern, const char *path)
+{
+    const char *star = strchr(pattern, '*');
+    if (!star)
+        return strcmp(pattern, path) == 0;
+    size_t length = strlen(path);
+    return length >= strlen(pattern) && strncmp(pattern, path, (size_t)(star - pattern)) == 0 &&
+           strcmp(star + 1, path + length - strlen(star + 1)) == 0;
+}
+
+static char *path_argument(const char *pattern, const char *path)
+{
+    const char *star = strchr(pattern, '*');
+    if (!star)
+        return NULL;
+    char *encoded = memory_duplicate_string(path + (star - pattern));
+    encoded[strlen(encoded) - strlen(star + 1)] = '\0';
+    size_t length;
+    char *decoded = evhttp_uridecode(encoded, 0, &length);
+    CHECK(decoded);
+    bool has_nul = strlen(decoded) != length;
+    free(has_nul ? decoded : encoded);
+    return has_nul ? encoded : decoded;
+}
+
+/* The path's route for this method, or else for another, or else NULL. */
+static const struct http_route *find_route(const struct http_site *site, const char *path,
+                                           enum evhttp_cmd_type method)
+{
+    const struct http_route *found = NULL;
+    for (const struct http_route *route = site->routes; route < site->routes + site->route_count; route++)
+        if (found ? route->method == method && strcmp(route->path, found->path) == 0
+                  : path_fits(route->path, path))
+            found = route;
+    return found;
+}
+
 static void dispatch(struct evhttp_request *request, void *argument)
 {
     const struct http_site *site = &((struct http_server *)argument)->site;
     const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
+    path = path ? path : "";
     enum evhttp_cmd_type method = evhttp_request_get_command(request);
-    struct http_exchange *exchange = http_exchange_open(request);
-    const char *allowed = NULL;
-    for (const struct http_route *route = site->routes; path && route < site->routes + site->route_count;
-         route++) {
-        if (strcmp(route->path, path) != 0)
-            continue;
-        if (route->method == (method == EVHTTP_REQ_HEAD ? EVHTTP_REQ_GET : method)) {
-            route->handle(site->context, exchange);
-            return;
-        }
-        allowed = route->method == EVHTTP_REQ_GET ? "GET" : "POST";
+    method = method == EVHTTP_REQ_HEAD ? EVHTTP_REQ_GET : method;
+    const struct http_route *route = find_route(site, path, method);
+    struct http_exchange *exchange =
+        http_exchange_open(request, route, route ? path_argument(route->path, path) : NULL);
+    if (route && route->method == method) {
+        route->handle(site->context, exchange);
+        return;
     }
 
     struct error reason;
-    if (allowed) {
-        evhttp_add_header(evhttp_request_get_output_headers(request), "Allow", allowed);
-        error_format(&reason, "%s takes only %s requests", path, allowed);
+    if (route) {
+        bool gets = find_route(site, path, EVHTTP_REQ_GET)->method == EVHTTP_REQ_GET;
+        bool posts = find_route(site, path, EVHTTP_REQ_POST)->method == EVHTTP_REQ_POST;
+        const char *allowed = !posts ? "GET" : gets ? "GET, POST" : "POST";
+        http_add_header(exchange, "Allow", "%s", allowed);
+        error_format(&reason, "%.200s takes only %s requests", path, allowed);
     } else {
-        error_format(&reason, "there is no route %.200s", path ? path : "");
+        error_format(&reason, "there is no route %.200s", path);
     }
-    site->refuse(exchange, allowed ? HTTP_BADMETHOD : HTTP_NOTFOUND, reason.message);
+    site->refuse(exchange, route ? HTTP_BADMETHOD : HTTP_NOTFOUND, reason.message);
 }
 
 static void resume_accepting(evutil_socket_t unused, short events, void *listener)

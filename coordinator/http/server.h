@@ -9,8 +9,9 @@
 
 struct http_route {
     enum evhttp_cmd_type method; /* GET answers HEAD too */
-    const char *path;
+    const char *path;            /* one `*` may stand for any text. The first path that fits is the route */
     void (*handle)(void *context, struct http_exchange *exchange);
+    const void *data; /* for the handler */
 };
 
 struct http_site {

@@ -48,12 +48,14 @@ bool stop_scanner_feed(struct stop_scanner *scanner, const char *text, size_t le
             size_t matched = scanner->matched[i] =
                 extend_match(&strings[i], scanner->matched[i], text[taken]);
             keep = MAX(keep, matched);
-            if (matched == strings[i].length)
-                found = MAX(found, matched);
+            if (matched == strings[i].length && matched > found) {
+                found = matched;
+                scanner->found = &strings[i];
+            }
         }
     }
     buffer_append(&scanner->held, text, taken);
-    size_t safe = scanner->held.length - (found ? found : keep);
+    size_t safe = scanner->held.length - (scanner->set->keep ? 0 : found ? found : keep);
     buffer_append(out, scanner->held.data, safe);
     buffer_consume(&scanner->held, found ? scanner->held.length : safe);
     return found > 0;

@@ -18,6 +18,7 @@ struct stop_string {
 /* All zeros is an empty set. */
 struct stop_set {
     ARRAY(struct stop_string) strings;
+    bool keep; /* the text ends after the string, so nothing is held back */
 };
 
 /* `length` is not 0. */
@@ -28,6 +29,7 @@ struct stop_scanner {
     const struct stop_set *set;
     size_t *matched; /* [strings] how many bytes of each the text ends with */
     struct buffer held;
+    const struct stop_string *found; /* the longest of those that ended the text */
 };
 
 /* The set must outlive the scanner. */

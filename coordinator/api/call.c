@@ -1,0 +1,203 @@
+#include "coordinator/api/call.h"
+
+#include <stdlib.h>
+
+/* A reply with more tokens and logprobs than this is written on a worker, so that streams keep moving. */
+#define LONG_REPLY_ENTRIES 2048
+
+struct call {
+    struct api *api;
+    struct http_exchange *exchange;
+    const struct api_route *route;
+    ARRAY(struct task *) tasks; /* one, unless the dialect splits the body */
+    size_t running;
+    bool with_worker;
+    struct buffer out;
+};
+
+/* The exchange has been ended, or was never taken. */
+static void dispose(struct call *call)
+{
+    for (size_t i = 0; i < call->tasks.count; i++) {
+        if (call->route->dialect->release)
+            call->route->dialect->release(call->tasks.items[i]);
+        task_free(call->tasks.items[i]);
+        free(call->tasks.items[i]);
+    }
+    free(call->tasks.items);
+    buffer_free(&call->out);
+    free(call);
+}
+
+static void on_client_left(void *context)
+{
+    struct call *call = context;
+    if (call->with_worker)
+        return;
+    http_stream_end(call->exchange);
+    dispose(call);
+}
+
+static void send_event(struct call *call)
+{
+    if (call->out.length > 0)
+        http_stream_event(call->exchange, call->out.data, call->out.length);
+    buffer_truncate(&call->out, 0);
+}
+
+static void end_stream(struct call *call)
+{
+    send_event(call);
+    if (call->route->dialect->ends_with_done)
+        http_stream_event(call->exchange, "[DONE]", strlen("[DONE]"));
+    http_stream_end(call->exchange);
+    dispose(call);
+}
+
+static void fail(struct call *call, const struct api_error *failure)
+{
+    if (http_stream_started(call->exchange)) {
+        call->route->write_error(&call->out, failure->status, failure->error.message);
+        end_stream(call);
+    } else {
+        api_reply_error(call->exchange, failure->status, failure->error.message);
+        dispose(call);
+    }
+}
+
+static void write_reply(void *context)
+{
+    struct call *call = context;
+    const struct dialect *dialect = call->route->dialect;
+    buffer_append_string(&call->out, dialect->split ? "[" : "");
+    for (size_t i = 0; i < call->tasks.count; i++) {
+        struct task *task = call->tasks.items[i];
+        buffer_append_string(&call->out, i ? "," : "");
+        if (task->failure.status)
+            call->route->write_error(&call->out, task->failure.status, task->failure.error.message);
+        else
+            dialect->write(task, &call->out);
+    }
+    buffer_append_string(&call->out, dialect->split ? "]" : "");
+}
+
+static void send_reply(void *context)
+{
+    struct call *call = context;
+    if (call->route->dialect->add_headers)
+        call->route->dialect->add_headers(call->tasks.items[0], call->exchange);
+    api_reply(call->exchange, &call->out);
+    dispose(call);
+}
+
+static void reply(struct call *call)
+{
+    int64_t entries = 0;
+    for (size_t i = 0; i < call->tasks.count; i++) {
+        const struct task *task = call->tasks.items[i];
+        entries += task->completion_tokens * (task->request.logprobs + 2) +
+                   task->prompt_tokens * task->request.choices * (task->request.prompt_logprobs + 1);
+    }
+    call->with_worker = entries > LONG_REPLY_ENTRIES;
+    if (call->with_worker) {
+        workers_submit(call->api->workers, write_reply, send_reply, call);
+    } else {
+        write_reply(call);
+        send_reply(call);
+    }
+}
+
+static void on_progress(void *context, struct choice *choice)
+{
+    struct call *call = context;
+    if (!choice->task->request.stream)
+        return;
+    call->route->dialect->write_event(choice->task, choice, &call->out);
+    send_event(call);
+}
+
+static void on_end(void *context, struct task *task)
+{
+    struct call *call = context;
+    if (task->failure.status && !call->route->dialect->split) {
+        fail(call, &task->failure);
+    } else if (task->request.stream) {
+        call->route->dialect->write(task, &call->out);
+        end_stream(call);
+    } else if (--call->running == 0) {
+        reply(call);
+    }
+}
+
+static void start(struct api *api, struct http_exchange *exchange, void *prepared)
+{
+    struct call *call = prepared;
+    call->api = api;
+    call->exchange = exchange;
+    if (http_client_left(exchange)) {
+        on_client_left(call);
+        return;
+    }
+    if (!api_require_ready(api, exchange)) {
+        dispose(call);
+        return;
+    }
+    http_on_client_left(exchange, on_client_left, call);
+    for (size_t i = 0; i < call->tasks.count; i++) {
+        if (call->tasks.items[i]->failure.status)
+            continue;
+        call->running++;
+        task_start(call->tasks.items[i], api->engine, (struct task_listener){on_progress, on_end, call});
+    }
+    if (call->running == 0)
+        reply(call);
+}
+
+static struct task *add_task(struct call *call, const struct api_input *input)
+{
+    struct task *task = memory_new(1, call->route->dialect->size);
+    ARRAY_PUSH(&call->tasks, task);
+    request_init(&task->request, input->model);
+    task->model_name = input->model_name;
+    if (!call->route->dialect->read(task, input, &task->failure.error))
+        task->failure.status = HTTP_BADREQUEST;
+    return task;
+}
+
+static bool add_tasks(struct call *call, struct api_input input, struct error *error)
+{
+    cJSON *bodies = call->route->dialect->split(input.body, error);
+    if (!bodies)
+        return false;
+    size_t choices = 0;
+    for (input.body = bodies->child; input.body && choices <= REQUEST_MAX_CHOICES;
+         input.body = input.body->next)
+        choices += (size_t)MAX(add_task(call, &input)->request.candidates, 1);
+    cJSON_Delete(bodies);
+    return choices <= REQUEST_MAX_CHOICES ||
+           FAIL(error, "the requests times n make more than %d choices; send several lists",
+                REQUEST_MAX_CHOICES);
+}
+
+static void *prepare(const struct api_input *input, struct api_error *error)
+{
+    struct call *call = memory_new(1, sizeof *call);
+    call->route = input->route;
+    bool ok;
+    if (call->route->dialect->split) {
+        ok = add_tasks(call, *input, &error->error);
+    } else {
+        *error = add_task(call, input)->failure;
+        ok = error->status == 0;
+    }
+    if (ok)
+        return call;
+    dispose(call);
+    return NULL;
+}
+
+void call_handle(void *api, struct http_exchange *exchange)
+{
+    static const struct api_handler handler = {prepare, start};
+    api_handle(api, exchange, &handler);
+}

@@ -1,0 +1,27 @@
+/* The life of a call to any route that generates: read on a worker, run, answered whole or as a stream, and
+ * freed in one place, whether it finishes, fails or its client leaves. */
+#pragma once
+
+#include "coordinator/api/task.h"
+
+/* How one wire format is read and written. All but `read` and `write` may be NULL. */
+struct dialect {
+    size_t size; /* of its own struct, which starts with a `struct task` */
+    /* On a worker: completes the task's request. */
+    bool (*read)(struct task *task, const struct api_input *input, struct error *error);
+    /* On any thread: appends the whole reply; or in a stream the last event, if there is one. */
+    void (*write)(struct task *task, struct buffer *out);
+    /* In a stream: appends the event for the choice's newest token. */
+    void (*write_event)(struct task *task, struct choice *choice, struct buffer *out);
+    /* After `write`, for a whole reply. */
+    void (*add_headers)(const struct task *task, struct http_exchange *exchange);
+    /* Frees its own members. */
+    void (*release)(struct task *task);
+    /* Makes a list of bodies of one. The reply is then a list too, with an error in the place of each that
+     * fails. */
+    cJSON *(*split)(cJSON *body, struct error *error);
+    bool ends_with_done; /* a stream's last event is [DONE] */
+};
+
+/* The handler of a route whose `struct api_route` has a dialect. */
+void call_handle(void *api, struct http_exchange *exchange);

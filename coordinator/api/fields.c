@@ -1,0 +1,219 @@
+#include "coordinator/api/fields.h"
+
+#include <errno.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "common/numbers.h"
+#include "coordinator/api/prompt.h"
+
+#define MAX_STOP_BYTES 4096
+#define MAX_BIAS 100
+#define MAX_LENGTH_PENALTY 32
+
+bool field_is_empty(const cJSON *value)
+{
+    return !value || cJSON_IsNull(value) || cJSON_IsFalse(value) ||
+           ((cJSON_IsArray(value) || cJSON_IsObject(value)) && !value->child) ||
+           (cJSON_IsString(value) && !*value->valuestring);
+}
+
+/* OpenAI's seeds are signed, and those of TGI and KServe are not. */
+bool field_read_seed(struct request *request, const cJSON *value, struct error *error)
+{
+    int64_t seed;
+    if (json_to_integer(value, &seed)) {
+        request->seed = (uint64_t)seed;
+        return true;
+    }
+    bool positive = json_is_integer(value) && value->valuestring && value->valuedouble > 0;
+    errno = 0;
+    request->seed = positive ? strtoull(value->valuestring, NULL, 10) : 0;
+    return (positive && errno == 0) || FAIL(error, "%s must be an integer that fits 64 bits", value->string);
+}
+
+bool field_read_stops(struct request *request, const cJSON *value, struct error *error)
+{
+    bool list = cJSON_IsArray(value);
+    struct buffer text = {0};
+    bool ok = true;
+    for (const cJSON *item = list ? value->child : value; ok && item; item = list ? item->next : NULL) {
+        ok = cJSON_IsString(item) || FAIL(error, "%s must be a string or a list of strings", value->string);
+        buffer_truncate(&text, 0);
+        if (ok)
+            json_unpack_text(&text, item->valuestring);
+        if (text.length > MAX_STOP_BYTES || request->stops.strings.count == REQUEST_MAX_STOP_STRINGS)
+            ok = FAIL(error, "%s takes at most %d strings of at most %d bytes", value->string,
+                      REQUEST_MAX_STOP_STRINGS, MAX_STOP_BYTES);
+        if (ok && text.length > 0)
+            stop_set_add(&request->stops, text.data, text.length);
+    }
+    buffer_free(&text);
+    return ok;
+}
+
+bool field_read_stop_tokens(struct request *request, const cJSON *value, struct error *error)
+{
+    cJSON single = {.type = cJSON_Array,
+                    .child = &(cJSON){.type = value->type, .valuedouble = value->valuedouble}};
+    return prompt_from_ids(request->model, cJSON_IsNumber(value) ? &single : value, value->string,
+                           &request->stop_tokens, error);
+}
+
+static bool read_allowed_tokens(struct request *request, const cJSON *value, struct error *error)
+{
+    return prompt_from_ids(request->model, value, value->string, &request->allowed_tokens, error) &&
+           ((request->allowed_tokens.count > 0 &&
+             request->allowed_tokens.count <= (size_t)request->model->vocabulary_size) ||
+            FAIL(error, "%s takes from 1 to %d ids", value->string, request->model->vocabulary_size));
+}
+
+static bool read_length_penalty(struct request *request, const cJSON *value, struct error *error)
+{
+    request->generation.beams.length_penalty = cJSON_GetNumberValue(value);
+    return fabs(request->generation.beams.length_penalty) <= MAX_LENGTH_PENALTY ||
+           FAIL(error, "length_penalty must be a number from -%d to %d", MAX_LENGTH_PENALTY,
+                MAX_LENGTH_PENALTY);
+}
+
+static bool read_biases(struct request *request, const cJSON *value, struct error *error)
+{
+    if (!cJSON_IsObject(value))
+        return FAIL(error, "logit_bias must be an object from token ids to numbers");
+    for (const cJSON *item = value->child; item; item = item->next) {
+        char *end;
+        long token = strtol(item->string, &end, 10);
+        if (*end || end == item->string || token < 0 || token >= request->model->vocabulary_size)
+            return FAIL(error, "logit_bias has the key %.40s; the vocabulary has token ids from 0 to %d",
+                        item->string, request->model->vocabulary_size - 1);
+        if (!cJSON_IsNumber(item) || !(item->valuedouble >= -MAX_BIAS && item->valuedouble <= MAX_BIAS))
+            return FAIL(error, "logit_bias of token %ld must be a number from -%d to %d", token, MAX_BIAS,
+                        MAX_BIAS);
+        ARRAY_PUSH(&request->biases, (struct token_bias){(int32_t)token, (float)item->valuedouble});
+    }
+    return true;
+}
+
+static uint64_t salt_key;
+
+static void choose_salt_key(void)
+{
+    salt_key = api_random();
+}
+
+/* The hash has a secret key, so that nobody can make a salt that shares another's pages. */
+static bool read_cache_salt(struct request *request, const cJSON *value, struct error *error)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!cJSON_IsString(value))
+        return FAIL(error, "cache_salt must be a string");
+    pthread_once(&once, choose_salt_key);
+    uint64_t *salt = &request->generation.cache_salt;
+    for (const char *byte = value->valuestring; *byte; byte++)
+        *salt = random_at(*salt ^ salt_key, (unsigned char)*byte);
+    return true;
+}
+
+#define GENERATION(member) IN_REQUEST(generation.member)
+
+static const struct field shared_fields[] = {
+    INTEGER("max_tokens", IN_REQUEST(max_tokens), 0, INT32_MAX),
+    INTEGER("n", IN_REQUEST(choices), 1, REQUEST_MAX_CHOICES),
+    INTEGER("best_of", IN_REQUEST(candidates), 1, REQUEST_MAX_CHOICES),
+    INTEGER("truncate_prompt_tokens", IN_REQUEST(kept_prompt_tokens), -1, INT32_MAX),
+    NUMBER("temperature", GENERATION(sampling.temperature), 0, REQUEST_HIGHEST_TEMPERATURE),
+    NUMBER("top_p", GENERATION(sampling.top_p), 0, 1),
+    INTEGER("top_k", GENERATION(sampling.top_k), -1, INT32_MAX),
+    CUSTOM("seed", field_read_seed),
+    CUSTOM("stop", field_read_stops),
+    SWITCH("include_stop_str_in_output", IN_REQUEST(stops.keep)),
+    SWITCH("ignore_eos", GENERATION(ignore_end_tokens)),
+    SWITCH("skip_special_tokens", GENERATION(skip_special_tokens)),
+    CUSTOM("cache_salt", read_cache_salt),
+    NUMBER("min_p", GENERATION(sampling.min_p), 0, 1),
+    NUMBER("repetition_penalty", GENERATION(sampling.repetition_penalty), 0.001, 1000),
+    NUMBER("presence_penalty", GENERATION(sampling.presence_penalty), -2, 2),
+    NUMBER("frequency_penalty", GENERATION(sampling.frequency_penalty), -2, 2),
+    CUSTOM("logit_bias", read_biases),
+    CUSTOM("allowed_token_ids", read_allowed_tokens),
+    CUSTOM("stop_token_ids", field_read_stop_tokens),
+    INTEGER("min_tokens", GENERATION(min_tokens), 0, INT32_MAX),
+    INTEGER("priority", GENERATION(priority), INT32_MIN, INT32_MAX),
+    SWITCH("use_beam_search", IN_REQUEST(use_beam_search)),
+    INTEGER("num_beams", GENERATION(beams.width), 1, REQUEST_MAX_CHOICES),
+    CUSTOM("length_penalty", read_length_penalty),
+    SWITCH("early_stopping", GENERATION(beams.early_stopping)),
+    REFUSED("typical_p", "1"),
+    REFUSED("no_repeat_ngram_size", "0"),
+    REFUSED("bad_words", NULL),
+    REFUSED("truncation_side", "\"left\""),
+    {0},
+};
+
+static bool check_neutral(const struct field *field, const cJSON *value, struct error *error)
+{
+    if (!field->neutral)
+        return field_is_empty(value) || FAIL(error, "%s is not supported; leave it out", field->name);
+    cJSON *neutral = json_parse(field->neutral, strlen(field->neutral), error);
+    bool same = cJSON_Compare(value, neutral, true);
+    cJSON_Delete(neutral);
+    return same || FAIL(error, "%s is not supported; leave it out, or send %s", field->name, field->neutral);
+}
+
+static bool read_field(struct request *request, const struct field *field, const cJSON *object,
+                       struct error *error)
+{
+    const cJSON *value = json_get(object, field->name);
+    void *place = (char *)request + field->place;
+    double number = 0;
+    switch (value ? field->type : FIELD_KNOWN) {
+    case FIELD_SWITCH:
+        return json_read_bool(object, field->name, place, error);
+    case FIELD_INTEGER:
+        return json_read_int32(object, field->name, (int32_t)field->lowest, (int32_t)field->highest, place,
+                               error);
+    case FIELD_NUMBER:
+        if (!json_read_number(object, field->name, field->lowest, field->highest, &number, error))
+            return false;
+        *(float *)place = (float)number;
+        return true;
+    case FIELD_CUSTOM:
+        return field->read(request, value, error);
+    case FIELD_REFUSED:
+        return check_neutral(field, value, error);
+    default:
+        return true;
+    }
+}
+
+bool fields_read(struct request *request, const struct field *own, const cJSON *object, struct error *error)
+{
+    if (object && !cJSON_IsObject(object))
+        return FAIL(error, "%s must be an object", object->string ? object->string : "a request");
+    const struct field *const tables[] = {shared_fields, own};
+    for (size_t i = 0; i < COUNT_OF(tables); i++)
+        for (const struct field *field = tables[i]; field->name; field++)
+            if (!read_field(request, field, object, error))
+                return false;
+    return true;
+}
+
+static bool has_row(const struct field *table, const char *name)
+{
+    while (table->name && strcmp(table->name, name) != 0)
+        table++;
+    return table->name;
+}
+
+bool fields_read_all(struct request *request, const struct field *own, const cJSON *object,
+                     struct error *error)
+{
+    if (!fields_read(request, own, object, error))
+        return false;
+    for (const cJSON *member = object ? object->child : NULL; member; member = member->next)
+        if (!field_is_empty(member) && !has_row(shared_fields, member->string) &&
+            !has_row(own, member->string))
+            return FAIL(error, "%.100s is not supported; leave it out", member->string);
+    return true;
+}

@@ -1,0 +1,69 @@
+/* Tables that read a JSON object's members into a request. A field that would change the result has a row
+ * that honours it or one that refuses it. */
+#pragma once
+
+#include "coordinator/api/request.h"
+
+enum field_type {
+    FIELD_SWITCH,  /* bool */
+    FIELD_INTEGER, /* int32_t */
+    FIELD_NUMBER,  /* float */
+    FIELD_CUSTOM,
+    FIELD_REFUSED, /* unless it has the neutral value; without one, unless it is false or empty */
+    FIELD_KNOWN,   /* read elsewhere, or it changes nothing */
+};
+
+/* `value->string` is the field's name. */
+typedef bool field_reader(struct request *request, const cJSON *value, struct error *error);
+
+/* A table ends with a row of zeros. */
+struct field {
+    const char *name;
+    enum field_type type;
+    size_t place; /* from the start of the request, which a dialect's own struct may extend */
+    double lowest;
+    double highest;
+    field_reader *read;
+    const char *neutral; /* JSON */
+};
+
+#define IN_REQUEST(member) offsetof(struct request, member)
+#define SWITCH(key, at)                                    \
+    {                                                      \
+        .name = (key), .type = FIELD_SWITCH, .place = (at) \
+    }
+#define INTEGER(key, at, least, most)                                                             \
+    {                                                                                             \
+        .name = (key), .type = FIELD_INTEGER, .place = (at), .lowest = (least), .highest = (most) \
+    }
+#define NUMBER(key, at, least, most)                                                             \
+    {                                                                                            \
+        .name = (key), .type = FIELD_NUMBER, .place = (at), .lowest = (least), .highest = (most) \
+    }
+#define CUSTOM(key, reader)                                   \
+    {                                                         \
+        .name = (key), .type = FIELD_CUSTOM, .read = (reader) \
+    }
+#define REFUSED(key, value)                                      \
+    {                                                            \
+        .name = (key), .type = FIELD_REFUSED, .neutral = (value) \
+    }
+#define KNOWN(key)                         \
+    {                                      \
+        .name = (key), .type = FIELD_KNOWN \
+    }
+
+/* Reads the fields that all dialects share, which have vLLM's names, and then those of `own`. `object` may be
+ * NULL. Other members are ignored. */
+bool fields_read(struct request *request, const struct field *own, const cJSON *object, struct error *error);
+/* The same, but refuses other members unless they are false or empty. */
+bool fields_read_all(struct request *request, const struct field *own, const cJSON *object,
+                     struct error *error);
+
+/* Whether `value` is absent, null, false, or has nothing in it. */
+bool field_is_empty(const cJSON *value);
+
+/* For rows that give these another name. */
+field_reader field_read_seed;
+field_reader field_read_stops;
+field_reader field_read_stop_tokens; /* one id, or a list */

@@ -1,0 +1,26 @@
+/* OpenAI's chat and completions, with what vLLM and ms-swift add to them. openai.c reads them, and
+ * openai_reply.c writes them. */
+#pragma once
+
+#include "coordinator/api/call.h"
+
+struct openai_task {
+    struct task task;
+    bool chat;
+    char *role;              /* of a chat's reply */
+    int32_t prompt_logprobs; /* the field; `echo` may ask the engine for more */
+    bool include_usage;
+    bool continuous_usage;
+    bool return_token_ids;
+    bool tokens_as_ids; /* in logprobs */
+
+    struct buffer opening; /* the members that every chunk repeats */
+    struct buffer scratch;
+    struct sent *sent; /* [choices] */
+};
+
+/* A choice is written from where it was last left: after every token in a stream, or else once. So both forms
+ * come from the same code, and a stream joins up to the plain reply. */
+void openai_write(struct task *task, struct buffer *out);
+void openai_write_event(struct task *task, struct choice *choice, struct buffer *out);
+void openai_release(struct task *task);

@@ -1,0 +1,258 @@
+#include "coordinator/api/request.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/numbers.h"
+#include "coordinator/api/prompt.h"
+
+/* Below this a draw is the greedy one in all but ties, and dividing by it could overflow. */
+#define LOWEST_TEMPERATURE 1e-5F
+
+void request_init(struct request *request, const struct served_model *model)
+{
+    *request = (struct request){
+        .model = model,
+        .generation = {.sampling = {.temperature = NAN,
+                                    .top_p = NAN,
+                                    .top_k = REQUEST_UNSET,
+                                    .min_p = NAN,
+                                    .repetition_penalty = NAN},
+                       .beams.length_penalty = 1,
+                       .skip_special_tokens = true,
+                       .continues_text = true},
+        .seed = api_random() >> 11, /* a client that is told the seed may keep it in a double */
+        .choices = 1,
+        .max_tokens = REQUEST_UNSET,
+        .max_length = INT32_MAX,
+        .limit_name = "max_tokens",
+        .kept_prompt_tokens = INT32_MAX,
+        .logprobs = SAMPLING_NO_LOGPROBS,
+        .prompt_logprobs = SAMPLING_NO_LOGPROBS,
+    };
+}
+
+void request_free(struct request *request)
+{
+    for (size_t i = 0; i < request->prompts.count; i++) {
+        free(request->prompts.items[i].tokens.items);
+        buffer_free(&request->prompts.items[i].text);
+        free(request->prompts.items[i].scores);
+    }
+    free(request->prompts.items);
+    stop_set_free(&request->stops);
+    free(request->stop_tokens.items);
+    free(request->allowed_tokens.items);
+    free(request->biases.items);
+}
+
+static struct prompt *add_prompt(struct request *request, struct error *error)
+{
+    size_t each = (size_t)MAX(request->choices, request->candidates);
+    if ((request->prompts.count + 1) * each > REQUEST_MAX_CHOICES) {
+        error_format(error, "the prompts times n make more than %d choices; send several requests",
+                     REQUEST_MAX_CHOICES);
+        return NULL;
+    }
+    ARRAY_PUSH(&request->prompts, (struct prompt){0});
+    return &request->prompts.items[request->prompts.count - 1];
+}
+
+bool request_add_text(struct request *request, const cJSON *text, const cJSON *options, struct error *error)
+{
+    struct prompt *prompt = add_prompt(request, error);
+    if (prompt && request->echo)
+        json_unpack_text(&prompt->text, text->valuestring);
+    return prompt && prompt_from_text(request->model, options, text, &prompt->tokens, error);
+}
+
+bool request_add_ids(struct request *request, const cJSON *list, struct error *error)
+{
+    struct prompt *prompt = add_prompt(request, error);
+    if (!prompt || !prompt_from_ids(request->model, list, "prompt", &prompt->tokens, error))
+        return false;
+    if (request->echo)
+        prompt_to_text(request->model, &prompt->tokens, &prompt->text);
+    return true;
+}
+
+bool request_add_chat(struct request *request, cJSON *body, const char *reply_role, struct error *error)
+{
+    struct prompt *prompt = add_prompt(request, error);
+    if (!prompt || !prompt_from_messages(request->model, body, &prompt->tokens, error))
+        return false;
+    const cJSON *last = json_get(body, "messages")->child->prev;
+    if (request->echo && strcmp(json_get_string(last, "role"), reply_role) == 0)
+        json_unpack_text(&prompt->text, json_get_string(last, "content"));
+    request->generation.continues_text = cJSON_IsTrue(json_get(body, "continue_final_message"));
+    return true;
+}
+
+static void fill_in(float *value, double fallback)
+{
+    if (isnan(*value))
+        *value = (float)fallback;
+}
+
+static void complete_sampling(struct sampling *sampling, const struct generation_config *defaults)
+{
+    fill_in(&sampling->temperature, MIN(defaults->temperature, REQUEST_HIGHEST_TEMPERATURE));
+    fill_in(&sampling->top_p, defaults->top_p);
+    fill_in(&sampling->min_p, defaults->min_p);
+    fill_in(&sampling->repetition_penalty, defaults->repetition_penalty);
+    sampling->top_k = MAX(sampling->top_k == REQUEST_UNSET ? defaults->top_k : sampling->top_k, 0);
+    if (sampling->temperature < LOWEST_TEMPERATURE || sampling->top_p == 0)
+        sampling->temperature = 0;
+}
+
+/* Beams draw nothing, so the model's defaults for drawing do not apply to them. */
+static bool complete_beams(struct request *request, struct error *error)
+{
+    struct generation_request *generation = &request->generation;
+    struct sampling *sampling = &generation->sampling;
+    if (request->use_beam_search && generation->beams.width <= 1)
+        generation->beams.width = request->candidates;
+    if (generation->beams.width <= 1) {
+        generation->beams.width = 0;
+        sampling->temperature = request->use_beam_search ? 0 : sampling->temperature;
+        return true;
+    }
+    if (request->stream)
+        return FAIL(error, "beam search cannot be streamed; set stream to false");
+    if (request->choices > generation->beams.width)
+        return FAIL(error, "%d choices are asked of %d beams; raise num_beams", request->choices,
+                    generation->beams.width);
+    if ((sampling->temperature > 0 && sampling->temperature != 1) || sampling->top_k > 0 ||
+        sampling->top_p < 1)
+        return FAIL(error, "beam search draws no samples; leave temperature, top_k and top_p out");
+    generation->beams.returned = request->candidates = request->choices;
+    sampling->temperature = 0;
+    complete_sampling(sampling, &(struct generation_config){.top_p = 1});
+    return true;
+}
+
+static bool complete_choices(struct request *request, struct error *error)
+{
+    request->candidates = request->candidates ? request->candidates : request->choices;
+    if (request->candidates < request->choices)
+        return FAIL(error, "best_of is %d; it must be at least the number of choices, %d",
+                    request->candidates, request->choices);
+    if (request->candidates > request->choices && request->stream)
+        return FAIL(error, "best_of cannot be streamed, unless it equals n");
+    return true;
+}
+
+static void truncate_prompt(const struct request *request, struct prompt *prompt)
+{
+    int32_t kept = request->kept_prompt_tokens;
+    if (kept < 0)
+        kept = MAX(request->model->max_context - MAX(request->max_tokens, 1), 1);
+    struct token_list *tokens = &prompt->tokens;
+    if (tokens->count <= (size_t)kept)
+        return;
+    memmove(tokens->items, tokens->items + tokens->count - kept, kept * sizeof *tokens->items);
+    tokens->count = (size_t)kept;
+}
+
+/* The most tokens that may follow a prompt which fits the context. */
+static int32_t token_limit(const struct request *request, size_t length)
+{
+    int32_t room = request->model->max_context - (int32_t)length;
+    return MIN(room, request->max_tokens == REQUEST_UNSET ? request->max_length - (int32_t)length
+                                                          : request->max_tokens);
+}
+
+static bool check_length(const struct request *request, size_t length, struct error *error)
+{
+    int32_t max_context = request->model->max_context;
+    if (length == 0)
+        return FAIL(error, "the prompt is empty once tokenized; it needs at least one token");
+    if (length >= (size_t)max_context)
+        return FAIL(error,
+                    "the prompt has %zu tokens; this model's maximum context length is %d tokens, output "
+                    "included; shorten it, or raise --max-model-len",
+                    length, max_context);
+    int32_t limit = token_limit(request, length);
+    if (request->max_tokens > limit && !request->lowers_max_tokens)
+        return FAIL(error,
+                    "the prompt has %zu tokens and %s is %d; this model's maximum context length is %d "
+                    "tokens; lower %s to %d, or leave it out",
+                    length, request->limit_name, request->max_tokens, max_context, request->limit_name,
+                    limit);
+    if (request->max_tokens == REQUEST_UNSET && limit < 1)
+        return FAIL(error, "the prompt has %zu tokens, and max_length is %d; raise it, or send %s", length,
+                    request->max_length, request->limit_name);
+    return true;
+}
+
+static void complete_generation(struct request *request)
+{
+    struct generation_request *generation = &request->generation;
+    generation->sampling.logprobs =
+        request->candidates > request->choices ? MAX(request->logprobs, 0) : request->logprobs;
+    generation->stops = &request->stops;
+    generation->keep_stop_token = request->stops.keep;
+    generation->stop_tokens = request->stop_tokens.items;
+    generation->stop_token_count = (int32_t)request->stop_tokens.count;
+    generation->allowed_tokens = request->allowed_tokens.items;
+    generation->allowed_token_count = (int32_t)request->allowed_tokens.count;
+    generation->biases = request->biases.items;
+    generation->bias_count = (int32_t)request->biases.count;
+    generation->prompt_logprobs = MAX(request->prompt_logprobs, 0);
+}
+
+static bool refuse_unfinished(const struct request *request, struct error *error)
+{
+    const struct generation_request *generation = &request->generation;
+    const struct sampling *sampling = &generation->sampling;
+    const char *name = sampling->min_p != 0 ? "min_p"
+                       : sampling->repetition_penalty != 0 && sampling->repetition_penalty != 1
+                           ? "repetition_penalty"
+                       : sampling->presence_penalty != 0  ? "presence_penalty"
+                       : sampling->frequency_penalty != 0 ? "frequency_penalty"
+                       : generation->bias_count           ? "logit_bias"
+                       : generation->allowed_token_count  ? "allowed_token_ids"
+                       : generation->stop_token_count     ? "stop_token_ids"
+                       : generation->min_tokens           ? "min_tokens"
+                       : generation->priority             ? "priority"
+                       : generation->beams.width          ? "beam search"
+                       : request->max_tokens == 0 || request->prompt_logprobs != SAMPLING_NO_LOGPROBS
+                           ? "prompt_logprobs, or echo with logprobs or no tokens,"
+                           : NULL;
+    return !name || FAIL(error, "%s is not supported; leave it out", name);
+}
+
+bool request_complete(struct request *request, const struct generation_config *defaults, struct error *error)
+{
+    if (request->max_tokens == 0 && !request->echo && request->prompt_logprobs == SAMPLING_NO_LOGPROBS)
+        return FAIL(error, "%s is 0; that is only for echo or prompt_logprobs", request->limit_name);
+    if ((request->stops.strings.count > 0 && !prompt_require_tokenizer(request->model, error)) ||
+        !complete_beams(request, error) || !complete_choices(request, error))
+        return false;
+    complete_sampling(&request->generation.sampling, defaults);
+    complete_generation(request);
+    for (size_t i = 0; i < request->prompts.count; i++) {
+        struct prompt *prompt = &request->prompts.items[i];
+        truncate_prompt(request, prompt);
+        if (!check_length(request, prompt->tokens.count, error))
+            return false;
+        struct generation_request first = request_generation(request, prompt, 0);
+        if (!generation_request_check(&first, request->model->generation, error))
+            return false;
+    }
+    return refuse_unfinished(request, error);
+}
+
+struct generation_request request_generation(const struct request *request, const struct prompt *prompt,
+                                             int32_t candidate)
+{
+    struct generation_request generation = request->generation;
+    generation.prompt = prompt->tokens.items;
+    generation.prompt_length = (int32_t)prompt->tokens.count;
+    generation.max_tokens = token_limit(request, prompt->tokens.count);
+    generation.sampling.key = random_at(random_at(request->seed, 0), (uint64_t)candidate);
+    /* In a stream, whichever choice comes first must bring them. */
+    generation.scores_prompt =
+        request->prompt_logprobs != SAMPLING_NO_LOGPROBS && (candidate == 0 || request->stream);
+    return generation;
+}

@@ -1,0 +1,43 @@
+#include "coordinator/api/routes.h"
+
+#include "coordinator/api/call.h"
+
+#define GET EVHTTP_REQ_GET
+#define POST EVHTTP_REQ_POST
+
+static const struct http_route routes[] = {
+    {POST, "/v1/chat/completions", call_handle, &openai_chat_route},
+    {POST, "/v1/completions", call_handle, &openai_completion_route},
+    {GET, "/v1/models", status_models, NULL},
+    {POST, "/tokenize", tokens_tokenize, NULL},
+    {POST, "/detokenize", tokens_detokenize, NULL},
+    {GET, "/health", status_health, NULL},
+    {GET, "/cluster", status_cluster, NULL},
+    {GET, "/version", status_version, NULL},
+
+    {POST, "/infer/", call_handle, &swift_infer_route},
+    {POST, "/infer", call_handle, &swift_infer_route},
+    {GET, "/ping", status_health, NULL},
+    {POST, "/ping", status_health, NULL},
+
+    {GET, "/", status_health, NULL},
+    {POST, "/", call_handle, &huggingface_root_route},
+    {POST, "/predict", call_handle, &huggingface_root_route},
+    {POST, "/generate", call_handle, &huggingface_generate_route},
+    {POST, "/generate_stream", call_handle, &huggingface_stream_route},
+    {GET, "/info", huggingface_info, &huggingface_info_route},
+
+    {GET, "/v2", kserve_server_metadata, &kserve_status_route},
+    {GET, "/v2/health/live", kserve_server_live, &kserve_status_route},
+    {GET, "/v2/health/ready", kserve_server_ready, &kserve_status_route},
+    {POST, "/v2/models/*/infer", call_handle, &kserve_infer_route},
+    {POST, "/v2/models/*/generate", call_handle, &kserve_generate_route},
+    {POST, "/v2/models/*/generate_stream", call_handle, &kserve_stream_route},
+    {GET, "/v2/models/*/ready", kserve_model_ready, &kserve_status_route},
+    {GET, "/v2/models/*", kserve_model_metadata, &kserve_status_route},
+};
+
+struct http_site api_site(struct api *api)
+{
+    return (struct http_site){routes, COUNT_OF(routes), api_reply_error, api};
+}

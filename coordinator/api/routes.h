@@ -1,0 +1,28 @@
+/* What the route table names. Handlers take a `struct api`. */
+#pragma once
+
+#include "coordinator/api/api.h"
+
+extern const struct api_route openai_chat_route;
+extern const struct api_route openai_completion_route;
+extern const struct api_route swift_infer_route;
+api_error_writer openai_write_error;
+
+extern const struct api_route huggingface_root_route;
+extern const struct api_route huggingface_generate_route;
+extern const struct api_route huggingface_stream_route;
+extern const struct api_route huggingface_info_route;
+void huggingface_info(void *api, struct http_exchange *exchange);
+
+extern const struct api_route kserve_infer_route;
+extern const struct api_route kserve_generate_route;
+extern const struct api_route kserve_stream_route;
+extern const struct api_route kserve_status_route;
+void kserve_server_metadata(void *api, struct http_exchange *exchange);
+void kserve_server_live(void *api, struct http_exchange *exchange);
+void kserve_server_ready(void *api, struct http_exchange *exchange);
+void kserve_model_metadata(void *api, struct http_exchange *exchange);
+void kserve_model_ready(void *api, struct http_exchange *exchange);
+
+void tokens_tokenize(void *api, struct http_exchange *exchange);
+void tokens_detokenize(void *api, struct http_exchange *exchange);

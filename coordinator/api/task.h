@@ -1,0 +1,61 @@
+/* One request on its way through the engine. It gathers what each choice says, in no dialect's form. */
+#pragma once
+
+#include "common/numbers.h"
+#include "coordinator/api/request.h"
+
+struct output_token {
+    struct token_logprob chosen;
+    bool hidden;                 /* not part of the text */
+    struct range top;            /* in the choice's `top` */
+    size_t text_start, text_end; /* the text that came with it, which may lag behind the tokens */
+};
+
+struct choice {
+    struct task *task;
+    struct prompt *prompt;
+    int32_t index;                 /* among all that are returned, prompt by prompt */
+    struct generation *generation; /* NULL once it has ended. A prompt's first choice has that of its beams */
+
+    struct buffer text;
+    ARRAY(struct output_token) tokens;
+    ARRAY(struct token_logprob) top;
+    double logprob_sum;
+    enum finish_reason finish;
+    const struct stop_string *stop_string; /* the one that ended it, or NULL */
+};
+
+struct task_listener {
+    /* After each token, and once for a choice that has none. It must not free the task. */
+    void (*on_progress)(void *context, struct choice *choice);
+    /* Every choice has finished, or `failure` is set. */
+    void (*on_end)(void *context, struct task *task);
+    void *context;
+};
+
+/* A dialect's own struct starts with this one. */
+struct task {
+    struct request request; /* first, so that field tables reach the dialect's members */
+    const char *model_name;
+    struct api_error failure; /* its status is 0 while all is well */
+
+    struct choice *choices; /* [prompts, candidates], at the end with each prompt's best first */
+    size_t choice_count;
+    int64_t prompt_tokens;
+    int64_t cached_tokens;
+    int64_t completion_tokens;
+
+    struct task_listener listener;
+    size_t running;
+};
+
+/* The request is complete. Loop thread, as is the next. */
+void task_start(struct task *task, struct engine *engine, struct task_listener listener);
+/* Cancels what still runs. No event follows. A task that never started may be freed on any thread. */
+void task_free(struct task *task);
+
+/* Choice `ordinal` of a prompt. Those from `request.choices` on are the candidates that lost. */
+struct choice *task_choice(const struct task *task, size_t prompt, int32_t ordinal);
+
+/* Appends a JSON string: what `echo` repeats, and then the choice's text. */
+void choice_write_text(const struct choice *choice, struct buffer *out);
