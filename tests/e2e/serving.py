@@ -182,6 +182,13 @@ class Server(Command):
     def post(self, path, body):
         return self._json("POST", path, body)
 
+    def events(self, path, body):
+        """The events of a stream, parsed but for "[DONE]"."""
+        status, text = self.request("POST", path, body)
+        assert status == 200 and text.endswith("\n\n"), text
+        data = [event.removeprefix("data: ") for event in text.split("\n\n")[:-1]]
+        return [item if item == "[DONE]" else json.loads(item) for item in data]
+
     def complete(self, prompt, **fields):
         """Choices of a greedy completion with token ids and logprobs, unless `fields` say otherwise."""
         body = {

@@ -7,11 +7,9 @@ import json
 
 import pytest
 
-from tiny_models import RECITAL
+from tiny_models import ANSWER, ANSWER_TOKENS, RECITAL
 from tiny_tokenizer import END_OF_TURN
 
-ANSWER = "Hi!😀 theSTOP\ufffdz"
-ANSWER_TOKENS = RECITAL.index(END_OF_TURN) + 1
 HELLO = [{"role": "user", "content": "Hello"}]
 
 

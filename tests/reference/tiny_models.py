@@ -141,6 +141,8 @@ def token_prompts():
 RECITAL = [
     *"Hi!😀".encode(), TOKEN_BYTES.index(b" the"), *b"STOP\xa9z", END_OF_TURN, *b"qr", EOS,
 ]  # fmt: skip
+ANSWER = "Hi!😀 theSTOP\ufffdz"
+ANSWER_TOKENS = RECITAL.index(END_OF_TURN) + 1
 
 
 def write_reciter(folder):
