@@ -8,7 +8,7 @@
 struct output_format {
     struct grammar *grammar; /* for the engine; NULL if any token will do */
     struct reply_syntax syntax;
-    cJSON *tools;              /* those that may be called, as {name, parameters} */
+    cJSON *tools;              /* those that may be called, as objects with a `name` */
     bool needs_special_tokens; /* overrides skip_special_tokens */
 };
 

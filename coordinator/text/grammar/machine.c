@@ -50,7 +50,7 @@ static uint32_t add_state(struct machine *machine)
         ARRAY_RESERVE(&machine->next, machine->next.count + classes);
         memset(machine->next.items + machine->next.count, 0xFF, classes * sizeof *machine->next.items);
         machine->next.count += classes;
-        machine->work += classes;
+        machine->credit -= (int64_t)classes;
     }
     return state;
 }
@@ -58,7 +58,7 @@ static uint32_t add_state(struct machine *machine)
 static void visit(struct machine *machine, struct thread thread)
 {
     interner_add(&machine->seen, &thread, sizeof thread);
-    machine->work += WORK_PER_THREAD;
+    machine->credit -= WORK_PER_THREAD;
 }
 
 /* Follows the thread's edges for `byte`; or, if that is -1, those that read nothing. */
@@ -66,7 +66,7 @@ static void follow_edges(struct machine *machine, struct thread thread, int byte
 {
     const struct rule *rule = machine->network->rules.items[thread.rule];
     const struct node *node = &rule->nodes[thread.node];
-    machine->work += 2 + node->edge_count;
+    machine->credit -= 2 + node->edge_count;
     for (uint32_t i = 0; i < node->edge_count; i++) {
         const struct edge *edge = &rule->edges.items[node->first_edge + i];
         if (edge->kind == EDGE_BYTES ? byte < edge->first || byte > edge->last : byte >= 0)
@@ -105,7 +105,7 @@ static void enter_rules(struct machine *machine)
             visit(machine, (struct thread){calls[i].callee, RULE_START, 0,
                                            add_set(&machine->frames, &machine->threads)});
     }
-    machine->work += WORK_PER_THREAD * machine->calls.count;
+    machine->credit -= WORK_PER_THREAD * (int64_t)machine->calls.count;
     machine->calls.count = 0;
 }
 

@@ -32,7 +32,7 @@ struct machine {
     struct interner states;
     struct id_list next; /* [states, classes] */
     uint32_t start;
-    size_t work; /* grows by one for every few nanoseconds spent on new transitions */
+    int64_t credit; /* falls by one for every few nanoseconds spent on new transitions */
 
     struct interner seen; /* the rest is scratch */
     struct thread_list threads;

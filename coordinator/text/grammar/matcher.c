@@ -7,8 +7,10 @@
 
 /* A grammar's states and masks are forgotten when they have grown by this much. */
 #define CACHE_BYTES (16 * MIB)
-/* Some tens of milliseconds. */
-#define MAX_MASK_WORK 16000000
+/* A matcher may spend a few tens of milliseconds on new states at once, and about two per mask in the long
+ * run. */
+#define MAX_CREDIT 6000000
+#define CREDIT_PER_MASK 300000
 
 /* In place of a state: different characters lead to different ones; no token has these bytes. */
 #define STATE_MIXED (STATE_UNKNOWN - 1)
@@ -26,13 +28,14 @@ struct state_notes {
 struct grammar_matcher {
     struct grammar *grammar;
     uint32_t state;
+    int64_t credit;
     LIST_ENTRY(grammar_matcher) all;
 };
 
 static struct grammar_matcher *create_at(struct grammar *grammar, uint32_t state)
 {
     struct grammar_matcher *matcher = memory_new(1, sizeof *matcher);
-    *matcher = (struct grammar_matcher){.grammar = grammar, .state = state};
+    *matcher = (struct grammar_matcher){.grammar = grammar, .state = state, .credit = MAX_CREDIT};
     grammar->references++;
     LIST_INSERT_HEAD(&grammar->matchers, matcher, all);
     return matcher;
@@ -143,7 +146,7 @@ static int plain_reach(struct grammar *grammar, uint32_t state)
 {
     for (int characters = 0; characters < MAX_PLAIN_CHARACTERS; characters++) {
         state = after_plain_character(grammar, state);
-        if (state == STATE_MIXED || grammar->machine.work > MAX_MASK_WORK)
+        if (state == STATE_MIXED || grammar->machine.credit < 0)
             return -1;
         if (state == STATE_DEAD)
             return characters;
@@ -158,7 +161,7 @@ static bool walk(struct machine *machine, uint32_t state, const struct trie *tri
     states[0] = state;
     ARRAY_RESERVE(out, out->count + trie->tokens.count);
     const struct trie_node *end = trie->nodes.items + trie->nodes.count - 1;
-    for (const struct trie_node *node = trie->nodes.items; node < end && machine->work <= MAX_MASK_WORK;) {
+    for (const struct trie_node *node = trie->nodes.items; node < end && machine->credit >= 0;) {
         /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): a node's parent comes before it */
         uint32_t next = states[node->depth + 1] = machine_step(machine, states[node->depth], node->byte);
         if (next == STATE_DEAD) {
@@ -169,7 +172,7 @@ static bool walk(struct machine *machine, uint32_t state, const struct trie *tri
             out->items[out->count++] = trie->tokens.items[i];
         node++;
     }
-    return machine->work <= MAX_MASK_WORK;
+    return machine->credit >= 0;
 }
 
 static void write_mask(const struct grammar *grammar, const struct state_notes *notes, uint32_t *mask)
@@ -187,7 +190,6 @@ static bool compute_mask(struct grammar *grammar, uint32_t state, uint32_t *mask
     const struct vocabulary *vocabulary = grammar->vocabulary;
     struct id_list *stored = &grammar->stored;
     size_t first = stored->count;
-    grammar->machine.work = 0;
     int reach = plain_reach(grammar, state);
     if ((reach < 0 && !walk(&grammar->machine, state, &vocabulary->plain, stored)) ||
         !walk(&grammar->machine, state, &vocabulary->others, stored)) {
@@ -231,14 +233,16 @@ static void forget_if_full(struct grammar *grammar)
 bool grammar_matcher_fill_mask(struct grammar_matcher *matcher, uint32_t *mask, struct error *error)
 {
     struct grammar *grammar = matcher->grammar;
+    matcher->credit = MIN(matcher->credit + CREDIT_PER_MASK, MAX_CREDIT);
     const struct state_notes *notes = notes_of(grammar, matcher->state);
     if (notes->has_mask) {
         write_mask(grammar, notes, mask);
         return true;
     }
     forget_if_full(grammar);
-    return compute_mask(grammar, matcher->state, mask) ||
-           FAIL(error,
-                "too many of the schema's alternatives fit the same text; make them differ sooner, or use "
-                "fewer");
+    grammar->machine.credit = matcher->credit;
+    bool ok = compute_mask(grammar, matcher->state, mask);
+    matcher->credit = grammar->machine.credit;
+    return ok || FAIL(error, "too many of the schema's alternatives fit the same text; make them differ "
+                             "sooner, or use fewer");
 }

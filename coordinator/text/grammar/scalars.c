@@ -12,7 +12,7 @@
     "([1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29)"
 #define HOURS_MINUTES "([01][0-9]|2[0-3]):[0-5][0-9]"
 #define TIME HOURS_MINUTES ":[0-5][0-9](\\.[0-9]{1,6})?(Z|[+-]" HOURS_MINUTES ")"
-#define SOME "[0-9]{1,6}"
+#define SOME "[0-9]{1,4}"
 #define DURATION_TIME "T(" SOME "H(" SOME "M(" SOME "S)?)?|" SOME "M(" SOME "S)?|" SOME "S)"
 #define DURATION_DATE "(" SOME "Y(" SOME "M(" SOME "D)?)?|" SOME "M(" SOME "D)?|" SOME "D)"
 #define LABEL "[a-zA-Z0-9]{1,20}(-[a-zA-Z0-9]{1,20}){0,2}"
