@@ -92,11 +92,9 @@ static bool read_model(const struct options *options, struct question *question,
     char *folder = hub_resolve(options->coordinator.model, options->coordinator.revision, HUB_CONFIG, error);
     bool ok = folder && model_config_load(folder, &setup->model, &generation, error);
     free(folder);
-    if (!ok)
+    if (!ok || !model_config_choose_context(&setup->model, setup->options.max_context, error) ||
+        !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization, false, error))
         return false;
-    if (setup->options.max_context > setup->model.max_context)
-        return FAIL(error, "--max-model-len is %d; the model's context is %d, so that is the most",
-                    setup->options.max_context, setup->model.max_context);
     int32_t context = setup->options.max_context ? setup->options.max_context : setup->model.max_context;
     int32_t length = options->plan.sequence_length;
     question->sequence_length = length ? length : MIN(context, DEFAULT_SEQUENCE_LENGTH);

@@ -6,7 +6,7 @@
 #include "planner/speed.h"
 
 /* What a shard on a host holds besides the model: the program, MPI, and its buffers for loading. */
-#define PROCESS_BYTES (24 * MIB)
+#define PROCESS_BYTES (36 * MIB)
 
 static uint64_t room_for_kv(const struct shard_estimate *shard)
 {

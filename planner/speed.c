@@ -58,9 +58,28 @@ static struct matrices matrices_of(const struct link_setup *setup, const struct 
                                    struct partition part)
 {
     enum weight_format format = (enum weight_format)setup->options.quantization;
+    struct model_config as_floats = setup->model;
+    as_floats.quantization = (struct quantization_config){0};
     return (struct matrices){(double)load_weight_bytes(&setup->model, &part, footprint->weight_dtype, format),
-                             (double)load_weight_bytes(&setup->model, &part, DTYPE_FLOAT32, WEIGHT_FLOAT) /
+                             (double)load_weight_bytes(&as_floats, &part, DTYPE_FLOAT32, WEIGHT_FLOAT) /
                                  sizeof(float)};
+}
+
+/* Of a mixture's experts, each row multiplies those that it chose, and a step reads those that any row chose.
+ */
+static struct matrices layers_used(const struct link_setup *setup, const struct footprint *footprint,
+                                   double rows)
+{
+    struct partition part = footprint->partition;
+    part.embeds = part.samples = false;
+    struct matrices all = matrices_of(setup, footprint, part);
+    if (!setup->model.experts)
+        return all;
+    part.mlp.count = 0;
+    struct matrices others = matrices_of(setup, footprint, part);
+    double chosen = (double)setup->model.experts_per_token / setup->model.experts;
+    return (struct matrices){others.bytes + (all.bytes - others.bytes) * (1 - pow(1 - chosen, rows)),
+                             others.weights + (all.weights - others.weights) * chosen};
 }
 
 static double roofline(const struct device_figures *device, double bytes, double operations)
@@ -76,10 +95,9 @@ static double compute_seconds(const struct replica *replica, int32_t shard, stru
     const struct footprint *footprint = &replica->shards[shard].footprint;
     const struct partition *whole = &footprint->partition;
 
+    struct matrices layers = layers_used(setup, footprint, step.rows);
     struct partition part = *whole;
-    part.embeds = part.samples = false;
-    struct matrices layers = matrices_of(setup, footprint, part);
-    part.samples = whole->samples;
+    part.embeds = false;
     part.layers.count = 0;
     struct matrices head = matrices_of(setup, footprint, part);
 

@@ -86,7 +86,7 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
         .collectives = &alone,
         .dtype = (enum dtype)engine->dtype,
         .checkpoint_dtype = checkpoint_dtype,
-        .quantized = format != WEIGHT_FLOAT,
+        .quantized = format != WEIGHT_FLOAT || setup->model.quantization.method != QUANTIZATION_NONE,
         .deterministic = engine->deterministic,
         .threads = 1,
         .max_rows = device_max_rows(engine, on_gpu),

@@ -32,6 +32,12 @@ struct nccl_group {
 #endif
 };
 
+int nccl_library_version(void)
+{
+    int version = 0;
+    return ncclGetVersion(&version) == ncclSuccess ? version : 0;
+}
+
 static bool report(const struct nccl_group *group, const char *what, ncclResult_t result, struct error *error)
 {
     const char *detail = ncclGetLastError(group->communicator);
@@ -123,10 +129,8 @@ static bool make_buffer(struct nccl_group *group, struct collectives *shards, si
                         struct error *error)
 {
 #if HAS_WINDOWS
-    int version = 0;
     bytes = ROUND_UP(bytes, NCCL_WIN_REQUIRED_ALIGNMENT);
-    group->buffer_is_nccl = shards->on_one_host && ncclGetVersion(&version) == ncclSuccess &&
-                            version >= FIRST_SOUND_WINDOWS &&
+    group->buffer_is_nccl = shards->on_one_host && nccl_library_version() >= FIRST_SOUND_WINDOWS &&
                             ncclMemAlloc(&group->buffer, bytes) == ncclSuccess;
     if (true_everywhere(shards, group->buffer_is_nccl)) {
         ncclResult_t result = ncclCommWindowRegister(group->communicator, group->buffer, bytes,

@@ -10,6 +10,9 @@
 
 struct nccl_group;
 
+/* Such as 22807 for 2.28.7, or 0 if it does not say. */
+int nccl_library_version(void);
+
 /* Call it with this shard's GPU current. No call waits for NCCL longer than `deadline_seconds`. */
 struct nccl_group *nccl_group_create(struct collectives *shards, size_t buffer_bytes, double deadline_seconds,
                                      struct error *error);

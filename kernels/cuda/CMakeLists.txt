@@ -6,7 +6,7 @@ endif()
 
 # The C side is compiled once, for the plug-in and for the host harness alike.
 trireme_library(cuda_backend
-    SOURCES backend.c exchange.c linear.c memory.c operations.c plugin.c status.c step_input.c steps.c
+    SOURCES backend.c exchange.c linear.c measure.c memory.c operations.c plugin.c status.c step_input.c steps.c
     LINKS trireme_common trireme_nccl)
 
 set(attention_kernels attention_decode.cu attention_general.cu attention_prefill.cu)

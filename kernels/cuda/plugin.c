@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "kernels/cuda/backend.h"
+#include "kernels/cuda/measure.h"
 
 enum {
     MINIMUM_CAPABILITY = 8,
@@ -49,7 +50,8 @@ static bool probe(struct cuda_devices *devices, struct error *error)
         size_t total_bytes = 0;
         struct cudaDeviceProp properties;
         /* A GPU that another program holds exclusively counts as full. */
-        if (cudaSetDevice(device) != cudaSuccess || cudaMemGetInfo(&free_bytes, &total_bytes) != cudaSuccess ||
+        if (cudaSetDevice(device) != cudaSuccess ||
+            cudaMemGetInfo(&free_bytes, &total_bytes) != cudaSuccess ||
             cudaGetDeviceProperties(&properties, device) != cudaSuccess)
             continue;
         devices->memory[device] = (struct cuda_device_memory){
@@ -59,25 +61,13 @@ static bool probe(struct cuda_devices *devices, struct error *error)
     return devices->count > 0;
 }
 
-static double copy_bandwidth(struct backend *backend, void *target, const void *source, size_t bytes)
-{
-    enum {
-        COPIES = 8
-    };
-    struct cuda_backend *cuda = cuda_of(backend);
-    for (int i = 0; i <= COPIES; i++) {
-        CUDA_TRY(cuda, cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, cuda->stream));
-        if (i == 0)
-            cuda_timer_start(cuda);
-    }
-    return 2.0 * COPIES * (double)bytes / cuda_timer_stop(cuda);
-}
-
 const struct cuda_plugin trireme_cuda_plugin = {
     .version = TRIREME_VERSION,
     .layout = CUDA_PLUGIN_LAYOUT,
     .count = cuda_count_devices,
     .probe = probe,
     .create = cuda_create,
-    .copy_bandwidth = copy_bandwidth,
+    .copy_bandwidth = cuda_copy_bandwidth,
+    .time_sum = cuda_time_sum,
+    .write_versions = cuda_write_versions,
 };

@@ -7,9 +7,9 @@
 #define CUDA_PLUGIN_SYMBOL "trireme_cuda_plugin"
 
 /* The program and the plug-in share structs, so they must be of one release and agree on their sizes. */
-#define CUDA_PLUGIN_LAYOUT                                                                         \
-    (sizeof(struct ops) << 32 | sizeof(struct backend_options) << 16 | sizeof(struct batch) << 8 | \
-     sizeof(struct batch_draw))
+#define CUDA_PLUGIN_LAYOUT                                                                                \
+    (sizeof(struct cuda_plugin) << 48 | sizeof(struct ops) << 32 | sizeof(struct backend_options) << 16 | \
+     sizeof(struct batch) << 8 | sizeof(struct batch_draw))
 
 enum {
     CUDA_MAX_DEVICES = 64,
@@ -63,6 +63,10 @@ struct cuda_plugin {
     struct backend *(*create)(const struct backend_options *options, struct error *error);
     /* For benchmarks: bytes read plus bytes written per second, in a copy between two device buffers. */
     double (*copy_bandwidth)(struct backend *backend, void *target, const void *source, size_t bytes);
+    /* One sum of `count` values over the shards; 0 seconds where NCCL is not used. Collective. */
+    bool (*time_sum)(struct backend *backend, size_t count, double *seconds, struct error *error);
+    /* Those of the driver and of NCCL, for people. */
+    void (*write_versions)(char *text, size_t size);
 };
 
 extern const struct cuda_plugin trireme_cuda_plugin __attribute__((visibility("default")));

@@ -1,0 +1,8 @@
+/* The members of `struct cuda_plugin` that only `trireme doctor` and the benchmarks call. */
+#pragma once
+
+#include "kernels/ops.h"
+
+void cuda_write_versions(char *text, size_t size);
+double cuda_copy_bandwidth(struct backend *backend, void *target, const void *source, size_t bytes);
+bool cuda_time_sum(struct backend *backend, size_t count, double *seconds, struct error *error);
