@@ -31,10 +31,24 @@ struct batch_run {
     int32_t first_page; /* where its page table starts in `batch.pages` */
 };
 
+/* All zeros after `position` is a plain draw. */
 struct batch_draw {
     struct sampling sampling;
     int32_t slot;
     int32_t position; /* of the token being drawn */
+
+    /* The token is known, and only logprobs are wanted. This leaves no trace in the slot, and of all that
+     * follows has only `given_token`. */
+    bool is_given;
+    int32_t given_token;
+
+    const uint32_t *mask;            /* NULL, or a token mask over the whole vocabulary */
+    const struct token_bias *biases; /* by ascending id */
+    int32_t bias_count;
+    /* With penalties, a sequence's first draw in a slot has all its tokens so far, [position]. The back end
+     * counts those that it draws from then on. */
+    int32_t prompt_length;
+    const int32_t *history;
 };
 
 /* One step's work. `submit` takes it in host memory; the forward function gets the back end's own copy, whose
@@ -169,6 +183,9 @@ struct ops {
     /* The bytes of one page in one layer. */
     size_t (*kv_page_bytes)(struct backend *backend);
     struct kv_pool *(*kv_pool_create)(struct backend *backend, int32_t layers, int32_t pages);
+    /* In every layer, between steps. `copies` is host memory, and no target is also a source. */
+    void (*kv_pool_copy)(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
+                         int32_t count);
 
     /* Steps. */
 
@@ -223,8 +240,9 @@ struct ops {
     /* out[draws, hidden] = the rows of `in` that `batch->draw_rows` names. */
     void (*select_draw_rows)(struct backend *backend, const struct batch *batch, const void *in, void *out);
 
-    /* Draws from logits[draws, this shard's vocabulary] with the noise of kernels/noise.h. Every shard gets
-     * the same samples, and keeps each token for BATCH_LAST_SAMPLED (token 0 for SAMPLE_NOT_A_NUMBER). */
+    /* Draws from logits[draws, this shard's vocabulary] with kernels/adjustments.h and kernels/noise.h. Every
+     * shard gets the same samples, and keeps each token for BATCH_LAST_SAMPLED (token 0 for
+     * SAMPLE_NOT_A_NUMBER). */
     void (*sample)(struct backend *backend, const struct batch *batch, const float *logits);
 };
 

@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "common/numbers.h"
+#include "kernels/adjustments.h"
 
 /* Unsigned integers in the order of the floats. */
 static uint32_t order_key(float value)
@@ -68,8 +69,9 @@ float cutoff_find(const struct cpu_kernels *kernels, const struct sampling *samp
     bool top_k = sampling->top_k > 0 && (size_t)sampling->top_k < count;
     float floor =
         top_k ? cut_to_top_k(kernels, (size_t)sampling->top_k, logits, count, indexes, candidates) : -FLT_MAX;
+    float least_likely = min_p_floor(sampling, peak);
     if (sampling->top_p >= 1)
-        return floor;
+        return fmaxf(floor, least_likely);
 
     float scale = 1 / sampling->temperature;
     double total = 0;
@@ -85,5 +87,5 @@ float cutoff_find(const struct cpu_kernels *kernels, const struct sampling *samp
         candidates[i] = (struct candidate){logit, expf((logit - peak) * scale)};
         total += top_k ? candidates[i].weight : 0;
     }
-    return select_by_weight(candidates, found, sampling->top_p * total);
+    return fmaxf(select_by_weight(candidates, found, sampling->top_p * total), least_likely);
 }

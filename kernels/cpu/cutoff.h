@@ -1,4 +1,4 @@
-/* Turns top-k and top-p into one number: the smallest logit that survives both. No sort is needed. */
+/* Turns top-k, top-p and min-p into one number: the smallest logit that survives them. No sort is needed. */
 #pragma once
 
 #include "common/sampling.h"

@@ -31,6 +31,7 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
     host->last_sampled = memory_new((size_t)options->max_slots, sizeof *host->last_sampled);
     if (options->deterministic)
         host->grid_units = memory_new((size_t)options->max_rows * options->hidden_size, sizeof(double));
+    host->tallies = memory_new((size_t)options->max_slots * host->vocabulary.count, sizeof *host->tallies);
     host->samples = memory_new((size_t)options->max_slots, sizeof *host->samples);
 
     uint64_t share = machine_memory_available() / (uint64_t)collectives->seats;
@@ -60,6 +61,7 @@ void host_backend_destroy(struct backend *backend)
     free((void *)host->options.vocabulary);
     free(host->grid_units);
     free(host->last_sampled);
+    free(host->tallies);
     free(host->samples);
     free(host);
 }
@@ -204,10 +206,36 @@ void host_backend_rotate(float *head, const float *rotation, int32_t head_size)
     }
 }
 
+void host_backend_copy_pages(char *pages, size_t page_bytes, size_t layer_bytes, int32_t layers,
+                             const struct page_copy *copies, int32_t count)
+{
+    for (int32_t layer = 0; layer < layers; layer++, pages += layer_bytes)
+        for (int32_t i = 0; i < count; i++)
+            memcpy(pages + copies[i].target * page_bytes, pages + copies[i].source * page_bytes, page_bytes);
+}
+
+tally_t *host_backend_tallies(const struct host_backend *host, int32_t slot)
+{
+    return host->tallies + (size_t)slot * host->vocabulary.count;
+}
+
+void host_backend_start_tallies(struct host_backend *host, const struct batch *batch)
+{
+    for (const struct batch_draw *draw = batch->draws; draw < batch->draws + batch->draw_count; draw++)
+        if (draw->history)
+            tally_history(host_backend_tallies(host, draw->slot), host->vocabulary, draw);
+}
+
 void host_backend_keep_samples(struct host_backend *host, const struct batch *batch)
 {
-    for (int32_t i = 0; i < batch->draw_count; i++)
-        host->last_sampled[batch->draws[i].slot] = MAX(host->samples[i].chosen.token, 0);
+    for (int32_t i = 0; i < batch->draw_count; i++) {
+        const struct batch_draw *draw = &batch->draws[i];
+        int32_t token = host->samples[i].chosen.token;
+        if (!draw->is_given)
+            host->last_sampled[draw->slot] = MAX(token, 0);
+        if (draw_is_penalized(draw))
+            tally_output(host_backend_tallies(host, draw->slot), host->vocabulary, token);
+    }
 }
 
 int32_t host_backend_widest_vocabulary(const struct host_backend *host)

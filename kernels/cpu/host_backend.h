@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/memory.h"
-#include "kernels/ops.h"
+#include "kernels/adjustments.h"
 
 struct mapping {
     char *start;
@@ -23,6 +23,7 @@ struct host_backend {
 
     double *grid_units;     /* [rows, hidden] under --deterministic; see kernels/exact.h */
     int32_t *last_sampled;  /* [slots] */
+    tally_t *tallies;       /* [slots, this shard's vocabulary] */
     struct sample *samples; /* [slots] of the step that ran last */
     int32_t sample_count;
 };
@@ -65,7 +66,14 @@ void host_backend_sum_exactly(struct host_backend *host, size_t count, float *ou
 /* Rotates one head in place. */
 void host_backend_rotate(float *head, const float *rotation, int32_t head_size);
 
-/* Remembers the tokens in `host->samples` for BATCH_LAST_SAMPLED. */
+/* Copies pages within `layers` arrays of them, which lie `layer_bytes` apart. */
+void host_backend_copy_pages(char *pages, size_t page_bytes, size_t layer_bytes, int32_t layers,
+                             const struct page_copy *copies, int32_t count);
+
+tally_t *host_backend_tallies(const struct host_backend *host, int32_t slot);
+/* Counts the history of each draw that has one. */
+void host_backend_start_tallies(struct host_backend *host, const struct batch *batch);
+/* Remembers the tokens in `host->samples`, for BATCH_LAST_SAMPLED and for penalties. */
 void host_backend_keep_samples(struct host_backend *host, const struct batch *batch);
 
 /* The most token ids that any shard has. */

@@ -22,8 +22,16 @@ struct kv_pool *tuned_kv_pool_create(struct backend *backend, int32_t layers, in
     if (!pool)
         return NULL;
     *pool = lay_out(backend, pages);
+    pool->layers = layers;
     pool->heads = host_backend_allocate(backend, pool->layer_bytes * layers);
     return pool->heads ? pool : NULL;
+}
+
+void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
+                        int32_t count)
+{
+    (void)backend;
+    host_backend_copy_pages(pool->heads, pool->page_bytes, pool->layer_bytes, pool->layers, copies, count);
 }
 
 struct store_job {

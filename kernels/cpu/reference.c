@@ -18,6 +18,7 @@ struct weight {
 };
 
 struct kv_pool {
+    int32_t layers;
     int32_t pages;
     void *values; /* [layers, pages * KV_PAGE_TOKENS, keys then values] */
 };
@@ -116,8 +117,15 @@ static struct kv_pool *kv_pool_create(struct backend *backend, int32_t layers, i
     void *values = host_backend_allocate(backend, (size_t)layers * pages * kv_page_bytes(backend));
     if (!pool || !values)
         return NULL;
-    *pool = (struct kv_pool){pages, values};
+    *pool = (struct kv_pool){layers, pages, values};
     return pool;
+}
+
+static void kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
+                         int32_t count)
+{
+    size_t bytes = kv_page_bytes(backend);
+    host_backend_copy_pages(pool->values, bytes, pool->pages * bytes, pool->layers, copies, count);
 }
 
 static size_t kv_index(const struct backend *backend, const struct kv_pool *pool, int32_t layer,
@@ -293,13 +301,27 @@ static int by_logit_then_id(const void *left, const void *right)
     return a->logit != b->logit ? (a->logit > b->logit ? -1 : 1) : a->token - b->token;
 }
 
-/* Ranks the whole vocabulary for one draw, and returns how many tokens have a logit above minus infinity. */
-static int32_t rank_tokens(struct reference *reference, const float *logits)
+static float adjust(const struct host_backend *host, const struct batch_draw *draw, int32_t token,
+                    float logit)
+{
+    for (int32_t i = 0; i < draw->bias_count; i++)
+        logit += draw->biases[i].token == token ? draw->biases[i].bias : 0;
+    if (draw_is_penalized(draw))
+        logit = penalize(logit, host_backend_tallies(host, draw->slot)[token - host->vocabulary.first],
+                         &draw->sampling);
+    return !draw->mask || mask_allows(draw->mask, token) ? logit : -INFINITY;
+}
+
+/* Ranks the whole vocabulary, as `draw` adjusts it unless that is NULL. Returns how many tokens have a logit
+ * above minus infinity, or 0 if one is infinite. */
+static int32_t rank_tokens(struct reference *reference, const float *logits, const struct batch_draw *draw)
 {
     const struct backend_options *options = &reference->host.options;
     size_t widest = (size_t)host_backend_widest_vocabulary(&reference->host);
     float *all = reference->gathered + widest;
-    memcpy(reference->gathered, logits, (size_t)reference->host.vocabulary.count * sizeof(float));
+    const struct range own = reference->host.vocabulary;
+    for (int32_t i = 0; i < own.count; i++)
+        reference->gathered[i] = draw ? adjust(&reference->host, draw, own.first + i, logits[i]) : logits[i];
     options->collectives->all_gather(options->collectives, reference->gathered, all, widest * sizeof(float));
 
     int32_t count = 0;
@@ -308,7 +330,7 @@ static int32_t rank_tokens(struct reference *reference, const float *logits)
             if (all[i] > -INFINITY)
                 reference->ranking[count++] = (struct ranked){options->vocabulary[rank].first + i, all[i]};
     qsort(reference->ranking, (size_t)count, sizeof *reference->ranking, by_logit_then_id);
-    return count;
+    return count > 0 && isinf(reference->ranking[0].logit) ? 0 : count;
 }
 
 static double total_weight(const struct ranked *ranking, int32_t count, double temperature)
@@ -342,6 +364,8 @@ static const struct ranked *draw_token(const struct ranked *ranking, int32_t cou
         while (wanted > 0 && kept < count);
         count = with_ties(ranking, count, kept);
     }
+    while (ranking[count - 1].logit < min_p_floor(sampling, ranking[0].logit))
+        count--;
 
     uint64_t stream = noise_stream(sampling->key, draw->position);
     const struct ranked *winner = ranking;
@@ -356,27 +380,41 @@ static const struct ranked *draw_token(const struct ranked *ranking, int32_t cou
     return winner;
 }
 
+/* From the raw ranking. */
+static struct sample with_logprobs(const struct ranked *ranking, int32_t count, int32_t token, int32_t listed)
+{
+    struct sample result = {.chosen.token = SAMPLE_NOT_A_NUMBER};
+    double normalizer = ranking[0].logit + log(total_weight(ranking, count, 1));
+    for (int32_t place = 0; place < count; place++) {
+        struct token_logprob entry = {ranking[place].token, (float)(ranking[place].logit - normalizer)};
+        if (entry.token == token)
+            result.chosen = entry;
+        if (place < listed)
+            result.top[result.top_count++] = entry;
+    }
+    return result;
+}
+
+static struct sample sample_one(struct reference *reference, const struct batch_draw *draw,
+                                const float *logits)
+{
+    int32_t count = rank_tokens(reference, logits, draw);
+    if (count == 0)
+        return (struct sample){.chosen.token = SAMPLE_NOT_A_NUMBER};
+    int32_t token = draw->is_given ? draw->given_token : draw_token(reference->ranking, count, draw)->token;
+    if (draw->sampling.logprobs == SAMPLING_NO_LOGPROBS)
+        return (struct sample){.chosen.token = token};
+    if (draw_is_adjusted(draw))
+        count = rank_tokens(reference, logits, NULL);
+    return with_logprobs(reference->ranking, count, token, draw->sampling.logprobs);
+}
+
 static void sample(struct backend *backend, const struct batch *batch, const float *logits)
 {
     struct reference *reference = (struct reference *)backend;
-    const struct ranked *ranking = reference->ranking;
-    for (int32_t i = 0; i < batch->draw_count; i++, logits += reference->host.vocabulary.count) {
-        struct sample *result = &reference->host.samples[i];
-        *result = (struct sample){.chosen.token = SAMPLE_NOT_A_NUMBER};
-        int32_t count = rank_tokens(reference, logits);
-        if (count == 0 || isinf(ranking[0].logit))
-            continue;
-        const struct ranked *winner = draw_token(ranking, count, &batch->draws[i]);
-        result->chosen.token = winner->token;
-        if (batch->draws[i].sampling.logprobs == SAMPLING_NO_LOGPROBS)
-            continue;
-        double normalizer = ranking[0].logit + log(total_weight(ranking, count, 1));
-        result->chosen.logprob = (float)(winner->logit - normalizer);
-        result->top_count = MIN(batch->draws[i].sampling.logprobs, count);
-        for (int32_t place = 0; place < result->top_count; place++)
-            result->top[place] =
-                (struct token_logprob){ranking[place].token, (float)(ranking[place].logit - normalizer)};
-    }
+    host_backend_start_tallies(&reference->host, batch);
+    for (int32_t i = 0; i < batch->draw_count; i++, logits += reference->host.vocabulary.count)
+        reference->host.samples[i] = sample_one(reference, &batch->draws[i], logits);
     host_backend_keep_samples(&reference->host, batch);
 }
 
@@ -389,6 +427,7 @@ static const struct ops reference_ops = {
     .weight_reorder = weight_reorder,
     .kv_page_bytes = kv_page_bytes,
     .kv_pool_create = kv_pool_create,
+    .kv_pool_copy = kv_pool_copy,
     .embed = embed,
     .sum_and_normalize = sum_and_normalize,
     .linear = linear,

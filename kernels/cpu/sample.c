@@ -4,6 +4,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "kernels/adjustments.h"
 #include "kernels/cpu/cutoff.h"
 #include "kernels/cpu/tuned.h"
 #include "kernels/noise.h"
@@ -12,24 +13,32 @@ struct summary {
     double total; /* of exp(logit - peak) */
     float peak;
     float score;        /* the winner's; minus infinity if this shard has no candidate */
-    struct sample best; /* with logits in place of logprobs */
+    struct sample best; /* with raw logits in place of logprobs */
 };
 
 struct sample_thread {
     int32_t *indexes;             /* [shards * widest] */
     struct candidate *candidates; /* [shards * widest] */
     float *bounds;                /* [widest] */
+    float *adjusted;              /* [widest] */
+};
+
+/* Why a row was gathered. */
+struct inquiry {
+    int32_t draw;
+    bool cutoff;
+    bool normalizer;
 };
 
 struct sample_scratch {
     size_t widest;
-    float *cutoffs;           /* [draws] */
-    double *normalizers;      /* [draws] NaN unless taken from the whole row */
-    struct summary *mine;     /* [draws] */
-    struct summary *everyone; /* [shards, draws] */
-    int32_t *gathered_draws;  /* [threads] */
-    float *gathered;          /* [threads, shards * widest] */
-    float *padded;            /* [widest] */
+    float *cutoffs;            /* [draws] */
+    double *normalizers;       /* [draws] NaN unless taken from the whole row */
+    struct summary *mine;      /* [draws] */
+    struct summary *everyone;  /* [shards, draws] */
+    struct inquiry *inquiries; /* [threads] */
+    float *gathered;           /* [threads, shards * widest] */
+    float *padded;             /* [widest] */
     struct sample_thread *threads;
 };
 
@@ -37,6 +46,7 @@ struct sample_job {
     const struct tuned *tuned;
     const struct batch *batch;
     const float *logits;
+    int32_t inquiry_count;
 };
 
 void tuned_sample_init(struct tuned *tuned)
@@ -51,29 +61,69 @@ void tuned_sample_init(struct tuned *tuned)
         .normalizers = tuned_allocate(tuned, draws, sizeof(double)),
         .mine = tuned_allocate(tuned, draws, sizeof(struct summary)),
         .everyone = tuned_allocate(tuned, shards * draws, sizeof(struct summary)),
-        .gathered_draws = tuned_allocate(tuned, threads, sizeof(int32_t)),
+        .inquiries = tuned_allocate(tuned, threads, sizeof(struct inquiry)),
         .gathered = tuned_allocate(tuned, threads * shards * widest, sizeof(float)),
         .padded = tuned_allocate(tuned, widest, sizeof(float)),
         .threads = tuned_allocate(tuned, threads, sizeof(struct sample_thread)),
     };
     for (size_t i = 0; scratch.threads && i < threads; i++)
-        scratch.threads[i] =
-            (struct sample_thread){tuned_allocate(tuned, shards * widest, sizeof(int32_t)),
-                                   tuned_allocate(tuned, shards * widest, sizeof(struct candidate)),
-                                   tuned_allocate(tuned, widest, sizeof(float))};
+        scratch.threads[i] = (struct sample_thread){
+            tuned_allocate(tuned, shards * widest, sizeof(int32_t)),
+            tuned_allocate(tuned, shards * widest, sizeof(struct candidate)),
+            tuned_allocate(tuned, widest, sizeof(float)), tuned_allocate(tuned, widest, sizeof(float))};
     tuned->sample = tuned_allocate(tuned, 1, sizeof scratch);
     if (tuned->sample)
         *tuned->sample = scratch;
 }
 
-static bool has_cut(const struct sampling *sampling)
+static void apply_penalties(float *logits, const tally_t *tallies, int32_t count,
+                            const struct sampling *sampling)
 {
-    return sampling->temperature > 0 && (sampling->top_k > 0 || sampling->top_p < 1);
+    enum {
+        STRIDE = 32 /* nearly all tallies are zero, and are passed over this many at a time */
+    };
+    static const tally_t zeros[STRIDE];
+    for (int32_t first = 0; first < count; first += STRIDE) {
+        if (first + STRIDE <= count && memcmp(tallies + first, zeros, sizeof zeros) == 0)
+            continue;
+        for (int32_t i = first; i < MIN(first + STRIDE, count); i++)
+            logits[i] = penalize(logits[i], tallies[i], sampling);
+    }
 }
 
-static bool needs_whole_softmax(const struct tuned *tuned, const struct sampling *sampling)
+static void apply_mask(float *logits, const uint32_t *mask, struct range vocabulary)
 {
-    return tuned->host.options.deterministic && sampling->logprobs != SAMPLING_NO_LOGPROBS;
+    int32_t end = vocabulary.first + vocabulary.count;
+    for (int32_t word = vocabulary.first / MASK_WORD_BITS; word < mask_words(end); word++) {
+        int32_t first = word * MASK_WORD_BITS - vocabulary.first;
+        if (mask[word] == 0 && first >= 0 && first + MASK_WORD_BITS <= vocabulary.count) {
+            for (int32_t i = 0; i < MASK_WORD_BITS; i++)
+                logits[first + i] = -INFINITY;
+            continue;
+        }
+        for (uint32_t barred = ~mask[word]; barred; barred &= barred - 1) {
+            int32_t index = first + __builtin_ctz(barred);
+            if (index >= 0 && index < vocabulary.count)
+                logits[index] = -INFINITY;
+        }
+    }
+}
+
+/* out = this shard's logits as the draw sees them */
+static void adjust(const struct tuned *tuned, const struct batch_draw *draw, const float *raw, float *out)
+{
+    const struct range vocabulary = tuned->host.vocabulary;
+    memcpy(out, raw, vocabulary.count * sizeof *out);
+    for (int32_t i = 0; i < draw->bias_count; i++) {
+        int32_t index = draw->biases[i].token - vocabulary.first;
+        if (index >= 0 && index < vocabulary.count)
+            out[index] += draw->biases[i].bias;
+    }
+    if (draw_is_penalized(draw))
+        apply_penalties(out, host_backend_tallies(&tuned->host, draw->slot), vocabulary.count,
+                        &draw->sampling);
+    if (draw->mask)
+        apply_mask(out, draw->mask, vocabulary);
 }
 
 /* Closes the gaps between the shards' slices, so that every split gives the same row. Returns its length. */
@@ -97,43 +147,61 @@ static void study_row(void *argument, int32_t task, int32_t thread)
     const struct sample_scratch *scratch = tuned->sample;
     float *row = scratch->gathered + task * scratch->widest * tuned->host.options.collectives->count;
     size_t count = join_slices(tuned, row);
-    int32_t draw = scratch->gathered_draws[task];
-    const struct sampling *sampling = &job->batch->draws[draw].sampling;
-    if (has_cut(sampling))
-        scratch->cutoffs[draw] =
-            cutoff_find(tuned->kernels, sampling, row, count, scratch->threads[thread].indexes,
-                        scratch->threads[thread].candidates);
-    if (needs_whole_softmax(tuned, sampling)) {
+    struct inquiry inquiry = scratch->inquiries[task];
+    if (inquiry.cutoff)
+        scratch->cutoffs[inquiry.draw] =
+            cutoff_find(tuned->kernels, &job->batch->draws[inquiry.draw].sampling, row, count,
+                        scratch->threads[thread].indexes, scratch->threads[thread].candidates);
+    if (inquiry.normalizer) {
         float peak = tuned->kernels->largest(row, count);
-        scratch->normalizers[draw] = peak + log(tuned->kernels->sum_exponentials(row, count, peak, 1));
+        scratch->normalizers[inquiry.draw] =
+            peak + log(tuned->kernels->sum_exponentials(row, count, peak, 1));
     }
 }
 
+static void study_gathered_rows(struct sample_job *job)
+{
+    pool_run(job->tuned->pool, job->inquiry_count, study_row, job);
+    job->inquiry_count = 0;
+}
+
 /* Shards may have unequal numbers of threads: each gathers the same rows in the same order all the same. */
-static void study_whole_rows(struct sample_job *job)
+static void gather_row(struct sample_job *job, struct inquiry inquiry)
 {
     const struct tuned *tuned = job->tuned;
     const struct sample_scratch *scratch = tuned->sample;
     struct collectives *collectives = tuned->host.options.collectives;
     size_t count = (size_t)tuned->host.vocabulary.count;
-    int32_t waiting = 0;
-    for (int32_t draw = 0; draw < job->batch->draw_count; draw++) {
-        const struct sampling *sampling = &job->batch->draws[draw].sampling;
-        scratch->cutoffs[draw] = -FLT_MAX;
-        scratch->normalizers[draw] = NAN;
-        if (!has_cut(sampling) && !needs_whole_softmax(tuned, sampling))
-            continue;
-        memcpy(scratch->padded, job->logits + draw * count, count * sizeof(float));
-        collectives->all_gather(collectives, scratch->padded,
-                                scratch->gathered + waiting * scratch->widest * collectives->count,
-                                scratch->widest * sizeof(float));
-        scratch->gathered_draws[waiting++] = draw;
-        if (waiting == tuned->threads) {
-            pool_run(tuned->pool, waiting, study_row, job);
-            waiting = 0;
-        }
+    const float *raw = job->logits + inquiry.draw * count;
+    if (inquiry.cutoff)
+        adjust(tuned, &job->batch->draws[inquiry.draw], raw, scratch->padded);
+    else
+        memcpy(scratch->padded, raw, count * sizeof *raw);
+    collectives->all_gather(collectives, scratch->padded,
+                            scratch->gathered + job->inquiry_count * scratch->widest * collectives->count,
+                            scratch->widest * sizeof(float));
+    scratch->inquiries[job->inquiry_count++] = inquiry;
+    if (job->inquiry_count == tuned->threads)
+        study_gathered_rows(job);
+}
+
+static void study_whole_rows(struct sample_job *job)
+{
+    const struct tuned *tuned = job->tuned;
+    for (int32_t i = 0; i < job->batch->draw_count; i++) {
+        const struct batch_draw *draw = &job->batch->draws[i];
+        tuned->sample->cutoffs[i] = -FLT_MAX;
+        tuned->sample->normalizers[i] = NAN;
+        bool cutoff = !draw->is_given && sampling_cuts(draw->sampling);
+        bool normalizer =
+            tuned->host.options.deterministic && draw->sampling.logprobs != SAMPLING_NO_LOGPROBS;
+        bool together = cutoff && normalizer && !draw_is_adjusted(draw);
+        if (cutoff)
+            gather_row(job, (struct inquiry){i, .cutoff = true, .normalizer = together});
+        if (normalizer && !together)
+            gather_row(job, (struct inquiry){i, .normalizer = true});
     }
-    pool_run(tuned->pool, waiting, study_row, job);
+    study_gathered_rows(job);
 }
 
 /* Keeps the `limit` largest. Entries come in order of id, or ranked with later ids, so a tie leaves the lower
@@ -190,6 +258,33 @@ static void add_noise(const struct tuned *tuned, const struct batch_draw *draw, 
     summary->score = best;
 }
 
+/* Sets this shard's candidate and its score, if it has one. */
+static void nominate(const struct tuned *tuned, const struct batch_draw *draw, const float *raw, float cutoff,
+                     const struct sample_thread *scratch, struct summary *summary)
+{
+    const struct range vocabulary = tuned->host.vocabulary;
+    size_t count = (size_t)vocabulary.count;
+    const float *logits = raw;
+    float peak = summary->peak;
+    if (draw_is_adjusted(draw)) {
+        adjust(tuned, draw, raw, scratch->adjusted);
+        logits = scratch->adjusted;
+        peak = tuned->kernels->largest(logits, count);
+    }
+    if (!isfinite(peak) || peak < cutoff)
+        return;
+    struct token_logprob *chosen = &summary->best.chosen;
+    if (draw->sampling.temperature == 0) {
+        tuned->kernels->find_at_least(scratch->indexes, logits, count, peak);
+        chosen->token = vocabulary.first + scratch->indexes[0];
+        summary->score = peak;
+    } else {
+        add_noise(tuned, draw, logits, cutoff, scratch, summary);
+    }
+    if (summary->score > -INFINITY)
+        chosen->logprob = raw[chosen->token - vocabulary.first];
+}
+
 static void summarize(void *argument, int32_t task, int32_t thread)
 {
     const struct sample_job *job = argument;
@@ -204,13 +299,12 @@ static void summarize(void *argument, int32_t task, int32_t thread)
     *summary = (struct summary){.peak = tuned->kernels->largest(logits, count), .score = -INFINITY};
     if (!isfinite(summary->peak))
         return;
-    if (draw->sampling.temperature == 0) {
-        tuned->kernels->find_at_least(indexes, logits, count, summary->peak);
-        summary->best.chosen = (struct token_logprob){vocabulary.first + indexes[0], summary->peak};
-        summary->score = summary->peak;
-    } else if (summary->peak >= tuned->sample->cutoffs[task]) {
-        add_noise(tuned, draw, logits, tuned->sample->cutoffs[task], &tuned->sample->threads[thread],
-                  summary);
+    int32_t given = draw->given_token - vocabulary.first;
+    if (!draw->is_given) {
+        nominate(tuned, draw, logits, tuned->sample->cutoffs[task], &tuned->sample->threads[thread], summary);
+    } else if (given >= 0 && given < vocabulary.count && logits[given] > -INFINITY) {
+        summary->best.chosen = (struct token_logprob){draw->given_token, logits[given]};
+        summary->score = 0;
     }
     if (draw->sampling.logprobs == SAMPLING_NO_LOGPROBS)
         return;
@@ -236,7 +330,7 @@ static struct sample merge(const struct summary *first, size_t stride, int32_t s
         peak = fmaxf(peak, summary->peak);
         winner = summary->score > winner->score ? summary : winner;
     }
-    if (!isfinite(peak))
+    if (!isfinite(peak) || winner->score == -INFINITY)
         return result;
     result.chosen.token = winner->best.chosen.token;
     if (logprobs == SAMPLING_NO_LOGPROBS)
@@ -263,8 +357,9 @@ void tuned_sample(struct backend *backend, const struct batch *batch, const floa
     struct collectives *collectives = tuned->host.options.collectives;
     const struct sample_scratch *scratch = tuned->sample;
     size_t draws = (size_t)batch->draw_count;
-    struct sample_job job = {tuned, batch, logits};
+    struct sample_job job = {.tuned = tuned, .batch = batch, .logits = logits};
 
+    host_backend_start_tallies(&tuned->host, batch);
     study_whole_rows(&job);
     pool_run(tuned->pool, batch->draw_count, summarize, &job);
     collectives->all_gather(collectives, scratch->mine, scratch->everyone, draws * sizeof(struct summary));

@@ -82,6 +82,7 @@ static const struct ops tuned_ops = {
     .weight_reorder = tuned_weight_reorder,
     .kv_page_bytes = tuned_kv_page_bytes,
     .kv_pool_create = tuned_kv_pool_create,
+    .kv_pool_copy = tuned_kv_pool_copy,
     .embed = tuned_embed,
     .sum_and_normalize = sum_and_normalize,
     .linear = tuned_linear,

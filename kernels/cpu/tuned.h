@@ -80,6 +80,7 @@ void tuned_gated_linear(struct backend *backend, int32_t rows, const void *in, c
 
 /* kv_pool.c */
 struct kv_pool {
+    int32_t layers;
     int32_t padded_size; /* of a head */
     size_t head_bytes;   /* keys and values of one head in one page */
     size_t page_bytes;
@@ -89,6 +90,8 @@ struct kv_pool {
 
 size_t tuned_kv_page_bytes(struct backend *backend);
 struct kv_pool *tuned_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages);
+void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
+                        int32_t count);
 void tuned_rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
                           void *qkv, struct kv_pool *pool, int32_t layer);
 

@@ -15,6 +15,7 @@ static void destroy(struct backend *backend)
     cuda_steps_stop(cuda); /* NCCL waits for the graphs that refer to it */
     cuda_exchange_stop(cuda);
     cuda_linear_stop(cuda);
+    cuda_sampling_stop(cuda);
     cuda_memory_stop(cuda);
     cudaEvent_t events[] = {cuda->idle, cuda->timer_start, cuda->timer_stop};
     for (size_t i = 0; i < COUNT_OF(events); i++) {
@@ -39,6 +40,7 @@ static const struct ops cuda_ops = {
     .weight_write = cuda_weight_write,
     .kv_page_bytes = cuda_kv_page_bytes,
     .kv_pool_create = cuda_kv_pool_create,
+    .kv_pool_copy = cuda_kv_pool_copy,
     .prepare = cuda_prepare,
     .submit = cuda_submit,
     .collect = cuda_collect,
@@ -84,7 +86,8 @@ static bool start(struct cuda_backend *cuda)
     cuda_find_sharers(cuda);
     cuda_memory_start(cuda);
     cuda_linear_start(cuda);
-    size_t largest_gather = cuda_operations_start(cuda);
+    cuda_operations_start(cuda);
+    size_t largest_gather = cuda_sampling_start(cuda);
     cuda_steps_start(cuda);
     if (!cuda_shards_agree(cuda))
         return false;

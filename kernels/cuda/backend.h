@@ -21,6 +21,15 @@ struct weight {
 struct kv_pool {
     char *data;
     size_t layer_bytes;
+    int32_t layers;
+};
+
+/* What some draw of a step needs. Each set of these has graphs of its own. */
+enum {
+    DRAWS_NEED_WHOLE_LOGITS = 1, /* it has a cut or lists tokens, so summaries are not enough */
+    DRAWS_NEED_ADJUSTING = 2,
+    DRAWS_NEED_SECOND_PASS = 4,
+    DRAWS_NEED_ALL = 7,
 };
 
 /* A step as the kernels see it. Its arrays are parts of one device buffer. */
@@ -30,7 +39,7 @@ struct device_step {
     const struct decode_part *parts;
     int32_t tile_count;
     int32_t part_count;
-    bool whole_logits; /* some draw has a cut or lists tokens, so summaries are not enough */
+    unsigned draw_needs;
 };
 
 /* To the next pipeline stage, or from the one before. */
@@ -84,24 +93,30 @@ struct cuda_backend {
     bool tuning;
 
     /* exchange.c */
-    int32_t sharers;         /* shards on this GPU */
-    bool through_host;       /* some shards share a GPU */
-    struct nccl_group *nccl; /* this stage's shards; NULL for one, and when exchanging through the host */
+    int32_t sharers;             /* shards on this GPU */
+    bool through_host;           /* some shards share a GPU */
+    struct nccl_group *nccl;     /* this stage's shards; NULL for one, and when exchanging through the host */
     struct nccl_group *pipeline; /* this place in each stage; likewise */
-    float *inbox; /* for sums in rank order */
-    char *host_exchange;     /* pinned */
+    float *inbox;                /* for sums in rank order */
+    char *host_exchange;         /* pinned */
 
     /* operations.c */
     void *spare_page; /* stands in for the KV pool during warm-up */
     float *partial_outputs;
     float *partial_log_sums;
     uint32_t *arrivals;
+
+    /* sampling.c */
     struct range *vocabulary;        /* [shards] */
     int32_t widest_vocabulary;       /* of any shard, in whole vectors */
     struct chunk_summary *summaries; /* [shards, draws, chunks] */
     float *gathered_logits;          /* [shards, draws, widest_vocabulary] */
     struct sample *samples;
     int32_t *last_sampled;
+    tally_t *tallies;      /* [slots, this shard's vocabulary] */
+    tally_t *host_tallies; /* one slot's, on their way */
+    char *adjustments;     /* a step's masks and biases */
+    char *host_adjustments;
 
     /* steps.c */
     char *step_input;
@@ -112,13 +127,18 @@ struct cuda_backend {
     forward_function graph_forward; /* NULL while graphs are off */
     void *graph_model;
     bool recording;
-    ARRAY(struct stage_transfer) around_graphs; /* with the bytes of one row */
-    cudaGraphExec_t (*graphs)[2]; /* [bucket][whole_logits] */
+    ARRAY(struct stage_transfer) around_graphs;    /* with the bytes of one row */
+    cudaGraphExec_t (*graphs)[DRAWS_NEED_ALL + 1]; /* [bucket][draw_needs] */
 };
 
 static inline struct cuda_backend *cuda_of(struct backend *backend)
 {
     return (struct cuda_backend *)backend;
+}
+
+static inline struct range cuda_own_vocabulary(const struct cuda_backend *cuda)
+{
+    return cuda->options.vocabulary[cuda->options.collectives->rank];
 }
 
 /* backend.c and plugin.c */
@@ -186,8 +206,7 @@ void cuda_transfer(struct cuda_backend *cuda, struct stage_transfer transfer);
 
 /* operations.c */
 
-/* Returns the most bytes that one shard gives to `cuda_gather_shards`. */
-size_t cuda_operations_start(struct cuda_backend *cuda);
+void cuda_operations_start(struct cuda_backend *cuda);
 void cuda_embed(struct backend *backend, const struct batch *batch, const struct weight *table,
                 float *partial, float *residual);
 void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
@@ -198,7 +217,18 @@ void cuda_rope_and_store(struct backend *backend, const struct batch *batch, con
                          void *qkv, struct kv_pool *pool, int32_t layer);
 void cuda_attention(struct backend *backend, const struct batch *batch, const void *qkv,
                     const struct kv_pool *pool, int32_t layer, float scale, void *out);
+void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
+                       int32_t count);
 void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in, void *out);
+
+/* sampling.c */
+
+/* Returns the most bytes that one shard gives to `cuda_gather_shards`. */
+size_t cuda_sampling_start(struct cuda_backend *cuda);
+void cuda_sampling_stop(struct cuda_backend *cuda);
+/* Enqueues the upload of the draws' masks, biases and tallies, and points the draws at the device's copies.
+ * Returns what the draws need. */
+unsigned cuda_upload_adjustments(struct cuda_backend *cuda, struct batch_draw *draws, int32_t count);
 void cuda_sample(struct backend *backend, const struct batch *batch, const float *logits);
 
 /* step_input.c */

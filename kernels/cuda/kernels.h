@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-#include "kernels/ops.h"
+#include "kernels/adjustments.h"
 
 /* A matrix, row-major. An integer one has codes for data, as integer_weights.cuh lays them out. */
 struct device_weight {
@@ -84,6 +84,22 @@ struct select_arguments {
     int32_t width;
 };
 cudaError_t launch_select(const struct select_arguments *arguments, cudaStream_t stream);
+
+/* page_copy.cu */
+
+enum {
+    COPIES_PER_LAUNCH = 64
+};
+
+struct copy_pages_arguments {
+    char *pool;
+    int64_t page_bytes; /* a multiple of 16 */
+    int64_t layer_bytes;
+    int32_t layers;
+    int32_t count;
+    struct page_copy copies[COPIES_PER_LAUNCH];
+};
+cudaError_t launch_copy_pages(const struct copy_pages_arguments *arguments, cudaStream_t stream);
 
 /* rope.cu. One layer of the KV pool is [pages, KV heads, keys then values, KV_PAGE_TOKENS, head_size]. */
 
@@ -202,7 +218,11 @@ struct ordered_sum_arguments {
 };
 cudaError_t launch_ordered_sum(const struct ordered_sum_arguments *arguments, cudaStream_t stream);
 
-/* sampling_*.cu. A draw whose slot is negative is padding. */
+/* sampling_*.cu. A draw whose slot is negative is padding. A draw's mask starts at the word that holds this
+ * shard's first token.
+ *
+ * Logprobs are those of the raw logits, so an adjusted draw that wants them takes two passes of both kernels:
+ * one draws its token, and the other takes that token as given. */
 
 enum {
     SAMPLING_CHUNK = 2048
@@ -217,35 +237,41 @@ struct chunk_summary {
     float unused;
 };
 
-struct summarize_arguments {
+/* What both kernels of a pass share. */
+struct sampling_pass {
     const struct batch_draw *draws;
-    const float *logits;             /* [draws, vocabulary.count] */
-    struct chunk_summary *summaries; /* [draws, chunks] */
-    float *copy;                     /* NULL, or [draws, copy_width] to receive the logits */
-    struct range vocabulary;
+    struct sample *samples;
+    tally_t *tallies;        /* [slots, vocabulary.count] */
+    struct range vocabulary; /* this shard's */
     int32_t draw_count;
     int32_t chunks;
+    bool is_second;
+};
+
+struct summarize_arguments {
+    struct sampling_pass pass;
+    const float *logits;             /* [draws, vocabulary.count] */
+    struct chunk_summary *summaries; /* [draws, chunks] */
+    float *copy;                     /* NULL, or [draws, copy_width] to receive the adjusted logits */
     int32_t copy_width;
+    bool adjusts;
 };
 cudaError_t launch_summarize(const struct summarize_arguments *arguments, cudaStream_t stream);
 
 struct choose_arguments {
-    const struct batch_draw *draws;
+    struct sampling_pass pass;
     const struct chunk_summary *summaries; /* [shards, draws, chunks] */
     const float *logits;                   /* [shards, draws, width]; NULL if no draw needs them */
     const struct range *vocabulary;        /* [shards] */
-    struct sample *samples;
     int32_t *last_sampled;
-    int32_t draw_count;
-    int32_t chunks;
     int32_t shards;
     int32_t width;
 };
 cudaError_t launch_choose(const struct choose_arguments *arguments, cudaStream_t stream);
 
-SHARED_INLINE bool sampling_cuts(struct sampling sampling)
+SHARED_INLINE bool draw_takes_two_passes(const struct batch_draw *draw)
 {
-    return sampling.temperature > 0 && (sampling.top_k > 0 || sampling.top_p < 1);
+    return draw_is_adjusted(draw) && draw->sampling.logprobs != SAMPLING_NO_LOGPROBS;
 }
 
 #ifdef __cplusplus

@@ -205,7 +205,7 @@ struct kv_pool *cuda_kv_pool_create(struct backend *backend, int32_t layers, int
     if (!data)
         return NULL;
     struct kv_pool *pool = memory_new(1, sizeof *pool);
-    *pool = (struct kv_pool){.data = data, .layer_bytes = layer_bytes};
+    *pool = (struct kv_pool){.data = data, .layer_bytes = layer_bytes, .layers = layers};
     ARRAY_PUSH(&cuda_of(backend)->pools, pool);
     return pool;
 }

@@ -1,13 +1,9 @@
-/* The operations of kernels/ops.h other than linear layers, each as its kernel launches, and their scratch.
+/* The operations of kernels/ops.h other than linear layers and sampling, each as its kernel launches, and
+ * their scratch.
  */
 #include "kernels/cuda/backend.h"
 
-static int32_t sampling_chunks(const struct cuda_backend *cuda)
-{
-    return DIVIDE_UP(cuda->widest_vocabulary, SAMPLING_CHUNK);
-}
-
-size_t cuda_operations_start(struct cuda_backend *cuda)
+void cuda_operations_start(struct cuda_backend *cuda)
 {
     const struct backend_options *options = &cuda->options;
     size_t partials = 2 * (size_t)cuda_part_target(cuda);
@@ -18,27 +14,6 @@ size_t cuda_operations_start(struct cuda_backend *cuda)
     cuda->partial_log_sums = cuda_scratch(cuda, partial_heads, sizeof(float));
     cuda->arrivals =
         cuda_scratch(cuda, partials * (size_t)attention_slices(options->heads), sizeof(uint32_t));
-
-    size_t shards = (size_t)options->collectives->count;
-    size_t draws = (size_t)options->max_slots;
-    for (size_t i = 0; i < shards; i++)
-        cuda->widest_vocabulary = MAX(cuda->widest_vocabulary, ROUND_UP(options->vocabulary[i].count, 8));
-    size_t summary_bytes = draws * (size_t)sampling_chunks(cuda) * sizeof(struct chunk_summary);
-    size_t logit_bytes = draws * (size_t)cuda->widest_vocabulary * sizeof(float);
-    cuda->summaries = cuda_scratch(cuda, shards, summary_bytes);
-    if (shards > 1)
-        cuda->gathered_logits = cuda_scratch(cuda, shards, logit_bytes);
-    cuda->samples = cuda_scratch(cuda, draws, sizeof(struct sample));
-    cuda->last_sampled = cuda_scratch(cuda, draws, sizeof(int32_t));
-    cuda->vocabulary = cuda_scratch(cuda, shards, sizeof(struct range));
-    if (!cuda->failed)
-        cuda_upload(&cuda->base, cuda->vocabulary, options->vocabulary, shards * sizeof(struct range));
-    return MAX(summary_bytes, logit_bytes);
-}
-
-static struct range own_vocabulary(const struct cuda_backend *cuda)
-{
-    return cuda->options.vocabulary[cuda->options.collectives->rank];
 }
 
 void cuda_embed(struct backend *backend, const struct batch *batch, const struct weight *table,
@@ -50,7 +25,7 @@ void cuda_embed(struct backend *backend, const struct batch *batch, const struct
                                         .table = table->matrix,
                                         .partial = partial,
                                         .residual = residual,
-                                        .vocabulary = own_vocabulary(cuda),
+                                        .vocabulary = cuda_own_vocabulary(cuda),
                                         .rows = batch->row_count,
                                         .hidden = cuda->options.hidden_size};
     CUDA_TRY(cuda, launch_embed(&arguments, cuda->stream));
@@ -141,43 +116,17 @@ void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, c
     CUDA_TRY(cuda, launch_select(&arguments, cuda->stream));
 }
 
-/* Shards exchange a few bytes for each chunk of the vocabulary, and the logits only if a draw needs them. */
-void cuda_sample(struct backend *backend, const struct batch *batch, const float *logits)
+void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
+                       int32_t count)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    if (batch->draw_count == 0)
-        return;
-    const struct collectives *shards = cuda->options.collectives;
-    size_t summary_count = (size_t)batch->draw_count * (size_t)sampling_chunks(cuda);
-    size_t logit_count = (size_t)batch->draw_count * (size_t)cuda->widest_vocabulary;
-    bool gathers_logits = cuda->step.whole_logits && shards->count > 1;
-
-    struct summarize_arguments summarize = {
-        .draws = batch->draws,
-        .logits = logits,
-        .summaries = cuda->summaries + summary_count * (size_t)shards->rank,
-        .copy = gathers_logits ? cuda->gathered_logits + logit_count * (size_t)shards->rank : NULL,
-        .vocabulary = own_vocabulary(cuda),
-        .draw_count = batch->draw_count,
-        .chunks = sampling_chunks(cuda),
-        .copy_width = cuda->widest_vocabulary};
-    CUDA_TRY(cuda, launch_summarize(&summarize, cuda->stream));
-    cuda_gather_shards(cuda, cuda->summaries, summary_count * sizeof(struct chunk_summary));
-
-    struct choose_arguments choose = {.draws = batch->draws,
-                                      .summaries = cuda->summaries,
-                                      .logits = cuda->step.whole_logits ? logits : NULL,
-                                      .vocabulary = cuda->vocabulary,
-                                      .samples = cuda->samples,
-                                      .last_sampled = cuda->last_sampled,
-                                      .draw_count = batch->draw_count,
-                                      .chunks = summarize.chunks,
-                                      .shards = shards->count,
-                                      .width = summarize.vocabulary.count};
-    if (gathers_logits) {
-        cuda_gather_shards(cuda, cuda->gathered_logits, logit_count * sizeof(float));
-        choose.logits = cuda->gathered_logits;
-        choose.width = cuda->widest_vocabulary;
+    struct copy_pages_arguments arguments = {.pool = pool->data,
+                                             .page_bytes = (int64_t)cuda_kv_page_bytes(backend),
+                                             .layer_bytes = (int64_t)pool->layer_bytes,
+                                             .layers = pool->layers};
+    for (int32_t done = 0; done < count; done += arguments.count) {
+        arguments.count = MIN(count - done, COPIES_PER_LAUNCH);
+        memcpy(arguments.copies, copies + done, (size_t)arguments.count * sizeof *copies);
+        CUDA_TRY(cuda, launch_copy_pages(&arguments, cuda->stream));
     }
-    CUDA_TRY(cuda, launch_choose(&choose, cuda->stream));
 }

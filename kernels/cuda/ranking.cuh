@@ -39,6 +39,27 @@ DEVICE bool takes_part(float logit)
     return logit > -INFINITY;
 }
 
+/* This block's draw as the pass takes it. Its slot is negative if the pass has nothing to do for it. */
+DEVICE batch_draw draw_of_block(const sampling_pass &pass)
+{
+    batch_draw draw = pass.draws[blockIdx.x];
+    bool twice = draw.slot >= 0 && draw_takes_two_passes(&draw);
+    if (!pass.is_second) {
+        draw.sampling.logprobs = twice ? (int32_t)SAMPLING_NO_LOGPROBS : draw.sampling.logprobs;
+    } else if (twice) {
+        draw.is_given = true;
+        draw.given_token = pass.samples[blockIdx.x].chosen.token;
+    } else {
+        draw.slot = -1;
+    }
+    return draw;
+}
+
+DEVICE tally_t *tallies_of(const sampling_pass &pass, const batch_draw &draw)
+{
+    return pass.tallies + (int64_t)draw.slot * pass.vocabulary.count;
+}
+
 /* The Gumbel-max race of one draw, as one thread sees it. */
 struct race {
     uint64_t stream;

@@ -1,4 +1,4 @@
-/* The second half of sampling: one block per draw merges the chunks' summaries, applies top-k and top-p, and
+/* The second half of sampling: one block per draw merges the chunks' summaries, applies the cuts, and
  * lists the likeliest tokens. Nothing is sorted. Every shard runs it on the same inputs, and every sum has a
  * fixed order, so all of them choose the same token. */
 #include "kernels/cuda/ranking.cuh"
@@ -16,7 +16,7 @@ template <typename Visit> DEVICE void for_each_logit(const choose_arguments &cal
 {
     for (int shard = 0; shard < call.shards; shard++) {
         range ids = call.vocabulary[shard];
-        const float *row = call.logits + ((int64_t)shard * call.draw_count + blockIdx.x) * call.width;
+        const float *row = call.logits + ((int64_t)shard * call.pass.draw_count + blockIdx.x) * call.width;
         /* All rows or none, or the order of a draw's sums would depend on its place in the batch. */
         bool vectors = (uintptr_t)call.logits % 16 == 0 && call.width % 4 == 0;
         int whole = vectors ? ids.count / VECTOR * VECTOR : 0;
@@ -101,14 +101,15 @@ DEVICE float top_k_floor(const choose_arguments &call, int32_t k)
     });
 }
 
-/* Both cuts keep all logits above some threshold. So if the race's winner was cut, the winner among the kept
+/* Each cut keeps all logits above some threshold. So if the race's winner was cut, the winner among the kept
  * tokens has a larger logit, and the race is run again among those. Each round halves the probability that is
  * left, on average, and the first winner stands with probability top_p. */
 DEVICE void apply_cuts(const choose_arguments &call, const batch_draw &draw, float maximum, race &contest)
 {
     float top_p = draw.sampling.top_p;
     float floor = draw.sampling.top_k > 0 ? top_k_floor(call, draw.sampling.top_k) : -INFINITY;
-    while (contest.leader_logit < maximum && (contest.leader_logit < floor || top_p < 1)) {
+    float least = fmaxf(floor, min_p_floor(&draw.sampling, maximum));
+    while (contest.leader_logit < maximum && (contest.leader_logit < least || top_p < 1)) {
         race rerun(draw);
         float total = 0;
         float above = 0;
@@ -119,12 +120,13 @@ DEVICE void apply_cuts(const choose_arguments &call, const batch_draw &draw, flo
             total += weight;
             if (logit > contest.leader_logit) {
                 above += weight;
-                rerun.enter(logit, token);
+                if (logit >= least)
+                    rerun.enter(logit, token);
             }
         });
         above = block_reduce(above, add());
         total = block_reduce(total, add());
-        if (contest.leader_logit >= floor && above < top_p * total)
+        if (contest.leader_logit >= least && above < top_p * total)
             return;
         rerun.settle();
         contest = rerun;
@@ -150,36 +152,36 @@ DEVICE int32_t list_likeliest(const choose_arguments &call, int32_t wanted, floa
 
 static __global__ void __launch_bounds__(MAX_THREADS) choose_kernel(choose_arguments call)
 {
-    batch_draw draw = call.draws[blockIdx.x];
+    batch_draw draw = draw_of_block(call.pass);
     if (draw.slot < 0)
         return;
     auto summary = [&](int index) {
-        int64_t row = (int64_t)(index / call.chunks) * call.draw_count + blockIdx.x;
-        return call.summaries[row * call.chunks + index % call.chunks];
+        int64_t row = (int64_t)(index / call.pass.chunks) * call.pass.draw_count + blockIdx.x;
+        return call.summaries[row * call.pass.chunks + index % call.pass.chunks];
     };
 
     race contest(draw);
     float maximum = -INFINITY;
-    for (int i = thread_index(); i < call.shards * call.chunks; i += thread_count()) {
+    for (int i = thread_index(); i < call.shards * call.pass.chunks; i += thread_count()) {
         contest.offer(summary(i).winner, summary(i).winner_logit);
         maximum = fmaxf(maximum, summary(i).maximum);
     }
     contest.settle();
     maximum = block_reduce(maximum, larger());
 
-    sample &result = call.samples[blockIdx.x];
+    sample &result = call.pass.samples[blockIdx.x];
     token_logprob chosen = {SAMPLE_NOT_A_NUMBER, 0};
     int32_t top_count = 0;
-    bool can_draw = fabsf(maximum) < INFINITY;
+    bool can_draw = fabsf(maximum) < INFINITY && contest.leader != 0;
     if (can_draw) {
-        if (sampling_cuts(draw.sampling))
+        if (!draw.is_given && sampling_cuts(draw.sampling))
             apply_cuts(call, draw, maximum, contest);
         chosen.token = rank_token(contest.leader);
     }
     if (can_draw && draw.sampling.logprobs != SAMPLING_NO_LOGPROBS) {
         /* One warp adds, because the block's size depends on what the other draws ask for. */
         float total = 0;
-        for (int i = lane_index(); warp_index() == 0 && i < call.shards * call.chunks; i += WARP)
+        for (int i = lane_index(); warp_index() == 0 && i < call.shards * call.pass.chunks; i += WARP)
             total += summary(i).total * expf(summary(i).maximum - maximum);
         float log_total = logf(block_reduce(total, add()));
         chosen.logprob = contest.leader_logit - maximum - log_total;
@@ -189,13 +191,17 @@ static __global__ void __launch_bounds__(MAX_THREADS) choose_kernel(choose_argum
     if (thread_index() == 0) {
         result.chosen = chosen;
         result.top_count = top_count;
-        call.last_sampled[draw.slot] = MAX(chosen.token, 0);
+        if (!draw.is_given)
+            call.last_sampled[draw.slot] = MAX(chosen.token, 0);
+        if (draw_is_penalized(&draw))
+            tally_output(tallies_of(call.pass, draw), call.pass.vocabulary, chosen.token);
     }
 }
 
 cudaError_t launch_choose(const choose_arguments *arguments, cudaStream_t stream)
 {
-    int items = arguments->shards * (arguments->logits ? arguments->width / (2 * VECTOR) : arguments->chunks);
-    return launch(choose_kernel, arguments->draw_count, threads_for(items), sizeof(choose_shared), stream,
-                  *arguments);
+    int items =
+        arguments->shards * (arguments->logits ? arguments->width / (2 * VECTOR) : arguments->pass.chunks);
+    return launch(choose_kernel, arguments->pass.draw_count, threads_for(items), sizeof(choose_shared),
+                  stream, *arguments);
 }

@@ -11,10 +11,31 @@ template <int WIDTH> DEVICE int column_of(int index)
            index % WIDTH;
 }
 
-template <int WIDTH> static __global__ void summarize_kernel(summarize_arguments call)
+DEVICE float bias_of(const batch_draw &draw, int32_t token)
+{
+    int32_t low = 0;
+    for (int32_t high = draw.bias_count; low < high;) {
+        int32_t middle = (low + high) / 2;
+        if (draw.biases[middle].token < token)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low < draw.bias_count && draw.biases[low].token == token ? draw.biases[low].bias : 0;
+}
+
+DEVICE float adjust(const sampling_pass &pass, const batch_draw &draw, int column, float logit)
+{
+    if (draw.mask && !mask_allows(draw.mask, pass.vocabulary.first % MASK_WORD_BITS + column))
+        return -INFINITY;
+    logit += bias_of(draw, pass.vocabulary.first + column);
+    return draw_is_penalized(&draw) ? penalize(logit, tallies_of(pass, draw)[column], &draw.sampling) : logit;
+}
+
+template <int WIDTH, bool ADJUSTS> static __global__ void summarize_kernel(summarize_arguments call)
 {
     int64_t row = blockIdx.x;
-    batch_draw draw = call.draws[row];
+    batch_draw draw = draw_of_block(call.pass);
     if (draw.slot < 0)
         return;
 
@@ -23,10 +44,15 @@ template <int WIDTH> static __global__ void summarize_kernel(summarize_arguments
     UNROLL
     for (int first = 0; first < LOGITS_PER_THREAD; first += WIDTH) {
         int column = column_of<WIDTH>(first);
-        bool exists = column < call.vocabulary.count;
+        bool exists = column < call.pass.vocabulary.count;
         floats<WIDTH> values = {};
         if (exists)
-            values = load<WIDTH>(call.logits, DTYPE_FLOAT32, row * call.vocabulary.count + column);
+            values = load<WIDTH>(call.logits, DTYPE_FLOAT32, row * call.pass.vocabulary.count + column);
+        if (ADJUSTS && exists) {
+            UNROLL
+            for (int i = 0; i < WIDTH; i++)
+                values.at[i] = adjust(call.pass, draw, column + i, values.at[i]);
+        }
         if (exists && call.copy)
             store(call.copy, DTYPE_FLOAT32, row * call.copy_width + column, values);
         UNROLL
@@ -44,8 +70,9 @@ template <int WIDTH> static __global__ void summarize_kernel(summarize_arguments
     for (int i = 0; i < LOGITS_PER_THREAD; i++) {
         if (logits[i] == -INFINITY)
             continue;
-        if (contest.could_beat(logits[i], maximum))
-            contest.enter(logits[i], call.vocabulary.first + column_of<WIDTH>(i));
+        int32_t token = call.pass.vocabulary.first + column_of<WIDTH>(i);
+        if (draw.is_given ? token == draw.given_token : contest.could_beat(logits[i], maximum))
+            contest.enter(logits[i], token);
         if (wants_softmax)
             total += expf(logits[i] - maximum);
     }
@@ -53,15 +80,17 @@ template <int WIDTH> static __global__ void summarize_kernel(summarize_arguments
     if (wants_softmax)
         total = block_reduce(total, add());
     if (thread_index() == 0)
-        call.summaries[row * call.chunks + blockIdx.y] = {contest.leader, contest.leader_logit, maximum,
-                                                          total, 0};
+        call.summaries[row * call.pass.chunks + blockIdx.y] = {contest.leader, contest.leader_logit, maximum,
+                                                               total, 0};
 }
 
 cudaError_t launch_summarize(const summarize_arguments *arguments, cudaStream_t stream)
 {
-    bool vectors = fits_vectors(arguments->vocabulary.count, arguments->logits) &&
+    bool vectors = fits_vectors(arguments->pass.vocabulary.count, arguments->logits) &&
                    fits_vectors(arguments->copy_width, arguments->copy);
-    return launch(vectors ? summarize_kernel<VECTOR> : summarize_kernel<1>,
-                  dim3(arguments->draw_count, arguments->chunks), SUMMARIZE_THREADS, sizeof(reduce_scratch),
-                  stream, *arguments);
+    auto plain = vectors ? summarize_kernel<VECTOR, false> : summarize_kernel<1, false>;
+    auto adjusting = vectors ? summarize_kernel<VECTOR, true> : summarize_kernel<1, true>;
+    return launch(arguments->adjusts ? adjusting : plain,
+                  dim3(arguments->pass.draw_count, arguments->pass.chunks), SUMMARIZE_THREADS,
+                  sizeof(reduce_scratch), stream, *arguments);
 }

@@ -177,10 +177,8 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
                                       .parts = (const struct decode_part *)(device + layout.parts),
                                       .tile_count = counts.tiles,
                                       .part_count = counts.parts};
-    for (int32_t i = 0; i < batch->draw_count; i++) {
-        struct sampling sampling = batch->draws[i].sampling;
-        cuda->step.whole_logits |= sampling_cuts(sampling) || sampling.logprobs > 0;
-    }
+    cuda->step.draw_needs =
+        cuda_upload_adjustments(cuda, (struct batch_draw *)(host + layout.draws), batch->draw_count);
     return layout.end;
 }
 

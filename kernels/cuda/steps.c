@@ -64,7 +64,7 @@ static void warm_up(struct cuda_backend *cuda, int32_t rows, forward_function fo
 {
     char *input = cuda->buffers[0].input;
     upload_input(cuda, input, cuda_pack_warm_up(cuda, rows, input));
-    cuda->step.whole_logits = true; /* which does all that a step without does */
+    cuda->step.draw_needs = DRAWS_NEED_ALL; /* which does all that any other step does */
     forward(model, &cuda->step.batch);
     cuda_wait_for_stream(cuda);
 }
@@ -156,7 +156,7 @@ void cuda_submit(struct backend *backend, const struct batch *batch, forward_fun
 
     upload_input(cuda, buffers->input, cuda_pack_step(cuda, batch, bucket, buffers->input));
     if (is_graph) {
-        cudaGraphExec_t *graph = &cuda->graphs[bucket][cuda->step.whole_logits];
+        cudaGraphExec_t *graph = &cuda->graphs[bucket][cuda->step.draw_needs];
         if (!*graph)
             record_graph(cuda, graph);
         transfer_rows(cuda, batch->row_count, false);

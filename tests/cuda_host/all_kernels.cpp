@@ -4,6 +4,7 @@
 #include "kernels/cuda/attention_general.cu"
 #include "kernels/cuda/attention_prefill.cu"
 #include "kernels/cuda/ordered.cu"
+#include "kernels/cuda/page_copy.cu"
 #include "kernels/cuda/quantize.cu"
 #include "kernels/cuda/rope.cu"
 #include "kernels/cuda/rows.cu"

@@ -28,7 +28,7 @@ plant_fault(missing_barrier rows.cu device.cuh
     "__syncthreads(); /* every warp's value is there */" "")
 plant_fault(wrong_fragment thin_linear.cu thin_linear.cu
     "{top[i].x, bottom[i].x, top[i].y, bottom[i].y}" "{top[i].x, top[i].y, bottom[i].x, bottom[i].y}")
-plant_fault(overrun operations.c operations.c
+plant_fault(overrun sampling.c sampling.c
     "cuda_scratch(cuda, draws, sizeof(int32_t))" "cuda_scratch(cuda, draws - 1, sizeof(int32_t))")
 plant_fault(stale_pointer steps.c steps.c
     "    cuda->graph_forward(cuda->graph_model"

@@ -47,6 +47,8 @@ static struct batch_draw varied_draw(int32_t index)
         {.temperature = 50, .top_p = 1, .top_k = 1},
         {.temperature = 1e-5F, .top_p = 1},
         {.temperature = 1e6F, .top_p = 0.997F, .top_k = 1 << 30, .logprobs = 3},
+        {.temperature = 2, .top_p = 1, .min_p = 0.3F},
+        {.temperature = 4, .top_p = 0.81F, .top_k = 50, .min_p = 0.7F},
         {.temperature = 3, .top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS},
     };
     struct batch_draw draw = {
@@ -77,33 +79,117 @@ static void assert_same_entry(struct token_logprob got, struct token_logprob wan
     assert_true(fabsf(got.logprob - wanted.logprob) <= 1e-5F);
 }
 
+static void assert_same_samples(const struct rig *got, const struct rig *wanted,
+                                const struct batch_draw *draws)
+{
+    assert_int_equal(got->samples[DRAWS - 1].chosen.token, SAMPLE_NOT_A_NUMBER);
+    for (int32_t draw = 0; draw < DRAWS - 1; draw++) {
+        const struct sample *sample = &got->samples[draw];
+        const struct sample *expected = &wanted->samples[draw];
+        assert_int_equal(sample->chosen.token, expected->chosen.token);
+        if (expected->chosen.token == SAMPLE_NOT_A_NUMBER)
+            continue;
+        assert_int_equal(sample->top_count, expected->top_count);
+        if (draws[draw].sampling.logprobs != SAMPLING_NO_LOGPROBS)
+            assert_same_entry(sample->chosen, expected->chosen);
+        for (int32_t place = 0; place < expected->top_count; place++)
+            assert_same_entry(sample->top[place], expected->top[place]);
+    }
+}
+
+/* Each step after the first goes on from the one before. */
+static void compare_steps(struct range vocabulary, struct batch_draw *draws, int steps)
+{
+    struct rig_shape shape = {rig_precisions[0], .vocabulary = vocabulary};
+    float *logits = varied_logits((size_t)vocabulary.count);
+    struct rig wanted;
+    struct rig got;
+    rig_open(&wanted, &rig_reference, shape);
+    rig_open(&got, rig_subject, shape);
+    for (int step = 0; step < steps; step++) {
+        draw_all(&wanted, logits, draws);
+        draw_all(&got, logits, draws);
+        assert_same_samples(&got, &wanted, draws);
+        for (int32_t i = 0; i < DRAWS; i++) {
+            draws[i].position++;
+            draws[i].history = NULL;
+        }
+    }
+    free(logits);
+    rig_close(&wanted);
+    rig_close(&got);
+}
+
 UNIT_TEST(samples_match_the_reference)
 {
     static const int32_t vocabularies[] = {1, 7, 64, 2051, 4104};
-    struct batch_draw draws[DRAWS];
-    for (int32_t i = 0; i < DRAWS; i++)
-        draws[i] = varied_draw(i);
     for (size_t i = 0; i < COUNT_OF(vocabularies); i++) {
-        struct rig_shape shape = {rig_precisions[0], .vocabulary = {0, vocabularies[i]}};
-        float *logits = varied_logits((size_t)vocabularies[i]);
-        struct rig wanted;
-        struct rig got;
-        rig_open(&wanted, &rig_reference, shape);
-        rig_open(&got, rig_subject, shape);
-        draw_all(&wanted, logits, draws);
-        draw_all(&got, logits, draws);
-        assert_int_equal(got.samples[DRAWS - 1].chosen.token, SAMPLE_NOT_A_NUMBER);
-        for (int32_t draw = 0; draw < DRAWS - 1; draw++) {
-            assert_int_equal(got.samples[draw].chosen.token, wanted.samples[draw].chosen.token);
-            assert_int_equal(got.samples[draw].top_count, wanted.samples[draw].top_count);
-            if (draws[draw].sampling.logprobs != SAMPLING_NO_LOGPROBS)
-                assert_same_entry(got.samples[draw].chosen, wanted.samples[draw].chosen);
-            for (int32_t place = 0; place < wanted.samples[draw].top_count; place++)
-                assert_same_entry(got.samples[draw].top[place], wanted.samples[draw].top[place]);
+        struct batch_draw draws[DRAWS];
+        for (int32_t draw = 0; draw < DRAWS; draw++)
+            draws[draw] = varied_draw(draw);
+        compare_steps((struct range){0, vocabularies[i]}, draws, 1);
+    }
+}
+
+enum {
+    IDS = 2200, /* of which a case's shard has some */
+    HISTORY = 1 + DRAWS * 7,
+    BIAS_SPACING = 5,
+};
+
+struct adjustments {
+    uint32_t masks[DRAWS][DIVIDE_UP(IDS, MASK_WORD_BITS)];
+    struct token_bias biases[IDS / BIAS_SPACING];
+    int32_t history[HISTORY];
+};
+
+static void fill_adjustments(struct adjustments *adjustments, struct range vocabulary)
+{
+    for (size_t draw = 0; draw < DRAWS; draw++) {
+        for (size_t word = 0; word < COUNT_OF(adjustments->masks[0]); word++) {
+            uint64_t bits = random_at(draw, word);
+            adjustments->masks[draw][word] = bits % 4 == 0 ? 0 : bits % 4 == 1 ? ~0U : (uint32_t)(bits >> 32);
         }
-        free(logits);
-        rig_close(&wanted);
-        rig_close(&got);
+    }
+    for (int32_t i = 0; i < (int32_t)COUNT_OF(adjustments->biases); i++)
+        adjustments->biases[i] =
+            (struct token_bias){i * BIAS_SPACING, (float)(random_at(6, (uint64_t)i) % 9) - 4};
+    for (size_t i = 0; i < HISTORY; i++)
+        adjustments->history[i] =
+            (int32_t)(random_at(7, i) % (uint64_t)(vocabulary.first + vocabulary.count + 9));
+}
+
+/* The bits of its index say what a draw has, so that all combinations occur. */
+static struct batch_draw adjusted_draw(int32_t index, const struct adjustments *adjustments,
+                                       struct range vocabulary)
+{
+    struct batch_draw draw = varied_draw(index);
+    if (index % 16 == 0) {
+        draw.is_given = true;
+        draw.given_token = vocabulary.first + (index * 131 + vocabulary.count - 1) % vocabulary.count;
+        draw.sampling.logprobs = index / 16;
+    }
+    draw.mask = index & 1 ? adjustments->masks[index] : NULL;
+    draw.biases = adjustments->biases;
+    draw.bias_count = index & 2 ? (int32_t)COUNT_OF(adjustments->biases) : 0;
+    draw.sampling.repetition_penalty = index & 4 ? (index & 16 ? 0.5F : 1.3F) : 1;
+    draw.sampling.presence_penalty = index & 8 ? 0.75F : 0;
+    draw.sampling.frequency_penalty = index & 8 ? (index & 32 ? -0.5F : 1.5F) : 0;
+    draw.history = index & 12 ? adjustments->history : NULL;
+    draw.prompt_length = draw.position / 2;
+    return draw;
+}
+
+UNIT_TEST(adjusted_and_given_draws_match_the_reference)
+{
+    static const struct range vocabularies[] = {{0, 7}, {37, 90}, {64, 2056}};
+    for (size_t i = 0; i < COUNT_OF(vocabularies); i++) {
+        struct adjustments adjustments;
+        fill_adjustments(&adjustments, vocabularies[i]);
+        struct batch_draw draws[DRAWS];
+        for (int32_t draw = 0; draw < DRAWS; draw++)
+            draws[draw] = adjusted_draw(draw, &adjustments, vocabularies[i]);
+        compare_steps(vocabularies[i], draws, vocabularies[i].count < 100 ? 3 : 1);
     }
 }
 
@@ -149,6 +235,7 @@ int run_sampling_tests(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(samples_match_the_reference),
+        cmocka_unit_test(adjusted_and_given_draws_match_the_reference),
         cmocka_unit_test(frequencies_follow_the_softmax),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
