@@ -3,11 +3,12 @@
 #include <stdlib.h>
 
 struct slot {
-    struct sampling sampling;
-    int32_t token_count; /* 0 while the slot is free */
+    struct plan_admission admission; /* its `token_count` is 0 while the slot is free */
     int32_t page_count;
-    int32_t *tokens; /* [max context] */
-    int32_t *pages;  /* [pages in a context] */
+    int32_t *tokens;           /* [max context] */
+    int32_t *pages;            /* [pages in a context] */
+    struct token_bias *biases; /* [SAMPLING_MAX_BIASES] */
+    uint32_t *mask;
 };
 
 struct slots {
@@ -52,43 +53,91 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
     /* One block each, of which only what is used becomes resident. */
     int32_t *tokens = memory_new((size_t)count * limits->max_context, sizeof *tokens);
     int32_t *pages = memory_new(count * context_pages, sizeof *pages);
+    size_t words = (size_t)mask_words(vocabulary_size);
+    struct token_bias *biases = memory_new((size_t)count * SAMPLING_MAX_BIASES, sizeof *biases);
+    uint32_t *masks = memory_new(count * words, sizeof *masks);
     for (size_t i = 0; i < (size_t)count; i++)
-        slots->slots[i] =
-            (struct slot){.tokens = tokens + i * limits->max_context, .pages = pages + i * context_pages};
+        slots->slots[i] = (struct slot){.tokens = tokens + i * limits->max_context,
+                                        .pages = pages + i * context_pages,
+                                        .biases = biases + i * SAMPLING_MAX_BIASES,
+                                        .mask = masks + i * words};
     return slots;
 }
 
 void slots_destroy(struct slots *slots)
 {
-    void *const blocks[] = {slots->slots[0].tokens, slots->slots[0].pages, slots->slots, slots->tokens,
-                            slots->positions,       slots->kv_rows,        slots->runs,  slots->pages,
-                            slots->draw_rows,       slots->draws,          slots};
+    void *const blocks[] = {slots->slots[0].tokens,
+                            slots->slots[0].pages,
+                            slots->slots[0].biases,
+                            slots->slots[0].mask,
+                            slots->slots,
+                            slots->tokens,
+                            slots->positions,
+                            slots->kv_rows,
+                            slots->runs,
+                            slots->pages,
+                            slots->draw_rows,
+                            slots->draws,
+                            slots};
     for (size_t i = 0; i < COUNT_OF(blocks); i++)
         free(blocks[i]);
 }
 
 static struct slot *slot_at(const struct slots *slots, int32_t index, bool occupied)
 {
-    CHECK(index >= 0 && index < slots->count && (slots->slots[index].token_count > 0) == occupied);
+    CHECK(index >= 0 && index < slots->count && (slots->slots[index].admission.token_count > 0) == occupied);
     return &slots->slots[index];
 }
 
+/* Copies the next `wanted` items of a list of `count`, of which `*taken` are gone. */
+static void take(void *target, int32_t wanted, const void *items, size_t count, size_t size, size_t *taken)
+{
+    CHECK(wanted >= 0 && (size_t)wanted <= count - *taken);
+    if (wanted > 0)
+        memcpy(target, (const char *)items + *taken * size, wanted * size);
+    *taken += (size_t)wanted;
+}
+
+#define TAKE(target, list, taken, wanted) \
+    take(target, wanted, (list).items, (list).count, sizeof *(list).items, &(taken))
+
 static void admit(struct slots *slots, const struct plan *plan)
 {
-    size_t taken = 0;
+    size_t tokens_taken = 0;
+    size_t biases_taken = 0;
+    for (size_t i = 0; i < plan->tokens.count; i++)
+        CHECK(plan->tokens.items[i] >= 0 && plan->tokens.items[i] < slots->vocabulary_size);
     for (size_t i = 0; i < plan->admissions.count; i++) {
-        const struct plan_admission *admission = &plan->admissions.items[i];
-        struct slot *slot = slot_at(slots, admission->slot, false);
-        CHECK(admission->token_count > 0 && admission->token_count <= slots->limits.max_context &&
-              taken + admission->token_count <= plan->tokens.count);
-        slot->sampling = admission->sampling;
+        const struct plan_admission admission = plan->admissions.items[i];
+        struct slot *slot = slot_at(slots, admission.slot, false);
+        CHECK(admission.token_count > 0 && admission.token_count <= slots->limits.max_context);
+        CHECK(admission.prompt_length <= admission.token_count &&
+              admission.bias_count <= SAMPLING_MAX_BIASES);
+        slot->admission = admission;
         slot->page_count = 0;
-        for (; slot->token_count < admission->token_count; slot->token_count++) {
-            int32_t token = plan->tokens.items[taken++];
-            CHECK(token >= 0 && token < slots->vocabulary_size);
-            slot->tokens[slot->token_count] = token;
-        }
+        TAKE(slot->tokens, plan->tokens, tokens_taken, admission.token_count);
+        TAKE(slot->biases, plan->biases, biases_taken, admission.bias_count);
     }
+}
+
+static struct batch_draw draw_at(const struct slot *slot, const struct plan_run *run, int32_t position)
+{
+    const struct plan_admission *admission = &slot->admission;
+    if (position < admission->token_count)
+        return (struct batch_draw){.sampling = {.top_p = 1, .logprobs = admission->prompt_logprobs},
+                                   .slot = run->slot,
+                                   .position = position,
+                                   .is_given = true,
+                                   .given_token = slot->tokens[position]};
+    bool starts_counting = position == admission->token_count && sampling_penalizes(admission->sampling);
+    return (struct batch_draw){.sampling = admission->sampling,
+                               .slot = run->slot,
+                               .position = position,
+                               .mask = run->mask == PLAN_NO_MASK ? NULL : slot->mask,
+                               .biases = slot->biases,
+                               .bias_count = admission->bias_count,
+                               .prompt_length = admission->prompt_length,
+                               .history = starts_counting ? slot->tokens : NULL};
 }
 
 static void add_run(struct slots *slots, const struct plan_run *run, const struct slot *slot)
@@ -97,7 +146,7 @@ static void add_run(struct slots *slots, const struct plan_run *run, const struc
     int32_t end = run->first_position + run->row_count;
     CHECK(batch->run_count < slots->count && run->first_position >= 0 && run->row_count > 0);
     CHECK(run->row_count <= slots->limits.max_rows - batch->row_count && pages_for(end) <= slot->page_count);
-    CHECK(end <= slot->token_count || run->row_count == 1);
+    CHECK(end <= slot->admission.token_count || run->row_count == 1);
     CHECK(run->last_token >= PLAN_LAST_SAMPLED && run->last_token < slots->vocabulary_size);
     int32_t newest = run->last_token == PLAN_LAST_SAMPLED ? BATCH_LAST_SAMPLED(run->slot) : run->last_token;
 
@@ -106,22 +155,35 @@ static void add_run(struct slots *slots, const struct plan_run *run, const struc
     memcpy(slots->pages + batch->page_count, slot->pages, pages_for(end) * sizeof *slot->pages);
     batch->page_count += pages_for(end);
     for (int32_t position = run->first_position; position < end; position++, batch->row_count++) {
-        slots->tokens[batch->row_count] = position < slot->token_count ? slot->tokens[position] : newest;
+        slots->tokens[batch->row_count] =
+            position < slot->admission.token_count ? slot->tokens[position] : newest;
         slots->positions[batch->row_count] = position;
         slots->kv_rows[batch->row_count] =
             slot->pages[position / KV_PAGE_TOKENS] * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
     }
-    if (run->draws) {
-        slots->draw_rows[batch->draw_count] = batch->row_count - 1;
-        slots->draws[batch->draw_count++] = (struct batch_draw){slot->sampling, run->slot, end};
+    CHECK(run->draws <= MIN(run->row_count, slots->count - batch->draw_count));
+    for (int32_t back = run->draws; back > 0; back--) {
+        slots->draw_rows[batch->draw_count] = batch->row_count - back;
+        slots->draws[batch->draw_count++] = draw_at(slot, run, end - back + 1);
     }
+}
+
+static void check_page(const struct slots *slots, int32_t page)
+{
+    CHECK(page >= 0 && page < slots->limits.kv_pages);
 }
 
 const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
 {
     for (size_t i = 0; i < plan->retired.count; i++)
-        slot_at(slots, plan->retired.items[i], true)->token_count = 0;
+        slot_at(slots, plan->retired.items[i], true)->admission.token_count = 0;
     admit(slots, plan);
+    for (size_t i = 0; i < plan->pages.count; i++)
+        check_page(slots, plan->pages.items[i]);
+    for (size_t i = 0; i < plan->copies.count; i++) {
+        check_page(slots, plan->copies.items[i].source);
+        check_page(slots, plan->copies.items[i].target);
+    }
 
     slots->batch = (struct batch){.tokens = slots->tokens,
                                   .positions = slots->positions,
@@ -130,16 +192,16 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
                                   .pages = slots->pages,
                                   .draw_rows = slots->draw_rows,
                                   .draws = slots->draws};
-    size_t taken = 0;
+    size_t pages_taken = 0;
+    size_t words_taken = 0;
     for (size_t i = 0; i < plan->runs.count; i++) {
         const struct plan_run *run = &plan->runs.items[i];
         struct slot *slot = slot_at(slots, run->slot, true);
-        for (int32_t added = 0; added < run->new_pages; added++) {
-            CHECK(taken < plan->pages.count && slot->page_count < pages_for(slots->limits.max_context));
-            int32_t page = plan->pages.items[taken++];
-            CHECK(page >= 0 && page < slots->limits.kv_pages);
-            slot->pages[slot->page_count++] = page;
-        }
+        CHECK(run->new_pages <= pages_for(slots->limits.max_context) - slot->page_count);
+        TAKE(slot->pages + slot->page_count, plan->pages, pages_taken, run->new_pages);
+        slot->page_count += run->new_pages;
+        if (run->mask == PLAN_NEW_MASK)
+            TAKE(slot->mask, plan->masks, words_taken, mask_words(slots->vocabulary_size));
         add_run(slots, run, slot);
     }
     return &slots->batch;

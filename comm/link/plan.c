@@ -3,7 +3,9 @@
 
 #include <stdlib.h>
 
-#define EACH_LIST(action) action(retired) action(admissions) action(tokens) action(runs) action(pages)
+#define EACH_LIST(action)                                                                        \
+    action(retired) action(admissions) action(tokens) action(biases) action(copies) action(runs) \
+        action(pages) action(masks)
 
 void plan_clear(struct plan *plan)
 {

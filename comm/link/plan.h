@@ -9,14 +9,23 @@
 #include <stdint.h>
 
 #include "comm/link/link.h"
+#include "common/kv_page.h"
 #include "common/memory.h"
 #include "common/sampling.h"
 
 struct plan_admission {
     struct sampling sampling;
     int32_t slot;
-    int32_t
-        token_count; /* taken from `plan.tokens`: the prompt, and what was generated before a preemption */
+    int32_t token_count; /* from `plan.tokens`: the prompt, and what was generated before a preemption */
+    int32_t prompt_length;
+    int32_t prompt_logprobs; /* how many top tokens a draw within the prompt lists */
+    int32_t bias_count;      /* from `plan.biases`, by ascending id */
+};
+
+enum plan_mask {
+    PLAN_NO_MASK,
+    PLAN_SAME_MASK, /* the last that the slot was given */
+    PLAN_NEW_MASK,  /* from `plan.masks` */
 };
 
 /* The token that the slot sampled last. So the next plan can leave before this one's result is back. */
@@ -30,8 +39,9 @@ struct plan_run {
     int32_t first_position;
     int32_t row_count;
     int32_t new_pages;  /* taken from `plan.pages` and added to the slot's table */
-    int32_t draws;      /* 1 to sample after the last row, else 0 */
+    int32_t draws;      /* after each of its last so many rows; a draw of an admitted token only scores it */
     int32_t last_token; /* of the last row: an id, or PLAN_LAST_SAMPLED */
+    int32_t mask;       /* enum plan_mask, for the draw of a new token */
 };
 
 struct plan {
@@ -39,8 +49,11 @@ struct plan {
     ARRAY(int32_t) retired; /* slots */
     ARRAY(struct plan_admission) admissions;
     ARRAY(int32_t) tokens;
+    ARRAY(struct token_bias) biases;
+    ARRAY(struct page_copy) copies; /* made before the step, on every stage; no target is also a source */
     ARRAY(struct plan_run) runs;
     ARRAY(int32_t) pages;
+    ARRAY(uint32_t) masks;
 };
 
 /* Empties the lists and keeps their memory. */

@@ -2,6 +2,12 @@
 
 #include <stdlib.h>
 
+#include "coordinator/engine/beams.h"
+#include "coordinator/engine/constraint.h"
+
+static const char NOT_FINITE[] =
+    "the model's logits are not finite; its weights are damaged, or it needs a wider --dtype";
+
 static bool check_beams(const struct generation_request *request, const struct generation_config *config,
                         struct error *error)
 {
@@ -44,64 +50,150 @@ bool generation_request_check(const struct generation_request *request,
     return request->beams.width <= 1 || check_beams(request, config, error);
 }
 
+static int by_token(const void *left, const void *right)
+{
+    return ((const struct token_bias *)left)->token - ((const struct token_bias *)right)->token;
+}
+
+static void set_biases(struct sequence *sequence, const struct generation_request *request)
+{
+    if (request->bias_count == 0)
+        return;
+    struct token_bias *biases =
+        memory_duplicate(request->biases, (size_t)request->bias_count, sizeof *biases);
+    qsort(biases, (size_t)request->bias_count, sizeof *biases, by_token);
+    int32_t count = 1;
+    for (int32_t i = 1; i < request->bias_count; i++) {
+        if (biases[i].token == biases[count - 1].token)
+            biases[count - 1].bias += biases[i].bias;
+        else
+            biases[count++] = biases[i];
+    }
+    sequence->biases = biases;
+    sequence->bias_count = count;
+}
+
+static void set_sequence(struct generation *generation, const struct generation_request *request)
+{
+    size_t length = (size_t)request->prompt_length;
+    generation->sequence = (struct sequence){
+        .owner = generation,
+        .tokens = {memory_duplicate(request->prompt, length, sizeof(int32_t)), length, length},
+        .prompt_length = request->prompt_length,
+        /* Reading a prompt draws one token, and drops it. */
+        .max_length = request->prompt_length + MAX(request->max_tokens, 1),
+        .sampling = request->sampling,
+        .prompt_samples = request->scores_prompt ? memory_new(length - 1, sizeof(struct sample)) : NULL,
+        .unscored = request->scores_prompt ? request->prompt_length - 1 : 0,
+        .prompt_logprobs = request->prompt_logprobs,
+        .cache_salt = request->cache_salt,
+        .family = request->family,
+        .priority = request->priority,
+    };
+    set_biases(&generation->sequence, request);
+}
+
+/* A grammar ends on the model's end tokens, so it does not ignore them. */
+static void set_end_tokens(struct generation *generation, const struct generation_request *request)
+{
+    const struct generation_shared *shared = generation->shared;
+    bool ignored = request->ignore_end_tokens && !request->grammar;
+    for (int32_t i = 0; !ignored && i < shared->config->end_token_count; i++)
+        ARRAY_PUSH(&generation->end_tokens, shared->config->end_tokens[i]);
+    for (int32_t i = 0; i < request->stop_token_count; i++)
+        ARRAY_PUSH(&generation->end_tokens, request->stop_tokens[i]);
+}
+
+static void start_text(struct generation *generation, const struct stop_set *stops)
+{
+    if (generation->shared->tokenizer)
+        detokenizer_init(&generation->detokenizer, generation->shared->tokenizer,
+                         generation->skip_special_tokens, generation->continues_text);
+    stop_scanner_init(&generation->stops, stops);
+}
+
+static void free_text(struct generation *generation)
+{
+    detokenizer_free(&generation->detokenizer);
+    stop_scanner_free(&generation->stops);
+}
+
 struct generation *generation_create(struct generation_shared *shared,
                                      const struct generation_request *request, generation_callback callback,
                                      void *context)
 {
-    size_t length = (size_t)request->prompt_length;
     struct generation *generation = memory_new(1, sizeof *generation);
     *generation = (struct generation){
-        .sequence = {.tokens = {memory_duplicate(request->prompt, length, sizeof(int32_t)), length, length},
-                     .max_length = request->prompt_length + request->max_tokens,
-                     .sampling = request->sampling,
-                     .cache_salt = request->cache_salt},
         .shared = shared,
-        .ignore_end_tokens = request->ignore_end_tokens,
+        .min_tokens = request->min_tokens,
+        .only_reads = request->max_tokens == 0,
+        .keep_stop_token = request->keep_stop_token,
         .skip_special_tokens = request->skip_special_tokens,
+        .continues_text = request->continues_text || request->grammar,
         .callback = callback,
         .context = context,
     };
-    if (shared->tokenizer)
-        detokenizer_init(&generation->detokenizer, shared->tokenizer, request->skip_special_tokens,
-                         request->continues_text);
-    stop_scanner_init(&generation->stops, request->stops);
+    set_sequence(generation, request);
+    set_end_tokens(generation, request);
+    if (request->beams.width > 1)
+        generation->beams = beam_search_create(generation, request);
+    else
+        generation->constraint = constraint_create(generation, request);
+    start_text(generation, request->stops);
     return generation;
 }
 
 void generation_destroy(struct generation *generation)
 {
     generation_leave(generation);
-    detokenizer_free(&generation->detokenizer);
-    stop_scanner_free(&generation->stops);
+    free_text(generation);
+    beam_search_destroy(generation->beams);
+    constraint_destroy(generation->constraint);
+    free(generation->end_tokens.items);
     free(generation->sequence.tokens.items);
+    free((void *)generation->sequence.biases);
+    free(generation->sequence.prompt_samples);
     free(generation);
 }
 
 void generation_enter(struct generation *generation, struct scheduler *scheduler)
 {
     generation->scheduler = scheduler;
-    scheduler_add(scheduler, &generation->sequence);
+    if (generation->beams)
+        beam_search_enter(generation->beams);
+    else
+        scheduler_add(scheduler, &generation->sequence);
 }
 
 void generation_leave(struct generation *generation)
 {
-    if (generation->scheduler)
+    if (generation->scheduler && generation->beams)
+        beam_search_leave(generation->beams);
+    else if (generation->scheduler)
         scheduler_remove(generation->scheduler, &generation->sequence);
     generation->scheduler = NULL;
 }
 
 bool generation_is_in_flight(const struct generation *generation)
 {
-    return generation->scheduler && scheduler_is_in_flight(generation->scheduler, &generation->sequence);
+    return generation->scheduler &&
+           (generation->beams ? beam_search_is_in_flight(generation->beams)
+                              : scheduler_is_in_flight(generation->scheduler, &generation->sequence));
 }
 
-static void announce(struct generation *generation, const struct generation_event *event)
+/* What the event points to must outlive the generation. */
+static void announce(struct generation *generation, struct generation_event *event)
 {
     generation_callback callback = generation->callback;
     void *context = generation->context;
-    if (event->finish != FINISH_NONE)
+    struct sample *prompt_samples = generation->sequence.prompt_samples;
+    generation->sequence.prompt_samples = NULL;
+    event->prompt_samples = event->failure ? NULL : prompt_samples;
+    event->cached_tokens = generation->sequence.cached_tokens;
+    if (event->finish != FINISH_NONE && !event->more_beams)
         generation->shared->release(generation);
     callback(context, event);
+    free(prompt_samples);
 }
 
 void generation_fail(struct generation *generation, enum finish_reason finish, const char *reason)
@@ -109,43 +201,102 @@ void generation_fail(struct generation *generation, enum finish_reason finish, c
     announce(generation, &(struct generation_event){.finish = finish, .failure = reason});
 }
 
-static void on_token(struct sequence *sequence, const struct sample *sample)
+/* The event of the output's token number `count`, counting from 1. Its text lies in the shared buffers. */
+static struct generation_event spell(struct generation *generation, const struct sample *sample,
+                                     int32_t count, bool completes)
 {
-    struct generation *generation = (struct generation *)sequence;
     struct generation_shared *shared = generation->shared;
     const struct tokenizer *tokenizer = shared->tokenizer;
     int32_t token = sample->chosen.token;
-    if (token == SAMPLE_NOT_A_NUMBER) {
-        generation_fail(
-            generation, FINISH_FAILED,
-            "the model's logits are not finite; its weights are damaged, or it needs a wider --dtype");
+    bool ends = end_tokens_have(&generation->end_tokens, token);
+    bool is_last = generation->sequence.prompt_length + count == generation->sequence.max_length;
+    bool dropped =
+        ends && (!generation->keep_stop_token || generation_config_is_end_token(shared->config, token));
+    struct generation_event event = {
+        .finish = ends || completes ? FINISH_STOP
+                  : is_last         ? FINISH_LENGTH
+                                    : FINISH_NONE,
+        .sample = sample,
+        .hidden = dropped ||
+                  (tokenizer && generation->skip_special_tokens && tokenizer_is_special(tokenizer, token)),
+    };
+    buffer_truncate(&shared->decoded, 0);
+    buffer_truncate(&shared->released, 0);
+    if (tokenizer && !dropped)
+        detokenizer_push(&generation->detokenizer, token, &shared->decoded);
+    if (tokenizer && event.finish != FINISH_NONE)
+        detokenizer_finish(&generation->detokenizer, &shared->decoded);
+    if (count <= generation->min_tokens)
+        buffer_append(&shared->released, shared->decoded.data, shared->decoded.length);
+    else if (stop_scanner_feed(&generation->stops, shared->decoded.data, shared->decoded.length,
+                               &shared->released))
+        event.finish = FINISH_STOP;
+    else if (event.finish != FINISH_NONE)
+        stop_scanner_flush(&generation->stops, &shared->released);
+    event.stop_string = generation->stops.found;
+    event.text = buffer_text(&shared->released);
+    event.text_length = shared->released.length;
+    return event;
+}
+
+static void announce_beam(struct generation *generation, int32_t beam, bool more_beams)
+{
+    const struct stop_set *stops = generation->stops.set;
+    free_text(generation);
+    start_text(generation, stops);
+    int32_t count;
+    struct sample *samples = beam_search_result(generation->beams, beam, &count);
+    struct generation_event event = {.finish = FINISH_NONE};
+    for (int32_t i = 0; i < count && event.finish == FINISH_NONE; i++) {
+        event = spell(generation, &samples[i], i + 1, false);
+        event.beam = beam;
+        event.more_beams = more_beams;
+        announce(generation, &event);
+    }
+    free(samples);
+}
+
+static void take_beam_sample(struct generation *generation, struct sequence *sequence,
+                             const struct sample *sample)
+{
+    if (!beam_search_take(generation->beams, sequence, sample))
+        return;
+    int32_t count = beam_search_result_count(generation->beams);
+    if (count == 0)
+        generation_fail(generation, FINISH_FAILED,
+                        "the vocabulary has too few likely tokens for so many beams");
+    for (int32_t beam = 0; beam < count; beam++)
+        announce_beam(generation, beam, beam + 1 < count);
+}
+
+static bool is_finite(const struct sequence *sequence, const struct sample *sample)
+{
+    for (int32_t i = 0; sequence->prompt_samples && i < sequence->prompt_length - 1; i++)
+        if (sequence->prompt_samples[i].chosen.token == SAMPLE_NOT_A_NUMBER)
+            return false;
+    return sample->chosen.token != SAMPLE_NOT_A_NUMBER;
+}
+
+static void on_token(struct sequence *sequence, const struct sample *sample)
+{
+    struct generation *generation = sequence->owner;
+    struct error error;
+    enum constraint_state state = CONSTRAINT_OPEN;
+    if (generation->constraint)
+        state = constraint_advance(generation->constraint, sample->chosen.token, &error);
+    if (state == CONSTRAINT_FAILED || !is_finite(sequence, sample)) {
+        generation_fail(generation, FINISH_FAILED, state == CONSTRAINT_FAILED ? error.message : NOT_FINITE);
         return;
     }
 
     generation->token_count++;
-    bool ends = !generation->ignore_end_tokens && generation_config_is_end_token(shared->config, token);
-    struct generation_event event = {
-        .finish = ends                                                      ? FINISH_STOP
-                  : (int32_t)sequence->tokens.count == sequence->max_length ? FINISH_LENGTH
-                                                                            : FINISH_NONE,
-        .sample = sample,
-        .hidden =
-            ends || (tokenizer && generation->skip_special_tokens && tokenizer_is_special(tokenizer, token)),
-        .cached_tokens = sequence->cached_tokens,
-    };
-    buffer_truncate(&shared->decoded, 0);
-    buffer_truncate(&shared->released, 0);
-    if (tokenizer && !ends)
-        detokenizer_push(&generation->detokenizer, token, &shared->decoded);
-    if (tokenizer && event.finish != FINISH_NONE)
-        detokenizer_finish(&generation->detokenizer, &shared->decoded);
-    if (stop_scanner_feed(&generation->stops, shared->decoded.data, shared->decoded.length,
-                          &shared->released))
-        event.finish = FINISH_STOP;
-    else if (event.finish != FINISH_NONE)
-        stop_scanner_flush(&generation->stops, &shared->released);
-    event.text = buffer_text(&shared->released);
-    event.text_length = shared->released.length;
+    if (generation->beams) {
+        take_beam_sample(generation, sequence, sample);
+        return;
+    }
+    struct generation_event event = {.finish = FINISH_LENGTH, .text = ""};
+    if (!generation->only_reads)
+        event = spell(generation, sample, (int32_t)generation->token_count, state == CONSTRAINT_COMPLETE);
     announce(generation, &event);
 }
 

@@ -71,6 +71,7 @@ struct generation_event {
     bool hidden;                 /* the token is not part of the text */
     const char *text; /* whole characters that no stop string can take back; may lag behind the tokens */
     size_t text_length;
+    const struct stop_string *stop_string; /* the one that ended it, if any */
     int32_t cached_tokens;
     /* With `scores_prompt`, in the first event: one for each token of the prompt but its first. */
     const struct sample *prompt_samples;
@@ -92,6 +93,7 @@ struct generation_shared {
     int32_t vocabulary_size;           /* the model's */
     /* Takes a generation that has ended off the engine's lists, and destroys it. */
     void (*release)(struct generation *generation);
+    uint64_t beam_searches; /* so far */
     struct buffer decoded;
     struct buffer released;
 };
@@ -107,18 +109,33 @@ struct placement {
 };
 
 struct generation {
-    struct sequence sequence; /* first, so that a sequence leads back here */
+    struct sequence sequence;
     struct placement placement;
     struct generation_shared *shared;
     struct scheduler *scheduler; /* NULL unless it has entered one */
     uint64_t token_count;        /* sampled so far */
-    bool ignore_end_tokens;
+    int32_t min_tokens;
+    bool only_reads;
+    struct token_list end_tokens;  /* the model's, unless they are ignored, and the request's stop tokens */
+    struct constraint *constraint; /* NULL without masks */
+    struct beam_search *beams;     /* NULL without beams */
+
+    bool keep_stop_token;
     bool skip_special_tokens;
+    bool continues_text;
     struct detokenizer detokenizer;
     struct stop_scanner stops;
     generation_callback callback;
     void *context;
 };
+
+static inline bool end_tokens_have(const struct token_list *ends, int32_t token)
+{
+    for (size_t i = 0; i < ends->count; i++)
+        if (ends->items[i] == token)
+            return true;
+    return false;
+}
 
 struct generation *generation_create(struct generation_shared *shared,
                                      const struct generation_request *request, generation_callback callback,

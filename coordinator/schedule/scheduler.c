@@ -10,23 +10,26 @@ TAILQ_HEAD(queue, sequence);
 
 struct step {
     ARRAY(struct sequence *) draws; /* NULL where the sequence has been removed since */
+    bool is_awaited;                /* by a sequence that is steered */
 };
 
 struct scheduler {
     struct scheduler_limits limits;
     struct page_pool *pool;
-    struct queue running; /* both oldest first; all that run arrived before all that wait */
+    struct queue running; /* both in the order of `precedes` */
     struct queue waiting;
     int32_t sequence_count;
     ARRAY(int32_t) free_slots;
     ARRAY(int32_t) retired; /* since the last plan */
     struct plan plan;
     int32_t rows_left;    /* in the plan being made */
+    int32_t draws_left;   /* likewise; the shards have logits for as many as there are slots */
     int32_t decodes_left; /* likewise */
     struct step *steps;   /* [steps_in_flight] by plan number */
     uint64_t planned;
     uint64_t completed;
     uint64_t preemptions;
+    uint64_t arrivals;
 };
 
 struct scheduler *scheduler_create(struct scheduler_limits limits)
@@ -71,6 +74,46 @@ static int32_t length_of(const struct sequence *sequence)
     return (int32_t)sequence->tokens.count + sequence->pending;
 }
 
+/* The first row whose logits are still wanted. */
+static int32_t first_draw_of(const struct sequence *sequence)
+{
+    return length_of(sequence) - 1 - (sequence->unscored - sequence->scores_pending);
+}
+
+static bool awaits_samples(const struct sequence *sequence)
+{
+    return sequence->pending > 0 || sequence->scores_pending > 0;
+}
+
+static bool precedes(const struct sequence *one, const struct sequence *other)
+{
+    return one->priority != other->priority ? one->priority < other->priority : one->arrival < other->arrival;
+}
+
+static void enqueue(struct queue *list, struct sequence *sequence)
+{
+    struct sequence *before = TAILQ_LAST(list, queue);
+    if (before && precedes(sequence, TAILQ_FIRST(list)))
+        before = NULL;
+    while (before && precedes(sequence, before))
+        before = TAILQ_PREV(before, queue, queue);
+    if (before)
+        TAILQ_INSERT_AFTER(list, before, sequence, queue);
+    else
+        TAILQ_INSERT_HEAD(list, sequence, queue);
+}
+
+static bool uses_cache(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    return scheduler->limits.prefix_caching || sequence->family;
+}
+
+/* Without prefix caching, a family has a cache of its own. */
+static uint64_t root_of(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    return page_pool_root(sequence->cache_salt ^ (scheduler->limits.prefix_caching ? 0 : sequence->family));
+}
+
 static const int32_t *tokens_of_page(const struct sequence *sequence, size_t page)
 {
     return sequence->tokens.items + page * KV_PAGE_TOKENS;
@@ -80,7 +123,7 @@ static const int32_t *tokens_of_page(const struct sequence *sequence, size_t pag
 static void publish_pages(struct scheduler *scheduler, struct sequence *sequence)
 {
     int32_t full = MIN(sequence->planned, (int32_t)sequence->tokens.count) / KV_PAGE_TOKENS;
-    for (; scheduler->limits.prefix_caching && sequence->pages_published < full; sequence->pages_published++)
+    for (; uses_cache(scheduler, sequence) && sequence->pages_published < full; sequence->pages_published++)
         page_pool_publish(scheduler->pool, sequence->pages.items[sequence->pages_published],
                           &sequence->prefix, tokens_of_page(sequence, (size_t)sequence->pages_published));
 }
@@ -97,12 +140,21 @@ static void evict(struct scheduler *scheduler, struct sequence *sequence)
     sequence->planned = 0;
 }
 
+static void preempt(struct scheduler *scheduler, struct sequence *sequence)
+{
+    evict(scheduler, sequence);
+    enqueue(&scheduler->waiting, sequence);
+    scheduler->preemptions++;
+}
+
 void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
 {
     CHECK(sequence->tokens.count > 0 && length_of(sequence) < sequence->max_length);
     CHECK(pages_for(sequence->max_length - 1) <= scheduler->limits.pages);
     sequence->slot = -1;
-    TAILQ_INSERT_TAIL(&scheduler->waiting, sequence, queue);
+    if (sequence->arrival == 0)
+        sequence->arrival = ++scheduler->arrivals;
+    enqueue(&scheduler->waiting, sequence);
     scheduler->sequence_count++;
 }
 
@@ -112,7 +164,7 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
         evict(scheduler, sequence);
     else
         TAILQ_REMOVE(&scheduler->waiting, sequence, queue);
-    for (uint64_t number = scheduler->completed; sequence->pending > 0 && number < scheduler->planned;
+    for (uint64_t number = scheduler->completed; awaits_samples(sequence) && number < scheduler->planned;
          number++) {
         struct step *step = step_of(scheduler, number);
         for (size_t i = 0; i < step->draws.count; i++)
@@ -121,10 +173,18 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
     }
     free(sequence->pages.items);
     memset(&sequence->pages, 0, sizeof sequence->pages);
-    sequence->pending = 0;
+    sequence->pending = sequence->scores_pending = 0;
+    sequence->arrival = 0;
     sequence->plans_until = 0;
     if (--scheduler->sequence_count == 0)
         CHECK(page_pool_available(scheduler->pool) == scheduler->limits.pages);
+}
+
+void scheduler_continue(struct sequence *sequence, int32_t token)
+{
+    CHECK(sequence->is_parked && length_of(sequence) + 1 < sequence->max_length);
+    ARRAY_PUSH(&sequence->tokens, token);
+    sequence->is_parked = false;
 }
 
 bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequence *sequence)
@@ -134,15 +194,15 @@ bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequ
 
 int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    uint64_t prefix = page_pool_root(sequence->cache_salt);
+    uint64_t prefix = root_of(scheduler, sequence);
     size_t pages = 0;
-    while (pages < (sequence->tokens.count - 1) / KV_PAGE_TOKENS &&
+    while (pages < (sequence->tokens.count - 1 - (size_t)sequence->unscored) / KV_PAGE_TOKENS &&
            page_pool_find(scheduler->pool, &prefix, tokens_of_page(sequence, pages)) != NO_PAGE)
         pages++;
     return (int32_t)pages * KV_PAGE_TOKENS;
 }
 
-/* Preempts from the newest sequence back until `sequence` has pages up to `end`. False if it had to go
+/* Preempts from the last sequence back until `sequence` has pages up to `end`. False if it had to go
  * itself. */
 static bool grow(struct scheduler *scheduler, struct sequence *sequence, int32_t end)
 {
@@ -151,45 +211,78 @@ static bool grow(struct scheduler *scheduler, struct sequence *sequence, int32_t
             ARRAY_PUSH(&sequence->pages, page_pool_take(scheduler->pool));
             continue;
         }
-        struct sequence *newest = TAILQ_LAST(&scheduler->running, queue);
-        evict(scheduler, newest);
-        TAILQ_INSERT_HEAD(&scheduler->waiting, newest, queue);
-        scheduler->preemptions++;
-        if (newest == sequence)
+        struct sequence *last = TAILQ_LAST(&scheduler->running, queue);
+        preempt(scheduler, last);
+        if (last == sequence)
             return false;
     }
     return true;
+}
+
+static enum plan_mask plan_mask(struct plan *plan, struct sequence *sequence)
+{
+    struct sequence_masks *masks = &sequence->masks;
+    const uint32_t *mask = length_of(sequence) < masks->early_length ? masks->early : masks->usual;
+    if (!mask)
+        return PLAN_NO_MASK;
+    if (mask == sequence->mask_sent && !masks->changed)
+        return PLAN_SAME_MASK;
+    ARRAY_RESERVE(&plan->masks, plan->masks.count + (size_t)masks->words);
+    memcpy(plan->masks.items + plan->masks.count, mask, masks->words * sizeof *mask);
+    plan->masks.count += (size_t)masks->words;
+    sequence->mask_sent = mask;
+    masks->changed = false;
+    return PLAN_NEW_MASK;
+}
+
+/* The sequence has pages for its rows up to `end`. */
+static void plan_run(struct scheduler *scheduler, struct sequence *sequence, int32_t end)
+{
+    struct plan *plan = &scheduler->plan;
+    struct step *step = step_of(scheduler, scheduler->planned);
+    bool draws_token = end == length_of(sequence);
+    struct plan_run run = {
+        .slot = sequence->slot,
+        .first_position = sequence->planned,
+        .row_count = end - sequence->planned,
+        .new_pages = (int32_t)sequence->pages.count - sequence->pages_sent,
+        .draws = MAX(end - first_draw_of(sequence), 0),
+        .last_token = sequence->pending > 0 ? PLAN_LAST_SAMPLED : sequence->tokens.items[end - 1],
+        .mask = draws_token ? plan_mask(plan, sequence) : PLAN_NO_MASK,
+    };
+    ARRAY_PUSH(&plan->runs, run);
+    for (int32_t i = 0; i < run.new_pages; i++)
+        ARRAY_PUSH(&plan->pages, sequence->pages.items[sequence->pages_sent++]);
+    for (int32_t i = 0; i < run.draws; i++)
+        ARRAY_PUSH(&step->draws, sequence);
+    step->is_awaited |= draws_token && sequence->steering != STEER_NOTHING;
+
+    scheduler->rows_left -= run.row_count;
+    scheduler->draws_left -= run.draws;
+    sequence->pending += draws_token;
+    sequence->scores_pending += run.draws - draws_token;
+    /* A first run may follow pages that this very step copies or computes. */
+    sequence->settled = sequence->plans_until > 0 ? sequence->planned : 0;
+    sequence->planned = end;
+    sequence->plans_until = scheduler->planned + 1;
+    publish_pages(scheduler, sequence);
 }
 
 /* Adds the sequence's next rows to the plan, if it has any. False if it was preempted instead. */
 static bool advance(struct scheduler *scheduler, struct sequence *sequence)
 {
     int32_t length = length_of(sequence);
-    int32_t end = MIN(length, sequence->planned + scheduler->rows_left);
     bool decodes = sequence->plans_until > 0 && sequence->planned == length - 1;
-    if (length == sequence->max_length || (scheduler->limits.stages > 1 && sequence->pending > 0) ||
-        (decodes && scheduler->decodes_left == 0))
+    if (length == sequence->max_length || sequence->is_parked ||
+        (scheduler->limits.stages > 1 && sequence->pending > 0) || (decodes && scheduler->decodes_left == 0))
         return true;
+    int32_t end =
+        MIN(sequence->planned + scheduler->rows_left, first_draw_of(sequence) + scheduler->draws_left);
+    end = MIN(end, length);
     if (!grow(scheduler, sequence, end))
         return false;
-
-    struct plan *plan = &scheduler->plan;
-    int32_t new_pages = (int32_t)sequence->pages.count - sequence->pages_sent;
-    ARRAY_PUSH(&plan->runs, (struct plan_run){sequence->slot, sequence->planned, end - sequence->planned,
-                                              new_pages, end == length,
-                                              sequence->pending > 0 ? PLAN_LAST_SAMPLED
-                                                                    : sequence->tokens.items[end - 1]});
-    while (new_pages-- > 0)
-        ARRAY_PUSH(&plan->pages, sequence->pages.items[sequence->pages_sent++]);
-    if (end == length) {
-        ARRAY_PUSH(&step_of(scheduler, scheduler->planned)->draws, sequence);
-        sequence->pending++;
-    }
-    scheduler->rows_left -= end - sequence->planned;
+    plan_run(scheduler, sequence, end);
     scheduler->decodes_left -= decodes;
-    sequence->planned = end;
-    sequence->plans_until = scheduler->planned + 1;
-    publish_pages(scheduler, sequence);
     return true;
 }
 
@@ -198,12 +291,10 @@ static bool advance(struct scheduler *scheduler, struct sequence *sequence)
 static bool claim_prefix(struct scheduler *scheduler, struct sequence *sequence)
 {
     struct page_pool *pool = scheduler->pool;
-    int32_t length = length_of(sequence);
-    int32_t needed = pages_for(length);
-    sequence->prefix = page_pool_root(sequence->cache_salt);
-    /* The last token is always computed, for its logits. */
-    while (scheduler->limits.prefix_caching &&
-           (int32_t)sequence->pages.count < (length - 1) / KV_PAGE_TOKENS) {
+    int32_t needed = pages_for(length_of(sequence));
+    sequence->prefix = root_of(scheduler, sequence);
+    while (uses_cache(scheduler, sequence) &&
+           (int32_t)sequence->pages.count < first_draw_of(sequence) / KV_PAGE_TOKENS) {
         int32_t page =
             page_pool_find(pool, &sequence->prefix, tokens_of_page(sequence, sequence->pages.count));
         if (page == NO_PAGE)
@@ -220,48 +311,136 @@ static bool claim_prefix(struct scheduler *scheduler, struct sequence *sequence)
     return true;
 }
 
+/* How many leading tokens of `sequence`, up to `most`, have keys and values in `relative` before this step.
+ */
+static int32_t settled_in_common(const struct sequence *relative, const struct sequence *sequence,
+                                 int32_t most)
+{
+    most = MIN(most, MIN(relative->settled, (int32_t)relative->tokens.count));
+    int32_t common = 0;
+    while (common < most && relative->tokens.items[common] == sequence->tokens.items[common])
+        common++;
+    return common;
+}
+
+/* A page that is not full cannot be shared, so it is copied from the running relative that has most of it. */
+static void copy_last_page(struct scheduler *scheduler, struct sequence *sequence)
+{
+    int32_t most = MIN(first_draw_of(sequence), sequence->planned + KV_PAGE_TOKENS);
+    int32_t source = NO_PAGE;
+    for (const struct sequence *relative = TAILQ_FIRST(&scheduler->running);
+         relative && sequence->planned < most; relative = TAILQ_NEXT(relative, queue)) {
+        int32_t common =
+            relative->family == sequence->family ? settled_in_common(relative, sequence, most) : 0;
+        if (common > sequence->planned) {
+            sequence->planned = common;
+            source = relative->pages.items[sequence->pages.count];
+        }
+    }
+    if (source == NO_PAGE)
+        return;
+    int32_t target = page_pool_take(scheduler->pool);
+    ARRAY_PUSH(&sequence->pages, target);
+    ARRAY_PUSH(&scheduler->plan.copies, (struct page_copy){source, target});
+}
+
+static void plan_admission(struct plan *plan, const struct sequence *sequence)
+{
+    ARRAY_PUSH(&plan->admissions, (struct plan_admission){.sampling = sequence->sampling,
+                                                          .slot = sequence->slot,
+                                                          .token_count = (int32_t)sequence->tokens.count,
+                                                          .prompt_length = sequence->prompt_length,
+                                                          .prompt_logprobs = sequence->prompt_logprobs,
+                                                          .bias_count = sequence->bias_count});
+    for (size_t i = 0; i < sequence->tokens.count; i++)
+        ARRAY_PUSH(&plan->tokens, sequence->tokens.items[i]);
+    for (int32_t i = 0; i < sequence->bias_count; i++)
+        ARRAY_PUSH(&plan->biases, sequence->biases[i]);
+}
+
+/* A parked sequence waits for its siblings, so it must not keep them out. One whose page this step may copy
+ * stays. */
+static bool unseat_parked(struct scheduler *scheduler, const struct sequence *newcomer)
+{
+    struct sequence *last = scheduler->plan.copies.count == 0 ? TAILQ_LAST(&scheduler->running, queue) : NULL;
+    for (; last && !precedes(last, newcomer); last = TAILQ_PREV(last, queue, queue)) {
+        if (last->is_parked) {
+            preempt(scheduler, last);
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool admit(struct scheduler *scheduler, struct sequence *sequence)
 {
     /* A preempted sequence returns with all its tokens, so it waits for the last of them. */
-    if (scheduler->free_slots.count == 0 || sequence->pending > 0 || !claim_prefix(scheduler, sequence))
+    if (awaits_samples(sequence))
         return false;
-    TAILQ_REMOVE(&scheduler->waiting, sequence, queue);
-    TAILQ_INSERT_TAIL(&scheduler->running, sequence, queue);
+    while (scheduler->free_slots.count == 0 || !claim_prefix(scheduler, sequence))
+        if (!unseat_parked(scheduler, sequence))
+            return false;
     sequence->slot = scheduler->free_slots.items[--scheduler->free_slots.count];
     sequence->pages_sent = 0;
     sequence->plans_until = 0;
+    sequence->mask_sent = NULL;
     sequence->pages_published = (int32_t)sequence->pages.count;
     sequence->planned = sequence->pages_published * KV_PAGE_TOKENS;
-    if (!sequence->was_admitted)
+    if (!sequence->was_admitted && scheduler->limits.prefix_caching)
         sequence->cached_tokens = sequence->planned;
     sequence->was_admitted = true;
+    if (sequence->steering == STEER_TOKENS)
+        copy_last_page(scheduler, sequence);
+    plan_admission(&scheduler->plan, sequence);
 
-    struct plan *plan = &scheduler->plan;
-    ARRAY_PUSH(&plan->admissions,
-               (struct plan_admission){sequence->sampling, sequence->slot, (int32_t)sequence->tokens.count});
-    for (size_t i = 0; i < sequence->tokens.count; i++)
-        ARRAY_PUSH(&plan->tokens, sequence->tokens.items[i]);
+    TAILQ_REMOVE(&scheduler->waiting, sequence, queue);
+    enqueue(&scheduler->running, sequence);
     return advance(scheduler, sequence);
+}
+
+static struct sequence *first_to_admit(const struct scheduler *scheduler)
+{
+    struct sequence *sequence = TAILQ_FIRST(&scheduler->waiting);
+    while (sequence && sequence->is_parked)
+        sequence = TAILQ_NEXT(sequence, queue);
+    return sequence;
+}
+
+static bool has_room(const struct scheduler *scheduler)
+{
+    return scheduler->rows_left > 0 && scheduler->draws_left > 0;
+}
+
+static bool must_wait(const struct scheduler *scheduler)
+{
+    uint64_t in_flight = scheduler->planned - scheduler->completed;
+    return in_flight == (uint64_t)scheduler->limits.steps_in_flight ||
+           (in_flight > 0 && scheduler->limits.stages == 1 &&
+            step_of(scheduler, scheduler->planned - 1)->is_awaited);
 }
 
 const struct plan *scheduler_plan(struct scheduler *scheduler)
 {
-    if (scheduler->planned - scheduler->completed == (uint64_t)scheduler->limits.steps_in_flight)
+    if (must_wait(scheduler))
         return NULL;
     struct plan *plan = &scheduler->plan;
     plan_clear(plan);
-    step_of(scheduler, scheduler->planned)->draws.count = 0;
+    struct step *step = step_of(scheduler, scheduler->planned);
+    step->draws.count = 0;
+    step->is_awaited = false;
     scheduler->rows_left = scheduler->limits.rows;
+    scheduler->draws_left = scheduler->limits.slots;
     int32_t running = scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
     scheduler->decodes_left = DIVIDE_UP(running, scheduler->limits.stages);
 
     uint64_t preemptions = scheduler->preemptions;
     struct sequence *sequence = TAILQ_FIRST(&scheduler->running);
-    while (sequence && scheduler->rows_left > 0 && advance(scheduler, sequence))
+    while (sequence && has_room(scheduler) && advance(scheduler, sequence))
         sequence = TAILQ_NEXT(sequence, queue);
-    while (scheduler->rows_left > 0 && scheduler->preemptions == preemptions &&
-           !TAILQ_EMPTY(&scheduler->waiting) && admit(scheduler, TAILQ_FIRST(&scheduler->waiting)))
-        continue;
+    /* After a preemption pages are short, and admitting would lead to the next. */
+    bool admits = scheduler->preemptions == preemptions || plan->runs.count == 0;
+    while (admits && has_room(scheduler) && (sequence = first_to_admit(scheduler)))
+        admits = admit(scheduler, sequence);
     if (plan->runs.count == 0)
         return NULL;
 
@@ -287,7 +466,14 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
         struct sequence *sequence = step->draws.items[i];
         if (!sequence)
             continue;
-        ARRAY_PUSH(&sequence->tokens, samples[i].chosen.token);
+        if (sequence->unscored > 0) {
+            sequence->prompt_samples[sequence->prompt_length - 1 - sequence->unscored--] = samples[i];
+            sequence->scores_pending--;
+            continue;
+        }
+        sequence->is_parked = sequence->steering == STEER_TOKENS;
+        if (!sequence->is_parked)
+            ARRAY_PUSH(&sequence->tokens, samples[i].chosen.token);
         sequence->pending--;
         publish_pages(scheduler, sequence);
         on_token(sequence, &samples[i]);

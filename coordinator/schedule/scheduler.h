@@ -1,9 +1,9 @@
 /* Continuous batching: which rows of which sequences make up each step. No I/O and no clock.
  *
- * Sequences are served in order of arrival. A step has one budget of rows, which decoding sequences take
- * first and prompts fill in chunks. When pages run out, the newest running sequence gives its own up, and
- * computes them again later. Plans are made ahead of results, so a sequence that ends on a token may have run
- * one row too many.
+ * Sequences are served in order of priority, then of arrival. A step has one budget of rows, which decoding
+ * sequences take first and prompts fill in chunks. When pages run out, the last running sequence gives its
+ * own up, and computes them again later. Plans are made ahead of results, so a sequence that ends on a token
+ * may have run one row too many.
  *
  * With several pipeline stages, the stage that samples is not the one that embeds. A sequence then waits for
  * its token before its next row, and the decoding ones are spread over as many steps as there are stages. */
@@ -15,18 +15,53 @@
 
 #include "comm/link/plan.h"
 
-/* Its owner fills in the first group of fields and zeroes the rest. */
+/* Which tokens a sequence may draw. NULL allows all. */
+struct sequence_masks {
+    const uint32_t *usual;
+    const uint32_t *early; /* for a token before `early_length` */
+    int32_t early_length;
+    int32_t words;
+    bool changed; /* the owner sets this when it rewrites either */
+};
+
+/* What a sequence's owner does between a result and the sequence's next draw. Unless that is nothing, the
+ * next step waits for the result, for the others' sake too: a round trip costs less than a step of their own.
+ */
+enum steering {
+    STEER_NOTHING,
+    STEER_MASKS,  /* rewrites them */
+    STEER_TOKENS, /* picks the token: the sequence is parked until `scheduler_continue` */
+};
+
+/* Its owner fills in the first group of fields, owns what they point to, and zeroes the rest. */
 struct sequence {
-    ARRAY(int32_t) tokens; /* the prompt; the scheduler appends each sampled token; the owner frees them */
-    int32_t max_length;    /* of prompt and output together; above the prompt's length */
+    void *owner;
+    ARRAY(int32_t) tokens; /* the prompt; the scheduler appends each sampled token */
+    int32_t prompt_length;
+    int32_t max_length; /* of prompt and output together; above the prompt's length */
     struct sampling sampling;
+    const struct token_bias *biases; /* by ascending id */
+    int32_t bias_count;
+    struct sequence_masks masks;
+    enum steering steering;
+    struct sample *prompt_samples; /* where the scheduler puts those of the prompt's tokens after the first */
+    int32_t unscored;              /* how many of those are still to come */
+    int32_t prompt_logprobs;
     uint64_t cache_salt;
+    /* Unless 0: sequences of one family share what they have computed, even without prefix caching. */
+    uint64_t family;
+    int32_t priority; /* lower first */
+    uint64_t arrival; /* 0, or a sibling's, to take its place in the order */
 
     int32_t cached_tokens; /* of the prompt, found in the prefix cache */
     bool was_admitted;
-    int32_t slot;         /* -1 while waiting */
-    int32_t planned;      /* positions whose keys and values are computed or on their way */
-    int32_t pending;      /* samples on their way back */
+    bool is_parked;
+    int32_t slot;    /* -1 while waiting */
+    int32_t planned; /* positions whose keys and values are computed or on their way */
+    int32_t settled; /* those of them that were before its last run */
+    int32_t pending; /* new tokens on their way back */
+    int32_t scores_pending;
+    const uint32_t *mask_sent;
     uint64_t plans_until; /* one past the number of the last plan with rows of it */
     ARRAY(int32_t) pages;
     int32_t pages_sent;
@@ -64,6 +99,9 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
  * then be added to any scheduler. */
 void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence);
 
+/* Gives a parked sequence its token. */
+void scheduler_continue(struct sequence *sequence, int32_t token);
+
 bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequence *sequence);
 /* How many of the sequence's tokens the prefix cache holds now. */
 int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct sequence *sequence);
@@ -74,8 +112,9 @@ const struct plan *scheduler_plan(struct scheduler *scheduler);
 /* How many samples the oldest plan in flight asked for; -1 if that is not plan `number`. */
 int32_t scheduler_expected_samples(const struct scheduler *scheduler, uint64_t number);
 
-/* Takes the oldest plan's result. Each token is appended to its sequence and then announced to `on_token`,
- * which may add and remove sequences, and must remove one that has reached its `max_length`. */
+/* Takes the oldest plan's result. Each new token is appended to its sequence, or parks it, and is announced
+ * to `on_token`, which may add and remove sequences, and must remove one that has reached its `max_length`.
+ */
 void scheduler_complete(struct scheduler *scheduler, const struct sample *samples,
                         void (*on_token)(struct sequence *sequence, const struct sample *sample));
 

@@ -10,6 +10,7 @@ endfunction()
 add_subdirectory(conformance)
 
 trireme_unit_test(dtype trireme_common)
+trireme_unit_test(generation trireme_engine trireme_shard)
 trireme_unit_test(json trireme_common)
 trireme_unit_test(partition trireme_shard)
 trireme_unit_test(quantize trireme_common)

@@ -1,0 +1,268 @@
+#include "coordinator/engine/beams.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum {
+    MAX_WIDTH = SAMPLING_MAX_LOGPROBS,
+    ROOT = -1,
+};
+
+/* One token of the tree of all beams so far. */
+struct node {
+    int32_t parent;
+    struct sample sample;
+};
+
+struct beam {
+    struct sequence sequence; /* first, so that a sequence leads back here */
+    int32_t node;
+    double score;       /* the sum of its logprobs */
+    struct sample next; /* while it is parked */
+};
+
+struct candidate {
+    double score;
+    int32_t beam;
+    int32_t place; /* in the beam's `next.top` */
+};
+
+struct ended_beam {
+    double score; /* with the length penalty */
+    int32_t node;
+    int32_t length;
+};
+
+struct beam_search {
+    struct generation *generation;
+    struct beam_options options;
+    int32_t logprobs; /* as the request asked */
+    int32_t length;   /* of each live beam's output */
+    ARRAY(struct node) nodes;
+    struct beam *live[MAX_WIDTH]; /* best first */
+    int32_t live_count;
+    struct ended_beam ended[MAX_WIDTH]; /* best first */
+    int32_t ended_count;
+};
+
+/* A sequence with the tokens and the place in the queue of `parent`. */
+static struct beam *create_beam(const struct beam_search *search, const struct sequence *parent)
+{
+    struct beam *beam = memory_new(1, sizeof *beam);
+    size_t count = parent->tokens.count;
+    beam->node = ROOT;
+    beam->sequence = search->generation->sequence;
+    beam->sequence.tokens.items = memory_duplicate(parent->tokens.items, count, sizeof(int32_t));
+    beam->sequence.tokens.count = beam->sequence.tokens.capacity = count;
+    beam->sequence.arrival = parent->arrival;
+    return beam;
+}
+
+static void destroy_beam(struct beam *beam)
+{
+    free(beam->sequence.tokens.items);
+    free(beam);
+}
+
+struct beam_search *beam_search_create(struct generation *generation,
+                                       const struct generation_request *request)
+{
+    /* However many of a beam's likeliest tokens end it, enough are left to fill the width. */
+    int32_t candidates = request->beams.width + (int32_t)generation->end_tokens.count;
+    CHECK(candidates <= SAMPLING_MAX_LOGPROBS);
+    struct sequence *pattern = &generation->sequence;
+    pattern->sampling =
+        (struct sampling){.top_p = 1, .logprobs = MAX(candidates, request->sampling.logprobs)};
+    pattern->steering = STEER_TOKENS;
+    pattern->family = random_at(request->family, generation->shared->beam_searches++) | 1;
+
+    struct beam_search *search = memory_new(1, sizeof *search);
+    search->generation = generation;
+    search->options = request->beams;
+    search->logprobs = request->sampling.logprobs;
+    search->live[search->live_count++] = create_beam(search, pattern);
+    return search;
+}
+
+void beam_search_destroy(struct beam_search *search)
+{
+    if (!search)
+        return;
+    for (int32_t i = 0; i < search->live_count; i++)
+        destroy_beam(search->live[i]);
+    free(search->nodes.items);
+    free(search);
+}
+
+void beam_search_enter(struct beam_search *search)
+{
+    for (int32_t i = 0; i < search->live_count; i++) {
+        search->live[i]->sequence.arrival = search->live[0]->sequence.arrival;
+        scheduler_add(search->generation->scheduler, &search->live[i]->sequence);
+    }
+}
+
+void beam_search_leave(struct beam_search *search)
+{
+    for (int32_t i = 0; i < search->live_count; i++)
+        scheduler_remove(search->generation->scheduler, &search->live[i]->sequence);
+}
+
+bool beam_search_is_in_flight(const struct beam_search *search)
+{
+    for (int32_t i = 0; i < search->live_count; i++)
+        if (scheduler_is_in_flight(search->generation->scheduler, &search->live[i]->sequence))
+            return true;
+    return false;
+}
+
+static struct token_logprob entry_of(const struct beam_search *search, struct candidate candidate)
+{
+    return search->live[candidate.beam]->next.top[candidate.place];
+}
+
+static bool is_end(const struct beam_search *search, struct candidate candidate)
+{
+    return end_tokens_have(&search->generation->end_tokens, entry_of(search, candidate).token);
+}
+
+static int by_score(const void *left, const void *right)
+{
+    const struct candidate *a = left;
+    const struct candidate *b = right;
+    if (a->score != b->score)
+        return a->score > b->score ? -1 : 1;
+    return a->beam != b->beam ? a->beam - b->beam : a->place - b->place;
+}
+
+static int32_t rank_candidates(const struct beam_search *search, struct candidate *candidates)
+{
+    int32_t count = 0;
+    for (int32_t beam = 0; beam < search->live_count; beam++) {
+        for (int32_t place = 0; place < search->live[beam]->next.top_count; place++) {
+            struct candidate candidate = {.beam = beam, .place = place};
+            candidate.score = search->live[beam]->score + entry_of(search, candidate).logprob;
+            if (search->length >= search->generation->min_tokens || !is_end(search, candidate))
+                candidates[count++] = candidate;
+        }
+    }
+    qsort(candidates, (size_t)count, sizeof *candidates, by_score);
+    return count;
+}
+
+static int32_t add_node(struct beam_search *search, struct candidate candidate)
+{
+    const struct beam *parent = search->live[candidate.beam];
+    struct node node = {parent->node, parent->next};
+    node.sample.chosen = entry_of(search, candidate);
+    node.sample.top_count = MIN(node.sample.top_count, MAX(search->logprobs, 0));
+    ARRAY_PUSH(&search->nodes, node);
+    return (int32_t)search->nodes.count - 1;
+}
+
+static double with_length_penalty(const struct beam_search *search, double score)
+{
+    return score / pow(search->length, search->options.length_penalty);
+}
+
+/* Whether a beam that ended now with this sum would be among the best `width`. */
+static bool would_place(const struct beam_search *search, double score)
+{
+    return search->ended_count < search->options.width ||
+           with_length_penalty(search, score) > search->ended[search->ended_count - 1].score;
+}
+
+static void end_beam(struct beam_search *search, struct candidate candidate)
+{
+    if (!would_place(search, candidate.score))
+        return;
+    struct ended_beam ended = {with_length_penalty(search, candidate.score), add_node(search, candidate),
+                               search->length};
+    int32_t place = MIN(search->ended_count, search->options.width - 1);
+    search->ended_count = place + 1;
+    for (; place > 0 && search->ended[place - 1].score < ended.score; place--)
+        search->ended[place] = search->ended[place - 1];
+    search->ended[place] = ended;
+}
+
+/* A beam goes on as its best child, and its other children are new sequences. */
+static void move_on(struct beam_search *search, const struct candidate *kept, int32_t count)
+{
+    struct scheduler *scheduler = search->generation->scheduler;
+    struct beam *next[MAX_WIDTH];
+    int32_t nodes[MAX_WIDTH];
+    bool goes_on[MAX_WIDTH] = {false};
+    for (int32_t i = 0; i < count; i++) {
+        struct beam *parent = search->live[kept[i].beam];
+        nodes[i] = add_node(search, kept[i]);
+        next[i] = goes_on[kept[i].beam] ? create_beam(search, &parent->sequence) : parent;
+        goes_on[kept[i].beam] = true;
+    }
+    for (int32_t i = 0; i < search->live_count; i++) {
+        if (!goes_on[i]) {
+            scheduler_remove(scheduler, &search->live[i]->sequence);
+            destroy_beam(search->live[i]);
+        }
+    }
+    for (int32_t i = 0; i < count; i++) {
+        struct beam *beam = search->live[i] = next[i];
+        int32_t token = search->nodes.items[nodes[i]].sample.chosen.token;
+        beam->node = nodes[i];
+        beam->score = kept[i].score;
+        if (beam->sequence.is_parked) {
+            scheduler_continue(&beam->sequence, token);
+        } else {
+            ARRAY_PUSH(&beam->sequence.tokens, token);
+            scheduler_add(scheduler, &beam->sequence);
+        }
+    }
+    search->live_count = count;
+}
+
+static bool step(struct beam_search *search)
+{
+    struct candidate candidates[MAX_WIDTH * SAMPLING_MAX_LOGPROBS];
+    struct candidate kept[MAX_WIDTH];
+    int32_t count = rank_candidates(search, candidates);
+    int32_t width = search->options.width;
+    const struct sequence *pattern = &search->generation->sequence;
+    bool is_last = pattern->prompt_length + ++search->length == pattern->max_length;
+    int32_t kept_count = 0;
+    for (int32_t rank = 0; rank < count && kept_count < width; rank++) {
+        if (!is_last && !is_end(search, candidates[rank]))
+            kept[kept_count++] = candidates[rank];
+        else if (rank < width)
+            end_beam(search, candidates[rank]);
+    }
+    if (kept_count == 0 || !would_place(search, kept[0].score) ||
+        (search->options.early_stopping && search->ended_count == width))
+        return true;
+    move_on(search, kept, kept_count);
+    return false;
+}
+
+bool beam_search_take(struct beam_search *search, struct sequence *sequence, const struct sample *sample)
+{
+    ((struct beam *)sequence)->next = *sample;
+    if (search->length == 0)
+        search->generation->sequence.cached_tokens = sequence->cached_tokens;
+    for (int32_t i = 0; i < search->live_count; i++)
+        if (!search->live[i]->sequence.is_parked)
+            return false;
+    return step(search);
+}
+
+int32_t beam_search_result_count(const struct beam_search *search)
+{
+    return search->ended_count >= search->options.returned ? search->options.returned : 0;
+}
+
+struct sample *beam_search_result(const struct beam_search *search, int32_t place, int32_t *count)
+{
+    *count = search->ended[place].length;
+    struct sample *samples = memory_new((size_t)*count, sizeof *samples);
+    for (int32_t node = search->ended[place].node, i = *count; i-- > 0;
+         node = search->nodes.items[node].parent)
+        samples[i] = search->nodes.items[node].sample;
+    return samples;
+}

@@ -1,0 +1,26 @@
+/* Beam search, step for step as transformers does it. Each live beam is a sequence of one family, so beams
+ * share their pages, and come back from a preemption or a restart like any sequence. */
+#pragma once
+
+#include "coordinator/engine/generation.h"
+
+struct beam_search;
+
+/* The generation's own sequence is the pattern of its beams, and never runs. */
+struct beam_search *beam_search_create(struct generation *generation,
+                                       const struct generation_request *request);
+/* It must be in no scheduler. NULL is fine. */
+void beam_search_destroy(struct beam_search *search);
+
+/* These follow the generation's `scheduler`. */
+void beam_search_enter(struct beam_search *search);
+void beam_search_leave(struct beam_search *search);
+bool beam_search_is_in_flight(const struct beam_search *search);
+
+/* Takes a beam's sample, and with the last of a step moves all beams on. True once the search is over. */
+bool beam_search_take(struct beam_search *search, struct sequence *sequence, const struct sample *sample);
+
+/* How many beams to report; 0 if fewer than were asked for have finite scores. */
+int32_t beam_search_result_count(const struct beam_search *search);
+/* The samples of the beam at `place`, which the caller frees. */
+struct sample *beam_search_result(const struct beam_search *search, int32_t place, int32_t *count);

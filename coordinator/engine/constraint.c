@@ -1,0 +1,127 @@
+#include "coordinator/engine/constraint.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct constraint {
+    struct sequence *sequence;
+    const struct token_list *end_tokens;
+    struct grammar_matcher *matcher; /* NULL if the masks never change */
+    size_t bytes;                    /* of a mask */
+    uint32_t *usual;
+    uint32_t *early;
+    uint32_t *fresh;
+    /* A failure of the first mask cannot be told until the first result. */
+    bool failed;
+    struct error failure;
+};
+
+static bool allows_any(const uint32_t *mask, int32_t words)
+{
+    for (int32_t i = 0; i < words; i++)
+        if (mask[i])
+            return true;
+    return false;
+}
+
+/* `min_tokens` gives way where nothing but an end is allowed. */
+static void derive_early_mask(struct constraint *constraint)
+{
+    const struct sequence *sequence = constraint->sequence;
+    if ((int32_t)sequence->tokens.count >= sequence->masks.early_length)
+        return;
+    memcpy(constraint->early, constraint->usual, constraint->bytes);
+    for (size_t i = 0; i < constraint->end_tokens->count; i++) {
+        int32_t token = constraint->end_tokens->items[i];
+        if (token / MASK_WORD_BITS < sequence->masks.words) /* a model may name an end token that it lacks */
+            constraint->early[token / MASK_WORD_BITS] &= ~mask_bit(token);
+    }
+    if (!allows_any(constraint->early, sequence->masks.words))
+        memcpy(constraint->early, constraint->usual, constraint->bytes);
+}
+
+/* Within a string, most steps have the mask of the step before, which the shards need not be sent again. */
+static bool follow_grammar(struct constraint *constraint, struct error *error)
+{
+    if (!grammar_matcher_fill_mask(constraint->matcher, constraint->fresh, error))
+        return false;
+    if (!allows_any(constraint->fresh, constraint->sequence->masks.words))
+        return FAIL(error, "no token of this model's vocabulary can go on with the structured output");
+    if (memcmp(constraint->fresh, constraint->usual, constraint->bytes) != 0) {
+        memcpy(constraint->usual, constraint->fresh, constraint->bytes);
+        derive_early_mask(constraint);
+        constraint->sequence->masks.changed = true;
+    }
+    return true;
+}
+
+static void allow_listed(struct constraint *constraint, const struct generation_request *request,
+                         int32_t vocabulary_size)
+{
+    if (request->allowed_token_count == 0) {
+        memset(constraint->usual, 0xFF, constraint->bytes);
+        constraint->usual[(vocabulary_size - 1) / MASK_WORD_BITS] = mask_bit(vocabulary_size - 1) * 2 - 1;
+    }
+    for (int32_t i = 0; i < request->allowed_token_count; i++)
+        constraint->usual[request->allowed_tokens[i] / MASK_WORD_BITS] |=
+            mask_bit(request->allowed_tokens[i]);
+    derive_early_mask(constraint);
+}
+
+struct constraint *constraint_create(struct generation *generation, const struct generation_request *request)
+{
+    bool always = request->grammar || request->allowed_token_count > 0;
+    bool at_first = request->min_tokens > 0 && generation->end_tokens.count > 0;
+    if (!always && !at_first)
+        return NULL;
+    int32_t words = mask_words(generation->shared->vocabulary_size);
+    uint32_t *masks = memory_new(3 * (size_t)words, sizeof *masks);
+    struct constraint *constraint = memory_new(1, sizeof *constraint);
+    *constraint = (struct constraint){.sequence = &generation->sequence,
+                                      .end_tokens = &generation->end_tokens,
+                                      .bytes = words * sizeof *masks,
+                                      .usual = masks,
+                                      .early = masks + words,
+                                      .fresh = masks + 2 * (size_t)words};
+    generation->sequence.masks = (struct sequence_masks){
+        .usual = always ? constraint->usual : NULL,
+        .early = constraint->early,
+        .early_length = at_first ? request->prompt_length + request->min_tokens : 0,
+        .words = words,
+    };
+    if (request->grammar) {
+        generation->sequence.steering = STEER_MASKS;
+        constraint->matcher = grammar_matcher_create(request->grammar);
+        constraint->failed = !follow_grammar(constraint, &constraint->failure);
+    } else {
+        allow_listed(constraint, request, generation->shared->vocabulary_size);
+    }
+    return constraint;
+}
+
+void constraint_destroy(struct constraint *constraint)
+{
+    if (!constraint)
+        return;
+    grammar_matcher_free(constraint->matcher);
+    free(constraint->usual);
+    free(constraint);
+}
+
+enum constraint_state constraint_advance(struct constraint *constraint, int32_t token, struct error *error)
+{
+    if (constraint->failed) {
+        *error = constraint->failure;
+        return CONSTRAINT_FAILED;
+    }
+    if (!constraint->matcher || token == SAMPLE_NOT_A_NUMBER ||
+        end_tokens_have(constraint->end_tokens, token))
+        return CONSTRAINT_OPEN;
+    if (!grammar_matcher_accept(constraint->matcher, token)) {
+        error_format(error, "the shards drew token %d, which the structured output does not allow", token);
+        return CONSTRAINT_FAILED;
+    }
+    if (grammar_matcher_must_end(constraint->matcher))
+        return CONSTRAINT_COMPLETE;
+    return follow_grammar(constraint, error) ? CONSTRAINT_OPEN : CONSTRAINT_FAILED;
+}

@@ -1,0 +1,21 @@
+/* The token masks of one generation: its allowed tokens or its grammar, less the tokens that would end it
+ * before `min_tokens`. */
+#pragma once
+
+#include "coordinator/engine/generation.h"
+
+struct constraint;
+
+/* Sets the masks of the generation's sequence, whose end tokens are known. NULL if it needs none. */
+struct constraint *constraint_create(struct generation *generation, const struct generation_request *request);
+/* NULL is fine. */
+void constraint_destroy(struct constraint *constraint);
+
+enum constraint_state {
+    CONSTRAINT_OPEN,
+    CONSTRAINT_COMPLETE, /* no text can follow */
+    CONSTRAINT_FAILED,
+};
+
+/* Takes the token that was drawn under the masks, and makes the next ones. */
+enum constraint_state constraint_advance(struct constraint *constraint, int32_t token, struct error *error);

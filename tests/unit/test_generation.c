@@ -1,0 +1,267 @@
+/* Generations of every kind under seeded random load, against a model of the shards. Whatever the limits, the
+ * company and the restarts, each must tell what it tells alone. */
+#include "tests/unit/shard_model.h"
+
+#include <stdlib.h>
+
+#include "coordinator/engine/generation.h"
+
+enum {
+    CALLS = 24,
+    END_TOKEN = 4,
+};
+
+struct call {
+    struct world *world;
+    int32_t prompt[CONTEXT];
+    struct generation_request request;
+    struct generation *generation; /* NULL once it has ended */
+    uint64_t digest;               /* of all that it was told */
+    int32_t finished_as;           /* counting from 1 */
+};
+
+struct world {
+    struct shard_model shards;
+    struct generation_shared shared;
+    struct call calls[CALLS];
+    int32_t live;
+    int32_t finished;
+};
+
+static const struct scheduler_limits ample = {MAX_SLOTS, CONTEXT, MAX_PAGES, 1, 2, false};
+static const struct stop_set no_stops;
+
+static void digest_sample(struct call *call, const struct sample *sample)
+{
+    call->digest = random_at(call->digest, (uint64_t)sample->chosen.token);
+    call->digest = random_at(call->digest, (uint64_t)(sample->chosen.logprob * -1e4F) + sample->top_count);
+}
+
+static void on_event(void *context, const struct generation_event *event)
+{
+    struct call *call = context;
+    assert_null(event->failure);
+    for (int32_t i = 0; event->prompt_samples && i < call->request.prompt_length - 1; i++) {
+        assert_int_equal(event->prompt_samples[i].chosen.token, call->prompt[i + 1]);
+        digest_sample(call, &event->prompt_samples[i]);
+    }
+    if (event->sample)
+        digest_sample(call, event->sample);
+    call->digest = random_at(call->digest, event->finish);
+    if (event->finish != FINISH_NONE && !event->more_beams) {
+        call->generation = NULL;
+        call->finished_as = ++call->world->finished;
+        call->world->live--;
+    }
+}
+
+static void open_world(struct world *world, struct scheduler_limits limits)
+{
+    static const struct generation_config config = {.end_tokens = {END_TOKEN}, .end_token_count = 1};
+    *world = (struct world){
+        .shared = {.config = &config, .vocabulary_size = VOCABULARY, .release = generation_destroy}};
+    shard_model_open(&world->shards, limits);
+}
+
+static void close_world(struct world *world)
+{
+    assert_int_equal(scheduler_counts(world->shards.scheduler).pages_used, 0);
+    shard_model_close(&world->shards);
+    buffer_free(&world->shared.decoded);
+    buffer_free(&world->shared.released);
+}
+
+/* Prompts of one theme begin alike. */
+static struct call plain_call(uint64_t theme, int32_t length, int32_t max_tokens)
+{
+    struct call call = {.request = {.prompt_length = length,
+                                    .max_tokens = max_tokens,
+                                    .stops = &no_stops,
+                                    .ignore_end_tokens = true}};
+    for (int32_t i = 0; i < length; i++)
+        call.prompt[i] = next_token(random_at(theme, (uint64_t)i));
+    return call;
+}
+
+static struct call random_call(struct dice *dice)
+{
+    static const struct token_bias bias = {1, -100};
+    static const int32_t allowed[] = {0, 2, END_TOKEN};
+    uint64_t theme = (uint64_t)pick(dice, 0, 2);
+    int32_t length = pick(dice, 1, pick(dice, 0, 2) ? CONTEXT / 2 : CONTEXT - 1);
+    struct call call = plain_call(theme, length, pick(dice, 1, CONTEXT - length));
+    struct generation_request *request = &call.request;
+    request->ignore_end_tokens = pick(dice, 0, 1);
+    request->min_tokens = pick(dice, 0, 1) * pick(dice, 0, request->max_tokens);
+    request->priority = pick(dice, -1, 1);
+    request->family = pick(dice, 0, 1) * (theme + 1);
+    request->sampling.logprobs = pick(dice, 0, 2);
+    if (pick(dice, 0, 2) == 0) {
+        int32_t width = pick(dice, 2, VOCABULARY - 1);
+        request->beams = (struct beam_options){width, pick(dice, 1, width), pick(dice, 0, 2), false};
+        return call;
+    }
+    request->sampling.frequency_penalty = (float)pick(dice, 0, 1);
+    request->biases = &bias;
+    request->bias_count = pick(dice, 0, 1);
+    request->allowed_tokens = allowed;
+    request->allowed_token_count = pick(dice, 0, 1) * (int32_t)COUNT_OF(allowed);
+    request->scores_prompt = pick(dice, 0, 1);
+    request->prompt_logprobs = pick(dice, 0, 2);
+    if (pick(dice, 0, 5) == 0)
+        request->max_tokens = request->min_tokens = 0;
+    return call;
+}
+
+static struct call *start(struct world *world, int32_t index, struct call pattern)
+{
+    struct call *call = &world->calls[index];
+    *call = pattern;
+    call->world = world;
+    call->request.prompt = call->prompt;
+    struct error error;
+    assert_true(generation_request_check(&call->request, world->shared.config, &error));
+    call->generation = generation_create(&world->shared, &call->request, on_event, call);
+    generation_enter(call->generation, world->shards.scheduler);
+    world->live++;
+    return call;
+}
+
+static bool answer_once(struct world *world)
+{
+    const struct sample *samples = shard_model_result(&world->shards);
+    if (samples)
+        generation_complete_step(world->shards.scheduler, samples);
+    return samples;
+}
+
+static void drain(struct world *world)
+{
+    for (int step = 0; world->live > 0; step++)
+        assert_true(step < 100000 && (shard_model_step(&world->shards) || answer_once(world)));
+}
+
+static uint64_t digest_alone(struct call pattern)
+{
+    struct world world;
+    open_world(&world, ample);
+    const struct call *call = start(&world, 0, pattern);
+    drain(&world);
+    close_world(&world);
+    return call->digest;
+}
+
+static void restart(struct world *world, struct scheduler_limits limits)
+{
+    for (int32_t i = 0; i < CALLS; i++)
+        if (world->calls[i].generation)
+            generation_leave(world->calls[i].generation);
+    shard_model_close(&world->shards);
+    shard_model_open(&world->shards, limits);
+    for (int32_t i = 0; i < CALLS; i++)
+        if (world->calls[i].generation)
+            generation_enter(world->calls[i].generation, world->shards.scheduler);
+}
+
+UNIT_TEST(load_and_restarts_change_no_answer)
+{
+    uint64_t preemptions = 0;
+    int64_t copies = 0;
+    for (uint64_t seed = 0; seed < 150; seed++) {
+        struct dice dice = {random_at(1, seed), 0};
+        struct world world;
+        uint64_t expected[CALLS];
+        open_world(&world, pick_limits(&dice));
+        for (int32_t started = 0; started < CALLS;) {
+            int32_t action = pick(&dice, 0, 399);
+            if (action < 10) {
+                struct call pattern = random_call(&dice);
+                expected[started] = digest_alone(pattern);
+                start(&world, started++, pattern);
+            } else if (action == 10) {
+                restart(&world, pick_limits(&dice));
+            } else if (action % 2) {
+                shard_model_step(&world.shards);
+            } else {
+                answer_once(&world);
+            }
+        }
+        drain(&world);
+        for (int32_t i = 0; i < CALLS; i++)
+            assert_int_equal(world.calls[i].digest, expected[i]);
+        preemptions += scheduler_counts(world.shards.scheduler).preemptions;
+        copies += world.shards.copies;
+        close_world(&world);
+    }
+    assert_true(preemptions > 1000 && copies > 1000);
+}
+
+UNIT_TEST(choices_compute_their_prompt_once_without_prefix_caching)
+{
+    struct world world;
+    open_world(&world, (struct scheduler_limits){4, CONTEXT, MAX_PAGES, 1, 2, false});
+    struct call choice = plain_call(0, 4 * KV_PAGE_TOKENS + 1, 1);
+    for (int32_t i = 0; i < 20; i++) {
+        choice.request.family = 1 + i / 10;
+        start(&world, i, choice);
+    }
+    drain(&world);
+    assert_int_equal(world.shards.rows, 2 * 4 * KV_PAGE_TOKENS + 20);
+    close_world(&world);
+}
+
+UNIT_TEST(a_beam_costs_one_row_a_step)
+{
+    struct world world;
+    open_world(&world, ample);
+    struct call search = plain_call(0, 21, 40);
+    search.request.beams = (struct beam_options){4, 4, 1, false};
+    start(&world, 0, search);
+    drain(&world);
+    assert_int_equal(world.shards.rows, 21 + 4 * 39);
+    assert_int_equal(world.shards.sent, 40);
+    close_world(&world);
+}
+
+UNIT_TEST(priority_comes_before_arrival)
+{
+    static const int32_t priorities[] = {0, 5, -3, 0, -3};
+    static const int32_t places[] = {3, 5, 1, 4, 2};
+    struct world world;
+    open_world(&world, (struct scheduler_limits){1, CONTEXT, MAX_PAGES, 1, 2, false});
+    for (int32_t i = 0; i < (int32_t)COUNT_OF(places); i++) {
+        struct call call = plain_call(0, 3, 3);
+        call.request.priority = priorities[i];
+        start(&world, i, call);
+    }
+    drain(&world);
+    for (size_t i = 0; i < COUNT_OF(places); i++)
+        assert_int_equal(world.calls[i].finished_as, places[i]);
+    close_world(&world);
+}
+
+UNIT_TEST(the_lowest_priority_is_preempted_first)
+{
+    struct world world;
+    open_world(&world, (struct scheduler_limits){2, CONTEXT, CONTEXT / KV_PAGE_TOKENS, 1, 1, false});
+    struct call call = plain_call(0, 3, CONTEXT - 3);
+    start(&world, 0, call);
+    assert_true(shard_model_step(&world.shards) && answer_once(&world));
+    call.request.priority = -1;
+    start(&world, 1, call);
+    drain(&world);
+    assert_int_equal(world.calls[1].finished_as, 1);
+    close_world(&world);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(load_and_restarts_change_no_answer),
+        cmocka_unit_test(choices_compute_their_prompt_once_without_prefix_caching),
+        cmocka_unit_test(a_beam_costs_one_row_a_step),
+        cmocka_unit_test(priority_comes_before_arrival),
+        cmocka_unit_test(the_lowest_priority_is_preempted_first),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
