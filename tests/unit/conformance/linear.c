@@ -197,29 +197,61 @@ UNIT_TEST(on_a_cpu_sums_by_blocks_match_the_reference)
     }
 }
 
+/* Multiplies all rows at once, and again in batches that grow by the factor `growth`, plus one. */
+static void require_same_bits_in_any_batch(struct rig *rig, struct product_case product, int32_t growth)
+{
+    struct weight *weight = rig_random_weight(rig, product.shape, 0.25F);
+    /* An odd scale makes the sums inexact, so that their order shows. */
+    float *in = rig_random(rig, (size_t)product.rows * product.shape.inputs, 1.2345F);
+    enum dtype out_dtype = product.shape.gated ? rig->backend->activation_dtype : DTYPE_FLOAT32;
+    record_product(rig, weight, product, in, out_dtype);
+    size_t count = rig->results.count;
+    for (int32_t first = 0, rows = 1; first < product.rows; first += rows, rows = rows * growth + 1)
+        record_product(rig, weight,
+                       (struct product_case){MIN(rows, product.rows - first), .shape = product.shape},
+                       in + (size_t)first * product.shape.inputs, out_dtype);
+    assert_memory_equal(rig->results.items, rig->results.items + count, count * sizeof(float));
+    free(in);
+}
+
 UNIT_TEST(on_a_cpu_a_row_has_the_same_bits_in_any_batch)
 {
+    rig_require_integer_weights();
+    if (!rig_subject_is_cpu())
+        skip();
     for (size_t i = 0; i < 3 * COUNT_OF(rig_precisions); i++) {
         struct product_case product = {.rows = 29,
                                        .shape = {70, 75, i % 2, .format = (enum weight_format)(i % 3)}};
         struct rig rig;
         rig_open(&rig, rig_subject, shape_for(rig_precisions[i / 3], product));
-        if (!rig.backend->host_memory || !rig.backend->takes_integer_weights) {
-            rig_close(&rig);
-            skip();
-            return;
-        }
-        struct weight *weight = rig_random_weight(&rig, product.shape, 0.25F);
-        /* An odd scale makes the sums inexact, so that their order shows. */
-        float *in = rig_random(&rig, (size_t)product.rows * product.shape.inputs, 1.2345F);
-        record_product(&rig, weight, product, in, DTYPE_FLOAT32);
-        size_t count = rig.results.count;
-        for (int32_t first = 0, rows = 1; first < product.rows; first += rows++)
-            record_product(&rig, weight,
-                           (struct product_case){MIN(rows, product.rows - first), .shape = product.shape},
-                           in + (size_t)first * product.shape.inputs, DTYPE_FLOAT32);
-        assert_memory_equal(rig.results.items, rig.results.items + count, count * sizeof(float));
-        free(in);
+        require_same_bits_in_any_batch(&rig, product, 1);
+        rig_close(&rig);
+    }
+}
+
+/* In the harness the first case meets all three tilings. The others wrap the smallest one's ring of buffers,
+ * or have no tensor cores. */
+UNIT_TEST(on_a_gpu_deterministic_products_are_right_and_the_same_in_any_batch)
+{
+    static const struct {
+        int precision;
+        struct product_case product;
+    } cases[] = {{0, {.rows = 131, .shape = {202, 264}}},
+                 {1, {.rows = 18, .shape = {34, 904, .gated = true}}},
+                 {1, {.rows = 9, .shape = {21, 96, .format = WEIGHT_INT4}}},
+                 {0, {.rows = 35, .shape = {33, 75}}},
+                 {2, {.rows = 35, .shape = {70, 64, .gated = true}}}};
+    if (rig_subject_is_cpu())
+        skip();
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct product_case product = cases[i].product;
+        product.three_levels = product.shape.format != WEIGHT_FLOAT;
+        struct rig_shape shape = shape_for(rig_precisions[cases[i].precision], product);
+        shape.deterministic = shape.widens_integer_weights = true;
+        rig_compare(shape, run_product, &product, product.shape.gated ? 4 : 1);
+        struct rig rig;
+        rig_open(&rig, rig_subject, shape);
+        require_same_bits_in_any_batch(&rig, product, 6);
         rig_close(&rig);
     }
 }
@@ -233,6 +265,7 @@ int run_linear_tests(void)
         cmocka_unit_test(integer_sums_do_not_overflow),
         cmocka_unit_test(on_a_cpu_sums_by_blocks_match_the_reference),
         cmocka_unit_test(on_a_cpu_a_row_has_the_same_bits_in_any_batch),
+        cmocka_unit_test(on_a_gpu_deterministic_products_are_right_and_the_same_in_any_batch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
