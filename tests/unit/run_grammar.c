@@ -6,7 +6,8 @@
  *   accepted  for each of `texts`, whether the grammar takes its tokens and may then end
  *   samples   `samples` random texts, or null for one that had not ended after `steps` tokens
  *
- * With `audit`, every mask is compared with what the matcher accepts, token by token. */
+ * With `audit`, every mask is compared with what the matcher accepts, token by token. A line with the
+ * path of a chat `template` is answered by the syntax that it shows. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +20,7 @@
 #define SPARE_TOKENS 5
 
 struct run {
+    const char *folder;
     struct tokenizer *tokenizer;
     struct grammar_compiler *compiler;
     int32_t size;
@@ -147,9 +149,21 @@ static bool answer(struct run *run, const cJSON *question, struct buffer *out)
     return ok;
 }
 
-static void start(struct run *run, const char *folder)
+static bool detect(struct run *run, const char *path, struct buffer *out)
 {
-    CHECK((run->tokenizer = tokenizer_load(folder, &run->error)));
+    static const char *const formats[] = {"none", "hermes", "llama3", "mistral"};
+    struct chat_template *template;
+    if (!chat_template_load(run->folder, path, &template, &run->error))
+        return false;
+    struct reply_syntax syntax = reply_syntax_detect(template, run->tokenizer);
+    buffer_printf(out, "\"%s%s\"", formats[syntax.calls], syntax.reasoning ? ", reasoning" : "");
+    chat_template_free(template);
+    return true;
+}
+
+static void start(struct run *run)
+{
+    CHECK((run->tokenizer = tokenizer_load(run->folder, &run->error)));
     run->size = tokenizer_size(run->tokenizer) + SPARE_TOKENS;
     run->end_token = tokenizer_end_token(run->tokenizer);
     run->compiler = grammar_compiler_create(run->tokenizer, run->size, &run->end_token, 1);
@@ -166,14 +180,15 @@ static void start(struct run *run, const char *folder)
 int main(int count, char **arguments)
 {
     CHECK(count == 2);
-    struct run run = {0};
-    start(&run, arguments[1]);
+    struct run run = {.folder = arguments[1]};
+    start(&run);
     char *line = NULL;
     size_t capacity = 0;
     for (ssize_t length; (length = getline(&line, &capacity, stdin)) > 0;) {
         struct buffer out = {0};
         cJSON *question = json_parse(line, (size_t)length, &run.error);
-        if (!question || !answer(&run, question, &out)) {
+        const char *template = json_get_string(question, "template");
+        if (!question || !(template ? detect(&run, template, &out) : answer(&run, question, &out))) {
             buffer_truncate(&out, 0);
             buffer_append_string(&out, "{\"error\":");
             json_write_string(&out, run.error.message);

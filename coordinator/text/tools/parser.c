@@ -7,6 +7,8 @@
 /* A grammar writes this many after the reasoning, and an answer may begin with more. */
 #define BREAKS_AFTER_REASONING 2
 
+#define SPACE " \n\t\r"
+
 enum stage {
     BEFORE_REASONING,
     IN_REASONING,
@@ -49,7 +51,7 @@ static void read_byte(struct reply_parser *parser, char byte);
 
 static bool is_space(char byte)
 {
-    return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r';
+    return byte && strchr(SPACE, byte);
 }
 
 static void enter(struct reply_parser *parser, enum stage stage)
@@ -59,21 +61,20 @@ static void enter(struct reply_parser *parser, enum stage stage)
     buffer_truncate(&parser->held, 0);
 }
 
-/* Gives out what is held, but for the last `kept` bytes. */
-static void release(struct reply_parser *parser, size_t kept)
+/* Gives out what is held, less the white space that opens the reasoning, or content that comes after a call.
+ */
+static void release(struct reply_parser *parser)
 {
-    size_t length = parser->held.length - kept;
-    if (length == 0)
+    struct buffer *held = &parser->held;
+    if (held->length == 0)
         return;
     bool reasoning = parser->stage == IN_REASONING;
-    size_t skipped =
-        reasoning ? (parser->has_reasoning ? 0 : strspn(parser->held.data, "\n"))
-                  : (parser->follows_call && !parser->has_content ? strspn(parser->held.data, " \n\t\r") : 0);
-    if (skipped < length)
-        buffer_append(reasoning ? &parser->parts->reasoning : &parser->parts->content,
-                      parser->held.data + skipped, length - skipped);
-    buffer_consume(&parser->held, length);
-    *(reasoning ? &parser->has_reasoning : &parser->has_content) = true;
+    bool *started = reasoning ? &parser->has_reasoning : &parser->has_content;
+    size_t skipped = *started ? 0 : strspn(held->data, reasoning ? "\n" : parser->follows_call ? SPACE : "");
+    buffer_append(reasoning ? &parser->parts->reasoning : &parser->parts->content, held->data + skipped,
+                  held->length - skipped);
+    buffer_truncate(held, 0);
+    *started = true;
     parser->follows_call = false;
 }
 
@@ -93,14 +94,14 @@ static void reread(struct reply_parser *parser, enum stage stage)
 static bool find_mark(struct reply_parser *parser, const char *mark, char byte, bool is_padding)
 {
     if (byte != mark[parser->matched] && parser->matched > 0) {
-        release(parser, 0);
+        release(parser);
         parser->matched = 0;
     }
     buffer_append_byte(&parser->held, byte);
     if (byte == mark[parser->matched])
         return !mark[++parser->matched];
     if (!is_padding)
-        release(parser, 0);
+        release(parser);
     return false;
 }
 
@@ -127,7 +128,7 @@ static void read_text(struct reply_parser *parser, char byte)
     bool bare = parser->syntax.calls == CALLS_LLAMA3;
     if (parser->syntax.calls == CALLS_NONE || (parser->has_content && (bare || parser->syntax.calls_alone))) {
         buffer_append_byte(&parser->held, byte);
-        release(parser, 0);
+        release(parser);
     } else if (bare && byte == '{' && parser->matched == 0) {
         begin_object(parser);
     } else if (find_mark(parser, parser->marks->opener, byte, is_space(byte))) {
@@ -138,7 +139,7 @@ static void read_text(struct reply_parser *parser, char byte)
 
 static void give_up_call(struct reply_parser *parser)
 {
-    release(parser, 0);
+    release(parser);
     enter(parser, IN_TEXT);
 }
 
@@ -326,9 +327,9 @@ void reply_parser_feed(struct reply_parser *parser, const char *text, size_t len
 
 void reply_parser_finish(struct reply_parser *parser)
 {
-    bool only_space = strspn(buffer_text(&parser->held), " \n\t\r") == parser->held.length;
+    bool only_space = strspn(buffer_text(&parser->held), SPACE) == parser->held.length;
     if (parser->stage != AFTER_OBJECT && !(parser->follows_call && only_space))
-        release(parser, 0);
+        release(parser);
     enter(parser, IN_TEXT);
 }
 

@@ -1,0 +1,391 @@
+"""Grammars against `jsonschema`, `re` and `decimal`, through tests/unit/run_grammar.c.
+
+That program also checks, at every step, that the mask is not empty and agrees with the matcher.
+"""
+
+import datetime
+import ipaddress
+import itertools
+import json
+import operator
+import os
+import random
+import re
+import subprocess
+import uuid
+import warnings
+from decimal import Decimal
+from pathlib import Path
+
+import pydantic
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from realistic_schemas import SCHEMAS, TYPES, validate
+from serving import DEADLINE_SECONDS, TRIREME
+from tiny_tokenizer import write_tokenizer
+
+CORPUS = [
+    *(json.dumps(schema, indent=indent) for schema in SCHEMAS.values() for indent in (None, 2)),
+    *['日本語の本 España é\\u00e9 😀😁😂 <b>\\n\\"', "-" * 70, '"}],"a":["12.5e3'] * 30,
+]
+
+
+def ask(folder, questions):
+    lines = "".join(json.dumps(question) + "\n" for question in questions).encode()
+    command = [TRIREME.parent / "tests/unit/run_grammar", folder]
+    result = subprocess.run(command, input=lines, capture_output=True, timeout=DEADLINE_SECONDS, check=False)
+    assert result.returncode == 0, (questions[result.stdout.count(b"\n") :][:1], result.stderr.decode())
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def public_data(name):
+    if not os.environ.get("TRIREME_TEST_DATA"):
+        reason = f"{name} is NOT tested: set TRIREME_TEST_DATA to a folder with {name}/"
+        warnings.warn(reason, stacklevel=1)
+        pytest.skip(reason)
+    return Path(os.environ["TRIREME_TEST_DATA"], name)
+
+
+def compact(value):
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def ended(reply):
+    return [text for text in reply["samples"] if text is not None]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    write_tokenizer(folder)
+    return folder
+
+
+def train(folder, kind):
+    """Its tokens span JSON's punctuation. The byte-level ones also begin and end inside characters."""
+    tokenizer = Tokenizer(models.BPE())
+    alphabet = [chr(code) for code in range(32, 127)]
+    if kind == "byte-level":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+        tokenizer.decoder = decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+        )
+    trainer = trainers.BpeTrainer(
+        vocab_size=700, initial_alphabet=alphabet, special_tokens=["</s>", "<pad>"], show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    contents = json.loads(tokenizer.to_str())
+    if kind == "byte-fallback":
+        vocabulary = contents["model"]["vocab"]
+        vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+        contents["model"]["byte_fallback"] = True
+    (folder / "tokenizer.json").write_text(json.dumps(contents))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback", "no-fallback"])
+def test_masks_are_exact_and_lead_to_valid_text(tmp_path, kind):
+    schemas = [*SCHEMAS.values(), {"type": "string", "minLength": 35, "maxLength": 40}, {}]
+    questions = [{"schema": schema, "samples": 2, "audit": True, "steps": 150} for schema in schemas]
+    patterns = [r"[日本é😀]{3,5}x", r"\p{Lu}\P{L}.{2,40}", "(é|e)+\n"]
+    questions += [
+        {"regex": pattern, "samples": 5, "audit": True} for pattern in patterns[kind != "byte-level" :]
+    ]
+    replies = ask(train(tmp_path, kind), questions)
+    texts = [(text, schema) for schema, reply in zip(schemas, replies, strict=False) for text in ended(reply)]
+    assert len(texts) > 25
+    for text, schema in texts:
+        validate(text, schema)
+    assert all(re.fullmatch(patterns[-1], text) for text in replies[-1]["samples"])
+
+
+def test_samples_fit_their_pydantic_models(small):
+    replies = ask(small, [{"schema": schema, "samples": 30, "steps": 2000} for schema in SCHEMAS.values()])
+    for name, reply in zip(SCHEMAS, replies, strict=True):
+        assert len(ended(reply)) > 20, name
+        for text in ended(reply):
+            validate(text, SCHEMAS[name])
+            if name != "host":  # its schema does not say that the URL's scheme is HTTP
+                pydantic.TypeAdapter(TYPES[name]).validate_json(text)
+
+
+def test_no_invalid_instance_of_the_suite_is_accepted(small):
+    files = sorted(public_data("json-schema-suite").glob("*.json"))
+    groups = [group for file in files for group in json.loads(file.read_text())]
+    spellings = [compact, json.dumps, lambda value: json.dumps(value, indent=2)]
+    questions = [
+        {
+            "schema": group["schema"],
+            "texts": [spell(case["data"]) for case in group["tests"] for spell in spellings],
+            "samples": 10,
+        }
+        for group in groups
+    ]
+    schemas, verdicts = 0, []
+    for group, reply in zip(groups, ask(small, questions), strict=True):
+        if "error" in reply:
+            print("refused:", group["description"], "-", reply["error"])
+            continue
+        schemas += 1
+        for index, case in enumerate(group["tests"]):
+            accepted = any(reply["accepted"][3 * index : 3 * index + 3])
+            assert case["valid"] or not accepted, (group["description"], case["description"])
+            verdicts.append((case["valid"], accepted))
+        for text in ended(reply) if "\\p{" not in compact(group["schema"]) else []:  # which `re` lacks
+            validate(text, group["schema"])
+    taken, missed = verdicts.count((True, True)), verdicts.count((True, False))
+    print(f"{schemas} of {len(groups)} schemas; {taken} of their {taken + missed} valid instances")
+    print(f"none of their {verdicts.count((False, False))} invalid instances")
+    assert schemas > 0.7 * len(groups)
+    assert taken > 0.8 * (taken + missed)
+
+
+def random_schema(rng, depth):
+    """Keywords in any mixture, sensible or not."""
+    if depth == 0 or rng.random() < 0.1:
+        return rng.choice([True, False, {"type": "integer"}, {"type": "string"}, {"$ref": "#"}, {"const": 1}])
+
+    def part():
+        return random_schema(rng, depth - 1)
+
+    def some(items):
+        return rng.sample(items, rng.randint(1, 3))
+
+    names = ["a", "ab", "b", "é"]
+    makers = {
+        "type": lambda: some(["null", "boolean", "integer", "number", "string", "array", "object"]),
+        "enum": lambda: some([None, True, 0, 1, 1.0, 2.5, -3, "", "a", "bb", "é\n", [1], {"a": 1}]),
+        "pattern": lambda: rng.choice(
+            ["^a", "b$", "^(ab)*$", r"^\W\D$", r"\S\s", "^[^a]{2,3}$", "^(?!a).+$"]
+        ),
+        "multipleOf": lambda: rng.choice([2, 3, 0.5]),
+        "properties": lambda: {name: part() for name in some(names)},
+        "patternProperties": lambda: {name: part() for name in some(["^a", "b$", r"^\w$"])},
+        "required": lambda: some(names),
+    }
+    for key in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"):
+        makers[key] = lambda: rng.choice([-10, -0.5, 0, 1, 2.5, 100])
+    for side, noun in itertools.product(("min", "max"), ("Length", "Items", "Properties")):
+        makers[side + noun] = lambda: rng.randint(0, 3)
+    for key in ("items", "additionalProperties", "propertyNames"):
+        makers[key] = part
+    for key in ("prefixItems", "anyOf", "allOf", "oneOf"):
+        makers[key] = lambda: [part() for _ in range(rng.randint(1, 2))]
+    return {key: makers[key]() for key in rng.sample(sorted(makers), rng.randint(1, 6))}
+
+
+def test_samples_of_random_schemas_are_valid(small):
+    rng = random.Random(1)
+    schemas = [{"type": rng.choice(["object", "array", "string", "number"])} for _ in range(500)]
+    schemas = [schema | {"allOf": [random_schema(rng, 3)]} for schema in schemas]
+    replies = ask(small, [{"schema": schema, "samples": 6, "steps": 200} for schema in schemas])
+    checked = 0
+    for schema, reply in zip(schemas, replies, strict=True):
+        for text in ended(reply) if "error" not in reply else []:
+            validate(text, schema)
+            checked += 1
+    assert checked > 1000
+
+
+def random_pattern(rng, depth):
+    if depth == 0:
+        return rng.choice(["a", "b", "é", ".", "[ab]", "[^a]", r"\d", r"[\s\S]", r"\x61", "^", r"\Z", ""])
+    first, second = random_pattern(rng, depth - 1), random_pattern(rng, rng.randrange(depth))
+    repeat = rng.choice(["*", "+", "?", "{2}", "{1,2}", "{2,}", "*?", "{0}"])
+    return rng.choice([first + second, f"(?:{first}|{second})", f"({first}){repeat}{second}"])
+
+
+def test_random_patterns_match_what_python_matches(small):
+    rng = random.Random(2)
+    texts = ["".join(letters) for length in range(4) for letters in itertools.product("abé1", repeat=length)]
+    patterns = [random_pattern(rng, 3) for _ in range(150)] + ["^(?=.*a)(?!.*1).{2,}", "a{,2}", "[a-]{x}|b"]
+    whole = ask(small, [{"regex": pattern, "texts": texts} for pattern in patterns])
+    quoted = [compact(text) for text in texts]
+    within = ask(small, [{"schema": {"pattern": pattern}, "texts": quoted} for pattern in patterns])
+    for pattern, full, search in zip(patterns, whole, within, strict=True):
+        expected = [bool(re.fullmatch(pattern, text)) for text in texts]
+        assert full.get("accepted", [False] * len(texts)) == expected, pattern
+        assert search["accepted"] == [bool(re.search(pattern, text)) for text in texts], pattern
+
+
+def test_number_bounds_are_exact(small):
+    numerals = [
+        "0",
+        "0.0",
+        "0.001",
+        "0.0011",
+        "0.5",
+        "0.49",
+        "1",
+        "1.00",
+        "9",
+        "9.99",
+        "10",
+        "10.01",
+        "100",
+        "19",
+    ]
+    numerals += [f"-{text}" for text in numerals[2:]] + [str(2**63 - 1), str(2**63), "0.3", "0.07"]
+    tests = {
+        "minimum": operator.ge,
+        "maximum": operator.le,
+        "exclusiveMinimum": operator.gt,
+        "exclusiveMaximum": operator.lt,
+    }
+    cases = list(itertools.product(tests, [0, 0.001, -0.5, 1.0, 9.99, -10, 10, 1e-20, 2**63 - 1]))
+    cases += [("multipleOf", factor) for factor in (1, 3, 0.01, 0.25, 10)]
+    tests["multipleOf"] = lambda value, factor: value % factor == 0
+    malformed = ["01", "-", "1.", ".5", "+1", "1.2.3", "--1", "1-"]
+    replies = ask(small, [{"schema": {key: bound}, "texts": numerals + malformed} for key, bound in cases])
+    for (key, bound), reply in zip(cases, replies, strict=True):
+        expected = [tests[key](Decimal(text), Decimal(str(bound))) for text in numerals]
+        assert reply["accepted"] == expected + [False] * len(malformed), (key, bound)
+
+
+@pytest.mark.parametrize(
+    ("question", "accepted", "refused"),
+    [
+        (
+            {"schema": {"type": "string", "maxLength": 2}},
+            ['""', '"😀é"', r'"\uD83D\ude00\n"', r'"\u0000\""'],
+            ['"abc"', r'"\ud83d"', r'"\ude00"', '"\n"', r'"\x"', '"</s>"'],
+        ),
+        (
+            {"schema": {"type": "object"}},
+            ['{"a": [1, {"b":null}]}', '{\n  "a": -1.5E+3\n}', "{\n" + " " * 40 + '"":{}}'],
+            ["[]", "{} ", '{"a":1,}', '{\n\n"a":1}', "{\n" + " " * 41 + '"":{}}', '{"a":NaN}', '{"a":"<s>"}'],
+        ),
+        (
+            {"schema": {"properties": {"a": {"type": "null"}}, "additionalProperties": {"type": "integer"}}},
+            ['{"a":null,"ab":1}', '{"":1}'],
+            ['{"a":1}', r'{"\u0061":1}', '{"a":null,"a":1}'],
+        ),
+        ({"schema": {"format": "date"}}, ['"2024-02-29"', '"2000-02-29"'], ['"1900-02-29"', '"2024-04-31"']),
+        (
+            {"schema": {"format": "email"}},
+            ['"a.b+c@mail.example.org"'],
+            ['"a..b@c.org"', '"a@b"', '"@b.org"'],
+        ),
+        ({"schema": {"format": "hostname"}}, ['"a-b.example"', '"localhost"'], ['"-a"', '"a..b"', '""']),
+        ({"schema": {"items": [{"const": 1}], "additionalItems": False}}, ["[1]", "[]"], ["[2]", "[1,1]"]),
+        ({"schema": {"pattern": r"^\p{Lu}\W$"}}, ['"É!"'], ['"é!"', '"Aé"']),
+        (
+            {"schema": {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}},
+            ['"-1.50"', "1.5"],
+            ['"."', '"-"', '"a"'],
+        ),
+        ({"choice": ["yes", "yes!", "", "a\0b", "né"]}, ["yes", "yes!", "", "a\0b", "né"], ["ye", "no", "a"]),
+    ],
+)
+def test_texts(small, question, accepted, refused):
+    (reply,) = ask(small, [question | {"texts": accepted + refused}])
+    assert reply["accepted"] == [True] * len(accepted) + [False] * len(refused)
+
+
+def test_formats_give_what_pydantic_reads(small):
+    readers = {
+        "date": datetime.date,
+        "time": datetime.time,
+        "date-time": pydantic.AwareDatetime,
+        "duration": datetime.timedelta,
+        "ipv4": ipaddress.IPv4Address,
+        "ipv6": ipaddress.IPv6Address,
+        "ipvanyaddress": pydantic.IPvAnyAddress,
+        "uri": pydantic.AnyUrl,
+        "uuid": uuid.UUID,
+        "uuid4": pydantic.UUID4,
+    }
+    replies = ask(small, [{"schema": {"type": "string", "format": name}, "samples": 50} for name in readers])
+    for reader, reply in zip(readers.values(), replies, strict=True):
+        assert len(ended(reply)) > 25
+        pydantic.TypeAdapter(list[reader]).validate_json(f"[{','.join(ended(reply))}]")
+
+
+def test_real_templates_show_their_formats(small):
+    expected = {
+        "llama3_1": "llama3",
+        "llama3_2": "llama3",
+        "qwen2_5": "hermes",
+        "qwen3": "hermes, reasoning",
+        "qwen3_instruct_2507": "hermes",
+        "qwen3_vl": "hermes",
+        "qwen3_5_nothink": "none, reasoning",  # its <tool_call> holds no JSON
+    }
+    expected |= dict.fromkeys(["gemma", "gemma3", "gptoss", "llama3", "phi3", "phi3_5"], "none")
+    folder = public_data("chat-templates")
+    replies = ask(small, [{"template": str(folder / f"{name}.jinja")} for name in expected])
+    assert dict(zip(expected, replies, strict=True)) == expected
+
+
+def test_alternatives_that_nest_do_not_multiply(small):
+    branches = [{"type": "array", "items": {"$ref": "#"}, "maxItems": most} for most in (1, 2, 3)]
+    (reply,) = ask(
+        small, [{"schema": {"anyOf": branches}, "texts": ["[" * 300 + "]" * 300, "[[],[],[],[]]"]}]
+    )
+    assert reply["accepted"] == [True, False]
+
+
+def test_a_text_outlasts_the_cache_of_states(small):
+    schema = {"type": "array", "items": {"type": "array", "items": {"type": "string", "maxLength": 12000}}}
+    texts = [compact([["a" * length], []]) for length in (12000, 12001)]
+    assert ask(small, [{"schema": schema, "texts": texts}])[0]["accepted"] == [True, False]
+
+
+def test_a_mask_that_would_stall_the_server_fails(tmp_path):
+    patterns = [f"{letter}.{{{gap}}}x" for letter in "aeinorst" for gap in range(4)] * 30
+    schema = {"anyOf": [{"type": "string", "pattern": pattern} for pattern in patterns]}
+    (reply,) = ask(train(tmp_path, "byte-level"), [{"schema": schema, "samples": 1}])
+    assert "alternatives fit the same text" in reply["error"]
+
+
+def test_what_cannot_be_enforced_is_refused_by_name(small):
+    any_of = {"anyOf": [{"minimum": bound} for bound in range(12)]}
+    schemas = {
+        "at #/properties/a: the keyword uniqueItems": {"properties": {"a": {"uniqueItems": True}}},
+        "the keyword not": {"not": {}},
+        "the keyword if": {"if": {}, "then": {}},
+        "at #/anyOf/1: the keyword contains": {"anyOf": [{}, {"contains": {}}]},
+        "the keyword dependentRequired": {"dependentRequired": {}},
+        "the format 'colour'": {"format": "colour"},
+        "oneOf is supported only": {"oneOf": [{"type": "integer"}, {"type": "number"}]},
+        "minProperties is supported only": {"minProperties": 2},
+        "multipleOf is 0.": {"multipleOf": 0.12345},
+        "only a pointer into the same schema": {"$ref": "other.json"},
+        "has nothing there": {"$ref": "#/$defs/missing"},
+        "$ref leads in a circle": {"anyOf": [{"$ref": "#"}]},
+        "type must be": {"type": "str"},
+        "maxLength must be a whole number": {"maxLength": -1},
+        "pattern: a ( is not closed": {"pattern": "(a"},
+        "a schema must be an object": {"items": 3},
+        "nothing that the model can write": {"type": "array", "items": {"$ref": "#"}, "minItems": 1},
+        "nothing that the model": {"type": "string", "pattern": "^(aa)*$", "minLength": 3, "maxLength": 3},
+        "1728 alternatives": {"allOf": [any_of] * 3 + [{}]},
+        "too intricate": {"type": "array", "minItems": 10**9},
+        "the limit is 1048576": {"description": "x" * 2**20},
+    }
+    patterns = {
+        "back reference": r"(a)\1",
+        "word boundary": r"\bword",
+        "lookbehind": "(?<=a)b",
+        "lookahead": "a(?=b)",
+        "flags": "(?i)a",
+        "nothing to repeat": "a**",
+        "runs backwards": "[z-a]",
+        "a [ is not closed": "[a-",
+        "nested more than 64": "(" * 3000 + ")" * 3000,
+        "over the limit": "a{99999999999999999999}",
+        "too large": "((a{1000}){1000}){1000}",
+        "too large or too intricate": "[ab]*a[ab]{40}",
+    }
+    questions = [{"schema": schema} for schema in schemas.values()]
+    questions += [{"regex": pattern} for pattern in patterns.values()] + [{"choice": []}]
+    for expected, reply in zip(
+        [*schemas, *patterns, "one or more strings"], ask(small, questions), strict=True
+    ):
+        assert expected in reply.get("error", "accepted")
