@@ -3,10 +3,17 @@
 
 #include <stdint.h>
 
-/* All four from any thread. */
+/* All from any thread. */
 void activity_note(void);
 uint64_t activity_count(void);
 
-/* How much of a long task is done, from 0 to 1, for an operator to see. */
+/* What the process is doing, for an operator to see. */
+struct activity_phase {
+    int32_t number;   /* of phases before it */
+    const char *name; /* static */
+    double share_done;
+};
+
+void activity_enter(const char *name);
 void activity_set_share_done(double share);
-double activity_share_done(void);
+struct activity_phase activity_phase(void);

@@ -7,6 +7,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/hash.h"
+
 char *file_join(const char *folder, const char *name)
 {
     struct buffer path = {0};
@@ -42,4 +44,15 @@ bool file_read_text(const char *path, struct buffer *out, struct error *error)
     bool ok = !ferror(file) || FAIL(error, "cannot read %s: %s", path, strerror(errno));
     fclose(file);
     return ok;
+}
+
+uint64_t file_hash(const char *folder, const char *name)
+{
+    char *path = file_join(folder, name);
+    struct buffer text = {0};
+    struct error ignored;
+    uint64_t hash = file_read_text(path, &text, &ignored) ? hash_bytes(0, text.data, text.length) : 0;
+    buffer_free(&text);
+    free(path);
+    return hash;
 }

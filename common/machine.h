@@ -3,8 +3,14 @@
 
 #include <stdint.h>
 
+#include "common/collectives.h"
+
 /* Memory that can be taken without swapping or meeting a limit. */
 uint64_t machine_memory_available(void);
+
+/* This shard's part of that, where `loading` shards of its host are about to take theirs. A control group's
+ * room is divided among those that are in it. Collective. */
+uint64_t machine_memory_share(struct collectives *job, int32_t loading);
 
 /* What `ulimit` leaves to this process alone. */
 uint64_t machine_address_space_available(void);

@@ -3,19 +3,18 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
-#include "comm/link/socket.h"
 #include "common/clock.h"
 #include "common/file.h"
 #include "common/hub/hub.h"
-#include "common/kv_page.h"
 #include "common/log.h"
 #include "common/machine.h"
+#include "coordinator/announce.h"
 #include "coordinator/api/api.h"
 
 /* How long the last replies get to leave. */
 #define FAREWELL_MICROSECONDS 50000
+#define SHUTTING_DOWN "the server is shutting down"
 
 static const int stop_signals[] = {SIGINT, SIGTERM, SIGHUP};
 
@@ -32,8 +31,8 @@ struct coordinator {
     struct http_server *server;
     struct api api;
     struct event *signals[COUNT_OF(stop_signals)];
-    struct event *on_connection; /* these two until shard 0 connects */
-    struct event *on_launcher_exit;
+    struct event *drain_deadline;
+    struct shard_source source;
     struct error *failure;
     bool failed;
 };
@@ -48,20 +47,25 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     char *folder = hub_resolve(options->model, options->revision, HUB_CONFIG, error);
     bool ok = folder && model_config_load(folder, &setup->model, &coordinator->generation, error);
     free(folder);
-    if (!ok)
+    if (!ok || !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization,
+                                            options->engine.load_format == LOAD_DUMMY, error))
         return false;
     if (options->engine.max_context > setup->model.max_context)
         return FAIL(error,
                     "--max-model-len is %d; the model's max_position_embeddings is %d, so that is the most",
                     options->engine.max_context, setup->model.max_context);
 
-    unsigned files = HUB_CONFIG | (options->tokenizer ? 0 : HUB_TOKENIZER) |
-                     (options->engine.load_format == LOAD_DUMMY ? 0 : HUB_WEIGHTS);
+    unsigned files =
+        HUB_CONFIG | (options->tokenizer ? 0 : HUB_TOKENIZER) |
+        (options->engine.load_format == LOAD_DUMMY || options->shards_fetch_weights ? 0 : HUB_WEIGHTS);
     folder = hub_resolve(options->model, options->revision, files, error);
     if (!folder)
         return false;
     snprintf(setup->folder, sizeof setup->folder, "%s", folder);
     free(folder);
+    if (!file_is_folder(options->model))
+        snprintf(setup->repository, sizeof setup->repository, "%s", options->model);
+    setup->config_hash = file_hash(setup->folder, "config.json");
     coordinator->tokenizer_folder = options->tokenizer
                                         ? hub_resolve(options->tokenizer, NULL, HUB_TOKENIZER, error)
                                         : memory_duplicate_string(setup->folder);
@@ -105,114 +109,93 @@ struct coordinator *coordinator_create(const struct coordinator_options *options
     return NULL;
 }
 
-const struct link_setup *coordinator_setup(const struct coordinator *coordinator)
+struct link_setup *coordinator_setup(struct coordinator *coordinator)
 {
     return &coordinator->setup;
 }
 
-static void log_ready(const struct coordinator *coordinator, const struct replica_report *report)
+static bool is_alone(const struct coordinator *coordinator)
 {
-    for (int32_t rank = 0; rank < report->shard_count; rank++) {
-        const struct link_shard *shard = &report->shards[rank];
-        log_info(
-            "shard %d on %s, pid %d: %s (%s), %d thread%s, %d of %d heads, %s of weights, %s of KV cache",
-            rank, shard->host, shard->pid, shard->device, shard->description, shard->threads,
-            shard->threads == 1 ? "" : "s", shard->query_heads, coordinator->setup.model.query_heads,
-            size_text(shard->weight_bytes).text, size_text(shard->kv_bytes).text);
-    }
-    const struct link_ready *limits = &report->limits;
-    int32_t longest = coordinator->setup.model.max_context;
-    if (coordinator->options->engine.max_context)
-        log_info("the context is %d tokens; the KV cache holds %d", limits->max_context,
-                 limits->kv_pages * KV_PAGE_TOKENS);
-    else if (limits->max_context < longest)
-        log_warning("the context is fitted to memory: %d tokens of the model's %d; a larger "
-                    "--kv-cache-memory-bytes gives more",
-                    limits->max_context, longest);
-    else
-        log_info("the model's whole context of %d tokens fits in memory; the KV cache holds %d", longest,
-                 limits->kv_pages * KV_PAGE_TOKENS);
-
-    const char *url = http_server_url(coordinator->server);
-    log_info("ready after %.2f s", clock_seconds() - coordinator->started_at);
-    log_info("listening on %s", url);
-    if (coordinator->chat_template)
-        log_info("try: curl %s/v1/chat/completions --json '{\"messages\": [{\"role\": \"user\", \"content\": "
-                 "\"What is a trireme?\"}], \"max_tokens\": 64}'",
-                 url);
-    else
-        log_info("try: curl %s/v1/completions --json '{\"prompt\": %s, \"max_tokens\": 8}'", url,
-                 coordinator->tokenizer ? "\"A trireme is\"" : "[0]");
+    return coordinator->source.open && !coordinator->source.start;
 }
 
-static void on_ready(void *context)
+static void on_replica_ready(void *context, const struct replica *replica)
+{
+    const struct coordinator *coordinator = context;
+    announce_replica(replica, &coordinator->setup.model,
+                     coordinator->source.open || coordinator->source.replicas > 1);
+}
+
+static void on_opened(void *context, int32_t max_context)
 {
     struct coordinator *coordinator = context;
-    const struct replica_report *report = engine_report(coordinator->api.engine);
-    coordinator->api.model.max_context = report->limits.max_context;
-    log_ready(coordinator, report);
+    const char *url = http_server_url(coordinator->server);
+    coordinator->api.model.max_context = max_context;
+    announce_context(max_context, coordinator->options->engine.max_context, &coordinator->setup.model,
+                     engine_counts(coordinator->api.engine).schedulers.pages);
+    log_info("ready after %.2f s", clock_seconds() - coordinator->started_at);
+    if (!is_alone(coordinator))
+        log_info("listening on %s", url);
+    announce_example(url, coordinator->tokenizer, coordinator->chat_template);
+    api_release_held(&coordinator->api, NULL);
 }
 
 static void end_loop(struct coordinator *coordinator, const char *reason)
 {
     engine_stop(coordinator->api.engine, reason);
+    api_release_held(&coordinator->api, reason);
     event_base_loopexit(coordinator->loop, &(struct timeval){.tv_usec = FAREWELL_MICROSECONDS});
 }
 
-static void on_failed(void *context, const char *reason)
+static void on_stopped(void *context, const char *failure)
 {
     struct coordinator *coordinator = context;
-    coordinator->failed = true;
-    error_format(coordinator->failure, "%s", reason);
-    end_loop(coordinator, reason);
+    coordinator->failed = failure;
+    if (failure)
+        error_format(coordinator->failure, "%s", failure);
+    end_loop(coordinator, failure ? failure : SHUTTING_DOWN);
 }
 
-static void on_signal(evutil_socket_t number, short events, void *coordinator)
-{
-    (void)events;
-    log_info("stopping: %s", strsignal(number));
-    end_loop(coordinator, "the server is shutting down");
-}
-
-static void unwatch(struct event **event)
-{
-    if (!*event)
-        return;
-    int descriptor = event_get_fd(*event);
-    event_free(*event);
-    close(descriptor);
-    *event = NULL;
-}
-
-static void on_connection(evutil_socket_t listener, short events, void *context)
-{
-    (void)events;
-    struct coordinator *coordinator = context;
-    int socket = link_accept(listener);
-    if (socket < 0)
-        return;
-    /* From here on the link tells of the shards' end, and of the reason. */
-    unwatch(&coordinator->on_connection);
-    unwatch(&coordinator->on_launcher_exit);
-    engine_attach(coordinator->api.engine, socket);
-}
-
-static void on_launcher_exit(evutil_socket_t unused, short events, void *context)
+static void on_drain_deadline(evutil_socket_t unused, short events, void *coordinator)
 {
     (void)unused, (void)events;
-    unwatch(&((struct coordinator *)context)->on_launcher_exit);
-    on_failed(context, "mpirun exited before the shards started; its own message, if any, is above");
+    log_warning("the remaining requests have outlasted --shutdown-timeout");
+    end_loop(coordinator, SHUTTING_DOWN);
 }
 
-static struct event *watch(struct coordinator *coordinator, int descriptor, short what,
-                           event_callback_fn callback)
+/* Under a user's mpirun the shards get the signal too, so nothing could be finished. */
+static void on_signal(evutil_socket_t number, short events, void *argument)
 {
-    if (descriptor < 0)
-        return NULL;
-    struct event *event =
-        event_new(coordinator->loop, descriptor, (short)(what | EV_PERSIST), callback, coordinator);
-    CHECK(event && event_add(event, NULL) == 0);
-    return event;
+    (void)events;
+    struct coordinator *coordinator = argument;
+    struct engine *engine = coordinator->api.engine;
+    struct scheduler_counts counts = engine_counts(engine).schedulers;
+    int32_t unfinished = counts.running + counts.waiting;
+    if (number != SIGTERM || unfinished == 0 || engine_state(engine) == ENGINE_DRAINING ||
+        !(coordinator->source.start || coordinator->source.open)) {
+        log_info("stopping: %s", strsignal(number));
+        end_loop(coordinator, SHUTTING_DOWN);
+        return;
+    }
+    log_info("stopping once %d sequence%s ended; another signal stops at once", unfinished,
+             unfinished == 1 ? " has" : "s have");
+    engine_drain(engine);
+    struct timeval wait = clock_timeval(coordinator->options->shutdown_timeout);
+    coordinator->drain_deadline = evtimer_new(coordinator->loop, on_drain_deadline, coordinator);
+    CHECK(coordinator->drain_deadline && event_add(coordinator->drain_deadline, &wait) == 0);
+}
+
+static void watch_signals(struct coordinator *coordinator)
+{
+    for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {
+        struct sigaction old;
+        /* nohup has asked for SIGHUP to be ignored. */
+        if (stop_signals[i] == SIGHUP && sigaction(SIGHUP, NULL, &old) == 0 && old.sa_handler == SIG_IGN)
+            continue;
+        coordinator->signals[i] = evsignal_new(coordinator->loop, stop_signals[i], on_signal, coordinator);
+        CHECK(coordinator->signals[i] && event_add(coordinator->signals[i], NULL) == 0);
+    }
+    signal(SIGPIPE, SIG_IGN);
 }
 
 static void open_api(struct coordinator *coordinator)
@@ -220,47 +203,47 @@ static void open_api(struct coordinator *coordinator)
     const struct coordinator_options *options = coordinator->options;
     struct name_list names =
         options->served_names.count ? options->served_names : (struct name_list){&options->model, 1};
-    coordinator->api = (struct api){
-        .model = {.names = names.items,
-                  .name_count = names.count,
-                  .root = options->model,
-                  .created = time(NULL),
-                  .vocabulary_size = coordinator->setup.model.vocabulary_size,
-                  .generation = &coordinator->generation,
-                  .tokenizer = coordinator->tokenizer,
-                  .chat_template = coordinator->chat_template},
-        .engine = engine_create(coordinator->loop,
-                                (struct engine_config){&coordinator->setup, &coordinator->generation,
-                                                       coordinator->tokenizer, options->prefix_caching,
-                                                       on_ready, on_failed, coordinator}),
-        .workers = workers_create(coordinator->loop),
+    const struct generation_config *generation = &coordinator->generation;
+    int32_t vocabulary_size = coordinator->setup.model.vocabulary_size;
+    coordinator->api.model = (struct served_model){
+        .names = names.items,
+        .name_count = names.count,
+        .root = options->model,
+        .created = time(NULL),
+        .vocabulary_size = vocabulary_size,
+        .generation = generation,
+        .tokenizer = coordinator->tokenizer,
+        .chat_template = coordinator->chat_template,
+        .grammars = grammar_compiler_create(coordinator->tokenizer, vocabulary_size, generation->end_tokens,
+                                            generation->end_token_count),
+        .syntax = reply_syntax_detect(coordinator->chat_template, coordinator->tokenizer),
     };
+    coordinator->api.workers = workers_create(coordinator->loop);
+    engine_use_tokenizer(coordinator->api.engine, coordinator->tokenizer);
 }
 
-bool coordinator_run(struct coordinator *coordinator, struct shard_source source, struct error *error)
+bool coordinator_run(struct coordinator *coordinator, struct shard_source source, const char *link_address,
+                     struct error *error)
 {
+    const struct coordinator_options *options = coordinator->options;
     coordinator->failure = error;
-    coordinator->on_connection = watch(coordinator, source.listener, EV_READ, on_connection);
-    coordinator->on_launcher_exit = watch(coordinator, source.launcher_exit, EV_READ, on_launcher_exit);
-    for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {
-        struct sigaction old;
-        /* nohup has asked for SIGHUP to be ignored. */
-        bool ignored =
-            stop_signals[i] == SIGHUP && sigaction(SIGHUP, NULL, &old) == 0 && old.sa_handler == SIG_IGN;
-        coordinator->signals[i] = ignored ? NULL : watch(coordinator, stop_signals[i], EV_SIGNAL, on_signal);
-    }
-    signal(SIGPIPE, SIG_IGN);
+    coordinator->source = source;
+    watch_signals(coordinator);
     machine_allow_many_connections();
+    coordinator->api.engine =
+        engine_create(coordinator->loop, (struct engine_config){&coordinator->setup, &coordinator->generation,
+                                                                options->prefix_caching, on_replica_ready,
+                                                                on_opened, on_stopped, coordinator});
+    engine_start(coordinator->api.engine, source, options->limits);
 
     /* This overlaps with the start of MPI. */
-    if (!load_text(coordinator, error)) {
-        if (source.socket >= 0)
-            close(source.socket);
+    if (coordinator->failed || !load_text(coordinator, error))
         return false;
-    }
     open_api(coordinator);
-    if (source.socket >= 0)
-        engine_attach(coordinator->api.engine, source.socket);
+    if (source.open)
+        log_info("shards can join with --coordinator %s", link_address);
+    if (is_alone(coordinator))
+        log_info("listening on %s", http_server_url(coordinator->server));
     event_base_dispatch(coordinator->loop);
     return !coordinator->failed;
 }
@@ -273,8 +256,10 @@ void coordinator_destroy(struct coordinator *coordinator)
         http_server_destroy(coordinator->server);
     if (coordinator->api.engine)
         engine_destroy(coordinator->api.engine);
-    unwatch(&coordinator->on_connection);
-    unwatch(&coordinator->on_launcher_exit);
+    if (coordinator->api.model.grammars)
+        grammar_compiler_free(coordinator->api.model.grammars);
+    if (coordinator->drain_deadline)
+        event_free(coordinator->drain_deadline);
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
         if (coordinator->signals[i])
             event_free(coordinator->signals[i]);

@@ -6,6 +6,7 @@
 
 #include "comm/link/link.h"
 #include "common/name_list.h"
+#include "coordinator/engine/cluster.h"
 
 /* Strings are NULL where they were not given. */
 struct coordinator_options {
@@ -17,24 +18,21 @@ struct coordinator_options {
     const char *host;
     int32_t port;
     bool prefix_caching;
+    bool shards_fetch_weights; /* they may be on other hosts, so this one need not have them */
+    double shutdown_timeout;
+    struct cluster_limits limits;
     struct engine_options engine;
-};
-
-/* How shard 0 will be reached: over `socket`, or by connecting to `listener`. The coordinator takes all three
- * descriptors; those that are not used are -1. */
-struct shard_source {
-    int socket;
-    int listener;
-    int launcher_exit; /* readable once whatever starts the shards has ended */
 };
 
 struct coordinator;
 
 /* Does all that can fail before shards are worth starting. `options` must outlive the coordinator. */
 struct coordinator *coordinator_create(const struct coordinator_options *options, struct error *error);
-const struct link_setup *coordinator_setup(const struct coordinator *coordinator);
+/* The caller may complete it before the run. */
+struct link_setup *coordinator_setup(struct coordinator *coordinator);
 
-/* True after SIGINT, SIGTERM or SIGHUP. */
-bool coordinator_run(struct coordinator *coordinator, struct shard_source source, struct error *error);
-/* Closes the link. */
+/* True after SIGINT, SIGTERM or SIGHUP. `link_address` is where `source.listener` listens. */
+bool coordinator_run(struct coordinator *coordinator, struct shard_source source, const char *link_address,
+                     struct error *error);
+/* Ends the shards. */
 void coordinator_destroy(struct coordinator *coordinator);

@@ -9,7 +9,6 @@
 #include "launcher/mpirun.h"
 #include "launcher/plan.h"
 #include "launcher/serve.h"
-#include "shard/shard.h"
 
 #define EXIT_USAGE 2
 
@@ -27,12 +26,6 @@ static int pull(const struct options *options)
     return EXIT_SUCCESS;
 }
 
-static int shard(const struct options *options)
-{
-    mpirun_prepare_rank();
-    return shard_run(-1, options->link_address) ? EXIT_SUCCESS : EXIT_FAILURE;
-}
-
 static const struct subcommand {
     const char *name;
     enum command command;
@@ -48,15 +41,17 @@ static const struct subcommand {
      "Estimate each layout's memory and speed from the model's config, and recommend one."},
     {"pull", COMMAND_PULL, pull, "MODEL [flags]",
      "Download a hub model into the Hugging Face cache, and print its folder."},
-    {"shard", COMMAND_SHARD, shard, "--coordinator ADDRESS",
-     "Be one shard. `trireme serve` runs this under mpirun."},
+    {"coordinator", COMMAND_COORDINATOR, serve_as_coordinator, "MODEL --link-listen HOST:PORT [flags]",
+     "Serve HTTP, with each group of shards that joins as a replica."},
+    {"shard", COMMAND_SHARD, serve_as_shard, "[MODEL] --coordinator HOST:PORT",
+     "Under mpirun, be one shard of a group. The coordinator sets all other options."},
 };
 
 static void print_overview(FILE *out)
 {
     fputs("Usage: trireme COMMAND [arguments]\n\n", out);
     for (size_t i = 0; i < COUNT_OF(subcommands); i++)
-        fprintf(out, "  %-8s%s\n", subcommands[i].name, subcommands[i].summary);
+        fprintf(out, "  %-13s%s\n", subcommands[i].name, subcommands[i].summary);
     fputs("\n`trireme COMMAND --help` lists a command's flags, and `trireme --version` gives the version.\n",
           out);
 }
@@ -100,7 +95,15 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
         return refuse(&error);
     if (benchmarks)
         return bench_check_flags(&options, &error) ? subcommand->run(&options) : refuse(&error);
-    if (!(subcommand->command == COMMAND_SHARD ? options.link_address : options.coordinator.model)) {
+    bool coordinates = subcommand->command == COMMAND_COORDINATOR;
+    if (coordinates && options.hostfile) {
+        error_format(
+            &error,
+            "a coordinator starts no shards; give --hostfile to their mpirun, or use `trireme serve`");
+        return refuse(&error);
+    }
+    if (!(subcommand->command == COMMAND_SHARD ? options.link_address : options.coordinator.model) ||
+        (coordinates && !options.link_listen)) {
         error_format(&error, "an argument is missing; usage: trireme %s %s", subcommand->name,
                      subcommand->operands);
         return refuse(&error);
@@ -115,7 +118,7 @@ int main(int count, char **arguments)
         return count < 2 ? EXIT_USAGE : EXIT_SUCCESS;
     }
     if (strcmp(arguments[1], "--version") == 0) {
-        puts("trireme " TRIREME_VERSION);
+        printf("trireme " TRIREME_VERSION " (build %s)\n", link_build_id);
         return EXIT_SUCCESS;
     }
     size_t length = strlen(arguments[1]);

@@ -8,99 +8,176 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/clock.h"
-#include "common/memory.h"
+#include "common/log.h"
+
+#define ONE_HOST true
 
 /* Each is a default: a value already in the environment wins. Open MPI 5 ignores those that it does not know.
  */
-static const char *const one_host_settings[][2] = {
-    {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
-    {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
+static const struct {
+    const char *name;
+    const char *value;
+    bool on_one_host_only;
+} settings[] = {
+    {"OMPI_ALLOW_RUN_AS_ROOT", "1", false},
+    {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1", false},
     /* Looking for network hardware, ssh and GPUs would take most of the start-up time. */
-    {"OMPI_MCA_pml", "ob1"},
-    {"OMPI_MCA_btl", "self,vader"},
-    {"OMPI_MCA_plm", "isolated"},
-    {"HWLOC_PLUGINS_PATH", "/nonexistent"},
-    {"HWLOC_COMPONENTS", "-linuxio"},
+    {"OMPI_MCA_pml", "ob1", ONE_HOST},
+    {"OMPI_MCA_btl", "self,vader", ONE_HOST},
+    {"OMPI_MCA_plm", "isolated", ONE_HOST},
+    {"HWLOC_PLUGINS_PATH", "/nonexistent", ONE_HOST},
+    {"HWLOC_COMPONENTS", "-linuxio", ONE_HOST},
     /* Containers often forbid reading another process's memory. */
-    {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"},
+    {"OMPI_MCA_btl_vader_single_copy_mechanism", "none", false},
     /* Otherwise it takes two seconds to end the ranks. */
-    {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
+    {"OMPI_MCA_odls_base_sigkill_timeout", "0", false},
+    /* So that a daemon on a host that is cut off ends within a minute. */
+    {"OMPI_MCA_oob_tcp_keepalive_time", "15", false},
 };
 
+/* Variables that start like this go to the other hosts too. */
+static const char *const forwarded[] = {"HF_",      "HUGGING",        "NCCL_",
+                                        "TRIREME_", "SSL_CERT_FILE=", "CURL_CA_BUNDLE="};
+
+struct command_line {
+    ARRAY(char *) words;
+};
+
+static void add_word(struct command_line *line, const char *word)
+{
+    ARRAY_PUSH(&line->words, memory_duplicate_string(word));
+}
+
+static void add_flag(struct command_line *line, const char *flag, const char *value)
+{
+    add_word(line, flag);
+    add_word(line, value);
+}
+
+/* By name: mpirun takes the value from its own environment. */
+static void forward_variables(struct command_line *line)
+{
+    for (char **variable = environ; *variable; variable++) {
+        for (size_t i = 0; i < COUNT_OF(forwarded); i++) {
+            if (strncmp(*variable, forwarded[i], strlen(forwarded[i])) != 0)
+                continue;
+            add_flag(line, "-x", *variable);
+            char *name = line->words.items[line->words.count - 1];
+            name[strcspn(name, "=")] = '\0';
+        }
+    }
+}
+
+/* A hostfile with a line for each rank keeps the ranks in our order. It lives in memory, so none is left. */
+static bool name_hosts(struct command_line *line, const struct mpirun_job *job)
+{
+    struct buffer text = {0};
+    hostfile_list(job->hosts, job->ranks, "\n", &text);
+    buffer_append_byte(&text, '\n');
+    int file = memfd_create("hosts", 0);
+    if (file < 0 || write(file, text.data, text.length) != (ssize_t)text.length)
+        return false;
+    buffer_truncate(&text, 0);
+    buffer_printf(&text, "/proc/self/fd/%d", file);
+    add_flag(line, "--hostfile", text.data);
+    add_flag(line, "--map-by", "seq");
+    return true;
+}
+
+/* Returns only on failure, with errno set. */
+static void run_mpirun(const struct mpirun_job *job)
+{
+    bool spans_hosts = hostfile_has_other_hosts(job->hosts);
+    for (size_t i = 0; i < COUNT_OF(settings); i++)
+        if (!spans_hosts || !settings[i].on_one_host_only)
+            setenv(settings[i].name, settings[i].value, 0);
+    for (const char *const *variable = job->variables; variable && *variable; variable += 2)
+        setenv(variable[0], variable[1], 1);
+
+    char program[PATH_MAX] = "";
+    char count[16];
+    snprintf(count, sizeof count, "%d", job->ranks.count);
+    struct command_line line = {0};
+    add_word(&line, "mpirun");
+    add_flag(&line, "-np", count);
+    add_flag(&line, "--bind-to", "none");
+    if (spans_hosts)
+        forward_variables(&line);
+    else
+        add_word(&line, "--oversubscribe");
+    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0 ||
+        (spans_hosts && !name_hosts(&line, job)))
+        return;
+    add_word(&line, program);
+    for (const char *const *argument = job->arguments; *argument; argument++)
+        add_word(&line, *argument);
+    ARRAY_PUSH(&line.words, NULL);
+    execvp(line.words.items[0], line.words.items);
+}
+
 /* Runs in the child. A failure's errno goes back through `report`, which a successful exec closes. */
-static void become_mpirun(char *const *arguments, pid_t parent, int keep_open, int report)
+static void become_mpirun(const struct mpirun_job *job, pid_t parent, int keep_open, int report)
 {
     /* In a group of its own it misses the terminal's Ctrl-C, and the coordinator decides how things end. */
     setpgid(0, 0);
     signal(SIGTTOU, SIG_IGN);
+    signal(SIGTERM, SIG_DFL);
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     if (getppid() != parent)
         _exit(EXIT_FAILURE);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     fcntl(keep_open, F_SETFD, 0);
-    for (size_t i = 0; i < COUNT_OF(one_host_settings); i++)
-        setenv(one_host_settings[i][0], one_host_settings[i][1], 0);
-    execvp(arguments[0], arguments);
+    run_mpirun(job);
     int reason = errno;
     _exit(write(report, &reason, sizeof reason) > 0 ? EXIT_FAILURE : EXIT_FAILURE + 1);
 }
 
-bool mpirun_start(struct mpirun *mpirun, int32_t shards, const char *link_address, struct error *error)
+bool mpirun_start(const struct mpirun_job *job, struct job_process *process, struct error *error)
 {
-    char program[PATH_MAX] = "";
-    char count[16];
-    int alive[2];
-    int report[2];
-    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0 || pipe2(alive, O_CLOEXEC) != 0 ||
-        pipe2(report, O_CLOEXEC) != 0)
-        return FAIL(error, "cannot prepare to start mpirun: %s", strerror(errno));
-    snprintf(count, sizeof count, "%d", shards);
-    char *const arguments[] = {
-        "mpirun", "-np",   count,           "--bind-to",          "none", "--oversubscribe",
-        program,  "shard", "--coordinator", (char *)link_address, NULL};
-
+    int ends[4] = {-1, -1, -1, -1};
+    int *alive = ends;
+    int *report = ends + 2;
     pid_t parent = getpid();
-    *mpirun = (struct mpirun){fork(), alive[0]};
-    if (mpirun->pid == 0)
-        become_mpirun(arguments, parent, alive[1], report[1]);
+    pid_t child = pipe2(alive, O_CLOEXEC) == 0 && pipe2(report, O_CLOEXEC) == 0 ? fork() : -1;
+    if (child == 0)
+        become_mpirun(job, parent, alive[1], report[1]);
     int reason = errno;
     close(alive[1]);
     close(report[1]);
-    bool started = mpirun->pid > 0 && read(report[0], &reason, sizeof reason) == 0;
+    bool started = child > 0 && read(report[0], &reason, sizeof reason) == 0;
     close(report[0]);
+    *process = (struct job_process){child, alive[0]};
     if (started)
         return true;
     close(alive[0]);
-    if (mpirun->pid > 0)
-        waitpid(mpirun->pid, NULL, 0);
-    return FAIL(error,
-                "cannot start mpirun: %s; install Open MPI (on Debian, openmpi-bin) and put it on PATH",
-                strerror(reason));
+    if (child > 0)
+        waitpid(child, NULL, 0);
+    return FAIL(error, "cannot start mpirun: %s%s", strerror(reason),
+                reason == ENOENT ? "; install Open MPI (on Debian, openmpi-bin) and put it on PATH" : "");
 }
 
-static bool has_ended_within(pid_t pid, double seconds)
+int mpirun_run(const char *hostfile_path, int32_t ranks, const char *const *arguments)
 {
-    for (double deadline = clock_seconds() + seconds; waitpid(pid, NULL, WNOHANG) == 0; usleep(2000))
-        if (clock_seconds() > deadline)
-            return false;
-    return true;
-}
-
-void mpirun_finish(const struct mpirun *mpirun)
-{
-    /* Shards that are loading, or in a long step, do not look at the link. */
-    if (has_ended_within(mpirun->pid, 1))
-        return;
-    kill(mpirun->pid, SIGTERM);
-    if (has_ended_within(mpirun->pid, 3))
-        return;
-    kill(mpirun->pid, SIGKILL);
-    waitpid(mpirun->pid, NULL, 0);
+    struct hostfile hosts = {0};
+    struct job_process process;
+    struct error error;
+    bool ok = !hostfile_path || hostfile_read(&hosts, hostfile_path, &error);
+    struct mpirun_job job = {&hosts, {0, ranks ? ranks : MAX(hostfile_slots(&hosts), 1)}, arguments, NULL};
+    ok = ok && hostfile_place(&hosts, job.ranks.count, &error) && mpirun_start(&job, &process, &error);
+    free(hosts.hosts.items);
+    if (!ok) {
+        log_error("%s", error.message);
+        return EXIT_FAILURE;
+    }
+    int status;
+    ok = waitpid(process.pid, &status, 0) == process.pid && WIFEXITED(status);
+    close(process.exit_descriptor);
+    return ok ? WEXITSTATUS(status) : EXIT_FAILURE;
 }
 
 bool mpirun_find_rank(int32_t *rank, int32_t *ranks)
@@ -112,6 +189,13 @@ bool mpirun_find_rank(int32_t *rank, int32_t *ranks)
     *rank = (int32_t)strtol(own, NULL, 10);
     *ranks = (int32_t)strtol(all, NULL, 10);
     return true;
+}
+
+bool mpirun_spans_hosts(void)
+{
+    const char *here = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+    const char *all = getenv("OMPI_COMM_WORLD_SIZE");
+    return !here || !all || strcmp(here, all) != 0;
 }
 
 void mpirun_widen_affinity(pid_t parent)

@@ -1,24 +1,29 @@
 /* Open MPI's launcher: starting one, and being started by one. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
-#include <sys/types.h>
+#include "coordinator/engine/job.h"
+#include "launcher/hostfile.h"
 
-#include "common/error.h"
+/* Tells a supervised shard which replica it belongs to. */
+#define MPIRUN_GROUP_VARIABLE "TRIREME_LINK_GROUP"
 
-struct mpirun {
-    pid_t pid;
-    int exit_descriptor; /* readable once it has ended; the caller closes it */
+struct mpirun_job {
+    const struct hostfile *hosts; /* placed */
+    struct range ranks;           /* among the shards placed there */
+    const char *const *arguments; /* for this program; ends with NULL */
+    /* Names and values in turn, ending with NULL. They reach the ranks through no command line. */
+    const char *const *variables;
 };
 
-/* Starts `shards` copies of this program that connect to `link_address`. They end if this process dies. */
-bool mpirun_start(struct mpirun *mpirun, int32_t shards, const char *link_address, struct error *error);
-/* Returns once it has ended, by force if the closing of the link was not enough. */
-void mpirun_finish(const struct mpirun *mpirun);
+/* Starts copies of this program, which must have the same path on every host. They end if this process dies. */
+bool mpirun_start(const struct mpirun_job *job, struct job_process *process, struct error *error);
+/* Runs `ranks` copies to their end, on the hosts of a hostfile or, with NULL, here. 0 ranks means one for each
+ * slot. Returns an exit status, and logs what went wrong. */
+int mpirun_run(const char *hostfile_path, int32_t ranks, const char *const *arguments);
 
 /* False unless a user's mpirun started this process. */
 bool mpirun_find_rank(int32_t *rank, int32_t *ranks);
+bool mpirun_spans_hosts(void);
 
 /* For a rank, before MPI starts: die with the launcher, and undo a binding that nobody asked for. */
 void mpirun_prepare_rank(void);

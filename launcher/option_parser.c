@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/layout.h"
 #include "common/memory.h"
 #include "common/name_list.h"
 #include "common/numbers.h"
@@ -119,6 +120,26 @@ static bool set_choice(const struct option *option, const char *text, int32_t *f
     return FAIL(error, "--%s is \"%s\"; it must be one of %s", option->name, text, option->value_name);
 }
 
+static bool set_shares(const struct option *option, const char *text, struct shares *shares,
+                       struct error *error)
+{
+    shares->count = 0;
+    for (const char *next = text;; next++) {
+        char *end;
+        double share = strtod(next, &end);
+        next = end + strspn(end, " ");
+        if (!(share >= option->lowest && share <= option->highest) || (*next && *next != ',') ||
+            shares->count == LAYOUT_MAX_SHARES)
+            return FAIL(
+                error,
+                "--%s is \"%s\"; it must be up to %d positive numbers with commas between, such as 3,2,2",
+                option->name, text, LAYOUT_MAX_SHARES);
+        shares->items[shares->count++] = (float)share;
+        if (!*next)
+            return true;
+    }
+}
+
 static bool set_value(const struct option *option, const char *text, void *target, struct error *error)
 {
     void *field = (char *)target + option->field;
@@ -129,6 +150,8 @@ static bool set_value(const struct option *option, const char *text, void *targe
                FAIL(error, "--%s is \"%s\"; it must be true or false", option->name, text);
     case OPTION_CHOICE:
         return set_choice(option, text, field, error);
+    case OPTION_SHARES:
+        return set_shares(option, text, field, error);
     case OPTION_TEXT:
         *(const char **)field = text;
         return true;

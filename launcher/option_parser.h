@@ -18,6 +18,7 @@ enum option_type {
     OPTION_BYTES,     /* int64_t, where "auto" gives 0 */
     OPTION_NUMBER,    /* double */
     OPTION_CHOICE,    /* int32_t: the place in `value_name`, which is "first|second|third=synonym" */
+    OPTION_SHARES,    /* struct shares: numbers with commas between */
     OPTION_TEXT,      /* const char * */
     OPTION_TEXTS,     /* struct name_list: all arguments up to the next flag */
 };

@@ -35,9 +35,18 @@ static const struct option table[] = {
            "accepted; a model's code is never run"),
 
     {.help = "Layout"},
-    OPTION("tensor-parallel-size", "SHARDS", AUTOMATIC, AT(shards), "auto",
-           "auto is every rank under mpirun, else the fewest GPUs that fit, or 1", RANGE(1, 4096),
+    OPTION("tensor-parallel-size", "SHARDS", AUTOMATIC, ENGINE(layout.tensor_shards), "auto",
+           "auto uses every rank or slot, else the fewest GPUs that fit, or 1", RANGE(1, 4096),
            .alias = "-tp"),
+    OPTION("pipeline-parallel-size", "STAGES", INTEGER, ENGINE(layout.stages), "1",
+           "split the layers over stages of -tp shards each", RANGE(1, 1024), .alias = "-pp"),
+    OPTION("data-parallel-size", "REPLICAS", INTEGER, AT(replicas), "1", "whole copies of the model",
+           RANGE(1, 1024), .alias = "-dp"),
+    OPTION("tensor-split", "SHARE,...", SHARES, ENGINE(layout.shares), NULL,
+           "unequal parts for unequal devices, such as 3,2,2", RANGE(1e-6, 1e15)),
+    OPTION("hostfile", "FILE", TEXT, AT(hostfile), NULL, "the hosts to start shards on, in Open MPI's form"),
+    OPTION("deterministic", NULL, SWITCH, ENGINE(deterministic), NULL,
+           "the same bits for any layout on CPUs, and under any load on GPUs"),
     OPTION("device", "auto|cpu|cuda", CHOICE, ENGINE(device), "auto", "where to compute"),
     OPTION("threads", "COUNT", AUTOMATIC, ENGINE(threads), "auto",
            "per shard; auto is its share of the cores", RANGE(1, 1024)),
@@ -60,12 +69,27 @@ static const struct option table[] = {
            "tokens per step; auto is 512 on a CPU, 8192 on a GPU", RANGE(1, 1 << 18)),
     OPTION("enable-prefix-caching", NULL, SWITCH, SERVER(prefix_caching), "true", "reuse shared prefixes"),
 
+    {.help = "Faults"},
+    OPTION("step-timeout", "SECONDS", NUMBER, ENGINE(step_timeout), "60",
+           "give up shards that are silent or stuck for so long", RANGE(0.5, 1e6)),
+    OPTION("group-timeout", "SECONDS", NUMBER, SERVER(limits.group_timeout), "300",
+           "give up when no shards come, or their start makes no progress", RANGE(0.1, 1e9)),
+    OPTION("max-restarts", "COUNT", INTEGER, SERVER(limits.max_restarts), "6",
+           "give up after so many failed restarts in a row", RANGE(0, 1e9)),
+    OPTION("shutdown-timeout", "SECONDS", NUMBER, SERVER(shutdown_timeout), "300",
+           "how long requests may go on after SIGTERM", RANGE(0, 1e9)),
+
     {.help = "Link"},
-    OPTION("coordinator", "ADDRESS", TEXT, AT(link_address), NULL, "where the coordinator listens",
+    OPTION("link-listen", "HOST:PORT", TEXT, AT(link_listen), NULL,
+           "let groups of shards join here, with the secret in TRIREME_LINK_TOKEN"),
+    OPTION("connect-timeout", "SECONDS", NUMBER, AT(connect_timeout), "60",
+           "how long to wait for the coordinator", RANGE(0.1, 1e6), ONLY(COMMAND_SHARD)),
+    OPTION("coordinator", "HOST:PORT", TEXT, AT(link_address), NULL, "the coordinator's --link-listen",
            ONLY(COMMAND_SHARD)),
 };
 
 struct option_table options_for(enum command command)
 {
-    return (struct option_table){table, COUNT_OF(table), command};
+    return (struct option_table){table, COUNT_OF(table),
+                                 command == COMMAND_COORDINATOR ? COMMAND_SERVE : command};
 }

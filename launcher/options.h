@@ -10,13 +10,17 @@ enum command {
     COMMAND_SERVE = 1,
     COMMAND_PULL = 2,
     COMMAND_SHARD = 4,
-    COMMAND_BENCH = 8,   /* has a table of its own */
-    COMMAND_PLAN = 1024, /* so has this */
+    COMMAND_COORDINATOR = 16, /* takes the flags of serve */
+    COMMAND_BENCH = 8,        /* has a table of its own */
+    COMMAND_PLAN = 1024,      /* so has this */
 };
 
 struct options {
     struct coordinator_options coordinator;
-    int32_t shards; /* 0 for auto */
+    int32_t replicas;
+    const char *hostfile;
+    const char *link_listen;
+    double connect_timeout;
     bool trust_remote_code;
     const char *link_address;
     struct bench_options bench;

@@ -1,19 +1,30 @@
 #include "launcher/serve.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "comm/link/socket.h"
 #include "common/log.h"
-#include "coordinator/engine/replica.h"
 #include "launcher/mpirun.h"
 #include "shard/gpu_fit.h"
 #include "shard/shard.h"
+
+#define ANY_INTERFACE "0.0.0.0:0"
+
+/* One run of a coordinator. */
+struct launch {
+    struct coordinator_options options;
+    struct invitation invitation;
+    struct shard_source source;
+    struct hostfile hosts;
+    int32_t replica_shards;
+    struct buffer host_names;
+};
 
 static int exit_status(bool ok, const struct error *error)
 {
@@ -22,68 +33,157 @@ static int exit_status(bool ok, const struct error *error)
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-/* This process is the coordinator, and starts mpirun. */
-static int supervise(const struct options *options)
+static bool read_secret(struct invitation *invitation, const char *address, struct error *error)
 {
-    struct error error;
-    struct coordinator *coordinator = coordinator_create(&options->coordinator, &error);
-    if (!coordinator)
-        return exit_status(false, &error);
-
-    int32_t shards = options->shards;
-    struct link_address address;
-    struct mpirun mpirun;
-    int listener = -1;
-    bool started = gpu_fit_shards(coordinator_setup(coordinator), &shards, &error) &&
-                   replica_check_shard_count(&coordinator_setup(coordinator)->model, shards, &error) &&
-                   (listener = link_listen(&address, &error)) >= 0 &&
-                   mpirun_start(&mpirun, shards, address.text, &error);
-    /* The listener outlives the coordinator, or shards that start after an early failure would report one
-     * too. */
-    bool ok =
-        started && coordinator_run(coordinator,
-                                   (struct shard_source){-1, dup(listener), mpirun.exit_descriptor}, &error);
-    coordinator_destroy(coordinator);
-    if (started)
-        mpirun_finish(&mpirun);
-    if (listener >= 0)
-        close(listener);
-    return exit_status(ok, &error);
+    const char *secret = getenv(LINK_SECRET_VARIABLE);
+    if ((!secret || !*secret) && !link_address_is_local(address))
+        return FAIL(error,
+                    "a link over TCP needs a shared secret; set " LINK_SECRET_VARIABLE " to the same random text for "
+                    "the coordinator and the shards, such as that of `openssl rand -hex 32`, and give mpirun -x " LINK_SECRET_VARIABLE);
+    return (size_t)snprintf(invitation->secret, sizeof invitation->secret, "%s", secret ? secret : "") <
+               sizeof invitation->secret ||
+           FAIL(error, LINK_SECRET_VARIABLE " is longer than %zu bytes", sizeof invitation->secret - 1);
 }
 
-static int coordinate(const struct options *options, int link_socket)
+/* With --link-listen, others may join, and the secret is the user's. */
+static bool open_link(struct launch *launch, const struct options *options, bool other_hosts, struct error *error)
 {
-    struct error error;
-    struct coordinator *coordinator = coordinator_create(&options->coordinator, &error);
-    bool ok = coordinator && coordinator_run(coordinator, (struct shard_source){link_socket, -1, -1}, &error);
-    int status = exit_status(ok, &error);
+    const char *address = options->link_listen;
+    if (!address)
+        snprintf(launch->invitation.secret, sizeof launch->invitation.secret, "%s", link_new_secret().text);
+    else if (!link_check_address(address, error) || !read_secret(&launch->invitation, address, error))
+        return false;
+    launch->options.shards_fetch_weights = other_hosts;
+    launch->source = (struct shard_source){
+        .listener = link_listen(address ? address : other_hosts ? ANY_INTERFACE : NULL, &launch->invitation.address, error),
+        .secret = launch->invitation.secret,
+        .replicas = options->replicas,
+        .open = address,
+        .context = launch,
+    };
+    return launch->source.listener >= 0;
+}
+
+static struct launch begin(const struct options *options)
+{
+    struct launch launch = {.options = options->coordinator, .source.listener = -1};
+    layout_follow_shares(&launch.options.engine.layout);
+    return launch;
+}
+
+/* Runs the coordinator, unless `ok` is false already. `decide` completes the layout. */
+static int coordinate(struct launch *launch, bool ok, struct error *error,
+                      bool (*decide)(struct launch *launch, struct link_setup *setup, struct error *error))
+{
+    struct coordinator *coordinator = ok ? coordinator_create(&launch->options, error) : NULL;
+    struct link_setup *setup = coordinator ? coordinator_setup(coordinator) : NULL;
+    ok = setup && layout_check(&setup->options.layout, &setup->model, error) && (!decide || decide(launch, setup, error)) &&
+         coordinator_run(coordinator, launch->source, launch->invitation.address.text, error);
+    int status = exit_status(ok, error);
+    if (launch->source.listener >= 0)
+        close(launch->source.listener);
     if (coordinator)
         coordinator_destroy(coordinator);
+    free(launch->hosts.hosts.items);
+    buffer_free(&launch->host_names);
     return status;
+}
+
+static struct range ranks_of(const struct launch *launch, int32_t replica)
+{
+    return (struct range){replica * launch->replica_shards, launch->replica_shards};
+}
+
+static bool start_replica(void *context, int32_t number, uint64_t group, struct job_process *process,
+                          struct error *error)
+{
+    const struct launch *launch = context;
+    char group_text[24];
+    snprintf(group_text, sizeof group_text, "%" PRIu64, group);
+    const char *const arguments[] = {"shard", "--coordinator", launch->invitation.address.text, NULL};
+    const char *const variables[] = {LINK_SECRET_VARIABLE, launch->invitation.secret, MPIRUN_GROUP_VARIABLE, group_text, NULL};
+    return mpirun_start(&(struct mpirun_job){&launch->hosts, ranks_of(launch, number), arguments, variables}, process,
+                        error);
+}
+
+static const char *name_hosts(void *context, int32_t number)
+{
+    struct launch *launch = context;
+    buffer_truncate(&launch->host_names, 0);
+    hostfile_list(&launch->hosts, ranks_of(launch, number), ", ", &launch->host_names);
+    return launch->host_names.length ? launch->host_names.data : "all this one";
+}
+
+static bool decide_layout(struct launch *launch, struct link_setup *setup, struct error *error)
+{
+    struct layout *layout = &setup->options.layout;
+    int32_t replicas = launch->source.replicas;
+    if (launch->hosts.hosts.count > 0 && !layout->tensor_shards)
+        layout->tensor_shards = MAX(hostfile_slots(&launch->hosts) / (layout->stages * replicas), 1);
+    if ((!hostfile_has_other_hosts(&launch->hosts) && !gpu_fit_layout(setup, replicas, &layout->tensor_shards, error)) ||
+        !layout_check(layout, &setup->model, error))
+        return false;
+    launch->replica_shards = layout_shards(layout);
+    return hostfile_place(&launch->hosts, (int32_t)MIN((int64_t)launch->replica_shards * replicas, INT32_MAX), error);
+}
+
+static int supervise(const struct options *options)
+{
+    struct launch launch = begin(options);
+    struct error error;
+    bool ok = (!options->hostfile || hostfile_read(&launch.hosts, options->hostfile, &error)) &&
+              open_link(&launch, options, hostfile_has_other_hosts(&launch.hosts), &error);
+    launch.source.start = start_replica;
+    launch.source.hosts = name_hosts;
+    return coordinate(&launch, ok, &error, decide_layout);
+}
+
+int serve_as_coordinator(const struct options *options)
+{
+    struct launch launch = begin(options);
+    struct error error;
+    int32_t rank;
+    int32_t ranks;
+    bool ok = (!mpirun_find_rank(&rank, &ranks) || ranks == 1 ||
+               FAIL(&error, "there is one coordinator; start it by itself, and only `trireme shard` under mpirun")) &&
+              open_link(&launch, options, true, &error);
+    return coordinate(&launch, ok, &error, NULL);
+}
+
+static bool check_job(struct launch *launch, const struct options *options, int32_t ranks, struct error *error)
+{
+    if (options->hostfile || options->link_listen)
+        return FAIL(error, "under mpirun, %s",
+                    options->hostfile ? "give --hostfile to mpirun and not to trireme"
+                                      : "no group can join, so leave --link-listen out, or use `trireme coordinator`");
+    if (ranks % options->replicas != 0)
+        return FAIL(error, "%d ranks do not divide into the %d replicas of --data-parallel-size", ranks, options->replicas);
+    return layout_fit_shards(&launch->options.engine.layout, ranks / options->replicas, error);
 }
 
 /* This process is rank 0 of a user's mpirun. It forks the coordinator before MPI starts, and ends as that
  * ends. */
-static int lead_job(const struct options *options)
+static int lead_job(const struct options *options, int32_t ranks, struct shard_options *shard)
 {
-    int ends[2];
+    struct launch launch = begin(options);
+    struct error error;
     pid_t launcher = getppid();
-    pid_t child = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0 ? fork() : -1;
-    if (child < 0) {
-        log_error("cannot start the coordinator: %s", strerror(errno));
-        return EXIT_FAILURE;
-    }
-    close(ends[child == 0 ? 0 : 1]);
+    pid_t child = -1;
+    if (check_job(&launch, options, ranks, &error) && open_link(&launch, options, mpirun_spans_hosts(), &error) &&
+        (child = fork()) < 0)
+        error_format(&error, "cannot start the coordinator: %s", strerror(errno));
+    if (child < 0)
+        return exit_status(false, &error);
     if (child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGTERM);
         mpirun_widen_affinity(launcher);
-        return coordinate(options, ends[1]);
+        return coordinate(&launch, true, &error, NULL);
     }
-    bool ok = shard_run(ends[0], NULL);
-    close(ends[0]);
+    close(launch.source.listener);
+    shard->invitation = launch.invitation;
     int status;
-    return waitpid(child, &status, 0) == child && ok && WIFEXITED(status) ? WEXITSTATUS(status)
-                                                                          : EXIT_FAILURE;
+    return shard_run(shard) && waitpid(child, &status, 0) == child && WIFEXITED(status) ? WEXITSTATUS(status)
+                                                                                        : EXIT_FAILURE;
 }
 
 int serve(const struct options *options)
@@ -93,13 +193,28 @@ int serve(const struct options *options)
     if (!mpirun_find_rank(&rank, &ranks))
         return supervise(options);
     mpirun_prepare_rank();
-    if (rank > 0)
-        return shard_run(-1, NULL) ? EXIT_SUCCESS : EXIT_FAILURE;
-    if (options->shards && options->shards != ranks) {
-        log_error("--tensor-parallel-size is %d, but mpirun started %d ranks and each is a shard; leave the "
-                  "flag out",
-                  options->shards, ranks);
-        return EXIT_FAILURE;
-    }
-    return lead_job(options);
+    struct shard_options shard = {.invited_by_rank_0 = true,
+                                  .replicas = options->replicas,
+                                  .patience = options->coordinator.limits.group_timeout,
+                                  .shares_log = true};
+    if (rank == 0)
+        return lead_job(options, ranks, &shard);
+    return shard_run(&shard) ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+int serve_as_shard(const struct options *options)
+{
+    mpirun_prepare_rank();
+    const char *group = getenv(MPIRUN_GROUP_VARIABLE);
+    struct shard_options shard = {.replicas = 1,
+                                  .group = group ? strtoull(group, NULL, 10) : 0,
+                                  .model = options->coordinator.model,
+                                  .patience = options->connect_timeout,
+                                  .shares_log = group};
+    snprintf(shard.invitation.address.text, sizeof shard.invitation.address.text, "%s", options->link_address);
+    struct error error;
+    if (!link_check_address(options->link_address, &error) ||
+        !read_secret(&shard.invitation, options->link_address, &error))
+        return exit_status(false, &error);
+    return shard_run(&shard) ? EXIT_SUCCESS : EXIT_FAILURE;
 }

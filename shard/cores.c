@@ -16,21 +16,24 @@ struct claim {
     cpu_set_t allowed;
 };
 
-/* This shard's place among the shards of its host that may run on exactly the same cores. */
+/* This shard's place among the shards of its host that may run on exactly the same cores. If that is all of its
+ * own replica's, the other replicas' are taken to be unbound too. */
 static struct range find_place(struct collectives *collectives, const struct claim *mine)
 {
     struct claim *all = memory_new((size_t)collectives->count, sizeof *all);
     collectives->all_gather(collectives, mine, all, sizeof *mine);
     struct range place = {0, 1};
+    bool all_alike = true;
     for (int32_t rank = 0; rank < collectives->count; rank++) {
-        if (rank != collectives->rank && strcmp(all[rank].host, mine->host) == 0 &&
-            CPU_EQUAL(&all[rank].allowed, &mine->allowed)) {
-            place.first += rank < collectives->rank;
-            place.count++;
-        }
+        if (rank == collectives->rank || strcmp(all[rank].host, mine->host) != 0)
+            continue;
+        bool alike = CPU_EQUAL(&all[rank].allowed, &mine->allowed);
+        place.first += alike && rank < collectives->rank;
+        place.count += alike;
+        all_alike = all_alike && alike;
     }
     free(all);
-    return place;
+    return all_alike ? (struct range){collectives->seat, collectives->seats} : place;
 }
 
 /* Only the cores in `allowed`; NULL if the topology cannot be read. */
@@ -65,7 +68,7 @@ int32_t cores_claim(struct collectives *collectives, int32_t requested)
     struct claim mine = {0};
     gethostname(mine.host, sizeof mine.host - 1);
     sched_getaffinity(0, sizeof mine.allowed, &mine.allowed);
-    struct range place = find_place(collectives, &mine);
+    struct range place = find_place(collectives_job(collectives), &mine);
 
     hwloc_topology_t topology = load_topology(&mine.allowed);
     int depth = topology ? hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE) : 0;

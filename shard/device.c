@@ -43,7 +43,7 @@ struct backend *device_open(const struct engine_options *engine, struct backend_
                             struct error *error)
 {
     if (engine->device != DEVICE_CPU) {
-        const struct cuda_plugin *plugin = find_gpus(options->collectives, error);
+        const struct cuda_plugin *plugin = find_gpus(collectives_job(options->collectives), error);
         if (plugin) {
             options->max_rows = device_max_rows(engine, true);
             return plugin->create(options, error);
@@ -52,7 +52,7 @@ struct backend *device_open(const struct engine_options *engine, struct backend_
             error_format(error, "--device cuda needs a GPU: %s; or use --device cpu", error->message);
             return NULL;
         }
-        if (options->collectives->rank == 0)
+        if (collectives_job(options->collectives)->rank == 0)
             log_info("using the CPU: %s", error->message);
     }
     options->max_rows = device_max_rows(engine, false);

@@ -8,8 +8,3 @@
  * and all replicas are on this host. The GPUs are probed by a child process. */
 bool gpu_fit_layout(const struct link_setup *setup, int32_t replicas, int32_t *tensor_shards,
                     struct error *error);
-
-static inline bool gpu_fit_shards(const struct link_setup *setup, int32_t *tensor_shards, struct error *error)
-{
-    return gpu_fit_layout(setup, 1, tensor_shards, error);
-}

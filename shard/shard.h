@@ -1,8 +1,24 @@
 /* A shard process: one MPI rank that holds a slice of the model and does what the coordinator's plans say. */
 #pragma once
 
-#include <stdbool.h>
+#include "comm/link/greeting.h"
+#include "comm/link/socket.h"
 
-/* Serves until the link closes. Only rank 0 uses the link: `link_socket` if that is not -1, else a connection
- * to `link_address`. False after a failure that the coordinator could not be told of; that one is logged. */
-bool shard_run(int link_socket, const char *link_address);
+/* How a shard gets to its coordinator. */
+struct invitation {
+    struct link_address address;
+    char secret[1024];
+};
+
+struct shard_options {
+    struct invitation invitation;
+    bool invited_by_rank_0; /* only that rank has the invitation */
+    int32_t replicas;       /* that the job's ranks make up */
+    uint64_t group;         /* 0 draws one */
+    const char *model;      /* where this host has it; NULL to ask the coordinator */
+    double patience;        /* seconds to wait for a coordinator that is not there yet */
+    bool shares_log;        /* with the coordinator, which then does the telling */
+};
+
+/* Serves until the link closes. False after a failure that it has logged, or that another rank has. */
+bool shard_run(const struct shard_options *options);

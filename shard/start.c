@@ -4,20 +4,27 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/activity.h"
+#include "common/file.h"
+#include "common/hub/hub.h"
 #include "common/log.h"
+#include "common/machine.h"
 #include "shard/cores.h"
 #include "shard/device.h"
+#include "shard/fingerprint.h"
+#include "shard/footprint.h"
 #include "shard/load.h"
-
-/* Without --kv-cache-memory-bytes, the pool takes at most this share of the host memory that the weights
- * leave, and no more than this size on a host unless one context needs it. */
-#define HOST_KV_SHARE 0.5
-#define HOST_KV_BYTES (4 * GIB)
+#include "shard/quantized_tensor.h"
 
 struct startup {
     struct started *started;
     const struct link_setup *setup;
-    struct collectives *collectives;
+    const char *own_model;
+    struct collectives *stage;
+    struct collectives *job;
+    char host[LINK_HOST_BYTES];
+    bool leads_host; /* it is the job's first shard there */
+    char *folder;
     struct checkpoint checkpoint;
     enum dtype checkpoint_dtype;
     struct error *error;
@@ -33,6 +40,55 @@ static int32_t context_wanted(const struct link_setup *setup)
     return setup->options.max_context ? setup->options.max_context : setup->model.max_context;
 }
 
+/* What a shard tells all the others. */
+struct verdict {
+    uint64_t checkpoint_hash;
+    char host[LINK_HOST_BYTES];
+    struct error error;
+    bool ok;
+};
+
+/* One for each shard; the caller frees them. */
+static struct verdict *gather_verdicts(const struct startup *startup, bool ok)
+{
+    struct verdict mine = {.checkpoint_hash = startup->started->report.checkpoint_hash, .ok = ok};
+    if (!ok)
+        mine.error = *startup->error;
+    memcpy(mine.host, startup->host, sizeof mine.host);
+    struct verdict *all = memory_new((size_t)startup->job->count, sizeof *all);
+    startup->job->all_gather(startup->job, &mine, all, sizeof mine);
+    return all;
+}
+
+static bool meet(struct startup *startup)
+{
+    struct verdict *all = gather_verdicts(startup, true);
+    startup->leads_host = true;
+    for (int32_t rank = 0; rank < startup->job->rank; rank++)
+        startup->leads_host = startup->leads_host && strcmp(all[rank].host, startup->host) != 0;
+    free(all);
+    return true;
+}
+
+/* A hub model is pinned to the coordinator's commit, which names its snapshot. */
+static bool find_files(struct startup *startup)
+{
+    const struct link_setup *setup = startup->setup;
+    if (startup->folder || is_dummy(startup))
+        return true;
+    const char *model = startup->own_model   ? startup->own_model
+                        : *setup->repository ? setup->repository
+                                             : setup->folder;
+    const char *commit = *setup->repository ? strrchr(setup->folder, '/') + 1 : NULL;
+    startup->folder = hub_resolve(model, commit, HUB_CONFIG | HUB_WEIGHTS, startup->error);
+    return startup->folder;
+}
+
+static bool download_once_per_host(struct startup *startup)
+{
+    return !startup->leads_host || find_files(startup);
+}
+
 static bool open_checkpoint(struct startup *startup)
 {
     const struct model_config *config = &startup->setup->model;
@@ -40,14 +96,49 @@ static bool open_checkpoint(struct startup *startup)
         startup->checkpoint_dtype = config->dtype == DTYPE_AUTO ? DTYPE_BFLOAT16 : config->dtype;
         return true;
     }
-    return checkpoint_open(&startup->checkpoint, startup->setup->folder, startup->error) &&
+    if (!find_files(startup))
+        return false;
+    if (file_hash(startup->folder, "config.json") != startup->setup->config_hash)
+        return FAIL(startup->error, "%s/config.json differs from the coordinator's; give both the same model",
+                    startup->folder);
+    if (!checkpoint_open(&startup->checkpoint, startup->folder, startup->error))
+        return false;
+    startup->started->report.checkpoint_hash = fingerprint_checkpoint(&startup->checkpoint);
+    return quantized_tensors_join(&startup->checkpoint, &config->quantization, startup->error) &&
            load_check(&startup->checkpoint, config, &startup->checkpoint_dtype, startup->error);
+}
+
+static bool compare_checkpoints(struct startup *startup)
+{
+    struct verdict *all = gather_verdicts(startup, true);
+    bool ok = true;
+    for (int32_t rank = 1; ok && rank < startup->job->count; rank++)
+        ok = all[rank].checkpoint_hash == all[0].checkpoint_hash ||
+             FAIL(startup->error,
+                  "shard %d on %s has another checkpoint than shard 0 on %s; give all the same files", rank,
+                  all[rank].host, all[0].host);
+    free(all);
+    return ok;
+}
+
+/* Exact sums need the same rounded weights and inputs however the heads are split. */
+static bool check_exact_sums(const struct startup *startup)
+{
+    const struct decoder *model = &startup->started->model;
+    if (model->exact_sums && model->format != WEIGHT_FLOAT && model->config.head_size % QUANTIZE_GROUP != 0)
+        return FAIL(
+            startup->error,
+            "--deterministic with --quantization needs a head size that is a multiple of %d, and this "
+            "model's is %d; leave one of them out",
+            QUANTIZE_GROUP, model->config.head_size);
+    return true;
 }
 
 static bool open_device(struct startup *startup)
 {
     const struct engine_options *engine = &startup->setup->options;
-    struct collectives *collectives = startup->collectives;
+    struct collectives *collectives = startup->stage;
+    collectives->host_memory = machine_memory_share(startup->job, startup->setup->seat.loading);
     struct decoder *model = &startup->started->model;
     struct range *vocabulary = memory_new((size_t)collectives->count, sizeof *vocabulary);
     for (int32_t rank = 0; rank < collectives->count; rank++)
@@ -59,11 +150,12 @@ static bool open_device(struct startup *startup)
         .collectives = collectives,
         .dtype = (enum dtype)engine->dtype,
         .checkpoint_dtype = startup->checkpoint_dtype,
-        .quantized = model->format != WEIGHT_FLOAT,
+        .quantized = model->format != WEIGHT_FLOAT || model->config.quantization.method,
         .deterministic = engine->deterministic,
         .threads = cores_claim(collectives, engine->threads),
         .enforce_eager = engine->enforce_eager,
         .memory_utilization = engine->gpu_memory_utilization,
+        .step_timeout = engine->step_timeout,
         .max_rows = engine->max_rows,
         .max_slots = engine->max_sequences,
         .max_context = context_wanted(startup->setup),
@@ -74,10 +166,12 @@ static bool open_device(struct startup *startup)
     startup->started->limits.max_rows = options.max_rows;
     startup->started->report.threads = options.threads;
     free(vocabulary);
-    if (model->backend && options.quantized && !model->backend->takes_integer_weights)
+    bool integers = model->format == WEIGHT_INT8 || model->format == WEIGHT_INT4;
+    if (model->backend && integers && !model->backend->takes_integer_weights)
         return FAIL(startup->error, "%s (%s) has no integer kernels; leave --quantization out",
                     model->backend->device, model->backend->description);
-    return model->backend;
+    model->exact_sums = model->backend && model->backend->host_memory && engine->deterministic;
+    return model->backend && check_exact_sums(startup);
 }
 
 static bool reserve_memory(struct startup *startup)
@@ -129,18 +223,13 @@ static bool size_pool(struct startup *startup)
     uint64_t page = page_bytes(model);
     uint64_t one_context = DIVIDE_UP(context_wanted(startup->setup), KV_PAGE_TOKENS) * page;
 
-    uint64_t bytes = engine->kv_bytes ? (uint64_t)engine->kv_bytes : available;
+    uint64_t bytes = footprint_pool_bytes(engine, available, one_context,
+                                          backend->host_memory ? startup->stage->seats : 0);
     if (bytes > available)
         return FAIL(startup->error,
                     "too little memory on %s: --kv-cache-memory-bytes is %s and the weights leave %s a "
                     "shard; lower it",
                     backend->device, size_text(bytes).text, size_text(available).text);
-    if (!engine->kv_bytes && backend->host_memory) {
-        bytes = MAX(HOST_KV_BYTES / (uint64_t)startup->collectives->seats, one_context);
-        /* A context that was asked for by name may take more than the polite share. */
-        uint64_t share = (uint64_t)((double)available * HOST_KV_SHARE);
-        bytes = MIN(bytes, engine->max_context && one_context < available ? MAX(share, one_context) : share);
-    }
     const char *remedy = engine->kv_bytes ? "raise --kv-cache-memory-bytes" : "free some memory";
     if (bytes < page)
         return FAIL(startup->error,
@@ -160,7 +249,7 @@ static bool size_pool(struct startup *startup)
 /* Page numbers are common to all shards, so the smallest pool counts. */
 static bool create_pool(struct startup *startup)
 {
-    struct collectives *collectives = startup->collectives;
+    struct collectives *collectives = startup->job;
     struct link_ready *limits = &startup->started->limits;
     struct decoder *model = &startup->started->model;
     int32_t *pages = memory_new((size_t)collectives->count, sizeof *pages);
@@ -181,18 +270,9 @@ static bool create_pool(struct startup *startup)
 /* True if `ok` holds on every shard. A reason that not all shards share says whose it is. */
 static bool agree(struct startup *startup, bool ok)
 {
-    struct collectives *collectives = startup->collectives;
-    struct verdict {
-        bool ok;
-        struct error error;
-        char host[sizeof startup->started->report.host];
-    } mine = {.ok = ok};
-    if (!ok)
-        mine.error = *startup->error;
-    memcpy(mine.host, startup->started->report.host, sizeof mine.host);
-    struct verdict *all = memory_new((size_t)collectives->count, sizeof *all);
-    collectives->all_gather(collectives, &mine, all, sizeof mine);
-
+    const struct collectives *collectives = startup->job;
+    activity_enter("waiting for the other shards");
+    struct verdict *all = gather_verdicts(startup, ok);
     int32_t first = -1;
     int32_t failures = 0;
     for (int32_t rank = collectives->count - 1; rank >= 0; rank--) {
@@ -207,26 +287,44 @@ static bool agree(struct startup *startup, bool ok)
     return failures == 0;
 }
 
-bool start_model(struct started *started, const struct link_setup *setup, struct collectives *collectives,
-                 struct error *error)
+/* Each may make collective calls, so no shard enters one that another will not. */
+static const struct {
+    bool (*run)(struct startup *startup);
+    const char *name;
+} phases[] = {
+    {meet, "waiting for the other shards"},      {download_once_per_host, "fetching the model"},
+    {open_checkpoint, "opening the checkpoint"}, {compare_checkpoints, "comparing checkpoints"},
+    {open_device, "opening its device"},         {reserve_memory, "reserving memory"},
+    {read_weights, "reading its weights"},       {warm_up, "warming up"},
+    {size_pool, "sizing the KV cache"},          {create_pool, "making the KV cache"},
+};
+
+bool start_model(struct started *started, const struct link_setup *setup, const char *own_model,
+                 struct collectives *stage, struct error *error)
 {
-    *started = (struct started){.model = {.config = setup->model,
-                                          .format = (enum weight_format)setup->options.quantization,
-                                          .partition = partition_model(&setup->model, &setup->options.layout,
-                                                                       collectives_job(collectives)->rank)}};
+    struct startup startup = {.started = started,
+                              .setup = setup,
+                              .own_model = own_model,
+                              .stage = stage,
+                              .job = collectives_job(stage),
+                              .error = error};
+    gethostname(startup.host, sizeof startup.host - 1);
+    *started = (struct started){
+        .model = {.config = setup->model,
+                  .format = (enum weight_format)setup->options.quantization,
+                  .partition = partition_model(&setup->model, &setup->options.layout, startup.job->rank)}};
     struct link_shard *report = &started->report;
-    gethostname(report->host, sizeof report->host - 1);
-    report->pid = getpid();
+    report->layers = started->model.partition.layers;
     report->query_heads = started->model.partition.heads.queries.count;
     report->kv_heads = started->model.partition.heads.kv.count;
 
-    /* Each stage may make collective calls, so no shard enters one that another will not. */
-    static bool (*const stages[])(struct startup *) = {
-        open_checkpoint, open_device, reserve_memory, read_weights, warm_up, size_pool, create_pool};
-    struct startup startup = {.started = started, .setup = setup, .collectives = collectives, .error = error};
     bool ok = true;
-    for (size_t i = 0; ok && i < COUNT_OF(stages); i++)
-        ok = agree(&startup, stages[i](&startup));
+    for (size_t i = 0; ok && i < COUNT_OF(phases); i++) {
+        activity_enter(phases[i].name);
+        ok = agree(&startup, phases[i].run(&startup));
+    }
+    activity_enter("serving");
+    free(startup.folder);
     checkpoint_close(&startup.checkpoint);
 
     const struct backend *backend = started->model.backend;

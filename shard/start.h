@@ -10,7 +10,9 @@ struct started {
     struct link_shard report;
 };
 
-/* Collective. If any shard fails, all do, with that shard's reason. Call `start_undo` either way. */
-bool start_model(struct started *started, const struct link_setup *setup, struct collectives *collectives,
-                 struct error *error);
+/* Collective over the job that `stage` is part of. If any shard fails, all do, with that shard's reason. Call
+ * `start_undo` either way. `own_model` is a folder or hub id to use in place of the coordinator's, or NULL.
+ */
+bool start_model(struct started *started, const struct link_setup *setup, const char *own_model,
+                 struct collectives *stage, struct error *error);
 void start_undo(struct started *started);

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "comm/link/greeting.h"
 #include "comm/link/plan.h"
 #include "comm/link/socket.h"
 #include "common/kv_page.h"
@@ -24,8 +25,7 @@ static bool send_ready(int link, const struct link_setup *setup)
         .max_context = context,
         .max_rows = setup->options.max_rows ? setup->options.max_rows : ROWS_PER_STEP,
     };
-    struct link_shard shard = {
-        .host = "localhost", .device = "none", .description = "computes nothing", .pid = getpid()};
+    struct link_shard shard = {.device = "none", .description = "computes nothing"};
     struct buffer payload = {0};
     buffer_append(&payload, &ready, sizeof ready);
     buffer_append(&payload, &shard, sizeof shard);
@@ -36,13 +36,12 @@ static bool send_ready(int link, const struct link_setup *setup)
 
 static void write_result(const struct plan *plan, int32_t vocabulary_size, struct buffer *out)
 {
-    struct link_result result = {.plan_number = plan->number, .shard_count = 1};
+    struct link_result result = {.plan_number = plan->number};
     for (size_t i = 0; i < plan->runs.count; i++)
-        result.sample_count += (uint32_t)plan->runs.items[i].draws;
+        result.sample_count += (uint64_t)plan->runs.items[i].draws;
     size_t start = link_begin_frame(out, LINK_RESULT);
     buffer_append(out, &result, sizeof result);
-    buffer_append(out, &(struct link_times){0}, sizeof(struct link_times));
-    for (uint32_t i = 0; i < result.sample_count; i++) {
+    for (uint64_t i = 0; i < result.sample_count; i++) {
         int32_t token = (int32_t)(random_at(plan->number, i) % (uint64_t)vocabulary_size);
         link_write_sample(out, &(struct sample){.chosen.token = token});
     }
@@ -55,12 +54,10 @@ static void answer(int link)
     struct buffer out = {0};
     struct plan plan = {0};
     struct link_setup setup;
-    struct link_hello hello = link_hello(1);
-    bool open = link_send_frame(link, LINK_HELLO, &hello, sizeof hello) &&
-                link_receive(link, LINK_SETUP, &in) &&
+    bool open = link_receive(link, LINK_MAX_PAYLOAD, &in) == LINK_SETUP &&
                 link_read(&(struct link_reader){in.data, in.length}, &setup, sizeof setup) &&
                 send_ready(link, &setup);
-    while (open && link_receive(link, LINK_PLAN, &in)) {
+    while (open && link_receive(link, LINK_MAX_PAYLOAD, &in) == LINK_PLAN) {
         CHECK(plan_read(&plan, (struct link_reader){in.data, in.length}));
         buffer_truncate(&out, 0);
         write_result(&plan, setup.model.vocabulary_size, &out);
@@ -74,7 +71,9 @@ static void answer(int link)
 
 int main(int count, char **arguments)
 {
-    if (count < 3 || strcmp(arguments[count - 2], "--coordinator") != 0) {
+    const char *group = getenv("TRIREME_LINK_GROUP");
+    const char *secret = getenv(LINK_SECRET_VARIABLE);
+    if (!group || !secret || count < 3 || strcmp(arguments[count - 2], "--coordinator") != 0) {
         log_error(
             "this is not Open MPI's mpirun but a test shard, whose arguments must end with --coordinator "
             "ADDRESS; benchmarks/coordinator/step_cost.py runs it");
@@ -82,7 +81,9 @@ int main(int count, char **arguments)
     }
     struct error error;
     int link = link_connect(arguments[count - 1], &error);
-    if (link < 0) {
+    struct link_identity identity = {strtoull(group, NULL, 10), .count = 1, .pid = getpid(),
+                                     .host = "localhost"};
+    if (link < 0 || !link_greet(link, &identity, secret, &error)) {
         log_error("%s", error.message);
         return EXIT_FAILURE;
     }

@@ -46,6 +46,7 @@ class Coordinator:
 def serve(model: str, streams: int, scratch: Path) -> Iterator[Coordinator]:
     log = scratch / "log"
     flags = f"--port 0 -tp 1 --device cpu --load-format dummy --max-num-seqs {streams}".split()
+    flags += ["--step-timeout", "86400"]  # the stand-in sends no heartbeats
     environment = os.environ | {"PATH": f"{STAND_IN.parent}{os.pathsep}{os.environ['PATH']}"}
     with log.open("wb") as output:
         server = subprocess.Popen([TRIREME, "serve", model, *flags], env=environment, stderr=output)

@@ -89,6 +89,7 @@ static bool read_setup(int count, char **arguments, struct link_setup *setup, st
         return false;
     snprintf(setup->folder, sizeof setup->folder, "%s", folder);
     free(folder);
+    setup->config_hash = file_hash(setup->folder, "config.json");
     setup->options = options.coordinator.engine;
     setup->options.layout = layout_even(1, 1);
     setup->options.device = DEVICE_CPU;
@@ -98,14 +99,14 @@ static bool read_setup(int count, char **arguments, struct link_setup *setup, st
 
 int main(int count, char **arguments)
 {
-    struct link_setup setup;
+    struct link_setup setup = {.seat = {.count = 1, .loading = 1}};
     struct error error;
     struct token_list tokens = {0};
     struct started started = {0};
     struct collectives alone = collectives_alone();
     bool ok = read_setup(count, arguments, &setup, &error) &&
               read_tokens(setup.folder, setup.model.vocabulary_size, &tokens, &error) &&
-              start_model(&started, &setup, &alone, &error);
+              start_model(&started, &setup, NULL, &alone, &error);
     if (ok) {
         size_t windows = tokens.count / WINDOW;
         double total = 0;

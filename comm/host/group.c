@@ -5,33 +5,61 @@
 #include <string.h>
 
 #include "comm/host/transport.h"
+#include "common/activity.h"
 #include "common/clock.h"
+#include "common/error.h"
 #include "common/memory.h"
+
+/* A stage that waits for its neighbour holds up the whole pipeline by its last nap. */
+#define STAGE_NAP_SECONDS 100e-6
+#define LONGEST_MESSAGE GIB
 
 struct group {
     struct collectives collectives;
-    struct transport *transport;
+    struct group *whole; /* that this was cut from */
+    MPI_Comm shards;
+    struct transport *transport; /* NULL for one shard */
     double seconds;
 };
 
-void transport_sum(float *restrict out, const float *restrict first, size_t stride, int32_t parts,
-                   size_t count)
+#define DEFINE_SUM(function, type)                                                                        \
+    static void function(void *restrict target, const char *restrict first, size_t stride, int32_t parts, \
+                         size_t count)                                                                    \
+    {                                                                                                     \
+        for (size_t i = 0; i < count; i++)                                                                \
+            ((type *)target)[i] = ((const type *)first)[i] + ((const type *)(first + stride))[i];         \
+        for (int32_t part = 2; part < parts; part++)                                                      \
+            for (size_t i = 0; i < count; i++)                                                            \
+                ((type *)target)[i] += ((const type *)(first + part * stride))[i];                        \
+    }
+
+DEFINE_SUM(sum_floats, float)
+DEFINE_SUM(sum_doubles, double)
+
+void transport_sum(char *restrict out, const char *restrict first, size_t stride, int32_t parts, size_t count,
+                   size_t size)
 {
-    for (size_t i = 0; i < count; i++)
-        out[i] = first[i] + first[stride + i];
-    for (int32_t part = 2; part < parts; part++)
-        for (size_t i = 0; i < count; i++)
-            out[i] += first[part * stride + i];
+    (size == sizeof(float) ? sum_floats : sum_doubles)(out, first, stride, parts, count);
+}
+
+static void reduce(struct group *group, char *values, size_t count, size_t size)
+{
+    const size_t piece = PIECE_BYTES / size;
+    double start = clock_seconds();
+    for (size_t done = 0; done < count; done += piece)
+        group->transport->all_reduce(group->transport, values + done * size, MIN(count - done, piece), size);
+    group->seconds += clock_seconds() - start;
+    activity_note();
 }
 
 static void all_reduce(struct collectives *self, float *values, size_t count)
 {
-    struct group *group = (struct group *)self;
-    const size_t piece = PIECE_BYTES / sizeof(float);
-    double start = clock_seconds();
-    for (size_t done = 0; done < count; done += piece)
-        group->transport->all_reduce(group->transport, values + done, MIN(count - done, piece));
-    group->seconds += clock_seconds() - start;
+    reduce((struct group *)self, (char *)values, count, sizeof *values);
+}
+
+static void all_reduce_exact(struct collectives *self, double *values, size_t count)
+{
+    reduce((struct group *)self, (char *)values, count, sizeof *values);
 }
 
 static void all_gather(struct collectives *self, const void *mine, void *all, size_t bytes)
@@ -51,6 +79,34 @@ static void broadcast(struct collectives *self, void *data, size_t bytes)
         group->transport->broadcast(group->transport, (char *)data + done, MIN(bytes - done, PIECE_BYTES));
 }
 
+/* With the same rank of the stage before or after. */
+static void pass(struct group *stage, bool sending, char *data, size_t bytes)
+{
+    const struct group *replica = stage->whole;
+    int neighbour = replica->collectives.rank + (sending ? 1 : -1) * stage->collectives.count;
+    double start = clock_seconds();
+    for (size_t done = 0; done < bytes; done += LONGEST_MESSAGE) {
+        int length = (int)MIN(bytes - done, LONGEST_MESSAGE);
+        MPI_Request request;
+        if (sending)
+            MPI_Isend(data + done, length, MPI_BYTE, neighbour, 0, replica->shards, &request);
+        else
+            MPI_Irecv(data + done, length, MPI_BYTE, neighbour, 0, replica->shards, &request);
+        transport_wait(&request, STAGE_NAP_SECONDS);
+    }
+    stage->seconds += clock_seconds() - start;
+}
+
+static void send_on(struct collectives *self, const void *data, size_t bytes)
+{
+    pass((struct group *)self, true, (char *)data, bytes);
+}
+
+static void receive(struct collectives *self, void *data, size_t bytes)
+{
+    pass((struct group *)self, false, data, bytes);
+}
+
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/lsan_interface.h>
 
@@ -64,36 +120,72 @@ __attribute__((visibility("default"))) int __lsan_is_turned_off(void)
 }
 #endif
 
-struct collectives *group_join(void)
+static struct group *create(MPI_Comm shards, struct group *whole)
 {
-    int provided;
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
     struct group *group = memory_new(1, sizeof *group);
+    *group = (struct group){.collectives = collectives_alone(), .whole = whole, .shards = shards};
     struct collectives *collectives = &group->collectives;
-    *collectives = collectives_alone();
-    MPI_Comm_rank(MPI_COMM_WORLD, &collectives->rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &collectives->count);
+    MPI_Comm_rank(shards, &collectives->rank);
+    MPI_Comm_size(shards, &collectives->count);
     if (collectives->count == 1)
-        return collectives;
+        return group;
 
     MPI_Comm host;
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, collectives->rank, MPI_INFO_NULL, &host);
+    MPI_Comm_split_type(shards, MPI_COMM_TYPE_SHARED, collectives->rank, MPI_INFO_NULL, &host);
     MPI_Comm_rank(host, &collectives->seat);
     MPI_Comm_size(host, &collectives->seats);
     MPI_Comm_free(&host);
     collectives->on_one_host = collectives->seats == collectives->count;
 
-    group->transport = transport_over_mpi(collectives->rank, collectives->count);
+    group->transport = transport_over_mpi(shards);
     collectives->all_reduce = all_reduce;
+    collectives->all_reduce_exact = all_reduce_exact;
     collectives->all_gather = all_gather;
     collectives->broadcast = broadcast;
-    return collectives;
+    return group;
+}
+
+struct collectives *group_join(void)
+{
+    /* Open MPI yields only if it knows that cores are short, and it does not know of other replicas. */
+    setenv("OMPI_MCA_mpi_yield_when_idle", "1", 0);
+    int provided;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    return &create(MPI_COMM_WORLD, NULL)->collectives;
+}
+
+static struct collectives *enter(struct collectives *whole, int32_t parts)
+{
+    CHECK(whole->count % parts == 0);
+    MPI_Comm part;
+    MPI_Comm_split(((struct group *)whole)->shards, whole->rank / (whole->count / parts), whole->rank, &part);
+    return &create(part, (struct group *)whole)->collectives;
+}
+
+struct collectives *group_enter_replica(struct collectives *all, int32_t replicas)
+{
+    return replicas == 1 ? all : enter(all, replicas);
+}
+
+struct collectives *group_enter_stage(struct collectives *replica, int32_t stages)
+{
+    if (stages == 1)
+        return replica;
+    struct collectives *stage = enter(replica, stages);
+    stage->stage = replica->rank / stage->count;
+    stage->stage_count = stages;
+    stage->seat = replica->seat;
+    stage->seats = replica->seats;
+    stage->job = replica;
+    stage->send = send_on;
+    stage->receive = receive;
+    return stage;
 }
 
 bool group_use_shared_memory(struct collectives *collectives)
 {
     struct group *group = (struct group *)collectives;
-    if (!group->transport || collectives->seats != collectives->count)
+    if (!group->transport || !collectives->on_one_host)
         return false;
     struct transport *shared = transport_in_shared_memory(group->transport);
     if (!shared)
@@ -110,9 +202,11 @@ double group_collective_seconds(const struct collectives *collectives)
 
 void group_leave(struct collectives *collectives)
 {
-    struct group *group = (struct group *)collectives;
-    if (group->transport)
-        group->transport->destroy(group->transport);
-    free(group);
+    for (struct group *group = (struct group *)collectives, *whole; group; group = whole) {
+        whole = group->whole;
+        if (group->transport)
+            group->transport->destroy(group->transport);
+        free(group);
+    }
     MPI_Finalize();
 }

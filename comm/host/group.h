@@ -5,14 +5,18 @@
 
 #include "common/collectives.h"
 
-/* Starts MPI; once per process. The collectives go over MPI. */
+/* Starts MPI; once per process. The collectives go over MPI, and a shard's seat counts only this job. */
 struct collectives *group_join(void);
+
+/* These two cut a group into equal runs of ranks, and give this shard's run. Collective. */
+struct collectives *group_enter_replica(struct collectives *all, int32_t replicas);
+struct collectives *group_enter_stage(struct collectives *replica, int32_t stages);
 
 /* Moves the collectives to shared memory if all shards are on one host and it has room. Collective. */
 bool group_use_shared_memory(struct collectives *collectives);
 
-/* Seconds spent so far in all-reduce and all-gather. */
+/* Seconds spent so far in all-reduce, all-gather, send and receive. */
 double group_collective_seconds(const struct collectives *collectives);
 
-/* Ends MPI. Collective. */
+/* Ends MPI, given the group that was entered last. Collective. */
 void group_leave(struct collectives *collectives);

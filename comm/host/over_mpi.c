@@ -15,27 +15,42 @@
 
 struct over_mpi {
     struct transport transport;
-    float *received; /* a piece from every rank */
+    MPI_Comm shards;
+    char *received; /* a piece from every rank */
     int *counts;     /* [ranks] each */
     int *starts;
     int *own_counts;
     int *own_starts;
 };
 
-static void all_gather(struct transport *self, const void *mine, size_t bytes, char *all, size_t stride)
+void transport_wait(MPI_Request *request, double longest_nap)
 {
-    char *received = (char *)((struct over_mpi *)self)->received;
-    MPI_Allgather(mine, (int)bytes, MPI_BYTE, received, (int)bytes, MPI_BYTE, MPI_COMM_WORLD);
-    for (int32_t rank = 0; rank < self->count; rank++)
-        memcpy(all + rank * stride, received + rank * bytes, bytes);
+    double start = clock_seconds();
+    for (int done = 0; MPI_Test(request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && !done;) {
+        double waited = clock_seconds() - start;
+        if (waited > SECONDS_BEFORE_NAPS)
+            nanosleep(&(struct timespec){.tv_nsec = (long)(MIN(waited / 16, longest_nap) * 1e9)}, NULL);
+    }
 }
 
-static void all_reduce(struct transport *self, float *values, size_t count)
+/* Shards wait here for one that is still loading. */
+static void all_gather(struct transport *self, const void *mine, size_t bytes, char *all, size_t stride)
 {
     const struct over_mpi *mpi = (struct over_mpi *)self;
+    MPI_Request request;
+    MPI_Iallgather(mine, (int)bytes, MPI_BYTE, mpi->received, (int)bytes, MPI_BYTE, mpi->shards, &request);
+    transport_wait(&request, LONGEST_NAP_SECONDS);
+    for (int32_t rank = 0; rank < self->count; rank++)
+        memcpy(all + rank * stride, mpi->received + rank * bytes, bytes);
+}
+
+static void all_reduce(struct transport *self, char *values, size_t count, size_t size)
+{
+    const struct over_mpi *mpi = (struct over_mpi *)self;
+    MPI_Datatype type = size == sizeof(float) ? MPI_FLOAT : MPI_DOUBLE;
     if (count <= SMALL_SUM) {
-        MPI_Allgather(values, (int)count, MPI_FLOAT, mpi->received, (int)count, MPI_FLOAT, MPI_COMM_WORLD);
-        transport_sum(values, mpi->received, count, self->count, count);
+        MPI_Allgather(values, (int)count, type, mpi->received, (int)count, type, mpi->shards);
+        transport_sum(values, mpi->received, count * size, self->count, count, size);
         return;
     }
     struct range mine = range_split((int32_t)count, self->count, self->rank);
@@ -46,29 +61,19 @@ static void all_reduce(struct transport *self, float *values, size_t count)
         mpi->own_counts[rank] = mine.count;
         mpi->own_starts[rank] = rank * mine.count;
     }
-    MPI_Alltoallv(values, mpi->counts, mpi->starts, MPI_FLOAT, mpi->received, mpi->own_counts,
-                  mpi->own_starts, MPI_FLOAT, MPI_COMM_WORLD);
-    transport_sum(values + mine.first, mpi->received, (size_t)mine.count, self->count, (size_t)mine.count);
+    MPI_Alltoallv(values, mpi->counts, mpi->starts, type, mpi->received, mpi->own_counts, mpi->own_starts, type,
+                  mpi->shards);
+    transport_sum(values + mine.first * size, mpi->received, mine.count * size, self->count, (size_t)mine.count, size);
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE is such a pointer */
-    MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_FLOAT, values, mpi->counts, mpi->starts, MPI_FLOAT, MPI_COMM_WORLD);
+    MPI_Allgatherv(MPI_IN_PLACE, 0, type, values, mpi->counts, mpi->starts, type, mpi->shards);
 }
 
-/* MPI_Bcast would spin for as long as the server is idle. Naps grow with the wait, so they add little to it.
- */
+/* Shards wait here for as long as the server is idle. */
 static void broadcast(struct transport *self, void *data, size_t bytes)
 {
-    (void)self;
     MPI_Request request;
-    MPI_Ibcast(data, (int)bytes, MPI_BYTE, 0, MPI_COMM_WORLD, &request);
-    double start = clock_seconds();
-    for (int done = 0; MPI_Request_get_status(request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && !done;) {
-        double waited = clock_seconds() - start;
-        if (waited > SECONDS_BEFORE_NAPS)
-            nanosleep(&(struct timespec){.tv_nsec = (long)(MIN(waited / 16, LONGEST_NAP_SECONDS) * 1e9)},
-                      NULL);
-    }
-    MPI_Wait(&request,
-             MPI_STATUS_IGNORE); /* NOLINT(clang-analyzer-optin.mpi.MPI-Checker): it knows no MPI_Ibcast */
+    MPI_Ibcast(data, (int)bytes, MPI_BYTE, 0, ((struct over_mpi *)self)->shards, &request);
+    transport_wait(&request, LONGEST_NAP_SECONDS);
 }
 
 static void destroy(struct transport *self)
@@ -79,10 +84,15 @@ static void destroy(struct transport *self)
     free(mpi);
 }
 
-struct transport *transport_over_mpi(int32_t rank, int32_t count)
+struct transport *transport_over_mpi(MPI_Comm shards)
 {
+    int rank;
+    int count;
+    MPI_Comm_rank(shards, &rank);
+    MPI_Comm_size(shards, &count);
     struct over_mpi *mpi = memory_new(1, sizeof *mpi);
     mpi->transport = (struct transport){all_reduce, all_gather, broadcast, destroy, rank, count};
+    mpi->shards = shards;
     mpi->received = memory_new((size_t)count, PIECE_BYTES);
     mpi->counts = memory_new(4 * (size_t)count, sizeof(int));
     mpi->starts = mpi->counts + count;

@@ -22,10 +22,8 @@
 
 struct mailbox {
     struct wait_word round;
-    _Alignas(64) float sides[2][PIECE_BYTES / sizeof(float)];
+    _Alignas(64) char sides[2][PIECE_BYTES];
 };
-
-#define MAILBOX_FLOATS (sizeof(struct mailbox) / sizeof(float))
 
 struct shared {
     struct transport transport;
@@ -34,7 +32,7 @@ struct shared {
 };
 
 /* Posts `bytes`, and returns rank 0's side for this round once every rank has posted. */
-static const float *exchange(struct shared *shared, const void *data, size_t bytes)
+static const char *exchange(struct shared *shared, const void *data, size_t bytes)
 {
     uint32_t previous = shared->round++;
     struct mailbox *mine = &shared->mailboxes[shared->transport.rank];
@@ -43,36 +41,36 @@ static const float *exchange(struct shared *shared, const void *data, size_t byt
     wait_wake(&mine->round);
     for (int32_t rank = 0; rank < shared->transport.count; rank++)
         wait_for_change(&shared->mailboxes[rank].round, previous);
-    return (const float *)((const char *)shared->mailboxes + offsetof(struct mailbox, sides) +
-                           previous % 2 * PIECE_BYTES);
+    return (const char *)shared->mailboxes + offsetof(struct mailbox, sides) + previous % 2 * PIECE_BYTES;
 }
 
-static void all_reduce(struct transport *self, float *values, size_t count)
+static void all_reduce(struct transport *self, char *values, size_t count, size_t size)
 {
-    const float *posted = exchange((struct shared *)self, values, count * sizeof(float));
+    const char *posted = exchange((struct shared *)self, values, count * size);
     if (self->count <= FEW_RANKS || count <= FEW_FLOATS) {
-        transport_sum(values, posted, MAILBOX_FLOATS, self->count, count);
+        transport_sum(values, posted, sizeof(struct mailbox), self->count, count, size);
         return;
     }
     struct range mine = range_split((int32_t)count, self->count, self->rank);
-    transport_sum(values + mine.first, posted + mine.first, MAILBOX_FLOATS, self->count, (size_t)mine.count);
-    posted = exchange((struct shared *)self, values + mine.first, mine.count * sizeof(float));
+    transport_sum(values + mine.first * size, posted + mine.first * size, sizeof(struct mailbox), self->count,
+                  (size_t)mine.count, size);
+    posted = exchange((struct shared *)self, values + mine.first * size, mine.count * size);
     for (int32_t rank = 0; rank < self->count; rank++) {
         struct range share = range_split((int32_t)count, self->count, rank);
-        memcpy(values + share.first, posted + rank * MAILBOX_FLOATS, share.count * sizeof(float));
+        memcpy(values + share.first * size, posted + rank * sizeof(struct mailbox), share.count * size);
     }
 }
 
 static void all_gather(struct transport *self, const void *mine, size_t bytes, char *all, size_t stride)
 {
-    const float *posted = exchange((struct shared *)self, mine, bytes);
+    const char *posted = exchange((struct shared *)self, mine, bytes);
     for (int32_t rank = 0; rank < self->count; rank++)
-        memcpy(all + rank * stride, posted + rank * MAILBOX_FLOATS, bytes);
+        memcpy(all + rank * stride, posted + rank * sizeof(struct mailbox), bytes);
 }
 
 static void broadcast(struct transport *self, void *data, size_t bytes)
 {
-    const float *posted = exchange((struct shared *)self, data, self->rank == 0 ? bytes : 0);
+    const char *posted = exchange((struct shared *)self, data, self->rank == 0 ? bytes : 0);
     if (self->rank != 0)
         memcpy(data, posted, bytes);
 }
@@ -118,7 +116,7 @@ struct transport *transport_in_shared_memory(struct transport *setup)
         shared->mailboxes = map_mailboxes(name, false, bytes);
 
     float failures = shared->mailboxes ? 0 : 1;
-    setup->all_reduce(setup, &failures, 1);
+    setup->all_reduce(setup, (char *)&failures, 1, sizeof failures);
     if (setup->rank == 0)
         shm_unlink(name);
     if (failures == 0)

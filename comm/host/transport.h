@@ -2,6 +2,7 @@
  * pieces. */
 #pragma once
 
+#include <mpi.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -11,7 +12,8 @@
 #define PIECE_BYTES (128 * KIB)
 
 struct transport {
-    void (*all_reduce)(struct transport *self, float *values, size_t count);
+    /* Of floats or doubles, as `size` says. */
+    void (*all_reduce)(struct transport *self, char *values, size_t count, size_t size);
     /* Rank r's piece goes to `all` + r * `stride`. */
     void (*all_gather)(struct transport *self, const void *mine, size_t bytes, char *all, size_t stride);
     void (*broadcast)(struct transport *self, void *data, size_t bytes);
@@ -20,11 +22,13 @@ struct transport {
     int32_t count;
 };
 
-struct transport *transport_over_mpi(int32_t rank, int32_t count);
+struct transport *transport_over_mpi(MPI_Comm shards);
+/* MPI_Wait would spin. This takes naps that grow with the wait, up to `longest_nap` seconds. */
+void transport_wait(MPI_Request *request, double longest_nap);
 
 /* Collective over `setup`. NULL on every rank if any could not map the memory. */
 struct transport *transport_in_shared_memory(struct transport *setup);
 
-/* out = the sum of `parts` arrays that lie `stride` floats apart, first to last. */
-void transport_sum(float *restrict out, const float *restrict first, size_t stride, int32_t parts,
-                   size_t count);
+/* out = the sum of `parts` arrays that lie `stride` bytes apart, first to last. */
+void transport_sum(char *restrict out, const char *restrict first, size_t stride, int32_t parts, size_t count,
+                   size_t size);

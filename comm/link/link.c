@@ -20,22 +20,6 @@ void link_end_frame(struct buffer *out, size_t start)
     memcpy(out->data + start + offsetof(struct link_header, length), &length, sizeof length);
 }
 
-struct link_hello link_hello(int32_t shard_count)
-{
-    return (struct link_hello){"trireme", LINK_VERSION, shard_count};
-}
-
-bool link_check_hello(const struct link_hello *hello, struct error *error)
-{
-    if (memcmp(hello->magic, link_hello(0).magic, sizeof hello->magic) != 0 || hello->shard_count < 1)
-        return FAIL(error, "what connected to the link is not a Trireme shard");
-    if (hello->version != LINK_VERSION)
-        return FAIL(error,
-                    "the shards speak link version %u and the coordinator %d; run one build everywhere",
-                    hello->version, LINK_VERSION);
-    return true;
-}
-
 bool link_read(struct link_reader *reader, void *target, size_t bytes)
 {
     if (bytes > reader->left)

@@ -1,15 +1,19 @@
-/* The protocol between the coordinator and shard 0: frames of a header and a payload.
+/* The protocol between the coordinator and each shard: frames of a header and a payload.
  *
- *   shard 0      LINK_HELLO
- *   coordinator  LINK_SETUP
- *   shard 0      LINK_READY, once every shard has loaded its slices
- *   coordinator  LINK_PLAN ...   several may be unanswered
- *   shard 0      LINK_RESULT ... one per plan, in order
+ *   coordinator  LINK_CHALLENGE
+ *   shard        LINK_HELLO
+ *   coordinator  LINK_WELCOME
+ *   coordinator  LINK_SETUP       once all shards of the group have said hello
+ *   shard        LINK_READY       once all have loaded their slices
+ *   coordinator  LINK_PLAN ...    to the first shard of each stage; several may be unanswered
+ *   shard        LINK_RESULT ...  from the first shard of the last stage: one per plan, in order
+ *   coordinator  LINK_FAREWELL
  *
- * Shard 0 may send LINK_FAILURE in place of any later frame. Shards exit when the link closes.
+ * From the welcome on, a shard also sends LINK_STATUS several times a second. Either side may send LINK_FAILURE
+ * as its last frame. A shard exits when its link closes.
  *
- * Payloads are the structs below, little-endian, as they lie in memory. Change LINK_VERSION with any of them.
- */
+ * Payloads are structs, little-endian, as they lie in memory. Both sides must have the same `link_build_id`, so
+ * LINK_VERSION changes only with the frames of greeting.h. */
 #pragma once
 
 #include <stdbool.h>
@@ -18,31 +22,37 @@
 #include "common/buffer.h"
 #include "common/error.h"
 #include "common/layout.h"
+#include "common/numbers.h"
 #include "common/sampling.h"
 
 enum {
-    LINK_VERSION = 1,
+    LINK_VERSION = 2,
     LINK_MAX_PAYLOAD = 1 << 30,
+    LINK_MAX_SHARDS = 1 << 16, /* in a group */
+    LINK_HOST_BYTES = 72,
+    LINK_BUILD_ID_BYTES = 16,
 };
 
+/* A hash of this program's sources. */
+extern const char link_build_id[LINK_BUILD_ID_BYTES];
+
 enum link_frame {
-    LINK_HELLO = 1, /* struct link_hello */
-    LINK_SETUP,     /* struct link_setup */
-    LINK_READY,     /* struct link_ready, then a struct link_shard each */
+    LINK_CLOSED,    /* never sent */
+    LINK_CHALLENGE, /* these three: see greeting.h */
+    LINK_HELLO,
+    LINK_WELCOME,
     LINK_FAILURE,   /* a message for the operator */
+    LINK_SETUP,     /* struct link_setup */
+    LINK_STATUS,    /* struct link_status */
+    LINK_READY,     /* struct link_ready, then struct link_shard */
     LINK_PLAN,      /* see plan.h */
-    LINK_RESULT,    /* struct link_result, a struct link_times per shard, then the samples */
+    LINK_RESULT,    /* struct link_result, then the samples */
+    LINK_FAREWELL,  /* the coordinator has told the operator all there is to tell */
 };
 
 struct link_header {
     uint32_t length; /* of the payload */
     uint32_t frame;
-};
-
-struct link_hello {
-    char magic[8];
-    uint32_t version;
-    int32_t shard_count;
 };
 
 enum device_choice {
@@ -77,10 +87,21 @@ struct engine_options {
     bool mpi_collectives; /* even within one host */
 };
 
+/* A shard's place among those of all replicas on its host. */
+struct link_seat {
+    int32_t index;
+    int32_t count;
+    int32_t loading; /* those that have yet to take their memory, this one included */
+};
+
 struct link_setup {
     struct engine_options options;
     struct model_config model;
+    struct link_seat seat;
+    uint32_t cpu_features_off; /* what other shards' CPUs lack, under --deterministic */
+    uint64_t config_hash;      /* of config.json */
     char folder[4096];
+    char repository[256]; /* if the folder is a snapshot of this hub model, which other hosts download */
 };
 
 struct link_ready {
@@ -90,21 +111,20 @@ struct link_ready {
 };
 
 struct link_shard {
-    char host[72];
     char device[64];
     char description[96];
-    int32_t pid;
+    struct range layers;
     int32_t threads;
     int32_t query_heads;
     int32_t kv_heads;
     uint64_t weight_bytes;
     uint64_t kv_bytes;
+    uint64_t checkpoint_hash;
 };
 
 struct link_result {
     uint64_t plan_number;
-    uint32_t sample_count;
-    uint32_t shard_count;
+    uint64_t sample_count;
 };
 
 /* Seconds that a shard has spent since it was ready. */
@@ -114,12 +134,17 @@ struct link_times {
     double waiting;     /* for a plan */
 };
 
+struct link_status {
+    uint64_t activity; /* see common/activity.h */
+    struct link_times times;
+    float share_done; /* of the phase */
+    int32_t phase;    /* counts up while loading, so that the shard with the lowest is the late one */
+    char phase_name[48];
+};
+
 /* Starts a frame in `out`. Append its payload, then end it with what this returned. */
 size_t link_begin_frame(struct buffer *out, enum link_frame frame);
 void link_end_frame(struct buffer *out, size_t start);
-
-struct link_hello link_hello(int32_t shard_count);
-bool link_check_hello(const struct link_hello *hello, struct error *error);
 
 /* Walks a payload. */
 struct link_reader {

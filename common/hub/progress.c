@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "common/activity.h"
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/numbers.h"
@@ -21,6 +22,9 @@ struct hub_progress hub_progress_begin(const char *name, uint64_t done, uint64_t
 
 void hub_progress_update(struct hub_progress *progress, uint64_t done)
 {
+    if (done != progress->done)
+        activity_set_share_done((double)done / (double)MAX(progress->total, 1));
+    progress->done = done;
     if (!progress_is_due(&progress->display))
         return;
     double now = clock_seconds();

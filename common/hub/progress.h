@@ -7,6 +7,7 @@
 
 struct hub_progress {
     const char *name;
+    uint64_t done;
     uint64_t total;
     uint64_t resumed_at;
     double began;

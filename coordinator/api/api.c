@@ -35,16 +35,17 @@ void api_reply(struct http_exchange *exchange, struct buffer *body)
 
 bool api_can_serve(const struct api *api)
 {
-    return engine_report(api->engine);
+    return engine_state(api->engine) == ENGINE_SERVING;
 }
 
 bool api_require_ready(const struct api *api, struct http_exchange *exchange)
 {
-    if (api_can_serve(api))
+    enum engine_state state = engine_state(api->engine);
+    if (state == ENGINE_SERVING || state == ENGINE_RECOVERING)
         return true;
     api_reply_error(exchange, HTTP_SERVUNAVAIL,
-                    api->model.max_context ? "the server is shutting down"
-                                           : "the model is still loading; try again shortly");
+                    state == ENGINE_STARTING ? "the model is still loading; try again shortly"
+                                             : "the server is shutting down");
     return false;
 }
 
@@ -95,7 +96,7 @@ const char *api_find_model(const struct served_model *model, const char *path, s
     return find_name(model, path, "/versions/1", error);
 }
 
-struct job {
+struct api_job {
     struct api *api;
     struct http_exchange *exchange;
     const struct api_handler *handler;
@@ -120,7 +121,7 @@ static bool read_model_name(struct api_input *input, struct api_error *error)
 
 static void prepare_job(void *context)
 {
-    struct job *job = context;
+    struct api_job *job = context;
     struct api_input *input = &job->input;
     size_t length = job->body.length - input->tail_length;
     input->tail = buffer_text(&job->body) + length;
@@ -135,7 +136,7 @@ static void prepare_job(void *context)
 
 static void finish_job(void *context)
 {
-    struct job *job = context;
+    struct api_job *job = context;
     if (job->prepared)
         job->handler->finish(job->api, job->exchange, job->prepared);
     else
@@ -145,7 +146,7 @@ static void finish_job(void *context)
     free(job);
 }
 
-static bool read_tail_length(struct job *job)
+static bool read_tail_length(struct api_job *job)
 {
     static const char name[] = "Inference-Header-Content-Length";
     const char *value = http_header(job->exchange, name);
@@ -162,7 +163,7 @@ static bool read_tail_length(struct job *job)
 }
 
 /* Takes all that the job needs from the exchange, whose client may leave at any time after. */
-static bool read_exchange(struct job *job)
+static bool read_exchange(struct api_job *job)
 {
     const struct served_model *model = &job->api->model;
     const char *path = http_path_argument(job->exchange);
@@ -184,13 +185,32 @@ static bool read_exchange(struct job *job)
 
 void api_handle(struct api *api, struct http_exchange *exchange, const struct api_handler *handler)
 {
-    if (!api_require_ready(api, exchange))
+    bool starting = engine_state(api->engine) == ENGINE_STARTING;
+    if (!starting && !api_require_ready(api, exchange))
         return;
-    struct job *job = memory_new(1, sizeof *job);
-    *job =
-        (struct job){.api = api, .exchange = exchange, .handler = handler, .error.status = HTTP_BADREQUEST};
-    if (read_exchange(job))
-        workers_submit(api->workers, prepare_job, finish_job, job);
-    else
+    struct api_job *job = memory_new(1, sizeof *job);
+    *job = (struct api_job){
+        .api = api, .exchange = exchange, .handler = handler, .error.status = HTTP_BADREQUEST};
+    if (!read_exchange(job))
         finish_job(job);
+    else if (starting)
+        ARRAY_PUSH(&api->held, job);
+    else
+        workers_submit(api->workers, prepare_job, finish_job, job);
+}
+
+void api_release_held(struct api *api, const char *refusal)
+{
+    for (size_t i = 0; i < api->held.count; i++) {
+        struct api_job *job = api->held.items[i];
+        if (!refusal) {
+            workers_submit(api->workers, prepare_job, finish_job, job);
+            continue;
+        }
+        job->error.status = HTTP_SERVUNAVAIL;
+        error_format(&job->error.error, "%s", refusal);
+        finish_job(job);
+    }
+    free(api->held.items);
+    memset(&api->held, 0, sizeof api->held);
 }

@@ -27,9 +27,12 @@ struct api {
     struct served_model model;
     struct engine *engine;
     struct workers *workers;
+    ARRAY(struct api_job *) held; /* requests that came before the first shards were ready */
 };
 
 struct http_site api_site(struct api *api);
+/* Lets the held requests go on, or refuses them with `refusal`. */
+void api_release_held(struct api *api, const char *refusal);
 
 /* For the handlers. */
 
@@ -56,7 +59,8 @@ void api_reply(struct http_exchange *exchange, struct buffer *body);
 
 /* What health routes report. */
 bool api_can_serve(const struct api *api);
-/* The gate of every route that needs the model. False, with 503 sent, while nothing can be served. */
+/* The gate of every route that needs the model. False, with 503 sent, before the first shards are ready and
+ * once the server is stopping. */
 bool api_require_ready(const struct api *api, struct http_exchange *exchange);
 
 /* The served name that a path's NAME or NAME/versions/1 stands for, or NULL with the error set. */

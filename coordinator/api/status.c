@@ -7,6 +7,10 @@ void status_health(void *api, struct http_exchange *exchange)
 {
     if (!api_require_ready(api, exchange))
         return;
+    if (!api_can_serve(api)) {
+        api_reply_error(exchange, HTTP_SERVUNAVAIL, "no replica is ready; requests wait until one is");
+        return;
+    }
     struct buffer body = {0};
     buffer_append_string(&body, "{\"status\":\"ok\"}");
     api_reply(exchange, &body);
@@ -40,39 +44,78 @@ void status_models(void *api, struct http_exchange *exchange)
     api_reply(exchange, &body);
 }
 
-static void write_shard(struct buffer *out, int32_t rank, const struct link_shard *shard,
-                        const struct link_times *times)
+static void write_shard(struct buffer *out, const struct group_member *member)
 {
-    buffer_printf(out, "%s{\"rank\":%d,\"host\":", rank ? "," : "", rank);
-    json_write_string(out, shard->host);
-    buffer_printf(out, ",\"pid\":%d,\"device\":", shard->pid);
+    const struct link_shard *shard = &member->report;
+    const struct link_times *times = &member->status.times;
+    buffer_printf(api_next_item(out), "{\"rank\":%d,\"host\":", member->identity.rank);
+    json_write_string(out, member->identity.host);
+    buffer_printf(out, ",\"pid\":%d,\"phase\":", member->identity.pid);
+    json_write_string(out, member->ready ? "serving" : member->status.phase_name);
+    buffer_append_string(out, ",\"device\":");
     json_write_string(out, shard->device);
     buffer_append_string(out, ",\"description\":");
     json_write_string(out, shard->description);
     buffer_printf(out,
-                  ",\"threads\":%d,\"query_heads\":%d,\"kv_heads\":%d,\"weight_bytes\":%" PRIu64
-                  ",\"kv_bytes\":%" PRIu64,
-                  shard->threads, shard->query_heads, shard->kv_heads, shard->weight_bytes, shard->kv_bytes);
+                  ",\"threads\":%d,\"first_layer\":%d,\"layers\":%d,\"query_heads\":%d,\"kv_heads\":%d,"
+                  "\"weight_bytes\":%" PRIu64 ",\"kv_bytes\":%" PRIu64,
+                  shard->threads, shard->layers.first, shard->layers.count, shard->query_heads,
+                  shard->kv_heads, shard->weight_bytes, shard->kv_bytes);
     buffer_printf(out, ",\"seconds\":{\"compute\":%.6f,\"collectives\":%.6f,\"waiting\":%.6f}}",
                   times->compute, times->collectives, times->waiting);
 }
 
-void status_cluster(void *api, struct http_exchange *exchange)
+static void write_counts(struct buffer *out, struct scheduler_counts counts)
 {
-    const struct api *self = api;
-    const struct replica_report *report = engine_report(self->engine);
-    struct scheduler_counts counts = engine_counts(self->engine);
-    struct buffer body = {0};
-    buffer_printf(&body, "{\"replicas\":[{\"state\":\"%s\",\"restarts\":0,\"shards\":[",
-                  report                    ? "ready"
-                  : self->model.max_context ? "stopped"
-                                            : "loading");
-    for (int32_t rank = 0; report && rank < report->shard_count; rank++)
-        write_shard(&body, rank, &report->shards[rank], &report->times[rank]);
-    buffer_printf(&body,
-                  "]}],\"scheduler\":{\"running\":%d,\"waiting\":%d,\"kv_pages\":%d,\"kv_pages_used\":%d,"
-                  "\"preemptions\":%" PRIu64 ",\"steps\":%" PRIu64 "}}",
+    buffer_printf(out,
+                  ",\"scheduler\":{\"running\":%d,\"waiting\":%d,\"kv_pages\":%d,\"kv_pages_used\":%d,"
+                  "\"preemptions\":%" PRIu64 ",\"steps\":%" PRIu64 "}",
                   counts.running, counts.waiting, counts.pages, counts.pages_used, counts.preemptions,
                   counts.steps);
+}
+
+static void write_replica(struct buffer *out, const struct replica *replica, bool stopped)
+{
+    const struct shard_group *group = replica->group;
+    buffer_printf(api_next_item(out),
+                  "{\"id\":%d,\"state\":\"%s\",\"restarts\":%d,\"last_failure\":", replica->number,
+                  stopped               ? "stopped"
+                  : replica->is_serving ? "ready"
+                  : replica->was_ready  ? "restarting"
+                                        : "loading",
+                  replica->restarts);
+    if (replica->last_failure.message[0])
+        json_write_string(out, replica->last_failure.message);
+    else
+        buffer_append_string(out, "null");
+    if (replica->scheduler) {
+        buffer_printf(out, ",\"tensor_parallel_size\":%d,\"pipeline_parallel_size\":%d",
+                      group->layout.tensor_shards, group->layout.stages);
+        write_counts(out, scheduler_counts(replica->scheduler));
+    }
+    buffer_append_string(out, ",\"shards\":[");
+    for (int32_t rank = 0; group && rank < group->count; rank++)
+        if (group->members[rank].link)
+            write_shard(out, &group->members[rank]);
+    buffer_append_string(out, "]}");
+}
+
+void status_cluster(void *api, struct http_exchange *exchange)
+{
+    static const char *const states[] = {[ENGINE_STARTING] = "starting",
+                                         [ENGINE_SERVING] = "serving",
+                                         [ENGINE_RECOVERING] = "recovering",
+                                         [ENGINE_DRAINING] = "draining",
+                                         [ENGINE_STOPPED] = "stopped"};
+    const struct engine *engine = ((const struct api *)api)->engine;
+    struct engine_counts counts = engine_counts(engine);
+    struct buffer body = {0};
+    buffer_printf(&body, "{\"state\":\"%s\",\"replicas\":[", states[engine_state(engine)]);
+    const struct replica *replica;
+    TAILQ_FOREACH (replica, engine_replicas(engine), all)
+        write_replica(&body, replica, engine_state(engine) == ENGINE_STOPPED);
+    buffer_append_byte(&body, ']');
+    write_counts(&body, counts.schedulers);
+    buffer_printf(&body, ",\"replayed_sequences\":%" PRIu64 "}", counts.replayed);
     api_reply(exchange, &body);
 }

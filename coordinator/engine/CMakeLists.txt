@@ -1,3 +1,4 @@
 trireme_library(engine
-    SOURCES beams.c constraint.c engine.c generation.c replica.c workers.c
+    SOURCES beams.c cluster.c constraint.c engine.c gate.c generation.c job.c routing.c seating.c
+            shard_group.c terms.c workers.c
     LINKS trireme_common trireme_link trireme_schedule trireme_text PkgConfig::LIBEVENT)

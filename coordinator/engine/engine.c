@@ -2,26 +2,45 @@
 
 #include <stdlib.h>
 
+#include "common/log.h"
+#include "coordinator/engine/routing.h"
+
 /* One step runs while the next waits with the shards, so they never idle for the coordinator. */
-#define STEPS_IN_FLIGHT 2
+#define LEAST_STEPS_IN_FLIGHT 2
 
 struct engine {
     struct event_base *loop;
     struct engine_config config;
-    struct replica *replica;
-    struct scheduler *scheduler; /* once the replica is ready */
-    bool stopped;
-    struct event *plan_soon;
-    TAILQ_HEAD(, generation) generations;
+    struct cluster *cluster;
+    struct router router;
     struct generation_shared shared;
+    struct event *plan_soon;
+    bool opened;
+    bool draining;
+    bool stopped;
+    bool has_idle_replica; /* one has just become so */
+    struct scheduler_counts of_lost_replicas;
 };
 
 static void send_plans(evutil_socket_t unused, short events, void *argument)
 {
     (void)unused, (void)events;
     struct engine *engine = argument;
-    for (const struct plan *plan; !engine->stopped && (plan = scheduler_plan(engine->scheduler));)
-        replica_send(engine->replica, plan);
+    if (engine->stopped)
+        return;
+    if (engine->draining && TAILQ_EMPTY(&engine->router.generations)) {
+        engine->stopped = true;
+        engine->config.on_stopped(engine->config.context, NULL);
+        return;
+    }
+    if (engine->has_idle_replica)
+        routing_recall_waiting(&engine->router);
+    engine->has_idle_replica = false;
+    routing_place_held(&engine->router);
+    const struct replica *replica;
+    TAILQ_FOREACH(replica, engine->router.replicas, all)
+        for (const struct plan *plan; replica->scheduler && (plan = scheduler_plan(replica->scheduler));)
+            shard_group_send(replica->group, plan);
 }
 
 /* After the loop's other events, so that requests that arrive together share a step. */
@@ -34,34 +53,67 @@ static void plan_soon(struct engine *engine)
 void engine_cancel(struct generation *generation)
 {
     struct engine *engine = generation->placement.engine;
-    TAILQ_REMOVE(&engine->generations, generation, placement.all);
+    const struct replica *replica = generation->placement.replica;
+    routing_remove(&engine->router, generation);
     generation_destroy(generation);
+    engine->has_idle_replica |= replica && replica->generations == 0;
     plan_soon(engine);
 }
 
-static void on_ready(void *context)
+static void on_opened(void *context, int32_t max_context)
 {
     struct engine *engine = context;
-    const struct link_ready *limits = &replica_report(engine->replica)->limits;
-    engine->scheduler = scheduler_create((struct scheduler_limits){
+    engine->opened = true;
+    if (!engine->stopped)
+        engine->config.on_opened(engine->config.context, max_context);
+}
+
+static void on_ready(void *context, struct replica *replica)
+{
+    struct engine *engine = context;
+    const struct shard_group *group = replica->group;
+    replica->scheduler = scheduler_create((struct scheduler_limits){
         .slots = engine->config.setup->options.max_sequences,
-        .rows = limits->max_rows,
-        .pages = limits->kv_pages,
-        .stages = 1,
-        .steps_in_flight = STEPS_IN_FLIGHT,
+        .rows = group->limits.max_rows,
+        .pages = group->limits.kv_pages,
+        .stages = group->layout.stages,
+        .steps_in_flight = MAX(group->layout.stages, LEAST_STEPS_IN_FLIGHT),
         .prefix_caching = engine->config.prefix_caching,
     });
+    engine->has_idle_replica = true;
+    plan_soon(engine);
     if (!engine->stopped)
-        engine->config.on_ready(engine->config.context);
+        engine->config.on_replica_ready(engine->config.context, replica);
 }
 
-static bool on_result(void *context, uint64_t plan_number, const struct sample *samples, int32_t count)
+static bool on_result(void *context, struct replica *replica, uint64_t plan_number, const struct sample *samples,
+                      int32_t count)
+{
+    if (scheduler_expected_samples(replica->scheduler, plan_number) != count)
+        return false;
+    generation_complete_step(replica->scheduler, samples);
+    plan_soon(context);
+    return true;
+}
+
+static bool on_lost(void *context, struct replica *replica)
 {
     struct engine *engine = context;
-    if (scheduler_expected_samples(engine->scheduler, plan_number) != count)
-        return false;
-    generation_complete_step(engine->scheduler, samples);
+    struct generation *culprit = routing_evacuate(&engine->router, replica);
+    struct scheduler_counts counts = scheduler_counts(replica->scheduler);
+    engine->of_lost_replicas.preemptions += counts.preemptions;
+    engine->of_lost_replicas.steps += counts.steps;
+    scheduler_destroy(replica->scheduler);
+    replica->scheduler = NULL;
     plan_soon(engine);
+    if (!culprit)
+        return false;
+    struct error reason;
+    error_format(&reason, "the shards died twice while running this request alone, so it is not tried again: %s",
+                 replica->last_failure.message);
+    log_warning("a request of %zu tokens has been failed: the shards died twice while running it alone",
+                culprit->sequence.tokens.count);
+    generation_fail(culprit, FINISH_FAILED, reason.message);
     return true;
 }
 
@@ -71,67 +123,106 @@ static void on_failed(void *context, const char *reason)
     if (engine->stopped)
         return;
     engine_stop(engine, reason);
-    engine->config.on_failed(engine->config.context, reason);
+    engine->config.on_stopped(engine->config.context, reason);
 }
 
 struct engine *engine_create(struct event_base *loop, struct engine_config config)
 {
     struct engine *engine = memory_new(1, sizeof *engine);
-    engine->loop = loop;
-    engine->config = config;
-    engine->shared = (struct generation_shared){
-        .config = config.generation, .tokenizer = config.tokenizer, .release = engine_cancel};
-    TAILQ_INIT(&engine->generations);
-    engine->plan_soon = evtimer_new(loop, send_plans, engine);
+    *engine = (struct engine){.loop = loop,
+                              .config = config,
+                              .shared = {.config = config.generation,
+                                         .vocabulary_size = config.setup->model.vocabulary_size,
+                                         .release = engine_cancel},
+                              .plan_soon = evtimer_new(loop, send_plans, engine)};
+    TAILQ_INIT(&engine->router.generations);
     CHECK(engine->plan_soon);
     return engine;
 }
 
-void engine_attach(struct engine *engine, int link_socket)
+void engine_start(struct engine *engine, struct shard_source source, struct cluster_limits limits)
 {
-    CHECK(!engine->replica);
-    engine->replica = replica_create(engine->loop, link_socket, engine->config.setup,
-                                     (struct replica_events){on_ready, on_result, on_failed, engine});
+    engine->cluster = cluster_create(engine->loop, engine->config.setup, source, limits,
+                                     (struct cluster_events){on_opened, on_ready, on_result, on_lost, on_failed, engine});
+    engine->router.replicas = cluster_replicas(engine->cluster);
+}
+
+void engine_use_tokenizer(struct engine *engine, const struct tokenizer *tokenizer)
+{
+    engine->shared.tokenizer = tokenizer;
+}
+
+void engine_drain(struct engine *engine)
+{
+    engine->draining = true;
+    plan_soon(engine);
 }
 
 void engine_stop(struct engine *engine, const char *reason)
 {
     engine->stopped = true;
-    while (!TAILQ_EMPTY(&engine->generations))
-        generation_fail(TAILQ_FIRST(&engine->generations), FINISH_UNAVAILABLE, reason);
+    while (!TAILQ_EMPTY(&engine->router.generations))
+        generation_fail(TAILQ_FIRST(&engine->router.generations), FINISH_UNAVAILABLE, reason);
 }
 
 void engine_destroy(struct engine *engine)
 {
-    CHECK(TAILQ_EMPTY(&engine->generations));
-    if (engine->replica)
-        replica_destroy(engine->replica);
-    if (engine->scheduler)
-        scheduler_destroy(engine->scheduler);
+    CHECK(TAILQ_EMPTY(&engine->router.generations));
+    struct replica *replica;
+    TAILQ_FOREACH(replica, engine->router.replicas, all)
+        if (replica->scheduler)
+            scheduler_destroy(replica->scheduler);
+    cluster_destroy(engine->cluster);
     event_free(engine->plan_soon);
     buffer_free(&engine->shared.decoded);
     buffer_free(&engine->shared.released);
     free(engine);
 }
 
-const struct replica_report *engine_report(const struct engine *engine)
+enum engine_state engine_state(const struct engine *engine)
 {
-    return engine->scheduler && !engine->stopped ? replica_report(engine->replica) : NULL;
+    if (engine->stopped || engine->draining)
+        return engine->stopped ? ENGINE_STOPPED : ENGINE_DRAINING;
+    if (!engine->opened)
+        return ENGINE_STARTING;
+    const struct replica *replica;
+    TAILQ_FOREACH(replica, engine->router.replicas, all)
+        if (replica->scheduler)
+            return ENGINE_SERVING;
+    return ENGINE_RECOVERING;
 }
 
-struct scheduler_counts engine_counts(const struct engine *engine)
+const struct replica_list *engine_replicas(const struct engine *engine)
 {
-    return engine->scheduler ? scheduler_counts(engine->scheduler) : (struct scheduler_counts){0};
+    return engine->router.replicas;
+}
+
+struct engine_counts engine_counts(const struct engine *engine)
+{
+    struct scheduler_counts total = engine->of_lost_replicas;
+    total.waiting = engine->router.held;
+    const struct replica *replica;
+    TAILQ_FOREACH(replica, engine->router.replicas, all) {
+        if (!replica->scheduler)
+            continue;
+        struct scheduler_counts counts = scheduler_counts(replica->scheduler);
+        total.running += counts.running;
+        total.waiting += counts.waiting;
+        total.pages += counts.pages;
+        total.pages_used += counts.pages_used;
+        total.preemptions += counts.preemptions;
+        total.steps += counts.steps;
+    }
+    return (struct engine_counts){total, engine->router.replayed};
 }
 
 struct generation *engine_generate(struct engine *engine, const struct generation_request *request,
                                    generation_callback callback, void *context)
 {
-    CHECK(engine_report(engine));
+    CHECK(engine->opened && !engine->stopped);
     struct generation *generation = generation_create(&engine->shared, request, callback, context);
     generation->placement.engine = engine;
-    TAILQ_INSERT_TAIL(&engine->generations, generation, placement.all);
-    generation_enter(generation, engine->scheduler);
+    routing_add(&engine->router, generation);
     plan_soon(engine);
     return generation;
 }

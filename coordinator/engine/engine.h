@@ -1,35 +1,52 @@
-/* Joins requests, the scheduler, the shards and the text: token ids go in, and text comes out a token at a
- * time. It knows no wire format, and trusts its callers to have validated each request. Loop thread only. */
+/* Joins requests, schedulers and replicas: token ids go in, and text comes out a token at a time. When a replica's
+ * shards are lost, its generations go on elsewhere or wait for new ones. It knows no wire format, and trusts its
+ * callers to have validated each request. Loop thread only. */
 #pragma once
 
-#include <event2/event.h>
-
+#include "coordinator/engine/cluster.h"
 #include "coordinator/engine/generation.h"
-#include "coordinator/engine/replica.h"
 
 /* What these point to must outlive the engine. */
 struct engine_config {
     const struct link_setup *setup;
     const struct generation_config *generation;
-    const struct tokenizer *tokenizer; /* NULL gives tokens without text */
     bool prefix_caching;
-    void (*on_ready)(void *context);
-    /* The shards are gone, and every generation has been failed. */
-    void (*on_failed)(void *context, const char *reason);
+    void (*on_replica_ready)(void *context, const struct replica *replica);
+    /* Generations may be started from now on. */
+    void (*on_opened)(void *context, int32_t max_context);
+    /* The engine has stopped by itself: with a `failure`, or with NULL because it has drained. */
+    void (*on_stopped)(void *context, const char *failure);
     void *context;
 };
 
+enum engine_state {
+    ENGINE_STARTING,
+    ENGINE_SERVING,
+    ENGINE_RECOVERING, /* no replica is ready; generations are taken, and wait */
+    ENGINE_DRAINING,
+    ENGINE_STOPPED,
+};
+
+struct engine_counts {
+    struct scheduler_counts schedulers; /* summed; `waiting` includes what waits for a replica */
+    uint64_t replayed;                  /* generations whose shards were lost */
+};
+
 struct engine *engine_create(struct event_base *loop, struct engine_config config);
-/* Gives the engine the link to its shards. */
-void engine_attach(struct engine *engine, int link_socket);
+void engine_start(struct engine *engine, struct shard_source source, struct cluster_limits limits);
+/* Before the loop runs. Without one, there are tokens but no text. */
+void engine_use_tokenizer(struct engine *engine, const struct tokenizer *tokenizer);
+/* Takes no more generations, and stops when the last has ended. */
+void engine_drain(struct engine *engine);
 /* Fails every generation and takes no more. */
 void engine_stop(struct engine *engine, const char *reason);
 void engine_destroy(struct engine *engine);
 
-/* NULL unless generations can be started. */
-const struct replica_report *engine_report(const struct engine *engine);
-struct scheduler_counts engine_counts(const struct engine *engine);
+enum engine_state engine_state(const struct engine *engine);
+const struct replica_list *engine_replicas(const struct engine *engine);
+struct engine_counts engine_counts(const struct engine *engine);
 
+/* While serving or recovering. */
 struct generation *engine_generate(struct engine *engine, const struct generation_request *request,
                                    generation_callback callback, void *context);
 /* No event follows. */

@@ -1,37 +1,30 @@
-/* The coordinator's end of the link to one group of shards: the handshake, then plans out and results in. */
+/* One copy of the model. It outlives its shards if the coordinator can start others. */
 #pragma once
 
-#include <event2/event.h>
+#include <sys/queue.h>
 
-#include "comm/link/plan.h"
+#include "coordinator/engine/job.h"
+#include "coordinator/engine/shard_group.h"
 
-struct replica_report {
-    struct link_ready limits;
-    int32_t shard_count; /* 0 until ready */
-    struct link_shard *shards;
-    struct link_times *times;
+struct replica {
+    struct cluster *cluster;
+    int32_t number;
+    bool supervised;
+    uint64_t group_id;         /* what its shards will say in their hellos; 0 between groups */
+    struct shard_group *group; /* NULL until the first hello */
+    struct job *job;           /* NULL unless a process of ours runs for it */
+    bool was_ready;            /* ever */
+    bool is_serving;           /* from the event `ready` to `lost` */
+    int32_t restarts;
+    int32_t failures;      /* since a step was last completed */
+    int32_t failed_starts; /* since it was last ready */
+    double seconds;        /* between groups, until the next start; then, since that start */
+    struct error last_failure;
+    TAILQ_ENTRY(replica) all;
+
+    /* The engine's, from `ready` to `lost`. */
+    struct scheduler *scheduler;
+    int32_t generations;
 };
 
-/* All run from the loop. None may destroy the replica. */
-struct replica_events {
-    void (*ready)(void *context);
-    /* False if the result answers no plan. */
-    bool (*result)(void *context, uint64_t plan_number, const struct sample *samples, int32_t count);
-    /* The last event. */
-    void (*failed)(void *context, const char *reason);
-    void *context;
-};
-
-struct replica;
-
-/* Takes the socket. `setup` must outlive the replica. */
-struct replica *replica_create(struct event_base *loop, int socket, const struct link_setup *setup,
-                               struct replica_events events);
-/* Closes the link, which makes the shards exit. */
-void replica_destroy(struct replica *replica);
-
-void replica_send(struct replica *replica, const struct plan *plan);
-const struct replica_report *replica_report(const struct replica *replica);
-
-/* Whether a model can be split over this many shards. */
-bool replica_check_shard_count(const struct model_config *model, int32_t shards, struct error *error);
+TAILQ_HEAD(replica_list, replica);

@@ -13,6 +13,11 @@ enum cpu_kernel_choice {
     CPU_KERNELS_NEON,
 };
 
+/* A bit for each instruction set of this CPU that changes the arithmetic. */
+uint32_t cpu_features(void);
+/* From now on, this process behaves as if its CPU lacked these. */
+void cpu_forgo_features(uint32_t features);
+
 /* All zeros if this CPU lacks the instructions. */
 struct kernel_set cpu_find_kernels(enum cpu_kernel_choice choice);
 

@@ -34,7 +34,7 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
     host->tallies = memory_new((size_t)options->max_slots * host->vocabulary.count, sizeof *host->tallies);
     host->samples = memory_new((size_t)options->max_slots, sizeof *host->samples);
 
-    uint64_t share = machine_memory_available() / (uint64_t)collectives->seats;
+    uint64_t share = collectives->host_memory ? collectives->host_memory : machine_memory_available();
     uint64_t addresses = machine_address_space_available();
     host->budget = MIN(share, addresses);
 
@@ -109,10 +109,6 @@ void *host_backend_allocate(struct backend *backend, size_t bytes)
 uint64_t host_backend_memory_available(struct backend *backend)
 {
     struct host_backend *host = (struct host_backend *)backend;
-    /* No shard goes on to fill memory until every shard has measured its budget. */
-    float barrier = 0;
-    struct collectives *job = collectives_job(host->options.collectives);
-    job->all_reduce(job, &barrier, 1);
     return host->budget - host->allocated;
 }
 

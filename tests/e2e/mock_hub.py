@@ -85,7 +85,7 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         elif is_large(name):
             headers = {
-                "Location": f"http://localhost:{hub.storage.server_port}/{commit}/{quote(name)}",
+                "Location": f"http://{hub.address or 'localhost'}:{hub.storage.server_port}/{commit}/{quote(name)}",
                 "X-Repo-Commit": commit,
                 "X-Linked-Etag": f'"{content_hash(name, files[name])}"',
                 "X-Linked-Size": len(files[name]),
@@ -109,7 +109,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class MockHub:
-    def __init__(self, tls=None):
+    def __init__(self, tls=None, address=None):
+        """With an `address`, both servers listen there, and go by that name."""
+        self.address = address
         self.commits = {}
         self.refs = {}
         self.requests = []
@@ -118,10 +120,10 @@ class MockHub:
         self.listing_changes = {}  # by file name, what to say in place of the truth
         self.front = self._listen(tls)
         self.storage = self._listen(None)
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.front.server_port}"
+        self.url = f"{'https' if tls else 'http'}://{address or '127.0.0.1'}:{self.front.server_port}"
 
     def _listen(self, tls):
-        listener = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        listener = ThreadingHTTPServer((self.address or "127.0.0.1", 0), Handler)
         listener.hub = self
         if tls:
             listener.socket = tls.wrap_socket(listener.socket, server_side=True)

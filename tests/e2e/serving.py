@@ -28,6 +28,8 @@ TRIREME = Path(os.environ.get("TRIREME_BUILD", ROOT / "build")).resolve() / "tri
 # Only a failing test waits this long.
 DEADLINE_SECONDS = 120
 
+SECRET = uuid.uuid4().hex
+
 _MARK = "TRIREME_TEST_RUN"
 _SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:|internal error")
 
@@ -49,7 +51,7 @@ def mpirun(ranks):
 class Command:
     """One run of trireme in a session of its own. A variable set to None in `env` is removed."""
 
-    def __init__(self, *arguments, env=None, launcher=(), cwd=None):
+    def __init__(self, *arguments, env=None, launcher=(), cwd=None, program=TRIREME):
         self._mark = uuid.uuid4().hex
         self._scratch = tempfile.TemporaryDirectory(prefix="trireme-")
         self._log = Path(self._scratch.name) / "log"
@@ -57,7 +59,7 @@ class Command:
         variables = os.environ | (env or {}) | {_MARK: self._mark}
         with self._log.open("wb") as log, self._output.open("wb") as output:
             self.process = subprocess.Popen(
-                [*launcher, TRIREME, *map(str, arguments)],
+                [*launcher, program, *map(str, arguments)],
                 env={name: str(value) for name, value in variables.items() if value is not None},
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
@@ -65,6 +67,14 @@ class Command:
                 stderr=log,
                 start_new_session=True,
             )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        if failure:
+            print(self.log)
+        self.kill()
 
     @property
     def log(self):
@@ -83,6 +93,9 @@ class Command:
                 if process.environ().get(_MARK) == self._mark:
                     found.append(process)
         return found
+
+    def children(self):
+        return psutil.Process(self.process.pid).children()
 
     def wait(self):
         """Waits until every process has ended, and returns the exit status of the first."""
@@ -119,22 +132,22 @@ class Command:
 class Server(Command):
     """`trireme serve` on a free port, ready for requests. It runs on the CPU unless told otherwise."""
 
-    def __init__(self, model, *options, **settings):
+    subcommand = "serve"
+
+    def __init__(self, model, *options, host="127.0.0.1", **settings):
         device = [] if "--device" in options else ["--device", "cpu"]
-        super().__init__("serve", model, "--port", 0, *device, *options, **settings)
+        super().__init__(self.subcommand, model, "--host", host, "--port", 0, *device, *options, **settings)
+        self.host = host
         try:
             self.port = int(wait_until(self._listening, "the server to listen")[1])
         except BaseException:
             self.kill()
             raise
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{host}:{self.port}"
 
     def _listening(self):
         assert self.process.poll() is None, f"the server ended while starting:\n{self.log}"
-        return re.search(r"INFO listening on http://127\.0\.0\.1:(\d+)\D", self.log)
-
-    def __enter__(self):
-        return self
+        return re.search(rf"INFO listening on http://{re.escape(self.host)}:(\d+)\D", self.log)
 
     def __exit__(self, failure, *_):
         if failure:
@@ -160,7 +173,7 @@ class Server(Command):
 
     def send(self, method, path, body=None):
         """Returns the connection with the reply unread. `body` is bytes as they are, or a value for JSON."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=DEADLINE_SECONDS)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=DEADLINE_SECONDS)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         connection.request(method, path, data, {"Content-Type": "application/json"})
         return connection
@@ -212,3 +225,26 @@ class Server(Command):
         """Waits until no request runs or waits and every KV page is free."""
         busy = ("running", "waiting", "kv_pages_used")
         wait_until(lambda: not any(map(self.scheduler().get, busy)), "the scheduler to empty")
+
+
+class Coordinator(Server):
+    """`trireme coordinator`, with no shards yet."""
+
+    subcommand = "coordinator"
+
+    def __init__(self, model, *options, listen="127.0.0.1:0"):
+        super().__init__(model, "--link-listen", listen, *options, env={"TRIREME_LINK_TOKEN": SECRET})
+        self.link = re.search(r"--coordinator (\S+)", self.log)[1]
+
+    def group(self, ranks, model=None, env=None, launcher=None, **settings):
+        """Starts shards that join it, with `launcher` if there is one."""
+        arguments = ["shard", *([model] if model else []), "--coordinator", self.link]
+        env = {"TRIREME_LINK_TOKEN": SECRET} | (env or {})
+        return Command(*arguments, env=env, launcher=launcher or mpirun(ranks), **settings)
+
+    def wait_for_replicas(self, count):
+        def ready():
+            replicas = self.get("/cluster")["replicas"]
+            return [replica["state"] for replica in replicas] == ["ready"] * count and replicas
+
+        return wait_until(ready, f"{count} replicas")

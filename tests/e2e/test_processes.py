@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import golden
-from serving import Server, mpirun, wait_until
+from serving import Server, mpirun
 
 
 def launch(model, form):
@@ -56,25 +56,19 @@ def test_ctrl_c_during_a_stream(edited_model, form):
         assert status == 0 or form == "mpirun"
 
 
-@pytest.mark.parametrize("form", ["serve", "mpirun"])
-@pytest.mark.parametrize("role", ["coordinator", "mpirun", "first shard", "last shard"])
-def test_killing_one_process_ends_them_all(tiny_model, form, role):
+@pytest.mark.parametrize(
+    ("form", "role"),
+    [
+        ("serve", "coordinator"),
+        *(("mpirun", role) for role in ("coordinator", "mpirun", "first shard", "last shard")),
+    ],
+)
+def test_without_a_supervisor_killing_one_process_ends_them_all(tiny_model, form, role):
     with launch(tiny_model(), form) as server:
         server.complete("Hello")
         os.kill(find(server, role), signal.SIGKILL)
         status = server.wait()
         assert status != 0 or (form, role) == ("mpirun", "coordinator")
-
-
-def test_a_request_in_flight_gets_an_error_when_the_shards_are_lost(edited_model):
-    with launch(edited_model(max_position_embeddings=50_000), "serve") as server:
-        body = {"prompt": "Hello", "max_tokens": 40_000, "ignore_eos": True}
-        connection = server.send("POST", "/v1/completions", body)
-        wait_until(lambda: server.scheduler()["running"], "the request to run")
-        os.kill(find(server, "last shard"), signal.SIGKILL)
-        assert connection.getresponse().status in (500, 503)
-        connection.close()
-        assert "shard" in server.refusal()
 
 
 def test_the_port_is_free_again_at_once(tiny_model):

@@ -1,0 +1,51 @@
+#include "coordinator/announce.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "common/kv_page.h"
+#include "common/log.h"
+
+void announce_replica(const struct replica *replica, const struct model_config *model, bool by_number)
+{
+    const struct shard_group *group = replica->group;
+    char owner[32] = "";
+    if (by_number)
+        snprintf(owner, sizeof owner, "replica %d, ", replica->number);
+    for (const struct group_member *member = group->members; member < group->members + group->count; member++) {
+        const struct link_shard *shard = &member->report;
+        char layers[48] = "";
+        if (group->layout.stages > 1)
+            snprintf(layers, sizeof layers, "%d of %d layers, ", shard->layers.count, model->layers);
+        log_info("%sshard %d on %s, pid %d: %s (%s), %d thread%s, %s%d of %d heads, %s of weights, %s of KV cache", owner,
+                 member->identity.rank, member->identity.host, member->identity.pid, shard->device, shard->description,
+                 shard->threads, shard->threads == 1 ? "" : "s", layers, shard->query_heads, model->query_heads,
+                 size_text(shard->weight_bytes).text, size_text(shard->kv_bytes).text);
+    }
+    if (replica->restarts)
+        log_info("replica %d is ready again", replica->number);
+}
+
+void announce_context(int32_t context, int32_t requested, const struct model_config *model, int64_t kv_pages)
+{
+    int64_t tokens = kv_pages * KV_PAGE_TOKENS;
+    if (requested)
+        log_info("the context is %d tokens; the KV cache holds %" PRId64, context, tokens);
+    else if (context < model->max_context)
+        log_warning("the context is fitted to memory: %d tokens of the model's %d; a larger "
+                    "--kv-cache-memory-bytes gives more",
+                    context, model->max_context);
+    else
+        log_info("the model's whole context of %d tokens fits in memory; the KV cache holds %" PRId64, context, tokens);
+}
+
+void announce_example(const char *url, bool has_tokenizer, bool has_chat_template)
+{
+    if (has_chat_template)
+        log_info("try: curl %s/v1/chat/completions --json '{\"messages\": [{\"role\": \"user\", \"content\": "
+                 "\"What is a trireme?\"}], \"max_tokens\": 64}'",
+                 url);
+    else
+        log_info("try: curl %s/v1/completions --json '{\"prompt\": %s, \"max_tokens\": 8}'", url,
+                 has_tokenizer ? "\"A trireme is\"" : "[0]");
+}

@@ -1,0 +1,175 @@
+#include "shard/steps.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "comm/host/group.h"
+#include "comm/link/socket.h"
+#include "common/clock.h"
+#include "shard/slots.h"
+
+/* A broadcast's first part carries its length and this much of it, so that most plans take one round. */
+#define FIRST_PART_BYTES 1016
+
+struct steps {
+    struct shard_link *link;
+    struct collectives *stage;
+    struct decoder *model;
+    struct slots *slots;
+    struct plan plan;
+    struct buffer out;
+    struct sample *samples; /* [slots] */
+    int32_t *draw_counts;   /* [the back end's max_steps] by plan number */
+    uint64_t submitted;     /* plans so far; they are numbered from 0 */
+    uint64_t collected;
+    double ready_at;
+    double waited;
+    double collectives_at_ready;
+};
+
+static bool is_leader(const struct steps *steps)
+{
+    return steps->stage->rank == 0;
+}
+
+/* Brings the coordinator's next frame to every shard of the stage. */
+static enum link_frame share_frame(struct steps *steps)
+{
+    struct buffer *in = &steps->link->in;
+    struct {
+        struct link_header header;
+        char bytes[FIRST_PART_BYTES];
+    } first = {0};
+    if (is_leader(steps)) {
+        first.header.frame = link_receive(steps->link->socket, LINK_MAX_PAYLOAD, in);
+        first.header.length = (uint32_t)in->length;
+        memcpy(first.bytes, buffer_text(in), MIN(in->length, sizeof first.bytes));
+    }
+    steps->stage->broadcast(steps->stage, &first, sizeof first);
+
+    size_t length = first.header.length;
+    if (!is_leader(steps)) {
+        buffer_truncate(in, 0);
+        memcpy(buffer_extend(in, length), first.bytes, MIN(length, sizeof first.bytes));
+    }
+    if (length > sizeof first.bytes)
+        steps->stage->broadcast(steps->stage, in->data + sizeof first.bytes, length - sizeof first.bytes);
+    return (enum link_frame)first.header.frame;
+}
+
+static void send_frame(struct steps *steps)
+{
+    link_end_frame(&steps->out, 0);
+    monitor_send(steps->link->monitor, &steps->out);
+    buffer_truncate(&steps->out, 0);
+}
+
+static void report_times(const struct steps *steps)
+{
+    struct link_times times = {.collectives =
+                                   group_collective_seconds(steps->stage) - steps->collectives_at_ready,
+                               .waiting = steps->waited};
+    times.compute = clock_seconds() - steps->ready_at - times.collectives - times.waiting;
+    monitor_set_times(steps->link->monitor, times);
+}
+
+static void submit_plan(struct steps *steps)
+{
+    struct decoder *model = steps->model;
+    struct backend *backend = model->backend;
+    const struct buffer *in = &steps->link->in;
+    CHECK(plan_read(&steps->plan, (struct link_reader){in->data, in->length}) &&
+          steps->plan.number == steps->submitted);
+    struct batch batch = *slots_apply(steps->slots, &steps->plan);
+    if (!model->partition.samples)
+        batch.draw_count = 0;
+    steps->draw_counts[steps->submitted++ % backend->max_steps] = batch.draw_count;
+    backend->ops->kv_pool_copy(backend, model->kv_pool, steps->plan.copies.items,
+                               (int32_t)steps->plan.copies.count);
+    backend->ops->submit(backend, &batch, decoder_forward, model);
+    report_times(steps);
+}
+
+static enum step_state collect_result(struct steps *steps, bool wait, struct error *error)
+{
+    struct backend *backend = steps->model->backend;
+    enum step_state state = backend->ops->collect(backend, wait, steps->samples, error);
+    if (state != STEP_DONE)
+        return state;
+    struct link_result result = {steps->collected,
+                                 (uint64_t)steps->draw_counts[steps->collected % backend->max_steps]};
+    steps->collected++;
+    if (is_leader(steps) && steps->model->partition.samples) {
+        link_begin_frame(&steps->out, LINK_RESULT);
+        buffer_append(&steps->out, &result, sizeof result);
+        for (uint64_t i = 0; i < result.sample_count; i++)
+            link_write_sample(&steps->out, &steps->samples[i]);
+        send_frame(steps);
+    }
+    return state;
+}
+
+/* Collects results until the next plan should be taken. While a device works, the leader watches both it and
+ * the link, so that a result leaves at once and a plan is queued at once. */
+static bool make_room(struct steps *steps, struct error *error)
+{
+    uint64_t most = (uint64_t)steps->model->backend->max_steps;
+    while (steps->collected < steps->submitted) {
+        bool full = steps->submitted - steps->collected == most;
+        if (!full && (!is_leader(steps) || link_is_readable(steps->link->socket)))
+            break;
+        enum step_state state = collect_result(steps, full, error);
+        if (state == STEP_FAILED)
+            return false;
+        if (state == STEP_RUNNING)
+            sched_yield();
+    }
+    return true;
+}
+
+static enum link_frame run_plans(struct steps *steps)
+{
+    for (;;) {
+        struct error error;
+        if (!make_room(steps, &error)) {
+            monitor_send_failure(steps->link->monitor, &error);
+            _exit(EXIT_FAILURE);
+        }
+        double idle_from = clock_seconds();
+        enum link_frame frame = share_frame(steps);
+        if (frame != LINK_PLAN)
+            return frame;
+        steps->waited += clock_seconds() - idle_from;
+        submit_plan(steps);
+    }
+}
+
+enum link_frame steps_serve(struct shard_link *link, struct started *started, const struct link_setup *setup,
+                            struct collectives *stage)
+{
+    int32_t slots = setup->options.max_sequences;
+    struct steps steps = {
+        .link = link,
+        .stage = stage,
+        .model = &started->model,
+        .slots = slots_create(slots, &started->limits, setup->model.vocabulary_size),
+        .samples = memory_new((size_t)slots, sizeof(struct sample)),
+        .draw_counts = memory_new((size_t)started->model.backend->max_steps, sizeof(int32_t)),
+        .ready_at = clock_seconds(),
+        .collectives_at_ready = group_collective_seconds(stage),
+    };
+    link_begin_frame(&steps.out, LINK_READY);
+    buffer_append(&steps.out, &started->limits, sizeof started->limits);
+    buffer_append(&steps.out, &started->report, sizeof started->report);
+    send_frame(&steps);
+
+    enum link_frame end = run_plans(&steps);
+    slots_destroy(steps.slots);
+    plan_free(&steps.plan);
+    buffer_free(&steps.out);
+    free(steps.samples);
+    free(steps.draw_counts);
+    return end;
+}
