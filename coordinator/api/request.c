@@ -201,27 +201,6 @@ static void complete_generation(struct request *request)
     generation->prompt_logprobs = MAX(request->prompt_logprobs, 0);
 }
 
-static bool refuse_unfinished(const struct request *request, struct error *error)
-{
-    const struct generation_request *generation = &request->generation;
-    const struct sampling *sampling = &generation->sampling;
-    const char *name = sampling->min_p != 0 ? "min_p"
-                       : sampling->repetition_penalty != 0 && sampling->repetition_penalty != 1
-                           ? "repetition_penalty"
-                       : sampling->presence_penalty != 0  ? "presence_penalty"
-                       : sampling->frequency_penalty != 0 ? "frequency_penalty"
-                       : generation->bias_count           ? "logit_bias"
-                       : generation->allowed_token_count  ? "allowed_token_ids"
-                       : generation->stop_token_count     ? "stop_token_ids"
-                       : generation->min_tokens           ? "min_tokens"
-                       : generation->priority             ? "priority"
-                       : generation->beams.width          ? "beam search"
-                       : request->max_tokens == 0 || request->prompt_logprobs != SAMPLING_NO_LOGPROBS
-                           ? "prompt_logprobs, or echo with logprobs or no tokens,"
-                           : NULL;
-    return !name || FAIL(error, "%s is not supported; leave it out", name);
-}
-
 bool request_complete(struct request *request, const struct generation_config *defaults, struct error *error)
 {
     if (request->max_tokens == 0 && !request->echo && request->prompt_logprobs == SAMPLING_NO_LOGPROBS)
@@ -240,7 +219,7 @@ bool request_complete(struct request *request, const struct generation_config *d
         if (!generation_request_check(&first, request->model->generation, error))
             return false;
     }
-    return refuse_unfinished(request, error);
+    return true;
 }
 
 struct generation_request request_generation(const struct request *request, const struct prompt *prompt,

@@ -108,6 +108,11 @@ void beam_search_leave(struct beam_search *search)
         scheduler_remove(search->generation->scheduler, &search->live[i]->sequence);
 }
 
+bool beam_search_has_started(const struct beam_search *search)
+{
+    return search->length > 0 || search->live[0]->sequence.was_admitted;
+}
+
 bool beam_search_is_in_flight(const struct beam_search *search)
 {
     for (int32_t i = 0; i < search->live_count; i++)

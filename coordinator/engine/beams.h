@@ -15,6 +15,7 @@ void beam_search_destroy(struct beam_search *search);
 /* These follow the generation's `scheduler`. */
 void beam_search_enter(struct beam_search *search);
 void beam_search_leave(struct beam_search *search);
+bool beam_search_has_started(const struct beam_search *search);
 bool beam_search_is_in_flight(const struct beam_search *search);
 
 /* Takes a beam's sample, and with the last of a step moves all beams on. True once the search is over. */

@@ -174,6 +174,11 @@ void generation_leave(struct generation *generation)
     generation->scheduler = NULL;
 }
 
+bool generation_has_started(const struct generation *generation)
+{
+    return generation->beams ? beam_search_has_started(generation->beams) : generation->sequence.was_admitted;
+}
+
 bool generation_is_in_flight(const struct generation *generation)
 {
     return generation->scheduler &&

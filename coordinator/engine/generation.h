@@ -146,6 +146,8 @@ void generation_destroy(struct generation *generation);
 /* A generation may leave a scheduler at any time and enter another, with no effect on its output. */
 void generation_enter(struct generation *generation, struct scheduler *scheduler);
 void generation_leave(struct generation *generation);
+/* Whether any scheduler has ever admitted it. */
+bool generation_has_started(const struct generation *generation);
 /* Whether a plan that is with the shards has rows of it. */
 bool generation_is_in_flight(const struct generation *generation);
 

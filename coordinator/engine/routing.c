@@ -18,7 +18,7 @@ static struct replica *choose_replica(const struct router *router, const struct 
     int64_t least = INT64_MAX;
     bool several = TAILQ_FIRST(router->replicas) != TAILQ_LAST(router->replicas, replica_list);
     struct replica *replica;
-    TAILQ_FOREACH(replica, router->replicas, all) {
+    TAILQ_FOREACH (replica, router->replicas, all) {
         if (!replica->scheduler || (router->on_trial && router->on_trial->placement.replica == replica))
             continue;
         int64_t cost = (int64_t)replica->generations * TOKENS_PER_GENERATION;
@@ -57,7 +57,7 @@ static void hold(struct router *router, struct generation *generation)
 static void hold_all_of(struct router *router, const struct replica *replica)
 {
     struct generation *generation;
-    TAILQ_FOREACH(generation, &router->generations, placement.all)
+    TAILQ_FOREACH (generation, &router->generations, placement.all)
         if (generation->placement.replica == replica)
             hold(router, generation);
 }
@@ -80,7 +80,7 @@ void routing_remove(struct router *router, struct generation *generation)
 static void open_trial(struct router *router)
 {
     struct generation *generation;
-    TAILQ_FOREACH(generation, &router->generations, placement.all) {
+    TAILQ_FOREACH (generation, &router->generations, placement.all) {
         if (generation->placement.replica || !is_suspect(generation))
             continue;
         struct replica *replica = choose_replica(router, generation);
@@ -102,7 +102,7 @@ void routing_place_held(struct router *router)
     if (!router->on_trial)
         open_trial(router);
     struct generation *generation;
-    TAILQ_FOREACH(generation, &router->generations, placement.all)
+    TAILQ_FOREACH (generation, &router->generations, placement.all)
         if (!generation->placement.replica && !is_suspect(generation))
             place(router, generation, choose_replica(router, generation));
 }
@@ -110,8 +110,8 @@ void routing_place_held(struct router *router)
 void routing_recall_waiting(struct router *router)
 {
     struct generation *generation;
-    TAILQ_FOREACH(generation, &router->generations, placement.all)
-        if (!generation->sequence.was_admitted && generation != router->on_trial)
+    TAILQ_FOREACH (generation, &router->generations, placement.all)
+        if (!generation_has_started(generation) && generation != router->on_trial)
             hold(router, generation);
 }
 
@@ -120,7 +120,7 @@ struct generation *routing_evacuate(struct router *router, struct replica *repli
     struct generation *running = NULL;
     int32_t running_count = 0;
     struct generation *generation;
-    TAILQ_FOREACH(generation, &router->generations, placement.all) {
+    TAILQ_FOREACH (generation, &router->generations, placement.all) {
         struct placement *placement = &generation->placement;
         if (placement->replica != replica || !generation_is_in_flight(generation))
             continue;

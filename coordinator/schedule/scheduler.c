@@ -389,7 +389,7 @@ static bool admit(struct scheduler *scheduler, struct sequence *sequence)
     if (!sequence->was_admitted && scheduler->limits.prefix_caching)
         sequence->cached_tokens = sequence->planned;
     sequence->was_admitted = true;
-    if (sequence->steering == STEER_TOKENS)
+    if (sequence->family)
         copy_last_page(scheduler, sequence);
     plan_admission(&scheduler->plan, sequence);
 
