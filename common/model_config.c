@@ -74,22 +74,13 @@ static bool read_model(const cJSON *root, struct model_config *model, struct err
            json_read_bool(root, "tie_word_embeddings", &model->tied_embeddings, error);
 }
 
-static bool check_computable(const struct model_config *model, struct error *error)
-{
-    if (family_of(model) != &family_llama)
-        return FAIL(error, "architecture %s is not supported yet", family_of(model)->architecture);
-    if (model->qkv_bias || model->activation != ACTIVATION_SILU || model->rope.type > ROPE_LLAMA3)
-        return FAIL(error, "attention_bias, GELU, YaRN and LongRoPE are not supported yet");
-    return true;
-}
-
 bool model_config_load(const char *folder, struct model_config *model, struct generation_config *generation,
                        struct error *error)
 {
     cJSON *root = json_parse_file(folder, "config.json", error);
     if (!root)
         return false;
-    bool ok = read_model(root, model, error) && check_computable(model, error);
+    bool ok = read_model(root, model, error);
     if (!ok)
         error_prefix(error, "%s/config.json", folder);
     cJSON_Delete(root);

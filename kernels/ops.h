@@ -12,6 +12,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/activation.h"
 #include "common/collectives.h"
 #include "common/dtype.h"
 #include "common/error.h"
@@ -78,6 +79,20 @@ struct head_layout {
     int32_t head_size; /* even */
 };
 
+static inline int32_t qkv_width(const struct head_layout *heads)
+{
+    return (heads->queries.count + 2 * heads->kv.count) * heads->head_size;
+}
+
+/* A row goes to the `per_token` experts with the largest logits, the lower number on a tie. Their shares are
+ * the softmax of all the logits or, with `renormalize`, of theirs alone. */
+struct expert_routing {
+    int32_t experts; /* 0 in a model without any */
+    int32_t per_token;
+    int32_t width; /* this shard's part of an expert's; may be 0 */
+    bool renormalize;
+};
+
 /* All that a back end needs to size its scratch memory once. */
 struct backend_options {
     struct collectives *collectives;
@@ -98,6 +113,9 @@ struct backend_options {
     int32_t max_linear_inputs;
     int32_t max_linear_outputs; /* the output head aside; a gated weight counts both halves */
     struct head_layout heads;
+    int32_t unrotated; /* the elements at the end of a head that RoPE leaves alone; even */
+    enum activation activation;
+    struct expert_routing routing;
     const struct range *vocabulary; /* [shards] each shard's token ids; a count may be 0 */
 };
 
@@ -136,6 +154,37 @@ struct norm {
     float epsilon;
 };
 
+/* RMS norms. Each vector is [head size]. */
+struct head_norms {
+    const float *query_scale;
+    const float *key_scale;
+    float epsilon;
+};
+
+struct attention_rule {
+    float scale;
+    float cap;      /* above 0, a scaled score s becomes cap * tanh(s / cap) */
+    int32_t window; /* above 0, the most positions that a query sees, its own included */
+};
+
+SHARED_INLINE int32_t attention_first_seen(struct attention_rule rule, int32_t position)
+{
+    return rule.window > 0 ? MAX(position + 1 - rule.window, 0) : 0;
+}
+
+enum pointwise_function {
+    POINTWISE_KEEP,
+    POINTWISE_SCALE,    /* amount * x */
+    POINTWISE_CAP,      /* amount * tanh(x / amount) */
+    POINTWISE_ACTIVATE, /* `backend_options.activation` */
+};
+
+struct pointwise {
+    const float *bias; /* NULL, or [width] to be added first */
+    enum pointwise_function function;
+    float amount;
+};
+
 /* One MLP of a mixture, or this shard's columns of it. */
 struct expert {
     struct weight *gate_up;
@@ -143,6 +192,7 @@ struct expert {
 };
 
 struct weight;
+struct mixture;
 struct kv_pool;
 struct backend;
 
@@ -180,6 +230,10 @@ struct ops {
     bool (*weight_reorder)(struct backend *backend, struct weight *weight, const int32_t *sources,
                            int32_t width);
 
+    /* Joins written weights: a router [experts, hidden] of floats, and `experts`, which the caller keeps. */
+    struct mixture *(*mixture_create)(struct backend *backend, const struct weight *router,
+                                      const struct expert *experts);
+
     /* The bytes of one page in one layer. */
     size_t (*kv_page_bytes)(struct backend *backend);
     struct kv_pool *(*kv_pool_create)(struct backend *backend, int32_t layers, int32_t pages);
@@ -210,32 +264,46 @@ struct ops {
     void (*embed)(struct backend *backend, const struct batch *batch, const struct weight *table,
                   float *partial, float *residual);
 
-    /* residual += the sum of `partial` over all shards; out = residual / rms(residual) * scale. Spoils
-     * `partial`. */
+    /* residual[rows, hidden] = the row of `table` for each row's position. */
+    void (*embed_positions)(struct backend *backend, const struct batch *batch, const float *table,
+                            float *residual);
+
+    /* residual += the sum of `partial` over all shards; out = norm(residual). Spoils `partial`. */
     void (*sum_and_normalize)(struct backend *backend, int32_t rows, float *partial, float *residual,
-                              const float *scale, float epsilon, void *out);
+                              const struct norm *norm, void *out);
 
     /* out[rows, outputs] = in[rows, inputs] x weight^T. `out_dtype` is float32 or the activation type. */
     void (*linear)(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                    void *out, enum dtype out_dtype);
 
-    /* out[rows, outputs / 2] = silu(in x gate^T) * (in x up^T) */
+    /* out[rows, outputs / 2] = activation(in x gate^T) * (in x up^T) */
     void (*gated_linear)(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                          void *out);
 
-    /* rotations[rows, head_size] = the cosines, then the sines, of position * frequencies[head_size / 2];
-     * that product is rounded to float32, as in transformers. */
-    void (*rope_rotations)(struct backend *backend, const struct batch *batch, const float *frequencies,
-                           float *rotations);
+    /* out[rows, hidden] = the sum, over the experts that a row goes to, of share * expert(in). */
+    void (*mix_experts)(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
+                        float *out);
 
-    /* Rotates element i of each query and key head with element i + head_size / 2. Queries stay in `qkv`;
+    /* Changes values[rows, width] in place. `dtype` is float32 or the activation type. */
+    void (*pointwise)(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
+                      struct pointwise change);
+
+    /* Normalizes each query and key head in place. */
+    void (*normalize_heads)(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms);
+
+    /* With R rotated elements in a head: rotations[rows, R] = amplitude times the cosines, then the sines, of
+     * position * frequencies[R / 2]. That product is rounded to float32, as in transformers. */
+    void (*rope_rotations)(struct backend *backend, const struct batch *batch, const float *frequencies,
+                           float amplitude, float *rotations);
+
+    /* Rotates element i of each query and key head with element i + R / 2. Queries stay in `qkv`;
      * keys and values go to the pool. */
     void (*rope_and_store)(struct backend *backend, const struct batch *batch, const float *rotations,
                            void *qkv, struct kv_pool *pool, int32_t layer);
 
-    /* out[rows, query heads * head_size] = causal softmax(scale * q k^T) v over each run's pages. */
+    /* out[rows, query heads * head_size] = causal softmax(q k^T) v over each run's pages. */
     void (*attention)(struct backend *backend, const struct batch *batch, const void *qkv,
-                      const struct kv_pool *pool, int32_t layer, float scale, void *out);
+                      const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out);
 
     /* out[draws, hidden] = the rows of `in` that `batch->draw_rows` names. */
     void (*select_draw_rows)(struct backend *backend, const struct batch *batch, const void *in, void *out);

@@ -225,6 +225,20 @@ static bool load_matrix(struct loader *loader, const struct parameter *parameter
     return *weight ? fill(loader, parameter) : out_of_memory(loader, parameter);
 }
 
+static bool join_experts(struct loader *loader)
+{
+    struct backend *backend = loader->model->backend;
+    struct range layers = loader->model->partition.layers;
+    for (int32_t index = layers.first; index < layers.first + layers.count; index++) {
+        struct decoder_layer *layer = &loader->model->weights.layers[index];
+        layer->mixture = backend->ops->mixture_create(backend, layer->router, layer->experts);
+        if (!layer->mixture)
+            return FAIL(loader->error, "too little memory on %s for the experts of layer %d", backend->device,
+                        index);
+    }
+    return true;
+}
+
 bool load_weights(struct decoder *model, const struct checkpoint *checkpoint, enum dtype dummy_dtype,
                   struct error *error)
 {
@@ -247,6 +261,7 @@ bool load_weights(struct decoder *model, const struct checkpoint *checkpoint, en
         ok = (parameter_is_weight(&list.items[i]) ? load_matrix : load_array)(&loader, &list.items[i]);
         activity_set_share_done((double)(i + 1) / (double)list.count);
     }
+    ok = ok && (config->experts == 0 || join_experts(&loader));
     if (config->tied_embeddings)
         model->weights.head = model->weights.embedding;
     free(list.items);

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_runner import BIN, BUNDLE, Client, Failure, environment, run, run_python, serve
-from workloads import LLAMA_8B, LLAMA_70B, TINY, Workload
+from workloads import LLAMA_8B, LLAMA_70B, QWEN3_MOE, TINY, TINY_MOE, Workload
 
 TOTAL_SECONDS = 460
 PLUGIN = os.environ.get("TRIREME_CUDA_PLUGIN", BIN / "libtrireme_cuda.so")
@@ -158,6 +158,7 @@ def gpu_stages(gpus: int, tiny: bool) -> list[Stage]:
     layouts = [(workload, shards) for shards in (1, 2, 4, 8) if shards <= min(gpus, 2 if tiny else 8)]
     if gpus >= 8 and not tiny:
         layouts.insert(1, (LLAMA_70B, 8))
+    layouts.insert(1, (TINY_MOE, 1) if tiny else (QWEN3_MOE, min(gpus, 2)))
     return [
         Stage("conformance on the GPU", 60, conformance(BIN / "conformance", PLUGIN)),
         stage("tiny model in bfloat16, 1 shard", 30, against_cpu, "wide-heads", "cuda", "bfloat16", 1),

@@ -81,7 +81,8 @@ static void normalize(const struct trial *trial, const struct batch *batch, int3
     (void)layer;
     struct bench *bench = trial->bench;
     bench->backend->ops->sum_and_normalize(bench->backend, batch->row_count, bench->partial, bench->residual,
-                                           bench->logits, 1e-5F, bench->out);
+                                           &(struct norm){.scale = bench->logits, .epsilon = 1e-5F},
+                                           bench->out);
 }
 
 static void rope(const struct trial *trial, const struct batch *batch, int32_t layer)
@@ -89,7 +90,7 @@ static void rope(const struct trial *trial, const struct batch *batch, int32_t l
     struct bench *bench = trial->bench;
     const struct ops *ops = bench->backend->ops;
     if (layer == 0)
-        ops->rope_rotations(bench->backend, batch, bench->logits, bench->rotations);
+        ops->rope_rotations(bench->backend, batch, bench->logits, 1, bench->rotations);
     ops->rope_and_store(bench->backend, batch, bench->rotations, bench->in, bench->pool, layer);
 }
 
@@ -97,7 +98,8 @@ static void attend(const struct trial *trial, const struct batch *batch, int32_t
 {
     struct bench *bench = trial->bench;
     bench->backend->ops->attention(bench->backend, batch, bench->in, bench->pool, layer,
-                                   1 / sqrtf((float)bench->size.head), bench->out);
+                                   (struct attention_rule){.scale = 1 / sqrtf((float)bench->size.head)},
+                                   bench->out);
 }
 
 static void sample(const struct trial *trial, const struct batch *batch, int32_t layer)
@@ -199,7 +201,7 @@ static struct weight *random_weight(struct bench *bench, struct weight_shape sha
     return weight;
 }
 
-static int32_t qkv_width(struct sizes size)
+static int32_t qkv_outputs(struct sizes size)
 {
     return (size.queries + 2 * size.kv) * size.head;
 }
@@ -211,7 +213,7 @@ static void allocate(struct bench *bench)
     for (size_t i = 0; i < RANDOM_VALUES; i++)
         bench->random[i] = (float)(random_at(0, i) >> 40) * 0x1p-22F - 2;
     const struct weight_shape shapes[MATRIX_COUNT] = {
-        [QKV] = {.outputs = qkv_width(size), .inputs = size.hidden},
+        [QKV] = {.outputs = qkv_outputs(size), .inputs = size.hidden},
         [OUTPUT] = {.outputs = size.hidden, .inputs = size.queries * size.head},
         [GATE_UP] = {.outputs = 2 * size.mlp, .inputs = size.hidden, .gated = true},
         [DOWN] = {.outputs = size.hidden, .inputs = size.mlp},
@@ -226,7 +228,7 @@ static void allocate(struct bench *bench)
                                                 : random_weight(bench, shapes[matrix]);
     }
     size_t rows = (size_t)size.rows;
-    size_t widest = (size_t)MAX(size.mlp, qkv_width(size));
+    size_t widest = (size_t)MAX(size.mlp, qkv_outputs(size));
     size_t logits = (size_t)size.slots * (size_t)size.vocabulary;
     bench->in = random_array(bench, rows * widest, DTYPE_BFLOAT16);
     bench->out = random_array(bench, MAX(rows * widest, 2 * logits), DTYPE_BFLOAT16);
@@ -294,7 +296,7 @@ static void report_the_rest(struct bench *bench)
     report("residual and norm", (struct trial){bench, normalize, 1, size.context, .context = size.context},
            14 * rows * size.hidden, 0);
     report("RoPE and KV write", (struct trial){bench, rope, 1, size.context, .context = size.context},
-           4 * rows * qkv_width(size), 0);
+           4 * rows * qkv_outputs(size), 0);
     for (size_t i = 0; i < 2 * COUNT_OF(draws); i++) {
         int32_t runs = i % 2 ? size.slots : 1;
         report(draws[i / 2].name,

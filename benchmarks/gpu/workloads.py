@@ -1,6 +1,6 @@
 """The models and request shapes that the engine benchmark and its PyTorch baseline share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -23,6 +23,19 @@ def llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabul
     }
 
 
+def qwen3_moe(dense: dict[str, Any], experts: int, per_token: int) -> dict[str, Any]:
+    """Each expert is as wide as the MLP of `dense`."""
+    return dense | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "head_dim": 128,
+        "moe_intermediate_size": dense["intermediate_size"],
+        "num_experts": experts,
+        "num_experts_per_tok": per_token,
+        "norm_topk_prob": True,
+    }
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -35,4 +48,8 @@ class Workload:
 
 LLAMA_8B = Workload("Llama-3.1-8B", llama(4096, 14336, 32, 32, 8, 128256))
 LLAMA_70B = Workload("Llama-3.1-70B", llama(8192, 28672, 80, 64, 8, 128256))
+QWEN3_MOE = Workload(
+    "Qwen3-30B-A3B", qwen3_moe(llama(2048, 768, 48, 32, 4, 151936), 128, 8), sequences=256, requests=512
+)
 TINY = Workload("a tiny model", llama(128, 128, 1, 2, 1, 320), tokens=4, sequences=2, requests=4, step_rows=8)
+TINY_MOE = replace(TINY, name="a tiny mixture of experts", config=qwen3_moe(TINY.config, 4, 2))

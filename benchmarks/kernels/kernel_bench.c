@@ -95,8 +95,8 @@ static void bench_products(struct bench *bench, enum weight_format format)
 static void attend(void *context, const struct batch *batch)
 {
     const struct bench *bench = context;
-    bench->backend->ops->attention(bench->backend, batch, bench->in, bench->pool, bench->layer, 0.125F,
-                                   bench->out);
+    bench->backend->ops->attention(bench->backend, batch, bench->in, bench->pool, bench->layer,
+                                   (struct attention_rule){.scale = 0.125F}, bench->out);
 }
 
 static void bench_attention(struct bench *bench)

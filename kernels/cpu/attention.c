@@ -14,6 +14,7 @@ struct bundle {
     int32_t kv_head;
     struct range heads;   /* of this shard's query heads */
     struct range queries; /* query q is row q / heads.count of the run, and head q % heads.count */
+    int32_t start;        /* of the first page that any query sees; spans count from the one that has it */
     int32_t spans;
     int32_t first_span;   /* among all bundles' */
     int32_t first_stored; /* in `stored`, which has [spans, queries] from there */
@@ -46,7 +47,7 @@ struct attention_job {
     const float *qkv;
     const struct kv_pool *pool;
     int32_t layer;
-    float scale;
+    struct attention_rule rule;
     float *out;
     int32_t bundle_count;
 };
@@ -101,11 +102,20 @@ static size_t index_of(const struct attention_job *job, const struct bundle *bun
            job->tuned->host.options.heads.head_size;
 }
 
+/* What lies before the bundle's start would only add zeros, so leaving it out changes no bit. */
+static struct range span_positions(const struct bundle *bundle, int32_t span)
+{
+    int32_t end = (bundle->start / SPAN_TOKENS + span + 1) * SPAN_TOKENS;
+    int32_t first = MAX(end - SPAN_TOKENS, bundle->start);
+    return (struct range){first, end - first};
+}
+
 /* Earlier queries lie wholly before the span. */
 static int32_t first_query_in(const struct bundle *bundle, int32_t span)
 {
-    int64_t first = (int64_t)(span * SPAN_TOKENS - bundle->run->first_position) * bundle->heads.count -
-                    bundle->queries.first;
+    int64_t first =
+        (int64_t)(span_positions(bundle, span).first - bundle->run->first_position) * bundle->heads.count -
+        bundle->queries.first;
     return (int32_t)MAX(first, 0);
 }
 
@@ -125,20 +135,27 @@ static void attend_span(const struct attention_job *job, const struct bundle *bu
 {
     const struct kv_pool *pool = job->pool;
     int32_t first = first_query_in(bundle, span);
+    struct range positions = span_positions(bundle, span);
     int32_t lengths[SPAN_MAX_QUERIES];
-    for (int32_t query = first; query < bundle->queries.count; query++)
-        lengths[query] = MIN(position_of(bundle, query) + 1 - span * SPAN_TOKENS, SPAN_TOKENS);
+    int32_t expired[SPAN_MAX_QUERIES];
+    for (int32_t query = first; query < bundle->queries.count; query++) {
+        int32_t position = position_of(bundle, query);
+        lengths[query] = MIN(position + 1 - positions.first, positions.count);
+        expired[query] = MIN(attention_first_seen(job->rule, position) - positions.first, lengths[query]);
+    }
     results = results_from(results, (size_t)first, (size_t)pool->padded_size);
     job->tuned->kernels->attend[job->tuned->host.base.kv_dtype](&(struct span){
         .queries = mine->queries + first,
         .lengths = lengths + first,
+        .expired = expired + first,
         .count = bundle->queries.count - first,
         .head_size = job->tuned->host.options.heads.head_size,
         .padded_size = pool->padded_size,
-        .scale = job->scale,
+        .scale = job->rule.scale,
+        .cap = job->rule.cap,
         .head = pool->heads + job->layer * pool->layer_bytes + bundle->kv_head * pool->head_bytes,
         .page_bytes = pool->page_bytes,
-        .pages = job->batch->pages + bundle->run->first_page + (size_t)span * (SPAN_TOKENS / KV_PAGE_TOKENS),
+        .pages = job->batch->pages + bundle->run->first_page + positions.first / KV_PAGE_TOKENS,
         .widened = mine->widened,
         .sums = results.sums,
         .peaks = results.peaks,
@@ -152,7 +169,7 @@ static void merge_span(const struct attention_job *job, const struct bundle *bun
     size_t size = (size_t)job->pool->padded_size;
     for (int32_t query = first_query_in(bundle, span); query < bundle->queries.count; query++) {
         float rise = latest.peaks[query] - merged.peaks[query];
-        float fade = expf(-fabsf(rise) * job->scale);
+        float fade = expf(-fabsf(rise) * job->rule.scale);
         float old_share = rise > 0 ? fade : 1;
         float new_share = rise > 0 ? 1 : fade;
         float *restrict sums = merged.sums + query * size;
@@ -226,7 +243,7 @@ static void merge_stored(void *argument, struct range bundles, int32_t thread)
 }
 
 static int32_t list_bundles(const struct head_layout *heads, const struct batch *batch,
-                            struct bundle *bundles)
+                            struct attention_rule rule, struct bundle *bundles)
 {
     int32_t count = 0;
     for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
@@ -242,7 +259,10 @@ static int32_t list_bundles(const struct head_layout *heads, const struct batch 
                                           .kv_head = kv_head,
                                           .heads = group,
                                           .queries = {first, MIN(queries - first, SPAN_MAX_QUERIES)}};
-                bundle->spans = position_of(bundle, bundle->queries.count - 1) / SPAN_TOKENS + 1;
+                bundle->start =
+                    attention_first_seen(rule, position_of(bundle, 0)) / KV_PAGE_TOKENS * KV_PAGE_TOKENS;
+                bundle->spans = position_of(bundle, bundle->queries.count - 1) / SPAN_TOKENS -
+                                bundle->start / SPAN_TOKENS + 1;
             }
         }
     }
@@ -250,12 +270,13 @@ static int32_t list_bundles(const struct head_layout *heads, const struct batch 
 }
 
 void tuned_attention(struct backend *backend, const struct batch *batch, const void *qkv,
-                     const struct kv_pool *pool, int32_t layer, float scale, void *out)
+                     const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out)
 {
     struct tuned *tuned = (struct tuned *)backend;
     struct bundle *bundles = tuned->attention->bundles;
-    struct attention_job job = {tuned, batch, qkv, pool,
-                                layer, scale, out, list_bundles(&tuned->host.options.heads, batch, bundles)};
+    struct attention_job job = {
+        tuned, batch, qkv, pool,
+        layer, rule,  out, list_bundles(&tuned->host.options.heads, batch, rule, bundles)};
 
     int32_t spans = 0;
     int32_t stored = 0;

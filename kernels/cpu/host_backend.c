@@ -153,21 +153,50 @@ void host_backend_receive(struct backend *backend, void *data, size_t bytes)
     stage->receive(stage, data, bytes);
 }
 
-void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
-                                 float *rotations)
+struct mixture *host_backend_mixture_create(struct backend *backend, const struct weight *router,
+                                            const struct expert *experts)
 {
-    int32_t size = ((struct host_backend *)backend)->options.heads.head_size;
-    for (int32_t row = 0; row < batch->row_count; row++, rotations += size)
-        for (int32_t i = 0; i < size / 2; i++)
-            sincosf((float)batch->positions[row] * frequencies[i], &rotations[size / 2 + i], &rotations[i]);
+    struct mixture *mixture = host_backend_allocate(backend, sizeof *mixture);
+    if (mixture)
+        *mixture = (struct mixture){router, experts};
+    return mixture;
+}
+
+static int32_t rotated_pairs(const struct host_backend *host)
+{
+    return (host->options.heads.head_size - host->options.unrotated) / 2;
+}
+
+void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
+                                 float amplitude, float *rotations)
+{
+    size_t half = (size_t)rotated_pairs((struct host_backend *)backend);
+    for (int32_t row = 0; row < batch->row_count; row++, rotations += 2 * half) {
+        for (size_t i = 0; i < half; i++)
+            sincosf((float)batch->positions[row] * frequencies[i], &rotations[half + i], &rotations[i]);
+        for (size_t i = 0; i < 2 * half; i++)
+            rotations[i] *= amplitude;
+    }
+}
+
+static void select_rows(struct backend *backend, const int32_t *indexes, int32_t count, const float *in,
+                        float *out)
+{
+    size_t hidden = (size_t)((struct host_backend *)backend)->options.hidden_size;
+    for (int32_t i = 0; i < count; i++)
+        memcpy(out + i * hidden, in + indexes[i] * hidden, hidden * sizeof *out);
+}
+
+void host_backend_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
+                                  float *residual)
+{
+    select_rows(backend, batch->positions, batch->row_count, table, residual);
 }
 
 void host_backend_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in,
                                    void *out)
 {
-    size_t bytes = (size_t)((struct host_backend *)backend)->options.hidden_size * sizeof(float);
-    for (int32_t i = 0; i < batch->draw_count; i++)
-        memcpy((char *)out + i * bytes, (const char *)in + batch->draw_rows[i] * bytes, bytes);
+    select_rows(backend, batch->draw_rows, batch->draw_count, in, out);
 }
 
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token)
@@ -189,17 +218,22 @@ void host_backend_sum_exactly(struct host_backend *host, size_t count, float *ou
         out[i] = (float)(host->grid_units[i] * EXACT_GRID);
 }
 
-void host_backend_rotate(float *head, const float *rotation, int32_t head_size)
+static void rotate(float *restrict low, float *restrict high, const float *rotation, int32_t half)
 {
-    int32_t half = head_size / 2;
-    float *restrict low = head;
-    float *restrict high = head + half;
     for (int32_t i = 0; i < half; i++) {
         float x = low[i];
         float y = high[i];
         low[i] = x * rotation[i] - y * rotation[half + i];
         high[i] = y * rotation[i] + x * rotation[half + i];
     }
+}
+
+void host_backend_rotate(const struct host_backend *host, float *heads, const float *rotations, int32_t row)
+{
+    const struct head_layout *layout = &host->options.heads;
+    int32_t half = rotated_pairs(host);
+    for (int32_t i = 0; i < layout->queries.count + layout->kv.count; i++, heads += layout->head_size)
+        rotate(heads, heads + half, rotations + (size_t)row * 2 * half, half);
 }
 
 void host_backend_copy_pages(char *pages, size_t page_bytes, size_t layer_bytes, int32_t layers,

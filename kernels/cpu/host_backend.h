@@ -10,6 +10,11 @@ struct mapping {
     size_t bytes;
 };
 
+struct mixture {
+    const struct weight *router;
+    const struct expert *experts;
+};
+
 struct host_backend {
     struct backend base;
     struct backend_options options;
@@ -45,16 +50,21 @@ enum step_state host_backend_collect(struct backend *backend, bool wait, struct 
 void host_backend_send(struct backend *backend, const void *data, size_t bytes);
 void host_backend_receive(struct backend *backend, void *data, size_t bytes);
 void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
-                                 float *rotations);
+                                 float amplitude, float *rotations);
+void host_backend_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
+                                  float *residual);
+struct mixture *host_backend_mixture_create(struct backend *backend, const struct weight *router,
+                                            const struct expert *experts);
 void host_backend_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in,
                                    void *out);
 
 /* The entries of `struct ops` that the functions above fill. */
-#define HOST_BACKEND_OPS                                                                         \
-    .memory_available = host_backend_memory_available, .allocate = host_backend_allocate,        \
-    .upload = host_backend_copy, .download = host_backend_copy, .prepare = host_backend_prepare, \
-    .submit = host_backend_submit, .collect = host_backend_collect, .send = host_backend_send,   \
-    .receive = host_backend_receive, .rope_rotations = host_backend_rope_rotations,              \
+#define HOST_BACKEND_OPS                                                                            \
+    .memory_available = host_backend_memory_available, .allocate = host_backend_allocate,           \
+    .upload = host_backend_copy, .download = host_backend_copy, .prepare = host_backend_prepare,    \
+    .submit = host_backend_submit, .collect = host_backend_collect, .send = host_backend_send,      \
+    .receive = host_backend_receive, .mixture_create = host_backend_mixture_create,                 \
+    .embed_positions = host_backend_embed_positions, .rope_rotations = host_backend_rope_rotations, \
     .select_draw_rows = host_backend_select_draw_rows
 
 /* The row of this shard's embedding table that holds `token`, or -1. */
@@ -63,8 +73,8 @@ int32_t host_backend_embedding_row(const struct host_backend *host, int32_t toke
 /* Sums `grid_units` over the shards into `out`, as `weight_shape.exact_block` says. */
 void host_backend_sum_exactly(struct host_backend *host, size_t count, float *out);
 
-/* Rotates one head in place. */
-void host_backend_rotate(float *head, const float *rotation, int32_t head_size);
+/* Rotates in place the query and key heads of `row`, which start at `heads`. */
+void host_backend_rotate(const struct host_backend *host, float *heads, const float *rotations, int32_t row);
 
 /* Copies pages within `layers` arrays of them, which lie `layer_bytes` apart. */
 void host_backend_copy_pages(char *pages, size_t page_bytes, size_t layer_bytes, int32_t layers,

@@ -9,6 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/activation.h"
 #include "common/dtype.h"
 #include "kernels/quantize.h"
 
@@ -88,10 +89,12 @@ enum {
 struct span {
     const float *queries;   /* [head size, SPAN_MAX_QUERIES] */
     const int32_t *lengths; /* [count] ascending, from 1: how many positions of the span each query sees */
+    const int32_t *expired; /* [count] less this many of the first, where it is above 0; it may be all */
     int32_t count;
     int32_t head_size;
     int32_t padded_size;
     float scale;
+    float cap;            /* as in `struct attention_rule` */
     const char *head;     /* in page 0 */
     size_t page_bytes;    /* from one page to the next */
     const int32_t *pages; /* from the span's first */
@@ -111,8 +114,14 @@ struct cpu_kernels {
     /* residual += addend; out = residual / rms(residual) * scale */
     void (*add_and_normalize)(float *out, float *residual, const float *addend, const float *scale,
                               float epsilon, size_t count);
-    /* out = silu(gate) * up */
-    void (*gate)(float *out, const float *gate, const float *up, size_t count);
+    /* values = values / rms(values) * scale */
+    void (*normalize)(float *values, const float *scale, float epsilon, size_t count);
+    void (*subtract_mean)(float *out, const float *in, size_t count);
+    void (*add)(float *values, const float *addend, size_t count);
+    /* out = activation(gate) * up, or without `up` if it is NULL. `out` may be `gate`. */
+    void (*gate)(float *out, const float *gate, const float *up, size_t count, enum activation activation);
+    /* values = limit * tanh(values / limit) */
+    void (*cap)(float *values, size_t count, float limit);
     /* totals += exact_grid_units(sums) */
     void (*add_grid_units)(double *totals, const float *sums, size_t count);
     void (*to_float16)(uint16_t *out, const float *in, size_t count);

@@ -75,8 +75,7 @@ static void store_rows(void *argument, struct range rows, int32_t thread)
         float *queries = job->qkv + row * size * (heads->queries.count + 2 * heads->kv.count);
         const float *keys = queries + heads->queries.count * size;
         const float *values = keys + heads->kv.count * size;
-        for (int32_t head = 0; head < heads->queries.count + heads->kv.count; head++)
-            host_backend_rotate(queries + head * size, job->rotations + row * size, heads->head_size);
+        host_backend_rotate(&job->tuned->host, queries, job->rotations, row);
 
         size_t kv_row = (size_t)job->batch->kv_rows[row];
         char *page =

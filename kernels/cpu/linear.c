@@ -103,7 +103,8 @@ static void multiply_block(const struct linear_job *job, struct range band, int3
     for (int32_t row = 0; !direct && row < band.count; row++) {
         const float *sums = staging + row * product.out_stride;
         if (gated)
-            kernels->gate(out + row * out_stride, sums, sums + width, MIN(width, out_stride - first));
+            kernels->gate(out + row * out_stride, sums, sums + width, MIN(width, out_stride - first),
+                          job->tuned->host.options.activation);
         else
             memcpy(out + row * out_stride, sums, (out_stride - first) * sizeof(float));
     }

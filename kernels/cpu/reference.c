@@ -30,6 +30,7 @@ struct ranked {
 
 struct reference {
     struct host_backend host;
+    float *expert_row;      /* [experts + an expert's width + hidden] */
     double *scores;         /* [context] */
     float *gathered;        /* [1 + shards, widest vocabulary]: this shard's logits, then everyone's */
     struct ranked *ranking; /* [vocabulary] */
@@ -38,6 +39,7 @@ struct reference {
 static void destroy(struct backend *backend)
 {
     struct reference *reference = (struct reference *)backend;
+    free(reference->expert_row);
     free(reference->scores);
     free(reference->gathered);
     free(reference->ranking);
@@ -148,21 +150,66 @@ static void embed(struct backend *backend, const struct batch *batch, const stru
     }
 }
 
+/* With a bias it is a layer norm, otherwise an RMS norm. */
+static void normalize(float *out, const float *in, size_t count, const float *scale, const float *bias,
+                      float epsilon)
+{
+    double mean = 0;
+    double variance = 0;
+    for (size_t i = 0; bias && i < count; i++)
+        mean += in[i] / (double)count;
+    for (size_t i = 0; i < count; i++)
+        variance += (in[i] - mean) * (in[i] - mean) / (double)count;
+    for (size_t i = 0; i < count; i++)
+        out[i] = (float)((in[i] - mean) / sqrt(variance + epsilon) * scale[i] + (bias ? bias[i] : 0));
+}
+
 static void sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
-                              const float *scale, float epsilon, void *out)
+                              const struct norm *norm, void *out)
 {
     struct collectives *collectives = options_of(backend)->collectives;
     size_t hidden = (size_t)options_of(backend)->hidden_size;
     collectives->all_reduce(collectives, partial, rows * hidden);
     for (size_t start = 0; start < rows * hidden; start += hidden) {
-        double squares = 0;
-        for (size_t i = start; i < start + hidden; i++) {
+        if (norm->sum_scale)
+            normalize(partial + start, partial + start, hidden, norm->sum_scale, NULL, norm->epsilon);
+        for (size_t i = start; i < start + hidden; i++)
             residual[i] += partial[i];
-            squares += (double)residual[i] * residual[i];
-        }
-        for (size_t i = 0; i < hidden; i++)
-            ((float *)out)[start + i] =
-                (float)(residual[start + i] / sqrt(squares / (double)hidden + epsilon) * scale[i]);
+        normalize((float *)out + start, residual + start, hidden, norm->scale, norm->bias, norm->epsilon);
+    }
+}
+
+static void normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms)
+{
+    const struct head_layout *heads = &options_of(backend)->heads;
+    size_t size = (size_t)heads->head_size;
+    for (int32_t row = 0; row < rows; row++) {
+        float *head = (float *)qkv + (size_t)row * qkv_width(heads);
+        for (int32_t i = 0; i < heads->queries.count + heads->kv.count; i++, head += size)
+            normalize(head, head, size, i < heads->queries.count ? norms->query_scale : norms->key_scale,
+                      NULL, norms->epsilon);
+    }
+}
+
+static double activate(const struct backend *backend, double x)
+{
+    if (options_of(backend)->activation == ACTIVATION_SILU)
+        return x / (1 + exp(-x));
+    return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+}
+
+static void pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
+                      struct pointwise change)
+{
+    for (size_t i = 0; i < (size_t)rows * width; i++) {
+        double x = (double)dtype_load(values, dtype, i) + (change.bias ? change.bias[i % width] : 0);
+        if (change.function == POINTWISE_SCALE)
+            x *= change.amount;
+        if (change.function == POINTWISE_CAP)
+            x = change.amount * tanh(x / change.amount);
+        if (change.function == POINTWISE_ACTIVATE)
+            x = activate(backend, x);
+        dtype_store(values, dtype, i, (float)x);
     }
 }
 
@@ -214,13 +261,50 @@ static void linear(struct backend *backend, int32_t rows, const void *in, const 
 static void gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                          void *out)
 {
-    (void)backend;
     int32_t width = weight->shape.outputs / 2;
     float *next = out;
-    for (int32_t row = 0; row < rows; row++) {
-        for (int32_t output = 0; output < width; output++) {
-            double gate = dot(in, row, weight, output);
-            *next++ = (float)(gate / (1 + exp(-gate)) * dot(in, row, weight, width + output));
+    for (int32_t row = 0; row < rows; row++)
+        for (int32_t output = 0; output < width; output++)
+            *next++ = (float)(activate(backend, dot(in, row, weight, output)) *
+                              dot(in, row, weight, width + output));
+}
+
+static bool is_chosen(struct expert_routing routing, const float *logits, int32_t expert)
+{
+    int32_t better = 0;
+    for (int32_t other = 0; other < routing.experts; other++)
+        better += logits[other] > logits[expert] || (logits[other] == logits[expert] && other < expert);
+    return better < routing.per_token;
+}
+
+static double share_of(struct expert_routing routing, const float *logits, int32_t expert)
+{
+    double total = 0;
+    for (int32_t other = 0; other < routing.experts; other++)
+        if (!routing.renormalize || is_chosen(routing, logits, other))
+            total += exp((double)logits[other] - logits[expert]);
+    return 1 / total;
+}
+
+static void mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
+                        float *out)
+{
+    struct expert_routing routing = options_of(backend)->routing;
+    size_t hidden = (size_t)options_of(backend)->hidden_size;
+    float *logits = ((struct reference *)backend)->expert_row;
+    float *gated = logits + routing.experts;
+    float *output = gated + routing.width;
+    memset(out, 0, rows * hidden * sizeof *out);
+    for (size_t start = 0; start < rows * hidden; start += hidden) {
+        linear(backend, 1, (const float *)in + start, mixture->router, logits, DTYPE_FLOAT32);
+        for (int32_t expert = 0; expert < routing.experts; expert++) {
+            if (!is_chosen(routing, logits, expert))
+                continue;
+            gated_linear(backend, 1, (const float *)in + start, mixture->experts[expert].gate_up, gated);
+            linear(backend, 1, gated, mixture->experts[expert].down, output, DTYPE_FLOAT32);
+            double share = share_of(routing, logits, expert);
+            for (size_t i = 0; i < hidden; i++)
+                out[start + i] += (float)(share * output[i]);
         }
     }
 }
@@ -233,8 +317,7 @@ static void rope_and_store(struct backend *backend, const struct batch *batch, c
     size_t query_width = heads->queries.count * size;
     for (int32_t row = 0; row < batch->row_count; row++) {
         float *values = (float *)qkv + row * (query_width + kv_width(backend));
-        for (int32_t head = 0; head < heads->queries.count + heads->kv.count; head++)
-            host_backend_rotate(values + head * size, rotations + row * size, heads->head_size);
+        host_backend_rotate((struct host_backend *)backend, values, rotations, row);
         size_t start = kv_index(backend, pool, layer, batch->kv_rows[row]);
         for (size_t i = 0; i < kv_width(backend); i++)
             dtype_store(pool->values, backend->kv_dtype, start + i, values[query_width + i]);
@@ -248,26 +331,30 @@ static int32_t kv_row_of(const int32_t *pages, int32_t position)
 }
 
 static void attend_head(struct backend *backend, const float *query, const struct kv_pool *pool,
-                        int32_t layer, const int32_t *pages, int32_t length, int32_t kv_head, float scale,
-                        float *out)
+                        int32_t layer, const int32_t *pages, int32_t length, int32_t kv_head,
+                        struct attention_rule rule, float *out)
 {
     double *scores = ((struct reference *)backend)->scores;
     size_t size = (size_t)options_of(backend)->heads.head_size;
+    int32_t first = rule.window > 0 && length > rule.window ? length - rule.window : 0;
     double largest = -INFINITY;
-    for (int32_t at = 0; at < length; at++) {
+    for (int32_t at = first; at < length; at++) {
         size_t key = kv_index(backend, pool, layer, kv_row_of(pages, at)) + kv_head * size;
         scores[at] = 0;
         for (size_t i = 0; i < size; i++)
-            scores[at] += (double)query[i] * dtype_load(pool->values, backend->kv_dtype, key + i) * scale;
+            scores[at] +=
+                (double)query[i] * dtype_load(pool->values, backend->kv_dtype, key + i) * rule.scale;
+        if (rule.cap > 0)
+            scores[at] = rule.cap * tanh(scores[at] / rule.cap);
         largest = fmax(largest, scores[at]);
     }
     double total = 0;
-    for (int32_t at = 0; at < length; at++)
+    for (int32_t at = first; at < length; at++)
         total += scores[at] = exp(scores[at] - largest);
     for (size_t i = 0; i < size; i++) {
         size_t value = kv_width(backend) / 2 + kv_head * size + i;
         double sum = 0;
-        for (int32_t at = 0; at < length; at++)
+        for (int32_t at = first; at < length; at++)
             sum += scores[at] * dtype_load(pool->values, backend->kv_dtype,
                                            kv_index(backend, pool, layer, kv_row_of(pages, at)) + value);
         out[i] = (float)(sum / total);
@@ -275,7 +362,7 @@ static void attend_head(struct backend *backend, const float *query, const struc
 }
 
 static void attention(struct backend *backend, const struct batch *batch, const void *qkv,
-                      const struct kv_pool *pool, int32_t layer, float scale, void *out)
+                      const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out)
 {
     const struct head_layout *heads = &options_of(backend)->heads;
     size_t size = (size_t)heads->head_size;
@@ -287,7 +374,7 @@ static void attention(struct backend *backend, const struct batch *batch, const 
                     (const float *)qkv + row * (query_width + kv_width(backend)) + head * size;
                 int32_t kv_head = (heads->queries.first + head) / heads->group_size - heads->kv.first;
                 attend_head(backend, query, pool, layer, batch->pages + run->first_page,
-                            batch->positions[row] + 1, kv_head, scale,
+                            batch->positions[row] + 1, kv_head, rule,
                             (float *)out + row * query_width + head * size);
             }
         }
@@ -432,6 +519,9 @@ static const struct ops reference_ops = {
     .sum_and_normalize = sum_and_normalize,
     .linear = linear,
     .gated_linear = gated_linear,
+    .mix_experts = mix_experts,
+    .pointwise = pointwise,
+    .normalize_heads = normalize_heads,
     .rope_and_store = rope_and_store,
     .attention = attention,
     .sample = sample,
@@ -443,6 +533,8 @@ struct backend *reference_backend_create(const struct backend_options *options)
     host_backend_init(&reference->host, options);
     size_t widest = (size_t)host_backend_widest_vocabulary(&reference->host);
     size_t shards = (size_t)options->collectives->count;
+    reference->expert_row = memory_new(
+        (size_t)options->routing.experts + options->routing.width + options->hidden_size, sizeof(float));
     reference->scores = memory_new((size_t)options->max_context, sizeof *reference->scores);
     reference->gathered = memory_new((1 + shards) * widest, sizeof *reference->gathered);
     reference->ranking = memory_new(shards * widest, sizeof *reference->ranking);

@@ -1,4 +1,4 @@
-/* Creates the tuned back end, and holds its one operation that needs no file of its own. */
+/* Creates the tuned back end, and shares rows among its threads. */
 #include "kernels/cpu/tuned.h"
 
 #include <stdio.h>
@@ -35,36 +35,6 @@ void tuned_for_rows(struct tuned *tuned, int32_t rows, size_t width,
     pool_run(tuned->pool, shared.tasks, run_rows, &shared);
 }
 
-struct normalize_job {
-    const struct tuned *tuned;
-    const float *partial;
-    float *residual;
-    const float *scale;
-    float epsilon;
-    float *out;
-};
-
-static void normalize_rows(void *argument, struct range rows, int32_t thread)
-{
-    (void)thread;
-    const struct normalize_job *job = argument;
-    size_t hidden = (size_t)job->tuned->host.options.hidden_size;
-    for (size_t at = rows.first * hidden; at < (rows.first + rows.count) * hidden; at += hidden)
-        job->tuned->kernels->add_and_normalize(job->out + at, job->residual + at, job->partial + at,
-                                               job->scale, job->epsilon, hidden);
-}
-
-static void sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
-                              const float *scale, float epsilon, void *out)
-{
-    struct tuned *tuned = (struct tuned *)backend;
-    struct collectives *collectives = tuned->host.options.collectives;
-    size_t hidden = (size_t)tuned->host.options.hidden_size;
-    collectives->all_reduce(collectives, partial, rows * hidden);
-    struct normalize_job job = {tuned, partial, residual, scale, epsilon, out};
-    tuned_for_rows(tuned, rows, hidden, normalize_rows, &job);
-}
-
 static void destroy(struct backend *backend)
 {
     struct tuned *tuned = (struct tuned *)backend;
@@ -84,9 +54,12 @@ static const struct ops tuned_ops = {
     .kv_pool_create = tuned_kv_pool_create,
     .kv_pool_copy = tuned_kv_pool_copy,
     .embed = tuned_embed,
-    .sum_and_normalize = sum_and_normalize,
+    .sum_and_normalize = tuned_sum_and_normalize,
     .linear = tuned_linear,
     .gated_linear = tuned_gated_linear,
+    .mix_experts = tuned_mix_experts,
+    .pointwise = tuned_pointwise,
+    .normalize_heads = tuned_normalize_heads,
     .rope_and_store = tuned_rope_and_store,
     .attention = tuned_attention,
     .sample = tuned_sample,
@@ -107,6 +80,7 @@ struct backend *tuned_backend_create(const struct backend_options *options, stru
     backend->takes_integer_weights = set.integers;
 
     tuned_linear_init(tuned);
+    tuned_mixture_init(tuned);
     tuned_attention_init(tuned);
     tuned_sample_init(tuned);
     if (tuned->out_of_memory)

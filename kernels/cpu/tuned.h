@@ -15,6 +15,7 @@ struct tuned {
     char *prepared_rows;   /* a product's input, where its kernel does not take float32 */
     float *reordered_rows; /* or where its weight has `sources` */
     size_t reordered_width;
+    struct mixture_scratch *mixture;
     struct attention_scratch *attention;
     struct sample_scratch *sample;
     bool out_of_memory;
@@ -78,6 +79,18 @@ void tuned_linear(struct backend *backend, int32_t rows, const void *in, const s
 void tuned_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                         void *out);
 
+/* mixture.c */
+void tuned_mixture_init(struct tuned *tuned);
+void tuned_mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
+                       float *out);
+
+/* rows.c */
+void tuned_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
+                             const struct norm *norm, void *out);
+void tuned_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms);
+void tuned_pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
+                     struct pointwise change);
+
 /* kv_pool.c */
 struct kv_pool {
     int32_t layers;
@@ -98,7 +111,7 @@ void tuned_rope_and_store(struct backend *backend, const struct batch *batch, co
 /* attention.c */
 void tuned_attention_init(struct tuned *tuned);
 void tuned_attention(struct backend *backend, const struct batch *batch, const void *qkv,
-                     const struct kv_pool *pool, int32_t layer, float scale, void *out);
+                     const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out);
 
 /* sample.c */
 void tuned_sample_init(struct tuned *tuned);

@@ -17,6 +17,24 @@ template <int HEAD> struct decode_shared {
     bool is_last;
 };
 
+/* Parts are planned once for all layers, over the whole context. A sliding layer deals them its window anew,
+ * and leaves those that it does not need with no keys. Its first key may lie inside a page. */
+DEVICE decode_part within_window(const attention_arguments &call, decode_part part)
+{
+    if (call.rule.window == 0 || part.part_count == 0)
+        return part;
+    int position = call.positions[part.row];
+    int first_seen = attention_first_seen(call.rule, position);
+    int first_page = first_seen / KV_PAGE_TOKENS;
+    int pages = position / KV_PAGE_TOKENS + 1 - first_page;
+    int part_pages = MAX(DIVIDE_UP(pages, part.part_count), (int)MINIMUM_PART_PAGES);
+    int start = (first_page + part.part * part_pages) * KV_PAGE_TOKENS;
+    part.first_key = MAX(start, first_seen);
+    part.end_key = MIN(start + part_pages * KV_PAGE_TOKENS, position + 1);
+    part.part_count = DIVIDE_UP(pages, part_pages);
+    return part;
+}
+
 /* Leaves each warp's maximum, total and undivided output in shared memory. */
 template <typename Element, int HEAD>
 DEVICE void attend_pages(const attention_arguments &call, const decode_part &part, head_slice slice,
@@ -38,7 +56,7 @@ DEVICE void attend_pages(const attention_arguments &call, const decode_part &par
         copy_async_commit();
     };
 
-    int first_key = part.first_key + warp_index() * KV_PAGE_TOKENS;
+    int first_key = (part.first_key / KV_PAGE_TOKENS + warp_index()) * KV_PAGE_TOKENS;
     int32_t first_pages[STAGES] = {page_at(first_key), page_at(first_key + STRIDE)};
     const uint16_t *row = (const uint16_t *)call.qkv + qkv_row_offset(call.heads, part.row);
     for (int item = thread_index() * VECTOR; item < MMA_ROWS * HEAD; item += thread_count() * VECTOR) {
@@ -59,8 +77,10 @@ DEVICE void attend_pages(const attention_arguments &call, const decode_part &par
         copy_async_wait<STAGES - 1>();
         __syncwarp();
         state.score(shared.queries, mine.pages[stage]);
-        state.mask([&](int, int place) { return key + place >= part.end_key; });
-        state.weigh(call.scale * LOG2_E);
+        state.cap(call.rule);
+        state.mask(
+            [&](int, int place) { return key + place < part.first_key || key + place >= part.end_key; });
+        state.weigh(call.rule.scale * LOG2_E);
         state.accumulate(mine.pages[stage] + KV_PAGE_TOKENS);
         __syncwarp();
         fetch(stage, later_page, key + STAGES * STRIDE);
@@ -160,9 +180,9 @@ static __global__ void __launch_bounds__(decode_shared<HEAD>::WARPS *WARP)
     auto &shared = *(decode_shared<HEAD> *)shared_memory();
     int slices = attention_slices(call.heads);
     int slice_index = (int)blockIdx.x % slices;
-    decode_part part = call.parts[blockIdx.x / slices];
+    decode_part part = within_window(call, call.parts[blockIdx.x / slices]);
     head_slice slice = find_slice(call.heads, slice_index);
-    if (part.part_count == 0 || slice.query_count <= 0)
+    if (part.part >= part.part_count || slice.query_count <= 0)
         return;
 
     attend_pages<Element>(call, part, slice, shared);

@@ -45,7 +45,8 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
 
     float maximum = -INFINITY;
     float total = 0;
-    for (int first_key = 0; first_key <= tile.first_position; first_key += GENERAL_THREADS) {
+    for (int first_key = attention_first_seen(call.rule, tile.first_position);
+         first_key <= tile.first_position; first_key += GENERAL_THREADS) {
         int keys = MIN(tile.first_position + 1 - first_key, GENERAL_THREADS);
         float score = -INFINITY;
         int64_t offset = 0;
@@ -54,7 +55,8 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
             int32_t page = call.pages[tile.first_page + key / KV_PAGE_TOKENS];
             offset =
                 kv_page_offset(page, kv_head, heads.kv.count, size) + (int64_t)(key % KV_PAGE_TOKENS) * size;
-            score = dot<WIDTH>(query, call, offset) * call.scale;
+            score = dot<WIDTH>(query, call, offset) * call.rule.scale;
+            score = call.rule.cap > 0 ? soft_cap(score, call.rule.cap) : score;
         }
         float top = fmaxf(maximum, block_reduce(score, larger()));
         float decay = expf(maximum - top);

@@ -84,12 +84,13 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
                    (const uint16_t *)call.qkv + qkv_row_offset(call.heads, tile.first_row + row) + offset,
                    exists);
     });
-    int32_t page = page_at(0);
-    fetch(shared.keys, page, 0, 0);
+    int start_key = attention_first_seen(call.rule, tile.first_position) / KEYS * KEYS;
+    int32_t page = page_at(start_key);
+    fetch(shared.keys, page, 0, start_key);
 
     int first_packed = warp_index() * warp_rows(HEAD);
     warp_attention<Element, HEAD, TILES, KEYS> state;
-    for (int first_key = 0; first_key < end_key; first_key += KEYS) {
+    for (int first_key = start_key; first_key < end_key; first_key += KEYS) {
         copy_async_wait<0>();
         __syncthreads(); /* the keys are there, and the last values are done with */
         fetch(shared.values, page, KV_PAGE_TOKENS, first_key);
@@ -100,12 +101,19 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
         __syncthreads(); /* the values are there, and the keys are done with */
         if (first_key + KEYS < end_key)
             fetch(shared.keys, page, 0, first_key + KEYS);
+        state.cap(call.rule);
+        if (call.rule.window > 0 && first_key + call.rule.window < end_key) {
+            int expired =
+                first_key + call.rule.window - tile.first_position; /* the first row to lose key 0 */
+            state.mask(
+                [&](int row, int key) { return (expired + key) * slice.query_count <= first_packed + row; });
+        }
         if (first_key + KEYS > tile.first_position + 1) {
             state.mask([&](int row, int key) {
                 return (first_key + key - tile.first_position) * slice.query_count > first_packed + row;
             });
         }
-        state.weigh(call.scale * LOG2_E);
+        state.weigh(call.rule.scale * LOG2_E);
         state.accumulate(shared.values);
     }
 

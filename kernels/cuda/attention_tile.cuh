@@ -8,6 +8,8 @@
 #include "kernels/cuda/kv_layout.cuh"
 
 constexpr int MMA_ROWS = 16;
+/* Below any score, yet finite, so that a row whose keys are all hidden so far gets weights of zero. */
+constexpr float NO_SCORE = -1e30F;
 
 /* A head's row in shared memory. The padding puts the eight rows that `ldmatrix` reads in different banks. */
 template <int HEAD> struct alignas(16) padded_row {
@@ -50,6 +52,12 @@ DEVICE void copy_page_rows(padded_row<HEAD> *target, const uint16_t *source, int
     }
 }
 
+/* Within a few units of 2^-23, absolutely. */
+DEVICE float fast_tanh(float value)
+{
+    return 1.0F - __fdividef(2.0F, 1.0F + fast_exp2(2 * LOG2_E * value));
+}
+
 /* TILES tiles of 16 query rows, against KEYS keys at a time. */
 template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention {
     float output[TILES][HEAD / 8][4]; /* not yet divided by the total */
@@ -61,7 +69,7 @@ template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention
     {
         UNROLL
         for (int tile = 0; tile < TILES; tile++)
-            maximum[tile][0] = maximum[tile][1] = -INFINITY;
+            maximum[tile][0] = maximum[tile][1] = NO_SCORE;
     }
 
     __device__ __forceinline__ void score(const padded_row<HEAD> *queries, const padded_row<HEAD> *keys)
@@ -92,6 +100,20 @@ template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention
         }
     }
 
+    /* Leaves scores in the units that `weigh` expects, before scaling. */
+    __device__ __forceinline__ void cap(attention_rule rule)
+    {
+        if (rule.cap == 0)
+            return;
+        float limit = rule.cap / rule.scale;
+        float inverse = 1.0F / limit;
+        UNROLL
+        for (int i = 0; i < TILES * KEYS / 2; i++) {
+            float &score = scores[i / (KEYS / 2)][i % (KEYS / 2) / 4][i % 4];
+            score = limit * fast_tanh(score * inverse);
+        }
+    }
+
     /* `is_hidden(row, key)` counts both from the start of the warp's tiles. */
     template <typename IsHidden> __device__ __forceinline__ void mask(IsHidden is_hidden)
     {
@@ -106,8 +128,7 @@ template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention
         }
     }
 
-    /* Turns scores into weights, and rescales what was summed under the old maximum. A row's first keys must
-     * include a visible one. */
+    /* Turns scores into weights, and rescales what was summed under the old maximum. */
     __device__ __forceinline__ void weigh(float scale_log2)
     {
         UNROLL
@@ -175,7 +196,7 @@ template <template <typename, int> class Launcher>
 static cudaError_t launch_for_shape(const attention_arguments &call, cudaStream_t stream)
 {
     CHECK(attention_uses_tensor_cores(call.dtype, call.heads.head_size));
-    CHECK(call.scale > 0 && fits_vectors(call.heads.head_size, call.qkv, call.kv_layer, call.out));
+    CHECK(call.rule.scale > 0 && fits_vectors(call.heads.head_size, call.qkv, call.kv_layer, call.out));
     switch (call.heads.head_size) {
     case 64:
         return launch_for_dtype<Launcher, 64>(call, stream);

@@ -15,6 +15,7 @@ static void destroy(struct backend *backend)
     cuda_steps_stop(cuda); /* NCCL waits for the graphs that refer to it */
     cuda_exchange_stop(cuda);
     cuda_linear_stop(cuda);
+    cuda_mixture_stop(cuda);
     cuda_sampling_stop(cuda);
     cuda_memory_stop(cuda);
     cudaEvent_t events[] = {cuda->idle, cuda->timer_start, cuda->timer_stop};
@@ -38,6 +39,7 @@ static const struct ops cuda_ops = {
     .download = cuda_download,
     .weight_create = cuda_weight_create,
     .weight_write = cuda_weight_write,
+    .mixture_create = cuda_mixture_create,
     .kv_page_bytes = cuda_kv_page_bytes,
     .kv_pool_create = cuda_kv_pool_create,
     .kv_pool_copy = cuda_kv_pool_copy,
@@ -47,9 +49,13 @@ static const struct ops cuda_ops = {
     .send = cuda_send,
     .receive = cuda_receive,
     .embed = cuda_embed,
+    .embed_positions = cuda_embed_positions,
     .sum_and_normalize = cuda_sum_and_normalize,
     .linear = cuda_linear,
     .gated_linear = cuda_gated_linear,
+    .mix_experts = cuda_mix_experts,
+    .pointwise = cuda_pointwise,
+    .normalize_heads = cuda_normalize_heads,
     .rope_rotations = cuda_rope_rotations,
     .rope_and_store = cuda_rope_and_store,
     .attention = cuda_attention,
@@ -86,6 +92,7 @@ static bool start(struct cuda_backend *cuda)
     cuda_find_sharers(cuda);
     cuda_memory_start(cuda);
     cuda_linear_start(cuda);
+    cuda_mixture_start(cuda);
     cuda_operations_start(cuda);
     size_t largest_gather = cuda_sampling_start(cuda);
     cuda_steps_start(cuda);

@@ -4,7 +4,7 @@
 #include <cublasLt.h>
 
 #include "common/memory.h"
-#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/expert_kernels.h"
 #include "kernels/cuda/plugin.h"
 
 enum {
@@ -91,6 +91,13 @@ struct cuda_backend {
     size_t dequantized_count;
     ARRAY(struct linear_shape *) linear_shapes;
     bool tuning;
+
+    /* mixture.c */
+    ARRAY(struct mixture *) mixtures;
+    float *router_logits;
+    struct routing_arguments routed;
+    void *expert_gated;   /* [pairs, width] */
+    void *expert_outputs; /* [pairs, hidden] */
 
     /* exchange.c */
     int32_t sharers;             /* shards on this GPU */
@@ -193,6 +200,15 @@ void cuda_linear(struct backend *backend, int32_t rows, const void *in, const st
 void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                        void *out);
 
+/* mixture.c */
+
+void cuda_mixture_start(struct cuda_backend *cuda);
+void cuda_mixture_stop(struct cuda_backend *cuda);
+struct mixture *cuda_mixture_create(struct backend *backend, const struct weight *router,
+                                    const struct expert *experts);
+void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
+                      float *out);
+
 /* exchange.c. All are collective. */
 
 void cuda_find_sharers(struct cuda_backend *cuda);
@@ -209,14 +225,19 @@ void cuda_transfer(struct cuda_backend *cuda, struct stage_transfer transfer);
 void cuda_operations_start(struct cuda_backend *cuda);
 void cuda_embed(struct backend *backend, const struct batch *batch, const struct weight *table,
                 float *partial, float *residual);
+void cuda_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
+                          float *residual);
 void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
-                            const float *scale, float epsilon, void *out);
+                            const struct norm *norm, void *out);
+void cuda_pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
+                    struct pointwise change);
+void cuda_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms);
 void cuda_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
-                         float *rotations);
+                         float amplitude, float *rotations);
 void cuda_rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
                          void *qkv, struct kv_pool *pool, int32_t layer);
 void cuda_attention(struct backend *backend, const struct batch *batch, const void *qkv,
-                    const struct kv_pool *pool, int32_t layer, float scale, void *out);
+                    const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out);
 void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                        int32_t count);
 void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in, void *out);

@@ -107,9 +107,15 @@ template <int WIDTH> DEVICE void store(void *array, enum dtype dtype, int64_t in
     }
 }
 
-DEVICE float silu(float value)
+DEVICE float activate(enum activation activation, float value)
 {
-    return value / (1.0F + expf(-value));
+    activation_terms terms = activation_terms_of(activation);
+    return value / (1.0F + expf(-value * (terms.linear + terms.cubic * value * value)));
+}
+
+DEVICE float soft_cap(float value, float cap)
+{
+    return cap * tanhf(value / cap);
 }
 
 struct add {

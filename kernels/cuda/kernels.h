@@ -56,20 +56,39 @@ cudaError_t launch_embed(const struct embed_arguments *arguments, cudaStream_t s
 struct normalize_arguments {
     const void *sum; /* [rows, hidden], already summed over the shards */
     float *residual;
-    const float *scale;
+    struct norm norm;
     void *out;
     enum dtype sum_dtype;
     enum dtype out_dtype;
-    float epsilon;
     int32_t rows;
     int32_t hidden;
 };
 cudaError_t launch_normalize(const struct normalize_arguments *arguments, cudaStream_t stream);
 
+struct normalize_heads_arguments {
+    void *qkv;
+    struct head_norms norms;
+    struct head_layout heads;
+    enum dtype dtype;
+    int32_t rows;
+};
+cudaError_t launch_normalize_heads(const struct normalize_heads_arguments *arguments, cudaStream_t stream);
+
+struct pointwise_arguments {
+    void *values;
+    struct pointwise change;
+    enum dtype dtype;
+    enum activation activation;
+    int32_t rows;
+    int32_t width;
+};
+cudaError_t launch_pointwise(const struct pointwise_arguments *arguments, cudaStream_t stream);
+
 struct gate_arguments {
     const void *in; /* [rows, 2 * width]: the gate, then the up projection */
     void *out;      /* [rows, width] */
     enum dtype dtype;
+    enum activation activation;
     int32_t rows;
     int32_t width;
 };
@@ -107,8 +126,9 @@ struct rotations_arguments {
     const int32_t *positions;
     const float *frequencies;
     float *rotations;
+    float amplitude;
     int32_t rows;
-    int32_t head_size;
+    int32_t rotated; /* elements of a head */
 };
 cudaError_t launch_rotations(const struct rotations_arguments *arguments, cudaStream_t stream);
 
@@ -118,6 +138,7 @@ struct rope_arguments {
     void *qkv;
     void *kv_layer;
     struct head_layout heads;
+    int32_t rotated;
     enum dtype dtype;
     int32_t rows;
 };
@@ -127,7 +148,8 @@ cudaError_t launch_rope(const struct rope_arguments *arguments, cudaStream_t str
  * share a KV head. An entry of all zeros is padding. */
 
 enum {
-    SLICE_HEADS = 16
+    SLICE_HEADS = 16,
+    MINIMUM_PART_PAGES = 8, /* two for each warp; merging smaller parts costs more than it saves */
 };
 
 /* Part of the context of a run that has one row. */
@@ -145,6 +167,7 @@ struct attention_arguments {
     const struct batch_run *tiles; /* runs cut to `attention_tile_rows` */
     const struct decode_part *parts;
     const int32_t *pages;
+    const int32_t *positions;
     const void *qkv;
     const void *kv_layer;
     void *out;
@@ -153,7 +176,7 @@ struct attention_arguments {
     uint32_t *arrivals;      /* [partials, slices]; zero between launches */
     struct head_layout heads;
     enum dtype dtype;
-    float scale;
+    struct attention_rule rule;
     int32_t tile_count;
     int32_t part_count;
 };
@@ -189,6 +212,7 @@ struct thin_linear_arguments {
     void *out; /* [rows, outputs], or half as wide and activated if the weight is gated */
     enum dtype out_dtype;
     int32_t rows;
+    enum activation activation;
 };
 bool thin_linear_takes(const struct thin_linear_arguments *arguments);
 cudaError_t launch_thin_linear(const struct thin_linear_arguments *arguments, cudaStream_t stream);

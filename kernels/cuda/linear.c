@@ -126,10 +126,11 @@ static void describe(struct cuda_backend *cuda, const struct linear_call *call, 
                                             shape.outputs));
 }
 
-static struct thin_linear_arguments thin_arguments(const struct linear_call *call)
+static struct thin_linear_arguments thin_arguments(const struct cuda_backend *cuda,
+                                                   const struct linear_call *call)
 {
-    return (struct thin_linear_arguments){call->in, call->weight->matrix, call->out, call->out_dtype,
-                                          call->rows};
+    return (struct thin_linear_arguments){call->in,        call->weight->matrix, call->out,
+                                          call->out_dtype, call->rows,           cuda->options.activation};
 }
 
 static void multiply_stretch(struct cuda_backend *cuda, const struct linear_plan *plan,
@@ -155,8 +156,8 @@ static void multiply_stretch(struct cuda_backend *cuda, const struct linear_plan
     struct blas_problem problem;
     describe(cuda, call, &problem);
     BLAS_TRY(cuda, cublasLtMatmul(cuda->blas, &problem.operation, &one, weight, &problem.weight, call->in,
-                                &problem.in, &zero, out, &problem.out, out, &problem.out, &plan->algorithm,
-                                cuda->workspace, cuda->workspace_bytes, cuda->stream));
+                                  &problem.in, &zero, out, &problem.out, out, &problem.out, &plan->algorithm,
+                                  cuda->workspace, cuda->workspace_bytes, cuda->stream));
 }
 
 /* An integer weight goes through cuBLASLt a stretch at a time. The last overlaps the one before, so that one
@@ -183,13 +184,14 @@ static void run_plan(struct cuda_backend *cuda, const struct linear_plan *plan,
 {
     struct weight_shape shape = call->weight->matrix.shape;
     if (plan->method == METHOD_THIN) {
-        struct thin_linear_arguments arguments = thin_arguments(call);
+        struct thin_linear_arguments arguments = thin_arguments(cuda, call);
         CUDA_TRY(cuda, launch_thin_linear(&arguments, cuda->stream));
     } else if (shape.gated) {
         run_blas(cuda, plan, call, cuda->gate_and_up);
         struct gate_arguments arguments = {.in = cuda->gate_and_up,
                                            .out = call->out,
                                            .dtype = call->out_dtype,
+                                           .activation = cuda->options.activation,
                                            .rows = call->rows,
                                            .width = shape.outputs / 2};
         CUDA_TRY(cuda, launch_gate(&arguments, cuda->stream));
@@ -270,7 +272,7 @@ static struct linear_plan make_plan(struct cuda_backend *cuda, const struct line
         return (struct linear_plan){.method = METHOD_ORDERED, .alignment = alignment};
     struct linear_plan plans[1 + BLAS_CANDIDATES] = {0};
     int count = 0;
-    struct thin_linear_arguments thin = thin_arguments(call);
+    struct thin_linear_arguments thin = thin_arguments(cuda, call);
     if (thin_linear_takes(&thin))
         plans[count++] = (struct linear_plan){.method = METHOD_THIN, .alignment = alignment};
     if (count == 0 || cuda->tuning)

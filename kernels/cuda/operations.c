@@ -31,15 +31,27 @@ void cuda_embed(struct backend *backend, const struct batch *batch, const struct
     CUDA_TRY(cuda, launch_embed(&arguments, cuda->stream));
 }
 
+void cuda_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
+                          float *residual)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct select_arguments arguments = {.indexes = batch->positions,
+                                         .in = table,
+                                         .out = residual,
+                                         .dtype = DTYPE_FLOAT32,
+                                         .rows = batch->row_count,
+                                         .width = cuda->options.hidden_size};
+    CUDA_TRY(cuda, launch_select(&arguments, cuda->stream));
+}
+
 void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
-                            const float *scale, float epsilon, void *out)
+                            const struct norm *norm, void *out)
 {
     struct cuda_backend *cuda = cuda_of(backend);
     struct normalize_arguments arguments = {.residual = residual,
-                                            .scale = scale,
+                                            .norm = *norm,
                                             .out = out,
                                             .out_dtype = backend->activation_dtype,
-                                            .epsilon = epsilon,
                                             .rows = rows,
                                             .hidden = cuda->options.hidden_size};
     arguments.sum =
@@ -47,15 +59,37 @@ void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partia
     CUDA_TRY(cuda, launch_normalize(&arguments, cuda->stream));
 }
 
+void cuda_pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
+                    struct pointwise change)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct pointwise_arguments arguments = {values, change, dtype, cuda->options.activation, rows, width};
+    CUDA_TRY(cuda, launch_pointwise(&arguments, cuda->stream));
+}
+
+void cuda_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct normalize_heads_arguments arguments = {qkv, *norms, cuda->options.heads, backend->activation_dtype,
+                                                  rows};
+    CUDA_TRY(cuda, launch_normalize_heads(&arguments, cuda->stream));
+}
+
+static int32_t rotated_elements(const struct cuda_backend *cuda)
+{
+    return cuda->options.heads.head_size - cuda->options.unrotated;
+}
+
 void cuda_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
-                         float *rotations)
+                         float amplitude, float *rotations)
 {
     struct cuda_backend *cuda = cuda_of(backend);
     struct rotations_arguments arguments = {.positions = batch->positions,
                                             .frequencies = frequencies,
                                             .rotations = rotations,
                                             .rows = batch->row_count,
-                                            .head_size = cuda->options.heads.head_size};
+                                            .amplitude = amplitude,
+                                            .rotated = rotated_elements(cuda)};
     CUDA_TRY(cuda, launch_rotations(&arguments, cuda->stream));
 }
 
@@ -70,6 +104,7 @@ void cuda_rope_and_store(struct backend *backend, const struct batch *batch, con
     struct cuda_backend *cuda = cuda_of(backend);
     struct rope_arguments arguments = {.kv_rows = batch->kv_rows,
                                        .rotations = rotations,
+                                       .rotated = rotated_elements(cuda),
                                        .qkv = qkv,
                                        .kv_layer = kv_layer(cuda, pool, layer),
                                        .heads = cuda->options.heads,
@@ -79,12 +114,13 @@ void cuda_rope_and_store(struct backend *backend, const struct batch *batch, con
 }
 
 void cuda_attention(struct backend *backend, const struct batch *batch, const void *qkv,
-                    const struct kv_pool *pool, int32_t layer, float scale, void *out)
+                    const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out)
 {
     struct cuda_backend *cuda = cuda_of(backend);
     struct attention_arguments arguments = {.tiles = cuda->step.tiles,
                                             .parts = cuda->step.parts,
                                             .pages = batch->pages,
+                                            .positions = batch->positions,
                                             .qkv = qkv,
                                             .kv_layer = kv_layer(cuda, pool, layer),
                                             .out = out,
@@ -93,7 +129,7 @@ void cuda_attention(struct backend *backend, const struct batch *batch, const vo
                                             .arrivals = cuda->arrivals,
                                             .heads = cuda->options.heads,
                                             .dtype = backend->activation_dtype,
-                                            .scale = scale,
+                                            .rule = rule,
                                             .tile_count = cuda->step.tile_count,
                                             .part_count = cuda->step.part_count};
     if (attention_uses_tensor_cores(arguments.dtype, arguments.heads.head_size)) {

@@ -5,20 +5,25 @@ constexpr int ROPE_THREADS = 128;
 
 static __global__ void rotations_kernel(rotations_arguments call)
 {
-    int half = call.head_size / 2;
+    int half = call.rotated / 2;
     float position = (float)call.positions[blockIdx.x];
-    float *row = call.rotations + (int64_t)blockIdx.x * call.head_size;
-    for (int i = thread_index(); i < half; i += thread_count())
-        sincosf(position * call.frequencies[i], &row[half + i], &row[i]);
+    float *row = call.rotations + (int64_t)blockIdx.x * call.rotated;
+    for (int i = thread_index(); i < half; i += thread_count()) {
+        float sine;
+        float cosine;
+        sincosf(position * call.frequencies[i], &sine, &cosine);
+        row[i] = cosine * call.amplitude;
+        row[half + i] = sine * call.amplitude;
+    }
 }
 
 cudaError_t launch_rotations(const rotations_arguments *arguments, cudaStream_t stream)
 {
-    return launch(rotations_kernel, arguments->rows, threads_for(arguments->head_size / 2, ROPE_THREADS), 0,
+    return launch(rotations_kernel, arguments->rows, threads_for(arguments->rotated / 2, ROPE_THREADS), 0,
                   stream, *arguments);
 }
 
-/* A thread takes WIDTH elements from each half of one head. */
+/* A thread takes WIDTH elements from each half of one head's rotated part, or of the rest. */
 template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
 {
     const head_layout &heads = call.heads;
@@ -30,14 +35,17 @@ template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
     if (head >= heads.queries.count + 2 * heads.kv.count || kv_row < 0)
         return;
 
+    bool in_rest = column >= call.rotated / 2;
+    int distance = in_rest ? half - call.rotated / 2 : call.rotated / 2;
+    column += in_rest ? call.rotated / 2 : 0;
     int64_t source = qkv_row_offset(heads, (int32_t)blockIdx.x) + (int64_t)head * heads.head_size + column;
     floats<WIDTH> low = load<WIDTH>(call.qkv, call.dtype, source);
-    floats<WIDTH> high = load<WIDTH>(call.qkv, call.dtype, source + half);
+    floats<WIDTH> high = load<WIDTH>(call.qkv, call.dtype, source + distance);
     bool is_value = head >= heads.queries.count + heads.kv.count;
-    if (!is_value) {
-        int64_t angle = (int64_t)blockIdx.x * heads.head_size + column;
+    if (!is_value && !in_rest) {
+        int64_t angle = (int64_t)blockIdx.x * call.rotated + column;
         floats<WIDTH> cosine = load<WIDTH>(call.rotations, DTYPE_FLOAT32, angle);
-        floats<WIDTH> sine = load<WIDTH>(call.rotations, DTYPE_FLOAT32, angle + half);
+        floats<WIDTH> sine = load<WIDTH>(call.rotations, DTYPE_FLOAT32, angle + distance);
         UNROLL
         for (int i = 0; i < WIDTH; i++) {
             float turned = low.at[i] * cosine.at[i] - high.at[i] * sine.at[i];
@@ -56,14 +64,15 @@ template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
                  place * heads.head_size + column;
     }
     store(array, call.dtype, target, low);
-    store(array, call.dtype, target + half, high);
+    store(array, call.dtype, target + distance, high);
 }
 
 cudaError_t launch_rope(const rope_arguments *arguments, cudaStream_t stream)
 {
     const head_layout &heads = arguments->heads;
     int half = heads.head_size / 2;
-    bool vectors = fits_vectors(half, arguments->qkv, arguments->kv_layer, arguments->rotations);
+    bool vectors = fits_vectors(half, arguments->qkv, arguments->kv_layer, arguments->rotations) &&
+                   fits_vectors(arguments->rotated / 2);
     int items = (heads.queries.count + 2 * heads.kv.count) * (half / (vectors ? VECTOR : 1));
     int threads = threads_for(items, ROPE_THREADS);
     return launch(vectors ? rope_kernel<VECTOR> : rope_kernel<1>,

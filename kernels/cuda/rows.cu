@@ -1,6 +1,6 @@
-/* The kernels that pass once over rows: conversion, embedding, residual with RMS norm, gated activation and
- * row selection. */
+/* The kernels that pass once over rows: conversion, embedding, norms, activations and row selection. */
 #include "kernels/cuda/integer_weights.cuh"
+#include "kernels/cuda/kv_layout.cuh"
 
 constexpr int ROW_THREADS = 256;
 
@@ -58,7 +58,7 @@ static __global__ void __launch_bounds__(MAX_THREADS) normalize_kernel(normalize
     for (int column = first; column < call.hidden; column += stride) {
         floats<WIDTH> sum = load<WIDTH>(call.sum, call.sum_dtype, row + column);
         values = load<WIDTH>(call.residual, DTYPE_FLOAT32, row + column);
-        scale = load<WIDTH>(call.scale, DTYPE_FLOAT32, column);
+        scale = load<WIDTH>(call.norm.scale, DTYPE_FLOAT32, column);
         UNROLL
         for (int i = 0; i < WIDTH; i++) {
             values.at[i] += sum.at[i];
@@ -66,12 +66,12 @@ static __global__ void __launch_bounds__(MAX_THREADS) normalize_kernel(normalize
         }
         store(call.residual, DTYPE_FLOAT32, row + column, values);
     }
-    float inverse_rms = 1.0F / sqrtf(block_reduce(squares, add()) / call.hidden + call.epsilon);
+    float inverse_rms = 1.0F / sqrtf(block_reduce(squares, add()) / call.hidden + call.norm.epsilon);
 
     for (int column = first; column < call.hidden; column += stride) {
         if (call.hidden > stride) {
             values = load<WIDTH>(call.residual, DTYPE_FLOAT32, row + column);
-            scale = load<WIDTH>(call.scale, DTYPE_FLOAT32, column);
+            scale = load<WIDTH>(call.norm.scale, DTYPE_FLOAT32, column);
         }
         UNROLL
         for (int i = 0; i < WIDTH; i++)
@@ -80,12 +80,113 @@ static __global__ void __launch_bounds__(MAX_THREADS) normalize_kernel(normalize
     }
 }
 
+/* The same with a mean and a bias, or with a norm of the sum first. A thread reads back only what it wrote.
+ */
+template <int WIDTH>
+static __global__ void __launch_bounds__(MAX_THREADS) general_normalize_kernel(normalize_arguments call)
+{
+    const struct norm &norm = call.norm;
+    int64_t row = (int64_t)blockIdx.x * call.hidden;
+    auto mean_of = [&](const void *array, enum dtype dtype, auto term) {
+        float total = 0;
+        for (int column = thread_index() * WIDTH; column < call.hidden; column += thread_count() * WIDTH) {
+            for (float value : load<WIDTH>(array, dtype, row + column).at)
+                total += term(value);
+        }
+        return block_reduce(total, add()) / call.hidden;
+    };
+    auto inverse_deviation = [&](const void *array, enum dtype dtype, float mean) {
+        return 1.0F /
+               sqrtf(mean_of(array, dtype, [=](float x) { return (x - mean) * (x - mean); }) + norm.epsilon);
+    };
+
+    float factor = norm.sum_scale ? inverse_deviation(call.sum, call.sum_dtype, 0) : 1;
+    for (int column = thread_index() * WIDTH; column < call.hidden; column += thread_count() * WIDTH) {
+        floats<WIDTH> sum = load<WIDTH>(call.sum, call.sum_dtype, row + column);
+        floats<WIDTH> values = load<WIDTH>(call.residual, DTYPE_FLOAT32, row + column);
+        UNROLL
+        for (int i = 0; i < WIDTH; i++)
+            values.at[i] += sum.at[i] * (norm.sum_scale ? factor * norm.sum_scale[column + i] : 1);
+        store(call.residual, DTYPE_FLOAT32, row + column, values);
+    }
+
+    float mean = norm.bias ? mean_of(call.residual, DTYPE_FLOAT32, [](float x) { return x; }) : 0;
+    factor = inverse_deviation(call.residual, DTYPE_FLOAT32, mean);
+    for (int column = thread_index() * WIDTH; column < call.hidden; column += thread_count() * WIDTH) {
+        floats<WIDTH> values = load<WIDTH>(call.residual, DTYPE_FLOAT32, row + column);
+        UNROLL
+        for (int i = 0; i < WIDTH; i++)
+            values.at[i] = (values.at[i] - mean) * factor * norm.scale[column + i] +
+                           (norm.bias ? norm.bias[column + i] : 0);
+        store(call.out, call.out_dtype, row + column, values);
+    }
+}
+
 cudaError_t launch_normalize(const normalize_arguments *arguments, cudaStream_t stream)
 {
-    bool vectors = fits_vectors(arguments->hidden, arguments->sum, arguments->residual, arguments->scale,
+    bool vectors = fits_vectors(arguments->hidden, arguments->sum, arguments->residual, arguments->norm.scale,
                                 arguments->out);
-    return launch(vectors ? normalize_kernel<VECTOR> : normalize_kernel<1>, arguments->rows,
-                  threads_for(arguments->hidden / VECTOR), sizeof(reduce_scratch), stream, *arguments);
+    auto kernel = vectors ? normalize_kernel<VECTOR> : normalize_kernel<1>;
+    if (arguments->norm.bias || arguments->norm.sum_scale)
+        kernel = vectors ? general_normalize_kernel<VECTOR> : general_normalize_kernel<1>;
+    return launch(kernel, arguments->rows, threads_for(arguments->hidden / VECTOR), sizeof(reduce_scratch),
+                  stream, *arguments);
+}
+
+/* A warp takes one head. */
+static __global__ void normalize_heads_kernel(normalize_heads_arguments call)
+{
+    const head_layout &heads = call.heads;
+    int head = (int)blockIdx.y * (ROW_THREADS / WARP) + warp_index();
+    if (head >= heads.queries.count + heads.kv.count)
+        return;
+    int64_t start = qkv_row_offset(heads, (int32_t)blockIdx.x) + (int64_t)head * heads.head_size;
+    float squares = 0;
+    for (int column = lane_index(); column < heads.head_size; column += WARP) {
+        float value = load<1>(call.qkv, call.dtype, start + column).at[0];
+        squares += value * value;
+    }
+    float factor = 1.0F / sqrtf(warp_reduce<WARP>(squares, add()) / heads.head_size + call.norms.epsilon);
+    const float *scale = head < heads.queries.count ? call.norms.query_scale : call.norms.key_scale;
+    for (int column = lane_index(); column < heads.head_size; column += WARP)
+        store<1>(call.qkv, call.dtype, start + column,
+                 {{load<1>(call.qkv, call.dtype, start + column).at[0] * factor * scale[column]}});
+}
+
+cudaError_t launch_normalize_heads(const normalize_heads_arguments *arguments, cudaStream_t stream)
+{
+    int heads = arguments->heads.queries.count + arguments->heads.kv.count;
+    return launch(normalize_heads_kernel, dim3(arguments->rows, DIVIDE_UP(heads * WARP, ROW_THREADS)),
+                  ROW_THREADS, 0, stream, *arguments);
+}
+
+template <int WIDTH> static __global__ void pointwise_kernel(pointwise_arguments call)
+{
+    const pointwise &change = call.change;
+    int column = ((int)blockIdx.y * thread_count() + thread_index()) * WIDTH;
+    if (column >= call.width)
+        return;
+    int64_t index = (int64_t)blockIdx.x * call.width + column;
+    floats<WIDTH> values = load<WIDTH>(call.values, call.dtype, index);
+    floats<WIDTH> bias = change.bias ? load<WIDTH>(change.bias, DTYPE_FLOAT32, column) : floats<WIDTH>{};
+    UNROLL
+    for (int i = 0; i < WIDTH; i++) {
+        float value = values.at[i] + bias.at[i];
+        values.at[i] = change.function == POINTWISE_SCALE      ? value * change.amount
+                       : change.function == POINTWISE_ACTIVATE ? activate(call.activation, value)
+                       : change.function == POINTWISE_CAP      ? soft_cap(value, change.amount)
+                                                               : value;
+    }
+    store(call.values, call.dtype, index, values);
+}
+
+cudaError_t launch_pointwise(const pointwise_arguments *arguments, cudaStream_t stream)
+{
+    bool vectors = fits_vectors(arguments->width, arguments->values, arguments->change.bias);
+    int items = arguments->width / (vectors ? VECTOR : 1);
+    int threads = threads_for(items, ROW_THREADS);
+    return launch(vectors ? pointwise_kernel<VECTOR> : pointwise_kernel<1>,
+                  dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, stream, *arguments);
 }
 
 template <int WIDTH> static __global__ void gate_kernel(gate_arguments call)
@@ -98,7 +199,7 @@ template <int WIDTH> static __global__ void gate_kernel(gate_arguments call)
     floats<WIDTH> up = load<WIDTH>(call.in, call.dtype, (2 * row + 1) * call.width + column);
     UNROLL
     for (int i = 0; i < WIDTH; i++)
-        up.at[i] *= silu(gate.at[i]);
+        up.at[i] *= activate(call.activation, gate.at[i]);
     store(call.out, call.dtype, row * call.width + column, up);
 }
 

@@ -5,7 +5,6 @@
 #include "kernels/cuda/backend.h"
 
 enum {
-    MINIMUM_PART_PAGES = 8, /* two for each warp; merging smaller parts costs more than it saves */
     DECODE_BLOCKS_PER_MULTIPROCESSOR = 3,
     MOST_STEP_PAGES = 1 << 26, /* a billion tokens of context in one step */
     PADDING = -1,              /* as a KV row and as a slot */

@@ -131,7 +131,7 @@ static __global__ void __launch_bounds__(THIN_WARPS *WARP, FORMAT == WEIGHT_FLOA
         if (row >= call.rows || upper >= width)
             continue;
         store<1>(call.out, call.out_dtype, row * width + upper,
-                 {{gated ? silu(sums[i]) * sums[2 + i] : sums[i]}});
+                 {{gated ? activate(call.activation, sums[i]) * sums[2 + i] : sums[i]}});
         if (!gated && lower < width)
             store<1>(call.out, call.out_dtype, row * width + lower, {{sums[2 + i]}});
     }

@@ -9,10 +9,9 @@
 /* What a model's features leave out is NULL. */
 struct decoder_layer {
     struct norm attention_norm;
-    struct weight *qkv;              /* [(query heads + 2 * KV heads) * head size, hidden] */
-    float *qkv_bias;                 /* [(query heads + 2 * KV heads) * head size] */
-    float *query_scale;              /* [head size] */
-    float *key_scale;                /* [head size] */
+    struct weight *qkv; /* [(query heads + 2 * KV heads) * head size, hidden] */
+    float *qkv_bias;    /* [(query heads + 2 * KV heads) * head size] */
+    struct head_norms head_norms;
     struct weight *attention_output; /* [hidden, query heads * head size] */
     float *attention_output_bias;    /* [hidden] */
 
@@ -22,8 +21,9 @@ struct decoder_layer {
     struct weight *down; /* [hidden, mlp] */
     float *down_bias;    /* [hidden] */
 
-    struct weight *router;  /* [experts, hidden] */
-    struct expert *experts; /* [experts] */
+    struct weight *router;   /* [experts, hidden] */
+    struct expert *experts;  /* [experts] */
+    struct mixture *mixture; /* those two, joined by the back end */
 };
 
 struct decoder_weights {
@@ -38,12 +38,18 @@ struct activations {
     float *residual;  /* [rows, hidden] the same on every shard */
     float *partial;   /* [rows, hidden] this shard's share of the last block's output */
     void *normalized; /* [rows, hidden] */
-    float *rotations; /* [rows, head size] */
     void *qkv;        /* [rows, (query heads + 2 * KV heads) * head size] */
     void *attended;   /* [rows, query heads * head size] */
     void *gated;      /* [rows, mlp] */
     void *drawn;      /* [draws, hidden] */
     float *logits;    /* [draws, vocabulary] */
+};
+
+/* With R rotated elements in a head. */
+struct rotary {
+    float *frequencies; /* [R / 2] */
+    float *rotations;   /* [rows, R] */
+    float amplitude;
 };
 
 struct decoder {
@@ -54,7 +60,7 @@ struct decoder {
     bool exact_sums;           /* --deterministic on a host: see `weight_shape.exact_block` */
     struct decoder_weights weights;
     uint64_t weight_bytes;
-    float *frequencies; /* [head size / 2] */
+    struct rotary rotaries[2]; /* the second for sliding layers, if they have their own */
     struct activations act;
     struct kv_pool *kv_pool;
 };
@@ -63,7 +69,7 @@ struct decoder {
 void decoder_describe(const struct model_config *config, const struct partition *partition,
                       struct backend_options *options);
 
-/* Allocates `frequencies` and `act`; false if the device is full. */
+/* Allocates `rotaries` and `act`; false if the device is full. */
 bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t max_draws);
 
 /* A `forward_function` of a `struct decoder`. */

@@ -45,8 +45,11 @@ static void add_attention(struct lister *lister, struct decoder_layer *layer)
         ADD(lister, &layer->qkv_bias, PARAMETER_BIAS, AXIS_NONE, {MODULE_QUERY, AXIS_QUERIES},
             {MODULE_KEY, AXIS_KV}, {MODULE_VALUE, AXIS_KV});
     if (config->head_norms) {
-        ADD(lister, &layer->query_scale, PARAMETER_NORM_SCALE, AXIS_NONE, {MODULE_QUERY_NORM, AXIS_HEAD});
-        ADD(lister, &layer->key_scale, PARAMETER_NORM_SCALE, AXIS_NONE, {MODULE_KEY_NORM, AXIS_HEAD});
+        layer->head_norms.epsilon = (float)config->norm_epsilon;
+        ADD(lister, &layer->head_norms.query_scale, PARAMETER_NORM_SCALE, AXIS_NONE,
+            {MODULE_QUERY_NORM, AXIS_HEAD});
+        ADD(lister, &layer->head_norms.key_scale, PARAMETER_NORM_SCALE, AXIS_NONE,
+            {MODULE_KEY_NORM, AXIS_HEAD});
     }
     ADD(lister, &layer->attention_output, PARAMETER_MATRIX, AXIS_QUERIES,
         {MODULE_ATTENTION_OUTPUT, AXIS_HIDDEN});

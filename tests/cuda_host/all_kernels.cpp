@@ -3,6 +3,8 @@
 #include "kernels/cuda/attention_decode.cu"
 #include "kernels/cuda/attention_general.cu"
 #include "kernels/cuda/attention_prefill.cu"
+#include "kernels/cuda/expert_linear.cu"
+#include "kernels/cuda/expert_routing.cu"
 #include "kernels/cuda/ordered.cu"
 #include "kernels/cuda/page_copy.cu"
 #include "kernels/cuda/quantize.cu"

@@ -48,11 +48,11 @@ static void forward(void *state, const struct batch *batch)
 {
     struct model *model = state;
     const struct ops *ops = model->backend->ops;
-    ops->sum_and_normalize(model->backend, batch->row_count, model->partial, model->residual, model->scale, 1,
-                           model->normalized);
+    ops->sum_and_normalize(model->backend, batch->row_count, model->partial, model->residual,
+                           &(struct norm){.scale = model->scale, .epsilon = 1}, model->normalized);
     ops->embed(model->backend, batch, model->table, model->partial, (float *)model->normalized);
-    ops->sum_and_normalize(model->backend, batch->row_count, model->partial, model->residual, model->scale, 1,
-                           model->normalized);
+    ops->sum_and_normalize(model->backend, batch->row_count, model->partial, model->residual,
+                           &(struct norm){.scale = model->scale, .epsilon = 1}, model->normalized);
     ops->sample(model->backend, batch, model->logits);
 }
 
@@ -158,8 +158,9 @@ static void sum_often(void *state, const struct batch *batch)
 {
     struct model *model = state;
     for (int i = 0; i < SLOW_SUMS; i++)
-        model->backend->ops->sum_and_normalize(model->backend, batch->row_count, model->partial,
-                                               model->residual, model->scale, 1, model->normalized);
+        model->backend->ops->sum_and_normalize(
+            model->backend, batch->row_count, model->partial, model->residual,
+            &(struct norm){.scale = model->scale, .epsilon = 1}, model->normalized);
 }
 
 static void check_slowness(struct model *model)

@@ -145,6 +145,11 @@ DEVICE uint4 load_streaming(const void *source)
     return *(const uint4 *)source;
 }
 
+DEVICE float __fdividef(float dividend, float divisor)
+{
+    return dividend / divisor;
+}
+
 DEVICE float fast_exp2(float power)
 {
     return power < -126 ? 0 : exp2f(power);

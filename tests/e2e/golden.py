@@ -1,6 +1,7 @@
 """Compares a server with the golden files that tests/reference/make_golden.py wrote."""
 
 import json
+import math
 
 from serving import ROOT
 
@@ -8,9 +9,9 @@ FLOAT32_TOLERANCE = 1e-3
 DEFAULT_DTYPE_TOLERANCE = 0.1
 
 
-def load(name):
+def load(name, longest_prompt=math.inf):
     lines = (ROOT / "tests/reference/golden" / f"{name}.jsonl").read_text().splitlines()
-    return [json.loads(line) for line in lines]
+    return [case for case in map(json.loads, lines) if len(case["prompt_ids"]) <= longest_prompt]
 
 
 def greedy_tokens(case):
@@ -25,10 +26,12 @@ def top_logprobs(choice):
     ]
 
 
-def assert_matches_in_float32(server, name):
+def assert_matches_in_float32(server, name, longest_prompt=math.inf):
     """The same greedy tokens, and the same logprobs for each of the reference's likeliest tokens."""
-    cases = load(name)
-    choices = server.complete([case["prompt_ids"] for case in cases], logprobs=10)
+    cases = load(name, longest_prompt)
+    choices = server.complete(
+        [case["prompt_ids"] for case in cases], max_tokens=len(cases[0]["steps"]), logprobs=10
+    )
     errors = []
     for case, choice in zip(cases, choices, strict=True):
         assert choice["token_ids"] == greedy_tokens(case), f"after {case['prompt_ids']}"
@@ -39,14 +42,14 @@ def assert_matches_in_float32(server, name):
     assert max(errors) <= FLOAT32_TOLERANCE
 
 
-def assert_close_in_default_dtype(server, name):
+def assert_close_in_default_dtype(server, name, longest_prompt=math.inf):
     """Each chosen token has the reference's logprob for it.
 
     Rounding may decide a near tie the other way. The comparison then goes on from the reference's choice, so
     that every step is checked.
     """
     errors = []
-    pending = [(case["prompt_ids"], case["steps"]) for case in load(name)]
+    pending = [(case["prompt_ids"], case["steps"]) for case in load(name, longest_prompt)]
     while pending:
         choices = server.complete(
             [prompt for prompt, _ in pending], max_tokens=max(len(steps) for _, steps in pending)

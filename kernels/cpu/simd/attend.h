@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/kv_page.h"
-#include "kernels/cpu/simd/vector_math.h"
+#include "kernels/cpu/simd/rows.h"
 
 #define PAGE_VECTORS (KV_PAGE_TOKENS / LANES)
 
@@ -55,6 +55,15 @@ INLINE void score_positions(int rows, enum dtype dtype, const struct span *span,
         }
         tile_store(rows, sums, scores + (size_t)first * LANES, SPAN_TOKENS);
     }
+}
+
+/* A query that sees nothing of the span ends with a peak of minus infinity, and weights of zero. */
+static void apply_rule(const struct span *span, int32_t query, float *scores)
+{
+    if (span->cap > 0)
+        cap_row(scores, (size_t)span->lengths[query], span->cap / span->scale);
+    for (int32_t i = 0; i < span->expired[query]; i++)
+        scores[i] = -INFINITY;
 }
 
 /* Turns one query's scores into weights: for `seen` positions, then zeros up to `length`. */
@@ -119,6 +128,8 @@ INLINE void attend_tile(int rows, enum dtype dtype, const struct span *span, int
     size_t offset = (size_t)first * span->padded_size;
     int32_t length = span->lengths[first + rows - 1];
     score_positions(rows, dtype, span, span->queries + first, length, scores);
+    for (int row = 0; row < rows; row++)
+        apply_rule(span, first + row, scores + (size_t)row * SPAN_TOKENS);
     for (int row = 0; row < rows; row++)
         weigh_positions(scores + (size_t)row * SPAN_TOKENS, span->lengths[first + row], length, span->scale,
                         &span->peaks[first + row], &span->totals[first + row]);

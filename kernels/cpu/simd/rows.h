@@ -4,6 +4,17 @@
 #include "kernels/cpu/simd/vector_math.h"
 #include "kernels/noise.h"
 
+INLINE void scale_by_rms(float *out, const float *in, vector squares, const float *scale, float epsilon,
+                         size_t count)
+{
+    vector factor = vector_all(1 / sqrtf(vector_sum_lanes(squares) / (float)count + epsilon));
+    for (size_t i = 0; i < count; i += LANES) {
+        vector normal = vector_multiply(vector_load_some(in + i, count - i, 0), factor);
+        vector_store_some(out + i, count - i,
+                          vector_multiply(normal, vector_load_some(scale + i, count - i, 0)));
+    }
+}
+
 static void add_and_normalize(float *out, float *residual, const float *addend, const float *scale,
                               float epsilon, size_t count)
 {
@@ -14,21 +25,61 @@ static void add_and_normalize(float *out, float *residual, const float *addend, 
         vector_store_some(residual + i, count - i, sum);
         squares = vector_fma(sum, sum, squares);
     }
-    vector factor = vector_all(1 / sqrtf(vector_sum_lanes(squares) / (float)count + epsilon));
+    scale_by_rms(out, residual, squares, scale, epsilon, count);
+}
+
+static void normalize_row(float *values, const float *scale, float epsilon, size_t count)
+{
+    vector squares = vector_all(0);
     for (size_t i = 0; i < count; i += LANES) {
-        vector normal = vector_multiply(vector_load_some(residual + i, count - i, 0), factor);
+        vector x = vector_load_some(values + i, count - i, 0);
+        squares = vector_fma(x, x, squares);
+    }
+    scale_by_rms(values, values, squares, scale, epsilon, count);
+}
+
+static void subtract_mean(float *out, const float *in, size_t count)
+{
+    vector sums = vector_all(0);
+    for (size_t i = 0; i < count; i += LANES)
+        sums = vector_add(sums, vector_load_some(in + i, count - i, 0));
+    float mean = vector_sum_lanes(sums) / (float)count;
+    for (size_t i = 0; i < count; i++)
+        out[i] = in[i] - mean;
+}
+
+static void add_row(float *restrict values, const float *restrict addend, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        values[i] += addend[i];
+}
+
+/* e^-x, kept finite. */
+INLINE vector decay_of(vector x)
+{
+    return vector_exp(vector_subtract(vector_all(0), vector_max(x, vector_all(-87.0F))));
+}
+
+static void gate_row(float *out, const float *gate, const float *up, size_t count, enum activation activation)
+{
+    struct activation_terms terms = activation_terms_of(activation);
+    for (size_t i = 0; i < count; i += LANES) {
+        vector x = vector_load_some(gate + i, count - i, 0);
+        vector slope = vector_fma(vector_multiply(x, vector_all(terms.cubic)), x, vector_all(terms.linear));
+        x = vector_divide(x, vector_add(vector_all(1), decay_of(vector_multiply(x, slope))));
         vector_store_some(out + i, count - i,
-                          vector_multiply(normal, vector_load_some(scale + i, count - i, 0)));
+                          up ? vector_multiply(x, vector_load_some(up + i, count - i, 0)) : x);
     }
 }
 
-static void gate_row(float *out, const float *gate, const float *up, size_t count)
+static void cap_row(float *values, size_t count, float limit)
 {
     for (size_t i = 0; i < count; i += LANES) {
-        vector x = vector_load_some(gate + i, count - i, 0);
-        vector decay = vector_exp(vector_subtract(vector_all(0), vector_max(x, vector_all(-87.0F))));
-        vector silu = vector_divide(x, vector_add(vector_all(1), decay));
-        vector_store_some(out + i, count - i, vector_multiply(silu, vector_load_some(up + i, count - i, 0)));
+        vector x = vector_load_some(values + i, count - i, 0);
+        vector decay = decay_of(vector_multiply(x, vector_all(2 / limit)));
+        vector one = vector_fma(x, vector_all(0), vector_all(1)); /* keeps a NaN visible */
+        vector ratio = vector_divide(vector_subtract(one, decay), vector_add(one, decay));
+        vector_store_some(values + i, count - i, vector_multiply(ratio, vector_all(limit)));
     }
 }
 

@@ -24,8 +24,16 @@ static const struct schedule mixed = {5, {{250, 15, 0}, {38, 1, 0}, {1, 1, 1}, {
 static const struct schedule other = {6,
                                       {{1, 0, 2}, {254, 0, 0}, {1, 0, 0}, {1, 0, 0}, {4, 0, 0}, {29, 18, 0}}};
 
+/* All zeros is a Llama's attention. */
+struct features {
+    int32_t window;
+    float cap;
+    int32_t unrotated; /* which comes with an amplitude other than 1 */
+};
+
 struct call {
     struct rig *rig;
+    struct features features;
     float *frequencies;
     float *rotations;
     struct kv_pool *pool;
@@ -37,10 +45,12 @@ static void attend(void *context, const struct batch *batch)
 {
     const struct call *call = context;
     const struct rig *rig = call->rig;
-    rig->ops->rope_rotations(rig->backend, batch, call->frequencies, call->rotations);
+    rig->ops->rope_rotations(rig->backend, batch, call->frequencies, call->features.unrotated ? 1.125F : 1,
+                             call->rotations);
     rig->ops->rope_and_store(rig->backend, batch, call->rotations, call->qkv, call->pool, LAYERS - 1);
-    rig->ops->attention(rig->backend, batch, call->qkv, call->pool, LAYERS - 1,
-                        2 / sqrtf((float)rig->options.heads.head_size), call->out);
+    struct attention_rule rule = {2 / sqrtf((float)rig->options.heads.head_size), call->features.cap,
+                                  call->features.window};
+    rig->ops->attention(rig->backend, batch, call->qkv, call->pool, LAYERS - 1, rule, call->out);
 }
 
 /* `inputs` and `outputs` are [SEQUENCES, LONGEST] rows. */
@@ -91,14 +101,16 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, c
 }
 
 /* Returns the outputs by sequence and position. */
-static float *run_schedule(struct rig *rig, const struct schedule *schedule)
+static float *run_schedule(struct rig *rig, const struct schedule *schedule, const struct features *features)
 {
     const struct head_layout *heads = &rig->options.heads;
     size_t size = (size_t)heads->head_size;
     float *frequencies = memory_new(size / 2, sizeof *frequencies);
     for (size_t i = 0; 2 * i < size; i++)
         frequencies[i] = powf(10000, -2.0F * (float)i / (float)size);
-    struct call call = {.rig = rig, .frequencies = rig_upload(rig, frequencies, size / 2, DTYPE_FLOAT32)};
+    struct call call = {.rig = rig,
+                        .features = *features,
+                        .frequencies = rig_upload(rig, frequencies, size / 2, DTYPE_FLOAT32)};
     call.rotations = rig_random_array(rig, MAX_ROWS * size, 1, DTYPE_FLOAT32);
     call.pool = rig->ops->kv_pool_create(rig->backend, LAYERS, POOL_PAGES);
     assert_non_null(call.pool);
@@ -115,31 +127,40 @@ static float *run_schedule(struct rig *rig, const struct schedule *schedule)
     return outputs;
 }
 
-static void run_mixed(struct rig *rig, const void *unused)
+static void run_mixed(struct rig *rig, const void *features)
 {
-    (void)unused;
-    free(run_schedule(rig, &mixed));
+    free(run_schedule(rig, &mixed, features));
 }
 
 /* Each with one of the precisions. The first two are the uneven halves of nine heads over three. */
 static const struct {
     struct head_layout heads;
     int precision;
+    struct features features;
 } layouts[] = {
-    {{{0, 5}, {0, 2}, 3, 64}, 0},  {{{5, 4}, {1, 2}, 3, 24}, 2},  {{{2, 1}, {2, 1}, 1, 96}, 1},
-    {{{0, 2}, {0, 1}, 4, 128}, 0}, {{{0, 1}, {0, 1}, 1, 256}, 1}, {{{0, 7}, {0, 1}, 7, 6}, 0},
+    {{{0, 5}, {0, 2}, 3, 64}, 0, {0}},
+    {{{5, 4}, {1, 2}, 3, 24}, 2, {0}},
+    {{{0, 1}, {0, 1}, 1, 64}, 1, {.window = 21, .cap = 4, .unrotated = 16}},
+    {{{0, 2}, {0, 1}, 2, 16}, 2, {.window = 150, .cap = 4, .unrotated = 6}},
+    {{{2, 1}, {2, 1}, 1, 96}, 1, {0}},
+    {{{0, 2}, {0, 1}, 4, 128}, 0, {0}},
+    {{{0, 1}, {0, 1}, 1, 256}, 1, {0}},
+    {{{0, 7}, {0, 1}, 7, 6}, 0, {0}},
+    {{{0, 3}, {0, 1}, 3, 96}, 1, {.window = 1, .unrotated = 96}},
+    {{{0, 1}, {0, 1}, 1, 256}, 1, {.window = 270}},
 };
 
 static struct rig_shape shape_for(size_t layout)
 {
     return (struct rig_shape){rig_precisions[layouts[layout].precision], .max_rows = MAX_ROWS,
-                              .max_context = LONGEST, .heads = layouts[layout].heads};
+                              .max_context = LONGEST, .heads = layouts[layout].heads,
+                              .unrotated = layouts[layout].features.unrotated};
 }
 
 UNIT_TEST(attention_matches_the_reference)
 {
     for (size_t i = 0; i < COUNT_OF(layouts); i++)
-        rig_compare(shape_for(i), run_mixed, NULL, 8);
+        rig_compare(shape_for(i), run_mixed, &layouts[i].features, 8);
 }
 
 /* Groups of 17 and 1 heads: the first needs two tensor-core tiles, and the other leaves its second empty. */
@@ -147,14 +168,14 @@ UNIT_TEST(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile)
 {
     if (rig_subject_is_cpu())
         skip();
-    struct rig_shape shape = shape_for(2);
+    struct rig_shape shape = shape_for(4);
     shape.heads = (struct head_layout){{1, 18}, {0, 2}, 18, 64};
-    rig_compare(shape, run_mixed, NULL, 8);
+    rig_compare(shape, run_mixed, &(struct features){.window = 200}, 8);
 }
 
 UNIT_TEST(on_a_cpu_attention_has_the_same_bits_in_any_chunks)
 {
-    for (size_t i = 0; i < 2; i++) {
+    for (size_t i = 0; i < 4; i++) {
         struct rig first;
         struct rig second;
         rig_open(&first, rig_subject, shape_for(i));
@@ -164,8 +185,8 @@ UNIT_TEST(on_a_cpu_attention_has_the_same_bits_in_any_chunks)
             return;
         }
         rig_open(&second, rig_subject, shape_for(i));
-        float *wanted = run_schedule(&first, &mixed);
-        float *got = run_schedule(&second, &other);
+        float *wanted = run_schedule(&first, &mixed, &layouts[i].features);
+        float *got = run_schedule(&second, &other, &layouts[i].features);
         assert_memory_equal(got, wanted,
                             sizeof(float) * SEQUENCES * LONGEST * layouts[i].heads.queries.count *
                                 layouts[i].heads.head_size);

@@ -55,6 +55,9 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
         .max_linear_inputs = MAX(shape.max_linear_inputs, 64),
         .max_linear_outputs = MAX(shape.max_linear_outputs, 64),
         .heads = shape.heads.head_size ? shape.heads : (struct head_layout){{0, 1}, {0, 1}, 1, 64},
+        .unrotated = shape.unrotated,
+        .activation = shape.activation,
+        .routing = shape.routing,
         .vocabulary = &rig->vocabulary,
     };
     struct error error;

@@ -48,6 +48,9 @@ struct rig_shape {
     int32_t max_linear_inputs;
     int32_t max_linear_outputs;
     struct head_layout heads;
+    int32_t unrotated;
+    enum activation activation;
+    struct expert_routing routing;
     struct range vocabulary;
     bool quantized;
     bool deterministic;
@@ -90,5 +93,6 @@ extern const struct subject rig_reference;
 /* Each file's tests; they return how many failed. */
 int run_linear_tests(void);
 int run_row_tests(void);
+int run_mixture_tests(void);
 int run_attention_tests(void);
 int run_sampling_tests(void);

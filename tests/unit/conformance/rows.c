@@ -10,7 +10,10 @@ struct call {
     struct weight *table;
     float *partial;
     float *residual;
-    float *scale;
+    struct norm norm;
+    struct head_norms head_norms;
+    struct pointwise change;
+    enum dtype dtype; /* of `normalized`, for a pointwise change */
     float *logits;
     void *normalized;
     void *selected;
@@ -22,7 +25,7 @@ static struct call make_call(struct rig *rig, float residual_scale)
     struct call call = {.rig = rig};
     call.partial = rig_random_array(rig, ROWS * hidden, 1, DTYPE_FLOAT32);
     call.residual = rig_random_array(rig, ROWS * hidden, residual_scale, DTYPE_FLOAT32);
-    call.scale = rig_random_array(rig, hidden, 2, DTYPE_FLOAT32);
+    call.norm = (struct norm){.scale = rig_random_array(rig, hidden, 2, DTYPE_FLOAT32), .epsilon = 0.01F};
     call.normalized = rig_random_array(rig, ROWS * hidden, 1, rig->backend->activation_dtype);
     return call;
 }
@@ -31,12 +34,23 @@ static void normalize(void *context, const struct batch *batch)
 {
     const struct call *call = context;
     call->rig->ops->sum_and_normalize(call->rig->backend, batch->row_count, call->partial, call->residual,
-                                      call->scale, 0.01F, call->normalized);
+                                      &call->norm, call->normalized);
 }
 
-static void run_normalize(struct rig *rig, const void *residual_scale)
+struct norm_case {
+    float residual_scale;
+    bool bias;
+    bool sum_scale;
+};
+
+static void run_normalize(struct rig *rig, const void *detail)
 {
-    struct call call = make_call(rig, *(const float *)residual_scale);
+    const struct norm_case *norm = detail;
+    struct call call = make_call(rig, norm->residual_scale);
+    if (norm->bias)
+        call.norm.bias = rig_random_array(rig, (size_t)rig->options.hidden_size, 1, DTYPE_FLOAT32);
+    if (norm->sum_scale)
+        call.norm.sum_scale = rig_random_array(rig, (size_t)rig->options.hidden_size, 2, DTYPE_FLOAT32);
     rig_step_rows(rig, ROWS, normalize, &call);
     rig_record(rig, call.normalized, (size_t)ROWS * rig->options.hidden_size, rig->backend->activation_dtype);
     /* A second pass shows what the first left in the residual. */
@@ -60,17 +74,123 @@ static void compare_at_each_width(void (*run)(struct rig *, const void *), const
 UNIT_TEST(sum_and_normalize_matches_the_reference)
 {
     /* The second is far beyond what a float16 could square. */
-    static const float scales[] = {0.5F, 32768};
-    for (size_t i = 0; i < COUNT_OF(scales); i++)
-        compare_at_each_width(run_normalize, &scales[i], 1);
+    static const struct norm_case cases[] = {{0.5F, false, false}, {32768, false, false}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        compare_at_each_width(run_normalize, &cases[i], 1);
+}
+
+/* With scalar and with vector accesses, in float32 and in 16 bits. */
+static void compare_briefly(void (*run)(struct rig *, const void *), const void *detail, float roundings)
+{
+    for (size_t i = 0; i < 2; i++)
+        rig_compare((struct rig_shape){rig_precisions[2 - i], .hidden_size = i ? 328 : 75,
+                                       .heads = {{1, 7}, {0, 2}, 4, i ? 72 : 6},
+                                       .activation = ACTIVATION_GELU_TANH},
+                    run, detail, roundings);
+}
+
+UNIT_TEST(layer_norms_and_norms_of_the_sum_match_the_reference)
+{
+    compare_briefly(run_normalize, &(struct norm_case){0.5F, .bias = true}, 1);
+    compare_briefly(run_normalize, &(struct norm_case){0.5F, .sum_scale = true}, 1);
+}
+
+static void normalize_heads(void *context, const struct batch *batch)
+{
+    const struct call *call = context;
+    call->rig->ops->normalize_heads(call->rig->backend, batch->row_count, call->normalized,
+                                    &call->head_norms);
+}
+
+static void run_normalize_heads(struct rig *rig, const void *unused)
+{
+    (void)unused;
+    size_t count = (size_t)ROWS * qkv_width(&rig->options.heads);
+    struct call call = {.rig = rig, .head_norms.epsilon = 0.25F};
+    call.normalized = rig_random_array(rig, count, 2, rig->backend->activation_dtype);
+    call.head_norms.query_scale =
+        rig_random_array(rig, (size_t)rig->options.heads.head_size, 2, DTYPE_FLOAT32);
+    call.head_norms.key_scale = rig_random_array(rig, (size_t)rig->options.heads.head_size, 2, DTYPE_FLOAT32);
+    rig_step_rows(rig, ROWS, normalize_heads, &call);
+    rig_record(rig, call.normalized, count, rig->backend->activation_dtype);
+}
+
+UNIT_TEST(norms_of_heads_match_the_reference)
+{
+    compare_briefly(run_normalize_heads, NULL, 1);
+}
+
+static void change_values(void *context, const struct batch *batch)
+{
+    const struct call *call = context;
+    const struct rig *rig = call->rig;
+    rig->ops->pointwise(rig->backend, batch->row_count, rig->options.hidden_size, call->normalized,
+                        call->dtype, call->change);
+}
+
+/* Without a bias, the values are large enough to overflow an exponential. */
+struct pointwise_case {
+    enum pointwise_function function;
+    bool bias;
+};
+
+static void run_pointwise(struct rig *rig, const void *detail)
+{
+    const struct pointwise_case *change = detail;
+    size_t hidden = (size_t)rig->options.hidden_size;
+    struct call call = {.rig = rig, .change = {NULL, change->function, 3}, .dtype = DTYPE_FLOAT32};
+    if (change->bias) {
+        call.change.bias = rig_random_array(rig, hidden, 1, DTYPE_FLOAT32);
+        call.dtype = rig->backend->activation_dtype;
+    }
+    call.normalized = rig_random_array(rig, ROWS * hidden, change->bias ? 4 : 256, call.dtype);
+    rig_step_rows(rig, ROWS, change_values, &call);
+    rig_record(rig, call.normalized, ROWS * hidden, call.dtype);
+}
+
+UNIT_TEST(pointwise_changes_match_the_reference)
+{
+    static const struct pointwise_case cases[] = {{POINTWISE_KEEP, true},     {POINTWISE_SCALE, false},
+                                                  {POINTWISE_CAP, true},      {POINTWISE_CAP, false},
+                                                  {POINTWISE_ACTIVATE, true}, {POINTWISE_ACTIVATE, false}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        compare_briefly(run_pointwise, &cases[i], 1);
+}
+
+static void embed_positions(void *context, const struct batch *batch)
+{
+    const struct call *call = context;
+    call->rig->ops->embed_positions(call->rig->backend, batch, call->partial, call->residual);
+}
+
+static void run_embed_positions(struct rig *rig, const void *unused)
+{
+    (void)unused;
+    struct call call = make_call(rig, 1);
+    const int32_t positions[] = {ROWS - 2, ROWS - 1};
+    struct batch batch = {.row_count = 2,
+                          .run_count = 1,
+                          .page_count = 3,
+                          .tokens = positions,
+                          .positions = positions,
+                          .kv_rows = positions,
+                          .runs = &(struct batch_run){.row_count = 2, .first_position = ROWS - 2},
+                          .pages = (int32_t[]){0, 1, 2}};
+    rig_step(rig, &batch, embed_positions, &call);
+    rig_record(rig, call.residual, (size_t)ROWS * rig->options.hidden_size, DTYPE_FLOAT32);
+}
+
+UNIT_TEST(learned_positions_are_exact)
+{
+    compare_briefly(run_embed_positions, NULL, 0);
 }
 
 UNIT_TEST(on_a_gpu_a_row_may_be_wider_than_a_block_of_threads)
 {
-    static const float scale = 0.5F;
     if (rig_subject_is_cpu())
         skip();
-    rig_compare((struct rig_shape){rig_precisions[1], .hidden_size = 8200}, run_normalize, &scale, 1);
+    rig_compare((struct rig_shape){rig_precisions[1], .hidden_size = 8200}, run_normalize,
+                &(struct norm_case){.residual_scale = 0.5F}, 1);
 }
 
 static void embed_and_draw(void *context, const struct batch *batch)
@@ -135,6 +255,10 @@ int run_row_tests(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sum_and_normalize_matches_the_reference),
+        cmocka_unit_test(layer_norms_and_norms_of_the_sum_match_the_reference),
+        cmocka_unit_test(norms_of_heads_match_the_reference),
+        cmocka_unit_test(pointwise_changes_match_the_reference),
+        cmocka_unit_test(learned_positions_are_exact),
         cmocka_unit_test(integer_embeddings_are_exact),
         cmocka_unit_test(on_a_gpu_a_row_may_be_wider_than_a_block_of_threads),
         cmocka_unit_test(embedding_last_sampled_tokens_and_row_selection_are_exact),

@@ -1,0 +1,122 @@
+/* A mixture of experts as six launches, and their scratch. The router's product is the project's own kernel
+ * too: cuBLASLt's algorithms are chosen by timing, so shards could disagree about a near tie. */
+#include <stdlib.h>
+
+#include "kernels/cuda/backend.h"
+
+struct mixture {
+    const struct device_weight *table; /* on the device: each gate_up, each down, and the router */
+    struct weight_shape gate_up;
+    struct weight_shape down;
+    struct weight_shape router;
+};
+
+void cuda_mixture_start(struct cuda_backend *cuda)
+{
+    const struct backend_options *options = &cuda->options;
+    struct expert_routing routing = options->routing;
+    if (routing.experts == 0)
+        return;
+    size_t pairs = (size_t)options->max_rows * (size_t)routing.per_token;
+    size_t element = dtype_size(cuda->base.activation_dtype);
+    cuda->router_logits =
+        cuda_scratch(cuda, (size_t)options->max_rows * (size_t)routing.experts, sizeof(float));
+    cuda->routed = (struct routing_arguments){
+        .logits = cuda->router_logits,
+        .chosen = cuda_scratch(cuda, pairs, sizeof(int32_t)),
+        .shares = cuda_scratch(cuda, pairs, sizeof(float)),
+        .order = cuda_scratch(cuda, pairs, sizeof(int32_t)),
+        .tiles = cuda_scratch(cuda, pairs / EXPERT_SMALL_TILE + (size_t)routing.experts,
+                              sizeof(struct expert_tile)),
+        .routing = routing};
+    cuda->expert_gated = cuda_scratch(cuda, pairs * (size_t)routing.width, element);
+    cuda->expert_outputs = cuda_scratch(cuda, pairs * (size_t)options->hidden_size, element);
+}
+
+void cuda_mixture_stop(struct cuda_backend *cuda)
+{
+    for (size_t i = 0; i < cuda->mixtures.count; i++)
+        free(cuda->mixtures.items[i]);
+    free(cuda->mixtures.items);
+}
+
+struct mixture *cuda_mixture_create(struct backend *backend, const struct weight *router,
+                                    const struct expert *experts)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    size_t count = (size_t)cuda->options.routing.experts;
+    size_t bytes = (2 * count + 1) * sizeof(struct device_weight);
+    struct device_weight *on_device = cuda_allocate(backend, bytes);
+    if (!on_device)
+        return NULL;
+    struct device_weight *table = memory_new(bytes, 1);
+    for (size_t i = 0; i < count; i++) {
+        table[i] = experts[i].gate_up->matrix;
+        table[count + i] = experts[i].down->matrix;
+    }
+    table[2 * count] = router->matrix;
+    cuda_upload(backend, on_device, table, bytes);
+
+    struct mixture *mixture = memory_new(1, sizeof *mixture);
+    *mixture = (struct mixture){on_device, table[0].shape, table[count].shape, router->matrix.shape};
+    ARRAY_PUSH(&cuda->mixtures, mixture);
+    free(table);
+    return mixture;
+}
+
+static void route(struct cuda_backend *cuda, int32_t rows, const void *in, const struct mixture *mixture)
+{
+    struct expert_linear_arguments product = {.weights =
+                                                  mixture->table + 2 * (size_t)cuda->options.routing.experts,
+                                              .in = in,
+                                              .out = cuda->router_logits,
+                                              .shape = mixture->router,
+                                              .dtype = cuda->base.activation_dtype,
+                                              .out_dtype = DTYPE_FLOAT32,
+                                              .pairs = rows,
+                                              .pairs_per_input = 1,
+                                              .tile_pairs = EXPERT_SMALL_TILE,
+                                              .tile_count = DIVIDE_UP(rows, EXPERT_SMALL_TILE)};
+    CUDA_TRY(cuda, launch_expert_linear(&product, cuda->stream));
+    cuda->routed.rows = rows;
+    CUDA_TRY(cuda, launch_routing(&cuda->routed, cuda->stream));
+}
+
+void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
+                      float *out)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct expert_routing routing = cuda->options.routing;
+    CHECK(rows <= cuda->options.max_rows);
+    route(cuda, rows, in, mixture);
+
+    struct expert_linear_arguments product = {.weights = mixture->table,
+                                              .tiles = cuda->routed.tiles,
+                                              .order = cuda->routed.order,
+                                              .in = in,
+                                              .out = cuda->expert_gated,
+                                              .shape = mixture->gate_up,
+                                              .dtype = backend->activation_dtype,
+                                              .out_dtype = backend->activation_dtype,
+                                              .activation = cuda->options.activation,
+                                              .pairs = rows * routing.per_token,
+                                              .pairs_per_input = routing.per_token,
+                                              .tile_pairs = expert_tile_pairs(rows, routing),
+                                              .tile_count = expert_most_tiles(rows, routing)};
+    CUDA_TRY(cuda, launch_expert_linear(&product, cuda->stream));
+    product.weights += routing.experts;
+    product.in = cuda->expert_gated;
+    product.out = cuda->expert_outputs;
+    product.shape = mixture->down;
+    product.pairs_per_input = 1;
+    CUDA_TRY(cuda, launch_expert_linear(&product, cuda->stream));
+
+    struct combine_arguments combine = {.outputs = cuda->expert_outputs,
+                                        .shares = cuda->routed.shares,
+                                        .out = out,
+                                        .dtype = backend->activation_dtype,
+                                        .rows = rows,
+                                        .per_token = routing.per_token,
+                                        .hidden = cuda->options.hidden_size};
+    CUDA_TRY(cuda, launch_combine(&combine, cuda->stream));
+}

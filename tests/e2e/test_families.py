@@ -1,0 +1,117 @@
+"""Every model family against transformers: on each kind of split, and on both back ends."""
+
+import contextlib
+import functools
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import cuda_harness
+import family_models
+import golden
+import real_models
+from family_models import MODELS
+from serving import Server
+
+FLOAT32 = ("--dtype", "float32")
+SMALL = ("--max-num-seqs", 20, "--kv-cache-memory-bytes", "96M", "--threads", 1)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return functools.cache(
+        lambda name: family_models.write_model(tmp_path_factory.mktemp(name), MODELS[name])
+    )
+
+
+@contextlib.contextmanager
+def servers(model, *layouts, options=()):
+    """One for each layout. Starting and stopping are mostly waiting, so all do it at once."""
+    with ThreadPoolExecutor(len(layouts)) as pool, contextlib.ExitStack() as stack:
+        starts = [pool.submit(Server, model, *SMALL, *options, *layout) for layout in layouts]
+        for start in starts:
+            if not start.exception():
+                stack.enter_context(start.result())
+        running = [start.result() for start in starts]
+        yield running
+        list(pool.map(Server.stop, running))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_on_one_two_and_three_shards(folder, name):
+    layouts = [("-tp", shards) for shards in (1, 2, 3)]
+    with servers(folder(name), *layouts, options=(*FLOAT32, *MODELS[name].options)) as running:
+        for server in running:
+            golden.assert_matches_in_float32(server, name)
+
+
+# Each has something that crosses a stage's edge or must be counted once: a norm, a bias, the routing.
+@pytest.mark.parametrize("name", ["gemma3", "gpt2", "qwen3-moe"])
+def test_stages_unequal_shares_and_deterministic_sums(folder, name):
+    layouts = [("-pp", 2), ("-tp", 2, "--tensor-split", "1,3")]
+    prompts = MODELS[name].prompts()
+    with servers(folder(name), *layouts, options=(*FLOAT32, "--deterministic")) as (stages, unequal):
+        golden.assert_matches_in_float32(stages, name)
+        assert stages.complete(prompts) == unequal.complete(prompts)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "mixtral"])
+def test_a_request_has_the_same_bits_in_any_batch_and_chunks(folder, name):
+    prompts = MODELS[name].prompts()
+    with servers(folder(name), ("--threads", 3), ("--max-num-batched-tokens", 23)) as (together, chunked):
+        for prompt, choice in zip(prompts, together.complete(prompts), strict=True):
+            assert chunked.complete(prompt)[0]["logprobs"] == choice["logprobs"]
+
+
+@cuda_harness.needs_harness
+@pytest.mark.parametrize("name", MODELS)
+def test_in_the_cuda_harness(folder, name):
+    shards = 1 + list(MODELS).index(name) % 2
+    with cuda_harness.serve(folder(name), "-tp", shards, *FLOAT32, *MODELS[name].options) as server:
+        golden.assert_matches_in_float32(server, name, longest_prompt=33)
+        assert "a graph launch" in cuda_harness.events(server.log)
+
+
+@cuda_harness.needs_harness
+@pytest.mark.parametrize("name", ["gemma2", "mixtral"])
+def test_on_the_tensor_cores_of_the_cuda_harness(folder, name):
+    with cuda_harness.serve(folder(name), "--dtype", "float16") as server:
+        golden.assert_close_in_default_dtype(server, name, longest_prompt=33)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "spare"),
+    [
+        ("gpt2", "transformer.", "", "h.0.attn.bias"),
+        ("gemma3-vision", "language_model.model.", "model.language_model.", "model.vision_tower.probe.bias"),
+    ],
+)
+def test_the_other_names_that_checkpoints_have(tmp_path, name, old, new, spare):
+    tensors = family_models.random_tensors(MODELS[name].config)
+    tensors = {key.replace(old, new): values for key, values in tensors.items()}
+    tensors[spare] = family_models.random_tensor(spare, (1, 1, 4, 4), name)
+    model = family_models.write_model(tmp_path, MODELS[name], tensors)
+    with Server(model, *FLOAT32, "--cpu-kernels", "scalar") as server:
+        golden.assert_matches_in_float32(server, name, longest_prompt=65)
+
+
+def test_the_command_line_overrides_the_generation_config(edited_model):
+    model = edited_model()
+    (model / "generation_config.json").write_text(json.dumps({"temperature": 50.0, "top_p": 0.99}))
+    case = golden.load("grouped")[3]
+    with Server(model, *FLOAT32, "--override-generation-config", '{"temperature": 0}') as server:
+        assert server.complete(case["prompt_ids"], temperature=None)[0]["token_ids"] == golden.greedy_tokens(
+            case
+        )
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["gpt2-124m", "distilgpt2"])
+def test_real_gpt2_on_one_two_and_three_shards(real_model, name):
+    texts = [prompt for prompt in real_models.PROMPTS if isinstance(prompt, str)]
+    with servers(real_model(name), *[("-tp", shards) for shards in (1, 2, 3)], options=FLOAT32) as running:
+        for text, case in zip(texts, golden.load(name), strict=True):
+            assert running[0].post("/tokenize", {"prompt": text})["tokens"] == case["prompt_ids"]
+        for server in running:
+            golden.assert_matches_in_float32(server, name, longest_prompt=20)

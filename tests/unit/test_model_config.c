@@ -1,0 +1,192 @@
+/* What config.json and generation_config.json mean where keys are missing, and what is refused. */
+#include "tests/unit/unit.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/file.h"
+#include "shard/load.h"
+
+struct loaded {
+    bool ok;
+    struct model_config model;
+    struct generation_config generation;
+    struct error error;
+};
+
+/* `members` follow the model type, with ' for ". */
+static struct loaded load(const char *type, const char *members)
+{
+    char folder[] = "/tmp/trireme-config-XXXXXX";
+    assert_non_null(mkdtemp(folder));
+    char *path = file_join(folder, "config.json");
+    FILE *file = fopen(path, "w");
+    CHECK(file);
+    fprintf(file, "{\"model_type\": \"%s\"%s", type, *members ? ", " : "");
+    for (; *members; members++)
+        fputc(*members == '\'' ? '"' : *members, file);
+    fputc('}', file);
+    fclose(file);
+
+    struct loaded loaded = {0};
+    loaded.ok = model_config_load(folder, &loaded.model, &loaded.generation, &loaded.error);
+    unlink(path);
+    rmdir(folder);
+    free(path);
+    return loaded;
+}
+
+static struct model_config load_model(const char *type, const char *members)
+{
+    struct loaded loaded = load(type, members);
+    if (!loaded.ok)
+        fail_msg("%s", loaded.error.message);
+    return loaded.model;
+}
+
+/* The figures are those of transformers' AutoConfig.for_model(type), and of the model made from it. */
+UNIT_TEST(a_config_with_no_keys_is_the_default_model_of_transformers)
+{
+    static const struct {
+        const char *type;
+        uint64_t parameters;
+        int32_t context;
+        int32_t window;
+    } defaults[] = {
+        {"llama", 6738415616, 2048, 0},
+        {"mistral", 7241732096, 131072, 4096},
+        {"mixtral", 46702792704, 131072, 0},
+        {"qwen2", 12049846272, 32768, 0},
+        {"qwen3", 12049461248, 32768, 0},
+        {"qwen3_moe", 15350731776, 32768, 0},
+        {"phi3", 3821079552, 4096, 0},
+        {"gemma2", 2614341888, 8192, 4096},
+        {"gemma3_text", 2628658432, 131072, 4096},
+        {"gpt2", 124439808, 1024, 0},
+    };
+    for (size_t i = 0; i < COUNT_OF(defaults); i++) {
+        struct model_config model = load_model(defaults[i].type, "");
+        struct partition whole = partition_whole(&model);
+        assert_int_equal(load_weight_bytes(&model, &whole, DTYPE_FLOAT32, WEIGHT_FLOAT),
+                         4 * defaults[i].parameters);
+        assert_int_equal(model.max_context, defaults[i].context);
+        assert_int_equal(model.window, defaults[i].window);
+    }
+}
+
+UNIT_TEST(null_is_not_the_same_as_missing)
+{
+    assert_true(load_model("mistral", "").slides[0]);
+    assert_false(load_model("mistral", "'sliding_window': null").slides[0]);
+    assert_int_equal(load_model("qwen2", "'num_attention_heads': 64").kv_heads, 32);
+    assert_int_equal(load_model("qwen2", "'num_attention_heads': 64, 'num_key_value_heads': null").kv_heads,
+                     64);
+    struct model_config gemma = load_model("gemma2", "'attn_logit_softcapping': null");
+    assert_true(gemma.score_cap == 0 && gemma.logit_cap == 30);
+}
+
+UNIT_TEST(five_of_six_layers_slide_in_gemma_3)
+{
+    struct loaded loaded =
+        load("gemma3", "'torch_dtype': 'bfloat16', 'eos_token_id': 106, 'text_config': {'eos_token_id': 1}");
+    assert_true(loaded.ok && loaded.model.tied_embeddings && loaded.model.dtype == DTYPE_BFLOAT16);
+    assert_memory_equal(loaded.model.slides, ((bool[]){1, 1, 1, 1, 1, 0, 1}), 7);
+    assert_true(loaded.model.rope.base == 1e6 && loaded.model.sliding_rope.base == 1e4);
+    assert_int_equal(loaded.generation.end_token_count, 2);
+}
+
+UNIT_TEST(the_context_that_is_asked_for_chooses_the_long_rope_factors)
+{
+    static const struct {
+        int32_t wanted;
+        int32_t most;
+        bool long_factors;
+    } cases[] = {{0, 4096, false}, {4096, 8192, false}, {4097, 8192, true}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct model_config model =
+            load_model("phi3", "'head_dim': 2, 'max_position_embeddings': 8192, 'rope_scaling': "
+                               "{'type': 'yarn', 'short_factor': [1], 'long_factor': [2]}");
+        struct error error;
+        assert_false(model_config_choose_context(&model, 8193, &error));
+        assert_true(model_config_choose_context(&model, cases[i].wanted, &error));
+        assert_int_equal(model.max_context, cases[i].most);
+        assert_int_equal(model.rope.takes_long_factors, cases[i].long_factors);
+    }
+}
+
+UNIT_TEST(yarn_lengthens_the_context)
+{
+    assert_int_equal(load_model("qwen2", "'rope_scaling': {'type': 'yarn', 'factor': 4}").max_context,
+                     4 * 32768);
+}
+
+UNIT_TEST(what_would_be_computed_wrongly_is_refused_by_name)
+{
+    static const struct {
+        const char *type;
+        const char *members;
+        const char *named;
+    } cases[] = {
+        {"gemma", "", "gemma"},
+        {"qwen2", "'architectures': ['Qwen2ForSequenceClassification']", "Qwen2ForSequenceClassification"},
+        {"llama", "'mlp_bias': true", "mlp_bias"},
+        {"llama", "'partial_rotary_factor': 0.5", "partial_rotary_factor"},
+        {"llama", "'rope_scaling': 'yarn'", "rope_scaling"},
+        {"llama", "'rope_scaling': {'rope_type': 'llama3', 'factor': 8}", "low_freq_factor"},
+        {"llama", "'num_hidden_layers': 513", "num_hidden_layers"},
+        {"qwen3", "'rope_parameters': {'full_attention': {}}", "each layer type"},
+        {"qwen3", "'num_hidden_layers': 1, 'layer_types': ['linear_attention']", "linear_attention"},
+        {"qwen3", "'num_hidden_layers': 1, 'layer_types': ['sliding_attention']", "sliding_window"},
+        {"qwen3", "'layer_types': ['full_attention']", "layer_types"},
+        {"qwen2", "'dual_chunk_attention_config': {}", "dual_chunk_attention_config"},
+        {"qwen3_moe", "'mlp_only_layers': [0]", "mlp_only_layers"},
+        {"qwen3_moe", "'decoder_sparse_step': 2", "decoder_sparse_step"},
+        {"mixtral", "'num_experts_per_tok': 9", "num_experts_per_tok"},
+        {"phi3", "'rope_scaling': {'type': 'longrope', 'short_factor': [1]}", "short_factor"},
+        {"phi3", "'partial_rotary_factor': 0.1", "partial_rotary_factor"},
+        {"gemma2", "'hidden_activation': 'gelu'", "gelu is not"},
+        {"gemma3_text", "'use_bidirectional_attention': true", "use_bidirectional_attention"},
+        {"gemma3_text", "'attn_logit_softcapping': 50", "attn_logit_softcapping"},
+        {"gemma3_text", "'rope_parameters': {'rope_theta': 5}", "full_attention"},
+        {"gemma3", "", "text_config"},
+        {"gpt2", "'add_cross_attention': true", "add_cross_attention"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct loaded loaded = load(cases[i].type, cases[i].members);
+        assert_contains(loaded.error.message, cases[i].named);
+        assert_false(loaded.ok);
+    }
+}
+
+UNIT_TEST(an_override_changes_only_what_it_names)
+{
+    struct generation_config generation = {.temperature = 0.6, .top_p = 0.9};
+    struct error error;
+    assert_true(generation_config_override(&generation, "{\"temperature\": 0, \"eos_token_id\": 7}", &error));
+    assert_true(generation.temperature == 0 && generation.top_p == 0.9);
+    assert_true(generation_config_is_end_token(&generation, 7));
+
+    static const char *const bad[][2] = {{"{\"temprature\": 1}", "temprature"},
+                                         {"{\"top_p\": 2}", "top_p"},
+                                         {"[]", "JSON object"},
+                                         {"{", "--override-generation-config"}};
+    for (size_t i = 0; i < COUNT_OF(bad); i++) {
+        assert_false(generation_config_override(&generation, bad[i][0], &error));
+        assert_contains(error.message, bad[i][1]);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_config_with_no_keys_is_the_default_model_of_transformers),
+        cmocka_unit_test(null_is_not_the_same_as_missing),
+        cmocka_unit_test(five_of_six_layers_slide_in_gemma_3),
+        cmocka_unit_test(the_context_that_is_asked_for_chooses_the_long_rope_factors),
+        cmocka_unit_test(yarn_lengthens_the_context),
+        cmocka_unit_test(what_would_be_computed_wrongly_is_refused_by_name),
+        cmocka_unit_test(an_override_changes_only_what_it_names),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
