@@ -50,10 +50,10 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     if (!ok || !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization,
                                             options->engine.load_format == LOAD_DUMMY, error))
         return false;
-    if (options->engine.max_context > setup->model.max_context)
-        return FAIL(error,
-                    "--max-model-len is %d; the model's max_position_embeddings is %d, so that is the most",
-                    options->engine.max_context, setup->model.max_context);
+    if (!model_config_choose_context(&setup->model, options->engine.max_context, error) ||
+        (options->generation_override &&
+         !generation_config_override(&coordinator->generation, options->generation_override, error)))
+        return false;
 
     unsigned files =
         HUB_CONFIG | (options->tokenizer ? 0 : HUB_TOKENIZER) |

@@ -14,6 +14,7 @@ struct coordinator_options {
     const char *revision;
     const char *tokenizer;
     const char *chat_template;
+    const char *generation_override;
     struct name_list served_names;
     const char *host;
     int32_t port;

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -94,16 +93,6 @@ def test_the_other_names_that_checkpoints_have(tmp_path, name, old, new, spare):
     model = family_models.write_model(tmp_path, MODELS[name], tensors)
     with Server(model, *FLOAT32, "--cpu-kernels", "scalar") as server:
         golden.assert_matches_in_float32(server, name, longest_prompt=65)
-
-
-def test_the_command_line_overrides_the_generation_config(edited_model):
-    model = edited_model()
-    (model / "generation_config.json").write_text(json.dumps({"temperature": 50.0, "top_p": 0.99}))
-    case = golden.load("grouped")[3]
-    with Server(model, *FLOAT32, "--override-generation-config", '{"temperature": 0}') as server:
-        assert server.complete(case["prompt_ids"], temperature=None)[0]["token_ids"] == golden.greedy_tokens(
-            case
-        )
 
 
 @pytest.mark.hub

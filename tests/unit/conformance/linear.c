@@ -129,6 +129,7 @@ static void compare_products(bool gated, enum weight_format format, bool three_l
         for (size_t j = 0; j < (format == WEIGHT_FLOAT ? COUNT_OF(rig_precisions) : 3); j++) {
             struct rig_shape shape = shape_for(rig_precisions[j], product);
             shape.widens_integer_weights = !is_cpu;
+            shape.activation = (i + j) % 2 ? ACTIVATION_GELU_TANH : ACTIVATION_SILU;
             rig_compare(shape, run_product, &product, roundings);
         }
     }
