@@ -6,6 +6,7 @@
 #include "common/log.h"
 #include "common/memory.h"
 #include "launcher/bench.h"
+#include "launcher/doctor.h"
 #include "launcher/mpirun.h"
 #include "launcher/plan.h"
 #include "launcher/serve.h"
@@ -39,6 +40,8 @@ static const struct subcommand {
      "Measure any OpenAI-compatible server. Given MODEL, start one, with the flags of serve."},
     {"plan", COMMAND_PLAN, plan_command, "MODEL [flags]",
      "Estimate each layout's memory and speed from the model's config, and recommend one."},
+    {"doctor", COMMAND_DOCTOR, doctor, "[flags]",
+     "Show each rank's host, device and versions, and time their all-reduce. Also runs under mpirun."},
     {"pull", COMMAND_PULL, pull, "MODEL [flags]",
      "Download a hub model into the Hugging Face cache, and print its folder."},
     {"coordinator", COMMAND_COORDINATOR, serve_as_coordinator, "MODEL --link-listen HOST:PORT [flags]",
@@ -95,6 +98,10 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
         return refuse(&error);
     if (benchmarks)
         return bench_check_flags(&options, &error) ? subcommand->run(&options) : refuse(&error);
+    if (subcommand->command == COMMAND_DOCTOR) {
+        error_format(&error, "doctor takes no model; usage: trireme doctor %s", subcommand->operands);
+        return options.coordinator.model ? refuse(&error) : subcommand->run(&options);
+    }
     bool coordinates = subcommand->command == COMMAND_COORDINATOR;
     if (coordinates && options.hostfile) {
         error_format(

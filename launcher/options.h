@@ -11,8 +11,9 @@ enum command {
     COMMAND_PULL = 2,
     COMMAND_SHARD = 4,
     COMMAND_COORDINATOR = 16, /* takes the flags of serve */
-    COMMAND_BENCH = 8,        /* has a table of its own */
-    COMMAND_PLAN = 1024,      /* so has this */
+    COMMAND_DOCTOR = 32,
+    COMMAND_BENCH = 8,   /* has a table of its own */
+    COMMAND_PLAN = 1024, /* so has this */
 };
 
 struct options {

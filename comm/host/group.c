@@ -1,6 +1,7 @@
 #include "comm/host/group.h"
 
 #include <mpi.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -198,6 +199,14 @@ bool group_use_shared_memory(struct collectives *collectives)
 double group_collective_seconds(const struct collectives *collectives)
 {
     return ((const struct group *)collectives)->seconds;
+}
+
+void group_write_version(char *text, size_t size)
+{
+    char version[MPI_MAX_LIBRARY_VERSION_STRING] = "";
+    int length;
+    MPI_Get_library_version(version, &length);
+    snprintf(text, size, "%.*s", (int)strcspn(version, ",\n"), version);
 }
 
 void group_leave(struct collectives *collectives)

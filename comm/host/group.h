@@ -18,5 +18,8 @@ bool group_use_shared_memory(struct collectives *collectives);
 /* Seconds spent so far in all-reduce, all-gather, send and receive. */
 double group_collective_seconds(const struct collectives *collectives);
 
+/* The MPI library's name and version, for people. */
+void group_write_version(char *text, size_t size);
+
 /* Ends MPI, given the group that was entered last. Collective. */
 void group_leave(struct collectives *collectives);
