@@ -9,6 +9,7 @@
 #define CACHED_GRAMMARS 32
 #define MAX_SOURCE_BYTES MIB
 #define MAX_WORK 50000000
+#define MAX_CACHED_WORK 150000000
 
 struct cached_grammar {
     struct buffer request;
@@ -36,14 +37,19 @@ struct grammar_compiler *grammar_compiler_create(const struct tokenizer *tokeniz
     return compiler;
 }
 
+static void drop(struct cached_grammar *entry)
+{
+    buffer_free(&entry->request);
+    grammar_release(entry->grammar);
+    entry->grammar = NULL;
+}
+
 void grammar_compiler_free(struct grammar_compiler *compiler)
 {
     if (!compiler)
         return;
-    for (size_t i = 0; i < CACHED_GRAMMARS; i++) {
-        buffer_free(&compiler->cache[i].request);
-        grammar_release(compiler->cache[i].grammar);
-    }
+    for (size_t i = 0; i < CACHED_GRAMMARS; i++)
+        drop(&compiler->cache[i]);
     vocabulary_free(&compiler->vocabulary);
     pthread_mutex_destroy(&compiler->lock);
     free(compiler);
@@ -71,11 +77,20 @@ static struct grammar *build(const struct vocabulary *vocabulary, const struct g
     if (reply_rules_add(network, request, vocabulary, &budget) &&
         network_finish(network, vocabulary->usable, &budget) &&
         (network->rules.items[0]->can_end || FAIL(error, "nothing that the model can write fits it"))) {
+        grammar->work = MAX_WORK - budget.left;
         machine_init(&grammar->machine, network);
         return grammar;
     }
     grammar_release(grammar);
     return NULL;
+}
+
+static void drop_past_limit(struct cached_grammar *cache)
+{
+    int64_t work = 0;
+    for (size_t i = 0; i < CACHED_GRAMMARS; i++)
+        if (cache[i].grammar && (work += cache[i].grammar->work) > MAX_CACHED_WORK)
+            drop(&cache[i]);
 }
 
 /* Returns a reference to the cached grammar for the request. If there is none, `fresh` becomes that, unless
@@ -84,17 +99,16 @@ static struct grammar *share(struct grammar_compiler *compiler, const struct buf
                              struct grammar *fresh)
 {
     struct cached_grammar *cache = compiler->cache;
-    struct cached_grammar dropped = {0};
     pthread_mutex_lock(&compiler->lock);
     size_t place = 0;
     while (place < CACHED_GRAMMARS && strcmp(buffer_text(&cache[place].request), request->data) != 0)
         place++;
     if (place == CACHED_GRAMMARS && fresh) {
-        dropped = cache[--place];
-        cache[place] = (struct cached_grammar){.grammar = fresh};
+        drop(&cache[--place]);
+        cache[place].grammar = fresh;
         buffer_append(&cache[place].request, request->data, request->length);
     } else {
-        dropped.grammar = fresh;
+        grammar_release(fresh);
     }
     struct cached_grammar found = {0};
     if (place < CACHED_GRAMMARS) {
@@ -102,10 +116,9 @@ static struct grammar *share(struct grammar_compiler *compiler, const struct buf
         memmove(cache + 1, cache, place * sizeof *cache);
         cache[0] = found;
         found.grammar->references++;
+        drop_past_limit(cache);
     }
     pthread_mutex_unlock(&compiler->lock);
-    buffer_free(&dropped.request);
-    grammar_release(dropped.grammar);
     return found.grammar;
 }
 

@@ -12,6 +12,7 @@ struct grammar {
     atomic_int references;
     const struct vocabulary *vocabulary;
     struct network network;
+    int64_t work; /* that compiling took, which bounds the network's size */
 
     /* Once compiled, these belong to the matchers' thread. */
     struct machine machine;

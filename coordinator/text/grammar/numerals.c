@@ -185,7 +185,7 @@ bool numerals_multiple_of(struct dfa *dfa, const cJSON *factor, struct budget *b
     struct reader reader = {read_multiple, accepts_multiple, .numeral = split(text.data)};
     for (const char *digit = reader.numeral.whole; *digit && reader.factor <= MAX_FACTOR; digit++)
         reader.factor = *digit == '.' ? reader.factor : 10 * reader.factor + *digit - '0';
-    bool ok = factor->valuedouble > 0 && reader.factor <= MAX_FACTOR &&
+    bool ok = !reader.numeral.negative && reader.factor > 0 && reader.factor <= MAX_FACTOR &&
               reader.numeral.fraction_length <= EXACT_DIGITS;
     ok = ok ? explore(dfa, &reader, budget)
             : FAIL(budget->error, "multipleOf is %g; it must be above 0, and at most %d without its point",

@@ -96,10 +96,10 @@ static void build_trie(struct trie *trie, struct entries *entries)
     if (entries->count > 1)
         qsort(entries->items, entries->count, sizeof *entries->items, compare_entries);
     uint32_t path[MAX_TOKEN_BYTES];
-    uint16_t depth = 0;
+    uint32_t depth = 0;
     for (size_t i = 0; i <= entries->count; i++) {
         struct entry entry = i < entries->count ? entries->items[i] : (struct entry){0};
-        uint16_t shared = 0;
+        uint32_t shared = 0;
         while (shared < depth && shared < entry.length &&
                trie->nodes.items[path[shared]].byte == (uint8_t)entry.bytes[shared])
             shared++;
@@ -107,7 +107,8 @@ static void build_trie(struct trie *trie, struct entries *entries)
             trie->nodes.items[path[--depth]].after = (uint32_t)trie->nodes.count;
         for (; depth < entry.length; depth++) {
             path[depth] = (uint32_t)trie->nodes.count;
-            ARRAY_PUSH(&trie->nodes, (struct trie_node){0, (uint32_t)i, depth, (uint8_t)entry.bytes[depth]});
+            ARRAY_PUSH(&trie->nodes,
+                       (struct trie_node){0, (uint32_t)i, (uint16_t)depth, (uint8_t)entry.bytes[depth]});
         }
         if (i < entries->count)
             ARRAY_PUSH(&trie->tokens, entry.token);
