@@ -198,6 +198,18 @@ static void watch_signals(struct coordinator *coordinator)
     signal(SIGPIPE, SIG_IGN);
 }
 
+static struct reply_syntax choose_syntax(const struct coordinator *coordinator)
+{
+    const struct coordinator_options *options = coordinator->options;
+    struct reply_syntax syntax = reply_syntax_detect(coordinator->chat_template, coordinator->tokenizer);
+    if (options->call_format != CALLS_NONE)
+        syntax.calls = (enum call_format)options->call_format;
+    if (options->reasoning_parser != REASONING_PARSER_AUTO)
+        syntax.reasoning =
+            options->reasoning_parser == REASONING_PARSER_THINK ? REASONING_OPTIONAL : REASONING_NONE;
+    return syntax;
+}
+
 static void open_api(struct coordinator *coordinator)
 {
     const struct coordinator_options *options = coordinator->options;
@@ -216,7 +228,7 @@ static void open_api(struct coordinator *coordinator)
         .chat_template = coordinator->chat_template,
         .grammars = grammar_compiler_create(coordinator->tokenizer, vocabulary_size, generation->end_tokens,
                                             generation->end_token_count),
-        .syntax = reply_syntax_detect(coordinator->chat_template, coordinator->tokenizer),
+        .syntax = choose_syntax(coordinator),
     };
     coordinator->api.workers = workers_create(coordinator->loop);
     engine_use_tokenizer(coordinator->api.engine, coordinator->tokenizer);

@@ -8,12 +8,21 @@
 #include "common/name_list.h"
 #include "coordinator/engine/cluster.h"
 
+enum reasoning_parser {
+    REASONING_PARSER_AUTO,
+    REASONING_PARSER_NONE,
+    REASONING_PARSER_THINK,
+};
+
 /* Strings are NULL where they were not given. */
 struct coordinator_options {
     const char *model;
     const char *revision;
     const char *tokenizer;
     const char *chat_template;
+    int32_t call_format;      /* an enum call_format, where CALLS_NONE leaves it to the template */
+    int32_t reasoning_parser; /* an enum reasoning_parser */
+    bool auto_tool_choice;    /* not used */
     const char *generation_override;
     struct name_list served_names;
     const char *host;

@@ -34,6 +34,14 @@ static const struct option table[] = {
     OPTION("trust-remote-code", NULL, SWITCH, AT(trust_remote_code), NULL,
            "accepted; a model's code is never run"),
 
+    {.help = "Tools and reasoning"},
+    OPTION("tool-call-parser", "auto|hermes|llama3_json|mistral", CHOICE, SERVER(call_format), "auto",
+           "auto asks the chat template"),
+    OPTION("reasoning-parser", "auto|none|qwen3=deepseek_r1", CHOICE, SERVER(reasoning_parser), "auto",
+           "whether <think> is split from content"),
+    OPTION("enable-auto-tool-choice", NULL, SWITCH, SERVER(auto_tool_choice), NULL,
+           "accepted; it is always on"),
+
     {.help = "Layout"},
     OPTION("tensor-parallel-size", "SHARDS", AUTOMATIC, ENGINE(layout.tensor_shards), "auto",
            "auto uses every rank or slot, else the fewest GPUs that fit, or 1", RANGE(1, 4096),
