@@ -83,6 +83,23 @@ static void write_new_text(struct openai_task *self, const struct choice *choice
     }
 }
 
+/* vLLM's member: which of the request's own stop strings or tokens ended the choice. */
+static void write_stop_reason(const struct request *request, const struct choice *choice, struct buffer *out)
+{
+    buffer_append_string(out, ",\"stop_reason\":");
+    if (choice->stop_string) {
+        json_write_bytes(out, choice->stop_string->text, choice->stop_string->length);
+        return;
+    }
+    for (size_t i = 0; choice->finish == FINISH_STOP && i < request->stop_tokens.count; i++) {
+        if (request->stop_tokens.items[i] == choice->tokens.items[choice->tokens.count - 1].chosen.token) {
+            buffer_printf(out, "%d", request->stop_tokens.items[i]);
+            return;
+        }
+    }
+    buffer_append_string(out, "null");
+}
+
 static const char *finish_reason(const struct choice *choice, const struct sent *sent)
 {
     if (choice->finish != FINISH_STOP)
@@ -112,6 +129,7 @@ static void write_choice(struct openai_task *self, const struct choice *choice, 
     }
     if (!self->chat && !sent->any)
         write_prompt_details(self, choice->prompt, out);
+    write_stop_reason(request, choice, out);
     buffer_printf(out, ",\"finish_reason\":%s}", finish_reason(choice, sent));
     sent->any = true;
     sent->tokens = choice->tokens.count;

@@ -40,6 +40,7 @@ static void rank_candidates(struct task *task)
 static void gather(struct choice *choice, const struct generation_event *event)
 {
     choice->finish = event->finish;
+    choice->stop_string = event->stop_string;
     if (event->prompt_samples && !choice->prompt->scores)
         choice->prompt->scores =
             memory_duplicate(event->prompt_samples, choice->prompt->tokens.count - 1, sizeof(struct sample));

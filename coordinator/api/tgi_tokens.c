@@ -2,9 +2,7 @@
 
 const char *tgi_finish_reason(const struct choice *choice)
 {
-    return choice->finish == FINISH_LENGTH                         ? "length"
-           : choice->tokens.items[choice->tokens.count - 1].hidden ? "eos_token"
-                                                                   : "stop_sequence";
+    return choice->finish == FINISH_LENGTH ? "length" : choice->stop_string ? "stop_sequence" : "eos_token";
 }
 
 /* Without `text`, the token's own bytes stand for it. The object is left open before its logprob. */
