@@ -48,7 +48,8 @@ static bool read_model_end_tokens(const cJSON *root, struct generation_config *g
 }
 
 /* The keys that `read_defaults` takes. */
-static const char *const known_keys[] = {"eos_token_id", "temperature", "top_p", "top_k", "do_sample"};
+static const char *const known_keys[] = {"eos_token_id", "temperature",        "top_p",    "top_k",
+                                         "min_p",        "repetition_penalty", "do_sample"};
 
 static bool read_defaults(const cJSON *root, struct generation_config *generation, struct error *error)
 {
@@ -56,6 +57,9 @@ static bool read_defaults(const cJSON *root, struct generation_config *generatio
            json_read_number(root, "temperature", 0, FLT_MAX, &generation->temperature, error) &&
            json_read_number(root, "top_p", 0, 1, &generation->top_p, error) &&
            json_read_int32(root, "top_k", -1, INT32_MAX, &generation->top_k, error) &&
+           json_read_number(root, "min_p", 0, 1, &generation->min_p, error) &&
+           json_read_number(root, "repetition_penalty", 0.001, 1000, &generation->repetition_penalty,
+                            error) &&
            json_read_bool(root, "do_sample", &generation->samples, error);
 }
 

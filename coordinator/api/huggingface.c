@@ -38,6 +38,13 @@ static int write_error(struct buffer *out, int status, const char *message)
                                      : status;
 }
 
+static bool read_grammar(struct request *request, const cJSON *value, struct error *error)
+{
+    output_format_free(&request->format);
+    request->format = (struct output_format){0};
+    return output_format_read_typed(&request->format, request->model, value, error);
+}
+
 /* These take the place of the model's own. */
 static bool read_end_tokens(struct request *request, const cJSON *value, struct error *error)
 {
@@ -60,6 +67,7 @@ static const struct field parameters[] = {
     CUSTOM("stop_sequences", field_read_stops),
     CUSTOM("stop_strings", field_read_stops),
     CUSTOM("eos_token_id", read_end_tokens),
+    CUSTOM("grammar", read_grammar),
     REFUSED("min_length", "0"),
     REFUSED("num_beam_groups", "1"),
     REFUSED("return_text", "true"),

@@ -46,13 +46,6 @@ static const struct field fields[] = {
     SWITCH("return_token_ids", OWN(return_token_ids)),
     CUSTOM("return_details", read_return_details),
     SWITCH("return_tokens_as_token_ids", OWN(tokens_as_ids)),
-    REFUSED("response_format", "{\"type\": \"text\"}"),
-    REFUSED("structured_outputs", NULL),
-    REFUSED("structured_outputs_regex", NULL),
-    REFUSED("guided_json", NULL),
-    REFUSED("guided_regex", NULL),
-    REFUSED("guided_choice", NULL),
-    REFUSED("guided_grammar", NULL),
     REFUSED("suffix", NULL),
     REFUSED("prompt_embeds", NULL),
     REFUSED("logits_processors", NULL),
@@ -106,16 +99,6 @@ static const char *reply_role(const struct served_model *model, const cJSON *bod
     return last ? last : "assistant";
 }
 
-static bool refuse_tools(const cJSON *body, struct error *error)
-{
-    const char *choice = json_get_string(body, "tool_choice");
-    bool may_call = !field_is_empty(json_get(body, "tools")) ||
-                    (json_get(body, "tool_choice") && !(choice && strcmp(choice, "auto") == 0));
-    return !may_call || (choice && strcmp(choice, "none") == 0) ||
-           FAIL(error,
-                "tool calls are not supported; leave tools and tool_choice out, or set tool_choice to none");
-}
-
 static bool read_chat_with(struct openai_task *self, cJSON *body, const struct generation_config *defaults,
                            struct error *error)
 {
@@ -123,7 +106,9 @@ static bool read_chat_with(struct openai_task *self, cJSON *body, const struct g
     self->chat = true;
     self->role = memory_duplicate_string(reply_role(request->model, body));
     return read_fields(self, body, error) && read_chat_logprobs(request, body, error) &&
-           request_add_chat(request, body, self->role, error) && refuse_tools(body, error) &&
+           request_add_chat(request, body, self->role, error) &&
+           output_format_read(&request->format, request->model, body, &request->prompts.items->tokens,
+                              error) &&
            request_complete(request, defaults, error);
 }
 
@@ -159,7 +144,9 @@ static bool read_completion(struct task *task, const struct api_input *input, st
         return false;
     if (request->echo)
         request->prompt_logprobs = MAX(request->prompt_logprobs, request->logprobs);
-    if (!read_prompts(request, body, error) || !request_complete(request, input->model->generation, error))
+    if (!read_prompts(request, body, error) ||
+        !output_format_read(&request->format, input->model, body, NULL, error) ||
+        !request_complete(request, input->model->generation, error))
         return false;
 
     /* The echo is of what the model saw. */

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "coordinator/api/chat_message.h"
 #include "coordinator/api/openai_logprobs.h"
 
 /* How much of a choice has been written. */
@@ -10,6 +11,7 @@ struct sent {
     size_t tokens;
     size_t bytes;
     size_t characters;
+    struct chat_message *message;
 };
 
 static void open_reply(struct openai_task *self, struct buffer *out)
@@ -31,6 +33,8 @@ static void open_reply(struct openai_task *self, struct buffer *out)
 void openai_release(struct task *task)
 {
     struct openai_task *self = (struct openai_task *)task;
+    for (size_t i = 0; self->sent && i < task->choice_count; i++)
+        chat_message_free(self->sent[i].message);
     free(self->sent);
     free(self->role);
     buffer_free(&self->opening);
@@ -60,10 +64,10 @@ static void write_message(struct openai_task *self, const struct choice *choice,
         buffer_append_string(out, "\"role\":");
         json_write_string(out, self->role);
         buffer_append_byte(out, ',');
+        sent->message = chat_message_create(&self->task.request.format);
     }
-    (void)choice;
-    buffer_append_string(out, "\"content\":");
-    json_write_bytes(out, text->data, text->length);
+    chat_message_add(sent->message, buffer_text(text), text->length, choice->finish != FINISH_NONE);
+    chat_message_write(sent->message, stream, out);
     buffer_append_byte(out, '}');
 }
 
@@ -104,8 +108,7 @@ static const char *finish_reason(const struct choice *choice, const struct sent 
 {
     if (choice->finish != FINISH_STOP)
         return choice->finish == FINISH_NONE ? "null" : "\"length\"";
-    (void)sent;
-    return "\"stop\"";
+    return sent->message && chat_message_has_calls(sent->message) ? "\"tool_calls\"" : "\"stop\"";
 }
 
 static void write_choice(struct openai_task *self, const struct choice *choice, struct buffer *out)

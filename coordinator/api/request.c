@@ -44,6 +44,7 @@ void request_free(struct request *request)
     free(request->stop_tokens.items);
     free(request->allowed_tokens.items);
     free(request->biases.items);
+    output_format_free(&request->format);
 }
 
 static struct prompt *add_prompt(struct request *request, struct error *error)
@@ -199,6 +200,9 @@ static void complete_generation(struct request *request)
     generation->biases = request->biases.items;
     generation->bias_count = (int32_t)request->biases.count;
     generation->prompt_logprobs = MAX(request->prompt_logprobs, 0);
+    generation->grammar = request->format.grammar;
+    generation->continues_text |= request->format.grammar != NULL;
+    generation->skip_special_tokens &= !request->format.needs_special_tokens;
 }
 
 bool request_complete(struct request *request, const struct generation_config *defaults, struct error *error)

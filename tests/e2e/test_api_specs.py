@@ -51,7 +51,7 @@ def test_openai_models_and_errors(server):
 def test_tgi(server):
     parameters = {"max_new_tokens": 3, "details": True, "top_n_tokens": 2}
     body = {"inputs": "Hello", "parameters": parameters}
-    best = {"parameters": parameters | {"best_of": 2, "do_sample": True}}
+    best = {"parameters": parameters | {"best_of": 2, "do_sample": True, "decoder_input_details": True}}
     replies = [server.post("/generate", body), server.post("/generate", body | best), *server.post("/", body)]
     validate("tgi.json", "GenerateResponse", *replies)
     validate("tgi.json", "StreamResponse", *server.events("/generate_stream", body))

@@ -11,7 +11,6 @@ VOCABULARY = RECIPES["grouped"].config["vocab_size"]
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
-TOOL = {"type": "function", "function": {"name": "row", "parameters": {"type": "object"}}}
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +54,10 @@ def refusal(server, path, body, status=400, method="POST"):
         ("frequency_penalty", "-2.5"),
         ("repetition_penalty", "0"),
         ("logit_bias", '{"7": 101}'),
-        ("response_format", '{"type": "json_object"}'),
+        (
+            "response_format",
+            '{"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "("}}}',
+        ),
     ],
 )
 def test_bad_or_unsupported_fields_are_refused_by_name(server, field, value):
@@ -87,7 +89,7 @@ def test_bad_or_unsupported_fields_are_refused_by_name(server, field, value):
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
         (CHAT, {"messages": [*HELLO, {"role": "system", "content": "Late"}]}, "must come first"),
         (CHAT, {"messages": HELLO, "logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-        (CHAT, {"messages": HELLO, "tools": [TOOL]}, "tools"),
+        (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
         ("/tokenize", {}, "prompt"),
         ("/detokenize", {"tokens": "a"}, "tokens"),
     ],

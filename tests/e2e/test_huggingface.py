@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import pytest
 from huggingface_hub import InferenceClient
@@ -119,6 +120,16 @@ def test_the_pipeline_s_lists_and_chats(reciter):
     assert pipeline(HELLO, return_full_text=False) == [{"generated_text": "Hi"}]
     begun = [*HELLO, {"role": "assistant", "content": "H"}]
     assert pipeline(begun, max_new_tokens=1) == answered
+
+
+def test_grammars(server):
+    def text(**grammar):
+        return client_of(server).text_generation(
+            "Hello", grammar=grammar, return_full_text=False, seed=1, top_k=50
+        )
+
+    assert re.fullmatch("[a-c]{3}-[0-9]", text(type="regex", value="[a-c]{3}-[0-9]"))
+    assert json.loads(text(type="json", value={"enum": ["oar", "sail"]})) in ("oar", "sail")
 
 
 def test_parameters_in_the_query_string(reciter):

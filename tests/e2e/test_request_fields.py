@@ -95,3 +95,82 @@ def test_token_ids_and_running_usage_in_a_stream(server):
 def test_special_tokens_can_be_shown(reciter):
     fields = {"max_tokens": 16, "skip_special_tokens": False}
     assert reciter.complete("Go", **fields)[0]["text"] == f"{ANSWER}<|end|>q"
+
+
+def test_a_prompt_is_scored_the_same_despite_the_prefix_cache(server):
+    """Its logprobs are those that the tokens had when they were generated."""
+    (generated,) = server.complete("é", max_tokens=40, temperature=1, seed=1, logprobs=1)
+    prompt = generated["prompt_token_ids"] + generated["token_ids"]
+    first, second = (server.complete(prompt, echo=True, max_tokens=0, logprobs=1) for _ in range(2))
+    assert first == second
+    assert (first[0]["token_ids"], first[0]["finish_reason"]) == ([], "length")
+    logprobs = first[0]["logprobs"]
+    assert logprobs["tokens"] == [f"token_id:{token}" for token in prompt]
+    for column in ("token_logprobs", "top_logprobs"):
+        assert logprobs[column][0] is None and logprobs[column][2:] == generated["logprobs"][column]
+
+
+def test_echoed_logprobs_have_offsets_into_the_text(reciter):
+    body = {"prompt": "é in", "echo": True, "logprobs": 0, "max_tokens": 2, "temperature": 0, "n": 2}
+    choices = reciter.post("/v1/completions", body)["choices"]
+    for choice in choices:
+        assert choice["text"] == "é inHi"
+        assert choice["logprobs"]["tokens"] == ["<s>", "é", " ", "in", "H", "i"]
+        assert choice["logprobs"]["text_offset"] == [0, 0, 1, 2, 4, 5]
+    parts = [chunk["choices"][0] for chunk in reciter.events("/v1/completions", body | {"stream": True})[:-1]]
+    for column, values in choices[1]["logprobs"].items():
+        assert [value for part in parts if part["index"] == 1 for value in part["logprobs"][column]] == values
+
+
+def test_three_dialects_give_the_same_prompt_scores(server):
+    chat = server.post(
+        CHAT, {"messages": HELLO, "max_tokens": 0, "prompt_logprobs": 2, "return_details": True}
+    )
+    prompt = chat["prompt_token_ids"]
+    (echoed,) = server.complete(prompt, echo=True, max_tokens=0, logprobs=2)
+    expected = echoed["logprobs"]["token_logprobs"]
+    nothing, *places = chat["prompt_logprobs"]
+    assert [
+        nothing,
+        *(place[str(token)]["logprob"] for place, token in zip(places, prompt[1:], strict=True)),
+    ] == expected
+    for place in places:
+        ranks = [entry["rank"] for entry in sorted(place.values(), key=lambda entry: -entry["logprob"])]
+        assert ranks in ([1, 2], [1, 2, None])
+
+    parameters = {"decoder_input_details": True, "max_new_tokens": 1, "add_special_tokens": False}
+    prefill = server.post("/generate", {"inputs": echoed["text"], "parameters": parameters})["details"][
+        "prefill"
+    ]
+    assert [(token["id"], token["logprob"]) for token in prefill] == list(zip(prompt, expected, strict=True))
+
+
+def test_a_bias_forces_a_lone_continuation_byte(reciter):
+    """The penalty takes the bias back after one use."""
+    fields = {"logit_bias": {"129": 40}, "repetition_penalty": 100, "max_tokens": 4}
+    assert reciter.complete("Go", **fields)[0]["text"] == "\ufffdHi!"
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "reason"),
+    [
+        ({}, ANSWER, None),
+        ({"stop": ["x", "ST"]}, "Hi!😀 the", "ST"),
+        ({"stop_token_ids": [ord("!")]}, "Hi", ord("!")),
+        ({"stop_token_ids": [ord("!")], "include_stop_str_in_output": True}, "Hi!", ord("!")),
+    ],
+)
+def test_the_stop_reason(reciter, fields, text, reason):
+    (choice,) = reciter.complete("Go", ignore_eos=False, **fields)
+    assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == (text, "stop", reason)
+
+
+def test_beams_and_end_tokens_by_each_dialect_s_names(server, reciter):
+    beams = server.complete("Hello", num_beams=3, n=2, max_tokens=5)
+    assert server.complete("Hello", use_beam_search=True, best_of=3, n=2, max_tokens=5) == beams
+    parameters = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 5, "ignore_eos": True}
+    replies = server.post("/", {"inputs": "Hello", "parameters": parameters})
+    assert [reply["generated_text"] for reply in replies] == [f"Hello{beam['text']}" for beam in beams]
+
+    reply = reciter.post("/generate", {"inputs": "Go", "parameters": {"eos_token_id": ord("r")}})
+    assert reply["generated_text"].removesuffix("r") == f"{ANSWER}q"
