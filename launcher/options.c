@@ -23,6 +23,8 @@ static const struct option table[] = {
            "take the tokenizer and chat template from here"),
     OPTION("chat-template", "TEMPLATE", TEXT, SERVER(chat_template), NULL,
            "a Jinja file, or the template itself"),
+    OPTION("override-generation-config", "JSON", TEXT, SERVER(generation_override), NULL,
+           "overrules keys of generation_config.json"),
     OPTION("dtype", "auto|float32=float|float16=half|bfloat16", CHOICE, ENGINE(dtype), "auto",
            "the precision; auto follows the checkpoint"),
     OPTION("quantization", "none|int8|int4", CHOICE, ENGINE(quantization), "none",
