@@ -13,7 +13,8 @@ import statistics
 import time
 from collections.abc import Sequence
 
-from servers import Workload, llama_command, machine_limits, serve, trireme_command
+from cluster import layouts, recovery
+from servers import NO_CACHE, Workload, llama_command, machine_limits, serve, trireme_command
 
 WORKLOADS = {
     "decode": Workload("Decode, one stream", 1, 16, 96),
@@ -23,7 +24,6 @@ WORKLOADS = {
 }
 # --quantization, and llama.cpp's nearest format.
 PRECISIONS = {"none": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
-NO_CACHE = "--no-enable-prefix-caching"
 
 
 def alternate(ours: Sequence[str], theirs: Sequence[str], workload: Workload, rounds: int) -> str:
@@ -62,6 +62,14 @@ def two_shards(arguments: argparse.Namespace) -> None:
     print("| Work | Two shards, tokens/s | One shard | Ratio | Limits |\n|---|--:|--:|--:|---|")
     for workload in (WORKLOADS[name] for name in arguments.workloads):
         cells = alternate([*common, "-tp", "2"], [*common, "-tp", "1"], workload, arguments.rounds)
+        print(f"| {workload.title} | {cells} |", flush=True)
+
+
+def deterministic(arguments: argparse.Namespace) -> None:
+    common = trireme_command(arguments.model, NO_CACHE, *arguments.options)
+    print("| Work | --deterministic, tokens/s | Without | Ratio | Limits |\n|---|--:|--:|--:|---|")
+    for workload in (WORKLOADS[name] for name in arguments.workloads):
+        cells = alternate([*common, "--deterministic"], common, workload, arguments.rounds)
         print(f"| {workload.title} | {cells} |", flush=True)
 
 
@@ -107,6 +115,9 @@ def main() -> None:
     runners = {
         "llama": (against_llama, "against llama.cpp's server"),
         "shards": (two_shards, "two shards against one, on the same cores"),
+        "deterministic": (deterministic, "with --deterministic against without"),
+        "layouts": (layouts, "two stages and two replicas against two independent servers"),
+        "recovery": (recovery, "the pause after a shard is killed"),
         "start": (start_up, "from exec to the first token"),
         "prefix": (shared_prefix, "the first token with and without the prefix cache"),
     }
@@ -118,7 +129,7 @@ def main() -> None:
         command.add_argument(
             "--options", type=shlex.split, default=[], help="for trireme serve: --options='-tp 2'"
         )
-        if name in ("llama", "shards"):
+        if name in ("llama", "shards", "deterministic"):
             command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
         if name == "llama":
             command.add_argument("--llama-server", required=True, type=existing_program, metavar="PATH")

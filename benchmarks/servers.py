@@ -16,6 +16,7 @@ from typing import Any
 BUILD = Path(os.environ.get("TRIREME_BUILD", Path(__file__).parents[1] / "build"))
 TRIREME = str(BUILD / "trireme")
 START_SECONDS = 600
+NO_CACHE = "--no-enable-prefix-caching"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
-/* A thread that tells the coordinator how this shard is doing, and ends the process when the link has closed and
- * the shard does not leave by itself: it may be inside a collective that will never end. */
+/* A thread that tells the coordinator how this shard is doing, and ends the process when the link has closed
+ * and the shard does not leave by itself: it may be inside a collective that will never end. */
 #pragma once
 
 #include "comm/link/link.h"
@@ -14,5 +14,5 @@ void monitor_stop(struct monitor *monitor);
 void monitor_send(struct monitor *monitor, const struct buffer *frames);
 void monitor_send_failure(struct monitor *monitor, const struct error *error);
 void monitor_set_times(struct monitor *monitor, struct link_times times);
-/* The shard is leaving, and gets the time to free its device. */
+/* All shards are leaving in good order, so this one gets the time to free its device. */
 void monitor_allow_exit(struct monitor *monitor);

@@ -84,7 +84,8 @@ static enum link_frame work(struct shard_link *link, struct collectives **collec
         monitor_send_failure(link->monitor, &error);
         end = link_receive(link->socket, LINK_MAX_PAYLOAD, &link->in);
     }
-    monitor_allow_exit(link->monitor);
+    if (end == LINK_FAREWELL)
+        monitor_allow_exit(link->monitor);
     start_undo(&started);
     return end;
 }
@@ -116,7 +117,8 @@ bool shard_run(const struct shard_options *given)
         end = work(&link, &collectives, options.model);
     bool ok = end == LINK_FAREWELL || options.shares_log;
     if (!ok && identity.rank == 0)
-        log_error("%s", end == LINK_FAILURE ? buffer_text(&link.in) : "the link to the coordinator has closed");
+        log_error("%s",
+                  end == LINK_FAILURE ? buffer_text(&link.in) : "the link to the coordinator has closed");
     group_leave(collectives);
     monitor_stop(link.monitor);
     buffer_free(&link.in);

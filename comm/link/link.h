@@ -9,11 +9,11 @@
  *   shard        LINK_RESULT ...  from the first shard of the last stage: one per plan, in order
  *   coordinator  LINK_FAREWELL
  *
- * From the welcome on, a shard also sends LINK_STATUS several times a second. Either side may send LINK_FAILURE
- * as its last frame. A shard exits when its link closes.
+ * From the welcome on, a shard also sends LINK_STATUS several times a second. Either side may send
+ * LINK_FAILURE as its last frame. A shard exits when its link closes.
  *
- * Payloads are structs, little-endian, as they lie in memory. Both sides must have the same `link_build_id`, so
- * LINK_VERSION changes only with the frames of greeting.h. */
+ * Payloads are structs, little-endian, as they lie in memory. Both sides must have the same `link_build_id`,
+ * so LINK_VERSION changes only with the frames of greeting.h. */
 #pragma once
 
 #include <stdbool.h>
@@ -41,13 +41,13 @@ enum link_frame {
     LINK_CHALLENGE, /* these three: see greeting.h */
     LINK_HELLO,
     LINK_WELCOME,
-    LINK_FAILURE,   /* a message for the operator */
-    LINK_SETUP,     /* struct link_setup */
-    LINK_STATUS,    /* struct link_status */
-    LINK_READY,     /* struct link_ready, then struct link_shard */
-    LINK_PLAN,      /* see plan.h */
-    LINK_RESULT,    /* struct link_result, then the samples */
-    LINK_FAREWELL,  /* the coordinator has told the operator all there is to tell */
+    LINK_FAILURE,  /* a message for the operator */
+    LINK_SETUP,    /* struct link_setup */
+    LINK_STATUS,   /* struct link_status */
+    LINK_READY,    /* struct link_ready, then struct link_shard */
+    LINK_PLAN,     /* see plan.h */
+    LINK_RESULT,   /* struct link_result, then the samples */
+    LINK_FAREWELL, /* the coordinator is shutting down */
 };
 
 struct link_header {

@@ -53,7 +53,7 @@ static int32_t count_in_state(const struct cluster *cluster, enum group_state st
 {
     int32_t count = 0;
     const struct replica *replica;
-    TAILQ_FOREACH(replica, &cluster->replicas, all)
+    TAILQ_FOREACH (replica, &cluster->replicas, all)
         count += is_in_state(replica, state);
     return count;
 }
@@ -61,7 +61,8 @@ static int32_t count_in_state(const struct cluster *cluster, enum group_state st
 static struct replica *add_replica(struct cluster *cluster, bool supervised)
 {
     struct replica *replica = memory_new(1, sizeof *replica);
-    *replica = (struct replica){.cluster = cluster, .number = cluster->next_number++, .supervised = supervised};
+    *replica =
+        (struct replica){.cluster = cluster, .number = cluster->next_number++, .supervised = supervised};
     TAILQ_INSERT_TAIL(&cluster->replicas, replica, all);
     return replica;
 }
@@ -75,7 +76,7 @@ static void remove_replica(struct replica *replica)
 static bool is_beyond_hope(const struct cluster *cluster)
 {
     const struct replica *replica;
-    TAILQ_FOREACH(replica, &cluster->replicas, all)
+    TAILQ_FOREACH (replica, &cluster->replicas, all)
         if (!replica->supervised || replica->failed_starts < cluster->limits.max_restarts)
             return false;
     return count_in_state(cluster, GROUP_READY) == 0;
@@ -87,29 +88,33 @@ static void plan_restart(struct replica *replica)
     const char *reason = replica->last_failure.message;
     if (is_beyond_hope(cluster)) {
         struct error error;
-        error_format(&error, "giving up after %d failed restarts (--max-restarts): %s", replica->failed_starts, reason);
+        error_format(&error, "giving up after %d failed restarts (--max-restarts): %s",
+                     replica->failed_starts, reason);
         give_up(cluster, error.message);
         return;
     }
-    replica->seconds =
-        replica->failures++ ? fmin(ldexp(FIRST_PAUSE_SECONDS, replica->failures - 2), LONGEST_PAUSE_SECONDS) : 0;
+    replica->seconds = replica->failures++
+                           ? fmin(ldexp(FIRST_PAUSE_SECONDS, replica->failures - 2), LONGEST_PAUSE_SECONDS)
+                           : 0;
     log_warning("replica %d: %s; restarting it in %g s", replica->number, reason, replica->seconds);
 }
 
-/* Ends a replica's group, or its attempt to gather one. A replica that is not supervised is gone on return. */
+/* Ends a replica's group, or its attempt to gather one. A replica that is not supervised is gone on return.
+ */
 static void lose(void *context, const char *reason)
 {
     struct replica *replica = context;
     struct cluster *cluster = replica->cluster;
     struct shard_source *source = &cluster->source;
     error_format(&replica->last_failure, "%s", reason);
-    bool explained = replica->is_serving && !cluster->failed && cluster->events.lost(cluster->events.context, replica);
+    bool explained =
+        replica->is_serving && !cluster->failed && cluster->events.lost(cluster->events.context, replica);
     replica->failures = explained ? 0 : replica->failures;
     replica->failed_starts += !replica->is_serving;
     replica->is_serving = false;
     bool joined = source->open && !replica->supervised;
     if (replica->group)
-        shard_group_destroy(replica->group, joined ? reason : NULL);
+        shard_group_destroy(replica->group, reason);
     replica->group = NULL;
     replica->group_id = 0;
     if (replica->job)
@@ -182,16 +187,18 @@ static bool on_result(void *context, uint64_t plan_number, const struct sample *
     struct replica *replica = context;
     const struct cluster *cluster = replica->cluster;
     replica->failures = 0;
-    return cluster->failed || cluster->events.result(cluster->events.context, replica, plan_number, samples, count);
+    return cluster->failed ||
+           cluster->events.result(cluster->events.context, replica, plan_number, samples, count);
 }
 
 /* The first groups wait for one another, since a shard's cores depend on how many share its host. */
 static bool awaits_company(const struct cluster *cluster)
 {
-    if (cluster->seating.hosts.count > 0 || count_in_state(cluster, GROUP_GATHERED) >= cluster->source.replicas)
+    if (cluster->seating.hosts.count > 0 ||
+        count_in_state(cluster, GROUP_GATHERED) >= cluster->source.replicas)
         return false;
     const struct replica *replica;
-    TAILQ_FOREACH(replica, &cluster->replicas, all)
+    TAILQ_FOREACH (replica, &cluster->replicas, all)
         if (cluster->source.open && !cluster->source.start && replica->seconds > COMPANY_SECONDS)
             return false;
     return true;
@@ -203,7 +210,7 @@ static void load_gathered(struct cluster *cluster)
         return;
     seating_assign(&cluster->seating, &cluster->replicas);
     struct replica *replica;
-    TAILQ_FOREACH(replica, &cluster->replicas, all)
+    TAILQ_FOREACH (replica, &cluster->replicas, all)
         if (is_in_state(replica, GROUP_GATHERED))
             terms_meet_cpus(&cluster->terms, replica->group);
     cluster->progress = progress_begin();
@@ -226,7 +233,7 @@ static struct replica *find_replica(struct cluster *cluster, const struct link_i
     if (cluster->failed || identity->count < 1 || identity->count > LINK_MAX_SHARDS || !identity->group)
         return NULL;
     struct replica *replica;
-    TAILQ_FOREACH(replica, &cluster->replicas, all)
+    TAILQ_FOREACH (replica, &cluster->replicas, all)
         if (replica->group_id == identity->group)
             return replica;
     if (!cluster->source.open && cluster->next_number >= cluster->source.replicas)
@@ -255,13 +262,13 @@ static void on_shard(void *context, struct bufferevent *link, const struct link_
 static void show_progress(struct cluster *cluster)
 {
     const struct replica *replica;
-    TAILQ_FOREACH(replica, &cluster->replicas, all) {
+    TAILQ_FOREACH (replica, &cluster->replicas, all) {
         if (!is_in_state(replica, GROUP_LOADING) || !progress_is_due(&cluster->progress))
             continue;
         const struct group_member *slowest = shard_group_slowest(replica->group);
         char figures[200];
-        snprintf(figures, sizeof figures, "shard %d is %s, %.0f%%", slowest->identity.rank, slowest->status.phase_name,
-                 100 * slowest->status.share_done);
+        snprintf(figures, sizeof figures, "shard %d is %s, %.0f%%", slowest->identity.rank,
+                 slowest->status.phase_name, 100 * slowest->status.share_done);
         progress_show(&cluster->progress, "loading", slowest->status.share_done, figures);
     }
 }
@@ -270,8 +277,9 @@ static void show_progress(struct cluster *cluster)
 static bool some_replica_is_loading(const struct cluster *cluster)
 {
     const struct replica *replica;
-    TAILQ_FOREACH(replica, &cluster->replicas, all)
-        if (is_in_state(replica, GROUP_LOADING) && replica->group->idle_seconds <= cluster->limits.group_timeout)
+    TAILQ_FOREACH (replica, &cluster->replicas, all)
+        if (is_in_state(replica, GROUP_LOADING) &&
+            replica->group->idle_seconds <= cluster->limits.group_timeout)
             return true;
     return false;
 }
@@ -315,7 +323,8 @@ static void tick(evutil_socket_t unused, short events, void *argument)
 {
     (void)unused, (void)events;
     struct cluster *cluster = argument;
-    for (struct replica *replica = TAILQ_FIRST(&cluster->replicas), *next; replica && !cluster->failed; replica = next) {
+    for (struct replica *replica = TAILQ_FIRST(&cluster->replicas), *next; replica && !cluster->failed;
+         replica = next) {
         next = TAILQ_NEXT(replica, all);
         tick_replica(replica);
     }
@@ -324,20 +333,23 @@ static void tick(evutil_socket_t unused, short events, void *argument)
     load_gathered(cluster);
     show_progress(cluster);
 
-    /* Groups that come and fail do not stop this clock for good, or they could keep requests waiting for ever. */
+    /* Groups that come and fail do not stop this clock for good, or they could keep requests waiting for
+     * ever. */
     if (count_in_state(cluster, GROUP_READY) > 0 || cluster->source.start)
         cluster->seconds_without_shards = 0;
     else if (count_in_state(cluster, GROUP_LOADING) == 0)
         cluster->seconds_without_shards += TICK_SECONDS;
     if (cluster->seconds_without_shards > cluster->limits.group_timeout) {
         struct error error;
-        error_format(&error, "no group of shards has joined for %g s (--group-timeout)", cluster->limits.group_timeout);
+        error_format(&error, "no group of shards has joined for %g s (--group-timeout)",
+                     cluster->limits.group_timeout);
         give_up(cluster, error.message);
     }
 }
 
-struct cluster *cluster_create(struct event_base *loop, const struct link_setup *setup, struct shard_source source,
-                               struct cluster_limits limits, struct cluster_events events)
+struct cluster *cluster_create(struct event_base *loop, const struct link_setup *setup,
+                               struct shard_source source, struct cluster_limits limits,
+                               struct cluster_events events)
 {
     struct cluster *cluster = memory_new(1, sizeof *cluster);
     *cluster = (struct cluster){.loop = loop,
@@ -359,7 +371,7 @@ void cluster_destroy(struct cluster *cluster)
 {
     gate_destroy(cluster->gate);
     struct replica *replica;
-    TAILQ_FOREACH(replica, &cluster->replicas, all) {
+    TAILQ_FOREACH (replica, &cluster->replicas, all) {
         if (replica->group)
             shard_group_destroy(replica->group, NULL);
         /* Shards that are loading do not look at their links. */

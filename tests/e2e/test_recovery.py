@@ -1,0 +1,178 @@
+"""Shards die and hang, and clients notice nothing but a pause. `Server.wait` checks that no process is left."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+
+import psutil
+import pytest
+
+from serving import Server, mpirun, wait_until
+from traffic import traffic, wait_for_restart, wait_for_steps
+
+ENDLESS = {"prompt": "Hello", "max_tokens": 40_000, "ignore_eos": True}
+
+
+@pytest.fixture
+def roomy_model(edited_model):
+    return edited_model(max_position_embeddings=50_000)
+
+
+def victim(replica, who):
+    shards = replica["shards"]
+    return psutil.Process(shards[0]["pid"]).ppid() if who == "mpirun" else shards[who]["pid"]
+
+
+def kill_running_shard(server):
+    """Kills a shard of the first replica once it runs something, and returns /cluster as it was."""
+    cluster = wait_until(
+        lambda: (now := server.get("/cluster"))["scheduler"]["running"] and now, "a request to run"
+    )
+    os.kill(victim(cluster["replicas"][0], -1), signal.SIGKILL)
+    return cluster
+
+
+@pytest.mark.parametrize("layout", [("-tp", 2), ("-pp", 2)], ids=str)
+def test_streams_outlive_each_kind_of_fault(tiny_model, layout):
+    faults = [(0, signal.SIGKILL), (1, signal.SIGKILL), ("mpirun", signal.SIGKILL), (1, signal.SIGSTOP)]
+    with Server(tiny_model(), *layout, "--step-timeout", 2) as server:
+        with traffic(server):
+            for who, number in faults:
+                before = wait_for_steps(server)
+                os.kill(victim(before["replicas"][0], who), number)
+                replica = wait_for_restart(server, before)
+                assert not any(
+                    psutil.pid_exists(shard["pid"]) and psutil.Process(shard["pid"]).status() != "zombie"
+                    for shard in before["replicas"][0]["shards"]
+                )
+        assert "shard 1" in replica["last_failure"] and "silent" in replica["last_failure"]
+        assert replica["restarts"] == len(faults) and server.get("/cluster")["replayed_sequences"] > len(
+            faults
+        )
+        server.wait_until_idle()
+
+
+@pytest.mark.long
+def test_fifty_seeded_faults_lose_nothing(tiny_model):
+    draw = random.Random(50)
+    with Server(tiny_model(), "-tp", 2, "--step-timeout", 1, "--kv-cache-memory-bytes", "1M") as server:
+        with traffic(server):
+            for _ in range(50):
+                # Some come before any step has completed.
+                before = (
+                    wait_for_steps(server, draw.randrange(1, 40))
+                    if draw.random() < 0.9
+                    else server.get("/cluster")
+                )
+                who = draw.choice([0, 1, "mpirun"])
+                numbers = [signal.SIGKILL] * 6 + [signal.SIGTERM] * 2 + [signal.SIGSTOP] * (who != "mpirun")
+                os.kill(victim(before["replicas"][0], who), draw.choice(numbers))
+                wait_for_restart(server, before)
+        assert server.scheduler()["preemptions"] > 0
+        server.wait_until_idle()
+
+
+def test_streams_move_to_the_other_replica(tiny_model):
+    with Server(tiny_model(), "-dp", 2) as server, traffic(server):
+        before = wait_until(
+            lambda: (now := wait_for_steps(server))["replicas"][1]["scheduler"]["running"] > 1 and now,
+            "both to run",
+        )
+        # A stopped mpirun takes a while to be replaced.
+        os.kill(victim(before["replicas"][1], "mpirun"), signal.SIGSTOP)
+        os.kill(victim(before["replicas"][1], 0), signal.SIGKILL)
+        wait_until(lambda: server.get("/cluster")["replicas"][1]["last_failure"], "the loss to be noticed")
+        assert server.request("GET", "/health")[0] == 200
+        wait_for_restart(server, before, 1)
+        wait_until(
+            lambda: server.get("/cluster")["replicas"][1]["scheduler"]["steps"], "it to get work again"
+        )
+        assert server.get("/cluster")["replicas"][0]["restarts"] == 0
+
+
+def test_a_step_that_is_slow_but_moving_is_no_hang(edited_model):
+    model = edited_model(num_hidden_layers=150, max_position_embeddings=2000)
+    options = ["--load-format", "dummy", "--step-timeout", 0.6, "--max-num-batched-tokens", 2000, "-pp", 2]
+    with Server(model, *options) as server:
+        server.complete([5] * 250, max_tokens=1)
+        cluster = server.get("/cluster")
+        print([shard["seconds"] for shard in cluster["replicas"][0]["shards"]])
+        assert cluster["replicas"][0]["restarts"] == 0 and cluster["scheduler"]["steps"] == 1
+
+
+def test_only_a_request_that_dies_twice_alone_is_failed(edited_model):
+    # Reading this prompt takes far longer than the test, so it is what runs whenever the shards die.
+    model = edited_model(num_hidden_layers=30, max_position_embeddings=200_000)
+    with Server(model, "--load-format", "dummy", "--max-num-batched-tokens", 64) as server:
+        body = {"prompt": "Hello", "max_tokens": 150, "temperature": 0, "ignore_eos": True}
+        expected = server.post("/v1/completions", body)["choices"]
+        with contextlib.closing(server.send("POST", "/v1/completions", body | {"max_tokens": 100_000})) as _:
+            wait_until(lambda: server.scheduler()["running"] == 1, "the first request to run")
+            suspect = server.send("POST", "/v1/completions", {"prompt": [5] * 150_000})
+            wait_until(lambda: server.scheduler()["running"] == 2, "both to run")
+            bystander = server.send("POST", "/v1/completions", body)
+            for _ in range(4):
+                assert "has been failed" not in server.log
+                wait_for_restart(server, kill_running_shard(server))
+                if "has been failed" in server.log:
+                    break
+                wait_until(lambda: server.scheduler()["kv_pages_used"] > 30, "the long prompt to be read")
+            reply = suspect.getresponse()
+            assert reply.status == 500 and "twice" in reply.read().decode()
+            assert server.get("/cluster")["replicas"][0]["restarts"] == 4
+            assert json.load(bystander.getresponse())["choices"] == expected
+        suspect.close()
+        bystander.close()
+
+
+def test_when_restarts_fail_clients_get_an_error_and_the_server_exits(roomy_model):
+    with Server(roomy_model, "--max-restarts", 2) as server:
+        with contextlib.closing(server.send("POST", "/v1/completions", ENDLESS)) as connection:
+            (roomy_model / "model.safetensors").unlink()
+            kill_running_shard(server)
+            wait_until(lambda: server.request("GET", "/health")[0] == 503, "/health to fail")
+            reply = connection.getresponse()
+            assert reply.status == 503 and "safetensors" in reply.read().decode()
+        assert "2 failed restarts" in server.refusal()
+
+
+def test_a_restart_refuses_weights_that_have_changed(roomy_model):
+    with Server(roomy_model, "--max-restarts", 1) as server:
+        weights = roomy_model / "model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
+        os.kill(server.shards()[0]["pid"], signal.SIGKILL)
+        assert "another checkpoint" in server.refusal()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+def test_under_the_user_s_mpirun_a_fault_ends_the_job(tiny_model, number):
+    with Server(tiny_model(), "--step-timeout", 1, launcher=mpirun(2)) as server:
+        os.kill(server.shards()[1]["pid"], number)
+        assert server.wait() != 0
+
+
+def test_sigterm_lets_streams_finish_and_refuses_new_requests(tiny_model):
+    body = {"prompt": "Hello", "max_tokens": 400, "temperature": 0, "ignore_eos": True}
+    with Server(tiny_model(), "-tp", 2) as server:
+        expected = server.post("/v1/completions", body)["choices"]
+        shard = server.shards()[1]["pid"]
+        os.kill(shard, signal.SIGSTOP)
+        with contextlib.closing(server.send("POST", "/v1/completions", body)) as connection:
+            wait_until(lambda: server.scheduler()["running"], "the request to run")
+            server.process.terminate()
+            wait_until(lambda: server.request("GET", "/health")[0] == 503, "/health to fail")
+            assert server.request("POST", "/v1/completions", body)[0] == 503
+            os.kill(shard, signal.SIGKILL)  # recovery goes on while it drains
+            assert json.load(connection.getresponse())["choices"] == expected
+        assert server.wait() == 0
+
+
+def test_draining_has_a_deadline(roomy_model):
+    with Server(roomy_model, "--shutdown-timeout", 0.2) as server:
+        with contextlib.closing(server.send("POST", "/v1/completions", ENDLESS)) as connection:
+            wait_until(lambda: server.scheduler()["running"], "the request to run")
+            server.process.terminate()
+            assert connection.getresponse().status == 503
+        assert server.wait() == 0 and "--shutdown-timeout" in server.log
