@@ -1,5 +1,6 @@
 trireme_library(launcher
-    SOURCES bench.c bench_options.c doctor.c hostfile.c mpirun.c option_parser.c options.c plan.c serve.c
+    SOURCES batch.c batch_input.c batch_output.c bench.c bench_options.c doctor.c hostfile.c mpirun.c
+            option_parser.c options.c own_server.c plan.c serve.c
     LINKS trireme_coordinator trireme_load trireme_planner trireme_shard)
 
 add_executable(trireme main.c)

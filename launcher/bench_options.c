@@ -5,6 +5,7 @@
 #include "common/memory.h"
 #include "launcher/bench.h"
 #include "launcher/option_rows.h"
+#include "launcher/own_server.h"
 
 #define BENCH(member) AT(bench.member)
 #define LONGEST (1 << 24)
@@ -112,25 +113,9 @@ static const struct option own[] = {
     OPTION("disable-tqdm", NULL, SWITCH, BENCH(quiet), NULL, "show no progress"),
 };
 
-static bool is_own(const struct option *option)
-{
-    for (size_t i = 0; option->name && i < COUNT_OF(own); i++)
-        if (own[i].name && strcmp(own[i].name, option->name) == 0)
-            return true;
-    return false;
-}
-
 struct option_table bench_option_table(void)
 {
-    static ARRAY(struct option) rows;
-    struct option_table server = options_for(COMMAND_SERVE);
-    rows.count = 0;
-    for (size_t i = 0; i < COUNT_OF(own); i++)
-        ARRAY_PUSH(&rows, own[i]);
-    for (size_t i = 0; i < server.count; i++)
-        if (!is_own(&server.options[i]))
-            ARRAY_PUSH(&rows, server.options[i]);
-    return (struct option_table){rows.items, rows.count, COMMAND_SERVE};
+    return own_server_option_table(own, COUNT_OF(own));
 }
 
 bool bench_check_flags(const struct options *options, struct error *error)

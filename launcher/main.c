@@ -5,6 +5,7 @@
 #include "common/hub/hub.h"
 #include "common/log.h"
 #include "common/memory.h"
+#include "launcher/batch.h"
 #include "launcher/bench.h"
 #include "launcher/doctor.h"
 #include "launcher/mpirun.h"
@@ -38,6 +39,8 @@ static const struct subcommand {
      "Serve a Hugging Face folder or hub id over HTTP. Also runs under mpirun."},
     {"bench", COMMAND_BENCH, bench, "[MODEL] [flags]",
      "Measure any OpenAI-compatible server. Given MODEL, start one, with the flags of serve."},
+    {"run-batch", COMMAND_BATCH, batch_run, "MODEL -i INPUT -o OUTPUT [flags]",
+     "Answer a file of requests in order, with the flags of serve. Resumes after an interruption."},
     {"plan", COMMAND_PLAN, plan_command, "MODEL [flags]",
      "Estimate each layout's memory and speed from the model's config, and recommend one."},
     {"doctor", COMMAND_DOCTOR, doctor, "[flags]",
@@ -78,9 +81,10 @@ static int refuse(const struct error *error)
 static int run(const struct subcommand *subcommand, int count, char **arguments)
 {
     bool benchmarks = subcommand->command == COMMAND_BENCH;
-    struct option_table table = benchmarks                            ? bench_option_table()
-                                : subcommand->command == COMMAND_PLAN ? plan_option_table()
-                                                                      : options_for(subcommand->command);
+    struct option_table table = benchmarks                             ? bench_option_table()
+                                : subcommand->command == COMMAND_PLAN  ? plan_option_table()
+                                : subcommand->command == COMMAND_BATCH ? batch_option_table()
+                                                                       : options_for(subcommand->command);
     /* vLLM's spelling is `bench serve`. */
     if (benchmarks && count > 0 && strcmp(arguments[0], "serve") == 0)
         count--, arguments++;
@@ -110,7 +114,8 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
         return refuse(&error);
     }
     if (!(subcommand->command == COMMAND_SHARD ? options.link_address : options.coordinator.model) ||
-        (coordinates && !options.link_listen)) {
+        (coordinates && !options.link_listen) ||
+        (subcommand->command == COMMAND_BATCH && !(options.batch.input && options.batch.output))) {
         error_format(&error, "an argument is missing; usage: trireme %s %s", subcommand->name,
                      subcommand->operands);
         return refuse(&error);

@@ -12,8 +12,9 @@ enum command {
     COMMAND_SHARD = 4,
     COMMAND_COORDINATOR = 16, /* takes the flags of serve */
     COMMAND_DOCTOR = 32,
-    COMMAND_BENCH = 8,   /* has a table of its own */
-    COMMAND_PLAN = 1024, /* so has this */
+    COMMAND_BENCH = 8,    /* has a table of its own */
+    COMMAND_PLAN = 1024,  /* so has this */
+    COMMAND_BATCH = 2048, /* and this */
 };
 
 struct options {
@@ -25,6 +26,11 @@ struct options {
     bool trust_remote_code;
     const char *link_address;
     struct bench_options bench;
+    struct batch_options {
+        const char *input;
+        const char *output;
+        bool overwrite;
+    } batch;
     struct plan_options {
         struct hardware_options hardware;
         const char *device_memory;

@@ -1,0 +1,272 @@
+#include "launcher/batch.h"
+
+#include <curl/curl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/clock.h"
+#include "common/log.h"
+#include "common/machine.h"
+#include "common/memory.h"
+#include "common/numbers.h"
+#include "common/progress.h"
+#include "launcher/batch_output.h"
+#include "launcher/mpirun.h"
+#include "launcher/option_rows.h"
+#include "launcher/own_server.h"
+
+/* Replies wait in memory for those before them. An interruption loses that work, so the wait is bounded. */
+#define WINDOW_PER_CONNECTION 8
+#define MAX_CONNECTIONS 4096
+#define POLL_MILLISECONDS 50
+
+static const struct option own_rows[] = {
+    {.help = "Batch"},
+    OPTION("input-file", "FILE", TEXT, AT(batch.input), NULL,
+           "JSON lines: OpenAI's batch requests, or bare ones", .alias = "-i"),
+    OPTION("output-file", "FILE", TEXT, AT(batch.output), NULL,
+           "their replies, in order; if it has some, go on after them", .alias = "-o"),
+    OPTION("overwrite", NULL, SWITCH, AT(batch.overwrite), NULL, "start again from the first request"),
+    OPTION("port", "PORT", INTEGER, AT(coordinator.port), "0",
+           "of the server that does the work; 0 takes a free one", RANGE(0, 65535)),
+};
+
+struct option_table batch_option_table(void)
+{
+    return own_server_option_table(own_rows, COUNT_OF(own_rows));
+}
+
+struct job {
+    struct batch_request request;
+    CURL *transfer; /* NULL unless it is with the server */
+    long status;
+    struct buffer reply;
+};
+
+struct runner {
+    struct batch_input input;
+    struct batch_output output;
+    struct own_server server;
+    char url[320];
+    CURLM *transfers;
+    struct curl_slist *headers;
+    size_t connections;
+    size_t in_flight;
+    struct job *jobs; /* a ring, by the place of a request in the input */
+    size_t window;
+    bool input_ended;
+};
+
+static volatile sig_atomic_t interrupted;
+
+static void on_signal(int number)
+{
+    (void)number;
+    interrupted = true;
+}
+
+static size_t receive(char *bytes, size_t size, size_t count, void *reply)
+{
+    buffer_append(reply, bytes, size * count);
+    return size * count;
+}
+
+static CURL *new_transfer(const struct runner *runner, const char *route, struct buffer *reply)
+{
+    char url[sizeof runner->url + 64];
+    snprintf(url, sizeof url, "%s%s", runner->url, route);
+    CURL *transfer = curl_easy_init();
+    CHECK(transfer);
+    curl_easy_setopt(transfer, CURLOPT_URL, url);
+    curl_easy_setopt(transfer, CURLOPT_PROXY, "");
+    curl_easy_setopt(transfer, CURLOPT_HTTPHEADER, runner->headers);
+    curl_easy_setopt(transfer, CURLOPT_WRITEFUNCTION, receive);
+    curl_easy_setopt(transfer, CURLOPT_WRITEDATA, reply);
+    return transfer;
+}
+
+static bool wait_for_server(const struct runner *runner, struct error *error)
+{
+    struct buffer reply = {0};
+    CURL *transfer = new_transfer(runner, "/health", &reply);
+    curl_easy_setopt(transfer, CURLOPT_FAILONERROR, 1L);
+    curl_easy_setopt(transfer, CURLOPT_TIMEOUT, 1L);
+    bool ended = false;
+    while (!interrupted && !ended && curl_easy_perform(transfer) != CURLE_OK)
+        ended = poll(&(struct pollfd){runner->server.exit_descriptor, POLLIN, 0}, 1, POLL_MILLISECONDS) > 0;
+    curl_easy_cleanup(transfer);
+    buffer_free(&reply);
+    return !ended || FAIL(error, "the server ended before it was ready; its own message is above");
+}
+
+static bool take_requests(struct runner *runner, struct error *error)
+{
+    while (!runner->input_ended && runner->in_flight < runner->connections &&
+           runner->input.taken - runner->output.written < runner->window) {
+        struct job *job = &runner->jobs[runner->input.taken % runner->window];
+        runner->input_ended = !batch_input_next(&runner->input, &job->request);
+        if (runner->input_ended)
+            return batch_input_check(&runner->input, error);
+        if (!job->request.route)
+            continue;
+        job->transfer = new_transfer(runner, job->request.route, &job->reply);
+        curl_easy_setopt(job->transfer, CURLOPT_POSTFIELDS, job->request.body.data);
+        curl_easy_setopt(job->transfer, CURLOPT_PRIVATE, job);
+        CHECK(curl_multi_add_handle(runner->transfers, job->transfer) == CURLM_OK);
+        runner->in_flight++;
+    }
+    return true;
+}
+
+static void end_transfer(struct runner *runner, struct job *job)
+{
+    curl_multi_remove_handle(runner->transfers, job->transfer);
+    curl_easy_cleanup(job->transfer);
+    job->transfer = NULL;
+    runner->in_flight--;
+}
+
+static void clear_job(struct runner *runner, struct job *job)
+{
+    if (job->transfer)
+        end_transfer(runner, job);
+    batch_request_free(&job->request);
+    buffer_free(&job->reply);
+}
+
+/* A request that the server could not take is not at fault, so it gets no line and the next run asks again.
+ */
+static bool collect_replies(struct runner *runner, struct error *error)
+{
+    int count;
+    CHECK(curl_multi_perform(runner->transfers, &count) == CURLM_OK);
+    for (const CURLMsg *message; (message = curl_multi_info_read(runner->transfers, &count));) {
+        char *context;
+        curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &context);
+        struct job *job = (struct job *)context;
+        curl_easy_getinfo(job->transfer, CURLINFO_RESPONSE_CODE, &job->status);
+        if (message->data.result != CURLE_OK || job->status == 503)
+            return FAIL(error, "the server stopped answering at line %zu", job->request.line_number);
+        end_transfer(runner, job);
+    }
+    return true;
+}
+
+static bool write_replies(struct runner *runner, struct error *error)
+{
+    while (runner->output.written < runner->input.taken) {
+        struct job *job = &runner->jobs[runner->output.written % runner->window];
+        if (job->transfer)
+            break;
+        if (!batch_output_write(&runner->output, &job->request, job->status, &job->reply, error))
+            return false;
+        clear_job(runner, job);
+    }
+    return true;
+}
+
+static void show_progress(const struct runner *runner, struct progress *progress, double started_at)
+{
+    if (!progress_is_due(progress))
+        return;
+    size_t total = MAX(runner->input.total, runner->input.taken);
+    size_t done = runner->input.taken - runner->in_flight;
+    char figures[128];
+    snprintf(figures, sizeof figures, "%zu of %zu requests, %zu written, %zu failed, %.0f s", done, total,
+             runner->output.written, runner->output.failed, clock_seconds() - started_at);
+    progress_show(progress, "batch", (double)done / (double)MAX(total, 1), figures);
+}
+
+static bool answer_requests(struct runner *runner, struct error *error)
+{
+    struct progress progress = progress_begin();
+    double started_at = clock_seconds();
+    bool ok = true;
+    while (ok && !interrupted && !(runner->input_ended && runner->output.written == runner->input.taken)) {
+        ok = take_requests(runner, error);
+        if (ok && runner->in_flight > 0)
+            curl_multi_poll(runner->transfers, NULL, 0, POLL_MILLISECONDS, NULL);
+        ok = ok && collect_replies(runner, error) && write_replies(runner, error);
+        show_progress(runner, &progress, started_at);
+    }
+    progress_end(&progress);
+    if (interrupted)
+        ok = FAIL(error, "interrupted");
+    if (!ok) {
+        struct error reason = *error;
+        error_format(error, "%s; %zu replies are written, and the same command goes on after them",
+                     reason.message, runner->output.written);
+    }
+    return ok;
+}
+
+static bool serve_requests(struct runner *runner, struct options options, struct error *error)
+{
+    const char *host = options.coordinator.host;
+    if (!own_server_choose_port(host, &options.coordinator.port, error) ||
+        !own_server_start(&options, &runner->server, error))
+        return false;
+    snprintf(runner->url, sizeof runner->url, strchr(host, ':') ? "http://[%s]:%d" : "http://%s:%d", host,
+             options.coordinator.port);
+    /* Without SA_RESTART, a signal also ends the wait for a pipe's next line. */
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = on_signal}, NULL);
+    sigaction(SIGTERM, &(struct sigaction){.sa_handler = on_signal}, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    machine_allow_many_connections();
+
+    /* Twice what can run, so that a free slot never waits for a request. */
+    runner->connections =
+        MIN((size_t)2 * options.coordinator.engine.max_sequences * options.replicas, MAX_CONNECTIONS);
+    runner->window = runner->connections * WINDOW_PER_CONNECTION;
+    runner->jobs = memory_new(runner->window, sizeof *runner->jobs);
+    runner->transfers = curl_multi_init();
+    runner->headers = curl_slist_append(curl_slist_append(NULL, "Content-Type: application/json"), "Expect:");
+    CHECK(runner->transfers && runner->headers);
+    bool ok = wait_for_server(runner, error) && answer_requests(runner, error);
+
+    /* With the connections closed, the server has nothing left to finish. */
+    for (size_t i = 0; i < runner->window; i++)
+        clear_job(runner, &runner->jobs[i]);
+    curl_multi_cleanup(runner->transfers);
+    curl_slist_free_all(runner->headers);
+    free(runner->jobs);
+    own_server_stop(&runner->server);
+    return ok;
+}
+
+static bool run(struct runner *runner, const struct options *options, struct error *error)
+{
+    const struct batch_options *files = &options->batch;
+    int32_t rank, ranks;
+    if (mpirun_find_rank(&rank, &ranks))
+        return FAIL(error, "run-batch starts mpirun itself; give it -tp and --hostfile");
+    if (!batch_input_open(&runner->input, files->input, options->coordinator.model, error) ||
+        !batch_output_open(&runner->output, files->output, files->overwrite, &runner->input, error))
+        return false;
+    size_t earlier = runner->output.written;
+    if (earlier > 0)
+        log_info("%s already has %zu replies", files->output, earlier);
+    if ((earlier == 0 || earlier != runner->input.total) && !serve_requests(runner, *options, error))
+        return false;
+    if (runner->output.failed == runner->output.written)
+        return FAIL(error, "none of the %zu requests succeeded; %s has their errors", runner->output.written,
+                    files->output);
+    (runner->output.failed ? log_warning : log_info)("%s has all %zu replies; %zu of them are errors",
+                                                     files->output, runner->output.written,
+                                                     runner->output.failed);
+    return true;
+}
+
+int batch_run(const struct options *options)
+{
+    struct runner runner = {0};
+    struct error error, closing;
+    bool ok = run(&runner, options, &error);
+    ok = batch_output_close(&runner.output, ok ? &error : &closing) && ok;
+    batch_input_close(&runner.input);
+    if (!ok)
+        log_error("%s", error.message);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}

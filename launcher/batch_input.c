@@ -1,0 +1,127 @@
+#include "launcher/batch_input.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/json.h"
+#include "common/numbers.h"
+
+#define CHAT_ROUTE "/v1/chat/completions"
+#define COMPLETION_ROUTE "/v1/completions"
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+
+/* The next line that is not blank, without space at its end. Files that were joined have a byte order mark on
+ * a later line too. */
+static const char *next_line(struct batch_input *input, size_t *length)
+{
+    for (ssize_t count;
+         (count = getline(&input->line, &input->capacity, input->file)) >= 0 && !ferror(input->file);) {
+        input->line_number++;
+        const char *start = input->line;
+        const char *end = start + count;
+        start += strncmp(start, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0 ? strlen(BYTE_ORDER_MARK) : 0;
+        while (end > start && isspace((unsigned char)end[-1]))
+            end--;
+        *length = (size_t)(end - start);
+        if (*length > 0)
+            return start;
+    }
+    return NULL;
+}
+
+bool batch_input_check(const struct batch_input *input, struct error *error)
+{
+    return !ferror(input->file) || FAIL(error, "cannot read %s: %s", input->path, strerror(errno));
+}
+
+bool batch_input_open(struct batch_input *input, const char *path, const char *model, struct error *error)
+{
+    *input = (struct batch_input){.path = path, .model = model, .file = fopen(path, "re")};
+    if (!input->file)
+        return FAIL(error, "cannot open %s: %s", path, strerror(errno));
+    if (fseek(input->file, 0, SEEK_SET) != 0)
+        return true;
+    size_t length;
+    for (const char *line; (line = next_line(input, &length)); input->total++)
+        if (input->total == 0 && memchr(line, '\0', length))
+            return FAIL(error, "%s is not UTF-8 text; if it is UTF-16 or compressed, save it as plain UTF-8",
+                        path);
+    if (!batch_input_check(input, error))
+        return false;
+    input->line_number = 0;
+    return (input->total > 0 ||
+            FAIL(error, "%s has no requests; it takes one JSON object on each line", path)) &&
+           (fseek(input->file, 0, SEEK_SET) == 0 || FAIL(error, "cannot read %s: %s", path, strerror(errno)));
+}
+
+void batch_input_close(struct batch_input *input)
+{
+    if (input->file)
+        fclose(input->file);
+    free(input->line);
+}
+
+static uint64_t hash_bytes(uint64_t hash, const char *bytes, size_t length)
+{
+    for (size_t i = 0; i < length; i++)
+        hash = random_at(hash, (unsigned char)bytes[i]);
+    return hash;
+}
+
+static bool find_route(const cJSON *line, const cJSON *body, const char **route, struct error *error)
+{
+    const char *method = "POST";
+    const char *url = json_get(body, "messages") ? CHAT_ROUTE
+                      : json_get(body, "prompt") ? COMPLETION_ROUTE
+                                                 : NULL;
+    if (!cJSON_IsObject(body))
+        return FAIL(error, body == line ? "a line must be one JSON object" : "body must be an object");
+    if (body != line &&
+        (!json_read_string(line, "method", &method, error) || !json_read_string(line, "url", &url, error)))
+        return false;
+    if (!url)
+        return FAIL(error, "a line needs messages, or prompt, or a body that has one of them");
+    if (strcasecmp(method, "POST") != 0)
+        return FAIL(error, "method is %.40s; it must be POST", method);
+    if (strcmp(url, CHAT_ROUTE) != 0 && strcmp(url, COMPLETION_ROUTE) != 0)
+        return FAIL(error, "url is %.200s; it must be " CHAT_ROUTE " or " COMPLETION_ROUTE, url);
+    if (cJSON_IsTrue(json_get(body, "stream")))
+        return FAIL(error, "a batch cannot be streamed; set stream to false");
+    *route = strcmp(url, CHAT_ROUTE) == 0 ? CHAT_ROUTE : COMPLETION_ROUTE;
+    return true;
+}
+
+bool batch_input_next(struct batch_input *input, struct batch_request *request)
+{
+    size_t length;
+    const char *text = next_line(input, &length);
+    if (!text)
+        return false;
+    *request = (struct batch_request){.line_number = input->line_number};
+    uint64_t hash = hash_bytes(hash_bytes(++input->taken, input->model, strlen(input->model)), text, length);
+    snprintf(request->id, sizeof request->id, "batch_req_%016" PRIx64, hash);
+
+    struct error error;
+    cJSON *line = json_parse(text, length, &error);
+    const cJSON *custom_id = json_get(line, json_get(line, "custom_id") ? "custom_id" : "id");
+    if (custom_id)
+        json_write_value(&request->custom_id, custom_id);
+    else
+        buffer_printf(&request->custom_id, "\"request-%zu\"", input->taken);
+    const cJSON *body = json_get(line, "body") ? json_get(line, "body") : line;
+    if (line && find_route(line, body, &request->route, &error))
+        json_write_value(&request->body, body);
+    else
+        buffer_append_string(&request->body, error.message);
+    cJSON_Delete(line);
+    return true;
+}
+
+void batch_request_free(struct batch_request *request)
+{
+    buffer_free(&request->custom_id);
+    buffer_free(&request->body);
+}
