@@ -66,12 +66,14 @@ static void reckon_gpu(const struct link_setup *setup, const struct backend_opti
         rows * options->hidden_size * sizeof(float) * ((shards > 1) + (shards > 2 && options->deterministic));
     uint64_t sampling = slots * (setup->model.vocabulary_size * sizeof(float) +
                                  footprint->partition.vocabulary.count * sizeof(uint16_t));
+    uint64_t experts = rows * options->routing.per_token * (options->routing.width + options->hidden_size) *
+                       dtype_size(dtype);
     uint64_t page_tables = slots * DIVIDE_UP(options->max_context, KV_PAGE_TOKENS) * sizeof(int32_t);
 
     footprint->weight_dtype = dtype;
     footprint->page_bytes =
         dtype_size(dtype) * 2 * KV_PAGE_TOKENS * options->heads.kv.count * options->heads.head_size;
-    footprint->scratch_bytes = gate_and_up + sums + sampling + page_tables +
+    footprint->scratch_bytes = gate_and_up + sums + sampling + experts + page_tables +
                                model_scratch(&setup->model, &footprint->partition, options, dtype);
 }
 

@@ -209,10 +209,9 @@ bool nccl_group_sum(struct nccl_group *group, size_t count, enum dtype dtype, cu
         error);
 }
 
-bool nccl_group_gather(struct nccl_group *group, void *all, size_t bytes, cudaStream_t stream,
-                       struct error *error)
+bool nccl_group_gather(struct nccl_group *group, const void *mine, void *all, size_t bytes,
+                       cudaStream_t stream, struct error *error)
 {
-    const char *mine = (char *)all + bytes * (size_t)group->rank;
     return finish(group, "an all-gather",
                   ncclAllGather(mine, all, bytes, ncclUint8, group->communicator, stream), error);
 }

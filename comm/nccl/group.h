@@ -28,9 +28,10 @@ void *nccl_group_buffer(const struct nccl_group *group);
 /* Sums the start of that buffer in place. */
 bool nccl_group_sum(struct nccl_group *group, size_t count, enum dtype dtype, cudaStream_t stream,
                     struct error *error);
-/* In place: `all` is [shards, bytes], with this shard's part filled in. */
-bool nccl_group_gather(struct nccl_group *group, void *all, size_t bytes, cudaStream_t stream,
-                       struct error *error);
+/* `all` is [shards, bytes], and `mine` may be this shard's part of it. In the group's buffer, both must have
+ * the same offsets on every shard. */
+bool nccl_group_gather(struct nccl_group *group, const void *mine, void *all, size_t bytes,
+                       cudaStream_t stream, struct error *error);
 /* Cuts `values` into pieces of `piece` values, and gives piece r of every shard to shard r, in its
  * inbox[shards, piece]. The last pieces may be short. */
 bool nccl_group_deal(struct nccl_group *group, const float *values, size_t count, float *inbox, size_t piece,

@@ -64,7 +64,8 @@ void cuda_exchange_start(struct cuda_backend *cuda, size_t largest_gather)
     }
     struct error reason;
     if (shards->count > 1) {
-        cuda->nccl = nccl_group_create(shards, largest_sum, cuda_deadline_seconds(cuda), &reason);
+        size_t own_terms = orders_sums(cuda) ? largest_sum / (size_t)shards->count : 0;
+        cuda->nccl = nccl_group_create(shards, largest_sum + own_terms, cuda_deadline_seconds(cuda), &reason);
         if (!cuda->nccl)
             cuda_fail(cuda, "%s", reason.message);
     }
@@ -91,6 +92,13 @@ static void copy(struct cuda_backend *cuda, void *target, const void *source, si
     CUDA_TRY(cuda, cudaMemcpyAsync(target, source, bytes, kind, cuda->stream));
 }
 
+static void gather_by_nccl(struct cuda_backend *cuda, const void *mine, void *all, size_t bytes)
+{
+    struct error reason;
+    if (!cuda->failed && !nccl_group_gather(cuda->nccl, mine, all, bytes, cuda->stream, &reason))
+        cuda_fail(cuda, "%s", reason.message);
+}
+
 /* NCCL's order of additions depends on a value's place and on the count, so here it only moves the terms. A
  * small sum is made whole by every shard. Of a large one each makes a piece, which moves as many bytes as a
  * ring does. Both add in rank order. */
@@ -98,11 +106,11 @@ static const float *sum_in_rank_order(struct cuda_backend *cuda, const float *va
 {
     const struct collectives *shards = cuda->options.collectives;
     float *buffer = nccl_group_buffer(cuda->nccl);
+    float *own_terms = buffer + sum_capacity(cuda);
     size_t padded = ROUND_UP(count, 8);
     if (padded * (size_t)shards->count <= MIN(sum_capacity(cuda), GATHERED_SUM_COUNT)) {
-        copy(cuda, buffer + padded * (size_t)shards->rank, values, count * sizeof *values,
-             cudaMemcpyDeviceToDevice);
-        cuda_gather_shards(cuda, buffer, padded * sizeof *values);
+        copy(cuda, own_terms, values, count * sizeof *values, cudaMemcpyDeviceToDevice);
+        gather_by_nccl(cuda, own_terms, buffer, padded * sizeof *values);
         struct ordered_sum_arguments whole = {buffer, cuda->inbox, (int64_t)padded, shards->count};
         CUDA_TRY(cuda, launch_ordered_sum(&whole, cuda->stream));
         return cuda->inbox;
@@ -112,10 +120,9 @@ static const float *sum_in_rank_order(struct cuda_backend *cuda, const float *va
     if (!cuda->failed &&
         !nccl_group_deal(cuda->nccl, values, count, cuda->inbox, piece, cuda->stream, &reason))
         cuda_fail(cuda, "%s", reason.message);
-    struct ordered_sum_arguments mine = {cuda->inbox, buffer + piece * (size_t)shards->rank, (int64_t)piece,
-                                         shards->count};
+    struct ordered_sum_arguments mine = {cuda->inbox, own_terms, (int64_t)piece, shards->count};
     CUDA_TRY(cuda, launch_ordered_sum(&mine, cuda->stream));
-    cuda_gather_shards(cuda, buffer, piece * sizeof *values);
+    gather_by_nccl(cuda, own_terms, buffer, piece * sizeof *values);
     return buffer;
 }
 
@@ -166,9 +173,7 @@ void cuda_gather_shards(struct cuda_backend *cuda, void *all, size_t bytes)
         copy(cuda, all, cuda->host_exchange, total, cudaMemcpyHostToDevice);
         return;
     }
-    struct error reason;
-    if (!cuda->failed && !nccl_group_gather(cuda->nccl, all, bytes, cuda->stream, &reason))
-        cuda_fail(cuda, "%s", reason.message);
+    gather_by_nccl(cuda, (char *)all + bytes * (size_t)shards->rank, all, bytes);
 }
 
 static void transfer_through_host(struct cuda_backend *cuda, struct stage_transfer transfer)

@@ -1,0 +1,160 @@
+"""`trireme plan`: its memory against running servers, its figures against published ones, and its advice."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import cuda_harness
+from serving import ROOT, Command, Server
+from tiny_models import llama_config
+
+MIB, GIB = 1 << 20, 1 << 30
+LLAMA_70B, LLAMA_405B = (ROOT / "docs/configs" / name for name in ("llama-3.1-70b", "llama-3.1-405b"))
+
+
+def plan(model, *options, **settings):
+    return json.loads(Command("plan", model, "--json", *options, **settings).result())
+
+
+def by_flags(answer):
+    return {layout["flags"]: layout for layout in answer["layouts"]}
+
+
+def resident_bytes(pid):
+    return 1024 * int(re.search(r"VmRSS:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("-tp", 2, "--max-model-len", 256),
+        (
+            "-tp",
+            2,
+            "-pp",
+            2,
+            "--tensor-split",
+            "3,1",
+            "--quantization",
+            "int4",
+            "--kv-cache-memory-bytes",
+            "3M",
+        ),
+    ],
+)
+def test_weights_and_kv_are_those_of_a_running_server(tiny_model, options):
+    (layout,) = [
+        each for each in plan(tiny_model("llama3"), "--device", "cpu", *options)["layouts"] if each["tp"] == 2
+    ]
+    with Server(tiny_model("llama3"), *options) as server:
+        for planned, running in zip(layout["shards"], server.shards(), strict=True):
+            for key in ("query_heads", "kv_heads", "weight_bytes"):
+                assert planned[key] == running[key]
+            assert planned["kv_bytes"] == pytest.approx(running["kv_bytes"], rel=0.05)
+
+
+@pytest.mark.resources
+def test_a_shards_resident_memory_is_within_five_percent(tmp_path):
+    config = llama_config(2048, 16, 5632, 8000, num_key_value_heads=4, num_hidden_layers=8)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
+    options = ("-tp", 2, "--kv-cache-memory-bytes", "1M", "--max-num-seqs", 4, "--max-num-batched-tokens", 16)
+    options += ("--max-model-len", 64)
+    layout = by_flags(plan(tmp_path, "--device", "cpu", *options))["-tp 2"]
+    with Server(tmp_path, "--load-format", "dummy", *options) as server:
+        server.complete(list(range(16)), max_tokens=1, logprobs=None)
+        for planned, running in zip(layout["shards"], server.shards(), strict=True):
+            resident = resident_bytes(running["pid"])
+            print(f"planned {planned['memory_bytes'] / MIB:.0f} MiB, resident {resident / MIB:.0f} MiB")
+            assert planned["memory_bytes"] == pytest.approx(resident, rel=0.05)
+
+
+@cuda_harness.needs_harness
+def test_the_kv_cache_on_gpus_is_that_of_the_harness(edited_model):
+    # Scratch memory is large here, so an error in it shows. The harness takes nothing for libraries.
+    model = edited_model("newer", vocab_size=16384, num_hidden_layers=1)
+    options = ("-tp", 2, "--max-num-seqs", 2, "--max-num-batched-tokens", 1024)
+    variables = cuda_harness.environment(devices=2, memory=40 * MIB)
+    answer = plan(model, *options, env=variables)
+    assert [device["memory_bytes"] for device in answer["devices"]] == [40 * MIB] * 2
+    with Server(model, "--device", "cuda", "--load-format", "dummy", *options, env=variables) as server:
+        for planned, running in zip(by_flags(answer)["-tp 2"]["shards"], server.shards(), strict=True):
+            assert planned["weight_bytes"] == running["weight_bytes"]
+            assert planned["kv_bytes"] == pytest.approx(running["kv_bytes"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters"), [(LLAMA_70B, 70_553_706_496), (LLAMA_405B, 405_853_388_800)]
+)
+def test_weights_add_up_to_the_published_parameter_count(model, parameters):
+    (layout,) = plan(model, "--devices", "16xh100", "-tp", 8, "-pp", 2)["layouts"]
+    # Norms are float32, and every shard has them.
+    assert sum(shard["weight_bytes"] for shard in layout["shards"]) == pytest.approx(2 * parameters, rel=1e-3)
+
+
+def test_kv_and_traffic_are_those_worked_out_by_hand():
+    layouts = by_flags(plan(LLAMA_70B, "--devices", "8xh100"))
+    shard = layouts["-tp 8"]["shards"][0]
+    assert shard["kv_bytes"] == layouts["-tp 8"]["kv_tokens"] * 80 * 2 * 128 * 2  # layers, K and V, a head
+    assert shard["sent_bytes_per_token"] == (2 * 80 + 1) * 8192 * 4 * 2 * 7 / 8  # sums over a ring
+    assert shard["memory_bytes"] == pytest.approx(0.9 * 79 * GIB, rel=1e-3)
+    assert [each["sent_bytes_per_token"] for each in layouts["-tp 1 -pp 8"]["shards"]] == [
+        2 * 8192 * 4
+    ] * 7 + [0]
+    assert not layouts["-tp 1 -dp 8"]["fits"]
+    # No token can come sooner than a shard reads its weights.
+    assert 1 < layouts["-tp 8"]["seconds_per_token"] / (shard["weight_bytes"] / 3350e9) < 3
+
+
+def test_the_advice_follows_the_devices():
+    def advice(model, *options):
+        return plan(model, *options)["recommended"]
+
+    assert advice(LLAMA_405B, "--devices", "8xh100") is None
+    assert advice(LLAMA_405B, "--devices", "16xh100") == "-tp 8 -pp 2"
+    assert plan(LLAMA_70B, "--devices", "8xh100")["quickest"] == "-tp 8"
+    assert plan(LLAMA_70B, "--devices", "8xh100", "--link-bandwidth", 0.01)["quickest"].startswith(
+        "-tp 1 -pp"
+    )
+
+    unequal = plan(LLAMA_70B, "--devices", "3xh100", "--device-memory", "100G,50G,50G")
+    assert unequal["recommended"].endswith("--tensor-split 2,1,1")
+    assert all(layout["fits"] == ("split" in layout["flags"]) for layout in unequal["layouts"])
+
+
+NUMBER = re.compile(r"\d+(?:\.\d+)?")
+
+
+def numbers(text):
+    return [float(number) for number in NUMBER.findall(text)]
+
+
+def test_the_manual_shows_what_the_command_prints():
+    examples = re.findall(
+        r"^    \$ trireme (plan .*)\n((?:    .*\n|\n)+)", (ROOT / "docs/planning.md").read_text(), re.M
+    )
+    assert len(examples) >= 2
+    for command, shown in examples:
+        printed = Command(*command.split(), cwd=ROOT).result()
+        assert NUMBER.sub("#", printed).split() == NUMBER.sub("#", shown).split()
+        assert numbers(printed) == pytest.approx(numbers(shown), rel=0.05, abs=0.11)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--devices", "8xh101"), '--devices names "h101"; the kinds are h100'),
+        (("--devices", "0xh100"), "each count must be 1 or more"),
+        (("--devices", "h100,"), '--devices names ""'),
+        (("--devices", "h100,cpu"), "all GPUs or all CPUs"),
+        (("--devices", "2xh100", "--device-memory", "1G,2G,3G"), "3 sizes, and there are 2 devices"),
+        (("--devices", "2xh100", "--device-memory", "1G,much"), '--device-memory is "much"'),
+        (("--devices", "2xh100", "-tp", 4), "more than the 2 devices"),
+        (("--devices", "128xh100", "-tp", 128), "each needs a query head"),
+        (("--sequence-length", 200_000), "the context is 131072"),
+        (("-tp", 512, "-pp", 512, "-dp", 512, "--device", "cpu"), "more than 512 shards"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(options, message):
+    assert message in Command("plan", LLAMA_70B, *options).refusal()
