@@ -88,7 +88,6 @@ def pause_after_kill(server: Server) -> tuple[float, float]:
 def recovery(arguments: argparse.Namespace) -> None:
     with serve(trireme_command(arguments.model, *arguments.options)) as server:
         restarts, gaps = zip(*(pause_after_kill(server) for _ in range(arguments.rounds)), strict=True)
-    print(
-        f"After kill -9 under {RECOVERY_STREAMS} streams: ready in {statistics.median(restarts):.2f} s (at most "
-        f"{max(restarts):.2f}); with the re-prefill, a gap of {statistics.median(gaps):.2f} s (at most {max(gaps):.2f})"
-    )
+    print(f"| After kill -9, with {RECOVERY_STREAMS} streams | Median, s | Longest |\n|---|--:|--:|")
+    for name, seconds in (("Until ready", restarts), ("Gap in a stream, with the re-prefill", gaps)):
+        print(f"| {name} | {statistics.median(seconds):.2f} | {max(seconds):.2f} |")

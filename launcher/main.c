@@ -98,8 +98,11 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
     }
     struct options options = {0};
     struct error error;
-    if (!option_parse(table, count, arguments, &options, &options.coordinator.model, &error))
+    if (!option_parse(table, count, arguments, &options, &options.coordinator.model, &error)) {
+        if (subcommand->command == COMMAND_SHARD)
+            error_format(&error, "%s; the flags of serve go to the coordinator", error.message);
         return refuse(&error);
+    }
     if (benchmarks)
         return bench_check_flags(&options, &error) ? subcommand->run(&options) : refuse(&error);
     if (subcommand->command == COMMAND_DOCTOR) {

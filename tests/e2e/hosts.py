@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-# Like ssh, it passes on none of the caller's environment, but for the mark by which tests find their processes.
+# Like ssh, it passes on none of the caller's environment, but the mark by which tests find processes.
 AGENT = """#!/bin/sh
 host={prefix}-${{1##*.}}
 shift
@@ -53,7 +53,7 @@ class Hosts:
                 ip("netns", "delete", self.prefix)
                 ip("link", "add", self.prefix, "type", "bridge")
             except (OSError, subprocess.CalledProcessError) as error:
-                reason = f"several hosts are NOT TESTED: making network namespaces needs root and iproute2 ({error})"
+                reason = f"several hosts are NOT TESTED: network namespaces need root and iproute2 ({error})"
                 warnings.warn(reason, stacklevel=1)
                 pytest.skip(reason)
             undo.callback(ip, "link", "delete", self.prefix)

@@ -84,8 +84,9 @@ class Handler(BaseHTTPRequestHandler):
         elif name not in files:
             self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         elif is_large(name):
+            storage = f"{hub.address or 'localhost'}:{hub.storage.server_port}"
             headers = {
-                "Location": f"http://{hub.address or 'localhost'}:{hub.storage.server_port}/{commit}/{quote(name)}",
+                "Location": f"http://{storage}/{commit}/{quote(name)}",
                 "X-Repo-Commit": commit,
                 "X-Linked-Etag": f'"{content_hash(name, files[name])}"',
                 "X-Linked-Size": len(files[name]),

@@ -20,13 +20,12 @@ BODY = {"prompt": "Hello", "max_tokens": 8, "temperature": 0, "ignore_eos": True
 @pytest.fixture(scope="module")
 def coordinator(tiny_model):
     """One that has a replica already, and so has settled its terms."""
-    with Coordinator(tiny_model()) as running:
-        with running.group(1) as group:
-            running.wait_for_replicas(1)
-            yield running
-            assert running.post("/v1/completions", BODY)["choices"]
-            running.stop()
-            assert group.wait() == 0
+    with Coordinator(tiny_model()) as running, running.group(1) as group:
+        running.wait_for_replicas(1)
+        yield running
+        assert running.post("/v1/completions", BODY)["choices"]
+        running.stop()
+        assert group.wait() == 0
 
 
 def test_requests_wait_for_a_group_and_move_between_groups(tiny_model):

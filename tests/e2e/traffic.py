@@ -11,7 +11,7 @@ STREAMS = 16
 
 
 def stream(server, index):
-    """The text, tokens and logprobs of one stream, which is greedy if `index` is even and seeded otherwise."""
+    """The text, tokens and logprobs of one stream, which is greedy if `index` is even, else seeded."""
     body = {
         "prompt": f"Stream {index} " * (1 + index),
         "max_tokens": 120 + 5 * index,
