@@ -1,6 +1,7 @@
 """Checks and times Trireme on this machine's GPUs, from the bundle that scripts/gpu-check makes."""
 
 import argparse
+import contextlib
 import functools
 import importlib.util
 import json
@@ -9,7 +10,7 @@ import random
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,13 +76,13 @@ def largest_error(server: Client, reference: Client) -> float:
     return max(errors)
 
 
-def against_cpu(name: str, device: str, dtype: str, shards: int, deadline: float) -> str:
+def against_cpu(name: str, device: str, dtype: str, layout: str, deadline: float) -> str:
     model = BUNDLE / "models" / name
     sizes = ("--max-num-seqs", 4, "--max-num-batched-tokens", 128, "--kv-cache-memory-bytes", "8M")
     with (
         serve(model, "--device", "cpu", "--dtype", "float32", *sizes, deadline=deadline) as reference,
         serve(
-            model, "--device", device, "--dtype", dtype, "-tp", shards, *sizes, deadline=deadline
+            model, "--device", device, "--dtype", dtype, *layout.split(), *sizes, deadline=deadline
         ) as server,
     ):
         error = largest_error(server, reference)
@@ -107,38 +108,65 @@ def nccl(gpus: int, deadline: float) -> str:
         ) from None
 
 
-def engine(workload: Workload, shards: int, deadline: float) -> str:
-    """The real server with random weights, driven over HTTP."""
-    tokens = workload.tokens
-    options = [
-        "--device",
-        "cuda",
-        "-tp",
-        shards,
-        "--load-format",
-        "dummy",
-        "--tokenizer",
-        BUNDLE / "models/grouped",
-    ]
+@contextlib.contextmanager
+def serve_random_weights(workload: Workload, *more: object, deadline: float) -> Iterator[Client]:
+    options = ["--device", "cuda", "--load-format", "dummy", "--tokenizer", BUNDLE / "models/grouped", *more]
     options += ["--max-num-seqs", workload.sequences, "--max-num-batched-tokens", workload.step_rows]
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(workload.config))
         with serve(Path(folder), *options, deadline=deadline) as server:
+            yield server
 
-            def seconds(requests: int, answer: int, seed: int) -> float:
-                prompts = random_prompts([tokens] * requests, seed)
-                parts = [prompts[first : first + 32] for first in range(0, requests, 32)]
-                with ThreadPoolExecutor(len(parts)) as pool:
-                    started = time.perf_counter()
-                    list(pool.map(lambda part: server.complete(part, answer), parts))
-                    return time.perf_counter() - started
 
-            whole, first_token = (
-                min(seconds(1, count, count + i) for i in range(3)) for count in (tokens, 1)
-            )
-            rate = workload.requests * tokens / seconds(workload.requests, tokens, -1)
+def speeds(server: Client, workload: Workload) -> str:
+    tokens = workload.tokens
+
+    def seconds(requests: int, answer: int, seed: int) -> float:
+        prompts = random_prompts([tokens] * requests, seed)
+        parts = [prompts[first : first + 32] for first in range(0, requests, 32)]
+        with ThreadPoolExecutor(len(parts)) as pool:
+            started = time.perf_counter()
+            list(pool.map(lambda part: server.complete(part, answer), parts))
+            return time.perf_counter() - started
+
+    whole, first_token = (min(seconds(1, count, count + i) for i in range(3)) for count in (tokens, 1))
+    rate = workload.requests * tokens / seconds(workload.requests, tokens, -1)
     per_token = (whole - first_token) / (tokens - 1)
     return f"{per_token * 1e3:.2f} ms per token at batch 1; {rate:,.0f} output tokens/s under load"
+
+
+def engine(workload: Workload, shards: int, deadline: float) -> str:
+    """The real server with random weights, driven over HTTP."""
+    with serve_random_weights(workload, "-tp", shards, deadline=deadline) as server:
+        return speeds(server, workload)
+
+
+def same_bits(workload: Workload, shards: int, deadline: float) -> str:
+    """Under --deterministic: prompts alone, then in crowds, then with their own answers as part of the prompt."""
+    steps = min(workload.tokens, 16)
+    prompts = random_prompts([1, workload.tokens + 1, 9 * workload.tokens], 1)
+    options = ("-tp", shards, "--deterministic", "--no-enable-prefix-caching")
+    with serve_random_weights(workload, *options, deadline=deadline) as server:
+
+        def answers(batch: list[list[int]], tokens: int) -> list[list[tuple[int, Any]]]:
+            choices = server.complete(batch, tokens, logprobs=5, temperature=1, top_p=0.9, seed=1)
+            return [
+                list(zip(each["token_ids"], each["logprobs"]["top_logprobs"], strict=True))
+                for each in choices
+            ]
+
+        alone = [answers([prompt], steps)[0] for prompt in prompts]
+        for others in sorted({0, workload.sequences // 32, workload.sequences // 8}):
+            crowd = random_prompts([workload.tokens] * others, others)
+            if answers(crowd + prompts, steps)[others:] != alone:
+                raise Failure(f"an answer has other bits in a batch of {others + len(prompts)}")
+        longer = [
+            prompt + [token for token, _ in answer[:-1]]
+            for prompt, answer in zip(prompts, alone, strict=True)
+        ]
+        if answers(longer, 1) != [answer[-1:] for answer in alone]:
+            raise Failure("a token has other bits after a prefill than after decoding")
+        return f"the same bits with -tp {shards}, at {speeds(server, workload)}"
 
 
 def baseline(arguments: list[str], deadline: float) -> str:
@@ -159,13 +187,19 @@ def gpu_stages(gpus: int, tiny: bool) -> list[Stage]:
     if gpus >= 8 and not tiny:
         layouts.insert(1, (LLAMA_70B, 8))
     layouts.insert(1, (TINY_MOE, 1) if tiny else (QWEN3_MOE, min(gpus, 2)))
+    stages = f"-tp {2 if gpus >= 4 else 1} -pp 2"
+    ordered = "-tp 3 --deterministic"
     return [
         Stage("conformance on the GPU", 60, conformance(BIN / "conformance", PLUGIN)),
-        stage("tiny model in bfloat16, 1 shard", 30, against_cpu, "wide-heads", "cuda", "bfloat16", 1),
-        stage("tiny model in float16, 2 shards", 45, against_cpu, "grouped", "cuda", "float16", 2),
+        stage("tiny model in bfloat16, 1 shard", 30, against_cpu, "wide-heads", "cuda", "bfloat16", "-tp 1"),
+        stage("tiny model in float16, 2 shards", 45, against_cpu, "grouped", "cuda", "float16", "-tp 2"),
+        stage("tiny model in float16, 2 stages", 45, against_cpu, "grouped", "cuda", "float16", stages),
+        stage("tiny model, --deterministic", 45, against_cpu, "grouped", "cuda", "float16", ordered),
         stage("NCCL", 45, nccl, gpus),
+        stage("doctor", 30, run, [*MPIRUN, "-np", gpus, BIN / "trireme", "doctor", "--device", "cuda"]),
         stage("kernels", 60, run, [BIN / "gpu_kernels", *small]),
         *[stage(f"{each.name}, -tp {shards}", 120, engine, each, shards) for each, shards in layouts],
+        stage("same bits under load", 120, same_bits, workload, min(gpus, 2 if tiny else 4)),
         stage("conformance under memcheck", 90, sanitized_conformance, "memcheck"),
         stage("PyTorch baseline", 90, baseline, small),
         stage("conformance under racecheck", 90, sanitized_conformance, "racecheck"),
@@ -200,7 +234,7 @@ def main() -> int:
 
     stages = [
         Stage("conformance on the CPU", 60, conformance(BIN / "conformance")),
-        stage("tiny model on the CPU, 2 shards", 30, against_cpu, "grouped", "cpu", "float32", 2),
+        stage("tiny model on the CPU, 2 shards", 30, against_cpu, "grouped", "cpu", "float32", "-tp 2"),
     ]
     if not options.cpu_only:
         try:
