@@ -12,8 +12,9 @@
 #include "coordinator/announce.h"
 #include "coordinator/api/api.h"
 
-/* How long the last replies get to leave. */
+/* How long the last replies get to leave: one look after another, until all have left. */
 #define FAREWELL_MICROSECONDS 50000
+#define FAREWELL_LOOKS 100
 #define SHUTTING_DOWN "the server is shutting down"
 
 static const int stop_signals[] = {SIGINT, SIGTERM, SIGHUP};
@@ -226,6 +227,8 @@ static void open_api(struct coordinator *coordinator)
         .generation = generation,
         .tokenizer = coordinator->tokenizer,
         .chat_template = coordinator->chat_template,
+        .tokenizer_folder = coordinator->tokenizer_folder,
+        .options = options->api,
         .grammars = grammar_compiler_create(coordinator->tokenizer, vocabulary_size, generation->end_tokens,
                                             generation->end_token_count),
         .syntax = choose_syntax(coordinator),
@@ -257,6 +260,10 @@ bool coordinator_run(struct coordinator *coordinator, struct shard_source source
     if (is_alone(coordinator))
         log_info("listening on %s", http_server_url(coordinator->server));
     event_base_dispatch(coordinator->loop);
+    for (int look = 1; look < FAREWELL_LOOKS && http_unanswered() > 0; look++) {
+        event_base_loopexit(coordinator->loop, &(struct timeval){.tv_usec = FAREWELL_MICROSECONDS});
+        event_base_dispatch(coordinator->loop);
+    }
     return !coordinator->failed;
 }
 

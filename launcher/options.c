@@ -36,6 +36,18 @@ static const struct option table[] = {
     OPTION("trust-remote-code", NULL, SWITCH, AT(trust_remote_code), NULL,
            "accepted; a model's code is never run"),
 
+    {.help = "Replies"},
+    OPTION("response-role", "ROLE", TEXT, SERVER(api.response_role), "assistant",
+           "the role of a chat's reply"),
+    OPTION("return-tokens-as-token-ids", NULL, SWITCH, SERVER(api.tokens_as_ids), NULL,
+           "spell tokens in logprobs as token_id:N"),
+    OPTION("enable-force-include-usage", NULL, SWITCH, SERVER(api.force_usage), NULL,
+           "send the usage in every stream"),
+    OPTION("enable-tokenizer-info-endpoint", NULL, SWITCH, SERVER(api.always_so), NULL,
+           "accepted; /tokenizer_info is always served"),
+    OPTION("enable-prompt-tokens-details", NULL, SWITCH, SERVER(api.always_so), NULL,
+           "accepted; usage always counts cached tokens"),
+
     {.help = "Tools and reasoning"},
     OPTION("tool-call-parser", "auto|hermes|llama3_json|mistral", CHOICE, SERVER(call_format), "auto",
            "auto asks the chat template"),

@@ -125,7 +125,8 @@ static void prepare_job(void *context)
     struct api_input *input = &job->input;
     size_t length = job->body.length - input->tail_length;
     input->tail = buffer_text(&job->body) + length;
-    input->body = json_parse(job->body.data, length, &job->error.error);
+    input->body = job->handler->ignores_body ? cJSON_CreateObject()
+                                             : json_parse(job->body.data, length, &job->error.error);
     if (input->body && !cJSON_IsObject(input->body))
         error_format(&job->error.error, "the request's body must be a JSON object");
     else if (input->body && read_model_name(input, &job->error))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/json.h"
+#include "coordinator/api/options.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/engine/workers.h"
 #include "coordinator/http/server.h"
@@ -19,6 +20,8 @@ struct served_model {
     const struct generation_config *generation;
     const struct tokenizer *tokenizer;         /* NULL with dummy weights and no tokenizer.json */
     const struct chat_template *chat_template; /* may be NULL */
+    const char *tokenizer_folder;
+    struct api_options options;
     struct grammar_compiler *grammars;
     struct reply_syntax syntax;
 };
@@ -82,6 +85,7 @@ struct api_handler {
     void *(*prepare)(const struct api_input *input, struct api_error *error);
     /* On the loop: takes over the exchange and what was prepared. The client may have left. */
     void (*finish)(struct api *api, struct http_exchange *exchange, void *prepared);
+    bool ignores_body;
 };
 
 void api_handle(struct api *api, struct http_exchange *exchange, const struct api_handler *handler);

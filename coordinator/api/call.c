@@ -198,6 +198,6 @@ static void *prepare(const struct api_input *input, struct api_error *error)
 
 void call_handle(void *api, struct http_exchange *exchange)
 {
-    static const struct api_handler handler = {prepare, start};
+    static const struct api_handler handler = {.prepare = prepare, .finish = start};
     api_handle(api, exchange, &handler);
 }

@@ -68,8 +68,11 @@ static bool read_fields(struct openai_task *self, const cJSON *body, struct erro
 {
     struct request *request = &self->task.request;
     self->prompt_logprobs = SAMPLING_NO_LOGPROBS;
+    self->tokens_as_ids = request->model->options.tokens_as_ids;
     if (!fields_read(request, fields, body, error))
         return false;
+    if (request->model->options.force_usage)
+        self->include_usage = self->continuous_usage = true;
     self->tokens_as_ids |= !request->model->tokenizer;
     request->prompt_logprobs = self->prompt_logprobs;
     return true;
@@ -95,8 +98,7 @@ static const char *reply_role(const struct served_model *model, const cJSON *bod
                    cJSON_IsTrue(json_get(body, "continue_final_message"));
     const char *last =
         goes_on && messages && messages->child ? json_get_string(messages->child->prev, "role") : NULL;
-    (void)model;
-    return last ? last : "assistant";
+    return last ? last : model->options.response_role;
 }
 
 static bool read_chat_with(struct openai_task *self, cJSON *body, const struct generation_config *defaults,

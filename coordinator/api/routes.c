@@ -11,6 +11,7 @@ static const struct http_route routes[] = {
     {GET, "/v1/models", status_models, NULL},
     {POST, "/tokenize", tokens_tokenize, NULL},
     {POST, "/detokenize", tokens_detokenize, NULL},
+    {GET, "/tokenizer_info", tokens_describe_tokenizer, NULL},
     {GET, "/health", status_health, NULL},
     {GET, "/cluster", status_cluster, NULL},
     {GET, "/version", status_version, NULL},

@@ -26,3 +26,4 @@ void kserve_model_ready(void *api, struct http_exchange *exchange);
 
 void tokens_tokenize(void *api, struct http_exchange *exchange);
 void tokens_detokenize(void *api, struct http_exchange *exchange);
+void tokens_describe_tokenizer(void *api, struct http_exchange *exchange);

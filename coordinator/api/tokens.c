@@ -1,6 +1,7 @@
-/* /tokenize and /detokenize, as vLLM has them. A worker writes the whole reply. */
+/* /tokenize, /detokenize and /tokenizer_info, as vLLM has them. A worker writes the whole reply. */
 #include <stdlib.h>
 
+#include "common/file.h"
 #include "coordinator/api/prompt.h"
 #include "coordinator/api/routes.h"
 
@@ -62,6 +63,35 @@ static void *detokenize(const struct api_input *input, struct api_error *failure
     return reply;
 }
 
+static void *describe(const struct api_input *input, struct api_error *failure)
+{
+    static const char name[] = "tokenizer_config.json";
+    const struct served_model *model = input->model;
+    cJSON *config = NULL;
+    if (!prompt_require_tokenizer(model, &failure->error) ||
+        (file_exists(model->tokenizer_folder, name) &&
+         !(config = json_parse_file(model->tokenizer_folder, name, &failure->error))))
+        return NULL;
+    struct buffer *reply = memory_new(1, sizeof *reply);
+    buffer_append_byte(reply, '{');
+    for (const cJSON *member = cJSON_IsObject(config) ? config->child : NULL; member; member = member->next) {
+        if (cJSON_IsNull(member) || strcmp(member->string, "chat_template") == 0)
+            continue;
+        json_write_string(api_next_item(reply), member->string);
+        buffer_append_byte(reply, ':');
+        json_write_value(reply, member);
+    }
+    if (!json_get(config, "tokenizer_class"))
+        buffer_append_string(api_next_item(reply), "\"tokenizer_class\":\"PreTrainedTokenizerFast\"");
+    if (model->chat_template) {
+        buffer_append_string(reply, ",\"chat_template\":");
+        json_write_string(reply, chat_template_source(model->chat_template));
+    }
+    buffer_append_byte(reply, '}');
+    cJSON_Delete(config);
+    return reply;
+}
+
 static void send_reply(struct api *api, struct http_exchange *exchange, void *reply)
 {
     (void)api;
@@ -71,12 +101,19 @@ static void send_reply(struct api *api, struct http_exchange *exchange, void *re
 
 void tokens_tokenize(void *api, struct http_exchange *exchange)
 {
-    static const struct api_handler handler = {tokenize, send_reply};
+    static const struct api_handler handler = {.prepare = tokenize, .finish = send_reply};
     api_handle(api, exchange, &handler);
 }
 
 void tokens_detokenize(void *api, struct http_exchange *exchange)
 {
-    static const struct api_handler handler = {detokenize, send_reply};
+    static const struct api_handler handler = {.prepare = detokenize, .finish = send_reply};
+    api_handle(api, exchange, &handler);
+}
+
+void tokens_describe_tokenizer(void *api, struct http_exchange *exchange)
+{
+    static const struct api_handler handler = {
+        .prepare = describe, .finish = send_reply, .ignores_body = true};
     api_handle(api, exchange, &handler);
 }

@@ -27,6 +27,13 @@ struct http_exchange {
     void *context;
 };
 
+static size_t unanswered;
+
+size_t http_unanswered(void)
+{
+    return unanswered;
+}
+
 static struct evhttp_connection *connection_of(const struct http_exchange *exchange)
 {
     return evhttp_request_get_connection(exchange->request);
@@ -52,6 +59,7 @@ static void on_connection_closed(struct evhttp_connection *connection, void *arg
     if (!connection_of(exchange))
         evhttp_request_free(exchange->request);
     exchange->request = NULL;
+    unanswered--;
     stop_watching(exchange);
     if (exchange->on_left)
         exchange->on_left(exchange->context);
@@ -78,6 +86,7 @@ struct http_exchange *http_exchange_open(struct evhttp_request *request, const s
     struct http_exchange *exchange = memory_new(1, sizeof *exchange);
     *exchange = (struct http_exchange){.request = request, .route = route, .argument = argument};
     evhttp_connection_set_closecb(connection_of(exchange), on_connection_closed, exchange);
+    unanswered++;
     return exchange;
 }
 
@@ -123,12 +132,27 @@ void http_on_client_left(struct http_exchange *exchange, void (*callback)(void *
     CHECK(exchange->watch && event_add(exchange->watch, NULL) == 0);
 }
 
+static void on_answer_lost(struct evhttp_connection *connection, void *unused)
+{
+    (void)connection, (void)unused;
+    unanswered--;
+}
+
+static void on_answer_sent(struct evhttp_request *request, void *unused)
+{
+    (void)unused;
+    evhttp_connection_set_closecb(evhttp_request_get_connection(request), NULL, NULL);
+    unanswered--;
+}
+
 /* Frees the exchange, and returns its request if the client is still there. */
 static struct evhttp_request *dispose(struct http_exchange *exchange)
 {
     struct evhttp_request *request = exchange->request;
-    if (request)
-        evhttp_connection_set_closecb(connection_of(exchange), NULL, NULL);
+    if (request) {
+        evhttp_connection_set_closecb(connection_of(exchange), on_answer_lost, NULL);
+        evhttp_request_set_on_complete_cb(request, on_answer_sent, NULL);
+    }
     stop_watching(exchange);
     buffer_free(&exchange->event);
     free(exchange->argument);

@@ -39,3 +39,6 @@ void http_reply(struct http_exchange *exchange, int status, const struct buffer 
 void http_stream_event(struct http_exchange *exchange, const char *data, size_t length);
 bool http_stream_started(const struct http_exchange *exchange);
 void http_stream_end(struct http_exchange *exchange);
+
+/* How many of the process's requests still lack an answer, or have one that has not all been sent. */
+size_t http_unanswered(void);

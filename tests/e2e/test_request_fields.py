@@ -1,9 +1,12 @@
 """The fields that vLLM and ms-swift add to OpenAI's routes, as a client sees them."""
 
+import json
+
 import pytest
 
+from serving import Server
 from tiny_models import ANSWER, CONTEXT
-from tiny_tokenizer import BOS
+from tiny_tokenizer import BOS, CHAT_TEMPLATE
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = "/v1/chat/completions"
@@ -174,3 +177,24 @@ def test_beams_and_end_tokens_by_each_dialect_s_names(server, reciter):
 
     reply = reciter.post("/generate", {"inputs": "Go", "parameters": {"eos_token_id": ord("r")}})
     assert reply["generated_text"].removesuffix("r") == f"{ANSWER}q"
+
+
+def test_defaults_from_the_model_and_the_flags(server, edited_model):
+    model = edited_model()
+    defaults = {"do_sample": True, "temperature": 1.5, "min_p": 0.2, "repetition_penalty": 1.8}
+    (model / "generation_config.json").write_text(json.dumps(defaults))
+    flags = ["--response-role", "model", "--return-tokens-as-token-ids", "--enable-force-include-usage"]
+    body = {"messages": HELLO, "seed": 1, "max_tokens": 24, "ignore_eos": True, "logprobs": True}
+    (expected,) = server.post(CHAT, body | defaults | {"return_tokens_as_token_ids": True})["choices"]
+    expected["message"]["role"] = "model"
+    with Server(model, "-tp", 2, *flags) as own:
+        assert own.post(CHAT, body)["choices"] == [expected]
+        assert own.post("/infer/", {"infer_requests": [body]})[0]["choices"] == [expected]
+        *chunks, _ = own.events(CHAT, body | {"stream": True})
+        assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [*range(1, 25), 24]
+        assert own.complete("a", num_beams=2) == server.complete("a", num_beams=2)
+
+
+def test_tokenizer_info(server):
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
+    assert server.get("/tokenizer_info") == settings | {"tokenizer_class": "PreTrainedTokenizerFast"}

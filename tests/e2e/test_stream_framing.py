@@ -2,9 +2,10 @@
 
 import contextlib
 import json
+import signal
 import socket
 
-from serving import DEADLINE_SECONDS
+from serving import DEADLINE_SECONDS, Server, wait_until
 
 
 def events_of(stream):
@@ -45,3 +46,18 @@ def test_an_http_1_0_stream_has_no_chunks(server):
         with client.makefile("rb") as reply:
             _, stream = reply.read().split(b"\r\n\r\n", 1)
     assert events_of(stream)[-1]["choices"][0]["finish_reason"] == "length"
+
+
+def test_a_stopping_server_sends_all_of_a_long_reply(tiny_model):
+    """It is more than the sockets hold, and its client reads only after the signal."""
+    body = {"prompt": [7] * 400, "n": 32, "max_tokens": 0, "echo": True, "logprobs": 20}
+    with (
+        Server(tiny_model()) as own,
+        contextlib.closing(own.send("POST", "/v1/completions", body)) as connection,
+    ):
+        reply = connection.getresponse()
+        own.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "stopping" in own.log, "the signal")
+        data = reply.read()
+        assert len(data) > 5 * 2**20 and len(json.loads(data)["choices"]) == 32
+        assert own.wait() == 0

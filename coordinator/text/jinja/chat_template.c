@@ -174,6 +174,11 @@ bool chat_template_load(const char *folder, const char *override, struct chat_te
     return ok;
 }
 
+const char *chat_template_source(const struct chat_template *template)
+{
+    return jinja_source(template->plain ? template->plain : template->tool_use);
+}
+
 void chat_template_free(struct chat_template *template)
 {
     if (!template)

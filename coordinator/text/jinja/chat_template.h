@@ -19,5 +19,8 @@ bool chat_template_load(const char *folder, const char *override, struct chat_te
 bool chat_template_render(const struct chat_template *template, const cJSON *variables, struct buffer *out,
                           struct error *error);
 
+/* The text of the template for chats without tools, if there is one, and else of the other. */
+const char *chat_template_source(const struct chat_template *template);
+
 /* NULL is fine. */
 void chat_template_free(struct chat_template *template);

@@ -14,6 +14,7 @@ enum {
 struct jinja_template {
     struct context context; /* owns the tree */
     struct node *root;
+    struct buffer source;
 };
 
 struct compilation {
@@ -40,13 +41,21 @@ struct jinja_template *jinja_compile(const char *source, size_t length, struct e
         return NULL;
     }
     template->root = compilation.root;
+    buffer_append(&template->source, source, length);
     return template;
+}
+
+const char *jinja_source(const struct jinja_template *template)
+{
+    return buffer_text(&template->source);
 }
 
 void jinja_free(struct jinja_template *template)
 {
-    if (template)
-        jinja_context_free(&template->context);
+    if (!template)
+        return;
+    jinja_context_free(&template->context);
+    buffer_free(&template->source);
     free(template);
 }
 

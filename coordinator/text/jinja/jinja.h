@@ -22,6 +22,7 @@ struct jinja_template;
 
 /* Keeps no pointer to `source`. */
 struct jinja_template *jinja_compile(const char *source, size_t length, struct error *error);
+const char *jinja_source(const struct jinja_template *template);
 void jinja_free(struct jinja_template *template);
 
 /* The members of the object `variables` are the template's variables. Appends to `out` only on success. */
