@@ -1,5 +1,6 @@
-"""Writes golden/sampling.jsonl: what transformers' `generate` makes of a tiny model with penalties, biases, cuts
-and beams, in float32. Each line has its kind, a prompt, the fields of a completions request, and the answer.
+"""Writes golden/sampling.jsonl: transformers' answers in float32 with penalties, biases, cuts and beams.
+
+Each line has its kind, a prompt, the fields of a completions request, and the answer.
 
     python tests/reference/make_sampling_golden.py
 

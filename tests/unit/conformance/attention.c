@@ -9,7 +9,7 @@ enum {
     SEQUENCES = 3,
     LONGEST = 290,
     SEQUENCE_PAGES = DIVIDE_UP(LONGEST, KV_PAGE_TOKENS),
-    POOL_PAGES = 61, /* a prime above SEQUENCES * SEQUENCE_PAGES */
+    HALF_PAGES = 67, /* of the pool; a prime above SEQUENCES * SEQUENCE_PAGES */
     MAX_ROWS = 320,
     LAYERS = 2,
 };
@@ -29,6 +29,7 @@ struct features {
     int32_t window;
     float cap;
     int32_t unrotated; /* which comes with an amplitude other than 1 */
+    bool moves;        /* after each step, all pages are copied to the other half of the pool */
 };
 
 struct call {
@@ -37,6 +38,7 @@ struct call {
     float *frequencies;
     float *rotations;
     struct kv_pool *pool;
+    int32_t first_page; /* of the half that is in use */
     void *qkv;
     void *out;
 };
@@ -77,7 +79,8 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, c
         runs[batch.run_count++] =
             (struct batch_run){batch.row_count, rows[sequence], lengths[sequence], batch.page_count};
         for (int32_t page = 0; page * KV_PAGE_TOKENS < lengths[sequence] + rows[sequence]; page++)
-            pages[batch.page_count++] = (sequence * SEQUENCE_PAGES + page) * 23 % POOL_PAGES;
+            pages[batch.page_count++] =
+                call->first_page + (sequence * SEQUENCE_PAGES + page) * 23 % HALF_PAGES;
         for (int32_t i = 0; i < rows[sequence]; i++, batch.row_count++) {
             int32_t position = positions[batch.row_count] = lengths[sequence]++;
             kv_rows[batch.row_count] =
@@ -100,6 +103,15 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, c
     free(qkv);
 }
 
+static void move_pages(struct call *call)
+{
+    struct page_copy copies[HALF_PAGES];
+    for (int32_t i = 0; i < HALF_PAGES; i++)
+        copies[i] = (struct page_copy){call->first_page + i, HALF_PAGES - call->first_page + i};
+    call->rig->ops->kv_pool_copy(call->rig->backend, call->pool, copies, HALF_PAGES);
+    call->first_page = HALF_PAGES - call->first_page;
+}
+
 /* Returns the outputs by sequence and position. */
 static float *run_schedule(struct rig *rig, const struct schedule *schedule, const struct features *features)
 {
@@ -112,7 +124,7 @@ static float *run_schedule(struct rig *rig, const struct schedule *schedule, con
                         .features = *features,
                         .frequencies = rig_upload(rig, frequencies, size / 2, DTYPE_FLOAT32)};
     call.rotations = rig_random_array(rig, MAX_ROWS * size, 1, DTYPE_FLOAT32);
-    call.pool = rig->ops->kv_pool_create(rig->backend, LAYERS, POOL_PAGES);
+    call.pool = rig->ops->kv_pool_create(rig->backend, LAYERS, 2 * HALF_PAGES);
     assert_non_null(call.pool);
     rig->reads_kv = true;
 
@@ -120,8 +132,11 @@ static float *run_schedule(struct rig *rig, const struct schedule *schedule, con
         rig_random(rig, size * SEQUENCES * LONGEST * (heads->queries.count + 2 * heads->kv.count), 2);
     float *outputs = memory_new(size * SEQUENCES * LONGEST * heads->queries.count, sizeof *outputs);
     int32_t lengths[SEQUENCES] = {0};
-    for (int step = 0; step < schedule->steps; step++)
+    for (int step = 0; step < schedule->steps; step++) {
         run_step(&call, schedule->rows[step], lengths, inputs, outputs);
+        if (features->moves)
+            move_pages(&call);
+    }
     free(inputs);
     free(frequencies);
     return outputs;
@@ -197,10 +212,29 @@ UNIT_TEST(on_a_cpu_attention_has_the_same_bits_in_any_chunks)
     }
 }
 
+UNIT_TEST(a_copied_page_serves_as_the_original_did)
+{
+    const struct subject *subjects[] = {rig_subject, &rig_reference};
+    struct rig_shape shape = {rig_precisions[0], .max_rows = MAX_ROWS, .max_context = LONGEST,
+                              .heads = {{0, 2}, {0, 2}, 1, 6}};
+    for (size_t i = 0; i < COUNT_OF(subjects); i++) {
+        struct rig rigs[2];
+        for (int moves = 0; moves < 2; moves++) {
+            rig_open(&rigs[moves], subjects[i], shape);
+            run_mixed(&rigs[moves], &(struct features){.moves = moves});
+        }
+        assert_memory_equal(rigs[1].results.items, rigs[0].results.items,
+                            rigs[0].results.count * sizeof(float));
+        rig_close(&rigs[0]);
+        rig_close(&rigs[1]);
+    }
+}
+
 int run_attention_tests(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(attention_matches_the_reference),
+        cmocka_unit_test(a_copied_page_serves_as_the_original_did),
         cmocka_unit_test(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile),
         cmocka_unit_test(on_a_cpu_attention_has_the_same_bits_in_any_chunks),
     };
