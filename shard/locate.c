@@ -7,7 +7,8 @@
 
 #include "common/buffer.h"
 
-static const struct parameter head = {.parts = {{MODULE_HEAD, AXIS_VOCABULARY}}};
+static const struct parameter embedding = {.parts = {{MODULE_EMBEDDING, AXIS_VOCABULARY}}};
+static const struct parameter head = {.parts = {{MODULE_HEAD, AXIS_VOCABULARY}}, .columns = AXIS_HIDDEN};
 static const struct parameter final_norm = {.parts = {{MODULE_FINAL_NORM, AXIS_HIDDEN}}};
 
 static const char *module_name(const struct locator *locator, enum module module)
@@ -126,6 +127,37 @@ static bool is_ignored(const struct locator *locator, const char *name)
            matches_any(locator->family->ignored, name) || matches_any(family_llama.ignored, name);
 }
 
+/* Many tied models save a copy of the embedding as their head. If it is no copy, transformers 5 uses it and
+ * transformers 4 does not. Training changes every row of a head, so a few rows tell. */
+static bool check_tied_head(const struct locator *locator, struct error *error)
+{
+    enum {
+        COMPARED_ROWS = 16
+    };
+    const struct tensor *pair[] = {find(locator, &embedding, 0), find(locator, &head, 0)};
+    if (!locator->config->tied_embeddings || !pair[0] || !pair[1] || pair[0]->dtype != pair[1]->dtype ||
+        pair[0]->quantized || pair[1]->quantized)
+        return true;
+    if (!check_part(locator, &head, 0, locate(locator, &head, 0), error))
+        return false;
+    struct range columns = {0, locator->config->hidden_size};
+    size_t bytes = columns.count * dtype_size(pair[0]->dtype);
+    char *values = memory_new(2, bytes);
+    bool ok = true;
+    for (int32_t i = 0; ok && i < COMPARED_ROWS; i++) {
+        struct range row = {(locator->config->vocabulary_size - 1) * i / (COMPARED_ROWS - 1), 1};
+        ok = checkpoint_read(locator->checkpoint, pair[0], row, columns, values, error) &&
+             checkpoint_read(locator->checkpoint, pair[1], row, columns, values + bytes, error) &&
+             (memcmp(values, values + bytes, bytes) == 0 ||
+              FAIL(error,
+                   "config.json ties the embeddings, but tensor %s differs from %s; to use it, set "
+                   "tie_word_embeddings to false",
+                   pair[1]->name, pair[0]->name));
+    }
+    free(values);
+    return ok;
+}
+
 bool load_check(const struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
                 struct error *error)
 {
@@ -156,5 +188,5 @@ bool load_check(const struct checkpoint *checkpoint, const struct model_config *
     free(used);
     free(list.items);
     free(unused.layers);
-    return ok;
+    return ok && check_tied_head(&locator, error);
 }

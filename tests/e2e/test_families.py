@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,7 @@ import family_models
 import golden
 import real_models
 from family_models import MODELS
-from serving import Server
+from serving import Command, Server
 
 FLOAT32 = ("--dtype", "float32")
 SMALL = ("--max-num-seqs", 20, "--kv-cache-memory-bytes", "96M", "--threads", 1)
@@ -95,9 +96,29 @@ def test_the_other_names_that_checkpoints_have(tmp_path, name, old, new, spare):
         golden.assert_matches_in_float32(server, name, longest_prompt=65)
 
 
+def test_a_head_that_is_said_to_be_tied_but_differs_is_refused(tmp_path):
+    tensors = family_models.random_tensors(MODELS["qwen2"].config)
+    tensors["lm_head.weight"] = -tensors["model.embed_tokens.weight"]
+    model = family_models.write_model(tmp_path, MODELS["qwen2"], tensors)
+    assert "tie_word_embeddings" in Command("serve", model, "--port", 0, "--device", "cpu").refusal()
+
+
+def test_the_command_line_overrides_the_generation_config(edited_model):
+    model = edited_model()
+    (model / "generation_config.json").write_text(json.dumps({"temperature": 50.0, "top_p": 0.99}))
+    case = golden.load("grouped")[3]
+    with Server(model, *FLOAT32, "--override-generation-config", '{"temperature": 0}') as server:
+        assert server.complete(case["prompt_ids"], temperature=None)[0]["token_ids"] == golden.greedy_tokens(
+            case
+        )
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["gpt2-124m", "distilgpt2"])
 def test_real_gpt2_on_one_two_and_three_shards(real_model, name):
+    hub_id = real_models.MODELS[name]
+    if name == "gpt2-124m" and Command("pull", hub_id, env={"HF_HUB_OFFLINE": 1}).wait() != 0:
+        pytest.skip(f"only a larger DistilGPT2, so not worth a download; `trireme pull {hub_id}` turns it on")
     texts = [prompt for prompt in real_models.PROMPTS if isinstance(prompt, str)]
     with servers(real_model(name), *[("-tp", shards) for shards in (1, 2, 3)], options=FLOAT32) as running:
         for text, case in zip(texts, golden.load(name), strict=True):

@@ -139,9 +139,9 @@ MODELS = {
     ),
     "gpt2": Model(
         {
-            "architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "n_embd": 60, "n_head": 3, "n_layer": 2,
-            "n_positions": CONTEXT, "vocab_size": VOCABULARY, "scale_attn_by_inverse_layer_idx": True,
-            "bos_token_id": BOS, "eos_token_id": EOS,
+            "architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "n_embd": 60, "n_head": 3,
+            "n_layer": 2, "n_positions": CONTEXT, "vocab_size": VOCABULARY,
+            "scale_attn_by_inverse_layer_idx": True, "bos_token_id": BOS, "eos_token_id": EOS,
         },
         "F32",
     ),
