@@ -178,7 +178,7 @@ TYPES = {
 SCHEMAS = {name: TypeAdapter(annotation).json_schema() for name, annotation in TYPES.items()}
 
 # For the tiny models, whose token N is the byte N: it makes their noise close what it opens.
-CLOSING_BIAS = {ord(character): 4 for character in '"]}@,:.'} | {ord(" "): -2, ord("\n"): -4}
+CLOSING_BIAS = {ord(character): 4 for character in '"]}@'} | {ord(","): 3, ord("."): 3, ord("\n"): -4}
 
 
 def _not_json(word):
