@@ -20,7 +20,6 @@ struct huggingface_task {
     bool details;
     bool prefill_details;
     int32_t top_tokens;
-    ARRAY(char *) histories; /* for each chat that is echoed: its JSON, up to the content of the reply */
 };
 
 #define OWN(member) offsetof(struct huggingface_task, member)
@@ -135,7 +134,7 @@ static bool read_parameters(struct huggingface_task *self, const cJSON *given, s
 }
 
 /* As in the pipeline, a last message of the assistant is continued. */
-static bool add_chat(struct huggingface_task *self, cJSON *messages, struct error *error)
+static bool add_chat(struct request *request, cJSON *messages, struct error *error)
 {
     const cJSON *last = messages->child->prev;
     const char *role = json_get_string(last, "role");
@@ -146,12 +145,15 @@ static bool add_chat(struct huggingface_task *self, cJSON *messages, struct erro
          message = message->next)
         json_write_value(api_next_item(&history), message);
     buffer_append_string(api_next_item(&history), "{\"role\":\"assistant\",\"content\":");
-    ARRAY_PUSH(&self->histories, buffer_release(&history));
 
     cJSON *body = cJSON_CreateObject();
     CHECK(cJSON_AddItemReferenceToObject(body, "messages", messages) &&
           cJSON_AddBoolToObject(body, "continue_final_message", continues));
-    bool ok = request_add_chat(&self->task.request, body, "assistant", error);
+    bool ok = request_add_chat(request, body, "assistant", error);
+    if (ok && request->echo)
+        request->prompts.items[request->prompts.count - 1].history = history;
+    else
+        buffer_free(&history);
     cJSON_Delete(body);
     return ok;
 }
@@ -176,7 +178,7 @@ static bool read_inputs(struct huggingface_task *self, const cJSON *body, struct
             return FAIL(
                 error,
                 "inputs must be a text, a list of messages, or a list of either kind, none of them empty");
-        if (!(is_chat(item) ? add_chat(self, item, error)
+        if (!(is_chat(item) ? add_chat(request, item, error)
                             : request_add_text(request, item, json_get(body, "parameters"), error)))
             return false;
     }
@@ -209,13 +211,10 @@ static bool read_root(struct task *task, const struct api_input *input, struct e
 
 static void write_generated_text(const struct choice *choice, struct buffer *out)
 {
-    const struct huggingface_task *self = (const struct huggingface_task *)choice->task;
-    const struct request *request = &self->task.request;
-    bool as_chat = request->echo && self->histories.count > 0;
-    buffer_printf(api_next_item(out), "\"generated_text\":%s",
-                  as_chat ? self->histories.items[choice->prompt - request->prompts.items] : "");
+    const struct buffer *history = &choice->prompt->history;
+    buffer_printf(api_next_item(out), "\"generated_text\":%s", buffer_text(history));
     choice_write_text(choice, out);
-    buffer_append_string(out, as_chat ? "}]" : "");
+    buffer_append_string(out, history->length > 0 ? "}]" : "");
 }
 
 /* The seed is that of the request, so it gives the same choices in the same order. */
@@ -312,14 +311,6 @@ static void add_headers(const struct task *task, struct http_exchange *exchange)
     http_add_header(exchange, "x-generated-tokens", "%" PRId64, task->completion_tokens);
 }
 
-static void release(struct task *task)
-{
-    struct huggingface_task *self = (struct huggingface_task *)task;
-    for (size_t i = 0; i < self->histories.count; i++)
-        free(self->histories.items[i]);
-    free(self->histories.items);
-}
-
 void huggingface_info(void *api, struct http_exchange *exchange)
 {
     if (!api_require_ready(api, exchange))
@@ -345,8 +336,7 @@ void huggingface_info(void *api, struct http_exchange *exchange)
                              .read = (reader),                        \
                              .write = write_reply,                    \
                              .write_event = write_event,              \
-                             .add_headers = add_headers,              \
-                             .release = release})
+                             .add_headers = add_headers})
 
 const struct api_route huggingface_root_route = {write_error, DIALECT(read_root)};
 const struct api_route huggingface_generate_route = {write_error, DIALECT(read_generate)};

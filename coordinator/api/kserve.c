@@ -10,6 +10,7 @@
 
 #define INFER_MAX_TOKENS 100
 #define GENERATE_MAX_TOKENS 20
+#define MAX_ID_BYTES 1024
 #define HTTP_UNPROCESSABLE 422
 
 struct kserve_task {
@@ -46,7 +47,8 @@ static bool read_id(struct kserve_task *self, const cJSON *body, struct error *e
         json_write_value(&self->opening, id);
     else
         buffer_printf(&self->opening, "\"%016" PRIx64 "%016" PRIx64 "\"", api_random(), api_random());
-    return !id || cJSON_IsString(id) || FAIL(error, "id must be a string");
+    return !id || (cJSON_IsString(id) && strlen(id->valuestring) <= MAX_ID_BYTES) ||
+           FAIL(error, "id must be a string of at most %d bytes", MAX_ID_BYTES);
 }
 
 static void release(struct task *task)

@@ -8,6 +8,8 @@
 
 /* Every item of /infer/ gets a copy of request_config. */
 #define MAX_COPIED_BYTES (16 * MIB)
+#define MAX_CONFIG_MEMBERS 256
+#define MAX_ROLE_BYTES 256
 
 int openai_write_error(struct buffer *out, int status, const char *message)
 {
@@ -75,6 +77,7 @@ static bool read_fields(struct openai_task *self, const cJSON *body, struct erro
         self->include_usage = self->continuous_usage = true;
     self->tokens_as_ids |= !request->model->tokenizer;
     request->prompt_logprobs = self->prompt_logprobs;
+    request->may_only_read = request->echo || self->prompt_logprobs != SAMPLING_NO_LOGPROBS;
     return true;
 }
 
@@ -107,6 +110,8 @@ static bool read_chat_with(struct openai_task *self, cJSON *body, const struct g
     struct request *request = &self->task.request;
     self->chat = true;
     self->role = memory_duplicate_string(reply_role(request->model, body));
+    if (strlen(self->role) > MAX_ROLE_BYTES)
+        return FAIL(error, "the reply's role has more than %d bytes", MAX_ROLE_BYTES);
     return read_fields(self, body, error) && read_chat_logprobs(request, body, error) &&
            request_add_chat(request, body, self->role, error) &&
            output_format_read(&request->format, request->model, body, &request->prompts.items->tokens,
@@ -161,25 +166,31 @@ static bool read_completion(struct task *task, const struct api_input *input, st
     return true;
 }
 
+static bool check_config(const cJSON *config, size_t copies, struct error *error)
+{
+    if (!cJSON_IsObject(config) || cJSON_GetArraySize(config) > MAX_CONFIG_MEMBERS)
+        return FAIL(error, "request_config must be an object with at most %d members", MAX_CONFIG_MEMBERS);
+    struct buffer text = {0};
+    json_write_value(&text, config);
+    size_t copied = text.length * copies;
+    buffer_free(&text);
+    return copied <= MAX_COPIED_BYTES ||
+           FAIL(error, "request_config is too long for this many requests; send several lists");
+}
+
+static bool refuse_member(const cJSON *body, const char *name, struct error *error)
+{
+    return field_is_empty(json_get(body, name)) || FAIL(error, "%s is not supported; leave it out", name);
+}
+
 /* Gives each of `infer_requests` the members of `request_config`. */
 static cJSON *split_infer_requests(cJSON *body, struct error *error)
 {
     cJSON *items = json_get(body, "infer_requests");
     const cJSON *config = json_get(body, "request_config");
-    struct buffer text = {0};
-    if (config)
-        json_write_value(&text, config);
-    size_t copied = text.length * (size_t)cJSON_GetArraySize(items);
-    buffer_free(&text);
-    bool ok = (cJSON_IsArray(items) || FAIL(error, "infer_requests must be a list of requests")) &&
-              (!config || cJSON_IsObject(config) || FAIL(error, "request_config must be an object")) &&
-              (copied <= MAX_COPIED_BYTES ||
-               FAIL(error, "request_config is too long for this many requests; send several lists")) &&
-              (field_is_empty(json_get(body, "adapter_request")) ||
-               FAIL(error, "adapter_request is not supported; leave it out")) &&
-              (field_is_empty(json_get(body, "template")) ||
-               FAIL(error, "template is not supported; leave it out"));
-    if (!ok)
+    if (!(cJSON_IsArray(items) || FAIL(error, "infer_requests must be a list of requests")) ||
+        (config && !check_config(config, (size_t)cJSON_GetArraySize(items), error)) ||
+        !refuse_member(body, "adapter_request", error) || !refuse_member(body, "template", error))
         return NULL;
     for (cJSON *item = items->child; config && item; item = item->next)
         for (const cJSON *member = config->child; member && cJSON_IsObject(item); member = member->next)

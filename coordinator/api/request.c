@@ -3,11 +3,14 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/log.h"
 #include "common/numbers.h"
 #include "coordinator/api/prompt.h"
 
 /* Below this a draw is the greedy one in all but ties, and dividing by it could overflow. */
 #define LOWEST_TEMPERATURE 1e-5F
+#define MAX_REPEATED_BYTES (512 * MIB)
+#define BYTES_PER_LOGPROB 32
 
 void request_init(struct request *request, const struct served_model *model)
 {
@@ -37,6 +40,7 @@ void request_free(struct request *request)
     for (size_t i = 0; i < request->prompts.count; i++) {
         free(request->prompts.items[i].tokens.items);
         buffer_free(&request->prompts.items[i].text);
+        buffer_free(&request->prompts.items[i].history);
         free(request->prompts.items[i].scores);
     }
     free(request->prompts.items);
@@ -112,7 +116,7 @@ static bool complete_beams(struct request *request, struct error *error)
     struct generation_request *generation = &request->generation;
     struct sampling *sampling = &generation->sampling;
     if (request->use_beam_search && generation->beams.width <= 1)
-        generation->beams.width = request->candidates;
+        generation->beams.width = MAX(request->candidates, request->choices);
     if (generation->beams.width <= 1) {
         generation->beams.width = 0;
         sampling->temperature = request->use_beam_search ? 0 : sampling->temperature;
@@ -123,6 +127,8 @@ static bool complete_beams(struct request *request, struct error *error)
     if (request->choices > generation->beams.width)
         return FAIL(error, "%d choices are asked of %d beams; raise num_beams", request->choices,
                     generation->beams.width);
+    if (request->candidates > request->choices && request->candidates != generation->beams.width)
+        return FAIL(error, "best_of and num_beams differ; leave best_of out");
     if ((sampling->temperature > 0 && sampling->temperature != 1) || sampling->top_k > 0 ||
         sampling->top_p < 1)
         return FAIL(error, "beam search draws no samples; leave temperature, top_k and top_p out");
@@ -205,10 +211,26 @@ static void complete_generation(struct request *request)
     generation->skip_special_tokens &= !request->format.needs_special_tokens;
 }
 
+/* Every choice repeats these, at no cost to the shards, so a small request could ask for a huge reply. */
+static bool check_repetition(const struct request *request, struct error *error)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < request->prompts.count; i++) {
+        const struct prompt *prompt = &request->prompts.items[i];
+        bytes += prompt->text.length + prompt->history.length +
+                 prompt->tokens.count * (size_t)(request->prompt_logprobs + 1) * BYTES_PER_LOGPROB;
+    }
+    return bytes * (size_t)request->candidates <= MAX_REPEATED_BYTES ||
+           FAIL(error,
+                "the prompts and their logprobs would take over %s of the reply; lower n, or send several "
+                "requests",
+                size_text(MAX_REPEATED_BYTES).text);
+}
+
 bool request_complete(struct request *request, const struct generation_config *defaults, struct error *error)
 {
-    if (request->max_tokens == 0 && !request->echo && request->prompt_logprobs == SAMPLING_NO_LOGPROBS)
-        return FAIL(error, "%s is 0; that is only for echo or prompt_logprobs", request->limit_name);
+    if (request->max_tokens == 0 && !request->may_only_read)
+        return FAIL(error, "max_tokens is 0; that is only for echo or prompt_logprobs, on OpenAI's routes");
     if ((request->stops.strings.count > 0 && !prompt_require_tokenizer(request->model, error)) ||
         !complete_beams(request, error) || !complete_choices(request, error))
         return false;
@@ -223,7 +245,7 @@ bool request_complete(struct request *request, const struct generation_config *d
         if (!generation_request_check(&first, request->model->generation, error))
             return false;
     }
-    return true;
+    return check_repetition(request, error);
 }
 
 struct generation_request request_generation(const struct request *request, const struct prompt *prompt,

@@ -14,6 +14,7 @@ enum {
 struct prompt {
     struct token_list tokens;
     struct buffer text;    /* what `echo` repeats */
+    struct buffer history; /* JSON that a dialect repeats before that */
     struct sample *scores; /* [tokens - 1] for all tokens but the first, once the engine has given them */
 };
 
@@ -29,6 +30,7 @@ struct request {
     int32_t max_length;         /* with the prompt; counts only without max_tokens */
     const char *limit_name;     /* what the dialect calls max_tokens */
     bool lowers_max_tokens;     /* to what fits, where others refuse */
+    bool may_only_read;         /* max_tokens may be 0 */
     int32_t kept_prompt_tokens; /* the last ones; -1 for as many as fit */
 
     int32_t logprobs; /* how many top tokens to list, or SAMPLING_NO_LOGPROBS */

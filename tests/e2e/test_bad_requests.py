@@ -81,6 +81,8 @@ def test_bad_or_unsupported_fields_are_refused_by_name(server, field, value):
         (COMPLETIONS, {"prompt": "a", "num_beams": 2, "stream": True}, "stream"),
         (COMPLETIONS, {"prompt": "a", "num_beams": 2, "top_p": 0.5}, "top_p"),
         (CHAT, {"messages": HELLO, "continue_final_message": True, "add_generation_prompt": True}, "both"),
+        (COMPLETIONS, {"prompt": "a", "num_beams": 2, "best_of": 3}, "best_of"),
+        (COMPLETIONS, {"prompt": "a" * 500, "n": 2048, "prompt_logprobs": 20}, "lower n"),
         (CHAT, {}, "messages"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["Hello"]}, "message"),

@@ -176,6 +176,7 @@ def test_the_client_sees_a_refusal_by_name(reciter, parameters):
         ("/", {"inputs": 7}, "inputs"),
         ("/", {"inputs": ["a", HELLO]}, "inputs"),
         ("/", {"inputs": ["a"], "stream": True}, "inputs"),
+        ("/", {"inputs": "a", "parameters": {"max_tokens": 0}, "stream": True}, "max_tokens"),
         ("/", {"inputs": "a", "parameters": [1]}, "parameters"),
         ("/", {"inputs": "a", "parameters": {"penalty_alpha": 0.6}}, "penalty_alpha"),
         ("/", {"inputs": "a", "parameters": {"generate_kwargs": {"no_repeat_ngram_size": 2}}}, "no_repeat"),

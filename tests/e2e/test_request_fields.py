@@ -171,6 +171,7 @@ def test_the_stop_reason(reciter, fields, text, reason):
 def test_beams_and_end_tokens_by_each_dialect_s_names(server, reciter):
     beams = server.complete("Hello", num_beams=3, n=2, max_tokens=5)
     assert server.complete("Hello", use_beam_search=True, best_of=3, n=2, max_tokens=5) == beams
+    assert server.complete("Hello", use_beam_search=True, n=3, max_tokens=5)[:2] == beams
     parameters = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 5, "ignore_eos": True}
     replies = server.post("/", {"inputs": "Hello", "parameters": parameters})
     assert [reply["generated_text"] for reply in replies] == [f"Hello{beam['text']}" for beam in beams]
