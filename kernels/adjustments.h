@@ -20,6 +20,12 @@ SHARED_INLINE bool sampling_cuts(struct sampling sampling)
     return sampling.temperature > 0 && (sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0);
 }
 
+/* `batch` is in host memory. */
+static inline bool batch_defers_draws(const struct batch *batch)
+{
+    return batch->draw_count > 0 && batch->draws[0].slot == BATCH_DEFERRED;
+}
+
 SHARED_INLINE bool draw_is_penalized(const struct batch_draw *draw)
 {
     return !draw->is_given && sampling_penalizes(draw->sampling);

@@ -24,6 +24,10 @@
 /* A row's token is an id, or this: the token that the sequence in `slot` sampled last. */
 #define BATCH_LAST_SAMPLED(slot) (-1 - (slot))
 
+/* The slot of every draw of a step that only computes their logits. `sample` then does nothing, and the next
+ * step has the real draws and no rows. */
+#define BATCH_DEFERRED (-1)
+
 /* Consecutive rows of one sequence, at consecutive positions. */
 struct batch_run {
     int32_t first_row;

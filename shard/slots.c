@@ -25,6 +25,8 @@ struct slots {
     int32_t *pages;
     int32_t *draw_rows;
     struct batch_draw *draws;
+    struct batch_draw *deferred_draws; /* what the batch has in place of `draws` while they wait for masks */
+    bool has_deferred;
 };
 
 static int32_t pages_for(int32_t tokens)
@@ -49,7 +51,10 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
         .pages = memory_new(count * context_pages, sizeof(int32_t)),
         .draw_rows = memory_new((size_t)count, sizeof(int32_t)),
         .draws = memory_new((size_t)count, sizeof(struct batch_draw)),
+        .deferred_draws = memory_new((size_t)count, sizeof(struct batch_draw)),
     };
+    for (int32_t i = 0; i < count; i++)
+        slots->deferred_draws[i].slot = BATCH_DEFERRED;
     /* One block each, of which only what is used becomes resident. */
     int32_t *tokens = memory_new((size_t)count * limits->max_context, sizeof *tokens);
     int32_t *pages = memory_new(count * context_pages, sizeof *pages);
@@ -78,6 +83,7 @@ void slots_destroy(struct slots *slots)
                             slots->pages,
                             slots->draw_rows,
                             slots->draws,
+                            slots->deferred_draws,
                             slots};
     for (size_t i = 0; i < COUNT_OF(blocks); i++)
         free(blocks[i]);
@@ -173,8 +179,28 @@ static void check_page(const struct slots *slots, int32_t page)
     CHECK(page >= 0 && page < slots->limits.kv_pages);
 }
 
+static const struct batch *resume_draws(struct slots *slots, const struct plan *plan)
+{
+    int32_t count = slots->batch.draw_count;
+    CHECK(plan->late_masks.count == (size_t)count && plan->runs.count == 0);
+    size_t words_taken = 0;
+    for (int32_t i = 0; i < count; i++) {
+        struct batch_draw *draw = &slots->draws[i];
+        uint32_t *mask = slots->slots[draw->slot].mask;
+        if (plan->late_masks.items[i] == PLAN_NEW_MASK)
+            TAKE(mask, plan->masks, words_taken, mask_words(slots->vocabulary_size));
+        if (plan->late_masks.items[i] != PLAN_NO_MASK && !draw->is_given)
+            draw->mask = mask;
+    }
+    slots->has_deferred = false;
+    slots->batch = (struct batch){.draw_count = count, .draw_rows = slots->draw_rows, .draws = slots->draws};
+    return &slots->batch;
+}
+
 const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
 {
+    if (slots->has_deferred)
+        return resume_draws(slots, plan);
     for (size_t i = 0; i < plan->retired.count; i++)
         slot_at(slots, plan->retired.items[i], true)->admission.token_count = 0;
     admit(slots, plan);
@@ -204,5 +230,8 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
             TAKE(slot->mask, plan->masks, words_taken, mask_words(slots->vocabulary_size));
         add_run(slots, run, slot);
     }
+    slots->has_deferred = plan->defers_draws;
+    if (plan->defers_draws)
+        slots->batch.draws = slots->deferred_draws;
     return &slots->batch;
 }

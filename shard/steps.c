@@ -85,7 +85,8 @@ static void submit_plan(struct steps *steps)
     struct batch batch = *slots_apply(steps->slots, &steps->plan);
     if (!model->partition.samples)
         batch.draw_count = 0;
-    steps->draw_counts[steps->submitted++ % backend->max_steps] = batch.draw_count;
+    steps->draw_counts[steps->submitted++ % backend->max_steps] =
+        steps->plan.defers_draws ? 0 : batch.draw_count;
     backend->ops->kv_pool_copy(backend, model->kv_pool, steps->plan.copies.items,
                                (int32_t)steps->plan.copies.count);
     backend->ops->submit(backend, &batch, decoder_forward, model);

@@ -36,8 +36,8 @@ static bool send_ready(int link, const struct link_setup *setup)
 
 static void write_result(const struct plan *plan, int32_t vocabulary_size, struct buffer *out)
 {
-    struct link_result result = {.plan_number = plan->number};
-    for (size_t i = 0; i < plan->runs.count; i++)
+    struct link_result result = {plan->number, plan->late_masks.count};
+    for (size_t i = 0; !plan->defers_draws && i < plan->runs.count; i++)
         result.sample_count += (uint64_t)plan->runs.items[i].draws;
     size_t start = link_begin_frame(out, LINK_RESULT);
     buffer_append(out, &result, sizeof result);

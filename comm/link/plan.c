@@ -1,14 +1,15 @@
-/* On the wire: the number, then each list as a 32-bit count and its items. */
+/* On the wire: the number, a byte for `defers_draws`, then each list as a 32-bit count and its items. */
 #include "comm/link/plan.h"
 
 #include <stdlib.h>
 
 #define EACH_LIST(action)                                                                        \
     action(retired) action(admissions) action(tokens) action(biases) action(copies) action(runs) \
-        action(pages) action(masks)
+        action(pages) action(late_masks) action(masks)
 
 void plan_clear(struct plan *plan)
 {
+    plan->defers_draws = false;
 #define CLEAR(list) plan->list.count = 0;
     EACH_LIST(CLEAR)
 }
@@ -30,6 +31,7 @@ void plan_write(const struct plan *plan, struct buffer *out)
 {
     size_t start = link_begin_frame(out, LINK_PLAN);
     buffer_append(out, &plan->number, sizeof plan->number);
+    buffer_append_byte(out, plan->defers_draws ? 1 : 0);
 #define WRITE(list) write_list(out, plan->list.items, plan->list.count, sizeof *plan->list.items);
     EACH_LIST(WRITE)
     link_end_frame(out, start);
@@ -38,8 +40,10 @@ void plan_write(const struct plan *plan, struct buffer *out)
 bool plan_read(struct plan *plan, struct link_reader reader)
 {
     uint32_t count;
-    if (!link_read(&reader, &plan->number, sizeof plan->number))
+    char defers_draws;
+    if (!link_read(&reader, &plan->number, sizeof plan->number) || !link_read(&reader, &defers_draws, 1))
         return false;
+    plan->defers_draws = defers_draws != 0;
 #define READ(list)                                                                                   \
     if (!link_read(&reader, &count, sizeof count) || count > reader.left / sizeof *plan->list.items) \
         return false;                                                                                \

@@ -2,7 +2,11 @@
  * only what changed: a decoding sequence costs one `struct plan_run`, and a page number every sixteenth step.
  *
  * Shards apply the lists in the order they stand here, and run plans in the order they were sent. A page or
- * slot may therefore be given to another sequence while a plan that uses it is still on its way. */
+ * slot may therefore be given to another sequence while a plan that uses it is still on its way.
+ *
+ * A step comes as two plans when a token mask depends on a result that is not back yet. The first computes
+ * the logits while the coordinator makes the masks, and its result has no samples. The second has only
+ * `late_masks` and `masks`, and draws. */
 #pragma once
 
 #include <stdbool.h>
@@ -46,6 +50,7 @@ struct plan_run {
 
 struct plan {
     uint64_t number;
+    bool defers_draws;      /* to the next plan */
     ARRAY(int32_t) retired; /* slots */
     ARRAY(struct plan_admission) admissions;
     ARRAY(int32_t) tokens;
@@ -53,6 +58,7 @@ struct plan {
     ARRAY(struct page_copy) copies; /* made before the step, on every stage; no target is also a source */
     ARRAY(struct plan_run) runs;
     ARRAY(int32_t) pages;
+    ARRAY(int32_t) late_masks; /* an enum plan_mask for each draw that was deferred */
     ARRAY(uint32_t) masks;
 };
 

@@ -8,9 +8,11 @@
 
 TAILQ_HEAD(queue, sequence);
 
+/* What a plan's result will hold. */
 struct step {
     ARRAY(struct sequence *) draws; /* NULL where the sequence has been removed since */
-    bool is_awaited;                /* by a sequence that is steered */
+    enum steering steering;         /* the most that any of them has */
+    bool defers_draws;
 };
 
 struct scheduler {
@@ -25,9 +27,12 @@ struct scheduler {
     int32_t rows_left;    /* in the plan being made */
     int32_t draws_left;   /* likewise; the shards have logits for as many as there are slots */
     int32_t decodes_left; /* likewise */
-    struct step *steps;   /* [steps_in_flight] by plan number */
-    uint64_t planned;
+    struct step *steps;   /* [2 * steps_in_flight] by plan number */
+    struct step deferred; /* the draws that the next plan makes, if it is the second of a step */
+    uint64_t planned;     /* plans */
     uint64_t completed;
+    uint64_t steps_begun;
+    uint64_t steps_done;
     uint64_t preemptions;
     uint64_t arrivals;
 };
@@ -37,7 +42,7 @@ struct scheduler *scheduler_create(struct scheduler_limits limits)
     struct scheduler *scheduler = memory_new(1, sizeof *scheduler);
     scheduler->limits = limits;
     scheduler->pool = page_pool_create(limits.pages);
-    scheduler->steps = memory_new((size_t)limits.steps_in_flight, sizeof *scheduler->steps);
+    scheduler->steps = memory_new(2 * (size_t)limits.steps_in_flight, sizeof *scheduler->steps);
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->waiting);
     for (int32_t slot = limits.slots - 1; slot >= 0; slot--)
@@ -48,8 +53,9 @@ struct scheduler *scheduler_create(struct scheduler_limits limits)
 void scheduler_destroy(struct scheduler *scheduler)
 {
     CHECK(scheduler->sequence_count == 0);
-    for (int32_t i = 0; i < scheduler->limits.steps_in_flight; i++)
+    for (int32_t i = 0; i < 2 * scheduler->limits.steps_in_flight; i++)
         free(scheduler->steps[i].draws.items);
+    free(scheduler->deferred.draws.items);
     page_pool_destroy(scheduler->pool);
     plan_free(&scheduler->plan);
     free(scheduler->steps);
@@ -60,7 +66,7 @@ void scheduler_destroy(struct scheduler *scheduler)
 
 static struct step *step_of(const struct scheduler *scheduler, uint64_t number)
 {
-    return &scheduler->steps[number % (uint64_t)scheduler->limits.steps_in_flight];
+    return &scheduler->steps[number % (2 * (uint64_t)scheduler->limits.steps_in_flight)];
 }
 
 static int32_t pages_for(int32_t tokens)
@@ -158,18 +164,23 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
     scheduler->sequence_count++;
 }
 
+static void forget_draws(struct step *step, const struct sequence *sequence)
+{
+    for (size_t i = 0; i < step->draws.count; i++)
+        if (step->draws.items[i] == sequence)
+            step->draws.items[i] = NULL;
+}
+
 void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
 {
     if (sequence->slot >= 0)
         evict(scheduler, sequence);
     else
         TAILQ_REMOVE(&scheduler->waiting, sequence, queue);
-    for (uint64_t number = scheduler->completed; awaits_samples(sequence) && number < scheduler->planned;
-         number++) {
-        struct step *step = step_of(scheduler, number);
-        for (size_t i = 0; i < step->draws.count; i++)
-            if (step->draws.items[i] == sequence)
-                step->draws.items[i] = NULL;
+    if (awaits_samples(sequence)) {
+        for (uint64_t number = scheduler->completed; number < scheduler->planned; number++)
+            forget_draws(step_of(scheduler, number), sequence);
+        forget_draws(&scheduler->deferred, sequence);
     }
     free(sequence->pages.items);
     memset(&sequence->pages, 0, sizeof sequence->pages);
@@ -219,10 +230,11 @@ static bool grow(struct scheduler *scheduler, struct sequence *sequence, int32_t
     return true;
 }
 
-static enum plan_mask plan_mask(struct plan *plan, struct sequence *sequence)
+/* For the draw of the token at `position`. */
+static enum plan_mask plan_mask(struct plan *plan, struct sequence *sequence, int32_t position)
 {
     struct sequence_masks *masks = &sequence->masks;
-    const uint32_t *mask = length_of(sequence) < masks->early_length ? masks->early : masks->usual;
+    const uint32_t *mask = position < masks->early_length ? masks->early : masks->usual;
     if (!mask)
         return PLAN_NO_MASK;
     if (mask == sequence->mask_sent && !masks->changed)
@@ -248,14 +260,15 @@ static void plan_run(struct scheduler *scheduler, struct sequence *sequence, int
         .new_pages = (int32_t)sequence->pages.count - sequence->pages_sent,
         .draws = MAX(end - first_draw_of(sequence), 0),
         .last_token = sequence->pending > 0 ? PLAN_LAST_SAMPLED : sequence->tokens.items[end - 1],
-        .mask = draws_token ? plan_mask(plan, sequence) : PLAN_NO_MASK,
+        .mask = draws_token && !plan->defers_draws ? plan_mask(plan, sequence, end) : PLAN_NO_MASK,
     };
     ARRAY_PUSH(&plan->runs, run);
     for (int32_t i = 0; i < run.new_pages; i++)
         ARRAY_PUSH(&plan->pages, sequence->pages.items[sequence->pages_sent++]);
     for (int32_t i = 0; i < run.draws; i++)
         ARRAY_PUSH(&step->draws, sequence);
-    step->is_awaited |= draws_token && sequence->steering != STEER_NOTHING;
+    if (draws_token)
+        step->steering = MAX(step->steering, sequence->steering);
 
     scheduler->rows_left -= run.row_count;
     scheduler->draws_left -= run.draws;
@@ -411,23 +424,56 @@ static bool has_room(const struct scheduler *scheduler)
     return scheduler->rows_left > 0 && scheduler->draws_left > 0;
 }
 
-static bool must_wait(const struct scheduler *scheduler)
+/* With several stages, a sequence waits for its own result and holds nobody up. */
+static enum steering steering_in_flight(const struct scheduler *scheduler)
 {
-    uint64_t in_flight = scheduler->planned - scheduler->completed;
-    return in_flight == (uint64_t)scheduler->limits.steps_in_flight ||
-           (in_flight > 0 && scheduler->limits.stages == 1 &&
-            step_of(scheduler, scheduler->planned - 1)->is_awaited);
+    enum steering most = STEER_NOTHING;
+    for (uint64_t number = scheduler->completed; scheduler->limits.stages == 1 && number < scheduler->planned;
+         number++)
+        most = MAX(most, step_of(scheduler, number)->steering);
+    return most;
 }
 
-const struct plan *scheduler_plan(struct scheduler *scheduler)
+static struct step *begin_plan(struct scheduler *scheduler)
 {
-    if (must_wait(scheduler))
-        return NULL;
-    struct plan *plan = &scheduler->plan;
-    plan_clear(plan);
+    plan_clear(&scheduler->plan);
     struct step *step = step_of(scheduler, scheduler->planned);
     step->draws.count = 0;
-    step->is_awaited = false;
+    step->steering = STEER_NOTHING;
+    step->defers_draws = false;
+    return step;
+}
+
+static void swap_steps(struct step *one, struct step *other)
+{
+    struct step kept = *one;
+    *one = *other;
+    *other = kept;
+}
+
+/* The second plan of a step, once all earlier steps are back and the masks are known. */
+static const struct plan *plan_deferred_draws(struct scheduler *scheduler)
+{
+    if (scheduler->steps_begun - scheduler->steps_done > 1)
+        return NULL;
+    struct plan *plan = &scheduler->plan;
+    struct step *step = begin_plan(scheduler);
+    swap_steps(step, &scheduler->deferred);
+    plan->number = scheduler->planned++;
+    for (size_t i = 0; i < step->draws.count; i++) {
+        struct sequence *sequence = step->draws.items[i];
+        enum plan_mask mask = PLAN_NO_MASK;
+        if (sequence) {
+            mask = plan_mask(plan, sequence, (int32_t)sequence->tokens.count);
+            sequence->plans_until = scheduler->planned;
+        }
+        ARRAY_PUSH(&plan->late_masks, mask);
+    }
+    return plan;
+}
+
+static void plan_rows(struct scheduler *scheduler)
+{
     scheduler->rows_left = scheduler->limits.rows;
     scheduler->draws_left = scheduler->limits.slots;
     int32_t running = scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
@@ -438,12 +484,32 @@ const struct plan *scheduler_plan(struct scheduler *scheduler)
     while (sequence && has_room(scheduler) && advance(scheduler, sequence))
         sequence = TAILQ_NEXT(sequence, queue);
     /* After a preemption pages are short, and admitting would lead to the next. */
-    bool admits = scheduler->preemptions == preemptions || plan->runs.count == 0;
+    bool admits = scheduler->preemptions == preemptions || scheduler->plan.runs.count == 0;
     while (admits && has_room(scheduler) && (sequence = first_to_admit(scheduler)))
         admits = admit(scheduler, sequence);
+}
+
+const struct plan *scheduler_plan(struct scheduler *scheduler)
+{
+    if (scheduler->deferred.draws.count > 0)
+        return plan_deferred_draws(scheduler);
+    enum steering steering = steering_in_flight(scheduler);
+    if (steering == STEER_TOKENS ||
+        scheduler->steps_begun - scheduler->steps_done == (uint64_t)scheduler->limits.steps_in_flight)
+        return NULL;
+    struct plan *plan = &scheduler->plan;
+    struct step *step = begin_plan(scheduler);
+    plan->defers_draws = steering == STEER_MASKS;
+    plan_rows(scheduler);
     if (plan->runs.count == 0)
         return NULL;
 
+    plan->defers_draws &= step->draws.count > 0;
+    if (plan->defers_draws) {
+        swap_steps(step, &scheduler->deferred);
+        step->defers_draws = true;
+    }
+    scheduler->steps_begun++;
     for (; scheduler->retired.count > 0; scheduler->retired.count--)
         ARRAY_PUSH(&plan->retired, scheduler->retired.items[scheduler->retired.count - 1]);
     plan->number = scheduler->planned++;
@@ -479,6 +545,7 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
         on_token(sequence, &samples[i]);
     }
     scheduler->completed++;
+    scheduler->steps_done += !step->defers_draws;
 }
 
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)
@@ -490,6 +557,6 @@ struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)
         .pages = scheduler->limits.pages,
         .pages_used = scheduler->limits.pages - page_pool_available(scheduler->pool),
         .preemptions = scheduler->preemptions,
-        .steps = scheduler->completed,
+        .steps = scheduler->steps_done,
     };
 }

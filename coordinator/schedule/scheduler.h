@@ -24,13 +24,13 @@ struct sequence_masks {
     bool changed; /* the owner sets this when it rewrites either */
 };
 
-/* What a sequence's owner does between a result and the sequence's next draw. Unless that is nothing, the
- * next step waits for the result, for the others' sake too: a round trip costs less than a step of their own.
- */
+/* What a sequence's owner does between a result and the sequence's next draw. */
 enum steering {
     STEER_NOTHING,
-    STEER_MASKS,  /* rewrites them */
-    STEER_TOKENS, /* picks the token: the sequence is parked until `scheduler_continue` */
+    STEER_MASKS, /* rewrites them; the next step's rows run meanwhile, and only its draws wait */
+    /* Picks the token: the sequence is parked until `scheduler_continue`. The whole next step waits, since a
+     * round trip costs less than a step for such sequences alone. */
+    STEER_TOKENS,
 };
 
 /* Its owner fills in the first group of fields, owns what they point to, and zeroes the rest. */
@@ -75,7 +75,7 @@ struct scheduler_limits {
     int32_t rows;  /* per step */
     int32_t pages; /* at least enough for any one sequence */
     int32_t stages;
-    int32_t steps_in_flight;
+    int32_t steps_in_flight; /* a step may be two plans */
     bool prefix_caching;
 };
 
@@ -106,7 +106,7 @@ bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequ
 /* How many of the sequence's tokens the prefix cache holds now. */
 int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct sequence *sequence);
 
-/* The next step, valid until the next call; NULL if nothing can run or enough steps are in flight. */
+/* The next plan, valid until the next call; NULL if nothing can run or enough steps are in flight. */
 const struct plan *scheduler_plan(struct scheduler *scheduler);
 
 /* How many samples the oldest plan in flight asked for; -1 if that is not plan `number`. */

@@ -499,6 +499,8 @@ static struct sample sample_one(struct reference *reference, const struct batch_
 static void sample(struct backend *backend, const struct batch *batch, const float *logits)
 {
     struct reference *reference = (struct reference *)backend;
+    if (batch_defers_draws(batch))
+        return;
     host_backend_start_tallies(&reference->host, batch);
     for (int32_t i = 0; i < batch->draw_count; i++, logits += reference->host.vocabulary.count)
         reference->host.samples[i] = sample_one(reference, &batch->draws[i], logits);

@@ -359,6 +359,8 @@ void tuned_sample(struct backend *backend, const struct batch *batch, const floa
     size_t draws = (size_t)batch->draw_count;
     struct sample_job job = {.tuned = tuned, .batch = batch, .logits = logits};
 
+    if (batch_defers_draws(batch))
+        return;
     host_backend_start_tallies(&tuned->host, batch);
     study_whole_rows(&job);
     pool_run(tuned->pool, batch->draw_count, summarize, &job);

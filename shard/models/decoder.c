@@ -202,6 +202,10 @@ void decoder_forward(void *decoder, const struct batch *batch)
     const struct decoder *model = decoder;
     struct backend *backend = model->backend;
     struct range layers = model->partition.layers;
+    if (batch->row_count == 0) { /* the draws that the step before deferred */
+        backend->ops->sample(backend, batch, model->act.logits);
+        return;
+    }
 
     for (const struct rotary *rotary = model->rotaries;
          rotary < model->rotaries + rotary_count(&model->config); rotary++)

@@ -4,8 +4,10 @@ tests/reference/make_sampling_golden.py wrote the answers.
 """
 
 import collections
+import json
 import math
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,13 +18,19 @@ import cuda_harness
 import golden
 import tiny_models
 import traffic
-from serving import Server
+from serving import ROOT, Server
 
 PROMPTS = {len(prompt): prompt for prompt in tiny_models.token_prompts()}
 CASES = collections.defaultdict(list)
-for line in golden.load("sampling"):
+for line in map(json.loads, (ROOT / "tests/reference/golden/sampling.jsonl").read_text().splitlines()):
     CASES[line["kind"]].append(line)
-REPEATABLE = CASES["greedy"] + CASES["beams"] + CASES["scores"]
+PATTERN = r"([a-f]{2}[0-9]{3}-){8}"
+for seed, length in enumerate((3, 17, 47)):
+    sampled = {"temperature": seed, "seed": seed, "frequency_penalty": 1, "max_tokens": 60}
+    CASES["masks"].append(
+        {"kind": "masks", "prompt_length": length, "fields": sampled | {"guided_regex": PATTERN}}
+    )
+REPEATABLE = CASES["greedy"] + CASES["masks"] + CASES["beams"] + CASES["scores"]
 FLOAT32 = ("--dtype", "float32")
 PAGE_BYTES = 2 * 2 * 16 * 3 * 64 * 4  # layers, K and V, tokens, KV heads, head size, float32
 
@@ -50,7 +58,9 @@ def close_to(expected):
 def assert_right(case, choices):
     logprobs = [choice["logprobs"]["token_logprobs"] for choice in choices]
     tokens = [choice["token_ids"] for choice in choices]
-    if case["kind"] == "scores":
+    if case["kind"] == "masks":
+        assert re.fullmatch(PATTERN, choices[0]["text"])
+    elif case["kind"] == "scores":
         assert logprobs[0][0] is None and logprobs[0][1:] == close_to(case["logprobs"])
     elif case["kind"] == "greedy":
         assert tokens == [case["tokens"]], case["fields"]
@@ -59,16 +69,18 @@ def assert_right(case, choices):
         assert tokens == case["beams"], case["fields"]
         scores = [sum(beam) / len(beam) ** case["fields"]["length_penalty"] for beam in logprobs]
         assert scores == pytest.approx(case["scores"], rel=1e-4, abs=1e-4)
-    if case["kind"] != "scores":
+    if case["kind"] in ("greedy", "beams"):
         ends = {tiny_models.EOS, *case["fields"].get("stop_token_ids", [])}
         reasons = ["stop" if beam[-1] in ends else "length" for beam in tokens]
         assert [choice["finish_reason"] for choice in choices] == reasons
 
 
 def assert_all_right(server, cases):
-    for case, choices in zip(cases, ask_all(server, cases), strict=True):
+    answers = ask_all(server, cases)
+    for case, choices in zip(cases, answers, strict=True):
         assert_right(case, choices)
     server.wait_until_idle()
+    return answers
 
 
 @pytest.mark.parametrize("shards", [1, 3])
@@ -87,7 +99,7 @@ def test_chunks_preemption_and_the_cache_change_no_bit(servers, tiny_model, cach
 
 
 def test_pipeline_stages_and_a_lost_shard_change_no_bit(servers, tiny_model):
-    cases = REPEATABLE[::3]
+    cases = REPEATABLE[::4] + CASES["masks"]
     expected = [ask(servers[1], case) for case in cases]
     recovered = threading.Event()
 
@@ -108,10 +120,11 @@ def test_pipeline_stages_and_a_lost_shard_change_no_bit(servers, tiny_model):
 
 
 @cuda_harness.needs_harness
-def test_cuda_gives_the_same_answers(tiny_model):
-    short = [case for case in CASES["greedy"] + CASES["scores"] if case["prompt_length"] == 17]
+def test_cuda_gives_the_same_answers(servers, tiny_model):
+    short = [case for case in REPEATABLE if case["prompt_length"] == 17]
     with cuda_harness.serve(tiny_model(), *FLOAT32, "-tp", 2) as server:
-        assert_all_right(server, [*short, CASES["beams"][3]])
+        *_, (masked,) = assert_all_right(server, [CASES["beams"][3], *short, CASES["masks"][2]])
+        assert masked["token_ids"] == ask(servers[1], CASES["masks"][2])[0]["token_ids"]
         assert "a graph launch" in cuda_harness.events(server.log)
 
 

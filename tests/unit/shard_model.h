@@ -17,6 +17,7 @@ enum {
     MAX_SLOTS = 8,
     MAX_PAGES = 40,
     MAX_IN_FLIGHT = 3,
+    MAX_PLANS = 2 * MAX_IN_FLIGHT,
 };
 
 struct shard_model {
@@ -28,13 +29,15 @@ struct shard_model {
         uint64_t hash;
         int32_t token;
     } kv[MAX_PAGES * KV_PAGE_TOKENS];
+    uint64_t logits[MAX_SLOTS]; /* by draw */
     int32_t last_sampled[MAX_SLOTS];
     uint64_t counted[MAX_SLOTS]; /* the hash of the tokens that penalties know of */
-    struct sample results[MAX_IN_FLIGHT][MAX_SLOTS];
+    struct sample results[MAX_PLANS][MAX_SLOTS];
     uint64_t sent;
     uint64_t answered;
     int64_t rows;
     int64_t copies;
+    int64_t deferrals;
 };
 
 struct dice {
@@ -155,14 +158,19 @@ static inline bool shard_model_step(struct shard_model *model)
                                                                  frame.length - sizeof(struct link_header)}));
     buffer_free(&frame);
     const struct batch *batch = slots_apply(model->slots, &model->received);
-    assert_in_range(batch->row_count, 1, model->limits.rows);
+    assert_in_range(batch->row_count, plan->late_masks.count == 0, model->limits.rows);
+    model->deferrals += plan->defers_draws;
     model->rows += batch->row_count;
     shard_model_copy(model);
     for (int32_t i = 0; i < batch->run_count; i++)
         shard_model_forward(model, batch, &batch->runs[i]);
-    for (int32_t i = 0; i < batch->draw_count; i++)
-        model->results[model->sent % MAX_IN_FLIGHT][i] =
-            shard_model_sample(model, model->kv[batch->kv_rows[batch->draw_rows[i]]].hash, &batch->draws[i]);
+    for (int32_t i = 0; i < batch->draw_count; i++) {
+        if (batch->row_count > 0)
+            model->logits[i] = model->kv[batch->kv_rows[batch->draw_rows[i]]].hash;
+        if (batch->draws[i].slot != BATCH_DEFERRED)
+            model->results[model->sent % MAX_PLANS][i] =
+                shard_model_sample(model, model->logits[i], &batch->draws[i]);
+    }
     model->sent++;
     return true;
 }
@@ -173,5 +181,5 @@ static inline const struct sample *shard_model_result(struct shard_model *model)
     if (model->answered == model->sent)
         return NULL;
     assert_true(scheduler_expected_samples(model->scheduler, model->answered) >= 0);
-    return model->results[model->answered++ % MAX_IN_FLIGHT];
+    return model->results[model->answered++ % MAX_PLANS];
 }

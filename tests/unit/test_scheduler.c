@@ -13,6 +13,7 @@ struct request {
     struct sequence sequence;
     struct world *world;
     uint64_t hash; /* of its tokens so far */
+    uint32_t mask;
     bool live;
 };
 
@@ -34,12 +35,30 @@ static void leave(struct request *request)
     request->live = false;
 }
 
+/* Like a grammar's, the mask depends on all the tokens so far. */
+static void steer(struct request *request)
+{
+    uint32_t mask = 1 + (uint32_t)(random_at(request->hash, 0) % 3) * 12;
+    request->sequence.masks.changed |= mask != request->mask;
+    request->mask = mask;
+}
+
+static void start_steering(struct request *request)
+{
+    request->sequence.steering = STEER_MASKS;
+    request->sequence.masks = (struct sequence_masks){.usual = &request->mask, .words = 1};
+    steer(request);
+}
+
 static void on_token(struct sequence *sequence, const struct sample *sample)
 {
     struct request *request = (struct request *)sequence;
     assert_true(request->live);
-    assert_int_equal(sample->chosen.token, next_token(request->hash));
+    struct batch_draw draw = {.mask = sequence->masks.usual};
+    assert_int_equal(sample->chosen.token, shard_model_draw(request->hash, &draw).chosen.token);
     request->hash = random_at(request->hash, (uint64_t)sample->chosen.token);
+    if (sequence->steering == STEER_MASKS)
+        steer(request);
     bool end_token = sequence->sampling.key && request->hash % 41 == 0;
     if ((int32_t)sequence->tokens.count == sequence->max_length || end_token)
         leave(request);
@@ -87,6 +106,7 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
 {
     uint64_t preemptions = 0;
     int64_t cached_tokens = 0;
+    int64_t deferrals = 0;
     for (uint64_t seed = 0; seed < 300; seed++) {
         struct world world = {.dice.seed = random_at(0, seed)};
         struct scheduler_limits limits = pick_limits(&world.dice);
@@ -97,8 +117,11 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
                 int32_t length = pick(&world.dice, 1, world.arrived % 3 ? CONTEXT / 4 : CONTEXT - 1);
                 int32_t shared = pick(&world.dice, 0, CONTEXT);
                 int32_t theme = pick(&world.dice, 0, 2);
-                arrive(&world, length, shared, (uint64_t)theme, pick(&world.dice, length + 1, CONTEXT), 0)
-                    ->sequence.sampling.key = 1;
+                struct request *request = arrive(&world, length, shared, (uint64_t)theme,
+                                                 pick(&world.dice, length + 1, CONTEXT), 0);
+                request->sequence.sampling.key = 1;
+                if (seed % 3 == 0 && pick(&world.dice, 0, 1))
+                    start_steering(request);
             } else if (action == 1 && world.arrived > 0) {
                 struct request *request = &world.requests[pick(&world.dice, 0, world.arrived - 1)];
                 if (request->live)
@@ -112,10 +135,11 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
         drain(&world);
         preemptions += scheduler_counts(world.shards.scheduler).preemptions;
         cached_tokens += world.cached_tokens;
+        deferrals += world.shards.deferrals;
         assert_true(limits.prefix_caching || world.cached_tokens == 0);
         shard_model_close(&world.shards);
     }
-    assert_true(preemptions > 1000 && cached_tokens > 10000);
+    assert_true(preemptions > 1000 && cached_tokens > 10000 && deferrals > 1000);
 }
 
 UNIT_TEST(a_prefix_that_arrives_together_is_computed_once_per_salt)
@@ -161,6 +185,24 @@ UNIT_TEST(each_stage_gets_a_share_of_the_decoding)
     shard_model_close(&world.shards);
 }
 
+UNIT_TEST(rows_are_with_the_shards_while_masks_are_made)
+{
+    struct world world = {0};
+    shard_model_open(&world.shards, (struct scheduler_limits){MAX_SLOTS, 40, MAX_PAGES, 1, 2, false});
+    struct request *request = arrive(&world, 2, 0, 0, 20, 0);
+    start_steering(request);
+    for (size_t length = 2; length < 19; length++) {
+        while (plan_once(&world))
+            continue;
+        assert_int_equal(world.shards.rows, length + 1);
+        while (request->sequence.tokens.count == length)
+            assert_true(answer_once(&world));
+    }
+    drain(&world);
+    assert_int_equal(scheduler_counts(world.shards.scheduler).steps, 18);
+    shard_model_close(&world.shards);
+}
+
 UNIT_TEST(the_least_recently_used_page_is_evicted_first)
 {
     struct page_pool *pool = page_pool_create(3);
@@ -187,6 +229,7 @@ int main(void)
         cmocka_unit_test(a_prefix_that_arrives_together_is_computed_once_per_salt),
         cmocka_unit_test(decoding_shares_each_step_with_a_long_prompt),
         cmocka_unit_test(each_stage_gets_a_share_of_the_decoding),
+        cmocka_unit_test(rows_are_with_the_shards_while_masks_are_made),
         cmocka_unit_test(the_least_recently_used_page_is_evicted_first),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
