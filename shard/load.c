@@ -100,7 +100,7 @@ static bool fetch(struct loader *loader, const struct parameter *parameter, int 
 {
     const struct checkpoint *checkpoint = loader->locator.checkpoint;
     struct range columns = slice(loader, parameter->columns);
-    if (!checkpoint) {
+    if (loader->dummy_values) {
         *dtype = loader->dummy_dtype;
         invent(loader, parameter, part, rows, columns);
         return true;
