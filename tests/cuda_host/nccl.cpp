@@ -182,11 +182,17 @@ void require_same_call(const group &ranks, const signature &mine)
 void sum(const group &ranks, const void *source, void *target, size_t count, dtype type)
 {
     std::vector<char> all = gather(ranks, source, count * dtype_size(type));
-    for (size_t i = 0; i < count; i++) {
-        dtype_store(target, type, i, 0);
-        for (size_t step = 0; step < (size_t)ranks.size; step++) {
-            float term = dtype_load(all.data(), type, (i + step) % ranks.size * count + i);
-            dtype_store(target, type, i, dtype_load(target, type, i) + term);
+    const auto *floats = (const float *)all.data();
+    for (size_t i = 0, rank = 0, size = ranks.size; i < count; i++, rank = rank + 1 < size ? rank + 1 : 0) {
+        float total = 0;
+        for (size_t step = rank; step < rank + size; step++) {
+            size_t index = (step < size ? step : step - size) * count + i;
+            if (type == DTYPE_FLOAT32) {
+                ((float *)target)[i] = total += floats[index];
+                continue;
+            }
+            dtype_store(target, type, i, total + dtype_load(all.data(), type, index));
+            total = dtype_load(target, type, i);
         }
     }
 }
