@@ -61,6 +61,8 @@ struct cuda_backend {
     struct backend_options options;
     struct cudaDeviceProp properties;
     cudaStream_t stream;
+    bool recording;    /* while a graph is captured */
+    bool marks_wanted; /* while a step that is no graph is enqueued */
     bool failed;
     struct error failure;
     cudaEvent_t idle, timer_start, timer_stop;
@@ -68,7 +70,6 @@ struct cuda_backend {
     /* status.c */
     cudaEvent_t marks[CUDA_MARKS]; /* a ring */
     uint64_t marks_made, marks_passed;
-    bool marks_wanted; /* while a step that is no graph is enqueued */
     double progressed_at;
 
     /* memory.c */
@@ -133,7 +134,6 @@ struct cuda_backend {
     double oldest_started;
     forward_function graph_forward; /* NULL while graphs are off */
     void *graph_model;
-    bool recording;
     ARRAY(struct stage_transfer) around_graphs;    /* with the bytes of one row */
     cudaGraphExec_t (*graphs)[DRAWS_NEED_ALL + 1]; /* [bucket][draw_needs] */
 };
