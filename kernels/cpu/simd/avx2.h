@@ -61,3 +61,16 @@ INLINE unsigned vector_at_least(vector values, vector floor)
 {
     return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(values, floor, _CMP_GE_OQ));
 }
+
+/* In the order of the portable ones in vector_math.h, which GCC takes through memory. */
+#define HAS_LANE_REDUCTIONS
+#define DEFINE_REDUCTION(function, combine)                                                       \
+    INLINE float function(vector values)                                                          \
+    {                                                                                             \
+        __m128 lanes = combine(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1)); \
+        lanes = combine(lanes, _mm_movehl_ps(lanes, lanes));                                      \
+        return _mm_cvtss_f32(combine(lanes, _mm_movehdup_ps(lanes)));                             \
+    }
+
+DEFINE_REDUCTION(vector_sum_lanes, _mm_add_ps)
+DEFINE_REDUCTION(vector_largest_lane, _mm_max_ps)

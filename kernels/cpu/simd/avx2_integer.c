@@ -76,11 +76,16 @@ INLINE float narrow_levels(const float *values, float peak)
 
 /* A narrow sum starts at minus its inputs times the codes' zero. It may wrap on the way, but ends in range.
  */
-INLINE void narrow_starts(struct input_group *group)
+INLINE void narrow_store(struct input_group *group, const vector *rounded)
 {
+    integers low = _mm256_packs_epi32(_mm256_cvtps_epi32(rounded[0]), _mm256_cvtps_epi32(rounded[1]));
+    integers high = _mm256_packs_epi32(_mm256_cvtps_epi32(rounded[2]), _mm256_cvtps_epi32(rounded[3]));
+    integers values =
+        _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    _mm256_storeu_si256((void *)group->values, values);
+
     integers zeros = _mm256_set1_epi8((char)QUANTIZE_INT8_ZERO);
-    integers sums =
-        _mm256_sub_epi16(integers_all(0), _mm256_maddubs_epi16(zeros, integers_load(group->values)));
+    integers sums = _mm256_sub_epi16(integers_all(0), _mm256_maddubs_epi16(zeros, values));
     sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0x4E));
     sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xB1));
     group->starts[0] = _mm256_extract_epi32(sums, 0);

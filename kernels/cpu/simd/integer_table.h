@@ -12,7 +12,7 @@
  *   vector_from_integers, vector_load_bytes, vector_load_bfloat16, vector_store_int8
  *
  * With NARROW_SUMS there is no integers_dot. Half a group of int8 codes goes through integers_dot_nibbles,
- * and narrow_levels and narrow_starts see to it that the sums fit. */
+ * and narrow_levels and narrow_store see to it that the sums fit. */
 #pragma once
 
 #include "kernels/cpu/simd/lookahead.h"
@@ -24,7 +24,7 @@
 #ifndef NARROW_SUMS
 #define NARROW_SUMS false
 #define narrow_levels(values, peak) 127
-#define narrow_starts(group) ((void)0)
+#define narrow_store(group, rounded) ((void)0)
 #endif
 
 INLINE bool is_narrow(enum weight_format format)
@@ -32,36 +32,54 @@ INLINE bool is_narrow(enum weight_format format)
     return NARROW_SUMS && format == WEIGHT_INT8;
 }
 
-INLINE void quantize_inputs(enum weight_format format, void *out, const float *in, size_t count)
+/* Sets `scale`, and leaves its inverse in `negated_sum` for `round_group`. */
+INLINE void measure_group(enum weight_format format, struct input_group *group, const float *values)
+{
+    vector peaks = vector_all(1e-30F);
+    UNROLLED
+    for (size_t i = 0; i < QUANTIZE_GROUP; i += LANES)
+        peaks = vector_max(vector_subtract(vector_all(0), vector_load(values + i)),
+                           vector_max(vector_load(values + i), peaks));
+    float peak = vector_largest_lane(peaks);
+    float levels = is_narrow(format) ? narrow_levels(values, peak) : 127;
+    group->scale = peak * (1 / levels);
+    group->negated_sum = levels / peak;
+}
+
+INLINE void round_group(enum weight_format format, struct input_group *group, const float *values)
 {
     const vector rounder = vector_all(0x1.8p23F);
-    struct input_group *group = out;
-    for (size_t first = 0; first < count; first += QUANTIZE_GROUP, group++) {
-        float padded[QUANTIZE_GROUP];
-        const float *values = in + first;
-        if (count - first < QUANTIZE_GROUP)
-            values = memcpy(memset(padded, 0, sizeof padded), values, (count - first) * sizeof *in);
-
-        vector peaks = vector_all(1e-30F);
-        UNROLLED
-        for (size_t i = 0; i < QUANTIZE_GROUP; i += LANES)
-            peaks = vector_max(vector_subtract(vector_all(0), vector_load(values + i)),
-                               vector_max(vector_load(values + i), peaks));
-        float peak = vector_largest_lane(peaks);
-        float levels = is_narrow(format) ? narrow_levels(values, peak) : 127;
-        vector inverse = vector_all(levels / peak);
-        vector sums = vector_all(0);
-        UNROLLED
-        for (size_t i = 0; i < QUANTIZE_GROUP; i += LANES) {
-            vector rounded = vector_subtract(vector_fma(vector_load(values + i), inverse, rounder), rounder);
-            vector_store_int8(group->values + i, rounded);
-            sums = vector_add(sums, rounded);
-        }
-        group->negated_sum = -vector_sum_lanes(sums);
-        group->scale = peak * (1 / levels) + 0 * group->negated_sum; /* a NaN must not get lost */
-        if (is_narrow(format))
-            narrow_starts(group);
+    vector inverse = vector_all(group->negated_sum);
+    vector rounded[QUANTIZE_GROUP / LANES];
+    vector sums = vector_all(0);
+    UNROLLED
+    for (size_t i = 0; i < QUANTIZE_GROUP / LANES; i++) {
+        rounded[i] = vector_subtract(vector_fma(vector_load(values + i * LANES), inverse, rounder), rounder);
+        sums = vector_add(sums, rounded[i]);
+        if (!is_narrow(format))
+            vector_store_int8(group->values + i * LANES, rounded[i]);
     }
+    if (is_narrow(format))
+        narrow_store(group, rounded);
+    group->negated_sum = -vector_sum_lanes(sums);
+    group->scale += 0 * group->negated_sum; /* a NaN must not get lost */
+}
+
+/* In two passes, each short enough that a core overlaps several groups. */
+INLINE void quantize_inputs(enum weight_format format, void *out, const float *in, size_t count)
+{
+    struct input_group *groups = out;
+    size_t whole = count / QUANTIZE_GROUP;
+    for (size_t i = 0; i < whole; i++)
+        measure_group(format, &groups[i], in + i * QUANTIZE_GROUP);
+    for (size_t i = 0; i < whole; i++)
+        round_group(format, &groups[i], in + i * QUANTIZE_GROUP);
+    if (count % QUANTIZE_GROUP == 0)
+        return;
+    float padded[QUANTIZE_GROUP] = {0};
+    memcpy(padded, in + whole * QUANTIZE_GROUP, count % QUANTIZE_GROUP * sizeof *in);
+    measure_group(format, &groups[whole], padded);
+    round_group(format, &groups[whole], padded);
 }
 
 INLINE size_t word_rows(enum weight_format format)

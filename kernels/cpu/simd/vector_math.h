@@ -29,6 +29,7 @@ INLINE void vector_store_some(float *target, size_t count, vector values)
     memcpy(target, lanes, count * sizeof(float));
 }
 
+#ifndef HAS_LANE_REDUCTIONS
 INLINE float vector_sum_lanes(vector values)
 {
     float lanes[LANES];
@@ -54,6 +55,7 @@ INLINE float vector_largest_lane(vector values)
     }
     return lanes[0];
 }
+#endif
 
 /* e^x for x up to 88, within 3 units in the last place. Exactly 0 for a NaN and from -88 down. */
 INLINE vector vector_exp(vector x)
