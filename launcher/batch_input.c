@@ -37,6 +37,18 @@ bool batch_input_check(const struct batch_input *input, struct error *error)
     return !ferror(input->file) || FAIL(error, "cannot read %s: %s", input->path, strerror(errno));
 }
 
+/* In these files every line would fail, and none would tell why. */
+static bool check_form(const char *path, const char *first_line, size_t length, struct error *error)
+{
+    if (memchr(first_line, '\0', length))
+        return FAIL(error, "%s is not UTF-8 text; if it is UTF-16 or compressed, save it as plain UTF-8",
+                    path);
+    if (*first_line == '[')
+        return FAIL(error, "%s is a JSON list; write one object on each line, as jq -c '.[]' does", path);
+    return !memmem(first_line, length, "}\r{", 3) ||
+           FAIL(error, "the lines of %s end in CR alone; save it with LF or CRLF", path);
+}
+
 bool batch_input_open(struct batch_input *input, const char *path, const char *model, struct error *error)
 {
     *input = (struct batch_input){.path = path, .model = model, .file = fopen(path, "re")};
@@ -46,9 +58,8 @@ bool batch_input_open(struct batch_input *input, const char *path, const char *m
         return true;
     size_t length;
     for (const char *line; (line = next_line(input, &length)); input->total++)
-        if (input->total == 0 && memchr(line, '\0', length))
-            return FAIL(error, "%s is not UTF-8 text; if it is UTF-16 or compressed, save it as plain UTF-8",
-                        path);
+        if (input->total == 0 && !check_form(path, line, length, error))
+            return false;
     if (!batch_input_check(input, error))
         return false;
     input->line_number = 0;

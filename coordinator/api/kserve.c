@@ -131,7 +131,7 @@ static bool read_conversation(struct request *request, const cJSON *values, stru
     cJSON *body = cJSON_CreateObject();
     cJSON *messages = cJSON_AddArrayToObject(body, "messages");
     add_message(messages, "system", system);
-    for (cJSON *message = ok && !alone ? history->child : NULL; message; message = message->next)
+    for (cJSON *message = ok && history ? history->child : NULL; message; message = message->next)
         CHECK(cJSON_AddItemToArray(messages, cJSON_Duplicate(message, true)));
     add_message(messages, "user", prompt);
     bool raw = alone && !*system && !request->model->chat_template;

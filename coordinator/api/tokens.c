@@ -74,7 +74,8 @@ static void *describe(const struct api_input *input, struct api_error *failure)
         return NULL;
     struct buffer *reply = memory_new(1, sizeof *reply);
     buffer_append_byte(reply, '{');
-    for (const cJSON *member = cJSON_IsObject(config) ? config->child : NULL; member; member = member->next) {
+    for (const cJSON *member = config && cJSON_IsObject(config) ? config->child : NULL; member;
+         member = member->next) {
         if (cJSON_IsNull(member) || strcmp(member->string, "chat_template") == 0)
             continue;
         json_write_string(api_next_item(reply), member->string);

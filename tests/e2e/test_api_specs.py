@@ -37,7 +37,7 @@ def test_openai_chats(server, fields):
 @pytest.mark.parametrize("fields", [{}, {"n": 2, "logprobs": 2, "return_token_ids": True}])
 def test_openai_completions(server, fields):
     path, body = "/v1/completions", {"prompt": ["a", "b"]} | SHORT | fields
-    # The file has one schema for replies and chunks, which leaves out the null reason of an unfinished choice.
+    # One schema is for replies and chunks, and it leaves out the null reason of an unfinished choice.
     *_, last, _ = server.events(path, body | {"stream": True})
     validate("openai.json", "CreateCompletionResponse", server.post(path, body), last)
 

@@ -41,12 +41,13 @@ ROUTES = {
 }
 
 OPTIONAL = """
-    n best_of top_p top_k min_p stop stop_token_ids include_stop_str_in_output ignore_eos skip_special_tokens
-    cache_salt repetition_penalty presence_penalty frequency_penalty logit_bias allowed_token_ids min_tokens
-    priority use_beam_search num_beams length_penalty early_stopping truncate_prompt_tokens typical_p bad_words
-    stream stream_options echo logprobs top_logprobs prompt_logprobs return_details return_token_ids tools
-    tool_choice response_format structured_outputs continue_final_message add_generation_prompt
-    add_special_tokens chat_template_kwargs max_completion_tokens max_new_tokens do_sample details grammar truncate
+    n best_of top_p top_k min_p stop stop_token_ids include_stop_str_in_output ignore_eos
+    skip_special_tokens cache_salt repetition_penalty presence_penalty frequency_penalty logit_bias
+    allowed_token_ids min_tokens priority use_beam_search num_beams length_penalty early_stopping
+    truncate_prompt_tokens typical_p bad_words stream stream_options echo logprobs top_logprobs
+    prompt_logprobs return_details return_token_ids tools tool_choice response_format structured_outputs
+    continue_final_message add_generation_prompt add_special_tokens chat_template_kwargs
+    max_completion_tokens max_new_tokens do_sample details grammar truncate
 """
 
 

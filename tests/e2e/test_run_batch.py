@@ -140,7 +140,12 @@ def test_another_batch_s_output_is_kept_unless_told(tiny_model, finished, tmp_pa
 def test_files_that_cannot_be_used(tiny_model, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     assert "cannot open" in start(tiny_model(), source, target).refusal()
-    for data, named in [(b"\n\n", "no requests"), (LINES[0].encode("utf-16"), "UTF-16")]:
+    for data, named in [
+        (b"\n\n", "no requests"),
+        (LINES[0].encode("utf-16"), "UTF-16"),
+        (b"[\n{}\n]", "list"),
+        (b"{}\r{}", "CR"),
+    ]:
         source.write_bytes(data)
         assert named in start(tiny_model(), source, target).refusal()
     source.write_text(LINES[0], "utf-8")
