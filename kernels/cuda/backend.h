@@ -84,6 +84,7 @@ struct cuda_backend {
     int32_t next_slice;
 
     /* linear.c */
+    bool tuning;
     cublasLtHandle_t blas;
     void *workspace;
     size_t workspace_bytes;
@@ -91,7 +92,6 @@ struct cuda_backend {
     void *dequantized; /* rows of an integer weight, on their way to cuBLASLt */
     size_t dequantized_count;
     ARRAY(struct linear_shape *) linear_shapes;
-    bool tuning;
 
     /* mixture.c */
     ARRAY(struct mixture *) mixtures;
