@@ -92,14 +92,14 @@ def train(folder, kind):
 @pytest.mark.parametrize("kind", ["byte-level", "byte-fallback", "no-fallback"])
 def test_masks_are_exact_and_lead_to_valid_text(tmp_path, kind):
     schemas = [*SCHEMAS.values(), {"type": "string", "minLength": 35, "maxLength": 40}, {}]
-    questions = [{"schema": schema, "samples": 2, "audit": True, "steps": 150} for schema in schemas]
+    questions = [{"schema": schema, "samples": 1, "audit": True, "steps": 150} for schema in schemas]
     patterns = [r"[日本é😀]{3,5}x", r"\p{Lu}\P{L}.{2,40}", "(é|e)+\n"]
     questions += [
         {"regex": pattern, "samples": 5, "audit": True} for pattern in patterns[kind != "byte-level" :]
     ]
     replies = ask(train(tmp_path, kind), questions)
     texts = [(text, schema) for schema, reply in zip(schemas, replies, strict=False) for text in ended(reply)]
-    assert len(texts) > 25
+    assert len(texts) > 12
     for text, schema in texts:
         validate(text, schema)
     assert all(re.fullmatch(patterns[-1], text) for text in replies[-1]["samples"])

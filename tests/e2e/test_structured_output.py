@@ -12,6 +12,7 @@ import pytest
 
 from realistic_schemas import CLOSING_BIAS, SCHEMAS, Sentiment, validate
 from serving import Server, wait_until
+from tiny_models import Recipe, llama_config, write_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -43,6 +44,19 @@ def sample_all(server, n):
 
 
 @pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Smaller than the shared one, because these tests draw tens of thousands of tokens."""
+    recipe = Recipe(llama_config(16, 2, 128, 300, num_hidden_layers=1, max_position_embeddings=768), "F32")
+    return write_model(tmp_path_factory.mktemp("model"), recipe)
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with Server(model, "-tp", 2) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
 def samples(server):
     return sample_all(server, 10)
 
@@ -55,7 +69,7 @@ def test_200_samples_of_20_schemas_are_valid(samples):
     assert len({text for text, _ in texts}) > 150
 
 
-def test_samples_are_the_same_after_preemption_and_a_killed_shard(server, tiny_model, samples):
+def test_samples_are_the_same_after_preemption_and_a_killed_shard(server, model, samples):
     page_bytes = max(shard["kv_bytes"] for shard in server.shards()) // server.scheduler()["kv_pages"]
     killed = threading.Event()
 
@@ -65,7 +79,7 @@ def test_samples_are_the_same_after_preemption_and_a_killed_shard(server, tiny_m
 
     with (
         ThreadPoolExecutor(1) as pool,
-        Server(tiny_model(), "-tp", 2, "--kv-cache-memory-bytes", 48 * page_bytes) as small,
+        Server(model, "-tp", 2, "--kv-cache-memory-bytes", 48 * page_bytes) as small,
     ):
         client = pool.submit(repeat, small)
         wait_until(lambda: small.scheduler()["preemptions"] or client.done(), "a preemption")
