@@ -10,12 +10,22 @@
 enum {
     CUDA_STEPS_IN_FLIGHT = 2,
     CUDA_TRANSFER_SLICES = 2,
+    /* Of outputs dequantized at once, so that each stretch is as aligned as the first. */
+    CUDA_STRETCH_MULTIPLE = 128,
     CUDA_MARKS = 256,
 };
 
 struct weight {
     struct device_weight matrix;
     struct linear_shape *plans;
+    int32_t *sources; /* on the device; NULL unless `weight_reorder` was called */
+    int32_t source_width;
+};
+
+/* Scratch whose size only the weights tell. */
+struct growing_scratch {
+    void *data;
+    size_t bytes;
 };
 
 struct kv_pool {
@@ -89,8 +99,10 @@ struct cuda_backend {
     void *workspace;
     size_t workspace_bytes;
     void *gate_and_up; /* [max_rows, max_linear_outputs] */
-    void *dequantized; /* rows of an integer weight, on their way to cuBLASLt */
-    size_t dequantized_count;
+    struct growing_scratch dequantized; /* rows of a quantized weight, on their way to cuBLASLt */
+    struct growing_scratch reordered; /* a product's inputs */
+    uint8_t *fp8_inputs; /* NULL without FP8 tensor cores */
+    float *fp8_scales; /* [max_rows] */
     ARRAY(struct linear_shape *) linear_shapes;
 
     /* mixture.c */
@@ -176,6 +188,8 @@ bool cuda_shards_agree(struct cuda_backend *cuda);
 
 /* For the back end's own needs: zeroed, and a shortage is a failure. */
 void *cuda_scratch(struct cuda_backend *cuda, size_t count, size_t size);
+/* Loses the contents, and so only before a graph has recorded the address. False when the device is full. */
+bool cuda_grow(struct cuda_backend *cuda, struct growing_scratch *scratch, size_t bytes);
 void *cuda_pinned(struct cuda_backend *cuda, size_t bytes);
 void cuda_memory_start(struct cuda_backend *cuda);
 void cuda_memory_stop(struct cuda_backend *cuda);
@@ -186,6 +200,9 @@ void cuda_download(struct backend *backend, void *host, const void *device, size
 struct weight *cuda_weight_create(struct backend *backend, struct weight_shape shape);
 void cuda_weight_write(struct backend *backend, struct weight *weight, struct range rows, const void *source,
                        enum dtype source_dtype);
+void cuda_weight_write_codes(struct backend *backend, struct weight *weight, struct range rows,
+                             const struct weight_codes *codes);
+bool cuda_weight_reorder(struct backend *backend, struct weight *weight, const int32_t *sources, int32_t width);
 size_t cuda_kv_page_bytes(struct backend *backend);
 struct kv_pool *cuda_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages);
 

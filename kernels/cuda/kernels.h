@@ -10,11 +10,12 @@ extern "C" {
 
 #include "kernels/adjustments.h"
 
-/* A matrix, row-major. An integer one has codes for data, as integer_weights.cuh lays them out. */
+/* A matrix, row-major. A quantized one has codes for data, as integer_weights.cuh lays them out. */
 struct device_weight {
     void *data;
     uint16_t *scales; /* [outputs, groups] in bfloat16 */
-    uint8_t *zeros;   /* [outputs, groups], for int4 */
+    float *span_scales; /* [outputs, spans], in their place if it is coded */
+    uint8_t *zeros;   /* beside each scale, if it is int4 or coded */
     struct weight_shape shape;
     enum dtype dtype; /* of a float matrix, and of the activations that any matrix multiplies */
 };
@@ -29,6 +30,41 @@ struct quantize_arguments {
 };
 cudaError_t launch_quantize(const struct quantize_arguments *arguments, cudaStream_t stream);
 cudaError_t launch_dequantize(const struct quantize_arguments *arguments, cudaStream_t stream);
+
+/* Rounds each row to FP8, with a scale of its own. */
+struct fp8_arguments {
+    const void *source; /* [rows, width] */
+    uint8_t *codes;     /* [rows, quantize_row_bytes] */
+    float *scales;      /* [rows] */
+    enum dtype dtype;
+    int32_t rows;
+    int32_t width;
+};
+cudaError_t launch_fp8_rows(const struct fp8_arguments *arguments, cudaStream_t stream);
+
+/* values[row, column] *= factor * row_scales[row] * column_scales[column], in whole vectors. */
+struct rescale_arguments {
+    void *values;
+    const float *row_scales;
+    const float *column_scales;
+    float factor;
+    enum dtype dtype;
+    int32_t rows;
+    int32_t width;
+};
+cudaError_t launch_rescale(const struct rescale_arguments *arguments, cudaStream_t stream);
+
+/* out[row, i] = in[row, sources[i]], or 0 where that index is -1. */
+struct reorder_arguments {
+    const void *in;
+    const int32_t *sources;
+    void *out;
+    enum dtype dtype;
+    int32_t rows;
+    int32_t in_width;
+    int32_t out_width;
+};
+cudaError_t launch_reorder(const struct reorder_arguments *arguments, cudaStream_t stream);
 
 /* rows.cu */
 

@@ -1,6 +1,9 @@
 /* Linear layers. Each shape and row count gets a plan once: one of cuBLASLt's algorithms, or the project's
  * kernel for few rows. During warm-up the candidates are timed; a row count first met later takes the first.
- * Under --deterministic there is no choice: one kernel serves every row count. */
+ * Under --deterministic there is no choice: one kernel serves every row count.
+ *
+ * Where the GPU has FP8 tensor cores, an FP8 weight with one scale a row is multiplied as it is, by inputs
+ * rounded to FP8 with one scale a row. Other quantized weights are turned into floats for cuBLASLt. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -9,9 +12,9 @@
 enum {
     BLAS_CANDIDATES = 8,
     TIMED_RUNS = 6,
-    STRETCH_MULTIPLE = 128, /* outputs, so that each stretch is as aligned as the first */
     MOST_DEQUANTIZED = 32 << 20,
     BLAS_ALIGNMENT = 256, /* the most that an algorithm can ask for */
+    FP8_ALIGNMENT = 16,
 };
 
 enum linear_method {
@@ -19,7 +22,13 @@ enum linear_method {
     METHOD_THIN,
     METHOD_BLAS,
     METHOD_ORDERED, /* takes cuBLASLt's place */
+    METHOD_FP8_SCALED,   /* cuBLASLt applies both vectors of scales, which it can only on Hopper */
+    METHOD_FP8_RESCALED, /* a second kernel does */
 };
+
+/* Keeps a sum of unscaled FP8 products within float16's range. */
+#define UNSCALED_ALPHA 0x1p-16F
+#define VECTOR_SCALES_SINCE 120900 /* cuBLAS 12.9 */
 
 struct linear_plan {
     enum linear_method method;
@@ -64,8 +73,15 @@ void cuda_linear_start(struct cuda_backend *cuda)
     if (cuda->options.quantized) {
         size_t inputs = (size_t)cuda->options.max_linear_inputs;
         size_t largest = inputs * (size_t)cuda->options.max_linear_outputs;
-        cuda->dequantized_count = MAX(MIN(largest, MOST_DEQUANTIZED), inputs * STRETCH_MULTIPLE);
-        cuda->dequantized = cuda_scratch(cuda, cuda->dequantized_count, dtype_size(cuda->base.weight_dtype));
+        size_t count = MAX(MIN(largest, MOST_DEQUANTIZED), inputs * CUDA_STRETCH_MULTIPLE);
+        if (!cuda_grow(cuda, &cuda->dequantized, count * dtype_size(cuda->base.weight_dtype)))
+            cuda_fail(cuda, "no room for the scratch memory of quantized weights; free the GPU");
+    }
+    if (cuda->options.quantized && cuda->base.weight_dtype != DTYPE_FLOAT32 &&
+        cuda->properties.major * 10 + cuda->properties.minor >= 89) {
+        size_t rows = (size_t)cuda->options.max_rows;
+        cuda->fp8_inputs = cuda_scratch(cuda, rows, quantize_row_bytes(WEIGHT_FP8, cuda->options.max_linear_inputs));
+        cuda->fp8_scales = cuda_scratch(cuda, rows, sizeof(float));
     }
 }
 
@@ -85,7 +101,8 @@ struct linear_shape *cuda_linear_plans(struct cuda_backend *cuda, struct weight_
     for (size_t i = 0; i < cuda->linear_shapes.count; i++) {
         struct linear_shape *known = cuda->linear_shapes.items[i];
         if (known->shape.outputs == shape.outputs && known->shape.inputs == shape.inputs &&
-            known->shape.gated == shape.gated && known->shape.format == shape.format)
+            known->shape.gated == shape.gated && known->shape.format == shape.format &&
+ known->shape.scale_span == shape.scale_span)
             return known;
     }
     struct linear_shape *added = memory_new(1, sizeof *added);
@@ -100,28 +117,68 @@ static cudaDataType blas_type(enum dtype dtype)
     return dtype == DTYPE_FLOAT32 ? CUDA_R_32F : dtype == DTYPE_FLOAT16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
-/* All of a float weight; of an integer one, an even share that the scratch can hold. */
+/* All of a float weight; of a quantized one, an even share that the scratch can hold. */
 static int32_t outputs_at_once(const struct cuda_backend *cuda, struct weight_shape shape)
 {
     if (shape.format == WEIGHT_FLOAT)
         return shape.outputs;
     int32_t most =
-        (int32_t)(cuda->dequantized_count / (size_t)shape.inputs) / STRETCH_MULTIPLE * STRETCH_MULTIPLE;
+        (int32_t)(cuda->dequantized.bytes / dtype_size(cuda->base.weight_dtype) / (size_t)shape.inputs) / CUDA_STRETCH_MULTIPLE * CUDA_STRETCH_MULTIPLE;
     int32_t share = DIVIDE_UP(shape.outputs, DIVIDE_UP(shape.outputs, most));
-    return MIN(ROUND_UP(share, STRETCH_MULTIPLE), shape.outputs);
+    return MIN(ROUND_UP(share, CUDA_STRETCH_MULTIPLE), shape.outputs);
 }
 
-static void describe(struct cuda_backend *cuda, const struct linear_call *call, struct blas_problem *problem)
+#define SET_ATTRIBUTE(cuda, problem, name, value) \
+    BLAS_TRY(cuda, cublasLtMatmulDescSetAttribute(&(problem)->operation, name, &(value), sizeof(value)))
+
+static bool is_fp8(enum linear_method method)
+{
+    return method == METHOD_FP8_SCALED || method == METHOD_FP8_RESCALED;
+}
+
+static bool has_vector_scales(const struct cuda_backend *cuda)
+{
+    return MIN(cublasLtGetVersion(), (size_t)CUBLAS_VERSION) >= VECTOR_SCALES_SINCE && cuda->properties.major == 9;
+}
+
+static void describe_fp8(struct cuda_backend *cuda, enum linear_method method, const struct linear_call *call,
+                         struct blas_problem *problem)
+{
+    const int8_t fast = 1;
+    SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_FAST_ACCUM, fast);
+    if (method != METHOD_FP8_SCALED)
+        return;
+    const void *const scales[] = {call->weight->matrix.span_scales, cuda->fp8_scales};
+    SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales[0]);
+    SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales[1]);
+#if CUBLAS_VERSION >= VECTOR_SCALES_SINCE
+    const int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+    SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode);
+    SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode);
+#endif
+}
+
+/* FP8 rows are padded with zeros, on both sides of the product. */
+static size_t operand_row_bytes(const struct cuda_backend *cuda, enum linear_method method, int32_t inputs)
+{
+    return is_fp8(method) ? quantize_row_bytes(WEIGHT_FP8, inputs) : inputs * dtype_size(cuda->base.weight_dtype);
+}
+
+static void describe(struct cuda_backend *cuda, enum linear_method method, const struct linear_call *call,
+                     struct blas_problem *problem)
 {
     struct weight_shape shape = call->weight->matrix.shape;
-    cudaDataType type = blas_type(cuda->base.weight_dtype);
-    int32_t outputs = outputs_at_once(cuda, shape);
+    bool fp8 = is_fp8(method);
+    cudaDataType type = fp8 ? CUDA_R_8F_E4M3 : blas_type(cuda->base.weight_dtype);
+    int32_t outputs = fp8 ? shape.outputs : outputs_at_once(cuda, shape);
+    int32_t inputs = fp8 ? (int32_t)operand_row_bytes(cuda, method, shape.inputs) : shape.inputs;
     const int32_t transposed = CUBLAS_OP_T;
     BLAS_TRY(cuda, cublasLtMatmulDescInit(&problem->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-    BLAS_TRY(cuda, cublasLtMatmulDescSetAttribute(&problem->operation, CUBLASLT_MATMUL_DESC_TRANSA,
-                                                  &transposed, sizeof transposed));
-    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->weight, type, shape.inputs, outputs, shape.inputs));
-    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->in, type, shape.inputs, call->rows, shape.inputs));
+    SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_TRANSA, transposed);
+    if (fp8)
+        describe_fp8(cuda, method, call, problem);
+    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->weight, type, inputs, outputs, inputs));
+    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->in, type, inputs, call->rows, inputs));
     BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->out, blas_type(call->out_dtype), outputs, call->rows,
                                             shape.outputs));
 }
@@ -151,16 +208,32 @@ static void multiply_stretch(struct cuda_backend *cuda, const struct linear_plan
         CUDA_TRY(cuda, launch_ordered_linear(&arguments, cuda->stream));
         return;
     }
-    const float one = 1;
+    const float alpha = plan->method == METHOD_FP8_RESCALED ? UNSCALED_ALPHA : 1;
     const float zero = 0;
     struct blas_problem problem;
-    describe(cuda, call, &problem);
-    BLAS_TRY(cuda, cublasLtMatmul(cuda->blas, &problem.operation, &one, weight, &problem.weight, call->in,
-                                  &problem.in, &zero, out, &problem.out, out, &problem.out, &plan->algorithm,
-                                  cuda->workspace, cuda->workspace_bytes, cuda->stream));
+    describe(cuda, plan->method, call, &problem);
+    BLAS_TRY(cuda, cublasLtMatmul(cuda->blas, &problem.operation, &alpha, weight, &problem.weight,
+                                  is_fp8(plan->method) ? cuda->fp8_inputs : call->in, &problem.in, &zero, out,
+                                  &problem.out, out, &problem.out, &plan->algorithm, cuda->workspace,
+                                  cuda->workspace_bytes, cuda->stream));
 }
 
-/* An integer weight goes through cuBLASLt a stretch at a time. The last overlaps the one before, so that one
+static void run_fp8(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call,
+                    char *product)
+{
+    const struct device_weight *matrix = &call->weight->matrix;
+    struct fp8_arguments rounding = {call->in, cuda->fp8_inputs, cuda->fp8_scales, matrix->dtype, call->rows,
+                                     matrix->shape.inputs};
+    CUDA_TRY(cuda, launch_fp8_rows(&rounding, cuda->stream));
+    multiply_stretch(cuda, plan, call, matrix->data, product);
+    if (plan->method == METHOD_FP8_SCALED)
+        return;
+    struct rescale_arguments scaling = {product, cuda->fp8_scales, matrix->span_scales, 1 / UNSCALED_ALPHA,
+                                        call->out_dtype, call->rows, matrix->shape.outputs};
+    CUDA_TRY(cuda, launch_rescale(&scaling, cuda->stream));
+}
+
+/* Any other quantized weight goes through cuBLASLt a stretch at a time. The last overlaps the one before, so that one
  * algorithm serves them all. */
 static void run_blas(struct cuda_backend *cuda, const struct linear_plan *plan,
                      const struct linear_call *call, char *product)
@@ -171,10 +244,10 @@ static void run_blas(struct cuda_backend *cuda, const struct linear_plan *plan,
     for (int32_t done = 0; done < matrix->shape.outputs; done += stretch) {
         struct range rows = {MIN(done, matrix->shape.outputs - stretch), stretch};
         if (!is_float) {
-            struct quantize_arguments arguments = {*matrix, rows, cuda->dequantized, matrix->dtype};
+            struct quantize_arguments arguments = {*matrix, rows, cuda->dequantized.data, matrix->dtype};
             CUDA_TRY(cuda, launch_dequantize(&arguments, cuda->stream));
         }
-        multiply_stretch(cuda, plan, call, is_float ? matrix->data : cuda->dequantized,
+        multiply_stretch(cuda, plan, call, is_float ? matrix->data : cuda->dequantized.data,
                          product + (size_t)rows.first * dtype_size(call->out_dtype));
     }
 }
@@ -187,7 +260,7 @@ static void run_plan(struct cuda_backend *cuda, const struct linear_plan *plan,
         struct thin_linear_arguments arguments = thin_arguments(cuda, call);
         CUDA_TRY(cuda, launch_thin_linear(&arguments, cuda->stream));
     } else if (shape.gated) {
-        run_blas(cuda, plan, call, cuda->gate_and_up);
+        (is_fp8(plan->method) ? run_fp8 : run_blas)(cuda, plan, call, cuda->gate_and_up);
         struct gate_arguments arguments = {.in = cuda->gate_and_up,
                                            .out = call->out,
                                            .dtype = call->out_dtype,
@@ -196,7 +269,7 @@ static void run_plan(struct cuda_backend *cuda, const struct linear_plan *plan,
                                            .width = shape.outputs / 2};
         CUDA_TRY(cuda, launch_gate(&arguments, cuda->stream));
     } else {
-        run_blas(cuda, plan, call, call->out);
+        (is_fp8(plan->method) ? run_fp8 : run_blas)(cuda, plan, call, call->out);
     }
 }
 
@@ -207,11 +280,11 @@ static uint32_t alignment_of(uintptr_t value)
 }
 
 /* Appends cuBLASLt's candidates, likeliest first, and returns the new count. */
-static int add_blas_plans(struct cuda_backend *cuda, const struct linear_call *call, uint32_t alignment,
+static int add_blas_plans(struct cuda_backend *cuda, enum linear_method method, const struct linear_call *call, uint32_t alignment,
                           struct linear_plan *plans, int count)
 {
     struct weight_shape shape = call->weight->matrix.shape;
-    uintptr_t in_stride = (uintptr_t)shape.inputs * dtype_size(cuda->base.weight_dtype);
+    uintptr_t in_stride = operand_row_bytes(cuda, method, shape.inputs);
     uintptr_t out_stride = (uintptr_t)shape.outputs * dtype_size(call->out_dtype);
     const struct {
         cublasLtMatmulPreferenceAttributes_t name;
@@ -236,15 +309,22 @@ static int add_blas_plans(struct cuda_backend *cuda, const struct linear_call *c
                                                             sizeof limits[i].value));
 
     struct blas_problem problem;
-    describe(cuda, call, &problem);
+    describe(cuda, method, call, &problem);
     cublasLtMatmulHeuristicResult_t results[BLAS_CANDIDATES];
     int found = 0;
-    BLAS_TRY(cuda, cublasLtMatmulAlgoGetHeuristic(cuda->blas, &problem.operation, &problem.weight,
-                                                  &problem.in, &problem.out, &problem.out, &preference,
-                                                  BLAS_CANDIDATES, results, &found));
+    if (cuda->failed)
+        return count;
+    cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(cuda->blas, &problem.operation, &problem.weight, &problem.in,
+                                       &problem.out, &problem.out, &preference, BLAS_CANDIDATES, results, &found);
+    if (status != CUBLAS_STATUS_SUCCESS) {
+        if (!is_fp8(method)) /* those have another to fall back on */
+            blas_check(cuda, status, "cublasLtMatmulAlgoGetHeuristic");
+        return count;
+    }
     for (int i = 0; i < found; i++) {
         if (results[i].state == CUBLAS_STATUS_SUCCESS)
-            plans[count++] = (struct linear_plan){METHOD_BLAS, alignment, results[i].algo};
+            plans[count++] = (struct linear_plan){method, alignment, results[i].algo};
     }
     return count;
 }
@@ -265,23 +345,45 @@ static double time_plan(struct cuda_backend *cuda, const struct linear_plan *pla
     return cuda_timer_stop(cuda);
 }
 
+static bool takes_fp8_product(const struct cuda_backend *cuda, const struct linear_call *call, uint32_t alignment)
+{
+    struct weight_shape shape = call->weight->matrix.shape;
+    return cuda->fp8_inputs && shape.format == WEIGHT_FP8 && shape.scale_span >= shape.inputs &&
+           shape.inputs <= cuda->options.max_linear_inputs && (shape.outputs * sizeof(uint16_t) | alignment) % FP8_ALIGNMENT == 0;
+}
+
+/* Timing never decides whether inputs are rounded to FP8. */
+static int list_plans(struct cuda_backend *cuda, const struct linear_call *call, uint32_t alignment,
+                      struct linear_plan *plans)
+{
+    int count = 0;
+    struct thin_linear_arguments thin = thin_arguments(cuda, call);
+    if (thin_linear_takes(&thin)) {
+        plans[count++] = (struct linear_plan){.method = METHOD_THIN, .alignment = alignment};
+        return cuda->tuning ? add_blas_plans(cuda, METHOD_BLAS, call, alignment, plans, count) : count;
+    }
+    if (takes_fp8_product(cuda, call, alignment)) {
+        if (has_vector_scales(cuda))
+            count = add_blas_plans(cuda, METHOD_FP8_SCALED, call, alignment, plans, count);
+        if (count == 0 || cuda->tuning)
+            count = add_blas_plans(cuda, METHOD_FP8_RESCALED, call, alignment, plans, count);
+    }
+    return count > 0 ? count : add_blas_plans(cuda, METHOD_BLAS, call, alignment, plans, count);
+}
+
 static struct linear_plan make_plan(struct cuda_backend *cuda, const struct linear_call *call,
                                     uint32_t alignment)
 {
     if (cuda->options.deterministic)
         return (struct linear_plan){.method = METHOD_ORDERED, .alignment = alignment};
-    struct linear_plan plans[1 + BLAS_CANDIDATES] = {0};
-    int count = 0;
-    struct thin_linear_arguments thin = thin_arguments(cuda, call);
-    if (thin_linear_takes(&thin))
-        plans[count++] = (struct linear_plan){.method = METHOD_THIN, .alignment = alignment};
-    if (count == 0 || cuda->tuning)
-        count = add_blas_plans(cuda, call, alignment, plans, count);
+    struct linear_plan plans[2 * BLAS_CANDIDATES] = {0};
+    struct weight_shape shape = call->weight->matrix.shape;
+    int count = list_plans(cuda, call, alignment, plans);
     if (count == 0)
         cuda_fail(cuda,
                   "cuBLASLt has no algorithm for %d rows and a %s weight of [%d, %d]; try another --dtype",
-                  call->rows, dtype_name(cuda->base.weight_dtype), thin.weight.shape.outputs,
-                  thin.weight.shape.inputs);
+                  call->rows, dtype_name(cuda->base.weight_dtype), shape.outputs,
+                  shape.inputs);
     if (count < 2 || !cuda->tuning)
         return plans[0];
 
@@ -298,7 +400,7 @@ static struct linear_plan make_plan(struct cuda_backend *cuda, const struct line
     return plans[best];
 }
 
-static void multiply(struct cuda_backend *cuda, const struct linear_call *call)
+static void multiply(struct cuda_backend *cuda, struct linear_call *call)
 {
     struct weight_shape shape = call->weight->matrix.shape;
     CHECK(call->rows <= cuda->options.max_rows);
@@ -308,6 +410,13 @@ static void multiply(struct cuda_backend *cuda, const struct linear_call *call)
         size_t count = (size_t)call->rows * (size_t)(shape.gated ? shape.outputs / 2 : shape.outputs);
         CUDA_TRY(cuda, cudaMemsetAsync(call->out, 0, count * dtype_size(call->out_dtype), cuda->stream));
         return;
+    }
+    if (call->weight->sources) {
+        struct reorder_arguments arguments = {call->in, call->weight->sources, cuda->reordered.data,
+                                              cuda->base.activation_dtype, call->rows,
+                                              call->weight->source_width, shape.inputs};
+        CUDA_TRY(cuda, launch_reorder(&arguments, cuda->stream));
+        call->in = cuda->reordered.data;
     }
     struct linear_plan *plan = &call->weight->plans->plans[call->rows][call->out_dtype == DTYPE_FLOAT32];
     uint32_t alignment = alignment_of((uintptr_t)call->in | (uintptr_t)call->out);

@@ -31,6 +31,20 @@ void *cuda_scratch(struct cuda_backend *cuda, size_t count, size_t size)
     return block;
 }
 
+bool cuda_grow(struct cuda_backend *cuda, struct growing_scratch *scratch, size_t bytes)
+{
+    if (bytes <= scratch->bytes)
+        return true;
+    if (scratch->data && cuda_wait_for_stream(cuda))
+        CUDA_TRY(cuda, cudaFree(scratch->data));
+    *scratch = (struct growing_scratch){0};
+    cudaError_t status = cudaMalloc(&scratch->data, bytes);
+    if (status == cudaErrorMemoryAllocation || !cuda_check(cuda, status, "cudaMalloc"))
+        return false;
+    scratch->bytes = bytes;
+    return true;
+}
+
 void *cuda_pinned(struct cuda_backend *cuda, size_t bytes)
 {
     void *block = NULL;
@@ -79,6 +93,10 @@ void cuda_memory_stop(struct cuda_backend *cuda)
     }
     for (size_t i = 0; i < cuda->device_blocks.count; i++)
         cudaFree(cuda->device_blocks.items[i]);
+    if (cuda->dequantized.data)
+        cudaFree(cuda->dequantized.data);
+    if (cuda->reordered.data)
+        cudaFree(cuda->reordered.data);
     for (size_t i = 0; i < cuda->pinned_blocks.count; i++)
         cudaFreeHost(cuda->pinned_blocks.items[i]);
     for (size_t i = 0; i < cuda->weights.count; i++)
@@ -126,20 +144,22 @@ void cuda_download(struct backend *backend, void *host, const void *device, size
 struct weight *cuda_weight_create(struct backend *backend, struct weight_shape shape)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    bool is_float = shape.format == WEIGHT_FLOAT;
-    CHECK(is_float || (cuda->options.quantized && shape.inputs <= cuda->options.max_linear_inputs));
-    size_t groups = (size_t)shape.outputs * DIVIDE_UP((size_t)shape.inputs, QUANTIZE_GROUP);
-    size_t count = (size_t)shape.outputs * (size_t)shape.inputs;
-    char *data = cuda_allocate(backend, is_float ? count * dtype_size(backend->weight_dtype)
-                                                 : groups * (size_t)quantize_group_bytes(shape.format));
+    CHECK(shape.format == WEIGHT_FLOAT || cuda->options.quantized);
+    char *data = cuda_allocate(backend, weight_shape_bytes(shape, backend->weight_dtype));
     if (!data)
         return NULL;
     struct weight *weight = memory_new(1, sizeof *weight);
-    weight->matrix = (struct device_weight){.data = data, .shape = shape, .dtype = backend->weight_dtype};
-    if (!is_float) {
-        weight->matrix.scales =
-            (uint16_t *)(data + groups * QUANTIZE_GROUP / (shape.format == WEIGHT_INT4 ? 2 : 1));
-        weight->matrix.zeros = (uint8_t *)(weight->matrix.scales + groups);
+    struct device_weight *matrix = &weight->matrix;
+    *matrix = (struct device_weight){.data = data, .shape = shape, .dtype = backend->weight_dtype};
+    size_t outputs = (size_t)shape.outputs;
+    size_t code_bytes = outputs * quantize_row_bytes(shape.format, shape.inputs);
+    if (shape.scale_span > 0) {
+        matrix->span_scales = (float *)(data + code_bytes);
+        matrix->zeros =
+            (uint8_t *)(matrix->span_scales + outputs * DIVIDE_UP(shape.inputs, shape.scale_span));
+    } else if (shape.format != WEIGHT_FLOAT) {
+        matrix->scales = (uint16_t *)(data + code_bytes);
+        matrix->zeros = (uint8_t *)(matrix->scales + outputs * DIVIDE_UP(shape.inputs, QUANTIZE_GROUP));
     }
     weight->plans = cuda_linear_plans(cuda, shape);
     ARRAY_PUSH(&cuda->weights, weight);
@@ -151,10 +171,26 @@ static char *float_row(const struct device_weight *matrix, int32_t row)
     return (char *)matrix->data + (size_t)row * (size_t)matrix->shape.inputs * dtype_size(matrix->dtype);
 }
 
+static uint8_t *code_row(const struct device_weight *matrix, int32_t row)
+{
+    return (uint8_t *)matrix->data + row * quantize_row_bytes(matrix->shape.format, matrix->shape.inputs);
+}
+
 /* Converts or quantizes the rows that `unconverted_slice` holds. */
 static void store_slice(struct cuda_backend *cuda, const struct device_weight *matrix, struct range rows,
                         enum dtype source_dtype)
 {
+    if (matrix->shape.scale_span > 0) {
+        CHECK(matrix->shape.format == WEIGHT_FP8 && matrix->shape.scale_span >= matrix->shape.inputs);
+        struct fp8_arguments arguments = {cuda->unconverted_slice,
+                                          code_row(matrix, rows.first),
+                                          matrix->span_scales + rows.first,
+                                          source_dtype,
+                                          rows.count,
+                                          matrix->shape.inputs};
+        CUDA_TRY(cuda, launch_fp8_rows(&arguments, cuda->stream));
+        return;
+    }
     if (matrix->shape.format != WEIGHT_FLOAT) {
         struct quantize_arguments arguments = {*matrix, rows, cuda->unconverted_slice, source_dtype};
         CUDA_TRY(cuda, launch_quantize(&arguments, cuda->stream));
@@ -189,6 +225,35 @@ void cuda_weight_write(struct backend *backend, struct weight *weight, struct ra
                    (size_t)slice.count * row_bytes);
         store_slice(cuda, matrix, slice, source_dtype);
     }
+}
+
+void cuda_weight_write_codes(struct backend *backend, struct weight *weight, struct range rows,
+                             const struct weight_codes *codes)
+{
+    const struct device_weight *matrix = &weight->matrix;
+    struct weight_shape shape = matrix->shape;
+    CHECK(shape.scale_span > 0 && rows.first >= 0 && rows.first + rows.count <= shape.outputs);
+    size_t spans = (size_t)DIVIDE_UP(shape.inputs, shape.scale_span);
+    cuda_upload(backend, code_row(matrix, rows.first), codes->codes,
+                rows.count * quantize_row_bytes(shape.format, shape.inputs));
+    cuda_upload(backend, matrix->span_scales + rows.first * spans, codes->scales,
+                rows.count * spans * sizeof(float));
+    cuda_upload(backend, matrix->zeros + rows.first * spans, codes->zeros, rows.count * spans);
+}
+
+bool cuda_weight_reorder(struct backend *backend, struct weight *weight, const int32_t *sources,
+                         int32_t width)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    size_t places = (size_t)weight->matrix.shape.inputs;
+    size_t row_bytes = places * dtype_size(backend->activation_dtype);
+    weight->source_width = width;
+    weight->sources = cuda_allocate(backend, places * sizeof *sources);
+    if (!weight->sources)
+        return false;
+    cuda_upload(backend, weight->sources, sources, places * sizeof *sources);
+    return cuda_grow(cuda, &cuda->reordered, cuda->options.max_rows * row_bytes) &&
+           cuda_grow(cuda, &cuda->dequantized, CUDA_STRETCH_MULTIPLE * row_bytes);
 }
 
 size_t cuda_kv_page_bytes(struct backend *backend)

@@ -1,5 +1,5 @@
 /* A linear layer for up to eight rows, where the only cost is reading the weights once. They go straight from
- * device memory into tensor-core fragments, integers by way of registers, and a gated layer gets its
+ * device memory into tensor-core fragments, codes by way of registers, and a gated layer gets its
  * activation in the same launch.
  *
  * A block takes 16 rows of the weight, or 8 of the gate with their 8 of the up projection, and its warps
@@ -59,8 +59,8 @@ static constexpr __host__ __device__ int inputs_per_load(weight_format format)
     return format == WEIGHT_FLOAT ? VECTOR : 128 / code_bits(format);
 }
 
-template <typename Element, weight_format FORMAT>
-DEVICE float4 multiply_integer_share(const device_weight &weight, int upper, int lower, const uint16_t *in)
+template <typename Element, weight_format FORMAT, bool CODED>
+DEVICE float4 multiply_quantized_share(const device_weight &weight, int upper, int lower, const uint16_t *in)
 {
     constexpr int SPAN = inputs_per_load(FORMAT);
     int inputs = weight.shape.inputs;
@@ -74,7 +74,7 @@ DEVICE float4 multiply_integer_share(const device_weight &weight, int upper, int
         for (int i = 0; i < 2 * LOADS; i++) {
             int column = MIN(column_of(i / 2), inputs - SPAN);
             codes[i] = load_streaming(codes_at(weight, FORMAT, i % 2 ? lower : upper, column));
-            groups[i] = scale_at(weight, FORMAT, i % 2 ? lower : upper, column);
+            groups[i] = scale_at(weight, FORMAT, CODED, i % 2 ? lower : upper, column);
         }
         UNROLL
         for (int item = 0; item < LOADS * SPAN; item += VECTOR) {
@@ -93,7 +93,7 @@ DEVICE float4 multiply_integer_share(const device_weight &weight, int upper, int
     return make_float4(sums[0], sums[1], sums[2], sums[3]);
 }
 
-template <typename Element, weight_format FORMAT>
+template <typename Element, weight_format FORMAT, bool CODED>
 static __global__ void __launch_bounds__(THIN_WARPS *WARP, FORMAT == WEIGHT_FLOAT ? 3 : 2)
     thin_linear_kernel(thin_linear_arguments call)
 {
@@ -115,7 +115,7 @@ static __global__ void __launch_bounds__(THIN_WARPS *WARP, FORMAT == WEIGHT_FLOA
         mine =
             multiply_share<Element>(data + upper_read * inputs, data + lower_read * inputs, in, shape.inputs);
     else
-        mine = multiply_integer_share<Element, FORMAT>(call.weight, upper_read, lower_read, in);
+        mine = multiply_quantized_share<Element, FORMAT, CODED>(call.weight, upper_read, lower_read, in);
     __syncthreads();
     if (warp_index() != 0)
         return;
@@ -145,11 +145,15 @@ bool thin_linear_takes(const thin_linear_arguments *arguments)
            fits_vectors(weight.shape.inputs, arguments->in, weight.data);
 }
 
-template <typename Element> static auto kernel_for(weight_format format)
+template <typename Element> static auto kernel_for(weight_shape shape)
 {
-    return format == WEIGHT_FLOAT  ? thin_linear_kernel<Element, WEIGHT_FLOAT>
-           : format == WEIGHT_INT8 ? thin_linear_kernel<Element, WEIGHT_INT8>
-                                   : thin_linear_kernel<Element, WEIGHT_INT4>;
+    if (shape.scale_span > 0)
+        return shape.format == WEIGHT_FP8    ? thin_linear_kernel<Element, WEIGHT_FP8, true>
+               : shape.format == WEIGHT_INT8 ? thin_linear_kernel<Element, WEIGHT_INT8, true>
+                                             : thin_linear_kernel<Element, WEIGHT_INT4, true>;
+    return shape.format == WEIGHT_FLOAT  ? thin_linear_kernel<Element, WEIGHT_FLOAT, false>
+           : shape.format == WEIGHT_INT8 ? thin_linear_kernel<Element, WEIGHT_INT8, false>
+                                         : thin_linear_kernel<Element, WEIGHT_INT4, false>;
 }
 
 cudaError_t launch_thin_linear(const thin_linear_arguments *arguments, cudaStream_t stream)
@@ -157,8 +161,8 @@ cudaError_t launch_thin_linear(const thin_linear_arguments *arguments, cudaStrea
     CHECK(thin_linear_takes(arguments) && arguments->rows > 0);
     weight_shape shape = arguments->weight.shape;
     int warps = DIVIDE_UP(shape.inputs, LOADS * 4 * inputs_per_load(shape.format));
-    return launch(arguments->weight.dtype == DTYPE_BFLOAT16 ? kernel_for<__nv_bfloat16>(shape.format)
-                                                            : kernel_for<__half>(shape.format),
+    return launch(arguments->weight.dtype == DTYPE_BFLOAT16 ? kernel_for<__nv_bfloat16>(shape)
+                                                            : kernel_for<__half>(shape),
                   DIVIDE_UP(shape.outputs, 16), MIN(warps, THIN_WARPS) * WARP, sizeof(thin_shared), stream,
                   *arguments);
 }

@@ -1,5 +1,6 @@
 /* The double of cuBLASLt. It multiplies column-major matrices, and holds the caller to what it told the
- * heuristic: the shape, the alignment and the workspace. */
+ * heuristic: the shape, the alignment and the workspace. FP8 is held to the manual's rules for the imitated
+ * GPU. */
 #include <cublasLt.h>
 
 #include <algorithm>
@@ -25,6 +26,9 @@ struct layout {
 
 struct operation {
     int32_t transpose_a;
+    int32_t scale_modes[2]; /* of A and B */
+    const float *scales[2];
+    int8_t fast_sums;
 };
 
 struct preference {
@@ -35,7 +39,8 @@ struct preference {
 
 struct algorithm {
     int32_t m, n, k;
-    dtype out_type;
+    dtype in_type, out_type;
+    bool vector_scales;
     bool rounds_halfway; /* split-K that sums in the output's type */
     preference promised;
 };
@@ -67,18 +72,56 @@ size_t bytes_of(const layout &matrix)
     return ((size_t)(matrix.columns - 1) * matrix.stride + matrix.rows) * dtype_size(matrix.type);
 }
 
+/* CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F and the first of its two attributes, which older headers lack.
+ */
+constexpr int32_t VECTOR_SCALES = 3;
+constexpr int A_SCALE_MODE = 31;
+
+int capability()
+{
+    cudaDeviceProp properties = {};
+    cudaGetDeviceProperties(&properties, current_device());
+    return properties.major * 10 + properties.minor;
+}
+
+void check_fp8(const operation &form, const layout &a, const layout &b, const layout &d)
+{
+    REQUIRE(capability() >= 89, "an FP8 product needs compute capability 8.9");
+    for (const layout &matrix : {a, b, d})
+        REQUIRE((matrix.rows | matrix.stride) * dtype_size(matrix.type) % 16 == 0,
+                "the columns of an FP8 product must be multiples of 16 bytes");
+    REQUIRE(form.scale_modes[0] == form.scale_modes[1], "A and B must be scaled alike");
+    if (form.scale_modes[0] == 0) {
+        REQUIRE(!form.scales[0] && !form.scales[1], "scalar scales have no double");
+        return;
+    }
+    REQUIRE(form.scale_modes[0] == VECTOR_SCALES && capability() == 90 && cublasLtGetVersion() >= 120900,
+            "vectors of scales need compute capability 9.0 and cuBLAS 12.9");
+    for (int i = 0; i < 2; i++)
+        REQUIRE((uintptr_t)form.scales[i] % 16 == 0 &&
+                    is_device(form.scales[i], (i ? b : a).columns * sizeof(float)),
+                "the scales of cuBLASLt's matrix %c are misaligned, or too few", 'A' + i);
+}
+
 algorithm check_problem(cublasLtMatmulDesc_t description, const layout &a, const layout &b, const layout &c,
                         const layout &d)
 {
-    REQUIRE(read<operation>(description).transpose_a == CUBLAS_OP_T, "only cuBLASLt's TN form has a double");
+    auto form = read<operation>(description);
+    REQUIRE(form.transpose_a == CUBLAS_OP_T, "only cuBLASLt's TN form has a double");
     REQUIRE(a.rows == b.rows && d.rows == a.columns && d.columns == b.columns &&
                 memcmp(&c, &d, sizeof c) == 0,
             "column-major shapes do not fit: [%d, %d]^T x [%d, %d] = [%d, %d]", a.rows, a.columns, b.rows,
             b.columns, d.rows, d.columns);
-    REQUIRE(a.type == b.type && (d.type == a.type || d.type == DTYPE_FLOAT32),
+    REQUIRE(a.type == b.type && d.type != DTYPE_FP8 &&
+                (d.type == a.type || d.type == DTYPE_FLOAT32 || a.type == DTYPE_FP8),
             "cuBLASLt does not multiply %s by %s into %s", dtype_name(a.type), dtype_name(b.type),
             dtype_name(d.type));
-    return {d.rows, d.columns, a.rows, d.type, false, {}};
+    if (a.type == DTYPE_FP8)
+        check_fp8(form, a, b, d);
+    else
+        REQUIRE(!form.fast_sums && !form.scales[0] && !form.scales[1],
+                "scales and fast sums are only for FP8");
+    return {d.rows, d.columns, a.rows, a.type, d.type, form.scale_modes[0] == VECTOR_SCALES, false, {}};
 }
 
 void widen_column(float *target, const void *data, const layout &matrix, size_t column)
@@ -86,6 +129,9 @@ void widen_column(float *target, const void *data, const layout &matrix, size_t 
     const uint16_t *narrow = (const uint16_t *)data + column * matrix.stride;
     if (matrix.type == DTYPE_FLOAT32)
         std::copy_n((const float *)data + column * matrix.stride, matrix.rows, target);
+    else if (matrix.type == DTYPE_FP8)
+        dtype_convert(target, DTYPE_FLOAT32, (const char *)data + column * matrix.stride, DTYPE_FP8,
+                      matrix.rows);
     else if (matrix.type == DTYPE_FLOAT16)
         std::transform(narrow, narrow + matrix.rows, target,
                        [](uint16_t bits) { return widen_float16(bits); });
@@ -111,8 +157,8 @@ float dot(const float *left, const float *right, size_t count)
     return sum;
 }
 
-void multiply(const algorithm &chosen, float alpha, const void *a, const layout &a_layout, const void *b,
-              const layout &b_layout, void *d, const layout &d_layout)
+void multiply(const algorithm &chosen, const operation &form, float alpha, const void *a,
+              const layout &a_layout, const void *b, const layout &b_layout, void *d, const layout &d_layout)
 {
     size_t k = chosen.k;
     size_t split = chosen.rounds_halfway ? k / 2 : 0;
@@ -124,9 +170,10 @@ void multiply(const algorithm &chosen, float alpha, const void *a, const layout 
         widen_column(left.data(), a, a_layout, row);
         for (size_t column = 0; column < (size_t)chosen.n; column++) {
             size_t index = column * d_layout.stride + row;
-            float sum = alpha * dot(&left[split], &right[column * k + split], k - split);
+            float scale = chosen.vector_scales ? alpha * form.scales[0][row] * form.scales[1][column] : alpha;
+            float sum = scale * dot(&left[split], &right[column * k + split], k - split);
             if (split > 0) {
-                dtype_store(d, d_layout.type, index, alpha * dot(left.data(), &right[column * k], split));
+                dtype_store(d, d_layout.type, index, scale * dot(left.data(), &right[column * k], split));
                 sum += dtype_load(d, d_layout.type, index);
             }
             dtype_store(d, d_layout.type, index, sum);
@@ -150,6 +197,11 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle)
     return CUBLAS_STATUS_SUCCESS;
 }
 
+size_t cublasLtGetVersion()
+{
+    return setting("TRIREME_HARNESS_CUBLAS_VERSION", CUBLAS_VERSION);
+}
+
 const char *cublasLtGetStatusString(cublasStatus_t status)
 {
     return status == CUBLAS_STATUS_SUCCESS ? "success" : "failure";
@@ -158,10 +210,14 @@ const char *cublasLtGetStatusString(cublasStatus_t status)
 cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t matLayout, size_t, cudaDataType type,
                                                  uint64_t rows, uint64_t cols, int64_t ld)
 {
-    REQUIRE(type == CUDA_R_32F || type == CUDA_R_16F || type == CUDA_R_16BF, "type %d has no double", type);
+    REQUIRE(type == CUDA_R_32F || type == CUDA_R_16F || type == CUDA_R_16BF || type == CUDA_R_8F_E4M3,
+            "type %d has no double", type);
     REQUIRE(rows > 0 && cols > 0 && ld >= (int64_t)rows,
             "a column-major matrix is empty, or its columns overlap");
-    dtype element = type == CUDA_R_32F ? DTYPE_FLOAT32 : type == CUDA_R_16F ? DTYPE_FLOAT16 : DTYPE_BFLOAT16;
+    dtype element = type == CUDA_R_32F    ? DTYPE_FLOAT32
+                    : type == CUDA_R_16F  ? DTYPE_FLOAT16
+                    : type == CUDA_R_16BF ? DTYPE_BFLOAT16
+                                          : DTYPE_FP8;
     return write(matLayout, layout{element, (int32_t)rows, (int32_t)cols, (int32_t)ld});
 }
 
@@ -169,16 +225,24 @@ cublasStatus_t cublasLtMatmulDescInit_internal(cublasLtMatmulDesc_t matmulDesc, 
                                                cublasComputeType_t computeType, cudaDataType_t scaleType)
 {
     REQUIRE(computeType == CUBLAS_COMPUTE_32F && scaleType == CUDA_R_32F, "sums and scales must be float32");
-    return write(matmulDesc, operation{CUBLAS_OP_N});
+    return write(matmulDesc, operation{CUBLAS_OP_N, {}, {}, 0});
 }
 
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
                                               cublasLtMatmulDescAttributes_t attr, const void *buf,
                                               size_t sizeInBytes)
 {
-    REQUIRE(attr == CUBLASLT_MATMUL_DESC_TRANSA, "matmul attribute %d has no double", attr);
     auto content = read<operation>(matmulDesc);
-    set_exactly(content.transpose_a, buf, sizeInBytes);
+    if (attr == CUBLASLT_MATMUL_DESC_TRANSA)
+        set_exactly(content.transpose_a, buf, sizeInBytes);
+    else if (attr == CUBLASLT_MATMUL_DESC_FAST_ACCUM)
+        set_exactly(content.fast_sums, buf, sizeInBytes);
+    else if (attr == CUBLASLT_MATMUL_DESC_A_SCALE_POINTER || attr == CUBLASLT_MATMUL_DESC_B_SCALE_POINTER)
+        set_exactly(content.scales[attr - CUBLASLT_MATMUL_DESC_A_SCALE_POINTER], buf, sizeInBytes);
+    else if (attr == A_SCALE_MODE || attr == A_SCALE_MODE + 1)
+        set_exactly(content.scale_modes[attr - A_SCALE_MODE], buf, sizeInBytes);
+    else
+        violation("matmul attribute %d has no double", attr);
     return write(matmulDesc, content);
 }
 
@@ -215,6 +279,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
 {
     algorithm found = check_problem(operationDesc, read<layout>(Adesc), read<layout>(Bdesc),
                                     read<layout>(Cdesc), read<layout>(Ddesc));
+    if (found.in_type == DTYPE_FP8 && setting("TRIREME_HARNESS_NO_FP8_ALGORITHMS", 0))
+        return CUBLAS_STATUS_NOT_SUPPORTED;
     found.promised = read<::preference>(preference);
     found.rounds_halfway = (found.promised.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0;
     *returnAlgoCount = std::min(requestedAlgoCount, (int64_t)found.m * found.n * found.k < 1 << 18 ? 3 : 2);
@@ -242,7 +308,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     auto chosen = read<algorithm>(algo);
     REQUIRE(lightHandle->device == current_device(), "a cuBLASLt handle is used on another device");
     REQUIRE(chosen.m == problem.m && chosen.n == problem.n && chosen.k == problem.k &&
-                chosen.out_type == problem.out_type,
+                chosen.in_type == problem.in_type && chosen.out_type == problem.out_type &&
+                chosen.vector_scales == problem.vector_scales,
             "a cuBLASLt algorithm is used for a problem that it was not found for");
     REQUIRE(workspaceSizeInBytes >= chosen.promised.workspace_bytes && (uintptr_t)workspace % 256 == 0 &&
                 is_device(workspace, workspaceSizeInBytes),
@@ -250,15 +317,19 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     for (int i = 0; i < 4; i++) {
         REQUIRE(is_device(operands[i], bytes_of(layouts[i])), "cuBLASLt's matrix %c overruns its allocation",
                 'A' + i);
+        REQUIRE(problem.in_type != DTYPE_FP8 || (uintptr_t)operands[i] % 16 == 0,
+                "matrix %c of an FP8 product is misaligned", 'A' + i);
         REQUIRE(((uintptr_t)operands[i] | layouts[i].stride * dtype_size(layouts[i].type)) %
                         chosen.promised.alignments[i] ==
                     0,
                 "cuBLASLt's matrix %c is misaligned for what the heuristic was told", 'A' + i);
     }
     REQUIRE(*(const float *)beta == 0, "a beta other than 0 has no double");
-    trace("a cuBLASLt product");
-    enqueue(stream, {[=, scale = *(const float *)alpha] {
-                multiply(chosen, scale, A, layouts[0], B, layouts[1], D, layouts[3]);
+    trace(problem.in_type != DTYPE_FP8 ? "a cuBLASLt product"
+          : problem.vector_scales      ? "an FP8 product with scales"
+                                       : "an FP8 product without scales");
+    enqueue(stream, {[=, form = read<operation>(computeDesc), scale = *(const float *)alpha] {
+                multiply(chosen, form, scale, A, layouts[0], B, layouts[1], D, layouts[3]);
                 return true;
             }});
     return CUBLAS_STATUS_SUCCESS;

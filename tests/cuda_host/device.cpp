@@ -170,7 +170,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device)
     prop->uuid.bytes[0] = (char)(1 + physical_device(device));
     prop->totalGlobalMem = total_bytes();
     prop->major = (int)setting("TRIREME_HARNESS_CAPABILITY", 8);
-    prop->minor = 6;
+    prop->minor = (int)setting("TRIREME_HARNESS_MINOR", prop->major == 8 ? 6 : 0);
     prop->multiProcessorCount = 8;
     return cudaSuccess;
 }

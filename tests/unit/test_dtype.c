@@ -1,9 +1,10 @@
-/* 16-bit conversions, over every value. */
+/* 8-bit and 16-bit conversions, over every value. */
 #include "tests/unit/unit.h"
 
 #include <math.h>
 
 #include "common/dtype.h"
+#include "common/fp8.h"
 
 static uint16_t narrow(enum dtype dtype, float value)
 {
@@ -38,8 +39,25 @@ UNIT_TEST(stores_round_to_the_nearest_even)
     assert_int_equal(narrow(DTYPE_BFLOAT16, 1), 0x3F80);
 }
 
+UNIT_TEST(fp8_rounds_to_the_nearest_even_and_saturates)
+{
+    for (uint32_t code = 0; code < FP8_NAN - 1; code++) {
+        float value = ldexpf((float)(code < 8 ? code : 8 + code % 8), (int)MAX(code / 8, 1U) - 10);
+        float middle = (value + fp8_to_float(code + 1)) / 2;
+        assert_true(fp8_to_float(code) == value && fp8_to_float(code | 0x80) == -value);
+        assert_int_equal(fp8_from_float(-value), code | 0x80);
+        assert_int_equal(fp8_from_float(nextafterf(middle, 0)), code);
+        assert_int_equal(fp8_from_float(middle), code + code % 2);
+        assert_int_equal(fp8_from_float(nextafterf(middle, INFINITY)), code + 1);
+    }
+    assert_true(fp8_to_float(fp8_from_float(INFINITY)) == 448 && fp8_to_float(fp8_from_float(-470)) == -448);
+    assert_true(isnan(fp8_to_float(fp8_from_float(NAN))));
+    assert_true(fp8_scale_for(float_to_bits(448)) == 1 && fp8_scale_for(float_to_bits(449)) == 2);
+    assert_true(fp8_scale_for(0) > 0 && isnan(fp8_scale_for(float_to_bits(INFINITY))));
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(stores_round_to_the_nearest_even)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(stores_round_to_the_nearest_even), cmocka_unit_test(fp8_rounds_to_the_nearest_even_and_saturates)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

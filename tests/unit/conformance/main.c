@@ -1,10 +1,11 @@
 /* Every operation of every back end against the scalar reference. With no argument: each set of CPU kernels
  * that this CPU can run, and the AVX-512 and NEON ones over SIMDe. With the path of a plug-in: that plug-in.
- */
+ * TRIREME_CONFORMANCE_ONLY picks tests by a pattern, such as "fp8*". */
 #include "tests/unit/conformance/rig.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/tuned.h"
@@ -33,7 +34,7 @@ static int run_all(struct subject subject)
     printf("Testing %s\n", subject.name);
     fflush(stdout);
     rig_subject = &subject;
-    int failed = run_linear_tests() + run_row_tests() + run_mixture_tests() + run_attention_tests() +
+    int failed = run_linear_tests() + run_coded_tests() + run_row_tests() + run_mixture_tests() + run_attention_tests() +
                  run_sampling_tests();
     rig_subject = NULL;
     return failed;
@@ -52,6 +53,7 @@ static int run_plugin(const char *path)
 
 int main(int count, char **arguments)
 {
+    cmocka_set_test_filter(getenv("TRIREME_CONFORMANCE_ONLY"));
     if (count > 1)
         return run_plugin(arguments[1]) != 0;
     const struct kernel_set sets[] = {

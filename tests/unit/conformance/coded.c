@@ -1,0 +1,201 @@
+/* Products with coded weights. Every dtype holds their values exactly, and FP8 the inputs, so a back end that
+ * rounds either is held to the same bound as one that does not. */
+#include "tests/unit/conformance/rig.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+struct coded_case {
+    int32_t rows;
+    struct weight_shape shape;
+    int32_t source_width; /* 0 unless the inputs are reordered */
+    bool from_floats;
+};
+
+struct call {
+    struct rig *rig;
+    const struct weight *weight;
+    bool gated;
+    const void *in;
+    void *out;
+    enum dtype out_dtype;
+};
+
+static uint32_t draw(struct rig *rig, uint32_t below)
+{
+    return (uint32_t)(random_at(2, rig->drawn++) % below);
+}
+
+/* Scatters the inputs among the columns, of which the rest are padding. */
+static void shuffle_columns(struct rig *rig, struct weight *weight, const struct coded_case *product)
+{
+    int32_t *sources = memory_new((size_t)product->shape.inputs, sizeof *sources);
+    for (int32_t i = 0; i < product->shape.inputs; i++) {
+        uint32_t other = draw(rig, (uint32_t)i + 1);
+        sources[i] = sources[other];
+        sources[other] = i < product->source_width ? i : -1;
+    }
+    assert_true(rig->ops->weight_reorder(rig->backend, weight, sources, product->source_width));
+    free(sources);
+}
+
+static void write_random_codes(struct rig *rig, struct weight *weight, struct weight_shape shape, struct range rows)
+{
+    size_t stride = quantize_row_bytes(shape.format, shape.inputs);
+    size_t used = (size_t)DIVIDE_UP(shape.inputs, shape.format == WEIGHT_INT4 ? 2 : 1);
+    size_t spans = (size_t)rows.count * DIVIDE_UP(shape.inputs, shape.scale_span);
+    uint8_t *codes = memory_new((size_t)rows.count, stride);
+    float *scales = memory_new(spans, sizeof *scales);
+    uint8_t *zeros = memory_new(spans, 1);
+    for (size_t i = 0; i < rows.count * used; i++) {
+        uint8_t code = (uint8_t)draw(rig, 256);
+        codes[i / used * stride + i % used] = shape.format == WEIGHT_FP8 && isnan(fp8_to_float(code)) ? 0 : code;
+    }
+    for (size_t i = 0; i < spans; i++) {
+        scales[i] = shape.format == WEIGHT_INT8   ? ldexpf(0x1p-12F, (int)draw(rig, 3))
+                    : shape.format == WEIGHT_INT4 ? 0x1p-8F * (float)(1 + draw(rig, 7))
+                                                  : 0x1p-13F * (float)(1 + draw(rig, 7));
+        zeros[i] = (uint8_t)draw(rig, shape.format == WEIGHT_INT8 ? 256 : shape.format == WEIGHT_INT4 ? 16 : 1);
+    }
+    rig->ops->weight_write_codes(rig->backend, weight, rows, &(struct weight_codes){codes, scales, zeros});
+    free(codes);
+    free(scales);
+    free(zeros);
+}
+
+static struct weight *make_weight(struct rig *rig, const struct coded_case *product)
+{
+    struct weight_shape shape = product->shape;
+    if (product->from_floats)
+        return rig_random_weight(rig, shape, 0.25F);
+    struct weight *weight = rig->ops->weight_create(rig->backend, shape);
+    assert_non_null(weight);
+    if (product->source_width)
+        shuffle_columns(rig, weight, product);
+    for (int32_t first = 0; shape.inputs > 0 && first < shape.outputs; first += 23)
+        write_random_codes(rig, weight, shape, (struct range){first, MIN(23, shape.outputs - first)});
+    return weight;
+}
+
+static void multiply(void *context, const struct batch *batch)
+{
+    const struct call *call = context;
+    if (call->gated)
+        call->rig->ops->gated_linear(call->rig->backend, batch->row_count, call->in, call->weight, call->out);
+    else
+        call->rig->ops->linear(call->rig->backend, batch->row_count, call->in, call->weight, call->out,
+                               call->out_dtype);
+}
+
+static void record_product(struct rig *rig, const struct weight *weight, const struct coded_case *product,
+                           const float *in, struct range rows, enum dtype out_dtype)
+{
+    size_t width = (size_t)(product->source_width ? product->source_width : product->shape.inputs);
+    size_t count = (size_t)rows.count * product->shape.outputs / (product->shape.gated ? 2 : 1);
+    struct call call = {rig, weight, product->shape.gated,
+                        rig_upload(rig, in + rows.first * width, rows.count * width, rig->backend->activation_dtype),
+                        rig_random_array(rig, count, 1, out_dtype), out_dtype};
+    rig_step_rows(rig, rows.count, multiply, &call);
+    rig_record(rig, call.out, count, out_dtype);
+}
+
+static void run_product(struct rig *rig, const void *detail)
+{
+    const struct coded_case *product = detail;
+    struct weight *weight = make_weight(rig, product);
+    size_t count = (size_t)product->rows * product->shape.inputs;
+    float *in = memory_new(count, sizeof *in);
+    for (size_t i = 0; i < count; i++) /* rows differ in size, so that their scales do */
+        in[i] = ldexpf((float)draw(rig, 31) - 15, -3 - (int)(i / product->shape.inputs % 2));
+    struct range rows = {0, product->rows};
+    record_product(rig, weight, product, in, rows, rig->backend->activation_dtype);
+    if (!product->shape.gated)
+        record_product(rig, weight, product, in, rows, DTYPE_FLOAT32);
+    free(in);
+}
+
+static struct rig_shape shape_for(struct precision precision, struct coded_case product)
+{
+    return (struct rig_shape){precision, .hidden_size = product.shape.exact_block ? product.shape.outputs : 0,
+                              .max_rows = product.rows,
+                              .max_linear_inputs = product.source_width ? product.source_width : product.shape.inputs,
+                              .max_linear_outputs = product.shape.outputs, .quantized = true,
+                              .deterministic = product.shape.exact_block > 0};
+}
+
+static void compare_products(enum weight_format format, bool from_floats)
+{
+    static const struct {
+        int32_t rows, inputs, outputs, span, source_width;
+    } sizes[] = {{1, 64, 64, 32, 0},    {1, 577, 33, 608, 0},  {2, 416, 31, 128, 0}, {3, 7, 5, 32, 0},
+                 {7, 200, 17, 64, 0},   {13, 130, 24, 160, 0}, {50, 96, 136, 96, 0}, {3, 0, 40, 32, 0},
+                 {3, 40, 0, 64, 0},     {8, 1184, 8, 160, 0},  {2, 96, 20, 32, 70},  {11, 160, 16, 160, 131}};
+    for (size_t i = 0; i < 2 * COUNT_OF(sizes); i++) {
+        bool gated = i % 2;
+        struct coded_case product = {sizes[i / 2].rows,
+                                     {sizes[i / 2].outputs * (gated ? 2 : 1), sizes[i / 2].inputs, gated,
+                                      .format = format, .scale_span = sizes[i / 2].span},
+                                     sizes[i / 2].source_width,
+                                     from_floats};
+        if (from_floats && (product.source_width || product.shape.scale_span < product.shape.inputs))
+            continue;
+        for (size_t j = 0; j < 3; j++)
+            rig_compare(shape_for(rig_precisions[j], product), run_product, &product, gated ? 4 : 1);
+    }
+}
+
+UNIT_TEST(coded_integers_match_the_reference)
+{
+    compare_products(WEIGHT_INT8, false);
+    compare_products(WEIGHT_INT4, false);
+}
+
+UNIT_TEST(fp8_products_match_the_reference)
+{
+    compare_products(WEIGHT_FP8, false);
+    compare_products(WEIGHT_FP8, true);
+}
+
+UNIT_TEST(on_a_cpu_coded_sums_by_blocks_match_the_reference)
+{
+    if (!rig_subject_is_cpu())
+        skip();
+    for (int32_t i = 0; i < 6; i++) {
+        struct coded_case product = {i % 2 ? 13 : 1,
+                                     .shape = {70, 158, .format = (enum weight_format)(WEIGHT_INT8 + i / 2),
+                                               .exact_block = i % 2 ? 22 : 96, .scale_span = 64}};
+        rig_compare(shape_for(rig_precisions[2], product), run_product, &product, 1);
+    }
+}
+
+UNIT_TEST(on_a_cpu_a_coded_product_has_the_same_bits_in_any_batch)
+{
+    if (!rig_subject_is_cpu())
+        skip();
+    for (enum weight_format format = WEIGHT_INT8; format <= WEIGHT_FP8; format++) {
+        struct coded_case product = {28, .shape = {70, 331, .format = format, .scale_span = 192}};
+        struct rig rig;
+        rig_open(&rig, rig_subject, shape_for(rig_precisions[0], product));
+        struct weight *weight = make_weight(&rig, &product);
+        /* An odd scale makes the sums inexact, so that their order shows. */
+        float *in = rig_random(&rig, (size_t)product.rows * product.shape.inputs, 1.2345F);
+        record_product(&rig, weight, &product, in, (struct range){0, product.rows}, DTYPE_FLOAT32);
+        size_t count = rig.results.count;
+        for (struct range rows = {0, 1}; rows.first < product.rows; rows.first += rows.count++)
+            record_product(&rig, weight, &product, in, rows, DTYPE_FLOAT32);
+        assert_memory_equal(rig.results.items, rig.results.items + count, count * sizeof(float));
+        free(in);
+        rig_close(&rig);
+    }
+}
+
+int run_coded_tests(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(coded_integers_match_the_reference),
+        cmocka_unit_test(fp8_products_match_the_reference),
+        cmocka_unit_test(on_a_cpu_coded_sums_by_blocks_match_the_reference),
+        cmocka_unit_test(on_a_cpu_a_coded_product_has_the_same_bits_in_any_batch),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
