@@ -41,16 +41,6 @@ static bool find_family(const cJSON *root, struct model_config *model, struct er
     return false;
 }
 
-static bool read_quantization(const cJSON *root, struct error *error)
-{
-    const cJSON *quantization = json_get(root, "quantization_config");
-    if (!quantization)
-        return true;
-    const char *method = json_get_string(quantization, "quant_method");
-    return FAIL(error, "quantization_config (%s) is not supported; use the model's unquantized checkpoint",
-                method ? method : "no quant_method");
-}
-
 static enum dtype read_dtype(const cJSON *root)
 {
     const char *name = json_get_string(root, json_get(root, "dtype") ? "dtype" : "torch_dtype");
@@ -69,7 +59,7 @@ static bool read_model(const cJSON *root, struct model_config *model, struct err
     if (!cJSON_IsObject(text))
         return FAIL(error, "%s needs a %s", family->architecture, family->nested_in);
     model->dtype = read_dtype(root) == DTYPE_AUTO ? read_dtype(text) : read_dtype(root);
-    return read_quantization(root, error) && family->read(text, model, error) &&
+    return family->read(text, model, error) &&
            json_read_bool(text, "tie_word_embeddings", &model->tied_embeddings, error) &&
            json_read_bool(root, "tie_word_embeddings", &model->tied_embeddings, error);
 }
@@ -80,7 +70,7 @@ bool model_config_load(const char *folder, struct model_config *model, struct ge
     cJSON *root = json_parse_file(folder, "config.json", error);
     if (!root)
         return false;
-    bool ok = read_model(root, model, error);
+    bool ok = read_model(root, model, error) && quantization_config_read(folder, root, &model->quantization, error);
     if (!ok)
         error_prefix(error, "%s/config.json", folder);
     cJSON_Delete(root);

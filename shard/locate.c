@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "common/buffer.h"
+#include "shard/quantized_tensor.h"
 
 static const struct parameter embedding = {.parts = {{MODULE_EMBEDDING, AXIS_VOCABULARY}}};
 static const struct parameter head = {.parts = {{MODULE_HEAD, AXIS_VOCABULARY}}, .columns = AXIS_HIDDEN};
@@ -158,9 +159,11 @@ static bool check_tied_head(const struct locator *locator, struct error *error)
     return ok;
 }
 
-bool load_check(const struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
+bool load_check(struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
                 struct error *error)
 {
+    if (!quantized_tensors_join(checkpoint, &config->quantization, error))
+        return false;
     struct locator locator = locator_create(checkpoint, config);
     struct decoder_weights unused;
     parameter_list list = parameters_of(config, &locator.whole, &unused);

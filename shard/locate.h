@@ -28,7 +28,7 @@ struct locator locator_create(const struct checkpoint *checkpoint, const struct 
 struct tensor_name locate_name(const struct locator *locator, const struct parameter *parameter, int part);
 struct location locate(const struct locator *locator, const struct parameter *parameter, int part);
 
-/* Fails on a missing, misshapen or unexpected tensor. `*dtype` is the type that holds all its matrices
+/* Joins the tensors of each quantized module into one. Fails on a missing, misshapen or unexpected tensor. `*dtype` is the type that holds all its matrices
  * exactly. */
-bool load_check(const struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
+bool load_check(struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
                 struct error *error);

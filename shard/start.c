@@ -14,7 +14,6 @@
 #include "shard/fingerprint.h"
 #include "shard/footprint.h"
 #include "shard/load.h"
-#include "shard/quantized_tensor.h"
 
 struct startup {
     struct started *started;
@@ -104,8 +103,7 @@ static bool open_checkpoint(struct startup *startup)
     if (!checkpoint_open(&startup->checkpoint, startup->folder, startup->error))
         return false;
     startup->started->report.checkpoint_hash = fingerprint_checkpoint(&startup->checkpoint);
-    return quantized_tensors_join(&startup->checkpoint, &config->quantization, startup->error) &&
-           load_check(&startup->checkpoint, config, &startup->checkpoint_dtype, startup->error);
+    return load_check(&startup->checkpoint, config, &startup->checkpoint_dtype, startup->error);
 }
 
 static bool compare_checkpoints(struct startup *startup)
@@ -125,6 +123,9 @@ static bool compare_checkpoints(struct startup *startup)
 static bool check_exact_sums(const struct startup *startup)
 {
     const struct decoder *model = &startup->started->model;
+    if (model->exact_sums && model->format == WEIGHT_FP8)
+        return FAIL(startup->error, "--deterministic on a CPU does not support --quantization fp8, whose scales "
+                                    "depend on the split; use int8");
     if (model->exact_sums && model->format != WEIGHT_FLOAT && model->config.head_size % QUANTIZE_GROUP != 0)
         return FAIL(
             startup->error,
@@ -181,7 +182,6 @@ static bool reserve_memory(struct startup *startup)
     uint64_t available = backend->ops->memory_available(backend);
     uint64_t needed =
         load_weight_bytes(&model->config, &model->partition, backend->weight_dtype, model->format);
-    startup->started->report.weight_bytes = needed;
     if (needed > available)
         return FAIL(startup->error,
                     "too little memory on %s: a shard's weights need %s and it has %s; free some, or spread "
@@ -328,6 +328,7 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
     checkpoint_close(&startup.checkpoint);
 
     const struct backend *backend = started->model.backend;
+    report->weight_bytes = started->model.weight_bytes;
     if (ok) {
         snprintf(report->device, sizeof report->device, "%s", backend->device);
         snprintf(report->description, sizeof report->description, "%s", backend->description);

@@ -25,6 +25,8 @@ static const struct small_file {
 } small_files[] = {
     {CONFIG, HUB_CONFIG},
     {"generation_config.json", HUB_CONFIG},
+    {"quantize_config.json", HUB_CONFIG},
+    {"quant_config.json", HUB_CONFIG},
     {TOKENIZER, HUB_TOKENIZER},
     {"tokenizer_config.json", HUB_TOKENIZER},
     {"special_tokens_map.json", HUB_TOKENIZER},

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import chat_cases
+from serving import Server
 
 BUILD = Path(os.environ.get("TRIREME_BUILD", Path(__file__).parents[2] / "build"))
 GOLDEN = json.loads(chat_cases.GOLDEN.read_text())
@@ -74,6 +75,16 @@ def test_real_template_takes_ten_thousand_messages(real_templates, tmp_path, nam
         ]
     write(tmp_path, {"tokenizer_config.json": chat_cases.SPECIAL_TOKENS})
     assert render(tmp_path, real_templates / name, messages=messages).count("] word") == len(messages)
+
+
+def test_tokenize_gives_the_template_tools_and_extra_variables(real_templates, tiny_model):
+    with Server(tiny_model(), "--chat-template", real_templates / "qwen3.jinja") as server:
+        for conversation in ("tools", "tool-call", "options"):
+            extras = dict(chat_cases.CONVERSATIONS[conversation])
+            body = {key: extras.pop(key, None) for key in ("messages", "tools", "add_generation_prompt")}
+            tokens = server.post("/tokenize", body | {"chat_template_kwargs": extras})["tokens"]
+            text = server.post("/detokenize", {"tokens": tokens})["prompt"]
+            assert chat_cases.digest(text) == GOLDEN["qwen3.jinja"][conversation], text
 
 
 def test_lookup_order(tmp_path):

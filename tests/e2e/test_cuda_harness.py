@@ -20,6 +20,25 @@ def test_every_operation_conforms():
     assert "a cuBLASLt product" in events(output)
 
 
+SCALED, UNSCALED = "an FP8 product with scales", "an FP8 product without scales"
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"minor": 9}, {UNSCALED}),
+        ({"capability": 9, "cublas_version": 120800}, {UNSCALED}),
+        ({"capability": 9}, {SCALED}),
+        ({"capability": 9, "no_fp8_algorithms": 1}, set()),
+    ],
+    ids=["sm_89", "older cuBLAS", "sm_90", "no algorithm"],
+)
+def test_fp8_products_conform_on_each_kind_of_gpu(settings, expected):
+    status, output = run(CONFORMANCE, PLUGIN, env={"TRIREME_CONFORMANCE_ONLY": "many_rows_times_fp8*"}, **settings)
+    assert status == 0, output
+    assert events(output) & {SCALED, UNSCALED} == expected
+
+
 @pytest.mark.parametrize(
     ("ranks", "settings", "expected"),
     [

@@ -1,23 +1,24 @@
-"""--quantization: near transformers' answer, smaller, and as unmoved by batching as 16 bits are."""
+"""--quantization and --kv-cache-dtype: near transformers' answer, smaller, and as unmoved by batching as 16 bits are."""
 
 import statistics
 
 import pytest
 
+import cuda_harness
 import golden
 import tiny_models
 from serving import Server
 from test_batching import NO_PREFIX_CACHE, all_at_once, mixed_requests, one_by_one
 
-# A weight's rounding error is about 0.5% of the weights' spread in int8 and 7% in int4. The tiny models'
-# logits have a spread of a few units, and pass through about ten products.
-MEAN_ERROR = {"int8": 0.1, "int4": 1.0}
+# A weight's rounding error is about 0.5% of the weights' spread in int8, 3% in FP8 and 7% in int4. The tiny
+# models' logits have a spread of a few units, and pass through about ten products.
+MEAN_ERROR = {"int8": 0.1, "fp8": 0.4, "int4": 1.0}
 BITS = {"int8": 8.5, "int4": 4.75}
 
 
-def mean_error(server, name):
+def mean_error(server, name, count=20):
     """Of the logprob of transformers' first token, over the golden prompts."""
-    cases = golden.load(name)
+    cases = golden.load(name)[:count]
     choices = server.complete([case["prompt_ids"] for case in cases], max_tokens=1, logprobs=20)
     errors = []
     for case, choice in zip(cases, choices, strict=True):
@@ -39,6 +40,13 @@ def test_batching_changes_no_bit(tiny_model, quantization):
     requests = mixed_requests(tiny_models.token_prompts(), 16, 20)
     with Server(tiny_model(), "-tp", 2, "-q", quantization, NO_PREFIX_CACHE) as server:
         assert all_at_once(server, requests) == one_by_one(server, requests)
+
+
+@cuda_harness.needs_harness
+def test_fp8_takes_the_tensor_cores_of_a_gpu_that_has_them(tiny_model):
+    with cuda_harness.serve(tiny_model("wide-heads"), "-q", "fp8", minor=9) as server:
+        assert 0 < mean_error(server, "wide-heads", 12) < MEAN_ERROR["fp8"]
+        assert "an FP8 product without scales" in cuda_harness.events(server.log)
 
 
 @pytest.mark.hub

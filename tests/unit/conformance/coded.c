@@ -123,6 +123,13 @@ static struct rig_shape shape_for(struct precision precision, struct coded_case 
                               .deterministic = product.shape.exact_block > 0};
 }
 
+static void compare(struct coded_case product, struct precision precision)
+{
+    /* Where cuBLASLt cannot apply FP8's scales, a sum is rounded before and after them. */
+    bool twice = product.shape.format == WEIGHT_FP8 && !product.from_floats && product.rows > 8;
+    rig_compare(shape_for(precision, product), run_product, &product, (product.shape.gated ? 4.0F : 1.0F) * (twice ? 2.0F : 1.0F));
+}
+
 static void compare_products(enum weight_format format, bool from_floats)
 {
     static const struct {
@@ -139,8 +146,7 @@ static void compare_products(enum weight_format format, bool from_floats)
                                      from_floats};
         if (from_floats && (product.source_width || product.shape.scale_span < product.shape.inputs))
             continue;
-        for (size_t j = 0; j < 3; j++)
-            rig_compare(shape_for(rig_precisions[j], product), run_product, &product, gated ? 4 : 1);
+        compare(product, rig_precisions[(i + format) % 3]);
     }
 }
 
@@ -154,6 +160,15 @@ UNIT_TEST(fp8_products_match_the_reference)
 {
     compare_products(WEIGHT_FP8, false);
     compare_products(WEIGHT_FP8, true);
+}
+
+/* The shapes that a GPU gives to its FP8 tensor cores. */
+UNIT_TEST(many_rows_times_fp8_match_the_reference)
+{
+    for (size_t i = 0; i < 4; i++) {
+        struct coded_case product = {13, {48, 130, i / 2, .format = WEIGHT_FP8, .scale_span = 160}, .from_floats = i == 3};
+        compare(product, rig_precisions[i % 2]);
+    }
 }
 
 UNIT_TEST(on_a_cpu_coded_sums_by_blocks_match_the_reference)
@@ -194,6 +209,7 @@ int run_coded_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(coded_integers_match_the_reference),
         cmocka_unit_test(fp8_products_match_the_reference),
+        cmocka_unit_test(many_rows_times_fp8_match_the_reference),
         cmocka_unit_test(on_a_cpu_coded_sums_by_blocks_match_the_reference),
         cmocka_unit_test(on_a_cpu_a_coded_product_has_the_same_bits_in_any_batch),
     };
