@@ -70,7 +70,8 @@ bool model_config_load(const char *folder, struct model_config *model, struct ge
     cJSON *root = json_parse_file(folder, "config.json", error);
     if (!root)
         return false;
-    bool ok = read_model(root, model, error) && quantization_config_read(folder, root, &model->quantization, error);
+    bool ok =
+        read_model(root, model, error) && quantization_config_read(folder, root, &model->quantization, error);
     if (!ok)
         error_prefix(error, "%s/config.json", folder);
     cJSON_Delete(root);

@@ -88,6 +88,7 @@ static bool read_awq(const cJSON *object, struct quantization_config *config, st
         return FAIL(error, "zero_point false is not supported");
     bool older = json_get(object, "w_bit");
     return require_choice(object, "version", "gemm", error) &&
+           require_choice(object, "checkpoint_format", "gemm", error) &&
            require_choice(object, "format", "gemm", error) &&
            (!says(object, "backend", "llm-awq") || FAIL(error, "backend llm-awq is not supported")) &&
            read_int4_groups(object, older ? "w_bit" : "bits", older ? "q_group_size" : "group_size", config,

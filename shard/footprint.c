@@ -71,8 +71,8 @@ static void reckon_gpu(const struct link_setup *setup, const struct backend_opti
     uint64_t page_tables = slots * DIVIDE_UP(options->max_context, KV_PAGE_TOKENS) * sizeof(int32_t);
 
     footprint->weight_dtype = dtype;
-    footprint->page_bytes =
-        dtype_size(dtype) * 2 * KV_PAGE_TOKENS * options->heads.kv.count * options->heads.head_size;
+    footprint->page_bytes = dtype_size(options->fp8_kv ? DTYPE_FP8 : dtype) * 2 * KV_PAGE_TOKENS *
+                            options->heads.kv.count * options->heads.head_size;
     footprint->scratch_bytes = gate_and_up + sums + sampling + experts + page_tables +
                                model_scratch(&setup->model, &footprint->partition, options, dtype);
 }
@@ -89,6 +89,7 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
         .dtype = (enum dtype)engine->dtype,
         .checkpoint_dtype = checkpoint_dtype,
         .quantized = format != WEIGHT_FLOAT || setup->model.quantization.method != QUANTIZATION_NONE,
+        .fp8_kv = engine->fp8_kv,
         .deterministic = engine->deterministic,
         .threads = 1,
         .max_rows = device_max_rows(engine, on_gpu),

@@ -180,33 +180,37 @@ static bool load_array(struct loader *loader, const struct parameter *parameter)
     return *array ? fill(loader, parameter) : out_of_memory(loader, parameter);
 }
 
-static enum quantized_outcome load_codes(struct loader *loader, const struct parameter *parameter,
-                                         struct weight_shape *shape)
+static bool keeps_codes(struct loader *loader, const struct parameter *parameter)
 {
-    struct backend *backend = loader->model->backend;
-    enum module module = parameter->parts[0].module;
+    if (!loader->locator.checkpoint || parameter->kind == PARAMETER_FLOAT_MATRIX)
+        return false;
+    const struct tensor *first = locate(&loader->locator, parameter, 0).tensor;
+    if (locate_parts_alike(&loader->locator, parameter))
+        return first->quantized;
+    if (!loader->has_widened)
+        log_warning(
+            "tensor %s is fused with a projection that is quantized differently; all such are kept in "
+            "%s, which takes more memory",
+            first->name, dtype_name(loader->model->backend->weight_dtype));
+    loader->has_widened = true;
+    return false;
+}
+
+static bool load_codes(struct loader *loader, const struct parameter *parameter, struct weight_shape shape)
+{
+    struct decoder *model = loader->model;
     struct weight_part parts[MAX_FUSED_TENSORS];
     struct quantized_slice wanted = {parts, parameter_part_count(parameter),
-                                     slice(loader, parameter->columns),
-                                     .keeps_order = module > MODULE_EXPERTS && !backend->host_memory};
-    const struct tensor *quantized = NULL;
-    for (int part = 0; loader->locator.checkpoint && part < wanted.part_count; part++) {
+                                     slice(loader, parameter->columns)};
+    for (int part = 0; part < wanted.part_count; part++) {
         struct location location = locate(&loader->locator, parameter, part);
         parts[part] = (struct weight_part){location.tensor, slice(loader, parameter->parts[part].rows)};
         parts[part].rows.first += location.first_row;
-        quantized = location.tensor->quantized ? location.tensor : quantized;
     }
-    if (!quantized || parameter->kind == PARAMETER_FLOAT_MATRIX)
-        return QUANTIZED_DECLINED;
-    enum quantized_outcome outcome =
-        quantized_load(loader->locator.checkpoint, backend, wanted, shape, parameter->field, loader->error);
-    if (outcome == QUANTIZED_DECLINED && !loader->has_widened)
-        log_warning("tensor %s and any like it are kept in %s, which takes more memory: %s", quantized->name,
-                    dtype_name(backend->weight_dtype),
-                    wanted.keeps_order ? "experts on a GPU cannot have act-order, or be quantized unalike"
-                                       : "it is fused with a projection that is quantized differently");
-    loader->has_widened |= outcome == QUANTIZED_DECLINED;
-    return outcome;
+    enum quantized_outcome outcome = quantized_load(loader->locator.checkpoint, model->backend, wanted,
+                                                    &shape, parameter->field, loader->error);
+    model->weight_bytes += weight_shape_bytes(shape, model->backend->weight_dtype);
+    return outcome == QUANTIZED_NO_MEMORY ? out_of_memory(loader, parameter) : outcome == QUANTIZED_LOADED;
 }
 
 static bool load_matrix(struct loader *loader, const struct parameter *parameter)
@@ -215,11 +219,9 @@ static bool load_matrix(struct loader *loader, const struct parameter *parameter
     struct weight_shape shape = shape_of(&model->config, &model->partition, parameter, model->format);
     if (model->exact_sums && parameter->columns != AXIS_HIDDEN)
         shape.exact_block = parameter->columns == AXIS_QUERIES ? model->config.head_size : PARTITION_BLOCK;
-    enum quantized_outcome outcome = load_codes(loader, parameter, &shape);
+    if (keeps_codes(loader, parameter))
+        return load_codes(loader, parameter, shape);
     model->weight_bytes += weight_shape_bytes(shape, model->backend->weight_dtype);
-    if (outcome != QUANTIZED_DECLINED)
-        return outcome == QUANTIZED_NO_MEMORY ? out_of_memory(loader, parameter)
-                                              : outcome == QUANTIZED_LOADED;
     struct weight **weight = parameter->field;
     *weight = model->backend->ops->weight_create(model->backend, shape);
     return *weight ? fill(loader, parameter) : out_of_memory(loader, parameter);

@@ -74,6 +74,15 @@ struct location locate(const struct locator *locator, const struct parameter *pa
     return location;
 }
 
+bool locate_parts_alike(const struct locator *locator, const struct parameter *parameter)
+{
+    for (int part = 1; part < parameter_part_count(parameter); part++)
+        if (!quantized_alike(locator->checkpoint, find(locator, parameter, 0),
+                             find(locator, parameter, part)))
+            return false;
+    return true;
+}
+
 static void write_shape(struct buffer *out, const int64_t *shape, int32_t rank)
 {
     buffer_append_byte(out, '[');
@@ -192,4 +201,17 @@ bool load_check(struct checkpoint *checkpoint, const struct model_config *config
     free(list.items);
     free(unused.layers);
     return ok && check_tied_head(&locator, error);
+}
+
+bool load_widens_any(const struct checkpoint *checkpoint, const struct model_config *config)
+{
+    struct locator locator = locator_create(checkpoint, config);
+    struct decoder_weights unused;
+    parameter_list list = parameters_of(config, &locator.whole, &unused);
+    bool any = false;
+    for (size_t i = 0; !any && i < list.count; i++)
+        any = !locate_parts_alike(&locator, &list.items[i]);
+    free(list.items);
+    free(unused.layers);
+    return any;
 }

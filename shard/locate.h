@@ -28,7 +28,13 @@ struct locator locator_create(const struct checkpoint *checkpoint, const struct 
 struct tensor_name locate_name(const struct locator *locator, const struct parameter *parameter, int part);
 struct location locate(const struct locator *locator, const struct parameter *parameter, int part);
 
-/* Joins the tensors of each quantized module into one. Fails on a missing, misshapen or unexpected tensor. `*dtype` is the type that holds all its matrices
- * exactly. */
+/* False where quantized parts can be fused only as floats. */
+bool locate_parts_alike(const struct locator *locator, const struct parameter *parameter);
+
+/* Joins the tensors of each quantized module into one. Fails on a missing, misshapen or unexpected tensor.
+ * `*dtype` is the type that holds all its matrices exactly. */
 bool load_check(struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
                 struct error *error);
+
+/* Whether some parameter of a checked checkpoint has parts that are not alike. */
+bool load_widens_any(const struct checkpoint *checkpoint, const struct model_config *config);

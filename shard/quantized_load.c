@@ -153,36 +153,16 @@ static enum quantized_outcome fill(struct transfer *transfer, const struct weigh
     return QUANTIZED_LOADED;
 }
 
-/* Gives QUANTIZED_LOADED if all parts have the same groups, which `groups` then holds. */
-static enum quantized_outcome read_common_groups(const struct transfer *transfer,
-                                                 const struct weight_part *parts, int count, int32_t *groups)
-{
-    size_t columns = (size_t)transfer->columns.count;
-    for (int i = 0; i < count; i++) {
-        if (!parts[i].tensor->quantized)
-            return QUANTIZED_DECLINED;
-        if (!quantized_read_groups(transfer->checkpoint, parts[i].tensor->quantized, transfer->columns,
-                                   groups + (i > 0 ? columns : 0), transfer->error))
-            return QUANTIZED_FAILED;
-        if (i > 0 && memcmp(groups, groups + columns, columns * sizeof *groups) != 0)
-            return QUANTIZED_DECLINED;
-    }
-    return QUANTIZED_LOADED;
-}
-
 enum quantized_outcome quantized_load(const struct checkpoint *checkpoint, struct backend *backend,
                                       struct quantized_slice slice, struct weight_shape *shape,
                                       struct weight **weight, struct error *error)
 {
     struct transfer transfer = {checkpoint, backend, .columns = slice.columns, .error = error};
-    int32_t *groups = memory_new(2 * (size_t)slice.columns.count, sizeof *groups);
-    enum quantized_outcome outcome = read_common_groups(&transfer, slice.parts, slice.part_count, groups);
     const struct quantized_tensor *first = slice.parts[0].tensor->quantized;
-    if (outcome == QUANTIZED_LOADED)
+    int32_t *groups = memory_new((size_t)slice.columns.count, sizeof *groups);
+    enum quantized_outcome outcome = QUANTIZED_FAILED;
+    if (quantized_read_groups(checkpoint, first, slice.columns, groups, error)) {
         transfer.order = arrange(groups, slice.columns.count, first->groups);
-    if (transfer.order.reordered && slice.keeps_order)
-        outcome = QUANTIZED_DECLINED;
-    if (outcome == QUANTIZED_LOADED) {
         shape->format = first->config.format;
         shape->inputs = transfer.order.places;
         shape->scale_span = transfer.order.span;

@@ -11,21 +11,20 @@ struct weight_part {
     struct range rows;
 };
 
+/* All parts are quantized, and alike. */
 struct quantized_slice {
     const struct weight_part *parts;
     int part_count;
     struct range columns;
-    bool keeps_order; /* its product cannot reorder inputs */
 };
 
 enum quantized_outcome {
     QUANTIZED_LOADED,
-    QUANTIZED_DECLINED, /* it must be loaded as floats, as where the parts' groups differ */
     QUANTIZED_NO_MEMORY,
     QUANTIZED_FAILED, /* `error` says why */
 };
 
-/* `*shape` comes as that of a float weight, and becomes that of `*weight` if it is loaded. */
+/* `*shape` comes as that of a float weight, and becomes that of `*weight`. */
 enum quantized_outcome quantized_load(const struct checkpoint *checkpoint, struct backend *backend,
                                       struct quantized_slice slice, struct weight_shape *shape,
                                       struct weight **weight, struct error *error);

@@ -51,6 +51,22 @@ bool quantized_read_groups(const struct checkpoint *checkpoint, const struct qua
     return true;
 }
 
+bool quantized_alike(const struct checkpoint *checkpoint, const struct tensor *first,
+                     const struct tensor *second)
+{
+    if (!first->quantized || !second->quantized || first == second)
+        return first->quantized == second->quantized;
+    struct range columns = {0, first->quantized->inputs};
+    int32_t *groups = memory_new(2 * (size_t)columns.count, sizeof *groups);
+    struct error ignored;
+    bool alike =
+        quantized_read_groups(checkpoint, first->quantized, columns, groups, &ignored) &&
+        quantized_read_groups(checkpoint, second->quantized, columns, groups + columns.count, &ignored) &&
+        memcmp(groups, groups + columns.count, columns.count * sizeof *groups) == 0;
+    free(groups);
+    return alike;
+}
+
 static bool read_scales_by_group(const struct checkpoint *checkpoint, const struct quantized_tensor *tensor,
                                  struct range rows, float *scales, uint8_t *zeros, struct error *error)
 {

@@ -28,6 +28,11 @@ bool quantized_tensors_join(struct checkpoint *checkpoint, const struct quantiza
 bool quantized_read_groups(const struct checkpoint *checkpoint, const struct quantized_tensor *tensor,
                            struct range columns, int32_t *groups, struct error *error);
 
+/* Whether two tensors of as many columns can be parts of one weight: neither is quantized, or both are, with
+ * the same groups. If those cannot be read, loading will say why. */
+bool quantized_alike(const struct checkpoint *checkpoint, const struct tensor *first,
+                     const struct tensor *second);
+
 /* Both are [rows.count, tensor->groups]. */
 bool quantized_read_scales(const struct checkpoint *checkpoint, const struct quantized_tensor *tensor,
                            struct range rows, float *scales, uint8_t *zeros, struct error *error);

@@ -103,7 +103,12 @@ static bool open_checkpoint(struct startup *startup)
     if (!checkpoint_open(&startup->checkpoint, startup->folder, startup->error))
         return false;
     startup->started->report.checkpoint_hash = fingerprint_checkpoint(&startup->checkpoint);
-    return load_check(&startup->checkpoint, config, &startup->checkpoint_dtype, startup->error);
+    if (!load_check(&startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
+        return false;
+    /* No narrower type holds a dequantized weight exactly. */
+    if (startup->setup->options.dtype == DTYPE_FLOAT32 && load_widens_any(&startup->checkpoint, config))
+        startup->checkpoint_dtype = DTYPE_FLOAT32;
+    return true;
 }
 
 static bool compare_checkpoints(struct startup *startup)
@@ -124,8 +129,9 @@ static bool check_exact_sums(const struct startup *startup)
 {
     const struct decoder *model = &startup->started->model;
     if (model->exact_sums && model->format == WEIGHT_FP8)
-        return FAIL(startup->error, "--deterministic on a CPU does not support --quantization fp8, whose scales "
-                                    "depend on the split; use int8");
+        return FAIL(startup->error,
+                    "--deterministic on a CPU does not support --quantization fp8, whose scales "
+                    "depend on the split; use int8");
     if (model->exact_sums && model->format != WEIGHT_FLOAT && model->config.head_size % QUANTIZE_GROUP != 0)
         return FAIL(
             startup->error,
@@ -152,6 +158,7 @@ static bool open_device(struct startup *startup)
         .dtype = (enum dtype)engine->dtype,
         .checkpoint_dtype = startup->checkpoint_dtype,
         .quantized = model->format != WEIGHT_FLOAT || model->config.quantization.method,
+        .fp8_kv = engine->fp8_kv,
         .deterministic = engine->deterministic,
         .threads = cores_claim(collectives, engine->threads),
         .enforce_eager = engine->enforce_eager,

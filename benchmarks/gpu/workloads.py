@@ -44,6 +44,7 @@ class Workload:
     sequences: int = 1024  # at once
     requests: int = 2048
     step_rows: int = 8192
+    options: tuple[str, ...] = ()  # of the server
 
 
 LLAMA_8B = Workload("Llama-3.1-8B", llama(4096, 14336, 32, 32, 8, 128256))
@@ -53,3 +54,13 @@ QWEN3_MOE = Workload(
 )
 TINY = Workload("a tiny model", llama(128, 128, 1, 2, 1, 320), tokens=4, sequences=2, requests=4, step_rows=8)
 TINY_MOE = replace(TINY, name="a tiny mixture of experts", config=qwen3_moe(TINY.config, 4, 2))
+
+
+def in_fp8(workload: Workload) -> list[Workload]:
+    weights = ("--quantization", "fp8")
+    return [
+        replace(workload, name=f"{workload.name} in FP8", options=weights),
+        replace(
+            workload, name=f"{workload.name} and its KV in FP8", options=(*weights, "--kv-cache-dtype", "fp8")
+        ),
+    ]

@@ -66,28 +66,34 @@ static void multiply(void *context, const struct batch *batch)
                                       bench->weights[bench->layer], bench->out);
 }
 
-static void bench_products(struct bench *bench, enum weight_format format)
+static void bench_products(struct bench *bench, enum weight_format format, int32_t scale_span)
 {
-    static const char *const names[] = {"bfloat16", "int8", "int4"};
+    static const char *const names[] = {"bfloat16", "int8", "int4", "fp8"};
     static const int32_t row_counts[] = {1, 4, 32, MAX_ROWS};
     const struct ops *ops = bench->backend->ops;
     const struct limits *limits = &bench->limits;
+    struct weight_shape shape = {2 * MLP, HIDDEN, true, .format = format, .scale_span = scale_span};
+    struct range outputs = {0, 2 * MLP};
+    /* Any bits serve as codes and zeros. */
+    struct weight_codes codes = {(const uint8_t *)bench->in, bench->in, (const uint8_t *)bench->in};
     for (int layer = 0; layer < LAYERS; layer++) {
-        bench->weights[layer] = ops->weight_create(
-            bench->backend, (struct weight_shape){2 * MLP, HIDDEN, true, .format = format});
+        bench->weights[layer] = ops->weight_create(bench->backend, shape);
         CHECK(bench->weights[layer]);
-        ops->weight_write(bench->backend, bench->weights[layer], (struct range){0, 2 * MLP}, bench->in,
-                          DTYPE_FLOAT32);
+        if (scale_span)
+            ops->weight_write_codes(bench->backend, bench->weights[layer], outputs, &codes);
+        else
+            ops->weight_write(bench->backend, bench->weights[layer], outputs, bench->in, DTYPE_FLOAT32);
     }
     double weights = 2.0 * MLP * HIDDEN;
     for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
         char name[64];
-        snprintf(name, sizeof name, "gate and up, %s, %d rows", names[format], row_counts[i]);
+        snprintf(name, sizeof name, "gate and up, %s%s, %d rows", scale_span ? "coded " : "", names[format],
+                 row_counts[i]);
         bench->batch = (struct batch){.row_count = row_counts[i]};
-        report(bench, name, multiply,
-               format == WEIGHT_FLOAT ? 2 * weights : weights * quantize_group_bytes(format) / QUANTIZE_GROUP,
+        report(bench, name, multiply, (double)weight_shape_bytes(shape, DTYPE_BFLOAT16),
                2 * weights * row_counts[i],
                format == WEIGHT_FLOAT ? MAX(limits->float32_gflops, limits->bfloat16_gflops)
+               : scale_span           ? limits->float32_gflops
                                       : limits->int8_gops);
     }
 }
@@ -209,7 +215,9 @@ int main(int count, char **arguments)
            bench.backend->description);
     for (enum weight_format format = WEIGHT_FLOAT;
          format <= (bench.backend->takes_integer_weights ? WEIGHT_INT4 : WEIGHT_FLOAT); format++)
-        bench_products(&bench, format);
+        bench_products(&bench, format, 0);
+    bench_products(&bench, WEIGHT_INT4, 128);
+    bench_products(&bench, WEIGHT_FP8, HIDDEN);
     bench_attention(&bench);
     bench_sampling(&bench);
     bench.backend->ops->destroy(bench.backend);

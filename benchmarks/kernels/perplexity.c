@@ -94,7 +94,9 @@ static bool read_setup(int count, char **arguments, struct link_setup *setup, st
     setup->options.layout = layout_even(1, 1);
     setup->options.device = DEVICE_CPU;
     setup->options.max_rows = setup->options.max_context = setup->options.max_sequences = WINDOW;
-    return model_config_load(setup->folder, &setup->model, &generation, error) && quantization_config_resolve(&setup->model.quantization, &setup->options.quantization, setup->options.load_format == LOAD_DUMMY, error);
+    return model_config_load(setup->folder, &setup->model, &generation, error) &&
+           quantization_config_resolve(&setup->model.quantization, &setup->options.quantization,
+                                       setup->options.load_format == LOAD_DUMMY, error);
 }
 
 int main(int count, char **arguments)

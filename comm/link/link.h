@@ -72,6 +72,7 @@ struct engine_options {
     int32_t device;       /* enum device_choice */
     int32_t cpu_kernels;  /* enum cpu_kernel_choice */
     int32_t dtype;        /* enum dtype */
+    int32_t fp8_kv;       /* --kv-cache-dtype; otherwise it follows `dtype` */
     int32_t load_format;  /* enum load_format */
     int32_t quantization; /* enum weight_format */
     int32_t threads;

@@ -47,7 +47,9 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
     bool as_stored = options->dtype == DTYPE_AUTO || options->dtype == DTYPE_FLOAT32;
     base->weight_dtype = as_stored ? options->checkpoint_dtype : options->dtype;
     base->activation_dtype = DTYPE_FLOAT32;
-    base->kv_dtype = options->dtype == DTYPE_FLOAT32 ? DTYPE_FLOAT32 : DTYPE_FLOAT16;
+    base->kv_dtype = options->fp8_kv                   ? DTYPE_FP8
+                     : options->dtype == DTYPE_FLOAT32 ? DTYPE_FLOAT32
+                                                       : DTYPE_FLOAT16;
 }
 
 void host_backend_destroy(struct backend *backend)

@@ -109,7 +109,7 @@ struct cpu_kernels {
     struct matrix_kernel coded[WEIGHT_FP8 + 1];      /* by format */
 
     /* Indexed by the pool's dtype. */
-    void (*attend[DTYPE_FLOAT16 + 1])(const struct span *span);
+    void (*attend[DTYPE_FP8 + 1])(const struct span *span);
 
     /* residual += addend; out = residual / rms(residual) * scale */
     void (*add_and_normalize)(float *out, float *residual, const float *addend, const float *scale,

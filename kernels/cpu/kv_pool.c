@@ -54,6 +54,13 @@ static void store_head(const struct store_job *job, char *head, size_t place, co
         memcpy((float *)head + values_at, value, size * sizeof(float));
         return;
     }
+    if (job->tuned->host.base.kv_dtype == DTYPE_FP8) {
+        for (size_t i = 0; i < size; i++)
+            ((uint8_t *)head)[i * KV_PAGE_TOKENS + place] = fp8_from_float(key[i]);
+        for (size_t i = 0; i < size; i++)
+            ((uint8_t *)head)[values_at + i] = fp8_from_float(value[i]);
+        return;
+    }
     uint16_t halves[256];
     for (size_t first = 0; first < size; first += COUNT_OF(halves)) {
         size_t count = MIN(size - first, COUNT_OF(halves));

@@ -47,11 +47,10 @@ DEVICE void attend_pages(const attention_arguments &call, const decode_part &par
     };
     auto fetch = [&](int stage, int32_t page, int key) {
         if (key < part.end_key) {
-            const uint16_t *keys = (const uint16_t *)call.kv_layer +
-                                   kv_page_offset(page, slice.kv_head, call.heads.kv.count, HEAD);
-            copy_page_rows<KV_PAGE_TOKENS>(mine.pages[stage], keys, part.end_key - key);
-            copy_page_rows<KV_PAGE_TOKENS>(mine.pages[stage] + KV_PAGE_TOKENS,
-                                           keys + (size_t)KV_PAGE_TOKENS * HEAD, part.end_key - key);
+            int64_t keys = kv_page_offset(page, slice.kv_head, call.heads.kv.count, HEAD);
+            copy_page_rows<KV_PAGE_TOKENS>(mine.pages[stage], call, keys, part.end_key - key);
+            copy_page_rows<KV_PAGE_TOKENS>(mine.pages[stage] + KV_PAGE_TOKENS, call,
+                                           keys + (int64_t)KV_PAGE_TOKENS * HEAD, part.end_key - key);
         }
         copy_async_commit();
     };
@@ -75,6 +74,7 @@ DEVICE void attend_pages(const attention_arguments &call, const decode_part &par
     for (int key = first_key, stage = 0; key < part.end_key; key += STRIDE, stage = (stage + 1) % STAGES) {
         int32_t later_page = page_at(key + STAGES * STRIDE);
         copy_async_wait<STAGES - 1>();
+        widen_page_rows<Element, 2 * KV_PAGE_TOKENS>(mine.pages[stage], call);
         __syncwarp();
         state.score(shared.queries, mine.pages[stage]);
         state.cap(call.rule);

@@ -15,7 +15,7 @@ template <int WIDTH> DEVICE float dot(const float *query, const attention_argume
 {
     float sum = 0;
     for (int column = 0; column < call.heads.head_size; column += WIDTH) {
-        floats<WIDTH> key = load<WIDTH>(call.kv_layer, call.dtype, key_offset + column);
+        floats<WIDTH> key = load_kv<WIDTH>(call, key_offset + column);
         UNROLL
         for (int i = 0; i < WIDTH; i++)
             sum += query[column + i] * key.at[i];
@@ -69,8 +69,7 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
         for (int column = thread_index(); column < size; column += GENERAL_THREADS) {
             float sum = output[column] * decay;
             for (int key = 0; key < keys; key++)
-                sum += shared.weights[key] *
-                       load<1>(call.kv_layer, call.dtype, shared.value_offsets[key] + column).at[0];
+                sum += shared.weights[key] * load_kv<1>(call, shared.value_offsets[key] + column).at[0];
             output[column] = sum;
         }
     }

@@ -73,8 +73,7 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
     auto fetch = [&](padded_row<HEAD> *target, int32_t page, int first_place, int first_key) {
         int64_t offset = kv_page_offset(page, slice.kv_head, call.heads.kv.count, HEAD) +
                          (int64_t)(first_place + share_start % KV_PAGE_TOKENS) * HEAD;
-        copy_page_rows<SHARE>(target + share_start, (const uint16_t *)call.kv_layer + offset,
-                              end_key - first_key - share_start);
+        copy_page_rows<SHARE>(target + share_start, call, offset, end_key - first_key - share_start);
         copy_async_commit();
     };
 
@@ -92,12 +91,14 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
     warp_attention<Element, HEAD, TILES, KEYS> state;
     for (int first_key = start_key; first_key < end_key; first_key += KEYS) {
         copy_async_wait<0>();
+        widen_page_rows<Element, SHARE>(shared.keys + share_start, call);
         __syncthreads(); /* the keys are there, and the last values are done with */
         fetch(shared.values, page, KV_PAGE_TOKENS, first_key);
         page = page_at(first_key + KEYS);
         state.score(queries, shared.keys);
 
         copy_async_wait<0>();
+        widen_page_rows<Element, SHARE>(shared.values + share_start, call);
         __syncthreads(); /* the values are there, and the keys are done with */
         if (first_key + KEYS < end_key)
             fetch(shared.keys, page, 0, first_key + KEYS);

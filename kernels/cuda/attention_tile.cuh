@@ -33,23 +33,54 @@ DEVICE head_slice find_slice(const head_layout &heads, int index)
     return {kv_head, first, MIN(end - first, (int)SLICE_HEADS)};
 }
 
-/* The warp starts copying ROWS consecutive rows of a page. Rows from `valid` on become zeros: nothing wrote
- * them, and a NaN there would survive its weight of zero. */
-template <int ROWS, int HEAD>
-DEVICE void copy_page_rows(padded_row<HEAD> *target, const uint16_t *source, int valid)
+template <int HEAD> constexpr int ROW_LANES = HEAD % 64 == 0 ? 8 : 4;
+
+/* Calls `visit(shared address, row, elements from the lane's first)` for the lane's vectors in ROWS rows.
+ * Every address is one of the lane's own plus a constant, which keeps them out of the registers. */
+template <int ROWS, int HEAD, typename Visit> DEVICE void for_own_vectors(padded_row<HEAD> *rows, Visit visit)
 {
-    /* Every address is one of the lane's own plus a constant, which keeps them out of the registers. */
-    constexpr int ROW_LANES = HEAD % 64 == 0 ? 8 : 4;
-    int first_row = lane_index() / ROW_LANES;
-    int first_column = lane_index() % ROW_LANES * VECTOR;
-    source += first_row * HEAD + first_column;
+    int first_row = lane_index() / ROW_LANES<HEAD>;
+    int first_column = lane_index() % ROW_LANES<HEAD> * VECTOR;
     UNROLL
-    for (int row = 0; row < ROWS; row += WARP / ROW_LANES) {
+    for (int row = 0; row < ROWS; row += WARP / ROW_LANES<HEAD>) {
         UNROLL
-        for (int column = 0; column < HEAD; column += ROW_LANES * VECTOR)
-            copy_async(&target[first_row + row].at[first_column + column], &source[row * HEAD + column],
-                       first_row + row < valid);
+        for (int column = 0; column < HEAD; column += ROW_LANES<HEAD> * VECTOR)
+            visit(&rows[first_row + row].at[first_column + column], first_row + row, row * HEAD + column);
     }
+}
+
+/* The warp starts copying ROWS consecutive rows of a page, from this element of the layer. Rows from `valid`
+ * on become zeros: nothing wrote them, and a NaN there would survive its weight of zero. FP8 lands in the
+ * first half of each vector's place. */
+template <int ROWS, int HEAD>
+DEVICE void copy_page_rows(padded_row<HEAD> *target, const attention_arguments &call, int64_t offset,
+                           int valid)
+{
+    offset += lane_index() / ROW_LANES<HEAD> * HEAD + lane_index() % ROW_LANES<HEAD> * VECTOR;
+    if (call.fp8_kv) {
+        const uint8_t *source = (const uint8_t *)call.kv_layer + offset;
+        for_own_vectors<ROWS>(target, [&](uint16_t *place, int row, int step) {
+            copy_async_short(place, source + step, row < valid);
+        });
+        return;
+    }
+    const uint16_t *source = (const uint16_t *)call.kv_layer + offset;
+    for_own_vectors<ROWS>(
+        target, [&](uint16_t *place, int row, int step) { copy_async(place, source + step, row < valid); });
+}
+
+/* After the wait for those copies, and before the barrier, each lane widens the FP8 that it fetched. */
+template <typename Element, int ROWS, int HEAD>
+DEVICE void widen_page_rows(padded_row<HEAD> *rows, const attention_arguments &call)
+{
+    if (!call.fp8_kv)
+        return;
+    for_own_vectors<ROWS>(rows, [](uint16_t *place, int, int) {
+        uint4 bits = *(const uint4 *)place;
+        *(uint4 *)place =
+            make_uint4(widen_fp8_pair(Element(), bits.x), widen_fp8_pair(Element(), bits.x >> 16),
+                       widen_fp8_pair(Element(), bits.y), widen_fp8_pair(Element(), bits.y >> 16));
+    });
 }
 
 /* Within a few units of 2^-23, absolutely. */

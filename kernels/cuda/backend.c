@@ -115,7 +115,7 @@ struct backend *cuda_create(const struct backend_options *options, struct error 
                                   .max_steps = CUDA_STEPS_IN_FLIGHT,
                                   .weight_dtype = dtype,
                                   .activation_dtype = dtype,
-                                  .kv_dtype = dtype};
+                                  .kv_dtype = options->fp8_kv ? DTYPE_FP8 : dtype};
     cuda->options = *options;
     cuda->options.vocabulary =
         memory_duplicate(options->vocabulary, (size_t)options->collectives->count, sizeof(struct range));

@@ -98,11 +98,11 @@ struct cuda_backend {
     cublasLtHandle_t blas;
     void *workspace;
     size_t workspace_bytes;
-    void *gate_and_up; /* [max_rows, max_linear_outputs] */
+    void *gate_and_up;                  /* [max_rows, max_linear_outputs] */
     struct growing_scratch dequantized; /* rows of a quantized weight, on their way to cuBLASLt */
-    struct growing_scratch reordered; /* a product's inputs */
-    uint8_t *fp8_inputs; /* NULL without FP8 tensor cores */
-    float *fp8_scales; /* [max_rows] */
+    struct growing_scratch reordered;   /* a product's inputs */
+    uint8_t *fp8_inputs;                /* NULL without FP8 tensor cores */
+    float *fp8_scales;                  /* [max_rows] */
     ARRAY(struct linear_shape *) linear_shapes;
 
     /* mixture.c */
@@ -202,7 +202,8 @@ void cuda_weight_write(struct backend *backend, struct weight *weight, struct ra
                        enum dtype source_dtype);
 void cuda_weight_write_codes(struct backend *backend, struct weight *weight, struct range rows,
                              const struct weight_codes *codes);
-bool cuda_weight_reorder(struct backend *backend, struct weight *weight, const int32_t *sources, int32_t width);
+bool cuda_weight_reorder(struct backend *backend, struct weight *weight, const int32_t *sources,
+                         int32_t width);
 size_t cuda_kv_page_bytes(struct backend *backend);
 struct kv_pool *cuda_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages);
 

@@ -58,7 +58,8 @@ DEVICE void stage_weights(const device_weight &weight, uint16_t *target, int64_t
         copy_async(target, (const uint16_t *)weight.data + (inside ? row * weight.shape.inputs + column : 0),
                    inside);
     else
-        store(target, weight.dtype, 0, inside ? load_weights<VECTOR>(weight, row, column) : floats<VECTOR>{});
+        store(target, weight.dtype, 0,
+              inside ? load_weights_for<VECTOR>(weight, row, column) : floats<VECTOR>{});
 }
 
 template <typename Element, int TILES, int PAIRS, typename Stage>
@@ -178,7 +179,7 @@ static __global__ void plain_expert_linear_kernel(expert_linear_arguments call)
             float sum = 0;
             for (int column = 0; column < call.shape.inputs; column++)
                 sum += load<1>(call.in, call.dtype, start + column).at[0] *
-                       load_weights<1>(work.weight, row, column).at[0];
+                       load_weights_for<1>(work.weight, row, column).at[0];
             return sum;
         };
         float sum = dot(output);

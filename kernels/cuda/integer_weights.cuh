@@ -67,3 +67,17 @@ template <int WIDTH> DEVICE floats<WIDTH> load_weights(const device_weight &weig
         values.at[i] = dequantize(format, words[i / word_codes], (column + i) % word_codes, group);
     return values;
 }
+
+/* The same by input, for a product that does not reorder its inputs. Reordered columns are read one by one.
+ */
+template <int WIDTH>
+DEVICE floats<WIDTH> load_weights_for(const device_weight &weight, int64_t row, int input)
+{
+    if (!weight.places)
+        return load_weights<WIDTH>(weight, row, input);
+    floats<WIDTH> values;
+    UNROLL
+    for (int i = 0; i < WIDTH; i++)
+        values.at[i] = load_weights<1>(weight, row, weight.places[input + i]).at[0];
+    return values;
+}

@@ -13,9 +13,10 @@ extern "C" {
 /* A matrix, row-major. A quantized one has codes for data, as integer_weights.cuh lays them out. */
 struct device_weight {
     void *data;
-    uint16_t *scales; /* [outputs, groups] in bfloat16 */
-    float *span_scales; /* [outputs, spans], in their place if it is coded */
-    uint8_t *zeros;   /* beside each scale, if it is int4 or coded */
+    uint16_t *scales;      /* [outputs, groups] in bfloat16 */
+    float *span_scales;    /* [outputs, spans], in their place if it is coded */
+    uint8_t *zeros;        /* beside each scale, if it is int4 or coded */
+    const int32_t *places; /* NULL, or the column of each input after `weight_reorder` */
     struct weight_shape shape;
     enum dtype dtype; /* of a float matrix, and of the activations that any matrix multiplies */
 };
@@ -173,6 +174,7 @@ struct rope_arguments {
     const float *rotations;
     void *qkv;
     void *kv_layer;
+    bool fp8_kv; /* otherwise the pool is of `dtype` */
     struct head_layout heads;
     int32_t rotated;
     enum dtype dtype;
@@ -206,6 +208,7 @@ struct attention_arguments {
     const int32_t *positions;
     const void *qkv;
     const void *kv_layer;
+    bool fp8_kv; /* otherwise the pool is of `dtype` */
     void *out;
     float *partial_outputs;  /* [partials, query heads, head_size] */
     float *partial_log_sums; /* [partials, query heads] */

@@ -1,7 +1,7 @@
 /* Where things lie in one layer of the KV pool, and in a row of `qkv`. Offsets count elements. */
 #pragma once
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/fp8.cuh"
 
 /* The keys of one head in one page, [KV_PAGE_TOKENS, head_size]. Its values follow at once. */
 DEVICE int64_t kv_page_offset(int32_t page, int kv_head, int kv_heads, int head_size)
@@ -12,4 +12,10 @@ DEVICE int64_t kv_page_offset(int32_t page, int kv_head, int kv_heads, int head_
 DEVICE int64_t qkv_row_offset(const head_layout &heads, int32_t row)
 {
     return (int64_t)row * (heads.queries.count + 2 * heads.kv.count) * heads.head_size;
+}
+
+template <int WIDTH> DEVICE floats<WIDTH> load_kv(const attention_arguments &call, int64_t offset)
+{
+    return call.fp8_kv ? load_fp8<WIDTH>((const uint8_t *)call.kv_layer + offset)
+                       : load<WIDTH>(call.kv_layer, call.dtype, offset);
 }

@@ -21,7 +21,7 @@ enum linear_method {
     METHOD_NONE,
     METHOD_THIN,
     METHOD_BLAS,
-    METHOD_ORDERED, /* takes cuBLASLt's place */
+    METHOD_ORDERED,      /* takes cuBLASLt's place */
     METHOD_FP8_SCALED,   /* cuBLASLt applies both vectors of scales, which it can only on Hopper */
     METHOD_FP8_RESCALED, /* a second kernel does */
 };
@@ -80,7 +80,8 @@ void cuda_linear_start(struct cuda_backend *cuda)
     if (cuda->options.quantized && cuda->base.weight_dtype != DTYPE_FLOAT32 &&
         cuda->properties.major * 10 + cuda->properties.minor >= 89) {
         size_t rows = (size_t)cuda->options.max_rows;
-        cuda->fp8_inputs = cuda_scratch(cuda, rows, quantize_row_bytes(WEIGHT_FP8, cuda->options.max_linear_inputs));
+        cuda->fp8_inputs =
+            cuda_scratch(cuda, rows, quantize_row_bytes(WEIGHT_FP8, cuda->options.max_linear_inputs));
         cuda->fp8_scales = cuda_scratch(cuda, rows, sizeof(float));
     }
 }
@@ -102,7 +103,7 @@ struct linear_shape *cuda_linear_plans(struct cuda_backend *cuda, struct weight_
         struct linear_shape *known = cuda->linear_shapes.items[i];
         if (known->shape.outputs == shape.outputs && known->shape.inputs == shape.inputs &&
             known->shape.gated == shape.gated && known->shape.format == shape.format &&
- known->shape.scale_span == shape.scale_span)
+            known->shape.scale_span == shape.scale_span)
             return known;
     }
     struct linear_shape *added = memory_new(1, sizeof *added);
@@ -123,7 +124,8 @@ static int32_t outputs_at_once(const struct cuda_backend *cuda, struct weight_sh
     if (shape.format == WEIGHT_FLOAT)
         return shape.outputs;
     int32_t most =
-        (int32_t)(cuda->dequantized.bytes / dtype_size(cuda->base.weight_dtype) / (size_t)shape.inputs) / CUDA_STRETCH_MULTIPLE * CUDA_STRETCH_MULTIPLE;
+        (int32_t)(cuda->dequantized.bytes / dtype_size(cuda->base.weight_dtype) / (size_t)shape.inputs) /
+        CUDA_STRETCH_MULTIPLE * CUDA_STRETCH_MULTIPLE;
     int32_t share = DIVIDE_UP(shape.outputs, DIVIDE_UP(shape.outputs, most));
     return MIN(ROUND_UP(share, CUDA_STRETCH_MULTIPLE), shape.outputs);
 }
@@ -138,7 +140,8 @@ static bool is_fp8(enum linear_method method)
 
 static bool has_vector_scales(const struct cuda_backend *cuda)
 {
-    return MIN(cublasLtGetVersion(), (size_t)CUBLAS_VERSION) >= VECTOR_SCALES_SINCE && cuda->properties.major == 9;
+    return MIN(cublasLtGetVersion(), (size_t)CUBLAS_VERSION) >= VECTOR_SCALES_SINCE &&
+           cuda->properties.major == 9;
 }
 
 static void describe_fp8(struct cuda_backend *cuda, enum linear_method method, const struct linear_call *call,
@@ -161,7 +164,8 @@ static void describe_fp8(struct cuda_backend *cuda, enum linear_method method, c
 /* FP8 rows are padded with zeros, on both sides of the product. */
 static size_t operand_row_bytes(const struct cuda_backend *cuda, enum linear_method method, int32_t inputs)
 {
-    return is_fp8(method) ? quantize_row_bytes(WEIGHT_FP8, inputs) : inputs * dtype_size(cuda->base.weight_dtype);
+    return is_fp8(method) ? quantize_row_bytes(WEIGHT_FP8, inputs)
+                          : inputs * dtype_size(cuda->base.weight_dtype);
 }
 
 static void describe(struct cuda_backend *cuda, enum linear_method method, const struct linear_call *call,
@@ -222,19 +226,20 @@ static void run_fp8(struct cuda_backend *cuda, const struct linear_plan *plan, c
                     char *product)
 {
     const struct device_weight *matrix = &call->weight->matrix;
-    struct fp8_arguments rounding = {call->in, cuda->fp8_inputs, cuda->fp8_scales, matrix->dtype, call->rows,
-                                     matrix->shape.inputs};
+    struct fp8_arguments rounding = {call->in,      cuda->fp8_inputs, cuda->fp8_scales,
+                                     matrix->dtype, call->rows,       matrix->shape.inputs};
     CUDA_TRY(cuda, launch_fp8_rows(&rounding, cuda->stream));
     multiply_stretch(cuda, plan, call, matrix->data, product);
     if (plan->method == METHOD_FP8_SCALED)
         return;
-    struct rescale_arguments scaling = {product, cuda->fp8_scales, matrix->span_scales, 1 / UNSCALED_ALPHA,
-                                        call->out_dtype, call->rows, matrix->shape.outputs};
+    struct rescale_arguments scaling = {
+        product,         cuda->fp8_scales, matrix->span_scales,  1 / UNSCALED_ALPHA,
+        call->out_dtype, call->rows,       matrix->shape.outputs};
     CUDA_TRY(cuda, launch_rescale(&scaling, cuda->stream));
 }
 
-/* Any other quantized weight goes through cuBLASLt a stretch at a time. The last overlaps the one before, so that one
- * algorithm serves them all. */
+/* Any other quantized weight goes through cuBLASLt a stretch at a time. The last overlaps the one before, so
+ * that one algorithm serves them all. */
 static void run_blas(struct cuda_backend *cuda, const struct linear_plan *plan,
                      const struct linear_call *call, char *product)
 {
@@ -280,8 +285,9 @@ static uint32_t alignment_of(uintptr_t value)
 }
 
 /* Appends cuBLASLt's candidates, likeliest first, and returns the new count. */
-static int add_blas_plans(struct cuda_backend *cuda, enum linear_method method, const struct linear_call *call, uint32_t alignment,
-                          struct linear_plan *plans, int count)
+static int add_blas_plans(struct cuda_backend *cuda, enum linear_method method,
+                          const struct linear_call *call, uint32_t alignment, struct linear_plan *plans,
+                          int count)
 {
     struct weight_shape shape = call->weight->matrix.shape;
     uintptr_t in_stride = operand_row_bytes(cuda, method, shape.inputs);
@@ -314,9 +320,9 @@ static int add_blas_plans(struct cuda_backend *cuda, enum linear_method method, 
     int found = 0;
     if (cuda->failed)
         return count;
-    cublasStatus_t status =
-        cublasLtMatmulAlgoGetHeuristic(cuda->blas, &problem.operation, &problem.weight, &problem.in,
-                                       &problem.out, &problem.out, &preference, BLAS_CANDIDATES, results, &found);
+    cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(cuda->blas, &problem.operation, &problem.weight,
+                                                           &problem.in, &problem.out, &problem.out,
+                                                           &preference, BLAS_CANDIDATES, results, &found);
     if (status != CUBLAS_STATUS_SUCCESS) {
         if (!is_fp8(method)) /* those have another to fall back on */
             blas_check(cuda, status, "cublasLtMatmulAlgoGetHeuristic");
@@ -345,11 +351,13 @@ static double time_plan(struct cuda_backend *cuda, const struct linear_plan *pla
     return cuda_timer_stop(cuda);
 }
 
-static bool takes_fp8_product(const struct cuda_backend *cuda, const struct linear_call *call, uint32_t alignment)
+static bool takes_fp8_product(const struct cuda_backend *cuda, const struct linear_call *call,
+                              uint32_t alignment)
 {
     struct weight_shape shape = call->weight->matrix.shape;
     return cuda->fp8_inputs && shape.format == WEIGHT_FP8 && shape.scale_span >= shape.inputs &&
-           shape.inputs <= cuda->options.max_linear_inputs && (shape.outputs * sizeof(uint16_t) | alignment) % FP8_ALIGNMENT == 0;
+           shape.inputs <= cuda->options.max_linear_inputs &&
+           (shape.outputs * sizeof(uint16_t) | alignment) % FP8_ALIGNMENT == 0;
 }
 
 /* Timing never decides whether inputs are rounded to FP8. */
@@ -382,8 +390,7 @@ static struct linear_plan make_plan(struct cuda_backend *cuda, const struct line
     if (count == 0)
         cuda_fail(cuda,
                   "cuBLASLt has no algorithm for %d rows and a %s weight of [%d, %d]; try another --dtype",
-                  call->rows, dtype_name(cuda->base.weight_dtype), shape.outputs,
-                  shape.inputs);
+                  call->rows, dtype_name(cuda->base.weight_dtype), shape.outputs, shape.inputs);
     if (count < 2 || !cuda->tuning)
         return plans[0];
 
@@ -412,9 +419,9 @@ static void multiply(struct cuda_backend *cuda, struct linear_call *call)
         return;
     }
     if (call->weight->sources) {
-        struct reorder_arguments arguments = {call->in, call->weight->sources, cuda->reordered.data,
-                                              cuda->base.activation_dtype, call->rows,
-                                              call->weight->source_width, shape.inputs};
+        struct reorder_arguments arguments = {
+            call->in,   call->weight->sources,      cuda->reordered.data, cuda->base.activation_dtype,
+            call->rows, call->weight->source_width, shape.inputs};
         CUDA_TRY(cuda, launch_reorder(&arguments, cuda->stream));
         call->in = cuda->reordered.data;
     }

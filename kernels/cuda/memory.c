@@ -248,10 +248,17 @@ bool cuda_weight_reorder(struct backend *backend, struct weight *weight, const i
     size_t places = (size_t)weight->matrix.shape.inputs;
     size_t row_bytes = places * dtype_size(backend->activation_dtype);
     weight->source_width = width;
-    weight->sources = cuda_allocate(backend, places * sizeof *sources);
+    weight->sources = cuda_allocate(backend, 2 * places * sizeof *sources);
     if (!weight->sources)
         return false;
+    int32_t *inverse = memory_new(places, sizeof *inverse);
+    for (int32_t i = 0; i < weight->matrix.shape.inputs; i++)
+        if (sources[i] >= 0)
+            inverse[sources[i]] = i;
+    weight->matrix.places = weight->sources + places;
     cuda_upload(backend, weight->sources, sources, places * sizeof *sources);
+    cuda_upload(backend, weight->sources + places, inverse, places * sizeof *inverse);
+    free(inverse);
     return cuda_grow(cuda, &cuda->reordered, cuda->options.max_rows * row_bytes) &&
            cuda_grow(cuda, &cuda->dequantized, CUDA_STRETCH_MULTIPLE * row_bytes);
 }

@@ -40,6 +40,13 @@ void cuda_mixture_stop(struct cuda_backend *cuda)
     free(cuda->mixtures.items);
 }
 
+static struct weight_shape shape_by_inputs(const struct weight *weight)
+{
+    struct weight_shape shape = weight->matrix.shape;
+    shape.inputs = weight->sources ? weight->source_width : shape.inputs;
+    return shape;
+}
+
 struct mixture *cuda_mixture_create(struct backend *backend, const struct weight *router,
                                     const struct expert *experts)
 {
@@ -58,7 +65,8 @@ struct mixture *cuda_mixture_create(struct backend *backend, const struct weight
     cuda_upload(backend, on_device, table, bytes);
 
     struct mixture *mixture = memory_new(1, sizeof *mixture);
-    *mixture = (struct mixture){on_device, table[0].shape, table[count].shape, router->matrix.shape};
+    *mixture = (struct mixture){on_device, shape_by_inputs(experts->gate_up), shape_by_inputs(experts->down),
+                                router->matrix.shape};
     ARRAY_PUSH(&cuda->mixtures, mixture);
     free(table);
     return mixture;

@@ -107,6 +107,7 @@ void cuda_rope_and_store(struct backend *backend, const struct batch *batch, con
                                        .rotated = rotated_elements(cuda),
                                        .qkv = qkv,
                                        .kv_layer = kv_layer(cuda, pool, layer),
+                                       .fp8_kv = cuda->options.fp8_kv,
                                        .heads = cuda->options.heads,
                                        .dtype = backend->activation_dtype,
                                        .rows = batch->row_count};
@@ -123,6 +124,7 @@ void cuda_attention(struct backend *backend, const struct batch *batch, const vo
                                             .positions = batch->positions,
                                             .qkv = qkv,
                                             .kv_layer = kv_layer(cuda, pool, layer),
+                                            .fp8_kv = cuda->options.fp8_kv,
                                             .out = out,
                                             .partial_outputs = cuda->partial_outputs,
                                             .partial_log_sums = cuda->partial_log_sums,

@@ -32,6 +32,14 @@ DEVICE void copy_async(void *target, const void *source, bool wanted)
                  : "memory");
 }
 
+/* The same for 8 bytes. */
+DEVICE void copy_async_short(void *target, const void *source, bool wanted)
+{
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(target)),
+                 "l"(__cvta_generic_to_global(source)), "r"(wanted ? 8 : 0)
+                 : "memory");
+}
+
 DEVICE void copy_async_commit()
 {
     asm volatile("cp.async.commit_group;" ::: "memory");

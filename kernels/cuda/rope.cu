@@ -63,6 +63,11 @@ template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
         target = kv_page_offset(kv_row / KV_PAGE_TOKENS, kv_head, heads.kv.count, heads.head_size) +
                  place * heads.head_size + column;
     }
+    if (head >= heads.queries.count && call.fp8_kv) {
+        store_fp8((uint8_t *)array + target, low);
+        store_fp8((uint8_t *)array + target + distance, high);
+        return;
+    }
     store(array, call.dtype, target, low);
     store(array, call.dtype, target + distance, high);
 }

@@ -113,6 +113,7 @@ DEVICE float __uint_as_float(uint32_t bits)
 
 void *shared_memory();
 void copy_async(void *target, const void *source, bool wanted);
+void copy_async_short(void *target, const void *source, bool wanted);
 void copy_async_commit();
 
 template <int PENDING> DEVICE void copy_async_wait()

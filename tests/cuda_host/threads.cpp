@@ -42,6 +42,7 @@ enum class stop {
 struct pending_copy {
     void *target;
     const void *source; /* null for zeros */
+    size_t bytes;
     size_t group;
 };
 
@@ -196,9 +197,9 @@ void finish_copies(size_t groups_left)
     auto copy = self.copies.begin();
     for (; copy != self.copies.end() && copy->group + groups_left < self.committed_groups; ++copy) {
         if (copy->source)
-            memcpy(copy->target, copy->source, COPY_BYTES);
+            memcpy(copy->target, copy->source, copy->bytes);
         else
-            memset(copy->target, 0, COPY_BYTES);
+            memset(copy->target, 0, copy->bytes);
     }
     self.copies.erase(self.copies.begin(), copy);
 }
@@ -217,14 +218,24 @@ void *shared_memory()
     return shared;
 }
 
-void copy_async(void *target, const void *source, bool wanted)
+static void start_copy(void *target, const void *source, size_t bytes, bool wanted)
 {
-    REQUIRE(((uintptr_t)target | (uintptr_t)source) % COPY_BYTES == 0, "cp.async is misaligned");
-    REQUIRE(is_shared(target, COPY_BYTES) && is_device(source, COPY_BYTES),
+    REQUIRE(((uintptr_t)target | (uintptr_t)source) % bytes == 0, "cp.async is misaligned");
+    REQUIRE(is_shared(target, bytes) && is_device(source, bytes),
             "cp.async overruns shared memory or a device allocation");
     fiber &self = fibers[threadIdx.x];
-    self.copies.push_back({target, wanted ? source : nullptr, self.committed_groups});
-    memset(target, POISON, COPY_BYTES);
+    self.copies.push_back({target, wanted ? source : nullptr, bytes, self.committed_groups});
+    memset(target, POISON, bytes);
+}
+
+void copy_async(void *target, const void *source, bool wanted)
+{
+    start_copy(target, source, COPY_BYTES, wanted);
+}
+
+void copy_async_short(void *target, const void *source, bool wanted)
+{
+    start_copy(target, source, COPY_BYTES / 2, wanted);
 }
 
 void copy_async_commit()

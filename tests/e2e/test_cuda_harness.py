@@ -34,7 +34,9 @@ SCALED, UNSCALED = "an FP8 product with scales", "an FP8 product without scales"
     ids=["sm_89", "older cuBLAS", "sm_90", "no algorithm"],
 )
 def test_fp8_products_conform_on_each_kind_of_gpu(settings, expected):
-    status, output = run(CONFORMANCE, PLUGIN, env={"TRIREME_CONFORMANCE_ONLY": "many_rows_times_fp8*"}, **settings)
+    status, output = run(
+        CONFORMANCE, PLUGIN, env={"TRIREME_CONFORMANCE_ONLY": "many_rows_times_fp8*"}, **settings
+    )
     assert status == 0, output
     assert events(output) & {SCALED, UNSCALED} == expected
 

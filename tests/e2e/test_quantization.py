@@ -1,4 +1,4 @@
-"""--quantization and --kv-cache-dtype: near transformers' answer, smaller, and as unmoved by batching as 16 bits are."""
+"""--quantization and --kv-cache-dtype: near transformers' answer, smaller, and unmoved by batching."""
 
 import statistics
 
@@ -47,6 +47,23 @@ def test_fp8_takes_the_tensor_cores_of_a_gpu_that_has_them(tiny_model):
     with cuda_harness.serve(tiny_model("wide-heads"), "-q", "fp8", minor=9) as server:
         assert 0 < mean_error(server, "wide-heads", 12) < MEAN_ERROR["fp8"]
         assert "an FP8 product without scales" in cuda_harness.events(server.log)
+
+
+def test_an_fp8_kv_cache_holds_twice_as_much_and_batching_changes_no_bit(tiny_model):
+    requests = mixed_requests(tiny_models.token_prompts(), 8, 20)
+    options = ("--kv-cache-dtype", "fp8", "--kv-cache-memory-bytes", "6M", NO_PREFIX_CACHE)
+    with Server(tiny_model(), *options) as server:
+        assert server.scheduler()["kv_pages"] == (6 << 20) // (2 * 2 * 16 * 3 * 64)  # a byte for each value
+        assert 0.005 < mean_error(server, "grouped") < MEAN_ERROR["fp8"]
+        assert all_at_once(server, requests) == one_by_one(server, requests)
+
+
+@cuda_harness.needs_harness
+def test_an_fp8_kv_cache_on_cuda(tiny_model):
+    options = ("--kv-cache-dtype", "fp8_e4m3", "--kv-cache-memory-bytes", "1M")
+    with cuda_harness.serve(tiny_model("wide-heads"), *options) as server:
+        assert server.scheduler()["kv_pages"] == (1 << 20) // (2 * 2 * 16 * 128)
+        assert 0 < mean_error(server, "wide-heads", 12) < MEAN_ERROR["fp8"]
 
 
 @pytest.mark.hub

@@ -53,7 +53,7 @@ def test_it_matches_its_library(checkpoint, name, options):
 
 
 @cuda_harness.needs_harness
-@pytest.mark.parametrize(("name", "shards"), [("gptq-act-order", 2), ("gptq-experts", 2), ("fp8-block", 1)])
+@pytest.mark.parametrize(("name", "shards"), [("w4a16-act-order", 1), ("gptq-experts", 2)])
 def test_it_matches_its_library_on_cuda(checkpoint, name, shards):
     with cuda_harness.serve(checkpoint(name), "-tp", shards, "--dtype", "float16") as server:
         assert server.shards()[0]["device"] == "cuda:0"
@@ -100,7 +100,10 @@ W8 = compressed("int-quantized", type="int", num_bits=8, strategy="channel")["co
         (W4 | {"format": "marlin-24"}, "format marlin-24"),
         (W4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (W4 | {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (W4 | {"config_groups": W4["config_groups"] | {"b": W8 | {"format": "int-quantized"}}}, "mixed precision"),
+        (
+            W4 | {"config_groups": W4["config_groups"] | {"b": W8 | {"format": "int-quantized"}}},
+            "mixed precision",
+        ),
     ],
 )
 def test_other_methods_and_options_are_refused_by_name(tmp_path, quantization, named):

@@ -1,7 +1,8 @@
-"""Writes golden/quantized-NAME.jsonl: each checkpoint of quantized_models.py is dequantized by its format's own
-library, and transformers generates from the result in float32.
+r"""Writes golden/quantized-NAME.jsonl: each checkpoint of quantized_models.py is dequantized by its format's
+own library, and transformers generates from the result in float32.
 
-    pip install --no-deps auto-gptq==0.7.1 autoawq==0.2.9 compressed-tensors==0.14.0.1 loguru psutil accelerate
+    pip install --no-deps auto-gptq==0.7.1 autoawq==0.2.9 compressed-tensors==0.14.0.1 \
+        loguru psutil accelerate
     python tests/reference/make_quantized_golden.py [NAME...]
 
 Needs torch and transformers too. Later versions of compressed-tensors no longer read act-order.
@@ -47,7 +48,9 @@ def dequantize(method, parts, outputs, inputs):
         return by_auto_gptq(method, parts, outputs, inputs)
     if method["quant_method"] == "awq":
         packing = import_file("awq", "utils/packing_utils.py")
-        return packing.dequantize_gemm(parts["qweight"], parts["qzeros"], parts["scales"], 4, method["group_size"]).T
+        return packing.dequantize_gemm(
+            parts["qweight"], parts["qzeros"], parts["scales"], 4, method["group_size"]
+        ).T
     if method["quant_method"] == "fp8":
         scales = parts.get("weight_scale_inv", parts.get("weight_scale"))
         return Fp8Dequantize(None).convert({"weight": parts["weight"], "weight_scale_inv": scales})["weight"]
@@ -66,7 +69,9 @@ def plain_tensors(model, folder):
     for name, sizes in family_models.tensor_shapes(model.config).items():
         module, _, leaf = name.rpartition(".")
         if leaf == "weight" and model.quantizes(module):
-            parts = {key.rpartition(".")[2]: stored[key] for key in stored if key.rpartition(".")[0] == module}
+            parts = {
+                key.rpartition(".")[2]: stored[key] for key in stored if key.rpartition(".")[0] == module
+            }
             stored[name] = dequantize(model.quantization, parts, *sizes)
         assert stored[name].shape == sizes and stored[name].dtype == torch.float32
         tensors[name] = stored[name].contiguous().numpy()
@@ -82,7 +87,9 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             tensors = plain_tensors(model, quantized_models.write_model(Path(scratch, "quantized"), model))
             folder = family_models.write_model(Path(scratch, "plain"), plain, tensors)
-            make_golden.write_golden(f"quantized-{name}", folder, plain.prompts()[:3], family_models.NEW_TOKENS)
+            make_golden.write_golden(
+                f"quantized-{name}", folder, plain.prompts()[:3], family_models.NEW_TOKENS
+            )
 
 
 if __name__ == "__main__":

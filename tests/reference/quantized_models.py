@@ -1,7 +1,7 @@
 """A small seeded checkpoint in each quantized format.
 
-Nothing here packs or unpacks: codes, zeros and scales are random bits in each format's shapes. What they stand
-for is left to the format's own library, in make_quantized_golden.py.
+Nothing here packs or unpacks: codes, zeros and scales are random bits in each format's shapes. What they
+stand for is left to the format's own library, in make_quantized_golden.py.
 """
 
 import json
@@ -50,6 +50,7 @@ def gptq(group_size, **others):
 LLAMA = shape("LlamaForCausalLM", "llama", 128, 4, 2, 384, head_dim=64)
 # No slice of it is a whole number of packed words.
 ODD_LLAMA = shape("LlamaForCausalLM", "llama", 100, 5, 5, 173)
+BY_CHANNEL = {"num_bits": 8, "strategy": "channel"}
 BY_TOKEN = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
 
 MODELS = {
@@ -79,9 +80,9 @@ MODELS = {
     ),
     "fp8-channel": Model(
         LLAMA,
-        compressed("float-quantized", BY_TOKEN | {"type": "float"}, type="float", num_bits=8, strategy="channel"),
+        compressed("float-quantized", BY_TOKEN | {"type": "float"}, type="float", **BY_CHANNEL),
     ),
-    "w8a8": Model(ODD_LLAMA, compressed("int-quantized", BY_TOKEN, type="int", num_bits=8, strategy="channel")),
+    "w8a8": Model(ODD_LLAMA, compressed("int-quantized", BY_TOKEN, type="int", **BY_CHANNEL)),
     "w4a16": Model(
         LLAMA, compressed("pack-quantized", type="int", num_bits=4, strategy="group", group_size=128)
     ),
@@ -161,7 +162,10 @@ def module_tensors(model, module, outputs, inputs):
             "input_scale": ("F32", np.array(0.05, np.float32)),
         }
     if weights["type"] == "float":
-        return {"weight": random_fp8(module, (outputs, inputs)), "weight_scale": scales(outputs, 1, spread=100)}
+        return {
+            "weight": random_fp8(module, (outputs, inputs)),
+            "weight_scale": scales(outputs, 1, spread=100),
+        }
     if weights["num_bits"] == 8:
         codes = random_bytes(module, (outputs, inputs)).view(np.int8)
         return {"weight": ("I8", codes), "weight_scale": scales(outputs, 1, spread=74)}
@@ -198,6 +202,8 @@ def write_model(folder, model, tensors=None):
     text = json.dumps(header).encode()
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
-    (folder / "config.json").write_text(json.dumps(model.config | {"quantization_config": model.quantization}))
+    (folder / "config.json").write_text(
+        json.dumps(model.config | {"quantization_config": model.quantization})
+    )
     write_tokenizer(folder, False)
     return folder

@@ -58,6 +58,7 @@ UNIT_TEST(fp8_rounds_to_the_nearest_even_and_saturates)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(stores_round_to_the_nearest_even), cmocka_unit_test(fp8_rounds_to_the_nearest_even_and_saturates)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(stores_round_to_the_nearest_even),
+                                       cmocka_unit_test(fp8_rounds_to_the_nearest_even_and_saturates)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

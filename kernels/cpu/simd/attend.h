@@ -9,11 +9,13 @@
 
 INLINE size_t kv_size(enum dtype dtype)
 {
-    return dtype == DTYPE_FLOAT16 ? 2 : 4;
+    return dtype == DTYPE_FP8 ? 1 : dtype == DTYPE_FLOAT16 ? 2 : 4;
 }
 
 INLINE vector load_kv(enum dtype dtype, const char *start, size_t index)
 {
+    if (dtype == DTYPE_FP8)
+        return vector_multiply(vector_load_fp8(start + index), vector_all(FP8_LOAD_DIVISOR));
     return dtype == DTYPE_FLOAT16 ? vector_load_float16((const uint16_t *)start + index)
                                   : vector_load((const float *)start + index);
 }
@@ -153,10 +155,10 @@ static void attend_float32(const struct span *span)
 
 /* Converting takes turns from the multipliers, so with several tiles it is done once, ahead of them. It is
  * exact. */
-static void attend_float16(const struct span *span)
+INLINE void attend_narrow(enum dtype dtype, const struct span *span)
 {
     if (span->count <= 3 * TILE_ROWS) {
-        attend(DTYPE_FLOAT16, span);
+        attend(dtype, span);
         return;
     }
     size_t page_values = (size_t)2 * KV_PAGE_TOKENS * span->padded_size;
@@ -168,8 +170,8 @@ static void attend_float16(const struct span *span)
         float *wide = span->widened + page * page_values;
         pages[page] = page;
         for (size_t i = 0; i < page_values; i += LANES) {
-            __builtin_prefetch(later + i * sizeof(uint16_t), 0, 2);
-            vector_store(wide + i, load_kv(DTYPE_FLOAT16, head, i));
+            __builtin_prefetch(later + i * kv_size(dtype), 0, 2);
+            vector_store(wide + i, load_kv(dtype, head, i));
         }
     }
     struct span wide = *span;
@@ -177,4 +179,14 @@ static void attend_float16(const struct span *span)
     wide.page_bytes = page_values * sizeof(float);
     wide.pages = pages;
     attend_float32(&wide);
+}
+
+static void attend_float16(const struct span *span)
+{
+    attend_narrow(DTYPE_FLOAT16, span);
+}
+
+static void attend_fp8(const struct span *span)
+{
+    attend_narrow(DTYPE_FP8, span);
 }

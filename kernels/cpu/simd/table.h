@@ -46,7 +46,7 @@ const struct cpu_kernels KERNELS = {
     .coded = {[WEIGHT_INT8] = MATRIX_KERNEL(multiply_coded_int8),
               [WEIGHT_INT4] = MATRIX_KERNEL(multiply_coded_int4),
               [WEIGHT_FP8] = MATRIX_KERNEL(multiply_coded_fp8)},
-    .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16},
+    .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16, [DTYPE_FP8] = attend_fp8},
     .add_and_normalize = add_and_normalize,
     .normalize = normalize_row,
     .subtract_mean = subtract_mean,

@@ -119,7 +119,7 @@ static float *run_schedule(struct rig *rig, const struct schedule *schedule, con
     size_t size = (size_t)heads->head_size;
     float *frequencies = memory_new(size / 2, sizeof *frequencies);
     for (size_t i = 0; 2 * i < size; i++)
-        frequencies[i] = powf(10000, -2.0F * (float)i / (float)size);
+        frequencies[i] = rig->options.fp8_kv ? 0 : powf(10000, -2.0F * (float)i / (float)size);
     struct call call = {.rig = rig,
                         .features = *features,
                         .frequencies = rig_upload(rig, frequencies, size / 2, DTYPE_FLOAT32)};
@@ -176,6 +176,17 @@ UNIT_TEST(attention_matches_the_reference)
 {
     for (size_t i = 0; i < COUNT_OF(layouts); i++)
         rig_compare(shape_for(i), run_mixed, &layouts[i].features, 8);
+}
+
+/* These keys are not rotated, since a last bit could send one to the next FP8 value. */
+UNIT_TEST(attention_over_fp8_matches_the_reference)
+{
+    /* Only a GPU has a kernel for each head size. */
+    for (size_t i = 2; i < (rig_subject_is_cpu() ? 4 : 8); i++) {
+        struct rig_shape shape = shape_for(i);
+        shape.fp8_kv = true;
+        rig_compare(shape, run_mixed, &layouts[i].features, 8);
+    }
 }
 
 /* Groups of 17 and 1 heads: the first needs two tensor-core tiles, and the other leaves its second empty. */
@@ -235,6 +246,7 @@ int run_attention_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(attention_matches_the_reference),
         cmocka_unit_test(a_copied_page_serves_as_the_original_did),
+        cmocka_unit_test(attention_over_fp8_matches_the_reference),
         cmocka_unit_test(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile),
         cmocka_unit_test(on_a_cpu_attention_has_the_same_bits_in_any_chunks),
     };

@@ -39,7 +39,8 @@ static void shuffle_columns(struct rig *rig, struct weight *weight, const struct
     free(sources);
 }
 
-static void write_random_codes(struct rig *rig, struct weight *weight, struct weight_shape shape, struct range rows)
+static void write_random_codes(struct rig *rig, struct weight *weight, struct weight_shape shape,
+                               struct range rows)
 {
     size_t stride = quantize_row_bytes(shape.format, shape.inputs);
     size_t used = (size_t)DIVIDE_UP(shape.inputs, shape.format == WEIGHT_INT4 ? 2 : 1);
@@ -49,13 +50,16 @@ static void write_random_codes(struct rig *rig, struct weight *weight, struct we
     uint8_t *zeros = memory_new(spans, 1);
     for (size_t i = 0; i < rows.count * used; i++) {
         uint8_t code = (uint8_t)draw(rig, 256);
-        codes[i / used * stride + i % used] = shape.format == WEIGHT_FP8 && isnan(fp8_to_float(code)) ? 0 : code;
+        codes[i / used * stride + i % used] =
+            shape.format == WEIGHT_FP8 && isnan(fp8_to_float(code)) ? 0 : code;
     }
     for (size_t i = 0; i < spans; i++) {
         scales[i] = shape.format == WEIGHT_INT8   ? ldexpf(0x1p-12F, (int)draw(rig, 3))
                     : shape.format == WEIGHT_INT4 ? 0x1p-8F * (float)(1 + draw(rig, 7))
                                                   : 0x1p-13F * (float)(1 + draw(rig, 7));
-        zeros[i] = (uint8_t)draw(rig, shape.format == WEIGHT_INT8 ? 256 : shape.format == WEIGHT_INT4 ? 16 : 1);
+        zeros[i] = (uint8_t)draw(rig, shape.format == WEIGHT_INT8   ? 256
+                                      : shape.format == WEIGHT_INT4 ? 16
+                                                                    : 1);
     }
     rig->ops->weight_write_codes(rig->backend, weight, rows, &(struct weight_codes){codes, scales, zeros});
     free(codes);
@@ -92,9 +96,13 @@ static void record_product(struct rig *rig, const struct weight *weight, const s
 {
     size_t width = (size_t)(product->source_width ? product->source_width : product->shape.inputs);
     size_t count = (size_t)rows.count * product->shape.outputs / (product->shape.gated ? 2 : 1);
-    struct call call = {rig, weight, product->shape.gated,
-                        rig_upload(rig, in + rows.first * width, rows.count * width, rig->backend->activation_dtype),
-                        rig_random_array(rig, count, 1, out_dtype), out_dtype};
+    struct call call = {
+        rig,
+        weight,
+        product->shape.gated,
+        rig_upload(rig, in + rows.first * width, rows.count * width, rig->backend->activation_dtype),
+        rig_random_array(rig, count, 1, out_dtype),
+        out_dtype};
     rig_step_rows(rig, rows.count, multiply, &call);
     rig_record(rig, call.out, count, out_dtype);
 }
@@ -116,10 +124,13 @@ static void run_product(struct rig *rig, const void *detail)
 
 static struct rig_shape shape_for(struct precision precision, struct coded_case product)
 {
-    return (struct rig_shape){precision, .hidden_size = product.shape.exact_block ? product.shape.outputs : 0,
+    return (struct rig_shape){precision,
+                              .hidden_size = product.shape.exact_block ? product.shape.outputs : 0,
                               .max_rows = product.rows,
-                              .max_linear_inputs = product.source_width ? product.source_width : product.shape.inputs,
-                              .max_linear_outputs = product.shape.outputs, .quantized = true,
+                              .max_linear_inputs =
+                                  product.source_width ? product.source_width : product.shape.inputs,
+                              .max_linear_outputs = product.shape.outputs,
+                              .quantized = true,
                               .deterministic = product.shape.exact_block > 0};
 }
 
@@ -127,16 +138,17 @@ static void compare(struct coded_case product, struct precision precision)
 {
     /* Where cuBLASLt cannot apply FP8's scales, a sum is rounded before and after them. */
     bool twice = product.shape.format == WEIGHT_FP8 && !product.from_floats && product.rows > 8;
-    rig_compare(shape_for(precision, product), run_product, &product, (product.shape.gated ? 4.0F : 1.0F) * (twice ? 2.0F : 1.0F));
+    rig_compare(shape_for(precision, product), run_product, &product,
+                (product.shape.gated ? 4.0F : 1.0F) * (twice ? 2.0F : 1.0F));
 }
 
 static void compare_products(enum weight_format format, bool from_floats)
 {
     static const struct {
         int32_t rows, inputs, outputs, span, source_width;
-    } sizes[] = {{1, 64, 64, 32, 0},    {1, 577, 33, 608, 0},  {2, 416, 31, 128, 0}, {3, 7, 5, 32, 0},
-                 {7, 200, 17, 64, 0},   {13, 130, 24, 160, 0}, {50, 96, 136, 96, 0}, {3, 0, 40, 32, 0},
-                 {3, 40, 0, 64, 0},     {8, 1184, 8, 160, 0},  {2, 96, 20, 32, 70},  {11, 160, 16, 160, 131}};
+    } sizes[] = {{1, 64, 64, 32, 0},  {1, 577, 33, 608, 0},  {2, 416, 31, 128, 0}, {3, 7, 5, 32, 0},
+                 {7, 200, 17, 64, 0}, {13, 130, 24, 160, 0}, {50, 96, 136, 96, 0}, {3, 0, 40, 32, 0},
+                 {3, 40, 0, 64, 0},   {8, 1184, 8, 160, 0},  {2, 96, 20, 32, 70},  {11, 160, 16, 160, 131}};
     for (size_t i = 0; i < 2 * COUNT_OF(sizes); i++) {
         bool gated = i % 2;
         struct coded_case product = {sizes[i / 2].rows,
@@ -166,7 +178,8 @@ UNIT_TEST(fp8_products_match_the_reference)
 UNIT_TEST(many_rows_times_fp8_match_the_reference)
 {
     for (size_t i = 0; i < 4; i++) {
-        struct coded_case product = {13, {48, 130, i / 2, .format = WEIGHT_FP8, .scale_span = 160}, .from_floats = i == 3};
+        struct coded_case product = {
+            13, {48, 130, i / 2, .format = WEIGHT_FP8, .scale_span = 160}, .from_floats = i == 3};
         compare(product, rig_precisions[i % 2]);
     }
 }

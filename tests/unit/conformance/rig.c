@@ -44,6 +44,7 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
         .dtype = shape.precision.dtype,
         .checkpoint_dtype = shape.precision.checkpoint_dtype,
         .quantized = shape.quantized,
+        .fp8_kv = shape.fp8_kv,
         .deterministic = shape.deterministic,
         .threads = 2,
         .enforce_eager = true,

@@ -53,6 +53,7 @@ struct rig_shape {
     struct expert_routing routing;
     struct range vocabulary;
     bool quantized;
+    bool fp8_kv;
     bool deterministic;
     /* The subject turns integer weights into its own type to multiply them, so the reference is given those
      * values. */
