@@ -86,8 +86,8 @@ bool estimate_layout(const struct question *question, const struct layout *layou
         estimate->fits &= tokens >= MAX(question->sequence_length, engine->max_context);
         if (!estimate->fits)
             continue;
-        int32_t sequences =
-            (int32_t)MIN(tokens / ROUND_UP(question->sequence_length, KV_PAGE_TOKENS), engine->max_sequences);
+        int32_t sequences = (int32_t)MIN(
+            tokens / ROUND_UP((int64_t)question->sequence_length, KV_PAGE_TOKENS), engine->max_sequences);
         struct speed one = speed_of_replica(question, layout, first, estimate->shards + first, sequences);
         all = (struct speed){MAX(all.token_seconds, one.token_seconds), all.decode_rate + one.decode_rate,
                              all.prefill_rate + one.prefill_rate};

@@ -142,7 +142,7 @@ def engine(workload: Workload, shards: int, deadline: float) -> str:
 
 
 def same_bits(workload: Workload, shards: int, deadline: float) -> str:
-    """Under --deterministic: prompts alone, then in crowds, then with their own answers as part of the prompt."""
+    """Under --deterministic: prompts alone, in crowds, and with their own answers as part of the prompt."""
     steps = min(workload.tokens, 16)
     prompts = random_prompts([1, workload.tokens + 1, 9 * workload.tokens], 1)
     options = ("-tp", shards, "--deterministic", "--no-enable-prefix-caching")

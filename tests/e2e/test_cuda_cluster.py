@@ -1,4 +1,4 @@
-"""Stages, replicas, recovery and --deterministic on the CUDA back end, with the host harness in place of GPUs."""
+"""Stages, replicas, recovery and --deterministic on the CUDA back end, in the host harness."""
 
 import json
 import os
@@ -75,7 +75,7 @@ def test_a_killed_rank_loses_and_repeats_no_token(tiny_model):
 
 
 def answers_alone_and_under_load(server):
-    """Each prompt's tokens and logprobs three times: alone, in a crowd, and with its first tokens as a prompt."""
+    """Each prompt's tokens and logprobs: alone, in a crowd, and with its first tokens in the prompt."""
     fields = {"max_tokens": 3, "temperature": 1, "top_p": 0.9, "seed": 3}
 
     def bits(choice):
