@@ -136,6 +136,7 @@ struct weight_shape {
     int32_t exact_block;
     /* Above 0 the weight is coded, and so many inputs share a scale: a multiple of QUANTIZE_GROUP. */
     int32_t scale_span;
+    bool of_expert; /* each of `routing.experts` will have one like it */
 };
 
 /* `dtype` is that of a float weight. A back end's padding comes on top. */

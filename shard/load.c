@@ -17,7 +17,8 @@ static struct weight_shape shape_of(const struct model_config *config, const str
 {
     enum module first = parameter->parts[0].module;
     struct weight_shape shape = {.inputs = axis_slice(config, partition, parameter->columns).count,
-                                 .gated = first == MODULE_GATE || first == MODULE_EXPERT_GATE};
+                                 .gated = first == MODULE_GATE || first == MODULE_EXPERT_GATE,
+                                 .of_expert = first > MODULE_EXPERTS};
     if (parameter->kind == PARAMETER_MATRIX)
         shape.format = format;
     if (parameter->kind == PARAMETER_SENSITIVE_MATRIX)

@@ -66,6 +66,12 @@ struct step_buffers {
     int32_t draw_count;
 };
 
+/* What is left of one allocation. */
+struct expert_slab {
+    char *next;
+    size_t room;
+};
+
 struct cuda_backend {
     struct backend base;
     struct backend_options options;
@@ -107,6 +113,7 @@ struct cuda_backend {
 
     /* mixture.c */
     ARRAY(struct mixture *) mixtures;
+    struct expert_slab slabs[2]; /* by whether the weights are gated */
     float *router_logits;
     struct routing_arguments routed;
     void *expert_gated;   /* [pairs, width] */
@@ -222,6 +229,7 @@ void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, co
 
 void cuda_mixture_start(struct cuda_backend *cuda);
 void cuda_mixture_stop(struct cuda_backend *cuda);
+void *cuda_allocate_expert(struct cuda_backend *cuda, bool gated, size_t bytes);
 struct mixture *cuda_mixture_create(struct backend *backend, const struct weight *router,
                                     const struct expert *experts);
 void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,

@@ -145,7 +145,9 @@ struct weight *cuda_weight_create(struct backend *backend, struct weight_shape s
 {
     struct cuda_backend *cuda = cuda_of(backend);
     CHECK(shape.format == WEIGHT_FLOAT || cuda->options.quantized);
-    char *data = cuda_allocate(backend, weight_shape_bytes(shape, backend->weight_dtype));
+    size_t bytes = weight_shape_bytes(shape, backend->weight_dtype);
+    char *data =
+        shape.of_expert ? cuda_allocate_expert(cuda, shape.gated, bytes) : cuda_allocate(backend, bytes);
     if (!data)
         return NULL;
     struct weight *weight = memory_new(1, sizeof *weight);

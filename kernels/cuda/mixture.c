@@ -40,6 +40,24 @@ void cuda_mixture_stop(struct cuda_backend *cuda)
     free(cuda->mixtures.items);
 }
 
+/* cudaMalloc hands out multiples of 2 MiB, and a shard's part of an expert may be smaller than that. So the
+ * weights of a layer's experts share two allocations. */
+void *cuda_allocate_expert(struct cuda_backend *cuda, bool gated, size_t bytes)
+{
+    struct expert_slab *slab = &cuda->slabs[gated];
+    bytes = ROUND_UP(MAX(bytes, 1), 256);
+    if (slab->room < bytes) {
+        size_t room = bytes * (size_t)cuda->options.routing.experts;
+        char *block = cuda_allocate(&cuda->base, room);
+        if (!block)
+            return NULL;
+        *slab = (struct expert_slab){block, room};
+    }
+    slab->room -= bytes;
+    slab->next += bytes;
+    return slab->next - bytes;
+}
+
 static struct weight_shape shape_by_inputs(const struct weight *weight)
 {
     struct weight_shape shape = weight->matrix.shape;
