@@ -1,4 +1,4 @@
-"""Shards die and hang, and clients notice nothing but a pause. `Server.wait` checks that no process is left."""
+"""Shards die and hang, and clients notice nothing but a pause. `Server.wait` finds leftovers."""
 
 import contextlib
 import json
