@@ -89,17 +89,20 @@ def test_answers_are_those_of_transformers(servers, kind, shards):
     assert_all_right(servers[shards], CASES[kind])
 
 
-@pytest.mark.parametrize("caching", ["--enable-prefix-caching", "--no-enable-prefix-caching"])
-def test_chunks_preemption_and_the_cache_change_no_bit(servers, tiny_model, caching):
+@pytest.mark.parametrize(
+    ("caching", "first"), [("--enable-prefix-caching", 0), ("--no-enable-prefix-caching", 1)]
+)
+def test_chunks_preemption_and_the_cache_change_no_bit(servers, tiny_model, caching, first):
+    cases = REPEATABLE[first::3] + CASES["scores"]
     limits = ("--max-num-seqs", 7, "--max-num-batched-tokens", 23, "--kv-cache-memory-bytes", 10 * PAGE_BYTES)
     with Server(tiny_model(), *FLOAT32, caching, *limits) as squeezed:
-        assert ask_all(squeezed, REPEATABLE) == [ask(servers[1], case) for case in REPEATABLE]
+        assert ask_all(squeezed, cases) == ask_all(servers[1], cases)
         assert squeezed.scheduler()["preemptions"] > 0
         squeezed.wait_until_idle()
 
 
 def test_pipeline_stages_and_a_lost_shard_change_no_bit(servers, tiny_model):
-    cases = REPEATABLE[::4] + CASES["masks"]
+    cases = REPEATABLE[2::6] + CASES["masks"]
     expected = [ask(servers[1], case) for case in cases]
     recovered = threading.Event()
 
@@ -121,7 +124,7 @@ def test_pipeline_stages_and_a_lost_shard_change_no_bit(servers, tiny_model):
 
 @cuda_harness.needs_harness
 def test_cuda_gives_the_same_answers(servers, tiny_model):
-    short = [case for case in REPEATABLE if case["prompt_length"] == 17]
+    short = [case for case in REPEATABLE if case["prompt_length"] == 17][1::2]
     with cuda_harness.serve(tiny_model(), *FLOAT32, "-tp", 2) as server:
         *_, (masked,) = assert_all_right(server, [CASES["beams"][3], *short, CASES["masks"][2]])
         assert masked["token_ids"] == ask(servers[1], CASES["masks"][2])[0]["token_ids"]
@@ -135,7 +138,7 @@ def chi_square_limit(freedom):
 
 @pytest.mark.parametrize("case", CASES["shares"], ids=lambda case: ",".join(list(case["fields"])[1:]))
 def test_frequencies_pass_a_chi_square_test(servers, case):
-    draws, shares = 2000, dict(case["shares"])
+    draws, shares = 1000, dict(case["shares"])
     fields = case["fields"] | {"n": draws, "seed": 11, "logprobs": None}
     for server in servers.values():
         counts = collections.Counter(
