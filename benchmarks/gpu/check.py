@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_runner import BIN, BUNDLE, Client, Failure, environment, run, run_python, serve
-from workloads import LLAMA_8B, LLAMA_70B, QWEN3_MOE, TINY, TINY_MOE, Workload
+from workloads import LLAMA_8B, LLAMA_70B, QWEN3_MOE, TINY, TINY_MOE, Workload, in_fp8
 
 TOTAL_SECONDS = 460
 PLUGIN = os.environ.get("TRIREME_CUDA_PLUGIN", BIN / "libtrireme_cuda.so")
@@ -112,6 +112,7 @@ def nccl(gpus: int, deadline: float) -> str:
 def serve_random_weights(workload: Workload, *more: object, deadline: float) -> Iterator[Client]:
     options = ["--device", "cuda", "--load-format", "dummy", "--tokenizer", BUNDLE / "models/grouped", *more]
     options += ["--max-num-seqs", workload.sequences, "--max-num-batched-tokens", workload.step_rows]
+    options += workload.options
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(workload.config))
         with serve(Path(folder), *options, deadline=deadline) as server:
@@ -187,6 +188,7 @@ def gpu_stages(gpus: int, tiny: bool) -> list[Stage]:
     if gpus >= 8 and not tiny:
         layouts.insert(1, (LLAMA_70B, 8))
     layouts.insert(1, (TINY_MOE, 1) if tiny else (QWEN3_MOE, min(gpus, 2)))
+    layouts[1:1] = [(each, 1) for each in in_fp8(workload)]
     stages = f"-tp {2 if gpus >= 4 else 1} -pp 2"
     ordered = "-tp 3 --deterministic"
     return [
