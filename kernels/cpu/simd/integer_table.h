@@ -207,13 +207,13 @@ INLINE void multiply_tile(int rows, enum weight_format format, const struct prod
 
 INLINE void multiply(enum weight_format format, const struct product *product)
 {
-    int32_t tiles = DIVIDE_UP(product->rows, INTEGER_TILE_ROWS);
+    struct tiling tiling = tiling_plan(product, INTEGER_TILE_ROWS, group_bytes(format));
     for (int panel = 0; panel < 2; panel++) {
-        for (int32_t index = 0; index < tiles; index++) {
-            struct range rows = range_split(product->rows, tiles, index);
+        for (int32_t index = 0; index < tiling.count; index++) {
+            struct range rows = tiling_rows(tiling, index);
             if (panel == 1 && tile_vectors(rows.count) == 4)
                 continue; /* a wide tile has done both panels */
-            struct lookahead ahead = lookahead_plan(product, panel, group_bytes(format), tiles, index);
+            struct lookahead ahead = lookahead_plan(product, panel, tiling, index);
             WITH_CONSTANT_ROWS(rows.count, multiply_tile, format, product, rows.first, panel, ahead)
         }
     }

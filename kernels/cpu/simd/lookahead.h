@@ -1,4 +1,5 @@
-/* Fetches, while a tile computes, the weights that a later tile will want. */
+/* Cuts a product's rows into tiles, and fetches, while a tile computes, the weights that a later tile will
+ * want. */
 #pragma once
 
 #include "kernels/cpu/kernels.h"
@@ -13,14 +14,41 @@ struct lookahead {
     size_t step; /* per turn of the tile's loop */
 };
 
+/* Rows are shared out evenly. All dividing is done here, once: a tile of few inputs takes only as long as
+ * some dozens of divisions. */
+struct tiling {
+    int32_t count;
+    int32_t rows;           /* of the shorter tiles */
+    int32_t taller;         /* how many of the first have one more */
+    uint32_t fetched_bytes; /* each tile's share of a panel */
+    uint32_t step;
+};
+
+INLINE struct tiling tiling_plan(const struct product *product, int32_t most_rows, size_t turn_bytes)
+{
+    int32_t count = DIVIDE_UP(product->rows, most_rows);
+    if (count == 1)
+        return (struct tiling){1, product->rows, 0, 0, (uint32_t)turn_bytes};
+    return (struct tiling){count, product->rows / count, product->rows % count,
+                           (uint32_t)product->panel_bytes / (uint32_t)count,
+                           DIVIDE_UP((uint32_t)turn_bytes, (uint32_t)count)};
+}
+
+INLINE struct range tiling_rows(struct tiling tiling, int32_t index)
+{
+    return (struct range){index * tiling.rows + MIN(index, tiling.taller),
+                          tiling.rows + (index < tiling.taller)};
+}
+
 /* A lone tile streams its panels from memory. Several tiles find theirs in cache, and share out the fetching
  * of the next product's, so that memory is read at an even pace. */
-INLINE struct lookahead lookahead_plan(const struct product *product, int panel, size_t turn_bytes,
-                                       int32_t tiles, int32_t index)
+INLINE struct lookahead lookahead_plan(const struct product *product, int panel, struct tiling tiling,
+                                       int32_t index)
 {
-    size_t offset = tiles == 1 ? STREAM_AHEAD : product->panel_bytes + product->panel_bytes * index / tiles;
+    size_t offset =
+        tiling.count == 1 ? STREAM_AHEAD : product->panel_bytes + (size_t)tiling.fetched_bytes * index;
     return (struct lookahead){product->panels[panel] + offset, product->panels[1] - product->panels[0],
-                              DIVIDE_UP(turn_bytes, (size_t)tiles)};
+                              tiling.step};
 }
 
 INLINE void lookahead_turn(struct lookahead *ahead, size_t turn_bytes, bool both_panels)

@@ -95,14 +95,13 @@ INLINE void multiply_tile(int rows, enum word word, const struct product *produc
 
 INLINE void multiply(enum word word, const struct product *product)
 {
-    int32_t tiles = DIVIDE_UP(product->rows, TILE_ROWS);
-    /* Rows are shared out evenly, so with several tiles none has fewer than three: all are wide or none is.
-     */
-    int passes = tile_vectors(product->rows / tiles) == 4 ? 1 : 2;
+    struct tiling tiling = tiling_plan(product, TILE_ROWS, turn_bytes(word));
+    /* With several tiles none has fewer than three rows, so all are wide or none is. */
+    int passes = tile_vectors(tiling.rows) == 4 ? 1 : 2;
     for (int panel = 0; panel < passes; panel++) {
-        for (int32_t index = 0; index < tiles; index++) {
-            struct range rows = range_split(product->rows, tiles, index);
-            struct lookahead ahead = lookahead_plan(product, panel, turn_bytes(word), tiles, index);
+        for (int32_t index = 0; index < tiling.count; index++) {
+            struct range rows = tiling_rows(tiling, index);
+            struct lookahead ahead = lookahead_plan(product, panel, tiling, index);
             WITH_CONSTANT_ROWS(rows.count, multiply_tile, word, product, rows.first, panel, ahead)
         }
     }
