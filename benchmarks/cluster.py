@@ -24,7 +24,8 @@ def throughput(servers: Sequence[Server], seed: int) -> float:
     """Output tokens per second, with the crowd shared out evenly. The last server to finish sets the time."""
     share = dataclasses.replace(CROWD, streams=CROWD.streams // len(servers))
     with ThreadPoolExecutor() as pool:
-        return len(servers) * min(pool.map(lambda server: server.measure(share, seed), servers))
+        slowest: float = min(pool.map(lambda server: server.measure(share, seed), servers))
+    return len(servers) * slowest
 
 
 def layouts(arguments: argparse.Namespace) -> None:

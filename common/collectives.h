@@ -12,8 +12,8 @@ struct collectives {
     int32_t count;
     int32_t stage;
     int32_t stage_count;
-    int32_t seat;  /* among the shards on this host, of all stages and replicas */
-    int32_t seats; /* how many those are */
+    int32_t seat;         /* among the shards on this host, of all stages and replicas */
+    int32_t seats;        /* how many those are */
     uint64_t host_memory; /* this shard's share of it; 0 if that is not known */
     bool on_one_host;
     struct collectives *job; /* all the replica's shards; NULL if these are all */

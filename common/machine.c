@@ -40,7 +40,7 @@ struct limit {
 /* The least of `measure` over this process's group and the groups above it. `label` picks the line of
  * /proc/self/cgroup, and `mount` is where that hierarchy is. */
 static struct limit least_in_hierarchy(const char *label, const char *mount,
-                                   uint64_t (*measure)(const char *folder))
+                                       uint64_t (*measure)(const char *folder))
 {
     struct buffer groups = {0};
     struct buffer folder = {0};
@@ -55,7 +55,7 @@ static struct limit least_in_hierarchy(const char *label, const char *mount,
             uint64_t value = measure(folder.data);
             struct stat status;
             if (value < least.value && stat(folder.data, &status) == 0)
- least = (struct limit){value, status.st_ino};
+                least = (struct limit){value, status.st_ino};
             buffer_truncate(&folder, (size_t)(strrchr(folder.data, '/') - folder.data));
         }
     }

@@ -12,15 +12,17 @@ void announce_replica(const struct replica *replica, const struct model_config *
     char owner[32] = "";
     if (by_number)
         snprintf(owner, sizeof owner, "replica %d, ", replica->number);
-    for (const struct group_member *member = group->members; member < group->members + group->count; member++) {
+    for (const struct group_member *member = group->members; member < group->members + group->count;
+         member++) {
         const struct link_shard *shard = &member->report;
         char layers[48] = "";
         if (group->layout.stages > 1)
             snprintf(layers, sizeof layers, "%d of %d layers, ", shard->layers.count, model->layers);
-        log_info("%sshard %d on %s, pid %d: %s (%s), %d thread%s, %s%d of %d heads, %s of weights, %s of KV cache", owner,
-                 member->identity.rank, member->identity.host, member->identity.pid, shard->device, shard->description,
-                 shard->threads, shard->threads == 1 ? "" : "s", layers, shard->query_heads, model->query_heads,
-                 size_text(shard->weight_bytes).text, size_text(shard->kv_bytes).text);
+        log_info(
+            "%sshard %d on %s, pid %d: %s (%s), %d thread%s, %s%d of %d heads, %s of weights, %s of KV cache",
+            owner, member->identity.rank, member->identity.host, member->identity.pid, shard->device,
+            shard->description, shard->threads, shard->threads == 1 ? "" : "s", layers, shard->query_heads,
+            model->query_heads, size_text(shard->weight_bytes).text, size_text(shard->kv_bytes).text);
     }
     if (replica->restarts)
         log_info("replica %d is ready again", replica->number);
@@ -36,7 +38,8 @@ void announce_context(int32_t context, int32_t requested, const struct model_con
                     "--kv-cache-memory-bytes gives more",
                     context, model->max_context);
     else
-        log_info("the model's whole context of %d tokens fits in memory; the KV cache holds %" PRId64, context, tokens);
+        log_info("the model's whole context of %d tokens fits in memory; the KV cache holds %" PRId64,
+                 context, tokens);
 }
 
 void announce_example(const char *url, bool has_tokenizer, bool has_chat_template)

@@ -46,7 +46,8 @@ static bool parse_line(char *line, struct host *host, struct error *error)
         rest += length;
         bool is_slots = is_word(key, length, "slots");
         if (!is_slots && !is_word(key, length, "max_slots") && !is_word(key, length, "max-slots"))
-            return FAIL(error, "\"%.*s\" is not known; a line is HOST, or HOST slots=N", (int)MAX(length, (size_t)1), key);
+            return FAIL(error, "\"%.*s\" is not known; a line is HOST, or HOST slots=N",
+                        (int)MAX(length, (size_t)1), key);
         if (!take_count(&rest, is_slots ? "slots" : "max_slots", is_slots ? &host->slots : &most, error))
             return false;
     }
@@ -57,7 +58,8 @@ static bool parse_line(char *line, struct host *host, struct error *error)
 /* A host that is named again gets one more slot, or as many as that line says. */
 static void add_host(struct hostfile *file, struct host host)
 {
-    for (struct host *known = file->hosts.items; known && known < file->hosts.items + file->hosts.count; known++) {
+    for (struct host *known = file->hosts.items; known && known < file->hosts.items + file->hosts.count;
+         known++) {
         if (strcmp(known->name, host.name) == 0) {
             known->slots = MIN(MAX(known->slots, 1) + MAX(host.slots, 1), MOST_SLOTS);
             return;
@@ -123,11 +125,13 @@ bool hostfile_place(struct hostfile *file, int32_t shards, struct error *error)
         if (file->hosts.items[i].slots == 0)
             file->hosts.items[i].shards = range_split(left, open_hosts, served++).count;
     return left == 0 || open_hosts > 0 || file->hosts.count == 0 ||
-           FAIL(error, "the layout has %d shards and the hostfile %d slots; add slots, or lower -tp, -pp or -dp", shards,
-                shards - left);
+           FAIL(error,
+                "the layout has %d shards and the hostfile %d slots; add slots, or lower -tp, -pp or -dp",
+                shards, shards - left);
 }
 
-void hostfile_list(const struct hostfile *file, struct range shards, const char *separator, struct buffer *out)
+void hostfile_list(const struct hostfile *file, struct range shards, const char *separator,
+                   struct buffer *out)
 {
     int32_t shard = 0;
     for (size_t i = 0; i < file->hosts.count; i++)

@@ -25,4 +25,5 @@ bool hostfile_has_other_hosts(const struct hostfile *file);
 /* Fills the hosts that have `slots` in order, and spreads the remaining shards evenly over the others. */
 bool hostfile_place(struct hostfile *file, int32_t shards, struct error *error);
 /* Appends the host of each of these shards, with `separator` between. */
-void hostfile_list(const struct hostfile *file, struct range shards, const char *separator, struct buffer *out);
+void hostfile_list(const struct hostfile *file, struct range shards, const char *separator,
+                   struct buffer *out);

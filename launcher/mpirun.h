@@ -15,10 +15,11 @@ struct mpirun_job {
     const char *const *variables;
 };
 
-/* Starts copies of this program, which must have the same path on every host. They end if this process dies. */
+/* Starts copies of this program, which must have the same path on every host. They end if this process dies.
+ */
 bool mpirun_start(const struct mpirun_job *job, struct job_process *process, struct error *error);
-/* Runs `ranks` copies to their end, on the hosts of a hostfile or, with NULL, here. 0 ranks means one for each
- * slot. Returns an exit status, and logs what went wrong. */
+/* Runs `ranks` copies to their end, on the hosts of a hostfile or, with NULL, here. 0 ranks means one for
+ * each slot. Returns an exit status, and logs what went wrong. */
 int mpirun_run(const char *hostfile_path, int32_t ranks, const char *const *arguments);
 
 /* False unless a user's mpirun started this process. */

@@ -37,16 +37,18 @@ static bool read_secret(struct invitation *invitation, const char *address, stru
 {
     const char *secret = getenv(LINK_SECRET_VARIABLE);
     if ((!secret || !*secret) && !link_address_is_local(address))
-        return FAIL(error,
-                    "a link over TCP needs a shared secret; set " LINK_SECRET_VARIABLE " to the same random text for "
-                    "the coordinator and the shards, such as that of `openssl rand -hex 32`, and give mpirun -x " LINK_SECRET_VARIABLE);
+        return FAIL(error, "a link over TCP needs a shared secret; set " LINK_SECRET_VARIABLE
+                           " to the same random text for "
+                           "the coordinator and the shards, such as that of `openssl rand -hex 32`, and give "
+                           "mpirun -x " LINK_SECRET_VARIABLE);
     return (size_t)snprintf(invitation->secret, sizeof invitation->secret, "%s", secret ? secret : "") <
                sizeof invitation->secret ||
            FAIL(error, LINK_SECRET_VARIABLE " is longer than %zu bytes", sizeof invitation->secret - 1);
 }
 
 /* With --link-listen, others may join, and the secret is the user's. */
-static bool open_link(struct launch *launch, const struct options *options, bool other_hosts, struct error *error)
+static bool open_link(struct launch *launch, const struct options *options, bool other_hosts,
+                      struct error *error)
 {
     const char *address = options->link_listen;
     if (!address)
@@ -55,7 +57,10 @@ static bool open_link(struct launch *launch, const struct options *options, bool
         return false;
     launch->options.shards_fetch_weights = other_hosts;
     launch->source = (struct shard_source){
-        .listener = link_listen(address ? address : other_hosts ? ANY_INTERFACE : NULL, &launch->invitation.address, error),
+        .listener = link_listen(address       ? address
+                                : other_hosts ? ANY_INTERFACE
+                                              : NULL,
+                                &launch->invitation.address, error),
         .secret = launch->invitation.secret,
         .replicas = options->replicas,
         .open = address,
@@ -77,7 +82,8 @@ static int coordinate(struct launch *launch, bool ok, struct error *error,
 {
     struct coordinator *coordinator = ok ? coordinator_create(&launch->options, error) : NULL;
     struct link_setup *setup = coordinator ? coordinator_setup(coordinator) : NULL;
-    ok = setup && layout_check(&setup->options.layout, &setup->model, error) && (!decide || decide(launch, setup, error)) &&
+    ok = setup && layout_check(&setup->options.layout, &setup->model, error) &&
+         (!decide || decide(launch, setup, error)) &&
          coordinator_run(coordinator, launch->source, launch->invitation.address.text, error);
     int status = exit_status(ok, error);
     if (launch->source.listener >= 0)
@@ -101,9 +107,10 @@ static bool start_replica(void *context, int32_t number, uint64_t group, struct 
     char group_text[24];
     snprintf(group_text, sizeof group_text, "%" PRIu64, group);
     const char *const arguments[] = {"shard", "--coordinator", launch->invitation.address.text, NULL};
-    const char *const variables[] = {LINK_SECRET_VARIABLE, launch->invitation.secret, MPIRUN_GROUP_VARIABLE, group_text, NULL};
-    return mpirun_start(&(struct mpirun_job){&launch->hosts, ranks_of(launch, number), arguments, variables}, process,
-                        error);
+    const char *const variables[] = {LINK_SECRET_VARIABLE, launch->invitation.secret, MPIRUN_GROUP_VARIABLE,
+                                     group_text, NULL};
+    return mpirun_start(&(struct mpirun_job){&launch->hosts, ranks_of(launch, number), arguments, variables},
+                        process, error);
 }
 
 static const char *name_hosts(void *context, int32_t number)
@@ -120,11 +127,13 @@ static bool decide_layout(struct launch *launch, struct link_setup *setup, struc
     int32_t replicas = launch->source.replicas;
     if (launch->hosts.hosts.count > 0 && !layout->tensor_shards)
         layout->tensor_shards = MAX(hostfile_slots(&launch->hosts) / (layout->stages * replicas), 1);
-    if ((!hostfile_has_other_hosts(&launch->hosts) && !gpu_fit_layout(setup, replicas, &layout->tensor_shards, error)) ||
+    if ((!hostfile_has_other_hosts(&launch->hosts) &&
+         !gpu_fit_layout(setup, replicas, &layout->tensor_shards, error)) ||
         !layout_check(layout, &setup->model, error))
         return false;
     launch->replica_shards = layout_shards(layout);
-    return hostfile_place(&launch->hosts, (int32_t)MIN((int64_t)launch->replica_shards * replicas, INT32_MAX), error);
+    return hostfile_place(&launch->hosts, (int32_t)MIN((int64_t)launch->replica_shards * replicas, INT32_MAX),
+                          error);
 }
 
 static int supervise(const struct options *options)
@@ -145,19 +154,23 @@ int serve_as_coordinator(const struct options *options)
     int32_t rank;
     int32_t ranks;
     bool ok = (!mpirun_find_rank(&rank, &ranks) || ranks == 1 ||
-               FAIL(&error, "there is one coordinator; start it by itself, and only `trireme shard` under mpirun")) &&
+               FAIL(&error,
+                    "there is one coordinator; start it by itself, and only `trireme shard` under mpirun")) &&
               open_link(&launch, options, true, &error);
     return coordinate(&launch, ok, &error, NULL);
 }
 
-static bool check_job(struct launch *launch, const struct options *options, int32_t ranks, struct error *error)
+static bool check_job(struct launch *launch, const struct options *options, int32_t ranks,
+                      struct error *error)
 {
     if (options->hostfile || options->link_listen)
         return FAIL(error, "under mpirun, %s",
-                    options->hostfile ? "give --hostfile to mpirun and not to trireme"
-                                      : "no group can join, so leave --link-listen out, or use `trireme coordinator`");
+                    options->hostfile
+                        ? "give --hostfile to mpirun and not to trireme"
+                        : "no group can join, so leave --link-listen out, or use `trireme coordinator`");
     if (ranks % options->replicas != 0)
-        return FAIL(error, "%d ranks do not divide into the %d replicas of --data-parallel-size", ranks, options->replicas);
+        return FAIL(error, "%d ranks do not divide into the %d replicas of --data-parallel-size", ranks,
+                    options->replicas);
     return layout_fit_shards(&launch->options.engine.layout, ranks / options->replicas, error);
 }
 
@@ -169,8 +182,8 @@ static int lead_job(const struct options *options, int32_t ranks, struct shard_o
     struct error error;
     pid_t launcher = getppid();
     pid_t child = -1;
-    if (check_job(&launch, options, ranks, &error) && open_link(&launch, options, mpirun_spans_hosts(), &error) &&
-        (child = fork()) < 0)
+    if (check_job(&launch, options, ranks, &error) &&
+        open_link(&launch, options, mpirun_spans_hosts(), &error) && (child = fork()) < 0)
         error_format(&error, "cannot start the coordinator: %s", strerror(errno));
     if (child < 0)
         return exit_status(false, &error);
@@ -211,7 +224,8 @@ int serve_as_shard(const struct options *options)
                                   .model = options->coordinator.model,
                                   .patience = options->connect_timeout,
                                   .shares_log = group};
-    snprintf(shard.invitation.address.text, sizeof shard.invitation.address.text, "%s", options->link_address);
+    snprintf(shard.invitation.address.text, sizeof shard.invitation.address.text, "%s",
+             options->link_address);
     struct error error;
     if (!link_check_address(options->link_address, &error) ||
         !read_secret(&shard.invitation, options->link_address, &error))

@@ -16,8 +16,8 @@ struct claim {
     cpu_set_t allowed;
 };
 
-/* This shard's place among the shards of its host that may run on exactly the same cores. If that is all of its
- * own replica's, the other replicas' are taken to be unbound too. */
+/* This shard's place among the shards of its host that may run on exactly the same cores. If that is all of
+ * its own replica's, the other replicas' are taken to be unbound too. */
 static struct range find_place(struct collectives *collectives, const struct claim *mine)
 {
     struct claim *all = memory_new((size_t)collectives->count, sizeof *all);

@@ -46,7 +46,8 @@ static bool is_stopped_within(const struct monitor *monitor, int milliseconds)
 static void *watch(void *argument)
 {
     struct monitor *monitor = argument;
-    struct pollfd waits[] = {{.fd = monitor->stop, .events = POLLIN}, {.fd = monitor->link, .events = POLLRDHUP}};
+    struct pollfd waits[] = {{.fd = monitor->stop, .events = POLLIN},
+                             {.fd = monitor->link, .events = POLLRDHUP}};
     do {
         pthread_mutex_lock(&monitor->lock);
         send_status(monitor);

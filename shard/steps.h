@@ -11,7 +11,7 @@ struct shard_link {
     struct buffer in; /* the last frame's payload */
 };
 
-/* Says that the shard is ready, and runs plans until another frame comes, which it returns. If a step fails, it
- * tells the coordinator and ends the process. */
+/* Says that the shard is ready, and runs plans until another frame comes, which it returns. If a step fails,
+ * it tells the coordinator and ends the process. */
 enum link_frame steps_serve(struct shard_link *link, struct started *started, const struct link_setup *setup,
                             struct collectives *stage);

@@ -80,6 +80,8 @@ static void broadcast(struct collectives *self, void *data, size_t bytes)
         group->transport->broadcast(group->transport, (char *)data + done, MIN(bytes - done, PIECE_BYTES));
 }
 
+/* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it does not see the wait in another file */
+
 /* With the same rank of the stage before or after. */
 static void pass(struct group *stage, bool sending, char *data, size_t bytes)
 {
@@ -97,6 +99,8 @@ static void pass(struct group *stage, bool sending, char *data, size_t bytes)
     }
     stage->seconds += clock_seconds() - start;
 }
+
+/* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
 static void send_on(struct collectives *self, const void *data, size_t bytes)
 {

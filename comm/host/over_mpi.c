@@ -17,7 +17,7 @@ struct over_mpi {
     struct transport transport;
     MPI_Comm shards;
     char *received; /* a piece from every rank */
-    int *counts;     /* [ranks] each */
+    int *counts;    /* [ranks] each */
     int *starts;
     int *own_counts;
     int *own_starts;
@@ -32,6 +32,8 @@ void transport_wait(MPI_Request *request, double longest_nap)
             nanosleep(&(struct timespec){.tv_nsec = (long)(MIN(waited / 16, longest_nap) * 1e9)}, NULL);
     }
 }
+
+/* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it does not know that MPI_Test completes a request */
 
 /* Shards wait here for one that is still loading. */
 static void all_gather(struct transport *self, const void *mine, size_t bytes, char *all, size_t stride)
@@ -61,9 +63,10 @@ static void all_reduce(struct transport *self, char *values, size_t count, size_
         mpi->own_counts[rank] = mine.count;
         mpi->own_starts[rank] = rank * mine.count;
     }
-    MPI_Alltoallv(values, mpi->counts, mpi->starts, type, mpi->received, mpi->own_counts, mpi->own_starts, type,
-                  mpi->shards);
-    transport_sum(values + mine.first * size, mpi->received, mine.count * size, self->count, (size_t)mine.count, size);
+    MPI_Alltoallv(values, mpi->counts, mpi->starts, type, mpi->received, mpi->own_counts, mpi->own_starts,
+                  type, mpi->shards);
+    transport_sum(values + mine.first * size, mpi->received, mine.count * size, self->count,
+                  (size_t)mine.count, size);
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE is such a pointer */
     MPI_Allgatherv(MPI_IN_PLACE, 0, type, values, mpi->counts, mpi->starts, type, mpi->shards);
 }
@@ -75,6 +78,8 @@ static void broadcast(struct transport *self, void *data, size_t bytes)
     MPI_Ibcast(data, (int)bytes, MPI_BYTE, 0, ((struct over_mpi *)self)->shards, &request);
     transport_wait(&request, LONGEST_NAP_SECONDS);
 }
+
+/* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
 static void destroy(struct transport *self)
 {

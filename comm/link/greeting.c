@@ -75,7 +75,8 @@ static bool expect(int socket, enum link_frame wanted, void *target, size_t byte
 {
     struct buffer payload = {0};
     enum link_frame frame = link_receive(socket, LONGEST_GREETING, &payload);
-    bool ok = frame == wanted && link_read(&(struct link_reader){payload.data, payload.length}, target, bytes);
+    bool ok =
+        frame == wanted && link_read(&(struct link_reader){payload.data, payload.length}, target, bytes);
     if (frame == LINK_FAILURE)
         error_format(error, "the coordinator refused: %s", buffer_text(&payload));
     else if (!ok)
@@ -90,7 +91,8 @@ bool link_greet(int socket, const struct link_identity *identity, const char *se
     if (!expect(socket, LINK_CHALLENGE, &challenge, sizeof challenge, error))
         return false;
     if (memcmp(&challenge.version, &own_version, sizeof own_version) != 0)
-        return FAIL(error, "this shard speaks link version %d and the coordinator %u; run one build everywhere",
+        return FAIL(error,
+                    "this shard speaks link version %d and the coordinator %u; run one build everywhere",
                     LINK_VERSION, challenge.version.number);
 
     struct link_hello hello = {.identity = *identity};

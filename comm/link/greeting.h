@@ -1,5 +1,5 @@
-/* How a link opens. Each side proves that it knows the secret by signing the other's random nonce, so the secret
- * never crosses the network. What follows is neither signed nor encrypted. */
+/* How a link opens. Each side proves that it knows the secret by signing the other's random nonce, so the
+ * secret never crosses the network. What follows is neither signed nor encrypted. */
 #pragma once
 
 #include "comm/link/link.h"

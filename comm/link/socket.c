@@ -62,17 +62,19 @@ static bool add_endpoints(struct endpoints *found, char *address, struct error *
     if (link_address_is_local(address))
         return add_local_endpoint(found, address, error);
     char *colon = strrchr(address, ':');
-    if (!colon || !colon[1] || colon[1 + strspn(colon + 1, "0123456789")] || strtol(colon + 1, NULL, 10) > 65535)
+    if (!colon || !colon[1] || colon[1 + strspn(colon + 1, "0123456789")] ||
+        strtol(colon + 1, NULL, 10) > 65535)
         return FAIL(error, "\"%s\" is no link address; one looks like HOST:PORT", address);
     *colon = '\0';
     if (address[0] == '[' && colon[-1] == ']')
         address++, colon[-1] = '\0';
     struct addrinfo *list;
-    int status =
-        getaddrinfo(*address ? address : "0.0.0.0", colon + 1, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &list);
+    int status = getaddrinfo(*address ? address : "0.0.0.0", colon + 1,
+                             &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &list);
     if (status != 0)
         return FAIL(error, "cannot find the host %s: %s", address, gai_strerror(status));
-    for (const struct addrinfo *next = list; next && found->count < COUNT_OF(found->items); next = next->ai_next) {
+    for (const struct addrinfo *next = list; next && found->count < COUNT_OF(found->items);
+         next = next->ai_next) {
         struct endpoint *endpoint = &found->items[found->count++];
         memcpy(&endpoint->v6, next->ai_addr, endpoint->size = next->ai_addrlen);
     }
@@ -100,8 +102,8 @@ static void spell(struct link_address *out, const struct endpoint *endpoint)
                 NI_NUMERICHOST | NI_NUMERICSERV);
     size_t used = strlen(out->text);
     size_t room = sizeof out->text - used;
-    if ((size_t)snprintf(out->text + used, room, strchr(host, ':') ? "%s[%s]:%s" : "%s%s:%s", used ? "," : "", host,
-                         port) >= room)
+    if ((size_t)snprintf(out->text + used, room, strchr(host, ':') ? "%s[%s]:%s" : "%s%s:%s", used ? "," : "",
+                         host, port) >= room)
         out->text[used] = '\0';
 }
 
@@ -188,7 +190,8 @@ int link_accept(int listener, struct link_address *peer)
     return descriptor;
 }
 
-/* The first of `attempts` to succeed, which is taken off the list; or -1 with the last failure in `*reason`. */
+/* The first of `attempts` to succeed, which is taken off the list; or -1 with the last failure in `*reason`.
+ */
 static int first_connected(struct pollfd *attempts, size_t count, size_t pending, int *reason)
 {
     while (pending > 0 && poll(attempts, count, CONNECT_MILLISECONDS) > 0) {
@@ -198,7 +201,8 @@ static int first_connected(struct pollfd *attempts, size_t count, size_t pending
             int descriptor = attempt->fd;
             attempt->fd = -1;
             pending--;
-            if (getsockopt(descriptor, SOL_SOCKET, SO_ERROR, reason, &(socklen_t){sizeof *reason}) == 0 && !*reason)
+            if (getsockopt(descriptor, SOL_SOCKET, SO_ERROR, reason, &(socklen_t){sizeof *reason}) == 0 &&
+                !*reason)
                 return descriptor;
             close(descriptor);
         }
@@ -217,7 +221,8 @@ int link_connect(const char *addresses, struct error *error)
     int reason = 0;
     for (const struct endpoint *endpoint = found.items; endpoint < found.items + found.count; endpoint++) {
         int descriptor = open_socket(endpoint);
-        if (descriptor >= 0 && (connect(descriptor, &endpoint->any, endpoint->size) == 0 || errno == EINPROGRESS)) {
+        if (descriptor >= 0 &&
+            (connect(descriptor, &endpoint->any, endpoint->size) == 0 || errno == EINPROGRESS)) {
             attempts[count++] = (struct pollfd){.fd = descriptor, .events = POLLOUT};
             continue;
         }
@@ -250,7 +255,8 @@ void link_limit_reads(int socket, double seconds)
 
 void link_limit_silence(int socket, double seconds)
 {
-    setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &(unsigned){(unsigned)(1000 * seconds)}, sizeof(unsigned));
+    setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &(unsigned){(unsigned)(1000 * seconds)},
+               sizeof(unsigned));
 }
 
 bool link_send(int socket, const struct buffer *frames)

@@ -1,5 +1,5 @@
-/* The replicas: starting them, letting them join, noticing their end, and starting them again. It knows nothing of
- * requests. Loop thread only. */
+/* The replicas: starting them, letting them join, noticing their end, and starting them again. It knows
+ * nothing of requests. Loop thread only. */
 #pragma once
 
 #include "coordinator/engine/replica.h"
@@ -12,7 +12,8 @@ struct shard_source {
     bool open;        /* groups that others start may join and leave */
     /* Starts the shards of replica `number`, which must say `group` in their hellos. If this is NULL and the
      * cluster is not open, its replicas are one MPI job, and the loss of any ends it. */
-    bool (*start)(void *context, int32_t number, uint64_t group, struct job_process *process, struct error *error);
+    bool (*start)(void *context, int32_t number, uint64_t group, struct job_process *process,
+                  struct error *error);
     /* Where they should be, for a message. */
     const char *(*hosts)(void *context, int32_t number);
     void *context;
@@ -40,8 +41,9 @@ struct cluster_events {
 struct cluster;
 
 /* Starts the first shards at once; they connect when the loop runs. `setup` must outlive the cluster. */
-struct cluster *cluster_create(struct event_base *loop, const struct link_setup *setup, struct shard_source source,
-                               struct cluster_limits limits, struct cluster_events events);
+struct cluster *cluster_create(struct event_base *loop, const struct link_setup *setup,
+                               struct shard_source source, struct cluster_limits limits,
+                               struct cluster_events events);
 /* Returns once the processes that it started have ended. Sends no event. */
 void cluster_destroy(struct cluster *cluster);
 

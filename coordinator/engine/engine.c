@@ -38,7 +38,7 @@ static void send_plans(evutil_socket_t unused, short events, void *argument)
     engine->has_idle_replica = false;
     routing_place_held(&engine->router);
     const struct replica *replica;
-    TAILQ_FOREACH(replica, engine->router.replicas, all)
+    TAILQ_FOREACH (replica, engine->router.replicas, all)
         for (const struct plan *plan; replica->scheduler && (plan = scheduler_plan(replica->scheduler));)
             shard_group_send(replica->group, plan);
 }
@@ -86,8 +86,8 @@ static void on_ready(void *context, struct replica *replica)
         engine->config.on_replica_ready(engine->config.context, replica);
 }
 
-static bool on_result(void *context, struct replica *replica, uint64_t plan_number, const struct sample *samples,
-                      int32_t count)
+static bool on_result(void *context, struct replica *replica, uint64_t plan_number,
+                      const struct sample *samples, int32_t count)
 {
     if (scheduler_expected_samples(replica->scheduler, plan_number) != count)
         return false;
@@ -109,7 +109,8 @@ static bool on_lost(void *context, struct replica *replica)
     if (!culprit)
         return false;
     struct error reason;
-    error_format(&reason, "the shards died twice while running this request alone, so it is not tried again: %s",
+    error_format(&reason,
+                 "the shards died twice while running this request alone, so it is not tried again: %s",
                  replica->last_failure.message);
     log_warning("a request of %zu tokens has been failed: the shards died twice while running it alone",
                 culprit->sequence.tokens.count);
@@ -142,8 +143,9 @@ struct engine *engine_create(struct event_base *loop, struct engine_config confi
 
 void engine_start(struct engine *engine, struct shard_source source, struct cluster_limits limits)
 {
-    engine->cluster = cluster_create(engine->loop, engine->config.setup, source, limits,
-                                     (struct cluster_events){on_opened, on_ready, on_result, on_lost, on_failed, engine});
+    engine->cluster =
+        cluster_create(engine->loop, engine->config.setup, source, limits,
+                       (struct cluster_events){on_opened, on_ready, on_result, on_lost, on_failed, engine});
     engine->router.replicas = cluster_replicas(engine->cluster);
 }
 
@@ -169,7 +171,7 @@ void engine_destroy(struct engine *engine)
 {
     CHECK(TAILQ_EMPTY(&engine->router.generations));
     struct replica *replica;
-    TAILQ_FOREACH(replica, engine->router.replicas, all)
+    TAILQ_FOREACH (replica, engine->router.replicas, all)
         if (replica->scheduler)
             scheduler_destroy(replica->scheduler);
     cluster_destroy(engine->cluster);
@@ -186,7 +188,7 @@ enum engine_state engine_state(const struct engine *engine)
     if (!engine->opened)
         return ENGINE_STARTING;
     const struct replica *replica;
-    TAILQ_FOREACH(replica, engine->router.replicas, all)
+    TAILQ_FOREACH (replica, engine->router.replicas, all)
         if (replica->scheduler)
             return ENGINE_SERVING;
     return ENGINE_RECOVERING;
@@ -202,7 +204,7 @@ struct engine_counts engine_counts(const struct engine *engine)
     struct scheduler_counts total = engine->of_lost_replicas;
     total.waiting = engine->router.held;
     const struct replica *replica;
-    TAILQ_FOREACH(replica, engine->router.replicas, all) {
+    TAILQ_FOREACH (replica, engine->router.replicas, all) {
         if (!replica->scheduler)
             continue;
         struct scheduler_counts counts = scheduler_counts(replica->scheduler);

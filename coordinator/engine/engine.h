@@ -1,6 +1,6 @@
-/* Joins requests, schedulers and replicas: token ids go in, and text comes out a token at a time. When a replica's
- * shards are lost, its generations go on elsewhere or wait for new ones. It knows no wire format, and trusts its
- * callers to have validated each request. Loop thread only. */
+/* Joins requests, schedulers and replicas: token ids go in, and text comes out a token at a time. When a
+ * replica's shards are lost, its generations go on elsewhere or wait for new ones. It knows no wire format,
+ * and trusts its callers to have validated each request. Loop thread only. */
 #pragma once
 
 #include "coordinator/engine/cluster.h"

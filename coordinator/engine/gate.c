@@ -41,7 +41,8 @@ void gate_dismiss(struct bufferevent *link, const char *reason)
 {
     int socket = bufferevent_getfd(link);
     if (evbuffer_get_length(bufferevent_get_output(link)) == 0)
-        link_send_frame(socket, reason ? LINK_FAILURE : LINK_FAREWELL, reason ? reason : "", reason ? strlen(reason) : 0);
+        link_send_frame(socket, reason ? LINK_FAILURE : LINK_FAREWELL, reason ? reason : "",
+                        reason ? strlen(reason) : 0);
     shutdown(socket, SHUT_WR); /* libevent closes it only on its next turn */
     bufferevent_free(link);
 }
@@ -134,11 +135,12 @@ struct gate *gate_create(struct event_base *loop, int listener, const char *secr
                          void *context)
 {
     struct gate *gate = memory_new(1, sizeof *gate);
-    *gate = (struct gate){.on_connection = event_new(loop, listener, EV_READ | EV_PERSIST, on_connection, gate),
-                          .resume = evtimer_new(loop, on_resume, gate),
-                          .secret = secret,
-                          .callback = callback,
-                          .context = context};
+    *gate =
+        (struct gate){.on_connection = event_new(loop, listener, EV_READ | EV_PERSIST, on_connection, gate),
+                      .resume = evtimer_new(loop, on_resume, gate),
+                      .secret = secret,
+                      .callback = callback,
+                      .context = context};
     TAILQ_INIT(&gate->visitors);
     CHECK(gate->on_connection && gate->resume && event_add(gate->on_connection, NULL) == 0);
     return gate;

@@ -38,8 +38,11 @@ struct job *job_watch(struct event_base *loop, struct job_process process, void 
                       void *context)
 {
     struct job *job = memory_new(1, sizeof *job);
-    *job = (struct job){.process = process, .on_exit = event_new(loop, process.exit_descriptor, EV_READ, on_exit_of, job),
- .force = evtimer_new(loop, use_force, job), .on_end = on_end, .context = context};
+    *job = (struct job){.process = process,
+                        .on_exit = event_new(loop, process.exit_descriptor, EV_READ, on_exit_of, job),
+                        .force = evtimer_new(loop, use_force, job),
+                        .on_end = on_end,
+                        .context = context};
     CHECK(job->on_exit && job->force && event_add(job->on_exit, NULL) == 0);
     return job;
 }
@@ -56,7 +59,8 @@ void job_end(struct job *job)
 
 static bool ends_within(const struct job *job, double seconds)
 {
-    return poll(&(struct pollfd){.fd = job->process.exit_descriptor, .events = POLLIN}, 1, (int)(1000 * seconds)) > 0;
+    return poll(&(struct pollfd){.fd = job->process.exit_descriptor, .events = POLLIN}, 1,
+                (int)(1000 * seconds)) > 0;
 }
 
 void job_destroy(struct job *job, double seconds)

@@ -1,7 +1,8 @@
 /* Which replica runs which generation, and which generation is to blame for a replica's death.
  *
- * A generation whose shards die twice before it gets another token is a suspect. Suspects run one at a time, each
- * alone on a replica, until their next token clears them. One that sees two such deaths alone is the cause. */
+ * A generation whose shards die twice before it gets another token is a suspect. Suspects run one at a time,
+ * each alone on a replica, until their next token clears them. One that sees two such deaths alone is the
+ * cause. */
 #pragma once
 
 #include "coordinator/engine/generation.h"

@@ -51,7 +51,7 @@ void seating_assign(struct seating *seating, const struct replica_list *replicas
 {
     struct members members = {0};
     const struct replica *replica;
-    TAILQ_FOREACH(replica, replicas, all) {
+    TAILQ_FOREACH (replica, replicas, all) {
         const struct shard_group *group = replica->group;
         for (int32_t rank = 0; group && group->state != GROUP_GATHERING && rank < group->count; rank++) {
             ARRAY_PUSH(&members.all, &group->members[rank]);

@@ -27,7 +27,8 @@ static bool take_ready(struct group_member *member, struct link_reader reader, s
 {
     struct shard_group *group = member->group;
     struct link_shard *report = &member->report;
-    if (group->state != GROUP_LOADING || member->ready || !link_read(&reader, &group->limits, sizeof group->limits) ||
+    if (group->state != GROUP_LOADING || member->ready ||
+        !link_read(&reader, &group->limits, sizeof group->limits) ||
         !link_read(&reader, report, sizeof *report))
         return malformed(member, error);
     report->device[sizeof report->device - 1] = report->description[sizeof report->description - 1] = '\0';
@@ -56,7 +57,8 @@ static bool take_result(struct group_member *member, struct link_reader reader, 
            malformed(member, error);
 }
 
-static bool take_frame(struct group_member *member, uint32_t frame, struct link_reader reader, struct error *error)
+static bool take_frame(struct group_member *member, uint32_t frame, struct link_reader reader,
+                       struct error *error)
 {
     switch (frame) {
     case LINK_STATUS:
@@ -89,7 +91,8 @@ static void on_readable(struct bufferevent *link, void *argument)
         if (ok && evbuffer_get_length(input) < size)
             return;
         const char *frame = ok ? (char *)evbuffer_pullup(input, (ssize_t)size) : NULL;
-        if (!ok || !take_frame(member, header.frame, (struct link_reader){frame + sizeof header, header.length}, &error)) {
+        if (!ok || !take_frame(member, header.frame,
+                               (struct link_reader){frame + sizeof header, header.length}, &error)) {
             member->group->events.failed(member->group->events.context, error.message);
             return;
         }
@@ -127,7 +130,8 @@ void shard_group_destroy(struct shard_group *group, const char *reason)
     free(group);
 }
 
-bool shard_group_add(struct shard_group *group, struct bufferevent *link, const struct link_identity *identity)
+bool shard_group_add(struct shard_group *group, struct bufferevent *link,
+                     const struct link_identity *identity)
 {
     if (identity->count != group->count || identity->rank < 0 || identity->rank >= group->count ||
         group->members[identity->rank].link)
@@ -148,7 +152,8 @@ void shard_group_load(struct shard_group *group, struct link_setup setup)
     group->layout = setup.options.layout;
     for (struct group_member *member = group->members; member < group->members + group->count; member++) {
         setup.seat = member->seat;
-        bufferevent_write(member->link, &(struct link_header){sizeof setup, LINK_SETUP}, sizeof(struct link_header));
+        bufferevent_write(member->link, &(struct link_header){sizeof setup, LINK_SETUP},
+                          sizeof(struct link_header));
         bufferevent_write(member->link, &setup, sizeof setup);
     }
 }
@@ -172,8 +177,8 @@ static const struct group_member *most_silent(const struct shard_group *group)
 
 static bool name_silent(const struct group_member *member, struct error *error)
 {
-    return FAIL(error, "shard %d on %s has been silent for %.1f s; it is stopped or cut off", member->identity.rank,
-                member->identity.host, member->silent_seconds);
+    return FAIL(error, "shard %d on %s has been silent for %.1f s; it is stopped or cut off",
+                member->identity.rank, member->identity.host, member->silent_seconds);
 }
 
 bool shard_group_tick(struct shard_group *group, double step_timeout, struct error *error)
@@ -195,7 +200,8 @@ const struct group_member *shard_group_slowest(const struct shard_group *group)
     const struct group_member *found = group->members;
     for (const struct group_member *member = found; member < group->members + group->count; member++)
         if (member->status.phase < found->status.phase ||
-            (member->status.phase == found->status.phase && member->status.share_done < found->status.share_done))
+            (member->status.phase == found->status.phase &&
+             member->status.share_done < found->status.share_done))
             found = member;
     return found;
 }

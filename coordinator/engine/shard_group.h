@@ -57,13 +57,14 @@ struct shard_group *shard_group_create(int32_t count, struct group_events events
 void shard_group_destroy(struct shard_group *group, const char *reason);
 
 /* Takes the link, unless the shard does not fit the group. */
-bool shard_group_add(struct shard_group *group, struct bufferevent *link, const struct link_identity *identity);
+bool shard_group_add(struct shard_group *group, struct bufferevent *link,
+                     const struct link_identity *identity);
 /* Sends each member `setup` with its own seat. */
 void shard_group_load(struct shard_group *group, struct link_setup setup);
 void shard_group_send(struct shard_group *group, const struct plan *plan);
 
-/* Call every TICK_SECONDS. False, with the shard to blame, if one has been silent or a step has been stuck for
- * `step_timeout`. */
+/* Call every TICK_SECONDS. False, with the shard to blame, if one has been silent or a step has been stuck
+ * for `step_timeout`. */
 bool shard_group_tick(struct shard_group *group, double step_timeout, struct error *error);
 /* Says which shard keeps the others from becoming ready. */
 void shard_group_name_late(const struct shard_group *group, struct error *error);

@@ -32,14 +32,16 @@ bool terms_accept(struct terms *terms, const struct shard_group *group, struct e
 {
     const struct group_member *first = group->members;
     if (terms->max_context && first->report.checkpoint_hash != terms->checkpoint_hash)
-        return FAIL(error, "shard 0 on %s has another checkpoint than the first replica had; give all the same files",
-                    first->identity.host);
+        return FAIL(
+            error, "shard 0 on %s has another checkpoint than the first replica had; give all the same files",
+            first->identity.host);
     int32_t context = group->limits.max_context;
     if (terms->context_is_fixed && context < terms->max_context)
-        return FAIL(error,
-                    "the shards on %s hold a context of %d tokens, and the server has promised %d; give them more "
-                    "memory, or start the server with a lower --max-model-len",
-                    first->identity.host, context, terms->max_context);
+        return FAIL(
+            error,
+            "the shards on %s hold a context of %d tokens, and the server has promised %d; give them more "
+            "memory, or start the server with a lower --max-model-len",
+            first->identity.host, context, terms->max_context);
     terms->checkpoint_hash = first->report.checkpoint_hash;
     terms->max_context = terms->max_context ? MIN(terms->max_context, context) : context;
     return true;

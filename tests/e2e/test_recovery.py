@@ -34,7 +34,7 @@ def kill_running_shard(server):
     return cluster
 
 
-@pytest.mark.parametrize("layout", [("-tp", 2), ("-pp", 2)], ids=str)
+@pytest.mark.parametrize("layout", [("-tp", 2), pytest.param(("-pp", 2), marks=pytest.mark.long)], ids=str)
 def test_streams_outlive_each_kind_of_fault(tiny_model, layout):
     faults = [(0, signal.SIGKILL), (1, signal.SIGKILL), ("mpirun", signal.SIGKILL), (1, signal.SIGSTOP)]
     with Server(tiny_model(), *layout, "--step-timeout", 2) as server:
@@ -92,6 +92,7 @@ def test_streams_move_to_the_other_replica(tiny_model):
         assert server.get("/cluster")["replicas"][0]["restarts"] == 0
 
 
+@pytest.mark.long
 def test_a_step_that_is_slow_but_moving_is_no_hang(edited_model):
     model = edited_model(num_hidden_layers=150, max_position_embeddings=2000)
     options = ["--load-format", "dummy", "--step-timeout", 0.6, "--max-num-batched-tokens", 2000, "-pp", 2]

@@ -42,7 +42,11 @@ INLINE integers integers_dot_nibbles(integers pairs, integers codes, integers in
     return _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes, in));
 }
 
-#define integers_dot integers_dot_nibbles
+/* So do those of half a group of int8 codes, given `narrow_levels`. */
+INLINE integers integers_dot(integers pairs, integers codes, integers in)
+{
+    return integers_dot_nibbles(pairs, codes, in);
+}
 
 INLINE vector magnitudes(vector values)
 {

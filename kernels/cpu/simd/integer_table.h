@@ -11,8 +11,8 @@
  *   integers_finish_nibbles         ...that this turns into words
  *   vector_from_integers, vector_load_bytes, vector_load_bfloat16, vector_store_int8
  *
- * With NARROW_SUMS there is no integers_dot. Half a group of int8 codes goes through integers_dot_nibbles,
- * and narrow_levels and narrow_store see to it that the sums fit. */
+ * With NARROW_SUMS, integers_dot gives sums in the form of integers_dot_nibbles, for half a group at a time.
+ * narrow_levels and narrow_store see to it that they fit. */
 #pragma once
 
 #include "kernels/cpu/simd/lookahead.h"
@@ -23,7 +23,7 @@
 
 #ifndef NARROW_SUMS
 #define NARROW_SUMS false
-#define narrow_levels(values, peak) 127
+#define narrow_levels(values, peak) 0 /* never used */
 #define narrow_store(group, rounded) ((void)0)
 #endif
 
@@ -116,9 +116,8 @@ INLINE void add_quad(int rows, enum weight_format format, integer_tile dots, con
         integers inputs = integers_all(four);
         UNROLLED
         for (int i = 0; i < tile_vectors(rows); i++) {
-            dots[row][i] = format == WEIGHT_INT8 && !NARROW_SUMS
-                               ? integers_dot(dots[row][i], weights[i], inputs)
-                               : integers_dot_nibbles(dots[row][i], weights[i], inputs);
+            dots[row][i] = format == WEIGHT_INT8 ? integers_dot(dots[row][i], weights[i], inputs)
+                                                 : integers_dot_nibbles(dots[row][i], weights[i], inputs);
             KEEP_IN_REGISTER(dots[row][i]);
         }
     }
