@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 #include "kernels/cpu/host_backend.h"
+#include "kernels/cpu/reference_sampler.h"
 #include "kernels/exact.h"
-#include "kernels/noise.h"
 
 struct weight {
     struct weight_shape shape;
@@ -23,17 +23,11 @@ struct kv_pool {
     void *values; /* [layers, pages * KV_PAGE_TOKENS, keys then values] */
 };
 
-struct ranked {
-    int32_t token;
-    float logit;
-};
-
 struct reference {
     struct host_backend host;
     float *expert_row;      /* [experts + an expert's width + hidden] */
     double *scores;         /* [context] */
-    float *gathered;        /* [1 + shards, widest vocabulary]: this shard's logits, then everyone's */
-    struct ranked *ranking; /* [vocabulary] */
+    struct reference_sampler sampler;
 };
 
 static void destroy(struct backend *backend)
@@ -41,8 +35,7 @@ static void destroy(struct backend *backend)
     struct reference *reference = (struct reference *)backend;
     free(reference->expert_row);
     free(reference->scores);
-    free(reference->gathered);
-    free(reference->ranking);
+    reference_sampler_free(&reference->sampler);
     host_backend_destroy(backend);
 }
 
@@ -381,130 +374,9 @@ static void attention(struct backend *backend, const struct batch *batch, const 
     }
 }
 
-static int by_logit_then_id(const void *left, const void *right)
-{
-    const struct ranked *a = left;
-    const struct ranked *b = right;
-    return a->logit != b->logit ? (a->logit > b->logit ? -1 : 1) : a->token - b->token;
-}
-
-static float adjust(const struct host_backend *host, const struct batch_draw *draw, int32_t token,
-                    float logit)
-{
-    for (int32_t i = 0; i < draw->bias_count; i++)
-        logit += draw->biases[i].token == token ? draw->biases[i].bias : 0;
-    if (draw_is_penalized(draw))
-        logit = penalize(logit, host_backend_tallies(host, draw->slot)[token - host->vocabulary.first],
-                         &draw->sampling);
-    return !draw->mask || mask_allows(draw->mask, token) ? logit : -INFINITY;
-}
-
-/* Ranks the whole vocabulary, as `draw` adjusts it unless that is NULL. Returns how many tokens have a logit
- * above minus infinity, or 0 if one is infinite. */
-static int32_t rank_tokens(struct reference *reference, const float *logits, const struct batch_draw *draw)
-{
-    const struct backend_options *options = &reference->host.options;
-    size_t widest = (size_t)host_backend_widest_vocabulary(&reference->host);
-    float *all = reference->gathered + widest;
-    const struct range own = reference->host.vocabulary;
-    for (int32_t i = 0; i < own.count; i++)
-        reference->gathered[i] = draw ? adjust(&reference->host, draw, own.first + i, logits[i]) : logits[i];
-    options->collectives->all_gather(options->collectives, reference->gathered, all, widest * sizeof(float));
-
-    int32_t count = 0;
-    for (int32_t rank = 0; rank < options->collectives->count; rank++, all += widest)
-        for (int32_t i = 0; i < options->vocabulary[rank].count; i++)
-            if (all[i] > -INFINITY)
-                reference->ranking[count++] = (struct ranked){options->vocabulary[rank].first + i, all[i]};
-    qsort(reference->ranking, (size_t)count, sizeof *reference->ranking, by_logit_then_id);
-    return count > 0 && isinf(reference->ranking[0].logit) ? 0 : count;
-}
-
-static double total_weight(const struct ranked *ranking, int32_t count, double temperature)
-{
-    double total = 0;
-    for (int32_t i = 0; i < count; i++)
-        total += exp(((double)ranking[i].logit - ranking[0].logit) / temperature);
-    return total;
-}
-
-static int32_t with_ties(const struct ranked *ranking, int32_t count, int32_t kept)
-{
-    while (kept < count && ranking[kept].logit == ranking[kept - 1].logit)
-        kept++;
-    return kept;
-}
-
-static const struct ranked *draw_token(const struct ranked *ranking, int32_t count,
-                                       const struct batch_draw *draw)
-{
-    const struct sampling *sampling = &draw->sampling;
-    if (sampling->temperature == 0)
-        return ranking;
-    if (sampling->top_k > 0 && sampling->top_k < count)
-        count = with_ties(ranking, count, sampling->top_k);
-    if (sampling->top_p < 1) {
-        double wanted = sampling->top_p * total_weight(ranking, count, sampling->temperature);
-        int32_t kept = 0;
-        do
-            wanted -= exp(((double)ranking[kept++].logit - ranking[0].logit) / sampling->temperature);
-        while (wanted > 0 && kept < count);
-        count = with_ties(ranking, count, kept);
-    }
-    while (ranking[count - 1].logit < min_p_floor(sampling, ranking[0].logit))
-        count--;
-
-    uint64_t stream = noise_stream(sampling->key, draw->position);
-    const struct ranked *winner = ranking;
-    float best = -INFINITY;
-    for (const struct ranked *entry = ranking; entry < ranking + count; entry++) {
-        float score = noise_score(entry->logit, 1 / sampling->temperature, noise_bits(stream, entry->token));
-        if (score > best || (score == best && entry->token < winner->token)) {
-            best = score;
-            winner = entry;
-        }
-    }
-    return winner;
-}
-
-/* From the raw ranking. */
-static struct sample with_logprobs(const struct ranked *ranking, int32_t count, int32_t token, int32_t listed)
-{
-    struct sample result = {.chosen.token = SAMPLE_NOT_A_NUMBER};
-    double normalizer = ranking[0].logit + log(total_weight(ranking, count, 1));
-    for (int32_t place = 0; place < count; place++) {
-        struct token_logprob entry = {ranking[place].token, (float)(ranking[place].logit - normalizer)};
-        if (entry.token == token)
-            result.chosen = entry;
-        if (place < listed)
-            result.top[result.top_count++] = entry;
-    }
-    return result;
-}
-
-static struct sample sample_one(struct reference *reference, const struct batch_draw *draw,
-                                const float *logits)
-{
-    int32_t count = rank_tokens(reference, logits, draw);
-    if (count == 0)
-        return (struct sample){.chosen.token = SAMPLE_NOT_A_NUMBER};
-    int32_t token = draw->is_given ? draw->given_token : draw_token(reference->ranking, count, draw)->token;
-    if (draw->sampling.logprobs == SAMPLING_NO_LOGPROBS)
-        return (struct sample){.chosen.token = token};
-    if (draw_is_adjusted(draw))
-        count = rank_tokens(reference, logits, NULL);
-    return with_logprobs(reference->ranking, count, token, draw->sampling.logprobs);
-}
-
 static void sample(struct backend *backend, const struct batch *batch, const float *logits)
 {
-    struct reference *reference = (struct reference *)backend;
-    if (batch_defers_draws(batch))
-        return;
-    host_backend_start_tallies(&reference->host, batch);
-    for (int32_t i = 0; i < batch->draw_count; i++, logits += reference->host.vocabulary.count)
-        reference->host.samples[i] = sample_one(reference, &batch->draws[i], logits);
-    host_backend_keep_samples(&reference->host, batch);
+    reference_sampler_draw(&((struct reference *)backend)->sampler, batch, logits);
 }
 
 static const struct ops reference_ops = {
@@ -533,13 +405,10 @@ struct backend *reference_backend_create(const struct backend_options *options)
 {
     struct reference *reference = memory_new(1, sizeof *reference);
     host_backend_init(&reference->host, options);
-    size_t widest = (size_t)host_backend_widest_vocabulary(&reference->host);
-    size_t shards = (size_t)options->collectives->count;
     reference->expert_row = memory_new(
         (size_t)options->routing.experts + options->routing.width + options->hidden_size, sizeof(float));
     reference->scores = memory_new((size_t)options->max_context, sizeof *reference->scores);
-    reference->gathered = memory_new((1 + shards) * widest, sizeof *reference->gathered);
-    reference->ranking = memory_new(shards * widest, sizeof *reference->ranking);
+    reference_sampler_init(&reference->sampler, &reference->host);
 
     struct backend *backend = &reference->host.base;
     backend->ops = &reference_ops;

@@ -1,6 +1,6 @@
 /* Products with coded weights. Every dtype holds their values exactly, and FP8 the inputs, so a back end that
  * rounds either is held to the same bound as one that does not. */
-#include "tests/unit/conformance/rig.h"
+#include "tests/unit/conformance/product.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -10,15 +10,6 @@ struct coded_case {
     struct weight_shape shape;
     int32_t source_width; /* 0 unless the inputs are reordered */
     bool from_floats;
-};
-
-struct call {
-    struct rig *rig;
-    const struct weight *weight;
-    bool gated;
-    const void *in;
-    void *out;
-    enum dtype out_dtype;
 };
 
 static uint32_t draw(struct rig *rig, uint32_t below)
@@ -81,32 +72,6 @@ static struct weight *make_weight(struct rig *rig, const struct coded_case *prod
     return weight;
 }
 
-static void multiply(void *context, const struct batch *batch)
-{
-    const struct call *call = context;
-    if (call->gated)
-        call->rig->ops->gated_linear(call->rig->backend, batch->row_count, call->in, call->weight, call->out);
-    else
-        call->rig->ops->linear(call->rig->backend, batch->row_count, call->in, call->weight, call->out,
-                               call->out_dtype);
-}
-
-static void record_product(struct rig *rig, const struct weight *weight, const struct coded_case *product,
-                           const float *in, struct range rows, enum dtype out_dtype)
-{
-    size_t width = (size_t)(product->source_width ? product->source_width : product->shape.inputs);
-    size_t count = (size_t)rows.count * product->shape.outputs / (product->shape.gated ? 2 : 1);
-    struct call call = {
-        rig,
-        weight,
-        product->shape.gated,
-        rig_upload(rig, in + rows.first * width, rows.count * width, rig->backend->activation_dtype),
-        rig_random_array(rig, count, 1, out_dtype),
-        out_dtype};
-    rig_step_rows(rig, rows.count, multiply, &call);
-    rig_record(rig, call.out, count, out_dtype);
-}
-
 static void run_product(struct rig *rig, const void *detail)
 {
     const struct coded_case *product = detail;
@@ -115,10 +80,9 @@ static void run_product(struct rig *rig, const void *detail)
     float *in = memory_new(count, sizeof *in);
     for (size_t i = 0; i < count; i++) /* rows differ in size, so that their scales do */
         in[i] = ldexpf((float)draw(rig, 31) - 15, -3 - (int)(i / product->shape.inputs % 2));
-    struct range rows = {0, product->rows};
-    record_product(rig, weight, product, in, rows, rig->backend->activation_dtype);
-    if (!product->shape.gated)
-        record_product(rig, weight, product, in, rows, DTYPE_FLOAT32);
+    struct weight_shape shape = product->shape;
+    shape.inputs = product->source_width ? product->source_width : shape.inputs;
+    rig_record_products(rig, weight, shape, in, product->rows);
     free(in);
 }
 
@@ -205,14 +169,7 @@ UNIT_TEST(on_a_cpu_a_coded_product_has_the_same_bits_in_any_batch)
         struct rig rig;
         rig_open(&rig, rig_subject, shape_for(rig_precisions[0], product));
         struct weight *weight = make_weight(&rig, &product);
-        /* An odd scale makes the sums inexact, so that their order shows. */
-        float *in = rig_random(&rig, (size_t)product.rows * product.shape.inputs, 1.2345F);
-        record_product(&rig, weight, &product, in, (struct range){0, product.rows}, DTYPE_FLOAT32);
-        size_t count = rig.results.count;
-        for (struct range rows = {0, 1}; rows.first < product.rows; rows.first += rows.count++)
-            record_product(&rig, weight, &product, in, rows, DTYPE_FLOAT32);
-        assert_memory_equal(rig.results.items, rig.results.items + count, count * sizeof(float));
-        free(in);
+        rig_require_same_bits_in_any_batch(&rig, weight, product.shape, product.rows, 1);
         rig_close(&rig);
     }
 }

@@ -1,5 +1,5 @@
 /* Matrix products at sizes below, at and above the tiles. */
-#include "tests/unit/conformance/rig.h"
+#include "tests/unit/conformance/product.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -48,40 +48,6 @@ static void round_narrowly(const struct matrix_kernel *kernel, float *values, si
     }
 }
 
-struct call {
-    struct rig *rig;
-    const struct weight *weight;
-    bool gated;
-    const void *in;
-    void *out;
-    enum dtype out_dtype;
-};
-
-static void multiply(void *context, const struct batch *batch)
-{
-    const struct call *call = context;
-    if (call->gated)
-        call->rig->ops->gated_linear(call->rig->backend, batch->row_count, call->in, call->weight, call->out);
-    else
-        call->rig->ops->linear(call->rig->backend, batch->row_count, call->in, call->weight, call->out,
-                               call->out_dtype);
-}
-
-static void record_product(struct rig *rig, const struct weight *weight, struct product_case product,
-                           const float *in, enum dtype out_dtype)
-{
-    size_t count = (size_t)product.rows * product.shape.outputs / (product.shape.gated ? 2 : 1);
-    struct call call = {
-        rig,
-        weight,
-        product.shape.gated,
-        rig_upload(rig, in, (size_t)product.rows * product.shape.inputs, rig->backend->activation_dtype),
-        rig_random_array(rig, count, 1, out_dtype),
-        out_dtype};
-    rig_step_rows(rig, product.rows, multiply, &call);
-    rig_record(rig, call.out, count, out_dtype);
-}
-
 static void run_product(struct rig *rig, const void *detail)
 {
     const struct product_case *product = detail;
@@ -96,9 +62,7 @@ static void run_product(struct rig *rig, const void *detail)
             round_narrowly(product->narrow, in + row * inputs + first,
                            MIN(inputs - first, (size_t)QUANTIZE_GROUP));
     rig->rounds_inputs = product->shape.format != WEIGHT_FLOAT && !product->three_levels && !product->narrow;
-    record_product(rig, weight, *product, in, rig->backend->activation_dtype);
-    if (!product->shape.gated)
-        record_product(rig, weight, *product, in, DTYPE_FLOAT32);
+    rig_record_products(rig, weight, product->shape, in, product->rows);
     free(in);
 }
 
@@ -169,7 +133,7 @@ static void run_extremes(struct rig *rig, const void *detail)
     for (int32_t i = 0; i < product->rows * QUANTIZE_GROUP; i++)
         values[i] =
             (float)(i / QUANTIZE_GROUP >> i % 8 & 1) * (i / QUANTIZE_GROUP >> (8 + i % 2) & 1 ? -1.0F : 1.0F);
-    record_product(rig, weight, *product, values, DTYPE_FLOAT32);
+    rig_record_product(rig, weight, product->shape, values, product->rows, DTYPE_FLOAT32);
     free(values);
 }
 
@@ -198,21 +162,10 @@ UNIT_TEST(on_a_cpu_sums_by_blocks_match_the_reference)
     }
 }
 
-/* Multiplies all rows at once, and again in batches that grow by the factor `growth`, plus one. */
 static void require_same_bits_in_any_batch(struct rig *rig, struct product_case product, int32_t growth)
 {
     struct weight *weight = rig_random_weight(rig, product.shape, 0.25F);
-    /* An odd scale makes the sums inexact, so that their order shows. */
-    float *in = rig_random(rig, (size_t)product.rows * product.shape.inputs, 1.2345F);
-    enum dtype out_dtype = product.shape.gated ? rig->backend->activation_dtype : DTYPE_FLOAT32;
-    record_product(rig, weight, product, in, out_dtype);
-    size_t count = rig->results.count;
-    for (int32_t first = 0, rows = 1; first < product.rows; first += rows, rows = rows * growth + 1)
-        record_product(rig, weight,
-                       (struct product_case){MIN(rows, product.rows - first), .shape = product.shape},
-                       in + (size_t)first * product.shape.inputs, out_dtype);
-    assert_memory_equal(rig->results.items, rig->results.items + count, count * sizeof(float));
-    free(in);
+    rig_require_same_bits_in_any_batch(rig, weight, product.shape, product.rows, growth);
 }
 
 UNIT_TEST(on_a_cpu_a_row_has_the_same_bits_in_any_batch)
