@@ -1,0 +1,59 @@
+/* What a model is served for, and what follows its last layer when that is not generation. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    TASK_MAX_POOLINGS = 6,
+    TASK_MAX_DENSE_LAYERS = 4,
+    TASK_FOLDER_BYTES = 64,
+};
+
+/* What the shards return for a sequence. Normalization and activations are left to the coordinator. */
+enum task_kind {
+    TASK_GENERATE,
+    TASK_EMBED,           /* the poolings of the final hidden states, joined, then the dense layers */
+    TASK_CLASSIFY,        /* [labels] logits of the checkpoint's sequence classification head */
+    TASK_CLASSIFY_TOKENS, /* [labels] logits of its token head, at each position that a request names */
+    TASK_COMPARE_TOKENS,  /* the output head's logits for two tokens, at the last position */
+};
+
+enum pooling {
+    POOLING_FIRST,
+    POOLING_MAX,
+    POOLING_MEAN,
+    POOLING_MEAN_ROOT,     /* the sum, over the root of the count */
+    POOLING_WEIGHTED_MEAN, /* position p weighs p + 1 */
+    POOLING_LAST,
+};
+
+enum dense_activation {
+    DENSE_IDENTITY,
+    DENSE_TANH,
+    DENSE_RELU,
+    DENSE_GELU,
+    DENSE_SIGMOID,
+};
+
+/* activation(linear(x)), from FOLDER/model.safetensors: linear.weight [outputs, inputs] and linear.bias. */
+struct dense_config {
+    char folder[TASK_FOLDER_BYTES]; /* inside the model's */
+    int32_t inputs;
+    int32_t outputs;
+    bool bias;
+    enum dense_activation activation;
+    bool residual; /* then x is added, through residual.weight if the widths differ */
+};
+
+/* Plain data, like the `struct model_config` that holds it. All zeros is generation. */
+struct task_config {
+    enum task_kind kind;
+    int32_t outputs; /* the embedding's width, the number of labels, or 2 */
+
+    /* Of TASK_EMBED. A request may leave its first tokens, the prompt's, out of the poolings. */
+    int32_t pooling_count;
+    enum pooling poolings[TASK_MAX_POOLINGS];
+    int32_t dense_count;
+    struct dense_config dense[TASK_MAX_DENSE_LAYERS];
+};
