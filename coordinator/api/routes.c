@@ -40,5 +40,5 @@ static const struct http_route routes[] = {
 
 struct http_site api_site(struct api *api)
 {
-    return (struct http_site){routes, COUNT_OF(routes), api_reply_error, api};
+    return (struct http_site){.routes = routes, .route_count = COUNT_OF(routes), .refuse = api_reply_error, .context = api};
 }

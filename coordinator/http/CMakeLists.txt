@@ -1,1 +1,1 @@
-trireme_library(http SOURCES exchange.c server.c LINKS trireme_common PkgConfig::LIBEVENT)
+trireme_library(http SOURCES exchange.c record.c server.c LINKS trireme_common PkgConfig::LIBEVENT)

@@ -25,6 +25,8 @@ struct http_exchange {
     struct buffer event;
     void (*on_left)(void *context);
     void *context;
+    struct http_record record;
+    struct http_observer observer;
 };
 
 static size_t unanswered;
@@ -81,13 +83,19 @@ static void check_client(evutil_socket_t unused, short events, void *argument)
 }
 
 struct http_exchange *http_exchange_open(struct evhttp_request *request, const struct http_route *route,
-                                         char *argument)
+                                         char *argument, struct http_observer observer)
 {
     struct http_exchange *exchange = memory_new(1, sizeof *exchange);
-    *exchange = (struct http_exchange){.request = request, .route = route, .argument = argument};
+    *exchange = (struct http_exchange){.request = request, .route = route, .argument = argument, .observer = observer};
+    http_record_begin(&exchange->record, request, route);
     evhttp_connection_set_closecb(connection_of(exchange), on_connection_closed, exchange);
     unanswered++;
     return exchange;
+}
+
+struct http_record *http_record_of(struct http_exchange *exchange)
+{
+    return &exchange->record;
 }
 
 const struct http_route *http_route_of(const struct http_exchange *exchange)
@@ -154,6 +162,8 @@ static struct evhttp_request *dispose(struct http_exchange *exchange)
         evhttp_request_set_on_complete_cb(request, on_answer_sent, NULL);
     }
     stop_watching(exchange);
+    exchange->record.abandoned = !request;
+    http_record_end(&exchange->record, exchange->observer);
     buffer_free(&exchange->event);
     free(exchange->argument);
     free(exchange);
@@ -174,6 +184,7 @@ void http_add_header(struct http_exchange *exchange, const char *name, const cha
 void http_reply(struct http_exchange *exchange, int status, const struct buffer *body)
 {
     CHECK(!exchange->streaming);
+    exchange->record.status = exchange->request ? status : 0;
     struct evhttp_request *request = dispose(exchange);
     if (!request)
         return;
@@ -196,6 +207,7 @@ static void start_stream(struct http_exchange *exchange)
     if (connection && evutil_ascii_strcasecmp(connection, "keep-alive") == 0)
         evhttp_remove_header(asked, "Connection");
     evhttp_send_reply_start(exchange->request, HTTP_OK, NULL);
+    exchange->record.status = HTTP_OK;
     exchange->streaming = true;
     exchange->chunked = evhttp_find_header(headers, "Transfer-Encoding");
 }

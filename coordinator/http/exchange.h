@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "common/buffer.h"
+#include "coordinator/http/record.h"
 
 struct evhttp_request;
 struct http_exchange;
@@ -14,8 +14,9 @@ struct http_route;
 
 /* Takes `argument`. It and `route` may be NULL. */
 struct http_exchange *http_exchange_open(struct evhttp_request *request, const struct http_route *route,
-                                         char *argument);
+                                         char *argument, struct http_observer observer);
 
+struct http_record *http_record_of(struct http_exchange *exchange);
 const struct http_route *http_route_of(const struct http_exchange *exchange);
 /* What the route's `*` stands for, decoded; NULL if it has none. It lasts as long as the exchange. */
 const char *http_path_argument(const struct http_exchange *exchange);

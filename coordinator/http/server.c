@@ -73,7 +73,7 @@ static void dispatch(struct evhttp_request *request, void *argument)
     method = method == EVHTTP_REQ_HEAD ? EVHTTP_REQ_GET : method;
     const struct http_route *route = find_route(site, path, method);
     struct http_exchange *exchange =
-        http_exchange_open(request, route, route ? path_argument(route->path, path) : NULL);
+        http_exchange_open(request, route, route ? path_argument(route->path, path) : NULL, site->observer);
     if (route && route->method == method) {
         route->handle(site->context, exchange);
         return;

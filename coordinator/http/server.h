@@ -20,6 +20,7 @@ struct http_site {
     /* Answers a request that no route takes, with 404 or 405. */
     void (*refuse)(struct http_exchange *exchange, int status, const char *message);
     void *context;
+    struct http_observer observer;
 };
 
 struct http_server;

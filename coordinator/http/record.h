@@ -1,0 +1,39 @@
+/* What is kept of an exchange for the log and the metrics. It holds no query and no header but the id, so no
+ * key can be in it. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/buffer.h"
+
+struct evhttp_request;
+struct http_route;
+
+enum {
+    HTTP_MAX_ID_BYTES = 128
+};
+
+struct http_record {
+    /* The client's X-Request-Id, or a random one. It needs no escaping in a header, a log line or JSON. */
+    char id[HTTP_MAX_ID_BYTES + 1];
+    char peer[64];
+    char path[200];                 /* cut to fit */
+    const char *method;             /* one of a few static strings */
+    const struct http_route *route; /* may be NULL */
+    double arrived_at;
+    int status;         /* 0 if none has been sent */
+    bool abandoned;     /* the client left before the end */
+    struct buffer note; /* the handler's own words, for the end of the log line */
+};
+
+/* Hears of each exchange once, when it ends: answered, refused or abandoned. */
+struct http_observer {
+    void (*on_end)(void *context, const struct http_record *record); /* may be NULL */
+    void *context;
+};
+
+/* Also gives the reply its X-Request-Id. */
+void http_record_begin(struct http_record *record, struct evhttp_request *request,
+                       const struct http_route *route);
+/* Tells the observer, and frees the note. */
+void http_record_end(struct http_record *record, struct http_observer observer);
