@@ -1,48 +1,12 @@
-/* A folder's safetensors files. Slices are read, never mapped, so a shard holds no more than it asks for. */
+/* A model folder's weights: one safetensors file, or those that an index names. */
 #pragma once
 
-#include "common/dtype.h"
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/numbers.h"
+#include "common/safetensors.h"
 
-enum {
-    TENSOR_MAX_RANK = 8
-};
-
-struct checkpoint_file {
-    char *path;
-    int descriptor;
-};
-
-struct tensor {
-    char *name;
-    char stored_type[16];               /* as the file spells it */
-    enum dtype dtype;                   /* DTYPE_AUTO for any type but the three floats */
-    int32_t element_bytes;              /* 0 for a type that cannot be read */
-    bool spare;                         /* a model need not have a place for it */
-    struct quantized_tensor *quantized; /* if it stands for a quantized module; it then reads as float32 */
-    int32_t rank;
-    int64_t shape[TENSOR_MAX_RANK];
-    size_t file;
-    uint64_t offset; /* from the start of the file */
-};
-
-struct checkpoint {
-    ARRAY(struct checkpoint_file) files;
-    ARRAY(struct tensor) tensors; /* sorted by name */
-};
-
-/* Reads the headers, and checks that every tensor lies inside its file. Close it even after a failure. */
+/* Reads the headers. Close it even after a failure. */
 bool checkpoint_open(struct checkpoint *checkpoint, const char *folder, struct error *error);
 void checkpoint_close(struct checkpoint *checkpoint);
 
-/* Restores the order after tensors were renamed. */
-void checkpoint_sort(struct checkpoint *checkpoint);
-
-/* NULL if there is none. */
-const struct tensor *checkpoint_find(const struct checkpoint *checkpoint, const char *name);
-
-/* Reads a part of a matrix, or of a vector as one row, into a dense array of the tensor's own dtype. */
+/* As `safetensors_read`, but a quantized module reads as float32. */
 bool checkpoint_read(const struct checkpoint *checkpoint, const struct tensor *tensor, struct range rows,
                      struct range columns, void *out, struct error *error);

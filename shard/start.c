@@ -11,7 +11,7 @@
 #include "common/machine.h"
 #include "shard/cores.h"
 #include "shard/device.h"
-#include "shard/fingerprint.h"
+#include "common/fingerprint.h"
 #include "shard/footprint.h"
 #include "shard/load.h"
 

@@ -9,6 +9,9 @@
  *   shard        LINK_RESULT ...  from the first shard of the last stage: one per plan, in order
  *   coordinator  LINK_FAREWELL
  *
+ * Between plans the coordinator may send LINK_LOAD_ADAPTER, to the same shards. Every shard of the group answers
+ * it over its own link with LINK_ADAPTER_LOADED, at any time, and meanwhile goes on with plans.
+ *
  * From the welcome on, a shard also sends LINK_STATUS several times a second. Either side may send
  * LINK_FAILURE as its last frame. A shard exits when its link closes.
  *
@@ -48,6 +51,8 @@ enum link_frame {
     LINK_PLAN,     /* see plan.h */
     LINK_RESULT,   /* struct link_result, then the samples */
     LINK_FAREWELL, /* the coordinator is shutting down */
+    LINK_LOAD_ADAPTER,   /* struct link_adapter */
+    LINK_ADAPTER_LOADED, /* struct link_adapter_loaded, then the reason for a failure */
 };
 
 struct link_header {
@@ -79,6 +84,8 @@ struct engine_options {
     int32_t max_sequences;
     int32_t max_rows;
     int32_t max_context;
+    int32_t max_loras;     /* adapter slots; 0 for a server without adapters */
+    int32_t max_lora_rank; /* up to ADAPTER_MAX_RANK */
     int64_t kv_bytes; /* per shard */
     double gpu_memory_utilization;
     double step_timeout;
@@ -86,6 +93,7 @@ struct engine_options {
     bool deterministic;
     bool enforce_eager;
     bool mpi_collectives; /* even within one host */
+    bool lora_saved_modules; /* each adapter slot has room for a whole embedding and output head */
 };
 
 /* A shard's place among those of all replicas on its host. */
@@ -126,6 +134,28 @@ struct link_shard {
 struct link_result {
     uint64_t plan_number;
     uint64_t sample_count;
+};
+
+/* Overwrites an adapter slot. Plans that were sent before may still use the slot's old adapter; no later plan
+ * may use the slot until every shard has answered ADAPTER_LOADED. Shards load in the order they were asked. */
+struct link_adapter {
+    uint64_t ticket;      /* the coordinator's own; it comes back in the answers */
+    uint64_t fingerprint; /* `adapter_config.fingerprint` as the coordinator found it */
+    int32_t slot;         /* 1 .. max_loras */
+    char folder[4096];
+    char repository[256]; /* as in `link_setup` */
+};
+
+enum adapter_outcome {
+    ADAPTER_LOADED,
+    ADAPTER_FAILED,
+    ADAPTER_CHANGED, /* the files on this shard's host do not have that fingerprint */
+};
+
+struct link_adapter_loaded {
+    uint64_t ticket;
+    int32_t slot;
+    int32_t outcome; /* enum adapter_outcome */
 };
 
 /* Seconds that a shard has spent since it was ready. */

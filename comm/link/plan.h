@@ -24,6 +24,7 @@ struct plan_admission {
     int32_t prompt_length;
     int32_t prompt_logprobs; /* how many top tokens a draw within the prompt lists */
     int32_t bias_count;      /* from `plan.biases`, by ascending id */
+    int32_t adapter;         /* a loaded adapter slot, from 1; 0 for the base model */
 };
 
 enum plan_mask {

@@ -1,4 +1,4 @@
-#include "shard/fingerprint.h"
+#include "common/fingerprint.h"
 
 #include <string.h>
 #include <unistd.h>

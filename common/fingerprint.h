@@ -1,7 +1,7 @@
 /* A quick way to tell two checkpoints apart. */
 #pragma once
 
-#include "shard/checkpoint.h"
+#include "common/safetensors.h"
 
 /* A hash of each tensor's name and shape, and of its first, middle and last bytes. Any fine-tune changes it;
  * how the tensors are spread over files does not, and nor does damage that misses those bytes. */
