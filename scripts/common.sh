@@ -16,9 +16,9 @@ say() {
     printf '==> %s\n' "$*" >&2
 }
 
-# install_packages build|test|lint: each level includes those before it.
+# install_packages build|test|lint [PACKAGE...]: each level includes those before it.
 install_packages() {
-    local packages=("${build_packages[@]}") missing=() package
+    local packages=("${build_packages[@]}" "${@:2}") missing=() package
     [[ $1 == build ]] || packages+=("${test_packages[@]}")
     [[ $1 != lint ]] || packages+=("${lint_packages[@]}")
 
@@ -66,7 +66,8 @@ configure() {
     cmake -S "$root" -B "$TRIREME_BUILD" --log-level=WARNING "$@" "${extra[@]}" >&2
 }
 
+# build [TARGET...]
 build() {
     say "Building in $TRIREME_BUILD"
-    cmake --build "$TRIREME_BUILD" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" >&2
+    cmake --build "$TRIREME_BUILD" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "${@:-all}" >&2
 }

@@ -1,0 +1,21 @@
+# With TRIREME_FUZZ these are libFuzzer programs. Otherwise each replays the files that it is given.
+if(TRIREME_FUZZ)
+    add_library(fuzz_driver OBJECT files.c mutate.c)
+    target_link_options(fuzz_driver INTERFACE -fsanitize=fuzzer)
+else()
+    add_library(fuzz_driver OBJECT files.c replay.c)
+endif()
+target_link_libraries(fuzz_driver PUBLIC trireme_common)
+
+function(trireme_fuzz_target name)
+    add_executable(fuzz_${name} ${name}.c)
+    target_link_libraries(fuzz_${name} PRIVATE fuzz_driver ${ARGN})
+endfunction()
+
+trireme_fuzz_target(config)
+trireme_fuzz_target(grammar trireme_grammar)
+trireme_fuzz_target(jinja trireme_jinja)
+trireme_fuzz_target(link trireme_engine)
+trireme_fuzz_target(reply trireme_tools)
+trireme_fuzz_target(safetensors trireme_shard)
+trireme_fuzz_target(tokenizer trireme_tokenizer)

@@ -1,0 +1,59 @@
+/* The input is a safetensors file or, if it starts with a brace, only the header of one, whose metadata may
+ * hold a `quantization_config`. Every tensor of a file that opens can be read. */
+#include "shard/quantized_tensor.h"
+#include "tests/fuzz/fuzz.h"
+
+#define DATA_BYTES 8192
+#define MOST_ROWS 3
+#define MOST_COLUMNS 70
+
+static void write_file(const char *data, size_t size)
+{
+    struct buffer file = {0};
+    bool header_alone = size > 0 && data[0] == '{';
+    if (header_alone)
+        buffer_append(&file, &(uint64_t){size}, sizeof(uint64_t));
+    buffer_append(&file, data, size);
+    /* Mostly zeros, which are valid in a group index. */
+    for (uint64_t i = 0; header_alone && i < DATA_BYTES / sizeof i; i++)
+        buffer_append(&file, &(uint64_t){size % 4 ? 0 : random_at(size, i)}, sizeof i);
+    fuzz_write("model.safetensors", buffer_text(&file), file.length);
+    buffer_free(&file);
+}
+
+static struct range last_of(int64_t size, int32_t most)
+{
+    int32_t count = (int32_t)MIN(size, most);
+    return (struct range){(int32_t)(size - count), count};
+}
+
+static void read_corner(const struct checkpoint *checkpoint, const struct tensor *tensor)
+{
+    CHECK(checkpoint_find(checkpoint, tensor->name));
+    if (tensor->rank < 1 || tensor->rank > 2 || tensor->element_bytes == 0 || tensor->shape[0] == 0 ||
+        tensor->shape[tensor->rank - 1] == 0)
+        return;
+    struct range rows = last_of(tensor->rank == 2 ? tensor->shape[0] : 1, MOST_ROWS);
+    struct range columns = last_of(tensor->shape[tensor->rank - 1], MOST_COLUMNS);
+    void *values = memory_new((size_t)rows.count * columns.count, (size_t)tensor->element_bytes);
+    struct error error;
+    CHECK(checkpoint_read(checkpoint, tensor, rows, columns, values, &error) || tensor->quantized);
+    free(values);
+}
+
+void fuzz_one(const char *data, size_t size)
+{
+    write_file(data, size);
+    struct error error;
+    cJSON *header = json_parse(data, size, &error);
+    const cJSON *metadata = json_get(header, "__metadata__");
+    struct checkpoint checkpoint;
+    struct quantization_config config = {0};
+    if (checkpoint_open(&checkpoint, fuzz_folder(), &error) &&
+        quantization_config_read(fuzz_folder(), metadata, &config, &error) &&
+        quantized_tensors_join(&checkpoint, &config, &error))
+        for (size_t i = 0; i < checkpoint.tensors.count; i++)
+            read_corner(&checkpoint, &checkpoint.tensors.items[i]);
+    checkpoint_close(&checkpoint);
+    cJSON_Delete(header);
+}
