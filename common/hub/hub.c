@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/adapter_config.h"
 #include "common/file.h"
 #include "common/hub/download.h"
 #include "common/hub/environment.h"
@@ -18,7 +19,7 @@
 #define WEIGHTS "model.safetensors"
 #define WEIGHTS_INDEX "model.safetensors.index.json"
 
-/* Everything but weights. Each is fetched if the repository has it. */
+/* Everything but a model's weights. Each is fetched if the repository has it. */
 static const struct small_file {
     const char *pattern;
     enum hub_files group;
@@ -33,6 +34,8 @@ static const struct small_file {
     {"chat_template.jinja", HUB_TOKENIZER},
     {"chat_template.json", HUB_TOKENIZER},
     {"additional_chat_templates/*.jinja", HUB_TOKENIZER},
+    {ADAPTER_CONFIG_FILE, HUB_ADAPTER},
+    {ADAPTER_WEIGHTS_FILE, HUB_ADAPTER},
 };
 
 struct pull {
@@ -49,6 +52,34 @@ struct pull {
 static bool has_weights(const struct hub_listing *listing)
 {
     return hub_listing_find(listing, WEIGHTS) || hub_listing_find(listing, WEIGHTS_INDEX);
+}
+
+/* A merged model may still have its adapter's files beside its weights. */
+bool hub_holds_adapter(const char *folder)
+{
+    return file_exists(folder, ADAPTER_CONFIG_FILE) && !file_exists(folder, WEIGHTS) &&
+           !file_exists(folder, WEIGHTS_INDEX);
+}
+
+static unsigned files_wanted(unsigned files, bool is_adapter)
+{
+    return (files & HUB_OR_ADAPTER) && is_adapter ? HUB_ADAPTER | HUB_TOKENIZER : files;
+}
+
+static bool lists_adapter(const struct hub_listing *listing)
+{
+    return hub_listing_find(listing, ADAPTER_CONFIG_FILE) && !has_weights(listing);
+}
+
+static bool check_adapter(const char *model, const struct hub_listing *listing, struct error *error)
+{
+    if (!hub_listing_find(listing, ADAPTER_CONFIG_FILE))
+        return FAIL(error, "%s has no " ADAPTER_CONFIG_FILE "; give an adapter that PEFT saved", model);
+    return hub_listing_find(listing, ADAPTER_WEIGHTS_FILE) ||
+           FAIL(error, "%s has no " ADAPTER_WEIGHTS_FILE "%s", model,
+                hub_listing_find(listing, "adapter_model.bin")
+                    ? ", only PyTorch pickle weights (adapter_model.bin); load it with PEFT and save it again"
+                    : "");
 }
 
 static bool explain_missing_weights(const char *model, const struct hub_listing *listing, struct error *error)
@@ -78,6 +109,8 @@ static bool explain_missing_weights(const char *model, const struct hub_listing 
 static bool check_essentials(const char *model, const struct hub_listing *listing, unsigned files,
                              struct error *error)
 {
+    if (files & HUB_ADAPTER)
+        return check_adapter(model, listing, error);
     bool lacks_config = (files & HUB_CONFIG) && !hub_listing_find(listing, CONFIG);
     if (lacks_config && (has_weights(listing) || !hub_listing_match(listing, "*.gguf")))
         return FAIL(error, "%s has no " CONFIG "; give a model in the Hugging Face layout", model);
@@ -129,6 +162,9 @@ static bool fetch_file(struct pull *pull, const char *name, struct error *error)
 /* Whether the snapshot holds what cannot be done without. */
 static bool is_usable(struct pull *pull, struct error *error)
 {
+    if (files_wanted(pull->files, hub_holds_adapter(pull->snapshot)) & HUB_ADAPTER)
+        return require_cached(pull, ADAPTER_CONFIG_FILE, error) &&
+               require_cached(pull, ADAPTER_WEIGHTS_FILE, error);
     if ((pull->files & HUB_CONFIG) && !require_cached(pull, CONFIG, error))
         return false;
     if ((pull->files & HUB_TOKENIZER) && !require_cached(pull, TOKENIZER, error))
@@ -179,6 +215,7 @@ static bool fetch_missing(struct pull *pull, struct error *error)
         if (!hub_listing_fetch(&pull->listing, &pull->cache, pull->client, pull->commit, error))
             return false;
     }
+    pull->files = files_wanted(pull->files, lists_adapter(&pull->listing));
     if (!check_essentials(pull->repository, &pull->listing, pull->files, error))
         return false;
     for (size_t index = 0; index < pull->listing.files.count; index++) {
@@ -282,7 +319,7 @@ static char *resolve_folder(const char *folder, unsigned files, struct error *er
     }
     struct hub_listing listing = {0};
     hub_listing_scan(&listing, folder);
-    bool ok = check_essentials(folder, &listing, files, error);
+    bool ok = check_essentials(folder, &listing, files_wanted(files, lists_adapter(&listing)), error);
     hub_listing_free(&listing);
     return ok ? absolute_path(folder, error) : NULL;
 }
@@ -302,7 +339,11 @@ char *hub_resolve(const char *model, const char *revision, unsigned files, struc
     if (file_is_folder(model))
         return resolve_folder(model, files, error);
 
-    if (access(model, F_OK) == 0)
+    if ((files & HUB_ADAPTER) && (access(model, F_OK) == 0 || !is_hub_id(model)))
+        error_format(
+            error, "there is no folder \"%s\"; give a folder that PEFT saved, or a hub id such as OWNER/NAME",
+            model);
+    else if (access(model, F_OK) == 0)
         error_format(
             error, "%s is a file; give the folder that holds " CONFIG " and the safetensors weights%s", model,
             fnmatch("*.gguf", model, 0) == 0

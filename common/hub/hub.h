@@ -9,6 +9,10 @@ enum hub_files {
     HUB_TOKENIZER = 2, /* tokenizer.json, its settings, chat templates */
     HUB_WEIGHTS = 4,   /* model.safetensors, or the index and the files that it names */
     HUB_REFRESH = 8,   /* ask the hub which commit the revision names today */
+    HUB_ADAPTER = 16,  /* adapter_config.json, adapter_model.safetensors */
+    /* If `model` turns out to be an adapter, takes its files and any tokenizer, in place of what was asked.
+     */
+    HUB_OR_ADAPTER = 32,
 };
 
 /* `model` is a folder (returned as an absolute path) or a hub id. `revision` may be NULL. Returns the
@@ -18,3 +22,6 @@ enum hub_files {
  * network is not touched. A missing config.json or missing weights are an error when they are asked for, in a
  * local folder as well; weights in another format get advice on converting them. */
 char *hub_resolve(const char *model, const char *revision, unsigned files, struct error *error);
+
+/* Whether a folder that `hub_resolve` gave holds an adapter, and no model. */
+bool hub_holds_adapter(const char *folder);
