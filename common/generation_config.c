@@ -7,6 +7,8 @@
 #include "common/json.h"
 #include "common/memory.h"
 
+static const struct generation_config no_defaults = {.temperature = 1, .top_p = 1};
+
 bool generation_config_is_end_token(const struct generation_config *generation, int32_t token)
 {
     for (int32_t i = 0; i < generation->end_token_count; i++)
@@ -79,10 +81,25 @@ static bool read_file(const char *folder, const char *name,
 
 bool generation_config_load(const char *folder, struct generation_config *generation, struct error *error)
 {
-    *generation = (struct generation_config){.temperature = 1, .top_p = 1};
+    *generation = no_defaults;
     return read_file(folder, "config.json", read_model_end_tokens, generation, error) &&
            (!file_exists(folder, "generation_config.json") ||
             read_file(folder, "generation_config.json", read_defaults, generation, error));
+}
+
+bool generation_config_choose(struct generation_config *generation, const char *source, struct error *error)
+{
+    if (!source || strcmp(source, "auto") == 0)
+        return true;
+    struct generation_config plain = no_defaults;
+    for (int32_t i = 0; i < generation->end_token_count; i++)
+        generation_config_add_end_token(&plain, generation->end_tokens[i]);
+    *generation = plain;
+    if (strcmp(source, "vllm") == 0 ||
+        read_file(source, "generation_config.json", read_defaults, generation, error))
+        return true;
+    error_prefix(error, "--generation-config");
+    return false;
 }
 
 static bool check_key(const char *key, struct error *error)

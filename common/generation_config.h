@@ -22,6 +22,9 @@ struct generation_config {
 };
 
 bool generation_config_load(const char *folder, struct generation_config *generation, struct error *error);
+/* `source` is "auto" for the sampling defaults as loaded, "vllm" for none, or the folder of another
+ * generation_config.json. The end tokens stay. */
+bool generation_config_choose(struct generation_config *generation, const char *source, struct error *error);
 /* `text` is a JSON object with keys of generation_config.json. Its end tokens are added to the others. */
 bool generation_config_override(struct generation_config *generation, const char *text, struct error *error);
 

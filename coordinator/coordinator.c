@@ -52,6 +52,7 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
                                             options->engine.load_format == LOAD_DUMMY, error))
         return false;
     if (!model_config_choose_context(&setup->model, options->engine.max_context, error) ||
+        !generation_config_choose(&coordinator->generation, options->generation_source, error) ||
         (options->generation_override &&
          !generation_config_override(&coordinator->generation, options->generation_override, error)))
         return false;
@@ -88,7 +89,9 @@ static bool load_text(struct coordinator *coordinator, struct error *error)
     }
     coordinator->tokenizer = tokenizer_load(folder, error);
     if (!coordinator->tokenizer ||
-        !chat_template_load(folder, options->chat_template, &coordinator->chat_template, error))
+        !chat_template_load(folder, options->chat_template, &coordinator->chat_template, error) ||
+        (options->template_variables &&
+         !chat_template_add_defaults(coordinator->chat_template, options->template_variables, error)))
         return false;
     int32_t end_token = tokenizer_end_token(coordinator->tokenizer);
     return end_token < 0 || generation_config_add_end_token(&coordinator->generation, end_token) ||

@@ -21,9 +21,10 @@ struct coordinator_options {
     const char *revision;
     const char *tokenizer;
     const char *chat_template;
+    const char *template_variables;
     int32_t call_format;      /* an enum call_format, where CALLS_NONE leaves it to the template */
     int32_t reasoning_parser; /* an enum reasoning_parser */
-    bool auto_tool_choice;    /* not used */
+    const char *generation_source;
     const char *generation_override;
     struct name_list served_names;
     const char *host;

@@ -110,6 +110,7 @@ static const struct option own[] = {
     OPTION("report", "FILE", TEXT, BENCH(report_name), NULL, "a sweep's page (bench-DATE.html)"),
     OPTION("metadata", "KEY=VALUE...", TEXTS, BENCH(metadata), NULL, "recorded with the results"),
     OPTION("label", "TEXT", TEXT, BENCH(label), NULL, "the run's name"),
+    IGNORED("trust-remote-code", NULL, SWITCH, "a model's code is never run"),
     OPTION("disable-tqdm", NULL, SWITCH, BENCH(quiet), NULL, "show no progress"),
 };
 
@@ -127,8 +128,8 @@ bool bench_check_flags(const struct options *options, struct error *error)
                     "that one for this model, use --model",
                     options->coordinator.model);
 
-    /* vLLM's benchmark takes these three. */
-    struct options usual = {.trust_remote_code = options->trust_remote_code};
+    /* vLLM's benchmark takes the last two. */
+    struct options usual = {.config = options->config};
     usual.coordinator.served_names = options->coordinator.served_names;
     usual.coordinator.tokenizer = options->coordinator.tokenizer;
     struct option_table table = bench_option_table();

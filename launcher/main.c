@@ -1,18 +1,21 @@
 /* The `trireme` command: picks a subcommand, parses its flags and runs it. */
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/hub/hub.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "launcher/batch.h"
 #include "launcher/bench.h"
+#include "launcher/config_file.h"
 #include "launcher/doctor.h"
 #include "launcher/mpirun.h"
 #include "launcher/plan.h"
 #include "launcher/serve.h"
 
 #define EXIT_USAGE 2
+#define RANK_0_SECONDS 5
 
 static int pull(const struct options *options)
 {
@@ -67,15 +70,40 @@ static bool asks_for_help(const char *argument)
     return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
 }
 
-/* Under mpirun every rank finds the same fault. The others leave rank 0 the time to report it. */
+/* Under mpirun all ranks mostly find the same fault, and rank 0's exit ends the others before they speak. One
+ * that is left has a fault of its own, such as a config file that its host lacks. */
 static int refuse(const struct error *error)
 {
     int32_t rank;
     int32_t ranks;
-    if (mpirun_find_rank(&rank, &ranks) && rank > 0)
-        return EXIT_SUCCESS;
-    log_error("%s", error->message);
+    if (mpirun_find_rank(&rank, &ranks) && rank > 0) {
+        sleep(RANK_0_SECONDS);
+        log_error("rank %d: %s", rank, error->message);
+    } else {
+        log_error("%s", error->message);
+    }
     return EXIT_USAGE;
+}
+
+/* The command line names the config file and wins over it, so it is read before and after. */
+static bool parse(struct option_table table, int count, char **arguments, struct options *options,
+                  struct error *error)
+{
+    const char **model = &options->coordinator.model;
+    if (!option_parse(table, count, arguments, options, model, error))
+        return false;
+    const char *path = options->config;
+    if (!path)
+        return true;
+    *options = (struct options){0};
+    option_set_defaults(table, options);
+    if (!config_file_apply(table, path, options, error))
+        return false;
+    const char *file_model = *model;
+    *model = NULL;
+    bool ok = option_take_arguments(table, count, arguments, options, model, error);
+    *model = *model ? *model : file_model;
+    return ok;
 }
 
 static int run(const struct subcommand *subcommand, int count, char **arguments)
@@ -98,11 +126,13 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
     }
     struct options options = {0};
     struct error error;
-    if (!option_parse(table, count, arguments, &options, &options.coordinator.model, &error)) {
+    if (!parse(table, count, arguments, &options, &error)) {
         if (subcommand->command == COMMAND_SHARD)
             error_format(&error, "%s; the flags of serve go to the coordinator", error.message);
         return refuse(&error);
     }
+    if (options.download_folder)
+        setenv("HF_HUB_CACHE", options.download_folder, 1); /* which the shards inherit */
     if (benchmarks)
         return bench_check_flags(&options, &error) ? subcommand->run(&options) : refuse(&error);
     if (subcommand->command == COMMAND_DOCTOR) {

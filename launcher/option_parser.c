@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/json.h"
 #include "common/layout.h"
 #include "common/memory.h"
-#include "common/name_list.h"
 #include "common/numbers.h"
 
 #define HELP_COLUMN 36
@@ -35,8 +35,8 @@ size_t option_distance(const char *typed, size_t typed_length, const char *known
     return distance;
 }
 
-static const struct option *find_option(struct option_table table, const char *flag, size_t length,
-                                        bool *negated, struct error *error)
+const struct option *option_find(struct option_table table, const char *flag, size_t length, bool *negated,
+                                 struct error *error)
 {
     char nearest[80] = "";
     size_t least = SIZE_MAX;
@@ -105,19 +105,25 @@ static bool set_number(const struct option *option, const char *text, void *fiel
     return true;
 }
 
-static bool set_choice(const struct option *option, const char *text, int32_t *field, struct error *error)
+/* The place of `text` in "first|second|third=synonym", or -1. */
+static int32_t find_word(const char *words, const char *text)
 {
     int32_t index = 0;
-    for (const char *word = option->value_name; *word;) {
+    for (const char *word = words; *word;) {
         size_t length = strcspn(word, "|=");
-        if (length == strlen(text) && strncmp(word, text, length) == 0) {
-            *field = index;
-            return true;
-        }
+        if (length == strlen(text) && strncmp(word, text, length) == 0)
+            return index;
         index += word[length] == '|';
         word += length + (word[length] != '\0');
     }
-    return FAIL(error, "--%s is \"%s\"; it must be one of %s", option->name, text, option->value_name);
+    return -1;
+}
+
+static bool set_choice(const struct option *option, const char *text, int32_t *field, struct error *error)
+{
+    *field = find_word(option->value_name, text);
+    return *field >= 0 ||
+           FAIL(error, "--%s is \"%s\"; it must be one of %s", option->name, text, option->value_name);
 }
 
 static bool set_shares(const struct option *option, const char *text, struct shares *shares,
@@ -140,14 +146,87 @@ static bool set_shares(const struct option *option, const char *text, struct sha
     }
 }
 
-static bool set_value(const struct option *option, const char *text, void *target, struct error *error)
+static bool set_switch(const struct option *option, const char *text, bool *field, struct error *error)
+{
+    *field = strcasecmp(text, "true") == 0;
+    return *field || strcasecmp(text, "false") == 0 ||
+           FAIL(error, "--%s is \"%s\"; it must be true or false", option->name, text);
+}
+
+bool option_takes_json(const struct option *option)
+{
+    return option->type == OPTION_TEXT && strcmp(option->value_name, "JSON") == 0;
+}
+
+static cJSON *parse_object(const struct option *option, const char *text, struct error *error)
+{
+    cJSON *root = json_parse(text, strlen(text), error);
+    if (cJSON_IsObject(root))
+        return root;
+    if (root)
+        error_format(error, "it must be a JSON object");
+    error_prefix(error, "--%s", option->name);
+    cJSON_Delete(root);
+    return NULL;
+}
+
+static bool check_harmless(const struct option *option, const char *text, struct error *error)
+{
+    if (!*option->harmless) /* the value may be a secret */
+        return FAIL(error, "--%s is not supported: %s", option->name, option->help);
+    if (!option_takes_json(option))
+        return find_word(option->harmless, text) >= 0 ||
+               FAIL(error, "--%s %s is not supported: %s", option->name, text, option->help);
+    cJSON *root = parse_object(option, text, error);
+    bool ok = root;
+    for (const cJSON *item = root ? root->child : NULL; ok && item; item = item->next)
+        ok = find_word(option->harmless, item->string) >= 0 ||
+             FAIL(error, "--%s.%s is not supported: %s", option->name, item->string, option->help);
+    cJSON_Delete(root);
+    return ok;
+}
+
+static bool is_noted(const struct option_notes *notes, const struct option *option)
+{
+    for (int32_t i = 0; i < notes->count; i++)
+        if (notes->items[i] == option)
+            return true;
+    return false;
+}
+
+static bool ignore(const struct option *option, const char *text, struct option_notes *notes,
+                   struct error *error)
+{
+    bool on;
+    if (option->type == OPTION_SWITCH) {
+        if (!set_switch(option, text, &on, error))
+            return false;
+        text = on ? "true" : "false";
+    }
+    if (option->harmless && !check_harmless(option, text, error))
+        return false;
+    CHECK(notes->count < (int32_t)COUNT_OF(notes->items));
+    if (!is_noted(notes, option))
+        notes->items[notes->count++] = option;
+    return true;
+}
+
+void *option_keep(void *block)
+{
+    static ARRAY(void *) kept;
+    ARRAY_PUSH(&kept, block);
+    return block;
+}
+
+bool option_set(const struct option *option, struct name_list values, void *target, struct error *error)
 {
     void *field = (char *)target + option->field;
+    const char *text = values.items[0];
+    if (option->ignored)
+        return ignore(option, text, field, error);
     switch (option->type) {
     case OPTION_SWITCH:
-        *(bool *)field = strcasecmp(text, "true") == 0;
-        return *(bool *)field || strcasecmp(text, "false") == 0 ||
-               FAIL(error, "--%s is \"%s\"; it must be true or false", option->name, text);
+        return set_switch(option, text, field, error);
     case OPTION_CHOICE:
         return set_choice(option, text, field, error);
     case OPTION_SHARES:
@@ -155,9 +234,44 @@ static bool set_value(const struct option *option, const char *text, void *targe
     case OPTION_TEXT:
         *(const char **)field = text;
         return true;
+    case OPTION_TEXTS:
+        values.items = option_keep(memory_duplicate(values.items, (size_t)values.count, sizeof text));
+        *(struct name_list *)field = values;
+        return true;
     default:
         return set_number(option, text, field, error);
     }
+}
+
+static bool set_value(const struct option *option, const char *text, void *target, struct error *error)
+{
+    return option_set(option, (struct name_list){&text, 1}, target, error);
+}
+
+/* Puts `text` at the path "key.inner" of the flag's object: as the JSON that it spells, or else as a string.
+ */
+static bool set_member(const struct option *option, char *path, const char *text, void *target,
+                       struct error *error)
+{
+    const char *old = option->ignored ? NULL : *(const char **)((char *)target + option->field);
+    cJSON *root = parse_object(option, old ? old : "{}", error);
+    if (!root)
+        return false;
+    cJSON *object = root;
+    for (char *key = strsep(&path, "."); key; key = strsep(&path, ".")) {
+        cJSON *member = json_get(object, key);
+        if (!path || !cJSON_IsObject(member)) {
+            member = path ? cJSON_CreateObject() : json_parse(text, strlen(text), error);
+            member = member ? member : cJSON_CreateString(text);
+            cJSON_DeleteItemFromObjectCaseSensitive(object, key);
+            CHECK(cJSON_AddItemToObject(object, key, member));
+        }
+        object = member;
+    }
+    struct buffer whole = {0};
+    json_write_value(&whole, root);
+    cJSON_Delete(root);
+    return set_value(option, option_keep(buffer_release(&whole)), target, error);
 }
 
 static bool is_flag(const char *argument)
@@ -169,36 +283,46 @@ static bool is_flag(const char *argument)
 static bool take_flag(struct option_table table, int count, char **arguments, int *at, void *target,
                       struct error *error)
 {
-    char *flag = arguments[*at];
-    char *value = strchr(flag, '=');
+    const char *flag = arguments[*at];
+    const char *value = strchr(flag, '=');
+    size_t length = strcspn(flag, "=.");
     bool negated;
-    const struct option *option = find_option(table, flag, strcspn(flag, "="), &negated, error);
+    const struct option *option = option_find(table, flag, length, &negated, error);
     if (!option)
         return false;
+    if (flag[length] == '.' && !option_takes_json(option))
+        return FAIL(error, "--%s takes no JSON, so no key can follow it after a dot", option->name);
     if (negated && value)
         return FAIL(error, "--no-%s takes no value", option->name);
     if (option->type == OPTION_SWITCH && !value)
         return set_value(option, negated ? "false" : "true", target, error);
-    if (value)
-        arguments[*at] = value + 1;
-    else if (++*at == count || is_flag(arguments[*at]))
+    if (!value && (++*at == count || is_flag(arguments[*at])))
         return FAIL(error, "--%s needs a value: %s", option->name, option->value_name);
-    if (option->type != OPTION_TEXTS)
-        return set_value(option, arguments[*at], target, error);
+    const char *text = value ? value + 1 : arguments[*at];
+    if (flag[length] == '.') {
+        char *path = option_keep(memory_duplicate_string(flag + length + 1));
+        return set_member(option, strsep(&path, "="), text, target, error);
+    }
+    if (value || option->type != OPTION_TEXTS)
+        return set_value(option, text, target, error);
 
-    struct name_list *list = (struct name_list *)((char *)target + option->field);
-    *list = (struct name_list){(const char *const *)&arguments[*at], 1};
-    for (; !value && *at + 1 < count && !is_flag(arguments[*at + 1]); ++*at)
-        list->count++;
-    return true;
+    struct name_list list = {(const char *const *)&arguments[*at], 1};
+    for (; *at + 1 < count && !is_flag(arguments[*at + 1]); ++*at)
+        list.count++;
+    return option_set(option, list, target, error);
 }
 
-bool option_parse(struct option_table table, int count, char **arguments, void *target, const char **operand,
-                  struct error *error)
+void option_set_defaults(struct option_table table, void *target)
 {
+    struct error error;
     for (const struct option *option = table.options; option < table.options + table.count; option++)
         if (option->name && option->fallback)
-            CHECK(set_value(option, option->fallback, target, error));
+            CHECK(set_value(option, option->fallback, target, &error));
+}
+
+bool option_take_arguments(struct option_table table, int count, char **arguments, void *target,
+                           const char **operand, struct error *error)
+{
     for (int at = 0; at < count; at++) {
         if (is_flag(arguments[at])) {
             if (!take_flag(table, count, arguments, &at, target, error))
@@ -213,15 +337,26 @@ bool option_parse(struct option_table table, int count, char **arguments, void *
     return true;
 }
 
+bool option_parse(struct option_table table, int count, char **arguments, void *target, const char **operand,
+                  struct error *error)
+{
+    option_set_defaults(table, target);
+    return option_take_arguments(table, count, arguments, target, operand, error);
+}
+
 bool option_is_equal(const struct option *option, const void *first, const void *second)
 {
+    first = (const char *)first + option->field;
+    second = (const char *)second + option->field;
+    if (option->ignored)
+        return is_noted(first, option) == is_noted(second, option);
     /* Lists and texts are the same when their pointers are. */
     size_t size = option->type == OPTION_SWITCH                                 ? sizeof(bool)
                   : option->type == OPTION_BYTES                                ? sizeof(int64_t)
                   : option->type == OPTION_NUMBER                               ? sizeof(double)
                   : option->type == OPTION_TEXT || option->type == OPTION_TEXTS ? sizeof(void *)
                                                                                 : sizeof(int32_t);
-    return memcmp((const char *)first + option->field, (const char *)second + option->field, size) == 0;
+    return memcmp(first, second, size) == 0;
 }
 
 void option_print_help(struct option_table table, FILE *out)

@@ -1,7 +1,8 @@
 /* Parses a command line by a table, and prints the same table as help.
  *
  * `_` may stand for `-`, a value follows after a space or `=`, and every switch has a --no- form. Integers
- * take the suffixes k, m, g, t (powers of 1000) and K, M, G, T (powers of 1024). */
+ * take the suffixes k, m, g, t (powers of 1000) and K, M, G, T (powers of 1024). A text whose
+ * value is named JSON can also be given key by key, as in --flag.key.inner value. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,6 +11,7 @@
 #include <stdio.h>
 
 #include "common/error.h"
+#include "common/name_list.h"
 
 enum option_type {
     OPTION_SWITCH,    /* bool */
@@ -34,6 +36,16 @@ struct option {
     const char *alias; /* with its dashes */
     enum option_type type;
     unsigned commands; /* a bit for each command that takes it; 0 for `serve` alone */
+    /* The flag has no effect, for the reason in `help`, and `field` is a `struct option_notes`. */
+    bool ignored;
+    /* Unless NULL, an ignored flag is refused but for these values, or keys of JSON: "first|second". */
+    const char *harmless;
+};
+
+/* The ignored flags that were given, each once. */
+struct option_notes {
+    const struct option *items[64];
+    int32_t count;
 };
 
 struct option_table {
@@ -46,6 +58,20 @@ struct option_table {
  * `*operand`. */
 bool option_parse(struct option_table table, int count, char **arguments, void *target, const char **operand,
                   struct error *error);
+/* Its two halves. */
+void option_set_defaults(struct option_table table, void *target);
+bool option_take_arguments(struct option_table table, int count, char **arguments, void *target,
+                           const char **operand, struct error *error);
+
+/* The first `length` bytes of `flag` are its name, with the dashes. */
+const struct option *option_find(struct option_table table, const char *flag, size_t length, bool *negated,
+                                 struct error *error);
+/* Only OPTION_TEXTS takes several values. They must outlive `target`. */
+bool option_set(const struct option *option, struct name_list values, void *target, struct error *error);
+bool option_takes_json(const struct option *option);
+/* Takes a block of the heap that a target points to, and keeps it as long as the arguments last. */
+void *option_keep(void *block);
+
 /* Whether two filled targets agree on one option. */
 bool option_is_equal(const struct option *option, const void *first, const void *second);
 void option_print_help(struct option_table table, FILE *out);

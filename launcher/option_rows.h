@@ -6,6 +6,8 @@
 #define AT(member) offsetof(struct options, member)
 #define RANGE(least, most) .lowest = (least), .highest = (most)
 #define ONLY(mask) .commands = (mask)
+#define IGNORED(flag, value, kind, ...) \
+    OPTION(flag, value, kind, AT(ignored), NULL, __VA_ARGS__, .ignored = true)
 #define OPTION(flag, value, kind, place, initial, ...)                                  \
     {                                                                                   \
         .name = (flag), .value_name = (value), .type = OPTION_##kind, .field = (place), \

@@ -2,6 +2,7 @@
 
 #include "common/memory.h"
 #include "launcher/option_rows.h"
+#include "launcher/vllm_flags.h"
 
 #define SERVER(member) AT(coordinator.member)
 #define ENGINE(member) AT(coordinator.engine.member)
@@ -9,6 +10,7 @@
 /* Choices stand in the order of their enums. */
 static const struct option table[] = {
     {.help = "Server"},
+    OPTION("config", "FILE", TEXT, AT(config), NULL, "more flags, as YAML; the command line wins"),
     OPTION("host", "HOST", TEXT, SERVER(host), "127.0.0.1", "the address to listen on"),
     OPTION("port", "PORT", INTEGER, SERVER(port), "8000", "the port; 0 takes a free one", RANGE(0, 65535)),
     OPTION("served-model-name", "NAME...", TEXTS, SERVER(served_names), NULL,
@@ -19,10 +21,16 @@ static const struct option table[] = {
            ONLY(COMMAND_SERVE | COMMAND_PULL)),
     OPTION("revision", "REVISION", TEXT, SERVER(revision), NULL, "a hub model's branch, tag or commit (main)",
            ONLY(COMMAND_SERVE | COMMAND_PULL)),
+    OPTION("download-dir", "FOLDER", TEXT, AT(download_folder), NULL,
+           "the hub's cache, in place of HF_HUB_CACHE", ONLY(COMMAND_SERVE | COMMAND_PULL)),
     OPTION("tokenizer", "MODEL", TEXT, SERVER(tokenizer), NULL,
            "take the tokenizer and chat template from here"),
     OPTION("chat-template", "TEMPLATE", TEXT, SERVER(chat_template), NULL,
            "a Jinja file, or the template itself"),
+    OPTION("default-chat-template-kwargs", "JSON", TEXT, SERVER(template_variables), NULL,
+           "variables for the template, unless a request sets them"),
+    OPTION("generation-config", "auto|vllm|FOLDER", TEXT, SERVER(generation_source), "auto",
+           "the sampling defaults: the model's, none, or a folder's"),
     OPTION("override-generation-config", "JSON", TEXT, SERVER(generation_override), NULL,
            "overrules keys of generation_config.json"),
     OPTION("dtype", "auto|float32=float|float16=half|bfloat16", CHOICE, ENGINE(dtype), "auto",
@@ -34,8 +42,6 @@ static const struct option table[] = {
            "prompt plus output; auto fits it to memory", RANGE(2, 1 << 26)),
     OPTION("load-format", "auto|safetensors|dummy", CHOICE, ENGINE(load_format), "auto",
            "dummy makes random weights from config.json"),
-    OPTION("trust-remote-code", NULL, SWITCH, AT(trust_remote_code), NULL,
-           "accepted; a model's code is never run"),
 
     {.help = "Replies"},
     OPTION("response-role", "ROLE", TEXT, SERVER(api.response_role), "assistant",
@@ -44,18 +50,12 @@ static const struct option table[] = {
            "spell tokens in logprobs as token_id:N"),
     OPTION("enable-force-include-usage", NULL, SWITCH, SERVER(api.force_usage), NULL,
            "send the usage in every stream"),
-    OPTION("enable-tokenizer-info-endpoint", NULL, SWITCH, SERVER(api.always_so), NULL,
-           "accepted; /tokenizer_info is always served"),
-    OPTION("enable-prompt-tokens-details", NULL, SWITCH, SERVER(api.always_so), NULL,
-           "accepted; usage always counts cached tokens"),
 
     {.help = "Tools and reasoning"},
     OPTION("tool-call-parser", "auto|hermes|llama3_json|mistral", CHOICE, SERVER(call_format), "auto",
            "auto asks the chat template"),
     OPTION("reasoning-parser", "auto|none|qwen3=deepseek_r1", CHOICE, SERVER(reasoning_parser), "auto",
            "whether <think> is split from content"),
-    OPTION("enable-auto-tool-choice", NULL, SWITCH, SERVER(auto_tool_choice), NULL,
-           "accepted; it is always on"),
 
     {.help = "Layout"},
     OPTION("tensor-parallel-size", "SHARDS", AUTOMATIC, ENGINE(layout.tensor_shards), "auto",
@@ -119,6 +119,10 @@ static const struct option table[] = {
 
 struct option_table options_for(enum command command)
 {
-    return (struct option_table){table, COUNT_OF(table),
+    static ARRAY(struct option) rows;
+    struct option_table others = vllm_flags();
+    for (size_t i = rows.count; i < COUNT_OF(table) + others.count; i++)
+        ARRAY_PUSH(&rows, i < COUNT_OF(table) ? table[i] : others.options[i - COUNT_OF(table)]);
+    return (struct option_table){rows.items, rows.count,
                                  command == COMMAND_COORDINATOR ? COMMAND_SERVE : command};
 }

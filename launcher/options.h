@@ -23,7 +23,9 @@ struct options {
     const char *hostfile;
     const char *link_listen;
     double connect_timeout;
-    bool trust_remote_code;
+    const char *config;
+    const char *download_folder;
+    struct option_notes ignored;
     const char *link_address;
     struct bench_options bench;
     struct batch_options {

@@ -11,6 +11,7 @@
 
 #include "common/log.h"
 #include "launcher/mpirun.h"
+#include "launcher/vllm_flags.h"
 #include "shard/gpu_fit.h"
 #include "shard/shard.h"
 
@@ -72,6 +73,7 @@ static bool open_link(struct launch *launch, const struct options *options, bool
 static struct launch begin(const struct options *options)
 {
     struct launch launch = {.options = options->coordinator, .source.listener = -1};
+    vllm_flags_announce(&options->ignored);
     layout_follow_shares(&launch.options.engine.layout);
     return launch;
 }

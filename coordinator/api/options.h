@@ -7,5 +7,4 @@ struct api_options {
     const char *response_role;
     bool tokens_as_ids; /* unless a request says otherwise */
     bool force_usage;
-    bool always_so; /* for flags that ask for what is done anyway */
 };

@@ -174,6 +174,19 @@ bool chat_template_load(const char *folder, const char *override, struct chat_te
     return ok;
 }
 
+bool chat_template_add_defaults(struct chat_template *template, const char *text, struct error *error)
+{
+    cJSON *root = json_parse(text, strlen(text), error);
+    bool ok = root && (cJSON_IsObject(root) ||
+                       FAIL(error, "it must be a JSON object, such as {\"enable_thinking\": false}"));
+    for (const cJSON *member = ok && template ? root->child : NULL; member; member = member->next)
+        set_member(template->defaults, member->string, cJSON_Duplicate(member, true));
+    if (!ok)
+        error_prefix(error, "--default-chat-template-kwargs");
+    cJSON_Delete(root);
+    return ok;
+}
+
 const char *chat_template_source(const struct chat_template *template)
 {
     return jinja_source(template->plain ? template->plain : template->tool_use);

@@ -13,6 +13,10 @@ struct chat_template;
 bool chat_template_load(const char *folder, const char *override, struct chat_template **out,
                         struct error *error);
 
+/* `text` is --default-chat-template-kwargs: a JSON object of variables, which those of a rendering override.
+ * With no template it is only checked. */
+bool chat_template_add_defaults(struct chat_template *template, const char *text, struct error *error);
+
 /* Appends the prompt to `out`, which a failure leaves as it was. `variables` is a JSON object from json_parse
  * (messages, tools, add_generation_prompt and any extras; members may be cJSON references). The special
  * tokens are supplied unless it overrides them; tools and documents default to none. Thread-safe. */
