@@ -1,4 +1,4 @@
-/* The MLP's nonlinearity. */
+/* The nonlinearity of an MLP, or of a layer of a head. */
 #pragma once
 
 #include "common/numbers.h"
@@ -7,9 +7,14 @@
 enum activation {
     ACTIVATION_SILU,
     ACTIVATION_GELU_TANH,
+    /* These never gate. */
+    ACTIVATION_GELU,
+    ACTIVATION_RELU,
+    ACTIVATION_TANH,
+    ACTIVATION_SIGMOID,
 };
 
-/* Both are x * sigmoid(x * (linear + cubic * x^2)), so one kernel serves. */
+/* The first two are x * sigmoid(x * (linear + cubic * x^2)), so one kernel serves. */
 struct activation_terms {
     float linear;
     float cubic;

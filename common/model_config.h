@@ -10,6 +10,7 @@
 #include "common/generation_config.h"
 #include "common/quantization_config.h"
 #include "common/rope_config.h"
+#include "common/task_config.h"
 
 enum {
     MODEL_MAX_LAYERS = 512,
@@ -32,17 +33,27 @@ struct model_config {
     enum dtype dtype; /* what the config says the weights are; DTYPE_AUTO if it is silent */
     struct quantization_config quantization;
 
+    /* Forward-only tasks. */
+    struct task_config task;
+    bool encoder;         /* each token sees all of its sequence, so there is no KV cache */
+    bool two_layer_score; /* a decoder's head has a hidden layer */
+    int32_t pad_token;    /* -1 for none */
+
     /* Embeddings. */
     bool tied_embeddings;
     bool scaled_embeddings; /* by the root of the hidden size */
     bool learned_positions; /* in place of RoPE */
-    double logit_cap;       /* logits become cap * tanh(logit / cap); 0 for none */
+    int32_t
+        first_position;  /* above 0, the first row of those that a token takes; padding has the one before */
+    int32_t token_types; /* 0 without such embeddings */
+    double logit_cap;    /* logits become cap * tanh(logit / cap); 0 for none */
 
     /* Norms. */
     double norm_epsilon;
     bool layer_norms;    /* they subtract the mean and add a bias; otherwise RMS norms */
     bool norms_from_one; /* a stored weight w stands for 1 + w */
     bool output_norms;   /* after attention and after the MLP too, before the residual is added */
+    bool post_norms;     /* a norm's output replaces the residual stream */
     bool head_norms;     /* of each query and key head */
 
     /* Attention. */

@@ -51,9 +51,26 @@ struct task_config {
     enum task_kind kind;
     int32_t outputs; /* the embedding's width, the number of labels, or 2 */
 
-    /* Of TASK_EMBED. A request may leave its first tokens, the prompt's, out of the poolings. */
+    int32_t compared_tokens[2]; /* of TASK_COMPARE_TOKENS */
+
+    /* Of TASK_EMBED. A request may leave its first tokens, the prompt's, out of the poolings. With no
+     * pooling, there is a vector for each position that it names. */
     int32_t pooling_count;
     enum pooling poolings[TASK_MAX_POOLINGS];
     int32_t dense_count;
     struct dense_config dense[TASK_MAX_DENSE_LAYERS];
+};
+
+static inline bool task_takes_positions(const struct task_config *task)
+{
+    return task->kind == TASK_CLASSIFY_TOKENS || (task->kind == TASK_EMBED && task->pooling_count == 0);
+}
+
+/* What one sequence adds to its model's task. */
+struct pooling_request {
+    int32_t skipped;          /* leading tokens that the poolings leave out; the last token always counts */
+    int32_t second_type_from; /* 0, or the first position whose token type is 1 */
+    /* If `task_takes_positions`: at least one, in ascending order and without repeats. */
+    const int32_t *positions;
+    int32_t position_count;
 };

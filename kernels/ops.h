@@ -19,6 +19,7 @@
 #include "common/kv_page.h"
 #include "common/numbers.h"
 #include "common/sampling.h"
+#include "common/task_config.h"
 #include "kernels/quantize.h"
 
 /* A row's token is an id, or this: the token that the sequence in `slot` sampled last. */
@@ -56,6 +57,16 @@ struct batch_draw {
     const int32_t *history;
 };
 
+/* Consecutive rows of one sequence that count towards a vector. */
+struct batch_pool {
+    int32_t first_row;
+    int32_t row_count;
+    int32_t first_position;
+    int32_t earlier; /* how many rows, up to that position, earlier steps have put in the slot's totals */
+    int32_t slot;
+    int32_t vector; /* the step's vector that these rows complete, or -1 if later steps have more */
+};
+
 /* One step's work. `submit` takes it in host memory; the forward function gets the back end's own copy, whose
  * arrays are device memory and whose counts may include padding. A run may read KV rows that another run of
  * the same step writes. */
@@ -71,6 +82,12 @@ struct batch {
     const int32_t *pages;           /* [pages] each run's page table, up to its last position */
     const int32_t *draw_rows;       /* [draws] the rows whose next token is wanted */
     const struct batch_draw *draws; /* [draws] */
+
+    /* Of a forward-only task, which has no draws. */
+    int32_t pool_count;
+    int32_t vector_count;
+    const struct batch_pool *pools; /* [pools] */
+    const int32_t *token_types;     /* NULL, or [rows] */
 };
 
 /* A shard's share of the attention heads. Query head h of the model uses KV head h / group_size, so the first
@@ -97,6 +114,13 @@ struct expert_routing {
     bool renormalize;
 };
 
+/* The most that an encoder asks of a back end, which may hold a decoder too. */
+struct whole_run_limits {
+    int32_t rows; /* of one run; 0 without an encoder. `max_rows` is at least this */
+    int32_t head_size;
+    int32_t hidden_size;
+};
+
 /* All that a back end needs to size its scratch memory once. */
 struct backend_options {
     struct collectives *collectives;
@@ -121,7 +145,16 @@ struct backend_options {
     enum activation activation;
     struct expert_routing routing;
     const struct range *vocabulary; /* [shards] each shard's token ids; a count may be 0 */
+    struct whole_run_limits whole_runs;
+    int32_t max_vectors; /* per step; 0 unless the task is forward-only. Also bounds its pools */
+    int32_t vector_width;
 };
+
+/* The most values that one call of `sum_and_normalize` takes. */
+static inline size_t backend_largest_sum(const struct backend_options *options)
+{
+    return (size_t)options->max_rows * (size_t)MAX(options->hidden_size, options->whole_runs.hidden_size);
+}
 
 /* A matrix [outputs, inputs] in the back end's own layout. Either size may be 0. A gated one has the gate's
  * rows and then as many rows of the up projection. */
@@ -157,6 +190,8 @@ struct norm {
     const float *bias;      /* NULL for an RMS norm; with it, the mean is subtracted first */
     const float *sum_scale; /* NULL, or that of an RMS norm which a block's output passes first */
     float epsilon;
+    int32_t width;          /* 0, or a hidden size other than `backend_options.hidden_size` */
+    bool replaces_residual; /* with its own output; needs a bias */
 };
 
 /* RMS norms. Each vector is [head size]. */
@@ -179,15 +214,24 @@ SHARED_INLINE int32_t attention_first_seen(struct attention_rule rule, int32_t p
 
 enum pointwise_function {
     POINTWISE_KEEP,
-    POINTWISE_SCALE,    /* amount * x */
-    POINTWISE_CAP,      /* amount * tanh(x / amount) */
-    POINTWISE_ACTIVATE, /* `backend_options.activation` */
+    POINTWISE_SCALE, /* amount * x */
+    POINTWISE_CAP,   /* amount * tanh(x / amount) */
+    POINTWISE_ACTIVATE,
 };
 
 struct pointwise {
     const float *bias; /* NULL, or [width] to be added first */
     enum pointwise_function function;
     float amount;
+    enum activation activation;
+};
+
+/* A pooling's `hidden_size` columns of a matrix of vectors. */
+struct pooled_columns {
+    void *values;
+    enum dtype dtype; /* float32 or the activation type */
+    int32_t width;    /* of the matrix */
+    int32_t first;
 };
 
 /* One MLP of a mixture, or this shard's columns of it. */
@@ -310,6 +354,25 @@ struct ops {
     void (*attention)(struct backend *backend, const struct batch *batch, const void *qkv,
                       const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out);
 
+    /* out[rows, query heads * head_size] = softmax(scale * q k^T) v, where each row sees all of its run.
+     * Every query head has a KV head of its own. Of `batch` it reads only `runs` and the counts of rows and
+     * runs, so it may also be called between steps. */
+    void (*whole_attention)(struct backend *backend, const struct batch *batch, const void *qkv,
+                            const struct head_layout *heads, float scale, void *out);
+
+    /* values[rows, width] += the rows of `table` that `indexes` names, or its first ones if that is NULL.
+     * `dtype` is that of both: float32 or the activation type. */
+    void (*add_rows)(struct backend *backend, int32_t rows, int32_t width, void *values, const void *table,
+                     enum dtype dtype, const int32_t *indexes);
+
+    /* Reduces each pool's rows of in[rows, hidden], in order and in float32, to its vector in `out` or else
+     * to its slot's row of totals[slots, hidden]. */
+    void (*pool)(struct backend *backend, const struct batch *batch, enum pooling pooling, const void *in,
+                 float *totals, struct pooled_columns out);
+
+    /* Makes vectors[batch's vectors, vector_width] the step's result: see `backend.vectors`. */
+    void (*return_vectors)(struct backend *backend, const struct batch *batch, const float *vectors);
+
     /* out[draws, hidden] = the rows of `in` that `batch->draw_rows` names. */
     void (*select_draw_rows)(struct backend *backend, const struct batch *batch, const void *in, void *out);
 
@@ -330,4 +393,5 @@ struct backend {
     enum dtype weight_dtype;
     enum dtype activation_dtype;
     enum dtype kv_dtype;
+    const float *vectors; /* host memory: those of the step collected last, until the next `submit` */
 };

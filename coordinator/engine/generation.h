@@ -47,6 +47,10 @@ struct generation_request {
     uint64_t family;         /* 0, or a random number that the choices of one prompt have in common */
     /* Beams are ranked by raw logprobs, so temperature and cuts do not apply. */
     struct beam_options beams;
+
+    /* If the model has a forward-only task, only this, the prompt, `cache_salt` and `priority` count. The
+     * prompt may then fill the context. */
+    struct pooling_request pooling;
 };
 
 /* Refuses what is too long or cannot be combined. Any thread. */
@@ -77,6 +81,9 @@ struct generation_event {
     const struct sample *prompt_samples;
     int32_t beam;
     bool more_beams;
+    /* A forward-only task has one event: a failure, or FINISH_STOP with these. */
+    const float *vectors; /* [vector_count, task_config.outputs] */
+    int32_t vector_count;
 };
 
 /* May cancel other generations, but not its own. */

@@ -1,6 +1,7 @@
 trireme_library(cpu
-    SOURCES attention.c coded_weight.c cpu.c cutoff.c host_backend.c kv_pool.c linear.c mixture.c pool.c
-            reference.c reference_sampler.c rows.c sample.c tuned.c weight.c
+    SOURCES attention.c coded_weight.c cpu.c cutoff.c host_backend.c host_vectors.c
+            kv_pool.c linear.c mixture.c pool.c
+            reference.c reference_sampler.c rows.c sample.c tuned.c weight.c whole_attention.c
     LINKS trireme_common)
 
 if(TRIREME_SANITIZE)

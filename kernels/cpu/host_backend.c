@@ -30,7 +30,7 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
     host->vocabulary = options->vocabulary[collectives->rank];
     host->last_sampled = memory_new((size_t)options->max_slots, sizeof *host->last_sampled);
     if (options->deterministic)
-        host->grid_units = memory_new((size_t)options->max_rows * options->hidden_size, sizeof(double));
+        host->grid_units = memory_new(backend_largest_sum(options), sizeof(double));
     host->tallies = memory_new((size_t)options->max_slots * host->vocabulary.count, sizeof *host->tallies);
     host->samples = memory_new((size_t)options->max_slots, sizeof *host->samples);
 

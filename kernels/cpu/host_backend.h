@@ -4,6 +4,7 @@
 
 #include "common/memory.h"
 #include "kernels/adjustments.h"
+#include "kernels/cpu/host_vectors.h"
 
 struct mapping {
     char *start;
@@ -65,7 +66,7 @@ void host_backend_select_draw_rows(struct backend *backend, const struct batch *
     .submit = host_backend_submit, .collect = host_backend_collect, .send = host_backend_send,      \
     .receive = host_backend_receive, .mixture_create = host_backend_mixture_create,                 \
     .embed_positions = host_backend_embed_positions, .rope_rotations = host_backend_rope_rotations, \
-    .select_draw_rows = host_backend_select_draw_rows
+    .select_draw_rows = host_backend_select_draw_rows, HOST_VECTOR_OPS
 
 /* The row of this shard's embedding table that holds `token`, or -1. */
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);

@@ -104,12 +104,34 @@ struct span {
     float *totals;        /* [count] of weight = exp((score - peak) * scale) */
 };
 
+/* Some queries of one head, against all the keys of their run. Strides are in floats. */
+struct whole_head {
+    const float *queries;
+    const float *keys;
+    const float *values;
+    size_t stride; /* of those three */
+    float *out;
+    size_t out_stride;
+    int32_t count;  /* of queries */
+    int32_t length; /* of the run */
+    int32_t head_size;
+    float scale;
+    float *scratch; /* [whole_head_scratch] */
+};
+
+static inline size_t whole_head_scratch(int32_t length, int32_t head_size)
+{
+    size_t size = (size_t)ROUND_UP(head_size, MAX_PANEL_WIDTH);
+    return (2 * size + TILE_ROWS) * ROUND_UP(length, MAX_PANEL_WIDTH) + TILE_ROWS * size;
+}
+
 struct cpu_kernels {
     struct matrix_kernel matrix[DTYPE_BFLOAT16 + 1]; /* by the weights' dtype */
     struct matrix_kernel coded[WEIGHT_FP8 + 1];      /* by format */
 
     /* Indexed by the pool's dtype. */
     void (*attend[DTYPE_FP8 + 1])(const struct span *span);
+    void (*attend_whole)(const struct whole_head *head);
 
     /* residual += addend; out = residual / rms(residual) * scale */
     void (*add_and_normalize)(float *out, float *residual, const float *addend, const float *scale,
@@ -120,6 +142,7 @@ struct cpu_kernels {
     void (*add)(float *values, const float *addend, size_t count);
     /* out = activation(gate) * up, or without `up` if it is NULL. `out` may be `gate`. */
     void (*gate)(float *out, const float *gate, const float *up, size_t count, enum activation activation);
+    void (*activate)(float *values, size_t count, enum activation activation);
     /* values = limit * tanh(values / limit) */
     void (*cap)(float *values, size_t count, float limit);
     /* totals += exact_grid_units(sums) */

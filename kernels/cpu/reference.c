@@ -25,8 +25,8 @@ struct kv_pool {
 
 struct reference {
     struct host_backend host;
-    float *expert_row;      /* [experts + an expert's width + hidden] */
-    double *scores;         /* [context] */
+    float *expert_row; /* [experts + an expert's width + hidden] */
+    double *scores;    /* [context] */
     struct reference_sampler sampler;
 };
 
@@ -161,7 +161,7 @@ static void sum_and_normalize(struct backend *backend, int32_t rows, float *part
                               const struct norm *norm, void *out)
 {
     struct collectives *collectives = options_of(backend)->collectives;
-    size_t hidden = (size_t)options_of(backend)->hidden_size;
+    size_t hidden = (size_t)(norm->width ? norm->width : options_of(backend)->hidden_size);
     collectives->all_reduce(collectives, partial, rows * hidden);
     for (size_t start = 0; start < rows * hidden; start += hidden) {
         if (norm->sum_scale)
@@ -170,6 +170,8 @@ static void sum_and_normalize(struct backend *backend, int32_t rows, float *part
             residual[i] += partial[i];
         normalize((float *)out + start, residual + start, hidden, norm->scale, norm->bias, norm->epsilon);
     }
+    if (norm->replaces_residual)
+        memcpy(residual, out, rows * hidden * sizeof *residual);
 }
 
 static void normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms)
@@ -184,16 +186,28 @@ static void normalize_heads(struct backend *backend, int32_t rows, void *qkv, co
     }
 }
 
-static double activate(const struct backend *backend, double x)
+static double activate(enum activation activation, double x)
 {
-    if (options_of(backend)->activation == ACTIVATION_SILU)
+    switch (activation) {
+    case ACTIVATION_SILU:
         return x / (1 + exp(-x));
-    return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case ACTIVATION_GELU_TANH:
+        return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case ACTIVATION_GELU:
+        return x / 2 * erfc(-x * M_SQRT1_2);
+    case ACTIVATION_RELU:
+        return x < 0 ? 0 : x;
+    case ACTIVATION_TANH:
+        return tanh(x);
+    default:
+        return 1 / (1 + exp(-x));
+    }
 }
 
 static void pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
                       struct pointwise change)
 {
+    (void)backend;
     for (size_t i = 0; i < (size_t)rows * width; i++) {
         double x = (double)dtype_load(values, dtype, i) + (change.bias ? change.bias[i % width] : 0);
         if (change.function == POINTWISE_SCALE)
@@ -201,7 +215,7 @@ static void pointwise(struct backend *backend, int32_t rows, int32_t width, void
         if (change.function == POINTWISE_CAP)
             x = change.amount * tanh(x / change.amount);
         if (change.function == POINTWISE_ACTIVATE)
-            x = activate(backend, x);
+            x = activate(change.activation, x);
         dtype_store(values, dtype, i, (float)x);
     }
 }
@@ -258,7 +272,7 @@ static void gated_linear(struct backend *backend, int32_t rows, const void *in, 
     float *next = out;
     for (int32_t row = 0; row < rows; row++)
         for (int32_t output = 0; output < width; output++)
-            *next++ = (float)(activate(backend, dot(in, row, weight, output)) *
+            *next++ = (float)(activate(options_of(backend)->activation, dot(in, row, weight, output)) *
                               dot(in, row, weight, width + output));
 }
 
@@ -379,6 +393,47 @@ static void sample(struct backend *backend, const struct batch *batch, const flo
     reference_sampler_draw(&((struct reference *)backend)->sampler, batch, logits);
 }
 
+/* `keys` is the head's first key in the run. */
+static void attend_to_run(const float *query, const float *keys, int32_t length,
+                          const struct head_layout *heads, float scale, double *scores, float *out)
+{
+    size_t width = (size_t)qkv_width(heads);
+    const float *values = keys + (size_t)heads->kv.count * heads->head_size;
+    double peak = -INFINITY;
+    for (int32_t key = 0; key < length; key++) {
+        scores[key] = 0;
+        for (int32_t i = 0; i < heads->head_size; i++)
+            scores[key] += (double)query[i] * keys[key * width + i] * scale;
+        peak = fmax(peak, scores[key]);
+    }
+    double total = 0;
+    for (int32_t key = 0; key < length; key++) {
+        scores[key] = exp(scores[key] - peak);
+        total += scores[key];
+    }
+    for (int32_t i = 0; i < heads->head_size; i++) {
+        double sum = 0;
+        for (int32_t key = 0; key < length; key++)
+            sum += scores[key] * values[key * width + i];
+        out[i] = (float)(sum / total);
+    }
+}
+
+static void whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                            const struct head_layout *heads, float scale, void *out)
+{
+    size_t width = (size_t)qkv_width(heads);
+    size_t queries = (size_t)heads->queries.count * heads->head_size;
+    for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
+        const float *keys = (const float *)qkv + run->first_row * width + queries;
+        for (int32_t row = run->first_row; row < run->first_row + run->row_count; row++)
+            for (size_t head = 0; head < queries; head += (size_t)heads->head_size)
+                attend_to_run((const float *)qkv + row * width + head, keys + head, run->row_count, heads,
+                              scale, ((struct reference *)backend)->scores,
+                              (float *)out + row * queries + head);
+    }
+}
+
 static const struct ops reference_ops = {
     HOST_BACKEND_OPS,
     .destroy = destroy,
@@ -398,6 +453,7 @@ static const struct ops reference_ops = {
     .normalize_heads = normalize_heads,
     .rope_and_store = rope_and_store,
     .attention = attention,
+    .whole_attention = whole_attention,
     .sample = sample,
 };
 
@@ -407,7 +463,8 @@ struct backend *reference_backend_create(const struct backend_options *options)
     host_backend_init(&reference->host, options);
     reference->expert_row = memory_new(
         (size_t)options->routing.experts + options->routing.width + options->hidden_size, sizeof(float));
-    reference->scores = memory_new((size_t)options->max_context, sizeof *reference->scores);
+    reference->scores =
+        memory_new((size_t)MAX(options->max_context, options->whole_runs.rows), sizeof *reference->scores);
     reference_sampler_init(&reference->sampler, &reference->host);
 
     struct backend *backend = &reference->host.base;

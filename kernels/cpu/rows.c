@@ -7,6 +7,7 @@ struct normalize_job {
     float *residual;
     const struct norm *norm;
     float *out;
+    size_t hidden;
 };
 
 static void normalize_rows(void *argument, struct range rows, int32_t thread)
@@ -15,7 +16,7 @@ static void normalize_rows(void *argument, struct range rows, int32_t thread)
     const struct normalize_job *job = argument;
     const struct cpu_kernels *kernels = job->tuned->kernels;
     const struct norm *norm = job->norm;
-    size_t hidden = (size_t)job->tuned->host.options.hidden_size;
+    size_t hidden = job->hidden;
     for (size_t at = rows.first * hidden; at < (rows.first + rows.count) * hidden; at += hidden) {
         if (norm->sum_scale)
             kernels->normalize(job->partial + at, norm->sum_scale, norm->epsilon, hidden);
@@ -28,6 +29,8 @@ static void normalize_rows(void *argument, struct range rows, int32_t thread)
         kernels->subtract_mean(job->out + at, job->residual + at, hidden);
         kernels->normalize(job->out + at, norm->scale, norm->epsilon, hidden);
         kernels->add(job->out + at, norm->bias, hidden);
+        if (norm->replaces_residual)
+            memcpy(job->residual + at, job->out + at, hidden * sizeof(float));
     }
 }
 
@@ -36,9 +39,9 @@ void tuned_sum_and_normalize(struct backend *backend, int32_t rows, float *parti
 {
     struct tuned *tuned = (struct tuned *)backend;
     struct collectives *collectives = tuned->host.options.collectives;
-    size_t hidden = (size_t)tuned->host.options.hidden_size;
+    size_t hidden = (size_t)(norm->width ? norm->width : tuned->host.options.hidden_size);
     collectives->all_reduce(collectives, partial, rows * hidden);
-    struct normalize_job job = {tuned, partial, residual, norm, out};
+    struct normalize_job job = {tuned, partial, residual, norm, out, hidden};
     tuned_for_rows(tuned, rows, hidden, normalize_rows, &job);
 }
 
@@ -88,7 +91,7 @@ static void change_rows(void *argument, struct range rows, int32_t thread)
         if (change.bias)
             kernels->add(values, change.bias, job->width);
         if (change.function == POINTWISE_ACTIVATE)
-            kernels->gate(values, values, NULL, job->width, job->tuned->host.options.activation);
+            kernels->activate(values, job->width, change.activation);
         if (change.function == POINTWISE_CAP)
             kernels->cap(values, job->width, change.amount);
         if (change.function == POINTWISE_SCALE)

@@ -62,6 +62,7 @@ static const struct ops tuned_ops = {
     .normalize_heads = tuned_normalize_heads,
     .rope_and_store = tuned_rope_and_store,
     .attention = tuned_attention,
+    .whole_attention = tuned_whole_attention,
     .sample = tuned_sample,
 };
 
@@ -82,6 +83,7 @@ struct backend *tuned_backend_create(const struct backend_options *options, stru
     tuned_linear_init(tuned);
     tuned_mixture_init(tuned);
     tuned_attention_init(tuned);
+    tuned_whole_attention_init(tuned);
     tuned_sample_init(tuned);
     if (tuned->out_of_memory)
         error_format(error, "too little memory for a step's scratch space; free some, or lower "

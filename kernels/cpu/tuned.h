@@ -17,6 +17,7 @@ struct tuned {
     size_t reordered_width;
     struct mixture_scratch *mixture;
     struct attention_scratch *attention;
+    float *whole_heads; /* [threads] times `whole_head.scratch` */
     struct sample_scratch *sample;
     bool out_of_memory;
 };
@@ -112,6 +113,11 @@ void tuned_rope_and_store(struct backend *backend, const struct batch *batch, co
 void tuned_attention_init(struct tuned *tuned);
 void tuned_attention(struct backend *backend, const struct batch *batch, const void *qkv,
                      const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out);
+
+/* whole_attention.c */
+void tuned_whole_attention_init(struct tuned *tuned);
+void tuned_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                           const struct head_layout *heads, float scale, void *out);
 
 /* sample.c */
 void tuned_sample_init(struct tuned *tuned);

@@ -45,8 +45,7 @@ static size_t piece_of(const struct cuda_backend *cuda, size_t count)
 /* The values that the largest sum takes, with the padding of its pieces. */
 static size_t sum_capacity(const struct cuda_backend *cuda)
 {
-    return piece_of(cuda, (size_t)cuda->options.max_rows * (size_t)cuda->options.hidden_size) *
-           (size_t)cuda->options.collectives->count;
+    return piece_of(cuda, backend_largest_sum(&cuda->options)) * (size_t)cuda->options.collectives->count;
 }
 
 void cuda_exchange_start(struct cuda_backend *cuda, size_t largest_gather)

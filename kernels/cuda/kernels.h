@@ -115,7 +115,6 @@ struct pointwise_arguments {
     void *values;
     struct pointwise change;
     enum dtype dtype;
-    enum activation activation;
     int32_t rows;
     int32_t width;
 };

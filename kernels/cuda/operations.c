@@ -53,7 +53,7 @@ void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partia
                                             .out = out,
                                             .out_dtype = backend->activation_dtype,
                                             .rows = rows,
-                                            .hidden = cuda->options.hidden_size};
+                                            .hidden = norm->width ? norm->width : cuda->options.hidden_size};
     arguments.sum =
         cuda_sum_shards(cuda, partial, (size_t)rows * (size_t)arguments.hidden, &arguments.sum_dtype);
     CUDA_TRY(cuda, launch_normalize(&arguments, cuda->stream));
@@ -63,7 +63,7 @@ void cuda_pointwise(struct backend *backend, int32_t rows, int32_t width, void *
                     struct pointwise change)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    struct pointwise_arguments arguments = {values, change, dtype, cuda->options.activation, rows, width};
+    struct pointwise_arguments arguments = {values, change, dtype, rows, width};
     CUDA_TRY(cuda, launch_pointwise(&arguments, cuda->stream));
 }
 

@@ -118,6 +118,8 @@ static __global__ void __launch_bounds__(MAX_THREADS) general_normalize_kernel(n
         for (int i = 0; i < WIDTH; i++)
             values.at[i] = (values.at[i] - mean) * factor * norm.scale[column + i] +
                            (norm.bias ? norm.bias[column + i] : 0);
+        if (norm.replaces_residual)
+            store(call.residual, DTYPE_FLOAT32, row + column, values);
         store(call.out, call.out_dtype, row + column, values);
     }
 }
@@ -160,6 +162,22 @@ cudaError_t launch_normalize_heads(const normalize_heads_arguments *arguments, c
                   ROW_THREADS, 0, stream, *arguments);
 }
 
+DEVICE float activate_alone(enum activation activation, float value)
+{
+    switch (activation) {
+    case ACTIVATION_GELU:
+        return value / 2 * erfcf(value * -(float)M_SQRT1_2);
+    case ACTIVATION_RELU:
+        return value < 0 ? 0 : value;
+    case ACTIVATION_TANH:
+        return tanhf(value);
+    case ACTIVATION_SIGMOID:
+        return 1 / (1 + expf(-value));
+    default:
+        return activate(activation, value);
+    }
+}
+
 template <int WIDTH> static __global__ void pointwise_kernel(pointwise_arguments call)
 {
     const pointwise &change = call.change;
@@ -173,7 +191,7 @@ template <int WIDTH> static __global__ void pointwise_kernel(pointwise_arguments
     for (int i = 0; i < WIDTH; i++) {
         float value = values.at[i] + bias.at[i];
         values.at[i] = change.function == POINTWISE_SCALE      ? value * change.amount
-                       : change.function == POINTWISE_ACTIVATE ? activate(call.activation, value)
+                       : change.function == POINTWISE_ACTIVATE ? activate_alone(change.activation, value)
                        : change.function == POINTWISE_CAP      ? soft_cap(value, change.amount)
                                                                : value;
     }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/memory.h"
+#include "shard/models/blocks.h"
 #include "shard/models/rope.h"
 
 static int32_t query_width(const struct head_layout *heads)
@@ -76,41 +77,6 @@ bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t m
            act->drawn && act->logits && create_rotaries(model, max_rows);
 }
 
-static void embed(const struct decoder *model, const struct batch *batch)
-{
-    struct backend *backend = model->backend;
-    const struct ops *ops = backend->ops;
-    const struct activations *act = &model->act;
-    int32_t hidden = model->config.hidden_size;
-
-    ops->embed(backend, batch, model->weights.embedding, act->partial, act->residual);
-    if (model->config.scaled_embeddings)
-        ops->pointwise(backend, batch->row_count, hidden, act->partial, DTYPE_FLOAT32,
-                       (struct pointwise){NULL, POINTWISE_SCALE, sqrtf((float)hidden)});
-    if (model->config.learned_positions)
-        ops->embed_positions(backend, batch, model->weights.positions, act->residual);
-}
-
-static void sum_shards_and_normalize(const struct decoder *model, const struct norm *norm,
-                                     const struct batch *batch)
-{
-    const struct activations *act = &model->act;
-    model->backend->ops->sum_and_normalize(model->backend, batch->row_count, act->partial, act->residual,
-                                           norm, act->normalized);
-}
-
-/* A block's last product, into `partial`. Only a stage's first shard adds the bias, so that the sum has it
- * once. */
-static void project_out(const struct decoder *model, int32_t rows, const void *in,
-                        const struct weight *weight, const float *bias)
-{
-    struct backend *backend = model->backend;
-    backend->ops->linear(backend, rows, in, weight, model->act.partial, DTYPE_FLOAT32);
-    if (bias && model->partition.heads.queries.first == 0)
-        backend->ops->pointwise(backend, rows, model->config.hidden_size, model->act.partial, DTYPE_FLOAT32,
-                                (struct pointwise){.bias = bias});
-}
-
 static struct attention_rule rule_of(const struct model_config *config, int32_t index)
 {
     return (struct attention_rule){
@@ -133,53 +99,12 @@ static void attend(const struct decoder *model, int32_t index, const struct batc
     int32_t kv_layer = index - model->partition.layers.first;
     int32_t rows = batch->row_count;
 
-    ops->linear(backend, rows, act->normalized, layer->qkv, act->qkv, backend->activation_dtype);
-    if (config->qkv_bias)
-        ops->pointwise(backend, rows, qkv_width(&model->partition.heads), act->qkv, backend->activation_dtype,
-                       (struct pointwise){.bias = layer->qkv_bias});
+    block_project_qkv(model, layer, batch);
     if (config->head_norms)
         ops->normalize_heads(backend, rows, act->qkv, &layer->head_norms);
     ops->rope_and_store(backend, batch, rotary->rotations, act->qkv, model->kv_pool, kv_layer);
     ops->attention(backend, batch, act->qkv, model->kv_pool, kv_layer, rule_of(config, index), act->attended);
-    project_out(model, rows, act->attended, layer->attention_output, layer->attention_output_bias);
-}
-
-/* This shard's columns: of the MLP, or of every expert. */
-static void feed_forward(const struct decoder *model, const struct decoder_layer *layer,
-                         const struct batch *batch)
-{
-    struct backend *backend = model->backend;
-    const struct ops *ops = backend->ops;
-    const struct activations *act = &model->act;
-    int32_t rows = batch->row_count;
-
-    if (model->config.experts) {
-        ops->mix_experts(backend, rows, act->normalized, layer->mixture, act->partial);
-        return;
-    }
-    if (model->config.plain_mlp) {
-        ops->linear(backend, rows, act->normalized, layer->up, act->gated, backend->activation_dtype);
-        ops->pointwise(backend, rows, model->partition.mlp.count, act->gated, backend->activation_dtype,
-                       (struct pointwise){.bias = layer->up_bias, .function = POINTWISE_ACTIVATE});
-    } else {
-        ops->gated_linear(backend, rows, act->normalized, layer->up, act->gated);
-    }
-    project_out(model, rows, act->gated, layer->down, layer->down_bias);
-}
-
-/* A stage hands on its state as it stands between two layers, so the arithmetic is that of one stage. */
-static void send_to_next_stage(const struct decoder *model, const struct batch *batch)
-{
-    size_t bytes = (size_t)batch->row_count * model->config.hidden_size * sizeof(float);
-    model->backend->ops->send(model->backend, model->act.partial, bytes);
-    model->backend->ops->send(model->backend, model->act.residual, bytes);
-}
-
-static void receive_from_previous_stage(const struct decoder *model, const struct batch *batch)
-{
-    size_t bytes = (size_t)batch->row_count * model->config.hidden_size * sizeof(float);
-    model->backend->ops->receive(model->backend, model->act.partial, bytes);
-    model->backend->ops->receive(model->backend, model->act.residual, bytes);
+    block_project_attended(model, layer, batch);
 }
 
 static void draw_tokens(const struct decoder *model, const struct batch *batch)
@@ -187,13 +112,13 @@ static void draw_tokens(const struct decoder *model, const struct batch *batch)
     struct backend *backend = model->backend;
     const struct ops *ops = backend->ops;
     const struct activations *act = &model->act;
-    sum_shards_and_normalize(model, &model->weights.final_norm, batch);
+    block_sum_and_normalize(model, &model->weights.final_norm, batch);
     ops->select_draw_rows(backend, batch, act->normalized, act->drawn);
     ops->linear(backend, batch->draw_count, act->drawn, model->weights.head, act->logits, DTYPE_FLOAT32);
     if (model->config.logit_cap > 0)
-        ops->pointwise(backend, batch->draw_count, model->partition.vocabulary.count, act->logits,
-                       DTYPE_FLOAT32,
-                       (struct pointwise){NULL, POINTWISE_CAP, (float)model->config.logit_cap});
+        ops->pointwise(
+            backend, batch->draw_count, model->partition.vocabulary.count, act->logits, DTYPE_FLOAT32,
+            (struct pointwise){.function = POINTWISE_CAP, .amount = (float)model->config.logit_cap});
     ops->sample(backend, batch, act->logits);
 }
 
@@ -212,18 +137,18 @@ void decoder_forward(void *decoder, const struct batch *batch)
         backend->ops->rope_rotations(backend, batch, rotary->frequencies, rotary->amplitude,
                                      rotary->rotations);
     if (model->partition.embeds)
-        embed(model, batch);
+        block_embed(model, batch);
     else
-        receive_from_previous_stage(model, batch);
+        block_receive_from_previous_stage(model, batch);
     for (int32_t index = layers.first; index < layers.first + layers.count; index++) {
         const struct decoder_layer *layer = &model->weights.layers[index];
-        sum_shards_and_normalize(model, &layer->attention_norm, batch);
+        block_sum_and_normalize(model, &layer->attention_norm, batch);
         attend(model, index, batch);
-        sum_shards_and_normalize(model, &layer->mlp_norm, batch);
-        feed_forward(model, layer, batch);
+        block_sum_and_normalize(model, &layer->mlp_norm, batch);
+        block_feed_forward(model, layer, batch);
     }
     if (!model->partition.samples)
-        send_to_next_stage(model, batch);
+        block_send_to_next_stage(model, batch);
     else if (batch->draw_count > 0)
         draw_tokens(model, batch);
 }

@@ -1,5 +1,6 @@
-/* A decoder-only transformer: one shard's weights, its scratch memory, and the forward pass. Shapes are this
- * shard's shares. Every pointer to numbers is device memory, which the back end owns. */
+/* A decoder-only transformer: one shard's weights, its scratch memory, and the forward pass. An encoder has
+ * the same parts, and the forward pass of encoder.h. Shapes are this shard's shares. Every pointer to numbers
+ * is device memory, which the back end owns. */
 #pragma once
 
 #include "common/model_config.h"
@@ -29,6 +30,7 @@ struct decoder_layer {
 struct decoder_weights {
     struct weight *embedding;     /* [vocabulary, hidden] */
     float *positions;             /* [context, hidden] */
+    float *token_types;           /* [types, hidden] */
     struct decoder_layer *layers; /* [the model's layers] filled for those of this stage */
     struct norm final_norm;
     struct weight *head; /* [vocabulary, hidden]; the embedding itself when tied */

@@ -22,6 +22,8 @@ static void add(struct lister *lister, void *field, struct parameter parameter)
 static void add_norm(struct lister *lister, struct norm *norm, enum module module)
 {
     norm->epsilon = (float)lister->config->norm_epsilon;
+    norm->width = lister->config->hidden_size;
+    norm->replaces_residual = lister->config->post_norms;
     ADD(lister, &norm->scale, PARAMETER_NORM_SCALE, AXIS_NONE, {module, AXIS_HIDDEN});
     if (lister->config->layer_norms)
         ADD(lister, &norm->bias, PARAMETER_BIAS, AXIS_NONE, {module, AXIS_HIDDEN});

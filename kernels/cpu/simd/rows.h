@@ -83,6 +83,44 @@ static void cap_row(float *values, size_t count, float limit)
     }
 }
 
+/* x * P(x), where P is the normal distribution: max(x, 0) - |x| * P(-|x|). The polynomial is a fit of that
+ * tail's logarithm up to 6, which leaves an error of 1.2e-7 at most. */
+INLINE vector gelu_of(vector x)
+{
+    vector size = vector_max(x, vector_subtract(vector_all(0), x));
+    vector below = vector_max(vector_subtract(vector_all(0), size), vector_all(-6));
+    vector series = vector_fma(below, vector_all(1.92988336e-05F), vector_all(0.00050114901F));
+    series = vector_fma(series, below, vector_all(0.00549571717F));
+    series = vector_fma(series, below, vector_all(0.0368603805F));
+    series = vector_fma(series, below, vector_all(-0.31811431F));
+    series = vector_fma(series, below, vector_all(0.797915288F));
+    series = vector_fma(series, below, vector_all(-0.693145856F));
+    return vector_fma(below, vector_exp(series), vector_multiply(vector_add(x, size), vector_all(0.5F)));
+}
+
+static void activate_row(float *values, size_t count, enum activation activation)
+{
+    switch (activation) {
+    case ACTIVATION_GELU:
+        for (size_t i = 0; i < count; i += LANES)
+            vector_store_some(values + i, count - i, gelu_of(vector_load_some(values + i, count - i, 0)));
+        break;
+    case ACTIVATION_RELU:
+        for (size_t i = 0; i < count; i++)
+            values[i] = values[i] < 0 ? 0 : values[i];
+        break;
+    case ACTIVATION_TANH:
+        cap_row(values, count, 1);
+        break;
+    case ACTIVATION_SIGMOID:
+        for (size_t i = 0; i < count; i++)
+            values[i] = 1 / (1 + expf(-values[i]));
+        break;
+    default:
+        gate_row(values, values, NULL, count, activation);
+    }
+}
+
 static void to_float16(uint16_t *out, const float *in, size_t count)
 {
     size_t i = 0;

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "kernels/cpu/simd/attend.h"
+#include "kernels/cpu/simd/attend_whole.h"
 #include "kernels/cpu/simd/multiply.h"
 #include "kernels/cpu/simd/multiply_coded.h"
 #include "kernels/cpu/simd/rows.h"
@@ -47,11 +48,13 @@ const struct cpu_kernels KERNELS = {
               [WEIGHT_INT4] = MATRIX_KERNEL(multiply_coded_int4),
               [WEIGHT_FP8] = MATRIX_KERNEL(multiply_coded_fp8)},
     .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16, [DTYPE_FP8] = attend_fp8},
+    .attend_whole = attend_whole,
     .add_and_normalize = add_and_normalize,
     .normalize = normalize_row,
     .subtract_mean = subtract_mean,
     .add = add_row,
     .gate = gate_row,
+    .activate = activate_row,
     .cap = cap_row,
     .add_grid_units = add_grid_units,
     .to_float16 = to_float16,

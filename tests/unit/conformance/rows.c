@@ -138,7 +138,8 @@ static void run_pointwise(struct rig *rig, const void *detail)
 {
     const struct pointwise_case *change = detail;
     size_t hidden = (size_t)rig->options.hidden_size;
-    struct call call = {.rig = rig, .change = {NULL, change->function, 3}, .dtype = DTYPE_FLOAT32};
+    struct call call = {
+        .rig = rig, .change = {NULL, change->function, 3, rig->options.activation}, .dtype = DTYPE_FLOAT32};
     if (change->bias) {
         call.change.bias = rig_random_array(rig, hidden, 1, DTYPE_FLOAT32);
         call.dtype = rig->backend->activation_dtype;

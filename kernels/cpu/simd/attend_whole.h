@@ -1,0 +1,100 @@
+/* Attention of one head over a whole run, as two small products. Keys and values are first copied to panels
+ * of two vectors, which is what the matrix kernels multiply by. */
+#pragma once
+
+#include "kernels/cpu/simd/attend.h"
+
+#define PANEL_LANES ((size_t)2 * LANES)
+
+/* Padding is zeros. */
+struct head_panels {
+    size_t length; /* these two with their padding */
+    size_t size;
+    float *keys;   /* [length / PANEL_LANES, head size, PANEL_LANES] */
+    float *values; /* [size / PANEL_LANES, the run's length, PANEL_LANES] */
+    float *scores; /* [TILE_ROWS, length] */
+    float *sums;   /* [TILE_ROWS, size] */
+};
+
+static struct head_panels pack_head(const struct whole_head *head)
+{
+    size_t length = (size_t)head->length;
+    size_t size = (size_t)head->head_size;
+    struct head_panels panels = {
+        .length = ROUND_UP(length, PANEL_LANES), .size = ROUND_UP(size, PANEL_LANES), .keys = head->scratch};
+    panels.values = panels.keys + panels.length * size;
+    panels.scores = panels.values + panels.size * length;
+    panels.sums = panels.scores + TILE_ROWS * panels.length;
+
+    memset(panels.values - PANEL_LANES * size, 0, PANEL_LANES * size * sizeof(float));
+    for (size_t row = 0; row < length; row++) {
+        const float *key = head->keys + row * head->stride;
+        float *column = panels.keys + row / PANEL_LANES * PANEL_LANES * size + row % PANEL_LANES;
+        for (size_t i = 0; i < size; i++)
+            column[i * PANEL_LANES] = key[i];
+        const float *value = head->values + row * head->stride;
+        for (size_t i = 0; i < panels.size; i += LANES)
+            vector_store(panels.values + (i / PANEL_LANES * length + row) * PANEL_LANES + i % PANEL_LANES,
+                         i < size ? vector_load_some(value + i, size - i, 0) : vector_all(0));
+    }
+    return panels;
+}
+
+/* out[rows, outputs] = in[rows, inputs] x panels[outputs / PANEL_LANES, inputs, PANEL_LANES] */
+INLINE void multiply_panels(int rows, const float *in, size_t in_stride, size_t inputs, const float *panels,
+                            float *out, size_t outputs)
+{
+    for (size_t first = 0; first < outputs; first += PANEL_LANES) {
+        vector sums[TILE_ROWS][2];
+        UNROLLED
+        for (int row = 0; row < rows; row++)
+            sums[row][0] = sums[row][1] = vector_all(0);
+        for (size_t i = 0; i < inputs; i++, panels += PANEL_LANES) {
+            vector low = vector_load(panels);
+            vector high = vector_load(panels + LANES);
+            UNROLLED
+            for (int row = 0; row < rows; row++) {
+                vector input = vector_all(in[row * in_stride + i]);
+                sums[row][0] = vector_fma(input, low, sums[row][0]);
+                sums[row][1] = vector_fma(input, high, sums[row][1]);
+            }
+        }
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            vector_store(out + row * outputs + first, sums[row][0]);
+            vector_store(out + row * outputs + first + LANES, sums[row][1]);
+        }
+    }
+}
+
+INLINE void attend_whole_tile(int rows, const struct whole_head *head, const struct head_panels *panels,
+                              size_t first)
+{
+    size_t size = (size_t)head->head_size;
+    float totals[TILE_ROWS];
+    multiply_panels(rows, head->queries + first * head->stride, head->stride, size, panels->keys,
+                    panels->scores, panels->length);
+    for (int row = 0; row < rows; row++) {
+        float peak;
+        weigh_positions(panels->scores + row * panels->length, head->length, head->length, head->scale, &peak,
+                        &totals[row]);
+    }
+    multiply_panels(rows, panels->scores, panels->length, (size_t)head->length, panels->values, panels->sums,
+                    panels->size);
+    for (int row = 0; row < rows; row++) {
+        vector factor = vector_all(1 / totals[row]);
+        for (size_t i = 0; i < size; i += LANES)
+            vector_store_some(head->out + (first + row) * head->out_stride + i, size - i,
+                              vector_multiply(vector_load(panels->sums + row * panels->size + i), factor));
+    }
+}
+
+static void attend_whole(const struct whole_head *head)
+{
+    struct head_panels panels = pack_head(head);
+    int32_t tiles = DIVIDE_UP(head->count, TILE_ROWS);
+    for (int32_t index = 0; index < tiles; index++) {
+        struct range rows = range_split(head->count, tiles, index);
+        WITH_CONSTANT_ROWS(rows.count, attend_whole_tile, head, &panels, (size_t)rows.first)
+    }
+}

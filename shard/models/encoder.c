@@ -1,0 +1,37 @@
+#include "shard/models/encoder.h"
+
+#include <math.h>
+
+#include "shard/models/blocks.h"
+
+void encoder_describe(const struct model_config *config, const struct partition *partition,
+                      int32_t longest_run, struct backend_options *options)
+{
+    struct backend_options own = {0};
+    decoder_describe(config, partition, &own);
+    options->max_linear_inputs = MAX(options->max_linear_inputs, own.max_linear_inputs);
+    options->max_linear_outputs = MAX(options->max_linear_outputs, own.max_linear_outputs);
+    options->whole_runs = (struct whole_run_limits){longest_run, config->head_size, config->hidden_size};
+}
+
+/* This shard's heads. */
+static void attend(const struct decoder *model, const struct decoder_layer *layer, const struct batch *batch)
+{
+    block_project_qkv(model, layer, batch);
+    model->backend->ops->whole_attention(model->backend, batch, model->act.qkv, &model->partition.heads,
+                                         1 / sqrtf((float)model->config.score_divisor), model->act.attended);
+    block_project_attended(model, layer, batch);
+}
+
+/* With `post_norms`, the norm before a block is the one that the checkpoint has after the block before. */
+void encoder_run_layers(const struct decoder *model, const struct batch *batch)
+{
+    struct range layers = model->partition.layers;
+    for (int32_t index = layers.first; index < layers.first + layers.count; index++) {
+        const struct decoder_layer *layer = &model->weights.layers[index];
+        block_sum_and_normalize(model, &layer->attention_norm, batch);
+        attend(model, layer, batch);
+        block_sum_and_normalize(model, &layer->mlp_norm, batch);
+        block_feed_forward(model, layer, batch);
+    }
+}
