@@ -147,10 +147,9 @@ static double run_trial(struct trial trial, int32_t first_page)
         positions[row] = run->first_position + row % trial.rows;
         kv_rows[row] = (first_page + run->first_page) * KV_PAGE_TOKENS + positions[row];
     }
-    struct batch batch = {(int32_t)rows, trial.runs, trial.runs * run_pages,
-                          trial.runs,    positions,  positions,
-                          kv_rows,       runs,       pages,
-                          positions,     draws};
+    struct batch batch = {
+        (int32_t)rows, trial.runs, trial.runs * run_pages, trial.runs, positions, positions, kv_rows, runs,
+        pages,         positions,  .draws = draws};
 
     double best = INFINITY;
     for (int step = 0; step < 4; step++) {

@@ -48,7 +48,7 @@ static double score_window(struct decoder *model, const int32_t *tokens)
                           &(struct batch_run){.row_count = WINDOW},
                           counting,
                           counting + FIRST_SCORED,
-                          draws};
+                          .draws = draws};
     model->backend->ops->submit(model->backend, &batch, decoder_forward, model);
 
     size_t vocabulary = (size_t)model->config.vocabulary_size;

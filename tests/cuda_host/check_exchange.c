@@ -113,7 +113,8 @@ static void submit_step(struct model *model, forward_function work, int32_t step
         runs[i] = (struct batch_run){.first_row = i, .row_count = rows / run_count};
         draws[i] = (struct batch_draw){{.temperature = (float)top_k, .top_p = 1, .top_k = top_k}, .slot = i};
     }
-    struct batch batch = {rows, run_count, 1, run_count, tokens, zeros, zeros, runs, zeros, zeros, draws};
+    struct batch batch = {rows,  run_count, 1,     run_count, tokens,        zeros,
+                          zeros, runs,      zeros, zeros,     .draws = draws};
     model->backend->ops->submit(model->backend, &batch, work, model);
 }
 

@@ -227,9 +227,9 @@ static void run_embed(struct rig *rig, const void *format)
         {{.top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS}, .slot = 5, .position = 1},
         {{.top_p = 1, .logprobs = SAMPLING_NO_LOGPROBS}, .slot = 0, .position = 1}};
     struct batch batch = {
-        ROWS,     1,        DIVIDE_UP(ROWS, KV_PAGE_TOKENS),        DRAWS,    tokens,
-        counting, counting, &(struct batch_run){.row_count = ROWS}, counting, (int32_t[]){3, ROWS - 1},
-        draws};
+        ROWS,          1,        DIVIDE_UP(ROWS, KV_PAGE_TOKENS),        DRAWS,    tokens,
+        counting,      counting, &(struct batch_run){.row_count = ROWS}, counting, (int32_t[]){3, ROWS - 1},
+        .draws = draws};
     for (int step = 0; step < 2; step++) {
         rig_step(rig, &batch, embed_and_draw, &call);
         rig_record(rig, call.partial, ROWS * hidden, DTYPE_FLOAT32);

@@ -30,7 +30,8 @@ static void draw_all(struct rig *rig, const float *logits, const struct batch_dr
     }
     struct call call = {rig, rig_upload(rig, logits, (size_t)DRAWS * rig->vocabulary.count, DTYPE_FLOAT32)};
     rig_step(rig,
-             &(struct batch){DRAWS, DRAWS, DRAWS, DRAWS, zeros, zeros, zeros, runs, zeros, counting, draws},
+             &(struct batch){DRAWS, DRAWS, DRAWS, DRAWS, zeros, zeros, zeros, runs, zeros, counting,
+                             .draws = draws},
              sample, &call);
 }
 
