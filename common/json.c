@@ -71,7 +71,23 @@ static const char *scan_string(struct scan *scan)
     return NULL;
 }
 
-static void scan_number(struct scan *scan)
+static bool skip_one_of(struct scan *scan, const char *bytes)
+{
+    bool found = scan->at < scan->end && *scan->at && strchr(bytes, *scan->at);
+    scan->at += found;
+    return found;
+}
+
+static bool skip_digits(struct scan *scan)
+{
+    const char *start = scan->at;
+    while (scan->at < scan->end && *scan->at >= '0' && *scan->at <= '9')
+        scan->at++;
+    return scan->at > start;
+}
+
+/* cJSON takes whatever strtod does, and a spelling that is kept must be JSON when it is written back. */
+static bool scan_number(struct scan *scan)
 {
     const char *start = scan->at;
     bool plain = false;
@@ -81,19 +97,22 @@ static void scan_number(struct scan *scan)
     } else if (looking_at(scan, "NaN")) {
         rewrite(scan, 3, "0");
     } else {
-        plain = true;
-        for (; scan->at < scan->end; scan->at++) {
-            char byte = *scan->at;
-            if (byte == '.' || byte == 'e' || byte == 'E' || byte == '+' || byte == '-')
-                plain = false;
-            else if (byte < '0' || byte > '9')
-                break;
-        }
+        if (!skip_one_of(scan, "0") && !skip_digits(scan))
+            return false;
+        const char *whole_end = scan->at;
+        if (skip_one_of(scan, ".") && !skip_digits(scan))
+            return false;
+        if (skip_one_of(scan, "eE") && (skip_one_of(scan, "+-"), !skip_digits(scan)))
+            return false;
+        plain = scan->at == whole_end;
     }
+    if (skip_one_of(scan, "0123456789.eE+-IN"))
+        return false;
     size_t length = (size_t)(scan->at - start);
     if (!plain || length > EXACT_INTEGER_LENGTH)
         ARRAY_PUSH(&scan->spellings, (struct spelling){scan->numbers, start, length});
     scan->numbers++;
+    return true;
 }
 
 /* Returns what is wrong at `scan->at`, or NULL. The grammar is left to cJSON. */
@@ -109,7 +128,11 @@ static const char *scan_document(struct scan *scan)
         } else if (byte == '-' || (byte >= '0' && byte <= '9') ||
                    (byte == 'I' && looking_at(scan, "Infinity")) ||
                    (byte == 'N' && looking_at(scan, "NaN"))) {
-            scan_number(scan);
+            const char *start = scan->at;
+            if (!scan_number(scan)) {
+                scan->at = start;
+                return "this is not a number";
+            }
         } else {
             depth += (byte == '[' || byte == '{') - (byte == ']' || byte == '}');
             if (depth > JSON_MAX_DEPTH)

@@ -73,6 +73,9 @@ UNIT_TEST(broken_text_is_refused_with_its_place)
     assert_refused("\"a\\uZZZZb\"", "hex digits");
     assert_refused("\"\\ud800\"", "escape");
     assert_refused("[1, -]", "column 5");
+    static const char *const numbers[] = {"01", "1.", "-.5", "1e+", "1eNaN", "NaN5", "5NaN", "Infinity0"};
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
+        assert_refused(numbers[i], "not a number");
 }
 
 UNIT_TEST(any_bytes_are_written_as_valid_json)
