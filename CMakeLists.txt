@@ -32,6 +32,7 @@ if(TRIREME_HAS_CUDA)
     add_subdirectory(comm/nccl)
 endif()
 add_subdirectory(kernels/cuda)
+add_subdirectory(packaging)
 
 if(TRIREME_TESTS OR TRIREME_FUZZ)
     add_subdirectory(tests/fuzz)

@@ -18,7 +18,7 @@ def test_the_corpus_breaks_nothing(tmp_path, target):
     write_seeds(tmp_path / "seeds", target)
     inputs = [str(path) for path in (*tmp_path.glob("seeds/*"), *CORPUS.glob(f"{target}/*"))]
     result = subprocess.run(
-        [Path(TRIREME).parent / "tests" / "fuzz" / f"fuzz_{target}", *inputs],
+        [TRIREME.parent / "tests" / "fuzz" / f"fuzz_{target}", *inputs],
         env=os.environ | {"TRIREME_FUZZ_MODEL": str(tmp_path / "model")},
         capture_output=True,
         text=True,
