@@ -174,6 +174,17 @@ static void add_run(struct slots *slots, const struct plan_run *run, const struc
     }
 }
 
+/* A supplied row's id is its place in the store, counted from the vocabulary's end. */
+static void name_supplied_rows(struct slots *slots, const struct plan_supply *supply)
+{
+    struct range rows = supply->rows;
+    CHECK(rows.first >= 0 && rows.count <= slots->batch.row_count - rows.first);
+    CHECK(supply->first_stored >= 0 &&
+          rows.count <= store_shape_rows(slots->limits.store) - supply->first_stored);
+    for (int32_t i = 0; i < rows.count; i++)
+        slots->tokens[rows.first + i] = slots->vocabulary_size + supply->first_stored + i;
+}
+
 static void check_page(const struct slots *slots, int32_t page)
 {
     CHECK(page >= 0 && page < slots->limits.kv_pages);
@@ -230,6 +241,8 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
             TAKE(slot->mask, plan->masks, words_taken, mask_words(slots->vocabulary_size));
         add_run(slots, run, slot);
     }
+    for (size_t i = 0; i < plan->supplies.count; i++)
+        name_supplied_rows(slots, &plan->supplies.items[i]);
     slots->has_deferred = plan->defers_draws;
     if (plan->defers_draws)
         slots->batch.draws = slots->deferred_draws;

@@ -6,11 +6,12 @@
  *   coordinator  LINK_SETUP       once all shards of the group have said hello
  *   shard        LINK_READY       once all have loaded their slices
  *   coordinator  LINK_PLAN ...    to the first shard of each stage; several may be unanswered
+ *   coordinator  LINK_ATTACHMENT  to the first shard of all, ahead of a plan that needs it
  *   shard        LINK_RESULT ...  from the first shard of the last stage: one per plan, in order
  *   coordinator  LINK_FAREWELL
  *
- * Between plans the coordinator may send LINK_LOAD_ADAPTER, to the same shards. Every shard of the group answers
- * it over its own link with LINK_ADAPTER_LOADED, at any time, and meanwhile goes on with plans.
+ * Between plans the coordinator may send LINK_LOAD_ADAPTER, to the same shards. Every shard of the group
+ * answers it over its own link with LINK_ADAPTER_LOADED, at any time, and meanwhile goes on with plans.
  *
  * From the welcome on, a shard also sends LINK_STATUS several times a second. Either side may send
  * LINK_FAILURE as its last frame. A shard exits when its link closes.
@@ -44,13 +45,14 @@ enum link_frame {
     LINK_CHALLENGE, /* these three: see greeting.h */
     LINK_HELLO,
     LINK_WELCOME,
-    LINK_FAILURE,  /* a message for the operator */
-    LINK_SETUP,    /* struct link_setup */
-    LINK_STATUS,   /* struct link_status */
-    LINK_READY,    /* struct link_ready, then struct link_shard */
-    LINK_PLAN,     /* see plan.h */
-    LINK_RESULT,   /* struct link_result, then the samples */
-    LINK_FAREWELL, /* the coordinator is shutting down */
+    LINK_FAILURE,        /* a message for the operator */
+    LINK_SETUP,          /* struct link_setup */
+    LINK_STATUS,         /* struct link_status */
+    LINK_READY,          /* struct link_ready, then struct link_shard */
+    LINK_PLAN,           /* see plan.h */
+    LINK_RESULT,         /* struct link_result, then the samples */
+    LINK_FAREWELL,       /* the coordinator is shutting down */
+    LINK_ATTACHMENT,     /* struct link_attachment, then its data */
     LINK_LOAD_ADAPTER,   /* struct link_adapter */
     LINK_ADAPTER_LOADED, /* struct link_adapter_loaded, then the reason for a failure */
 };
@@ -86,13 +88,14 @@ struct engine_options {
     int32_t max_context;
     int32_t max_loras;     /* adapter slots; 0 for a server without adapters */
     int32_t max_lora_rank; /* up to ADAPTER_MAX_RANK */
-    int64_t kv_bytes; /* per shard */
+    int32_t supplied_rows; /* in the store of `struct store_shape`; 0 for no store */
+    int64_t kv_bytes;      /* per shard */
     double gpu_memory_utilization;
     double step_timeout;
     struct layout layout; /* decided, by the time it reaches a shard */
     bool deterministic;
     bool enforce_eager;
-    bool mpi_collectives; /* even within one host */
+    bool mpi_collectives;    /* even within one host */
     bool lora_saved_modules; /* each adapter slot has room for a whole embedding and output head */
 };
 
@@ -113,10 +116,34 @@ struct link_setup {
     char repository[256]; /* if the folder is a snapshot of this hub model, which other hosts download */
 };
 
+/* The first stage's store of input rows that are no tokens' embeddings. The coordinator says what goes where.
+ */
+struct store_shape {
+    int32_t cells;
+    int32_t cell_rows;
+    int32_t tiles_per_step; /* the most that pass the tower between two steps */
+};
+
+static inline int32_t store_shape_rows(struct store_shape shape)
+{
+    return shape.cells * shape.cell_rows;
+}
+
+enum attachment_kind {
+    ATTACHMENT_VECTORS, /* [rows, hidden] float32 */
+    ATTACHMENT_TILE,    /* 8-bit pixels, which the tower turns into rows */
+};
+
+struct link_attachment {
+    int32_t kind;      /* enum attachment_kind */
+    struct range rows; /* of the store */
+};
+
 struct link_ready {
     int32_t kv_pages;
     int32_t max_context; /* the model's, or less if the pool holds less */
     int32_t max_rows;
+    struct store_shape store;
 };
 
 struct link_shard {
@@ -137,7 +164,8 @@ struct link_result {
 };
 
 /* Overwrites an adapter slot. Plans that were sent before may still use the slot's old adapter; no later plan
- * may use the slot until every shard has answered ADAPTER_LOADED. Shards load in the order they were asked. */
+ * may use the slot until every shard has answered ADAPTER_LOADED. Shards load in the order they were asked.
+ */
 struct link_adapter {
     uint64_t ticket;      /* the coordinator's own; it comes back in the answers */
     uint64_t fingerprint; /* `adapter_config.fingerprint` as the coordinator found it */

@@ -5,19 +5,21 @@
 
 #define EACH_LIST(action)                                                                        \
     action(retired) action(admissions) action(tokens) action(biases) action(copies) action(runs) \
-        action(pages) action(late_masks) action(masks)
+        action(pages) action(late_masks) action(masks) action(supplies)
 
 void plan_clear(struct plan *plan)
 {
     plan->defers_draws = false;
 #define CLEAR(list) plan->list.count = 0;
     EACH_LIST(CLEAR)
+    plan->deliveries.count = 0;
 }
 
 void plan_free(struct plan *plan)
 {
 #define FREE(list) free(plan->list.items);
     EACH_LIST(FREE)
+    free(plan->deliveries.items);
     *plan = (struct plan){0};
 }
 

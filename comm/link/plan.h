@@ -49,6 +49,19 @@ struct plan_run {
     int32_t mask;       /* enum plan_mask, for the draw of a new token */
 };
 
+/* Rows of the step whose inputs are rows of the store, whatever their tokens. */
+struct plan_supply {
+    struct range rows;
+    int32_t first_stored;
+};
+
+/* A frame that must reach the first stage before the plan does. */
+struct plan_delivery {
+    struct link_attachment header;
+    const void *data;
+    size_t size;
+};
+
 struct plan {
     uint64_t number;
     bool defers_draws;      /* to the next plan */
@@ -61,6 +74,9 @@ struct plan {
     ARRAY(int32_t) pages;
     ARRAY(int32_t) late_masks; /* an enum plan_mask for each draw that was deferred */
     ARRAY(uint32_t) masks;
+    ARRAY(struct plan_supply) supplies;
+
+    ARRAY(struct plan_delivery) deliveries; /* not part of the plan's own frame */
 };
 
 /* Empties the lists and keeps their memory. */

@@ -79,6 +79,7 @@ static void on_ready(void *context, struct replica *replica)
         .stages = group->layout.stages,
         .steps_in_flight = MAX(group->layout.stages, LEAST_STEPS_IN_FLIGHT),
         .prefix_caching = engine->config.prefix_caching,
+        .store = group->limits.store,
     });
     engine->has_idle_replica = true;
     plan_soon(engine);
@@ -103,6 +104,7 @@ static bool on_lost(void *context, struct replica *replica)
     struct scheduler_counts counts = scheduler_counts(replica->scheduler);
     engine->of_lost_replicas.preemptions += counts.preemptions;
     engine->of_lost_replicas.steps += counts.steps;
+    engine->of_lost_replicas.tiles_encoded += counts.tiles_encoded;
     scheduler_destroy(replica->scheduler);
     replica->scheduler = NULL;
     plan_soon(engine);
@@ -214,6 +216,7 @@ struct engine_counts engine_counts(const struct engine *engine)
         total.pages_used += counts.pages_used;
         total.preemptions += counts.preemptions;
         total.steps += counts.steps;
+        total.tiles_encoded += counts.tiles_encoded;
     }
     return (struct engine_counts){total, engine->router.replayed};
 }

@@ -80,6 +80,7 @@ static void set_sequence(struct generation *generation, const struct generation_
         .owner = generation,
         .tokens = {memory_duplicate(request->prompt, length, sizeof(int32_t)), length, length},
         .prompt_length = request->prompt_length,
+        .spans = span_list_copy(request->spans),
         /* Reading a prompt draws one token, and drops it. */
         .max_length = request->prompt_length + MAX(request->max_tokens, 1),
         .sampling = request->sampling,
@@ -151,6 +152,7 @@ void generation_destroy(struct generation *generation)
     constraint_destroy(generation->constraint);
     free(generation->end_tokens.items);
     free(generation->sequence.tokens.items);
+    span_list_free(generation->sequence.spans);
     free((void *)generation->sequence.biases);
     free(generation->sequence.prompt_samples);
     free(generation);

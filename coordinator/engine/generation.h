@@ -31,6 +31,8 @@ struct generation_request {
     bool skip_special_tokens;
     bool continues_text;
 
+    struct span_list spans; /* within the prompt */
+
     int32_t min_tokens; /* before an end token, a stop token or a stop string may end it */
     const int32_t *stop_tokens;
     int32_t stop_token_count;

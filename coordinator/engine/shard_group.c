@@ -158,8 +158,18 @@ void shard_group_load(struct shard_group *group, struct link_setup setup)
     }
 }
 
+static void send_attachment(struct bufferevent *link, const struct plan_delivery *delivery)
+{
+    struct link_header header = {(uint32_t)(sizeof delivery->header + delivery->size), LINK_ATTACHMENT};
+    bufferevent_write(link, &header, sizeof header);
+    bufferevent_write(link, &delivery->header, sizeof delivery->header);
+    bufferevent_write(link, delivery->data, delivery->size);
+}
+
 void shard_group_send(struct shard_group *group, const struct plan *plan)
 {
+    for (size_t i = 0; i < plan->deliveries.count; i++)
+        send_attachment(group->members[0].link, &plan->deliveries.items[i]);
     buffer_truncate(&group->out, 0);
     plan_write(plan, &group->out);
     for (int32_t rank = 0; rank < group->count; rank += group->layout.tensor_shards)

@@ -1,1 +1,5 @@
-trireme_library(schedule SOURCES page_pool.c scheduler.c LINKS trireme_common trireme_link)
+pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
+
+trireme_library(schedule
+    SOURCES attachment.c page_pool.c row_store.c scheduler.c
+    LINKS trireme_common trireme_link PkgConfig::CRYPTO)

@@ -12,7 +12,7 @@ struct page {
     int32_t holders;
     uint64_t before; /* the prefix that its tokens follow */
     uint64_t after;  /* the prefix that ends with them; 0 unless published */
-    int32_t tokens[KV_PAGE_TOKENS];
+    struct page_key key;
     LIST_ENTRY(page) bucket;
     TAILQ_ENTRY(page) idle;
 };
@@ -101,18 +101,21 @@ uint64_t page_pool_root(uint64_t salt)
     return salt | UINT64_C(1) << 63; /* the counter of prefixes never gets this far */
 }
 
-static struct bucket *bucket_of(const struct page_pool *pool, uint64_t prefix, const int32_t *tokens)
+static struct bucket *bucket_of(const struct page_pool *pool, uint64_t prefix, const struct page_key *key)
 {
+    uint64_t supplied;
+    memcpy(&supplied, key->supplied.bytes, sizeof supplied);
+    prefix ^= supplied;
     for (int i = 0; i < KV_PAGE_TOKENS; i++)
-        prefix = random_at(prefix, (uint64_t)tokens[i]);
+        prefix = random_at(prefix, (uint64_t)key->tokens[i]);
     return &pool->buckets[prefix % (uint64_t)pool->count];
 }
 
-int32_t page_pool_find(const struct page_pool *pool, uint64_t *prefix, const int32_t *tokens)
+int32_t page_pool_find(const struct page_pool *pool, uint64_t *prefix, struct page_key key)
 {
-    for (struct page *page = LIST_FIRST(bucket_of(pool, *prefix, tokens)); page;
+    for (struct page *page = LIST_FIRST(bucket_of(pool, *prefix, &key)); page;
          page = LIST_NEXT(page, bucket)) {
-        if (page->before == *prefix && memcmp(page->tokens, tokens, sizeof page->tokens) == 0) {
+        if (page->before == *prefix && memcmp(&page->key, &key, sizeof key) == 0) {
             *prefix = page->after;
             return (int32_t)(page - pool->pages);
         }
@@ -120,15 +123,15 @@ int32_t page_pool_find(const struct page_pool *pool, uint64_t *prefix, const int
     return NO_PAGE;
 }
 
-void page_pool_publish(struct page_pool *pool, int32_t page, uint64_t *prefix, const int32_t *tokens)
+void page_pool_publish(struct page_pool *pool, int32_t page, uint64_t *prefix, struct page_key key)
 {
-    if (page_pool_find(pool, prefix, tokens) != NO_PAGE)
+    if (page_pool_find(pool, prefix, key) != NO_PAGE)
         return;
     struct page *published = &pool->pages[page];
-    struct bucket *home = bucket_of(pool, *prefix, tokens);
+    struct bucket *home = bucket_of(pool, *prefix, &key);
     CHECK(published->holders > 0 && !published->after);
     published->before = *prefix;
     published->after = *prefix = ++pool->prefixes;
-    memcpy(published->tokens, tokens, sizeof published->tokens);
+    published->key = key;
     LIST_INSERT_HEAD(home, published, bucket);
 }

@@ -10,9 +10,16 @@
 #include <stdint.h>
 
 #include "common/kv_page.h"
+#include "coordinator/schedule/attachment.h"
 
 enum {
     NO_PAGE = -1
+};
+
+/* What a full page was computed from. */
+struct page_key {
+    int32_t tokens[KV_PAGE_TOKENS];
+    struct digest supplied; /* of its rows that are no tokens' embeddings */
 };
 
 struct page_pool;
@@ -33,9 +40,9 @@ int32_t page_pool_holders(const struct page_pool *pool, int32_t page);
 /* The empty prefix. Sequences with different salts share nothing. */
 uint64_t page_pool_root(uint64_t salt);
 
-/* These two take a page's worth of tokens that follow `*prefix`, and move it past them. */
+/* These two take the key of a page that follows `*prefix`, and move that past it. */
 
-/* NO_PAGE, with `*prefix` unchanged, if no page holds them. */
-int32_t page_pool_find(const struct page_pool *pool, uint64_t *prefix, const int32_t *tokens);
+/* NO_PAGE, with `*prefix` unchanged, if no page has that key. */
+int32_t page_pool_find(const struct page_pool *pool, uint64_t *prefix, struct page_key key);
 /* If an equal page is published already, that one stays. */
-void page_pool_publish(struct page_pool *pool, int32_t page, uint64_t *prefix, const int32_t *tokens);
+void page_pool_publish(struct page_pool *pool, int32_t page, uint64_t *prefix, struct page_key key);

@@ -5,6 +5,7 @@
 
 #include "common/numbers.h"
 #include "coordinator/schedule/page_pool.h"
+#include "coordinator/schedule/row_store.h"
 
 TAILQ_HEAD(queue, sequence);
 
@@ -18,6 +19,7 @@ struct step {
 struct scheduler {
     struct scheduler_limits limits;
     struct page_pool *pool;
+    struct row_store *store;
     struct queue running; /* both in the order of `precedes` */
     struct queue waiting;
     int32_t sequence_count;
@@ -42,6 +44,7 @@ struct scheduler *scheduler_create(struct scheduler_limits limits)
     struct scheduler *scheduler = memory_new(1, sizeof *scheduler);
     scheduler->limits = limits;
     scheduler->pool = page_pool_create(limits.pages);
+    scheduler->store = row_store_create(limits.store);
     scheduler->steps = memory_new(2 * (size_t)limits.steps_in_flight, sizeof *scheduler->steps);
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->waiting);
@@ -57,6 +60,7 @@ void scheduler_destroy(struct scheduler *scheduler)
         free(scheduler->steps[i].draws.items);
     free(scheduler->deferred.draws.items);
     page_pool_destroy(scheduler->pool);
+    row_store_destroy(scheduler->store);
     plan_free(&scheduler->plan);
     free(scheduler->steps);
     free(scheduler->free_slots.items);
@@ -120,9 +124,12 @@ static uint64_t root_of(const struct scheduler *scheduler, const struct sequence
     return page_pool_root(sequence->cache_salt ^ (scheduler->limits.prefix_caching ? 0 : sequence->family));
 }
 
-static const int32_t *tokens_of_page(const struct sequence *sequence, size_t page)
+static struct page_key key_of_page(const struct sequence *sequence, size_t page)
 {
-    return sequence->tokens.items + page * KV_PAGE_TOKENS;
+    int32_t first = (int32_t)page * KV_PAGE_TOKENS;
+    struct page_key key = {.supplied = span_list_digest(sequence->spans, first, first + KV_PAGE_TOKENS)};
+    memcpy(key.tokens, sequence->tokens.items + first, sizeof key.tokens);
+    return key;
 }
 
 /* A page is published as soon as it is planned: whoever finds it runs in the same step or a later one. */
@@ -131,7 +138,7 @@ static void publish_pages(struct scheduler *scheduler, struct sequence *sequence
     int32_t full = MIN(sequence->planned, (int32_t)sequence->tokens.count) / KV_PAGE_TOKENS;
     for (; uses_cache(scheduler, sequence) && sequence->pages_published < full; sequence->pages_published++)
         page_pool_publish(scheduler->pool, sequence->pages.items[sequence->pages_published],
-                          &sequence->prefix, tokens_of_page(sequence, (size_t)sequence->pages_published));
+                          &sequence->prefix, key_of_page(sequence, (size_t)sequence->pages_published));
 }
 
 /* Takes a running sequence's slot and pages away. Its last pages go first, so that they are evicted first. */
@@ -157,6 +164,7 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
 {
     CHECK(sequence->tokens.count > 0 && length_of(sequence) < sequence->max_length);
     CHECK(pages_for(sequence->max_length - 1) <= scheduler->limits.pages);
+    CHECK(sequence->spans.count == 0 || scheduler->limits.store.cells > 0);
     sequence->slot = -1;
     if (sequence->arrival == 0)
         sequence->arrival = ++scheduler->arrivals;
@@ -208,7 +216,7 @@ int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct 
     uint64_t prefix = root_of(scheduler, sequence);
     size_t pages = 0;
     while (pages < (sequence->tokens.count - 1 - (size_t)sequence->unscored) / KV_PAGE_TOKENS &&
-           page_pool_find(scheduler->pool, &prefix, tokens_of_page(sequence, pages)) != NO_PAGE)
+           page_pool_find(scheduler->pool, &prefix, key_of_page(sequence, pages)) != NO_PAGE)
         pages++;
     return (int32_t)pages * KV_PAGE_TOKENS;
 }
@@ -281,6 +289,16 @@ static void plan_run(struct scheduler *scheduler, struct sequence *sequence, int
     publish_pages(scheduler, sequence);
 }
 
+/* Where the sequence's run has to end, for want of supplied rows. */
+static int32_t supply_rows(struct scheduler *scheduler, const struct sequence *sequence, int32_t end)
+{
+    if (sequence->spans.count == 0)
+        return end;
+    return sequence->planned + row_store_supply(scheduler->store, &scheduler->plan, sequence->spans,
+                                                (struct range){sequence->planned, end - sequence->planned},
+                                                scheduler->limits.rows - scheduler->rows_left);
+}
+
 /* Adds the sequence's next rows to the plan, if it has any. False if it was preempted instead. */
 static bool advance(struct scheduler *scheduler, struct sequence *sequence)
 {
@@ -294,6 +312,9 @@ static bool advance(struct scheduler *scheduler, struct sequence *sequence)
     end = MIN(end, length);
     if (!grow(scheduler, sequence, end))
         return false;
+    end = supply_rows(scheduler, sequence, end);
+    if (end == sequence->planned)
+        return true;
     plan_run(scheduler, sequence, end);
     scheduler->decodes_left -= decodes;
     return true;
@@ -308,8 +329,7 @@ static bool claim_prefix(struct scheduler *scheduler, struct sequence *sequence)
     sequence->prefix = root_of(scheduler, sequence);
     while (uses_cache(scheduler, sequence) &&
            (int32_t)sequence->pages.count < first_draw_of(sequence) / KV_PAGE_TOKENS) {
-        int32_t page =
-            page_pool_find(pool, &sequence->prefix, tokens_of_page(sequence, sequence->pages.count));
+        int32_t page = page_pool_find(pool, &sequence->prefix, key_of_page(sequence, sequence->pages.count));
         if (page == NO_PAGE)
             break;
         ARRAY_PUSH(&sequence->pages, page);
@@ -411,10 +431,17 @@ static bool admit(struct scheduler *scheduler, struct sequence *sequence)
     return advance(scheduler, sequence);
 }
 
+/* Text passes a sequence that could not start in this step, or that would compute again what a sibling is
+ * about to. */
+static bool awaits_store(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    return sequence->spans.count > 0 && !row_store_has_room(scheduler->store);
+}
+
 static struct sequence *first_to_admit(const struct scheduler *scheduler)
 {
     struct sequence *sequence = TAILQ_FIRST(&scheduler->waiting);
-    while (sequence && sequence->is_parked)
+    while (sequence && (sequence->is_parked || awaits_store(scheduler, sequence)))
         sequence = TAILQ_NEXT(sequence, queue);
     return sequence;
 }
@@ -476,6 +503,7 @@ static void plan_rows(struct scheduler *scheduler)
 {
     scheduler->rows_left = scheduler->limits.rows;
     scheduler->draws_left = scheduler->limits.slots;
+    row_store_begin_plan(scheduler->store);
     int32_t running = scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
     scheduler->decodes_left = DIVIDE_UP(running, scheduler->limits.stages);
 
@@ -558,5 +586,6 @@ struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)
         .pages_used = scheduler->limits.pages - page_pool_available(scheduler->pool),
         .preemptions = scheduler->preemptions,
         .steps = scheduler->steps_done,
+        .tiles_encoded = row_store_tiles_encoded(scheduler->store),
     };
 }

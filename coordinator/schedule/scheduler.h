@@ -14,6 +14,7 @@
 #include <sys/queue.h>
 
 #include "comm/link/plan.h"
+#include "coordinator/schedule/attachment.h"
 
 /* Which tokens a sequence may draw. NULL allows all. */
 struct sequence_masks {
@@ -38,7 +39,8 @@ struct sequence {
     void *owner;
     ARRAY(int32_t) tokens; /* the prompt; the scheduler appends each sampled token */
     int32_t prompt_length;
-    int32_t max_length; /* of prompt and output together; above the prompt's length */
+    struct span_list spans; /* within the prompt */
+    int32_t max_length;     /* of prompt and output together; above the prompt's length */
     struct sampling sampling;
     const struct token_bias *biases; /* by ascending id */
     int32_t bias_count;
@@ -77,6 +79,7 @@ struct scheduler_limits {
     int32_t stages;
     int32_t steps_in_flight; /* a step may be two plans */
     bool prefix_caching;
+    struct store_shape store;
 };
 
 struct scheduler_counts {
@@ -86,6 +89,7 @@ struct scheduler_counts {
     int32_t pages_used;
     uint64_t preemptions;
     uint64_t steps;
+    uint64_t tiles_encoded;
 };
 
 struct scheduler;

@@ -18,6 +18,8 @@ enum {
     MAX_PAGES = 40,
     MAX_IN_FLIGHT = 3,
     MAX_PLANS = 2 * MAX_IN_FLIGHT,
+    MAX_CELLS = 6,
+    CELL_ROWS = 9,
 };
 
 struct shard_model {
@@ -29,7 +31,8 @@ struct shard_model {
         uint64_t hash;
         int32_t token;
     } kv[MAX_PAGES * KV_PAGE_TOKENS];
-    uint64_t logits[MAX_SLOTS]; /* by draw */
+    int32_t stored[MAX_CELLS * CELL_ROWS]; /* a supplied row is four bytes, which count as a token */
+    uint64_t logits[MAX_SLOTS];            /* by draw */
     int32_t last_sampled[MAX_SLOTS];
     uint64_t counted[MAX_SLOTS]; /* the hash of the tokens that penalties know of */
     struct sample results[MAX_PLANS][MAX_SLOTS];
@@ -63,7 +66,8 @@ static inline struct scheduler_limits pick_limits(struct dice *dice)
 
 static inline void shard_model_open(struct shard_model *model, struct scheduler_limits limits)
 {
-    struct link_ready ready = {.kv_pages = limits.pages, .max_context = CONTEXT, .max_rows = limits.rows};
+    struct link_ready ready = {
+        .kv_pages = limits.pages, .max_context = CONTEXT, .max_rows = limits.rows, .store = limits.store};
     *model = (struct shard_model){.limits = limits,
                                   .scheduler = scheduler_create(limits),
                                   .slots = slots_create(limits.slots, &ready, VOCABULARY)};
@@ -111,6 +115,18 @@ static inline void shard_model_copy(struct shard_model *model)
     }
 }
 
+static inline void shard_model_store(struct shard_model *model, const struct plan *plan)
+{
+    int32_t tiles = 0;
+    for (size_t i = 0; i < plan->deliveries.count; i++) {
+        const struct plan_delivery *delivery = &plan->deliveries.items[i];
+        assert_int_equal(delivery->size, delivery->header.rows.count * sizeof *model->stored);
+        memcpy(model->stored + delivery->header.rows.first, delivery->data, delivery->size);
+        tiles += delivery->header.kind == ATTACHMENT_TILE;
+    }
+    assert_in_range(tiles, 0, model->limits.store.tiles_per_step);
+}
+
 static inline void shard_model_forward(struct shard_model *model, const struct batch *batch,
                                        const struct batch_run *run)
 {
@@ -121,6 +137,7 @@ static inline void shard_model_forward(struct shard_model *model, const struct b
         if (position >= run->first_position) {
             int32_t row = run->first_row + position - run->first_position;
             int32_t token = batch->tokens[row];
+            token = token < VOCABULARY ? token : model->stored[token - VOCABULARY];
             assert_int_equal(batch->kv_rows[row], place);
             assert_true(token >= 0 || model->limits.stages == 1);
             model->kv[place].token = token < 0 ? model->last_sampled[BATCH_LAST_SAMPLED(token)] : token;
@@ -161,6 +178,7 @@ static inline bool shard_model_step(struct shard_model *model)
     assert_in_range(batch->row_count, plan->late_masks.count == 0, model->limits.rows);
     model->deferrals += plan->defers_draws;
     model->rows += batch->row_count;
+    shard_model_store(model, plan);
     shard_model_copy(model);
     for (int32_t i = 0; i < batch->run_count; i++)
         shard_model_forward(model, batch, &batch->runs[i]);

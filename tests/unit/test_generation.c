@@ -28,7 +28,8 @@ struct world {
     int32_t finished;
 };
 
-static const struct scheduler_limits ample = {MAX_SLOTS, CONTEXT, MAX_PAGES, 1, 2, false};
+static const struct scheduler_limits ample = {
+    .slots = MAX_SLOTS, .rows = CONTEXT, .pages = MAX_PAGES, .stages = 1, .steps_in_flight = 2};
 static const struct stop_set no_stops;
 
 static void digest_sample(struct call *call, const struct sample *sample)
@@ -199,7 +200,9 @@ UNIT_TEST(load_and_restarts_change_no_answer)
 UNIT_TEST(choices_compute_their_prompt_once_without_prefix_caching)
 {
     struct world world;
-    open_world(&world, (struct scheduler_limits){4, CONTEXT, MAX_PAGES, 1, 2, false});
+    open_world(&world,
+               (struct scheduler_limits){
+                   .slots = 4, .rows = CONTEXT, .pages = MAX_PAGES, .stages = 1, .steps_in_flight = 2});
     struct call choice = plain_call(0, 4 * KV_PAGE_TOKENS + 1, 1);
     for (int32_t i = 0; i < 20; i++) {
         choice.request.family = 1 + i / 10;
@@ -228,7 +231,9 @@ UNIT_TEST(priority_comes_before_arrival)
     static const int32_t priorities[] = {0, 5, -3, 0, -3};
     static const int32_t places[] = {3, 5, 1, 4, 2};
     struct world world;
-    open_world(&world, (struct scheduler_limits){1, CONTEXT, MAX_PAGES, 1, 2, false});
+    open_world(&world,
+               (struct scheduler_limits){
+                   .slots = 1, .rows = CONTEXT, .pages = MAX_PAGES, .stages = 1, .steps_in_flight = 2});
     for (int32_t i = 0; i < (int32_t)COUNT_OF(places); i++) {
         struct call call = plain_call(0, 3, 3);
         call.request.priority = priorities[i];
@@ -243,7 +248,11 @@ UNIT_TEST(priority_comes_before_arrival)
 UNIT_TEST(the_lowest_priority_is_preempted_first)
 {
     struct world world;
-    open_world(&world, (struct scheduler_limits){2, CONTEXT, CONTEXT / KV_PAGE_TOKENS, 1, 1, false});
+    open_world(&world, (struct scheduler_limits){.slots = 2,
+                                                 .rows = CONTEXT,
+                                                 .pages = CONTEXT / KV_PAGE_TOKENS,
+                                                 .stages = 1,
+                                                 .steps_in_flight = 1});
     struct call call = plain_call(0, 3, CONTEXT - 3);
     start(&world, 0, call);
     assert_true(shard_model_step(&world.shards) && answer_once(&world));

@@ -26,10 +26,23 @@ struct world {
     int64_t cached_tokens;
 };
 
+static struct scheduler_limits roomy_limits(int32_t rows, int32_t stages, int32_t steps_in_flight,
+                                            bool prefix_caching)
+{
+    return (struct scheduler_limits){.slots = MAX_SLOTS,
+                                     .rows = rows,
+                                     .pages = MAX_PAGES,
+                                     .stages = stages,
+                                     .steps_in_flight = steps_in_flight,
+                                     .prefix_caching = prefix_caching,
+                                     .store = {MAX_CELLS, CELL_ROWS, 1}};
+}
+
 static void leave(struct request *request)
 {
     scheduler_remove(request->world->shards.scheduler, &request->sequence);
     free(request->sequence.tokens.items);
+    span_list_free(request->sequence.spans);
     request->world->cached_tokens += request->sequence.cached_tokens;
     request->world->live--;
     request->live = false;
@@ -82,6 +95,37 @@ static struct request *arrive(struct world *world, int32_t length, int32_t share
     return request;
 }
 
+/* Fills the prompt from `position` on with attachments, with a token after each. Those of one `content` are
+ * the same. */
+static void attach(struct request *request, int32_t position, enum attachment_kind kind, int32_t rows,
+                   int32_t content)
+{
+    struct sequence *sequence = &request->sequence;
+    int32_t inputs[CONTEXT];
+    memcpy(inputs, sequence->tokens.items, sequence->tokens.count * sizeof *inputs);
+    ARRAY(struct span) spans = {0};
+    for (; position + rows <= (int32_t)sequence->tokens.count; position += rows + 1) {
+        int32_t *own = inputs + position;
+        for (int32_t row = 0; row < rows; row++)
+            own[row] = VOCABULARY + (content * CONTEXT + (int32_t)spans.count) * CONTEXT + row;
+        ARRAY_PUSH(&spans, (struct span){position, kind == ATTACHMENT_TILE
+                                                       ? attachment_of_tile(own, rows * sizeof *own, rows)
+                                                       : attachment_of_vectors((void *)own, rows, 1)});
+    }
+    sequence->spans = (struct span_list){spans.items, (int32_t)spans.count};
+    request->hash = 0;
+    for (size_t i = 0; i < sequence->tokens.count; i++)
+        request->hash = random_at(request->hash, (uint64_t)inputs[i]);
+}
+
+static void attach_at_random(struct request *request, struct dice *dice)
+{
+    bool tiles = pick(dice, 0, 1);
+    int32_t position = pick(dice, 0, 1) * 7;
+    attach(request, position, tiles ? ATTACHMENT_TILE : ATTACHMENT_VECTORS, tiles ? CELL_ROWS : 20,
+           pick(dice, 0, 1));
+}
+
 static bool plan_once(struct world *world)
 {
     return shard_model_step(&world->shards);
@@ -110,6 +154,7 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
     for (uint64_t seed = 0; seed < 300; seed++) {
         struct world world = {.dice.seed = random_at(0, seed)};
         struct scheduler_limits limits = pick_limits(&world.dice);
+        limits.store = (struct store_shape){1 + (int32_t)(seed / 2 % MAX_CELLS), CELL_ROWS, 1 + seed % 5 / 3};
         shard_model_open(&world.shards, limits);
         while (world.arrived < REQUESTS) {
             int32_t action = pick(&world.dice, 0, 39);
@@ -120,6 +165,8 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
                 struct request *request = arrive(&world, length, shared, (uint64_t)theme,
                                                  pick(&world.dice, length + 1, CONTEXT), 0);
                 request->sequence.sampling.key = 1;
+                if (seed % 2 && pick(&world.dice, 0, 2))
+                    attach_at_random(request, &world.dice);
                 if (seed % 3 == 0 && pick(&world.dice, 0, 1))
                     start_steering(request);
             } else if (action == 1 && world.arrived > 0) {
@@ -145,7 +192,7 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
 UNIT_TEST(a_prefix_that_arrives_together_is_computed_once_per_salt)
 {
     struct world world = {0};
-    shard_model_open(&world.shards, (struct scheduler_limits){MAX_SLOTS, 40, MAX_PAGES, 1, 2, true});
+    shard_model_open(&world.shards, roomy_limits(40, 1, 2, true));
     for (int i = 0; i < 6; i++)
         arrive(&world, 70, 64, 0, 71, i % 2);
     drain(&world);
@@ -154,10 +201,40 @@ UNIT_TEST(a_prefix_that_arrives_together_is_computed_once_per_salt)
     shard_model_close(&world.shards);
 }
 
+UNIT_TEST(pages_are_shared_only_by_equal_tiles_and_a_tile_is_encoded_once)
+{
+    struct world world = {0};
+    shard_model_open(&world.shards, roomy_limits(70, 1, 2, true));
+    for (int i = 0; i < 3; i++)
+        attach(arrive(&world, 34, 34, 0, 35, 0), 2, ATTACHMENT_TILE, CELL_ROWS, i / 2);
+    drain(&world);
+    assert_int_equal(world.cached_tokens, 2 * KV_PAGE_TOKENS);
+    attach(arrive(&world, 36, 0, 0, 37, 0), 4, ATTACHMENT_TILE, CELL_ROWS, 0);
+    drain(&world);
+    assert_int_equal(scheduler_counts(world.shards.scheduler).tiles_encoded, 2 * 3);
+    shard_model_close(&world.shards);
+}
+
+UNIT_TEST(text_gets_a_step_for_each_tile_of_an_image)
+{
+    struct world world = {0};
+    shard_model_open(&world.shards, roomy_limits(CONTEXT, 1, 1, true));
+    for (int i = 0; i < 2; i++)
+        attach(arrive(&world, 80, 0, 0, 81, 0), 0, ATTACHMENT_TILE, CELL_ROWS, i);
+    struct request *text = arrive(&world, 2, 0, 0, 50, 0);
+    for (size_t step = 1; step <= 16; step++) {
+        assert_true(plan_once(&world) && answer_once(&world));
+        assert_int_equal(text->sequence.tokens.count, 2 + step);
+    }
+    assert_int_equal(world.live, 1);
+    drain(&world);
+    shard_model_close(&world.shards);
+}
+
 UNIT_TEST(decoding_shares_each_step_with_a_long_prompt)
 {
     struct world world = {0};
-    shard_model_open(&world.shards, (struct scheduler_limits){MAX_SLOTS, 10, MAX_PAGES, 1, 1, false});
+    shard_model_open(&world.shards, roomy_limits(10, 1, 1, false));
     struct request *decoding = arrive(&world, 2, 0, 0, 50, 0);
     assert_true(plan_once(&world) && answer_once(&world));
     arrive(&world, 90, 0, 0, 91, 0);
@@ -173,7 +250,7 @@ UNIT_TEST(decoding_shares_each_step_with_a_long_prompt)
 UNIT_TEST(each_stage_gets_a_share_of_the_decoding)
 {
     struct world world = {0};
-    shard_model_open(&world.shards, (struct scheduler_limits){MAX_SLOTS, 40, MAX_PAGES, 3, 3, false});
+    shard_model_open(&world.shards, roomy_limits(40, 3, 3, false));
     for (int i = 0; i < 6; i++)
         arrive(&world, 2, 0, 0, 20, 0);
     assert_true(plan_once(&world) && !plan_once(&world) && answer_once(&world));
@@ -188,7 +265,7 @@ UNIT_TEST(each_stage_gets_a_share_of_the_decoding)
 UNIT_TEST(rows_are_with_the_shards_while_masks_are_made)
 {
     struct world world = {0};
-    shard_model_open(&world.shards, (struct scheduler_limits){MAX_SLOTS, 40, MAX_PAGES, 1, 2, false});
+    shard_model_open(&world.shards, roomy_limits(40, 1, 2, false));
     struct request *request = arrive(&world, 2, 0, 0, 20, 0);
     start_steering(request);
     for (size_t length = 2; length < 19; length++) {
@@ -206,7 +283,7 @@ UNIT_TEST(rows_are_with_the_shards_while_masks_are_made)
 UNIT_TEST(the_least_recently_used_page_is_evicted_first)
 {
     struct page_pool *pool = page_pool_create(3);
-    int32_t tokens[3][KV_PAGE_TOKENS] = {{1}, {2}, {3}};
+    struct page_key tokens[3] = {{.tokens = {1}}, {.tokens = {2}}, {.tokens = {3}}};
     for (int i = 0; i < 3; i++) {
         uint64_t prefix = page_pool_root(0);
         int32_t page = page_pool_take(pool);
@@ -227,6 +304,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_loads_give_each_sequence_its_own_tokens),
         cmocka_unit_test(a_prefix_that_arrives_together_is_computed_once_per_salt),
+        cmocka_unit_test(pages_are_shared_only_by_equal_tiles_and_a_tile_is_encoded_once),
+        cmocka_unit_test(text_gets_a_step_for_each_tile_of_an_image),
         cmocka_unit_test(decoding_shares_each_step_with_a_long_prompt),
         cmocka_unit_test(each_stage_gets_a_share_of_the_decoding),
         cmocka_unit_test(rows_are_with_the_shards_while_masks_are_made),

@@ -1,0 +1,58 @@
+/* Input rows that do not come from the token table: a soft prompt's vectors, or a tile of an image, which the
+ * shards' tower turns into vectors. An attachment never changes, and is known by a hash of its content, so
+ * two requests that bring the same one share its work. Any thread. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "comm/link/link.h"
+
+/* SHA-256, so that no client can make its image pass for another's. */
+struct digest {
+    uint8_t bytes[32];
+};
+
+struct attachment {
+    atomic_int holders;
+    enum attachment_kind kind;
+    int32_t rows; /* the positions that it takes */
+    struct digest digest;
+    size_t size;
+    uint8_t data[];
+};
+
+/* The caller is the first holder of a copy. */
+struct attachment *attachment_of_vectors(const float *vectors, int32_t rows, int32_t hidden);
+struct attachment *attachment_of_tile(const void *pixels, size_t size, int32_t rows);
+struct attachment *attachment_keep(struct attachment *attachment);
+/* Takes NULL too. */
+void attachment_release(struct attachment *attachment);
+
+/* Where an attachment stands in a prompt. The prompt has an id at each of these positions all the same, which
+ * penalties and prompt logprobs see. */
+struct span {
+    int32_t first_position;
+    struct attachment *attachment;
+};
+
+static inline int32_t span_end(const struct span *span)
+{
+    return span->first_position + span->attachment->rows;
+}
+
+/* By ascending position, and without overlaps. */
+struct span_list {
+    const struct span *items;
+    int32_t count;
+};
+
+/* A list that holds its attachments, for `span_list_free`. */
+struct span_list span_list_copy(struct span_list spans);
+void span_list_free(struct span_list spans);
+
+/* The spans that have a row in [first, end). */
+struct span_list span_list_within(struct span_list spans, int32_t first, int32_t end);
+/* Stands for all supplied rows in [first, end) and their places; zeros if there are none. */
+struct digest span_list_digest(struct span_list spans, int32_t first, int32_t end);
