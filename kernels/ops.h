@@ -274,8 +274,8 @@ struct ops {
                          const void *source, enum dtype source_dtype);
     void (*weight_write_codes)(struct backend *backend, struct weight *weight, struct range rows,
                                const struct weight_codes *codes);
-    /* Makes a coded weight take rows of `width` inputs: its column i multiplies input sources[i], or zero if
-     * that is -1. `sources` is host memory. Called before any write; false when the device is full. */
+    /* Makes a quantized weight take rows of `width` inputs: its column i multiplies input sources[i], or zero
+     * if that is -1. `sources` is host memory. Called before any write; false when the device is full. */
     bool (*weight_reorder)(struct backend *backend, struct weight *weight, const int32_t *sources,
                            int32_t width);
 

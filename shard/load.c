@@ -12,11 +12,29 @@
 /* Dummy rows are windows into a table of random values, and start at one of this many places. */
 #define DUMMY_STARTS (1 << 20)
 
+/* The columns that a head takes in a weight. Padding keeps each group of integers inside one head, so that it
+ * is the same group however the heads are split. */
+static int32_t head_columns(const struct model_config *config, const struct parameter *parameter,
+                            enum weight_format format)
+{
+    bool grouped = parameter->kind == PARAMETER_MATRIX && (format == WEIGHT_INT8 || format == WEIGHT_INT4);
+    return grouped ? ROUND_UP(config->head_size, QUANTIZE_GROUP) : config->head_size;
+}
+
+/* Of this shard's slice, with that padding. */
+static int32_t stored_columns(const struct model_config *config, const struct partition *partition,
+                              const struct parameter *parameter, enum weight_format format)
+{
+    if (parameter->columns == AXIS_QUERIES)
+        return partition->heads.queries.count * head_columns(config, parameter, format);
+    return axis_slice(config, partition, parameter->columns).count;
+}
+
 static struct weight_shape shape_of(const struct model_config *config, const struct partition *partition,
                                     const struct parameter *parameter, enum weight_format format)
 {
     enum module first = parameter->parts[0].module;
-    struct weight_shape shape = {.inputs = axis_slice(config, partition, parameter->columns).count,
+    struct weight_shape shape = {.inputs = stored_columns(config, partition, parameter, format),
                                  .gated = first == MODULE_GATE || first == MODULE_EXPERT_GATE,
                                  .of_expert = first > MODULE_EXPERTS};
     if (parameter->kind == PARAMETER_MATRIX)
@@ -53,7 +71,7 @@ struct loader {
     enum dtype dummy_dtype;
     char *dummy_values;
     char *staging;
-    char *spare;      /* as large, for transposing and converting */
+    char *spare;      /* as large, for transposing, padding and converting */
     bool has_widened; /* a quantized tensor was loaded as floats */
     struct error *error;
 };
@@ -118,14 +136,36 @@ static bool fetch(struct loader *loader, const struct parameter *parameter, int 
     return true;
 }
 
+static int32_t stored_width(const struct loader *loader, const struct parameter *parameter)
+{
+    const struct decoder *model = loader->model;
+    return stored_columns(&model->config, &model->partition, parameter, model->format);
+}
+
+/* The rows in `staging`, with zeros after each head if the weight has room for them. */
+static const char *pad_heads(struct loader *loader, const struct parameter *parameter, int32_t rows,
+                             enum dtype dtype)
+{
+    const struct decoder *model = loader->model;
+    if (stored_width(loader, parameter) == slice(loader, parameter->columns).count)
+        return loader->staging;
+    size_t bytes = model->config.head_size * dtype_size(dtype);
+    size_t padded = head_columns(&model->config, parameter, model->format) * dtype_size(dtype);
+    for (size_t head = 0; head < (size_t)rows * model->partition.heads.queries.count; head++) {
+        memcpy(loader->spare + head * padded, loader->staging + head * bytes, bytes);
+        memset(loader->spare + head * padded + bytes, 0, padded - bytes);
+    }
+    return loader->spare;
+}
+
 /* Moves `staging` to these rows of the parameter. */
 static void store(struct loader *loader, const struct parameter *parameter, struct range rows,
                   enum dtype dtype)
 {
     struct backend *backend = loader->model->backend;
     if (parameter_is_weight(parameter)) {
-        backend->ops->weight_write(backend, *(struct weight **)parameter->field, rows, loader->staging,
-                                   dtype);
+        backend->ops->weight_write(backend, *(struct weight **)parameter->field, rows,
+                                   pad_heads(loader, parameter, rows.count, dtype), dtype);
         return;
     }
     size_t width = (size_t)slice(loader, parameter->columns).count;
@@ -141,7 +181,7 @@ static void store(struct loader *loader, const struct parameter *parameter, stru
 
 static bool fill(struct loader *loader, const struct parameter *parameter)
 {
-    size_t width = (size_t)slice(loader, parameter->columns).count;
+    size_t width = (size_t)stored_width(loader, parameter);
     if (width == 0)
         return true;
     int32_t at_once = (int32_t)MAX(STAGING_BYTES / (width * sizeof(float)), (size_t)1);
@@ -214,18 +254,39 @@ static bool load_codes(struct loader *loader, const struct parameter *parameter,
     return outcome == QUANTIZED_NO_MEMORY ? out_of_memory(loader, parameter) : outcome == QUANTIZED_LOADED;
 }
 
+/* Tells the back end where a padded weight's inputs go. */
+static bool skip_padding(struct loader *loader, const struct parameter *parameter, struct weight *weight)
+{
+    const struct decoder *model = loader->model;
+    int32_t places = stored_width(loader, parameter);
+    int32_t width = slice(loader, parameter->columns).count;
+    if (places == width)
+        return true;
+    int32_t size = model->config.head_size;
+    int32_t padded = head_columns(&model->config, parameter, model->format);
+    int32_t *sources = memory_new((size_t)places, sizeof *sources);
+    for (int32_t i = 0; i < places; i++)
+        sources[i] = i % padded < size ? i / padded * size + i % padded : -1;
+    bool ok = model->backend->ops->weight_reorder(model->backend, weight, sources, width);
+    free(sources);
+    return ok;
+}
+
 static bool load_matrix(struct loader *loader, const struct parameter *parameter)
 {
     struct decoder *model = loader->model;
     struct weight_shape shape = shape_of(&model->config, &model->partition, parameter, model->format);
     if (model->exact_sums && parameter->columns != AXIS_HIDDEN)
-        shape.exact_block = parameter->columns == AXIS_QUERIES ? model->config.head_size : PARTITION_BLOCK;
+        shape.exact_block = parameter->columns == AXIS_QUERIES
+                                ? head_columns(&model->config, parameter, model->format)
+                                : PARTITION_BLOCK;
     if (keeps_codes(loader, parameter))
         return load_codes(loader, parameter, shape);
     model->weight_bytes += weight_shape_bytes(shape, model->backend->weight_dtype);
     struct weight **weight = parameter->field;
     *weight = model->backend->ops->weight_create(model->backend, shape);
-    return *weight ? fill(loader, parameter) : out_of_memory(loader, parameter);
+    return *weight && skip_padding(loader, parameter, *weight) ? fill(loader, parameter)
+                                                               : out_of_memory(loader, parameter);
 }
 
 static bool join_experts(struct loader *loader)
@@ -247,7 +308,8 @@ bool load_weights(struct decoder *model, const struct checkpoint *checkpoint, en
 {
     const struct model_config *config = &model->config;
     size_t widest =
-        (size_t)MAX(config->hidden_size, MAX(config->mlp_size, config->query_heads * config->head_size));
+        (size_t)MAX(config->hidden_size,
+                    MAX(config->mlp_size, config->query_heads * ROUND_UP(config->head_size, QUANTIZE_GROUP)));
     size_t staging_bytes = MAX(STAGING_BYTES, widest * sizeof(float));
     struct loader loader = {.model = model,
                             .locator = locator_create(checkpoint, config),

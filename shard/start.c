@@ -6,12 +6,12 @@
 
 #include "common/activity.h"
 #include "common/file.h"
+#include "common/fingerprint.h"
 #include "common/hub/hub.h"
 #include "common/log.h"
 #include "common/machine.h"
 #include "shard/cores.h"
 #include "shard/device.h"
-#include "common/fingerprint.h"
 #include "shard/footprint.h"
 #include "shard/load.h"
 
@@ -132,12 +132,6 @@ static bool check_exact_sums(const struct startup *startup)
         return FAIL(startup->error,
                     "--deterministic on a CPU does not support --quantization fp8, whose scales "
                     "depend on the split; use int8");
-    if (model->exact_sums && model->format != WEIGHT_FLOAT && model->config.head_size % QUANTIZE_GROUP != 0)
-        return FAIL(
-            startup->error,
-            "--deterministic with --quantization needs a head size that is a multiple of %d, and this "
-            "model's is %d; leave one of them out",
-            QUANTIZE_GROUP, model->config.head_size);
     return true;
 }
 

@@ -90,7 +90,8 @@ bool tuned_weight_reorder(struct backend *backend, struct weight *weight, const 
     }
     weight->source_width = width;
     weight->sources = host_backend_allocate(backend, places * sizeof *sources);
-    if (!weight->sources || !tuned->reordered_rows)
+    if (!weight->sources || !tuned->reordered_rows ||
+        (weight->kernel->prepare && !tuned_linear_reserve(tuned, weight->shape.inputs)))
         return false;
     memcpy(weight->sources, sources, places * sizeof *sources);
     return true;

@@ -31,13 +31,17 @@ const struct matrix_kernel *tuned_matrix_kernel(const struct tuned *tuned, enum 
     return &tuned->kernels->matrix[dtype];
 }
 
-void tuned_linear_init(struct tuned *tuned)
+bool tuned_linear_reserve(struct tuned *tuned, int32_t inputs)
 {
     const struct backend_options *options = &tuned->host.options;
-    size_t groups = (size_t)options->max_rows * DIVIDE_UP(options->max_linear_inputs, QUANTIZE_GROUP);
+    if (tuned->prepared_rows && inputs <= tuned->prepared_width)
+        return true;
+    size_t groups = (size_t)options->max_rows * DIVIDE_UP(inputs, QUANTIZE_GROUP);
+    tuned->prepared_width = inputs;
     tuned->prepared_rows = tuned_allocate(tuned, groups,
                                           MAX(tuned_matrix_kernel(tuned, WEIGHT_FLOAT)->group_bytes,
                                               options->quantized ? sizeof(struct input_group) : 0));
+    return tuned->prepared_rows;
 }
 
 static void prepare_rows(void *argument, struct range rows, int32_t thread)

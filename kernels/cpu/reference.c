@@ -13,8 +13,8 @@ struct weight {
     struct weight_shape shape;
     enum dtype dtype; /* quantized weights are kept as the floats that they stand for */
     void *values;     /* [outputs, inputs] */
-    int32_t *sources; /* NULL, or where the columns of written codes go */
-    int32_t code_columns;
+    int32_t *sources; /* NULL, or the input of each column */
+    int32_t source_width;
 };
 
 struct kv_pool {
@@ -71,17 +71,14 @@ static void weight_write_codes(struct backend *backend, struct weight *weight, s
 {
     (void)backend;
     struct weight_shape shape = weight->shape;
-    size_t spans = (size_t)DIVIDE_UP(weight->code_columns, shape.scale_span);
+    size_t spans = (size_t)DIVIDE_UP(shape.inputs, shape.scale_span);
     for (size_t row = 0; row < (size_t)rows.count; row++) {
-        const uint8_t *bytes = codes->codes + row * quantize_row_bytes(shape.format, weight->code_columns);
+        const uint8_t *bytes = codes->codes + row * quantize_row_bytes(shape.format, shape.inputs);
         float *values = (float *)weight->values + (rows.first + row) * shape.inputs;
-        for (int32_t i = 0; i < weight->code_columns; i++) {
-            int32_t input = weight->sources ? weight->sources[i] : i;
+        for (int32_t i = 0; i < shape.inputs; i++) {
             size_t span = row * spans + i / shape.scale_span;
-            if (input >= 0)
-                values[input] =
-                    quantize_coded_value(shape.format, quantize_code_at(shape.format, bytes, (size_t)i),
-                                         codes->scales[span], codes->zeros[span]);
+            values[i] = quantize_coded_value(shape.format, quantize_code_at(shape.format, bytes, (size_t)i),
+                                             codes->scales[span], codes->zeros[span]);
         }
     }
 }
@@ -89,10 +86,11 @@ static void weight_write_codes(struct backend *backend, struct weight *weight, s
 static bool weight_reorder(struct backend *backend, struct weight *weight, const int32_t *sources,
                            int32_t width)
 {
-    CHECK(width <= weight->code_columns);
-    weight->shape.inputs = width;
-    weight->sources = host_backend_allocate(backend, weight->code_columns * sizeof *sources);
-    return weight->sources && memcpy(weight->sources, sources, weight->code_columns * sizeof *sources);
+    CHECK(width <= weight->shape.inputs);
+    size_t bytes = weight->shape.inputs * sizeof *sources;
+    weight->source_width = width;
+    weight->sources = host_backend_allocate(backend, bytes);
+    return weight->sources && memcpy(weight->sources, sources, bytes);
 }
 
 /* Keys and values of one token. */
@@ -225,9 +223,12 @@ static double dot_over(struct range some, const void *in, int32_t row, const str
 {
     size_t inputs = (size_t)weight->shape.inputs;
     double sum = 0;
-    for (int32_t i = some.first; i < some.first + some.count; i++)
-        sum += (double)((const float *)in)[row * inputs + i] *
-               dtype_load(weight->values, weight->dtype, output * inputs + i);
+    for (int32_t i = some.first; i < some.first + some.count; i++) {
+        int32_t source = weight->sources ? weight->sources[i] : i;
+        if (source >= 0)
+            sum += (double)((const float *)in)[(size_t)row * weight->source_width + source] *
+                   dtype_load(weight->values, weight->dtype, output * inputs + i);
+    }
     return sum;
 }
 

@@ -80,7 +80,7 @@ struct backend *tuned_backend_create(const struct backend_options *options, stru
     snprintf(backend->description, sizeof backend->description, "%s", set.name);
     backend->takes_integer_weights = set.integers;
 
-    tuned_linear_init(tuned);
+    tuned_linear_reserve(tuned, options->max_linear_inputs);
     tuned_mixture_init(tuned);
     tuned_attention_init(tuned);
     tuned_whole_attention_init(tuned);

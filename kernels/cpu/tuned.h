@@ -14,6 +14,7 @@ struct tuned {
     int32_t threads;
     char *prepared_rows;   /* a product's input, where its kernel does not take float32 */
     float *reordered_rows; /* or where its weight has `sources` */
+    int32_t prepared_width;
     size_t reordered_width;
     struct mixture_scratch *mixture;
     struct attention_scratch *attention;
@@ -74,7 +75,8 @@ const float *tuned_reorder_inputs(struct tuned *tuned, const struct weight *weig
 
 /* linear.c */
 const struct matrix_kernel *tuned_matrix_kernel(const struct tuned *tuned, enum weight_format format);
-void tuned_linear_init(struct tuned *tuned);
+/* Makes room for products with so many inputs. */
+bool tuned_linear_reserve(struct tuned *tuned, int32_t inputs);
 void tuned_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                   void *out, enum dtype out_dtype);
 void tuned_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,

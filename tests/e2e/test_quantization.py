@@ -9,6 +9,7 @@ import golden
 import tiny_models
 from serving import Server
 from test_batching import NO_PREFIX_CACHE, all_at_once, mixed_requests, one_by_one
+from test_cuda import assert_matches_cpu
 
 # A weight's rounding error is about 0.5% of the weights' spread in int8, 3% in FP8 and 7% in int4. The tiny
 # models' logits have a spread of a few units, and pass through about ten products.
@@ -40,6 +41,30 @@ def test_batching_changes_no_bit(tiny_model, quantization):
     requests = mixed_requests(tiny_models.token_prompts(), 16, 20)
     with Server(tiny_model(), "-tp", 2, "-q", quantization, NO_PREFIX_CACHE) as server:
         assert all_at_once(server, requests) == one_by_one(server, requests)
+
+
+@pytest.mark.parametrize(("name", "quantization"), [("newer", "int4"), ("llama3", "int8")])
+def test_heads_of_any_size_are_rounded_alike_on_any_shard_count(tiny_model, name, quantization):
+    """Their sizes are 20 and 24."""
+    answers = []
+    for shards in (1, 3):
+        with Server(tiny_model(name), "-tp", shards, "-q", quantization, "--deterministic") as server:
+            answers.append(server.complete(tiny_models.token_prompts()[:12]))
+    assert answers[0] == answers[1]
+
+
+@cuda_harness.needs_harness
+def test_on_cuda_too_heads_of_any_size_are_rounded_as_on_one_shard(tiny_model):
+    model, options, prompts = (
+        tiny_model("newer"),
+        ("-q", "int4", "--dtype", "float32"),
+        tiny_models.token_prompts()[2:7:2],
+    )
+    with (
+        Server(model, *options, "--cpu-kernels", "scalar") as whole,
+        cuda_harness.serve(model, *options, "-tp", 2) as split,
+    ):
+        assert_matches_cpu(split, whole, "float32", prompts)
 
 
 @cuda_harness.needs_harness
