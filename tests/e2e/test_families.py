@@ -11,6 +11,8 @@ import cuda_harness
 import family_models
 import golden
 import real_models
+import rounded_mixture
+import tiny_models
 from family_models import MODELS
 from serving import Command, Server
 
@@ -78,6 +80,30 @@ def test_in_the_cuda_harness(folder, name):
 def test_on_the_tensor_cores_of_the_cuda_harness(folder, name):
     with cuda_harness.serve(folder(name), "--dtype", "float16") as server:
         golden.assert_close_in_default_dtype(server, name, longest_prompt=33)
+
+
+def test_the_rounded_mixture_without_its_rounding_is_that_of_transformers():
+    for case in golden.load("qwen3-moe", longest_prompt=65):
+        computed = rounded_mixture.logprobs(case["prompt_ids"], golden.greedy_tokens(case), rounds=False)
+        for row, top in zip(computed, case["steps"], strict=True):
+            assert all(abs(row[token] - value) <= golden.FLOAT32_TOLERANCE for token, value in top)
+
+
+@cuda_harness.needs_harness
+def test_a_mixture_in_bfloat16_differs_by_its_rounding_alone(folder):
+    prompts = [tiny_models.token_prompts()[index] for index in (0, 3, 6, 7, 8, 11)]
+    errors = []
+    with cuda_harness.serve(folder("qwen3-moe"), "--dtype", "bfloat16") as server:
+        for prompt, choice in zip(prompts, server.complete(prompts, max_tokens=5), strict=True):
+            steps = zip(
+                rounded_mixture.logprobs(prompt, choice["token_ids"]),
+                golden.top_logprobs(choice),
+                strict=True,
+            )
+            errors.append(max(abs(row[token] - value) for row, top in steps for token, value in top.items()))
+    print("largest logprob errors:", *(f"{error:.2g}" for error in errors))
+    # One prompt may have a sum so near a rounding boundary that the order of its terms decides.
+    assert sorted(errors)[-2] <= golden.FLOAT32_TOLERANCE
 
 
 @pytest.mark.parametrize(
