@@ -6,4 +6,4 @@ add_subdirectory(http)
 add_subdirectory(schedule)
 add_subdirectory(text)
 
-trireme_library(coordinator SOURCES announce.c coordinator.c LINKS trireme_api trireme_hub)
+trireme_library(coordinator SOURCES adapters.c announce.c coordinator.c LINKS trireme_api trireme_hub)

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/hub/hub.h"
+#include "common/hub/base.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "launcher/batch.h"
@@ -20,8 +20,8 @@
 static int pull(const struct options *options)
 {
     struct error error;
-    char *folder = hub_resolve(options->coordinator.model, options->coordinator.revision,
-                               HUB_CONFIG | HUB_TOKENIZER | HUB_WEIGHTS | HUB_REFRESH, &error);
+    char *folder = hub_resolve_base(options->coordinator.model, options->coordinator.revision,
+                                    HUB_CONFIG | HUB_TOKENIZER | HUB_WEIGHTS | HUB_REFRESH, NULL, &error);
     if (!folder) {
         log_error("%s", error.message);
         return EXIT_FAILURE;

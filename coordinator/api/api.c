@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
+#include "coordinator/api/model_choice.h"
 #include "coordinator/api/routes.h"
 
 /* What OpenAI sends for a token that cannot occur. */
@@ -76,47 +77,30 @@ void api_write_logprob(struct buffer *out, float logprob)
     json_write_float(out, fmaxf(logprob, LOWEST_LOGPROB));
 }
 
-static const char *find_name(const struct served_model *model, const char *name, const char *suffix,
-                             struct api_error *error)
-{
-    for (int32_t i = 0; i < model->name_count; i++) {
-        size_t length = strlen(model->names[i]);
-        if (strncmp(name, model->names[i], length) == 0 &&
-            (!name[length] || strcmp(name + length, suffix) == 0))
-            return model->names[i];
-    }
-    error->status = HTTP_NOTFOUND;
-    error_format(&error->error, "the model `%.200s` does not exist; this server has `%s`", name,
-                 model->names[0]);
-    return NULL;
-}
-
-const char *api_find_model(const struct served_model *model, const char *path, struct api_error *error)
-{
-    return find_name(model, path, "/versions/1", error);
-}
-
 struct api_job {
     struct api *api;
     struct http_exchange *exchange;
     const struct api_handler *handler;
     struct api_input input;
     char *query;
+    char *path_model;
+    bool needs_fetcher;
     struct buffer body;
     void *prepared;
     struct api_error error;
 };
 
-static bool read_model_name(struct api_input *input, struct api_error *error)
+static void prepare_input(void *context)
 {
-    const char *name = "";
-    if (!json_read_string(input->body, "model", &name, &error->error))
-        return false;
-    /* Hugging Face's clients send these two to a server that has one model. */
-    bool any = !*name || strcmp(name, "dummy") == 0 || strcmp(name, "tgi") == 0;
-    if (!any)
-        input->model_name = find_name(input->model, name, "", error);
-    return input->model_name;
+    struct api_job *job = context;
+    struct api_input *input = &job->input;
+    if (model_choice_by_path(input->model, job->path_model, &input->chosen, &job->error) &&
+        model_choice_by_body(input->model, input->body, &input->chosen, &job->error))
+        job->prepared = job->handler->prepare(input, &job->error);
+    job->needs_fetcher = false;
+    adapter_release(input->chosen.adapter);
+    cJSON_Delete(input->body);
+    buffer_free(&job->body);
 }
 
 static void prepare_job(void *context)
@@ -127,23 +111,31 @@ static void prepare_job(void *context)
     input->tail = buffer_text(&job->body) + length;
     input->body = job->handler->ignores_body ? cJSON_CreateObject()
                                              : json_parse(job->body.data, length, &job->error.error);
-    if (input->body && !cJSON_IsObject(input->body))
-        error_format(&job->error.error, "the request's body must be a JSON object");
-    else if (input->body && read_model_name(input, &job->error))
-        job->prepared = job->handler->prepare(input, &job->error);
-    cJSON_Delete(input->body);
-    buffer_free(&job->body);
+    if (!cJSON_IsObject(input->body)) {
+        if (input->body)
+            error_format(&job->error.error, "the request's body must be a JSON object");
+        cJSON_Delete(input->body);
+        return;
+    }
+    job->needs_fetcher = job->api->fetchers && model_choice_may_download(input->body);
+    if (!job->needs_fetcher)
+        prepare_input(job);
 }
 
 static void finish_job(void *context)
 {
     struct api_job *job = context;
+    if (job->needs_fetcher) {
+        workers_submit(job->api->fetchers, prepare_input, finish_job, job);
+        return;
+    }
     if (job->prepared)
         job->handler->finish(job->api, job->exchange, job->prepared);
     else
         api_reply_error(job->exchange, job->error.status, job->error.error.message);
     buffer_free(&job->body);
     free(job->query);
+    free(job->path_model);
     free(job);
 }
 
@@ -172,13 +164,13 @@ static bool read_exchange(struct api_job *job)
     const char *encoding = http_header(job->exchange, "Content-Encoding");
     http_take_body(job->exchange, &job->body);
     job->query = query ? memory_duplicate_string(query) : NULL;
+    job->path_model = path ? memory_duplicate_string(path) : NULL;
     job->input = (struct api_input){
         .model = model,
         .route = route_of(job->exchange),
-        .model_name = path ? api_find_model(model, path, &job->error) : model->names[0],
         .query = job->query,
     };
-    return job->input.model_name && read_tail_length(job) &&
+    return read_tail_length(job) &&
            (!encoding || strcasecmp(encoding, "identity") == 0 ||
             FAIL(&job->error.error, "Content-Encoding %.40s is not supported; send the body as it is",
                  encoding));

@@ -3,6 +3,7 @@
 
 #include "common/json.h"
 #include "coordinator/api/options.h"
+#include "coordinator/engine/adapter_registry.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/engine/workers.h"
 #include "coordinator/http/server.h"
@@ -14,6 +15,10 @@ struct served_model {
     const char *const *names; /* the first is the one that replies use */
     int32_t name_count;
     const char *root; /* MODEL, as it was given */
+    /* If MODEL is an adapter, `names` stand for the adapter that has the first of them, and this for its
+     * base. */
+    const char *base_name;
+    struct adapter_registry *adapters; /* NULL on a server without any */
     int64_t created;
     int32_t vocabulary_size;
     int32_t max_context;
@@ -30,6 +35,7 @@ struct api {
     struct served_model model;
     struct engine *engine;
     struct workers *workers;
+    struct workers *fetchers;     /* for requests that may wait for the hub; NULL if none can */
     ARRAY(struct api_job *) held; /* requests that came before the first shards were ready */
 };
 
@@ -66,14 +72,17 @@ bool api_can_serve(const struct api *api);
  * once the server is stopping. */
 bool api_require_ready(const struct api *api, struct http_exchange *exchange);
 
-/* The served name that a path's NAME or NAME/versions/1 stands for, or NULL with the error set. */
-const char *api_find_model(const struct served_model *model, const char *path, struct api_error *error);
+/* What a request runs on: see model_choice.h. */
+struct model_choice {
+    const char *name;        /* one of the model's own strings, or the adapter's */
+    struct adapter *adapter; /* held; NULL for the base model */
+};
 
 /* A request whose body is a JSON object. */
 struct api_input {
     const struct served_model *model;
     const struct api_route *route; /* may be NULL */
-    const char *model_name;        /* as the path or the body has it; one of the model's own strings */
+    struct model_choice chosen;    /* by the path or the body */
     cJSON *body;
     const char *query; /* may be NULL */
     const char *tail;  /* the bytes after the JSON, in Triton's binary form */

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "coordinator/api/model_choice.h"
+
 /* A reply with more tokens and logprobs than this is written on a worker, so that streams keep moving. */
 #define LONG_REPLY_ENTRIES 2048
 
@@ -158,9 +160,14 @@ static struct task *add_task(struct call *call, const struct api_input *input)
     struct task *task = memory_new(1, call->route->dialect->size);
     ARRAY_PUSH(&call->tasks, task);
     request_init(&task->request, input->model);
-    task->model_name = input->model_name;
-    if (!call->route->dialect->read(task, input, &task->failure.error))
-        task->failure.status = HTTP_BADREQUEST;
+    struct model_choice *chosen = &task->request.chosen;
+    *chosen = input->chosen;
+    adapter_keep(chosen->adapter);
+    task->failure.status = HTTP_BADREQUEST;
+    if ((!call->route->dialect->split ||
+         model_choice_by_body(input->model, input->body, chosen, &task->failure)) &&
+        call->route->dialect->read(task, input, &task->failure.error))
+        task->failure.status = 0;
     return task;
 }
 
@@ -182,7 +189,9 @@ static bool add_tasks(struct call *call, struct api_input input, struct error *e
 static void *prepare(const struct api_input *input, struct api_error *error)
 {
     struct call *call = memory_new(1, sizeof *call);
-    call->route = input->route;
+    const struct api_route *other =
+        input->route->dialect->divert ? input->route->dialect->divert(input->body) : NULL;
+    call->route = other ? other : input->route;
     bool ok;
     if (call->route->dialect->split) {
         ok = add_tasks(call, *input, &error->error);

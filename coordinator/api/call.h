@@ -20,6 +20,8 @@ struct dialect {
     /* Makes a list of bodies of one. The reply is then a list too, with an error in the place of each that
      * fails. */
     cJSON *(*split)(cJSON *body, struct error *error);
+    /* Another route that has the same path and is meant by this body, or NULL. */
+    const struct api_route *(*divert)(const cJSON *body);
     bool ends_with_done; /* a stream's last event is [DONE] */
 };
 

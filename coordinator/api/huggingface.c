@@ -6,6 +6,7 @@
 
 #include "coordinator/api/call.h"
 #include "coordinator/api/fields.h"
+#include "coordinator/api/model_choice.h"
 #include "coordinator/api/routes.h"
 #include "coordinator/api/tgi_tokens.h"
 
@@ -24,7 +25,7 @@ struct huggingface_task {
 
 #define OWN(member) offsetof(struct huggingface_task, member)
 
-static int write_error(struct buffer *out, int status, const char *message)
+int huggingface_write_error(struct buffer *out, int status, const char *message)
 {
     buffer_append_string(out, "{\"error\":");
     json_write_string(out, message);
@@ -51,6 +52,16 @@ static bool read_end_tokens(struct request *request, const cJSON *value, struct 
     return field_read_stop_tokens(request, value, error);
 }
 
+static bool read_adapter_id(struct request *request, const cJSON *value, struct error *error)
+{
+    struct api_error failure;
+    if (!cJSON_IsString(value))
+        return FAIL(error, "adapter_id must be a string");
+    return !*value->valuestring ||
+           model_choice_by_name(request->model, value->valuestring, &request->chosen, &failure) ||
+           FAIL(error, "adapter_id: %s", failure.error.message);
+}
+
 static const struct field parameters[] = {
     INTEGER("max_new_tokens", IN_REQUEST(max_tokens), 1, INT32_MAX),
     INTEGER("max_length", IN_REQUEST(max_length), 1, INT32_MAX),
@@ -67,6 +78,7 @@ static const struct field parameters[] = {
     CUSTOM("stop_strings", field_read_stops),
     CUSTOM("eos_token_id", read_end_tokens),
     CUSTOM("grammar", read_grammar),
+    CUSTOM("adapter_id", read_adapter_id),
     REFUSED("min_length", "0"),
     REFUSED("num_beam_groups", "1"),
     REFUSED("return_text", "true"),
@@ -331,14 +343,17 @@ void huggingface_info(void *api, struct http_exchange *exchange)
     api_reply(exchange, &body);
 }
 
-#define DIALECT(reader)                                               \
+#define DIALECT(reader, other)                                        \
     (&(const struct dialect){.size = sizeof(struct huggingface_task), \
                              .read = (reader),                        \
                              .write = write_reply,                    \
                              .write_event = write_event,              \
-                             .add_headers = add_headers})
+                             .add_headers = add_headers,              \
+                             .divert = (other)})
 
-const struct api_route huggingface_root_route = {write_error, DIALECT(read_root)};
-const struct api_route huggingface_generate_route = {write_error, DIALECT(read_generate)};
-const struct api_route huggingface_stream_route = {write_error, DIALECT(read_generate_stream)};
-const struct api_route huggingface_info_route = {write_error, NULL};
+const struct api_route huggingface_root_route = {huggingface_write_error, DIALECT(read_root, NULL)};
+const struct api_route huggingface_generate_route = {huggingface_write_error,
+                                                     DIALECT(read_generate, openpipe_route_for)};
+const struct api_route huggingface_stream_route = {huggingface_write_error,
+                                                   DIALECT(read_generate_stream, NULL)};
+const struct api_route huggingface_info_route = {huggingface_write_error, NULL};

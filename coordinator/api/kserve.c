@@ -41,7 +41,7 @@ static bool read_id(struct kserve_task *self, const cJSON *body, struct error *e
 {
     const cJSON *id = json_get(body, "id");
     buffer_append_string(&self->opening, "{\"model_name\":");
-    json_write_string(&self->opening, self->task.model_name);
+    json_write_string(&self->opening, self->task.request.chosen.name);
     buffer_append_string(&self->opening, ",\"model_version\":\"1\",\"id\":");
     if (id)
         json_write_value(&self->opening, id);
@@ -223,6 +223,7 @@ static const struct field generate_fields[] = {
     SWITCH("exclude_input_in_output", OWN(exclude_input)),
     KNOWN("id"),
     KNOWN("model"),
+    KNOWN("adapter_request"),
     KNOWN("text_input"),
     KNOWN("parameters"),
     KNOWN("add_special_tokens"),

@@ -1,4 +1,7 @@
 /* KServe's health and metadata. Its clients read health from the status alone. */
+#include <stdlib.h>
+
+#include "coordinator/api/model_choice.h"
 #include "coordinator/api/routes.h"
 
 static const struct {
@@ -26,20 +29,6 @@ static void reply_readiness(const struct api *api, struct http_exchange *exchang
     buffer_free(body);
 }
 
-/* Opens an object with the name of the path's model, or else answers 404. */
-static bool open_model(const struct api *api, struct http_exchange *exchange, struct buffer *body)
-{
-    struct api_error error;
-    const char *name = api_find_model(&api->model, http_path_argument(exchange), &error);
-    if (!name) {
-        api_reply_error(exchange, error.status, error.error.message);
-        return false;
-    }
-    buffer_append_string(body, "{\"name\":");
-    json_write_string(body, name);
-    return true;
-}
-
 void kserve_server_metadata(void *api, struct http_exchange *exchange)
 {
     (void)api;
@@ -60,18 +49,55 @@ void kserve_server_ready(void *api, struct http_exchange *exchange)
     reply_readiness(api, exchange, &body);
 }
 
-void kserve_model_ready(void *api, struct http_exchange *exchange)
+static void *copy_name(const struct api_input *input, struct api_error *error)
 {
-    struct buffer body = {0};
-    if (open_model(api, exchange, &body))
-        reply_readiness(api, exchange, &body);
+    (void)error;
+    return memory_duplicate_string(input->chosen.name);
 }
 
-void kserve_model_metadata(void *api, struct http_exchange *exchange)
+/* Takes `name`. */
+static struct buffer open_model(char *name)
 {
     struct buffer body = {0};
-    if (!open_model(api, exchange, &body))
-        return;
+    buffer_append_string(&body, "{\"name\":");
+    json_write_string(&body, name);
+    free(name);
+    return body;
+}
+
+/* An adapter is looked for on a worker. MODEL is answered for at once, even while it loads. */
+static void find_model(struct api *api, struct http_exchange *exchange, const struct api_handler *handler)
+{
+    struct served_model without_adapters = api->model;
+    without_adapters.adapters = NULL;
+    without_adapters.base_name = NULL;
+    struct model_choice chosen = {0};
+    struct api_error error;
+    if (model_choice_by_path(&without_adapters, http_path_argument(exchange), &chosen, &error))
+        handler->finish(api, exchange, memory_duplicate_string(chosen.name));
+    else if (!api->model.adapters)
+        api_reply_error(exchange, error.status, error.error.message);
+    else if (api_require_ready(api, exchange))
+        api_handle(api, exchange, handler);
+}
+
+static void reply_model_readiness(struct api *api, struct http_exchange *exchange, void *name)
+{
+    struct buffer body = open_model(name);
+    reply_readiness(api, exchange, &body);
+}
+
+void kserve_model_ready(void *api, struct http_exchange *exchange)
+{
+    static const struct api_handler handler = {
+        .prepare = copy_name, .finish = reply_model_readiness, .ignores_body = true};
+    find_model(api, exchange, &handler);
+}
+
+static void reply_model_metadata(struct api *api, struct http_exchange *exchange, void *name)
+{
+    (void)api;
+    struct buffer body = open_model(name);
     buffer_append_string(&body, ",\"versions\":[\"1\"],\"platform\":\"trireme\",\"inputs\":[");
     for (size_t i = 0; i < COUNT_OF(inputs); i++)
         buffer_printf(api_next_item(&body), "{\"name\":\"%s\",\"datatype\":\"%s\",\"shape\":[1]}",
@@ -79,4 +105,11 @@ void kserve_model_metadata(void *api, struct http_exchange *exchange)
     buffer_append_string(&body,
                          "],\"outputs\":[{\"name\":\"text\",\"datatype\":\"BYTES\",\"shape\":[-1,-1]}]}");
     api_reply(exchange, &body);
+}
+
+void kserve_model_metadata(void *api, struct http_exchange *exchange)
+{
+    static const struct api_handler handler = {
+        .prepare = copy_name, .finish = reply_model_metadata, .ignores_body = true};
+    find_model(api, exchange, &handler);
 }

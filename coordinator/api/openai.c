@@ -190,7 +190,7 @@ static cJSON *split_infer_requests(cJSON *body, struct error *error)
     const cJSON *config = json_get(body, "request_config");
     if (!(cJSON_IsArray(items) || FAIL(error, "infer_requests must be a list of requests")) ||
         (config && !check_config(config, (size_t)cJSON_GetArraySize(items), error)) ||
-        !refuse_member(body, "adapter_request", error) || !refuse_member(body, "template", error))
+        !refuse_member(body, "template", error))
         return NULL;
     for (cJSON *item = items->child; config && item; item = item->next)
         for (const cJSON *member = config->child; member && cJSON_IsObject(item); member = member->next)

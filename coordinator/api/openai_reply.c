@@ -25,7 +25,9 @@ static void open_reply(struct openai_task *self, struct buffer *out)
             &self->opening,
             "{\"id\":\"%s-%016" PRIx64 "%016" PRIx64 "\",\"object\":\"%s\",\"created\":%lld,\"model\":",
             self->chat ? "chatcmpl" : "cmpl", api_random(), api_random(), object, (long long)time(NULL));
-        json_write_string(&self->opening, self->task.request.model->names[0]);
+        const struct request *request = &self->task.request;
+        bool is_model = !request->chosen.adapter && !request->model->base_name;
+        json_write_string(&self->opening, is_model ? request->model->names[0] : request->chosen.name);
     }
     buffer_append(out, self->opening.data, self->opening.length);
 }

@@ -7,4 +7,5 @@ struct api_options {
     const char *response_role;
     bool tokens_as_ids; /* unless a request says otherwise */
     bool force_usage;
+    bool runtime_adapters; /* clients may name paths */
 };

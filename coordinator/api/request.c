@@ -44,6 +44,7 @@ void request_free(struct request *request)
         free(request->prompts.items[i].scores);
     }
     free(request->prompts.items);
+    adapter_release(request->chosen.adapter);
     stop_set_free(&request->stops);
     free(request->stop_tokens.items);
     free(request->allowed_tokens.items);
@@ -149,11 +150,17 @@ static bool complete_choices(struct request *request, struct error *error)
     return true;
 }
 
+/* What is left for the prompt and the output. */
+static int32_t context_of(const struct request *request)
+{
+    return MAX(request->model->max_context - adapter_virtual_tokens(request->chosen.adapter), 0);
+}
+
 static void truncate_prompt(const struct request *request, struct prompt *prompt)
 {
     int32_t kept = request->kept_prompt_tokens;
     if (kept < 0)
-        kept = MAX(request->model->max_context - MAX(request->max_tokens, 1), 1);
+        kept = MAX(context_of(request) - MAX(request->max_tokens, 1), 1);
     struct token_list *tokens = &prompt->tokens;
     if (tokens->count <= (size_t)kept)
         return;
@@ -164,14 +171,14 @@ static void truncate_prompt(const struct request *request, struct prompt *prompt
 /* The most tokens that may follow a prompt which fits the context. */
 static int32_t token_limit(const struct request *request, size_t length)
 {
-    int32_t room = request->model->max_context - (int32_t)length;
+    int32_t room = context_of(request) - (int32_t)length;
     return MIN(room, request->max_tokens == REQUEST_UNSET ? request->max_length - (int32_t)length
                                                           : request->max_tokens);
 }
 
 static bool check_length(const struct request *request, size_t length, struct error *error)
 {
-    int32_t max_context = request->model->max_context;
+    int32_t max_context = context_of(request);
     if (length == 0)
         return FAIL(error, "the prompt is empty once tokenized; it needs at least one token");
     if (length >= (size_t)max_context)
@@ -239,8 +246,12 @@ bool request_complete(struct request *request, const struct generation_config *d
     for (size_t i = 0; i < request->prompts.count; i++) {
         struct prompt *prompt = &request->prompts.items[i];
         truncate_prompt(request, prompt);
-        if (!check_length(request, prompt->tokens.count, error))
+        if (!check_length(request, prompt->tokens.count, error)) {
+            if (adapter_virtual_tokens(request->chosen.adapter) > 0)
+                error_prefix(error, "after the adapter's %d virtual tokens",
+                             request->chosen.adapter->virtual_tokens);
             return false;
+        }
         struct generation_request first = request_generation(request, prompt, 0);
         if (!generation_request_check(&first, request->model->generation, error))
             return false;
@@ -252,6 +263,7 @@ struct generation_request request_generation(const struct request *request, cons
                                              int32_t candidate)
 {
     struct generation_request generation = request->generation;
+    generation.adapter = request->chosen.adapter;
     generation.prompt = prompt->tokens.items;
     generation.prompt_length = (int32_t)prompt->tokens.count;
     generation.max_tokens = token_limit(request, prompt->tokens.count);

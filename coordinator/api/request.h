@@ -20,6 +20,7 @@ struct prompt {
 
 struct request {
     const struct served_model *model;
+    struct model_choice chosen;
     ARRAY(struct prompt) prompts;
     struct generation_request generation; /* what all choices share */
     uint64_t seed;

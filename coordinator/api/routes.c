@@ -9,6 +9,8 @@ static const struct http_route routes[] = {
     {POST, "/v1/chat/completions", call_handle, &openai_chat_route},
     {POST, "/v1/completions", call_handle, &openai_completion_route},
     {GET, "/v1/models", status_models, NULL},
+    {POST, "/v1/load_lora_adapter", adapter_routes_load, NULL},
+    {POST, "/v1/unload_lora_adapter", adapter_routes_unload, NULL},
     {POST, "/tokenize", tokens_tokenize, NULL},
     {POST, "/detokenize", tokens_detokenize, NULL},
     {GET, "/tokenizer_info", tokens_describe_tokenizer, NULL},
@@ -40,5 +42,6 @@ static const struct http_route routes[] = {
 
 struct http_site api_site(struct api *api)
 {
-    return (struct http_site){.routes = routes, .route_count = COUNT_OF(routes), .refuse = api_reply_error, .context = api};
+    return (struct http_site){
+        .routes = routes, .route_count = COUNT_OF(routes), .refuse = api_reply_error, .context = api};
 }

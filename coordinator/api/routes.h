@@ -13,6 +13,12 @@ extern const struct api_route huggingface_generate_route;
 extern const struct api_route huggingface_stream_route;
 extern const struct api_route huggingface_info_route;
 void huggingface_info(void *api, struct http_exchange *exchange);
+api_error_writer huggingface_write_error;
+/* NULL unless the body is OpenPipe's. */
+const struct api_route *openpipe_route_for(const cJSON *body);
+
+void adapter_routes_load(void *api, struct http_exchange *exchange);
+void adapter_routes_unload(void *api, struct http_exchange *exchange);
 
 extern const struct api_route kserve_infer_route;
 extern const struct api_route kserve_generate_route;

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "coordinator/api/api.h"
+#include "coordinator/engine/adapter_loads.h"
 
 void status_health(void *api, struct http_exchange *exchange)
 {
@@ -24,22 +25,54 @@ void status_version(void *api, struct http_exchange *exchange)
     api_reply(exchange, &body);
 }
 
+struct model_card {
+    const char *id;
+    const char *root;
+    const char *parent; /* of an adapter */
+    int64_t created;
+    int32_t max_context;
+};
+
+static void write_card(struct buffer *out, struct model_card card)
+{
+    buffer_append_string(api_next_item(out), "{\"id\":");
+    json_write_string(out, card.id);
+    buffer_printf(out, ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"trireme\",\"root\":",
+                  card.created);
+    json_write_string(out, card.root);
+    buffer_append_string(out, ",\"parent\":");
+    if (card.parent)
+        json_write_string(out, card.parent);
+    else
+        buffer_append_string(out, "null");
+    buffer_printf(out, ",\"max_model_len\":%d}", card.max_context);
+}
+
 void status_models(void *api, struct http_exchange *exchange)
 {
     if (!api_require_ready(api, exchange))
         return;
     const struct served_model *model = &((struct api *)api)->model;
+    const char *base = model->base_name;
+    adapter_list adapters = {0};
+    if (model->adapters)
+        adapter_registry_list(model->adapters, &adapters);
+    /* If MODEL is an adapter, it is the oldest. */
+    int32_t context =
+        model->max_context - adapter_virtual_tokens(base && adapters.count ? adapters.items[0] : NULL);
     struct buffer body = {0};
     buffer_append_string(&body, "{\"object\":\"list\",\"data\":[");
-    for (int32_t i = 0; i < model->name_count; i++) {
-        buffer_printf(&body, "%s{\"id\":", i ? "," : "");
-        json_write_string(&body, model->names[i]);
-        buffer_printf(&body,
-                      ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"trireme\",\"root\":",
-                      model->created);
-        json_write_string(&body, model->root);
-        buffer_printf(&body, ",\"parent\":null,\"max_model_len\":%d}", model->max_context);
+    for (int32_t i = 0; i < model->name_count; i++)
+        write_card(&body, (struct model_card){model->names[i], model->root, base, model->created, context});
+    if (base)
+        write_card(&body, (struct model_card){base, base, NULL, model->created, model->max_context});
+    for (size_t i = base ? 1 : 0; i < adapters.count; i++) {
+        const struct adapter *adapter = adapters.items[i];
+        write_card(&body,
+                   (struct model_card){adapter->name, adapter->source, base ? base : model->names[0],
+                                       adapter->created, model->max_context - adapter->virtual_tokens});
     }
+    adapter_list_free(&adapters);
     buffer_append_string(&body, "]}");
     api_reply(exchange, &body);
 }
@@ -74,6 +107,16 @@ static void write_counts(struct buffer *out, struct scheduler_counts counts)
                   counts.steps);
 }
 
+static void write_adapters(struct buffer *out, const struct adapter_loads *loads)
+{
+    buffer_printf(out, ",\"adapters\":{\"slots\":%d,\"loads\":%" PRIu64 ",\"resident\":[", loads->slot_count,
+                  loads->begun);
+    for (int32_t i = 0; i < loads->slot_count; i++)
+        if (loads->slots[i].adapter && loads->slots[i].unanswered == 0)
+            json_write_string(api_next_item(out), loads->slots[i].adapter->name);
+    buffer_append_string(out, "]}");
+}
+
 static void write_replica(struct buffer *out, const struct replica *replica, bool stopped)
 {
     const struct shard_group *group = replica->group;
@@ -92,6 +135,8 @@ static void write_replica(struct buffer *out, const struct replica *replica, boo
         buffer_printf(out, ",\"tensor_parallel_size\":%d,\"pipeline_parallel_size\":%d",
                       group->layout.tensor_shards, group->layout.stages);
         write_counts(out, scheduler_counts(replica->scheduler));
+        if (replica->adapters->slot_count > 0)
+            write_adapters(out, replica->adapters);
     }
     buffer_append_string(out, ",\"shards\":[");
     for (int32_t rank = 0; group && rank < group->count; rank++)

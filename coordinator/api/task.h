@@ -35,8 +35,7 @@ struct task_listener {
 
 /* A dialect's own struct starts with this one. */
 struct task {
-    struct request request; /* first, so that field tables reach the dialect's members */
-    const char *model_name;
+    struct request request;   /* first, so that field tables reach the dialect's members */
     struct api_error failure; /* its status is 0 while all is well */
 
     struct choice *choices; /* [prompts, candidates], at the end with each prompt's best first */

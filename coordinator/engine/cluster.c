@@ -191,6 +191,13 @@ static bool on_result(void *context, uint64_t plan_number, const struct sample *
            cluster->events.result(cluster->events.context, replica, plan_number, samples, count);
 }
 
+static bool on_adapter_answer(void *context, const struct adapter_answer *answer)
+{
+    struct replica *replica = context;
+    const struct cluster *cluster = replica->cluster;
+    return cluster->failed || cluster->events.adapter_answer(cluster->events.context, replica, answer);
+}
+
 /* The first groups wait for one another, since a shard's cores depend on how many share its host. */
 static bool awaits_company(const struct cluster *cluster)
 {
@@ -249,8 +256,8 @@ static void on_shard(void *context, struct bufferevent *link, const struct link_
     struct cluster *cluster = context;
     struct replica *replica = find_replica(cluster, identity);
     if (replica && !replica->group)
-        replica->group =
-            shard_group_create(identity->count, (struct group_events){on_ready, on_result, lose, replica});
+        replica->group = shard_group_create(
+            identity->count, (struct group_events){on_ready, on_result, on_adapter_answer, lose, replica});
     if (!replica || !shard_group_add(replica->group, link, identity))
         gate_dismiss(link, "the coordinator expects no such shard");
     else if (refusal)

@@ -31,6 +31,8 @@ struct cluster_events {
     /* False if the result answers no plan. */
     bool (*result)(void *context, struct replica *replica, uint64_t plan_number, const struct sample *samples,
                    int32_t count);
+    /* False if it answers no load. */
+    bool (*adapter_answer)(void *context, struct replica *replica, const struct adapter_answer *answer);
     /* A ready replica's shards are gone. Returns whether a request was found to be the cause. */
     bool (*lost)(void *context, struct replica *replica);
     /* Nothing can be served any more. No event follows. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/log.h"
+#include "coordinator/engine/adapter_loads.h"
 #include "coordinator/engine/routing.h"
 
 /* One step runs while the next waits with the shards, so they never idle for the coordinator. */
@@ -38,6 +39,9 @@ static void send_plans(evutil_socket_t unused, short events, void *argument)
     engine->has_idle_replica = false;
     routing_place_held(&engine->router);
     const struct replica *replica;
+    TAILQ_FOREACH (replica, engine->router.replicas, all)
+        if (replica->scheduler)
+            adapter_loads_begin(&engine->router, replica);
     TAILQ_FOREACH (replica, engine->router.replicas, all)
         for (const struct plan *plan; replica->scheduler && (plan = scheduler_plan(replica->scheduler));)
             shard_group_send(replica->group, plan);
@@ -79,8 +83,10 @@ static void on_ready(void *context, struct replica *replica)
         .stages = group->layout.stages,
         .steps_in_flight = MAX(group->layout.stages, LEAST_STEPS_IN_FLIGHT),
         .prefix_caching = engine->config.prefix_caching,
+        .adapter_slots = engine->config.setup->options.max_loras,
         .store = group->limits.store,
     });
+    replica->adapters = adapter_loads_create(engine->config.setup->options.max_loras);
     engine->has_idle_replica = true;
     plan_soon(engine);
     if (!engine->stopped)
@@ -97,6 +103,21 @@ static bool on_result(void *context, struct replica *replica, uint64_t plan_numb
     return true;
 }
 
+static bool on_adapter_answer(void *context, struct replica *replica, const struct adapter_answer *answer)
+{
+    struct engine *engine = context;
+    plan_soon(engine);
+    return adapter_loads_take(&engine->router, replica, answer);
+}
+
+static void retire(struct replica *replica)
+{
+    scheduler_destroy(replica->scheduler);
+    adapter_loads_destroy(replica->adapters);
+    replica->scheduler = NULL;
+    replica->adapters = NULL;
+}
+
 static bool on_lost(void *context, struct replica *replica)
 {
     struct engine *engine = context;
@@ -105,11 +126,11 @@ static bool on_lost(void *context, struct replica *replica)
     engine->of_lost_replicas.preemptions += counts.preemptions;
     engine->of_lost_replicas.steps += counts.steps;
     engine->of_lost_replicas.tiles_encoded += counts.tiles_encoded;
-    scheduler_destroy(replica->scheduler);
-    replica->scheduler = NULL;
+    bool adapter_is_to_blame = !culprit && adapter_loads_blame(&engine->router, replica);
+    retire(replica);
     plan_soon(engine);
     if (!culprit)
-        return false;
+        return adapter_is_to_blame;
     struct error reason;
     error_format(&reason,
                  "the shards died twice while running this request alone, so it is not tried again: %s",
@@ -145,9 +166,9 @@ struct engine *engine_create(struct event_base *loop, struct engine_config confi
 
 void engine_start(struct engine *engine, struct shard_source source, struct cluster_limits limits)
 {
-    engine->cluster =
-        cluster_create(engine->loop, engine->config.setup, source, limits,
-                       (struct cluster_events){on_opened, on_ready, on_result, on_lost, on_failed, engine});
+    engine->cluster = cluster_create(engine->loop, engine->config.setup, source, limits,
+                                     (struct cluster_events){on_opened, on_ready, on_result,
+                                                             on_adapter_answer, on_lost, on_failed, engine});
     engine->router.replicas = cluster_replicas(engine->cluster);
 }
 
@@ -175,7 +196,7 @@ void engine_destroy(struct engine *engine)
     struct replica *replica;
     TAILQ_FOREACH (replica, engine->router.replicas, all)
         if (replica->scheduler)
-            scheduler_destroy(replica->scheduler);
+            retire(replica);
     cluster_destroy(engine->cluster);
     event_free(engine->plan_soon);
     buffer_free(&engine->shared.decoded);
@@ -219,6 +240,21 @@ struct engine_counts engine_counts(const struct engine *engine)
         total.tiles_encoded += counts.tiles_encoded;
     }
     return (struct engine_counts){total, engine->router.replayed};
+}
+
+void engine_list_adapters(const struct engine *engine, bool running, adapter_list *list)
+{
+    const struct generation *generation;
+    TAILQ_FOREACH (generation, &engine->router.generations, placement.all) {
+        if (!generation->sequence.adapter ||
+            running != (generation->scheduler && generation_has_started(generation)))
+            continue;
+        size_t i = 0;
+        while (i < list->count && strcmp(list->items[i]->name, generation->adapter->name) != 0)
+            i++;
+        if (i == list->count)
+            ARRAY_PUSH(list, adapter_keep(generation->adapter));
+    }
 }
 
 struct generation *engine_generate(struct engine *engine, const struct generation_request *request,

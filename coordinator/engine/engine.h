@@ -45,6 +45,8 @@ void engine_destroy(struct engine *engine);
 enum engine_state engine_state(const struct engine *engine);
 const struct replica_list *engine_replicas(const struct engine *engine);
 struct engine_counts engine_counts(const struct engine *engine);
+/* Fills an empty list with the LoRA adapters of the generations that run, or of those that wait. */
+void engine_list_adapters(const struct engine *engine, bool running, adapter_list *list);
 
 /* While serving or recovering. */
 struct generation *engine_generate(struct engine *engine, const struct generation_request *request,

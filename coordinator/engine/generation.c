@@ -73,24 +73,44 @@ static void set_biases(struct sequence *sequence, const struct generation_reques
     sequence->bias_count = count;
 }
 
+/* A prompt adapter's rows come first. Their ids repeat the prompt's first, so penalties see no other token.
+ */
+static void set_prompt(struct sequence *sequence, const struct generation_request *request)
+{
+    int32_t virtual_tokens = adapter_virtual_tokens(request->adapter);
+    ARRAY_RESERVE(&sequence->tokens, (size_t)sequence->prompt_length);
+    for (int32_t i = 0; i < sequence->prompt_length; i++)
+        sequence->tokens.items[sequence->tokens.count++] = request->prompt[MAX(i - virtual_tokens, 0)];
+    ARRAY(struct span) spans = {0};
+    if (virtual_tokens > 0)
+        ARRAY_PUSH(&spans, (struct span){0, request->adapter->rows});
+    for (int32_t i = 0; i < request->spans.count; i++) {
+        ARRAY_PUSH(&spans, request->spans.items[i]);
+        spans.items[spans.count - 1].first_position += virtual_tokens;
+    }
+    sequence->spans = span_list_copy((struct span_list){spans.items, (int32_t)spans.count});
+    free(spans.items);
+}
+
 static void set_sequence(struct generation *generation, const struct generation_request *request)
 {
-    size_t length = (size_t)request->prompt_length;
+    int32_t length = adapter_virtual_tokens(request->adapter) + request->prompt_length;
     generation->sequence = (struct sequence){
         .owner = generation,
-        .tokens = {memory_duplicate(request->prompt, length, sizeof(int32_t)), length, length},
-        .prompt_length = request->prompt_length,
-        .spans = span_list_copy(request->spans),
+        .prompt_length = length,
         /* Reading a prompt draws one token, and drops it. */
-        .max_length = request->prompt_length + MAX(request->max_tokens, 1),
+        .max_length = length + MAX(request->max_tokens, 1),
         .sampling = request->sampling,
-        .prompt_samples = request->scores_prompt ? memory_new(length - 1, sizeof(struct sample)) : NULL,
+        .prompt_samples =
+            request->scores_prompt ? memory_new((size_t)length - 1, sizeof(struct sample)) : NULL,
         .unscored = request->scores_prompt ? request->prompt_length - 1 : 0,
         .prompt_logprobs = request->prompt_logprobs,
         .cache_salt = request->cache_salt,
+        .adapter = request->adapter ? request->adapter->key : 0,
         .family = request->family,
         .priority = request->priority,
     };
+    set_prompt(&generation->sequence, request);
     set_biases(&generation->sequence, request);
 }
 
@@ -126,6 +146,7 @@ struct generation *generation_create(struct generation_shared *shared,
     struct generation *generation = memory_new(1, sizeof *generation);
     *generation = (struct generation){
         .shared = shared,
+        .adapter = adapter_keep(request->adapter),
         .min_tokens = request->min_tokens,
         .only_reads = request->max_tokens == 0,
         .keep_stop_token = request->keep_stop_token,
@@ -150,6 +171,7 @@ void generation_destroy(struct generation *generation)
     free_text(generation);
     beam_search_destroy(generation->beams);
     constraint_destroy(generation->constraint);
+    adapter_release(generation->adapter);
     free(generation->end_tokens.items);
     free(generation->sequence.tokens.items);
     span_list_free(generation->sequence.spans);
@@ -195,8 +217,9 @@ static void announce(struct generation *generation, struct generation_event *eve
     void *context = generation->context;
     struct sample *prompt_samples = generation->sequence.prompt_samples;
     generation->sequence.prompt_samples = NULL;
-    event->prompt_samples = event->failure ? NULL : prompt_samples;
-    event->cached_tokens = generation->sequence.cached_tokens;
+    int32_t virtual_tokens = adapter_virtual_tokens(generation->adapter);
+    event->prompt_samples = event->failure || !prompt_samples ? NULL : prompt_samples + virtual_tokens;
+    event->cached_tokens = MAX(generation->sequence.cached_tokens - virtual_tokens, 0);
     if (event->finish != FINISH_NONE && !event->more_beams)
         generation->shared->release(generation);
     callback(context, event);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/model_config.h"
+#include "coordinator/engine/adapter.h"
 #include "coordinator/schedule/scheduler.h"
 #include "coordinator/text/grammar/grammar.h"
 #include "coordinator/text/stop.h"
@@ -42,6 +43,7 @@ struct generation_request {
     const int32_t *allowed_tokens; /* an empty list allows all */
     int32_t allowed_token_count;
     struct grammar *grammar; /* the generation keeps it alive */
+    struct adapter *adapter; /* likewise. Its virtual tokens take positions, but no event counts them */
 
     bool scores_prompt;
     int32_t prompt_logprobs; /* how many top tokens to list for each token of the prompt */
@@ -50,8 +52,8 @@ struct generation_request {
     /* Beams are ranked by raw logprobs, so temperature and cuts do not apply. */
     struct beam_options beams;
 
-    /* If the model has a forward-only task, only this, the prompt, `cache_salt` and `priority` count. The
-     * prompt may then fill the context. */
+    /* If the model has a forward-only task, only this, the prompt, `adapter`, `cache_salt` and `priority`
+     * count. The prompt may then fill the context. */
     struct pooling_request pooling;
 };
 
@@ -121,6 +123,7 @@ struct generation {
     struct sequence sequence;
     struct placement placement;
     struct generation_shared *shared;
+    struct adapter *adapter;     /* NULL for the base model */
     struct scheduler *scheduler; /* NULL unless it has entered one */
     uint64_t token_count;        /* sampled so far */
     int32_t min_tokens;

@@ -24,6 +24,7 @@ struct replica {
 
     /* The engine's, from `ready` to `lost`. */
     struct scheduler *scheduler;
+    struct adapter_loads *adapters;
     int32_t generations;
 };
 

@@ -4,6 +4,8 @@
 #define DEATHS_TO_BLAME 2
 /* A cached prefix is worth going to a busier replica, by one generation for each so many tokens. */
 #define TOKENS_PER_GENERATION 64
+/* So is a resident adapter, by so many. */
+#define GENERATIONS_PER_LOAD 4
 
 static bool is_suspect(const struct generation *generation)
 {
@@ -24,6 +26,9 @@ static struct replica *choose_replica(const struct router *router, const struct 
         int64_t cost = (int64_t)replica->generations * TOKENS_PER_GENERATION;
         if (several)
             cost -= scheduler_cached_tokens(replica->scheduler, &generation->sequence);
+        if (generation->sequence.adapter &&
+            !scheduler_holds_adapter(replica->scheduler, generation->sequence.adapter))
+            cost += (int64_t)GENERATIONS_PER_LOAD * TOKENS_PER_GENERATION;
         if (cost < least) {
             least = cost;
             best = replica;

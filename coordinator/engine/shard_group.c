@@ -57,6 +57,17 @@ static bool take_result(struct group_member *member, struct link_reader reader, 
            malformed(member, error);
 }
 
+static bool take_adapter_answer(const struct group_member *member, struct link_reader reader,
+                                struct error *error)
+{
+    const struct shard_group *group = member->group;
+    struct adapter_answer answer = {.member = member};
+    if (group->state != GROUP_READY || !link_read(&reader, &answer.loaded, sizeof answer.loaded))
+        return malformed(member, error);
+    error_format(&answer.reason, "%.*s", (int)reader.left, reader.next);
+    return group->events.adapter_answer(group->events.context, &answer) || malformed(member, error);
+}
+
 static bool take_frame(struct group_member *member, uint32_t frame, struct link_reader reader,
                        struct error *error)
 {
@@ -67,6 +78,8 @@ static bool take_frame(struct group_member *member, uint32_t frame, struct link_
         return take_ready(member, reader, error);
     case LINK_RESULT:
         return take_result(member, reader, error);
+    case LINK_ADAPTER_LOADED:
+        return take_adapter_answer(member, reader, error);
     case LINK_FAILURE:
         error_format(error, "%.*s", (int)reader.left, reader.next);
         /* While loading, the shards agree on a reason that says whose it is. */
@@ -166,15 +179,29 @@ static void send_attachment(struct bufferevent *link, const struct plan_delivery
     bufferevent_write(link, delivery->data, delivery->size);
 }
 
+static void send_to_stages(const struct shard_group *group)
+{
+    for (int32_t rank = 0; rank < group->count; rank += group->layout.tensor_shards)
+        bufferevent_write(group->members[rank].link, group->out.data, group->out.length);
+}
+
 void shard_group_send(struct shard_group *group, const struct plan *plan)
 {
     for (size_t i = 0; i < plan->deliveries.count; i++)
         send_attachment(group->members[0].link, &plan->deliveries.items[i]);
     buffer_truncate(&group->out, 0);
     plan_write(plan, &group->out);
-    for (int32_t rank = 0; rank < group->count; rank += group->layout.tensor_shards)
-        bufferevent_write(group->members[rank].link, group->out.data, group->out.length);
+    send_to_stages(group);
     group->unanswered++;
+}
+
+void shard_group_load_adapter(struct shard_group *group, const struct link_adapter *order)
+{
+    buffer_truncate(&group->out, 0);
+    size_t start = link_begin_frame(&group->out, LINK_LOAD_ADAPTER);
+    buffer_append(&group->out, order, sizeof *order);
+    link_end_frame(&group->out, start);
+    send_to_stages(group);
 }
 
 static const struct group_member *most_silent(const struct shard_group *group)

@@ -26,12 +26,21 @@ struct group_member {
     bool ready;
 };
 
+/* One shard's word on a LINK_LOAD_ADAPTER. */
+struct adapter_answer {
+    const struct group_member *member;
+    struct link_adapter_loaded loaded;
+    struct error reason;
+};
+
 /* All run from the loop. */
 struct group_events {
     /* False, with the reason, fails the group. */
     bool (*ready)(void *context, struct error *error);
     /* False if the result answers no plan. */
     bool (*result)(void *context, uint64_t plan_number, const struct sample *samples, int32_t count);
+    /* False if it answers no load. */
+    bool (*adapter_answer)(void *context, const struct adapter_answer *answer);
     /* Must destroy the group. */
     void (*failed)(void *context, const char *reason);
     void *context;
@@ -62,6 +71,7 @@ bool shard_group_add(struct shard_group *group, struct bufferevent *link,
 /* Sends each member `setup` with its own seat. */
 void shard_group_load(struct shard_group *group, struct link_setup setup);
 void shard_group_send(struct shard_group *group, const struct plan *plan);
+void shard_group_load_adapter(struct shard_group *group, const struct link_adapter *order);
 
 /* Call every TICK_SECONDS. False, with the shard to blame, if one has been silent or a step has been stuck
  * for `step_timeout`. */

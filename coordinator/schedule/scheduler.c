@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/numbers.h"
+#include "coordinator/schedule/adapter_slots.h"
 #include "coordinator/schedule/page_pool.h"
 #include "coordinator/schedule/row_store.h"
 
@@ -19,6 +20,7 @@ struct step {
 struct scheduler {
     struct scheduler_limits limits;
     struct page_pool *pool;
+    struct adapter_slots *adapters;
     struct row_store *store;
     struct queue running; /* both in the order of `precedes` */
     struct queue waiting;
@@ -45,6 +47,7 @@ struct scheduler *scheduler_create(struct scheduler_limits limits)
     scheduler->limits = limits;
     scheduler->pool = page_pool_create(limits.pages);
     scheduler->store = row_store_create(limits.store);
+    scheduler->adapters = adapter_slots_create(limits.adapter_slots);
     scheduler->steps = memory_new(2 * (size_t)limits.steps_in_flight, sizeof *scheduler->steps);
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->waiting);
@@ -61,6 +64,7 @@ void scheduler_destroy(struct scheduler *scheduler)
     free(scheduler->deferred.draws.items);
     page_pool_destroy(scheduler->pool);
     row_store_destroy(scheduler->store);
+    adapter_slots_destroy(scheduler->adapters);
     plan_free(&scheduler->plan);
     free(scheduler->steps);
     free(scheduler->free_slots.items);
@@ -118,10 +122,11 @@ static bool uses_cache(const struct scheduler *scheduler, const struct sequence 
     return scheduler->limits.prefix_caching || sequence->family;
 }
 
-/* Without prefix caching, a family has a cache of its own. */
+/* Each adapter has a cache of its own. Without prefix caching, so has a family. */
 static uint64_t root_of(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    return page_pool_root(sequence->cache_salt ^ (scheduler->limits.prefix_caching ? 0 : sequence->family));
+    return page_pool_root(sequence->cache_salt ^ sequence->adapter ^
+                          (scheduler->limits.prefix_caching ? 0 : sequence->family));
 }
 
 static struct page_key key_of_page(const struct sequence *sequence, size_t page)
@@ -148,6 +153,7 @@ static void evict(struct scheduler *scheduler, struct sequence *sequence)
         page_pool_release(scheduler->pool, sequence->pages.items[--sequence->pages.count]);
     ARRAY_PUSH(&scheduler->free_slots, sequence->slot);
     ARRAY_PUSH(&scheduler->retired, sequence->slot);
+    adapter_slots_leave(scheduler->adapters, sequence);
     TAILQ_REMOVE(&scheduler->running, sequence, queue);
     sequence->slot = -1;
     sequence->planned = 0;
@@ -219,6 +225,21 @@ int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct 
            page_pool_find(scheduler->pool, &prefix, key_of_page(sequence, pages)) != NO_PAGE)
         pages++;
     return (int32_t)pages * KV_PAGE_TOKENS;
+}
+
+bool scheduler_holds_adapter(const struct scheduler *scheduler, uint64_t adapter)
+{
+    return adapter_slots_hold(scheduler->adapters, adapter);
+}
+
+bool scheduler_next_load(struct scheduler *scheduler, struct adapter_load *load)
+{
+    return adapter_slots_reserve(scheduler->adapters, TAILQ_FIRST(&scheduler->waiting), load);
+}
+
+void scheduler_end_load(struct scheduler *scheduler, int32_t slot, bool succeeded)
+{
+    adapter_slots_end_load(scheduler->adapters, slot, succeeded);
 }
 
 /* Preempts from the last sequence back until `sequence` has pages up to `end`. False if it had to go
@@ -384,7 +405,8 @@ static void plan_admission(struct plan *plan, const struct sequence *sequence)
                                                           .token_count = (int32_t)sequence->tokens.count,
                                                           .prompt_length = sequence->prompt_length,
                                                           .prompt_logprobs = sequence->prompt_logprobs,
-                                                          .bias_count = sequence->bias_count});
+                                                          .bias_count = sequence->bias_count,
+                                                          .adapter = sequence->adapter_slot});
     for (size_t i = 0; i < sequence->tokens.count; i++)
         ARRAY_PUSH(&plan->tokens, sequence->tokens.items[i]);
     for (int32_t i = 0; i < sequence->bias_count; i++)
@@ -414,6 +436,7 @@ static bool admit(struct scheduler *scheduler, struct sequence *sequence)
         if (!unseat_parked(scheduler, sequence))
             return false;
     sequence->slot = scheduler->free_slots.items[--scheduler->free_slots.count];
+    adapter_slots_enter(scheduler->adapters, sequence);
     sequence->pages_sent = 0;
     sequence->plans_until = 0;
     sequence->mask_sent = NULL;
@@ -441,7 +464,8 @@ static bool awaits_store(const struct scheduler *scheduler, const struct sequenc
 static struct sequence *first_to_admit(const struct scheduler *scheduler)
 {
     struct sequence *sequence = TAILQ_FIRST(&scheduler->waiting);
-    while (sequence && (sequence->is_parked || awaits_store(scheduler, sequence)))
+    while (sequence && (sequence->is_parked || awaits_store(scheduler, sequence) ||
+                        !adapter_slots_admit(scheduler->adapters, sequence)))
         sequence = TAILQ_NEXT(sequence, queue);
     return sequence;
 }

@@ -50,6 +50,7 @@ struct sequence {
     int32_t unscored;              /* how many of those are still to come */
     int32_t prompt_logprobs;
     uint64_t cache_salt;
+    uint64_t adapter; /* 0, or a well-mixed number that no other adapter has ever had */
     /* Unless 0: sequences of one family share what they have computed, even without prefix caching. */
     uint64_t family;
     int32_t priority; /* lower first */
@@ -58,10 +59,11 @@ struct sequence {
     int32_t cached_tokens; /* of the prompt, found in the prefix cache */
     bool was_admitted;
     bool is_parked;
-    int32_t slot;    /* -1 while waiting */
-    int32_t planned; /* positions whose keys and values are computed or on their way */
-    int32_t settled; /* those of them that were before its last run */
-    int32_t pending; /* new tokens on their way back */
+    int32_t slot;         /* -1 while waiting */
+    int32_t adapter_slot; /* while it runs: as in `plan_admission` */
+    int32_t planned;      /* positions whose keys and values are computed or on their way */
+    int32_t settled;      /* those of them that were before its last run */
+    int32_t pending;      /* new tokens on their way back */
     int32_t scores_pending;
     const uint32_t *mask_sent;
     uint64_t plans_until; /* one past the number of the last plan with rows of it */
@@ -80,6 +82,12 @@ struct scheduler_limits {
     int32_t steps_in_flight; /* a step may be two plans */
     bool prefix_caching;
     struct store_shape store;
+    int32_t adapter_slots;
+};
+
+struct adapter_load {
+    uint64_t adapter;
+    int32_t slot; /* from 0 */
 };
 
 struct scheduler_counts {
@@ -109,6 +117,13 @@ void scheduler_continue(struct sequence *sequence, int32_t token);
 bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequence *sequence);
 /* How many of the sequence's tokens the prefix cache holds now. */
 int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct sequence *sequence);
+
+bool scheduler_holds_adapter(const struct scheduler *scheduler, uint64_t adapter);
+/* An adapter that a sequence waits for, and the slot that it is to be loaded into. Call it until it is false,
+ * before each round of plans. See adapter_slots.h. */
+bool scheduler_next_load(struct scheduler *scheduler, struct adapter_load *load);
+/* After a failure, remove the sequences that wait for that adapter, or it is asked for again. */
+void scheduler_end_load(struct scheduler *scheduler, int32_t slot, bool succeeded);
 
 /* The next plan, valid until the next call; NULL if nothing can run or enough steps are in flight. */
 const struct plan *scheduler_plan(struct scheduler *scheduler);

@@ -1,0 +1,126 @@
+#include "coordinator/adapters.h"
+
+#include <stdlib.h>
+
+#include "common/file.h"
+#include "common/log.h"
+
+/* Up to so many of the command line's adapters all stay resident. */
+#define MOST_AUTOMATIC_SLOTS 32
+
+/* In the shards' store. Rows that do not fit are sent again when they are needed. */
+#define SUPPLIED_ROWS 1024
+
+struct start {
+    struct adapter_registry *registry;
+    struct model_names model;
+    int32_t loras;
+    int32_t rank;
+    bool has_prompts;
+    bool saves_modules;
+};
+
+static bool enter(struct start *start, struct adapter *adapter, struct error *error)
+{
+    start->loras += adapter->key != 0;
+    start->rank = MAX(start->rank, adapter->rank);
+    start->has_prompts |= adapter->virtual_tokens > 0;
+    start->saves_modules |= adapter->saves_modules;
+    bool ok = adapter_registry_enter(start->registry, adapter, ORIGIN_START, false, error);
+    adapter_release(adapter);
+    return ok;
+}
+
+static bool add(struct start *start, const char *name, const char *source, struct error *error)
+{
+    bool is_taken = start->model.base->adapter_folder && strcmp(name, start->model.base->model) == 0;
+    for (int32_t i = 0; i < start->model.names.count; i++)
+        is_taken |= strcmp(name, start->model.names.items[i]) == 0;
+    if (is_taken)
+        return FAIL(error, "`%s` is the model's own name; give the adapter another", name);
+    struct adapter_failure failure;
+    struct adapter *adapter = adapter_registry_open(start->registry, name, source, &failure);
+    return adapter ? enter(start, adapter, error) : FAIL(error, "%s", failure.error.message);
+}
+
+static bool add_json(struct start *start, const char *text, struct error *error)
+{
+    cJSON *json = json_parse(text, strlen(text), error);
+    bool ok = json;
+    bool is_list = cJSON_IsArray(json);
+    for (const cJSON *item = is_list ? json->child : json; ok && item; item = is_list ? item->next : NULL) {
+        const char *name = json_get_string(item, "name");
+        const char *path = json_get_string(item, "path");
+        ok = name && path ? add(start, name, path, error)
+                          : FAIL(error, "an adapter's JSON needs a name and a path");
+    }
+    cJSON_Delete(json);
+    return ok;
+}
+
+static bool add_pair(struct start *start, const char *text, struct error *error)
+{
+    const char *sign = strchr(text, '=');
+    if (!sign || !sign[1])
+        return FAIL(error, "\"%s\" must be NAME=PATH, or JSON with a name and a path", text);
+    char *name = memory_duplicate_string(text);
+    name[sign - text] = '\0';
+    bool ok = add(start, name, sign + 1, error);
+    free(name);
+    return ok;
+}
+
+static bool add_all(struct start *start, const char *flag, struct name_list list, struct error *error)
+{
+    for (int32_t i = 0; i < list.count; i++) {
+        const char *text = list.items[i] + strspn(list.items[i], " \n\t");
+        if (!(*text == '{' || *text == '[' ? add_json : add_pair)(start, text, error)) {
+            error_prefix(error, "%s", flag);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool add_model(struct start *start, const struct link_setup *setup, struct error *error)
+{
+    const struct model_names *model = &start->model;
+    struct adapter *adapter = adapter_open(model->names.items[0], model->given, model->base->adapter_folder,
+                                           !file_is_folder(model->given), setup, error);
+    if (adapter)
+        log_info("%s is an adapter for %s", model->given, model->base->model);
+    return adapter && enter(start, adapter, error);
+}
+
+static void keep_room(const struct start *start, bool is_open, struct engine_options *engine)
+{
+    if (!is_open && start->loras == 0)
+        engine->max_loras = 0;
+    else if (engine->max_loras == 0)
+        engine->max_loras = MAX(MIN(start->loras, MOST_AUTOMATIC_SLOTS), is_open ? ADAPTERS_USUAL_SLOTS : 1);
+    if (engine->max_lora_rank == 0)
+        engine->max_lora_rank = MIN(MAX(start->rank, is_open ? ADAPTERS_USUAL_RANK : 1), ADAPTER_MAX_RANK);
+    engine->lora_saved_modules |= start->saves_modules;
+    if (is_open || start->has_prompts)
+        engine->supplied_rows = MAX(engine->supplied_rows, SUPPLIED_ROWS);
+    if (engine->max_loras > 0)
+        log_info("adapters: %d slot%s, up to rank %d", engine->max_loras, engine->max_loras == 1 ? "" : "s",
+                 engine->max_lora_rank);
+}
+
+bool adapters_start(const struct adapter_options *options, bool clients_name_paths, struct model_names model,
+                    struct link_setup *setup, struct adapter_registry **registry, struct error *error)
+{
+    bool is_open = options->folder || clients_name_paths;
+    if (options->folder && !file_is_folder(options->folder))
+        return FAIL(error, "--lora-dir is %s, which is not a folder", options->folder);
+    if (is_open || options->modules.count || options->prompt_modules.count || model.base->adapter_folder)
+        *registry = adapter_registry_create(options->folder, setup);
+    struct start start = {.registry = *registry, .model = model};
+    if ((model.base->adapter_folder && !add_model(&start, setup, error)) ||
+        !add_all(&start, "--lora-modules", options->modules, error) ||
+        !add_all(&start, "--prompt-adapters", options->prompt_modules, error))
+        return false;
+    keep_room(&start, is_open, &setup->options);
+    return true;
+}

@@ -1,0 +1,107 @@
+/* The /generate of OpenPipe's LoRA worker. It shares its path with TGI's, and is known by its fields. */
+#include <inttypes.h>
+
+#include "coordinator/api/call.h"
+#include "coordinator/api/fields.h"
+#include "coordinator/api/model_choice.h"
+#include "coordinator/api/routes.h"
+
+#define DEFAULT_MAX_TOKENS 4096
+
+struct openpipe_task {
+    struct task task;
+    uint64_t id[2];
+};
+
+static const struct field fields[] = {
+    SWITCH("stream", IN_REQUEST(stream)),
+    KNOWN("base_model"),
+    KNOWN("lora_model"),
+    KNOWN("model"),
+    KNOWN("adapter_request"),
+    KNOWN("prompt"),
+    KNOWN("add_special_tokens"),
+    {0},
+};
+
+static bool check_base(struct task *task, const cJSON *body, struct error *error)
+{
+    const struct served_model *model = task->request.model;
+    const char *name = "";
+    if (!json_read_string(body, "base_model", &name, error))
+        return false;
+    if (!*name || model_choice_is_reserved(model, name) || strcmp(name, model->root) == 0)
+        return true;
+    task->failure.status = HTTP_NOTFOUND;
+    return FAIL(error, "base_model is `%.200s`; this server has `%s`", name,
+                model->base_name ? model->base_name : model->names[0]);
+}
+
+static bool read_generate(struct task *task, const struct api_input *input, struct error *error)
+{
+    static const struct generation_config defaults = {.top_p = 1};
+    struct openpipe_task *self = (struct openpipe_task *)task;
+    struct request *request = &task->request;
+    const cJSON *prompt = json_get(input->body, "prompt");
+    self->id[0] = api_random();
+    self->id[1] = api_random();
+    if (!check_base(task, input->body, error) ||
+        !model_choice_by_field(input->model, input->body, "lora_model", &request->chosen, &task->failure) ||
+        !fields_read_all(request, fields, input->body, error))
+        return false;
+    if (!cJSON_IsString(prompt) || field_is_empty(prompt))
+        return FAIL(error, "prompt must be a string that is not empty");
+    if (request->max_tokens == REQUEST_UNSET) {
+        request->max_tokens = DEFAULT_MAX_TOKENS;
+        request->lowers_max_tokens = true;
+    }
+    return request_add_text(request, prompt, input->body, error) &&
+           request_complete(request, &defaults, error);
+}
+
+static void open_reply(const struct task *task, struct buffer *out)
+{
+    const uint64_t *id = ((const struct openpipe_task *)task)->id;
+    buffer_printf(out, "{\"id\":\"%016" PRIx64 "%016" PRIx64 "\",\"choices\":[", id[0], id[1]);
+}
+
+static void end_choice(const struct choice *choice, struct buffer *out)
+{
+    buffer_printf(out, ",\"finish_reason\":%s}",
+                  choice->finish == FINISH_NONE     ? "null"
+                  : choice->finish == FINISH_LENGTH ? "\"length\""
+                                                    : "\"stop\"");
+}
+
+static void write_reply(struct task *task, struct buffer *out)
+{
+    open_reply(task, out);
+    for (int32_t i = 0; !task->request.stream && i < task->request.choices; i++) {
+        buffer_append_string(api_next_item(out), "{\"text\":");
+        choice_write_text(&task->choices[i], out);
+        end_choice(&task->choices[i], out);
+    }
+    buffer_printf(out, "],\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64 "}}",
+                  task->prompt_tokens, task->completion_tokens);
+}
+
+static void write_event(struct task *task, struct choice *choice, struct buffer *out)
+{
+    size_t start = choice->tokens.items[choice->tokens.count - 1].text_start;
+    open_reply(task, out);
+    buffer_printf(out, "{\"index\":%d,\"text\":", choice->index);
+    json_write_bytes(out, buffer_text(&choice->text) + start, choice->text.length - start);
+    end_choice(choice, out);
+    buffer_append_string(out, "]}");
+}
+
+const struct api_route *openpipe_route_for(const cJSON *body)
+{
+    static const struct dialect dialect = {.size = sizeof(struct openpipe_task),
+                                           .read = read_generate,
+                                           .write = write_reply,
+                                           .write_event = write_event,
+                                           .ends_with_done = true};
+    static const struct api_route route = {huggingface_write_error, &dialect};
+    return json_get(body, "lora_model") || json_get(body, "base_model") ? &route : NULL;
+}
