@@ -10,9 +10,10 @@ trireme_library(cuda_backend
             sampling.c status.c step_input.c steps.c
     LINKS trireme_common trireme_nccl)
 
-set(attention_kernels attention_decode.cu attention_general.cu attention_prefill.cu)
+set(attention_kernels attention_decode.cu attention_general.cu attention_prefill.cu attention_whole.cu)
 set(kernels ${attention_kernels} expert_linear.cu expert_routing.cu
-    ordered.cu page_copy.cu quantize.cu rope.cu rows.cu sampling_choose.cu sampling_summarize.cu thin_linear.cu)
+    ordered.cu page_copy.cu pooling.cu
+    quantize.cu rope.cu rows.cu sampling_choose.cu sampling_summarize.cu thin_linear.cu)
 set(TRIREME_CUDA_KERNELS ${kernels} PARENT_SCOPE)
 set(TRIREME_CUDA_LINK_OPTIONS LINKER:--undefined=trireme_cuda_plugin,--exclude-libs=libcudart_static.a)
 set(TRIREME_CUDA_LINK_OPTIONS ${TRIREME_CUDA_LINK_OPTIONS} PARENT_SCOPE)

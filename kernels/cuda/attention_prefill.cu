@@ -33,23 +33,6 @@ DEVICE void for_each_vector(padded_row<HEAD> *rows, head_slice slice, int row_co
     }
 }
 
-template <typename Element, int HEAD, int TILES, int KEYS>
-DEVICE void write_normalized(const warp_attention<Element, HEAD, TILES, KEYS> &state, padded_row<HEAD> *rows)
-{
-    UNROLL
-    for (int i = 0; i < TILES * 2; i++) {
-        int first = i % 2 * 2;
-        float inverse = 1.0F / warp_reduce<4>(state.total[i / 2][i % 2], add());
-        uint32_t *pairs = (uint32_t *)rows[i * 8 + lane_index() / 4].at;
-        UNROLL
-        for (int part = 0; part < HEAD / 8; part++) {
-            const float(&sums)[4] = state.output[i / 2][part];
-            pairs[part * 4 + lane_index() % 4] =
-                pack_pair(Element(), sums[first] * inverse, sums[first + 1] * inverse);
-        }
-    }
-}
-
 template <typename Element, int HEAD>
 static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
     prefill_attention_kernel(attention_arguments call)

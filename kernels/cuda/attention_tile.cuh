@@ -1,4 +1,4 @@
-/* One warp's share of FlashAttention on tensor cores, for the prefill and decode kernels: scores of a tile of
+/* One warp's share of FlashAttention on tensor cores, for the prefill, decode and encoder kernels: scores of a tile of
  * queries against a tile of keys, the running softmax, and the weighted sum of values.
  *
  * In a 16 x 8 accumulator, lane l holds columns 2 * (l % 4) and the next, of row l / 4 (elements 0 and 1) and
@@ -215,9 +215,26 @@ template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention
     }
 };
 
+template <typename Element, int HEAD, int TILES, int KEYS>
+DEVICE void write_normalized(const warp_attention<Element, HEAD, TILES, KEYS> &state, padded_row<HEAD> *rows)
+{
+    UNROLL
+    for (int i = 0; i < TILES * 2; i++) {
+        int first = i % 2 * 2;
+        float inverse = 1.0F / warp_reduce<4>(state.total[i / 2][i % 2], add());
+        uint32_t *pairs = (uint32_t *)rows[i * 8 + lane_index() / 4].at;
+        UNROLL
+        for (int part = 0; part < HEAD / 8; part++) {
+            const float(&sums)[4] = state.output[i / 2][part];
+            pairs[part * 4 + lane_index() % 4] =
+                pack_pair(Element(), sums[first] * inverse, sums[first + 1] * inverse);
+        }
+    }
+}
+
 /* Calls Launcher<Element, HEAD>::run for the arguments' dtype and head size. */
-template <template <typename, int> class Launcher, int HEAD>
-static cudaError_t launch_for_dtype(const attention_arguments &call, cudaStream_t stream)
+template <template <typename, int> class Launcher, int HEAD, typename Arguments>
+static cudaError_t launch_for_dtype(const Arguments &call, cudaStream_t stream)
 {
     return call.dtype == DTYPE_BFLOAT16 ? Launcher<__nv_bfloat16, HEAD>::run(call, stream)
                                         : Launcher<__half, HEAD>::run(call, stream);

@@ -61,6 +61,10 @@ static const struct ops cuda_ops = {
     .rope_rotations = cuda_rope_rotations,
     .rope_and_store = cuda_rope_and_store,
     .attention = cuda_attention,
+    .whole_attention = cuda_whole_attention,
+    .add_rows = cuda_add_rows,
+    .pool = cuda_pool,
+    .return_vectors = cuda_return_vectors,
     .select_draw_rows = cuda_select_draw_rows,
     .sample = cuda_sample,
 };

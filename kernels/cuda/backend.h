@@ -62,6 +62,7 @@ struct stage_transfer {
 struct step_buffers {
     char *input;            /* pinned */
     struct sample *samples; /* pinned */
+    float *vectors; /* pinned; NULL unless the task is forward-only */
     cudaEvent_t done;
     int32_t draw_count;
 };
@@ -264,6 +265,12 @@ void cuda_rope_and_store(struct backend *backend, const struct batch *batch, con
                          void *qkv, struct kv_pool *pool, int32_t layer);
 void cuda_attention(struct backend *backend, const struct batch *batch, const void *qkv,
                     const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out);
+void cuda_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                          const struct head_layout *heads, float scale, void *out);
+void cuda_add_rows(struct backend *backend, int32_t rows, int32_t width, void *values, const void *table,
+                   enum dtype dtype, const int32_t *indexes);
+void cuda_pool(struct backend *backend, const struct batch *batch, enum pooling pooling, const void *in,
+               float *totals, struct pooled_columns out);
 void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                        int32_t count);
 void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in, void *out);
@@ -298,4 +305,5 @@ bool cuda_prepare(struct backend *backend, forward_function forward, void *model
 void cuda_submit(struct backend *backend, const struct batch *batch, forward_function forward, void *model);
 void cuda_send(struct backend *backend, const void *data, size_t bytes);
 void cuda_receive(struct backend *backend, void *data, size_t bytes);
+void cuda_return_vectors(struct backend *backend, const struct batch *batch, const float *vectors);
 enum step_state cuda_collect(struct backend *backend, bool wait, struct sample *samples, struct error *error);

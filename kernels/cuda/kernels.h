@@ -242,6 +242,43 @@ cudaError_t launch_decode_attention(const struct attention_arguments *arguments,
 /* Any dtype and head size. Its tiles have one row each, and there are no parts. */
 cudaError_t launch_general_attention(const struct attention_arguments *arguments, cudaStream_t stream);
 
+struct whole_attention_arguments {
+    const struct batch_run *runs;
+    const void *qkv; /* [rows, 3, heads, head_size] */
+    void *out;
+    enum dtype dtype;
+    float scale;
+    int32_t rows;
+    int32_t run_count;
+    int32_t heads;
+    int32_t head_size;
+};
+cudaError_t launch_whole_attention(const struct whole_attention_arguments *arguments, cudaStream_t stream);
+
+/* pooling.cu */
+
+struct add_rows_arguments {
+    void *values;
+    const void *table;
+    const int32_t *indexes;
+    enum dtype dtype;
+    int32_t rows;
+    int32_t width;
+};
+cudaError_t launch_add_rows(const struct add_rows_arguments *arguments, cudaStream_t stream);
+
+struct pool_arguments {
+    const struct batch_pool *pools; /* one without rows is padding */
+    const void *in;
+    float *totals;
+    struct pooled_columns out;
+    enum pooling pooling;
+    enum dtype dtype;
+    int32_t pool_count;
+    int32_t hidden;
+};
+cudaError_t launch_pool(const struct pool_arguments *arguments, cudaStream_t stream);
+
 /* thin_linear.cu */
 
 struct thin_linear_arguments {

@@ -142,6 +142,46 @@ void cuda_attention(struct backend *backend, const struct batch *batch, const vo
     }
 }
 
+void cuda_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                          const struct head_layout *heads, float scale, void *out)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    CHECK(heads->kv.count == heads->queries.count);
+    struct whole_attention_arguments arguments = {.runs = batch->runs,
+                                                  .qkv = qkv,
+                                                  .out = out,
+                                                  .dtype = backend->activation_dtype,
+                                                  .scale = scale,
+                                                  .rows = batch->row_count,
+                                                  .run_count = batch->run_count,
+                                                  .heads = heads->queries.count,
+                                                  .head_size = heads->head_size};
+    CUDA_TRY(cuda, launch_whole_attention(&arguments, cuda->stream));
+}
+
+void cuda_add_rows(struct backend *backend, int32_t rows, int32_t width, void *values, const void *table,
+                   enum dtype dtype, const int32_t *indexes)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct add_rows_arguments arguments = {values, table, indexes, dtype, rows, width};
+    CUDA_TRY(cuda, launch_add_rows(&arguments, cuda->stream));
+}
+
+void cuda_pool(struct backend *backend, const struct batch *batch, enum pooling pooling, const void *in,
+               float *totals, struct pooled_columns out)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct pool_arguments arguments = {.pools = batch->pools,
+                                       .in = in,
+                                       .totals = totals,
+                                       .out = out,
+                                       .pooling = pooling,
+                                       .dtype = backend->activation_dtype,
+                                       .pool_count = batch->pool_count,
+                                       .hidden = cuda->options.hidden_size};
+    CUDA_TRY(cuda, launch_pool(&arguments, cuda->stream));
+}
+
 void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in, void *out)
 {
     struct cuda_backend *cuda = cuda_of(backend);

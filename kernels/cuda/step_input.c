@@ -12,11 +12,12 @@ enum {
 
 struct step_counts {
     int32_t rows, runs, draws, tiles, parts, pages;
+    int32_t pools, vectors, typed_rows;
 };
 
 /* Byte offsets. The pages come last, since only their count varies within a bucket. */
 struct step_layout {
-    size_t tokens, positions, kv_rows, runs, draw_rows, draws, tiles, parts, pages, end;
+    size_t tokens, positions, kv_rows, runs, draw_rows, draws, tiles, parts, pools, token_types, pages, end;
 };
 
 static size_t place(size_t *end, int32_t count, size_t size)
@@ -37,6 +38,8 @@ static struct step_layout lay_out(struct step_counts counts)
     layout.draws = place(&layout.end, counts.draws, sizeof(struct batch_draw));
     layout.tiles = place(&layout.end, counts.tiles, sizeof(struct batch_run));
     layout.parts = place(&layout.end, counts.parts, sizeof(struct decode_part));
+    layout.pools = place(&layout.end, counts.pools, sizeof(struct batch_pool));
+    layout.token_types = place(&layout.end, counts.typed_rows, sizeof(int32_t));
     layout.pages = place(&layout.end, counts.pages, sizeof(int32_t));
     return layout;
 }
@@ -58,7 +61,7 @@ size_t cuda_step_input_capacity(const struct cuda_backend *cuda)
     int32_t rows = cuda->options.max_rows;
     int32_t slots = cuda->options.max_slots;
     return lay_out((struct step_counts){rows, slots, slots, rows, slots + cuda_part_target(cuda),
-                                        most_pages(cuda)})
+                                        most_pages(cuda), .pools = cuda->options.max_vectors, .typed_rows = rows})
         .end;
 }
 
@@ -144,6 +147,7 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
 {
     CHECK(counts.rows <= cuda->options.max_rows && counts.pages <= most_pages(cuda));
     CHECK(counts.runs <= cuda->options.max_slots && counts.draws <= cuda->options.max_slots);
+    CHECK(counts.pools <= cuda->options.max_vectors);
     struct step_layout layout = lay_out(counts);
     memset(host, 0, layout.pages);
     put(host + layout.tokens, batch->tokens, batch->row_count, sizeof(int32_t));
@@ -153,6 +157,8 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
     put(host + layout.draw_rows, batch->draw_rows, batch->draw_count, sizeof(int32_t));
     put(host + layout.draws, batch->draws, batch->draw_count, sizeof(struct batch_draw));
     put(host + layout.pages, batch->pages, batch->page_count, sizeof(int32_t));
+    put(host + layout.pools, batch->pools, batch->pool_count, sizeof(struct batch_pool));
+    put(host + layout.token_types, batch->token_types, batch->token_types ? batch->row_count : 0, sizeof(int32_t));
     list_tiles(cuda, batch, (struct batch_run *)(host + layout.tiles));
     list_parts(cuda, batch, (struct decode_part *)(host + layout.parts));
     for (int32_t row = batch->row_count; row < counts.rows; row++)
@@ -176,6 +182,10 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
                                       .parts = (const struct decode_part *)(device + layout.parts),
                                       .tile_count = counts.tiles,
                                       .part_count = counts.parts};
+    cuda->step.batch.pool_count = counts.pools;
+    cuda->step.batch.vector_count = counts.vectors;
+    cuda->step.batch.pools = (const struct batch_pool *)(device + layout.pools);
+    cuda->step.batch.token_types = counts.typed_rows ? (const int32_t *)(device + layout.token_types) : NULL;
     cuda->step.draw_needs =
         cuda_upload_adjustments(cuda, (struct batch_draw *)(host + layout.draws), batch->draw_count);
     return layout.end;
@@ -190,7 +200,7 @@ size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int3
                                       batch->draw_count,
                                       list_tiles(cuda, batch, NULL),
                                       list_parts(cuda, batch, NULL),
-                                      batch->page_count};
+batch->page_count, .pools = batch->pool_count, .vectors = batch->vector_count, .typed_rows = batch->token_types ? batch->row_count : 0};
     else if (uses_decode_kernel(cuda))
         counts.parts = bucket + cuda_part_target(cuda);
     else
@@ -202,5 +212,10 @@ size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, char *host)
 {
     struct step_counts counts = {
         .rows = rows, .draws = MIN(rows, cuda->options.max_slots), .tiles = 1, .parts = 1};
+    if (cuda->options.max_vectors > 0) {
+        counts.runs = counts.pools = 1;
+        counts.vectors = MIN(rows, cuda->options.max_vectors);
+        counts.typed_rows = rows;
+    }
     return pack(cuda, &(struct batch){0}, counts, host);
 }

@@ -26,6 +26,11 @@ static int32_t bucket_for(const struct cuda_backend *cuda, int32_t rows)
     return MIN(ROUND_UP(rows, multiple), largest_bucket(cuda));
 }
 
+static size_t vector_bytes(const struct cuda_backend *cuda, int32_t count)
+{
+    return (size_t)count * (size_t)cuda->options.vector_width * sizeof(float);
+}
+
 void cuda_steps_start(struct cuda_backend *cuda)
 {
     size_t capacity = cuda_step_input_capacity(cuda);
@@ -35,6 +40,8 @@ void cuda_steps_start(struct cuda_backend *cuda)
         struct step_buffers *buffers = &cuda->buffers[i];
         buffers->input = cuda_pinned(cuda, capacity);
         buffers->samples = cuda_pinned(cuda, (size_t)cuda->options.max_slots * sizeof(struct sample));
+        if (cuda->options.max_vectors > 0)
+            buffers->vectors = cuda_pinned(cuda, vector_bytes(cuda, cuda->options.max_vectors));
         CUDA_TRY(cuda, cudaEventCreateWithFlags(&buffers->done, cudaEventDisableTiming));
     }
 }
@@ -87,7 +94,8 @@ bool cuda_prepare(struct backend *backend, forward_function forward, void *model
         *error = cuda->failure;
         return false;
     }
-    if (!cuda->options.enforce_eager && !cuda->through_host) {
+    /* A forward-only task has no decoding steps to record. */
+    if (!cuda->options.enforce_eager && !cuda->through_host && cuda->options.max_vectors == 0) {
         cuda->graph_forward = forward;
         cuda->graph_model = model;
     }
@@ -178,6 +186,14 @@ void cuda_submit(struct backend *backend, const struct batch *batch, forward_fun
         cuda->oldest_started = clock_seconds();
 }
 
+void cuda_return_vectors(struct backend *backend, const struct batch *batch, const float *vectors)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    CHECK(batch->vector_count <= cuda->options.max_vectors);
+    CUDA_TRY(cuda, cudaMemcpyAsync(cuda->buffers[cuda->submitted % CUDA_STEPS_IN_FLIGHT].vectors, vectors,
+                                   vector_bytes(cuda, batch->vector_count), cudaMemcpyDeviceToHost, cuda->stream));
+}
+
 enum step_state cuda_collect(struct backend *backend, bool wait, struct sample *samples, struct error *error)
 {
     struct cuda_backend *cuda = cuda_of(backend);
@@ -196,5 +212,6 @@ enum step_state cuda_collect(struct backend *backend, bool wait, struct sample *
     }
     if (buffers->draw_count > 0)
         memcpy(samples, buffers->samples, (size_t)buffers->draw_count * sizeof *samples);
+    backend->vectors = buffers->vectors;
     return STEP_DONE;
 }

@@ -60,6 +60,9 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
         .activation = shape.activation,
         .routing = shape.routing,
         .vocabulary = &rig->vocabulary,
+        .whole_runs = shape.whole_runs,
+        .max_vectors = shape.vector_width ? COUNT_OF(rig->samples) : 0,
+        .vector_width = shape.vector_width,
     };
     struct error error;
     rig->backend = subject->create(subject, &rig->options, &error);

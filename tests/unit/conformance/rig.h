@@ -52,6 +52,8 @@ struct rig_shape {
     enum activation activation;
     struct expert_routing routing;
     struct range vocabulary;
+    struct whole_run_limits whole_runs;
+    int32_t vector_width; /* above 0 for a forward-only task */
     bool quantized;
     bool fp8_kv;
     bool deterministic;
@@ -97,4 +99,5 @@ int run_coded_tests(void);
 int run_row_tests(void);
 int run_mixture_tests(void);
 int run_attention_tests(void);
+int run_encoding_tests(void);
 int run_sampling_tests(void);
