@@ -114,7 +114,8 @@ static bool read_prompt(const cJSON *json, struct adapter_config *config, struct
 {
     config->kind = ADAPTER_PROMPT;
     return refuse_other_options(json, prompt_keys, error) &&
-           json_read_int32(json, "num_virtual_tokens", 1, MAX_VIRTUAL_TOKENS, &config->virtual_tokens, error) &&
+           json_read_int32(json, "num_virtual_tokens", 1, MAX_VIRTUAL_TOKENS, &config->virtual_tokens,
+                           error) &&
            (config->virtual_tokens > 0 || FAIL(error, "num_virtual_tokens is missing"));
 }
 
@@ -170,7 +171,8 @@ static bool open_tensors(const char *folder, struct adapter_config *config, stru
         if (is_named(tensor, "*.lora_A.weight") || is_named(tensor, "*.lora_embedding_A"))
             config->largest_rank = (int32_t)MIN(MAX(config->largest_rank, tensor->shape[0]), INT32_MAX);
         config->saves_modules |= is_named(tensor, "*.lm_head.weight") ||
-                                 is_named(tensor, "*.embed_tokens.weight") || is_named(tensor, "*.wte.weight");
+                                 is_named(tensor, "*.embed_tokens.weight") ||
+                                 is_named(tensor, "*.wte.weight");
     }
     struct buffer text = {0};
     json_write_value(&text, config->json);
@@ -212,8 +214,8 @@ void adapter_config_free(struct adapter_config *config)
 bool adapter_config_check_rank(const struct adapter_config *config, int32_t max_rank, struct error *error)
 {
     return config->largest_rank <= max_rank ||
-           FAIL(error, "the adapter has rank %d; the limit is %d; raise --max-lora-rank", config->largest_rank,
-                max_rank);
+           FAIL(error, "the adapter has rank %d; the limit is %d; raise --max-lora-rank",
+                config->largest_rank, max_rank);
 }
 
 static double overridden(const adapter_overrides *overrides, const char *module, double value)
@@ -221,7 +223,8 @@ static double overridden(const adapter_overrides *overrides, const char *module,
     pcre2_match_data *match = pcre2_match_data_create(1, NULL);
     CHECK(match);
     for (size_t i = 0; i < overrides->count; i++) {
-        if (pcre2_match(overrides->items[i].pattern, (PCRE2_SPTR)module, strlen(module), 0, 0, match, NULL) >= 0) {
+        if (pcre2_match(overrides->items[i].pattern, (PCRE2_SPTR)module, strlen(module), 0, 0, match, NULL) >=
+            0) {
             value = overrides->items[i].value;
             break;
         }
@@ -235,4 +238,17 @@ struct adapter_scaling adapter_config_scaling(const struct adapter_config *confi
     double rank = overridden(&config->ranks, module, config->rank);
     double alpha = overridden(&config->alphas, module, config->alpha);
     return (struct adapter_scaling){(int32_t)rank, alpha / (config->rank_stabilized ? sqrt(rank) : rank)};
+}
+
+bool adapter_config_names_target(const struct adapter_config *config, const char *module)
+{
+    const cJSON *targets = json_get(config->json, "target_modules");
+    if (!cJSON_IsArray(targets) || json_get(config->json, "exclude_modules") ||
+        json_get(config->json, "layers_to_transform"))
+        return false;
+    for (const cJSON *target = targets->child; target; target = target->next)
+        for (const char *dot = module; cJSON_IsString(target) && dot; dot = strchr(dot + 1, '.'))
+            if (strcmp(dot + (*dot == '.'), target->valuestring) == 0)
+                return true;
+    return false;
 }

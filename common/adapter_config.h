@@ -1,4 +1,5 @@
-/* A PEFT folder, as far as it can be judged without the base model. Shards check its tensors when they load it. */
+/* A PEFT folder, as far as it can be judged without the base model. Shards check its tensors when they load
+ * it. */
 #pragma once
 
 #include <stdbool.h>
@@ -46,7 +47,8 @@ struct adapter_config {
 };
 
 /* Refuses, by name, any option that is on and would be computed wrongly. `tensors` may be NULL; otherwise it
- * gets the open file, for `safetensors_close`. After a failure there is nothing to free. Any thread may call it. */
+ * gets the open file, for `safetensors_close`. After a failure there is nothing to free. Any thread may call
+ * it. */
 bool adapter_config_load(const char *folder, struct adapter_config *config, struct checkpoint *tensors,
                          struct error *error);
 void adapter_config_free(struct adapter_config *config);
@@ -61,3 +63,7 @@ struct adapter_scaling {
 };
 
 struct adapter_scaling adapter_config_scaling(const struct adapter_config *config, const char *module);
+
+/* Whether the config plainly says that this module is adapted. Regular expressions, exclusions and lists of
+ * layers are left to the saved tensors. */
+bool adapter_config_names_target(const struct adapter_config *config, const char *module);

@@ -157,7 +157,8 @@ void checkpoint_sort(struct checkpoint *checkpoint)
     qsort(checkpoint->tensors.items, checkpoint->tensors.count, sizeof(struct tensor), by_name);
 }
 
-bool safetensors_open(struct checkpoint *checkpoint, const char *folder, const char *name, struct error *error)
+bool safetensors_open(struct checkpoint *checkpoint, const char *folder, const char *name,
+                      struct error *error)
 {
     *checkpoint = (struct checkpoint){0};
     ARRAY_RESERVE(&checkpoint->tensors, 1);
@@ -184,6 +185,8 @@ void safetensors_close(struct checkpoint *checkpoint)
 const struct tensor *checkpoint_find(const struct checkpoint *checkpoint, const char *name)
 {
     struct tensor key = {.name = (char *)name};
+    if (checkpoint->tensors.count == 0)
+        return NULL;
     return bsearch(&key, checkpoint->tensors.items, checkpoint->tensors.count, sizeof key, by_name);
 }
 

@@ -20,6 +20,7 @@
 #include "common/numbers.h"
 #include "common/sampling.h"
 #include "common/task_config.h"
+#include "kernels/lora.h"
 #include "kernels/quantize.h"
 
 /* A row's token is an id, or this: the token that the sequence in `slot` sampled last. */
@@ -83,6 +84,10 @@ struct batch {
     const int32_t *draw_rows;       /* [draws] the rows whose next token is wanted */
     const struct batch_draw *draws; /* [draws] */
 
+    /* Adapter slots, where 0 is the base model. Both are NULL if all rows are the base model's. */
+    const int32_t *adapters;      /* [rows] */
+    const int32_t *draw_adapters; /* [draws] */
+
     /* Of a forward-only task, which has no draws. */
     int32_t pool_count;
     int32_t vector_count;
@@ -145,6 +150,7 @@ struct backend_options {
     enum activation activation;
     struct expert_routing routing;
     const struct range *vocabulary; /* [shards] each shard's token ids; a count may be 0 */
+    int32_t max_lora_rank;          /* 0 without adapters */
     struct whole_run_limits whole_runs;
     int32_t max_vectors; /* per step; 0 unless the task is forward-only. Also bounds its pools */
     int32_t vector_width;
@@ -245,8 +251,8 @@ struct mixture;
 struct kv_pool;
 struct backend;
 
-/* Makes the operation calls of one step. For equal counts in `batch` it makes equal calls, so a back end may
- * record them once and replay them. */
+/* Makes the operation calls of one step. For equal counts in `batch`, and equal arrays being NULL, it makes
+ * equal calls, so a back end may record them once and replay them. */
 typedef void (*forward_function)(void *model, const struct batch *batch);
 
 enum step_state {
@@ -328,6 +334,16 @@ struct ops {
     /* out[rows, outputs / 2] = activation(in x gate^T) * (in x up^T) */
     void (*gated_linear)(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                          void *out);
+
+    /* `linear`, or `gated_linear` of a gated weight, where each row's product is changed by the adapter in
+     * slots[row], as kernels/lora.h says. A row with slot 0 has the arithmetic of those two. */
+    void (*adapted_linear)(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                           const struct lora_site *site, const int32_t *slots, void *out,
+                           enum dtype out_dtype);
+
+    /* The same change to what `embed` has put in `partial`, by `batch->adapters`. */
+    void (*adapt_embedding)(struct backend *backend, const struct batch *batch, const struct lora_site *site,
+                            float *partial);
 
     /* out[rows, hidden] = the sum, over the experts that a row goes to, of share * expert(in). */
     void (*mix_experts)(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,

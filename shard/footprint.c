@@ -2,6 +2,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/host_backend.h"
+#include "shard/adapters/layout.h"
 #include "shard/device.h"
 #include "shard/load.h"
 
@@ -68,12 +69,13 @@ static void reckon_gpu(const struct link_setup *setup, const struct backend_opti
                                  footprint->partition.vocabulary.count * sizeof(uint16_t));
     uint64_t experts = rows * options->routing.per_token * (options->routing.width + options->hidden_size) *
                        dtype_size(dtype);
+    uint64_t lows = rows * LORA_MAX_PARTS * options->max_lora_rank * sizeof(float);
     uint64_t page_tables = slots * DIVIDE_UP(options->max_context, KV_PAGE_TOKENS) * sizeof(int32_t);
 
     footprint->weight_dtype = dtype;
     footprint->page_bytes = dtype_size(options->fp8_kv ? DTYPE_FP8 : dtype) * 2 * KV_PAGE_TOKENS *
                             options->heads.kv.count * options->heads.head_size;
-    footprint->scratch_bytes = gate_and_up + sums + sampling + experts + page_tables +
+    footprint->scratch_bytes = gate_and_up + sums + sampling + experts + lows + page_tables +
                                model_scratch(&setup->model, &footprint->partition, options, dtype);
 }
 
@@ -95,6 +97,7 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
         .max_rows = device_max_rows(engine, on_gpu),
         .max_slots = engine->max_sequences,
         .max_context = engine->max_context ? engine->max_context : setup->model.max_context,
+        .max_lora_rank = engine->max_loras ? engine->max_lora_rank : 0,
         .vocabulary = &footprint->partition.vocabulary,
     };
     decoder_describe(&setup->model, &footprint->partition, &options);
@@ -104,7 +107,8 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
         return false;
     footprint->page_bytes *= (uint64_t)footprint->partition.layers.count;
     footprint->weight_bytes =
-        load_weight_bytes(&setup->model, &footprint->partition, footprint->weight_dtype, format);
+        load_weight_bytes(&setup->model, &footprint->partition, footprint->weight_dtype, format) +
+        adapter_layout_bytes(&setup->model, &footprint->partition, engine, footprint->weight_dtype);
     return true;
 }
 

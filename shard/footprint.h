@@ -7,7 +7,7 @@
 struct footprint {
     struct partition partition;
     enum dtype weight_dtype;
-    uint64_t weight_bytes;
+    uint64_t weight_bytes;  /* with the adapter slots */
     uint64_t scratch_bytes; /* the largest step's, in the model and in the back end */
     uint64_t page_bytes;    /* one KV page in all the shard's layers */
 };

@@ -91,6 +91,25 @@ static void write_shape(struct buffer *out, const int64_t *shape, int32_t rank)
     buffer_append_byte(out, ']');
 }
 
+bool locate_check_tensor(const struct tensor *tensor, const int64_t *wanted, int32_t rank, const char *source,
+                         struct error *error)
+{
+    if (tensor->rank != rank || memcmp(tensor->shape, wanted, rank * sizeof *wanted) != 0) {
+        struct buffer text = {0};
+        write_shape(&text, tensor->shape, tensor->rank);
+        buffer_printf(&text, ", but %s ", source);
+        write_shape(&text, wanted, rank);
+        error_format(error, "tensor %s has shape %s; the weights and the config do not match", tensor->name,
+                     text.data);
+        buffer_free(&text);
+        return false;
+    }
+    if (tensor->dtype == DTYPE_AUTO)
+        return FAIL(error, "tensor %s has dtype %s; supported: BF16, F16, F32", tensor->name,
+                    tensor->stored_type);
+    return true;
+}
+
 static bool check_part(const struct locator *locator, const struct parameter *parameter, int part,
                        struct location location, struct error *error)
 {
@@ -107,20 +126,7 @@ static bool check_part(const struct locator *locator, const struct parameter *pa
     int64_t wanted[2];
     wanted[location.transposed] = location.tensor_rows;
     wanted[!location.transposed] = axis_slice(locator->config, &locator->whole, parameter->columns).count;
-    if (tensor->rank != rank || memcmp(tensor->shape, wanted, rank * sizeof *wanted) != 0) {
-        struct buffer text = {0};
-        write_shape(&text, tensor->shape, tensor->rank);
-        buffer_append_string(&text, ", but config.json implies ");
-        write_shape(&text, wanted, rank);
-        error_format(error, "tensor %s has shape %s; the weights and the config do not match", tensor->name,
-                     text.data);
-        buffer_free(&text);
-        return false;
-    }
-    if (tensor->dtype == DTYPE_AUTO)
-        return FAIL(error, "tensor %s has dtype %s; supported: BF16, F16, F32", tensor->name,
-                    tensor->stored_type);
-    return true;
+    return locate_check_tensor(tensor, wanted, rank, "config.json implies", error);
 }
 
 static bool matches_any(const char *const *patterns, const char *name)

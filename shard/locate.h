@@ -28,6 +28,10 @@ struct locator locator_create(const struct checkpoint *checkpoint, const struct 
 struct tensor_name locate_name(const struct locator *locator, const struct parameter *parameter, int part);
 struct location locate(const struct locator *locator, const struct parameter *parameter, int part);
 
+/* Fails unless the tensor has floats, in the shape `wanted`. `source` is such as "config.json implies". */
+bool locate_check_tensor(const struct tensor *tensor, const int64_t *wanted, int32_t rank, const char *source,
+                         struct error *error);
+
 /* False where quantized parts can be fused only as floats. */
 bool locate_parts_alike(const struct locator *locator, const struct parameter *parameter);
 

@@ -14,6 +14,7 @@ struct slot {
 struct slots {
     int32_t count;
     int32_t vocabulary_size;
+    int32_t adapter_slots;
     struct link_ready limits;
     struct slot *slots;
 
@@ -23,7 +24,9 @@ struct slots {
     int32_t *kv_rows;
     struct batch_run *runs;
     int32_t *pages;
+    int32_t *adapters;
     int32_t *draw_rows;
+    int32_t *draw_adapters;
     struct batch_draw *draws;
     struct batch_draw *deferred_draws; /* what the batch has in place of `draws` while they wait for masks */
     bool has_deferred;
@@ -34,7 +37,8 @@ static int32_t pages_for(int32_t tokens)
     return DIVIDE_UP(tokens, KV_PAGE_TOKENS);
 }
 
-struct slots *slots_create(int32_t count, const struct link_ready *limits, int32_t vocabulary_size)
+struct slots *slots_create(int32_t count, const struct link_ready *limits, int32_t vocabulary_size,
+                           int32_t adapter_slots)
 {
     size_t rows = (size_t)limits->max_rows;
     size_t context_pages = (size_t)pages_for(limits->max_context);
@@ -42,6 +46,7 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
     *slots = (struct slots){
         .count = count,
         .vocabulary_size = vocabulary_size,
+        .adapter_slots = adapter_slots,
         .limits = *limits,
         .slots = memory_new((size_t)count, sizeof(struct slot)),
         .tokens = memory_new(rows, sizeof(int32_t)),
@@ -50,6 +55,8 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
         .runs = memory_new((size_t)count, sizeof(struct batch_run)),
         .pages = memory_new(count * context_pages, sizeof(int32_t)),
         .draw_rows = memory_new((size_t)count, sizeof(int32_t)),
+        .adapters = memory_new(rows, sizeof(int32_t)),
+        .draw_adapters = memory_new((size_t)count, sizeof(int32_t)),
         .draws = memory_new((size_t)count, sizeof(struct batch_draw)),
         .deferred_draws = memory_new((size_t)count, sizeof(struct batch_draw)),
     };
@@ -82,6 +89,8 @@ void slots_destroy(struct slots *slots)
                             slots->runs,
                             slots->pages,
                             slots->draw_rows,
+                            slots->adapters,
+                            slots->draw_adapters,
                             slots->draws,
                             slots->deferred_draws,
                             slots};
@@ -119,6 +128,7 @@ static void admit(struct slots *slots, const struct plan *plan)
         CHECK(admission.token_count > 0 && admission.token_count <= slots->limits.max_context);
         CHECK(admission.prompt_length <= admission.token_count &&
               admission.bias_count <= SAMPLING_MAX_BIASES);
+        CHECK(admission.adapter >= 0 && admission.adapter <= slots->adapter_slots);
         slot->admission = admission;
         slot->page_count = 0;
         TAKE(slot->tokens, plan->tokens, tokens_taken, admission.token_count);
@@ -164,13 +174,19 @@ static void add_run(struct slots *slots, const struct plan_run *run, const struc
         slots->tokens[batch->row_count] =
             position < slot->admission.token_count ? slot->tokens[position] : newest;
         slots->positions[batch->row_count] = position;
+        slots->adapters[batch->row_count] = slot->admission.adapter;
         slots->kv_rows[batch->row_count] =
             slot->pages[position / KV_PAGE_TOKENS] * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
     }
     CHECK(run->draws <= MIN(run->row_count, slots->count - batch->draw_count));
     for (int32_t back = run->draws; back > 0; back--) {
         slots->draw_rows[batch->draw_count] = batch->row_count - back;
+        slots->draw_adapters[batch->draw_count] = slot->admission.adapter;
         slots->draws[batch->draw_count++] = draw_at(slot, run, end - back + 1);
+    }
+    if (slot->admission.adapter) {
+        batch->adapters = slots->adapters;
+        batch->draw_adapters = slots->draw_adapters;
     }
 }
 

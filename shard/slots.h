@@ -7,7 +7,8 @@
 
 struct slots;
 
-struct slots *slots_create(int32_t count, const struct link_ready *limits, int32_t vocabulary_size);
+struct slots *slots_create(int32_t count, const struct link_ready *limits, int32_t vocabulary_size,
+                           int32_t adapter_slots);
 void slots_destroy(struct slots *slots);
 
 /* The batch is valid until the next call. The coordinator validates requests, so a plan that breaks a limit

@@ -24,7 +24,7 @@ struct startup {
     char host[LINK_HOST_BYTES];
     bool leads_host; /* it is the job's first shard there */
     char *folder;
-    struct checkpoint checkpoint;
+    struct checkpoint *checkpoint;
     enum dtype checkpoint_dtype;
     struct error *error;
 };
@@ -100,13 +100,13 @@ static bool open_checkpoint(struct startup *startup)
     if (file_hash(startup->folder, "config.json") != startup->setup->config_hash)
         return FAIL(startup->error, "%s/config.json differs from the coordinator's; give both the same model",
                     startup->folder);
-    if (!checkpoint_open(&startup->checkpoint, startup->folder, startup->error))
+    if (!checkpoint_open(startup->checkpoint, startup->folder, startup->error))
         return false;
-    startup->started->report.checkpoint_hash = fingerprint_checkpoint(&startup->checkpoint);
-    if (!load_check(&startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
+    startup->started->report.checkpoint_hash = fingerprint_checkpoint(startup->checkpoint);
+    if (!load_check(startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
         return false;
     /* No narrower type holds a dequantized weight exactly. */
-    if (startup->setup->options.dtype == DTYPE_FLOAT32 && load_widens_any(&startup->checkpoint, config))
+    if (startup->setup->options.dtype == DTYPE_FLOAT32 && load_widens_any(startup->checkpoint, config))
         startup->checkpoint_dtype = DTYPE_FLOAT32;
     return true;
 }
@@ -162,6 +162,7 @@ static bool open_device(struct startup *startup)
         .max_slots = engine->max_sequences,
         .max_context = context_wanted(startup->setup),
         .vocabulary = vocabulary,
+        .max_lora_rank = engine->max_loras ? engine->max_lora_rank : 0,
     };
     decoder_describe(&model->config, &model->partition, &options);
     model->backend = device_open(engine, &options, startup->error);
@@ -199,8 +200,29 @@ static bool reserve_memory(struct startup *startup)
 
 static bool read_weights(struct startup *startup)
 {
-    return load_weights(&startup->started->model, is_dummy(startup) ? NULL : &startup->checkpoint,
+    return load_weights(&startup->started->model, is_dummy(startup) ? NULL : startup->checkpoint,
                         startup->checkpoint_dtype, startup->error);
+}
+
+static bool reserve_adapter_slots(struct startup *startup)
+{
+    const struct engine_options *engine = &startup->setup->options;
+    struct decoder *model = &startup->started->model;
+    struct backend *backend = model->backend;
+    struct adapter_layout *layout = &startup->started->adapters;
+    if (engine->max_loras == 0)
+        return true;
+    if (!backend->ops->adapted_linear)
+        return FAIL(startup->error, "LoRA adapters are not supported on %s", backend->device);
+    *layout = adapter_layout_of(&model->config, &model->partition, engine, backend->weight_dtype);
+    uint64_t needed = (uint64_t)layout->slot_bytes * engine->max_loras;
+    uint64_t available = backend->ops->memory_available(backend);
+    model->weight_bytes += needed;
+    return (needed <= available && adapter_layout_reserve(layout, engine->max_loras, model)) ||
+           FAIL(startup->error,
+                "too little memory on %s: %d adapter slots need %s and the weights leave %s a shard; lower "
+                "--max-loras or --max-lora-rank",
+                backend->device, engine->max_loras, size_text(needed).text, size_text(available).text);
 }
 
 static bool warm_up(struct startup *startup)
@@ -293,11 +315,17 @@ static const struct {
     bool (*run)(struct startup *startup);
     const char *name;
 } phases[] = {
-    {meet, "waiting for the other shards"},      {download_once_per_host, "fetching the model"},
-    {open_checkpoint, "opening the checkpoint"}, {compare_checkpoints, "comparing checkpoints"},
-    {open_device, "opening its device"},         {reserve_memory, "reserving memory"},
-    {read_weights, "reading its weights"},       {warm_up, "warming up"},
-    {size_pool, "sizing the KV cache"},          {create_pool, "making the KV cache"},
+    {meet, "waiting for the other shards"},
+    {download_once_per_host, "fetching the model"},
+    {open_checkpoint, "opening the checkpoint"},
+    {compare_checkpoints, "comparing checkpoints"},
+    {open_device, "opening its device"},
+    {reserve_memory, "reserving memory"},
+    {read_weights, "reading its weights"},
+    {reserve_adapter_slots, "reserving adapter slots"},
+    {warm_up, "warming up"},
+    {size_pool, "sizing the KV cache"},
+    {create_pool, "making the KV cache"},
 };
 
 bool start_model(struct started *started, const struct link_setup *setup, const char *own_model,
@@ -308,6 +336,7 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
                               .own_model = own_model,
                               .stage = stage,
                               .job = collectives_job(stage),
+                              .checkpoint = &started->checkpoint,
                               .error = error};
     gethostname(startup.host, sizeof startup.host - 1);
     *started = (struct started){
@@ -326,7 +355,8 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
     }
     activity_enter("serving");
     free(startup.folder);
-    checkpoint_close(&startup.checkpoint);
+    if (setup->options.max_loras == 0)
+        checkpoint_close(startup.checkpoint);
 
     const struct backend *backend = started->model.backend;
     report->weight_bytes = started->model.weight_bytes;
@@ -342,5 +372,7 @@ void start_undo(struct started *started)
     if (started->model.backend)
         started->model.backend->ops->destroy(started->model.backend);
     free(started->model.weights.layers);
+    free(started->adapters.targets.items);
+    checkpoint_close(&started->checkpoint);
     *started = (struct started){0};
 }

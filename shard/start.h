@@ -2,11 +2,15 @@
 #pragma once
 
 #include "comm/link/link.h"
+#include "shard/adapters/layout.h"
+#include "shard/checkpoint.h"
 #include "shard/models/decoder.h"
 
 struct started {
     struct decoder model;
-    struct link_ready limits; /* the same on every shard */
+    struct adapter_layout adapters;
+    struct checkpoint checkpoint; /* stays open for adapters; empty with dummy weights */
+    struct link_ready limits;     /* the same on every shard */
     struct link_shard report;
 };
 

@@ -8,6 +8,7 @@
 #include "comm/host/group.h"
 #include "comm/link/socket.h"
 #include "common/clock.h"
+#include "shard/adapters/loader.h"
 #include "shard/slots.h"
 
 /* A broadcast's first part carries its length and this much of it, so that most plans take one round. */
@@ -18,6 +19,7 @@ struct steps {
     struct collectives *stage;
     struct decoder *model;
     struct slots *slots;
+    struct adapter_loader *adapters; /* NULL without any */
     struct plan plan;
     struct buffer out;
     struct sample *samples; /* [slots] */
@@ -89,6 +91,7 @@ static void submit_plan(struct steps *steps)
         steps->plan.defers_draws ? 0 : batch.draw_count;
     backend->ops->kv_pool_copy(backend, model->kv_pool, steps->plan.copies.items,
                                (int32_t)steps->plan.copies.count);
+    adapter_loader_install(steps->adapters);
     backend->ops->submit(backend, &batch, decoder_forward, model);
     report_times(steps);
 }
@@ -140,10 +143,14 @@ static enum link_frame run_plans(struct steps *steps)
         }
         double idle_from = clock_seconds();
         enum link_frame frame = share_frame(steps);
-        if (frame != LINK_PLAN)
-            return frame;
         steps->waited += clock_seconds() - idle_from;
-        submit_plan(steps);
+        if (frame == LINK_PLAN)
+            submit_plan(steps);
+        else if (frame == LINK_LOAD_ADAPTER)
+            adapter_loader_queue(steps->adapters,
+                                 (struct link_reader){steps->link->in.data, steps->link->in.length});
+        else
+            return frame;
     }
 }
 
@@ -155,7 +162,9 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
         .link = link,
         .stage = stage,
         .model = &started->model,
-        .slots = slots_create(slots, &started->limits, setup->model.vocabulary_size),
+        .slots =
+            slots_create(slots, &started->limits, setup->model.vocabulary_size, setup->options.max_loras),
+        .adapters = adapter_loader_start(started, &setup->options, link->monitor),
         .samples = memory_new((size_t)slots, sizeof(struct sample)),
         .draw_counts = memory_new((size_t)started->model.backend->max_steps, sizeof(int32_t)),
         .ready_at = clock_seconds(),
@@ -167,6 +176,7 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
     send_frame(&steps);
 
     enum link_frame end = run_plans(&steps);
+    adapter_loader_stop(steps.adapters);
     slots_destroy(steps.slots);
     plan_free(&steps.plan);
     buffer_free(&steps.out);

@@ -30,7 +30,9 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
     host->vocabulary = options->vocabulary[collectives->rank];
     host->last_sampled = memory_new((size_t)options->max_slots, sizeof *host->last_sampled);
     if (options->deterministic)
-        host->grid_units = memory_new(backend_largest_sum(options), sizeof(double));
+        host->grid_units =
+            memory_new(backend_largest_sum(options) + (size_t)options->max_rows * options->max_lora_rank,
+                       sizeof(double));
     host->tallies = memory_new((size_t)options->max_slots * host->vocabulary.count, sizeof *host->tallies);
     host->samples = memory_new((size_t)options->max_slots, sizeof *host->samples);
 
@@ -208,10 +210,10 @@ int32_t host_backend_embedding_row(const struct host_backend *host, int32_t toke
     return row >= 0 && row < host->vocabulary.count ? row : -1;
 }
 
-void host_backend_sum_exactly(struct host_backend *host, size_t count, float *out)
+void host_backend_sum_exactly(struct host_backend *host, size_t count, size_t more, float *out)
 {
     struct collectives *collectives = host->options.collectives;
-    collectives->all_reduce_exact(collectives, host->grid_units, count);
+    collectives->all_reduce_exact(collectives, host->grid_units, count + more);
     if (collectives->rank > 0) {
         memset(out, 0, count * sizeof *out);
         return;

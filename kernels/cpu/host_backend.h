@@ -27,7 +27,7 @@ struct host_backend {
     uint64_t budget;
     uint64_t allocated;
 
-    double *grid_units;     /* [rows, hidden] under --deterministic; see kernels/exact.h */
+    double *grid_units;     /* [rows, hidden + max_lora_rank] under --deterministic; see kernels/exact.h */
     int32_t *last_sampled;  /* [slots] */
     tally_t *tallies;       /* [slots, this shard's vocabulary] */
     struct sample *samples; /* [slots] of the step that ran last */
@@ -71,8 +71,9 @@ void host_backend_select_draw_rows(struct backend *backend, const struct batch *
 /* The row of this shard's embedding table that holds `token`, or -1. */
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);
 
-/* Sums `grid_units` over the shards into `out`, as `weight_shape.exact_block` says. */
-void host_backend_sum_exactly(struct host_backend *host, size_t count, float *out);
+/* Sums `grid_units` over the shards into `out`, as `weight_shape.exact_block` says. The `more` that follow
+ * those are summed in place. */
+void host_backend_sum_exactly(struct host_backend *host, size_t count, size_t more, float *out);
 
 /* Rotates in place the query and key heads of `row`, which start at `heads`. */
 void host_backend_rotate(const struct host_backend *host, float *heads, const float *rotations, int32_t row);

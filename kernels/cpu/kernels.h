@@ -125,6 +125,22 @@ static inline size_t whole_head_scratch(int32_t length, int32_t head_size)
     return (2 * size + TILE_ROWS) * ROUND_UP(length, MAX_PANEL_WIDTH) + TILE_ROWS * size;
 }
 
+/* A few rows against a row-major matrix of an adapter. Strides are in elements. */
+struct thin_product {
+    const float *in;
+    size_t in_stride;
+    int32_t rows;
+    const char *matrix; /* [lines, columns] */
+    enum dtype dtype;   /* float32 or float16 */
+    size_t stride;
+    int32_t lines;
+    size_t columns;
+    float scale;
+    const float *factors; /* NULL, or [columns] */
+    float *out;
+    size_t out_stride;
+};
+
 struct cpu_kernels {
     struct matrix_kernel matrix[DTYPE_BFLOAT16 + 1]; /* by the weights' dtype */
     struct matrix_kernel coded[WEIGHT_FP8 + 1];      /* by format */
@@ -132,6 +148,11 @@ struct cpu_kernels {
     /* Indexed by the pool's dtype. */
     void (*attend[DTYPE_FP8 + 1])(const struct span *span);
     void (*attend_whole)(const struct whole_head *head);
+
+    /* out[rows, lines] = scale * in[rows, columns] x matrix^T */
+    void (*shrink)(const struct thin_product *product);
+    /* out[rows, columns] = factors * (out + in[rows, lines] x matrix) */
+    void (*expand)(const struct thin_product *product);
 
     /* residual += addend; out = residual / rms(residual) * scale */
     void (*add_and_normalize)(float *out, float *residual, const float *addend, const float *scale,

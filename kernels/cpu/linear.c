@@ -16,6 +16,7 @@ struct linear_job {
     const char *in;
     size_t in_stride;
     float *out;
+    bool ungated; /* a gated weight's products are stored as they are */
     int32_t rows;
     int32_t bands;
     int32_t runs; /* per band */
@@ -94,7 +95,8 @@ static void multiply_block(const struct linear_job *job, struct range band, int3
     const struct cpu_kernels *kernels = job->tuned->kernels;
     bool gated = weight->shape.gated;
     size_t width = (size_t)weight->kernel->panel_width;
-    size_t out_stride = (size_t)(gated ? weight->shape.outputs / 2 : weight->shape.outputs);
+    size_t columns = (size_t)(gated ? weight->shape.outputs / 2 : weight->shape.outputs);
+    size_t out_stride = job->ungated ? (size_t)weight->shape.outputs : columns;
     size_t first = block * (gated ? width : 2 * width);
     float *out = job->out + band.first * out_stride + first;
 
@@ -106,11 +108,15 @@ static void multiply_block(const struct linear_job *job, struct range band, int3
     weight->kernel->multiply(&product);
     for (int32_t row = 0; !direct && row < band.count; row++) {
         const float *sums = staging + row * product.out_stride;
-        if (gated)
-            kernels->gate(out + row * out_stride, sums, sums + width, MIN(width, out_stride - first),
+        size_t count = gated ? MIN(width, columns - first) : columns - first;
+        if (gated && !job->ungated) {
+            kernels->gate(out + row * out_stride, sums, sums + width, count,
                           job->tuned->host.options.activation);
-        else
-            memcpy(out + row * out_stride, sums, (out_stride - first) * sizeof(float));
+            continue;
+        }
+        memcpy(out + row * out_stride, sums, count * sizeof(float));
+        if (gated)
+            memcpy(out + row * out_stride + columns, sums + width, count * sizeof(float));
     }
 }
 
@@ -150,7 +156,7 @@ static void run_task(void *argument, int32_t task, int32_t thread)
 }
 
 static void multiply(struct tuned *tuned, int32_t rows, const float *in, const struct weight *weight,
-                     float *out)
+                     float *out, bool ungated)
 {
     if (rows == 0 || weight->blocks == 0)
         return;
@@ -163,6 +169,7 @@ static void multiply(struct tuned *tuned, int32_t rows, const float *in, const s
         .in = (const char *)in,
         .in_stride = inputs * sizeof(float),
         .out = out,
+        .ungated = ungated,
         .rows = rows,
     };
     if (weight->kernel->prepare) {
@@ -180,19 +187,25 @@ static void multiply(struct tuned *tuned, int32_t rows, const float *in, const s
     pool_run(tuned->pool, job.bands * job.runs, run_task, &job);
 }
 
+void tuned_multiply_ungated(struct tuned *tuned, int32_t rows, const float *in, const struct weight *weight,
+                            float *out)
+{
+    multiply(tuned, rows, in, weight, out, true);
+}
+
 void tuned_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                   void *out, enum dtype out_dtype)
 {
     CHECK(out_dtype == DTYPE_FLOAT32 && !weight->shape.gated);
     struct tuned *tuned = (struct tuned *)backend;
-    multiply(tuned, rows, in, weight, out);
+    multiply(tuned, rows, in, weight, out, false);
     if (weight->shape.exact_block)
-        host_backend_sum_exactly(&tuned->host, (size_t)rows * weight->shape.outputs, out);
+        host_backend_sum_exactly(&tuned->host, (size_t)rows * weight->shape.outputs, 0, out);
 }
 
 void tuned_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                         void *out)
 {
     CHECK(weight->shape.gated);
-    multiply((struct tuned *)backend, rows, in, weight, out);
+    multiply((struct tuned *)backend, rows, in, weight, out, false);
 }

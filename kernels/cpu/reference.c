@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "kernels/cpu/host_backend.h"
+#include "kernels/cpu/reference_lora.h"
 #include "kernels/cpu/reference_sampler.h"
 #include "kernels/exact.h"
 
@@ -27,6 +28,7 @@ struct reference {
     struct host_backend host;
     float *expert_row; /* [experts + an expert's width + hidden] */
     double *scores;    /* [context] */
+    float *lows;       /* see host_lora.h */
     struct reference_sampler sampler;
 };
 
@@ -35,6 +37,7 @@ static void destroy(struct backend *backend)
     struct reference *reference = (struct reference *)backend;
     free(reference->expert_row);
     free(reference->scores);
+    free(reference->lows);
     reference_sampler_free(&reference->sampler);
     host_backend_destroy(backend);
 }
@@ -263,7 +266,7 @@ static void linear(struct backend *backend, int32_t rows, const void *in, const 
         }
     }
     if (weight->shape.exact_block)
-        host_backend_sum_exactly(host, next, out);
+        host_backend_sum_exactly(host, next, 0, out);
 }
 
 static void gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
@@ -275,6 +278,47 @@ static void gated_linear(struct backend *backend, int32_t rows, const void *in, 
         for (int32_t output = 0; output < width; output++)
             *next++ = (float)(activate(options_of(backend)->activation, dot(in, row, weight, output)) *
                               dot(in, row, weight, width + output));
+}
+
+static void adapted_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                           const struct lora_site *site, const int32_t *slots, void *out,
+                           enum dtype out_dtype)
+{
+    CHECK(out_dtype == backend->activation_dtype);
+    struct reference *reference = (struct reference *)backend;
+    struct adapted_rows adapted = {&reference->host, site, slots, in, reference->lows};
+    struct weight_shape shape = weight->shape;
+    int32_t width = shape.gated ? shape.outputs / 2 : shape.outputs;
+    for (int32_t i = 0; shape.exact_block && i < rows * width; i++)
+        reference->host.grid_units[i] = dot_in_grid_units(in, i / width, weight, i % width);
+    if (!shape.exact_block)
+        reference_shrink(&adapted, rows);
+    else if (!reference_shrink_exactly(&adapted, rows, width, out))
+        return;
+    float *next = out;
+    for (int32_t row = 0; row < rows; row++) {
+        for (int32_t output = 0; output < width; output++, next++) {
+            double x = shape.exact_block ? *next : dot(in, row, weight, output);
+            x = reference_expand(&adapted, row, output, x);
+            if (shape.gated)
+                x = activate(options_of(backend)->activation, x) *
+                    reference_expand(&adapted, row, width + output, dot(in, row, weight, width + output));
+            *next = (float)x;
+        }
+    }
+}
+
+static void adapt_embedding(struct backend *backend, const struct batch *batch, const struct lora_site *site,
+                            float *partial)
+{
+    struct reference *reference = (struct reference *)backend;
+    struct adapted_rows adapted = {&reference->host, site, batch->adapters, NULL, reference->lows};
+    int32_t hidden = site->parts[0].outputs.count;
+    for (int32_t row = 0; row < batch->row_count; row++, partial += hidden)
+        if (host_shrink_token(adapted.host, site, batch->adapters[row], batch->tokens[row], partial,
+                              adapted.lows + host_lows_index(adapted.host, row, 0)))
+            for (int32_t i = 0; i < hidden; i++)
+                partial[i] = (float)reference_expand(&adapted, row, i, partial[i]);
 }
 
 static bool is_chosen(struct expert_routing routing, const float *logits, int32_t expert)
@@ -449,6 +493,8 @@ static const struct ops reference_ops = {
     .sum_and_normalize = sum_and_normalize,
     .linear = linear,
     .gated_linear = gated_linear,
+    .adapted_linear = adapted_linear,
+    .adapt_embedding = adapt_embedding,
     .mix_experts = mix_experts,
     .pointwise = pointwise,
     .normalize_heads = normalize_heads,
@@ -466,6 +512,7 @@ struct backend *reference_backend_create(const struct backend_options *options)
         (size_t)options->routing.experts + options->routing.width + options->hidden_size, sizeof(float));
     reference->scores =
         memory_new((size_t)MAX(options->max_context, options->whole_runs.rows), sizeof *reference->scores);
+    reference->lows = memory_new(options->max_rows * host_lows_stride(&reference->host), sizeof(float));
     reference_sampler_init(&reference->sampler, &reference->host);
 
     struct backend *backend = &reference->host.base;

@@ -57,6 +57,8 @@ static const struct ops tuned_ops = {
     .sum_and_normalize = tuned_sum_and_normalize,
     .linear = tuned_linear,
     .gated_linear = tuned_gated_linear,
+    .adapted_linear = tuned_adapted_linear,
+    .adapt_embedding = tuned_adapt_embedding,
     .mix_experts = tuned_mix_experts,
     .pointwise = tuned_pointwise,
     .normalize_heads = tuned_normalize_heads,
@@ -81,6 +83,7 @@ struct backend *tuned_backend_create(const struct backend_options *options, stru
     backend->takes_integer_weights = set.integers;
 
     tuned_linear_reserve(tuned, options->max_linear_inputs);
+    tuned_lora_init(tuned);
     tuned_mixture_init(tuned);
     tuned_attention_init(tuned);
     tuned_whole_attention_init(tuned);

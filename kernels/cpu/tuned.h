@@ -17,6 +17,7 @@ struct tuned {
     int32_t prepared_width;
     size_t reordered_width;
     struct mixture_scratch *mixture;
+    struct lora_scratch *lora;
     struct attention_scratch *attention;
     float *whole_heads; /* [threads] times `whole_head.scratch` */
     struct sample_scratch *sample;
@@ -81,6 +82,18 @@ void tuned_linear(struct backend *backend, int32_t rows, const void *in, const s
                   void *out, enum dtype out_dtype);
 void tuned_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                         void *out);
+/* out[rows, outputs], also of a gated weight. An exact sum is left in `grid_units`, for the caller to finish.
+ */
+void tuned_multiply_ungated(struct tuned *tuned, int32_t rows, const float *in, const struct weight *weight,
+                            float *out);
+
+/* lora.c */
+void tuned_lora_init(struct tuned *tuned);
+void tuned_adapted_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                          const struct lora_site *site, const int32_t *slots, void *out,
+                          enum dtype out_dtype);
+void tuned_adapt_embedding(struct backend *backend, const struct batch *batch, const struct lora_site *site,
+                           float *partial);
 
 /* mixture.c */
 void tuned_mixture_init(struct tuned *tuned);

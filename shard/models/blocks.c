@@ -2,6 +2,16 @@
 
 #include <math.h>
 
+void block_multiply(const struct decoder *model, int32_t rows, const void *in, const struct weight *weight,
+                    const struct lora_site *site, const int32_t *slots, void *out, enum dtype out_dtype)
+{
+    struct backend *backend = model->backend;
+    if (slots)
+        backend->ops->adapted_linear(backend, rows, in, weight, site, slots, out, out_dtype);
+    else
+        backend->ops->linear(backend, rows, in, weight, out, out_dtype);
+}
+
 void block_embed(const struct decoder *model, const struct batch *batch)
 {
     struct backend *backend = model->backend;
@@ -10,6 +20,8 @@ void block_embed(const struct decoder *model, const struct batch *batch)
     int32_t hidden = model->config.hidden_size;
 
     ops->embed(backend, batch, model->weights.embedding, act->partial, act->residual);
+    if (batch->adapters)
+        ops->adapt_embedding(backend, batch, &model->weights.embedding_site, act->partial);
     if (model->config.scaled_embeddings)
         ops->pointwise(backend, batch->row_count, hidden, act->partial, DTYPE_FLOAT32,
                        (struct pointwise){.function = POINTWISE_SCALE, .amount = sqrtf((float)hidden)});
@@ -29,11 +41,12 @@ void block_sum_and_normalize(const struct decoder *model, const struct norm *nor
 
 /* A block's last product, into `partial`. Only a stage's first shard adds the bias, so that the sum has it
  * once. */
-static void project_out(const struct decoder *model, int32_t rows, const void *in,
-                        const struct weight *weight, const float *bias)
+static void project_out(const struct decoder *model, const struct batch *batch, const void *in,
+                        const struct weight *weight, const struct lora_site *site, const float *bias)
 {
     struct backend *backend = model->backend;
-    backend->ops->linear(backend, rows, in, weight, model->act.partial, DTYPE_FLOAT32);
+    int32_t rows = batch->row_count;
+    block_multiply(model, rows, in, weight, site, batch->adapters, model->act.partial, DTYPE_FLOAT32);
     if (bias && model->partition.heads.queries.first == 0)
         backend->ops->pointwise(backend, rows, model->config.hidden_size, model->act.partial, DTYPE_FLOAT32,
                                 (struct pointwise){.bias = bias});
@@ -47,7 +60,8 @@ void block_project_qkv(const struct decoder *model, const struct decoder_layer *
     const struct activations *act = &model->act;
     int32_t rows = batch->row_count;
 
-    ops->linear(backend, rows, act->normalized, layer->qkv, act->qkv, backend->activation_dtype);
+    block_multiply(model, rows, act->normalized, layer->qkv, &layer->sites.qkv, batch->adapters, act->qkv,
+                   backend->activation_dtype);
     if (model->config.qkv_bias)
         ops->pointwise(backend, rows, qkv_width(&model->partition.heads), act->qkv, backend->activation_dtype,
                        (struct pointwise){.bias = layer->qkv_bias});
@@ -56,7 +70,7 @@ void block_project_qkv(const struct decoder *model, const struct decoder_layer *
 void block_project_attended(const struct decoder *model, const struct decoder_layer *layer,
                             const struct batch *batch)
 {
-    project_out(model, batch->row_count, model->act.attended, layer->attention_output,
+    project_out(model, batch, model->act.attended, layer->attention_output, &layer->sites.attention_output,
                 layer->attention_output_bias);
 }
 
@@ -72,16 +86,17 @@ void block_feed_forward(const struct decoder *model, const struct decoder_layer 
         ops->mix_experts(backend, rows, act->normalized, layer->mixture, act->partial);
         return;
     }
-    if (model->config.plain_mlp) {
-        ops->linear(backend, rows, act->normalized, layer->up, act->gated, backend->activation_dtype);
+    if (model->config.plain_mlp || batch->adapters)
+        block_multiply(model, rows, act->normalized, layer->up, &layer->sites.up, batch->adapters, act->gated,
+                       backend->activation_dtype);
+    else
+        ops->gated_linear(backend, rows, act->normalized, layer->up, act->gated);
+    if (model->config.plain_mlp)
         ops->pointwise(backend, rows, model->partition.mlp.count, act->gated, backend->activation_dtype,
                        (struct pointwise){.bias = layer->up_bias,
                                           .function = POINTWISE_ACTIVATE,
                                           .activation = model->config.activation});
-    } else {
-        ops->gated_linear(backend, rows, act->normalized, layer->up, act->gated);
-    }
-    project_out(model, rows, act->gated, layer->down, layer->down_bias);
+    project_out(model, batch, act->gated, layer->down, &layer->sites.down, layer->down_bias);
 }
 
 void block_send_to_next_stage(const struct decoder *model, const struct batch *batch)

@@ -3,6 +3,10 @@
 
 #include "shard/models/decoder.h"
 
+/* `linear`, with the adapter in each row's slot if there are `slots`. */
+void block_multiply(const struct decoder *model, int32_t rows, const void *in, const struct weight *weight,
+                    const struct lora_site *site, const int32_t *slots, void *out, enum dtype out_dtype);
+
 /* Starts `partial` and `residual`. */
 void block_embed(const struct decoder *model, const struct batch *batch);
 

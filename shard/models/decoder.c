@@ -114,7 +114,8 @@ static void draw_tokens(const struct decoder *model, const struct batch *batch)
     const struct activations *act = &model->act;
     block_sum_and_normalize(model, &model->weights.final_norm, batch);
     ops->select_draw_rows(backend, batch, act->normalized, act->drawn);
-    ops->linear(backend, batch->draw_count, act->drawn, model->weights.head, act->logits, DTYPE_FLOAT32);
+    block_multiply(model, batch->draw_count, act->drawn, model->weights.head, &model->weights.head_site,
+                   batch->draw_adapters, act->logits, DTYPE_FLOAT32);
     if (model->config.logit_cap > 0)
         ops->pointwise(
             backend, batch->draw_count, model->partition.vocabulary.count, act->logits, DTYPE_FLOAT32,

@@ -7,6 +7,14 @@
 #include "kernels/ops.h"
 #include "shard/partition.h"
 
+/* Where each weight's adapters are; unused without --max-loras. */
+struct layer_sites {
+    struct lora_site qkv;
+    struct lora_site attention_output;
+    struct lora_site up;
+    struct lora_site down;
+};
+
 /* What a model's features leave out is NULL. */
 struct decoder_layer {
     struct norm attention_norm;
@@ -25,6 +33,8 @@ struct decoder_layer {
     struct weight *router;   /* [experts, hidden] */
     struct expert *experts;  /* [experts] */
     struct mixture *mixture; /* those two, joined by the back end */
+
+    struct layer_sites sites;
 };
 
 struct decoder_weights {
@@ -34,6 +44,8 @@ struct decoder_weights {
     struct decoder_layer *layers; /* [the model's layers] filled for those of this stage */
     struct norm final_norm;
     struct weight *head; /* [vocabulary, hidden]; the embedding itself when tied */
+    struct lora_site embedding_site;
+    struct lora_site head_site;
 };
 
 struct activations {

@@ -54,6 +54,10 @@ def write_golden(name, folder, prompts, new_tokens=NEW_TOKENS):
     )
     invented = [key for key in report["missing_keys"] if "vision" not in key and "multi_modal" not in key]
     assert not invented, invented
+    write_cases(name, model, prompts, new_tokens)
+
+
+def write_cases(name, model, prompts, new_tokens):
     cases = [{"prompt_ids": prompt, "steps": generate(model, prompt, new_tokens)} for prompt in prompts]
     path = Path(__file__).parent / "golden" / f"{name}.jsonl"
     path.parent.mkdir(exist_ok=True)

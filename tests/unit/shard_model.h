@@ -8,6 +8,7 @@
 
 #include "tests/unit/unit.h"
 
+#include "common/adapter_config.h"
 #include "coordinator/schedule/scheduler.h"
 #include "shard/slots.h"
 
@@ -70,7 +71,7 @@ static inline void shard_model_open(struct shard_model *model, struct scheduler_
         .kv_pages = limits.pages, .max_context = CONTEXT, .max_rows = limits.rows, .store = limits.store};
     *model = (struct shard_model){.limits = limits,
                                   .scheduler = scheduler_create(limits),
-                                  .slots = slots_create(limits.slots, &ready, VOCABULARY)};
+                                  .slots = slots_create(limits.slots, &ready, VOCABULARY, ADAPTER_MAX_SLOTS)};
 }
 
 static inline void shard_model_close(struct shard_model *model)

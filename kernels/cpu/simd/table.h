@@ -13,6 +13,7 @@
 
 #include "kernels/cpu/simd/attend.h"
 #include "kernels/cpu/simd/attend_whole.h"
+#include "kernels/cpu/simd/lora.h"
 #include "kernels/cpu/simd/multiply.h"
 #include "kernels/cpu/simd/multiply_coded.h"
 #include "kernels/cpu/simd/rows.h"
@@ -49,6 +50,8 @@ const struct cpu_kernels KERNELS = {
               [WEIGHT_FP8] = MATRIX_KERNEL(multiply_coded_fp8)},
     .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16, [DTYPE_FP8] = attend_fp8},
     .attend_whole = attend_whole,
+    .shrink = lora_shrink,
+    .expand = lora_expand,
     .add_and_normalize = add_and_normalize,
     .normalize = normalize_row,
     .subtract_mean = subtract_mean,

@@ -1,0 +1,188 @@
+#include "shard/adapters/files.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define PEFT_PREFIX "base_model.model."
+#define READ_BYTES MIB
+
+static const struct tensor *find(const struct adapter_files *files, const struct tensor_name *path,
+                                 const char *suffix)
+{
+    char name[sizeof path->text + 64];
+    snprintf(name, sizeof name, PEFT_PREFIX "%s.%s", path->text, suffix);
+    return checkpoint_find(&files->tensors, name);
+}
+
+static struct adapted_module find_under(const struct adapter_files *files, struct name_prefixes prefixes,
+                                        const struct parameter *parameter, int part)
+{
+    struct locator locator = files->base;
+    locator.prefixes = prefixes;
+    struct adapted_module found = {.path = locate_name(&locator, parameter, part)};
+    *strrchr(found.path.text, '.') = '\0';
+    enum module module = parameter->parts[part].module;
+    found.a = find(files, &found.path, module == MODULE_EMBEDDING ? "lora_embedding_A" : "lora_A.weight");
+    found.b = find(files, &found.path, module == MODULE_EMBEDDING ? "lora_embedding_B" : "lora_B.weight");
+    found.magnitude = find(files, &found.path, "lora_magnitude_vector");
+    if (module < MODULE_LAYERS)
+        found.whole = find(files, &found.path, found.a ? "base_layer.weight" : "weight");
+    return found;
+}
+
+/* A module's path depends on the class that transformers gave the model, and not on the checkpoint. */
+static struct adapted_module find_anywhere(const struct adapter_files *files,
+                                           const struct parameter *parameter, int part)
+{
+    struct name_prefixes others[FAMILY_MAX_PREFIXES + 1] = {{"", ""}};
+    memcpy(others + 1, files->base.family->prefixes, sizeof files->base.family->prefixes);
+    struct adapted_module usual = find_under(files, files->base.prefixes, parameter, part);
+    struct adapted_module found = usual;
+    for (size_t i = 0; !found.a && !found.b && !found.whole; i++) {
+        if (i == COUNT_OF(others) || !others[i].body)
+            return usual;
+        found = find_under(files, others[i], parameter, part);
+    }
+    return found;
+}
+
+struct adapted_module adapter_find_module(const struct adapter_files *files,
+                                          const struct parameter *parameter, int part)
+{
+    enum module module = parameter->parts[part].module;
+    struct adapted_module found = find_anywhere(files, parameter, part);
+    struct parameter twin = {.parts = {{module == MODULE_HEAD ? MODULE_EMBEDDING : MODULE_HEAD}}};
+    bool tied = module < MODULE_LAYERS && files->base.config->tied_embeddings;
+    if (tied && !found.whole) {
+        /* `modules_to_save` unties a module. A target's base layer stays one tensor with its twin. */
+        struct adapted_module other = find_anywhere(files, &twin, 0);
+        found.whole = other.a ? other.whole : NULL;
+    }
+    found.base = locate(&files->base, parameter, part);
+    if (tied && module == MODULE_HEAD)
+        found.base.tensor = locate(&files->base, &twin, 0).tensor;
+    found.base.transposed |= module == MODULE_EMBEDDING;
+    return found;
+}
+
+struct checker {
+    const struct adapter_files *files;
+    const struct adapted_module *module;
+    bool *used; /* [the adapter's tensors] */
+    struct error *error;
+};
+
+/* `columns` is 0 for a vector. */
+static bool check_tensor(struct checker *checker, const struct tensor *tensor, const char *role, int32_t rows,
+                         int32_t columns)
+{
+    if (!tensor)
+        return FAIL(checker->error, "the %s of %s is missing from " ADAPTER_WEIGHTS_FILE, role,
+                    checker->module->path.text);
+    checker->used[tensor - checker->files->tensors.tensors.items] = true;
+    const int64_t wanted[] = {rows, columns};
+    return locate_check_tensor(tensor, wanted, columns ? 2 : 1,
+                               "the base model and " ADAPTER_CONFIG_FILE " imply", checker->error);
+}
+
+static bool check_vocabulary(const struct checker *checker, enum module module)
+{
+    const struct adapted_module *found = checker->module;
+    const struct tensor *tensor = found->whole ? found->whole : module == MODULE_HEAD ? found->b : found->a;
+    int32_t vocabulary = checker->files->base.config->vocabulary_size;
+    int64_t size = tensor && tensor->rank == 2 ? tensor->shape[tensor == found->a] : vocabulary;
+    return size == vocabulary ||
+           FAIL(checker->error,
+                "tensor %s is for %" PRId64 " tokens and the base model has %d; a changed vocabulary size is "
+                "not supported; merge the adapter into its base, and serve that",
+                tensor->name, size, vocabulary);
+}
+
+static bool check_module(struct checker *checker, const struct parameter *parameter, int part)
+{
+    const struct adapter_files *files = checker->files;
+    const struct adapted_module *found = checker->module;
+    enum module module = parameter->parts[part].module;
+    int32_t inputs = axis_slice(files->base.config, &files->base.whole, parameter->columns).count;
+    int32_t outputs = found->base.tensor_rows;
+    if (module < MODULE_LAYERS && !check_vocabulary(checker, module))
+        return false;
+    if (found->whole &&
+        !check_tensor(checker, found->whole, "weight", found->base.transposed ? inputs : outputs,
+                      found->base.transposed ? outputs : inputs))
+        return false;
+    if (!found->a && !found->b &&
+        !(module > MODULE_LAYERS && adapter_config_names_target(&files->config, found->path.text)))
+        return true;
+    int32_t rank = adapter_config_scaling(&files->config, found->path.text).rank;
+    if (rank < 1)
+        return FAIL(checker->error, "rank_pattern gives %s the rank %d", found->path.text, rank);
+    return check_tensor(checker, found->a, "lora_A", rank, inputs) &&
+           check_tensor(checker, found->b, "lora_B", outputs, rank) &&
+           (!files->config.dora ||
+            check_tensor(checker, found->magnitude, "lora_magnitude_vector", outputs, 0));
+}
+
+static bool refuse_unexpected(const struct adapter_files *files, const char *name, struct error *error)
+{
+    if (files->base.config->experts && (strstr(name, ".mlp.") || strstr(name, "moe.")))
+        return FAIL(
+            error,
+            "tensor %s adapts experts or their router, which is not supported; target only attention, or "
+            "merge the adapter into its base",
+            name);
+    return FAIL(error,
+                "tensor %s is unexpected: an adapter may change the base model's linear layers, and its "
+                "embedding and output head, which alone may be in modules_to_save",
+                name);
+}
+
+bool adapter_check_tensors(const struct adapter_files *files, const struct adapter_layout *whole,
+                           struct error *error)
+{
+    size_t count = files->tensors.tensors.count;
+    struct checker checker = {.files = files, .used = memory_new(count, sizeof(bool)), .error = error};
+    bool ok = count > 0 || FAIL(error, ADAPTER_WEIGHTS_FILE " has no tensors");
+    for (size_t i = 0; ok && i < whole->targets.count; i++) {
+        const struct parameter *parameter = &whole->targets.items[i].parameter;
+        for (int part = 0; ok && part < parameter_part_count(parameter); part++) {
+            struct adapted_module module = adapter_find_module(files, parameter, part);
+            checker.module = &module;
+            ok = check_module(&checker, parameter, part);
+        }
+    }
+    for (size_t i = 0; ok && i < count; i++)
+        ok = checker.used[i] || refuse_unexpected(files, files->tensors.tensors.items[i].name, error);
+    free(checker.used);
+    return ok;
+}
+
+float *adapter_read_floats(const struct checkpoint *checkpoint, const struct tensor *tensor,
+                           struct range rows, struct range columns, struct error *error)
+{
+    size_t count = (size_t)rows.count * columns.count;
+    void *stored = memory_new(count, dtype_size(tensor->dtype));
+    float *values = NULL;
+    if (count == 0 || checkpoint_read(checkpoint, tensor, rows, columns, stored, error)) {
+        values = memory_new(count, sizeof *values);
+        dtype_convert(values, DTYPE_FLOAT32, stored, tensor->dtype, count);
+    }
+    free(stored);
+    return values;
+}
+
+int32_t adapter_rows_at_once(int32_t width)
+{
+    return (int32_t)DIVIDE_UP(READ_BYTES, sizeof(float) * MAX(width, 1));
+}
+
+float *adapter_transpose(float *values, int32_t rows, int32_t columns)
+{
+    float *transposed = memory_new((size_t)rows * columns, sizeof *transposed);
+    for (size_t row = 0; row < (size_t)rows; row++)
+        for (size_t column = 0; column < (size_t)columns; column++)
+            transposed[column * rows + row] = values[row * columns + column];
+    free(values);
+    return transposed;
+}

@@ -1,0 +1,21 @@
+/* Writes a shard's slices of an adapter into host memory that is laid out as a slot. */
+#pragma once
+
+#include "shard/adapters/files.h"
+
+struct extent {
+    size_t offset;
+    size_t bytes;
+};
+
+struct slot_image {
+    char *bytes;
+    ARRAY(struct extent) written; /* the rest plays no part */
+};
+
+/* Clears what the slot's last adapter did to any target. */
+void image_begin(struct slot_image *image, const struct adapter_layout *layout);
+/* `files` have passed `adapter_check_tensors`. Fails on a value that is not finite. */
+bool image_add_target(struct slot_image *image, const struct adapter_files *files,
+                      const struct partition *partition, const struct adapter_target *target,
+                      struct error *error);

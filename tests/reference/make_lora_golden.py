@@ -1,0 +1,72 @@
+"""Writes golden/lora.json, which is what PEFT saves for each adapter of lora_models.py less the values, and
+golden/lora-NAME.jsonl: what PEFT generates with it in float32.
+
+    python tests/reference/make_lora_golden.py
+
+Needs peft (the files were made with 0.22), and what make_quantized_golden.py needs.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import peft
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import family_models
+import lora_models
+import make_golden
+import make_quantized_golden
+import quantized_models
+from lora_models import ADAPTERS, PREFIX
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+def load_base(base, scratch):
+    folder = lora_models.write_base(scratch / "base", base)
+    if model := quantized_models.MODELS.get(base):
+        tensors = make_quantized_golden.plain_tensors(model, folder)
+        folder = family_models.write_model(
+            scratch / "plain", family_models.Model(model.config, "F32"), tensors
+        )
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def what_peft_saves(adapter, scratch):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **adapter.options)
+    peft.get_peft_model(load_base(adapter.base, scratch), config).save_pretrained(scratch / "fresh")
+    written = json.loads((scratch / "fresh/adapter_config.json").read_text())
+    if isinstance(written["target_modules"], list):
+        written["target_modules"].sort()
+    tensors = sorted(load_file(scratch / "fresh" / WEIGHTS).items())
+    return {
+        "config": written | {"base_model_name_or_path": None},
+        "shapes": {key.removeprefix(PREFIX): list(tensor.shape) for key, tensor in tensors},
+    }
+
+
+def write_golden(name, saved, scratch):
+    folder = lora_models.write_adapter(scratch / "seeded", name, saved)
+    model = peft.PeftModel.from_pretrained(load_base(ADAPTERS[name].base, scratch), folder).eval()
+    model.save_pretrained(scratch / "again")
+    ours, theirs = load_file(folder / WEIGHTS), load_file(scratch / "again" / WEIGHTS)
+    assert ours.keys() == theirs.keys() and all(torch.equal(ours[key].float(), theirs[key]) for key in ours)
+    make_golden.write_cases(f"lora-{name}", model, lora_models.PROMPTS, lora_models.NEW_TOKENS)
+
+
+def main():
+    torch.set_num_threads(1)
+    lines = []
+    for name, adapter in ADAPTERS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            saved = what_peft_saves(adapter, Path(scratch))
+            write_golden(name, saved, Path(scratch))
+        lines.append(f"{json.dumps(name)}:{json.dumps(saved, separators=(',', ':'))}")
+    lora_models.SAVED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()
