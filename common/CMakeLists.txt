@@ -7,5 +7,6 @@ trireme_library(common
             families/gemma.c families/gpt2.c families/llama.c families/mistral.c families/phi3.c families/qwen.c
             families/readers.c families/rope_reader.c
             adapter_config.c fingerprint.c safetensors.c
+            tasks/detect.c tasks/pooler_flag.c tasks/sentence_modules.c tasks/settings.c
     LINKS PkgConfig::PCRE2 PkgConfig::CJSON Threads::Threads m)
 set_source_files_properties(dtype.c PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

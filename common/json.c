@@ -232,6 +232,22 @@ cJSON *json_parse_file(const char *folder, const char *name, struct error *error
     return root;
 }
 
+bool json_parse_optional_file(const char *folder, const char *name, cJSON **root, struct error *error)
+{
+    bool exists = file_exists(folder, name);
+    *root = exists ? json_parse_file(folder, name, error) : NULL;
+    return *root || !exists;
+}
+
+void json_merge(cJSON *object, const cJSON *changes)
+{
+    for (const cJSON *member = cJSON_IsObject(changes) ? changes->child : NULL; member;
+         member = member->next) {
+        cJSON_DeleteItemFromObjectCaseSensitive(object, member->string);
+        CHECK(cJSON_AddItemToObject(object, member->string, cJSON_Duplicate(member, true)));
+    }
+}
+
 cJSON *json_get(const cJSON *object, const char *key)
 {
     cJSON *found = NULL;

@@ -23,6 +23,11 @@ enum {
 /* Free the result with cJSON_Delete. */
 cJSON *json_parse(const char *text, size_t length, struct error *error);
 cJSON *json_parse_file(const char *folder, const char *name, struct error *error);
+/* A file that is not there gives NULL, and true. */
+bool json_parse_optional_file(const char *folder, const char *name, cJSON **root, struct error *error);
+
+/* Copies the members of `changes` into `object`, where they take the place of those with the same key. */
+void json_merge(cJSON *object, const cJSON *changes);
 
 /* The member, or NULL if it is absent or null, or if `object` is NULL or no object. */
 cJSON *json_get(const cJSON *object, const char *key);

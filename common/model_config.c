@@ -64,16 +64,51 @@ static bool read_model(const cJSON *root, struct model_config *model, struct err
            json_read_bool(root, "tie_word_embeddings", &model->tied_embeddings, error);
 }
 
+/* As in transformers, the keys under text_config are changed one by one, and any other object as a whole. */
+static bool apply_overrides(cJSON *root, const char *text, struct error *error)
+{
+    cJSON *changes = json_parse(text, strlen(text), error);
+    bool ok = changes && (cJSON_IsObject(changes) || FAIL(error, "it must be a JSON object")) &&
+              (!json_get(changes, "eos_token_id") ||
+               FAIL(error, "give eos_token_id in --override-generation-config"));
+    cJSON *nested = json_get(root, "text_config");
+    if (ok && cJSON_IsObject(nested)) {
+        json_merge(nested, json_get(changes, "text_config"));
+        cJSON_DeleteItemFromObjectCaseSensitive(changes, "text_config");
+    }
+    if (ok && cJSON_IsObject(root))
+        json_merge(root, changes);
+    if (!ok)
+        error_prefix(error, "--hf-overrides");
+    cJSON_Delete(changes);
+    return ok;
+}
+
+cJSON *model_config_parse(const char *folder, const char *overrides, struct error *error)
+{
+    cJSON *root = json_parse_file(folder, "config.json", error);
+    if (!root || !overrides || apply_overrides(root, overrides, error))
+        return root;
+    cJSON_Delete(root);
+    return NULL;
+}
+
 bool model_config_load(const char *folder, struct model_config *model, struct generation_config *generation,
                        struct error *error)
 {
-    cJSON *root = json_parse_file(folder, "config.json", error);
+    return model_config_load_overridden(folder, NULL, model, generation, error);
+}
+
+bool model_config_load_overridden(const char *folder, const char *overrides, struct model_config *model,
+                                  struct generation_config *generation, struct error *error)
+{
+    cJSON *root = model_config_parse(folder, overrides, error);
     if (!root)
         return false;
     bool ok =
         read_model(root, model, error) && quantization_config_read(folder, root, &model->quantization, error);
     if (!ok)
-        error_prefix(error, "%s/config.json", folder);
+        error_prefix(error, "%s/config.json%s", folder, overrides ? " with --hf-overrides" : "");
     cJSON_Delete(root);
     return ok && generation_config_load(folder, generation, error);
 }

@@ -80,6 +80,11 @@ struct model_config {
 /* Refuses, by name, an architecture or a setting that would be computed wrongly. */
 bool model_config_load(const char *folder, struct model_config *model, struct generation_config *generation,
                        struct error *error);
+/* The same with `overrides`, which is --hf-overrides or NULL. */
+bool model_config_load_overridden(const char *folder, const char *overrides, struct model_config *model,
+                                  struct generation_config *generation, struct error *error);
+/* The JSON that it reads. */
+struct cJSON *model_config_parse(const char *folder, const char *overrides, struct error *error);
 
 /* Takes --max-model-len, or 0 without it. A LongRoPE model keeps to its original context and its short
  * factors unless more is asked for; then all positions get the long ones. */

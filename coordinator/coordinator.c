@@ -24,6 +24,7 @@ struct coordinator {
     double started_at;
     struct link_setup setup;
     struct generation_config generation;
+    struct task_settings task;
     char *tokenizer_folder;
     struct tokenizer *tokenizer;
     struct chat_template *chat_template;
@@ -46,7 +47,8 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
 
     /* The config comes first, so that an unsupported model is refused before its weights are downloaded. */
     char *folder = hub_resolve(options->model, options->revision, HUB_CONFIG, error);
-    bool ok = folder && model_config_load(folder, &setup->model, &coordinator->generation, error);
+    bool ok = folder && task_settings_load(&coordinator->task, folder, &options->task, &setup->model,
+                                           &coordinator->generation, error);
     free(folder);
     if (!ok || !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization,
                                             options->engine.load_format == LOAD_DUMMY, error))
@@ -71,14 +73,17 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     coordinator->tokenizer_folder = options->tokenizer
                                         ? hub_resolve(options->tokenizer, NULL, HUB_TOKENIZER, error)
                                         : memory_duplicate_string(setup->folder);
-    return coordinator->tokenizer_folder;
+    return coordinator->tokenizer_folder &&
+           (options->engine.max_context ||
+            task_settings_limit_context(&coordinator->task, coordinator->tokenizer_folder, &setup->model,
+                                        error));
 }
 
 static bool load_text(struct coordinator *coordinator, struct error *error)
 {
     const struct coordinator_options *options = coordinator->options;
     const char *folder = coordinator->tokenizer_folder;
-    if (!file_exists(folder, "tokenizer.json")) {
+    if (!tokenizer_is_in(folder)) {
         if (options->tokenizer || options->engine.load_format != LOAD_DUMMY)
             return FAIL(error,
                         "%s has no tokenizer.json; name a folder that has one with --tokenizer, or write one "
@@ -288,6 +293,7 @@ void coordinator_destroy(struct coordinator *coordinator)
     event_base_free(coordinator->loop);
     chat_template_free(coordinator->chat_template);
     tokenizer_free(coordinator->tokenizer);
+    task_settings_free(&coordinator->task);
     free(coordinator->tokenizer_folder);
     free(coordinator);
 }

@@ -6,6 +6,7 @@
 
 #include "comm/link/link.h"
 #include "common/name_list.h"
+#include "common/tasks/settings.h"
 #include "coordinator/api/options.h"
 #include "coordinator/engine/cluster.h"
 
@@ -32,6 +33,7 @@ struct coordinator_options {
     bool prefix_caching;
     bool shards_fetch_weights; /* they may be on other hosts, so this one need not have them */
     double shutdown_timeout;
+    struct task_options task;
     struct api_options api;
     struct cluster_limits limits;
     struct engine_options engine;

@@ -33,6 +33,7 @@ static const struct option table[] = {
            "the sampling defaults: the model's, none, or a folder's"),
     OPTION("override-generation-config", "JSON", TEXT, SERVER(generation_override), NULL,
            "overrules keys of generation_config.json"),
+    OPTION("hf-overrides", "JSON", TEXT, SERVER(task.overrides), NULL, "overrules keys of config.json"),
     OPTION("dtype", "auto|float32=float|float16=half|bfloat16", CHOICE, ENGINE(dtype), "auto",
            "the precision; auto follows the checkpoint"),
     OPTION("quantization", "none|int8|int4|fp8|gptq=gptq_marlin|awq=awq_marlin|compressed-tensors", CHOICE,
@@ -42,6 +43,18 @@ static const struct option table[] = {
            "prompt plus output; auto fits it to memory", RANGE(2, 1 << 26)),
     OPTION("load-format", "auto|safetensors|dummy", CHOICE, ENGINE(load_format), "auto",
            "dummy makes random weights from config.json"),
+
+    {.help = "Task"},
+    OPTION("task",
+           "auto|generate|embed=embedding|classify=seq_cls|reward=prm|score=reranker|"
+           "generative_reranker|token_classify",
+           CHOICE, SERVER(task.task), "auto", "what the model is served for; auto asks its folder"),
+    OPTION("convert", "auto|none|embed|classify|reward", CHOICE, SERVER(task.convert), "auto",
+           "another way to give --task"),
+    OPTION("runner", "auto|generate|pooling", CHOICE, SERVER(task.runner), "auto",
+           "pooling makes a generative model embed"),
+    OPTION("pooler-config", "JSON", TEXT, SERVER(task.pooler), NULL,
+           "overrules the folder's pooling and activation", .alias = "--override-pooler-config"),
 
     {.help = "Replies"},
     OPTION("response-role", "ROLE", TEXT, SERVER(api.response_role), "assistant",

@@ -42,6 +42,8 @@ static const struct option own[] = {
 
 static const char *const borrowed[] = {"model",
                                        "revision",
+                                       "task",
+                                       "hf-overrides",
                                        "dtype",
                                        "quantization",
                                        "max-model-len",
@@ -91,7 +93,10 @@ static bool read_model(const struct options *options, struct question *question,
     setup->options = options->coordinator.engine;
     struct generation_config generation;
     char *folder = hub_resolve(options->coordinator.model, options->coordinator.revision, HUB_CONFIG, error);
-    bool ok = folder && model_config_load(folder, &setup->model, &generation, error);
+    struct task_settings settings = {0};
+    bool ok = folder && task_settings_load(&settings, folder, &options->coordinator.task, &setup->model,
+                                           &generation, error);
+    task_settings_free(&settings);
     free(folder);
     if (!ok || !model_config_choose_context(&setup->model, setup->options.max_context, error) ||
         !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization, false, error))

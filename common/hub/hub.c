@@ -19,7 +19,7 @@
 #define WEIGHTS "model.safetensors"
 #define WEIGHTS_INDEX "model.safetensors.index.json"
 
-/* Everything but a model's weights. Each is fetched if the repository has it. */
+/* Everything but the checkpoint. Each is fetched if the repository has it. */
 static const struct small_file {
     const char *pattern;
     enum hub_files group;
@@ -28,6 +28,12 @@ static const struct small_file {
     {"generation_config.json", HUB_CONFIG},
     {"quantize_config.json", HUB_CONFIG},
     {"quant_config.json", HUB_CONFIG},
+    {"modules.json", HUB_CONFIG},
+    {"sentence_*_config.json", HUB_CONFIG},
+    {"config_sentence_transformers.json", HUB_CONFIG},
+    {"[0-9]*_*/config.json", HUB_CONFIG},
+    {"[0-9]*_Dense/" WEIGHTS, HUB_WEIGHTS},
+    {"args.json", HUB_CONFIG},
     {TOKENIZER, HUB_TOKENIZER},
     {"tokenizer_config.json", HUB_TOKENIZER},
     {"special_tokens_map.json", HUB_TOKENIZER},
@@ -37,6 +43,10 @@ static const struct small_file {
     {ADAPTER_CONFIG_FILE, HUB_ADAPTER},
     {ADAPTER_WEIGHTS_FILE, HUB_ADAPTER},
 };
+
+/* These are fetched only from a repository that has no tokenizer.json. */
+static const char *const older_tokenizer_files[] = {"vocab.txt", "vocab.json", "merges.txt",
+                                                    "added_tokens.json"};
 
 struct pull {
     const char *repository;
@@ -167,7 +177,8 @@ static bool is_usable(struct pull *pull, struct error *error)
                require_cached(pull, ADAPTER_WEIGHTS_FILE, error);
     if ((pull->files & HUB_CONFIG) && !require_cached(pull, CONFIG, error))
         return false;
-    if ((pull->files & HUB_TOKENIZER) && !require_cached(pull, TOKENIZER, error))
+    if ((pull->files & HUB_TOKENIZER) && !file_exists(pull->snapshot, "vocab.txt") &&
+        !file_exists(pull->snapshot, "merges.txt") && !require_cached(pull, TOKENIZER, error))
         return false;
     if (!(pull->files & HUB_WEIGHTS))
         return true;
@@ -190,8 +201,12 @@ static bool is_complete_without_listing(struct pull *pull)
     return is_usable(pull, &incomplete);
 }
 
-static bool is_wanted_small_file(const char *name, unsigned files)
+static bool is_wanted_small_file(const struct pull *pull, const char *name)
 {
+    unsigned files = pull->files;
+    for (size_t index = 0; index < COUNT_OF(older_tokenizer_files); index++)
+        if (strcmp(name, older_tokenizer_files[index]) == 0)
+            return (files & HUB_TOKENIZER) && !hub_listing_find(&pull->listing, TOKENIZER);
     for (size_t index = 0; index < COUNT_OF(small_files); index++)
         if ((files & small_files[index].group) &&
             fnmatch(small_files[index].pattern, name, FNM_PATHNAME) == 0)
@@ -220,7 +235,7 @@ static bool fetch_missing(struct pull *pull, struct error *error)
         return false;
     for (size_t index = 0; index < pull->listing.files.count; index++) {
         const char *name = pull->listing.files.items[index].name;
-        if (is_wanted_small_file(name, pull->files) && !fetch_file(pull, name, error))
+        if (is_wanted_small_file(pull, name) && !fetch_file(pull, name, error))
             return false;
     }
     if (!(pull->files & HUB_WEIGHTS))

@@ -5,9 +5,9 @@
 #include "common/error.h"
 
 enum hub_files {
-    HUB_CONFIG = 1,    /* config.json, generation_config.json */
+    HUB_CONFIG = 1,    /* config.json, generation_config.json, sentence-transformers' settings */
     HUB_TOKENIZER = 2, /* tokenizer.json, its settings, chat templates */
-    HUB_WEIGHTS = 4,   /* model.safetensors, or the index and the files that it names */
+    HUB_WEIGHTS = 4,   /* model.safetensors, or the index and the files that it names; Dense modules */
     HUB_REFRESH = 8,   /* ask the hub which commit the revision names today */
     HUB_ADAPTER = 16,  /* adapter_config.json, adapter_model.safetensors */
     /* If `model` turns out to be an adapter, takes its files and any tokenizer, in place of what was asked.

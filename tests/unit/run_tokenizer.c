@@ -1,6 +1,7 @@
 /* Lets Python drive the tokenizer: `run_tokenizer FOLDER` answers each line of JSON with another.
  *
  *   {"encode": text, "special": bool}                  {"ids": [...], "seconds": s} or {"error": message}
+ *   {"frame": texts, "special", "limit", "left"}       {"ids": [...], "second": i, "dropped": n} or an error
  *   {"decode": ids, "skip": bool, "continues": bool}   {"pieces": [...]}, one for each id and one for the end
  *   {"describe": ids}                                  {"tokens": [[special, bytes in hex, name]...]}
  *   {"split": text, "normalizer", "pre_tokenizer"}     {"pieces": [...]} or {"error": message}
@@ -36,6 +37,14 @@ static void write_error(struct buffer *reply, const struct error *error)
     json_write_string(reply, error->message);
 }
 
+static void write_ids(struct buffer *reply, const struct token_list *ids)
+{
+    buffer_append_string(reply, "\"ids\":[");
+    for (size_t i = 0; i < ids->count; i++)
+        buffer_printf(reply, i > 0 ? ",%d" : "%d", ids->items[i]);
+    buffer_append_byte(reply, ']');
+}
+
 static void encode(const struct tokenizer *tokenizer, const cJSON *request, struct buffer *text,
                    struct buffer *reply)
 {
@@ -45,14 +54,38 @@ static void encode(const struct tokenizer *tokenizer, const cJSON *request, stru
     bool special = cJSON_IsTrue(json_get(request, "special"));
     double start = clock_seconds();
     if (tokenizer_encode(tokenizer, text->data, text->length, special, &ids, &error)) {
-        buffer_printf(reply, "{\"seconds\":%g,\"ids\":[", clock_seconds() - start);
-        for (size_t i = 0; i < ids.count; i++)
-            buffer_printf(reply, i > 0 ? ",%d" : "%d", ids.items[i]);
-        buffer_append_byte(reply, ']');
+        buffer_printf(reply, "{\"seconds\":%g,", clock_seconds() - start);
+        write_ids(reply, &ids);
     } else {
         write_error(reply, &error);
     }
     free(ids.items);
+}
+
+static void frame(const struct tokenizer *tokenizer, const cJSON *request, struct buffer *text,
+                  struct buffer *reply)
+{
+    struct token_list ids[2] = {0};
+    struct error error;
+    size_t count = 0;
+    for (const cJSON *item = json_get(request, "frame")->child; item; item = item->next) {
+        buffer_truncate(text, 0);
+        json_unpack_text(text, item->valuestring);
+        CHECK(tokenizer_encode(tokenizer, text->data, text->length, false, &ids[count++], &error));
+    }
+    struct framing framing = {.limit = (size_t)json_get(request, "limit")->valueint,
+                              .cuts_left = cJSON_IsTrue(json_get(request, "left")),
+                              .add_special_tokens = cJSON_IsTrue(json_get(request, "special"))};
+    struct framed framed = {0};
+    if (tokenizer_frame(tokenizer, &ids[0], count == 2 ? &ids[1] : NULL, framing, &framed, &error)) {
+        buffer_printf(reply, "{\"second\":%zu,\"dropped\":%zu,", framed.second_type_from, framed.dropped);
+        write_ids(reply, &framed.tokens);
+    } else {
+        write_error(reply, &error);
+    }
+    free(framed.tokens.items);
+    free(ids[0].items);
+    free(ids[1].items);
 }
 
 static void decode(const struct tokenizer *tokenizer, const cJSON *request, struct buffer *text,
@@ -125,6 +158,8 @@ static void answer(const struct tokenizer *tokenizer, const char *line, size_t l
     CHECK(request);
     if (json_get(request, "encode"))
         encode(tokenizer, request, &text, &reply);
+    else if (json_get(request, "frame"))
+        frame(tokenizer, request, &text, &reply);
     else if (json_get(request, "decode"))
         decode(tokenizer, request, &text, &reply);
     else if (json_get(request, "describe"))

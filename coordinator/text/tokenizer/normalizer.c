@@ -261,6 +261,19 @@ bool normalizer_read(struct normalizer *normalizer, const cJSON *root, struct er
     return component_read_all(root, "normalizer", "normalizers", read_step, normalizer, error);
 }
 
+void normalizer_lower_case(struct normalizer *normalizer)
+{
+    size_t count = normalizer->steps.count;
+    for (size_t i = 0; i < count; i++)
+        if (normalizer->steps.items[i].rewrite == lower_case)
+            return;
+    add_rewrite(normalizer, lower_case);
+    struct normalize_step *steps = normalizer->steps.items;
+    struct normalize_step added = steps[count];
+    memmove(steps + 1, steps, count * sizeof *steps);
+    steps[0] = added;
+}
+
 void normalizer_free(struct normalizer *normalizer)
 {
     for (size_t i = 0; i < normalizer->steps.count; i++) {

@@ -31,6 +31,8 @@ struct normalizer_scratch {
 
 /* The caller frees the normalizer whether or not this succeeds. */
 bool normalizer_read(struct normalizer *normalizer, const cJSON *root, struct error *error);
+/* Makes lower-casing the first step, unless it is a step already. */
+void normalizer_lower_case(struct normalizer *normalizer);
 void normalizer_free(struct normalizer *normalizer);
 
 /* Rewrites `passage`, whose text then lasts until `scratch` is next used. */

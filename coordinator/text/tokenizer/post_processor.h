@@ -1,13 +1,22 @@
-/* The `post_processor` section of tokenizer.json: the special tokens that go around one text. */
+/* The `post_processor` section of tokenizer.json: the special tokens that go around one text, or a pair. */
 #pragma once
 
 #include "common/json.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 
+/* All zeros adds nothing, and gives the second text type 1. */
+struct pair_layout {
+    struct token_list gaps[3]; /* before the first text, between the two, and after the second */
+    size_t first_type_between; /* so many of those between still have type 0 */
+    bool untyped;              /* every token has type 0 */
+    bool unsupported;          /* which matters only once a pair is asked for */
+};
+
 /* All zeros adds nothing. */
 struct post_processor {
     struct token_list before;
     struct token_list after;
+    struct pair_layout pair;
 };
 
 /* The caller frees the post-processor whether or not this succeeds. */

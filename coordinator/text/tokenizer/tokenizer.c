@@ -8,6 +8,7 @@
 #include "common/numbers.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/internal.h"
+#include "coordinator/text/tokenizer/older_files.h"
 
 /* All that one call to tokenizer_encode changes. */
 struct encoding {
@@ -53,7 +54,7 @@ static bool encode_passage(struct encoding *encoding, struct passage passage, bo
     }
 }
 
-static void append_tokens(struct token_list *out, const struct token_list *tokens)
+void token_list_append(struct token_list *out, const struct token_list *tokens)
 {
     for (size_t i = 0; i < tokens->count; i++)
         ARRAY_PUSH(out, tokens->items[i]);
@@ -76,10 +77,10 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
                                                .error = error};
     size_t first = out->count;
     if (add_special_tokens)
-        append_tokens(out, &tokenizer->post_processor.before);
+        token_list_append(out, &tokenizer->post_processor.before);
     bool ok = encode_passage(&encoding, whole, false);
     if (add_special_tokens)
-        append_tokens(out, &tokenizer->post_processor.after);
+        token_list_append(out, &tokenizer->post_processor.after);
     if (!ok)
         out->count = first;
 
@@ -87,6 +88,16 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
     word_splitter_free(&encoding.splitter);
     word_scratch_free(&encoding.word);
     return ok;
+}
+
+int32_t tokenizer_find(const struct tokenizer *tokenizer, const char *name)
+{
+    struct buffer scratch = {0};
+    struct slice spelling = component_unpack(name, &scratch);
+    int32_t id = token_table_find(&tokenizer->added.contents, spelling);
+    id = id >= 0 ? id : token_table_find(&tokenizer->model.vocabulary, spelling);
+    buffer_free(&scratch);
+    return id;
 }
 
 int32_t tokenizer_size(const struct tokenizer *tokenizer)
@@ -123,14 +134,29 @@ static bool check_ids(const struct tokenizer *tokenizer, const struct token_list
     return true;
 }
 
+static bool check_added_ids(const struct tokenizer *tokenizer, struct error *error)
+{
+    const struct post_processor *processor = &tokenizer->post_processor;
+    const struct token_list *gaps = processor->pair.gaps;
+    return check_ids(tokenizer, &processor->before, error) &&
+           check_ids(tokenizer, &processor->after, error) && check_ids(tokenizer, &gaps[0], error) &&
+           check_ids(tokenizer, &gaps[1], error) && check_ids(tokenizer, &gaps[2], error);
+}
+
+bool tokenizer_is_in(const char *folder)
+{
+    return file_exists(folder, "tokenizer.json") || older_files_exist(folder);
+}
+
 static bool read_sections(struct tokenizer *tokenizer, const char *folder, struct error *error)
 {
-    if (!file_exists(folder, "tokenizer.json"))
+    if (!tokenizer_is_in(folder))
         return FAIL(error,
                     "%s has no tokenizer.json; transformers makes one from other tokenizer files with "
                     "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
                     folder);
-    cJSON *root = json_parse_file(folder, "tokenizer.json", error);
+    bool whole = file_exists(folder, "tokenizer.json");
+    cJSON *root = whole ? json_parse_file(folder, "tokenizer.json", error) : older_files_read(folder, error);
     if (!root)
         return false;
     bool ok = word_model_read(&tokenizer->model, root, error) &&
@@ -139,11 +165,9 @@ static bool read_sections(struct tokenizer *tokenizer, const char *folder, struc
                                 error) &&
               pre_tokenizer_read(&tokenizer->pre_tokenizer, root, error) &&
               post_processor_read(&tokenizer->post_processor, root, error) &&
-              check_ids(tokenizer, &tokenizer->post_processor.before, error) &&
-              check_ids(tokenizer, &tokenizer->post_processor.after, error) &&
-              token_decoder_read(&tokenizer->decoder, root, error);
+              check_added_ids(tokenizer, error) && token_decoder_read(&tokenizer->decoder, root, error);
     if (!ok)
-        error_prefix(error, "%s/tokenizer.json", folder);
+        error_prefix(error, whole ? "%s/tokenizer.json" : "the vocabulary in %s", folder);
     cJSON_Delete(root);
     return ok;
 }
@@ -160,13 +184,8 @@ static bool read_end_token(struct tokenizer *tokenizer, const char *folder, cons
     const cJSON *token = json_get(root, "eos_token");
     const char *name =
         cJSON_IsObject(token) ? json_get_string(token, "content") : cJSON_GetStringValue(token);
-    if (name) {
-        struct buffer scratch = {0};
-        struct slice spelling = component_unpack(name, &scratch);
-        int32_t id = token_table_find(&tokenizer->added.contents, spelling);
-        tokenizer->end_token = id >= 0 ? id : token_table_find(&tokenizer->model.vocabulary, spelling);
-        buffer_free(&scratch);
-    }
+    if (name)
+        tokenizer->end_token = tokenizer_find(tokenizer, name);
     cJSON_Delete(root);
     return true;
 }
@@ -181,6 +200,11 @@ struct tokenizer *tokenizer_load(const char *folder, struct error *error)
         return tokenizer;
     tokenizer_free(tokenizer);
     return NULL;
+}
+
+void tokenizer_lower_case(struct tokenizer *tokenizer)
+{
+    normalizer_lower_case(&tokenizer->normalizer);
 }
 
 void tokenizer_free(struct tokenizer *tokenizer)

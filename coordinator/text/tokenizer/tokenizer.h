@@ -18,8 +18,15 @@ struct token_list {
     size_t capacity;
 };
 
-/* Reads tokenizer.json, and the end token from tokenizer_config.json or special_tokens_map.json. */
+void token_list_append(struct token_list *out, const struct token_list *tokens);
+
+/* Whether the folder has files that `tokenizer_load` would read. */
+bool tokenizer_is_in(const char *folder);
+/* Reads tokenizer.json, or else BERT's or RoBERTa's older files; and the end token from tokenizer_config.json
+ * or special_tokens_map.json. */
 struct tokenizer *tokenizer_load(const char *folder, struct error *error);
+/* From now on texts are made lower case first. Only before the tokenizer is shared. */
+void tokenizer_lower_case(struct tokenizer *tokenizer);
 /* NULL is fine. */
 void tokenizer_free(struct tokenizer *tokenizer);
 
@@ -27,6 +34,26 @@ void tokenizer_free(struct tokenizer *tokenizer);
 bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t length,
                       bool add_special_tokens, struct token_list *out, struct error *error);
 
+/* What goes around one or two encoded texts, and how they are cut to fit. */
+struct framing {
+    size_t limit; /* special tokens included. Of a pair, the longer text is cut first */
+    bool cuts_left;
+    bool add_special_tokens;
+};
+
+struct framed {
+    struct token_list tokens; /* the caller frees them */
+    size_t second_type_from;  /* the first token of type 1, or `tokens.count` */
+    size_t dropped;
+};
+
+/* The texts were encoded without special tokens. `second` may be NULL. */
+bool tokenizer_frame(const struct tokenizer *tokenizer, const struct token_list *first,
+                     const struct token_list *second, struct framing framing, struct framed *out,
+                     struct error *error);
+
+/* The id of the token with this spelling in the vocabulary, or -1. */
+int32_t tokenizer_find(const struct tokenizer *tokenizer, const char *name);
 /* The largest id plus one. */
 int32_t tokenizer_size(const struct tokenizer *tokenizer);
 /* The id of `eos_token`, or -1. */
