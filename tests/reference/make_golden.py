@@ -25,11 +25,11 @@ TOP_TOKENS = 5
 
 
 @torch.inference_mode()
-def generate(model, prompt_ids, new_tokens):
+def generate(model, prompt_ids, new_tokens, **with_prompt):
     """For each step, the likeliest tokens and their logprobs. End tokens do not stop it."""
     steps, cache, fresh = [], None, prompt_ids
     for _ in range(new_tokens):
-        output = model(torch.tensor([fresh]), cache=cache, use_cache=True)
+        output = model(torch.tensor([fresh]), cache=cache, use_cache=True, **({} if steps else with_prompt))
         logprobs, tokens = output.logits[0, -1].double().log_softmax(-1).topk(TOP_TOKENS)
         pairs = zip(tokens.tolist(), logprobs.tolist(), strict=True)
         steps.append([[token, round(logprob, 6)] for token, logprob in pairs])
