@@ -57,6 +57,25 @@ install_python_tools() {
     cp "$root/tests/requirements.txt" "$venv/requirements.txt"
 }
 
+# What checks /ui and /metrics. A system that has no such package skips those tests, with a warning.
+install_monitoring_tools() {
+    command -v apt-get >/dev/null || return 0
+    if ! command -v chromium-headless-shell >/dev/null && apt-cache show chromium-headless-shell &>/dev/null; then
+        install_packages test chromium-headless-shell fonts-dejavu-core
+    fi
+    if command -v promtool >/dev/null || [[ -x $venv/bin/promtool ]]; then
+        return
+    fi
+    # Installing the package would start a Prometheus server, so only this program is taken from it.
+    local folder
+    folder=$(mktemp -d)
+    if (cd "$folder" && { apt-get -qq download promtool || apt-get -qq download prometheus; } 2>/dev/null); then
+        say "Unpacking promtool in $venv"
+        dpkg-deb --fsys-tarfile "$folder"/*.deb | tar -x -C "$venv/bin" --strip-components=3 ./usr/bin/promtool
+    fi
+    rm -r "$folder"
+}
+
 # configure [CMake options]
 configure() {
     local extra

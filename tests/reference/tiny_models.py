@@ -145,18 +145,20 @@ ANSWER = "Hi!😀 theSTOP\ufffdz"
 ANSWER_TOKENS = RECITAL.index(END_OF_TURN) + 1
 
 
-def write_reciter(folder):
-    """A model whose output is known: each token of RECITAL is followed by the next, any other by the first.
+def write_reciter(folder, recital=RECITAL):
+    """A model whose output is known: each token of `recital` leads to the next, any other to the first.
 
     Its layers add nothing, so the head sees only the last token's embedding, which is one-hot.
     """
-    config = llama_config(32, 2, 64, 267, num_hidden_layers=1, torch_dtype="float32")
+    config = llama_config(
+        32, 2, 64, max(*recital, END_OF_TURN) + 1, num_hidden_layers=1, torch_dtype="float32"
+    )
     tensors = {name: np.zeros(shape, np.float32) for name, shape in tensor_shapes(config).items()}
     tensors["model.norm.weight"][:] = 1
     places = np.zeros(config["vocab_size"], int)
-    places[RECITAL[:-1]] = range(1, len(RECITAL))
+    places[recital[:-1]] = range(1, len(recital))
     tensors["model.embed_tokens.weight"][range(len(places)), places] = 1
-    tensors["lm_head.weight"][RECITAL, range(len(RECITAL))] = 5
+    tensors["lm_head.weight"][recital, range(len(recital))] = 5
     write_model(folder, Recipe(config, "F32"), tensors)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, END_OF_TURN]}))
     return folder
