@@ -6,12 +6,12 @@ endif()
 
 # The C side is compiled once, for the plug-in and for the host harness alike.
 trireme_library(cuda_backend
-    SOURCES backend.c exchange.c linear.c measure.c memory.c mixture.c operations.c plugin.c
+    SOURCES backend.c exchange.c linear.c lora.c measure.c memory.c mixture.c operations.c plugin.c
             sampling.c status.c step_input.c steps.c
     LINKS trireme_common trireme_nccl)
 
 set(attention_kernels attention_decode.cu attention_general.cu attention_prefill.cu attention_whole.cu)
-set(kernels ${attention_kernels} expert_linear.cu expert_routing.cu
+set(kernels ${attention_kernels} expert_linear.cu expert_routing.cu lora.cu
     ordered.cu page_copy.cu pooling.cu
     quantize.cu rope.cu rows.cu sampling_choose.cu sampling_summarize.cu thin_linear.cu)
 set(TRIREME_CUDA_KERNELS ${kernels} PARENT_SCOPE)

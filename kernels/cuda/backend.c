@@ -55,6 +55,8 @@ static const struct ops cuda_ops = {
     .sum_and_normalize = cuda_sum_and_normalize,
     .linear = cuda_linear,
     .gated_linear = cuda_gated_linear,
+    .adapted_linear = cuda_adapted_linear,
+    .adapt_embedding = cuda_adapt_embedding,
     .mix_experts = cuda_mix_experts,
     .pointwise = cuda_pointwise,
     .normalize_heads = cuda_normalize_heads,
@@ -98,6 +100,7 @@ static bool start(struct cuda_backend *cuda)
     cuda_find_sharers(cuda);
     cuda_memory_start(cuda);
     cuda_linear_start(cuda);
+    cuda_lora_start(cuda);
     cuda_mixture_start(cuda);
     cuda_operations_start(cuda);
     size_t largest_gather = cuda_sampling_start(cuda);

@@ -62,7 +62,7 @@ struct stage_transfer {
 struct step_buffers {
     char *input;            /* pinned */
     struct sample *samples; /* pinned */
-    float *vectors; /* pinned; NULL unless the task is forward-only */
+    float *vectors;         /* pinned; NULL unless the task is forward-only */
     cudaEvent_t done;
     int32_t draw_count;
 };
@@ -112,6 +112,9 @@ struct cuda_backend {
     float *fp8_scales;                  /* [max_rows] */
     ARRAY(struct linear_shape *) linear_shapes;
 
+    /* lora.c */
+    float *lora_lows;
+
     /* mixture.c */
     ARRAY(struct mixture *) mixtures;
     struct expert_slab slabs[2]; /* by whether the weights are gated */
@@ -154,8 +157,8 @@ struct cuda_backend {
     double oldest_started;
     forward_function graph_forward; /* NULL while graphs are off */
     void *graph_model;
-    ARRAY(struct stage_transfer) around_graphs;    /* with the bytes of one row */
-    cudaGraphExec_t (*graphs)[DRAWS_NEED_ALL + 1]; /* [bucket][draw_needs] */
+    ARRAY(struct stage_transfer) around_graphs;          /* with the bytes of one row */
+    cudaGraphExec_t (*graphs)[2 * (DRAWS_NEED_ALL + 1)]; /* [bucket][draw_needs, with adapters or not] */
 };
 
 static inline struct cuda_backend *cuda_of(struct backend *backend)
@@ -225,6 +228,19 @@ void cuda_linear(struct backend *backend, int32_t rows, const void *in, const st
                  void *out, enum dtype out_dtype);
 void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                        void *out);
+/* out[rows, outputs], also of a gated weight. */
+void cuda_multiply_ungated(struct cuda_backend *cuda, int32_t rows, const void *in,
+                           const struct weight *weight, void *out, enum dtype out_dtype);
+/* From `gate_and_up` to out[rows, width]. */
+void cuda_gate(struct cuda_backend *cuda, int32_t rows, int32_t width, void *out);
+
+/* lora.c */
+
+void cuda_lora_start(struct cuda_backend *cuda);
+void cuda_adapted_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
+                         const struct lora_site *site, const int32_t *slots, void *out, enum dtype out_dtype);
+void cuda_adapt_embedding(struct backend *backend, const struct batch *batch, const struct lora_site *site,
+                          float *partial);
 
 /* mixture.c */
 
@@ -295,7 +311,7 @@ size_t cuda_step_input_capacity(const struct cuda_backend *cuda);
  * With a `bucket`, every run must have one row, and all that a graph freezes depends on the bucket alone. */
 size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int32_t bucket, char *host);
 /* The same for a step of nothing but padding. */
-size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, char *host);
+size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, char *host);
 
 /* steps.c */
 

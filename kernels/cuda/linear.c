@@ -47,6 +47,7 @@ struct linear_call {
     void *out;
     enum dtype out_dtype;
     int32_t rows;
+    bool gated; /* the weight is, and the gate is wanted */
 };
 
 /* cuBLASLt is column-major, where out[rows, outputs] = in x weight^T reads out' = weight'^T x in'. */
@@ -190,8 +191,10 @@ static void describe(struct cuda_backend *cuda, enum linear_method method, const
 static struct thin_linear_arguments thin_arguments(const struct cuda_backend *cuda,
                                                    const struct linear_call *call)
 {
-    return (struct thin_linear_arguments){call->in,        call->weight->matrix, call->out,
-                                          call->out_dtype, call->rows,           cuda->options.activation};
+    struct device_weight matrix = call->weight->matrix;
+    matrix.shape.gated = call->gated;
+    return (struct thin_linear_arguments){call->in,        matrix,     call->out,
+                                          call->out_dtype, call->rows, cuda->options.activation};
 }
 
 static void multiply_stretch(struct cuda_backend *cuda, const struct linear_plan *plan,
@@ -257,6 +260,17 @@ static void run_blas(struct cuda_backend *cuda, const struct linear_plan *plan,
     }
 }
 
+void cuda_gate(struct cuda_backend *cuda, int32_t rows, int32_t width, void *out)
+{
+    struct gate_arguments arguments = {.in = cuda->gate_and_up,
+                                       .out = out,
+                                       .dtype = cuda->base.activation_dtype,
+                                       .activation = cuda->options.activation,
+                                       .rows = rows,
+                                       .width = width};
+    CUDA_TRY(cuda, launch_gate(&arguments, cuda->stream));
+}
+
 static void run_plan(struct cuda_backend *cuda, const struct linear_plan *plan,
                      const struct linear_call *call)
 {
@@ -264,15 +278,9 @@ static void run_plan(struct cuda_backend *cuda, const struct linear_plan *plan,
     if (plan->method == METHOD_THIN) {
         struct thin_linear_arguments arguments = thin_arguments(cuda, call);
         CUDA_TRY(cuda, launch_thin_linear(&arguments, cuda->stream));
-    } else if (shape.gated) {
+    } else if (call->gated) {
         (is_fp8(plan->method) ? run_fp8 : run_blas)(cuda, plan, call, cuda->gate_and_up);
-        struct gate_arguments arguments = {.in = cuda->gate_and_up,
-                                           .out = call->out,
-                                           .dtype = call->out_dtype,
-                                           .activation = cuda->options.activation,
-                                           .rows = call->rows,
-                                           .width = shape.outputs / 2};
-        CUDA_TRY(cuda, launch_gate(&arguments, cuda->stream));
+        cuda_gate(cuda, call->rows, shape.outputs / 2, call->out);
     } else {
         (is_fp8(plan->method) ? run_fp8 : run_blas)(cuda, plan, call, call->out);
     }
@@ -414,7 +422,7 @@ static void multiply(struct cuda_backend *cuda, struct linear_call *call)
     if (call->rows == 0 || shape.outputs == 0)
         return;
     if (shape.inputs == 0) {
-        size_t count = (size_t)call->rows * (size_t)(shape.gated ? shape.outputs / 2 : shape.outputs);
+        size_t count = (size_t)call->rows * (size_t)(call->gated ? shape.outputs / 2 : shape.outputs);
         CUDA_TRY(cuda, cudaMemsetAsync(call->out, 0, count * dtype_size(call->out_dtype), cuda->stream));
         return;
     }
@@ -432,12 +440,18 @@ static void multiply(struct cuda_backend *cuda, struct linear_call *call)
     run_plan(cuda, plan, call);
 }
 
+void cuda_multiply_ungated(struct cuda_backend *cuda, int32_t rows, const void *in,
+                           const struct weight *weight, void *out, enum dtype out_dtype)
+{
+    multiply(cuda, &(struct linear_call){weight, in, out, out_dtype, rows, false});
+}
+
 void cuda_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                  void *out, enum dtype out_dtype)
 {
     CHECK(!weight->matrix.shape.gated &&
           (out_dtype == DTYPE_FLOAT32 || out_dtype == backend->activation_dtype));
-    multiply(cuda_of(backend), &(struct linear_call){weight, in, out, out_dtype, rows});
+    cuda_multiply_ungated(cuda_of(backend), rows, in, weight, out, out_dtype);
 }
 
 void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
@@ -445,5 +459,5 @@ void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, co
 {
     CHECK(weight->matrix.shape.gated &&
           weight->matrix.shape.outputs <= cuda_of(backend)->options.max_linear_outputs);
-    multiply(cuda_of(backend), &(struct linear_call){weight, in, out, backend->activation_dtype, rows});
+    multiply(cuda_of(backend), &(struct linear_call){weight, in, out, backend->activation_dtype, rows, true});
 }

@@ -13,11 +13,13 @@ enum {
 struct step_counts {
     int32_t rows, runs, draws, tiles, parts, pages;
     int32_t pools, vectors, typed_rows;
+    bool adapted;
 };
 
 /* Byte offsets. The pages come last, since only their count varies within a bucket. */
 struct step_layout {
-    size_t tokens, positions, kv_rows, runs, draw_rows, draws, tiles, parts, pools, token_types, pages, end;
+    size_t tokens, positions, kv_rows, runs, draw_rows, draws, tiles, parts, pools, token_types;
+    size_t adapters, draw_adapters, pages, end;
 };
 
 static size_t place(size_t *end, int32_t count, size_t size)
@@ -40,6 +42,8 @@ static struct step_layout lay_out(struct step_counts counts)
     layout.parts = place(&layout.end, counts.parts, sizeof(struct decode_part));
     layout.pools = place(&layout.end, counts.pools, sizeof(struct batch_pool));
     layout.token_types = place(&layout.end, counts.typed_rows, sizeof(int32_t));
+    layout.adapters = place(&layout.end, counts.adapted ? counts.rows : 0, sizeof(int32_t));
+    layout.draw_adapters = place(&layout.end, counts.adapted ? counts.draws : 0, sizeof(int32_t));
     layout.pages = place(&layout.end, counts.pages, sizeof(int32_t));
     return layout;
 }
@@ -61,7 +65,8 @@ size_t cuda_step_input_capacity(const struct cuda_backend *cuda)
     int32_t rows = cuda->options.max_rows;
     int32_t slots = cuda->options.max_slots;
     return lay_out((struct step_counts){rows, slots, slots, rows, slots + cuda_part_target(cuda),
-                                        most_pages(cuda), .pools = cuda->options.max_vectors, .typed_rows = rows})
+                                        most_pages(cuda), .pools = cuda->options.max_vectors,
+                                        .typed_rows = rows, .adapted = true})
         .end;
 }
 
@@ -158,7 +163,12 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
     put(host + layout.draws, batch->draws, batch->draw_count, sizeof(struct batch_draw));
     put(host + layout.pages, batch->pages, batch->page_count, sizeof(int32_t));
     put(host + layout.pools, batch->pools, batch->pool_count, sizeof(struct batch_pool));
-    put(host + layout.token_types, batch->token_types, batch->token_types ? batch->row_count : 0, sizeof(int32_t));
+    put(host + layout.token_types, batch->token_types, batch->token_types ? batch->row_count : 0,
+        sizeof(int32_t));
+    if (batch->adapters) {
+        put(host + layout.adapters, batch->adapters, batch->row_count, sizeof(int32_t));
+        put(host + layout.draw_adapters, batch->draw_adapters, batch->draw_count, sizeof(int32_t));
+    }
     list_tiles(cuda, batch, (struct batch_run *)(host + layout.tiles));
     list_parts(cuda, batch, (struct decode_part *)(host + layout.parts));
     for (int32_t row = batch->row_count; row < counts.rows; row++)
@@ -186,6 +196,10 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
     cuda->step.batch.vector_count = counts.vectors;
     cuda->step.batch.pools = (const struct batch_pool *)(device + layout.pools);
     cuda->step.batch.token_types = counts.typed_rows ? (const int32_t *)(device + layout.token_types) : NULL;
+    if (counts.adapted) {
+        cuda->step.batch.adapters = (const int32_t *)(device + layout.adapters);
+        cuda->step.batch.draw_adapters = (const int32_t *)(device + layout.draw_adapters);
+    }
     cuda->step.draw_needs =
         cuda_upload_adjustments(cuda, (struct batch_draw *)(host + layout.draws), batch->draw_count);
     return layout.end;
@@ -200,18 +214,25 @@ size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int3
                                       batch->draw_count,
                                       list_tiles(cuda, batch, NULL),
                                       list_parts(cuda, batch, NULL),
-batch->page_count, .pools = batch->pool_count, .vectors = batch->vector_count, .typed_rows = batch->token_types ? batch->row_count : 0};
+                                      batch->page_count,
+                                      .pools = batch->pool_count,
+                                      .vectors = batch->vector_count,
+                                      .typed_rows = batch->token_types ? batch->row_count : 0};
     else if (uses_decode_kernel(cuda))
         counts.parts = bucket + cuda_part_target(cuda);
     else
         counts.tiles = bucket;
+    counts.adapted = batch->adapters;
     return pack(cuda, batch, counts, host);
 }
 
-size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, char *host)
+size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, char *host)
 {
-    struct step_counts counts = {
-        .rows = rows, .draws = MIN(rows, cuda->options.max_slots), .tiles = 1, .parts = 1};
+    struct step_counts counts = {.rows = rows,
+                                 .draws = MIN(rows, cuda->options.max_slots),
+                                 .tiles = 1,
+                                 .parts = 1,
+                                 .adapted = adapted};
     if (cuda->options.max_vectors > 0) {
         counts.runs = counts.pools = 1;
         counts.vectors = MIN(rows, cuda->options.max_vectors);

@@ -67,10 +67,11 @@ static void upload_input(struct cuda_backend *cuda, const char *input, size_t by
     CUDA_TRY(cuda, cudaMemcpyAsync(cuda->step_input, input, bytes, cudaMemcpyHostToDevice, cuda->stream));
 }
 
-static void warm_up(struct cuda_backend *cuda, int32_t rows, forward_function forward, void *model)
+static void warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, forward_function forward,
+                    void *model)
 {
     char *input = cuda->buffers[0].input;
-    upload_input(cuda, input, cuda_pack_warm_up(cuda, rows, input));
+    upload_input(cuda, input, cuda_pack_warm_up(cuda, rows, adapted, input));
     cuda->step.draw_needs = DRAWS_NEED_ALL; /* which does all that any other step does */
     forward(model, &cuda->step.batch);
     cuda_wait_for_stream(cuda);
@@ -85,9 +86,11 @@ bool cuda_prepare(struct backend *backend, forward_function forward, void *model
     if (cuda_shards_agree(cuda)) {
         cuda->tuning = true;
         for (int32_t rows = 1; rows <= largest_bucket(cuda); rows = bucket_for(cuda, rows) + 1)
-            warm_up(cuda, bucket_for(cuda, rows), forward, model);
+            warm_up(cuda, bucket_for(cuda, rows), false, forward, model);
         if (cuda->options.max_rows > largest_bucket(cuda))
-            warm_up(cuda, cuda->options.max_rows, forward, model);
+            warm_up(cuda, cuda->options.max_rows, false, forward, model);
+        if (cuda->options.max_lora_rank > 0)
+            warm_up(cuda, 1, true, forward, model);
         cuda->tuning = false;
     }
     if (!cuda_shards_agree(cuda)) {
@@ -164,7 +167,7 @@ void cuda_submit(struct backend *backend, const struct batch *batch, forward_fun
 
     upload_input(cuda, buffers->input, cuda_pack_step(cuda, batch, bucket, buffers->input));
     if (is_graph) {
-        cudaGraphExec_t *graph = &cuda->graphs[bucket][cuda->step.draw_needs];
+        cudaGraphExec_t *graph = &cuda->graphs[bucket][2 * cuda->step.draw_needs + (batch->adapters != NULL)];
         if (!*graph)
             record_graph(cuda, graph);
         transfer_rows(cuda, batch->row_count, false);
@@ -190,8 +193,9 @@ void cuda_return_vectors(struct backend *backend, const struct batch *batch, con
 {
     struct cuda_backend *cuda = cuda_of(backend);
     CHECK(batch->vector_count <= cuda->options.max_vectors);
-    CUDA_TRY(cuda, cudaMemcpyAsync(cuda->buffers[cuda->submitted % CUDA_STEPS_IN_FLIGHT].vectors, vectors,
-                                   vector_bytes(cuda, batch->vector_count), cudaMemcpyDeviceToHost, cuda->stream));
+    CUDA_TRY(cuda,
+             cudaMemcpyAsync(cuda->buffers[cuda->submitted % CUDA_STEPS_IN_FLIGHT].vectors, vectors,
+                             vector_bytes(cuda, batch->vector_count), cudaMemcpyDeviceToHost, cuda->stream));
 }
 
 enum step_state cuda_collect(struct backend *backend, bool wait, struct sample *samples, struct error *error)

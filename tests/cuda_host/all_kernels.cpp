@@ -6,6 +6,7 @@
 #include "kernels/cuda/attention_whole.cu"
 #include "kernels/cuda/expert_linear.cu"
 #include "kernels/cuda/expert_routing.cu"
+#include "kernels/cuda/lora.cu"
 #include "kernels/cuda/ordered.cu"
 #include "kernels/cuda/page_copy.cu"
 #include "kernels/cuda/pooling.cu"

@@ -1,7 +1,7 @@
 """Seeded LoRA adapters for the small models.
 
-PEFT decides each one's adapter_config.json and its tensors' names and shapes; make_lora_golden.py keeps those in
-golden/lora.json. The values are seeded, so the folders are made again here without PyTorch.
+PEFT decides each one's adapter_config.json and its tensors' names and shapes; make_lora_golden.py keeps them
+in golden/lora.json. The values are seeded, so the folders are made again here without PyTorch.
 """
 
 import functools
@@ -58,7 +58,9 @@ ADAPTERS = {
     "phi3": Adapter("phi3-short", lora("all-linear")),
     "phi3-dora": Adapter("phi3-short", lora("all-linear", use_dora=True, rank_pattern={"qkv_proj": 7})),
     "gpt2": Adapter("gpt2", lora(["c_attn"], fan_in_fan_out=True)),
-    "gpt2-dora": Adapter("gpt2", lora(["c_attn", "c_proj", "c_fc", "wte"], fan_in_fan_out=True, use_dora=True)),
+    "gpt2-dora": Adapter(
+        "gpt2", lora(["c_attn", "c_proj", "c_fc", "wte"], fan_in_fan_out=True, use_dora=True),
+    ),
     "gemma3": Adapter("gemma3-vision", lora(r".*language_model.*\.(embed_tokens|q_proj|o_proj|down_proj)")),
     "mixtral": Adapter("mixtral", lora(ATTENTION)),
     "quantized": Adapter("fp8-channel", lora("all-linear")),

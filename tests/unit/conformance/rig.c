@@ -59,6 +59,7 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
         .unrotated = shape.unrotated,
         .activation = shape.activation,
         .routing = shape.routing,
+        .max_lora_rank = shape.max_lora_rank,
         .vocabulary = &rig->vocabulary,
         .whole_runs = shape.whole_runs,
         .max_vectors = shape.vector_width ? COUNT_OF(rig->samples) : 0,

@@ -54,6 +54,7 @@ struct rig_shape {
     struct range vocabulary;
     struct whole_run_limits whole_runs;
     int32_t vector_width; /* above 0 for a forward-only task */
+    int32_t max_lora_rank;
     bool quantized;
     bool fp8_kv;
     bool deterministic;
@@ -96,6 +97,7 @@ extern const struct subject rig_reference;
 /* Each file's tests; they return how many failed. */
 int run_linear_tests(void);
 int run_coded_tests(void);
+int run_lora_tests(void);
 int run_row_tests(void);
 int run_mixture_tests(void);
 int run_attention_tests(void);
