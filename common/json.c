@@ -29,6 +29,8 @@ struct scan {
     size_t numbers;
     ARRAY(struct spelling) spellings;
     size_t next_spelling;
+    const struct json_limits *limits; /* may be NULL */
+    struct error excess;
 };
 
 static bool looking_at(const struct scan *scan, const char *word)
@@ -115,10 +117,26 @@ static bool scan_number(struct scan *scan)
     return true;
 }
 
+static const char *find_excess(struct scan *scan, int depth, int64_t values)
+{
+    const struct json_limits *limits = scan->limits;
+    int deepest = limits ? limits->depth : JSON_MAX_DEPTH;
+    if (depth > deepest)
+        error_format(&scan->excess, "arrays and objects are nested more than %d deep%s", deepest,
+                     limits ? "; flatten them, or raise --max-json-depth" : "");
+    else if (limits && values > limits->values)
+        error_format(&scan->excess, "there are more than %d values; send fewer, or raise --max-json-values",
+                     limits->values);
+    else
+        return NULL;
+    return scan->excess.message;
+}
+
 /* Returns what is wrong at `scan->at`, or NULL. The grammar is left to cJSON. */
 static const char *scan_document(struct scan *scan)
 {
     int depth = 0;
+    int64_t values = 1; /* an empty array or object counts twice */
     while (scan->at < scan->end) {
         char byte = *scan->at;
         if (byte == '"') {
@@ -134,9 +152,12 @@ static const char *scan_document(struct scan *scan)
                 return "this is not a number";
             }
         } else {
-            depth += (byte == '[' || byte == '{') - (byte == ']' || byte == '}');
-            if (depth > JSON_MAX_DEPTH)
-                return "arrays and objects are nested more than 128 deep";
+            bool opens = byte == '[' || byte == '{';
+            depth += opens - (byte == ']' || byte == '}');
+            values += opens || byte == ',';
+            const char *excess = find_excess(scan, depth, values);
+            if (excess)
+                return excess;
             scan->at++;
         }
     }
@@ -189,6 +210,12 @@ static cJSON *parse_scanned(const char *text, size_t length, struct error *error
 
 cJSON *json_parse(const char *text, size_t length, struct error *error)
 {
+    return json_parse_within(text, length, NULL, error);
+}
+
+cJSON *json_parse_within(const char *text, size_t length, const struct json_limits *limits,
+                         struct error *error)
+{
     if (length == 0) {
         error_format(error, "invalid JSON: the text is empty");
         return NULL;
@@ -199,7 +226,7 @@ cJSON *json_parse(const char *text, size_t length, struct error *error)
         return NULL;
     }
 
-    struct scan scan = {.at = text, .end = text + length, .copied = text};
+    struct scan scan = {.at = text, .end = text + length, .copied = text, .limits = limits};
     const char *problem = scan_document(&scan);
     cJSON *root = NULL;
     if (problem) {

@@ -20,8 +20,17 @@ enum {
     JSON_MAX_DEPTH = 128
 };
 
+/* An operator's limits on a request. Each value takes about 80 bytes once parsed. */
+struct json_limits {
+    int32_t depth;
+    int32_t values;
+};
+
 /* Free the result with cJSON_Delete. */
 cJSON *json_parse(const char *text, size_t length, struct error *error);
+/* An error that a limit causes names its flag. */
+cJSON *json_parse_within(const char *text, size_t length, const struct json_limits *limits,
+                         struct error *error);
 cJSON *json_parse_file(const char *folder, const char *name, struct error *error);
 /* A file that is not there gives NULL, and true. */
 bool json_parse_optional_file(const char *folder, const char *name, cJSON **root, struct error *error);

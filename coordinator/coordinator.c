@@ -8,7 +8,6 @@
 #include "common/file.h"
 #include "common/hub/hub.h"
 #include "common/log.h"
-#include "common/machine.h"
 #include "coordinator/announce.h"
 #include "coordinator/api/api.h"
 
@@ -110,7 +109,7 @@ struct coordinator *coordinator_create(const struct coordinator_options *options
     coordinator->started_at = clock_seconds();
     coordinator->loop = event_base_new();
     CHECK(coordinator->loop);
-    coordinator->server = http_server_create(coordinator->loop, options->host, options->port,
+    coordinator->server = http_server_create(coordinator->loop, options->host, options->port, &options->http,
                                              api_site(&coordinator->api), error);
     if (coordinator->server && find_model(coordinator, error))
         return coordinator;
@@ -241,6 +240,8 @@ static void open_api(struct coordinator *coordinator)
                                             generation->end_token_count),
         .syntax = choose_syntax(coordinator),
     };
+    grammar_compiler_limit(coordinator->api.model.grammars, (size_t)options->api.limits.schema_bytes);
+    coordinator->api.sequences_per_replica = options->engine.max_sequences;
     coordinator->api.workers = workers_create(coordinator->loop);
     engine_use_tokenizer(coordinator->api.engine, coordinator->tokenizer);
 }
@@ -252,7 +253,6 @@ bool coordinator_run(struct coordinator *coordinator, struct shard_source source
     coordinator->failure = error;
     coordinator->source = source;
     watch_signals(coordinator);
-    machine_allow_many_connections();
     coordinator->api.engine =
         engine_create(coordinator->loop, (struct engine_config){&coordinator->setup, &coordinator->generation,
                                                                 options->prefix_caching, on_replica_ready,

@@ -9,6 +9,7 @@
 #include "common/tasks/settings.h"
 #include "coordinator/api/options.h"
 #include "coordinator/engine/cluster.h"
+#include "coordinator/http/options.h"
 
 enum reasoning_parser {
     REASONING_PARSER_AUTO,
@@ -34,6 +35,7 @@ struct coordinator_options {
     bool shards_fetch_weights; /* they may be on other hosts, so this one need not have them */
     double shutdown_timeout;
     struct task_options task;
+    struct http_options http;
     struct api_options api;
     struct cluster_limits limits;
     struct engine_options engine;

@@ -223,6 +223,12 @@ static bool serve_requests(struct runner *runner, struct options options, struct
     runner->jobs = memory_new(runner->window, sizeof *runner->jobs);
     runner->transfers = curl_multi_init();
     runner->headers = curl_slist_append(curl_slist_append(NULL, "Content-Type: application/json"), "Expect:");
+    if (options.coordinator.http.keys.count) {
+        struct buffer line = {0};
+        buffer_printf(&line, "Authorization: Bearer %s", options.coordinator.http.keys.items[0]);
+        runner->headers = curl_slist_append(runner->headers, line.data);
+        buffer_free(&line);
+    }
     CHECK(runner->transfers && runner->headers);
     bool ok = wait_for_server(runner, error) && answer_requests(runner, error);
 

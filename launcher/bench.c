@@ -12,6 +12,8 @@ static bool run(struct options *options, struct error *error)
         options->bench.model = options->coordinator.served_names.items[0];
     options->bench.tokenizer = options->coordinator.tokenizer;
     bool own_server = options->coordinator.model;
+    if (own_server && options->coordinator.http.keys.count)
+        options->bench.key = options->coordinator.http.keys.items[0];
     if (own_server && !own_server_choose_port(options->bench.host, &options->bench.port, error))
         return false;
     options->coordinator.host = options->bench.host;

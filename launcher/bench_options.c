@@ -129,7 +129,8 @@ bool bench_check_flags(const struct options *options, struct error *error)
                     options->coordinator.model);
 
     /* vLLM's benchmark takes the last two. */
-    struct options usual = {.config = options->config};
+    struct options usual = {.config = options->config,
+                            .coordinator.http.keys = options->coordinator.http.keys};
     usual.coordinator.served_names = options->coordinator.served_names;
     usual.coordinator.tokenizer = options->coordinator.tokenizer;
     struct option_table table = bench_option_table();

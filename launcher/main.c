@@ -10,6 +10,7 @@
 #include "launcher/bench.h"
 #include "launcher/config_file.h"
 #include "launcher/doctor.h"
+#include "launcher/keys.h"
 #include "launcher/mpirun.h"
 #include "launcher/plan.h"
 #include "launcher/serve.h"
@@ -131,6 +132,10 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
             error_format(&error, "%s; the flags of serve go to the coordinator", error.message);
         return refuse(&error);
     }
+    bool has_keys =
+        subcommand->command & (COMMAND_SERVE | COMMAND_COORDINATOR | COMMAND_BENCH | COMMAND_BATCH);
+    if (has_keys && !keys_take(&options, &error))
+        return refuse(&error);
     if (options.download_folder)
         setenv("HF_HUB_CACHE", options.download_folder, 1); /* which the shards inherit */
     if (benchmarks)

@@ -5,6 +5,8 @@
 #include "launcher/vllm_flags.h"
 
 #define SERVER(member) AT(coordinator.member)
+#define HTTP(member) AT(coordinator.http.member)
+#define LIMIT(member) AT(coordinator.api.limits.member)
 #define ENGINE(member) AT(coordinator.engine.member)
 
 /* Choices stand in the order of their enums. */
@@ -15,6 +17,17 @@ static const struct option table[] = {
     OPTION("port", "PORT", INTEGER, SERVER(port), "8000", "the port; 0 takes a free one", RANGE(0, 65535)),
     OPTION("served-model-name", "NAME...", TEXTS, SERVER(served_names), NULL,
            "what requests call the model (MODEL)"),
+
+    {.help = "Access"},
+    OPTION("api-key", "KEY...", TEXTS, HTTP(keys), NULL,
+           "requests must bring one; better set in TRIREME_API_KEY"),
+    OPTION("ssl-certfile", "FILE", TEXT, HTTP(certificate_file), NULL,
+           "serve HTTPS, with this PEM certificate and its chain"),
+    OPTION("ssl-keyfile", "FILE", TEXT, HTTP(private_key_file), NULL,
+           "its private key, unless that is in the same file"),
+    OPTION("allowed-origins", "ORIGIN...", TEXTS, HTTP(origins), NULL,
+           "the web pages that may call, or *; a JSON list works too"),
+    OPTION("root-path", "PATH", TEXT, HTTP(root_path), NULL, "serve every route under this prefix too"),
 
     {.help = "Model"},
     OPTION("model", "MODEL", TEXT, SERVER(model), NULL, "another way to give MODEL",
@@ -110,6 +123,37 @@ static const struct option table[] = {
     OPTION("max-num-batched-tokens", "TOKENS", AUTOMATIC, ENGINE(max_rows), "auto",
            "tokens per step; auto is 512 on a CPU, 8192 on a GPU", RANGE(1, 1 << 18)),
     OPTION("enable-prefix-caching", NULL, SWITCH, SERVER(prefix_caching), "true", "reuse shared prefixes"),
+
+    {.help = "Limits"},
+    OPTION("max-body-bytes", "BYTES", INTEGER, HTTP(limits.body_bytes), "128M", "a request's body",
+           RANGE(1, 1 << 30)),
+    OPTION("max-header-bytes", "BYTES", INTEGER, HTTP(limits.header_bytes), "64K", "its URL and headers",
+           RANGE(256, 1 << 24)),
+    OPTION("max-json-depth", "LEVELS", INTEGER, LIMIT(json.depth), "128",
+           "arrays and objects within each other", RANGE(4, 512)),
+    OPTION("max-json-values", "COUNT", INTEGER, LIMIT(json.values), "8M",
+           "numbers, strings and the rest in a body", RANGE(1, 1 << 30)),
+    OPTION("max-choices", "COUNT", INTEGER, LIMIT(choices), "2048", "a request's prompts times n",
+           RANGE(1, API_HIGHEST_CHOICES)),
+    OPTION("max-stop-strings", "COUNT", INTEGER, LIMIT(stop_strings), "256", "in a request",
+           RANGE(0, 1 << 16)),
+    OPTION("max-stop-bytes", "BYTES", INTEGER, LIMIT(stop_bytes), "4K", "in each of them", RANGE(1, 1 << 20)),
+    OPTION("max-schema-bytes", "BYTES", INTEGER, LIMIT(schema_bytes), "1M",
+           "a schema, a pattern, or all enforced tools", RANGE(64, 1 << 28)),
+    OPTION("max-connections", "COUNT", AUTOMATIC, HTTP(limits.connections), "auto",
+           "with a request under way; auto is 8192, if open files allow", RANGE(1, 1 << 24)),
+    OPTION("max-queue-length", "SEQUENCES", INTEGER, LIMIT(queue_length), "16384",
+           "that may wait, beyond --max-num-seqs", RANGE(0, 1 << 30)),
+    OPTION("max-unsent-bytes", "BYTES", INTEGER, HTTP(limits.unsent_bytes), "64M",
+           "how far a stream's client may fall behind", RANGE(1, 1 << 30)),
+    OPTION("max-buffered-bytes", "BYTES", BYTES, HTTP(limits.buffered_bytes), "auto",
+           "all bodies and unsent replies together; auto is 2G", RANGE(1, 0x1p50)),
+    OPTION("receive-timeout", "SECONDS", NUMBER, HTTP(limits.receive_timeout), "30",
+           "to send a request; each 32 KiB of body adds one", RANGE(0.01, 1e6)),
+    OPTION("send-timeout", "SECONDS", NUMBER, HTTP(limits.send_timeout), "60",
+           "drop a client that reads nothing for so long", RANGE(0.01, 1e6)),
+    OPTION("idle-timeout", "SECONDS", NUMBER, HTTP(limits.idle_timeout), "75",
+           "close a connection that has had no request for so long", RANGE(0.01, 1e6)),
 
     {.help = "Faults"},
     OPTION("step-timeout", "SECONDS", NUMBER, ENGINE(step_timeout), "60",

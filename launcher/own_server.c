@@ -61,6 +61,9 @@ bool own_server_choose_port(const char *host, int32_t *port, struct error *error
 
 bool own_server_start(const struct options *options, struct own_server *server, struct error *error)
 {
+    if (options->coordinator.http.certificate_file)
+        return FAIL(
+            error, "--ssl-certfile is for `trireme serve`; this command talks to its own server without TLS");
     int alive[2];
     pid_t parent = getpid();
     server->pid = pipe2(alive, O_CLOEXEC) == 0 ? fork() : -1;

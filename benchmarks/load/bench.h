@@ -36,6 +36,8 @@ struct bench_options {
     const char *model;
     const char *tokenizer; /* only recorded */
     struct name_list headers;
+    const char *key;          /* comes before OPENAI_API_KEY */
+    const char *loopback_key; /* comes after it, and is not for other hosts to see */
     double ready_seconds;
     double request_seconds;
 

@@ -75,8 +75,9 @@ static void add_header(struct target *target, const char *name, size_t name_leng
     buffer_free(&line);
 }
 
-static bool make_headers(struct target *target, struct name_list given, struct error *error)
+static bool make_headers(struct target *target, const struct bench_options *options, struct error *error)
 {
+    struct name_list given = options->headers;
     for (int32_t i = 0; i < given.count; i++) {
         const char *text = given.items[i];
         size_t length = strcspn(text, "=: ");
@@ -85,7 +86,9 @@ static bool make_headers(struct target *target, struct name_list given, struct e
             return FAIL(error, "item %d of --header must be NAME=VALUE, on one line", i + 1);
         add_header(target, text, length, " ", text + length + 1 + strspn(text + length + 1, " "));
     }
-    const char *key = getenv("OPENAI_API_KEY");
+    const char *key = options->key ? options->key : getenv("OPENAI_API_KEY");
+    if (!(key && *key) && target->loopback)
+        key = options->loopback_key;
     if (key && *key)
         add_header(target, "Authorization", strlen("Authorization"), " Bearer ", key);
     add_header(target, "Content-Type", strlen("Content-Type"), " ", "application/json");
@@ -126,7 +129,7 @@ bool target_init(struct target *target, const struct settings *settings,
 {
     *target =
         (struct target){.request_seconds = settings->options->request_seconds, .interrupted = interrupted};
-    return find_urls(target, settings, error) && make_headers(target, settings->options->headers, error);
+    return find_urls(target, settings, error) && make_headers(target, settings->options, error);
 }
 
 void target_free(struct target *target)

@@ -4,11 +4,13 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
+#include "common/numbers.h"
 #include "coordinator/api/model_choice.h"
 #include "coordinator/api/routes.h"
 
 /* What OpenAI sends for a token that cannot occur. */
 #define LOWEST_LOGPROB (-9999.0F)
+#define RETRY_AFTER_SECONDS 1
 
 static const struct api_route *route_of(const struct http_exchange *exchange)
 {
@@ -24,14 +26,14 @@ void api_reply_error(struct http_exchange *exchange, int status, const char *mes
 {
     struct buffer body = {0};
     status = api_write_error(exchange, &body, status, message);
-    http_reply(exchange, status, &body);
-    buffer_free(&body);
+    if (status == HTTP_TOO_MANY_REQUESTS || status == HTTP_SERVUNAVAIL)
+        http_add_header(exchange, "Retry-After", "%d", RETRY_AFTER_SECONDS);
+    http_reply_and_free(exchange, status, &body);
 }
 
 void api_reply(struct http_exchange *exchange, struct buffer *body)
 {
-    http_reply(exchange, HTTP_OK, body);
-    buffer_free(body);
+    http_reply_and_free(exchange, HTTP_OK, body);
 }
 
 bool api_can_serve(const struct api *api)
@@ -47,6 +49,27 @@ bool api_require_ready(const struct api *api, struct http_exchange *exchange)
     api_reply_error(exchange, HTTP_SERVUNAVAIL,
                     state == ENGINE_STARTING ? "the model is still loading; try again shortly"
                                              : "the server is shutting down");
+    return false;
+}
+
+/* A sequence that has a slot to go to is not in the queue, though no step has taken it yet. */
+bool api_require_room(const struct api *api, struct http_exchange *exchange)
+{
+    if (!api_require_ready(api, exchange))
+        return false;
+    int64_t replicas = 0;
+    const struct replica *replica;
+    TAILQ_FOREACH (replica, engine_replicas(api->engine), all)
+        replicas += replica->scheduler != NULL;
+    struct scheduler_counts counts = engine_counts(api->engine).schedulers;
+    int32_t length = api->model.options.limits.queue_length;
+    if (counts.running + counts.waiting < MAX(replicas, 1) * api->sequences_per_replica + length)
+        return true;
+    struct error reason;
+    error_format(&reason,
+                 "the queue is full, with %d sequences waiting; try again, or raise --max-queue-length",
+                 counts.waiting);
+    api_reply_error(exchange, HTTP_TOO_MANY_REQUESTS, reason.message);
     return false;
 }
 
@@ -109,8 +132,10 @@ static void prepare_job(void *context)
     struct api_input *input = &job->input;
     size_t length = job->body.length - input->tail_length;
     input->tail = buffer_text(&job->body) + length;
-    input->body = job->handler->ignores_body ? cJSON_CreateObject()
-                                             : json_parse(job->body.data, length, &job->error.error);
+    input->body = job->handler->ignores_body
+                      ? cJSON_CreateObject()
+                      : json_parse_within(job->body.data, length, &input->model->options.limits.json,
+                                          &job->error.error);
     if (!cJSON_IsObject(input->body)) {
         if (input->body)
             error_format(&job->error.error, "the request's body must be a JSON object");
@@ -179,7 +204,7 @@ static bool read_exchange(struct api_job *job)
 void api_handle(struct api *api, struct http_exchange *exchange, const struct api_handler *handler)
 {
     bool starting = engine_state(api->engine) == ENGINE_STARTING;
-    if (!starting && !api_require_ready(api, exchange))
+    if (!starting && !(handler->joins_queue ? api_require_room : api_require_ready)(api, exchange))
         return;
     struct api_job *job = memory_new(1, sizeof *job);
     *job = (struct api_job){

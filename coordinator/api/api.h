@@ -35,6 +35,7 @@ struct api {
     struct served_model model;
     struct engine *engine;
     struct workers *workers;
+    int32_t sequences_per_replica;
     struct workers *fetchers;     /* for requests that may wait for the hub; NULL if none can */
     ARRAY(struct api_job *) held; /* requests that came before the first shards were ready */
 };
@@ -71,6 +72,8 @@ bool api_can_serve(const struct api *api);
 /* The gate of every route that needs the model. False, with 503 sent, before the first shards are ready and
  * once the server is stopping. */
 bool api_require_ready(const struct api *api, struct http_exchange *exchange);
+/* The same just before generations start, where it also refuses with 429 while the queue is full. */
+bool api_require_room(const struct api *api, struct http_exchange *exchange);
 
 /* What a request runs on: see model_choice.h. */
 struct model_choice {
@@ -95,6 +98,7 @@ struct api_handler {
     /* On the loop: takes over the exchange and what was prepared. The client may have left. */
     void (*finish)(struct api *api, struct http_exchange *exchange, void *prepared);
     bool ignores_body;
+    bool joins_queue; /* so a full queue refuses it before its body is parsed */
 };
 
 void api_handle(struct api *api, struct http_exchange *exchange, const struct api_handler *handler);

@@ -140,7 +140,7 @@ static void start(struct api *api, struct http_exchange *exchange, void *prepare
         on_client_left(call);
         return;
     }
-    if (!api_require_ready(api, exchange)) {
+    if (!api_require_room(api, exchange)) {
         dispose(call);
         return;
     }
@@ -177,13 +177,14 @@ static bool add_tasks(struct call *call, struct api_input input, struct error *e
     if (!bodies)
         return false;
     size_t choices = 0;
-    for (input.body = bodies->child; input.body && choices <= REQUEST_MAX_CHOICES;
-         input.body = input.body->next)
+    size_t most = (size_t)input.model->options.limits.choices;
+    for (input.body = bodies->child; input.body && choices <= most; input.body = input.body->next)
         choices += (size_t)MAX(add_task(call, &input)->request.candidates, 1);
     cJSON_Delete(bodies);
-    return choices <= REQUEST_MAX_CHOICES ||
-           FAIL(error, "the requests times n make more than %d choices; send several lists",
-                REQUEST_MAX_CHOICES);
+    return choices <= most ||
+           FAIL(error,
+                "the requests times n make more than %zu choices; send several lists, or raise --max-choices",
+                most);
 }
 
 static void *prepare(const struct api_input *input, struct api_error *error)
@@ -207,6 +208,6 @@ static void *prepare(const struct api_input *input, struct api_error *error)
 
 void call_handle(void *api, struct http_exchange *exchange)
 {
-    static const struct api_handler handler = {.prepare = prepare, .finish = start};
+    static const struct api_handler handler = {.prepare = prepare, .finish = start, .joins_queue = true};
     api_handle(api, exchange, &handler);
 }

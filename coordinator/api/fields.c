@@ -8,7 +8,6 @@
 #include "common/numbers.h"
 #include "coordinator/api/prompt.h"
 
-#define MAX_STOP_BYTES 4096
 #define MAX_BIAS 100
 #define MAX_LENGTH_PENALTY 32
 
@@ -35,6 +34,7 @@ bool field_read_seed(struct request *request, const cJSON *value, struct error *
 
 bool field_read_stops(struct request *request, const cJSON *value, struct error *error)
 {
+    const struct api_limits *limits = &request->model->options.limits;
     bool list = cJSON_IsArray(value);
     struct buffer text = {0};
     bool ok = true;
@@ -43,9 +43,13 @@ bool field_read_stops(struct request *request, const cJSON *value, struct error 
         buffer_truncate(&text, 0);
         if (ok)
             json_unpack_text(&text, item->valuestring);
-        if (text.length > MAX_STOP_BYTES || request->stops.strings.count == REQUEST_MAX_STOP_STRINGS)
-            ok = FAIL(error, "%s takes at most %d strings of at most %d bytes", value->string,
-                      REQUEST_MAX_STOP_STRINGS, MAX_STOP_BYTES);
+        if (text.length > (size_t)limits->stop_bytes)
+            ok = FAIL(error,
+                      "%s has a string of %zu bytes; the limit is %d; shorten it, or raise --max-stop-bytes",
+                      value->string, text.length, limits->stop_bytes);
+        else if (text.length > 0 && request->stops.strings.count == (size_t)limits->stop_strings)
+            ok = FAIL(error, "%s has more than %d strings; send fewer, or raise --max-stop-strings",
+                      value->string, limits->stop_strings);
         if (ok && text.length > 0)
             stop_set_add(&request->stops, text.data, text.length);
     }
@@ -119,8 +123,8 @@ static bool read_cache_salt(struct request *request, const cJSON *value, struct 
 
 static const struct field shared_fields[] = {
     INTEGER("max_tokens", IN_REQUEST(max_tokens), 0, INT32_MAX),
-    INTEGER("n", IN_REQUEST(choices), 1, REQUEST_MAX_CHOICES),
-    INTEGER("best_of", IN_REQUEST(candidates), 1, REQUEST_MAX_CHOICES),
+    INTEGER("n", IN_REQUEST(choices), 1, API_HIGHEST_CHOICES),
+    INTEGER("best_of", IN_REQUEST(candidates), 1, API_HIGHEST_CHOICES),
     INTEGER("truncate_prompt_tokens", IN_REQUEST(kept_prompt_tokens), -1, INT32_MAX),
     NUMBER("temperature", GENERATION(sampling.temperature), 0, REQUEST_HIGHEST_TEMPERATURE),
     NUMBER("top_p", GENERATION(sampling.top_p), 0, 1),
@@ -141,7 +145,7 @@ static const struct field shared_fields[] = {
     INTEGER("min_tokens", GENERATION(min_tokens), 0, INT32_MAX),
     INTEGER("priority", GENERATION(priority), INT32_MIN, INT32_MAX),
     SWITCH("use_beam_search", IN_REQUEST(use_beam_search)),
-    INTEGER("num_beams", GENERATION(beams.width), 1, REQUEST_MAX_CHOICES),
+    INTEGER("num_beams", GENERATION(beams.width), 1, API_HIGHEST_CHOICES),
     CUSTOM("length_penalty", read_length_penalty),
     SWITCH("early_stopping", GENERATION(beams.early_stopping)),
     REFUSED("typical_p", "1"),

@@ -30,9 +30,10 @@ int huggingface_write_error(struct buffer *out, int status, const char *message)
     buffer_append_string(out, "{\"error\":");
     json_write_string(out, message);
     buffer_printf(out, ",\"error_type\":\"%s\"}",
-                  status == HTTP_SERVUNAVAIL ? "overloaded"
-                  : status == HTTP_INTERNAL  ? "generation"
-                                             : "validation");
+                  status == HTTP_SERVUNAVAIL || status == HTTP_TOO_MANY_REQUESTS ? "overloaded"
+                  : status == HTTP_UNAUTHORIZED                                  ? "authentication"
+                  : status == HTTP_INTERNAL                                      ? "generation"
+                                                                                 : "validation");
     return status == HTTP_BADREQUEST ? HTTP_UNPROCESSABLE
            : status == HTTP_INTERNAL ? HTTP_FAILED_DEPENDENCY
                                      : status;
@@ -66,7 +67,7 @@ static const struct field parameters[] = {
     INTEGER("max_new_tokens", IN_REQUEST(max_tokens), 1, INT32_MAX),
     INTEGER("max_length", IN_REQUEST(max_length), 1, INT32_MAX),
     INTEGER("min_new_tokens", IN_REQUEST(generation.min_tokens), 0, INT32_MAX),
-    INTEGER("num_return_sequences", IN_REQUEST(choices), 1, REQUEST_MAX_CHOICES),
+    INTEGER("num_return_sequences", IN_REQUEST(choices), 1, API_HIGHEST_CHOICES),
     INTEGER("truncate", IN_REQUEST(kept_prompt_tokens), 1, INT32_MAX),
     SWITCH("do_sample", OWN(do_sample)),
     SWITCH("return_full_text", IN_REQUEST(echo)),
@@ -331,15 +332,16 @@ void huggingface_info(void *api, struct http_exchange *exchange)
     struct buffer body = {0};
     buffer_append_string(&body, "{\"model_id\":");
     json_write_string(&body, model->names[0]);
-    /* The queue has no limit, and a validation worker is any worker. */
+    const struct api_limits *limits = &model->options.limits;
+    /* A validation worker is any worker. */
     buffer_printf(
         &body,
         ",\"model_sha\":null,\"model_pipeline_tag\":\"text-generation\",\"max_concurrent_requests\":%d,"
         "\"max_best_of\":%d,\"max_stop_sequences\":%d,\"max_input_tokens\":%d,\"max_total_tokens\":%d,"
         "\"validation_workers\":%d,\"max_client_batch_size\":%d,\"router\":\"trireme\",\"version\":"
         "\"" TRIREME_VERSION "\",\"sha\":null,\"docker_label\":null}",
-        INT32_MAX, REQUEST_MAX_CHOICES, REQUEST_MAX_STOP_STRINGS, model->max_context - 1, model->max_context,
-        WORKER_COUNT, REQUEST_MAX_CHOICES);
+        ((struct api *)api)->sequences_per_replica + limits->queue_length, limits->choices,
+        limits->stop_strings, model->max_context - 1, model->max_context, WORKER_COUNT, limits->choices);
     api_reply(exchange, &body);
 }
 

@@ -76,7 +76,7 @@ static bool read_random_seed(struct request *request, const cJSON *value, struct
 
 static const struct field infer_fields[] = {
     INTEGER("max_new_tokens", IN_REQUEST(max_tokens), 1, INT32_MAX),
-    INTEGER("num_return_sequences", IN_REQUEST(choices), 1, REQUEST_MAX_CHOICES),
+    INTEGER("num_return_sequences", IN_REQUEST(choices), 1, API_HIGHEST_CHOICES),
     CUSTOM("random_seed", read_random_seed),
     SWITCH("binary_data_output", OWN(binary_output)),
     KNOWN("prompt"),

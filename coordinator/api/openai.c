@@ -16,8 +16,13 @@ int openai_write_error(struct buffer *out, int status, const char *message)
     buffer_append_string(out, "{\"error\":{\"message\":");
     json_write_string(out, message);
     buffer_printf(out, ",\"type\":\"%s\",\"param\":null,\"code\":%s}",
-                  status >= 500 ? "server_error" : "invalid_request_error",
-                  status == HTTP_NOTFOUND ? "\"not_found\"" : "null");
+                  status >= 500                      ? "server_error"
+                  : status == HTTP_TOO_MANY_REQUESTS ? "rate_limit_error"
+                                                     : "invalid_request_error",
+                  status == HTTP_NOTFOUND            ? "\"not_found\""
+                  : status == HTTP_UNAUTHORIZED      ? "\"invalid_api_key\""
+                  : status == HTTP_TOO_MANY_REQUESTS ? "\"rate_limit_exceeded\""
+                                                     : "null");
     /* Clients written for ms-swift and older vLLM look at the top level. */
     buffer_append_string(out, ",\"object\":\"error\",\"message\":");
     json_write_string(out, message);

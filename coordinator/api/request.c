@@ -55,9 +55,12 @@ void request_free(struct request *request)
 static struct prompt *add_prompt(struct request *request, struct error *error)
 {
     size_t each = (size_t)MAX(request->choices, request->candidates);
-    if ((request->prompts.count + 1) * each > REQUEST_MAX_CHOICES) {
-        error_format(error, "the prompts times n make more than %d choices; send several requests",
-                     REQUEST_MAX_CHOICES);
+    int32_t most = request->model->options.limits.choices;
+    if ((request->prompts.count + 1) * each > (size_t)most) {
+        error_format(
+            error,
+            "the prompts times n make more than %d choices; send several requests, or raise --max-choices",
+            most);
         return NULL;
     }
     ARRAY_PUSH(&request->prompts, (struct prompt){0});
@@ -218,19 +221,20 @@ static void complete_generation(struct request *request)
     generation->skip_special_tokens &= !request->format.needs_special_tokens;
 }
 
-/* Every choice repeats these, at no cost to the shards, so a small request could ask for a huge reply. */
+/* Every choice repeats these, at no cost to the shards, so a small request could ask for much memory. */
 static bool check_repetition(const struct request *request, struct error *error)
 {
     size_t bytes = 0;
     for (size_t i = 0; i < request->prompts.count; i++) {
         const struct prompt *prompt = &request->prompts.items[i];
         bytes += prompt->text.length + prompt->history.length +
-                 prompt->tokens.count * (size_t)(request->prompt_logprobs + 1) * BYTES_PER_LOGPROB;
+                 prompt->tokens.count *
+                     (sizeof(int32_t) + (size_t)(request->prompt_logprobs + 1) * BYTES_PER_LOGPROB);
     }
     return bytes * (size_t)request->candidates <= MAX_REPEATED_BYTES ||
            FAIL(error,
-                "the prompts and their logprobs would take over %s of the reply; lower n, or send several "
-                "requests",
+                "each choice's copy of its prompt and logprobs would add up to over %s; lower n, or send "
+                "several requests",
                 size_text(MAX_REPEATED_BYTES).text);
 }
 

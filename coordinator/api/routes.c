@@ -40,8 +40,17 @@ static const struct http_route routes[] = {
     {GET, "/v2/models/*", kserve_model_metadata, &kserve_status_route},
 };
 
+static bool is_open(const struct http_route *route)
+{
+    return route->handle == status_health || route->handle == kserve_server_live ||
+           route->handle == kserve_server_ready;
+}
+
 struct http_site api_site(struct api *api)
 {
-    return (struct http_site){
-        .routes = routes, .route_count = COUNT_OF(routes), .refuse = api_reply_error, .context = api};
+    return (struct http_site){.routes = routes,
+                              .route_count = COUNT_OF(routes),
+                              .is_open = is_open,
+                              .refuse = api_reply_error,
+                              .context = api};
 }

@@ -1,1 +1,5 @@
-trireme_library(http SOURCES exchange.c record.c server.c LINKS trireme_common PkgConfig::LIBEVENT)
+pkg_check_modules(SSL REQUIRED IMPORTED_TARGET openssl)
+
+trireme_library(http
+    SOURCES access.c channel.c connection.c dispatch.c exchange.c listener.c record.c request.c server.c
+    LINKS trireme_common PkgConfig::LIBEVENT PkgConfig::SSL)

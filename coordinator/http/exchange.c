@@ -1,95 +1,64 @@
 #include "coordinator/http/exchange.h"
 
-#include <event2/buffer.h>
-#include <event2/bufferevent.h>
-#include <event2/event.h>
-#include <event2/http.h>
-#include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 
 #include "common/memory.h"
-
-#define RECHECK_MICROSECONDS 100000
+#include "coordinator/http/connection.h"
 
 struct http_exchange {
-    struct evhttp_request *request; /* NULL once the client has left */
-    const struct http_route *route;
+    struct connection *connection;
+    struct http_request *request;
     char *argument;
-    struct event *watch;
+    struct buffer headers; /* whole lines */
+    bool has_content_type;
     bool streaming;
-    bool chunked;
-    struct buffer event;
-    void (*on_left)(void *context);
-    void *context;
+    struct buffer out;
     struct http_record record;
     struct http_observer observer;
 };
 
-static size_t unanswered;
+static const struct {
+    int status;
+    const char *phrase;
+} phrases[] = {
+    {200, "OK"},
+    {204, "No Content"},
+    {400, "Bad Request"},
+    {401, "Unauthorized"},
+    {403, "Forbidden"},
+    {404, "Not Found"},
+    {405, "Method Not Allowed"},
+    {408, "Request Timeout"},
+    {413, "Content Too Large"},
+    {422, "Unprocessable Content"},
+    {424, "Failed Dependency"},
+    {429, "Too Many Requests"},
+    {431, "Request Header Fields Too Large"},
+    {500, "Internal Server Error"},
+    {501, "Not Implemented"},
+    {503, "Service Unavailable"},
+    {505, "HTTP Version Not Supported"},
+};
 
 size_t http_unanswered(void)
 {
-    return unanswered;
+    return connections_unanswered();
 }
 
-static struct evhttp_connection *connection_of(const struct http_exchange *exchange)
-{
-    return evhttp_request_get_connection(exchange->request);
-}
-
-static int socket_of(const struct http_exchange *exchange)
-{
-    return bufferevent_getfd(evhttp_connection_get_bufferevent(connection_of(exchange)));
-}
-
-static void stop_watching(struct http_exchange *exchange)
-{
-    if (exchange->watch)
-        event_free(exchange->watch);
-    exchange->watch = NULL;
-}
-
-static void on_connection_closed(struct evhttp_connection *connection, void *argument)
-{
-    (void)connection;
-    struct http_exchange *exchange = argument;
-    /* After an I/O error libevent leaves the request to us. Otherwise it goes with its connection. */
-    if (!connection_of(exchange))
-        evhttp_request_free(exchange->request);
-    exchange->request = NULL;
-    unanswered--;
-    stop_watching(exchange);
-    if (exchange->on_left)
-        exchange->on_left(exchange->context);
-}
-
-/* libevent does not read a socket whose answer has not started, so it would never notice the client leaving.
- */
-static void check_client(evutil_socket_t unused, short events, void *argument)
-{
-    (void)unused, (void)events;
-    struct http_exchange *exchange = argument;
-    if (poll(&(struct pollfd){.fd = socket_of(exchange), .events = POLLRDHUP}, 1, 0) > 0) {
-        evhttp_connection_free(connection_of(exchange));
-        return;
-    }
-    /* The client has sent its next request early, and the socket will stay readable. */
-    evtimer_assign(exchange->watch, event_get_base(exchange->watch), check_client, exchange);
-    evtimer_add(exchange->watch, &(struct timeval){.tv_usec = RECHECK_MICROSECONDS});
-}
-
-struct http_exchange *http_exchange_open(struct evhttp_request *request, const struct http_route *route,
+struct http_exchange *http_exchange_open(struct connection *connection, const struct http_route *route,
                                          char *argument, struct http_observer observer)
 {
     struct http_exchange *exchange = memory_new(1, sizeof *exchange);
-    *exchange = (struct http_exchange){.request = request, .route = route, .argument = argument, .observer = observer};
-    http_record_begin(&exchange->record, request, route);
-    evhttp_connection_set_closecb(connection_of(exchange), on_connection_closed, exchange);
-    unanswered++;
+    *exchange = (struct http_exchange){.connection = connection,
+                                       .request = connection_request(connection),
+                                       .argument = argument,
+                                       .observer = observer};
+    connection_begin_answer(connection);
+    http_record_begin(&exchange->record, exchange->request, connection_peer(connection), route);
+    http_add_header(exchange, "X-Request-Id", "%s", exchange->record.id);
     return exchange;
 }
 
@@ -100,7 +69,7 @@ struct http_record *http_record_of(struct http_exchange *exchange)
 
 const struct http_route *http_route_of(const struct http_exchange *exchange)
 {
-    return exchange->route;
+    return exchange->record.route;
 }
 
 const char *http_path_argument(const struct http_exchange *exchange)
@@ -110,136 +79,133 @@ const char *http_path_argument(const struct http_exchange *exchange)
 
 const char *http_query(const struct http_exchange *exchange)
 {
-    return evhttp_uri_get_query(evhttp_request_get_evhttp_uri(exchange->request));
+    return exchange->request->query;
 }
 
 const char *http_header(const struct http_exchange *exchange, const char *name)
 {
-    return evhttp_find_header(evhttp_request_get_input_headers(exchange->request), name);
+    return http_request_header(exchange->request, name);
 }
 
 void http_take_body(struct http_exchange *exchange, struct buffer *body)
 {
-    struct evbuffer *input = evhttp_request_get_input_buffer(exchange->request);
-    size_t length = evbuffer_get_length(input);
-    evbuffer_remove(input, buffer_extend(body, length), length);
+    *body = exchange->request->body;
+    exchange->request->body = (struct buffer){0};
 }
 
 bool http_client_left(const struct http_exchange *exchange)
 {
-    return !exchange->request;
+    return connection_is_lost(exchange->connection);
 }
 
 void http_on_client_left(struct http_exchange *exchange, void (*callback)(void *context), void *context)
 {
-    CHECK(exchange->request && !exchange->on_left);
-    exchange->on_left = callback;
-    exchange->context = context;
-    exchange->watch = event_new(evhttp_connection_get_base(connection_of(exchange)), socket_of(exchange),
-                                EV_READ, check_client, exchange);
-    CHECK(exchange->watch && event_add(exchange->watch, NULL) == 0);
+    connection_watch(exchange->connection, callback, context);
 }
 
-static void on_answer_lost(struct evhttp_connection *connection, void *unused)
+static void dispose(struct http_exchange *exchange)
 {
-    (void)connection, (void)unused;
-    unanswered--;
-}
-
-static void on_answer_sent(struct evhttp_request *request, void *unused)
-{
-    (void)unused;
-    evhttp_connection_set_closecb(evhttp_request_get_connection(request), NULL, NULL);
-    unanswered--;
-}
-
-/* Frees the exchange, and returns its request if the client is still there. */
-static struct evhttp_request *dispose(struct http_exchange *exchange)
-{
-    struct evhttp_request *request = exchange->request;
-    if (request) {
-        evhttp_connection_set_closecb(connection_of(exchange), on_answer_lost, NULL);
-        evhttp_request_set_on_complete_cb(request, on_answer_sent, NULL);
-    }
-    stop_watching(exchange);
-    exchange->record.abandoned = !request;
+    exchange->record.abandoned = http_client_left(exchange);
     http_record_end(&exchange->record, exchange->observer);
-    buffer_free(&exchange->event);
+    connection_end_answer(exchange->connection);
+    buffer_free(&exchange->headers);
+    buffer_free(&exchange->out);
     free(exchange->argument);
     free(exchange);
-    return request;
 }
 
 void http_add_header(struct http_exchange *exchange, const char *name, const char *format, ...)
 {
-    char value[256];
+    char value[1024];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(value, sizeof value, format, arguments);
     va_end(arguments);
-    if (exchange->request)
-        evhttp_add_header(evhttp_request_get_output_headers(exchange->request), name, value);
+    buffer_printf(&exchange->headers, "%s: %.*s\r\n", name, (int)strcspn(value, "\r\n"), value);
+    exchange->has_content_type |= strcasecmp(name, "Content-Type") == 0;
+}
+
+/* Into `exchange->out`. */
+static void write_head(struct http_exchange *exchange, int status, bool closes)
+{
+    const char *phrase = "";
+    for (size_t i = 0; i < COUNT_OF(phrases); i++)
+        phrase = phrases[i].status == status ? phrases[i].phrase : phrase;
+    char date[40];
+    evutil_date_rfc1123(date, sizeof date, NULL);
+    const char *connection = !connection_keep_alive(exchange->connection, closes) ? "Connection: close\r\n"
+                             : exchange->request->takes_chunks                    ? ""
+                                                               : "Connection: keep-alive\r\n";
+    buffer_printf(&exchange->out, "HTTP/1.1 %d %s\r\nDate: %s\r\n%s%s\r\n", status, phrase, date, connection,
+                  buffer_text(&exchange->headers));
+    exchange->record.status = http_client_left(exchange) ? 0 : status;
+}
+
+static void send_out(struct http_exchange *exchange)
+{
+    connection_send(exchange->connection, exchange->out.data, exchange->out.length);
+    buffer_truncate(&exchange->out, 0);
+}
+
+/* Returns whether the body is to follow. */
+static bool start_reply(struct http_exchange *exchange, int status, size_t length)
+{
+    CHECK(!exchange->streaming);
+    if (status != HTTP_NOCONTENT) {
+        if (!exchange->has_content_type)
+            http_add_header(exchange, "Content-Type", "application/json");
+        http_add_header(exchange, "Content-Length", "%zu", length);
+    }
+    write_head(exchange, status, false);
+    return exchange->request->method != EVHTTP_REQ_HEAD;
 }
 
 void http_reply(struct http_exchange *exchange, int status, const struct buffer *body)
 {
-    CHECK(!exchange->streaming);
-    exchange->record.status = exchange->request ? status : 0;
-    struct evhttp_request *request = dispose(exchange);
-    if (!request)
-        return;
-    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
-    if (!evhttp_find_header(headers, "Content-Type"))
-        evhttp_add_header(headers, "Content-Type", "application/json");
-    if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD)
-        evbuffer_add(evhttp_request_get_output_buffer(request), buffer_text(body), body->length);
-    evhttp_send_reply(request, status, NULL, NULL);
+    if (start_reply(exchange, status, body->length))
+        buffer_append(&exchange->out, buffer_text(body), body->length);
+    connection_send_and_free(exchange->connection, &exchange->out);
+    dispose(exchange);
 }
 
+void http_reply_and_free(struct http_exchange *exchange, int status, struct buffer *body)
+{
+    if (body->length <= HTTP_SMALL_BYTES || exchange->request->method == EVHTTP_REQ_HEAD) {
+        http_reply(exchange, status, body);
+        buffer_free(body);
+        return;
+    }
+    start_reply(exchange, status, body->length);
+    send_out(exchange);
+    connection_send_and_free(exchange->connection, body);
+    dispose(exchange);
+}
+
+/* An HTTP/1.0 stream has no chunks, and ends with its connection. */
 static void start_stream(struct http_exchange *exchange)
 {
-    struct evkeyvalq *headers = evhttp_request_get_output_headers(exchange->request);
-    evhttp_add_header(headers, "Content-Type", "text/event-stream; charset=utf-8");
-    evhttp_add_header(headers, "Cache-Control", "no-cache");
-    /* An HTTP/1.0 stream ends with its connection; kept alive, libevent would declare it empty. */
-    struct evkeyvalq *asked = evhttp_request_get_input_headers(exchange->request);
-    const char *connection = evhttp_find_header(asked, "Connection");
-    if (connection && evutil_ascii_strcasecmp(connection, "keep-alive") == 0)
-        evhttp_remove_header(asked, "Connection");
-    evhttp_send_reply_start(exchange->request, HTTP_OK, NULL);
-    exchange->record.status = HTTP_OK;
+    http_add_header(exchange, "Content-Type", "text/event-stream; charset=utf-8");
+    http_add_header(exchange, "Cache-Control", "no-cache");
+    if (exchange->request->takes_chunks)
+        http_add_header(exchange, "Transfer-Encoding", "chunked");
+    write_head(exchange, HTTP_OK, !exchange->request->takes_chunks);
     exchange->streaming = true;
-    exchange->chunked = evhttp_find_header(headers, "Transfer-Encoding");
-}
-
-/* libevent would first ask whether the socket can take the bytes, at three more system calls for each token.
- * So it gets only what cannot leave at once, and it is the one to find and report an error. */
-static void write_to_client(const struct http_exchange *exchange, const struct buffer *bytes)
-{
-    struct bufferevent *queue = evhttp_connection_get_bufferevent(connection_of(exchange));
-    size_t sent = 0;
-    if (evbuffer_get_length(bufferevent_get_output(queue)) == 0) {
-        ssize_t count = send(socket_of(exchange), bytes->data, bytes->length, MSG_DONTWAIT | MSG_NOSIGNAL);
-        sent = count > 0 ? (size_t)count : 0;
-    }
-    if (sent < bytes->length)
-        CHECK(bufferevent_write(queue, bytes->data + sent, bytes->length - sent) == 0);
 }
 
 void http_stream_event(struct http_exchange *exchange, const char *data, size_t length)
 {
-    if (!exchange->request)
+    connection_check_backlog(exchange->connection);
+    if (http_client_left(exchange))
         return;
     if (!exchange->streaming)
         start_stream(exchange);
-    struct buffer *event = &exchange->event;
-    buffer_truncate(event, 0);
-    if (exchange->chunked)
-        buffer_printf(event, "%zx\r\n", strlen("data: \n\n") + length);
-    buffer_append_string(event, "data: ");
-    buffer_append(event, data, length);
-    buffer_append_string(event, exchange->chunked ? "\n\n\r\n" : "\n\n");
-    write_to_client(exchange, event);
+    bool chunked = exchange->request->takes_chunks;
+    if (chunked)
+        buffer_printf(&exchange->out, "%zx\r\n", strlen("data: \n\n") + length);
+    buffer_append_string(&exchange->out, "data: ");
+    buffer_append(&exchange->out, data, length);
+    buffer_append_string(&exchange->out, chunked ? "\n\n\r\n" : "\n\n");
+    send_out(exchange);
 }
 
 bool http_stream_started(const struct http_exchange *exchange)
@@ -249,8 +215,9 @@ bool http_stream_started(const struct http_exchange *exchange)
 
 void http_stream_end(struct http_exchange *exchange)
 {
-    CHECK(exchange->streaming || !exchange->request);
-    struct evhttp_request *request = dispose(exchange);
-    if (request)
-        evhttp_send_reply_end(request);
+    static const char last_chunk[] = "0\r\n\r\n";
+    CHECK(exchange->streaming || http_client_left(exchange));
+    if (exchange->request->takes_chunks)
+        connection_send(exchange->connection, last_chunk, strlen(last_chunk));
+    dispose(exchange);
 }

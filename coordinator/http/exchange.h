@@ -8,12 +8,12 @@
 
 #include "coordinator/http/record.h"
 
-struct evhttp_request;
+struct connection;
 struct http_exchange;
 struct http_route;
 
 /* Takes `argument`. It and `route` may be NULL. */
-struct http_exchange *http_exchange_open(struct evhttp_request *request, const struct http_route *route,
+struct http_exchange *http_exchange_open(struct connection *connection, const struct http_route *route,
                                          char *argument, struct http_observer observer);
 
 struct http_record *http_record_of(struct http_exchange *exchange);
@@ -21,8 +21,8 @@ const struct http_route *http_route_of(const struct http_exchange *exchange);
 /* What the route's `*` stands for, decoded; NULL if it has none. It lasts as long as the exchange. */
 const char *http_path_argument(const struct http_exchange *exchange);
 
-/* Call these three before returning to the loop. The first moves the request's body into `body`; the others
- * give NULL for what is absent. */
+/* The first moves the request's body into `body`, which must be empty; the others give NULL for what is
+ * absent. */
 void http_take_body(struct http_exchange *exchange, struct buffer *body);
 const char *http_query(const struct http_exchange *exchange);
 const char *http_header(const struct http_exchange *exchange, const char *name);
@@ -35,6 +35,8 @@ void http_add_header(struct http_exchange *exchange, const char *name, const cha
     PRINTF_LIKE(3);
 /* The body is JSON, unless a Content-Type has been added. */
 void http_reply(struct http_exchange *exchange, int status, const struct buffer *body);
+/* The same, without copying a large body. */
+void http_reply_and_free(struct http_exchange *exchange, int status, struct buffer *body);
 
 /* Server-sent events. The first one sends status 200 and the headers. `data` has no line break. */
 void http_stream_event(struct http_exchange *exchange, const char *data, size_t length);

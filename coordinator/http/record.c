@@ -1,34 +1,12 @@
 #include "coordinator/http/record.h"
 
-#include <event2/http.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
 
 #include "common/clock.h"
-
-static const char *method_name(enum evhttp_cmd_type method)
-{
-    switch (method) {
-    case EVHTTP_REQ_GET:
-        return "GET";
-    case EVHTTP_REQ_POST:
-        return "POST";
-    case EVHTTP_REQ_HEAD:
-        return "HEAD";
-    case EVHTTP_REQ_PUT:
-        return "PUT";
-    case EVHTTP_REQ_DELETE:
-        return "DELETE";
-    case EVHTTP_REQ_OPTIONS:
-        return "OPTIONS";
-    case EVHTTP_REQ_PATCH:
-        return "PATCH";
-    default:
-        return "OTHER";
-    }
-}
+#include "coordinator/http/request.h"
 
 /* Copies what fits, with %XX for each space, quote, backslash and byte that is not visible ASCII. */
 static void copy_as_word(char *word, size_t size, const char *text)
@@ -55,26 +33,14 @@ static void choose_id(struct http_record *record, const char *given)
     snprintf(record->id, sizeof record->id, "%016" PRIx64 "%016" PRIx64, bits[0], bits[1]);
 }
 
-static void name_peer(struct http_record *record, struct evhttp_connection *connection)
-{
-    char *address = NULL;
-    uint16_t port = 0;
-    evhttp_connection_get_peer(connection, &address, &port);
-    snprintf(record->peer, sizeof record->peer, address && strchr(address, ':') ? "[%s]:%d" : "%s:%d",
-             address ? address : "", port);
-}
-
-void http_record_begin(struct http_record *record, struct evhttp_request *request,
+void http_record_begin(struct http_record *record, const struct http_request *request, const char *peer,
                        const struct http_route *route)
 {
-    *record = (struct http_record){.method = method_name(evhttp_request_get_command(request)),
-                                   .route = route,
-                                   .arrived_at = clock_seconds()};
-    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
-    copy_as_word(record->path, sizeof record->path, path && *path ? path : "-");
-    name_peer(record, evhttp_request_get_connection(request));
-    choose_id(record, evhttp_find_header(evhttp_request_get_input_headers(request), "X-Request-Id"));
-    evhttp_add_header(evhttp_request_get_output_headers(request), "X-Request-Id", record->id);
+    *record = (struct http_record){
+        .method = http_method_name(request->method), .route = route, .arrived_at = clock_seconds()};
+    copy_as_word(record->path, sizeof record->path, request->path && *request->path ? request->path : "-");
+    snprintf(record->peer, sizeof record->peer, "%s", peer);
+    choose_id(record, http_request_header(request, "X-Request-Id"));
 }
 
 void http_record_end(struct http_record *record, struct http_observer observer)

@@ -6,7 +6,7 @@
 
 #include "common/buffer.h"
 
-struct evhttp_request;
+struct http_request;
 struct http_route;
 
 enum {
@@ -21,9 +21,10 @@ struct http_record {
     const char *method;             /* one of a few static strings */
     const struct http_route *route; /* may be NULL */
     double arrived_at;
-    int status;         /* 0 if none has been sent */
-    bool abandoned;     /* the client left before the end */
-    struct buffer note; /* the handler's own words, for the end of the log line */
+    int status;          /* 0 if none has been sent */
+    bool abandoned;      /* the client left before the end */
+    struct buffer note;  /* the handler's own words, for the end of the log line */
+    const void *subject; /* what the handler leaves for the observer; NULL at first */
 };
 
 /* Hears of each exchange once, when it ends: answered, refused or abandoned. */
@@ -32,8 +33,7 @@ struct http_observer {
     void *context;
 };
 
-/* Also gives the reply its X-Request-Id. */
-void http_record_begin(struct http_record *record, struct evhttp_request *request,
+void http_record_begin(struct http_record *record, const struct http_request *request, const char *peer,
                        const struct http_route *route);
 /* Tells the observer, and frees the note. */
 void http_record_end(struct http_record *record, struct http_observer observer);

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <event2/event.h>
-#include <event2/http.h>
 
 #include "common/error.h"
 #include "coordinator/http/exchange.h"
+#include "coordinator/http/request.h"
 
 struct http_route {
     enum evhttp_cmd_type method; /* GET answers HEAD too */
@@ -17,7 +17,9 @@ struct http_route {
 struct http_site {
     const struct http_route *routes;
     size_t route_count;
-    /* Answers a request that no route takes, with 404 or 405. */
+    /* Whether anyone may ask, with no key and even when the server is full. Its handler answers at once. */
+    bool (*is_open)(const struct http_route *route);
+    /* Answers a request that no handler gets. */
     void (*refuse)(struct http_exchange *exchange, int status, const char *message);
     void *context;
     struct http_observer observer;
@@ -25,11 +27,11 @@ struct http_site {
 
 struct http_server;
 
-/* Port 0 takes a free one. */
+/* Port 0 takes a free one. `options` must outlive the server. */
 struct http_server *http_server_create(struct event_base *loop, const char *host, int port,
-                                       struct http_site site, struct error *error);
+                                       const struct http_options *options, struct http_site site, struct error *error);
 /* Closes every connection. Exchanges that are still open are abandoned. */
 void http_server_destroy(struct http_server *server);
 
-/* "http://HOST:PORT" */
+/* "http://HOST:PORT", or https. */
 const char *http_server_url(const struct http_server *server);

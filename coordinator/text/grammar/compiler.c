@@ -7,7 +7,6 @@
 #include "coordinator/text/grammar/internal.h"
 
 #define CACHED_GRAMMARS 32
-#define MAX_SOURCE_BYTES MIB
 #define MAX_WORK 50000000
 #define MAX_CACHED_WORK 150000000
 
@@ -18,6 +17,7 @@ struct cached_grammar {
 
 struct grammar_compiler {
     const struct tokenizer *tokenizer;
+    size_t max_source_bytes;
     pthread_mutex_t lock; /* guards the rest; once it is indexed, the vocabulary never changes */
     bool indexed;
     struct vocabulary vocabulary;
@@ -29,12 +29,18 @@ struct grammar_compiler *grammar_compiler_create(const struct tokenizer *tokeniz
 {
     struct grammar_compiler *compiler = memory_new(1, sizeof *compiler);
     compiler->tokenizer = tokenizer;
+    compiler->max_source_bytes = MIB;
     pthread_mutex_init(&compiler->lock, NULL);
     compiler->vocabulary.size = vocabulary_size;
     for (int32_t i = 0; i < end_token_count; i++)
         if (end_tokens[i] >= 0 && end_tokens[i] < vocabulary_size)
             ARRAY_PUSH(&compiler->vocabulary.end_tokens, (uint32_t)end_tokens[i]);
     return compiler;
+}
+
+void grammar_compiler_limit(struct grammar_compiler *compiler, size_t source_bytes)
+{
+    compiler->max_source_bytes = source_bytes;
 }
 
 static void drop(struct cached_grammar *entry)
@@ -145,8 +151,9 @@ struct grammar *grammar_compile(struct grammar_compiler *compiler, const struct 
     struct buffer description = {0};
     describe(request, &description);
     struct grammar *grammar = NULL;
-    if (description.length > MAX_SOURCE_BYTES)
-        error_format(error, "it has %zu bytes; the limit is %zu", description.length, MAX_SOURCE_BYTES);
+    if (description.length > compiler->max_source_bytes)
+        error_format(error, "it has %zu bytes; the limit is %zu; shorten it, or raise --max-schema-bytes",
+                     description.length, compiler->max_source_bytes);
     else if (!(grammar = share(compiler, &description, NULL)) &&
              (grammar = build(&compiler->vocabulary, request, error)))
         grammar = share(compiler, &description, grammar);

@@ -33,6 +33,8 @@ struct grammar;
  * width of a mask. The tokenizer must outlive the compiler, and the compiler its grammars. */
 struct grammar_compiler *grammar_compiler_create(const struct tokenizer *tokenizer, int32_t vocabulary_size,
                                                  const int32_t *end_tokens, int32_t end_token_count);
+/* Before the first compilation: how large a request may be, as compact JSON. It starts as 1 MiB. */
+void grammar_compiler_limit(struct grammar_compiler *compiler, size_t source_bytes);
 /* NULL is fine. */
 void grammar_compiler_free(struct grammar_compiler *compiler);
 

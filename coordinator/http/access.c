@@ -1,0 +1,127 @@
+#include "coordinator/http/access.h"
+
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/json.h"
+
+#define PREFLIGHT_SECONDS 600
+
+static struct key_digest digest_of(const char *key)
+{
+    struct key_digest digest;
+    CHECK(SHA256((const unsigned char *)key, strlen(key), digest.bytes));
+    return digest;
+}
+
+static bool add_origin(struct access *access, const char *origin, struct error *error)
+{
+    const char *host = origin ? strstr(origin, "://") : NULL;
+    if (!origin || (host ? strpbrk(host + strlen("://"), "/*") != NULL : strcmp(origin, "*") != 0))
+        return FAIL(error,
+                    "--allowed-origins has \"%s\"; an origin is * or like https://example.com:8443, with no path",
+                    origin ? origin : "a value that is no string");
+    ARRAY_PUSH(&access->origins, memory_duplicate_string(origin));
+    return true;
+}
+
+/* vLLM takes them as one JSON list. */
+static bool add_origins(struct access *access, const char *text, struct error *error)
+{
+    if (*text != '[')
+        return add_origin(access, text, error);
+    cJSON *list = json_parse(text, strlen(text), error);
+    if (!list)
+        error_prefix(error, "--allowed-origins");
+    bool ok = list;
+    for (const cJSON *item = list ? list->child : NULL; ok && item; item = item->next)
+        ok = add_origin(access, cJSON_GetStringValue(item), error);
+    cJSON_Delete(list);
+    return ok;
+}
+
+bool access_init(struct access *access, const struct http_options *options, struct error *error)
+{
+    for (int32_t i = 0; i < options->keys.count; i++)
+        ARRAY_PUSH(&access->keys, digest_of(options->keys.items[i]));
+    for (int32_t i = 0; i < options->origins.count; i++)
+        if (!add_origins(access, options->origins.items[i], error))
+            return false;
+    const char *root = access->root_path = options->root_path ? options->root_path : "";
+    access->root_length = strlen(root);
+    while (access->root_length > 0 && root[access->root_length - 1] == '/')
+        access->root_length--;
+    return !*root || *root == '/' || FAIL(error, "--root-path is \"%s\"; it must start with /", root);
+}
+
+void access_free(struct access *access)
+{
+    for (size_t i = 0; i < access->origins.count; i++)
+        free(access->origins.items[i]);
+    free(access->origins.items);
+    free(access->keys.items);
+}
+
+const char *access_path(const struct access *access, const struct http_request *request)
+{
+    const char *path = request->path ? request->path : "";
+    if (strncmp(path, access->root_path, access->root_length) != 0)
+        return path;
+    const char *rest = path + access->root_length;
+    return *rest == '/' ? rest : *rest ? path : "/";
+}
+
+bool access_check_key(const struct access *access, const struct http_request *request,
+                      struct http_fault *fault)
+{
+    static const char scheme[] = "Bearer ";
+    if (access->keys.count == 0)
+        return true;
+    const char *given = http_request_header(request, "Authorization");
+    if (!given || strncasecmp(given, scheme, strlen(scheme)) != 0)
+        return HTTP_REFUSE(fault, HTTP_UNAUTHORIZED,
+                           "this server needs an API key; send the header Authorization: Bearer KEY");
+    given += strlen(scheme);
+    /* Digests have one length, whatever that of the keys. */
+    struct key_digest digest = digest_of(given + strspn(given, " "));
+    bool found = false;
+    for (size_t i = 0; i < access->keys.count; i++)
+        found |= CRYPTO_memcmp(&digest, &access->keys.items[i], sizeof digest) == 0;
+    return found || HTTP_REFUSE(fault, HTTP_UNAUTHORIZED, "the API key is wrong");
+}
+
+bool access_is_preflight(const struct http_request *request)
+{
+    return request->method == EVHTTP_REQ_OPTIONS && http_request_header(request, "Origin") &&
+           http_request_header(request, "Access-Control-Request-Method");
+}
+
+bool access_allow_origin(const struct access *access, struct http_exchange *exchange)
+{
+    if (access->origins.count == 0)
+        return false;
+    http_add_header(exchange, "Vary", "Origin");
+    const char *origin = http_header(exchange, "Origin");
+    for (size_t i = 0; origin && i < access->origins.count; i++) {
+        bool any = strcmp(access->origins.items[i], "*") == 0;
+        if (any || strcasecmp(access->origins.items[i], origin) == 0) {
+            http_add_header(exchange, "Access-Control-Allow-Origin", "%s", any ? "*" : origin);
+            http_add_header(exchange, "Access-Control-Expose-Headers", "*");
+            return true;
+        }
+    }
+    return false;
+}
+
+void access_answer_preflight(struct http_exchange *exchange)
+{
+    /* They are repeated because a * would leave out Authorization. */
+    const char *headers = http_header(exchange, "Access-Control-Request-Headers");
+    if (headers)
+        http_add_header(exchange, "Access-Control-Allow-Headers", "%s", headers);
+    http_add_header(exchange, "Access-Control-Allow-Methods", "GET, POST");
+    http_add_header(exchange, "Access-Control-Max-Age", "%d", PREFLIGHT_SECONDS);
+    http_reply(exchange, HTTP_NOCONTENT, &(struct buffer){0});
+}

@@ -1,0 +1,522 @@
+/* A connection is closed only from the loop, never inside a call that a handler makes. */
+#include "coordinator/http/connection.h"
+
+#include <event2/buffer.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/clock.h"
+#include "common/log.h"
+#include "common/memory.h"
+#include "common/numbers.h"
+
+/* What one connection may move in one turn of the loop. */
+#define READ_BYTES (256 * KIB)
+#define WRITE_BYTES (256 * KIB)
+#define WRITES_PER_TURN 16
+/* A body that arrives at least this fast never runs out of time. */
+#define SLOWEST_BYTES_PER_SECOND (32.0 * KIB)
+#define RECHECK_SECONDS 0.1
+#define TOO_MUCH_HELD "the server holds too many bytes of other requests; try again, or raise --max-buffered-bytes"
+
+enum state {
+    RECEIVING,
+    ANSWERING,
+    SENDING,   /* the rest of an answer that has ended */
+    LINGERING, /* dropping input, because closing on unread bytes would destroy the answer on its way */
+};
+
+struct connection {
+    struct connections *pool;
+    struct channel channel;
+    char peer[64];
+    enum state state;
+    bool keep_alive;
+    bool input_ended;
+    bool read_awaits_room;
+    bool doomed; /* to be closed in this turn of the loop */
+    bool abrupt;
+    bool holds_place;
+    double used_at;  /* when it opened, or its last request began or ended */
+    bool has_begun;  /* some of the next request has come */
+    size_t received; /* of the body, counted in the pool's `buffered_bytes` */
+
+    struct buffer input;
+    size_t parsed; /* of `input` */
+    struct http_request request;
+    struct evbuffer *unsent;
+
+    struct event *readable;
+    struct event *writable;
+    struct event *timer;
+    void (*on_lost)(void *context);
+    void *context;
+    TAILQ_ENTRY(connection) all;
+    TAILQ_ENTRY(connection) spare;
+};
+
+static size_t unanswered;
+
+size_t connections_unanswered(void)
+{
+    return unanswered;
+}
+
+static bool is_open(const struct connection *connection)
+{
+    return connection->channel.socket >= 0;
+}
+
+static void wake_after(struct event *event, double seconds)
+{
+    struct timeval wait = clock_timeval(seconds);
+    CHECK(event_add(event, &wait) == 0);
+}
+
+static void touch(struct connection *connection)
+{
+    connection->used_at = clock_seconds();
+    TAILQ_REMOVE(&connection->pool->spare, connection, spare);
+    TAILQ_INSERT_TAIL(&connection->pool->spare, connection, spare);
+}
+
+static void forget_request(struct connection *connection)
+{
+    struct connections *pool = connection->pool;
+    if (connection->holds_place) {
+        pool->places_taken--;
+        TAILQ_INSERT_TAIL(&pool->spare, connection, spare);
+    }
+    pool->buffered_bytes -= (int64_t)connection->received;
+    connection->received = 0;
+    connection->holds_place = connection->has_begun = false;
+    http_request_free(&connection->request);
+    touch(connection);
+}
+
+static void destroy(struct connection *connection)
+{
+    struct connections *pool = connection->pool;
+    forget_request(connection);
+    TAILQ_REMOVE(&pool->spare, connection, spare);
+    TAILQ_REMOVE(&pool->all, connection, all);
+    pool->count--;
+    free(connection);
+}
+
+/* One that is being answered stays until its answer ends, so that what the handler holds is still counted. */
+static void close_now(struct connection *connection)
+{
+    unanswered -= connection->state == ANSWERING || connection->state == SENDING;
+    connection->pool->buffered_bytes -= (int64_t)evbuffer_get_length(connection->unsent);
+    connection->doomed = true;
+    event_free(connection->readable);
+    event_free(connection->writable);
+    event_free(connection->timer);
+    evbuffer_free(connection->unsent);
+    buffer_free(&connection->input);
+    channel_close(&connection->channel, connection->abrupt);
+    if (connection->state != ANSWERING)
+        destroy(connection);
+    else if (connection->on_lost)
+        connection->on_lost(connection->context);
+}
+
+static void close_soon(struct connection *connection)
+{
+    connection->doomed = true;
+    event_del(connection->readable);
+    event_del(connection->writable);
+    event_active(connection->timer, EV_TIMEOUT, 0);
+}
+
+static void drop(struct connection *connection, const char *reason)
+{
+    log_warning("dropped the client at %s, with %s unsent: %s", connection->peer,
+                size_text(evbuffer_get_length(connection->unsent)).text, reason);
+    connection->abrupt = true;
+    close_soon(connection);
+}
+
+/* Sending */
+
+static void after_answer(struct connection *connection)
+{
+    bool is_drained = connection->request.part == HTTP_END && connection->input.length == 0;
+    unanswered--;
+    forget_request(connection);
+    connection->state = connection->keep_alive ? RECEIVING : LINGERING;
+    if (!connection->keep_alive) {
+        channel_end_output(&connection->channel);
+        buffer_free(&connection->input);
+    }
+    if (connection->input_ended || (!connection->keep_alive && is_drained)) {
+        close_soon(connection);
+        return;
+    }
+    const struct http_limits *limits = &connection->pool->limits;
+    wake_after(connection->timer, connection->keep_alive ? limits->idle_timeout : limits->receive_timeout);
+    CHECK(event_add(connection->readable, NULL) == 0);
+    /* Through the timer, a request that came early lets the other connections go first. */
+    if (connection->input.length > 0)
+        wake_after(connection->timer, 0);
+}
+
+/* Returns how many bytes the socket took. */
+static size_t write_some(struct connection *connection, const char *bytes, size_t length)
+{
+    ssize_t count = channel_write(&connection->channel, bytes, MIN(length, WRITE_BYTES));
+    if (count == CHANNEL_BROKEN)
+        close_soon(connection);
+    return (size_t)MAX(count, 0);
+}
+
+static void count_unsent(struct connection *connection, size_t length)
+{
+    connection->pool->buffered_bytes += (int64_t)length;
+    if (!event_pending(connection->writable, EV_WRITE, NULL))
+        wake_after(connection->writable, connection->pool->limits.send_timeout);
+}
+
+/* Asking first whether the socket can take the bytes would cost three more system calls for each token. */
+void connection_send(struct connection *connection, const char *bytes, size_t length)
+{
+    if (connection->doomed || length == 0)
+        return;
+    size_t sent = evbuffer_get_length(connection->unsent) ? 0 : write_some(connection, bytes, length);
+    if (sent == length || connection->doomed)
+        return;
+    CHECK(evbuffer_add(connection->unsent, bytes + sent, length - sent) == 0);
+    count_unsent(connection, length - sent);
+}
+
+static void free_sent(const void *bytes, size_t length, void *unused)
+{
+    (void)length, (void)unused;
+    free((void *)bytes);
+}
+
+void connection_send_and_free(struct connection *connection, struct buffer *bytes)
+{
+    size_t length = bytes->length;
+    if (connection->doomed || length <= WRITE_BYTES) {
+        connection_send(connection, bytes->data, length);
+        buffer_free(bytes);
+        return;
+    }
+    CHECK(evbuffer_add_reference(connection->unsent, buffer_release(bytes), length, free_sent, NULL) == 0);
+    count_unsent(connection, length);
+}
+
+void connection_check_backlog(struct connection *connection)
+{
+    const struct connections *pool = connection->pool;
+    size_t backlog = connection->doomed ? 0 : evbuffer_get_length(connection->unsent);
+    if (backlog > (size_t)pool->limits.unsent_bytes)
+        drop(connection, "that is more than --max-unsent-bytes");
+    else if (backlog > HTTP_SMALL_BYTES && pool->buffered_bytes > pool->limits.buffered_bytes)
+        drop(connection, "all clients together hold more than --max-buffered-bytes");
+}
+
+/* False if the socket took nothing. */
+static bool flush(struct connection *connection)
+{
+    int writes = 0;
+    for (size_t left; writes < WRITES_PER_TURN && (left = evbuffer_get_length(connection->unsent));
+         writes++) {
+        size_t length = MIN(left, MAX(evbuffer_get_contiguous_space(connection->unsent), HTTP_SMALL_BYTES));
+        size_t sent =
+            write_some(connection, (const char *)evbuffer_pullup(connection->unsent, (ssize_t)length), length);
+        if (sent == 0)
+            break;
+        evbuffer_drain(connection->unsent, sent);
+        connection->pool->buffered_bytes -= (int64_t)sent;
+    }
+    return writes > 0;
+}
+
+/* The kernel reports room only when there is much of it, so a timeout may still find a slow reader. */
+static void on_writable(evutil_socket_t unused, short events, void *argument)
+{
+    (void)unused;
+    struct connection *connection = argument;
+    bool moved = flush(connection);
+    if (connection->doomed)
+        return;
+    if (connection->read_awaits_room)
+        event_active(connection->readable, EV_READ, 0);
+    connection->read_awaits_room = false;
+    if (evbuffer_get_length(connection->unsent) == 0) {
+        if (connection->state == SENDING)
+            after_answer(connection);
+    } else if (moved || (events & EV_WRITE)) {
+        wake_after(connection->writable, connection->pool->limits.send_timeout);
+    } else {
+        drop(connection, "it has read nothing for --send-timeout");
+    }
+}
+
+/* Answering */
+
+struct http_request *connection_request(struct connection *connection)
+{
+    return &connection->request;
+}
+
+const char *connection_peer(const struct connection *connection)
+{
+    return connection->peer;
+}
+
+static bool has_room(const struct connection *connection)
+{
+    const struct connections *pool = connection->pool;
+    size_t missing = connection->request.missing;
+    return connection->received + missing <= HTTP_SMALL_BYTES ||
+           pool->buffered_bytes + (int64_t)missing <= pool->limits.buffered_bytes;
+}
+
+bool connection_take_place(struct connection *connection, struct http_fault *fault)
+{
+    struct connections *pool = connection->pool;
+    if (pool->places_taken >= pool->limits.connections)
+        return HTTP_REFUSE(fault, HTTP_SERVUNAVAIL,
+                           "%d connections have requests under way; try again, or raise --max-connections",
+                           pool->places_taken);
+    /* Unread replies alone may have filled the memory. */
+    if (!has_room(connection) || pool->buffered_bytes > pool->limits.buffered_bytes)
+        return HTTP_REFUSE(fault, HTTP_TOO_MANY_REQUESTS, TOO_MUCH_HELD);
+    pool->places_taken++;
+    connection->holds_place = true;
+    TAILQ_REMOVE(&pool->spare, connection, spare);
+    return true;
+}
+
+void connection_begin_answer(struct connection *connection)
+{
+    CHECK(connection->state == RECEIVING);
+    unanswered++;
+    connection->state = ANSWERING;
+    connection->keep_alive = connection->request.keep_alive && connection->request.part == HTTP_END;
+    if (!connection->doomed)
+        event_del(connection->timer);
+}
+
+void connection_end_answer(struct connection *connection)
+{
+    connection->state = SENDING;
+    connection->on_lost = NULL;
+    if (!is_open(connection))
+        destroy(connection);
+    else if (!connection->doomed && evbuffer_get_length(connection->unsent) == 0)
+        after_answer(connection);
+    else
+        event_del(connection->readable);
+}
+
+bool connection_keep_alive(struct connection *connection, bool closes)
+{
+    connection->keep_alive &= !closes;
+    return connection->keep_alive;
+}
+
+bool connection_is_lost(const struct connection *connection)
+{
+    return connection->doomed;
+}
+
+void connection_watch(struct connection *connection, void (*on_lost)(void *context), void *context)
+{
+    CHECK(is_open(connection) && !connection->on_lost);
+    connection->on_lost = on_lost;
+    connection->context = context;
+    if (connection->input_ended)
+        close_soon(connection);
+}
+
+/* Receiving */
+
+static void refuse(struct connection *connection, const struct http_fault *fault)
+{
+    connection->pool->events.on_fault(connection->pool->events.context, connection, fault);
+}
+
+static enum http_progress feed(struct connection *connection, struct http_fault *fault)
+{
+    const char *start = buffer_text(&connection->input);
+    const char *at = start + connection->parsed;
+    enum http_progress progress = http_request_feed(&connection->request, &connection->pool->limits, &at,
+                                                    start + connection->input.length, fault);
+    connection->parsed = (size_t)(at - start);
+    if (connection->parsed == connection->input.length) {
+        buffer_free(&connection->input);
+        connection->parsed = 0;
+    }
+    connection->pool->buffered_bytes += (int64_t)(connection->request.body.length - connection->received);
+    connection->received = connection->request.body.length;
+    return progress;
+}
+
+/* False if the request has been answered instead. */
+static bool admit(struct connection *connection)
+{
+    static const char permission[] = "HTTP/1.1 100 Continue\r\n\r\n";
+    connection->pool->events.on_head(connection->pool->events.context, connection);
+    if (connection->state != RECEIVING || !connection->has_begun)
+        return false;
+    if (connection->request.awaits_permission && connection->request.part != HTTP_END)
+        connection_send(connection, permission, strlen(permission));
+    return !connection->doomed;
+}
+
+static double seconds_left(const struct connection *connection)
+{
+    return connection->used_at + connection->pool->limits.receive_timeout +
+           (double)connection->received / SLOWEST_BYTES_PER_SECOND - clock_seconds();
+}
+
+static void parse(struct connection *connection)
+{
+    bool begins = !connection->has_begun;
+    if (begins)
+        touch(connection);
+    connection->has_begun = true;
+    struct http_fault fault;
+    enum http_progress progress = feed(connection, &fault);
+    if (progress == HTTP_HEAD_COMPLETE) {
+        if (!admit(connection))
+            return;
+        progress = feed(connection, &fault);
+    }
+    if (progress == HTTP_FAULT)
+        refuse(connection, &fault);
+    else if (progress == HTTP_COMPLETE)
+        connection->pool->events.on_request(connection->pool->events.context, connection);
+    else if (!has_room(connection))
+        refuse(connection, &(struct http_fault){HTTP_TOO_MANY_REQUESTS, {TOO_MUCH_HELD}});
+    else if (begins)
+        wake_after(connection->timer, connection->pool->limits.receive_timeout);
+}
+
+static void on_input_ended(struct connection *connection)
+{
+    /* A client may end its input and still wait for the answer, but nothing long is done for one. */
+    if (connection->state != ANSWERING || connection->on_lost) {
+        close_now(connection);
+        return;
+    }
+    connection->input_ended = true;
+    event_del(connection->readable);
+}
+
+static void on_readable(evutil_socket_t unused, short events, void *argument)
+{
+    (void)unused, (void)events;
+    static char bytes[READ_BYTES];
+    struct connection *connection = argument;
+    if (connection->input.length > 0) {
+        /* The next request came early. Those behind it stay in the socket. */
+        if (connection->state == ANSWERING) {
+            event_del(connection->readable);
+            wake_after(connection->timer, RECHECK_SECONDS);
+        }
+        return;
+    }
+    ssize_t count = channel_read(&connection->channel, bytes, sizeof bytes);
+    if (count > 0 && connection->state != LINGERING) {
+        buffer_append(&connection->input, bytes, (size_t)count);
+        if (connection->state == RECEIVING)
+            parse(connection);
+    } else if (count == CHANNEL_ENDED) {
+        on_input_ended(connection);
+    } else if (count == CHANNEL_BROKEN) {
+        close_now(connection);
+    } else if (count == CHANNEL_AWAITS_ROOM) {
+        connection->read_awaits_room = true;
+        count_unsent(connection, 0);
+    } else if (count == CHANNEL_NOT_TLS) {
+        refuse(connection, &(struct http_fault){HTTP_BADREQUEST, {"this port takes only TLS; use https://"}});
+    }
+}
+
+static void check_sender(struct connection *connection)
+{
+    struct http_fault fault = {.status = HTTP_REQUEST_TIMEOUT};
+    double left = seconds_left(connection);
+    if (!connection->request.path && connection->request.line.length == 0) {
+        channel_end_output(&connection->channel);
+        close_now(connection);
+    } else if (left > 0) {
+        wake_after(connection->timer, left);
+    } else {
+        error_format(&fault.error, "the request has not all come in %g s; send faster, or raise --receive-timeout",
+                     connection->pool->limits.receive_timeout);
+        refuse(connection, &fault);
+    }
+}
+
+static void on_timer(evutil_socket_t unused, short events, void *argument)
+{
+    (void)unused, (void)events;
+    struct connection *connection = argument;
+    struct pollfd departure = {.fd = connection->channel.socket, .events = POLLRDHUP};
+    if (connection->doomed || connection->state == LINGERING)
+        close_now(connection);
+    else if (connection->state == RECEIVING)
+        (connection->input.length > 0 ? parse : check_sender)(connection);
+    else if (connection->state == ANSWERING && connection->on_lost && poll(&departure, 1, 0) > 0)
+        close_soon(connection);
+    else if (connection->state == ANSWERING)
+        wake_after(connection->timer, RECHECK_SECONDS);
+}
+
+/* The pool */
+
+void connections_init(struct connections *pool)
+{
+    TAILQ_INIT(&pool->all);
+    TAILQ_INIT(&pool->spare);
+}
+
+void connections_add(struct connections *pool, int socket, const char *peer)
+{
+    struct connection *connection = memory_new(1, sizeof *connection);
+    *connection = (struct connection){
+        .pool = pool,
+        .channel = channel_open(socket, pool->tls),
+        .used_at = clock_seconds(),
+        .unsent = evbuffer_new(),
+        .readable = event_new(pool->loop, socket, EV_READ | EV_PERSIST, on_readable, connection),
+        .writable = event_new(pool->loop, socket, EV_WRITE, on_writable, connection),
+        .timer = evtimer_new(pool->loop, on_timer, connection),
+    };
+    CHECK(connection->unsent && connection->readable && connection->writable && connection->timer);
+    snprintf(connection->peer, sizeof connection->peer, "%s", peer);
+    TAILQ_INSERT_TAIL(&pool->all, connection, all);
+    TAILQ_INSERT_TAIL(&pool->spare, connection, spare);
+    pool->count++;
+    wake_after(connection->timer, pool->limits.receive_timeout);
+    CHECK(event_add(connection->readable, NULL) == 0);
+}
+
+bool connections_evict(struct connections *pool, double seconds)
+{
+    struct connection *connection = TAILQ_FIRST(&pool->spare);
+    while (connection && connection->state == ANSWERING)
+        connection = TAILQ_NEXT(connection, spare);
+    if (!connection || clock_seconds() - connection->used_at < seconds)
+        return false;
+    close_now(connection);
+    return true;
+}
+
+void connections_close(struct connections *pool)
+{
+    for (struct connection *connection = TAILQ_FIRST(&pool->all), *next; connection; connection = next) {
+        next = TAILQ_NEXT(connection, all);
+        if (is_open(connection))
+            close_now(connection);
+    }
+}

@@ -1,0 +1,26 @@
+/* The flags that guard and bound the HTTP server. Strings are NULL where they were not given. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/name_list.h"
+
+struct http_limits {
+    int32_t header_bytes;
+    int32_t body_bytes;
+    int32_t unsent_bytes;   /* of one stream */
+    int64_t buffered_bytes; /* all bodies and all that is unsent; 0 for the usual */
+    int32_t connections;    /* that have a request under way; 0 for what the descriptors allow */
+    double receive_timeout;
+    double send_timeout;
+    double idle_timeout;
+};
+
+struct http_options {
+    struct name_list keys;
+    struct name_list origins;
+    const char *root_path;
+    const char *certificate_file;
+    const char *private_key_file;
+    struct http_limits limits;
+};

@@ -1,0 +1,51 @@
+#include "launcher/keys.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/memory.h"
+
+/* The first that is set counts. */
+static const char *const variables[] = {"TRIREME_API_KEY", "VLLM_API_KEY"};
+
+/* `text` is an argument or a variable's value, and those are writable. */
+static const char *move(const char *text)
+{
+    const char *copy = option_keep(memory_duplicate_string(text));
+    memset((char *)text, '*', strlen(text));
+    return copy;
+}
+
+static bool check(const char *key, const char *source, struct error *error)
+{
+    for (const unsigned char *byte = (const unsigned char *)key; *byte; byte++)
+        if (*byte < ' ' || *byte > '~' || (*byte == ' ' && (byte == (const unsigned char *)key || !byte[1])))
+            return FAIL(error,
+                        "the key in %s cannot be sent in a header; it must be printable ASCII, with no line "
+                        "break and no space at either end",
+                        source);
+    return *key || FAIL(error, "%s is empty; give a key, or leave the flag out", source);
+}
+
+bool keys_take(struct options *options, struct error *error)
+{
+    struct name_list *keys = &options->coordinator.http.keys;
+    const char **moved = option_keep(memory_new((size_t)keys->count + 1, sizeof *moved));
+    const char *source = "--api-key";
+    for (int32_t i = 0; i < keys->count; i++)
+        moved[i] = move(keys->items[i]);
+    keys->items = moved;
+    options->bench.key = moved[0];
+    for (size_t i = 0; i < COUNT_OF(variables); i++) {
+        const char *value = getenv(variables[i]);
+        if (value && *value && keys->count == 0) {
+            source = variables[i];
+            moved[keys->count++] = options->bench.loopback_key = move(value);
+        }
+        unsetenv(variables[i]);
+    }
+    for (int32_t i = 0; i < keys->count; i++)
+        if (!check(moved[i], source, error))
+            return false;
+    return true;
+}

@@ -1,0 +1,8 @@
+/* The API keys, from --api-key or else the environment. */
+#pragma once
+
+#include "launcher/options.h"
+
+/* Moves them into `options`, out of the environment that the shards inherit and out of the arguments that
+ * `ps` shows. No error quotes one. */
+bool keys_take(struct options *options, struct error *error);
