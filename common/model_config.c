@@ -15,6 +15,27 @@ const struct family *family_of(const struct model_config *model)
     return families[model->family];
 }
 
+/* Whether `name` is the family's body with one of the heads that transformers gives it, or with none. */
+static bool has_body_of(const struct family *family, const char *name, bool *two_layer_score)
+{
+    static const struct {
+        const char *suffix;
+        bool two_layer_score;
+    } heads[] = {{"Model", false}, {"TextModel", false}, {"ForMaskedLM", false}, {"ForPreTraining", false},
+                 {"ForSequenceClassification", false}, {"TextForSequenceClassification", false},
+                 {"ForTokenClassification", false}, {"ForRewardModel", true}, {"ForProcessRewardModel", true}};
+    const char *end = strstr(family->architecture, "For");
+    end = end ? end : strstr(family->architecture, "LMHead");
+    size_t stem = (size_t)((end ? end : strstr(family->architecture, "Model")) - family->architecture);
+    for (size_t i = 0; strncmp(name, family->architecture, stem) == 0 && i < COUNT_OF(heads); i++) {
+        if (strcmp(name + stem, heads[i].suffix) == 0) {
+            *two_layer_score = heads[i].two_layer_score;
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Sets `model` to the family's defaults. */
 static bool find_family(const cJSON *root, struct model_config *model, struct error *error)
 {
@@ -25,10 +46,12 @@ static bool find_family(const cJSON *root, struct model_config *model, struct er
         return FAIL(error,
                     "it has neither architectures nor model_type, so it describes no Hugging Face model");
     for (size_t i = 0; i < COUNT_OF(families); i++) {
-        if ((!name || strcmp(name, families[i]->architecture) == 0) &&
+        bool two_layer_score = false;
+        if ((!name || strcmp(name, families[i]->architecture) == 0 || has_body_of(families[i], name, &two_layer_score)) &&
             (!type || strcmp(type, families[i]->model_type) == 0)) {
             *model = families[i]->defaults;
             model->family = (int32_t)i;
+            model->two_layer_score = two_layer_score;
             return true;
         }
     }
@@ -59,6 +82,11 @@ static bool read_model(const cJSON *root, struct model_config *model, struct err
     if (!cJSON_IsObject(text))
         return FAIL(error, "%s needs a %s", family->architecture, family->nested_in);
     model->dtype = read_dtype(root) == DTYPE_AUTO ? read_dtype(text) : read_dtype(root);
+    if (!model->encoder && cJSON_IsFalse(json_get(text, "is_causal")))
+        return FAIL(error, "is_causal is false; a decoder that attends both ways is not supported");
+    struct error unused; /* some configs say -1, which is also what a list or nothing gives */
+    model->pad_token = -1;
+    json_read_int32(text, "pad_token_id", 0, INT32_MAX, &model->pad_token, &unused);
     return family->read(text, model, error) &&
            json_read_bool(text, "tie_word_embeddings", &model->tied_embeddings, error) &&
            json_read_bool(root, "tie_word_embeddings", &model->tied_embeddings, error);

@@ -66,6 +66,16 @@ static inline bool task_takes_positions(const struct task_config *task)
     return task->kind == TASK_CLASSIFY_TOKENS || (task->kind == TASK_EMBED && task->pooling_count == 0);
 }
 
+/* The poolings whose results, joined, enter the task's head. Returns how many there are. */
+static inline int32_t task_poolings(const struct task_config *task, bool encoder, enum pooling poolings[TASK_MAX_POOLINGS])
+{
+    int32_t count = task->kind == TASK_EMBED ? task->pooling_count : 0;
+    poolings[0] = task->kind == TASK_CLASSIFY && encoder ? POOLING_FIRST : POOLING_LAST;
+    for (int32_t i = 0; i < count; i++)
+        poolings[i] = task->poolings[i];
+    return count > 0 ? count : 1;
+}
+
 /* What one sequence adds to its model's task. */
 struct pooling_request {
     int32_t skipped;          /* leading tokens that the poolings leave out; the last token always counts */

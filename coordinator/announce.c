@@ -31,7 +31,9 @@ void announce_replica(const struct replica *replica, const struct model_config *
 void announce_context(int32_t context, int32_t requested, const struct model_config *model, int64_t kv_pages)
 {
     int64_t tokens = kv_pages * KV_PAGE_TOKENS;
-    if (requested)
+    if (model->encoder)
+        log_info("the context is %d tokens; an encoder needs no KV cache", context);
+    else if (requested)
         log_info("the context is %d tokens; the KV cache holds %" PRId64, context, tokens);
     else if (context < model->max_context)
         log_warning("the context is fitted to memory: %d tokens of the model's %d; a larger "

@@ -18,6 +18,12 @@ int32_t device_max_rows(const struct engine_options *engine, bool on_gpu)
                             : MAX(on_gpu ? GPU_MAX_ROWS : CPU_MAX_ROWS, engine->max_sequences);
 }
 
+void device_size_steps(const struct engine_options *engine, bool on_gpu, struct backend_options *options)
+{
+    options->max_rows = MAX(device_max_rows(engine, on_gpu), options->whole_runs.rows);
+    options->max_vectors = MIN(options->max_vectors, options->max_rows);
+}
+
 /* The plug-in if every shard has a GPU. Otherwise NULL, with the reason of the first that has none. */
 static const struct cuda_plugin *find_gpus(struct collectives *collectives, struct error *error)
 {
@@ -45,7 +51,7 @@ struct backend *device_open(const struct engine_options *engine, struct backend_
     if (engine->device != DEVICE_CPU) {
         const struct cuda_plugin *plugin = find_gpus(collectives_job(options->collectives), error);
         if (plugin) {
-            options->max_rows = device_max_rows(engine, true);
+            device_size_steps(engine, true, options);
             return plugin->create(options, error);
         }
         if (engine->device == DEVICE_CUDA) {
@@ -55,6 +61,6 @@ struct backend *device_open(const struct engine_options *engine, struct backend_
         if (collectives_job(options->collectives)->rank == 0)
             log_info("using the CPU: %s", error->message);
     }
-    options->max_rows = device_max_rows(engine, false);
+    device_size_steps(engine, false, options);
     return cpu_backend_create(options, (enum cpu_kernel_choice)engine->cpu_kernels, error);
 }

@@ -94,18 +94,18 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
         .fp8_kv = engine->fp8_kv,
         .deterministic = engine->deterministic,
         .threads = 1,
-        .max_rows = device_max_rows(engine, on_gpu),
         .max_slots = engine->max_sequences,
         .max_context = engine->max_context ? engine->max_context : setup->model.max_context,
         .max_lora_rank = engine->max_loras ? engine->max_lora_rank : 0,
         .vocabulary = &footprint->partition.vocabulary,
     };
     decoder_describe(&setup->model, &footprint->partition, &options);
+    device_size_steps(engine, on_gpu, &options);
     if (on_gpu)
         reckon_gpu(setup, &options, footprint);
     else if (!ask_cpu(setup, &options, footprint, error))
         return false;
-    footprint->page_bytes *= (uint64_t)footprint->partition.layers.count;
+    footprint->page_bytes *= setup->model.encoder ? 0 : (uint64_t)footprint->partition.layers.count;
     footprint->weight_bytes =
         load_weight_bytes(&setup->model, &footprint->partition, footprint->weight_dtype, format) +
         adapter_layout_bytes(&setup->model, &footprint->partition, engine, footprint->weight_dtype);

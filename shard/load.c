@@ -53,7 +53,8 @@ uint64_t load_weight_bytes(const struct model_config *config, const struct parti
 {
     struct decoder_weights unused;
     parameter_list list = parameters_of(config, partition, &unused);
-    uint64_t bytes = 0;
+    struct head head = head_of(config, partition);
+    uint64_t bytes = head_weight_bytes(&head, dtype);
     for (const struct parameter *parameter = list.items; parameter < list.items + list.count; parameter++) {
         struct weight_shape shape = shape_of(config, partition, parameter, format);
         if (parameter->kind == PARAMETER_MATRIX)

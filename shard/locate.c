@@ -36,7 +36,14 @@ struct tensor_name locate_name(const struct locator *locator, const struct param
 
 static const struct tensor *find(const struct locator *locator, const struct parameter *parameter, int part)
 {
-    return checkpoint_find(locator->checkpoint, locate_name(locator, parameter, part).text);
+    struct tensor_name name = locate_name(locator, parameter, part);
+    const struct tensor *tensor = checkpoint_find(locator->checkpoint, name.text);
+    char *suffix = strrchr(name.text, '.');
+    if (tensor || !locator->config->post_norms || !strstr(name.text, "LayerNorm."))
+        return tensor;
+    /* The first BERT checkpoints have TensorFlow's names. Neither is longer than the one that it replaces. */
+    snprintf(suffix, strlen(suffix) + 1, parameter->kind == PARAMETER_BIAS ? ".beta" : ".gamma");
+    return checkpoint_find(locator->checkpoint, name.text);
 }
 
 struct locator locator_create(const struct checkpoint *checkpoint, const struct model_config *config)
@@ -48,7 +55,7 @@ struct locator locator_create(const struct checkpoint *checkpoint, const struct 
     for (int i = 1; checkpoint && i < FAMILY_MAX_PREFIXES && prefixes[i].body; i++) {
         struct locator other = locator;
         other.prefixes = prefixes[i];
-        if (find(&other, &final_norm, 0))
+        if (find(&other, config->post_norms ? &embedding : &final_norm, 0))
             return other;
     }
     return locator;
@@ -72,6 +79,12 @@ struct location locate(const struct locator *locator, const struct parameter *pa
             axis_slice(locator->config, &locator->whole, parameter->parts[other].rows).count;
     }
     return location;
+}
+
+struct tensor_name locate_output_head(const struct locator *locator)
+{
+    bool tied = locator->config->tied_embeddings && (!locator->checkpoint || find(locator, &embedding, 0));
+    return locate_name(locator, tied ? &embedding : &head, 0);
 }
 
 bool locate_parts_alike(const struct locator *locator, const struct parameter *parameter)
@@ -139,7 +152,11 @@ static bool matches_any(const char *const *patterns, const char *name)
 
 static bool is_ignored(const struct locator *locator, const char *name)
 {
+    /* head_load.c takes what it needs of these. */
+    static const char *const classifiers[FAMILY_MAX_IGNORED] = {"score.*", "classifier.*",
+                                                                "pre_classifier.*"};
     return strcmp(name, locate_name(locator, &head, 0).text) == 0 ||
+           (locator->config->task.kind != TASK_GENERATE && matches_any(classifiers, name)) ||
            matches_any(locator->family->ignored, name) || matches_any(family_llama.ignored, name);
 }
 
@@ -151,6 +168,9 @@ static bool check_tied_head(const struct locator *locator, struct error *error)
         COMPARED_ROWS = 16
     };
     const struct tensor *pair[] = {find(locator, &embedding, 0), find(locator, &head, 0)};
+    enum task_kind task = locator->config->task.kind;
+    if (task != TASK_GENERATE && task != TASK_COMPARE_TOKENS)
+        return true;
     if (!locator->config->tied_embeddings || !pair[0] || !pair[1] || pair[0]->dtype != pair[1]->dtype ||
         pair[0]->quantized || pair[1]->quantized)
         return true;

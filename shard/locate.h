@@ -32,6 +32,9 @@ struct location locate(const struct locator *locator, const struct parameter *pa
 bool locate_check_tensor(const struct tensor *tensor, const int64_t *wanted, int32_t rank, const char *source,
                          struct error *error);
 
+/* The tensor that holds the output head's rows. */
+struct tensor_name locate_output_head(const struct locator *locator);
+
 /* False where quantized parts can be fused only as floats. */
 bool locate_parts_alike(const struct locator *locator, const struct parameter *parameter);
 

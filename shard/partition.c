@@ -59,7 +59,7 @@ static double head_cost(const struct model_config *model)
 {
     double mlp = (model->plain_mlp ? 2.0 : 3.0) * model->mlp_size * MAX(model->experts_per_token, 1);
     double layer = 2.0 * (model->query_heads + model->kv_heads) * model->head_size + mlp;
-    return model->vocabulary_size / layer;
+    return model->task.kind == TASK_GENERATE ? model->vocabulary_size / layer : 0;
 }
 
 static struct range split_layers(const struct model_config *model, const struct layout *layout, int32_t stage)

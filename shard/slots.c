@@ -160,16 +160,17 @@ static void add_run(struct slots *slots, const struct plan_run *run, const struc
 {
     struct batch *batch = &slots->batch;
     int32_t end = run->first_position + run->row_count;
+    int32_t pages = slots->limits.kv_pages > 0 ? pages_for(end) : 0; /* an encoder has none */
     CHECK(batch->run_count < slots->count && run->first_position >= 0 && run->row_count > 0);
-    CHECK(run->row_count <= slots->limits.max_rows - batch->row_count && pages_for(end) <= slot->page_count);
+    CHECK(run->row_count <= slots->limits.max_rows - batch->row_count && pages <= slot->page_count);
     CHECK(end <= slot->admission.token_count || run->row_count == 1);
     CHECK(run->last_token >= PLAN_LAST_SAMPLED && run->last_token < slots->vocabulary_size);
     int32_t newest = run->last_token == PLAN_LAST_SAMPLED ? BATCH_LAST_SAMPLED(run->slot) : run->last_token;
 
     slots->runs[batch->run_count++] =
         (struct batch_run){batch->row_count, run->row_count, run->first_position, batch->page_count};
-    memcpy(slots->pages + batch->page_count, slot->pages, pages_for(end) * sizeof *slot->pages);
-    batch->page_count += pages_for(end);
+    memcpy(slots->pages + batch->page_count, slot->pages, pages * sizeof *slot->pages);
+    batch->page_count += pages;
     for (int32_t position = run->first_position; position < end; position++, batch->row_count++) {
         slots->tokens[batch->row_count] =
             position < slot->admission.token_count ? slot->tokens[position] : newest;

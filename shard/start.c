@@ -13,7 +13,9 @@
 #include "shard/cores.h"
 #include "shard/device.h"
 #include "shard/footprint.h"
+#include "shard/head_load.h"
 #include "shard/load.h"
+#include "shard/models/encoder.h"
 
 struct startup {
     struct started *started;
@@ -91,6 +93,8 @@ static bool download_once_per_host(struct startup *startup)
 static bool open_checkpoint(struct startup *startup)
 {
     const struct model_config *config = &startup->setup->model;
+    if (config->encoder && config->task.kind == TASK_GENERATE)
+        return FAIL(startup->error, "the model is an encoder, which cannot generate text; choose another --task");
     if (is_dummy(startup)) {
         startup->checkpoint_dtype = config->dtype == DTYPE_AUTO ? DTYPE_BFLOAT16 : config->dtype;
         return true;
@@ -105,8 +109,8 @@ static bool open_checkpoint(struct startup *startup)
     startup->started->report.checkpoint_hash = fingerprint_checkpoint(startup->checkpoint);
     if (!load_check(startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
         return false;
-    /* No narrower type holds a dequantized weight exactly. */
-    if (startup->setup->options.dtype == DTYPE_FLOAT32 && load_widens_any(startup->checkpoint, config))
+    /* No narrower type holds a dequantized weight exactly, nor a Dense module, which is saved apart. */
+    if (startup->setup->options.dtype == DTYPE_FLOAT32 && (config->task.dense_count > 0 || load_widens_any(startup->checkpoint, config)))
         startup->checkpoint_dtype = DTYPE_FLOAT32;
     return true;
 }
@@ -166,7 +170,8 @@ static bool open_device(struct startup *startup)
     };
     decoder_describe(&model->config, &model->partition, &options);
     model->backend = device_open(engine, &options, startup->error);
-    startup->started->limits.max_rows = options.max_rows;
+    startup->started->limits.max_rows = device_max_rows(engine, model->backend && !model->backend->host_memory);
+    startup->started->most_rows = model->config.encoder ? options.max_rows : startup->started->limits.max_rows;
     startup->started->report.threads = options.threads;
     free(vocabulary);
     bool integers = model->format == WEIGHT_INT8 || model->format == WEIGHT_INT4;
@@ -190,7 +195,7 @@ static bool reserve_memory(struct startup *startup)
                     "the model over more %s",
                     backend->device, size_text(needed).text, size_text(available).text,
                     backend->host_memory ? "hosts" : "devices");
-    return decoder_allocate_scratch(model, startup->started->limits.max_rows,
+    return decoder_allocate_scratch(model, startup->started->most_rows,
                                     startup->setup->options.max_sequences) ||
            FAIL(startup->error,
                 "too little memory on %s for a step's activations; lower --max-num-batched-tokens or "
@@ -225,10 +230,15 @@ static bool reserve_adapter_slots(struct startup *startup)
                 backend->device, engine->max_loras, size_text(needed).text, size_text(available).text);
 }
 
+static bool read_head(struct startup *startup)
+{
+    return head_load(&startup->started->model, is_dummy(startup) ? NULL : startup->checkpoint, startup->folder, startup->error);
+}
+
 static bool warm_up(struct startup *startup)
 {
     struct decoder *model = &startup->started->model;
-    return model->backend->ops->prepare(model->backend, decoder_forward, model, startup->error);
+    return model->backend->ops->prepare(model->backend, startup->started->forward, model, startup->error);
 }
 
 static uint64_t page_bytes(const struct decoder *model)
@@ -242,6 +252,8 @@ static bool size_pool(struct startup *startup)
     const struct engine_options *engine = &startup->setup->options;
     struct decoder *model = &startup->started->model;
     struct backend *backend = model->backend;
+    if (model->config.encoder)
+        return true;
     uint64_t available = backend->ops->memory_available(backend);
     uint64_t page = page_bytes(model);
     uint64_t one_context = DIVIDE_UP(context_wanted(startup->setup), KV_PAGE_TOKENS) * page;
@@ -275,6 +287,10 @@ static bool create_pool(struct startup *startup)
     struct collectives *collectives = startup->job;
     struct link_ready *limits = &startup->started->limits;
     struct decoder *model = &startup->started->model;
+    if (model->config.encoder) {
+        limits->max_context = context_wanted(startup->setup);
+        return true;
+    }
     int32_t *pages = memory_new((size_t)collectives->count, sizeof *pages);
     collectives->all_gather(collectives, &limits->kv_pages, pages, sizeof *pages);
     for (int32_t rank = 0; rank < collectives->count; rank++)
@@ -321,7 +337,7 @@ static const struct {
     {compare_checkpoints, "comparing checkpoints"},
     {open_device, "opening its device"},
     {reserve_memory, "reserving memory"},
-    {read_weights, "reading its weights"},
+    {read_head, "reading its head"}, {read_weights, "reading its weights"},
     {reserve_adapter_slots, "reserving adapter slots"},
     {warm_up, "warming up"},
     {size_pool, "sizing the KV cache"},
@@ -340,6 +356,7 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
                               .error = error};
     gethostname(startup.host, sizeof startup.host - 1);
     *started = (struct started){
+        .forward = setup->model.encoder ? encoder_forward : decoder_forward,
         .model = {.config = setup->model,
                   .format = (enum weight_format)setup->options.quantization,
                   .partition = partition_model(&setup->model, &setup->options.layout, startup.job->rank)}};

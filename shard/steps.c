@@ -9,6 +9,7 @@
 #include "comm/link/socket.h"
 #include "common/clock.h"
 #include "shard/adapters/loader.h"
+#include "shard/pooling.h"
 #include "shard/slots.h"
 
 /* A broadcast's first part carries its length and this much of it, so that most plans take one round. */
@@ -18,12 +19,14 @@ struct steps {
     struct shard_link *link;
     struct collectives *stage;
     struct decoder *model;
+    forward_function forward;
     struct slots *slots;
+    struct pooling_input pooling;
     struct adapter_loader *adapters; /* NULL without any */
     struct plan plan;
     struct buffer out;
     struct sample *samples; /* [slots] */
-    int32_t *draw_counts;   /* [the back end's max_steps] by plan number */
+    int32_t *result_counts; /* [the back end's max_steps] by plan number: of samples, or of vectors */
     uint64_t submitted;     /* plans so far; they are numbered from 0 */
     uint64_t collected;
     double ready_at;
@@ -85,14 +88,16 @@ static void submit_plan(struct steps *steps)
     CHECK(plan_read(&steps->plan, (struct link_reader){in->data, in->length}) &&
           steps->plan.number == steps->submitted);
     struct batch batch = *slots_apply(steps->slots, &steps->plan);
+    pooling_input_apply(&steps->pooling, &steps->plan, &batch);
     if (!model->partition.samples)
         batch.draw_count = 0;
-    steps->draw_counts[steps->submitted++ % backend->max_steps] =
-        steps->plan.defers_draws ? 0 : batch.draw_count;
-    backend->ops->kv_pool_copy(backend, model->kv_pool, steps->plan.copies.items,
+    steps->result_counts[steps->submitted++ % backend->max_steps] =
+        steps->plan.defers_draws ? 0 : batch.draw_count + batch.vector_count;
+    if (model->kv_pool)
+        backend->ops->kv_pool_copy(backend, model->kv_pool, steps->plan.copies.items,
                                (int32_t)steps->plan.copies.count);
     adapter_loader_install(steps->adapters);
-    backend->ops->submit(backend, &batch, decoder_forward, model);
+    backend->ops->submit(backend, &batch, steps->forward, model);
     report_times(steps);
 }
 
@@ -102,14 +107,17 @@ static enum step_state collect_result(struct steps *steps, bool wait, struct err
     enum step_state state = backend->ops->collect(backend, wait, steps->samples, error);
     if (state != STEP_DONE)
         return state;
-    struct link_result result = {steps->collected,
-                                 (uint64_t)steps->draw_counts[steps->collected % backend->max_steps]};
+    const struct task_config *task = &steps->model->config.task;
+    size_t count = (size_t)steps->result_counts[steps->collected % backend->max_steps];
+    struct link_result result = {steps->collected, task->kind == TASK_GENERATE ? count : 0};
     steps->collected++;
     if (is_leader(steps) && steps->model->partition.samples) {
         link_begin_frame(&steps->out, LINK_RESULT);
         buffer_append(&steps->out, &result, sizeof result);
         for (uint64_t i = 0; i < result.sample_count; i++)
             link_write_sample(&steps->out, &steps->samples[i]);
+        if (task->kind != TASK_GENERATE && count > 0)
+            buffer_append(&steps->out, backend->vectors, count * task->outputs * sizeof(float));
         send_frame(steps);
     }
     return state;
@@ -158,15 +166,18 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
                             struct collectives *stage)
 {
     int32_t slots = setup->options.max_sequences;
+    struct link_ready most = started->limits;
+    most.max_rows = started->most_rows;
     struct steps steps = {
         .link = link,
         .stage = stage,
         .model = &started->model,
-        .slots =
-            slots_create(slots, &started->limits, setup->model.vocabulary_size, setup->options.max_loras),
+        .forward = started->forward,
+        .pooling = pooling_input_create(&started->model.config, most.max_rows),
+        .slots = slots_create(slots, &most, setup->model.vocabulary_size, setup->options.max_loras),
         .adapters = adapter_loader_start(started, &setup->options, link->monitor),
         .samples = memory_new((size_t)slots, sizeof(struct sample)),
-        .draw_counts = memory_new((size_t)started->model.backend->max_steps, sizeof(int32_t)),
+        .result_counts = memory_new((size_t)started->model.backend->max_steps, sizeof(int32_t)),
         .ready_at = clock_seconds(),
         .collectives_at_ready = group_collective_seconds(stage),
     };
@@ -178,9 +189,10 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
     enum link_frame end = run_plans(&steps);
     adapter_loader_stop(steps.adapters);
     slots_destroy(steps.slots);
+    pooling_input_free(&steps.pooling);
     plan_free(&steps.plan);
     buffer_free(&steps.out);
     free(steps.samples);
-    free(steps.draw_counts);
+    free(steps.result_counts);
     return end;
 }

@@ -50,7 +50,7 @@ enum link_frame {
     LINK_STATUS,         /* struct link_status */
     LINK_READY,          /* struct link_ready, then struct link_shard */
     LINK_PLAN,           /* see plan.h */
-    LINK_RESULT,         /* struct link_result, then the samples */
+    LINK_RESULT,         /* struct link_result, then the samples, or a forward-only task's vectors */
     LINK_FAREWELL,       /* the coordinator is shutting down */
     LINK_ATTACHMENT,     /* struct link_attachment, then its data */
     LINK_LOAD_ADAPTER,   /* struct link_adapter */

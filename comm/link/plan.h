@@ -62,6 +62,15 @@ struct plan_delivery {
     size_t size;
 };
 
+/* Positions of a run that count towards a vector of a forward-only task. */
+struct plan_pool {
+    int32_t run; /* in `plan.runs` */
+    int32_t first_position;
+    int32_t row_count;
+    int32_t earlier;   /* how many positions before these count too; the slot has run them */
+    int32_t completes; /* whether the vector is in this plan's result */
+};
+
 struct plan {
     uint64_t number;
     bool defers_draws;      /* to the next plan */
@@ -74,6 +83,8 @@ struct plan {
     ARRAY(int32_t) pages;
     ARRAY(int32_t) late_masks; /* an enum plan_mask for each draw that was deferred */
     ARRAY(uint32_t) masks;
+    ARRAY(struct plan_pool) pools;
+    ARRAY(int32_t) second_types; /* for each of an encoder's runs: 0, or the first position of token type 1 */
     ARRAY(struct plan_supply) supplies;
 
     ARRAY(struct plan_delivery) deliveries; /* not part of the plan's own frame */

@@ -52,6 +52,7 @@ const struct family family_gpt2 = {
                 [MODULE_UP] = "mlp.c_fc",
                 [MODULE_DOWN] = "mlp.c_proj"},
     .prefixes = {{"transformer.", ""}, {"", ""}},
+    .classifiers = {.sequences = "score", .tokens = "classifier"},
     .transposed_layers = true,
     .ignored = {"*.attn.bias", "*.attn.masked_bias"}, /* causal masks */
 };

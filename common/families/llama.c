@@ -35,6 +35,7 @@ const struct family family_llama = {
                 [MODULE_GATE] = "mlp.gate_proj",
                 [MODULE_UP] = "mlp.up_proj",
                 [MODULE_DOWN] = "mlp.down_proj"},
-    .prefixes = {{"model.", ""}},
+    .prefixes = {{"model.", ""}, {"", ""}},
+    .classifiers = {.sequences = "score", .tokens = "score"},
     .ignored = {"*rotary_emb.inv_freq"},
 };

@@ -182,13 +182,13 @@ static bool on_ready(void *context, struct error *error)
     return true;
 }
 
-static bool on_result(void *context, uint64_t plan_number, const struct sample *samples, int32_t count)
+static bool on_result(void *context, const struct step_result *result)
 {
     struct replica *replica = context;
     const struct cluster *cluster = replica->cluster;
     replica->failures = 0;
     return cluster->failed ||
-           cluster->events.result(cluster->events.context, replica, plan_number, samples, count);
+           cluster->events.result(cluster->events.context, replica, result);
 }
 
 static bool on_adapter_answer(void *context, const struct adapter_answer *answer)

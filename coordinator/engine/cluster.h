@@ -29,8 +29,7 @@ struct cluster_events {
     void (*opened)(void *context, int32_t max_context);
     void (*ready)(void *context, struct replica *replica);
     /* False if the result answers no plan. */
-    bool (*result)(void *context, struct replica *replica, uint64_t plan_number, const struct sample *samples,
-                   int32_t count);
+    bool (*result)(void *context, struct replica *replica, const struct step_result *result);
     /* False if it answers no load. */
     bool (*adapter_answer)(void *context, struct replica *replica, const struct adapter_answer *answer);
     /* A ready replica's shards are gone. Returns whether a request was found to be the cause. */

@@ -93,12 +93,17 @@ static void on_ready(void *context, struct replica *replica)
         engine->config.on_replica_ready(engine->config.context, replica);
 }
 
-static bool on_result(void *context, struct replica *replica, uint64_t plan_number,
-                      const struct sample *samples, int32_t count)
+static bool on_result(void *context, struct replica *replica, const struct step_result *result)
 {
-    if (scheduler_expected_samples(replica->scheduler, plan_number) != count)
+    const struct task_config *task = &((struct engine *)context)->config.setup->model.task;
+    int32_t expected = scheduler_expected_samples(replica->scheduler, result->plan_number);
+    if (task->kind == TASK_GENERATE ? expected != result->sample_count
+                                    : (int64_t)expected * task->outputs != (int64_t)result->value_count)
         return false;
-    generation_complete_step(replica->scheduler, samples);
+    if (task->kind == TASK_GENERATE)
+        generation_complete_step(replica->scheduler, result->samples);
+    else
+        generation_complete_vectors(replica->scheduler, result->values, task->outputs);
     plan_soon(context);
     return true;
 }
@@ -157,7 +162,7 @@ struct engine *engine_create(struct event_base *loop, struct engine_config confi
                               .config = config,
                               .shared = {.config = config.generation,
                                          .vocabulary_size = config.setup->model.vocabulary_size,
-                                         .release = engine_cancel},
+                                         .model = &config.setup->model, .release = engine_cancel},
                               .plan_soon = evtimer_new(loop, send_plans, engine)};
     TAILQ_INIT(&engine->router.generations);
     CHECK(engine->plan_soon);

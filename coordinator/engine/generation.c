@@ -1,5 +1,6 @@
 #include "coordinator/engine/generation.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "coordinator/engine/beams.h"
@@ -114,6 +115,20 @@ static void set_sequence(struct generation *generation, const struct generation_
     set_biases(&generation->sequence, request);
 }
 
+/* Its last vector takes the place of the one token that reading a prompt draws. */
+static void set_pooling(struct sequence *sequence, const struct model_config *model, const struct generation_request *request)
+{
+    int32_t virtual_tokens = adapter_virtual_tokens(request->adapter);
+    int32_t length = request->prompt_length;
+    sequence->pooling = sequence_pooling_create(model, &request->pooling, request->prompt, &length);
+    sequence_pooling_shift(sequence->pooling, virtual_tokens);
+    sequence->prompt_length = virtual_tokens + length;
+    sequence->tokens.count = (size_t)sequence->prompt_length;
+    sequence->max_length = sequence->prompt_length + 1;
+    sequence->unscored = sequence->pooling->count - 1;
+    sequence->family = 0;
+}
+
 /* A grammar ends on the model's end tokens, so it does not ignore them. */
 static void set_end_tokens(struct generation *generation, const struct generation_request *request)
 {
@@ -157,7 +172,9 @@ struct generation *generation_create(struct generation_shared *shared,
     };
     set_sequence(generation, request);
     set_end_tokens(generation, request);
-    if (request->beams.width > 1)
+    if (shared->model && shared->model->task.kind != TASK_GENERATE)
+        set_pooling(&generation->sequence, shared->model, request);
+    else if (request->beams.width > 1)
         generation->beams = beam_search_create(generation, request);
     else
         generation->constraint = constraint_create(generation, request);
@@ -177,6 +194,7 @@ void generation_destroy(struct generation *generation)
     span_list_free(generation->sequence.spans);
     free((void *)generation->sequence.biases);
     free(generation->sequence.prompt_samples);
+    sequence_pooling_destroy(generation->sequence.pooling);
     free(generation);
 }
 
@@ -333,4 +351,24 @@ static void on_token(struct sequence *sequence, const struct sample *sample)
 void generation_complete_step(struct scheduler *scheduler, const struct sample *samples)
 {
     scheduler_complete(scheduler, samples, on_token);
+}
+
+static void on_vectors(struct sequence *sequence)
+{
+    struct sequence_pooling *pooling = sequence->pooling;
+    for (size_t i = 0; i < (size_t)pooling->count * (size_t)pooling->width; i++) {
+        if (!isfinite(pooling->vectors[i])) {
+            generation_fail(sequence->owner, FINISH_FAILED, NOT_FINITE);
+            return;
+        }
+    }
+    float *vectors = pooling->vectors;
+    pooling->vectors = NULL;
+    announce(sequence->owner, &(struct generation_event){.finish = FINISH_STOP, .text = "", .vectors = vectors, .vector_count = pooling->count});
+    free(vectors);
+}
+
+void generation_complete_vectors(struct scheduler *scheduler, const float *vectors, int32_t width)
+{
+    scheduler_complete_vectors(scheduler, vectors, width, on_vectors);
 }

@@ -102,6 +102,7 @@ struct generation_shared {
     const struct generation_config *config;
     const struct tokenizer *tokenizer; /* NULL gives tokens without text */
     int32_t vocabulary_size;           /* the model's */
+    const struct model_config *model; /* may be NULL where the task is generation */
     /* Takes a generation that has ended off the engine's lists, and destroys it. */
     void (*release)(struct generation *generation);
     uint64_t beam_searches; /* so far */
@@ -165,5 +166,6 @@ bool generation_is_in_flight(const struct generation *generation);
 
 /* Takes the result of the scheduler's oldest plan. */
 void generation_complete_step(struct scheduler *scheduler, const struct sample *samples);
+void generation_complete_vectors(struct scheduler *scheduler, const float *vectors, int32_t width);
 /* Ends it with FINISH_FAILED or FINISH_UNAVAILABLE. */
 void generation_fail(struct generation *generation, enum finish_reason finish, const char *reason);

@@ -52,8 +52,11 @@ static bool take_result(struct group_member *member, struct link_reader reader, 
     }
     group->unanswered--;
     group->idle_seconds = 0;
-    return group->events.result(group->events.context, result.plan_number, group->samples.items,
-                                (int32_t)result.sample_count) ||
+    size_t value_count = reader.left / sizeof(float);
+    ARRAY_RESERVE(&group->values, value_count + 1);
+    link_read(&reader, group->values.items, value_count * sizeof(float));
+    struct step_result step = {result.plan_number, group->samples.items, (int32_t)result.sample_count, group->values.items, value_count};
+    return group->events.result(group->events.context, &step) ||
            malformed(member, error);
 }
 
@@ -139,6 +142,7 @@ void shard_group_destroy(struct shard_group *group, const char *reason)
             gate_dismiss(group->members[rank].link, reason);
     buffer_free(&group->out);
     free(group->samples.items);
+    free(group->values.items);
     free(group->members);
     free(group);
 }

@@ -34,11 +34,20 @@ struct adapter_answer {
 };
 
 /* All run from the loop. */
+/* What a plan gave: samples, or a forward-only task's vectors. */
+struct step_result {
+    uint64_t plan_number;
+    const struct sample *samples;
+    int32_t sample_count;
+    const float *values; /* of one vector after the other */
+    size_t value_count;
+};
+
 struct group_events {
     /* False, with the reason, fails the group. */
     bool (*ready)(void *context, struct error *error);
     /* False if the result answers no plan. */
-    bool (*result)(void *context, uint64_t plan_number, const struct sample *samples, int32_t count);
+    bool (*result)(void *context, const struct step_result *result);
     /* False if it answers no load. */
     bool (*adapter_answer)(void *context, const struct adapter_answer *answer);
     /* Must destroy the group. */
@@ -59,6 +68,7 @@ struct shard_group {
     struct group_events events;
     struct buffer out;
     ARRAY(struct sample) samples;
+    ARRAY(float) values;
 };
 
 struct shard_group *shard_group_create(int32_t count, struct group_events events);

@@ -77,9 +77,14 @@ static struct step *step_of(const struct scheduler *scheduler, uint64_t number)
     return &scheduler->steps[number % (2 * (uint64_t)scheduler->limits.steps_in_flight)];
 }
 
-static int32_t pages_for(int32_t tokens)
+static bool runs_whole(const struct scheduler *scheduler)
 {
-    return DIVIDE_UP(tokens, KV_PAGE_TOKENS);
+    return scheduler->limits.pages == 0;
+}
+
+static int32_t pages_for(const struct scheduler *scheduler, int32_t tokens)
+{
+    return runs_whole(scheduler) ? 0 : DIVIDE_UP(tokens, KV_PAGE_TOKENS);
 }
 
 /* Its tokens, counting those that only the shards know so far. */
@@ -88,9 +93,17 @@ static int32_t length_of(const struct sequence *sequence)
     return (int32_t)sequence->tokens.count + sequence->pending;
 }
 
-/* The first row whose logits are still wanted. */
+/* The first of its vectors that no plan has yet asked for. */
+static int32_t next_vector_of(const struct sequence *sequence)
+{
+    return sequence->pooling->count - 1 - (sequence->unscored - sequence->scores_pending);
+}
+
+/* The first row whose logits or hidden state are still wanted. */
 static int32_t first_draw_of(const struct sequence *sequence)
 {
+    if (sequence->pooling)
+        return sequence_pooling_start(sequence->pooling, next_vector_of(sequence));
     return length_of(sequence) - 1 - (sequence->unscored - sequence->scores_pending);
 }
 
@@ -119,7 +132,7 @@ static void enqueue(struct queue *list, struct sequence *sequence)
 
 static bool uses_cache(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    return scheduler->limits.prefix_caching || sequence->family;
+    return (scheduler->limits.prefix_caching || sequence->family) && !runs_whole(scheduler);
 }
 
 /* Each adapter has a cache of its own. Without prefix caching, so has a family. */
@@ -169,7 +182,7 @@ static void preempt(struct scheduler *scheduler, struct sequence *sequence)
 void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
 {
     CHECK(sequence->tokens.count > 0 && length_of(sequence) < sequence->max_length);
-    CHECK(pages_for(sequence->max_length - 1) <= scheduler->limits.pages);
+    CHECK(pages_for(scheduler, sequence->max_length - 1) <= scheduler->limits.pages);
     CHECK(sequence->spans.count == 0 || scheduler->limits.store.cells > 0);
     sequence->slot = -1;
     if (sequence->arrival == 0)
@@ -221,7 +234,7 @@ int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct 
 {
     uint64_t prefix = root_of(scheduler, sequence);
     size_t pages = 0;
-    while (pages < (sequence->tokens.count - 1 - (size_t)sequence->unscored) / KV_PAGE_TOKENS &&
+    while (!runs_whole(scheduler) && pages < (size_t)first_draw_of(sequence) / KV_PAGE_TOKENS &&
            page_pool_find(scheduler->pool, &prefix, key_of_page(sequence, pages)) != NO_PAGE)
         pages++;
     return (int32_t)pages * KV_PAGE_TOKENS;
@@ -246,7 +259,7 @@ void scheduler_end_load(struct scheduler *scheduler, int32_t slot, bool succeede
  * itself. */
 static bool grow(struct scheduler *scheduler, struct sequence *sequence, int32_t end)
 {
-    while ((int32_t)sequence->pages.count < pages_for(end)) {
+    while ((int32_t)sequence->pages.count < pages_for(scheduler, end)) {
         if (page_pool_available(scheduler->pool) > 0) {
             ARRAY_PUSH(&sequence->pages, page_pool_take(scheduler->pool));
             continue;
@@ -287,14 +300,20 @@ static void plan_run(struct scheduler *scheduler, struct sequence *sequence, int
         .first_position = sequence->planned,
         .row_count = end - sequence->planned,
         .new_pages = (int32_t)sequence->pages.count - sequence->pages_sent,
-        .draws = MAX(end - first_draw_of(sequence), 0),
+        .draws = sequence->pooling ? 0 : MAX(end - first_draw_of(sequence), 0),
         .last_token = sequence->pending > 0 ? PLAN_LAST_SAMPLED : sequence->tokens.items[end - 1],
         .mask = draws_token && !plan->defers_draws ? plan_mask(plan, sequence, end) : PLAN_NO_MASK,
     };
+    int32_t results = run.draws;
+    if (sequence->pooling)
+        results = sequence_pooling_plan(sequence->pooling, next_vector_of(sequence),
+                                        (struct range){run.first_position, run.row_count}, draws_token, plan);
+    if (sequence->pooling && runs_whole(scheduler))
+        ARRAY_PUSH(&plan->second_types, sequence->pooling->second_type_from);
     ARRAY_PUSH(&plan->runs, run);
     for (int32_t i = 0; i < run.new_pages; i++)
         ARRAY_PUSH(&plan->pages, sequence->pages.items[sequence->pages_sent++]);
-    for (int32_t i = 0; i < run.draws; i++)
+    for (int32_t i = 0; i < results; i++)
         ARRAY_PUSH(&step->draws, sequence);
     if (draws_token)
         step->steering = MAX(step->steering, sequence->steering);
@@ -302,7 +321,7 @@ static void plan_run(struct scheduler *scheduler, struct sequence *sequence, int
     scheduler->rows_left -= run.row_count;
     scheduler->draws_left -= run.draws;
     sequence->pending += draws_token;
-    sequence->scores_pending += run.draws - draws_token;
+    sequence->scores_pending += results - draws_token;
     /* A first run may follow pages that this very step copies or computes. */
     sequence->settled = sequence->plans_until > 0 ? sequence->planned : 0;
     sequence->planned = end;
@@ -328,9 +347,9 @@ static bool advance(struct scheduler *scheduler, struct sequence *sequence)
     if (length == sequence->max_length || sequence->is_parked ||
         (scheduler->limits.stages > 1 && sequence->pending > 0) || (decodes && scheduler->decodes_left == 0))
         return true;
-    int32_t end =
-        MIN(sequence->planned + scheduler->rows_left, first_draw_of(sequence) + scheduler->draws_left);
-    end = MIN(end, length);
+    int32_t end = runs_whole(scheduler) ? length : MIN(sequence->planned + scheduler->rows_left, length);
+    if (!sequence->pooling)
+        end = MIN(end, first_draw_of(sequence) + scheduler->draws_left);
     if (!grow(scheduler, sequence, end))
         return false;
     end = supply_rows(scheduler, sequence, end);
@@ -346,7 +365,7 @@ static bool advance(struct scheduler *scheduler, struct sequence *sequence)
 static bool claim_prefix(struct scheduler *scheduler, struct sequence *sequence)
 {
     struct page_pool *pool = scheduler->pool;
-    int32_t needed = pages_for(length_of(sequence));
+    int32_t needed = pages_for(scheduler, length_of(sequence));
     sequence->prefix = root_of(scheduler, sequence);
     while (uses_cache(scheduler, sequence) &&
            (int32_t)sequence->pages.count < first_draw_of(sequence) / KV_PAGE_TOKENS) {
@@ -431,6 +450,8 @@ static bool admit(struct scheduler *scheduler, struct sequence *sequence)
 {
     /* A preempted sequence returns with all its tokens, so it waits for the last of them. */
     if (awaits_samples(sequence))
+        return false;
+    if (runs_whole(scheduler) && length_of(sequence) > scheduler->rows_left && scheduler->plan.runs.count > 0)
         return false;
     while (scheduler->free_slots.count == 0 || !claim_prefix(scheduler, sequence))
         if (!unseat_parked(scheduler, sequence))
@@ -598,6 +619,29 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
     }
     scheduler->completed++;
     scheduler->steps_done += !step->defers_draws;
+}
+
+void scheduler_complete_vectors(struct scheduler *scheduler, const float *vectors, int32_t width,
+                                void (*on_done)(struct sequence *sequence))
+{
+    CHECK(scheduler->completed < scheduler->planned);
+    const struct step *step = step_of(scheduler, scheduler->completed);
+    for (size_t i = 0; i < step->draws.count; i++) {
+        struct sequence *sequence = step->draws.items[i];
+        if (!sequence)
+            continue;
+        size_t vector = (size_t)(sequence->pooling->count - 1 - sequence->unscored);
+        memcpy(sequence->pooling->vectors + vector * width, vectors + i * width, width * sizeof *vectors);
+        if (sequence->unscored > 0) {
+            sequence->unscored--;
+            sequence->scores_pending--;
+        } else {
+            sequence->pending--;
+            on_done(sequence);
+        }
+    }
+    scheduler->completed++;
+    scheduler->steps_done++;
 }
 
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)

@@ -6,7 +6,9 @@
  * may have run one row too many.
  *
  * With several pipeline stages, the stage that samples is not the one that embeds. A sequence then waits for
- * its token before its next row, and the decoding ones are spread over as many steps as there are stages. */
+ * its token before its next row, and the decoding ones are spread over as many steps as there are stages.
+ *
+ * A forward-only task's sequence draws vectors in place of tokens. An encoder's has no pages and is never chunked; one that is longer than the budget has a step to itself. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,6 +16,7 @@
 #include <sys/queue.h>
 
 #include "comm/link/plan.h"
+#include "coordinator/schedule/pooling.h"
 #include "coordinator/schedule/attachment.h"
 
 /* Which tokens a sequence may draw. NULL allows all. */
@@ -49,6 +52,7 @@ struct sequence {
     struct sample *prompt_samples; /* where the scheduler puts those of the prompt's tokens after the first */
     int32_t unscored;              /* how many of those are still to come */
     int32_t prompt_logprobs;
+    struct sequence_pooling *pooling; /* NULL unless forward-only; `unscored` then counts all its vectors but the last */
     uint64_t cache_salt;
     uint64_t adapter; /* 0, or a well-mixed number that no other adapter has ever had */
     /* Unless 0: sequences of one family share what they have computed, even without prefix caching. */
@@ -77,7 +81,7 @@ struct sequence {
 struct scheduler_limits {
     int32_t slots;
     int32_t rows;  /* per step */
-    int32_t pages; /* at least enough for any one sequence */
+    int32_t pages; /* at least enough for any one sequence; 0 for an encoder */
     int32_t stages;
     int32_t steps_in_flight; /* a step may be two plans */
     bool prefix_caching;
@@ -136,5 +140,9 @@ int32_t scheduler_expected_samples(const struct scheduler *scheduler, uint64_t n
  */
 void scheduler_complete(struct scheduler *scheduler, const struct sample *samples,
                         void (*on_token)(struct sequence *sequence, const struct sample *sample));
+
+/* The same for a forward-only task, whose result has a vector for each sample. `on_done` must remove a sequence that has them all. */
+void scheduler_complete_vectors(struct scheduler *scheduler, const float *vectors, int32_t width,
+                                void (*on_done)(struct sequence *sequence));
 
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler);

@@ -121,8 +121,8 @@ struct whole_head {
 
 static inline size_t whole_head_scratch(int32_t length, int32_t head_size)
 {
-    size_t size = (size_t)ROUND_UP(head_size, MAX_PANEL_WIDTH);
-    return (2 * size + TILE_ROWS) * ROUND_UP(length, MAX_PANEL_WIDTH) + TILE_ROWS * size;
+    size_t size = ROUND_UP((size_t)head_size, MAX_PANEL_WIDTH);
+    return (2 * size + TILE_ROWS) * ROUND_UP((size_t)length, MAX_PANEL_WIDTH) + TILE_ROWS * size;
 }
 
 /* A few rows against a row-major matrix of an adapter. Strides are in elements. */

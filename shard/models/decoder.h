@@ -5,6 +5,7 @@
 
 #include "common/model_config.h"
 #include "kernels/ops.h"
+#include "shard/models/head.h"
 #include "shard/partition.h"
 
 /* Where each weight's adapters are; unused without --max-loras. */
@@ -76,14 +77,15 @@ struct decoder {
     uint64_t weight_bytes;
     struct rotary rotaries[2]; /* the second for sliding layers, if they have their own */
     struct activations act;
-    struct kv_pool *kv_pool;
+    struct kv_pool *kv_pool; /* NULL in an encoder */
+    struct head head;        /* of a forward-only task */
 };
 
 /* Fills in the sizes of `options` that follow from the model. */
 void decoder_describe(const struct model_config *config, const struct partition *partition,
                       struct backend_options *options);
 
-/* Allocates `rotaries` and `act`; false if the device is full. */
+/* Allocates `rotaries`, `act` and the head's scratch; false if the device is full. */
 bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t max_draws);
 
 /* A `forward_function` of a `struct decoder`. */

@@ -35,3 +35,17 @@ void encoder_run_layers(const struct decoder *model, const struct batch *batch)
         block_feed_forward(model, layer, batch);
     }
 }
+
+void encoder_forward(void *encoder, const struct batch *batch)
+{
+    const struct decoder *model = encoder;
+    if (model->partition.embeds)
+        block_embed(model, batch);
+    else
+        block_receive_from_previous_stage(model, batch);
+    encoder_run_layers(model, batch);
+    if (model->partition.samples)
+        head_forward(model, batch);
+    else
+        block_send_to_next_stage(model, batch);
+}

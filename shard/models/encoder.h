@@ -11,3 +11,6 @@ void encoder_describe(const struct model_config *config, const struct partition 
 /* Runs this stage's layers. Before and after, the stream is `act.residual` plus the sum of `act.partial` over
  * the shards. Of `batch` it needs only `runs` and the counts of rows and runs. */
 void encoder_run_layers(const struct decoder *model, const struct batch *batch);
+
+/* A `forward_function` of a `struct decoder`: from tokens to the task's vectors. */
+void encoder_forward(void *encoder, const struct batch *batch);

@@ -30,10 +30,12 @@ static void add_norm(struct lister *lister, struct norm *norm, enum module modul
 }
 
 /* The norm of an MLP's output needs the sum over shards, so it goes with the norm that follows the layer,
- * even in another stage. */
+ * even in another stage. With `post_norms` it is that norm. */
 static void add_norm_after_layer(struct lister *lister, struct norm *norm, int32_t layer)
 {
-    lister->layer = layer;
+    lister->layer = MAX(layer, 0);
+    if (lister->config->post_norms)
+        add_norm(lister, norm, layer >= 0 ? MODULE_MLP_OUTPUT_NORM : MODULE_EMBEDDING_NORM);
     if (lister->config->output_norms && layer >= 0)
         ADD(lister, &norm->sum_scale, PARAMETER_NORM_SCALE, AXIS_NONE, {MODULE_MLP_OUTPUT_NORM, AXIS_HIDDEN});
 }
@@ -92,9 +94,10 @@ static void add_layer(struct lister *lister, struct decoder_layer *layer, int32_
 {
     add_norm_after_layer(lister, &layer->attention_norm, index - 1);
     lister->layer = index;
-    add_norm(lister, &layer->attention_norm, MODULE_ATTENTION_NORM);
+    if (!lister->config->post_norms)
+        add_norm(lister, &layer->attention_norm, MODULE_ATTENTION_NORM);
     add_attention(lister, layer);
-    add_norm(lister, &layer->mlp_norm, MODULE_MLP_NORM);
+    add_norm(lister, &layer->mlp_norm, lister->config->post_norms ? MODULE_ATTENTION_OUTPUT_NORM : MODULE_MLP_NORM);
     (lister->config->experts ? add_experts : add_mlp)(lister, layer);
 }
 
@@ -120,14 +123,17 @@ parameter_list parameters_of(const struct model_config *config, const struct par
         add_norm_after_layer(&lister, &weights->final_norm, config->layers - 1);
 
     lister.layer = 0;
-    if (partition->samples)
+    bool draws = partition->samples && config->task.kind == TASK_GENERATE && !config->encoder;
+    if (partition->samples && !config->post_norms)
         add_norm(&lister, &weights->final_norm, MODULE_FINAL_NORM);
-    if (partition->embeds || (partition->samples && config->tied_embeddings))
+    if (partition->embeds || (draws && config->tied_embeddings))
         ADD(&lister, &weights->embedding, PARAMETER_SENSITIVE_MATRIX, AXIS_HIDDEN,
             {MODULE_EMBEDDING, AXIS_VOCABULARY});
     if (partition->embeds && config->learned_positions)
         ADD(&lister, &weights->positions, PARAMETER_TABLE, AXIS_HIDDEN, {MODULE_POSITIONS, AXIS_POSITIONS});
-    if (partition->samples && !config->tied_embeddings)
+    if (partition->embeds && config->token_types)
+        ADD(&lister, &weights->token_types, PARAMETER_TABLE, AXIS_HIDDEN, {MODULE_TOKEN_TYPES, AXIS_TOKEN_TYPES});
+    if (draws && !config->tied_embeddings)
         ADD(&lister, &weights->head, PARAMETER_SENSITIVE_MATRIX, AXIS_HIDDEN, {MODULE_HEAD, AXIS_VOCABULARY});
     return lister.list;
 }
@@ -149,7 +155,9 @@ struct range axis_slice(const struct model_config *config, const struct partitio
     case AXIS_HEAD:
         return (struct range){0, config->head_size};
     case AXIS_POSITIONS:
-        return (struct range){0, config->max_context};
+        return (struct range){0, config->first_position + config->max_context};
+    case AXIS_TOKEN_TYPES:
+        return (struct range){0, config->token_types};
     case AXIS_EXPERTS:
         return (struct range){0, config->experts};
     case AXIS_QUERIES:

@@ -12,6 +12,7 @@ enum axis {
     AXIS_HIDDEN,
     AXIS_HEAD,
     AXIS_POSITIONS,
+    AXIS_TOKEN_TYPES,
     AXIS_EXPERTS,
     /* These are split among shards. */
     AXIS_QUERIES,

@@ -129,7 +129,14 @@ UNIT_TEST(what_would_be_computed_wrongly_is_refused_by_name)
         const char *named;
     } cases[] = {
         {"gemma", "", "gemma"},
-        {"qwen2", "'architectures': ['Qwen2ForSequenceClassification']", "Qwen2ForSequenceClassification"},
+        {"qwen2", "'architectures': ['Qwen2BiModel']", "Qwen2BiModel"},
+        {"qwen2", "'is_causal': false", "is_causal"},
+        {"bert", "'architectures': ['BertForQuestionAnswering']", "BertForQuestionAnswering"},
+        {"bert", "'position_embedding_type': 'relative_key'", "relative_key"},
+        {"bert", "'is_decoder': true", "is_decoder"},
+        {"bert", "'hidden_size': 770", "770"},
+        {"roberta", "'max_position_embeddings': 2", "max_position_embeddings"},
+        {"distilbert", "'activation': 'mish'", "mish"},
         {"llama", "'mlp_bias': true", "mlp_bias"},
         {"llama", "'partial_rotary_factor': 0.5", "partial_rotary_factor"},
         {"llama", "'rope_scaling': 'yarn'", "rope_scaling"},
