@@ -4,6 +4,7 @@ project(trireme VERSION 0.1.0 LANGUAGES C)
 option(TRIREME_TESTS "Build the unit tests (needs CMocka and SIMDe)" OFF)
 option(TRIREME_CUDA "Build the CUDA plug-in if the toolkit and NCCL are found" ON)
 option(TRIREME_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(TRIREME_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 option(TRIREME_FUZZ "Build the fuzz targets with libFuzzer and those sanitizers (needs Clang)" OFF)
 option(TRIREME_WERROR "Treat warnings as errors" OFF)
 
