@@ -5,7 +5,7 @@ trireme_library(cpu
             host_lora.c lora.c reference_lora.c
     LINKS trireme_common)
 
-if(TRIREME_SANITIZE)
+if(TRIREME_SANITIZERS)
     target_compile_definitions(trireme_cpu PRIVATE SIMD_WITHOUT_SPEED)
 else()
     target_compile_options(trireme_cpu PRIVATE -O3 -fno-trapping-math -fno-math-errno)
