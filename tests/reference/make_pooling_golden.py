@@ -1,4 +1,4 @@
-"""Writes golden/pooling.jsonl: the raw outputs of each model of pooling_models.py in float32, one model a line.
+"""Writes golden/pooling.jsonl: the raw float32 outputs of each model of pooling_models.py, one model a line.
 
     python tests/reference/make_pooling_golden.py
 
@@ -30,7 +30,9 @@ CLASSES = {
 def step_scores(folder, hidden):
     """Qwen's process reward models bring their own class. Its head is this, on transformers' Qwen2Model."""
     weights = load_file(folder / "model.safetensors")
-    hidden = torch.relu(torch.nn.functional.linear(hidden, weights["score.0.weight"], weights["score.0.bias"]))
+    hidden = torch.relu(
+        torch.nn.functional.linear(hidden, weights["score.0.weight"], weights["score.0.bias"])
+    )
     return torch.nn.functional.linear(hidden, weights["score.2.weight"], weights["score.2.bias"])
 
 

@@ -1,6 +1,6 @@
 """Small seeded models for the forward-only tasks: each encoder family, pooling and head.
 
-They read bytes, through the tiny tokenizer. Their sizes divide badly, and they are laid out as real folders are.
+They read bytes, through the tiny tokenizer. Their sizes divide badly, and their folders are like real ones.
 """
 
 import json
@@ -67,7 +67,11 @@ def labelled(count):
 
 
 def decoder(architecture, model_type, labels=None, **others):
-    return shape(architecture, model_type, 64, 4, 2, 136, max_position_embeddings=CONTEXT) | labelled(labels) | others
+    return (
+        shape(architecture, model_type, 64, 4, 2, 136, max_position_embeddings=CONTEXT)
+        | labelled(labels)
+        | others
+    )
 
 
 def linear(name, outputs, inputs):
@@ -76,14 +80,18 @@ def linear(name, outputs, inputs):
 
 def dense(inputs, outputs, activation, **others):
     path = "linear.Identity" if activation == "Identity" else f"activation.{activation}"
-    return {"in_features": inputs, "out_features": outputs, "activation_function": f"torch.nn.modules.{path}"} | others
+    return {
+        "in_features": inputs,
+        "out_features": outputs,
+        "activation_function": f"torch.nn.modules.{path}",
+    } | others
 
 
 ROBERTA_HEAD = linear("classifier.dense", 60, 60) | linear("classifier.out_proj", 3, 60)
 
 MODELS = {
     "bert": Model(
-        "embed", encoder("BertForMaskedLM", "bert", layer_norm_eps=0.05), {"cls.predictions.bias": (VOCABULARY,)},
+        "embed", encoder("BertForMaskedLM", "bert", layer_norm_eps=0.05), {"cls.predictions.bias": (9,)},
         "bert.", poolings=EVERY_POOLING, skips_prompt=True, tensorflow_names=True,
     ),
     "bert-pairs": Model(
@@ -91,16 +99,16 @@ MODELS = {
         linear("bert.pooler.dense", 96, 96) | linear("classifier", 1, 96), "bert.", "F16",
     ),
     "roberta": Model(
-        "classify", encoder("RobertaForSequenceClassification", "roberta", 3, type_vocab_size=1), ROBERTA_HEAD,
-        "roberta.",
+        "classify", encoder("RobertaForSequenceClassification", "roberta", 3, type_vocab_size=1),
+        ROBERTA_HEAD, "roberta.",
     ),
     "xlm-roberta": Model(
         "classify", encoder("XLMRobertaForSequenceClassification", "xlm-roberta", 3, hidden_act="gelu_new"),
         ROBERTA_HEAD, "roberta.", "BF16",
     ),
     "xlm-roberta-dense": Model(
-        "embed", encoder("XLMRobertaModel", "xlm-roberta", type_vocab_size=1), dtype="BF16", poolings=["mean"],
-        dense=(
+        "embed", encoder("XLMRobertaModel", "xlm-roberta", type_vocab_size=1), dtype="BF16",
+        poolings=["mean"], dense=(
             dense(60, 70, "Tanh"), dense(70, 21, "GELU", use_residual=True),
             dense(21, 21, "Sigmoid", use_residual=True, bias=False), dense(21, 9, "Identity"),
         ),
@@ -117,7 +125,9 @@ MODELS = {
         "embed", decoder("LlamaForCausalLM", "llama"), {"lm_head.weight": (VOCABULARY, 64)}, "model.",
         poolings=EVERY_POOLING, skips_prompt=True,
     ),
-    "qwen3-last": Model("embed", decoder("Qwen3Model", "qwen3", head_dim=64), dtype="BF16", poolings=["lasttoken"]),
+    "qwen3-last": Model(
+        "embed", decoder("Qwen3Model", "qwen3", head_dim=64), dtype="BF16", poolings=["lasttoken"],
+    ),
     "mistral-score": Model(
         "classify", decoder("MistralForSequenceClassification", "mistral", 3, pad_token_id=EOS),
         {"score.weight": (3, 64)}, "model.",
@@ -127,7 +137,8 @@ MODELS = {
         linear("score.0", 64, 64) | linear("score.2", 2, 64), "model.",
     ),
     "gemma2-compare": Model(
-        "compare", decoder("Gemma2ForCausalLM", "gemma2", head_dim=16, final_logit_softcapping=3.0), prefix="model.",
+        "compare", decoder("Gemma2ForCausalLM", "gemma2", head_dim=16, final_logit_softcapping=3.0),
+        prefix="model.",
     ),
 }  # fmt: skip
 
@@ -138,14 +149,18 @@ def encoder_shapes(config):
         square = [f"attention.{name}_lin" for name in ("q", "k", "v", "out")]
         up, down, norms, types = "ffn.lin1", "ffn.lin2", ["sa_layer_norm", "output_layer_norm"], {}
     else:
-        hidden, mlp, count = (config[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
+        hidden, mlp, count = (
+            config[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers")
+        )
         square = [f"attention.{name}" for name in ("self.query", "self.key", "self.value", "output.dense")]
         layers, up, down = "encoder", "intermediate.dense", "output.dense"
         norms = ["attention.output.LayerNorm", "output.LayerNorm"]
         types = {"token_type": config.get("type_vocab_size", 2)}
     layer = dict.fromkeys(square, (hidden, hidden)) | dict.fromkeys(norms, (hidden,))
     layer |= {up: (mlp, hidden), down: (hidden, mlp)}
-    modules = {f"{layers}.layer.{index}.{name}": sizes for index in range(count) for name, sizes in layer.items()}
+    modules = {
+        f"{layers}.layer.{index}.{name}": sizes for index in range(count) for name, sizes in layer.items()
+    }
     tables = {"word": VOCABULARY, "position": config["max_position_embeddings"]} | types
     shapes = {f"embeddings.{name}_embeddings.weight": (rows, hidden) for name, rows in tables.items()}
     for name, sizes in (modules | {"embeddings.LayerNorm": (hidden,)}).items():
@@ -189,14 +204,14 @@ def write_dense(folder, config):
 
 def write_modules(folder, model):
     paths = ["", "1_Pooling", *(f"{2 + index}_Dense" for index in range(len(model.dense)))]
-    modules = [
-        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{path[2:] or 'Transformer'}"}
-        for i, path in enumerate(paths)
-    ]
+    types = [f"sentence_transformers.models.{path[2:] or 'Transformer'}" for path in paths]
+    modules = [{"idx": i, "name": str(i), "path": path, "type": types[i]} for i, path in enumerate(paths)]
     write_json(folder / "modules.json", modules)
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": CONTEXT})
     pooling = {"pooling_mode": list(model.poolings), "include_prompt": not model.skips_prompt}
-    write_json(folder / "1_Pooling/config.json", {"embedding_dimension": model.config["hidden_size"]} | pooling)
+    write_json(
+        folder / "1_Pooling/config.json", {"embedding_dimension": model.config["hidden_size"]} | pooling
+    )
     prompts = {"prompts": {"query": PROMPT}, "default_prompt_name": "query"}
     write_json(folder / "config_sentence_transformers.json", prompts)
     for path, config in zip(paths[2:], model.dense, strict=True):
