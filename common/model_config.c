@@ -21,9 +21,15 @@ static bool has_body_of(const struct family *family, const char *name, bool *two
     static const struct {
         const char *suffix;
         bool two_layer_score;
-    } heads[] = {{"Model", false}, {"TextModel", false}, {"ForMaskedLM", false}, {"ForPreTraining", false},
-                 {"ForSequenceClassification", false}, {"TextForSequenceClassification", false},
-                 {"ForTokenClassification", false}, {"ForRewardModel", true}, {"ForProcessRewardModel", true}};
+    } heads[] = {{"Model", false},
+                 {"TextModel", false},
+                 {"ForMaskedLM", false},
+                 {"ForPreTraining", false},
+                 {"ForSequenceClassification", false},
+                 {"TextForSequenceClassification", false},
+                 {"ForTokenClassification", false},
+                 {"ForRewardModel", true},
+                 {"ForProcessRewardModel", true}};
     const char *end = strstr(family->architecture, "For");
     end = end ? end : strstr(family->architecture, "LMHead");
     size_t stem = (size_t)((end ? end : strstr(family->architecture, "Model")) - family->architecture);
@@ -47,7 +53,8 @@ static bool find_family(const cJSON *root, struct model_config *model, struct er
                     "it has neither architectures nor model_type, so it describes no Hugging Face model");
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         bool two_layer_score = false;
-        if ((!name || strcmp(name, families[i]->architecture) == 0 || has_body_of(families[i], name, &two_layer_score)) &&
+        if ((!name || strcmp(name, families[i]->architecture) == 0 ||
+             has_body_of(families[i], name, &two_layer_score)) &&
             (!type || strcmp(type, families[i]->model_type) == 0)) {
             *model = families[i]->defaults;
             model->family = (int32_t)i;

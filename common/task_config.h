@@ -67,7 +67,8 @@ static inline bool task_takes_positions(const struct task_config *task)
 }
 
 /* The poolings whose results, joined, enter the task's head. Returns how many there are. */
-static inline int32_t task_poolings(const struct task_config *task, bool encoder, enum pooling poolings[TASK_MAX_POOLINGS])
+static inline int32_t task_poolings(const struct task_config *task, bool encoder,
+                                    enum pooling poolings[TASK_MAX_POOLINGS])
 {
     int32_t count = task->kind == TASK_EMBED ? task->pooling_count : 0;
     poolings[0] = task->kind == TASK_CLASSIFY && encoder ? POOLING_FIRST : POOLING_LAST;

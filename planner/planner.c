@@ -95,7 +95,8 @@ bool planner_answer(const struct question *question, const struct layout_wishes 
 {
     *answer = (struct answer){0};
     if (question->setup.model.encoder || question->setup.model.task.kind != TASK_GENERATE)
-        return FAIL(error, "the model is served for a forward-only task (embeddings, scores or labels), and these estimates are of text generation");
+        return FAIL(error, "the model is served for a forward-only task (embeddings, scores or labels), and "
+                           "these estimates are of text generation");
     struct search search = {question, wishes, answer, error};
     error_format(
         error, "-tp, -pp and -dp ask for more than the %d device%s; lower them, or name more with --devices",

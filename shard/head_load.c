@@ -27,7 +27,8 @@ static const struct tensor *find(const struct head_loader *loader, struct tensor
     if (!tensor)
         error_format(loader->error,
                      "tensor %s is missing from the checkpoint, so it has no head for this task", name.text);
-    return tensor && locate_check_tensor(tensor, shape, rank, "its config implies", loader->error) ? tensor : NULL;
+    return tensor && locate_check_tensor(tensor, shape, rank, "its config implies", loader->error) ? tensor
+                                                                                                   : NULL;
 }
 
 static bool out_of_memory(const struct head_loader *loader)

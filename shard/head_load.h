@@ -5,4 +5,5 @@
 #include "shard/models/decoder.h"
 
 /* After `head_allocate_scratch`. `folder` is the model's; it and `checkpoint` are NULL for dummy weights. */
-bool head_load(struct decoder *model, const struct checkpoint *checkpoint, const char *folder, struct error *error);
+bool head_load(struct decoder *model, const struct checkpoint *checkpoint, const char *folder,
+               struct error *error);

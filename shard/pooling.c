@@ -16,10 +16,10 @@ void pooling_input_free(struct pooling_input *input)
     free(input->token_types);
 }
 
-/* Where positions start past the padding token's, that token has its own wherever it stands, and takes no other. A
- * model with one token type has no other for a pair's second text. */
-static void number_rows(const struct pooling_input *input, const struct batch *batch, const struct batch_run *run,
-                        int32_t second_type_from)
+/* Where positions start past the padding token's, that token has its own wherever it stands, and takes no
+ * other. A model with one token type has no other for a pair's second text. */
+static void number_rows(const struct pooling_input *input, const struct batch *batch,
+                        const struct batch_run *run, int32_t second_type_from)
 {
     const struct model_config *config = input->config;
     int32_t padding = config->first_position - 1;
@@ -35,17 +35,19 @@ void pooling_input_apply(const struct pooling_input *input, const struct plan *p
 {
     CHECK(plan->pools.count <= (size_t)input->max_rows);
     batch->pools = input->pools;
-    for (const struct plan_pool *pool = plan->pools.items; (size_t)batch->pool_count < plan->pools.count; pool++) {
+    for (const struct plan_pool *pool = plan->pools.items; (size_t)batch->pool_count < plan->pools.count;
+         pool++) {
         CHECK(pool->run >= 0 && pool->run < batch->run_count);
         const struct batch_run *run = &batch->runs[pool->run];
         int32_t before = pool->first_position - run->first_position;
         CHECK(before >= 0 && pool->row_count > 0 && pool->row_count <= run->row_count - before);
-        input->pools[batch->pool_count++] = (struct batch_pool){.first_row = run->first_row + before,
-                                                                .row_count = pool->row_count,
-                                                                .first_position = pool->first_position,
-                                                                .earlier = pool->earlier,
-                                                                .slot = plan->runs.items[pool->run].slot,
-                                                                .vector = pool->completes ? batch->vector_count++ : -1};
+        input->pools[batch->pool_count++] =
+            (struct batch_pool){.first_row = run->first_row + before,
+                                .row_count = pool->row_count,
+                                .first_position = pool->first_position,
+                                .earlier = pool->earlier,
+                                .slot = plan->runs.items[pool->run].slot,
+                                .vector = pool->completes ? batch->vector_count++ : -1};
     }
     if (!input->config->encoder)
         return;

@@ -1,5 +1,5 @@
-/* Spells out what a plan of a forward-only task adds to its batch: pools, and an encoder's positions and token
- * types. */
+/* Spells out what a plan of a forward-only task adds to its batch: pools, and an encoder's positions and
+ * token types. */
 #pragma once
 
 #include "comm/link/plan.h"

@@ -11,8 +11,8 @@ struct started {
     struct adapter_layout adapters;
     struct checkpoint checkpoint; /* stays open for adapters; empty with dummy weights */
     forward_function forward;
-    int32_t most_rows; /* in a step; above `limits.max_rows` where an encoder's one sequence may be */
-    struct link_ready limits;     /* the same on every shard */
+    int32_t most_rows;        /* in a step; above `limits.max_rows` where an encoder's one sequence may be */
+    struct link_ready limits; /* the same on every shard */
     struct link_shard report;
 };
 

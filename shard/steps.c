@@ -95,7 +95,7 @@ static void submit_plan(struct steps *steps)
         steps->plan.defers_draws ? 0 : batch.draw_count + batch.vector_count;
     if (model->kv_pool)
         backend->ops->kv_pool_copy(backend, model->kv_pool, steps->plan.copies.items,
-                               (int32_t)steps->plan.copies.count);
+                                   (int32_t)steps->plan.copies.count);
     adapter_loader_install(steps->adapters);
     backend->ops->submit(backend, &batch, steps->forward, model);
     report_times(steps);

@@ -1,25 +1,29 @@
-/* The encoders: BERT; RoBERTa and XLM-R, which number positions from past the padding token; and DistilBERT, which
- * has no token types. All norm after each block, and have a bias everywhere. */
+/* The encoders: BERT; RoBERTa and XLM-R, which number positions from past the padding token; and DistilBERT,
+ * which has no token types. All norm after each block, and have a bias everywhere. */
 #include <string.h>
 
 #include "common/families/family.h"
 
 #define MAX_TOKEN_TYPES 1024
 
-#define ENCODER_DEFAULTS \
+#define ENCODER_DEFAULTS                                                                                \
     .hidden_size = 768, .mlp_size = 3072, .query_heads = 12, .max_context = 512, .norm_epsilon = 1e-12, \
-    .activation = ACTIVATION_GELU, .encoder = true, .learned_positions = true, .layer_norms = true, .post_norms = true, \
-    .qkv_bias = true, .attention_output_bias = true, .plain_mlp = true
+    .activation = ACTIVATION_GELU, .encoder = true, .learned_positions = true, .layer_norms = true,     \
+    .post_norms = true, .qkv_bias = true, .attention_output_bias = true, .plain_mlp = true
 #define BERT_DEFAULTS ENCODER_DEFAULTS, .layers = 12, .token_types = 2
 
-#define EMBEDDING_NAMES \
-    [MODULE_EMBEDDING] = "embeddings.word_embeddings", [MODULE_POSITIONS] = "embeddings.position_embeddings", \
-    [MODULE_TOKEN_TYPES] = "embeddings.token_type_embeddings", [MODULE_EMBEDDING_NORM] = "embeddings.LayerNorm"
-#define BERT_NAMES \
-    EMBEDDING_NAMES, [MODULE_LAYERS] = "encoder.layer", [MODULE_QUERY] = "attention.self.query", \
-    [MODULE_KEY] = "attention.self.key", [MODULE_VALUE] = "attention.self.value", \
-    [MODULE_ATTENTION_OUTPUT] = "attention.output.dense", [MODULE_ATTENTION_OUTPUT_NORM] = "attention.output.LayerNorm", \
-    [MODULE_UP] = "intermediate.dense", [MODULE_DOWN] = "output.dense", [MODULE_MLP_OUTPUT_NORM] = "output.LayerNorm"
+#define EMBEDDING_NAMES                                        \
+    [MODULE_EMBEDDING] = "embeddings.word_embeddings",         \
+    [MODULE_POSITIONS] = "embeddings.position_embeddings",     \
+    [MODULE_TOKEN_TYPES] = "embeddings.token_type_embeddings", \
+    [MODULE_EMBEDDING_NORM] = "embeddings.LayerNorm"
+#define BERT_NAMES                                                                                 \
+    EMBEDDING_NAMES, [MODULE_LAYERS] = "encoder.layer", [MODULE_QUERY] = "attention.self.query",   \
+                     [MODULE_KEY] = "attention.self.key", [MODULE_VALUE] = "attention.self.value", \
+                     [MODULE_ATTENTION_OUTPUT] = "attention.output.dense",                         \
+                     [MODULE_ATTENTION_OUTPUT_NORM] = "attention.output.LayerNorm",                \
+                     [MODULE_UP] = "intermediate.dense", [MODULE_DOWN] = "output.dense",           \
+                     [MODULE_MLP_OUTPUT_NORM] = "output.LayerNorm"
 #define OLD_BUFFERS "*embeddings.position_ids", "*embeddings.token_type_ids"
 
 static bool read_shape(const cJSON *config, struct model_config *model, struct error *error)
@@ -27,7 +31,8 @@ static bool read_shape(const cJSON *config, struct model_config *model, struct e
     if (!config_read_shape(config, model, error))
         return false;
     model->unrotated = model->head_size;
-    return (model->kv_heads == model->query_heads && model->query_heads * model->head_size == model->hidden_size) ||
+    return (model->kv_heads == model->query_heads &&
+            model->query_heads * model->head_size == model->hidden_size) ||
            FAIL(error, "an encoder's %d heads must divide its hidden size, %d, and each have its own keys",
                 model->query_heads, model->hidden_size);
 }
@@ -68,9 +73,9 @@ static bool read_roberta(const cJSON *config, struct model_config *model, struct
            FAIL(error, "max_position_embeddings leaves no position after pad_token_id, %d", padding);
 }
 
-#define ROBERTA_FAMILY \
+#define ROBERTA_FAMILY                                                                       \
     .read = read_roberta, .modules = {BERT_NAMES}, .prefixes = {{"", ""}, {"roberta.", ""}}, \
-    .classifiers = {"classifier.dense", DENSE_TANH, "classifier.out_proj", "classifier"}, \
+    .classifiers = {"classifier.dense", DENSE_TANH, "classifier.out_proj", "classifier"},    \
     .ignored = {OLD_BUFFERS, "*pooler.dense.*", "lm_head.*"}
 
 const struct family family_roberta = {
@@ -101,16 +106,11 @@ const struct family family_distilbert = {
     .model_type = "distilbert",
     .defaults = {ENCODER_DEFAULTS, .layers = 6, .vocabulary_size = 30522},
     .read = read_distilbert,
-    .modules = {EMBEDDING_NAMES,
-                [MODULE_LAYERS] = "transformer.layer",
-                [MODULE_QUERY] = "attention.q_lin",
-                [MODULE_KEY] = "attention.k_lin",
-                [MODULE_VALUE] = "attention.v_lin",
+    .modules = {EMBEDDING_NAMES, [MODULE_LAYERS] = "transformer.layer", [MODULE_QUERY] = "attention.q_lin",
+                [MODULE_KEY] = "attention.k_lin", [MODULE_VALUE] = "attention.v_lin",
                 [MODULE_ATTENTION_OUTPUT] = "attention.out_lin",
-                [MODULE_ATTENTION_OUTPUT_NORM] = "sa_layer_norm",
-                [MODULE_UP] = "ffn.lin1",
-                [MODULE_DOWN] = "ffn.lin2",
-                [MODULE_MLP_OUTPUT_NORM] = "output_layer_norm"},
+                [MODULE_ATTENTION_OUTPUT_NORM] = "sa_layer_norm", [MODULE_UP] = "ffn.lin1",
+                [MODULE_DOWN] = "ffn.lin2", [MODULE_MLP_OUTPUT_NORM] = "output_layer_norm"},
     .prefixes = {{"", ""}, {"distilbert.", ""}},
     .classifiers = {"pre_classifier", DENSE_RELU, "classifier", "classifier"},
     .ignored = {OLD_BUFFERS, "vocab_*"},

@@ -48,7 +48,7 @@ struct name_prefixes {
 
 /* The whole names of the modules in a family's classification heads. */
 struct classifier_names {
-    const char *hidden; /* NULL, or a square layer that comes before `sequences` */
+    const char *hidden;               /* NULL, or a square layer that comes before `sequences` */
     enum dense_activation activation; /* after it */
     const char *sequences;
     const char *tokens;
@@ -74,14 +74,16 @@ struct family {
     const char *modules[MODULE_COUNT];
     struct name_prefixes prefixes[FAMILY_MAX_PREFIXES]; /* none for Llama's; the checkpoint shows which */
     bool transposed_layers;                             /* their matrices are stored [inputs, outputs] */
-    struct classifier_names classifiers; /* none for Llama's */
+    struct classifier_names classifiers;                /* none for Llama's */
     const char *ignored[FAMILY_MAX_IGNORED];            /* shell patterns of tensors that play no part */
 };
 
 /* Every family; `model_config.family` is a place in it. */
-#define FOR_EACH_FAMILY(X) \
-    X(llama)               \
-    X(mistral) X(mixtral) X(qwen2) X(qwen3) X(qwen3_moe) X(phi3) X(gemma2) X(gemma3) X(gemma3_vision) X(gpt2) X(bert) X(roberta) X(xlm_roberta) X(distilbert)
+#define FOR_EACH_FAMILY(X)                                                                                 \
+    X(llama)                                                                                               \
+    X(mistral)                                                                                             \
+    X(mixtral) X(qwen2) X(qwen3) X(qwen3_moe) X(phi3) X(gemma2) X(gemma3) X(gemma3_vision) X(gpt2) X(bert) \
+        X(roberta) X(xlm_roberta) X(distilbert)
 
 #define DECLARE_FAMILY(name) extern const struct family family_##name;
 FOR_EACH_FAMILY(DECLARE_FAMILY)

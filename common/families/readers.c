@@ -53,23 +53,21 @@ bool config_read_activation(const cJSON *config, const char *key, struct model_c
     static const struct {
         const char *name;
         enum activation activation;
-    } known[] = {{"silu", ACTIVATION_SILU},
-                 {"swish", ACTIVATION_SILU},
-                 {"gelu_new", ACTIVATION_GELU_TANH},
-                 {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH},
-                 {"gelu", ACTIVATION_GELU},
-                 {"relu", ACTIVATION_RELU}};
+    } known[] = {{"silu", ACTIVATION_SILU},          {"swish", ACTIVATION_SILU},
+                 {"gelu_new", ACTIVATION_GELU_TANH}, {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH},
+                 {"gelu", ACTIVATION_GELU},          {"relu", ACTIVATION_RELU}};
     const char *name = NULL;
     if (!json_read_string(config, key, &name, error))
         return false;
     for (size_t i = 0; name && i < COUNT_OF(known); i++) {
-        if (strcmp(name, known[i].name) == 0 && (model->plain_mlp || known[i].activation <= ACTIVATION_GELU_TANH)) {
+        if (strcmp(name, known[i].name) == 0 &&
+            (model->plain_mlp || known[i].activation <= ACTIVATION_GELU_TANH)) {
             model->activation = known[i].activation;
             return true;
         }
     }
-    return !name ||
-           FAIL(error, "%s %s is not supported; supported: silu, gelu_new, gelu_pytorch_tanh%s", key, name, model->plain_mlp ? ", gelu, relu" : "");
+    return !name || FAIL(error, "%s %s is not supported; supported: silu, gelu_new, gelu_pytorch_tanh%s", key,
+                         name, model->plain_mlp ? ", gelu, relu" : "");
 }
 
 bool config_read_attention_bias(const cJSON *config, struct model_config *model, struct error *error)

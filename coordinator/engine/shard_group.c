@@ -55,9 +55,9 @@ static bool take_result(struct group_member *member, struct link_reader reader, 
     size_t value_count = reader.left / sizeof(float);
     ARRAY_RESERVE(&group->values, value_count + 1);
     link_read(&reader, group->values.items, value_count * sizeof(float));
-    struct step_result step = {result.plan_number, group->samples.items, (int32_t)result.sample_count, group->values.items, value_count};
-    return group->events.result(group->events.context, &step) ||
-           malformed(member, error);
+    struct step_result step = {result.plan_number, group->samples.items, (int32_t)result.sample_count,
+                               group->values.items, value_count};
+    return group->events.result(group->events.context, &step) || malformed(member, error);
 }
 
 static bool take_adapter_answer(const struct group_member *member, struct link_reader reader,

@@ -1,5 +1,5 @@
-/* One warp's share of FlashAttention on tensor cores, for the prefill, decode and encoder kernels: scores of a tile of
- * queries against a tile of keys, the running softmax, and the weighted sum of values.
+/* One warp's share of FlashAttention on tensor cores, for the prefill, decode and encoder kernels: scores of
+ * a tile of queries against a tile of keys, the running softmax, and the weighted sum of values.
  *
  * In a 16 x 8 accumulator, lane l holds columns 2 * (l % 4) and the next, of row l / 4 (elements 0 and 1) and
  * of row l / 4 + 8 (elements 2 and 3). */

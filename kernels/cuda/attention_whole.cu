@@ -1,5 +1,5 @@
-/* An encoder's attention, straight from `qkv`. A block takes one head and one tile of a run's rows, and walks the
- * whole run's keys from its first, so a row's bits do not depend on the other runs. */
+/* An encoder's attention, straight from `qkv`. A block takes one head and one tile of a run's rows, and walks
+ * the whole run's keys from its first, so a row's bits do not depend on the other runs. */
 #include "kernels/cuda/attention_tile.cuh"
 #include "kernels/run_tiles.h"
 
@@ -36,14 +36,16 @@ template <int HEAD> struct whole_shared {
 
 /* Starts copying ROWS rows. What lies past `rows` or past the head becomes zeros. */
 template <int ROWS, int HEAD>
-DEVICE void fetch_rows(padded_row<HEAD> *target, const whole_attention_arguments &call, range rows, qkv_part part)
+DEVICE void fetch_rows(padded_row<HEAD> *target, const whole_attention_arguments &call, range rows,
+                       qkv_part part)
 {
     for (int item = thread_index(); item < ROWS * HEAD / VECTOR; item += WHOLE_THREADS) {
         int row = item / (HEAD / VECTOR);
         int column = item % (HEAD / VECTOR) * VECTOR;
         bool exists = row < rows.count && column < call.head_size;
         copy_async(&target[row].at[column],
-                   (const uint16_t *)call.qkv + (exists ? head_offset(call, rows.first + row, part) + column : 0),
+                   (const uint16_t *)call.qkv +
+                       (exists ? head_offset(call, rows.first + row, part) + column : 0),
                    exists);
     }
     copy_async_commit();
@@ -98,13 +100,14 @@ template <typename Element, int HEAD> struct whole_launcher {
     }
 };
 
-/* In float32, for any dtype and head size. A warp has WARP_QUERIES queries; a lane scores one key, and then sums
- * its own columns of the values. */
+/* In float32, for any dtype and head size. A warp has WARP_QUERIES queries; a lane scores one key, and then
+ * sums its own columns of the values. */
 
 constexpr int WARP_QUERIES = 4;
 constexpr int PLAIN_ROWS = WHOLE_WARPS * WARP_QUERIES;
 
-/* Parts of the shared memory. Rows are one longer than a head, which puts the lanes' keys in different banks. */
+/* Parts of the shared memory. Rows are one longer than a head, which puts the lanes' keys in different banks.
+ */
 struct plain_tiles {
     int stride;
     float *queries; /* [PLAIN_ROWS, stride] */
@@ -124,11 +127,17 @@ DEVICE plain_tiles place_plain_tiles(int32_t head_size)
     auto *start = (float *)shared_memory();
     ptrdiff_t stride = head_size + 1;
     float *keys = start + stride * 2 * PLAIN_ROWS;
-    return {(int)stride, start, start + stride * PLAIN_ROWS, keys, keys + stride * WARP, keys + stride * 2 * WARP};
+    return {(int)stride,
+            start,
+            start + stride * PLAIN_ROWS,
+            keys,
+            keys + stride * WARP,
+            keys + stride * 2 * WARP};
 }
 
 /* Fills `count` rows: with zeros past `rows`. */
-DEVICE void widen_rows(float *target, int count, const whole_attention_arguments &call, range rows, qkv_part part)
+DEVICE void widen_rows(float *target, int count, const whole_attention_arguments &call, range rows,
+                       qkv_part part)
 {
     for (int row = warp_index(); row < count; row += WHOLE_WARPS) {
         for (int column = lane_index(); column < call.head_size; column += WARP)
@@ -169,7 +178,8 @@ DEVICE void weigh_keys(const plain_tiles &tiles, const whole_attention_arguments
     __syncwarp();
 }
 
-DEVICE void add_values(const plain_tiles &tiles, int head_size, int keys, bool starts, const plain_softmax &softmax)
+DEVICE void add_values(const plain_tiles &tiles, int head_size, int keys, bool starts,
+                       const plain_softmax &softmax)
 {
     int first = warp_index() * WARP_QUERIES;
     for (int column = lane_index(); column < head_size; column += WARP) {
@@ -189,7 +199,8 @@ DEVICE void add_values(const plain_tiles &tiles, int head_size, int keys, bool s
     }
 }
 
-static __global__ void __launch_bounds__(WHOLE_THREADS) plain_whole_attention_kernel(whole_attention_arguments call)
+static __global__ void __launch_bounds__(WHOLE_THREADS)
+    plain_whole_attention_kernel(whole_attention_arguments call)
 {
     plain_tiles tiles = place_plain_tiles(call.head_size);
     run_tile tile = run_tile_at(call.runs, call.run_count, PLAIN_ROWS, (int32_t)blockIdx.x);
@@ -220,7 +231,8 @@ static __global__ void __launch_bounds__(WHOLE_THREADS) plain_whole_attention_ke
 cudaError_t launch_whole_attention(const whole_attention_arguments *arguments, cudaStream_t stream)
 {
     const whole_attention_arguments &call = *arguments;
-    if (call.dtype == DTYPE_FLOAT32 || call.head_size > 80 || !fits_vectors(call.head_size, call.qkv, call.out))
+    if (call.dtype == DTYPE_FLOAT32 || call.head_size > 80 ||
+        !fits_vectors(call.head_size, call.qkv, call.out))
         return launch(plain_whole_attention_kernel,
                       dim3(run_tile_count(call.rows, call.run_count, PLAIN_ROWS), call.heads), WHOLE_THREADS,
                       plain_tiles_bytes(call.head_size), stream, call);

@@ -16,8 +16,9 @@ static __global__ void add_rows_kernel(add_rows_arguments call)
     int64_t row = blockIdx.x;
     int64_t target = row * call.width + own_column();
     int64_t source = (call.indexes ? call.indexes[row] : row) * call.width + own_column();
-    store<1>(call.values, call.dtype, target,
-             {{load<1>(call.values, call.dtype, target).at[0] + load<1>(call.table, call.dtype, source).at[0]}});
+    store<1>(
+        call.values, call.dtype, target,
+        {{load<1>(call.values, call.dtype, target).at[0] + load<1>(call.table, call.dtype, source).at[0]}});
 }
 
 cudaError_t launch_add_rows(const add_rows_arguments *arguments, cudaStream_t stream)
@@ -34,7 +35,8 @@ static __global__ void pool_kernel(pool_arguments call)
     float &kept = call.totals[(int64_t)pool.slot * call.hidden + own_column()];
     float total = pool.earlier > 0 ? kept : 0;
     for (int row = 0; row < pool.row_count; row++) {
-        float value = load<1>(call.in, call.dtype, (int64_t)(pool.first_row + row) * call.hidden + own_column()).at[0];
+        float value =
+            load<1>(call.in, call.dtype, (int64_t)(pool.first_row + row) * call.hidden + own_column()).at[0];
         int32_t position = pool.first_position + row;
         total = pool.earlier + row == 0 ? pooling_start(call.pooling, value, position)
                                         : pooling_add(call.pooling, total, value, position);
@@ -42,7 +44,8 @@ static __global__ void pool_kernel(pool_arguments call)
     if (pool.vector < 0)
         kept = total;
     else
-        store<1>(call.out.values, call.out.dtype, (int64_t)pool.vector * call.out.width + call.out.first + own_column(),
+        store<1>(call.out.values, call.out.dtype,
+                 (int64_t)pool.vector * call.out.width + call.out.first + own_column(),
                  {{total / pooling_divisor(call.pooling, pool)}});
 }
 

@@ -25,7 +25,8 @@ void decoder_describe(const struct model_config *config, const struct partition 
     options->max_linear_inputs = MAX(config->hidden_size, MAX(query_width(heads), partition->mlp.count));
     options->max_linear_outputs = MAX(config->hidden_size, MAX(qkv_width(heads), 2 * partition->mlp.count));
     if (config->encoder)
-        options->whole_runs = (struct whole_run_limits){options->max_context, config->head_size, config->hidden_size};
+        options->whole_runs =
+            (struct whole_run_limits){options->max_context, config->head_size, config->hidden_size};
     head_describe(config, partition, options);
 }
 
@@ -63,7 +64,8 @@ bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t m
     size_t hidden = (size_t)model->config.hidden_size;
     size_t float_column = max_rows * sizeof(float);
     size_t column = max_rows * dtype_size(backend->activation_dtype);
-    size_t draws = model->partition.samples && model->config.task.kind == TASK_GENERATE ? (size_t)max_draws : 0;
+    size_t draws =
+        model->partition.samples && model->config.task.kind == TASK_GENERATE ? (size_t)max_draws : 0;
 
     struct activations *act = &model->act;
     *act = (struct activations){
@@ -77,7 +79,8 @@ bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t m
         .logits = allocate(backend, draws * sizeof(float) * model->partition.vocabulary.count),
     };
     return act->residual && act->partial && act->normalized && act->qkv && act->attended && act->gated &&
-           act->drawn && act->logits && create_rotaries(model, max_rows) && head_allocate_scratch(model, max_rows, max_draws);
+           act->drawn && act->logits && create_rotaries(model, max_rows) &&
+           head_allocate_scratch(model, max_rows, max_draws);
 }
 
 static struct attention_rule rule_of(const struct model_config *config, int32_t index)

@@ -51,7 +51,8 @@ uint64_t head_weight_bytes(const struct head *head, enum dtype dtype)
 {
     uint64_t bytes = 0;
     for (const struct head_layer *layer = head->layers; layer < head->layers + head->layer_count; layer++)
-        bytes += (uint64_t)layer->shape.outputs * layer->shape.inputs * dtype_size(dtype) * (1 + layer->shape.residual);
+        bytes += (uint64_t)layer->shape.outputs * layer->shape.inputs * dtype_size(dtype) *
+                 (1 + layer->shape.residual);
     return bytes;
 }
 
@@ -79,7 +80,8 @@ bool head_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t max_
     if (head->pooling_count == 0)
         return true;
     head->slots = max_slots;
-    head->totals = backend->ops->allocate(backend, sizeof(float) * head->pooling_count * max_slots * model->config.hidden_size);
+    head->totals = backend->ops->allocate(backend, sizeof(float) * head->pooling_count * max_slots *
+                                                       model->config.hidden_size);
     size_t bytes = sizeof(float) * most_vectors(&model->config, max_rows, max_slots) * head->widest;
     bool ok = head->totals;
     for (size_t i = 0; ok && i < (head->layer_count ? COUNT_OF(head->values) : 1); i++) {
@@ -97,8 +99,10 @@ static enum dtype dtype_before(const struct decoder *model, int32_t index)
 
 static void run_layer(const struct decoder *model, int32_t index, int32_t rows)
 {
-    static const enum activation activations[] = {[DENSE_TANH] = ACTIVATION_TANH, [DENSE_RELU] = ACTIVATION_RELU,
-        [DENSE_GELU] = ACTIVATION_GELU, [DENSE_SIGMOID] = ACTIVATION_SIGMOID};
+    static const enum activation activations[] = {[DENSE_TANH] = ACTIVATION_TANH,
+                                                  [DENSE_RELU] = ACTIVATION_RELU,
+                                                  [DENSE_GELU] = ACTIVATION_GELU,
+                                                  [DENSE_SIGMOID] = ACTIVATION_SIGMOID};
     struct backend *backend = model->backend;
     const struct head *head = &model->head;
     const struct head_layer *layer = &head->layers[index];
@@ -108,9 +112,11 @@ static void run_layer(const struct decoder *model, int32_t index, int32_t rows)
 
     backend->ops->linear(backend, rows, in, layer->weight, out, dtype);
     backend->ops->pointwise(backend, rows, layer->shape.outputs, out, dtype,
-        (struct pointwise){.bias = layer->bias,
-                           .function = layer->shape.activation == DENSE_IDENTITY ? POINTWISE_KEEP : POINTWISE_ACTIVATE,
-                           .activation = activations[layer->shape.activation]});
+                            (struct pointwise){.bias = layer->bias,
+                                               .function = layer->shape.activation == DENSE_IDENTITY
+                                                               ? POINTWISE_KEEP
+                                                               : POINTWISE_ACTIVATE,
+                                               .activation = activations[layer->shape.activation]});
     if (layer->shortcut) {
         backend->ops->linear(backend, rows, in, layer->shortcut, head->values[2], dtype);
         backend->ops->add_rows(backend, rows, layer->shape.outputs, out, head->values[2], dtype, NULL);
@@ -128,14 +134,16 @@ void head_forward(const struct decoder *model, const struct batch *batch)
     for (int32_t i = 0; i < head->pooling_count; i++)
         backend->ops->pool(backend, batch, head->poolings[i], model->act.normalized,
                            head->totals + (size_t)i * head->slots * hidden,
-                           (struct pooled_columns){head->values[0], dtype_before(model, 0), head->pooling_count * hidden, i * hidden});
+                           (struct pooled_columns){head->values[0], dtype_before(model, 0),
+                                                   head->pooling_count * hidden, i * hidden});
     if (head->pooling_count == 0 || batch->vector_count == 0)
         return;
     for (int32_t index = 0; index < head->layer_count; index++)
         run_layer(model, index, batch->vector_count);
     float *vectors = head->values[head->layer_count % 2];
     if (model->config.task.kind == TASK_COMPARE_TOKENS && model->config.logit_cap > 0)
-        backend->ops->pointwise(backend, batch->vector_count, model->config.task.outputs, vectors, DTYPE_FLOAT32,
-                                (struct pointwise){.function = POINTWISE_CAP, .amount = (float)model->config.logit_cap});
+        backend->ops->pointwise(
+            backend, batch->vector_count, model->config.task.outputs, vectors, DTYPE_FLOAT32,
+            (struct pointwise){.function = POINTWISE_CAP, .amount = (float)model->config.logit_cap});
     backend->ops->return_vectors(backend, batch, vectors);
 }

@@ -1,5 +1,6 @@
-/* What follows the last layer in a forward-only task: poolings, and then small dense layers. The last stage's first
- * shard does all of it, since the final hidden states are whole on each. Pointers to numbers are device memory. */
+/* What follows the last layer in a forward-only task: poolings, and then small dense layers. The last stage's
+ * first shard does all of it, since the final hidden states are whole on each. Pointers to numbers are device
+ * memory. */
 #pragma once
 
 #include "common/model_config.h"
@@ -21,7 +22,7 @@ struct head {
     struct head_layer layers[TASK_MAX_DENSE_LAYERS];
     int32_t widest; /* of its vectors, at any layer */
 
-    float *totals;   /* [poolings, slots, hidden] of the sequences that take several steps */
+    float *totals; /* [poolings, slots, hidden] of the sequences that take several steps */
     int32_t slots;
     void *values[3]; /* [vectors, widest] each: a layer's inputs, outputs and shortcut */
 };

@@ -97,7 +97,8 @@ static void add_layer(struct lister *lister, struct decoder_layer *layer, int32_
     if (!lister->config->post_norms)
         add_norm(lister, &layer->attention_norm, MODULE_ATTENTION_NORM);
     add_attention(lister, layer);
-    add_norm(lister, &layer->mlp_norm, lister->config->post_norms ? MODULE_ATTENTION_OUTPUT_NORM : MODULE_MLP_NORM);
+    add_norm(lister, &layer->mlp_norm,
+             lister->config->post_norms ? MODULE_ATTENTION_OUTPUT_NORM : MODULE_MLP_NORM);
     (lister->config->experts ? add_experts : add_mlp)(lister, layer);
 }
 
@@ -132,7 +133,8 @@ parameter_list parameters_of(const struct model_config *config, const struct par
     if (partition->embeds && config->learned_positions)
         ADD(&lister, &weights->positions, PARAMETER_TABLE, AXIS_HIDDEN, {MODULE_POSITIONS, AXIS_POSITIONS});
     if (partition->embeds && config->token_types)
-        ADD(&lister, &weights->token_types, PARAMETER_TABLE, AXIS_HIDDEN, {MODULE_TOKEN_TYPES, AXIS_TOKEN_TYPES});
+        ADD(&lister, &weights->token_types, PARAMETER_TABLE, AXIS_HIDDEN,
+            {MODULE_TOKEN_TYPES, AXIS_TOKEN_TYPES});
     if (draws && !config->tied_embeddings)
         ADD(&lister, &weights->head, PARAMETER_SENSITIVE_MATRIX, AXIS_HIDDEN, {MODULE_HEAD, AXIS_VOCABULARY});
     return lister.list;

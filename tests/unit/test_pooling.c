@@ -1,5 +1,5 @@
-/* Forward-only tasks under seeded random load: whatever the chunks, cache hits, preemptions and lost shards, each
- * vector is made of exactly its own positions. */
+/* Forward-only tasks under seeded random load: whatever the chunks, cache hits, preemptions and lost shards,
+ * each vector is made of exactly its own positions. */
 #include "tests/unit/shard_model.h"
 
 #include <stdlib.h>
@@ -75,17 +75,20 @@ static void leave(struct request *request)
 static void on_done(struct sequence *sequence)
 {
     struct request *request = sequence->owner;
-    assert_memory_equal(sequence->pooling->vectors, request->wanted, sequence->pooling->count * sizeof(float));
+    assert_memory_equal(sequence->pooling->vectors, request->wanted,
+                        sequence->pooling->count * sizeof(float));
     seen.finished++;
     leave(request);
 }
 
-static void work_out(struct request *request, const int32_t *tokens, int32_t length, const struct pooling_request *asked)
+static void work_out(struct request *request, const int32_t *tokens, int32_t length,
+                     const struct pooling_request *asked)
 {
     const struct model_config *config = &request->world->config;
     float states[CONTEXT];
     for (int32_t i = 0; i < length; i++)
-        states[i] = config->encoder ? encoder_state(tokens, length, i, asked->second_type_from && i >= asked->second_type_from)
+        states[i] = config->encoder ? encoder_state(tokens, length, i,
+                                                    asked->second_type_from && i >= asked->second_type_from)
                                     : state_of(hash_of(tokens, i + 1));
     if (task_takes_positions(&config->task)) {
         for (int32_t i = 0; i < asked->position_count; i++)
@@ -132,9 +135,10 @@ static void run_rows(struct world *world, const struct batch *batch, float *stat
         if (!world->config.encoder)
             shard_model_forward(&world->shards, batch, run);
         for (int32_t row = run->first_row; row < run->first_row + run->row_count; row++)
-            states[row] = world->config.encoder ? encoder_state(batch->tokens + run->first_row, run->row_count,
-                                                                batch->positions[row], batch->token_types[row])
-                                                : state_of(world->shards.kv[batch->kv_rows[row]].hash);
+            states[row] = world->config.encoder
+                              ? encoder_state(batch->tokens + run->first_row, run->row_count,
+                                              batch->positions[row], batch->token_types[row])
+                              : state_of(world->shards.kv[batch->kv_rows[row]].hash);
     }
 }
 
@@ -156,7 +160,8 @@ static void step(struct world *world)
         float total = pool->earlier ? world->totals[pool->slot] : 0;
         for (int32_t i = 0; i < pool->row_count; i++)
             total += states[pool->first_row + i];
-        *(pool->vector < 0 ? &world->totals[pool->slot] : &world->results[shards->sent % MAX_PLANS][pool->vector]) = total;
+        *(pool->vector < 0 ? &world->totals[pool->slot]
+                           : &world->results[shards->sent % MAX_PLANS][pool->vector]) = total;
         world->counts[pool->slot] = pool->earlier + pool->row_count;
     }
     shards->sent++;
@@ -186,7 +191,8 @@ static void live_through(uint64_t seed, bool encoder, struct task_config task)
     struct dice *dice = &world->dice;
     struct shard_model *shards = &world->shards;
     dice->seed = seed;
-    world->config = (struct model_config){.max_context = CONTEXT, .task = task, .encoder = encoder, .token_types = 2};
+    world->config =
+        (struct model_config){.max_context = CONTEXT, .task = task, .encoder = encoder, .token_types = 2};
     world->input = pooling_input_create(&world->config, CONTEXT);
     struct scheduler_limits limits = pick_limits(dice);
     limits.pages = encoder ? 0 : limits.pages;
@@ -204,7 +210,8 @@ static void live_through(uint64_t seed, bool encoder, struct task_config task)
         else if (roll % 2)
             step(world);
         else if (shards->answered < shards->sent)
-            scheduler_complete_vectors(shards->scheduler, world->results[shards->answered++ % MAX_PLANS], 1, on_done);
+            scheduler_complete_vectors(shards->scheduler, world->results[shards->answered++ % MAX_PLANS], 1,
+                                       on_done);
     }
     close_shards(world);
     pooling_input_free(&world->input);

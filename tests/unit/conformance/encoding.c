@@ -22,12 +22,14 @@ struct call {
 };
 
 /* Submits runs of these lengths, which end with a 0, and returns their rows. */
-static int32_t step_runs(struct call *call, const int32_t *lengths, struct batch batch, forward_function forward)
+static int32_t step_runs(struct call *call, const int32_t *lengths, struct batch batch,
+                         forward_function forward)
 {
     static const int32_t zeros[MOST_ROWS];
     struct batch_run runs[8];
     for (; lengths[batch.run_count]; batch.row_count += lengths[batch.run_count++])
-        runs[batch.run_count] = (struct batch_run){.first_row = batch.row_count, .row_count = lengths[batch.run_count]};
+        runs[batch.run_count] =
+            (struct batch_run){.first_row = batch.row_count, .row_count = lengths[batch.run_count]};
     batch.runs = runs;
     batch.tokens = batch.positions = batch.kv_rows = zeros;
     rig_step(call->rig, &batch, forward, call);
@@ -74,7 +76,11 @@ static void run_attention(struct rig *rig, const void *detail)
 UNIT_TEST(attention_over_whole_runs_matches_the_reference)
 {
     static const struct attention_case cases[] = {
-        {32, 151, {1, 64, 7, 33, 2, 32, 12}}, {64, 82, {17, 65}}, {72, 38, {35, 3}}, {6, 203, {5, 198}}, {96, 20, {20}},
+        {32, 151, {1, 64, 7, 33, 2, 32, 12}},
+        {64, 82, {17, 65}},
+        {72, 38, {35, 3}},
+        {6, 203, {5, 198}},
+        {96, 20, {20}},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         rig_compare(encoder_shape(rig_precisions[i % 2], cases[i].head_size), run_attention, &cases[i], 2);
@@ -97,7 +103,8 @@ UNIT_TEST(a_whole_run_has_the_same_bits_beside_any_other)
         float *qkv = rig_random(&rig, 3 * row * ROWS, 2);
         record_attention(&rig, qkv + 3 * row * BEFORE, (int32_t[]){OWN, 0}, OWN);
         record_attention(&rig, qkv, (int32_t[]){BEFORE, OWN, 3, 0}, ROWS);
-        assert_memory_equal(rig.results.items, rig.results.items + (OWN + BEFORE) * row, OWN * row * sizeof(float));
+        assert_memory_equal(rig.results.items, rig.results.items + (OWN + BEFORE) * row,
+                            OWN * row * sizeof(float));
         free(qkv);
         rig_close(&rig);
     }
@@ -107,7 +114,8 @@ static void add_types_and_normalize(void *context, const struct batch *batch)
 {
     const struct call *call = context;
     const struct rig *rig = call->rig;
-    rig->ops->add_rows(rig->backend, batch->row_count, WIDTH, call->kept, call->in, DTYPE_FLOAT32, batch->token_types);
+    rig->ops->add_rows(rig->backend, batch->row_count, WIDTH, call->kept, call->in, DTYPE_FLOAT32,
+                       batch->token_types);
     rig->ops->sum_and_normalize(rig->backend, batch->row_count, call->in, call->kept, &call->norm, call->out);
     rig->ops->add_rows(rig->backend, batch->row_count, WIDTH, call->out, call->pooled.values,
                        rig->backend->activation_dtype, NULL);
@@ -144,7 +152,8 @@ enum {
 static void activate(void *context, const struct batch *batch)
 {
     const struct call *call = context;
-    call->rig->ops->pointwise(call->rig->backend, batch->row_count, ACTIVATED, call->out, DTYPE_FLOAT32, call->change);
+    call->rig->ops->pointwise(call->rig->backend, batch->row_count, ACTIVATED, call->out, DTYPE_FLOAT32,
+                              call->change);
 }
 
 static void run_activation(struct rig *rig, const void *activation)
@@ -154,9 +163,10 @@ static void run_activation(struct rig *rig, const void *activation)
         values[i] = (float)(i - 800) / 100;
     values[0] = -200;
     values[ACTIVATED - 1] = 7;
-    struct call call = {.rig = rig,
-                        .change = {.function = POINTWISE_ACTIVATE, .activation = *(const enum activation *)activation},
-                        .out = rig_upload(rig, values, ACTIVATED, DTYPE_FLOAT32)};
+    struct call call = {
+        .rig = rig,
+        .change = {.function = POINTWISE_ACTIVATE, .activation = *(const enum activation *)activation},
+        .out = rig_upload(rig, values, ACTIVATED, DTYPE_FLOAT32)};
     rig_step_rows(rig, 1, activate, &call);
     rig_record(rig, call.out, ACTIVATED, DTYPE_FLOAT32);
 }
@@ -182,9 +192,14 @@ UNIT_TEST(each_pooling_gives_its_vector_in_one_step_or_in_two)
     enum {
         HIDDEN = 130
     };
-    static const float column[] = {100, -3, -1, -2, -6}; /* at positions 0 to 4, of which the first is left out */
-    static const float wanted[] = {[POOLING_FIRST] = -3, [POOLING_MAX] = -1, [POOLING_MEAN] = -3,
-                                   [POOLING_MEAN_ROOT] = -6, [POOLING_WEIGHTED_MEAN] = -47.0F / 14, [POOLING_LAST] = -6};
+    static const float column[] = {100, -3, -1, -2,
+                                   -6}; /* at positions 0 to 4, of which the first is left out */
+    static const float wanted[] = {[POOLING_FIRST] = -3,
+                                   [POOLING_MAX] = -1,
+                                   [POOLING_MEAN] = -3,
+                                   [POOLING_MEAN_ROOT] = -6,
+                                   [POOLING_WEIGHTED_MEAN] = -47.0F / 14,
+                                   [POOLING_LAST] = -6};
     const struct batch_pool begun = {1, 3, 1, .slot = 2, .vector = -1};
     const struct batch_pool ended[] = {{1, 4, 1, .slot = 0, .vector = 1}, {4, 1, 4, .earlier = 3, .slot = 2}};
     float rows[COUNT_OF(column)][HIDDEN];
@@ -197,7 +212,8 @@ UNIT_TEST(each_pooling_gives_its_vector_in_one_step_or_in_two)
         .rig = &rig,
         .in = rig_upload(&rig, (const float *)rows, COUNT_OF(column) * HIDDEN, rig.backend->activation_dtype),
         .kept = rig_random_array(&rig, (size_t)3 * HIDDEN, 64, DTYPE_FLOAT32),
-        .pooled = {rig_random_array(&rig, (size_t)2 * (HIDDEN + 1), 1, DTYPE_FLOAT32), DTYPE_FLOAT32, HIDDEN + 1, 1}};
+        .pooled = {rig_random_array(&rig, (size_t)2 * (HIDDEN + 1), 1, DTYPE_FLOAT32), DTYPE_FLOAT32,
+                   HIDDEN + 1, 1}};
     const int32_t lengths[] = {COUNT_OF(column), 0};
     for (call.pooling = POOLING_FIRST; call.pooling <= POOLING_LAST; call.pooling++) {
         step_runs(&call, lengths, (struct batch){.pool_count = 1, .pools = &begun}, pool);
