@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -146,3 +147,10 @@ class MockHub:
     def downloads(self):
         """The Range header, or None, of each request for a large file."""
         return [request.headers.get("Range") for request in self.requests if request.at_storage]
+
+
+def hub_environment(hub, home):
+    """Nothing of the user's own hub settings, token included, reaches a command with these variables."""
+    prefixes = ("HF_", "HUGGING", "TRANSFORMERS_", "SSL_CERT_", "CURL_CA_", "XDG_CACHE_")
+    cleared = dict.fromkeys(name for name in os.environ if name.startswith(prefixes))
+    return cleared | {"HF_HOME": home, "HF_ENDPOINT": f"{hub.url}/", "no_proxy": "*"}

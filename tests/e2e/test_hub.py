@@ -14,7 +14,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from mock_hub import REPOSITORY, MockHub, content_hash
+from mock_hub import REPOSITORY, MockHub, content_hash, hub_environment
 from serving import DEADLINE_SECONDS, TRIREME, Command, Server, wait_until
 
 WEIGHTS = bytes(range(256)) * 1000
@@ -45,10 +45,7 @@ def cache(tmp_path):
 
 @pytest.fixture
 def env(hub, cache):
-    """Nothing of the user's own hub settings, token included, reaches these tests."""
-    prefixes = ("HF_", "HUGGING", "TRANSFORMERS_", "SSL_CERT_", "CURL_CA_", "XDG_CACHE_")
-    cleared = dict.fromkeys(name for name in os.environ if name.startswith(prefixes))
-    return cleared | {"HF_HOME": cache.parent, "HF_ENDPOINT": f"{hub.url}/", "no_proxy": "*"}
+    return hub_environment(hub, cache.parent)
 
 
 @pytest.fixture

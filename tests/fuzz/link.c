@@ -37,6 +37,12 @@ static bool on_result(void *context, uint64_t plan_number, const struct sample *
     return true;
 }
 
+static bool on_adapter_answer(void *context, const struct adapter_answer *answer)
+{
+    (void)context;
+    return answer->loaded.slot > 0;
+}
+
 static void on_failed(void *context, const char *reason)
 {
     struct shard_group **group = context;
@@ -53,9 +59,11 @@ static void give_to_group(const char *data, size_t size)
     CHECK(evutil_make_socket_nonblocking(ends[0]) == 0);
     struct bufferevent *link = bufferevent_socket_new(loop, ends[0], BEV_OPT_CLOSE_ON_FREE);
     struct shard_group *group;
-    group = shard_group_create(
-        1, (struct group_events){
-               .ready = on_ready, .result = on_result, .failed = on_failed, .context = &group});
+    group = shard_group_create(1, (struct group_events){.ready = on_ready,
+                                                        .result = on_result,
+                                                        .adapter_answer = on_adapter_answer,
+                                                        .failed = on_failed,
+                                                        .context = &group});
     CHECK(shard_group_add(group, link, &(struct link_identity){.count = 1}));
     group->state = GROUP_LOADING;
     group->arrived = 0;

@@ -9,6 +9,7 @@ endfunction()
 
 add_subdirectory(conformance)
 
+trireme_unit_test(adapter_slots trireme_schedule trireme_shard)
 trireme_unit_test(dtype trireme_common)
 trireme_unit_test(generation trireme_engine trireme_shard)
 trireme_unit_test(json trireme_common)
