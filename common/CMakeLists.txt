@@ -3,7 +3,7 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 
 trireme_library(common
     SOURCES activity.c buffer.c collectives.c dtype.c error.c file.c generation_config.c json.c json_write.c
-            layout.c log.c machine.c memory.c model_config.c progress.c quantization_config.c utf8.c wait.c
+            layout.c log.c log_queue.c machine.c memory.c model_config.c progress.c quantization_config.c utf8.c wait.c
             families/bert.c
             families/gemma.c families/gpt2.c families/llama.c families/mistral.c families/phi3.c families/qwen.c
             families/readers.c families/rope_reader.c

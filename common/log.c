@@ -1,16 +1,46 @@
 #include "common/log.h"
 
+#include <inttypes.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <time.h>
 
-#include "common/buffer.h"
+#include "common/log_queue.h"
 #include "common/memory.h"
+#include "common/utf8.h"
+
+static _Atomic uint64_t lost_lines;
+
+/* Whether a terminal or an editor would obey it: break the line, or turn the text around. */
+static bool is_unicode_control(int32_t code)
+{
+    return (code >= 0x80 && code <= 0x9F) || (code >= 0x2028 && code <= 0x202E) ||
+           (code >= 0x2066 && code <= 0x2069);
+}
+
+static void append_escaped(struct buffer *line, const char *text, size_t length)
+{
+    for (size_t at = 0, bytes; at < length; at += bytes) {
+        int32_t code;
+        bytes = utf8_next(text + at, length - at, &code);
+        if (is_unicode_control(code) || code == 0x7F)
+            buffer_printf(line, "\\u%04x", (unsigned)code);
+        else if (code >= ' ')
+            buffer_append(line, text + at, bytes);
+        else
+            for (size_t i = 0; i < bytes; i++)
+                buffer_printf(line, "\\x%02x", (unsigned char)text[at + i]);
+    }
+}
 
 static void write_line(const char *level, const char *format, va_list arguments)
 {
-    char message[2048];
-    vsnprintf(message, sizeof message, format, arguments);
+    char *message;
+    int length = vasprintf(&message, format, arguments);
+    if (length < 0)
+        return;
 
     time_t now = time(NULL);
     struct tm local;
@@ -18,16 +48,17 @@ static void write_line(const char *level, const char *format, va_list arguments)
     strftime(stamp, sizeof stamp, "%F %T", localtime_r(&now, &local));
 
     struct buffer line = {0};
+    uint64_t lost = atomic_exchange(&lost_lines, 0);
+    if (lost > 0)
+        buffer_printf(&line, "%s WARNING lines were lost while nobody read the log: %" PRIu64 "\n", stamp,
+                      lost);
     buffer_printf(&line, "%s %s ", stamp, level);
-    for (const char *at = message; *at; at++) {
-        if ((unsigned char)*at < 0x20 || *at == 0x7F)
-            buffer_printf(&line, "\\x%02x", (unsigned)*at);
-        else
-            buffer_append_byte(&line, *at);
-    }
+    append_escaped(&line, message, (size_t)length);
     buffer_append_byte(&line, '\n');
-    fwrite(line.data, 1, line.length, stderr);
+    if (!log_queue_add(&line))
+        lost_lines += lost + 1;
     buffer_free(&line);
+    free(message);
 }
 
 #define DEFINE_LEVEL(function, level)         \

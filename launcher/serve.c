@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "common/log.h"
+#include "common/log_queue.h"
 #include "launcher/mpirun.h"
 #include "launcher/vllm_flags.h"
 #include "shard/gpu_fit.h"
@@ -82,6 +83,7 @@ static struct launch begin(const struct options *options)
 static int coordinate(struct launch *launch, bool ok, struct error *error,
                       bool (*decide)(struct launch *launch, struct link_setup *setup, struct error *error))
 {
+    log_queue_start();
     struct coordinator *coordinator = ok ? coordinator_create(&launch->options, error) : NULL;
     struct link_setup *setup = coordinator ? coordinator_setup(coordinator) : NULL;
     ok = setup && layout_check(&setup->options.layout, &setup->model, error) &&
@@ -94,6 +96,7 @@ static int coordinate(struct launch *launch, bool ok, struct error *error,
         coordinator_destroy(coordinator);
     free(launch->hosts.hosts.items);
     buffer_free(&launch->host_names);
+    log_queue_flush();
     return status;
 }
 
