@@ -70,6 +70,7 @@ static struct replica *add_replica(struct cluster *cluster, bool supervised)
 static void remove_replica(struct replica *replica)
 {
     TAILQ_REMOVE(&replica->cluster->replicas, replica, all);
+    free(replica->past_times.items);
     free(replica);
 }
 
@@ -111,6 +112,8 @@ static void lose(void *context, const char *reason)
         replica->is_serving && !cluster->failed && cluster->events.lost(cluster->events.context, replica);
     replica->failures = explained ? 0 : replica->failures;
     replica->failed_starts += !replica->is_serving;
+    for (size_t rank = 0; rank < replica->past_times.count; rank++)
+        replica->past_times.items[rank] = replica_shard_times(replica, rank);
     replica->is_serving = false;
     bool joined = source->open && !replica->supervised;
     if (replica->group)
@@ -169,6 +172,8 @@ static bool on_ready(void *context, struct error *error)
     if (!terms_accept(&cluster->terms, replica->group, error))
         return false;
     progress_end(&cluster->progress);
+    while (replica->past_times.count < (size_t)replica->group->count)
+        ARRAY_PUSH(&replica->past_times, (struct link_times){0});
     replica->was_ready = replica->is_serving = true;
     replica->failed_starts = 0;
     cluster->events.ready(cluster->events.context, replica);
@@ -187,8 +192,7 @@ static bool on_result(void *context, const struct step_result *result)
     struct replica *replica = context;
     const struct cluster *cluster = replica->cluster;
     replica->failures = 0;
-    return cluster->failed ||
-           cluster->events.result(cluster->events.context, replica, result);
+    return cluster->failed || cluster->events.result(cluster->events.context, replica, result);
 }
 
 static bool on_adapter_answer(void *context, const struct adapter_answer *answer)
@@ -389,7 +393,7 @@ void cluster_destroy(struct cluster *cluster)
         next = TAILQ_NEXT(replica, all);
         if (replica->job)
             job_destroy(replica->job, FAREWELL_SECONDS);
-        free(replica);
+        remove_replica(replica);
     }
     event_free(cluster->ticker);
     free(cluster->seating.hosts.items);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "common/clock.h"
 #include "common/log.h"
 #include "coordinator/engine/adapter_loads.h"
 #include "coordinator/engine/routing.h"
@@ -21,7 +22,21 @@ struct engine {
     bool stopped;
     bool has_idle_replica; /* one has just become so */
     struct scheduler_counts of_lost_replicas;
+    uint64_t losses;
+    struct histogram step_rows;
 };
+
+static const double step_row_bounds[] = {1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 0};
+
+static void send_plan(struct engine *engine, const struct replica *replica, const struct plan *plan)
+{
+    int32_t rows = 0;
+    for (size_t i = 0; i < plan->runs.count; i++)
+        rows += plan->runs.items[i].row_count;
+    if (rows > 0)
+        histogram_add(&engine->step_rows, rows);
+    shard_group_send(replica->group, plan);
+}
 
 static void send_plans(evutil_socket_t unused, short events, void *argument)
 {
@@ -42,9 +57,13 @@ static void send_plans(evutil_socket_t unused, short events, void *argument)
     TAILQ_FOREACH (replica, engine->router.replicas, all)
         if (replica->scheduler)
             adapter_loads_begin(&engine->router, replica);
-    TAILQ_FOREACH (replica, engine->router.replicas, all)
-        for (const struct plan *plan; replica->scheduler && (plan = scheduler_plan(replica->scheduler));)
-            shard_group_send(replica->group, plan);
+    TAILQ_FOREACH (replica, engine->router.replicas, all) {
+        if (!replica->scheduler)
+            continue;
+        scheduler_set_time(replica->scheduler, clock_seconds());
+        for (const struct plan *plan; (plan = scheduler_plan(replica->scheduler));)
+            send_plan(engine, replica, plan);
+    }
 }
 
 /* After the loop's other events, so that requests that arrive together share a step. */
@@ -130,6 +149,7 @@ static bool on_lost(void *context, struct replica *replica)
     struct scheduler_counts counts = scheduler_counts(replica->scheduler);
     engine->of_lost_replicas.preemptions += counts.preemptions;
     engine->of_lost_replicas.steps += counts.steps;
+    engine->losses++;
     engine->of_lost_replicas.tiles_encoded += counts.tiles_encoded;
     bool adapter_is_to_blame = !culprit && adapter_loads_blame(&engine->router, replica);
     retire(replica);
@@ -162,7 +182,9 @@ struct engine *engine_create(struct event_base *loop, struct engine_config confi
                               .config = config,
                               .shared = {.config = config.generation,
                                          .vocabulary_size = config.setup->model.vocabulary_size,
-                                         .model = &config.setup->model, .release = engine_cancel},
+                                         .model = &config.setup->model,
+                                         .release = engine_cancel},
+                              .step_rows.bounds = step_row_bounds,
                               .plan_soon = evtimer_new(loop, send_plans, engine)};
     TAILQ_INIT(&engine->router.generations);
     CHECK(engine->plan_soon);
@@ -244,7 +266,7 @@ struct engine_counts engine_counts(const struct engine *engine)
         total.steps += counts.steps;
         total.tiles_encoded += counts.tiles_encoded;
     }
-    return (struct engine_counts){total, engine->router.replayed};
+    return (struct engine_counts){total, engine->router.replayed, engine->losses, &engine->step_rows};
 }
 
 void engine_list_adapters(const struct engine *engine, bool running, adapter_list *list)

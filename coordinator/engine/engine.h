@@ -3,6 +3,7 @@
  * and trusts its callers to have validated each request. Loop thread only. */
 #pragma once
 
+#include "common/histogram.h"
 #include "coordinator/engine/cluster.h"
 #include "coordinator/engine/generation.h"
 
@@ -30,6 +31,8 @@ enum engine_state {
 struct engine_counts {
     struct scheduler_counts schedulers; /* summed; `waiting` includes what waits for a replica */
     uint64_t replayed;                  /* generations whose shards were lost */
+    uint64_t losses;                    /* of ready replicas */
+    const struct histogram *step_rows;
 };
 
 struct engine *engine_create(struct event_base *loop, struct engine_config config);

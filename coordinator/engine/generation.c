@@ -116,7 +116,8 @@ static void set_sequence(struct generation *generation, const struct generation_
 }
 
 /* Its last vector takes the place of the one token that reading a prompt draws. */
-static void set_pooling(struct sequence *sequence, const struct model_config *model, const struct generation_request *request)
+static void set_pooling(struct sequence *sequence, const struct model_config *model,
+                        const struct generation_request *request)
 {
     int32_t virtual_tokens = adapter_virtual_tokens(request->adapter);
     int32_t length = request->prompt_length;
@@ -237,6 +238,7 @@ static void announce(struct generation *generation, struct generation_event *eve
     generation->sequence.prompt_samples = NULL;
     int32_t virtual_tokens = adapter_virtual_tokens(generation->adapter);
     event->prompt_samples = event->failure || !prompt_samples ? NULL : prompt_samples + virtual_tokens;
+    event->admitted_at = generation->sequence.admitted_at;
     event->cached_tokens = MAX(generation->sequence.cached_tokens - virtual_tokens, 0);
     if (event->finish != FINISH_NONE && !event->more_beams)
         generation->shared->release(generation);
@@ -307,6 +309,8 @@ static void announce_beam(struct generation *generation, int32_t beam, bool more
 static void take_beam_sample(struct generation *generation, struct sequence *sequence,
                              const struct sample *sample)
 {
+    if (generation->sequence.admitted_at == 0)
+        generation->sequence.admitted_at = sequence->admitted_at;
     if (!beam_search_take(generation->beams, sequence, sample))
         return;
     int32_t count = beam_search_result_count(generation->beams);
@@ -364,7 +368,9 @@ static void on_vectors(struct sequence *sequence)
     }
     float *vectors = pooling->vectors;
     pooling->vectors = NULL;
-    announce(sequence->owner, &(struct generation_event){.finish = FINISH_STOP, .text = "", .vectors = vectors, .vector_count = pooling->count});
+    announce(sequence->owner,
+             &(struct generation_event){
+                 .finish = FINISH_STOP, .text = "", .vectors = vectors, .vector_count = pooling->count});
     free(vectors);
 }
 

@@ -81,6 +81,7 @@ struct generation_event {
     size_t text_length;
     const struct stop_string *stop_string; /* the one that ended it, if any */
     int32_t cached_tokens;
+    double admitted_at; /* when its first step was planned, by `clock_seconds` */
     /* With `scores_prompt`, in the first event: one for each token of the prompt but its first. */
     const struct sample *prompt_samples;
     int32_t beam;
@@ -102,7 +103,7 @@ struct generation_shared {
     const struct generation_config *config;
     const struct tokenizer *tokenizer; /* NULL gives tokens without text */
     int32_t vocabulary_size;           /* the model's */
-    const struct model_config *model; /* may be NULL where the task is generation */
+    const struct model_config *model;  /* may be NULL where the task is generation */
     /* Takes a generation that has ended off the engine's lists, and destroys it. */
     void (*release)(struct generation *generation);
     uint64_t beam_searches; /* so far */

@@ -26,6 +26,19 @@ struct replica {
     struct scheduler *scheduler;
     struct adapter_loads *adapters;
     int32_t generations;
+
+    ARRAY(struct link_times) past_times; /* [ranks], once it has been ready: of the groups that it has lost */
 };
+
+/* Of all the shards that have had this rank. */
+static inline struct link_times replica_shard_times(const struct replica *replica, size_t rank)
+{
+    struct link_times past = replica->past_times.items[rank];
+    if (!replica->is_serving)
+        return past;
+    struct link_times own = replica->group->members[rank].status.times;
+    return (struct link_times){past.compute + own.compute, past.collectives + own.collectives,
+                               past.waiting + own.waiting};
+}
 
 TAILQ_HEAD(replica_list, replica);

@@ -39,6 +39,7 @@ struct scheduler {
     uint64_t steps_done;
     uint64_t preemptions;
     uint64_t arrivals;
+    double now;
 };
 
 struct scheduler *scheduler_create(struct scheduler_limits limits)
@@ -465,6 +466,8 @@ static bool admit(struct scheduler *scheduler, struct sequence *sequence)
     sequence->planned = sequence->pages_published * KV_PAGE_TOKENS;
     if (!sequence->was_admitted && scheduler->limits.prefix_caching)
         sequence->cached_tokens = sequence->planned;
+    if (!sequence->was_admitted)
+        sequence->admitted_at = scheduler->now;
     sequence->was_admitted = true;
     if (sequence->family)
         copy_last_page(scheduler, sequence);
@@ -560,6 +563,11 @@ static void plan_rows(struct scheduler *scheduler)
     bool admits = scheduler->preemptions == preemptions || scheduler->plan.runs.count == 0;
     while (admits && has_room(scheduler) && (sequence = first_to_admit(scheduler)))
         admits = admit(scheduler, sequence);
+}
+
+void scheduler_set_time(struct scheduler *scheduler, double now)
+{
+    scheduler->now = now;
 }
 
 const struct plan *scheduler_plan(struct scheduler *scheduler)

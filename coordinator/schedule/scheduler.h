@@ -8,7 +8,8 @@
  * With several pipeline stages, the stage that samples is not the one that embeds. A sequence then waits for
  * its token before its next row, and the decoding ones are spread over as many steps as there are stages.
  *
- * A forward-only task's sequence draws vectors in place of tokens. An encoder's has no pages and is never chunked; one that is longer than the budget has a step to itself. */
+ * A forward-only task's sequence draws vectors in place of tokens. An encoder's has no pages and is never
+ * chunked; one that is longer than the budget has a step to itself. */
 #pragma once
 
 #include <stdbool.h>
@@ -16,8 +17,8 @@
 #include <sys/queue.h>
 
 #include "comm/link/plan.h"
-#include "coordinator/schedule/pooling.h"
 #include "coordinator/schedule/attachment.h"
+#include "coordinator/schedule/pooling.h"
 
 /* Which tokens a sequence may draw. NULL allows all. */
 struct sequence_masks {
@@ -52,7 +53,8 @@ struct sequence {
     struct sample *prompt_samples; /* where the scheduler puts those of the prompt's tokens after the first */
     int32_t unscored;              /* how many of those are still to come */
     int32_t prompt_logprobs;
-    struct sequence_pooling *pooling; /* NULL unless forward-only; `unscored` then counts all its vectors but the last */
+    struct sequence_pooling
+        *pooling; /* NULL unless forward-only; `unscored` then counts all its vectors but the last */
     uint64_t cache_salt;
     uint64_t adapter; /* 0, or a well-mixed number that no other adapter has ever had */
     /* Unless 0: sequences of one family share what they have computed, even without prefix caching. */
@@ -62,6 +64,7 @@ struct sequence {
 
     int32_t cached_tokens; /* of the prompt, found in the prefix cache */
     bool was_admitted;
+    double admitted_at; /* first; see `scheduler_set_time` */
     bool is_parked;
     int32_t slot;         /* -1 while waiting */
     int32_t adapter_slot; /* while it runs: as in `plan_admission` */
@@ -129,6 +132,8 @@ bool scheduler_next_load(struct scheduler *scheduler, struct adapter_load *load)
 /* After a failure, remove the sequences that wait for that adapter, or it is asked for again. */
 void scheduler_end_load(struct scheduler *scheduler, int32_t slot, bool succeeded);
 
+/* The time of the next plans, which only marks the sequences that they admit. */
+void scheduler_set_time(struct scheduler *scheduler, double now);
 /* The next plan, valid until the next call; NULL if nothing can run or enough steps are in flight. */
 const struct plan *scheduler_plan(struct scheduler *scheduler);
 
@@ -141,7 +146,8 @@ int32_t scheduler_expected_samples(const struct scheduler *scheduler, uint64_t n
 void scheduler_complete(struct scheduler *scheduler, const struct sample *samples,
                         void (*on_token)(struct sequence *sequence, const struct sample *sample));
 
-/* The same for a forward-only task, whose result has a vector for each sample. `on_done` must remove a sequence that has them all. */
+/* The same for a forward-only task, whose result has a vector for each sample. `on_done` must remove a
+ * sequence that has them all. */
 void scheduler_complete_vectors(struct scheduler *scheduler, const float *vectors, int32_t width,
                                 void (*on_done)(struct sequence *sequence));
 
