@@ -92,8 +92,9 @@ static bool add_model(struct start *start, const struct link_setup *setup, struc
     return adapter && enter(start, adapter, error);
 }
 
-static void keep_room(const struct start *start, bool is_open, struct engine_options *engine)
+static void keep_room(const struct start *start, bool is_open, struct link_setup *setup)
 {
+    struct engine_options *engine = &setup->options;
     if (!is_open && start->loras == 0)
         engine->max_loras = 0;
     else if (engine->max_loras == 0)
@@ -101,7 +102,7 @@ static void keep_room(const struct start *start, bool is_open, struct engine_opt
     if (engine->max_lora_rank == 0)
         engine->max_lora_rank = MIN(MAX(start->rank, is_open ? ADAPTERS_USUAL_RANK : 1), ADAPTER_MAX_RANK);
     engine->lora_saved_modules |= start->saves_modules;
-    if (is_open || start->has_prompts)
+    if (start->has_prompts || (is_open && setup->model.task.kind == TASK_GENERATE))
         engine->supplied_rows = MAX(engine->supplied_rows, SUPPLIED_ROWS);
     if (engine->max_loras > 0)
         log_info("adapters: %d slot%s, up to rank %d", engine->max_loras, engine->max_loras == 1 ? "" : "s",
@@ -121,6 +122,6 @@ bool adapters_start(const struct adapter_options *options, bool clients_name_pat
         !add_all(&start, "--lora-modules", options->modules, error) ||
         !add_all(&start, "--prompt-adapters", options->prompt_modules, error))
         return false;
-    keep_room(&start, is_open, &setup->options);
+    keep_room(&start, is_open, setup);
     return true;
 }

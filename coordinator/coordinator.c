@@ -6,7 +6,7 @@
 
 #include "common/clock.h"
 #include "common/file.h"
-#include "common/hub/hub.h"
+#include "common/hub/base.h"
 #include "common/log.h"
 #include "coordinator/announce.h"
 #include "coordinator/api/api.h"
@@ -21,6 +21,8 @@ static const int stop_signals[] = {SIGINT, SIGTERM, SIGHUP};
 struct coordinator {
     const struct coordinator_options *options;
     double started_at;
+    struct hub_base base;
+    struct adapter_registry *adapters;
     struct link_setup setup;
     struct generation_config generation;
     struct task_settings task;
@@ -38,6 +40,20 @@ struct coordinator {
     bool failed;
 };
 
+static struct name_list served_names(const struct coordinator_options *options)
+{
+    return options->served_names.count ? options->served_names : (struct name_list){&options->model, 1};
+}
+
+/* Trainers save the tokenizer and the template that they used beside an adapter. */
+static const char *other_tokenizer(const struct coordinator *coordinator)
+{
+    const char *adapter = coordinator->base.adapter_folder;
+    return coordinator->options->tokenizer                     ? coordinator->options->tokenizer
+           : adapter && file_exists(adapter, "tokenizer.json") ? adapter
+                                                               : NULL;
+}
+
 static bool find_model(struct coordinator *coordinator, struct error *error)
 {
     const struct coordinator_options *options = coordinator->options;
@@ -45,7 +61,7 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     setup->options = options->engine;
 
     /* The config comes first, so that an unsupported model is refused before its weights are downloaded. */
-    char *folder = hub_resolve(options->model, options->revision, HUB_CONFIG, error);
+    char *folder = hub_resolve_base(options->model, options->revision, HUB_CONFIG, &coordinator->base, error);
     bool ok = folder && task_settings_load(&coordinator->task, folder, &options->task, &setup->model,
                                            &coordinator->generation, error);
     free(folder);
@@ -58,20 +74,25 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
          !generation_config_override(&coordinator->generation, options->generation_override, error)))
         return false;
 
+    const struct hub_base *base = &coordinator->base;
+    if (!adapters_start(&options->adapters, options->api.runtime_adapters,
+                        (struct model_names){served_names(options), base, options->model}, setup,
+                        &coordinator->adapters, error))
+        return false;
+    const char *tokenizer = other_tokenizer(coordinator);
     unsigned files =
-        HUB_CONFIG | (options->tokenizer ? 0 : HUB_TOKENIZER) |
+        HUB_CONFIG | (tokenizer ? 0 : HUB_TOKENIZER) |
         (options->engine.load_format == LOAD_DUMMY || options->shards_fetch_weights ? 0 : HUB_WEIGHTS);
-    folder = hub_resolve(options->model, options->revision, files, error);
+    folder = hub_resolve(base->model, base->revision, files, error);
     if (!folder)
         return false;
     snprintf(setup->folder, sizeof setup->folder, "%s", folder);
     free(folder);
-    if (!file_is_folder(options->model))
-        snprintf(setup->repository, sizeof setup->repository, "%s", options->model);
+    if (!file_is_folder(base->model))
+        snprintf(setup->repository, sizeof setup->repository, "%s", base->model);
     setup->config_hash = file_hash(setup->folder, "config.json");
-    coordinator->tokenizer_folder = options->tokenizer
-                                        ? hub_resolve(options->tokenizer, NULL, HUB_TOKENIZER, error)
-                                        : memory_duplicate_string(setup->folder);
+    coordinator->tokenizer_folder = tokenizer ? hub_resolve(tokenizer, NULL, HUB_TOKENIZER, error)
+                                              : memory_duplicate_string(setup->folder);
     return coordinator->tokenizer_folder &&
            (options->engine.max_context ||
             task_settings_limit_context(&coordinator->task, coordinator->tokenizer_folder, &setup->model,
@@ -221,14 +242,15 @@ static struct reply_syntax choose_syntax(const struct coordinator *coordinator)
 static void open_api(struct coordinator *coordinator)
 {
     const struct coordinator_options *options = coordinator->options;
-    struct name_list names =
-        options->served_names.count ? options->served_names : (struct name_list){&options->model, 1};
+    struct name_list names = served_names(options);
     const struct generation_config *generation = &coordinator->generation;
     int32_t vocabulary_size = coordinator->setup.model.vocabulary_size;
     coordinator->api.model = (struct served_model){
         .names = names.items,
         .name_count = names.count,
         .root = options->model,
+        .base_name = coordinator->base.adapter_folder ? coordinator->base.model : NULL,
+        .adapters = coordinator->adapters,
         .created = time(NULL),
         .vocabulary_size = vocabulary_size,
         .generation = generation,
@@ -243,6 +265,7 @@ static void open_api(struct coordinator *coordinator)
     grammar_compiler_limit(coordinator->api.model.grammars, (size_t)options->api.limits.schema_bytes);
     coordinator->api.sequences_per_replica = options->engine.max_sequences;
     coordinator->api.workers = workers_create(coordinator->loop);
+    coordinator->api.fetchers = options->api.runtime_adapters ? workers_create(coordinator->loop) : NULL;
     engine_use_tokenizer(coordinator->api.engine, coordinator->tokenizer);
 }
 
@@ -279,6 +302,8 @@ void coordinator_destroy(struct coordinator *coordinator)
 {
     if (coordinator->api.workers)
         workers_destroy(coordinator->api.workers);
+    if (coordinator->api.fetchers)
+        workers_destroy(coordinator->api.fetchers);
     if (coordinator->server)
         http_server_destroy(coordinator->server);
     if (coordinator->api.engine)
@@ -294,6 +319,9 @@ void coordinator_destroy(struct coordinator *coordinator)
     chat_template_free(coordinator->chat_template);
     tokenizer_free(coordinator->tokenizer);
     task_settings_free(&coordinator->task);
+    if (coordinator->adapters)
+        adapter_registry_destroy(coordinator->adapters);
+    hub_base_free(&coordinator->base);
     free(coordinator->tokenizer_folder);
     free(coordinator);
 }

@@ -7,6 +7,7 @@
 #include "comm/link/link.h"
 #include "common/name_list.h"
 #include "common/tasks/settings.h"
+#include "coordinator/adapters.h"
 #include "coordinator/api/options.h"
 #include "coordinator/engine/cluster.h"
 #include "coordinator/http/options.h"
@@ -36,6 +37,7 @@ struct coordinator_options {
     double shutdown_timeout;
     struct task_options task;
     struct http_options http;
+    struct adapter_options adapters;
     struct api_options api;
     struct cluster_limits limits;
     struct engine_options engine;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/hub/hub.h"
+#include "common/hub/base.h"
 #include "common/log.h"
 #include "launcher/option_rows.h"
 
@@ -53,6 +53,9 @@ static const char *const borrowed[] = {"model",
                                        "kv-cache-dtype",
                                        "kv-cache-memory-bytes",
                                        "gpu-memory-utilization",
+                                       "max-loras",
+                                       "max-lora-rank",
+                                       "lora-saved-modules",
                                        "max-num-seqs",
                                        "max-num-batched-tokens"};
 
@@ -91,8 +94,11 @@ static bool read_model(const struct options *options, struct question *question,
 {
     struct link_setup *setup = &question->setup;
     setup->options = options->coordinator.engine;
+    if (setup->options.max_lora_rank == 0)
+        setup->options.max_lora_rank = ADAPTERS_USUAL_RANK;
     struct generation_config generation;
-    char *folder = hub_resolve(options->coordinator.model, options->coordinator.revision, HUB_CONFIG, error);
+    char *folder =
+        hub_resolve_base(options->coordinator.model, options->coordinator.revision, HUB_CONFIG, NULL, error);
     struct task_settings settings = {0};
     bool ok = folder && task_settings_load(&settings, folder, &options->coordinator.task, &setup->model,
                                            &generation, error);
