@@ -6,15 +6,20 @@ own ratios, so a machine whose speed drifts moves both sides of each.
 """
 
 import argparse
+import json
 import os
 import random
 import shlex
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from cluster import layouts, recovery
-from servers import NO_CACHE, Workload, llama_command, machine_limits, serve, trireme_command
+from random_adapters import RANK, write_adapter
+from servers import NO_CACHE, TRIREME, Workload, llama_command, machine_limits, serve, trireme_command
 
 WORKLOADS = {
     "decode": Workload("Decode, one stream", 1, 16, 96),
@@ -26,7 +31,9 @@ WORKLOADS = {
 PRECISIONS = {"none": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
-def alternate(ours: Sequence[str], theirs: Sequence[str], workload: Workload, rounds: int) -> str:
+def alternate(
+    ours: Sequence[str], theirs: Sequence[str], workload: Workload, rounds: int, adapters: Sequence[str] = ()
+) -> str:
     """Table cells: both speeds, their ratio with its range, and the machine's limits just before."""
     limits = machine_limits()
     speeds: tuple[list[float], list[float]] = ([], [])
@@ -34,9 +41,11 @@ def alternate(ours: Sequence[str], theirs: Sequence[str], workload: Workload, ro
         servers = (first, second)
         for server in servers:
             server.complete(list(range(100, 116)), 4)
+        for adapter in adapters:
+            first.complete([100], 1, model=adapter)
         for seed in range(rounds):
             for side in (1, 0) if seed % 2 else (0, 1):
-                speeds[side].append(servers[side].measure(workload, seed))
+                speeds[side].append(servers[side].measure(workload, seed, () if side else adapters))
     ratios = [one / other for one, other in zip(*speeds, strict=True)]
     return (
         f"{statistics.median(speeds[0]):.1f} | {statistics.median(speeds[1]):.1f} | "
@@ -71,6 +80,22 @@ def deterministic(arguments: argparse.Namespace) -> None:
     for workload in (WORKLOADS[name] for name in arguments.workloads):
         cells = alternate([*common, "--deterministic"], common, workload, arguments.rounds)
         print(f"| {workload.title} | {cells} |", flush=True)
+
+
+def many_adapters(arguments: argparse.Namespace) -> None:
+    common = trireme_command(arguments.model, NO_CACHE, *arguments.options)
+    model = Path(subprocess.check_output([TRIREME, "pull", arguments.model], text=True).strip())
+    config = json.loads((model / "config.json").read_text())
+    workloads = [WORKLOADS[name] for name in arguments.workloads]
+    names = [f"adapter-{number}" for number in range(max(each.streams for each in workloads))]
+    print("| Work | An adapter each, tokens/s | The base alone | Ratio | Limits |\n|---|--:|--:|--:|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for seed, name in enumerate(names):
+            write_adapter(Path(folder, name), config, seed)
+        ours = [*common, "--lora-dir", folder, f"--max-loras={len(names)}", f"--max-lora-rank={RANK}"]
+        for workload in workloads:
+            cells = alternate(ours, common, workload, arguments.rounds, names[: workload.streams])
+            print(f"| {workload.title} | {cells} |", flush=True)
 
 
 def start_up(arguments: argparse.Namespace) -> None:
@@ -116,6 +141,7 @@ def main() -> None:
         "llama": (against_llama, "against llama.cpp's server"),
         "shards": (two_shards, "two shards against one, on the same cores"),
         "deterministic": (deterministic, "with --deterministic against without"),
+        "adapters": (many_adapters, "a LoRA adapter for each stream against the base model"),
         "layouts": (layouts, "two stages and two replicas against two independent servers"),
         "recovery": (recovery, "the pause after a shard is killed"),
         "start": (start_up, "from exec to the first token"),
@@ -129,7 +155,7 @@ def main() -> None:
         command.add_argument(
             "--options", type=shlex.split, default=[], help="for trireme serve: --options='-tp 2'"
         )
-        if name in ("llama", "shards", "deterministic"):
+        if name in ("llama", "shards", "deterministic", "adapters"):
             command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
         if name == "llama":
             command.add_argument("--llama-server", required=True, type=existing_program, metavar="PATH")

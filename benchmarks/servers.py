@@ -50,17 +50,17 @@ class Server:
         except ConnectionError:
             return False
 
-    def complete(self, prompt: Sequence[int], outputs: int) -> tuple[float, str]:
+    def complete(self, prompt: Sequence[int], outputs: int, **fields: object) -> tuple[float, str]:
         """The seconds that a greedy completion takes, and its text."""
         start = time.perf_counter()
         body = {"prompt": prompt, "max_tokens": outputs, "temperature": 0, "ignore_eos": True}
-        status, reply = self.request("/v1/completions", body)
+        status, reply = self.request("/v1/completions", body | fields)
         if status != 200:
             raise SystemExit(f"the server answered {status}: {reply.decode(errors='replace')}")
         return time.perf_counter() - start, json.loads(reply)["choices"][0]["text"]
 
-    def measure(self, workload: Workload, seed: int) -> float:
-        """Runs `trireme bench`. A seed gives every server the same prompts."""
+    def measure(self, workload: Workload, seed: int, adapters: Sequence[str] = ()) -> float:
+        """Runs `trireme bench`. A seed gives every server the same prompts. They take `adapters` in turn."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "result.json")
             options = {
@@ -74,6 +74,8 @@ class Server:
                 "result-filename": path,
             }
             flags = [f"--{name}={value}" for name, value in options.items()]
+            if adapters:
+                flags += ["--lora-assignment=round-robin", "--lora-modules", *adapters]
             command = [TRIREME, "bench", "--ignore-eos", "--save-result", *flags]
             run = subprocess.run(command, capture_output=True, text=True, check=False)
             if run.returncode != 0:

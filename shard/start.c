@@ -94,7 +94,8 @@ static bool open_checkpoint(struct startup *startup)
 {
     const struct model_config *config = &startup->setup->model;
     if (config->encoder && config->task.kind == TASK_GENERATE)
-        return FAIL(startup->error, "the model is an encoder, which cannot generate text; choose another --task");
+        return FAIL(startup->error,
+                    "the model is an encoder, which cannot generate text; choose another --task");
     if (is_dummy(startup)) {
         startup->checkpoint_dtype = config->dtype == DTYPE_AUTO ? DTYPE_BFLOAT16 : config->dtype;
         return true;
@@ -110,7 +111,8 @@ static bool open_checkpoint(struct startup *startup)
     if (!load_check(startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
         return false;
     /* No narrower type holds a dequantized weight exactly, nor a Dense module, which is saved apart. */
-    if (startup->setup->options.dtype == DTYPE_FLOAT32 && (config->task.dense_count > 0 || load_widens_any(startup->checkpoint, config)))
+    if (startup->setup->options.dtype == DTYPE_FLOAT32 &&
+        (config->task.dense_count > 0 || load_widens_any(startup->checkpoint, config)))
         startup->checkpoint_dtype = DTYPE_FLOAT32;
     return true;
 }
@@ -170,8 +172,10 @@ static bool open_device(struct startup *startup)
     };
     decoder_describe(&model->config, &model->partition, &options);
     model->backend = device_open(engine, &options, startup->error);
-    startup->started->limits.max_rows = device_max_rows(engine, model->backend && !model->backend->host_memory);
-    startup->started->most_rows = model->config.encoder ? options.max_rows : startup->started->limits.max_rows;
+    startup->started->limits.max_rows =
+        device_max_rows(engine, model->backend && !model->backend->host_memory);
+    startup->started->most_rows =
+        model->config.encoder ? options.max_rows : startup->started->limits.max_rows;
     startup->started->report.threads = options.threads;
     free(vocabulary);
     bool integers = model->format == WEIGHT_INT8 || model->format == WEIGHT_INT4;
@@ -217,8 +221,6 @@ static bool reserve_adapter_slots(struct startup *startup)
     struct adapter_layout *layout = &startup->started->adapters;
     if (engine->max_loras == 0)
         return true;
-    if (!backend->ops->adapted_linear)
-        return FAIL(startup->error, "LoRA adapters are not supported on %s", backend->device);
     *layout = adapter_layout_of(&model->config, &model->partition, engine, backend->weight_dtype);
     uint64_t needed = (uint64_t)layout->slot_bytes * engine->max_loras;
     uint64_t available = backend->ops->memory_available(backend);
@@ -232,7 +234,8 @@ static bool reserve_adapter_slots(struct startup *startup)
 
 static bool read_head(struct startup *startup)
 {
-    return head_load(&startup->started->model, is_dummy(startup) ? NULL : startup->checkpoint, startup->folder, startup->error);
+    return head_load(&startup->started->model, is_dummy(startup) ? NULL : startup->checkpoint,
+                     startup->folder, startup->error);
 }
 
 static bool warm_up(struct startup *startup)
@@ -337,7 +340,8 @@ static const struct {
     {compare_checkpoints, "comparing checkpoints"},
     {open_device, "opening its device"},
     {reserve_memory, "reserving memory"},
-    {read_head, "reading its head"}, {read_weights, "reading its weights"},
+    {read_head, "reading its head"},
+    {read_weights, "reading its weights"},
     {reserve_adapter_slots, "reserving adapter slots"},
     {warm_up, "warming up"},
     {size_pool, "sizing the KV cache"},

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_runner import BIN, BUNDLE, Client, Failure, environment, run, run_python, serve
+from random_adapters import RANK, write_adapter
 from workloads import LLAMA_8B, LLAMA_70B, QWEN3_MOE, TINY, TINY_MOE, Workload, in_fp8
 
 TOTAL_SECONDS = 460
@@ -27,6 +28,7 @@ MPIRUN = [BIN / "mpirun", "--oversubscribe", "--bind-to", "none"]
 TOLERANCES = {"float32": 1e-3, "float16": 0.025, "bfloat16": 0.2}
 PROMPT_LENGTHS = (1, 16, 17, 150)
 STEPS = 4
+ADAPTERS = 32
 
 
 class Skip(Exception):
@@ -142,6 +144,33 @@ def engine(workload: Workload, shards: int, deadline: float) -> str:
         return speeds(server, workload)
 
 
+def many_adapters(workload: Workload, deadline: float) -> str:
+    """A stream for each adapter, against as many of the base model. All slots hold copies of one adapter."""
+    names = [f"adapter-{number}" for number in range(min(ADAPTERS, workload.sequences))]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_adapter(Path(scratch, "adapter"), workload.config, 0)
+        options = ["-tp", 1, "--no-enable-prefix-caching", "--max-loras", len(names), "--max-lora-rank", RANK]
+        options += ["--lora-modules", *(f"{name}={folder}" for name in names)]
+        with serve_random_weights(workload, *options, deadline=deadline) as server:
+            prompts = random_prompts([workload.tokens] * len(names), 0)
+
+            def answer(prompt: list[int], model: str) -> object:
+                return server.complete([prompt], workload.tokens, model=model, logprobs=0)[0]["logprobs"]
+
+            def measure(models: list[str]) -> tuple[float, list[object]]:
+                with ThreadPoolExecutor(len(models)) as pool:
+                    started = time.perf_counter()
+                    answers = list(pool.map(answer, prompts, models))
+                    return len(models) * workload.tokens / (time.perf_counter() - started), answers
+
+            # The first round loads the adapters and records the graphs.
+            rounds = [[measure(models) for models in (names, ["model"] * len(names))] for _ in range(2)]
+    (adapted, changed), (base, plain) = rounds[-1]
+    if any(one == other for one, other in zip(changed, plain, strict=True)):
+        raise Failure("an adapter has changed nothing")
+    return f"{adapted:,.0f} output tokens/s with {len(names)} adapters: {adapted / base:.0%} of the base's"
+
+
 def same_bits(workload: Workload, shards: int, deadline: float) -> str:
     """Under --deterministic: prompts alone, in crowds, and with their own answers as part of the prompt."""
     steps = min(workload.tokens, 16)
@@ -201,6 +230,7 @@ def gpu_stages(gpus: int, tiny: bool) -> list[Stage]:
         stage("doctor", 30, run, [*MPIRUN, "-np", gpus, BIN / "trireme", "doctor", "--device", "cuda"]),
         stage("kernels", 60, run, [BIN / "gpu_kernels", *small]),
         *[stage(f"{each.name}, -tp {shards}", 120, engine, each, shards) for each, shards in layouts],
+        stage("adapters", 90, many_adapters, workload),
         stage("same bits under load", 120, same_bits, workload, min(gpus, 2 if tiny else 4)),
         stage("conformance under memcheck", 90, sanitized_conformance, "memcheck"),
         stage("PyTorch baseline", 90, baseline, small),

@@ -20,6 +20,11 @@ enum bench_dataset {
     BENCH_CUSTOM,
 };
 
+enum bench_assignment {
+    BENCH_AT_RANDOM,
+    BENCH_IN_TURN,
+};
+
 enum bench_ramp {
     BENCH_RAMP_NONE,
     BENCH_RAMP_LINEAR,
@@ -34,7 +39,9 @@ struct bench_options {
     int32_t backend; /* enum bench_backend */
     const char *endpoint;
     const char *model;
-    const char *tokenizer; /* only recorded */
+    struct name_list adapters;  /* asked for in place of `model` */
+    int32_t adapter_assignment; /* enum bench_assignment */
+    const char *tokenizer;      /* only recorded */
     struct name_list headers;
     const char *key;          /* comes before OPENAI_API_KEY */
     const char *loopback_key; /* comes after it, and is not for other hosts to see */

@@ -29,6 +29,7 @@ enum purpose {
     FOR_PREFIX,
     FOR_SUFFIX,
     FOR_TAG,
+    FOR_ADAPTER,
 };
 
 static uint64_t key_for(const struct workload *workload, enum purpose purpose, int32_t phase, uint64_t index)
@@ -239,14 +240,24 @@ static cJSON *as_messages(cJSON *prompt)
     return messages;
 }
 
+static const char *model_of(const struct workload *workload, size_t index)
+{
+    const struct bench_options *options = workload->settings->options;
+    if (options->adapters.count == 0)
+        return workload->model;
+    uint64_t turn =
+        options->adapter_assignment == BENCH_IN_TURN ? index : key_for(workload, FOR_ADAPTER, 0, index);
+    return options->adapters.items[turn % (uint64_t)options->adapters.count];
+}
+
 /* Takes `prompt`. */
-static void write_body(const struct workload *workload, cJSON *prompt, int32_t output_tokens,
-                       struct buffer *out)
+static void write_body(const struct workload *workload, const char *model, cJSON *prompt,
+                       int32_t output_tokens, struct buffer *out)
 {
     const struct settings *settings = workload->settings;
     bool chat = settings->chat;
     cJSON *body = cJSON_CreateObject();
-    cJSON_AddStringToObject(body, "model", workload->model);
+    cJSON_AddStringToObject(body, "model", model);
     cJSON_AddItemToObject(body, chat ? "messages" : "prompt", chat ? as_messages(prompt) : prompt);
     cJSON_AddNumberToObject(body, chat ? "max_completion_tokens" : "max_tokens", output_tokens);
     cJSON_AddTrueToObject(body, "stream");
@@ -270,6 +281,6 @@ void workload_fill(const struct workload *workload, int32_t phase, struct run *r
         cJSON *prompt = workload->dataset.count
                             ? take_row(workload, phase, i, &output_tokens)
                             : make_random_prompt(workload, phase, i, &run->requests[i], &output_tokens);
-        write_body(workload, prompt, output_tokens, &run->requests[i].body);
+        write_body(workload, model_of(workload, i), prompt, output_tokens, &run->requests[i].body);
     }
 }

@@ -239,3 +239,13 @@ def test_the_coordinator_benchmark_runs(tiny_model):
     command = [sys.executable, script, tiny_model(), "--streams=4", "--words=5", "--tokens=8", "--rounds=1"]
     output = subprocess.check_output(command, text=True, timeout=DEADLINE_SECONDS)
     assert re.search(r"^\d+\.\d\d ms of the coordinator's CPU per step of 4 streams$", output, re.MULTILINE)
+
+
+@pytest.mark.parametrize("assignment", ["round-robin", "random"])
+def test_requests_are_dealt_to_adapters(mock, tmp_path, assignment):
+    flags = (
+        f"--num-prompts 12 --max-concurrency 1 --input-len 2 --output-len 1 --lora-assignment {assignment}"
+    )
+    Bench(tmp_path, mock.url, f"{flags} --lora-modules a b c").results()
+    models = "".join(body["model"] for body in mock.bodies)
+    assert set(models) == set("abc") and (models == "abc" * 4) == (assignment == "round-robin")
