@@ -45,6 +45,7 @@ class Model:
     dense: tuple = ()  # the configs of sentence-transformers' modules
     skips_prompt: bool = False
     tensorflow_names: bool = False
+    options: tuple = ()  # that the server needs to compute what the golden file holds
 
 
 def encoder(architecture, model_type, labels=None, **others):
@@ -135,10 +136,11 @@ MODELS = {
     "qwen2-steps": Model(
         "steps", decoder("Qwen2ForProcessRewardModel", "qwen2", 2),
         linear("score.0", 64, 64) | linear("score.2", 2, 64), "model.",
+        options=("--pooler-config", json.dumps({"step_tag_id": STEP_TOKEN})),
     ),
     "gemma2-compare": Model(
         "compare", decoder("Gemma2ForCausalLM", "gemma2", head_dim=16, final_logit_softcapping=3.0),
-        prefix="model.",
+        prefix="model.", options=("--hf-overrides", json.dumps({"classifier_from_token": ["n", "y"]})),
     ),
 }  # fmt: skip
 

@@ -1,5 +1,8 @@
-/* Forward-only tasks under seeded random load: whatever the chunks, cache hits, preemptions and lost shards,
- * each vector is made of exactly its own positions. */
+/* Forward-only tasks under seeded random load: whatever the chunks, cache hits and lost shards, each vector
+ * is made of exactly its own positions.
+ *
+ * These sequences never grow past the pages that they were admitted with, so a lost shard is what preempts
+ * one. */
 #include "tests/unit/shard_model.h"
 
 #include <stdlib.h>
@@ -30,7 +33,7 @@ struct world {
 };
 
 struct tally {
-    int64_t finished, cached_tokens, preemptions, shared_steps;
+    int64_t finished, cached_tokens, shared_steps;
 };
 static struct tally seen;
 
@@ -167,18 +170,12 @@ static void step(struct world *world)
     shards->sent++;
 }
 
-static void close_shards(struct world *world)
-{
-    seen.preemptions += (int64_t)scheduler_counts(world->shards.scheduler).preemptions;
-    shard_model_close(&world->shards);
-}
-
 static void lose_shards(struct world *world)
 {
     for (struct request *request = world->requests; request < world->requests + REQUESTS; request++)
         if (request->live)
             scheduler_remove(world->shards.scheduler, &request->sequence);
-    close_shards(world);
+    shard_model_close(&world->shards);
     open_shards(world, world->shards.limits);
     for (struct request *request = world->requests; request < world->requests + REQUESTS; request++)
         if (request->live)
@@ -213,7 +210,7 @@ static void live_through(uint64_t seed, bool encoder, struct task_config task)
             scheduler_complete_vectors(shards->scheduler, world->results[shards->answered++ % MAX_PLANS], 1,
                                        on_done);
     }
-    close_shards(world);
+    shard_model_close(&world->shards);
     pooling_input_free(&world->input);
     free(world);
 }
@@ -231,11 +228,10 @@ static void try_each_task(bool encoder)
             live_through(seed, encoder, tasks[i]);
         assert_true(seen.finished > 3000 && seen.shared_steps > 0);
         assert_int_equal(seen.cached_tokens > 0, !encoder);
-        assert_int_equal(seen.preemptions > 0, !encoder);
     }
 }
 
-UNIT_TEST(a_decoders_vectors_survive_chunks_cache_hits_preemption_and_replay)
+UNIT_TEST(a_decoders_vectors_survive_chunks_cache_hits_and_replay)
 {
     try_each_task(false);
 }
@@ -248,7 +244,7 @@ UNIT_TEST(an_encoders_sequences_run_whole_and_share_steps)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_decoders_vectors_survive_chunks_cache_hits_preemption_and_replay),
+        cmocka_unit_test(a_decoders_vectors_survive_chunks_cache_hits_and_replay),
         cmocka_unit_test(an_encoders_sequences_run_whole_and_share_steps),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
