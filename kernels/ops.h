@@ -319,6 +319,11 @@ struct ops {
     void (*embed)(struct backend *backend, const struct batch *batch, const struct weight *table,
                   float *partial, float *residual);
 
+    /* Where a row's token is `first_id` or more: partial[row] = table[token - first_id]. No shard's
+     * vocabulary has such a token, so `embed` has left zeros there. */
+    void (*embed_supplied)(struct backend *backend, const struct batch *batch, const float *table,
+                           int32_t first_id, float *partial);
+
     /* residual[rows, hidden] = the row of `table` for each row's position. */
     void (*embed_positions)(struct backend *backend, const struct batch *batch, const float *table,
                             float *residual);

@@ -4,7 +4,7 @@ trireme_library(shard
     SOURCES checkpoint.c cores.c device.c footprint.c gpu_fit.c head_load.c
             load.c locate.c monitor.c
             partition.c pooling.c
-            quantized_load.c quantized_read.c quantized_tensor.c shard.c slots.c start.c steps.c
+            quantized_load.c quantized_read.c quantized_tensor.c shard.c slots.c start.c steps.c supply.c
             models/blocks.c models/decoder.c models/encoder.c models/head.c
             models/parameters.c models/rope.c
             adapters/dora.c adapters/files.c adapters/image.c adapters/layout.c adapters/loader.c

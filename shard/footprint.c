@@ -5,6 +5,7 @@
 #include "shard/adapters/layout.h"
 #include "shard/device.h"
 #include "shard/load.h"
+#include "shard/supply.h"
 
 /* Without --kv-cache-memory-bytes, the pool takes at most this share of the host memory that the weights
  * leave, and no more than this size on a host unless one context needs it. */
@@ -28,12 +29,15 @@ static void skip_upload(struct backend *backend, void *device, const void *host,
     (void)backend, (void)device, (void)host, (void)bytes;
 }
 
-static uint64_t model_scratch(const struct model_config *config, const struct partition *partition,
+static uint64_t model_scratch(const struct link_setup *setup, const struct partition *partition,
                               const struct backend_options *options, enum dtype activation_dtype)
 {
     static const struct ops counting = {.allocate = count_allocation, .upload = skip_upload};
     struct tally tally = {.base = {.ops = &counting, .activation_dtype = activation_dtype}};
-    struct decoder model = {.backend = &tally.base, .config = *config, .partition = *partition};
+    struct decoder model = {.backend = &tally.base,
+                            .config = setup->model,
+                            .partition = *partition,
+                            .supplied_rows = store_shape_rows(supply_store_shape(setup))};
     decoder_allocate_scratch(&model, options->max_rows, options->max_slots);
     return tally.bytes;
 }
@@ -48,7 +52,7 @@ static bool ask_cpu(const struct link_setup *setup, const struct backend_options
     footprint->page_bytes = backend->ops->kv_page_bytes(backend);
     footprint->scratch_bytes =
         ((struct host_backend *)backend)->allocated +
-        model_scratch(&setup->model, &footprint->partition, options, backend->activation_dtype);
+        model_scratch(setup, &footprint->partition, options, backend->activation_dtype);
     backend->ops->destroy(backend);
     return true;
 }
@@ -76,7 +80,7 @@ static void reckon_gpu(const struct link_setup *setup, const struct backend_opti
     footprint->page_bytes = dtype_size(options->fp8_kv ? DTYPE_FP8 : dtype) * 2 * KV_PAGE_TOKENS *
                             options->heads.kv.count * options->heads.head_size;
     footprint->scratch_bytes = gate_and_up + sums + sampling + experts + lows + page_tables +
-                               model_scratch(&setup->model, &footprint->partition, options, dtype);
+                               model_scratch(setup, &footprint->partition, options, dtype);
 }
 
 bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, bool on_gpu, int32_t shard,

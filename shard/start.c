@@ -16,6 +16,7 @@
 #include "shard/head_load.h"
 #include "shard/load.h"
 #include "shard/models/encoder.h"
+#include "shard/supply.h"
 
 struct startup {
     struct started *started;
@@ -364,6 +365,8 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
         .model = {.config = setup->model,
                   .format = (enum weight_format)setup->options.quantization,
                   .partition = partition_model(&setup->model, &setup->options.layout, startup.job->rank)}};
+    started->limits.store = supply_store_shape(setup);
+    started->model.supplied_rows = store_shape_rows(started->limits.store);
     struct link_shard *report = &started->report;
     report->layers = started->model.partition.layers;
     report->query_heads = started->model.partition.heads.queries.count;

@@ -11,6 +11,7 @@
 #include "shard/adapters/loader.h"
 #include "shard/pooling.h"
 #include "shard/slots.h"
+#include "shard/supply.h"
 
 /* A broadcast's first part carries its length and this much of it, so that most plans take one round. */
 #define FIRST_PART_BYTES 1016
@@ -154,6 +155,8 @@ static enum link_frame run_plans(struct steps *steps)
         steps->waited += clock_seconds() - idle_from;
         if (frame == LINK_PLAN)
             submit_plan(steps);
+        else if (frame == LINK_ATTACHMENT)
+            supply_take(steps->model, (struct link_reader){steps->link->in.data, steps->link->in.length});
         else if (frame == LINK_LOAD_ADAPTER)
             adapter_loader_queue(steps->adapters,
                                  (struct link_reader){steps->link->in.data, steps->link->in.length});

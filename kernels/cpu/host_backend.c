@@ -191,6 +191,16 @@ static void select_rows(struct backend *backend, const int32_t *indexes, int32_t
         memcpy(out + i * hidden, in + indexes[i] * hidden, hidden * sizeof *out);
 }
 
+void host_backend_embed_supplied(struct backend *backend, const struct batch *batch, const float *table,
+                                 int32_t first_id, float *partial)
+{
+    size_t hidden = (size_t)((struct host_backend *)backend)->options.hidden_size;
+    for (int32_t row = 0; row < batch->row_count; row++)
+        if (batch->tokens[row] >= first_id)
+            memcpy(partial + row * hidden, table + (batch->tokens[row] - first_id) * hidden,
+                   hidden * sizeof *partial);
+}
+
 void host_backend_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
                                   float *residual)
 {

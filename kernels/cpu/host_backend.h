@@ -52,6 +52,8 @@ void host_backend_send(struct backend *backend, const void *data, size_t bytes);
 void host_backend_receive(struct backend *backend, void *data, size_t bytes);
 void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
                                  float amplitude, float *rotations);
+void host_backend_embed_supplied(struct backend *backend, const struct batch *batch, const float *table,
+                                 int32_t first_id, float *partial);
 void host_backend_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
                                   float *residual);
 struct mixture *host_backend_mixture_create(struct backend *backend, const struct weight *router,
@@ -60,13 +62,14 @@ void host_backend_select_draw_rows(struct backend *backend, const struct batch *
                                    void *out);
 
 /* The entries of `struct ops` that the functions above fill. */
-#define HOST_BACKEND_OPS                                                                            \
-    .memory_available = host_backend_memory_available, .allocate = host_backend_allocate,           \
-    .upload = host_backend_copy, .download = host_backend_copy, .prepare = host_backend_prepare,    \
-    .submit = host_backend_submit, .collect = host_backend_collect, .send = host_backend_send,      \
-    .receive = host_backend_receive, .mixture_create = host_backend_mixture_create,                 \
-    .embed_positions = host_backend_embed_positions, .rope_rotations = host_backend_rope_rotations, \
-    .select_draw_rows = host_backend_select_draw_rows, HOST_VECTOR_OPS
+#define HOST_BACKEND_OPS                                                                              \
+    .memory_available = host_backend_memory_available, .allocate = host_backend_allocate,             \
+    .upload = host_backend_copy, .download = host_backend_copy, .prepare = host_backend_prepare,      \
+    .submit = host_backend_submit, .collect = host_backend_collect, .send = host_backend_send,        \
+    .receive = host_backend_receive, .mixture_create = host_backend_mixture_create,                   \
+    .embed_positions = host_backend_embed_positions, .rope_rotations = host_backend_rope_rotations,   \
+    .embed_supplied = host_backend_embed_supplied, .select_draw_rows = host_backend_select_draw_rows, \
+    HOST_VECTOR_OPS
 
 /* The row of this shard's embedding table that holds `token`, or -1. */
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);

@@ -51,6 +51,7 @@ static const struct ops cuda_ops = {
     .send = cuda_send,
     .receive = cuda_receive,
     .embed = cuda_embed,
+    .embed_supplied = cuda_embed_supplied,
     .embed_positions = cuda_embed_positions,
     .sum_and_normalize = cuda_sum_and_normalize,
     .linear = cuda_linear,

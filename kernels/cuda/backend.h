@@ -268,6 +268,8 @@ void cuda_transfer(struct cuda_backend *cuda, struct stage_transfer transfer);
 void cuda_operations_start(struct cuda_backend *cuda);
 void cuda_embed(struct backend *backend, const struct batch *batch, const struct weight *table,
                 float *partial, float *residual);
+void cuda_embed_supplied(struct backend *backend, const struct batch *batch, const float *table,
+                         int32_t first_id, float *partial);
 void cuda_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
                           float *residual);
 void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,

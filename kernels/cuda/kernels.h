@@ -137,6 +137,7 @@ struct select_arguments {
     enum dtype dtype;
     int32_t rows;
     int32_t width;
+    int32_t first_index; /* that of the first row of `in`; a row with a lower one is left alone */
 };
 cudaError_t launch_select(const struct select_arguments *arguments, cudaStream_t stream);
 

@@ -31,6 +31,20 @@ void cuda_embed(struct backend *backend, const struct batch *batch, const struct
     CUDA_TRY(cuda, launch_embed(&arguments, cuda->stream));
 }
 
+void cuda_embed_supplied(struct backend *backend, const struct batch *batch, const float *table,
+                         int32_t first_id, float *partial)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct select_arguments arguments = {.indexes = batch->tokens,
+                                         .in = table,
+                                         .out = partial,
+                                         .dtype = DTYPE_FLOAT32,
+                                         .rows = batch->row_count,
+                                         .width = cuda->options.hidden_size,
+                                         .first_index = first_id};
+    CUDA_TRY(cuda, launch_select(&arguments, cuda->stream));
+}
+
 void cuda_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
                           float *residual)
 {

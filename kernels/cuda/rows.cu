@@ -233,7 +233,9 @@ cudaError_t launch_gate(const gate_arguments *arguments, cudaStream_t stream)
 template <int WIDTH>
 static __global__ void __launch_bounds__(MAX_THREADS) select_kernel(select_arguments call)
 {
-    int64_t source = (int64_t)call.indexes[blockIdx.x] * call.width;
+    int64_t source = ((int64_t)call.indexes[blockIdx.x] - call.first_index) * call.width;
+    if (source < 0)
+        return;
     int64_t target = (int64_t)blockIdx.x * call.width;
     for (int column = thread_index() * WIDTH; column < call.width; column += thread_count() * WIDTH)
         store(call.out, call.dtype, target + column, load<WIDTH>(call.in, call.dtype, source + column));

@@ -56,6 +56,15 @@ static bool create_rotaries(struct decoder *model, int32_t max_rows)
     return true;
 }
 
+static bool create_store(struct decoder *model)
+{
+    if (model->supplied_rows == 0 || !model->partition.embeds || model->partition.heads.queries.first > 0)
+        return true;
+    model->supplied = model->backend->ops->allocate(model->backend, sizeof(float) * model->supplied_rows *
+                                                                        model->config.hidden_size);
+    return model->supplied;
+}
+
 bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t max_draws)
 {
     struct backend *backend = model->backend;
@@ -79,7 +88,7 @@ bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t m
         .logits = allocate(backend, draws * sizeof(float) * model->partition.vocabulary.count),
     };
     return act->residual && act->partial && act->normalized && act->qkv && act->attended && act->gated &&
-           act->drawn && act->logits && create_rotaries(model, max_rows) &&
+           act->drawn && act->logits && create_rotaries(model, max_rows) && create_store(model) &&
            head_allocate_scratch(model, max_rows, max_draws);
 }
 

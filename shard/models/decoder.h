@@ -78,6 +78,8 @@ struct decoder {
     struct rotary rotaries[2]; /* the second for sliding layers, if they have their own */
     struct activations act;
     struct kv_pool *kv_pool; /* NULL in an encoder */
+    int32_t supplied_rows;   /* the ids after the vocabulary's stand for these */
+    float *supplied;         /* [supplied rows, hidden] on the first shard of all; NULL on the others */
     struct head head;        /* of a forward-only task */
 };
 
@@ -85,7 +87,7 @@ struct decoder {
 void decoder_describe(const struct model_config *config, const struct partition *partition,
                       struct backend_options *options);
 
-/* Allocates `rotaries`, `act` and the head's scratch; false if the device is full. */
+/* Allocates `rotaries`, `act`, `supplied` and the head's scratch; false if the device is full. */
 bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t max_draws);
 
 /* A `forward_function` of a `struct decoder`. */

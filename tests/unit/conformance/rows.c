@@ -186,6 +186,40 @@ UNIT_TEST(learned_positions_are_exact)
     compare_briefly(run_embed_positions, NULL, 0);
 }
 
+enum {
+    FIRST_SUPPLIED_ID = 1000
+};
+
+static void embed_supplied(void *context, const struct batch *batch)
+{
+    const struct call *call = context;
+    call->rig->ops->embed_supplied(call->rig->backend, batch, call->partial, FIRST_SUPPLIED_ID,
+                                   call->residual);
+}
+
+static void run_embed_supplied(struct rig *rig, const void *unused)
+{
+    (void)unused;
+    struct call call = make_call(rig, 1);
+    const int32_t positions[] = {0, 1, 2, 3};
+    struct batch batch = {.row_count = 4,
+                          .run_count = 1,
+                          .page_count = 1,
+                          .tokens = (int32_t[]){FIRST_SUPPLIED_ID + ROWS - 1, FIRST_SUPPLIED_ID - 1,
+                                                BATCH_LAST_SAMPLED(0), FIRST_SUPPLIED_ID},
+                          .positions = positions,
+                          .kv_rows = positions,
+                          .runs = &(struct batch_run){.row_count = 4},
+                          .pages = positions};
+    rig_step(rig, &batch, embed_supplied, &call);
+    rig_record(rig, call.residual, (size_t)ROWS * rig->options.hidden_size, DTYPE_FLOAT32);
+}
+
+UNIT_TEST(supplied_rows_replace_only_their_own)
+{
+    compare_briefly(run_embed_supplied, NULL, 0);
+}
+
 UNIT_TEST(on_a_gpu_a_row_may_be_wider_than_a_block_of_threads)
 {
     if (rig_subject_is_cpu())
@@ -260,6 +294,7 @@ int run_row_tests(void)
         cmocka_unit_test(norms_of_heads_match_the_reference),
         cmocka_unit_test(pointwise_changes_match_the_reference),
         cmocka_unit_test(learned_positions_are_exact),
+        cmocka_unit_test(supplied_rows_replace_only_their_own),
         cmocka_unit_test(integer_embeddings_are_exact),
         cmocka_unit_test(on_a_gpu_a_row_may_be_wider_than_a_block_of_threads),
         cmocka_unit_test(embedding_last_sampled_tokens_and_row_selection_are_exact),
