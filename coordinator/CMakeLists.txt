@@ -4,6 +4,7 @@ add_subdirectory(api)
 add_subdirectory(engine)
 add_subdirectory(http)
 add_subdirectory(schedule)
+add_subdirectory(telemetry)
 add_subdirectory(text)
 
 trireme_library(coordinator SOURCES adapters.c announce.c coordinator.c LINKS trireme_api trireme_hub)

@@ -265,6 +265,12 @@ static void open_api(struct coordinator *coordinator)
     grammar_compiler_limit(coordinator->api.model.grammars, (size_t)options->api.limits.schema_bytes);
     coordinator->api.sequences_per_replica = options->engine.max_sequences;
     coordinator->api.workers = workers_create(coordinator->loop);
+    coordinator->api.telemetry = telemetry_create(
+        coordinator->loop, (struct telemetry_config){.options = options->telemetry,
+                                                     .engine = coordinator->api.engine,
+                                                     .model_name = names.items[0],
+                                                     .prefix_caching = options->prefix_caching,
+                                                     .max_loras = coordinator->setup.options.max_loras});
     coordinator->api.fetchers = options->api.runtime_adapters ? workers_create(coordinator->loop) : NULL;
     engine_use_tokenizer(coordinator->api.engine, coordinator->tokenizer);
 }
@@ -306,6 +312,8 @@ void coordinator_destroy(struct coordinator *coordinator)
         workers_destroy(coordinator->api.fetchers);
     if (coordinator->server)
         http_server_destroy(coordinator->server);
+    if (coordinator->api.telemetry)
+        telemetry_destroy(coordinator->api.telemetry);
     if (coordinator->api.engine)
         engine_destroy(coordinator->api.engine);
     if (coordinator->api.model.grammars)

@@ -11,6 +11,7 @@
 #include "coordinator/api/options.h"
 #include "coordinator/engine/cluster.h"
 #include "coordinator/http/options.h"
+#include "coordinator/telemetry/options.h"
 
 enum reasoning_parser {
     REASONING_PARSER_AUTO,
@@ -39,6 +40,7 @@ struct coordinator_options {
     struct http_options http;
     struct adapter_options adapters;
     struct api_options api;
+    struct telemetry_options telemetry;
     struct cluster_limits limits;
     struct engine_options engine;
 };

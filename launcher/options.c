@@ -171,6 +171,17 @@ static const struct option table[] = {
     OPTION("idle-timeout", "SECONDS", NUMBER, HTTP(limits.idle_timeout), "75",
            "close a connection that has had no request for so long", RANGE(0.01, 1e6)),
 
+    {.help = "Logs"},
+    OPTION("disable-log-requests", NULL, SWITCH, SERVER(telemetry.no_request_lines), NULL,
+           "write no line for each request", .alias = "--disable-uvicorn-access-log"),
+    OPTION("enable-log-requests", NULL, SWITCH, SERVER(telemetry.logs_prompts), NULL,
+           "put the first 1,000 characters of the prompt in that line"),
+    OPTION("max-log-len", "CHARACTERS", INTEGER, SERVER(telemetry.prompt_characters), "-1",
+           "put so many there; -1 leaves it to --enable-log-requests", RANGE(-1, INT32_MAX)),
+    OPTION("disable-log-stats", NULL, SWITCH, SERVER(telemetry.no_summaries), NULL, "write no statistics"),
+    OPTION("log-stats-interval", "SECONDS", NUMBER, SERVER(telemetry.summary_seconds), "10",
+           "how often to write them, while there is work", RANGE(0.01, 1e6)),
+
     {.help = "Faults"},
     OPTION("step-timeout", "SECONDS", NUMBER, ENGINE(step_timeout), "60",
            "give up shards that are silent or stuck for so long", RANGE(0.5, 1e6)),

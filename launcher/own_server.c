@@ -76,7 +76,11 @@ bool own_server_start(const struct options *options, struct own_server *server, 
         prctl(PR_SET_PDEATHSIG, SIGTERM);
         dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
         dup2(STDERR_FILENO, STDOUT_FILENO);
-        _exit(getppid() == parent ? serve(options) : EXIT_FAILURE);
+        struct options quiet = *options;
+        struct telemetry_options *log = &quiet.coordinator.telemetry;
+        log->no_request_lines |= !log->logs_prompts;
+        log->no_summaries = true;
+        _exit(getppid() == parent ? serve(&quiet) : EXIT_FAILURE);
     }
     close(alive[1]);
     server->exit_descriptor = alive[0];

@@ -6,6 +6,7 @@
 
 #include "common/numbers.h"
 #include "coordinator/api/model_choice.h"
+#include "coordinator/api/report.h"
 #include "coordinator/api/routes.h"
 
 /* What OpenAI sends for a token that cannot occur. */
@@ -25,6 +26,7 @@ int api_write_error(const struct http_exchange *exchange, struct buffer *out, in
 void api_reply_error(struct http_exchange *exchange, int status, const char *message)
 {
     struct buffer body = {0};
+    report_error(exchange, message);
     status = api_write_error(exchange, &body, status, message);
     if (status == HTTP_TOO_MANY_REQUESTS || status == HTTP_SERVUNAVAIL)
         http_add_header(exchange, "Retry-After", "%d", RETRY_AFTER_SECONDS);
@@ -195,6 +197,7 @@ static bool read_exchange(struct api_job *job)
         .route = route_of(job->exchange),
         .query = job->query,
     };
+    memcpy(job->input.id, http_record_of(job->exchange)->id, sizeof job->input.id);
     return read_tail_length(job) &&
            (!encoding || strcasecmp(encoding, "identity") == 0 ||
             FAIL(&job->error.error, "Content-Encoding %.40s is not supported; send the body as it is",

@@ -7,6 +7,7 @@
 #include "coordinator/engine/engine.h"
 #include "coordinator/engine/workers.h"
 #include "coordinator/http/server.h"
+#include "coordinator/telemetry/telemetry.h"
 #include "coordinator/text/grammar/grammar.h"
 #include "coordinator/text/jinja/chat_template.h"
 
@@ -35,6 +36,7 @@ struct api {
     struct served_model model;
     struct engine *engine;
     struct workers *workers;
+    struct telemetry *telemetry;
     int32_t sequences_per_replica;
     struct workers *fetchers;     /* for requests that may wait for the hub; NULL if none can */
     ARRAY(struct api_job *) held; /* requests that came before the first shards were ready */
@@ -84,8 +86,9 @@ struct model_choice {
 /* A request whose body is a JSON object. */
 struct api_input {
     const struct served_model *model;
-    const struct api_route *route; /* may be NULL */
-    struct model_choice chosen;    /* by the path or the body */
+    const struct api_route *route;  /* may be NULL */
+    struct model_choice chosen;     /* by the path or the body */
+    char id[HTTP_MAX_ID_BYTES + 1]; /* the exchange's */
     cJSON *body;
     const char *query; /* may be NULL */
     const char *tail;  /* the bytes after the JSON, in Triton's binary form */
@@ -117,3 +120,4 @@ void status_health(void *api, struct http_exchange *exchange);
 void status_version(void *api, struct http_exchange *exchange);
 void status_models(void *api, struct http_exchange *exchange);
 void status_cluster(void *api, struct http_exchange *exchange);
+void status_metrics(void *api, struct http_exchange *exchange);

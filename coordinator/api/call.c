@@ -1,8 +1,10 @@
 #include "coordinator/api/call.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "coordinator/api/model_choice.h"
+#include "coordinator/api/report.h"
 
 /* A reply with more tokens and logprobs than this is written on a worker, so that streams keep moving. */
 #define LONG_REPLY_ENTRIES 2048
@@ -11,7 +13,7 @@ struct call {
     struct api *api;
     struct http_exchange *exchange;
     const struct api_route *route;
-    ARRAY(struct task *) tasks; /* one, unless the dialect splits the body */
+    struct task_list tasks; /* one, unless the dialect splits the body */
     size_t running;
     bool with_worker;
     struct buffer out;
@@ -112,6 +114,7 @@ static void reply(struct call *call)
 static void on_progress(void *context, struct choice *choice)
 {
     struct call *call = context;
+    report_progress(call->api, call->exchange, choice);
     if (!choice->task->request.stream)
         return;
     call->route->dialect->write_event(choice->task, choice, &call->out);
@@ -136,6 +139,7 @@ static void start(struct api *api, struct http_exchange *exchange, void *prepare
     struct call *call = prepared;
     call->api = api;
     call->exchange = exchange;
+    report_start(exchange, &call->tasks);
     if (http_client_left(exchange)) {
         on_client_left(call);
         return;
@@ -163,6 +167,8 @@ static struct task *add_task(struct call *call, const struct api_input *input)
     struct model_choice *chosen = &task->request.chosen;
     *chosen = input->chosen;
     adapter_keep(chosen->adapter);
+    snprintf(task->id, sizeof task->id, call->route->dialect->split ? "%s-%zu" : "%s", input->id,
+             call->tasks.count - 1);
     task->failure.status = HTTP_BADREQUEST;
     if ((!call->route->dialect->split ||
          model_choice_by_body(input->model, input->body, chosen, &task->failure)) &&

@@ -46,7 +46,8 @@ static bool read_id(struct kserve_task *self, const cJSON *body, struct error *e
     if (id)
         json_write_value(&self->opening, id);
     else
-        buffer_printf(&self->opening, "\"%016" PRIx64 "%016" PRIx64 "\"", api_random(), api_random());
+        buffer_printf(&self->opening, "\"%s\"", self->task.id);
+    self->task.body_id = id && cJSON_IsString(id) ? memory_duplicate_string(id->valuestring) : NULL;
     return !id || (cJSON_IsString(id) && strlen(id->valuestring) <= MAX_ID_BYTES) ||
            FAIL(error, "id must be a string of at most %d bytes", MAX_ID_BYTES);
 }

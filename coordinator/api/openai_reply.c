@@ -21,10 +21,8 @@ static void open_reply(struct openai_task *self, struct buffer *out)
         const char *object = !self->chat                 ? "text_completion"
                              : self->task.request.stream ? "chat.completion.chunk"
                                                          : "chat.completion";
-        buffer_printf(
-            &self->opening,
-            "{\"id\":\"%s-%016" PRIx64 "%016" PRIx64 "\",\"object\":\"%s\",\"created\":%lld,\"model\":",
-            self->chat ? "chatcmpl" : "cmpl", api_random(), api_random(), object, (long long)time(NULL));
+        buffer_printf(&self->opening, "{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%lld,\"model\":",
+                      self->chat ? "chatcmpl" : "cmpl", self->task.id, object, (long long)time(NULL));
         const struct request *request = &self->task.request;
         bool is_model = !request->chosen.adapter && !request->model->base_name;
         json_write_string(&self->opening, is_model ? request->model->names[0] : request->chosen.name);

@@ -1,6 +1,8 @@
 #include "coordinator/api/routes.h"
 
 #include "coordinator/api/call.h"
+#include "coordinator/api/report.h"
+#include "coordinator/telemetry/page.h"
 
 #define GET EVHTTP_REQ_GET
 #define POST EVHTTP_REQ_POST
@@ -16,6 +18,9 @@ static const struct http_route routes[] = {
     {GET, "/tokenizer_info", tokens_describe_tokenizer, NULL},
     {GET, "/health", status_health, NULL},
     {GET, "/cluster", status_cluster, NULL},
+    {GET, "/metrics", status_metrics, NULL},
+    {GET, "/ui", page_send, NULL},
+    {GET, "/ui/", page_send, NULL},
     {GET, "/version", status_version, NULL},
 
     {POST, "/infer/", call_handle, &swift_infer_route},
@@ -43,7 +48,7 @@ static const struct http_route routes[] = {
 static bool is_open(const struct http_route *route)
 {
     return route->handle == status_health || route->handle == kserve_server_live ||
-           route->handle == kserve_server_ready;
+           route->handle == kserve_server_ready || route->handle == page_send;
 }
 
 struct http_site api_site(struct api *api)
@@ -52,5 +57,6 @@ struct http_site api_site(struct api *api)
                               .route_count = COUNT_OF(routes),
                               .is_open = is_open,
                               .refuse = api_reply_error,
-                              .context = api};
+                              .context = api,
+                              .observer = {report_end, api}};
 }

@@ -3,6 +3,7 @@
 
 #include "coordinator/api/api.h"
 #include "coordinator/engine/adapter_loads.h"
+#include "coordinator/telemetry/metrics.h"
 
 void status_health(void *api, struct http_exchange *exchange)
 {
@@ -77,6 +78,12 @@ void status_models(void *api, struct http_exchange *exchange)
     api_reply(exchange, &body);
 }
 
+void status_metrics(void *api, struct http_exchange *exchange)
+{
+    const struct api *self = api;
+    metrics_send(self->telemetry, self->model.max_context, exchange);
+}
+
 static void write_shard(struct buffer *out, const struct group_member *member)
 {
     const struct link_shard *shard = &member->report;
@@ -145,6 +152,15 @@ static void write_replica(struct buffer *out, const struct replica *replica, boo
     buffer_append_string(out, "]}");
 }
 
+/* What a client needs to choose a route. */
+static void write_model(struct buffer *out, const struct served_model *model)
+{
+    buffer_append_string(out, ",\"model\":{\"name\":");
+    json_write_string(out, model->names[0]);
+    buffer_printf(out, ",\"max_model_len\":%d,\"tokenizer\":%s,\"chat_template\":%s}", model->max_context,
+                  model->tokenizer ? "true" : "false", model->chat_template ? "true" : "false");
+}
+
 void status_cluster(void *api, struct http_exchange *exchange)
 {
     static const char *const states[] = {[ENGINE_STARTING] = "starting",
@@ -160,6 +176,7 @@ void status_cluster(void *api, struct http_exchange *exchange)
     TAILQ_FOREACH (replica, engine_replicas(engine), all)
         write_replica(&body, replica, engine_state(engine) == ENGINE_STOPPED);
     buffer_append_byte(&body, ']');
+    write_model(&body, &((const struct api *)api)->model);
     write_counts(&body, counts.schedulers);
     buffer_printf(&body, ",\"replayed_sequences\":%" PRIu64 "}", counts.replayed);
     api_reply(exchange, &body);

@@ -41,6 +41,8 @@ static void gather(struct choice *choice, const struct generation_event *event)
 {
     choice->finish = event->finish;
     choice->stop_string = event->stop_string;
+    choice->course.admitted_at = event->admitted_at;
+    choice->course.cached_tokens = event->cached_tokens;
     if (event->prompt_samples && !choice->prompt->scores)
         choice->prompt->scores =
             memory_duplicate(event->prompt_samples, choice->prompt->tokens.count - 1, sizeof(struct sample));
@@ -126,6 +128,7 @@ void task_free(struct task *task)
         free(task->choices[i].top.items);
     }
     free(task->choices);
+    free(task->body_id);
     request_free(&task->request);
 }
 

@@ -23,6 +23,7 @@ struct choice {
     double logprob_sum;
     enum finish_reason finish;
     const struct stop_string *stop_string; /* the one that ended it, or NULL */
+    struct course course;
 };
 
 struct task_listener {
@@ -35,7 +36,10 @@ struct task_listener {
 
 /* A dialect's own struct starts with this one. */
 struct task {
-    struct request request;   /* first, so that field tables reach the dialect's members */
+    struct request request;          /* first, so that field tables reach the dialect's members */
+    char id[HTTP_MAX_ID_BYTES + 24]; /* the exchange's, with a number for a task of a list */
+    char *body_id;                   /* what the body calls the request, or NULL */
+    double queued_at;
     struct api_error failure; /* its status is 0 while all is well */
 
     struct choice *choices; /* [prompts, candidates], at the end with each prompt's best first */
@@ -46,6 +50,12 @@ struct task {
 
     struct task_listener listener;
     size_t running;
+};
+
+struct task_list {
+    struct task **items;
+    size_t count;
+    size_t capacity;
 };
 
 /* The request is complete. Loop thread, as is the next. */

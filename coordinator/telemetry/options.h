@@ -1,0 +1,13 @@
+/* The flags that shape the log. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct telemetry_options {
+    bool no_request_lines;
+    bool logs_prompts;
+    int32_t prompt_characters; /* -1 leaves it to `logs_prompts` */
+    bool no_summaries;
+    double summary_seconds;
+};

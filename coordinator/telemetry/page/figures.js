@@ -1,0 +1,84 @@
+// What the plots show, from the metrics of the last few seconds.
+
+const WINDOW_SECONDS = 5;
+
+// Keeps those that span the window.
+function dropOldLooks(looks) {
+  while (looks.length > 2 && looks[1].at <= looks.at(-1).at - WINDOW_SECONDS) looks.shift();
+}
+
+// The newest metrics, and their change since an earlier look.
+class Moment {
+  constructor(earlier, latest) {
+    this.earlier = earlier;
+    this.latest = latest;
+  }
+  gauge = (name) => this.latest.metrics[`vllm:${name}`];
+  rise = (name) => this.gauge(name) - this.earlier.metrics[`vllm:${name}`];
+  rate = (name) => this.rise(name) / (this.latest.at - this.earlier.at);
+  meanMilliseconds = (name) => (1000 * this.rise(`${name}_sum`)) / this.rise(`${name}_count`);
+}
+
+const PLOTS = [
+  {
+    title: "Generated",
+    unit: "tokens/s",
+    least: 10,
+    series: [{ color: "accent", read: (moment) => moment.rate("generation_tokens_total") }],
+  },
+  {
+    title: "Prompts",
+    unit: "tokens/s",
+    least: 10,
+    series: [
+      { name: "all", color: "accent", read: (moment) => moment.rate("prompt_tokens_total") },
+      { name: "cached", color: "sea", read: (moment) => moment.rate("prompt_tokens_cached_total") },
+    ],
+  },
+  {
+    title: "Requests",
+    unit: "sequences",
+    least: 4,
+    series: [
+      { name: "running", color: "accent", read: (moment) => moment.gauge("num_requests_running") },
+      { name: "waiting", color: "second", read: (moment) => moment.gauge("num_requests_waiting") },
+    ],
+  },
+  {
+    title: "Time to first token",
+    unit: "mean, ms",
+    least: 10,
+    series: [{ color: "third", read: (moment) => moment.meanMilliseconds("time_to_first_token_seconds") }],
+  },
+  {
+    title: "Time between tokens",
+    unit: "mean, ms",
+    least: 2,
+    series: [{ color: "third", read: (moment) => moment.meanMilliseconds("inter_token_latency_seconds") }],
+  },
+  {
+    title: "KV cache",
+    unit: "% in use",
+    least: 2,
+    series: [{ color: "sea", read: (moment) => 100 * moment.gauge("kv_cache_usage_perc") }],
+  },
+];
+
+class Figures {
+  constructor(parent) {
+    this.plots = PLOTS.map((settings) => new Plot(settings));
+    this.looks = [];
+    parent.append(...this.plots.map((plot) => plot.card));
+  }
+
+  // Without `metrics`, the server did not answer. Counters start again with a new server.
+  add(metrics) {
+    const at = performance.now() / 1000;
+    const startOf = (some) => some?.process_start_time_seconds;
+    if (startOf(metrics) !== startOf(this.looks[0]?.metrics)) this.looks = [];
+    if (metrics) this.looks.push({ at, metrics });
+    dropOldLooks(this.looks);
+    const moment = metrics && new Moment(this.looks[0], this.looks.at(-1));
+    for (const plot of this.plots) plot.add(at, moment);
+  }
+}

@@ -1,0 +1,34 @@
+/* What an operator sees of the server: the log's lines for requests and its summaries, the metrics, and the
+ * status page. It knows no wire format; the routes tell it what happened. Loop thread only. */
+#pragma once
+
+#include "coordinator/engine/engine.h"
+#include "coordinator/telemetry/options.h"
+#include "coordinator/telemetry/statistics.h"
+
+/* What these point to must outlive the telemetry. */
+struct telemetry_config {
+    struct telemetry_options options;
+    const struct engine *engine;
+    const char *model_name;
+    bool prefix_caching;
+    int32_t max_loras; /* 0 without LoRA */
+};
+
+struct telemetry {
+    struct telemetry_config config;
+    double started_at; /* in Unix time */
+    struct statistics statistics;
+    struct summary_log *summaries; /* NULL if they are off */
+};
+
+struct telemetry *telemetry_create(struct event_base *loop, struct telemetry_config config);
+void telemetry_destroy(struct telemetry *telemetry);
+
+double telemetry_unix_seconds(void);
+
+/* How much of a request's prompts belongs in its line. */
+int32_t telemetry_prompt_characters(const struct telemetry *telemetry);
+/* Counts it, and logs it with `details`, which are pairs such as ` name=value`. */
+void telemetry_end_exchange(struct telemetry *telemetry, const struct http_record *record,
+                            const char *details);

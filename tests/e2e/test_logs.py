@@ -1,0 +1,203 @@
+"""The line for each request, and the statistics."""
+
+import contextlib
+import fcntl
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+
+from serving import DEADLINE_SECONDS, TRIREME, Command, Server, wait_until
+from test_every_dialect import HELLO, ROUTES
+from tiny_models import CONTEXT
+
+HOSTILE = 'a\n2030-01-01 00:00:00 ERROR "x" \x1b[2J\x9b31m\u2028\u202e\x7f\\'
+KEY = "open-sesame"
+
+
+def ask(server, path, body=None, **headers):
+    """Returns the reply's X-Request-Id and its text."""
+    with contextlib.closing(http.client.HTTPConnection(server.host, server.port)) as connection:
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+        reply = connection.getresponse()
+        return reply.headers["X-Request-Id"], reply.read().decode()
+
+
+def entries(server):
+    """The pairs of each request's line."""
+    pair = r' (\w+)=("(?:[^"\\]|\\.)*"|\S+)(?:\.\.\.)?'
+    lines = re.findall(r"^\S+ \S+ INFO request( .*)", server.log, re.M)
+    assert all(re.fullmatch(f"({pair})+", line) for line in lines)
+    return [
+        {name: json.loads(text) if text[0] == '"' else text for name, text in re.findall(pair, line)}
+        for line in lines
+    ]
+
+
+def entry(server, request_id):
+    [found] = wait_until(lambda: [one for one in entries(server) if one["id"] == request_id], "its line")
+    return found
+
+
+@pytest.fixture(scope="module")
+def talkative(tiny_model):
+    with Server(tiny_model(), "--api-key", KEY, "--max-log-len", 60, "--log-stats-interval", 0.05) as running:
+        yield running
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_one_line_in_every_dialect(server, path):
+    request_id, text = ask(server, path, ROUTES[path][0]({"max_tokens": 3, "ignore_eos": True}))
+    expected = {"method": "POST", "path": path, "status": "200", "model": "tiny", "generated_tokens": "3"}
+    line = entry(server, request_id)
+    assert line.items() >= expected.items() and line["finish"] == "length"
+    assert request_id in text or path == "/generate"  # whose body has no id
+    assert "Hello" not in server.log
+
+
+def test_a_clients_id_is_kept(server):
+    body = {"messages": HELLO, "max_tokens": 2, "stream": True, "stream_options": {"include_usage": True}}
+    request_id, text = ask(server, "/v1/chat/completions", body, X_Request_Id="trace-7")
+    chunks = [json.loads(data) for data in re.findall(r"data: ({.*)", text)]
+    assert (request_id, {chunk["id"] for chunk in chunks}) == ("trace-7", {"chatcmpl-trace-7"})
+    assert int(entry(server, request_id)["prompt_tokens"]) == chunks[-1]["usage"]["prompt_tokens"]
+
+    request_id, text = ask(server, "/infer/", {"infer_requests": [body | {"stream": False}] * 2})
+    assert [reply["id"] for reply in json.loads(text)] == [f"chatcmpl-{request_id}-{i}" for i in (0, 1)]
+    request_id, _ = ask(
+        server, "/v2/models/tiny/generate", {"id": HOSTILE, "text_input": "a", "max_tokens": 1}
+    )
+    assert entry(server, request_id)["body_id"] == HOSTILE
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"), [(b'a" status=500 \\\xff%s', "a%22%20status=500%20%5C%FF%s"), ("x" * 999, "x" * 128)]
+)
+def test_any_id_is_one_word(server, given, kept):
+    request_id, text = ask(server, "/v1/completions", {"prompt": "a", "max_tokens": 1}, X_Request_Id=given)
+    assert (request_id, json.loads(text)["id"], entry(server, kept)["status"]) == (
+        kept,
+        f"cmpl-{kept}",
+        "200",
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "reason"),
+    [
+        ("/nowhere", None, "404", "no route"),
+        ("/v1/completions", None, "405", "only POST"),
+        ("/generate", {"inputs": 7}, "422", "inputs"),
+        ("/v1/completions", {"model": HOSTILE, "prompt": "a"}, "404", HOSTILE),
+        ("/infer/", {"infer_requests": [{}]}, "200", "messages"),
+    ],
+)
+def test_a_refusal_is_logged_with_its_reason(server, path, body, status, reason):
+    line = entry(server, ask(server, path, body)[0])
+    assert line["status"] == status and reason in line["error"]
+
+
+@pytest.mark.parametrize(("stream", "status"), [(False, "499"), (True, "200")])
+def test_an_abandoned_request_is_logged(server, stream, status):
+    count = len(entries(server))
+    body = {"prompt": "a", "n": 2048, "max_tokens": CONTEXT - 9, "ignore_eos": True, "stream": stream}
+    with contextlib.closing(server.send("POST", "/v1/completions", body)) as connection:
+        wait_until(lambda: server.scheduler()["running"], "it to start")
+        assert not stream or connection.getresponse().status == 200
+    [line] = wait_until(lambda: entries(server)[count:], "its line")
+    assert (line["status"], line["abandoned"]) == (status, "true") and "abort" in line["finish"]
+    server.wait_until_idle()
+
+
+def test_probes_are_not_logged(server):
+    count = len(entries(server))
+    for path in ("/health", "/", "/metrics", "/cluster", "/v2/health/ready", "/version"):
+        ask(server, path)
+    assert [line["path"] for line in entries(server)[count:]] == ["/version"]
+
+
+def test_prompts_on_request_and_keys_never(talkative):
+    def logged(prompt, key=KEY):
+        body = {"prompt": prompt, "max_tokens": 1, "add_special_tokens": False}
+        return entry(
+            talkative, ask(talkative, f"/v1/completions?key={key}", body, Authorization=f"Bearer {key}")[0]
+        )
+
+    assert logged(HOSTILE)["prompt"] == HOSTILE
+    assert logged("é" * 61)["prompt"] == "é" * 60
+    assert logged("a", KEY + "!")["status"] == "401"
+    assert KEY not in talkative.log
+    assert all(line.isprintable() and not line.startswith("2030") for line in talkative.log.split("\n"))
+
+
+def test_statistics_come_only_with_work(talkative):
+    def summaries():
+        return re.findall(
+            r"statistics: \S+ prompt and (\S+) generated tokens/s; .* (\d+) ended", talkative.log
+        )
+
+    before = sum("finish" in line for line in entries(talkative))
+    ask(talkative, "/v1/completions", {"prompt": "a", "n": 3, "max_tokens": 9}, Authorization=f"Bearer {KEY}")
+    wait_until(lambda: sum(int(ended) for _, ended in summaries()) == before + 3, "a summary")
+    assert any(float(rate) > 0 for rate, _ in summaries())
+    count = len(summaries())
+    for _ in range(200):  # which takes several intervals
+        ask(talkative, "/health")
+    assert len(summaries()) == count
+
+
+def test_both_can_be_turned_off(tiny_model):
+    flags = [
+        "--disable-log-requests",
+        "--disable-log-stats",
+        "--max-log-len",
+        9,
+        "--log-stats-interval",
+        0.01,
+    ]
+    with Server(tiny_model(), *flags) as server:
+        server.complete("a", max_tokens=CONTEXT - 9, n=8)
+    assert "request id" not in server.log and "statistics" not in server.log
+
+
+def test_a_commands_own_server_is_quiet(tiny_model, tmp_path):
+    flags = ["--num-prompts", 2, "--input-len", 4, "--output-len", 200, "--log-stats-interval", 0.01]
+    bench = Command("bench", tiny_model(), "--device", "cpu", *flags, cwd=tmp_path)
+    assert "Total generated tokens" in bench.result()
+    assert "request id" not in bench.log and "statistics" not in bench.log
+
+
+def test_a_log_that_nobody_reads_stops_nothing(tiny_model):
+    command = [TRIREME, "serve", tiny_model(), "--device", "cpu", "--port", "0", "--max-log-len", "1000000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            fcntl.fcntl(process.stderr, fcntl.F_SETPIPE_SZ, os.sysconf("SC_PAGESIZE"))
+            port = next(
+                found[1] for line in process.stderr if (found := re.search(r"listening on .*:(\d+)", line))
+            )
+            connection = http.client.HTTPConnection("127.0.0.1", port, timeout=DEADLINE_SECONDS)
+
+            def overfill():
+                """Each line has 60 KB, since a control character takes six bytes in it."""
+                body = json.dumps({"prompt": ["\1" * 500] * 20, "max_tokens": 1})
+                for _ in range(24):
+                    connection.request("POST", "/v1/completions", body)
+                    assert len(json.load(connection.getresponse())["choices"]) == 20
+
+            overfill()
+            for line in process.stderr:
+                if "WARNING lines were lost" in line:
+                    break
+                connection.request("GET", "/version")
+                connection.getresponse().read()
+            assert int(line.split()[-1]) > 0
+            overfill()
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(DEADLINE_SECONDS) == 0
+        finally:
+            process.kill()
