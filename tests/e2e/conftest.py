@@ -12,10 +12,19 @@ pytest.register_assert_rewrite("golden", "serving")
 
 import real_models  # noqa: E402
 import tiny_models  # noqa: E402
-from serving import Command, Server  # noqa: E402
+from serving import SANITIZED, Command, Server  # noqa: E402
 
 # Servers run in sessions of their own, so a run that is told to end must unwind and stop them.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the longer form of each test that has one")
+
+
+@pytest.fixture(scope="session")
+def thorough(request):
+    return request.config.getoption("--thorough")
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +36,15 @@ def tiny_model(tmp_path_factory):
         return tiny_models.write_model(tmp_path_factory.mktemp(name), tiny_models.RECIPES[name])
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def streaming_model(tiny_model, tmp_path_factory):
+    """For thousands of tokens. Sanitizers make a step ten times as slow, so there it is a tenth of the size."""
+    if not SANITIZED:
+        return tiny_model()
+    recipe = tiny_models.Recipe(tiny_models.llama_config(48, 3, 136, 267, num_key_value_heads=1), "BF16")
+    return tiny_models.write_model(tmp_path_factory.mktemp("streaming"), recipe)
 
 
 @pytest.fixture

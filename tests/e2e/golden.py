@@ -7,11 +7,12 @@ from serving import ROOT
 
 FLOAT32_TOLERANCE = 1e-3
 DEFAULT_DTYPE_TOLERANCE = 0.1
+ALL = slice(None)
 
 
-def load(name, longest_prompt=math.inf):
+def load(name, longest_prompt=math.inf, part=ALL):
     lines = (ROOT / "tests/reference/golden" / f"{name}.jsonl").read_text().splitlines()
-    return [case for case in map(json.loads, lines) if len(case["prompt_ids"]) <= longest_prompt]
+    return [case for case in map(json.loads, lines[part]) if len(case["prompt_ids"]) <= longest_prompt]
 
 
 def greedy_tokens(case):
@@ -26,9 +27,9 @@ def top_logprobs(choice):
     ]
 
 
-def assert_matches_in_float32(server, name, longest_prompt=math.inf):
+def assert_matches_in_float32(server, name, longest_prompt=math.inf, part=ALL):
     """The same greedy tokens, and the same logprobs for each of the reference's likeliest tokens."""
-    cases = load(name, longest_prompt)
+    cases = load(name, longest_prompt, part)
     choices = server.complete(
         [case["prompt_ids"] for case in cases], max_tokens=len(cases[0]["steps"]), logprobs=10
     )
@@ -42,14 +43,14 @@ def assert_matches_in_float32(server, name, longest_prompt=math.inf):
     assert max(errors) <= FLOAT32_TOLERANCE
 
 
-def assert_close_in_default_dtype(server, name, longest_prompt=math.inf):
+def assert_close_in_default_dtype(server, name, longest_prompt=math.inf, part=ALL):
     """Each chosen token has the reference's logprob for it.
 
     Rounding may decide a near tie the other way. The comparison then goes on from the reference's choice, so
     that every step is checked.
     """
     errors = []
-    pending = [(case["prompt_ids"], case["steps"]) for case in load(name, longest_prompt)]
+    pending = [(case["prompt_ids"], case["steps"]) for case in load(name, longest_prompt, part)]
     while pending:
         choices = server.complete(
             [prompt for prompt, _ in pending], max_tokens=max(len(steps) for _, steps in pending)

@@ -24,6 +24,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 TRIREME = Path(os.environ.get("TRIREME_BUILD", ROOT / "build")).resolve() / "trireme"
+SANITIZED = TRIREME.exists() and b"__asan_init" in TRIREME.read_bytes()
 
 # Only a failing test waits this long.
 DEADLINE_SECONDS = 120

@@ -70,21 +70,25 @@ def test_tensors_that_transformers_ignores_are_ignored(edited_model):
         golden.assert_matches_in_float32(server, "grouped")
 
 
-REAL_LAYOUTS = [*[("smollm2-135m", shards) for shards in (1, 2, 3, 4)], ("smollm2-360m", 2)]
+# Without --thorough the 135M model's layouts share out its prompts, so each prompt still runs in both dtypes.
+REAL_LAYOUTS = [
+    *[("smollm2-135m", shards, slice(shards - 1, None, 4)) for shards in (1, 2, 3, 4)],
+    ("smollm2-360m", 2, slice(1, None, 12)),
+]
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("name", "shards"), REAL_LAYOUTS)
-def test_real_models_in_float32(real_model, name, shards):
+@pytest.mark.parametrize(("name", "shards", "part"), REAL_LAYOUTS)
+def test_real_models_in_float32(real_model, thorough, name, shards, part):
     with Server(real_model(name), "-tp", shards, "--dtype", "float32") as server:
-        golden.assert_matches_in_float32(server, name)
+        golden.assert_matches_in_float32(server, name, part=golden.ALL if thorough else part)
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("name", "shards"), REAL_LAYOUTS)
-def test_real_models_in_their_own_dtype(real_model, name, shards):
+@pytest.mark.parametrize(("name", "shards", "part"), REAL_LAYOUTS)
+def test_real_models_in_their_own_dtype(real_model, thorough, name, shards, part):
     with Server(real_model(name), "-tp", shards) as server:
-        golden.assert_close_in_default_dtype(server, name)
+        golden.assert_close_in_default_dtype(server, name, part=golden.ALL if thorough else part)
 
 
 @pytest.mark.hub

@@ -79,14 +79,15 @@ def test_when_preempted(baseline):
 
 
 @pytest.mark.hub
-def test_a_real_model_gives_the_same_bits_however_it_is_scheduled(real_model):
+def test_a_real_model_gives_the_same_bits_however_it_is_scheduled(real_model, thorough):
     arguments = (real_model("smollm2-135m"), "-tp", 2, NO_PREFIX_CACHE)
-    prompts = [case["prompt_ids"] for case in golden.load("smollm2-135m") if len(case["prompt_ids"]) < 60]
-    requests = mixed_requests(prompts, 32, 20)
+    count, longest_prompt, tokens, pages = (32, 59, 20, 20) if thorough else (8, 22, 10, 5)
+    prompts = [case["prompt_ids"] for case in golden.load("smollm2-135m", longest_prompt)]
+    requests = mixed_requests(prompts, count, tokens)
     with Server(*arguments) as server:
         together = all_at_once(server, requests)
         assert one_by_one(server, requests[::5]) == together[::5]
-        small_pool = pool_option(server, 20)
+        small_pool = pool_option(server, pages)
     with Server(*arguments, *small_pool, "--max-num-batched-tokens", 19, "--max-num-seqs", 16) as server:
         assert all_at_once(server, requests) == together
         assert server.scheduler()["preemptions"] > 0

@@ -83,5 +83,8 @@ def test_a_planted_fault_is_caught(fault, ranks, symptom):
     plugin = FOLDER / f"libfault_{fault}.so"
     if not any(FOLDER.glob("libfault_*.so")):
         pytest.skip("faults are planted only in the build without sanitizers")
-    status, output = run(EXCHANGE, ranks=ranks, plugin=plugin) if ranks else run(CONFORMANCE, plugin)
+    if ranks:
+        status, output = run(EXCHANGE, ranks=ranks, plugin=plugin)
+    else:
+        status, output = run(CONFORMANCE, plugin, env={"TRIREME_CONFORMANCE_ONLY": symptom.split()[-1]})
     assert status != 0 and symptom in output, output

@@ -136,6 +136,7 @@ def chi_square_limit(freedom):
     return freedom * (1 - 2 / (9 * freedom) + 3.0902 * math.sqrt(2 / (9 * freedom))) ** 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES["shares"], ids=lambda case: ",".join(list(case["fields"])[1:]))
 def test_frequencies_pass_a_chi_square_test(servers, case):
     draws, shares = 1000, dict(case["shares"])

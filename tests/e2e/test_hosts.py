@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 
 import pytest
@@ -10,6 +11,7 @@ import golden
 from hosts import Hosts
 from mock_hub import REPOSITORY, MockHub
 from serving import SECRET, Command, Coordinator, Server, mpirun, wait_until
+from test_doctor import timings
 from traffic import traffic, wait_for_restart, wait_for_steps
 
 
@@ -37,6 +39,13 @@ def test_two_stages_of_two_shards_match_one_shard(hosts, tiny_model):
             found for process in server.processes() if (found := process.environ().get("TRIREME_LINK_TOKEN"))
         )
         assert not any(secret in word for process in server.processes() for word in process.cmdline())
+
+
+def test_doctor_starts_a_rank_in_each_slot_of_a_hostfile(hosts):
+    report = Command("doctor", "--hostfile", hosts.hostfile(2, 1), "--device", "cpu", env=hosts.env).result()
+    first, second = hosts.names
+    assert re.findall(r"^rank (\d) on (\S+):", report, re.M) == [("0", first), ("1", first), ("2", second)]
+    assert "MPI" in timings(report) and "Warning" not in report
 
 
 @pytest.mark.resources

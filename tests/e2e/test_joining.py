@@ -28,15 +28,15 @@ def coordinator(tiny_model):
         assert group.wait() == 0
 
 
-def test_requests_wait_for_a_group_and_move_between_groups(tiny_model):
-    with Coordinator(tiny_model(), "--deterministic") as server:
+def test_requests_wait_for_a_group_and_move_between_groups(streaming_model):
+    with Coordinator(streaming_model, "--deterministic") as server:
         assert server.request("GET", "/health")[0] == 503 and server.get("/cluster")["replicas"] == []
         with (
             contextlib.closing(server.send("POST", "/v1/completions", BODY)) as held,
             server.group(2) as first,
         ):
             assert json.load(held.getresponse())["usage"]["completion_tokens"] == 8
-            with traffic(server), server.group(1, model=tiny_model()) as second:
+            with traffic(server), server.group(1, model=streaming_model) as second:
                 server.wait_for_replicas(2)
                 assert not any(SECRET in word for process in second.processes() for word in process.cmdline())
                 first.process.terminate()

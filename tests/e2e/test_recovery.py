@@ -1,6 +1,7 @@
 """Shards die and hang, and clients notice nothing but a pause. `Server.wait` finds leftovers."""
 
 import contextlib
+import ctypes
 import json
 import os
 import random
@@ -9,7 +10,7 @@ import signal
 import psutil
 import pytest
 
-from serving import Server, mpirun, wait_until
+from serving import SANITIZED, Server, mpirun, wait_until
 from traffic import traffic, wait_for_restart, wait_for_steps
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 40_000, "ignore_eos": True}
@@ -35,9 +36,9 @@ def kill_running_shard(server):
 
 
 @pytest.mark.parametrize("layout", [("-tp", 2), pytest.param(("-pp", 2), marks=pytest.mark.long)], ids=str)
-def test_streams_outlive_each_kind_of_fault(tiny_model, layout):
+def test_streams_outlive_each_kind_of_fault(streaming_model, layout):
     faults = [(0, signal.SIGKILL), (1, signal.SIGKILL), ("mpirun", signal.SIGKILL), (1, signal.SIGSTOP)]
-    with Server(tiny_model(), *layout, "--step-timeout", 2) as server:
+    with Server(streaming_model, *layout, "--step-timeout", 2) as server:
         with traffic(server):
             for who, number in faults:
                 before = wait_for_steps(server)
@@ -74,8 +75,8 @@ def test_fifty_seeded_faults_lose_nothing(tiny_model):
         server.wait_until_idle()
 
 
-def test_streams_move_to_the_other_replica(tiny_model):
-    with Server(tiny_model(), "-dp", 2) as server, traffic(server):
+def test_streams_move_to_the_other_replica(streaming_model):
+    with Server(streaming_model, "-dp", 2) as server, traffic(server):
         before = wait_until(
             lambda: (now := wait_for_steps(server))["replicas"][1]["scheduler"]["running"] > 1 and now,
             "both to run",
@@ -103,9 +104,35 @@ def test_a_step_that_is_slow_but_moving_is_no_hang(edited_model):
         assert cluster["replicas"][0]["restarts"] == 0 and cluster["scheduler"]["steps"] == 1
 
 
+@contextlib.contextmanager
+def first_thread_held(pid):
+    """Stops it as a debugger would, while the others run on. The process must end within the block."""
+    seize, interrupt = 0x4206, 0x4207
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.ptrace(seize, pid, None, None) != 0:
+        pytest.skip(f"a hung step is NOT TESTED: ptrace: {os.strerror(ctypes.get_errno())}")
+    assert libc.ptrace(interrupt, pid, None, None) == 0 and os.WIFSTOPPED(os.waitpid(pid, 0)[1])
+    yield
+    # Its parent learns of its end only after its tracer has.
+    wait_until(lambda: (ended := os.waitpid(pid, os.WNOHANG))[0] and not os.WIFSTOPPED(ended[1]), "its end")
+
+
+def test_a_step_that_hangs_while_the_heartbeats_go_on_is_run_again(tiny_model):
+    with Server(tiny_model(), "-tp", 2, "--step-timeout", 1.5) as server:
+        body = {"prompt": "Hello", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+        expected = server.post("/v1/completions", body)["choices"]
+        server.wait_until_idle()
+        with first_thread_held(server.shards()[1]["pid"]):
+            connection = server.send("POST", "/v1/completions", body)
+        with contextlib.closing(connection):
+            assert json.load(connection.getresponse())["choices"] == expected
+        (replica,) = server.get("/cluster")["replicas"]
+        assert replica["restarts"] == 1 and "no shard has got on with a step" in replica["last_failure"]
+
+
 def test_only_a_request_that_dies_twice_alone_is_failed(edited_model):
     # Reading this prompt takes far longer than the test, so it is what runs whenever the shards die.
-    model = edited_model(num_hidden_layers=30, max_position_embeddings=200_000)
+    model = edited_model(num_hidden_layers=1 if SANITIZED else 30, max_position_embeddings=200_000)
     with Server(model, "--load-format", "dummy", "--max-num-batched-tokens", 64) as server:
         body = {"prompt": "Hello", "max_tokens": 150, "temperature": 0, "ignore_eos": True}
         expected = server.post("/v1/completions", body)["choices"]

@@ -5,7 +5,15 @@ import json
 import signal
 import socket
 
+import pytest
+
 from serving import DEADLINE_SECONDS, Server, wait_until
+
+
+@pytest.fixture
+def server(streaming_model):
+    with Server(streaming_model, "-tp", 2) as running:
+        yield running
 
 
 def events_of(stream):
@@ -48,16 +56,13 @@ def test_an_http_1_0_stream_has_no_chunks(server):
     assert events_of(stream)[-1]["choices"][0]["finish_reason"] == "length"
 
 
-def test_a_stopping_server_sends_all_of_a_long_reply(tiny_model):
+def test_a_stopping_server_sends_all_of_a_long_reply(server):
     """It is more than the sockets hold, and its client reads only after the signal."""
     body = {"prompt": [7] * 400, "n": 32, "max_tokens": 0, "echo": True, "logprobs": 20}
-    with (
-        Server(tiny_model()) as own,
-        contextlib.closing(own.send("POST", "/v1/completions", body)) as connection,
-    ):
+    with contextlib.closing(server.send("POST", "/v1/completions", body)) as connection:
         reply = connection.getresponse()
-        own.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: "stopping" in own.log, "the signal")
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "stopping" in server.log, "the signal")
         data = reply.read()
         assert len(data) > 5 * 2**20 and len(json.loads(data)["choices"]) == 32
-        assert own.wait() == 0
+        assert server.wait() == 0
