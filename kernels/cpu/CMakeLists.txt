@@ -15,6 +15,10 @@ endif()
 function(add_kernels name)
     target_sources(trireme_cpu PRIVATE simd/${name}.c)
     set_source_files_properties(simd/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN};-g1")
+    # Watched for races, their inner loops would leave a test no time for anything else.
+    if(TRIREME_SANITIZE_THREADS)
+        set_property(SOURCE simd/${name}.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
+    endif()
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
