@@ -16,7 +16,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import openai
@@ -133,24 +133,27 @@ class Command:
 
 
 class Server(Command):
-    """`trireme serve` on a free port, ready for requests. It runs on the CPU unless told otherwise."""
+    """`trireme serve` on a free port, ready for requests. It runs on the CPU unless told otherwise.
+
+    `key` and `tls`, an SSLContext, are for the requests that the methods here send.
+    """
 
     subcommand = "serve"
 
-    def __init__(self, model, *options, host="127.0.0.1", **settings):
+    def __init__(self, model, *options, host="127.0.0.1", key=None, tls=None, **settings):
         device = [] if "--device" in options else ["--device", "cpu"]
         super().__init__(self.subcommand, model, "--host", host, "--port", 0, *device, *options, **settings)
-        self.host = host
+        self.host, self.key, self.tls = host, key, tls
         try:
             self.port = int(wait_until(self._listening, "the server to listen")[1])
         except BaseException:
             self.kill()
             raise
-        self.url = f"http://{host}:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
 
     def _listening(self):
         assert self.process.poll() is None, f"the server ended while starting:\n{self.log}"
-        return re.search(rf"INFO listening on http://{re.escape(self.host)}:(\d+)\D", self.log)
+        return re.search(rf"INFO listening on https?://{re.escape(self.host)}:(\d+)\D", self.log)
 
     def __exit__(self, failure, *_):
         if failure:
@@ -167,7 +170,7 @@ class Server(Command):
     @cached_property
     def client(self):
         return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=DEADLINE_SECONDS
+            base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, timeout=DEADLINE_SECONDS
         )
 
     @cached_property
@@ -176,9 +179,13 @@ class Server(Command):
 
     def send(self, method, path, body=None):
         """Returns the connection with the reply unread. `body` is bytes as they are, or a value for JSON."""
-        connection = http.client.HTTPConnection(self.host, self.port, timeout=DEADLINE_SECONDS)
+        connect = (
+            partial(http.client.HTTPSConnection, context=self.tls) if self.tls else http.client.HTTPConnection
+        )
+        connection = connect(self.host, self.port, timeout=DEADLINE_SECONDS)
+        key = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        connection.request(method, path, data, {"Content-Type": "application/json"})
+        connection.request(method, path, data, {"Content-Type": "application/json"} | key)
         return connection
 
     def request(self, method, path, body=None):
