@@ -40,7 +40,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def streaming_model(tiny_model, tmp_path_factory):
-    """For thousands of tokens. Sanitizers make a step ten times as slow, so there it is a tenth of the size."""
+    """For thousands of tokens. Sanitizers make a step ten times as slow, so there it is much smaller."""
     if not SANITIZED:
         return tiny_model()
     recipe = tiny_models.Recipe(tiny_models.llama_config(48, 3, 136, 267, num_key_value_heads=1), "BF16")
