@@ -44,13 +44,26 @@ void announce_context(int32_t context, int32_t requested, const struct model_con
                  context, tokens);
 }
 
-void announce_example(const char *url, bool has_tokenizer, bool has_chat_template)
+void announce_example(const char *url, const struct served_model *model)
 {
-    if (has_chat_template)
+    const char *text = model->tokenizer ? "\"A trireme is\"" : "[0]";
+    if (model->settings->scores_steps)
+        log_info("try: curl %s/pooling --json '{\"input\": [0, %d]}'", url, model->settings->step_token);
+    else if (model->settings->reranks && model->tokenizer)
+        log_info(
+            "try: curl %s/rerank --json '{\"query\": \"What is a trireme?\", \"documents\": [\"A fruit.\", "
+            "\"An ancient warship.\"]}'",
+            url);
+    else if (!ability_has(model, ABILITY_GENERATE))
+        log_info("try: curl %s%s --json '{\"input\": %s}'", url,
+                 ability_has(model, ABILITY_EMBED)      ? "/v1/embeddings"
+                 : ability_has(model, ABILITY_CLASSIFY) ? "/classify"
+                                                        : "/pooling",
+                 text);
+    else if (model->chat_template)
         log_info("try: curl %s/v1/chat/completions --json '{\"messages\": [{\"role\": \"user\", \"content\": "
                  "\"What is a trireme?\"}], \"max_tokens\": 64}'",
                  url);
     else
-        log_info("try: curl %s/v1/completions --json '{\"prompt\": %s, \"max_tokens\": 8}'", url,
-                 has_tokenizer ? "\"A trireme is\"" : "[0]");
+        log_info("try: curl %s/v1/completions --json '{\"prompt\": %s, \"max_tokens\": 8}'", url, text);
 }

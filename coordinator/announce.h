@@ -1,9 +1,10 @@
 /* What the log tells an operator when shards and the server become ready. */
 #pragma once
 
+#include "coordinator/api/ability.h"
 #include "coordinator/engine/replica.h"
 
 void announce_replica(const struct replica *replica, const struct model_config *model, bool by_number);
 /* `requested` is --max-model-len, or 0. */
 void announce_context(int32_t context, int32_t requested, const struct model_config *model, int64_t kv_pages);
-void announce_example(const char *url, bool has_tokenizer, bool has_chat_template);
+void announce_example(const char *url, const struct served_model *model);

@@ -10,6 +10,7 @@
 #include "common/log.h"
 #include "coordinator/announce.h"
 #include "coordinator/api/api.h"
+#include "coordinator/task_text.h"
 
 /* How long the last replies get to leave: one look after another, until all have left. */
 #define FAREWELL_MICROSECONDS 50000
@@ -103,6 +104,8 @@ static bool load_text(struct coordinator *coordinator, struct error *error)
 {
     const struct coordinator_options *options = coordinator->options;
     const char *folder = coordinator->tokenizer_folder;
+    struct task_settings *task = &coordinator->task;
+    struct model_config *model = &coordinator->setup.model;
     if (!tokenizer_is_in(folder)) {
         if (options->tokenizer || options->engine.load_format != LOAD_DUMMY)
             return FAIL(error,
@@ -110,11 +113,13 @@ static bool load_text(struct coordinator *coordinator, struct error *error)
                         "with transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)",
                         folder);
         log_info("there is no tokenizer.json, so prompts must be token ids and replies have no text");
-        return true;
+        return task_text_use_tokenizer(task, model, NULL, error);
     }
     coordinator->tokenizer = tokenizer_load(folder, error);
-    if (!coordinator->tokenizer ||
+    if (!coordinator->tokenizer || !task_text_use_tokenizer(task, model, coordinator->tokenizer, error) ||
         !chat_template_load(folder, options->chat_template, &coordinator->chat_template, error) ||
+        !task_text_choose_template(task, model, coordinator->tokenizer, folder, options->chat_template,
+                                   &coordinator->chat_template, error) ||
         (options->template_variables &&
          !chat_template_add_defaults(coordinator->chat_template, options->template_variables, error)))
         return false;
@@ -165,7 +170,7 @@ static void on_opened(void *context, int32_t max_context)
     log_info("ready after %.2f s", clock_seconds() - coordinator->started_at);
     if (!is_alone(coordinator))
         log_info("listening on %s", url);
-    announce_example(url, coordinator->tokenizer, coordinator->chat_template);
+    announce_example(url, &coordinator->api.model);
     api_release_held(&coordinator->api, NULL);
 }
 
@@ -254,6 +259,9 @@ static void open_api(struct coordinator *coordinator)
         .created = time(NULL),
         .vocabulary_size = vocabulary_size,
         .generation = generation,
+        .task = coordinator->setup.model.task,
+        .settings = &coordinator->task,
+        .has_token_types = coordinator->setup.model.token_types > 1,
         .tokenizer = coordinator->tokenizer,
         .chat_template = coordinator->chat_template,
         .tokenizer_folder = coordinator->tokenizer_folder,

@@ -7,10 +7,9 @@
 #include <string.h>
 
 #include "common/json.h"
+#include "common/memory.h"
 #include "common/numbers.h"
 
-#define CHAT_ROUTE "/v1/chat/completions"
-#define COMPLETION_ROUTE "/v1/completions"
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 /* The next line that is not blank, without space at its end. Files that were joined have a byte order mark on
@@ -82,27 +81,48 @@ static uint64_t hash_bytes(uint64_t hash, const char *bytes, size_t length)
     return hash;
 }
 
+/* A line with no url goes to the first route whose field it has. */
+static const struct {
+    const char *url;
+    const char *field;
+} routes[] = {
+    {"/v1/chat/completions", "messages"},
+    {"/v1/completions", "prompt"},
+    {"/v1/embeddings", "input"},
+    {"/rerank", "query"},
+    {"/score", "text_1"},
+    {"/v1/score", "queries"},
+    {"/v1/rerank", NULL},
+    {"/v2/rerank", NULL},
+    {"/classify", NULL},
+    {"/pooling", NULL},
+};
+
 static bool find_route(const cJSON *line, const cJSON *body, const char **route, struct error *error)
 {
     const char *method = "POST";
-    const char *url = json_get(body, "messages") ? CHAT_ROUTE
-                      : json_get(body, "prompt") ? COMPLETION_ROUTE
-                                                 : NULL;
+    const char *url = NULL;
+    for (size_t i = 0; !url && i < COUNT_OF(routes); i++)
+        url = routes[i].field && json_get(body, routes[i].field) ? routes[i].url : NULL;
     if (!cJSON_IsObject(body))
         return FAIL(error, body == line ? "a line must be one JSON object" : "body must be an object");
     if (body != line &&
         (!json_read_string(line, "method", &method, error) || !json_read_string(line, "url", &url, error)))
         return false;
     if (!url)
-        return FAIL(error, "a line needs messages, or prompt, or a body that has one of them");
+        return FAIL(error,
+                    "a line needs messages, prompt, input, query or text_1, or a body that has one of them");
     if (strcasecmp(method, "POST") != 0)
         return FAIL(error, "method is %.40s; it must be POST", method);
-    if (strcmp(url, CHAT_ROUTE) != 0 && strcmp(url, COMPLETION_ROUTE) != 0)
-        return FAIL(error, "url is %.200s; it must be " CHAT_ROUTE " or " COMPLETION_ROUTE, url);
     if (cJSON_IsTrue(json_get(body, "stream")))
         return FAIL(error, "a batch cannot be streamed; set stream to false");
-    *route = strcmp(url, CHAT_ROUTE) == 0 ? CHAT_ROUTE : COMPLETION_ROUTE;
-    return true;
+    for (size_t i = 0; i < COUNT_OF(routes); i++)
+        if (strcmp(url, routes[i].url) == 0)
+            *route = routes[i].url;
+    return *route || FAIL(error,
+                          "url is %.200s; it must be /v1/chat/completions, /v1/completions, /v1/embeddings, "
+                          "/rerank, /score, /classify or /pooling",
+                          url);
 }
 
 bool batch_input_next(struct batch_input *input, struct batch_request *request)

@@ -151,6 +151,8 @@ static const struct option table[] = {
            "numbers, strings and the rest in a body", RANGE(1, 1 << 30)),
     OPTION("max-choices", "COUNT", INTEGER, LIMIT(choices), "2048", "a request's prompts times n",
            RANGE(1, API_HIGHEST_CHOICES)),
+    OPTION("max-inputs", "COUNT", INTEGER, LIMIT(inputs), "16384",
+           "texts to embed, classify or score in a request", RANGE(1, 1 << 20)),
     OPTION("max-stop-strings", "COUNT", INTEGER, LIMIT(stop_strings), "256", "in a request",
            RANGE(0, 1 << 16)),
     OPTION("max-stop-bytes", "BYTES", INTEGER, LIMIT(stop_bytes), "4K", "in each of them", RANGE(1, 1 << 20)),

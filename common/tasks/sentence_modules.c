@@ -163,6 +163,7 @@ static bool read_logit_score(struct reading *reading, const cJSON *config, struc
 {
     int32_t *tokens = reading->model->task.compared_tokens;
     int32_t last = reading->model->vocabulary_size - 1;
+    reading->settings->has_logit_score = true;
     reading->settings->compared_count = json_get(config, "false_token_id") ? 2 : 1;
     return (json_get(config, "true_token_id") || FAIL(error, "it needs true_token_id")) &&
            json_read_int32(config, "true_token_id", 0, last, &tokens[0], error) &&

@@ -145,6 +145,16 @@ void task_settings_free(struct task_settings *settings)
     free(settings->compared_names[1]);
 }
 
+const char *task_settings_prompt(const struct task_settings *settings, const char *name)
+{
+    const char *text = json_get_string(settings->prompts, name);
+    if (text || strcmp(name, "document") != 0)
+        return text || strcmp(name, "query") != 0 ? text : "";
+    text = json_get_string(settings->prompts, "passage");
+    text = text ? text : json_get_string(settings->prompts, "corpus");
+    return text ? text : "";
+}
+
 bool task_settings_limit_context(const struct task_settings *settings, const char *tokenizer_folder,
                                  struct model_config *model, struct error *error)
 {

@@ -67,6 +67,7 @@ struct task_settings {
      * are NULL where the folder gives ids. */
     int32_t compared_count;
     char *compared_names[2];
+    bool has_logit_score; /* sentence-transformers saved it, and so has said how it reads a pair */
 };
 
 /* Loads the model's configs too. The caller frees the settings whether or not this succeeds. */
@@ -74,6 +75,9 @@ bool task_settings_load(struct task_settings *settings, const char *folder,
                         const struct task_options *options, struct model_config *model,
                         struct generation_config *generation, struct error *error);
 void task_settings_free(struct task_settings *settings);
+
+/* The text of a named prompt, or NULL. Every model has `query` and `document`, if only as empty texts. */
+const char *task_settings_prompt(const struct task_settings *settings, const char *name);
 
 /* Lowers the context to the length at which the model's own library cuts an input. */
 bool task_settings_limit_context(const struct task_settings *settings, const char *tokenizer_folder,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/json.h"
+#include "common/tasks/settings.h"
 #include "coordinator/api/options.h"
 #include "coordinator/engine/adapter_registry.h"
 #include "coordinator/engine/engine.h"
@@ -24,6 +25,9 @@ struct served_model {
     int32_t vocabulary_size;
     int32_t max_context;
     const struct generation_config *generation;
+    struct task_config task;
+    const struct task_settings *settings; /* of a forward-only task */
+    bool has_token_types;
     const struct tokenizer *tokenizer;         /* NULL with dummy weights and no tokenizer.json */
     const struct chat_template *chat_template; /* may be NULL */
     const char *tokenizer_folder;

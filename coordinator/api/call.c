@@ -6,7 +6,7 @@
 #include "coordinator/api/model_choice.h"
 #include "coordinator/api/report.h"
 
-/* A reply with more tokens and logprobs than this is written on a worker, so that streams keep moving. */
+/* A reply with more tokens and numbers than this is written on a worker, so that streams keep moving. */
 #define LONG_REPLY_ENTRIES 2048
 
 struct call {
@@ -99,7 +99,7 @@ static void reply(struct call *call)
     int64_t entries = 0;
     for (size_t i = 0; i < call->tasks.count; i++) {
         const struct task *task = call->tasks.items[i];
-        entries += task->completion_tokens * (task->request.logprobs + 2) +
+        entries += task->pooled_values + task->completion_tokens * (task->request.logprobs + 2) +
                    task->prompt_tokens * task->request.choices * (task->request.prompt_logprobs + 1);
     }
     call->with_worker = entries > LONG_REPLY_ENTRIES;
@@ -193,12 +193,22 @@ static bool add_tasks(struct call *call, struct api_input input, struct error *e
                 most);
 }
 
+static const struct api_route *choose_route(const struct api_input *input)
+{
+    const struct dialect *dialect = input->route->dialect;
+    const struct api_route *other = dialect->divert ? dialect->divert(input->body) : NULL;
+    if (dialect->pooled && !ability_has(input->model, ABILITY_GENERATE))
+        other = dialect->pooled;
+    return other ? other : input->route;
+}
+
 static void *prepare(const struct api_input *input, struct api_error *error)
 {
+    const struct api_route *route = choose_route(input);
+    if (!ability_require(input->model, route->dialect->ability, &error->error))
+        return NULL;
     struct call *call = memory_new(1, sizeof *call);
-    const struct api_route *other =
-        input->route->dialect->divert ? input->route->dialect->divert(input->body) : NULL;
-    call->route = other ? other : input->route;
+    call->route = route;
     bool ok;
     if (call->route->dialect->split) {
         ok = add_tasks(call, *input, &error->error);

@@ -2,11 +2,14 @@
  * freed in one place, whether it finishes, fails or its client leaves. */
 #pragma once
 
+#include "coordinator/api/ability.h"
 #include "coordinator/api/task.h"
 
 /* How one wire format is read and written. All but `read` and `write` may be NULL. */
 struct dialect {
-    size_t size; /* of its own struct, which starts with a `struct task` */
+    size_t size;                    /* of its own struct, which starts with a `struct task` */
+    enum ability ability;           /* that the model must have */
+    const struct api_route *pooled; /* takes the route's place if the model does not generate */
     /* On a worker: completes the task's request. */
     bool (*read)(struct task *task, const struct api_input *input, struct error *error);
     /* On any thread: appends the whole reply; or in a stream the last event, if there is one. */

@@ -107,7 +107,7 @@ static void choose_salt_key(void)
 }
 
 /* The hash has a secret key, so that nobody can make a salt that shares another's pages. */
-static bool read_cache_salt(struct request *request, const cJSON *value, struct error *error)
+bool field_read_cache_salt(struct request *request, const cJSON *value, struct error *error)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!cJSON_IsString(value))
@@ -134,7 +134,7 @@ static const struct field shared_fields[] = {
     SWITCH("include_stop_str_in_output", IN_REQUEST(stops.keep)),
     SWITCH("ignore_eos", GENERATION(ignore_end_tokens)),
     SWITCH("skip_special_tokens", GENERATION(skip_special_tokens)),
-    CUSTOM("cache_salt", read_cache_salt),
+    CUSTOM("cache_salt", field_read_cache_salt),
     NUMBER("min_p", GENERATION(sampling.min_p), 0, 1),
     NUMBER("repetition_penalty", GENERATION(sampling.repetition_penalty), 0.001, 1000),
     NUMBER("presence_penalty", GENERATION(sampling.presence_penalty), -2, 2),
@@ -191,16 +191,21 @@ static bool read_field(struct request *request, const struct field *field, const
     }
 }
 
-bool fields_read(struct request *request, const struct field *own, const cJSON *object, struct error *error)
+bool fields_read_table(struct request *request, const struct field *table, const cJSON *object,
+                       struct error *error)
 {
     if (object && !cJSON_IsObject(object))
         return FAIL(error, "%s must be an object", object->string ? object->string : "a request");
-    const struct field *const tables[] = {shared_fields, own};
-    for (size_t i = 0; i < COUNT_OF(tables); i++)
-        for (const struct field *field = tables[i]; field->name; field++)
-            if (!read_field(request, field, object, error))
-                return false;
+    for (const struct field *field = table; field->name; field++)
+        if (!read_field(request, field, object, error))
+            return false;
     return true;
+}
+
+bool fields_read(struct request *request, const struct field *own, const cJSON *object, struct error *error)
+{
+    return fields_read_table(request, shared_fields, object, error) &&
+           fields_read_table(request, own, object, error);
 }
 
 static bool has_row(const struct field *table, const char *name)

@@ -59,11 +59,15 @@ bool fields_read(struct request *request, const struct field *own, const cJSON *
 /* The same, but refuses other members unless they are false or empty. */
 bool fields_read_all(struct request *request, const struct field *own, const cJSON *object,
                      struct error *error);
+/* Reads only those of `table`. */
+bool fields_read_table(struct request *request, const struct field *table, const cJSON *object,
+                       struct error *error);
 
 /* Whether `value` is absent, null, false, or has nothing in it. */
 bool field_is_empty(const cJSON *value);
 
 /* For rows that give these another name. */
+field_reader field_read_cache_salt;
 field_reader field_read_seed;
 field_reader field_read_stops;
 field_reader field_read_stop_tokens; /* one id, or a list */

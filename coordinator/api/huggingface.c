@@ -336,26 +336,28 @@ void huggingface_info(void *api, struct http_exchange *exchange)
     /* A validation worker is any worker. */
     buffer_printf(
         &body,
-        ",\"model_sha\":null,\"model_pipeline_tag\":\"text-generation\",\"max_concurrent_requests\":%d,"
+        ",\"model_sha\":null,\"model_pipeline_tag\":\"%s\",\"max_concurrent_requests\":%d,"
         "\"max_best_of\":%d,\"max_stop_sequences\":%d,\"max_input_tokens\":%d,\"max_total_tokens\":%d,"
         "\"validation_workers\":%d,\"max_client_batch_size\":%d,\"router\":\"trireme\",\"version\":"
         "\"" TRIREME_VERSION "\",\"sha\":null,\"docker_label\":null}",
-        ((struct api *)api)->sequences_per_replica + limits->queue_length, limits->choices,
-        limits->stop_strings, model->max_context - 1, model->max_context, WORKER_COUNT, limits->choices);
+        ability_pipeline_tag(model), ((struct api *)api)->sequences_per_replica + limits->queue_length,
+        limits->choices, limits->stop_strings, model->max_context - 1, model->max_context, WORKER_COUNT,
+        limits->choices);
     api_reply(exchange, &body);
 }
 
-#define DIALECT(reader, other)                                        \
+#define DIALECT(reader, ...)                                          \
     (&(const struct dialect){.size = sizeof(struct huggingface_task), \
                              .read = (reader),                        \
                              .write = write_reply,                    \
                              .write_event = write_event,              \
                              .add_headers = add_headers,              \
-                             .divert = (other)})
+                             __VA_ARGS__})
 
-const struct api_route huggingface_root_route = {huggingface_write_error, DIALECT(read_root, NULL)};
+const struct api_route huggingface_root_route = {huggingface_write_error,
+                                                 DIALECT(read_root, .pooled = &huggingface_pooled_route)};
 const struct api_route huggingface_generate_route = {huggingface_write_error,
-                                                     DIALECT(read_generate, openpipe_route_for)};
+                                                     DIALECT(read_generate, .divert = openpipe_route_for)};
 const struct api_route huggingface_stream_route = {huggingface_write_error,
-                                                   DIALECT(read_generate_stream, NULL)};
+                                                   DIALECT(read_generate_stream, .divert = NULL)};
 const struct api_route huggingface_info_route = {huggingface_write_error, NULL};

@@ -188,8 +188,7 @@ static bool refuse_member(const cJSON *body, const char *name, struct error *err
     return field_is_empty(json_get(body, name)) || FAIL(error, "%s is not supported; leave it out", name);
 }
 
-/* Gives each of `infer_requests` the members of `request_config`. */
-static cJSON *split_infer_requests(cJSON *body, struct error *error)
+cJSON *openai_split_infer_requests(cJSON *body, struct error *error)
 {
     cJSON *items = json_get(body, "infer_requests");
     const cJSON *config = json_get(body, "request_config");
@@ -216,16 +215,20 @@ static bool read_infer_request(struct task *task, const struct api_input *input,
             FAIL(error, "a list of requests cannot be streamed; set stream to false"));
 }
 
-#define OPENAI_DIALECT(reader, splitter)                         \
+#define OPENAI_DIALECT(reader, splitter, other)                  \
     (&(const struct dialect){.size = sizeof(struct openai_task), \
                              .read = (reader),                   \
                              .write = openai_write,              \
                              .write_event = openai_write_event,  \
                              .release = openai_release,          \
                              .split = (splitter),                \
+                             .pooled = (other),                  \
                              .ends_with_done = true})
 
-const struct api_route openai_chat_route = {openai_write_error, OPENAI_DIALECT(read_chat, NULL)};
-const struct api_route openai_completion_route = {openai_write_error, OPENAI_DIALECT(read_completion, NULL)};
-const struct api_route swift_infer_route = {openai_write_error,
-                                            OPENAI_DIALECT(read_infer_request, split_infer_requests)};
+const struct api_route openai_chat_route = {openai_write_error,
+                                            OPENAI_DIALECT(read_chat, NULL, &swift_pooled_chat_route)};
+const struct api_route openai_completion_route = {openai_write_error,
+                                                  OPENAI_DIALECT(read_completion, NULL, NULL)};
+const struct api_route swift_infer_route = {
+    openai_write_error,
+    OPENAI_DIALECT(read_infer_request, openai_split_infer_requests, &swift_pooled_infer_route)};

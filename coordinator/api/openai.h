@@ -24,3 +24,6 @@ struct openai_task {
 void openai_write(struct task *task, struct buffer *out);
 void openai_write_event(struct task *task, struct choice *choice, struct buffer *out);
 void openai_release(struct task *task);
+
+/* For /infer/: gives each of `infer_requests` the members of `request_config`. */
+cJSON *openai_split_infer_requests(cJSON *body, struct error *error);

@@ -24,8 +24,7 @@ static void open_reply(struct openai_task *self, struct buffer *out)
         buffer_printf(&self->opening, "{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%lld,\"model\":",
                       self->chat ? "chatcmpl" : "cmpl", self->task.id, object, (long long)time(NULL));
         const struct request *request = &self->task.request;
-        bool is_model = !request->chosen.adapter && !request->model->base_name;
-        json_write_string(&self->opening, is_model ? request->model->names[0] : request->chosen.name);
+        json_write_string(&self->opening, request_model_name(request));
     }
     buffer_append(out, self->opening.data, self->opening.length);
 }

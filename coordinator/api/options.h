@@ -10,6 +10,7 @@ enum {
 struct api_limits {
     struct json_limits json;
     int32_t choices;
+    int32_t inputs;
     int32_t stop_strings;
     int32_t stop_bytes;
     int32_t schema_bytes;

@@ -9,19 +9,24 @@ bool prompt_require_tokenizer(const struct served_model *model, struct error *er
            FAIL(error, "this model has no tokenizer; send token ids, or start the server with --tokenizer");
 }
 
-static bool encode(const struct served_model *model, const struct buffer *text, bool add_special_tokens,
-                   struct token_list *out, struct error *error)
+bool prompt_check_tokens(const struct served_model *model, const struct token_list *tokens,
+                         struct error *error)
 {
-    size_t first = out->count;
-    if (!prompt_require_tokenizer(model, error) ||
-        !tokenizer_encode(model->tokenizer, buffer_text(text), text->length, add_special_tokens, out, error))
-        return false;
-    for (size_t i = first; i < out->count; i++)
-        if (out->items[i] >= model->vocabulary_size)
+    for (size_t i = 0; i < tokens->count; i++)
+        if (tokens->items[i] >= model->vocabulary_size)
             return FAIL(error,
                         "the text has token %d, but the model has only %d; the tokenizer does not match it",
-                        out->items[i], model->vocabulary_size);
+                        tokens->items[i], model->vocabulary_size);
     return true;
+}
+
+bool prompt_from_bytes(const struct served_model *model, const struct buffer *text, bool add_special_tokens,
+                       struct token_list *out, struct error *error)
+{
+    return prompt_require_tokenizer(model, error) &&
+           tokenizer_encode(model->tokenizer, buffer_text(text), text->length, add_special_tokens, out,
+                            error) &&
+           prompt_check_tokens(model, out, error);
 }
 
 bool prompt_from_text(const struct served_model *model, const cJSON *body, const cJSON *text,
@@ -31,7 +36,7 @@ bool prompt_from_text(const struct served_model *model, const cJSON *body, const
     struct buffer bytes = {0};
     json_unpack_text(&bytes, text->valuestring);
     bool ok = json_read_bool(body, "add_special_tokens", &add_special_tokens, error) &&
-              encode(model, &bytes, add_special_tokens, out, error);
+              prompt_from_bytes(model, &bytes, add_special_tokens, out, error);
     buffer_free(&bytes);
     return ok;
 }
@@ -65,6 +70,11 @@ void prompt_to_text(const struct served_model *model, const struct token_list *t
         detokenizer_push(&detokenizer, tokens->items[i], out);
     detokenizer_finish(&detokenizer, out);
     detokenizer_free(&detokenizer);
+}
+
+void prompt_token_to_text(const struct served_model *model, int32_t token, struct buffer *out)
+{
+    prompt_to_text(model, &(struct token_list){.items = &token, .count = 1}, out);
 }
 
 /* Takes `value`. The member keeps its place, which a template's `tojson` would show. */
@@ -127,7 +137,7 @@ static void parse_tool_arguments(cJSON *message)
     }
 }
 
-static bool prepare_messages(cJSON *messages, struct error *error)
+bool prompt_prepare_messages(cJSON *messages, struct error *error)
 {
     if (!messages || !cJSON_IsArray(messages) || !messages->child)
         return FAIL(error, "messages must be a list with at least one message");
@@ -206,7 +216,7 @@ bool prompt_from_messages(const struct served_model *model, cJSON *body, struct 
             "this model has no chat template; use /v1/completions, or start the server with --chat-template");
     if (extras && !cJSON_IsObject(extras))
         return FAIL(error, "chat_template_kwargs must be an object");
-    if (!prepare_messages(json_get(body, "messages"), error) ||
+    if (!prompt_prepare_messages(json_get(body, "messages"), error) ||
         !json_read_bool(body, "continue_final_message", &continues, error) ||
         !json_read_bool(body, "add_generation_prompt", &add_generation_prompt, error) ||
         !json_read_bool(body, "add_special_tokens", &add_special_tokens, error))
@@ -218,7 +228,7 @@ bool prompt_from_messages(const struct served_model *model, cJSON *body, struct 
     struct buffer text = {0};
     bool ok = (continues ? render_unfinished(model, variables, &text, error)
                          : chat_template_render(model->chat_template, variables, &text, error)) &&
-              encode(model, &text, add_special_tokens, out, error);
+              prompt_from_bytes(model, &text, add_special_tokens, out, error);
     buffer_free(&text);
     cJSON_Delete(variables);
     return ok;

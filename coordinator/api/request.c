@@ -42,6 +42,8 @@ void request_free(struct request *request)
         buffer_free(&request->prompts.items[i].text);
         buffer_free(&request->prompts.items[i].history);
         free(request->prompts.items[i].scores);
+        free(request->prompts.items[i].positions.items);
+        free(request->prompts.items[i].vectors);
     }
     free(request->prompts.items);
     adapter_release(request->chosen.adapter);
@@ -50,6 +52,12 @@ void request_free(struct request *request)
     free(request->allowed_tokens.items);
     free(request->biases.items);
     output_format_free(&request->format);
+}
+
+const char *request_model_name(const struct request *request)
+{
+    bool is_model = !request->chosen.adapter && !request->model->base_name;
+    return is_model ? request->model->names[0] : request->chosen.name;
 }
 
 static struct prompt *add_prompt(struct request *request, struct error *error)
@@ -268,6 +276,7 @@ struct generation_request request_generation(const struct request *request, cons
 {
     struct generation_request generation = request->generation;
     generation.adapter = request->chosen.adapter;
+    generation.pooling = prompt->pooling;
     generation.prompt = prompt->tokens.items;
     generation.prompt_length = (int32_t)prompt->tokens.count;
     generation.max_tokens = token_limit(request, prompt->tokens.count);

@@ -14,6 +14,13 @@ struct prompt {
     struct buffer text;    /* what `echo` repeats */
     struct buffer history; /* JSON that a dialect repeats before that */
     struct sample *scores; /* [tokens - 1] for all tokens but the first, once the engine has given them */
+
+    /* Of a forward-only task. */
+    size_t dropped; /* tokens that were cut off */
+    struct pooling_request pooling;
+    struct token_list positions; /* `pooling` points to these */
+    float *vectors;              /* [vector_count, the task's outputs], once the engine has given them */
+    int32_t vector_count;
 };
 
 struct request {
@@ -48,6 +55,8 @@ struct request {
 
 void request_init(struct request *request, const struct served_model *model);
 void request_free(struct request *request);
+/* What the reply calls the model. */
+const char *request_model_name(const struct request *request);
 
 /* `text` is a JSON string, and `options` may hold `add_special_tokens`. */
 bool request_add_text(struct request *request, const cJSON *text, const cJSON *options, struct error *error);

@@ -23,6 +23,15 @@ static const struct http_route routes[] = {
     {GET, "/ui/", page_send, NULL},
     {GET, "/version", status_version, NULL},
 
+    {POST, "/v1/embeddings", call_handle, &embeddings_route},
+    {POST, "/pooling", call_handle, &pooling_route},
+    {POST, "/classify", call_handle, &classify_route},
+    {POST, "/score", call_handle, &score_route},
+    {POST, "/v1/score", call_handle, &score_route},
+    {POST, "/rerank", call_handle, &rerank_route},
+    {POST, "/v1/rerank", call_handle, &rerank_route},
+    {POST, "/v2/rerank", call_handle, &rerank_route},
+
     {POST, "/infer/", call_handle, &swift_infer_route},
     {POST, "/infer", call_handle, &swift_infer_route},
     {GET, "/ping", status_health, NULL},

@@ -33,3 +33,12 @@ void kserve_model_ready(void *api, struct http_exchange *exchange);
 void tokens_tokenize(void *api, struct http_exchange *exchange);
 void tokens_detokenize(void *api, struct http_exchange *exchange);
 void tokens_describe_tokenizer(void *api, struct http_exchange *exchange);
+
+extern const struct api_route embeddings_route;
+extern const struct api_route pooling_route;
+extern const struct api_route classify_route;
+extern const struct api_route score_route;
+extern const struct api_route rerank_route;
+extern const struct api_route swift_pooled_chat_route;
+extern const struct api_route swift_pooled_infer_route;
+extern const struct api_route huggingface_pooled_route;

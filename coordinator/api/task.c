@@ -46,6 +46,12 @@ static void gather(struct choice *choice, const struct generation_event *event)
     if (event->prompt_samples && !choice->prompt->scores)
         choice->prompt->scores =
             memory_duplicate(event->prompt_samples, choice->prompt->tokens.count - 1, sizeof(struct sample));
+    if (event->vectors) {
+        size_t values = (size_t)event->vector_count * (size_t)choice->task->request.model->task.outputs;
+        choice->prompt->vectors = memory_duplicate(event->vectors, values, sizeof(float));
+        choice->prompt->vector_count = event->vector_count;
+        choice->task->pooled_values += (int64_t)values;
+    }
     const struct sample *sample = event->sample;
     if (!sample)
         return;

@@ -47,6 +47,7 @@ struct task {
     int64_t prompt_tokens;
     int64_t cached_tokens;
     int64_t completion_tokens;
+    int64_t pooled_values;
 
     struct task_listener listener;
     size_t running;

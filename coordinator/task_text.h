@@ -1,0 +1,16 @@
+/* The part of a forward-only task's settings that needs the tokenizer and the chat template. */
+#pragma once
+
+#include "common/tasks/settings.h"
+#include "coordinator/text/jinja/chat_template.h"
+#include "coordinator/text/tokenizer/tokenizer.h"
+
+/* Finds the tokens that the task names. `tokenizer` may be NULL. */
+bool task_text_use_tokenizer(struct task_settings *settings, struct model_config *model,
+                             struct tokenizer *tokenizer, struct error *error);
+
+/* Decides whether pairs go through `*template`, which may be NULL, and replaces it for a yes-or-no reranker
+ * that has none for pairs. `chosen` is whether it came from --chat-template. */
+bool task_text_choose_template(struct task_settings *settings, const struct model_config *model,
+                               const struct tokenizer *tokenizer, const char *folder, bool chosen,
+                               struct chat_template **template, struct error *error);
