@@ -23,7 +23,6 @@ _FLAGS = [
     "--disable-gpu",
     "--disable-dev-shm-usage",
     "--no-first-run",
-    "--log-level=3",
     "--no-proxy-server",
     "--disable-background-networking",
     "--disable-component-update",

@@ -125,7 +125,7 @@ def test_a_key_a_prefix_a_stop_and_a_new_server(browser, tmp_path):
     config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 1 << 20}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text("{}")
-    flags = ["--api-key", KEY, "--root-path", "/llm"]
+    flags = ["--api-key", KEY, "--root-path", "/llm", "--threads", 1]
     with Server(folder, *flags) as server:
         browser.open(f"{server.url}/llm/ui")
         browser.wait_for("#key-form")

@@ -6,7 +6,18 @@ class Answer {
     const parts = ["reasoning", "text", "error", "note"].map((name) => (this[name] = element("p", name)));
     this.node = element("div", "message reply", ...parts);
     this.note.textContent = "…";
+    this.said = { reasoning: "", text: "" };
     this.startedAt = performance.now();
+  }
+
+  // Once for each frame: a layout for each token would freeze the page under a fast model.
+  draw() {
+    this.frame = undefined;
+    for (const [name, text] of Object.entries(this.said)) {
+      const node = this[name].firstChild;
+      if (node) node.appendData(text.slice(node.length));
+      else if (text) this[name].append(text);
+    }
   }
 
   async follow(reply) {
@@ -14,10 +25,9 @@ class Answer {
     for await (const { choices, usage } of eventsOf(reply)) {
       firstAt ??= performance.now();
       for (const { delta, text, finish_reason } of choices) {
-        keepAtBottom(() => {
-          if (delta?.reasoning) this.reasoning.append(delta.reasoning);
-          if (delta?.content ?? text) this.text.append(delta?.content ?? text);
-        });
+        this.said.reasoning += delta?.reasoning ?? "";
+        this.said.text += delta?.content ?? text ?? "";
+        this.frame ??= requestAnimationFrame(() => keepAtBottom(() => this.draw()));
         finish = finish_reason;
       }
       if (!usage || !finish) continue;
@@ -63,8 +73,7 @@ const MODES = {
     placeholder: "The start of a text",
     generates: true,
     async run(prompt, _, answer, post) {
-      const fields = samplingFields();
-      await answer.follow(await post("v1/completions", { prompt, ...fields }));
+      await answer.follow(await post("v1/completions", { prompt, ...samplingFields() }));
     },
   },
   none: {
@@ -151,13 +160,14 @@ class Chat {
     const failure = await this.mode.run(text, history, answer, post).then(() => null, (error) => error);
     this.setRunning(null);
     keepAtBottom(() => {
+      answer.draw();
       answer.note.textContent = signal.aborted ? "Stopped" : (answer.summary ?? "");
       if (failure && !signal.aborted)
         answer.error.textContent = failure instanceof Refusal ? capitalized(failure.message) : "The server cannot be reached.";
     });
 
     // A turn without an answer is left out, since templates want the roles to take turns.
-    const content = answer.text.textContent;
+    const content = answer.said.text;
     if (content) history.push({ role: "user", content: text }, { role: "assistant", content });
     else if (failure && !signal.aborted) byId("prompt").value ||= text;
   }
