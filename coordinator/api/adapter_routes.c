@@ -1,5 +1,5 @@
-/* vLLM's /v1/load_lora_adapter and /v1/unload_lora_adapter. An adapter gets its name only after the shards have
- * run one token with it, so a broken one is refused here, and replaces nothing. */
+/* vLLM's /v1/load_lora_adapter and /v1/unload_lora_adapter. An adapter gets its name only after the shards
+ * have run one token with it, so a broken one is refused here, and replaces nothing. */
 #include <stdlib.h>
 
 #include "common/log.h"
@@ -21,7 +21,8 @@ static bool read_text(const cJSON *body, const char *field, const char **text, s
     return (*text && **text) || FAIL(&error->error, "%s must be a string that is not empty", field);
 }
 
-static bool read_name(const struct api_input *input, const char *route, const char **name, struct api_error *error)
+static bool read_name(const struct api_input *input, const char *route, const char **name,
+                      struct api_error *error)
 {
     return model_choice_allows_paths(input->model, route, error) &&
            read_text(input->body, "lora_name", name, error) &&
@@ -46,11 +47,13 @@ static void *open_adapter(const struct api_input *input, struct api_error *error
     const char *name;
     const char *path;
     bool may_replace = false;
-    if (!read_name(input, "/v1/load_lora_adapter", &name, error) || !read_text(input->body, "lora_path", &path, error) ||
+    if (!read_name(input, "/v1/load_lora_adapter", &name, error) ||
+        !read_text(input->body, "lora_path", &path, error) ||
         !json_read_bool(input->body, "load_inplace", &may_replace, &error->error))
         return NULL;
     if (!may_replace && adapter_registry_has(registry, name)) {
-        error_format(&error->error, "the adapter `%s` has already been loaded; send load_inplace to replace it", name);
+        error_format(&error->error,
+                     "the adapter `%s` has already been loaded; send load_inplace to replace it", name);
         return NULL;
     }
     struct adapter_failure failure;
@@ -85,9 +88,11 @@ static void on_tried(void *context, const struct generation_event *event)
     struct adapter *adapter = trial->adapter;
     struct error error;
     if (event->failure) {
-        api_reply_error(trial->exchange, event->finish == FINISH_UNAVAILABLE ? HTTP_SERVUNAVAIL : HTTP_BADREQUEST,
+        api_reply_error(trial->exchange,
+                        event->finish == FINISH_UNAVAILABLE ? HTTP_SERVUNAVAIL : HTTP_BADREQUEST,
                         event->failure);
-    } else if (adapter_registry_enter(trial->api->model.adapters, adapter, ORIGIN_ROUTE, trial->may_replace, &error)) {
+    } else if (adapter_registry_enter(trial->api->model.adapters, adapter, ORIGIN_ROUTE, trial->may_replace,
+                                      &error)) {
         log_info("loaded the adapter `%s` from %s", adapter->name, adapter->source);
         reply_success(trial->exchange, adapter->name, "added");
     } else {
@@ -103,7 +108,7 @@ static void try_adapter(struct api *api, struct http_exchange *exchange, void *p
     trial->exchange = exchange;
     if (http_client_left(exchange)) {
         on_client_left(trial);
-    } else if (!api_require_ready(api, exchange)) {
+    } else if (!api_require_room(api, exchange)) {
         dispose(trial);
     } else {
         struct generation_request request = {
@@ -120,7 +125,8 @@ static void try_adapter(struct api *api, struct http_exchange *exchange, void *p
 
 void adapter_routes_load(void *api, struct http_exchange *exchange)
 {
-    static const struct api_handler handler = {.prepare = open_adapter, .finish = try_adapter};
+    static const struct api_handler handler = {
+        .prepare = open_adapter, .finish = try_adapter, .joins_queue = true};
     api_handle(api, exchange, &handler);
 }
 
@@ -132,7 +138,8 @@ static void *remove_adapter(const struct api_input *input, struct api_error *err
     if (adapter_registry_remove(input->model->adapters, name))
         return memory_duplicate_string(name);
     error->status = HTTP_NOTFOUND;
-    error_format(&error->error, "the adapter `%.200s` cannot be found; /v1/models lists those that are loaded", name);
+    error_format(&error->error,
+                 "the adapter `%.200s` cannot be found; /v1/models lists those that are loaded", name);
     return NULL;
 }
 

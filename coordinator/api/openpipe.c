@@ -8,11 +8,6 @@
 
 #define DEFAULT_MAX_TOKENS 4096
 
-struct openpipe_task {
-    struct task task;
-    uint64_t id[2];
-};
-
 static const struct field fields[] = {
     SWITCH("stream", IN_REQUEST(stream)),
     KNOWN("base_model"),
@@ -40,11 +35,8 @@ static bool check_base(struct task *task, const cJSON *body, struct error *error
 static bool read_generate(struct task *task, const struct api_input *input, struct error *error)
 {
     static const struct generation_config defaults = {.top_p = 1};
-    struct openpipe_task *self = (struct openpipe_task *)task;
     struct request *request = &task->request;
     const cJSON *prompt = json_get(input->body, "prompt");
-    self->id[0] = api_random();
-    self->id[1] = api_random();
     if (!check_base(task, input->body, error) ||
         !model_choice_by_field(input->model, input->body, "lora_model", &request->chosen, &task->failure) ||
         !fields_read_all(request, fields, input->body, error))
@@ -61,8 +53,7 @@ static bool read_generate(struct task *task, const struct api_input *input, stru
 
 static void open_reply(const struct task *task, struct buffer *out)
 {
-    const uint64_t *id = ((const struct openpipe_task *)task)->id;
-    buffer_printf(out, "{\"id\":\"%016" PRIx64 "%016" PRIx64 "\",\"choices\":[", id[0], id[1]);
+    buffer_printf(out, "{\"id\":\"%s\",\"choices\":[", task->id);
 }
 
 static void end_choice(const struct choice *choice, struct buffer *out)
@@ -97,7 +88,7 @@ static void write_event(struct task *task, struct choice *choice, struct buffer 
 
 const struct api_route *openpipe_route_for(const cJSON *body)
 {
-    static const struct dialect dialect = {.size = sizeof(struct openpipe_task),
+    static const struct dialect dialect = {.size = sizeof(struct task),
                                            .read = read_generate,
                                            .write = write_reply,
                                            .write_event = write_event,

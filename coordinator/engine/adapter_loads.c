@@ -51,9 +51,11 @@ void adapter_loads_begin(struct router *router, const struct replica *replica)
         struct link_adapter order = {
             .ticket = adapter->key, .fingerprint = adapter->fingerprint, .slot = load.slot + 1};
         snprintf(order.folder, sizeof order.folder, "%s", adapter->folder);
-        snprintf(order.repository, sizeof order.repository, "%s", adapter->is_from_hub ? adapter->source : "");
+        snprintf(order.repository, sizeof order.repository, "%s",
+                 adapter->is_from_hub ? adapter->source : "");
         shard_group_load_adapter(replica->group, &order);
         replica->adapters->begun++;
+        replica->adapters->last_begun = ++router->adapter_loads;
     }
 }
 
@@ -83,7 +85,8 @@ static void end_load(struct router *router, const struct replica *replica, int32
     vacate(resident);
 }
 
-bool adapter_loads_take(struct router *router, const struct replica *replica, const struct adapter_answer *answer)
+bool adapter_loads_take(struct router *router, const struct replica *replica,
+                        const struct adapter_answer *answer)
 {
     if (answer->loaded.slot < 1 || answer->loaded.slot > replica->adapters->slot_count)
         return false;

@@ -1,5 +1,7 @@
 #include "coordinator/engine/routing.h"
 
+#include "coordinator/engine/adapter_loads.h"
+
 #define DEATHS_TO_SUSPECT 2
 #define DEATHS_TO_BLAME 2
 /* A cached prefix is worth going to a busier replica, by one generation for each so many tokens. */
@@ -26,10 +28,13 @@ static struct replica *choose_replica(const struct router *router, const struct 
         int64_t cost = (int64_t)replica->generations * TOKENS_PER_GENERATION;
         if (several)
             cost -= scheduler_cached_tokens(replica->scheduler, &generation->sequence);
-        if (generation->sequence.adapter &&
-            !scheduler_holds_adapter(replica->scheduler, generation->sequence.adapter))
+        uint64_t adapter = generation->sequence.adapter;
+        bool must_load = adapter && !scheduler_holds_adapter(replica->scheduler, adapter);
+        if (must_load)
             cost += (int64_t)GENERATIONS_PER_LOAD * TOKENS_PER_GENERATION;
-        if (cost < least) {
+        /* Equals take turns at loading, so that all their slots come into use. */
+        if (!best || cost < least ||
+            (cost == least && must_load && replica->adapters->last_begun < best->adapters->last_begun)) {
             least = cost;
             best = replica;
         }

@@ -16,6 +16,7 @@ struct router {
     int32_t held;                        /* generations that are on no replica */
     struct generation *on_trial;
     uint64_t replayed;
+    uint64_t adapter_loads; /* begun on any replica */
 };
 
 /* Puts it on the replica with the least to do for it, or holds it. */
