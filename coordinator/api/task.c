@@ -77,7 +77,9 @@ static void on_event(void *context, const struct generation_event *event)
     if (gone)
         owner->generation = NULL;
     if (event->failure) {
-        task->failure.status = event->finish == FINISH_FAILED ? HTTP_INTERNAL : HTTP_SERVUNAVAIL;
+        task->failure.status = event->finish == FINISH_FAILED    ? HTTP_INTERNAL
+                               : event->finish == FINISH_REFUSED ? HTTP_BADREQUEST
+                                                                 : HTTP_SERVUNAVAIL;
         error_format(&task->failure.error, "%s", event->failure);
         cancel_generations(task);
         task->listener.on_end(task->listener.context, task);

@@ -19,7 +19,7 @@ struct adapter_loads *adapter_loads_create(int32_t slot_count)
 static void vacate(struct resident *resident)
 {
     adapter_release(resident->adapter);
-    free(resident->reason);
+    free(resident->first_failure);
     *resident = (struct resident){0};
 }
 
@@ -76,12 +76,12 @@ static void end_load(struct router *router, const struct replica *replica, int32
     scheduler_end_load(replica->scheduler, slot, resident->failures == 0);
     if (resident->failures == 0)
         return;
-    struct error error;
-    error_format(&error, "%s", resident->reason);
-    const struct link_identity *shard = &resident->first_to_fail->identity;
+    struct adapter_answer *failure = resident->first_failure;
+    const struct link_identity *shard = &failure->member->identity;
     if (resident->failures < replica->group->count)
-        error_prefix(&error, "shard %d on %s", shard->rank, shard->host);
-    fail_users(router, replica, resident->adapter, FINISH_FAILED, &error);
+        error_prefix(&failure->reason, "shard %d on %s", shard->rank, shard->host);
+    fail_users(router, replica, resident->adapter,
+               failure->loaded.outcome == ADAPTER_CHANGED ? FINISH_FAILED : FINISH_REFUSED, &failure->reason);
     vacate(resident);
 }
 
@@ -94,10 +94,8 @@ bool adapter_loads_take(struct router *router, const struct replica *replica,
     struct resident *resident = &replica->adapters->slots[slot];
     if (resident->unanswered == 0 || resident->adapter->key != answer->loaded.ticket)
         return false;
-    if (answer->loaded.outcome != ADAPTER_LOADED && resident->failures++ == 0) {
-        resident->first_to_fail = answer->member;
-        resident->reason = memory_duplicate_string(answer->reason.message);
-    }
+    if (answer->loaded.outcome != ADAPTER_LOADED && resident->failures++ == 0)
+        resident->first_failure = memory_duplicate(answer, 1, sizeof *answer);
     if (--resident->unanswered == 0)
         end_load(router, replica, slot);
     return true;

@@ -8,8 +8,7 @@ struct resident {
     struct adapter *adapter; /* NULL if the slot is empty */
     int32_t unanswered;      /* shards that are still loading it */
     int32_t failures;
-    const struct group_member *first_to_fail;
-    char *reason;
+    struct adapter_answer *first_failure;
 };
 
 /* A ready replica's. Others may read it. */

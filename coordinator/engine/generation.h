@@ -66,6 +66,7 @@ enum finish_reason {
     FINISH_STOP,
     FINISH_LENGTH,
     FINISH_FAILED,      /* this generation alone */
+    FINISH_REFUSED,     /* likewise, and asking again will not help */
     FINISH_UNAVAILABLE, /* the engine has stopped */
 };
 
@@ -168,5 +169,5 @@ bool generation_is_in_flight(const struct generation *generation);
 /* Takes the result of the scheduler's oldest plan. */
 void generation_complete_step(struct scheduler *scheduler, const struct sample *samples);
 void generation_complete_vectors(struct scheduler *scheduler, const float *vectors, int32_t width);
-/* Ends it with FINISH_FAILED or FINISH_UNAVAILABLE. */
+/* Ends it with FINISH_FAILED, FINISH_REFUSED or FINISH_UNAVAILABLE. */
 void generation_fail(struct generation *generation, enum finish_reason finish, const char *reason);
