@@ -34,6 +34,12 @@ bool layout_check(const struct layout *layout, const struct model_config *model,
                     "%d shards are too many: each needs a query head and the model has %d; use at most that "
                     "many, or add stages with --pipeline-parallel-size",
                     layout->tensor_shards, model->query_heads);
+    if (model->tower.kind && layout->tensor_shards > model->tower.heads)
+        return FAIL(
+            error,
+            "%d shards are too many: each needs a head of the vision tower, which has %d; use at most "
+            "that many, or add stages with --pipeline-parallel-size",
+            layout->tensor_shards, model->tower.heads);
     if (layout->stages > model->layers)
         return FAIL(error,
                     "%d stages are too many: each needs a layer and the model has %d; lower "

@@ -12,7 +12,7 @@ static const struct family *const families[] = {FOR_EACH_FAMILY(FAMILY_ADDRESS)}
 const struct family *family_of(const struct model_config *model)
 {
     CHECK(model->family >= 0 && (size_t)model->family < COUNT_OF(families));
-    return families[model->family];
+    return model->is_tower ? families[model->family]->tower : families[model->family];
 }
 
 /* Whether `name` is the family's body with one of the heads that transformers gives it, or with none. */
@@ -94,7 +94,7 @@ static bool read_model(const cJSON *root, struct model_config *model, struct err
     struct error unused; /* some configs say -1, which is also what a list or nothing gives */
     model->pad_token = -1;
     json_read_int32(text, "pad_token_id", 0, INT32_MAX, &model->pad_token, &unused);
-    return family->read(text, model, error) &&
+    return family->read(text, model, error) && (!family->tower || family->tower->read(root, model, error)) &&
            json_read_bool(text, "tie_word_embeddings", &model->tied_embeddings, error) &&
            json_read_bool(root, "tie_word_embeddings", &model->tied_embeddings, error);
 }
@@ -146,6 +146,32 @@ bool model_config_load_overridden(const char *folder, const char *overrides, str
         error_prefix(error, "%s/config.json%s", folder, overrides ? " with --hf-overrides" : "");
     cJSON_Delete(root);
     return ok && generation_config_load(folder, generation, error);
+}
+
+struct model_config model_config_of_tower(const struct model_config *model)
+{
+    const struct tower_config *tower = &model->tower;
+    int32_t head_size = tower->hidden_size / tower->heads;
+    return (struct model_config){.family = model->family,
+                                 .layers = tower->layers,
+                                 .hidden_size = tower->hidden_size,
+                                 .mlp_size = tower->mlp_size,
+                                 .query_heads = tower->heads,
+                                 .kv_heads = tower->heads,
+                                 .head_size = head_size,
+                                 .vocabulary_size = 3 * tower->patch_side * tower->patch_side,
+                                 .max_context = tower_patches_along(tower) * tower_patches_along(tower),
+                                 .encoder = true,
+                                 .tower = *tower,
+                                 .is_tower = true,
+                                 .learned_positions = true,
+                                 .norm_epsilon = tower->norm_epsilon,
+                                 .layer_norms = true,
+                                 .qkv_bias = true,
+                                 .attention_output_bias = true,
+                                 .score_divisor = head_size,
+                                 .activation = tower->activation,
+                                 .plain_mlp = true};
 }
 
 bool model_config_choose_context(struct model_config *model, int32_t wanted, struct error *error)

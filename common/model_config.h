@@ -11,6 +11,7 @@
 #include "common/quantization_config.h"
 #include "common/rope_config.h"
 #include "common/task_config.h"
+#include "common/tower_config.h"
 
 enum {
     MODEL_MAX_LAYERS = 512,
@@ -38,6 +39,10 @@ struct model_config {
     bool encoder;         /* each token sees all of its sequence, so there is no KV cache */
     bool two_layer_score; /* a decoder's head has a hidden layer */
     int32_t pad_token;    /* -1 for none */
+
+    /* Images. */
+    struct tower_config tower;
+    bool is_tower; /* see model_config_of_tower */
 
     /* Embeddings. */
     bool tied_embeddings;
@@ -85,6 +90,10 @@ bool model_config_load_overridden(const char *folder, const char *overrides, str
                                   struct generation_config *generation, struct error *error);
 /* The JSON that it reads. */
 struct cJSON *model_config_parse(const char *folder, const char *overrides, struct error *error);
+
+/* A model's tower as an encoder of its own. Its context is a tile's patches, and in place of a vocabulary it
+ * has the values of one patch. */
+struct model_config model_config_of_tower(const struct model_config *model);
 
 /* Takes --max-model-len, or 0 without it. A LongRoPE model keeps to its original context and its short
  * factors unless more is asked for; then all positions get the long ones. */

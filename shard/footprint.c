@@ -29,15 +29,30 @@ static void skip_upload(struct backend *backend, void *device, const void *host,
     (void)backend, (void)device, (void)host, (void)bytes;
 }
 
+static struct tally tally_create(enum dtype activation_dtype)
+{
+    static const struct ops counting = {.allocate = count_allocation, .upload = skip_upload};
+    return (struct tally){.base = {.ops = &counting, .activation_dtype = activation_dtype}};
+}
+
+static void add_tower(struct tower *tower, enum dtype activation_dtype, struct footprint *footprint)
+{
+    struct tally tally = tally_create(activation_dtype);
+    tower_allocate_scratch(tower, &tally.base);
+    footprint->scratch_bytes += tally.bytes;
+    footprint->weight_bytes += load_weight_bytes(&tower->encoder.config, &tower->encoder.partition,
+                                                 footprint->weight_dtype, WEIGHT_FLOAT);
+    tower_free(tower);
+}
+
 static uint64_t model_scratch(const struct link_setup *setup, const struct partition *partition,
                               const struct backend_options *options, enum dtype activation_dtype)
 {
-    static const struct ops counting = {.allocate = count_allocation, .upload = skip_upload};
-    struct tally tally = {.base = {.ops = &counting, .activation_dtype = activation_dtype}};
+    struct tally tally = tally_create(activation_dtype);
     struct decoder model = {.backend = &tally.base,
                             .config = setup->model,
                             .partition = *partition,
-                            .supplied_rows = store_shape_rows(supply_store_shape(setup))};
+                            .supplied_rows = store_shape_rows(supply_store_shape(setup, false))};
     decoder_allocate_scratch(&model, options->max_rows, options->max_slots);
     return tally.bytes;
 }
@@ -103,7 +118,9 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
         .max_lora_rank = engine->max_loras ? engine->max_lora_rank : 0,
         .vocabulary = &footprint->partition.vocabulary,
     };
+    struct tower tower = tower_create(&setup->model, &engine->layout, shard);
     decoder_describe(&setup->model, &footprint->partition, &options);
+    tower_describe(&tower, &options);
     device_size_steps(engine, on_gpu, &options);
     if (on_gpu)
         reckon_gpu(setup, &options, footprint);
@@ -113,6 +130,8 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
     footprint->weight_bytes =
         load_weight_bytes(&setup->model, &footprint->partition, footprint->weight_dtype, format) +
         adapter_layout_bytes(&setup->model, &footprint->partition, engine, footprint->weight_dtype);
+    if (tower.is_here)
+        add_tower(&tower, on_gpu ? footprint->weight_dtype : DTYPE_FLOAT32, footprint);
     return true;
 }
 

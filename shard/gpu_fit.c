@@ -121,6 +121,7 @@ bool gpu_fit_layout(const struct link_setup *setup, int32_t replicas, int32_t *t
         return false;
     fit.checkpoint_dtype = checkpoint_dtype(setup);
     int32_t most = MIN(fit.devices.count / (layout.stages * replicas), setup->model.query_heads);
+    most = setup->model.tower.kind ? MIN(most, setup->model.tower.heads) : most;
     int32_t fewest = fewest_shards(&fit, layout.stages, most);
     if (*tensor_shards == 0) {
         *tensor_shards = layout.tensor_shards = fewest ? fewest : MAX(most, 1);

@@ -277,7 +277,7 @@ static bool load_matrix(struct loader *loader, const struct parameter *parameter
 {
     struct decoder *model = loader->model;
     struct weight_shape shape = shape_of(&model->config, &model->partition, parameter, model->format);
-    if (model->exact_sums && parameter->columns != AXIS_HIDDEN)
+    if (model->exact_sums && parameter->columns >= AXIS_QUERIES)
         shape.exact_block = parameter->columns == AXIS_QUERIES
                                 ? head_columns(&model->config, parameter, model->format)
                                 : PARTITION_BLOCK;
@@ -311,6 +311,8 @@ bool load_weights(struct decoder *model, const struct checkpoint *checkpoint, en
     size_t widest =
         (size_t)MAX(config->hidden_size,
                     MAX(config->mlp_size, config->query_heads * ROUND_UP(config->head_size, QUANTIZE_GROUP)));
+    if (config->is_tower)
+        widest = MAX(widest, (size_t)MAX(config->vocabulary_size, tower_group_size(&config->tower)));
     size_t staging_bytes = MAX(STAGING_BYTES, widest * sizeof(float));
     struct loader loader = {.model = model,
                             .locator = locator_create(checkpoint, config),

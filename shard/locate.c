@@ -194,17 +194,14 @@ static bool check_tied_head(const struct locator *locator, struct error *error)
     return ok;
 }
 
-bool load_check(struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
-                struct error *error)
+/* Marks their tensors in `used`, and widens `dtype` to hold their matrices. */
+static bool check_parameters(const struct checkpoint *checkpoint, const struct model_config *config,
+                             bool *used, enum dtype *dtype, struct error *error)
 {
-    if (!quantized_tensors_join(checkpoint, &config->quantization, error))
-        return false;
     struct locator locator = locator_create(checkpoint, config);
     struct decoder_weights unused;
     parameter_list list = parameters_of(config, &locator.whole, &unused);
-    bool *used = memory_new(checkpoint->tensors.count, sizeof *used);
     bool ok = true;
-    *dtype = DTYPE_AUTO;
     for (const struct parameter *parameter = list.items; ok && parameter < list.items + list.count;
          parameter++) {
         for (int part = 0; ok && part < parameter_part_count(parameter); part++) {
@@ -218,14 +215,44 @@ bool load_check(struct checkpoint *checkpoint, const struct model_config *config
                 *dtype = *dtype == DTYPE_AUTO || *dtype == tensor->dtype ? tensor->dtype : DTYPE_FLOAT32;
         }
     }
+    free(list.items);
+    free(unused.layers);
+    return ok;
+}
+
+/* A convolution whose stride is its size is a product with each patch, so its weights become a matrix. */
+static bool check_tower(struct checkpoint *checkpoint, const struct model_config *config, bool *used,
+                        enum dtype *dtype, struct error *error)
+{
+    struct model_config tower = model_config_of_tower(config);
+    struct locator locator = locator_create(checkpoint, &tower);
+    struct tensor *patches = (struct tensor *)find(&locator, &embedding, 0);
+    const int64_t shape[] = {tower.hidden_size, 3, config->tower.patch_side, config->tower.patch_side};
+    if (patches) {
+        if (!locate_check_tensor(patches, shape, COUNT_OF(shape), "config.json implies", error))
+            return false;
+        patches->rank = 2;
+        patches->shape[1] = tower.vocabulary_size;
+    }
+    return check_parameters(checkpoint, &tower, used, dtype, error);
+}
+
+bool load_check(struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
+                struct error *error)
+{
+    if (!quantized_tensors_join(checkpoint, &config->quantization, error))
+        return false;
+    struct locator locator = locator_create(checkpoint, config);
+    bool *used = memory_new(checkpoint->tensors.count, sizeof *used);
+    *dtype = DTYPE_AUTO;
+    bool ok = check_parameters(checkpoint, config, used, dtype, error) &&
+              (!config->tower.kind || check_tower(checkpoint, config, used, dtype, error));
     for (size_t i = 0; ok && i < checkpoint->tensors.count; i++)
         if (!used[i] && !checkpoint->tensors.items[i].spare &&
             !is_ignored(&locator, checkpoint->tensors.items[i].name))
             ok = FAIL(error, "tensor %s is unexpected: config.json describes no place for it",
                       checkpoint->tensors.items[i].name);
     free(used);
-    free(list.items);
-    free(unused.layers);
     return ok && check_tied_head(&locator, error);
 }
 

@@ -172,11 +172,14 @@ static bool open_device(struct startup *startup)
         .max_lora_rank = engine->max_loras ? engine->max_lora_rank : 0,
     };
     decoder_describe(&model->config, &model->partition, &options);
+    tower_describe(&startup->started->tower, &options);
     model->backend = device_open(engine, &options, startup->error);
     startup->started->limits.max_rows =
         device_max_rows(engine, model->backend && !model->backend->host_memory);
-    startup->started->most_rows =
-        model->config.encoder ? options.max_rows : startup->started->limits.max_rows;
+    startup->started->most_rows = options.max_rows;
+    startup->started->limits.store =
+        supply_store_shape(startup->setup, model->backend && !model->backend->host_memory);
+    model->supplied_rows = store_shape_rows(startup->started->limits.store);
     startup->started->report.threads = options.threads;
     free(vocabulary);
     bool integers = model->format == WEIGHT_INT8 || model->format == WEIGHT_INT4;
@@ -214,6 +217,23 @@ static bool read_weights(struct startup *startup)
                         startup->checkpoint_dtype, startup->error);
 }
 
+/* --quantization leaves it alone. */
+static bool read_tower(struct startup *startup)
+{
+    struct decoder *model = &startup->started->model;
+    struct tower *tower = &startup->started->tower;
+    if (!tower->is_here)
+        return true;
+    if (!tower_allocate_scratch(tower, model->backend))
+        return FAIL(startup->error, "too little memory on %s for the vision tower's activations; free some",
+                    model->backend->device);
+    tower->encoder.exact_sums = model->exact_sums;
+    bool ok = load_weights(&tower->encoder, is_dummy(startup) ? NULL : startup->checkpoint,
+                           startup->checkpoint_dtype, startup->error);
+    model->weight_bytes += tower->encoder.weight_bytes;
+    return ok;
+}
+
 static bool reserve_adapter_slots(struct startup *startup)
 {
     const struct engine_options *engine = &startup->setup->options;
@@ -242,6 +262,7 @@ static bool read_head(struct startup *startup)
 static bool warm_up(struct startup *startup)
 {
     struct decoder *model = &startup->started->model;
+    tower_warm_up(&startup->started->tower, model->supplied);
     return model->backend->ops->prepare(model->backend, startup->started->forward, model, startup->error);
 }
 
@@ -343,6 +364,7 @@ static const struct {
     {reserve_memory, "reserving memory"},
     {read_head, "reading its head"},
     {read_weights, "reading its weights"},
+    {read_tower, "reading its vision tower"},
     {reserve_adapter_slots, "reserving adapter slots"},
     {warm_up, "warming up"},
     {size_pool, "sizing the KV cache"},
@@ -365,8 +387,7 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
         .model = {.config = setup->model,
                   .format = (enum weight_format)setup->options.quantization,
                   .partition = partition_model(&setup->model, &setup->options.layout, startup.job->rank)}};
-    started->limits.store = supply_store_shape(setup);
-    started->model.supplied_rows = store_shape_rows(started->limits.store);
+    started->tower = tower_create(&setup->model, &setup->options.layout, startup.job->rank);
     struct link_shard *report = &started->report;
     report->layers = started->model.partition.layers;
     report->query_heads = started->model.partition.heads.queries.count;
@@ -396,6 +417,7 @@ void start_undo(struct started *started)
     if (started->model.backend)
         started->model.backend->ops->destroy(started->model.backend);
     free(started->model.weights.layers);
+    tower_free(&started->tower);
     free(started->adapters.targets.items);
     checkpoint_close(&started->checkpoint);
     *started = (struct started){0};

@@ -4,10 +4,11 @@
 #include "comm/link/link.h"
 #include "shard/adapters/layout.h"
 #include "shard/checkpoint.h"
-#include "shard/models/decoder.h"
+#include "shard/models/tower.h"
 
 struct started {
     struct decoder model;
+    struct tower tower;
     struct adapter_layout adapters;
     struct checkpoint checkpoint; /* stays open for adapters; empty with dummy weights */
     forward_function forward;

@@ -20,6 +20,7 @@ struct steps {
     struct shard_link *link;
     struct collectives *stage;
     struct decoder *model;
+    const struct tower *tower;
     forward_function forward;
     struct slots *slots;
     struct pooling_input pooling;
@@ -156,7 +157,8 @@ static enum link_frame run_plans(struct steps *steps)
         if (frame == LINK_PLAN)
             submit_plan(steps);
         else if (frame == LINK_ATTACHMENT)
-            supply_take(steps->model, (struct link_reader){steps->link->in.data, steps->link->in.length});
+            supply_take(steps->model, steps->tower,
+                        (struct link_reader){steps->link->in.data, steps->link->in.length});
         else if (frame == LINK_LOAD_ADAPTER)
             adapter_loader_queue(steps->adapters,
                                  (struct link_reader){steps->link->in.data, steps->link->in.length});
@@ -175,6 +177,7 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
         .link = link,
         .stage = stage,
         .model = &started->model,
+        .tower = &started->tower,
         .forward = started->forward,
         .pooling = pooling_input_create(&started->model.config, most.max_rows),
         .slots = slots_create(slots, &most, setup->model.vocabulary_size, setup->options.max_loras),

@@ -89,6 +89,7 @@ struct engine_options {
     int32_t max_loras;     /* adapter slots; 0 for a server without adapters */
     int32_t max_lora_rank; /* up to ADAPTER_MAX_RANK */
     int32_t supplied_rows; /* in the store of `struct store_shape`; 0 for no store */
+    int32_t image_rows;    /* so many more, if the model has a tower */
     int64_t kv_bytes;      /* per shard */
     double gpu_memory_utilization;
     double step_timeout;
@@ -131,7 +132,13 @@ static inline int32_t store_shape_rows(struct store_shape shape)
 
 enum attachment_kind {
     ATTACHMENT_VECTORS, /* [rows, hidden] float32 */
-    ATTACHMENT_TILE,    /* 8-bit pixels, which the tower turns into rows */
+    ATTACHMENT_TILE,    /* a struct link_tile, then [side, side, 3] bytes, which the tower turns into rows */
+};
+
+/* The tower sees level * scale + offset, for red, green and blue. */
+struct link_tile {
+    float scale[3];
+    float offset[3];
 };
 
 struct link_attachment {

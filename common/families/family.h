@@ -76,14 +76,23 @@ struct family {
     bool transposed_layers;                             /* their matrices are stored [inputs, outputs] */
     struct classifier_names classifiers;                /* none for Llama's */
     const char *ignored[FAMILY_MAX_IGNORED];            /* shell patterns of tensors that play no part */
+
+    /* NULL, or the vision tower's names, and a reader that takes all of config.json once the text model is
+     * read. */
+    const struct family *tower;
 };
 
 /* Every family; `model_config.family` is a place in it. */
 #define FOR_EACH_FAMILY(X)                                                                                 \
     X(llama)                                                                                               \
     X(mistral)                                                                                             \
-    X(mixtral) X(qwen2) X(qwen3) X(qwen3_moe) X(phi3) X(gemma2) X(gemma3) X(gemma3_vision) X(gpt2) X(bert) \
-        X(roberta) X(xlm_roberta) X(distilbert)
+    X(mixtral)                                                                                             \
+    X(qwen2) X(qwen3) X(qwen3_moe) X(phi3) X(gemma2) X(gemma3) X(gemma3_vision) X(gpt2) X(bert) X(roberta) \
+        X(xlm_roberta) X(distilbert) X(idefics3) X(smolvlm)
+
+#define LLAMA_DEFAULTS                                                                                 \
+    .layers = 32, .hidden_size = 4096, .mlp_size = 11008, .query_heads = 32, .vocabulary_size = 32000, \
+    .max_context = 2048, .norm_epsilon = 1e-6, .rope.base = 1e4
 
 #define DECLARE_FAMILY(name) extern const struct family family_##name;
 FOR_EACH_FAMILY(DECLARE_FAMILY)

@@ -40,6 +40,7 @@ struct decoder_layer {
 
 struct decoder_weights {
     struct weight *embedding;     /* [vocabulary, hidden] */
+    float *embedding_bias;        /* [hidden] in a tower */
     float *positions;             /* [context, hidden] */
     float *token_types;           /* [types, hidden] */
     struct decoder_layer *layers; /* [the model's layers] filled for those of this stage */

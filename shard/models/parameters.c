@@ -102,6 +102,18 @@ static void add_layer(struct lister *lister, struct decoder_layer *layer, int32_
     (lister->config->experts ? add_experts : add_mlp)(lister, layer);
 }
 
+/* The connector is small, and only the shard that has the store needs what it gives. */
+static void add_tower_ends(struct lister *lister, const struct partition *partition,
+                           struct decoder_weights *weights)
+{
+    ADD(lister, &weights->embedding, PARAMETER_SENSITIVE_MATRIX, AXIS_VOCABULARY,
+        {MODULE_EMBEDDING, AXIS_HIDDEN});
+    ADD(lister, &weights->embedding_bias, PARAMETER_BIAS, AXIS_NONE, {MODULE_EMBEDDING, AXIS_HIDDEN});
+    if (partition->heads.queries.first == 0)
+        ADD(lister, &weights->head, PARAMETER_SENSITIVE_MATRIX, AXIS_CONNECTOR_INPUTS,
+            {MODULE_HEAD, AXIS_CONNECTOR_OUTPUTS});
+}
+
 /* One block: the layers, and then their experts. */
 static struct decoder_layer *create_layers(const struct model_config *config)
 {
@@ -127,7 +139,9 @@ parameter_list parameters_of(const struct model_config *config, const struct par
     bool draws = partition->samples && config->task.kind == TASK_GENERATE && !config->encoder;
     if (partition->samples && !config->post_norms)
         add_norm(&lister, &weights->final_norm, MODULE_FINAL_NORM);
-    if (partition->embeds || (draws && config->tied_embeddings))
+    if (config->is_tower)
+        add_tower_ends(&lister, partition, weights);
+    else if (partition->embeds || (draws && config->tied_embeddings))
         ADD(&lister, &weights->embedding, PARAMETER_SENSITIVE_MATRIX, AXIS_HIDDEN,
             {MODULE_EMBEDDING, AXIS_VOCABULARY});
     if (partition->embeds && config->learned_positions)
@@ -162,6 +176,10 @@ struct range axis_slice(const struct model_config *config, const struct partitio
         return (struct range){0, config->token_types};
     case AXIS_EXPERTS:
         return (struct range){0, config->experts};
+    case AXIS_CONNECTOR_INPUTS:
+        return (struct range){0, tower_group_size(&config->tower)};
+    case AXIS_CONNECTOR_OUTPUTS:
+        return (struct range){0, config->tower.output_size};
     case AXIS_QUERIES:
         return (struct range){heads->queries.first * heads->head_size,
                               heads->queries.count * heads->head_size};

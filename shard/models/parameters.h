@@ -14,6 +14,8 @@ enum axis {
     AXIS_POSITIONS,
     AXIS_TOKEN_TYPES,
     AXIS_EXPERTS,
+    AXIS_CONNECTOR_INPUTS,
+    AXIS_CONNECTOR_OUTPUTS,
     /* These are split among shards. */
     AXIS_QUERIES,
     AXIS_KV,
