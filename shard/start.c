@@ -7,7 +7,7 @@
 #include "common/activity.h"
 #include "common/file.h"
 #include "common/fingerprint.h"
-#include "common/hub/hub.h"
+#include "common/hub/base.h"
 #include "common/log.h"
 #include "common/machine.h"
 #include "shard/cores.h"
@@ -81,8 +81,8 @@ static bool find_files(struct startup *startup)
     const char *model = startup->own_model   ? startup->own_model
                         : *setup->repository ? setup->repository
                                              : setup->folder;
-    const char *commit = *setup->repository ? strrchr(setup->folder, '/') + 1 : NULL;
-    startup->folder = hub_resolve(model, commit, HUB_CONFIG | HUB_WEIGHTS, startup->error);
+    const char *commit = strcmp(model, setup->repository) == 0 ? strrchr(setup->folder, '/') + 1 : NULL;
+    startup->folder = hub_resolve_base(model, commit, HUB_CONFIG | HUB_WEIGHTS, NULL, startup->error);
     return startup->folder;
 }
 
