@@ -73,7 +73,7 @@ def real_model():
         return pull.refusal() if pull.wait() else None
 
     def cached(name):
-        hub_id = real_models.MODELS[name]
+        hub_id = real_models.MODELS.get(name, name)
         if failure := download_failure(hub_id):
             warnings.warn(f"{hub_id} is NOT TESTED: {failure}", stacklevel=1)
             pytest.skip(f"{hub_id} is out of reach: {failure}")

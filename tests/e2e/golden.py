@@ -10,9 +10,12 @@ DEFAULT_DTYPE_TOLERANCE = 0.1
 ALL = slice(None)
 
 
+def lines(name):
+    return list(map(json.loads, (ROOT / "tests/reference/golden" / f"{name}.jsonl").read_text().splitlines()))
+
+
 def load(name, longest_prompt=math.inf, part=ALL):
-    lines = (ROOT / "tests/reference/golden" / f"{name}.jsonl").read_text().splitlines()
-    return [case for case in map(json.loads, lines[part]) if len(case["prompt_ids"]) <= longest_prompt]
+    return [case for case in lines(name)[part] if len(case["prompt_ids"]) <= longest_prompt]
 
 
 def greedy_tokens(case):
