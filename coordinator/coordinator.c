@@ -95,9 +95,8 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     coordinator->tokenizer_folder = tokenizer ? hub_resolve(tokenizer, NULL, HUB_TOKENIZER, error)
                                               : memory_duplicate_string(setup->folder);
     return coordinator->tokenizer_folder &&
-           (options->engine.max_context ||
-            task_settings_limit_context(&coordinator->task, coordinator->tokenizer_folder, &setup->model,
-                                        error));
+           task_settings_limit_context(&coordinator->task, coordinator->tokenizer_folder, &setup->model,
+                                       &setup->options.max_context, error);
 }
 
 static bool load_text(struct coordinator *coordinator, struct error *error)

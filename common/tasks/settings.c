@@ -156,18 +156,19 @@ const char *task_settings_prompt(const struct task_settings *settings, const cha
 }
 
 bool task_settings_limit_context(const struct task_settings *settings, const char *tokenizer_folder,
-                                 struct model_config *model, struct error *error)
+                                 struct model_config *model, int32_t *wanted, struct error *error)
 {
     cJSON *config;
-    if (model->task.kind == TASK_GENERATE)
+    if (model->task.kind == TASK_GENERATE || *wanted)
         return true;
     if (!json_parse_optional_file(tokenizer_folder, "tokenizer_config.json", &config, error))
         return false;
     /* A tokenizer with no limit states a huge one. */
     double limit = settings->max_tokens ? settings->max_tokens
                                         : cJSON_GetNumberValue(json_get(config, "model_max_length"));
+    /* A table of positions keeps its size. Other contexts may still be fitted to memory. */
     if (limit >= 2 && limit < model->max_context)
-        model->max_context = (int32_t)limit;
+        *(model->learned_positions ? wanted : &model->max_context) = (int32_t)limit;
     cJSON_Delete(config);
     return true;
 }

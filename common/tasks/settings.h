@@ -79,6 +79,7 @@ void task_settings_free(struct task_settings *settings);
 /* The text of a named prompt, or NULL. Every model has `query` and `document`, if only as empty texts. */
 const char *task_settings_prompt(const struct task_settings *settings, const char *name);
 
-/* Lowers the context to the length at which the model's own library cuts an input. */
+/* Lowers the context to the length at which the model's own library cuts an input. `*wanted` is
+ * --max-model-len, which overrules that, or 0. */
 bool task_settings_limit_context(const struct task_settings *settings, const char *tokenizer_folder,
-                                 struct model_config *model, struct error *error);
+                                 struct model_config *model, int32_t *wanted, struct error *error);
