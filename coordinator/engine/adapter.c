@@ -43,8 +43,8 @@ static bool read_lora(struct adapter *adapter, const struct adapter_config *conf
 static bool check_prompt(const struct tensor *tensor, int32_t rows, const struct model_config *model,
                          struct error *error)
 {
-    if (model->encoder)
-        return FAIL(error, "prompt tuning is not supported for an encoder");
+    if (model->task.kind != TASK_GENERATE)
+        return FAIL(error, "prompt tuning is supported only for a model that generates");
     if (!tensor || tensor->rank != 2 || tensor->dtype == DTYPE_AUTO)
         return FAIL(error, ADAPTER_WEIGHTS_FILE " has no matrix of floats called " PROMPT_TENSOR);
     if (tensor->shape[0] != rows || tensor->shape[1] != model->hidden_size)

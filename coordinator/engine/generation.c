@@ -119,11 +119,9 @@ static void set_sequence(struct generation *generation, const struct generation_
 static void set_pooling(struct sequence *sequence, const struct model_config *model,
                         const struct generation_request *request)
 {
-    int32_t virtual_tokens = adapter_virtual_tokens(request->adapter);
     int32_t length = request->prompt_length;
     sequence->pooling = sequence_pooling_create(model, &request->pooling, request->prompt, &length);
-    sequence_pooling_shift(sequence->pooling, virtual_tokens);
-    sequence->prompt_length = virtual_tokens + length;
+    sequence->prompt_length = length;
     sequence->tokens.count = (size_t)sequence->prompt_length;
     sequence->max_length = sequence->prompt_length + 1;
     sequence->unscored = sequence->pooling->count - 1;

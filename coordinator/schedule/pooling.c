@@ -40,13 +40,6 @@ void sequence_pooling_destroy(struct sequence_pooling *pooling)
     free(pooling);
 }
 
-void sequence_pooling_shift(struct sequence_pooling *pooling, int32_t rows)
-{
-    pooling->first += rows;
-    for (int32_t i = 0; pooling->positions && i < pooling->count; i++)
-        pooling->positions[i] += rows;
-}
-
 int32_t sequence_pooling_start(const struct sequence_pooling *pooling, int32_t next)
 {
     return pooling->positions ? pooling->positions[next] : pooling->first;

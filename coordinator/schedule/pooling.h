@@ -18,8 +18,6 @@ struct sequence_pooling *sequence_pooling_create(const struct model_config *mode
                                                  const struct pooling_request *request, const int32_t *prompt,
                                                  int32_t *length);
 void sequence_pooling_destroy(struct sequence_pooling *pooling);
-/* Makes room for rows before the prompt, which count for no vector. */
-void sequence_pooling_shift(struct sequence_pooling *pooling, int32_t rows);
 
 /* The first position that must be run for the vectors from `next` on. */
 int32_t sequence_pooling_start(const struct sequence_pooling *pooling, int32_t next);

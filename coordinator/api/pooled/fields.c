@@ -86,7 +86,8 @@ static bool read_prompt_name(struct request *request, const cJSON *value, struct
     if (self->instruction)
         return true;
     struct buffer names = {0};
-    for (const cJSON *prompt = settings->prompts ? settings->prompts->child : NULL; prompt; prompt = prompt->next)
+    for (const cJSON *prompt = settings->prompts ? settings->prompts->child : NULL; prompt;
+         prompt = prompt->next)
         if (strcmp(prompt->string, "query") != 0 && strcmp(prompt->string, "document") != 0)
             buffer_printf(&names, ", %s", prompt->string);
     error_format(error, "%s is %.60s; this model's prompts are: query, document%s", value->string,
@@ -127,8 +128,8 @@ static enum squash squash_of(const struct served_model *model)
     enum problem problem = model->settings->problem;
     if (problem == PROBLEM_REGRESSION)
         return SQUASH_NONE;
-    bool independent = problem == PROBLEM_MULTI_LABEL || model->task.outputs == 1 ||
-                       model->task.kind == TASK_COMPARE_TOKENS;
+    bool independent =
+        problem == PROBLEM_MULTI_LABEL || model->task.outputs == 1 || model->task.kind == TASK_COMPARE_TOKENS;
     return independent ? SQUASH_SIGMOID : SQUASH_SOFTMAX;
 }
 
@@ -142,11 +143,8 @@ bool pooled_read_more_fields(struct pooled_task *self, const struct field *own, 
 bool pooled_read_fields(struct pooled_task *self, const struct field *own, const cJSON *body,
                         struct error *error)
 {
-    const struct request *request = &self->task.request;
-    const struct served_model *model = request->model;
+    const struct served_model *model = self->task.request.model;
     const struct task_settings *settings = model->settings;
-    if (adapter_virtual_tokens(request->chosen.adapter) > 0)
-        return FAIL(error, "prompt-tuning adapters are supported only for generation");
     self->instruction = settings->default_prompt;
     self->add_special_tokens = true;
     self->limit = model->max_context;
