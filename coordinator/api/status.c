@@ -1,7 +1,7 @@
 /* The routes that describe the server. */
 #include <inttypes.h>
 
-#include "coordinator/api/api.h"
+#include "coordinator/api/ability.h"
 #include "coordinator/engine/adapter_loads.h"
 #include "coordinator/telemetry/metrics.h"
 
@@ -157,6 +157,7 @@ static void write_model(struct buffer *out, const struct served_model *model)
 {
     buffer_append_string(out, ",\"model\":{\"name\":");
     json_write_string(out, model->names[0]);
+    buffer_printf(out, ",\"task\":\"%s\"", ability_pipeline_tag(model));
     buffer_printf(out, ",\"max_model_len\":%d,\"tokenizer\":%s,\"chat_template\":%s}", model->max_context,
                   model->tokenizer ? "true" : "false", model->chat_template ? "true" : "false");
 }

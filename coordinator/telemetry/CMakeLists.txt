@@ -1,6 +1,6 @@
 pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 
-set(page_files page.html page.css format.js server.js plot.js figures.js shards.js chat.js main.js)
+set(page_files page.html page.css format.js server.js plot.js figures.js shards.js modes.js chat.js main.js)
 list(TRANSFORM page_files PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/page/)
 add_custom_command(OUTPUT page_text.c
     COMMAND ${CMAKE_COMMAND} "-DFILES=${page_files}" -DOUTPUT=page_text.c -P ${PROJECT_SOURCE_DIR}/cmake/EmbedPage.cmake

@@ -80,7 +80,8 @@ void statistics_end_sequence(struct statistics *statistics, const struct course 
     histogram_add(&statistics->prompt_lengths, course->prompt_tokens);
     histogram_add(&statistics->computed_lengths, course->prompt_tokens - course->cached_tokens);
     histogram_add(&statistics->output_lengths, course->generated_tokens);
-    histogram_add(&statistics->allowed_lengths, course->max_tokens);
+    if (course->generated_tokens > 0)
+        histogram_add(&statistics->allowed_lengths, course->max_tokens);
 }
 
 void statistics_end_prompt(struct statistics *statistics, int32_t choices, int32_t longest_output)

@@ -1,5 +1,6 @@
 """/metrics, against promtool, a benchmark's own totals, and what vLLM's dashboards ask for."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -11,13 +12,17 @@ from pathlib import Path
 
 import pytest
 
+import lora_models
+import pooling_models
 from serving import Server, wait_until
 from test_bench import Bench
 from tiny_models import RECIPES, Recipe, write_model
 from traffic import wait_for_restart
 
 NAME = 'a "tiny"\\\nmodel é'
+ADAPTER = 'my "oars"'
 ENDLESS = {"prompt": "Hello", "max_tokens": 40_000, "ignore_eos": True}
+LORA = "vllm:lora_requests_info"
 PROMTOOL = shutil.which("promtool", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 VLLM_TYPES = {
@@ -68,9 +73,20 @@ def watch(server):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    adapter = lora_models.write_adapter(tmp_path_factory.mktemp("adapter"), "plain")
     config = RECIPES["grouped"].config | {"max_position_embeddings": 50_000}
     model = write_model(tmp_path_factory.mktemp("roomy"), Recipe(config, "F32"))
-    with Server(model, "-tp", 2, "--served-model-name", NAME, "--max-num-seqs", 4) as running:
+    with Server(
+        model,
+        "-tp",
+        2,
+        "--served-model-name",
+        NAME,
+        "--max-num-seqs",
+        4,
+        "--lora-modules",
+        f"{ADAPTER}={adapter}",
+    ) as running:
         yield running
 
 
@@ -126,9 +142,11 @@ def test_counters_equal_a_benchmarks_totals(server, tmp_path):
 def test_names_types_labels_and_buckets_are_vllms(server):
     scrape = Scrape(server)
     expected = {f"vllm:{name}": kind for kind, names in VLLM_TYPES.items() for name in names.split()}
-    assert {name: kind for name, kind in scrape.types.items() if name.startswith("vllm:")} == expected
+    assert {name: kind for name, kind in scrape.types.items() if name.startswith("vllm:")} == expected | {
+        LORA: "gauge"
+    }
     for name, labels in scrape.samples:
-        assert not name.startswith("vllm:") or {("model_name", NAME), ("engine", "0")} <= set(labels)
+        assert not name.startswith(tuple(expected)) or {("model_name", NAME), ("engine", "0")} <= set(labels)
     [(cache, _)] = scrape.select("vllm:cache_config_info")
     assert (cache["block_size"], int(cache["num_gpu_blocks"])) == ("16", server.scheduler()["kv_pages"])
 
@@ -165,6 +183,40 @@ def test_each_choice_and_beam_counts(server):
         assert (rise("vllm:prompt_tokens_total"), rise("vllm:generation_tokens_total")) == (15, 30)
         assert (rise("vllm:request_params_n_count"), rise("vllm:request_params_n_sum")) == (2, 6)
         assert 0 <= rise("vllm:request_queue_time_seconds_sum") < rise("vllm:e2e_request_latency_seconds_sum")
+
+
+def test_adapters_in_use(server):
+    def in_use():
+        [(labels, seconds)] = Scrape(server).select(LORA)
+        assert int(labels.pop("max_lora")) > 0 and seconds >= Scrape(server).sum("process_start_time_seconds")
+        return labels
+
+    def send(**fields):
+        return contextlib.closing(server.send("POST", "/v1/completions", ENDLESS | fields))
+
+    idle = {"running_lora_adapters": "", "waiting_lora_adapters": ""}
+    assert in_use() == idle
+    with send(n=4) as batch:
+        wait_until(lambda: server.scheduler()["running"] == 4, "a full batch")
+        with send(model=ADAPTER):
+            wait_until(lambda: in_use() == idle | {"waiting_lora_adapters": ADAPTER}, "it to wait")
+            batch.close()
+            wait_until(lambda: in_use() == idle | {"running_lora_adapters": ADAPTER}, "it to run")
+    server.wait_until_idle()
+
+
+def test_inputs_that_generate_nothing(tmp_path):
+    with Server(pooling_models.write_model(tmp_path, pooling_models.MODELS["bert"])) as server:
+        tokens = server.post("/v1/embeddings", {"input": ["a", "few", "oars"]})["usage"]["prompt_tokens"]
+        tokens += server.post("/rerank", {"query": "a", "documents": ["b"]})["usage"]["total_tokens"]
+        scrape = Scrape(server)
+    assert scrape.sum("vllm:request_success_total", finished_reason="stop") == 5
+    assert (scrape.sum("vllm:prompt_tokens_total"), scrape.sum("vllm:generation_tokens_total")) == (tokens, 0)
+    queue, whole = (
+        scrape.sum(f"vllm:{name}_seconds_sum") for name in ("request_queue_time", "e2e_request_latency")
+    )
+    assert 0 < queue < whole
+    assert sum(map(int, re.findall(r" prompt_tokens=(\d+)", server.log))) == tokens
 
 
 def test_no_client_can_add_a_series(server):

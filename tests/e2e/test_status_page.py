@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 
+import pooling_models
 import tiny_models
 from browser import CHROMIUM, Browser
 from serving import Server, wait_until
@@ -153,3 +154,21 @@ def test_a_key_a_prefix_a_stop_and_a_new_server(browser, tmp_path):
     with Server(folder, *flags, "--port", server.port, "--served-model-name", "next"):
         browser.wait_for("#state", "Serving")
         browser.wait_for("#model", "next")
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "title", "text", "shown"),
+    [
+        ("xlm-roberta-dense", "auto", "Embed", "oars", "1.000 to “oars”"),
+        ("bert-pairs", "score", "Rank", "ships\noars\nsails", "sails"),
+        ("roberta", "auto", "Classify", "oars", "["),
+    ],
+)
+def test_a_model_that_does_not_generate(browser, tmp_path, name, task, title, text, shown):
+    with Server(pooling_models.write_model(tmp_path, pooling_models.MODELS[name]), "--task", task) as server:
+        visit(browser, server)
+        assert browser.texts("#chat-title") == [title] and "Generated" not in browser.texts("h2")
+        for _ in range(2):
+            say(browser, text)
+            browser.wait_for(".reply .note", "tokens")
+        assert shown in browser.texts(".reply .text")[-1]

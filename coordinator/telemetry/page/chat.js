@@ -20,6 +20,12 @@ class Answer {
     }
   }
 
+  async read(reply) {
+    const body = await reply.json();
+    this.summary = joined(plural(body.usage.total_tokens, "token"), `${figure(performance.now() - this.startedAt)} ms`);
+    return body;
+  }
+
   async follow(reply) {
     let firstAt, finish;
     for await (const { choices, usage } of eventsOf(reply)) {
@@ -47,45 +53,6 @@ function keepAtBottom(change) {
   const atBottom = list.scrollHeight - list.scrollTop - list.clientHeight < 40;
   change();
   if (atBottom) list.scrollTop = list.scrollHeight;
-}
-
-function samplingFields() {
-  const numberIn = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
-  const streamed = { stream: true, stream_options: { include_usage: true } };
-  return { ...streamed, temperature: numberIn("temperature"), max_tokens: numberIn("max-tokens") };
-}
-
-// `run` takes the text, the earlier turns, the answer to fill, and a function that posts a body to a route.
-const MODES = {
-  chat: {
-    title: "Chat",
-    hint: "Ask the model something. Enter sends, and Esc stops.",
-    placeholder: "Message",
-    generates: true,
-    async run(content, history, answer, post) {
-      const messages = [...history, { role: "user", content }];
-      await answer.follow(await post("v1/chat/completions", { messages, ...samplingFields() }));
-    },
-  },
-  complete: {
-    title: "Complete",
-    hint: "This model has no chat template, so it goes on from the text that you give it.",
-    placeholder: "The start of a text",
-    generates: true,
-    async run(prompt, _, answer, post) {
-      await answer.follow(await post("v1/completions", { prompt, ...samplingFields() }));
-    },
-  },
-  none: {
-    title: "Chat",
-    hint: "This model has no tokenizer, so it takes only token ids. Start the server with --tokenizer to send it text.",
-    placeholder: "",
-  },
-};
-
-function modeOf(model) {
-  if (!model.tokenizer) return MODES.none;
-  return model.chat_template ? MODES.chat : MODES.complete;
 }
 
 class Chat {
@@ -167,8 +134,7 @@ class Chat {
     });
 
     // A turn without an answer is left out, since templates want the roles to take turns.
-    const content = answer.said.text;
-    if (content) history.push({ role: "user", content: text }, { role: "assistant", content });
+    if (answer.said.text) history.push({ text, answer });
     else if (failure && !signal.aborted) byId("prompt").value ||= text;
   }
 }

@@ -19,9 +19,18 @@ class Moment {
   meanMilliseconds = (name) => (1000 * this.rise(`${name}_sum`)) / this.rise(`${name}_count`);
 }
 
+// `generating` says which models a plot is for, unless it is for all.
 const PLOTS = [
   {
+    title: "Finished",
+    generating: false,
+    unit: "inputs/s",
+    least: 2,
+    series: [{ color: "accent", read: (moment) => moment.rate("e2e_request_latency_seconds_count") }],
+  },
+  {
     title: "Generated",
+    generating: true,
     unit: "tokens/s",
     least: 10,
     series: [{ color: "accent", read: (moment) => moment.rate("generation_tokens_total") }],
@@ -45,13 +54,29 @@ const PLOTS = [
     ],
   },
   {
+    title: "Time to the result",
+    generating: false,
+    unit: "mean, ms",
+    least: 10,
+    series: [{ color: "third", read: (moment) => moment.meanMilliseconds("e2e_request_latency_seconds") }],
+  },
+  {
+    title: "Time in the queue",
+    generating: false,
+    unit: "mean, ms",
+    least: 2,
+    series: [{ color: "third", read: (moment) => moment.meanMilliseconds("request_queue_time_seconds") }],
+  },
+  {
     title: "Time to first token",
+    generating: true,
     unit: "mean, ms",
     least: 10,
     series: [{ color: "third", read: (moment) => moment.meanMilliseconds("time_to_first_token_seconds") }],
   },
   {
     title: "Time between tokens",
+    generating: true,
     unit: "mean, ms",
     least: 2,
     series: [{ color: "third", read: (moment) => moment.meanMilliseconds("inter_token_latency_seconds") }],
@@ -69,6 +94,11 @@ class Figures {
     this.plots = PLOTS.map((settings) => new Plot(settings));
     this.looks = [];
     parent.append(...this.plots.map((plot) => plot.card));
+  }
+
+  adapt(model) {
+    const generates = model.task === "text-generation";
+    PLOTS.forEach(({ generating }, index) => (this.plots[index].card.hidden = generating === !generates));
   }
 
   // Without `metrics`, the server did not answer. Counters start again with a new server.

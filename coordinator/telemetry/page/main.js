@@ -13,15 +13,16 @@ const figures = new Figures(byId("plots"));
 const shards = new Shards(byId("replicas"));
 const chat = new Chat();
 let shownState;
+let listedFor; // the start time of the server whose models are listed
+let nextLook;
 
-function showState(state) {
+function showState(state, notice = NOTICES[state]) {
   setBadge(byId("state"), state);
-  setText(byId("notice"), NOTICES[state] ?? "");
-  byId("notice").hidden = !NOTICES[state];
+  setText(byId("notice"), notice ?? "");
+  byId("notice").hidden = !notice;
   byId("main").hidden = state === "locked";
   byId("key-form").hidden = state !== "locked";
   document.body.classList.toggle("stale", state === "unreachable");
-  if (state === "serving" && shownState !== state) chat.listModels();
   shownState = state;
 }
 
@@ -39,7 +40,12 @@ function showCluster({ state, model, replicas, scheduler, replayed_sequences }, 
   setText(byId("totals"), totals);
   showState(state);
   shards.show(replicas);
+  figures.adapt(model);
   chat.adapt(model);
+  if (state === "serving" && listedFor !== metrics.process_start_time_seconds) {
+    listedFor = metrics.process_start_time_seconds;
+    chat.listModels();
+  }
 }
 
 function askForKey() {
@@ -60,10 +66,11 @@ async function look() {
     if (unlocked) byId("prompt").focus();
   } catch (error) {
     if (error.status === 401) return askForKey();
-    showState("unreachable");
+    showState("unreachable", error instanceof Refusal ? capitalized(error.message) : undefined);
     figures.add();
   }
-  setTimeout(look, startedAt + POLL_MS - performance.now());
+  clearTimeout(nextLook);
+  nextLook = setTimeout(look, startedAt + POLL_MS - performance.now());
 }
 
 byId("key-form").addEventListener("submit", (event) => {

@@ -52,7 +52,7 @@ function replicaTitle(replica) {
   const facts = joined(
     stages > 1 && plural(stages, "stage"),
     replica.tensor_parallel_size > 1 && `tensors split ${replica.tensor_parallel_size} ways`,
-    replica.scheduler && `${whole(replica.scheduler.kv_pages)} KV pages`,
+    replica.scheduler?.kv_pages && `${whole(replica.scheduler.kv_pages)} KV pages`,
     plural(replica.restarts, "restart"),
   );
   return element("div", "row replica", element("h3", "", `Replica ${replica.id}`), badge(replica.state), facts);
