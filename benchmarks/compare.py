@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures Trireme over HTTP against llama.cpp's server, or against itself, in alternating runs.
+"""Measures Trireme over HTTP against llama.cpp, sentence-transformers or itself, in alternating runs.
 
 Both servers stay up and take turns, in an order that flips each round. A ratio is the median of the rounds'
 own ratios, so a machine whose speed drifts moves both sides of each.
@@ -11,6 +11,7 @@ import os
 import random
 import shlex
 import statistics
+import sys
 import subprocess
 import tempfile
 import time
@@ -19,6 +20,7 @@ from pathlib import Path
 
 from cluster import layouts, recovery
 from random_adapters import RANK, write_adapter
+from embeddings import EMBEDDING_MODEL, against_sentence_transformers
 from servers import NO_CACHE, TRIREME, Workload, llama_command, machine_limits, serve, trireme_command
 
 WORKLOADS = {
@@ -139,6 +141,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     runners = {
         "llama": (against_llama, "against llama.cpp's server"),
+        "embeddings": (against_sentence_transformers, "against sentence-transformers"),
         "shards": (two_shards, "two shards against one, on the same cores"),
         "deterministic": (deterministic, "with --deterministic against without"),
         "adapters": (many_adapters, "a LoRA adapter for each stream against the base model"),
@@ -157,6 +160,11 @@ def main() -> None:
         )
         if name in ("llama", "shards", "deterministic", "adapters"):
             command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+        if name == "embeddings":
+            command.set_defaults(model=EMBEDDING_MODEL)
+            command.add_argument("--python", default=sys.executable, help="one with sentence-transformers")
+            command.add_argument("--sentences", type=int, default=512, help="in each round")
+            command.add_argument("--batch-sizes", nargs="+", type=int, default=[32], help="the peer's")
         if name == "llama":
             command.add_argument("--llama-server", required=True, type=existing_program, metavar="PATH")
             command.add_argument("--gguf", required=True, help="the same weights; {} is bf16, Q8_0 or Q4_0")

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from servers import Server, machine_limits, serve, trireme_command
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 WORDS = """the a of to and in that was with for on by from ship oar harbour rower sail storm island city
 fleet bronze ram captain wind coast trade grain olive war peace treaty council citizen temple market built
 carried turned sank waited crossed quickly slowly northern ancient narrow heavy three hundred trireme
