@@ -314,6 +314,14 @@ static bool starts_in_time(const struct replica *replica, struct error *error)
     return false;
 }
 
+/* Shards load adapters one after another, so one that hangs would keep out all others. */
+static bool loads_in_time(const struct replica *replica, struct error *error)
+{
+    double limit = replica->cluster->limits.group_timeout;
+    return !replica->group || replica->group->load_seconds <= limit ||
+           FAIL(error, "an adapter has not been loaded within %g s (--group-timeout)", limit);
+}
+
 static void tick_replica(struct replica *replica)
 {
     struct error error;
@@ -326,7 +334,7 @@ static void tick_replica(struct replica *replica)
     replica->seconds += TICK_SECONDS;
     double step_timeout = replica->cluster->setup->options.step_timeout;
     if ((replica->group && !shard_group_tick(replica->group, step_timeout, &error)) ||
-        !starts_in_time(replica, &error))
+        !starts_in_time(replica, &error) || !loads_in_time(replica, &error))
         lose(replica, error.message);
 }
 

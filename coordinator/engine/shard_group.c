@@ -63,11 +63,13 @@ static bool take_result(struct group_member *member, struct link_reader reader, 
 static bool take_adapter_answer(const struct group_member *member, struct link_reader reader,
                                 struct error *error)
 {
-    const struct shard_group *group = member->group;
+    struct shard_group *group = member->group;
     struct adapter_answer answer = {.member = member};
     if (group->state != GROUP_READY || !link_read(&reader, &answer.loaded, sizeof answer.loaded))
         return malformed(member, error);
     error_format(&answer.reason, "%.*s", (int)reader.left, reader.next);
+    group->unanswered_loads--;
+    group->load_seconds = 0;
     return group->events.adapter_answer(group->events.context, &answer) || malformed(member, error);
 }
 
@@ -206,6 +208,7 @@ void shard_group_load_adapter(struct shard_group *group, const struct link_adapt
     buffer_append(&group->out, order, sizeof *order);
     link_end_frame(&group->out, start);
     send_to_stages(group);
+    group->unanswered_loads += group->count;
 }
 
 static const struct group_member *most_silent(const struct shard_group *group)
@@ -228,6 +231,8 @@ bool shard_group_tick(struct shard_group *group, double step_timeout, struct err
         member->silent_seconds += member->link ? TICK_SECONDS : 0;
     if (group->state != GROUP_READY || group->unanswered > 0)
         group->idle_seconds += TICK_SECONDS;
+    if (group->unanswered_loads > 0)
+        group->load_seconds += TICK_SECONDS;
 
     bool stuck = group->state == GROUP_READY && group->idle_seconds > step_timeout;
     const struct group_member *silent = most_silent(group);

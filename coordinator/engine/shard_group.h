@@ -65,6 +65,8 @@ struct shard_group {
     struct link_ready limits; /* once ready */
     double idle_seconds;      /* in which it should have got on, and no shard did */
     int64_t unanswered;       /* plans */
+    int64_t unanswered_loads; /* of adapters, counted once for each shard */
+    double load_seconds;      /* for which there have been some, and no answer */
     struct group_events events;
     struct buffer out;
     ARRAY(struct sample) samples;
