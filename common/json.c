@@ -29,7 +29,7 @@ struct scan {
     size_t numbers;
     ARRAY(struct spelling) spellings;
     size_t next_spelling;
-    const struct json_limits *limits; /* may be NULL */
+    struct json_limits *limits; /* may be NULL */
     struct error excess;
 };
 
@@ -117,14 +117,14 @@ static bool scan_number(struct scan *scan)
     return true;
 }
 
-static const char *find_excess(struct scan *scan, int depth, int64_t values)
+static const char *find_excess(struct scan *scan, int depth)
 {
     const struct json_limits *limits = scan->limits;
     int deepest = limits ? limits->depth : JSON_MAX_DEPTH;
     if (depth > deepest)
         error_format(&scan->excess, "arrays and objects are nested more than %d deep%s", deepest,
                      limits ? "; flatten them, or raise --max-json-depth" : "");
-    else if (limits && values > limits->values)
+    else if (limits && limits->values_seen > limits->values)
         error_format(&scan->excess, "there are more than %d values; send fewer, or raise --max-json-values",
                      limits->values);
     else
@@ -136,7 +136,6 @@ static const char *find_excess(struct scan *scan, int depth, int64_t values)
 static const char *scan_document(struct scan *scan)
 {
     int depth = 0;
-    int64_t values = 1; /* an empty array or object counts twice */
     while (scan->at < scan->end) {
         char byte = *scan->at;
         if (byte == '"') {
@@ -154,8 +153,9 @@ static const char *scan_document(struct scan *scan)
         } else {
             bool opens = byte == '[' || byte == '{';
             depth += opens - (byte == ']' || byte == '}');
-            values += opens || byte == ',';
-            const char *excess = find_excess(scan, depth, values);
+            if (scan->limits)
+                scan->limits->values_seen += opens || byte == ',';
+            const char *excess = find_excess(scan, depth);
             if (excess)
                 return excess;
             scan->at++;
@@ -213,8 +213,7 @@ cJSON *json_parse(const char *text, size_t length, struct error *error)
     return json_parse_within(text, length, NULL, error);
 }
 
-cJSON *json_parse_within(const char *text, size_t length, const struct json_limits *limits,
-                         struct error *error)
+cJSON *json_parse_within(const char *text, size_t length, struct json_limits *limits, struct error *error)
 {
     if (length == 0) {
         error_format(error, "invalid JSON: the text is empty");

@@ -24,13 +24,13 @@ enum {
 struct json_limits {
     int32_t depth;
     int32_t values;
+    int64_t values_seen; /* by the parses that have shared these limits */
 };
 
 /* Free the result with cJSON_Delete. */
 cJSON *json_parse(const char *text, size_t length, struct error *error);
 /* An error that a limit causes names its flag. */
-cJSON *json_parse_within(const char *text, size_t length, const struct json_limits *limits,
-                         struct error *error);
+cJSON *json_parse_within(const char *text, size_t length, struct json_limits *limits, struct error *error);
 cJSON *json_parse_file(const char *folder, const char *name, struct error *error);
 /* A file that is not there gives NULL, and true. */
 bool json_parse_optional_file(const char *folder, const char *name, cJSON **root, struct error *error);

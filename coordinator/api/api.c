@@ -12,6 +12,7 @@
 /* What OpenAI sends for a token that cannot occur. */
 #define LOWEST_LOGPROB (-9999.0F)
 #define RETRY_AFTER_SECONDS 1
+#define MAX_FIELDS 1024
 
 static const struct api_route *route_of(const struct http_exchange *exchange)
 {
@@ -75,6 +76,19 @@ bool api_require_room(const struct api *api, struct http_exchange *exchange)
     return false;
 }
 
+cJSON *api_parse(const struct served_model *model, const char *text, size_t length, struct error *error)
+{
+    struct json_limits limits = model->options.limits.json;
+    return json_parse_within(text, length, &limits, error);
+}
+
+bool api_check_field_count(const cJSON *object, struct error *error)
+{
+    int count = cJSON_GetArraySize(object);
+    return count <= MAX_FIELDS || FAIL(error, "%.100s has %d fields; the limit is %d",
+                                       object->string ? object->string : "the request", count, MAX_FIELDS);
+}
+
 uint64_t api_random(void)
 {
     uint64_t bits;
@@ -128,6 +142,12 @@ static void prepare_input(void *context)
     buffer_free(&job->body);
 }
 
+static bool check_body(const cJSON *body, struct error *error)
+{
+    return cJSON_IsObject(body) ? api_check_field_count(body, error)
+                                : FAIL(error, "the request's body must be a JSON object");
+}
+
 static void prepare_job(void *context)
 {
     struct api_job *job = context;
@@ -136,11 +156,8 @@ static void prepare_job(void *context)
     input->tail = buffer_text(&job->body) + length;
     input->body = job->handler->ignores_body
                       ? cJSON_CreateObject()
-                      : json_parse_within(job->body.data, length, &input->model->options.limits.json,
-                                          &job->error.error);
-    if (!cJSON_IsObject(input->body)) {
-        if (input->body)
-            error_format(&job->error.error, "the request's body must be a JSON object");
+                      : api_parse(input->model, job->body.data, length, &job->error.error);
+    if (!input->body || !check_body(input->body, &job->error.error)) {
         cJSON_Delete(input->body);
         return;
     }

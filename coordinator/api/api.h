@@ -110,6 +110,11 @@ struct api_handler {
 
 void api_handle(struct api *api, struct http_exchange *exchange, const struct api_handler *handler);
 
+/* A request's JSON, or JSON within one of its strings. */
+cJSON *api_parse(const struct served_model *model, const char *text, size_t length, struct error *error);
+/* For an object whose members are fields. Each look-up walks them all, and may be made for each prompt. */
+bool api_check_field_count(const cJSON *object, struct error *error);
+
 uint64_t api_random(void);
 
 /* Starts an item of a list or a member of an object: appends a comma unless one has just been opened. */

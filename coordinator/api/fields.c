@@ -196,6 +196,8 @@ bool fields_read_table(struct request *request, const struct field *table, const
 {
     if (object && !cJSON_IsObject(object))
         return FAIL(error, "%s must be an object", object->string ? object->string : "a request");
+    if (!api_check_field_count(object, error))
+        return false;
     for (const struct field *field = table; field->name; field++)
         if (!read_field(request, field, object, error))
             return false;

@@ -58,12 +58,13 @@ static void release(struct task *task)
 }
 
 /* A tensor that holds JSON as text. `*value` is NULL if it is absent or empty. */
-static bool parse_text(const cJSON *values, const char *name, cJSON **value, struct error *error)
+static bool parse_text(const struct request *request, const cJSON *values, const char *name, cJSON **value,
+                       struct error *error)
 {
     const char *packed = "";
     if (!json_read_string(values, name, &packed, error))
         return false;
-    *value = *packed ? json_parse(packed, strlen(packed), error) : NULL;
+    *value = *packed ? api_parse(request->model, packed, strlen(packed), error) : NULL;
     if (*packed && !*value)
         error_prefix(error, "%s", name);
     return !*packed || *value;
@@ -93,10 +94,10 @@ static bool read_infer_fields(struct request *request, const cJSON *body, const 
 {
     cJSON *images = NULL;
     cJSON *extra = NULL;
-    bool ok = parse_text(values, "prompt_images", &images, error) &&
+    bool ok = parse_text(request, values, "prompt_images", &images, error) &&
               (field_is_empty(images) ||
                FAIL(error, "prompt_images is not supported; this model takes only text")) &&
-              parse_text(values, "extra_params", &extra, error) &&
+              parse_text(request, values, "extra_params", &extra, error) &&
               (!extra || cJSON_IsObject(extra) || FAIL(error, "extra_params must hold a JSON object")) &&
               fields_read_all(request, infer_fields, json_get(body, "parameters"), error) &&
               fields_read_all(request, infer_fields, values, error) &&
@@ -122,7 +123,7 @@ static bool read_conversation(struct request *request, const cJSON *values, stru
     cJSON *history = NULL;
     if (!json_read_string(values, "prompt", &prompt, error) ||
         !json_read_string(values, "system_message", &system, error) ||
-        !parse_text(values, "chat_history", &history, error))
+        !parse_text(request, values, "chat_history", &history, error))
         return false;
     bool alone = field_is_empty(history);
     bool ok =

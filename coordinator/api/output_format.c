@@ -9,6 +9,7 @@
 
 /* The form that a request asks of an answer. */
 struct answer {
+    const struct served_model *model;
     const char *field; /* that asked; NULL if none did */
     enum grammar_answer kind;
     const cJSON *source;
@@ -25,12 +26,13 @@ static bool set_answer(struct answer *answer, const char *field, enum grammar_an
 {
     if (answer->field)
         return FAIL(error, "%s and %s both give the answer's form; send only one", answer->field, field);
-    *answer = (struct answer){field, kind, source, NULL};
+    *answer = (struct answer){answer->model, field, kind, source, NULL};
     if (kind != ANSWER_JSON_OBJECT && !source)
         return FAIL(error, "%s lacks its %s", field, kind == ANSWER_JSON_SCHEMA ? "schema" : "value");
     if (kind != ANSWER_JSON_SCHEMA || !cJSON_IsString(source))
         return true;
-    answer->source = answer->parsed = json_parse(source->valuestring, strlen(source->valuestring), error);
+    answer->source = answer->parsed =
+        api_parse(answer->model, source->valuestring, strlen(source->valuestring), error);
     if (!answer->parsed)
         error_prefix(error, "%s", field);
     return answer->parsed;
@@ -215,7 +217,7 @@ bool output_format_read(struct output_format *format, const struct served_model 
     *format = (struct output_format){0};
     if (chat_prompt && model->syntax.reasoning != REASONING_NONE)
         format->syntax.reasoning = reasoning_after_prompt(model->tokenizer, chat_prompt);
-    struct answer answer = {0};
+    struct answer answer = {.model = model};
     bool strict = false;
     bool ok = read_answer(&answer, body, error) &&
               (chat_prompt ? read_tools(format, model, body, &answer, &strict, error)
@@ -231,7 +233,7 @@ bool output_format_read_typed(struct output_format *format, const struct served_
                               const cJSON *grammar, struct error *error)
 {
     *format = (struct output_format){0};
-    struct answer answer = {0};
+    struct answer answer = {.model = model};
     bool ok = read_typed(&answer, "grammar", grammar, error) &&
               (!answer.field || compile(format, model, &answer, error));
     cJSON_Delete(answer.parsed);

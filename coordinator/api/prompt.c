@@ -119,7 +119,7 @@ static bool flatten_content(cJSON *message, struct error *error)
 }
 
 /* The wire has a tool call's arguments as JSON text; templates expect the object. */
-static void parse_tool_arguments(cJSON *message)
+static bool parse_tool_arguments(cJSON *message, struct json_limits *limits, struct error *error)
 {
     const cJSON *calls = json_get(message, "tool_calls");
     if (!calls)
@@ -128,28 +128,30 @@ static void parse_tool_arguments(cJSON *message)
     for (const cJSON *call = calls && cJSON_IsArray(calls) ? calls->child : NULL; call; call = call->next) {
         cJSON *function = json_get(call, "function");
         const char *text = json_get_string(function, "arguments");
-        struct error ignored;
         cJSON *parsed = !text   ? NULL
-                        : *text ? json_parse(text, strlen(text), &ignored)
+                        : *text ? json_parse_within(text, strlen(text), limits, error)
                                 : cJSON_CreateObject();
         if (parsed)
             set_member(function, "arguments", parsed);
+        else if (limits->values_seen > limits->values)
+            return false;
     }
+    return true;
 }
 
-bool prompt_prepare_messages(cJSON *messages, struct error *error)
+bool prompt_prepare_messages(const struct served_model *model, cJSON *messages, struct error *error)
 {
+    struct json_limits limits = model->options.limits.json; /* for all calls together */
     if (!messages || !cJSON_IsArray(messages) || !messages->child)
         return FAIL(error, "messages must be a list with at least one message");
     size_t index = 0;
     for (cJSON *message = messages->child; message; message = message->next, index++) {
         if (!(json_get_string(message, "role") ||
               FAIL(error, "a message is an object with a string in role")) ||
-            !flatten_content(message, error)) {
+            !flatten_content(message, error) || !parse_tool_arguments(message, &limits, error)) {
             error_prefix(error, "messages[%zu]", index);
             return false;
         }
-        parse_tool_arguments(message);
     }
     return true;
 }
@@ -216,7 +218,7 @@ bool prompt_from_messages(const struct served_model *model, cJSON *body, struct 
             "this model has no chat template; use /v1/completions, or start the server with --chat-template");
     if (extras && !cJSON_IsObject(extras))
         return FAIL(error, "chat_template_kwargs must be an object");
-    if (!prompt_prepare_messages(json_get(body, "messages"), error) ||
+    if (!prompt_prepare_messages(model, json_get(body, "messages"), error) ||
         !json_read_bool(body, "continue_final_message", &continues, error) ||
         !json_read_bool(body, "add_generation_prompt", &add_generation_prompt, error) ||
         !json_read_bool(body, "add_special_tokens", &add_special_tokens, error))

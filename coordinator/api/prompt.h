@@ -25,7 +25,7 @@ void prompt_to_text(const struct served_model *model, const struct token_list *t
 void prompt_token_to_text(const struct served_model *model, int32_t token, struct buffer *out);
 
 /* Checks the list, and rewrites it in place so that each `role` and `content` is a string. */
-bool prompt_prepare_messages(cJSON *messages, struct error *error);
+bool prompt_prepare_messages(const struct served_model *model, cJSON *messages, struct error *error);
 /* Applies the chat template to the body's `messages`, `tools` and `chat_template_kwargs`. The messages are
  * rewritten in place, so that each `content` is a string. */
 bool prompt_from_messages(const struct served_model *model, cJSON *body, struct token_list *out,

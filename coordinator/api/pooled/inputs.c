@@ -253,7 +253,7 @@ bool pooled_add_chat(struct pooled_task *self, cJSON *body, bool templated, stru
                 FAIL(error, "messages take no instruction or prompt; put it in a system message")) &&
                add_rendered(self, body, false, error);
     cJSON *messages = json_get(body, "messages");
-    if (!prompt_prepare_messages(messages, error))
+    if (!prompt_prepare_messages(self->task.request.model, messages, error))
         return false;
     struct buffer text = {0};
     for (const cJSON *message = messages->child; message; message = message->next)

@@ -37,7 +37,8 @@ static bool add_pair(struct pooled_task *self, const cJSON *messages, struct err
         query = query->next;
     }
     if (!query || !query->next || query->next->next)
-        return FAIL(error, "a reranker takes two messages, the query and the document, after any system message");
+        return FAIL(error,
+                    "a reranker takes two messages, the query and the document, after any system message");
     return pooled_add_pairs(self, json_get(query, "content"), json_get(query->next, "content"), error);
 }
 
@@ -70,7 +71,8 @@ static bool add_messages(struct pooled_task *self, cJSON *body, struct error *er
     if (model->settings->scores_steps)
         mark_last_step(model, messages);
     if (!json_get(body, "add_generation_prompt"))
-        CHECK(cJSON_AddBoolToObject(body, "add_generation_prompt", !has_role(messages->child->prev, "assistant")));
+        CHECK(cJSON_AddBoolToObject(body, "add_generation_prompt",
+                                    !has_role(messages->child->prev, "assistant")));
     return pooled_add_chat(self, body, model->chat_template, error);
 }
 
@@ -83,7 +85,7 @@ static bool read_chat(struct task *task, const struct api_input *input, struct e
     /* ms-swift does not look at the activation that a cross-encoder's folder names. */
     self->activates |= is_reranker(model) && !model->settings->activation_given;
     if (!pooled_read_more_fields(self, fields, input->body, error) ||
-        !prompt_prepare_messages(json_get(input->body, "messages"), error) ||
+        !prompt_prepare_messages(model, json_get(input->body, "messages"), error) ||
         !add_messages(self, input->body, error))
         return false;
     self->top_count = self->top_count ? self->top_count : DEFAULT_TOP_LABELS;
@@ -136,7 +138,8 @@ static void write_chosen(const struct ranked *labels, const float *logits, int32
 }
 
 /* Appends the content, closes the message, and appends the logprobs. */
-static void write_labels(const struct pooled_task *self, const float *logits, bool several, struct buffer *out)
+static void write_labels(const struct pooled_task *self, const float *logits, bool several,
+                         struct buffer *out)
 {
     int32_t count = self->dimensions;
     struct ranked *labels = pooled_rank_values(logits, count);
