@@ -34,6 +34,7 @@ static const struct small_file {
     {"[0-9]*_*/config.json", HUB_CONFIG},
     {"[0-9]*_Dense/" WEIGHTS, HUB_WEIGHTS},
     {"args.json", HUB_CONFIG},
+    {"*processor_config.json", HUB_CONFIG},
     {TOKENIZER, HUB_TOKENIZER},
     {"tokenizer_config.json", HUB_TOKENIZER},
     {"special_tokens_map.json", HUB_TOKENIZER},

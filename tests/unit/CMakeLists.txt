@@ -24,6 +24,8 @@ trireme_unit_test(tokenizer trireme_tokenizer)
 
 add_executable(run_grammar run_grammar.c)
 target_link_libraries(run_grammar PRIVATE trireme_grammar)
+add_executable(run_image run_image.c)
+target_link_libraries(run_image PRIVATE trireme_image)
 add_executable(run_tokenizer run_tokenizer.c)
 target_link_libraries(run_tokenizer PRIVATE trireme_tokenizer)
 trireme_unit_test(jinja trireme_jinja)
