@@ -170,6 +170,9 @@ static bool open_tensors(const char *folder, struct adapter_config *config, stru
         const struct tensor *tensor = &tensors->tensors.items[i];
         if (is_named(tensor, "*.lora_A.weight") || is_named(tensor, "*.lora_embedding_A"))
             config->largest_rank = (int32_t)MIN(MAX(config->largest_rank, tensor->shape[0]), INT32_MAX);
+        if (is_named(tensor, "*.score.weight") || is_named(tensor, "*.score.2.weight") ||
+            is_named(tensor, "*.classifier.weight") || is_named(tensor, "*.classifier.out_proj.weight"))
+            config->labels = (int32_t)MIN(tensor->shape[0], INT32_MAX);
         config->saves_modules |= is_named(tensor, "*.lm_head.weight") ||
                                  is_named(tensor, "*.embed_tokens.weight") ||
                                  is_named(tensor, "*.wte.weight");

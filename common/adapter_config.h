@@ -43,6 +43,7 @@ struct adapter_config {
     adapter_overrides ranks;
     adapter_overrides alphas;
     int32_t largest_rank; /* among its tensors */
+    int32_t labels;       /* of the classifier that it saved, or 0 */
     bool saves_modules;   /* `modules_to_save` has a large matrix: see `engine_options.lora_saved_modules` */
 };
 

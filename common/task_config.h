@@ -50,6 +50,8 @@ struct dense_config {
 struct task_config {
     enum task_kind kind;
     int32_t outputs; /* the embedding's width, the number of labels, or 2 */
+    /* The checkpoint has no classifier for this task, so every request needs an adapter that saved one. */
+    bool head_from_adapters;
 
     int32_t compared_tokens[2]; /* of TASK_COMPARE_TOKENS */
 

@@ -2,7 +2,7 @@
  * the back end can write it. A slot is one block of bytes, with room at every adapted weight for the largest
  * rank. What differs between adapters is inside the slot, so a recorded step serves any of them.
  *
- * A row of `in` becomes    factors * (W in + B lows),  where  lows = scale * A in. */
+ * A row of `in` becomes    factors * (W in + B lows) + shifts,  where  lows = scale * A in. */
 #pragma once
 
 #include <stdbool.h>
@@ -20,6 +20,7 @@ struct lora_state {
     int32_t rank;
     float scale;
     bool has_factors;
+    bool has_shifts;
     bool has_whole;
 };
 
@@ -30,6 +31,7 @@ struct lora_part {
     size_t a;       /* [rank, inputs] */
     size_t b;       /* [rank, outputs]: transposed */
     size_t factors; /* [outputs] float32 */
+    size_t shifts;  /* the same; never in an embedding */
     /* [outputs, inputs] to use in place of W, or for an embedding [inputs, outputs]; 0 if there is no room.
      * Never in a gated weight, or one with an `exact_block`. */
     size_t whole;
@@ -61,6 +63,6 @@ SHARED_INLINE const char *lora_find(const struct lora_site *site, int32_t slot, 
 
 SHARED_INLINE struct lora_state lora_state_of(const struct lora_site *site, int32_t slot, int32_t part)
 {
-    struct lora_state none = {0, 0, false, false};
+    struct lora_state none = {0, 0, false, false, false};
     return slot ? *(const struct lora_state *)lora_find(site, slot, site->parts[part].state) : none;
 }

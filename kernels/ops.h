@@ -86,7 +86,7 @@ struct batch {
 
     /* Adapter slots, where 0 is the base model. Both are NULL if all rows are the base model's. */
     const int32_t *adapters;      /* [rows] */
-    const int32_t *draw_adapters; /* [draws] */
+    const int32_t *draw_adapters; /* [draws], or of a forward-only task [vectors] */
 
     /* Of a forward-only task, which has no draws. */
     int32_t pool_count;

@@ -121,9 +121,16 @@ static bool load_dense(struct head_loader loader, const char *model_folder, stru
     return ok;
 }
 
+static bool lacks_layer(const struct head_loader *loader, const struct head_layer *layer)
+{
+    const int64_t shape[] = {layer->shape.outputs, layer->shape.inputs};
+    return !loader->checkpoint || !find(loader, name_of(layer->module, "weight"), shape, 2);
+}
+
 static bool load_layer(const struct head_loader *loader, const char *folder, struct head_layer *layer)
 {
-    if (!loader->checkpoint)
+    layer->is_placeholder = loader->model->config.task.head_from_adapters && lacks_layer(loader, layer);
+    if (!loader->checkpoint || layer->is_placeholder)
         return make_weight(loader, layer->shape, NULL, NULL, &layer->weight);
     if (!layer->module)
         return load_compared_rows(loader, layer);

@@ -5,14 +5,19 @@
 struct pooling_input pooling_input_create(const struct model_config *config, int32_t max_rows)
 {
     size_t rows = config->task.kind == TASK_GENERATE ? 0 : (size_t)max_rows;
-    return (struct pooling_input){config, (int32_t)rows, memory_new(rows, sizeof(struct batch_pool)),
-                                  memory_new(rows, sizeof(int32_t)), memory_new(rows, sizeof(int32_t))};
+    return (struct pooling_input){config,
+                                  (int32_t)rows,
+                                  memory_new(rows, sizeof(struct batch_pool)),
+                                  memory_new(rows, sizeof(int32_t)),
+                                  memory_new(rows, sizeof(int32_t)),
+                                  memory_new(rows, sizeof(int32_t))};
 }
 
 void pooling_input_free(struct pooling_input *input)
 {
     free(input->pools);
     free(input->positions);
+    free(input->adapters);
     free(input->token_types);
 }
 
@@ -41,6 +46,10 @@ void pooling_input_apply(const struct pooling_input *input, const struct plan *p
         const struct batch_run *run = &batch->runs[pool->run];
         int32_t before = pool->first_position - run->first_position;
         CHECK(before >= 0 && pool->row_count > 0 && pool->row_count <= run->row_count - before);
+        if (batch->adapters) {
+            input->adapters[batch->vector_count] = batch->adapters[run->first_row];
+            batch->draw_adapters = input->adapters;
+        }
         input->pools[batch->pool_count++] =
             (struct batch_pool){.first_row = run->first_row + before,
                                 .row_count = pool->row_count,

@@ -10,6 +10,7 @@ struct pooling_input {
     int32_t max_rows;
     struct batch_pool *pools; /* each of these is [max_rows] */
     int32_t *positions;
+    int32_t *adapters;
     int32_t *token_types;
 };
 

@@ -136,7 +136,8 @@ struct thin_product {
     int32_t lines;
     size_t columns;
     float scale;
-    const float *factors; /* NULL, or [columns] */
+    const float *factors; /* these two: NULL, or [columns] */
+    const float *shifts;
     float *out;
     size_t out_stride;
 };
@@ -151,7 +152,7 @@ struct cpu_kernels {
 
     /* out[rows, lines] = scale * in[rows, columns] x matrix^T */
     void (*shrink)(const struct thin_product *product);
-    /* out[rows, columns] = factors * (out + in[rows, lines] x matrix) */
+    /* out[rows, columns] = factors * (out + in[rows, lines] x matrix) + shifts */
     void (*expand)(const struct thin_product *product);
 
     /* residual += addend; out = residual / rms(residual) * scale */

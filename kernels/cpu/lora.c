@@ -134,7 +134,7 @@ static void expand_part(const struct lora_job *job, struct range rows, int32_t i
     const struct lora_part *part = &site->parts[index];
     int32_t slot = job->slots[rows.first];
     struct lora_state state = lora_state_of(site, slot, index);
-    if (state.rank == 0)
+    if (state.rank == 0 && !state.has_shifts)
         return;
     job->tuned->kernels->expand(&(struct thin_product){
         .in = lows_of(job->tuned, rows.first, index),
@@ -147,6 +147,8 @@ static void expand_part(const struct lora_job *job, struct range rows, int32_t i
         .columns = (size_t)columns.count,
         .factors =
             state.has_factors ? (const float *)lora_find(site, slot, part->factors) + columns.first : NULL,
+        .shifts =
+            state.has_shifts ? (const float *)lora_find(site, slot, part->shifts) + columns.first : NULL,
         .out = job->products + (size_t)rows.first * job->shape.outputs + part->outputs.first + columns.first,
         .out_stride = (size_t)job->shape.outputs,
     });

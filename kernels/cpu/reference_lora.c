@@ -62,6 +62,8 @@ double reference_expand(const struct adapted_rows *adapted, int32_t row, int32_t
     for (int32_t line = 0; line < state.rank; line++)
         product += adapted->lows[host_lows_index(adapted->host, row, index) + line] *
                    element(adapted, row, part->b, (size_t)line * part->outputs.count + output);
-    return state.has_factors ? product * ((const float *)lora_find(site, slot, part->factors))[output]
-                             : product;
+    if (state.has_factors)
+        product *= ((const float *)lora_find(site, slot, part->factors))[output];
+    return state.has_shifts ? product + ((const float *)lora_find(site, slot, part->shifts))[output]
+                            : product;
 }

@@ -143,7 +143,7 @@ static __global__ void __launch_bounds__(EXPAND_THREADS) expand_kernel(lora_argu
     lora_part part = call.site.parts[index];
     lora_state state = lora_state_of(&call.site, slot, index);
     int column = ((int)blockIdx.y / call.site.part_count * thread_count() + thread_index()) * WIDTH;
-    if (rows == 0 || state.rank == 0 || column >= part.outputs.count)
+    if (rows == 0 || (state.rank == 0 && !state.has_shifts) || column >= part.outputs.count)
         return;
 
     float sums[SEGMENT_ROWS][WIDTH] = {};
@@ -161,6 +161,9 @@ static __global__ void __launch_bounds__(EXPAND_THREADS) expand_kernel(lora_argu
         }
     }
     floats<WIDTH> factors = {};
+    floats<WIDTH> shifts = {};
+    if (state.has_shifts)
+        shifts = load<WIDTH>(lora_find(&call.site, slot, part.shifts), DTYPE_FLOAT32, column);
     if (state.has_factors)
         factors = load<WIDTH>(lora_find(&call.site, slot, part.factors), DTYPE_FLOAT32, column);
     UNROLL
@@ -171,7 +174,8 @@ static __global__ void __launch_bounds__(EXPAND_THREADS) expand_kernel(lora_argu
         floats<WIDTH> values = load<WIDTH>(call.out, call.out_dtype, at);
         UNROLL
         for (int i = 0; i < WIDTH; i++)
-            values.at[i] = (values.at[i] + sums[row][i]) * (state.has_factors ? factors.at[i] : 1);
+            values.at[i] =
+                (values.at[i] + sums[row][i]) * (state.has_factors ? factors.at[i] : 1) + shifts.at[i];
         store(call.out, call.out_dtype, at, values);
     }
 }

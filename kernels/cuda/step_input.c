@@ -43,7 +43,8 @@ static struct step_layout lay_out(struct step_counts counts)
     layout.pools = place(&layout.end, counts.pools, sizeof(struct batch_pool));
     layout.token_types = place(&layout.end, counts.typed_rows, sizeof(int32_t));
     layout.adapters = place(&layout.end, counts.adapted ? counts.rows : 0, sizeof(int32_t));
-    layout.draw_adapters = place(&layout.end, counts.adapted ? counts.draws : 0, sizeof(int32_t));
+    layout.draw_adapters =
+        place(&layout.end, counts.adapted ? MAX(counts.draws, counts.vectors) : 0, sizeof(int32_t));
     layout.pages = place(&layout.end, counts.pages, sizeof(int32_t));
     return layout;
 }
@@ -66,7 +67,8 @@ size_t cuda_step_input_capacity(const struct cuda_backend *cuda)
     int32_t slots = cuda->options.max_slots;
     return lay_out((struct step_counts){rows, slots, slots, rows, slots + cuda_part_target(cuda),
                                         most_pages(cuda), .pools = cuda->options.max_vectors,
-                                        .typed_rows = rows, .adapted = true})
+                                        .typed_rows = rows, .vectors = cuda->options.max_vectors,
+                                        .adapted = true})
         .end;
 }
 
@@ -167,7 +169,8 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
         sizeof(int32_t));
     if (batch->adapters) {
         put(host + layout.adapters, batch->adapters, batch->row_count, sizeof(int32_t));
-        put(host + layout.draw_adapters, batch->draw_adapters, batch->draw_count, sizeof(int32_t));
+        put(host + layout.draw_adapters, batch->draw_adapters, MAX(batch->draw_count, batch->vector_count),
+            sizeof(int32_t));
     }
     list_tiles(cuda, batch, (struct batch_run *)(host + layout.tiles));
     list_parts(cuda, batch, (struct decode_part *)(host + layout.parts));

@@ -15,20 +15,27 @@ static const struct tensor *find(const struct adapter_files *files, const struct
     return checkpoint_find(&files->tensors, name);
 }
 
+static struct adapted_module find_at(const struct adapter_files *files, struct tensor_name path,
+                                     enum module module)
+{
+    struct adapted_module found = {
+        .path = path,
+        .a = find(files, &path, module == MODULE_EMBEDDING ? "lora_embedding_A" : "lora_A.weight"),
+        .b = find(files, &path, module == MODULE_EMBEDDING ? "lora_embedding_B" : "lora_B.weight"),
+        .magnitude = find(files, &path, "lora_magnitude_vector")};
+    if (module < MODULE_LAYERS)
+        found.whole = find(files, &path, found.a ? "base_layer.weight" : "weight");
+    return found;
+}
+
 static struct adapted_module find_under(const struct adapter_files *files, struct name_prefixes prefixes,
                                         const struct parameter *parameter, int part)
 {
     struct locator locator = files->base;
     locator.prefixes = prefixes;
-    struct adapted_module found = {.path = locate_name(&locator, parameter, part)};
-    *strrchr(found.path.text, '.') = '\0';
-    enum module module = parameter->parts[part].module;
-    found.a = find(files, &found.path, module == MODULE_EMBEDDING ? "lora_embedding_A" : "lora_A.weight");
-    found.b = find(files, &found.path, module == MODULE_EMBEDDING ? "lora_embedding_B" : "lora_B.weight");
-    found.magnitude = find(files, &found.path, "lora_magnitude_vector");
-    if (module < MODULE_LAYERS)
-        found.whole = find(files, &found.path, found.a ? "base_layer.weight" : "weight");
-    return found;
+    struct tensor_name path = locate_name(&locator, parameter, part);
+    *strrchr(path.text, '.') = '\0';
+    return find_at(files, path, parameter->parts[part].module);
 }
 
 /* A module's path depends on the class that transformers gave the model, and not on the checkpoint. */
@@ -47,9 +54,32 @@ static struct adapted_module find_anywhere(const struct adapter_files *files,
     return found;
 }
 
-struct adapted_module adapter_find_module(const struct adapter_files *files,
-                                          const struct parameter *parameter, int part)
+const struct tensor *adapter_find_base(const struct adapter_files *files, const char *module,
+                                       const char *suffix)
 {
+    struct tensor_name name;
+    snprintf(name.text, sizeof name.text, "%s.%s", module, suffix);
+    return checkpoint_find(files->base.checkpoint, name.text);
+}
+
+static struct adapted_module find_classifier(const struct adapter_files *files,
+                                             const struct adapter_target *target)
+{
+    struct tensor_name path;
+    snprintf(path.text, sizeof path.text, "%s", target->classifier);
+    struct adapted_module found = find_at(files, path, MODULE_HEAD);
+    found.bias = find(files, &path, found.a ? "base_layer.bias" : "bias");
+    found.base = (struct location){.tensor = adapter_find_base(files, target->classifier, "weight"),
+                                   .tensor_rows = target->classifier_outputs};
+    return found;
+}
+
+struct adapted_module adapter_find_module(const struct adapter_files *files,
+                                          const struct adapter_target *target, int part)
+{
+    if (target->classifier)
+        return find_classifier(files, target);
+    const struct parameter *parameter = &target->parameter;
     enum module module = parameter->parts[part].module;
     struct adapted_module found = find_anywhere(files, parameter, part);
     struct parameter twin = {.parts = {{module == MODULE_HEAD ? MODULE_EMBEDDING : MODULE_HEAD}}};
@@ -99,14 +129,29 @@ static bool check_vocabulary(const struct checker *checker, enum module module)
                 tensor->name, size, vocabulary);
 }
 
-static bool check_module(struct checker *checker, const struct parameter *parameter, int part)
+static bool check_classifier(struct checker *checker, const struct adapter_target *target)
 {
+    const struct adapted_module *found = checker->module;
+    int32_t labels = checker->files->config.labels;
+    int32_t served = checker->files->base.config->task.outputs;
+    if (labels > 0 && labels != served)
+        return FAIL(
+            checker->error,
+            "the adapter's classifier has %d labels and this server's has %d; serve the adapter as the model",
+            labels, served);
+    return !found->bias || check_tensor(checker, found->bias, "bias", target->classifier_outputs, 0);
+}
+
+static bool check_module(struct checker *checker, const struct adapter_target *target, int part)
+{
+    const struct parameter *parameter = &target->parameter;
     const struct adapter_files *files = checker->files;
     const struct adapted_module *found = checker->module;
     enum module module = parameter->parts[part].module;
     int32_t inputs = axis_slice(files->base.config, &files->base.whole, parameter->columns).count;
     int32_t outputs = found->base.tensor_rows;
-    if (module < MODULE_LAYERS && !check_vocabulary(checker, module))
+    if (target->classifier ? !check_classifier(checker, target)
+                           : module < MODULE_LAYERS && !check_vocabulary(checker, module))
         return false;
     if (found->whole &&
         !check_tensor(checker, found->whole, "weight", found->base.transposed ? inputs : outputs,
@@ -132,9 +177,14 @@ static bool refuse_unexpected(const struct adapter_files *files, const char *nam
             "tensor %s adapts experts or their router, which is not supported; target only attention, or "
             "merge the adapter into its base",
             name);
+    if (files->config.labels > 0 && (strstr(name, "score.") || strstr(name, "classifier.")))
+        return FAIL(
+            error,
+            "tensor %s is of a classifier that this server does not run; serve the adapter as the model",
+            name);
     return FAIL(error,
                 "tensor %s is unexpected: an adapter may change the base model's linear layers, and its "
-                "embedding and output head, which alone may be in modules_to_save",
+                "embedding and heads, which alone may be in modules_to_save",
                 name);
 }
 
@@ -145,11 +195,11 @@ bool adapter_check_tensors(const struct adapter_files *files, const struct adapt
     struct checker checker = {.files = files, .used = memory_new(count, sizeof(bool)), .error = error};
     bool ok = count > 0 || FAIL(error, ADAPTER_WEIGHTS_FILE " has no tensors");
     for (size_t i = 0; ok && i < whole->targets.count; i++) {
-        const struct parameter *parameter = &whole->targets.items[i].parameter;
-        for (int part = 0; ok && part < parameter_part_count(parameter); part++) {
-            struct adapted_module module = adapter_find_module(files, parameter, part);
+        const struct adapter_target *target = &whole->targets.items[i];
+        for (int part = 0; ok && part < target->site.part_count; part++) {
+            struct adapted_module module = adapter_find_module(files, target, part);
             checker.module = &module;
-            ok = check_module(&checker, parameter, part);
+            ok = check_module(&checker, target, part);
         }
     }
     for (size_t i = 0; ok && i < count; i++)

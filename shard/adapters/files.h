@@ -18,11 +18,16 @@ struct adapted_module {
     const struct tensor *b;         /* [outputs, rank] */
     const struct tensor *magnitude; /* [outputs] */
     const struct tensor *whole;     /* in place of the base's, and stored like it */
+    const struct tensor *bias;      /* of a classifier */
     struct location base;
 };
 
 struct adapted_module adapter_find_module(const struct adapter_files *files,
-                                          const struct parameter *parameter, int part);
+                                          const struct adapter_target *target, int part);
+
+/* The base checkpoint's MODULE.SUFFIX, or NULL. */
+const struct tensor *adapter_find_base(const struct adapter_files *files, const char *module,
+                                       const char *suffix);
 
 /* Fails on a missing, misshapen or unexpected tensor anywhere in the model. `whole` is the layout of a shard
  * that is alone. */

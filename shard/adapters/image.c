@@ -140,25 +140,51 @@ static bool put_whole(struct writer *writer, struct lora_state *state)
                     transposed ? writer->outputs : writer->inputs);
 }
 
-bool image_add_target(struct slot_image *image, const struct adapter_files *files,
-                      const struct partition *partition, const struct adapter_target *target,
-                      struct error *error)
+/* The step adds the base's bias afterwards, so a saved one is kept as its difference from that. */
+static bool put_classifier(struct writer *writer, const struct head_layer *layer, struct lora_state *state)
 {
-    const struct parameter *parameter = &target->parameter;
+    const struct adapter_files *files = writer->files;
+    struct adapted_module *module = &writer->module;
+    if (layer->is_placeholder)
+        module->base.tensor = NULL;
+    if (layer->is_placeholder && !module->whole)
+        return FAIL(writer->error, "neither the base model nor the adapter has %s.weight", layer->module);
+    state->has_shifts = module->bias;
+    if (!module->bias)
+        return true;
+    struct range row = {0, 1};
+    const struct tensor *base = layer->bias ? adapter_find_base(files, layer->module, "bias") : NULL;
+    float *added =
+        base ? adapter_read_floats(files->base.checkpoint, base, row, writer->outputs, writer->error) : NULL;
+    float *shifts = base && !added ? NULL
+                                   : adapter_read_floats(&files->tensors, module->bias, row, writer->outputs,
+                                                         writer->error);
+    for (int32_t i = 0; added && shifts && i < writer->outputs.count; i++)
+        shifts[i] -= added[i];
+    free(added);
+    return put(writer, writer->part->shifts, DTYPE_FLOAT32, module->bias, shifts,
+               (size_t)writer->outputs.count);
+}
+
+bool image_add_target(struct slot_image *image, const struct adapter_files *files,
+                      const struct decoder *model, const struct adapter_target *target, struct error *error)
+{
     for (int part = 0; part < target->site.part_count; part++) {
         struct writer writer = {
             .image = image,
             .files = files,
             .site = &target->site,
             .part = &target->site.parts[part],
-            .module = adapter_find_module(files, parameter, part),
-            .inputs = axis_slice(files->base.config, partition, parameter->columns),
-            .outputs = axis_slice(files->base.config, partition, parameter->parts[part].rows),
+            .module = adapter_find_module(files, target, part),
+            .inputs = axis_slice(&model->config, &model->partition, target->parameter.columns),
+            .outputs = adapter_target_outputs(target, part, &model->config, &model->partition),
             .error = error,
         };
         writer.outputs.first += writer.module.base.first_row;
         struct lora_state *state = (struct lora_state *)(image->bytes + writer.part->state);
-        if ((writer.module.whole && !put_whole(&writer, state)) ||
+        if ((target->classifier &&
+             !put_classifier(&writer, &model->head.layers[target->parameter.layer], state)) ||
+            (writer.module.whole && !put_whole(&writer, state)) ||
             (writer.module.a && !put_low_rank(&writer, state)))
             return false;
     }

@@ -17,5 +17,4 @@ struct slot_image {
 void image_begin(struct slot_image *image, const struct adapter_layout *layout);
 /* `files` have passed `adapter_check_tensors`. Fails on a value that is not finite. */
 bool image_add_target(struct slot_image *image, const struct adapter_files *files,
-                      const struct partition *partition, const struct adapter_target *target,
-                      struct error *error);
+                      const struct decoder *model, const struct adapter_target *target, struct error *error);

@@ -19,6 +19,18 @@ static void add_target(struct adapter_layout *layout, struct parameter parameter
     ARRAY_PUSH(&layout->targets, (struct adapter_target){.parameter = parameter});
 }
 
+static void list_classifier(struct adapter_layout *layout, const struct model_config *config,
+                            const struct partition *partition)
+{
+    struct head head = head_of(config, partition);
+    for (int32_t i = 0; i < head.layer_count; i++)
+        ARRAY_PUSH(&layout->targets,
+                   (struct adapter_target){
+                       .parameter = {.parts = {{MODULE_HEAD, AXIS_NONE}}, .columns = AXIS_HIDDEN, .layer = i},
+                       .classifier = head.layers[i].module,
+                       .classifier_outputs = head.layers[i].shape.outputs});
+}
+
 static void list_targets(struct adapter_layout *layout, const struct model_config *config,
                          const struct partition *partition)
 {
@@ -35,6 +47,15 @@ static void list_targets(struct adapter_layout *layout, const struct model_confi
     if (partition->samples && config->task.kind == TASK_GENERATE)
         add_target(layout,
                    (struct parameter){.parts = {{MODULE_HEAD, AXIS_VOCABULARY}}, .columns = AXIS_HIDDEN});
+    if (config->task.kind == TASK_CLASSIFY || config->task.kind == TASK_CLASSIFY_TOKENS)
+        list_classifier(layout, config, partition);
+}
+
+struct range adapter_target_outputs(const struct adapter_target *target, int part,
+                                    const struct model_config *config, const struct partition *partition)
+{
+    return target->classifier ? (struct range){0, target->classifier_outputs}
+                              : axis_slice(config, partition, target->parameter.parts[part].rows);
 }
 
 static size_t take(struct adapter_layout *layout, size_t bytes)
@@ -45,8 +66,9 @@ static size_t take(struct adapter_layout *layout, size_t bytes)
 }
 
 /* In the order in which a step reads them. */
-static void place_matrices(struct adapter_layout *layout, struct lora_site *site, bool with_whole)
+static void place_matrices(struct adapter_layout *layout, struct adapter_target *target, bool saves)
 {
+    struct lora_site *site = &target->site;
     size_t size = dtype_size(site->dtype);
     struct lora_part *end = site->parts + site->part_count;
     for (struct lora_part *part = site->parts; part < end; part++)
@@ -55,7 +77,9 @@ static void place_matrices(struct adapter_layout *layout, struct lora_site *site
         part->b = take(layout, size * layout->max_rank * part->outputs.count);
     for (struct lora_part *part = site->parts; part < end; part++)
         part->factors = take(layout, sizeof(float) * part->outputs.count);
-    if (with_whole)
+    if (target->classifier)
+        site->parts[0].shifts = take(layout, sizeof(float) * target->classifier_outputs);
+    if (target->classifier || (saves && target->parameter.parts[0].module < MODULE_LAYERS))
         site->parts[0].whole = take(layout, size * site->inputs * site->parts[0].outputs.count);
 }
 
@@ -73,8 +97,9 @@ struct adapter_layout adapter_layout_of(const struct model_config *config, const
     take(&layout, layout.state_bytes);
 
     for (size_t i = 0; i < layout.targets.count; i++) {
-        const struct parameter *parameter = &layout.targets.items[i].parameter;
-        struct lora_site *site = &layout.targets.items[i].site;
+        struct adapter_target *target = &layout.targets.items[i];
+        const struct parameter *parameter = &target->parameter;
+        struct lora_site *site = &target->site;
         *site = (struct lora_site){.dtype = dtype,
                                    .inputs = axis_slice(config, partition, parameter->columns).count,
                                    .block = parameter->columns == AXIS_QUERIES ? config->head_size
@@ -82,9 +107,9 @@ struct adapter_layout adapter_layout_of(const struct model_config *config, const
                                    .part_count = parameter_part_count(parameter)};
         for (int32_t part = 0, first = 0; part < site->part_count; first += site->parts[part++].outputs.count)
             site->parts[part] = (struct lora_part){
-                .outputs = {first, axis_slice(config, partition, parameter->parts[part].rows).count},
+                .outputs = {first, adapter_target_outputs(target, part, config, partition).count},
                 .state = (i * LORA_MAX_PARTS + part) * sizeof(struct lora_state)};
-        place_matrices(&layout, site, saves && parameter->parts[0].module < MODULE_LAYERS);
+        place_matrices(&layout, target, saves);
     }
     return layout;
 }
@@ -97,8 +122,12 @@ uint64_t adapter_layout_bytes(const struct model_config *config, const struct pa
     return (uint64_t)layout.slot_bytes * options->max_loras;
 }
 
-static struct lora_site *site_in(struct decoder_weights *weights, const struct parameter *parameter)
+static struct lora_site *site_in(struct decoder *model, const struct adapter_target *target)
 {
+    const struct parameter *parameter = &target->parameter;
+    if (target->classifier)
+        return &model->head.layers[parameter->layer].site;
+    struct decoder_weights *weights = &model->weights;
     struct layer_sites *sites = &weights->layers[parameter->layer].sites;
     switch (parameter->parts[0].module) {
     case MODULE_EMBEDDING:
@@ -123,7 +152,7 @@ bool adapter_layout_reserve(struct adapter_layout *layout, int32_t slots, struct
         struct adapter_target *target = &layout->targets.items[i];
         target->site.slots = layout->slots;
         target->site.slot_bytes = layout->slot_bytes;
-        *site_in(&model->weights, &target->parameter) = target->site;
+        *site_in(model, target) = target->site;
     }
     return layout->slots;
 }

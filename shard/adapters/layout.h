@@ -7,8 +7,15 @@
 /* A weight, seen as a product. So an embedding has the vocabulary for its columns. */
 struct adapter_target {
     struct parameter parameter;
+    /* NULL, or the whole name of a classifier's layer, which `parameter.layer` then numbers. */
+    const char *classifier;
+    int32_t classifier_outputs;
     struct lora_site site;
 };
+
+/* Those of a module's outputs that a shard computes. */
+struct range adapter_target_outputs(const struct adapter_target *target, int part,
+                                    const struct model_config *config, const struct partition *partition);
 
 struct adapter_layout {
     ARRAY(struct adapter_target) targets; /* the owner frees the items */

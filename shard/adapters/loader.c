@@ -58,9 +58,8 @@ static bool fill_slot(struct adapter_loader *loader, const struct adapter_files 
     image_begin(&image, layout);
     bool ok = true;
     for (size_t i = 0; ok && i < layout->targets.count; i++)
-        ok = loader->stopping
-                 ? FAIL(error, "the shard is stopping")
-                 : image_add_target(&image, files, &model->partition, &layout->targets.items[i], error);
+        ok = loader->stopping ? FAIL(error, "the shard is stopping")
+                              : image_add_target(&image, files, model, &layout->targets.items[i], error);
     if (in_place)
         image.bytes = NULL;
     if (ok && !in_place)

@@ -97,7 +97,7 @@ static enum dtype dtype_before(const struct decoder *model, int32_t index)
     return index == model->head.layer_count ? DTYPE_FLOAT32 : model->backend->activation_dtype;
 }
 
-static void run_layer(const struct decoder *model, int32_t index, int32_t rows)
+static void run_layer(const struct decoder *model, int32_t index, const struct batch *batch)
 {
     static const enum activation activations[] = {[DENSE_TANH] = ACTIVATION_TANH,
                                                   [DENSE_RELU] = ACTIVATION_RELU,
@@ -107,10 +107,12 @@ static void run_layer(const struct decoder *model, int32_t index, int32_t rows)
     const struct head *head = &model->head;
     const struct head_layer *layer = &head->layers[index];
     enum dtype dtype = dtype_before(model, index + 1);
+    int32_t rows = batch->vector_count;
     const void *in = head->values[index % 2];
     void *out = head->values[1 - index % 2];
 
-    backend->ops->linear(backend, rows, in, layer->weight, out, dtype);
+    block_multiply(model, rows, in, layer->weight, &layer->site,
+                   layer->site.slots ? batch->draw_adapters : NULL, out, dtype);
     backend->ops->pointwise(backend, rows, layer->shape.outputs, out, dtype,
                             (struct pointwise){.bias = layer->bias,
                                                .function = layer->shape.activation == DENSE_IDENTITY
@@ -139,7 +141,7 @@ void head_forward(const struct decoder *model, const struct batch *batch)
     if (head->pooling_count == 0 || batch->vector_count == 0)
         return;
     for (int32_t index = 0; index < head->layer_count; index++)
-        run_layer(model, index, batch->vector_count);
+        run_layer(model, index, batch);
     float *vectors = head->values[head->layer_count % 2];
     if (model->config.task.kind == TASK_COMPARE_TOKENS && model->config.logit_cap > 0)
         backend->ops->pointwise(

@@ -13,6 +13,8 @@ struct head_layer {
     struct weight *weight;     /* [outputs, inputs] */
     float *bias;               /* NULL, or [outputs] */
     struct weight *shortcut;   /* NULL, or [outputs, inputs]: the residual path, which may be the identity */
+    bool is_placeholder;       /* see `task_config.head_from_adapters` */
+    struct lora_site site;     /* of a classifier's layer */
 };
 
 struct head {

@@ -98,6 +98,8 @@ INLINE void expand_tile(int rows, enum dtype dtype, const struct thin_product *p
             vector sum = vector_add(vector_load_some(out, count, 0), sums[row][i]);
             if (product->factors)
                 sum = vector_multiply(sum, vector_load_some(product->factors + at, count, 0));
+            if (product->shifts)
+                sum = vector_add(sum, vector_load_some(product->shifts + at, count, 0));
             vector_store_some(out, count, sum);
         }
     }

@@ -19,15 +19,16 @@ struct lora_case {
     int32_t outputs[LORA_MAX_PARTS]; /* -1 ends them */
     bool gated;
     bool with_whole;
+    bool with_shifts;
     int32_t exact_block;
 };
 
-static struct lora_state state_in(int32_t slot, int32_t part, bool with_whole)
+static struct lora_state state_in(int32_t slot, int32_t index, const struct lora_part *part)
 {
-    const struct lora_state states[SLOTS] = {{MAX_RANK, 0.5F, true, false},
-                                             {part == 1 ? 0 : 1, -2, false, false},
-                                             {0, 0, false, with_whole},
-                                             {4 + part, 1.25F, part == 0, with_whole}};
+    const struct lora_state states[SLOTS] = {{MAX_RANK, 0.5F, .has_factors = true},
+                                             {index == 1 ? 0 : 1, .scale = -2},
+                                             {.has_shifts = part->shifts, .has_whole = part->whole},
+                                             {4 + index, 1.25F, index == 0, part->shifts, part->whole}};
     return states[slot - 1];
 }
 
@@ -48,12 +49,13 @@ static void put_random(struct rig *rig, char *target, enum dtype dtype, size_t c
 static void fill_part(struct rig *rig, const struct lora_site *site, int32_t slot, int32_t index, char *bytes)
 {
     const struct lora_part *part = &site->parts[index];
-    struct lora_state state = state_in(slot, index, part->whole);
+    struct lora_state state = state_in(slot, index, part);
     size_t outputs = (size_t)part->outputs.count;
     memcpy(bytes + part->state, &state, sizeof state);
     put_random(rig, bytes + part->a, site->dtype, (size_t)state.rank * site->inputs, 0.25F);
     put_random(rig, bytes + part->b, site->dtype, state.rank * outputs, 0.5F);
     put_random(rig, bytes + part->factors, DTYPE_FLOAT32, state.has_factors * outputs, 2);
+    put_random(rig, bytes + part->shifts, DTYPE_FLOAT32, state.has_shifts * outputs, 1);
     put_random(rig, bytes + part->whole, site->dtype, state.has_whole * outputs * site->inputs, 0.25F);
 }
 
@@ -70,6 +72,7 @@ static struct lora_site create_site(struct rig *rig, const struct lora_case *lor
         part->a = take(&site, (size_t)MAX_RANK * site.inputs);
         part->b = take(&site, MAX_RANK * outputs);
         part->factors = take(&site, outputs);
+        part->shifts = lora->with_shifts ? take(&site, outputs) : 0;
         part->whole = lora->with_whole ? take(&site, outputs * site.inputs) : 0;
         first += part->outputs.count;
     }
@@ -161,9 +164,9 @@ static const struct lora_case cases[] = {
     {.inputs = 328, .outputs = {72, 24, 24}},
     {.inputs = 53, .outputs = {131, 131, -1}, .gated = true},
     {.inputs = 90, .outputs = {70, -1}, .exact_block = 20},
-    {.inputs = 45, .outputs = {67, -1}, .with_whole = true},
+    {.inputs = 45, .outputs = {67, -1}, .with_whole = true, .with_shifts = true},
     {.inputs = 32, .outputs = {64, 64, -1}, .gated = true},
-    {.inputs = 40, .outputs = {16, -1}, .with_whole = true},
+    {.inputs = 40, .outputs = {16, -1}, .with_whole = true, .with_shifts = true},
     {.inputs = 24, .outputs = {0, 0, -1}, .gated = true},
     {.inputs = 0, .outputs = {24, -1}},
 };
