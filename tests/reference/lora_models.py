@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import family_models
+import pooling_models
 import quantized_models
 import tiny_models
 from checkpoints import encode, header, uniform
@@ -20,6 +21,7 @@ from checkpoints import encode, header, uniform
 SAVED = Path(__file__).parent / "golden/lora.json"
 PREFIX = "base_model.model."
 NEW_TOKENS = 4
+TEXTS = pooling_models.TEXTS[0:3:2]
 PROMPTS = [prompt for prompt in tiny_models.token_prompts() if len(prompt) in (1, 17, 33)]
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -33,6 +35,8 @@ class Adapter:
     options: dict = field(default_factory=dict)  # of peft.LoraConfig
     dtype: str = "F32"
     trains_base: bool = False  # the saved copy of an adapted embedding or head is not the base's
+    task: str = "CAUSAL_LM"
+    labels: int = 0  # of a classifier that is not the base's
 
 
 def lora(targets, **others):
@@ -65,17 +69,24 @@ ADAPTERS = {
     "mixtral": Adapter("mixtral", lora(ATTENTION)),
     "quantized": Adapter("fp8-channel", lora("all-linear")),
     "quantized-dora": Adapter("fp8-channel", lora("all-linear", use_dora=True)),
+    "score": Adapter("mistral-score", lora("all-linear"), task="SEQ_CLS"),
+    "reward": Adapter("grouped", lora(ATTENTION), "BF16", task="SEQ_CLS", labels=1),
+    "bert": Adapter("bert-pairs", lora(["query", "dense", "word_embeddings"], use_dora=True), task="SEQ_CLS"),
+    "roberta": Adapter("roberta", lora(["query", "value"]), task="SEQ_CLS", labels=4),
+    "tags": Adapter("distilbert-tokens", lora(["q_lin", "lin2"]), task="TOKEN_CLS"),
+    "embedding": Adapter("qwen3-last", lora("all-linear"), task="FEATURE_EXTRACTION"),
 }  # fmt: skip
 
 
 def adapters_of(base):
-    return [name for name, adapter in ADAPTERS.items() if adapter.base == base]
+    """Those that generate."""
+    return [name for name, each in ADAPTERS.items() if (each.base, each.task) == (base, "CAUSAL_LM")]
 
 
 def write_base(folder, base):
     if base in tiny_models.RECIPES:
         return tiny_models.write_model(folder, tiny_models.RECIPES[base])
-    models = family_models if base in family_models.MODELS else quantized_models
+    models = next(each for each in (family_models, quantized_models, pooling_models) if base in each.MODELS)
     return models.write_model(folder, models.MODELS[base])
 
 
@@ -98,6 +109,8 @@ def random_tensor(adapter_name, name, shape):
         return base_copy(adapter.base, name.removeprefix(PREFIX).replace("base_layer.", ""), shape)
     if name.endswith("lora_magnitude_vector"):
         return uniform(seed, shape, 0.8, 2.5)
+    if len(shape) == 1:
+        return uniform(seed, shape, -1, 1)
     gain = 0.2 if name.endswith(("lora_B.weight", "lora_embedding_B")) else 1 if "lora_" in name else 2.5
     bound = gain * math.sqrt(3 / shape[1])
     return uniform(seed, shape, -bound, bound)
