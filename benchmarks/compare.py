@@ -11,16 +11,16 @@ import os
 import random
 import shlex
 import statistics
-import sys
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from cluster import layouts, recovery
-from random_adapters import RANK, write_adapter
 from embeddings import EMBEDDING_MODEL, against_sentence_transformers
+from random_adapters import RANK, write_adapter
 from servers import NO_CACHE, TRIREME, Workload, llama_command, machine_limits, serve, trireme_command
 
 WORKLOADS = {

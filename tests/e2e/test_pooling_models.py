@@ -1,6 +1,6 @@
 """Each encoder family, pooling and head against transformers and sentence-transformers, however it is split.
 
-Each model takes one shard count, and a few take the CUDA harness. TRIREME_EVERY_LAYOUT=1 gives each all of them.
+Each model takes one shard count, and a few the CUDA harness. With TRIREME_EVERY_LAYOUT=1, each takes all.
 """
 
 import functools
