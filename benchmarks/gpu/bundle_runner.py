@@ -31,9 +31,9 @@ def nvidia_library_folders() -> list[Path]:
 
 
 def environment() -> dict[str, str]:
-    """Points Open MPI and the loader into the bundle."""
+    """Points Open MPI and the loader into the bundle. A key would lock the checks out of their servers."""
     libraries = [BUNDLE / "lib", os.environ.get("LD_LIBRARY_PATH"), *nvidia_library_folders()]
-    return dict(os.environ) | {
+    return {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")} | {
         "PATH": f"{BIN}:{os.environ.get('PATH', os.defpath)}",
         "LD_LIBRARY_PATH": ":".join(str(folder) for folder in libraries if folder),
         "OPAL_PREFIX": str(BUNDLE),

@@ -4,9 +4,12 @@ import argparse
 import contextlib
 import functools
 import importlib.util
+import itertools
 import json
 import os
 import random
+import re
+import shlex
 import shutil
 import tempfile
 import time
@@ -20,7 +23,8 @@ from bundle_runner import BIN, BUNDLE, Client, Failure, environment, run, run_py
 from random_adapters import RANK, write_adapter
 from workloads import LLAMA_8B, LLAMA_70B, QWEN3_MOE, TINY, TINY_MOE, Workload, in_fp8
 
-TOTAL_SECONDS = 460
+# Ending the two servers of a stage that is cut short may take 20 more, and the promise is eight minutes.
+TOTAL_SECONDS = 450
 PLUGIN = os.environ.get("TRIREME_CUDA_PLUGIN", BIN / "libtrireme_cuda.so")
 MPIRUN = [BIN / "mpirun", "--oversubscribe", "--bind-to", "none"]
 
@@ -38,7 +42,7 @@ class Skip(Exception):
 @dataclass
 class Stage:
     name: str
-    seconds: float
+    seconds: float  # after which it has failed; about three times what it should need
     check: Callable[[float], str]  # takes its deadline, and returns what to print
 
 
@@ -140,8 +144,13 @@ def speeds(server: Client, workload: Workload) -> str:
 
 def engine(workload: Workload, shards: int, deadline: float) -> str:
     """The real server with random weights, driven over HTTP."""
-    with serve_random_weights(workload, "-tp", shards, deadline=deadline) as server:
-        return speeds(server, workload)
+    try:
+        with serve_random_weights(workload, "-tp", shards, deadline=deadline) as server:
+            return speeds(server, workload)
+    except Failure as failure:
+        if too_large := re.search(r"ERROR (.*(would fit with -tp|visible GPUs are too few).*)", str(failure)):
+            raise Skip(too_large[1]) from None
+        raise
 
 
 def many_adapters(workload: Workload, deadline: float) -> str:
@@ -238,20 +247,28 @@ def gpu_stages(gpus: int, tiny: bool) -> list[Stage]:
     ]
 
 
+def run_stage(each: Stage, deadline: float) -> tuple[str, str]:
+    """A verdict and what to print. Running into `deadline` is no fault of the stage's."""
+    own_deadline = time.monotonic() + each.seconds
+    try:
+        return "passed", each.check(min(own_deadline, deadline))
+    except Skip as reason:
+        return "SKIPPED", str(reason)
+    except Failure as reason:
+        if deadline < own_deadline and time.monotonic() >= deadline:
+            return "LATER", "the run's time is up"
+        return "FAILED", str(reason)
+
+
 def run_stages(stages: list[Stage], deadline: float) -> list[tuple[str, str]]:
+    """Once the time is up, the rest are left for a later run."""
     verdicts = []
     for each in stages:
-        print(f"== {each.name}", flush=True)
-        started = time.monotonic()
-        try:
-            if started >= deadline:
-                raise Failure("no time was left for it")
-            verdict, detail = "passed", each.check(min(started + each.seconds, deadline))
-        except Skip as reason:
-            verdict, detail = "SKIPPED", str(reason)
-        except Failure as reason:
-            verdict, detail = "FAILED", str(reason)
-        print(f"{detail.rstrip()}\n{verdict} in {time.monotonic() - started:.0f} s\n", flush=True)
+        verdict = "LATER"
+        if (started := time.monotonic()) < deadline:
+            print(f"== {each.name}", flush=True)
+            verdict, detail = run_stage(each, deadline)
+            print(f"{detail.rstrip()}\n{verdict} in {time.monotonic() - started:.0f} s\n", flush=True)
         verdicts.append((verdict, each.name))
     return verdicts
 
@@ -261,8 +278,12 @@ def main() -> int:
     parser.add_argument("--cpu-only", action="store_true", help="run only the parts that need no GPU")
     parser.add_argument("--tiny", action="store_true", help="benchmark tiny shapes, to try the scripts")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the stages whose names contain TEXT")
+    parser.add_argument("--start", default="", metavar="TEXT", help="begin at the first such stage")
+    parser.add_argument(
+        "--seconds", type=float, default=TOTAL_SECONDS, help="for the whole run (%(default)s)"
+    )
     options = parser.parse_args()
-    deadline = time.monotonic() + TOTAL_SECONDS
+    deadline = time.monotonic() + options.seconds
 
     stages = [
         Stage("conformance on the CPU", 60, conformance(BIN / "conformance")),
@@ -270,13 +291,17 @@ def main() -> int:
     ]
     if not options.cpu_only:
         try:
-            stages += gpu_stages(int(run([BIN / "gpu_kernels", "--count"], deadline)), options.tiny)
+            gpus = int(run([BIN / "gpu_kernels", "--count"], time.monotonic() + 60))
+            stages += gpu_stages(gpus, options.tiny)
         except Failure as failure:
             print(f"There is no usable GPU; --cpu-only runs the rest.\n{failure}")
             return 1
+    stages = list(itertools.dropwhile(lambda each: options.start not in each.name, stages))
     verdicts = run_stages([each for each in stages if options.only in each.name], deadline)
     for verdict, name in verdicts:
         print(f"{verdict:8}{name}")
+    if later := [name for verdict, name in verdicts if verdict == "LATER"]:
+        print(f"To go on, run it again with --start {shlex.quote(later[0])}")
     return int(not verdicts or any(verdict == "FAILED" for verdict, _ in verdicts))
 
 

@@ -52,7 +52,10 @@ LLAMA_70B = Workload("Llama-3.1-70B", llama(8192, 28672, 80, 64, 8, 128256))
 QWEN3_MOE = Workload(
     "Qwen3-30B-A3B", qwen3_moe(llama(2048, 768, 48, 32, 4, 151936), 128, 8), sequences=256, requests=512
 )
-TINY = Workload("a tiny model", llama(128, 128, 1, 2, 1, 320), tokens=4, sequences=2, requests=4, step_rows=8)
+# Only a step of more than 8 rows takes the FP8 product.
+TINY = Workload(
+    "a tiny model", llama(128, 128, 1, 2, 1, 320), tokens=4, sequences=4, requests=8, step_rows=16
+)
 TINY_MOE = replace(TINY, name="a tiny mixture of experts", config=qwen3_moe(TINY.config, 4, 2))
 
 

@@ -1,0 +1,65 @@
+"""gpu-check from its bundle, with tiny shapes and the host harness in place of GPUs."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import cuda_harness
+from serving import ROOT, TRIREME
+
+pytestmark = pytest.mark.skipif(
+    not (TRIREME.parent / "libtrireme_cuda.so").exists() or not cuda_harness.PLUGIN.exists(),
+    reason="this build has no CUDA plug-in",
+)
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle") / "gpu-check"
+    status, output = cuda_harness.run(
+        ROOT / "scripts/gpu-bundle", folder, env={"TRIREME_BUILD": str(TRIREME.parent)}
+    )
+    if "is made with Open MPI 4" in output:
+        pytest.skip(output)
+    assert status == 0, output
+    return folder
+
+
+def check(bundle, *options, **settings):
+    """The verdict on each stage, and all that was printed."""
+    settings = {"capability": 9, "devices": 1, "env": {"VLLM_API_KEY": "someone else's"}} | settings
+    status, output = cuda_harness.run(bundle / "gpu-check", "--tiny", *options, **settings)
+    verdicts = {
+        name: verdict
+        for verdict, name in re.findall(r"^(passed|FAILED|SKIPPED|LATER) +(?!in \d)(.+)$", output, re.M)
+    }
+    assert status == ("FAILED" in verdicts.values()), output
+    return verdicts, output
+
+
+def test_it_has_every_library_but_the_c_runtime(bundle):
+    variables = {"LD_LIBRARY_PATH": bundle / "lib"}
+    listed = subprocess.check_output(["/usr/bin/ldd", bundle / "bin/trireme"], env=variables, text=True)
+    outside = {path.name for path in map(Path, re.findall(r"=> (\S+)", listed)) if bundle not in path.parents}
+    assert "libc.so.6" in outside
+    assert all(
+        re.match(r"lib(c|m|dl|rt|pthread|util|resolv|stdc\+\+|gcc_s)\.so", name) for name in outside
+    ), outside
+
+
+def test_the_benchmarks_of_the_server_run(bundle):
+    verdicts, output = check(bundle, "--only", ", -tp 1")
+    assert set(verdicts.values()) == {"passed"}, output
+    assert sum("FP8" in name for name in verdicts) == 2 and any("experts" in name for name in verdicts)
+    assert output.count("output tokens/s under load") == len(verdicts)
+
+
+def test_stages_that_do_not_fit_the_time_are_left_for_a_later_run(bundle):
+    # The collectives never end, so the first stage takes whatever time there is.
+    first = "tiny model in float16, 2 shards"
+    verdicts, output = check(bundle, "--start", first, "--seconds", 3, nccl_fault="stall", devices=2)
+    assert next(iter(verdicts)) == first and set(verdicts.values()) == {"LATER"}, output
+    assert shlex.split(output.splitlines()[-1])[-2:] == ["--start", first]
