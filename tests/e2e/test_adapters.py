@@ -38,6 +38,10 @@ def write_misshapen(folder):
     return lora_models.write_adapter(folder, "plain", tensors=tensors)
 
 
+def name_of(seed):
+    return f"seed-{seed}" if seed else "tiny"
+
+
 def answer(server, model, **fields):
     return [
         (choice["token_ids"], choice["logprobs"]) for choice in server.complete(PROMPT, model=model, **fields)
@@ -132,7 +136,7 @@ def cold(server):
     @functools.cache
     def reply(seed, /, **fields):
         server.wait_until_idle()
-        return answer(server, f"seed-{seed}" if seed else "tiny", cache_salt=os.urandom(8).hex(), **fields)
+        return answer(server, name_of(seed), cache_salt=os.urandom(8).hex(), **fields)
 
     assert len({json.dumps(reply(seed)) for seed in (0, *SEEDS)}) == 1 + len(SEEDS)
     return reply
@@ -363,11 +367,7 @@ KINDS = [{}, {"n": 3, "temperature": 1, "seed": 5}, {"num_beams": 3, "n": 2}]
 
 def mixed_load(cold):
     """Requests of every kind for more adapters than there are slots, each with its right reply."""
-    return [
-        (f"seed-{seed}" if seed else "tiny", kind, cold(seed, **kind))
-        for kind in KINDS
-        for seed in (0, *SEEDS)
-    ]
+    return [(name_of(seed), kind, cold(seed, **kind)) for kind in KINDS for seed in (0, *SEEDS)]
 
 
 def assert_answers(server, cases):
@@ -394,6 +394,33 @@ def test_adapters_come_back_after_a_restart_with_the_same_bits(server, cold):
         wait_for_restart(server, before)
         clients.result()
     assert server.get("/cluster")["replayed_sequences"] > before["replayed_sequences"]
+
+
+@pytest.mark.long
+def test_an_adapter_that_hangs_or_kills_its_shards_is_given_up(base, root, tmp_path, thorough):
+    """The shards' open of a named pipe never returns. The longer form waits for the limit, and kills nobody."""
+    modules = [f"stuck={write_lora(tmp_path, 1)}", f"sound={root}/seed-2"]
+    options = ["--lora-modules", *modules, "--threads", 1, "--group-timeout", 5 if thorough else 300]
+    with Server(base, *options) as server, ThreadPoolExecutor(1) as pool:
+        (tmp_path / WEIGHTS).unlink()
+        os.mkfifo(tmp_path / WEIGHTS)
+        reply = pool.submit(refusal, server, "/v1/completions", {"model": "stuck", "prompt": "a"}, 500)
+        for _ in range(3):
+            wait_until(lambda: slots(server)["loads"], "the load to begin")
+            before = server.get("/cluster")
+            assert answer(server, server.name)
+            if not thorough:
+                os.kill(server.shards()[0]["pid"], signal.SIGKILL)
+            wait_for_restart(server, before)
+        assert "`stuck`" in reply.result() and ("--group-timeout" in reply.result()) == thorough
+        assert answer(server, "sound")
+
+
+def test_pipeline_stages_and_preemption_change_nothing(base, root):
+    options = ["--lora-dir", root, "--max-loras", 2, "-pp", 2, "--threads", 1, "--served-model-name", "tiny"]
+    with Server(base, *options, "--kv-cache-memory-bytes", 10 * 16 * 768) as server:
+        assert_answers(server, mixed_load(lambda seed, /, **kind: answer(server, name_of(seed), **kind)))
+        assert server.scheduler()["preemptions"] > 0
 
 
 def test_replicas_have_slots_of_their_own_and_requests_go_where_their_adapter_is(base, root, cold):
