@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 
-pytest.register_assert_rewrite("golden", "serving")
+pytest.register_assert_rewrite("golden", "serving", "task_helpers")
 
 import real_models  # noqa: E402
 import tiny_models  # noqa: E402
@@ -62,7 +62,7 @@ def edited_model(tiny_model, tmp_path):
 
 @pytest.fixture(scope="session")
 def real_model():
-    """Gives the hub id of a model in real_models.MODELS once it is in the cache, or skips the test."""
+    """Takes a hub id or a name in real_models.MODELS. Gives the id once it is in the cache, or skips."""
 
     @functools.cache
     def download_failure(hub_id):
