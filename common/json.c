@@ -265,6 +265,19 @@ bool json_parse_optional_file(const char *folder, const char *name, cJSON **root
     return *root || !exists;
 }
 
+void json_set(cJSON *object, const char *key, cJSON *value)
+{
+    CHECK(value);
+    cJSON *old = json_get(object, key);
+    old = old ? old : cJSON_GetObjectItemCaseSensitive(object, key);
+    if (!old) {
+        CHECK(cJSON_AddItemToObject(object, key, value));
+        return;
+    }
+    value->string = memory_duplicate_string(key);
+    CHECK(cJSON_ReplaceItemViaPointer(object, old, value));
+}
+
 void json_merge(cJSON *object, const cJSON *changes)
 {
     for (const cJSON *member = cJSON_IsObject(changes) ? changes->child : NULL; member;

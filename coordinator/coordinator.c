@@ -30,6 +30,7 @@ struct coordinator {
     char *tokenizer_folder;
     struct tokenizer *tokenizer;
     struct chat_template *chat_template;
+    struct image_rules images;
 
     struct event_base *loop;
     struct http_server *server;
@@ -125,6 +126,19 @@ static bool load_text(struct coordinator *coordinator, struct error *error)
     int32_t end_token = tokenizer_end_token(coordinator->tokenizer);
     return end_token < 0 || generation_config_add_end_token(&coordinator->generation, end_token) ||
            FAIL(error, "the model has more than %d end tokens", GENERATION_MAX_END_TOKENS);
+}
+
+static bool takes_images(const struct model_config *model)
+{
+    return model->tower.kind && model->task.kind == TASK_GENERATE;
+}
+
+static bool load_image_rules(struct coordinator *coordinator, struct error *error)
+{
+    const struct link_setup *setup = &coordinator->setup;
+    return !takes_images(&setup->model) ||
+           image_rules_load(&coordinator->images, setup->folder, &setup->model.tower,
+                            coordinator->chat_template, &coordinator->options->api, error);
 }
 
 struct coordinator *coordinator_create(const struct coordinator_options *options, struct error *error)
@@ -263,6 +277,7 @@ static void open_api(struct coordinator *coordinator)
         .has_token_types = coordinator->setup.model.token_types > 1,
         .tokenizer = coordinator->tokenizer,
         .chat_template = coordinator->chat_template,
+        .images = takes_images(&coordinator->setup.model) ? &coordinator->images : NULL,
         .tokenizer_folder = coordinator->tokenizer_folder,
         .options = options->api,
         .grammars = grammar_compiler_create(coordinator->tokenizer, vocabulary_size, generation->end_tokens,
@@ -296,7 +311,7 @@ bool coordinator_run(struct coordinator *coordinator, struct shard_source source
     engine_start(coordinator->api.engine, source, options->limits);
 
     /* This overlaps with the start of MPI. */
-    if (coordinator->failed || !load_text(coordinator, error))
+    if (coordinator->failed || !load_text(coordinator, error) || !load_image_rules(coordinator, error))
         return false;
     open_api(coordinator);
     if (source.open)

@@ -40,7 +40,8 @@ struct option_table batch_option_table(void)
 
 struct job {
     struct batch_request request;
-    CURL *transfer; /* NULL unless it is with the server */
+    CURL *transfer;      /* NULL unless it is with the server */
+    bool is_turned_away; /* the server had no room; it keeps its transfer, to be sent again */
     long status;
     struct buffer reply;
 };
@@ -53,7 +54,8 @@ struct runner {
     CURLM *transfers;
     struct curl_slist *headers;
     size_t connections;
-    size_t in_flight;
+    size_t in_flight; /* with those that were turned away */
+    size_t turned_away;
     struct job *jobs; /* a ring, by the place of a request in the input */
     size_t window;
     bool input_ended;
@@ -103,7 +105,7 @@ static bool wait_for_server(const struct runner *runner, struct error *error)
 
 static bool take_requests(struct runner *runner, struct error *error)
 {
-    while (!runner->input_ended && runner->in_flight < runner->connections &&
+    while (!runner->input_ended && runner->turned_away == 0 && runner->in_flight < runner->connections &&
            runner->input.taken - runner->output.written < runner->window) {
         struct job *job = &runner->jobs[runner->input.taken % runner->window];
         runner->input_ended = !batch_input_next(&runner->input, &job->request);
@@ -136,6 +138,28 @@ static void clear_job(struct runner *runner, struct job *job)
     buffer_free(&job->reply);
 }
 
+static void turn_away(struct runner *runner, struct job *job)
+{
+    curl_multi_remove_handle(runner->transfers, job->transfer);
+    buffer_truncate(&job->reply, 0);
+    job->is_turned_away = true;
+    runner->turned_away++;
+}
+
+/* The first of those that were turned away, if there is one. */
+static void send_again(struct runner *runner)
+{
+    for (size_t place = runner->output.written; runner->turned_away > 0; place++) {
+        struct job *job = &runner->jobs[place % runner->window];
+        if (job->is_turned_away) {
+            job->is_turned_away = false;
+            runner->turned_away--;
+            CHECK(curl_multi_add_handle(runner->transfers, job->transfer) == CURLM_OK);
+            return;
+        }
+    }
+}
+
 /* A request that the server could not take is not at fault, so it gets no line and the next run asks again.
  */
 static bool collect_replies(struct runner *runner, struct error *error)
@@ -149,8 +173,15 @@ static bool collect_replies(struct runner *runner, struct error *error)
         curl_easy_getinfo(job->transfer, CURLINFO_RESPONSE_CODE, &job->status);
         if (message->data.result != CURLE_OK || job->status == 503)
             return FAIL(error, "the server stopped answering at line %zu", job->request.line_number);
+        if (job->status == 429) {
+            turn_away(runner, job);
+            continue;
+        }
         end_transfer(runner, job);
+        send_again(runner);
     }
+    if (runner->turned_away == runner->in_flight)
+        send_again(runner);
     return true;
 }
 

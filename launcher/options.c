@@ -99,6 +99,18 @@ static const struct option table[] = {
     OPTION("lora-saved-modules", NULL, SWITCH, ENGINE(lora_saved_modules), NULL,
            "keep room in each slot for a whole embedding and head"),
 
+    {.help = "Images"},
+    OPTION("mm-processor-kwargs", "JSON", TEXT, SERVER(api.image_settings), NULL,
+           "such as {\"size\": {\"longest_edge\": 1024}} for fewer tiles"),
+    OPTION("limit-mm-per-prompt", "JSON", TEXT, LIMIT(images), NULL,
+           "the most images in a conversation ({\"image\": 16})"),
+    OPTION("max-image-pixels", "COUNT", INTEGER, LIMIT(image_pixels), "100000000",
+           "the most pixels in them together", RANGE(1, 1 << 30)),
+    OPTION("max-image-memory", "BYTES", BYTES, LIMIT(tile_bytes), "4G",
+           "for the tiles of all unfinished requests; past it, 429", RANGE(1, 0x1p50)),
+    OPTION("image-cache-tokens", "TOKENS", INTEGER, ENGINE(image_rows), "8192",
+           "how much of the vision tower's output is kept", RANGE(1, 1 << 20)),
+
     {.help = "Layout"},
     OPTION("tensor-parallel-size", "SHARDS", AUTOMATIC, ENGINE(layout.tensor_shards), "auto",
            "auto uses every rank or slot, else the fewest GPUs that fit, or 1", RANGE(1, 4096),

@@ -3,8 +3,9 @@ pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 trireme_library(api
     SOURCES api.c call.c chat_message.c fields.c huggingface.c kserve.c kserve_status.c kserve_tensors.c
         openai.c openai_logprobs.c openai_reply.c output_format.c prompt.c report.c request.c routes.c status.c
+        image_rules.c message_content.c prompt_images.c
         task.c tgi_tokens.c tokens.c
         adapter_routes.c model_choice.c openpipe.c
         ability.c pooled/fields.c pooled/inputs.c pooled/outputs.c pooled/pipelines.c pooled/scores.c
         pooled/swift.c pooled/vectors.c
-    LINKS PkgConfig::CRYPTO trireme_common trireme_engine trireme_http trireme_telemetry trireme_text)
+    LINKS PkgConfig::CRYPTO trireme_common trireme_engine trireme_http trireme_image trireme_telemetry trireme_text)

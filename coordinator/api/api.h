@@ -3,7 +3,7 @@
 
 #include "common/json.h"
 #include "common/tasks/settings.h"
-#include "coordinator/api/options.h"
+#include "coordinator/api/image_rules.h"
 #include "coordinator/engine/adapter_registry.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/engine/workers.h"
@@ -30,6 +30,7 @@ struct served_model {
     bool has_token_types;
     const struct tokenizer *tokenizer;         /* NULL with dummy weights and no tokenizer.json */
     const struct chat_template *chat_template; /* may be NULL */
+    const struct image_rules *images;          /* NULL if it takes only text */
     const char *tokenizer_folder;
     struct api_options options;
     struct grammar_compiler *grammars;

@@ -174,6 +174,8 @@ static struct task *add_task(struct call *call, const struct api_input *input)
          model_choice_by_body(input->model, input->body, chosen, &task->failure)) &&
         call->route->dialect->read(task, input, &task->failure.error))
         task->failure.status = 0;
+    else if (task->request.prompts.count > 0 && task->request.prompts.items->images.lacks_room)
+        task->failure.status = HTTP_TOO_MANY_REQUESTS;
     return task;
 }
 

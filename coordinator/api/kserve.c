@@ -5,6 +5,7 @@
 #include "coordinator/api/call.h"
 #include "coordinator/api/fields.h"
 #include "coordinator/api/kserve_tensors.h"
+#include "coordinator/api/message_content.h"
 #include "coordinator/api/routes.h"
 #include "coordinator/api/tgi_tokens.h"
 
@@ -92,17 +93,12 @@ static const struct field infer_fields[] = {
 static bool read_infer_fields(struct request *request, const cJSON *body, const cJSON *values,
                               struct error *error)
 {
-    cJSON *images = NULL;
     cJSON *extra = NULL;
-    bool ok = parse_text(request, values, "prompt_images", &images, error) &&
-              (field_is_empty(images) ||
-               FAIL(error, "prompt_images is not supported; this model takes only text")) &&
-              parse_text(request, values, "extra_params", &extra, error) &&
+    bool ok = parse_text(request, values, "extra_params", &extra, error) &&
               (!extra || cJSON_IsObject(extra) || FAIL(error, "extra_params must hold a JSON object")) &&
               fields_read_all(request, infer_fields, json_get(body, "parameters"), error) &&
               fields_read_all(request, infer_fields, values, error) &&
               fields_read_all(request, infer_fields, extra, error);
-    cJSON_Delete(images);
     cJSON_Delete(extra);
     return ok;
 }
@@ -114,6 +110,24 @@ static void add_message(cJSON *messages, const char *role, const char *content)
     cJSON *message = cJSON_CreateObject();
     CHECK(cJSON_AddStringToObject(message, "role", role) &&
           cJSON_AddStringToObject(message, "content", content) && cJSON_AddItemToArray(messages, message));
+}
+
+/* The user's turn: the images of the prompt_images tensor, and then the prompt. */
+static bool add_prompt(cJSON *messages, const struct request *request, const cJSON *values,
+                       const char *prompt, struct error *error)
+{
+    cJSON *images = NULL;
+    bool ok =
+        parse_text(request, values, "prompt_images", &images, error) &&
+        (field_is_empty(images) ||
+         ((request->model->images || FAIL(error, "prompt_images: this model takes only text, not images")) &&
+          (cJSON_IsArray(images) || FAIL(error, "prompt_images must hold a JSON list of images"))));
+    if (ok && field_is_empty(images))
+        add_message(messages, "user", prompt);
+    else if (ok)
+        CHECK(cJSON_AddItemToArray(messages, message_content_create("user", images, prompt)));
+    cJSON_Delete(images);
+    return ok;
 }
 
 static bool read_conversation(struct request *request, const cJSON *values, struct error *error)
@@ -135,8 +149,9 @@ static bool read_conversation(struct request *request, const cJSON *values, stru
     add_message(messages, "system", system);
     for (cJSON *message = ok && history ? history->child : NULL; message; message = message->next)
         CHECK(cJSON_AddItemToArray(messages, cJSON_Duplicate(message, true)));
-    add_message(messages, "user", prompt);
-    bool raw = alone && !*system && !request->model->chat_template;
+    ok = ok && add_prompt(messages, request, values, prompt, error);
+    bool raw = ok && alone && !*system && !request->model->chat_template &&
+               json_get_string(messages->child, "content");
     ok = ok && (raw ? request_add_text(request, json_get(values, "prompt"), NULL, error)
                     : request_add_chat(request, body, "assistant", error));
     cJSON_Delete(body);

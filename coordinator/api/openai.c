@@ -40,7 +40,9 @@ static bool read_stream_options(struct request *request, const cJSON *value, str
 
 static bool read_return_details(struct request *request, const cJSON *value, struct error *error)
 {
-    ((struct openai_task *)request)->return_token_ids |= cJSON_IsTrue(value);
+    struct openai_task *self = (struct openai_task *)request;
+    self->return_details = cJSON_IsTrue(value);
+    self->return_token_ids |= self->return_details;
     return cJSON_IsBool(value) || FAIL(error, "return_details must be true or false");
 }
 
@@ -64,7 +66,6 @@ static const struct field fields[] = {
     REFUSED("verbosity", "\"medium\""),
     REFUSED("modalities", "[\"text\"]"),
     REFUSED("audio", NULL),
-    REFUSED("images", NULL),
     REFUSED("audios", NULL),
     REFUSED("videos", NULL),
     REFUSED("objects", NULL),
@@ -156,6 +157,8 @@ static bool read_completion(struct task *task, const struct api_input *input, st
         return false;
     if (request->echo)
         request->prompt_logprobs = MAX(request->prompt_logprobs, request->logprobs);
+    if (!field_is_empty(json_get(body, "images")))
+        return FAIL(error, "images go with messages; send them to /v1/chat/completions");
     if (!read_prompts(request, body, error) ||
         !output_format_read(&request->format, input->model, body, NULL, error) ||
         !request_complete(request, input->model->generation, error))

@@ -11,6 +11,7 @@ struct openai_task {
     int32_t prompt_logprobs; /* the field; `echo` may ask the engine for more */
     bool include_usage;
     bool continuous_usage;
+    bool return_details;
     bool return_token_ids;
     bool tokens_as_ids; /* in logprobs */
 

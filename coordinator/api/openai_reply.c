@@ -47,6 +47,10 @@ static void write_prompt_details(struct openai_task *self, const struct prompt *
         buffer_append_string(out, ",\"prompt_token_ids\":");
         api_write_token_ids(out, &prompt->tokens);
     }
+    if (self->return_details && prompt->images.list.count > 0) {
+        buffer_append_string(out, ",\"images_size\":");
+        prompt_images_write_sizes(&prompt->images, out);
+    }
     if (self->prompt_logprobs != SAMPLING_NO_LOGPROBS) {
         buffer_append_string(out, ",\"prompt_logprobs\":");
         openai_write_prompt_logprobs(self, prompt, out);

@@ -15,10 +15,14 @@ struct api_limits {
     int32_t stop_bytes;
     int32_t schema_bytes;
     int32_t queue_length;
+    int32_t image_pixels;
+    int64_t tile_bytes; /* of all requests together */
+    const char *images; /* NULL, or the JSON of --limit-mm-per-prompt */
 };
 
 struct api_options {
     struct api_limits limits;
+    const char *image_settings; /* NULL, or the JSON of --mm-processor-kwargs */
     const char *response_role;
     bool tokens_as_ids; /* unless a request says otherwise */
     bool force_usage;

@@ -3,6 +3,8 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+#include "coordinator/api/message_content.h"
+
 bool prompt_require_tokenizer(const struct served_model *model, struct error *error)
 {
     return model->tokenizer ||
@@ -77,47 +79,6 @@ void prompt_token_to_text(const struct served_model *model, int32_t token, struc
     prompt_to_text(model, &(struct token_list){.items = &token, .count = 1}, out);
 }
 
-/* Takes `value`. The member keeps its place, which a template's `tojson` would show. */
-static void set_member(cJSON *object, const char *key, cJSON *value)
-{
-    CHECK(value);
-    cJSON *old = json_get(object, key);
-    old = old ? old : cJSON_GetObjectItemCaseSensitive(object, key);
-    if (!old) {
-        CHECK(cJSON_AddItemToObject(object, key, value));
-        return;
-    }
-    value->string = memory_duplicate_string(key);
-    CHECK(cJSON_ReplaceItemViaPointer(object, old, value));
-}
-
-/* Templates for text models expect a string, so a list of text parts is joined by line breaks, as in vLLM. */
-static bool flatten_content(cJSON *message, struct error *error)
-{
-    const cJSON *content = json_get(message, "content");
-    if (cJSON_IsString(content))
-        return true;
-    if (content ? !cJSON_IsArray(content) : strcmp(json_get_string(message, "role"), "assistant") != 0)
-        return FAIL(error, "content must be a string or a list of text parts");
-    struct buffer joined = {0};
-    bool ok = true;
-    for (const cJSON *part = content ? content->child : NULL; ok && part; part = part->next) {
-        const char *type = json_get_string(part, "type");
-        const char *text = cJSON_IsString(part) ? part->valuestring : json_get_string(part, "text");
-        if (type && strcmp(type, "text") != 0)
-            ok = FAIL(error, "content parts of type %.40s are not supported; this model takes only text",
-                      type);
-        else if (!text)
-            ok = FAIL(error, "a text part needs a string in text");
-        else
-            buffer_printf(&joined, "%s%s", part == content->child ? "" : "\n", text);
-    }
-    if (ok)
-        set_member(message, "content", cJSON_CreateString(buffer_text(&joined)));
-    buffer_free(&joined);
-    return ok;
-}
-
 /* The wire has a tool call's arguments as JSON text; templates expect the object. */
 static bool parse_tool_arguments(cJSON *message, struct json_limits *limits, struct error *error)
 {
@@ -132,14 +93,15 @@ static bool parse_tool_arguments(cJSON *message, struct json_limits *limits, str
                         : *text ? json_parse_within(text, strlen(text), limits, error)
                                 : cJSON_CreateObject();
         if (parsed)
-            set_member(function, "arguments", parsed);
+            json_set(function, "arguments", parsed);
         else if (limits->values_seen > limits->values)
             return false;
     }
     return true;
 }
 
-bool prompt_prepare_messages(const struct served_model *model, cJSON *messages, struct error *error)
+static bool prepare_messages(const struct served_model *model, cJSON *messages, struct prompt_images *images,
+                             struct error *error)
 {
     struct json_limits limits = model->options.limits.json; /* for all calls together */
     if (!messages || !cJSON_IsArray(messages) || !messages->child)
@@ -148,12 +110,29 @@ bool prompt_prepare_messages(const struct served_model *model, cJSON *messages, 
     for (cJSON *message = messages->child; message; message = message->next, index++) {
         if (!(json_get_string(message, "role") ||
               FAIL(error, "a message is an object with a string in role")) ||
-            !flatten_content(message, error) || !parse_tool_arguments(message, &limits, error)) {
+            !message_content_join(message, images, error) || !parse_tool_arguments(message, &limits, error)) {
             error_prefix(error, "messages[%zu]", index);
             return false;
         }
     }
     return true;
+}
+
+bool prompt_prepare_messages(const struct served_model *model, cJSON *messages, struct error *error)
+{
+    return prepare_messages(model, messages, &(struct prompt_images){0}, error);
+}
+
+static bool render(const struct served_model *model, const cJSON *variables, struct buffer *out,
+                   struct error *error)
+{
+    if (!model->images || !model->images->template_takes_parts)
+        return chat_template_render(model->chat_template, variables, out, error);
+    cJSON *copy = cJSON_Duplicate(variables, true);
+    message_content_split_all(model->images, json_get(copy, "messages"));
+    bool ok = chat_template_render(model->chat_template, copy, out, error);
+    cJSON_Delete(copy);
+    return ok;
 }
 
 /* Renders the chat up to the end of its last message's text. As in transformers, a mark put after that text
@@ -165,10 +144,10 @@ static bool render_unfinished(const struct served_model *model, cJSON *variables
     cJSON *last = json_get(variables, "messages")->child->prev;
     struct buffer content = {0};
     buffer_printf(&content, "%s%s ", json_get_string(last, "content"), mark);
-    set_member(last, "content", cJSON_CreateString(content.data));
-    bool ok = chat_template_render(model->chat_template, variables, out, error);
+    json_set(last, "content", cJSON_CreateString(content.data));
+    bool ok = render(model, variables, out, error);
     buffer_truncate(&content, content.length - strlen(mark) - 1);
-    set_member(last, "content", cJSON_CreateString(content.data));
+    json_set(last, "content", cJSON_CreateString(content.data));
     buffer_free(&content);
     if (!ok)
         return false;
@@ -194,7 +173,7 @@ static cJSON *gather_variables(const cJSON *body, bool add_generation_prompt)
     static const char *const passed[] = {"messages", "tools", "documents", "reasoning_effort"};
     const cJSON *extras = json_get(body, "chat_template_kwargs");
     cJSON *variables = extras ? cJSON_Duplicate(extras, true) : cJSON_CreateObject();
-    set_member(variables, "add_generation_prompt", cJSON_CreateBool(add_generation_prompt));
+    json_set(variables, "add_generation_prompt", cJSON_CreateBool(add_generation_prompt));
     for (size_t i = 0; i < COUNT_OF(passed); i++) {
         cJSON *value = json_get(body, passed[i]);
         if (value && (value->child || cJSON_IsString(value))) {
@@ -206,7 +185,7 @@ static cJSON *gather_variables(const cJSON *body, bool add_generation_prompt)
 }
 
 bool prompt_from_messages(const struct served_model *model, cJSON *body, struct token_list *out,
-                          struct error *error)
+                          struct prompt_images *images, struct error *error)
 {
     bool continues = cJSON_IsTrue(json_get(body, "continue_final_message"));
     bool add_generation_prompt = !continues;
@@ -218,7 +197,9 @@ bool prompt_from_messages(const struct served_model *model, cJSON *body, struct 
             "this model has no chat template; use /v1/completions, or start the server with --chat-template");
     if (extras && !cJSON_IsObject(extras))
         return FAIL(error, "chat_template_kwargs must be an object");
-    if (!prompt_prepare_messages(model, json_get(body, "messages"), error) ||
+    images->rules = model->images;
+    if (!prepare_messages(model, json_get(body, "messages"), images, error) ||
+        !message_content_add_listed(body, images, error) ||
         !json_read_bool(body, "continue_final_message", &continues, error) ||
         !json_read_bool(body, "add_generation_prompt", &add_generation_prompt, error) ||
         !json_read_bool(body, "add_special_tokens", &add_special_tokens, error))
@@ -229,7 +210,8 @@ bool prompt_from_messages(const struct served_model *model, cJSON *body, struct 
     cJSON *variables = gather_variables(body, add_generation_prompt);
     struct buffer text = {0};
     bool ok = (continues ? render_unfinished(model, variables, &text, error)
-                         : chat_template_render(model->chat_template, variables, &text, error)) &&
+                         : render(model, variables, &text, error)) &&
+              prompt_images_expand(images, json_get(body, "mm_processor_kwargs"), &text, error) &&
               prompt_from_bytes(model, &text, add_special_tokens, out, error);
     buffer_free(&text);
     cJSON_Delete(variables);

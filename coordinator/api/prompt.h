@@ -2,7 +2,7 @@
  * threads. */
 #pragma once
 
-#include "coordinator/api/api.h"
+#include "coordinator/api/prompt_images.h"
 
 bool prompt_require_tokenizer(const struct served_model *model, struct error *error);
 
@@ -27,6 +27,7 @@ void prompt_token_to_text(const struct served_model *model, int32_t token, struc
 /* Checks the list, and rewrites it in place so that each `role` and `content` is a string. */
 bool prompt_prepare_messages(const struct served_model *model, cJSON *messages, struct error *error);
 /* Applies the chat template to the body's `messages`, `tools` and `chat_template_kwargs`. The messages are
- * rewritten in place, so that each `content` is a string. */
+ * rewritten in place, so that each `content` is a string. Their images, and the body's, are added to
+ * `images`, and not yet cut. */
 bool prompt_from_messages(const struct served_model *model, cJSON *body, struct token_list *out,
-                          struct error *error);
+                          struct prompt_images *images, struct error *error);

@@ -39,6 +39,7 @@ void request_free(struct request *request)
 {
     for (size_t i = 0; i < request->prompts.count; i++) {
         free(request->prompts.items[i].tokens.items);
+        prompt_images_free(&request->prompts.items[i].images);
         buffer_free(&request->prompts.items[i].text);
         buffer_free(&request->prompts.items[i].history);
         free(request->prompts.items[i].scores);
@@ -96,7 +97,7 @@ bool request_add_ids(struct request *request, const cJSON *list, struct error *e
 bool request_add_chat(struct request *request, cJSON *body, const char *reply_role, struct error *error)
 {
     struct prompt *prompt = add_prompt(request, error);
-    if (!prompt || !prompt_from_messages(request->model, body, &prompt->tokens, error))
+    if (!prompt || !prompt_from_messages(request->model, body, &prompt->tokens, &prompt->images, error))
         return false;
     const cJSON *last = json_get(body, "messages")->child->prev;
     if (request->echo && strcmp(json_get_string(last, "role"), reply_role) == 0)
@@ -265,7 +266,8 @@ bool request_complete(struct request *request, const struct generation_config *d
             return false;
         }
         struct generation_request first = request_generation(request, prompt, 0);
-        if (!generation_request_check(&first, request->model->generation, error))
+        if (!generation_request_check(&first, request->model->generation, error) ||
+            !prompt_images_cut(&prompt->images, &prompt->tokens, error))
             return false;
     }
     return check_repetition(request, error);
@@ -278,6 +280,7 @@ struct generation_request request_generation(const struct request *request, cons
     generation.adapter = request->chosen.adapter;
     generation.pooling = prompt->pooling;
     generation.prompt = prompt->tokens.items;
+    generation.spans = prompt_images_spans(&prompt->images);
     generation.prompt_length = (int32_t)prompt->tokens.count;
     generation.max_tokens = token_limit(request, prompt->tokens.count);
     generation.sampling.key = random_at(random_at(request->seed, 0), (uint64_t)candidate);

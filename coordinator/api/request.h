@@ -3,6 +3,7 @@
 #pragma once
 
 #include "coordinator/api/output_format.h"
+#include "coordinator/api/prompt_images.h"
 
 enum {
     REQUEST_UNSET = INT32_MIN, /* and NaN in a float */
@@ -11,6 +12,7 @@ enum {
 
 struct prompt {
     struct token_list tokens;
+    struct prompt_images images;
     struct buffer text;    /* what `echo` repeats */
     struct buffer history; /* JSON that a dialect repeats before that */
     struct sample *scores; /* [tokens - 1] for all tokens but the first, once the engine has given them */

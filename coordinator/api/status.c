@@ -109,9 +109,9 @@ static void write_counts(struct buffer *out, struct scheduler_counts counts)
 {
     buffer_printf(out,
                   ",\"scheduler\":{\"running\":%d,\"waiting\":%d,\"kv_pages\":%d,\"kv_pages_used\":%d,"
-                  "\"preemptions\":%" PRIu64 ",\"steps\":%" PRIu64 "}",
+                  "\"preemptions\":%" PRIu64 ",\"steps\":%" PRIu64 ",\"image_tiles_encoded\":%" PRIu64 "}",
                   counts.running, counts.waiting, counts.pages, counts.pages_used, counts.preemptions,
-                  counts.steps);
+                  counts.steps, counts.tiles_encoded);
 }
 
 static void write_adapters(struct buffer *out, const struct adapter_loads *loads)

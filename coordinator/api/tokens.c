@@ -29,10 +29,11 @@ static void *tokenize(const struct api_input *input, struct api_error *failure)
     struct error *error = &failure->error;
     const cJSON *prompt = json_get(body, "prompt");
     struct token_list tokens = {0};
+    struct prompt_images images = {0};
     bool with_names = false;
     bool ok = json_read_bool(body, "return_token_strs", &with_names, error);
     if (ok && json_get(body, "messages"))
-        ok = prompt_from_messages(model, body, &tokens, error);
+        ok = prompt_from_messages(model, body, &tokens, &images, error);
     else if (ok)
         ok = cJSON_IsString(prompt) ? prompt_from_text(model, body, prompt, &tokens, error)
                                     : FAIL(error, "send a string in prompt, or messages");
@@ -40,6 +41,7 @@ static void *tokenize(const struct api_input *input, struct api_error *failure)
     struct buffer *reply = ok ? memory_new(1, sizeof *reply) : NULL;
     if (reply)
         write_tokens(reply, model, &tokens, with_names);
+    prompt_images_free(&images);
     free(tokens.items);
     return reply;
 }

@@ -118,7 +118,7 @@ static bool measure_ending(const struct served_model *model, cJSON *body, size_t
     for (size_t i = 0; ok && i < COUNT_OF(fillers); i++) {
         cJSON *last = json_get(body, "messages")->child->prev;
         CHECK(cJSON_SetValuestring(json_get(last, "content"), fillers[i]));
-        ok = prompt_from_messages(model, body, &tokens[i], error);
+        ok = prompt_from_messages(model, body, &tokens[i], &(struct prompt_images){0}, error);
     }
     *ending = 0;
     while (*ending < MIN(tokens[0].count, tokens[1].count) &&
@@ -134,7 +134,7 @@ static bool add_rendered(struct pooled_task *self, cJSON *body, bool by_habit, s
 {
     struct prompt *prompt = add_prompt(self, error);
     size_t ending = 0;
-    if (!prompt || !prompt_from_messages(model_of(self), body, &prompt->tokens, error) ||
+    if (!prompt || !prompt_from_messages(model_of(self), body, &prompt->tokens, &prompt->images, error) ||
         (prompt->tokens.count > (size_t)self->limit && !measure_ending(model_of(self), body, &ending, error)))
         return false;
     cut(self, prompt, ending);

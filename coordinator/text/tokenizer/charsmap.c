@@ -4,27 +4,10 @@
 
 #include <utf8proc.h>
 
+#include "common/base64.h"
+
 #define UNIT_SIZE 4
 #define LONGEST_GRAPHEME 5
-
-static bool decode_base64(const char *text, struct buffer *out)
-{
-    static const char alphabet[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    uint32_t bits = 0;
-    int bit_count = 0;
-    for (; *text && *text != '='; text++) {
-        const char *digit = strchr(alphabet, *text);
-        if (!digit)
-            return false;
-        bits = bits << 6 | (uint32_t)(digit - alphabet);
-        bit_count += 6;
-        if (bit_count >= 8) {
-            bit_count -= 8;
-            buffer_append_byte(out, (char)(bits >> bit_count));
-        }
-    }
-    return text[strspn(text, "=")] == '\0';
-}
 
 static uint32_t little_endian(const char *at)
 {
@@ -39,7 +22,7 @@ static struct slice replacements(const struct charsmap *map)
 
 bool charsmap_read(struct charsmap *map, const char *base64, struct error *error)
 {
-    if (!decode_base64(base64, &map->bytes))
+    if (!base64_decode(base64, &map->bytes))
         return FAIL(error, "precompiled_charsmap must be base64");
     size_t length = map->bytes.length;
     if (length < UNIT_SIZE || little_endian(map->bytes.data) > length - UNIT_SIZE)

@@ -1,0 +1,19 @@
+/* A message's content in its two forms: one string, in which a placeholder stands for each image, and a list
+ * of text and image parts. Worker threads. */
+#pragma once
+
+#include "coordinator/api/prompt_images.h"
+
+/* Makes the message's content a string. The images of its parts are added to `images`. */
+bool message_content_join(cJSON *message, struct prompt_images *images, struct error *error);
+
+/* Adds the body's `images`, as ms-swift has them, once all its messages are joined: they belong to the
+ * placeholders in the text, and those without one go before the first user's message. */
+bool message_content_add_listed(cJSON *body, struct prompt_images *images, struct error *error);
+
+/* Makes the content of each joined message a list of parts. */
+void message_content_split_all(const struct image_rules *rules, cJSON *messages);
+
+/* A message with a part for each item of the list `images`, and then one for the text. The caller frees it.
+ */
+cJSON *message_content_create(const char *role, const cJSON *images, const char *text);
