@@ -1,5 +1,7 @@
 """Runs the bundle's programs with the bundle's libraries, each under a deadline."""
 
+import array
+import base64
 import contextlib
 import json
 import os
@@ -109,17 +111,23 @@ class Client:
         self.deadline = deadline
         self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
+    def post(self, path: str, body: object) -> Any:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        with self.opener.open(request, timeout=seconds_until(self.deadline)) as reply:
+            return json.load(reply)
+
+    def embed(self, prompts: list[list[int]]) -> list["array.array[float]"]:
+        """Of unit length."""
+        body = {"model": "model", "input": prompts, "encoding_format": "base64", "normalize": True}
+        items = self.post("/v1/embeddings", body)["data"]
+        return [array.array("f", base64.b64decode(item["embedding"])) for item in items]
+
     def complete(self, prompts: list[list[int]], tokens: int, **fields: object) -> list[dict[str, Any]]:
         """Greedy choices of exactly `tokens` tokens."""
         body = {"model": "model", "prompt": prompts, "max_tokens": tokens, "temperature": 0}
         body |= {"ignore_eos": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
-        request = urllib.request.Request(
-            f"{self.url}/v1/completions",
-            json.dumps(body | fields).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with self.opener.open(request, timeout=seconds_until(self.deadline)) as reply:
-            choices: list[dict[str, Any]] = json.load(reply)["choices"]
+        choices: list[dict[str, Any]] = self.post("/v1/completions", body | fields)["choices"]
         if [len(choice["token_ids"]) for choice in choices] != [tokens] * len(prompts):
             raise Failure(f"asked for {tokens} tokens after each of {len(prompts)} prompts, and got others")
         return choices

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import itertools
 import json
+import math
 import os
 import random
 import re
@@ -21,7 +22,7 @@ from typing import Any
 
 from bundle_runner import BIN, BUNDLE, Client, Failure, environment, run, run_python, serve
 from random_adapters import RANK, write_adapter
-from workloads import LLAMA_8B, LLAMA_70B, QWEN3_MOE, TINY, TINY_MOE, Workload, in_fp8
+from workloads import BERT_BASE, LLAMA_8B, LLAMA_70B, QWEN3_MOE, TINY, TINY_BERT, TINY_MOE, Workload, in_fp8
 
 # Ending the two servers of a stage that is cut short may take 20 more, and the promise is eight minutes.
 TOTAL_SECONDS = 450
@@ -33,6 +34,7 @@ TOLERANCES = {"float32": 1e-3, "float16": 0.025, "bfloat16": 0.2}
 PROMPT_LENGTHS = (1, 16, 17, 150)
 STEPS = 4
 ADAPTERS = 32
+EMBEDDING_DISTANCE = 0.014  # between unit vectors whose cosine is 0.9999
 
 
 class Skip(Exception):
@@ -180,6 +182,22 @@ def many_adapters(workload: Workload, deadline: float) -> str:
     return f"{adapted:,.0f} output tokens/s with {len(names)} adapters: {adapted / base:.0%} of the base's"
 
 
+def embeddings(workload: Workload, deadline: float) -> str:
+    """Inputs of every length up to `workload.tokens`. The CPU makes the same random weights."""
+    prompts = random_prompts([1 + i * 37 % workload.tokens for i in range(workload.requests)], 0)
+    with serve_random_weights(workload, "--device", "cpu", deadline=deadline) as reference:
+        wanted = reference.embed(prompts[:4])
+    parts = [prompts[first : first + 256] for first in range(0, len(prompts), 256)]
+    with serve_random_weights(workload, "-tp", 1, deadline=deadline) as server, ThreadPoolExecutor(8) as pool:
+        distance = max(map(math.dist, server.embed(parts[0]), wanted))
+        started = time.perf_counter()
+        list(pool.map(server.embed, parts))
+        seconds = time.perf_counter() - started
+    if not distance <= EMBEDDING_DISTANCE:
+        raise Failure(f"an embedding is {distance:.3g} from the CPU's; the limit is {EMBEDDING_DISTANCE}")
+    return f"{len(prompts) / seconds:,.0f} embeddings/s, at most {distance:.2g} from the CPU's"
+
+
 def same_bits(workload: Workload, shards: int, deadline: float) -> str:
     """Under --deterministic: prompts alone, in crowds, and with their own answers as part of the prompt."""
     steps = min(workload.tokens, 16)
@@ -240,6 +258,7 @@ def gpu_stages(gpus: int, tiny: bool) -> list[Stage]:
         stage("kernels", 60, run, [BIN / "gpu_kernels", *small]),
         *[stage(f"{each.name}, -tp {shards}", 120, engine, each, shards) for each, shards in layouts],
         stage("adapters", 90, many_adapters, workload),
+        stage("embeddings", 45, embeddings, TINY_BERT if tiny else BERT_BASE),
         stage("same bits under load", 120, same_bits, workload, min(gpus, 2 if tiny else 4)),
         stage("conformance under memcheck", 90, sanitized_conformance, "memcheck"),
         stage("PyTorch baseline", 90, baseline, small),

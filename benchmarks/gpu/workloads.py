@@ -36,6 +36,19 @@ def qwen3_moe(dense: dict[str, Any], experts: int, per_token: int) -> dict[str, 
     }
 
 
+def bert(hidden: int, layers: int, heads: int) -> dict[str, Any]:
+    return {
+        "architectures": ["BertModel"],
+        "model_type": "bert",
+        "hidden_size": hidden,
+        "intermediate_size": 4 * hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "vocab_size": 320,
+        "torch_dtype": "float16",
+    }
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -57,6 +70,8 @@ TINY = Workload(
     "a tiny model", llama(128, 128, 1, 2, 1, 320), tokens=4, sequences=4, requests=8, step_rows=16
 )
 TINY_MOE = replace(TINY, name="a tiny mixture of experts", config=qwen3_moe(TINY.config, 4, 2))
+BERT_BASE = Workload("BERT-base", bert(768, 12, 12), requests=8192)
+TINY_BERT = replace(TINY, name="a tiny encoder", config=bert(64, 1, 2) | {"max_position_embeddings": 16})
 
 
 def in_fp8(workload: Workload) -> list[Workload]:

@@ -57,6 +57,11 @@ def test_the_benchmarks_of_the_server_run(bundle):
     assert output.count("output tokens/s under load") == len(verdicts)
 
 
+def test_the_benchmark_of_embeddings_runs(bundle):
+    verdicts, output = check(bundle, "--only", "embeddings")
+    assert verdicts == {"embeddings": "passed"} and "embeddings/s" in output, output
+
+
 def test_stages_that_do_not_fit_the_time_are_left_for_a_later_run(bundle):
     # The collectives never end, so the first stage takes whatever time there is.
     first = "tiny model in float16, 2 shards"

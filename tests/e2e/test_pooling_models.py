@@ -1,11 +1,11 @@
 """Each encoder family, pooling and head against transformers and sentence-transformers, however it is split.
 
-Each model takes one shard count, and a few the CUDA harness. With TRIREME_EVERY_LAYOUT=1, each takes all.
+Each model takes one shard count, and a few the CUDA harness. With --thorough, each takes all.
 """
 
 import functools
+import itertools
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,15 +14,28 @@ import pytest
 
 import cuda_harness
 import pooling_models
+from checkpoints import write_weights
 from pooling_models import MODELS, PAIRS, TEXTS
 from serving import ROOT, Command, Server, wait_until
 
 with (ROOT / "tests/reference/golden/pooling.jsonl").open() as lines:
     GOLDEN = {line["name"]: line["outputs"] for line in map(json.loads, lines)}
 
-EVERY_LAYOUT = os.environ.get("TRIREME_EVERY_LAYOUT") == "1"
 # A decoder's longer texts then take several steps, and an encoder's take one to themselves.
 SMALL_STEPS = ("--max-num-batched-tokens", 37, "--max-num-seqs", 4, "--threads", 1)
+
+
+def pytest_generate_tests(metafunc):
+    thorough = metafunc.config.getoption("--thorough")
+    if "shards" in metafunc.fixturenames:
+        some = [(name, 3 - index % 3) for index, name in enumerate(MODELS)]
+        metafunc.parametrize(
+            ("name", "shards"), list(itertools.product(MODELS, (1, 2, 3))) if thorough else some
+        )
+    if "on_gpu" in metafunc.fixturenames:
+        metafunc.parametrize("on_gpu", MODELS if thorough else ["xlm-roberta-dense", "qwen2-steps"])
+    if "quantization" in metafunc.fixturenames:
+        metafunc.parametrize("quantization", ["int8", "fp8"] if thorough else ["int8"])
 
 
 @pytest.fixture(scope="module")
@@ -56,15 +69,6 @@ def assert_alike(outputs, name, least_cosine):
         assert np.dot(output, wanted) > least_cosine * np.linalg.norm(output) * np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize(
-    ("name", "shards"),
-    [
-        (name, shards)
-        for index, name in enumerate(MODELS)
-        for shards in (1, 2, 3)
-        if EVERY_LAYOUT or shards == 3 - index % 3
-    ],
-)
 def test_outputs_match_the_library_and_have_the_same_bits_alone(serve, name, shards):
     with serve(name, "--dtype", "float32", "-tp", shards) as server:
         together = raw_outputs(server, name)
@@ -74,8 +78,8 @@ def test_outputs_match_the_library_and_have_the_same_bits_alone(serve, name, sha
 
 
 @cuda_harness.needs_harness
-@pytest.mark.parametrize("name", MODELS if EVERY_LAYOUT else ["xlm-roberta-dense", "qwen2-steps"])
-def test_outputs_match_in_the_cuda_harness(folder_of, name):
+def test_outputs_match_in_the_cuda_harness(folder_of, on_gpu):
+    name = on_gpu
     with cuda_harness.serve(folder_of(name), *MODELS[name].options, "--dtype", "float32", "-tp", 2) as server:
         assert server.shards()[0]["device"] == "cuda:0"
         assert_golden(raw_outputs(server, name), name)
@@ -98,9 +102,8 @@ def test_an_encoder_has_the_same_bits_however_it_is_split_when_deterministic(ser
     assert outputs[0] == outputs[1]
 
 
-@pytest.mark.parametrize("format", ["int8", "fp8"] if EVERY_LAYOUT else ["int8"])
-def test_a_quantized_encoder_keeps_its_embeddings_close(serve, format):
-    with serve("bert", "--quantization", format, "-tp", 2) as server:
+def test_a_quantized_encoder_keeps_its_embeddings_close(serve, quantization):
+    with serve("bert", "--quantization", quantization, "-tp", 2) as server:
         assert_alike(raw_outputs(server, "bert"), "bert", 0.995)
 
 
@@ -119,6 +122,19 @@ def test_outputs_outlive_a_shard(serve, name, replicas):
         assert reply.result() == wanted
         assert server.get("/cluster")["replayed_sequences"] > 0
         server.wait_until_idle()
+
+
+def test_an_output_that_is_not_finite_fails_only_its_own_request(tmp_path):
+    model = MODELS["distilbert"]
+    tensors = pooling_models.random_tensors(model)
+    tensors["distilbert.embeddings.word_embeddings.weight"][ord("!")] = np.nan
+    write_weights(pooling_models.write_model(tmp_path, model), tensors, model.dtype)
+    with Server(tmp_path, "--threads", 1) as server, ThreadPoolExecutor() as pool:
+        broken = pool.submit(server.request, "POST", "/pooling", {"input": "no!"})
+        assert_golden(raw_outputs(server, "distilbert"), "distilbert")
+        status, text = broken.result()
+        assert status == 500 and "not finite" in text
+        assert_golden(raw_outputs(server, "distilbert"), "distilbert")
 
 
 def test_a_head_that_the_checkpoint_lacks_is_named(folder_of):
