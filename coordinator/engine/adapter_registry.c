@@ -70,7 +70,8 @@ static bool make_room(struct adapter_registry *registry, enum adapter_origin ori
     }
     if (origin < ORIGIN_REQUEST)
         return registry->entries.count - remembered < REGISTRY_MAX_NAMED ||
-               FAIL(error, "there are %d adapters already; unload some, or use --lora-dir", REGISTRY_MAX_NAMED);
+               FAIL(error, "there are %d adapters already; unload some, or use --lora-dir",
+                    REGISTRY_MAX_NAMED);
     if (oldest && remembered >= REGISTRY_MAX_REMEMBERED)
         drop(registry, oldest);
     return true;
@@ -93,8 +94,8 @@ static bool put(struct adapter_registry *registry, struct adapter *adapter, enum
     return true;
 }
 
-bool adapter_registry_enter(struct adapter_registry *registry, struct adapter *adapter, enum adapter_origin origin,
-                            bool may_replace, struct error *error)
+bool adapter_registry_enter(struct adapter_registry *registry, struct adapter *adapter,
+                            enum adapter_origin origin, bool may_replace, struct error *error)
 {
     pthread_mutex_lock(&registry->lock);
     bool ok = (may_replace || !entry_of(registry, adapter->name) ||
@@ -148,7 +149,8 @@ struct adapter *adapter_registry_open(struct adapter_registry *registry, const c
 {
     failure->is_missing = false;
     if (!*name || strlen(name) > ADAPTER_MAX_NAME_BYTES) {
-        error_format(&failure->error, "an adapter's name must have from 1 to %d bytes", ADAPTER_MAX_NAME_BYTES);
+        error_format(&failure->error, "an adapter's name must have from 1 to %d bytes",
+                     ADAPTER_MAX_NAME_BYTES);
         return NULL;
     }
     bool is_from_hub = !file_is_folder(source);
@@ -166,8 +168,8 @@ struct adapter *adapter_registry_open(struct adapter_registry *registry, const c
 
 /* Enters what was read in the place of `old`, which may be NULL, unless the name has been given to another
  * meanwhile. Requests that read the same files at once all end up with one adapter, and so with one slot. */
-static struct adapter *settle(struct adapter_registry *registry, const struct adapter *old, struct adapter *fresh,
-                              enum adapter_origin origin)
+static struct adapter *settle(struct adapter_registry *registry, const struct adapter *old,
+                              struct adapter *fresh, enum adapter_origin origin)
 {
     pthread_mutex_lock(&registry->lock);
     const struct entry *entry = entry_of(registry, fresh->name);
@@ -183,7 +185,8 @@ static struct adapter *settle(struct adapter_registry *registry, const struct ad
     return fresh;
 }
 
-/* Files that are gone or half written leave the adapter as it was: it goes on serving while it is resident. */
+/* Files that are gone or half written leave the adapter as it was: it goes on serving while it is resident.
+ */
 static struct adapter *follow(struct adapter_registry *registry, struct entry known)
 {
     struct adapter *old = known.adapter;
@@ -197,7 +200,8 @@ static struct adapter *follow(struct adapter_registry *registry, struct entry kn
         adapter_release(old);
         return fresh;
     }
-    log_warning("keeping an adapter as it was, since its new files cannot be used: %s", failure.error.message);
+    log_warning("keeping an adapter as it was, since its new files cannot be used: %s",
+                failure.error.message);
     pthread_mutex_lock(&registry->lock);
     struct entry *entry = entry_of(registry, old->name);
     if (entry && entry->adapter == old)
@@ -235,8 +239,9 @@ static char *locate(const struct adapter_registry *registry, const char *name)
         return NULL;
     char *root = realpath(registry->folder, NULL);
     char *folder = root ? path_below(root, root, name) : NULL;
-    if (folder && !(file_exists(folder, ADAPTER_CONFIG_FILE) && stays_below(root, folder, ADAPTER_CONFIG_FILE) &&
-                    stays_below(root, folder, ADAPTER_WEIGHTS_FILE))) {
+    if (folder &&
+        !(file_exists(folder, ADAPTER_CONFIG_FILE) && stays_below(root, folder, ADAPTER_CONFIG_FILE) &&
+          stays_below(root, folder, ADAPTER_WEIGHTS_FILE))) {
         free(folder);
         folder = NULL;
     }
@@ -253,8 +258,8 @@ static void forget(struct adapter_registry *registry, const struct adapter *adap
     pthread_mutex_unlock(&registry->lock);
 }
 
-static struct adapter *find_in_folder(struct adapter_registry *registry, const char *name, struct adapter *old,
-                                      struct adapter_failure *failure)
+static struct adapter *find_in_folder(struct adapter_registry *registry, const char *name,
+                                      struct adapter *old, struct adapter_failure *failure)
 {
     char *folder = locate(registry, name);
     struct adapter *adapter = NULL;
@@ -276,12 +281,13 @@ struct adapter *adapter_registry_find(struct adapter_registry *registry, const c
                                       struct adapter_failure *failure)
 {
     struct entry known = recall(registry, name);
-    return known.adapter && known.origin != ORIGIN_FOLDER ? follow(registry, known)
-                                                          : find_in_folder(registry, name, known.adapter, failure);
+    return known.adapter && known.origin != ORIGIN_FOLDER
+               ? follow(registry, known)
+               : find_in_folder(registry, name, known.adapter, failure);
 }
 
-struct adapter *adapter_registry_find_at(struct adapter_registry *registry, const char *name, const char *source,
-                                         struct adapter_failure *failure)
+struct adapter *adapter_registry_find_at(struct adapter_registry *registry, const char *name,
+                                         const char *source, struct adapter_failure *failure)
 {
     struct entry known = recall(registry, name);
     if (known.adapter && strcmp(known.adapter->source, source) == 0)
@@ -292,8 +298,8 @@ struct adapter *adapter_registry_find_at(struct adapter_registry *registry, cons
         bool is_same = adapter->stamp == known.adapter->stamp;
         adapter_release(adapter);
         adapter = is_same ? adapter_keep(known.adapter) : NULL;
-        error_format(&failure->error, "the adapter `%s` was loaded from another path; give this one another name",
-                     name);
+        error_format(&failure->error,
+                     "the adapter `%s` was loaded from another path; give this one another name", name);
     } else if (adapter) {
         adapter = settle(registry, known.adapter, adapter, ORIGIN_REQUEST);
     }
