@@ -1,0 +1,118 @@
+"""The first token after a picture against transformers', for benchmarks/compare. Run alone, it is the peer."""
+
+import argparse
+import base64
+import importlib
+import io
+import json
+import os
+import random
+import statistics
+import struct
+import subprocess
+import sys
+import time
+import zlib
+
+from servers import Server, machine_limits, serve, trireme_command
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QUESTION = {"type": "text", "text": "Describe this picture."}
+
+# Seconds, the prompt's length, and the first token.
+Answer = tuple[float, int, int]
+
+
+def picture(width: int, height: int, seed: int) -> str:
+    """A PNG of noise in base64. No two tiles are alike, so no cache helps."""
+    generator = random.Random(seed)
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0),
+        b"IDAT": zlib.compress(b"".join(b"\0" + generator.randbytes(3 * width) for _ in range(height))),
+        b"IEND": b"",
+    }
+    file = b"\x89PNG\r\n\x1a\n" + b"".join(
+        len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4)
+        for name, data in chunks.items()
+    )
+    return base64.b64encode(file).decode()
+
+
+def ask_server(server: Server, png: str, edge: int) -> Answer:
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png}"}}
+    body = {
+        "messages": [{"role": "user", "content": [image, QUESTION]}],
+        "mm_processor_kwargs": {"size": {"longest_edge": edge}},
+        "max_tokens": 1,
+        "temperature": 0,
+        "return_token_ids": True,
+    }
+    start = time.perf_counter()
+    status, text = server.request("/v1/chat/completions", body)
+    if status != 200:
+        raise SystemExit(f"the server answered {status}: {text.decode(errors='replace')}")
+    reply = json.loads(text)
+    return time.perf_counter() - start, len(reply["prompt_token_ids"]), reply["choices"][0]["token_ids"][0]
+
+
+def ask_peer(peer: "subprocess.Popen[str]", png: str, edge: int) -> Answer:
+    assert peer.stdin and peer.stdout
+    print(json.dumps([png, edge]), file=peer.stdin, flush=True)
+    if not (line := peer.stdout.readline()):
+        raise SystemExit("the peer has ended; --python must name a Python that has transformers and Pillow")
+    seconds, length, token = json.loads(line)
+    return seconds, length, token
+
+
+def first_token_after_picture(arguments: argparse.Namespace) -> None:
+    limits = machine_limits()
+    width, height = arguments.picture
+    command = [arguments.python, __file__, arguments.model]
+    print("| Longest edge | Prompt | Trireme, s | transformers | Ratio | Same token | Limits |")
+    print("|--:|--:|--:|--:|--:|--:|---|")
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,
+        serve(trireme_command(arguments.model, *arguments.options)) as server,
+    ):
+        ask_peer(peer, picture(8, 8, -1), 8)
+        ask_server(server, picture(8, 8, -1), 8)
+        for edge in arguments.edges:
+            rounds = []
+            for seed in range(arguments.rounds):
+                png = picture(width, height, edge * 100 + seed)
+                first = ask_server(server, png, edge) if seed % 2 else None
+                theirs = ask_peer(peer, png, edge)
+                rounds.append((first or ask_server(server, png, edge), theirs))
+            ratios = [theirs[0] / ours[0] for ours, theirs in rounds]
+            medians = [statistics.median(pair[side][0] for pair in rounds) for side in (0, 1)]
+            print(
+                f"| {edge} | {rounds[0][0][1]} | {medians[0]:.1f} | {medians[1]:.1f} | "
+                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | "
+                f"{sum(ours[1:] == theirs[1:] for ours, theirs in rounds)} of {len(rounds)} | "
+                f"{limits['read_gbps']:.0f} GB/s, {limits['float32_gflops']:.0f} GFLOP/s |",
+                flush=True,
+            )
+
+
+def be_the_peer(name: str) -> None:
+    """In float32, which is its fastest on a CPU without bfloat16 products. Its time starts at the file."""
+    torch, transformers, pillow = map(importlib.import_module, ("torch", "transformers", "PIL.Image"))
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(name, backend="pil")
+    messages = [{"role": "user", "content": [{"type": "image"}, QUESTION]}]
+    for line in sys.stdin:
+        png, edge = json.loads(line)
+        start = time.perf_counter()
+        inputs = processor(
+            text=processor.apply_chat_template(messages, add_generation_prompt=True),
+            images=[pillow.open(io.BytesIO(base64.b64decode(png)))],
+            size={"longest_edge": edge},
+            return_tensors="pt",
+        )
+        *prompt, token = model.generate(**inputs, max_new_tokens=1, do_sample=False)[0].tolist()
+        print(json.dumps([time.perf_counter() - start, len(prompt), token]), flush=True)
+
+
+if __name__ == "__main__":
+    be_the_peer(sys.argv[1])
