@@ -19,10 +19,13 @@
 /* A body that arrives at least this fast never runs out of time. */
 #define SLOWEST_BYTES_PER_SECOND (32.0 * KIB)
 #define RECHECK_SECONDS 0.1
-#define TOO_MUCH_HELD "the server holds too many bytes of other requests; try again, or raise --max-buffered-bytes"
+#define CATCH_UP_SECONDS 0.002
+#define TOO_MUCH_HELD \
+    "the server holds too many bytes of other requests; try again, or raise --max-buffered-bytes"
 
 enum state {
     RECEIVING,
+    RECEIVED, /* and due to be handed on */
     ANSWERING,
     SENDING,   /* the rest of an answer that has ended */
     LINGERING, /* dropping input, because closing on unread bytes would destroy the answer on its way */
@@ -36,7 +39,8 @@ struct connection {
     bool keep_alive;
     bool input_ended;
     bool read_awaits_room;
-    bool doomed; /* to be closed in this turn of the loop */
+    bool is_due;
+    bool doomed; /* due to be closed, or closed */
     bool abrupt;
     bool holds_place;
     double used_at;  /* when it opened, or its last request began or ended */
@@ -55,6 +59,7 @@ struct connection {
     void *context;
     TAILQ_ENTRY(connection) all;
     TAILQ_ENTRY(connection) spare;
+    TAILQ_ENTRY(connection) due;
 };
 
 static size_t unanswered;
@@ -80,6 +85,25 @@ static void touch(struct connection *connection)
     connection->used_at = clock_seconds();
     TAILQ_REMOVE(&connection->pool->spare, connection, spare);
     TAILQ_INSERT_TAIL(&connection->pool->spare, connection, spare);
+}
+
+/* Thousands of clients may come or go at once. What that costs is spread over turns of the loop, so that
+ * streams and health checks get theirs in between. */
+static void postpone(struct connection *connection)
+{
+    struct connections *pool = connection->pool;
+    if (TAILQ_EMPTY(&pool->due) && !pool->is_catching_up)
+        event_active(pool->catch_up, EV_TIMEOUT, 0);
+    if (!connection->is_due)
+        TAILQ_INSERT_TAIL(&pool->due, connection, due);
+    connection->is_due = true;
+}
+
+static void leave_due(struct connection *connection)
+{
+    if (connection->is_due)
+        TAILQ_REMOVE(&connection->pool->due, connection, due);
+    connection->is_due = false;
 }
 
 static void forget_request(struct connection *connection)
@@ -112,6 +136,7 @@ static void close_now(struct connection *connection)
     unanswered -= connection->state == ANSWERING || connection->state == SENDING;
     connection->pool->buffered_bytes -= (int64_t)evbuffer_get_length(connection->unsent);
     connection->doomed = true;
+    leave_due(connection);
     event_free(connection->readable);
     event_free(connection->writable);
     event_free(connection->timer);
@@ -129,7 +154,8 @@ static void close_soon(struct connection *connection)
     connection->doomed = true;
     event_del(connection->readable);
     event_del(connection->writable);
-    event_active(connection->timer, EV_TIMEOUT, 0);
+    event_del(connection->timer);
+    postpone(connection);
 }
 
 static void drop(struct connection *connection, const char *reason)
@@ -159,9 +185,8 @@ static void after_answer(struct connection *connection)
     const struct http_limits *limits = &connection->pool->limits;
     wake_after(connection->timer, connection->keep_alive ? limits->idle_timeout : limits->receive_timeout);
     CHECK(event_add(connection->readable, NULL) == 0);
-    /* Through the timer, a request that came early lets the other connections go first. */
     if (connection->input.length > 0)
-        wake_after(connection->timer, 0);
+        postpone(connection);
 }
 
 /* Returns how many bytes the socket took. */
@@ -227,8 +252,8 @@ static bool flush(struct connection *connection)
     for (size_t left; writes < WRITES_PER_TURN && (left = evbuffer_get_length(connection->unsent));
          writes++) {
         size_t length = MIN(left, MAX(evbuffer_get_contiguous_space(connection->unsent), HTTP_SMALL_BYTES));
-        size_t sent =
-            write_some(connection, (const char *)evbuffer_pullup(connection->unsent, (ssize_t)length), length);
+        size_t sent = write_some(connection,
+                                 (const char *)evbuffer_pullup(connection->unsent, (ssize_t)length), length);
         if (sent == 0)
             break;
         evbuffer_drain(connection->unsent, sent);
@@ -296,12 +321,11 @@ bool connection_take_place(struct connection *connection, struct http_fault *fau
 
 void connection_begin_answer(struct connection *connection)
 {
-    CHECK(connection->state == RECEIVING);
+    CHECK(connection->state == RECEIVING || connection->state == RECEIVED);
     unanswered++;
     connection->state = ANSWERING;
     connection->keep_alive = connection->request.keep_alive && connection->request.part == HTTP_END;
-    if (!connection->doomed)
-        event_del(connection->timer);
+    event_del(connection->timer);
 }
 
 void connection_end_answer(struct connection *connection)
@@ -377,6 +401,16 @@ static double seconds_left(const struct connection *connection)
            (double)connection->received / SLOWEST_BYTES_PER_SECOND - clock_seconds();
 }
 
+static void hand_on(struct connection *connection)
+{
+    if (connection->holds_place && connection->state == RECEIVING) {
+        connection->state = RECEIVED;
+        postpone(connection);
+    } else {
+        connection->pool->events.on_request(connection->pool->events.context, connection);
+    }
+}
+
 static void parse(struct connection *connection)
 {
     bool begins = !connection->has_begun;
@@ -393,7 +427,7 @@ static void parse(struct connection *connection)
     if (progress == HTTP_FAULT)
         refuse(connection, &fault);
     else if (progress == HTTP_COMPLETE)
-        connection->pool->events.on_request(connection->pool->events.context, connection);
+        hand_on(connection);
     else if (!has_room(connection))
         refuse(connection, &(struct http_fault){HTTP_TOO_MANY_REQUESTS, {TOO_MUCH_HELD}});
     else if (begins)
@@ -404,7 +438,7 @@ static void on_input_ended(struct connection *connection)
 {
     /* A client may end its input and still wait for the answer, but nothing long is done for one. */
     if (connection->state != ANSWERING || connection->on_lost) {
-        close_now(connection);
+        close_soon(connection);
         return;
     }
     connection->input_ended = true;
@@ -416,12 +450,12 @@ static void on_readable(evutil_socket_t unused, short events, void *argument)
     (void)unused, (void)events;
     static char bytes[READ_BYTES];
     struct connection *connection = argument;
+    if (connection->is_due)
+        return;
     if (connection->input.length > 0) {
         /* The next request came early. Those behind it stay in the socket. */
-        if (connection->state == ANSWERING) {
-            event_del(connection->readable);
-            wake_after(connection->timer, RECHECK_SECONDS);
-        }
+        event_del(connection->readable);
+        wake_after(connection->timer, RECHECK_SECONDS);
         return;
     }
     ssize_t count = channel_read(&connection->channel, bytes, sizeof bytes);
@@ -432,7 +466,7 @@ static void on_readable(evutil_socket_t unused, short events, void *argument)
     } else if (count == CHANNEL_ENDED) {
         on_input_ended(connection);
     } else if (count == CHANNEL_BROKEN) {
-        close_now(connection);
+        close_soon(connection);
     } else if (count == CHANNEL_AWAITS_ROOM) {
         connection->read_awaits_room = true;
         count_unsent(connection, 0);
@@ -447,11 +481,12 @@ static void check_sender(struct connection *connection)
     double left = seconds_left(connection);
     if (!connection->request.path && connection->request.line.length == 0) {
         channel_end_output(&connection->channel);
-        close_now(connection);
+        close_soon(connection);
     } else if (left > 0) {
         wake_after(connection->timer, left);
     } else {
-        error_format(&fault.error, "the request has not all come in %g s; send faster, or raise --receive-timeout",
+        error_format(&fault.error,
+                     "the request has not all come in %g s; send faster, or raise --receive-timeout",
                      connection->pool->limits.receive_timeout);
         refuse(connection, &fault);
     }
@@ -462,11 +497,11 @@ static void on_timer(evutil_socket_t unused, short events, void *argument)
     (void)unused, (void)events;
     struct connection *connection = argument;
     struct pollfd departure = {.fd = connection->channel.socket, .events = POLLRDHUP};
-    if (connection->doomed || connection->state == LINGERING)
-        close_now(connection);
-    else if (connection->state == RECEIVING)
-        (connection->input.length > 0 ? parse : check_sender)(connection);
-    else if (connection->state == ANSWERING && connection->on_lost && poll(&departure, 1, 0) > 0)
+    if (connection->is_due)
+        return;
+    if (connection->state == RECEIVING)
+        check_sender(connection);
+    else if (connection->state == LINGERING || (connection->on_lost && poll(&departure, 1, 0) > 0))
         close_soon(connection);
     else if (connection->state == ANSWERING)
         wake_after(connection->timer, RECHECK_SECONDS);
@@ -474,8 +509,29 @@ static void on_timer(evutil_socket_t unused, short events, void *argument)
 
 /* The pool */
 
+static void catch_up(evutil_socket_t unused, short events, void *argument)
+{
+    (void)unused, (void)events;
+    struct connections *pool = argument;
+    double end = clock_seconds() + CATCH_UP_SECONDS;
+    pool->is_catching_up = true;
+    do {
+        struct connection *connection = TAILQ_FIRST(&pool->due);
+        if (!connection)
+            break;
+        leave_due(connection);
+        (connection->doomed ? close_now : connection->state == RECEIVED ? hand_on : parse)(connection);
+    } while (clock_seconds() < end);
+    pool->is_catching_up = false;
+    if (!TAILQ_EMPTY(&pool->due))
+        wake_after(pool->catch_up, 0);
+}
+
 void connections_init(struct connections *pool)
 {
+    pool->catch_up = evtimer_new(pool->loop, catch_up, pool);
+    CHECK(pool->catch_up);
+    TAILQ_INIT(&pool->due);
     TAILQ_INIT(&pool->all);
     TAILQ_INIT(&pool->spare);
 }
@@ -519,4 +575,5 @@ void connections_close(struct connections *pool)
         if (is_open(connection))
             close_now(connection);
     }
+    event_free(pool->catch_up);
 }

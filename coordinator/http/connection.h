@@ -33,6 +33,9 @@ struct connections {
 
     TAILQ_HEAD(, connection) all;
     TAILQ_HEAD(, connection) spare; /* those that hold no place, the longest unused first */
+    TAILQ_HEAD(, connection) due;   /* those that wait for `catch_up`, in order */
+    struct event *catch_up;
+    bool is_catching_up;
     int32_t count;
     int32_t places_taken;
     int64_t buffered_bytes;
