@@ -1,4 +1,4 @@
-"""The first token after a picture against transformers', for benchmarks/compare. Run alone, it is the peer."""
+"""The first token after a picture, against transformers, for benchmarks/compare. Alone, it is the peer."""
 
 import argparse
 import base64
@@ -6,14 +6,12 @@ import importlib
 import io
 import json
 import os
-import random
 import statistics
-import struct
 import subprocess
 import sys
 import time
-import zlib
 
+from random_picture import random_picture
 from servers import Server, machine_limits, serve, trireme_command
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -21,21 +19,6 @@ QUESTION = {"type": "text", "text": "Describe this picture."}
 
 # Seconds, the prompt's length, and the first token.
 Answer = tuple[float, int, int]
-
-
-def picture(width: int, height: int, seed: int) -> str:
-    """A PNG of noise in base64. No two tiles are alike, so no cache helps."""
-    generator = random.Random(seed)
-    chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0),
-        b"IDAT": zlib.compress(b"".join(b"\0" + generator.randbytes(3 * width) for _ in range(height))),
-        b"IEND": b"",
-    }
-    file = b"\x89PNG\r\n\x1a\n" + b"".join(
-        len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4)
-        for name, data in chunks.items()
-    )
-    return base64.b64encode(file).decode()
 
 
 def ask_server(server: Server, png: str, edge: int) -> Answer:
@@ -74,12 +57,12 @@ def first_token_after_picture(arguments: argparse.Namespace) -> None:
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,
         serve(trireme_command(arguments.model, *arguments.options)) as server,
     ):
-        ask_peer(peer, picture(8, 8, -1), 8)
-        ask_server(server, picture(8, 8, -1), 8)
+        ask_peer(peer, random_picture(8, 8, -1), 8)
+        ask_server(server, random_picture(8, 8, -1), 8)
         for edge in arguments.edges:
             rounds = []
             for seed in range(arguments.rounds):
-                png = picture(width, height, edge * 100 + seed)
+                png = random_picture(width, height, edge * 100 + seed)
                 first = ask_server(server, png, edge) if seed % 2 else None
                 theirs = ask_peer(peer, png, edge)
                 rounds.append((first or ask_server(server, png, edge), theirs))

@@ -123,6 +123,14 @@ class Client:
         items = self.post("/v1/embeddings", body)["data"]
         return [array.array("f", base64.b64decode(item["embedding"])) for item in items]
 
+    def look(self, png: str, edge: int) -> list[float]:
+        """The highest logprobs after a picture in base64, at this resolution."""
+        body = {"model": "model", "messages": [{"role": "user", "content": ""}], "images": [png]}
+        settings = {"max_tokens": 1, "logprobs": True, "top_logprobs": 5}
+        resolution = {"mm_processor_kwargs": {"size": {"longest_edge": edge}}}
+        (choice,) = self.post("/v1/chat/completions", body | settings | resolution)["choices"]
+        return [each["logprob"] for each in choice["logprobs"]["content"][0]["top_logprobs"]]
+
     def complete(self, prompts: list[list[int]], tokens: int, **fields: object) -> list[dict[str, Any]]:
         """Greedy choices of exactly `tokens` tokens."""
         body = {"model": "model", "prompt": prompts, "max_tokens": tokens, "temperature": 0}

@@ -22,7 +22,20 @@ from typing import Any
 
 from bundle_runner import BIN, BUNDLE, Client, Failure, environment, run, run_python, serve
 from random_adapters import RANK, write_adapter
-from workloads import BERT_BASE, LLAMA_8B, LLAMA_70B, QWEN3_MOE, TINY, TINY_BERT, TINY_MOE, Workload, in_fp8
+from random_picture import random_picture
+from workloads import (
+    BERT_BASE,
+    LLAMA_8B,
+    LLAMA_70B,
+    QWEN3_MOE,
+    SMOLVLM,
+    TINY,
+    TINY_BERT,
+    TINY_MOE,
+    TINY_VISION,
+    Workload,
+    in_fp8,
+)
 
 # Ending the two servers of a stage that is cut short may take 20 more, and the promise is eight minutes.
 TOTAL_SECONDS = 450
@@ -198,6 +211,31 @@ def embeddings(workload: Workload, deadline: float) -> str:
     return f"{len(prompts) / seconds:,.0f} embeddings/s, at most {distance:.2g} from the CPU's"
 
 
+def images(workload: Workload, deadline: float) -> str:
+    """One tile against the CPU, and then pictures of five tiles."""
+    tile = workload.config["vision_config"]["image_size"]
+    first, *pictures = (random_picture(tile, tile, seed) for seed in range(1 + workload.requests))
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer = json.loads((BUNDLE / "models/grouped/tokenizer.json").read_text())
+        added = tokenizer["added_tokens"]
+        added.append(added[0] | {"id": workload.config["image_token_id"], "content": "<image>"})
+        Path(scratch, "tokenizer.json").write_text(json.dumps(tokenizer))
+        text = ("--tokenizer", scratch, "--chat-template", "{{ messages[0].content }}")
+        with serve_random_weights(workload, *text, "--device", "cpu", deadline=deadline) as reference:
+            wanted = reference.look(first, tile)
+        with (
+            serve_random_weights(workload, *text, "-tp", 1, deadline=deadline) as server,
+            ThreadPoolExecutor(8) as pool,
+        ):
+            error = max(abs(one - other) for one, other in zip(server.look(first, tile), wanted, strict=True))
+            started = time.perf_counter()
+            list(pool.map(server.look, pictures, itertools.repeat(2 * tile)))
+            seconds = time.perf_counter() - started
+    if not error <= TOLERANCES["float16"]:
+        raise Failure(f"a logprob is off by {error:.3g}; the limit is {TOLERANCES['float16']}")
+    return f"{len(pictures) / seconds:,.1f} pictures/s; largest logprob error {error:.2g}"
+
+
 def same_bits(workload: Workload, shards: int, deadline: float) -> str:
     """Under --deterministic: prompts alone, in crowds, and with their own answers as part of the prompt."""
     steps = min(workload.tokens, 16)
@@ -259,6 +297,7 @@ def gpu_stages(gpus: int, tiny: bool) -> list[Stage]:
         *[stage(f"{each.name}, -tp {shards}", 120, engine, each, shards) for each, shards in layouts],
         stage("adapters", 90, many_adapters, workload),
         stage("embeddings", 45, embeddings, TINY_BERT if tiny else BERT_BASE),
+        stage("images", 60, images, TINY_VISION if tiny else SMOLVLM),
         stage("same bits under load", 120, same_bits, workload, min(gpus, 2 if tiny else 4)),
         stage("conformance under memcheck", 90, sanitized_conformance, "memcheck"),
         stage("PyTorch baseline", 90, baseline, small),

@@ -49,6 +49,19 @@ def bert(hidden: int, layers: int, heads: int) -> dict[str, Any]:
     }
 
 
+def idefics3(text: dict[str, Any], hidden: int, layers: int, tile: int) -> dict[str, Any]:
+    tower = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "num_attention_heads": hidden // 64}
+    return {
+        "architectures": ["Idefics3ForConditionalGeneration"],
+        "model_type": "idefics3",
+        "text_config": text,
+        "vision_config": tower | {"num_hidden_layers": layers, "image_size": tile, "patch_size": 16},
+        "scale_factor": 4,
+        "image_token_id": 267,  # the first that the tiny models' tokenizer leaves free
+        "torch_dtype": "float16",
+    }
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -72,6 +85,10 @@ TINY = Workload(
 TINY_MOE = replace(TINY, name="a tiny mixture of experts", config=qwen3_moe(TINY.config, 4, 2))
 BERT_BASE = Workload("BERT-base", bert(768, 12, 12), requests=8192)
 TINY_BERT = replace(TINY, name="a tiny encoder", config=bert(64, 1, 2) | {"max_position_embeddings": 16})
+SMOLVLM = Workload(
+    "SmolVLM-256M", idefics3(llama(576, 1536, 30, 9, 3, 49280), 768, 12, 512), sequences=64, requests=64
+)
+TINY_VISION = replace(TINY, name="a tiny tower", config=idefics3(TINY.config, 64, 1, 64), requests=2)
 
 
 def in_fp8(workload: Workload) -> list[Workload]:

@@ -174,6 +174,8 @@ static void write_cluster(struct exposition *to, const struct engine *engine,
                   "Times that a replica's shards were started again.");
     write_counter(to, "trireme_replayed_requests_total", counts->replayed,
                   "Sequences that were on a replica when it was lost.");
+    write_counter(to, "trireme_image_tiles_encoded_total", counts->schedulers.tiles_encoded,
+                  "Tiles of images that have passed the vision tower.");
     write_shard_seconds(to, engine, "trireme_shard_compute_seconds_total",
                         offsetof(struct link_times, compute),
                         "A shard's time in steps, less that in collectives.");

@@ -1,4 +1,4 @@
-"""Images in chats: transformers' answers on every layout and back end, the caches, and faults across an image."""
+"""Images in chats: transformers' answers on every layout and back end, the caches, and faults."""
 
 import json
 import os
@@ -98,6 +98,7 @@ def test_the_cuda_back_end_does_too(model, options, tolerance):
 def work(server, turns, **fields):
     """The choices, the tokens found in the prefix cache, and the tiles that passed the tower."""
     before = server.scheduler()["image_tiles_encoded"]
+    assert f"trireme_image_tiles_encoded_total {before}\n" in server.request("GET", "/metrics")[1]
     reply = ask(server, turns, **fields)
     cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
     return reply["choices"], cached, server.scheduler()["image_tiles_encoded"] - before
