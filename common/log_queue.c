@@ -11,7 +11,7 @@
 #include "common/numbers.h"
 
 #define MAX_QUEUED_BYTES MIB
-#define PATIENCE_SECONDS 1
+#define PATIENCE_SECONDS 2
 
 static struct {
     pthread_mutex_t lock;
@@ -84,13 +84,12 @@ void log_queue_start(void)
 
 void log_queue_flush(void)
 {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += PATIENCE_SECONDS;
     pthread_mutex_lock(&queue.lock);
-    for (int late = 0; queue.unwritten > 0 && !late;) {
-        struct timespec deadline;
-        clock_gettime(CLOCK_REALTIME, &deadline);
-        deadline.tv_sec += PATIENCE_SECONDS;
+    for (int late = 0; queue.unwritten > 0 && !late;)
         late = pthread_cond_timedwait(&queue.emptied, &queue.lock, &deadline);
-    }
     pthread_mutex_unlock(&queue.lock);
 }
 

@@ -9,7 +9,7 @@
 /* Until this call, and always when standard error is a file, lines are written at once. Call it after the
  * last fork whose child logs. */
 void log_queue_start(void);
-/* Before the process ends: waits for the queued lines to leave, but only while they do. */
+/* Before the process ends: gives the queued lines a moment to leave. */
 void log_queue_flush(void);
 
 /* For log.c: whole lines, with no NUL. False if the queue is full. */

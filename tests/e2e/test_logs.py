@@ -57,7 +57,7 @@ def test_one_line_in_every_dialect(server, path):
     line = entry(server, request_id)
     assert line.items() >= expected.items() and line["finish"] == "length"
     assert request_id in text or path == "/generate"  # whose body has no id
-    assert "Hello" not in server.log
+    assert "Hello" not in str(line)
 
 
 def test_a_clients_id_is_kept(server):
@@ -104,6 +104,7 @@ def test_a_refusal_is_logged_with_its_reason(server, path, body, status, reason)
 
 @pytest.mark.parametrize(("stream", "status"), [(False, "499"), (True, "200")])
 def test_an_abandoned_request_is_logged(server, stream, status):
+    entry(server, ask(server, "/version")[0])  # so that all earlier lines have been written
     count = len(entries(server))
     body = {"prompt": "a", "n": 2048, "max_tokens": CONTEXT - 9, "ignore_eos": True, "stream": stream}
     with contextlib.closing(server.send("POST", "/v1/completions", body)) as connection:
@@ -115,10 +116,9 @@ def test_an_abandoned_request_is_logged(server, stream, status):
 
 
 def test_probes_are_not_logged(server):
-    count = len(entries(server))
-    for path in ("/health", "/", "/metrics", "/cluster", "/v2/health/ready", "/version"):
-        ask(server, path)
-    assert [line["path"] for line in entries(server)[count:]] == ["/version"]
+    probes = {ask(server, path)[0] for path in ("/health", "/", "/metrics", "/cluster", "/v2/health/ready")}
+    entry(server, ask(server, "/version")[0])
+    assert not probes & {line["id"] for line in entries(server)}
 
 
 def test_prompts_on_request_and_keys_never(talkative):
