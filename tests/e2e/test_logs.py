@@ -44,9 +44,14 @@ def entry(server, request_id):
     return found
 
 
+def pass_some_intervals(server):
+    for _ in range(200):
+        ask(server, "/health")
+
+
 @pytest.fixture(scope="module")
 def talkative(tiny_model):
-    with Server(tiny_model(), "--api-key", KEY, "--max-log-len", 60, "--log-stats-interval", 0.05) as running:
+    with Server(tiny_model(), "--api-key", KEY, "--max-log-len", 60, "--log-stats-interval", 0.01) as running:
         yield running
 
 
@@ -146,34 +151,27 @@ def test_statistics_come_only_with_work(talkative):
     wait_until(lambda: sum(int(ended) for _, ended in summaries()) == before + 3, "a summary")
     assert any(float(rate) > 0 for rate, _ in summaries())
     count = len(summaries())
-    for _ in range(200):  # which takes several intervals
-        ask(talkative, "/health")
+    pass_some_intervals(talkative)
     assert len(summaries()) == count
 
 
 def test_both_can_be_turned_off(tiny_model):
-    flags = [
-        "--disable-log-requests",
-        "--disable-log-stats",
-        "--max-log-len",
-        9,
-        "--log-stats-interval",
-        0.01,
-    ]
-    with Server(tiny_model(), *flags) as server:
-        server.complete("a", max_tokens=CONTEXT - 9, n=8)
+    flags = ["--disable-log-requests", "--disable-log-stats", "--log-stats-interval", 0.01]
+    with Server(tiny_model(), *flags, "--max-log-len", 9) as server:
+        server.complete("a", max_tokens=1)
+        pass_some_intervals(server)
     assert "request id" not in server.log and "statistics" not in server.log
 
 
 def test_a_commands_own_server_is_quiet(tiny_model, tmp_path):
-    flags = ["--num-prompts", 2, "--input-len", 4, "--output-len", 200, "--log-stats-interval", 0.01]
+    flags = ["--num-prompts", 2, "--input-len", 4, "--output-len", 60, "--log-stats-interval", 0.01]
     bench = Command("bench", tiny_model(), "--device", "cpu", *flags, cwd=tmp_path)
     assert "Total generated tokens" in bench.result()
     assert "request id" not in bench.log and "statistics" not in bench.log
 
 
 def test_a_log_that_nobody_reads_stops_nothing(tiny_model):
-    command = [TRIREME, "serve", tiny_model(), "--device", "cpu", "--port", "0", "--max-log-len", "1000000"]
+    command = [TRIREME, "serve", tiny_model(), "--device", "cpu", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             fcntl.fcntl(process.stderr, fcntl.F_SETPIPE_SZ, os.sysconf("SC_PAGESIZE"))
@@ -182,21 +180,20 @@ def test_a_log_that_nobody_reads_stops_nothing(tiny_model):
             )
             connection = http.client.HTTPConnection("127.0.0.1", port, timeout=DEADLINE_SECONDS)
 
-            def overfill():
-                """Each line has 60 KB, since a control character takes six bytes in it."""
-                body = json.dumps({"prompt": ["\1" * 500] * 20, "max_tokens": 1})
-                for _ in range(24):
-                    connection.request("POST", "/v1/completions", body)
-                    assert len(json.load(connection.getresponse())["choices"]) == 20
+            def add_lines(count):
+                """Each has over 1 KiB, since a control character takes six bytes in it."""
+                for _ in range(count):
+                    connection.request("POST", "/v1/completions", json.dumps({"model": "\1" * 200}))
+                    assert b"does not exist" in connection.getresponse().read()
 
-            overfill()
+            add_lines(1024)
             for line in process.stderr:
                 if "WARNING lines were lost" in line:
                     break
-                connection.request("GET", "/version")
+                connection.request("GET", "/version")  # the warning comes with the next line that fits
                 connection.getresponse().read()
             assert int(line.split()[-1]) > 0
-            overfill()
+            add_lines(128)
             process.send_signal(signal.SIGTERM)
             assert process.wait(DEADLINE_SECONDS) == 0
         finally:

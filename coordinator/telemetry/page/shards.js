@@ -32,7 +32,7 @@ function timeBar(shares) {
 function shardFacts(shard) {
   const facts = {
     Device: joined(shard.device, shard.description, shard.device === "cpu" && plural(shard.threads, "thread")),
-    Layers: `${shard.first_layer}–${shard.first_layer + shard.layers - 1}`,
+    Layers: shard.first_layer + (shard.layers > 1 ? `–${shard.first_layer + shard.layers - 1}` : ""),
     Heads: whole(shard.query_heads),
     Weights: size(shard.weight_bytes),
     "KV cache": size(shard.kv_bytes),
