@@ -27,6 +27,7 @@ WORKLOADS = {
     "decode": Workload("Decode, one stream", 1, 16, 96),
     "prefill": Workload("Prefill, 512 tokens", 1, 512, 1),
     "batch": Workload("32 streams, 128 in and 128 out", 32, 128, 128),
+    "short": Workload("32 streams, 8 in and 32 out", 32, 8, 32),
     "long": Workload("Prefill, 4,096 tokens", 1, 4096, 1),
 }
 # --quantization, and llama.cpp's nearest format.
@@ -159,7 +160,8 @@ def main() -> None:
             "--options", type=shlex.split, default=[], help="for trireme serve: --options='-tp 2'"
         )
         if name in ("llama", "shards", "deterministic", "adapters"):
-            command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+            usual = ["batch", "short"] if name == "adapters" else ["decode", "prefill", "batch", "long"]
+            command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
         if name == "embeddings":
             command.set_defaults(model=EMBEDDING_MODEL)
             command.add_argument("--python", default=sys.executable, help="one with sentence-transformers")

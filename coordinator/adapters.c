@@ -123,5 +123,6 @@ bool adapters_start(const struct adapter_options *options, bool clients_name_pat
         !add_all(&start, "--prompt-adapters", options->prompt_modules, error))
         return false;
     keep_room(&start, is_open, setup);
+    setup->model.task.head_from_adapters &= setup->options.max_loras > 0;
     return true;
 }

@@ -64,7 +64,9 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
 
     /* The config comes first, so that an unsupported model is refused before its weights are downloaded. */
     char *folder = hub_resolve_base(options->model, options->revision, HUB_CONFIG, &coordinator->base, error);
-    bool ok = folder && task_settings_load(&coordinator->task, folder, &options->task, &setup->model,
+    struct task_options task = options->task;
+    task.adapter = coordinator->base.adapter_folder;
+    bool ok = folder && task_settings_load(&coordinator->task, folder, &task, &setup->model,
                                            &coordinator->generation, error);
     free(folder);
     if (!ok || !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization,

@@ -150,6 +150,11 @@ static bool matches_any(const char *const *patterns, const char *name)
     return false;
 }
 
+bool locate_family_ignores(const struct locator *locator, const char *name)
+{
+    return matches_any(locator->family->ignored, name) || matches_any(family_llama.ignored, name);
+}
+
 static bool is_ignored(const struct locator *locator, const char *name)
 {
     /* head_load.c takes what it needs of these. */
@@ -157,7 +162,7 @@ static bool is_ignored(const struct locator *locator, const char *name)
                                                                 "pre_classifier.*"};
     return strcmp(name, locate_name(locator, &head, 0).text) == 0 ||
            (locator->config->task.kind != TASK_GENERATE && matches_any(classifiers, name)) ||
-           matches_any(locator->family->ignored, name) || matches_any(family_llama.ignored, name);
+           locate_family_ignores(locator, name);
 }
 
 /* Many tied models save a copy of the embedding as their head. If it is no copy, transformers 5 uses it and

@@ -28,6 +28,9 @@ struct locator locator_create(const struct checkpoint *checkpoint, const struct 
 struct tensor_name locate_name(const struct locator *locator, const struct parameter *parameter, int part);
 struct location locate(const struct locator *locator, const struct parameter *parameter, int part);
 
+/* Whether a tensor belongs to a part of such models that the language model does without. */
+bool locate_family_ignores(const struct locator *locator, const char *name);
+
 /* Fails unless the tensor has floats, in the shape `wanted`. `source` is such as "config.json implies". */
 bool locate_check_tensor(const struct tensor *tensor, const int64_t *wanted, int32_t rank, const char *source,
                          struct error *error);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "common/adapter_config.h"
 #include "common/memory.h"
 #include "common/tasks/sentence_modules.h"
 
@@ -46,6 +47,24 @@ static bool read_swift_arguments(const char *folder, enum task_choice *choice, s
             *choice = tasks[i].choice;
     cJSON_Delete(arguments);
     return true;
+}
+
+/* An adapter may be for another task than its base, and then has saved a classifier. */
+static bool read_adapter(const char *folder, enum task_choice *choice, int32_t *labels, struct error *error)
+{
+    struct adapter_config adapter;
+    if (!adapter_config_load(folder, &adapter, NULL, error))
+        return false;
+    const char *type = adapter.task_type ? adapter.task_type : "";
+    if (strcmp(type, "SEQ_CLS") == 0 && *choice != TASK_CHOICE_SCORE)
+        *choice = TASK_CHOICE_CLASSIFY;
+    else if (strcmp(type, "TOKEN_CLS") == 0)
+        *choice = TASK_CHOICE_TOKENS;
+    else if (strcmp(type, "FEATURE_EXTRACTION") == 0 && !*choice)
+        *choice = TASK_CHOICE_EMBED;
+    *labels = adapter.labels;
+    adapter_config_free(&adapter);
+    return read_swift_arguments(folder, choice, error);
 }
 
 static bool read_flags(const struct task_options *options, enum task_choice *choice, struct error *error)
@@ -93,11 +112,16 @@ bool task_detect(const char *folder, const cJSON *config, const struct task_opti
         (choice != TASK_CHOICE_GENERATE && !(sentence_modules_detect(folder, &saved, error) &&
                                              (saved || read_swift_arguments(folder, &saved, error)))))
         return false;
-    enum task_kind kind = kind_of_choice(saved, kind_of_architecture(config, model->encoder));
+    if (options->adapter && !read_adapter(options->adapter, &saved, &settings->adapter_labels, error))
+        return false;
+    enum task_kind own = kind_of_architecture(config, model->encoder);
+    enum task_kind kind =
+        kind_of_choice(saved, settings->adapter_labels && own != TASK_CLASSIFY_TOKENS ? TASK_CLASSIFY : own);
     kind = kind_of_choice(choice, kind);
     if (kind == TASK_GENERATE && options->runner == RUNNER_POOLING)
         kind = TASK_EMBED;
     model->task.kind = kind;
+    model->task.head_from_adapters = (kind == TASK_CLASSIFY || kind == TASK_CLASSIFY_TOKENS) && kind != own;
 
     choice = choice ? choice : saved;
     settings->reranks = choice == TASK_CHOICE_SCORE || kind == TASK_COMPARE_TOKENS;

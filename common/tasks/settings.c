@@ -21,6 +21,11 @@ static bool read_labels(const cJSON *config, struct task_config *task, struct ta
                                                                      : 2;
     if (!json_read_int32(config, "num_labels", 1, MAX_LABELS, &task->outputs, error))
         return false;
+    if (settings->adapter_labels && settings->adapter_labels != task->outputs) {
+        task->outputs = settings->adapter_labels;
+        task->head_from_adapters = true;
+        names = NULL;
+    }
     if (task->outputs < 1 || task->outputs > MAX_LABELS)
         return FAIL(error, "id2label has %d labels; it must have from 1 to %d", task->outputs, MAX_LABELS);
     settings->label_count = task->outputs;

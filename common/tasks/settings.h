@@ -29,6 +29,7 @@ struct task_options {
     int32_t runner;        /* enum task_runner */
     const char *pooler;    /* --pooler-config, or NULL */
     const char *overrides; /* --hf-overrides, or NULL */
+    const char *adapter;   /* its folder, if MODEL names one; or NULL */
 };
 
 enum problem {
@@ -58,7 +59,8 @@ struct task_settings {
     enum problem problem;
     char **labels; /* [outputs] */
     int32_t label_count;
-    bool reranks; /* its one label is a pair's relevance, and not a reward */
+    int32_t adapter_labels; /* of the classifier that `task_options.adapter` saved, or 0 */
+    bool reranks;           /* its one label is a pair's relevance, and not a reward */
 
     bool scores_steps;
     int32_t step_token; /* or -1 until the tokenizer has given it */

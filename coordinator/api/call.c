@@ -159,6 +159,12 @@ static void start(struct api *api, struct http_exchange *exchange, void *prepare
         reply(call);
 }
 
+static bool check_head(const struct request *request, struct error *error)
+{
+    return request->chosen.adapter || !request->model->task.head_from_adapters ||
+           FAIL(error, "the base model has no classifier for this task; give `model` the name of an adapter");
+}
+
 static struct task *add_task(struct call *call, const struct api_input *input)
 {
     struct task *task = memory_new(1, call->route->dialect->size);
@@ -172,7 +178,8 @@ static struct task *add_task(struct call *call, const struct api_input *input)
     task->failure.status = HTTP_BADREQUEST;
     if ((!call->route->dialect->split ||
          model_choice_by_body(input->model, input->body, chosen, &task->failure)) &&
-        call->route->dialect->read(task, input, &task->failure.error))
+        call->route->dialect->read(task, input, &task->failure.error) &&
+        check_head(&task->request, &task->failure.error))
         task->failure.status = 0;
     else if (task->request.prompts.count > 0 && task->request.prompts.items->images.lacks_room)
         task->failure.status = HTTP_TOO_MANY_REQUESTS;

@@ -135,10 +135,10 @@ static bool check_classifier(struct checker *checker, const struct adapter_targe
     int32_t labels = checker->files->config.labels;
     int32_t served = checker->files->base.config->task.outputs;
     if (labels > 0 && labels != served)
-        return FAIL(
-            checker->error,
-            "the adapter's classifier has %d labels and this server's has %d; serve the adapter as the model",
-            labels, served);
+        return FAIL(checker->error,
+                    "the adapter's classifier has %d labels and this server's has %d; serve the adapter as "
+                    "the model, or give --hf-overrides its num_labels",
+                    labels, served);
     return !found->bias || check_tensor(checker, found->bias, "bias", target->classifier_outputs, 0);
 }
 
@@ -169,8 +169,19 @@ static bool check_module(struct checker *checker, const struct adapter_target *t
             check_tensor(checker, found->magnitude, "lora_magnitude_vector", outputs, 0));
 }
 
-static bool refuse_unexpected(const struct adapter_files *files, const char *name, struct error *error)
+/* Lists of targets also catch modules that are never run, such as BERT's pooler beside an embedding. */
+static bool check_unused(const struct adapter_files *files, const char *name, struct error *error)
 {
+    bool has_tower = files->base.config->tower.kind != TOWER_NONE;
+    if (has_tower && (strstr(name, "vision") || strstr(name, "connector.")))
+        return FAIL(
+            error,
+            "tensor %s adapts the vision tower, which is not supported; target only the language model, "
+            "or merge the adapter into its base",
+            name);
+    if (!has_tower && strncmp(name, PEFT_PREFIX, strlen(PEFT_PREFIX)) == 0 &&
+        locate_family_ignores(&files->base, name + strlen(PEFT_PREFIX)))
+        return true;
     if (files->base.config->experts && (strstr(name, ".mlp.") || strstr(name, "moe.")))
         return FAIL(
             error,
@@ -178,10 +189,10 @@ static bool refuse_unexpected(const struct adapter_files *files, const char *nam
             "merge the adapter into its base",
             name);
     if (files->config.labels > 0 && (strstr(name, "score.") || strstr(name, "classifier.")))
-        return FAIL(
-            error,
-            "tensor %s is of a classifier that this server does not run; serve the adapter as the model",
-            name);
+        return FAIL(error,
+                    "tensor %s is of a classifier that this server does not run; serve the adapter as the "
+                    "model, or give --task classify",
+                    name);
     return FAIL(error,
                 "tensor %s is unexpected: an adapter may change the base model's linear layers, and its "
                 "embedding and heads, which alone may be in modules_to_save",
@@ -203,7 +214,7 @@ bool adapter_check_tensors(const struct adapter_files *files, const struct adapt
         }
     }
     for (size_t i = 0; ok && i < count; i++)
-        ok = checker.used[i] || refuse_unexpected(files, files->tensors.tensors.items[i].name, error);
+        ok = checker.used[i] || check_unused(files, files->tensors.tensors.items[i].name, error);
     free(checker.used);
     return ok;
 }

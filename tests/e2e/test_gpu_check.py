@@ -62,6 +62,11 @@ def test_the_benchmark_of_embeddings_runs(bundle):
     assert verdicts == {"embeddings": "passed"} and "embeddings/s" in output, output
 
 
+def test_the_benchmark_of_adapters_runs(bundle):
+    verdicts, output = check(bundle, "--only", "adapters")
+    assert verdicts == {"adapters": "passed"} and "with 2 adapters" in output, output
+
+
 def test_stages_that_do_not_fit_the_time_are_left_for_a_later_run(bundle):
     # The collectives never end, so the first stage takes whatever time there is.
     first = "tiny model in float16, 2 shards"

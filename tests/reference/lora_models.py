@@ -65,7 +65,7 @@ ADAPTERS = {
     "gpt2-dora": Adapter(
         "gpt2", lora(["c_attn", "c_proj", "c_fc", "wte"], fan_in_fan_out=True, use_dora=True),
     ),
-    "gemma3": Adapter("gemma3-vision", lora(r".*language_model.*\.(embed_tokens|q_proj|o_proj|down_proj)")),
+    "gemma3": Adapter("gemma3-vision", lora(["embed_tokens", "q_proj", "o_proj", "down_proj"])),
     "mixtral": Adapter("mixtral", lora(ATTENTION)),
     "quantized": Adapter("fp8-channel", lora("all-linear")),
     "quantized-dora": Adapter("fp8-channel", lora("all-linear", use_dora=True)),

@@ -6,7 +6,18 @@
 enum {
     THIN_ROWS = 3,
     THIN_VECTORS = 4,
+    EXPAND_AHEAD = 64, /* columns */
 };
+
+/* A decoding row reads its matrices from memory, in more short streams than a CPU follows by itself. This
+ * fetches a tile's worth from `index` on, which may lie past the end. */
+INLINE void fetch_thin(enum dtype dtype, const char *matrix, size_t index)
+{
+    size_t size = dtype == DTYPE_FLOAT32 ? sizeof(float) : sizeof(uint16_t);
+    UNROLLED
+    for (size_t line = 0; line < size * THIN_VECTORS * LANES; line += 64)
+        __builtin_prefetch(matrix + index * size + line);
+}
 
 /* The first `count` elements from `index` on, if fewer than a vector, and zeros after them. */
 INLINE vector load_thin(enum dtype dtype, const char *matrix, size_t index, size_t count)
@@ -52,8 +63,10 @@ INLINE void dot_tile(int rows, enum dtype dtype, const struct thin_product *prod
             sums[row][i] = vector_all(0);
     }
     size_t column = 0;
-    for (; column + LANES <= product->columns; column += LANES)
+    for (; column + LANES <= product->columns; column += LANES) {
+        fetch_thin(dtype, product->matrix, lines[0] + THIN_VECTORS * (product->stride + column));
         dot_turn(rows, dtype, product, in, lines, column, LANES, sums);
+    }
     if (column < product->columns)
         dot_turn(rows, dtype, product, in, lines, column, product->columns - column, sums);
     UNROLLED
@@ -79,6 +92,7 @@ INLINE void expand_tile(int rows, enum dtype dtype, const struct thin_product *p
             sums[row][i] = vector_all(0);
     }
     for (int32_t line = 0; line < product->lines; line++) {
+        fetch_thin(dtype, product->matrix, line * product->stride + column + EXPAND_AHEAD);
         UNROLLED
         for (int i = 0; i < vectors; i++) {
             vector weights =
