@@ -25,7 +25,6 @@
 
 enum state {
     RECEIVING,
-    RECEIVED, /* and due to be handed on */
     ANSWERING,
     SENDING,   /* the rest of an answer that has ended */
     LINGERING, /* dropping input, because closing on unread bytes would destroy the answer on its way */
@@ -185,7 +184,8 @@ static void after_answer(struct connection *connection)
     const struct http_limits *limits = &connection->pool->limits;
     wake_after(connection->timer, connection->keep_alive ? limits->idle_timeout : limits->receive_timeout);
     CHECK(event_add(connection->readable, NULL) == 0);
-    if (connection->input.length > 0)
+    connection->has_begun = connection->input.length > 0;
+    if (connection->has_begun)
         postpone(connection);
 }
 
@@ -321,7 +321,7 @@ bool connection_take_place(struct connection *connection, struct http_fault *fau
 
 void connection_begin_answer(struct connection *connection)
 {
-    CHECK(connection->state == RECEIVING || connection->state == RECEIVED);
+    CHECK(connection->state == RECEIVING);
     unanswered++;
     connection->state = ANSWERING;
     connection->keep_alive = connection->request.keep_alive && connection->request.part == HTTP_END;
@@ -388,35 +388,35 @@ static bool admit(struct connection *connection)
 {
     static const char permission[] = "HTTP/1.1 100 Continue\r\n\r\n";
     connection->pool->events.on_head(connection->pool->events.context, connection);
-    if (connection->state != RECEIVING || !connection->has_begun)
+    if (connection->state != RECEIVING || !connection->request.path)
         return false;
     if (connection->request.awaits_permission && connection->request.part != HTTP_END)
         connection_send(connection, permission, strlen(permission));
     return !connection->doomed;
 }
 
-static double seconds_left(const struct connection *connection)
+/* Gives the client the time that it has left, or else gives it up. */
+static void check_sender(struct connection *connection)
 {
-    return connection->used_at + connection->pool->limits.receive_timeout +
-           (double)connection->received / SLOWEST_BYTES_PER_SECOND - clock_seconds();
-}
-
-static void hand_on(struct connection *connection)
-{
-    if (connection->holds_place && connection->state == RECEIVING) {
-        connection->state = RECEIVED;
-        postpone(connection);
+    double timeout = connection->pool->limits.receive_timeout;
+    double allowed = timeout + (double)connection->received / SLOWEST_BYTES_PER_SECOND;
+    double left = connection->used_at + allowed - clock_seconds();
+    struct http_fault fault = {.status = HTTP_REQUEST_TIMEOUT};
+    if (connection->has_begun && left > 0) {
+        wake_after(connection->timer, left);
+    } else if (!connection->request.path && connection->request.line.length == 0) {
+        channel_end_output(&connection->channel);
+        close_soon(connection);
     } else {
-        connection->pool->events.on_request(connection->pool->events.context, connection);
+        error_format(&fault.error,
+                     "the request has not all come in %g s; send faster, or raise --receive-timeout",
+                     timeout);
+        refuse(connection, &fault);
     }
 }
 
 static void parse(struct connection *connection)
 {
-    bool begins = !connection->has_begun;
-    if (begins)
-        touch(connection);
-    connection->has_begun = true;
     struct http_fault fault;
     enum http_progress progress = feed(connection, &fault);
     if (progress == HTTP_HEAD_COMPLETE) {
@@ -427,11 +427,24 @@ static void parse(struct connection *connection)
     if (progress == HTTP_FAULT)
         refuse(connection, &fault);
     else if (progress == HTTP_COMPLETE)
-        hand_on(connection);
+        connection->pool->events.on_request(connection->pool->events.context, connection);
     else if (!has_room(connection))
         refuse(connection, &(struct http_fault){HTTP_TOO_MANY_REQUESTS, {TOO_MUCH_HELD}});
-    else if (begins)
-        wake_after(connection->timer, connection->pool->limits.receive_timeout);
+    else
+        check_sender(connection);
+}
+
+/* A health check does not wait for the requests that are due. */
+static void on_input(struct connection *connection)
+{
+    const char *input = connection->input.data;
+    bool begins = !connection->has_begun;
+    if (begins)
+        touch(connection);
+    connection->has_begun = true;
+    bool only_looks =
+        strncmp(input, "GET ", strlen("GET ")) == 0 || strncmp(input, "HEAD ", strlen("HEAD ")) == 0;
+    (begins && only_looks ? parse : postpone)(connection);
 }
 
 static void on_input_ended(struct connection *connection)
@@ -462,7 +475,7 @@ static void on_readable(evutil_socket_t unused, short events, void *argument)
     if (count > 0 && connection->state != LINGERING) {
         buffer_append(&connection->input, bytes, (size_t)count);
         if (connection->state == RECEIVING)
-            parse(connection);
+            on_input(connection);
     } else if (count == CHANNEL_ENDED) {
         on_input_ended(connection);
     } else if (count == CHANNEL_BROKEN) {
@@ -472,23 +485,6 @@ static void on_readable(evutil_socket_t unused, short events, void *argument)
         count_unsent(connection, 0);
     } else if (count == CHANNEL_NOT_TLS) {
         refuse(connection, &(struct http_fault){HTTP_BADREQUEST, {"this port takes only TLS; use https://"}});
-    }
-}
-
-static void check_sender(struct connection *connection)
-{
-    struct http_fault fault = {.status = HTTP_REQUEST_TIMEOUT};
-    double left = seconds_left(connection);
-    if (!connection->request.path && connection->request.line.length == 0) {
-        channel_end_output(&connection->channel);
-        close_soon(connection);
-    } else if (left > 0) {
-        wake_after(connection->timer, left);
-    } else {
-        error_format(&fault.error,
-                     "the request has not all come in %g s; send faster, or raise --receive-timeout",
-                     connection->pool->limits.receive_timeout);
-        refuse(connection, &fault);
     }
 }
 
@@ -520,7 +516,7 @@ static void catch_up(evutil_socket_t unused, short events, void *argument)
         if (!connection)
             break;
         leave_due(connection);
-        (connection->doomed ? close_now : connection->state == RECEIVED ? hand_on : parse)(connection);
+        (connection->doomed ? close_now : parse)(connection);
     } while (clock_seconds() < end);
     pool->is_catching_up = false;
     if (!TAILQ_EMPTY(&pool->due))
