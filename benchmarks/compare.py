@@ -20,6 +20,7 @@ from pathlib import Path
 
 from cluster import layouts, recovery
 from embeddings import EMBEDDING_MODEL, against_sentence_transformers
+from images import IMAGE_MODEL, first_token_after_picture
 from random_adapters import RANK, write_adapter
 from servers import NO_CACHE, TRIREME, Workload, llama_command, machine_limits, serve, trireme_command
 
@@ -150,6 +151,7 @@ def main() -> None:
         "recovery": (recovery, "the pause after a shard is killed"),
         "start": (start_up, "from exec to the first token"),
         "prefix": (shared_prefix, "the first token with and without the prefix cache"),
+        "images": (first_token_after_picture, "the first token after a picture against transformers"),
     }
     for name, (run, summary) in runners.items():
         command = commands.add_parser(name, help=summary)
@@ -167,6 +169,11 @@ def main() -> None:
             command.add_argument("--python", default=sys.executable, help="one with sentence-transformers")
             command.add_argument("--sentences", type=int, default=512, help="in each round")
             command.add_argument("--batch-sizes", nargs="+", type=int, default=[32], help="the peer's")
+        if name == "images":
+            command.set_defaults(model=IMAGE_MODEL, rounds=3)
+            command.add_argument("--python", default=sys.executable, help="one that has transformers")
+            command.add_argument("--edges", nargs="+", type=int, default=[512, 2048], help="resolutions")
+            command.add_argument("--picture", nargs=2, type=int, default=[800, 800], metavar="SIDE")
         if name == "llama":
             command.add_argument("--llama-server", required=True, type=existing_program, metavar="PATH")
             command.add_argument("--gguf", required=True, help="the same weights; {} is bf16, Q8_0 or Q4_0")

@@ -14,7 +14,7 @@ import time
 from random_picture import random_picture
 from servers import Server, machine_limits, serve, trireme_command
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = {"type": "text", "text": "Describe this picture."}
 
 # Seconds, the prompt's length, and the first token.

@@ -10,7 +10,7 @@ static const struct {
 } inputs[] = {
     {"prompt", "BYTES"},          {"system_message", "BYTES"}, {"chat_history", "BYTES"},
     {"max_new_tokens", "UINT32"}, {"temperature", "FP32"},     {"top_k", "UINT32"},
-    {"random_seed", "UINT64"},    {"extra_params", "BYTES"},
+    {"random_seed", "UINT64"},    {"extra_params", "BYTES"},   {"prompt_images", "BYTES"},
 };
 
 static void reply_with(struct http_exchange *exchange, const char *text)

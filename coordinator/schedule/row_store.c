@@ -55,6 +55,16 @@ static struct cell *find(const struct row_store *store, const struct attachment 
     return NULL;
 }
 
+bool row_store_can_spare(const struct row_store *store, struct span_list spans)
+{
+    for (int32_t i = 0; i < spans.count; i++) {
+        const struct attachment *attachment = spans.items[i].attachment;
+        if (attachment->kind == ATTACHMENT_TILE ? !find(store, attachment, 0) : store->cells_left == 0)
+            return false;
+    }
+    return true;
+}
+
 static struct cell *least_recently_used(const struct row_store *store)
 {
     struct cell *oldest = store->cells;

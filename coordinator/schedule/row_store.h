@@ -17,6 +17,9 @@ void row_store_begin_plan(struct row_store *store);
 /* Whether the plan can be sure of one more cell, and has had all that was asked for so far. */
 bool row_store_has_room(const struct row_store *store);
 
+/* Whether these spans need nothing that the plan has run out of. */
+bool row_store_can_spare(const struct row_store *store, struct span_list spans);
+
 /* Adds to the plan the supplied rows among a sequence's `positions`, which become the step's rows from
  * `first_row` on. Returns how many of the positions can run: fewer, or none, once the step has used every
  * cell or has its share of tiles. */

@@ -478,11 +478,14 @@ static bool admit(struct scheduler *scheduler, struct sequence *sequence)
     return advance(scheduler, sequence);
 }
 
-/* Text passes a sequence that could not start in this step, or that would compute again what a sibling is
- * about to. */
+/* Others pass a sequence that needs the tower while it is taken. It could not start in this step, or would
+ * compute again what a sibling is about to. */
 static bool awaits_store(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    return sequence->spans.count > 0 && !row_store_has_room(scheduler->store);
+    if (sequence->spans.count == 0 || row_store_has_room(scheduler->store))
+        return false;
+    int32_t cached = scheduler_cached_tokens(scheduler, sequence);
+    return !row_store_can_spare(scheduler->store, span_list_within(sequence->spans, cached, INT32_MAX));
 }
 
 static struct sequence *first_to_admit(const struct scheduler *scheduler)

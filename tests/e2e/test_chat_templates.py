@@ -91,6 +91,7 @@ def test_lookup_order(tmp_path):
     assert "has no chat template" in run(tmp_path, HELLO)[1]
     assert render(write(tmp_path, {"chat_template.json": {"chat_template": "processor"}})) == "processor"
     assert render(write(tmp_path, {"tokenizer_config.json": {"chat_template": "config"}})) == "config"
+    assert render(write(tmp_path, {"preprocessor_config.json": {}})) == "processor"
     assert render(write(tmp_path, {"chat_template.jinja": "file\n"})) == "file"
     assert render(write(tmp_path, {"mine.txt": "path"}), tmp_path / "mine.txt") == "path"
     assert render(tmp_path, "{{ 'text' }}") == "text"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,8 +57,8 @@ def largest_error(reply, case):
     return max(errors)
 
 
-def assert_matches_transformers(server, tolerance=golden.FLOAT32_TOLERANCE):
-    replies, cases = ask_all(server, image_models.tiny_cases()), golden.load("idefics3")
+def assert_matches_transformers(server, tolerance=golden.FLOAT32_TOLERANCE, part=golden.ALL):
+    replies, cases = ask_all(server, image_models.tiny_cases()[part]), golden.load("idefics3", part=part)
     error = max(largest_error(*pair) for pair in zip(replies, cases, strict=True))
     print(f"largest logprob error {error:.2g}")
     assert error <= tolerance
@@ -89,16 +90,15 @@ def test_one_shard_three_shards_and_stages_do_too_with_the_same_bits(model):
     ],
     ids=["float32 on two", "graphs"],
 )
-def test_the_cuda_back_end_does_too(model, options, tolerance):
+def test_the_cuda_back_end_does_too(model, options, tolerance, thorough):
     with cuda_harness.serve(model, *options) as server:
         assert server.shards()[0]["device"].startswith("cuda")
-        assert_matches_transformers(server, tolerance)
+        assert_matches_transformers(server, tolerance, golden.ALL if thorough else slice(3, 5))
 
 
 def work(server, turns, **fields):
     """The choices, the tokens found in the prefix cache, and the tiles that passed the tower."""
     before = server.scheduler()["image_tiles_encoded"]
-    assert f"trireme_image_tiles_encoded_total {before}\n" in server.request("GET", "/metrics")[1]
     reply = ask(server, turns, **fields)
     cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
     return reply["choices"], cached, server.scheduler()["image_tiles_encoded"] - before
@@ -126,6 +126,14 @@ def test_pages_are_shared_only_by_the_same_image_and_the_tower_sees_it_once(view
     assert counts == [ninth_tile // PAGE_TOKENS * PAGE_TOKENS, 2] and third != first
 
 
+def test_the_metrics_count_tiles(viewer):
+    work(viewer, [[noise(9, 9, "counted")]])
+    (count,) = re.findall(
+        r"^trireme_image_tiles_encoded_total\S* (\d+)$", viewer.request("GET", "/metrics")[1], re.M
+    )
+    assert int(count) == viewer.scheduler()["image_tiles_encoded"] >= 10
+
+
 def test_choices_and_beams_share_an_image(viewer):
     turns = [[noise(100, 60, "choices"), "Hi"]]
     sampled, _, tiles = work(viewer, turns, n=3, temperature=1, seed=1)
@@ -147,21 +155,21 @@ def test_chunks_preemption_and_a_store_of_two_tiles_change_no_bit(model, viewer)
         server.wait_until_idle()
 
 
-def test_a_shard_that_dies_within_an_image_changes_no_bit(tmp_path):
-    text = image_models.TEXT | {"max_position_embeddings": 8192}
-    turns = [[noise(700, 700), "Hi"]]
-    with Server(image_models.write_model(tmp_path, text_config=text), "-tp", 2) as server:
-        before = server.get("/cluster")
-        with ThreadPoolExecutor(1) as pool:
-            reply = pool.submit(ask, server, turns, edge(12 * image_models.TILE))
-            wait_until(lambda: server.scheduler()["image_tiles_encoded"] > 3, "some tiles")
-            os.kill(before["replicas"][0]["shards"][1]["pid"], signal.SIGKILL)
-            wait_for_restart(server, before)
-            replayed = reply.result()
-        tiles = replayed["prompt_token_ids"].count(image_models.IMAGE_TOKEN) // ROWS_PER_TILE
-        assert tiles + 3 < server.scheduler()["image_tiles_encoded"] < 2 * tiles
-        undisturbed = ask(server, turns, edge(12 * image_models.TILE), cache_salt="again")
-        assert replayed["choices"] == undisturbed["choices"]
+def test_a_shard_that_dies_within_an_image_changes_no_bit(viewer):
+    turns = [[noise(132, 132, "interrupted"), "Hi"]]
+    before = viewer.get("/cluster")
+    shard, tiles = before["replicas"][0]["shards"][1]["pid"], before["scheduler"]["image_tiles_encoded"]
+    os.kill(shard, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(ask, viewer, turns)
+        wait_until(
+            lambda: viewer.scheduler()["image_tiles_encoded"] == tiles + 2, "two of the ten tiles to leave"
+        )
+        os.kill(shard, signal.SIGKILL)
+        wait_for_restart(viewer, before)
+        replayed = reply.result()["choices"]
+    assert viewer.scheduler()["image_tiles_encoded"] == tiles + 2 + 10
+    assert work(viewer, turns, cache_salt="undisturbed") == (replayed, 0, 0)
 
 
 def test_plan_counts_the_tower(model, viewer):

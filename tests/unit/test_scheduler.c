@@ -231,6 +231,20 @@ UNIT_TEST(text_gets_a_step_for_each_tile_of_an_image)
     shard_model_close(&world.shards);
 }
 
+UNIT_TEST(an_image_that_was_seen_before_does_not_wait_for_the_tower)
+{
+    struct world world = {0};
+    shard_model_open(&world.shards, roomy_limits(CONTEXT, 1, 1, false));
+    attach(arrive(&world, 20, 0, 0, 21, 0), 0, ATTACHMENT_TILE, CELL_ROWS, 0);
+    drain(&world);
+    attach(arrive(&world, 80, 0, 0, 81, 0), 0, ATTACHMENT_TILE, CELL_ROWS, 1);
+    struct request *again = arrive(&world, 20, 0, 0, 21, 0);
+    attach(again, 0, ATTACHMENT_TILE, CELL_ROWS, 0);
+    assert_true(plan_once(&world) && answer_once(&world) && !again->live);
+    drain(&world);
+    shard_model_close(&world.shards);
+}
+
 UNIT_TEST(decoding_shares_each_step_with_a_long_prompt)
 {
     struct world world = {0};
@@ -306,6 +320,7 @@ int main(void)
         cmocka_unit_test(a_prefix_that_arrives_together_is_computed_once_per_salt),
         cmocka_unit_test(pages_are_shared_only_by_equal_tiles_and_a_tile_is_encoded_once),
         cmocka_unit_test(text_gets_a_step_for_each_tile_of_an_image),
+        cmocka_unit_test(an_image_that_was_seen_before_does_not_wait_for_the_tower),
         cmocka_unit_test(decoding_shares_each_step_with_a_long_prompt),
         cmocka_unit_test(each_stage_gets_a_share_of_the_decoding),
         cmocka_unit_test(rows_are_with_the_shards_while_masks_are_made),

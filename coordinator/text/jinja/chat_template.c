@@ -71,7 +71,11 @@ static bool compile_named(const struct sources *sources, const char *name, struc
 
     /* Template files replace all that the JSON files hold. */
     const cJSON *in_tokenizer = json_get(sources->tokenizer_config, "chat_template");
-    const cJSON *stored = in_tokenizer ? in_tokenizer : json_get(sources->processor_config, "chat_template");
+    const cJSON *in_processor = json_get(sources->processor_config, "chat_template");
+    /* Beside an image processor, the tokenizer's may be left over from the text model. */
+    if (in_processor && file_exists(sources->folder, "preprocessor_config.json"))
+        in_tokenizer = NULL;
+    const cJSON *stored = in_tokenizer ? in_tokenizer : in_processor;
     const char *packed =
         file_exists(sources->folder, "chat_template.jinja") ? NULL : find_in_json(stored, name);
 
