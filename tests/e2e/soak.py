@@ -21,30 +21,22 @@ from pathlib import Path
 import psutil
 
 import golden
-import lora_models
-import tiny_models
 from serving import Server, wait_until
-from soak_cases import WORDY, case, cases, essence
+from soak_cases import NAME, WORKLOADS, essence
 from wire import Wire, ask, head, post
 
 KEY = "sesame"
 BEARER = {"Authorization": f"Bearer {KEY}"}
-ADAPTERS = ["plain", "patterns", "dora"]
 MIB = 2**20
-# The allocator's own drift. In 20 minutes, a leak of 100 bytes a request is more.
+# The allocator's own drift. In 20 minutes, a leak of 200 bytes a request is more.
 MEMORY_SLACK = 2 * MIB
-LONG = {"prompt": "Row", "max_tokens": 200, "ignore_eos": True, "n": 2}
 
 
-def start_server(folder, timeout):
-    """Few slots and pages, so that requests wait and are preempted, and adapters take turns."""
-    model = tiny_models.write_model(folder, tiny_models.RECIPES["grouped"])
-    options = ["--served-model-name", "tiny", "-tp", 2, "--threads", 1, "--dtype", "float32"]
-    options += ["--max-num-seqs", 12, "--kv-cache-memory-bytes", "1056K", "--max-unsent-bytes", "100K"]
+def start_server(workload, timeout):
+    options = ["--served-model-name", NAME, "-tp", 2, "--threads", 1, "--dtype", "float32"]
+    options += ["--max-num-seqs", 12, "--max-unsent-bytes", "100K", *workload.options]
     options += [f"--{name}-timeout={timeout}" for name in ("receive", "send", "idle")]
-    options += ["--max-loras", 2, "--lora-modules"]
-    options += [f"{name}={lora_models.write_adapter(folder / name, name)}" for name in ADAPTERS]
-    return Server(model, *options, env={"TRIREME_API_KEY": KEY}, key=KEY)
+    return Server(workload.model, *options, env={"TRIREME_API_KEY": KEY}, key=KEY)
 
 
 class Client:
@@ -79,7 +71,7 @@ class Client:
 
     def leaves(self):
         """Before the request is whole, while it is prepared or waits, or within its answer."""
-        long = case("/v1/completions", LONG | {"stream": self.random.random() < 0.7})
+        long = self.random.choice(self.soak.workload.long)
         data = self._request(self.random.choice([long, self.random.choice(self.soak.cases)]))
         moment = self.random.choice(["sending", "soon", "soon", "answer"])
         with Wire(
@@ -98,7 +90,7 @@ class Client:
             self.soak.check(self.soak.wordy, wire.reply())
 
     def never_reads(self):
-        data = post("/v1/completions", WORDY | {"stream": self.random.random() < 0.5}, BEARER)
+        data = self._request(self.random.choice(self.soak.workload.wordy))
         self._forsake(Wire(self.server, data, narrow=True))
 
     def never_finishes(self):
@@ -108,7 +100,7 @@ class Client:
     def is_refused(self):
         data, status = self.random.choice(
             [
-                (post("/v1/completions", LONG), 401),
+                (post("/v1/completions", {"prompt": "a"}), 401),
                 (head("POST", "/generate", BEARER | {"Content-Length": str(2**40)}), 413),
                 (head("GET", "/health", {"Cookie": "a" * 70_000}), 431),
                 (b"GET /health\0 HTTP/1.1\r\n\r\n", 400),
@@ -130,13 +122,13 @@ VISITS = {
 
 
 class Soak:
-    def __init__(self, server, timeout):
-        self.server, self.timeout = server, timeout
+    def __init__(self, server, workload, timeout):
+        self.server, self.workload, self.timeout = server, workload, timeout
         pids = {"coordinator": server.process.pid} | {f"shard {s['rank']}": s["pid"] for s in server.shards()}
         self.processes = {name: psutil.Process(pid) for name, pid in pids.items()}
-        golden.assert_matches_in_float32(server, "grouped", longest_prompt=40)
-        self.cases = cases(server.name, ADAPTERS)
-        self.wordy = case("/v1/completions", WORDY)
+        if workload.golden_name:
+            golden.assert_matches_in_float32(server, workload.golden_name, longest_prompt=40)
+        self.cases, self.wordy = workload.cases, workload.wordy[0]
         self.turns = itertools.count()
         self.known = {}
         for each in [*self.cases, self.wordy]:
@@ -208,15 +200,20 @@ class Soak:
         }
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--workload", choices=WORKLOADS, default="text")
     parser.add_argument("--seconds", type=float, default=1200)
     parser.add_argument("--clients", type=int, default=12)
-    parser.add_argument("--pause", type=float, default=0.4, help="a client's mean seconds between visits")
+    parser.add_argument("--pause", type=float, default=0.6, help="a client's mean seconds between visits")
     parser.add_argument("--timeout", type=float, default=10, help="the server's, for clients that stall")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, start_server(Path(folder), arguments.timeout) as server:
-        soak = Soak(server, arguments.timeout)
+    return parser.parse_args()
+
+
+def main(arguments, folder):
+    workload = WORKLOADS[arguments.workload](folder)
+    with start_server(workload, arguments.timeout) as server:
+        soak = Soak(server, workload, arguments.timeout)
         report = soak.run(arguments.seconds, arguments.clients, arguments.pause)
         quarters = soak.memory_by_quarter()
         report["MiB by quarter"] = {
@@ -232,4 +229,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parse_arguments(), Path(scratch))

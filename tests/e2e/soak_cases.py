@@ -4,9 +4,14 @@ the server does, so the one that it gave while it was alone is the only right on
 import json
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
-from tiny_models import CONTEXT
+import image_models
+import lora_models
+import prompt_models
+import tiny_models
 
+NAME = "tiny"
 WORDS = ["oar", "ram", "hull", "mast", "sail", "keel", "bronze", "cedar", "harbour", "é", "🌊", "\n"]
 SCHEMA = {"type": "object", "properties": {"fast": {"type": "boolean"}, "kind": {"enum": ["oar", "sail"]}}}
 SCHEMA |= {"required": ["fast", "kind"], "additionalProperties": False}
@@ -15,7 +20,8 @@ FRESH = "<fresh>"
 # What differs between two answers to one request.
 PASSING = {"id", "created", "prompt_tokens_details"}
 
-# Its stream is several times what the kernels hold for a narrow reader.
+LONG = {"prompt": "Row", "max_tokens": 200, "ignore_eos": True, "n": 2}
+# Its reply is several times what the kernels hold for a narrow reader.
 WORDY = {"prompt": [7] * 100, "n": 6, "max_tokens": 8, "echo": True, "logprobs": 20, "seed": 1}
 WORDY |= {"return_tokens_as_token_ids": True, "ignore_eos": True}
 
@@ -35,16 +41,16 @@ def case(path, body, status=200):
 
 
 def generating_cases(generator, model):
-    text = " ".join(generator.choices(WORDS, k=generator.choice([2, 10, 40])))
-    chat = {"model": model, "messages": [{"role": "user", "content": text}]}
-    plain = {"model": model, "prompt": text}
+    prompt = " ".join(generator.choices(WORDS, k=generator.choice([2, 10, 40])))
+    chat = {"model": model, "messages": [{"role": "user", "content": prompt}]}
+    plain = {"model": model, "prompt": prompt}
     sampling = {"max_tokens": generator.choice([4, 16, 48]), "seed": generator.getrandbits(32)}
     sampling |= {"temperature": generator.choice([0, 1]), "cache_salt": generator.choice(["shared", FRESH])}
     stream = {"stream": True, "stream_options": {"include_usage": True}}
     tool = {"type": "function", "function": {"name": "row", "parameters": SCHEMA}}
-    tensor = {"name": "prompt", "shape": [1], "datatype": "BYTES", "data": [text]}
-    inputs = {"model": model, "inputs": text, "parameters": sampling | {"details": True}}
-    triton = {"text_input": text, "parameters": sampling}
+    tensor = {"name": "prompt", "shape": [1], "datatype": "BYTES", "data": [prompt]}
+    inputs = {"model": model, "inputs": prompt, "parameters": sampling | {"details": True}}
+    triton = {"text_input": prompt, "parameters": sampling}
     return [
         case("/v1/completions", plain | sampling | {"logprobs": 2, "n": 3, "stop": ["a", "oar"]}),
         case("/v1/completions", plain | sampling | stream | {"n": 2, "top_p": 0.9, "presence_penalty": 1}),
@@ -63,27 +69,88 @@ def generating_cases(generator, model):
     ]
 
 
-def cases(model, adapters):
+COMMON = [
+    case("/tokenize", {"prompt": "a trireme " * 10_000}),
+    case("/detokenize", {"tokens": list(range(200))}),
+    case("/tokenize", b'{"prompt": "cut', 400),
+    case("/tokenize", b'{"prompt": "\xff"}', 400),
+    case("/tokenize", b'{"tools": ' + b"[" * 3000, 400),
+    case("/tokenize", {"prompt": "a", "model": "another"}, 404),
+    case("/nothing", {}, 404),
+]
+BAD_GENERATIONS = [
+    case("/v1/completions", {"prompt": [7] * 100_000}, 400),
+    case("/v1/completions", {"prompt": "a", "guided_regex": "("}, 400),
+    case("/generate", {"inputs": "a", "parameters": {"stop_token_ids": [-1]}}, 422),
+    case(f"/v2/models/{NAME}/infer", {"inputs": [7]}, 400),
+]
+
+
+@dataclass
+class Workload:
+    model: Path
+    options: list
+    cases: list
+    golden_name: str | None = None
+    # For clients that leave.
+    long: tuple = tuple(case("/v1/completions", LONG | {"stream": stream}) for stream in (True, True, False))
+    # For clients that stall. The first is no stream.
+    wordy: tuple = tuple(case("/v1/completions", WORDY | {"stream": stream}) for stream in (False, True))
+
+
+def text(folder):
+    """Few pages and slots, so that requests are preempted and adapters take turns."""
+    loras, prompts = ["plain", "patterns", "dora"], ["long"]
+    options = ["--kv-cache-memory-bytes", "1056K", "--max-loras", 2, "--lora-modules"]
+    options += [f"{name}={lora_models.write_adapter(folder / name, name)}" for name in loras]
+    options += ["--prompt-adapters"]
+    options += [f"{name}={prompt_models.write_adapter(folder / name, name)}" for name in prompts]
     generator = random.Random(1)
-    return [
-        *generating_cases(generator, model),
-        *(
-            each
-            for i, name in enumerate(adapters)
-            for each in generating_cases(generator, name)[i :: len(adapters)]
-        ),
-        case("/tokenize", {"prompt": "a trireme " * 10_000}),
-        case("/detokenize", {"tokens": list(range(200))}),
-        case("/v1/completions", b'{"prompt": "cut', 400),
-        case("/v1/completions", b'{"prompt": "\xff"}', 400),
-        case("/v1/completions", {"prompt": [7] * CONTEXT}, 400),
-        case("/v1/completions", {"prompt": "a", "guided_regex": "("}, 400),
-        case("/v1/completions", {"prompt": "a", "model": "another"}, 404),
-        case("/v1/chat/completions", b'{"tools": ' + b"[" * 3000, 400),
-        case("/generate", {"inputs": "a", "parameters": {"stop_token_ids": [-1]}}, 422),
-        case(f"/v2/models/{model}/infer", {"inputs": [7]}, 400),
-        case("/nothing", {}, 404),
+    cases = generating_cases(generator, NAME) + BAD_GENERATIONS + COMMON
+    for index, name in enumerate(loras + prompts):
+        cases += generating_cases(generator, name)[index :: len(loras + prompts)]
+    return Workload(
+        tiny_models.write_model(folder, tiny_models.RECIPES["grouped"]), options, cases, "grouped"
+    )
+
+
+def images(folder):
+    """Few rows of the tower's output are kept, so that tiles are encoded again and again."""
+    cases = generating_cases(random.Random(1), NAME)[:3] + BAD_GENERATIONS + COMMON
+    for index, (turns, settings) in enumerate(image_models.tiny_cases()):
+        body = {"messages": image_models.chat(*turns), "mm_processor_kwargs": settings, "cache_salt": FRESH}
+        body |= {"max_tokens": 8, "seed": 1, "n": 1 + index % 2, "logprobs": True, "stream": index % 3 == 0}
+        cases.append(case("/v1/chat/completions", body))
+    cut = image_models.image_part(image_models.encode(image_models.noise(50, 50))[:200])
+    cases.append(case("/v1/chat/completions", {"messages": [{"role": "user", "content": [cut]}]}, 400))
+    options = ["--kv-cache-memory-bytes", "2M", "--image-cache-tokens", 4 * image_models.ROWS_PER_TILE]
+    return Workload(image_models.write_model(folder), options, cases)
+
+
+def embeddings(folder):
+    generator = random.Random(1)
+    texts = [" ".join(generator.choices(WORDS, k=length)) for length in range(1, 40, 3)]
+    cases = [
+        case("/v1/embeddings", {"input": texts, "cache_salt": FRESH}),
+        case("/v1/embeddings", {"input": texts[3], "encoding_format": "base64", "model": "plain"}),
+        case("/pooling", {"input": [[7] * 100, [8]]}),
+        case("/score", {"text_1": texts[0], "text_2": texts[1:5]}),
+        case("/rerank", {"query": texts[2], "documents": texts[4:9], "top_n": 3}),
+        case("/v1/embeddings", {"input": [[-1]]}, 400),
+        case("/v1/completions", {"prompt": "a"}, 400),
     ]
+    options = ["--task", "embed", "--kv-cache-memory-bytes", "1056K"]
+    options += ["--lora-modules", f"plain={lora_models.write_adapter(folder / 'plain', 'plain')}"]
+    return Workload(
+        tiny_models.write_model(folder, tiny_models.RECIPES["grouped"]),
+        options,
+        cases + COMMON,
+        long=(case("/v1/embeddings", {"input": texts * 4, "cache_salt": FRESH}),),
+        wordy=(case("/v1/embeddings", {"input": [[7]] * 200}),),
+    )
+
+
+WORKLOADS = {each.__name__: each for each in (text, images, embeddings)}
 
 
 def _lasting(value):
