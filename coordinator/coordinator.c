@@ -98,8 +98,8 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     coordinator->tokenizer_folder = tokenizer ? hub_resolve(tokenizer, NULL, HUB_TOKENIZER, error)
                                               : memory_duplicate_string(setup->folder);
     return coordinator->tokenizer_folder &&
-           task_settings_limit_context(&coordinator->task, coordinator->tokenizer_folder, &setup->model,
-                                       &setup->options.max_context, error);
+           task_settings_follow_tokenizer(&coordinator->task, coordinator->tokenizer_folder, &setup->model,
+                                          &setup->options.max_context, error);
 }
 
 static bool load_text(struct coordinator *coordinator, struct error *error)
@@ -276,7 +276,6 @@ static void open_api(struct coordinator *coordinator)
         .generation = generation,
         .task = coordinator->setup.model.task,
         .settings = &coordinator->task,
-        .has_token_types = coordinator->setup.model.token_types > 1,
         .tokenizer = coordinator->tokenizer,
         .chat_template = coordinator->chat_template,
         .images = takes_images(&coordinator->setup.model) ? &coordinator->images : NULL,

@@ -28,7 +28,8 @@ static enum task_kind kind_of_architecture(const cJSON *config, bool encoder)
     return encoder || headless ? TASK_EMBED : TASK_GENERATE;
 }
 
-static bool read_swift_arguments(const char *folder, enum task_choice *choice, struct error *error)
+/* Other programs use the same file name, so what cannot be read is passed over. */
+static void read_swift_arguments(const char *folder, enum task_choice *choice)
 {
     static const struct {
         const char *name;
@@ -38,15 +39,13 @@ static bool read_swift_arguments(const char *folder, enum task_choice *choice, s
                  {"prm", TASK_CHOICE_REWARD},
                  {"reranker", TASK_CHOICE_SCORE},
                  {"generative_reranker", TASK_CHOICE_YES_NO}};
-    cJSON *arguments;
-    if (!json_parse_optional_file(folder, "args.json", &arguments, error))
-        return false;
+    struct error ignored;
+    cJSON *arguments = json_parse_file(folder, "args.json", &ignored);
     const char *name = json_get_string(arguments, "task_type");
     for (size_t i = 0; name && i < COUNT_OF(tasks); i++)
         if (strcmp(name, tasks[i].name) == 0)
             *choice = tasks[i].choice;
     cJSON_Delete(arguments);
-    return true;
 }
 
 /* An adapter may be for another task than its base, and then has saved a classifier. */
@@ -64,7 +63,8 @@ static bool read_adapter(const char *folder, enum task_choice *choice, int32_t *
         *choice = TASK_CHOICE_EMBED;
     *labels = adapter.labels;
     adapter_config_free(&adapter);
-    return read_swift_arguments(folder, choice, error);
+    read_swift_arguments(folder, choice);
+    return true;
 }
 
 static bool read_flags(const struct task_options *options, enum task_choice *choice, struct error *error)
@@ -109,9 +109,10 @@ bool task_detect(const char *folder, const cJSON *config, const struct task_opti
     enum task_choice choice;
     enum task_choice saved = TASK_CHOICE_AUTO;
     if (!read_flags(options, &choice, error) ||
-        (choice != TASK_CHOICE_GENERATE && !(sentence_modules_detect(folder, &saved, error) &&
-                                             (saved || read_swift_arguments(folder, &saved, error)))))
+        (choice != TASK_CHOICE_GENERATE && !sentence_modules_detect(folder, &saved, error)))
         return false;
+    if (!saved)
+        read_swift_arguments(folder, &saved);
     if (options->adapter && !read_adapter(options->adapter, &saved, &settings->adapter_labels, error))
         return false;
     enum task_kind own = kind_of_architecture(config, model->encoder);

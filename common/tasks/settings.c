@@ -107,8 +107,6 @@ static bool read_task(const char *folder, const cJSON *config, struct model_conf
                       struct task_settings *settings, struct error *error)
 {
     struct task_config *task = &model->task;
-    if (!model->encoder && cJSON_IsFalse(json_get(config, "is_causal")))
-        return FAIL(error, "is_causal is false; a decoder whose tokens see later ones is not supported");
     if (task->kind == TASK_EMBED)
         task->poolings[task->pooling_count++] = model->encoder ? POOLING_MEAN : POOLING_LAST;
     else if (task->kind == TASK_COMPARE_TOKENS)
@@ -160,20 +158,33 @@ const char *task_settings_prompt(const struct task_settings *settings, const cha
     return text ? text : "";
 }
 
-bool task_settings_limit_context(const struct task_settings *settings, const char *tokenizer_folder,
-                                 struct model_config *model, int32_t *wanted, struct error *error)
+static bool lacks_name(const cJSON *names, const char *wanted)
+{
+    for (const cJSON *name = names->child; name; name = name->next)
+        if (cJSON_IsString(name) && strcmp(name->valuestring, wanted) == 0)
+            return false;
+    return true;
+}
+
+bool task_settings_follow_tokenizer(struct task_settings *settings, const char *tokenizer_folder,
+                                    struct model_config *model, int32_t *context, struct error *error)
 {
     cJSON *config;
-    if (model->task.kind == TASK_GENERATE || *wanted)
+    if (model->task.kind == TASK_GENERATE)
         return true;
     if (!json_parse_optional_file(tokenizer_folder, "tokenizer_config.json", &config, error))
         return false;
+    const char *side = json_get_string(config, "truncation_side");
+    const cJSON *inputs = json_get(config, "model_input_names");
+    settings->cuts_left = side && strcmp(side, "left") == 0;
+    settings->gives_token_types = model->token_types > 1 && !(inputs && lacks_name(inputs, "token_type_ids"));
+
     /* A tokenizer with no limit states a huge one. */
     double limit = settings->max_tokens ? settings->max_tokens
                                         : cJSON_GetNumberValue(json_get(config, "model_max_length"));
     /* A table of positions keeps its size. Other contexts may still be fitted to memory. */
-    if (limit >= 2 && limit < model->max_context)
-        *(model->learned_positions ? wanted : &model->max_context) = (int32_t)limit;
+    if (*context == 0 && limit >= 2 && limit < model->max_context)
+        *(model->learned_positions ? context : &model->max_context) = (int32_t)limit;
     cJSON_Delete(config);
     return true;
 }

@@ -43,6 +43,8 @@ enum problem {
 struct task_settings {
     int32_t max_tokens; /* sentence-transformers' max_seq_length, or 0 */
     bool lower_case;
+    bool cuts_left;
+    bool gives_token_types;
     bool texts_use_template;   /* they go through the chat template, as one message each */
     bool pairs_use_template;   /* as messages with the roles query and document */
     cJSON *template_variables; /* may be NULL */
@@ -81,7 +83,7 @@ void task_settings_free(struct task_settings *settings);
 /* The text of a named prompt, or NULL. Every model has `query` and `document`, if only as empty texts. */
 const char *task_settings_prompt(const struct task_settings *settings, const char *name);
 
-/* Lowers the context to the length at which the model's own library cuts an input. `*wanted` is
- * --max-model-len, which overrules that, or 0. */
-bool task_settings_limit_context(const struct task_settings *settings, const char *tokenizer_folder,
-                                 struct model_config *model, int32_t *wanted, struct error *error);
+/* Reads tokenizer_config.json, and lowers the context to the length at which the model's own library cuts an
+ * input. `*context` is --max-model-len, which overrules that, or 0. */
+bool task_settings_follow_tokenizer(struct task_settings *settings, const char *tokenizer_folder,
+                                    struct model_config *model, int32_t *context, struct error *error);

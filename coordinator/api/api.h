@@ -26,8 +26,7 @@ struct served_model {
     int32_t max_context;
     const struct generation_config *generation;
     struct task_config task;
-    const struct task_settings *settings; /* of a forward-only task */
-    bool has_token_types;
+    const struct task_settings *settings;      /* of a forward-only task */
     const struct tokenizer *tokenizer;         /* NULL with dummy weights and no tokenizer.json */
     const struct chat_template *chat_template; /* may be NULL */
     const struct image_rules *images;          /* NULL if it takes only text */

@@ -148,6 +148,7 @@ bool pooled_read_fields(struct pooled_task *self, const struct field *own, const
     self->instruction = settings->default_prompt;
     self->add_special_tokens = true;
     self->limit = model->max_context;
+    self->cuts_left = settings->cuts_left;
     self->activates = settings->activates;
     self->squash = squash_of(model);
     self->dimensions = model->task.kind == TASK_COMPARE_TOKENS ? 1

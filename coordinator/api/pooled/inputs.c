@@ -86,7 +86,7 @@ static struct prompt *add_framed(struct pooled_task *self, const struct token_li
         return NULL;
     prompt->tokens = framed.tokens;
     prompt->dropped = framed.dropped;
-    if (model->has_token_types && framed.second_type_from < framed.tokens.count)
+    if (model->settings->gives_token_types && framed.second_type_from < framed.tokens.count)
         prompt->pooling.second_type_from = (int32_t)framed.second_type_from;
     bool ok = prompt_check_tokens(model, &prompt->tokens, error) &&
               allow_cut(self, prompt, second || model->task.kind == TASK_EMBED, error);
