@@ -551,6 +551,8 @@ void connections_add(struct connections *pool, int socket, const char *peer)
     pool->count++;
     wake_after(connection->timer, pool->limits.receive_timeout);
     CHECK(event_add(connection->readable, NULL) == 0);
+    /* If the last turn of the loop was long, the request has come meanwhile. It need not wait out another. */
+    on_readable(socket, EV_READ, connection);
 }
 
 bool connections_evict(struct connections *pool, double seconds)
