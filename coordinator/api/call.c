@@ -117,6 +117,8 @@ static void on_progress(void *context, struct choice *choice)
     report_progress(call->api, call->exchange, choice);
     if (!choice->task->request.stream)
         return;
+    if (choice->finish != FINISH_NONE && choice->task->running == 1)
+        http_stream_will_end(call->exchange);
     call->route->dialect->write_event(choice->task, choice, &call->out);
     send_event(call);
 }

@@ -15,6 +15,7 @@ struct http_exchange {
     struct buffer headers; /* whole lines */
     bool has_content_type;
     bool streaming;
+    bool ending;
     struct buffer out;
     struct http_record record;
     struct http_observer observer;
@@ -205,7 +206,8 @@ void http_stream_event(struct http_exchange *exchange, const char *data, size_t 
     buffer_append_string(&exchange->out, "data: ");
     buffer_append(&exchange->out, data, length);
     buffer_append_string(&exchange->out, chunked ? "\n\n\r\n" : "\n\n");
-    send_out(exchange);
+    if (!exchange->ending)
+        send_out(exchange);
 }
 
 bool http_stream_started(const struct http_exchange *exchange)
@@ -213,11 +215,16 @@ bool http_stream_started(const struct http_exchange *exchange)
     return exchange->streaming;
 }
 
+void http_stream_will_end(struct http_exchange *exchange)
+{
+    exchange->ending = true;
+}
+
 void http_stream_end(struct http_exchange *exchange)
 {
-    static const char last_chunk[] = "0\r\n\r\n";
     CHECK(exchange->streaming || http_client_left(exchange));
     if (exchange->request->takes_chunks)
-        connection_send(exchange->connection, last_chunk, strlen(last_chunk));
+        buffer_append_string(&exchange->out, "0\r\n\r\n");
+    send_out(exchange);
     dispose(exchange);
 }

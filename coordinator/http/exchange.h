@@ -41,6 +41,8 @@ void http_reply_and_free(struct http_exchange *exchange, int status, struct buff
 /* Server-sent events. The first one sends status 200 and the headers. `data` has no line break. */
 void http_stream_event(struct http_exchange *exchange, const char *data, size_t length);
 bool http_stream_started(const struct http_exchange *exchange);
+/* The end will come before the loop goes on, so the events until then leave with it, in one packet. */
+void http_stream_will_end(struct http_exchange *exchange);
 void http_stream_end(struct http_exchange *exchange);
 
 /* How many of the process's requests still lack an answer, or have one that has not all been sent. */
