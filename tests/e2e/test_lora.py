@@ -22,6 +22,7 @@ from lora_models import (
     write_adapter,
 )
 from serving import Command, Server
+from test_quantization import MEAN_ERROR, mean_error
 
 FLOAT32 = ("--dtype", "float32")
 SMALL = ("--max-num-seqs", 24, "--kv-cache-memory-bytes", "32M", "--threads", 1)
@@ -111,6 +112,15 @@ def test_deterministic_adapters_have_the_same_bits_on_any_layout(start):
         assert complete_together(split, names) == expected
 
 
+def test_adapters_go_over_weights_that_are_quantized_at_load(start):
+    """This base's heads are padded to whole groups, and the adapters' columns are not."""
+    names = adapters_of("newer")
+    options = "--quantization int8 --deterministic"
+    with start("newer", options) as alone, start("newer", f"{options} -tp 3") as split:
+        assert all(mean_error(Adapted(split, name), f"lora-{name}") < MEAN_ERROR["int8"] for name in names)
+        assert complete_together(split, names) == complete_together(alone, names)
+
+
 def test_in_a_mixed_batch_each_has_the_bits_that_it_has_alone(start, base_folder):
     options = "--no-enable-prefix-caching --max-loras 6 --served-model-name base"
     names = ["base", *adapters_of("grouped")]
@@ -132,6 +142,13 @@ def test_in_the_cuda_harness(start, base, options):
     with start(base, f"--dtype float32 --max-loras 2 {options}", cuda_harness.serve, ()) as server:
         assert_match_peft(server, names)
         assert "a graph launch" in cuda_harness.events(server.log)
+
+
+@cuda_harness.needs_harness
+def test_in_the_cuda_harness_over_quantized_weights_in_16_bits(start):
+    names = adapters_of("fp8-channel")
+    with start("fp8-channel", "--dtype float16", cuda_harness.serve, ()) as server:
+        assert_match_peft(server, names, golden.assert_close_in_default_dtype)
 
 
 def raw_outputs(server, name):
