@@ -7,7 +7,8 @@ trireme_library(shard
             quantized_load.c quantized_read.c quantized_tensor.c shard.c slots.c start.c steps.c supply.c
             models/blocks.c models/decoder.c models/encoder.c models/head.c
             models/parameters.c models/rope.c models/tower.c
-            adapters/dora.c adapters/files.c adapters/image.c adapters/layout.c adapters/loader.c
+            adapters/check.c adapters/dora.c adapters/files.c adapters/floats.c adapters/image.c
+            adapters/layout.c adapters/loader.c
     LINKS trireme_common trireme_cpu trireme_cuda_load trireme_host trireme_hub trireme_link
           PkgConfig::HWLOC)
 set_source_files_properties(adapters/dora.c PROPERTIES COMPILE_OPTIONS -O3)

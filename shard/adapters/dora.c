@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "shard/adapters/floats.h"
+
 /* The base weight as it is stored, and the update as the product of `left` and `right`. */
 struct updated_matrix {
     const struct checkpoint *checkpoint;

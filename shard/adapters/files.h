@@ -5,6 +5,8 @@
 #include "shard/adapters/layout.h"
 #include "shard/locate.h"
 
+#define PEFT_PREFIX "base_model.model."
+
 struct adapter_files {
     struct adapter_config config;
     struct checkpoint tensors;
@@ -28,16 +30,3 @@ struct adapted_module adapter_find_module(const struct adapter_files *files,
 /* The base checkpoint's MODULE.SUFFIX, or NULL. */
 const struct tensor *adapter_find_base(const struct adapter_files *files, const char *module,
                                        const char *suffix);
-
-/* Fails on a missing, misshapen or unexpected tensor anywhere in the model. `whole` is the layout of a shard
- * that is alone. */
-bool adapter_check_tensors(const struct adapter_files *files, const struct adapter_layout *whole,
-                           struct error *error);
-
-/* Part of a matrix, or of a vector as one row, as float32. The caller frees it. NULL after a failure. */
-float *adapter_read_floats(const struct checkpoint *checkpoint, const struct tensor *tensor,
-                           struct range rows, struct range columns, struct error *error);
-/* How many rows of this width to read at a time. */
-int32_t adapter_rows_at_once(int32_t width);
-/* Frees values[rows, columns], and returns them as [columns, rows]. */
-float *adapter_transpose(float *values, int32_t rows, int32_t columns);

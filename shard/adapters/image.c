@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "shard/adapters/dora.h"
+#include "shard/adapters/floats.h"
 
 #define FLOAT16_LARGEST 65504.0F
 

@@ -3,8 +3,7 @@
 #include <stdlib.h>
 
 #define ALIGNMENT 64
-/* Room for whole embeddings and heads need not be asked for if all slots of the model together take no more.
- */
+/* Room for whole embeddings and heads is given unasked if all slots together take no more. */
 #define CHEAP_WHOLE_BYTES (256 * MIB)
 
 static bool is_adapted(const struct parameter *parameter)

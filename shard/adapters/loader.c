@@ -7,6 +7,7 @@
 
 #include "common/file.h"
 #include "common/hub/hub.h"
+#include "shard/adapters/check.h"
 #include "shard/adapters/image.h"
 
 struct adapter_loader {
