@@ -185,7 +185,11 @@ static void on_opened(void *context, int32_t max_context)
     log_info("ready after %.2f s", clock_seconds() - coordinator->started_at);
     if (!is_alone(coordinator))
         log_info("listening on %s", url);
-    announce_example(url, &coordinator->api.model);
+    char target[400];
+    snprintf(target, sizeof target, "%s%s",
+             coordinator->options->http.keys.count ? "-H \"Authorization: Bearer $TRIREME_API_KEY\" " : "",
+             url);
+    announce_example(target, &coordinator->api.model);
     api_release_held(&coordinator->api, NULL);
 }
 
