@@ -33,6 +33,8 @@ SECRET = uuid.uuid4().hex
 
 # A user's mpirun would take seconds to start and end its ranks.
 _QUICK_MPIRUN = {"OMPI_MCA_odls_base_sigkill_timeout": "0", "OMPI_MCA_pml": "ob1"}
+# A key in the developer's shell would lock every server.
+_NO_KEYS = {"TRIREME_API_KEY": None, "VLLM_API_KEY": None}
 _MARK = "TRIREME_TEST_RUN"
 _SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:|internal error")
 
@@ -59,7 +61,7 @@ class Command:
         self._scratch = tempfile.TemporaryDirectory(prefix="trireme-")
         self._log = Path(self._scratch.name) / "log"
         self._output = Path(self._scratch.name) / "output"
-        variables = _QUICK_MPIRUN | os.environ | (env or {}) | {_MARK: self._mark}
+        variables = _QUICK_MPIRUN | os.environ | _NO_KEYS | (env or {}) | {_MARK: self._mark}
         with self._log.open("wb") as log, self._output.open("wb") as output:
             self.process = subprocess.Popen(
                 [*launcher, program, *map(str, arguments)],
