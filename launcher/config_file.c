@@ -189,6 +189,20 @@ static bool set_flags(struct reader *reader, struct option_table table, void *ta
     return ok;
 }
 
+/* Both look like spaces, and libyaml's words for them name neither. */
+static void point_out_false_spaces(const char *text, struct error *error)
+{
+    size_t line = 1;
+    for (const char *at = text; *at; line += *at++ == '\n') {
+        bool indents = *at == '\t' && (at == text || at[-1] == '\n');
+        if (indents || strncmp(at, "\xC2\xA0", 2) == 0) {
+            error_format(error, "%s; line %zu has %s, where YAML needs plain spaces", error->message, line,
+                         indents ? "a tab" : "a no-break space");
+            return;
+        }
+    }
+}
+
 static bool load_document(struct reader *reader, yaml_parser_t *parser, const struct buffer *text)
 {
     if (yaml_parser_load(parser, &reader->document))
@@ -199,10 +213,12 @@ static bool load_document(struct reader *reader, yaml_parser_t *parser, const st
          i++)
         reader->line += text->data[i] == '\n';
     const char *problem = parser->problem ? parser->problem : "out of memory";
-    if (!parser->context)
-        return FAIL(reader->error, "this is not valid YAML: %s", problem);
-    return FAIL(reader->error, "this is not valid YAML: %s, %s that begins in line %zu", problem,
-                parser->context, parser->context_mark.line + 1);
+    error_format(reader->error, "this is not valid YAML: %s", problem);
+    if (parser->context)
+        error_format(reader->error, "%s, %s that begins in line %zu", reader->error->message, parser->context,
+                     parser->context_mark.line + 1);
+    point_out_false_spaces(buffer_text(text), reader->error);
+    return false;
 }
 
 static bool check_end(struct reader *reader, yaml_parser_t *parser, const struct buffer *text)

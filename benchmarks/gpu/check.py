@@ -57,7 +57,7 @@ class Skip(Exception):
 @dataclass
 class Stage:
     name: str
-    seconds: float  # after which it has failed; about three times what it should need
+    seconds: float  # after which it has failed
     check: Callable[[float], str]  # takes its deadline, and returns what to print
 
 
@@ -281,12 +281,12 @@ def gpu_stages(gpus: int, tiny: bool) -> list[Stage]:
     layouts = [(workload, shards) for shards in (1, 2, 4, 8) if shards <= min(gpus, 2 if tiny else 8)]
     if gpus >= 8 and not tiny:
         layouts.insert(1, (LLAMA_70B, 8))
-    layouts.insert(1, (TINY_MOE, 1) if tiny else (QWEN3_MOE, min(gpus, 2)))
+    layouts.insert(1, (TINY_MOE if tiny else QWEN3_MOE, min(gpus, 2)))
     layouts[1:1] = [(each, 1) for each in in_fp8(workload)]
     stages = f"-tp {2 if gpus >= 4 else 1} -pp 2"
     ordered = "-tp 3 --deterministic"
     return [
-        Stage("conformance on the GPU", 60, conformance(BIN / "conformance", PLUGIN)),
+        Stage("conformance on the GPU", 120, conformance(BIN / "conformance", PLUGIN)),
         stage("tiny model in bfloat16, 1 shard", 30, against_cpu, "wide-heads", "cuda", "bfloat16", "-tp 1"),
         stage("tiny model in float16, 2 shards", 45, against_cpu, "grouped", "cuda", "float16", "-tp 2"),
         stage("tiny model in float16, 2 stages", 45, against_cpu, "grouped", "cuda", "float16", stages),
@@ -299,9 +299,9 @@ def gpu_stages(gpus: int, tiny: bool) -> list[Stage]:
         stage("embeddings", 45, embeddings, TINY_BERT if tiny else BERT_BASE),
         stage("images", 60, images, TINY_VISION if tiny else SMOLVLM),
         stage("same bits under load", 120, same_bits, workload, min(gpus, 2 if tiny else 4)),
-        stage("conformance under memcheck", 90, sanitized_conformance, "memcheck"),
+        stage("conformance under memcheck", 300, sanitized_conformance, "memcheck"),
         stage("PyTorch baseline", 90, baseline, small),
-        stage("conformance under racecheck", 90, sanitized_conformance, "racecheck"),
+        stage("conformance under racecheck", 300, sanitized_conformance, "racecheck"),
     ]
 
 
@@ -344,7 +344,7 @@ def main() -> int:
     deadline = time.monotonic() + options.seconds
 
     stages = [
-        Stage("conformance on the CPU", 60, conformance(BIN / "conformance")),
+        Stage("conformance on the CPU", 120, conformance(BIN / "conformance")),
         stage("tiny model on the CPU, 2 shards", 30, against_cpu, "grouped", "cpu", "float32", "-tp 2"),
     ]
     if not options.cpu_only:

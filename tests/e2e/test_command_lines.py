@@ -1,11 +1,13 @@
 """Command lines and config files that were written for vLLM."""
 
+import contextlib
 import json
 import re
 
 import pytest
 
 import golden
+from mock_hub import REPOSITORY, MockHub, hub_environment
 from serving import Command, Server, mpirun, wait_until
 
 SMALL = ("--threads", 1, "--kv-cache-memory-bytes", "4M")
@@ -53,6 +55,39 @@ def is_greedy_by_default(server):
     return server.complete(case["prompt_ids"], temperature=None)[0]["token_ids"] == golden.greedy_tokens(case)
 
 
+HELM_FLAGS = """
+--tensor-parallel-size 2 --max-model-len 256 --dtype float32 --max-num-seqs 8 --gpu_memory_utilization 0.85
+--no-enable-prefix-caching --enable-prefix-caching --no-enable-chunked-prefill --enable-chunked-prefill
+--enable-lora --max_loras 2 --enable-auto-tool-choice --tool-call-parser hermes
+"""
+
+
+def test_every_flag_and_variable_of_the_helm_chart(tiny_model, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("[{{ messages | length }}]")
+    with contextlib.closing(MockHub()) as hub:
+        hub.publish({path.name: path.read_bytes() for path in tiny_model().iterdir()})
+        hub.token = "hub-token"
+        env = hub_environment(hub, tmp_path / "data") | {"HF_TOKEN": hub.token, "VLLM_API_KEY": "key"}
+        options = (*HELM_FLAGS.split(), "--chat-template", template, *SMALL)
+        with Server(REPOSITORY, *options, env=env, key="key") as server:
+            golden.assert_matches_in_float32(server, "grouped", longest_prompt=17)
+            assert rendered(server) == [1] and len(server.shards()) == 2
+            assert [(each.id, each.max_model_len) for each in server.client.models.list()] == [
+                (REPOSITORY, 256)
+            ]
+            assert without_effect(server) == [
+                "enable-chunked-prefill",
+                "enable-lora",
+                "enable-auto-tool-choice",
+            ]
+            server.key = None
+            assert (
+                server.request("GET", "/v1/models")[0] == 401 and server.request("GET", "/health")[0] == 200
+            )
+    assert list((tmp_path / "data").rglob("model.safetensors"))
+
+
 @pytest.mark.parametrize("launcher", [(), mpirun(2)], ids=["restarted", "under mpirun"])
 def test_a_config_file(tiny_model, tmp_path, launcher):
     config = tmp_path / "serve.yaml"
@@ -91,6 +126,8 @@ def test_a_config_file(tiny_model, tmp_path, launcher):
         ("port: 0\ndtype: int3\n".encode("utf-16"), 2, "bfloat16"),
         (b"port: 0\nmax-num-seqs:\n  - 1\n", 2, "takes one value"),
         (b"port: 0\n  host: here\n", 2, "not valid YAML"),
+        (b"served-model-name:\n\t- a\n", 2, "line 2 has a tab"),
+        ("dtype:\u00a0auto\nport: 0\n".encode(), 2, "line 1 has a no-break space"),
         (b"port: 0\nhost: caf\xe9\nport: 0\n", 2, "UTF-8"),
         (b'port: 0\nhost: "a\\0b"\n', 2, "NUL"),
         (b"--port 0\n", 1, "port: 8000"),

@@ -139,6 +139,22 @@ def test_the_command_line_overrides_the_generation_config(edited_model):
         )
 
 
+@pytest.mark.parametrize(("quantization", "bits"), [("none", 16), ("int8", 8.5)])
+def test_random_weights_of_phi_3_mini_s_real_shape(tmp_path, thorough, quantization, bits):
+    if not thorough:
+        pytest.skip("it needs 8 GB of memory; --thorough runs it")
+    config = family_models.shape(
+        "Phi3ForCausalLM", "phi3", 3072, 32, 32, 8192, layers=32, sliding_window=2047
+    )
+    config |= {"vocab_size": 32064, "max_position_embeddings": 4096, "torch_dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with Server(tmp_path, "--load-format", "dummy", "-tp", 2, "-q", quantization, *SMALL) as server:
+        stored = sum(shard["weight_bytes"] for shard in server.shards())
+        assert stored == pytest.approx(3_821_079_552 * bits / 8, rel=0.001)
+        (choice,) = server.complete([1, 2, 3], max_tokens=3, logprobs=0)
+        assert [-20 < logprob < 0 for logprob in choice["logprobs"]["token_logprobs"]] == [True] * 3
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["gpt2-124m", "distilgpt2"])
 def test_real_gpt2_on_one_two_and_three_shards(real_model, name):

@@ -202,6 +202,11 @@ def test_where_the_cache_is(pull, tmp_path, variable, place):
     assert Path(snapshot).parents[2] == tmp_path / "chosen" / place
 
 
+def test_the_cache_can_be_named_on_the_command_line(pull, tmp_path):
+    snapshot = pull("--download-dir", tmp_path / "chosen", HF_HUB_CACHE=tmp_path / "unused").result()
+    assert Path(snapshot).parents[2] == tmp_path / "chosen"
+
+
 @pytest.mark.parametrize("source", ["variable", "file"])
 def test_the_token_opens_a_gated_model_and_stays_with_the_hub(hub, pull, cache, source):
     hub.token = "test-token"
