@@ -9,11 +9,11 @@ import math
 import os
 import random
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
 
+from peer import answer_as_peer, start_peer
 from servers import Server, machine_limits, serve, trireme_command
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -43,36 +43,27 @@ def ask_server(server: Server, texts: list[str]) -> tuple[float, Vectors]:
     return time.perf_counter() - start, vectors
 
 
-def ask_peer(peer: "subprocess.Popen[str]", texts: list[str], batch_size: int) -> tuple[float, Vectors]:
-    assert peer.stdin and peer.stdout
-    print(json.dumps([texts, batch_size]), file=peer.stdin, flush=True)
-    if not (line := peer.stdout.readline()):
-        raise SystemExit("the peer has ended; --python must name a Python that has sentence-transformers")
-    seconds, vectors = json.loads(line)
-    return seconds, vectors
-
-
 def cosine(one: Sequence[float], other: Sequence[float]) -> float:
     return sum(x * y for x, y in zip(one, other, strict=True)) / math.hypot(*one) / math.hypot(*other)
 
 
 def against_sentence_transformers(arguments: argparse.Namespace) -> None:
     limits = machine_limits()
-    command = [arguments.python, __file__, arguments.model]
     print("| Peer's batch | Trireme, sentences/s | sentence-transformers | Ratio | Least cosine | Limits |")
     print("|--:|--:|--:|--:|--:|---|")
     with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,
+        start_peer(arguments.python, __file__, arguments.model, "sentence-transformers") as ask_peer,
         serve(trireme_command(arguments.model, *arguments.options)) as server,
     ):
         for batch_size in arguments.batch_sizes:
-            ours, theirs, cosines = [], [], []
-            ask_peer(peer, sentences(batch_size, -1), batch_size)
+            ours, theirs = [], []
+            cosines: list[float] = []
+            ask_peer(sentences(batch_size, -1), batch_size)
             ask_server(server, sentences(batch_size, -1))
             for seed in range(arguments.rounds):
                 texts = sentences(arguments.sentences, seed)
                 first = ask_server(server, texts) if seed % 2 else None
-                seconds, wanted = ask_peer(peer, texts, batch_size)
+                seconds, wanted = ask_peer(texts, batch_size)
                 own_seconds, vectors = first or ask_server(server, texts)
                 ours.append(len(texts) / own_seconds)
                 theirs.append(len(texts) / seconds)
@@ -91,12 +82,13 @@ def be_the_peer(name: str) -> None:
     """Its time is that of `encode` alone, which sorts the texts by length to pad less."""
     importlib.import_module("torch").set_num_threads(len(os.sched_getaffinity(0)))
     model = importlib.import_module("sentence_transformers").SentenceTransformer(name, device="cpu")
-    for line in sys.stdin:
-        texts, batch_size = json.loads(line)
+
+    def answer(texts: list[str], batch_size: int) -> tuple[float, Vectors]:
         start = time.perf_counter()
         vectors = model.encode(texts, batch_size=batch_size)
-        seconds = time.perf_counter() - start
-        print(json.dumps([seconds, vectors.tolist()]), flush=True)
+        return time.perf_counter() - start, vectors.tolist()
+
+    answer_as_peer(answer)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ import io
 import json
 import os
 import statistics
-import subprocess
 import sys
 import time
 
+from peer import answer_as_peer, start_peer
 from random_picture import random_picture
 from servers import Server, machine_limits, serve, trireme_command
 
@@ -38,33 +38,23 @@ def ask_server(server: Server, png: str, edge: int) -> Answer:
     return time.perf_counter() - start, len(reply["prompt_token_ids"]), reply["choices"][0]["token_ids"][0]
 
 
-def ask_peer(peer: "subprocess.Popen[str]", png: str, edge: int) -> Answer:
-    assert peer.stdin and peer.stdout
-    print(json.dumps([png, edge]), file=peer.stdin, flush=True)
-    if not (line := peer.stdout.readline()):
-        raise SystemExit("the peer has ended; --python must name a Python that has transformers and Pillow")
-    seconds, length, token = json.loads(line)
-    return seconds, length, token
-
-
 def first_token_after_picture(arguments: argparse.Namespace) -> None:
     limits = machine_limits()
     width, height = arguments.picture
-    command = [arguments.python, __file__, arguments.model]
     print("| Longest edge | Prompt | Trireme, s | transformers | Ratio | Same token | Limits |")
     print("|--:|--:|--:|--:|--:|--:|---|")
     with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,
+        start_peer(arguments.python, __file__, arguments.model, "transformers and Pillow") as ask_peer,
         serve(trireme_command(arguments.model, *arguments.options)) as server,
     ):
-        ask_peer(peer, random_picture(8, 8, -1), 8)
+        ask_peer(random_picture(8, 8, -1), 8)
         ask_server(server, random_picture(8, 8, -1), 8)
         for edge in arguments.edges:
             rounds = []
             for seed in range(arguments.rounds):
                 png = random_picture(width, height, edge * 100 + seed)
                 first = ask_server(server, png, edge) if seed % 2 else None
-                theirs = ask_peer(peer, png, edge)
+                theirs = tuple(ask_peer(png, edge))
                 rounds.append((first or ask_server(server, png, edge), theirs))
             ratios = [theirs[0] / ours[0] for ours, theirs in rounds]
             medians = [statistics.median(pair[side][0] for pair in rounds) for side in (0, 1)]
@@ -84,8 +74,8 @@ def be_the_peer(name: str) -> None:
     model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(name, backend="pil")
     messages = [{"role": "user", "content": [{"type": "image"}, QUESTION]}]
-    for line in sys.stdin:
-        png, edge = json.loads(line)
+
+    def answer(png: str, edge: int) -> Answer:
         start = time.perf_counter()
         inputs = processor(
             text=processor.apply_chat_template(messages, add_generation_prompt=True),
@@ -94,7 +84,9 @@ def be_the_peer(name: str) -> None:
             return_tensors="pt",
         )
         *prompt, token = model.generate(**inputs, max_new_tokens=1, do_sample=False)[0].tolist()
-        print(json.dumps([time.perf_counter() - start, len(prompt), token]), flush=True)
+        return time.perf_counter() - start, len(prompt), token
+
+    answer_as_peer(answer)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 #include "coordinator/api/prompt_images.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <strings.h>
 
@@ -137,7 +138,7 @@ static bool reserve_memory(struct prompt_images *images, struct error *error)
         return FAIL(error,
                     "the images' tiles need %s; the limit is %s; send fewer, or raise --max-image-memory",
                     size_text((uint64_t)bytes).text, size_text((uint64_t)most).text);
-    images->lacks_room = (all_tile_bytes += bytes) > most;
+    images->lacks_room = atomic_fetch_add(&all_tile_bytes, bytes) + bytes > most;
     if (images->lacks_room) {
         all_tile_bytes -= bytes;
         return FAIL(error, "the server holds too many images; try again, or raise --max-image-memory");

@@ -114,7 +114,8 @@ static void resize_axis(struct picture *picture, struct picture_size size)
     free(filter.taps);
     free(filter.weights);
     free(picture->pixels);
-    *picture = resized;
+    picture->pixels = resized.pixels;
+    picture->size = size;
 }
 
 /* The order shows in the rounding between the passes. This is Pillow 13's choice. */
