@@ -7,7 +7,6 @@
 #include <time.h>
 
 #include "common/file.h"
-#include "common/hash.h"
 #include "coordinator/schedule/attachment.h"
 
 #define PROMPT_TENSOR "prompt_embeddings"
@@ -25,7 +24,8 @@ uint64_t adapter_stamp(const char *folder)
             return 0;
         int64_t facts[] = {(int64_t)status.st_ino, status.st_size, status.st_ctim.tv_sec,
                            status.st_ctim.tv_nsec};
-        stamp = hash_bytes(stamp, facts, sizeof facts);
+        for (size_t fact = 0; fact < COUNT_OF(facts); fact++)
+            stamp = random_at(stamp, (uint64_t)facts[fact]);
     }
     return stamp | 1;
 }

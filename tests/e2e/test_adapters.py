@@ -398,7 +398,7 @@ def test_adapters_come_back_after_a_restart_with_the_same_bits(server, cold):
 
 @pytest.mark.long
 def test_an_adapter_that_hangs_or_kills_its_shards_is_given_up(base, root, tmp_path, thorough):
-    """The shards' open of a named pipe never returns. The longer form waits for the limit, and kills nobody."""
+    """A shard's open of a named pipe never returns. The longer form kills nothing, and waits."""
     modules = [f"stuck={write_lora(tmp_path, 1)}", f"sound={root}/seed-2"]
     options = ["--lora-modules", *modules, "--threads", 1, "--group-timeout", 5 if thorough else 300]
     with Server(base, *options) as server, ThreadPoolExecutor(1) as pool:
