@@ -103,6 +103,11 @@ def test_bad_requests(cross_encoder, path, body, words):
     assert words in refusal(cross_encoder, path, body)
 
 
+def test_the_tokenizer_s_settings_choose_the_cut_and_the_token_types(tmp_path):
+    with Server(task_cases.write_cross_encoder(tmp_path, **task_cases.LEFT_WITHOUT_TYPES), *EXACT) as server:
+        assert_close(scores(server), ANSWERS["cross_encoder_without_types"]["sigmoid"])
+
+
 VLLM_RERANKER = {
     "architectures": ["Qwen3ForSequenceClassification"],
     "classifier_from_token": ["no", "yes"],

@@ -10,7 +10,7 @@ import pytest
 import pooling_models
 import task_cases
 from mock_hub import REPOSITORY, MockHub, hub_environment
-from serving import Command, Server
+from serving import Command, Coordinator, Server
 from task_cases import TEXTS, edit_json, list_modules
 from task_helpers import ANSWERS, EXACT, assert_close, column, refusal
 
@@ -24,14 +24,20 @@ def start_error(model, *options):
     return Command("serve", model, "--port", 0, "--device", "cpu", *options).refusal()
 
 
-def test_the_hub_supplies_the_modules_and_the_older_tokenizer_files(embedder, tmp_path):
+def test_the_hub_supplies_the_modules_and_the_older_tokenizer_files(embedder, tmp_path, monkeypatch):
+    """The shards have a cache of their own, as on another host."""
     files = {str(path.relative_to(embedder)): path.read_bytes() for path in embedder.rglob("*.*")}
     spare = {"vocab.txt": b"[UNK]", "2_Dense/pytorch_model.bin": b"pickle", "onnx/model.safetensors": b""}
     with contextlib.closing(MockHub()) as hub:
-        env = hub_environment(hub, tmp_path)
+        env = hub_environment(hub, tmp_path / "coordinator")
+        for name, value in env.items():
+            monkeypatch.delenv(name, raising=False) if value is None else monkeypatch.setenv(name, str(value))
         hub.publish(files | spare)
-        with Server(REPOSITORY, *EXACT, env=env) as server:
+        shard_env = hub_environment(hub, tmp_path / "shards")
+        with Coordinator(REPOSITORY, *EXACT) as server, server.group(2, env=shard_env):
             reply = server.post("/v1/embeddings", {"input": TEXTS})
+            server.stop()
+        assert list(tmp_path.glob("shards/**/2_Dense/model.safetensors"))
         assert_close(column(reply, "embedding"), ANSWERS["embedder"]["plain"])
         assert not [path for name in spare for path in tmp_path.rglob(name)]
 
@@ -73,6 +79,8 @@ def test_a_decoder_saved_for_embeddings_can_still_generate(tmp_path):
 
 def test_ms_swift_s_arguments_name_the_task(edited_model):
     folder = edited_model()
+    (folder / "args.json").write_text("of another program")
+    assert "add --task embed" in start_error(folder, "--pooler-config", "{}")
     (folder / "args.json").write_text('{"task_type": "generative_reranker"}')
     assert 'the vocabulary has no token "yes"' in start_error(folder)
     answers = {"GENERATIVE_RERANKER_POSITIVE_TOKEN": "y", "GENERATIVE_RERANKER_NEGATIVE_TOKEN": "n"}

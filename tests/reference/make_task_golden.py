@@ -2,7 +2,7 @@
 
     python tests/reference/make_task_golden.py
 
-Needs torch, transformers and sentence-transformers, and the hub. Real embeddings are kept as float16 in base64.
+Needs torch, transformers, sentence-transformers and the hub. Real embeddings are kept as float16, in base64.
 """
 
 import base64
@@ -45,6 +45,11 @@ def cross_encoder(folder):
     }
 
 
+def cross_encoder_without_types(folder):
+    model = CrossEncoder(str(cases.write_cross_encoder(folder, **cases.LEFT_WITHOUT_TYPES)), **FLOAT32)
+    return {"sigmoid": model.predict(PAIRS)}
+
+
 def saved_reranker(folder):
     model = CrossEncoder(str(cases.write_saved_reranker(folder)), **FLOAT32)
     return {
@@ -82,7 +87,7 @@ def rounded(values):
 
 
 def answers():
-    for make in (embedder, cross_encoder, saved_reranker, qwen_reranker):
+    for make in (embedder, cross_encoder, cross_encoder_without_types, saved_reranker, qwen_reranker):
         with tempfile.TemporaryDirectory() as scratch:
             yield make.__name__, {key: rounded(values) for key, values in make(Path(scratch)).items()}
     for name in cases.REAL_EMBEDDERS:

@@ -32,6 +32,7 @@ TEXTS = ["Row, Boat", "é\0x", "the sea", "Far Too Long For A Tiny Model, " * 20
 QUERY = "which Ship?"
 INSTRUCTION = "be brief: "
 PROMPTS = {"query": "q: ", "document": "d: ", "title": "T: "}
+LEFT_WITHOUT_TYPES = {"truncation_side": "left", "model_input_names": ["input_ids", "attention_mask"]}
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<think>", "</think>", "yes", "no"]
 PAIR_TEMPLATE = (
     "{% for message in messages %}<|turn|>{{ message.role }} {{ message.content }}{% endfor %}"
@@ -78,10 +79,11 @@ def write_embedder(folder):
     return folder
 
 
-def write_cross_encoder(folder):
+def write_cross_encoder(folder, **settings):
     pooling_models.write_model(folder, pooling_models.MODELS["bert-pairs"])
     inputs = ["input_ids", "token_type_ids", "attention_mask"]
     edit_json(folder / "tokenizer_config.json", model_max_length=40, model_input_names=inputs)
+    edit_json(folder / "tokenizer_config.json", **settings)
     return folder
 
 
