@@ -277,7 +277,7 @@ bool sentence_modules_detect(const char *folder, enum task_choice *choice, struc
         return false;
     bool ok = !modules || cJSON_IsArray(modules) || FAIL(error, "%s/" MODULES " must be a list", folder);
     *choice = TASK_CHOICE_AUTO;
-    if (ok && cJSON_GetArraySize(modules) > 1) {
+    if (ok && modules && cJSON_GetArraySize(modules) > 1) {
         bool scores = strcmp(class_name(json_get_string(modules->child->next, "type")), "LogitScore") == 0;
         *choice = scores ? TASK_CHOICE_YES_NO : TASK_CHOICE_EMBED;
         ok = check_model_type(folder, scores ? "CrossEncoder" : "SentenceTransformer", error);

@@ -30,7 +30,7 @@ static bool read_labels(const cJSON *config, struct task_config *task, struct ta
         return FAIL(error, "id2label has %d labels; it must have from 1 to %d", task->outputs, MAX_LABELS);
     settings->label_count = task->outputs;
     settings->labels = (char **)memory_new((size_t)task->outputs, sizeof(char *));
-    for (const cJSON *name = cJSON_IsObject(names) ? names->child : NULL; name; name = name->next) {
+    for (const cJSON *name = names && cJSON_IsObject(names) ? names->child : NULL; name; name = name->next) {
         long index = strtol(name->string, NULL, 10);
         if (index >= 0 && index < task->outputs && cJSON_IsString(name) && !settings->labels[index])
             settings->labels[index] = memory_duplicate_string(name->valuestring);

@@ -161,6 +161,11 @@ def test_bad_requests(embedder, body, words):
     assert embedder.get("/health")
 
 
+def test_an_instruction_cannot_multiply_the_work(embedder):
+    body = {"input": "a", "instruction": "x" * (33 << 20)}
+    assert "send several requests" in refusal(embedder, EMBED, body)
+
+
 def test_a_route_that_the_model_cannot_serve_names_those_that_it_can(embedder, server):
     assert "it makes embeddings, so use /v1/embeddings" in refusal(
         embedder, "/v1/completions", {"prompt": "a"}

@@ -7,7 +7,7 @@
 
 #define MAX_OUTPUT_VALUES (1 << 26)
 /* An instruction or a query is repeated for every text, so a small request could ask for much work. */
-#define MAX_RENDERED_BYTES (256 * MIB)
+#define MAX_RENDERED_BYTES (32 * MIB)
 
 static const struct served_model *model_of(const struct pooled_task *self)
 {
@@ -277,12 +277,13 @@ static const cJSON *next_text(const cJSON *texts, const cJSON *text)
 /* 0, with the error set, unless they are a string or a list of strings. */
 static int32_t count_texts(const cJSON *texts, struct error *error)
 {
+    const char *name = texts->string;
     int32_t count = 0;
     const cJSON *text = first_text(texts);
     for (; cJSON_IsString(text); text = next_text(texts, text))
         count++;
     if (text || count == 0)
-        error_format(error, "%s must be a string, or a list of strings that is not empty", texts->string);
+        error_format(error, "%s must be a string, or a list of strings that is not empty", name);
     return text ? 0 : count;
 }
 

@@ -48,10 +48,10 @@ static void mark_last_step(const struct served_model *model, const cJSON *messag
     struct buffer mark = {0};
     prompt_token_to_text(model, model->settings->step_token, &mark);
     const cJSON *message = messages->child;
-    while (message && !strstr(json_get_string(message, "content"), buffer_text(&mark)))
+    while (message->next && !strstr(json_get_string(message, "content"), buffer_text(&mark)))
         message = message->next;
-    if (!message) {
-        cJSON *content = json_get(messages->child->prev, "content");
+    cJSON *content = json_get(message, "content");
+    if (!strstr(content->valuestring, buffer_text(&mark))) {
         struct buffer text = {0};
         buffer_printf(&text, "%s%s", content->valuestring, buffer_text(&mark));
         CHECK(cJSON_SetValuestring(content, text.data));
