@@ -204,7 +204,7 @@ static bool add_tasks(struct call *call, struct api_input input, struct error *e
                 most);
 }
 
-static const struct api_route *choose_route(const struct api_input *input)
+const struct api_route *call_choose_route(const struct api_input *input)
 {
     const struct dialect *dialect = input->route->dialect;
     const struct api_route *other = dialect->divert ? dialect->divert(input->body) : NULL;
@@ -215,7 +215,7 @@ static const struct api_route *choose_route(const struct api_input *input)
 
 static void *prepare(const struct api_input *input, struct api_error *error)
 {
-    const struct api_route *route = choose_route(input);
+    const struct api_route *route = call_choose_route(input);
     if (!ability_require(input->model, route->dialect->ability, &error->error))
         return NULL;
     struct call *call = memory_new(1, sizeof *call);

@@ -28,5 +28,8 @@ struct dialect {
     bool ends_with_done; /* a stream's last event is [DONE] */
 };
 
+/* The input's own route, unless `divert` or `pooled` gives another. */
+const struct api_route *call_choose_route(const struct api_input *input);
+
 /* The handler of a route whose `struct api_route` has a dialect. */
 void call_handle(void *api, struct http_exchange *exchange);

@@ -18,7 +18,7 @@ void fuzz_one(const char *data, size_t size);
 const char *fuzz_folder(void);
 /* Replaces a file of that folder. */
 void fuzz_write(const char *name, const void *data, size_t size);
-/* The folder in TRIREME_FUZZ_MODEL, which holds a tiny model's config and tokenizer. */
+/* The folder in TRIREME_FUZZ_MODEL, which holds a tiny model, and others in folders of their own. */
 const char *fuzz_model(void);
 
 static inline bool fuzz_is_text(const struct buffer *text)

@@ -2,9 +2,10 @@
 
     python tests/fuzz/fuzz_seeds.py FOLDER
 
-writes FOLDER/seeds/TARGET/, and the tiny model FOLDER/model that some targets need.
+writes FOLDER/seeds/TARGET/, and the tiny models in FOLDER/model that some targets need.
 """
 
+import base64
 import json
 import struct
 import sys
@@ -12,6 +13,9 @@ from pathlib import Path
 
 import chat_cases
 import family_models
+import image_models
+import lora_models
+import pooling_models
 import quantized_models
 import realistic_schemas
 import tiny_models
@@ -23,7 +27,14 @@ JINJA_GOLDEN = Path(__file__).parents[1] / "reference" / "golden" / "jinja.jsonl
 TOOLS = [tool["function"] for tool in chat_cases.TOOLS]
 
 
+def adapter():
+    yield from (saved["config"] for saved in lora_models.saved_by_peft().values())
+    yield {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 4, "task_type": "CAUSAL_LM"}
+
+
 def config():
+    yield image_models.CONFIG
+    yield from (model.config for model in pooling_models.MODELS.values())
     yield from (recipe.config for recipe in tiny_models.RECIPES.values())
     yield from (model.config for model in family_models.MODELS.values())
     for model in quantized_models.MODELS.values():
@@ -42,6 +53,21 @@ def grammar():
     yield {"choice": ["yes", "no", "né"]}
     yield {"tools": TOOLS}
     yield {"tools": TOOLS[:1], "schema": {"type": "boolean"}}
+
+
+def http():
+    head = b"POST /v1/completions?a=%20 HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"
+    yield head + b"Expect: 100-continue\r\nContent-Length: 2\r\n\r\n{}GET"
+    yield head + b"Transfer-Encoding: chunked\r\n\r\n1;a=b\r\n{\r\n1\r\n}\r\n0\r\nX: y\r\n\r\n"
+    yield b"\r\nGET http://a/health HTTP/1.0\r\nConnection: keep-alive\r\n\r\n"
+
+
+def image():
+    picture = image_models.noise(9, 5, channels=4)
+    exif = picture.getexif()
+    exif[0x0112] = 6
+    for kind, modes in (("PNG", "RGBA P LA 1"), ("JPEG", "RGB L CMYK"), ("WEBP", "RGB RGBA")):
+        yield from (image_models.encode(picture.convert(mode), kind, exif=exif) for mode in modes.split())
 
 
 def jinja():
@@ -65,6 +91,49 @@ def reply():
     yield f"1<think>Hm.</think>\nSure.<tool_call>\n{call}\n</tool_call><tool_call>{call}".encode()
     yield ("2" + call.replace("arguments", "parameters") + '; {"name": "f"}').encode()
     yield f"#Hm.</think>[TOOL_CALLS][{call}, {call}]".encode()
+
+
+def request():
+    def to(route, on=".", **body):
+        return {"route": route, "on": on, **body}
+
+    chat = "/v1/chat/completions"
+    hello = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    called = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    turns = [*hello, {"role": "assistant", "content": None, "tool_calls": [called]}, chat_cases.RESULT]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "integer"}}}
+    sampling = {"temperature": 0.5, "top_p": 0.9, "top_k": 3, "seed": 1, "stop": ["a"], "max_tokens": 4}
+    parameters = {"max_new_tokens": 4, "details": True, "truncate": 3, "top_n_tokens": 2}
+    yield to(chat, messages=hello, n=2, logprobs=True, top_logprobs=2, logit_bias={"5": 1}, **sampling)
+    yield to(chat, messages=turns, tools=tools, tool_choice="auto", stream=True)
+    yield to(chat, messages=hello, response_format=schema, chat_template_kwargs={"a": 1}, echo=True)
+    yield to("/v1/completions", prompt=[[1, 2], [3]], echo=True, logprobs=1, stream=True, stop_token_ids=[4])
+    yield to("/v1/completions", prompt="Hi", use_beam_search=True, n=2, prompt_logprobs=1, max_tokens=3)
+    yield to("/v1/completions", prompt=["a"], best_of=2, allowed_token_ids=[7], min_tokens=1, **sampling)
+    yield to("/infer/", infer_requests=[{"messages": hello}], request_config=sampling)
+    for route in ("/", "/generate", "/generate_stream"):
+        yield to(route, inputs="Hi", parameters=parameters)
+    yield to("/generate", inputs=[{"id": "a", "prompt": "Hi"}], max_tokens=3)
+    tensor = {"name": "prompt", "shape": [1], "datatype": "BYTES"}
+    yield to("/v2/models/*/infer", inputs=[tensor | {"data": ["Hi"]}], id="a", outputs=[{"name": "text"}])
+    yield to("/v2/models/*/infer", inputs=[tensor | {"parameters": {"binary_data_size": 6}}])
+    for route in ("generate", "generate_stream"):
+        yield to(f"/v2/models/*/{route}", text_input="Hi", parameters=sampling)
+
+    yield to("/v1/embeddings", "bert", input=["a", "b"], encoding_format="base64", dimensions=3)
+    yield to("/v1/embeddings", "bert", input=[[1, 2]], truncate_prompt_tokens=1)
+    yield to("/score", "bert", text_1="a", text_2=["b", "c"])
+    yield to("/rerank", "bert-pairs", query="a", documents=["b", {"text": "c"}], top_n=1)
+    yield to("/classify", "bert-pairs", input="a")
+    yield to("/pooling", "qwen2-steps", input="a<|turn|>b<|turn|>")
+    for model in ("bert", "bert-pairs", "qwen2-steps"):
+        yield to(chat, model, messages=[*hello, {"role": "assistant", "content": "a"}])
+        yield to("/", model, inputs="Hi")
+    url = "data:image/png;base64," + base64.b64encode(next(image())).decode()
+    shown = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    yield to(chat, "images", messages=shown, mm_processor_kwargs={"do_image_splitting": False})
+    yield to(chat, "images", messages=[{"role": "user", "content": "<image>"}], images=[url])
 
 
 def safetensors():
@@ -96,12 +165,19 @@ def tokenizer():
         yield file | {"model": model, "text": f"The thé  {text}"}
 
 
-SEEDS = {make.__name__: make for make in (config, grammar, jinja, link, reply, safetensors, tokenizer)}
+SEEDS = {
+    make.__name__: make
+    for make in (adapter, config, grammar, http, image, jinja, link, reply, request, safetensors, tokenizer)
+}
 
 
 def write_model(folder):
     folder.mkdir(parents=True, exist_ok=True)
     tiny_models.write_reciter(folder)
+    for name in ("bert", "bert-pairs", "qwen2-steps"):
+        pooling_models.write_model(folder / name, pooling_models.MODELS[name])
+    image_models.write_model(folder / "images")
+    lora_models.write_adapter(folder / "adapter", "plain")
     variables = json.loads(JINJA_GOLDEN.read_bytes().splitlines()[0])
     conversation = {"messages": [chat_cases.SYSTEM, *chat_cases.TURNS], "tools": chat_cases.TOOLS}
     (folder / "variables.json").write_text(json.dumps(variables | conversation | chat_cases.SPECIAL_TOKENS))
