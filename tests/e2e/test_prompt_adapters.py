@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import cuda_harness
 import golden
 import lora_models
 import prompt_models
@@ -76,6 +77,13 @@ def test_matches_peft(start, server, layout):
 def test_served_by_itself_it_matches_peft_on_other_families(folders, name):
     with Server(folders / name, "--dtype", "float32", "--threads", 1, "-tp", 2) as server:
         assert_matches_peft(server, name, server.name)
+
+
+@cuda_harness.needs_harness
+def test_the_cuda_kernels_match_peft_in_the_harness(folders):
+    with cuda_harness.serve(folders / "short", "--dtype", "float32") as server:
+        assert server.shards()[0]["device"] != "cpu"
+        assert_matches_peft(server, "short", server.name)
 
 
 def test_virtual_tokens_take_context_and_are_not_counted_or_echoed(server):
