@@ -33,7 +33,6 @@ struct adapter_answer {
     struct error reason;
 };
 
-/* All run from the loop. */
 /* What a plan gave: samples, or a forward-only task's vectors. */
 struct step_result {
     uint64_t plan_number;
@@ -43,6 +42,7 @@ struct step_result {
     size_t value_count;
 };
 
+/* All run from the loop. */
 struct group_events {
     /* False, with the reason, fails the group. */
     bool (*ready)(void *context, struct error *error);

@@ -29,10 +29,11 @@ static bool on_ready(void *context, struct error *error)
     return true;
 }
 
-static bool on_result(void *context, uint64_t plan_number, const struct sample *samples, int32_t count)
+static bool on_result(void *context, const struct step_result *result)
 {
-    (void)context, (void)plan_number;
-    for (int32_t i = 0; i < count; i++)
+    (void)context;
+    const struct sample *samples = result->samples;
+    for (int32_t i = 0; i < result->sample_count; i++)
         CHECK(samples[i].top_count >= 0 && samples[i].top_count <= SAMPLING_MAX_LOGPROBS);
     return true;
 }
