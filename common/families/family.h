@@ -83,12 +83,11 @@ struct family {
 };
 
 /* Every family; `model_config.family` is a place in it. */
-#define FOR_EACH_FAMILY(X)                                                                                 \
-    X(llama)                                                                                               \
-    X(mistral)                                                                                             \
-    X(mixtral)                                                                                             \
-    X(qwen2) X(qwen3) X(qwen3_moe) X(phi3) X(gemma2) X(gemma3) X(gemma3_vision) X(gpt2) X(bert) X(roberta) \
-        X(xlm_roberta) X(distilbert) X(idefics3) X(smolvlm)
+/* clang-format off */
+#define FOR_EACH_FAMILY(X) \
+    X(llama) X(mistral) X(mixtral) X(qwen2) X(qwen3) X(qwen3_moe) X(phi3) X(gemma2) X(gemma3) \
+    X(gemma3_vision) X(gpt2) X(bert) X(roberta) X(xlm_roberta) X(distilbert) X(idefics3) X(smolvlm)
+/* clang-format on */
 
 #define LLAMA_DEFAULTS                                                                                 \
     .layers = 32, .hidden_size = 4096, .mlp_size = 11008, .query_heads = 32, .vocabulary_size = 32000, \
