@@ -64,7 +64,7 @@ def test_the_benchmark_of_embeddings_runs(bundle):
 
 def test_the_benchmark_of_adapters_runs(bundle):
     verdicts, output = check(bundle, "--only", "adapters")
-    assert verdicts == {"adapters": "passed"} and "with 2 adapters" in output, output
+    assert verdicts == {"adapters": "passed"} and "with 4 adapters" in output, output
 
 
 def test_stages_that_do_not_fit_the_time_are_left_for_a_later_run(bundle):

@@ -47,7 +47,7 @@ static bool compile_file(const char *path, struct jinja_template **out, struct e
 /* `stored` is one template, a list of {name, template}, or an object of them by name. */
 static const char *find_in_json(const cJSON *stored, const char *name)
 {
-    if (cJSON_IsString(stored))
+    if (stored && cJSON_IsString(stored))
         return strcmp(name, "default") == 0 ? stored->valuestring : NULL;
     const char *found = json_get_string(stored, name);
     for (const cJSON *entry = stored && cJSON_IsArray(stored) ? stored->child : NULL; entry;
