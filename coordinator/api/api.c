@@ -1,5 +1,6 @@
 #include "coordinator/api/api.h"
 
+#include <malloc.h>
 #include <math.h>
 #include <stdlib.h>
 #include <sys/random.h>
@@ -13,6 +14,7 @@
 #define LOWEST_LOGPROB (-9999.0F)
 #define RETRY_AFTER_SECONDS 1
 #define MAX_FIELDS 1024
+#define LARGE_BODY_BYTES (128 * KIB)
 
 static const struct api_route *route_of(const struct http_exchange *exchange)
 {
@@ -139,6 +141,9 @@ static void prepare_input(void *context)
     job->needs_fetcher = false;
     adapter_release(input->chosen.adapter);
     cJSON_Delete(input->body);
+    /* The tree was up to forty times the body, and the worker's heap would keep that much for good. */
+    if (job->body.length > LARGE_BODY_BYTES)
+        malloc_trim(0);
     buffer_free(&job->body);
 }
 

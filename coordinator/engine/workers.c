@@ -1,5 +1,6 @@
 #include "coordinator/engine/workers.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -8,6 +9,8 @@
 
 #include "common/error.h"
 #include "common/memory.h"
+
+#define KEPT_BYTES (512 * 1024)
 
 struct job {
     void (*work)(void *context);
@@ -68,8 +71,18 @@ static void finish_jobs(evutil_socket_t signal, short events, void *argument)
     }
 }
 
+/* Each thread has a heap of its own. Left alone, glibc lets each keep more, the larger the blocks that it has
+ * seen, and never merges small ones that are freed. */
+static void keep_heaps_small(void)
+{
+    mallopt(M_MMAP_THRESHOLD, KEPT_BYTES);
+    mallopt(M_TRIM_THRESHOLD, KEPT_BYTES);
+    mallopt(M_MXFAST, 0);
+}
+
 struct workers *workers_create(struct event_base *loop)
 {
+    keep_heaps_small();
     struct workers *workers = memory_new(1, sizeof *workers);
     pthread_mutex_init(&workers->lock, NULL);
     pthread_cond_init(&workers->wake, NULL);

@@ -280,3 +280,13 @@ def test_running_out_of_descriptors(tiny_model):
             process.rlimit(psutil.RLIMIT_NOFILE, (128, 128))
             assert wire.reply().status == 200
         assert own.log.count("new connections wait") == 1
+
+
+@pytest.mark.resources
+def test_a_large_request_leaves_no_memory_behind(impatient):
+    """Its JSON takes 24 MB on whichever worker reads it."""
+    process = psutil.Process(impatient.process.pid)
+    before = process.memory_info().rss
+    for _ in range(4):
+        assert "context" in ask(impatient, post(COMPLETIONS, {"prompt": [7] * 300_000})).refusal(400)
+    assert process.memory_info().rss - before < 8 * 2**20
