@@ -45,6 +45,7 @@ static void load(struct loaded *model, const char *const *name)
     model->served = (struct served_model){
         .names = name,
         .name_count = 1,
+        .root = folder,
         .vocabulary_size = config->vocabulary_size,
         .max_context = 500,
         .generation = &model->generation,
