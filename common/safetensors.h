@@ -34,9 +34,11 @@ struct checkpoint {
 };
 
 /* Reads one file's header, and checks that every tensor lies inside it. Close it even after a failure. */
-bool safetensors_open(struct checkpoint *checkpoint, const char *folder, const char *name, struct error *error);
+bool safetensors_open(struct checkpoint *checkpoint, const char *folder, const char *name,
+                      struct error *error);
 /* The same for one more file, unless it has been added. Leaves the tensors unsorted. */
-bool safetensors_add(struct checkpoint *checkpoint, const char *folder, const char *name, struct error *error);
+bool safetensors_add(struct checkpoint *checkpoint, const char *folder, const char *name,
+                     struct error *error);
 void safetensors_close(struct checkpoint *checkpoint);
 
 /* Restores the order after tensors were added or renamed. */

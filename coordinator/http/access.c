@@ -20,9 +20,10 @@ static bool add_origin(struct access *access, const char *origin, struct error *
 {
     const char *host = origin ? strstr(origin, "://") : NULL;
     if (!origin || (host ? strpbrk(host + strlen("://"), "/*") != NULL : strcmp(origin, "*") != 0))
-        return FAIL(error,
-                    "--allowed-origins has \"%s\"; an origin is * or like https://example.com:8443, with no path",
-                    origin ? origin : "a value that is no string");
+        return FAIL(
+            error,
+            "--allowed-origins has \"%s\"; an origin is * or like https://example.com:8443, with no path",
+            origin ? origin : "a value that is no string");
     ARRAY_PUSH(&access->origins, memory_duplicate_string(origin));
     return true;
 }

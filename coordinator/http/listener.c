@@ -37,7 +37,8 @@ static void settle_places(struct http_limits *limits)
     machine_allow_many_connections();
     int32_t most = MAX(descriptors_for_clients() / 4 * 3, 1);
     if (limits->connections > most)
-        log_warning("--max-connections is lowered to %d by the limit of open files; raise `ulimit -Hn`", most);
+        log_warning("--max-connections is lowered to %d by the limit of open files; raise `ulimit -Hn`",
+                    most);
     limits->connections = MIN(limits->connections ? limits->connections : USUAL_PLACES, most);
 }
 
@@ -157,7 +158,8 @@ bool listener_open(struct listener *listener, struct connections *pool, const ch
     listener->is_loopback = is_six ? IN6_IS_ADDR_LOOPBACK(&address.six.sin6_addr)
                                    : ntohl(address.four.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
     settle_places(&pool->limits);
-    listener->readable = event_new(pool->loop, listener->socket, EV_READ | EV_PERSIST, on_connection, listener);
+    listener->readable =
+        event_new(pool->loop, listener->socket, EV_READ | EV_PERSIST, on_connection, listener);
     listener->resume = evtimer_new(pool->loop, resume_accepting, listener);
     CHECK(listener->readable && listener->resume && event_add(listener->readable, NULL) == 0);
     return true;

@@ -29,7 +29,8 @@ struct http_server;
 
 /* Port 0 takes a free one. `options` must outlive the server. */
 struct http_server *http_server_create(struct event_base *loop, const char *host, int port,
-                                       const struct http_options *options, struct http_site site, struct error *error);
+                                       const struct http_options *options, struct http_site site,
+                                       struct error *error);
 /* Closes every connection. Exchanges that are still open are abandoned. */
 void http_server_destroy(struct http_server *server);
 

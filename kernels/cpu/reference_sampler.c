@@ -30,7 +30,8 @@ static float adjust(const struct host_backend *host, const struct batch_draw *dr
 
 /* Ranks the whole vocabulary, as `draw` adjusts it unless that is NULL. Returns how many tokens have a logit
  * above minus infinity, or 0 if one is infinite. */
-static int32_t rank_tokens(struct reference_sampler *sampler, const float *logits, const struct batch_draw *draw)
+static int32_t rank_tokens(struct reference_sampler *sampler, const float *logits,
+                           const struct batch_draw *draw)
 {
     const struct backend_options *options = &sampler->host->options;
     size_t widest = (size_t)host_backend_widest_vocabulary(sampler->host);

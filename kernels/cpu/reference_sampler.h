@@ -11,4 +11,5 @@ struct reference_sampler {
 
 void reference_sampler_init(struct reference_sampler *sampler, struct host_backend *host);
 void reference_sampler_free(struct reference_sampler *sampler);
-void reference_sampler_draw(struct reference_sampler *sampler, const struct batch *batch, const float *logits);
+void reference_sampler_draw(struct reference_sampler *sampler, const struct batch *batch,
+                            const float *logits);

@@ -146,7 +146,9 @@ def test_a_full_queue(tight):
     with contextlib.ExitStack() as stack:
         with frozen(tight):
             wires = [stack.enter_context(Wire(tight, post(COMPLETIONS, SHORT))) for _ in range(3)]
-            wait_until(lambda: sum(map(tight.scheduler().get, ["running", "waiting"])) == 3, "the queue to fill")
+            wait_until(
+                lambda: sum(map(tight.scheduler().get, ["running", "waiting"])) == 3, "the queue to fill"
+            )
             for path in ERROR_SHAPES:
                 reply = ask(tight, post(path, ROUTES[path][0]({})))
                 assert (

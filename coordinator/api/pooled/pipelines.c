@@ -1,5 +1,5 @@
-/* POST / for a forward-only model, as huggingface_hub's InferenceClient calls it: feature extraction, sentence
- * similarity and text classification; and the endpoint toolkit's ranking. */
+/* POST / for a forward-only model, as huggingface_hub's InferenceClient calls it: feature extraction,
+ * sentence similarity and text classification; and the endpoint toolkit's ranking. */
 #include <stdlib.h>
 
 #include "coordinator/api/pooled/pooled.h"
@@ -32,7 +32,8 @@ static bool add_inputs(struct pooled_task *self, const cJSON *body, struct error
     const cJSON *query = json_get(holder, self->ranks ? "query" : "source_sentence");
     const cJSON *documents = json_get(holder, self->ranks ? "texts" : "sentences");
     if (cJSON_IsString(query) && documents)
-        return ability_require(model, ABILITY_SCORE, error) && pooled_add_pairs(self, query, documents, error);
+        return ability_require(model, ABILITY_SCORE, error) &&
+               pooled_add_pairs(self, query, documents, error);
     if (!inputs || cJSON_IsObject(inputs))
         return FAIL(error, "inputs must be a text, a list of texts, or an object with source_sentence and "
                            "sentences, or with query and texts");
@@ -100,5 +101,5 @@ static void write_pipeline(struct task *task, struct buffer *out)
     buffer_append_byte(out, ']');
 }
 
-const struct api_route huggingface_pooled_route = {huggingface_write_error,
-                                                   POOLED_DIALECT(ABILITY_POOL, read_pipeline, write_pipeline)};
+const struct api_route huggingface_pooled_route = {
+    huggingface_write_error, POOLED_DIALECT(ABILITY_POOL, read_pipeline, write_pipeline)};

@@ -41,8 +41,12 @@ struct pooled_task {
 };
 
 #define POOLED(member) offsetof(struct pooled_task, member)
-#define POOLED_DIALECT(needed, reader, ...) \
-    (&(const struct dialect){.size = sizeof(struct pooled_task), .ability = (needed), .read = (reader), .add_headers = pooled_add_headers, .write = __VA_ARGS__})
+#define POOLED_DIALECT(needed, reader, ...)                      \
+    (&(const struct dialect){.size = sizeof(struct pooled_task), \
+                             .ability = (needed),                \
+                             .read = (reader),                   \
+                             .add_headers = pooled_add_headers,  \
+                             .write = __VA_ARGS__})
 
 /* fields.c: sets the defaults, and reads the fields that all these routes share and then `own`. */
 bool pooled_read_fields(struct pooled_task *self, const struct field *own, const cJSON *body,
@@ -74,7 +78,7 @@ const float *pooled_finish(const struct pooled_task *self, const struct prompt *
 struct ranked {
     int32_t index;
     float score;
-    size_t dropped; /* the tokens that were cut from a pair */
+    size_t dropped;            /* the tokens that were cut from a pair */
     const struct buffer *text; /* a pair's document, with `echo` */
 };
 

@@ -16,7 +16,8 @@ static bool read_score(struct task *task, const struct api_input *input, struct 
             return pooled_read_fields(self, NULL, input->body, error) &&
                    pooled_add_pairs(self, queries, documents, error) && pooled_complete(self, error);
     }
-    return FAIL(error, "send text_1 and text_2, or queries and documents: each a string or a list of strings");
+    return FAIL(error,
+                "send text_1 and text_2, or queries and documents: each a string or a list of strings");
 }
 
 static void write_scores(struct task *task, struct buffer *out)
@@ -51,7 +52,8 @@ static void unwrap_documents(cJSON *documents)
     for (cJSON *item = documents->child, *next; item; item = next) {
         next = item->next;
         if (json_get_string(item, "text"))
-            CHECK(cJSON_ReplaceItemViaPointer(documents, item, cJSON_CreateString(json_get_string(item, "text"))));
+            CHECK(cJSON_ReplaceItemViaPointer(documents, item,
+                                              cJSON_CreateString(json_get_string(item, "text"))));
     }
 }
 
@@ -90,5 +92,7 @@ static void write_ranking(struct task *task, struct buffer *out)
     free(scores);
 }
 
-const struct api_route score_route = {openai_write_error, POOLED_DIALECT(ABILITY_SCORE, read_score, write_scores)};
-const struct api_route rerank_route = {openai_write_error, POOLED_DIALECT(ABILITY_SCORE, read_rerank, write_ranking)};
+const struct api_route score_route = {openai_write_error,
+                                      POOLED_DIALECT(ABILITY_SCORE, read_score, write_scores)};
+const struct api_route rerank_route = {openai_write_error,
+                                       POOLED_DIALECT(ABILITY_SCORE, read_rerank, write_ranking)};

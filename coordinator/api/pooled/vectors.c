@@ -12,7 +12,8 @@ static bool check_task(struct request *request, const cJSON *value, struct error
                       : task->kind == TASK_CLASSIFY_TOKENS ? "token_classify"
                                                            : "classify";
     return (cJSON_IsString(value) && strcmp(value->valuestring, own) == 0) ||
-           FAIL(error, "task must be %s, which this model is served for; --task and --pooler-config choose others",
+           FAIL(error,
+                "task must be %s, which this model is served for; --task and --pooler-config choose others",
                 own);
 }
 
@@ -90,7 +91,7 @@ static void write_classes(struct task *task, struct buffer *out)
 
 const struct api_route embeddings_route = {
     openai_write_error, POOLED_DIALECT(ABILITY_EMBED, read_inputs, pooled_write_embeddings)};
-const struct api_route pooling_route = {
-    openai_write_error, POOLED_DIALECT(ABILITY_POOL, read_inputs, write_poolings)};
-const struct api_route classify_route = {
-    openai_write_error, POOLED_DIALECT(ABILITY_CLASSIFY, read_inputs, write_classes)};
+const struct api_route pooling_route = {openai_write_error,
+                                        POOLED_DIALECT(ABILITY_POOL, read_inputs, write_poolings)};
+const struct api_route classify_route = {openai_write_error,
+                                         POOLED_DIALECT(ABILITY_CLASSIFY, read_inputs, write_classes)};

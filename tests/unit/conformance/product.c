@@ -25,9 +25,12 @@ void rig_record_product(struct rig *rig, const struct weight *weight, struct wei
                         const float *in, int32_t rows, enum dtype out_dtype)
 {
     size_t count = (size_t)rows * shape.outputs / (shape.gated ? 2 : 1);
-    struct call call = {rig, weight, shape.gated,
-        rig_upload(rig, in, (size_t)rows * shape.inputs, rig->backend->activation_dtype),
-        rig_random_array(rig, count, 1, out_dtype), out_dtype};
+    struct call call = {rig,
+                        weight,
+                        shape.gated,
+                        rig_upload(rig, in, (size_t)rows * shape.inputs, rig->backend->activation_dtype),
+                        rig_random_array(rig, count, 1, out_dtype),
+                        out_dtype};
     rig_step_rows(rig, rows, multiply, &call);
     rig_record(rig, call.out, count, out_dtype);
 }
@@ -49,7 +52,8 @@ void rig_require_same_bits_in_any_batch(struct rig *rig, const struct weight *we
     rig_record_product(rig, weight, shape, in, rows, out_dtype);
     size_t count = rig->results.count;
     for (int32_t first = 0, some = 1; first < rows; first += some, some = some * growth + 1)
-        rig_record_product(rig, weight, shape, in + (size_t)first * shape.inputs, MIN(some, rows - first), out_dtype);
+        rig_record_product(rig, weight, shape, in + (size_t)first * shape.inputs, MIN(some, rows - first),
+                           out_dtype);
     assert_memory_equal(rig->results.items, rig->results.items + count, count * sizeof(float));
     free(in);
 }
