@@ -198,7 +198,7 @@ def test_commands_that_start_their_own_server_bring_the_key(tiny_model, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("host", "key", "warns"), [("0.0.0.0", None, True), ("0.0.0.0", KEY, False), ("localhost", None, False)]
+    ("host", "key", "warns"), [("0.0.0.0", None, True), ("0.0.0.0", "key", False), ("localhost", None, False)]
 )
 def test_an_open_server_beyond_loopback_warns(tmp_path, host, key, warns):
     """There is no model, so it ends before it serves anyone."""
