@@ -160,7 +160,9 @@ class Soak:
         end = time.monotonic() + seconds
         while time.monotonic() < end and not wait(running, seconds / 240, FIRST_EXCEPTION).done:
             for name, process in self.processes.items():
-                self.memory[name].append(process.memory_info().rss)
+                # Without mapped files, whose pages the kernel may take back and so hide a leak.
+                sizes = process.memory_info()
+                self.memory[name].append(sizes.rss - sizes.shared)
 
     def run(self, seconds, count, pause):
         clients = [Client(self, seed) for seed in range(count)]
