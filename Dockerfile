@@ -1,4 +1,4 @@
-# This file has never been built. The steps in it have been run, in a Debian 12 root without a container.
+# This file has never been built. Its commands have been run on Debian 12, without a container.
 #
 #     docker build -t trireme .
 #     docker run --gpus all --ipc host -p 8000:8000 -e TRIREME_API_KEY trireme MODEL -tp 2

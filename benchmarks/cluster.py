@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from cells import ratio_cell
 from servers import NO_CACHE, Server, Workload, serve, trireme_command
 
 CROWD = Workload("64 streams, 32 in and 48 out", 64, 32, 48)
@@ -48,7 +49,7 @@ def layouts(arguments: argparse.Namespace) -> None:
     print(f"| {CROWD.title} | Tokens/s | Against two servers |\n|---|--:|--:|")
     for name, own in speeds.items():
         ratios = [one / other for one, other in zip(own, speeds["two servers"], strict=True)]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        spread = ratio_cell(ratios)
         print(f"| {name} | {statistics.median(own):.1f} | {spread} |")
 
 

@@ -18,6 +18,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from cells import limits_cell, ratio_cell
 from cluster import layouts, recovery
 from embeddings import EMBEDDING_MODEL, against_sentence_transformers
 from images import IMAGE_MODEL, first_token_after_picture
@@ -53,8 +54,8 @@ def alternate(
     ratios = [one / other for one, other in zip(*speeds, strict=True)]
     return (
         f"{statistics.median(speeds[0]):.1f} | {statistics.median(speeds[1]):.1f} | "
-        f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | "
-        f"{limits['read_gbps']:.0f} GB/s, {limits['float32_gflops']:.0f} GFLOP/s"
+        f"{ratio_cell(ratios)} | "
+        f"{limits_cell(limits)}"
     )
 
 

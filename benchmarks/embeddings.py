@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from cells import limits_cell, ratio_cell
 from peer import answer_as_peer, start_peer
 from servers import Server, machine_limits, serve, trireme_command
 
@@ -71,9 +72,8 @@ def against_sentence_transformers(arguments: argparse.Namespace) -> None:
             ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
             print(
                 f"| {batch_size} | {statistics.median(ours):.1f} | {statistics.median(theirs):.1f} | "
-                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | "
-                f"{min(cosines):.6f} | {limits['read_gbps']:.0f} GB/s, "
-                f"{limits['float32_gflops']:.0f} GFLOP/s |",
+                f"{ratio_cell(ratios)} | "
+                f"{min(cosines):.6f} | {limits_cell(limits)} |",
                 flush=True,
             )
 

@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 
+from cells import limits_cell, ratio_cell
 from peer import answer_as_peer, start_peer
 from random_picture import random_picture
 from servers import Server, machine_limits, serve, trireme_command
@@ -60,9 +61,9 @@ def first_token_after_picture(arguments: argparse.Namespace) -> None:
             medians = [statistics.median(pair[side][0] for pair in rounds) for side in (0, 1)]
             print(
                 f"| {edge} | {rounds[0][0][1]} | {medians[0]:.1f} | {medians[1]:.1f} | "
-                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | "
+                f"{ratio_cell(ratios)} | "
                 f"{sum(ours[1:] == theirs[1:] for ours, theirs in rounds)} of {len(rounds)} | "
-                f"{limits['read_gbps']:.0f} GB/s, {limits['float32_gflops']:.0f} GFLOP/s |",
+                f"{limits_cell(limits)} |",
                 flush=True,
             )
 
