@@ -607,11 +607,22 @@ int32_t scheduler_expected_samples(const struct scheduler *scheduler, uint64_t n
                : -1;
 }
 
+static const struct step *oldest_step(const struct scheduler *scheduler)
+{
+    CHECK(scheduler->completed < scheduler->planned);
+    return step_of(scheduler, scheduler->completed);
+}
+
+static void end_oldest_step(struct scheduler *scheduler)
+{
+    scheduler->steps_done += !oldest_step(scheduler)->defers_draws;
+    scheduler->completed++;
+}
+
 void scheduler_complete(struct scheduler *scheduler, const struct sample *samples,
                         void (*on_token)(struct sequence *sequence, const struct sample *sample))
 {
-    CHECK(scheduler->completed < scheduler->planned);
-    const struct step *step = step_of(scheduler, scheduler->completed);
+    const struct step *step = oldest_step(scheduler);
     for (size_t i = 0; i < step->draws.count; i++) {
         struct sequence *sequence = step->draws.items[i];
         if (!sequence)
@@ -628,15 +639,13 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
         publish_pages(scheduler, sequence);
         on_token(sequence, &samples[i]);
     }
-    scheduler->completed++;
-    scheduler->steps_done += !step->defers_draws;
+    end_oldest_step(scheduler);
 }
 
 void scheduler_complete_vectors(struct scheduler *scheduler, const float *vectors, int32_t width,
                                 void (*on_done)(struct sequence *sequence))
 {
-    CHECK(scheduler->completed < scheduler->planned);
-    const struct step *step = step_of(scheduler, scheduler->completed);
+    const struct step *step = oldest_step(scheduler);
     for (size_t i = 0; i < step->draws.count; i++) {
         struct sequence *sequence = step->draws.items[i];
         if (!sequence)
@@ -651,8 +660,7 @@ void scheduler_complete_vectors(struct scheduler *scheduler, const float *vector
             on_done(sequence);
         }
     }
-    scheduler->completed++;
-    scheduler->steps_done++;
+    end_oldest_step(scheduler);
 }
 
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)
