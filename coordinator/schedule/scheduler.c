@@ -488,18 +488,28 @@ static bool awaits_store(const struct scheduler *scheduler, const struct sequenc
     return !row_store_can_spare(scheduler->store, span_list_within(sequence->spans, cached, INT32_MAX));
 }
 
-static struct sequence *first_to_admit(const struct scheduler *scheduler)
+static bool may_be_passed(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    struct sequence *sequence = TAILQ_FIRST(&scheduler->waiting);
-    while (sequence && (sequence->is_parked || awaits_store(scheduler, sequence) ||
-                        !adapter_slots_admit(scheduler->adapters, sequence)))
-        sequence = TAILQ_NEXT(sequence, queue);
-    return sequence;
+    return sequence->is_parked || awaits_store(scheduler, sequence) ||
+           !adapter_slots_admit(scheduler->adapters, sequence);
 }
 
 static bool has_room(const struct scheduler *scheduler)
 {
     return scheduler->rows_left > 0 && scheduler->draws_left > 0;
+}
+
+/* One walk through the queue, so a plan's cost is linear in its length. */
+static void admit_waiting(struct scheduler *scheduler)
+{
+    const struct sequence *passed = NULL;
+    while (has_room(scheduler)) {
+        struct sequence *sequence = passed ? TAILQ_NEXT(passed, queue) : TAILQ_FIRST(&scheduler->waiting);
+        if (sequence && may_be_passed(scheduler, sequence))
+            passed = sequence;
+        else if (!sequence || !admit(scheduler, sequence))
+            return;
+    }
 }
 
 /* With several stages, a sequence waits for its own result and holds nobody up. */
@@ -563,9 +573,8 @@ static void plan_rows(struct scheduler *scheduler)
     while (sequence && has_room(scheduler) && advance(scheduler, sequence))
         sequence = TAILQ_NEXT(sequence, queue);
     /* After a preemption pages are short, and admitting would lead to the next. */
-    bool admits = scheduler->preemptions == preemptions || scheduler->plan.runs.count == 0;
-    while (admits && has_room(scheduler) && (sequence = first_to_admit(scheduler)))
-        admits = admit(scheduler, sequence);
+    if (scheduler->preemptions == preemptions || scheduler->plan.runs.count == 0)
+        admit_waiting(scheduler);
 }
 
 void scheduler_set_time(struct scheduler *scheduler, double now)
