@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -14,6 +13,8 @@
 #include <unistd.h>
 
 #include "common/log.h"
+#include "kernels/cuda/load.h"
+#include "launcher/program.h"
 
 #define ONE_HOST true
 
@@ -90,7 +91,7 @@ static bool name_hosts(struct command_line *line, const struct mpirun_job *job)
 }
 
 /* Returns only on failure, with errno set. */
-static void run_mpirun(const struct mpirun_job *job)
+static void run_mpirun(const struct mpirun_job *job, const struct program *program)
 {
     bool spans_hosts = hostfile_has_other_hosts(job->hosts);
     for (size_t i = 0; i < COUNT_OF(settings); i++)
@@ -98,8 +99,9 @@ static void run_mpirun(const struct mpirun_job *job)
             setenv(settings[i].name, settings[i].value, 0);
     for (const char *const *variable = job->variables; variable && *variable; variable += 2)
         setenv(variable[0], variable[1], 1);
+    if (program->plugin[0])
+        setenv(CUDA_PLUGIN_VARIABLE, program->plugin, 1);
 
-    char program[PATH_MAX] = "";
     char count[16];
     snprintf(count, sizeof count, "%d", job->ranks.count);
     struct command_line line = {0};
@@ -110,10 +112,9 @@ static void run_mpirun(const struct mpirun_job *job)
         forward_variables(&line);
     else
         add_word(&line, "--oversubscribe");
-    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0 ||
-        (spans_hosts && !name_hosts(&line, job)))
+    if (spans_hosts && !name_hosts(&line, job))
         return;
-    add_word(&line, program);
+    add_word(&line, program->path);
     for (const char *const *argument = job->arguments; *argument; argument++)
         add_word(&line, *argument);
     ARRAY_PUSH(&line.words, NULL);
@@ -121,7 +122,8 @@ static void run_mpirun(const struct mpirun_job *job)
 }
 
 /* Runs in the child. A failure's errno goes back through `report`, which a successful exec closes. */
-static void become_mpirun(const struct mpirun_job *job, pid_t parent, int keep_open, int report)
+static void become_mpirun(const struct mpirun_job *job, const struct program *program, pid_t parent,
+                          int keep_open, int report)
 {
     /* In a group of its own it misses the terminal's Ctrl-C, and the coordinator decides how things end. */
     setpgid(0, 0);
@@ -132,20 +134,23 @@ static void become_mpirun(const struct mpirun_job *job, pid_t parent, int keep_o
         _exit(EXIT_FAILURE);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     fcntl(keep_open, F_SETFD, 0);
-    run_mpirun(job);
+    run_mpirun(job, program);
     int reason = errno;
     _exit(write(report, &reason, sizeof reason) > 0 ? EXIT_FAILURE : EXIT_FAILURE + 1);
 }
 
 bool mpirun_start(const struct mpirun_job *job, struct job_process *process, struct error *error)
 {
+    struct program program;
+    if (!program_locate(!hostfile_has_other_hosts(job->hosts), &program, error))
+        return false;
     int ends[4] = {-1, -1, -1, -1};
     int *alive = ends;
     int *report = ends + 2;
     pid_t parent = getpid();
     pid_t child = pipe2(alive, O_CLOEXEC) == 0 && pipe2(report, O_CLOEXEC) == 0 ? fork() : -1;
     if (child == 0)
-        become_mpirun(job, parent, alive[1], report[1]);
+        become_mpirun(job, &program, parent, alive[1], report[1]);
     int reason = errno;
     close(alive[1]);
     close(report[1]);

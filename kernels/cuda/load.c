@@ -2,36 +2,46 @@
 
 #include <dlfcn.h>
 #include <errno.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-static bool find_plugin(char path[PATH_MAX], struct error *error)
+static const char *chosen_plugin(void)
 {
-    const char *chosen = getenv("TRIREME_CUDA_PLUGIN");
-    if (chosen && *chosen) {
+    const char *chosen = getenv(CUDA_PLUGIN_VARIABLE);
+    return chosen && *chosen ? chosen : NULL;
+}
+
+bool cuda_plugin_locate(char path[PATH_MAX], struct error *error)
+{
+    const char *chosen = chosen_plugin();
+    if (chosen) {
         snprintf(path, PATH_MAX, "%s", chosen);
         return true;
     }
     ssize_t length = readlink("/proc/self/exe", path, PATH_MAX - sizeof CUDA_PLUGIN_FILE);
     char *slash = length > 0 ? memrchr(path, '/', (size_t)length) : NULL;
     if (!slash)
-        return FAIL(error, "/proc/self/exe cannot be read; name the CUDA plug-in in TRIREME_CUDA_PLUGIN");
+        return FAIL(error, "/proc/self/exe cannot be read; name the CUDA plug-in in " CUDA_PLUGIN_VARIABLE);
     memcpy(slash + 1, CUDA_PLUGIN_FILE, sizeof CUDA_PLUGIN_FILE);
-    if (access(path, F_OK) != 0)
-        return FAIL(error, "there is no %s; it is built when CMake finds the CUDA toolkit and NCCL", path);
-    /* The plug-in brings a gigabyte of libraries, which a host without a GPU need not map. */
-    return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) ||
+    return access(path, F_OK) == 0 ||
+           FAIL(error, "there is no %s; it is built when CMake finds the CUDA toolkit and NCCL", path);
+}
+
+/* The plug-in brings a gigabyte of libraries, which a host without a GPU need not map. One that was named
+ * may be the harness, which needs no driver. */
+static bool is_worth_loading(struct error *error)
+{
+    return chosen_plugin() || dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) ||
            FAIL(error, "no NVIDIA driver was found (libcuda.so.1 does not load)");
 }
 
 const struct cuda_plugin *cuda_plugin_load(struct error *error)
 {
     char path[PATH_MAX];
-    if (!find_plugin(path, error))
+    if (!cuda_plugin_locate(path, error) || !is_worth_loading(error))
         return NULL;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     const struct cuda_plugin *plugin = library ? dlsym(library, CUDA_PLUGIN_SYMBOL) : NULL;

@@ -1,9 +1,16 @@
 /* Finds and opens the CUDA plug-in. This is the program's side, so it needs no toolkit and no driver. */
 #pragma once
 
+#include <limits.h>
+
 #include "kernels/cuda/plugin.h"
 
-/* Opens the file that TRIREME_CUDA_PLUGIN names, or else the one beside the executable. It stays open. */
+#define CUDA_PLUGIN_VARIABLE "TRIREME_CUDA_PLUGIN"
+
+/* The file that the variable names, or else the one beside the executable. */
+bool cuda_plugin_locate(char path[PATH_MAX], struct error *error);
+
+/* Opens that file. It stays open. */
 const struct cuda_plugin *cuda_plugin_load(struct error *error);
 
 /* Loads the plug-in and probes the GPUs in a child process, so that the caller never holds CUDA. */

@@ -5,12 +5,14 @@ import ctypes
 import json
 import os
 import random
+import shutil
 import signal
 
 import psutil
 import pytest
 
-from serving import SANITIZED, Server, mpirun, wait_until
+import cuda_harness
+from serving import SANITIZED, TRIREME, Server, mpirun, wait_until
 from traffic import traffic, wait_for_restart, wait_for_steps
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 40_000, "ignore_eos": True}
@@ -172,6 +174,24 @@ def test_a_restart_refuses_weights_that_have_changed(roomy_model):
         weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
         os.kill(server.shards()[0]["pid"], signal.SIGKILL)
         assert "another checkpoint" in server.refusal()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda_harness.needs_harness)])
+def test_shards_restart_in_the_server_s_own_build_after_an_upgrade(tiny_model, tmp_path, device):
+    program, plugin = tmp_path / "trireme", tmp_path / "plugin.so"
+    shutil.copy(TRIREME, program)
+    if device == "cuda":
+        shutil.copy(cuda_harness.PLUGIN, plugin)
+    options = ["--device", device, "--max-restarts", 1, *cuda_harness.SMALL_STEPS]
+    with Server(tiny_model(), *options, program=program, env=cuda_harness.environment(plugin)) as server:
+        expected = server.complete("Hello", max_tokens=3)[0]["token_ids"]
+        for path in program, plugin:
+            path.unlink(missing_ok=True)
+            shutil.copy("/bin/false", path)
+        before = server.get("/cluster")
+        os.kill(victim(before["replicas"][0], 0), signal.SIGKILL)
+        wait_for_restart(server, before)
+        assert server.complete("Hello", max_tokens=3)[0]["token_ids"] == expected
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
