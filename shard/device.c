@@ -45,6 +45,27 @@ static const struct cuda_plugin *find_gpus(struct collectives *collectives, stru
     return plugin;
 }
 
+/* The scalar back end samples with other collectives than the vector ones, so a stage cannot mix the two. It
+ * goes at the pace of its slowest shard anyway. */
+static enum cpu_kernel_choice agree_on_kernels(struct collectives *stage, enum cpu_kernel_choice choice)
+{
+    if (choice != CPU_KERNELS_AUTO)
+        return choice;
+    bool mine = cpu_find_kernels(choice).floats;
+    bool *has_vectors = memory_new((size_t)stage->count, sizeof *has_vectors);
+    stage->all_gather(stage, &mine, has_vectors, sizeof mine);
+    int32_t rank = 0;
+    while (rank < stage->count && has_vectors[rank])
+        rank++;
+    free(has_vectors);
+    if (rank == stage->rank)
+        log_warning(
+            "the CPU of shard %d has neither AVX2 nor NEON, or may not use them under --deterministic; "
+            "its stage takes the scalar kernels, which are very slow",
+            collectives_job(stage)->rank);
+    return rank < stage->count ? CPU_KERNELS_SCALAR : choice;
+}
+
 struct backend *device_open(const struct engine_options *engine, struct backend_options *options,
                             struct error *error)
 {
@@ -62,5 +83,6 @@ struct backend *device_open(const struct engine_options *engine, struct backend_
             log_info("using the CPU: %s", error->message);
     }
     device_size_steps(engine, false, options);
-    return cpu_backend_create(options, (enum cpu_kernel_choice)engine->cpu_kernels, error);
+    return cpu_backend_create(
+        options, agree_on_kernels(options->collectives, (enum cpu_kernel_choice)engine->cpu_kernels), error);
 }
