@@ -121,7 +121,7 @@ static void lose(void *context, const char *reason)
     replica->group = NULL;
     replica->group_id = 0;
     if (replica->job)
-        job_end(replica->job);
+        job_await_end(replica->job);
 
     if (cluster->failed)
         return;

@@ -16,5 +16,8 @@ struct job *job_watch(struct event_base *loop, struct job_process process, void 
                       void *context);
 /* Asks it to end, and soon after uses force. */
 void job_end(struct job *job);
+/* The same, unless it ends by itself soon. An mpirun that has lost a rank does, and a signal meanwhile can
+ * crash it before it has removed its shared memory. */
+void job_await_end(struct job *job);
 /* Returns once it has ended. It gets `seconds` to do so unasked. */
 void job_destroy(struct job *job, double seconds);
