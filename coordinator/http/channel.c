@@ -63,6 +63,13 @@ struct channel channel_open(int socket, SSL_CTX *context)
     return channel;
 }
 
+enum channel_handshake channel_handshake(const struct channel *channel)
+{
+    if (!channel->tls || SSL_is_init_finished(channel->tls))
+        return HANDSHAKE_OVER;
+    return SSL_in_before(channel->tls) ? HANDSHAKE_AHEAD : HANDSHAKE_BEGUN;
+}
+
 static void leave_tls(struct channel *channel)
 {
     if (channel->tls)

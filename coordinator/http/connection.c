@@ -19,7 +19,6 @@
 /* A body that arrives at least this fast never runs out of time. */
 #define SLOWEST_BYTES_PER_SECOND (32.0 * KIB)
 #define RECHECK_SECONDS 0.1
-#define CATCH_UP_SECONDS 0.002
 #define TOO_MUCH_HELD \
     "the server holds too many bytes of other requests; try again, or raise --max-buffered-bytes"
 
@@ -38,7 +37,6 @@ struct connection {
     bool keep_alive;
     bool input_ended;
     bool read_awaits_room;
-    bool is_due;
     bool doomed; /* due to be closed, or closed */
     bool abrupt;
     bool holds_place;
@@ -58,7 +56,8 @@ struct connection {
     void *context;
     TAILQ_ENTRY(connection) all;
     TAILQ_ENTRY(connection) spare;
-    TAILQ_ENTRY(connection) due;
+    struct turn due;
+    struct turn handshake;
 };
 
 static size_t unanswered;
@@ -86,23 +85,9 @@ static void touch(struct connection *connection)
     TAILQ_INSERT_TAIL(&connection->pool->spare, connection, spare);
 }
 
-/* Thousands of clients may come or go at once. What that costs is spread over turns of the loop, so that
- * streams and health checks get theirs in between. */
 static void postpone(struct connection *connection)
 {
-    struct connections *pool = connection->pool;
-    if (TAILQ_EMPTY(&pool->due) && !pool->is_catching_up)
-        event_active(pool->catch_up, EV_TIMEOUT, 0);
-    if (!connection->is_due)
-        TAILQ_INSERT_TAIL(&pool->due, connection, due);
-    connection->is_due = true;
-}
-
-static void leave_due(struct connection *connection)
-{
-    if (connection->is_due)
-        TAILQ_REMOVE(&connection->pool->due, connection, due);
-    connection->is_due = false;
+    turns_join(&connection->pool->due, &connection->due, false);
 }
 
 static void forget_request(struct connection *connection)
@@ -135,7 +120,8 @@ static void close_now(struct connection *connection)
     unanswered -= connection->state == ANSWERING || connection->state == SENDING;
     connection->pool->buffered_bytes -= (int64_t)evbuffer_get_length(connection->unsent);
     connection->doomed = true;
-    leave_due(connection);
+    turns_leave(&connection->pool->due, &connection->due);
+    turns_leave(&connection->pool->handshakes, &connection->handshake);
     event_free(connection->readable);
     event_free(connection->writable);
     event_free(connection->timer);
@@ -154,6 +140,7 @@ static void close_soon(struct connection *connection)
     event_del(connection->readable);
     event_del(connection->writable);
     event_del(connection->timer);
+    turns_leave(&connection->pool->handshakes, &connection->handshake);
     postpone(connection);
 }
 
@@ -458,19 +445,9 @@ static void on_input_ended(struct connection *connection)
     event_del(connection->readable);
 }
 
-static void on_readable(evutil_socket_t unused, short events, void *argument)
+static void receive(struct connection *connection)
 {
-    (void)unused, (void)events;
     static char bytes[READ_BYTES];
-    struct connection *connection = argument;
-    if (connection->is_due)
-        return;
-    if (connection->input.length > 0) {
-        /* The next request came early. Those behind it stay in the socket. */
-        event_del(connection->readable);
-        wake_after(connection->timer, RECHECK_SECONDS);
-        return;
-    }
     ssize_t count = channel_read(&connection->channel, bytes, sizeof bytes);
     if (count > 0 && connection->state != LINGERING) {
         buffer_append(&connection->input, bytes, (size_t)count);
@@ -488,12 +465,32 @@ static void on_readable(evutil_socket_t unused, short events, void *argument)
     }
 }
 
+static void on_readable(evutil_socket_t unused, short events, void *argument)
+{
+    (void)unused, (void)events;
+    struct connection *connection = argument;
+    enum channel_handshake handshake = channel_handshake(&connection->channel);
+    if (connection->due.is_waiting)
+        return;
+    if (handshake != HANDSHAKE_OVER) {
+        /* One may take milliseconds. Those that have begun go first, so that each client waits only once. */
+        event_del(connection->readable);
+        turns_join(&connection->pool->handshakes, &connection->handshake, handshake == HANDSHAKE_BEGUN);
+    } else if (connection->input.length > 0) {
+        /* The next request came early. Those behind it stay in the socket. */
+        event_del(connection->readable);
+        wake_after(connection->timer, RECHECK_SECONDS);
+    } else {
+        receive(connection);
+    }
+}
+
 static void on_timer(evutil_socket_t unused, short events, void *argument)
 {
     (void)unused, (void)events;
     struct connection *connection = argument;
     struct pollfd departure = {.fd = connection->channel.socket, .events = POLLRDHUP};
-    if (connection->is_due)
+    if (connection->due.is_waiting)
         return;
     if (connection->state == RECEIVING)
         check_sender(connection);
@@ -505,29 +502,23 @@ static void on_timer(evutil_socket_t unused, short events, void *argument)
 
 /* The pool */
 
-static void catch_up(evutil_socket_t unused, short events, void *argument)
+static void catch_up(void *argument)
 {
-    (void)unused, (void)events;
-    struct connections *pool = argument;
-    double end = clock_seconds() + CATCH_UP_SECONDS;
-    pool->is_catching_up = true;
-    do {
-        struct connection *connection = TAILQ_FIRST(&pool->due);
-        if (!connection)
-            break;
-        leave_due(connection);
-        (connection->doomed ? close_now : parse)(connection);
-    } while (clock_seconds() < end);
-    pool->is_catching_up = false;
-    if (!TAILQ_EMPTY(&pool->due))
-        wake_after(pool->catch_up, 0);
+    struct connection *connection = argument;
+    (connection->doomed ? close_now : parse)(connection);
+}
+
+static void shake_hands(void *argument)
+{
+    struct connection *connection = argument;
+    CHECK(event_add(connection->readable, NULL) == 0);
+    receive(connection);
 }
 
 void connections_init(struct connections *pool)
 {
-    pool->catch_up = evtimer_new(pool->loop, catch_up, pool);
-    CHECK(pool->catch_up);
-    TAILQ_INIT(&pool->due);
+    turns_init(&pool->due, pool->loop, catch_up);
+    turns_init(&pool->handshakes, pool->loop, shake_hands);
     TAILQ_INIT(&pool->all);
     TAILQ_INIT(&pool->spare);
 }
@@ -543,6 +534,8 @@ void connections_add(struct connections *pool, int socket, const char *peer)
         .readable = event_new(pool->loop, socket, EV_READ | EV_PERSIST, on_readable, connection),
         .writable = event_new(pool->loop, socket, EV_WRITE, on_writable, connection),
         .timer = evtimer_new(pool->loop, on_timer, connection),
+        .due.owner = connection,
+        .handshake.owner = connection,
     };
     CHECK(connection->unsent && connection->readable && connection->writable && connection->timer);
     snprintf(connection->peer, sizeof connection->peer, "%s", peer);
@@ -552,7 +545,8 @@ void connections_add(struct connections *pool, int socket, const char *peer)
     wake_after(connection->timer, pool->limits.receive_timeout);
     CHECK(event_add(connection->readable, NULL) == 0);
     /* If the last turn of the loop was long, the request has come meanwhile. It need not wait out another. */
-    on_readable(socket, EV_READ, connection);
+    if (!pool->tls)
+        receive(connection);
 }
 
 bool connections_evict(struct connections *pool, double seconds)
@@ -573,5 +567,6 @@ void connections_close(struct connections *pool)
         if (is_open(connection))
             close_now(connection);
     }
-    event_free(pool->catch_up);
+    turns_free(&pool->due);
+    turns_free(&pool->handshakes);
 }

@@ -7,6 +7,7 @@
 
 #include "coordinator/http/channel.h"
 #include "coordinator/http/request.h"
+#include "coordinator/http/turns.h"
 
 /* A body up to this size is never refused for what others hold. */
 enum {
@@ -33,9 +34,8 @@ struct connections {
 
     TAILQ_HEAD(, connection) all;
     TAILQ_HEAD(, connection) spare; /* those that hold no place, the longest unused first */
-    TAILQ_HEAD(, connection) due;   /* those that wait for `catch_up`, in order */
-    struct event *catch_up;
-    bool is_catching_up;
+    struct turns due;               /* those with input to parse, or to be closed */
+    struct turns handshakes;
     int32_t count;
     int32_t places_taken;
     int64_t buffered_bytes;

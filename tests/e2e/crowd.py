@@ -4,6 +4,7 @@ PYTHONPATH=tests/reference .venv/bin/python tests/e2e/crowd.py [flags of trireme
 """
 
 import collections
+import contextlib
 import http.client
 import io
 import json
@@ -11,6 +12,7 @@ import multiprocessing
 import resource
 import selectors
 import socket
+import ssl
 import sys
 import tempfile
 import time
@@ -39,9 +41,24 @@ def stream_requests(tokens):
     return [post("/v1/completions", body, {"Connection": "close"}) for body in bodies]
 
 
+def shake_hands(server, streams):
+    """All greet the server before any reads its answer."""
+    streams = [server.tls.wrap_socket(stream, do_handshake_on_connect=False) for stream in streams]
+    for stream in streams:
+        stream.setblocking(False)
+        with contextlib.suppress(ssl.SSLWantReadError):
+            stream.do_handshake()
+    for stream in streams:
+        stream.settimeout(DEADLINE_SECONDS)
+        stream.do_handshake()
+    return streams
+
+
 def open_streams(server, requests):
     """All are connected before any asks."""
     streams = [socket.create_connection((server.host, server.port), DEADLINE_SECONDS) for _ in range(STREAMS)]
+    if server.tls:
+        streams = shake_hands(server, streams)
     for index, stream in enumerate(streams):
         stream.sendall(requests[index % KINDS])
     return streams
@@ -77,13 +94,18 @@ def count_outcomes(received, known):
     return statuses
 
 
-def probe(server, stopping, results):
-    """Each look has a connection of its own, as a load balancer's has."""
-    looks = []
+def probe(server, keeps_connection, stopping, results):
+    """A load balancer opens a connection for each look. One that is kept sees the pauses that streams see."""
+    looks, wire = [], None
     while not stopping.wait(0.01):
         start = time.monotonic()
-        assert ask(server, head("GET", "/health")).status == 200
+        wire = wire or Wire(server)
+        wire.send(head("GET", "/health"))
+        assert wire.reply("GET").status == 200
         looks.append((start, time.monotonic() - start))
+        if not keeps_connection:
+            wire.close()
+            wire = None
     results.put(looks)
 
 
@@ -100,9 +122,12 @@ def report(name, looks, start, end):
 def measure(server):
     requests = stream_requests(100)
     known = [essence(ask(server, request)) for request in requests]
-    stopping, results = multiprocessing.Event(), multiprocessing.Queue()
-    prober = multiprocessing.Process(target=probe, args=(server, stopping, results), daemon=True)
-    prober.start()
+    stopping = multiprocessing.Event()
+    results = {"new": multiprocessing.Queue()} | ({"kept": multiprocessing.Queue()} if server.tls else {})
+    for kind, queue in results.items():
+        multiprocessing.Process(
+            target=probe, args=(server, kind == "kept", stopping, queue), daemon=True
+        ).start()
     times = [time.monotonic()]
     streams = open_streams(server, requests)
     times.append(time.monotonic())
@@ -113,15 +138,23 @@ def measure(server):
     received = read_all(streams)
     times.append(time.monotonic())
     stopping.set()
-    looks = results.get(timeout=DEADLINE_SECONDS)
-    for name, *span in zip(["opening", "10 MB prompt", "streaming"], times, times[1:], strict=False):
-        report(f"/health while {name}", looks, *span)
+    for kind, queue in results.items():
+        looks = queue.get(timeout=DEADLINE_SECONDS)
+        for name, *span in zip(["opening", "10 MB prompt", "streaming"], times, times[1:], strict=False):
+            report(f"/health on a {kind} connection while {name}", looks, *span)
     print(f"streams by status: {dict(count_outcomes(received, known))}")
+
+
+def trusting_client():
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
 
 
 if __name__ == "__main__":
     assert allow_many_files(), "raise `ulimit -Hn`"
     with tempfile.TemporaryDirectory() as folder:
         model = tiny_models.write_model(Path(folder), tiny_models.RECIPES["grouped"])
-        with Server(model, *sys.argv[1:]) as running:
+        tls = trusting_client() if "--ssl-certfile" in sys.argv else None
+        with Server(model, *sys.argv[1:], tls=tls) as running:
             measure(running)

@@ -1,18 +1,24 @@
 """Keys, TLS, browsers' origins and the root path."""
 
+import contextlib
 import json
+import os
 import re
+import select
+import socket
 import ssl
+import struct
 import subprocess
 import uuid
 from types import SimpleNamespace
 
 import huggingface_hub
 import openai
+import psutil
 import pytest
 import tritonclient.http as triton
 
-from serving import ROOT, Command, Server
+from serving import DEADLINE_SECONDS, ROOT, Command, Server, wait_until
 from wire import ERROR_SHAPES, Wire, ask, head, post
 
 KEY, SECOND_KEY, UNUSED_KEY = (f"sk-{uuid.uuid4().hex}" for _ in range(3))
@@ -138,6 +144,46 @@ def test_large_messages_through_tls_to_a_narrow_reader(guarded):
         wire.reader.peek(1)
         guarded.wait_until_idle()
         assert len(wire.reply().events()) == 8 * 60 + 1
+
+
+def client_hello(context):
+    sent = ssl.MemoryBIO()
+    with pytest.raises(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), sent, server_hostname="localhost").do_handshake()
+    return sent.read()
+
+
+def test_a_request_does_not_wait_behind_a_crowd_of_handshakes(guarded):
+    """All arrive while the server is stopped. The kernel stamps each answer, so the order is the server's."""
+    so_timestampns = 35
+
+    def answered_at(connection):
+        with socket.socket(fileno=os.dup(connection.fileno())) as plain:
+            assert select.select([plain], [], [], DEADLINE_SECONDS)[0]
+            ((_, _, stamp),) = plain.recvmsg(1, 64, socket.MSG_PEEK)[1]
+        return struct.unpack("qq", stamp)
+
+    hello, process = client_hello(guarded.tls), psutil.Process(guarded.process.pid)
+    with contextlib.ExitStack() as stack:
+        address = (guarded.host, guarded.port)
+        crowd = [stack.enter_context(socket.create_connection(address)) for _ in range(300)]
+        kept = stack.enter_context(Wire(guarded, head("GET", "/health")))
+        assert kept.reply("GET").status == 200
+        for connection in *crowd, kept.socket:
+            connection.setsockopt(socket.SOL_SOCKET, so_timestampns, 1)
+        process.suspend()
+        try:
+            wait_until(lambda: process.status() == psutil.STATUS_STOPPED, "the server to stop")
+            for connection in crowd:
+                connection.sendall(hello)
+            kept.send(head("GET", "/health"))
+            for connection in crowd[::2]:
+                connection.close()
+        finally:
+            process.resume()
+        stamps = [answered_at(connection) for connection in crowd[1::2]]
+        assert answered_at(kept.socket) < stamps[len(stamps) // 2]
+        assert kept.reply("GET").status == 200
 
 
 def test_plain_http_is_told_to_use_tls(guarded):
