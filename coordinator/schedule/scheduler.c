@@ -6,6 +6,7 @@
 #include "common/numbers.h"
 #include "coordinator/schedule/adapter_slots.h"
 #include "coordinator/schedule/page_pool.h"
+#include "coordinator/schedule/prefix_cache.h"
 #include "coordinator/schedule/row_store.h"
 
 TAILQ_HEAD(queue, sequence);
@@ -20,6 +21,7 @@ struct step {
 struct scheduler {
     struct scheduler_limits limits;
     struct page_pool *pool;
+    struct prefix_cache cache;
     struct adapter_slots *adapters;
     struct row_store *store;
     struct queue running; /* both in the order of `precedes` */
@@ -47,6 +49,7 @@ struct scheduler *scheduler_create(struct scheduler_limits limits)
     struct scheduler *scheduler = memory_new(1, sizeof *scheduler);
     scheduler->limits = limits;
     scheduler->pool = page_pool_create(limits.pages);
+    scheduler->cache = (struct prefix_cache){scheduler->pool, limits.pages > 0, limits.prefix_caching};
     scheduler->store = row_store_create(limits.store);
     scheduler->adapters = adapter_slots_create(limits.adapter_slots);
     scheduler->steps = memory_new(2 * (size_t)limits.steps_in_flight, sizeof *scheduler->steps);
@@ -108,6 +111,11 @@ static int32_t first_draw_of(const struct sequence *sequence)
     return length_of(sequence) - 1 - (sequence->unscored - sequence->scores_pending);
 }
 
+static int32_t sharable_pages(const struct sequence *sequence)
+{
+    return first_draw_of(sequence) / KV_PAGE_TOKENS;
+}
+
 static bool awaits_samples(const struct sequence *sequence)
 {
     return sequence->pending > 0 || sequence->scores_pending > 0;
@@ -129,35 +137,6 @@ static void enqueue(struct queue *list, struct sequence *sequence)
         TAILQ_INSERT_AFTER(list, before, sequence, queue);
     else
         TAILQ_INSERT_HEAD(list, sequence, queue);
-}
-
-static bool uses_cache(const struct scheduler *scheduler, const struct sequence *sequence)
-{
-    return (scheduler->limits.prefix_caching || sequence->family) && !runs_whole(scheduler);
-}
-
-/* Each adapter has a cache of its own. Without prefix caching, so has a family. */
-static uint64_t root_of(const struct scheduler *scheduler, const struct sequence *sequence)
-{
-    return page_pool_root(sequence->cache_salt ^ sequence->adapter ^
-                          (scheduler->limits.prefix_caching ? 0 : sequence->family));
-}
-
-static struct page_key key_of_page(const struct sequence *sequence, size_t page)
-{
-    int32_t first = (int32_t)page * KV_PAGE_TOKENS;
-    struct page_key key = {.supplied = span_list_digest(sequence->spans, first, first + KV_PAGE_TOKENS)};
-    memcpy(key.tokens, sequence->tokens.items + first, sizeof key.tokens);
-    return key;
-}
-
-/* A page is published as soon as it is planned: whoever finds it runs in the same step or a later one. */
-static void publish_pages(struct scheduler *scheduler, struct sequence *sequence)
-{
-    int32_t full = MIN(sequence->planned, (int32_t)sequence->tokens.count) / KV_PAGE_TOKENS;
-    for (; uses_cache(scheduler, sequence) && sequence->pages_published < full; sequence->pages_published++)
-        page_pool_publish(scheduler->pool, sequence->pages.items[sequence->pages_published],
-                          &sequence->prefix, key_of_page(sequence, (size_t)sequence->pages_published));
 }
 
 /* Takes a running sequence's slot and pages away. Its last pages go first, so that they are evicted first. */
@@ -233,12 +212,7 @@ bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequ
 
 int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    uint64_t prefix = root_of(scheduler, sequence);
-    size_t pages = 0;
-    while (!runs_whole(scheduler) && pages < (size_t)first_draw_of(sequence) / KV_PAGE_TOKENS &&
-           page_pool_find(scheduler->pool, &prefix, key_of_page(sequence, pages)) != NO_PAGE)
-        pages++;
-    return (int32_t)pages * KV_PAGE_TOKENS;
+    return prefix_cache_count(&scheduler->cache, sequence, sharable_pages(sequence)) * KV_PAGE_TOKENS;
 }
 
 bool scheduler_holds_adapter(const struct scheduler *scheduler, uint64_t adapter)
@@ -327,7 +301,7 @@ static void plan_run(struct scheduler *scheduler, struct sequence *sequence, int
     sequence->settled = sequence->plans_until > 0 ? sequence->planned : 0;
     sequence->planned = end;
     sequence->plans_until = scheduler->planned + 1;
-    publish_pages(scheduler, sequence);
+    prefix_cache_publish(&scheduler->cache, sequence);
 }
 
 /* Where the sequence's run has to end, for want of supplied rows. */
@@ -358,30 +332,6 @@ static bool advance(struct scheduler *scheduler, struct sequence *sequence)
         return true;
     plan_run(scheduler, sequence, end);
     scheduler->decodes_left -= decodes;
-    return true;
-}
-
-/* Finds the sequence's cached pages, and holds them if the pool has room for all the rest of its tokens too.
- */
-static bool claim_prefix(struct scheduler *scheduler, struct sequence *sequence)
-{
-    struct page_pool *pool = scheduler->pool;
-    int32_t needed = pages_for(scheduler, length_of(sequence));
-    sequence->prefix = root_of(scheduler, sequence);
-    while (uses_cache(scheduler, sequence) &&
-           (int32_t)sequence->pages.count < first_draw_of(sequence) / KV_PAGE_TOKENS) {
-        int32_t page = page_pool_find(pool, &sequence->prefix, key_of_page(sequence, sequence->pages.count));
-        if (page == NO_PAGE)
-            break;
-        ARRAY_PUSH(&sequence->pages, page);
-        needed -= page_pool_holders(pool, page) > 0;
-    }
-    if (needed > page_pool_available(pool)) {
-        sequence->pages.count = 0;
-        return false;
-    }
-    for (size_t i = 0; i < sequence->pages.count; i++)
-        page_pool_share(pool, sequence->pages.items[i]);
     return true;
 }
 
@@ -454,7 +404,9 @@ static bool admit(struct scheduler *scheduler, struct sequence *sequence)
         return false;
     if (runs_whole(scheduler) && length_of(sequence) > scheduler->rows_left && scheduler->plan.runs.count > 0)
         return false;
-    while (scheduler->free_slots.count == 0 || !claim_prefix(scheduler, sequence))
+    int32_t pages = pages_for(scheduler, length_of(sequence));
+    while (scheduler->free_slots.count == 0 ||
+           !prefix_cache_claim(&scheduler->cache, sequence, sharable_pages(sequence), pages))
         if (!unseat_parked(scheduler, sequence))
             return false;
     sequence->slot = scheduler->free_slots.items[--scheduler->free_slots.count];
@@ -645,7 +597,7 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
         if (!sequence->is_parked)
             ARRAY_PUSH(&sequence->tokens, samples[i].chosen.token);
         sequence->pending--;
-        publish_pages(scheduler, sequence);
+        prefix_cache_publish(&scheduler->cache, sequence);
         on_token(sequence, &samples[i]);
     }
     end_oldest_step(scheduler);

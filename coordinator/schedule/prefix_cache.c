@@ -1,0 +1,63 @@
+#include "coordinator/schedule/prefix_cache.h"
+
+#include <string.h>
+
+#include "common/numbers.h"
+
+static bool uses_cache(const struct prefix_cache *cache, const struct sequence *sequence)
+{
+    return (cache->is_on || sequence->family) && cache->has_pages;
+}
+
+/* Each adapter has a cache of its own. Without prefix caching, so has a family. */
+static uint64_t root_of(const struct prefix_cache *cache, const struct sequence *sequence)
+{
+    return page_pool_root(sequence->cache_salt ^ sequence->adapter ^ (cache->is_on ? 0 : sequence->family));
+}
+
+static struct page_key key_of_page(const struct sequence *sequence, size_t page)
+{
+    int32_t first = (int32_t)page * KV_PAGE_TOKENS;
+    struct page_key key = {.supplied = span_list_digest(sequence->spans, first, first + KV_PAGE_TOKENS)};
+    memcpy(key.tokens, sequence->tokens.items + first, sizeof key.tokens);
+    return key;
+}
+
+void prefix_cache_publish(const struct prefix_cache *cache, struct sequence *sequence)
+{
+    int32_t full = MIN(sequence->planned, (int32_t)sequence->tokens.count) / KV_PAGE_TOKENS;
+    for (; uses_cache(cache, sequence) && sequence->pages_published < full; sequence->pages_published++)
+        page_pool_publish(cache->pool, sequence->pages.items[sequence->pages_published], &sequence->prefix,
+                          key_of_page(sequence, (size_t)sequence->pages_published));
+}
+
+int32_t prefix_cache_count(const struct prefix_cache *cache, const struct sequence *sequence, int32_t most)
+{
+    uint64_t prefix = root_of(cache, sequence);
+    int32_t pages = 0;
+    while (cache->has_pages && pages < most &&
+           page_pool_find(cache->pool, &prefix, key_of_page(sequence, (size_t)pages)) != NO_PAGE)
+        pages++;
+    return pages;
+}
+
+bool prefix_cache_claim(const struct prefix_cache *cache, struct sequence *sequence, int32_t most,
+                        int32_t needed)
+{
+    struct page_pool *pool = cache->pool;
+    sequence->prefix = root_of(cache, sequence);
+    while (uses_cache(cache, sequence) && (int32_t)sequence->pages.count < most) {
+        int32_t page = page_pool_find(pool, &sequence->prefix, key_of_page(sequence, sequence->pages.count));
+        if (page == NO_PAGE)
+            break;
+        ARRAY_PUSH(&sequence->pages, page);
+        needed -= page_pool_holders(pool, page) > 0;
+    }
+    if (needed > page_pool_available(pool)) {
+        sequence->pages.count = 0;
+        return false;
+    }
+    for (size_t i = 0; i < sequence->pages.count; i++)
+        page_pool_share(pool, sequence->pages.items[i]);
+    return true;
+}
