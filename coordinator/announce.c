@@ -12,6 +12,11 @@ void announce_replica(const struct replica *replica, const struct model_config *
     char owner[32] = "";
     if (by_number)
         snprintf(owner, sizeof owner, "replica %d, ", replica->number);
+    if (group->stages_follow_hosts && !replica->restarts)
+        log_info(
+            "%sthe GPUs are on several hosts, so the layout is -tp %d -pp %d, which sums only within a host; "
+            "-pp 1 would make them one stage",
+            owner, group->layout.tensor_shards, group->layout.stages);
     for (const struct group_member *member = group->members; member < group->members + group->count;
          member++) {
         const struct link_shard *shard = &member->report;
@@ -24,6 +29,12 @@ void announce_replica(const struct replica *replica, const struct model_config *
             shard->description, shard->threads, shard->threads == 1 ? "" : "s", layers, shard->query_heads,
             model->query_heads, size_text(shard->weight_bytes).text, size_text(shard->kv_bytes).text);
     }
+    const struct replacements *replaced = &group->members->report.replaced;
+    for (const struct replacement *each = replaced->items; each < replaced->items + replaced->count; each++)
+        log_warning(
+            "%sthe start-up check has replaced %s by %s, which is slower: %s; `trireme doctor --report "
+            "FILE` writes what a bug report needs",
+            owner, each->variant, each->replaced_by, each->reason);
     if (replica->restarts)
         log_info("replica %d is ready again", replica->number);
 }

@@ -18,6 +18,7 @@
 #include "common/error.h"
 #include "common/kv_page.h"
 #include "common/numbers.h"
+#include "common/replacement.h"
 #include "common/sampling.h"
 #include "common/task_config.h"
 #include "kernels/lora.h"
@@ -414,5 +415,6 @@ struct backend {
     enum dtype weight_dtype;
     enum dtype activation_dtype;
     enum dtype kv_dtype;
-    const float *vectors; /* host memory: those of the step collected last, until the next `submit` */
+    struct replacements replaced; /* complete after `prepare`, and the same on all shards of a replica */
+    const float *vectors;         /* host memory: those of the step collected last, until the next `submit` */
 };

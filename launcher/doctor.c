@@ -48,8 +48,8 @@ static bool open_device(struct visit *visit, int32_t device, struct error *error
                                       .hidden_size = ROW_VALUES,
                                       .heads = {{0, 1}, {0, 1}, 1, 64},
                                       .vocabulary = vocabulary};
-    struct backend *backend =
-        device_open(&(struct engine_options){.device = device, .max_rows = PROMPT_ROWS}, &options, error);
+    struct backend *backend = device_open(&(struct engine_options){.device = device, .max_rows = PROMPT_ROWS},
+                                          &options, &(struct link_shard){0}, error);
     free(vocabulary);
     if (!backend)
         return false;

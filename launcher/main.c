@@ -48,7 +48,7 @@ static const struct subcommand {
     {"plan", COMMAND_PLAN, plan_command, "MODEL [flags]",
      "Estimate each layout's memory and speed from the model's config, and recommend one."},
     {"doctor", COMMAND_DOCTOR, doctor, "[flags]",
-     "Show each rank's host, device and versions, and time their all-reduce. Also runs under mpirun."},
+     "Show each rank's host and versions, check its GPU, and time the all-reduce. Also runs under mpirun."},
     {"pull", COMMAND_PULL, pull, "MODEL [flags]",
      "Download a hub model into the Hugging Face cache, and print its folder."},
     {"coordinator", COMMAND_COORDINATOR, serve_as_coordinator, "MODEL --link-listen HOST:PORT [flags]",

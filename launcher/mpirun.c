@@ -42,8 +42,8 @@ static const struct {
 };
 
 /* Variables that start like this go to the other hosts too. */
-static const char *const forwarded[] = {"HF_",      "HUGGING",        "NCCL_",
-                                        "TRIREME_", "SSL_CERT_FILE=", "CURL_CA_BUNDLE="};
+static const char *const forwarded[] = {
+    "HF_", "HUGGING", "NCCL_", "TRIREME_", "SSL_CERT_FILE=", "CURL_CA_BUNDLE=", "LD_LIBRARY_PATH="};
 
 struct command_line {
     ARRAY(char *) words;

@@ -27,6 +27,7 @@ struct options {
     const char *download_folder;
     struct option_notes ignored;
     const char *link_address;
+    const char *report_file; /* of doctor */
     struct bench_options bench;
     struct batch_options {
         const char *input;

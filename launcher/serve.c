@@ -75,7 +75,12 @@ static struct launch begin(const struct options *options)
 {
     struct launch launch = {.options = options->coordinator, .source.listener = -1};
     vllm_flags_announce(&options->ignored);
-    layout_follow_shares(&launch.options.engine.layout);
+    struct engine_options *engine = &launch.options.engine;
+    struct layout *layout = &engine->layout;
+    engine->stages_follow_hosts =
+        engine->device != DEVICE_CPU && !layout->tensor_shards && !layout->stages && !layout->shares.count;
+    layout->stages = MAX(layout->stages, 1);
+    layout_follow_shares(layout);
     return launch;
 }
 
@@ -130,13 +135,16 @@ static bool decide_layout(struct launch *launch, struct link_setup *setup, struc
 {
     struct layout *layout = &setup->options.layout;
     int32_t replicas = launch->source.replicas;
-    if (launch->hosts.hosts.count > 0 && !layout->tensor_shards)
-        layout->tensor_shards = MAX(hostfile_slots(&launch->hosts) / (layout->stages * replicas), 1);
-    if ((!hostfile_has_other_hosts(&launch->hosts) &&
-         !gpu_fit_layout(setup, replicas, &layout->tensor_shards, error)) ||
+    bool spans_hosts = hostfile_has_other_hosts(&launch->hosts);
+    int32_t stage_slots = MAX(hostfile_slots(&launch->hosts) / (layout->stages * replicas), 1);
+    /* Only the shards can tell whether their hosts have GPUs, so then the layout waits for them. */
+    bool waits = spans_hosts && setup->options.stages_follow_hosts;
+    if (launch->hosts.hosts.count > 0 && !layout->tensor_shards && !waits)
+        layout->tensor_shards = stage_slots;
+    if ((!spans_hosts && !gpu_fit_layout(setup, replicas, &layout->tensor_shards, error)) ||
         !layout_check(layout, &setup->model, error))
         return false;
-    launch->replica_shards = layout_shards(layout);
+    launch->replica_shards = waits ? stage_slots : layout_shards(layout);
     return hostfile_place(&launch->hosts, (int32_t)MIN((int64_t)launch->replica_shards * replicas, INT32_MAX),
                           error);
 }
@@ -176,7 +184,9 @@ static bool check_job(struct launch *launch, const struct options *options, int3
     if (ranks % options->replicas != 0)
         return FAIL(error, "%d ranks do not divide into the %d replicas of --data-parallel-size", ranks,
                     options->replicas);
-    return layout_fit_shards(&launch->options.engine.layout, ranks / options->replicas, error);
+    struct engine_options *engine = &launch->options.engine;
+    return (engine->stages_follow_hosts && mpirun_spans_hosts()) ||
+           layout_fit_shards(&engine->layout, ranks / options->replicas, error);
 }
 
 /* This process is rank 0 of a user's mpirun. It forks the coordinator before MPI starts, and ends as that

@@ -1,6 +1,8 @@
 #include "shard/device.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/log.h"
 #include "common/memory.h"
@@ -24,25 +26,68 @@ void device_size_steps(const struct engine_options *engine, bool on_gpu, struct 
     options->max_vectors = MIN(options->max_vectors, options->max_rows);
 }
 
-/* The plug-in if every shard has a GPU. Otherwise NULL, with the reason of the first that has none. */
-static const struct cuda_plugin *find_gpus(struct collectives *collectives, struct error *error)
+/* What one shard finds when it looks for a GPU. */
+struct gpu_search {
+    char host[LINK_HOST_BYTES];
+    struct error obstacle; /* empty if it has a usable one */
+    bool is_installed;     /* it has none, and yet there is one in its host */
+};
+
+/* What all shards of a replica found. */
+struct gpu_census {
+    const struct cuda_plugin *plugin; /* NULL unless every shard has a usable GPU */
+    int32_t usable;                   /* shards that have one */
+    /* A shard that has none: the first whose host has one installed, or else the first. */
+    int32_t lacking_rank;
+    struct gpu_search lacking;
+};
+
+static struct gpu_census count_gpus(struct collectives *job)
 {
-    struct error mine = {""};
-    const struct cuda_plugin *plugin = cuda_plugin_load(&mine);
-    if (plugin)
-        plugin->count(&mine);
-    struct error *reasons = memory_new((size_t)collectives->count, sizeof *reasons);
-    collectives->all_gather(collectives, &mine, reasons, sizeof mine);
-    for (int32_t rank = collectives->count - 1; rank >= 0; rank--) {
-        if (!reasons[rank].message[0])
-            continue;
-        plugin = NULL;
-        *error = reasons[rank];
-        if (rank > 0)
-            error_prefix(error, "shard %d", rank);
+    struct gpu_search mine = {.host = ""};
+    gethostname(mine.host, sizeof mine.host - 1);
+    const struct cuda_plugin *plugin = cuda_plugin_load(&mine.obstacle);
+    if (!plugin || plugin->count(&mine.obstacle) == 0)
+        mine.is_installed = (plugin && plugin->sees_any()) || cuda_host_has_gpu();
+    struct gpu_search *all = memory_new((size_t)job->count, sizeof *all);
+    job->all_gather(job, &mine, all, sizeof mine);
+
+    struct gpu_census census = {0};
+    for (int32_t rank = job->count - 1; rank >= 0; rank--) {
+        census.usable += !all[rank].obstacle.message[0];
+        if (all[rank].obstacle.message[0] && all[rank].is_installed >= census.lacking.is_installed) {
+            census.lacking_rank = rank;
+            census.lacking = all[rank];
+        }
     }
-    free(reasons);
-    return plugin;
+    census.plugin = census.usable == job->count ? plugin : NULL;
+    free(all);
+    return census;
+}
+
+bool device_all_have_gpus(struct collectives *job)
+{
+    return count_gpus(job).plugin;
+}
+
+/* The CPU is far slower, so it never takes the place of GPUs that were meant to work. */
+static bool may_take_cpu(const struct engine_options *engine, const struct collectives *job,
+                         const struct gpu_census *census, struct error *error)
+{
+    const struct gpu_search *lacking = &census->lacking;
+    const char *obstacle = lacking->obstacle.message;
+    if (census->usable > 0 || engine->had_gpus)
+        return FAIL(error, "shard %d on %s has no usable GPU, though %s: %s; mend that, or use --device cpu",
+                    census->lacking_rank, lacking->host,
+                    census->usable > 0 ? "other shards have one" : "the server has run on GPUs", obstacle);
+    if (engine->device == DEVICE_CUDA)
+        return FAIL(error, "--device cuda needs a GPU: %s (shard %d on %s); or use --device cpu", obstacle,
+                    census->lacking_rank, lacking->host);
+    if (job->rank == 0 && lacking->is_installed)
+        log_warning("using the CPU, because the GPU on %s cannot be used: %s", lacking->host, obstacle);
+    else if (job->rank == 0)
+        log_info("using the CPU: %s", obstacle);
+    return true;
 }
 
 /* The scalar back end samples with other collectives than the vector ones, so a stage cannot mix the two. It
@@ -66,23 +111,33 @@ static enum cpu_kernel_choice agree_on_kernels(struct collectives *stage, enum c
     return rank < stage->count ? CPU_KERNELS_SCALAR : choice;
 }
 
-struct backend *device_open(const struct engine_options *engine, struct backend_options *options,
-                            struct error *error)
+static struct backend *create_backend(const struct engine_options *engine, struct backend_options *options,
+                                      struct link_shard *report, struct error *error)
 {
     if (engine->device != DEVICE_CPU) {
-        const struct cuda_plugin *plugin = find_gpus(collectives_job(options->collectives), error);
-        if (plugin) {
+        struct collectives *job = collectives_job(options->collectives);
+        struct gpu_census census = count_gpus(job);
+        if (census.plugin) {
             device_size_steps(engine, true, options);
-            return plugin->create(options, error);
+            return census.plugin->create(options, error);
         }
-        if (engine->device == DEVICE_CUDA) {
-            error_format(error, "--device cuda needs a GPU: %s; or use --device cpu", error->message);
+        if (!may_take_cpu(engine, job, &census, error))
             return NULL;
-        }
-        if (collectives_job(options->collectives)->rank == 0)
-            log_info("using the CPU: %s", error->message);
+        snprintf(report->why_no_gpu, sizeof report->why_no_gpu, "%.255s", census.lacking.obstacle.message);
     }
     device_size_steps(engine, false, options);
     return cpu_backend_create(
         options, agree_on_kernels(options->collectives, (enum cpu_kernel_choice)engine->cpu_kernels), error);
+}
+
+struct backend *device_open(const struct engine_options *engine, struct backend_options *options,
+                            struct link_shard *report, struct error *error)
+{
+    struct backend *backend = create_backend(engine, options, report, error);
+    if (backend) {
+        report->on_gpu = !backend->host_memory;
+        snprintf(report->device, sizeof report->device, "%s", backend->device);
+        snprintf(report->description, sizeof report->description, "%s", backend->description);
+    }
+    return backend;
 }

@@ -10,6 +10,11 @@ int32_t device_max_rows(const struct engine_options *engine, bool on_gpu);
 /* Sets `max_rows` to that, or to the longest whole run if that is more, and bounds `max_vectors` by it. */
 void device_size_steps(const struct engine_options *engine, bool on_gpu, struct backend_options *options);
 
-/* Takes GPUs if every shard has one and --device allows it, and sets `options->max_rows`. Collective. */
+/* Whether every shard of a replica has a usable GPU. Collective. */
+bool device_all_have_gpus(struct collectives *job);
+
+/* Takes GPUs unless --device forbids it. Under --device auto it takes the CPU only if no shard has a usable
+ * GPU and no earlier group had one. Sets `options->max_rows`, and what `report` says of the device.
+ * Collective. */
 struct backend *device_open(const struct engine_options *engine, struct backend_options *options,
-                            struct error *error);
+                            struct link_shard *report, struct error *error);

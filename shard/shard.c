@@ -7,6 +7,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "kernels/cpu/cpu.h"
+#include "shard/device.h"
 #include "shard/steps.h"
 
 #define RETRY_MICROSECONDS 250000
@@ -71,14 +72,17 @@ static enum link_frame work(struct shard_link *link, struct collectives **collec
     link_limit_silence(link->socket, setup.options.step_timeout + SILENCE_MARGIN_SECONDS);
     cpu_forgo_features(setup.cpu_features_off);
     take_seat(*collectives, setup.seat);
+    if (setup.gpu_layout.stages != setup.options.layout.stages && device_all_have_gpus(*collectives))
+        setup.options.layout = setup.gpu_layout;
     *collectives = group_enter_stage(*collectives, setup.options.layout.stages);
     if (!setup.options.mpi_collectives)
         group_use_shared_memory(*collectives);
 
-    struct started started;
+    struct started started = {0};
     struct error error;
     enum link_frame end;
-    if (start_model(&started, &setup, own_model, *collectives, &error)) {
+    if (layout_check(&setup.options.layout, &setup.model, &error) &&
+        start_model(&started, &setup, own_model, *collectives, &error)) {
         end = steps_serve(link, &started, &setup, *collectives);
     } else {
         monitor_send_failure(link->monitor, &error);

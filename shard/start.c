@@ -1,6 +1,5 @@
 #include "shard/start.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -173,7 +172,7 @@ static bool open_device(struct startup *startup)
     };
     decoder_describe(&model->config, &model->partition, &options);
     tower_describe(&startup->started->tower, &options);
-    model->backend = device_open(engine, &options, startup->error);
+    model->backend = device_open(engine, &options, &startup->started->report, startup->error);
     startup->started->limits.max_rows =
         device_max_rows(engine, model->backend && !model->backend->host_memory);
     startup->started->most_rows = options.max_rows;
@@ -405,10 +404,8 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
 
     const struct backend *backend = started->model.backend;
     report->weight_bytes = started->model.weight_bytes;
-    if (ok) {
-        snprintf(report->device, sizeof report->device, "%s", backend->device);
-        snprintf(report->description, sizeof report->description, "%s", backend->description);
-    }
+    if (ok)
+        report->replaced = backend->replaced;
     return ok;
 }
 

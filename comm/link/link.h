@@ -27,6 +27,7 @@
 #include "common/error.h"
 #include "common/layout.h"
 #include "common/numbers.h"
+#include "common/replacement.h"
 #include "common/sampling.h"
 
 enum {
@@ -93,9 +94,11 @@ struct engine_options {
     int64_t kv_bytes;      /* per shard */
     double gpu_memory_utilization;
     double step_timeout;
-    struct layout layout; /* decided, by the time it reaches a shard */
+    struct layout layout;     /* decided, by the time it reaches a shard */
+    bool stages_follow_hosts; /* no flag gave a layout, so `link_setup.gpu_layout` may take its place */
     bool deterministic;
     bool enforce_eager;
+    bool had_gpus;           /* an earlier group ran on GPUs, so --device auto may not take the CPU */
     bool mpi_collectives;    /* even within one host */
     bool lora_saved_modules; /* each adapter slot has room for a whole embedding and output head */
 };
@@ -110,6 +113,7 @@ struct link_seat {
 struct link_setup {
     struct engine_options options;
     struct model_config model;
+    struct layout gpu_layout; /* what the group takes in place of `options.layout` if it finds GPUs */
     struct link_seat seat;
     uint32_t cpu_features_off; /* what other shards' CPUs lack, under --deterministic */
     uint64_t config_hash;      /* of config.json */
@@ -163,6 +167,9 @@ struct link_shard {
     uint64_t weight_bytes;
     uint64_t kv_bytes;
     uint64_t checkpoint_hash;
+    bool on_gpu;
+    char why_no_gpu[256]; /* empty unless --device auto took the CPU */
+    struct replacements replaced;
 };
 
 struct link_result {

@@ -124,6 +124,21 @@ static void write_adapters(struct buffer *out, const struct adapter_loads *loads
     buffer_append_string(out, "]}");
 }
 
+static void write_replacements(struct buffer *out, const struct replacements *replaced)
+{
+    buffer_append_string(out, ",\"replaced_variants\":[");
+    for (const struct replacement *each = replaced->items; each < replaced->items + replaced->count; each++) {
+        buffer_append_string(api_next_item(out), "{\"variant\":");
+        json_write_string(out, each->variant);
+        buffer_append_string(out, ",\"replaced_by\":");
+        json_write_string(out, each->replaced_by);
+        buffer_append_string(out, ",\"reason\":");
+        json_write_string(out, each->reason);
+        buffer_append_byte(out, '}');
+    }
+    buffer_append_byte(out, ']');
+}
+
 static void write_replica(struct buffer *out, const struct replica *replica, bool stopped)
 {
     const struct shard_group *group = replica->group;
@@ -142,6 +157,7 @@ static void write_replica(struct buffer *out, const struct replica *replica, boo
         buffer_printf(out, ",\"tensor_parallel_size\":%d,\"pipeline_parallel_size\":%d",
                       group->layout.tensor_shards, group->layout.stages);
         write_counts(out, scheduler_counts(replica->scheduler));
+        write_replacements(out, &group->members->report.replaced);
         if (replica->adapters->slot_count > 0)
             write_adapters(out, replica->adapters);
     }

@@ -23,18 +23,35 @@ static bool take_status(struct group_member *member, struct link_reader reader, 
     return true;
 }
 
+#define END_TEXT(array) ((array)[sizeof(array) - 1] = '\0')
+
+static bool end_texts(struct link_shard *report)
+{
+    END_TEXT(report->device);
+    END_TEXT(report->description);
+    END_TEXT(report->why_no_gpu);
+    for (int i = 0; i < MAX_REPLACEMENTS; i++) {
+        END_TEXT(report->replaced.items[i].variant);
+        END_TEXT(report->replaced.items[i].replaced_by);
+        END_TEXT(report->replaced.items[i].reason);
+    }
+    return report->replaced.count >= 0 && report->replaced.count <= MAX_REPLACEMENTS;
+}
+
 static bool take_ready(struct group_member *member, struct link_reader reader, struct error *error)
 {
     struct shard_group *group = member->group;
     struct link_shard *report = &member->report;
     if (group->state != GROUP_LOADING || member->ready ||
         !link_read(&reader, &group->limits, sizeof group->limits) ||
-        !link_read(&reader, report, sizeof *report))
+        !link_read(&reader, report, sizeof *report) || !end_texts(report))
         return malformed(member, error);
-    report->device[sizeof report->device - 1] = report->description[sizeof report->description - 1] = '\0';
     member->ready = true;
     if (++group->arrived < group->count)
         return true;
+    group->stages_follow_hosts = report->on_gpu && group->gpu_layout.stages != group->layout.stages;
+    if (group->stages_follow_hosts)
+        group->layout = group->gpu_layout;
     group->state = GROUP_READY;
     return group->events.ready(group->events.context, error);
 }
@@ -169,6 +186,7 @@ void shard_group_load(struct shard_group *group, struct link_setup setup)
     group->state = GROUP_LOADING;
     group->arrived = 0;
     group->layout = setup.options.layout;
+    group->gpu_layout = setup.gpu_layout;
     for (struct group_member *member = group->members; member < group->members + group->count; member++) {
         setup.seat = member->seat;
         bufferevent_write(member->link, &(struct link_header){sizeof setup, LINK_SETUP},

@@ -61,7 +61,9 @@ struct shard_group {
     int32_t count;
     int32_t arrived; /* members that have reached the next state */
     struct group_member *members;
-    struct layout layout;     /* from GROUP_LOADING on */
+    struct layout layout;     /* from GROUP_LOADING on; once ready, the one that the shards took */
+    struct layout gpu_layout; /* see `struct link_setup` */
+    bool stages_follow_hosts; /* they took that one, and it was another */
     struct link_ready limits; /* once ready */
     double idle_seconds;      /* in which it should have got on, and no shard did */
     int64_t unanswered;       /* plans */

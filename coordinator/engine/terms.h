@@ -10,6 +10,8 @@ struct terms {
     uint32_t cpu_features_off; /* what --deterministic does without */
     bool context_is_fixed;     /* until then each group may lower it */
     bool features_are_fixed;
+    bool has_gpus;             /* some group has run on GPUs */
+    struct error without_gpus; /* empty, or why --device auto gave some group the CPU */
 };
 
 /* Completes `setup` for a group that has gathered, or refuses the group. */

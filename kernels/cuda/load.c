@@ -2,11 +2,14 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "common/file.h"
 
 static const char *chosen_plugin(void)
 {
@@ -28,6 +31,34 @@ bool cuda_plugin_locate(char path[PATH_MAX], struct error *error)
     memcpy(slash + 1, CUDA_PLUGIN_FILE, sizeof CUDA_PLUGIN_FILE);
     return access(path, F_OK) == 0 ||
            FAIL(error, "there is no %s; it is built when CMake finds the CUDA toolkit and NCCL", path);
+}
+
+static long read_hexadecimal(const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    struct buffer text = {0};
+    struct error ignored;
+    long value = file_read_text(path, &text, &ignored) ? strtol(buffer_text(&text), NULL, 16) : 0;
+    buffer_free(&text);
+    return value;
+}
+
+/* The PCI bus lists a GPU whatever has been installed for it. */
+bool cuda_host_has_gpu(void)
+{
+    enum {
+        NVIDIA = 0x10DE,
+        DISPLAY_CONTROLLER = 0x03
+    };
+    glob_t devices = {0};
+    glob("/sys/bus/pci/devices/*", GLOB_NOSORT, NULL, &devices);
+    bool found = false;
+    for (size_t i = 0; !found && i < devices.gl_pathc; i++)
+        found = read_hexadecimal(devices.gl_pathv[i], "vendor") == NVIDIA &&
+                read_hexadecimal(devices.gl_pathv[i], "class") >> 16 == DISPLAY_CONTROLLER;
+    globfree(&devices);
+    return found;
 }
 
 /* The plug-in brings a gigabyte of libraries, which a host without a GPU need not map. One that was named

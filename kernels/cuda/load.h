@@ -10,6 +10,9 @@
 /* The file that the variable names, or else the one beside the executable. */
 bool cuda_plugin_locate(char path[PATH_MAX], struct error *error);
 
+/* Whether this host has an NVIDIA GPU, even one whose driver or libraries do not load. */
+bool cuda_host_has_gpu(void);
+
 /* Opens that file. It stays open. */
 const struct cuda_plugin *cuda_plugin_load(struct error *error);
 

@@ -42,6 +42,12 @@ int32_t cuda_count_devices(struct error *error)
     return MIN(count, CUDA_MAX_DEVICES);
 }
 
+static bool sees_any(void)
+{
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
+}
+
 static bool probe(struct cuda_devices *devices, struct error *error)
 {
     *devices = (struct cuda_devices){.count = cuda_count_devices(error)};
@@ -65,6 +71,7 @@ const struct cuda_plugin trireme_cuda_plugin = {
     .version = TRIREME_VERSION,
     .layout = CUDA_PLUGIN_LAYOUT,
     .count = cuda_count_devices,
+    .sees_any = sees_any,
     .probe = probe,
     .create = cuda_create,
     .copy_bandwidth = cuda_copy_bandwidth,

@@ -57,7 +57,10 @@ struct cuda_plugin {
     /* How many GPUs are usable, or 0 with the reason. It makes no context, but it does start the driver,
      * after which the process must not fork. */
     int32_t (*count)(struct error *error);
-    /* The same with their memory, for which it makes a context on each: call it in a process of its own. */
+    /* Whether the driver shows any GPU, usable or not. */
+    bool (*sees_any)(void);
+    /* As `count`, with their memory, for which it makes a context on each: call it in a process of its own.
+     */
     bool (*probe)(struct cuda_devices *devices, struct error *error);
     /* Collective: it fails on every shard or on none. */
     struct backend *(*create)(const struct backend_options *options, struct error *error);

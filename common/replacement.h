@@ -1,0 +1,19 @@
+/* What a back end's start-up check has put out of use. This crosses the link as it is. */
+#pragma once
+
+#include <stdint.h>
+
+enum {
+    MAX_REPLACEMENTS = 16
+};
+
+struct replacement {
+    char variant[32];     /* such as "decode attention" */
+    char replaced_by[64]; /* the plainer variant that runs in its place */
+    char reason[224];
+};
+
+struct replacements {
+    int32_t count;
+    struct replacement items[MAX_REPLACEMENTS];
+};
