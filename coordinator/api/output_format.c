@@ -216,7 +216,7 @@ bool output_format_read(struct output_format *format, const struct served_model 
 {
     *format = (struct output_format){0};
     if (chat_prompt && model->syntax.reasoning != REASONING_NONE)
-        format->syntax.reasoning = reasoning_after_prompt(model->tokenizer, chat_prompt);
+        format->syntax.reasoning = reasoning_after_tokens(model->tokenizer, chat_prompt);
     struct answer answer = {.model = model};
     bool strict = false;
     bool ok = read_answer(&answer, body, error) &&

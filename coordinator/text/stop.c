@@ -2,6 +2,7 @@
 #include "coordinator/text/stop.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/numbers.h"
 
@@ -15,7 +16,8 @@ static size_t extend_match(const struct stop_string *string, size_t matched, cha
 void stop_set_add(struct stop_set *set, const char *text, size_t length)
 {
     struct stop_string string = {memory_duplicate(text, length, 1), length,
-                                 memory_new(length, sizeof(size_t))};
+                                 memory_new(length, sizeof(size_t)),
+                                 memmem(text, length, REASONING_CLOSER, strlen(REASONING_CLOSER)) != NULL};
     for (size_t i = 1; i < length; i++)
         string.fallback[i] = extend_match(&string, string.fallback[i - 1], text[i]);
     ARRAY_PUSH(&set->strings, string);
@@ -33,10 +35,12 @@ void stop_set_free(struct stop_set *set)
 
 void stop_scanner_init(struct stop_scanner *scanner, const struct stop_set *set)
 {
-    *scanner = (struct stop_scanner){.set = set, .matched = memory_new(set->strings.count, sizeof(size_t))};
+    *scanner = (struct stop_scanner){
+        .set = set, .matched = memory_new(set->strings.count, sizeof(size_t)), .reasoning = set->reasoning};
 }
 
-bool stop_scanner_feed(struct stop_scanner *scanner, const char *text, size_t length, struct buffer *out)
+static bool scan(struct stop_scanner *scanner, const char *text, size_t length, bool is_answer,
+                 struct buffer *out)
 {
     const struct stop_string *strings = scanner->set->strings.items;
     size_t keep = scanner->held.length;
@@ -45,6 +49,8 @@ bool stop_scanner_feed(struct stop_scanner *scanner, const char *text, size_t le
     for (; taken < length && !found; taken++) {
         keep = 0;
         for (size_t i = 0; i < scanner->set->strings.count; i++) {
+            if (!is_answer && !strings[i].has_closer)
+                continue;
             size_t matched = scanner->matched[i] =
                 extend_match(&strings[i], scanner->matched[i], text[taken]);
             keep = MAX(keep, matched);
@@ -61,14 +67,45 @@ bool stop_scanner_feed(struct stop_scanner *scanner, const char *text, size_t le
     return found > 0;
 }
 
-void stop_scanner_flush(struct stop_scanner *scanner, struct buffer *out)
+static bool scan_undecided(struct stop_scanner *scanner, bool is_answer, struct buffer *out)
 {
+    bool found = scanner->undecided.length > 0 &&
+                 scan(scanner, scanner->undecided.data, scanner->undecided.length, is_answer, out);
+    buffer_truncate(&scanner->undecided, 0);
+    return found;
+}
+
+bool stop_scanner_feed(struct stop_scanner *scanner, const char *text, size_t length, struct buffer *out)
+{
+    size_t at = 0;
+    for (; at < length && scanner->set->strings.count > 0 && scanner->reasoning.state != REASONING_NONE;
+         at++) {
+        bool is_answer = reasoning_advance(&scanner->reasoning, text[at]);
+        buffer_append_byte(&scanner->undecided, text[at]);
+        if (scanner->reasoning.state != REASONING_OPTIONAL && scan_undecided(scanner, is_answer, out))
+            return true;
+    }
+    return at < length && scan(scanner, text + at, length - at, true, out);
+}
+
+void stop_scanner_pass(struct stop_scanner *scanner, const char *text, size_t length, struct buffer *out)
+{
+    for (size_t i = 0; i < length; i++)
+        reasoning_advance(&scanner->reasoning, text[i]);
+    buffer_append(out, text, length);
+}
+
+bool stop_scanner_flush(struct stop_scanner *scanner, struct buffer *out)
+{
+    bool found = scan_undecided(scanner, true, out);
     buffer_append(out, scanner->held.data, scanner->held.length);
     buffer_truncate(&scanner->held, 0);
+    return found;
 }
 
 void stop_scanner_free(struct stop_scanner *scanner)
 {
     free(scanner->matched);
     buffer_free(&scanner->held);
+    buffer_free(&scanner->undecided);
 }

@@ -161,7 +161,7 @@ UNIT_TEST(any_jumble_of_marks_parses_alike_however_it_is_cut)
     struct buffer whole = {0};
     struct buffer cut = {0};
     for (uint64_t seed = 0; seed < 3000; seed++) {
-        struct reply_syntax syntax = {seed % 3, seed / 3 % 4, seed / 12 % 2, seed / 24 % 2};
+        struct reply_syntax syntax = {seed % 3, seed / 3 % 4, seed / 12 % 2, seed / 24 % 2, 0};
         buffer_truncate(&text, 0);
         for (uint64_t i = 0; i < 12; i++)
             buffer_append_string(&text, pieces[random_at(seed, i) % COUNT_OF(pieces)]);

@@ -62,7 +62,7 @@ static bool add_text_until(struct reply *reply, uint32_t source, const char *mar
 
 static bool add_reasoning(struct reply *reply, uint32_t target)
 {
-    enum reasoning_start start = reply->request->syntax.reasoning;
+    enum reasoning_state start = reply->request->syntax.reasoning;
     if (start != REASONING_OPEN)
         rule_add_empty(reply->rule, RULE_START, target);
     if (start == REASONING_NONE)

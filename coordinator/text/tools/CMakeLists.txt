@@ -1,1 +1,2 @@
-trireme_library(tools SOURCES parser.c syntax.c LINKS trireme_common trireme_jinja trireme_tokenizer)
+trireme_library(tools SOURCES parser.c reasoning.c syntax.c thinking_budget.c
+    LINKS trireme_common trireme_jinja trireme_tokenizer)

@@ -104,7 +104,7 @@ static bool ends_with(const struct buffer *text, const char *ending)
     return text->length >= strlen(ending) && strcmp(text->data + text->length - strlen(ending), ending) == 0;
 }
 
-enum reasoning_start reasoning_after_prompt(const struct tokenizer *tokenizer,
+enum reasoning_state reasoning_after_tokens(const struct tokenizer *tokenizer,
                                             const struct token_list *prompt)
 {
     struct buffer tail = {0};
@@ -113,7 +113,7 @@ enum reasoning_start reasoning_after_prompt(const struct tokenizer *tokenizer,
         tokenizer_token_bytes(tokenizer, prompt->items[i], &tail);
     while (ends_with(&tail, "\n") || ends_with(&tail, " "))
         buffer_truncate(&tail, tail.length - 1);
-    enum reasoning_start start = ends_with(&tail, REASONING_OPENER)   ? REASONING_OPEN
+    enum reasoning_state start = ends_with(&tail, REASONING_OPENER)   ? REASONING_OPEN
                                  : ends_with(&tail, REASONING_CLOSER) ? REASONING_NONE
                                                                       : REASONING_OPTIONAL;
     buffer_free(&tail);

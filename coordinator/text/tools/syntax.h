@@ -6,9 +6,7 @@
 
 #include "coordinator/text/jinja/chat_template.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
-
-#define REASONING_OPENER "<think>"
-#define REASONING_CLOSER "</think>"
+#include "coordinator/text/tools/reasoning.h"
 
 enum call_format {
     CALLS_NONE,
@@ -30,26 +28,26 @@ struct call_marks {
 
 const struct call_marks *call_marks_of(enum call_format format);
 
-enum reasoning_start {
-    REASONING_NONE,
-    REASONING_OPTIONAL, /* the reply may begin with the opener */
-    REASONING_OPEN,     /* the prompt ended with the opener */
-};
-
 /* All zeros is plain text. */
 struct reply_syntax {
-    enum reasoning_start reasoning;
+    enum reasoning_state reasoning; /* at the reply's start */
     enum call_format calls;
-    bool one_call;    /* at most */
-    bool calls_alone; /* a reply is either calls or content, so content is not searched for calls */
+    bool one_call;            /* at most */
+    bool calls_alone;         /* a reply is either calls or content, so content is not searched for calls */
+    size_t reasoning_matched; /* the rest of the cursor at the reply's start */
 };
+
+static inline struct reasoning_cursor reply_syntax_cursor(const struct reply_syntax *syntax)
+{
+    return (struct reasoning_cursor){syntax->reasoning, syntax->reasoning_matched};
+}
 
 /* What the template makes of a sample conversation shows the model's habits. Either argument may be NULL. */
 struct reply_syntax reply_syntax_detect(const struct chat_template *template,
                                         const struct tokenizer *tokenizer);
 
 /* Where a reply to this prompt starts, for a model that reasons. */
-enum reasoning_start reasoning_after_prompt(const struct tokenizer *tokenizer,
+enum reasoning_state reasoning_after_tokens(const struct tokenizer *tokenizer,
                                             const struct token_list *prompt);
 
 /* Whether the parser would miss a mark if special tokens were left out of the text. */

@@ -1,0 +1,44 @@
+/* Where a reply stands with respect to its reasoning. The parser, the stop strings and the thinking budget
+ * all follow a reply with this one cursor, so they agree on where the answer starts. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#define REASONING_OPENER "<think>"
+#define REASONING_CLOSER "</think>"
+
+enum reasoning_state {
+    REASONING_NONE,      /* in the answer */
+    REASONING_OPTIONAL,  /* only white space so far, so the opener may still come */
+    REASONING_OPEN,      /* after the opener, with only white space since; a repeated opener is skipped */
+    REASONING_UNDER_WAY, /* in the text of the reasoning */
+    REASONING_CLOSED,    /* after the closer, where up to two line breaks are not yet the answer */
+};
+
+/* All zeros is a reply without reasoning. */
+struct reasoning_cursor {
+    enum reasoning_state state;
+    size_t matched; /* bytes of the awaited mark that have been read; after the closer, line breaks */
+};
+
+/* Reads one byte, and returns whether it belongs to the answer. If it does and the state was
+ * REASONING_OPTIONAL, all earlier bytes belong to the answer too. */
+bool reasoning_advance(struct reasoning_cursor *cursor, char byte);
+
+static inline bool reasoning_is_inside(struct reasoning_cursor cursor)
+{
+    return cursor.state == REASONING_OPEN || cursor.state == REASONING_UNDER_WAY;
+}
+
+/* Where a chat's prompt leaves the reply, for a model that reasons. */
+struct reply_start {
+    struct reasoning_cursor cursor;
+    bool continues;                         /* the reply goes on from the last message's text */
+    struct reasoning_cursor before_message; /* if so, the cursor at the start of that text */
+};
+
+/* The prompt starts a new message. Its last `ending` bytes are the chat template's own, and no message's. */
+struct reply_start reasoning_after_prompt(const char *prompt, size_t length, size_t ending);
+/* The prompt ends with the text of an unfinished `message`, which the template may have trimmed. */
+struct reply_start reasoning_after_unfinished(const char *prompt, size_t length, const char *message);

@@ -1,0 +1,28 @@
+/* A limit on the tokens of a reply's reasoning. Once they are spent, only the closing mark may be drawn. */
+#pragma once
+
+#include "coordinator/text/tokenizer/tokenizer.h"
+#include "coordinator/text/tools/reasoning.h"
+
+enum {
+    THINKING_MAX_CLOSER_TOKENS = 16
+};
+
+/* Owns nothing, so each generation takes a plain copy. */
+struct thinking_budget {
+    const struct tokenizer *tokenizer;
+    struct reasoning_cursor cursor;
+    int32_t tokens_left;
+    int32_t closer[THINKING_MAX_CLOSER_TOKENS];
+    int32_t closer_count;
+    int32_t closer_drawn; /* since the budget was spent */
+};
+
+/* Fails if the model, which has `vocabulary_size` tokens, cannot write the closing mark. */
+bool thinking_budget_init(struct thinking_budget *budget, int32_t tokens, struct reasoning_cursor start,
+                          const struct tokenizer *tokenizer, int32_t vocabulary_size, struct error *error);
+/* Takes the token that was drawn. */
+void thinking_budget_accept(struct thinking_budget *budget, int32_t token);
+/* If the budget is spent, narrows a mask of `words` words to the closing mark's next token. A mask that does
+ * not allow that token, as a grammar's does not in the middle of a character, stays as it is. */
+void thinking_budget_narrow(const struct thinking_budget *budget, uint32_t *mask, int32_t words);
