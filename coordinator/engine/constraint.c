@@ -6,8 +6,10 @@
 struct constraint {
     struct sequence *sequence;
     const struct token_list *end_tokens;
-    struct grammar_matcher *matcher; /* NULL if the masks never change */
-    size_t bytes;                    /* of a mask */
+    struct grammar_matcher *matcher; /* NULL without a grammar */
+    struct thinking_budget thinking; /* all zeros without one */
+    int32_t vocabulary_size;
+    size_t bytes; /* of a mask */
     uint32_t *usual;
     uint32_t *early;
     uint32_t *fresh;
@@ -40,11 +42,21 @@ static void derive_early_mask(struct constraint *constraint)
         memcpy(constraint->early, constraint->usual, constraint->bytes);
 }
 
-/* Within a string, most steps have the mask of the step before, which the shards need not be sent again. */
-static bool follow_grammar(struct constraint *constraint, struct error *error)
+static void allow_all(const struct constraint *constraint, uint32_t *mask)
 {
-    if (!grammar_matcher_fill_mask(constraint->matcher, constraint->fresh, error))
+    int32_t last = constraint->vocabulary_size - 1;
+    memset(mask, 0xFF, constraint->bytes);
+    mask[last / MASK_WORD_BITS] = mask_bit(last) * 2 - 1;
+}
+
+/* Within a string, most steps have the mask of the step before, which the shards need not be sent again. */
+static bool make_next_mask(struct constraint *constraint, struct error *error)
+{
+    if (!constraint->matcher)
+        allow_all(constraint, constraint->fresh);
+    else if (!grammar_matcher_fill_mask(constraint->matcher, constraint->fresh, error))
         return false;
+    thinking_budget_narrow(&constraint->thinking, constraint->fresh, constraint->sequence->masks.words);
     if (!allows_any(constraint->fresh, constraint->sequence->masks.words))
         return FAIL(error, "no token of this model's vocabulary can go on with the structured output");
     if (memcmp(constraint->fresh, constraint->usual, constraint->bytes) != 0) {
@@ -55,13 +67,10 @@ static bool follow_grammar(struct constraint *constraint, struct error *error)
     return true;
 }
 
-static void allow_listed(struct constraint *constraint, const struct generation_request *request,
-                         int32_t vocabulary_size)
+static void allow_listed(struct constraint *constraint, const struct generation_request *request)
 {
-    if (request->allowed_token_count == 0) {
-        memset(constraint->usual, 0xFF, constraint->bytes);
-        constraint->usual[(vocabulary_size - 1) / MASK_WORD_BITS] = mask_bit(vocabulary_size - 1) * 2 - 1;
-    }
+    if (request->allowed_token_count == 0)
+        allow_all(constraint, constraint->usual);
     for (int32_t i = 0; i < request->allowed_token_count; i++)
         constraint->usual[request->allowed_tokens[i] / MASK_WORD_BITS] |=
             mask_bit(request->allowed_tokens[i]);
@@ -70,7 +79,7 @@ static void allow_listed(struct constraint *constraint, const struct generation_
 
 struct constraint *constraint_create(struct generation *generation, const struct generation_request *request)
 {
-    bool always = request->grammar || request->allowed_token_count > 0;
+    bool always = request->grammar || request->thinking || request->allowed_token_count > 0;
     bool at_first = request->min_tokens > 0 && generation->end_tokens.count > 0;
     if (!always && !at_first)
         return NULL;
@@ -79,6 +88,7 @@ struct constraint *constraint_create(struct generation *generation, const struct
     struct constraint *constraint = memory_new(1, sizeof *constraint);
     *constraint = (struct constraint){.sequence = &generation->sequence,
                                       .end_tokens = &generation->end_tokens,
+                                      .vocabulary_size = generation->shared->vocabulary_size,
                                       .bytes = words * sizeof *masks,
                                       .usual = masks,
                                       .early = masks + words,
@@ -89,12 +99,14 @@ struct constraint *constraint_create(struct generation *generation, const struct
         .early_length = at_first ? request->prompt_length + request->min_tokens : 0,
         .words = words,
     };
-    if (request->grammar) {
+    if (request->thinking)
+        constraint->thinking = *request->thinking;
+    if (request->grammar || request->thinking) {
         generation->sequence.steering = STEER_MASKS;
-        constraint->matcher = grammar_matcher_create(request->grammar);
-        constraint->failed = !follow_grammar(constraint, &constraint->failure);
+        constraint->matcher = request->grammar ? grammar_matcher_create(request->grammar) : NULL;
+        constraint->failed = !make_next_mask(constraint, &constraint->failure);
     } else {
-        allow_listed(constraint, request, generation->shared->vocabulary_size);
+        allow_listed(constraint, request);
     }
     return constraint;
 }
@@ -114,14 +126,15 @@ enum constraint_state constraint_advance(struct constraint *constraint, int32_t 
         *error = constraint->failure;
         return CONSTRAINT_FAILED;
     }
-    if (!constraint->matcher || token == SAMPLE_NOT_A_NUMBER ||
-        end_tokens_have(constraint->end_tokens, token))
+    bool changes = constraint->matcher || constraint->thinking.cursor.state != REASONING_NONE;
+    if (!changes || token == SAMPLE_NOT_A_NUMBER || end_tokens_have(constraint->end_tokens, token))
         return CONSTRAINT_OPEN;
-    if (!grammar_matcher_accept(constraint->matcher, token)) {
+    thinking_budget_accept(&constraint->thinking, token);
+    if (constraint->matcher && !grammar_matcher_accept(constraint->matcher, token)) {
         error_format(error, "the shards drew token %d, which the structured output does not allow", token);
         return CONSTRAINT_FAILED;
     }
-    if (grammar_matcher_must_end(constraint->matcher))
+    if (constraint->matcher && grammar_matcher_must_end(constraint->matcher))
         return CONSTRAINT_COMPLETE;
-    return follow_grammar(constraint, error) ? CONSTRAINT_OPEN : CONSTRAINT_FAILED;
+    return make_next_mask(constraint, error) ? CONSTRAINT_OPEN : CONSTRAINT_FAILED;
 }

@@ -1,5 +1,5 @@
-/* The token masks of one generation: its allowed tokens or its grammar, less the tokens that would end it
- * before `min_tokens`. */
+/* The token masks of one generation: its allowed tokens or its grammar and its thinking budget, less the
+ * tokens that would end it before `min_tokens`. */
 #pragma once
 
 #include "coordinator/engine/generation.h"

@@ -275,12 +275,12 @@ static struct generation_event spell(struct generation *generation, const struct
     if (tokenizer && event.finish != FINISH_NONE)
         detokenizer_finish(&generation->detokenizer, &shared->decoded);
     if (count <= generation->min_tokens)
-        buffer_append(&shared->released, shared->decoded.data, shared->decoded.length);
+        stop_scanner_pass(&generation->stops, shared->decoded.data, shared->decoded.length,
+                          &shared->released);
     else if (stop_scanner_feed(&generation->stops, shared->decoded.data, shared->decoded.length,
-                               &shared->released))
+                               &shared->released) ||
+             (event.finish != FINISH_NONE && stop_scanner_flush(&generation->stops, &shared->released)))
         event.finish = FINISH_STOP;
-    else if (event.finish != FINISH_NONE)
-        stop_scanner_flush(&generation->stops, &shared->released);
     event.stop_string = generation->stops.found;
     event.text = buffer_text(&shared->released);
     event.text_length = shared->released.length;

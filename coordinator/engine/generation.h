@@ -8,6 +8,7 @@
 #include "coordinator/text/grammar/grammar.h"
 #include "coordinator/text/stop.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
+#include "coordinator/text/tools/thinking_budget.h"
 
 enum {
     GENERATION_MAX_STOP_TOKENS = 256
@@ -42,7 +43,8 @@ struct generation_request {
     int32_t bias_count;
     const int32_t *allowed_tokens; /* an empty list allows all */
     int32_t allowed_token_count;
-    struct grammar *grammar; /* the generation keeps it alive */
+    const struct thinking_budget *thinking; /* NULL for no limit; not with beams or allowed tokens */
+    struct grammar *grammar;                /* the generation keeps it alive */
     struct adapter *adapter; /* likewise. Its virtual tokens take positions, but no event counts them */
 
     bool scores_prompt;
