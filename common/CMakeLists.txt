@@ -11,3 +11,4 @@ trireme_library(common
             tasks/detect.c tasks/pooler_flag.c tasks/sentence_modules.c tasks/settings.c
     LINKS PkgConfig::PCRE2 PkgConfig::CJSON Threads::Threads m)
 set_source_files_properties(dtype.c PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+set_source_files_properties(fingerprint.c PROPERTIES COMPILE_OPTIONS -O3)

@@ -177,9 +177,17 @@ static bool open_tensors(const char *folder, struct adapter_config *config, stru
                                  is_named(tensor, "*.embed_tokens.weight") ||
                                  is_named(tensor, "*.wte.weight");
     }
+    return true;
+}
+
+static bool take_fingerprint(struct adapter_config *config, const struct checkpoint *tensors,
+                             struct error *error)
+{
+    if (!fingerprint_contents(tensors, &config->fingerprint, error))
+        return false;
     struct buffer text = {0};
     json_write_value(&text, config->json);
-    config->fingerprint = hash_bytes(fingerprint_checkpoint(tensors), text.data, text.length);
+    config->fingerprint = hash_bytes(config->fingerprint, text.data, text.length);
     buffer_free(&text);
     return true;
 }
@@ -189,7 +197,8 @@ bool adapter_config_load(const char *folder, struct adapter_config *config, stru
 {
     struct checkpoint opened = {0};
     *config = (struct adapter_config){0};
-    bool ok = read_config(folder, config, error) && open_tensors(folder, config, &opened, error);
+    bool ok = read_config(folder, config, error) && open_tensors(folder, config, &opened, error) &&
+              (!tensors || take_fingerprint(config, &opened, error));
     if (ok && tensors)
         *tensors = opened;
     else

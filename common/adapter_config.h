@@ -27,7 +27,8 @@ typedef ARRAY(struct adapter_override) adapter_overrides;
 
 struct adapter_config {
     enum adapter_kind kind;
-    /* Of the config and of samples of every tensor, so equal on every host that has the same files. */
+    /* Of the config and of every tensor's bytes, so equal on every host that has the same files. It is 0
+     * unless the tensors were asked for. */
     uint64_t fingerprint;
     cJSON *json;            /* owns the strings below, each of which may be NULL */
     const char *base_model; /* a folder or a hub id */

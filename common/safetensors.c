@@ -6,7 +6,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/file.h"
@@ -114,8 +113,7 @@ bool safetensors_add(struct checkpoint *checkpoint, const char *folder, const ch
         }
     }
     file.descriptor = open(file.path, O_RDONLY | O_CLOEXEC);
-    struct stat status;
-    bool ok = (file.descriptor >= 0 && fstat(file.descriptor, &status) == 0) ||
+    bool ok = (file.descriptor >= 0 && fstat(file.descriptor, &file.opened) == 0) ||
               FAIL(error, "cannot open %s: %s", file.path, strerror(errno));
     ARRAY_PUSH(&checkpoint->files, file);
     uint64_t data_start;
@@ -139,11 +137,11 @@ bool safetensors_add(struct checkpoint *checkpoint, const char *folder, const ch
         needed = MAX(needed, data_start + end);
     }
     cJSON_Delete(header);
-    if (ok && needed > (uint64_t)status.st_size)
+    if (ok && needed > (uint64_t)file.opened.st_size)
         return FAIL(error,
                     "%s is truncated: it has %jd bytes and its header describes %" PRIu64
                     "; download it again",
-                    file.path, (intmax_t)status.st_size, needed);
+                    file.path, (intmax_t)file.opened.st_size, needed);
     return ok;
 }
 
@@ -204,4 +202,38 @@ bool safetensors_read(const struct checkpoint *checkpoint, const struct tensor *
         if (!read_at(file, (char *)out + row * width, width, start + row * stride, error))
             return false;
     return true;
+}
+
+bool safetensors_read_bytes(const struct checkpoint *checkpoint, const struct tensor *tensor, uint64_t first,
+                            size_t count, void *out, struct error *error)
+{
+    return read_at(&checkpoint->files.items[tensor->file], out, count, tensor->offset + first, error);
+}
+
+static uint64_t nanoseconds(struct timespec time)
+{
+    return (uint64_t)time.tv_sec * 1000000000U + (uint64_t)time.tv_nsec;
+}
+
+/* A writer can set the modification time back, as `cp -p` does, but not the change time. That one also moves
+ * when the file loses its last name, after which nobody can open it to write. */
+static bool may_have_changed(const struct stat *before, const struct stat *now)
+{
+    return now->st_size != before->st_size || nanoseconds(now->st_mtim) != nanoseconds(before->st_mtim) ||
+           (now->st_nlink > 0 && nanoseconds(now->st_ctim) != nanoseconds(before->st_ctim));
+}
+
+uint64_t checkpoint_changes(const struct checkpoint *checkpoint, const char **path)
+{
+    uint64_t changes = 0;
+    for (size_t i = 0; i < checkpoint->files.count; i++) {
+        const struct checkpoint_file *file = &checkpoint->files.items[i];
+        struct stat now = {0};
+        if (fstat(file->descriptor, &now) == 0 && !may_have_changed(&file->opened, &now))
+            continue;
+        changes = random_at(random_at(changes, i), nanoseconds(now.st_ctim)) | 1;
+        if (path)
+            *path = file->path;
+    }
+    return changes;
 }

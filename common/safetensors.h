@@ -1,6 +1,8 @@
 /* Safetensors files. Slices are read, never mapped, so a reader holds no more than it asks for. */
 #pragma once
 
+#include <sys/stat.h>
+
 #include "common/dtype.h"
 #include "common/error.h"
 #include "common/memory.h"
@@ -13,6 +15,7 @@ enum {
 struct checkpoint_file {
     char *path;
     int descriptor;
+    struct stat opened; /* as it was when its header was read */
 };
 
 struct tensor {
@@ -50,3 +53,12 @@ const struct tensor *checkpoint_find(const struct checkpoint *checkpoint, const 
 /* Reads a part of a matrix, or of a vector as one row, into a dense array of the tensor's stored type. */
 bool safetensors_read(const struct checkpoint *checkpoint, const struct tensor *tensor, struct range rows,
                       struct range columns, void *out, struct error *error);
+
+/* Reads `count` of a tensor's bytes, from `first` on. */
+bool safetensors_read_bytes(const struct checkpoint *checkpoint, const struct tensor *tensor, uint64_t first,
+                            size_t count, void *out, struct error *error);
+
+/* 0 while no file can have been written to since it was opened. Otherwise a number that changes with each
+ * further write, and `*path`, unless `path` is NULL, is that of one such file. A file that was only deleted,
+ * or replaced by another, stays open as it was. */
+uint64_t checkpoint_changes(const struct checkpoint *checkpoint, const char **path);

@@ -2,12 +2,13 @@ pkg_check_modules(HWLOC REQUIRED IMPORTED_TARGET hwloc)
 
 trireme_library(shard
     SOURCES checkpoint.c cores.c device.c footprint.c gpu_fit.c head_load.c
-            load.c locate.c monitor.c
-            partition.c pooling.c
-            quantized_load.c quantized_read.c quantized_tensor.c shard.c slots.c start.c steps.c supply.c
+            identity.c load.c locate.c monitor.c
+            partition.c pieces.c pooling.c
+            quantized_load.c quantized_read.c quantized_tensor.c read_ahead.c
+            shard.c slots.c start.c steps.c supply.c
             models/blocks.c models/decoder.c models/encoder.c models/head.c
             models/parameters.c models/rope.c models/tower.c
-            adapters/check.c adapters/dora.c adapters/files.c adapters/floats.c adapters/image.c
+            adapters/base.c adapters/check.c adapters/dora.c adapters/files.c adapters/floats.c adapters/image.c
             adapters/layout.c adapters/loader.c
     LINKS trireme_common trireme_cpu trireme_cuda_load trireme_host trireme_hub trireme_link
           PkgConfig::HWLOC)

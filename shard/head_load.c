@@ -10,6 +10,8 @@ struct head_loader {
     struct decoder *model;
     const struct checkpoint *checkpoint; /* the one with the layer in hand; NULL for dummy weights */
     float *row;                          /* [the head's widest] */
+    struct identity *identity;
+    int32_t layer; /* the one in hand; Dense modules all give their tensors the same names */
     struct error *error;
 };
 
@@ -31,6 +33,18 @@ static const struct tensor *find(const struct head_loader *loader, struct tensor
                                                                                                    : NULL;
 }
 
+/* Reads one row of a matrix, or a whole vector, into `loader->row`. */
+static bool read_row(const struct head_loader *loader, const struct tensor *tensor, int32_t row)
+{
+    int32_t width = (int32_t)tensor->shape[tensor->rank - 1];
+    struct range rows = {row, 1};
+    if (!checkpoint_read(loader->checkpoint, tensor, rows, (struct range){0, width}, loader->row, loader->error))
+        return false;
+    identity_add_head(loader->identity, random_at(fingerprint_key(tensor), (uint64_t)loader->layer),
+                      (struct byte_block){loader->row, 0, rows, 0, width * dtype_size(tensor->dtype)});
+    return true;
+}
+
 static bool out_of_memory(const struct head_loader *loader)
 {
     return FAIL(loader->error, "too little memory on %s for the model's head",
@@ -50,9 +64,7 @@ static bool make_weight(const struct head_loader *loader, struct dense_config sh
     for (int32_t output = 0; output < shape.outputs; output++) {
         for (int32_t input = 0; !tensor && input < shape.inputs; input++)
             loader->row[input] = (float)(input == output);
-        if (tensor &&
-            !checkpoint_read(loader->checkpoint, tensor, (struct range){picked ? picked[output] : output, 1},
-                             (struct range){0, shape.inputs}, loader->row, loader->error))
+        if (tensor && !read_row(loader, tensor, picked ? picked[output] : output))
             return false;
         backend->ops->weight_write(backend, *weight, (struct range){output, 1}, loader->row,
                                    tensor ? tensor->dtype : DTYPE_FLOAT32);
@@ -74,8 +86,7 @@ static bool load_bias(const struct head_loader *loader, struct head_layer *layer
     size_t count = (size_t)layer->shape.outputs;
     const struct tensor *tensor =
         find(loader, name_of(layer->module, "bias"), &(int64_t){layer->shape.outputs}, 1);
-    if (!tensor || !checkpoint_read(loader->checkpoint, tensor, (struct range){0, 1},
-                                    (struct range){0, layer->shape.outputs}, loader->row, loader->error))
+    if (!tensor || !read_row(loader, tensor, 0))
         return false;
     layer->bias = backend->ops->allocate(backend, count * sizeof(float));
     if (!layer->bias)
@@ -142,14 +153,42 @@ static bool load_layer(const struct head_loader *loader, const char *folder, str
 }
 
 bool head_load(struct decoder *model, const struct checkpoint *checkpoint, const char *folder,
-               struct error *error)
+               struct identity *identity, struct error *error)
 {
     struct head *head = &model->head;
-    struct head_loader loader = {model, checkpoint, memory_new((size_t)head->widest, sizeof(float)), error};
+    struct head_loader loader = {model, checkpoint, memory_new((size_t)head->widest, sizeof(float)), identity, 0, error};
     bool ok = true;
-    for (int32_t i = 0; ok && i < head->layer_count; i++)
-        ok = load_layer(&loader, folder, &head->layers[i]);
+    for (; ok && loader.layer < head->layer_count; loader.layer++)
+        ok = load_layer(&loader, folder, &head->layers[loader.layer]);
     model->weight_bytes += head_weight_bytes(head, model->backend->weight_dtype);
+    free(loader.row);
+    return ok;
+}
+
+static bool hash_classifier_layer(const struct head_loader *loader, const struct head_layer *layer)
+{
+    const struct tensor *weight = checkpoint_find(loader->checkpoint, name_of(layer->module, "weight").text);
+    for (int32_t row = 0; row < layer->shape.outputs; row++)
+        if (!read_row(loader, weight, row))
+            return false;
+    return !layer->bias ||
+           read_row(loader, checkpoint_find(loader->checkpoint, name_of(layer->module, "bias").text), 0);
+}
+
+bool head_has_classifier(const struct decoder *model)
+{
+    return model->head.layer_count > 0 && model->head.layers[0].module && model->config.task.kind != TASK_EMBED;
+}
+
+bool head_hash_classifier(const struct decoder *model, const struct checkpoint *checkpoint,
+                          struct identity *identity, struct error *error)
+{
+    const struct head *head = &model->head;
+    struct head_loader loader = {NULL, checkpoint, memory_new((size_t)head->widest, sizeof(float)), identity, 0, error};
+    bool ok = true;
+    for (; ok && loader.layer < head->layer_count; loader.layer++)
+        ok = head->layers[loader.layer].is_placeholder ||
+             hash_classifier_layer(&loader, &head->layers[loader.layer]);
     free(loader.row);
     return ok;
 }

@@ -2,8 +2,15 @@
 #pragma once
 
 #include "shard/checkpoint.h"
+#include "shard/identity.h"
 #include "shard/models/decoder.h"
 
 /* After `head_allocate_scratch`. `folder` is the model's; it and `checkpoint` are NULL for dummy weights. */
 bool head_load(struct decoder *model, const struct checkpoint *checkpoint, const char *folder,
-               struct error *error);
+               struct identity *identity, struct error *error);
+
+/* Whether this shard's loaded head is a classifier from the model's own checkpoint. */
+bool head_has_classifier(const struct decoder *model);
+/* Reads that classifier again, for no other end than `identity`. */
+bool head_hash_classifier(const struct decoder *model, const struct checkpoint *checkpoint,
+                          struct identity *identity, struct error *error);

@@ -5,18 +5,7 @@
 
 #include <stdlib.h>
 
-#include "common/activity.h"
-
-/* About how many codes are read at once. GPTQ and AWQ need many outputs at a time for reads of any length. */
-#define CODES_AT_ONCE (8 << 20)
-
-struct arrangement {
-    int32_t places;       /* stored columns */
-    int32_t span;         /* how many of them share a scale */
-    int32_t *sources;     /* [places] the column of the slice, or -1 for padding */
-    int32_t *span_groups; /* [spans] the checkpoint's group */
-    bool reordered;
-};
+#include "common/fingerprint.h"
 
 static int32_t common_divisor(int32_t a, int32_t b)
 {
@@ -76,103 +65,116 @@ static void place_codes(enum weight_format format, const struct arrangement *ord
     }
 }
 
-struct transfer {
-    const struct checkpoint *checkpoint;
-    struct backend *backend;
-    struct weight *weight;
-    struct range columns;
-    struct arrangement order;
-    int32_t written; /* rows */
-    struct error *error;
+/* What a quantized matrix is hashed as. */
+enum role {
+    ROLE_CODES,
+    ROLE_SCALES,
+    ROLE_ZEROS,
+    ROLE_GROUPS,
 };
 
-static bool transfer_rows(struct transfer *transfer, const struct quantized_tensor *tensor, struct range rows)
+static uint64_t key_of(const struct piece_source *source, enum role role)
 {
-    const struct arrangement *order = &transfer->order;
-    enum weight_format format = tensor->config.format;
-    struct range cover = quantized_cover(tensor, transfer->columns);
-    size_t count = (size_t)rows.count;
-    size_t read_stride = quantize_row_bytes(format, cover.count);
-    size_t stride = quantize_row_bytes(format, order->places);
-    size_t groups = (size_t)tensor->groups;
-    size_t spans = (size_t)DIVIDE_UP(order->places, order->span);
+    return random_at(fingerprint_key(source->tensor), role);
+}
 
-    /* Each holds what was read, and then what is written. */
-    uint8_t *codes = memory_new(count, read_stride + stride);
-    float *scales = memory_new(count * (groups + spans), sizeof *scales);
-    uint8_t *zeros = memory_new(count, groups + spans);
-    bool ok = quantized_read_codes(transfer->checkpoint, tensor, rows, cover, codes, transfer->error) &&
-              quantized_read_scales(transfer->checkpoint, tensor, rows, scales, zeros, transfer->error);
+static bool read_arrangement(const struct piece_source *source, struct coded_rows *out, struct error *error)
+{
+    const struct quantized_tensor *tensor = source->tensor->quantized;
+    struct range columns = source->columns;
+    int32_t *groups = memory_new((size_t)columns.count, sizeof *groups);
+    bool ok = quantized_read_groups(source->checkpoint, tensor, columns, groups, error);
+    if (ok)
+        out->order = arrange(groups, columns.count, tensor->groups);
+    if (ok && source->opens_parameter)
+        identity_add_columns(source->holding, key_of(source, ROLE_GROUPS), groups,
+                             columns.first * sizeof *groups, columns.count * sizeof *groups);
+    free(groups);
+    return ok;
+}
+
+/* Clears the codes that share a byte with the slice's first or last, which are another shard's to hash. */
+static void hash_codes(const struct piece_source *source, struct range cover, uint8_t *codes)
+{
+    enum weight_format format = source->tensor->quantized->config.format;
+    int32_t per_byte = format == WEIGHT_INT4 ? 2 : 1;
+    int32_t first = source->columns.first - cover.first;
+    int32_t end = first + source->columns.count;
+    size_t stride = quantize_row_bytes(format, cover.count);
+    for (size_t row = 0; row < (size_t)source->rows.count; row++) {
+        if (first % per_byte != 0)
+            codes[row * stride + first / 2] &= 0xf0;
+        if (end % per_byte != 0)
+            codes[row * stride + end / 2] &= 0x0f;
+    }
+    identity_add(source->holding, key_of(source, ROLE_CODES),
+                 (struct byte_block){codes + first / per_byte, stride, source->rows,
+                                     (size_t)(source->columns.first / per_byte),
+                                     (size_t)(DIVIDE_UP(end, per_byte) - first / per_byte)});
+}
+
+static bool read_codes(const struct piece_source *source, struct coded_rows *out, struct error *error)
+{
+    const struct quantized_tensor *tensor = source->tensor->quantized;
+    enum weight_format format = tensor->config.format;
+    struct range cover = quantized_cover(tensor, source->columns);
+    size_t count = (size_t)source->rows.count;
+    size_t read_stride = quantize_row_bytes(format, cover.count);
+    size_t stride = quantize_row_bytes(format, out->order.places);
+    uint8_t *read = memory_new(count, read_stride);
+    out->codes = memory_new(count, stride);
+    bool ok = quantized_read_codes(source->checkpoint, tensor, source->rows, cover, read, error);
+    for (size_t row = 0; ok && row < count; row++)
+        place_codes(format, &out->order, read + row * read_stride, source->columns.first - cover.first,
+                    out->codes + row * stride);
+    if (ok)
+        hash_codes(source, cover, read);
+    free(read);
+    return ok;
+}
+
+/* A shard reads its rows' scales for every group, whichever columns it has. */
+static bool read_scales(const struct piece_source *source, struct coded_rows *out, struct error *error)
+{
+    const struct quantized_tensor *tensor = source->tensor->quantized;
+    size_t count = (size_t)source->rows.count;
+    size_t groups = (size_t)tensor->groups;
+    size_t spans = (size_t)DIVIDE_UP(out->order.places, out->order.span);
+    float *scales = memory_new(count * groups, sizeof *scales);
+    uint8_t *zeros = memory_new(count, groups);
+    out->scales = memory_new(count * spans, sizeof *out->scales);
+    out->zeros = memory_new(count, spans);
+    bool ok = quantized_read_scales(source->checkpoint, tensor, source->rows, scales, zeros, error);
     for (size_t row = 0; ok && row < count; row++) {
-        place_codes(format, order, codes + row * read_stride, transfer->columns.first - cover.first,
-                    codes + count * read_stride + row * stride);
         for (size_t span = 0; span < spans; span++) {
-            scales[count * groups + row * spans + span] = scales[row * groups + order->span_groups[span]];
-            zeros[count * groups + row * spans + span] = zeros[row * groups + order->span_groups[span]];
+            out->scales[row * spans + span] = scales[row * groups + out->order.span_groups[span]];
+            out->zeros[row * spans + span] = zeros[row * groups + out->order.span_groups[span]];
         }
     }
-    struct weight_codes placed = {codes + count * read_stride, scales + count * groups,
-                                  zeros + count * groups};
-    if (ok)
-        transfer->backend->ops->weight_write_codes(transfer->backend, transfer->weight,
-                                                   (struct range){transfer->written, rows.count}, &placed);
-    transfer->written += rows.count;
-    activity_note();
-    free(codes);
+    identity_add_rows(source->holding, key_of(source, ROLE_SCALES), scales, source->rows,
+                      groups * sizeof *scales);
+    identity_add_rows(source->holding, key_of(source, ROLE_ZEROS), zeros, source->rows, groups);
     free(scales);
     free(zeros);
     return ok;
 }
 
-static enum quantized_outcome fill(struct transfer *transfer, const struct weight_part *parts, int count,
-                                   struct weight_shape shape)
+bool coded_rows_read(const struct piece_source *source, struct coded_rows *out, struct error *error)
 {
-    struct backend *backend = transfer->backend;
-    const struct arrangement *order = &transfer->order;
-    if (order->reordered && shape.exact_block) {
-        error_format(
-            transfer->error,
-            "--deterministic on a CPU does not support tensor %s, which has act-order or quantization "
-            "groups that cut through heads; leave it out",
-            parts[0].tensor->name);
-        return QUANTIZED_FAILED;
-    }
-    transfer->weight = backend->ops->weight_create(backend, shape);
-    if (!transfer->weight ||
-        (order->reordered &&
-         !backend->ops->weight_reorder(backend, transfer->weight, order->sources, transfer->columns.count)))
-        return QUANTIZED_NO_MEMORY;
-    int32_t at_once = ROUND_UP(DIVIDE_UP(CODES_AT_ONCE, MAX(order->places, 1)), 8);
-    for (const struct weight_part *part = parts; order->places > 0 && part < parts + count; part++) {
-        for (int32_t done = 0; done < part->rows.count; done += at_once) {
-            struct range rows = {part->rows.first + done, MIN(at_once, part->rows.count - done)};
-            if (!transfer_rows(transfer, part->tensor->quantized, rows))
-                return QUANTIZED_FAILED;
-        }
-    }
-    return QUANTIZED_LOADED;
+    if (!read_arrangement(source, out, error))
+        return false;
+    return source->rows.count == 0 || (read_scales(source, out, error) &&
+                                       (source->columns.count == 0 || read_codes(source, out, error)));
 }
 
-enum quantized_outcome quantized_load(const struct checkpoint *checkpoint, struct backend *backend,
-                                      struct quantized_slice slice, struct weight_shape *shape,
-                                      struct weight **weight, struct error *error)
+void coded_rows_free(struct coded_rows *rows)
 {
-    struct transfer transfer = {checkpoint, backend, .columns = slice.columns, .error = error};
-    const struct quantized_tensor *first = slice.parts[0].tensor->quantized;
-    int32_t *groups = memory_new((size_t)slice.columns.count, sizeof *groups);
-    enum quantized_outcome outcome = QUANTIZED_FAILED;
-    if (quantized_read_groups(checkpoint, first, slice.columns, groups, error)) {
-        transfer.order = arrange(groups, slice.columns.count, first->groups);
-        shape->format = first->config.format;
-        shape->inputs = transfer.order.places;
-        shape->scale_span = transfer.order.span;
-        outcome = fill(&transfer, slice.parts, slice.part_count, *shape);
-        *weight = transfer.weight;
-    }
-    free(groups);
-    free(transfer.order.sources);
-    free(transfer.order.span_groups);
-    return outcome;
+    free(rows->order.sources);
+    free(rows->order.span_groups);
+    free(rows->codes);
+    free(rows->scales);
+    free(rows->zeros);
+    *rows = (struct coded_rows){0};
 }
 
 struct weight_shape quantized_estimate(const struct quantization_config *config, struct weight_shape shape)

@@ -27,6 +27,7 @@ struct startup {
     bool leads_host; /* it is the job's first shard there */
     char *folder;
     struct checkpoint *checkpoint;
+    uint64_t samples_hash;
     enum dtype checkpoint_dtype;
     struct error *error;
 };
@@ -43,7 +44,7 @@ static int32_t context_wanted(const struct link_setup *setup)
 
 /* What a shard tells all the others. */
 struct verdict {
-    uint64_t checkpoint_hash;
+    uint64_t samples_hash;
     char host[LINK_HOST_BYTES];
     struct error error;
     bool ok;
@@ -52,7 +53,7 @@ struct verdict {
 /* One for each shard; the caller frees them. */
 static struct verdict *gather_verdicts(const struct startup *startup, bool ok)
 {
-    struct verdict mine = {.checkpoint_hash = startup->started->report.checkpoint_hash, .ok = ok};
+    struct verdict mine = {.samples_hash = startup->samples_hash, .ok = ok};
     if (!ok)
         mine.error = *startup->error;
     memcpy(mine.host, startup->host, sizeof mine.host);
@@ -107,7 +108,7 @@ static bool open_checkpoint(struct startup *startup)
                     startup->folder);
     if (!checkpoint_open(startup->checkpoint, startup->folder, startup->error))
         return false;
-    startup->started->report.checkpoint_hash = fingerprint_checkpoint(startup->checkpoint);
+    startup->samples_hash = fingerprint_samples(startup->checkpoint);
     if (!load_check(startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
         return false;
     /* No narrower type holds a dequantized weight exactly, nor a Dense module, which is saved apart. */
@@ -117,12 +118,13 @@ static bool open_checkpoint(struct startup *startup)
     return true;
 }
 
+/* Shards of one group load different slices, so only samples can show early that they have different files. */
 static bool compare_checkpoints(struct startup *startup)
 {
     struct verdict *all = gather_verdicts(startup, true);
     bool ok = true;
     for (int32_t rank = 1; ok && rank < startup->job->count; rank++)
-        ok = all[rank].checkpoint_hash == all[0].checkpoint_hash ||
+        ok = all[rank].samples_hash == all[0].samples_hash ||
              FAIL(startup->error,
                   "shard %d on %s has another checkpoint than shard 0 on %s; give all the same files", rank,
                   all[rank].host, all[0].host);
@@ -213,7 +215,7 @@ static bool reserve_memory(struct startup *startup)
 static bool read_weights(struct startup *startup)
 {
     return load_weights(&startup->started->model, is_dummy(startup) ? NULL : startup->checkpoint,
-                        startup->checkpoint_dtype, startup->error);
+                        startup->checkpoint_dtype, &startup->started->identity, startup->error);
 }
 
 /* --quantization leaves it alone. */
@@ -228,7 +230,7 @@ static bool read_tower(struct startup *startup)
                     model->backend->device);
     tower->encoder.exact_sums = model->exact_sums;
     bool ok = load_weights(&tower->encoder, is_dummy(startup) ? NULL : startup->checkpoint,
-                           startup->checkpoint_dtype, startup->error);
+                           startup->checkpoint_dtype, &startup->started->identity, startup->error);
     model->weight_bytes += tower->encoder.weight_bytes;
     return ok;
 }
@@ -255,7 +257,18 @@ static bool reserve_adapter_slots(struct startup *startup)
 static bool read_head(struct startup *startup)
 {
     return head_load(&startup->started->model, is_dummy(startup) ? NULL : startup->checkpoint,
-                     startup->folder, startup->error);
+                     startup->folder, &startup->started->identity, startup->error);
+}
+
+static bool identify_weights(struct startup *startup)
+{
+    struct started *started = startup->started;
+    bool alike = identity_combine(&started->identity, startup->stage, startup->error);
+    started->report.weights_hash = started->identity.body + started->identity.head;
+    const char *path;
+    if (checkpoint_changes(startup->checkpoint, &path))
+        return FAIL(startup->error, "%s changed while it was being loaded; start again when it is complete", path);
+    return alike;
 }
 
 static bool warm_up(struct startup *startup)
@@ -364,6 +377,7 @@ static const struct {
     {read_head, "reading its head"},
     {read_weights, "reading its weights"},
     {read_tower, "reading its vision tower"},
+    {identify_weights, "identifying the weights"},
     {reserve_adapter_slots, "reserving adapter slots"},
     {warm_up, "warming up"},
     {size_pool, "sizing the KV cache"},
@@ -387,6 +401,7 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
                   .format = (enum weight_format)setup->options.quantization,
                   .partition = partition_model(&setup->model, &setup->options.layout, startup.job->rank)}};
     started->tower = tower_create(&setup->model, &setup->options.layout, startup.job->rank);
+    started->identity = identity_create(&started->model.config, &started->model.partition);
     struct link_shard *report = &started->report;
     report->layers = started->model.partition.layers;
     report->query_heads = started->model.partition.heads.queries.count;
@@ -414,6 +429,7 @@ void start_undo(struct started *started)
     if (started->model.backend)
         started->model.backend->ops->destroy(started->model.backend);
     free(started->model.weights.layers);
+    identity_free(&started->identity);
     tower_free(&started->tower);
     free(started->adapters.targets.items);
     checkpoint_close(&started->checkpoint);

@@ -4,6 +4,7 @@
 #include "comm/link/link.h"
 #include "shard/adapters/layout.h"
 #include "shard/checkpoint.h"
+#include "shard/identity.h"
 #include "shard/models/tower.h"
 
 struct started {
@@ -11,6 +12,7 @@ struct started {
     struct tower tower;
     struct adapter_layout adapters;
     struct checkpoint checkpoint; /* stays open for adapters; empty with dummy weights */
+    struct identity identity;
     forward_function forward;
     int32_t most_rows;        /* in a step; above `limits.max_rows` where an encoder's one sequence may be */
     struct link_ready limits; /* the same on every shard */

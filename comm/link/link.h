@@ -166,7 +166,7 @@ struct link_shard {
     int32_t kv_heads;
     uint64_t weight_bytes;
     uint64_t kv_bytes;
-    uint64_t checkpoint_hash;
+    uint64_t weights_hash; /* of all that the group has loaded, alike on every layout; 0 for dummy weights */
     bool on_gpu;
     char why_no_gpu[256]; /* empty unless --device auto took the CPU */
     struct replacements replaced;

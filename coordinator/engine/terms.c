@@ -82,7 +82,7 @@ static bool agree_on_devices(struct terms *terms, const struct group_member *fir
 bool terms_accept(struct terms *terms, const struct shard_group *group, struct error *error)
 {
     const struct group_member *first = group->members;
-    if (terms->max_context && first->report.checkpoint_hash != terms->checkpoint_hash)
+    if (terms->max_context && first->report.weights_hash != terms->weights_hash)
         return FAIL(
             error, "shard 0 on %s has another checkpoint than the first replica had; give all the same files",
             first->identity.host);
@@ -95,7 +95,7 @@ bool terms_accept(struct terms *terms, const struct shard_group *group, struct e
             first->identity.host, context, terms->max_context);
     if (!agree_on_devices(terms, first, error))
         return false;
-    terms->checkpoint_hash = first->report.checkpoint_hash;
+    terms->weights_hash = first->report.weights_hash;
     terms->max_context = terms->max_context ? MIN(terms->max_context, context) : context;
     return true;
 }

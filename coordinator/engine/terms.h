@@ -5,7 +5,7 @@
 
 /* All zeros at first. */
 struct terms {
-    uint64_t checkpoint_hash;
+    uint64_t weights_hash;
     int32_t max_context;       /* 0 until a group has been accepted */
     uint32_t cpu_features_off; /* what --deterministic does without */
     bool context_is_fixed;     /* until then each group may lower it */

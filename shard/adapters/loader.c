@@ -3,10 +3,10 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #include "common/file.h"
 #include "common/hub/hub.h"
+#include "shard/adapters/base.h"
 #include "shard/adapters/check.h"
 #include "shard/adapters/image.h"
 
@@ -15,6 +15,7 @@ struct adapter_loader {
     struct monitor *monitor;
     int32_t slot_count;
     struct adapter_layout whole; /* of the unsplit model, to check against */
+    struct base_verdict base;    /* the thread's own */
     pthread_t thread;
     _Atomic bool stopping;
 
@@ -70,6 +71,15 @@ static bool fill_slot(struct adapter_loader *loader, const struct adapter_files 
     return ok;
 }
 
+static bool fill_slot_from_sound_base(struct adapter_loader *loader, const struct adapter_files *files,
+                                      int32_t slot, struct error *error)
+{
+    if (!base_is_read_by(files, &loader->whole))
+        return fill_slot(loader, files, slot, error);
+    return base_check(&loader->base, loader->started, error) && fill_slot(loader, files, slot, error) &&
+           base_check_unwritten(&loader->base, loader->started, error);
+}
+
 /* A hub adapter is pinned to the coordinator's commit, which names its snapshot. */
 static char *find_folder(const struct link_adapter *order, struct error *error)
 {
@@ -82,24 +92,14 @@ static char *find_folder(const struct link_adapter *order, struct error *error)
     return NULL;
 }
 
-/* A file that is replaced stays open as it was, but one that is written over does not. */
-static struct timespec written_at(const struct adapter_files *files)
-{
-    struct stat status = {0};
-    fstat(files->tensors.files.items[0].descriptor, &status);
-    return status.st_mtim;
-}
-
 static enum adapter_outcome load_files(struct adapter_loader *loader, const struct link_adapter *order,
                                        const struct adapter_files *files, struct error *error)
 {
-    struct timespec before = written_at(files);
     bool same = files->config.fingerprint == order->fingerprint;
     bool ok = same && adapter_config_check_rank(&files->config, loader->whole.max_rank, error) &&
               adapter_check_tensors(files, &loader->whole, error) &&
-              fill_slot(loader, files, order->slot, error);
-    struct timespec after = written_at(files);
-    if (same && before.tv_sec == after.tv_sec && before.tv_nsec == after.tv_nsec)
+              fill_slot_from_sound_base(loader, files, order->slot, error);
+    if (same && !checkpoint_changes(&files->tensors, NULL))
         return ok ? ADAPTER_LOADED : ADAPTER_FAILED;
     error_format(error, "the files in %s have changed, or differ from the coordinator's", order->folder);
     return ADAPTER_CHANGED;

@@ -66,3 +66,8 @@ static inline bool parameter_is_weight(const struct parameter *parameter)
 {
     return parameter->kind <= PARAMETER_FLOAT_MATRIX;
 }
+
+static inline bool axis_is_split(enum axis axis)
+{
+    return axis == AXIS_QUERIES || axis == AXIS_KV || axis == AXIS_MLP || axis == AXIS_VOCABULARY;
+}
