@@ -140,9 +140,11 @@ int plan_command(const struct options *options)
         (options->plan.json ? planner_write_json : planner_write_table)(&out, question, &answer);
         fputs(out.data, stdout);
         buffer_free(&out);
-    } else {
-        log_error("%s", error.message);
+        fflush(stdout);
+        ok = answer.recommended || FAIL(&error, "no layout fits these devices");
     }
+    if (!ok)
+        log_error("%s", error.message);
     planner_free(&answer);
     free(question);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;

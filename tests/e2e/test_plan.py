@@ -111,7 +111,6 @@ def test_the_advice_follows_the_devices():
     def advice(model, *options):
         return plan(model, *options)["recommended"]
 
-    assert advice(LLAMA_405B, "--devices", "8xh100") is None
     assert advice(LLAMA_405B, "--devices", "16xh100") == "-tp 8 -pp 2"
     assert plan(LLAMA_70B, "--devices", "8xh100")["quickest"] == "-tp 8"
     assert plan(LLAMA_70B, "--devices", "8xh100", "--link-bandwidth", 0.01)["quickest"].startswith(
@@ -121,6 +120,12 @@ def test_the_advice_follows_the_devices():
     unequal = plan(LLAMA_70B, "--devices", "3xh100", "--device-memory", "100G,50G,50G")
     assert unequal["recommended"].endswith("--tensor-split 2,1,1")
     assert all(layout["fits"] == ("split" in layout["flags"]) for layout in unequal["layouts"])
+
+
+def test_the_exit_status_says_that_nothing_fits():
+    table, data = (Command("plan", LLAMA_405B, "--devices", "8xh100", *form) for form in ([], ["--json"]))
+    assert "no layout fits" in table.refusal() and "does not fit" in table.output
+    assert "no layout fits" in data.refusal() and json.loads(data.output)["recommended"] is None
 
 
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
