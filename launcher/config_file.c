@@ -48,6 +48,18 @@ static const char *constant_of(const yaml_node_t *node)
     return NULL;
 }
 
+static bool is_null(const yaml_node_t *node)
+{
+    const char *constant = constant_of(node);
+    return constant && strcmp(constant, "null") == 0;
+}
+
+static bool is_empty_list(const yaml_node_t *node)
+{
+    return node->type == YAML_SEQUENCE_NODE &&
+           node->data.sequence.items.top == node->data.sequence.items.start;
+}
+
 static void write_scalar(const yaml_node_t *node, struct buffer *out)
 {
     const char *text = text_of(node);
@@ -128,7 +140,8 @@ static bool set_list(struct reader *reader, const struct option *option, const y
     int32_t count = (int32_t)(list->data.sequence.items.top - items);
     const char **values = option_keep(memory_new((size_t)count + 1, sizeof *values));
     for (int32_t i = 0; i < count; i++) {
-        values[i] = argument_of(reader, node_at(reader, items[i]));
+        const yaml_node_t *item = node_at(reader, items[i]);
+        values[i] = option->keeps_empty && is_null(item) ? "" : argument_of(reader, item);
         if (!values[i])
             return false;
     }
@@ -156,9 +169,11 @@ static bool set_flag(struct reader *reader, struct option_table table, yaml_node
         return false;
     if (strcmp(option->name, "config") == 0)
         return FAIL(reader->error, "one config file cannot name another");
-    const char *constant = constant_of(value);
-    if (constant && strcmp(constant, "null") == 0)
+    if (option->keeps_empty && (is_null(value) || is_empty_list(value)))
+        return option_set(option, (struct name_list){(const char *[]){""}, 1}, target, reader->error);
+    if (is_null(value))
         return true;
+    const char *constant = constant_of(value);
     if (option->type == OPTION_TEXTS && value->type == YAML_SEQUENCE_NODE)
         return set_list(reader, option, value, target);
     if (value->type != YAML_SCALAR_NODE && option->type != OPTION_TEXTS && !option_takes_json(option))

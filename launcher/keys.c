@@ -5,10 +5,10 @@
 
 #include "common/memory.h"
 
-/* The first that is set counts. */
+/* The first that is not empty counts. */
 static const char *const variables[] = {"TRIREME_API_KEY", "VLLM_API_KEY"};
 
-/* `text` is an argument or a variable's value, and those are writable. */
+/* `text` is an argument or a variable's value, and those are writable unless they are empty. */
 static const char *move(const char *text)
 {
     const char *copy = option_keep(memory_duplicate_string(text));
@@ -24,28 +24,38 @@ static bool check(const char *key, const char *source, struct error *error)
                         "the key in %s cannot be sent in a header; it must be printable ASCII, with no line "
                         "break and no space at either end",
                         source);
-    return *key || FAIL(error, "%s is empty; give a key, or leave the flag out", source);
+    return *key || FAIL(error, "%s has an empty key among its keys; remove that one", source);
 }
 
-bool keys_take(struct options *options, struct error *error)
+bool keys_take(struct options *options, bool serves, struct error *error)
 {
     struct name_list *keys = &options->coordinator.http.keys;
     const char **moved = option_keep(memory_new((size_t)keys->count + 1, sizeof *moved));
-    const char *source = "--api-key";
+    const char *source = options->config ? "--api-key (or api-key in the --config file)" : "--api-key";
+    const char *empty_source = NULL;
+    if (keys->count == 1 && !*keys->items[0]) {
+        empty_source = source;
+        keys->count = 0;
+    }
     for (int32_t i = 0; i < keys->count; i++)
         moved[i] = move(keys->items[i]);
     keys->items = moved;
     options->bench.key = moved[0];
     for (size_t i = 0; i < COUNT_OF(variables); i++) {
         const char *value = getenv(variables[i]);
-        if (value && *value && keys->count == 0) {
+        const char *key = value ? move(value) : NULL;
+        if (key && !*key && !empty_source)
+            empty_source = variables[i];
+        if (key && *key && keys->count == 0) {
             source = variables[i];
-            moved[keys->count++] = options->bench.loopback_key = move(value);
+            moved[keys->count++] = options->bench.loopback_key = key;
         }
         unsetenv(variables[i]);
     }
     for (int32_t i = 0; i < keys->count; i++)
         if (!check(moved[i], source, error))
             return false;
-    return true;
+    /* A secret that failed to arrive looks like this, and the server would be open. */
+    return !serves || keys->count > 0 || !empty_source ||
+           FAIL(error, "%s is empty; give a key, or remove it to serve without one", empty_source);
 }

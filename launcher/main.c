@@ -134,7 +134,12 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
     }
     bool has_keys =
         subcommand->command & (COMMAND_SERVE | COMMAND_COORDINATOR | COMMAND_BENCH | COMMAND_BATCH);
-    if (has_keys && !keys_take(&options, &error))
+    /* The hosts of other ranks need not have the key, and a benchmark without a model is only a client. */
+    int32_t rank = 0;
+    int32_t ranks;
+    mpirun_find_rank(&rank, &ranks);
+    bool serves = rank == 0 && (!benchmarks || options.coordinator.model);
+    if (has_keys && !keys_take(&options, serves, &error))
         return refuse(&error);
     if (options.download_folder)
         setenv("HF_HUB_CACHE", options.download_folder, 1); /* which the shards inherit */

@@ -38,6 +38,8 @@ struct option {
     unsigned commands; /* a bit for each command that takes it; 0 for `serve` alone */
     /* The flag has no effect, for the reason in `help`, and `field` is a `struct option_notes`. */
     bool ignored;
+    /* A config file's empty value gives it "", where it leaves other flags at their defaults. */
+    bool keeps_empty;
     /* Unless NULL, an ignored flag is refused but for these values, or keys of JSON: "first|second". */
     const char *harmless;
 };

@@ -20,13 +20,15 @@ static const struct option table[] = {
 
     {.help = "Access"},
     OPTION("api-key", "KEY...", TEXTS, HTTP(keys), NULL,
-           "requests must bring one; better set in TRIREME_API_KEY"),
+           "requests must bring one; better set in TRIREME_API_KEY", .keeps_empty = true),
     OPTION("ssl-certfile", "FILE", TEXT, HTTP(certificate_file), NULL,
            "serve HTTPS, with this PEM certificate and its chain"),
     OPTION("ssl-keyfile", "FILE", TEXT, HTTP(private_key_file), NULL,
            "its private key, unless that is in the same file"),
     OPTION("allowed-origins", "ORIGIN...", TEXTS, HTTP(origins), NULL,
            "the web pages that may call, or *; a JSON list works too"),
+    OPTION("allowed-hosts", "NAME...", TEXTS, HTTP(hosts), NULL,
+           "more names that requests may have in Host, such as a proxy's"),
     OPTION("root-path", "PATH", TEXT, HTTP(root_path), NULL, "serve every route under this prefix too"),
 
     {.help = "Model"},

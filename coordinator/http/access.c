@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/json.h"
-
 #define PREFLIGHT_SECONDS 600
 
 static struct key_digest digest_of(const char *key)
@@ -16,40 +14,12 @@ static struct key_digest digest_of(const char *key)
     return digest;
 }
 
-static bool add_origin(struct access *access, const char *origin, struct error *error)
-{
-    const char *host = origin ? strstr(origin, "://") : NULL;
-    if (!origin || (host ? strpbrk(host + strlen("://"), "/*") != NULL : strcmp(origin, "*") != 0))
-        return FAIL(
-            error,
-            "--allowed-origins has \"%s\"; an origin is * or like https://example.com:8443, with no path",
-            origin ? origin : "a value that is no string");
-    ARRAY_PUSH(&access->origins, memory_duplicate_string(origin));
-    return true;
-}
-
-/* vLLM takes them as one JSON list. */
-static bool add_origins(struct access *access, const char *text, struct error *error)
-{
-    if (*text != '[')
-        return add_origin(access, text, error);
-    cJSON *list = json_parse(text, strlen(text), error);
-    if (!list)
-        error_prefix(error, "--allowed-origins");
-    bool ok = list;
-    for (const cJSON *item = list ? list->child : NULL; ok && item; item = item->next)
-        ok = add_origin(access, cJSON_GetStringValue(item), error);
-    cJSON_Delete(list);
-    return ok;
-}
-
 bool access_init(struct access *access, const struct http_options *options, struct error *error)
 {
     for (int32_t i = 0; i < options->keys.count; i++)
         ARRAY_PUSH(&access->keys, digest_of(options->keys.items[i]));
-    for (int32_t i = 0; i < options->origins.count; i++)
-        if (!add_origins(access, options->origins.items[i], error))
-            return false;
+    if (!page_rules_init(&access->pages, options, error))
+        return false;
     const char *root = access->root_path = options->root_path ? options->root_path : "";
     access->root_length = strlen(root);
     while (access->root_length > 0 && root[access->root_length - 1] == '/')
@@ -59,9 +29,7 @@ bool access_init(struct access *access, const struct http_options *options, stru
 
 void access_free(struct access *access)
 {
-    for (size_t i = 0; i < access->origins.count; i++)
-        free(access->origins.items[i]);
-    free(access->origins.items);
+    page_rules_free(&access->pages);
     free(access->keys.items);
 }
 
@@ -101,19 +69,16 @@ bool access_is_preflight(const struct http_request *request)
 
 bool access_allow_origin(const struct access *access, struct http_exchange *exchange)
 {
-    if (access->origins.count == 0)
+    if (access->pages.origins.count == 0)
         return false;
     http_add_header(exchange, "Vary", "Origin");
     const char *origin = http_header(exchange, "Origin");
-    for (size_t i = 0; origin && i < access->origins.count; i++) {
-        bool any = strcmp(access->origins.items[i], "*") == 0;
-        if (any || strcasecmp(access->origins.items[i], origin) == 0) {
-            http_add_header(exchange, "Access-Control-Allow-Origin", "%s", any ? "*" : origin);
-            http_add_header(exchange, "Access-Control-Expose-Headers", "*");
-            return true;
-        }
+    const char *entry = origin ? page_rules_find_origin(&access->pages, origin) : NULL;
+    if (entry) {
+        http_add_header(exchange, "Access-Control-Allow-Origin", "%s", *entry == '*' ? "*" : origin);
+        http_add_header(exchange, "Access-Control-Expose-Headers", "*");
     }
-    return false;
+    return entry;
 }
 
 void access_answer_preflight(struct http_exchange *exchange)

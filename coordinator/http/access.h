@@ -3,7 +3,7 @@
 
 #include "common/memory.h"
 #include "coordinator/http/exchange.h"
-#include "coordinator/http/request.h"
+#include "coordinator/http/page_rules.h"
 
 struct key_digest {
     unsigned char bytes[32];
@@ -11,7 +11,7 @@ struct key_digest {
 
 struct access {
     ARRAY(struct key_digest) keys; /* none lets everyone in */
-    ARRAY(char *) origins;
+    struct page_rules pages;
     const char *root_path; /* the first `root_length` bytes count */
     size_t root_length;
 };

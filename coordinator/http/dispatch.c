@@ -95,7 +95,8 @@ static void on_head(void *context, struct connection *connection)
         return;
     bool only_looks = is_small && method_of(request) == EVHTTP_REQ_GET;
     struct http_fault fault;
-    if (!access_check_key(&dispatcher->access, request, &fault) ||
+    if (!page_rules_check(&dispatcher->access.pages, request, &fault) ||
+        !access_check_key(&dispatcher->access, request, &fault) ||
         !(only_looks || connection_take_place(connection, &fault)))
         on_fault(context, connection, &fault);
 }

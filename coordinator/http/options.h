@@ -19,6 +19,7 @@ struct http_limits {
 struct http_options {
     struct name_list keys;
     struct name_list origins;
+    struct name_list hosts;
     const char *root_path;
     const char *certificate_file;
     const char *private_key_file;

@@ -43,6 +43,8 @@ struct http_server *http_server_create(struct event_base *loop, const char *host
         http_server_destroy(server);
         return NULL;
     }
+    page_rules_set_address(&server->dispatcher.access.pages, host,
+                           server->listener.is_loopback && !pool->tls);
     snprintf(server->url, sizeof server->url, strchr(host, ':') ? "%s://[%s]:%d" : "%s://%s:%d",
              pool->tls ? "https" : "http", host, server->listener.port);
     if (!server->listener.is_loopback && options->keys.count == 0)

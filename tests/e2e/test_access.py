@@ -272,3 +272,34 @@ def test_bad_settings_are_named(files, tmp_path):
     ]:
         message = Command("serve", tmp_path, "--port", 0, *flags).refusal(status)
         assert named in message and "sk-" not in message
+
+
+@pytest.mark.parametrize(
+    ("env", "config"),
+    [
+        ({"TRIREME_API_KEY": ""}, ""),
+        ({"VLLM_API_KEY": ""}, ""),
+        *(({}, f"api-key:{value}\r\n") for value in ["", " ~", " null", " []", ' ""', "\n  -", " [null]"]),
+    ],
+)
+def test_an_empty_key_is_refused_unless_another_source_gives_one(tmp_path, env, config):
+    """There is no model, so a start that is not refused for its key ends with status 1."""
+    (tmp_path / "flags.yaml").write_text(config)
+    serve = ["serve", tmp_path, "--port", 0, "--config", tmp_path / "flags.yaml"]
+    message = Command(*serve, env=env).refusal(2)
+    assert "empty" in message and next(iter(env), "api-key") in message
+    assert "config.json" in Command(*serve, "--api-key", KEY, env=env).refusal()
+    other = "VLLM_API_KEY" if "TRIREME_API_KEY" in env else "TRIREME_API_KEY"
+    assert "config.json" in Command(*serve, env=env | {other: KEY}).refusal()
+
+
+def test_an_empty_key_stops_every_command_that_serves_and_no_client(server, tmp_path):
+    env = {"TRIREME_API_KEY": ""}
+    for command in [
+        ["coordinator", "--link-listen", "@test"],
+        ["run-batch", "-i", "a", "-o", "b"],
+        ["bench"],
+    ]:
+        assert "empty" in Command(command[0], tmp_path, *command[1:], env=env, cwd=tmp_path).refusal(2)
+    flags = ["--base-url", server.url, "--num-prompts", 1, "--input-len", 4, "--output-len", 2]
+    assert Command("bench", *flags, env=env).wait() == 0

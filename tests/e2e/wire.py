@@ -18,7 +18,7 @@ ERROR_SHAPES = {
 
 
 def head(method, path, headers=None):
-    lines = [f"{method} {path} HTTP/1.1", "Host: test", *map(": ".join, (headers or {}).items())]
+    lines = [f"{method} {path} HTTP/1.1", *map(": ".join, ({"Host": "test"} | (headers or {})).items())]
     return "\r\n".join([*lines, "", ""]).encode()
 
 

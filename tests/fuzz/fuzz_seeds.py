@@ -59,6 +59,7 @@ def http():
     head = b"POST /v1/completions?a=%20 HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"
     yield head + b"Expect: 100-continue\r\nContent-Length: 2\r\n\r\n{}GET"
     yield head + b"Transfer-Encoding: chunked\r\n\r\n1;a=b\r\n{\r\n1\r\n}\r\n0\r\nX: y\r\n\r\n"
+    yield b"GET / HTTP/1.1\r\nHost: [::1]:80\r\nOrigin: http://a.\r\nX-Forwarded-Host: a.\r\n\r\n"
     yield b"\r\nGET http://a/health HTTP/1.0\r\nConnection: keep-alive\r\n\r\n"
 
 

@@ -1,5 +1,5 @@
 /* The input is what a client sends. The first request in it reads the same whole and byte by byte. */
-#include "coordinator/http/request.h"
+#include "coordinator/http/page_rules.h"
 #include "tests/fuzz/fuzz.h"
 
 struct reading {
@@ -23,6 +23,18 @@ static struct reading read_request(const char *data, size_t size, size_t piece)
     return reading;
 }
 
+/* Only a request that names a host or an origin can be refused for it. */
+static void check_page_rules(const struct http_request *request)
+{
+    struct http_options options = {.hosts = {(const char *[]){"*.example.com"}, 1}};
+    struct page_rules rules = {0};
+    struct http_fault fault;
+    CHECK(page_rules_init(&rules, &options, &fault.error));
+    CHECK(page_rules_check(&rules, request, &fault) || http_request_header(request, "Host") ||
+          http_request_header(request, "Origin"));
+    page_rules_free(&rules);
+}
+
 void fuzz_one(const char *data, size_t size)
 {
     struct reading whole = read_request(data, size, size);
@@ -36,6 +48,7 @@ void fuzz_one(const char *data, size_t size)
         CHECK(!memchr(buffer_text(&whole.request.headers), '\r', whole.request.headers.length));
         CHECK(!http_request_header(&whole.request, "Content-Length") ||
               !http_request_header(&whole.request, "Transfer-Encoding"));
+        check_page_rules(&whole.request);
     }
     http_request_free(&whole.request);
     http_request_free(&pieces.request);

@@ -31,7 +31,8 @@ const apiKey = {
 const asHeader = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
 async function ask(path, { body, signal = AbortSignal.timeout(POLL_TIMEOUT_MS) } = {}) {
-  const headers = {};
+  // This shows the server that the page is its own, even behind a proxy that rewrites Host.
+  const headers = { "X-Trireme-Page": "1" };
   if (apiKey.text) headers.Authorization = `Bearer ${asHeader(apiKey.text)}`;
   if (body) headers["Content-Type"] = "application/json";
   const method = body ? "POST" : "GET";
