@@ -37,31 +37,102 @@ struct limit {
     uint64_t group; /* the inode of its folder */
 };
 
-/* The least of `measure` over this process's group and the groups above it. `label` picks the line of
- * /proc/self/cgroup, and `mount` is where that hierarchy is. */
-static struct limit least_in_hierarchy(const char *label, const char *mount,
-                                       uint64_t (*measure)(const char *folder))
+/* A search for the least of `measure` over this process's control group and the groups above it. */
+struct search {
+    const char *controller; /* of cgroup v1; "" for the one hierarchy of v2 */
+    uint64_t (*measure)(const char *folder);
+    struct limit least;
+};
+
+/* Whether `word` is in a list with commas between. */
+static bool is_listed(const char *list, const char *word)
 {
-    struct buffer groups = {0};
+    for (size_t length;; list += length + 1) {
+        length = strcspn(list, ",");
+        if (length == strlen(word) && strncmp(list, word, length) == 0)
+            return true;
+        if (!list[length])
+            return false;
+    }
+}
+
+/* `group` is a path from the folder `mount`. */
+static void search_upwards(struct search *search, const char *mount, const char *group)
+{
     struct buffer folder = {0};
-    struct error ignored;
-    struct limit least = {UINT64_MAX, 0};
-    const char *line =
-        file_read_text("/proc/self/cgroup", &groups, &ignored) ? strstr(buffer_text(&groups), label) : NULL;
-    if (line) {
-        line += strlen(label);
-        buffer_printf(&folder, "%s%.*s", mount, (int)strcspn(line, "\n"), line);
-        while (folder.length >= strlen(mount)) {
-            uint64_t value = measure(folder.data);
-            struct stat status;
-            if (value < least.value && stat(folder.data, &status) == 0)
-                least = (struct limit){value, status.st_ino};
-            buffer_truncate(&folder, (size_t)(strrchr(folder.data, '/') - folder.data));
-        }
+    buffer_printf(&folder, "%s%s", mount, group);
+    for (char *slash = folder.data + folder.length; slash;
+         slash = strrchr(folder.data + strlen(mount), '/')) {
+        *slash = '\0';
+        uint64_t value = search->measure(folder.data);
+        struct stat status;
+        if (value < search->least.value && stat(folder.data, &status) == 0)
+            search->least = (struct limit){value, status.st_ino};
     }
     buffer_free(&folder);
+}
+
+/* The kernel writes a space or a backslash in a path as a backslash and three octal digits. */
+static char *unescape(char *path)
+{
+    char *out = path;
+    for (const char *at = path; *at; at++) {
+        bool escaped = *at == '\\' && strspn(at + 1, "01234567") >= 3;
+        *out++ = (char)(escaped ? (at[1] - '0') * 64 + (at[2] - '0') * 8 + (at[3] - '0') : *at);
+        at += escaped ? 3 : 0;
+    }
+    *out = '\0';
+    return path;
+}
+
+/* A line of mountinfo is "ID PARENT DEVICE ROOT MOUNT OPTIONS... - TYPE SOURCE CONTROLLERS". In a container,
+ * ROOT is often the container's own group. Spoils `line`. */
+static void search_mount(struct search *search, char *line, const char *group)
+{
+    bool is_v1 = *search->controller;
+    const char *type = strstr(line, is_v1 ? " - cgroup " : " - cgroup2 ");
+    if (!type || (is_v1 && !is_listed(strrchr(type, ' ') + 1, search->controller)))
+        return;
+    char *fields[5];
+    for (size_t i = 0; i < COUNT_OF(fields); i++)
+        if (!(fields[i] = strsep(&line, " ")))
+            return;
+    const char *root = unescape(fields[3]);
+    size_t length = strcmp(root, "/") == 0 ? 0 : strlen(root);
+    if (strncmp(group, root, length) == 0 && (group[length] == '/' || !group[length]))
+        search_upwards(search, unescape(fields[4]), group + length);
+}
+
+static void search_hierarchy(struct search *search, const char *controllers, const char *group)
+{
+    struct buffer mounts = {0};
+    struct error ignored;
+    file_read_text("/proc/self/mountinfo", &mounts, &ignored);
+    for (char *rest = mounts.data; rest;)
+        search_mount(search, strsep(&rest, "\n"), group);
+    buffer_free(&mounts);
+    /* Sandboxes show the groups in the usual place without listing a mount that fits. */
+    char *usual = file_join("/sys/fs/cgroup", controllers);
+    search_upwards(search, usual, group);
+    free(usual);
+}
+
+static struct limit least_in_hierarchy(const char *controller, uint64_t (*measure)(const char *folder))
+{
+    struct search search = {controller, measure, {UINT64_MAX, 0}};
+    struct buffer groups = {0};
+    struct error ignored;
+    file_read_text("/proc/self/cgroup", &groups, &ignored);
+    for (char *rest = groups.data; rest;) {
+        /* A line is "NUMBER:CONTROLLERS:GROUP". */
+        char *group = strsep(&rest, "\n");
+        strsep(&group, ":");
+        const char *controllers = strsep(&group, ":");
+        if (group && is_listed(controllers, controller))
+            search_hierarchy(&search, controllers, group);
+    }
     buffer_free(&groups);
-    return least;
+    return search.least;
 }
 
 static uint64_t room(uint64_t limit, uint64_t used)
@@ -89,8 +160,8 @@ static uint64_t host_memory_room(void)
 
 static struct limit group_memory_room(void)
 {
-    struct limit v2 = least_in_hierarchy("0::", "/sys/fs/cgroup", memory_room_v2);
-    struct limit v1 = least_in_hierarchy(":memory:", "/sys/fs/cgroup/memory", memory_room_v1);
+    struct limit v2 = least_in_hierarchy("", memory_room_v2);
+    struct limit v1 = least_in_hierarchy("memory", memory_room_v1);
     return v1.value < v2.value ? v1 : v2;
 }
 
@@ -150,8 +221,8 @@ static uint64_t core_quota_v1(const char *folder)
 
 int32_t machine_core_quota(void)
 {
-    uint64_t v2 = least_in_hierarchy("0::", "/sys/fs/cgroup", core_quota_v2).value;
-    uint64_t v1 = least_in_hierarchy(":cpu,cpuacct:", "/sys/fs/cgroup/cpu,cpuacct", core_quota_v1).value;
+    uint64_t v2 = least_in_hierarchy("", core_quota_v2).value;
+    uint64_t v1 = least_in_hierarchy("cpu", core_quota_v1).value;
     return (int32_t)MIN(MIN(v1, v2), (uint64_t)INT32_MAX);
 }
 

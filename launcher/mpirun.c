@@ -14,6 +14,8 @@
 
 #include "common/log.h"
 #include "kernels/cuda/load.h"
+#include "launcher/job_folders.h"
+#include "launcher/loopback/loopback.h"
 #include "launcher/program.h"
 
 #define ONE_HOST true
@@ -27,10 +29,10 @@ static const struct {
 } settings[] = {
     {"OMPI_ALLOW_RUN_AS_ROOT", "1", false},
     {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1", false},
-    /* Looking for network hardware, ssh and GPUs would take most of the start-up time. */
-    {"OMPI_MCA_pml", "ob1", ONE_HOST},
-    {"OMPI_MCA_btl", "self,vader", ONE_HOST},
+    /* Looking for ssh and GPUs would take much of the start-up time. */
     {"OMPI_MCA_plm", "isolated", ONE_HOST},
+    /* Open MPI 5 would start a daemon on every host of a scheduler's allocation. */
+    {"PRTE_MCA_ras", "^slurm,pbs,lsf,gridengine", ONE_HOST},
     {"HWLOC_PLUGINS_PATH", "/nonexistent", ONE_HOST},
     {"HWLOC_COMPONENTS", "-linuxio", ONE_HOST},
     /* Containers often forbid reading another process's memory. */
@@ -91,7 +93,7 @@ static bool name_hosts(struct command_line *line, const struct mpirun_job *job)
 }
 
 /* Returns only on failure, with errno set. */
-static void run_mpirun(const struct mpirun_job *job, const struct program *program)
+static void run_mpirun(const struct mpirun_job *job, const struct program *program, int job_ended)
 {
     bool spans_hosts = hostfile_has_other_hosts(job->hosts);
     for (size_t i = 0; i < COUNT_OF(settings); i++)
@@ -112,8 +114,10 @@ static void run_mpirun(const struct mpirun_job *job, const struct program *progr
         forward_variables(&line);
     else
         add_word(&line, "--oversubscribe");
-    if (spans_hosts && !name_hosts(&line, job))
+    if (spans_hosts ? !name_hosts(&line, job) : !loopback_confine_mpirun())
         return;
+    if (!spans_hosts)
+        job_folders_prepare(job_ended);
     add_word(&line, program->path);
     for (const char *const *argument = job->arguments; *argument; argument++)
         add_word(&line, *argument);
@@ -123,7 +127,7 @@ static void run_mpirun(const struct mpirun_job *job, const struct program *progr
 
 /* Runs in the child. A failure's errno goes back through `report`, which a successful exec closes. */
 static void become_mpirun(const struct mpirun_job *job, const struct program *program, pid_t parent,
-                          int keep_open, int report)
+                          const int alive[2], int report)
 {
     /* In a group of its own it misses the terminal's Ctrl-C, and the coordinator decides how things end. */
     setpgid(0, 0);
@@ -133,8 +137,8 @@ static void become_mpirun(const struct mpirun_job *job, const struct program *pr
     if (getppid() != parent)
         _exit(EXIT_FAILURE);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    fcntl(keep_open, F_SETFD, 0);
-    run_mpirun(job, program);
+    fcntl(alive[1], F_SETFD, 0);
+    run_mpirun(job, program, alive[0]);
     int reason = errno;
     _exit(write(report, &reason, sizeof reason) > 0 ? EXIT_FAILURE : EXIT_FAILURE + 1);
 }
@@ -150,7 +154,7 @@ bool mpirun_start(const struct mpirun_job *job, struct job_process *process, str
     pid_t parent = getpid();
     pid_t child = pipe2(alive, O_CLOEXEC) == 0 && pipe2(report, O_CLOEXEC) == 0 ? fork() : -1;
     if (child == 0)
-        become_mpirun(job, &program, parent, alive[1], report[1]);
+        become_mpirun(job, &program, parent, alive, report[1]);
     int reason = errno;
     close(alive[1]);
     close(report[1]);
@@ -210,22 +214,22 @@ void mpirun_widen_affinity(pid_t parent)
         sched_setaffinity(0, sizeof cores, &cores);
 }
 
+/* Open MPI's network transports listen on every interface, even if no other host is in the job. Looking for
+ * their hardware would also take most of the start-up time. A transport that the user names is kept. */
+static void keep_off_the_network(void)
+{
+    setenv("OMPI_MCA_pml", "ob1", 0);
+    const char *transports = getenv("OMPI_MCA_btl");
+    /* A list after ^ only rules some out, as sites often do for all their users. */
+    bool allows_shared_memory =
+        !transports || (*transports == '^' && !strstr(transports, "vader") && !strstr(transports, "sm"));
+    if (allows_shared_memory)
+        setenv("OMPI_MCA_btl", "self,vader", 1);
+}
+
 void mpirun_prepare_rank(void)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    /* Unasked, Open MPI binds each of one or two ranks to a single core, which all its threads would have to
-     * share. */
-    static const char *const asked[] = {"OMPI_MCA_hwloc_base_binding_policy",
-                                        "OMPI_MCA_rmaps_base_mapping_policy",
-                                        "OMPI_MCA_hwloc_base_cpu_list",
-                                        "OMPI_MCA_hwloc_base_cpu_set",
-                                        "OMPI_MCA_orte_rankfile",
-                                        "PRTE_MCA_hwloc_default_binding_policy"};
-    int32_t rank;
-    int32_t ranks;
-    bool unasked = mpirun_find_rank(&rank, &ranks) && ranks <= 2;
-    for (size_t i = 0; i < COUNT_OF(asked); i++)
-        unasked = unasked && !getenv(asked[i]);
-    if (unasked)
-        mpirun_widen_affinity(getppid());
+    if (!mpirun_spans_hosts())
+        keep_off_the_network();
 }

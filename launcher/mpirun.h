@@ -26,7 +26,7 @@ int mpirun_run(const char *hostfile_path, int32_t ranks, const char *const *argu
 bool mpirun_find_rank(int32_t *rank, int32_t *ranks);
 bool mpirun_spans_hosts(void);
 
-/* For a rank, before MPI starts: die with the launcher, and undo a binding that nobody asked for. */
+/* For a rank, before MPI starts: die with the launcher, and on one host use only shared memory. */
 void mpirun_prepare_rank(void);
 
 /* Lets this process run on every core that its parent may use. */

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "comm/host/binding.h"
+#include "comm/host/job_files.h"
 #include "comm/host/transport.h"
 #include "common/activity.h"
 #include "common/clock.h"
@@ -156,7 +158,11 @@ struct collectives *group_join(void)
     setenv("OMPI_MCA_mpi_yield_when_idle", "1", 0);
     int provided;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
-    return &create(MPI_COMM_WORLD, NULL)->collectives;
+    struct collectives *all = &create(MPI_COMM_WORLD, NULL)->collectives;
+    binding_undo_default(all->count);
+    MPI_Barrier(MPI_COMM_WORLD);
+    job_files_remove();
+    return all;
 }
 
 static struct collectives *enter(struct collectives *whole, int32_t parts)

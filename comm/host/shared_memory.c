@@ -1,14 +1,10 @@
 /* Collectives through memory that all shards map. In each round a rank fills its own mailbox, announces the
  * round's number, waits until all have, and reads theirs. Mailboxes have two sides that alternate: a rank
  * cannot be two rounds ahead of another, so nobody is still reading the side that it writes. */
-#include <fcntl.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/random.h>
-#include <unistd.h>
+#include <sys/shm.h>
 
 #include "comm/host/transport.h"
 #include "common/error.h"
@@ -22,6 +18,7 @@
 
 struct mailbox {
     struct wait_word round;
+    uint64_t mark; /* in the first: see `struct segment` */
     _Alignas(64) char sides[2][PIECE_BYTES];
 };
 
@@ -79,22 +76,43 @@ static void destroy(struct transport *self)
 {
     struct shared *shared = (struct shared *)self;
     if (shared->mailboxes)
-        munmap(shared->mailboxes, self->count * sizeof(struct mailbox));
+        shmdt(shared->mailboxes);
     free(shared);
 }
 
-/* The space is reserved up front: a full /dev/shm would otherwise show as SIGBUS in the middle of a step. */
-static struct mailbox *map_mailboxes(const char *name, bool create, size_t bytes)
+/* System V memory, because Linux lets others attach it after it is marked for removal. It then goes with the
+ * last rank, however that ends. */
+struct segment {
+    int id;
+    uint64_t mark; /* random; to a rank in another container, the id may mean other memory */
+};
+
+static struct mailbox *attach(int id)
 {
-    int file = shm_open(name, O_RDWR | (create ? O_CREAT | O_EXCL : 0), 0600);
-    if (file < 0)
-        return NULL;
-    void *start = NULL;
-    if (posix_fallocate(file, 0, (off_t)bytes) == 0)
-        start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file, 0);
-    close(file);
-    return start == MAP_FAILED ? NULL
-                               : start; /* NOLINT(performance-no-int-to-ptr): how mmap reports failure */
+    void *start = shmat(id, NULL, 0);
+    return (intptr_t)start == -1 ? NULL : start;
+}
+
+static struct mailbox *create_mailboxes(struct segment *segment, size_t bytes)
+{
+    CHECK(getrandom(&segment->mark, sizeof segment->mark, 0) == sizeof segment->mark);
+    segment->id = shmget(IPC_PRIVATE, bytes, 0600);
+    struct mailbox *mailboxes = attach(segment->id);
+    shmctl(segment->id, IPC_RMID, NULL);
+    if (mailboxes)
+        mailboxes->mark = segment->mark;
+    return mailboxes;
+}
+
+static struct mailbox *find_mailboxes(const struct segment *segment, size_t bytes)
+{
+    struct shmid_ds status;
+    struct mailbox *mailboxes =
+        shmctl(segment->id, IPC_STAT, &status) == 0 && status.shm_segsz == bytes ? attach(segment->id) : NULL;
+    if (!mailboxes || mailboxes->mark == segment->mark)
+        return mailboxes;
+    shmdt(mailboxes);
+    return NULL;
 }
 
 struct transport *transport_in_shared_memory(struct transport *setup)
@@ -104,21 +122,15 @@ struct transport *transport_in_shared_memory(struct transport *setup)
         (struct transport){all_reduce, all_gather, broadcast, destroy, setup->rank, setup->count};
     size_t bytes = setup->count * sizeof(struct mailbox);
 
-    char name[32] = {0};
-    if (setup->rank == 0) {
-        uint64_t unique;
-        CHECK(getrandom(&unique, sizeof unique, 0) == sizeof unique);
-        snprintf(name, sizeof name, "/trireme-%016" PRIx64, unique);
-        shared->mailboxes = map_mailboxes(name, true, bytes);
-    }
-    setup->broadcast(setup, name, sizeof name);
+    struct segment segment = {0};
+    if (setup->rank == 0)
+        shared->mailboxes = create_mailboxes(&segment, bytes);
+    setup->broadcast(setup, &segment, sizeof segment);
     if (setup->rank != 0)
-        shared->mailboxes = map_mailboxes(name, false, bytes);
+        shared->mailboxes = find_mailboxes(&segment, bytes);
 
     float failures = shared->mailboxes ? 0 : 1;
     setup->all_reduce(setup, (char *)&failures, 1, sizeof failures);
-    if (setup->rank == 0)
-        shm_unlink(name);
     if (failures == 0)
         return &shared->transport;
     destroy(&shared->transport);
