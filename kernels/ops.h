@@ -2,7 +2,8 @@
  *
  * Memory from `allocate`, weights and KV pools are device memory, which only the back end may read. All of it
  * lives until `destroy`. Matrices of activations are dense and row-major. The residual stream, partial sums
- * and logits are float32; other activations are of the back end's `activation_dtype`.
+ * and logits are float32; other activations are of the back end's `activation_dtype`. A value past float16's
+ * range stays at its largest: a store saturates, or else the operation that reads the infinity does.
  *
  * Operations return nothing and may finish later. A back end remembers its first failure, and reports it from
  * `prepare` or `collect`. One thread makes all calls. */
@@ -127,6 +128,12 @@ struct whole_run_limits {
     int32_t hidden_size;
 };
 
+struct attention_rule {
+    float scale;
+    float cap;      /* above 0, a scaled score s becomes cap * tanh(s / cap) */
+    int32_t window; /* above 0, the most positions that a query sees, its own included */
+};
+
 /* All that a back end needs to size its scratch memory once. */
 struct backend_options {
     struct collectives *collectives;
@@ -139,6 +146,7 @@ struct backend_options {
     bool enforce_eager;
     double memory_utilization; /* the share of a GPU's memory to use */
     double step_timeout;       /* seconds after which a wait for a GPU fails; 0 for a default */
+    double start_timeout;      /* the same before the first step, and for a call of NCCL */
 
     int32_t max_rows;  /* per step */
     int32_t max_slots; /* also bounds a step's runs and draws */
@@ -148,6 +156,8 @@ struct backend_options {
     int32_t max_linear_outputs; /* the output head aside; a gated weight counts both halves */
     struct head_layout heads;
     int32_t unrotated; /* the elements at the end of a head that RoPE leaves alone; even */
+    bool has_windows;  /* some `attention_rule` has one */
+    bool caps_scores;  /* likewise */
     enum activation activation;
     struct expert_routing routing;
     const struct range *vocabulary; /* [shards] each shard's token ids; a count may be 0 */
@@ -206,12 +216,6 @@ struct head_norms {
     const float *query_scale;
     const float *key_scale;
     float epsilon;
-};
-
-struct attention_rule {
-    float scale;
-    float cap;      /* above 0, a scaled score s becomes cap * tanh(s / cap) */
-    int32_t window; /* above 0, the most positions that a query sees, its own included */
 };
 
 SHARED_INLINE int32_t attention_first_seen(struct attention_rule rule, int32_t position)
@@ -299,9 +303,18 @@ struct ops {
 
     /* Steps. */
 
+    /* The start-up check: compares the kernels that the options and the weights so far can reach, and the
+     * sums over the shards, with plain ones. `prepare` and `record` then check their own parts. What is wrong
+     * gives way to a plainer variant and is listed in `backend.replaced`; where there is none, this fails.
+     * Called before any operation. Collective. NULL in a back end that the conformance suite has run on in
+     * full. */
+    bool (*check)(struct backend *backend, struct error *error);
     /* Called once, with everything but the KV pool allocated, so that `memory_available` afterwards is what
      * the pool may take. It may run `forward`, in which the pool is NULL. Collective. */
     bool (*prepare)(struct backend *backend, forward_function forward, void *model, struct error *error);
+    /* Called once the KV pool exists, to record `forward` for the steps that will be replayed. It may run
+     * steps, which spoil the pool's first pages. Collective. NULL in a back end that records nothing. */
+    bool (*record)(struct backend *backend, forward_function forward, void *model, struct error *error);
     /* Starts a step; `batch` may be reused on return. At most `max_steps` may be started and not collected.
      */
     void (*submit)(struct backend *backend, const struct batch *batch, forward_function forward, void *model);
@@ -400,7 +413,7 @@ struct ops {
 
     /* Draws from logits[draws, this shard's vocabulary] with kernels/adjustments.h and kernels/noise.h. Every
      * shard gets the same samples, and keeps each token for BATCH_LAST_SAMPLED (token 0 for
-     * SAMPLE_NOT_A_NUMBER). */
+     * SAMPLE_NOT_A_NUMBER). It is the last operation of its step. */
     void (*sample)(struct backend *backend, const struct batch *batch, const float *logits);
 };
 
@@ -415,6 +428,6 @@ struct backend {
     enum dtype weight_dtype;
     enum dtype activation_dtype;
     enum dtype kv_dtype;
-    struct replacements replaced; /* complete after `prepare`, and the same on all shards of a replica */
+    struct replacements replaced; /* complete after `record`, and the same on all shards of a replica */
     const float *vectors;         /* host memory: those of the step collected last, until the next `submit` */
 };

@@ -1,24 +1,32 @@
-/* The communicator is non-blocking, since only such a one can be given a deadline and aborted safely. */
+/* The communicator is a blocking one, because a non-blocking one starts a thread for every call outside a
+ * graph. Its calls still only enqueue, once the peers have connected. watchdog.h gives them their deadline.
+ */
 #include "comm/nccl/group.h"
 
 #include <nccl.h>
-#include <sched.h>
 #include <stdlib.h>
 
-#include "common/clock.h"
+#include "comm/nccl/watchdog.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
 
-/* Earlier symmetric kernels could corrupt small messages. */
-#define FIRST_SOUND_WINDOWS NCCL_VERSION(2, 28, 7)
-#define HAS_WINDOWS (NCCL_VERSION_CODE >= FIRST_SOUND_WINDOWS)
+/* Before this version, the kernels that sum in a symmetric window are launched to overlap the kernel before
+ * them and do not wait for it, so they can read terms that are not written yet. What counts is the library
+ * that is loaded, not the header. */
+#define FIRST_SOUND_WINDOWS 23007
 
-#if HAS_WINDOWS
+#ifdef NCCL_WIN_REQUIRED_ALIGNMENT
+#define HAS_WINDOWS 1
 /* So that the plug-in still loads beside an older library. */
 #pragma weak ncclCommWindowRegister
 #pragma weak ncclCommWindowDeregister
+#else
+#define HAS_WINDOWS 0
 #endif
+
+/* The failure has been reported by then, so there is nothing to wait for. */
+#define ABORT_SECONDS 10.0
 
 struct nccl_group {
     ncclComm_t communicator;
@@ -28,7 +36,7 @@ struct nccl_group {
     void *buffer;
     bool buffer_is_nccl;
 #if HAS_WINDOWS
-    ncclWindow_t window; /* NCCL may write it after the call has returned */
+    ncclWindow_t window;
 #endif
 };
 
@@ -45,35 +53,15 @@ static bool report(const struct nccl_group *group, const char *what, ncclResult_
                 ncclGetErrorString(result), detail && *detail ? detail : "no detail");
 }
 
-static bool is_fine(ncclResult_t result)
-{
-    return result == ncclSuccess || result == ncclInProgress;
-}
-
-static ncclResult_t current_state(const struct nccl_group *group)
-{
-    ncclResult_t state = ncclSuccess;
-    ncclResult_t result = ncclCommGetAsyncError(group->communicator, &state);
-    return result == ncclSuccess ? state : result;
-}
-
-/* Nothing else may touch the communicator or its stream while a call is in progress. */
 static bool finish(const struct nccl_group *group, const char *what, ncclResult_t result, struct error *error)
 {
-    double started = clock_seconds();
-    if (result == ncclSuccess && group->communicator)
-        result = current_state(group);
-    while (result == ncclInProgress) {
-        if (clock_seconds() - started > group->deadline_seconds)
-            return FAIL(error,
-                        "NCCL did not finish %s within %g s; check that the shards can reach each other "
-                        "(NCCL_SOCKET_IFNAME) and that /dev/shm is large enough",
-                        what, group->deadline_seconds);
-        sched_yield();
-        result = current_state(group);
-    }
+    watchdog_disarm();
     return result == ncclSuccess || report(group, what, result, error);
 }
+
+/* Makes an NCCL call under the group's deadline, and yields whether it succeeded. */
+#define CALL(group, what, call, error) \
+    (watchdog_arm(what, (group)->deadline_seconds), finish(group, what, call, error))
 
 static bool true_everywhere(struct collectives *shards, bool mine)
 {
@@ -90,14 +78,47 @@ static bool succeeded_everywhere(struct collectives *shards, bool mine, struct e
     return mine ? FAIL(error, "NCCL could not start on another shard") : false;
 }
 
+/* NCCL takes ranks with different NCCL_HOSTID for different hosts. */
+uint64_t nccl_host_id(void)
+{
+    uint64_t id = 0;
+    for (const char *letter = getenv("NCCL_HOSTID"); letter && *letter; letter++)
+        id = random_at(id, (uint8_t)*letter);
+    return id;
+}
+
+static bool is_one_host_to_nccl(struct collectives *shards)
+{
+    uint64_t first = nccl_host_id();
+    shards->broadcast(shards, &first, sizeof first);
+    return true_everywhere(shards, shards->on_one_host && first == nccl_host_id());
+}
+
+void nccl_set_defaults(struct collectives *stage)
+{
+    setenv("NCCL_COMM_BLOCKING", "1", 1); /* the variable would overrule a config */
+    setenv("NCCL_RAS_ENABLE", "0", 0); /* its listener on localhost is nothing that an operator asked for */
+    /* Otherwise the ranks of one host find each other through listeners that the network can reach. */
+    if (collectives_job(stage)->on_one_host)
+        setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    /* A captured collective registers its buffers by itself, which can hang a sum across hosts. */
+    if (!is_one_host_to_nccl(stage))
+        setenv("NCCL_GRAPH_REGISTER", "0", 0);
+}
+
+bool nccl_windows_are_sound(struct collectives *shards)
+{
+    return is_one_host_to_nccl(shards) &&
+           true_everywhere(shards, HAS_WINDOWS && nccl_library_version() >= FIRST_SOUND_WINDOWS);
+}
+
 /* `everyone` may be making several groups at once. `founder` is the rank there of this group's first shard.
  */
 static bool connect_shards(struct nccl_group *group, struct collectives *everyone, int32_t founder,
                            struct error *error)
 {
-    setenv("NCCL_RAS_ENABLE", "0", 0); /* its listener on localhost is nothing that an operator asked for */
     ncclUniqueId id = {0};
-    bool has_id = everyone->rank != founder || finish(group, "making an id", ncclGetUniqueId(&id), error);
+    bool has_id = everyone->rank != founder || CALL(group, "making an id", ncclGetUniqueId(&id), error);
     if (!succeeded_everywhere(everyone, has_id, error))
         return false;
     ncclUniqueId *ids = memory_new((size_t)everyone->count, sizeof *ids);
@@ -105,11 +126,9 @@ static bool connect_shards(struct nccl_group *group, struct collectives *everyon
     id = ids[founder];
     free(ids);
 
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    ncclResult_t result =
-        ncclCommInitRankConfig(&group->communicator, group->count, id, group->rank, &config);
-    return succeeded_everywhere(everyone, finish(group, "start-up", result, error), error);
+    bool started =
+        CALL(group, "start-up", ncclCommInitRank(&group->communicator, group->count, id, group->rank), error);
+    return succeeded_everywhere(everyone, started, error);
 }
 
 static void free_buffer(struct nccl_group *group)
@@ -124,51 +143,55 @@ static void free_buffer(struct nccl_group *group)
     group->buffer_is_nccl = false;
 }
 
-/* Either every shard registers a window, or none does. */
-static bool make_buffer(struct nccl_group *group, struct collectives *shards, size_t bytes,
-                        struct error *error)
+bool nccl_group_make_window(struct nccl_group *group, struct collectives *shards, size_t bytes,
+                            struct error *error)
 {
 #if HAS_WINDOWS
     bytes = ROUND_UP(bytes, NCCL_WIN_REQUIRED_ALIGNMENT);
-    group->buffer_is_nccl = shards->on_one_host && nccl_library_version() >= FIRST_SOUND_WINDOWS &&
-                            ncclMemAlloc(&group->buffer, bytes) == ncclSuccess;
-    if (true_everywhere(shards, group->buffer_is_nccl)) {
-        ncclResult_t result = ncclCommWindowRegister(group->communicator, group->buffer, bytes,
-                                                     &group->window, NCCL_WIN_COLL_SYMMETRIC);
-        bool registered = finish(group, "registering a window (NCCL_WIN_ENABLE=0 skips that)", result, error);
-        return succeeded_everywhere(shards, registered, error);
-    }
-    if (group->buffer_is_nccl)
-        free_buffer(group);
+    group->buffer_is_nccl = CALL(group, "allocating a window", ncclMemAlloc(&group->buffer, bytes), error);
+    return succeeded_everywhere(shards, group->buffer_is_nccl, error) &&
+           succeeded_everywhere(shards,
+                                CALL(group, "registering a window",
+                                     ncclCommWindowRegister(group->communicator, group->buffer, bytes,
+                                                            &group->window, NCCL_WIN_COLL_SYMMETRIC),
+                                     error),
+                                error);
+#else
+    (void)group, (void)shards, (void)bytes;
+    return FAIL(error, "this build's NCCL header has no windows");
 #endif
+}
+
+bool nccl_group_make_buffer(struct nccl_group *group, struct collectives *shards, size_t bytes,
+                            struct error *error)
+{
     bool allocated =
         cudaMalloc(&group->buffer, bytes) == cudaSuccess ||
         FAIL(error, "no room for NCCL's buffer of %s; lower --max-num-batched-tokens", size_text(bytes).text);
     return succeeded_everywhere(shards, allocated, error);
 }
 
-struct nccl_group *nccl_group_create(struct collectives *shards, size_t buffer_bytes, double deadline_seconds,
-                                     struct error *error)
+/* A communicator that did start is left to the process's end: aborting it could hang, and hide the reason. */
+static struct nccl_group *create(struct nccl_group wanted, struct collectives *everyone, int32_t founder,
+                                 struct error *error)
 {
-    struct nccl_group *group = memory_new(1, sizeof *group);
-    *group = (struct nccl_group){
+    return connect_shards(&wanted, everyone, founder, error) ? memory_duplicate(&wanted, 1, sizeof wanted)
+                                                             : NULL;
+}
+
+struct nccl_group *nccl_group_create(struct collectives *shards, double deadline_seconds, struct error *error)
+{
+    struct nccl_group group = {
         .rank = shards->rank, .count = shards->count, .deadline_seconds = deadline_seconds};
-    if (connect_shards(group, shards, 0, error) && make_buffer(group, shards, buffer_bytes, error))
-        return group;
-    nccl_group_destroy(group, true);
-    return NULL;
+    return create(group, shards, 0, error);
 }
 
 struct nccl_group *nccl_group_create_pipeline(struct collectives *stage, double deadline_seconds,
                                               struct error *error)
 {
-    struct nccl_group *group = memory_new(1, sizeof *group);
-    *group = (struct nccl_group){
+    struct nccl_group group = {
         .rank = stage->stage, .count = stage->stage_count, .deadline_seconds = deadline_seconds};
-    if (connect_shards(group, collectives_job(stage), stage->rank, error))
-        return group;
-    nccl_group_destroy(group, true);
-    return NULL;
+    return create(group, collectives_job(stage), stage->rank, error);
 }
 
 static bool close_in_order(struct nccl_group *group)
@@ -176,19 +199,18 @@ static bool close_in_order(struct nccl_group *group)
     struct error ignored; /* an abort follows, and nothing depends on the communicator any more */
 #if HAS_WINDOWS
     if (group->window &&
-        !finish(group, "closing", ncclCommWindowDeregister(group->communicator, group->window), &ignored))
+        !CALL(group, "closing", ncclCommWindowDeregister(group->communicator, group->window), &ignored))
         return false;
 #endif
-    if (!finish(group, "closing", ncclCommFinalize(group->communicator), &ignored))
-        return false;
-    ncclCommDestroy(group->communicator);
-    return true;
+    return CALL(group, "closing", ncclCommFinalize(group->communicator), &ignored);
 }
 
 void nccl_group_destroy(struct nccl_group *group, bool after_failure)
 {
-    if (group->communicator && (after_failure || !close_in_order(group)))
-        ncclCommAbort(group->communicator);
+    bool in_order = !after_failure && close_in_order(group);
+    watchdog_arm("closing", in_order ? group->deadline_seconds : MIN(ABORT_SECONDS, group->deadline_seconds));
+    (in_order ? ncclCommDestroy : ncclCommAbort)(group->communicator);
+    watchdog_disarm();
     free_buffer(group);
     free(group);
 }
@@ -203,7 +225,7 @@ bool nccl_group_sum(struct nccl_group *group, size_t count, enum dtype dtype, cu
 {
     CHECK(dtype == DTYPE_FLOAT32 || dtype == DTYPE_BFLOAT16);
     ncclDataType_t type = dtype == DTYPE_FLOAT32 ? ncclFloat32 : ncclBfloat16;
-    return finish(
+    return CALL(
         group, "an all-reduce",
         ncclAllReduce(group->buffer, group->buffer, count, type, ncclSum, group->communicator, stream),
         error);
@@ -212,8 +234,8 @@ bool nccl_group_sum(struct nccl_group *group, size_t count, enum dtype dtype, cu
 bool nccl_group_gather(struct nccl_group *group, const void *mine, void *all, size_t bytes,
                        cudaStream_t stream, struct error *error)
 {
-    return finish(group, "an all-gather",
-                  ncclAllGather(mine, all, bytes, ncclUint8, group->communicator, stream), error);
+    return CALL(group, "an all-gather",
+                ncclAllGather(mine, all, bytes, ncclUint8, group->communicator, stream), error);
 }
 
 static size_t piece_length(size_t count, size_t piece, int32_t rank)
@@ -225,36 +247,38 @@ bool nccl_group_deal(struct nccl_group *group, const float *values, size_t count
                      cudaStream_t stream, struct error *error)
 {
     size_t mine = piece_length(count, piece, group->rank);
+    watchdog_arm("an all-to-all", group->deadline_seconds);
     ncclResult_t result = ncclGroupStart();
-    for (int32_t peer = 0; peer < group->count && is_fine(result); peer++) {
+    for (int32_t peer = 0; peer < group->count && result == ncclSuccess; peer++) {
         size_t theirs = piece_length(count, piece, peer);
         if (theirs > 0)
             result = ncclSend(values + piece * (size_t)peer, theirs, ncclFloat32, peer, group->communicator,
                               stream);
-        if (mine > 0 && is_fine(result))
+        if (mine > 0 && result == ncclSuccess)
             result =
                 ncclRecv(inbox + piece * (size_t)peer, mine, ncclFloat32, peer, group->communicator, stream);
     }
     ncclResult_t ended = ncclGroupEnd();
-    return finish(group, "an all-to-all", is_fine(result) ? ended : result, error);
+    return finish(group, "an all-to-all", result == ncclSuccess ? ended : result, error);
 }
 
 bool nccl_group_send(struct nccl_group *group, int32_t peer, const void *data, size_t bytes,
                      cudaStream_t stream, struct error *error)
 {
-    return finish(group, "a send", ncclSend(data, bytes, ncclUint8, peer, group->communicator, stream),
-                  error);
+    return CALL(group, "a send", ncclSend(data, bytes, ncclUint8, peer, group->communicator, stream), error);
 }
 
 bool nccl_group_receive(struct nccl_group *group, int32_t peer, void *data, size_t bytes, cudaStream_t stream,
                         struct error *error)
 {
-    return finish(group, "a receive", ncclRecv(data, bytes, ncclUint8, peer, group->communicator, stream),
-                  error);
+    return CALL(group, "a receive", ncclRecv(data, bytes, ncclUint8, peer, group->communicator, stream),
+                error);
 }
 
 bool nccl_group_healthy(struct nccl_group *group, struct error *error)
 {
-    ncclResult_t state = current_state(group);
-    return is_fine(state) || report(group, "the background", state, error);
+    ncclResult_t state = ncclSuccess;
+    ncclResult_t asked = ncclCommGetAsyncError(group->communicator, &state);
+    state = asked == ncclSuccess ? state : asked;
+    return state == ncclSuccess || report(group, "the background", state, error);
 }

@@ -13,17 +13,34 @@ struct nccl_group;
 /* Such as 22807 for 2.28.7, or 0 if it does not say. */
 int nccl_library_version(void);
 
-/* Call it with this shard's GPU current. No call waits for NCCL longer than `deadline_seconds`. */
-struct nccl_group *nccl_group_create(struct collectives *shards, size_t buffer_bytes, double deadline_seconds,
+/* A hash of NCCL_HOSTID; 0 if that is not set. */
+uint64_t nccl_host_id(void);
+
+/* Sets NCCL's variables, other than those that the operator has set. NCCL reads each once, so this comes
+ * before the first group. Collective. */
+void nccl_set_defaults(struct collectives *stage);
+
+/* Whether these shards are on one host, and each has loaded an NCCL whose symmetric windows give right sums.
+ * Collective. */
+bool nccl_windows_are_sound(struct collectives *shards);
+
+/* Call it with this shard's GPU current. A call that waits for NCCL longer than `deadline_seconds` ends the
+ * process. */
+struct nccl_group *nccl_group_create(struct collectives *shards, double deadline_seconds,
                                      struct error *error);
-/* The shards that have this one's place in each pipeline stage, ranked by stage. It has no buffer. Collective
- * over all stages. */
+/* The shards that have this one's place in each pipeline stage, ranked by stage. It needs no buffer.
+ * Collective over all stages. */
 struct nccl_group *nccl_group_create_pipeline(struct collectives *stage, double deadline_seconds,
                                               struct error *error);
 /* Destroy every graph that holds a collective first. After a failure it waits for no other shard. */
 void nccl_group_destroy(struct nccl_group *group, bool after_failure);
 
-/* Device memory, registered as a symmetric window where NCCL offers that. */
+/* One of these two gives a group its buffer: plain device memory, or a symmetric window, in which small sums
+ * are faster. Each fails on every shard or on none, and after a failure the group can only be destroyed. */
+bool nccl_group_make_buffer(struct nccl_group *group, struct collectives *shards, size_t bytes,
+                            struct error *error);
+bool nccl_group_make_window(struct nccl_group *group, struct collectives *shards, size_t bytes,
+                            struct error *error);
 void *nccl_group_buffer(const struct nccl_group *group);
 /* Sums the start of that buffer in place. */
 bool nccl_group_sum(struct nccl_group *group, size_t count, enum dtype dtype, cudaStream_t stream,

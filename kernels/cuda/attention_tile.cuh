@@ -199,7 +199,7 @@ template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention
             for (int i = 0; i < TILES * 4; i++) {
                 const float(&source)[4] = scores[i / 4][group + i % 4 / 2];
                 int first = i % 2 * 2;
-                weights[i / 4][i % 4] = pack_pair(Element(), source[first], source[first + 1]);
+                weights[i / 4][i % 4] = pack_operands(Element(), source[first], source[first + 1]);
             }
             UNROLL
             for (int part = 0; part < HEAD / 8; part += 2) {

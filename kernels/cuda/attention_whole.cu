@@ -231,7 +231,7 @@ static __global__ void __launch_bounds__(WHOLE_THREADS)
 cudaError_t launch_whole_attention(const whole_attention_arguments *arguments, cudaStream_t stream)
 {
     const whole_attention_arguments &call = *arguments;
-    if (call.dtype == DTYPE_FLOAT32 || call.head_size > 80 ||
+    if (call.plain || call.dtype == DTYPE_FLOAT32 || call.head_size > 80 ||
         !fits_vectors(call.head_size, call.qkv, call.out))
         return launch(plain_whole_attention_kernel,
                       dim3(run_tile_count(call.rows, call.run_count, PLAIN_ROWS), call.heads), WHOLE_THREADS,

@@ -12,7 +12,8 @@ static void destroy(struct backend *backend)
     /* Aborting one communicator could wait behind the other's work, so both are left to the process's end. */
     if (cuda->failed && cuda->nccl && cuda->pipeline)
         return;
-    cuda_steps_stop(cuda); /* NCCL waits for the graphs that refer to it */
+    cuda_graphs_stop(cuda); /* NCCL waits for the graphs that refer to it */
+    cuda_steps_stop(cuda);
     cuda_exchange_stop(cuda);
     cuda_linear_stop(cuda);
     cuda_mixture_stop(cuda);
@@ -45,7 +46,9 @@ static const struct ops cuda_ops = {
     .kv_page_bytes = cuda_kv_page_bytes,
     .kv_pool_create = cuda_kv_pool_create,
     .kv_pool_copy = cuda_kv_pool_copy,
+    .check = cuda_run_start_check,
     .prepare = cuda_prepare,
+    .record = cuda_record,
     .submit = cuda_submit,
     .collect = cuda_collect,
     .send = cuda_send,
@@ -104,18 +107,20 @@ static bool start(struct cuda_backend *cuda)
     cuda_lora_start(cuda);
     cuda_mixture_start(cuda);
     cuda_operations_start(cuda);
-    size_t largest_gather = cuda_sampling_start(cuda);
+    cuda->largest_gather = cuda_sampling_start(cuda);
     cuda_steps_start(cuda);
     if (!cuda_shards_agree(cuda))
         return false;
-    cuda_exchange_start(cuda, largest_gather);
+    cuda_exchange_start(cuda);
     cuda_wait_for_stream(cuda);
+    cuda_settle_variants(cuda);
     return cuda_shards_agree(cuda);
 }
 
-struct backend *cuda_create(const struct backend_options *options, struct error *error)
+/* Completes `cuda`, which it frees on failure. */
+static struct backend *create(struct cuda_backend *cuda, const struct backend_options *options,
+                              struct error *error)
 {
-    struct cuda_backend *cuda = memory_new(1, sizeof *cuda);
     enum dtype dtype = options->dtype == DTYPE_AUTO ? options->checkpoint_dtype : options->dtype;
     cuda->base = (struct backend){.ops = &cuda_ops,
                                   .device = "cuda",
@@ -132,4 +137,18 @@ struct backend *cuda_create(const struct backend_options *options, struct error 
     *error = cuda->failure;
     destroy(&cuda->base);
     return NULL;
+}
+
+struct backend *cuda_create(const struct backend_options *options, struct error *error)
+{
+    return create(memory_new(1, sizeof(struct cuda_backend)), options, error);
+}
+
+struct backend *cuda_create_for_check(const struct backend_options *options, unsigned replaced,
+                                      struct error *error)
+{
+    struct cuda_backend *cuda = memory_new(1, sizeof *cuda);
+    cuda->is_for_check = true;
+    cuda->replaced = replaced;
+    return create(cuda, options, error);
 }

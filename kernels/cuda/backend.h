@@ -6,6 +6,9 @@
 #include "common/memory.h"
 #include "kernels/cuda/expert_kernels.h"
 #include "kernels/cuda/plugin.h"
+#include "kernels/cuda/variants.h"
+
+#define CUDA_REPORT_HINT "`trireme doctor --report FILE` writes what a bug report needs"
 
 enum {
     CUDA_STEPS_IN_FLIGHT = 2,
@@ -22,6 +25,11 @@ struct weight {
     int32_t source_width;
 };
 
+static inline int32_t weight_input_width(const struct weight *weight)
+{
+    return weight->sources ? weight->source_width : weight->matrix.shape.inputs;
+}
+
 /* Scratch whose size only the weights tell. */
 struct growing_scratch {
     void *data;
@@ -32,9 +40,10 @@ struct kv_pool {
     char *data;
     size_t layer_bytes;
     int32_t layers;
+    int32_t pages;
 };
 
-/* What some draw of a step needs. Each set of these has graphs of its own. */
+/* What some draw of a step needs. */
 enum {
     DRAWS_NEED_WHOLE_LOGITS = 1, /* it has a cut or lists tokens, so summaries are not enough */
     DRAWS_NEED_ADJUSTING = 2,
@@ -67,6 +76,15 @@ struct step_buffers {
     int32_t draw_count;
 };
 
+/* All zeros while steps are launched eagerly. */
+struct step_graphs {
+    forward_function forward;
+    void *model;
+    cudaGraphExec_t (*recorded)[2];         /* [bucket][whether rows have adapters] */
+    ARRAY(struct stage_transfer) transfers; /* around a graph, with the bytes of one row */
+    const float *logits; /* to sample from after it; NULL in a stage that is not the last */
+};
+
 /* What is left of one allocation. */
 struct expert_slab {
     char *next;
@@ -81,6 +99,8 @@ struct cuda_backend {
     bool recording;    /* while a graph is captured */
     bool marks_wanted; /* while a step that is no graph is enqueued */
     bool failed;
+    bool is_beyond_repair; /* the failure is the GPU's or another shard's, and not just a call that was
+                              refused */
     struct error failure;
     cudaEvent_t idle, timer_start, timer_stop;
 
@@ -88,6 +108,16 @@ struct cuda_backend {
     cudaEvent_t marks[CUDA_MARKS]; /* a ring */
     uint64_t marks_made, marks_passed;
     double progressed_at;
+
+    /* variants.c */
+    unsigned replaced;               /* a VARIANT_BIT for each that this shard does without */
+    unsigned settled;                /* those that all shards do without */
+    char faults[VARIANT_COUNT][200]; /* this shard's reasons; empty where it has none */
+
+    /* start_check.c */
+    bool checking;     /* the check is on, so warm-up and recording do their parts of it */
+    bool is_for_check; /* this is one of its small back ends, which need no cuBLASLt */
+    struct cuda_checks checks;
 
     /* memory.c */
     ARRAY(void *) device_blocks;
@@ -100,9 +130,10 @@ struct cuda_backend {
     void *unconverted_slice;
     int32_t next_slice;
 
-    /* linear.c */
+    /* linear.h */
     bool tuning;
-    cublasLtHandle_t blas;
+    struct product_spot *spots; /* NULL until a product is checked */
+    cublasLtHandle_t blas;      /* NULL where it is not used */
     void *workspace;
     size_t workspace_bytes;
     void *gate_and_up;                  /* [max_rows, max_linear_outputs] */
@@ -125,7 +156,9 @@ struct cuda_backend {
 
     /* exchange.c */
     int32_t sharers;             /* shards on this GPU */
-    bool through_host;           /* some shards share a GPU */
+    bool through_host;           /* some shards share a GPU, or NCCL was replaced */
+    bool has_window;             /* sums are in a symmetric window */
+    size_t largest_gather;       /* the most bytes that one shard gives to `cuda_gather_shards` */
     struct nccl_group *nccl;     /* this stage's shards; NULL for one, and when exchanging through the host */
     struct nccl_group *pipeline; /* this place in each stage; likewise */
     float *inbox;                /* for sums in rank order */
@@ -155,10 +188,9 @@ struct cuda_backend {
     struct step_buffers buffers[CUDA_STEPS_IN_FLIGHT];
     uint64_t submitted, collected;
     double oldest_started;
-    forward_function graph_forward; /* NULL while graphs are off */
-    void *graph_model;
-    ARRAY(struct stage_transfer) around_graphs;          /* with the bytes of one row */
-    cudaGraphExec_t (*graphs)[2 * (DRAWS_NEED_ALL + 1)]; /* [bucket][draw_needs, with adapters or not] */
+
+    /* graphs.c */
+    struct step_graphs graphs;
 };
 
 static inline struct cuda_backend *cuda_of(struct backend *backend)
@@ -175,10 +207,28 @@ static inline struct range cuda_own_vocabulary(const struct cuda_backend *cuda)
 
 int32_t cuda_count_devices(struct error *error);
 struct backend *cuda_create(const struct backend_options *options, struct error *error);
+/* It does without the variants in `replaced`. */
+struct backend *cuda_create_for_check(const struct backend_options *options, unsigned replaced,
+                                      struct error *error);
+
+/* start_check.c and exchange_check.c */
+
+bool cuda_start_check_is_wanted(void);
+bool cuda_run_start_check(struct backend *backend, struct error *error);
+/* Adds the time since `started` to a part of the check. */
+void cuda_note_check(struct cuda_backend *cuda, const char *name, double started);
+/* Replaces variants until the exchange is right. Collective. */
+void cuda_check_exchange(struct cuda_backend *cuda);
+bool cuda_stress_exchange(struct backend *backend, int32_t sums, uint32_t most_nanoseconds,
+                          struct error *error);
 
 /* status.c. After the first failure nothing more is enqueued. */
 
 void cuda_fail(struct cuda_backend *cuda, const char *format, ...) PRINTF_LIKE(2);
+/* Takes back a failure that was only a refused call, gives its reason, and returns whether there was one.
+ * Only for a caller that began without a failure, and has since skipped no collective that other shards will
+ * run. */
+bool cuda_forgive(struct cuda_backend *cuda, struct error *reason);
 bool cuda_check(struct cuda_backend *cuda, cudaError_t status, const char *call);
 #define CUDA_TRY(cuda, call) ((void)(!(cuda)->failed && cuda_check(cuda, call, #call)))
 
@@ -194,6 +244,8 @@ void cuda_timer_start(struct cuda_backend *cuda);
 double cuda_timer_stop(struct cuda_backend *cuda); /* waits, and gives seconds of the GPU's time */
 /* Collective over all stages. If any shard has failed, all have on return. */
 bool cuda_shards_agree(struct cuda_backend *cuda);
+/* The same, and it gives the failure to the caller. */
+bool cuda_report(struct cuda_backend *cuda, struct error *error);
 
 /* memory.c */
 
@@ -201,6 +253,7 @@ bool cuda_shards_agree(struct cuda_backend *cuda);
 void *cuda_scratch(struct cuda_backend *cuda, size_t count, size_t size);
 /* Loses the contents, and so only before a graph has recorded the address. False when the device is full. */
 bool cuda_grow(struct cuda_backend *cuda, struct growing_scratch *scratch, size_t bytes);
+void cuda_release(struct cuda_backend *cuda, struct growing_scratch *scratch);
 void *cuda_pinned(struct cuda_backend *cuda, size_t bytes);
 void cuda_memory_start(struct cuda_backend *cuda);
 void cuda_memory_stop(struct cuda_backend *cuda);
@@ -255,7 +308,9 @@ void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, con
 /* exchange.c. All are collective. */
 
 void cuda_find_sharers(struct cuda_backend *cuda);
-void cuda_exchange_start(struct cuda_backend *cuda, size_t largest_gather);
+void cuda_exchange_start(struct cuda_backend *cuda);
+/* With new communicators, and without the variants that have been replaced. No graph may exist. */
+void cuda_exchange_restart(struct cuda_backend *cuda);
 void cuda_exchange_stop(struct cuda_backend *cuda);
 /* Returns where the sum over all shards will be, and sets its type. */
 const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t count, enum dtype *sum_dtype);
@@ -308,6 +363,9 @@ void cuda_sample(struct backend *backend, const struct batch *batch, const float
 /* About how many decode parts fill the GPU. A step has at most so many more parts than runs, and at most
  * twice so many in runs that are split. */
 int32_t cuda_part_target(const struct cuda_backend *cuda);
+/* Which attention kernels take runs of several rows, and of one. The general kernel takes the rest. */
+bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda);
+bool cuda_uses_decode_kernel(const struct cuda_backend *cuda);
 size_t cuda_step_input_capacity(const struct cuda_backend *cuda);
 /* Writes a step's input to `host`, sets `cuda->step` to where it will be on the device, and returns its size.
  * With a `bucket`, every run must have one row, and all that a graph freezes depends on the bucket alone. */
@@ -321,7 +379,31 @@ void cuda_steps_start(struct cuda_backend *cuda);
 void cuda_steps_stop(struct cuda_backend *cuda);
 bool cuda_prepare(struct backend *backend, forward_function forward, void *model, struct error *error);
 void cuda_submit(struct backend *backend, const struct batch *batch, forward_function forward, void *model);
+/* Before the first `cuda_submit`: runs a step that has a graph, by that or eagerly with the same padding. */
+void cuda_run_now(struct cuda_backend *cuda, const struct batch *batch, bool replays, struct sample *samples);
 void cuda_send(struct backend *backend, const void *data, size_t bytes);
 void cuda_receive(struct backend *backend, void *data, size_t bytes);
 void cuda_return_vectors(struct backend *backend, const struct batch *batch, const float *vectors);
 enum step_state cuda_collect(struct backend *backend, bool wait, struct sample *samples, struct error *error);
+
+/* graphs.c */
+
+typedef void (*enqueue_function)(struct cuda_backend *cuda, void *context);
+
+/* The same on every shard, once they have settled. */
+bool cuda_uses_graphs(const struct cuda_backend *cuda);
+int32_t cuda_largest_bucket(const struct cuda_backend *cuda);
+int32_t cuda_bucket_for(const struct cuda_backend *cuda, int32_t rows);
+/* A graph of what `enqueue` does. NULL if the back end has failed, and with the `refusal` if only the capture
+ * has. */
+cudaGraphExec_t cuda_capture(struct cuda_backend *cuda, enqueue_function enqueue, void *context,
+                             struct error *refusal);
+bool cuda_record(struct backend *backend, forward_function forward, void *model, struct error *error);
+void cuda_graphs_stop(struct cuda_backend *cuda);
+/* 0 for a step that has no graph. */
+int32_t cuda_bucket_of_step(const struct cuda_backend *cuda, const struct batch *batch,
+                            forward_function forward, const void *model);
+/* While a step is recorded. */
+void cuda_note_transfer(struct cuda_backend *cuda, struct stage_transfer transfer);
+/* Enqueues the graph of `cuda->step`, and what goes around it. `batch` is that step before its padding. */
+void cuda_replay(struct cuda_backend *cuda, const struct batch *batch);

@@ -11,6 +11,7 @@ constexpr int WARP = 32;
 constexpr int MAX_THREADS = 1024;
 constexpr int VECTOR = 8; /* elements in 16 bytes of a 16-bit type */
 constexpr unsigned ALL_LANES = 0xFFFFFFFFU;
+constexpr float HALF_LARGEST = 65504;
 constexpr float LOG2_E = 1.44269504088896340736F;
 
 DEVICE int thread_index()
@@ -33,8 +34,14 @@ DEVICE int warp_index()
     return (int)(threadIdx.x / WARP);
 }
 
-/* Two elements in one register, the first in the low half. */
-DEVICE uint32_t pack_pair(__nv_bfloat16, float first, float second)
+/* Keeps a value within float16's range. A NaN stays one. */
+DEVICE float saturate_half(float value)
+{
+    return fabsf(value) > HALF_LARGEST ? copysignf(HALF_LARGEST, value) : value;
+}
+
+/* Two elements in one register, the first in the low half. This is for operands that are known to be in range. */
+DEVICE uint32_t pack_operands(__nv_bfloat16, float first, float second)
 {
     __nv_bfloat162_raw pair = __floats2bfloat162_rn(first, second);
     uint32_t bits;
@@ -42,12 +49,23 @@ DEVICE uint32_t pack_pair(__nv_bfloat16, float first, float second)
     return bits;
 }
 
-DEVICE uint32_t pack_pair(__half, float first, float second)
+DEVICE uint32_t pack_operands(__half, float first, float second)
 {
     __half2_raw pair = __floats2half2_rn(first, second);
     uint32_t bits;
     memcpy(&bits, &pair, sizeof bits);
     return bits;
+}
+
+/* The same for results, which saturate. bfloat16 has the range of float32. */
+DEVICE uint32_t pack_pair(__nv_bfloat16 type, float first, float second)
+{
+    return pack_operands(type, first, second);
+}
+
+DEVICE uint32_t pack_pair(__half type, float first, float second)
+{
+    return pack_operands(type, saturate_half(first), saturate_half(second));
 }
 
 DEVICE uint32_t pack_pair(enum dtype dtype, float first, float second)
@@ -56,11 +74,12 @@ DEVICE uint32_t pack_pair(enum dtype dtype, float first, float second)
                                    : pack_pair(__half(), first, second);
 }
 
+/* cuBLASLt stores an infinity where our kernels saturate, so float16 saturates here too. */
 DEVICE float widen(enum dtype dtype, uint32_t bits)
 {
     __half_raw half;
     half.x = (unsigned short)bits;
-    return dtype == DTYPE_BFLOAT16 ? __uint_as_float(bits << 16) : __half2float(half);
+    return dtype == DTYPE_BFLOAT16 ? __uint_as_float(bits << 16) : saturate_half(__half2float(half));
 }
 
 /* WIDTH is VECTOR, which needs 16-byte alignment, or 1. The dtype is the same for a whole launch, so its

@@ -17,9 +17,7 @@ struct gpu_identity {
 void cuda_find_sharers(struct cuda_backend *cuda)
 {
     struct collectives *shards = collectives_job(cuda->options.collectives);
-    struct gpu_identity mine = {.uuid = cuda->properties.uuid};
-    for (const char *letter = getenv("NCCL_HOSTID"); letter && *letter; letter++)
-        mine.host = random_at(mine.host, (uint8_t)*letter);
+    struct gpu_identity mine = {cuda->properties.uuid, nccl_host_id()};
     struct gpu_identity *all = memory_new((size_t)shards->count, sizeof *all);
     shards->all_gather(shards, &mine, all, sizeof mine);
     for (int32_t rank = 0; rank < shards->count; rank++) {
@@ -48,41 +46,77 @@ static size_t sum_capacity(const struct cuda_backend *cuda)
     return piece_of(cuda, backend_largest_sum(&cuda->options)) * (size_t)cuda->options.collectives->count;
 }
 
-void cuda_exchange_start(struct cuda_backend *cuda, size_t largest_gather)
+/* A window that NCCL refuses leaves the group without a buffer, until the shards settle and start it anew. */
+static void start_sums(struct cuda_backend *cuda)
 {
     struct collectives *shards = cuda->options.collectives;
     size_t largest_sum = sum_capacity(cuda) * sizeof(float);
+    size_t bytes = largest_sum + (orders_sums(cuda) ? largest_sum / (size_t)shards->count : 0);
+    struct error reason;
+    cuda->nccl = nccl_group_create(shards, cuda_deadline_seconds(cuda), &reason);
+    cuda->has_window = cuda->nccl && cuda_may_use(cuda, VARIANT_WINDOW_SUM) && nccl_windows_are_sound(shards);
+    if (cuda->has_window && !nccl_group_make_window(cuda->nccl, shards, bytes, &reason))
+        cuda_replace(cuda, VARIANT_WINDOW_SUM, "%s", reason.message);
+    else if (!cuda->nccl ||
+             (!cuda->has_window && !nccl_group_make_buffer(cuda->nccl, shards, bytes, &reason)))
+        cuda_fail(cuda, "%s", reason.message);
+    if (orders_sums(cuda) && !cuda->inbox)
+        cuda->inbox = cuda_scratch(cuda, largest_sum, 1);
+}
+
+static void connect_shards(struct cuda_backend *cuda)
+{
+    struct collectives *shards = cuda->options.collectives;
+    cuda->through_host |= !cuda_may_use(cuda, VARIANT_NCCL);
     if (cuda->through_host) {
-        if (collectives_job(shards)->rank == 0)
-            log_warning(
-                "some shards share a GPU, so all exchange through host memory and use no CUDA graphs; for "
-                "speed, start no more shards on a host than it has GPUs");
-        cuda->host_exchange =
-            cuda_pinned(cuda, MAX(largest_sum, largest_gather * (size_t)(shards->count + 1)));
+        size_t gather = cuda->largest_gather * (size_t)(shards->count + 1);
+        cuda->host_exchange = cuda_pinned(cuda, MAX(sum_capacity(cuda) * sizeof(float), gather));
         return;
     }
-    struct error reason;
-    if (shards->count > 1) {
-        size_t own_terms = orders_sums(cuda) ? largest_sum / (size_t)shards->count : 0;
-        cuda->nccl = nccl_group_create(shards, largest_sum + own_terms, cuda_deadline_seconds(cuda), &reason);
-        if (!cuda->nccl)
-            cuda_fail(cuda, "%s", reason.message);
-    }
-    if (orders_sums(cuda))
-        cuda->inbox = cuda_scratch(cuda, largest_sum, 1);
+    if (shards->count > 1)
+        start_sums(cuda);
     if (shards->stage_count > 1 && cuda_shards_agree(cuda)) {
+        struct error reason;
         cuda->pipeline = nccl_group_create_pipeline(shards, cuda_deadline_seconds(cuda), &reason);
         if (!cuda->pipeline)
             cuda_fail(cuda, "%s", reason.message);
     }
 }
 
-void cuda_exchange_stop(struct cuda_backend *cuda)
+static void disconnect_shards(struct cuda_backend *cuda, bool abruptly)
 {
     if (cuda->pipeline)
-        nccl_group_destroy(cuda->pipeline, cuda->failed);
+        nccl_group_destroy(cuda->pipeline, abruptly);
     if (cuda->nccl)
-        nccl_group_destroy(cuda->nccl, cuda->failed);
+        nccl_group_destroy(cuda->nccl, abruptly);
+    cuda->pipeline = cuda->nccl = NULL;
+    cuda->has_window = false;
+}
+
+void cuda_exchange_start(struct cuda_backend *cuda)
+{
+    struct collectives *job = collectives_job(cuda->options.collectives);
+    if (cuda->through_host && job->rank == 0)
+        log_warning(
+            "some shards share a GPU, so all exchange through host memory and use no CUDA graphs; for "
+            "speed, start no more shards on a host than it has GPUs");
+    if (job->count > 1)
+        nccl_set_defaults(cuda->options.collectives);
+    connect_shards(cuda);
+}
+
+void cuda_exchange_restart(struct cuda_backend *cuda)
+{
+    cuda_wait_for_stream(cuda);
+    if (!cuda_shards_agree(cuda))
+        return;
+    disconnect_shards(cuda, true);
+    connect_shards(cuda);
+}
+
+void cuda_exchange_stop(struct cuda_backend *cuda)
+{
+    disconnect_shards(cuda, cuda->failed);
 }
 
 static void copy(struct cuda_backend *cuda, void *target, const void *source, size_t bytes,

@@ -71,6 +71,7 @@ struct expert_linear_arguments {
     int32_t pairs_per_input;
     int32_t tile_pairs;
     int32_t tile_count;
+    bool plain; /* leave the tensor cores out */
 };
 cudaError_t launch_expert_linear(const struct expert_linear_arguments *arguments, cudaStream_t stream);
 

@@ -202,7 +202,7 @@ cudaError_t launch_expert_linear(const expert_linear_arguments *arguments, cudaS
 {
     const expert_linear_arguments &call = *arguments;
     CHECK(call.tile_pairs == EXPERT_SMALL_TILE || call.tile_pairs == EXPERT_LARGE_TILE);
-    if (call.dtype == DTYPE_FLOAT32 || !fits_vectors(call.shape.inputs, call.in))
+    if (call.plain || call.dtype == DTYPE_FLOAT32 || !fits_vectors(call.shape.inputs, call.in))
         return launch(plain_expert_linear_kernel,
                       call.tile_count * DIVIDE_UP(call.shape.outputs, EXPERT_THREADS), EXPERT_THREADS, 0,
                       stream, call);

@@ -1,15 +1,15 @@
 /* Sends rows to their experts and back. A pair is one row with one of its experts: pair p belongs to row
  * p / per_token. The host never learns the routing, so a graph of these launches serves any batch. */
-#include "kernels/cuda/device.cuh"
 #include "kernels/cuda/expert_kernels.h"
+#include "kernels/cuda/ranking.cuh"
 
 constexpr int ROUTE_WARPS = 4;
 
-/* Orders logits as their bits, and equal ones by the lower expert. Never 0. */
+/* Orders logits as their bits, and equal ones by the lower expert. A NaN, whatever its bits, counts as infinity, so
+ * that no key is 0 or UINT64_MAX and every round finds an expert. Its row's shares are then NaNs. */
 DEVICE uint64_t rank_key(float logit, int expert)
 {
-    uint32_t bits = __float_as_uint(logit);
-    return (uint64_t)(bits >> 31 ? ~bits : bits | 0x80000000U) << 32 | (uint32_t)~expert;
+    return make_rank(isnan(logit) ? INFINITY : logit, expert);
 }
 
 /* A warp takes a row. Each round finds the best expert below the last one found. */
@@ -30,7 +30,7 @@ static __global__ void choose_experts_kernel(routing_arguments call)
             best = key < ceiling && key > best ? key : best;
         }
         ceiling = warp_reduce<WARP>(best, larger());
-        int expert = (int)~(uint32_t)ceiling;
+        int expert = rank_token(ceiling);
         peak = place == 0 ? logits[expert] : peak;
         total += expf(logits[expert] - peak);
         if (lane_index() == place % WARP)

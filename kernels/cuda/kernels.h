@@ -253,6 +253,7 @@ struct whole_attention_arguments {
     int32_t run_count;
     int32_t heads;
     int32_t head_size;
+    bool plain; /* leave the tensor cores out */
 };
 cudaError_t launch_whole_attention(const struct whole_attention_arguments *arguments, cudaStream_t stream);
 
@@ -306,6 +307,7 @@ struct ordered_linear_arguments {
     int32_t outputs;
     int32_t out_stride;
     int32_t multiprocessors;
+    bool plain; /* leave the tensor cores out */
 };
 /* A row's result has the same bits whatever the other rows. */
 cudaError_t launch_ordered_linear(const struct ordered_linear_arguments *arguments, cudaStream_t stream);

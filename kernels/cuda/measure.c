@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "comm/nccl/group.h"
+#include "common/log.h"
 #include "kernels/cuda/backend.h"
 
 enum {
@@ -13,9 +14,40 @@ void cuda_write_versions(char *text, size_t size)
 {
     int driver = 0;
     int nccl = nccl_library_version();
+    int blas = (int)cublasLtGetVersion();
     cudaDriverGetVersion(&driver);
-    snprintf(text, size, "driver for CUDA %d.%d, NCCL %d.%d.%d", driver / 1000, driver % 1000 / 10,
-             nccl / 10000, nccl / 100 % 100, nccl % 100);
+    snprintf(text, size, "built with CUDA %d.%d, driver for CUDA %d.%d, cuBLASLt %d.%d.%d, NCCL %d.%d.%d",
+             CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, driver / 1000, driver % 1000 / 10,
+             blas / 10000, blas / 100 % 100, blas % 100, nccl / 10000, nccl / 100 % 100, nccl % 100);
+}
+
+void cuda_write_topology(struct backend *backend, char *text, size_t size)
+{
+    const struct cuda_backend *cuda = cuda_of(backend);
+    const struct cudaDeviceProp *gpu = &cuda->properties;
+    struct error ignored;
+    int32_t count = cuda_count_devices(&ignored);
+    int own = cuda->options.collectives->seat % MAX(count, 1);
+    int peers = 0;
+    for (int other = 0; other < count; other++) {
+        int reaches = 0;
+        peers += other != own && cudaDeviceCanAccessPeer(&reaches, own, other) == cudaSuccess && reaches;
+    }
+    snprintf(text, size,
+             "compute capability %d.%d, %d multiprocessors, %s, at PCI %04x:%02x:%02x; peer access to %d of "
+             "%d other "
+             "GPUs; sums %s",
+             gpu->major, gpu->minor, gpu->multiProcessorCount, size_text(gpu->totalGlobalMem).text,
+             gpu->pciDomainID, gpu->pciBusID, gpu->pciDeviceID, peers, count - 1,
+             cuda->through_host ? "through host memory"
+             : cuda->has_window ? "by NCCL, in a symmetric window"
+             : cuda->nccl       ? "by NCCL"
+                                : "with no other");
+}
+
+const struct cuda_checks *cuda_list_checks(struct backend *backend)
+{
+    return &cuda_of(backend)->checks;
 }
 
 double cuda_copy_bandwidth(struct backend *backend, void *target, const void *source, size_t bytes)
@@ -29,26 +61,27 @@ double cuda_copy_bandwidth(struct backend *backend, void *target, const void *so
     return 2.0 * TIMED_CALLS * (double)bytes / cuda_timer_stop(cuda);
 }
 
-static void enqueue_sums(struct cuda_backend *cuda, float *values, size_t count, int calls)
+struct timed_sums {
+    float *values;
+    size_t count;
+};
+
+static void enqueue_sums(struct cuda_backend *cuda, void *context)
 {
+    const struct timed_sums *sums = context;
     enum dtype unused;
-    for (int i = 0; i < calls; i++)
-        cuda_sum_shards(cuda, values, count, &unused);
+    for (int i = 0; i < TIMED_CALLS; i++)
+        cuda_sum_shards(cuda, sums->values, sums->count, &unused);
 }
 
 /* In a graph, as in a decode step. Its first launch brings the shards into step. */
-static double time_graph_of_sums(struct cuda_backend *cuda, float *values, size_t count)
+static double time_graph_of_sums(struct cuda_backend *cuda, struct timed_sums *sums)
 {
-    cudaGraphExec_t graph = NULL;
-    cudaGraph_t recording = NULL;
-    CUDA_TRY(cuda, cudaStreamBeginCapture(cuda->stream, cudaStreamCaptureModeThreadLocal));
-    if (cuda->failed)
-        return 0;
-    enqueue_sums(cuda, values, count, TIMED_CALLS);
-    cuda_check(cuda, cudaStreamEndCapture(cuda->stream, &recording), "recording a CUDA graph");
-    CUDA_TRY(cuda, cudaGraphInstantiate(&graph, recording, 0));
-    if (recording)
-        cudaGraphDestroy(recording);
+    struct error refusal;
+    cudaGraphExec_t graph = cuda_capture(cuda, enqueue_sums, sums, &refusal);
+    if (!graph)
+        cuda_fail(cuda, "the all-reduce cannot be timed: %s", refusal.message);
+    cuda_shards_agree(cuda);
     CUDA_TRY(cuda, cudaGraphLaunch(graph, cuda->stream));
     cuda_timer_start(cuda);
     CUDA_TRY(cuda, cudaGraphLaunch(graph, cuda->stream));
@@ -64,13 +97,11 @@ bool cuda_time_sum(struct backend *backend, size_t count, double *seconds, struc
     *seconds = 0;
     if (!cuda->nccl)
         return true;
-    float *values = cuda_scratch(cuda, count, sizeof *values);
+    struct timed_sums sums = {cuda_scratch(cuda, count, sizeof(float)), count};
     if (cuda_shards_agree(cuda)) {
-        enqueue_sums(cuda, values, count, 1); /* peers connect at first use */
+        enqueue_sums(cuda, &sums); /* peers connect at first use */
         cuda_wait_for_stream(cuda);
-        *seconds = time_graph_of_sums(cuda, values, count);
+        *seconds = time_graph_of_sums(cuda, &sums);
     }
-    if (!cuda_shards_agree(cuda))
-        *error = cuda->failure;
-    return !cuda->failed;
+    return cuda_report(cuda, error);
 }

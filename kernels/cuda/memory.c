@@ -31,13 +31,18 @@ void *cuda_scratch(struct cuda_backend *cuda, size_t count, size_t size)
     return block;
 }
 
+void cuda_release(struct cuda_backend *cuda, struct growing_scratch *scratch)
+{
+    if (scratch->data && cuda_wait_for_stream(cuda))
+        CUDA_TRY(cuda, cudaFree(scratch->data));
+    *scratch = (struct growing_scratch){0};
+}
+
 bool cuda_grow(struct cuda_backend *cuda, struct growing_scratch *scratch, size_t bytes)
 {
     if (bytes <= scratch->bytes)
         return true;
-    if (scratch->data && cuda_wait_for_stream(cuda))
-        CUDA_TRY(cuda, cudaFree(scratch->data));
-    *scratch = (struct growing_scratch){0};
+    cuda_release(cuda, scratch);
     cudaError_t status = cudaMalloc(&scratch->data, bytes);
     if (status == cudaErrorMemoryAllocation || !cuda_check(cuda, status, "cudaMalloc"))
         return false;
@@ -279,7 +284,7 @@ struct kv_pool *cuda_kv_pool_create(struct backend *backend, int32_t layers, int
     if (!data)
         return NULL;
     struct kv_pool *pool = memory_new(1, sizeof *pool);
-    *pool = (struct kv_pool){.data = data, .layer_bytes = layer_bytes, .layers = layers};
+    *pool = (struct kv_pool){.data = data, .layer_bytes = layer_bytes, .layers = layers, .pages = pages};
     ARRAY_PUSH(&cuda_of(backend)->pools, pool);
     return pool;
 }

@@ -61,7 +61,7 @@ void *cuda_allocate_expert(struct cuda_backend *cuda, bool gated, size_t bytes)
 static struct weight_shape shape_by_inputs(const struct weight *weight)
 {
     struct weight_shape shape = weight->matrix.shape;
-    shape.inputs = weight->sources ? weight->source_width : shape.inputs;
+    shape.inputs = weight_input_width(weight);
     return shape;
 }
 
@@ -102,7 +102,8 @@ static void route(struct cuda_backend *cuda, int32_t rows, const void *in, const
                                               .pairs = rows,
                                               .pairs_per_input = 1,
                                               .tile_pairs = EXPERT_SMALL_TILE,
-                                              .tile_count = DIVIDE_UP(rows, EXPERT_SMALL_TILE)};
+                                              .tile_count = DIVIDE_UP(rows, EXPERT_SMALL_TILE),
+                                              .plain = !cuda_may_use(cuda, VARIANT_EXPERT_PRODUCT)};
     CUDA_TRY(cuda, launch_expert_linear(&product, cuda->stream));
     cuda->routed.rows = rows;
     CUDA_TRY(cuda, launch_routing(&cuda->routed, cuda->stream));
@@ -128,7 +129,8 @@ void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, con
                                               .pairs = rows * routing.per_token,
                                               .pairs_per_input = routing.per_token,
                                               .tile_pairs = expert_tile_pairs(rows, routing),
-                                              .tile_count = expert_most_tiles(rows, routing)};
+                                              .tile_count = expert_most_tiles(rows, routing),
+                                              .plain = !cuda_may_use(cuda, VARIANT_EXPERT_PRODUCT)};
     CUDA_TRY(cuda, launch_expert_linear(&product, cuda->stream));
     product.weights += routing.experts;
     product.in = cuda->expert_gated;

@@ -148,12 +148,12 @@ void cuda_attention(struct backend *backend, const struct batch *batch, const vo
                                             .rule = rule,
                                             .tile_count = cuda->step.tile_count,
                                             .part_count = cuda->step.part_count};
-    if (attention_uses_tensor_cores(arguments.dtype, arguments.heads.head_size)) {
+    if (cuda_uses_prefill_kernel(cuda))
         CUDA_TRY(cuda, launch_prefill_attention(&arguments, cuda->stream));
-        CUDA_TRY(cuda, launch_decode_attention(&arguments, cuda->stream));
-    } else {
+    else
         CUDA_TRY(cuda, launch_general_attention(&arguments, cuda->stream));
-    }
+    if (cuda_uses_decode_kernel(cuda))
+        CUDA_TRY(cuda, launch_decode_attention(&arguments, cuda->stream));
 }
 
 void cuda_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,
@@ -169,7 +169,8 @@ void cuda_whole_attention(struct backend *backend, const struct batch *batch, co
                                                   .rows = batch->row_count,
                                                   .run_count = batch->run_count,
                                                   .heads = heads->queries.count,
-                                                  .head_size = heads->head_size};
+                                                  .head_size = heads->head_size,
+                                                  .plain = !cuda_may_use(cuda, VARIANT_WHOLE_ATTENTION)};
     CUDA_TRY(cuda, launch_whole_attention(&arguments, cuda->stream));
 }
 

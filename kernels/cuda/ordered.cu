@@ -174,7 +174,7 @@ static cudaError_t launch_tiled(const ordered_linear_arguments &call, cudaStream
 cudaError_t launch_ordered_linear(const ordered_linear_arguments *arguments, cudaStream_t stream)
 {
     const ordered_linear_arguments &call = *arguments;
-    if (call.dtype == DTYPE_FLOAT32 || !fits_vectors(call.inputs, call.in, call.weight))
+    if (call.plain || call.dtype == DTYPE_FLOAT32 || !fits_vectors(call.inputs, call.in, call.weight))
         return launch(plain_linear_kernel, dim3(DIVIDE_UP(call.rows, WARP), DIVIDE_UP(call.outputs, WARP)),
                       ORDERED_THREADS, sizeof(plain_shared), stream, call);
     return is_filled<large_tiling>(call)    ? launch_tiled<large_tiling>(call, stream)

@@ -76,5 +76,8 @@ const struct cuda_plugin trireme_cuda_plugin = {
     .create = cuda_create,
     .copy_bandwidth = cuda_copy_bandwidth,
     .time_sum = cuda_time_sum,
+    .stress_exchange = cuda_stress_exchange,
     .write_versions = cuda_write_versions,
+    .write_topology = cuda_write_topology,
+    .list_checks = cuda_list_checks,
 };

@@ -13,6 +13,7 @@
 
 enum {
     CUDA_MAX_DEVICES = 64,
+    CUDA_MAX_CHECKS = 16,
     CUDA_SLICE_BYTES = 2 << 20, /* of an upload */
     /* From this many values a sum is bound by bandwidth, and a bfloat16 model sends it in bfloat16. */
     CUDA_NARROW_SUM_COUNT = 1 << 18,
@@ -28,6 +29,15 @@ struct cuda_devices {
         int capability;          /* the major number */
     } memory[CUDA_MAX_DEVICES];
     char names[CUDA_MAX_DEVICES][64];
+};
+
+/* The parts of the start-up check that have run. */
+struct cuda_checks {
+    int32_t count;
+    struct {
+        const char *name; /* static */
+        double seconds;
+    } items[CUDA_MAX_CHECKS];
 };
 
 /* What cuBLAS's manual recommends for a compute capability. */
@@ -68,8 +78,15 @@ struct cuda_plugin {
     double (*copy_bandwidth)(struct backend *backend, void *target, const void *source, size_t bytes);
     /* One sum of `count` values over the shards; 0 seconds where NCCL is not used. Collective. */
     bool (*time_sum)(struct backend *backend, size_t count, double *seconds, struct error *error);
-    /* Those of the driver and of NCCL, for people. */
+    /* Makes at least so many sums eagerly and as many in a graph, each after a seeded delay on each shard,
+     * with gathers and sends between stages. Fails on a wrong value, and replaces nothing. Collective. */
+    bool (*stress_exchange)(struct backend *backend, int32_t sums, uint32_t most_nanoseconds,
+                            struct error *error);
+    /* These two are for people: the versions of the driver and the libraries, and a shard's GPU among the
+     * others. */
     void (*write_versions)(char *text, size_t size);
+    void (*write_topology)(struct backend *backend, char *text, size_t size);
+    const struct cuda_checks *(*list_checks)(struct backend *backend);
 };
 
 extern const struct cuda_plugin trireme_cuda_plugin __attribute__((visibility("default")));

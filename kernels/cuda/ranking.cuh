@@ -1,4 +1,4 @@
-/* Floats and (value, token) pairs as unsigned integers that sort the same way, for the sampling kernels. */
+/* Floats and (value, token) pairs as unsigned integers that sort the same way, for sampling and routing. */
 #pragma once
 
 #include "kernels/cuda/device.cuh"

@@ -131,7 +131,9 @@ static void run_pass(struct cuda_backend *cuda, struct sampling_pass pass, const
 void cuda_sample(struct backend *backend, const struct batch *batch, const float *logits)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    if (batch->draw_count == 0)
+    if (cuda->recording)
+        cuda->graphs.logits = logits;
+    if (cuda->recording || batch->draw_count == 0)
         return;
     struct sampling_pass pass = {.draws = batch->draws,
                                  .samples = cuda->samples,

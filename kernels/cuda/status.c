@@ -26,6 +26,16 @@ void cuda_fail(struct cuda_backend *cuda, const char *format, ...)
     error_prefix(&cuda->failure, "%s", cuda->base.device);
 }
 
+bool cuda_forgive(struct cuda_backend *cuda, struct error *reason)
+{
+    if (!cuda->failed || cuda->is_beyond_repair)
+        return false;
+    *reason = cuda->failure;
+    cuda->failed = false;
+    cuda->failure = (struct error){""};
+    return true;
+}
+
 bool cuda_check(struct cuda_backend *cuda, cudaError_t status, const char *call)
 {
     if (status == cudaErrorNoKernelImageForDevice)
@@ -42,7 +52,7 @@ bool cuda_check(struct cuda_backend *cuda, cudaError_t status, const char *call)
 double cuda_deadline_seconds(const struct cuda_backend *cuda)
 {
     if (cuda->submitted == 0)
-        return DEFAULT_DEADLINE_SECONDS;
+        return cuda->options.start_timeout > 0 ? cuda->options.start_timeout : DEFAULT_DEADLINE_SECONDS;
     if (cuda->options.collectives->stage_count > 1)
         return INFINITY;
     return cuda->options.step_timeout > 0 ? cuda->options.step_timeout : DEFAULT_DEADLINE_SECONDS;
@@ -97,6 +107,7 @@ enum step_state cuda_poll(struct cuda_backend *cuda, cudaEvent_t event, double s
     else if (clock_seconds() - MAX(started, cuda->progressed_at) > cuda_deadline_seconds(cuda))
         cuda_fail(cuda, "the GPU made no progress for %g s; another shard may be gone, so see their logs",
                   cuda_deadline_seconds(cuda));
+    cuda->is_beyond_repair = cuda->failed;
     if (cuda->failed)
         return STEP_FAILED;
     return status == cudaSuccess ? STEP_DONE : STEP_RUNNING;
@@ -142,5 +153,13 @@ bool cuda_shards_agree(struct cuda_backend *cuda)
             cuda_fail(cuda, "shard %d failed: %s", rank, failures[rank].message);
     }
     free(failures);
+    cuda->is_beyond_repair = cuda->failed;
+    return !cuda->failed;
+}
+
+bool cuda_report(struct cuda_backend *cuda, struct error *error)
+{
+    if (!cuda_shards_agree(cuda))
+        *error = cuda->failure;
     return !cuda->failed;
 }

@@ -77,22 +77,28 @@ static bool uses_tensor_cores(const struct cuda_backend *cuda)
     return attention_uses_tensor_cores(cuda->base.activation_dtype, cuda->options.heads.head_size);
 }
 
-/* It sums in another order than the prefill kernel does, and in one that depends on the other runs. */
-static bool uses_decode_kernel(const struct cuda_backend *cuda)
+bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda)
 {
-    return uses_tensor_cores(cuda) && !cuda->options.deterministic;
+    return uses_tensor_cores(cuda) && cuda_may_use(cuda, VARIANT_PREFILL_ATTENTION);
+}
+
+/* It sums in another order than the prefill kernel does, and in one that depends on the other runs. */
+bool cuda_uses_decode_kernel(const struct cuda_backend *cuda)
+{
+    return uses_tensor_cores(cuda) && !cuda->options.deterministic &&
+           cuda_may_use(cuda, VARIANT_DECODE_ATTENTION);
 }
 
 static bool is_decode(const struct cuda_backend *cuda, const struct batch_run *run)
 {
-    return run->row_count == 1 && uses_decode_kernel(cuda);
+    return run->row_count == 1 && cuda_uses_decode_kernel(cuda);
 }
 
 /* Returns how many there are, and writes them unless `tiles` is NULL. A run's last tile has the most keys,
  * and goes first so that short ones fill the end of the launch. */
 static int32_t list_tiles(const struct cuda_backend *cuda, const struct batch *batch, struct batch_run *tiles)
 {
-    int32_t tile_rows = uses_tensor_cores(cuda) ? attention_tile_rows(cuda->options.heads) : 1;
+    int32_t tile_rows = cuda_uses_prefill_kernel(cuda) ? attention_tile_rows(cuda->options.heads) : 1;
     int32_t count = 0;
     for (int32_t i = 0; i < batch->run_count; i++) {
         const struct batch_run *run = &batch->runs[i];
@@ -221,7 +227,7 @@ size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int3
                                       .pools = batch->pool_count,
                                       .vectors = batch->vector_count,
                                       .typed_rows = batch->token_types ? batch->row_count : 0};
-    else if (uses_decode_kernel(cuda))
+    else if (cuda_uses_decode_kernel(cuda))
         counts.parts = bucket + cuda_part_target(cuda);
     else
         counts.tiles = bucket;

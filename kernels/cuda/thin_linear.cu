@@ -50,7 +50,7 @@ DEVICE uint32_t weight_pair(uint4 codes, int index, group_scale group)
     constexpr int WORD_CODES = 32 / code_bits(FORMAT);
     const uint32_t words[4] = {codes.x, codes.y, codes.z, codes.w};
     uint32_t word = words[index / WORD_CODES];
-    return pack_pair(Element(), dequantize(FORMAT, word, index % WORD_CODES, group),
+    return pack_operands(Element(), dequantize(FORMAT, word, index % WORD_CODES, group),
                      dequantize(FORMAT, word, index % WORD_CODES + 1, group));
 }
 

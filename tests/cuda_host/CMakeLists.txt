@@ -33,9 +33,12 @@ foreach(kernel ${TRIREME_CUDA_KERNELS})
     endif()
 endforeach()
 
+add_library(start_check_setting OBJECT start_check_setting.cpp)
+target_link_libraries(start_check_setting PRIVATE trireme_cuda_doubles)
+
 # A plug-in. Its own SOURCES take the place of the libraries' members that define the same functions.
 function(harness_plugin name)
-    add_library(${name} MODULE ${ARGN})
+    add_library(${name} MODULE ${ARGN} $<TARGET_OBJECTS:start_check_setting> $<TARGET_OBJECTS:trireme_nccl>)
     target_link_libraries(${name} PRIVATE trireme_cuda_backend trireme_cuda_host_kernels)
     target_link_options(${name} PRIVATE ${TRIREME_CUDA_LINK_OPTIONS})
     set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

@@ -4,6 +4,7 @@
 #include "kernels/cuda/attention_general.cu"
 #include "kernels/cuda/attention_prefill.cu"
 #include "kernels/cuda/attention_whole.cu"
+#include "kernels/cuda/check_kernels.cu"
 #include "kernels/cuda/expert_linear.cu"
 #include "kernels/cuda/expert_routing.cu"
 #include "kernels/cuda/lora.cu"

@@ -1,6 +1,10 @@
 /* The double of cuBLASLt. It multiplies column-major matrices, and holds the caller to what it told the
  * heuristic: the shape, the alignment and the workspace. FP8 is held to the manual's rules for the imitated
- * GPU. */
+ * GPU.
+ *
+ * TRIREME_HARNESS_BLAS_FAULT=no_algorithms makes the heuristic fail, =refusal makes every product fail, and
+ * =odd_refusal only those of a row count that is no power of two. With =wrong, products leave out half their
+ * inputs. */
 #include <cublasLt.h>
 
 #include <algorithm>
@@ -162,6 +166,7 @@ void multiply(const algorithm &chosen, const operation &form, float alpha, const
 {
     size_t k = chosen.k;
     size_t split = chosen.rounds_halfway ? k / 2 : 0;
+    bool is_wrong = has_fault("BLAS", "wrong");
     std::vector<float> left(k);
     std::vector<float> right(k * chosen.n);
     for (size_t column = 0; column < (size_t)chosen.n; column++)
@@ -171,7 +176,8 @@ void multiply(const algorithm &chosen, const operation &form, float alpha, const
         for (size_t column = 0; column < (size_t)chosen.n; column++) {
             size_t index = column * d_layout.stride + row;
             float scale = chosen.vector_scales ? alpha * form.scales[0][row] * form.scales[1][column] : alpha;
-            float sum = scale * dot(&left[split], &right[column * k + split], k - split);
+            float sum =
+                scale * dot(&left[split], &right[column * k + split], (k - split) / (is_wrong ? 2 : 1));
             if (split > 0) {
                 dtype_store(d, d_layout.type, index, scale * dot(left.data(), &right[column * k], split));
                 sum += dtype_load(d, d_layout.type, index);
@@ -204,7 +210,7 @@ size_t cublasLtGetVersion()
 
 const char *cublasLtGetStatusString(cublasStatus_t status)
 {
-    return status == CUBLAS_STATUS_SUCCESS ? "success" : "failure";
+    return status == CUBLAS_STATUS_SUCCESS ? "success" : "the requested functionality is not supported";
 }
 
 cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t matLayout, size_t, cudaDataType type,
@@ -279,7 +285,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
 {
     algorithm found = check_problem(operationDesc, read<layout>(Adesc), read<layout>(Bdesc),
                                     read<layout>(Cdesc), read<layout>(Ddesc));
-    if (found.in_type == DTYPE_FP8 && setting("TRIREME_HARNESS_NO_FP8_ALGORITHMS", 0))
+    if (has_fault("BLAS", "no_algorithms") ||
+        (found.in_type == DTYPE_FP8 && setting("TRIREME_HARNESS_NO_FP8_ALGORITHMS", 0)))
         return CUBLAS_STATUS_NOT_SUPPORTED;
     found.promised = read<::preference>(preference);
     found.rounds_halfway = (found.promised.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0;
@@ -325,6 +332,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
                 "cuBLASLt's matrix %c is misaligned for what the heuristic was told", 'A' + i);
     }
     REQUIRE(*(const float *)beta == 0, "a beta other than 0 has no double");
+    if (has_fault("BLAS", "refusal") ||
+        (has_fault("BLAS", "odd_refusal") && __builtin_popcount(problem.n) > 1))
+        return CUBLAS_STATUS_NOT_SUPPORTED;
     trace(problem.in_type != DTYPE_FP8 ? "a cuBLASLt product"
           : problem.vector_scales      ? "an FP8 product with scales"
                                        : "an FP8 product without scales");

@@ -1,10 +1,11 @@
 /* Checks the CUDA back end's sums and gathers across the ranks of an MPI job, eagerly and in graphs, against
  * values that every rank can work out alone. It runs on the harness and on real GPUs alike.
  *
- *     mpirun -np N check_exchange [stall|error|slow]
+ *     mpirun -np N check_exchange [SUMS | stall | error | slow | stall_at_start]
  *
- * With an argument, the harness's NCCL behaves that way after warm-up. The back end must report a failure,
- * and must not take slowness for one. */
+ * SUMS more follow, eagerly and as many in graphs, with each rank delayed at random. With a word, the
+ * harness's NCCL behaves that way, after warm-up unless it says otherwise. The back end must report a
+ * failure, and must not take slowness for one. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,7 +20,8 @@ enum {
     MAX_ROWS = 256, /* so many are summed in bfloat16 */
     SLOTS = 4,
     SHARD_TOKENS = 8,
-    SLOW_SUMS = 15, /* which the harness makes last longer than a step's deadline */
+    LONGEST_DELAY_NANOSECONDS = 50000, /* several times what a small sum takes */
+    SLOW_SUMS = 15,                    /* which the harness makes last longer than a step's deadline */
 };
 
 struct model {
@@ -178,6 +180,11 @@ static void check_slowness(struct model *model)
 
 int main(int count, char **arguments)
 {
+    int32_t sums = count > 1 ? (int32_t)strtol(arguments[1], NULL, 10) : 0;
+    const char *fault = count > 1 && sums == 0 ? arguments[1] : NULL;
+    bool stalls_at_start = fault && strcmp(fault, "stall_at_start") == 0;
+    if (stalls_at_start)
+        setenv("TRIREME_HARNESS_NCCL_FAULT", fault, 1);
     struct model model = {.shards = group_join()};
     struct range *vocabulary = memory_new((size_t)model.shards->count, sizeof *vocabulary);
     for (int32_t rank = 0; rank < model.shards->count; rank++)
@@ -185,7 +192,8 @@ int main(int count, char **arguments)
     struct backend_options options = {.collectives = model.shards,
                                       .checkpoint_dtype = DTYPE_BFLOAT16,
                                       .memory_utilization = 0.9,
-                                      .step_timeout = count > 1 ? 1 : 30,
+                                      .step_timeout = fault ? 1 : 30,
+                                      .start_timeout = stalls_at_start ? 1 : 0,
                                       .max_rows = MAX_ROWS,
                                       .max_slots = SLOTS,
                                       .max_context = MAX_ROWS,
@@ -197,14 +205,19 @@ int main(int count, char **arguments)
     require(plugin && (model.backend = plugin->create(&options, &error)), error.message);
     build_model(&model);
     require(model.backend->ops->prepare(model.backend, forward, &model, &error), error.message);
+    require(model.backend->ops->record(model.backend, forward, &model, &error), error.message);
+    require(model.backend->replaced.count == 0, model.backend->replaced.items[0].reason);
 
     const int32_t rows[] = {1, 3, 4, 1, 3, 37, MAX_ROWS, 3, 2, 3};
     for (int32_t step = 0; step < (int32_t)COUNT_OF(rows); step++)
         check_step(&model, step, rows[step], step % 3 == 2);
-    if (count > 1 && strcmp(arguments[1], "slow") == 0)
+    if (sums > 0)
+        require(plugin->stress_exchange(model.backend, sums, LONGEST_DELAY_NANOSECONDS, &error),
+                error.message);
+    else if (fault && strcmp(fault, "slow") == 0)
         check_slowness(&model);
-    else if (count > 1)
-        check_failure(&model, arguments[1]);
+    else if (fault)
+        check_failure(&model, fault);
     printf("rank %d on %s: sums and draws are right\n", model.shards->rank, model.backend->device);
 
     model.backend->ops->destroy(model.backend);

@@ -1,12 +1,14 @@
 /* The double of the runtime's devices and memory. A device allocation is a mapping of its own, which starts
  * as NaNs, has a guard on both sides, and is unreadable whenever the device is not running. */
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <string>
 
 #include "common/numbers.h"
 #include "tests/cuda_host/harness.h"
@@ -32,7 +34,8 @@ static size_t total_bytes()
 /* The TRIREME_HARNESS_DEVICES that there are, as CUDA_VISIBLE_DEVICES shows them. Gives -1 past the last. */
 static int physical_device(int ordinal)
 {
-    int count = (int)setting("TRIREME_HARNESS_DEVICES", 4);
+    const char *unplugged = getenv("TRIREME_HARNESS_UNPLUGGED");
+    int count = unplugged && access(unplugged, F_OK) == 0 ? 0 : (int)setting("TRIREME_HARNESS_DEVICES", 4);
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
     if (!list)
         return ordinal < count ? ordinal : -1;
@@ -51,6 +54,13 @@ int current_device()
 {
     REQUIRE(selected_device >= 0, "the device is used before cudaSetDevice");
     return selected_device;
+}
+
+uint64_t host_number()
+{
+    char name[72] = "";
+    gethostname(name, sizeof name - 1);
+    return std::hash<std::string>()(name);
 }
 
 static char *first_page(const char *block)
@@ -167,7 +177,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device)
         return cudaErrorInvalidDevice;
     *prop = {};
     snprintf(prop->name, sizeof prop->name, "host harness, not a GPU");
-    prop->uuid.bytes[0] = (char)(1 + physical_device(device));
+    const uint64_t uuid[] = {host_number(), (uint64_t)physical_device(device)};
+    memcpy(prop->uuid.bytes, uuid, sizeof uuid);
+    prop->pciBusID = 1 + physical_device(device);
     prop->totalGlobalMem = total_bytes();
     prop->major = (int)setting("TRIREME_HARNESS_CAPABILITY", 8);
     prop->minor = (int)setting("TRIREME_HARNESS_MINOR", prop->major == 8 ? 6 : 0);
@@ -182,6 +194,13 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attr, int device)
     cudaError_t status = cudaGetDeviceProperties(&properties, device);
     *value = properties.major;
     return status;
+}
+
+cudaError_t cudaDeviceCanAccessPeer(int *canAccessPeer, int device, int peerDevice)
+{
+    *canAccessPeer = device != peerDevice;
+    return physical_device(device) < 0 || physical_device(peerDevice) < 0 ? cudaErrorInvalidDevice
+                                                                          : cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
@@ -235,6 +254,8 @@ const char *cudaGetErrorString(cudaError_t error)
         return "invalid device ordinal";
     case cudaErrorMemoryAllocation:
         return "out of memory";
+    case cudaErrorStreamCaptureInvalidated:
+        return "operation failed due to a previous error during capture";
     default:
         return "unknown error";
     }

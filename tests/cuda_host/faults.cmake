@@ -1,4 +1,4 @@
-# Plug-ins with one fault planted in each, for tests/e2e/test_cuda_harness.py to catch. Each is the harness
+# Plug-ins with one fault planted in each, for the tests to catch. Each is the harness
 # plug-in with one source file of kernels/cuda/ compiled again, after one replacement in that file or a header.
 
 function(plant_fault name unit changed sound faulty)
@@ -30,8 +30,17 @@ plant_fault(wrong_fragment thin_linear.cu thin_linear.cu
     "{top[i].x, bottom[i].x, top[i].y, bottom[i].y}" "{top[i].x, top[i].y, bottom[i].x, bottom[i].y}")
 plant_fault(overrun sampling.c sampling.c
     "cuda_scratch(cuda, draws, sizeof(int32_t))" "cuda_scratch(cuda, draws - 1, sizeof(int32_t))")
-plant_fault(stale_pointer steps.c steps.c
-    "    cuda->graph_forward(cuda->graph_model"
-    "    upload_input(cuda, cuda->buffers[cuda->submitted % 2].input, 16);\n    cuda->graph_forward(cuda->graph_model")
+plant_fault(stale_pointer graphs.c graphs.c
+    "    cuda->graphs.forward(cuda->graphs.model"
+    "    cudaMemcpyAsync(cuda->step_input, cuda->buffers[0].input, 16, cudaMemcpyHostToDevice, cuda->stream);\n    cuda->graphs.forward(cuda->graphs.model")
 plant_fault(skipped_collective exchange.c exchange.c
     "shards->count == 1 || count == 0" "shards->count == 1 || count == 0 || shards->rank == 1")
+
+# These give wrong values and break no rule, so only the start-up check stands between them and a user.
+plant_fault(decode_attention attention_decode.cu attention_decode.cu
+    "total = total * decay + weight;" "total = total + weight;")
+plant_fault(prefill_attention attention_prefill.cu attention_prefill.cu
+    "slice.query_count > first_packed + row;" "slice.query_count > first_packed + row + slice.query_count;")
+plant_fault(expert_product expert_linear.cu expert_linear.cu
+    "if (group * 8 >= pairs)" "if (group * 8 >= MIN(pairs, 16))")
+plant_fault(rope rope.cu rope.cu "cosine.at[i] + low.at[i]" "cosine.at[i] - low.at[i]")

@@ -23,6 +23,9 @@ constexpr int MAX_BLOCK_THREADS = 1024;
 /* Repeated, this byte is a NaN in every float format. */
 constexpr int POISON = 0xFF;
 
+/* What a GPU's arithmetic gives for every NaN. The host's has another sign and payload. */
+constexpr uint32_t GPU_NAN = 0x7FFFFFFF;
+
 /* As dtype_load, but fast enough for the inner loops. */
 inline float widen_float16(uint16_t half)
 {
@@ -38,8 +41,12 @@ inline float widen_float16(uint16_t half)
 #define REQUIRE(condition, ...) ((condition) ? (void)0 : harness::violation(__VA_ARGS__))
 
 uint64_t setting(const char *name, uint64_t otherwise);
+/* Whether TRIREME_HARNESS_<library>_FAULT names this fault, and TRIREME_HARNESS_FAULTY_RANK no other MPI
+ * rank. */
+bool has_fault(const char *library, const char *fault);
 uint64_t next_random();
-/* With TRIREME_HARNESS_TRACE=1, prints each kind of event the first time, so a test can tell what ran. */
+/* With TRIREME_HARNESS_TRACE=1, prints each kind of event the first time, so a test can tell what ran. With
+ * 2, every time. */
 void trace(const char *event);
 /* Makes AddressSanitizer, if it is there, report or allow accesses to a range. */
 void forbid(const void *start, size_t bytes);
@@ -48,6 +55,8 @@ void permit(const void *start, size_t bytes);
 /* device.cpp */
 
 int current_device();
+/* Differs between the hosts that tests make. */
+uint64_t host_number();
 void *allocate_device(size_t bytes);
 void free_device(void *pointer);
 bool is_device(const void *start, size_t bytes);
@@ -66,15 +75,16 @@ struct device_access {
 struct work {
     std::function<bool()> run; /* false: stuck, like a collective whose peer is gone */
     bool is_collective = false;
+    bool is_kernel = false;
+    std::function<void()> spoil = nullptr; /* called if the capture that holds it fails */
 };
 
 void enqueue(cudaStream_t stream, work item);
+/* For a kernel that is launched to overlap the kernel before it, and does not wait for that one. */
+void enqueue_overlapping(cudaStream_t stream, work item);
 bool is_capturing(cudaStream_t stream);
 void require_no_capture(const char *call);
 void synchronize_device(const char *call);
-
-/* nccl.cpp. While a non-blocking call is in progress, its stream must be left alone. */
-extern cudaStream_t stream_held_by_nccl;
 
 /* threads.cpp */
 

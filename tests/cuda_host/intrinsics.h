@@ -13,12 +13,16 @@
 #include <type_traits>
 #include <utility>
 
+#include "tests/cuda_host/harness.h"
+
 #define DEVICE static inline
 #define UNROLL
 #define __launch_bounds__(...)
 /* The harness could neither poison nor bound a static shared variable. */
 #undef __shared__
 #define __shared__ use_shared_memory_from_platform_cuh_instead
+
+using std::isnan;
 
 extern uint3 threadIdx;
 extern uint3 blockIdx;
@@ -97,11 +101,17 @@ DEVICE uint32_t atomicInc(uint32_t *target, uint32_t last)
     return std::exchange(*target, *target >= last ? 0 : *target + 1);
 }
 
+/* Only here can a NaN's bits become a rank or an index, so here it becomes the NaN that a GPU would have
+ * made. */
 DEVICE uint32_t __float_as_uint(float value)
 {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
-    return bits;
+    return std::isnan(value) ? harness::GPU_NAN : bits;
+}
+
+DEVICE void __nanosleep(unsigned)
+{
 }
 
 DEVICE float __uint_as_float(uint32_t bits)

@@ -1,10 +1,10 @@
 /* The double of NCCL, over MPI. Before each collective moves data, the ranks compare what they were asked
- * for, and a send waits for its receive. TRIREME_HARNESS_NCCL_FAULT=stall or =error makes them hang, without
- * or with an asynchronous error, and =slow makes each take a while. */
+ * for, and a send waits for its receive. docs/gpu.md lists the values of TRIREME_HARNESS_NCCL_FAULT. */
 #define OMPI_SKIP_MPICXX
 #include <mpi.h>
 #include <nccl.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <map>
@@ -19,13 +19,13 @@
 
 using namespace harness;
 
-cudaStream_t harness::stream_held_by_nccl = nullptr;
-
 namespace
 {
 
 constexpr double PATIENCE_SECONDS = 120;
 constexpr double SLOW_SECONDS = 0.1;
+/* Before this version, a kernel for a symmetric window does not wait for the kernel before it. */
+constexpr int WINDOWS_WAIT_SINCE = 23007;
 
 enum collective_kind {
     REGISTER,
@@ -45,6 +45,7 @@ struct group {
     int rank = 0;
     int size = 0;
     bool aborted = false;
+    bool spoiled = false; /* by a capture that failed */
     ncclResult_t state = ncclSuccess;
 };
 
@@ -156,12 +157,18 @@ MPI_Comm assemble(const ncclUniqueId &id, int count, int rank)
 /* Whether TRIREME_HARNESS_NCCL_FAULT holds up a call that was first tried at `first_try`. */
 bool is_held_up(group &ranks, double first_try)
 {
-    const char *fault = getenv("TRIREME_HARNESS_NCCL_FAULT");
-    if (fault && strcmp(fault, "slow") == 0)
+    if (has_fault("NCCL", "slow"))
         return clock_seconds() - first_try < SLOW_SECONDS;
-    if (fault && strcmp(fault, "error") == 0)
+    if (has_fault("NCCL", "crash"))
+        abort();
+    if (has_fault("NCCL", "error"))
         ranks.state = ncclRemoteError;
-    return fault != nullptr;
+    return has_fault("NCCL", "error") || has_fault("NCCL", "stall");
+}
+
+int library_version()
+{
+    return (int)setting("TRIREME_HARNESS_NCCL_VERSION", WINDOWS_WAIT_SINCE);
 }
 
 void require_same_call(const group &ranks, const signature &mine)
@@ -195,6 +202,8 @@ void sum(const group &ranks, const void *source, void *target, size_t count, dty
             total = dtype_load(target, type, i);
         }
     }
+    if (has_fault("NCCL", "wrong_sum"))
+        dtype_store(target, type, count - 1, dtype_load(target, type, count - 1) + 1);
 }
 
 } // namespace
@@ -202,18 +211,23 @@ void sum(const group &ranks, const void *source, void *target, size_t count, dty
 struct ncclComm {
     std::shared_ptr<group> ranks = std::make_shared<group>();
     int device = current_device();
-    int polls_left = 0; /* until the last call is no longer in progress */
+    bool spans_hosts = false;
     std::set<int64_t> connected;
     const char *window = nullptr;
     size_t window_bytes = 0;
 };
 
-static ncclResult_t begin_call(ncclComm_t comm)
+static void require_usable(ncclComm_t comm)
 {
-    REQUIRE(comm->polls_left == 0, "NCCL is called while its last call is in progress");
     REQUIRE(comm->device == current_device(), "an NCCL communicator is used on another device");
-    comm->polls_left = 2;
-    return ncclInProgress;
+    REQUIRE(!comm->ranks->spoiled, "a communicator is used after a capture of its collectives has failed");
+}
+
+/* NCCL reads a variable once, so what is set after the first communicator does not count. */
+static bool registers_captured_buffers()
+{
+    static const bool registers = setting("NCCL_GRAPH_REGISTER", 1) != 0;
+    return registers;
 }
 
 static ncclResult_t enqueue_collective(ncclComm_t comm, cudaStream_t stream, signature call,
@@ -221,7 +235,10 @@ static ncclResult_t enqueue_collective(ncclComm_t comm, cudaStream_t stream, sig
                                        const std::function<void(const group &)> &move_data)
 {
     REQUIRE(group_depth == 0, "a collective inside a group has no double");
+    require_usable(comm);
     call.captured = is_capturing(stream);
+    REQUIRE(!call.captured || !comm->spans_hosts || !registers_captured_buffers(),
+            "a captured collective registers its buffers across hosts, which can hang");
     REQUIRE(!call.captured || comm->connected.count(call.kind),
             "a collective is captured before it has run once");
     comm->connected.insert(call.kind);
@@ -243,9 +260,11 @@ static ncclResult_t enqueue_collective(ncclComm_t comm, cudaStream_t stream, sig
         move_data(*ranks);
         return true;
     };
-    enqueue(stream, {run, true});
-    stream_held_by_nccl = stream;
-    return begin_call(comm);
+    bool overlaps =
+        in_window && (library_version() < WINDOWS_WAIT_SINCE || has_fault("NCCL", "early_window"));
+    (overlaps ? enqueue_overlapping
+              : enqueue)(stream, {run, true, false, [ranks = comm->ranks] { ranks->spoiled = true; }});
+    return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
@@ -327,7 +346,7 @@ ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int
 
 ncclResult_t ncclGetVersion(int *version)
 {
-    *version = (int)setting("TRIREME_HARNESS_NCCL_VERSION", NCCL_VERSION_CODE);
+    *version = library_version();
     return ncclSuccess;
 }
 
@@ -346,8 +365,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
 {
     const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
     REQUIRE(config->magic == initial.magic, "an NCCL config does not start from NCCL_CONFIG_INITIALIZER");
-    REQUIRE(config->blocking == 0, "a blocking communicator cannot be aborted safely");
+    REQUIRE(setting("NCCL_COMM_BLOCKING", config->blocking) != 0,
+            "a non-blocking communicator starts a thread for each collective outside a graph");
     REQUIRE(group_depth == 0, "a communicator is made inside a group");
+    registers_captured_buffers();
+    while (has_fault("NCCL", "stall_at_start"))
+        pause();
+    if (has_fault("NCCL", "refusal"))
+        return ncclInvalidUsage;
     *comm = new ncclComm;
     group &ranks = *(*comm)->ranks;
     ranks.world = assemble(commId, nranks, rank);
@@ -359,7 +384,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
         size_t host, device;
     };
     const char *host = getenv("NCCL_HOSTID");
-    identity mine = {commId, std::hash<std::string>()(host ? host : ""), (size_t)current_device()};
+    identity mine = {commId, std::hash<std::string>()(host ? host : "") ^ host_number(),
+                     (size_t)current_device()};
     std::vector<char> all = gather(ranks, &mine, sizeof mine);
     for (int other = 0; other < nranks; other++) {
         const identity &theirs = ((const identity *)all.data())[other];
@@ -367,15 +393,23 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
                 other);
         REQUIRE(other == rank || theirs.host != mine.host || theirs.device != mine.device,
                 "ranks %d and %d share a GPU, which NCCL refuses", rank, other);
+        (*comm)->spans_hosts |= theirs.host != mine.host;
     }
-    return begin_call(*comm);
+    const char *interfaces = getenv("NCCL_SOCKET_IFNAME");
+    if (!interfaces || strcmp(interfaces, "lo") != 0)
+        trace("an NCCL listener beyond loopback");
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    return ncclCommInitRankConfig(comm, nranks, commId, rank, &config);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
-    if (comm->polls_left > 0 && --comm->polls_left == 0)
-        stream_held_by_nccl = nullptr;
-    *asyncError = comm->polls_left > 0 ? ncclInProgress : comm->ranks->state;
+    *asyncError = comm->ranks->state;
     return ncclSuccess;
 }
 
@@ -403,10 +437,14 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, nc
                 (uintptr_t)buff % NCCL_WIN_REQUIRED_ALIGNMENT == 0,
             "a window is misaligned, or is not from ncclMemAlloc");
     require_same_call(*comm->ranks, {REGISTER, (int64_t)size, winFlags, 0, 0});
+    if (has_fault("NCCL", "window_refusal")) {
+        comm->ranks->spoiled = true;
+        return ncclUnhandledCudaError;
+    }
     comm->window = (const char *)buff;
     comm->window_bytes = size;
     *win = (ncclWindow_t)buff;
-    return begin_call(comm);
+    return ncclSuccess;
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win)
@@ -420,21 +458,20 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win)
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
 {
+    require_usable(comm);
     synchronize_device("ncclCommFinalize");
-    return begin_call(comm);
+    return ncclSuccess;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
-    REQUIRE(comm->polls_left == 0 && comm->ranks->state == ncclSuccess,
-            "a communicator that is busy or has failed is destroyed, not aborted");
+    REQUIRE(comm->ranks->state == ncclSuccess, "a communicator that has failed is destroyed, not aborted");
     return ncclCommAbort(comm);
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     comm->ranks->aborted = true;
-    stream_held_by_nccl = nullptr;
     synchronize_device("ncclCommAbort");
     REQUIRE(comm->ranks.use_count() == 1, "a communicator ends before the graphs that refer to it");
     MPI_Comm_free(&comm->ranks->world);
@@ -444,8 +481,9 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
 
 const char *ncclGetErrorString(ncclResult_t result)
 {
-    return result == ncclRemoteError ? "remote process exited or there was a network error"
-                                     : "unhandled error";
+    return result == ncclRemoteError    ? "remote process exited or there was a network error"
+           : result == ncclInvalidUsage ? "invalid usage (run with NCCL_DEBUG=WARN for details)"
+                                        : "unhandled error";
 }
 
 const char *ncclGetLastError(ncclComm_t)

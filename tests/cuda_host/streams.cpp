@@ -1,5 +1,9 @@
 /* The double of the runtime's streams, events, copies, launches and graphs. A call's arguments are frozen
- * when it is enqueued or captured, and the memory they point to is read only when it runs. */
+ * when it is enqueued or captured, and the memory they point to is read only when it runs.
+ *
+ * TRIREME_HARNESS_GRAPH_FAULT=refusal fails every capture, =late_refusal only those of more than a few dozen
+ * nodes, as a whole step is, and =wrong makes such a graph skip its first nodes. */
+#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -23,15 +27,19 @@ struct CUgraphExec_st {
 struct CUstream_st {
     std::deque<work> queue;
     uint64_t finished = 0;
+    uint64_t graph_launches = 0;
     CUgraph_st *capture = nullptr;
 };
 
 struct CUevent_st {
     bool timed;
     cudaStream_t stream = nullptr;
-    uint64_t position = 0; /* it has happened when its stream has finished so much */
+    uint64_t position = 0;       /* it has happened when its stream has finished so much */
+    uint64_t graph_launches = 0; /* of its stream, before it */
     bool asked = false;
 };
+
+constexpr size_t STEP_NODES = 24;
 
 static std::set<cudaStream_t> streams;
 static std::map<const void *, size_t> shared_limits;
@@ -39,7 +47,6 @@ static std::map<const void *, size_t> shared_limits;
 static void require_usable(cudaStream_t stream)
 {
     REQUIRE(streams.count(stream), "work is given to the default stream or to a destroyed one");
-    REQUIRE(stream != stream_held_by_nccl, "a stream is used while an NCCL call on it is in progress");
 }
 
 static bool run_until(cudaStream_t stream, uint64_t position)
@@ -62,6 +69,18 @@ void harness::enqueue(cudaStream_t stream, work item)
         stream->capture->nodes.push_back(std::move(item));
     else
         stream->queue.push_back(std::move(item));
+}
+
+void harness::enqueue_overlapping(cudaStream_t stream, work item)
+{
+    auto insert = [&](auto &list) {
+        list.insert(list.end() - (!list.empty() && list.back().is_kernel), std::move(item));
+    };
+    require_usable(stream);
+    if (stream->capture)
+        insert(stream->capture->nodes);
+    else
+        insert(stream->queue);
 }
 
 bool harness::is_capturing(cudaStream_t stream)
@@ -96,9 +115,10 @@ cudaError_t harness::enqueue_grid(const void *kernel, std::function<void()> call
             "%zu bytes of shared memory are beyond this kernel's launch limit of %zu", shared_bytes,
             shared_limit);
     enqueue(stream, {[call = std::move(call), grid, threads, shared_bytes] {
-                run_grid(call, grid, threads, shared_bytes);
-                return true;
-            }});
+                         run_grid(call, grid, threads, shared_bytes);
+                         return true;
+                     },
+                     false, true});
     return cudaSuccess;
 }
 
@@ -165,7 +185,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
     REQUIRE(!is_capturing(stream),
             "an event is recorded during stream capture, where the host cannot wait for it");
-    *event = {event->timed, stream, stream->finished + stream->queue.size()};
+    *event = {event->timed, stream, stream->finished + stream->queue.size(), stream->graph_launches};
     /* Other ranks wait for this one's collectives whether or not its host ever asks about them. */
     for (const work &item : stream->queue) {
         if (item.is_collective) {
@@ -191,6 +211,7 @@ cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end)
     for (cudaEvent_t event : {start, end})
         REQUIRE(event->timed && event->stream && event->stream->finished >= event->position,
                 "the time is asked of an event that has none, or has not happened");
+    trace(end->graph_launches > start->graph_launches ? "a timed graph" : "timed eager launches");
     *ms = 1 + (float)(next_random() % 1000) / 1000;
     return cudaSuccess;
 }
@@ -207,7 +228,20 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph)
 {
     REQUIRE(is_capturing(stream), "a capture is ended that never began");
     *pGraph = std::exchange(stream->capture, nullptr);
-    return cudaSuccess;
+    std::vector<work> &nodes = (*pGraph)->nodes;
+    bool is_step = nodes.size() > STEP_NODES;
+    trace("a capture");
+    if (is_step && has_fault("GRAPH", "wrong"))
+        nodes.erase(nodes.begin(), std::find_if(nodes.begin(), nodes.begin() + 4,
+                                                [](const work &node) { return node.is_collective; }));
+    if (!has_fault("GRAPH", "refusal") && !(is_step && has_fault("GRAPH", "late_refusal")))
+        return cudaSuccess;
+    for (const work &node : nodes) {
+        if (node.spoil)
+            node.spoil();
+    }
+    delete std::exchange(*pGraph, nullptr);
+    return cudaErrorStreamCaptureInvalidated;
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *pGraphExec, cudaGraph_t graph, unsigned long long flags)
@@ -217,10 +251,17 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
     return cudaSuccess;
 }
 
+cudaError_t cudaGraphUpload(cudaGraphExec_t graphExec, cudaStream_t stream)
+{
+    REQUIRE(graphExec && !is_capturing(stream), "no graph is uploaded, or one is during stream capture");
+    return cudaSuccess;
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream)
 {
     REQUIRE(!is_capturing(stream), "a graph is launched during stream capture");
     trace("a graph launch");
+    stream->graph_launches++;
     stream->queue.insert(stream->queue.end(), graphExec->nodes.begin(), graphExec->nodes.end());
     return cudaSuccess;
 }

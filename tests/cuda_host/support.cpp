@@ -40,6 +40,13 @@ uint64_t setting(const char *name, uint64_t otherwise)
     return text ? strtoull(text, nullptr, 10) : otherwise;
 }
 
+bool has_fault(const char *library, const char *fault)
+{
+    const char *named = getenv(("TRIREME_HARNESS_" + std::string(library) + "_FAULT").c_str());
+    uint64_t rank = setting("OMPI_COMM_WORLD_RANK", 0);
+    return named && strcmp(named, fault) == 0 && setting("TRIREME_HARNESS_FAULTY_RANK", rank) == rank;
+}
+
 uint64_t next_random()
 {
     static uint64_t counter = 0;
@@ -48,9 +55,9 @@ uint64_t next_random()
 
 void trace(const char *event)
 {
-    static const bool enabled = setting("TRIREME_HARNESS_TRACE", 0) != 0;
+    static const uint64_t level = setting("TRIREME_HARNESS_TRACE", 0);
     static std::set<std::string> seen;
-    if (enabled && seen.insert(event).second)
+    if (level > 1 || (level == 1 && seen.insert(event).second))
         fprintf(stderr, "cuda harness saw: %s\n", event);
 }
 

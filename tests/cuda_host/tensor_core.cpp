@@ -59,8 +59,10 @@ template <bool BFLOAT16> void mma_sync(void *const *operands)
     }
     for (int lane = 0; lane < LANES; lane++) {
         float *sums = ((const mma_operands *)operands[lane])->sums;
-        for (int i = 0; i < 4; i++)
+        for (int i = 0; i < 4; i++) {
             sums[i] += product[place_in_sums(lane, i).row][place_in_sums(lane, i).column];
+            sums[i] = std::isnan(sums[i]) ? __uint_as_float(GPU_NAN) : sums[i];
+        }
     }
 }
 

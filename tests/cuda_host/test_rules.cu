@@ -66,6 +66,11 @@ template <bool WAIT_FIRST> static void copy_and_read(probe call)
     copy_async_wait<0>();
 }
 
+static void make_a_nan(probe call)
+{
+    call.words[0] = __float_as_uint(sqrtf(__uint_as_float(call.words[1]) - 1)) == 0x7FFFFFFFU ? ~0U : 0;
+}
+
 static void barrier_in_one_warp(probe)
 {
     if (warp_index() == 0)
@@ -86,6 +91,11 @@ static void misaligned_vector(probe call)
 static void write_past_the_end(probe call)
 {
     call.words[WORDS] = 0;
+}
+
+static void write_before_shared(probe)
+{
+    ((uint32_t *)shared_memory())[-1] = 0;
 }
 
 static void allocate_during_capture()
@@ -125,11 +135,13 @@ static const struct rule {
     {"a copy that is not", "read a NaN", nullptr, [] { run_on_zeros(copy_and_read<false>); }},
     {"fresh device memory", "read a NaN", nullptr, report_if_poison},
     {"fresh shared memory", "read a NaN", nullptr, [] { run_on_zeros(read_shared); }},
+    {"the GPU's NaN", "read a NaN", nullptr, [] { run_on_zeros(make_a_nan); }},
     {"staging reused too early", "read a NaN", nullptr, reuse_staging_too_early},
     {"a divergent barrier", "divergent barrier", nullptr, [] { run(barrier_in_one_warp); }},
     {"a divergent shuffle", "divergent warp", nullptr, [] { run(shuffle_in_half_a_warp); }},
     {"a misaligned vector", "misaligned", nullptr, [] { run(misaligned_vector); }},
     {"an overrun", "overran", "use-after-poison", [] { run(write_past_the_end); }},
+    {"a negative index", "overran", "use-after-poison", [] { run(write_before_shared); }},
     {"a tall grid", "launch limits", nullptr, [] { run(do_nothing, dim3(1, 65536)); }},
     {"an empty grid", "launch limits", nullptr, [] { run(do_nothing, 0); }},
     {"a large block", "launch limits", nullptr, [] { run(do_nothing, 1, 2 * MAX_THREADS); }},

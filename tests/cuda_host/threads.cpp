@@ -61,7 +61,9 @@ static unsigned lanes_run;  /* in this turn of the running warp */
 static unsigned lane_order; /* lane = lanes_run ^ lane_order */
 static void *scheduler_stack;
 static const std::function<void()> *running_kernel;
-alignas(128) static char shared[MAX_SHARED_BYTES + 1024];
+constexpr size_t FENCE_BYTES = 1024; /* on each side of a block's shared memory */
+alignas(128) static char fenced_shared[FENCE_BYTES + MAX_SHARED_BYTES + FENCE_BYTES];
+static char *const shared = fenced_shared + FENCE_BYTES;
 static size_t shared_size;
 
 /* The running lane hands over to the next of its warp, and the last one to the scheduler. */
@@ -151,10 +153,11 @@ void run_grid(const std::function<void()> &kernel, dim3 grid, int threads, size_
     gridDim = grid;
     blockDim = dim3(threads);
     shared_size = shared_bytes;
-    constexpr size_t FENCE_BYTES = sizeof shared - MAX_SHARED_BYTES;
-    char *fence = shared + shared_size;
-    memset(fence, POISON, FENCE_BYTES);
-    forbid(fence, sizeof shared - shared_size);
+    char *const fences[] = {fenced_shared, shared + shared_size};
+    for (char *fence : fences)
+        memset(fence, POISON, FENCE_BYTES);
+    forbid(fenced_shared, FENCE_BYTES);
+    forbid(shared + shared_size, MAX_SHARED_BYTES + FENCE_BYTES - shared_size);
 
     std::vector<unsigned> blocks((size_t)grid.x * grid.y * grid.z);
     std::vector<unsigned> warps(threads / LANES);
@@ -166,9 +169,10 @@ void run_grid(const std::function<void()> &kernel, dim3 grid, int threads, size_
         run_block(warps);
     }
 
-    permit(shared, sizeof shared);
-    REQUIRE(std::all_of(fence, fence + FENCE_BYTES, [](char byte) { return byte == (char)POISON; }),
-            "a write overran %zu bytes of shared memory", shared_size);
+    permit(fenced_shared, sizeof fenced_shared);
+    for (const char *fence : fences)
+        REQUIRE(std::all_of(fence, fence + FENCE_BYTES, [](char byte) { return byte == (char)POISON; }),
+                "a write overran %zu bytes of shared memory", shared_size);
 }
 
 bool is_shared(const void *start, size_t bytes)

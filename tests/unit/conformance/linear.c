@@ -144,6 +144,30 @@ UNIT_TEST(integer_sums_do_not_overflow)
     rig_compare(shape_for(rig_precisions[2], product), run_extremes, &product, 1);
 }
 
+/* The first row's sums are past float16's range. A gate reads them, and stores their product. One row takes
+ * the thin kernel, and nine take cuBLASLt, which stores an infinity. */
+UNIT_TEST(on_a_gpu_float16_saturates)
+{
+    if (rig_subject_is_cpu())
+        skip();
+    struct product_case product = {.rows = 9, .shape = {16, 32, .gated = true}};
+    float values[16 * 32];
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        values[i] = i / 32 == 1 || i / 32 == 8 ? -512.0F : i / 32 == 10 ? 0 : 512;
+    struct rig rig;
+    rig_open(&rig, rig_subject, shape_for(rig_precisions[1], product));
+    struct weight *weight = rig.ops->weight_create(rig.backend, product.shape);
+    rig.ops->weight_write(rig.backend, weight, (struct range){0, 16}, values, DTYPE_FLOAT32);
+    for (int32_t rows = 1; rows <= product.rows; rows += 8) {
+        rig.results.count = 0;
+        rig_record_product(&rig, weight, product.shape, values, rows, DTYPE_FLOAT16);
+        const float expected[] = {-65504, 0, 0, 65504};
+        for (size_t i = 0; i < COUNT_OF(expected); i++)
+            assert_true(rig.results.items[i] == expected[i]);
+    }
+    rig_close(&rig);
+}
+
 UNIT_TEST(on_a_cpu_sums_by_blocks_match_the_reference)
 {
     rig_require_integer_weights();
@@ -217,6 +241,7 @@ int run_linear_tests(void)
         cmocka_unit_test(gated_linear_matches_the_reference),
         cmocka_unit_test(integer_products_match_the_reference),
         cmocka_unit_test(integer_sums_do_not_overflow),
+        cmocka_unit_test(on_a_gpu_float16_saturates),
         cmocka_unit_test(on_a_cpu_sums_by_blocks_match_the_reference),
         cmocka_unit_test(on_a_cpu_a_row_has_the_same_bits_in_any_batch),
         cmocka_unit_test(on_a_gpu_deterministic_products_are_right_and_the_same_in_any_batch),

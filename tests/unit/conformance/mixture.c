@@ -2,6 +2,7 @@
  * alike, also where logits tie. */
 #include "tests/unit/conformance/rig.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum {
@@ -130,12 +131,37 @@ UNIT_TEST(a_row_of_a_mixture_has_the_same_bits_in_any_batch)
     rig_close(&rig);
 }
 
+/* Such a row may also be a graph's padding. With every expert chosen, none may be passed over. */
+UNIT_TEST(a_row_that_is_not_finite_stays_within_the_experts_and_spoils_no_other)
+{
+    static const float spoilers[] = {NAN, -NAN, INFINITY, -INFINITY};
+    for (size_t i = 0; i < 2 * COUNT_OF(spoilers); i++) {
+        struct mixture_case mixture = {3, 32, {3, i % 2 ? 3 : 1, 8, true}, WEIGHT_FLOAT};
+        struct rig rig;
+        rig_open(&rig, rig_subject, shape_for(&mixture, i % 3));
+        struct call call = {.rig = &rig};
+        create_mixture(&call, &mixture);
+        size_t hidden = (size_t)mixture.hidden;
+        float *in = rig_random(&rig, 3 * hidden, 1);
+        record_rows(&call, in, 3);
+        in[hidden] = spoilers[i / 2];
+        record_rows(&call, in, 3);
+        for (size_t row = 0; row < 3; row += 2)
+            assert_memory_equal(rig.results.items + row * hidden, rig.results.items + (3 + row) * hidden,
+                                hidden * sizeof(float));
+        assert_true(!isnan(in[hidden]) || isnan(rig.results.items[4 * hidden]));
+        free(in);
+        rig_close(&rig);
+    }
+}
+
 int run_mixture_tests(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mixtures_match_the_reference),
         cmocka_unit_test(mixtures_of_integer_experts_match_the_reference),
         cmocka_unit_test(a_row_of_a_mixture_has_the_same_bits_in_any_batch),
+        cmocka_unit_test(a_row_that_is_not_finite_stays_within_the_experts_and_spoils_no_other),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

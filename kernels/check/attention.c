@@ -1,0 +1,168 @@
+/* The cases of attention and of what comes before it, on the model's own size and grouping of heads. */
+#include <math.h>
+
+#include "kernels/check/cases.h"
+
+enum {
+    PAGES = TRIAL_ROWS / KV_PAGE_TOKENS,
+    WINDOW = 150, /* long enough to be split over blocks, and no whole number of pages */
+    ROPE_ROWS = 5,
+};
+
+struct attention_call {
+    struct trial *trial;
+    struct head_layout heads;
+    struct kv_pool *pool;
+    struct head_norms norms;
+    struct attention_rule rule;
+    float *frequencies;
+    float *rotations;
+    void *qkv;
+    void *out;
+};
+
+static int32_t query_width(const struct head_layout *heads)
+{
+    return heads->queries.count * heads->head_size;
+}
+
+/* Scores then have a standard deviation of about 2, so that every key of a context can show in a result. */
+static float sharp_scale(const struct head_layout *heads)
+{
+    return 6 / sqrtf((float)heads->head_size);
+}
+
+static void make_inputs(struct attention_call *call, int32_t rows)
+{
+    enum dtype dtype = call->trial->backend->activation_dtype;
+    call->qkv = trial_array(call->trial, (size_t)rows * qkv_width(&call->heads), dtype, 1);
+    call->out = trial_array(call->trial, (size_t)rows * query_width(&call->heads), dtype, 1);
+}
+
+static void record_output(const struct attention_call *call, int32_t rows)
+{
+    trial_record(call->trial, call->out, (size_t)rows * query_width(&call->heads),
+                 call->trial->backend->activation_dtype);
+}
+
+static struct attention_call make_pool(struct trial *trial, float frequency_scale)
+{
+    struct attention_call call = {trial, .heads = trial->options->heads};
+    size_t rotated = (size_t)(call.heads.head_size - trial->options->unrotated);
+    call.pool = trial_require(trial, trial->ops->kv_pool_create(trial->backend, 1, PAGES + 1));
+    call.frequencies = trial_array(trial, rotated / 2, DTYPE_FLOAT32, frequency_scale);
+    call.rotations =
+        trial_require(trial, trial->ops->allocate(trial->backend, TRIAL_ROWS * rotated * sizeof(float)));
+    return call;
+}
+
+static void rotate_and_store(void *context, const struct batch *batch)
+{
+    const struct attention_call *call = context;
+    struct backend *backend = call->trial->backend;
+    if (call->norms.query_scale)
+        backend->ops->normalize_heads(backend, batch->row_count, call->qkv, &call->norms);
+    backend->ops->rope_rotations(backend, batch, call->frequencies, 1, call->rotations);
+    backend->ops->rope_and_store(backend, batch, call->rotations, call->qkv, call->pool, 0);
+}
+
+/* Only the queries stay in a place where every back end has them. */
+static void run_rope(struct trial *trial)
+{
+    struct attention_call call = make_pool(trial, 1);
+    size_t size = (size_t)call.heads.head_size;
+    enum dtype dtype = trial->backend->activation_dtype;
+    call.norms.query_scale = trial_array(trial, size, DTYPE_FLOAT32, 2);
+    call.norms.key_scale = trial_array(trial, size, DTYPE_FLOAT32, 2);
+    call.norms.epsilon = 1e-5F;
+    make_inputs(&call, ROPE_ROWS);
+    struct batch_run run = {.row_count = ROPE_ROWS, .first_position = 14};
+    trial_step(trial, (struct batch){.run_count = 1, .runs = &run}, rotate_and_store, &call);
+    for (size_t row = 0; !trial->failed && row < ROPE_ROWS; row++)
+        trial_record(trial, (char *)call.qkv + row * qkv_width(&call.heads) * dtype_size(dtype),
+                     (size_t)query_width(&call.heads), dtype);
+}
+
+const struct trial_case trial_rope = {NULL, run_rope};
+
+static void attend(void *context, const struct batch *batch)
+{
+    const struct attention_call *call = context;
+    struct backend *backend = call->trial->backend;
+    backend->ops->attention(backend, batch, call->qkv, call->pool, 0, call->rule, call->out);
+}
+
+/* Stores one long sequence in scattered pages, and attends to it from `runs`. Nothing is rotated, so that the
+ * pool holds the keys exactly in any type. */
+static void run_attention(struct trial *trial, const struct batch_run *runs, int32_t run_count)
+{
+    struct attention_call call = make_pool(trial, 0);
+    int32_t pages[PAGES];
+    for (int32_t i = 0; i < PAGES; i++)
+        pages[i] = i * 7 % PAGES;
+    call.qkv =
+        trial_array(trial, (size_t)TRIAL_ROWS * qkv_width(&call.heads), trial->backend->activation_dtype, 1);
+    struct batch_run whole = {.row_count = TRIAL_ROWS};
+    trial_step(trial, (struct batch){.run_count = 1, .runs = &whole, .pages = pages}, rotate_and_store,
+               &call);
+    if (trial->failed)
+        return;
+    trial->ops->kv_pool_copy(trial->backend, call.pool,
+                             &(struct page_copy){.source = pages[0], .target = PAGES}, 1);
+    pages[0] = PAGES;
+
+    int32_t rows = runs[run_count - 1].first_row + runs[run_count - 1].row_count;
+    const struct backend_options *options = trial->options;
+    for (int32_t slides = 0; slides <= options->has_windows; slides++) {
+        call.rule =
+            (struct attention_rule){sharp_scale(&call.heads), options->caps_scores ? 3 : 0, slides * WINDOW};
+        make_inputs(&call, rows);
+        trial_step(trial, (struct batch){.run_count = run_count, .runs = runs, .pages = pages}, attend,
+                   &call);
+        record_output(&call, rows);
+    }
+}
+
+/* A prompt's start, a chunk of several tiles in its middle, and a short one past a window. */
+static void run_prefill(struct trial *trial)
+{
+    static const struct batch_run runs[] = {{0, 5, 0, 0}, {5, 37, 45, 0}, {42, 3, 290, 0}};
+    run_attention(trial, runs, COUNT_OF(runs));
+}
+
+/* Contexts of one key, of one more than a page, and long enough to be split in two and in three. */
+static void run_decode(struct trial *trial)
+{
+    static const struct batch_run runs[] = {{0, 1, 0, 0}, {1, 1, 16, 0}, {2, 1, 140, 0}, {3, 1, 299, 0}};
+    run_attention(trial, runs, COUNT_OF(runs));
+}
+
+const struct trial_case trial_prefill_attention = {NULL, run_prefill};
+const struct trial_case trial_decode_attention = {NULL, run_decode};
+
+static void choose_whole_runs(const struct backend_options *model, const void *detail,
+                              struct backend_options *small)
+{
+    (void)detail;
+    small->whole_runs =
+        (struct whole_run_limits){TRIAL_ROWS, model->whole_runs.head_size, small->hidden_size};
+}
+
+static void attend_whole(void *context, const struct batch *batch)
+{
+    const struct attention_call *call = context;
+    struct backend *backend = call->trial->backend;
+    backend->ops->whole_attention(backend, batch, call->qkv, &call->heads, sharp_scale(&call->heads),
+                                  call->out);
+}
+
+static void run_whole_attention(struct trial *trial)
+{
+    static const struct batch_run runs[] = {{0, 1, 0, 0}, {1, 70, 0, 0}, {71, 9, 0, 0}};
+    struct attention_call call = {trial, .heads = {{0, 2}, {0, 2}, 1, trial->options->whole_runs.head_size}};
+    make_inputs(&call, 80);
+    trial_step(trial, (struct batch){.run_count = COUNT_OF(runs), .runs = runs}, attend_whole, &call);
+    record_output(&call, 80);
+}
+
+const struct trial_case trial_whole_attention = {choose_whole_runs, run_whole_attention};

@@ -1,0 +1,28 @@
+/* The cases of a start-up check. Products are not among them: which kernel multiplies depends on a weight's
+ * real size, so a back end checks those on the model's own weights, as `trial_weight_format` shows it to read
+ * them. */
+#pragma once
+
+#include "kernels/check/trial.h"
+
+/* attention.c */
+extern const struct trial_case trial_rope;
+extern const struct trial_case trial_prefill_attention; /* runs of several rows, and the copying of pages */
+extern const struct trial_case trial_decode_attention;  /* runs of one row */
+extern const struct trial_case trial_whole_attention;
+
+/* rows.c */
+extern const struct trial_case trial_rows; /* embeddings, norms and activations */
+extern const struct trial_case trial_sampling;
+extern const struct trial_case trial_pooling;
+
+/* weights.c */
+
+/* The detail of the next two: one of the model's weights, or of its experts. */
+struct weight_example {
+    struct weight_shape shape;
+    bool is_reordered;
+};
+extern const struct trial_case trial_weight_format;
+extern const struct trial_case trial_experts;
+extern const struct trial_case trial_adapters;

@@ -1,0 +1,151 @@
+/* The start-up check of the kernels. Each case of kernels/check/ runs on a small back end of its own, on this
+ * shard's GPU, so that it needs no other shard and leaves nothing behind. Products, sums and graphs are
+ * checked where they are chosen: in linear_plans.c, exchange_check.c and graphs.c. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "kernels/check/cases.h"
+#include "kernels/cuda/backend.h"
+
+/* The cases multiply with the plainest kernel, so that a faulty product does not fail them too. */
+static const unsigned FAST_PRODUCTS = VARIANT_BIT(VARIANT_THIN_PRODUCT) | VARIANT_BIT(VARIANT_FP8_PRODUCT) |
+                                      VARIANT_BIT(VARIANT_ORDERED_PRODUCT);
+
+struct kernel_check {
+    const char *name;
+    const struct trial_case *tried;
+    const void *detail;
+    /* The variants that it runs, which are replaced in this order until it passes. */
+    enum variant suspects[2];
+    int suspect_count;
+};
+
+void cuda_note_check(struct cuda_backend *cuda, const char *name, double started)
+{
+    struct cuda_checks *checks = &cuda->checks;
+    int32_t index = 0;
+    while (index < checks->count && strcmp(checks->items[index].name, name) != 0)
+        index++;
+    CHECK(index < CUDA_MAX_CHECKS);
+    checks->count = MAX(checks->count, index + 1);
+    checks->items[index].name = name;
+    checks->items[index].seconds += clock_seconds() - started;
+}
+
+/* False, with the reason, if the results are wrong. Not being able to try at all fails the back end. */
+static bool passes(struct cuda_backend *cuda, const struct kernel_check *check, struct error *reason)
+{
+    struct trial_setup setup;
+    struct error obstacle;
+    trial_set_up(&setup, &cuda->options, check->tried, check->detail);
+    struct backend *subject =
+        cuda_create_for_check(&setup.options, cuda->replaced | FAST_PRODUCTS, &obstacle);
+    if (!subject) {
+        cuda_fail(cuda, "the start-up check of %s cannot go on: %s%s%s", check->name, reason->message,
+                  reason->message[0] ? "; after that, " : "", obstacle.message);
+        return false;
+    }
+    bool is_right = trial_compare(&setup, subject, check->tried, check->detail, reason);
+    subject->ops->destroy(subject);
+    return is_right;
+}
+
+static void run_check(struct cuda_backend *cuda, struct kernel_check check)
+{
+    double started = clock_seconds();
+    struct error reason = {""};
+    for (int next = 0; !cuda->failed && !passes(cuda, &check, &reason); next++) {
+        while (next < check.suspect_count && !cuda_may_use(cuda, check.suspects[next]))
+            next++;
+        if (next < check.suspect_count)
+            cuda_replace(cuda, check.suspects[next], "%s", reason.message);
+        else
+            cuda_fail(
+                cuda,
+                "the start-up check of %s failed, and there is no plainer variant: %s; " CUDA_REPORT_HINT,
+                check.name, reason.message);
+    }
+    cuda_note_check(cuda, check.name, started);
+    cuda->options.collectives->note_progress();
+}
+
+static void check_attention(struct cuda_backend *cuda)
+{
+    struct kernel_check prefill = {
+        "prefill attention", &trial_prefill_attention, NULL, {VARIANT_PREFILL_ATTENTION}, 1};
+    struct kernel_check decode = {"decode attention",
+                                  &trial_decode_attention,
+                                  NULL,
+                                  {VARIANT_DECODE_ATTENTION, VARIANT_PREFILL_ATTENTION},
+                                  2};
+    if (cuda->options.deterministic) /* decoding rows take the prefill kernel anyway */
+        decode = (struct kernel_check){decode.name, decode.tried, NULL, {VARIANT_PREFILL_ATTENTION}, 1};
+    run_check(cuda, (struct kernel_check){"RoPE", .tried = &trial_rope});
+    run_check(cuda, prefill);
+    run_check(cuda, decode);
+}
+
+/* Whether two weights are read by the same code. */
+static bool are_alike(struct weight_example one, struct weight_example other)
+{
+    struct weight_shape a = one.shape;
+    struct weight_shape b = other.shape;
+    return a.format == b.format && a.of_expert == b.of_expert && one.is_reordered == other.is_reordered &&
+           a.inputs % QUANTIZE_GROUP == b.inputs % QUANTIZE_GROUP &&
+           (a.scale_span == b.scale_span || (a.scale_span >= a.inputs && b.scale_span >= b.inputs));
+}
+
+static void check_weights(struct cuda_backend *cuda)
+{
+    ARRAY(struct weight_example) seen = {0};
+    for (size_t i = 0; i < cuda->weights.count; i++) {
+        struct weight_example example = {cuda->weights.items[i]->matrix.shape,
+                                         cuda->weights.items[i]->sources};
+        bool is_new = example.shape.inputs > 0;
+        for (size_t earlier = 0; is_new && earlier < seen.count; earlier++)
+            is_new = !are_alike(example, seen.items[earlier]);
+        if (!is_new)
+            continue;
+        ARRAY_PUSH(&seen, example);
+        if (example.shape.format != WEIGHT_FLOAT)
+            run_check(cuda,
+                      (struct kernel_check){"quantized weights", &trial_weight_format, .detail = &example});
+        if (example.shape.of_expert)
+            run_check(cuda, (struct kernel_check){
+                                "experts", &trial_experts, &example, {VARIANT_EXPERT_PRODUCT}, 1});
+    }
+    free(seen.items);
+}
+
+static void check_kernels(struct cuda_backend *cuda)
+{
+    const struct backend_options *options = &cuda->options;
+    /* An encoder that is served for itself has the same attention throughout; a tower comes with a decoder.
+     */
+    bool is_encoder = options->whole_runs.rows > 0 && options->max_vectors > 0;
+    run_check(cuda, (struct kernel_check){"embeddings and norms", .tried = &trial_rows});
+    if (!is_encoder)
+        check_attention(cuda);
+    if (options->whole_runs.rows > 0)
+        run_check(cuda, (struct kernel_check){
+                            "encoder attention", &trial_whole_attention, NULL, {VARIANT_WHOLE_ATTENTION}, 1});
+    check_weights(cuda);
+    if (options->max_lora_rank > 0)
+        run_check(cuda, (struct kernel_check){"adapters", .tried = &trial_adapters});
+    run_check(cuda, options->max_vectors > 0 ? (struct kernel_check){"pooling", .tried = &trial_pooling}
+                                             : (struct kernel_check){"sampling", .tried = &trial_sampling});
+}
+
+bool cuda_run_start_check(struct backend *backend, struct error *error)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    if (!cuda_start_check_is_wanted())
+        return true;
+    cuda->checking = cuda->tuning = true;
+    cuda_wait_for_stream(cuda);
+    check_kernels(cuda);
+    cuda_settle_variants(cuda);
+    cuda_check_exchange(cuda);
+    return cuda_report(cuda, error);
+}
