@@ -32,7 +32,13 @@ struct model_card {
     const char *parent; /* of an adapter */
     int64_t created;
     int32_t max_context;
+    const struct adapter *adapter; /* may be NULL */
 };
+
+static void write_weights(struct buffer *out, uint64_t hash)
+{
+    buffer_printf(out, ",\"weights\":\"%016" PRIx64 "\"", hash);
+}
 
 static void write_card(struct buffer *out, struct model_card card)
 {
@@ -46,6 +52,8 @@ static void write_card(struct buffer *out, struct model_card card)
         json_write_string(out, card.parent);
     else
         buffer_append_string(out, "null");
+    if (card.adapter)
+        write_weights(out, card.adapter->fingerprint);
     buffer_printf(out, ",\"max_model_len\":%d}", card.max_context);
 }
 
@@ -64,14 +72,15 @@ void status_models(void *api, struct http_exchange *exchange)
     struct buffer body = {0};
     buffer_append_string(&body, "{\"object\":\"list\",\"data\":[");
     for (int32_t i = 0; i < model->name_count; i++)
-        write_card(&body, (struct model_card){model->names[i], model->root, base, model->created, context});
+        write_card(&body,
+                   (struct model_card){model->names[i], model->root, base, model->created, context, NULL});
     if (base)
-        write_card(&body, (struct model_card){base, base, NULL, model->created, model->max_context});
+        write_card(&body, (struct model_card){base, base, NULL, model->created, model->max_context, NULL});
     for (size_t i = base ? 1 : 0; i < adapters.count; i++) {
         const struct adapter *adapter = adapters.items[i];
-        write_card(&body,
-                   (struct model_card){adapter->name, adapter->source, base ? base : model->names[0],
-                                       adapter->created, model->max_context - adapter->virtual_tokens});
+        write_card(&body, (struct model_card){adapter->name, adapter->source, base ? base : model->names[0],
+                                              adapter->created, model->max_context - adapter->virtual_tokens,
+                                              adapter});
     }
     adapter_list_free(&adapters);
     buffer_append_string(&body, "]}");
@@ -168,11 +177,32 @@ static void write_replica(struct buffer *out, const struct replica *replica, boo
     buffer_append_string(out, "]}");
 }
 
+/* All replicas that serve have the same weights. If MODEL is an adapter, which is then the oldest, its own
+ * weights count too. */
+static void write_model_weights(struct buffer *out, const struct served_model *model,
+                                const struct engine *engine)
+{
+    const struct replica *replica = TAILQ_FIRST(engine_replicas(engine));
+    while (replica && !replica->is_serving)
+        replica = TAILQ_NEXT(replica, all);
+    if (!replica) {
+        buffer_append_string(out, ",\"weights\":null");
+        return;
+    }
+    adapter_list adapters = {0};
+    if (model->base_name)
+        adapter_registry_list(model->adapters, &adapters);
+    write_weights(out, replica->group->members->report.weights_hash +
+                           (adapters.count ? adapters.items[0]->fingerprint : 0));
+    adapter_list_free(&adapters);
+}
+
 /* What a client needs to choose a route. */
-static void write_model(struct buffer *out, const struct served_model *model)
+static void write_model(struct buffer *out, const struct served_model *model, const struct engine *engine)
 {
     buffer_append_string(out, ",\"model\":{\"name\":");
     json_write_string(out, model->names[0]);
+    write_model_weights(out, model, engine);
     buffer_printf(out, ",\"task\":\"%s\"", ability_pipeline_tag(model));
     buffer_printf(out, ",\"max_model_len\":%d,\"tokenizer\":%s,\"chat_template\":%s}", model->max_context,
                   model->tokenizer ? "true" : "false", model->chat_template ? "true" : "false");
@@ -193,7 +223,7 @@ void status_cluster(void *api, struct http_exchange *exchange)
     TAILQ_FOREACH (replica, engine_replicas(engine), all)
         write_replica(&body, replica, engine_state(engine) == ENGINE_STOPPED);
     buffer_append_byte(&body, ']');
-    write_model(&body, &((const struct api *)api)->model);
+    write_model(&body, &((const struct api *)api)->model, engine);
     write_counts(&body, counts.schedulers);
     buffer_printf(&body, ",\"replayed_sequences\":%" PRIu64 "}", counts.replayed);
     api_reply(exchange, &body);
