@@ -1,0 +1,120 @@
+#include "launcher/doctor_checks.h"
+
+#include <stdio.h>
+
+#include "common/clock.h"
+#include "shard/start.h"
+
+/* Together they reach every type, head size and weight format that has a kernel of its own. */
+static const struct sample_model {
+    const char *name;
+    enum dtype dtype;
+    int32_t head_size;
+    enum weight_format quantization;
+    bool fp8_kv, adapters, experts, slides, deterministic, encoder;
+} samples[] = {
+    {"bfloat16 with adapters, heads of 128", DTYPE_BFLOAT16, 128, .adapters = true},
+    {"FP8 weights and KV cache, heads of 128", DTYPE_BFLOAT16, 128, WEIGHT_FP8, .fp8_kv = true},
+    {"int4 experts in float16, heads of 64", DTYPE_FLOAT16, 64, WEIGHT_INT4, .experts = true},
+    {"int8 with sliding windows, heads of 256", DTYPE_BFLOAT16, 256, WEIGHT_INT8, .slides = true},
+    {"--deterministic experts, heads of 96", DTYPE_BFLOAT16, 96, .experts = true, .deterministic = true},
+    {"an encoder in float16, heads of 64", DTYPE_FLOAT16, 64, .encoder = true},
+};
+
+enum {
+    HIDDEN_SIZE = 128,
+    CONTEXT = 32,
+    SEQUENCES = 4,
+};
+
+/* Each rank gets one KV head, and one block of the MLP and of the vocabulary. */
+static struct model_config config_of(const struct sample_model *sample, int32_t ranks)
+{
+    struct model_config model = {.layers = 1,
+                                 .hidden_size = HIDDEN_SIZE,
+                                 .mlp_size = PARTITION_BLOCK * ranks,
+                                 .query_heads = (sample->encoder ? 1 : 2) * ranks,
+                                 .kv_heads = ranks,
+                                 .head_size = sample->head_size,
+                                 .vocabulary_size = PARTITION_BLOCK * ranks,
+                                 .max_context = CONTEXT,
+                                 .dtype = sample->dtype,
+                                 .pad_token = -1,
+                                 .norm_epsilon = 1e-5,
+                                 .score_divisor = sample->head_size,
+                                 .score_cap = sample->slides ? 50 : 0,
+                                 .window = CONTEXT / 2,
+                                 .slides = {sample->slides},
+                                 .rope = {.base = 10000, .amplitude = 1},
+                                 .experts = sample->experts ? 4 : 0,
+                                 .experts_per_token = sample->experts ? 2 : 0};
+    if (sample->encoder) {
+        model.encoder = model.learned_positions = model.layer_norms = model.post_norms = model.plain_mlp =
+            true;
+        model.activation = ACTIVATION_GELU;
+        model.task =
+            (struct task_config){TASK_EMBED, HIDDEN_SIZE, .pooling_count = 1, .poolings = {POOLING_MEAN}};
+    }
+    return model;
+}
+
+static struct link_setup setup_of(const struct sample_model *sample, const struct collectives *ranks)
+{
+    return (struct link_setup){.options = {.device = DEVICE_CUDA,
+                                           .fp8_kv = sample->fp8_kv,
+                                           .load_format = LOAD_DUMMY,
+                                           .quantization = sample->quantization,
+                                           .threads = 1,
+                                           .max_sequences = SEQUENCES,
+                                           .max_rows = CONTEXT,
+                                           .max_loras = sample->adapters,
+                                           .max_lora_rank = 8,
+                                           .kv_bytes = MIB,
+                                           .gpu_memory_utilization = 1,
+                                           .layout = layout_even(ranks->count, 1),
+                                           .deterministic = sample->deterministic},
+                               .model = config_of(sample, ranks->count),
+                               .seat = {ranks->seat, ranks->seats, ranks->seats}};
+}
+
+static void print_verdict(const struct sample_model *sample, const struct cuda_checks *checks,
+                          const struct replacements *replaced, double seconds)
+{
+    printf("%s: %s; started in %.2f s\n", sample->name,
+           replaced->count > 0 ? "FAULTS"
+           : checks->count > 0 ? "right"
+                               : "not checked",
+           seconds);
+    for (const struct replacement *each = replaced->items; each < replaced->items + replaced->count; each++)
+        printf("    Warning: replaced %s by %s: %s\n", each->variant, each->replaced_by, each->reason);
+    for (int32_t i = 0; i < checks->count; i++)
+        printf("    %-30s %7.0f ms\n", checks->items[i].name, checks->items[i].seconds * 1e3);
+    fflush(stdout);
+}
+
+bool doctor_check_gpus(struct collectives *ranks, const struct cuda_plugin *plugin, struct error *error)
+{
+    if (ranks->rank == 0)
+        puts("\nThe start-up check, on small models with random weights");
+    int32_t faulty = 0;
+    for (const struct sample_model *sample = samples; sample < samples + COUNT_OF(samples); sample++) {
+        struct link_setup setup = setup_of(sample, ranks);
+        struct started started;
+        double began = clock_seconds();
+        bool ok = start_model(&started, &setup, NULL, ranks, error);
+        if (ok && ranks->rank == 0)
+            print_verdict(sample, plugin->list_checks(started.model.backend), &started.report.replaced,
+                          clock_seconds() - began);
+        faulty += started.report.replaced.count > 0;
+        start_undo(&started);
+        if (!ok) {
+            error_prefix(error, "%s", sample->name);
+            return false;
+        }
+    }
+    return faulty == 0 ||
+           FAIL(error,
+                "the start-up check replaced a variant in %d of %zu models; a server would give right "
+                "answers, but more slowly",
+                faulty, COUNT_OF(samples));
+}
