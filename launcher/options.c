@@ -182,7 +182,7 @@ static const struct option table[] = {
     OPTION("max-unsent-bytes", "BYTES", INTEGER, HTTP(limits.unsent_bytes), "64M",
            "how far a stream's client may fall behind", RANGE(1, 1 << 30)),
     OPTION("max-buffered-bytes", "BYTES", BYTES, HTTP(limits.buffered_bytes), "auto",
-           "all bodies and unsent replies together; auto is 2G", RANGE(1, 0x1p50)),
+           "what all requests hold; auto is 2G, or a quarter of free memory", RANGE(1, 0x1p50)),
     OPTION("receive-timeout", "SECONDS", NUMBER, HTTP(limits.receive_timeout), "30",
            "to send a request; each 32 KiB of body adds one", RANGE(0.01, 1e6)),
     OPTION("send-timeout", "SECONDS", NUMBER, HTTP(limits.send_timeout), "60",

@@ -9,7 +9,7 @@ struct http_limits {
     int32_t header_bytes;
     int32_t body_bytes;
     int32_t unsent_bytes;   /* of one stream */
-    int64_t buffered_bytes; /* all bodies and all that is unsent; 0 for the usual */
+    int64_t buffered_bytes; /* of all requests together (see budget.h); 0 for the usual */
     int32_t connections;    /* that have a request under way; 0 for what the descriptors allow */
     double receive_timeout;
     double send_timeout;

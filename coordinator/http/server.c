@@ -6,10 +6,9 @@
 
 #include "common/log.h"
 #include "common/numbers.h"
+#include "coordinator/http/budget.h"
 #include "coordinator/http/dispatch.h"
 #include "coordinator/http/listener.h"
-
-#define USUAL_BUFFERED_BYTES ((int64_t)(2 * GIB))
 
 struct http_server {
     struct dispatcher dispatcher;
@@ -18,10 +17,8 @@ struct http_server {
     char url[320];
 };
 
-static bool settle_memory(struct http_limits *limits, struct error *error)
+static bool check_memory(const struct http_limits *limits, struct error *error)
 {
-    if (!limits->buffered_bytes)
-        limits->buffered_bytes = USUAL_BUFFERED_BYTES;
     return limits->buffered_bytes >= limits->body_bytes ||
            FAIL(error, "--max-buffered-bytes must be at least --max-body-bytes, which is %s",
                 size_text((uint64_t)limits->body_bytes).text);
@@ -36,8 +33,10 @@ struct http_server *http_server_create(struct event_base *loop, const char *host
     server->dispatcher.site = site;
     *pool = (struct connections){
         .loop = loop, .limits = options->limits, .events = dispatcher_events(&server->dispatcher)};
+    if (!pool->limits.buffered_bytes)
+        pool->limits.buffered_bytes = budget_usual_limit(pool->limits.body_bytes);
     connections_init(pool);
-    if (!settle_memory(&pool->limits, error) || !access_init(&server->dispatcher.access, options, error) ||
+    if (!check_memory(&pool->limits, error) || !access_init(&server->dispatcher.access, options, error) ||
         !channel_load_tls(options, &pool->tls, error) ||
         !listener_open(&server->listener, pool, host, port, error)) {
         http_server_destroy(server);
