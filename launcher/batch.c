@@ -12,7 +12,7 @@
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "common/progress.h"
-#include "launcher/batch_output.h"
+#include "launcher/batch_resume.h"
 #include "launcher/mpirun.h"
 #include "launcher/option_rows.h"
 #include "launcher/own_server.h"
@@ -21,6 +21,7 @@
 #define WINDOW_PER_CONNECTION 8
 #define MAX_CONNECTIONS 4096
 #define POLL_MILLISECONDS 50
+#define FAILURES_LOGGED 10
 
 static const struct option own_rows[] = {
     {.help = "Batch"},
@@ -44,11 +45,14 @@ struct job {
     bool is_turned_away; /* the server had no room; it keeps its transfer, to be sent again */
     long status;
     struct buffer reply;
+    struct buffer line; /* empty until it is written, unless that of an earlier run is kept */
 };
 
 struct runner {
     struct batch_input input;
     struct batch_output output;
+    struct batch_resume resume;
+    size_t failures_logged;
     struct own_server server;
     char url[320];
     CURLM *transfers;
@@ -89,18 +93,71 @@ static CURL *new_transfer(const struct runner *runner, const char *route, struct
     return transfer;
 }
 
-static bool wait_for_server(const struct runner *runner, struct error *error)
+/* Whether /cluster says that the server is ready, and with which weights and context. */
+static bool read_cluster(const struct buffer *reply, uint64_t *weights, int32_t *context)
+{
+    struct error ignored;
+    cJSON *cluster = json_parse(buffer_text(reply), reply->length, &ignored);
+    const cJSON *model = json_get(cluster, "model");
+    const char *state = json_get_string(cluster, "state");
+    const char *hash = json_get_string(model, "weights");
+    bool is_ready = state && strcmp(state, "serving") == 0 && hash &&
+                    json_read_int32(model, "max_model_len", 1, INT32_MAX, context, &ignored);
+    *weights = is_ready ? strtoull(hash, NULL, 16) : 0;
+    cJSON_Delete(cluster);
+    return is_ready;
+}
+
+static bool wait_for_server(const struct runner *runner, uint64_t *weights, int32_t *context,
+                            struct error *error)
 {
     struct buffer reply = {0};
-    CURL *transfer = new_transfer(runner, "/health", &reply);
-    curl_easy_setopt(transfer, CURLOPT_FAILONERROR, 1L);
+    CURL *transfer = new_transfer(runner, "/cluster", &reply);
     curl_easy_setopt(transfer, CURLOPT_TIMEOUT, 1L);
     bool ended = false;
-    while (!interrupted && !ended && curl_easy_perform(transfer) != CURLE_OK)
+    while (!interrupted && !ended &&
+           !(curl_easy_perform(transfer) == CURLE_OK && read_cluster(&reply, weights, context))) {
+        buffer_truncate(&reply, 0);
         ended = poll(&(struct pollfd){runner->server.exit_descriptor, POLLIN, 0}, 1, POLL_MILLISECONDS) > 0;
+    }
     curl_easy_cleanup(transfer);
     buffer_free(&reply);
-    return !ended || FAIL(error, "the server ended before it was ready; its own message is above");
+    return (!interrupted || FAIL(error, "interrupted")) &&
+           (!ended || FAIL(error, "the server ended before it was ready; its own message is above"));
+}
+
+/* Only now can the earlier lines be compared with what this run will write. */
+static bool take_up_earlier_lines(struct runner *runner, struct error *error)
+{
+    struct batch_survey survey;
+    if (!batch_resume_survey(&runner->resume, &survey, error))
+        return false;
+    if (survey.bare > 0)
+        log_warning("%zu replies are from an older version, which did not record its weights and flags; they "
+                    "are taken to be this run's",
+                    survey.bare);
+    struct error reason;
+    if (survey.to_ask_again > 0 && !batch_output_begin_draft(&runner->output, &reason)) {
+        log_warning("%zu requests cannot be tried again: %s", survey.to_ask_again, reason.message);
+    } else if (survey.to_ask_again > 0) {
+        log_info("trying %zu of them again", survey.to_ask_again);
+        batch_input_rewind(&runner->input);
+    }
+    runner->input.records = false;
+    return true;
+}
+
+/* Leaves the output's earlier line in the job, if there is one and it is to be kept. */
+static bool look_up_earlier_line(struct runner *runner, struct job *job, struct error *error)
+{
+    if (runner->input.taken > runner->output.earlier)
+        return true;
+    enum batch_verdict verdict = batch_output_read(&runner->output, &job->line, error)
+                                     ? batch_resume_judge(&runner->resume, &job->request, &job->line, error)
+                                     : BATCH_REFUSE;
+    if (verdict == BATCH_ASK_AGAIN)
+        buffer_truncate(&job->line, 0);
+    return verdict != BATCH_REFUSE;
 }
 
 static bool take_requests(struct runner *runner, struct error *error)
@@ -108,10 +165,17 @@ static bool take_requests(struct runner *runner, struct error *error)
     while (!runner->input_ended && runner->turned_away == 0 && runner->in_flight < runner->connections &&
            runner->input.taken - runner->output.written < runner->window) {
         struct job *job = &runner->jobs[runner->input.taken % runner->window];
+        size_t seen = runner->input.seen.count;
         runner->input_ended = !batch_input_next(&runner->input, &job->request);
         if (runner->input_ended)
             return batch_input_check(&runner->input, error);
-        if (!job->request.route)
+        /* Taking the id before the request is sent lets the second look, at its reply, notice a change. */
+        struct batch_id id;
+        if (!batch_input_check_custom_ids(&runner->input, seen, error) ||
+            !batch_identity_of(runner->resume.identity, &job->request, &id, error) ||
+            !look_up_earlier_line(runner, job, error))
+            return false;
+        if (!job->request.route || job->line.length > 0)
             continue;
         job->transfer = new_transfer(runner, job->request.route, &job->reply);
         curl_easy_setopt(job->transfer, CURLOPT_POSTFIELDS, job->request.body.data);
@@ -136,6 +200,7 @@ static void clear_job(struct runner *runner, struct job *job)
         end_transfer(runner, job);
     batch_request_free(&job->request);
     buffer_free(&job->reply);
+    buffer_free(&job->line);
 }
 
 static void turn_away(struct runner *runner, struct job *job)
@@ -185,13 +250,26 @@ static bool collect_replies(struct runner *runner, struct error *error)
     return true;
 }
 
+static bool make_line(struct runner *runner, struct job *job, struct error *error)
+{
+    struct batch_id id;
+    struct error failure;
+    if (!batch_identity_of(runner->resume.identity, &job->request, &id, error))
+        return false;
+    if (!batch_line_write(&job->line, &id, &job->request, job->status, &job->reply, &failure) &&
+        ++runner->failures_logged <= FAILURES_LOGGED)
+        log_warning("line %zu: %s", job->request.line_number, failure.message);
+    return true;
+}
+
 static bool write_replies(struct runner *runner, struct error *error)
 {
     while (runner->output.written < runner->input.taken) {
         struct job *job = &runner->jobs[runner->output.written % runner->window];
         if (job->transfer)
             break;
-        if (!batch_output_write(&runner->output, &job->request, job->status, &job->reply, error))
+        if ((job->line.length == 0 && !make_line(runner, job, error)) ||
+            !batch_output_write(&runner->output, &job->line, error))
             return false;
         clear_job(runner, job);
     }
@@ -202,7 +280,7 @@ static void show_progress(const struct runner *runner, struct progress *progress
 {
     if (!progress_is_due(progress))
         return;
-    size_t total = MAX(runner->input.total, runner->input.taken);
+    size_t total = runner->input.seen.count;
     size_t done = runner->input.taken - runner->in_flight;
     char figures[128];
     snprintf(figures, sizeof figures, "%zu of %zu requests, %zu written, %zu failed, %.0f s", done, total,
@@ -210,7 +288,7 @@ static void show_progress(const struct runner *runner, struct progress *progress
     progress_show(progress, "batch", (double)done / (double)MAX(total, 1), figures);
 }
 
-static bool answer_requests(struct runner *runner, struct error *error)
+static bool answer_requests(struct runner *runner, bool overwrites, struct error *error)
 {
     struct progress progress = progress_begin();
     double started_at = clock_seconds();
@@ -219,22 +297,47 @@ static bool answer_requests(struct runner *runner, struct error *error)
         ok = take_requests(runner, error);
         if (ok && runner->in_flight > 0)
             curl_multi_poll(runner->transfers, NULL, 0, POLL_MILLISECONDS, NULL);
-        ok = ok && collect_replies(runner, error) && write_replies(runner, error);
+        ok = ok && batch_output_check(&runner->output, error) && collect_replies(runner, error) &&
+             write_replies(runner, error);
         show_progress(runner, &progress, started_at);
     }
     progress_end(&progress);
     if (interrupted)
         ok = FAIL(error, "interrupted");
-    if (!ok) {
+    if (!batch_output_check(&runner->output, error))
+        return false;
+    size_t written = MAX(runner->output.written, runner->output.earlier);
+    if (!ok && written > 0) {
         struct error reason = *error;
-        error_format(error, "%s; %zu replies are written, and the same command goes on after them",
-                     reason.message, runner->output.written);
+        error_format(error, "%s; %zu replies are written, and the same command%s goes on after them",
+                     reason.message, written, overwrites ? " without --overwrite" : "");
     }
+    return ok;
+}
+
+static bool use_server(struct runner *runner, const struct options *options, struct error *error)
+{
+    uint64_t weights = 0;
+    int32_t context = 0;
+    if (!wait_for_server(runner, &weights, &context, error))
+        return false;
+    runner->resume.identity = batch_identity_create(options, weights, context, error);
+    if (!runner->resume.identity)
+        return false;
+    bool ok =
+        take_up_earlier_lines(runner, error) && answer_requests(runner, options->batch.overwrite, error);
+    batch_identity_destroy(runner->resume.identity);
     return ok;
 }
 
 static bool serve_requests(struct runner *runner, struct options options, struct error *error)
 {
+    /* Requests that name MODEL as an earlier run spelt it are still for this model. Adapters
+     * may have any other name. */
+    const struct adapter_options *adapters = &options.coordinator.adapters;
+    if (!options.coordinator.served_names.count && !adapters->modules.count &&
+        !adapters->prompt_modules.count && !adapters->folder)
+        options.coordinator.served_names = runner->resume.model_spellings;
     const char *host = options.coordinator.host;
     if (!own_server_choose_port(host, &options.coordinator.port, error) ||
         !own_server_start(&options, &runner->server, error))
@@ -261,7 +364,7 @@ static bool serve_requests(struct runner *runner, struct options options, struct
         buffer_free(&line);
     }
     CHECK(runner->transfers && runner->headers);
-    bool ok = wait_for_server(runner, error) && answer_requests(runner, error);
+    bool ok = use_server(runner, &options, error);
 
     /* With the connections closed, the server has nothing left to finish. */
     for (size_t i = 0; i < runner->window; i++)
@@ -279,13 +382,20 @@ static bool run(struct runner *runner, const struct options *options, struct err
     int32_t rank, ranks;
     if (mpirun_find_rank(&rank, &ranks))
         return FAIL(error, "run-batch starts mpirun itself; give it -tp and --hostfile");
-    if (!batch_input_open(&runner->input, files->input, options->coordinator.model, error) ||
-        !batch_output_open(&runner->output, files->output, files->overwrite, &runner->input, error))
+    runner->resume = (struct batch_resume){&runner->input, &runner->output,
+                                           batch_model_spellings(options->coordinator.model), NULL};
+    struct batch_survey survey;
+    if (!batch_input_open(&runner->input, files->input, error) ||
+        !batch_output_open(&runner->output, files->output, files->overwrite, &runner->input, error) ||
+        !batch_resume_survey(&runner->resume, &survey, error))
         return false;
-    size_t earlier = runner->output.written;
+    /* Version 0.1.0 answered requests that repeat a custom_id, and what it wrote must still resume. */
+    size_t earlier = runner->output.earlier;
+    if (!batch_input_check_custom_ids(&runner->input, survey.bare > 0 ? earlier : 0, error))
+        return false;
     if (earlier > 0)
         log_info("%s already has %zu replies", files->output, earlier);
-    if ((earlier == 0 || earlier != runner->input.total) && !serve_requests(runner, *options, error))
+    if (!serve_requests(runner, *options, error))
         return false;
     if (runner->output.failed == runner->output.written)
         return FAIL(error, "none of the %zu requests succeeded; %s has their errors", runner->output.written,

@@ -2,22 +2,43 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/json.h"
-#include "common/memory.h"
 #include "common/numbers.h"
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+
+static void fail(struct batch_input *input, const char *action)
+{
+    input->failed = true;
+    error_format(&input->failure, "cannot %s %s: %s", action, input->path, strerror(errno));
+}
+
+/* Gives its length, or -1. */
+static ssize_t read_line(struct batch_input *input)
+{
+    ssize_t count = input->replays ? getline(&input->line, &input->capacity, input->recording) : -1;
+    input->replays = count >= 0;
+    if (input->replays)
+        return count;
+    count = getline(&input->line, &input->capacity, input->file);
+    if (ferror(input->file))
+        fail(input, "read");
+    if (count > 0 && input->is_pipe && input->records) {
+        input->recording = input->recording ? input->recording : tmpfile();
+        if (!input->recording || fwrite(input->line, 1, (size_t)count, input->recording) != (size_t)count ||
+            fflush(input->recording) != 0)
+            fail(input, "keep a temporary copy of");
+    }
+    return input->failed ? -1 : count;
+}
 
 /* The next line that is not blank, without space at its end. Files that were joined have a byte order mark on
  * a later line too. */
 static const char *next_line(struct batch_input *input, size_t *length)
 {
-    for (ssize_t count;
-         (count = getline(&input->line, &input->capacity, input->file)) >= 0 && !ferror(input->file);) {
+    for (ssize_t count; (count = read_line(input)) >= 0;) {
         input->line_number++;
         const char *start = input->line;
         const char *end = start + count;
@@ -33,7 +54,7 @@ static const char *next_line(struct batch_input *input, size_t *length)
 
 bool batch_input_check(const struct batch_input *input, struct error *error)
 {
-    return !ferror(input->file) || FAIL(error, "cannot read %s: %s", input->path, strerror(errno));
+    return !input->failed || FAIL(error, "%s", input->failure.message);
 }
 
 /* In these files every line would fail, and none would tell why. */
@@ -48,37 +69,87 @@ static bool check_form(const char *path, const char *first_line, size_t length, 
            FAIL(error, "the lines of %s end in CR alone; save it with LF or CRLF", path);
 }
 
-bool batch_input_open(struct batch_input *input, const char *path, const char *model, struct error *error)
+bool batch_input_open(struct batch_input *input, const char *path, struct error *error)
 {
-    *input = (struct batch_input){.path = path, .model = model, .file = fopen(path, "re")};
+    *input = (struct batch_input){.path = path, .file = fopen(path, "re"), .records = true};
     if (!input->file)
         return FAIL(error, "cannot open %s: %s", path, strerror(errno));
-    if (fseek(input->file, 0, SEEK_SET) != 0)
+    input->is_pipe = fseek(input->file, 0, SEEK_SET) != 0;
+    if (input->is_pipe)
         return true;
-    size_t length;
-    for (const char *line; (line = next_line(input, &length)); input->total++)
-        if (input->total == 0 && !check_form(path, line, length, error))
-            return false;
-    if (!batch_input_check(input, error))
-        return false;
-    input->line_number = 0;
-    return (input->total > 0 ||
-            FAIL(error, "%s has no requests; it takes one JSON object on each line", path)) &&
-           (fseek(input->file, 0, SEEK_SET) == 0 || FAIL(error, "cannot read %s: %s", path, strerror(errno)));
+    bool ok = true;
+    for (struct batch_request request; ok && batch_input_next(input, &request); batch_request_free(&request))
+        ok = input->taken > 1 || check_form(path, request.text, request.length, error);
+    batch_input_rewind(input);
+    return ok && batch_input_check(input, error) &&
+           (input->seen.count > 0 ||
+            FAIL(error, "%s has no requests; it takes one JSON object on each line", path));
+}
+
+void batch_input_rewind(struct batch_input *input)
+{
+    FILE *start = input->is_pipe ? input->recording : input->file;
+    if (start && fseek(start, 0, SEEK_SET) != 0)
+        fail(input, "read");
+    input->replays = input->recording;
+    input->taken = input->line_number = 0;
 }
 
 void batch_input_close(struct batch_input *input)
 {
     if (input->file)
         fclose(input->file);
+    if (input->recording)
+        fclose(input->recording);
+    free(input->seen.items);
+    free(input->by_custom_id);
     free(input->line);
 }
 
-static uint64_t hash_bytes(uint64_t hash, const char *bytes, size_t length)
+uint64_t batch_hash(uint64_t hash, const char *bytes, size_t length)
 {
     for (size_t i = 0; i < length; i++)
         hash = random_at(hash, (unsigned char)bytes[i]);
     return hash;
+}
+
+/* The entry of the table that has this custom_id, or else the empty one where it belongs. */
+static size_t *find_custom_id(const struct batch_input *input, uint64_t hash)
+{
+    size_t at = hash % input->table_size;
+    while (input->by_custom_id[at] && input->seen.items[input->by_custom_id[at] - 1].custom_id_hash != hash)
+        at = (at + 1) % input->table_size;
+    return &input->by_custom_id[at];
+}
+
+static void remember(struct batch_input *input, const struct batch_request *request)
+{
+    if (2 * input->seen.count >= input->table_size) {
+        free(input->by_custom_id);
+        input->table_size = 4 * input->seen.count + 64;
+        input->by_custom_id = memory_new(input->table_size, sizeof *input->by_custom_id);
+        for (size_t place = 1; place <= input->seen.count; place++)
+            *find_custom_id(input, input->seen.items[place - 1].custom_id_hash) = place;
+    }
+    struct batch_sighting sighting = {.hash = request->hash,
+                                      .custom_id_hash =
+                                          batch_hash(0, request->custom_id.data, request->custom_id.length),
+                                      .line_number = request->line_number};
+    size_t *entry = find_custom_id(input, sighting.custom_id_hash);
+    sighting.twin_line_number = *entry ? input->seen.items[*entry - 1].line_number : 0;
+    ARRAY_PUSH(&input->seen, sighting);
+    *entry = input->seen.count;
+}
+
+bool batch_input_check_custom_ids(const struct batch_input *input, size_t first, struct error *error)
+{
+    for (size_t place = first; place < input->seen.count; place++) {
+        const struct batch_sighting *sighting = &input->seen.items[place];
+        if (sighting->twin_line_number)
+            return FAIL(error, "lines %zu and %zu of %s have the same custom_id; give each request its own",
+                        sighting->twin_line_number, sighting->line_number, input->path);
+    }
+    return true;
 }
 
 /* A line with no url goes to the first route whose field it has. */
@@ -125,15 +196,28 @@ static bool find_route(const cJSON *line, const cJSON *body, const char **route,
                           url);
 }
 
+static char *copy_string(const cJSON *object, const char *key)
+{
+    const char *text = json_get_string(object, key);
+    return text ? memory_duplicate_string(text) : NULL;
+}
+
 bool batch_input_next(struct batch_input *input, struct batch_request *request)
 {
     size_t length;
     const char *text = next_line(input, &length);
-    if (!text)
+    uint64_t hash = text ? batch_hash(input->taken + 1, text, length) : 0;
+    if (!input->failed && input->taken < input->seen.count && hash != input->seen.items[input->taken].hash) {
+        input->failed = true;
+        error_format(&input->failure, "%s was %s during the run, at request %zu of %zu", input->path,
+                     text && !feof(input->file) ? "changed" : "cut short", input->taken + 1,
+                     input->seen.count);
+    }
+    if (!text || input->failed)
         return false;
-    *request = (struct batch_request){.line_number = input->line_number};
-    uint64_t hash = hash_bytes(hash_bytes(++input->taken, input->model, strlen(input->model)), text, length);
-    snprintf(request->id, sizeof request->id, "batch_req_%016" PRIx64, hash);
+    input->taken++;
+    *request = (struct batch_request){
+        .line_number = input->line_number, .hash = hash, .text = text, .length = length};
 
     struct error error;
     cJSON *line = json_parse(text, length, &error);
@@ -147,7 +231,12 @@ bool batch_input_next(struct batch_input *input, struct batch_request *request)
         json_write_value(&request->body, body);
     else
         buffer_append_string(&request->body, error.message);
+    request->model = copy_string(body, "model");
+    request->adapter_path = copy_string(json_get(body, "adapter_request"), "path");
+    request->has_tools = json_get(body, "tools") || json_get(body, "functions");
     cJSON_Delete(line);
+    if (input->taken > input->seen.count)
+        remember(input, request);
     return true;
 }
 
@@ -155,4 +244,7 @@ void batch_request_free(struct batch_request *request)
 {
     buffer_free(&request->custom_id);
     buffer_free(&request->body);
+    free(request->model);
+    free(request->adapter_path);
+    *request = (struct batch_request){0};
 }

@@ -1,22 +1,41 @@
-/* A batch's output: a line for each request, in order, in OpenAI's shape. The file is also all that is needed
- * to resume. */
+/* A batch's output file: a line for each request, in order. It is also all that is needed to resume.
+ *
+ * Lines are appended. To replace some, a run writes all lines again into a draft beside the file, which then
+ * takes the file's place. A draft that a killed run left is completed by the next. */
 #pragma once
 
-#include "launcher/batch_input.h"
+#include "launcher/batch_line.h"
 
 struct batch_output {
     const char *path;
     FILE *file;
-    size_t written; /* by earlier runs too */
-    size_t failed;  /* likewise */
+    bool is_regular; /* a pipe or a terminal is only written */
+    bool is_new;     /* this run created it */
+    off_t size;      /* that the file has, unless something else changes it */
+    off_t kept_size; /* what follows is removed when the first line is appended */
+    size_t earlier;  /* whole lines that it held when it was opened; none if they are to be overwritten */
+
+    char *real_path; /* where a link leads */
+    char *draft_path;
+    FILE *draft; /* NULL unless lines are being replaced */
+
+    size_t written; /* lines that are settled, by earlier runs too */
+    size_t failed;  /* of those */
 };
 
-/* Unless told to overwrite, checks that what the file holds answers the start of the input, and takes those
- * requests from it. A line that was cut short is removed. Close the output either way. */
+/* Takes the file for this run alone, and counts its lines. Nothing that it holds is lost before the first
+ * line is written, even with `overwrite`. Close the output either way. */
 bool batch_output_open(struct batch_output *output, const char *path, bool overwrite,
-                       struct batch_input *input, struct error *error);
+                       const struct batch_input *input, struct error *error);
+/* An unfinished draft is completed with the earlier lines. */
 bool batch_output_close(struct batch_output *output, struct error *error);
 
-/* `status` and `reply` are the server's, if the request has a route. */
-bool batch_output_write(struct batch_output *output, const struct batch_request *request, long status,
-                        const struct buffer *reply, struct error *error);
+/* The earlier lines, in turn. */
+void batch_output_rewind(struct batch_output *output);
+bool batch_output_read(struct batch_output *output, struct buffer *line, struct error *error);
+
+/* After this, writing starts again at the first line. On failure, appending still works. */
+bool batch_output_begin_draft(struct batch_output *output, struct error *error);
+bool batch_output_write(struct batch_output *output, const struct buffer *line, struct error *error);
+/* Fails if the file has been deleted, moved, or changed by something else. */
+bool batch_output_check(const struct batch_output *output, struct error *error);

@@ -1,4 +1,5 @@
 /* The `trireme` command: picks a subcommand, parses its flags and runs it. */
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -168,6 +169,8 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
 
 int main(int count, char **arguments)
 {
+    /* A write past `ulimit -f` then fails with an error to report, where the signal would end us silently. */
+    signal(SIGXFSZ, SIG_IGN);
     if (count < 2 || asks_for_help(arguments[1]) || strcmp(arguments[1], "help") == 0) {
         print_overview(count < 2 ? stderr : stdout);
         return count < 2 ? EXIT_USAGE : EXIT_SUCCESS;

@@ -9,16 +9,21 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/log.h"
+#include "common/numbers.h"
 #include "kernels/cuda/load.h"
 #include "launcher/job_folders.h"
 #include "launcher/loopback/loopback.h"
 #include "launcher/program.h"
 
 #define ONE_HOST true
+/* `ulimit -f` must allow so much: for the launcher's own small files, and for the memory that ranks share. */
+#define SMALL_FILE_BYTES (16 * KIB)
+#define SEGMENT_BYTES (4 * MIB + 4 * KIB)
 
 /* Each is a default: a value already in the environment wins. Open MPI 5 ignores those that it does not know.
  */
@@ -92,6 +97,12 @@ static bool name_hosts(struct command_line *line, const struct mpirun_job *job)
     return true;
 }
 
+static uint64_t largest_file_allowed(void)
+{
+    struct rlimit limit;
+    return getrlimit(RLIMIT_FSIZE, &limit) == 0 ? limit.rlim_cur : UINT64_MAX;
+}
+
 /* Returns only on failure, with errno set. */
 static void run_mpirun(const struct mpirun_job *job, const struct program *program, int job_ended)
 {
@@ -99,6 +110,11 @@ static void run_mpirun(const struct mpirun_job *job, const struct program *progr
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         if (!spans_hosts || !settings[i].on_one_host_only)
             setenv(settings[i].name, settings[i].value, 0);
+    if (largest_file_allowed() < 2 * SEGMENT_BYTES) { /* these keep the job's data out of large files */
+        setenv("PMIX_MCA_gds", "hash", 0);
+        setenv("OMPI_MCA_rtc_hwloc_vmhole", "none", 0);
+        setenv("PRTE_MCA_rtc_hwloc_vmhole", "none", 0);
+    }
     for (const char *const *variable = job->variables; variable && *variable; variable += 2)
         setenv(variable[0], variable[1], 1);
     if (program->plugin[0])
@@ -145,6 +161,10 @@ static void become_mpirun(const struct mpirun_job *job, const struct program *pr
 
 bool mpirun_start(const struct mpirun_job *job, struct job_process *process, struct error *error)
 {
+    uint64_t needed = job->ranks.count > 1 ? SEGMENT_BYTES : SMALL_FILE_BYTES;
+    if (largest_file_allowed() < needed)
+        return FAIL(error, "Open MPI needs files of %s to start the shards; raise `ulimit -f`",
+                    size_text(needed).text);
     struct program program;
     if (!program_locate(!hostfile_has_other_hosts(job->hosts), &program, error))
         return false;

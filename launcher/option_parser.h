@@ -25,6 +25,16 @@ enum option_type {
     OPTION_TEXTS,     /* struct name_list: all arguments up to the next flag */
 };
 
+/* Which replies a flag changes by more than the last bits. `run-batch` resumes only if these are as before.
+ */
+enum option_changes {
+    CHANGES_NO_REPLY,
+    CHANGES_ALL_REPLIES,
+    CHANGES_TEMPLATED_REPLIES, /* all but plain completions */
+    CHANGES_TOOL_REPLIES,      /* to requests with tools */
+    CHANGES_COUNT,
+};
+
 struct option {
     const char *name; /* without its dashes; NULL makes `help` a heading */
     const char *value_name;
@@ -35,6 +45,8 @@ struct option {
     double highest;
     const char *alias; /* with its dashes */
     enum option_type type;
+    enum option_changes
+        changes;       /* only for a text, a switch that starts off, or a choice that starts at its first */
     unsigned commands; /* a bit for each command that takes it; 0 for `serve` alone */
     /* The flag has no effect, for the reason in `help`, and `field` is a `struct option_notes`. */
     bool ignored;

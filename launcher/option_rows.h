@@ -5,6 +5,7 @@
 
 #define AT(member) offsetof(struct options, member)
 #define RANGE(least, most) .lowest = (least), .highest = (most)
+#define CHANGES(replies) .changes = CHANGES_##replies##_REPLIES
 #define ONLY(mask) .commands = (mask)
 #define IGNORED(flag, value, kind, ...) \
     OPTION(flag, value, kind, AT(ignored), NULL, __VA_ARGS__, .ignored = true)

@@ -91,10 +91,9 @@ def test_a_cut_output_is_completed_from_a_file_saved_on_windows(tiny_model, fini
     assert list(map(essence, read(target))) == list(map(essence, read(finished[1])))
 
 
-def test_a_finished_batch_starts_no_server(tiny_model, finished):
+def test_a_finished_batch_stays_as_it_is(tiny_model, finished):
     before = finished[1].read_bytes()
-    run = start(tiny_model(), *finished)
-    assert run.wait() == 0 and "listening" not in run.log
+    assert start(tiny_model(), *finished).wait() == 0
     assert finished[1].read_bytes() == before
 
 

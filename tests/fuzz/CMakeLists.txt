@@ -13,6 +13,7 @@ function(trireme_fuzz_target name)
 endfunction()
 
 trireme_fuzz_target(adapter)
+trireme_fuzz_target(batch trireme_launcher)
 trireme_fuzz_target(config)
 trireme_fuzz_target(grammar trireme_grammar)
 trireme_fuzz_target(http trireme_http)

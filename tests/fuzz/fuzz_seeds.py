@@ -55,6 +55,11 @@ def grammar():
     yield {"tools": TOOLS[:1], "schema": {"type": "boolean"}}
 
 
+def batch():
+    for digits in [b"0123456789abcdef", b"0123456789abcdef_" + b"5a" * 24]:
+        yield b'{"id":"batch_req_%s","custom_id":1,"response":null,"error":null}\r\n' % digits
+
+
 def http():
     head = b"POST /v1/completions?a=%20 HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"
     yield head + b"Expect: 100-continue\r\nContent-Length: 2\r\n\r\n{}GET"
@@ -168,7 +173,20 @@ def tokenizer():
 
 SEEDS = {
     make.__name__: make
-    for make in (adapter, config, grammar, http, image, jinja, link, reply, request, safetensors, tokenizer)
+    for make in (
+        adapter,
+        batch,
+        config,
+        grammar,
+        http,
+        image,
+        jinja,
+        link,
+        reply,
+        request,
+        safetensors,
+        tokenizer,
+    )
 }
 
 
