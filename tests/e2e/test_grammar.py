@@ -146,6 +146,30 @@ def test_no_invalid_instance_of_the_suite_is_accepted(small):
     assert taken > 0.8 * (taken + missed)
 
 
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"propertyNames": {"enum": ["b", "a", "é", 1]}},
+        {"propertyNames": {"anyOf": [{"const": "b"}, {"enum": ["a", "b", "é"]}]}, "minProperties": 2},
+        {"propertyNames": {"pattern": "^[abé]$"}},
+        {"propertyNames": {"enum": ["b", "a", "é", "long"], "maxLength": 1}, "required": ["a"]},
+        {"patternProperties": {"^(a|b|é)$": {"const": 1}}, "additionalProperties": False},
+    ],
+    ids=str,
+)
+def test_a_name_from_a_closed_set_is_written_once(small, keywords):
+    schema = {"type": "object", "additionalProperties": {"const": 1}} | keywords
+    texts = ['{"a":1,"é":1}', '{"a":1,"a":1}', '{"a":1,"é":1,"a":1}', '{"a":1,"\\u0061":1}', '{"a":1,"c":1}']
+    (reply,) = ask(small, [{"schema": schema, "texts": texts, "samples": 60}])
+    assert reply["accepted"] == [True, False, False, False, False]
+    seen = set()
+    for text in ended(reply):
+        names = [name for name, _ in json.loads(text, object_pairs_hook=list)]
+        assert len(names) == len(validate(text, schema))
+        seen.update(names)
+    assert seen == {"a", "b", "é"}
+
+
 def random_schema(rng, depth):
     """Keywords in any mixture, sensible or not."""
     if depth == 0 or rng.random() < 0.1:

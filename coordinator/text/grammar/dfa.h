@@ -40,5 +40,15 @@ bool dfa_unite(struct dfa *dfa, const struct dfa *other, struct budget *budget);
 
 bool dfa_matches(const struct dfa *dfa, const char *text);
 
+/* Works with ARRAY_PUSH. It owns its texts. */
+struct text_list {
+    char **items;
+    size_t count;
+    size_t capacity;
+};
+
+/* If it accepts no more than `most` texts, appends them in order of code point. */
+bool dfa_list_few_texts(const struct dfa *dfa, size_t most, struct text_list *texts, struct budget *budget);
+
 /* Returns the first code point of such a text, and moves past it. */
 uint32_t packed_next(const char **text);

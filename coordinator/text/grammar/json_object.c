@@ -7,6 +7,8 @@
 
 /* Other names are sorted by which patterns they match, and there are two to the power of this many ways. */
 #define MAX_NAME_PATTERNS 6
+/* A pattern that allows no more names than this has them listed. */
+#define MAX_LISTED_NAMES 1024
 
 struct object {
     struct json_rules *json;
@@ -17,6 +19,11 @@ struct object {
     ARRAY(bool) required; /* for each name */
     size_t required_count;
     struct dfa allowed_names;
+    struct value_list enum_names; /* what the enums and constants of propertyNames list */
+    struct text_list own_names;   /* the memory of names that no schema spells out */
+    /* The sets of patterns that other names may match, as bits, are from the first up to the end. */
+    unsigned first_kind;
+    unsigned end_kind;
     struct id_list alternatives; /* of the value at hand */
 };
 
@@ -46,6 +53,12 @@ static bool find_names(struct object *object)
         for (size_t j = 0; ok && j < clauses->items[i]->required.count; j++)
             ok = add_name(object, clauses->items[i]->required.items[j], true);
     }
+    for (size_t i = 0; ok && i < object->alternatives.count; i++) {
+        struct clause_list names = schema_clauses(schema, object->alternatives.items[i]);
+        names.types &= TYPE_STRING;
+        clauses_list_values(&names, &object->enum_names, schema->budget);
+        free(names.items);
+    }
     return ok && scalars_names(schema, &object->alternatives, &object->allowed_names);
 }
 
@@ -68,15 +81,13 @@ static bool add_named_member(struct object *object, uint32_t source, const char 
     return ok;
 }
 
-/* Members whose names match just the patterns whose bits are in `matched`. */
-static bool add_other_members(struct object *object, uint32_t source, unsigned matched, uint32_t target)
+/* The names that are not listed yet and match just the patterns whose bits are in `matched`. Sets the
+ * alternatives of their values. */
+static bool find_other_names(struct object *object, unsigned matched, struct dfa *names)
 {
     struct schema *schema = &object->json->schema;
     struct budget *budget = schema->budget;
-    struct dfa names = {0};
-    struct dfa named = {0};
-    const char **texts = memory_duplicate(object->names.items, object->names.count, sizeof *texts);
-    dfa_of_any_text(&names);
+    dfa_of_any_text(names);
     schema_allow_all(schema, &object->alternatives);
     bool ok = true;
     for (size_t i = 0; ok && i < object->clauses->count; i++) {
@@ -85,27 +96,25 @@ static bool add_other_members(struct object *object, uint32_t source, unsigned m
             ok = schema_narrow(schema, &object->alternatives, clause->keywords[KEY_ADDITIONAL_PROPERTIES]);
         for (size_t j = 0; ok && j < clause->patterns.count; j++, matched >>= 1) {
             const struct name_pattern *pattern = &clause->patterns.items[j];
-            ok = matched & 1 ? dfa_intersect(&names, &pattern->narrow, budget) &&
+            ok = matched & 1 ? dfa_intersect(names, &pattern->narrow, budget) &&
                                    schema_narrow(schema, &object->alternatives, pattern->schema)
-                             : dfa_subtract(&names, &pattern->wide, budget);
+                             : dfa_subtract(names, &pattern->wide, budget);
         }
     }
-    uint32_t after_name = rule_add_node(object->rule);
-    if (ok && object->alternatives.count > 0)
-        ok = dfa_of_texts(&named, texts, object->names.count, budget) &&
-             dfa_subtract(&names, &named, budget) && dfa_intersect(&names, &object->allowed_names, budget) &&
-             json_rules_add_string(object->json, object->rule, source, &names, false, after_name) &&
-             add_value(object, after_name, target);
+    if (!ok || object->alternatives.count == 0)
+        return ok && dfa_of_texts(names, NULL, 0, budget);
+    struct dfa named = {0};
+    const char **texts = memory_duplicate(object->names.items, object->names.count, sizeof *texts);
+    ok = dfa_of_texts(&named, texts, object->names.count, budget) && dfa_subtract(names, &named, budget) &&
+         dfa_intersect(names, &object->allowed_names, budget);
     free(texts);
-    dfa_free(&names);
     dfa_free(&named);
     return ok;
 }
 
 /* Whoever lists properties wants those, so names that the schema merely fails to forbid are not offered. */
-static bool add_others(struct object *object, uint32_t source, uint32_t target)
+static bool choose_kinds(struct object *object)
 {
-    struct schema *schema = &object->json->schema;
     size_t patterns = 0;
     bool described = false;
     bool invited = object->rule->least > object->names.count;
@@ -117,18 +126,66 @@ static bool add_others(struct object *object, uint32_t source, uint32_t target)
         invited |= clause->keywords[KEY_ADDITIONAL_PROPERTIES] != NULL;
         forbidden |= cJSON_IsFalse(clause->keywords[KEY_ADDITIONAL_PROPERTIES]);
     }
-    unsigned first = !forbidden && (invited || !described) ? 0 : 1;
     if (patterns > MAX_NAME_PATTERNS)
-        return FAIL(schema->budget->error, "patternProperties gives one object %zu patterns; the limit is %d",
-                    patterns, MAX_NAME_PATTERNS);
-    /* Nothing keeps the model from repeating such a name, and a repeated one counts once. */
-    if (first < 1U << patterns && object->rule->least > object->required_count + 1)
-        return FAIL(schema->budget->error, "minProperties is supported only up to one more than the required "
-                                           "properties, unless every property is named");
-    for (unsigned matched = first; matched < 1U << patterns; matched++)
-        if (!add_other_members(object, source, matched, target))
-            return false;
+        return FAIL(object->json->schema.budget->error,
+                    "patternProperties gives one object %zu patterns; the limit is %d", patterns,
+                    MAX_NAME_PATTERNS);
+    object->first_kind = !forbidden && (invited || !described) ? 0 : 1;
+    object->end_kind = 1U << patterns;
     return true;
+}
+
+/* Other names may repeat, and listed ones cannot. So those of an enum, and of a pattern that allows only a
+ * few, are listed. */
+static bool list_other_names(struct object *object)
+{
+    struct budget *budget = object->json->schema.budget;
+    struct dfa names = {0};
+    bool ok = true;
+    for (unsigned kind = object->first_kind; ok && kind < object->end_kind; kind++) {
+        ok = find_other_names(object, kind, &names);
+        for (size_t i = 0; ok && i < object->enum_names.count; i++) {
+            const char *name = object->enum_names.items[i]->valuestring;
+            ok = dfa_matches(&names, name) ? add_name(object, name, false)
+                                           : budget_spend(budget, strlen(name));
+        }
+        size_t first = object->own_names.count;
+        ok = ok && dfa_list_few_texts(&names, MAX_LISTED_NAMES, &object->own_names, budget);
+        for (size_t i = first; ok && i < object->own_names.count; i++)
+            ok = add_name(object, object->own_names.items[i], false);
+    }
+    dfa_free(&names);
+    return ok;
+}
+
+static bool accepts_any(const struct dfa *dfa)
+{
+    for (size_t i = 0; i < dfa->states.count; i++)
+        if (dfa->states.items[i].accepts)
+            return true;
+    return false;
+}
+
+static bool add_others(struct object *object, uint32_t source, uint32_t target)
+{
+    struct dfa names = {0};
+    bool ok = true;
+    for (unsigned kind = object->first_kind; ok && kind < object->end_kind; kind++) {
+        ok = find_other_names(object, kind, &names);
+        if (!ok || !accepts_any(&names))
+            continue;
+        /* Nothing keeps the model from repeating such a name, and a repeated one counts once. */
+        uint32_t after_name = rule_add_node(object->rule);
+        ok =
+            (object->rule->least <= object->required_count + 1 ||
+             FAIL(object->json->schema.budget->error,
+                  "minProperties is supported only up to one more than the required properties, unless every "
+                  "property is named")) &&
+            json_rules_add_string(object->json, object->rule, source, &names, false, after_name) &&
+            add_value(object, after_name, target);
+    }
+    dfa_free(&names);
+    return ok;
 }
 
 static bool add_members(struct object *object)
@@ -164,7 +221,12 @@ bool json_rules_fill_object(struct json_rules *json, struct rule *rule, const st
 {
     struct object object = {.json = json, .rule = rule, .clauses = clauses};
     clauses_count_bounds(clauses, KEY_MIN_PROPERTIES, &rule->least, &rule->most);
-    bool ok = find_names(&object) && add_members(&object);
+    bool ok =
+        find_names(&object) && choose_kinds(&object) && list_other_names(&object) && add_members(&object);
+    for (size_t i = 0; i < object.own_names.count; i++)
+        free(object.own_names.items[i]);
+    free(object.own_names.items);
+    free(object.enum_names.items);
     interner_free(&object.known);
     free(object.names.items);
     free(object.required.items);
