@@ -177,6 +177,7 @@ bool task_settings_follow_tokenizer(struct task_settings *settings, const char *
     const char *side = json_get_string(config, "truncation_side");
     const cJSON *inputs = json_get(config, "model_input_names");
     settings->cuts_left = side && strcmp(side, "left") == 0;
+    settings->is_encoder = model->encoder;
     settings->gives_token_types = model->token_types > 1 && !(inputs && lacks_name(inputs, "token_type_ids"));
 
     /* A tokenizer with no limit states a huge one. */

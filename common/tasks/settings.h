@@ -45,6 +45,7 @@ struct task_settings {
     bool lower_case;
     bool cuts_left;
     bool gives_token_types;
+    bool is_encoder;
     bool texts_use_template;   /* they go through the chat template, as one message each */
     bool pairs_use_template;   /* as messages with the roles query and document */
     cJSON *template_variables; /* may be NULL */

@@ -51,6 +51,10 @@ static void *open_adapter(const struct api_input *input, struct api_error *error
         !read_text(input->body, "lora_path", &path, error) ||
         !json_read_bool(input->body, "load_inplace", &may_replace, &error->error))
         return NULL;
+    if (cJSON_IsTrue(json_get(input->body, "is_3d_lora_weight"))) {
+        error_format(&error->error, "is_3d_lora_weight is not supported; leave it out");
+        return NULL;
+    }
     if (!may_replace && adapter_registry_has(registry, name)) {
         error_format(&error->error,
                      "the adapter `%s` has already been loaded; send load_inplace to replace it", name);

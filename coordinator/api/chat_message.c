@@ -9,10 +9,20 @@ struct chat_message {
     size_t begun_calls; /* whose names have been written */
 };
 
-struct chat_message *chat_message_create(const struct output_format *format)
+struct chat_message *chat_message_create(const struct output_format *format, const struct reply_start *start,
+                                         const struct buffer *echo)
 {
     struct chat_message *message = memory_new(1, sizeof *message);
-    message->parser = reply_parser_create(format->syntax, format->tools, &message->parts);
+    struct reply_syntax syntax = format->syntax;
+    if (start->continues && echo->length > 0) {
+        syntax.reasoning = start->before_message.state;
+        syntax.reasoning_matched = start->before_message.matched;
+    }
+    message->parser = reply_parser_create(syntax, format->tools, &message->parts);
+    if (start->continues)
+        reply_parser_feed(message->parser, echo->data, echo->length);
+    else
+        buffer_append(&message->parts.content, echo->data, echo->length);
     message->format = format->syntax.calls;
     return message;
 }
@@ -26,11 +36,12 @@ void chat_message_free(struct chat_message *message)
     free(message);
 }
 
-void chat_message_add(struct chat_message *message, const char *text, size_t length, bool last)
+void chat_message_add(struct chat_message *message, const char *text, size_t length,
+                      enum finish_reason finish)
 {
     reply_parser_feed(message->parser, text, length);
-    if (last)
-        reply_parser_finish(message->parser);
+    if (finish != FINISH_NONE)
+        reply_parser_finish(message->parser, finish != FINISH_STOP);
 }
 
 bool chat_message_has_calls(const struct chat_message *message)

@@ -6,13 +6,15 @@
 
 struct chat_message;
 
-/* The format must outlive the message. */
-struct chat_message *chat_message_create(const struct output_format *format);
+/* The message begins with the text that `echo` repeats. The format must outlive it. */
+struct chat_message *chat_message_create(const struct output_format *format, const struct reply_start *start,
+                                         const struct buffer *echo);
 /* NULL is fine. */
 void chat_message_free(struct chat_message *message);
 
-/* `last` says that no more text follows. */
-void chat_message_add(struct chat_message *message, const char *text, size_t length, bool last);
+/* No more text follows unless `finish` is FINISH_NONE. */
+void chat_message_add(struct chat_message *message, const char *text, size_t length,
+                      enum finish_reason finish);
 
 /* Appends the members of a `message` or a `delta`, without braces or a comma at either end: `content`, and
  * `reasoning_content`, `reasoning` and `tool_calls` if there are any. They hold what was added since the last

@@ -7,6 +7,7 @@
 
 #include "common/numbers.h"
 #include "coordinator/api/prompt.h"
+#include "coordinator/api/task.h"
 
 #define MAX_BIAS 100
 #define MAX_LENGTH_PENALTY 32
@@ -95,6 +96,25 @@ static bool read_biases(struct request *request, const cJSON *value, struct erro
             return FAIL(error, "logit_bias of token %ld must be a number from -%d to %d", token, MAX_BIAS,
                         MAX_BIAS);
         ARRAY_PUSH(&request->biases, (struct token_bias){(int32_t)token, (float)item->valuedouble});
+    }
+    return true;
+}
+
+/* The reply's id ends in it. Replies print ids unescaped, hence the rule. */
+bool field_read_request_id(struct request *request, const cJSON *value, struct error *error)
+{
+    struct task *task = (struct task *)request;
+    const char *id = cJSON_GetStringValue(value);
+    size_t length = 0;
+    while (id && id[length] >= ' ' && id[length] <= '~' && id[length] != '"' && id[length] != '\\')
+        length++;
+    if (!id || id[length] || length > HTTP_MAX_ID_BYTES)
+        return FAIL(error,
+                    "request_id must be a string of up to %d ASCII characters, without quotes or backslashes",
+                    HTTP_MAX_ID_BYTES);
+    if (length > 0 && !task->body_id) {
+        memcpy(task->id, id, length + 1);
+        task->body_id = memory_duplicate_string(id);
     }
     return true;
 }

@@ -68,6 +68,7 @@ bool field_is_empty(const cJSON *value);
 
 /* For rows that give these another name. */
 field_reader field_read_cache_salt;
+field_reader field_read_request_id; /* for a request that is a task's */
 field_reader field_read_seed;
 field_reader field_read_stops;
 field_reader field_read_stop_tokens; /* one id, or a list */

@@ -21,44 +21,101 @@ static const cJSON *source_of(const cJSON *part, const char *type)
     return holder;
 }
 
+static bool is_type(const cJSON *part, const char *type)
+{
+    const char *own = json_get_string(part, "type");
+    return own && strcmp(own, type) == 0;
+}
+
 static bool append_part(const cJSON *part, struct prompt_images *images, struct buffer *joined,
                         struct error *error)
 {
     const char *type = json_get_string(part, "type");
-    const char *text = cJSON_IsString(part) ? part->valuestring : json_get_string(part, "text");
-    if (type && (strcmp(type, "image_url") == 0 || strcmp(type, "image") == 0)) {
+    const char *key = is_type(part, "refusal") ? "refusal" : "text";
+    const char *text = cJSON_IsString(part) ? part->valuestring : json_get_string(part, key);
+    if (is_type(part, "image_url") || is_type(part, "image")) {
         if (!prompt_images_add(images, source_of(part, type), error))
             return false;
         text = placeholder_of(images->rules);
-    } else if (type && strcmp(type, "text") != 0) {
+    } else if (type && !is_type(part, key) && !is_type(part, "input_text") && !is_type(part, "output_text")) {
         return FAIL(error, "content parts of type %.40s are not supported; this model takes only text%s",
                     type, images->rules ? " and images" : "");
     }
     if (!text)
-        return FAIL(error, "a text part needs a string in text");
+        return FAIL(error, "a %s part needs a string in %s", key, key);
     buffer_append_string(joined, text);
     return true;
 }
 
-/* Parts are joined by line breaks, as in vLLM, unless the template will get them apart again. */
-bool message_content_join(cJSON *message, struct prompt_images *images, struct error *error)
+/* A thinking part holds a string, or, as Mistral has it, a list of text parts. A redacted one holds nothing
+ * that this model could read. */
+static bool append_thinking(const cJSON *part, struct buffer *reasoning, struct error *error)
 {
-    const cJSON *content = json_get(message, "content");
-    if (cJSON_IsString(content))
+    if (is_type(part, "redacted_thinking"))
         return true;
-    if (content ? !cJSON_IsArray(content) : strcmp(json_get_string(message, "role"), "assistant") != 0)
-        return FAIL(error, "content must be a string or a list of parts");
+    const cJSON *thinking = json_get(part, "thinking");
+    bool several = cJSON_IsArray(thinking);
+    const cJSON *item = several ? thinking->child : thinking;
+    for (; item; item = several ? item->next : NULL) {
+        const char *text = cJSON_IsString(item) ? item->valuestring : json_get_string(item, "text");
+        if (!text)
+            break;
+        buffer_printf(reasoning, "%s%s", reasoning->length > 0 ? "\n" : "", text);
+    }
+    return (thinking && !item) || FAIL(error, "a thinking part needs a string in thinking");
+}
+
+/* Parts are joined by line breaks, as in vLLM, unless the template will get them apart again. */
+static bool join_parts(cJSON *message, const cJSON *parts, bool is_assistant, struct prompt_images *images,
+                       struct error *error)
+{
     const char *separator = images->rules && images->rules->template_takes_parts ? "" : "\n";
     struct buffer joined = {0};
+    struct buffer reasoning = {0};
+    size_t count = 0;
     bool ok = true;
-    for (const cJSON *part = content ? content->child : NULL; ok && part; part = part->next) {
-        buffer_append_string(&joined, part == content->child ? "" : separator);
-        ok = append_part(part, images, &joined, error);
+    for (const cJSON *part = parts ? parts->child : NULL; ok && part; part = part->next) {
+        if (is_type(part, "thinking") || is_type(part, "redacted_thinking")) {
+            ok = is_assistant ? append_thinking(part, &reasoning, error)
+                              : FAIL(error, "only the assistant's messages may have thinking parts");
+        } else {
+            buffer_append_string(&joined, count++ ? separator : "");
+            ok = append_part(part, images, &joined, error);
+        }
     }
     if (ok)
         json_set(message, "content", cJSON_CreateString(buffer_text(&joined)));
+    if (ok && reasoning.length > 0)
+        json_set(message, "reasoning_content", cJSON_CreateString(reasoning.data));
     buffer_free(&joined);
+    buffer_free(&reasoning);
     return ok;
+}
+
+/* OpenAI gives a refusal in a member of its own, which no template reads. */
+static void take_refusal(cJSON *message)
+{
+    const char *refusal = json_get_string(message, "refusal");
+    const char *content = json_get_string(message, "content");
+    if (!refusal || strstr(content, refusal))
+        return;
+    struct buffer text = {0};
+    buffer_printf(&text, "%s%s%s", content, *content ? "\n" : "", refusal);
+    json_set(message, "content", cJSON_CreateString(text.data));
+    buffer_free(&text);
+}
+
+bool message_content_join(cJSON *message, struct prompt_images *images, struct error *error)
+{
+    const cJSON *content = json_get(message, "content");
+    bool is_assistant = strcmp(json_get_string(message, "role"), "assistant") == 0;
+    if (content ? !cJSON_IsArray(content) && !cJSON_IsString(content) : !is_assistant)
+        return FAIL(error, "content must be a string or a list of parts");
+    if (!cJSON_IsString(content) && !join_parts(message, content, is_assistant, images, error))
+        return false;
+    if (is_assistant)
+        take_refusal(message);
+    return true;
 }
 
 static size_t count_placeholders(const cJSON *messages, const char *placeholder)
@@ -116,7 +173,7 @@ static cJSON *split(const char *content, const char *placeholder)
     cJSON *parts = cJSON_CreateArray();
     char *copy = memory_duplicate_string(content);
     char *text = copy;
-    for (char *at; (at = strstr(text, placeholder)); text = at + strlen(placeholder)) {
+    for (char *at; placeholder && (at = strstr(text, placeholder)); text = at + strlen(placeholder)) {
         *at = '\0';
         if (*text)
             CHECK(cJSON_AddStringToObject(add_part(parts, "text"), "text", text));
@@ -131,7 +188,8 @@ static cJSON *split(const char *content, const char *placeholder)
 void message_content_split_all(const struct image_rules *rules, cJSON *messages)
 {
     for (cJSON *message = messages->child; message; message = message->next)
-        json_set(message, "content", split(json_get_string(message, "content"), placeholder_of(rules)));
+        json_set(message, "content",
+                 split(json_get_string(message, "content"), rules ? placeholder_of(rules) : NULL));
 }
 
 cJSON *message_content_create(const char *role, const cJSON *images, const char *text)

@@ -4,14 +4,15 @@
 
 #include "coordinator/api/prompt_images.h"
 
-/* Makes the message's content a string. The images of its parts are added to `images`. */
+/* Makes the message's content a string. The images of its parts are added to `images`, and thinking
+ * parts become its `reasoning_content`. */
 bool message_content_join(cJSON *message, struct prompt_images *images, struct error *error);
 
 /* Adds the body's `images`, as ms-swift has them, once all its messages are joined: they belong to the
  * placeholders in the text, and those without one go before the first user's message. */
 bool message_content_add_listed(cJSON *body, struct prompt_images *images, struct error *error);
 
-/* Makes the content of each joined message a list of parts. */
+/* Makes the content of each joined message a list of parts. `rules` is NULL for a model without images. */
 void message_content_split_all(const struct image_rules *rules, cJSON *messages);
 
 /* A message with a part for each item of the list `images`, and then one for the text. The caller frees it.

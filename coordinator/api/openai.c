@@ -1,7 +1,8 @@
 #include "coordinator/api/openai.h"
 
+#include "common/numbers.h"
+#include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/fields.h"
-#include "coordinator/api/prompt.h"
 #include "coordinator/api/routes.h"
 
 #define OWN(member) offsetof(struct openai_task, member)
@@ -13,8 +14,12 @@
 
 int openai_write_error(struct buffer *out, int status, const char *message)
 {
+    /* LangChain looks for this code in the message, and other clients in `code`. */
+    bool too_long = status == HTTP_BADREQUEST && strstr(message, PROMPT_CONTEXT_IS);
+    struct buffer text = {0};
+    buffer_printf(&text, "%s%s", message, too_long ? " (context_length_exceeded)" : "");
     buffer_append_string(out, "{\"error\":{\"message\":");
-    json_write_string(out, message);
+    json_write_string(out, text.data);
     buffer_printf(out, ",\"type\":\"%s\",\"param\":null,\"code\":%s}",
                   status >= 500                      ? "server_error"
                   : status == HTTP_TOO_MANY_REQUESTS ? "rate_limit_error"
@@ -22,10 +27,12 @@ int openai_write_error(struct buffer *out, int status, const char *message)
                   status == HTTP_NOTFOUND            ? "\"not_found\""
                   : status == HTTP_UNAUTHORIZED      ? "\"invalid_api_key\""
                   : status == HTTP_TOO_MANY_REQUESTS ? "\"rate_limit_exceeded\""
+                  : too_long                         ? "\"context_length_exceeded\""
                                                      : "null");
     /* Clients written for ms-swift and older vLLM look at the top level. */
     buffer_append_string(out, ",\"object\":\"error\",\"message\":");
-    json_write_string(out, message);
+    json_write_string(out, text.data);
+    buffer_free(&text);
     buffer_append_byte(out, '}');
     return status;
 }
@@ -46,7 +53,50 @@ static bool read_return_details(struct request *request, const cJSON *value, str
     return cJSON_IsBool(value) || FAIL(error, "return_details must be true or false");
 }
 
+/* vLLM's detector is off while its largest pattern is 0. */
+static bool refuse_repetition_detection(struct request *request, const cJSON *value, struct error *error)
+{
+    (void)request;
+    const cJSON *size = json_get(value, "max_pattern_size");
+    return (cJSON_IsObject(value) && (!size || cJSON_GetNumberValue(size) == 0)) ||
+           FAIL(error, "repetition_detection is not supported; leave it out");
+}
+
+/* False takes away spaces that the tokenizer's decoder puts between special tokens. Most put none. */
+static bool check_special_spaces(struct request *request, const cJSON *value, struct error *error)
+{
+    const struct served_model *model = request->model;
+    if (!cJSON_IsBool(value))
+        return FAIL(error, "%s must be true or false", value->string);
+    if (cJSON_IsTrue(value) || request->generation.skip_special_tokens || !model->tokenizer ||
+        tokenizer_end_token(model->tokenizer) < 0)
+        return true;
+    int32_t twice[] = {tokenizer_end_token(model->tokenizer), tokenizer_end_token(model->tokenizer)};
+    struct buffer text = {0};
+    prompt_to_text(model, &(struct token_list){.items = twice, .count = COUNT_OF(twice)}, &text);
+    bool spaced = strchr(buffer_text(&text), ' ');
+    buffer_free(&text);
+    return !spaced || FAIL(error, "%s is not supported with this tokenizer; leave it out", value->string);
+}
+
+static bool read_thinking_budget(struct request *request, const cJSON *value, struct error *error)
+{
+    int64_t tokens;
+    if (!json_to_integer(value, &tokens) || tokens < -1)
+        return FAIL(error, "thinking_token_budget must be a whole number, 0 or more, or -1 for no limit");
+    request->thinking_tokens = (int32_t)MIN(tokens, INT32_MAX);
+    if (tokens >= 0 && !((struct openai_task *)request)->chat)
+        return FAIL(error, "thinking_token_budget needs messages; use /v1/chat/completions");
+    return tokens < 0 || request->model->syntax.reasoning != REASONING_NONE ||
+           FAIL(error, "thinking_token_budget needs a model that reasons in " REASONING_OPENER
+                       "; leave it out, or start the server with --reasoning-parser");
+}
+
 static const struct field fields[] = {
+    CUSTOM("request_id", field_read_request_id),
+    CUSTOM("thinking_token_budget", read_thinking_budget),
+    CUSTOM("spaces_between_special_tokens", check_special_spaces),
+    CUSTOM("repetition_detection", refuse_repetition_detection),
     INTEGER("max_completion_tokens", IN_REQUEST(max_tokens), 1, INT32_MAX),
     SWITCH("stream", IN_REQUEST(stream)),
     CUSTOM("stream_options", read_stream_options),
@@ -55,6 +105,13 @@ static const struct field fields[] = {
     SWITCH("return_token_ids", OWN(return_token_ids)),
     CUSTOM("return_details", read_return_details),
     SWITCH("return_tokens_as_token_ids", OWN(tokens_as_ids)),
+    REFUSED("logprob_token_ids", NULL),
+    REFUSED("watermarking", NULL),
+    REFUSED("return_weight_versions", NULL),
+    REFUSED("kv_transfer_params", NULL),
+    REFUSED("ec_transfer_params", NULL),
+    REFUSED("vllm_xargs", NULL),
+    REFUSED("moderation", NULL),
     REFUSED("suffix", NULL),
     REFUSED("prompt_embeds", NULL),
     REFUSED("logits_processors", NULL),
@@ -118,11 +175,20 @@ static bool read_chat_with(struct openai_task *self, cJSON *body, const struct g
     self->role = memory_duplicate_string(reply_role(request->model, body));
     if (strlen(self->role) > MAX_ROLE_BYTES)
         return FAIL(error, "the reply's role has more than %d bytes", MAX_ROLE_BYTES);
-    return read_fields(self, body, error) && read_chat_logprobs(request, body, error) &&
-           request_add_chat(request, body, self->role, error) &&
-           output_format_read(&request->format, request->model, body, &request->prompts.items->tokens,
-                              error) &&
-           request_complete(request, defaults, error);
+    bool return_prompt_text = false;
+    if (!read_fields(self, body, error) || !read_chat_logprobs(request, body, error) ||
+        !json_read_bool(body, "return_prompt_text", &return_prompt_text, error) ||
+        !request_add_chat(request, body, self->role, error))
+        return false;
+    /* Where the template has no switch for it, the model is stopped as soon as it begins to reason. */
+    if (prompt_forbids_thinking(body))
+        request->thinking_tokens = 0;
+    if (!output_format_read(&request->format, request->model, body, &request->start, error) ||
+        !request_complete(request, defaults, error))
+        return false;
+    if (return_prompt_text)
+        prompt_to_text(request->model, &request->prompts.items->tokens, &self->prompt_text);
+    return true;
 }
 
 static bool read_chat(struct task *task, const struct api_input *input, struct error *error)

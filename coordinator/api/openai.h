@@ -13,7 +13,8 @@ struct openai_task {
     bool continuous_usage;
     bool return_details;
     bool return_token_ids;
-    bool tokens_as_ids; /* in logprobs */
+    bool tokens_as_ids;        /* in logprobs */
+    struct buffer prompt_text; /* with return_prompt_text */
 
     struct buffer opening; /* the members that every chunk repeats */
     struct buffer scratch;

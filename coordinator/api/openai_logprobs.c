@@ -78,7 +78,7 @@ static void open_chat_entry(struct openai_task *self, struct token_logprob entry
 void openai_write_chat_logprobs(struct openai_task *self, const struct choice *choice, size_t first,
                                 struct buffer *out)
 {
-    buffer_append_string(out, "{\"refusal\":null,\"content\":[");
+    buffer_append_string(out, "{\"refusal\":[],\"content\":[");
     for (size_t index = first; index < choice->tokens.count; index++) {
         struct entry entry = output_entry(choice, index);
         open_chat_entry(self, entry.chosen, entry.hidden, out);

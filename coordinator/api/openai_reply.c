@@ -38,6 +38,7 @@ void openai_release(struct task *task)
     free(self->role);
     buffer_free(&self->opening);
     buffer_free(&self->scratch);
+    buffer_free(&self->prompt_text);
 }
 
 /* Chats have these at the top level, and completions in each choice. */
@@ -46,6 +47,10 @@ static void write_prompt_details(struct openai_task *self, const struct prompt *
     if (self->return_token_ids) {
         buffer_append_string(out, ",\"prompt_token_ids\":");
         api_write_token_ids(out, &prompt->tokens);
+    }
+    if (self->prompt_text.data) {
+        buffer_append_string(out, ",\"prompt_text\":");
+        json_write_bytes(out, self->prompt_text.data, self->prompt_text.length);
     }
     if (self->return_details && prompt->images.list.count > 0) {
         buffer_append_string(out, ",\"images_size\":");
@@ -67,9 +72,10 @@ static void write_message(struct openai_task *self, const struct choice *choice,
         buffer_append_string(out, "\"role\":");
         json_write_string(out, self->role);
         buffer_append_byte(out, ',');
-        sent->message = chat_message_create(&self->task.request.format);
+        sent->message =
+            chat_message_create(&self->task.request.format, &self->task.request.start, &choice->prompt->text);
     }
-    chat_message_add(sent->message, buffer_text(text), text->length, choice->finish != FINISH_NONE);
+    chat_message_add(sent->message, buffer_text(text), text->length, choice->finish);
     chat_message_write(sent->message, stream, out);
     buffer_append_byte(out, '}');
 }
@@ -79,7 +85,7 @@ static void write_new_text(struct openai_task *self, const struct choice *choice
 {
     struct buffer *text = &self->scratch;
     buffer_truncate(text, 0);
-    if (!sent->any)
+    if (!sent->any && !self->chat)
         buffer_append(text, choice->prompt->text.data, choice->prompt->text.length);
     buffer_append(text, buffer_text(&choice->text) + sent->bytes, choice->text.length - sent->bytes);
     if (self->chat) {

@@ -212,19 +212,22 @@ static bool compile(struct output_format *format, const struct served_model *mod
 }
 
 bool output_format_read(struct output_format *format, const struct served_model *model, const cJSON *body,
-                        const struct token_list *chat_prompt, struct error *error)
+                        const struct reply_start *chat, struct error *error)
 {
     *format = (struct output_format){0};
-    if (chat_prompt && model->syntax.reasoning != REASONING_NONE)
-        format->syntax.reasoning = reasoning_after_tokens(model->tokenizer, chat_prompt);
+    format->syntax.reasoning = chat ? chat->cursor.state : REASONING_NONE;
     struct answer answer = {.model = model};
     bool strict = false;
     bool ok = read_answer(&answer, body, error) &&
-              (chat_prompt ? read_tools(format, model, body, &answer, &strict, error)
-                           : asks_nothing(json_get(body, "tools")) ||
-                                 FAIL(error, "tools need messages; use /v1/chat/completions")) &&
+              (chat ? read_tools(format, model, body, &answer, &strict, error)
+                    : asks_nothing(json_get(body, "tools")) ||
+                          FAIL(error, "tools need messages; use /v1/chat/completions")) &&
               ((answer.kind == ANSWER_TEXT && !strict) || compile(format, model, &answer, error));
     cJSON_Delete(answer.parsed);
+    /* A grammar writes whole marks, and after a closer in the prompt it starts with the answer itself. */
+    if (format->grammar && answer.field && format->syntax.reasoning == REASONING_CLOSED)
+        format->syntax.reasoning = REASONING_NONE;
+    format->syntax.reasoning_matched = chat && !format->grammar ? chat->cursor.matched : 0;
     format->needs_special_tokens = ok && reply_syntax_needs_special_tokens(&format->syntax, model->tokenizer);
     return ok;
 }

@@ -15,10 +15,10 @@ struct output_format {
 /* These run on worker threads. Free the format whether or not they succeed. */
 
 /* Reads `response_format`, `structured_outputs`, `structured_outputs_regex` and `guided_*`; and in a chat,
- * `tools`, `tool_choice` and `parallel_tool_calls`. `chat_prompt` is the rendered chat, or NULL for a raw
- * prompt. */
+ * `tools`, `tool_choice` and `parallel_tool_calls`. `chat` says where the rendered chat leaves the reply, and
+ * is NULL for a raw prompt. */
 bool output_format_read(struct output_format *format, const struct served_model *model, const cJSON *body,
-                        const struct token_list *chat_prompt, struct error *error);
+                        const struct reply_start *chat, struct error *error);
 /* Reads TGI's `grammar`, a {type, value}, which may be NULL. */
 bool output_format_read_typed(struct output_format *format, const struct served_model *model,
                               const cJSON *grammar, struct error *error);

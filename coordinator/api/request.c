@@ -5,7 +5,7 @@
 
 #include "common/log.h"
 #include "common/numbers.h"
-#include "coordinator/api/prompt.h"
+#include "coordinator/api/chat_prompt.h"
 
 /* Below this a draw is the greedy one in all but ties, and dividing by it could overflow. */
 #define LOWEST_TEMPERATURE 1e-5F
@@ -30,6 +30,7 @@ void request_init(struct request *request, const struct served_model *model)
         .max_length = INT32_MAX,
         .limit_name = "max_tokens",
         .kept_prompt_tokens = INT32_MAX,
+        .thinking_tokens = -1,
         .logprobs = SAMPLING_NO_LOGPROBS,
         .prompt_logprobs = SAMPLING_NO_LOGPROBS,
     };
@@ -97,7 +98,8 @@ bool request_add_ids(struct request *request, const cJSON *list, struct error *e
 bool request_add_chat(struct request *request, cJSON *body, const char *reply_role, struct error *error)
 {
     struct prompt *prompt = add_prompt(request, error);
-    if (!prompt || !prompt_from_messages(request->model, body, &prompt->tokens, &prompt->images, error))
+    if (!prompt ||
+        !prompt_from_messages(request->model, body, &prompt->tokens, &prompt->images, &request->start, error))
         return false;
     const cJSON *last = json_get(body, "messages")->child->prev;
     if (request->echo && strcmp(json_get_string(last, "role"), reply_role) == 0)
@@ -195,13 +197,13 @@ static bool check_length(const struct request *request, size_t length, struct er
         return FAIL(error, "the prompt is empty once tokenized; it needs at least one token");
     if (length >= (size_t)max_context)
         return FAIL(error,
-                    "the prompt has %zu tokens; this model's maximum context length is %d tokens, output "
+                    "the prompt has %zu tokens; " PROMPT_CONTEXT_IS " %d tokens, output "
                     "included; shorten it, or raise --max-model-len",
                     length, max_context);
     int32_t limit = token_limit(request, length);
     if (request->max_tokens > limit && !request->lowers_max_tokens)
         return FAIL(error,
-                    "the prompt has %zu tokens and %s is %d; this model's maximum context length is %d "
+                    "the prompt has %zu tokens and %s is %d; " PROMPT_CONTEXT_IS " %d "
                     "tokens; lower %s to %d, or leave it out",
                     length, request->limit_name, request->max_tokens, max_context, request->limit_name,
                     limit);
@@ -216,6 +218,7 @@ static void complete_generation(struct request *request)
     struct generation_request *generation = &request->generation;
     generation->sampling.logprobs =
         request->candidates > request->choices ? MAX(request->logprobs, 0) : request->logprobs;
+    request->stops.reasoning = reply_syntax_cursor(&request->format.syntax);
     generation->stops = &request->stops;
     generation->keep_stop_token = request->stops.keep;
     generation->stop_tokens = request->stop_tokens.items;
@@ -228,6 +231,21 @@ static void complete_generation(struct request *request)
     generation->grammar = request->format.grammar;
     generation->continues_text |= request->format.grammar != NULL;
     generation->skip_special_tokens &= !request->format.needs_special_tokens;
+}
+
+static bool complete_thinking(struct request *request, struct error *error)
+{
+    const struct served_model *model = request->model;
+    struct reasoning_cursor start = reply_syntax_cursor(&request->format.syntax);
+    if (request->thinking_tokens < 0 || (start.state != REASONING_OPTIONAL && !reasoning_is_inside(start)))
+        return true;
+    if (request->generation.beams.width > 0 || request->allowed_tokens.count > 0)
+        return FAIL(error,
+                    "thinking_token_budget and a reasoning_effort of none cannot be combined with beam "
+                    "search or allowed_token_ids on this model; leave one of them out");
+    request->generation.thinking = &request->thinking;
+    return thinking_budget_init(&request->thinking, request->thinking_tokens, start, model->tokenizer,
+                                model->vocabulary_size, error);
 }
 
 /* Every choice repeats these, at no cost to the shards, so a small request could ask for much memory. */
@@ -252,7 +270,8 @@ bool request_complete(struct request *request, const struct generation_config *d
     if (request->max_tokens == 0 && !request->may_only_read)
         return FAIL(error, "max_tokens is 0; that is only for echo or prompt_logprobs, on OpenAI's routes");
     if ((request->stops.strings.count > 0 && !prompt_require_tokenizer(request->model, error)) ||
-        !complete_beams(request, error) || !complete_choices(request, error))
+        !complete_beams(request, error) || !complete_choices(request, error) ||
+        !complete_thinking(request, error))
         return false;
     complete_sampling(&request->generation.sampling, defaults);
     complete_generation(request);

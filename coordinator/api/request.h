@@ -4,6 +4,7 @@
 
 #include "coordinator/api/output_format.h"
 #include "coordinator/api/prompt_images.h"
+#include "coordinator/text/tools/thinking_budget.h"
 
 enum {
     REQUEST_UNSET = INT32_MIN, /* and NaN in a float */
@@ -41,6 +42,9 @@ struct request {
     bool may_only_read;         /* max_tokens may be 0 */
     int32_t kept_prompt_tokens; /* the last ones; -1 for as many as fit */
 
+    struct reply_start start; /* of a chat */
+    int32_t thinking_tokens;  /* the most that the reasoning may have; -1 for no limit */
+
     int32_t logprobs; /* how many top tokens to list, or SAMPLING_NO_LOGPROBS */
     int32_t prompt_logprobs;
     bool echo;
@@ -53,6 +57,7 @@ struct request {
     struct token_list allowed_tokens;
     ARRAY(struct token_bias) biases;
     struct output_format format;
+    struct thinking_budget thinking;
 };
 
 void request_init(struct request *request, const struct served_model *model);

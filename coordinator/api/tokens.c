@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "common/file.h"
-#include "coordinator/api/prompt.h"
+#include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/routes.h"
 
 static void write_tokens(struct buffer *out, const struct served_model *model,
@@ -33,7 +33,7 @@ static void *tokenize(const struct api_input *input, struct api_error *failure)
     bool with_names = false;
     bool ok = json_read_bool(body, "return_token_strs", &with_names, error);
     if (ok && json_get(body, "messages"))
-        ok = prompt_from_messages(model, body, &tokens, &images, error);
+        ok = prompt_from_messages(model, body, &tokens, &images, NULL, error);
     else if (ok)
         ok = cJSON_IsString(prompt) ? prompt_from_text(model, body, prompt, &tokens, error)
                                     : FAIL(error, "send a string in prompt, or messages");

@@ -101,7 +101,7 @@ def test_a_cut_is_stated_and_can_be_forbidden_or_chosen(embedder):
     assert embed(embedder, TEXTS[-1], truncate_prompt_tokens=9) == embed(embedder, ids[:9])
     left = {"truncate_prompt_tokens": 9, "truncation_side": "left"}
     assert embed(embedder, TEXTS[-1], **left) == embed(embedder, ids[:1] + ids[-8:])
-    assert embed(embedder, ids, **left) == embed(embedder, ids[-9:])
+    assert embed(embedder, ids, **left) == embed(embedder, ids[-9:], add_special_tokens=False)
 
 
 def test_scores_are_cosines_with_the_prompts_for_queries_and_documents(embedder):
@@ -134,7 +134,7 @@ def test_hugging_face_s_client(embedder):
         ({"input": ["a", []]}, "input[1]"),
         ({"input": [["a", "b"]]}, "for a model with a head"),
         ({"input": [1, "a"]}, "not a token id"),
-        ({"input": [[1], [269]]}, "input[1]: ids[0] is 269"),
+        ({"input": ["a", [269]]}, "input[1]: ids[0] is 269"),
         ({"input": [-1]}, "is -1"),
         ({"input": "", "add_special_tokens": False}, "empty once tokenized"),
         ({"input": ["a"] * 301}, "--max-inputs"),

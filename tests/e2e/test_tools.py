@@ -216,7 +216,7 @@ def test_a_prompt_may_open_or_close_the_reasoning(scripted):
 def test_a_model_without_a_format_can_only_be_made_to_call(server):
     with pytest.raises(openai.BadRequestError, match="--tool-call-parser"):
         chat(server, "Hi", max_tokens=8)
-    fields = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 400}
+    fields = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200, "tools": TOOLS[1:]}
     assert_valid_calls(chat(server, "Hi", logit_bias=CLOSING_BIAS, **fields).choices[0])
 
 

@@ -14,7 +14,7 @@ static struct reply_parts parse(struct reply_syntax syntax, const struct buffer 
     struct reply_parser *parser = reply_parser_create(syntax, tools, &parts);
     for (size_t at = 0; at < text->length; at += piece)
         reply_parser_feed(parser, text->data + at, piece);
-    reply_parser_finish(parser);
+    reply_parser_finish(parser, false);
     reply_parser_free(parser);
     return parts;
 }
@@ -25,7 +25,7 @@ void fuzz_one(const char *data, size_t size)
         return;
     unsigned bits = (unsigned char)data[0];
     struct reply_syntax syntax = {
-        .calls = bits % 4, .one_call = bits & 4, .calls_alone = bits & 8, .reasoning = (bits >> 4) % 3};
+        .calls = bits % 4, .one_call = bits & 4, .calls_alone = bits & 8, .reasoning = (bits >> 4) % 5};
     struct buffer text = {0};
     utf8_append_lossy(&text, data + 1, size - 1);
     struct reply_parts whole = parse(syntax, &text, text.length);

@@ -18,7 +18,7 @@ static void describe(struct reply_syntax syntax, const char *text, size_t piece,
         buffer_append(&content, parts.content.data, parts.content.length);
         buffer_truncate(&parts.content, 0);
     }
-    reply_parser_finish(parser);
+    reply_parser_finish(parser, false);
     buffer_truncate(out, 0);
     buffer_printf(out, "%s|%s%s|", buffer_text(&parts.reasoning), buffer_text(&content),
                   buffer_text(&parts.content));
@@ -121,6 +121,22 @@ UNIT_TEST(reasoning_is_split_from_content)
            "So.|Hi </think>|");
 }
 
+UNIT_TEST(whole_calls_may_end_the_reasoning)
+{
+    struct reply_syntax syntax = {.reasoning = REASONING_OPEN, .calls = CALLS_HERMES};
+    expect(syntax, "So.\n\n" HERMES(ADD) "\n" HERMES(ADD) "\n", "So.||" ADDED ADDED);
+    expect(syntax, HERMES(ADD), "||" ADDED);
+    expect(syntax, "<think>Use <tool_call><tool_call>" ADD, "Use <tool_call>||" ADDED);
+    expect(syntax, HERMES(ADD) " No.\n" HERMES("{\"name\": \"now\"}"), HERMES(ADD) " No.||now({})");
+    expect(syntax, HERMES(ADD) " No.", HERMES(ADD) " No.||");
+    expect(syntax, "<tool_call>{\"name\": \"add\", \"arguments\": {",
+           "<tool_call>{\"name\": \"add\", \"arguments\": {||");
+    syntax.calls = CALLS_LLAMA3;
+    expect(syntax, "Is {\"a\": 1} so?\n" ADD, "Is {\"a\": 1} so?||" ADDED);
+    syntax.calls = CALLS_MISTRAL;
+    expect(syntax, "So.[TOOL_CALLS][" ADD "]", "So.||" ADDED);
+}
+
 UNIT_TEST(arguments_are_given_out_as_they_come)
 {
     static const char text[] = "Hi <tool_call>{\"name\": \"add\", \"arguments\": {\"a\"";
@@ -161,12 +177,12 @@ UNIT_TEST(any_jumble_of_marks_parses_alike_however_it_is_cut)
     struct buffer whole = {0};
     struct buffer cut = {0};
     for (uint64_t seed = 0; seed < 3000; seed++) {
-        struct reply_syntax syntax = {seed % 3, seed / 3 % 4, seed / 12 % 2, seed / 24 % 2, 0};
+        struct reply_syntax syntax = {seed % 5, seed / 5 % 4, seed / 20 % 2, seed / 40 % 2, 0};
         buffer_truncate(&text, 0);
         for (uint64_t i = 0; i < 12; i++)
             buffer_append_string(&text, pieces[random_at(seed, i) % COUNT_OF(pieces)]);
         describe(syntax, text.data, text.length, &whole);
-        describe(syntax, text.data, seed / 48 % 2, &cut);
+        describe(syntax, text.data, seed / 80 % 2, &cut);
         assert_string_equal(cut.data, whole.data);
     }
     buffer_free(&text);
@@ -184,6 +200,7 @@ int main(void)
         cmocka_unit_test(a_call_that_is_cut_short_keeps_what_it_has),
         cmocka_unit_test(later_calls_are_dropped_if_one_is_wanted),
         cmocka_unit_test(reasoning_is_split_from_content),
+        cmocka_unit_test(whole_calls_may_end_the_reasoning),
         cmocka_unit_test(arguments_are_given_out_as_they_come),
         cmocka_unit_test(any_jumble_of_marks_parses_alike_however_it_is_cut),
     };

@@ -96,6 +96,12 @@ static bool read_prompt_name(struct request *request, const cJSON *value, struct
     return false;
 }
 
+static bool read_template_variables(struct request *request, const cJSON *value, struct error *error)
+{
+    ((struct pooled_task *)request)->template_variables = value;
+    return cJSON_IsObject(value) || FAIL(error, "chat_template_kwargs must be an object");
+}
+
 static const struct field shared_fields[] = {
     CUSTOM("truncate_prompt_tokens", read_kept_tokens),
     CUSTOM("truncate", read_truncate),
@@ -114,6 +120,11 @@ static const struct field shared_fields[] = {
     CUSTOM("endianness", read_endianness),
     INTEGER("priority", IN_REQUEST(generation.priority), INT32_MIN, INT32_MAX),
     CUSTOM("cache_salt", field_read_cache_salt),
+    CUSTOM("request_id", field_read_request_id),
+    CUSTOM("chat_template_kwargs", read_template_variables),
+    REFUSED("padding", "\"do_not_pad\""),
+    REFUSED("max_tokens_per_doc", "0"),
+    REFUSED("max_tokens_per_query", "0"),
     REFUSED("embed_dtype", "\"float32\""),
     REFUSED("chat_template", NULL),
     REFUSED("stream", NULL),

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "common/log.h"
+#include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/pooled/pooled.h"
-#include "coordinator/api/prompt.h"
 
 #define MAX_OUTPUT_VALUES (1 << 26)
 /* An instruction or a query is repeated for every text, so a small request could ask for much work. */
@@ -42,7 +42,7 @@ static bool allow_cut(const struct pooled_task *self, const struct prompt *promp
     return prompt->dropped == 0 || self->cutting == CUT_ALWAYS ||
            (self->cutting == CUT_AS_THE_LIBRARY && by_habit) ||
            FAIL(error,
-                "it has %zu tokens; this model's maximum context length is %d tokens; shorten it, or send "
+                "it has %zu tokens; " PROMPT_CONTEXT_IS " %d tokens; shorten it, or send "
                 "truncate_prompt_tokens",
                 prompt->tokens.count + prompt->dropped, self->limit);
 }
@@ -109,8 +109,19 @@ static bool skip_instruction(struct pooled_task *self, struct prompt *prompt, st
     return ok;
 }
 
+/* The client's messages and instruction must reach the model. The server's own go as the library sends them.
+ */
+static bool render(const struct pooled_task *self, cJSON *body, bool own, struct prompt *prompt,
+                   struct error *error)
+{
+    return own && !self->instruction_given
+               ? prompt_from_own_messages(model_of(self), body, &prompt->tokens, error)
+               : prompt_from_messages(model_of(self), body, &prompt->tokens, &prompt->images, NULL, error);
+}
+
 /* How many tokens the template puts after the last message: those that two renderings end alike in. */
-static bool measure_ending(const struct served_model *model, cJSON *body, size_t *ending, struct error *error)
+static bool measure_ending(const struct pooled_task *self, cJSON *body, bool own, size_t *ending,
+                           struct error *error)
 {
     static const char *const fillers[] = {"a", "7"};
     struct token_list tokens[2] = {0};
@@ -118,7 +129,9 @@ static bool measure_ending(const struct served_model *model, cJSON *body, size_t
     for (size_t i = 0; ok && i < COUNT_OF(fillers); i++) {
         cJSON *last = json_get(body, "messages")->child->prev;
         CHECK(cJSON_SetValuestring(json_get(last, "content"), fillers[i]));
-        ok = prompt_from_messages(model, body, &tokens[i], &(struct prompt_images){0}, error);
+        struct prompt rendered = {0};
+        ok = render(self, body, own, &rendered, error);
+        tokens[i] = rendered.tokens;
     }
     *ending = 0;
     while (*ending < MIN(tokens[0].count, tokens[1].count) &&
@@ -130,12 +143,12 @@ static bool measure_ending(const struct served_model *model, cJSON *body, size_t
 }
 
 /* The answer is read at the template's end, so a cut spares that. It spoils the last message. */
-static bool add_rendered(struct pooled_task *self, cJSON *body, bool by_habit, struct error *error)
+static bool add_rendered(struct pooled_task *self, cJSON *body, bool own, bool by_habit, struct error *error)
 {
     struct prompt *prompt = add_prompt(self, error);
     size_t ending = 0;
-    if (!prompt || !prompt_from_messages(model_of(self), body, &prompt->tokens, &prompt->images, error) ||
-        (prompt->tokens.count > (size_t)self->limit && !measure_ending(model_of(self), body, &ending, error)))
+    if (!prompt || !render(self, body, own, prompt, error) ||
+        (prompt->tokens.count > (size_t)self->limit && !measure_ending(self, body, own, &ending, error)))
         return false;
     cut(self, prompt, ending);
     return allow_cut(self, prompt, by_habit, error);
@@ -163,9 +176,10 @@ static bool add_as_messages(struct pooled_task *self, const char *text, const ch
     if (document)
         add_message(messages, "document", document);
     json_merge(cJSON_AddObjectToObject(body, "chat_template_kwargs"), variables);
+    json_merge(json_get(body, "chat_template_kwargs"), self->template_variables);
     CHECK(cJSON_AddBoolToObject(body, "add_generation_prompt",
                                 cJSON_IsTrue(json_get(variables, "add_generation_prompt"))));
-    bool ok = add_rendered(self, body, document || model_of(self)->task.kind == TASK_EMBED, error);
+    bool ok = add_rendered(self, body, true, document || model_of(self)->task.kind == TASK_EMBED, error);
     cJSON_Delete(body);
     return ok;
 }
@@ -196,13 +210,60 @@ static bool add_pair(struct pooled_task *self, const char *query, struct token_l
     return ok;
 }
 
+/* An encoder needs the special tokens that its tokenizer puts around a text, and so does a decoder that is
+ * read at a closing one. Ids that lack them most likely come from another tokenizer. */
+static bool check_framing(const struct pooled_task *self, const struct token_list *ids, struct error *error)
+{
+    const struct served_model *model = model_of(self);
+    if (!model->tokenizer || !self->add_special_tokens || model->settings->texts_use_template)
+        return true;
+    int32_t text = -1;
+    struct framed framed;
+    if (!tokenizer_frame(model->tokenizer, &(struct token_list){.items = &text, .count = 1}, NULL,
+                         (struct framing){.limit = SIZE_MAX, .add_special_tokens = true}, &framed, error))
+        return false;
+    const struct token_list *frame = &framed.tokens;
+    size_t before = 0;
+    while (frame->items[before] != text)
+        before++;
+    size_t after = frame->count - before - 1;
+    bool ok = (after == 0 && !model->settings->is_encoder) ||
+              (ids->count >= before + after && memcmp(ids->items, frame->items, before * sizeof text) == 0 &&
+               memcmp(ids->items + ids->count - after, frame->items + before + 1, after * sizeof text) == 0);
+    if (!ok) {
+        struct buffer form = {0};
+        for (size_t i = 0; i < before; i++)
+            buffer_printf(&form, "%d, ", frame->items[i]);
+        buffer_append_string(&form, "...");
+        for (size_t i = before + 1; i < frame->count; i++)
+            buffer_printf(&form, ", %d", frame->items[i]);
+        error_format(error,
+                     "these ids lack this model's special tokens, with which an input is [%s]; add those, or "
+                     "set add_special_tokens to false to use the ids as they are",
+                     form.data);
+        buffer_free(&form);
+    }
+    free(framed.tokens.items);
+    return ok;
+}
+
 static bool add_ids(struct pooled_task *self, const cJSON *list, struct error *error)
 {
     if (self->instruction_given)
         return FAIL(error, "token ids are taken as they are, so no instruction or prompt can go before them");
     struct prompt *prompt = add_prompt(self, error);
-    if (!prompt || !prompt_from_ids(model_of(self), list, "ids", &prompt->tokens, error))
+    if (!prompt)
         return false;
+    if (!prompt_from_ids(model_of(self), list, "ids", &prompt->tokens, error) ||
+        !check_framing(self, &prompt->tokens, error)) {
+        if (model_of(self)->task.kind == TASK_EMBED)
+            error_format(
+                error,
+                "%s. If they come from another tokenizer, send text: with LangChain's OpenAIEmbeddings, "
+                "pass check_embedding_ctx_length=False",
+                error->message);
+        return false;
+    }
     cut(self, prompt, 0);
     return allow_cut(self, prompt, false, error);
 }
@@ -251,7 +312,7 @@ bool pooled_add_chat(struct pooled_task *self, cJSON *body, bool templated, stru
     if (templated)
         return (!self->instruction_given ||
                 FAIL(error, "messages take no instruction or prompt; put it in a system message")) &&
-               add_rendered(self, body, false, error);
+               add_rendered(self, body, false, false, error);
     cJSON *messages = json_get(body, "messages");
     if (!prompt_prepare_messages(self->task.request.model, messages, error))
         return false;

@@ -24,6 +24,7 @@ struct pooled_task {
 
     const char *instruction; /* goes before each text; may be NULL. It lasts only while the body does */
     bool instruction_given;  /* by the request */
+    const cJSON *template_variables; /* the request's, or NULL; likewise */
     bool add_special_tokens;
     enum cutting cutting;
     bool cuts_left;

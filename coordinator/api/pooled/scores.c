@@ -41,8 +41,6 @@ static const struct field rerank_fields[] = {
     SWITCH("return_documents", IN_REQUEST(echo)),
     REFUSED("rank_fields", "[\"text\"]"),
     REFUSED("max_chunks_per_doc", "1"),
-    REFUSED("max_tokens_per_doc", "0"),
-    REFUSED("max_tokens_per_query", "0"),
     {0},
 };
 

@@ -3,9 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/openai.h"
 #include "coordinator/api/pooled/pooled.h"
-#include "coordinator/api/prompt.h"
 #include "coordinator/api/routes.h"
 
 #define DEFAULT_TOP_LABELS 20

@@ -60,19 +60,43 @@ static bool add_text_until(struct reply *reply, uint32_t source, const char *mar
     return ok;
 }
 
-static bool add_reasoning(struct reply *reply, uint32_t target)
+/* A call may also end the reasoning, if it is the first that the reasoning has. */
+static bool add_call_in_reasoning(struct reply *reply, uint32_t source, uint32_t call_opened)
 {
-    enum reasoning_state start = reply->request->syntax.reasoning;
-    if (start != REASONING_OPEN)
+    const char *opener = call_marks_of(reply->request->syntax.calls)->opener;
+    struct budget *budget = reply->builder.budget;
+    struct buffer pattern = {0};
+    buffer_printf(&pattern, REASONING_CLOSER "|%s%s", *opener == '[' ? "\\" : "", opener);
+    struct dfa texts = {0};
+    struct dfa marked = {0};
+    uint32_t before_call = rule_add_node(reply->rule);
+    dfa_of_any_text(&texts);
+    bool ok = regex_compile(&marked, pattern.data, REGEX_ANYWHERE, REGEX_WIDE, budget) &&
+              dfa_subtract(&texts, &marked, budget) &&
+              spell_texts(&reply->builder, reply->rule, source, &texts, SPELL_PLAIN, false, before_call);
+    add_mark(reply, before_call, opener, call_opened);
+    dfa_free(&texts);
+    dfa_free(&marked);
+    buffer_free(&pattern);
+    return ok;
+}
+
+static bool add_reasoning(struct reply *reply, uint32_t target, uint32_t call_opened)
+{
+    const struct reply_syntax *syntax = &reply->request->syntax;
+    bool inside = reasoning_is_inside(reply_syntax_cursor(syntax));
+    if (!inside)
         rule_add_empty(reply->rule, RULE_START, target);
-    if (start == REASONING_NONE)
+    if (!inside && syntax->reasoning != REASONING_OPTIONAL)
         return true;
-    uint32_t opened = start == REASONING_OPEN ? RULE_START : rule_add_node(reply->rule);
+    uint32_t opened = inside ? RULE_START : rule_add_node(reply->rule);
     uint32_t closed = rule_add_node(reply->rule);
-    if (start == REASONING_OPTIONAL)
+    if (!inside)
         add_mark(reply, RULE_START, REASONING_OPENER, opened);
     rule_add_empty(reply->rule, rule_read(reply->rule, closed, "\n\n"), target);
-    return add_text_until(reply, opened, REASONING_CLOSER, false, closed);
+    return add_text_until(reply, opened, REASONING_CLOSER, false, closed) &&
+           (!reply->request->tools || syntax->calls == CALLS_LLAMA3 ||
+            add_call_in_reasoning(reply, opened, call_opened));
 }
 
 static bool add_call_object(struct reply *reply, uint32_t source, const char *arguments_key, uint32_t target)
@@ -188,7 +212,7 @@ bool reply_rules_add(struct network *network, const struct grammar_request *requ
         {.network = network, .budget = budget}, network_add_rule(network), request, vocabulary};
     uint32_t body = rule_add_node(reply.rule);
     uint32_t opened = rule_add_node(reply.rule);
-    bool ok = add_reasoning(&reply, body) && add_answer(&reply, body, opened) &&
+    bool ok = add_reasoning(&reply, body, opened) && add_answer(&reply, body, opened) &&
               (!request->tools || add_calls(&reply, body, opened));
     builder_free(&reply.builder);
     return ok;

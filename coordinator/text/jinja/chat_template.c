@@ -196,6 +196,12 @@ const char *chat_template_source(const struct chat_template *template)
     return jinja_source(template->plain ? template->plain : template->tool_use);
 }
 
+bool chat_template_mentions(const struct chat_template *template, const char *word)
+{
+    return (template->plain && strstr(jinja_source(template->plain), word)) ||
+           (template->tool_use && strstr(jinja_source(template->tool_use), word));
+}
+
 void chat_template_free(struct chat_template *template)
 {
     if (!template)

@@ -26,5 +26,8 @@ bool chat_template_render(const struct chat_template *template, const cJSON *var
 /* The text of the template for chats without tools, if there is one, and else of the other. */
 const char *chat_template_source(const struct chat_template *template);
 
+/* Whether the text of any of the model's templates has `word` in it. */
+bool chat_template_mentions(const struct chat_template *template, const char *word);
+
 /* NULL is fine. */
 void chat_template_free(struct chat_template *template);

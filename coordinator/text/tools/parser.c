@@ -4,15 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A grammar writes this many after the reasoning, and an answer may begin with more. */
-#define BREAKS_AFTER_REASONING 2
+#include "common/numbers.h"
 
 #define SPACE " \n\t\r"
 
 enum stage {
-    BEFORE_REASONING,
-    IN_REASONING,
-    AFTER_REASONING,
+    IN_REASONING, /* or wherever else the cursor has not reached the answer */
     IN_TEXT,
     BEFORE_OBJECT,
     IN_OBJECT,
@@ -40,11 +37,17 @@ struct reply_parser {
     enum stage stage;
     struct buffer held;
     size_t matched; /* how many of the held bytes, the last, begin the mark that is looked for */
-    int breaks;     /* passed since the reasoning */
     bool has_reasoning;
     bool has_content;
     bool follows_call; /* with only white space since */
     struct object_scan object;
+
+    struct reasoning_cursor cursor;
+    /* A model may write its calls without closing the reasoning. What could be such calls is held, and is
+     * read by a parser of its own, until either other text follows or the reply ends. */
+    struct reply_parser *trial;
+    struct reply_parts trial_parts;
+    size_t trial_start; /* in `held` */
 };
 
 static void read_byte(struct reply_parser *parser, char byte);
@@ -268,24 +271,71 @@ static void read_after_object(struct reply_parser *parser, char byte)
         enter(parser, IN_TEXT);
 }
 
+static void drop_trial(struct reply_parser *parser)
+{
+    reply_parser_free(parser->trial);
+    reply_parts_free(&parser->trial_parts);
+    parser->trial = NULL;
+    parser->trial_parts = (struct reply_parts){0};
+}
+
+/* Gives out the first `length` held bytes as the end of the reasoning, less their last line breaks. */
+static void end_reasoning(struct reply_parser *parser, size_t length)
+{
+    while (length > 0 && parser->held.data[length - 1] == '\n')
+        length--;
+    buffer_truncate(&parser->held, length);
+    release(parser);
+    drop_trial(parser);
+}
+
+/* The byte is the last that is held. */
+static void watch_for_calls(struct reply_parser *parser, char byte)
+{
+    if (parser->trial) {
+        read_byte(parser->trial, byte);
+        if (parser->trial->has_content)
+            drop_trial(parser);
+    }
+    const char *mark = parser->syntax.calls == CALLS_LLAMA3 ? "{\"" : parser->marks->opener;
+    parser->matched = byte == mark[parser->matched] ? parser->matched + 1 : byte == mark[0];
+    if (mark[parser->matched])
+        return;
+    parser->matched = 0;
+    if (parser->trial)
+        return;
+    parser->trial = reply_parser_create((struct reply_syntax){.calls = parser->syntax.calls}, parser->tools,
+                                        &parser->trial_parts);
+    parser->trial_start = parser->held.length - strlen(mark);
+    reply_parser_feed(parser->trial, mark, strlen(mark));
+}
+
+static void read_reasoning(struct reply_parser *parser, char byte)
+{
+    struct reasoning_cursor *cursor = &parser->cursor;
+    bool was_closed = cursor->state == REASONING_CLOSED;
+    buffer_append_byte(&parser->held, byte);
+    if (reasoning_advance(cursor, byte)) {
+        reread(parser, IN_TEXT);
+    } else if (was_closed || (cursor->state == REASONING_OPEN && byte == '>')) {
+        enter(parser, cursor->state == REASONING_NONE ? IN_TEXT : IN_REASONING);
+    } else if (cursor->state == REASONING_CLOSED) {
+        /* The prompt may have had the start of the closer. */
+        end_reasoning(parser, parser->held.length - MIN(parser->held.length, strlen(REASONING_CLOSER)));
+    } else if (reasoning_is_inside(*cursor)) {
+        if (parser->syntax.calls != CALLS_NONE)
+            watch_for_calls(parser, byte);
+        if (cursor->state == REASONING_UNDER_WAY && cursor->matched == 0 && parser->matched == 0 &&
+            !parser->trial && byte != '\n')
+            release(parser);
+    }
+}
+
 static void read_byte(struct reply_parser *parser, char byte)
 {
     switch (parser->stage) {
-    case BEFORE_REASONING:
-        if (!continues_mark(parser, REASONING_OPENER, byte))
-            reread(parser, IN_TEXT);
-        else if (parser->matched == strlen(REASONING_OPENER))
-            enter(parser, IN_REASONING);
-        break;
     case IN_REASONING:
-        if (find_mark(parser, REASONING_CLOSER, byte, byte == '\n'))
-            enter(parser, AFTER_REASONING);
-        break;
-    case AFTER_REASONING:
-        if (byte != '\n' || ++parser->breaks == BREAKS_AFTER_REASONING)
-            enter(parser, IN_TEXT);
-        if (byte != '\n')
-            read_text(parser, byte);
+        read_reasoning(parser, byte);
         break;
     case IN_TEXT:
         read_text(parser, byte);
@@ -305,14 +355,14 @@ static void read_byte(struct reply_parser *parser, char byte)
 struct reply_parser *reply_parser_create(struct reply_syntax syntax, const cJSON *tools,
                                          struct reply_parts *parts)
 {
-    static const enum stage starts[] = {
-        [REASONING_NONE] = IN_TEXT, [REASONING_OPTIONAL] = BEFORE_REASONING, [REASONING_OPEN] = IN_REASONING};
     struct reply_parser *parser = memory_new(1, sizeof *parser);
     *parser = (struct reply_parser){.syntax = syntax,
                                     .marks = call_marks_of(syntax.calls),
                                     .tools = tools,
                                     .parts = parts,
-                                    .stage = starts[syntax.reasoning]};
+                                    .stage = syntax.reasoning == REASONING_NONE ? IN_TEXT : IN_REASONING,
+                                    .has_reasoning = syntax.reasoning == REASONING_UNDER_WAY,
+                                    .cursor = reply_syntax_cursor(&syntax)};
     return parser;
 }
 
@@ -325,18 +375,41 @@ void reply_parser_feed(struct reply_parser *parser, const char *text, size_t len
         buffer_append(&parser->parts->content, text + at, length - at);
 }
 
-void reply_parser_finish(struct reply_parser *parser)
+static bool holds_only_space(const struct reply_parser *parser)
 {
-    bool only_space = strspn(buffer_text(&parser->held), SPACE) == parser->held.length;
-    if (parser->stage != AFTER_OBJECT && !(parser->follows_call && only_space))
+    return strspn(buffer_text(&parser->held), SPACE) == parser->held.length;
+}
+
+static bool ends_with_whole_call(const struct reply_parser *parser)
+{
+    return parser->stage == AFTER_OBJECT ||
+           (parser->stage == IN_TEXT && parser->follows_call && holds_only_space(parser));
+}
+
+void reply_parser_finish(struct reply_parser *parser, bool cut_short)
+{
+    if (parser->trial && !cut_short && ends_with_whole_call(parser->trial)) {
+        struct buffer calls = {0};
+        buffer_append(&calls, parser->held.data + parser->trial_start,
+                      parser->held.length - parser->trial_start);
+        end_reasoning(parser, parser->trial_start);
+        buffer_free(&parser->held);
+        parser->held = calls;
+        reread(parser, IN_TEXT);
+    }
+    if (parser->cursor.state == REASONING_OPTIONAL)
+        parser->stage = IN_TEXT;
+    if (parser->stage != AFTER_OBJECT && !(parser->follows_call && holds_only_space(parser)))
         release(parser);
     enter(parser, IN_TEXT);
 }
 
 void reply_parser_free(struct reply_parser *parser)
 {
-    if (parser)
-        buffer_free(&parser->held);
+    if (!parser)
+        return;
+    drop_trial(parser);
+    buffer_free(&parser->held);
     free(parser);
 }
 

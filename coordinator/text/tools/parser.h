@@ -26,7 +26,8 @@ struct reply_parser;
 struct reply_parser *reply_parser_create(struct reply_syntax syntax, const cJSON *tools,
                                          struct reply_parts *parts);
 void reply_parser_feed(struct reply_parser *parser, const char *text, size_t length);
-/* The text has ended: gives out what was held back. */
-void reply_parser_finish(struct reply_parser *parser);
+/* The text has ended: gives out what was held back. Whole calls that end a reply inside its reasoning are
+ * calls, unless a limit has `cut_short` the reply, when they may be only a draft. */
+void reply_parser_finish(struct reply_parser *parser, bool cut_short);
 /* NULL is fine. */
 void reply_parser_free(struct reply_parser *parser);

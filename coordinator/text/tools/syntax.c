@@ -3,9 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Enough for a mark and the white space after it, at a byte each. */
-#define PROMPT_TAIL_TOKENS 16
-
 #define QUESTION "{\"role\": \"user\", \"content\": \"?\"}"
 #define SAMPLE_CALL "\"name\": \"sample_tool\""
 
@@ -97,27 +94,6 @@ struct reply_syntax reply_syntax_detect(const struct chat_template *template,
         syntax.reasoning = REASONING_OPTIONAL;
     buffer_free(&text);
     return syntax;
-}
-
-static bool ends_with(const struct buffer *text, const char *ending)
-{
-    return text->length >= strlen(ending) && strcmp(text->data + text->length - strlen(ending), ending) == 0;
-}
-
-enum reasoning_state reasoning_after_tokens(const struct tokenizer *tokenizer,
-                                            const struct token_list *prompt)
-{
-    struct buffer tail = {0};
-    for (size_t i = prompt->count > PROMPT_TAIL_TOKENS ? prompt->count - PROMPT_TAIL_TOKENS : 0;
-         i < prompt->count; i++)
-        tokenizer_token_bytes(tokenizer, prompt->items[i], &tail);
-    while (ends_with(&tail, "\n") || ends_with(&tail, " "))
-        buffer_truncate(&tail, tail.length - 1);
-    enum reasoning_state start = ends_with(&tail, REASONING_OPENER)   ? REASONING_OPEN
-                                 : ends_with(&tail, REASONING_CLOSER) ? REASONING_NONE
-                                                                      : REASONING_OPTIONAL;
-    buffer_free(&tail);
-    return start;
 }
 
 static bool is_special(const struct tokenizer *tokenizer, const char *mark)

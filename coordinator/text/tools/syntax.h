@@ -46,9 +46,5 @@ static inline struct reasoning_cursor reply_syntax_cursor(const struct reply_syn
 struct reply_syntax reply_syntax_detect(const struct chat_template *template,
                                         const struct tokenizer *tokenizer);
 
-/* Where a reply to this prompt starts, for a model that reasons. */
-enum reasoning_state reasoning_after_tokens(const struct tokenizer *tokenizer,
-                                            const struct token_list *prompt);
-
 /* Whether the parser would miss a mark if special tokens were left out of the text. */
 bool reply_syntax_needs_special_tokens(const struct reply_syntax *syntax, const struct tokenizer *tokenizer);
