@@ -130,6 +130,22 @@ static void gather_queries(const struct attention_job *job, const struct bundle 
     }
 }
 
+/* NULL if the pages of these positions hold only plain keys and values of the head. */
+static const kv_form *forms_of(const struct attention_job *job, const struct bundle *bundle,
+                               const int32_t *pages, int32_t positions)
+{
+    static const kv_form plain[HEAD_FORMS];
+    const struct kv_pool *pool = job->pool;
+    if (!atomic_load_explicit(&pool->has_forms[job->layer], memory_order_relaxed))
+        return NULL;
+    const kv_form *forms =
+        pool->forms + job->layer * pool->layer_forms + (size_t)bundle->kv_head * HEAD_FORMS;
+    for (int32_t page = 0; page * KV_PAGE_TOKENS < positions; page++)
+        if (memcmp(forms + pages[page] * pool->page_forms, plain, sizeof plain) != 0)
+            return forms;
+    return NULL;
+}
+
 static void attend_span(const struct attention_job *job, const struct bundle *bundle, int32_t span,
                         const struct attention_thread *mine, struct span_results results)
 {
@@ -143,6 +159,8 @@ static void attend_span(const struct attention_job *job, const struct bundle *bu
         lengths[query] = MIN(position + 1 - positions.first, positions.count);
         expired[query] = MIN(attention_first_seen(job->rule, position) - positions.first, lengths[query]);
     }
+    const int32_t *pages = job->batch->pages + bundle->run->first_page + positions.first / KV_PAGE_TOKENS;
+    int32_t seen = MIN(position_of(bundle, bundle->queries.count - 1) + 1 - positions.first, positions.count);
     results = results_from(results, (size_t)first, (size_t)pool->padded_size);
     job->tuned->kernels->attend[job->tuned->host.base.kv_dtype](&(struct span){
         .queries = mine->queries + first,
@@ -155,7 +173,9 @@ static void attend_span(const struct attention_job *job, const struct bundle *bu
         .cap = job->rule.cap,
         .head = pool->heads + job->layer * pool->layer_bytes + bundle->kv_head * pool->head_bytes,
         .page_bytes = pool->page_bytes,
-        .pages = job->batch->pages + bundle->run->first_page + positions.first / KV_PAGE_TOKENS,
+        .pages = pages,
+        .forms = forms_of(job, bundle, pages, seen),
+        .page_forms = pool->page_forms,
         .widened = mine->widened,
         .sums = results.sums,
         .peaks = results.peaks,

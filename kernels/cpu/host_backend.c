@@ -110,6 +110,11 @@ void *host_backend_allocate(struct backend *backend, size_t bytes)
     return block;
 }
 
+void *host_backend_reserve(struct backend *backend, size_t bytes)
+{
+    return map_huge((struct host_backend *)backend, bytes);
+}
+
 uint64_t host_backend_memory_available(struct backend *backend)
 {
     struct host_backend *host = (struct host_backend *)backend;

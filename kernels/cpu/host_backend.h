@@ -40,6 +40,8 @@ void host_backend_destroy(struct backend *backend);
 
 /* Zeroed, aligned to a cache line, on huge pages where there are any, and not resident until touched. */
 void *host_backend_allocate(struct backend *backend, size_t bytes);
+/* The same for a small table that is seldom touched, and so is not counted. */
+void *host_backend_reserve(struct backend *backend, size_t bytes);
 uint64_t host_backend_memory_available(struct backend *backend);
 void host_backend_copy(struct backend *backend, void *target, const void *source, size_t bytes);
 bool host_backend_prepare(struct backend *backend, forward_function forward, void *model,

@@ -11,6 +11,8 @@
 
 #include "common/activation.h"
 #include "common/dtype.h"
+#include "common/kv_page.h"
+#include "kernels/cpu/kv_form.h"
 #include "kernels/quantize.h"
 
 /* Weights are packed in panels of `panel_width` outputs. A product takes two panels, each followed in memory
@@ -82,6 +84,8 @@ enum {
     SPAN_MAX_QUERIES = 8 * TILE_ROWS,
     /* Heads are padded to a multiple of this in the KV pool. */
     HEAD_ALIGNMENT = 16,
+    /* The forms of one head in one page: its keys', and then its values'. */
+    HEAD_FORMS = 2 * KV_PAGE_TOKENS,
 };
 
 /* Queries of one KV head against one span. In a page, a head has its keys as [padded size, KV_PAGE_TOKENS]
@@ -98,6 +102,8 @@ struct span {
     const char *head;     /* in page 0 */
     size_t page_bytes;    /* from one page to the next */
     const int32_t *pages; /* from the span's first */
+    const kv_form *forms; /* of the head in page 0; NULL if all in the span are plain */
+    size_t page_forms;    /* from one page's to the next's */
     float *widened;       /* scratch, [2, SPAN_TOKENS, padded size] */
     float *sums;          /* [count, padded size] of weight * value */
     float *peaks;         /* [count] the largest score, before scaling */

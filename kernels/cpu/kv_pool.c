@@ -8,6 +8,8 @@ static struct kv_pool lay_out(const struct backend *backend, int32_t pages)
     pool.head_bytes = 2 * (size_t)pool.padded_size * KV_PAGE_TOKENS * dtype_size(backend->kv_dtype);
     pool.page_bytes = pool.head_bytes * heads->kv.count;
     pool.layer_bytes = pool.page_bytes * pages;
+    pool.page_forms = (size_t)heads->kv.count * HEAD_FORMS;
+    pool.layer_forms = pool.page_forms * pages;
     return pool;
 }
 
@@ -24,7 +26,9 @@ struct kv_pool *tuned_kv_pool_create(struct backend *backend, int32_t layers, in
     *pool = lay_out(backend, pages);
     pool->layers = layers;
     pool->heads = host_backend_allocate(backend, pool->layer_bytes * layers);
-    return pool->heads ? pool : NULL;
+    pool->has_forms = host_backend_allocate(backend, (size_t)layers * sizeof *pool->has_forms);
+    pool->forms = host_backend_reserve(backend, pool->layer_forms * layers);
+    return pool->heads && pool->has_forms && pool->forms ? pool : NULL;
 }
 
 void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
@@ -32,6 +36,10 @@ void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const str
 {
     (void)backend;
     host_backend_copy_pages(pool->heads, pool->page_bytes, pool->layer_bytes, pool->layers, copies, count);
+    for (int32_t layer = 0; count > 0 && layer < pool->layers; layer++)
+        if (atomic_load_explicit(&pool->has_forms[layer], memory_order_relaxed))
+            host_backend_copy_pages((char *)pool->forms + layer * pool->layer_forms, pool->page_forms, 0, 1,
+                                    copies, count);
 }
 
 struct store_job {
@@ -43,8 +51,33 @@ struct store_job {
     int32_t layer;
 };
 
-static void store_head(const struct store_job *job, char *head, size_t place, const float *key,
-                       const float *value)
+/* Stores a key or a value in a float16 pool, with its elements `stride` apart. */
+static void store_halves(const struct store_job *job, uint16_t *target, size_t stride, const float *values,
+                         kv_form *form)
+{
+    size_t size = (size_t)job->tuned->host.options.heads.head_size;
+    uint16_t halves[256];
+    bool fits = true;
+    for (size_t first = 0; first < size; first += COUNT_OF(halves)) {
+        size_t count = MIN(size - first, COUNT_OF(halves));
+        uint16_t *rounded = stride == 1 ? target + first : halves;
+        job->tuned->kernels->to_float16(rounded, values + first, count);
+        fits &= kv_halves_fit(rounded, count);
+        for (size_t i = 0; stride > 1 && i < count; i++)
+            target[(first + i) * stride] = halves[i];
+    }
+    kv_form chosen = (kv_form)(fits ? KV_PLAIN : kv_store(target, stride, values, size));
+    /* A form that is left from the page's last use was noted in an earlier step, so every thread sees that.
+     */
+    atomic_bool *has_forms = &job->pool->has_forms[job->layer];
+    if (chosen != KV_PLAIN && !atomic_load_explicit(has_forms, memory_order_relaxed))
+        atomic_store_explicit(has_forms, true, memory_order_relaxed);
+    if (atomic_load_explicit(has_forms, memory_order_relaxed))
+        *form = chosen;
+}
+
+static void store_head(const struct store_job *job, char *head, kv_form *forms, size_t place,
+                       const float *key, const float *value)
 {
     size_t size = (size_t)job->tuned->host.options.heads.head_size;
     size_t values_at = (KV_PAGE_TOKENS + place) * job->pool->padded_size;
@@ -61,14 +94,8 @@ static void store_head(const struct store_job *job, char *head, size_t place, co
             ((uint8_t *)head)[values_at + i] = fp8_from_float(value[i]);
         return;
     }
-    uint16_t halves[256];
-    for (size_t first = 0; first < size; first += COUNT_OF(halves)) {
-        size_t count = MIN(size - first, COUNT_OF(halves));
-        job->tuned->kernels->to_float16(halves, key + first, count);
-        for (size_t i = 0; i < count; i++)
-            ((uint16_t *)head)[(first + i) * KV_PAGE_TOKENS + place] = halves[i];
-    }
-    job->tuned->kernels->to_float16((uint16_t *)head + values_at, value, size);
+    store_halves(job, (uint16_t *)head + place, KV_PAGE_TOKENS, key, forms + place);
+    store_halves(job, (uint16_t *)head + values_at, 1, value, forms + KV_PAGE_TOKENS + place);
 }
 
 static void store_rows(void *argument, struct range rows, int32_t thread)
@@ -87,9 +114,11 @@ static void store_rows(void *argument, struct range rows, int32_t thread)
         size_t kv_row = (size_t)job->batch->kv_rows[row];
         char *page =
             pool->heads + job->layer * pool->layer_bytes + kv_row / KV_PAGE_TOKENS * pool->page_bytes;
+        kv_form *forms =
+            pool->forms + job->layer * pool->layer_forms + kv_row / KV_PAGE_TOKENS * pool->page_forms;
         for (int32_t head = 0; head < heads->kv.count; head++)
-            store_head(job, page + head * pool->head_bytes, kv_row % KV_PAGE_TOKENS, keys + head * size,
-                       values + head * size);
+            store_head(job, page + head * pool->head_bytes, forms + (size_t)head * HEAD_FORMS,
+                       kv_row % KV_PAGE_TOKENS, keys + head * size, values + head * size);
     }
 }
 

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "kernels/cpu/host_backend.h"
+#include "kernels/cpu/kv_form.h"
 #include "kernels/cpu/reference_lora.h"
 #include "kernels/cpu/reference_sampler.h"
 #include "kernels/exact.h"
@@ -21,7 +22,8 @@ struct weight {
 struct kv_pool {
     int32_t layers;
     int32_t pages;
-    void *values; /* [layers, pages * KV_PAGE_TOKENS, keys then values] */
+    void *values;   /* [layers, pages * KV_PAGE_TOKENS, keys then values] */
+    kv_form *forms; /* one for each key and each value of a float16 pool, in the same order */
 };
 
 struct reference {
@@ -107,13 +109,19 @@ static size_t kv_page_bytes(struct backend *backend)
     return KV_PAGE_TOKENS * kv_width(backend) * dtype_size(backend->kv_dtype);
 }
 
+static size_t page_forms(const struct backend *backend)
+{
+    return (size_t)KV_PAGE_TOKENS * 2 * options_of(backend)->heads.kv.count;
+}
+
 static struct kv_pool *kv_pool_create(struct backend *backend, int32_t layers, int32_t pages)
 {
     struct kv_pool *pool = host_backend_allocate(backend, sizeof *pool);
     void *values = host_backend_allocate(backend, (size_t)layers * pages * kv_page_bytes(backend));
-    if (!pool || !values)
+    kv_form *forms = host_backend_reserve(backend, (size_t)layers * pages * page_forms(backend));
+    if (!pool || !values || !forms)
         return NULL;
-    *pool = (struct kv_pool){layers, pages, values};
+    *pool = (struct kv_pool){layers, pages, values, forms};
     return pool;
 }
 
@@ -122,6 +130,8 @@ static void kv_pool_copy(struct backend *backend, struct kv_pool *pool, const st
 {
     size_t bytes = kv_page_bytes(backend);
     host_backend_copy_pages(pool->values, bytes, pool->pages * bytes, pool->layers, copies, count);
+    size_t forms = page_forms(backend);
+    host_backend_copy_pages((char *)pool->forms, forms, pool->pages * forms, pool->layers, copies, count);
 }
 
 static size_t kv_index(const struct backend *backend, const struct kv_pool *pool, int32_t layer,
@@ -361,6 +371,25 @@ static void mix_experts(struct backend *backend, int32_t rows, const void *in, c
     }
 }
 
+/* `start` is the index in the pool of a key's or a value's first element, here and in the next. */
+static void store_vector(const struct backend *backend, struct kv_pool *pool, size_t start,
+                         const float *values)
+{
+    size_t size = (size_t)options_of(backend)->heads.head_size;
+    if (backend->kv_dtype == DTYPE_FLOAT16)
+        pool->forms[start / size] = kv_store((uint16_t *)pool->values + start, 1, values, size);
+    else
+        for (size_t i = 0; i < size; i++)
+            dtype_store(pool->values, backend->kv_dtype, start + i, values[i]);
+}
+
+static float load_element(const struct backend *backend, const struct kv_pool *pool, size_t start, size_t i)
+{
+    size_t size = (size_t)options_of(backend)->heads.head_size;
+    return backend->kv_dtype == DTYPE_FLOAT16 ? kv_load(pool->values, start + i, pool->forms[start / size])
+                                              : dtype_load(pool->values, backend->kv_dtype, start + i);
+}
+
 static void rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
                            void *qkv, struct kv_pool *pool, int32_t layer)
 {
@@ -371,8 +400,8 @@ static void rope_and_store(struct backend *backend, const struct batch *batch, c
         float *values = (float *)qkv + row * (query_width + kv_width(backend));
         host_backend_rotate((struct host_backend *)backend, values, rotations, row);
         size_t start = kv_index(backend, pool, layer, batch->kv_rows[row]);
-        for (size_t i = 0; i < kv_width(backend); i++)
-            dtype_store(pool->values, backend->kv_dtype, start + i, values[query_width + i]);
+        for (size_t i = 0; i < kv_width(backend); i += size)
+            store_vector(backend, pool, start + i, values + query_width + i);
     }
 }
 
@@ -394,8 +423,7 @@ static void attend_head(struct backend *backend, const float *query, const struc
         size_t key = kv_index(backend, pool, layer, kv_row_of(pages, at)) + kv_head * size;
         scores[at] = 0;
         for (size_t i = 0; i < size; i++)
-            scores[at] +=
-                (double)query[i] * dtype_load(pool->values, backend->kv_dtype, key + i) * rule.scale;
+            scores[at] += (double)query[i] * load_element(backend, pool, key, i) * rule.scale;
         if (rule.cap > 0)
             scores[at] = rule.cap * tanh(scores[at] / rule.cap);
         largest = fmax(largest, scores[at]);
@@ -404,11 +432,11 @@ static void attend_head(struct backend *backend, const float *query, const struc
     for (int32_t at = first; at < length; at++)
         total += scores[at] = exp(scores[at] - largest);
     for (size_t i = 0; i < size; i++) {
-        size_t value = kv_width(backend) / 2 + kv_head * size + i;
+        size_t value = kv_width(backend) / 2 + kv_head * size;
         double sum = 0;
         for (int32_t at = first; at < length; at++)
-            sum += scores[at] * dtype_load(pool->values, backend->kv_dtype,
-                                           kv_index(backend, pool, layer, kv_row_of(pages, at)) + value);
+            sum += scores[at] * load_element(backend, pool,
+                                             kv_index(backend, pool, layer, kv_row_of(pages, at)) + value, i);
         out[i] = (float)(sum / total);
     }
 }

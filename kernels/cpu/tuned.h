@@ -2,6 +2,8 @@
  * and share work among threads; the arithmetic is in kernels.h. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "kernels/cpu/host_backend.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/pool.h"
@@ -115,6 +117,11 @@ struct kv_pool {
     size_t page_bytes;
     size_t layer_bytes;
     char *heads; /* [layers, pages, KV heads] */
+    /* Of a float16 pool; see kv_form.h. A layer's forms are not touched while all of them are plain. */
+    kv_form *forms; /* [layers, pages, KV heads, HEAD_FORMS] */
+    size_t page_forms;
+    size_t layer_forms;
+    atomic_bool *has_forms; /* [layers] whether any has ever been other than plain */
 };
 
 size_t tuned_kv_page_bytes(struct backend *backend);

@@ -153,11 +153,33 @@ static void attend_float32(const struct span *span)
     attend(DTYPE_FLOAT32, span);
 }
 
-/* Converting takes turns from the multipliers, so with several tiles it is done once, ahead of them. It is
- * exact. */
+/* Puts right a page of one head that was widened as if all its keys and values were plain. */
+static void apply_forms(float *wide, const uint16_t *halves, const kv_form *forms, size_t size)
+{
+    size_t first_value = KV_PAGE_TOKENS * size;
+    float scales[HEAD_FORMS];
+    for (size_t i = 0; i < HEAD_FORMS; i++)
+        scales[i] = kv_form_scale(forms[i]);
+    for (size_t i = 0; i < first_value; i += LANES)
+        vector_store(wide + i,
+                     vector_multiply(vector_load(wide + i), vector_load(scales + i % KV_PAGE_TOKENS)));
+    for (size_t place = 0; place < KV_PAGE_TOKENS; place++) {
+        size_t value = first_value + place * size;
+        vector scale = vector_all(scales[KV_PAGE_TOKENS + place]);
+        for (size_t i = value; i < value + size; i += LANES)
+            vector_store(wide + i, vector_multiply(vector_load(wide + i), scale));
+        for (size_t i = place; forms[place] == KV_BFLOAT16 && i < first_value; i += KV_PAGE_TOKENS)
+            wide[i] = kv_load(halves, i, KV_BFLOAT16);
+        for (size_t i = value; forms[KV_PAGE_TOKENS + place] == KV_BFLOAT16 && i < value + size; i++)
+            wide[i] = kv_load(halves, i, KV_BFLOAT16);
+    }
+}
+
+/* Converting takes turns from the multipliers, so with several tiles it is done once, ahead of them; and also
+ * where keys or values are not plain. It is exact. */
 INLINE void attend_narrow(enum dtype dtype, const struct span *span)
 {
-    if (span->count <= 3 * TILE_ROWS) {
+    if (span->count <= 3 * TILE_ROWS && !span->forms) {
         attend(dtype, span);
         return;
     }
@@ -173,6 +195,9 @@ INLINE void attend_narrow(enum dtype dtype, const struct span *span)
             __builtin_prefetch(later + i * kv_size(dtype), 0, 2);
             vector_store(wide + i, load_kv(dtype, head, i));
         }
+        if (span->forms)
+            apply_forms(wide, (const uint16_t *)head, span->forms + span->pages[page] * span->page_forms,
+                        (size_t)span->padded_size);
     }
     struct span wide = *span;
     wide.head = (const char *)span->widened;
