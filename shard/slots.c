@@ -251,6 +251,8 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
     for (size_t i = 0; i < plan->runs.count; i++) {
         const struct plan_run *run = &plan->runs.items[i];
         struct slot *slot = slot_at(slots, run->slot, true);
+        CHECK(run->kept_pages >= 0 && run->kept_pages <= slot->page_count);
+        slot->page_count = run->kept_pages;
         CHECK(run->new_pages <= pages_for(slots->limits.max_context) - slot->page_count);
         TAKE(slot->pages + slot->page_count, plan->pages, pages_taken, run->new_pages);
         slot->page_count += run->new_pages;

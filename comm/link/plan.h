@@ -43,7 +43,8 @@ struct plan_run {
     int32_t slot;
     int32_t first_position;
     int32_t row_count;
-    int32_t new_pages;  /* taken from `plan.pages` and added to the slot's table */
+    int32_t kept_pages; /* of the slot's table: all, unless a beam has moved to another's pages */
+    int32_t new_pages;  /* taken from `plan.pages`, and put after those */
     int32_t draws;      /* after each of its last so many rows; a draw of an admitted token only scores it */
     int32_t last_token; /* of the last row: an id, or PLAN_LAST_SAMPLED */
     int32_t mask;       /* enum plan_mask, for the draw of a new token */

@@ -13,8 +13,12 @@
 /* What OpenAI sends for a token that cannot occur. */
 #define LOWEST_LOGPROB (-9999.0F)
 #define RETRY_AFTER_SECONDS 1
+#define SHUTTING_DOWN "the server is shutting down"
 #define MAX_FIELDS 1024
 #define LARGE_BODY_BYTES (128 * KIB)
+#define HUGE_BODY_BYTES MIB
+/* Its JSON tree and its tokens take up to so many times a body's size. */
+#define READING_FACTOR 40
 
 static const struct api_route *route_of(const struct http_exchange *exchange)
 {
@@ -53,7 +57,7 @@ bool api_require_ready(const struct api *api, struct http_exchange *exchange)
         return true;
     api_reply_error(exchange, HTTP_SERVUNAVAIL,
                     state == ENGINE_STARTING ? "the model is still loading; try again shortly"
-                                             : "the server is shutting down");
+                                             : SHUTTING_DOWN);
     return false;
 }
 
@@ -126,6 +130,7 @@ struct api_job {
     char *query;
     char *path_model;
     bool needs_fetcher;
+    size_t reading_bytes; /* its part of the api's */
     struct buffer body;
     void *prepared;
     struct api_error error;
@@ -171,6 +176,8 @@ static void prepare_job(void *context)
         prepare_input(job);
 }
 
+static void read_huge_bodies(struct api *api);
+
 static void finish_job(void *context)
 {
     struct api_job *job = context;
@@ -185,7 +192,52 @@ static void finish_job(void *context)
     buffer_free(&job->body);
     free(job->query);
     free(job->path_model);
+    job->api->reading_bytes -= job->reading_bytes;
+    if (job->reading_bytes > 0)
+        read_huge_bodies(job->api);
     free(job);
+}
+
+static void refuse_job(struct api_job *job, const char *refusal)
+{
+    job->error.status = HTTP_SERVUNAVAIL;
+    error_format(&job->error.error, "%s", refusal);
+    finish_job(job);
+}
+
+/* In order, as far as the budget goes; but always one. */
+static void read_huge_bodies(struct api *api)
+{
+    size_t taken = 0;
+    for (; taken < api->unread.count; taken++) {
+        struct api_job *job = api->unread.items[taken];
+        size_t bytes = READING_FACTOR * job->body.length;
+        if (engine_state(api->engine) == ENGINE_STOPPED) {
+            refuse_job(job, SHUTTING_DOWN);
+        } else if (api->reading_bytes == 0 || api->reading_bytes + bytes <= http_budget_left(job->exchange)) {
+            api->reading_bytes += job->reading_bytes = bytes;
+            workers_submit(api->workers, prepare_job, finish_job, job);
+        } else {
+            break;
+        }
+    }
+    api->unread.count -= taken;
+    if (api->unread.count > 0) {
+        memmove(api->unread.items, api->unread.items + taken, api->unread.count * sizeof(struct api_job *));
+    } else {
+        free(api->unread.items);
+        memset(&api->unread, 0, sizeof api->unread);
+    }
+}
+
+static void submit_job(struct api_job *job)
+{
+    if (job->body.length < HUGE_BODY_BYTES) {
+        workers_submit(job->api->workers, prepare_job, finish_job, job);
+        return;
+    }
+    ARRAY_PUSH(&job->api->unread, job);
+    read_huge_bodies(job->api);
 }
 
 static bool read_tail_length(struct api_job *job)
@@ -239,20 +291,16 @@ void api_handle(struct api *api, struct http_exchange *exchange, const struct ap
     else if (starting)
         ARRAY_PUSH(&api->held, job);
     else
-        workers_submit(api->workers, prepare_job, finish_job, job);
+        submit_job(job);
 }
 
 void api_release_held(struct api *api, const char *refusal)
 {
     for (size_t i = 0; i < api->held.count; i++) {
-        struct api_job *job = api->held.items[i];
-        if (!refusal) {
-            workers_submit(api->workers, prepare_job, finish_job, job);
-            continue;
-        }
-        job->error.status = HTTP_SERVUNAVAIL;
-        error_format(&job->error.error, "%s", refusal);
-        finish_job(job);
+        if (refusal)
+            refuse_job(api->held.items[i], refusal);
+        else
+            submit_job(api->held.items[i]);
     }
     free(api->held.items);
     memset(&api->held, 0, sizeof api->held);

@@ -44,6 +44,9 @@ struct api {
     int32_t sequences_per_replica;
     struct workers *fetchers;     /* for requests that may wait for the hub; NULL if none can */
     ARRAY(struct api_job *) held; /* requests that came before the first shards were ready */
+    /* Huge bodies wait while those that are being read may take all of the memory budget. */
+    ARRAY(struct api_job *) unread;
+    size_t reading_bytes;
 };
 
 struct http_site api_site(struct api *api);

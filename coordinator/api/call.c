@@ -14,6 +14,7 @@ struct call {
     struct http_exchange *exchange;
     const struct api_route *route;
     struct task_list tasks; /* one, unless the dialect splits the body */
+    size_t foreseen_bytes;  /* of all of them */
     size_t running;
     bool with_worker;
     struct buffer out;
@@ -69,6 +70,16 @@ static void fail(struct call *call, const struct api_error *failure)
     }
 }
 
+static void on_no_memory(void *context, const struct error *reason)
+{
+    struct call *call = context;
+    struct api_error failure = {HTTP_TOO_MANY_REQUESTS, *reason};
+    for (size_t i = 0; i < call->tasks.count; i++)
+        if (call->tasks.items[i]->running > 0)
+            call->tasks.items[i]->failure = failure;
+    fail(call, &failure);
+}
+
 static void write_reply(void *context)
 {
     struct call *call = context;
@@ -104,6 +115,7 @@ static void reply(struct call *call)
     }
     call->with_worker = entries > LONG_REPLY_ENTRIES;
     if (call->with_worker) {
+        http_on_no_memory(call->exchange, NULL, NULL);
         workers_submit(call->api->workers, write_reply, send_reply, call);
     } else {
         write_reply(call);
@@ -150,11 +162,18 @@ static void start(struct api *api, struct http_exchange *exchange, void *prepare
         dispose(call);
         return;
     }
+    struct api_error refusal = {.status = HTTP_TOO_MANY_REQUESTS};
+    if (!http_hold(exchange, call->foreseen_bytes, &refusal.error)) {
+        fail(call, &refusal);
+        return;
+    }
+    http_on_no_memory(exchange, on_no_memory, call);
     http_on_client_left(exchange, on_client_left, call);
     for (size_t i = 0; i < call->tasks.count; i++) {
         if (call->tasks.items[i]->failure.status)
             continue;
         call->running++;
+        call->tasks.items[i]->exchange = exchange;
         task_start(call->tasks.items[i], api->engine, (struct task_listener){on_progress, on_end, call});
     }
     if (call->running == 0)
@@ -227,10 +246,19 @@ static void *prepare(const struct api_input *input, struct api_error *error)
         *error = add_task(call, input)->failure;
         ok = error->status == 0;
     }
-    if (ok)
-        return call;
-    dispose(call);
-    return NULL;
+    if (!ok) {
+        dispose(call);
+        return NULL;
+    }
+    const struct dialect *dialect = route->dialect;
+    for (size_t i = 0; i < call->tasks.count; i++) {
+        struct task *task = call->tasks.items[i];
+        call->foreseen_bytes += dialect->size;
+        if (!task->failure.status)
+            call->foreseen_bytes +=
+                task_foresee_bytes(task, dialect->lists_prompt_ids && dialect->lists_prompt_ids(task));
+    }
+    return call;
 }
 
 void call_handle(void *api, struct http_exchange *exchange)

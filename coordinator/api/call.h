@@ -25,6 +25,8 @@ struct dialect {
     cJSON *(*split)(cJSON *body, struct error *error);
     /* Another route that has the same path and is meant by this body, or NULL. */
     const struct api_route *(*divert)(const cJSON *body);
+    /* Whether the reply repeats the prompt's token ids for each choice. */
+    bool (*lists_prompt_ids)(const struct task *task);
     bool ends_with_done; /* a stream's last event is [DONE] */
 };
 

@@ -2,9 +2,100 @@
 
 #include <stdlib.h>
 
+#include "coordinator/engine/beams.h"
+
+/* What parts of a reply take as JSON, in the wordiest dialect. A reply is counted exactly once it is written.
+ */
+enum {
+    CHOICE_BYTES = 256, /* without its text and its lists */
+    LOGPROB_BYTES = 80,
+    TOKEN_ID_BYTES = 7,
+    NUMBER_BYTES = 13,
+    ESCAPED_BYTE = 6,
+    USUAL_TOKEN_TEXT = 4,
+};
+
 struct choice *task_choice(const struct task *task, size_t prompt, int32_t ordinal)
 {
     return &task->choices[prompt * task->request.candidates + ordinal];
+}
+
+/* What one token of output takes in a choice, in the engine, and in a reply that is written at the end. */
+static size_t token_bytes(const struct request *request, size_t text_length)
+{
+    size_t kept = sizeof(struct output_token) + sizeof(int32_t) + text_length +
+                  MAX(request->logprobs, 0) * sizeof(struct token_logprob);
+    size_t written = text_length * ESCAPED_BYTE + (size_t)(request->logprobs + 1) * LOGPROB_BYTES;
+    return kept + (request->stream ? 0 : written + TOKEN_ID_BYTES);
+}
+
+/* The same for a step of all the generations of one prompt. */
+static size_t step_bytes(const struct request *request)
+{
+    return (size_t)request->candidates * token_bytes(request, USUAL_TOKEN_TEXT) +
+           (size_t)request->generation.beams.width * BEAM_TOKEN_BYTES;
+}
+
+/* What a reply says of the prompt, in each choice. */
+static size_t repeated_bytes(const struct request *request, const struct prompt *prompt, bool lists_ids)
+{
+    struct buffer escaped = {0};
+    json_write_bytes(&escaped, buffer_text(&prompt->text), prompt->text.length);
+    size_t bytes = escaped.length + prompt->history.length;
+    buffer_free(&escaped);
+    return bytes + prompt->tokens.count * ((size_t)(request->prompt_logprobs + 1) * LOGPROB_BYTES +
+                                           (lists_ids ? TOKEN_ID_BYTES : 0));
+}
+
+static size_t prompt_bytes(const struct request *request, const struct prompt *prompt, bool lists_ids)
+{
+    const struct served_model *model = request->model;
+    struct generation_request first = request_generation(request, prompt, 0);
+    struct generation_request other = request_generation(request, prompt, 1);
+    size_t candidates = (size_t)MAX(request->candidates, 1);
+    size_t own =
+        prompt->text.length + prompt->history.length +
+        prompt->tokens.count * (2 * sizeof(int32_t) + (first.scores_prompt ? sizeof(struct sample) : 0));
+    size_t generations = generation_request_bytes(&first, model->vocabulary_size) +
+                         (candidates - 1) * generation_request_bytes(&other, model->vocabulary_size) +
+                         candidates * (sizeof(struct choice) + CHOICE_BYTES);
+    if (model->task.kind != TASK_GENERATE)
+        return own + generations +
+               (size_t)MAX(prompt->pooling.position_count, 1) * (size_t)model->task.outputs *
+                   (sizeof(float) + NUMBER_BYTES);
+    /* A stream writes one choice at a time. */
+    return own + generations +
+           repeated_bytes(request, prompt, lists_ids) * (request->stream ? 1 : candidates);
+}
+
+/* Other output is counted as it comes: most replies end long before their limit. */
+static size_t certain_tokens(const struct request *request, const struct prompt *prompt)
+{
+    if (request->stream || request->model->task.kind != TASK_GENERATE)
+        return 0;
+    struct generation_request asked = request_generation(request, prompt, 0);
+    bool may_end = !asked.ignore_end_tokens || asked.grammar || asked.stop_token_count > 0 ||
+                   request->stops.strings.count > 0;
+    return (size_t)(may_end ? asked.min_tokens : asked.max_tokens);
+}
+
+size_t task_foresee_bytes(struct task *task, bool lists_prompt_ids)
+{
+    const struct request *request = &task->request;
+    size_t bytes = 0;
+    for (size_t i = 0; i < request->prompts.count; i++) {
+        bytes += prompt_bytes(request, &request->prompts.items[i], lists_prompt_ids);
+        task->prepaid_bytes += certain_tokens(request, &request->prompts.items[i]) * step_bytes(request);
+    }
+    return bytes + task->prepaid_bytes;
+}
+
+static void count_output(struct task *task, size_t bytes)
+{
+    size_t prepaid = MIN(bytes, task->prepaid_bytes);
+    task->prepaid_bytes -= prepaid;
+    if (task->exchange && bytes > prepaid)
+        http_hold_more(task->exchange, bytes - prepaid);
 }
 
 static void cancel_generations(struct task *task)
@@ -67,12 +158,18 @@ static void gather(struct choice *choice, const struct generation_event *event)
     buffer_append(&choice->text, event->text, event->text_length);
     choice->logprob_sum += sample->chosen.logprob;
     choice->task->completion_tokens++;
+    if (!choice->task->request.generation.beams.width) /* those were counted during their search */
+        count_output(choice->task, token_bytes(&choice->task->request, event->text_length));
 }
 
 static void on_event(void *context, const struct generation_event *event)
 {
     struct choice *owner = context;
     struct task *task = owner->task;
+    if (event->searched > 0) {
+        count_output(task, (size_t)event->searched * step_bytes(&task->request));
+        return;
+    }
     bool gone = event->finish != FINISH_NONE && !event->more_beams;
     if (gone)
         owner->generation = NULL;
@@ -112,6 +209,7 @@ static void start_prompt(struct task *task, struct engine *engine, size_t index)
     for (int32_t i = 0; i < count; i++) {
         struct generation_request generation = request_generation(request, prompt, i);
         generation.family = family;
+        generation.sibling = (i > 0 ? choices : task->choices)->generation;
         choices[i].generation = engine_generate(engine, &generation, on_event, &choices[i]);
     }
     task->running += (size_t)count;

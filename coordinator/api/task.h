@@ -49,6 +49,9 @@ struct task {
     int64_t completion_tokens;
     int64_t pooled_values;
 
+    struct http_exchange *exchange; /* NULL, or the one whose budget pays for what it gathers */
+    size_t prepaid_bytes;           /* for output that has not come yet */
+
     struct task_listener listener;
     size_t running;
 };
@@ -59,6 +62,9 @@ struct task_list {
     size_t capacity;
 };
 
+/* The memory that a complete request is sure to need, from its start until its reply has been written. With
+ * `lists_prompt_ids`, each choice's reply repeats its prompt's ids. Call it once, on any thread. */
+size_t task_foresee_bytes(struct task *task, bool lists_prompt_ids);
 /* The request is complete. Loop thread, as is the next. */
 void task_start(struct task *task, struct engine *engine, struct task_listener listener);
 /* Cancels what still runs. No event follows. A task that never started may be freed on any thread. */

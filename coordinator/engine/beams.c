@@ -49,18 +49,18 @@ struct beam_search {
 static struct beam *create_beam(const struct beam_search *search, const struct sequence *parent)
 {
     struct beam *beam = memory_new(1, sizeof *beam);
-    size_t count = parent->tokens.count;
+    size_t count = parent->output.count;
     beam->node = ROOT;
     beam->sequence = search->generation->sequence;
-    beam->sequence.tokens.items = memory_duplicate(parent->tokens.items, count, sizeof(int32_t));
-    beam->sequence.tokens.count = beam->sequence.tokens.capacity = count;
+    beam->sequence.output.items = memory_duplicate(parent->output.items, count, sizeof(int32_t));
+    beam->sequence.output.count = beam->sequence.output.capacity = count;
     beam->sequence.arrival = parent->arrival;
     return beam;
 }
 
 static void destroy_beam(struct beam *beam)
 {
-    free(beam->sequence.tokens.items);
+    free(beam->sequence.output.items);
     free(beam);
 }
 
@@ -106,6 +106,11 @@ void beam_search_leave(struct beam_search *search)
 {
     for (int32_t i = 0; i < search->live_count; i++)
         scheduler_remove(search->generation->scheduler, &search->live[i]->sequence);
+}
+
+int32_t beam_search_length(const struct beam_search *search)
+{
+    return search->length;
 }
 
 bool beam_search_has_started(const struct beam_search *search)
@@ -190,7 +195,24 @@ static void end_beam(struct beam_search *search, struct candidate candidate)
     search->ended[place] = ended;
 }
 
-/* A beam goes on as its best child, and its other children are new sequences. */
+/* Turns a beam that does not go on into a copy of `parent`, and returns it. NULL if none can. The beam that
+ * parted from `parent` last has least to change, and it is likely to be near it in rank. */
+static struct beam *reuse_beam(struct beam_search *search, int32_t parent, bool *goes_on)
+{
+    for (int32_t turn = 2; turn < 2 * search->live_count; turn++) {
+        int32_t i = parent + (turn % 2 ? -turn / 2 : turn / 2);
+        if (i >= 0 && i < search->live_count && !goes_on[i] &&
+            scheduler_follow(search->generation->scheduler, &search->live[i]->sequence,
+                             &search->live[parent]->sequence)) {
+            goes_on[i] = true;
+            return search->live[i];
+        }
+    }
+    return NULL;
+}
+
+/* A beam goes on as its best child. Its other children take over the sequences of beams that have no child,
+ * since a new sequence costs time for each token that it starts with. */
 static void move_on(struct beam_search *search, const struct candidate *kept, int32_t count)
 {
     struct scheduler *scheduler = search->generation->scheduler;
@@ -198,10 +220,15 @@ static void move_on(struct beam_search *search, const struct candidate *kept, in
     int32_t nodes[MAX_WIDTH];
     bool goes_on[MAX_WIDTH] = {false};
     for (int32_t i = 0; i < count; i++) {
-        struct beam *parent = search->live[kept[i].beam];
         nodes[i] = add_node(search, kept[i]);
-        next[i] = goes_on[kept[i].beam] ? create_beam(search, &parent->sequence) : parent;
+        next[i] = goes_on[kept[i].beam] ? NULL : search->live[kept[i].beam];
         goes_on[kept[i].beam] = true;
+    }
+    for (int32_t i = 0; i < count; i++) {
+        if (!next[i])
+            next[i] = reuse_beam(search, kept[i].beam, goes_on);
+        if (!next[i])
+            next[i] = create_beam(search, &search->live[kept[i].beam]->sequence);
     }
     for (int32_t i = 0; i < search->live_count; i++) {
         if (!goes_on[i]) {
@@ -217,7 +244,7 @@ static void move_on(struct beam_search *search, const struct candidate *kept, in
         if (beam->sequence.is_parked) {
             scheduler_continue(&beam->sequence, token);
         } else {
-            ARRAY_PUSH(&beam->sequence.tokens, token);
+            ARRAY_PUSH(&beam->sequence.output, token);
             scheduler_add(scheduler, &beam->sequence);
         }
     }

@@ -6,6 +6,9 @@
 
 struct beam_search;
 
+/* About what a search keeps for each token of each beam. */
+#define BEAM_TOKEN_BYTES (sizeof(struct sample) + 2 * sizeof(int32_t))
+
 /* The generation's own sequence is the pattern of its beams, and never runs. */
 struct beam_search *beam_search_create(struct generation *generation,
                                        const struct generation_request *request);
@@ -15,6 +18,8 @@ void beam_search_destroy(struct beam_search *search);
 /* These follow the generation's `scheduler`. */
 void beam_search_enter(struct beam_search *search);
 void beam_search_leave(struct beam_search *search);
+/* How many tokens each live beam has generated. */
+int32_t beam_search_length(const struct beam_search *search);
 bool beam_search_has_started(const struct beam_search *search);
 bool beam_search_is_in_flight(const struct beam_search *search);
 

@@ -30,7 +30,7 @@ static bool allows_any(const uint32_t *mask, int32_t words)
 static void derive_early_mask(struct constraint *constraint)
 {
     const struct sequence *sequence = constraint->sequence;
-    if ((int32_t)sequence->tokens.count >= sequence->masks.early_length)
+    if (sequence_token_count(sequence) >= sequence->masks.early_length)
         return;
     memcpy(constraint->early, constraint->usual, constraint->bytes);
     for (size_t i = 0; i < constraint->end_tokens->count; i++) {
@@ -69,17 +69,32 @@ static bool make_next_mask(struct constraint *constraint, struct error *error)
 
 static void allow_listed(struct constraint *constraint, const struct generation_request *request)
 {
-    if (request->allowed_token_count == 0)
+    const struct constraint *alike = request->sibling ? request->sibling->constraint : NULL;
+    if (alike)
+        memcpy(constraint->usual, alike->usual, constraint->bytes);
+    else if (request->allowed_token_count == 0)
         allow_all(constraint, constraint->usual);
-    for (int32_t i = 0; i < request->allowed_token_count; i++)
+    for (int32_t i = 0; !alike && i < request->allowed_token_count; i++)
         constraint->usual[request->allowed_tokens[i] / MASK_WORD_BITS] |=
             mask_bit(request->allowed_tokens[i]);
     derive_early_mask(constraint);
 }
 
+static bool masks_every_token(const struct generation_request *request)
+{
+    return request->grammar || request->thinking || request->allowed_token_count > 0;
+}
+
+size_t constraint_bytes(const struct generation_request *request, int32_t vocabulary_size)
+{
+    return masks_every_token(request) || request->min_tokens > 0
+               ? sizeof(struct constraint) + 3 * sizeof(uint32_t) * (size_t)mask_words(vocabulary_size)
+               : 0;
+}
+
 struct constraint *constraint_create(struct generation *generation, const struct generation_request *request)
 {
-    bool always = request->grammar || request->thinking || request->allowed_token_count > 0;
+    bool always = masks_every_token(request);
     bool at_first = request->min_tokens > 0 && generation->end_tokens.count > 0;
     if (!always && !at_first)
         return NULL;

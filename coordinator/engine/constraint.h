@@ -19,3 +19,6 @@ enum constraint_state {
 
 /* Takes the token that was drawn under the masks, and makes the next ones. */
 enum constraint_state constraint_advance(struct constraint *constraint, int32_t token, struct error *error);
+
+/* The most memory that `constraint_create` takes for the request. */
+size_t constraint_bytes(const struct generation_request *request, int32_t vocabulary_size);

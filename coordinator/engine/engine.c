@@ -9,6 +9,8 @@
 
 /* One step runs while the next waits with the shards, so they never idle for the coordinator. */
 #define LEAST_STEPS_IN_FLIGHT 2
+/* On a CPU, a step of so many rows takes far longer than a round trip to the shards. */
+#define SLOW_STEP_ROWS 256
 
 struct engine {
     struct event_base *loop;
@@ -101,6 +103,8 @@ static void on_ready(void *context, struct replica *replica)
         .pages = group->limits.kv_pages,
         .stages = group->layout.stages,
         .steps_in_flight = MAX(group->layout.stages, LEAST_STEPS_IN_FLIGHT),
+        .has_slow_steps = group->layout.stages == 1 && group->limits.max_rows >= SLOW_STEP_ROWS &&
+                          strcmp(group->members[0].report.device, "cpu") == 0,
         .prefix_caching = engine->config.prefix_caching,
         .adapter_slots = engine->config.setup->options.max_loras,
         .store = group->limits.store,
@@ -161,7 +165,7 @@ static bool on_lost(void *context, struct replica *replica)
                  "the shards died twice while running this request alone, so it is not tried again: %s",
                  replica->last_failure.message);
     log_warning("a request of %zu tokens has been failed: the shards died twice while running it alone",
-                culprit->sequence.tokens.count);
+                (size_t)sequence_token_count(&culprit->sequence));
     generation_fail(culprit, FINISH_FAILED, reason.message);
     return true;
 }

@@ -9,6 +9,16 @@
 static const char NOT_FINITE[] =
     "the model's logits are not finite; its weights are damaged, or it needs a wider --dtype";
 
+/* A beam search tells of its growth after so many steps. */
+#define STEPS_PER_NEWS 16
+
+/* One copy for all the choices of a prompt. */
+struct shared_prompt {
+    int32_t holders;
+    struct span_list spans;
+    int32_t tokens[];
+};
+
 static bool check_beams(const struct generation_request *request, const struct generation_config *config,
                         struct error *error)
 {
@@ -51,6 +61,18 @@ bool generation_request_check(const struct generation_request *request,
     return request->beams.width <= 1 || check_beams(request, config, error);
 }
 
+size_t generation_request_bytes(const struct generation_request *request, int32_t vocabulary_size)
+{
+    size_t longest_stop = 0;
+    for (size_t i = 0; request->stops && i < request->stops->strings.count; i++)
+        longest_stop = MAX(longest_stop, request->stops->strings.items[i].length);
+    size_t stops = longest_stop + (request->stops ? request->stops->strings.count * sizeof(size_t) : 0);
+    return sizeof(struct generation) + stops + request->bias_count * sizeof *request->biases +
+           request->stop_token_count * sizeof *request->stop_tokens +
+           (request->scores_prompt ? request->prompt_length * sizeof(struct sample) : 0) +
+           constraint_bytes(request, vocabulary_size);
+}
+
 static int by_token(const void *left, const void *right)
 {
     return ((const struct token_bias *)left)->token - ((const struct token_bias *)right)->token;
@@ -60,6 +82,12 @@ static void set_biases(struct sequence *sequence, const struct generation_reques
 {
     if (request->bias_count == 0)
         return;
+    if (request->sibling) {
+        const struct sequence *alike = &request->sibling->sequence;
+        sequence->biases = memory_duplicate(alike->biases, (size_t)alike->bias_count, sizeof *alike->biases);
+        sequence->bias_count = alike->bias_count;
+        return;
+    }
     struct token_bias *biases =
         memory_duplicate(request->biases, (size_t)request->bias_count, sizeof *biases);
     qsort(biases, (size_t)request->bias_count, sizeof *biases, by_token);
@@ -76,12 +104,18 @@ static void set_biases(struct sequence *sequence, const struct generation_reques
 
 /* A prompt adapter's rows come first. Their ids repeat the prompt's first, so penalties see no other token.
  */
-static void set_prompt(struct sequence *sequence, const struct generation_request *request)
+static struct shared_prompt *hold_prompt(const struct generation_request *request)
 {
+    if (request->sibling && request->family && request->sibling->sequence.family == request->family) {
+        request->sibling->prompt->holders++;
+        return request->sibling->prompt;
+    }
     int32_t virtual_tokens = adapter_virtual_tokens(request->adapter);
-    ARRAY_RESERVE(&sequence->tokens, (size_t)sequence->prompt_length);
-    for (int32_t i = 0; i < sequence->prompt_length; i++)
-        sequence->tokens.items[sequence->tokens.count++] = request->prompt[MAX(i - virtual_tokens, 0)];
+    int32_t length = virtual_tokens + request->prompt_length;
+    struct shared_prompt *prompt = memory_new(1, sizeof *prompt + length * sizeof *prompt->tokens);
+    prompt->holders = 1;
+    for (int32_t i = 0; i < length; i++)
+        prompt->tokens[i] = request->prompt[MAX(i - virtual_tokens, 0)];
     ARRAY(struct span) spans = {0};
     if (virtual_tokens > 0)
         ARRAY_PUSH(&spans, (struct span){0, request->adapter->rows});
@@ -89,8 +123,17 @@ static void set_prompt(struct sequence *sequence, const struct generation_reques
         ARRAY_PUSH(&spans, request->spans.items[i]);
         spans.items[spans.count - 1].first_position += virtual_tokens;
     }
-    sequence->spans = span_list_copy((struct span_list){spans.items, (int32_t)spans.count});
+    prompt->spans = span_list_copy((struct span_list){spans.items, (int32_t)spans.count});
     free(spans.items);
+    return prompt;
+}
+
+static void release_prompt(struct shared_prompt *prompt)
+{
+    if (--prompt->holders > 0)
+        return;
+    span_list_free(prompt->spans);
+    free(prompt);
 }
 
 static void set_sequence(struct generation *generation, const struct generation_request *request)
@@ -98,7 +141,9 @@ static void set_sequence(struct generation *generation, const struct generation_
     int32_t length = adapter_virtual_tokens(request->adapter) + request->prompt_length;
     generation->sequence = (struct sequence){
         .owner = generation,
+        .prompt = generation->prompt->tokens,
         .prompt_length = length,
+        .spans = generation->prompt->spans,
         /* Reading a prompt draws one token, and drops it. */
         .max_length = length + MAX(request->max_tokens, 1),
         .sampling = request->sampling,
@@ -111,7 +156,6 @@ static void set_sequence(struct generation *generation, const struct generation_
         .family = request->family,
         .priority = request->priority,
     };
-    set_prompt(&generation->sequence, request);
     set_biases(&generation->sequence, request);
 }
 
@@ -122,7 +166,6 @@ static void set_pooling(struct sequence *sequence, const struct model_config *mo
     int32_t length = request->prompt_length;
     sequence->pooling = sequence_pooling_create(model, &request->pooling, request->prompt, &length);
     sequence->prompt_length = length;
-    sequence->tokens.count = (size_t)sequence->prompt_length;
     sequence->max_length = sequence->prompt_length + 1;
     sequence->unscored = sequence->pooling->count - 1;
     sequence->family = 0;
@@ -159,6 +202,7 @@ struct generation *generation_create(struct generation_shared *shared,
 {
     struct generation *generation = memory_new(1, sizeof *generation);
     *generation = (struct generation){
+        .prompt = hold_prompt(request),
         .shared = shared,
         .adapter = adapter_keep(request->adapter),
         .min_tokens = request->min_tokens,
@@ -189,8 +233,8 @@ void generation_destroy(struct generation *generation)
     constraint_destroy(generation->constraint);
     adapter_release(generation->adapter);
     free(generation->end_tokens.items);
-    free(generation->sequence.tokens.items);
-    span_list_free(generation->sequence.spans);
+    free(generation->sequence.output.items);
+    release_prompt(generation->prompt);
     free((void *)generation->sequence.biases);
     free(generation->sequence.prompt_samples);
     sequence_pooling_destroy(generation->sequence.pooling);
@@ -309,8 +353,13 @@ static void take_beam_sample(struct generation *generation, struct sequence *seq
 {
     if (generation->sequence.admitted_at == 0)
         generation->sequence.admitted_at = sequence->admitted_at;
-    if (!beam_search_take(generation->beams, sequence, sample))
+    int32_t before = beam_search_length(generation->beams);
+    if (!beam_search_take(generation->beams, sequence, sample)) {
+        int32_t length = beam_search_length(generation->beams);
+        if (length > before && length % STEPS_PER_NEWS == 0)
+            generation->callback(generation->context, &(struct generation_event){.searched = STEPS_PER_NEWS});
         return;
+    }
     int32_t count = beam_search_result_count(generation->beams);
     if (count == 0)
         generation_fail(generation, FINISH_FAILED,

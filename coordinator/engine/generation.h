@@ -51,6 +51,10 @@ struct generation_request {
     int32_t prompt_logprobs; /* how many top tokens to list for each token of the prompt */
     int32_t priority;        /* lower is served first */
     uint64_t family;         /* 0, or a random number that the choices of one prompt have in common */
+    /* NULL, or a generation that has not ended and was asked for the same but for its prompt, its limit and
+     * its key. Its lists are not worked out again; and if it is of the same family, the two share one prompt.
+     */
+    const struct generation *sibling;
     /* Beams are ranked by raw logprobs, so temperature and cuts do not apply. */
     struct beam_options beams;
 
@@ -63,6 +67,10 @@ struct generation_request {
 bool generation_request_check(const struct generation_request *request,
                               const struct generation_config *config, struct error *error);
 
+/* The memory that a generation holds from its start, beside its prompt and the vectors of a forward-only
+ * task. */
+size_t generation_request_bytes(const struct generation_request *request, int32_t vocabulary_size);
+
 enum finish_reason {
     FINISH_NONE,
     FINISH_STOP,
@@ -73,8 +81,8 @@ enum finish_reason {
 };
 
 /* One per token, or one for a failure or for `max_tokens` 0. After any but FINISH_NONE, the generation is
- * gone, unless `more_beams`. A beam search tells nothing until it is over, and then each beam in turn, best
- * first. */
+ * gone, unless `more_beams`. A beam search tells only `searched` until it is over, and then each beam in
+ * turn, best first. */
 struct generation_event {
     enum finish_reason finish;
     const char *failure;
@@ -87,6 +95,7 @@ struct generation_event {
     double admitted_at; /* when its first step was planned, by `clock_seconds` */
     /* With `scores_prompt`, in the first event: one for each token of the prompt but its first. */
     const struct sample *prompt_samples;
+    int32_t searched; /* unless 0, there is no other news: every beam has grown by so many tokens */
     int32_t beam;
     bool more_beams;
     /* A forward-only task has one event: a failure, or FINISH_STOP with these. */
@@ -126,6 +135,7 @@ struct placement {
 
 struct generation {
     struct sequence sequence;
+    struct shared_prompt *prompt; /* that the sequence points to */
     struct placement placement;
     struct generation_shared *shared;
     struct adapter *adapter;     /* NULL for the base model */

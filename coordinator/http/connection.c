@@ -19,8 +19,6 @@
 /* A body that arrives at least this fast never runs out of time. */
 #define SLOWEST_BYTES_PER_SECOND (32.0 * KIB)
 #define RECHECK_SECONDS 0.1
-#define TOO_MUCH_HELD \
-    "the server holds too many bytes of other requests; try again, or raise --max-buffered-bytes"
 
 enum state {
     RECEIVING,
@@ -42,7 +40,8 @@ struct connection {
     bool holds_place;
     double used_at;  /* when it opened, or its last request began or ended */
     bool has_begun;  /* some of the next request has come */
-    size_t received; /* of the body, counted in the pool's `buffered_bytes` */
+    size_t received; /* of the body, counted in the pool's budget */
+    struct budget_account account;
 
     struct buffer input;
     size_t parsed; /* of `input` */
@@ -97,7 +96,7 @@ static void forget_request(struct connection *connection)
         pool->places_taken--;
         TAILQ_INSERT_TAIL(&pool->spare, connection, spare);
     }
-    pool->buffered_bytes -= (int64_t)connection->received;
+    budget_give_back(&pool->budget, connection->received);
     connection->received = 0;
     connection->holds_place = connection->has_begun = false;
     http_request_free(&connection->request);
@@ -118,7 +117,7 @@ static void destroy(struct connection *connection)
 static void close_now(struct connection *connection)
 {
     unanswered -= connection->state == ANSWERING || connection->state == SENDING;
-    connection->pool->buffered_bytes -= (int64_t)evbuffer_get_length(connection->unsent);
+    budget_give_back(&connection->pool->budget, evbuffer_get_length(connection->unsent));
     connection->doomed = true;
     turns_leave(&connection->pool->due, &connection->due);
     turns_leave(&connection->pool->handshakes, &connection->handshake);
@@ -187,7 +186,7 @@ static size_t write_some(struct connection *connection, const char *bytes, size_
 
 static void count_unsent(struct connection *connection, size_t length)
 {
-    connection->pool->buffered_bytes += (int64_t)length;
+    budget_take(&connection->pool->budget, length);
     if (!event_pending(connection->writable, EV_WRITE, NULL))
         wake_after(connection->writable, connection->pool->limits.send_timeout);
 }
@@ -228,7 +227,7 @@ void connection_check_backlog(struct connection *connection)
     size_t backlog = connection->doomed ? 0 : evbuffer_get_length(connection->unsent);
     if (backlog > (size_t)pool->limits.unsent_bytes)
         drop(connection, "that is more than --max-unsent-bytes");
-    else if (backlog > HTTP_SMALL_BYTES && pool->buffered_bytes > pool->limits.buffered_bytes)
+    else if (backlog > HTTP_SMALL_BYTES && pool->budget.used > pool->budget.limit)
         drop(connection, "all clients together hold more than --max-buffered-bytes");
 }
 
@@ -244,7 +243,7 @@ static bool flush(struct connection *connection)
         if (sent == 0)
             break;
         evbuffer_drain(connection->unsent, sent);
-        connection->pool->buffered_bytes -= (int64_t)sent;
+        budget_give_back(&connection->pool->budget, sent);
     }
     return writes > 0;
 }
@@ -282,12 +281,17 @@ const char *connection_peer(const struct connection *connection)
     return connection->peer;
 }
 
+struct budget_account *connection_account(struct connection *connection)
+{
+    return &connection->account;
+}
+
 static bool has_room(const struct connection *connection)
 {
     const struct connections *pool = connection->pool;
     size_t missing = connection->request.missing;
     return connection->received + missing <= HTTP_SMALL_BYTES ||
-           pool->buffered_bytes + (int64_t)missing <= pool->limits.buffered_bytes;
+           pool->budget.used + (int64_t)missing <= pool->budget.limit;
 }
 
 bool connection_take_place(struct connection *connection, struct http_fault *fault)
@@ -298,8 +302,8 @@ bool connection_take_place(struct connection *connection, struct http_fault *fau
                            "%d connections have requests under way; try again, or raise --max-connections",
                            pool->places_taken);
     /* Unread replies alone may have filled the memory. */
-    if (!has_room(connection) || pool->buffered_bytes > pool->limits.buffered_bytes)
-        return HTTP_REFUSE(fault, HTTP_TOO_MANY_REQUESTS, TOO_MUCH_HELD);
+    if (!has_room(connection) || pool->budget.used > pool->budget.limit)
+        return HTTP_REFUSE(fault, HTTP_TOO_MANY_REQUESTS, BUDGET_IS_SPENT);
     pool->places_taken++;
     connection->holds_place = true;
     TAILQ_REMOVE(&pool->spare, connection, spare);
@@ -319,6 +323,7 @@ void connection_end_answer(struct connection *connection)
 {
     connection->state = SENDING;
     connection->on_lost = NULL;
+    budget_close(&connection->account);
     if (!is_open(connection))
         destroy(connection);
     else if (!connection->doomed && evbuffer_get_length(connection->unsent) == 0)
@@ -365,7 +370,7 @@ static enum http_progress feed(struct connection *connection, struct http_fault 
         buffer_free(&connection->input);
         connection->parsed = 0;
     }
-    connection->pool->buffered_bytes += (int64_t)(connection->request.body.length - connection->received);
+    budget_take(&connection->pool->budget, connection->request.body.length - connection->received);
     connection->received = connection->request.body.length;
     return progress;
 }
@@ -416,7 +421,7 @@ static void parse(struct connection *connection)
     else if (progress == HTTP_COMPLETE)
         connection->pool->events.on_request(connection->pool->events.context, connection);
     else if (!has_room(connection))
-        refuse(connection, &(struct http_fault){HTTP_TOO_MANY_REQUESTS, {TOO_MUCH_HELD}});
+        refuse(connection, &(struct http_fault){HTTP_TOO_MANY_REQUESTS, {BUDGET_IS_SPENT}});
     else
         check_sender(connection);
 }
@@ -517,6 +522,7 @@ static void shake_hands(void *argument)
 
 void connections_init(struct connections *pool)
 {
+    budget_init(&pool->budget, pool->loop, pool->limits.buffered_bytes);
     turns_init(&pool->due, pool->loop, catch_up);
     turns_init(&pool->handshakes, pool->loop, shake_hands);
     TAILQ_INIT(&pool->all);
@@ -528,6 +534,7 @@ void connections_add(struct connections *pool, int socket, const char *peer)
     struct connection *connection = memory_new(1, sizeof *connection);
     *connection = (struct connection){
         .pool = pool,
+        .account.budget = &pool->budget,
         .channel = channel_open(socket, pool->tls),
         .used_at = clock_seconds(),
         .unsent = evbuffer_new(),
@@ -569,4 +576,5 @@ void connections_close(struct connections *pool)
     }
     turns_free(&pool->due);
     turns_free(&pool->handshakes);
+    budget_free(&pool->budget);
 }

@@ -5,6 +5,7 @@
 #include <event2/event.h>
 #include <sys/queue.h>
 
+#include "coordinator/http/budget.h"
 #include "coordinator/http/channel.h"
 #include "coordinator/http/request.h"
 #include "coordinator/http/turns.h"
@@ -38,7 +39,7 @@ struct connections {
     struct turns handshakes;
     int32_t count;
     int32_t places_taken;
-    int64_t buffered_bytes;
+    struct budget budget;
 };
 
 void connections_init(struct connections *pool);
@@ -53,6 +54,8 @@ size_t connections_unanswered(void);
 /* It lasts until the answer ends. */
 struct http_request *connection_request(struct connection *connection);
 const char *connection_peer(const struct connection *connection);
+/* For what the handler holds. It is settled when the answer ends. */
+struct budget_account *connection_account(struct connection *connection);
 /* From `on_head`: counts the request against the limits until its answer has been sent. */
 bool connection_take_place(struct connection *connection, struct http_fault *fault);
 

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/memory.h"
+#include "common/numbers.h"
 #include "coordinator/http/connection.h"
 
 struct http_exchange {
@@ -102,6 +103,30 @@ bool http_client_left(const struct http_exchange *exchange)
 void http_on_client_left(struct http_exchange *exchange, void (*callback)(void *context), void *context)
 {
     connection_watch(exchange->connection, callback, context);
+}
+
+bool http_hold(struct http_exchange *exchange, size_t bytes, struct error *error)
+{
+    return budget_reserve(connection_account(exchange->connection), bytes, error);
+}
+
+void http_hold_more(struct http_exchange *exchange, size_t bytes)
+{
+    budget_grow(connection_account(exchange->connection), bytes);
+}
+
+void http_on_no_memory(struct http_exchange *exchange,
+                       void (*callback)(void *context, const struct error *reason), void *context)
+{
+    struct budget_account *account = connection_account(exchange->connection);
+    account->on_no_memory = callback;
+    account->context = context;
+}
+
+size_t http_budget_left(const struct http_exchange *exchange)
+{
+    const struct budget *budget = connection_account(exchange->connection)->budget;
+    return (size_t)MAX(budget->limit - budget->used, 0);
 }
 
 static void dispose(struct http_exchange *exchange)

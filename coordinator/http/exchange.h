@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "common/error.h"
 #include "coordinator/http/record.h"
 
 struct connection;
@@ -30,6 +31,16 @@ const char *http_header(const struct http_exchange *exchange, const char *name);
 bool http_client_left(const struct http_exchange *exchange);
 /* `callback` runs from the loop, never from inside a call below, and may end the exchange. */
 void http_on_client_left(struct http_exchange *exchange, void (*callback)(void *context), void *context);
+
+/* One budget, --max-buffered-bytes, covers bodies, unsent replies, and what handlers hold until their
+ * exchange ends. `http_hold` is false, with the reason, if so much does not fit. `http_hold_more` always
+ * succeeds; if it passes the budget, the loop calls back the handlers that hold most, and each must end its
+ * exchange. One with no callback is left alone. */
+bool http_hold(struct http_exchange *exchange, size_t bytes, struct error *error);
+void http_hold_more(struct http_exchange *exchange, size_t bytes);
+void http_on_no_memory(struct http_exchange *exchange,
+                       void (*callback)(void *context, const struct error *reason), void *context);
+size_t http_budget_left(const struct http_exchange *exchange);
 
 void http_add_header(struct http_exchange *exchange, const char *name, const char *format, ...)
     PRINTF_LIKE(3);

@@ -2,14 +2,12 @@
 
 #include <stdlib.h>
 
-#define NOBODY INT32_MAX
-
 struct slot {
     uint64_t adapter; /* 0 if it is empty */
     bool is_loading;
-    int32_t users;        /* running sequences */
-    uint64_t used_at;     /* when the last newcomer entered, or the last user left */
-    int32_t first_waiter; /* the place in the queue of the first that wants it, or NOBODY */
+    int32_t users;                       /* running sequences */
+    uint64_t used_at;                    /* when the last newcomer entered, or the last user left */
+    const struct sequence *first_waiter; /* in the last survey; NULL if none wants it */
 };
 
 struct adapter_slots {
@@ -45,25 +43,30 @@ bool adapter_slots_hold(const struct adapter_slots *slots, uint64_t adapter)
     return find(slots, adapter);
 }
 
-/* Notes who waits for each slot. Returns the first adapter that has none, or 0, and its place in the queue.
- */
-static uint64_t survey(struct adapter_slots *slots, const struct sequence *waiting, int32_t *missing_place)
+/* NULL stands for nobody, who comes after all. */
+static bool comes_before(const struct sequence *one, const struct sequence *other)
+{
+    return one && (!other || sequence_precedes(one, other));
+}
+
+/* Notes who waits for each slot. Returns the first sequence whose adapter has none, or NULL. */
+static const struct sequence *survey(struct adapter_slots *slots, const struct waiting *waiting)
 {
     for (int32_t i = 0; i < slots->count; i++)
-        slots->items[i].first_waiter = NOBODY;
-    uint64_t missing = 0;
-    for (int32_t place = 0; waiting; waiting = TAILQ_NEXT(waiting, queue), place++) {
-        if (!waiting->adapter || waiting->is_parked)
+        slots->items[i].first_waiter = NULL;
+    const struct sequence *first_without = NULL;
+    for (size_t i = 0; i < waiting->lanes.count; i++) {
+        const struct sequence *waiter = TAILQ_FIRST(&waiting->lanes.items[i]->sequences);
+        while (waiter && waiter->is_parked)
+            waiter = TAILQ_NEXT(waiter, queue);
+        if (!waiter || !waiter->adapter)
             continue;
-        struct slot *slot = find(slots, waiting->adapter);
-        if (slot) {
-            slot->first_waiter = MIN(slot->first_waiter, place);
-        } else if (!missing) {
-            missing = waiting->adapter;
-            *missing_place = place;
-        }
+        struct slot *slot = find(slots, waiter->adapter);
+        const struct sequence **first = slot ? &slot->first_waiter : &first_without;
+        if (comes_before(waiter, *first))
+            *first = waiter;
     }
-    return missing;
+    return first_without;
 }
 
 /* Among slots in use, the choice stays the same while that slot is closed, since no newcomer enters it. */
@@ -72,25 +75,25 @@ static bool is_sooner_given_up(const struct slot *one, const struct slot *other)
     if ((one->users == 0) != (other->users == 0))
         return one->users == 0;
     if (one->users == 0 && one->first_waiter != other->first_waiter)
-        return one->first_waiter > other->first_waiter;
+        return comes_before(other->first_waiter, one->first_waiter);
     return one->used_at < other->used_at;
 }
 
-bool adapter_slots_reserve(struct adapter_slots *slots, const struct sequence *waiting,
+bool adapter_slots_reserve(struct adapter_slots *slots, const struct waiting *waiting,
                            struct adapter_load *load)
 {
-    int32_t place = 0;
-    uint64_t missing = slots->count > 0 ? survey(slots, waiting, &place) : 0;
+    const struct sequence *waiter = slots->count > 0 ? survey(slots, waiting) : NULL;
     struct slot *chosen = NULL;
-    for (struct slot *slot = slots->items; missing && slot < slots->items + slots->count; slot++)
-        if (!slot->is_loading && slot->first_waiter > place && (!chosen || is_sooner_given_up(slot, chosen)))
+    for (struct slot *slot = slots->items; waiter && slot < slots->items + slots->count; slot++)
+        if (!slot->is_loading && comes_before(waiter, slot->first_waiter) &&
+            (!chosen || is_sooner_given_up(slot, chosen)))
             chosen = slot;
     slots->closed = chosen;
     if (!chosen || chosen->users > 0)
         return false;
     slots->closed = NULL;
-    *chosen = (struct slot){.adapter = missing, .is_loading = true, .used_at = ++slots->clock};
-    *load = (struct adapter_load){missing, (int32_t)(chosen - slots->items)};
+    *chosen = (struct slot){.adapter = waiter->adapter, .is_loading = true, .used_at = ++slots->clock};
+    *load = (struct adapter_load){waiter->adapter, (int32_t)(chosen - slots->items)};
     return true;
 }
 
@@ -105,7 +108,7 @@ void adapter_slots_end_load(struct adapter_slots *slots, int32_t slot, bool succ
 /* A beam that has just branched off is no newcomer: its siblings hold the slot, and wait for it. */
 static bool is_newcomer(const struct sequence *sequence)
 {
-    return (int32_t)sequence->tokens.count <= sequence->prompt_length;
+    return sequence->output.count == 0;
 }
 
 bool adapter_slots_admit(const struct adapter_slots *slots, const struct sequence *sequence)

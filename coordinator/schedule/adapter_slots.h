@@ -6,6 +6,7 @@
 #pragma once
 
 #include "coordinator/schedule/scheduler.h"
+#include "coordinator/schedule/waiting.h"
 
 struct adapter_slots;
 
@@ -15,9 +16,9 @@ void adapter_slots_destroy(struct adapter_slots *slots);
 /* Whether the adapter has a slot, loaded or not. */
 bool adapter_slots_hold(const struct adapter_slots *slots, uint64_t adapter);
 
-/* Reserves a slot for the first adapter that the queue from `waiting` on lacks. False if there is none, or
+/* Reserves a slot for the first adapter that the queue lacks. False if there is none, or
  * every slot is in use. */
-bool adapter_slots_reserve(struct adapter_slots *slots, const struct sequence *waiting,
+bool adapter_slots_reserve(struct adapter_slots *slots, const struct waiting *waiting,
                            struct adapter_load *load);
 void adapter_slots_end_load(struct adapter_slots *slots, int32_t slot, bool succeeded);
 

@@ -32,7 +32,7 @@ int32_t page_pool_available(const struct page_pool *pool);
 
 /* A page to write in; one must be available. */
 int32_t page_pool_take(struct page_pool *pool);
-/* Becomes one more holder of a page that `page_pool_find` gave. */
+/* Becomes one more holder of a page that `page_pool_find` gave, or that has a holder. */
 void page_pool_share(struct page_pool *pool, int32_t page);
 void page_pool_release(struct page_pool *pool, int32_t page);
 int32_t page_pool_holders(const struct page_pool *pool, int32_t page);

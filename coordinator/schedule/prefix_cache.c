@@ -19,13 +19,13 @@ static struct page_key key_of_page(const struct sequence *sequence, size_t page)
 {
     int32_t first = (int32_t)page * KV_PAGE_TOKENS;
     struct page_key key = {.supplied = span_list_digest(sequence->spans, first, first + KV_PAGE_TOKENS)};
-    memcpy(key.tokens, sequence->tokens.items + first, sizeof key.tokens);
+    sequence_copy_tokens(sequence, (struct range){first, KV_PAGE_TOKENS}, key.tokens);
     return key;
 }
 
 void prefix_cache_publish(const struct prefix_cache *cache, struct sequence *sequence)
 {
-    int32_t full = MIN(sequence->planned, (int32_t)sequence->tokens.count) / KV_PAGE_TOKENS;
+    int32_t full = MIN(sequence->planned, sequence_token_count(sequence)) / KV_PAGE_TOKENS;
     for (; uses_cache(cache, sequence) && sequence->pages_published < full; sequence->pages_published++)
         page_pool_publish(cache->pool, sequence->pages.items[sequence->pages_published], &sequence->prefix,
                           key_of_page(sequence, (size_t)sequence->pages_published));
@@ -39,6 +39,18 @@ int32_t prefix_cache_count(const struct prefix_cache *cache, const struct sequen
            page_pool_find(cache->pool, &prefix, key_of_page(sequence, (size_t)pages)) != NO_PAGE)
         pages++;
     return pages;
+}
+
+bool prefix_cache_will_serve(const struct prefix_cache *cache, const struct sequence *running,
+                             const struct sequence *waiting)
+{
+    int32_t page = running->pages_published;
+    if (!uses_cache(cache, running) || root_of(cache, running) != root_of(cache, waiting) ||
+        page >= sequence_token_count(running) / KV_PAGE_TOKENS || page >= sequence_sharable_pages(waiting))
+        return false;
+    struct page_key coming = key_of_page(running, (size_t)page);
+    struct page_key wanted = key_of_page(waiting, (size_t)page);
+    return memcmp(&coming, &wanted, sizeof coming) == 0;
 }
 
 bool prefix_cache_claim(const struct prefix_cache *cache, struct sequence *sequence, int32_t most,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "coordinator/schedule/page_pool.h"
-#include "coordinator/schedule/scheduler.h"
+#include "coordinator/schedule/sequence.h"
 
 struct prefix_cache {
     struct page_pool *pool;
@@ -12,6 +12,11 @@ struct prefix_cache {
 
 /* How many of the sequence's first `most` pages it holds now. */
 int32_t prefix_cache_count(const struct prefix_cache *cache, const struct sequence *sequence, int32_t most);
+
+/* Whether the next page that `running` will publish looks like one that `waiting` could share. The pages
+ * before it are not compared. */
+bool prefix_cache_will_serve(const struct prefix_cache *cache, const struct sequence *running,
+                             const struct sequence *waiting);
 
 /* Gives the sequence those pages, if the pool has room for the rest of the `needed` too. */
 bool prefix_cache_claim(const struct prefix_cache *cache, struct sequence *sequence, int32_t most,

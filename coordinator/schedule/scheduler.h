@@ -1,9 +1,9 @@
 /* Continuous batching: which rows of which sequences make up each step. No I/O and no clock.
  *
  * Sequences are served in order of priority, then of arrival. A step has one budget of rows, which decoding
- * sequences take first and prompts fill in chunks. When pages run out, the last running sequence gives its
- * own up, and computes them again later. Plans are made ahead of results, so a sequence that ends on a token
- * may have run one row too many.
+ * sequences take first and prompts fill in chunks; rows.c has the rules. When pages run out, the last running
+ * sequence gives its own up, and computes them again later. Plans are made ahead of results, so a sequence
+ * that ends on a token may have run one row too many.
  *
  * With several pipeline stages, the stage that samples is not the one that embeds. A sequence then waits for
  * its token before its next row, and the decoding ones are spread over as many steps as there are stages.
@@ -12,74 +12,7 @@
  * chunked; one that is longer than the budget has a step to itself. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
-#include <sys/queue.h>
-
-#include "comm/link/plan.h"
-#include "coordinator/schedule/attachment.h"
-#include "coordinator/schedule/pooling.h"
-
-/* Which tokens a sequence may draw. NULL allows all. */
-struct sequence_masks {
-    const uint32_t *usual;
-    const uint32_t *early; /* for a token before `early_length` */
-    int32_t early_length;
-    int32_t words;
-    bool changed; /* the owner sets this when it rewrites either */
-};
-
-/* What a sequence's owner does between a result and the sequence's next draw. */
-enum steering {
-    STEER_NOTHING,
-    STEER_MASKS, /* rewrites them; the next step's rows run meanwhile, and only its draws wait */
-    /* Picks the token: the sequence is parked until `scheduler_continue`. The whole next step waits, since a
-     * round trip costs less than a step for such sequences alone. */
-    STEER_TOKENS,
-};
-
-/* Its owner fills in the first group of fields, owns what they point to, and zeroes the rest. */
-struct sequence {
-    void *owner;
-    ARRAY(int32_t) tokens; /* the prompt; the scheduler appends each sampled token */
-    int32_t prompt_length;
-    struct span_list spans; /* within the prompt */
-    int32_t max_length;     /* of prompt and output together; above the prompt's length */
-    struct sampling sampling;
-    const struct token_bias *biases; /* by ascending id */
-    int32_t bias_count;
-    struct sequence_masks masks;
-    enum steering steering;
-    struct sample *prompt_samples; /* where the scheduler puts those of the prompt's tokens after the first */
-    int32_t unscored;              /* how many of those are still to come */
-    int32_t prompt_logprobs;
-    struct sequence_pooling
-        *pooling; /* NULL unless forward-only; `unscored` then counts all its vectors but the last */
-    uint64_t cache_salt;
-    uint64_t adapter; /* 0, or a well-mixed number that no other adapter has ever had */
-    /* Unless 0: sequences of one family share what they have computed, even without prefix caching. */
-    uint64_t family;
-    int32_t priority; /* lower first */
-    uint64_t arrival; /* 0, or a sibling's, to take its place in the order */
-
-    int32_t cached_tokens; /* of the prompt, found in the prefix cache */
-    bool was_admitted;
-    double admitted_at; /* first; see `scheduler_set_time` */
-    bool is_parked;
-    int32_t slot;         /* -1 while waiting */
-    int32_t adapter_slot; /* while it runs: as in `plan_admission` */
-    int32_t planned;      /* positions whose keys and values are computed or on their way */
-    int32_t settled;      /* those of them that were before its last run */
-    int32_t pending;      /* new tokens on their way back */
-    int32_t scores_pending;
-    const uint32_t *mask_sent;
-    uint64_t plans_until; /* one past the number of the last plan with rows of it */
-    ARRAY(int32_t) pages;
-    int32_t pages_sent;
-    int32_t pages_published;
-    uint64_t prefix; /* the page pool's name for the published pages */
-    TAILQ_ENTRY(sequence) queue;
-};
+#include "coordinator/schedule/sequence.h"
 
 struct scheduler_limits {
     int32_t slots;
@@ -87,6 +20,9 @@ struct scheduler_limits {
     int32_t pages; /* at least enough for any one sequence; 0 for an encoder */
     int32_t stages;
     int32_t steps_in_flight; /* a step may be two plans */
+    /* A full step takes far longer than a round trip to the shards. So while a long prompt is read, no step
+     * is planned ahead, and a request that arrives meanwhile gets into the next one. */
+    bool has_slow_steps;
     bool prefix_caching;
     struct store_shape store;
     int32_t adapter_slots;
@@ -120,10 +56,14 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence);
 
 /* Gives a parked sequence its token. */
 void scheduler_continue(struct sequence *sequence, int32_t token);
+/* Makes a parked sequence the same as `leader`, a parked one of its family with the same prompt and as many
+ * tokens. It keeps its slot and shares the leader's pages. The cost grows only with what differs between the
+ * two. False, with nothing changed, if either has been preempted. */
+bool scheduler_follow(struct scheduler *scheduler, struct sequence *sequence, const struct sequence *leader);
 
 bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequence *sequence);
-/* How many of the sequence's tokens the prefix cache holds now. */
-int32_t scheduler_cached_tokens(const struct scheduler *scheduler, const struct sequence *sequence);
+/* How many of the sequence's tokens the prefix cache holds. For estimates: it may be a plan out of date. */
+int32_t scheduler_cached_tokens(struct scheduler *scheduler, const struct sequence *sequence);
 
 bool scheduler_holds_adapter(const struct scheduler *scheduler, uint64_t adapter);
 /* An adapter that a sequence waits for, and the slot that it is to be loaded into. Call it until it is false,

@@ -40,6 +40,7 @@ struct shard_model {
     uint64_t sent;
     uint64_t answered;
     int64_t rows;
+    int64_t admissions;
     int64_t copies;
     int64_t deferrals;
 };
@@ -62,6 +63,7 @@ static inline struct scheduler_limits pick_limits(struct dice *dice)
     limits.pages = pick(dice, CONTEXT / KV_PAGE_TOKENS, pick(dice, 0, 1) ? 12 : MAX_PAGES);
     limits.steps_in_flight = pick(dice, 1, MAX_IN_FLIGHT);
     limits.stages = pick(dice, 1, limits.steps_in_flight);
+    limits.has_slow_steps = limits.stages == 1 && pick(dice, 0, 1);
     return limits;
 }
 
@@ -178,6 +180,7 @@ static inline bool shard_model_step(struct shard_model *model)
     const struct batch *batch = slots_apply(model->slots, &model->received);
     assert_in_range(batch->row_count, plan->late_masks.count == 0, model->limits.rows);
     model->deferrals += plan->defers_draws;
+    model->admissions += (int64_t)plan->admissions.count;
     model->rows += batch->row_count;
     shard_model_store(model, plan);
     shard_model_copy(model);

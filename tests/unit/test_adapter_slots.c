@@ -2,6 +2,8 @@
 #include "tests/unit/shard_model.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 enum {
     SEQUENCES = 200,
@@ -38,13 +40,13 @@ static uint64_t key_of(int adapter)
 /* All prompts are the same. */
 static struct sequence *arrive(struct world *world, int adapter, int32_t length, int32_t new_tokens)
 {
+    static const int32_t prompt[CONTEXT];
     struct sequence *sequence = &world->sequences[world->arrived++];
     *sequence = (struct sequence){.owner = world,
+                                  .prompt = prompt,
                                   .prompt_length = length,
                                   .max_length = length + new_tokens,
                                   .adapter = key_of(adapter)};
-    while ((int32_t)sequence->tokens.count < length)
-        ARRAY_PUSH(&sequence->tokens, 1);
     scheduler_add(world->scheduler, sequence);
     world->live++;
     return sequence;
@@ -54,7 +56,7 @@ static void leave(struct sequence *sequence)
 {
     struct world *world = sequence->owner;
     scheduler_remove(world->scheduler, sequence);
-    free(sequence->tokens.items);
+    free(sequence->output.items);
     sequence->owner = NULL;
     world->live--;
 }
@@ -62,7 +64,7 @@ static void leave(struct sequence *sequence)
 static void on_token(struct sequence *sequence, const struct sample *sample)
 {
     (void)sample;
-    if ((int32_t)sequence->tokens.count == sequence->max_length)
+    if (sequence_token_count(sequence) == sequence->max_length)
         leave(sequence);
 }
 
@@ -207,11 +209,44 @@ UNIT_TEST(a_beam_that_branches_off_enters_the_closed_slot_that_its_sibling_holds
     while (!beam->is_parked)
         step_and_load(&world);
     arrive(&world, 2, 2, 1);
-    struct sequence *branch = arrive(&world, 1, 3, 1);
-    branch->prompt_length = 2;
+    struct sequence *branch = arrive(&world, 1, 2, 2);
+    scheduler_remove(world.scheduler, branch);
+    ARRAY_PUSH(&branch->output, 0);
+    scheduler_add(world.scheduler, branch);
     step(&world);
     assert_null(branch->owner);
     leave(beam);
+    close_world(&world);
+}
+
+/* All but the ends of the queue are made unreadable, so a step that walked it would crash. */
+UNIT_TEST(a_step_does_not_walk_a_queue_that_waits_on_adapters)
+{
+    enum {
+        WAITERS = 4096
+    };
+    struct world world;
+    open_world(&world, 1, MAX_PAGES);
+    const struct sequence *user = arrive(&world, 1, 2, 50);
+    while (!user->was_admitted)
+        step_and_load(&world);
+    size_t bytes = WAITERS * sizeof(struct sequence);
+    struct sequence *waiters = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (int i = 0; i < WAITERS; i++) {
+        waiters[i] = (struct sequence){
+            .prompt = user->prompt, .prompt_length = 2, .max_length = 3, .adapter = key_of(3 - i % 3)};
+        scheduler_add(world.scheduler, &waiters[i]);
+    }
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    assert_int_equal(mprotect((char *)waiters + page, bytes - 2 * page, PROT_NONE), 0);
+    const struct sequence *passer = arrive(&world, 0, 2, 5);
+    for (int i = 0; i < 20; i++)
+        step_and_load(&world);
+    assert_null(passer->owner);
+    assert_int_equal(mprotect(waiters, bytes, PROT_READ | PROT_WRITE), 0);
+    for (int i = 0; i < WAITERS; i++)
+        scheduler_remove(world.scheduler, &waiters[i]);
+    munmap(waiters, bytes);
     close_world(&world);
 }
 
@@ -223,6 +258,7 @@ int main(void)
         cmocka_unit_test(the_least_recently_used_adapter_goes_and_keeps_its_own_pages),
         cmocka_unit_test(steady_traffic_on_every_slot_starves_nobody_and_only_one_slot_pauses),
         cmocka_unit_test(a_beam_that_branches_off_enters_the_closed_slot_that_its_sibling_holds),
+        cmocka_unit_test(a_step_does_not_walk_a_queue_that_waits_on_adapters),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

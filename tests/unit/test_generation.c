@@ -42,6 +42,8 @@ static void on_event(void *context, const struct generation_event *event)
 {
     struct call *call = context;
     assert_null(event->failure);
+    if (event->searched > 0)
+        return;
     for (int32_t i = 0; event->prompt_samples && i < call->request.prompt_length - 1; i++) {
         assert_int_equal(event->prompt_samples[i].chosen.token, call->prompt[i + 1]);
         digest_sample(call, &event->prompt_samples[i]);
@@ -142,10 +144,13 @@ static void drain(struct world *world)
         assert_true(step < 100000 && (shard_model_step(&world->shards) || answer_once(world)));
 }
 
+/* With one slot, no beam ever shares a page with another that runs, or takes its place. */
 static uint64_t digest_alone(struct call pattern)
 {
     struct world world;
-    open_world(&world, ample);
+    struct scheduler_limits limits = ample;
+    limits.slots = 1;
+    open_world(&world, limits);
     const struct call *call = start(&world, 0, pattern);
     drain(&world);
     close_world(&world);
@@ -223,6 +228,7 @@ UNIT_TEST(a_beam_costs_one_row_a_step)
     drain(&world);
     assert_int_equal(world.shards.rows, 21 + 4 * 39);
     assert_int_equal(world.shards.sent, 40);
+    assert_int_equal(world.shards.admissions, 4); /* each costs time for all the tokens so far */
     close_world(&world);
 }
 

@@ -70,7 +70,7 @@ static void leave(struct request *request)
     scheduler_remove(request->world->shards.scheduler, sequence);
     seen.cached_tokens += sequence->cached_tokens;
     sequence_pooling_destroy(sequence->pooling);
-    free(sequence->tokens.items);
+    free((void *)sequence->prompt);
     request->live = false;
     request->world->live--;
 }
@@ -122,7 +122,7 @@ static void arrive(struct world *world, struct request *request)
     work_out(request, tokens, length, &asked);
     struct sequence_pooling *pooling = sequence_pooling_create(&world->config, &asked, tokens, &length);
     request->sequence = (struct sequence){.owner = request,
-                                          .tokens = {tokens, (size_t)length, (size_t)length},
+                                          .prompt = tokens,
                                           .prompt_length = length,
                                           .max_length = length + 1,
                                           .unscored = pooling->count - 1,

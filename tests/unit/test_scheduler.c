@@ -12,6 +12,7 @@ enum {
 struct request {
     struct sequence sequence;
     struct world *world;
+    int32_t prompt[CONTEXT];
     uint64_t hash; /* of its tokens so far */
     uint32_t mask;
     bool live;
@@ -23,7 +24,9 @@ struct world {
     struct request requests[REQUESTS];
     int arrived;
     int live;
+    int32_t priority; /* of those that arrive next */
     int64_t cached_tokens;
+    int64_t overtakings; /* steps in which a later prompt ended, and an earlier one of its priority did not */
 };
 
 static struct scheduler_limits roomy_limits(int32_t rows, int32_t stages, int32_t steps_in_flight,
@@ -41,7 +44,7 @@ static struct scheduler_limits roomy_limits(int32_t rows, int32_t stages, int32_
 static void leave(struct request *request)
 {
     scheduler_remove(request->world->shards.scheduler, &request->sequence);
-    free(request->sequence.tokens.items);
+    free(request->sequence.output.items);
     span_list_free(request->sequence.spans);
     request->world->cached_tokens += request->sequence.cached_tokens;
     request->world->live--;
@@ -73,7 +76,7 @@ static void on_token(struct sequence *sequence, const struct sample *sample)
     if (sequence->steering == STEER_MASKS)
         steer(request);
     bool end_token = sequence->sampling.key && request->hash % 41 == 0;
-    if ((int32_t)sequence->tokens.count == sequence->max_length || end_token)
+    if (sequence_token_count(sequence) == sequence->max_length || end_token)
         leave(request);
 }
 
@@ -82,12 +85,17 @@ static struct request *arrive(struct world *world, int32_t length, int32_t share
                               int32_t max_length, uint64_t salt)
 {
     struct request *request = &world->requests[world->arrived++];
-    *request = (struct request){
-        .sequence = {.max_length = max_length, .cache_salt = salt}, .world = world, .live = true};
+    *request = (struct request){.sequence = {.prompt = request->prompt,
+                                             .prompt_length = length,
+                                             .max_length = max_length,
+                                             .cache_salt = salt,
+                                             .priority = world->priority},
+                                .world = world,
+                                .live = true};
     for (int32_t i = 0; i < length; i++) {
         int32_t token =
             i < shared ? next_token(random_at(theme, (uint64_t)i)) : pick(&world->dice, 0, VOCABULARY - 1);
-        ARRAY_PUSH(&request->sequence.tokens, token);
+        request->prompt[i] = token;
         request->hash = random_at(request->hash, (uint64_t)token);
     }
     scheduler_add(world->shards.scheduler, &request->sequence);
@@ -102,9 +110,9 @@ static void attach(struct request *request, int32_t position, enum attachment_ki
 {
     struct sequence *sequence = &request->sequence;
     int32_t inputs[CONTEXT];
-    memcpy(inputs, sequence->tokens.items, sequence->tokens.count * sizeof *inputs);
+    memcpy(inputs, request->prompt, sizeof inputs);
     ARRAY(struct span) spans = {0};
-    for (; position + rows <= (int32_t)sequence->tokens.count; position += rows + 1) {
+    for (; position + rows <= sequence->prompt_length; position += rows + 1) {
         int32_t *own = inputs + position;
         for (int32_t row = 0; row < rows; row++)
             own[row] = VOCABULARY + (content * CONTEXT + (int32_t)spans.count) * CONTEXT + row;
@@ -114,7 +122,7 @@ static void attach(struct request *request, int32_t position, enum attachment_ki
     }
     sequence->spans = (struct span_list){spans.items, (int32_t)spans.count};
     request->hash = 0;
-    for (size_t i = 0; i < sequence->tokens.count; i++)
+    for (int32_t i = 0; i < sequence->prompt_length; i++)
         request->hash = random_at(request->hash, (uint64_t)inputs[i]);
 }
 
@@ -126,9 +134,61 @@ static void attach_at_random(struct request *request, struct dice *dice)
            pick(dice, 0, 1));
 }
 
+/* Its rows in the last plan. */
+static int32_t rows_of(const struct world *world, const struct request *request)
+{
+    const struct plan *plan = &world->shards.received;
+    for (size_t i = 0; request->live && i < plan->runs.count; i++)
+        if (plan->runs.items[i].slot == request->sequence.slot)
+            return plan->runs.items[i].row_count;
+    return 0;
+}
+
+/* Whether it runs, and the last plan has left it more than a decoding row to do. */
+static bool is_cut_short(const struct request *request)
+{
+    const struct sequence *sequence = &request->sequence;
+    return request->live && sequence->slot >= 0 && sequence_token_count(sequence) - sequence->planned > 1;
+}
+
+/* The rules of rows.c, for the first prompt that the last plan did not finish. Only a decoding sequence is
+ * sure to have a run of one row, so longer runs are those that count as prompts. */
+static void check_shares(struct world *world)
+{
+    const struct request *first = NULL;
+    int32_t best_priority = INT32_MAX;
+    for (const struct request *each = world->requests; each < world->requests + world->arrived; each++) {
+        if (is_cut_short(each) && (!first || sequence_precedes(&each->sequence, &first->sequence)))
+            first = each;
+        if (each->live && each->sequence.slot >= 0)
+            best_priority = MIN(best_priority, each->sequence.priority);
+    }
+    if (!first || first->sequence.spans.count > 0)
+        return; /* the store may be what held it up */
+    int32_t all_rows = 0;
+    int32_t rows_of_later = 0;
+    for (const struct request *each = world->requests; each < world->requests + world->arrived; each++) {
+        int32_t rows = rows_of(world, each);
+        all_rows += rows;
+        if (rows < 2 || !sequence_precedes(&first->sequence, &each->sequence))
+            continue;
+        assert_int_equal(each->sequence.priority, first->sequence.priority);
+        rows_of_later += rows;
+        world->overtakings += !is_cut_short(each);
+    }
+    assert_true(rows_of_later <= rows_of(world, first));
+    if (first->sequence.priority == best_priority)
+        assert_int_equal(all_rows, world->shards.limits.rows);
+    else
+        assert_true(rows_of(world, first) + rows_of_later <= DIVIDE_UP(world->shards.limits.rows, 8));
+}
+
 static bool plan_once(struct world *world)
 {
-    return shard_model_step(&world->shards);
+    bool planned = shard_model_step(&world->shards);
+    if (planned && world->shards.received.runs.count > 0)
+        check_shares(world);
+    return planned;
 }
 
 static bool answer_once(struct world *world)
@@ -151,6 +211,7 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
     uint64_t preemptions = 0;
     int64_t cached_tokens = 0;
     int64_t deferrals = 0;
+    int64_t overtakings = 0;
     for (uint64_t seed = 0; seed < 300; seed++) {
         struct world world = {.dice.seed = random_at(0, seed)};
         struct scheduler_limits limits = pick_limits(&world.dice);
@@ -162,6 +223,7 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
                 int32_t length = pick(&world.dice, 1, world.arrived % 3 ? CONTEXT / 4 : CONTEXT - 1);
                 int32_t shared = pick(&world.dice, 0, CONTEXT);
                 int32_t theme = pick(&world.dice, 0, 2);
+                world.priority = seed % 4 < 2 ? 0 : pick(&world.dice, -1, 1);
                 struct request *request = arrive(&world, length, shared, (uint64_t)theme,
                                                  pick(&world.dice, length + 1, CONTEXT), 0);
                 request->sequence.sampling.key = 1;
@@ -182,11 +244,12 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
         drain(&world);
         preemptions += scheduler_counts(world.shards.scheduler).preemptions;
         cached_tokens += world.cached_tokens;
+        overtakings += world.overtakings;
         deferrals += world.shards.deferrals;
         assert_true(limits.prefix_caching || world.cached_tokens == 0);
         shard_model_close(&world.shards);
     }
-    assert_true(preemptions > 1000 && cached_tokens > 10000 && deferrals > 1000);
+    assert_true(preemptions > 1000 && cached_tokens > 10000 && deferrals > 1000 && overtakings > 100);
 }
 
 UNIT_TEST(a_prefix_that_arrives_together_is_computed_once_per_salt)
@@ -224,7 +287,7 @@ UNIT_TEST(text_gets_a_step_for_each_tile_of_an_image)
     struct request *text = arrive(&world, 2, 0, 0, 50, 0);
     for (size_t step = 1; step <= 16; step++) {
         assert_true(plan_once(&world) && answer_once(&world));
-        assert_int_equal(text->sequence.tokens.count, 2 + step);
+        assert_int_equal(text->sequence.output.count, step);
     }
     assert_int_equal(world.live, 1);
     drain(&world);
@@ -254,11 +317,98 @@ UNIT_TEST(decoding_shares_each_step_with_a_long_prompt)
     arrive(&world, 90, 0, 0, 91, 0);
     for (size_t step = 1; step <= 10; step++) {
         assert_true(plan_once(&world) && answer_once(&world));
-        assert_int_equal(decoding->sequence.tokens.count, 3 + step);
+        assert_int_equal(decoding->sequence.output.count, 1 + step);
     }
     assert_int_equal(world.live, 1);
     drain(&world);
     shard_model_close(&world.shards);
+}
+
+UNIT_TEST(a_higher_priority_takes_the_next_step_from_a_prompt_that_is_half_read)
+{
+    struct world world = {0};
+    struct scheduler_limits limits = roomy_limits(16, 1, 2, false);
+    limits.has_slow_steps = true;
+    shard_model_open(&world.shards, limits);
+    struct request *patient = arrive(&world, 90, 0, 0, 91, 0);
+    assert_true(plan_once(&world) && !plan_once(&world));
+    world.priority = -1;
+    struct request *urgent = arrive(&world, 16, 0, 0, 19, 0);
+    assert_true(answer_once(&world) && plan_once(&world));
+    assert_int_equal(rows_of(&world, urgent), 16);
+    assert_true(plan_once(&world));
+    assert_true(rows_of(&world, urgent) == 1 && rows_of(&world, patient) == 2);
+    drain(&world);
+    shard_model_close(&world.shards);
+}
+
+UNIT_TEST(short_prompts_share_with_long_ones_at_no_cost_in_steps)
+{
+    struct world world = {0};
+    shard_model_open(&world.shards, roomy_limits(16, 1, 1, false));
+    struct request *longest = arrive(&world, 93, 0, 0, 94, 0);
+    struct request *as_long = arrive(&world, 90, 0, 0, 91, 0);
+    struct request *middle = arrive(&world, 38, 0, 0, 39, 0);
+    struct request *shortest = arrive(&world, 3, 0, 0, 4, 0);
+    assert_true(plan_once(&world));
+    assert_true(rows_of(&world, longest) == 8 && rows_of(&world, as_long) == 0);
+    assert_true(rows_of(&world, middle) == 5 && rows_of(&world, shortest) == 3);
+    drain(&world);
+    assert_int_equal(world.shards.sent, (93 + 90 + 38 + 3) / 16);
+    shard_model_close(&world.shards);
+}
+
+UNIT_TEST(a_prompt_is_short_by_what_the_cache_lacks_and_waits_for_pages_that_are_coming)
+{
+    struct world world = {0};
+    shard_model_open(&world.shards, roomy_limits(16, 1, 1, true));
+    arrive(&world, 80, 80, 1, 81, 0);
+    drain(&world);
+    arrive(&world, 95, 32, 2, 96, 0);
+    arrive(&world, 35, 32, 2, 36, 0);
+    struct request *known = arrive(&world, 83, 80, 1, 84, 0);
+    assert_true(plan_once(&world) && answer_once(&world) && !known->live);
+    drain(&world);
+    assert_int_equal(world.shards.rows, 80 + 95 + 3 + 3);
+    shard_model_close(&world.shards);
+}
+
+static void ignore_token(struct sequence *sequence, const struct sample *sample)
+{
+    (void)sequence, (void)sample;
+}
+
+/* These lengths are past the model of the shards, so only the plans are looked at. */
+UNIT_TEST(a_huge_prompt_and_its_choices_keep_steps_and_plans_small)
+{
+    enum {
+        LENGTH = 100000,
+        CHOICES = 64
+    };
+    static const int32_t prompt[LENGTH];
+    static const struct sample samples[CHOICES + 1];
+    struct scheduler *scheduler = scheduler_create((struct scheduler_limits){
+        .slots = CHOICES + 1, .rows = 512, .pages = LENGTH / 8, .stages = 1, .steps_in_flight = 1});
+    struct sequence *sequences = memory_new(CHOICES + 1, sizeof *sequences);
+    for (int i = 0; i <= CHOICES; i++) {
+        sequences[i] = (struct sequence){
+            .prompt = prompt, .prompt_length = i ? LENGTH : 1, .max_length = LENGTH + 100, .family = i > 0};
+        scheduler_add(scheduler, &sequences[i]);
+    }
+    for (size_t steps = 1; !sequences[CHOICES].was_admitted; steps++) {
+        int32_t before = sequences[1].planned;
+        const struct plan *plan = scheduler_plan(scheduler);
+        assert_in_range(plan->tokens.count, 0, 12 * LENGTH);
+        assert_in_range(sequences[1].planned - before, 1, before < 60000 ? 511 : 64);
+        scheduler_complete(scheduler, samples, ignore_token);
+        assert_int_equal(sequences[0].output.count, steps);
+    }
+    for (int i = 0; i <= CHOICES; i++) {
+        scheduler_remove(scheduler, &sequences[i]);
+        free(sequences[i].output.items);
+    }
+    free(sequences);
+    scheduler_destroy(scheduler);
 }
 
 UNIT_TEST(each_stage_gets_a_share_of_the_decoding)
@@ -286,7 +436,7 @@ UNIT_TEST(rows_are_with_the_shards_while_masks_are_made)
         while (plan_once(&world))
             continue;
         assert_int_equal(world.shards.rows, length + 1);
-        while (request->sequence.tokens.count == length)
+        while (request->sequence.output.count == length - 2)
             assert_true(answer_once(&world));
     }
     drain(&world);
@@ -322,6 +472,10 @@ int main(void)
         cmocka_unit_test(text_gets_a_step_for_each_tile_of_an_image),
         cmocka_unit_test(an_image_that_was_seen_before_does_not_wait_for_the_tower),
         cmocka_unit_test(decoding_shares_each_step_with_a_long_prompt),
+        cmocka_unit_test(a_higher_priority_takes_the_next_step_from_a_prompt_that_is_half_read),
+        cmocka_unit_test(short_prompts_share_with_long_ones_at_no_cost_in_steps),
+        cmocka_unit_test(a_prompt_is_short_by_what_the_cache_lacks_and_waits_for_pages_that_are_coming),
+        cmocka_unit_test(a_huge_prompt_and_its_choices_keep_steps_and_plans_small),
         cmocka_unit_test(each_stage_gets_a_share_of_the_decoding),
         cmocka_unit_test(rows_are_with_the_shards_while_masks_are_made),
         cmocka_unit_test(the_least_recently_used_page_is_evicted_first),

@@ -1,0 +1,392 @@
+/* Whose rows make up a step.
+ *
+ * 1. Running sequences get their pages, in order. Only this preempts for pages, and no row is planned yet.
+ * 2. Each decoding sequence gets its one row.
+ * 3. Prompts share the rest, by priority and then by arrival, whether they run or still wait. One that the
+ *    step cannot finish leaves up to half of its rows to later prompts of its priority that are at most half
+ *    as long. So a short prompt does not wait for a long one, the long one never starves, and prompts of one
+ *    length are read one after the other, which finishes them soonest.
+ *
+ * Everyone in a step waits for all of it. So prompts get fewer rows while a sequence of a higher priority
+ * runs, and a row deep in a long prompt counts as several while others decode. */
+#include <string.h>
+
+#include "coordinator/schedule/state.h"
+
+enum {
+    /* While a sequence of a higher priority runs, prompts get this fraction of a step's rows. */
+    OUTRANKED_DIVISOR = 8,
+    /* A row attends to all positions before it. It counts as one more row for each so many, up to a limit
+     * that leaves the chunks large enough to be efficient. */
+    POSITIONS_PER_WEIGHT = 8192,
+    MOST_WEIGHT = 8,
+    /* Each is at most half as long as the one before. */
+    MOST_LONG_PROMPTS = 32,
+};
+
+struct room {
+    int32_t rows;
+    int32_t draws; /* the shards have logits for as many as there are slots */
+};
+
+/* A prompt that the step cannot finish. It is planned after the short ones, and takes what they leave. */
+struct long_prompt {
+    struct sequence *sequence;
+    struct room kept; /* from the short ones */
+};
+
+/* The making of one plan. */
+struct draft {
+    struct scheduler *scheduler;
+    struct room left;
+    int32_t row_count;
+    int32_t decodes_left;
+    int32_t rows_withheld; /* from prompts that are outranked */
+    bool has_decodes;
+    bool has_cut_a_prompt;
+
+    /* The walk through the prompts. */
+    size_t next_reader;
+    bool admits;
+    int32_t promised_pages; /* that the running prompts which it has met will still need */
+    struct long_prompt long_prompts[MOST_LONG_PROMPTS];
+    int32_t long_count;
+};
+
+enum plan_mask rows_plan_mask(struct plan *plan, struct sequence *sequence, int32_t position)
+{
+    struct sequence_masks *masks = &sequence->masks;
+    const uint32_t *mask = position < masks->early_length ? masks->early : masks->usual;
+    if (!mask)
+        return PLAN_NO_MASK;
+    if (mask == sequence->mask_sent && !masks->changed)
+        return PLAN_SAME_MASK;
+    ARRAY_RESERVE(&plan->masks, plan->masks.count + (size_t)masks->words);
+    memcpy(plan->masks.items + plan->masks.count, mask, masks->words * sizeof *mask);
+    plan->masks.count += (size_t)masks->words;
+    sequence->mask_sent = mask;
+    masks->changed = false;
+    return PLAN_NEW_MASK;
+}
+
+/* Makes the copy that `scheduler_follow` left to be made, if any. Returns whether there was one. */
+static bool plan_copy(struct scheduler *scheduler, struct sequence *sequence)
+{
+    if (sequence->page_to_copy == NO_PAGE)
+        return false;
+    int32_t target = sequence->pages.items[sequence->planned / KV_PAGE_TOKENS];
+    ARRAY_PUSH(&scheduler->plan.copies, (struct page_copy){sequence->page_to_copy, target});
+    ARRAY_PUSH(&scheduler->copied_pages, sequence->page_to_copy);
+    sequence->page_to_copy = NO_PAGE;
+    return true;
+}
+
+/* The sequence has pages for its rows up to `end`. */
+static void plan_run(struct draft *draft, struct sequence *sequence, int32_t end)
+{
+    struct scheduler *scheduler = draft->scheduler;
+    struct plan *plan = &scheduler->plan;
+    struct step *step = scheduler_step(scheduler, scheduler->planned);
+    bool draws_token = end == sequence_length(sequence);
+    struct plan_run run = {
+        .slot = sequence->slot,
+        .first_position = sequence->planned,
+        .row_count = end - sequence->planned,
+        .kept_pages = sequence->pages_sent,
+        .new_pages = (int32_t)sequence->pages.count - sequence->pages_sent,
+        .draws = sequence->pooling ? 0 : MAX(end - sequence_first_draw(sequence), 0),
+        .last_token = sequence->pending > 0 ? PLAN_LAST_SAMPLED : sequence_token(sequence, end - 1),
+        .mask = draws_token && !plan->defers_draws ? rows_plan_mask(plan, sequence, end) : PLAN_NO_MASK,
+    };
+    int32_t results = run.draws;
+    if (sequence->pooling)
+        results = sequence_pooling_plan(sequence->pooling, sequence_next_vector(sequence),
+                                        (struct range){run.first_position, run.row_count}, draws_token, plan);
+    if (sequence->pooling && scheduler_runs_whole(scheduler))
+        ARRAY_PUSH(&plan->second_types, sequence->pooling->second_type_from);
+    ARRAY_PUSH(&plan->runs, run);
+    for (int32_t i = 0; i < run.new_pages; i++)
+        ARRAY_PUSH(&plan->pages, sequence->pages.items[sequence->pages_sent++]);
+    for (int32_t i = 0; i < results; i++)
+        ARRAY_PUSH(&step->draws, sequence);
+    if (draws_token)
+        step->steering = MAX(step->steering, sequence->steering);
+
+    draft->row_count += run.row_count;
+    draft->left.draws -= run.draws;
+    sequence->pending += draws_token;
+    sequence->scores_pending += results - draws_token;
+    /* A first run, or one with a copy, may follow pages that this very step copies or computes. */
+    bool copies = plan_copy(scheduler, sequence);
+    sequence->settled = sequence->plans_until > 0 && !copies ? sequence->planned : 0;
+    sequence->planned = end;
+    sequence->plans_until = scheduler->planned + 1;
+    prefix_cache_publish(&scheduler->cache, sequence);
+}
+
+static int32_t unread_tokens(const struct sequence *sequence)
+{
+    return sequence_length(sequence) - sequence->planned;
+}
+
+static bool decodes(const struct sequence *sequence)
+{
+    return sequence->plans_until > 0 && unread_tokens(sequence) == 1;
+}
+
+/* Whether a running sequence could have a run in this plan, and has none yet. */
+static bool wants_rows(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    return sequence_length(sequence) < sequence->max_length && !sequence->is_parked &&
+           sequence->plans_until <= scheduler->planned &&
+           (scheduler->limits.stages == 1 || sequence->pending == 0);
+}
+
+static bool has_room(const struct draft *draft)
+{
+    return draft->left.rows > 0 && draft->left.draws > 0;
+}
+
+/* How many of the step's rows each of this sequence's counts as. */
+static int32_t weight_of(const struct draft *draft, const struct sequence *sequence)
+{
+    return draft->has_decodes && !decodes(sequence)
+               ? MIN(1 + sequence->planned / POSITIONS_PER_WEIGHT, MOST_WEIGHT)
+               : 1;
+}
+
+/* Where its run would end if it took all the room that is left. */
+static int32_t reach_of(const struct draft *draft, const struct sequence *sequence)
+{
+    int32_t end = sequence_length(sequence);
+    if (!scheduler_runs_whole(draft->scheduler))
+        end = MIN(end, sequence->planned + DIVIDE_UP(draft->left.rows, weight_of(draft, sequence)));
+    return sequence->pooling ? end : MIN(end, sequence_first_draw(sequence) + draft->left.draws);
+}
+
+/* Gives a running sequence all the rows that it can use, as far as room and supplied rows go. */
+static void advance(struct draft *draft, struct sequence *sequence)
+{
+    struct scheduler *scheduler = draft->scheduler;
+    int32_t rows = reach_of(draft, sequence) - sequence->planned;
+    if (sequence->spans.count > 0)
+        rows = row_store_supply(scheduler->store, &scheduler->plan, sequence->spans,
+                                (struct range){sequence->planned, rows}, draft->row_count);
+    draft->has_cut_a_prompt |= rows < unread_tokens(sequence);
+    if (rows == 0)
+        return;
+    draft->left.rows -= MIN(rows * weight_of(draft, sequence), draft->left.rows);
+    plan_run(draft, sequence, sequence->planned + rows);
+}
+
+/* Also lists the sequences that have a prompt to read. */
+static void secure_pages(struct scheduler *scheduler)
+{
+    scheduler->readers.count = 0;
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence;
+         sequence = TAILQ_NEXT(sequence, queue)) {
+        if (!wants_rows(scheduler, sequence))
+            continue;
+        if (!seats_grow(scheduler, sequence))
+            return;
+        if (!decodes(sequence))
+            ARRAY_PUSH(&scheduler->readers, sequence);
+    }
+}
+
+/* Those that `prompt` outranks leave it half of the step. It may be NULL. */
+static void plan_decodes(struct draft *draft, const struct sequence *prompt)
+{
+    struct scheduler *scheduler = draft->scheduler;
+    int32_t half = DIVIDE_UP(scheduler->limits.rows, 2);
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running);
+         sequence && has_room(draft) && draft->decodes_left > 0; sequence = TAILQ_NEXT(sequence, queue)) {
+        if (prompt && prompt->priority < sequence->priority && draft->left.rows <= half)
+            return;
+        if (wants_rows(scheduler, sequence) && decodes(sequence)) {
+            advance(draft, sequence);
+            draft->decodes_left--;
+            draft->has_decodes = true;
+        }
+    }
+}
+
+/* The walk through the prompts */
+
+static bool is_lane_open(const void *adapters, const struct lane *lane)
+{
+    return lane->size_class == LANE_OF_RESUMERS ||
+           adapter_slots_admit(adapters, TAILQ_FIRST(&lane->sequences));
+}
+
+static bool needs_store(const struct sequence *sequence, int32_t from)
+{
+    return sequence->spans.count > 0 && span_list_within(sequence->spans, from, INT32_MAX).count > 0;
+}
+
+/* Others pass a sequence that needs the tower while it is taken. It could not start in this step, or would
+ * compute again what a sibling is about to. */
+static bool awaits_store(struct scheduler *scheduler, const struct sequence *sequence)
+{
+    if (sequence->spans.count == 0 || row_store_has_room(scheduler->store))
+        return false;
+    int32_t cached = scheduler_cached_tokens(scheduler, sequence);
+    return !row_store_can_spare(scheduler->store, span_list_within(sequence->spans, cached, INT32_MAX));
+}
+
+static void begin_walk(struct draft *draft, bool admits)
+{
+    draft->next_reader = 0;
+    draft->promised_pages = 0;
+    draft->admits = admits;
+    waiting_begin_walk(&draft->scheduler->waiting, is_lane_open, draft->scheduler->adapters);
+}
+
+/* The first prompt, running or waiting, that the walk has not passed; NULL at its end. */
+static struct sequence *next_prompt(struct draft *draft)
+{
+    struct scheduler *scheduler = draft->scheduler;
+    struct sequence *waiter = NULL;
+    while (draft->admits && (waiter = waiting_peek(&scheduler->waiting)) &&
+           (waiter->is_parked || !adapter_slots_admit(scheduler->adapters, waiter) ||
+            awaits_store(scheduler, waiter)))
+        waiting_pass(waiter);
+    struct sequence *reader =
+        draft->next_reader < scheduler->readers.count ? scheduler->readers.items[draft->next_reader] : NULL;
+    return reader && !(waiter && sequence_precedes(waiter, reader)) ? reader : waiter;
+}
+
+/* The tokens that it need not read. */
+static int32_t start_of(struct draft *draft, const struct sequence *sequence)
+{
+    return sequence->slot >= 0 ? sequence->planned : scheduler_cached_tokens(draft->scheduler, sequence);
+}
+
+static bool is_short(const struct draft *draft, const struct sequence *sequence, int32_t start)
+{
+    return sequence_length(sequence) - start <=
+           unread_tokens(draft->long_prompts[draft->long_count - 1].sequence) / 2;
+}
+
+/* Whether it would take the tower from a long prompt, or compute the page that a long prompt is about to. */
+static bool is_in_the_way(const struct draft *draft, const struct sequence *sequence, int32_t start)
+{
+    for (int32_t i = 0; i < draft->long_count; i++) {
+        const struct sequence *long_one = draft->long_prompts[i].sequence;
+        if ((needs_store(sequence, start) && needs_store(long_one, long_one->planned)) ||
+            (sequence->slot < 0 && start / KV_PAGE_TOKENS == long_one->pages_published &&
+             prefix_cache_will_serve(&draft->scheduler->cache, long_one, sequence)))
+            return true;
+    }
+    return false;
+}
+
+/* Whether it may go ahead of the long prompts. If it waits and may not, the walk passes it. */
+static bool may_overtake(struct draft *draft, const struct sequence *sequence)
+{
+    if (draft->long_count == 0)
+        return true;
+    int32_t start = start_of(draft, sequence);
+    bool short_enough = is_short(draft, sequence, start);
+    if (short_enough && !is_in_the_way(draft, sequence, start))
+        return true;
+    if (sequence->slot < 0)
+        (short_enough ? waiting_pass : waiting_pass_lane)(sequence);
+    return false;
+}
+
+/* A sequence that finds no room holds up all that wait behind it, or it could wait for ever. */
+static bool admit(struct draft *draft, struct sequence *sequence)
+{
+    struct scheduler *scheduler = draft->scheduler;
+    bool overfills = scheduler_runs_whole(scheduler) && sequence_length(sequence) > draft->left.rows &&
+                     draft->row_count > 0;
+    draft->admits = !overfills && seats_admit(scheduler, sequence, draft->promised_pages);
+    return draft->admits;
+}
+
+static void withhold_if_outranked(struct draft *draft, const struct sequence *sequence)
+{
+    const struct scheduler *scheduler = draft->scheduler;
+    if (scheduler_runs_whole(scheduler) || TAILQ_FIRST(&scheduler->running)->priority == sequence->priority)
+        return;
+    int32_t excess = MAX(draft->left.rows - DIVIDE_UP(scheduler->limits.rows, OUTRANKED_DIVISOR), 0);
+    draft->left.rows -= excess;
+    draft->rows_withheld += excess;
+}
+
+static void put_off(struct draft *draft, struct sequence *sequence)
+{
+    struct room kept = {DIVIDE_UP(draft->left.rows, 2), DIVIDE_UP(draft->left.draws, 2)};
+    draft->long_prompts[draft->long_count++] = (struct long_prompt){sequence, kept};
+    draft->left.rows -= kept.rows;
+    draft->left.draws -= kept.draws;
+}
+
+static void plan_long_prompts(struct draft *draft)
+{
+    while (draft->long_count > 0) {
+        struct long_prompt prompt = draft->long_prompts[--draft->long_count];
+        draft->left.rows += prompt.kept.rows;
+        draft->left.draws += prompt.kept.draws;
+        advance(draft, prompt.sequence);
+    }
+}
+
+/* With `shares`, it puts long prompts off, and then ends at the first prompt of a lower priority. */
+static void walk_prompts(struct draft *draft, bool shares)
+{
+    struct scheduler *scheduler = draft->scheduler;
+    for (struct sequence *sequence; has_room(draft) && (sequence = next_prompt(draft));) {
+        if (draft->long_count > 0 && sequence->priority != draft->long_prompts[0].sequence->priority)
+            return;
+        bool runs = sequence->slot >= 0;
+        draft->next_reader += runs;
+        bool goes = (!runs || wants_rows(scheduler, sequence)) && may_overtake(draft, sequence);
+        if (!runs && !(goes && admit(draft, sequence)))
+            continue;
+        draft->promised_pages +=
+            scheduler_pages_for(scheduler, sequence_length(sequence)) - (int32_t)sequence->pages.count;
+        if (!goes)
+            continue;
+        withhold_if_outranked(draft, sequence);
+        if (shares && draft->long_count < MOST_LONG_PROMPTS &&
+            reach_of(draft, sequence) < sequence_length(sequence))
+            put_off(draft, sequence);
+        else
+            advance(draft, sequence);
+    }
+}
+
+bool rows_plan(struct scheduler *scheduler)
+{
+    uint64_t preemptions = scheduler->preemptions;
+    row_store_begin_plan(scheduler->store);
+    secure_pages(scheduler);
+    int32_t running = scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
+    struct draft draft = {.scheduler = scheduler,
+                          .left = {scheduler->limits.rows, scheduler->limits.slots},
+                          .decodes_left = DIVIDE_UP(running, scheduler->limits.stages)};
+
+    /* After a preemption pages are short, and admitting would lead to the next. */
+    bool admits = scheduler->preemptions == preemptions;
+    begin_walk(&draft, admits);
+    plan_decodes(&draft, next_prompt(&draft));
+    draft.admits = admits |= draft.row_count == 0 && scheduler->readers.count == 0;
+
+    walk_prompts(&draft, true);
+    if (draft.long_count > 0) {
+        plan_long_prompts(&draft);
+        /* They leave room if the tower held them up. */
+        if (has_room(&draft)) {
+            begin_walk(&draft, admits);
+            walk_prompts(&draft, false);
+        }
+    }
+    draft.left.rows += draft.rows_withheld;
+    plan_decodes(&draft, NULL);
+
+    while (scheduler->copied_pages.count > 0)
+        page_pool_release(scheduler->pool, scheduler->copied_pages.items[--scheduler->copied_pages.count]);
+    return draft.has_cut_a_prompt;
+}

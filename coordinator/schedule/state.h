@@ -1,0 +1,85 @@
+/* What the scheduler's files share: scheduler.c keeps the steps in flight, seats.c gives out slots and pages,
+ * and rows.c decides whose rows make up a step. */
+#pragma once
+
+#include "coordinator/schedule/adapter_slots.h"
+#include "coordinator/schedule/prefix_cache.h"
+#include "coordinator/schedule/row_store.h"
+#include "coordinator/schedule/scheduler.h"
+#include "coordinator/schedule/waiting.h"
+
+/* What a plan's result will hold. */
+struct step {
+    ARRAY(struct sequence *) draws; /* NULL where the sequence has been removed since */
+    enum steering steering;         /* the most that any of them has */
+    bool defers_draws;
+};
+
+/* The last answer of `scheduler_cached_tokens`. A prompt's choices come in a row, and need one look-up. */
+struct cache_estimate {
+    uint64_t family; /* 0 if there is none */
+    int32_t sharable_pages;
+    int32_t tokens;
+};
+
+struct scheduler {
+    struct scheduler_limits limits;
+    struct page_pool *pool;
+    struct prefix_cache cache;
+    struct cache_estimate estimate;
+    struct adapter_slots *adapters;
+    struct row_store *store;
+    struct sequence_list running; /* in the order of `sequence_precedes` */
+    struct waiting waiting;
+    int32_t sequence_count;
+    ARRAY(int32_t) free_slots;
+    ARRAY(int32_t) retired; /* since the last plan */
+
+    struct plan plan;                 /* being made */
+    ARRAY(struct sequence *) readers; /* for that plan: the running sequences that have a prompt to read */
+    ARRAY(int32_t) copied_pages;      /* that it copies from; they are held until it is complete */
+
+    struct step *steps;   /* [2 * steps_in_flight] by plan number */
+    struct step deferred; /* the draws that the next plan makes, if it is the second of a step */
+    uint64_t planned;     /* plans */
+    uint64_t completed;
+    uint64_t steps_begun;
+    uint64_t steps_done;
+    uint64_t steps_awaited; /* no step is planned until so many are done; see `has_slow_steps` */
+    uint64_t preemptions;
+    uint64_t arrivals;
+    double now;
+};
+
+static inline struct step *scheduler_step(const struct scheduler *scheduler, uint64_t number)
+{
+    return &scheduler->steps[number % (2 * (uint64_t)scheduler->limits.steps_in_flight)];
+}
+
+static inline bool scheduler_runs_whole(const struct scheduler *scheduler)
+{
+    return scheduler->limits.pages == 0;
+}
+
+static inline int32_t scheduler_pages_for(const struct scheduler *scheduler, int32_t tokens)
+{
+    return scheduler_runs_whole(scheduler) ? 0 : DIVIDE_UP(tokens, KV_PAGE_TOKENS);
+}
+
+/* seats.c */
+
+/* Takes a running sequence's slot and pages away. */
+void seats_evict(struct scheduler *scheduler, struct sequence *sequence);
+/* Gives a running sequence pages for the most rows that one step could give it, and preempts from the last
+ * sequence back to find them. False if it had to go itself. */
+bool seats_grow(struct scheduler *scheduler, struct sequence *sequence);
+/* Gives a waiting sequence a slot and such pages, if all its tokens fit the pool beside `promised` more pages
+ * for others. It preempts only parked sequences. */
+bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int32_t promised);
+
+/* rows.c */
+
+/* Fills the plan that has been begun. True if a prompt had more rows than the step could take. */
+bool rows_plan(struct scheduler *scheduler);
+/* Adds to the plan the mask for the draw of the token at `position`. */
+enum plan_mask rows_plan_mask(struct plan *plan, struct sequence *sequence, int32_t position);
