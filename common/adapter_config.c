@@ -7,6 +7,7 @@
 #include <pcre2.h>
 #include <stdlib.h>
 
+#include "common/families/family.h"
 #include "common/file.h"
 #include "common/fingerprint.h"
 #include "common/hash.h"
@@ -156,6 +157,18 @@ static bool is_named(const struct tensor *tensor, const char *pattern)
     return fnmatch(pattern, tensor->name, 0) == 0;
 }
 
+/* PEFT saves an adapted module's own weight under base_layer. */
+static bool is_whole_embedding(const struct tensor *tensor)
+{
+    static const char *const patterns[] = {"*.embed_tokens.?(base_layer.)weight",
+                                           "*.wte.?(base_layer.)weight",
+                                           "*.word_embeddings.?(base_layer.)weight"};
+    for (size_t i = 0; i < COUNT_OF(patterns); i++)
+        if (fnmatch(patterns[i], tensor->name, FNM_EXTMATCH) == 0)
+            return tensor->rank == 2 && tensor->shape[0] <= CONFIG_MAX_VOCABULARY;
+    return false;
+}
+
 static bool open_tensors(const char *folder, struct adapter_config *config, struct checkpoint *tensors,
                          struct error *error)
 {
@@ -173,6 +186,8 @@ static bool open_tensors(const char *folder, struct adapter_config *config, stru
         if (is_named(tensor, "*.score.weight") || is_named(tensor, "*.score.2.weight") ||
             is_named(tensor, "*.classifier.weight") || is_named(tensor, "*.classifier.out_proj.weight"))
             config->labels = (int32_t)MIN(tensor->shape[0], INT32_MAX);
+        if (is_whole_embedding(tensor))
+            config->vocabulary_size = (int32_t)tensor->shape[0];
         config->saves_modules |= is_named(tensor, "*.lm_head.weight") ||
                                  is_named(tensor, "*.embed_tokens.weight") ||
                                  is_named(tensor, "*.wte.weight");

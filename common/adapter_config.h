@@ -43,9 +43,10 @@ struct adapter_config {
     bool dora;
     adapter_overrides ranks;
     adapter_overrides alphas;
-    int32_t largest_rank; /* among its tensors */
-    int32_t labels;       /* of the classifier that it saved, or 0 */
-    bool saves_modules;   /* `modules_to_save` has a large matrix: see `engine_options.lora_saved_modules` */
+    int32_t largest_rank;    /* among its tensors */
+    int32_t labels;          /* of the classifier that it saved, or 0 */
+    int32_t vocabulary_size; /* of the whole embedding that it saved, or 0 */
+    bool saves_modules; /* `modules_to_save` has a large matrix: see `engine_options.lora_saved_modules` */
 };
 
 /* Refuses, by name, any option that is on and would be computed wrongly. `tensors` may be NULL; otherwise it

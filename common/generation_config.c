@@ -50,8 +50,8 @@ static bool read_model_end_tokens(const cJSON *root, struct generation_config *g
 }
 
 /* The keys that `read_defaults` takes. */
-static const char *const known_keys[] = {"eos_token_id", "temperature",        "top_p",    "top_k",
-                                         "min_p",        "repetition_penalty", "do_sample"};
+static const char *const known_keys[] = {"eos_token_id", "temperature",        "top_p",     "top_k",
+                                         "min_p",        "repetition_penalty", "do_sample", "max_new_tokens"};
 
 static bool read_defaults(const cJSON *root, struct generation_config *generation, struct error *error)
 {
@@ -62,6 +62,7 @@ static bool read_defaults(const cJSON *root, struct generation_config *generatio
            json_read_number(root, "min_p", 0, 1, &generation->min_p, error) &&
            json_read_number(root, "repetition_penalty", 0.001, 1000, &generation->repetition_penalty,
                             error) &&
+           json_read_int32(root, "max_new_tokens", 1, INT32_MAX, &generation->max_new_tokens, error) &&
            json_read_bool(root, "do_sample", &generation->samples, error);
 }
 

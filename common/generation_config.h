@@ -18,6 +18,7 @@ struct generation_config {
     int32_t top_k;
     double min_p;
     double repetition_penalty; /* 0 is none, as is 1 */
+    int32_t max_new_tokens;    /* 0 for the rest of the context */
     bool samples;              /* do_sample, which only some dialects heed */
 };
 

@@ -80,6 +80,19 @@ static enum dtype read_dtype(const cJSON *root)
     return DTYPE_AUTO;
 }
 
+/* Keys that transformers heeds in every family. */
+static bool refuse_common_keys(const cJSON *root, const cJSON *text, struct error *error)
+{
+    const char *file = json_get_string(root, "transformers_weights");
+    if (file && strcmp(file, "model.safetensors") != 0 && strcmp(file, "model.safetensors.index.json") != 0)
+        return FAIL(error,
+                    "transformers_weights is not supported; rename %s to model.safetensors, or an index to "
+                    "model.safetensors.index.json, and remove the key",
+                    file);
+    const cJSON *layers = json_get(text, "per_layer_config");
+    return !layers || !layers->child || FAIL(error, "per_layer_config is not supported");
+}
+
 static bool read_model(const cJSON *root, struct model_config *model, struct error *error)
 {
     if (!find_family(root, model, error))
@@ -94,9 +107,24 @@ static bool read_model(const cJSON *root, struct model_config *model, struct err
     struct error unused; /* some configs say -1, which is also what a list or nothing gives */
     model->pad_token = -1;
     json_read_int32(text, "pad_token_id", 0, INT32_MAX, &model->pad_token, &unused);
-    return family->read(text, model, error) && (!family->tower || family->tower->read(root, model, error)) &&
+    return refuse_common_keys(root, text, error) && family->read(text, model, error) &&
+           (!family->tower || family->tower->read(root, model, error)) &&
            json_read_bool(text, "tie_word_embeddings", &model->tied_embeddings, error) &&
            json_read_bool(root, "tie_word_embeddings", &model->tied_embeddings, error);
+}
+
+/* A rope_scaling from the command line adds to the file's rope_parameters, where one in the file replaces
+ * them. */
+static void keep_rope_parameters(const cJSON *config, const cJSON *changes)
+{
+    static const char *const keys[] = {"rope_theta", "partial_rotary_factor"};
+    cJSON *scaling = json_get(changes, "rope_scaling");
+    for (size_t i = 0; cJSON_IsObject(scaling) && scaling->child && i < COUNT_OF(keys); i++) {
+        const cJSON *kept = json_get(json_get(config, "rope_parameters"), keys[i]);
+        if (kept && !json_get(scaling, keys[i]) && !json_get(changes, "rope_parameters"))
+            json_set(scaling, keys[i],
+                     cJSON_Duplicate(json_get(changes, keys[i]) ? json_get(changes, keys[i]) : kept, true));
+    }
 }
 
 /* As in transformers, the keys under text_config are changed one by one, and any other object as a whole. */
@@ -108,11 +136,14 @@ static bool apply_overrides(cJSON *root, const char *text, struct error *error)
                FAIL(error, "give eos_token_id in --override-generation-config"));
     cJSON *nested = json_get(root, "text_config");
     if (ok && cJSON_IsObject(nested)) {
+        keep_rope_parameters(nested, json_get(changes, "text_config"));
         json_merge(nested, json_get(changes, "text_config"));
         cJSON_DeleteItemFromObjectCaseSensitive(changes, "text_config");
     }
-    if (ok && cJSON_IsObject(root))
+    if (ok && cJSON_IsObject(root)) {
+        keep_rope_parameters(root, changes);
         json_merge(root, changes);
+    }
     if (!ok)
         error_prefix(error, "--hf-overrides");
     cJSON_Delete(changes);

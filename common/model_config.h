@@ -30,6 +30,8 @@ struct model_config {
     int32_t kv_heads;
     int32_t head_size;
     int32_t vocabulary_size;
+    /* 0, or the rows of the checkpoint's embedding and head, where an adapter has changed their number. */
+    int32_t stored_vocabulary_size;
     int32_t max_context;
     enum dtype dtype; /* what the config says the weights are; DTYPE_AUTO if it is silent */
     struct quantization_config quantization;

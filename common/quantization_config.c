@@ -199,16 +199,29 @@ static bool read_compressed_tensors(const cJSON *object, struct quantization_con
     return true;
 }
 
+/* NVIDIA's Model Optimizer. Its FP8 modules have the tensors that the `fp8` method's have. In
+ * hf_quant_config.json its keys are under `quantization`; with no algorithm, only the KV cache was
+ * calibrated. */
+static bool read_modelopt(const cJSON *object, struct quantization_config *config, struct error *error)
+{
+    const cJSON *keys = json_get(object, "quantization") ? json_get(object, "quantization") : object;
+    config->format = WEIGHT_FP8;
+    if (!json_get(keys, "quant_algo"))
+        *config = (struct quantization_config){0};
+    return require_choice(keys, "quant_algo", "FP8, FP8_PER_CHANNEL_PER_TOKEN", error);
+}
+
 static const struct method {
     const char *name;
     enum quantization_method method;
     bool (*read)(const cJSON *object, struct quantization_config *config, struct error *error);
-    const char *older_file; /* where its library put these keys before transformers took them in */
+    const char *own_file; /* where its library puts these keys if config.json lacks them */
 } methods[] = {
     {"gptq", QUANTIZATION_GPTQ, read_gptq, "quantize_config.json"},
     {"awq", QUANTIZATION_AWQ, read_awq, "quant_config.json"},
     {"fp8", QUANTIZATION_FP8, read_fp8, NULL},
     {"fbgemm_fp8", QUANTIZATION_FP8, read_fp8, NULL},
+    {"modelopt", QUANTIZATION_FP8, read_modelopt, "hf_quant_config.json"},
     {"compressed-tensors", QUANTIZATION_COMPRESSED_TENSORS, read_compressed_tensors, NULL},
 };
 
@@ -224,8 +237,20 @@ static bool read_method(const cJSON *object, const char *name, struct quantizati
             return known->read(object, config, error);
         }
     }
-    return FAIL(error, "quant_method %s is not supported; supported: gptq, awq, fp8, compressed-tensors",
+    return FAIL(error,
+                "quant_method %s is not supported; supported: gptq, awq, fp8, modelopt, compressed-tensors",
                 name ? name : "(none given)");
+}
+
+static bool read_own_file(const char *folder, const char *file, const char *method,
+                          struct quantization_config *config, struct error *error)
+{
+    cJSON *object = json_parse_file(folder, file, error);
+    bool ok = object && read_method(object, method, config, error);
+    if (object && !ok)
+        error_prefix(error, "%s beside it", file);
+    cJSON_Delete(object);
+    return ok;
 }
 
 bool quantization_config_read(const char *folder, const cJSON *root, struct quantization_config *config,
@@ -238,22 +263,19 @@ bool quantization_config_read(const char *folder, const cJSON *root, struct quan
     for (size_t i = 0; i < COUNT_OF(places); i++) {
         if (!places[i])
             continue;
-        bool ok = read_method(places[i], NULL, config, error);
+        bool ok =
+            read_method(places[i], json_get(places[i], "quant_algo") ? "modelopt" : NULL, config, error);
         if (!ok)
             error_prefix(error, "%s", places[i]->string);
         return ok;
     }
-    for (const struct method *known = methods; known < methods + COUNT_OF(methods); known++) {
-        if (!known->older_file || !file_exists(folder, known->older_file))
-            continue;
-        cJSON *object = json_parse_file(folder, known->older_file, error);
-        bool ok = object && read_method(object, known->name, config, error);
-        if (object && !ok)
-            error_prefix(error, "%s beside it", known->older_file);
-        cJSON_Delete(object);
-        return ok;
-    }
-    return true;
+    if (cJSON_IsObject(json_get(root, "quantization")))
+        return FAIL(error, "the key quantization, which MLX writes, is not supported");
+    for (const struct method *known = methods; known < methods + COUNT_OF(methods); known++)
+        if (known->own_file && file_exists(folder, known->own_file))
+            return read_own_file(folder, known->own_file, known->name, config, error);
+    return !file_exists(folder, "quantization_config.json") ||
+           read_own_file(folder, "quantization_config.json", NULL, config, error);
 }
 
 bool quantization_config_resolve(struct quantization_config *config, int32_t *option, bool dummy,

@@ -24,6 +24,8 @@ struct tensor {
     enum dtype dtype;                   /* DTYPE_AUTO for any type but the three floats */
     int32_t element_bytes;              /* 0 for a type that cannot be read */
     bool spare;                         /* a model need not have a place for it */
+    bool passed_over;                   /* the model has none, and its family does not expect it */
+    bool is_flattened;                  /* `shape` is that of a matrix, and the file has more axes */
     struct quantized_tensor *quantized; /* if it stands for a quantized module; it then reads as float32 */
     int32_t rank;
     int64_t shape[TENSOR_MAX_RANK];

@@ -1,5 +1,6 @@
 #include "coordinator/adapters.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/file.h"
@@ -14,7 +15,7 @@
 struct start {
     struct adapter_registry *registry;
     struct model_names model;
-    int32_t loras;
+    ARRAY(struct link_trial) trials; /* one for each LoRA adapter */
     int32_t rank;
     bool has_prompts;
     bool saves_modules;
@@ -22,7 +23,11 @@ struct start {
 
 static bool enter(struct start *start, struct adapter *adapter, struct error *error)
 {
-    start->loras += adapter->key != 0;
+    if (adapter->key) {
+        struct link_trial trial = {.order = adapter_order(adapter, 1)};
+        snprintf(trial.name, sizeof trial.name, "%s", adapter->name);
+        ARRAY_PUSH(&start->trials, trial);
+    }
     start->rank = MAX(start->rank, adapter->rank);
     start->has_prompts |= adapter->virtual_tokens > 0;
     start->saves_modules |= adapter->saves_modules;
@@ -82,23 +87,40 @@ static bool add_all(struct start *start, const char *flag, struct name_list list
     return true;
 }
 
-static bool add_model(struct start *start, const struct link_setup *setup, struct error *error)
+/* An adapter that was trained with added tokens has saved its whole embedding and head, in a size of their
+ * own. The model takes that size, and so fits neither the base's requests nor other adapters. */
+static void take_vocabulary(const struct adapter *adapter, struct link_setup *setup)
+{
+    struct model_config *model = &setup->model;
+    if (adapter->vocabulary_size == 0 || adapter->vocabulary_size == model->vocabulary_size)
+        return;
+    log_info("it has %d tokens and its base has %d, so only the adapter is served", adapter->vocabulary_size,
+             model->vocabulary_size);
+    model->stored_vocabulary_size = model->vocabulary_size;
+    model->vocabulary_size = adapter->vocabulary_size;
+    setup->options.lora_saved_modules = true;
+}
+
+static bool add_model(struct start *start, struct link_setup *setup, struct error *error)
 {
     const struct model_names *model = &start->model;
     struct adapter *adapter = adapter_open(model->names.items[0], model->given, model->base->adapter_folder,
                                            !file_is_folder(model->given), setup, error);
-    if (adapter)
-        log_info("%s is an adapter for %s", model->given, model->base->model);
-    return adapter && enter(start, adapter, error);
+    if (!adapter)
+        return false;
+    log_info("%s is an adapter for %s", model->given, model->base->model);
+    take_vocabulary(adapter, setup);
+    return enter(start, adapter, error);
 }
 
 static void keep_room(const struct start *start, bool is_open, struct link_setup *setup)
 {
     struct engine_options *engine = &setup->options;
-    if (!is_open && start->loras == 0)
+    if (!is_open && setup->trial_count == 0)
         engine->max_loras = 0;
     else if (engine->max_loras == 0)
-        engine->max_loras = MAX(MIN(start->loras, MOST_AUTOMATIC_SLOTS), is_open ? ADAPTERS_USUAL_SLOTS : 1);
+        engine->max_loras =
+            MAX(MIN(setup->trial_count, MOST_AUTOMATIC_SLOTS), is_open ? ADAPTERS_USUAL_SLOTS : 1);
     if (engine->max_lora_rank == 0)
         engine->max_lora_rank = MIN(MAX(start->rank, is_open ? ADAPTERS_USUAL_RANK : 1), ADAPTER_MAX_RANK);
     engine->lora_saved_modules |= start->saves_modules;
@@ -115,12 +137,21 @@ bool adapters_start(const struct adapter_options *options, bool clients_name_pat
     bool is_open = options->folder || clients_name_paths;
     if (options->folder && !file_is_folder(options->folder))
         return FAIL(error, "--lora-dir is %s, which is not a folder", options->folder);
-    if (is_open || options->modules.count || options->prompt_modules.count || model.base->adapter_folder)
+    bool has_others = is_open || options->modules.count || options->prompt_modules.count;
+    if (has_others || model.base->adapter_folder)
         *registry = adapter_registry_create(options->folder, setup);
     struct start start = {.registry = *registry, .model = model};
-    if ((model.base->adapter_folder && !add_model(&start, setup, error)) ||
-        !add_all(&start, "--lora-modules", options->modules, error) ||
-        !add_all(&start, "--prompt-adapters", options->prompt_modules, error))
+    bool ok = (!model.base->adapter_folder || add_model(&start, setup, error)) &&
+              (!setup->model.stored_vocabulary_size || !has_others ||
+               FAIL(error,
+                    "%s has another vocabulary size than its base, so no other adapter can be served beside "
+                    "it; leave out --lora-modules, --prompt-adapters, --lora-dir and --allow-runtime-lora",
+                    model.given)) &&
+              add_all(&start, "--lora-modules", options->modules, error) &&
+              add_all(&start, "--prompt-adapters", options->prompt_modules, error);
+    setup->trials = start.trials.items;
+    setup->trial_count = (int32_t)start.trials.count;
+    if (!ok)
         return false;
     keep_room(&start, is_open, setup);
     setup->model.task.head_from_adapters &= setup->options.max_loras > 0;

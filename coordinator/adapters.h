@@ -25,7 +25,7 @@ struct model_names {
     const char *given; /* MODEL */
 };
 
-/* Completes `setup->options`, which the model's config must precede. The registry is NULL if this server will
- * have no adapters; otherwise destroy it, even after a failure. */
+/* Completes `setup`, which must have the model's config. The registry is NULL if this server will have no
+ * adapters; otherwise destroy it, even after a failure. Free `setup->trials` likewise. */
 bool adapters_start(const struct adapter_options *options, bool clients_name_paths, struct model_names model,
                     struct link_setup *setup, struct adapter_registry **registry, struct error *error);

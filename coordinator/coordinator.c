@@ -51,9 +51,23 @@ static struct name_list served_names(const struct coordinator_options *options)
 static const char *other_tokenizer(const struct coordinator *coordinator)
 {
     const char *adapter = coordinator->base.adapter_folder;
-    return coordinator->options->tokenizer                     ? coordinator->options->tokenizer
-           : adapter && file_exists(adapter, "tokenizer.json") ? adapter
-                                                               : NULL;
+    return coordinator->options->tokenizer       ? coordinator->options->tokenizer
+           : adapter && tokenizer_is_in(adapter) ? adapter
+                                                 : NULL;
+}
+
+/* transformers applies an adapter that lies beside a model's weights. That is wrong if they were merged, and
+ * nothing in the folder says whether they were. With --lora-modules, the user has said how it is to be used. */
+static bool check_adapter_beside(const struct coordinator *coordinator, struct error *error)
+{
+    const char *model = coordinator->options->model;
+    if (coordinator->base.adapter_folder || coordinator->options->adapters.modules.count > 0 ||
+        !file_exists(model, ADAPTER_CONFIG_FILE) || !file_exists(model, ADAPTER_WEIGHTS_FILE))
+        return true;
+    return FAIL(error,
+                "%s has both a model's weights and an " ADAPTER_CONFIG_FILE "; if the adapter is merged into "
+                "them, move that file away; if not, serve it with --lora-modules NAME=%s",
+                model, model);
 }
 
 static bool find_model(struct coordinator *coordinator, struct error *error)
@@ -66,7 +80,7 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     char *folder = hub_resolve_base(options->model, options->revision, HUB_CONFIG, &coordinator->base, error);
     struct task_options task = options->task;
     task.adapter = coordinator->base.adapter_folder;
-    bool ok = folder && task_settings_load(&coordinator->task, folder, &task, &setup->model,
+    bool ok = folder && check_adapter_beside(coordinator, error) && task_settings_load(&coordinator->task, folder, &task, &setup->model,
                                            &coordinator->generation, error);
     free(folder);
     if (!ok || !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization,
@@ -356,6 +370,7 @@ void coordinator_destroy(struct coordinator *coordinator)
     task_settings_free(&coordinator->task);
     if (coordinator->adapters)
         adapter_registry_destroy(coordinator->adapters);
+    free(coordinator->setup.trials);
     hub_base_free(&coordinator->base);
     free(coordinator->tokenizer_folder);
     free(coordinator);

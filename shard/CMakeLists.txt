@@ -5,7 +5,7 @@ trireme_library(shard
             identity.c load.c locate.c monitor.c
             partition.c pieces.c pooling.c
             quantized_load.c quantized_read.c quantized_tensor.c read_ahead.c
-            shard.c slots.c start.c steps.c supply.c
+            shard.c slots.c spare_tensors.c start.c steps.c supply.c tied_head.c
             models/blocks.c models/decoder.c models/encoder.c models/head.c
             models/parameters.c models/rope.c models/tower.c
             adapters/base.c adapters/check.c adapters/dora.c adapters/files.c adapters/floats.c adapters/image.c

@@ -7,6 +7,7 @@
 
 #include "common/buffer.h"
 #include "shard/quantized_tensor.h"
+#include "shard/spare_tensors.h"
 
 static const struct parameter embedding = {.parts = {{MODULE_EMBEDDING, AXIS_VOCABULARY}}};
 static const struct parameter head = {.parts = {{MODULE_HEAD, AXIS_VOCABULARY}}, .columns = AXIS_HIDDEN};
@@ -137,7 +138,8 @@ static bool check_part(const struct locator *locator, const struct parameter *pa
                     tensor->name);
     int32_t rank = parameter->columns == AXIS_NONE ? 1 : 2;
     int64_t wanted[2];
-    wanted[location.transposed] = location.tensor_rows;
+    bool resized = parameter->parts[part].rows == AXIS_VOCABULARY && locator->config->stored_vocabulary_size;
+    wanted[location.transposed] = resized ? locator->config->stored_vocabulary_size : location.tensor_rows;
     wanted[!location.transposed] = axis_slice(locator->config, &locator->whole, parameter->columns).count;
     return locate_check_tensor(tensor, wanted, rank, "config.json implies", error);
 }
@@ -155,48 +157,18 @@ bool locate_family_ignores(const struct locator *locator, const char *name)
     return matches_any(locator->family->ignored, name) || matches_any(family_llama.ignored, name);
 }
 
-static bool is_ignored(const struct locator *locator, const char *name)
+bool locate_is_output_head(const struct locator *locator, const char *name)
 {
-    /* head_load.c takes what it needs of these. */
-    static const char *const classifiers[FAMILY_MAX_IGNORED] = {"score.*", "classifier.*",
-                                                                "pre_classifier.*"};
-    return strcmp(name, locate_name(locator, &head, 0).text) == 0 ||
-           (locator->config->task.kind != TASK_GENERATE && matches_any(classifiers, name)) ||
-           locate_family_ignores(locator, name);
+    return strcmp(name, locate_name(locator, &head, 0).text) == 0;
 }
 
-/* Many tied models save a copy of the embedding as their head. If it is no copy, transformers 5 uses it and
- * transformers 4 does not. Training changes every row of a head, so a few rows tell. */
-static bool check_tied_head(const struct locator *locator, struct error *error)
+bool locate_tied_pair(const struct locator *locator, const struct tensor *pair[2])
 {
-    enum {
-        COMPARED_ROWS = 16
-    };
-    const struct tensor *pair[] = {find(locator, &embedding, 0), find(locator, &head, 0)};
     enum task_kind task = locator->config->task.kind;
-    if (task != TASK_GENERATE && task != TASK_COMPARE_TOKENS)
-        return true;
-    if (!locator->config->tied_embeddings || !pair[0] || !pair[1] || pair[0]->dtype != pair[1]->dtype ||
-        pair[0]->quantized || pair[1]->quantized)
-        return true;
-    if (!check_part(locator, &head, 0, locate(locator, &head, 0), error))
-        return false;
-    struct range columns = {0, locator->config->hidden_size};
-    size_t bytes = columns.count * dtype_size(pair[0]->dtype);
-    char *values = memory_new(2, bytes);
-    bool ok = true;
-    for (int32_t i = 0; ok && i < COMPARED_ROWS; i++) {
-        struct range row = {(locator->config->vocabulary_size - 1) * i / (COMPARED_ROWS - 1), 1};
-        ok = checkpoint_read(locator->checkpoint, pair[0], row, columns, values, error) &&
-             checkpoint_read(locator->checkpoint, pair[1], row, columns, values + bytes, error) &&
-             (memcmp(values, values + bytes, bytes) == 0 ||
-              FAIL(error,
-                   "config.json ties the embeddings, but tensor %s differs from %s; to use it, set "
-                   "tie_word_embeddings to false",
-                   pair[1]->name, pair[0]->name));
-    }
-    free(values);
-    return ok;
+    pair[0] = find(locator, &embedding, 0);
+    pair[1] = find(locator, &head, 0);
+    return (task == TASK_GENERATE || task == TASK_COMPARE_TOKENS) && locator->config->tied_embeddings &&
+           pair[0] && pair[1];
 }
 
 /* Marks their tensors in `used`, and widens `dtype` to hold their matrices. */
@@ -233,9 +205,11 @@ static bool check_tower(struct checkpoint *checkpoint, const struct model_config
     struct locator locator = locator_create(checkpoint, &tower);
     struct tensor *patches = (struct tensor *)find(&locator, &embedding, 0);
     const int64_t shape[] = {tower.hidden_size, 3, config->tower.patch_side, config->tower.patch_side};
-    if (patches) {
+    /* An earlier check of this checkpoint has already done so. */
+    if (patches && !patches->is_flattened) {
         if (!locate_check_tensor(patches, shape, COUNT_OF(shape), "config.json implies", error))
             return false;
+        patches->is_flattened = true;
         patches->rank = 2;
         patches->shape[1] = tower.vocabulary_size;
     }
@@ -245,20 +219,19 @@ static bool check_tower(struct checkpoint *checkpoint, const struct model_config
 bool load_check(struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
                 struct error *error)
 {
-    if (!quantized_tensors_join(checkpoint, &config->quantization, error))
-        return false;
     struct locator locator = locator_create(checkpoint, config);
     bool *used = memory_new(checkpoint->tensors.count, sizeof *used);
     *dtype = DTYPE_AUTO;
     bool ok = check_parameters(checkpoint, config, used, dtype, error) &&
               (!config->tower.kind || check_tower(checkpoint, config, used, dtype, error));
-    for (size_t i = 0; ok && i < checkpoint->tensors.count; i++)
-        if (!used[i] && !checkpoint->tensors.items[i].spare &&
-            !is_ignored(&locator, checkpoint->tensors.items[i].name))
-            ok = FAIL(error, "tensor %s is unexpected: config.json describes no place for it",
-                      checkpoint->tensors.items[i].name);
+    const struct tensor *pair[2];
+    if (ok && locate_tied_pair(&locator, pair)) {
+        ok = check_part(&locator, &head, 0, locate(&locator, &head, 0), error);
+        used[pair[1] - checkpoint->tensors.items] = true;
+    }
+    ok = ok && spare_tensors_check(checkpoint, &locator, used, error);
     free(used);
-    return ok && check_tied_head(&locator, error);
+    return ok;
 }
 
 bool load_widens_any(const struct checkpoint *checkpoint, const struct model_config *config)

@@ -38,11 +38,17 @@ bool locate_check_tensor(const struct tensor *tensor, const int64_t *wanted, int
 /* The tensor that holds the output head's rows. */
 struct tensor_name locate_output_head(const struct locator *locator);
 
+bool locate_is_output_head(const struct locator *locator, const char *name);
+
+/* Gives the embedding and the output head. True if the config ties them, both were saved, and the task needs
+ * the head. */
+bool locate_tied_pair(const struct locator *locator, const struct tensor *pair[2]);
+
 /* False where quantized parts can be fused only as floats. */
 bool locate_parts_alike(const struct locator *locator, const struct parameter *parameter);
 
-/* Joins the tensors of each quantized module into one. Fails on a missing, misshapen or unexpected tensor.
- * `*dtype` is the type that holds all its matrices exactly. */
+/* Fails on a missing or misshapen tensor, and on a spare one that cannot be passed over. Quantized modules
+ * must have been joined. `*dtype` is the type that holds all its matrices exactly. */
 bool load_check(struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
                 struct error *error);
 

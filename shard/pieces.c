@@ -30,9 +30,15 @@ static struct range slice(const struct pieces *pieces, enum axis axis)
     return axis_slice(pieces->locator.config, pieces->partition, axis);
 }
 
+static bool is_resized(const struct pieces *pieces, const struct parameter *parameter)
+{
+    return parameter->parts[0].rows == AXIS_VOCABULARY && pieces->locator.config->stored_vocabulary_size;
+}
+
 static bool keeps_codes(const struct pieces *pieces, const struct parameter *parameter)
 {
-    return pieces->locator.checkpoint && parameter->kind < PARAMETER_FLOAT_MATRIX &&
+    return !is_resized(pieces, parameter) && pieces->locator.checkpoint &&
+           parameter->kind < PARAMETER_FLOAT_MATRIX &&
            locate(&pieces->locator, parameter, 0).tensor->quantized &&
            locate_parts_alike(&pieces->locator, parameter);
 }
@@ -41,7 +47,8 @@ static void cut_parameter(struct pieces *pieces, const struct parameter *paramet
 {
     int32_t width =
         MAX(pieces_stored_columns(pieces->locator.config, pieces->partition, parameter, format), 1);
-    struct piece piece = {.parameter = parameter, .is_first = true, .is_coded = keeps_codes(pieces, parameter)};
+    struct piece piece = {
+        .parameter = parameter, .is_first = true, .is_coded = keeps_codes(pieces, parameter)};
     int32_t at_once = piece.is_coded ? ROUND_UP(DIVIDE_UP(PIECE_CODES, width), 8)
                                      : (int32_t)MAX(FLOAT_PIECE_BYTES / (width * sizeof(float)), (size_t)1);
     if (!piece.is_coded)
@@ -151,10 +158,16 @@ bool pieces_read(const struct pieces *pieces, const struct piece *piece, struct 
         .columns = slice(pieces, parameter->columns),
         .opens_parameter = piece->is_first,
         .holding = {pieces->identity, pieces->locator.config, parameter, piece->part, location.first_row}};
+    if (is_resized(pieces, parameter)) {
+        /* The tokens that an adapter has added get zeros here, and their values from its slot. */
+        int32_t stored = pieces->locator.config->stored_vocabulary_size - source.rows.first;
+        source.rows.count = MAX(MIN(source.rows.count, stored), 0);
+        memset(staging->values, 0, pieces->staging_bytes);
+    }
     /* A vector is stored as one row. */
-    return piece->is_coded ? coded_rows_read(&source, &staging->coded, error)
-                           : read_floats(&source, location.transposed || parameter->columns == AXIS_NONE,
-                                         staging, error);
+    return piece->is_coded
+               ? coded_rows_read(&source, &staging->coded, error)
+               : read_floats(&source, location.transposed || parameter->columns == AXIS_NONE, staging, error);
 }
 
 void staging_free(struct staging *staging)

@@ -171,23 +171,6 @@ static bool describe_by_rows(const struct module *module)
                    matrix->groups);
 }
 
-/* AutoGPTQ saved a bias of zeros for a module that has none. */
-static bool spare_empty_bias(const struct module *module)
-{
-    struct tensor *bias = find(module, "bias");
-    int32_t count = module->matrix->outputs;
-    if (!bias || bias->dtype == DTYPE_AUTO || bias->rank != 1 || bias->shape[0] != count)
-        return true;
-    void *values = memory_new((size_t)count, dtype_size(bias->dtype));
-    bool ok = checkpoint_read(module->checkpoint, bias, (struct range){0, 1}, (struct range){0, count},
-                              values, module->error);
-    bias->spare = true;
-    for (int32_t i = 0; i < count; i++)
-        bias->spare &= dtype_load(values, bias->dtype, (size_t)i) == 0;
-    free(values);
-    return ok;
-}
-
 static bool describe(const struct module *module)
 {
     struct quantized_tensor *matrix = module->matrix;
@@ -198,11 +181,10 @@ static bool describe(const struct module *module)
     enum quantization_method method = matrix->config.method;
     bool by_inputs = method == QUANTIZATION_GPTQ || method == QUANTIZATION_AWQ;
     return (by_inputs ? describe_gptq_or_awq(module) : describe_by_rows(module)) &&
-           require(module, &matrix->group_index, "I32", 1, matrix->inputs) && spare_empty_bias(module);
+           require(module, &matrix->group_index, "I32", 1, matrix->inputs);
 }
 
-/* Activations are kept more precisely than a checkpoint's fixed scales for them would allow. */
-static bool scales_activations(const char *name)
+bool quantized_scales_activations(const char *name)
 {
     static const char *const suffixes[] = {".input_scale",      ".input_zero_point", ".input_scale_ub",
                                            ".activation_scale", ".output_scale",     ".kv_scale",
@@ -226,7 +208,6 @@ bool quantized_tensors_join(struct checkpoint *checkpoint, const struct quantiza
 {
     struct tensor *end = checkpoint->tensors.items + checkpoint->tensors.count;
     for (struct tensor *tensor = checkpoint->tensors.items; config->method && tensor < end; tensor++) {
-        tensor->spare |= scales_activations(tensor->name);
         if (!holds_codes(tensor, config))
             continue;
         struct quantized_tensor matrix = {.config = *config, .codes = *tensor};

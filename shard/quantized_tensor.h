@@ -24,6 +24,10 @@ struct quantized_tensor {
 bool quantized_tensors_join(struct checkpoint *checkpoint, const struct quantization_config *config,
                             struct error *error);
 
+/* Whether a tensor of this name is a fixed scale for activations or the KV cache. They go unused, since those
+ * are kept more precisely than such scales would allow. */
+bool quantized_scales_activations(const char *name);
+
 /* groups[columns.count] = the group of each of these inputs. */
 bool quantized_read_groups(const struct checkpoint *checkpoint, const struct quantized_tensor *tensor,
                            struct range columns, int32_t *groups, struct error *error);

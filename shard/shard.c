@@ -68,7 +68,11 @@ static void take_seat(struct collectives *collectives, struct link_seat seat)
 static enum link_frame work(struct shard_link *link, struct collectives **collectives, const char *own_model)
 {
     struct link_setup setup;
-    CHECK(link_read(&(struct link_reader){link->in.data, link->in.length}, &setup, sizeof setup));
+    struct link_reader payload = {link->in.data, link->in.length};
+    CHECK(link_read(&payload, &setup, sizeof setup) &&
+          payload.left == setup.trial_count * sizeof *setup.trials);
+    setup.trials = memory_new((size_t)setup.trial_count, sizeof *setup.trials);
+    link_read(&payload, setup.trials, payload.left);
     link_limit_silence(link->socket, setup.options.step_timeout + SILENCE_MARGIN_SECONDS);
     cpu_forgo_features(setup.cpu_features_off);
     take_seat(*collectives, setup.seat);
@@ -91,6 +95,7 @@ static enum link_frame work(struct shard_link *link, struct collectives **collec
     if (end == LINK_FAREWELL)
         monitor_allow_exit(link->monitor);
     start_undo(&started);
+    free(setup.trials);
     return end;
 }
 

@@ -9,13 +9,17 @@
 #include "common/hub/base.h"
 #include "common/log.h"
 #include "common/machine.h"
+#include "shard/adapters/loader.h"
 #include "shard/cores.h"
 #include "shard/device.h"
 #include "shard/footprint.h"
 #include "shard/head_load.h"
 #include "shard/load.h"
 #include "shard/models/encoder.h"
+#include "shard/quantized_tensor.h"
+#include "shard/spare_tensors.h"
 #include "shard/supply.h"
+#include "shard/tied_head.h"
 
 struct startup {
     struct started *started;
@@ -91,6 +95,18 @@ static bool download_once_per_host(struct startup *startup)
     return !startup->leads_host || find_files(startup);
 }
 
+static bool check_tensors(struct startup *startup)
+{
+    const struct model_config *config = &startup->started->model.config;
+    if (!load_check(startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
+        return false;
+    /* No narrower type holds a dequantized weight exactly, nor a Dense module, which is saved apart. */
+    if (startup->setup->options.dtype == DTYPE_FLOAT32 &&
+        (config->task.dense_count > 0 || load_widens_any(startup->checkpoint, config)))
+        startup->checkpoint_dtype = DTYPE_FLOAT32;
+    return true;
+}
+
 static bool open_checkpoint(struct startup *startup)
 {
     const struct model_config *config = &startup->setup->model;
@@ -109,16 +125,12 @@ static bool open_checkpoint(struct startup *startup)
     if (!checkpoint_open(startup->checkpoint, startup->folder, startup->error))
         return false;
     startup->samples_hash = fingerprint_samples(startup->checkpoint);
-    if (!load_check(startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
-        return false;
-    /* No narrower type holds a dequantized weight exactly, nor a Dense module, which is saved apart. */
-    if (startup->setup->options.dtype == DTYPE_FLOAT32 &&
-        (config->task.dense_count > 0 || load_widens_any(startup->checkpoint, config)))
-        startup->checkpoint_dtype = DTYPE_FLOAT32;
-    return true;
+    return quantized_tensors_join(startup->checkpoint, &config->quantization, startup->error) &&
+           check_tensors(startup);
 }
 
-/* Shards of one group load different slices, so only samples can show early that they have different files. */
+/* Shards of one group load different slices, so only samples can show early that they have different files.
+ */
 static bool compare_checkpoints(struct startup *startup)
 {
     struct verdict *all = gather_verdicts(startup, true);
@@ -130,6 +142,31 @@ static bool compare_checkpoints(struct startup *startup)
                   all[rank].host, all[0].host);
     free(all);
     return ok;
+}
+
+static bool settle_tensors(struct startup *startup)
+{
+    struct collectives *job = startup->job;
+    struct model_config *config = &startup->started->model.config;
+    if (is_dummy(startup))
+        return true;
+    if (job->rank == 0)
+        spare_tensors_report(startup->checkpoint);
+    bool differs;
+    bool ok = tied_head_compare(startup->checkpoint, config, (struct range){job->rank, job->count}, &differs,
+                                startup->error);
+    bool *all = memory_new((size_t)job->count, sizeof *all);
+    job->all_gather(job, &differs, all, sizeof differs);
+    differs = memchr(all, true, (size_t)job->count);
+    free(all);
+    if (!ok || !differs)
+        return ok;
+    if (job->rank == 0)
+        log_warning(
+            "config.json ties the embeddings, but the checkpoint's lm_head differs from its embedding, "
+            "so both are used; set tie_word_embeddings to false");
+    config->tied_embeddings = false;
+    return check_tensors(startup);
 }
 
 /* Exact sums need the same rounded weights and inputs however the heads are split. */
@@ -254,6 +291,20 @@ static bool reserve_adapter_slots(struct startup *startup)
                 backend->device, engine->max_loras, size_text(needed).text, size_text(available).text);
 }
 
+static bool try_adapters(struct startup *startup)
+{
+    const struct link_setup *setup = startup->setup;
+    for (int32_t i = 0; i < setup->trial_count; i++) {
+        const struct link_trial *trial = &setup->trials[i];
+        if (!adapter_loader_try(startup->started, &setup->options, &trial->order, startup->error)) {
+            error_prefix(startup->error, "the adapter `%s` cannot be loaded", trial->name);
+            return false;
+        }
+        activity_set_share_done((double)(i + 1) / setup->trial_count);
+    }
+    return true;
+}
+
 static bool read_head(struct startup *startup)
 {
     return head_load(&startup->started->model, is_dummy(startup) ? NULL : startup->checkpoint,
@@ -267,8 +318,15 @@ static bool identify_weights(struct startup *startup)
     started->report.weights_hash = started->identity.body + started->identity.head;
     const char *path;
     if (checkpoint_changes(startup->checkpoint, &path))
-        return FAIL(startup->error, "%s changed while it was being loaded; start again when it is complete", path);
+        return FAIL(startup->error, "%s changed while it was being loaded; start again when it is complete",
+                    path);
     return alike;
+}
+
+static bool check_device(struct startup *startup)
+{
+    struct backend *backend = startup->started->model.backend;
+    return !backend->ops->check || backend->ops->check(backend, startup->error);
 }
 
 static bool warm_up(struct startup *startup)
@@ -343,6 +401,13 @@ static bool create_pool(struct startup *startup)
                 model->backend->device, size_text(startup->started->report.kv_bytes).text);
 }
 
+static bool record_steps(struct startup *startup)
+{
+    struct decoder *model = &startup->started->model;
+    const struct ops *ops = model->backend->ops;
+    return !ops->record || ops->record(model->backend, startup->started->forward, model, startup->error);
+}
+
 /* True if `ok` holds on every shard. A reason that not all shards share says whose it is. */
 static bool agree(struct startup *startup, bool ok)
 {
@@ -372,6 +437,7 @@ static const struct {
     {download_once_per_host, "fetching the model"},
     {open_checkpoint, "opening the checkpoint"},
     {compare_checkpoints, "comparing checkpoints"},
+    {settle_tensors, "comparing the tied head"},
     {open_device, "opening its device"},
     {reserve_memory, "reserving memory"},
     {read_head, "reading its head"},
@@ -379,9 +445,12 @@ static const struct {
     {read_tower, "reading its vision tower"},
     {identify_weights, "identifying the weights"},
     {reserve_adapter_slots, "reserving adapter slots"},
+    {try_adapters, "trying the adapters"},
+    {check_device, "checking its kernels"},
     {warm_up, "warming up"},
     {size_pool, "sizing the KV cache"},
     {create_pool, "making the KV cache"},
+    {record_steps, "recording its graphs"},
 };
 
 bool start_model(struct started *started, const struct link_setup *setup, const char *own_model,

@@ -47,7 +47,7 @@ enum link_frame {
     LINK_HELLO,
     LINK_WELCOME,
     LINK_FAILURE,        /* a message for the operator */
-    LINK_SETUP,          /* struct link_setup */
+    LINK_SETUP,          /* struct link_setup, then its trials */
     LINK_STATUS,         /* struct link_status */
     LINK_READY,          /* struct link_ready, then struct link_shard */
     LINK_PLAN,           /* see plan.h */
@@ -110,6 +110,24 @@ struct link_seat {
     int32_t loading; /* those that have yet to take their memory, this one included */
 };
 
+/* Overwrites an adapter slot. Plans that were sent before may still use the slot's old adapter; no later plan
+ * may use the slot until every shard has answered ADAPTER_LOADED. Shards load in the order they were asked.
+ */
+struct link_adapter {
+    uint64_t ticket;      /* the coordinator's own; it comes back in the answers */
+    uint64_t fingerprint; /* `adapter_config.fingerprint` as the coordinator found it */
+    int32_t slot;         /* 1 .. max_loras */
+    char folder[4096];
+    char repository[256]; /* as in `link_setup` */
+};
+
+/* An adapter that the shards load once, and forget, before they are ready. If they cannot, the start fails.
+ */
+struct link_trial {
+    struct link_adapter order;
+    char name[256];
+};
+
 struct link_setup {
     struct engine_options options;
     struct model_config model;
@@ -119,6 +137,8 @@ struct link_setup {
     uint64_t config_hash;      /* of config.json */
     char folder[4096];
     char repository[256]; /* if the folder is a snapshot of this hub model, which other hosts download */
+    int32_t trial_count;
+    struct link_trial *trials; /* each side's own pointer; they follow the setup in its frame */
 };
 
 /* The first stage's store of input rows that are no tokens' embeddings. The coordinator says what goes where.
@@ -175,17 +195,6 @@ struct link_shard {
 struct link_result {
     uint64_t plan_number;
     uint64_t sample_count;
-};
-
-/* Overwrites an adapter slot. Plans that were sent before may still use the slot's old adapter; no later plan
- * may use the slot until every shard has answered ADAPTER_LOADED. Shards load in the order they were asked.
- */
-struct link_adapter {
-    uint64_t ticket;      /* the coordinator's own; it comes back in the answers */
-    uint64_t fingerprint; /* `adapter_config.fingerprint` as the coordinator found it */
-    int32_t slot;         /* 1 .. max_loras */
-    char folder[4096];
-    char repository[256]; /* as in `link_setup` */
 };
 
 enum adapter_outcome {

@@ -146,6 +146,10 @@ bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON
         !json_read_int32(is_phi3 ? config : scaling, ORIGINAL_CONTEXT, 2, MODEL_MAX_CONTEXT,
                          &rope->original_context, error))
         return false;
+    /* The top-level key wins, unless each type of layer has a RoPE of its own. */
+    if (!model->has_sliding_rope && rope->type != ROPE_DEFAULT && rope->type != ROPE_LINEAR &&
+        !json_read_int32(config, ORIGINAL_CONTEXT, 2, MODEL_MAX_CONTEXT, &rope->original_context, error))
+        return false;
     rope->amplitude = 1;
     rope->factor = (double)model->max_context / rope->original_context;
     switch (rope->type) {
@@ -162,11 +166,29 @@ bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON
     }
 }
 
+/* transformers drops all of rope_parameters beside a rope_scaling, and so also a value that only they give.
+ */
+static bool check_kept(const cJSON *config, const char *key, double fallback, struct error *error)
+{
+    const cJSON *scaling = json_get(config, "rope_scaling");
+    const cJSON *dropped = json_get(json_get(config, "rope_parameters"), key);
+    if (!scaling || !scaling->child || json_get(scaling, key) || !cJSON_IsNumber(dropped))
+        return true;
+    double taken = cJSON_IsNumber(json_get(config, key)) ? json_get(config, key)->valuedouble : fallback;
+    return taken == dropped->valuedouble ||
+           FAIL(error,
+                "rope_parameters has %s %g, but beside rope_scaling transformers takes %g; put all of RoPE's "
+                "keys in one of the two",
+                key, dropped->valuedouble, taken);
+}
+
 bool config_read_rope(const cJSON *config, struct model_config *model, struct error *error)
 {
     const cJSON *parameters = json_get(config, "rope_parameters");
     if (json_get(parameters, "full_attention") || json_get(parameters, "sliding_attention"))
         return FAIL(error, "rope_parameters for each layer type are not supported in this architecture");
-    return config_read_one_rope(config, "rope_theta", parameters, json_get(config, "rope_scaling"), model,
+    return check_kept(config, "rope_theta", model->rope.base, error) &&
+           check_kept(config, "partial_rotary_factor", 1, error) &&
+           config_read_one_rope(config, "rope_theta", parameters, json_get(config, "rope_scaling"), model,
                                 &model->rope, error);
 }

@@ -28,6 +28,8 @@ static const struct small_file {
     {"generation_config.json", HUB_CONFIG},
     {"quantize_config.json", HUB_CONFIG},
     {"quant_config.json", HUB_CONFIG},
+    {"hf_quant_config.json", HUB_CONFIG},
+    {"quantization_config.json", HUB_CONFIG},
     {"modules.json", HUB_CONFIG},
     {"sentence_*_config.json", HUB_CONFIG},
     {"config_sentence_transformers.json", HUB_CONFIG},
@@ -38,6 +40,7 @@ static const struct small_file {
     {TOKENIZER, HUB_TOKENIZER},
     {"tokenizer_config.json", HUB_TOKENIZER},
     {"special_tokens_map.json", HUB_TOKENIZER},
+    {"added_tokens.json", HUB_TOKENIZER},
     {"chat_template.jinja", HUB_TOKENIZER},
     {"chat_template.json", HUB_TOKENIZER},
     {"additional_chat_templates/*.jinja", HUB_TOKENIZER},
@@ -46,8 +49,7 @@ static const struct small_file {
 };
 
 /* These are fetched only from a repository that has no tokenizer.json. */
-static const char *const older_tokenizer_files[] = {"vocab.txt", "vocab.json", "merges.txt",
-                                                    "added_tokens.json"};
+static const char *const older_tokenizer_files[] = {"vocab.txt", "vocab.json", "merges.txt"};
 
 struct pull {
     const char *repository;

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -37,6 +38,7 @@ static bool read_lora(struct adapter *adapter, const struct adapter_config *conf
     adapter->key = random_at(0, atomic_fetch_add(&readings, 1));
     adapter->rank = config->largest_rank;
     adapter->saves_modules = config->saves_modules;
+    adapter->vocabulary_size = config->vocabulary_size;
     return options->max_lora_rank == 0 || adapter_config_check_rank(config, options->max_lora_rank, error);
 }
 
@@ -114,6 +116,14 @@ struct adapter *adapter_open(const char *name, const char *source, const char *f
     error_prefix(error, "the adapter `%s`", name);
     adapter_release(adapter);
     return NULL;
+}
+
+struct link_adapter adapter_order(const struct adapter *adapter, int32_t slot)
+{
+    struct link_adapter order = {.ticket = adapter->key, .fingerprint = adapter->fingerprint, .slot = slot};
+    snprintf(order.folder, sizeof order.folder, "%s", adapter->folder);
+    snprintf(order.repository, sizeof order.repository, "%s", adapter->is_from_hub ? adapter->source : "");
+    return order;
 }
 
 struct adapter *adapter_keep(struct adapter *adapter)

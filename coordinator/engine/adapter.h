@@ -20,7 +20,8 @@ struct adapter {
     uint64_t key; /* of a LoRA adapter, to slots and to the prefix cache; 0 for a prompt adapter */
     int32_t rank;
     bool saves_modules;
-    int32_t deaths; /* of shards that were loading it, in a row. Loop thread only */
+    int32_t vocabulary_size; /* of the embedding that it saved, or 0 */
+    int32_t deaths;          /* of shards that were loading it, in a row. Loop thread only */
 
     int32_t virtual_tokens;
     struct attachment *rows; /* of a prompt adapter: [virtual_tokens, hidden] */
@@ -32,6 +33,9 @@ uint64_t adapter_stamp(const char *folder);
 /* `folder` is where `source` lies. The caller is the first holder. */
 struct adapter *adapter_open(const char *name, const char *source, const char *folder, bool is_from_hub,
                              const struct link_setup *setup, struct error *error);
+
+/* What asks shards to load a LoRA adapter into a slot. */
+struct link_adapter adapter_order(const struct adapter *adapter, int32_t slot);
 
 /* These two take NULL too. */
 struct adapter *adapter_keep(struct adapter *adapter);

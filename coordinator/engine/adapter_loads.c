@@ -1,6 +1,5 @@
 #include "coordinator/engine/adapter_loads.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/log.h"
@@ -48,11 +47,7 @@ void adapter_loads_begin(struct router *router, const struct replica *replica)
         struct resident *resident = &replica->adapters->slots[load.slot];
         vacate(resident);
         *resident = (struct resident){.adapter = adapter_keep(adapter), .unanswered = replica->group->count};
-        struct link_adapter order = {
-            .ticket = adapter->key, .fingerprint = adapter->fingerprint, .slot = load.slot + 1};
-        snprintf(order.folder, sizeof order.folder, "%s", adapter->folder);
-        snprintf(order.repository, sizeof order.repository, "%s",
-                 adapter->is_from_hub ? adapter->source : "");
+        struct link_adapter order = adapter_order(adapter, load.slot + 1);
         shard_group_load_adapter(replica->group, &order);
         replica->adapters->begun++;
         replica->adapters->last_begun = ++router->adapter_loads;

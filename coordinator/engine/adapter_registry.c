@@ -40,6 +40,11 @@ void adapter_registry_destroy(struct adapter_registry *registry)
     free(registry);
 }
 
+bool adapter_registry_serves_base(const struct adapter_registry *registry)
+{
+    return registry->setup->model.stored_vocabulary_size == 0;
+}
+
 /* These four need the lock. */
 
 static struct entry *entry_of(const struct adapter_registry *registry, const char *name)

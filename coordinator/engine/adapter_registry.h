@@ -29,6 +29,10 @@ struct adapter_failure {
 struct adapter_registry *adapter_registry_create(const char *folder, const struct link_setup *setup);
 void adapter_registry_destroy(struct adapter_registry *registry);
 
+/* Whether requests for the base of an adapter that is served as the model can be answered. They cannot if the
+ * adapter has changed the size of the vocabulary. */
+bool adapter_registry_serves_base(const struct adapter_registry *registry);
+
 /* Reads a folder or a hub id, and does not enter it. */
 struct adapter *adapter_registry_open(struct adapter_registry *registry, const char *name, const char *source,
                                       struct adapter_failure *failure);

@@ -187,11 +187,16 @@ void shard_group_load(struct shard_group *group, struct link_setup setup)
     group->arrived = 0;
     group->layout = setup.options.layout;
     group->gpu_layout = setup.gpu_layout;
+    const struct link_trial *trials = setup.trials;
+    size_t trial_bytes = setup.trial_count * sizeof *trials;
+    struct link_header header = {(uint32_t)(sizeof setup + trial_bytes), LINK_SETUP};
+    setup.trials = NULL;
     for (struct group_member *member = group->members; member < group->members + group->count; member++) {
         setup.seat = member->seat;
-        bufferevent_write(member->link, &(struct link_header){sizeof setup, LINK_SETUP},
-                          sizeof(struct link_header));
+        bufferevent_write(member->link, &header, sizeof header);
         bufferevent_write(member->link, &setup, sizeof setup);
+        if (trial_bytes > 0)
+            bufferevent_write(member->link, trials, trial_bytes);
     }
 }
 

@@ -48,8 +48,11 @@ bool terms_offer(struct terms *terms, const struct shard_group *group, struct li
     if (!layout_check(&setup->gpu_layout, &setup->model, error))
         return false;
     setup->options.had_gpus = terms->has_gpus;
-    if (terms->context_is_fixed)
+    if (terms->context_is_fixed) {
         setup->options.max_context = terms->max_context;
+        /* Once the server is open, an adapter whose files are gone or broken fails only its own requests. */
+        setup->trial_count = 0;
+    }
     if (!setup->options.deterministic)
         return true;
 

@@ -1,6 +1,7 @@
 #include "shard/adapters/check.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 struct checker {
@@ -29,11 +30,18 @@ static bool check_vocabulary(const struct checker *checker, enum module module)
     const struct tensor *tensor = found->whole ? found->whole : module == MODULE_HEAD ? found->b : found->a;
     int32_t vocabulary = checker->files->base.config->vocabulary_size;
     int64_t size = tensor && tensor->rank == 2 ? tensor->shape[tensor == found->a] : vocabulary;
-    return size == vocabulary ||
+    if (size != vocabulary)
+        return FAIL(
+            checker->error,
+            "tensor %s is for %" PRId64 " tokens and this server's model has %d; an adapter with a "
+            "changed vocabulary size must have saved its embedding and head, and be served as the model",
+            tensor->name, size, vocabulary);
+    int32_t stored = checker->files->base.config->stored_vocabulary_size;
+    return found->whole || stored == 0 || stored >= vocabulary ||
            FAIL(checker->error,
-                "tensor %s is for %" PRId64 " tokens and the base model has %d; a changed vocabulary size is "
-                "not supported; merge the adapter into its base, and serve that",
-                tensor->name, size, vocabulary);
+                "it has added tokens, but has not saved their rows of %s; put that in modules_to_save, or "
+                "merge the adapter into its base",
+                found->path.text);
 }
 
 static bool check_classifier(struct checker *checker, const struct adapter_target *target)
@@ -76,9 +84,26 @@ static bool check_module(struct checker *checker, const struct adapter_target *t
             check_tensor(checker, found->magnitude, "lora_magnitude_vector", outputs, 0));
 }
 
+/* With a changed vocabulary, PEFT saves a module of modules_to_save under two more names, and loads neither. */
+static bool is_second_copy(const struct adapter_files *files, const char *name)
+{
+    static const char *const suffixes[] = {".modules_to_save.weight", ".original_module.weight"};
+    for (size_t i = 0; i < COUNT_OF(suffixes); i++) {
+        const char *suffix = strstr(name, suffixes[i]);
+        if (!suffix)
+            continue;
+        struct tensor_name plain;
+        snprintf(plain.text, sizeof plain.text, "%.*s.weight", (int)(suffix - name), name);
+        return checkpoint_find(&files->tensors, plain.text);
+    }
+    return false;
+}
+
 /* Lists of targets also catch modules that are never run, such as BERT's pooler beside an embedding. */
 static bool check_unused(const struct adapter_files *files, const char *name, struct error *error)
 {
+    if (is_second_copy(files, name))
+        return true;
     bool has_tower = files->base.config->tower.kind != TOWER_NONE;
     if (has_tower && (strstr(name, "vision") || strstr(name, "connector.")))
         return FAIL(

@@ -17,6 +17,7 @@ struct writer {
     struct adapted_module module;
     struct range inputs; /* these two in the module's tensors */
     struct range outputs;
+    bool resizes; /* the module has another number of tokens than the base's */
     struct error *error;
 };
 
@@ -105,7 +106,7 @@ static bool is_copy_of_base(const struct writer *writer)
     int32_t rows = (int32_t)module->whole->shape[0];
     struct range columns = {0, (int32_t)module->whole->shape[1]};
     int32_t at_once = adapter_rows_at_once(columns.count);
-    bool same = module->base.tensor;
+    bool same = module->base.tensor && !writer->resizes;
     for (int32_t done = 0; same && done < rows; done += at_once) {
         struct range some = {done, MIN(at_once, rows - done)};
         float *saved =
@@ -179,6 +180,7 @@ bool image_add_target(struct slot_image *image, const struct adapter_files *file
             .module = adapter_find_module(files, target, part),
             .inputs = axis_slice(&model->config, &model->partition, target->parameter.columns),
             .outputs = adapter_target_outputs(target, part, &model->config, &model->partition),
+            .resizes = model->config.stored_vocabulary_size && !target->classifier,
             .error = error,
         };
         writer.outputs.first += writer.module.base.first_row;

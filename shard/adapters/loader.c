@@ -22,7 +22,7 @@ struct adapter_loader {
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t changed;
     ARRAY(struct link_adapter) queue;
-    struct slot_image *uploads; /* [slots] those that wait for `adapter_loader_install` */
+    struct slot_image *uploads; /* [slots] those that wait for `adapter_loader_install`; NULL in a trial */
     int32_t upload_count;
 };
 
@@ -64,7 +64,7 @@ static bool fill_slot(struct adapter_loader *loader, const struct adapter_files 
                               : image_add_target(&image, files, model, &layout->targets.items[i], error);
     if (in_place)
         image.bytes = NULL;
-    if (ok && !in_place)
+    if (ok && !in_place && loader->uploads)
         leave_for_upload(loader, slot, image);
     else
         free_image(&image);
@@ -155,18 +155,31 @@ static void *work(void *argument)
     return NULL;
 }
 
+static struct adapter_layout whole_layout(const struct decoder *model, const struct engine_options *options)
+{
+    struct partition whole = partition_whole(&model->config);
+    return adapter_layout_of(&model->config, &whole, options, model->backend->weight_dtype);
+}
+
+bool adapter_loader_try(const struct started *started, const struct engine_options *options,
+                        const struct link_adapter *order, struct error *error)
+{
+    struct adapter_loader loader = {.started = started, .whole = whole_layout(&started->model, options)};
+    bool ok = load(&loader, order, error) == ADAPTER_LOADED;
+    free(loader.whole.targets.items);
+    return ok;
+}
+
 struct adapter_loader *adapter_loader_start(const struct started *started,
                                             const struct engine_options *options, struct monitor *monitor)
 {
     if (options->max_loras == 0)
         return NULL;
-    const struct decoder *model = &started->model;
-    struct partition whole = partition_whole(&model->config);
     struct adapter_loader *loader = memory_new(1, sizeof *loader);
     loader->started = started;
     loader->monitor = monitor;
     loader->slot_count = options->max_loras;
-    loader->whole = adapter_layout_of(&model->config, &whole, options, model->backend->weight_dtype);
+    loader->whole = whole_layout(&started->model, options);
     loader->uploads = memory_new((size_t)options->max_loras, sizeof *loader->uploads);
     CHECK(pthread_mutex_init(&loader->lock, NULL) == 0 && pthread_cond_init(&loader->changed, NULL) == 0 &&
           pthread_create(&loader->thread, NULL, work, loader) == 0);

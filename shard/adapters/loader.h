@@ -18,3 +18,8 @@ void adapter_loader_stop(struct adapter_loader *loader);
 void adapter_loader_queue(struct adapter_loader *loader, struct link_reader payload);
 /* Call before each step. It will see every load that has been answered. Takes NULL. */
 void adapter_loader_install(struct adapter_loader *loader);
+
+/* Before any loader runs: does all of a load on the calling thread, to see whether it fails. What the order's
+ * slot then holds must not be used. */
+bool adapter_loader_try(const struct started *started, const struct engine_options *options,
+                        const struct link_adapter *order, struct error *error);

@@ -19,6 +19,9 @@ void decoder_describe(const struct model_config *config, const struct partition 
     options->hidden_size = config->hidden_size;
     options->heads = *heads;
     options->unrotated = config->unrotated;
+    for (int32_t index = 0; index < config->layers; index++)
+        options->has_windows |= config->slides[index];
+    options->caps_scores = config->score_cap > 0;
     options->activation = config->activation;
     options->routing = (struct expert_routing){config->experts, config->experts_per_token,
                                                partition->mlp.count, config->renormalize_experts};

@@ -122,13 +122,6 @@ def test_the_other_names_that_checkpoints_have(tmp_path, name, old, new, spare):
         golden.assert_matches_in_float32(server, name, longest_prompt=65)
 
 
-def test_a_head_that_is_said_to_be_tied_but_differs_is_refused(tmp_path):
-    tensors = family_models.random_tensors(MODELS["qwen2"].config)
-    tensors["lm_head.weight"] = -tensors["model.embed_tokens.weight"]
-    model = family_models.write_model(tmp_path, MODELS["qwen2"], tensors)
-    assert "tie_word_embeddings" in Command("serve", model, "--port", 0, "--device", "cpu").refusal()
-
-
 def test_the_command_line_overrides_the_generation_config(edited_model):
     model = edited_model()
     (model / "generation_config.json").write_text(json.dumps({"temperature": 50.0, "top_p": 0.99}))

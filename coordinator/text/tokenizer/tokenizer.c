@@ -9,6 +9,7 @@
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/internal.h"
 #include "coordinator/text/tokenizer/older_files.h"
+#include "coordinator/text/tokenizer/settings.h"
 
 /* All that one call to tokenizer_encode changes. */
 struct encoding {
@@ -145,58 +146,78 @@ static bool check_added_ids(const struct tokenizer *tokenizer, struct error *err
 
 bool tokenizer_is_in(const char *folder)
 {
-    return file_exists(folder, "tokenizer.json") || older_files_exist(folder);
+    if (file_exists(folder, "tokenizer.json"))
+        return true;
+    struct error ignored;
+    cJSON *settings = tokenizer_settings_read(folder, &ignored);
+    bool found = older_files_exist(folder, settings);
+    cJSON_Delete(settings);
+    return found;
 }
 
-static bool read_sections(struct tokenizer *tokenizer, const char *folder, struct error *error)
+/* -1 if the settings name none, or one that the tokenizer lacks. */
+static int32_t find_named(const struct tokenizer *tokenizer, const cJSON *settings, const char *key)
 {
-    if (!tokenizer_is_in(folder))
+    const char *name = tokenizer_settings_token(settings, key);
+    return name ? tokenizer_find(tokenizer, name) : -1;
+}
+
+/* add_bos_token and add_eos_token count only where no tokenizer.json was saved. */
+static void add_asked_ends(struct tokenizer *tokenizer, const cJSON *settings)
+{
+    struct post_processor *processor = &tokenizer->post_processor;
+    int32_t start = find_named(tokenizer, settings, "bos_token");
+    if (start >= 0 && cJSON_IsTrue(json_get(settings, "add_bos_token")))
+        ARRAY_PUSH(&processor->before, start);
+    if (tokenizer->end_token >= 0 && cJSON_IsTrue(json_get(settings, "add_eos_token")))
+        ARRAY_PUSH(&processor->after, tokenizer->end_token);
+    struct pair_layout *pair = &processor->pair;
+    token_list_append(&pair->gaps[0], &processor->before);
+    token_list_append(&pair->gaps[1], &processor->after);
+    pair->first_type_between = processor->after.count;
+    token_list_append(&pair->gaps[1], &processor->before);
+    token_list_append(&pair->gaps[2], &processor->after);
+}
+
+static bool read_sections(struct tokenizer *tokenizer, const char *folder, cJSON *settings,
+                          struct error *error)
+{
+    bool whole = file_exists(folder, "tokenizer.json");
+    if (!whole && !older_files_exist(folder, settings))
         return FAIL(error,
                     "%s has no tokenizer.json; transformers makes one from other tokenizer files with "
                     "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
                     folder);
-    bool whole = file_exists(folder, "tokenizer.json");
-    cJSON *root = whole ? json_parse_file(folder, "tokenizer.json", error) : older_files_read(folder, error);
+    cJSON *root =
+        whole ? json_parse_file(folder, "tokenizer.json", error) : older_files_read(folder, settings, error);
     if (!root)
         return false;
-    bool ok = word_model_read(&tokenizer->model, root, error) &&
+    older_files_apply_settings(root, settings);
+    bool ok = tokenizer_settings_add_tokens(settings, folder, root, error) &&
+              word_model_read(&tokenizer->model, root, error) &&
               normalizer_read(&tokenizer->normalizer, root, error) &&
               added_tokens_read(&tokenizer->added, root, &tokenizer->model.vocabulary, &tokenizer->normalizer,
                                 error) &&
               pre_tokenizer_read(&tokenizer->pre_tokenizer, root, error) &&
               post_processor_read(&tokenizer->post_processor, root, error) &&
               check_added_ids(tokenizer, error) && token_decoder_read(&tokenizer->decoder, root, error);
-    if (!ok)
+    if (ok)
+        tokenizer->end_token = find_named(tokenizer, settings, "eos_token");
+    else
         error_prefix(error, whole ? "%s/tokenizer.json" : "the vocabulary in %s", folder);
+    if (ok && !whole && !json_get(root, "post_processor"))
+        add_asked_ends(tokenizer, settings);
     cJSON_Delete(root);
     return ok;
-}
-
-/* Looks in the file, if it is there and no end token is known yet. */
-static bool read_end_token(struct tokenizer *tokenizer, const char *folder, const char *file,
-                           struct error *error)
-{
-    if (tokenizer->end_token >= 0 || !file_exists(folder, file))
-        return true;
-    cJSON *root = json_parse_file(folder, file, error);
-    if (!root)
-        return false;
-    const cJSON *token = json_get(root, "eos_token");
-    const char *name =
-        cJSON_IsObject(token) ? json_get_string(token, "content") : cJSON_GetStringValue(token);
-    if (name)
-        tokenizer->end_token = tokenizer_find(tokenizer, name);
-    cJSON_Delete(root);
-    return true;
 }
 
 struct tokenizer *tokenizer_load(const char *folder, struct error *error)
 {
     struct tokenizer *tokenizer = memory_new(1, sizeof *tokenizer);
-    tokenizer->end_token = -1;
-    if (read_sections(tokenizer, folder, error) &&
-        read_end_token(tokenizer, folder, "tokenizer_config.json", error) &&
-        read_end_token(tokenizer, folder, "special_tokens_map.json", error))
+    cJSON *settings = tokenizer_settings_read(folder, error);
+    bool ok = settings && read_sections(tokenizer, folder, settings, error);
+    cJSON_Delete(settings);
+    if (ok)
         return tokenizer;
     tokenizer_free(tokenizer);
     return NULL;

@@ -1,0 +1,243 @@
+"""Folders with a file or key that is easy to misread: we agree with transformers, or refuse by name."""
+
+import json
+import os
+import re
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+import golden
+import lora_models
+import quantized_models
+import saved_folders
+from saved_folders import MODELS, TEXTS, TOKENIZERS, add_tensors, edit_json, tiny
+from serving import ROOT, Command, Server, wait_until
+from test_lora import FLOAT32, SMALL, Adapted
+from test_tokenizer import ask, launch
+
+RECORDS = json.loads((ROOT / "tests/reference/golden/folders.json").read_text())
+
+
+def refusal(folder, *options, env=None):
+    """Stops a server that starts after all, in place of waiting for it to end."""
+    with Command("serve", folder, "--port", 0, "--device", "cpu", *options, env=env) as command:
+        wait_until(lambda: " ERROR " in command.log or "listening on" in command.log, "a verdict")
+        assert "listening on" not in command.log
+        return command.refusal()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_matches_transformers(tmp_path, name):
+    layout = ["-tp", 2, "-pp", 2] if name == "head-with-one-other-row" else ["-tp", 1]
+    with Server(MODELS[name](tmp_path), *FLOAT32, *SMALL, "--max-model-len", 64, *layout) as server:
+        golden.assert_matches_in_float32(server, f"folder-{name}")
+        unties = name in ("head-with-one-other-row", "head-in-float32")
+        assert server.log.count("lm_head differs from its embedding") == unties
+        assert ("and 5 more are not used" in server.log) == (name == "spare-tensors")
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        "model.layers.0.mlp.up_proj.weight_scale",
+        "model.layers.0.mlp.up_proj.weight.absmax",
+        "model.layers.0.mlp.up_proj.bias",
+        "model.layers.0.mlp.up_proj.lora_A.weight",
+        "model.layers.2.input_layernorm.weight",
+        "lm_head.bias",
+    ],
+)
+def test_a_tensor_that_changes_the_network_is_refused(tmp_path, tensor):
+    add_tensors(tiny(tmp_path) / "model.safetensors", {tensor: np.ones(200)}, "F32")
+    assert f"tensor {tensor} is unexpected" in refusal(tmp_path)
+
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+NEWER_ROPE = {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+
+
+@pytest.mark.parametrize(
+    ("file", "keys", "named"),
+    [
+        ("config.json", {"transformers_weights": "better.safetensors"}, "transformers_weights"),
+        ("config.json", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
+        ("config.json", NEWER_ROPE | {"rope_scaling": LINEAR}, "rope_parameters has rope_theta 500"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "quant_algo NVFP4"),
+        ("quantization_config.json", {"quant_method": "exl3"}, "quant_method exl3"),
+    ],
+)
+def test_a_key_that_cannot_be_honoured_is_refused(tmp_path, file, keys, named):
+    edit_json(tiny(tmp_path) / file, **keys)
+    assert named in refusal(tmp_path)
+    assert named in Command("plan", tmp_path).refusal()
+
+
+def test_a_scaling_from_the_command_line_keeps_the_file_s_base(tmp_path):
+    tiny(tmp_path, "wide-heads", rope_scaling=None, rope_parameters={"rope_theta": 7.0})
+    edit_json(tmp_path / "config.json", rope_theta=None)
+    overrides = json.dumps({"rope_scaling": LINEAR})
+    with Server(tmp_path, *SMALL, "--hf-overrides", overrides) as server:
+        overridden = server.complete(saved_folders.PROMPTS)
+    edit_json(tmp_path / "config.json", rope_parameters=LINEAR | {"rope_theta": 7.0})
+    with Server(tmp_path, *SMALL) as server:
+        assert server.complete(saved_folders.PROMPTS) == overridden
+
+
+def move_quantization(folder, file):
+    """As NVIDIA's Model Optimizer declares FP8: in a file of its own, or lately in config.json."""
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("quantization_config", None)
+    keys = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    if file == "config.json":
+        config["quantization_config"] = keys | {"quant_method": "modelopt"}
+    else:
+        edit_json(folder / file, producer={"name": "modelopt"}, quantization=keys)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("file", ["hf_quant_config.json", "config.json"])
+def test_model_optimizer_s_fp8_is_served_and_planned(tmp_path, file):
+    folder = quantized_models.write_model(tmp_path / "tiny", quantized_models.MODELS["fp8-tensor"])
+    with Server(move_quantization(folder, file), *FLOAT32, *SMALL, "-tp", 2) as server:
+        golden.assert_matches_in_float32(server, "quantized-fp8-tensor")
+
+    large = shutil.copytree(ROOT / "docs/configs/llama-3.1-70b", tmp_path / "large")
+    edit_json(large / "config.json", quantization_config={"quant_method": "fp8"})
+    plan = ["plan", large, "--devices", "4xh100"]
+    expected = Command(*plan).result()
+    move_quantization(large, file)
+    assert Command(*plan).result() == expected
+
+
+def test_max_new_tokens_is_the_default_limit(tmp_path):
+    edit_json(tiny(tmp_path) / "generation_config.json", max_new_tokens=7)
+
+    def length(server, prompt="Hello", **fields):
+        (choice,) = server.complete(prompt, **{"max_tokens": None} | fields)
+        assert choice["finish_reason"] == "length"
+        return len(choice["token_ids"])
+
+    with Server(tmp_path, *SMALL, "--max-model-len", 40) as server:
+        assert length(server) == 7
+        assert length(server, max_tokens=9) == length(server, min_tokens=9) == 9
+        assert length(server, [1] * 37) == 3
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True}
+        assert server.post("/v1/chat/completions", chat)["usage"]["completion_tokens"] == 7
+        generated = server.post("/generate", {"inputs": "Hello", "parameters": {"details": True}})
+        assert generated["details"]["generated_tokens"] == 7
+        piped = server.post("/generate", {"base_model": server.name, "prompt": "Hello"})
+        assert piped["usage"]["completion_tokens"] == 7
+    with Server(tmp_path, *SMALL, "--override-generation-config", '{"max_new_tokens": 3}') as server:
+        assert length(server) == 3
+    with Server(tmp_path, *SMALL, "--max-model-len", 40, "--generation-config", "vllm") as server:
+        assert length(server, [1] * 10) == 30
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_a_tokenizer_matches_transformers(tmp_path, name):
+    expected = RECORDS[name]
+    requests = [{"encode": text, "special": True} for text in TEXTS]
+    requests += [{"decode": ids, "skip": True} for ids in expected["ids"]]
+    about, *replies = ask(TOKENIZERS[name](tmp_path), requests)
+    assert {
+        "size": about["size"],
+        "end": about["end"] if about["end"] >= 0 else None,
+        "ids": [reply["ids"] for reply in replies[: len(TEXTS)]],
+        "texts": ["".join(reply["pieces"]) for reply in replies[len(TEXTS) :]],
+    } == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"split_special_tokens": True}, "split_special_tokens"),
+        ({"added_tokens_decoder": {"265": {"content": "<mine>"}}}, '"<|turn|>" here and "<mine>"'),
+    ],
+)
+def test_tokenizer_settings_that_cannot_be_honoured_are_refused(tmp_path, settings, named):
+    assert named in launch(saved_folders.tokenizer(settings)(tmp_path), []).stderr.decode()
+
+
+def test_a_model_with_vocab_json_and_merges_is_served(tmp_path):
+    tiny(tmp_path, "newer")
+    folder = TOKENIZERS["gpt2-files-for-llama"](tmp_path / "files")
+    (tmp_path / "tokenizer.json").unlink()
+    for file in "vocab.json", "merges.txt", "tokenizer_config.json":
+        shutil.copy(folder / file, tmp_path)
+    with Server(tmp_path, *SMALL) as server:
+        assert server.complete(TEXTS[1])[0]["prompt_token_ids"] == RECORDS["gpt2-files-for-llama"]["ids"][1]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("resized-tied", "-tp 2 -pp 2"),
+        ("resized-saved", "-tp 1"),
+        ("resized-adapted", "-tp 5"),
+        ("resized-smaller", "-tp 2"),
+    ],
+)
+def test_an_adapter_with_added_tokens_matches_peft(tmp_path, name, layout):
+    adapter = saved_folders.write_adapter(tmp_path, name, RECORDS[name])
+    with Server(adapter, *FLOAT32, *SMALL, *layout.split()) as server:
+        golden.assert_matches_in_float32(server, f"folder-{name}")
+        (choice,) = server.complete(saved_folders.ADAPTER_TEXT)
+        assert choice["prompt_token_ids"] == golden.load(f"folder-{name}")[0]["prompt_ids"]
+
+
+def test_the_base_of_an_adapter_with_added_tokens_is_not_served(tmp_path):
+    adapter = saved_folders.write_adapter(tmp_path, "resized-tied", RECORDS["resized-tied"])
+    with Server(adapter, *SMALL) as server:
+        assert [card["id"] for card in server.get("/v1/models")["data"]] == [str(adapter)]
+        status, text = server.request(
+            "POST", "/v1/completions", {"model": str(tmp_path / "base"), "prompt": "a"}
+        )
+        assert status == 404 and "vocabulary" in text
+    assert "no other adapter" in refusal(adapter, "--allow-runtime-lora")
+    assert re.search("`tuned`.* 269 tokens", refusal(tmp_path / "base", "--lora-modules", f"tuned={adapter}"))
+
+
+def test_added_tokens_without_rows_in_the_head_stop_the_start(tmp_path):
+    saved = RECORDS["resized-saved"]
+    shapes = {name: shape for name, shape in saved["shapes"].items() if "lm_head" not in name}
+    adapter = saved_folders.write_adapter(tmp_path, "resized-saved", saved | {"shapes": shapes})
+    assert "has not saved their rows of lm_head" in refusal(adapter)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [(lambda values: values[:, 1:], "has shape"), (lambda values: values + np.inf, "not finite")],
+    ids=["shape", "value"],
+)
+def test_an_adapter_that_cannot_load_stops_the_start(tiny_model, tmp_path, change, named):
+    tensors = lora_models.random_tensors("plain")
+    name = f"{lora_models.PREFIX}model.layers.1.mlp.down_proj.lora_A.weight"
+    tensors[name] = change(tensors[name])
+    good = lora_models.write_adapter(tmp_path / "good", "plain")
+    bad = lora_models.write_adapter(
+        tmp_path / "bad", "plain", tensors=tensors, base_model_name_or_path=str(tiny_model())
+    )
+    message = refusal(tiny_model(), "-pp", 2, "--max-loras", 1, "--lora-modules", f"a={good}", f"b={bad}")
+    assert "the adapter `b` cannot be loaded" in message and name in message and named in message
+    assert name in refusal(bad)
+
+
+def test_an_adapter_that_breaks_later_does_not_stop_a_restart(tiny_model, tmp_path):
+    adapter = lora_models.write_adapter(tmp_path / "adapter", "plain")
+    with Server(tiny_model(), *SMALL, "--lora-modules", f"tuned={adapter}") as server:
+        shutil.rmtree(adapter)
+        os.kill(server.shards()[0]["pid"], signal.SIGKILL)
+        wait_until(lambda: "is ready again" in server.log, "the restart")
+        assert server.complete("Hello")
+
+
+def test_an_adapter_beside_the_weights_is_not_passed_over(tmp_path):
+    lora_models.write_adapter(tiny(tmp_path), "plain")
+    assert "both a model's weights and an adapter_config.json" in refusal(tmp_path)
+    with Server(tmp_path, *FLOAT32, *SMALL, "--lora-modules", f"tuned={tmp_path}") as server:
+        golden.assert_matches_in_float32(Adapted(server, "tuned"), "lora-plain")

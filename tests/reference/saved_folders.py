@@ -1,0 +1,254 @@
+"""Tiny models, tokenizers and adapters, each with one file or key that is easy to misread.
+
+make_folder_golden.py records what transformers and PEFT make of each.
+"""
+
+import json
+import struct
+
+import numpy as np
+
+import family_models
+import tiny_models
+from checkpoints import encode, header, uniform
+from tiny_models import RECIPES, Recipe, random_tensors
+from tiny_tokenizer import BOS, EOS, SPECIALS
+
+NEW_TOKENS = 4
+PROMPTS = [prompt for prompt in tiny_models.token_prompts() if len(prompt) in (3, 47)]
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def add_tensors(path, tensors, dtype):
+    """Appends to a safetensors file, in a type of their own."""
+    data = path.read_bytes()
+    start = 8 + struct.unpack_from("<Q", data)[0]
+    entries, body = json.loads(data[8:start]), data[start:]
+    for name, values in tensors.items():
+        stored = encode(values, dtype)
+        offsets = [len(body), len(body) + len(stored)]
+        entries[name] = {"dtype": dtype, "shape": list(values.shape), "data_offsets": offsets}
+        body += stored
+    text = json.dumps(entries).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
+
+
+def tiny(folder, name="grouped", **changes):
+    return tiny_models.write_model(folder, Recipe(RECIPES[name].config | changes, RECIPES[name].dtype))
+
+
+def with_head(dtype, change):
+    """The tied model, saved with a head that `change` makes of its embedding."""
+
+    def write(folder):
+        stored = encode(random_tensors(RECIPES["grouped"].config)[EMBEDDING], "BF16")
+        values = (np.frombuffer(stored, "<u2").astype("<u4") << 16).view("<f4").reshape(267, -1)
+        add_tensors(tiny(folder) / "model.safetensors", {HEAD: change(values)}, dtype)
+        return folder
+
+    return write
+
+
+def one_row_changed(values):
+    values[200] = 4 * np.abs(values[200])
+    return values
+
+
+def with_spare_tensors(folder):
+    names = {
+        "model.layers.0.self_attn.rotary_emb.cos_cached": (1, 1, 8, 64),
+        "model.layers.1.self_attn.k_proj.k_scale": (),
+        "model.layers.1.self_attn.kv_scale": (1,),
+        "model.position_ids": (1, 8),
+        "v_head.summary.weight": (1, 144),
+        "score.weight": (2, 144),
+        "mtp.layers.0.mlp.up_proj.weight": (200, 144),
+        "model.layers.2.eh_proj.weight": (144, 288),
+    }
+    tensors = {name: uniform(name, shape, -1, 1) for name, shape in names.items()}
+    tensors["model.layers.0.mlp.up_proj.bias"] = np.zeros(200)
+    add_tensors(tiny(folder) / "model.safetensors", tensors, "F32")
+    return folder
+
+
+def with_rope(scaling, **changes):
+    return lambda folder: tiny(folder, rope_scaling=scaling, original_max_position_embeddings=32, **changes)
+
+
+def gemma3_with_yarn(folder):
+    family_models.write_model(folder, family_models.MODELS["gemma3"])
+    yarn = {"rope_type": "yarn", "factor": 4.0}
+    edit_json(folder / "config.json", rope_scaling=yarn, original_max_position_embeddings=32)
+    return folder
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5] * 32, "long_factor": [1.5] * 32}
+
+MODELS = {
+    "head-with-one-other-row": with_head("BF16", one_row_changed),
+    "head-in-float32": with_head("F32", lambda values: values[::-1] * 1.001),
+    "head-copied-to-float32": with_head("F32", lambda values: values),
+    "spare-tensors": with_spare_tensors,
+    "yarn-at-the-top": with_rope({"rope_type": "yarn", "factor": 4.0}),
+    "yarn-in-both-places": with_rope(
+        {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    ),
+    "llama3-at-the-top": with_rope(tiny_models.LLAMA3_SCALING),
+    "longrope-at-the-top": with_rope(LONG_ROPE),
+    "yarn-for-each-layer-type": gemma3_with_yarn,
+}
+
+# Tokenizers
+
+TEXTS = [
+    "the <tool> in <|new|>there<pad> <|endoftext|>",
+    "<s>The Other é é 1234 don'T\r\n\n  he</s><image><|turn|>",
+]
+
+
+def described(content, special=True, **flags):
+    plain = {"normalized": False, "lstrip": False, "rstrip": False, "single_word": False}
+    return {"content": content, "special": special} | plain | flags
+
+
+SAVED_TOKENS = {str(BOS + index): described(text) for index, text in enumerate(SPECIALS)}
+NEXT = BOS + len(SPECIALS)
+TWO_MORE = {str(NEXT + 1): described("<tool>", False), str(NEXT): described("<|new|>")}
+GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+
+def tokenizer(settings, files=None, split=False, model_type="llama"):
+    """`split` leaves vocab.json and merges.txt in place of tokenizer.json."""
+
+    def write(folder):
+        tiny(folder)
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        for name, contents in (files or {}).items():
+            (folder / name).write_text(json.dumps(contents))
+        if split:
+            model = json.loads((folder / "tokenizer.json").read_text())["model"]
+            (folder / "tokenizer.json").unlink()
+            (folder / "vocab.json").write_text(json.dumps(model["vocab"]))
+            (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *model["merges"], ""]))
+        return folder
+
+    return write
+
+
+def bert_tokenizer(folder):
+    """Its tokenizer.json keeps the case, and its settings do not."""
+    markers = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    words = [*markers, "the", "The", "other", "Other", "e", "é", "<", ">"]
+    flags = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": False}
+    saved = {
+        "added_tokens": [{"id": index} | described(text) for index, text in enumerate(markers)],
+        "normalizer": {"type": "BertNormalizer"} | flags,
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {
+            "type": "WordPiece",
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+            "vocab": {word: index for index, word in enumerate(words)},
+        },
+    }
+    edit_json(folder / "tokenizer.json", **saved)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="BertTokenizer", do_lower_case=True)
+    return folder
+
+
+ALL_DESCRIBED = {"added_tokens_decoder": SAVED_TOKENS | TWO_MORE, "bos_token": "<s>", "eos_token": "</s>"}
+
+TOKENIZERS = {
+    "described": tokenizer(GENERIC | ALL_DESCRIBED),
+    "described-with-a-gap": tokenizer(GENERIC | {"added_tokens_decoder": {"300": described("<|new|>")}}),
+    "described-with-other-flags": tokenizer(
+        GENERIC | {"added_tokens_decoder": SAVED_TOKENS | {str(EOS): described("</s>", False, lstrip=True)}}
+    ),
+    "described-from-the-vocabulary": tokenizer(GENERIC | {"added_tokens_decoder": {"257": described("he")}}),
+    "only-named": tokenizer(
+        GENERIC
+        | {"pad_token": "<pad>", "eos_token": "<|new|>", "image_token": "<image>"}
+        | {"additional_special_tokens": ["<tool>"]}
+    ),
+    "older-lists": tokenizer(
+        GENERIC | {"eos_token": "</s>"},
+        {
+            "added_tokens.json": {"<tool>": NEXT + 1, "<|new|>": NEXT},
+            "special_tokens_map.json": {"eos_token": "<|new|>", "pad_token": described("<pad>", rstrip=True)},
+        },
+    ),
+    "older-lists-overruled": tokenizer(
+        GENERIC | ALL_DESCRIBED,
+        {"added_tokens.json": {"<image>": NEXT + 2}, "special_tokens_map.json": {"pad_token": "<pad>"}},
+    ),
+    "prefix-space": tokenizer(
+        {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "unk_token": None} | ALL_DESCRIBED,
+        model_type="gpt2",
+    ),
+    "lower-case": bert_tokenizer,
+    "gpt2-files": tokenizer({}, split=True, model_type="gpt2"),
+    "gpt2-files-with-ends": tokenizer(
+        {"tokenizer_class": "GPT2TokenizerFast", "add_bos_token": True, "add_eos_token": True}
+        | ALL_DESCRIBED,
+        split=True,
+        model_type="gpt2",
+    ),
+    "gpt2-files-for-llama": tokenizer({"tokenizer_class": "GPT2Tokenizer"} | ALL_DESCRIBED, split=True),
+    "qwen2-files": tokenizer(
+        {"tokenizer_class": "Qwen2Tokenizer"} | ALL_DESCRIBED, split=True, model_type="qwen2"
+    ),
+    "qwen3-files": tokenizer({}, {"added_tokens.json": {"<tool>": BOS}}, split=True, model_type="qwen3"),
+}
+
+# Adapters: the base, the vocabulary size that it was resized to, and the options of peft.LoraConfig
+
+ADDED_TOKENS = ["<|new|>", "<tool>"]
+ADAPTER_TEXT = "the <tool> in <|new|>"
+ADAPTERS = {
+    "resized-tied": ("grouped", 269, {"target_modules": ["q_proj", "down_proj"]}),
+    "resized-saved": (
+        "grouped",
+        269,
+        {"target_modules": ["o_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+    ),
+    "resized-adapted": ("grouped", 320, {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}),
+    "resized-smaller": ("llama3", 269, {"target_modules": ["embed_tokens", "v_proj"]}),
+}
+
+
+def adapter_tensor(adapter, name, shape):
+    """A tied model's two saved matrices are one tensor, unless they are in modules_to_save."""
+    base, _, options = ADAPTERS[adapter]
+    is_whole = "lora_" not in name
+    tied = RECIPES[base].config["tie_word_embeddings"] and "modules_to_save" not in options
+    seed = adapter if is_whole and tied else f"{adapter} {name}"
+    if len(shape) == 1:
+        return uniform(seed, shape, 0.8, 2.5)
+    bound = (2.5 if is_whole else 0.4) * (3 / shape[1]) ** 0.5
+    return uniform(seed, shape, -bound, bound)
+
+
+def write_adapter(folder, name, saved):
+    """`saved` is what PEFT wrote: its config, and the shapes of its tensors. The base goes beside it."""
+    base = tiny(folder / "base", ADAPTERS[name][0])
+    adapter = folder / "adapter"
+    adapter.mkdir()
+    edit_json(adapter / "adapter_config.json", **saved["config"] | {"base_model_name_or_path": str(base)})
+    data = b"".join(encode(adapter_tensor(name, *entry), "F32") for entry in saved["shapes"].items())
+    (adapter / "adapter_model.safetensors").write_bytes(header(saved["shapes"], "F32") + data)
+    tokens = json.loads((base / "tokenizer.json").read_text())
+    tokens["added_tokens"] += [{"id": NEXT + i} | described(text) for i, text in enumerate(ADDED_TOKENS)]
+    edit_json(adapter / "tokenizer.json", **tokens)
+    edit_json(
+        adapter / "tokenizer_config.json",
+        **json.loads((base / "tokenizer_config.json").read_text()) | GENERIC,
+    )
+    return adapter
