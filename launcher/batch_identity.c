@@ -40,12 +40,13 @@ static const struct {
     {"tokenizer.json", true, CHANGES_ALL_REPLIES},
     {"tokenizer_config.json", true, CHANGES_ALL_REPLIES},
     {"special_tokens_map.json", true, CHANGES_ALL_REPLIES},
-    {"added_tokens.json", true, CHANGES_ALL_REPLIES},
-    {"vocab.*", true, CHANGES_ALL_REPLIES},
-    {"merges.txt", true, CHANGES_ALL_REPLIES},
     {"chat_template.*", true, CHANGES_TEMPLATED_REPLIES},
     {"additional_chat_templates/*.jinja", true, CHANGES_TEMPLATED_REPLIES},
 };
+
+/* Beside a tokenizer.json these are not read, and another program may add them to the hub's cache at any
+ * time. */
+static const char *const older_tokenizer_files[] = {"added_tokens.json", "vocab.*", "merges.txt"};
 
 struct batch_id_text batch_id_spell(const struct batch_id *id)
 {
@@ -115,6 +116,9 @@ static void hash_model_files(struct batch_identity *identity, const char *folder
     for (size_t i = 0; folder && i < COUNT_OF(model_files); i++)
         if (model_files[i].goes_with_tokenizer == of_tokenizer)
             identity->files[model_files[i].changes] += hash_matching_files(folder, model_files[i].pattern);
+    bool is_older = folder && of_tokenizer && !file_exists(folder, "tokenizer.json");
+    for (size_t i = 0; is_older && i < COUNT_OF(older_tokenizer_files); i++)
+        identity->files[CHANGES_ALL_REPLIES] += hash_matching_files(folder, older_tokenizer_files[i]);
 }
 
 /* Spaces and the order of keys change nothing. */

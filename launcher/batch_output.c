@@ -25,8 +25,9 @@ static bool read_line(FILE *file, struct buffer *line)
 {
     ssize_t length = getline(&line->data, &line->capacity, file);
     line->length = (size_t)MAX(length, 0);
-    if (line->data)
-        line->data[line->length] = '\0';
+    if (!line->data)
+        return false;
+    line->data[line->length] = '\0';
     return length > 0 && line->data[length - 1] == '\n';
 }
 

@@ -101,6 +101,7 @@ def test_what_changes_answers_is_compared(batch):
 
     # The same in other words, and what changes no answer.
     shutil.copytree(batch.model, batch.folder / "copy [1]")
+    (batch.folder / "copy [1]/merges.txt").write_text("#version: 0.2\n")
     flags = [
         "--chat-template",
         batch.folder / "template",
