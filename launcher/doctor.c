@@ -1,5 +1,6 @@
 #include "launcher/doctor.h"
 
+#include <ctype.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +12,8 @@
 #include "common/machine.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda/load.h"
+#include "launcher/doctor_checks.h"
+#include "launcher/doctor_report.h"
 #include "launcher/mpirun.h"
 #include "shard/device.h"
 
@@ -18,14 +21,18 @@
 #define ROW_VALUES 4096
 #define PROMPT_ROWS 256
 #define TIMING_SECONDS 0.05
+/* Someone is watching, so NCCL gets less time to start than in a server. */
+#define START_SECONDS 120
 
 struct findings {
     char build[64];
     char host[72];
     char cpu[64];
     char mpi[64];
-    char gpu[168]; /* empty on the CPU, like `cuda` */
-    char cuda[64];
+    char gpu[168]; /* empty on the CPU, like the next two */
+    char cuda[128];
+    char topology[192];
+    char variables[512];
     int32_t cores;
     uint64_t memory_bytes;
 };
@@ -43,6 +50,7 @@ static bool open_device(struct visit *visit, int32_t device, struct error *error
     struct backend_options options = {.collectives = visit->ranks,
                                       .checkpoint_dtype = DTYPE_FLOAT32,
                                       .threads = 1,
+                                      .start_timeout = START_SECONDS,
                                       .max_slots = 1,
                                       .max_context = 1,
                                       .hidden_size = ROW_VALUES,
@@ -63,6 +71,29 @@ static bool open_device(struct visit *visit, int32_t device, struct error *error
     return true;
 }
 
+/* The variables that steer NCCL or choose GPUs. A report is meant to be published, so no others are shown,
+ * nor one whose name hints at a secret. */
+static bool is_shown(const char *variable)
+{
+    static const char *const secrets[] = {"KEY", "TOKEN", "SECRET", "PASS"};
+    char name[128];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(variable, "="), variable);
+    for (size_t i = 0; i < COUNT_OF(secrets); i++)
+        if (strcasestr(name, secrets[i]))
+            return false;
+    return strncmp(name, "NCCL_", strlen("NCCL_")) == 0 || strcmp(name, "CUDA_VISIBLE_DEVICES") == 0;
+}
+
+static void list_variables(char *text, size_t size)
+{
+    for (char **variable = environ; *variable; variable++)
+        if (is_shown(*variable))
+            snprintf(text + strlen(text), size - strlen(text), " %s", *variable);
+    for (char *letter = text; *letter; letter++)
+        if (iscntrl((unsigned char)*letter))
+            *letter = '?';
+}
+
 static void examine(const struct visit *visit, struct findings *mine)
 {
     cpu_set_t allowed;
@@ -77,6 +108,8 @@ static void examine(const struct visit *visit, struct findings *mine)
     if (visit->gpu) {
         snprintf(mine->gpu, sizeof mine->gpu, "%s (%s)", visit->gpu->device, visit->gpu->description);
         visit->plugin->write_versions(mine->cuda, sizeof mine->cuda);
+        visit->plugin->write_topology(visit->gpu, mine->topology, sizeof mine->topology);
+        list_variables(mine->variables, sizeof mine->variables);
     }
 }
 
@@ -86,6 +119,9 @@ static void print_rank(int32_t rank, const struct findings *found)
            found->cores == 1 ? "" : "s", found->cpu, size_text(found->memory_bytes).text,
            found->gpu[0] ? found->gpu : "cpu");
     printf("    %s; %s%s%s\n", found->build, found->mpi, found->cuda[0] ? "; " : "", found->cuda);
+    if (found->gpu[0])
+        printf("    %s\n    variables:%s\n", found->topology,
+               found->variables[0] ? found->variables : " none");
 }
 
 /* Reports the first rank whose text is not rank 0's. `texts` are `stride` bytes apart. */
@@ -209,29 +245,56 @@ static int be_one_rank(int32_t device)
         report_ranks(&visit, &mine);
     }
     ok = ok && report_sums(&visit, &error);
-    if (!ok && visit.ranks->rank == 0)
-        log_error("%s", error.message);
     if (visit.gpu)
         visit.gpu->ops->destroy(visit.gpu);
+    /* The check comes even if the sums could not be timed: it may say why. */
+    struct error fault;
+    if (visit.gpu && !doctor_check_gpus(visit.ranks, visit.plugin, &fault)) {
+        ok = false;
+        error = fault;
+    }
+    if (visit.ranks->rank == 0) {
+        printf("\nVerdict: %s\n", ok ? "no fault was found" : error.message);
+        fflush(stdout);
+    }
+    if (!ok && visit.ranks->rank == 0)
+        log_error("%s", error.message);
     group_leave(visit.ranks);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-int doctor(const struct options *options)
+static int start_ranks(const struct options *options)
 {
     static const char *const devices[] = {
         [DEVICE_AUTO] = "auto", [DEVICE_CPU] = "cpu", [DEVICE_CUDA] = "cuda"};
     const struct engine_options *engine = &options->coordinator.engine;
-    int32_t rank;
-    int32_t ranks;
-    if (mpirun_find_rank(&rank, &ranks))
-        return be_one_rank(engine->device);
-
     struct cuda_devices gpus;
     struct error ignored; /* the ranks find the same, and say so */
-    ranks = engine->layout.tensor_shards;
+    int32_t ranks = engine->layout.tensor_shards;
     if (!ranks && !options->hostfile && engine->device != DEVICE_CPU && cuda_plugin_probe(&gpus, &ignored))
         ranks = gpus.count;
-    return mpirun_run(options->hostfile, ranks,
-                      (const char *[]){"doctor", "--device", devices[engine->device], NULL});
+    int status = mpirun_run(options->hostfile, ranks,
+                            (const char *[]){"doctor", "--device", devices[engine->device], NULL});
+    if (status != EXIT_SUCCESS && options->report_file)
+        printf("The ranks ended with status %d\n", status);
+    return status;
+}
+
+/* The process that the user started writes the report, since rank 0 may be on another host. */
+int doctor(const struct options *options)
+{
+    int32_t rank = 0;
+    int32_t ranks;
+    bool is_rank = mpirun_find_rank(&rank, &ranks);
+    bool reports = options->report_file && rank == 0;
+    struct doctor_report report;
+    struct error error;
+    bool ok = !reports || doctor_report_start(&report, options->report_file, &error);
+    int status = !ok       ? EXIT_FAILURE
+                 : is_rank ? be_one_rank(options->coordinator.engine.device)
+                           : start_ranks(options);
+    if (ok && (!reports || doctor_report_finish(&report, &error)))
+        return status;
+    log_error("%s", error.message);
+    return EXIT_FAILURE;
 }

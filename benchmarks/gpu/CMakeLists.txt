@@ -1,2 +1,2 @@
-add_executable(gpu_kernels kernels.c)
-target_link_libraries(gpu_kernels PRIVATE trireme_cuda_load)
+add_executable(gpu_kernels kernel_times.c kernel_values.c)
+target_link_libraries(gpu_kernels PRIVATE trireme_cpu trireme_cuda_load)

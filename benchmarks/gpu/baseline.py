@@ -15,7 +15,7 @@ from workloads import LLAMA_8B, TINY, Workload
 # Imported by name, because neither is installed where the project is type-checked.
 torch: Any = importlib.import_module("torch")
 
-# Runs, rows and context, as in kernels.c.
+# Runs, rows and context, as in kernel_times.c.
 ATTENTION_SHAPES = [(1, 1, 4096), (64, 1, 4096), (256, 1, 256), (1, 4096, 4096), (64, 128, 128)]
 LAYERS = 8
 

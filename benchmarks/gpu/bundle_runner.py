@@ -25,6 +25,10 @@ class Failure(Exception):
     """A check that did not pass."""
 
 
+class Skip(Exception):
+    """A check that this machine cannot run."""
+
+
 def nvidia_library_folders() -> list[Path]:
     """Where NVIDIA's wheels, its toolkit and its container runtime put libraries."""
     packages = [*site.getsitepackages(), site.getusersitepackages()]
@@ -150,6 +154,9 @@ def serve(model: Path, *options: object, deadline: float) -> Iterator[Client]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise Failure("the server did not start")
                 time.sleep(0.05)
+            # The server's answers would be right, but a fault was found and the speed is a plainer variant's.
+            if "the start-up check has replaced" in log.read_text():
+                raise Failure("the start-up check has replaced a variant")
             yield Client(int(match[1]), deadline)
         except (Failure, OSError) as failure:
             raise Failure(f"{tail(log)}\n{failure}") from None

@@ -71,6 +71,7 @@ class Workload:
     requests: int = 2048
     step_rows: int = 8192
     options: tuple[str, ...] = ()  # of the server
+    tolerance: float = 0.2  # of a logprob: how far two right ways to compute it may differ
 
 
 LLAMA_8B = Workload("Llama-3.1-8B", llama(4096, 14336, 32, 32, 8, 128256))
@@ -92,7 +93,9 @@ TINY_VISION = replace(TINY, name="a tiny tower", config=idefics3(TINY.config, 64
 
 
 def in_fp8(workload: Workload) -> list[Workload]:
+    """A GPU also rounds the inputs of large products to FP8, which a CPU and a small batch do not."""
     weights = ("--quantization", "fp8")
+    workload = replace(workload, tolerance=0.5)
     return [
         replace(workload, name=f"{workload.name} in FP8", options=weights),
         replace(

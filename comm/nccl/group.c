@@ -73,9 +73,13 @@ static bool true_everywhere(struct collectives *shards, bool mine)
 /* Turns another shard's failure into this one's too. */
 static bool succeeded_everywhere(struct collectives *shards, bool mine, struct error *error)
 {
-    if (true_everywhere(shards, mine))
-        return true;
-    return mine ? FAIL(error, "NCCL could not start on another shard") : false;
+    struct error *all = memory_new((size_t)shards->count, sizeof *all);
+    shards->all_gather(shards, mine ? &(struct error){""} : error, all, sizeof *all);
+    bool ok = mine;
+    for (int32_t rank = 0; ok && rank < shards->count; rank++)
+        ok = !all[rank].message[0] || FAIL(error, "on NCCL's rank %d, %s", rank, all[rank].message);
+    free(all);
+    return ok;
 }
 
 /* NCCL takes ranks with different NCCL_HOSTID for different hosts. */

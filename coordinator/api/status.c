@@ -74,7 +74,7 @@ void status_models(void *api, struct http_exchange *exchange)
     for (int32_t i = 0; i < model->name_count; i++)
         write_card(&body,
                    (struct model_card){model->names[i], model->root, base, model->created, context, NULL});
-    if (base)
+    if (base && adapter_registry_serves_base(model->adapters))
         write_card(&body, (struct model_card){base, base, NULL, model->created, model->max_context, NULL});
     for (size_t i = base ? 1 : 0; i < adapters.count; i++) {
         const struct adapter *adapter = adapters.items[i];

@@ -130,10 +130,13 @@ static void run_prefill(struct trial *trial)
     run_attention(trial, runs, COUNT_OF(runs));
 }
 
-/* Contexts of one key, of one more than a page, and long enough to be split in two and in three. */
+/* Contexts of one key, of one more than a page, and long enough to be split in two and in three. There are
+ * many of those, so that even with one head the largest score falls in each of the parts. */
 static void run_decode(struct trial *trial)
 {
-    static const struct batch_run runs[] = {{0, 1, 0, 0}, {1, 1, 16, 0}, {2, 1, 140, 0}, {3, 1, 299, 0}};
+    static const struct batch_run runs[TRIAL_SLOTS] = {{0, 1, 0, 0},   {1, 1, 16, 0},  {2, 1, 140, 0},
+                                                       {3, 1, 191, 0}, {4, 1, 255, 0}, {5, 1, 287, 0},
+                                                       {6, 1, 299, 0}, {7, 1, 319, 0}};
     run_attention(trial, runs, COUNT_OF(runs));
 }
 

@@ -148,7 +148,6 @@ struct backend *cuda_create_for_check(const struct backend_options *options, uns
                                       struct error *error)
 {
     struct cuda_backend *cuda = memory_new(1, sizeof *cuda);
-    cuda->is_for_check = true;
     cuda->replaced = replaced;
     return create(cuda, options, error);
 }

@@ -115,8 +115,7 @@ struct cuda_backend {
     char faults[VARIANT_COUNT][200]; /* this shard's reasons; empty where it has none */
 
     /* start_check.c */
-    bool checking;     /* the check is on, so warm-up and recording do their parts of it */
-    bool is_for_check; /* this is one of its small back ends, which need no cuBLASLt */
+    bool checking; /* the check is on, so warm-up and recording do their parts of it */
     struct cuda_checks checks;
 
     /* memory.c */

@@ -16,7 +16,7 @@ enum {
 
 void cuda_linear_start(struct cuda_backend *cuda)
 {
-    if (!cuda->options.deterministic && !cuda->is_for_check)
+    if (linear_may_use(cuda, METHOD_BLAS))
         blas_start(cuda);
     cuda->gate_and_up =
         cuda_scratch(cuda, (size_t)cuda->options.max_rows * (size_t)cuda->options.max_linear_outputs,
@@ -184,7 +184,7 @@ static void run_or_fall_back(struct cuda_backend *cuda, struct linear_plan *plan
 static void warn_if_new(const struct cuda_backend *cuda, unsigned replaced_before)
 {
     if (cuda->replaced != replaced_before && !cuda->tuning && !cuda->recording)
-        log_warning("a cuBLASLt algorithm has been replaced by the ordered product, which is slower: %s",
+        log_warning("a cuBLASLt algorithm has been replaced by a plainer product, which is slower: %s",
                     cuda->faults[VARIANT_BLAS_ALGORITHM]);
 }
 

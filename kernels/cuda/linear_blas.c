@@ -24,7 +24,7 @@ void blas_start(struct cuda_backend *cuda)
     BLAS_TRY(cuda, cublasLtCreate(&cuda->blas));
     if (cuda_forgive(cuda, &refusal)) {
         cuda->blas = NULL;
-        cuda_replace(cuda, VARIANT_BLAS_ALGORITHM, "%s", refusal.message);
+        cuda_replace(cuda, VARIANT_BLAS, "%s", refusal.message);
         return;
     }
     cuda->workspace_bytes = cuda_workspace_bytes(cuda->properties.major);

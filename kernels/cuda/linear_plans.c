@@ -38,16 +38,17 @@ static enum variant variant_of(enum linear_method method)
     return method == METHOD_THIN      ? VARIANT_THIN_PRODUCT
            : method == METHOD_ORDERED ? VARIANT_ORDERED_PRODUCT
            : method_is_fp8(method)    ? VARIANT_FP8_PRODUCT
-                                      : VARIANT_BLAS_ALGORITHM;
+                                      : VARIANT_BLAS;
 }
 
 bool linear_may_use(const struct cuda_backend *cuda, enum linear_method method)
 {
     if (method == METHOD_NONE || method == METHOD_PLAIN)
         return method == METHOD_PLAIN;
-    if ((method != METHOD_ORDERED && cuda->options.deterministic) || (method_is_blas(method) && !cuda->blas))
+    if ((method != METHOD_ORDERED && cuda->options.deterministic) ||
+        (method_is_fp8(method) && !cuda_may_use(cuda, VARIANT_BLAS)))
         return false;
-    return method == METHOD_BLAS || cuda_may_use(cuda, variant_of(method));
+    return cuda_may_use(cuda, variant_of(method));
 }
 
 struct linear_plan linear_own_plan(const struct cuda_backend *cuda, uint32_t alignment)
@@ -190,7 +191,7 @@ static void replace(struct cuda_backend *cuda, enum variant variant, const struc
 }
 
 /* The fastest of the candidates that work, or NULL. cuBLASLt's refusing one algorithm is no news while
- * another works. */
+ * another works. But one wrong algorithm ends the use of all, since most row counts take theirs unchecked. */
 static const struct linear_plan *fastest_right_plan(struct cuda_backend *cuda,
                                                     const struct linear_plan *plans, int count,
                                                     const struct linear_call *call, struct error *reason)
@@ -200,6 +201,8 @@ static const struct linear_plan *fastest_right_plan(struct cuda_backend *cuda,
     struct timed_runs runs = {.call = *call};
     for (runs.plan = plans; !cuda->failed && runs.plan < plans + count; runs.plan++) {
         enum linear_method method = runs.plan->method;
+        if (!linear_may_use(cuda, method))
+            continue;
         enum outcome outcome = try_plan(cuda, runs.plan, call, reason);
         if (cuda->failed) {
             error_prefix(&cuda->failure, "at the first run of %s, with %d rows",
@@ -208,10 +211,8 @@ static const struct linear_plan *fastest_right_plan(struct cuda_backend *cuda,
             double seconds = count > 1 ? time_runs(cuda, &runs) : 0;
             best = !best || seconds < best_seconds ? runs.plan : best;
             best_seconds = MIN(best_seconds, seconds);
-        } else if (!method_is_blas(method) && method != METHOD_PLAIN) {
+        } else if (method_is_blas(method) ? outcome == OUTCOME_WRONG : method != METHOD_PLAIN) {
             replace(cuda, variant_of(method), call, reason->message);
-        } else if (method_is_blas(method) && outcome == OUTCOME_WRONG) {
-            replace(cuda, VARIANT_BLAS_ALGORITHM, call, reason->message);
         }
     }
     return best;
@@ -233,8 +234,8 @@ struct linear_plan linear_choose_plan(struct cuda_backend *cuda, const struct li
                                                : plans;
         if (chosen)
             return *chosen;
-        if (method_is_blas(first))
-            replace(cuda, count > 0 ? variant_of(first) : VARIANT_BLAS_ALGORITHM, call,
+        if (method_is_blas(first) && linear_may_use(cuda, first))
+            replace(cuda, VARIANT_BLAS_ALGORITHM, call,
                     count > 0              ? reason.message
                     : method_is_fp8(first) ? "cuBLASLt offered no algorithm for FP8"
                                            : "cuBLASLt offered no algorithm");

@@ -9,8 +9,8 @@
 #include "kernels/cuda/backend.h"
 
 /* The cases multiply with the plainest kernel, so that a faulty product does not fail them too. */
-static const unsigned FAST_PRODUCTS = VARIANT_BIT(VARIANT_THIN_PRODUCT) | VARIANT_BIT(VARIANT_FP8_PRODUCT) |
-                                      VARIANT_BIT(VARIANT_ORDERED_PRODUCT);
+static const unsigned FAST_PRODUCTS =
+    VARIANT_BIT(VARIANT_THIN_PRODUCT) | VARIANT_BIT(VARIANT_BLAS) | VARIANT_BIT(VARIANT_ORDERED_PRODUCT);
 
 struct kernel_check {
     const char *name;

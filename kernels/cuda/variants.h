@@ -13,8 +13,8 @@ enum variant {
     VARIANT_EXPERT_PRODUCT,
     VARIANT_THIN_PRODUCT,
     VARIANT_FP8_PRODUCT,
-    /* This one is only reported. Each shape and row count has its own algorithms, and the others stay in use.
-     */
+    VARIANT_BLAS,
+    /* This one is only reported: cuBLASLt has refused one shape and row count, and keeps the others. */
     VARIANT_BLAS_ALGORITHM,
     VARIANT_ORDERED_PRODUCT,
     VARIANT_WINDOW_SUM,

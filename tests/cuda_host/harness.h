@@ -75,7 +75,7 @@ struct device_access {
 struct work {
     std::function<bool()> run; /* false: stuck, like a collective whose peer is gone */
     bool is_collective = false;
-    bool is_kernel = false;
+    const void *kernel = nullptr;          /* if it is one of the project's */
     std::function<void()> spoil = nullptr; /* called if the capture that holds it fails */
 };
 

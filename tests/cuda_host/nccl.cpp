@@ -263,7 +263,7 @@ static ncclResult_t enqueue_collective(ncclComm_t comm, cudaStream_t stream, sig
     bool overlaps =
         in_window && (library_version() < WINDOWS_WAIT_SINCE || has_fault("NCCL", "early_window"));
     (overlaps ? enqueue_overlapping
-              : enqueue)(stream, {run, true, false, [ranks = comm->ranks] { ranks->spoiled = true; }});
+              : enqueue)(stream, {run, true, nullptr, [ranks = comm->ranks] { ranks->spoiled = true; }});
     return ncclSuccess;
 }
 

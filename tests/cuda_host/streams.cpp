@@ -1,9 +1,8 @@
 /* The double of the runtime's streams, events, copies, launches and graphs. A call's arguments are frozen
  * when it is enqueued or captured, and the memory they point to is read only when it runs.
  *
- * TRIREME_HARNESS_GRAPH_FAULT=refusal fails every capture, =late_refusal only those of more than a few dozen
- * nodes, as a whole step is, and =wrong makes such a graph skip its first nodes. */
-#include <algorithm>
+ * TRIREME_HARNESS_GRAPH_FAULT=refusal fails every capture, and =late_refusal only those of a model's step.
+ * With =wrong, such a graph skips its first two nodes, and so embeds no token. */
 #include <cstring>
 #include <deque>
 #include <map>
@@ -39,7 +38,9 @@ struct CUevent_st {
     bool asked = false;
 };
 
-constexpr size_t STEP_NODES = 24;
+/* A model's step has so many different kernels, and the graphs that only time or check something have fewer.
+ */
+constexpr size_t STEP_KERNELS = 6;
 
 static std::set<cudaStream_t> streams;
 static std::map<const void *, size_t> shared_limits;
@@ -74,7 +75,7 @@ void harness::enqueue(cudaStream_t stream, work item)
 void harness::enqueue_overlapping(cudaStream_t stream, work item)
 {
     auto insert = [&](auto &list) {
-        list.insert(list.end() - (!list.empty() && list.back().is_kernel), std::move(item));
+        list.insert(list.end() - (!list.empty() && list.back().kernel), std::move(item));
     };
     require_usable(stream);
     if (stream->capture)
@@ -118,7 +119,7 @@ cudaError_t harness::enqueue_grid(const void *kernel, std::function<void()> call
                          run_grid(call, grid, threads, shared_bytes);
                          return true;
                      },
-                     false, true});
+                     false, kernel});
     return cudaSuccess;
 }
 
@@ -229,11 +230,14 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph)
     REQUIRE(is_capturing(stream), "a capture is ended that never began");
     *pGraph = std::exchange(stream->capture, nullptr);
     std::vector<work> &nodes = (*pGraph)->nodes;
-    bool is_step = nodes.size() > STEP_NODES;
+    std::set<const void *> kernels;
+    for (const work &node : nodes)
+        kernels.insert(node.kernel);
+    kernels.erase(nullptr);
+    bool is_step = kernels.size() >= STEP_KERNELS;
     trace("a capture");
     if (is_step && has_fault("GRAPH", "wrong"))
-        nodes.erase(nodes.begin(), std::find_if(nodes.begin(), nodes.begin() + 4,
-                                                [](const work &node) { return node.is_collective; }));
+        nodes.erase(nodes.begin(), nodes.begin() + 2);
     if (!has_fault("GRAPH", "refusal") && !(is_step && has_fault("GRAPH", "late_refusal")))
         return cudaSuccess;
     for (const work &node : nodes) {

@@ -17,6 +17,13 @@ needs_harness = pytest.mark.skipif(not PLUGIN.exists(), reason="this build has n
 SMALL_STEPS = ("--max-num-seqs", 6, "--max-num-batched-tokens", 96)
 
 
+def planted(fault):
+    """The plug-in with this fault of faults.cmake."""
+    if not any(FOLDER.glob("libfault_*.so")):
+        pytest.skip("faults are planted only in the build without sanitizers")
+    return FOLDER / f"libfault_{fault}.so"
+
+
 def environment(plugin=PLUGIN, **settings):
     """`settings` are the harness's, such as memory=... for TRIREME_HARNESS_MEMORY."""
     harness = {f"TRIREME_HARNESS_{name.upper()}": str(value) for name, value in settings.items()}

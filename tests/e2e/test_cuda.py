@@ -1,6 +1,10 @@
 """The real server on the CUDA back end, with the host harness in place of GPUs, against the CPU back end."""
 
 import functools
+import os
+import re
+import signal
+import socket
 
 import pytest
 
@@ -8,7 +12,7 @@ import cuda_harness
 import golden
 import tiny_models
 from cuda_harness import SMALL_STEPS, environment, events, serve
-from serving import Command, Server
+from serving import TRIREME, Command, Server, mpirun, wait_until
 
 pytestmark = cuda_harness.needs_harness
 
@@ -102,15 +106,37 @@ def test_shards_that_share_a_gpu_exchange_through_the_host(tiny_model, cpu):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"env": {"CUDA_VISIBLE_DEVICES": "-1"}}, "no GPU is visible"),
-        ({"capability": 7}, "compute capability 7"),
-        ({"plugin": "/nonexistent/plugin.so"}, "plug-in does not load"),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "-1"}}, "using the CPU.*no GPU is visible"),
+        (
+            {"capability": 7},
+            "WARNING using the CPU, because the GPU on .* cannot be used.*compute capability 7",
+        ),
+        ({"plugin": "/nonexistent/plugin.so"}, "using the CPU.*plug-in does not load"),
     ],
 )
-def test_auto_takes_the_cpu_and_says_why(tiny_model, settings, reason):
+def test_with_no_usable_gpu_auto_takes_the_cpu_and_says_why(tiny_model, settings, reason):
     with serve(tiny_model(), **settings) as server:
         assert [shard["device"] for shard in server.shards()] == ["cpu"]
-        assert "using the CPU" in server.log and reason in server.log
+        assert re.search(reason, server.log)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_one_rank_without_a_gpu_ends_the_job(tiny_model, replicas):
+    arguments = ["serve", tiny_model("newer"), "--port", 0, "-dp", replicas, *SMALL_STEPS]
+    launcher = [*mpirun(1), TRIREME, *map(str, arguments), ":", "-np", "1", "env", "CUDA_VISIBLE_DEVICES=-1"]
+    reason = Command(*arguments, env=environment(), launcher=launcher).refusal()
+    assert f"shard {2 - replicas} on {socket.gethostname()} has no usable GPU" in reason
+    assert "no GPU is visible" in reason
+
+
+def test_a_restart_that_finds_no_gpu_does_not_take_the_cpu(tiny_model, tmp_path):
+    with serve(tiny_model("newer"), "--max-restarts", 1, unplugged=tmp_path / "unplugged") as server:
+        (tmp_path / "unplugged").touch()
+        os.kill(server.shards()[0]["pid"], signal.SIGKILL)
+        wait_until(lambda: server.process.poll() is not None or "ready again" in server.log, "the restart")
+        assert "ready again" not in server.log
+        reason = server.refusal()
+    assert f"shard 0 on {socket.gethostname()} has no usable GPU, though the server has run on GPUs" in reason
 
 
 def test_asking_for_cuda_without_a_gpu_is_refused(tiny_model):
@@ -151,10 +177,12 @@ def test_nccl_failing_at_start_is_one_clear_error(tiny_model):
 
 
 @pytest.mark.hub
-def test_the_default_model_gives_the_right_first_tokens(real_model):
+def test_the_default_model_gives_the_right_first_tokens(real_model, thorough):
     case = min(golden.load("smollm2-135m"), key=lambda case: len(case["prompt_ids"]))
     options = ("--device", "cuda", "--max-num-seqs", 1, "--max-num-batched-tokens", 16)
-    with Server(real_model("smollm2-135m"), *options, env=environment(memory=320 * MIB)) as server:
+    variables = environment(memory=320 * MIB, start_check=int(thorough))
+    with Server(real_model("smollm2-135m"), *options, env=variables) as server:
+        assert server.get("/cluster")["replicas"][0]["replaced_variants"] == []
         (choice,) = server.complete(case["prompt_ids"], max_tokens=3)
         assert choice["token_ids"] == golden.greedy_tokens(case)[:3]
         expected = [top[0][1] for top in case["steps"][:3]]

@@ -3,7 +3,7 @@
 import pytest
 
 import cuda_harness
-from cuda_harness import FOLDER, PLUGIN, events, run
+from cuda_harness import FOLDER, PLUGIN, events, planted, run
 from serving import TRIREME
 
 pytestmark = cuda_harness.needs_harness
@@ -41,19 +41,42 @@ def test_fp8_products_conform_on_each_kind_of_gpu(settings, expected):
     assert events(output) & {SCALED, UNSCALED} == expected
 
 
+BY_NCCL = {"an all-reduce", "a capture", "a captured collective", "a graph launch"}
+
+
 @pytest.mark.parametrize(
     ("ranks", "settings", "expected"),
     [
-        (3, {}, {"an all-reduce", WINDOW, "a captured collective", "a graph launch"}),
-        (2, {"nccl_version": 22703}, {"an all-reduce", "a captured collective", "a graph launch"}),
+        (3, {"nccl_version": 23007}, BY_NCCL | {WINDOW}),
+        (2, {"nccl_version": 22903}, BY_NCCL),
+        (2, {"env": {"NCCL_COMM_BLOCKING": "0"}}, BY_NCCL | {WINDOW}),
         (2, {"devices": 1}, set()),
     ],
-    ids=["windows", "older NCCL", "one GPU"],
+    ids=["NCCL 2.30.7", "NCCL 2.29.3", "told not to block", "one GPU"],
 )
 def test_sums_and_draws_across_ranks(ranks, settings, expected):
+    """The harness also requires a blocking communicator, and would tell of a listener beyond loopback."""
     status, output = run(EXCHANGE, ranks=ranks, **settings)
     assert status == 0 and output.count(RIGHT) == ranks, output
     assert events(output) == expected
+
+
+@pytest.mark.parametrize("difference", ["TRIREME_HARNESS_NCCL_VERSION=22903", "NCCL_HOSTID=another"])
+def test_one_rank_that_can_have_no_window_decides_for_all(difference):
+    """Across hosts, the harness also requires that captured collectives register no buffers."""
+    status, output = run(EXCHANGE, ":", "-np", 1, "env", difference, EXCHANGE, ranks=1)
+    assert status == 0 and output.count(RIGHT) == 2, output
+    assert events(output) == BY_NCCL
+
+
+def test_a_window_that_does_not_wait_gives_wrong_sums():
+    status, output = run(EXCHANGE, ranks=2, nccl_fault="early_window")
+    assert status != 0 and "a sum over the shards is wrong" in output, output
+
+
+def test_nccl_that_never_starts_meets_a_deadline():
+    status, output = run(EXCHANGE, "stall_at_start", ranks=2)
+    assert status != 0 and "NCCL did not finish start-up within 1 s" in output, output
 
 
 @pytest.mark.parametrize(
@@ -80,9 +103,7 @@ def test_a_step_that_outlasts_the_deadline_but_advances_is_no_hang():
     ],
 )
 def test_a_planted_fault_is_caught(fault, ranks, symptom):
-    plugin = FOLDER / f"libfault_{fault}.so"
-    if not any(FOLDER.glob("libfault_*.so")):
-        pytest.skip("faults are planted only in the build without sanitizers")
+    plugin = planted(fault)
     if ranks:
         status, output = run(EXCHANGE, ranks=ranks, plugin=plugin)
     else:

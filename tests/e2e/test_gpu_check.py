@@ -31,7 +31,11 @@ def bundle(tmp_path_factory):
 def check(bundle, *options, **settings):
     """The verdict on each stage, and all that was printed."""
     settings = {"capability": 9, "devices": 1, "env": {"VLLM_API_KEY": "someone else's"}} | settings
-    status, output = cuda_harness.run(bundle / "gpu-check", "--tiny", *options, **settings)
+    figures = bundle.parent / "figures.md"
+    figures.unlink(missing_ok=True)
+    status, output = cuda_harness.run(
+        bundle / "gpu-check", "--tiny", "--figures", figures, *options, **settings
+    )
     verdicts = {
         name: verdict
         for verdict, name in re.findall(r"^(passed|FAILED|SKIPPED|LATER) +(?!in \d)(.+)$", output, re.M)
@@ -54,7 +58,48 @@ def test_the_benchmarks_of_the_server_run(bundle):
     verdicts, output = check(bundle, "--only", ", -tp 1")
     assert set(verdicts.values()) == {"passed"}, output
     assert sum("FP8" in name for name in verdicts) == 2 and any("experts" in name for name in verdicts)
-    assert output.count("output tokens/s under load") == len(verdicts)
+    figures = (bundle.parent / "figures.md").read_text()
+    assert figures.startswith("## On 1 x host harness")
+    rows = re.findall(r"^\| (.+) \| output tokens/s under load \| [\d,]+ \|$", figures, re.M)
+    assert rows == list(verdicts)
+
+
+def test_the_benchmark_of_kernels_runs(bundle):
+    verdicts, output = check(bundle, "--only", "kernels", trace=0)
+    assert verdicts == {"kernels": "passed"}, output
+    assert "\n| decode attention " in (bundle.parent / "figures.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("only", "fault", "symptom"),
+    [
+        ("a tiny model, -tp 1", {"graph_fault": "wrong"}, "an answer is wrong"),
+        ("a tiny model, -tp 1", {"graph_fault": "wrong", "start_check": 1}, "has replaced a variant"),
+        ("a tiny model, -tp 1", {"blas_fault": "wrong"}, "an answer is wrong"),
+        ("kernels", {"blas_fault": "wrong"}, "a product is wrong"),
+        ("kernels", {"plugin": "rope"}, "attention, or the KV cache that it read, is wrong"),
+    ],
+)
+def test_a_wrong_value_fails_a_speed_stage_and_leaves_no_figure(bundle, only, fault, symptom):
+    plugin = {"plugin": cuda_harness.planted(fault["plugin"])} if "plugin" in fault else {}
+    verdicts, output = check(bundle, "--only", only, **fault | plugin)
+    assert verdicts == {only: "FAILED"} and symptom in output, output
+    assert (bundle.parent / "figures.md").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("fault", "patience", "verdict", "symptom"),
+    [
+        ("none", 1, "passed", "sums and draws are right"),
+        ("refusal", 1, "SKIPPED", "NCCL refused two ranks"),
+        ("crash", 1, "FAILED", "signal 6"),
+        ("stall", 0.03, "FAILED", "it ran out of time"),
+        ("error", 1, "FAILED", "remote process exited"),
+    ],
+)
+def test_only_a_refusal_skips_nccl_on_one_gpu(bundle, fault, patience, verdict, symptom):
+    verdicts, output = check(bundle, "--only", "NCCL", "--patience", patience, nccl_fault=fault)
+    assert verdicts == {"NCCL": verdict} and symptom in output, output
 
 
 def test_the_benchmark_of_embeddings_runs(bundle):
@@ -65,6 +110,15 @@ def test_the_benchmark_of_embeddings_runs(bundle):
 def test_the_benchmark_of_adapters_runs(bundle):
     verdicts, output = check(bundle, "--only", "adapters")
     assert verdicts == {"adapters": "passed"} and "with 4 adapters" in output, output
+
+
+def test_the_most_telling_stages_come_first(bundle):
+    verdicts, _ = check(bundle, "--seconds", 0)
+    assert list(verdicts)[:3] == [
+        "conformance on the GPU",
+        "the start-up check, by doctor",
+        "a tiny model, -tp 1",
+    ]
 
 
 def test_stages_that_do_not_fit_the_time_are_left_for_a_later_run(bundle):

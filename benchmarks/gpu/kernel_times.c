@@ -1,67 +1,21 @@
 /* Times each operation of the CUDA back end on Llama-3.1-8B's shapes in bfloat16, against the copy bandwidth
  * and the matrix rate that it first measures on the same GPU. Inputs are random, and repeats rotate over
  * several layers so that they do not run from L2. Launches are eager, so a few microseconds is their cost.
+ * A figure is printed, as a row of a Markdown table, only once its results have been checked.
  *
  *     gpu_kernels [--tiny]      --tiny only shows that the program runs
- *     gpu_kernels --count       prints how many GPUs are usable */
+ *     gpu_kernels --count       prints how many GPUs are usable, and the name of the first */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "benchmarks/gpu/kernel_bench.h"
 #include "common/clock.h"
 #include "common/memory.h"
 #include "kernels/cuda/load.h"
 
-enum {
-    LAYERS = 8,
-    RANDOM_VALUES = 1 << 20,
-};
-
-enum matrix {
-    QKV,
-    OUTPUT,
-    GATE_UP,
-    DOWN,
-    HEAD,
-    SQUARE,
-    MATRIX_COUNT
-};
-
-struct sizes {
-    int32_t hidden, mlp, vocabulary, queries, kv, head, rows, slots, context, layers, repeats;
-};
-
 static const struct sizes llama = {4096, 14336, 128256, 32, 8, 128, 8192, 256, 4096, LAYERS, 32};
 static const struct sizes tiny = {64, 128, 256, 2, 1, 64, 32, 16, 32, 1, 1};
-
-struct bench {
-    struct sizes size;
-    struct backend *backend;
-    struct weight_shape shapes[MATRIX_COUNT];
-    struct weight *weights[MATRIX_COUNT][LAYERS];
-    struct kv_pool *pool;
-    void *in, *out;
-    float *partial, *residual, *logits, *rotations;
-    float *random;
-    double bandwidth, rate; /* the ceilings */
-};
-
-/* `runs` sequences, each with `rows` new tokens that end at `context`. */
-struct trial {
-    struct bench *bench;
-    void (*operation)(const struct trial *trial, const struct batch *batch, int32_t layer);
-    int32_t runs, rows, context;
-    enum matrix matrix;
-    struct sampling sampling;
-};
-
-static void require(bool condition, const char *what)
-{
-    if (condition)
-        return;
-    fprintf(stderr, "gpu_kernels: %s\n", what);
-    _Exit(EXIT_FAILURE);
-}
 
 static void linear(const struct trial *trial, const struct batch *batch, int32_t layer)
 {
@@ -72,8 +26,7 @@ static void linear(const struct trial *trial, const struct batch *batch, int32_t
         backend->ops->gated_linear(backend, batch->row_count, bench->in, weight, bench->out);
     else
         backend->ops->linear(backend, batch->row_count, bench->in, weight, bench->out,
-                             trial->matrix == QKV || trial->matrix == SQUARE ? DTYPE_BFLOAT16
-                                                                             : DTYPE_FLOAT32);
+                             product_dtype(trial->matrix));
 }
 
 static void normalize(const struct trial *trial, const struct batch *batch, int32_t layer)
@@ -124,6 +77,19 @@ static void warm_up(void *context, const struct batch *batch)
     }
 }
 
+/* What RoPE has stored is checked by the attention that reads it. */
+static void check_values(const struct trial *trial, const struct batch *batch, const struct sample *samples)
+{
+    if (trial->operation == linear)
+        values_check_product(trial, batch);
+    else if (trial->operation == normalize)
+        values_check_norm(trial, batch);
+    else if (trial->operation == attend)
+        values_check_attention(trial, batch);
+    else if (trial->operation == sample)
+        values_check_draws(trial, batch, samples);
+}
+
 /* Seconds for one operation: the best of three steps, after one that loads the kernels. */
 static double run_trial(struct trial trial, int32_t first_page)
 {
@@ -159,6 +125,7 @@ static double run_trial(struct trial trial, int32_t first_page)
         require(backend->ops->collect(backend, true, samples, &error) == STEP_DONE, error.message);
         best = step == 0 ? best : fmin(best, clock_seconds() - started);
     }
+    check_values(&trial, &batch, samples);
     free(positions), free(kv_rows), free(pages), free(runs), free(draws), free(samples);
     return best / trial.bench->size.repeats;
 }
@@ -167,8 +134,8 @@ static double run_trial(struct trial trial, int32_t first_page)
 static void report(const char *name, struct trial trial, double bytes, double operations)
 {
     double seconds = run_trial(trial, 0);
-    printf("%-18s %5d %5d %7d %10.1f %8.0f %5.0f%% %8.1f %5.0f%%\n", name, trial.runs, trial.rows,
-           trial.context, seconds * 1e6, bytes / seconds * 1e-9,
+    printf("| %-17s | %4d | %4d | %4d | %8.1f | %5.0f | %3.0f%% | %5.1f | %3.0f%% |\n", name, trial.runs,
+           trial.rows, trial.context, seconds * 1e6, bytes / seconds * 1e-9,
            100 * bytes / seconds / trial.bench->bandwidth, operations / seconds * 1e-12,
            100 * operations / seconds / trial.bench->rate);
 }
@@ -308,7 +275,7 @@ static void report_all(const struct cuda_plugin *plugin, struct sizes size)
 {
     struct bench bench = {.size = size};
     struct collectives alone = collectives_alone();
-    struct backend_options options = {
+    bench.options = (struct backend_options){
         .collectives = &alone,
         .checkpoint_dtype = DTYPE_BFLOAT16,
         .enforce_eager = true,
@@ -322,23 +289,26 @@ static void report_all(const struct cuda_plugin *plugin, struct sizes size)
         .heads = {{0, size.queries}, {0, size.kv}, size.queries / size.kv, size.head},
         .vocabulary = &(struct range){0, size.vocabulary}};
     struct error error;
-    bench.backend = plugin->create(&options, &error);
+    bench.backend = plugin->create(&bench.options, &error);
     require(bench.backend, error.message);
     allocate(&bench);
     require(bench.backend->ops->prepare(bench.backend, warm_up, &bench, &error), error.message);
     fill_pool(&bench);
+    values_start(&bench);
 
     bench.bandwidth =
         plugin->copy_bandwidth(bench.backend, bench.out, bench.in, (size_t)2 * size.rows * size.mlp);
     bench.rate = 2 * pow(size.rows, 3) /
                  run_trial((struct trial){&bench, linear, 1, size.rows, size.rows, .matrix = SQUARE}, 0);
-    printf("%s: a copy moves %.0f GB/s, and a square product runs at %.0f TFLOP/s\n",
-           bench.backend->description, bench.bandwidth * 1e-9, bench.rate * 1e-12);
-    printf("%-18s %5s %5s %7s %10s %15s %15s\n", "", "runs", "rows", "context", "us", "GB/s", "TFLOP/s");
+    printf("A copy moves %.0f GB/s, and a square product runs at %.0f TFLOP/s.\n\n", bench.bandwidth * 1e-9,
+           bench.rate * 1e-12);
+    puts("| Kernel | Runs | Rows | Context | Microseconds | GB/s | Of a copy | TFLOP/s | Of that product |\n"
+         "|---|--:|--:|--:|--:|--:|--:|--:|--:|");
     report_linears(&bench);
-    report_attention(&bench);
     report_the_rest(&bench);
+    report_attention(&bench);
     bench.backend->ops->destroy(bench.backend);
+    bench.reference->ops->destroy(bench.reference);
     free(bench.random);
 }
 
@@ -349,10 +319,10 @@ int main(int count, char **arguments)
     require(!option || only_count || strcmp(option, "--tiny") == 0, "the options are --tiny and --count");
     struct error error;
     const struct cuda_plugin *plugin = cuda_plugin_load(&error);
-    int32_t gpus = plugin ? plugin->count(&error) : 0;
-    require(gpus > 0, error.message);
+    struct cuda_devices gpus;
+    require(plugin && (only_count ? plugin->probe(&gpus, &error) : plugin->count(&error) > 0), error.message);
     if (only_count)
-        printf("%d\n", gpus);
+        printf("%d x %s\n", gpus.count, gpus.names[0]);
     else
         report_all(plugin, option ? tiny : llama);
     return EXIT_SUCCESS;
