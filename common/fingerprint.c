@@ -7,6 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 #include "common/activity.h"
 #include "common/hash.h"
@@ -25,9 +28,7 @@ static void make_word_factors(void)
         word_factors[i] = (uint32_t)random_at(0, i) | 1;
 }
 
-/* The compiler turns this into vector code. */
-static inline __attribute__((always_inline)) uint64_t sum_words(const uint8_t *bytes, const uint32_t *factors,
-                                                                size_t count)
+static uint64_t sum_words(const uint8_t *bytes, const uint32_t *factors, size_t count)
 {
     uint64_t sum = 0;
     for (size_t i = 0; i < count; i++) {
@@ -42,7 +43,24 @@ static inline __attribute__((always_inline)) uint64_t sum_words(const uint8_t *b
 __attribute__((target("avx2"))) static uint64_t sum_words_avx2(const uint8_t *bytes, const uint32_t *factors,
                                                                size_t count)
 {
-    return sum_words(bytes, factors, count);
+    enum {
+        VECTOR_WORDS = 8
+    };
+    /* The multiplication takes the low half of each 64-bit lane, which is every second word. */
+    __m256i even = _mm256_setzero_si256();
+    __m256i odd = even;
+    size_t done = 0;
+    for (; done + VECTOR_WORDS <= count; done += VECTOR_WORDS) {
+        __m256i words = _mm256_loadu_si256((const __m256i_u *)(bytes + done * WORD_BYTES));
+        __m256i by = _mm256_loadu_si256((const __m256i_u *)(factors + done));
+        even = _mm256_add_epi64(even, _mm256_mul_epu32(words, by));
+        odd =
+            _mm256_add_epi64(odd, _mm256_mul_epu32(_mm256_srli_epi64(words, 32), _mm256_srli_epi64(by, 32)));
+    }
+    uint64_t lanes[4];
+    _mm256_storeu_si256((__m256i_u *)lanes, _mm256_add_epi64(even, odd));
+    return lanes[0] + lanes[1] + lanes[2] + lanes[3] +
+           sum_words(bytes + done * WORD_BYTES, factors + done, count - done);
 }
 #endif
 
@@ -123,6 +141,7 @@ bool fingerprint_contents(const struct checkpoint *checkpoint, uint64_t *fingerp
             size_t length = MIN(bytes - done, READ_BYTES);
             ok = safetensors_read_bytes(checkpoint, tensor, done, length, buffer, error);
             *fingerprint += fingerprint_block(key, (struct byte_block){buffer, 0, {0, 1}, done, length});
+            activity_note();
         }
     }
     free(buffer);
@@ -150,6 +169,16 @@ uint64_t fingerprint_samples(const struct checkpoint *checkpoint)
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         hash = sample_tensor(hash, checkpoint, &checkpoint->tensors.items[i]);
         activity_note();
+    }
+    return hash;
+}
+
+uint64_t fingerprint_files(const struct checkpoint *checkpoint)
+{
+    uint64_t hash = 0;
+    for (size_t i = 0; i < checkpoint->files.count; i++) {
+        const struct stat *file = &checkpoint->files.items[i].opened;
+        hash = random_at(random_at(hash, file->st_dev), file->st_ino);
     }
     return hash;
 }

@@ -26,3 +26,6 @@ bool fingerprint_contents(const struct checkpoint *checkpoint, uint64_t *fingerp
 /* Hashes each tensor's name and shape, and its first, middle and last bytes. It takes no time, and tells a
  * fine-tune from its base, but it misses a change to a few rows. */
 uint64_t fingerprint_samples(const struct checkpoint *checkpoint);
+
+/* Equal for two checkpoints on one host that have the very same files open. */
+uint64_t fingerprint_files(const struct checkpoint *checkpoint);

@@ -31,7 +31,8 @@ struct startup {
     bool leads_host; /* it is the job's first shard there */
     char *folder;
     struct checkpoint *checkpoint;
-    uint64_t samples_hash;
+    uint64_t checkpoint_hash; /* of samples, or of all the contents */
+    uint64_t files_hash;      /* says which files on this host are open */
     enum dtype checkpoint_dtype;
     struct error *error;
 };
@@ -48,7 +49,8 @@ static int32_t context_wanted(const struct link_setup *setup)
 
 /* What a shard tells all the others. */
 struct verdict {
-    uint64_t samples_hash;
+    uint64_t checkpoint_hash;
+    uint64_t files_hash;
     char host[LINK_HOST_BYTES];
     struct error error;
     bool ok;
@@ -57,7 +59,8 @@ struct verdict {
 /* One for each shard; the caller frees them. */
 static struct verdict *gather_verdicts(const struct startup *startup, bool ok)
 {
-    struct verdict mine = {.samples_hash = startup->samples_hash, .ok = ok};
+    struct verdict mine = {
+        .checkpoint_hash = startup->checkpoint_hash, .files_hash = startup->files_hash, .ok = ok};
     if (!ok)
         mine.error = *startup->error;
     memcpy(mine.host, startup->host, sizeof mine.host);
@@ -95,18 +98,6 @@ static bool download_once_per_host(struct startup *startup)
     return !startup->leads_host || find_files(startup);
 }
 
-static bool check_tensors(struct startup *startup)
-{
-    const struct model_config *config = &startup->started->model.config;
-    if (!load_check(startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
-        return false;
-    /* No narrower type holds a dequantized weight exactly, nor a Dense module, which is saved apart. */
-    if (startup->setup->options.dtype == DTYPE_FLOAT32 &&
-        (config->task.dense_count > 0 || load_widens_any(startup->checkpoint, config)))
-        startup->checkpoint_dtype = DTYPE_FLOAT32;
-    return true;
-}
-
 static bool open_checkpoint(struct startup *startup)
 {
     const struct model_config *config = &startup->setup->model;
@@ -124,19 +115,33 @@ static bool open_checkpoint(struct startup *startup)
                     startup->folder);
     if (!checkpoint_open(startup->checkpoint, startup->folder, startup->error))
         return false;
-    startup->samples_hash = fingerprint_samples(startup->checkpoint);
-    return quantized_tensors_join(startup->checkpoint, &config->quantization, startup->error) &&
-           check_tensors(startup);
+    startup->checkpoint_hash = fingerprint_samples(startup->checkpoint);
+    startup->files_hash = fingerprint_files(startup->checkpoint);
+    return true;
 }
 
-/* Shards of one group load different slices, so only samples can show early that they have different files.
- */
+/* Shards of one group load different slices, so what they load cannot show that their files differ elsewhere.
+ * Across hosts only samples are compared, since more would have every host read the whole model. Shards of
+ * one host usually open the very same files; where they have not, all of the contents are compared. */
+static bool hash_copies(struct startup *startup)
+{
+    struct verdict *all = gather_verdicts(startup, true);
+    bool has_copies = false;
+    for (int32_t rank = 1; rank < startup->job->count; rank++)
+        for (int32_t other = 0; other < rank; other++)
+            has_copies |=
+                all[rank].files_hash != all[other].files_hash && strcmp(all[rank].host, all[other].host) == 0;
+    free(all);
+    return !has_copies ||
+           fingerprint_contents(startup->checkpoint, &startup->checkpoint_hash, startup->error);
+}
+
 static bool compare_checkpoints(struct startup *startup)
 {
     struct verdict *all = gather_verdicts(startup, true);
     bool ok = true;
     for (int32_t rank = 1; ok && rank < startup->job->count; rank++)
-        ok = all[rank].samples_hash == all[0].samples_hash ||
+        ok = all[rank].checkpoint_hash == all[0].checkpoint_hash ||
              FAIL(startup->error,
                   "shard %d on %s has another checkpoint than shard 0 on %s; give all the same files", rank,
                   all[rank].host, all[0].host);
@@ -144,14 +149,36 @@ static bool compare_checkpoints(struct startup *startup)
     return ok;
 }
 
-static bool settle_tensors(struct startup *startup)
+static bool check_tensors(struct startup *startup)
+{
+    const struct model_config *config = &startup->started->model.config;
+    if (!load_check(startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
+        return false;
+    /* No narrower type holds a dequantized weight exactly, nor a Dense module, which is saved apart. */
+    if (startup->setup->options.dtype == DTYPE_FLOAT32 &&
+        (config->task.dense_count > 0 || load_widens_any(startup->checkpoint, config)))
+        startup->checkpoint_dtype = DTYPE_FLOAT32;
+    return true;
+}
+
+static bool check_checkpoint(struct startup *startup)
+{
+    if (is_dummy(startup))
+        return true;
+    bool ok =
+        quantized_tensors_join(startup->checkpoint, &startup->setup->model.quantization, startup->error) &&
+        check_tensors(startup);
+    if (ok && startup->job->rank == 0)
+        spare_tensors_report(startup->checkpoint);
+    return ok;
+}
+
+static bool untie_other_head(struct startup *startup)
 {
     struct collectives *job = startup->job;
     struct model_config *config = &startup->started->model.config;
     if (is_dummy(startup))
         return true;
-    if (job->rank == 0)
-        spare_tensors_report(startup->checkpoint);
     bool differs;
     bool ok = tied_head_compare(startup->checkpoint, config, (struct range){job->rank, job->count}, &differs,
                                 startup->error);
@@ -436,8 +463,10 @@ static const struct {
     {meet, "waiting for the other shards"},
     {download_once_per_host, "fetching the model"},
     {open_checkpoint, "opening the checkpoint"},
+    {hash_copies, "hashing its copy of the checkpoint"},
     {compare_checkpoints, "comparing checkpoints"},
-    {settle_tensors, "comparing the tied head"},
+    {check_checkpoint, "checking the checkpoint"},
+    {untie_other_head, "comparing the tied head"},
     {open_device, "opening its device"},
     {reserve_memory, "reserving memory"},
     {read_head, "reading its head"},

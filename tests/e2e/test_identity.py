@@ -135,9 +135,9 @@ def test_a_group_with_one_other_bit_does_not_join(tiny_model, tmp_path):
                 assert ready_replicas(server) == 1
                 return group.refusal()
 
-        flip_bit(other / "model.safetensors", "model.layers.0.self_attn.k_proj.weight")
+        flip_bit(other / "model.safetensors", EMBEDDING)
         assert "another checkpoint" in refusal(server.group(2, model=other))
-        # The bit is in the second KV head, which both shards of this group hold.
+        # The second shard of this group has the other file, though the bit is not in its slice.
         one_shard = [
             *mpirun(1),
             TRIREME,
@@ -149,7 +149,7 @@ def test_a_group_with_one_other_bit_does_not_join(tiny_model, tmp_path):
             "-np",
             "1",
         ]
-        assert "shard 1 has another checkpoint" in refusal(server.group(0, model=other, launcher=one_shard))
+        assert re.search("shard 1 .* another checkpoint", refusal(server.group(0, other, launcher=one_shard)))
         server.stop()
         assert first.wait() == 0
 

@@ -44,13 +44,15 @@ static void wait_for_company(void)
 
 ssize_t pread(int file, void *out, size_t bytes, off_t offset)
 {
-    if (reads_matrix(file, bytes, offset)) {
-        if (getenv("SHIM_WRITES"))
-            futimens(file, NULL);
-        else
-            wait_for_company();
-    }
-    return syscall(SYS_pread64, file, out, bytes, offset);
+    const char *act = reads_matrix(file, bytes, offset) ? getenv("SHIM_ACT") : "";
+    if (strcmp(act, "wait") == 0)
+        wait_for_company();
+    if (strcmp(act, "write") == 0)
+        futimens(file, NULL);
+    ssize_t count = syscall(SYS_pread64, file, out, bytes, offset);
+    if (strcmp(act, "damage") == 0 && strcmp(getenv("OMPI_COMM_WORLD_RANK"), "1") == 0)
+        *(char *)out ^= 1;
+    return count;
 }
 
 ssize_t pread64(int file, void *out, size_t bytes, off_t offset) __attribute__((alias("pread")));
@@ -67,7 +69,9 @@ def preload(tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "answers"), [("grouped", "grouped"), ("gptq", "quantized-gptq")])
 def test_several_tensors_are_read_at_once(preload, tmp_path, name, answers):
-    with Server(write_base(tmp_path, name), *FLOAT32, *SMALL, "-tp", 1, env=preload) as server:
+    with Server(
+        write_base(tmp_path, name), *FLOAT32, *SMALL, "-tp", 1, env=preload | {"SHIM_ACT": "wait"}
+    ) as server:
         assert "shim: two reads were in flight" in server.log
         golden.assert_matches_in_float32(server, answers, longest_prompt=17)
 
@@ -76,5 +80,12 @@ def test_a_file_that_is_written_while_it_loads_stops_the_start(preload, tmp_path
     weights = write_base(tmp_path, "grouped") / "model.safetensors"
     os.utime(weights, (0, 0))
     assert f"{weights} changed while it was being loaded" in refusal(
-        tmp_path, env=preload | {"SHIM_WRITES": 1}
+        tmp_path, env=preload | {"SHIM_ACT": "write"}
     )
+
+
+@pytest.mark.parametrize(("layout", "named"), [("-tp", "shard 1 has"), ("-pp", "the last stage has")])
+def test_shards_that_read_the_same_weights_differently_stop_the_start(preload, tiny_model, layout, named):
+    """Two shards share a KV head, and two stages the tied embedding. Their files may be on different hosts."""
+    message = refusal(tiny_model(), layout, 2, env=preload | {"SHIM_ACT": "damage"})
+    assert f"{named} another checkpoint" in message

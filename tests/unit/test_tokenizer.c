@@ -161,10 +161,12 @@ UNIT_TEST(the_end_token_comes_from_either_file)
         int32_t token;
     } cases[] = {
         {NULL, NULL, -1},
-        {"{'eos_token': '<end>'}", "{'eos_token': 'b'}", END_TOKEN},
+        /* As in transformers, the map wins only over a config of the old kind. */
+        {"{'eos_token': 'b'}", "{'eos_token': '<end>'}", END_TOKEN},
+        {"{'eos_token': '<end>', 'added_tokens_decoder': {}}", "{'eos_token': 'b'}", END_TOKEN},
         {"{'eos_token': {'content': 'ab'}, 'model_max_length': 1000000000000000019884624838656}", NULL, 2},
         {"{'eos_token': null}", "{'eos_token': {'content': '<end>'}}", END_TOKEN},
-        {"{'eos_token': 'absent'}", NULL, -1},
+        {"{'eos_token': 'new'}", NULL, THINK_TOKEN + 1},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct error error;
