@@ -8,6 +8,8 @@
 
 /* A reply with more tokens and numbers than this is written on a worker, so that streams keep moving. */
 #define LONG_REPLY_ENTRIES 2048
+/* So is that of a call that was foreseen to hold more than this: its choices may each repeat a long prompt. */
+#define LONG_REPLY_BYTES (256 * KIB)
 
 struct call {
     struct api *api;
@@ -113,7 +115,7 @@ static void reply(struct call *call)
         entries += task->pooled_values + task->completion_tokens * (task->request.logprobs + 2) +
                    task->prompt_tokens * task->request.choices * (task->request.prompt_logprobs + 1);
     }
-    call->with_worker = entries > LONG_REPLY_ENTRIES;
+    call->with_worker = entries > LONG_REPLY_ENTRIES || call->foreseen_bytes > LONG_REPLY_BYTES;
     if (call->with_worker) {
         http_on_no_memory(call->exchange, NULL, NULL);
         workers_submit(call->api->workers, write_reply, send_reply, call);
