@@ -32,14 +32,14 @@ struct sequence {
     void *owner;
     const int32_t *prompt; /* several sequences may point to one */
     int32_t prompt_length;
+    int32_t max_length;     /* of prompt and output together; above the prompt's length */
     ARRAY(int32_t) output;  /* the scheduler appends each sampled token */
     struct span_list spans; /* within the prompt */
-    int32_t max_length;     /* of prompt and output together; above the prompt's length */
     struct sampling sampling;
     const struct token_bias *biases; /* by ascending id */
     int32_t bias_count;
-    struct sequence_masks masks;
     enum steering steering;
+    struct sequence_masks masks;
     struct sample *prompt_samples; /* where the scheduler puts those of the prompt's tokens after the first */
     int32_t unscored;              /* how many of those are still to come */
     int32_t prompt_logprobs;
@@ -62,14 +62,14 @@ struct sequence {
     int32_t settled;      /* those of them that were before its last run */
     int32_t pending;      /* new tokens on their way back */
     int32_t scores_pending;
+    int32_t page_to_copy; /* NO_PAGE, or a page that it holds until its next run copies it over its last */
     const uint32_t *mask_sent;
     uint64_t plans_until; /* one past the number of the last plan with rows of it */
     ARRAY(int32_t) pages;
     int32_t pages_sent;
     int32_t pages_published;
-    uint64_t prefix;      /* the page pool's name for the published pages */
-    int32_t page_to_copy; /* NO_PAGE, or a page that it holds until its next run copies it over its last */
-    struct lane *lane;    /* while it waits; see waiting.h */
+    uint64_t prefix;   /* the page pool's name for the published pages */
+    struct lane *lane; /* while it waits; see waiting.h */
     TAILQ_ENTRY(sequence) queue;
 };
 
