@@ -54,6 +54,9 @@ add_test(NAME harness_rules COMMAND test_harness_rules)
 add_executable(check_exchange check_exchange.c)
 target_link_libraries(check_exchange PRIVATE trireme_cuda_load trireme_host)
 
+add_executable(check_geometries check_geometries.c)
+target_link_libraries(check_geometries PRIVATE trireme_cuda_load)
+
 # Sanitizers would add nothing to these two, so only the plain build has them.
 if(TRIREME_SANITIZE)
     return()
