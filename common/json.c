@@ -274,6 +274,7 @@ void json_set(cJSON *object, const char *key, cJSON *value)
         CHECK(cJSON_AddItemToObject(object, key, value));
         return;
     }
+    free(value->string); /* a copy of a member comes with its name */
     value->string = memory_duplicate_string(key);
     CHECK(cJSON_ReplaceItemViaPointer(object, old, value));
 }

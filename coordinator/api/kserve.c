@@ -180,7 +180,7 @@ static bool read_outputs(struct kserve_task *self, const cJSON *outputs, struct 
 static void default_max_tokens(struct request *request, int32_t count)
 {
     request->lowers_max_tokens = request->max_tokens == REQUEST_UNSET;
-    if (request->lowers_max_tokens)
+    if (request->lowers_max_tokens && request->model->generation->max_new_tokens == 0)
         request->max_tokens = count;
 }
 

@@ -35,6 +35,11 @@ bool model_choice_by_name(const struct served_model *model, const char *name, st
                           struct api_error *error)
 {
     const char *own = own_name(model, name);
+    if (!own && model_choice_is_reserved(model, name) && !adapter_registry_serves_base(model->adapters)) {
+        error->status = HTTP_NOTFOUND;
+        return FAIL(&error->error, "`%.200s` is not served, because its adapter `%s` has another vocabulary",
+                    name, model->names[0]);
+    }
     if (own ? !model->base_name : model_choice_is_reserved(model, name))
         return choose(choice, own ? own : model->base_name, NULL);
     struct adapter_failure failure = {.is_missing = true};

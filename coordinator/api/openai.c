@@ -284,14 +284,22 @@ static bool read_infer_request(struct task *task, const struct api_input *input,
             FAIL(error, "a list of requests cannot be streamed; set stream to false"));
 }
 
-#define OPENAI_DIALECT(reader, splitter, other)                  \
-    (&(const struct dialect){.size = sizeof(struct openai_task), \
-                             .read = (reader),                   \
-                             .write = openai_write,              \
-                             .write_event = openai_write_event,  \
-                             .release = openai_release,          \
-                             .split = (splitter),                \
-                             .pooled = (other),                  \
+/* A chat has them once, and a completion in each choice. */
+static bool lists_prompt_ids(const struct task *task)
+{
+    const struct openai_task *self = (const struct openai_task *)task;
+    return self->return_token_ids && (!self->chat || task->request.stream);
+}
+
+#define OPENAI_DIALECT(reader, splitter, other)                    \
+    (&(const struct dialect){.size = sizeof(struct openai_task),   \
+                             .read = (reader),                     \
+                             .write = openai_write,                \
+                             .write_event = openai_write_event,    \
+                             .release = openai_release,            \
+                             .split = (splitter),                  \
+                             .pooled = (other),                    \
+                             .lists_prompt_ids = lists_prompt_ids, \
                              .ends_with_done = true})
 
 const struct api_route openai_chat_route = {openai_write_error,

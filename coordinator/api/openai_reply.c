@@ -51,6 +51,7 @@ static void write_prompt_details(struct openai_task *self, const struct prompt *
     if (self->prompt_text.data) {
         buffer_append_string(out, ",\"prompt_text\":");
         json_write_bytes(out, self->prompt_text.data, self->prompt_text.length);
+        buffer_free(&self->prompt_text); /* only a stream's first chunk has it */
     }
     if (self->return_details && prompt->images.list.count > 0) {
         buffer_append_string(out, ",\"images_size\":");

@@ -43,7 +43,7 @@ static bool read_generate(struct task *task, const struct api_input *input, stru
         return false;
     if (!cJSON_IsString(prompt) || field_is_empty(prompt))
         return FAIL(error, "prompt must be a string that is not empty");
-    if (request->max_tokens == REQUEST_UNSET) {
+    if (request->max_tokens == REQUEST_UNSET && input->model->generation->max_new_tokens == 0) {
         request->max_tokens = DEFAULT_MAX_TOKENS;
         request->lowers_max_tokens = true;
     }

@@ -186,8 +186,12 @@ static void truncate_prompt(const struct request *request, struct prompt *prompt
 static int32_t token_limit(const struct request *request, size_t length)
 {
     int32_t room = context_of(request) - (int32_t)length;
-    return MIN(room, request->max_tokens == REQUEST_UNSET ? request->max_length - (int32_t)length
-                                                          : request->max_tokens);
+    if (request->max_tokens != REQUEST_UNSET)
+        return MIN(room, request->max_tokens);
+    int32_t usual = request->model->generation->max_new_tokens;
+    if (usual > 0 && request->max_length == INT32_MAX)
+        return MIN(room, MAX(usual, request->generation.min_tokens));
+    return MIN(room, request->max_length - (int32_t)length);
 }
 
 static bool check_length(const struct request *request, size_t length, struct error *error)
@@ -248,15 +252,15 @@ static bool complete_thinking(struct request *request, struct error *error)
                                 model->vocabulary_size, error);
 }
 
-/* Every choice repeats these, at no cost to the shards, so a small request could ask for much memory. */
+/* Every choice's reply repeats these, at no cost to the shards, so a small request could ask for a huge
+ * reply. */
 static bool check_repetition(const struct request *request, struct error *error)
 {
     size_t bytes = 0;
     for (size_t i = 0; i < request->prompts.count; i++) {
         const struct prompt *prompt = &request->prompts.items[i];
         bytes += prompt->text.length + prompt->history.length +
-                 prompt->tokens.count *
-                     (sizeof(int32_t) + (size_t)(request->prompt_logprobs + 1) * BYTES_PER_LOGPROB);
+                 prompt->tokens.count * (size_t)(request->prompt_logprobs + 1) * BYTES_PER_LOGPROB;
     }
     return bytes * (size_t)request->candidates <= MAX_REPEATED_BYTES ||
            FAIL(error,
