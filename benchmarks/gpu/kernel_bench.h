@@ -2,6 +2,9 @@
  */
 #pragma once
 
+#include <stdio.h>
+#include <stdlib.h>
+
 #include "kernels/ops.h"
 
 enum {
@@ -54,8 +57,14 @@ static inline enum dtype product_dtype(enum matrix matrix)
     return matrix == QKV || matrix == GATE_UP || matrix == SQUARE ? DTYPE_BFLOAT16 : DTYPE_FLOAT32;
 }
 
-/* Ends the program. */
-void require(bool condition, const char *what);
+static inline void require(bool condition, const char *what)
+{
+    if (condition)
+        return;
+    fflush(stdout);
+    fprintf(stderr, "gpu_kernels: %s\n", what);
+    _Exit(EXIT_FAILURE);
+}
 
 /* Call it once the GPU's pool is full. */
 void values_start(struct bench *bench);

@@ -16,15 +16,6 @@ enum {
 /* Of a value's size plus its row's root mean square: eight roundings to bfloat16. */
 static const double TOLERANCE = 0x1p-5;
 
-void require(bool condition, const char *what)
-{
-    if (condition)
-        return;
-    fflush(stdout);
-    fprintf(stderr, "gpu_kernels: %s\n", what);
-    _Exit(EXIT_FAILURE);
-}
-
 /* `count` rows from `first` on. The caller frees them. */
 static float *download_rows(const struct bench *bench, const void *device, enum dtype dtype, size_t width,
                             struct range rows)

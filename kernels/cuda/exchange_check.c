@@ -18,6 +18,7 @@ struct exchange_trial {
     size_t sizes[3]; /* of the sums: one row, a batch of decoding rows, and a prompt */
     uint32_t most_nanoseconds;
     uint32_t rounds_done;
+    cudaGraphExec_t graph; /* of `enqueue_sums`, while there is one */
 };
 
 static void write_terms(struct cuda_backend *cuda, struct terms_arguments terms, int32_t shard)
@@ -88,18 +89,20 @@ static void enqueue_gather_and_hand_over(struct cuda_backend *cuda, void *trial)
     enqueue_hand_over(cuda, trial);
 }
 
-/* Runs rounds of `graph`, or of `enqueue` if that is NULL, and returns how many values were wrong. */
+static void enqueue_graph(struct cuda_backend *cuda, void *trial)
+{
+    CUDA_TRY(cuda, cudaGraphLaunch(((struct exchange_trial *)trial)->graph, cuda->stream));
+}
+
+/* Returns how many values were wrong. */
 static uint64_t run_rounds(struct cuda_backend *cuda, struct exchange_trial *trial, int32_t rounds,
-                           cudaGraphExec_t graph, enqueue_function enqueue)
+                           enqueue_function enqueue)
 {
     uint64_t wrong = 0;
     for (int32_t round = 0; round < rounds; round++) {
         struct exchange_state state = {.round = trial->rounds_done++};
         cuda_upload(&cuda->base, trial->state, &state, sizeof state);
-        if (graph)
-            CUDA_TRY(cuda, cudaGraphLaunch(graph, cuda->stream));
-        else
-            enqueue(cuda, trial);
+        enqueue(cuda, trial);
         cuda_download(&cuda->base, &state, trial->state, sizeof state);
         wrong += state.wrong;
     }
@@ -132,13 +135,13 @@ static void blame(struct exchange_fault *fault, enum variant suspect, uint64_t w
 static void try_replays(struct cuda_backend *cuda, struct exchange_trial *trial, int32_t rounds,
                         struct exchange_fault *fault)
 {
-    cudaGraphExec_t graph = cuda_capture(cuda, enqueue_sums, trial, &fault->what);
-    fault->suspect = graph ? VARIANT_COUNT : VARIANT_GRAPHS;
+    trial->graph = cuda_capture(cuda, enqueue_sums, trial, &fault->what);
+    fault->suspect = trial->graph ? VARIANT_COUNT : VARIANT_GRAPHS;
     if (!is_found_anywhere(cuda, fault))
         blame(fault, cuda->has_window ? VARIANT_WINDOW_SUM : VARIANT_GRAPHS,
-              run_rounds(cuda, trial, rounds, graph, NULL), "all-reduces in a graph");
-    if (graph)
-        cudaGraphExecDestroy(graph);
+              run_rounds(cuda, trial, rounds, enqueue_graph), "all-reduces in a graph");
+    if (trial->graph)
+        cudaGraphExecDestroy(trial->graph);
 }
 
 /* Collective. */
@@ -157,8 +160,8 @@ static struct exchange_fault try_exchange(struct cuda_backend *cuda, int32_t rou
         trial.values = scratch.data;
         trial.state = (struct exchange_state *)(trial.values + ROUND_UP(largest, 8));
         blame(&fault, cuda->has_window ? VARIANT_WINDOW_SUM : VARIANT_NCCL,
-              run_rounds(cuda, &trial, rounds, NULL, enqueue_sums), "all-reduces");
-        blame(&fault, VARIANT_NCCL, run_rounds(cuda, &trial, rounds, NULL, enqueue_gather_and_hand_over),
+              run_rounds(cuda, &trial, rounds, enqueue_sums), "all-reduces");
+        blame(&fault, VARIANT_NCCL, run_rounds(cuda, &trial, rounds, enqueue_gather_and_hand_over),
               "all-gathers and sends");
     }
     if (!is_found_anywhere(cuda, &fault) && cuda_uses_graphs(cuda))
