@@ -107,13 +107,12 @@ static bool knows_developer(const struct chat_template *template)
            chat_template_mentions(template, "'developer'");
 }
 
-/* Text beside calls passes: where no rewrite can show it, the template takes it for the model's reasoning. */
 static bool check_losses(const struct fitting *fitting, struct error *error)
 {
     const struct message_loss *loss = fitting->probe->messages;
     for (const cJSON *message = json_get(fitting->chat->variables, "messages")->child; message;
          message = message->next, loss++)
-        if (losses_of_message(message, *loss, false) & ~LOSS_TEXT_BESIDE_CALLS)
+        if (losses_of_message(message, *loss, false))
             return FAIL(error,
                         "messages: this model's chat template would leave out %s message whose role is "
                         "'%.40s'; use another role, or start the server with another --chat-template",
@@ -147,6 +146,9 @@ bool chat_fit(struct chat *chat, bool needs_tools, struct chat_probe *probe, str
         {LOSS_CALLS, rewrite_calls_as_text},
         {LOSS_RESULT, rewrite_results_as_user},
         {LOSS_TEXT_BESIDE_CALLS, rewrite_text_before_calls},
+        /* A template that insists on turns cannot take that message, so the calls join the text. */
+        {LOSS_TEXT_BESIDE_CALLS, rewrite_calls_as_text},
+        {LOSS_RESULT, rewrite_results_as_user},
         {LOSS_TOOLS, rewrite_tools_as_text},
     };
     struct fitting fitting = {chat, probe, needs_tools, 0};

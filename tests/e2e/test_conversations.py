@@ -29,6 +29,13 @@ TEMPLATES = {
         "{% if loop.index0 >= offset and (m.role == 'user') != ((loop.index0 - offset) % 2 == 0) %}"
         "{{ raise_exception('roles must alternate') }}{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     ),
+    "calls or text, in turns": (
+        "{% for tool in tools or [] %}[offer]{{ tool.function.name }}{% endfor %}{% for m in messages %}"
+        "{% if not loop.first and m.role == loop.previtem.role == 'assistant' %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}"
+        "{% for call in m.tool_calls or [] %}[call]{{ call.function.name }}"
+        "{% else %}[{{ m.role }}]{{ m.content }}{% endfor %}{% endfor %}"
+    ),
     "two roles, in parts": (
         "{% for m in messages if m.role in ['user', 'assistant'] %}"
         "[{{ m.role }}]{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
