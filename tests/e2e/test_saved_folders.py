@@ -13,6 +13,7 @@ import golden
 import lora_models
 import quantized_models
 import saved_folders
+import tiny_models
 from saved_folders import MODELS, TEXTS, TOKENIZERS, add_tensors, edit_json, tiny
 from serving import ROOT, Command, Server, wait_until
 from test_lora import FLOAT32, SMALL, Adapted
@@ -163,14 +164,12 @@ def test_tokenizer_settings_that_cannot_be_honoured_are_refused(tmp_path, settin
     assert named in launch(saved_folders.tokenizer(settings)(tmp_path), []).stderr.decode()
 
 
-def test_a_model_with_vocab_json_and_merges_is_served(tmp_path):
-    tiny(tmp_path, "newer")
-    folder = TOKENIZERS["gpt2-files-for-llama"](tmp_path / "files")
-    (tmp_path / "tokenizer.json").unlink()
-    for file in "vocab.json", "merges.txt", "tokenizer_config.json":
-        shutil.copy(folder / file, tmp_path)
-    with Server(tmp_path, *SMALL) as server:
-        assert server.complete(TEXTS[1])[0]["prompt_token_ids"] == RECORDS["gpt2-files-for-llama"]["ids"][1]
+@pytest.mark.parametrize("name", ["described", "gpt2-files-for-llama"])
+def test_a_server_has_the_tokenizer_that_transformers_makes(tmp_path, name):
+    config = json.dumps(tiny_models.RECIPES["grouped"].config | {"vocab_size": 320})
+    (TOKENIZERS[name](tmp_path) / "config.json").write_text(config)
+    with Server(tmp_path, *SMALL, "--load-format", "dummy") as server:
+        assert [choice["prompt_token_ids"] for choice in server.complete(TEXTS)] == RECORDS[name]["ids"]
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,6 @@ def test_a_file_that_is_written_while_it_loads_stops_the_start(preload, tmp_path
 
 @pytest.mark.parametrize(("layout", "named"), [("-tp", "shard 1 has"), ("-pp", "the last stage has")])
 def test_shards_that_read_the_same_weights_differently_stop_the_start(preload, tiny_model, layout, named):
-    """Two shards share a KV head, and two stages the tied embedding. Their files may be on different hosts."""
+    """Two shards share a KV head, and two stages the tied embedding, even on different hosts."""
     message = refusal(tiny_model(), layout, 2, env=preload | {"SHIM_ACT": "damage"})
     assert f"{named} another checkpoint" in message
