@@ -5,12 +5,15 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/queue.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "common/error.h"
 #include "common/memory.h"
 
 #define KEPT_BYTES (512 * 1024)
+/* Where cores are short, the loop and the shards go first, since every stream waits for them. */
+#define NICER_BY 5
 
 struct job {
     void (*work)(void *context);
@@ -35,6 +38,8 @@ struct workers {
 static void *work_until_stopped(void *argument)
 {
     struct workers *workers = argument;
+    /* On Linux this is the calling thread's alone. If it fails, the worker only keeps its priority. */
+    setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + NICER_BY);
     pthread_mutex_lock(&workers->lock);
     while (!workers->stopping || !STAILQ_EMPTY(&workers->submitted)) {
         struct job *job = STAILQ_FIRST(&workers->submitted);

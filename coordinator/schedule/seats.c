@@ -5,8 +5,9 @@
 #include "coordinator/schedule/state.h"
 
 /* An admission sends the shards all of a sequence's tokens, even those that are cached. Past this many in one
- * plan, the rest wait for the next, so that many choices of a long prompt make no huge frame. */
-#define MOST_ADMITTED_TOKENS (1 << 20)
+ * plan, the rest wait for the next, so that many choices of a long prompt make no huge frame and no long
+ * pause. */
+#define MOST_ADMITTED_TOKENS (1 << 18)
 
 /* The last pages go first, so that the pool gives them away first. */
 static void keep_first_pages(struct scheduler *scheduler, struct sequence *sequence, size_t count)

@@ -398,7 +398,7 @@ UNIT_TEST(a_huge_prompt_and_its_choices_keep_steps_and_plans_small)
     for (size_t steps = 1; !sequences[CHOICES].was_admitted; steps++) {
         int32_t before = sequences[1].planned;
         const struct plan *plan = scheduler_plan(scheduler);
-        assert_in_range(plan->tokens.count, 0, 12 * LENGTH);
+        assert_in_range(plan->tokens.count, 0, 3 * LENGTH);
         assert_in_range(sequences[1].planned - before, 1, before < 60000 ? 511 : 64);
         scheduler_complete(scheduler, samples, ignore_token);
         assert_int_equal(sequences[0].output.count, steps);
