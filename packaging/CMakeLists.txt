@@ -20,7 +20,7 @@ if(NOT CMAKE_CROSSCOMPILING)
 endif()
 install(FILES completion.sh DESTINATION share/bash-completion/completions RENAME trireme)
 install(FILES trireme.service DESTINATION lib/systemd/system)
-install(FILES ../README.md DESTINATION share/doc/trireme)
+install(FILES ../README.md ../CHANGELOG.md DESTINATION share/doc/trireme)
 install(DIRECTORY ../docs DESTINATION share/doc/trireme)
 
 set(CPACK_GENERATOR DEB TXZ)
