@@ -33,7 +33,7 @@ static bool check_vocabulary(const struct checker *checker, enum module module)
     if (size != vocabulary)
         return FAIL(
             checker->error,
-            "tensor %s is for %" PRId64 " tokens and this server's model has %d; an adapter with a "
+            "tensor %s is for %" PRId64 " tokens and the base model has %d; an adapter with a "
             "changed vocabulary size must have saved its embedding and head, and be served as the model",
             tensor->name, size, vocabulary);
     int32_t stored = checker->files->base.config->stored_vocabulary_size;
@@ -84,7 +84,8 @@ static bool check_module(struct checker *checker, const struct adapter_target *t
             check_tensor(checker, found->magnitude, "lora_magnitude_vector", outputs, 0));
 }
 
-/* With a changed vocabulary, PEFT saves a module of modules_to_save under two more names, and loads neither. */
+/* With a changed vocabulary, PEFT saves a module of modules_to_save under two more names, and loads neither.
+ */
 static bool is_second_copy(const struct adapter_files *files, const char *name)
 {
     static const char *const suffixes[] = {".modules_to_save.weight", ".original_module.weight"};
