@@ -20,7 +20,7 @@ SIZE = 2**20
 
 def workloads() -> dict[str, str]:
     """The project's own prose and code, and letters with nothing to split them at."""
-    patterns = ["docs/*.md", "common/**/*.[ch]", "coordinator/**/*.[ch]"]
+    patterns = ["docs/*.md", "model/**/*.[ch]", "coordinator/**/*.[ch]"]
     sources = b"".join(path.read_bytes() for pattern in patterns for path in sorted(ROOT.glob(pattern)))
     return {
         "prose and code": (sources * (SIZE // len(sources) + 1))[:SIZE].decode(errors="ignore"),

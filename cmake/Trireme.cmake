@@ -34,9 +34,19 @@ if(TRIREME_SANITIZERS)
     add_link_options(${TRIREME_SANITIZERS})
 endif()
 
-# trireme_library(NAME SOURCES file... [LINKS library...]) declares trireme_NAME.
+# trireme_library(NAME [OPEN] SOURCES file... [LINKS library...]) declares trireme_NAME.
+#
+# In a program, a static library could call into any other. So a build with tests also links each library by itself,
+# with nothing but its LINKS, and a call that leaves them fails that link. OPEN skips this, for a library that leaves
+# symbols to whoever links it.
 function(trireme_library name)
-    cmake_parse_arguments(LIBRARY "" "" "SOURCES;LINKS" ${ARGN})
+    cmake_parse_arguments(LIBRARY "OPEN" "" "SOURCES;LINKS" ${ARGN})
     add_library(trireme_${name} STATIC ${LIBRARY_SOURCES})
     target_link_libraries(trireme_${name} PUBLIC ${LIBRARY_LINKS})
+    if(TRIREME_TESTS AND NOT TRIREME_SANITIZERS AND NOT LIBRARY_OPEN)
+        add_library(alone_${name} MODULE $<TARGET_OBJECTS:trireme_${name}>)
+        target_link_libraries(alone_${name} PRIVATE trireme_${name})
+        target_link_options(alone_${name} PRIVATE LINKER:--no-undefined,--strip-all)
+        set_target_properties(alone_${name} PROPERTIES LINKER_LANGUAGE C)
+    endif()
 endfunction()

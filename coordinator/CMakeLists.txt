@@ -1,6 +1,7 @@
 pkg_check_modules(LIBEVENT REQUIRED IMPORTED_TARGET libevent)
 
 add_subdirectory(api)
+add_subdirectory(cluster)
 add_subdirectory(engine)
 add_subdirectory(http)
 add_subdirectory(image)

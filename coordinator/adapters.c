@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/file.h"
-#include "common/log.h"
+#include "base/file.h"
+#include "base/log.h"
 
 /* Up to so many of the command line's adapters all stay resident. */
 #define MOST_AUTOMATIC_SLOTS 32

@@ -2,9 +2,9 @@
  */
 #pragma once
 
-#include "common/hub/base.h"
-#include "common/name_list.h"
+#include "base/name_list.h"
 #include "coordinator/engine/adapter_registry.h"
+#include "hub/base.h"
 
 /* What `auto` keeps room for where adapters may come later. */
 enum {

@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "common/kv_page.h"
-#include "common/log.h"
+#include "base/log.h"
+#include "base/types/kv_page.h"
 
 void announce_replica(const struct replica *replica, const struct model_config *model, bool by_number)
 {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "coordinator/api/ability.h"
-#include "coordinator/engine/replica.h"
+#include "coordinator/cluster/replica.h"
 
 void announce_replica(const struct replica *replica, const struct model_config *model, bool by_number);
 /* `requested` is --max-model-len, or 0. */

@@ -4,13 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/clock.h"
-#include "common/file.h"
-#include "common/hub/base.h"
-#include "common/log.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/log.h"
 #include "coordinator/announce.h"
 #include "coordinator/api/api.h"
 #include "coordinator/task_text.h"
+#include "hub/base.h"
 
 /* How long the last replies get to leave: one look after another, until all have left. */
 #define FAREWELL_MICROSECONDS 50000
@@ -57,7 +57,8 @@ static const char *other_tokenizer(const struct coordinator *coordinator)
 }
 
 /* transformers applies an adapter that lies beside a model's weights. That is wrong if they were merged, and
- * nothing in the folder says whether they were. With --lora-modules, the user has said how it is to be used. */
+ * nothing in the folder says whether they were. With --lora-modules, the user has said how it is to be used.
+ */
 static bool check_adapter_beside(const struct coordinator *coordinator, struct error *error)
 {
     const char *model = coordinator->options->model;
@@ -79,9 +80,10 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     /* The config comes first, so that an unsupported model is refused before its weights are downloaded. */
     char *folder = hub_resolve_base(options->model, options->revision, HUB_CONFIG, &coordinator->base, error);
     struct task_options task = options->task;
-    task.adapter = coordinator->base.adapter_folder;
-    bool ok = folder && check_adapter_beside(coordinator, error) && task_settings_load(&coordinator->task, folder, &task, &setup->model,
-                                           &coordinator->generation, error);
+    bool ok =
+        folder && check_adapter_beside(coordinator, error) &&
+        adapter_config_read_task(coordinator->base.adapter_folder, &task.adapter, error) &&
+        task_settings_load(&coordinator->task, folder, &task, &setup->model, &coordinator->generation, error);
     free(folder);
     if (!ok || !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization,
                                             options->engine.load_format == LOAD_DUMMY, error))

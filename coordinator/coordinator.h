@@ -4,14 +4,14 @@
 
 #include <stdbool.h>
 
+#include "base/name_list.h"
 #include "comm/link/link.h"
-#include "common/name_list.h"
-#include "common/tasks/settings.h"
 #include "coordinator/adapters.h"
 #include "coordinator/api/options.h"
-#include "coordinator/engine/cluster.h"
+#include "coordinator/cluster/cluster.h"
 #include "coordinator/http/options.h"
 #include "coordinator/telemetry/options.h"
+#include "model/tasks/settings.h"
 
 enum reasoning_parser {
     REASONING_PARSER_AUTO,

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "common/log.h"
+#include "base/log.h"
 
 /* Qwen's process reward models end each step with this. */
 #define STEP_MARK "<extra_0>"

@@ -1,9 +1,9 @@
 /* The part of a forward-only task's settings that needs the tokenizer and the chat template. */
 #pragma once
 
-#include "common/tasks/settings.h"
 #include "coordinator/text/jinja/chat_template.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
+#include "model/tasks/settings.h"
 
 /* Finds the tokens that the task names. `tokenizer` may be NULL. */
 bool task_text_use_tokenizer(struct task_settings *settings, struct model_config *model,

@@ -8,8 +8,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "common/dtype.h"
-#include "common/numbers.h"
+#include "base/numbers.h"
+#include "base/types/dtype.h"
 
 enum {
     LORA_MAX_PARTS = 3

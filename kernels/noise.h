@@ -8,7 +8,7 @@
 #include <math.h>
 #include <stdint.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 SHARED_INLINE uint64_t noise_stream(uint64_t key, int32_t position)
 {

@@ -13,17 +13,18 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "common/activation.h"
-#include "common/collectives.h"
-#include "common/dtype.h"
-#include "common/error.h"
-#include "common/kv_page.h"
-#include "common/numbers.h"
-#include "common/replacement.h"
-#include "common/sampling.h"
-#include "common/task_config.h"
+#include "base/error.h"
+#include "base/numbers.h"
+#include "base/types/activation.h"
+#include "base/types/collectives.h"
+#include "base/types/dtype.h"
+#include "base/types/heads.h"
+#include "base/types/kv_page.h"
+#include "base/types/pooling.h"
+#include "base/types/quantize.h"
+#include "base/types/replacement.h"
+#include "base/types/sampling.h"
 #include "kernels/lora.h"
-#include "kernels/quantize.h"
 
 /* A row's token is an id, or this: the token that the sequence in `slot` sampled last. */
 #define BATCH_LAST_SAMPLED(slot) (-1 - (slot))
@@ -96,21 +97,6 @@ struct batch {
     const struct batch_pool *pools; /* [pools] */
     const int32_t *token_types;     /* NULL, or [rows] */
 };
-
-/* A shard's share of the attention heads. Query head h of the model uses KV head h / group_size, so the first
- * and last groups of a shard may be short. A row of `qkv` holds its query heads, then its keys, then its
- * values. */
-struct head_layout {
-    struct range queries;
-    struct range kv;
-    int32_t group_size;
-    int32_t head_size; /* even */
-};
-
-static inline int32_t qkv_width(const struct head_layout *heads)
-{
-    return (heads->queries.count + 2 * heads->kv.count) * heads->head_size;
-}
 
 /* A row goes to the `per_token` experts with the largest logits, the lower number on a tie. Their shares are
  * the softmax of all the logits or, with `renormalize`, of theirs alone. */

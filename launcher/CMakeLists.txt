@@ -7,7 +7,7 @@ trireme_library(launcher
             bench.c bench_options.c config_file.c doctor.c doctor_checks.c doctor_report.c hostfile.c
             job_folders.c keys.c mpirun.c option_parser.c options.c own_server.c plan.c program.c serve.c
             vllm_flags.c
-    LINKS trireme_coordinator trireme_load trireme_loopback trireme_planner trireme_shard PkgConfig::YAML)
+    LINKS trireme_coordinator trireme_load trireme_loopback trireme_planner trireme_shard_serve PkgConfig::YAML)
 
 add_executable(trireme main.c)
 target_link_libraries(trireme PRIVATE trireme_launcher)

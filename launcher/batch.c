@@ -6,12 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/clock.h"
-#include "common/log.h"
-#include "common/machine.h"
-#include "common/memory.h"
-#include "common/numbers.h"
-#include "common/progress.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/progress.h"
 #include "launcher/batch_resume.h"
 #include "launcher/mpirun.h"
 #include "launcher/option_rows.h"

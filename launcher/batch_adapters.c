@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/file.h"
-#include "common/fingerprint.h"
-#include "common/hub/cache.h"
+#include "base/file.h"
+#include "checkpoint/fingerprint.h"
+#include "hub/cache.h"
 
 /* The path that one value of --lora-modules gives to `name`, or NULL. The caller frees it. */
 static char *path_in(const char *value, const char *name)

@@ -6,9 +6,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/file.h"
-#include "common/hub/base.h"
-#include "common/numbers.h"
+#include "base/file.h"
+#include "base/numbers.h"
+#include "hub/base.h"
 #include "launcher/batch_adapters.h"
 
 struct batch_identity {
@@ -194,12 +194,12 @@ static void hash_long_factors(struct batch_identity *identity, const char *folde
     if (!options->engine.max_context)
         return;
     struct task_options task = options->task;
-    task.adapter = adapter;
     struct task_settings settings = {0};
     struct model_config *model = memory_new(1, sizeof *model);
     struct generation_config generation;
     struct error ignored; /* the server has read the same */
-    if (task_settings_load(&settings, folder, &task, model, &generation, &ignored) &&
+    if (adapter_config_read_task(adapter, &task.adapter, &ignored) &&
+        task_settings_load(&settings, folder, &task, model, &generation, &ignored) &&
         model->rope.type == ROPE_LONG && options->engine.max_context > model->rope.original_context) {
         identity->flags[CHANGES_ALL_REPLIES] += hash_text(0, "long factors");
         buffer_append_string(&identity->given_flags, " --max-model-len");

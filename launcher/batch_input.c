@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 

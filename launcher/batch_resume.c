@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/file.h"
+#include "base/file.h"
 
 #define WAY_OUT "choose another --output-file, or start again with --overwrite"
 #define MAX_SPELLINGS 9

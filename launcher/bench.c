@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/log.h"
+#include "base/log.h"
 #include "launcher/own_server.h"
 
 /* `options` is a copy, which the benchmark and its server complete for each other. */

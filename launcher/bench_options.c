@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "launcher/bench.h"
 #include "launcher/option_rows.h"
 #include "launcher/own_server.h"

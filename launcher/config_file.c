@@ -5,10 +5,10 @@
 #include <string.h>
 #include <yaml.h>
 
-#include "common/file.h"
-#include "common/json.h"
-#include "common/memory.h"
-#include "common/numbers.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "base/memory.h"
+#include "base/numbers.h"
 
 /* Aliases let a small file spell a huge value. */
 #define MAX_JSON_BYTES (1 << 20)

@@ -6,16 +6,16 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/machine.h"
 #include "comm/host/group.h"
-#include "common/clock.h"
-#include "common/log.h"
-#include "common/machine.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda/load.h"
 #include "launcher/doctor_checks.h"
 #include "launcher/doctor_report.h"
 #include "launcher/mpirun.h"
-#include "shard/device.h"
+#include "shard/serve/device.h"
 
 /* The sums that are timed: one row of an 8B model, and a prompt's worth. */
 #define ROW_VALUES 4096

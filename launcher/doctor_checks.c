@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "common/clock.h"
-#include "shard/start.h"
+#include "base/clock.h"
+#include "shard/serve/start.h"
 
 /* Together they reach every type, head size and weight format that has a kernel of its own. */
 static const struct sample_model {

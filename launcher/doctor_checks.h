@@ -1,7 +1,7 @@
 /* The server's start-up check, without a model: `trireme doctor` starts small ones with random weights. */
 #pragma once
 
-#include "common/collectives.h"
+#include "base/types/collectives.h"
 #include "kernels/cuda/plugin.h"
 
 /* Rank 0 prints each part's verdict and time. Fails if a model does not start, or if a variant had to be

@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
-#include "common/error.h"
+#include "base/error.h"
 
 struct doctor_report {
     const char *path;

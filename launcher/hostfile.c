@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/file.h"
+#include "base/file.h"
 
 #define BLANKS " \t"
 #define MOST_SLOTS 4096

@@ -1,9 +1,9 @@
 /* Open MPI's hostfile: a host on each line, with `slots=N` for the shards that it may run. */
 #pragma once
 
-#include "common/buffer.h"
-#include "common/memory.h"
-#include "common/numbers.h"
+#include "base/buffer.h"
+#include "base/memory.h"
+#include "base/numbers.h"
 
 struct host {
     char name[256]; /* may start with USER@ */

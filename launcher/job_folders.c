@@ -11,9 +11,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/memory.h"
 #include "comm/host/job_files.h"
 #include "comm/link/greeting.h"
-#include "common/memory.h"
 
 #define LOOK_MILLISECONDS 10
 #define REMOVAL_ATTEMPTS 100

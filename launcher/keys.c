@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 
 /* The first that is not empty counts. */
 static const char *const variables[] = {"TRIREME_API_KEY", "VLLM_API_KEY"};

@@ -4,9 +4,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/hub/base.h"
-#include "common/log.h"
-#include "common/memory.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "hub/base.h"
 #include "launcher/batch.h"
 #include "launcher/bench.h"
 #include "launcher/config_file.h"

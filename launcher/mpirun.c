@@ -13,8 +13,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/log.h"
-#include "common/numbers.h"
+#include "base/log.h"
+#include "base/numbers.h"
 #include "kernels/cuda/load.h"
 #include "launcher/job_folders.h"
 #include "launcher/loopback/loopback.h"

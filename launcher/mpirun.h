@@ -1,7 +1,7 @@
 /* Open MPI's launcher: starting one, and being started by one. */
 #pragma once
 
-#include "coordinator/engine/job.h"
+#include "coordinator/cluster/job.h"
 #include "launcher/hostfile.h"
 
 /* Tells a supervised shard which replica it belongs to. */

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/json.h"
-#include "common/layout.h"
-#include "common/memory.h"
-#include "common/numbers.h"
+#include "base/json.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "model/layout.h"
 
 #define HELP_COLUMN 36
 

@@ -10,8 +10,8 @@
 #include <stdint.h>
 #include <stdio.h>
 
-#include "common/error.h"
-#include "common/name_list.h"
+#include "base/error.h"
+#include "base/name_list.h"
 
 enum option_type {
     OPTION_SWITCH,    /* bool */

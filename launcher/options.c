@@ -1,6 +1,6 @@
 #include "launcher/options.h"
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "launcher/option_rows.h"
 #include "launcher/vllm_flags.h"
 

@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "launcher/serve.h"
 
 static bool has_flag(const struct option *rows, size_t count, const char *name)

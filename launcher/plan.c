@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/hub/base.h"
-#include "common/log.h"
+#include "base/log.h"
+#include "hub/base.h"
 #include "launcher/option_rows.h"
 
 #define DEFAULT_SEQUENCE_LENGTH 2048

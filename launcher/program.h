@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <stdbool.h>
 
-#include "common/error.h"
+#include "base/error.h"
 
 struct program {
     char path[PATH_MAX];

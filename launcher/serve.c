@@ -9,12 +9,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/log.h"
-#include "common/log_queue.h"
+#include "base/log.h"
+#include "base/log_queue.h"
 #include "launcher/mpirun.h"
 #include "launcher/vllm_flags.h"
-#include "shard/gpu_fit.h"
-#include "shard/shard.h"
+#include "planner/gpu_fit.h"
+#include "shard/serve/shard.h"
 
 #define ANY_INTERFACE "0.0.0.0:0"
 

@@ -1,7 +1,7 @@
 #include "launcher/vllm_flags.h"
 
-#include "common/log.h"
-#include "common/memory.h"
+#include "base/log.h"
+#include "base/memory.h"
 #include "launcher/option_rows.h"
 
 #define REFUSED(flag, value, reason) IGNORED(flag, value, TEXT, reason, .harmless = "")

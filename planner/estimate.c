@@ -2,8 +2,9 @@
 
 #include <stdlib.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "planner/speed.h"
+#include "shard/serve/pool_size.h"
 
 /* What a shard on a host holds besides the model: the program, MPI, and its buffers for loading. */
 #define PROCESS_BYTES (36 * MIB)
@@ -20,8 +21,8 @@ static int64_t pages_of(const struct question *question, const struct shard_esti
     int32_t context = setup->options.max_context ? setup->options.max_context : setup->model.max_context;
     uint64_t page = shard->footprint.page_bytes;
     uint64_t bytes =
-        footprint_pool_bytes(&setup->options, room_for_kv(shard), DIVIDE_UP(context, KV_PAGE_TOKENS) * page,
-                             question->hardware.on_gpu ? 0 : question->hardware.per_host);
+        pool_size_bytes(&setup->options, room_for_kv(shard), DIVIDE_UP(context, KV_PAGE_TOKENS) * page,
+                        question->hardware.on_gpu ? 0 : question->hardware.per_host);
     return bytes > room_for_kv(shard) ? 0 : (int64_t)MIN(bytes / page, (uint64_t)INT32_MAX / KV_PAGE_TOKENS);
 }
 

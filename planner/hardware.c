@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/buffer.h"
+#include "base/machine.h"
+#include "base/memory.h"
 #include "comm/link/link.h"
-#include "common/buffer.h"
-#include "common/machine.h"
-#include "common/memory.h"
 #include "kernels/cuda/load.h"
 
 /* The makers' figures: dense 16-bit arithmetic, and links in one direction. Memory is what CUDA can address,

@@ -1,8 +1,8 @@
 /* `trireme plan`: estimates every layout of a model on some devices, and recommends one. */
 #pragma once
 
-#include "common/buffer.h"
-#include "common/memory.h"
+#include "base/buffer.h"
+#include "base/memory.h"
 #include "planner/estimate.h"
 
 /* The layouts to consider. A zero leaves that size open. */

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/log.h"
+#include "base/log.h"
 #include "planner/planner.h"
 
 static int32_t device_count(const struct estimate *estimate)

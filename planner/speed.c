@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "shard/device.h"
-#include "shard/load.h"
+#include "shard/load/load.h"
+#include "shard/serve/device.h"
 
 /* The shares of the makers' figures that good kernels reach, and the time between a layer's kernels. */
 #define MEMORY_SHARE 0.85

@@ -4,12 +4,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/log.h"
+#include "base/numbers.h"
+#include "base/types/kv_page.h"
 #include "comm/link/greeting.h"
 #include "comm/link/plan.h"
 #include "comm/link/socket.h"
-#include "common/kv_page.h"
-#include "common/log.h"
-#include "common/numbers.h"
 
 /* As on a GPU. */
 #define ROWS_PER_STEP 8192

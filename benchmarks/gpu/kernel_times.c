@@ -9,9 +9,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
+#include "base/memory.h"
 #include "benchmarks/gpu/kernel_bench.h"
-#include "common/clock.h"
-#include "common/memory.h"
 #include "kernels/cuda/load.h"
 
 static const struct sizes llama = {4096, 14336, 128256, 32, 8, 128, 8192, 256, 4096, LAYERS, 32};

@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/memory.h"
 #include "benchmarks/gpu/kernel_bench.h"
-#include "common/memory.h"
 #include "kernels/cpu/cpu.h"
 
 enum {

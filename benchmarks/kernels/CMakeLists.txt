@@ -1,5 +1,5 @@
 add_executable(kernel_bench kernel_bench.c limits.c)
-target_link_libraries(kernel_bench PRIVATE trireme_shard)
+target_link_libraries(kernel_bench PRIVATE trireme_shard_serve)
 
 add_executable(all_reduce_bench all_reduce_bench.c)
 target_link_libraries(all_reduce_bench PRIVATE trireme_host)

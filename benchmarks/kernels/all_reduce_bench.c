@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/numbers.h"
 #include "comm/host/group.h"
-#include "common/clock.h"
-#include "common/memory.h"
-#include "common/numbers.h"
 
 #define TRIES 5
 #define FLOATS_PER_TRY ((size_t)1 << 22)

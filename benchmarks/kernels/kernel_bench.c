@@ -6,11 +6,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
+#include "base/memory.h"
 #include "benchmarks/kernels/limits.h"
-#include "common/clock.h"
-#include "common/memory.h"
 #include "kernels/cpu/cpu.h"
-#include "shard/cores.h"
+#include "shard/serve/cores.h"
 
 enum {
     HIDDEN = 960,

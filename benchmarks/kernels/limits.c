@@ -4,8 +4,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "common/clock.h"
-#include "common/numbers.h"
+#include "base/clock.h"
+#include "base/numbers.h"
 #include "kernels/cpu/pool.h"
 
 #if defined(__x86_64__)

@@ -6,12 +6,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/file.h"
-#include "common/hub/hub.h"
-#include "common/log.h"
+#include "base/file.h"
+#include "base/log.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
+#include "hub/hub.h"
 #include "launcher/options.h"
-#include "shard/start.h"
+#include "shard/serve/start.h"
 
 enum {
     WINDOW = 512,

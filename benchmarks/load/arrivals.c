@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 struct source {
     uint64_t key;

@@ -8,14 +8,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/file.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/numbers.h"
 #include "benchmarks/load/arrivals.h"
 #include "benchmarks/load/driver.h"
 #include "benchmarks/load/report.h"
 #include "benchmarks/load/workload.h"
-#include "common/file.h"
-#include "common/log.h"
-#include "common/machine.h"
-#include "common/numbers.h"
 
 #define USUAL_PROMPTS 1000
 #define SWEEP_PROMPTS_PER_STREAM 4

@@ -4,8 +4,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "common/error.h"
-#include "common/name_list.h"
+#include "base/error.h"
+#include "base/name_list.h"
 
 enum bench_backend {
     BENCH_BACKEND_AUTO,

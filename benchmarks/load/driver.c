@@ -5,11 +5,11 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/numbers.h"
+#include "base/progress.h"
 #include "benchmarks/load/stream.h"
-#include "common/clock.h"
-#include "common/log.h"
-#include "common/numbers.h"
-#include "common/progress.h"
 
 #define EVENTS_AT_ONCE 256
 #define LONGEST_SLEEP 0.25

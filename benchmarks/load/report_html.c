@@ -2,8 +2,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/utf8.h"
 #include "benchmarks/load/report.h"
-#include "common/utf8.h"
 
 /* A plot's size, and the edges of its data area. */
 enum {

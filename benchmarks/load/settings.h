@@ -1,9 +1,9 @@
 /* The flags that hold lists or JSON, checked and parsed. */
 #pragma once
 
+#include "base/json.h"
+#include "base/memory.h"
 #include "benchmarks/load/bench.h"
-#include "common/json.h"
-#include "common/memory.h"
 
 enum metric {
     METRIC_TTFT,

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 static void count_failure(struct summary *summary, const char *reason)
 {

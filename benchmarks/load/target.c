@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/clock.h"
+#include "base/clock.h"
 
 #define USUAL_PORT 8000
 #define CONNECT_SECONDS 30L

@@ -1,6 +1,6 @@
 #include "benchmarks/load/words.h"
 
-#include "common/memory.h"
+#include "base/memory.h"
 
 const char *const words[] = {
     "the",    "of",        "and",       "to",      "in",        "is",      "that",     "for",      "it",

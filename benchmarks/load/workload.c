@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
+#include "base/numbers.h"
 #include "benchmarks/load/words.h"
-#include "common/log.h"
-#include "common/numbers.h"
 
 #define USUAL_OUTPUT_TOKENS 256
 #define BYTES_PER_TOKEN 4

@@ -5,13 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/activity.h"
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/memory.h"
 #include "comm/host/binding.h"
 #include "comm/host/job_files.h"
 #include "comm/host/transport.h"
-#include "common/activity.h"
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/memory.h"
 
 /* A stage that waits for its neighbour holds up the whole pipeline by its last nap. */
 #define STAGE_NAP_SECONDS 100e-6

@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "common/collectives.h"
+#include "base/types/collectives.h"
 
 /* Starts MPI; once per process. The collectives go over MPI, and a shard's seat counts only this job. */
 struct collectives *group_join(void);

@@ -4,9 +4,9 @@
 #include <string.h>
 #include <time.h>
 
+#include "base/clock.h"
+#include "base/memory.h"
 #include "comm/host/transport.h"
-#include "common/clock.h"
-#include "common/memory.h"
 
 /* Up to this many floats, one exchange of everything beats two exchanges of shares. */
 #define SMALL_SUM 2048

@@ -6,10 +6,10 @@
 #include <sys/random.h>
 #include <sys/shm.h>
 
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/wait.h"
 #include "comm/host/transport.h"
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/wait.h"
 
 /* With more ranks and more floats than these, each rank sums a share, and a second round passes the shares
  * on. */

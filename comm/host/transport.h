@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 #define PIECE_BYTES (128 * KIB)
 

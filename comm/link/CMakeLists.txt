@@ -2,7 +2,7 @@ pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 
 # What shards and the coordinator must have in common.
 set(patterns "")
-foreach(folder comm common coordinator kernels shard)
+foreach(folder base checkpoint comm coordinator hub kernels model shard)
     foreach(suffix c h cu cuh)
         list(APPEND patterns ${PROJECT_SOURCE_DIR}/${folder}/*.${suffix})
     endforeach()
@@ -17,4 +17,4 @@ add_custom_command(OUTPUT build_id.c
 
 trireme_library(link
     SOURCES greeting.c link.c plan.c socket.c ${CMAKE_CURRENT_BINARY_DIR}/build_id.c
-    LINKS trireme_common PkgConfig::CRYPTO)
+    LINKS trireme_base trireme_model PkgConfig::CRYPTO)

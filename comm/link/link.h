@@ -23,12 +23,12 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "common/buffer.h"
-#include "common/error.h"
-#include "common/layout.h"
-#include "common/numbers.h"
-#include "common/replacement.h"
-#include "common/sampling.h"
+#include "base/buffer.h"
+#include "base/error.h"
+#include "base/numbers.h"
+#include "base/types/replacement.h"
+#include "base/types/sampling.h"
+#include "model/layout.h"
 
 enum {
     LINK_VERSION = 2,
@@ -217,7 +217,7 @@ struct link_times {
 };
 
 struct link_status {
-    uint64_t activity; /* see common/activity.h */
+    uint64_t activity; /* see base/activity.h */
     struct link_times times;
     float share_done; /* of the phase */
     int32_t phase;    /* counts up while loading, so that the shard with the lowest is the late one */

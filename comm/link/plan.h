@@ -12,10 +12,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/memory.h"
+#include "base/types/kv_page.h"
+#include "base/types/sampling.h"
 #include "comm/link/link.h"
-#include "common/kv_page.h"
-#include "common/memory.h"
-#include "common/sampling.h"
 
 struct plan_admission {
     struct sampling sampling;

@@ -17,9 +17,9 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+#include "base/memory.h"
 #include "comm/link/greeting.h"
-#include "common/clock.h"
-#include "common/memory.h"
 
 #define BACKLOG 4096
 #define CONNECT_MILLISECONDS 5000

@@ -6,10 +6,10 @@
 #include <nccl.h>
 #include <stdlib.h>
 
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/numbers.h"
 #include "comm/nccl/watchdog.h"
-#include "common/log.h"
-#include "common/memory.h"
-#include "common/numbers.h"
 
 /* Before this version, the kernels that sum in a symmetric window are launched to overlap the kernel before
  * them and do not wait for it, so they can read terms that are not written yet. What counts is the library

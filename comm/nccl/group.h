@@ -4,9 +4,9 @@
 
 #include <cuda_runtime_api.h>
 
-#include "common/collectives.h"
-#include "common/dtype.h"
-#include "common/error.h"
+#include "base/error.h"
+#include "base/types/collectives.h"
+#include "base/types/dtype.h"
 
 struct nccl_group;
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/log.h"
+#include "base/log.h"
 
 #define TICK_SECONDS 0.25
 

@@ -9,4 +9,4 @@ trireme_library(api
         adapter_routes.c model_choice.c openpipe.c
         ability.c pooled/fields.c pooled/inputs.c pooled/outputs.c pooled/pipelines.c pooled/scores.c
         pooled/swift.c pooled/vectors.c
-    LINKS PkgConfig::CRYPTO trireme_common trireme_engine trireme_http trireme_image trireme_telemetry trireme_text)
+    LINKS PkgConfig::CRYPTO trireme_base trireme_engine trireme_http trireme_image trireme_telemetry trireme_text)

@@ -2,7 +2,7 @@
  * have run one token with it, so a broken one is refused here, and replaces nothing. */
 #include <stdlib.h>
 
-#include "common/log.h"
+#include "base/log.h"
 #include "coordinator/api/model_choice.h"
 #include "coordinator/api/routes.h"
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/api/model_choice.h"
 #include "coordinator/api/report.h"
 #include "coordinator/api/routes.h"

@@ -1,8 +1,7 @@
 /* What the handlers of all routes share. JSON ends in this folder. */
 #pragma once
 
-#include "common/json.h"
-#include "common/tasks/settings.h"
+#include "base/json.h"
 #include "coordinator/api/image_rules.h"
 #include "coordinator/engine/adapter_registry.h"
 #include "coordinator/engine/engine.h"
@@ -11,6 +10,7 @@
 #include "coordinator/telemetry/telemetry.h"
 #include "coordinator/text/grammar/grammar.h"
 #include "coordinator/text/jinja/chat_template.h"
+#include "model/tasks/settings.h"
 
 /* Never changes once the engine is ready, so workers read it freely. */
 struct served_model {

@@ -3,7 +3,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/api/chat_fit.h"
 #include "coordinator/api/fields.h"
 #include "coordinator/api/message_content.h"

@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/api/prompt.h"
 #include "coordinator/api/task.h"
 

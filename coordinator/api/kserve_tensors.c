@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "common/utf8.h"
+#include "base/utf8.h"
 
 #define MAX_TENSORS 64
 

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/file.h"
+#include "base/file.h"
 
 static const char *own_name(const struct served_model *model, const char *name)
 {

@@ -1,6 +1,6 @@
 #include "coordinator/api/openai.h"
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/fields.h"
 #include "coordinator/api/routes.h"

@@ -1,6 +1,6 @@
 #include "coordinator/api/openai_logprobs.h"
 
-#include "common/utf8.h"
+#include "base/utf8.h"
 
 /* A token, and the likeliest in its place. */
 struct entry {

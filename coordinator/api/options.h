@@ -1,7 +1,7 @@
 /* The flags that bound requests and shape replies. */
 #pragma once
 
-#include "common/json.h"
+#include "base/json.h"
 
 enum {
     API_HIGHEST_CHOICES = 1 << 16 /* that a flag can allow */

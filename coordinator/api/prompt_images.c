@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "common/base64.h"
-#include "common/log.h"
+#include "base/base64.h"
+#include "base/log.h"
 
 #define EXAMPLE "data:image/png;base64,..."
 

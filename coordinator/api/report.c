@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "common/clock.h"
-#include "common/utf8.h"
+#include "base/clock.h"
+#include "base/utf8.h"
 #include "coordinator/api/prompt.h"
 
 #define MOST_TOKENS_PER_CHARACTER 4

@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/log.h"
-#include "common/numbers.h"
+#include "base/log.h"
+#include "base/numbers.h"
 #include "coordinator/api/chat_prompt.h"
 
 /* Below this a draw is the greedy one in all but ties, and dividing by it could overflow. */

@@ -1,7 +1,7 @@
 /* One request on its way through the engine. It gathers what each choice says, in no dialect's form. */
 #pragma once
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/api/request.h"
 
 struct output_token {

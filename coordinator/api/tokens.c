@@ -1,7 +1,7 @@
 /* /tokenize, /detokenize and /tokenizer_info, as vLLM has them. A worker writes the whole reply. */
 #include <stdlib.h>
 
-#include "common/file.h"
+#include "base/file.h"
 #include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/routes.h"
 

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <time.h>
 
-#include "common/file.h"
+#include "base/file.h"
 #include "coordinator/schedule/attachment.h"
 
 #define PROMPT_TENSOR "prompt_embeddings"

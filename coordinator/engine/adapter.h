@@ -4,8 +4,8 @@
 
 #include <stdatomic.h>
 
+#include "checkpoint/adapter_config.h"
 #include "comm/link/link.h"
-#include "common/adapter_config.h"
 
 struct adapter {
     atomic_int holders;

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/log.h"
+#include "base/log.h"
 
 /* A request that kills shards is set apart after two deaths, so a third is not its doing. */
 #define DEATHS_TO_BLAME 3

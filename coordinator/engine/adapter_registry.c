@@ -3,10 +3,10 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "common/file.h"
-#include "common/hub/cache.h"
-#include "common/hub/hub.h"
-#include "common/log.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "hub/cache.h"
+#include "hub/hub.h"
 
 struct entry {
     struct adapter *adapter;

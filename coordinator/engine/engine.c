@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "common/clock.h"
-#include "common/log.h"
+#include "base/clock.h"
+#include "base/log.h"
 #include "coordinator/engine/adapter_loads.h"
 #include "coordinator/engine/routing.h"
 

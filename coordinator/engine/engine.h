@@ -3,8 +3,8 @@
  * and trusts its callers to have validated each request. Loop thread only. */
 #pragma once
 
-#include "common/histogram.h"
-#include "coordinator/engine/cluster.h"
+#include "base/histogram.h"
+#include "coordinator/cluster/cluster.h"
 #include "coordinator/engine/generation.h"
 
 /* What these point to must outlive the engine. */

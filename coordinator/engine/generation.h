@@ -2,13 +2,13 @@
  * nothing of replicas, and holds all that is needed to go on after its shards are lost. Loop thread only. */
 #pragma once
 
-#include "common/model_config.h"
 #include "coordinator/engine/adapter.h"
 #include "coordinator/schedule/scheduler.h"
 #include "coordinator/text/grammar/grammar.h"
 #include "coordinator/text/stop.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "coordinator/text/tools/thinking_budget.h"
+#include "model/model_config.h"
 
 enum {
     GENERATION_MAX_STOP_TOKENS = 256

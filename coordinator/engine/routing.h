@@ -5,8 +5,8 @@
  * cause. */
 #pragma once
 
+#include "coordinator/cluster/replica.h"
 #include "coordinator/engine/generation.h"
-#include "coordinator/engine/replica.h"
 
 TAILQ_HEAD(generation_list, generation);
 

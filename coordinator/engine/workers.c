@@ -8,8 +8,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "base/error.h"
+#include "base/memory.h"
 
 #define KEPT_BYTES (512 * 1024)
 /* Where cores are short, the loop and the shards go first, since every stream waits for them. */

@@ -3,4 +3,4 @@ pkg_check_modules(SSL REQUIRED IMPORTED_TARGET openssl)
 trireme_library(http
     SOURCES access.c budget.c channel.c connection.c dispatch.c exchange.c listener.c page_rules.c record.c
             request.c server.c turns.c
-    LINKS trireme_common PkgConfig::LIBEVENT PkgConfig::SSL)
+    LINKS trireme_base PkgConfig::LIBEVENT PkgConfig::SSL)

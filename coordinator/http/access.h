@@ -1,7 +1,7 @@
 /* Who may ask, and under which name: keys, browsers' origins and the root path. */
 #pragma once
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/http/exchange.h"
 #include "coordinator/http/page_rules.h"
 

@@ -2,10 +2,10 @@
 
 #include <malloc.h>
 
-#include "common/clock.h"
-#include "common/log.h"
-#include "common/machine.h"
-#include "common/numbers.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/numbers.h"
 
 #define USUAL_LIMIT (2 * GIB)
 /* Growing buffers take up to twice what they hold, reading a body takes more, and shards may share the host.

@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <sys/queue.h>
 
-#include "common/error.h"
+#include "base/error.h"
 
 #define BUDGET_IS_SPENT \
     "the server holds too many bytes of other requests; try again, or raise --max-buffered-bytes"

@@ -4,7 +4,7 @@
 #include <openssl/types.h>
 #include <sys/types.h>
 
-#include "common/error.h"
+#include "base/error.h"
 #include "coordinator/http/options.h"
 
 struct channel {

@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/clock.h"
-#include "common/log.h"
-#include "common/memory.h"
-#include "common/numbers.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/numbers.h"
 
 /* What one connection may move in one turn of the loop. */
 #define READ_BYTES (256 * KIB)

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
-#include "common/numbers.h"
+#include "base/memory.h"
+#include "base/numbers.h"
 #include "coordinator/http/connection.h"
 
 struct http_exchange {

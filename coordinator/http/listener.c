@@ -8,10 +8,10 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "common/clock.h"
-#include "common/log.h"
-#include "common/machine.h"
-#include "common/numbers.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/numbers.h"
 
 #define BACKLOG 4096
 #define ACCEPTS_PER_TURN 256

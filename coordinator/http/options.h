@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "common/name_list.h"
+#include "base/name_list.h"
 
 struct http_limits {
     int32_t header_bytes;

@@ -5,7 +5,7 @@
  * `Host`. */
 #pragma once
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/http/request.h"
 
 struct page_rules {

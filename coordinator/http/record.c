@@ -5,7 +5,7 @@
 #include <string.h>
 #include <sys/random.h>
 
-#include "common/clock.h"
+#include "base/clock.h"
 #include "coordinator/http/request.h"
 
 /* Copies what fits, with %XX for each space, quote, backslash and byte that is not visible ASCII. */

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "common/buffer.h"
+#include "base/buffer.h"
 
 struct http_request;
 struct http_route;

@@ -4,7 +4,7 @@
 
 #include <event2/http.h>
 
-#include "common/buffer.h"
+#include "base/buffer.h"
 #include "coordinator/http/options.h"
 
 /* The statuses that libevent has no name for. */

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/log.h"
-#include "common/numbers.h"
+#include "base/log.h"
+#include "base/numbers.h"
 #include "coordinator/http/budget.h"
 #include "coordinator/http/dispatch.h"
 #include "coordinator/http/listener.h"

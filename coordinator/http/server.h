@@ -3,7 +3,7 @@
 
 #include <event2/event.h>
 
-#include "common/error.h"
+#include "base/error.h"
 #include "coordinator/http/exchange.h"
 #include "coordinator/http/request.h"
 

@@ -1,7 +1,7 @@
 #include "coordinator/http/turns.h"
 
-#include "common/clock.h"
-#include "common/error.h"
+#include "base/clock.h"
+#include "base/error.h"
 
 #define SECONDS_PER_TURN 0.002
 

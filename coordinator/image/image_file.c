@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/image/codec.h"
 
 /* EXIF is a TIFF file: a header that points to a directory, which is a count and then entries. */

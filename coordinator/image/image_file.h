@@ -2,7 +2,7 @@
  * can refuse a small file that would fill the memory. Nothing is printed. Any thread. */
 #pragma once
 
-#include "common/error.h"
+#include "base/error.h"
 #include "coordinator/image/picture.h"
 
 struct image_file {

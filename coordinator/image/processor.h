@@ -2,11 +2,11 @@
  * and cuts the image into the tiles that the tower takes. Any thread. */
 #pragma once
 
-#include "common/json.h"
-#include "common/memory.h"
-#include "common/model_config.h"
+#include "base/json.h"
+#include "base/memory.h"
 #include "coordinator/image/picture.h"
 #include "coordinator/schedule/attachment.h"
+#include "model/model_config.h"
 
 /* Plain data, so that a request can change its own copy. */
 struct image_processor {

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
-#include "common/numbers.h"
+#include "base/memory.h"
+#include "base/numbers.h"
 #include "coordinator/image/picture.h"
 
 enum {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 
 _Static_assert(sizeof(struct digest) == SHA256_DIGEST_LENGTH, "a digest is one SHA-256");
 

@@ -4,9 +4,9 @@
 #include <string.h>
 #include <sys/queue.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/numbers.h"
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/numbers.h"
 
 struct page {
     int32_t holders;

@@ -9,7 +9,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "common/kv_page.h"
+#include "base/types/kv_page.h"
 #include "coordinator/schedule/attachment.h"
 
 enum {

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 static bool uses_cache(const struct prefix_cache *cache, const struct sequence *sequence)
 {

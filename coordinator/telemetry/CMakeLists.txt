@@ -10,4 +10,4 @@ add_custom_command(OUTPUT page_text.c
 trireme_library(telemetry
     SOURCES exposition.c metrics.c page.c statistics.c summary_log.c telemetry.c
             ${CMAKE_CURRENT_BINARY_DIR}/page_text.c
-    LINKS trireme_common trireme_engine trireme_http PkgConfig::CRYPTO)
+    LINKS trireme_base trireme_engine trireme_http PkgConfig::CRYPTO)

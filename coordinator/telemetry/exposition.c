@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/utf8.h"
+#include "base/utf8.h"
 
 void exposition_declare(struct exposition *exposition, const char *family, const char *type, const char *help)
 {

@@ -1,8 +1,8 @@
 /* Prometheus's text format. A family is declared, and then its samples follow. */
 #pragma once
 
-#include "common/buffer.h"
-#include "common/histogram.h"
+#include "base/buffer.h"
+#include "base/histogram.h"
 
 #define EXPOSITION_CONTENT_TYPE "text/plain; version=0.0.4; charset=utf-8"
 

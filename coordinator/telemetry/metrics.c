@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stddef.h>
 
-#include "common/kv_page.h"
+#include "base/types/kv_page.h"
 #include "coordinator/telemetry/exposition.h"
 
 #define OF(member) offsetof(struct statistics, member)

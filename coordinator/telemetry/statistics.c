@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/clock.h"
-#include "common/numbers.h"
+#include "base/clock.h"
+#include "base/numbers.h"
 #include "coordinator/http/server.h"
 
 const char *const outcome_names[OUTCOME_COUNT] = {"stop", "length", "abort", "error"};

@@ -2,8 +2,8 @@
  * Tokens count when they reach the coordinator, so a preemption or a replay counts none twice. */
 #pragma once
 
-#include "common/histogram.h"
-#include "common/memory.h"
+#include "base/histogram.h"
+#include "base/memory.h"
 #include "coordinator/http/record.h"
 
 enum outcome {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 static size_t extend_match(const struct stop_string *string, size_t matched, char byte)
 {

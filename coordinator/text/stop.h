@@ -7,8 +7,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "common/buffer.h"
-#include "common/memory.h"
+#include "base/buffer.h"
+#include "base/memory.h"
 #include "coordinator/text/tools/reasoning.h"
 
 struct stop_string {

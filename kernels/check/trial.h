@@ -3,7 +3,7 @@
  * and shrinks the rest until the reference needs only milliseconds. */
 #pragma once
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "kernels/ops.h"
 
 enum {

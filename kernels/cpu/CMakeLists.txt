@@ -3,7 +3,7 @@ trireme_library(cpu
             kv_pool.c linear.c mixture.c pool.c
             reference.c reference_sampler.c rows.c sample.c tuned.c weight.c whole_attention.c
             host_lora.c lora.c reference_lora.c
-    LINKS trireme_common)
+    LINKS trireme_base)
 
 if(TRIREME_SANITIZERS)
     target_compile_definitions(trireme_cpu PRIVATE SIMD_WITHOUT_SPEED)

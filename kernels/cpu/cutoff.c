@@ -4,7 +4,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "kernels/adjustments.h"
 
 /* Unsigned integers in the order of the floats. */

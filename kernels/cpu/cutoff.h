@@ -1,7 +1,7 @@
 /* Turns top-k, top-p and min-p into one number: the smallest logit that survives them. No sort is needed. */
 #pragma once
 
-#include "common/sampling.h"
+#include "base/types/sampling.h"
 #include "kernels/cpu/kernels.h"
 
 struct candidate {

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "common/machine.h"
+#include "base/machine.h"
 #include "kernels/exact.h"
 
 #ifdef __SANITIZE_ADDRESS__

@@ -2,7 +2,7 @@
  * steps that have finished by the time `submit` returns. */
 #pragma once
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "kernels/adjustments.h"
 #include "kernels/cpu/host_vectors.h"
 

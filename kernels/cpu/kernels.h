@@ -9,11 +9,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "common/activation.h"
-#include "common/dtype.h"
-#include "common/kv_page.h"
+#include "base/types/activation.h"
+#include "base/types/dtype.h"
+#include "base/types/kv_page.h"
+#include "base/types/quantize.h"
 #include "kernels/cpu/kv_form.h"
-#include "kernels/quantize.h"
 
 /* Weights are packed in panels of `panel_width` outputs. A product takes two panels, each followed in memory
  * by the panel that the next product takes.

@@ -10,8 +10,8 @@
 #include <math.h>
 #include <stdbool.h>
 
-#include "common/dtype.h"
-#include "common/numbers.h"
+#include "base/numbers.h"
+#include "base/types/dtype.h"
 
 /* An element is its float16 times 2 ^ form, unless the form is KV_BFLOAT16. */
 typedef int8_t kv_form;

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
-#include "common/wait.h"
+#include "base/memory.h"
+#include "base/wait.h"
 
 #define STOP UINT32_MAX
 

@@ -1,15 +1,15 @@
-trireme_library(cuda_load SOURCES load.c LINKS trireme_common ${CMAKE_DL_LIBS})
+trireme_library(cuda_load SOURCES load.c LINKS trireme_base ${CMAKE_DL_LIBS})
 
 if(NOT TRIREME_HAS_CUDA)
     return()
 endif()
 
 # The C side is compiled once, for the plug-in and for the host harness alike.
-trireme_library(cuda_backend
+trireme_library(cuda_backend OPEN
     SOURCES backend.c exchange.c exchange_check.c graphs.c linear.c linear_blas.c linear_plans.c lora.c measure.c
             memory.c mixture.c operations.c plugin.c sampling.c start_check.c start_check_wanted.c status.c
             step_input.c steps.c variants.c
-    LINKS trireme_check trireme_common trireme_nccl)
+    LINKS trireme_check trireme_base trireme_nccl)
 
 set(attention_kernels attention_decode.cu attention_general.cu attention_prefill.cu attention_whole.cu)
 set(kernels ${attention_kernels} check_kernels.cu expert_linear.cu expert_routing.cu lora.cu

@@ -3,7 +3,7 @@
 
 #include <cublasLt.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "kernels/cuda/expert_kernels.h"
 #include "kernels/cuda/plugin.h"
 #include "kernels/cuda/variants.h"

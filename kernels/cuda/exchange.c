@@ -2,8 +2,8 @@
  * where shards share a GPU, which NCCL refuses. */
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "comm/nccl/group.h"
-#include "common/log.h"
 #include "kernels/cuda/backend.h"
 
 /* Up to this many values from all shards together, an ordered sum is bound by latency. */

@@ -1,8 +1,8 @@
 /* The check of what shards exchange. A kernel writes terms that change with every call, the exchange follows
  * at once, and another kernel counts the values that are wrong. The host waits only at the end of a round, so
  * a collective that does not wait for the kernel before it has its chance to show. */
+#include "base/clock.h"
 #include "comm/nccl/group.h"
-#include "common/clock.h"
 #include "kernels/cuda/backend.h"
 #include "kernels/cuda/check_kernels.h"
 

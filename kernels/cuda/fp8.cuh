@@ -1,4 +1,4 @@
-/* Conversions between floats and the FP8 of common/fp8.h, four codes to a word. */
+/* Conversions between floats and the FP8 of base/types/fp8.h, four codes to a word. */
 #pragma once
 
 #include <cuda_fp8.h>

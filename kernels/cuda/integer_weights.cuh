@@ -1,5 +1,5 @@
-/* Reads the quantized weights of kernels/quantize.h. A row's codes are consecutive, padded to whole groups;
- * in int4 the even input has the low half of a byte. */
+/* Reads the quantized weights of base/types/quantize.h. A row's codes are consecutive, padded to whole
+ * groups; in int4 the even input has the low half of a byte. */
 #pragma once
 
 #include "kernels/cuda/fp8.cuh"

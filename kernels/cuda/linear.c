@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-#include "common/log.h"
+#include "base/log.h"
 #include "kernels/cuda/check_kernels.h"
 
 enum {

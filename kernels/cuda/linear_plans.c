@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/clock.h"
+#include "base/clock.h"
 #include "kernels/cuda/check_kernels.h"
 #include "kernels/cuda/linear.h"
 

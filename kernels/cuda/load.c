@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/file.h"
+#include "base/file.h"
 
 static const char *chosen_plugin(void)
 {

@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
+#include "base/log.h"
 #include "comm/nccl/group.h"
-#include "common/log.h"
 #include "kernels/cuda/backend.h"
 
 enum {

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/clock.h"
+#include "base/clock.h"
 #include "kernels/check/cases.h"
 #include "kernels/cuda/backend.h"
 

@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "comm/nccl/group.h"
-#include "common/clock.h"
 #include "kernels/cuda/backend.h"
 
 /* Sleeping costs at least 50 microseconds, which matters only to short waits. */

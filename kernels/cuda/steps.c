@@ -1,7 +1,7 @@
 /* The life of a step: one upload, the forward function or a graph of it, one download, one event. Two steps
  * may be in flight, each with its own pinned buffers. All shards of a stage see the same batches, so they
  * agree without a word on which steps are graphs. */
-#include "common/clock.h"
+#include "base/clock.h"
 #include "kernels/cuda/backend.h"
 
 static size_t vector_bytes(const struct cuda_backend *cuda, int32_t count)

@@ -2,7 +2,7 @@
  * stops using it at once, and the others do when they next settle. */
 #pragma once
 
-#include "common/error.h"
+#include "base/error.h"
 
 struct cuda_backend;
 

@@ -10,4 +10,4 @@ add_custom_command(OUTPUT ${embedded}
             -P ${PROJECT_SOURCE_DIR}/cmake/EmbedFile.cmake
     DEPENDS loopback_preloaded ${PROJECT_SOURCE_DIR}/cmake/EmbedFile.cmake)
 
-trireme_library(loopback SOURCES loopback.c ${embedded} LINKS trireme_common)
+trireme_library(loopback SOURCES loopback.c ${embedded} LINKS trireme_base)

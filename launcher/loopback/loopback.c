@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "common/buffer.h"
+#include "base/buffer.h"
 
 /* The library made from preloaded.c. It is part of the program, so no copy or upgrade can part the two. */
 extern const unsigned char loopback_library[];

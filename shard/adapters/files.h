@@ -1,9 +1,9 @@
 /* A LoRA adapter's tensors, matched with the modules of the base model. */
 #pragma once
 
-#include "common/adapter_config.h"
+#include "checkpoint/adapter_config.h"
 #include "shard/adapters/layout.h"
-#include "shard/locate.h"
+#include "shard/load/locate.h"
 
 #define PEFT_PREFIX "base_model.model."
 

@@ -1,7 +1,7 @@
 /* Tensors as float32 in host memory, a piece at a time. */
 #pragma once
 
-#include "shard/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 
 /* Part of a matrix, or of a vector as one row, as float32. The caller frees it. NULL after a failure. */
 float *adapter_read_floats(const struct checkpoint *checkpoint, const struct tensor *tensor,

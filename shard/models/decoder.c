@@ -3,9 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
+#include "model/rope_frequencies.h"
 #include "shard/models/blocks.h"
-#include "shard/models/rope.h"
 
 static int32_t query_width(const struct head_layout *heads)
 {

@@ -3,10 +3,10 @@
  * is device memory, which the back end owns. */
 #pragma once
 
-#include "common/model_config.h"
 #include "kernels/ops.h"
+#include "model/model_config.h"
+#include "model/partition.h"
 #include "shard/models/head.h"
-#include "shard/partition.h"
 
 /* Where each weight's adapters are; unused without --max-loras. */
 struct layer_sites {

@@ -1,7 +1,7 @@
 #include "shard/models/head.h"
 
-#include "common/families/family.h"
-#include "common/memory.h"
+#include "base/memory.h"
+#include "model/families/family.h"
 #include "shard/models/blocks.h"
 
 static void add_layer(struct head *head, const char *module, int32_t inputs, int32_t outputs,

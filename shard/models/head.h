@@ -3,9 +3,9 @@
  * memory. */
 #pragma once
 
-#include "common/model_config.h"
 #include "kernels/ops.h"
-#include "shard/partition.h"
+#include "model/model_config.h"
+#include "model/partition.h"
 
 struct head_layer {
     struct dense_config shape; /* only a Dense module's has a folder, and tells of the bias */

@@ -2,8 +2,8 @@
  * parameters it has, and its family what their tensors are called. */
 #pragma once
 
-#include "common/families/family.h"
-#include "common/memory.h"
+#include "base/memory.h"
+#include "model/families/family.h"
 #include "shard/models/decoder.h"
 
 /* A tensor's extent along one axis. */

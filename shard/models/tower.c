@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "shard/models/blocks.h"
 #include "shard/models/encoder.h"
 

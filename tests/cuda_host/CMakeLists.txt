@@ -7,9 +7,9 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-g1>" $<$<BOOL:${TRIREME_WERROR}>:-Werror>)
 
 # The doubles check their own accesses, and are where the time goes, so no sanitizer instruments them.
-trireme_library(cuda_doubles
+trireme_library(cuda_doubles OPEN
     SOURCES blas.cpp device.cpp nccl.cpp streams.cpp support.cpp tensor_core.cpp threads.cpp
-    LINKS trireme_common trireme_nccl MPI::MPI_C)
+    LINKS trireme_base trireme_nccl MPI::MPI_C)
 target_compile_options(trireme_cuda_doubles PRIVATE -O3 -fno-sanitize=all -fcf-protection=none)
 
 # Makes the host compiler build .cu files of TARGET. A misaligned access stops a GPU, so it always stops these.
@@ -20,7 +20,7 @@ function(compile_kernels_for_host target)
 endfunction()
 
 list(TRANSFORM TRIREME_CUDA_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/ OUTPUT_VARIABLE kernels)
-trireme_library(cuda_host_kernels SOURCES ${kernels} LINKS trireme_cuda_doubles)
+trireme_library(cuda_host_kernels OPEN SOURCES ${kernels} LINKS trireme_cuda_doubles)
 compile_kernels_for_host(trireme_cuda_host_kernels ${kernels})
 
 add_library(all_kernels OBJECT EXCLUDE_FROM_ALL all_kernels.cpp)

@@ -10,9 +10,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/activity.h"
+#include "base/memory.h"
 #include "comm/host/group.h"
-#include "common/activity.h"
-#include "common/memory.h"
 #include "kernels/cuda/load.h"
 
 enum {

@@ -10,7 +10,7 @@
 #include <map>
 #include <string>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "tests/cuda_host/harness.h"
 
 namespace harness

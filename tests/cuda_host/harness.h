@@ -9,7 +9,7 @@
 #include <functional>
 
 extern "C" {
-#include "common/dtype.h"
+#include "base/types/dtype.h"
 }
 
 namespace harness

@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/clock.h"
+#include "base/clock.h"
 #include "tests/cuda_host/harness.h"
 
 using namespace harness;

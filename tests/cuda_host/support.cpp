@@ -7,7 +7,7 @@
 #include <set>
 #include <string>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 extern "C" {
 void __asan_poison_memory_region(const volatile void *start, size_t bytes) __attribute__((weak));

@@ -1,6 +1,6 @@
 /* The input is an adapter_config.json, which is read beside the tensors of a real adapter. */
-#include "common/adapter_config.h"
-#include "common/file.h"
+#include "base/file.h"
+#include "checkpoint/adapter_config.h"
 #include "tests/fuzz/fuzz.h"
 
 void fuzz_one(const char *data, size_t size)

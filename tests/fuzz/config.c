@@ -1,5 +1,5 @@
 /* The input is a model's config.json. Any JSON is written back to what reads the same. */
-#include "common/model_config.h"
+#include "model/model_config.h"
 #include "tests/fuzz/fuzz.h"
 
 static void rewrite(const char *data, size_t size, struct buffer *out)

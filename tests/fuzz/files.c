@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "common/file.h"
+#include "base/file.h"
 #include "tests/fuzz/fuzz.h"
 
 static char folder[] = "/dev/shm/trireme-fuzz-XXXXXX";

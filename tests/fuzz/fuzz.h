@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/json.h"
-#include "common/memory.h"
-#include "common/numbers.h"
-#include "common/utf8.h"
+#include "base/json.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/utf8.h"
 
 /* `data` has no terminator. */
 void fuzz_one(const char *data, size_t size);

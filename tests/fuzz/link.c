@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "coordinator/engine/shard_group.h"
+#include "coordinator/cluster/shard_group.h"
 #include "tests/fuzz/fuzz.h"
 
 #define SECRET "secret"

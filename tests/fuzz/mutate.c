@@ -1,6 +1,6 @@
 /* Joins a target to libFuzzer. Most changes of bytes break JSON, so an input that is JSON is mostly changed
  * as a tree, with the words of the file in TRIREME_FUZZ_WORDS. */
-#include "common/file.h"
+#include "base/file.h"
 #include "tests/fuzz/fuzz.h"
 
 typedef ARRAY(cJSON *) node_list;

@@ -2,7 +2,7 @@
  * `names`. What a dialect asks of the engine is in range, and its reply to a made-up answer is JSON. */
 #include <math.h>
 
-#include "common/file.h"
+#include "base/file.h"
 #include "coordinator/api/call.h"
 #include "coordinator/task_text.h"
 #include "launcher/options.h"

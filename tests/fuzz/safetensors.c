@@ -1,6 +1,6 @@
 /* The input is a safetensors file or, if it starts with a brace, only the header of one, whose metadata may
  * hold a `quantization_config`. Every tensor of a file that opens can be read. */
-#include "shard/quantized_tensor.h"
+#include "checkpoint/quantized_tensor.h"
 #include "tests/fuzz/fuzz.h"
 
 #define DATA_BYTES 8192

@@ -5,7 +5,7 @@
  * TEMPLATE is what --chat-template takes. An error goes to standard error, with status 1. */
 #include <stdio.h>
 
-#include "common/file.h"
+#include "base/file.h"
 #include "coordinator/text/jinja/chat_template.h"
 
 int main(int count, char **arguments)

@@ -12,8 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
-#include "common/numbers.h"
+#include "base/memory.h"
+#include "base/numbers.h"
 #include "coordinator/text/grammar/grammar.h"
 
 /* As in a model whose vocabulary is padded. */

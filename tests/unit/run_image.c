@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/file.h"
+#include "base/file.h"
 #include "coordinator/image/image_file.h"
 #include "coordinator/image/processor.h"
 

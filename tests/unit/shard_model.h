@@ -8,9 +8,9 @@
 
 #include "tests/unit/unit.h"
 
-#include "common/adapter_config.h"
+#include "checkpoint/adapter_config.h"
 #include "coordinator/schedule/scheduler.h"
-#include "shard/slots.h"
+#include "shard/serve/slots.h"
 
 enum {
     VOCABULARY = 5,

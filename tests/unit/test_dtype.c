@@ -3,8 +3,8 @@
 
 #include <math.h>
 
-#include "common/dtype.h"
-#include "common/fp8.h"
+#include "base/types/dtype.h"
+#include "base/types/fp8.h"
 
 static uint16_t narrow(enum dtype dtype, float value)
 {

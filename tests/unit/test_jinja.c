@@ -4,8 +4,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "common/file.h"
-#include "common/memory.h"
+#include "base/file.h"
+#include "base/memory.h"
 #include "coordinator/text/jinja/jinja.h"
 
 static cJSON *parse(const char *text, size_t length)

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "common/json.h"
+#include "base/json.h"
 
 static cJSON *parse(const char *text)
 {

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/file.h"
-#include "shard/load.h"
+#include "base/file.h"
+#include "shard/load/load.h"
 
 struct loaded {
     bool ok;

@@ -1,7 +1,7 @@
 /* Any shard count covers a model exactly once. */
 #include "tests/unit/unit.h"
 
-#include "shard/partition.h"
+#include "model/partition.h"
 
 static void assert_follows(struct range part, int32_t *covered)
 {

@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-#include "shard/pooling.h"
+#include "shard/serve/pooling.h"
 
 enum {
     REQUESTS = 40

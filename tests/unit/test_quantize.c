@@ -1,7 +1,7 @@
 /* The error that quantizing leaves, against what plain rounding would. */
 #include "tests/unit/unit.h"
 
-#include "kernels/quantize.h"
+#include "base/types/quantize.h"
 
 /* Bell-shaped, as weights are, and from 1e-12 to 1e12 in size. */
 static void random_group(uint64_t seed, float *values)

@@ -1,4 +1,4 @@
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/tools/parser.h"
 #include "tests/unit/unit.h"
 

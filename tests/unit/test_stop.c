@@ -1,7 +1,7 @@
 /* Stop strings against a plain search of the whole text, however the text is cut. */
 #include "tests/unit/unit.h"
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/stop.h"
 
 static void random_text(uint64_t key, char *text, size_t length)

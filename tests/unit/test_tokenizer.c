@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/file.h"
-#include "common/memory.h"
+#include "base/file.h"
+#include "base/memory.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 
 /* In these files ' stands for ". The euro sign is E2 82 AC, which a byte-level vocabulary spells âĤ¬. */

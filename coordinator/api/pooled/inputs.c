@@ -1,7 +1,7 @@
 /* From texts, ids, pairs and messages to prompts that fit the model. Each says how many tokens it lost. */
 #include <stdlib.h>
 
-#include "common/log.h"
+#include "base/log.h"
 #include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/pooled/pooled.h"
 

@@ -4,4 +4,4 @@ trireme_library(grammar
     SOURCES charset.c clause.c clause_read.c clause_values.c compiler.c dfa.c dfa_texts.c interner.c json_object.c
             json_rules.c machine.c matcher.c network.c numerals.c regex.c regex_parse.c reply_rules.c scalars.c
             spelling.c vocabulary.c
-    LINKS trireme_common trireme_tokenizer trireme_tools PkgConfig::UTF8PROC)
+    LINKS trireme_base trireme_tokenizer trireme_tools PkgConfig::UTF8PROC)

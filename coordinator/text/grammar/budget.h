@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "common/error.h"
+#include "base/error.h"
 
 /* A unit is a few nanoseconds, or a few bytes kept. */
 struct budget {

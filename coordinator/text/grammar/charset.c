@@ -5,7 +5,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 
 #define MAX_CATEGORY_RUNS 8192
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/grammar/network.h"
 
 #define MAX_ALTERNATIVES 1024

@@ -2,7 +2,7 @@
  * combine clauses, so a value has alternatives, each a set of clauses that all apply. */
 #pragma once
 
-#include "common/json.h"
+#include "base/json.h"
 #include "coordinator/text/grammar/dfa.h"
 #include "coordinator/text/grammar/interner.h"
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/grammar/internal.h"
 
 #define CACHED_GRAMMARS 32

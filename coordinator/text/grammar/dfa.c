@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/utf8.h"
+#include "base/utf8.h"
 #include "coordinator/text/grammar/interner.h"
 
 #define NOWHERE UINT32_MAX

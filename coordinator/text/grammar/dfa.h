@@ -2,7 +2,7 @@
  * combined. Whatever fills one frees its old contents; the caller frees it even after a failure. */
 #pragma once
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/grammar/budget.h"
 #include "coordinator/text/grammar/charset.h"
 

@@ -1,8 +1,8 @@
 /* The texts of an automaton that accepts only a few. */
 #include <stdlib.h>
 
-#include "common/numbers.h"
-#include "common/utf8.h"
+#include "base/numbers.h"
+#include "base/utf8.h"
 #include "coordinator/text/grammar/dfa.h"
 
 /* An automaton with a longer text is taken to have many, which also bounds the recursion. */

@@ -3,7 +3,7 @@
  * end. Masks depend only on the grammar and on the tokens so far, never on what is cached. */
 #pragma once
 
-#include "common/json.h"
+#include "base/json.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "coordinator/text/tools/syntax.h"
 

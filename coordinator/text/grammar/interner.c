@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 static uint32_t hash_of(const char *key, size_t size)
 {

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 
 struct interned_key {
     size_t start;  /* in `words` */

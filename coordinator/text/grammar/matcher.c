@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/grammar/internal.h"
 
 /* A grammar's states and masks are forgotten when they have grown by this much. */

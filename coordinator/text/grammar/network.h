@@ -3,7 +3,7 @@
  * other rule reads a byte before it calls or ends. */
 #pragma once
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/grammar/budget.h"
 
 #define COUNT_UNBOUNDED UINT32_MAX

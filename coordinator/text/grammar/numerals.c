@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/grammar/interner.h"
 
 #define MAX_INTEGER_DIGITS 20

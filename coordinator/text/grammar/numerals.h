@@ -1,8 +1,8 @@
 /* Automata for the spellings of numbers. They compare decimal digits, so they are exact. */
 #pragma once
 
-#include "common/buffer.h"
-#include "common/json.h"
+#include "base/buffer.h"
+#include "base/json.h"
 #include "coordinator/text/grammar/dfa.h"
 
 /* Appends a finite number with no exponent, no needless zeros and the fewest digits that read back the same.

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 #define MAX_PLACES 6
 

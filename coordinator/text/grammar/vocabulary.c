@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numbers.h"
-#include "common/utf8.h"
+#include "base/numbers.h"
+#include "base/utf8.h"
 
 struct entry {
     const char *bytes;

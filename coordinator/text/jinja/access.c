@@ -1,6 +1,6 @@
 /* Attributes, items and slices. As in Jinja, what is absent is undefined, but nothing can be taken from a
  * value that is itself undefined. */
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/jinja/interpreter.h"
 
 /* The sandbox makes these undefined, and so they hide any item of the same name from a dot. */

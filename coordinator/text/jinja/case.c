@@ -2,7 +2,7 @@
  * mappings; those that expand (ß to SS) are derived from case folding. */
 #include <utf8proc.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/jinja/text.h"
 
 enum {

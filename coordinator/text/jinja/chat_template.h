@@ -1,9 +1,9 @@
 /* A model's chat template: found where transformers looks for it, and given what transformers gives it. */
 #pragma once
 
-#include "common/buffer.h"
-#include "common/error.h"
-#include "common/json.h"
+#include "base/buffer.h"
+#include "base/error.h"
+#include "base/json.h"
 
 struct chat_template;
 

@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
-#include "common/numbers.h"
-#include "common/utf8.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/utf8.h"
 
 /* AddressSanitizer sees an overrun only if each allocation is a block of its own. */
 #ifdef __SANITIZE_ADDRESS__

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/jinja/builtin.h"
 
 static struct text input_text(const struct call *call)

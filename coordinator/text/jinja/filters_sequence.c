@@ -2,7 +2,7 @@
  * though they do their work at once. */
 #include <stdlib.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/jinja/builtin.h"
 
 static struct list input_items(const struct call *call)

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/jinja/interpreter.h"
 
 /* Each level of parentheses or tags costs the parser a dozen stack frames. */

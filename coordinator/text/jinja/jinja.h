@@ -4,9 +4,9 @@
 
 #include <stdint.h>
 
-#include "common/buffer.h"
-#include "common/error.h"
-#include "common/json.h"
+#include "base/buffer.h"
+#include "base/error.h"
+#include "base/json.h"
 
 /* What stops a runaway template. */
 struct jinja_limits {

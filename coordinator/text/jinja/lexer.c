@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "common/utf8.h"
+#include "base/utf8.h"
 #include "coordinator/text/jinja/syntax.h"
 
 struct lexer {

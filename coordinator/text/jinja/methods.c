@@ -1,5 +1,5 @@
 /* The methods of Python's strings, dicts and lists. The sandbox hides those that would change their value. */
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/jinja/builtin.h"
 
 static struct text string_argument(const struct call *call, int index)

@@ -1,7 +1,7 @@
 /* Python's arithmetic, comparisons and sorting. Integers have 64 bits, and overflow is an error. */
 #include <math.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/jinja/value.h"
 
 const char *jinja_operation_symbol(enum operation operation)

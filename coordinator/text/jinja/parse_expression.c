@@ -1,7 +1,7 @@
 /* Recursive descent over Jinja's expressions. From loosest to tightest: if-else, or, and, not, comparisons, +
  * -,
  * ~, * / // %, **, filters and tests, signs, and then calls, attributes and subscripts. */
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/jinja/syntax.h"
 
 struct node *jinja_new_node(struct parser *parser, enum node_kind kind, struct node *subject)

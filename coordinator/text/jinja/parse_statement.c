@@ -1,6 +1,6 @@
 /* Jinja's tags. Several are reduced to simpler nodes here: a macro is a `set` of a macro value, and set
  * blocks, filter blocks and generation blocks are expressions over a captured body. */
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/jinja/syntax.h"
 
 static struct node *parse_statements(struct parser *parser);

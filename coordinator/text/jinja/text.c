@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <utf8proc.h>
 
-#include "common/utf8.h"
+#include "base/utf8.h"
 
 static char *extend(struct context *context, struct text *text, size_t added)
 {

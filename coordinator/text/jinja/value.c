@@ -2,7 +2,7 @@
  */
 #include "coordinator/text/jinja/value.h"
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 
 enum {
     LARGEST_UNHASHED_DICT = 16

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/tokenizer/component.h"
 
 static bool read_flags(struct added_token *token, const cJSON *json, struct error *error)

@@ -1,6 +1,6 @@
 /* Byte-pair encoding. A word starts as a linked list of characters, and a heap yields the next merge: lowest
  * rank first, then leftmost. A word of n characters takes O(n log n). */
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/word_model.h"
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 
 void slice_replace(struct slice text, struct slice from, struct slice to, struct buffer *out)
 {

@@ -6,8 +6,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "common/buffer.h"
-#include "common/utf8.h"
+#include "base/buffer.h"
+#include "base/utf8.h"
 
 /* Borrowed bytes. `data` is never NULL. */
 struct slice {

@@ -4,7 +4,7 @@
 
 #include <utf8proc.h>
 
-#include "common/base64.h"
+#include "base/base64.h"
 
 #define UNIT_SIZE 4
 #define LONGEST_GRAPHEME 5

@@ -1,7 +1,7 @@
 /* SentencePiece's precompiled normalization rules: a double-array trie of strings and their replacements. */
 #pragma once
 
-#include "common/error.h"
+#include "base/error.h"
 #include "coordinator/text/tokenizer/characters.h"
 
 /* All zeros is a map that changes nothing. Free `bytes` when done. */

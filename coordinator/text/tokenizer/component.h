@@ -1,7 +1,7 @@
 /* Reading what the sections of tokenizer.json have in common. */
 #pragma once
 
-#include "common/json.h"
+#include "base/json.h"
 #include "coordinator/text/tokenizer/characters.h"
 
 enum {

@@ -5,7 +5,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/internal.h"
 

@@ -1,6 +1,6 @@
 /* Cuts one or two encoded texts to a limit and puts the special tokens around them, as the library's
  * `longest_first` truncation and its post-processor do. */
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/tokenizer/internal.h"
 
 /* The shorter text stays whole if it takes at most half of the room; otherwise each gets half. */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/tokenizer/charsmap.h"
 #include "coordinator/text/tokenizer/component.h"
 

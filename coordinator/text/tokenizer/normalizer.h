@@ -1,7 +1,7 @@
 /* The `normalizer` section of tokenizer.json: steps that rewrite a text before it is cut into words. */
 #pragma once
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/tokenizer/text_pattern.h"
 
 /* Part of the text on its way to the model. */

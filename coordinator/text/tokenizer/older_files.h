@@ -3,7 +3,7 @@
  * settings.h. */
 #pragma once
 
-#include "common/json.h"
+#include "base/json.h"
 
 /* Whether they are there, and the settings say that they belong to one of these classes. */
 bool older_files_exist(const char *folder, const cJSON *settings);

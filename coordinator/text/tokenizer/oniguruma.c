@@ -5,7 +5,7 @@
 #include <ctype.h>
 #include <strings.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 
 #define MAX_DEPTH 64
 #define ANY_CHARACTER "(?s:.)"

@@ -2,7 +2,7 @@
  * gives some another meaning: \s, \w, \b, \h, {n}+, {,n}, (?m), script names, and classes inside classes. */
 #pragma once
 
-#include "common/error.h"
+#include "base/error.h"
 #include "coordinator/text/tokenizer/characters.h"
 
 /* Appends a pattern that means the same to PCRE2 in its UTF, UCP and MULTILINE modes. Syntax that has no

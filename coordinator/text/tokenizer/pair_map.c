@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 
 void pair_map_reserve(struct pair_map *map, size_t count)
 {

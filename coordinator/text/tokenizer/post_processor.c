@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/tokenizer/component.h"
 
 static bool push_id(const cJSON *item, struct token_list *list, struct error *error)

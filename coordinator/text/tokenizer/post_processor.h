@@ -1,7 +1,7 @@
 /* The `post_processor` section of tokenizer.json: the special tokens that go around one text, or a pair. */
 #pragma once
 
-#include "common/json.h"
+#include "base/json.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 
 /* All zeros adds nothing, and gives the second text type 1. */

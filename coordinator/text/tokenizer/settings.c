@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/tokenizer/token_table.h"
 
 #define DESCRIBED "added_tokens_decoder"

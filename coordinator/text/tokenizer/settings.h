@@ -2,7 +2,7 @@
  * special_tokens_map.json and added_tokens.json. The rules are those of transformers. */
 #pragma once
 
-#include "common/json.h"
+#include "base/json.h"
 
 /* One object with the keys of tokenizer_config.json and special_tokens_map.json, and those of config.json
  * that choose a tokenizer's class. */

@@ -4,7 +4,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/oniguruma.h"
 

@@ -1,7 +1,7 @@
 /* The patterns of tokenizer.json, a string or a regular expression, and the search for their matches. */
 #pragma once
 
-#include "common/json.h"
+#include "base/json.h"
 #include "coordinator/text/tokenizer/characters.h"
 
 /* Exactly one of the three is set. All zeros can be freed. */

@@ -1,7 +1,7 @@
 /* Token spellings and their ids, looked up in either direction. */
 #pragma once
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/tokenizer/characters.h"
 
 struct token_entry {

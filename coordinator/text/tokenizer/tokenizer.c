@@ -4,8 +4,8 @@
 
 #include <stdlib.h>
 
-#include "common/file.h"
-#include "common/numbers.h"
+#include "base/file.h"
+#include "base/numbers.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/internal.h"
 #include "coordinator/text/tokenizer/older_files.h"

@@ -6,8 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "common/buffer.h"
-#include "common/error.h"
+#include "base/buffer.h"
+#include "base/error.h"
 
 struct tokenizer;
 

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "common/json.h"
+#include "base/json.h"
 #include "coordinator/text/tokenizer/pair_map.h"
 #include "coordinator/text/tokenizer/token_table.h"
 #include "coordinator/text/tokenizer/tokenizer.h"

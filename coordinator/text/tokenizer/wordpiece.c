@@ -1,5 +1,5 @@
 /* BERT's WordPiece: the longest token that fits, again and again. If none does, the whole word is unknown. */
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/word_model.h"
 

@@ -1,2 +1,2 @@
 trireme_library(tools SOURCES parser.c reasoning.c syntax.c thinking_budget.c
-    LINKS trireme_common trireme_jinja trireme_tokenizer)
+    LINKS trireme_base trireme_jinja trireme_tokenizer)

@@ -3,7 +3,7 @@
  * were cut. What only looks like a call is content. Time is linear in the text. */
 #pragma once
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "coordinator/text/tools/syntax.h"
 
 struct tool_call {

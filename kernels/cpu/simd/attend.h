@@ -2,7 +2,7 @@
  * position that a query cannot see gets a weight of exactly zero, which leaves its sums as they were. */
 #pragma once
 
-#include "common/kv_page.h"
+#include "base/types/kv_page.h"
 #include "kernels/cpu/simd/rows.h"
 
 #define PAGE_VECTORS (KV_PAGE_TOKENS / LANES)

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/numbers.h"
+#include "base/numbers.h"
 #include "kernels/cpu/kernels.h"
 
 /* The first `count` lanes, if fewer than all, and `fill` in the rest. */

@@ -4,7 +4,7 @@
 
 #include "tests/unit/unit.h"
 
-#include "common/memory.h"
+#include "base/memory.h"
 #include "kernels/ops.h"
 
 struct subject {

@@ -5,7 +5,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-#include "common/dtype.h"
+#include "base/types/dtype.h"
 
 #define __m512bh simde__m512bh
 #undef _mm512_dpbf16_ps

@@ -1,0 +1,87 @@
+#include "base/log.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "base/log_queue.h"
+#include "base/memory.h"
+#include "base/utf8.h"
+
+static _Atomic uint64_t lost_lines;
+
+/* Whether a terminal or an editor would obey it: break the line, or turn the text around. */
+static bool is_unicode_control(int32_t code)
+{
+    return (code >= 0x80 && code <= 0x9F) || (code >= 0x2028 && code <= 0x202E) ||
+           (code >= 0x2066 && code <= 0x2069);
+}
+
+static void append_escaped(struct buffer *line, const char *text, size_t length)
+{
+    for (size_t at = 0, bytes; at < length; at += bytes) {
+        int32_t code;
+        bytes = utf8_next(text + at, length - at, &code);
+        if (is_unicode_control(code) || code == 0x7F)
+            buffer_printf(line, "\\u%04x", (unsigned)code);
+        else if (code >= ' ')
+            buffer_append(line, text + at, bytes);
+        else
+            for (size_t i = 0; i < bytes; i++)
+                buffer_printf(line, "\\x%02x", (unsigned char)text[at + i]);
+    }
+}
+
+static void write_line(const char *level, const char *format, va_list arguments)
+{
+    char *message;
+    int length = vasprintf(&message, format, arguments);
+    if (length < 0)
+        return;
+
+    time_t now = time(NULL);
+    struct tm local;
+    char stamp[32];
+    strftime(stamp, sizeof stamp, "%F %T", localtime_r(&now, &local));
+
+    struct buffer line = {0};
+    uint64_t lost = atomic_exchange(&lost_lines, 0);
+    if (lost > 0)
+        buffer_printf(&line, "%s WARNING lines were lost while nobody read the log: %" PRIu64 "\n", stamp,
+                      lost);
+    buffer_printf(&line, "%s %s ", stamp, level);
+    append_escaped(&line, message, (size_t)length);
+    buffer_append_byte(&line, '\n');
+    if (!log_queue_add(&line))
+        lost_lines += lost + 1;
+    buffer_free(&line);
+    free(message);
+}
+
+#define DEFINE_LEVEL(function, level)         \
+    void function(const char *format, ...)    \
+    {                                         \
+        va_list arguments;                    \
+        va_start(arguments, format);          \
+        write_line(level, format, arguments); \
+        va_end(arguments);                    \
+    }
+
+DEFINE_LEVEL(log_info, "INFO")
+DEFINE_LEVEL(log_warning, "WARNING")
+DEFINE_LEVEL(log_error, "ERROR")
+
+struct size_text size_text(uint64_t bytes)
+{
+    static const char *const units[] = {"bytes", "KiB", "MiB", "GiB", "TiB"};
+    double value = (double)bytes;
+    size_t unit = 0;
+    for (; value >= 1024 && unit + 1 < COUNT_OF(units); unit++)
+        value /= 1024;
+    struct size_text result;
+    snprintf(result.text, sizeof result.text, "%.*f %s", unit ? 1 : 0, value, units[unit]);
+    return result;
+}

@@ -1,0 +1,22 @@
+/* What this process may use of its machine, counting the limits of its control groups. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/types/collectives.h"
+
+/* Memory that can be taken without swapping or meeting a limit. */
+uint64_t machine_memory_available(void);
+
+/* This shard's part of that, where `loading` shards of its host are about to take theirs. A control group's
+ * room is divided among those that are in it. Collective. */
+uint64_t machine_memory_share(struct collectives *job, int32_t loading);
+
+/* What `ulimit` leaves to this process alone. */
+uint64_t machine_address_space_available(void);
+
+/* How many cores' worth of time the process may use; INT32_MAX if there is no quota. */
+int32_t machine_core_quota(void);
+
+/* Raises the limit on descriptors: each connection takes one, and the usual limit is about a thousand. */
+void machine_allow_many_connections(void);

@@ -1,0 +1,11 @@
+/* The ways to reduce a sequence's rows to one vector. */
+#pragma once
+
+enum pooling {
+    POOLING_FIRST,
+    POOLING_MAX,
+    POOLING_MEAN,
+    POOLING_MEAN_ROOT,     /* the sum, over the root of the count */
+    POOLING_WEIGHTED_MEAN, /* position p weighs p + 1 */
+    POOLING_LAST,
+};

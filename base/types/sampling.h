@@ -1,0 +1,77 @@
+/* What the coordinator asks of a sampler, and what it gets back. Both cross the link as they are. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/numbers.h"
+
+enum {
+    SAMPLING_MAX_LOGPROBS = 20,
+    SAMPLING_NO_LOGPROBS = -1,
+    SAMPLING_MAX_BIASES = 1024,
+};
+
+/* Logits get their biases, then their penalties, then their mask. They are divided by the temperature, and
+ * cut to the top k, to the top p of what is left, and by min p. A cut keeps every token that ties with the
+ * last one kept. */
+struct sampling {
+    uint64_t key;      /* from the seed and the choice */
+    float temperature; /* 0 takes the largest logit, the lowest id on a tie */
+    float top_p;       /* 1 cuts nothing */
+    int32_t top_k;     /* 0 cuts nothing */
+    int32_t logprobs;  /* how many top tokens to list, or SAMPLING_NO_LOGPROBS to skip the softmax */
+    float min_p;       /* cuts tokens less likely than this share of the likeliest */
+    /* For a token of the prompt or the output: divides a positive logit and multiplies a negative one. 0
+     * stands for 1. */
+    float repetition_penalty;
+    float presence_penalty;  /* taken from the logit of a token of the output */
+    float frequency_penalty; /* the same, for each time that it is there */
+};
+
+struct token_bias {
+    int32_t token;
+    float bias;
+};
+
+SHARED_INLINE bool sampling_penalizes(struct sampling sampling)
+{
+    return (sampling.repetition_penalty != 0 && sampling.repetition_penalty != 1) ||
+           sampling.presence_penalty != 0 || sampling.frequency_penalty != 0;
+}
+
+/* A token mask has a bit for each id of the vocabulary, which is set if the token may be drawn. */
+enum {
+    MASK_WORD_BITS = 32
+};
+
+SHARED_INLINE int32_t mask_words(int32_t vocabulary_size)
+{
+    return DIVIDE_UP(vocabulary_size, MASK_WORD_BITS);
+}
+
+SHARED_INLINE uint32_t mask_bit(int32_t token)
+{
+    return 1U << token % MASK_WORD_BITS;
+}
+
+SHARED_INLINE bool mask_allows(const uint32_t *mask, int32_t token)
+{
+    return (mask[token / MASK_WORD_BITS] & mask_bit(token)) != 0;
+}
+
+/* A logprob is the log-softmax of the raw logits, before any of the above. */
+struct token_logprob {
+    int32_t token;
+    float logprob;
+};
+
+struct sample {
+    struct token_logprob chosen; /* the token is SAMPLE_NOT_A_NUMBER if no logit was finite */
+    int32_t top_count;
+    struct token_logprob top[SAMPLING_MAX_LOGPROBS]; /* likeliest first, then by id */
+};
+
+enum {
+    SAMPLE_NOT_A_NUMBER = -1
+};

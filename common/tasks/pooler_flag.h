@@ -1,7 +1,0 @@
-/* vLLM's --pooler-config, which overrules what the folder says. */
-#pragma once
-
-#include "common/tasks/settings.h"
-
-bool pooler_flag_apply(const char *text, struct model_config *model, struct task_settings *settings,
-                       struct error *error);

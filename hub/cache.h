@@ -1,0 +1,49 @@
+/* One repository's part of the Hugging Face cache:
+ *
+ *     models--ORG--NAME/refs/REVISION           the commit that the revision named
+ *                       trees/COMMIT.json       every file of the commit, with size and hash
+ *                       blobs/HASH              contents
+ *                       snapshots/COMMIT/FILE   links to blobs
+ *                       .no_exist/COMMIT/FILE   files that a client looked for in vain
+ *     .locks/models--ORG--NAME/HASH.lock        held while a blob is written
+ *
+ * Everything appears under its final name in one step, so readers need no lock. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/error.h"
+
+enum {
+    HUB_SHA1_DIGITS = 40, /* commits, and files that git holds itself */
+    HUB_SHA256_DIGITS = 64,
+};
+
+struct hub_cache {
+    char *folder;
+    char *locks;
+};
+
+struct hub_cache hub_cache_open(const char *repository);
+void hub_cache_close(struct hub_cache *cache);
+
+/* Whether `text` is exactly `digits` lower-case hexadecimal digits. NULL is not. */
+bool hub_is_hash(const char *text, size_t digits);
+/* Whether `name` is a relative path that stays inside the folder it is joined to. */
+bool hub_is_inner_path(const char *name);
+
+/* A path inside the repository's folder; the caller frees it. */
+char *hub_cache_path(const struct hub_cache *cache, const char *format, ...) PRINTF_LIKE(2);
+bool hub_cache_has(const struct hub_cache *cache, const char *part, const char *commit, const char *name);
+
+/* The commit recorded for `revision`, or NULL. The caller frees it. */
+char *hub_cache_read_ref(const struct hub_cache *cache, const char *revision);
+
+bool hub_cache_make_parents(const char *path, struct error *error);
+bool hub_cache_write(const char *path, const char *text, struct error *error);
+bool hub_cache_link(const struct hub_cache *cache, const char *commit, const char *name, const char *hash,
+                    struct error *error);
+
+/* Waits for the right to write a blob. Returns a descriptor whose closing gives it up, or -1. */
+int hub_cache_lock(const struct hub_cache *cache, const char *hash, const char *name, struct error *error);

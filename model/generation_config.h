@@ -1,0 +1,34 @@
+/* What a request gets where it is silent, from config.json and generation_config.json. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+enum {
+    GENERATION_MAX_END_TOKENS = 32
+};
+
+struct generation_config {
+    int32_t end_tokens[GENERATION_MAX_END_TOKENS];
+    int32_t end_token_count;
+    double temperature;
+    double top_p;
+    int32_t top_k;
+    double min_p;
+    double repetition_penalty; /* 0 is none, as is 1 */
+    int32_t max_new_tokens;    /* 0 for the rest of the context */
+    bool samples;              /* do_sample, which only some dialects heed */
+};
+
+bool generation_config_load(const char *folder, struct generation_config *generation, struct error *error);
+/* `source` is "auto" for the sampling defaults as loaded, "vllm" for none, or the folder of another
+ * generation_config.json. The end tokens stay. */
+bool generation_config_choose(struct generation_config *generation, const char *source, struct error *error);
+/* `text` is a JSON object with keys of generation_config.json. Its end tokens are added to the others. */
+bool generation_config_override(struct generation_config *generation, const char *text, struct error *error);
+
+/* Ignores a token that is already there. False if the list is full. */
+bool generation_config_add_end_token(struct generation_config *generation, int32_t token);
+bool generation_config_is_end_token(const struct generation_config *generation, int32_t token);

@@ -1,0 +1,54 @@
+#include "model/layout.h"
+
+float layout_share(const struct layout *layout, int32_t shard)
+{
+    return layout->shares.count ? layout->shares.items[shard % layout->shares.count] : 1;
+}
+
+void layout_follow_shares(struct layout *layout)
+{
+    int32_t count = layout->shares.count;
+    if (!layout->tensor_shards)
+        layout->tensor_shards = count % layout->stages == 0 ? count / layout->stages : count;
+}
+
+bool layout_fit_shards(struct layout *layout, int32_t shards, struct error *error)
+{
+    if (layout->tensor_shards && layout_shards(layout) != shards)
+        return FAIL(
+            error,
+            "--tensor-parallel-size %d and --pipeline-parallel-size %d need %d ranks for a replica, but "
+            "mpirun started %d and each is a shard; change -np, or leave -tp out",
+            layout->tensor_shards, layout->stages, layout_shards(layout), shards);
+    if (shards % layout->stages != 0)
+        return FAIL(error, "%d ranks do not divide into the %d stages of --pipeline-parallel-size", shards,
+                    layout->stages);
+    layout->tensor_shards = shards / layout->stages;
+    return true;
+}
+
+bool layout_check(const struct layout *layout, const struct model_config *model, struct error *error)
+{
+    if (layout->tensor_shards > model->query_heads)
+        return FAIL(error,
+                    "%d shards are too many: each needs a query head and the model has %d; use at most that "
+                    "many, or add stages with --pipeline-parallel-size",
+                    layout->tensor_shards, model->query_heads);
+    if (model->tower.kind && layout->tensor_shards > model->tower.heads)
+        return FAIL(
+            error,
+            "%d shards are too many: each needs a head of the vision tower, which has %d; use at most "
+            "that many, or add stages with --pipeline-parallel-size",
+            layout->tensor_shards, model->tower.heads);
+    if (layout->stages > model->layers)
+        return FAIL(error,
+                    "%d stages are too many: each needs a layer and the model has %d; lower "
+                    "--pipeline-parallel-size",
+                    layout->stages, model->layers);
+    int32_t shares = layout->shares.count;
+    if (shares && layout->tensor_shards && shares != layout->tensor_shards && shares != layout_shards(layout))
+        return FAIL(error, "--tensor-split has %d shares, and there are %d shards; give one for each%s",
+                    shares, layout_shards(layout),
+                    layout->stages > 1 ? ", or one for each shard of a stage" : "");
+    return true;
+}

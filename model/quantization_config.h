@@ -1,0 +1,42 @@
+/* How a checkpoint was quantized, from `quantization_config` in config.json. Which of its modules were, only
+ * their tensors say. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/error.h"
+#include "base/types/dtype.h"
+
+struct cJSON;
+
+enum quantization_method {
+    QUANTIZATION_NONE,
+    QUANTIZATION_FP8 = WEIGHT_FP8, /* so that --quantization is either a format or a method */
+    QUANTIZATION_GPTQ,
+    QUANTIZATION_AWQ,
+    QUANTIZATION_COMPRESSED_TENSORS,
+};
+
+/* Plain data, which crosses the link. */
+struct quantization_config {
+    enum quantization_method method;
+    enum weight_format format;
+    int32_t group_size;   /* the inputs that share a scale; 0 for all */
+    int32_t block_rows;   /* and the outputs */
+    bool has_zeros;       /* every module must have zero points */
+    bool zeros_less_one;  /* as GPTQ's first format stores them */
+    bool has_group_index; /* every module must say which group each input is in */
+};
+
+const char *quantization_method_name(enum quantization_method method);
+
+/* `root` is the config.json of `folder`. Refuses, by name, a method or an option that would be read wrongly.
+ */
+bool quantization_config_read(const char *folder, const struct cJSON *root,
+                              struct quantization_config *config, struct error *error);
+
+/* Turns the value of --quantization into the `enum weight_format` that is to be made at load. With `dummy`
+ * weights that is the checkpoint's own, and `config` is cleared. */
+bool quantization_config_resolve(struct quantization_config *config, int32_t *option, bool dummy,
+                                 struct error *error);

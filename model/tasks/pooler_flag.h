@@ -1,0 +1,7 @@
+/* vLLM's --pooler-config, which overrules what the folder says. */
+#pragma once
+
+#include "model/tasks/settings.h"
+
+bool pooler_flag_apply(const char *text, struct model_config *model, struct task_settings *settings,
+                       struct error *error);

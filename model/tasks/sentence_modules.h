@@ -1,0 +1,14 @@
+/* What sentence-transformers keeps beside a checkpoint: modules.json, and the files of each module. */
+#pragma once
+
+#include "model/tasks/settings.h"
+
+/* What the modules make of the model: embeddings, a yes-or-no reranker, or AUTO if they do not say. */
+bool sentence_modules_detect(const char *folder, enum task_choice *choice, struct error *error);
+
+/* Reads what bears on `model->task.kind`. Without modules.json it changes nothing. */
+bool sentence_modules_read(const char *folder, struct model_config *model, struct task_settings *settings,
+                           struct error *error);
+
+/* `name` is the path of a torch class, or NULL. */
+bool sentence_modules_read_activation(const char *name, struct task_settings *settings, struct error *error);

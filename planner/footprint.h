@@ -1,0 +1,17 @@
+/* The memory that a shard will take, worked out from the config alone. */
+#pragma once
+
+#include "comm/link/link.h"
+#include "model/partition.h"
+
+struct footprint {
+    struct partition partition;
+    enum dtype weight_dtype;
+    uint64_t weight_bytes;  /* with the adapter slots */
+    uint64_t scratch_bytes; /* the largest step's, in the model and in the back end */
+    uint64_t page_bytes;    /* one KV page in all the shard's layers */
+};
+
+/* `setup->options.layout` is decided. Only a host can fail: its back end is made, to be asked. */
+bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, bool on_gpu, int32_t shard,
+                  struct footprint *footprint, struct error *error);

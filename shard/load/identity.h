@@ -1,0 +1,49 @@
+/* What a group of shards has loaded, as a hash of every value that is the same on every layout.
+ *
+ * Each shard hashes its own slices as it reads them, and fingerprints add up (see checkpoint/fingerprint.h).
+ * What several shards hold must count once, and must be the same on all of them, so it is summed apart: what
+ * every shard of a stage holds, each KV head, and the last stage's copy of a tied embedding. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/types/collectives.h"
+#include "checkpoint/fingerprint.h"
+#include "shard/models/parameters.h"
+
+struct identity {
+    _Atomic uint64_t *sums; /* this shard's; any thread may add to them */
+    int32_t kv_heads;       /* the whole model's */
+    struct range own_kv_heads;
+    bool embeds;
+    /* The whole group's, once combined. */
+    uint64_t body; /* the layers, embeddings, output head and tower */
+    uint64_t head; /* a classifier, or Dense modules */
+};
+
+struct identity identity_create(const struct model_config *config, const struct partition *partition);
+void identity_free(struct identity *identity);
+
+/* What some values are a part of, which says who else holds them. */
+struct holding {
+    struct identity *identity;
+    const struct model_config *config; /* the model's or its tower's */
+    const struct parameter *parameter;
+    int part;
+    int32_t first_row; /* of that part in its tensor */
+};
+
+/* Adds a block with some of this shard's rows of the part, and all of its columns. */
+void identity_add(struct holding holding, uint64_t key, struct byte_block block);
+/* Adds `width` bytes for each of these rows, which do not depend on the shard's columns. */
+void identity_add_rows(struct holding holding, uint64_t key, const void *bytes, struct range rows,
+                       size_t width);
+/* Adds bytes that belong to this shard's columns, and do not depend on its rows. */
+void identity_add_columns(struct holding holding, uint64_t key, const void *bytes, size_t first_byte,
+                          size_t width);
+/* Adds a block of the task's head, which one shard holds. */
+void identity_add_head(struct identity *identity, uint64_t key, struct byte_block block);
+
+/* Sets `body` and `head`. Collective over the job that `stage` is part of. Fails, on every shard, if two have
+ * read different values for the same weights. */
+bool identity_combine(struct identity *identity, struct collectives *stage, struct error *error);

@@ -1,0 +1,187 @@
+/* A back end wants each scale to cover whole groups of QUANTIZE_GROUP neighbouring inputs. Where a shard's
+ * columns do not lie so, because of act-order or of where its slice begins, they are stored sorted by scale,
+ * with padding between, and the back end reorders the inputs to match. */
+#include "shard/load/quantized_load.h"
+
+#include <stdlib.h>
+
+#include "checkpoint/fingerprint.h"
+
+static int32_t common_divisor(int32_t a, int32_t b)
+{
+    while (b != 0) {
+        int32_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
+static struct arrangement arrange(const int32_t *groups, int32_t columns, int32_t group_count)
+{
+    struct arrangement order = {0};
+    int32_t *next = memory_new((size_t)group_count, sizeof *next); /* first its size, then its next place */
+    for (int32_t i = 0; i < columns; i++)
+        next[groups[i]]++;
+    for (int32_t group = 0; group < group_count; group++) {
+        int32_t size = next[group];
+        if (size == 0)
+            continue;
+        next[group] = ROUND_UP(order.places, QUANTIZE_GROUP);
+        order.span = common_divisor(order.span, next[group]);
+        order.places = next[group] + size;
+    }
+    order.span = order.span ? order.span : quantize_whole_row(order.places);
+    size_t padded = (size_t)ROUND_UP(order.places, QUANTIZE_GROUP);
+    order.sources = memory_new(padded, sizeof *order.sources);
+    order.span_groups = memory_new((size_t)DIVIDE_UP(order.places, order.span), sizeof *order.span_groups);
+    memset(order.sources, -1, padded * sizeof *order.sources);
+    for (int32_t i = 0; i < columns; i++) {
+        int32_t place = next[groups[i]]++;
+        order.sources[place] = i;
+        order.span_groups[place / order.span] = groups[i];
+        order.reordered |= place != i;
+    }
+    order.places = order.reordered ? (int32_t)padded : order.places;
+    free(next);
+    return order;
+}
+
+/* `row` is zeroed. The slice's first column is at `skipped` in `read`. */
+static void place_codes(enum weight_format format, const struct arrangement *order, const uint8_t *read,
+                        int32_t skipped, uint8_t *row)
+{
+    if (!order->reordered && skipped == 0) {
+        memcpy(row, read, (size_t)DIVIDE_UP(order->places, format == WEIGHT_INT4 ? 2 : 1));
+        return;
+    }
+    for (int32_t place = 0; place < order->places; place++) {
+        int32_t source = order->sources[place];
+        uint8_t code = source < 0 ? 0 : quantize_code_at(format, read, (size_t)skipped + source);
+        if (format == WEIGHT_INT4)
+            row[place / 2] |= (uint8_t)(code << (place % 2 * 4));
+        else
+            row[place] = code;
+    }
+}
+
+/* What a quantized matrix is hashed as. */
+enum role {
+    ROLE_CODES,
+    ROLE_SCALES,
+    ROLE_ZEROS,
+    ROLE_GROUPS,
+};
+
+static uint64_t key_of(const struct piece_source *source, enum role role)
+{
+    return random_at(fingerprint_key(source->tensor), role);
+}
+
+static bool read_arrangement(const struct piece_source *source, struct coded_rows *out, struct error *error)
+{
+    const struct quantized_tensor *tensor = source->tensor->quantized;
+    struct range columns = source->columns;
+    int32_t *groups = memory_new((size_t)columns.count, sizeof *groups);
+    bool ok = quantized_read_groups(source->checkpoint, tensor, columns, groups, error);
+    if (ok)
+        out->order = arrange(groups, columns.count, tensor->groups);
+    if (ok && source->opens_parameter)
+        identity_add_columns(source->holding, key_of(source, ROLE_GROUPS), groups,
+                             columns.first * sizeof *groups, columns.count * sizeof *groups);
+    free(groups);
+    return ok;
+}
+
+/* Clears the codes that share a byte with the slice's first or last, which are another shard's to hash. */
+static void hash_codes(const struct piece_source *source, struct range cover, uint8_t *codes)
+{
+    enum weight_format format = source->tensor->quantized->config.format;
+    int32_t per_byte = format == WEIGHT_INT4 ? 2 : 1;
+    int32_t first = source->columns.first - cover.first;
+    int32_t end = first + source->columns.count;
+    size_t stride = quantize_row_bytes(format, cover.count);
+    for (size_t row = 0; row < (size_t)source->rows.count; row++) {
+        if (first % per_byte != 0)
+            codes[row * stride + first / 2] &= 0xf0;
+        if (end % per_byte != 0)
+            codes[row * stride + end / 2] &= 0x0f;
+    }
+    identity_add(source->holding, key_of(source, ROLE_CODES),
+                 (struct byte_block){codes + first / per_byte, stride, source->rows,
+                                     (size_t)(source->columns.first / per_byte),
+                                     (size_t)(DIVIDE_UP(end, per_byte) - first / per_byte)});
+}
+
+static bool read_codes(const struct piece_source *source, struct coded_rows *out, struct error *error)
+{
+    const struct quantized_tensor *tensor = source->tensor->quantized;
+    enum weight_format format = tensor->config.format;
+    struct range cover = quantized_cover(tensor, source->columns);
+    size_t count = (size_t)source->rows.count;
+    size_t read_stride = quantize_row_bytes(format, cover.count);
+    size_t stride = quantize_row_bytes(format, out->order.places);
+    uint8_t *read = memory_new(count, read_stride);
+    out->codes = memory_new(count, stride);
+    bool ok = quantized_read_codes(source->checkpoint, tensor, source->rows, cover, read, error);
+    for (size_t row = 0; ok && row < count; row++)
+        place_codes(format, &out->order, read + row * read_stride, source->columns.first - cover.first,
+                    out->codes + row * stride);
+    if (ok)
+        hash_codes(source, cover, read);
+    free(read);
+    return ok;
+}
+
+/* A shard reads its rows' scales for every group, whichever columns it has. */
+static bool read_scales(const struct piece_source *source, struct coded_rows *out, struct error *error)
+{
+    const struct quantized_tensor *tensor = source->tensor->quantized;
+    size_t count = (size_t)source->rows.count;
+    size_t groups = (size_t)tensor->groups;
+    size_t spans = (size_t)DIVIDE_UP(out->order.places, out->order.span);
+    float *scales = memory_new(count * groups, sizeof *scales);
+    uint8_t *zeros = memory_new(count, groups);
+    out->scales = memory_new(count * spans, sizeof *out->scales);
+    out->zeros = memory_new(count, spans);
+    bool ok = quantized_read_scales(source->checkpoint, tensor, source->rows, scales, zeros, error);
+    for (size_t row = 0; ok && row < count; row++) {
+        for (size_t span = 0; span < spans; span++) {
+            out->scales[row * spans + span] = scales[row * groups + out->order.span_groups[span]];
+            out->zeros[row * spans + span] = zeros[row * groups + out->order.span_groups[span]];
+        }
+    }
+    identity_add_rows(source->holding, key_of(source, ROLE_SCALES), scales, source->rows,
+                      groups * sizeof *scales);
+    identity_add_rows(source->holding, key_of(source, ROLE_ZEROS), zeros, source->rows, groups);
+    free(scales);
+    free(zeros);
+    return ok;
+}
+
+bool coded_rows_read(const struct piece_source *source, struct coded_rows *out, struct error *error)
+{
+    if (!read_arrangement(source, out, error))
+        return false;
+    return source->rows.count == 0 || (read_scales(source, out, error) &&
+                                       (source->columns.count == 0 || read_codes(source, out, error)));
+}
+
+void coded_rows_free(struct coded_rows *rows)
+{
+    free(rows->order.sources);
+    free(rows->order.span_groups);
+    free(rows->codes);
+    free(rows->scales);
+    free(rows->zeros);
+    *rows = (struct coded_rows){0};
+}
+
+struct weight_shape quantized_estimate(const struct quantization_config *config, struct weight_shape shape)
+{
+    if (config->method) {
+        shape.format = config->format;
+        shape.scale_span = quantize_whole_row(config->group_size ? config->group_size : shape.inputs);
+    }
+    return shape;
+}

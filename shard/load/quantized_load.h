@@ -1,0 +1,41 @@
+/* Reads rows of a shard's slice of a quantized tensor in the form that a back end takes, with every value as
+ * it is. */
+#pragma once
+
+#include "checkpoint/quantized_tensor.h"
+#include "kernels/ops.h"
+#include "shard/load/identity.h"
+
+/* Where the columns of a slice are stored in a weight. */
+struct arrangement {
+    int32_t places;       /* stored columns */
+    int32_t span;         /* how many of them share a scale */
+    int32_t *sources;     /* [places] the column of the slice, or -1 for padding */
+    int32_t *span_groups; /* [spans] the checkpoint's group */
+    bool reordered;
+};
+
+/* A block of a tensor, in the rows and columns of its parameter. */
+struct piece_source {
+    const struct checkpoint *checkpoint;
+    const struct tensor *tensor;
+    struct range rows;
+    struct range columns;
+    bool opens_parameter; /* it is the first block that this shard reads for the parameter */
+    struct holding holding;
+};
+
+/* The three arrays are those of `struct weight_codes`. */
+struct coded_rows {
+    struct arrangement order;
+    uint8_t *codes;
+    float *scales;
+    uint8_t *zeros;
+};
+
+/* Fills `out`, which starts as zeros, and hashes what it reads. Free `out` even after a failure. */
+bool coded_rows_read(const struct piece_source *source, struct coded_rows *out, struct error *error);
+void coded_rows_free(struct coded_rows *rows);
+
+/* What a float weight's shape is likely to become, for sizing memory before any tensor is read. */
+struct weight_shape quantized_estimate(const struct quantization_config *config, struct weight_shape shape);

@@ -1,0 +1,27 @@
+/* From a setup message to a model that is ready to step: device, weights, scratch and KV pool. */
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "comm/link/link.h"
+#include "shard/adapters/layout.h"
+#include "shard/load/identity.h"
+#include "shard/models/tower.h"
+
+struct started {
+    struct decoder model;
+    struct tower tower;
+    struct adapter_layout adapters;
+    struct checkpoint checkpoint; /* stays open for adapters; empty with dummy weights */
+    struct identity identity;
+    forward_function forward;
+    int32_t most_rows;        /* in a step; above `limits.max_rows` where an encoder's one sequence may be */
+    struct link_ready limits; /* the same on every shard */
+    struct link_shard report;
+};
+
+/* Collective over the job that `stage` is part of. If any shard fails, all do, with that shard's reason. Call
+ * `start_undo` either way. `own_model` is a folder or hub id to use in place of the coordinator's, or NULL.
+ */
+bool start_model(struct started *started, const struct link_setup *setup, const char *own_model,
+                 struct collectives *stage, struct error *error);
+void start_undo(struct started *started);

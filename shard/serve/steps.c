@@ -1,0 +1,204 @@
+#include "shard/serve/steps.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "comm/host/group.h"
+#include "comm/link/socket.h"
+#include "shard/serve/adapter_loader.h"
+#include "shard/serve/pooling.h"
+#include "shard/serve/slots.h"
+#include "shard/serve/supply.h"
+
+/* A broadcast's first part carries its length and this much of it, so that most plans take one round. */
+#define FIRST_PART_BYTES 1016
+
+struct steps {
+    struct shard_link *link;
+    struct collectives *stage;
+    struct decoder *model;
+    const struct tower *tower;
+    forward_function forward;
+    struct slots *slots;
+    struct pooling_input pooling;
+    struct adapter_loader *adapters; /* NULL without any */
+    struct plan plan;
+    struct buffer out;
+    struct sample *samples; /* [slots] */
+    int32_t *result_counts; /* [the back end's max_steps] by plan number: of samples, or of vectors */
+    uint64_t submitted;     /* plans so far; they are numbered from 0 */
+    uint64_t collected;
+    double ready_at;
+    double waited;
+    double collectives_at_ready;
+};
+
+static bool is_leader(const struct steps *steps)
+{
+    return steps->stage->rank == 0;
+}
+
+/* Brings the coordinator's next frame to every shard of the stage. */
+static enum link_frame share_frame(struct steps *steps)
+{
+    struct buffer *in = &steps->link->in;
+    struct {
+        struct link_header header;
+        char bytes[FIRST_PART_BYTES];
+    } first = {0};
+    if (is_leader(steps)) {
+        first.header.frame = link_receive(steps->link->socket, LINK_MAX_PAYLOAD, in);
+        first.header.length = (uint32_t)in->length;
+        memcpy(first.bytes, buffer_text(in), MIN(in->length, sizeof first.bytes));
+    }
+    steps->stage->broadcast(steps->stage, &first, sizeof first);
+
+    size_t length = first.header.length;
+    if (!is_leader(steps)) {
+        buffer_truncate(in, 0);
+        memcpy(buffer_extend(in, length), first.bytes, MIN(length, sizeof first.bytes));
+    }
+    if (length > sizeof first.bytes)
+        steps->stage->broadcast(steps->stage, in->data + sizeof first.bytes, length - sizeof first.bytes);
+    return (enum link_frame)first.header.frame;
+}
+
+static void send_frame(struct steps *steps)
+{
+    link_end_frame(&steps->out, 0);
+    monitor_send(steps->link->monitor, &steps->out);
+    buffer_truncate(&steps->out, 0);
+}
+
+static void report_times(const struct steps *steps)
+{
+    struct link_times times = {.collectives =
+                                   group_collective_seconds(steps->stage) - steps->collectives_at_ready,
+                               .waiting = steps->waited};
+    times.compute = clock_seconds() - steps->ready_at - times.collectives - times.waiting;
+    monitor_set_times(steps->link->monitor, times);
+}
+
+static void submit_plan(struct steps *steps)
+{
+    struct decoder *model = steps->model;
+    struct backend *backend = model->backend;
+    const struct buffer *in = &steps->link->in;
+    CHECK(plan_read(&steps->plan, (struct link_reader){in->data, in->length}) &&
+          steps->plan.number == steps->submitted);
+    struct batch batch = *slots_apply(steps->slots, &steps->plan);
+    pooling_input_apply(&steps->pooling, &steps->plan, &batch);
+    if (!model->partition.samples)
+        batch.draw_count = 0;
+    steps->result_counts[steps->submitted++ % backend->max_steps] =
+        steps->plan.defers_draws ? 0 : batch.draw_count + batch.vector_count;
+    if (model->kv_pool)
+        backend->ops->kv_pool_copy(backend, model->kv_pool, steps->plan.copies.items,
+                                   (int32_t)steps->plan.copies.count);
+    adapter_loader_install(steps->adapters);
+    backend->ops->submit(backend, &batch, steps->forward, model);
+    report_times(steps);
+}
+
+static enum step_state collect_result(struct steps *steps, bool wait, struct error *error)
+{
+    struct backend *backend = steps->model->backend;
+    enum step_state state = backend->ops->collect(backend, wait, steps->samples, error);
+    if (state != STEP_DONE)
+        return state;
+    const struct task_config *task = &steps->model->config.task;
+    size_t count = (size_t)steps->result_counts[steps->collected % backend->max_steps];
+    struct link_result result = {steps->collected, task->kind == TASK_GENERATE ? count : 0};
+    steps->collected++;
+    if (is_leader(steps) && steps->model->partition.samples) {
+        link_begin_frame(&steps->out, LINK_RESULT);
+        buffer_append(&steps->out, &result, sizeof result);
+        for (uint64_t i = 0; i < result.sample_count; i++)
+            link_write_sample(&steps->out, &steps->samples[i]);
+        if (task->kind != TASK_GENERATE && count > 0)
+            buffer_append(&steps->out, backend->vectors, count * task->outputs * sizeof(float));
+        send_frame(steps);
+    }
+    return state;
+}
+
+/* Collects results until the next plan should be taken. While a device works, the leader watches both it and
+ * the link, so that a result leaves at once and a plan is queued at once. */
+static bool make_room(struct steps *steps, struct error *error)
+{
+    uint64_t most = (uint64_t)steps->model->backend->max_steps;
+    while (steps->collected < steps->submitted) {
+        bool full = steps->submitted - steps->collected == most;
+        if (!full && (!is_leader(steps) || link_is_readable(steps->link->socket)))
+            break;
+        enum step_state state = collect_result(steps, full, error);
+        if (state == STEP_FAILED)
+            return false;
+        if (state == STEP_RUNNING)
+            sched_yield();
+    }
+    return true;
+}
+
+static enum link_frame run_plans(struct steps *steps)
+{
+    for (;;) {
+        struct error error;
+        if (!make_room(steps, &error)) {
+            monitor_send_failure(steps->link->monitor, &error);
+            _exit(EXIT_FAILURE);
+        }
+        double idle_from = clock_seconds();
+        enum link_frame frame = share_frame(steps);
+        steps->waited += clock_seconds() - idle_from;
+        if (frame == LINK_PLAN)
+            submit_plan(steps);
+        else if (frame == LINK_ATTACHMENT)
+            supply_take(steps->model, steps->tower,
+                        (struct link_reader){steps->link->in.data, steps->link->in.length});
+        else if (frame == LINK_LOAD_ADAPTER)
+            adapter_loader_queue(steps->adapters,
+                                 (struct link_reader){steps->link->in.data, steps->link->in.length});
+        else
+            return frame;
+    }
+}
+
+enum link_frame steps_serve(struct shard_link *link, struct started *started, const struct link_setup *setup,
+                            struct collectives *stage)
+{
+    int32_t slots = setup->options.max_sequences;
+    struct link_ready most = started->limits;
+    most.max_rows = started->most_rows;
+    struct steps steps = {
+        .link = link,
+        .stage = stage,
+        .model = &started->model,
+        .tower = &started->tower,
+        .forward = started->forward,
+        .pooling = pooling_input_create(&started->model.config, most.max_rows),
+        .slots = slots_create(slots, &most, setup->model.vocabulary_size, setup->options.max_loras),
+        .adapters = adapter_loader_start(started, &setup->options, link->monitor),
+        .samples = memory_new((size_t)slots, sizeof(struct sample)),
+        .result_counts = memory_new((size_t)started->model.backend->max_steps, sizeof(int32_t)),
+        .ready_at = clock_seconds(),
+        .collectives_at_ready = group_collective_seconds(stage),
+    };
+    link_begin_frame(&steps.out, LINK_READY);
+    buffer_append(&steps.out, &started->limits, sizeof started->limits);
+    buffer_append(&steps.out, &started->report, sizeof started->report);
+    send_frame(&steps);
+
+    enum link_frame end = run_plans(&steps);
+    adapter_loader_stop(steps.adapters);
+    slots_destroy(steps.slots);
+    pooling_input_free(&steps.pooling);
+    plan_free(&steps.plan);
+    buffer_free(&steps.out);
+    free(steps.samples);
+    free(steps.result_counts);
+    return end;
+}
