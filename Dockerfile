@@ -1,4 +1,4 @@
-# Never built from NVIDIA's images, nor run on a GPU. docs/installing.md says what has been tried.
+# Never built from NVIDIA's images, nor run on a GPU. docs/verification.md says what has been tried.
 #
 #     docker build -t trireme .
 #     docker run --gpus all --ipc host --stop-timeout 330 -p 8000:8000 -e TRIREME_API_KEY trireme MODEL -tp 2

@@ -1,5 +1,6 @@
 /* What the parts of the host harness share. The harness stands in for a GPU, its runtime, cuBLASLt and NCCL,
- * and ends the process when the code under test breaks one of their rules. docs/gpu.md lists its settings. */
+ * and ends the process when the code under test breaks one of their rules. See
+ * docs/internals/cuda-harness.md. */
 #pragma once
 
 #include <cuda_runtime_api.h>

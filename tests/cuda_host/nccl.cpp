@@ -1,5 +1,5 @@
 /* The double of NCCL, over MPI. Before each collective moves data, the ranks compare what they were asked
- * for, and a send waits for its receive. docs/gpu.md lists the values of TRIREME_HARNESS_NCCL_FAULT. */
+ * for, and a send waits for its receive. docs/internals/cuda-harness.md lists the faults to plant. */
 #define OMPI_SKIP_MPICXX
 #include <mpi.h>
 #include <nccl.h>
