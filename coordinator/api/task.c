@@ -205,10 +205,10 @@ static void start_prompt(struct task *task, struct engine *engine, size_t index)
             (struct choice){.task = task, .prompt = prompt, .index = (int32_t)index * request->choices + i};
 
     int32_t count = request->generation.beams.width ? 1 : request->candidates;
-    uint64_t family = count > 1 ? api_random() | 1 : 0;
+    uint64_t fork_group = count > 1 ? api_random() | 1 : 0;
     for (int32_t i = 0; i < count; i++) {
         struct generation_request generation = request_generation(request, prompt, i);
-        generation.family = family;
+        generation.fork_group = fork_group;
         generation.sibling = (i > 0 ? choices : task->choices)->generation;
         choices[i].generation = engine_generate(engine, &generation, on_event, &choices[i]);
     }

@@ -35,7 +35,7 @@ static struct generation *first_user(const struct router *router, const struct r
 {
     struct generation *generation;
     TAILQ_FOREACH (generation, &router->generations, placement.all)
-        if (generation->sequence.adapter == key && generation->placement.replica == replica)
+        if (generation->sequence.request.adapter == key && generation->placement.replica == replica)
             break;
     return generation;
 }

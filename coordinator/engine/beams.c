@@ -49,18 +49,19 @@ struct beam_search {
 static struct beam *create_beam(const struct beam_search *search, const struct sequence *parent)
 {
     struct beam *beam = memory_new(1, sizeof *beam);
-    size_t count = parent->output.count;
+    size_t count = parent->progress.output.count;
     beam->node = ROOT;
     beam->sequence = search->generation->sequence;
-    beam->sequence.output.items = memory_duplicate(parent->output.items, count, sizeof(int32_t));
-    beam->sequence.output.count = beam->sequence.output.capacity = count;
-    beam->sequence.arrival = parent->arrival;
+    beam->sequence.progress.output.items =
+        memory_duplicate(parent->progress.output.items, count, sizeof(int32_t));
+    beam->sequence.progress.output.count = beam->sequence.progress.output.capacity = count;
+    beam->sequence.placement.arrival = parent->placement.arrival;
     return beam;
 }
 
 static void destroy_beam(struct beam *beam)
 {
-    free(beam->sequence.output.items);
+    free(beam->sequence.progress.output.items);
     free(beam);
 }
 
@@ -71,10 +72,10 @@ struct beam_search *beam_search_create(struct generation *generation,
     int32_t candidates = request->beams.width + (int32_t)generation->end_tokens.count;
     CHECK(candidates <= SAMPLING_MAX_LOGPROBS);
     struct sequence *pattern = &generation->sequence;
-    pattern->sampling =
+    pattern->request.sampling =
         (struct sampling){.top_p = 1, .logprobs = MAX(candidates, request->sampling.logprobs)};
-    pattern->steering = STEER_TOKENS;
-    pattern->family = random_at(request->family, generation->shared->beam_searches++) | 1;
+    pattern->request.steering = STEER_TOKENS;
+    pattern->request.fork_group = random_at(request->fork_group, generation->shared->beam_searches++) | 1;
 
     struct beam_search *search = memory_new(1, sizeof *search);
     search->generation = generation;
@@ -97,7 +98,7 @@ void beam_search_destroy(struct beam_search *search)
 void beam_search_enter(struct beam_search *search)
 {
     for (int32_t i = 0; i < search->live_count; i++) {
-        search->live[i]->sequence.arrival = search->live[0]->sequence.arrival;
+        search->live[i]->sequence.placement.arrival = search->live[0]->sequence.placement.arrival;
         scheduler_add(search->generation->scheduler, &search->live[i]->sequence);
     }
 }
@@ -115,7 +116,7 @@ int32_t beam_search_length(const struct beam_search *search)
 
 bool beam_search_has_started(const struct beam_search *search)
 {
-    return search->length > 0 || search->live[0]->sequence.was_admitted;
+    return search->length > 0 || search->live[0]->sequence.progress.was_admitted;
 }
 
 bool beam_search_is_in_flight(const struct beam_search *search)
@@ -241,10 +242,10 @@ static void move_on(struct beam_search *search, const struct candidate *kept, in
         int32_t token = search->nodes.items[nodes[i]].sample.chosen.token;
         beam->node = nodes[i];
         beam->score = kept[i].score;
-        if (beam->sequence.is_parked) {
+        if (beam->sequence.progress.is_parked) {
             scheduler_continue(&beam->sequence, token);
         } else {
-            ARRAY_PUSH(&beam->sequence.output, token);
+            ARRAY_PUSH(&beam->sequence.progress.output, token);
             scheduler_add(scheduler, &beam->sequence);
         }
     }
@@ -258,7 +259,7 @@ static bool step(struct beam_search *search)
     int32_t count = rank_candidates(search, candidates);
     int32_t width = search->options.width;
     const struct sequence *pattern = &search->generation->sequence;
-    bool is_last = pattern->prompt_length + ++search->length == pattern->max_length;
+    bool is_last = pattern->request.prompt_length + ++search->length == pattern->request.max_length;
     int32_t kept_count = 0;
     for (int32_t rank = 0; rank < count && kept_count < width; rank++) {
         if (!is_last && !is_end(search, candidates[rank]))
@@ -277,9 +278,9 @@ bool beam_search_take(struct beam_search *search, struct sequence *sequence, con
 {
     ((struct beam *)sequence)->next = *sample;
     if (search->length == 0)
-        search->generation->sequence.cached_tokens = sequence->cached_tokens;
+        search->generation->sequence.progress.cached_tokens = sequence->progress.cached_tokens;
     for (int32_t i = 0; i < search->live_count; i++)
-        if (!search->live[i]->sequence.is_parked)
+        if (!search->live[i]->sequence.progress.is_parked)
             return false;
     return step(search);
 }

@@ -1,5 +1,5 @@
-/* Beam search, step for step as transformers does it. Each live beam is a sequence of one family, so beams
- * share their pages, and come back from a preemption or a restart like any sequence. */
+/* Beam search, step for step as transformers does it. Each live beam is a sequence of one fork group, so
+ * beams share their pages, and come back from a preemption or a restart like any sequence. */
 #pragma once
 
 #include "coordinator/engine/generation.h"

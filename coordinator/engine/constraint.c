@@ -30,15 +30,16 @@ static bool allows_any(const uint32_t *mask, int32_t words)
 static void derive_early_mask(struct constraint *constraint)
 {
     const struct sequence *sequence = constraint->sequence;
-    if (sequence_token_count(sequence) >= sequence->masks.early_length)
+    if (sequence_token_count(sequence) >= sequence->request.masks.early_length)
         return;
     memcpy(constraint->early, constraint->usual, constraint->bytes);
     for (size_t i = 0; i < constraint->end_tokens->count; i++) {
         int32_t token = constraint->end_tokens->items[i];
-        if (token / MASK_WORD_BITS < sequence->masks.words) /* a model may name an end token that it lacks */
+        if (token / MASK_WORD_BITS <
+            sequence->request.masks.words) /* a model may name an end token that it lacks */
             constraint->early[token / MASK_WORD_BITS] &= ~mask_bit(token);
     }
-    if (!allows_any(constraint->early, sequence->masks.words))
+    if (!allows_any(constraint->early, sequence->request.masks.words))
         memcpy(constraint->early, constraint->usual, constraint->bytes);
 }
 
@@ -56,13 +57,14 @@ static bool make_next_mask(struct constraint *constraint, struct error *error)
         allow_all(constraint, constraint->fresh);
     else if (!grammar_matcher_fill_mask(constraint->matcher, constraint->fresh, error))
         return false;
-    thinking_budget_narrow(&constraint->thinking, constraint->fresh, constraint->sequence->masks.words);
-    if (!allows_any(constraint->fresh, constraint->sequence->masks.words))
+    thinking_budget_narrow(&constraint->thinking, constraint->fresh,
+                           constraint->sequence->request.masks.words);
+    if (!allows_any(constraint->fresh, constraint->sequence->request.masks.words))
         return FAIL(error, "no token of this model's vocabulary can go on with the structured output");
     if (memcmp(constraint->fresh, constraint->usual, constraint->bytes) != 0) {
         memcpy(constraint->usual, constraint->fresh, constraint->bytes);
         derive_early_mask(constraint);
-        constraint->sequence->masks.changed = true;
+        constraint->sequence->request.masks.changed = true;
     }
     return true;
 }
@@ -108,7 +110,7 @@ struct constraint *constraint_create(struct generation *generation, const struct
                                       .usual = masks,
                                       .early = masks + words,
                                       .fresh = masks + 2 * (size_t)words};
-    generation->sequence.masks = (struct sequence_masks){
+    generation->sequence.request.masks = (struct sequence_masks){
         .usual = always ? constraint->usual : NULL,
         .early = constraint->early,
         .early_length = at_first ? request->prompt_length + request->min_tokens : 0,
@@ -117,7 +119,7 @@ struct constraint *constraint_create(struct generation *generation, const struct
     if (request->thinking)
         constraint->thinking = *request->thinking;
     if (request->grammar || request->thinking) {
-        generation->sequence.steering = STEER_MASKS;
+        generation->sequence.request.steering = STEER_MASKS;
         constraint->matcher = request->grammar ? grammar_matcher_create(request->grammar) : NULL;
         constraint->failed = !make_next_mask(constraint, &constraint->failure);
     } else {

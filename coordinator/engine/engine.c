@@ -277,7 +277,7 @@ void engine_list_adapters(const struct engine *engine, bool running, adapter_lis
 {
     const struct generation *generation;
     TAILQ_FOREACH (generation, &engine->router.generations, placement.all) {
-        if (!generation->sequence.adapter ||
+        if (!generation->sequence.request.adapter ||
             running != (generation->scheduler && generation_has_started(generation)))
             continue;
         size_t i = 0;

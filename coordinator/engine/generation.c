@@ -84,8 +84,9 @@ static void set_biases(struct sequence *sequence, const struct generation_reques
         return;
     if (request->sibling) {
         const struct sequence *alike = &request->sibling->sequence;
-        sequence->biases = memory_duplicate(alike->biases, (size_t)alike->bias_count, sizeof *alike->biases);
-        sequence->bias_count = alike->bias_count;
+        sequence->request.biases = memory_duplicate(alike->request.biases, (size_t)alike->request.bias_count,
+                                                    sizeof *alike->request.biases);
+        sequence->request.bias_count = alike->request.bias_count;
         return;
     }
     struct token_bias *biases =
@@ -98,15 +99,16 @@ static void set_biases(struct sequence *sequence, const struct generation_reques
         else
             biases[count++] = biases[i];
     }
-    sequence->biases = biases;
-    sequence->bias_count = count;
+    sequence->request.biases = biases;
+    sequence->request.bias_count = count;
 }
 
 /* A prompt adapter's rows come first. Their ids repeat the prompt's first, so penalties see no other token.
  */
 static struct shared_prompt *hold_prompt(const struct generation_request *request)
 {
-    if (request->sibling && request->family && request->sibling->sequence.family == request->family) {
+    if (request->sibling && request->fork_group &&
+        request->sibling->sequence.request.fork_group == request->fork_group) {
         request->sibling->prompt->holders++;
         return request->sibling->prompt;
     }
@@ -141,20 +143,20 @@ static void set_sequence(struct generation *generation, const struct generation_
     int32_t length = adapter_virtual_tokens(request->adapter) + request->prompt_length;
     generation->sequence = (struct sequence){
         .owner = generation,
-        .prompt = generation->prompt->tokens,
-        .prompt_length = length,
-        .spans = generation->prompt->spans,
+        .request.prompt = generation->prompt->tokens,
+        .request.prompt_length = length,
+        .request.spans = generation->prompt->spans,
         /* Reading a prompt draws one token, and drops it. */
-        .max_length = length + MAX(request->max_tokens, 1),
-        .sampling = request->sampling,
-        .prompt_samples =
+        .request.max_length = length + MAX(request->max_tokens, 1),
+        .request.sampling = request->sampling,
+        .request.prompt_samples =
             request->scores_prompt ? memory_new((size_t)length - 1, sizeof(struct sample)) : NULL,
-        .unscored = request->scores_prompt ? request->prompt_length - 1 : 0,
-        .prompt_logprobs = request->prompt_logprobs,
-        .cache_salt = request->cache_salt,
-        .adapter = request->adapter ? request->adapter->key : 0,
-        .family = request->family,
-        .priority = request->priority,
+        .progress.scores_left = request->scores_prompt ? request->prompt_length - 1 : 0,
+        .request.prompt_logprobs = request->prompt_logprobs,
+        .request.cache_salt = request->cache_salt,
+        .request.adapter = request->adapter ? request->adapter->key : 0,
+        .request.fork_group = request->fork_group,
+        .request.priority = request->priority,
     };
     set_biases(&generation->sequence, request);
 }
@@ -164,11 +166,11 @@ static void set_pooling(struct sequence *sequence, const struct model_config *mo
                         const struct generation_request *request)
 {
     int32_t length = request->prompt_length;
-    sequence->pooling = sequence_pooling_create(model, &request->pooling, request->prompt, &length);
-    sequence->prompt_length = length;
-    sequence->max_length = sequence->prompt_length + 1;
-    sequence->unscored = sequence->pooling->count - 1;
-    sequence->family = 0;
+    sequence->request.pooling = sequence_pooling_create(model, &request->pooling, request->prompt, &length);
+    sequence->request.prompt_length = length;
+    sequence->request.max_length = sequence->request.prompt_length + 1;
+    sequence->progress.scores_left = sequence->request.pooling->count - 1;
+    sequence->request.fork_group = 0;
 }
 
 /* A grammar ends on the model's end tokens, so it does not ignore them. */
@@ -233,11 +235,11 @@ void generation_destroy(struct generation *generation)
     constraint_destroy(generation->constraint);
     adapter_release(generation->adapter);
     free(generation->end_tokens.items);
-    free(generation->sequence.output.items);
+    free(generation->sequence.progress.output.items);
     release_prompt(generation->prompt);
-    free((void *)generation->sequence.biases);
-    free(generation->sequence.prompt_samples);
-    sequence_pooling_destroy(generation->sequence.pooling);
+    free((void *)generation->sequence.request.biases);
+    free(generation->sequence.request.prompt_samples);
+    sequence_pooling_destroy(generation->sequence.request.pooling);
     free(generation);
 }
 
@@ -261,7 +263,8 @@ void generation_leave(struct generation *generation)
 
 bool generation_has_started(const struct generation *generation)
 {
-    return generation->beams ? beam_search_has_started(generation->beams) : generation->sequence.was_admitted;
+    return generation->beams ? beam_search_has_started(generation->beams)
+                             : generation->sequence.progress.was_admitted;
 }
 
 bool generation_is_in_flight(const struct generation *generation)
@@ -276,12 +279,12 @@ static void announce(struct generation *generation, struct generation_event *eve
 {
     generation_callback callback = generation->callback;
     void *context = generation->context;
-    struct sample *prompt_samples = generation->sequence.prompt_samples;
-    generation->sequence.prompt_samples = NULL;
+    struct sample *prompt_samples = generation->sequence.request.prompt_samples;
+    generation->sequence.request.prompt_samples = NULL;
     int32_t virtual_tokens = adapter_virtual_tokens(generation->adapter);
     event->prompt_samples = event->failure || !prompt_samples ? NULL : prompt_samples + virtual_tokens;
-    event->admitted_at = generation->sequence.admitted_at;
-    event->cached_tokens = MAX(generation->sequence.cached_tokens - virtual_tokens, 0);
+    event->admitted_at = generation->sequence.progress.admitted_at;
+    event->cached_tokens = MAX(generation->sequence.progress.cached_tokens - virtual_tokens, 0);
     if (event->finish != FINISH_NONE && !event->more_beams)
         generation->shared->release(generation);
     callback(context, event);
@@ -301,7 +304,8 @@ static struct generation_event spell(struct generation *generation, const struct
     const struct tokenizer *tokenizer = shared->tokenizer;
     int32_t token = sample->chosen.token;
     bool ends = end_tokens_have(&generation->end_tokens, token);
-    bool is_last = generation->sequence.prompt_length + count == generation->sequence.max_length;
+    bool is_last =
+        generation->sequence.request.prompt_length + count == generation->sequence.request.max_length;
     bool dropped =
         ends && (!generation->keep_stop_token || generation_config_is_end_token(shared->config, token));
     struct generation_event event = {
@@ -351,8 +355,8 @@ static void announce_beam(struct generation *generation, int32_t beam, bool more
 static void take_beam_sample(struct generation *generation, struct sequence *sequence,
                              const struct sample *sample)
 {
-    if (generation->sequence.admitted_at == 0)
-        generation->sequence.admitted_at = sequence->admitted_at;
+    if (generation->sequence.progress.admitted_at == 0)
+        generation->sequence.progress.admitted_at = sequence->progress.admitted_at;
     int32_t before = beam_search_length(generation->beams);
     if (!beam_search_take(generation->beams, sequence, sample)) {
         int32_t length = beam_search_length(generation->beams);
@@ -370,8 +374,8 @@ static void take_beam_sample(struct generation *generation, struct sequence *seq
 
 static bool is_finite(const struct sequence *sequence, const struct sample *sample)
 {
-    for (int32_t i = 0; sequence->prompt_samples && i < sequence->prompt_length - 1; i++)
-        if (sequence->prompt_samples[i].chosen.token == SAMPLE_NOT_A_NUMBER)
+    for (int32_t i = 0; sequence->request.prompt_samples && i < sequence->request.prompt_length - 1; i++)
+        if (sequence->request.prompt_samples[i].chosen.token == SAMPLE_NOT_A_NUMBER)
             return false;
     return sample->chosen.token != SAMPLE_NOT_A_NUMBER;
 }
@@ -406,7 +410,7 @@ void generation_complete_step(struct scheduler *scheduler, const struct sample *
 
 static void on_vectors(struct sequence *sequence)
 {
-    struct sequence_pooling *pooling = sequence->pooling;
+    struct sequence_pooling *pooling = sequence->request.pooling;
     for (size_t i = 0; i < (size_t)pooling->count * (size_t)pooling->width; i++) {
         if (!isfinite(pooling->vectors[i])) {
             generation_fail(sequence->owner, FINISH_FAILED, NOT_FINITE);

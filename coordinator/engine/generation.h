@@ -50,9 +50,10 @@ struct generation_request {
     bool scores_prompt;
     int32_t prompt_logprobs; /* how many top tokens to list for each token of the prompt */
     int32_t priority;        /* lower is served first */
-    uint64_t family;         /* 0, or a random number that the choices of one prompt have in common */
+    uint64_t fork_group;     /* 0, or a random number that the choices of one prompt have in common */
     /* NULL, or a generation that has not ended and was asked for the same but for its prompt, its limit and
-     * its key. Its lists are not worked out again; and if it is of the same family, the two share one prompt.
+     * its key. Its lists are not worked out again; and if it is of the same fork group, the two share one
+     * prompt.
      */
     const struct generation *sibling;
     /* Beams are ranked by raw logprobs, so temperature and cuts do not apply. */

@@ -28,7 +28,7 @@ static struct replica *choose_replica(const struct router *router, const struct 
         int64_t cost = (int64_t)replica->generations * TOKENS_PER_GENERATION;
         if (several)
             cost -= scheduler_cached_tokens(replica->scheduler, &generation->sequence);
-        uint64_t adapter = generation->sequence.adapter;
+        uint64_t adapter = generation->sequence.request.adapter;
         bool must_load = adapter && !scheduler_holds_adapter(replica->scheduler, adapter);
         if (must_load)
             cost += (int64_t)GENERATIONS_PER_LOAD * TOKENS_PER_GENERATION;

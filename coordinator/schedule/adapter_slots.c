@@ -57,11 +57,11 @@ static const struct sequence *survey(struct adapter_slots *slots, const struct w
     const struct sequence *first_without = NULL;
     for (size_t i = 0; i < waiting->lanes.count; i++) {
         const struct sequence *waiter = TAILQ_FIRST(&waiting->lanes.items[i]->sequences);
-        while (waiter && waiter->is_parked)
-            waiter = TAILQ_NEXT(waiter, queue);
-        if (!waiter || !waiter->adapter)
+        while (waiter && waiter->progress.is_parked)
+            waiter = TAILQ_NEXT(waiter, placement.queue);
+        if (!waiter || !waiter->request.adapter)
             continue;
-        struct slot *slot = find(slots, waiter->adapter);
+        struct slot *slot = find(slots, waiter->request.adapter);
         const struct sequence **first = slot ? &slot->first_waiter : &first_without;
         if (comes_before(waiter, *first))
             *first = waiter;
@@ -92,8 +92,9 @@ bool adapter_slots_reserve(struct adapter_slots *slots, const struct waiting *wa
     if (!chosen || chosen->users > 0)
         return false;
     slots->closed = NULL;
-    *chosen = (struct slot){.adapter = waiter->adapter, .is_loading = true, .used_at = ++slots->clock};
-    *load = (struct adapter_load){waiter->adapter, (int32_t)(chosen - slots->items)};
+    *chosen =
+        (struct slot){.adapter = waiter->request.adapter, .is_loading = true, .used_at = ++slots->clock};
+    *load = (struct adapter_load){waiter->request.adapter, (int32_t)(chosen - slots->items)};
     return true;
 }
 
@@ -108,24 +109,24 @@ void adapter_slots_end_load(struct adapter_slots *slots, int32_t slot, bool succ
 /* A beam that has just branched off is no newcomer: its siblings hold the slot, and wait for it. */
 static bool is_newcomer(const struct sequence *sequence)
 {
-    return sequence->output.count == 0;
+    return sequence->progress.output.count == 0;
 }
 
 bool adapter_slots_admit(const struct adapter_slots *slots, const struct sequence *sequence)
 {
-    if (!sequence->adapter)
+    if (!sequence->request.adapter)
         return true;
-    const struct slot *slot = find(slots, sequence->adapter);
+    const struct slot *slot = find(slots, sequence->request.adapter);
     return slot && !slot->is_loading && (slot != slots->closed || !is_newcomer(sequence));
 }
 
 void adapter_slots_enter(struct adapter_slots *slots, struct sequence *sequence)
 {
-    sequence->adapter_slot = 0;
-    if (!sequence->adapter)
+    sequence->placement.adapter_slot = 0;
+    if (!sequence->request.adapter)
         return;
-    struct slot *slot = find(slots, sequence->adapter);
-    sequence->adapter_slot = (int32_t)(slot - slots->items) + 1;
+    struct slot *slot = find(slots, sequence->request.adapter);
+    sequence->placement.adapter_slot = (int32_t)(slot - slots->items) + 1;
     slot->users++;
     if (is_newcomer(sequence))
         slot->used_at = ++slots->clock;
@@ -133,9 +134,9 @@ void adapter_slots_enter(struct adapter_slots *slots, struct sequence *sequence)
 
 void adapter_slots_leave(struct adapter_slots *slots, const struct sequence *sequence)
 {
-    if (!sequence->adapter)
+    if (!sequence->request.adapter)
         return;
-    struct slot *slot = &slots->items[sequence->adapter_slot - 1];
+    struct slot *slot = &slots->items[sequence->placement.adapter_slot - 1];
     if (--slot->users == 0)
         slot->used_at = ++slots->clock;
 }

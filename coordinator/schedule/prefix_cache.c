@@ -6,29 +6,33 @@
 
 static bool uses_cache(const struct prefix_cache *cache, const struct sequence *sequence)
 {
-    return (cache->is_on || sequence->family) && cache->has_pages;
+    return (cache->is_on || sequence->request.fork_group) && cache->has_pages;
 }
 
-/* Each adapter has a cache of its own. Without prefix caching, so has a family. */
+/* Each adapter has a cache of its own. Without prefix caching, so has a fork group. */
 static uint64_t root_of(const struct prefix_cache *cache, const struct sequence *sequence)
 {
-    return page_pool_root(sequence->cache_salt ^ sequence->adapter ^ (cache->is_on ? 0 : sequence->family));
+    return page_pool_root(sequence->request.cache_salt ^ sequence->request.adapter ^
+                          (cache->is_on ? 0 : sequence->request.fork_group));
 }
 
 static struct page_key key_of_page(const struct sequence *sequence, size_t page)
 {
     int32_t first = (int32_t)page * KV_PAGE_TOKENS;
-    struct page_key key = {.supplied = span_list_digest(sequence->spans, first, first + KV_PAGE_TOKENS)};
+    struct page_key key = {.supplied =
+                               span_list_digest(sequence->request.spans, first, first + KV_PAGE_TOKENS)};
     sequence_copy_tokens(sequence, (struct range){first, KV_PAGE_TOKENS}, key.tokens);
     return key;
 }
 
 void prefix_cache_publish(const struct prefix_cache *cache, struct sequence *sequence)
 {
-    int32_t full = MIN(sequence->planned, sequence_token_count(sequence)) / KV_PAGE_TOKENS;
-    for (; uses_cache(cache, sequence) && sequence->pages_published < full; sequence->pages_published++)
-        page_pool_publish(cache->pool, sequence->pages.items[sequence->pages_published], &sequence->prefix,
-                          key_of_page(sequence, (size_t)sequence->pages_published));
+    int32_t full = MIN(sequence->progress.planned, sequence_token_count(sequence)) / KV_PAGE_TOKENS;
+    for (; uses_cache(cache, sequence) && sequence->placement.pages_published < full;
+         sequence->placement.pages_published++)
+        page_pool_publish(cache->pool, sequence->placement.pages.items[sequence->placement.pages_published],
+                          &sequence->placement.prefix,
+                          key_of_page(sequence, (size_t)sequence->placement.pages_published));
 }
 
 int32_t prefix_cache_count(const struct prefix_cache *cache, const struct sequence *sequence, int32_t most)
@@ -44,7 +48,7 @@ int32_t prefix_cache_count(const struct prefix_cache *cache, const struct sequen
 bool prefix_cache_will_serve(const struct prefix_cache *cache, const struct sequence *running,
                              const struct sequence *waiting)
 {
-    int32_t page = running->pages_published;
+    int32_t page = running->placement.pages_published;
     if (!uses_cache(cache, running) || root_of(cache, running) != root_of(cache, waiting) ||
         page >= sequence_token_count(running) / KV_PAGE_TOKENS || page >= sequence_sharable_pages(waiting))
         return false;
@@ -57,19 +61,20 @@ bool prefix_cache_claim(const struct prefix_cache *cache, struct sequence *seque
                         int32_t needed)
 {
     struct page_pool *pool = cache->pool;
-    sequence->prefix = root_of(cache, sequence);
-    while (uses_cache(cache, sequence) && (int32_t)sequence->pages.count < most) {
-        int32_t page = page_pool_find(pool, &sequence->prefix, key_of_page(sequence, sequence->pages.count));
+    sequence->placement.prefix = root_of(cache, sequence);
+    while (uses_cache(cache, sequence) && (int32_t)sequence->placement.pages.count < most) {
+        int32_t page = page_pool_find(pool, &sequence->placement.prefix,
+                                      key_of_page(sequence, sequence->placement.pages.count));
         if (page == NO_PAGE)
             break;
-        ARRAY_PUSH(&sequence->pages, page);
+        ARRAY_PUSH(&sequence->placement.pages, page);
         needed -= page_pool_holders(pool, page) > 0;
     }
     if (needed > page_pool_available(pool)) {
-        sequence->pages.count = 0;
+        sequence->placement.pages.count = 0;
         return false;
     }
-    for (size_t i = 0; i < sequence->pages.count; i++)
-        page_pool_share(pool, sequence->pages.items[i]);
+    for (size_t i = 0; i < sequence->placement.pages.count; i++)
+        page_pool_share(pool, sequence->placement.pages.items[i]);
     return true;
 }

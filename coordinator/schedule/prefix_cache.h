@@ -7,7 +7,7 @@
 struct prefix_cache {
     struct page_pool *pool;
     bool has_pages; /* an encoder has none */
-    bool is_on;     /* otherwise only the sequences of one family share */
+    bool is_on;     /* otherwise only the sequences of one fork group share */
 };
 
 /* How many of the sequence's first `most` pages it holds now. */

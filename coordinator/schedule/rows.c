@@ -55,16 +55,16 @@ struct draft {
 
 enum plan_mask rows_plan_mask(struct plan *plan, struct sequence *sequence, int32_t position)
 {
-    struct sequence_masks *masks = &sequence->masks;
+    struct sequence_masks *masks = &sequence->request.masks;
     const uint32_t *mask = position < masks->early_length ? masks->early : masks->usual;
     if (!mask)
         return PLAN_NO_MASK;
-    if (mask == sequence->mask_sent && !masks->changed)
+    if (mask == sequence->placement.mask_sent && !masks->changed)
         return PLAN_SAME_MASK;
     ARRAY_RESERVE(&plan->masks, plan->masks.count + (size_t)masks->words);
     memcpy(plan->masks.items + plan->masks.count, mask, masks->words * sizeof *mask);
     plan->masks.count += (size_t)masks->words;
-    sequence->mask_sent = mask;
+    sequence->placement.mask_sent = mask;
     masks->changed = false;
     return PLAN_NEW_MASK;
 }
@@ -72,12 +72,12 @@ enum plan_mask rows_plan_mask(struct plan *plan, struct sequence *sequence, int3
 /* Makes the copy that `scheduler_follow` left to be made, if any. Returns whether there was one. */
 static bool plan_copy(struct scheduler *scheduler, struct sequence *sequence)
 {
-    if (sequence->page_to_copy == NO_PAGE)
+    if (sequence->placement.page_to_copy == NO_PAGE)
         return false;
-    int32_t target = sequence->pages.items[sequence->planned / KV_PAGE_TOKENS];
-    ARRAY_PUSH(&scheduler->plan.copies, (struct page_copy){sequence->page_to_copy, target});
-    ARRAY_PUSH(&scheduler->copied_pages, sequence->page_to_copy);
-    sequence->page_to_copy = NO_PAGE;
+    int32_t target = sequence->placement.pages.items[sequence->progress.planned / KV_PAGE_TOKENS];
+    ARRAY_PUSH(&scheduler->plan.copies, (struct page_copy){sequence->placement.page_to_copy, target});
+    ARRAY_PUSH(&scheduler->copied_pages, sequence->placement.page_to_copy);
+    sequence->placement.page_to_copy = NO_PAGE;
     return true;
 }
 
@@ -89,57 +89,59 @@ static void plan_run(struct draft *draft, struct sequence *sequence, int32_t end
     struct step *step = scheduler_step(scheduler, scheduler->planned);
     bool draws_token = end == sequence_length(sequence);
     struct plan_run run = {
-        .slot = sequence->slot,
-        .first_position = sequence->planned,
-        .row_count = end - sequence->planned,
-        .kept_pages = sequence->pages_sent,
-        .new_pages = (int32_t)sequence->pages.count - sequence->pages_sent,
-        .draws = sequence->pooling ? 0 : MAX(end - sequence_first_draw(sequence), 0),
-        .last_token = sequence->pending > 0 ? PLAN_LAST_SAMPLED : sequence_token(sequence, end - 1),
+        .slot = sequence->placement.slot,
+        .first_position = sequence->progress.planned,
+        .row_count = end - sequence->progress.planned,
+        .kept_pages = sequence->placement.pages_sent,
+        .new_pages = (int32_t)sequence->placement.pages.count - sequence->placement.pages_sent,
+        .draws = sequence->request.pooling ? 0 : MAX(end - sequence_first_draw(sequence), 0),
+        .last_token =
+            sequence->progress.tokens_in_flight > 0 ? PLAN_LAST_SAMPLED : sequence_token(sequence, end - 1),
         .mask = draws_token && !plan->defers_draws ? rows_plan_mask(plan, sequence, end) : PLAN_NO_MASK,
     };
     int32_t results = run.draws;
-    if (sequence->pooling)
-        results = sequence_pooling_plan(sequence->pooling, sequence_next_vector(sequence),
+    if (sequence->request.pooling)
+        results = sequence_pooling_plan(sequence->request.pooling, sequence_next_vector(sequence),
                                         (struct range){run.first_position, run.row_count}, draws_token, plan);
-    if (sequence->pooling && scheduler_runs_whole(scheduler))
-        ARRAY_PUSH(&plan->second_types, sequence->pooling->second_type_from);
+    if (sequence->request.pooling && scheduler_runs_whole(scheduler))
+        ARRAY_PUSH(&plan->second_types, sequence->request.pooling->second_type_from);
     ARRAY_PUSH(&plan->runs, run);
     for (int32_t i = 0; i < run.new_pages; i++)
-        ARRAY_PUSH(&plan->pages, sequence->pages.items[sequence->pages_sent++]);
+        ARRAY_PUSH(&plan->pages, sequence->placement.pages.items[sequence->placement.pages_sent++]);
     for (int32_t i = 0; i < results; i++)
         ARRAY_PUSH(&step->draws, sequence);
     if (draws_token)
-        step->steering = MAX(step->steering, sequence->steering);
+        step->steering = MAX(step->steering, sequence->request.steering);
 
     draft->row_count += run.row_count;
     draft->left.draws -= run.draws;
-    sequence->pending += draws_token;
-    sequence->scores_pending += results - draws_token;
+    sequence->progress.tokens_in_flight += draws_token;
+    sequence->progress.scores_in_flight += results - draws_token;
     /* A first run, or one with a copy, may follow pages that this very step copies or computes. */
     bool copies = plan_copy(scheduler, sequence);
-    sequence->settled = sequence->plans_until > 0 && !copies ? sequence->planned : 0;
-    sequence->planned = end;
-    sequence->plans_until = scheduler->planned + 1;
+    sequence->progress.computed_before_last_run =
+        sequence->placement.plans_until > 0 && !copies ? sequence->progress.planned : 0;
+    sequence->progress.planned = end;
+    sequence->placement.plans_until = scheduler->planned + 1;
     prefix_cache_publish(&scheduler->cache, sequence);
 }
 
 static int32_t unread_tokens(const struct sequence *sequence)
 {
-    return sequence_length(sequence) - sequence->planned;
+    return sequence_length(sequence) - sequence->progress.planned;
 }
 
 static bool decodes(const struct sequence *sequence)
 {
-    return sequence->plans_until > 0 && unread_tokens(sequence) == 1;
+    return sequence->placement.plans_until > 0 && unread_tokens(sequence) == 1;
 }
 
 /* Whether a running sequence could have a run in this plan, and has none yet. */
 static bool wants_rows(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    return sequence_length(sequence) < sequence->max_length && !sequence->is_parked &&
-           sequence->plans_until <= scheduler->planned &&
-           (scheduler->limits.stages == 1 || sequence->pending == 0);
+    return sequence_length(sequence) < sequence->request.max_length && !sequence->progress.is_parked &&
+           sequence->placement.plans_until <= scheduler->planned &&
+           (scheduler->limits.stages == 1 || sequence->progress.tokens_in_flight == 0);
 }
 
 static bool has_room(const struct draft *draft)
@@ -151,7 +153,7 @@ static bool has_room(const struct draft *draft)
 static int32_t weight_of(const struct draft *draft, const struct sequence *sequence)
 {
     return draft->has_decodes && !decodes(sequence)
-               ? MIN(1 + sequence->planned / POSITIONS_PER_WEIGHT, MOST_WEIGHT)
+               ? MIN(1 + sequence->progress.planned / POSITIONS_PER_WEIGHT, MOST_WEIGHT)
                : 1;
 }
 
@@ -160,23 +162,23 @@ static int32_t reach_of(const struct draft *draft, const struct sequence *sequen
 {
     int32_t end = sequence_length(sequence);
     if (!scheduler_runs_whole(draft->scheduler))
-        end = MIN(end, sequence->planned + DIVIDE_UP(draft->left.rows, weight_of(draft, sequence)));
-    return sequence->pooling ? end : MIN(end, sequence_first_draw(sequence) + draft->left.draws);
+        end = MIN(end, sequence->progress.planned + DIVIDE_UP(draft->left.rows, weight_of(draft, sequence)));
+    return sequence->request.pooling ? end : MIN(end, sequence_first_draw(sequence) + draft->left.draws);
 }
 
 /* Gives a running sequence all the rows that it can use, as far as room and supplied rows go. */
 static void advance(struct draft *draft, struct sequence *sequence)
 {
     struct scheduler *scheduler = draft->scheduler;
-    int32_t rows = reach_of(draft, sequence) - sequence->planned;
-    if (sequence->spans.count > 0)
-        rows = row_store_supply(scheduler->store, &scheduler->plan, sequence->spans,
-                                (struct range){sequence->planned, rows}, draft->row_count);
+    int32_t rows = reach_of(draft, sequence) - sequence->progress.planned;
+    if (sequence->request.spans.count > 0)
+        rows = row_store_supply(scheduler->store, &scheduler->plan, sequence->request.spans,
+                                (struct range){sequence->progress.planned, rows}, draft->row_count);
     draft->has_cut_a_prompt |= rows < unread_tokens(sequence);
     if (rows == 0)
         return;
     draft->left.rows -= MIN(rows * weight_of(draft, sequence), draft->left.rows);
-    plan_run(draft, sequence, sequence->planned + rows);
+    plan_run(draft, sequence, sequence->progress.planned + rows);
 }
 
 /* Also lists the sequences that have a prompt to read. */
@@ -184,7 +186,7 @@ static void secure_pages(struct scheduler *scheduler)
 {
     scheduler->readers.count = 0;
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence;
-         sequence = TAILQ_NEXT(sequence, queue)) {
+         sequence = TAILQ_NEXT(sequence, placement.queue)) {
         if (!wants_rows(scheduler, sequence))
             continue;
         if (!seats_grow(scheduler, sequence))
@@ -200,8 +202,9 @@ static void plan_decodes(struct draft *draft, const struct sequence *prompt)
     struct scheduler *scheduler = draft->scheduler;
     int32_t half = DIVIDE_UP(scheduler->limits.rows, 2);
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running);
-         sequence && has_room(draft) && draft->decodes_left > 0; sequence = TAILQ_NEXT(sequence, queue)) {
-        if (prompt && prompt->priority < sequence->priority && draft->left.rows <= half)
+         sequence && has_room(draft) && draft->decodes_left > 0;
+         sequence = TAILQ_NEXT(sequence, placement.queue)) {
+        if (prompt && prompt->request.priority < sequence->request.priority && draft->left.rows <= half)
             return;
         if (wants_rows(scheduler, sequence) && decodes(sequence)) {
             advance(draft, sequence);
@@ -221,17 +224,19 @@ static bool is_lane_open(const void *adapters, const struct lane *lane)
 
 static bool needs_store(const struct sequence *sequence, int32_t from)
 {
-    return sequence->spans.count > 0 && span_list_within(sequence->spans, from, INT32_MAX).count > 0;
+    return sequence->request.spans.count > 0 &&
+           span_list_within(sequence->request.spans, from, INT32_MAX).count > 0;
 }
 
 /* Others pass a sequence that needs the tower while it is taken. It could not start in this step, or would
  * compute again what a sibling is about to. */
 static bool awaits_store(struct scheduler *scheduler, const struct sequence *sequence)
 {
-    if (sequence->spans.count == 0 || row_store_has_room(scheduler->store))
+    if (sequence->request.spans.count == 0 || row_store_has_room(scheduler->store))
         return false;
     int32_t cached = scheduler_cached_tokens(scheduler, sequence);
-    return !row_store_can_spare(scheduler->store, span_list_within(sequence->spans, cached, INT32_MAX));
+    return !row_store_can_spare(scheduler->store,
+                                span_list_within(sequence->request.spans, cached, INT32_MAX));
 }
 
 static void begin_walk(struct draft *draft, bool admits)
@@ -248,7 +253,7 @@ static struct sequence *next_prompt(struct draft *draft)
     struct scheduler *scheduler = draft->scheduler;
     struct sequence *waiter = NULL;
     while (draft->admits && (waiter = waiting_peek(&scheduler->waiting)) &&
-           (waiter->is_parked || !adapter_slots_admit(scheduler->adapters, waiter) ||
+           (waiter->progress.is_parked || !adapter_slots_admit(scheduler->adapters, waiter) ||
             awaits_store(scheduler, waiter)))
         waiting_pass(waiter);
     struct sequence *reader =
@@ -259,7 +264,8 @@ static struct sequence *next_prompt(struct draft *draft)
 /* The tokens that it need not read. */
 static int32_t start_of(struct draft *draft, const struct sequence *sequence)
 {
-    return sequence->slot >= 0 ? sequence->planned : scheduler_cached_tokens(draft->scheduler, sequence);
+    return sequence->placement.slot >= 0 ? sequence->progress.planned
+                                         : scheduler_cached_tokens(draft->scheduler, sequence);
 }
 
 static bool is_short(const struct draft *draft, const struct sequence *sequence, int32_t start)
@@ -273,8 +279,8 @@ static bool is_in_the_way(const struct draft *draft, const struct sequence *sequ
 {
     for (int32_t i = 0; i < draft->long_count; i++) {
         const struct sequence *long_one = draft->long_prompts[i].sequence;
-        if ((needs_store(sequence, start) && needs_store(long_one, long_one->planned)) ||
-            (sequence->slot < 0 && start / KV_PAGE_TOKENS == long_one->pages_published &&
+        if ((needs_store(sequence, start) && needs_store(long_one, long_one->progress.planned)) ||
+            (sequence->placement.slot < 0 && start / KV_PAGE_TOKENS == long_one->placement.pages_published &&
              prefix_cache_will_serve(&draft->scheduler->cache, long_one, sequence)))
             return true;
     }
@@ -290,7 +296,7 @@ static bool may_overtake(struct draft *draft, const struct sequence *sequence)
     bool short_enough = is_short(draft, sequence, start);
     if (short_enough && !is_in_the_way(draft, sequence, start))
         return true;
-    if (sequence->slot < 0)
+    if (sequence->placement.slot < 0)
         (short_enough ? waiting_pass : waiting_pass_lane)(sequence);
     return false;
 }
@@ -308,7 +314,8 @@ static bool admit(struct draft *draft, struct sequence *sequence)
 static void withhold_if_outranked(struct draft *draft, const struct sequence *sequence)
 {
     const struct scheduler *scheduler = draft->scheduler;
-    if (scheduler_runs_whole(scheduler) || TAILQ_FIRST(&scheduler->running)->priority == sequence->priority)
+    if (scheduler_runs_whole(scheduler) ||
+        TAILQ_FIRST(&scheduler->running)->request.priority == sequence->request.priority)
         return;
     int32_t excess = MAX(draft->left.rows - DIVIDE_UP(scheduler->limits.rows, OUTRANKED_DIVISOR), 0);
     draft->left.rows -= excess;
@@ -338,15 +345,16 @@ static void walk_prompts(struct draft *draft, bool shares)
 {
     struct scheduler *scheduler = draft->scheduler;
     for (struct sequence *sequence; has_room(draft) && (sequence = next_prompt(draft));) {
-        if (draft->long_count > 0 && sequence->priority != draft->long_prompts[0].sequence->priority)
+        if (draft->long_count > 0 &&
+            sequence->request.priority != draft->long_prompts[0].sequence->request.priority)
             return;
-        bool runs = sequence->slot >= 0;
+        bool runs = sequence->placement.slot >= 0;
         draft->next_reader += runs;
         bool goes = (!runs || wants_rows(scheduler, sequence)) && may_overtake(draft, sequence);
         if (!runs && !(goes && admit(draft, sequence)))
             continue;
-        draft->promised_pages +=
-            scheduler_pages_for(scheduler, sequence_length(sequence)) - (int32_t)sequence->pages.count;
+        draft->promised_pages += scheduler_pages_for(scheduler, sequence_length(sequence)) -
+                                 (int32_t)sequence->placement.pages.count;
         if (!goes)
             continue;
         withhold_if_outranked(draft, sequence);

@@ -41,19 +41,19 @@ void scheduler_destroy(struct scheduler *scheduler)
 
 static int32_t size_class_of(struct scheduler *scheduler, const struct sequence *sequence)
 {
-    if (sequence->was_admitted || sequence->output.count > 0)
+    if (sequence->progress.was_admitted || sequence->progress.output.count > 0)
         return LANE_OF_RESUMERS;
-    return waiting_size_class(sequence->prompt_length - scheduler_cached_tokens(scheduler, sequence));
+    return waiting_size_class(sequence->request.prompt_length - scheduler_cached_tokens(scheduler, sequence));
 }
 
 void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
 {
-    CHECK(sequence->prompt_length > 0 && sequence_length(sequence) < sequence->max_length);
-    CHECK(scheduler_pages_for(scheduler, sequence->max_length - 1) <= scheduler->limits.pages);
-    CHECK(sequence->spans.count == 0 || scheduler->limits.store.cells > 0);
-    sequence->slot = -1;
-    if (sequence->arrival == 0)
-        sequence->arrival = ++scheduler->arrivals;
+    CHECK(sequence->request.prompt_length > 0 && sequence_length(sequence) < sequence->request.max_length);
+    CHECK(scheduler_pages_for(scheduler, sequence->request.max_length - 1) <= scheduler->limits.pages);
+    CHECK(sequence->request.spans.count == 0 || scheduler->limits.store.cells > 0);
+    sequence->placement.slot = -1;
+    if (sequence->placement.arrival == 0)
+        sequence->placement.arrival = ++scheduler->arrivals;
     waiting_add(&scheduler->waiting, sequence, size_class_of(scheduler, sequence));
     scheduler->sequence_count++;
 }
@@ -67,7 +67,7 @@ static void forget_draws(struct step *step, const struct sequence *sequence)
 
 void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
 {
-    if (sequence->slot >= 0)
+    if (sequence->placement.slot >= 0)
         seats_evict(scheduler, sequence);
     else
         waiting_remove(&scheduler->waiting, sequence);
@@ -76,35 +76,35 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
             forget_draws(scheduler_step(scheduler, number), sequence);
         forget_draws(&scheduler->deferred, sequence);
     }
-    free(sequence->pages.items);
-    memset(&sequence->pages, 0, sizeof sequence->pages);
-    sequence->pending = sequence->scores_pending = 0;
-    sequence->arrival = 0;
-    sequence->plans_until = 0;
+    free(sequence->placement.pages.items);
+    memset(&sequence->placement.pages, 0, sizeof sequence->placement.pages);
+    sequence->progress.tokens_in_flight = sequence->progress.scores_in_flight = 0;
+    sequence->placement.arrival = 0;
+    sequence->placement.plans_until = 0;
     if (--scheduler->sequence_count == 0)
         CHECK(page_pool_available(scheduler->pool) == scheduler->limits.pages);
 }
 
 void scheduler_continue(struct sequence *sequence, int32_t token)
 {
-    CHECK(sequence->is_parked && sequence_length(sequence) + 1 < sequence->max_length);
-    ARRAY_PUSH(&sequence->output, token);
-    sequence->is_parked = false;
+    CHECK(sequence->progress.is_parked && sequence_length(sequence) + 1 < sequence->request.max_length);
+    ARRAY_PUSH(&sequence->progress.output, token);
+    sequence->progress.is_parked = false;
 }
 
 bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    return sequence->plans_until > scheduler->completed;
+    return sequence->placement.plans_until > scheduler->completed;
 }
 
 int32_t scheduler_cached_tokens(struct scheduler *scheduler, const struct sequence *sequence)
 {
     struct cache_estimate *last = &scheduler->estimate;
     int32_t pages = sequence_sharable_pages(sequence);
-    uint64_t family = sequence->output.count == 0 ? sequence->family : 0;
-    if (!family || family != last->family || pages != last->sharable_pages)
+    uint64_t fork_group = sequence->progress.output.count == 0 ? sequence->request.fork_group : 0;
+    if (!fork_group || fork_group != last->fork_group || pages != last->sharable_pages)
         *last = (struct cache_estimate){
-            family, pages, prefix_cache_count(&scheduler->cache, sequence, pages) * KV_PAGE_TOKENS};
+            fork_group, pages, prefix_cache_count(&scheduler->cache, sequence, pages) * KV_PAGE_TOKENS};
     return last->tokens;
 }
 
@@ -164,7 +164,7 @@ static const struct plan *plan_deferred_draws(struct scheduler *scheduler)
         enum plan_mask mask = PLAN_NO_MASK;
         if (sequence) {
             mask = rows_plan_mask(plan, sequence, sequence_token_count(sequence));
-            sequence->plans_until = scheduler->planned;
+            sequence->placement.plans_until = scheduler->planned;
         }
         ARRAY_PUSH(&plan->late_masks, mask);
     }
@@ -188,7 +188,7 @@ const struct plan *scheduler_plan(struct scheduler *scheduler)
     struct step *step = begin_plan(scheduler);
     plan->defers_draws = steering == STEER_MASKS;
     bool reads_long_prompt = rows_plan(scheduler);
-    scheduler->estimate.family = 0;
+    scheduler->estimate.fork_group = 0;
     if (plan->runs.count == 0)
         return NULL;
 
@@ -233,15 +233,17 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
         struct sequence *sequence = step->draws.items[i];
         if (!sequence)
             continue;
-        if (sequence->unscored > 0) {
-            sequence->prompt_samples[sequence->prompt_length - 1 - sequence->unscored--] = samples[i];
-            sequence->scores_pending--;
+        if (sequence->progress.scores_left > 0) {
+            sequence->request
+                .prompt_samples[sequence->request.prompt_length - 1 - sequence->progress.scores_left--] =
+                samples[i];
+            sequence->progress.scores_in_flight--;
             continue;
         }
-        sequence->is_parked = sequence->steering == STEER_TOKENS;
-        if (!sequence->is_parked)
-            ARRAY_PUSH(&sequence->output, samples[i].chosen.token);
-        sequence->pending--;
+        sequence->progress.is_parked = sequence->request.steering == STEER_TOKENS;
+        if (!sequence->progress.is_parked)
+            ARRAY_PUSH(&sequence->progress.output, samples[i].chosen.token);
+        sequence->progress.tokens_in_flight--;
         prefix_cache_publish(&scheduler->cache, sequence);
         on_token(sequence, &samples[i]);
     }
@@ -256,13 +258,14 @@ void scheduler_complete_vectors(struct scheduler *scheduler, const float *vector
         struct sequence *sequence = step->draws.items[i];
         if (!sequence)
             continue;
-        size_t vector = (size_t)(sequence->pooling->count - 1 - sequence->unscored);
-        memcpy(sequence->pooling->vectors + vector * width, vectors + i * width, width * sizeof *vectors);
-        if (sequence->unscored > 0) {
-            sequence->unscored--;
-            sequence->scores_pending--;
+        size_t vector = (size_t)(sequence->request.pooling->count - 1 - sequence->progress.scores_left);
+        memcpy(sequence->request.pooling->vectors + vector * width, vectors + i * width,
+               width * sizeof *vectors);
+        if (sequence->progress.scores_left > 0) {
+            sequence->progress.scores_left--;
+            sequence->progress.scores_in_flight--;
         } else {
-            sequence->pending--;
+            sequence->progress.tokens_in_flight--;
             on_done(sequence);
         }
     }

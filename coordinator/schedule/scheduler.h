@@ -56,9 +56,9 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence);
 
 /* Gives a parked sequence its token. */
 void scheduler_continue(struct sequence *sequence, int32_t token);
-/* Makes a parked sequence the same as `leader`, a parked one of its family with the same prompt and as many
- * tokens. It keeps its slot and shares the leader's pages. The cost grows only with what differs between the
- * two. False, with nothing changed, if either has been preempted. */
+/* Makes a parked sequence the same as `leader`, a parked one of its fork group with the same prompt and as
+ * many tokens. It keeps its slot and shares the leader's pages. The cost grows only with what differs between
+ * the two. False, with nothing changed, if either has been preempted. */
 bool scheduler_follow(struct scheduler *scheduler, struct sequence *sequence, const struct sequence *leader);
 
 bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequence *sequence);

@@ -4,14 +4,16 @@
 
 int32_t sequence_next_vector(const struct sequence *sequence)
 {
-    return sequence->pooling->count - 1 - (sequence->unscored - sequence->scores_pending);
+    return sequence->request.pooling->count - 1 -
+           (sequence->progress.scores_left - sequence->progress.scores_in_flight);
 }
 
 int32_t sequence_first_draw(const struct sequence *sequence)
 {
-    if (sequence->pooling)
-        return sequence_pooling_start(sequence->pooling, sequence_next_vector(sequence));
-    return sequence_length(sequence) - 1 - (sequence->unscored - sequence->scores_pending);
+    if (sequence->request.pooling)
+        return sequence_pooling_start(sequence->request.pooling, sequence_next_vector(sequence));
+    return sequence_length(sequence) - 1 -
+           (sequence->progress.scores_left - sequence->progress.scores_in_flight);
 }
 
 int32_t sequence_sharable_pages(const struct sequence *sequence)
@@ -21,18 +23,21 @@ int32_t sequence_sharable_pages(const struct sequence *sequence)
 
 void sequence_copy_tokens(const struct sequence *sequence, struct range positions, int32_t *out)
 {
-    int32_t of_prompt = MIN(MAX(sequence->prompt_length - positions.first, 0), positions.count);
+    int32_t of_prompt = MIN(MAX(sequence->request.prompt_length - positions.first, 0), positions.count);
     if (of_prompt > 0)
-        memcpy(out, sequence->prompt + positions.first, of_prompt * sizeof *out);
+        memcpy(out, sequence->request.prompt + positions.first, of_prompt * sizeof *out);
     if (of_prompt < positions.count)
         memcpy(out + of_prompt,
-               sequence->output.items + (positions.first + of_prompt - sequence->prompt_length),
+               sequence->progress.output.items +
+                   (positions.first + of_prompt - sequence->request.prompt_length),
                (positions.count - of_prompt) * sizeof *out);
 }
 
 int32_t sequence_common_tokens(const struct sequence *one, const struct sequence *other, int32_t most)
 {
-    int32_t shared = one->prompt == other->prompt ? MIN(one->prompt_length, other->prompt_length) : 0;
+    int32_t shared = one->request.prompt == other->request.prompt
+                         ? MIN(one->request.prompt_length, other->request.prompt_length)
+                         : 0;
     int32_t common = MIN(shared, most);
     while (common < most && sequence_token(one, common) == sequence_token(other, common))
         common++;
@@ -43,13 +48,13 @@ void sequence_list_insert(struct sequence_list *list, struct sequence *sequence,
 {
     struct sequence *last = TAILQ_LAST(list, sequence_list);
     if (!last || sequence_precedes(sequence, TAILQ_FIRST(list))) {
-        TAILQ_INSERT_HEAD(list, sequence, queue);
+        TAILQ_INSERT_HEAD(list, sequence, placement.queue);
         return;
     }
     struct sequence *before = near && sequence_precedes(sequence, last) ? near : last;
     while (sequence_precedes(sequence, before))
-        before = TAILQ_PREV(before, sequence_list, queue);
-    while (before != last && !sequence_precedes(sequence, TAILQ_NEXT(before, queue)))
-        before = TAILQ_NEXT(before, queue);
-    TAILQ_INSERT_AFTER(list, before, sequence, queue);
+        before = TAILQ_PREV(before, sequence_list, placement.queue);
+    while (before != last && !sequence_precedes(sequence, TAILQ_NEXT(before, placement.queue)))
+        before = TAILQ_NEXT(before, placement.queue);
+    TAILQ_INSERT_AFTER(list, before, sequence, placement.queue);
 }

@@ -27,50 +27,65 @@ enum steering {
     STEER_TOKENS,
 };
 
-/* Its owner fills in the first group of fields, owns what they point to, and zeroes the rest. */
-struct sequence {
-    void *owner;
+/* What was asked. The sequence's owner fills it in, and owns what it points to. */
+struct sequence_request {
     const int32_t *prompt; /* several sequences may point to one */
     int32_t prompt_length;
     int32_t max_length;     /* of prompt and output together; above the prompt's length */
-    ARRAY(int32_t) output;  /* the scheduler appends each sampled token */
     struct span_list spans; /* within the prompt */
     struct sampling sampling;
     const struct token_bias *biases; /* by ascending id */
     int32_t bias_count;
     enum steering steering;
     struct sequence_masks masks;
-    struct sample *prompt_samples; /* where the scheduler puts those of the prompt's tokens after the first */
-    int32_t unscored;              /* how many of those are still to come */
-    int32_t prompt_logprobs;
-    struct sequence_pooling
-        *pooling; /* NULL unless forward-only; `unscored` then counts all its vectors but the last */
+    struct sample *prompt_samples; /* NULL, or where the scores of the prompt's tokens after the first go */
+    int32_t prompt_logprobs;       /* how many top tokens each of those lists */
+    int32_t priority;              /* lower first */
+    struct sequence_pooling *pooling; /* NULL unless the task is forward-only */
     uint64_t cache_salt;
     uint64_t adapter; /* 0, or a well-mixed number that no other adapter has ever had */
-    /* Unless 0: sequences of one family share what they have computed, even without prefix caching. */
-    uint64_t family;
-    int32_t priority; /* lower first */
-    uint64_t arrival; /* 0, or a sibling's, to take its place in the order */
+    /* 0, or a number common to the choices or beams of one prompt. They share the KV pages that they have
+     * computed, even without prefix caching. */
+    uint64_t fork_group;
+};
 
-    int32_t cached_tokens; /* of the prompt, found in the prefix cache */
+/* How far it is. The owner sets `scores_left`, may start `output` off, and frees `output`. */
+struct sequence_progress {
+    ARRAY(int32_t) output; /* the scheduler appends each sampled token */
+    /* Results that must come back before its first token: the scores of its prompt's tokens, or all but the
+     * last vector of a forward-only task. */
+    int32_t scores_left;
+    int32_t scores_in_flight;         /* those of them that plans have asked for */
+    int32_t tokens_in_flight;         /* new tokens that plans have asked for and that are not back yet */
+    int32_t planned;                  /* positions whose KV is computed, or will be by the plans so far */
+    int32_t computed_before_last_run; /* positions whose KV existed before its latest planned run */
+    int32_t cached_tokens;            /* of the prompt, found in the prefix cache at its first admission */
+    bool is_parked;                   /* it waits for its owner to pick a token; see STEER_TOKENS */
     bool was_admitted;
-    double admitted_at; /* first; see `scheduler_set_time` */
-    bool is_parked;
-    int32_t slot;         /* -1 while waiting */
-    int32_t adapter_slot; /* while it runs: as in `plan_admission` */
-    int32_t planned;      /* positions whose keys and values are computed or on their way */
-    int32_t settled;      /* those of them that were before its last run */
-    int32_t pending;      /* new tokens on their way back */
-    int32_t scores_pending;
-    int32_t page_to_copy; /* NO_PAGE, or a page that it holds until its next run copies it over its last */
-    const uint32_t *mask_sent;
-    uint64_t plans_until; /* one past the number of the last plan with rows of it */
+    double admitted_at; /* the first time; see `scheduler_set_time` */
+};
+
+/* Where it is placed in one scheduler. The owner zeroes it, and may set `arrival`. */
+struct sequence_placement {
+    uint64_t arrival;            /* its place in the order. The owner gives 0 for the last, or a sibling's */
+    TAILQ_ENTRY(sequence) queue; /* among the running sequences, or in its lane */
+    struct lane *lane;           /* while it waits; see waiting.h */
+    int32_t slot;                /* on the shards; -1 while it waits */
+    int32_t adapter_slot;        /* while it runs: as in `plan_admission` */
+    uint64_t plans_until;        /* one past the number of the last plan with rows of it */
+    const uint32_t *mask_sent;   /* the token mask that its slot has */
     ARRAY(int32_t) pages;
     int32_t pages_sent;
     int32_t pages_published;
-    uint64_t prefix;   /* the page pool's name for the published pages */
-    struct lane *lane; /* while it waits; see waiting.h */
-    TAILQ_ENTRY(sequence) queue;
+    int32_t page_to_copy; /* NO_PAGE, or a page that it holds until its next run copies it over its last */
+    uint64_t prefix;      /* the page pool's name for the published pages */
+};
+
+struct sequence {
+    void *owner;
+    struct sequence_request request;
+    struct sequence_progress progress;
+    struct sequence_placement placement;
 };
 
 TAILQ_HEAD(sequence_list, sequence);
@@ -78,30 +93,33 @@ TAILQ_HEAD(sequence_list, sequence);
 /* The order in which sequences are served: by priority, then by arrival. */
 static inline bool sequence_precedes(const struct sequence *one, const struct sequence *other)
 {
-    return one->priority != other->priority ? one->priority < other->priority : one->arrival < other->arrival;
+    return one->request.priority != other->request.priority
+               ? one->request.priority < other->request.priority
+               : one->placement.arrival < other->placement.arrival;
 }
 
 /* The tokens that the coordinator knows: the prompt, and the output that has come back. */
 static inline int32_t sequence_token_count(const struct sequence *sequence)
 {
-    return sequence->prompt_length + (int32_t)sequence->output.count;
+    return sequence->request.prompt_length + (int32_t)sequence->progress.output.count;
 }
 
 static inline int32_t sequence_token(const struct sequence *sequence, int32_t position)
 {
-    return position < sequence->prompt_length ? sequence->prompt[position]
-                                              : sequence->output.items[position - sequence->prompt_length];
+    return position < sequence->request.prompt_length
+               ? sequence->request.prompt[position]
+               : sequence->progress.output.items[position - sequence->request.prompt_length];
 }
 
 /* Its tokens, counting those that only the shards know so far. */
 static inline int32_t sequence_length(const struct sequence *sequence)
 {
-    return sequence_token_count(sequence) + sequence->pending;
+    return sequence_token_count(sequence) + sequence->progress.tokens_in_flight;
 }
 
 static inline bool sequence_awaits_samples(const struct sequence *sequence)
 {
-    return sequence->pending > 0 || sequence->scores_pending > 0;
+    return sequence->progress.tokens_in_flight > 0 || sequence->progress.scores_in_flight > 0;
 }
 
 /* The first of its vectors that no plan has yet asked for. */

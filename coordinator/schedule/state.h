@@ -17,7 +17,7 @@ struct step {
 
 /* The last answer of `scheduler_cached_tokens`. A prompt's choices come in a row, and need one look-up. */
 struct cache_estimate {
-    uint64_t family; /* 0 if there is none */
+    uint64_t fork_group; /* 0 if there is none */
     int32_t sharable_pages;
     int32_t tokens;
 };

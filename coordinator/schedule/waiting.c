@@ -32,7 +32,7 @@ static struct lane *lane_for(struct waiting *waiting, uint64_t adapter, int32_t 
 
 void waiting_add(struct waiting *waiting, struct sequence *sequence, int32_t size_class)
 {
-    struct lane *lane = sequence->lane = lane_for(waiting, sequence->adapter, size_class);
+    struct lane *lane = sequence->placement.lane = lane_for(waiting, sequence->request.adapter, size_class);
     sequence_list_insert(&lane->sequences, sequence, lane->newest);
     lane->newest = sequence;
 }
@@ -49,13 +49,13 @@ static void strike(struct lane **lanes, size_t *count, const struct lane *lane)
 
 void waiting_remove(struct waiting *waiting, struct sequence *sequence)
 {
-    struct lane *lane = sequence->lane;
+    struct lane *lane = sequence->placement.lane;
     if (lane->next == sequence)
         waiting_pass(sequence);
     if (lane->newest == sequence)
         lane->newest = NULL;
-    TAILQ_REMOVE(&lane->sequences, sequence, queue);
-    sequence->lane = NULL;
+    TAILQ_REMOVE(&lane->sequences, sequence, placement.queue);
+    sequence->placement.lane = NULL;
     if (!TAILQ_EMPTY(&lane->sequences))
         return;
     strike(waiting->lanes.items, &waiting->lanes.count, lane);
@@ -88,10 +88,10 @@ struct sequence *waiting_peek(const struct waiting *waiting)
 
 void waiting_pass(const struct sequence *sequence)
 {
-    sequence->lane->next = TAILQ_NEXT(sequence, queue);
+    sequence->placement.lane->next = TAILQ_NEXT(sequence, placement.queue);
 }
 
 void waiting_pass_lane(const struct sequence *sequence)
 {
-    sequence->lane->next = NULL;
+    sequence->placement.lane->next = NULL;
 }

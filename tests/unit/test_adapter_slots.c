@@ -43,10 +43,10 @@ static struct sequence *arrive(struct world *world, int adapter, int32_t length,
     static const int32_t prompt[CONTEXT];
     struct sequence *sequence = &world->sequences[world->arrived++];
     *sequence = (struct sequence){.owner = world,
-                                  .prompt = prompt,
-                                  .prompt_length = length,
-                                  .max_length = length + new_tokens,
-                                  .adapter = key_of(adapter)};
+                                  .request.prompt = prompt,
+                                  .request.prompt_length = length,
+                                  .request.max_length = length + new_tokens,
+                                  .request.adapter = key_of(adapter)};
     scheduler_add(world->scheduler, sequence);
     world->live++;
     return sequence;
@@ -56,7 +56,7 @@ static void leave(struct sequence *sequence)
 {
     struct world *world = sequence->owner;
     scheduler_remove(world->scheduler, sequence);
-    free(sequence->output.items);
+    free(sequence->progress.output.items);
     sequence->owner = NULL;
     world->live--;
 }
@@ -64,7 +64,7 @@ static void leave(struct sequence *sequence)
 static void on_token(struct sequence *sequence, const struct sample *sample)
 {
     (void)sample;
-    if (sequence_token_count(sequence) == sequence->max_length)
+    if (sequence_token_count(sequence) == sequence->request.max_length)
         leave(sequence);
 }
 
@@ -74,7 +74,7 @@ static void end_load(struct world *world, bool succeeds)
     scheduler_end_load(world->scheduler, load.slot, succeeds);
     world->resident[load.slot] = succeeds ? load.adapter : 0;
     for (struct sequence *each = world->sequences; each < world->sequences + world->arrived; each++)
-        if (!succeeds && each->owner && each->adapter == load.adapter)
+        if (!succeeds && each->owner && each->request.adapter == load.adapter)
             leave(each);
 }
 
@@ -87,12 +87,13 @@ static void step(struct world *world)
     }
     const struct plan *plan = scheduler_plan(world->scheduler);
     for (const struct sequence *each = world->sequences; each < world->sequences + world->arrived; each++) {
-        if (!each->owner || each->slot < 0)
+        if (!each->owner || each->placement.slot < 0)
             continue;
-        assert_int_equal(each->adapter_slot ? world->resident[each->adapter_slot - 1] : 0, each->adapter);
+        assert_int_equal(each->placement.adapter_slot ? world->resident[each->placement.adapter_slot - 1] : 0,
+                         each->request.adapter);
         for (size_t i = 0; plan && i < plan->admissions.count; i++)
-            assert_true(plan->admissions.items[i].slot != each->slot ||
-                        plan->admissions.items[i].adapter == each->adapter_slot);
+            assert_true(plan->admissions.items[i].slot != each->placement.slot ||
+                        plan->admissions.items[i].adapter == each->placement.adapter_slot);
     }
     static const struct sample samples[MAX_SLOTS];
     if (plan)
@@ -178,7 +179,7 @@ UNIT_TEST(the_least_recently_used_adapter_goes_and_keeps_its_own_pages)
         const struct sequence *sequence = arrive(&world, adapters[i], KV_PAGE_TOKENS + 1, 1);
         drain(&world);
         assert_int_equal(world.loads, loads[i]);
-        assert_int_equal(sequence->cached_tokens, hits[i] ? KV_PAGE_TOKENS : 0);
+        assert_int_equal(sequence->progress.cached_tokens, hits[i] ? KV_PAGE_TOKENS : 0);
     }
     close_world(&world);
 }
@@ -194,7 +195,8 @@ UNIT_TEST(steady_traffic_on_every_slot_starves_nobody_and_only_one_slot_pauses)
         const struct sequence *first = arrive(&world, 1, 1, length - 1);
         const struct sequence *second = arrive(&world, 2, 1, length - 1);
         step_and_load(&world);
-        assert_true(steps < 5 || world.loads > 2 || first->was_admitted || second->was_admitted);
+        assert_true(steps < 5 || world.loads > 2 || first->progress.was_admitted ||
+                    second->progress.was_admitted);
     }
     assert_null(waiter->owner);
     close_world(&world);
@@ -205,13 +207,13 @@ UNIT_TEST(a_beam_that_branches_off_enters_the_closed_slot_that_its_sibling_holds
     struct world world;
     open_world(&world, 1, MAX_PAGES);
     struct sequence *beam = arrive(&world, 1, 2, 9);
-    beam->steering = STEER_TOKENS;
-    while (!beam->is_parked)
+    beam->request.steering = STEER_TOKENS;
+    while (!beam->progress.is_parked)
         step_and_load(&world);
     arrive(&world, 2, 2, 1);
     struct sequence *branch = arrive(&world, 1, 2, 2);
     scheduler_remove(world.scheduler, branch);
-    ARRAY_PUSH(&branch->output, 0);
+    ARRAY_PUSH(&branch->progress.output, 0);
     scheduler_add(world.scheduler, branch);
     step(&world);
     assert_null(branch->owner);
@@ -228,13 +230,15 @@ UNIT_TEST(a_step_does_not_walk_a_queue_that_waits_on_adapters)
     struct world world;
     open_world(&world, 1, MAX_PAGES);
     const struct sequence *user = arrive(&world, 1, 2, 50);
-    while (!user->was_admitted)
+    while (!user->progress.was_admitted)
         step_and_load(&world);
     size_t bytes = WAITERS * sizeof(struct sequence);
     struct sequence *waiters = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     for (int i = 0; i < WAITERS; i++) {
-        waiters[i] = (struct sequence){
-            .prompt = user->prompt, .prompt_length = 2, .max_length = 3, .adapter = key_of(3 - i % 3)};
+        waiters[i] = (struct sequence){.request.prompt = user->request.prompt,
+                                       .request.prompt_length = 2,
+                                       .request.max_length = 3,
+                                       .request.adapter = key_of(3 - i % 3)};
         scheduler_add(world.scheduler, &waiters[i]);
     }
     size_t page = (size_t)sysconf(_SC_PAGESIZE);

@@ -97,7 +97,7 @@ static struct call random_call(struct dice *dice)
     request->ignore_end_tokens = pick(dice, 0, 1);
     request->min_tokens = pick(dice, 0, 1) * pick(dice, 0, request->max_tokens);
     request->priority = pick(dice, -1, 1);
-    request->family = pick(dice, 0, 1) * (theme + 1);
+    request->fork_group = pick(dice, 0, 1) * (theme + 1);
     request->sampling.logprobs = pick(dice, 0, 2);
     if (pick(dice, 0, 2) == 0) {
         int32_t width = pick(dice, 2, VOCABULARY - 1);
@@ -210,7 +210,7 @@ UNIT_TEST(choices_compute_their_prompt_once_without_prefix_caching)
                    .slots = 4, .rows = CONTEXT, .pages = MAX_PAGES, .stages = 1, .steps_in_flight = 2});
     struct call choice = plain_call(0, 4 * KV_PAGE_TOKENS + 1, 1);
     for (int32_t i = 0; i < 20; i++) {
-        choice.request.family = 1 + i / 10;
+        choice.request.fork_group = 1 + i / 10;
         start(&world, i, choice);
     }
     drain(&world);

@@ -68,9 +68,9 @@ static void leave(struct request *request)
 {
     struct sequence *sequence = &request->sequence;
     scheduler_remove(request->world->shards.scheduler, sequence);
-    seen.cached_tokens += sequence->cached_tokens;
-    sequence_pooling_destroy(sequence->pooling);
-    free((void *)sequence->prompt);
+    seen.cached_tokens += sequence->progress.cached_tokens;
+    sequence_pooling_destroy(sequence->request.pooling);
+    free((void *)sequence->request.prompt);
     request->live = false;
     request->world->live--;
 }
@@ -78,8 +78,8 @@ static void leave(struct request *request)
 static void on_done(struct sequence *sequence)
 {
     struct request *request = sequence->owner;
-    assert_memory_equal(sequence->pooling->vectors, request->wanted,
-                        sequence->pooling->count * sizeof(float));
+    assert_memory_equal(sequence->request.pooling->vectors, request->wanted,
+                        sequence->request.pooling->count * sizeof(float));
     seen.finished++;
     leave(request);
 }
@@ -122,12 +122,12 @@ static void arrive(struct world *world, struct request *request)
     work_out(request, tokens, length, &asked);
     struct sequence_pooling *pooling = sequence_pooling_create(&world->config, &asked, tokens, &length);
     request->sequence = (struct sequence){.owner = request,
-                                          .prompt = tokens,
-                                          .prompt_length = length,
-                                          .max_length = length + 1,
-                                          .unscored = pooling->count - 1,
-                                          .pooling = pooling,
-                                          .priority = pick(dice, 0, 2)};
+                                          .request.prompt = tokens,
+                                          .request.prompt_length = length,
+                                          .request.max_length = length + 1,
+                                          .progress.scores_left = pooling->count - 1,
+                                          .request.pooling = pooling,
+                                          .request.priority = pick(dice, 0, 2)};
     scheduler_add(world->shards.scheduler, &request->sequence);
     world->live++;
 }

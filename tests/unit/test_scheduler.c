@@ -44,9 +44,9 @@ static struct scheduler_limits roomy_limits(int32_t rows, int32_t stages, int32_
 static void leave(struct request *request)
 {
     scheduler_remove(request->world->shards.scheduler, &request->sequence);
-    free(request->sequence.output.items);
-    span_list_free(request->sequence.spans);
-    request->world->cached_tokens += request->sequence.cached_tokens;
+    free(request->sequence.progress.output.items);
+    span_list_free(request->sequence.request.spans);
+    request->world->cached_tokens += request->sequence.progress.cached_tokens;
     request->world->live--;
     request->live = false;
 }
@@ -55,14 +55,14 @@ static void leave(struct request *request)
 static void steer(struct request *request)
 {
     uint32_t mask = 1 + (uint32_t)(random_at(request->hash, 0) % 3) * 12;
-    request->sequence.masks.changed |= mask != request->mask;
+    request->sequence.request.masks.changed |= mask != request->mask;
     request->mask = mask;
 }
 
 static void start_steering(struct request *request)
 {
-    request->sequence.steering = STEER_MASKS;
-    request->sequence.masks = (struct sequence_masks){.usual = &request->mask, .words = 1};
+    request->sequence.request.steering = STEER_MASKS;
+    request->sequence.request.masks = (struct sequence_masks){.usual = &request->mask, .words = 1};
     steer(request);
 }
 
@@ -70,13 +70,13 @@ static void on_token(struct sequence *sequence, const struct sample *sample)
 {
     struct request *request = (struct request *)sequence;
     assert_true(request->live);
-    struct batch_draw draw = {.mask = sequence->masks.usual};
+    struct batch_draw draw = {.mask = sequence->request.masks.usual};
     assert_int_equal(sample->chosen.token, shard_model_draw(request->hash, &draw).chosen.token);
     request->hash = random_at(request->hash, (uint64_t)sample->chosen.token);
-    if (sequence->steering == STEER_MASKS)
+    if (sequence->request.steering == STEER_MASKS)
         steer(request);
-    bool end_token = sequence->sampling.key && request->hash % 41 == 0;
-    if (sequence_token_count(sequence) == sequence->max_length || end_token)
+    bool end_token = sequence->request.sampling.key && request->hash % 41 == 0;
+    if (sequence_token_count(sequence) == sequence->request.max_length || end_token)
         leave(request);
 }
 
@@ -85,11 +85,11 @@ static struct request *arrive(struct world *world, int32_t length, int32_t share
                               int32_t max_length, uint64_t salt)
 {
     struct request *request = &world->requests[world->arrived++];
-    *request = (struct request){.sequence = {.prompt = request->prompt,
-                                             .prompt_length = length,
-                                             .max_length = max_length,
-                                             .cache_salt = salt,
-                                             .priority = world->priority},
+    *request = (struct request){.sequence = {.request.prompt = request->prompt,
+                                             .request.prompt_length = length,
+                                             .request.max_length = max_length,
+                                             .request.cache_salt = salt,
+                                             .request.priority = world->priority},
                                 .world = world,
                                 .live = true};
     for (int32_t i = 0; i < length; i++) {
@@ -112,7 +112,7 @@ static void attach(struct request *request, int32_t position, enum attachment_ki
     int32_t inputs[CONTEXT];
     memcpy(inputs, request->prompt, sizeof inputs);
     ARRAY(struct span) spans = {0};
-    for (; position + rows <= sequence->prompt_length; position += rows + 1) {
+    for (; position + rows <= sequence->request.prompt_length; position += rows + 1) {
         int32_t *own = inputs + position;
         for (int32_t row = 0; row < rows; row++)
             own[row] = VOCABULARY + (content * CONTEXT + (int32_t)spans.count) * CONTEXT + row;
@@ -120,9 +120,9 @@ static void attach(struct request *request, int32_t position, enum attachment_ki
                                                        ? attachment_of_tile(own, rows * sizeof *own, rows)
                                                        : attachment_of_vectors((void *)own, rows, 1)});
     }
-    sequence->spans = (struct span_list){spans.items, (int32_t)spans.count};
+    sequence->request.spans = (struct span_list){spans.items, (int32_t)spans.count};
     request->hash = 0;
-    for (int32_t i = 0; i < sequence->prompt_length; i++)
+    for (int32_t i = 0; i < sequence->request.prompt_length; i++)
         request->hash = random_at(request->hash, (uint64_t)inputs[i]);
 }
 
@@ -139,7 +139,7 @@ static int32_t rows_of(const struct world *world, const struct request *request)
 {
     const struct plan *plan = &world->shards.received;
     for (size_t i = 0; request->live && i < plan->runs.count; i++)
-        if (plan->runs.items[i].slot == request->sequence.slot)
+        if (plan->runs.items[i].slot == request->sequence.placement.slot)
             return plan->runs.items[i].row_count;
     return 0;
 }
@@ -148,7 +148,8 @@ static int32_t rows_of(const struct world *world, const struct request *request)
 static bool is_cut_short(const struct request *request)
 {
     const struct sequence *sequence = &request->sequence;
-    return request->live && sequence->slot >= 0 && sequence_token_count(sequence) - sequence->planned > 1;
+    return request->live && sequence->placement.slot >= 0 &&
+           sequence_token_count(sequence) - sequence->progress.planned > 1;
 }
 
 /* The rules of rows.c, for the first prompt that the last plan did not finish. Only a decoding sequence is
@@ -160,10 +161,10 @@ static void check_shares(struct world *world)
     for (const struct request *each = world->requests; each < world->requests + world->arrived; each++) {
         if (is_cut_short(each) && (!first || sequence_precedes(&each->sequence, &first->sequence)))
             first = each;
-        if (each->live && each->sequence.slot >= 0)
-            best_priority = MIN(best_priority, each->sequence.priority);
+        if (each->live && each->sequence.placement.slot >= 0)
+            best_priority = MIN(best_priority, each->sequence.request.priority);
     }
-    if (!first || first->sequence.spans.count > 0)
+    if (!first || first->sequence.request.spans.count > 0)
         return; /* the store may be what held it up */
     int32_t all_rows = 0;
     int32_t rows_of_later = 0;
@@ -172,12 +173,12 @@ static void check_shares(struct world *world)
         all_rows += rows;
         if (rows < 2 || !sequence_precedes(&first->sequence, &each->sequence))
             continue;
-        assert_int_equal(each->sequence.priority, first->sequence.priority);
+        assert_int_equal(each->sequence.request.priority, first->sequence.request.priority);
         rows_of_later += rows;
         world->overtakings += !is_cut_short(each);
     }
     assert_true(rows_of_later <= rows_of(world, first));
-    if (first->sequence.priority == best_priority)
+    if (first->sequence.request.priority == best_priority)
         assert_int_equal(all_rows, world->shards.limits.rows);
     else
         assert_true(rows_of(world, first) + rows_of_later <= DIVIDE_UP(world->shards.limits.rows, 8));
@@ -226,7 +227,7 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
                 world.priority = seed % 4 < 2 ? 0 : pick(&world.dice, -1, 1);
                 struct request *request = arrive(&world, length, shared, (uint64_t)theme,
                                                  pick(&world.dice, length + 1, CONTEXT), 0);
-                request->sequence.sampling.key = 1;
+                request->sequence.request.sampling.key = 1;
                 if (seed % 2 && pick(&world.dice, 0, 2))
                     attach_at_random(request, &world.dice);
                 if (seed % 3 == 0 && pick(&world.dice, 0, 1))
@@ -287,7 +288,7 @@ UNIT_TEST(text_gets_a_step_for_each_tile_of_an_image)
     struct request *text = arrive(&world, 2, 0, 0, 50, 0);
     for (size_t step = 1; step <= 16; step++) {
         assert_true(plan_once(&world) && answer_once(&world));
-        assert_int_equal(text->sequence.output.count, step);
+        assert_int_equal(text->sequence.progress.output.count, step);
     }
     assert_int_equal(world.live, 1);
     drain(&world);
@@ -317,7 +318,7 @@ UNIT_TEST(decoding_shares_each_step_with_a_long_prompt)
     arrive(&world, 90, 0, 0, 91, 0);
     for (size_t step = 1; step <= 10; step++) {
         assert_true(plan_once(&world) && answer_once(&world));
-        assert_int_equal(decoding->sequence.output.count, 1 + step);
+        assert_int_equal(decoding->sequence.progress.output.count, 1 + step);
     }
     assert_int_equal(world.live, 1);
     drain(&world);
@@ -391,21 +392,23 @@ UNIT_TEST(a_huge_prompt_and_its_choices_keep_steps_and_plans_small)
         .slots = CHOICES + 1, .rows = 512, .pages = LENGTH / 8, .stages = 1, .steps_in_flight = 1});
     struct sequence *sequences = memory_new(CHOICES + 1, sizeof *sequences);
     for (int i = 0; i <= CHOICES; i++) {
-        sequences[i] = (struct sequence){
-            .prompt = prompt, .prompt_length = i ? LENGTH : 1, .max_length = LENGTH + 100, .family = i > 0};
+        sequences[i] = (struct sequence){.request.prompt = prompt,
+                                         .request.prompt_length = i ? LENGTH : 1,
+                                         .request.max_length = LENGTH + 100,
+                                         .request.fork_group = i > 0};
         scheduler_add(scheduler, &sequences[i]);
     }
-    for (size_t steps = 1; !sequences[CHOICES].was_admitted; steps++) {
-        int32_t before = sequences[1].planned;
+    for (size_t steps = 1; !sequences[CHOICES].progress.was_admitted; steps++) {
+        int32_t before = sequences[1].progress.planned;
         const struct plan *plan = scheduler_plan(scheduler);
         assert_in_range(plan->tokens.count, 0, 3 * LENGTH);
-        assert_in_range(sequences[1].planned - before, 1, before < 60000 ? 511 : 64);
+        assert_in_range(sequences[1].progress.planned - before, 1, before < 60000 ? 511 : 64);
         scheduler_complete(scheduler, samples, ignore_token);
-        assert_int_equal(sequences[0].output.count, steps);
+        assert_int_equal(sequences[0].progress.output.count, steps);
     }
     for (int i = 0; i <= CHOICES; i++) {
         scheduler_remove(scheduler, &sequences[i]);
-        free(sequences[i].output.items);
+        free(sequences[i].progress.output.items);
     }
     free(sequences);
     scheduler_destroy(scheduler);
@@ -436,7 +439,7 @@ UNIT_TEST(rows_are_with_the_shards_while_masks_are_made)
         while (plan_once(&world))
             continue;
         assert_int_equal(world.shards.rows, length + 1);
-        while (request->sequence.output.count == length - 2)
+        while (request->sequence.progress.output.count == length - 2)
             assert_true(answer_once(&world));
     }
     drain(&world);
