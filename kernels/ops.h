@@ -101,17 +101,48 @@ struct batch {
 /* A row goes to the `per_token` experts with the largest logits, the lower number on a tie. Their shares are
  * the softmax of all the logits or, with `renormalize`, of theirs alone. */
 struct expert_routing {
-    int32_t experts; /* 0 in a model without any */
+    int32_t experts;
     int32_t per_token;
     int32_t width; /* this shard's part of an expert's; may be 0 */
     bool renormalize;
 };
 
+/* The most that any mixture has of each. All zeros without one. */
+struct mixture_limits {
+    int32_t experts;
+    int32_t per_token;
+    int32_t width;
+};
+
+static inline struct mixture_limits mixture_limits_with(struct mixture_limits limits,
+                                                        struct expert_routing routing)
+{
+    return (struct mixture_limits){MAX(limits.experts, routing.experts),
+                                   MAX(limits.per_token, routing.per_token),
+                                   MAX(limits.width, routing.width)};
+}
+
 /* The most that an encoder asks of a back end, which may hold a decoder too. */
 struct whole_run_limits {
     int32_t rows; /* of one run; 0 without an encoder. `max_rows` is at least this */
     int32_t head_size;
-    int32_t hidden_size;
+};
+
+/* What selects the kernels of attention over a KV cache. The layers of one model may differ in all of it. */
+struct attention_shape {
+    struct head_layout heads;
+    int32_t unrotated; /* the elements at the end of a head that RoPE leaves alone; even */
+    bool has_windows;  /* some `attention_rule` that is used with it has one */
+    bool caps_scores;  /* likewise */
+};
+
+static inline int32_t attention_rotated(const struct attention_shape *shape)
+{
+    return shape->heads.head_size - shape->unrotated;
+}
+
+enum {
+    MAX_ATTENTION_KINDS = 4, /* in one back end */
 };
 
 struct attention_rule {
@@ -120,7 +151,9 @@ struct attention_rule {
     int32_t window; /* above 0, the most positions that a query sees, its own included */
 };
 
-/* All that a back end needs to size its scratch memory once. */
+/* A back end's settings, and the limits by which it sizes its scratch memory once. It is told no model:
+ * heads, routing, activations and widths come with each operation, or with the object that the operation
+ * takes. */
 struct backend_options {
     struct collectives *collectives;
     enum dtype dtype;            /* --dtype */
@@ -137,15 +170,10 @@ struct backend_options {
     int32_t max_rows;  /* per step */
     int32_t max_slots; /* also bounds a step's runs and draws */
     int32_t max_context;
-    int32_t hidden_size;
+    int32_t max_hidden_size;
     int32_t max_linear_inputs;
     int32_t max_linear_outputs; /* the output head aside; a gated weight counts both halves */
-    struct head_layout heads;
-    int32_t unrotated; /* the elements at the end of a head that RoPE leaves alone; even */
-    bool has_windows;  /* some `attention_rule` has one */
-    bool caps_scores;  /* likewise */
-    enum activation activation;
-    struct expert_routing routing;
+    struct mixture_limits mixtures;
     const struct range *vocabulary; /* [shards] each shard's token ids; a count may be 0 */
     int32_t max_lora_rank;          /* 0 without adapters */
     struct whole_run_limits whole_runs;
@@ -156,7 +184,7 @@ struct backend_options {
 /* The most values that one call of `sum_and_normalize` takes. */
 static inline size_t backend_largest_sum(const struct backend_options *options)
 {
-    return (size_t)options->max_rows * (size_t)MAX(options->hidden_size, options->whole_runs.hidden_size);
+    return (size_t)options->max_rows * (size_t)options->max_hidden_size;
 }
 
 /* A matrix [outputs, inputs] in the back end's own layout. Either size may be 0. A gated one has the gate's
@@ -172,7 +200,8 @@ struct weight_shape {
     int32_t exact_block;
     /* Above 0 the weight is coded, and so many inputs share a scale: a multiple of QUANTIZE_GROUP. */
     int32_t scale_span;
-    bool of_expert; /* each of `routing.experts` will have one like it */
+    int32_t experts;            /* above 0, each of so many experts of a mixture will have a weight like it */
+    enum activation activation; /* of the gate */
 };
 
 /* `dtype` is that of a float weight. A back end's padding comes on top. */
@@ -187,13 +216,13 @@ static inline uint64_t weight_shape_bytes(struct weight_shape shape, enum dtype 
                             DIVIDE_UP(inputs, shape.scale_span) * QUANTIZE_SPAN_BYTES);
 }
 
-/* Each vector is [hidden]. */
+/* Each vector is [width]. */
 struct norm {
     const float *scale;
     const float *bias;      /* NULL for an RMS norm; with it, the mean is subtracted first */
     const float *sum_scale; /* NULL, or that of an RMS norm which a block's output passes first */
     float epsilon;
-    int32_t width;          /* 0, or a hidden size other than `backend_options.hidden_size` */
+    int32_t width;
     bool replaces_residual; /* with its own output; needs a bias */
 };
 
@@ -223,7 +252,7 @@ struct pointwise {
     enum activation activation;
 };
 
-/* A pooling's `hidden_size` columns of a matrix of vectors. */
+/* A pooling's own columns of a matrix of vectors. */
 struct pooled_columns {
     void *values;
     enum dtype dtype; /* float32 or the activation type */
@@ -239,6 +268,7 @@ struct expert {
 
 struct weight;
 struct mixture;
+struct attention_kind;
 struct kv_pool;
 struct backend;
 
@@ -277,23 +307,28 @@ struct ops {
                            int32_t width);
 
     /* Joins written weights: a router [experts, hidden] of floats, and `experts`, which the caller keeps. */
-    struct mixture *(*mixture_create)(struct backend *backend, const struct weight *router,
-                                      const struct expert *experts);
+    struct mixture *(*mixture_create)(struct backend *backend, struct expert_routing routing,
+                                      const struct weight *router, const struct expert *experts);
 
-    /* The bytes of one page in one layer. */
-    size_t (*kv_page_bytes)(struct backend *backend);
-    struct kv_pool *(*kv_pool_create)(struct backend *backend, int32_t layers, int32_t pages);
+    /* What the layers of one shape share: the back end's scratch and work lists for them. Call it before
+     * `check`. */
+    struct attention_kind *(*attention_kind_create)(struct backend *backend, struct attention_shape shape);
+
+    /* The bytes of one page in one layer. A pool serves the kinds of attention that have its `heads`. */
+    size_t (*kv_page_bytes)(struct backend *backend, const struct head_layout *heads);
+    struct kv_pool *(*kv_pool_create)(struct backend *backend, const struct head_layout *heads,
+                                      int32_t layers, int32_t pages);
     /* In every layer, between steps. `copies` is host memory, and no target is also a source. */
     void (*kv_pool_copy)(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                          int32_t count);
 
     /* Steps. */
 
-    /* The start-up check: compares the kernels that the options and the weights so far can reach, and the
-     * sums over the shards, with plain ones. `prepare` and `record` then check their own parts. What is wrong
-     * gives way to a plainer variant and is listed in `backend.replaced`; where there is none, this fails.
-     * Called before any operation. Collective. NULL in a back end that the conformance suite has run on in
-     * full. */
+    /* The start-up check: compares the kernels that the weights, mixtures and kinds of attention so far can
+     * reach, and the sums over the shards, with plain ones. `prepare` and `record` then check their own
+     * parts. What is wrong gives way to a plainer variant and is listed in `backend.replaced`; where there is
+     * none, this fails. Called before any operation. Collective. NULL in a back end that the conformance
+     * suite has run on in full. */
     bool (*check)(struct backend *backend, struct error *error);
     /* Called once, with everything but the KV pool allocated, so that `memory_available` afterwards is what
      * the pool may take. It may run `forward`, in which the pool is NULL. Collective. */
@@ -319,14 +354,14 @@ struct ops {
     void (*embed)(struct backend *backend, const struct batch *batch, const struct weight *table,
                   float *partial, float *residual);
 
-    /* Where a row's token is `first_id` or more: partial[row] = table[token - first_id]. No shard's
+    /* Where a row's token is `first_id` or more: partial[row, width] = table[token - first_id]. No shard's
      * vocabulary has such a token, so `embed` has left zeros there. */
-    void (*embed_supplied)(struct backend *backend, const struct batch *batch, const float *table,
-                           int32_t first_id, float *partial);
+    void (*embed_supplied)(struct backend *backend, const struct batch *batch, int32_t width,
+                           const float *table, int32_t first_id, float *partial);
 
-    /* residual[rows, hidden] = the row of `table` for each row's position. */
-    void (*embed_positions)(struct backend *backend, const struct batch *batch, const float *table,
-                            float *residual);
+    /* residual[rows, width] = the row of `table` for each row's position. */
+    void (*embed_positions)(struct backend *backend, const struct batch *batch, int32_t width,
+                            const float *table, float *residual);
 
     /* residual += the sum of `partial` over all shards; out = norm(residual). Spoils `partial`. */
     void (*sum_and_normalize)(struct backend *backend, int32_t rows, float *partial, float *residual,
@@ -359,21 +394,24 @@ struct ops {
                       struct pointwise change);
 
     /* Normalizes each query and key head in place. */
-    void (*normalize_heads)(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms);
+    void (*normalize_heads)(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
+                            const struct head_norms *norms);
 
-    /* With R rotated elements in a head: rotations[rows, R] = amplitude times the cosines, then the sines, of
-     * position * frequencies[R / 2]. That product is rounded to float32, as in transformers. */
-    void (*rope_rotations)(struct backend *backend, const struct batch *batch, const float *frequencies,
-                           float amplitude, float *rotations);
+    /* With R = `rotated` elements of a head: rotations[rows, R] = amplitude times the cosines, then the
+     * sines, of position * frequencies[R / 2]. That product is rounded to float32, as in transformers. */
+    void (*rope_rotations)(struct backend *backend, const struct batch *batch, int32_t rotated,
+                           const float *frequencies, float amplitude, float *rotations);
 
     /* Rotates element i of each query and key head with element i + R / 2. Queries stay in `qkv`;
      * keys and values go to the pool. */
-    void (*rope_and_store)(struct backend *backend, const struct batch *batch, const float *rotations,
-                           void *qkv, struct kv_pool *pool, int32_t layer);
+    void (*rope_and_store)(struct backend *backend, const struct batch *batch,
+                           const struct attention_kind *kind, const float *rotations, void *qkv,
+                           struct kv_pool *pool, int32_t layer);
 
     /* out[rows, query heads * head_size] = causal softmax(q k^T) v over each run's pages. */
-    void (*attention)(struct backend *backend, const struct batch *batch, const void *qkv,
-                      const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out);
+    void (*attention)(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
+                      const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
+                      void *out);
 
     /* out[rows, query heads * head_size] = softmax(scale * q k^T) v, where each row sees all of its run.
      * Every query head has a KV head of its own. Of `batch` it reads only `runs` and the counts of rows and
@@ -386,16 +424,17 @@ struct ops {
     void (*add_rows)(struct backend *backend, int32_t rows, int32_t width, void *values, const void *table,
                      enum dtype dtype, const int32_t *indexes);
 
-    /* Reduces each pool's rows of in[rows, hidden], in order and in float32, to its vector in `out` or else
-     * to its slot's row of totals[slots, hidden]. */
-    void (*pool)(struct backend *backend, const struct batch *batch, enum pooling pooling, const void *in,
-                 float *totals, struct pooled_columns out);
+    /* Reduces each pool's rows of in[rows, width], in order and in float32, to its vector in `out` or else
+     * to its slot's row of totals[slots, width]. */
+    void (*pool)(struct backend *backend, const struct batch *batch, enum pooling pooling, int32_t width,
+                 const void *in, float *totals, struct pooled_columns out);
 
     /* Makes vectors[batch's vectors, vector_width] the step's result: see `backend.vectors`. */
     void (*return_vectors)(struct backend *backend, const struct batch *batch, const float *vectors);
 
-    /* out[draws, hidden] = the rows of `in` that `batch->draw_rows` names. */
-    void (*select_draw_rows)(struct backend *backend, const struct batch *batch, const void *in, void *out);
+    /* out[draws, width] = the rows of `in` that `batch->draw_rows` names. */
+    void (*select_draw_rows)(struct backend *backend, const struct batch *batch, int32_t width,
+                             const void *in, void *out);
 
     /* Draws from logits[draws, this shard's vocabulary] with kernels/adjustments.h and kernels/noise.h. Every
      * shard gets the same samples, and keeps each token for BATCH_LAST_SAMPLED (token 0 for

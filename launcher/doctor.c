@@ -53,8 +53,7 @@ static bool open_device(struct visit *visit, int32_t device, struct error *error
                                       .start_timeout = START_SECONDS,
                                       .max_slots = 1,
                                       .max_context = 1,
-                                      .hidden_size = ROW_VALUES,
-                                      .heads = {{0, 1}, {0, 1}, 1, 64},
+                                      .max_hidden_size = ROW_VALUES,
                                       .vocabulary = vocabulary};
     struct backend *backend = device_open(&(struct engine_options){.device = device, .max_rows = PROMPT_ROWS},
                                           &options, &(struct link_shard){0}, error);

@@ -24,9 +24,17 @@ static void skip_upload(struct backend *backend, void *device, const void *host,
     (void)backend, (void)device, (void)host, (void)bytes;
 }
 
+/* A real back end's scratch for it is counted with that back end's own. */
+static struct attention_kind *skip_attention(struct backend *backend, struct attention_shape shape)
+{
+    (void)shape;
+    return (struct attention_kind *)backend;
+}
+
 static struct tally tally_create(enum dtype activation_dtype)
 {
-    static const struct ops counting = {.allocate = count_allocation, .upload = skip_upload};
+    static const struct ops counting = {
+        .allocate = count_allocation, .upload = skip_upload, .attention_kind_create = skip_attention};
     return (struct tally){.base = {.ops = &counting, .activation_dtype = activation_dtype}};
 }
 
@@ -59,12 +67,16 @@ static bool ask_cpu(const struct link_setup *setup, const struct backend_options
     if (!backend)
         return false;
     footprint->weight_dtype = backend->weight_dtype;
-    footprint->page_bytes = backend->ops->kv_page_bytes(backend);
+    footprint->page_bytes = backend->ops->kv_page_bytes(backend, &footprint->partition.heads);
+    bool ok =
+        setup->model.encoder || backend->ops->attention_kind_create(
+                                    backend, decoder_attention_shape(&setup->model, &footprint->partition));
     footprint->scratch_bytes =
         ((struct host_backend *)backend)->allocated +
         model_scratch(setup, &footprint->partition, options, backend->activation_dtype);
     backend->ops->destroy(backend);
-    return true;
+    return ok || FAIL(error, "too little memory for attention's scratch space; free some, or lower "
+                             "--max-num-seqs or --max-num-batched-tokens");
 }
 
 /* There may be no GPU to ask, so these are the CUDA back end's large buffers over again. A test holds the two
@@ -77,18 +89,18 @@ static void reckon_gpu(const struct link_setup *setup, const struct backend_opti
     uint64_t rows = (uint64_t)options->max_rows;
     uint64_t slots = (uint64_t)options->max_slots;
     uint64_t gate_and_up = rows * options->max_linear_outputs * dtype_size(dtype);
-    uint64_t sums =
-        rows * options->hidden_size * sizeof(float) * ((shards > 1) + (shards > 2 && options->deterministic));
+    uint64_t sums = rows * options->max_hidden_size * sizeof(float) *
+                    ((shards > 1) + (shards > 2 && options->deterministic));
     uint64_t sampling = slots * (setup->model.vocabulary_size * sizeof(float) +
                                  footprint->partition.vocabulary.count * sizeof(uint16_t));
-    uint64_t experts = rows * options->routing.per_token * (options->routing.width + options->hidden_size) *
-                       dtype_size(dtype);
+    uint64_t experts = rows * options->mixtures.per_token *
+                       (options->mixtures.width + options->max_hidden_size) * dtype_size(dtype);
     uint64_t lows = rows * LORA_MAX_PARTS * options->max_lora_rank * sizeof(float);
     uint64_t page_tables = slots * DIVIDE_UP(options->max_context, KV_PAGE_TOKENS) * sizeof(int32_t);
 
     footprint->weight_dtype = dtype;
     footprint->page_bytes = dtype_size(options->fp8_kv ? DTYPE_FP8 : dtype) * 2 * KV_PAGE_TOKENS *
-                            options->heads.kv.count * options->heads.head_size;
+                            footprint->partition.heads.kv.count * footprint->partition.heads.head_size;
     footprint->scratch_bytes = gate_and_up + sums + sampling + experts + lows + page_tables +
                                model_scratch(setup, &footprint->partition, options, dtype);
 }

@@ -32,6 +32,8 @@ struct bench {
     struct backend *backend;
     struct weight_shape shapes[MATRIX_COUNT];
     struct weight *weights[MATRIX_COUNT][LAYERS];
+    struct attention_shape shape;
+    struct attention_kind *attention;
     struct kv_pool
         *pool; /* each `size.context` rows of it hold the keys and values of the first rows of `in` */
     void *in, *out;
@@ -40,6 +42,7 @@ struct bench {
     double bandwidth, rate; /* the ceilings */
 
     struct backend *reference; /* the scalar one, with a pool of one such context */
+    struct attention_kind *reference_attention;
     struct kv_pool *reference_pool;
 };
 

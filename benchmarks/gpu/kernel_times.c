@@ -33,9 +33,9 @@ static void normalize(const struct trial *trial, const struct batch *batch, int3
 {
     (void)layer;
     struct bench *bench = trial->bench;
-    bench->backend->ops->sum_and_normalize(bench->backend, batch->row_count, bench->partial, bench->residual,
-                                           &(struct norm){.scale = bench->logits, .epsilon = 1e-5F},
-                                           bench->out);
+    bench->backend->ops->sum_and_normalize(
+        bench->backend, batch->row_count, bench->partial, bench->residual,
+        &(struct norm){.scale = bench->logits, .epsilon = 1e-5F, .width = bench->size.hidden}, bench->out);
 }
 
 static void rope(const struct trial *trial, const struct batch *batch, int32_t layer)
@@ -43,14 +43,15 @@ static void rope(const struct trial *trial, const struct batch *batch, int32_t l
     struct bench *bench = trial->bench;
     const struct ops *ops = bench->backend->ops;
     if (layer == 0)
-        ops->rope_rotations(bench->backend, batch, bench->logits, 1, bench->rotations);
-    ops->rope_and_store(bench->backend, batch, bench->rotations, bench->in, bench->pool, layer);
+        ops->rope_rotations(bench->backend, batch, bench->size.head, bench->logits, 1, bench->rotations);
+    ops->rope_and_store(bench->backend, batch, bench->attention, bench->rotations, bench->in, bench->pool,
+                        layer);
 }
 
 static void attend(const struct trial *trial, const struct batch *batch, int32_t layer)
 {
     struct bench *bench = trial->bench;
-    bench->backend->ops->attention(bench->backend, batch, bench->in, bench->pool, layer,
+    bench->backend->ops->attention(bench->backend, batch, bench->attention, bench->in, bench->pool, layer,
                                    (struct attention_rule){.scale = 1 / sqrtf((float)bench->size.head)},
                                    bench->out);
 }
@@ -209,7 +210,8 @@ static void fill_pool(struct bench *bench)
     struct sizes size = bench->size;
     int32_t run_pages = size.context / KV_PAGE_TOKENS;
     int32_t pages = size.slots / 4 * run_pages;
-    bench->pool = bench->backend->ops->kv_pool_create(bench->backend, size.layers, pages);
+    bench->pool =
+        bench->backend->ops->kv_pool_create(bench->backend, &bench->shape.heads, size.layers, pages);
     require(bench->pool, "the GPU has too little free memory");
     for (int32_t page = 0; page < pages; page += run_pages)
         run_trial((struct trial){bench, rope, 1, size.context, .context = size.context}, page);
@@ -275,22 +277,24 @@ static void report_all(const struct cuda_plugin *plugin, struct sizes size)
 {
     struct bench bench = {.size = size};
     struct collectives alone = collectives_alone();
-    bench.options = (struct backend_options){
-        .collectives = &alone,
-        .checkpoint_dtype = DTYPE_BFLOAT16,
-        .enforce_eager = true,
-        .memory_utilization = 0.9,
-        .max_rows = size.rows,
-        .max_slots = size.slots,
-        .max_context = size.context,
-        .hidden_size = size.hidden,
-        .max_linear_inputs = size.mlp,
-        .max_linear_outputs = 2 * size.mlp,
-        .heads = {{0, size.queries}, {0, size.kv}, size.queries / size.kv, size.head},
-        .vocabulary = &(struct range){0, size.vocabulary}};
+    bench.options = (struct backend_options){.collectives = &alone,
+                                             .checkpoint_dtype = DTYPE_BFLOAT16,
+                                             .enforce_eager = true,
+                                             .memory_utilization = 0.9,
+                                             .max_rows = size.rows,
+                                             .max_slots = size.slots,
+                                             .max_context = size.context,
+                                             .max_hidden_size = size.hidden,
+                                             .max_linear_inputs = size.mlp,
+                                             .max_linear_outputs = 2 * size.mlp,
+                                             .vocabulary = &(struct range){0, size.vocabulary}};
     struct error error;
     bench.backend = plugin->create(&bench.options, &error);
     require(bench.backend, error.message);
+    bench.shape.heads =
+        (struct head_layout){{0, size.queries}, {0, size.kv}, size.queries / size.kv, size.head};
+    bench.attention = bench.backend->ops->attention_kind_create(bench.backend, bench.shape);
+    require(bench.attention, "the GPU has too little free memory");
     allocate(&bench);
     require(bench.backend->ops->prepare(bench.backend, warm_up, &bench, &error), error.message);
     fill_pool(&bench);

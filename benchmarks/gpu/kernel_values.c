@@ -117,12 +117,14 @@ void values_start(struct bench *bench)
 {
     struct error error;
     int32_t context = bench->size.context;
-    const struct head_layout *heads = &bench->options.heads;
+    const struct head_layout *heads = &bench->shape.heads;
     struct backend *reference = bench->reference =
         cpu_backend_create(&bench->options, CPU_KERNELS_SCALAR, &error);
     require(reference, error.message);
-    bench->reference_pool = reference->ops->kv_pool_create(reference, 1, context / KV_PAGE_TOKENS);
-    require(bench->reference_pool, "the host has too little memory for the reference");
+    bench->reference_attention = reference->ops->attention_kind_create(reference, bench->shape);
+    bench->reference_pool = reference->ops->kv_pool_create(reference, heads, 1, context / KV_PAGE_TOKENS);
+    require(bench->reference_attention && bench->reference_pool,
+            "the host has too little memory for the reference");
 
     int32_t *positions = memory_new((size_t)context, sizeof *positions);
     for (int32_t i = 0; i < context; i++)
@@ -131,8 +133,9 @@ void values_start(struct bench *bench)
         download_rows(bench, bench->in, DTYPE_BFLOAT16, (size_t)qkv_width(heads), (struct range){0, context});
     float *rotations = memory_new((size_t)context * heads->head_size, sizeof *rotations);
     struct batch batch = {.row_count = context, .positions = positions, .kv_rows = positions};
-    reference->ops->rope_rotations(reference, &batch, bench->random, 1, rotations);
-    reference->ops->rope_and_store(reference, &batch, rotations, qkv, bench->reference_pool, 0);
+    reference->ops->rope_rotations(reference, &batch, heads->head_size, bench->random, 1, rotations);
+    reference->ops->rope_and_store(reference, &batch, bench->reference_attention, rotations, qkv,
+                                   bench->reference_pool, 0);
     free(positions);
     free(qkv);
     free(rotations);
@@ -141,7 +144,7 @@ void values_start(struct bench *bench)
 void values_check_attention(const struct trial *trial, const struct batch *batch)
 {
     const struct bench *bench = trial->bench;
-    const struct head_layout *heads = &bench->options.heads;
+    const struct head_layout *heads = &bench->shape.heads;
     int32_t width = heads->queries.count * heads->head_size;
     int32_t run_pages = DIVIDE_UP(trial->context, KV_PAGE_TOKENS);
     int32_t *pages = memory_new((size_t)run_pages, sizeof *pages);
@@ -155,9 +158,9 @@ void values_check_attention(const struct trial *trial, const struct batch *batch
         struct batch_run run = {.row_count = 1, .first_position = batch->positions[row]};
         struct batch alone = {
             1, 1, run_pages, .positions = &batch->positions[row], .runs = &run, .pages = pages};
-        bench->reference->ops->attention(bench->reference, &alone, qkv, bench->reference_pool, 0,
-                                         (struct attention_rule){.scale = 1 / sqrtf((float)heads->head_size)},
-                                         expected);
+        bench->reference->ops->attention(
+            bench->reference, &alone, bench->reference_attention, qkv, bench->reference_pool, 0,
+            (struct attention_rule){.scale = 1 / sqrtf((float)heads->head_size)}, expected);
         compare("attention, or the KV cache that it read,", row, found, expected, width);
         free(qkv);
         free(found);

@@ -34,6 +34,7 @@ struct bench {
     float *in;
     float *out;
     struct weight *weights[LAYERS];
+    struct attention_kind *attention;
     struct kv_pool *pool;
     struct batch batch;
     int32_t layer;
@@ -101,8 +102,8 @@ static void bench_products(struct bench *bench, enum weight_format format, int32
 static void attend(void *context, const struct batch *batch)
 {
     const struct bench *bench = context;
-    bench->backend->ops->attention(bench->backend, batch, bench->in, bench->pool, bench->layer,
-                                   (struct attention_rule){.scale = 0.125F}, bench->out);
+    bench->backend->ops->attention(bench->backend, batch, bench->attention, bench->in, bench->pool,
+                                   bench->layer, (struct attention_rule){.scale = 0.125F}, bench->out);
 }
 
 static void bench_attention(struct bench *bench)
@@ -114,14 +115,17 @@ static void bench_attention(struct bench *bench)
     for (int32_t i = 0; i < CONTEXT; i++)
         counting[i] = i;
     const struct ops *ops = bench->backend->ops;
-    bench->pool = ops->kv_pool_create(bench->backend, LAYERS, CONTEXT / KV_PAGE_TOKENS);
-    CHECK(bench->pool);
+    struct attention_shape shape = {
+        .heads = {{0, QUERY_HEADS}, {0, KV_HEADS}, QUERY_HEADS / KV_HEADS, HEAD_SIZE}};
+    bench->attention = ops->attention_kind_create(bench->backend, shape);
+    bench->pool = ops->kv_pool_create(bench->backend, &shape.heads, LAYERS, CONTEXT / KV_PAGE_TOKENS);
+    CHECK(bench->attention && bench->pool);
     for (int32_t i = 0; i < LAYERS * CONTEXT / MAX_ROWS; i++) {
         memcpy(bench->out, bench->in, sizeof(float) * MAX_ROWS * MLP);
         ops->rope_and_store(
             bench->backend,
             &(struct batch){.row_count = MAX_ROWS, .kv_rows = counting + (size_t)(i / LAYERS) * MAX_ROWS},
-            bench->in, bench->out, bench->pool, i % LAYERS);
+            bench->attention, bench->in, bench->out, bench->pool, i % LAYERS);
     }
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         int32_t rows = cases[i].rows;
@@ -188,21 +192,19 @@ int main(int count, char **arguments)
         return EXIT_SUCCESS;
 
     struct error error;
-    bench.backend = cpu_backend_create(
-        &(struct backend_options){
-            .collectives = &alone,
-            .checkpoint_dtype = DTYPE_BFLOAT16,
-            .quantized = true,
-            .threads = threads,
-            .max_rows = MAX_ROWS,
-            .max_slots = MAX_RUNS,
-            .max_context = CONTEXT,
-            .hidden_size = HIDDEN,
-            .max_linear_inputs = MLP,
-            .max_linear_outputs = 2 * MLP,
-            .heads = {{0, QUERY_HEADS}, {0, KV_HEADS}, QUERY_HEADS / KV_HEADS, HEAD_SIZE},
-            .vocabulary = &(struct range){0, VOCABULARY}},
-        CPU_KERNELS_AUTO, &error);
+    bench.backend =
+        cpu_backend_create(&(struct backend_options){.collectives = &alone,
+                                                     .checkpoint_dtype = DTYPE_BFLOAT16,
+                                                     .quantized = true,
+                                                     .threads = threads,
+                                                     .max_rows = MAX_ROWS,
+                                                     .max_slots = MAX_RUNS,
+                                                     .max_context = CONTEXT,
+                                                     .max_hidden_size = HIDDEN,
+                                                     .max_linear_inputs = MLP,
+                                                     .max_linear_outputs = 2 * MLP,
+                                                     .vocabulary = &(struct range){0, VOCABULARY}},
+                           CPU_KERNELS_AUTO, &error);
     CHECK(bench.backend);
     size_t values = (size_t)2 * MLP * HIDDEN;
     bench.in = bench.backend->ops->allocate(bench.backend, values * sizeof(float));

@@ -12,6 +12,8 @@ enum {
 struct attention_call {
     struct trial *trial;
     struct head_layout heads;
+    int32_t rotated;
+    struct attention_kind *kind;
     struct kv_pool *pool;
     struct head_norms norms;
     struct attention_rule rule;
@@ -45,11 +47,23 @@ static void record_output(const struct attention_call *call, int32_t rows)
                  call->trial->backend->activation_dtype);
 }
 
+/* The first two KV heads, with their query heads. */
+static struct head_layout fewer_heads(struct head_layout heads)
+{
+    heads.kv.count = MIN(heads.kv.count, 2);
+    int32_t end = (heads.kv.first + heads.kv.count) * heads.group_size;
+    heads.queries.count = MIN(heads.queries.count, end - heads.queries.first);
+    return heads;
+}
+
 static struct attention_call make_pool(struct trial *trial, float frequency_scale)
 {
-    struct attention_call call = {trial, .heads = trial->options->heads};
-    size_t rotated = (size_t)(call.heads.head_size - trial->options->unrotated);
-    call.pool = trial_require(trial, trial->ops->kv_pool_create(trial->backend, 1, PAGES + 1));
+    struct attention_shape shape = *(const struct attention_shape *)trial->detail;
+    shape.heads = fewer_heads(shape.heads);
+    struct attention_call call = {trial, shape.heads, .rotated = attention_rotated(&shape)};
+    size_t rotated = (size_t)call.rotated;
+    call.kind = trial_require(trial, trial->ops->attention_kind_create(trial->backend, shape));
+    call.pool = trial_require(trial, trial->ops->kv_pool_create(trial->backend, &call.heads, 1, PAGES + 1));
     call.frequencies = trial_array(trial, rotated / 2, DTYPE_FLOAT32, frequency_scale);
     call.rotations =
         trial_require(trial, trial->ops->allocate(trial->backend, TRIAL_ROWS * rotated * sizeof(float)));
@@ -61,9 +75,9 @@ static void rotate_and_store(void *context, const struct batch *batch)
     const struct attention_call *call = context;
     struct backend *backend = call->trial->backend;
     if (call->norms.query_scale)
-        backend->ops->normalize_heads(backend, batch->row_count, call->qkv, &call->norms);
-    backend->ops->rope_rotations(backend, batch, call->frequencies, 1, call->rotations);
-    backend->ops->rope_and_store(backend, batch, call->rotations, call->qkv, call->pool, 0);
+        backend->ops->normalize_heads(backend, batch->row_count, call->qkv, &call->heads, &call->norms);
+    backend->ops->rope_rotations(backend, batch, call->rotated, call->frequencies, 1, call->rotations);
+    backend->ops->rope_and_store(backend, batch, call->kind, call->rotations, call->qkv, call->pool, 0);
 }
 
 /* Only the queries stay in a place where every back end has them. */
@@ -89,7 +103,7 @@ static void attend(void *context, const struct batch *batch)
 {
     const struct attention_call *call = context;
     struct backend *backend = call->trial->backend;
-    backend->ops->attention(backend, batch, call->qkv, call->pool, 0, call->rule, call->out);
+    backend->ops->attention(backend, batch, call->kind, call->qkv, call->pool, 0, call->rule, call->out);
 }
 
 /* Stores one long sequence in scattered pages, and attends to it from `runs`. Nothing is rotated, so that the
@@ -112,10 +126,10 @@ static void run_attention(struct trial *trial, const struct batch_run *runs, int
     pages[0] = PAGES;
 
     int32_t rows = runs[run_count - 1].first_row + runs[run_count - 1].row_count;
-    const struct backend_options *options = trial->options;
-    for (int32_t slides = 0; slides <= options->has_windows; slides++) {
+    const struct attention_shape *shape = trial->detail;
+    for (int32_t slides = 0; slides <= shape->has_windows; slides++) {
         call.rule =
-            (struct attention_rule){sharp_scale(&call.heads), options->caps_scores ? 3 : 0, slides * WINDOW};
+            (struct attention_rule){sharp_scale(&call.heads), shape->caps_scores ? 3 : 0, slides * WINDOW};
         make_inputs(&call, rows);
         trial_step(trial, (struct batch){.run_count = run_count, .runs = runs, .pages = pages}, attend,
                    &call);
@@ -147,8 +161,7 @@ static void choose_whole_runs(const struct backend_options *model, const void *d
                               struct backend_options *small)
 {
     (void)detail;
-    small->whole_runs =
-        (struct whole_run_limits){TRIAL_ROWS, model->whole_runs.head_size, small->hidden_size};
+    small->whole_runs = (struct whole_run_limits){TRIAL_ROWS, model->whole_runs.head_size};
 }
 
 static void attend_whole(void *context, const struct batch *batch)

@@ -5,7 +5,7 @@
 
 #include "kernels/check/trial.h"
 
-/* attention.c */
+/* attention.c. The detail of the first three is a `struct attention_shape`. */
 extern const struct trial_case trial_rope;
 extern const struct trial_case trial_prefill_attention; /* runs of several rows, and the copying of pages */
 extern const struct trial_case trial_decode_attention;  /* runs of one row */
@@ -22,6 +22,9 @@ extern const struct trial_case trial_pooling;
 struct weight_example {
     struct weight_shape shape;
     bool is_reordered;
+    /* Of the mixture that it is part of, or zeros. */
+    struct expert_routing routing;
+    int32_t hidden;
 };
 extern const struct trial_case trial_weight_format;
 extern const struct trial_case trial_experts;

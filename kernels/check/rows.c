@@ -13,17 +13,17 @@ static void keep_hidden_size(const struct backend_options *model, const void *de
                              struct backend_options *small)
 {
     (void)detail;
-    small->hidden_size = model->hidden_size;
+    small->max_hidden_size = model->max_hidden_size;
 }
 
 static void *hidden_rows(struct trial *trial, size_t rows, enum dtype dtype)
 {
-    return trial_array(trial, rows * (size_t)trial->options->hidden_size, dtype, 1);
+    return trial_array(trial, rows * (size_t)trial->options->max_hidden_size, dtype, 1);
 }
 
 static void record_rows(struct trial *trial, const void *rows, enum dtype dtype)
 {
-    trial_record(trial, rows, (size_t)ROWS * (size_t)trial->options->hidden_size, dtype);
+    trial_record(trial, rows, (size_t)ROWS * (size_t)trial->options->max_hidden_size, dtype);
 }
 
 struct rows_call {
@@ -44,16 +44,17 @@ static void embed_and_normalize(void *context, const struct batch *batch)
     const struct rows_call *call = context;
     struct backend *backend = call->trial->backend;
     const struct ops *ops = backend->ops;
-    int32_t hidden = call->trial->options->hidden_size;
+    int32_t hidden = call->trial->options->max_hidden_size;
     ops->embed(backend, batch, call->embedding, call->partial, call->residual);
     ops->pointwise(backend, ROWS, hidden, call->partial, DTYPE_FLOAT32,
                    (struct pointwise){.function = POINTWISE_SCALE, .amount = 2});
-    ops->embed_supplied(backend, batch, call->table, call->trial->options->vocabulary->count, call->partial);
-    ops->embed_positions(backend, batch, call->table, call->residual);
+    ops->embed_supplied(backend, batch, hidden, call->table, call->trial->options->vocabulary->count,
+                        call->partial);
+    ops->embed_positions(backend, batch, hidden, call->table, call->residual);
     ops->add_rows(backend, ROWS, hidden, call->residual, call->table, DTYPE_FLOAT32, batch->token_types);
     ops->sum_and_normalize(backend, ROWS, call->partial, call->residual, &call->norm, call->normalized);
     ops->pointwise(backend, ROWS, hidden, call->normalized, backend->activation_dtype, call->change);
-    ops->select_draw_rows(backend, batch, call->normalized, call->selected);
+    ops->select_draw_rows(backend, batch, hidden, call->normalized, call->selected);
 }
 
 static void run_rows(struct trial *trial)
@@ -63,7 +64,7 @@ static void run_rows(struct trial *trial)
     struct rows_call call = {.trial = trial};
     /* The table has only the rows that are read. */
     call.embedding =
-        trial_weight(trial, (struct weight_shape){.outputs = ROWS, .inputs = options->hidden_size}, 1);
+        trial_weight(trial, (struct weight_shape){.outputs = ROWS, .inputs = options->max_hidden_size}, 1);
     call.table = hidden_rows(trial, ROWS, DTYPE_FLOAT32);
     call.partial = hidden_rows(trial, ROWS, DTYPE_FLOAT32);
     call.residual = hidden_rows(trial, ROWS, DTYPE_FLOAT32);
@@ -78,12 +79,16 @@ static void run_rows(struct trial *trial)
         {{scale, .epsilon = 1e-5F}, {.function = POINTWISE_KEEP}},
         {{scale, .sum_scale = bias, .epsilon = 1e-5F}, {.function = POINTWISE_CAP, .amount = 1}},
         {{scale, bias, .epsilon = 1e-5F, .replaces_residual = true},
-         {bias, POINTWISE_ACTIVATE, .activation = options->activation}},
+         {bias, POINTWISE_ACTIVATE, .activation = ACTIVATION_GELU}},
+        {{scale, bias, .epsilon = 1e-5F}, {bias, POINTWISE_ACTIVATE, .activation = ACTIVATION_GELU_TANH}},
+        {{scale, bias, .epsilon = 1e-5F}, {bias, POINTWISE_ACTIVATE, .activation = ACTIVATION_SILU}},
+        {{scale, bias, .epsilon = 1e-5F}, {bias, POINTWISE_ACTIVATE, .activation = ACTIVATION_RELU}},
     };
     const int32_t tokens[ROWS] = {2, options->vocabulary->count + 1, 0};
     const struct batch_draw draws[ROWS] = {{.slot = 0}, {.slot = 1}, {.slot = 2}};
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         call.norm = kinds[i].norm;
+        call.norm.width = options->max_hidden_size;
         call.change = kinds[i].change;
         trial_step(trial,
                    (struct batch){.run_count = 1,
@@ -152,7 +157,7 @@ static void run_sampling(struct trial *trial)
     struct sampling_call call = {.trial = trial};
     trial->is_all_float32 = true;
     call.embedding = trial_weight(
-        trial, (struct weight_shape){.outputs = vocabulary, .inputs = trial->options->hidden_size}, 1);
+        trial, (struct weight_shape){.outputs = vocabulary, .inputs = trial->options->max_hidden_size}, 1);
     call.embedded = hidden_rows(trial, ROWS, DTYPE_FLOAT32);
     call.residual = hidden_rows(trial, ROWS, DTYPE_FLOAT32);
     const struct batch_draw plain[ROWS] = {
@@ -188,7 +193,7 @@ static void allow_vectors(const struct backend_options *model, const void *detai
 {
     keep_hidden_size(model, detail, small);
     small->max_vectors = ROWS;
-    small->vector_width = small->hidden_size;
+    small->vector_width = small->max_hidden_size;
 }
 
 struct pooling_call {
@@ -203,9 +208,10 @@ static void pool(void *context, const struct batch *batch)
 {
     const struct pooling_call *call = context;
     struct backend *backend = call->trial->backend;
-    backend->ops->pool(
-        backend, batch, call->pooling, call->in, call->totals,
-        (struct pooled_columns){call->out, backend->activation_dtype, call->trial->options->hidden_size, 0});
+    backend->ops->pool(backend, batch, call->pooling, call->trial->options->max_hidden_size, call->in,
+                       call->totals,
+                       (struct pooled_columns){call->out, backend->activation_dtype,
+                                               call->trial->options->max_hidden_size, 0});
 }
 
 /* One sequence that ends in this step, one that began in an earlier one, and one that goes on. */

@@ -16,15 +16,6 @@ int32_t trial_size_like(int32_t size, int32_t small)
     return size <= small ? size : small + size % 32;
 }
 
-/* The first two KV heads, with their query heads. */
-static struct head_layout fewer_heads(struct head_layout heads)
-{
-    heads.kv.count = MIN(heads.kv.count, 2);
-    int32_t end = (heads.kv.first + heads.kv.count) * heads.group_size;
-    heads.queries.count = MIN(heads.queries.count, end - heads.queries.first);
-    return heads;
-}
-
 void trial_set_up(struct trial_setup *setup, const struct backend_options *model,
                   const struct trial_case *tried, const void *detail)
 {
@@ -47,14 +38,9 @@ void trial_set_up(struct trial_setup *setup, const struct backend_options *model
         .max_rows = TRIAL_ROWS,
         .max_slots = TRIAL_SLOTS,
         .max_context = TRIAL_ROWS,
-        .hidden_size = trial_size_like(model->hidden_size, 32),
+        .max_hidden_size = trial_size_like(model->max_hidden_size, 32),
         .max_linear_inputs = 512,
         .max_linear_outputs = 512,
-        .heads = fewer_heads(model->heads),
-        .unrotated = model->unrotated,
-        .has_windows = model->has_windows,
-        .caps_scores = model->caps_scores,
-        .activation = model->activation,
         .vocabulary = &setup->vocabulary,
     };
     if (tried->choose_options)

@@ -1,6 +1,6 @@
 /* Runs a small seeded case on a back end and on the scalar reference, and compares their results. A start-up
  * check is made of these. A case keeps whatever of a model selects a kernel (types, head size, alignments),
- * and shrinks the rest until the reference needs only milliseconds. */
+ * and shrinks the rest until the reference needs only milliseconds. Its rows are `max_hidden_size` wide. */
 #pragma once
 
 #include "base/memory.h"

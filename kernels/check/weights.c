@@ -91,15 +91,16 @@ static void choose_width(const struct backend_options *model, const void *detail
                          struct backend_options *small)
 {
     (void)model;
-    small->hidden_size =
+    small->max_hidden_size =
         trial_size_like(((const struct weight_example *)detail)->shape.inputs, 2 * LONGEST_SPAN);
 }
 
 /* An embedding gives a weight's values as they are read. */
 static void run_weight_format(struct trial *trial)
 {
-    struct weight_example example = {((const struct weight_example *)trial->detail)->shape, false};
-    struct weight_shape shape = {.outputs = 8, .inputs = trial->options->hidden_size};
+    struct weight_example example = {((const struct weight_example *)trial->detail)->shape,
+                                     .is_reordered = false};
+    struct weight_shape shape = {.outputs = 8, .inputs = trial->options->max_hidden_size};
     size_t count = (size_t)shape.outputs * (size_t)shape.inputs;
     struct weights_call call = {.trial = trial, .weight = weight_like(trial, example, shape)};
     trial->is_all_float32 = true;
@@ -119,16 +120,21 @@ static void run_weight_format(struct trial *trial)
 
 const struct trial_case trial_weight_format = {choose_width, run_weight_format};
 
-static void choose_experts(const struct backend_options *model, const void *detail,
-                           struct backend_options *small)
+static struct expert_routing smaller_routing(struct expert_routing routing)
 {
-    (void)detail;
-    struct expert_routing routing = model->routing;
     routing.per_token = MIN(routing.per_token, MOST_CHOSEN);
     routing.experts = MIN(routing.experts, MOST_EXPERTS / MOST_CHOSEN * routing.per_token);
     routing.width = trial_size_like(routing.width, 32);
-    small->routing = routing;
-    small->hidden_size = trial_size_like(model->hidden_size, 160);
+    return routing;
+}
+
+static void choose_experts(const struct backend_options *model, const void *detail,
+                           struct backend_options *small)
+{
+    (void)model;
+    const struct weight_example *example = detail;
+    small->mixtures = mixture_limits_with(small->mixtures, smaller_routing(example->routing));
+    small->max_hidden_size = trial_size_like(example->hidden, 160);
 }
 
 static void mix(void *context, const struct batch *batch)
@@ -141,24 +147,26 @@ static void mix(void *context, const struct batch *batch)
 static void run_experts(struct trial *trial)
 {
     const struct weight_example *example = trial->detail;
-    struct expert_routing routing = trial->options->routing;
-    int32_t hidden = trial->options->hidden_size;
+    struct expert_routing routing = smaller_routing(example->routing);
+    int32_t hidden = trial->options->max_hidden_size;
     struct weight *router =
         trial_weight(trial, (struct weight_shape){.outputs = routing.experts, .inputs = hidden}, 0.25F);
     struct expert experts[MOST_EXPERTS];
     for (int32_t i = 0; i < routing.experts; i++) {
-        experts[i].gate_up = weight_like(
+        experts[i].gate_up = weight_like(trial, *example,
+                                         (struct weight_shape){.outputs = 2 * routing.width,
+                                                               .inputs = hidden,
+                                                               .gated = true,
+                                                               .experts = routing.experts,
+                                                               .activation = example->shape.activation});
+        experts[i].down = weight_like(
             trial, *example,
-            (struct weight_shape){
-                .outputs = 2 * routing.width, .inputs = hidden, .gated = true, .of_expert = true});
-        experts[i].down =
-            weight_like(trial, *example,
-                        (struct weight_shape){.outputs = hidden, .inputs = routing.width, .of_expert = true});
+            (struct weight_shape){.outputs = hidden, .inputs = routing.width, .experts = routing.experts});
     }
     if (trial->failed)
         return;
     struct weights_call call = {.trial = trial};
-    call.mixture = trial_require(trial, trial->ops->mixture_create(trial->backend, router, experts));
+    call.mixture = trial_require(trial, trial->ops->mixture_create(trial->backend, routing, router, experts));
     const int32_t counts[] = {3, BUSY_EXPERT_ROWS * routing.experts / routing.per_token + 1};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         size_t values = (size_t)counts[i] * (size_t)hidden;
@@ -176,7 +184,7 @@ static void allow_adapters(const struct backend_options *model, const void *deta
 {
     (void)detail;
     small->max_lora_rank = MIN(model->max_lora_rank, 11);
-    small->hidden_size = trial_size_like(model->hidden_size, 64);
+    small->max_hidden_size = trial_size_like(model->max_hidden_size, 64);
 }
 
 static size_t reserve(struct lora_site *site, size_t floats)
@@ -192,7 +200,7 @@ static struct lora_site make_site(struct trial *trial, int32_t parts, int32_t ou
 {
     int32_t max_rank = trial->options->max_lora_rank;
     struct lora_site site = {.dtype = lora_dtype(trial->options->dtype, trial->backend->weight_dtype),
-                             .inputs = trial->options->hidden_size,
+                             .inputs = trial->options->max_hidden_size,
                              .part_count = parts};
     size_t inputs = (size_t)site.inputs;
     for (int32_t i = 0; i < parts; i++) {
@@ -234,7 +242,7 @@ static void multiply_adapted(void *context, const struct batch *batch)
 static void run_adapters(struct trial *trial)
 {
     static const int32_t slots[ADAPTED_ROWS] = {2, 0, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 0};
-    int32_t hidden = trial->options->hidden_size;
+    int32_t hidden = trial->options->max_hidden_size;
     enum dtype dtype = trial->backend->activation_dtype;
     size_t count = (size_t)MIN(hidden, ADAPTED_ROWS) * (size_t)hidden;
     struct batch batch = {.run_count = 1,

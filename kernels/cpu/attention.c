@@ -44,6 +44,8 @@ struct attention_scratch {
 struct attention_job {
     const struct tuned *tuned;
     const struct batch *batch;
+    const struct head_layout *heads;
+    const struct attention_scratch *scratch;
     const float *qkv;
     const struct kv_pool *pool;
     int32_t layer;
@@ -59,12 +61,13 @@ static struct span_results allocate_results(struct tuned *tuned, size_t queries,
                                  tuned_allocate(tuned, queries, sizeof(float))};
 }
 
-void tuned_attention_init(struct tuned *tuned)
+struct attention_kind *tuned_attention_kind_create(struct backend *backend, struct attention_shape shape)
 {
+    struct tuned *tuned = (struct tuned *)backend;
     const struct backend_options *options = &tuned->host.options;
-    size_t size = (size_t)ROUND_UP(options->heads.head_size, HEAD_ALIGNMENT);
-    size_t bundles = (size_t)options->max_slots * options->heads.kv.count +
-                     (size_t)options->max_rows * options->heads.queries.count / SPAN_MAX_QUERIES;
+    size_t size = (size_t)ROUND_UP(shape.heads.head_size, HEAD_ALIGNMENT);
+    size_t bundles = (size_t)options->max_slots * shape.heads.kv.count +
+                     (size_t)options->max_rows * shape.heads.queries.count / SPAN_MAX_QUERIES;
     struct attention_scratch scratch = {
         .padded_size = size,
         .bundles = tuned_allocate(tuned, bundles, sizeof(struct bundle)),
@@ -76,9 +79,13 @@ void tuned_attention_init(struct tuned *tuned)
             tuned_allocate(tuned, SPAN_MAX_QUERIES * size, sizeof(float)),
             tuned_allocate(tuned, 2 * size * SPAN_TOKENS, sizeof(float)),
             allocate_results(tuned, SPAN_MAX_QUERIES, size), allocate_results(tuned, SPAN_MAX_QUERIES, size)};
-    tuned->attention = tuned_allocate(tuned, 1, sizeof scratch);
-    if (tuned->attention)
-        *tuned->attention = scratch;
+    struct attention_scratch *kept = tuned_allocate(tuned, 1, sizeof *kept);
+    struct attention_kind *kind = tuned_allocate(tuned, 1, sizeof *kind);
+    if (tuned->out_of_memory)
+        return NULL;
+    *kept = scratch;
+    *kind = (struct attention_kind){shape, kept};
+    return kind;
 }
 
 static struct span_results results_from(struct span_results results, size_t first, size_t padded_size)
@@ -98,8 +105,7 @@ static size_t index_of(const struct attention_job *job, const struct bundle *bun
 {
     query += bundle->queries.first;
     size_t row = (size_t)bundle->run->first_row + query / bundle->heads.count;
-    return (row * row_heads + bundle->heads.first + query % bundle->heads.count) *
-           job->tuned->host.options.heads.head_size;
+    return (row * row_heads + bundle->heads.first + query % bundle->heads.count) * job->heads->head_size;
 }
 
 /* What lies before the bundle's start would only add zeros, so leaving it out changes no bit. */
@@ -121,7 +127,7 @@ static int32_t first_query_in(const struct bundle *bundle, int32_t span)
 
 static void gather_queries(const struct attention_job *job, const struct bundle *bundle, float *queries)
 {
-    const struct head_layout *heads = &job->tuned->host.options.heads;
+    const struct head_layout *heads = job->heads;
     for (int32_t query = 0; query < bundle->queries.count; query++) {
         const float *source =
             job->qkv + index_of(job, bundle, query, heads->queries.count + 2 * heads->kv.count);
@@ -167,7 +173,7 @@ static void attend_span(const struct attention_job *job, const struct bundle *bu
         .lengths = lengths + first,
         .expired = expired + first,
         .count = bundle->queries.count - first,
-        .head_size = job->tuned->host.options.heads.head_size,
+        .head_size = job->heads->head_size,
         .padded_size = pool->padded_size,
         .scale = job->rule.scale,
         .cap = job->rule.cap,
@@ -204,7 +210,7 @@ static void merge_span(const struct attention_job *job, const struct bundle *bun
 static void write_bundle(const struct attention_job *job, const struct bundle *bundle,
                          struct span_results merged)
 {
-    const struct head_layout *heads = &job->tuned->host.options.heads;
+    const struct head_layout *heads = job->heads;
     for (int32_t query = 0; query < bundle->queries.count; query++) {
         float *restrict out = job->out + index_of(job, bundle, query, heads->queries.count);
         const float *restrict sums = merged.sums + (size_t)query * job->pool->padded_size;
@@ -217,9 +223,9 @@ static void write_bundle(const struct attention_job *job, const struct bundle *b
 static void run_bundle(void *argument, int32_t task, int32_t thread)
 {
     const struct attention_job *job = argument;
-    const struct attention_thread *mine = &job->tuned->attention->threads[thread];
+    const struct attention_thread *mine = &job->scratch->threads[thread];
     /* A prompt's last rows cost the most, so they go first. */
-    const struct bundle *bundle = &job->tuned->attention->bundles[job->bundle_count - 1 - task];
+    const struct bundle *bundle = &job->scratch->bundles[job->bundle_count - 1 - task];
     gather_queries(job, bundle, mine->queries);
     attend_span(job, bundle, 0, mine, mine->merged);
     for (int32_t span = 1; span < bundle->spans; span++) {
@@ -239,7 +245,7 @@ static struct span_results stored_span(const struct attention_scratch *scratch, 
 static void run_span(void *argument, int32_t task, int32_t thread)
 {
     const struct attention_job *job = argument;
-    const struct attention_scratch *scratch = job->tuned->attention;
+    const struct attention_scratch *scratch = job->scratch;
     const struct bundle *bundle = scratch->bundles;
     while (task >= bundle->first_span + bundle->spans)
         bundle++;
@@ -252,7 +258,7 @@ static void merge_stored(void *argument, struct range bundles, int32_t thread)
 {
     (void)thread;
     const struct attention_job *job = argument;
-    const struct attention_scratch *scratch = job->tuned->attention;
+    const struct attention_scratch *scratch = job->scratch;
     for (int32_t i = bundles.first; i < bundles.first + bundles.count; i++) {
         const struct bundle *bundle = &scratch->bundles[i];
         for (int32_t span = 1; span < bundle->spans; span++)
@@ -289,14 +295,22 @@ static int32_t list_bundles(const struct head_layout *heads, const struct batch 
     return count;
 }
 
-void tuned_attention(struct backend *backend, const struct batch *batch, const void *qkv,
-                     const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out)
+void tuned_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
+                     const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
+                     void *out)
 {
     struct tuned *tuned = (struct tuned *)backend;
-    struct bundle *bundles = tuned->attention->bundles;
-    struct attention_job job = {
-        tuned, batch, qkv, pool,
-        layer, rule,  out, list_bundles(&tuned->host.options.heads, batch, rule, bundles)};
+    struct bundle *bundles = kind->scratch->bundles;
+    struct attention_job job = {tuned,
+                                batch,
+                                &kind->shape.heads,
+                                kind->scratch,
+                                qkv,
+                                pool,
+                                layer,
+                                rule,
+                                out,
+                                list_bundles(&kind->shape.heads, batch, rule, bundles)};
 
     int32_t spans = 0;
     int32_t stored = 0;

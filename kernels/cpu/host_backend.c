@@ -162,24 +162,20 @@ void host_backend_receive(struct backend *backend, void *data, size_t bytes)
     stage->receive(stage, data, bytes);
 }
 
-struct mixture *host_backend_mixture_create(struct backend *backend, const struct weight *router,
-                                            const struct expert *experts)
+struct mixture *host_backend_mixture_create(struct backend *backend, struct expert_routing routing,
+                                            const struct weight *router, const struct expert *experts)
 {
     struct mixture *mixture = host_backend_allocate(backend, sizeof *mixture);
     if (mixture)
-        *mixture = (struct mixture){router, experts};
+        *mixture = (struct mixture){routing, router, experts};
     return mixture;
 }
 
-static int32_t rotated_pairs(const struct host_backend *host)
+void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, int32_t rotated,
+                                 const float *frequencies, float amplitude, float *rotations)
 {
-    return (host->options.heads.head_size - host->options.unrotated) / 2;
-}
-
-void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
-                                 float amplitude, float *rotations)
-{
-    size_t half = (size_t)rotated_pairs((struct host_backend *)backend);
+    (void)backend;
+    size_t half = (size_t)rotated / 2;
     for (int32_t row = 0; row < batch->row_count; row++, rotations += 2 * half) {
         for (size_t i = 0; i < half; i++)
             sincosf((float)batch->positions[row] * frequencies[i], &rotations[half + i], &rotations[i]);
@@ -188,34 +184,35 @@ void host_backend_rope_rotations(struct backend *backend, const struct batch *ba
     }
 }
 
-static void select_rows(struct backend *backend, const int32_t *indexes, int32_t count, const float *in,
-                        float *out)
+static void select_rows(size_t hidden, const int32_t *indexes, int32_t count, const float *in, float *out)
 {
-    size_t hidden = (size_t)((struct host_backend *)backend)->options.hidden_size;
     for (int32_t i = 0; i < count; i++)
         memcpy(out + i * hidden, in + indexes[i] * hidden, hidden * sizeof *out);
 }
 
-void host_backend_embed_supplied(struct backend *backend, const struct batch *batch, const float *table,
-                                 int32_t first_id, float *partial)
+void host_backend_embed_supplied(struct backend *backend, const struct batch *batch, int32_t width,
+                                 const float *table, int32_t first_id, float *partial)
 {
-    size_t hidden = (size_t)((struct host_backend *)backend)->options.hidden_size;
+    (void)backend;
+    size_t hidden = (size_t)width;
     for (int32_t row = 0; row < batch->row_count; row++)
         if (batch->tokens[row] >= first_id)
             memcpy(partial + row * hidden, table + (batch->tokens[row] - first_id) * hidden,
                    hidden * sizeof *partial);
 }
 
-void host_backend_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
-                                  float *residual)
+void host_backend_embed_positions(struct backend *backend, const struct batch *batch, int32_t width,
+                                  const float *table, float *residual)
 {
-    select_rows(backend, batch->positions, batch->row_count, table, residual);
+    (void)backend;
+    select_rows((size_t)width, batch->positions, batch->row_count, table, residual);
 }
 
-void host_backend_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in,
-                                   void *out)
+void host_backend_select_draw_rows(struct backend *backend, const struct batch *batch, int32_t width,
+                                   const void *in, void *out)
 {
-    select_rows(backend, batch->draw_rows, batch->draw_count, in, out);
+    (void)backend;
+    select_rows((size_t)width, batch->draw_rows, batch->draw_count, in, out);
 }
 
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token)
@@ -247,10 +244,11 @@ static void rotate(float *restrict low, float *restrict high, const float *rotat
     }
 }
 
-void host_backend_rotate(const struct host_backend *host, float *heads, const float *rotations, int32_t row)
+void host_backend_rotate(const struct attention_shape *shape, float *heads, const float *rotations,
+                         int32_t row)
 {
-    const struct head_layout *layout = &host->options.heads;
-    int32_t half = rotated_pairs(host);
+    const struct head_layout *layout = &shape->heads;
+    int32_t half = attention_rotated(shape) / 2;
     for (int32_t i = 0; i < layout->queries.count + layout->kv.count; i++, heads += layout->head_size)
         rotate(heads, heads + half, rotations + (size_t)row * 2 * half, half);
 }

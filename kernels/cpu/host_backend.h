@@ -12,6 +12,7 @@ struct mapping {
 };
 
 struct mixture {
+    struct expert_routing routing;
     const struct weight *router;
     const struct expert *experts;
 };
@@ -52,16 +53,16 @@ enum step_state host_backend_collect(struct backend *backend, bool wait, struct 
                                      struct error *error);
 void host_backend_send(struct backend *backend, const void *data, size_t bytes);
 void host_backend_receive(struct backend *backend, void *data, size_t bytes);
-void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
-                                 float amplitude, float *rotations);
-void host_backend_embed_supplied(struct backend *backend, const struct batch *batch, const float *table,
-                                 int32_t first_id, float *partial);
-void host_backend_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
-                                  float *residual);
-struct mixture *host_backend_mixture_create(struct backend *backend, const struct weight *router,
-                                            const struct expert *experts);
-void host_backend_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in,
-                                   void *out);
+void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, int32_t rotated,
+                                 const float *frequencies, float amplitude, float *rotations);
+void host_backend_embed_supplied(struct backend *backend, const struct batch *batch, int32_t width,
+                                 const float *table, int32_t first_id, float *partial);
+void host_backend_embed_positions(struct backend *backend, const struct batch *batch, int32_t width,
+                                  const float *table, float *residual);
+struct mixture *host_backend_mixture_create(struct backend *backend, struct expert_routing routing,
+                                            const struct weight *router, const struct expert *experts);
+void host_backend_select_draw_rows(struct backend *backend, const struct batch *batch, int32_t width,
+                                   const void *in, void *out);
 
 /* The entries of `struct ops` that the functions above fill. */
 #define HOST_BACKEND_OPS                                                                              \
@@ -81,7 +82,8 @@ int32_t host_backend_embedding_row(const struct host_backend *host, int32_t toke
 void host_backend_sum_exactly(struct host_backend *host, size_t count, size_t more, float *out);
 
 /* Rotates in place the query and key heads of `row`, which start at `heads`. */
-void host_backend_rotate(const struct host_backend *host, float *heads, const float *rotations, int32_t row);
+void host_backend_rotate(const struct attention_shape *shape, float *heads, const float *rotations,
+                         int32_t row);
 
 /* Copies pages within `layers` arrays of them, which lie `layer_bytes` apart. */
 void host_backend_copy_pages(char *pages, size_t page_bytes, size_t layer_bytes, int32_t layers,

@@ -30,11 +30,12 @@ static void add_pool(enum pooling pooling, const struct batch_pool *pool, const 
     }
 }
 
-void host_pool(struct backend *backend, const struct batch *batch, enum pooling pooling, const void *in,
-               float *totals, struct pooled_columns out)
+void host_pool(struct backend *backend, const struct batch *batch, enum pooling pooling, int32_t width,
+               const void *in, float *totals, struct pooled_columns out)
 {
     CHECK(out.dtype == DTYPE_FLOAT32);
-    size_t hidden = (size_t)((struct host_backend *)backend)->options.hidden_size;
+    (void)backend;
+    size_t hidden = (size_t)width;
     for (const struct batch_pool *pool = batch->pools; pool < batch->pools + batch->pool_count; pool++) {
         const float *rows = (const float *)in + pool->first_row * hidden;
         float *kept = totals + pool->slot * hidden;

@@ -1,9 +1,8 @@
 /* Lays out the KV pool as `struct span` describes, and writes each step's keys and values into it. */
 #include "kernels/cpu/tuned.h"
 
-static struct kv_pool lay_out(const struct backend *backend, int32_t pages)
+static struct kv_pool lay_out(const struct backend *backend, const struct head_layout *heads, int32_t pages)
 {
-    const struct head_layout *heads = &((const struct host_backend *)backend)->options.heads;
     struct kv_pool pool = {.padded_size = ROUND_UP(heads->head_size, HEAD_ALIGNMENT)};
     pool.head_bytes = 2 * (size_t)pool.padded_size * KV_PAGE_TOKENS * dtype_size(backend->kv_dtype);
     pool.page_bytes = pool.head_bytes * heads->kv.count;
@@ -13,17 +12,18 @@ static struct kv_pool lay_out(const struct backend *backend, int32_t pages)
     return pool;
 }
 
-size_t tuned_kv_page_bytes(struct backend *backend)
+size_t tuned_kv_page_bytes(struct backend *backend, const struct head_layout *heads)
 {
-    return lay_out(backend, 0).page_bytes;
+    return lay_out(backend, heads, 0).page_bytes;
 }
 
-struct kv_pool *tuned_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages)
+struct kv_pool *tuned_kv_pool_create(struct backend *backend, const struct head_layout *heads, int32_t layers,
+                                     int32_t pages)
 {
     struct kv_pool *pool = host_backend_allocate(backend, sizeof *pool);
     if (!pool)
         return NULL;
-    *pool = lay_out(backend, pages);
+    *pool = lay_out(backend, heads, pages);
     pool->layers = layers;
     pool->heads = host_backend_allocate(backend, pool->layer_bytes * layers);
     pool->has_forms = host_backend_allocate(backend, (size_t)layers * sizeof *pool->has_forms);
@@ -45,6 +45,7 @@ void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const str
 struct store_job {
     const struct tuned *tuned;
     const struct batch *batch;
+    const struct attention_shape *shape;
     const float *rotations;
     float *qkv;
     const struct kv_pool *pool;
@@ -55,7 +56,7 @@ struct store_job {
 static void store_halves(const struct store_job *job, uint16_t *target, size_t stride, const float *values,
                          kv_form *form)
 {
-    size_t size = (size_t)job->tuned->host.options.heads.head_size;
+    size_t size = (size_t)job->shape->heads.head_size;
     uint16_t halves[256];
     bool fits = true;
     for (size_t first = 0; first < size; first += COUNT_OF(halves)) {
@@ -79,7 +80,7 @@ static void store_halves(const struct store_job *job, uint16_t *target, size_t s
 static void store_head(const struct store_job *job, char *head, kv_form *forms, size_t place,
                        const float *key, const float *value)
 {
-    size_t size = (size_t)job->tuned->host.options.heads.head_size;
+    size_t size = (size_t)job->shape->heads.head_size;
     size_t values_at = (KV_PAGE_TOKENS + place) * job->pool->padded_size;
     if (job->tuned->host.base.kv_dtype == DTYPE_FLOAT32) {
         for (size_t i = 0; i < size; i++)
@@ -102,14 +103,14 @@ static void store_rows(void *argument, struct range rows, int32_t thread)
 {
     (void)thread;
     const struct store_job *job = argument;
-    const struct head_layout *heads = &job->tuned->host.options.heads;
+    const struct head_layout *heads = &job->shape->heads;
     const struct kv_pool *pool = job->pool;
     size_t size = (size_t)heads->head_size;
     for (int32_t row = rows.first; row < rows.first + rows.count; row++) {
         float *queries = job->qkv + row * size * (heads->queries.count + 2 * heads->kv.count);
         const float *keys = queries + heads->queries.count * size;
         const float *values = keys + heads->kv.count * size;
-        host_backend_rotate(&job->tuned->host, queries, job->rotations, row);
+        host_backend_rotate(job->shape, queries, job->rotations, row);
 
         size_t kv_row = (size_t)job->batch->kv_rows[row];
         char *page =
@@ -122,12 +123,13 @@ static void store_rows(void *argument, struct range rows, int32_t thread)
     }
 }
 
-void tuned_rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
-                          void *qkv, struct kv_pool *pool, int32_t layer)
+void tuned_rope_and_store(struct backend *backend, const struct batch *batch,
+                          const struct attention_kind *kind, const float *rotations, void *qkv,
+                          struct kv_pool *pool, int32_t layer)
 {
     struct tuned *tuned = (struct tuned *)backend;
-    const struct head_layout *heads = &tuned->host.options.heads;
-    struct store_job job = {tuned, batch, rotations, qkv, pool, layer};
+    const struct head_layout *heads = &kind->shape.heads;
+    struct store_job job = {tuned, batch, &kind->shape, rotations, qkv, pool, layer};
     tuned_for_rows(tuned, batch->row_count,
                    (size_t)heads->head_size * (heads->queries.count + 2 * heads->kv.count), store_rows, &job);
 }

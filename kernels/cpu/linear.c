@@ -110,8 +110,7 @@ static void multiply_block(const struct linear_job *job, struct range band, int3
         const float *sums = staging + row * product.out_stride;
         size_t count = gated ? MIN(width, columns - first) : columns - first;
         if (gated && !job->ungated) {
-            kernels->gate(out + row * out_stride, sums, sums + width, count,
-                          job->tuned->host.options.activation);
+            kernels->gate(out + row * out_stride, sums, sums + width, count, weight->shape.activation);
             continue;
         }
         memcpy(out + row * out_stride, sums, count * sizeof(float));

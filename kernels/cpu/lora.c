@@ -176,7 +176,7 @@ static void finish_segment(void *argument, int32_t task, int32_t thread)
     for (int32_t row = rows.first; job->shape.gated && row < rows.first + rows.count; row++) {
         const float *gate = job->products + row * outputs + columns.first;
         tuned->kernels->gate(job->gated + row * outputs / 2 + columns.first, gate, gate + outputs / 2,
-                             (size_t)columns.count, tuned->host.options.activation);
+                             (size_t)columns.count, job->shape.activation);
     }
 }
 

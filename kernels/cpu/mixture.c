@@ -19,14 +19,15 @@ void tuned_mixture_init(struct tuned *tuned)
 {
     const struct backend_options *options = &tuned->host.options;
     size_t rows = (size_t)options->max_rows;
-    if (options->routing.experts == 0)
+    if (options->mixtures.experts == 0)
         return;
     struct mixture_scratch scratch = {
-        .shares = tuned_allocate(tuned, rows * options->routing.experts, sizeof(float)),
-        .chosen = tuned_allocate(tuned, (size_t)tuned->threads * options->routing.per_token, sizeof(int32_t)),
+        .shares = tuned_allocate(tuned, rows * options->mixtures.experts, sizeof(float)),
+        .chosen =
+            tuned_allocate(tuned, (size_t)tuned->threads * options->mixtures.per_token, sizeof(int32_t)),
         .rows = tuned_allocate(tuned, rows, sizeof(int32_t)),
-        .gathered = tuned_allocate(tuned, rows * options->hidden_size, sizeof(float)),
-        .gated = tuned_allocate(tuned, rows * options->routing.width, sizeof(float)),
+        .gathered = tuned_allocate(tuned, rows * options->max_hidden_size, sizeof(float)),
+        .gated = tuned_allocate(tuned, rows * options->mixtures.width, sizeof(float)),
     };
     tuned->mixture = tuned_allocate(tuned, 1, sizeof scratch);
     if (tuned->mixture)
@@ -54,10 +55,20 @@ static bool is_among(int32_t expert, const int32_t *chosen, int32_t count)
     return false;
 }
 
+struct expert_job {
+    const struct tuned *tuned;
+    struct expert_routing routing;
+    size_t hidden;
+    const float *in;
+    float *out;
+    int32_t expert;
+};
+
 static void route_rows(void *argument, struct range rows, int32_t thread)
 {
-    const struct tuned *tuned = argument;
-    struct expert_routing routing = tuned->host.options.routing;
+    const struct expert_job *job = argument;
+    const struct tuned *tuned = job->tuned;
+    struct expert_routing routing = job->routing;
     int32_t *chosen = tuned->mixture->chosen + (size_t)thread * routing.per_token;
     for (int32_t row = rows.first; row < rows.first + rows.count; row++) {
         float *values = tuned->mixture->shares + (size_t)row * routing.experts;
@@ -75,19 +86,12 @@ static void route_rows(void *argument, struct range rows, int32_t thread)
     }
 }
 
-struct expert_job {
-    const struct tuned *tuned;
-    const float *in;
-    float *out;
-    int32_t expert;
-};
-
 static void gather_rows(void *argument, struct range places, int32_t thread)
 {
     (void)thread;
     const struct expert_job *job = argument;
     const struct mixture_scratch *scratch = job->tuned->mixture;
-    size_t hidden = (size_t)job->tuned->host.options.hidden_size;
+    size_t hidden = job->hidden;
     for (int32_t i = places.first; i < places.first + places.count; i++)
         memcpy(scratch->gathered + i * hidden, job->in + scratch->rows[i] * hidden, hidden * sizeof(float));
 }
@@ -96,11 +100,10 @@ static void add_outputs(void *argument, struct range places, int32_t thread)
 {
     (void)thread;
     const struct expert_job *job = argument;
-    const struct backend_options *options = &job->tuned->host.options;
     const struct mixture_scratch *scratch = job->tuned->mixture;
-    size_t hidden = (size_t)options->hidden_size;
+    size_t hidden = job->hidden;
     for (int32_t i = places.first; i < places.first + places.count; i++) {
-        float share = scratch->shares[(size_t)scratch->rows[i] * options->routing.experts + job->expert];
+        float share = scratch->shares[(size_t)scratch->rows[i] * job->routing.experts + job->expert];
         float *restrict out = job->out + scratch->rows[i] * hidden;
         const float *restrict output = scratch->gathered + i * hidden;
         for (size_t column = 0; column < hidden; column++)
@@ -113,13 +116,14 @@ void tuned_mix_experts(struct backend *backend, int32_t rows, const void *in, co
 {
     struct tuned *tuned = (struct tuned *)backend;
     struct mixture_scratch *scratch = tuned->mixture;
-    struct expert_routing routing = tuned->host.options.routing;
-    size_t hidden = (size_t)tuned->host.options.hidden_size;
+    struct expert_routing routing = mixture->routing;
+    size_t hidden = (size_t)mixture->router->shape.inputs;
+    struct expert_job job = {tuned, routing, hidden, in, out, 0};
     tuned_linear(backend, rows, in, mixture->router, scratch->shares, DTYPE_FLOAT32);
-    tuned_for_rows(tuned, rows, (size_t)routing.experts * routing.per_token, route_rows, tuned);
+    tuned_for_rows(tuned, rows, (size_t)routing.experts * routing.per_token, route_rows, &job);
     memset(out, 0, rows * hidden * sizeof *out);
 
-    for (struct expert_job job = {tuned, in, out, 0}; job.expert < routing.experts; job.expert++) {
+    for (; job.expert < routing.experts; job.expert++) {
         int32_t count = 0;
         for (int32_t row = 0; row < rows; row++)
             if (scratch->shares[(size_t)row * routing.experts + job.expert] != NOT_CHOSEN)

@@ -19,7 +19,12 @@ struct weight {
     int32_t source_width;
 };
 
+struct attention_kind {
+    struct attention_shape shape;
+};
+
 struct kv_pool {
+    struct head_layout heads;
     int32_t layers;
     int32_t pages;
     void *values;   /* [layers, pages * KV_PAGE_TOKENS, keys then values] */
@@ -98,46 +103,54 @@ static bool weight_reorder(struct backend *backend, struct weight *weight, const
     return weight->sources && memcpy(weight->sources, sources, bytes);
 }
 
+static struct attention_kind *attention_kind_create(struct backend *backend, struct attention_shape shape)
+{
+    struct attention_kind *kind = host_backend_allocate(backend, sizeof *kind);
+    if (kind)
+        kind->shape = shape;
+    return kind;
+}
+
 /* Keys and values of one token. */
-static size_t kv_width(const struct backend *backend)
+static size_t kv_width(const struct head_layout *heads)
 {
-    return 2 * (size_t)options_of(backend)->heads.kv.count * options_of(backend)->heads.head_size;
+    return 2 * (size_t)heads->kv.count * heads->head_size;
 }
 
-static size_t kv_page_bytes(struct backend *backend)
+static size_t kv_page_bytes(struct backend *backend, const struct head_layout *heads)
 {
-    return KV_PAGE_TOKENS * kv_width(backend) * dtype_size(backend->kv_dtype);
+    return KV_PAGE_TOKENS * kv_width(heads) * dtype_size(backend->kv_dtype);
 }
 
-static size_t page_forms(const struct backend *backend)
+static size_t page_forms(const struct head_layout *heads)
 {
-    return (size_t)KV_PAGE_TOKENS * 2 * options_of(backend)->heads.kv.count;
+    return (size_t)KV_PAGE_TOKENS * 2 * heads->kv.count;
 }
 
-static struct kv_pool *kv_pool_create(struct backend *backend, int32_t layers, int32_t pages)
+static struct kv_pool *kv_pool_create(struct backend *backend, const struct head_layout *heads,
+                                      int32_t layers, int32_t pages)
 {
     struct kv_pool *pool = host_backend_allocate(backend, sizeof *pool);
-    void *values = host_backend_allocate(backend, (size_t)layers * pages * kv_page_bytes(backend));
-    kv_form *forms = host_backend_reserve(backend, (size_t)layers * pages * page_forms(backend));
+    void *values = host_backend_allocate(backend, (size_t)layers * pages * kv_page_bytes(backend, heads));
+    kv_form *forms = host_backend_reserve(backend, (size_t)layers * pages * page_forms(heads));
     if (!pool || !values || !forms)
         return NULL;
-    *pool = (struct kv_pool){layers, pages, values, forms};
+    *pool = (struct kv_pool){*heads, layers, pages, values, forms};
     return pool;
 }
 
 static void kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                          int32_t count)
 {
-    size_t bytes = kv_page_bytes(backend);
+    size_t bytes = kv_page_bytes(backend, &pool->heads);
     host_backend_copy_pages(pool->values, bytes, pool->pages * bytes, pool->layers, copies, count);
-    size_t forms = page_forms(backend);
+    size_t forms = page_forms(&pool->heads);
     host_backend_copy_pages((char *)pool->forms, forms, pool->pages * forms, pool->layers, copies, count);
 }
 
-static size_t kv_index(const struct backend *backend, const struct kv_pool *pool, int32_t layer,
-                       int32_t kv_row)
+static size_t kv_index(const struct kv_pool *pool, int32_t layer, int32_t kv_row)
 {
-    return ((size_t)layer * pool->pages * KV_PAGE_TOKENS + kv_row) * kv_width(backend);
+    return ((size_t)layer * pool->pages * KV_PAGE_TOKENS + kv_row) * kv_width(&pool->heads);
 }
 
 static void embed(struct backend *backend, const struct batch *batch, const struct weight *table,
@@ -172,7 +185,7 @@ static void sum_and_normalize(struct backend *backend, int32_t rows, float *part
                               const struct norm *norm, void *out)
 {
     struct collectives *collectives = options_of(backend)->collectives;
-    size_t hidden = (size_t)(norm->width ? norm->width : options_of(backend)->hidden_size);
+    size_t hidden = (size_t)norm->width;
     collectives->all_reduce(collectives, partial, rows * hidden);
     for (size_t start = 0; start < rows * hidden; start += hidden) {
         if (norm->sum_scale)
@@ -185,9 +198,10 @@ static void sum_and_normalize(struct backend *backend, int32_t rows, float *part
         memcpy(residual, out, rows * hidden * sizeof *residual);
 }
 
-static void normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms)
+static void normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
+                            const struct head_norms *norms)
 {
-    const struct head_layout *heads = &options_of(backend)->heads;
+    (void)backend;
     size_t size = (size_t)heads->head_size;
     for (int32_t row = 0; row < rows; row++) {
         float *head = (float *)qkv + (size_t)row * qkv_width(heads);
@@ -282,11 +296,12 @@ static void linear(struct backend *backend, int32_t rows, const void *in, const 
 static void gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                          void *out)
 {
+    (void)backend;
     int32_t width = weight->shape.outputs / 2;
     float *next = out;
     for (int32_t row = 0; row < rows; row++)
         for (int32_t output = 0; output < width; output++)
-            *next++ = (float)(activate(options_of(backend)->activation, dot(in, row, weight, output)) *
+            *next++ = (float)(activate(weight->shape.activation, dot(in, row, weight, output)) *
                               dot(in, row, weight, width + output));
 }
 
@@ -311,7 +326,7 @@ static void adapted_linear(struct backend *backend, int32_t rows, const void *in
             double x = shape.exact_block ? *next : dot(in, row, weight, output);
             x = reference_expand(&adapted, row, output, x);
             if (shape.gated)
-                x = activate(options_of(backend)->activation, x) *
+                x = activate(weight->shape.activation, x) *
                     reference_expand(&adapted, row, width + output, dot(in, row, weight, width + output));
             *next = (float)x;
         }
@@ -351,8 +366,8 @@ static double share_of(struct expert_routing routing, const float *logits, int32
 static void mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
                         float *out)
 {
-    struct expert_routing routing = options_of(backend)->routing;
-    size_t hidden = (size_t)options_of(backend)->hidden_size;
+    struct expert_routing routing = mixture->routing;
+    size_t hidden = (size_t)mixture->router->shape.inputs;
     float *logits = ((struct reference *)backend)->expert_row;
     float *gated = logits + routing.experts;
     float *output = gated + routing.width;
@@ -375,7 +390,7 @@ static void mix_experts(struct backend *backend, int32_t rows, const void *in, c
 static void store_vector(const struct backend *backend, struct kv_pool *pool, size_t start,
                          const float *values)
 {
-    size_t size = (size_t)options_of(backend)->heads.head_size;
+    size_t size = (size_t)pool->heads.head_size;
     if (backend->kv_dtype == DTYPE_FLOAT16)
         pool->forms[start / size] = kv_store((uint16_t *)pool->values + start, 1, values, size);
     else
@@ -385,22 +400,23 @@ static void store_vector(const struct backend *backend, struct kv_pool *pool, si
 
 static float load_element(const struct backend *backend, const struct kv_pool *pool, size_t start, size_t i)
 {
-    size_t size = (size_t)options_of(backend)->heads.head_size;
+    size_t size = (size_t)pool->heads.head_size;
     return backend->kv_dtype == DTYPE_FLOAT16 ? kv_load(pool->values, start + i, pool->forms[start / size])
                                               : dtype_load(pool->values, backend->kv_dtype, start + i);
 }
 
-static void rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
-                           void *qkv, struct kv_pool *pool, int32_t layer)
+static void rope_and_store(struct backend *backend, const struct batch *batch,
+                           const struct attention_kind *kind, const float *rotations, void *qkv,
+                           struct kv_pool *pool, int32_t layer)
 {
-    const struct head_layout *heads = &options_of(backend)->heads;
+    const struct head_layout *heads = &kind->shape.heads;
     size_t size = (size_t)heads->head_size;
     size_t query_width = heads->queries.count * size;
     for (int32_t row = 0; row < batch->row_count; row++) {
-        float *values = (float *)qkv + row * (query_width + kv_width(backend));
-        host_backend_rotate((struct host_backend *)backend, values, rotations, row);
-        size_t start = kv_index(backend, pool, layer, batch->kv_rows[row]);
-        for (size_t i = 0; i < kv_width(backend); i += size)
+        float *values = (float *)qkv + row * (query_width + kv_width(&pool->heads));
+        host_backend_rotate(&kind->shape, values, rotations, row);
+        size_t start = kv_index(pool, layer, batch->kv_rows[row]);
+        for (size_t i = 0; i < kv_width(&pool->heads); i += size)
             store_vector(backend, pool, start + i, values + query_width + i);
     }
 }
@@ -416,11 +432,11 @@ static void attend_head(struct backend *backend, const float *query, const struc
                         struct attention_rule rule, float *out)
 {
     double *scores = ((struct reference *)backend)->scores;
-    size_t size = (size_t)options_of(backend)->heads.head_size;
+    size_t size = (size_t)pool->heads.head_size;
     int32_t first = rule.window > 0 && length > rule.window ? length - rule.window : 0;
     double largest = -INFINITY;
     for (int32_t at = first; at < length; at++) {
-        size_t key = kv_index(backend, pool, layer, kv_row_of(pages, at)) + kv_head * size;
+        size_t key = kv_index(pool, layer, kv_row_of(pages, at)) + kv_head * size;
         scores[at] = 0;
         for (size_t i = 0; i < size; i++)
             scores[at] += (double)query[i] * load_element(backend, pool, key, i) * rule.scale;
@@ -432,26 +448,27 @@ static void attend_head(struct backend *backend, const float *query, const struc
     for (int32_t at = first; at < length; at++)
         total += scores[at] = exp(scores[at] - largest);
     for (size_t i = 0; i < size; i++) {
-        size_t value = kv_width(backend) / 2 + kv_head * size;
+        size_t value = kv_width(&pool->heads) / 2 + kv_head * size;
         double sum = 0;
         for (int32_t at = first; at < length; at++)
-            sum += scores[at] * load_element(backend, pool,
-                                             kv_index(backend, pool, layer, kv_row_of(pages, at)) + value, i);
+            sum += scores[at] *
+                   load_element(backend, pool, kv_index(pool, layer, kv_row_of(pages, at)) + value, i);
         out[i] = (float)(sum / total);
     }
 }
 
-static void attention(struct backend *backend, const struct batch *batch, const void *qkv,
-                      const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out)
+static void attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
+                      const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
+                      void *out)
 {
-    const struct head_layout *heads = &options_of(backend)->heads;
+    const struct head_layout *heads = &kind->shape.heads;
     size_t size = (size_t)heads->head_size;
     size_t query_width = heads->queries.count * size;
     for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
         for (int32_t row = run->first_row; row < run->first_row + run->row_count; row++) {
             for (int32_t head = 0; head < heads->queries.count; head++) {
                 const float *query =
-                    (const float *)qkv + row * (query_width + kv_width(backend)) + head * size;
+                    (const float *)qkv + row * (query_width + kv_width(&pool->heads)) + head * size;
                 int32_t kv_head = (heads->queries.first + head) / heads->group_size - heads->kv.first;
                 attend_head(backend, query, pool, layer, batch->pages + run->first_page,
                             batch->positions[row] + 1, kv_head, rule,
@@ -514,6 +531,7 @@ static const struct ops reference_ops = {
     .weight_write = weight_write,
     .weight_write_codes = weight_write_codes,
     .weight_reorder = weight_reorder,
+    .attention_kind_create = attention_kind_create,
     .kv_page_bytes = kv_page_bytes,
     .kv_pool_create = kv_pool_create,
     .kv_pool_copy = kv_pool_copy,
@@ -536,8 +554,9 @@ struct backend *reference_backend_create(const struct backend_options *options)
 {
     struct reference *reference = memory_new(1, sizeof *reference);
     host_backend_init(&reference->host, options);
-    reference->expert_row = memory_new(
-        (size_t)options->routing.experts + options->routing.width + options->hidden_size, sizeof(float));
+    reference->expert_row =
+        memory_new((size_t)options->mixtures.experts + options->mixtures.width + options->max_hidden_size,
+                   sizeof(float));
     reference->scores =
         memory_new((size_t)MAX(options->max_context, options->whole_runs.rows), sizeof *reference->scores);
     reference->lows = memory_new(options->max_rows * host_lows_stride(&reference->host), sizeof(float));

@@ -39,7 +39,7 @@ void tuned_sum_and_normalize(struct backend *backend, int32_t rows, float *parti
 {
     struct tuned *tuned = (struct tuned *)backend;
     struct collectives *collectives = tuned->host.options.collectives;
-    size_t hidden = (size_t)(norm->width ? norm->width : tuned->host.options.hidden_size);
+    size_t hidden = (size_t)norm->width;
     collectives->all_reduce(collectives, partial, rows * hidden);
     struct normalize_job job = {tuned, partial, residual, norm, out, hidden};
     tuned_for_rows(tuned, rows, hidden, normalize_rows, &job);
@@ -48,6 +48,7 @@ void tuned_sum_and_normalize(struct backend *backend, int32_t rows, float *parti
 struct heads_job {
     const struct tuned *tuned;
     float *qkv;
+    const struct head_layout *heads;
     const struct head_norms *norms;
     size_t width;
 };
@@ -56,7 +57,7 @@ static void normalize_heads(void *argument, struct range rows, int32_t thread)
 {
     (void)thread;
     const struct heads_job *job = argument;
-    const struct head_layout *heads = &job->tuned->host.options.heads;
+    const struct head_layout *heads = job->heads;
     size_t size = (size_t)heads->head_size;
     for (int32_t row = rows.first; row < rows.first + rows.count; row++)
         for (int32_t head = 0; head < heads->queries.count + heads->kv.count; head++)
@@ -66,10 +67,11 @@ static void normalize_heads(void *argument, struct range rows, int32_t thread)
                                            job->norms->epsilon, size);
 }
 
-void tuned_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms)
+void tuned_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
+                           const struct head_norms *norms)
 {
     struct tuned *tuned = (struct tuned *)backend;
-    struct heads_job job = {tuned, qkv, norms, (size_t)qkv_width(&tuned->host.options.heads)};
+    struct heads_job job = {tuned, qkv, heads, norms, (size_t)qkv_width(heads)};
     tuned_for_rows(tuned, rows, job.width, normalize_heads, &job);
 }
 

@@ -50,6 +50,7 @@ static const struct ops tuned_ops = {
     .weight_write = tuned_weight_write,
     .weight_write_codes = tuned_weight_write_codes,
     .weight_reorder = tuned_weight_reorder,
+    .attention_kind_create = tuned_attention_kind_create,
     .kv_page_bytes = tuned_kv_page_bytes,
     .kv_pool_create = tuned_kv_pool_create,
     .kv_pool_copy = tuned_kv_pool_copy,
@@ -85,7 +86,6 @@ struct backend *tuned_backend_create(const struct backend_options *options, stru
     tuned_linear_reserve(tuned, options->max_linear_inputs);
     tuned_lora_init(tuned);
     tuned_mixture_init(tuned);
-    tuned_attention_init(tuned);
     tuned_whole_attention_init(tuned);
     tuned_sample_init(tuned);
     if (tuned->out_of_memory)

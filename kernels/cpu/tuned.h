@@ -20,7 +20,6 @@ struct tuned {
     size_t reordered_width;
     struct mixture_scratch *mixture;
     struct lora_scratch *lora;
-    struct attention_scratch *attention;
     float *whole_heads; /* [threads] times `whole_head.scratch` */
     struct sample_scratch *sample;
     bool out_of_memory;
@@ -105,11 +104,17 @@ void tuned_mix_experts(struct backend *backend, int32_t rows, const void *in, co
 /* rows.c */
 void tuned_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
                              const struct norm *norm, void *out);
-void tuned_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms);
+void tuned_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
+                           const struct head_norms *norms);
 void tuned_pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
                      struct pointwise change);
 
 /* kv_pool.c */
+struct attention_kind {
+    struct attention_shape shape;
+    struct attention_scratch *scratch;
+};
+
 struct kv_pool {
     int32_t layers;
     int32_t padded_size; /* of a head */
@@ -124,17 +129,20 @@ struct kv_pool {
     atomic_bool *has_forms; /* [layers] whether any has ever been other than plain */
 };
 
-size_t tuned_kv_page_bytes(struct backend *backend);
-struct kv_pool *tuned_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages);
+size_t tuned_kv_page_bytes(struct backend *backend, const struct head_layout *heads);
+struct kv_pool *tuned_kv_pool_create(struct backend *backend, const struct head_layout *heads, int32_t layers,
+                                     int32_t pages);
 void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                         int32_t count);
-void tuned_rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
-                          void *qkv, struct kv_pool *pool, int32_t layer);
+void tuned_rope_and_store(struct backend *backend, const struct batch *batch,
+                          const struct attention_kind *kind, const float *rotations, void *qkv,
+                          struct kv_pool *pool, int32_t layer);
 
 /* attention.c */
-void tuned_attention_init(struct tuned *tuned);
-void tuned_attention(struct backend *backend, const struct batch *batch, const void *qkv,
-                     const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out);
+struct attention_kind *tuned_attention_kind_create(struct backend *backend, struct attention_shape shape);
+void tuned_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
+                     const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
+                     void *out);
 
 /* whole_attention.c */
 void tuned_whole_attention_init(struct tuned *tuned);

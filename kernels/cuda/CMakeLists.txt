@@ -6,9 +6,9 @@ endif()
 
 # The C side is compiled once, for the plug-in and for the host harness alike.
 trireme_library(cuda_backend OPEN
-    SOURCES backend.c exchange.c exchange_check.c graphs.c linear.c linear_blas.c linear_plans.c lora.c measure.c
-            memory.c mixture.c operations.c plugin.c sampling.c start_check.c start_check_wanted.c status.c
-            step_input.c steps.c variants.c
+    SOURCES attention.c backend.c exchange.c exchange_check.c graphs.c linear.c linear_blas.c linear_plans.c
+            lora.c measure.c memory.c mixture.c operations.c plugin.c sampling.c start_check.c
+            start_check_wanted.c status.c step_input.c steps.c variants.c
     LINKS trireme_check trireme_base trireme_nccl)
 
 set(attention_kernels attention_decode.cu attention_general.cu attention_prefill.cu attention_whole.cu)

@@ -43,6 +43,7 @@ static const struct ops cuda_ops = {
     .mixture_create = cuda_mixture_create,
     .weight_write_codes = cuda_weight_write_codes,
     .weight_reorder = cuda_weight_reorder,
+    .attention_kind_create = cuda_attention_kind_create,
     .kv_page_bytes = cuda_kv_page_bytes,
     .kv_pool_create = cuda_kv_pool_create,
     .kv_pool_copy = cuda_kv_pool_copy,
@@ -106,7 +107,6 @@ static bool start(struct cuda_backend *cuda)
     cuda_linear_start(cuda);
     cuda_lora_start(cuda);
     cuda_mixture_start(cuda);
-    cuda_operations_start(cuda);
     cuda->largest_gather = cuda_sampling_start(cuda);
     cuda_steps_start(cuda);
     if (!cuda_shards_agree(cuda))

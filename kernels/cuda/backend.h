@@ -23,6 +23,24 @@ struct weight {
     struct linear_shape *plans;
     int32_t *sources; /* on the device; NULL unless `weight_reorder` was called */
     int32_t source_width;
+    const struct mixture *mixture; /* NULL unless it is an expert's */
+};
+
+struct mixture {
+    struct expert_routing routing;
+    const struct device_weight *table; /* on the device: each gate_up, each down, and the router */
+    struct weight_shape gate_up;
+    struct weight_shape down;
+    struct weight_shape router;
+};
+
+struct attention_kind {
+    struct attention_shape shape;
+    int32_t index;    /* in `cuda_backend.kinds`, and in a step's `attention` */
+    void *spare_page; /* stands in for the KV pool during warm-up */
+    float *partial_outputs;
+    float *partial_log_sums;
+    uint32_t *arrivals;
 };
 
 static inline int32_t weight_input_width(const struct weight *weight)
@@ -38,6 +56,7 @@ struct growing_scratch {
 
 struct kv_pool {
     char *data;
+    size_t page_bytes;
     size_t layer_bytes;
     int32_t layers;
     int32_t pages;
@@ -51,13 +70,18 @@ enum {
     DRAWS_NEED_ALL = 7,
 };
 
-/* A step as the kernels see it. Its arrays are parts of one device buffer. */
-struct device_step {
-    struct batch batch;
+/* How a step's runs are cut up for one kind of attention. */
+struct attention_work {
     const struct batch_run *tiles;
     const struct decode_part *parts;
     int32_t tile_count;
     int32_t part_count;
+};
+
+/* A step as the kernels see it. Its arrays are parts of one device buffer. */
+struct device_step {
+    struct batch batch;
+    struct attention_work attention[MAX_ATTENTION_KINDS];
     unsigned draw_needs;
 };
 
@@ -163,11 +187,9 @@ struct cuda_backend {
     float *inbox;                /* for sums in rank order */
     char *host_exchange;         /* pinned */
 
-    /* operations.c */
-    void *spare_page; /* stands in for the KV pool during warm-up */
-    float *partial_outputs;
-    float *partial_log_sums;
-    uint32_t *arrivals;
+    /* attention.c */
+    struct attention_kind kinds[MAX_ATTENTION_KINDS];
+    int32_t kind_count;
 
     /* sampling.c */
     struct range *vocabulary;        /* [shards] */
@@ -267,8 +289,6 @@ void cuda_weight_write_codes(struct backend *backend, struct weight *weight, str
                              const struct weight_codes *codes);
 bool cuda_weight_reorder(struct backend *backend, struct weight *weight, const int32_t *sources,
                          int32_t width);
-size_t cuda_kv_page_bytes(struct backend *backend);
-struct kv_pool *cuda_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages);
 
 /* linear.c */
 
@@ -283,8 +303,8 @@ void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, co
 /* out[rows, outputs], also of a gated weight. */
 void cuda_multiply_ungated(struct cuda_backend *cuda, int32_t rows, const void *in,
                            const struct weight *weight, void *out, enum dtype out_dtype);
-/* From `gate_and_up` to out[rows, width]. */
-void cuda_gate(struct cuda_backend *cuda, int32_t rows, int32_t width, void *out);
+/* From `gate_and_up` to out[rows, outputs / 2]. */
+void cuda_gate(struct cuda_backend *cuda, int32_t rows, struct weight_shape shape, void *out);
 
 /* lora.c */
 
@@ -298,9 +318,9 @@ void cuda_adapt_embedding(struct backend *backend, const struct batch *batch, co
 
 void cuda_mixture_start(struct cuda_backend *cuda);
 void cuda_mixture_stop(struct cuda_backend *cuda);
-void *cuda_allocate_expert(struct cuda_backend *cuda, bool gated, size_t bytes);
-struct mixture *cuda_mixture_create(struct backend *backend, const struct weight *router,
-                                    const struct expert *experts);
+void *cuda_allocate_expert(struct cuda_backend *cuda, struct weight_shape shape, size_t bytes);
+struct mixture *cuda_mixture_create(struct backend *backend, struct expert_routing routing,
+                                    const struct weight *router, const struct expert *experts);
 void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
                       float *out);
 
@@ -319,33 +339,51 @@ void cuda_transfer(struct cuda_backend *cuda, struct stage_transfer transfer);
 
 /* operations.c */
 
-void cuda_operations_start(struct cuda_backend *cuda);
 void cuda_embed(struct backend *backend, const struct batch *batch, const struct weight *table,
                 float *partial, float *residual);
-void cuda_embed_supplied(struct backend *backend, const struct batch *batch, const float *table,
-                         int32_t first_id, float *partial);
-void cuda_embed_positions(struct backend *backend, const struct batch *batch, const float *table,
-                          float *residual);
+void cuda_embed_supplied(struct backend *backend, const struct batch *batch, int32_t width,
+                         const float *table, int32_t first_id, float *partial);
+void cuda_embed_positions(struct backend *backend, const struct batch *batch, int32_t width,
+                          const float *table, float *residual);
 void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
                             const struct norm *norm, void *out);
 void cuda_pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
                     struct pointwise change);
-void cuda_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_norms *norms);
-void cuda_rope_rotations(struct backend *backend, const struct batch *batch, const float *frequencies,
-                         float amplitude, float *rotations);
-void cuda_rope_and_store(struct backend *backend, const struct batch *batch, const float *rotations,
-                         void *qkv, struct kv_pool *pool, int32_t layer);
-void cuda_attention(struct backend *backend, const struct batch *batch, const void *qkv,
-                    const struct kv_pool *pool, int32_t layer, struct attention_rule rule, void *out);
-void cuda_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,
-                          const struct head_layout *heads, float scale, void *out);
 void cuda_add_rows(struct backend *backend, int32_t rows, int32_t width, void *values, const void *table,
                    enum dtype dtype, const int32_t *indexes);
-void cuda_pool(struct backend *backend, const struct batch *batch, enum pooling pooling, const void *in,
-               float *totals, struct pooled_columns out);
+void cuda_pool(struct backend *backend, const struct batch *batch, enum pooling pooling, int32_t width,
+               const void *in, float *totals, struct pooled_columns out);
+void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, int32_t width, const void *in,
+                           void *out);
+
+/* attention.c */
+
+struct attention_kind *cuda_attention_kind_create(struct backend *backend, struct attention_shape shape);
+/* The most that `cuda_part_target` is for any kind. */
+int32_t cuda_most_part_target(const struct cuda_backend *cuda);
+/* About how many decode parts fill the GPU. A step has at most so many more parts than runs, and at most
+ * twice so many in runs that are split. */
+int32_t cuda_part_target(const struct cuda_backend *cuda, const struct attention_kind *kind);
+/* Which attention kernels take runs of several rows, and of one. The general kernel takes the rest. */
+bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind);
+bool cuda_uses_decode_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind);
+struct kv_pool *cuda_kv_pool_create(struct backend *backend, const struct head_layout *heads, int32_t layers,
+                                    int32_t pages);
+size_t cuda_kv_page_bytes(struct backend *backend, const struct head_layout *heads);
+void cuda_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
+                          const struct head_norms *norms);
+void cuda_rope_rotations(struct backend *backend, const struct batch *batch, int32_t rotated,
+                         const float *frequencies, float amplitude, float *rotations);
+void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
+                         const struct attention_kind *kind, const float *rotations, void *qkv,
+                         struct kv_pool *pool, int32_t layer);
+void cuda_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
+                    const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
+                    void *out);
+void cuda_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                          const struct head_layout *heads, float scale, void *out);
 void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                        int32_t count);
-void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, const void *in, void *out);
 
 /* sampling.c */
 
@@ -359,12 +397,6 @@ void cuda_sample(struct backend *backend, const struct batch *batch, const float
 
 /* step_input.c */
 
-/* About how many decode parts fill the GPU. A step has at most so many more parts than runs, and at most
- * twice so many in runs that are split. */
-int32_t cuda_part_target(const struct cuda_backend *cuda);
-/* Which attention kernels take runs of several rows, and of one. The general kernel takes the rest. */
-bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda);
-bool cuda_uses_decode_kernel(const struct cuda_backend *cuda);
 size_t cuda_step_input_capacity(const struct cuda_backend *cuda);
 /* Writes a step's input to `host`, sets `cuda->step` to where it will be on the device, and returns its size.
  * With a `bucket`, every run must have one row, and all that a graph freezes depends on the bucket alone. */

@@ -149,7 +149,7 @@ static struct exchange_fault try_exchange(struct cuda_backend *cuda, int32_t rou
                                           uint32_t most_nanoseconds)
 {
     size_t largest = MIN(backend_largest_sum(&cuda->options), (size_t)2 * CUDA_NARROW_SUM_COUNT);
-    size_t row = MIN((size_t)cuda->options.hidden_size, largest);
+    size_t row = MIN((size_t)cuda->options.max_hidden_size, largest);
     struct exchange_trial trial = {.sizes = {row, MIN(8 * row, largest), largest},
                                    .most_nanoseconds = most_nanoseconds};
     struct exchange_fault fault = {.suspect = VARIANT_COUNT};

@@ -53,7 +53,7 @@ struct linear_shape *cuda_linear_plans(struct cuda_backend *cuda, struct weight_
         struct linear_shape *known = cuda->linear_shapes.items[i];
         if (known->shape.outputs == shape.outputs && known->shape.inputs == shape.inputs &&
             known->shape.gated == shape.gated && known->shape.format == shape.format &&
-            known->shape.scale_span == shape.scale_span)
+            known->shape.scale_span == shape.scale_span && known->shape.activation == shape.activation)
             return known;
     }
     struct linear_shape *added = memory_new(1, sizeof *added);
@@ -74,13 +74,12 @@ int32_t linear_outputs_at_once(const struct cuda_backend *cuda, struct weight_sh
     return MIN(ROUND_UP(share, CUDA_STRETCH_MULTIPLE), shape.outputs);
 }
 
-struct thin_linear_arguments linear_thin_arguments(const struct cuda_backend *cuda,
-                                                   const struct linear_call *call)
+struct thin_linear_arguments linear_thin_arguments(const struct linear_call *call)
 {
     struct device_weight matrix = call->weight->matrix;
     matrix.shape.gated = call->gated;
     return (struct thin_linear_arguments){call->in,        matrix,     call->out,
-                                          call->out_dtype, call->rows, cuda->options.activation};
+                                          call->out_dtype, call->rows, matrix.shape.activation};
 }
 
 static void multiply_stretch(struct cuda_backend *cuda, const struct linear_plan *plan,
@@ -140,14 +139,14 @@ static void run_floats(struct cuda_backend *cuda, const struct linear_plan *plan
     }
 }
 
-void cuda_gate(struct cuda_backend *cuda, int32_t rows, int32_t width, void *out)
+void cuda_gate(struct cuda_backend *cuda, int32_t rows, struct weight_shape shape, void *out)
 {
     struct gate_arguments arguments = {.in = cuda->gate_and_up,
                                        .out = out,
                                        .dtype = cuda->base.activation_dtype,
-                                       .activation = cuda->options.activation,
+                                       .activation = shape.activation,
                                        .rows = rows,
-                                       .width = width};
+                                       .width = shape.outputs / 2};
     CUDA_TRY(cuda, launch_gate(&arguments, cuda->stream));
 }
 
@@ -155,11 +154,11 @@ void linear_run(struct cuda_backend *cuda, const struct linear_plan *plan, const
 {
     struct weight_shape shape = call->weight->matrix.shape;
     if (plan->method == METHOD_THIN) {
-        struct thin_linear_arguments arguments = linear_thin_arguments(cuda, call);
+        struct thin_linear_arguments arguments = linear_thin_arguments(call);
         CUDA_TRY(cuda, launch_thin_linear(&arguments, cuda->stream));
     } else if (call->gated) {
         (method_is_fp8(plan->method) ? run_fp8 : run_floats)(cuda, plan, call, cuda->gate_and_up);
-        cuda_gate(cuda, call->rows, shape.outputs / 2, call->out);
+        cuda_gate(cuda, call->rows, shape, call->out);
     } else {
         (method_is_fp8(plan->method) ? run_fp8 : run_floats)(cuda, plan, call, call->out);
     }

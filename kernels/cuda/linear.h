@@ -67,8 +67,7 @@ static inline size_t linear_result_count(const struct linear_call *call)
 
 /* All of a float weight; of a quantized one, an even share that the scratch can hold. */
 int32_t linear_outputs_at_once(const struct cuda_backend *cuda, struct weight_shape shape);
-struct thin_linear_arguments linear_thin_arguments(const struct cuda_backend *cuda,
-                                                   const struct linear_call *call);
+struct thin_linear_arguments linear_thin_arguments(const struct linear_call *call);
 void linear_run(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call);
 
 /* linear_plans.c */

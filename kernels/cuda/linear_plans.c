@@ -62,7 +62,7 @@ static bool tier_applies(const struct cuda_backend *cuda, enum linear_method fir
                          const struct linear_call *call, uint32_t alignment)
 {
     struct weight_shape shape = call->weight->matrix.shape;
-    struct thin_linear_arguments thin = linear_thin_arguments(cuda, call);
+    struct thin_linear_arguments thin = linear_thin_arguments(call);
     if (!linear_may_use(cuda, first))
         return false;
     if (first == METHOD_THIN)
@@ -95,13 +95,13 @@ static bool matches_plain_sums(struct cuda_backend *cuda, enum linear_method met
     struct product_spot spots[SPOTS] = {0};
     if (!cuda->spots)
         cuda->spots = cuda_scratch(cuda, SPOTS, sizeof *spots);
-    struct spot_arguments arguments = {.weight = linear_thin_arguments(cuda, call).weight,
+    struct spot_arguments arguments = {.weight = linear_thin_arguments(call).weight,
                                        .sources = weight->sources,
                                        .in = call->original,
                                        .out = call->out,
                                        .spots = cuda->spots,
                                        .out_dtype = call->out_dtype,
-                                       .activation = cuda->options.activation,
+                                       .activation = weight->matrix.shape.activation,
                                        .rows = call->rows,
                                        .in_width = weight_input_width(weight),
                                        .spot_count = (int32_t)MIN(linear_result_count(call), (size_t)SPOTS)};

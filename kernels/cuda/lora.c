@@ -31,7 +31,7 @@ void cuda_adapted_linear(struct backend *backend, int32_t rows, const void *in, 
         CUDA_TRY(cuda, launch_lora_replace(&arguments, cuda->stream));
     CUDA_TRY(cuda, launch_lora_expand(&arguments, cuda->stream));
     if (shape.gated)
-        cuda_gate(cuda, rows, shape.outputs / 2, out);
+        cuda_gate(cuda, rows, shape, out);
 }
 
 void cuda_adapt_embedding(struct backend *backend, const struct batch *batch, const struct lora_site *site,

@@ -151,8 +151,7 @@ struct weight *cuda_weight_create(struct backend *backend, struct weight_shape s
     struct cuda_backend *cuda = cuda_of(backend);
     CHECK(shape.format == WEIGHT_FLOAT || cuda->options.quantized);
     size_t bytes = weight_shape_bytes(shape, backend->weight_dtype);
-    char *data =
-        shape.of_expert ? cuda_allocate_expert(cuda, shape.gated, bytes) : cuda_allocate(backend, bytes);
+    char *data = shape.experts > 0 ? cuda_allocate_expert(cuda, shape, bytes) : cuda_allocate(backend, bytes);
     if (!data)
         return NULL;
     struct weight *weight = memory_new(1, sizeof *weight);
@@ -268,23 +267,4 @@ bool cuda_weight_reorder(struct backend *backend, struct weight *weight, const i
     free(inverse);
     return cuda_grow(cuda, &cuda->reordered, cuda->options.max_rows * row_bytes) &&
            cuda_grow(cuda, &cuda->dequantized, CUDA_STRETCH_MULTIPLE * row_bytes);
-}
-
-size_t cuda_kv_page_bytes(struct backend *backend)
-{
-    const struct head_layout *heads = &cuda_of(backend)->options.heads;
-    return dtype_size(backend->kv_dtype) * 2 * KV_PAGE_TOKENS * (size_t)heads->kv.count *
-           (size_t)heads->head_size;
-}
-
-struct kv_pool *cuda_kv_pool_create(struct backend *backend, int32_t layers, int32_t pages)
-{
-    size_t layer_bytes = cuda_kv_page_bytes(backend) * (size_t)pages;
-    char *data = cuda_allocate(backend, layer_bytes * (size_t)layers);
-    if (!data)
-        return NULL;
-    struct kv_pool *pool = memory_new(1, sizeof *pool);
-    *pool = (struct kv_pool){.data = data, .layer_bytes = layer_bytes, .layers = layers, .pages = pages};
-    ARRAY_PUSH(&cuda_of(backend)->pools, pool);
-    return pool;
 }

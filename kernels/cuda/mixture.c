@@ -4,33 +4,24 @@
 
 #include "kernels/cuda/backend.h"
 
-struct mixture {
-    const struct device_weight *table; /* on the device: each gate_up, each down, and the router */
-    struct weight_shape gate_up;
-    struct weight_shape down;
-    struct weight_shape router;
-};
-
 void cuda_mixture_start(struct cuda_backend *cuda)
 {
     const struct backend_options *options = &cuda->options;
-    struct expert_routing routing = options->routing;
-    if (routing.experts == 0)
+    struct mixture_limits most = options->mixtures;
+    if (most.experts == 0)
         return;
-    size_t pairs = (size_t)options->max_rows * (size_t)routing.per_token;
+    size_t pairs = (size_t)options->max_rows * (size_t)most.per_token;
     size_t element = dtype_size(cuda->base.activation_dtype);
-    cuda->router_logits =
-        cuda_scratch(cuda, (size_t)options->max_rows * (size_t)routing.experts, sizeof(float));
+    cuda->router_logits = cuda_scratch(cuda, (size_t)options->max_rows * (size_t)most.experts, sizeof(float));
     cuda->routed = (struct routing_arguments){
         .logits = cuda->router_logits,
         .chosen = cuda_scratch(cuda, pairs, sizeof(int32_t)),
         .shares = cuda_scratch(cuda, pairs, sizeof(float)),
         .order = cuda_scratch(cuda, pairs, sizeof(int32_t)),
-        .tiles = cuda_scratch(cuda, pairs / EXPERT_SMALL_TILE + (size_t)routing.experts,
-                              sizeof(struct expert_tile)),
-        .routing = routing};
-    cuda->expert_gated = cuda_scratch(cuda, pairs * (size_t)routing.width, element);
-    cuda->expert_outputs = cuda_scratch(cuda, pairs * (size_t)options->hidden_size, element);
+        .tiles =
+            cuda_scratch(cuda, pairs / EXPERT_SMALL_TILE + (size_t)most.experts, sizeof(struct expert_tile))};
+    cuda->expert_gated = cuda_scratch(cuda, pairs * (size_t)most.width, element);
+    cuda->expert_outputs = cuda_scratch(cuda, pairs * (size_t)options->max_hidden_size, element);
 }
 
 void cuda_mixture_stop(struct cuda_backend *cuda)
@@ -42,12 +33,12 @@ void cuda_mixture_stop(struct cuda_backend *cuda)
 
 /* cudaMalloc hands out multiples of 2 MiB, and a shard's part of an expert may be smaller than that. So the
  * weights of a layer's experts share two allocations. */
-void *cuda_allocate_expert(struct cuda_backend *cuda, bool gated, size_t bytes)
+void *cuda_allocate_expert(struct cuda_backend *cuda, struct weight_shape shape, size_t bytes)
 {
-    struct expert_slab *slab = &cuda->slabs[gated];
+    struct expert_slab *slab = &cuda->slabs[shape.gated];
     bytes = ROUND_UP(MAX(bytes, 1), 256);
     if (slab->room < bytes) {
-        size_t room = bytes * (size_t)cuda->options.routing.experts;
+        size_t room = bytes * (size_t)shape.experts;
         char *block = cuda_allocate(&cuda->base, room);
         if (!block)
             return NULL;
@@ -65,11 +56,14 @@ static struct weight_shape shape_by_inputs(const struct weight *weight)
     return shape;
 }
 
-struct mixture *cuda_mixture_create(struct backend *backend, const struct weight *router,
-                                    const struct expert *experts)
+struct mixture *cuda_mixture_create(struct backend *backend, struct expert_routing routing,
+                                    const struct weight *router, const struct expert *experts)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    size_t count = (size_t)cuda->options.routing.experts;
+    struct mixture_limits most = cuda->options.mixtures;
+    CHECK(routing.experts <= most.experts && routing.per_token <= most.per_token &&
+          routing.width <= most.width);
+    size_t count = (size_t)routing.experts;
     size_t bytes = (2 * count + 1) * sizeof(struct device_weight);
     struct device_weight *on_device = cuda_allocate(backend, bytes);
     if (!on_device)
@@ -83,8 +77,10 @@ struct mixture *cuda_mixture_create(struct backend *backend, const struct weight
     cuda_upload(backend, on_device, table, bytes);
 
     struct mixture *mixture = memory_new(1, sizeof *mixture);
-    *mixture = (struct mixture){on_device, shape_by_inputs(experts->gate_up), shape_by_inputs(experts->down),
-                                router->matrix.shape};
+    *mixture = (struct mixture){routing, on_device, shape_by_inputs(experts->gate_up),
+                                shape_by_inputs(experts->down), router->matrix.shape};
+    for (size_t i = 0; i < count; i++)
+        experts[i].gate_up->mixture = experts[i].down->mixture = mixture;
     ARRAY_PUSH(&cuda->mixtures, mixture);
     free(table);
     return mixture;
@@ -93,7 +89,7 @@ struct mixture *cuda_mixture_create(struct backend *backend, const struct weight
 static void route(struct cuda_backend *cuda, int32_t rows, const void *in, const struct mixture *mixture)
 {
     struct expert_linear_arguments product = {.weights =
-                                                  mixture->table + 2 * (size_t)cuda->options.routing.experts,
+                                                  mixture->table + 2 * (size_t)mixture->routing.experts,
                                               .in = in,
                                               .out = cuda->router_logits,
                                               .shape = mixture->router,
@@ -105,6 +101,7 @@ static void route(struct cuda_backend *cuda, int32_t rows, const void *in, const
                                               .tile_count = DIVIDE_UP(rows, EXPERT_SMALL_TILE),
                                               .plain = !cuda_may_use(cuda, VARIANT_EXPERT_PRODUCT)};
     CUDA_TRY(cuda, launch_expert_linear(&product, cuda->stream));
+    cuda->routed.routing = mixture->routing;
     cuda->routed.rows = rows;
     CUDA_TRY(cuda, launch_routing(&cuda->routed, cuda->stream));
 }
@@ -113,7 +110,7 @@ void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, con
                       float *out)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    struct expert_routing routing = cuda->options.routing;
+    struct expert_routing routing = mixture->routing;
     CHECK(rows <= cuda->options.max_rows);
     route(cuda, rows, in, mixture);
 
@@ -125,7 +122,7 @@ void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, con
                                               .shape = mixture->gate_up,
                                               .dtype = backend->activation_dtype,
                                               .out_dtype = backend->activation_dtype,
-                                              .activation = cuda->options.activation,
+                                              .activation = mixture->gate_up.activation,
                                               .pairs = rows * routing.per_token,
                                               .pairs_per_input = routing.per_token,
                                               .tile_pairs = expert_tile_pairs(rows, routing),
@@ -145,6 +142,6 @@ void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, con
                                         .dtype = backend->activation_dtype,
                                         .rows = rows,
                                         .per_token = routing.per_token,
-                                        .hidden = cuda->options.hidden_size};
+                                        .hidden = mixture->router.inputs};
     CUDA_TRY(cuda, launch_combine(&combine, cuda->stream));
 }

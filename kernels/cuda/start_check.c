@@ -70,20 +70,40 @@ static void run_check(struct cuda_backend *cuda, struct kernel_check check)
     cuda->options.collectives->note_progress();
 }
 
-static void check_attention(struct cuda_backend *cuda)
+static void check_attention(struct cuda_backend *cuda, const struct attention_shape *shape)
 {
     struct kernel_check prefill = {
-        "prefill attention", &trial_prefill_attention, NULL, {VARIANT_PREFILL_ATTENTION}, 1};
+        "prefill attention", &trial_prefill_attention, shape, {VARIANT_PREFILL_ATTENTION}, 1};
     struct kernel_check decode = {"decode attention",
                                   &trial_decode_attention,
-                                  NULL,
+                                  shape,
                                   {VARIANT_DECODE_ATTENTION, VARIANT_PREFILL_ATTENTION},
                                   2};
     if (cuda->options.deterministic) /* decoding rows take the prefill kernel anyway */
-        decode = (struct kernel_check){decode.name, decode.tried, NULL, {VARIANT_PREFILL_ATTENTION}, 1};
-    run_check(cuda, (struct kernel_check){"RoPE", .tried = &trial_rope});
+        decode = (struct kernel_check){decode.name, decode.tried, shape, {VARIANT_PREFILL_ATTENTION}, 1};
+    run_check(cuda, (struct kernel_check){"RoPE", &trial_rope, .detail = shape});
     run_check(cuda, prefill);
     run_check(cuda, decode);
+}
+
+static struct weight_example example_of(const struct weight *weight)
+{
+    struct weight_example example = {weight->matrix.shape, .is_reordered = weight->sources};
+    if (weight->mixture) {
+        example.routing = weight->mixture->routing;
+        example.hidden = weight->mixture->router.inputs;
+        example.shape.activation = weight->mixture->gate_up.activation;
+    }
+    return example;
+}
+
+static bool are_routed_alike(struct weight_example one, struct weight_example other)
+{
+    struct expert_routing a = one.routing;
+    struct expert_routing b = other.routing;
+    return a.experts == b.experts && a.per_token == b.per_token && a.width == b.width &&
+           a.renormalize == b.renormalize &&
+           (a.experts == 0 || one.shape.activation == other.shape.activation);
 }
 
 /* Whether two weights are read by the same code. */
@@ -91,7 +111,7 @@ static bool are_alike(struct weight_example one, struct weight_example other)
 {
     struct weight_shape a = one.shape;
     struct weight_shape b = other.shape;
-    return a.format == b.format && a.of_expert == b.of_expert && one.is_reordered == other.is_reordered &&
+    return a.format == b.format && are_routed_alike(one, other) && one.is_reordered == other.is_reordered &&
            a.inputs % QUANTIZE_GROUP == b.inputs % QUANTIZE_GROUP &&
            (a.scale_span == b.scale_span || (a.scale_span >= a.inputs && b.scale_span >= b.inputs));
 }
@@ -100,8 +120,7 @@ static void check_weights(struct cuda_backend *cuda)
 {
     ARRAY(struct weight_example) seen = {0};
     for (size_t i = 0; i < cuda->weights.count; i++) {
-        struct weight_example example = {cuda->weights.items[i]->matrix.shape,
-                                         cuda->weights.items[i]->sources};
+        struct weight_example example = example_of(cuda->weights.items[i]);
         bool is_new = example.shape.inputs > 0;
         for (size_t earlier = 0; is_new && earlier < seen.count; earlier++)
             is_new = !are_alike(example, seen.items[earlier]);
@@ -111,7 +130,7 @@ static void check_weights(struct cuda_backend *cuda)
         if (example.shape.format != WEIGHT_FLOAT)
             run_check(cuda,
                       (struct kernel_check){"quantized weights", &trial_weight_format, .detail = &example});
-        if (example.shape.of_expert)
+        if (example.routing.experts > 0)
             run_check(cuda, (struct kernel_check){
                                 "experts", &trial_experts, &example, {VARIANT_EXPERT_PRODUCT}, 1});
     }
@@ -121,12 +140,9 @@ static void check_weights(struct cuda_backend *cuda)
 static void check_kernels(struct cuda_backend *cuda)
 {
     const struct backend_options *options = &cuda->options;
-    /* An encoder that is served for itself has the same attention throughout; a tower comes with a decoder.
-     */
-    bool is_encoder = options->whole_runs.rows > 0 && options->max_vectors > 0;
     run_check(cuda, (struct kernel_check){"embeddings and norms", .tried = &trial_rows});
-    if (!is_encoder)
-        check_attention(cuda);
+    for (int32_t i = 0; i < cuda->kind_count; i++)
+        check_attention(cuda, &cuda->kinds[i].shape);
     if (options->whole_runs.rows > 0)
         run_check(cuda, (struct kernel_check){
                             "encoder attention", &trial_whole_attention, NULL, {VARIANT_WHOLE_ATTENTION}, 1});

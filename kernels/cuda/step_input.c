@@ -5,20 +5,21 @@
 #include "kernels/cuda/backend.h"
 
 enum {
-    DECODE_BLOCKS_PER_MULTIPROCESSOR = 3,
     MOST_STEP_PAGES = 1 << 26, /* a billion tokens of context in one step */
     PADDING = -1,              /* as a KV row and as a slot */
 };
 
 struct step_counts {
-    int32_t rows, runs, draws, tiles, parts, pages;
+    int32_t rows, runs, draws, pages;
     int32_t pools, vectors, typed_rows;
+    int32_t tiles[MAX_ATTENTION_KINDS], parts[MAX_ATTENTION_KINDS];
     bool adapted;
 };
 
 /* Byte offsets. The pages come last, since only their count varies within a bucket. */
 struct step_layout {
-    size_t tokens, positions, kv_rows, runs, draw_rows, draws, tiles, parts, pools, token_types;
+    size_t tokens, positions, kv_rows, runs, draw_rows, draws, pools, token_types;
+    size_t tiles[MAX_ATTENTION_KINDS], parts[MAX_ATTENTION_KINDS];
     size_t adapters, draw_adapters, pages, end;
 };
 
@@ -38,8 +39,10 @@ static struct step_layout lay_out(struct step_counts counts)
     layout.runs = place(&layout.end, counts.runs, sizeof(struct batch_run));
     layout.draw_rows = place(&layout.end, counts.draws, sizeof(int32_t));
     layout.draws = place(&layout.end, counts.draws, sizeof(struct batch_draw));
-    layout.tiles = place(&layout.end, counts.tiles, sizeof(struct batch_run));
-    layout.parts = place(&layout.end, counts.parts, sizeof(struct decode_part));
+    for (int32_t i = 0; i < MAX_ATTENTION_KINDS; i++) {
+        layout.tiles[i] = place(&layout.end, counts.tiles[i], sizeof(struct batch_run));
+        layout.parts[i] = place(&layout.end, counts.parts[i], sizeof(struct decode_part));
+    }
     layout.pools = place(&layout.end, counts.pools, sizeof(struct batch_pool));
     layout.token_types = place(&layout.end, counts.typed_rows, sizeof(int32_t));
     layout.adapters = place(&layout.end, counts.adapted ? counts.rows : 0, sizeof(int32_t));
@@ -47,12 +50,6 @@ static struct step_layout lay_out(struct step_counts counts)
         place(&layout.end, counts.adapted ? MAX(counts.draws, counts.vectors) : 0, sizeof(int32_t));
     layout.pages = place(&layout.end, counts.pages, sizeof(int32_t));
     return layout;
-}
-
-int32_t cuda_part_target(const struct cuda_backend *cuda)
-{
-    int32_t blocks = DECODE_BLOCKS_PER_MULTIPROCESSOR * cuda->properties.multiProcessorCount;
-    return MAX(blocks / MAX(attention_slices(cuda->options.heads), 1), 1);
 }
 
 static int32_t most_pages(const struct cuda_backend *cuda)
@@ -65,44 +62,33 @@ size_t cuda_step_input_capacity(const struct cuda_backend *cuda)
 {
     int32_t rows = cuda->options.max_rows;
     int32_t slots = cuda->options.max_slots;
-    return lay_out((struct step_counts){rows, slots, slots, rows, slots + cuda_part_target(cuda),
-                                        most_pages(cuda), .pools = cuda->options.max_vectors,
-                                        .typed_rows = rows, .vectors = cuda->options.max_vectors,
-                                        .adapted = true})
-        .end;
+    int32_t vectors = cuda->options.max_vectors;
+    struct step_counts counts = {rows,    slots,   slots, most_pages(cuda),
+                                 vectors, vectors, rows,  .adapted = true};
+    for (int32_t i = 0; i < MAX_ATTENTION_KINDS; i++) {
+        counts.tiles[i] = rows;
+        counts.parts[i] = slots + cuda_most_part_target(cuda);
+    }
+    return lay_out(counts).end;
 }
 
-static bool uses_tensor_cores(const struct cuda_backend *cuda)
+static bool is_decode(const struct cuda_backend *cuda, const struct attention_kind *kind,
+                      const struct batch_run *run)
 {
-    return attention_uses_tensor_cores(cuda->base.activation_dtype, cuda->options.heads.head_size);
-}
-
-bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda)
-{
-    return uses_tensor_cores(cuda) && cuda_may_use(cuda, VARIANT_PREFILL_ATTENTION);
-}
-
-/* It sums in another order than the prefill kernel does, and in one that depends on the other runs. */
-bool cuda_uses_decode_kernel(const struct cuda_backend *cuda)
-{
-    return uses_tensor_cores(cuda) && !cuda->options.deterministic &&
-           cuda_may_use(cuda, VARIANT_DECODE_ATTENTION);
-}
-
-static bool is_decode(const struct cuda_backend *cuda, const struct batch_run *run)
-{
-    return run->row_count == 1 && cuda_uses_decode_kernel(cuda);
+    return run->row_count == 1 && cuda_uses_decode_kernel(cuda, kind);
 }
 
 /* Returns how many there are, and writes them unless `tiles` is NULL. A run's last tile has the most keys,
  * and goes first so that short ones fill the end of the launch. */
-static int32_t list_tiles(const struct cuda_backend *cuda, const struct batch *batch, struct batch_run *tiles)
+static int32_t list_tiles(const struct cuda_backend *cuda, const struct attention_kind *kind,
+                          const struct batch *batch, struct batch_run *tiles)
 {
-    int32_t tile_rows = cuda_uses_prefill_kernel(cuda) ? attention_tile_rows(cuda->options.heads) : 1;
+    int32_t tile_rows = cuda_uses_prefill_kernel(cuda, kind) ? attention_tile_rows(kind->shape.heads) : 1;
     int32_t count = 0;
     for (int32_t i = 0; i < batch->run_count; i++) {
         const struct batch_run *run = &batch->runs[i];
-        for (int32_t end = is_decode(cuda, run) ? 0 : run->row_count; end > 0; end -= tile_rows, count++) {
+        for (int32_t end = is_decode(cuda, kind, run) ? 0 : run->row_count; end > 0;
+             end -= tile_rows, count++) {
             int32_t start = MAX(end - tile_rows, 0);
             if (tiles)
                 tiles[count] = (struct batch_run){run->first_row + start, end - start,
@@ -113,21 +99,21 @@ static int32_t list_tiles(const struct cuda_backend *cuda, const struct batch *b
 }
 
 /* The same for decode: contexts are split until their parts fill the GPU. */
-static int32_t list_parts(const struct cuda_backend *cuda, const struct batch *batch,
-                          struct decode_part *parts)
+static int32_t list_parts(const struct cuda_backend *cuda, const struct attention_kind *kind,
+                          const struct batch *batch, struct decode_part *parts)
 {
     int32_t all_pages = 0;
     for (int32_t i = 0; i < batch->run_count; i++) {
-        if (is_decode(cuda, &batch->runs[i]))
+        if (is_decode(cuda, kind, &batch->runs[i]))
             all_pages += batch->runs[i].first_position / KV_PAGE_TOKENS + 1;
     }
-    int32_t part_pages = MAX(DIVIDE_UP(all_pages, cuda_part_target(cuda)), MINIMUM_PART_PAGES);
+    int32_t part_pages = MAX(DIVIDE_UP(all_pages, cuda_part_target(cuda, kind)), MINIMUM_PART_PAGES);
 
     int32_t count = 0;
     int32_t partials = 0;
     for (int32_t i = 0; i < batch->run_count; i++) {
         const struct batch_run *run = &batch->runs[i];
-        if (!is_decode(cuda, run))
+        if (!is_decode(cuda, kind, run))
             continue;
         int32_t pages = run->first_position / KV_PAGE_TOKENS + 1;
         int32_t part_count = DIVIDE_UP(pages, part_pages);
@@ -178,8 +164,6 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
         put(host + layout.draw_adapters, batch->draw_adapters, MAX(batch->draw_count, batch->vector_count),
             sizeof(int32_t));
     }
-    list_tiles(cuda, batch, (struct batch_run *)(host + layout.tiles));
-    list_parts(cuda, batch, (struct decode_part *)(host + layout.parts));
     for (int32_t row = batch->row_count; row < counts.rows; row++)
         ((int32_t *)(host + layout.kv_rows))[row] = PADDING;
     for (int32_t draw = batch->draw_count; draw < counts.draws; draw++)
@@ -196,11 +180,14 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
                                                 .runs = (const struct batch_run *)(device + layout.runs),
                                                 .pages = (const int32_t *)(device + layout.pages),
                                                 .draw_rows = (const int32_t *)(device + layout.draw_rows),
-                                                .draws = (const struct batch_draw *)(device + layout.draws)},
-                                      .tiles = (const struct batch_run *)(device + layout.tiles),
-                                      .parts = (const struct decode_part *)(device + layout.parts),
-                                      .tile_count = counts.tiles,
-                                      .part_count = counts.parts};
+                                                .draws = (const struct batch_draw *)(device + layout.draws)}};
+    for (int32_t i = 0; i < cuda->kind_count; i++) {
+        list_tiles(cuda, &cuda->kinds[i], batch, (struct batch_run *)(host + layout.tiles[i]));
+        list_parts(cuda, &cuda->kinds[i], batch, (struct decode_part *)(host + layout.parts[i]));
+        cuda->step.attention[i] = (struct attention_work){
+            (const struct batch_run *)(device + layout.tiles[i]),
+            (const struct decode_part *)(device + layout.parts[i]), counts.tiles[i], counts.parts[i]};
+    }
     cuda->step.batch.pool_count = counts.pools;
     cuda->step.batch.vector_count = counts.vectors;
     cuda->step.batch.pools = (const struct batch_pool *)(device + layout.pools);
@@ -221,27 +208,32 @@ size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int3
         counts = (struct step_counts){batch->row_count,
                                       batch->run_count,
                                       batch->draw_count,
-                                      list_tiles(cuda, batch, NULL),
-                                      list_parts(cuda, batch, NULL),
+
                                       batch->page_count,
                                       .pools = batch->pool_count,
                                       .vectors = batch->vector_count,
                                       .typed_rows = batch->token_types ? batch->row_count : 0};
-    else if (cuda_uses_decode_kernel(cuda))
-        counts.parts = bucket + cuda_part_target(cuda);
-    else
-        counts.tiles = bucket;
+    for (int32_t i = 0; i < cuda->kind_count; i++) {
+        const struct attention_kind *kind = &cuda->kinds[i];
+        if (bucket == 0) {
+            counts.tiles[i] = list_tiles(cuda, kind, batch, NULL);
+            counts.parts[i] = list_parts(cuda, kind, batch, NULL);
+        } else if (cuda_uses_decode_kernel(cuda, kind)) {
+            counts.parts[i] = bucket + cuda_part_target(cuda, kind);
+        } else {
+            counts.tiles[i] = bucket;
+        }
+    }
     counts.adapted = batch->adapters;
     return pack(cuda, batch, counts, host);
 }
 
 size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, char *host)
 {
-    struct step_counts counts = {.rows = rows,
-                                 .draws = MIN(rows, cuda->options.max_slots),
-                                 .tiles = 1,
-                                 .parts = 1,
-                                 .adapted = adapted};
+    struct step_counts counts = {
+        .rows = rows, .draws = MIN(rows, cuda->options.max_slots), .adapted = adapted};
+    for (int32_t i = 0; i < cuda->kind_count; i++)
+        counts.tiles[i] = counts.parts[i] = 1;
     if (cuda->options.max_vectors > 0) {
         counts.runs = counts.pools = 1;
         counts.vectors = MIN(rows, cuda->options.max_vectors);

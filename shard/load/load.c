@@ -20,7 +20,9 @@ static struct weight_shape shape_of(const struct model_config *config, const str
     enum module first = parameter->parts[0].module;
     struct weight_shape shape = {.inputs = pieces_stored_columns(config, partition, parameter, format),
                                  .gated = first == MODULE_GATE || first == MODULE_EXPERT_GATE,
-                                 .of_expert = first > MODULE_EXPERTS};
+                                 .experts = first > MODULE_EXPERTS ? config->experts : 0};
+    if (shape.gated)
+        shape.activation = config->activation;
     if (parameter->kind == PARAMETER_MATRIX)
         shape.format = format;
     if (parameter->kind == PARAMETER_SENSITIVE_MATRIX)
@@ -211,7 +213,9 @@ static bool join_experts(struct loader *loader)
     struct range layers = loader->model->partition.layers;
     for (int32_t index = layers.first; index < layers.first + layers.count; index++) {
         struct decoder_layer *layer = &loader->model->weights.layers[index];
-        layer->mixture = backend->ops->mixture_create(backend, layer->router, layer->experts);
+        layer->mixture = backend->ops->mixture_create(
+            backend, decoder_routing(&loader->model->config, &loader->model->partition), layer->router,
+            layer->experts);
         if (!layer->mixture)
             return FAIL(loader->error, "too little memory on %s for the experts of layer %d", backend->device,
                         index);

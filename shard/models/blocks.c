@@ -26,9 +26,10 @@ void block_embed(const struct decoder *model, const struct batch *batch)
         ops->pointwise(backend, batch->row_count, hidden, act->partial, DTYPE_FLOAT32,
                        (struct pointwise){.function = POINTWISE_SCALE, .amount = sqrtf((float)hidden)});
     if (model->supplied)
-        ops->embed_supplied(backend, batch, model->supplied, model->config.vocabulary_size, act->partial);
+        ops->embed_supplied(backend, batch, hidden, model->supplied, model->config.vocabulary_size,
+                            act->partial);
     if (model->config.learned_positions)
-        ops->embed_positions(backend, batch, model->weights.positions, act->residual);
+        ops->embed_positions(backend, batch, hidden, model->weights.positions, act->residual);
     if (model->config.token_types)
         ops->add_rows(backend, batch->row_count, hidden, act->residual, model->weights.token_types,
                       DTYPE_FLOAT32, batch->token_types);

@@ -12,25 +12,46 @@ static int32_t query_width(const struct head_layout *heads)
     return heads->queries.count * heads->head_size;
 }
 
+struct attention_shape decoder_attention_shape(const struct model_config *config,
+                                               const struct partition *partition)
+{
+    struct attention_shape shape = {partition->heads, config->unrotated,
+                                    .caps_scores = config->score_cap > 0};
+    for (int32_t index = 0; index < config->layers; index++)
+        shape.has_windows |= config->slides[index];
+    return shape;
+}
+
+struct expert_routing decoder_routing(const struct model_config *config, const struct partition *partition)
+{
+    return (struct expert_routing){config->experts, config->experts_per_token, partition->mlp.count,
+                                   config->renormalize_experts};
+}
+
 void decoder_describe(const struct model_config *config, const struct partition *partition,
                       struct backend_options *options)
 {
     const struct head_layout *heads = &partition->heads;
-    options->hidden_size = config->hidden_size;
-    options->heads = *heads;
-    options->unrotated = config->unrotated;
-    for (int32_t index = 0; index < config->layers; index++)
-        options->has_windows |= config->slides[index];
-    options->caps_scores = config->score_cap > 0;
-    options->activation = config->activation;
-    options->routing = (struct expert_routing){config->experts, config->experts_per_token,
-                                               partition->mlp.count, config->renormalize_experts};
-    options->max_linear_inputs = MAX(config->hidden_size, MAX(query_width(heads), partition->mlp.count));
-    options->max_linear_outputs = MAX(config->hidden_size, MAX(qkv_width(heads), 2 * partition->mlp.count));
+    int32_t inputs = MAX(config->hidden_size, MAX(query_width(heads), partition->mlp.count));
+    int32_t outputs = MAX(config->hidden_size, MAX(qkv_width(heads), 2 * partition->mlp.count));
+    options->max_hidden_size = MAX(options->max_hidden_size, config->hidden_size);
+    options->max_linear_inputs = MAX(options->max_linear_inputs, inputs);
+    options->max_linear_outputs = MAX(options->max_linear_outputs, outputs);
+    if (config->experts)
+        options->mixtures = mixture_limits_with(options->mixtures, decoder_routing(config, partition));
     if (config->encoder)
-        options->whole_runs =
-            (struct whole_run_limits){options->max_context, config->head_size, config->hidden_size};
+        options->whole_runs = (struct whole_run_limits){
+            config->is_tower ? config->max_context : options->max_context, config->head_size};
     head_describe(config, partition, options);
+}
+
+static bool create_attention(struct decoder *model)
+{
+    if (model->config.encoder)
+        return true;
+    model->attention = model->backend->ops->attention_kind_create(
+        model->backend, decoder_attention_shape(&model->config, &model->partition));
+    return model->attention;
 }
 
 static int rotary_count(const struct model_config *config)
@@ -91,8 +112,8 @@ bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t m
         .logits = allocate(backend, draws * sizeof(float) * model->partition.vocabulary.count),
     };
     return act->residual && act->partial && act->normalized && act->qkv && act->attended && act->gated &&
-           act->drawn && act->logits && create_rotaries(model, max_rows) && create_store(model) &&
-           head_allocate_scratch(model, max_rows, max_draws);
+           act->drawn && act->logits && create_attention(model) && create_rotaries(model, max_rows) &&
+           create_store(model) && head_allocate_scratch(model, max_rows, max_draws);
 }
 
 static struct attention_rule rule_of(const struct model_config *config, int32_t index)
@@ -119,9 +140,11 @@ static void attend(const struct decoder *model, int32_t index, const struct batc
 
     block_project_qkv(model, layer, batch);
     if (config->head_norms)
-        ops->normalize_heads(backend, rows, act->qkv, &layer->head_norms);
-    ops->rope_and_store(backend, batch, rotary->rotations, act->qkv, model->kv_pool, kv_layer);
-    ops->attention(backend, batch, act->qkv, model->kv_pool, kv_layer, rule_of(config, index), act->attended);
+        ops->normalize_heads(backend, rows, act->qkv, &model->partition.heads, &layer->head_norms);
+    ops->rope_and_store(backend, batch, model->attention, rotary->rotations, act->qkv, model->kv_pool,
+                        kv_layer);
+    ops->attention(backend, batch, model->attention, act->qkv, model->kv_pool, kv_layer,
+                   rule_of(config, index), act->attended);
     block_project_attended(model, layer, batch);
 }
 
@@ -131,7 +154,7 @@ static void draw_tokens(const struct decoder *model, const struct batch *batch)
     const struct ops *ops = backend->ops;
     const struct activations *act = &model->act;
     block_sum_and_normalize(model, &model->weights.final_norm, batch);
-    ops->select_draw_rows(backend, batch, act->normalized, act->drawn);
+    ops->select_draw_rows(backend, batch, model->config.hidden_size, act->normalized, act->drawn);
     block_multiply(model, batch->draw_count, act->drawn, model->weights.head, &model->weights.head_site,
                    batch->draw_adapters, act->logits, DTYPE_FLOAT32);
     if (model->config.logit_cap > 0)
@@ -153,8 +176,8 @@ void decoder_forward(void *decoder, const struct batch *batch)
 
     for (const struct rotary *rotary = model->rotaries;
          rotary < model->rotaries + rotary_count(&model->config); rotary++)
-        backend->ops->rope_rotations(backend, batch, rotary->frequencies, rotary->amplitude,
-                                     rotary->rotations);
+        backend->ops->rope_rotations(backend, batch, model->config.head_size - model->config.unrotated,
+                                     rotary->frequencies, rotary->amplitude, rotary->rotations);
     if (model->partition.embeds)
         block_embed(model, batch);
     else

@@ -78,17 +78,23 @@ struct decoder {
     uint64_t weight_bytes;
     struct rotary rotaries[2]; /* the second for sliding layers, if they have their own */
     struct activations act;
-    struct kv_pool *kv_pool; /* NULL in an encoder */
-    int32_t supplied_rows;   /* the ids after the vocabulary's stand for these */
-    float *supplied;         /* [supplied rows, hidden] on the first shard of all; NULL on the others */
-    struct head head;        /* of a forward-only task */
+    struct attention_kind *attention; /* NULL in an encoder, as the next is */
+    struct kv_pool *kv_pool;
+    int32_t supplied_rows; /* the ids after the vocabulary's stand for these */
+    float *supplied;       /* [supplied rows, hidden] on the first shard of all; NULL on the others */
+    struct head head;      /* of a forward-only task */
 };
 
-/* Fills in the sizes of `options` that follow from the model. */
+struct attention_shape decoder_attention_shape(const struct model_config *config,
+                                               const struct partition *partition);
+struct expert_routing decoder_routing(const struct model_config *config, const struct partition *partition);
+
+/* Raises the limits in `options` to what the model needs. */
 void decoder_describe(const struct model_config *config, const struct partition *partition,
                       struct backend_options *options);
 
-/* Allocates `rotaries`, `act`, `supplied` and the head's scratch; false if the device is full. */
+/* Allocates `attention`, `rotaries`, `act`, `supplied` and the head's scratch; false if the device is full.
+ */
 bool decoder_allocate_scratch(struct decoder *model, int32_t max_rows, int32_t max_draws);
 
 /* A `forward_function` of a `struct decoder`. */

@@ -4,16 +4,6 @@
 
 #include "shard/models/blocks.h"
 
-void encoder_describe(const struct model_config *config, const struct partition *partition,
-                      int32_t longest_run, struct backend_options *options)
-{
-    struct backend_options own = {0};
-    decoder_describe(config, partition, &own);
-    options->max_linear_inputs = MAX(options->max_linear_inputs, own.max_linear_inputs);
-    options->max_linear_outputs = MAX(options->max_linear_outputs, own.max_linear_outputs);
-    options->whole_runs = (struct whole_run_limits){longest_run, config->head_size, config->hidden_size};
-}
-
 /* This shard's heads. */
 static void attend(const struct decoder *model, const struct decoder_layer *layer, const struct batch *batch)
 {

@@ -4,10 +4,6 @@
 
 #include "shard/models/decoder.h"
 
-/* Raises `options` to what runs of up to `longest_run` rows need of a back end. */
-void encoder_describe(const struct model_config *config, const struct partition *partition,
-                      int32_t longest_run, struct backend_options *options);
-
 /* Runs this stage's layers. Before and after, the stream is `act.residual` plus the sum of `act.partial` over
  * the shards. Of `batch` it needs only `runs` and the counts of rows and runs. */
 void encoder_run_layers(const struct decoder *model, const struct batch *batch);

@@ -134,7 +134,7 @@ void head_forward(const struct decoder *model, const struct batch *batch)
         return;
     block_sum_and_normalize(model, &model->weights.final_norm, batch);
     for (int32_t i = 0; i < head->pooling_count; i++)
-        backend->ops->pool(backend, batch, head->poolings[i], model->act.normalized,
+        backend->ops->pool(backend, batch, head->poolings[i], hidden, model->act.normalized,
                            head->totals + (size_t)i * head->slots * hidden,
                            (struct pooled_columns){head->values[0], dtype_before(model, 0),
                                                    head->pooling_count * hidden, i * hidden});

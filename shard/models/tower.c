@@ -30,7 +30,7 @@ void tower_describe(const struct tower *tower, struct backend_options *options)
     const struct model_config *config = &tower->encoder.config;
     if (!config->is_tower)
         return;
-    encoder_describe(config, &tower->encoder.partition, config->max_context, options);
+    decoder_describe(config, &tower->encoder.partition, options);
     options->max_linear_inputs =
         MAX(options->max_linear_inputs, MAX(config->vocabulary_size, tower_group_size(&config->tower)));
 }

@@ -365,7 +365,8 @@ static bool warm_up(struct startup *startup)
 
 static uint64_t page_bytes(const struct decoder *model)
 {
-    return (uint64_t)model->backend->ops->kv_page_bytes(model->backend) * model->partition.layers.count;
+    return (uint64_t)model->backend->ops->kv_page_bytes(model->backend, &model->partition.heads) *
+           model->partition.layers.count;
 }
 
 /* Sets `kv_pages` to what this shard can hold. */
@@ -421,8 +422,8 @@ static bool create_pool(struct startup *startup)
 
     limits->max_context = MIN(context_wanted(startup->setup), limits->kv_pages * KV_PAGE_TOKENS);
     startup->started->report.kv_bytes = limits->kv_pages * page_bytes(model);
-    model->kv_pool =
-        model->backend->ops->kv_pool_create(model->backend, model->partition.layers.count, limits->kv_pages);
+    model->kv_pool = model->backend->ops->kv_pool_create(model->backend, &model->partition.heads,
+                                                         model->partition.layers.count, limits->kv_pages);
     return model->kv_pool ||
            FAIL(startup->error, "too little memory on %s for a KV cache of %s; lower --kv-cache-memory-bytes",
                 model->backend->device, size_text(startup->started->report.kv_bytes).text);

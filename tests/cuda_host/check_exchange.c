@@ -51,10 +51,12 @@ static void forward(void *state, const struct batch *batch)
     struct model *model = state;
     const struct ops *ops = model->backend->ops;
     ops->sum_and_normalize(model->backend, batch->row_count, model->partial, model->residual,
-                           &(struct norm){.scale = model->scale, .epsilon = 1}, model->normalized);
+                           &(struct norm){.scale = model->scale, .epsilon = 1, .width = HIDDEN},
+                           model->normalized);
     ops->embed(model->backend, batch, model->table, model->partial, (float *)model->normalized);
     ops->sum_and_normalize(model->backend, batch->row_count, model->partial, model->residual,
-                           &(struct norm){.scale = model->scale, .epsilon = 1}, model->normalized);
+                           &(struct norm){.scale = model->scale, .epsilon = 1, .width = HIDDEN},
+                           model->normalized);
     ops->sample(model->backend, batch, model->logits);
 }
 
@@ -163,7 +165,7 @@ static void sum_often(void *state, const struct batch *batch)
     for (int i = 0; i < SLOW_SUMS; i++)
         model->backend->ops->sum_and_normalize(
             model->backend, batch->row_count, model->partial, model->residual,
-            &(struct norm){.scale = model->scale, .epsilon = 1}, model->normalized);
+            &(struct norm){.scale = model->scale, .epsilon = 1, .width = HIDDEN}, model->normalized);
 }
 
 static void check_slowness(struct model *model)
@@ -197,8 +199,7 @@ int main(int count, char **arguments)
                                       .max_rows = MAX_ROWS,
                                       .max_slots = SLOTS,
                                       .max_context = MAX_ROWS,
-                                      .hidden_size = HIDDEN,
-                                      .heads = {{0, 1}, {0, 1}, 1, 64},
+                                      .max_hidden_size = HIDDEN,
                                       .vocabulary = vocabulary};
     struct error error;
     const struct cuda_plugin *plugin = cuda_plugin_load(&error);

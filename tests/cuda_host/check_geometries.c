@@ -54,25 +54,30 @@ static bool passes(const struct cuda_plugin *plugin, const struct geometry *geom
                                       .max_rows = 1,
                                       .max_slots = 1,
                                       .max_context = 1,
-                                      .hidden_size = geometry->hidden,
-                                      .heads = geometry->heads,
-                                      .unrotated = geometry->unrotated,
-                                      .has_windows = geometry->slides,
-                                      .caps_scores = geometry->slides,
-                                      .routing = geometry->routing,
+                                      .max_hidden_size = geometry->hidden,
+                                      .mixtures =
+                                          mixture_limits_with((struct mixture_limits){0}, geometry->routing),
                                       .vocabulary = &(struct range){0, geometry->hidden + 3},
                                       .max_lora_rank = geometry->unrotated};
     struct backend *backend = plugin->create(&options, error);
     if (!backend)
         return false;
     struct weight_shape shape = {2, geometry->hidden, .format = geometry->format,
-                                 .scale_span = geometry->scale_span,
-                                 .of_expert = geometry->routing.experts > 0};
+                                 .scale_span = geometry->scale_span, .experts = geometry->routing.experts};
     struct weight *weight = backend->ops->weight_create(backend, shape);
     int32_t *sources = memory_new((size_t)shape.inputs, sizeof *sources);
     CHECK(weight &&
           (!geometry->is_reordered || backend->ops->weight_reorder(backend, weight, sources, shape.inputs)));
     free(sources);
+    CHECK(backend->ops->attention_kind_create(
+        backend,
+        (struct attention_shape){geometry->heads, geometry->unrotated, geometry->slides, geometry->slides}));
+    /* The check reads only shapes, so one weight stands for the router and all the experts. */
+    struct expert *experts = memory_new((size_t)shape.experts, sizeof *experts);
+    for (int32_t i = 0; i < shape.experts; i++)
+        experts[i] = (struct expert){weight, weight};
+    CHECK(shape.experts == 0 || backend->ops->mixture_create(backend, geometry->routing, weight, experts));
+    free(experts);
     bool ok = backend->ops->check(backend, error) &&
               (plugin->list_checks(backend)->count > 0 || FAIL(error, "nothing was checked")) &&
               (backend->replaced.count == 0 || FAIL(error, "%s", backend->replaced.items[0].reason));

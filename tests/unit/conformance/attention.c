@@ -30,11 +30,16 @@ struct features {
     float cap;
     int32_t unrotated; /* which comes with an amplitude other than 1 */
     bool moves;        /* after each step, all pages are copied to the other half of the pool */
+    /* NULL, or the heads of a second kind of attention that runs in the same steps. */
+    const struct head_layout *beside;
 };
 
 struct call {
     struct rig *rig;
     struct features features;
+    struct head_layout heads;
+    struct attention_kind *kind;
+    struct call *beside;
     float *frequencies;
     float *rotations;
     struct kv_pool *pool;
@@ -45,14 +50,17 @@ struct call {
 
 static void attend(void *context, const struct batch *batch)
 {
-    const struct call *call = context;
-    const struct rig *rig = call->rig;
-    rig->ops->rope_rotations(rig->backend, batch, call->frequencies, call->features.unrotated ? 1.125F : 1,
-                             call->rotations);
-    rig->ops->rope_and_store(rig->backend, batch, call->rotations, call->qkv, call->pool, LAYERS - 1);
-    struct attention_rule rule = {2 / sqrtf((float)rig->options.heads.head_size), call->features.cap,
-                                  call->features.window};
-    rig->ops->attention(rig->backend, batch, call->qkv, call->pool, LAYERS - 1, rule, call->out);
+    for (const struct call *call = context; call; call = call->beside) {
+        const struct rig *rig = call->rig;
+        int32_t size = call->heads.head_size;
+        rig->ops->rope_rotations(rig->backend, batch, size - call->features.unrotated, call->frequencies,
+                                 call->features.unrotated ? 1.125F : 1, call->rotations);
+        rig->ops->rope_and_store(rig->backend, batch, call->kind, call->rotations, call->qkv, call->pool,
+                                 LAYERS - 1);
+        struct attention_rule rule = {2 / sqrtf((float)size), call->features.cap, call->features.window};
+        rig->ops->attention(rig->backend, batch, call->kind, call->qkv, call->pool, LAYERS - 1, rule,
+                            call->out);
+    }
 }
 
 /* `inputs` and `outputs` are [SEQUENCES, LONGEST] rows. */
@@ -60,7 +68,7 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, c
                      float *outputs)
 {
     struct rig *rig = call->rig;
-    const struct head_layout *heads = &rig->options.heads;
+    const struct head_layout *heads = &rig->shape.heads;
     size_t out_width = (size_t)heads->queries.count * heads->head_size;
     size_t in_width = out_width + 2 * (size_t)heads->kv.count * heads->head_size;
     int32_t positions[MAX_ROWS];
@@ -93,7 +101,16 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, c
     enum dtype dtype = rig->backend->activation_dtype;
     call->qkv = rig_upload(rig, qkv, batch.row_count * in_width, dtype);
     call->out = rig_upload(rig, qkv, batch.row_count * out_width, dtype);
+    struct call *beside = call->beside;
+    size_t beside_count =
+        beside ? (size_t)batch.row_count * beside->heads.queries.count * beside->heads.head_size : 0;
+    if (beside) {
+        beside->qkv = rig_random_array(rig, (size_t)batch.row_count * qkv_width(&beside->heads), 2, dtype);
+        beside->out = rig_random_array(rig, beside_count, 1, dtype);
+    }
     rig_step(rig, &batch, attend, call);
+    if (beside)
+        rig_record(rig, beside->out, beside_count, dtype);
 
     size_t first = rig->results.count;
     rig_record(rig, call->out, batch.row_count * out_width, dtype);
@@ -112,20 +129,35 @@ static void move_pages(struct call *call)
     call->first_page = HALF_PAGES - call->first_page;
 }
 
-/* Returns the outputs by sequence and position. */
-static float *run_schedule(struct rig *rig, const struct schedule *schedule, const struct features *features)
+static struct call make_call(struct rig *rig, struct head_layout heads, struct features features)
 {
-    const struct head_layout *heads = &rig->options.heads;
-    size_t size = (size_t)heads->head_size;
+    size_t size = (size_t)heads.head_size;
     float *frequencies = memory_new(size / 2, sizeof *frequencies);
     for (size_t i = 0; 2 * i < size; i++)
         frequencies[i] = rig->options.fp8_kv ? 0 : powf(10000, -2.0F * (float)i / (float)size);
-    struct call call = {.rig = rig,
-                        .features = *features,
+    struct call call = {rig, features, heads,
                         .frequencies = rig_upload(rig, frequencies, size / 2, DTYPE_FLOAT32)};
+    free(frequencies);
     call.rotations = rig_random_array(rig, MAX_ROWS * size, 1, DTYPE_FLOAT32);
-    call.pool = rig->ops->kv_pool_create(rig->backend, LAYERS, 2 * HALF_PAGES);
-    assert_non_null(call.pool);
+    call.kind = rig->ops->attention_kind_create(
+        rig->backend,
+        (struct attention_shape){heads, features.unrotated, features.window > 0, features.cap > 0});
+    call.pool = rig->ops->kv_pool_create(rig->backend, &heads, LAYERS, 2 * HALF_PAGES);
+    assert_true(call.kind && call.pool);
+    return call;
+}
+
+/* Returns the outputs by sequence and position. */
+static float *run_schedule(struct rig *rig, const struct schedule *schedule, const struct features *features)
+{
+    const struct head_layout *heads = &rig->shape.heads;
+    size_t size = (size_t)heads->head_size;
+    struct call call = make_call(rig, *heads, *features);
+    struct call beside;
+    if (features->beside) {
+        beside = make_call(rig, *features->beside, (struct features){.window = 40, .unrotated = 4});
+        call.beside = &beside;
+    }
     rig->reads_kv = true;
 
     float *inputs =
@@ -138,7 +170,6 @@ static float *run_schedule(struct rig *rig, const struct schedule *schedule, con
             move_pages(&call);
     }
     free(inputs);
-    free(frequencies);
     return outputs;
 }
 
@@ -168,14 +199,21 @@ static const struct {
 static struct rig_shape shape_for(size_t layout)
 {
     return (struct rig_shape){rig_precisions[layouts[layout].precision], .max_rows = MAX_ROWS,
-                              .max_context = LONGEST, .heads = layouts[layout].heads,
-                              .unrotated = layouts[layout].features.unrotated};
+                              .max_context = LONGEST, .heads = layouts[layout].heads};
 }
 
 UNIT_TEST(attention_matches_the_reference)
 {
     for (size_t i = 0; i < COUNT_OF(layouts); i++)
         rig_compare(shape_for(i), run_mixed, &layouts[i].features, 8);
+}
+
+/* On a GPU the first pair needs tiles of two sizes, and of the second only one has tensor-core kernels. */
+UNIT_TEST(two_kinds_of_attention_run_in_one_step)
+{
+    static const struct head_layout others[] = {{{0, 4}, {0, 1}, 4, 64}, {{0, 2}, {0, 2}, 1, 12}};
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        rig_compare(shape_for(4), run_mixed, &(struct features){.beside = &others[i]}, 8);
 }
 
 /* These keys are not rotated, since a last bit could send one to the next FP8 value. */
@@ -245,6 +283,7 @@ int run_attention_tests(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(attention_matches_the_reference),
+        cmocka_unit_test(two_kinds_of_attention_run_in_one_step),
         cmocka_unit_test(a_copied_page_serves_as_the_original_did),
         cmocka_unit_test(attention_over_fp8_matches_the_reference),
         cmocka_unit_test(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile),

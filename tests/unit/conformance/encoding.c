@@ -56,7 +56,8 @@ static void record_attention(struct rig *rig, const float *qkv, const int32_t *l
 
 static struct rig_shape encoder_shape(struct precision precision, int32_t head_size)
 {
-    return (struct rig_shape){precision, .max_rows = MOST_ROWS, .whole_runs = {MOST_ROWS, head_size, WIDTH}};
+    return (struct rig_shape){precision, .max_rows = MOST_ROWS, .hidden_size = WIDTH,
+                              .whole_runs = {MOST_ROWS, head_size}};
 }
 
 struct attention_case {
@@ -181,7 +182,8 @@ static void pool(void *context, const struct batch *batch)
 {
     const struct call *call = context;
     const struct rig *rig = call->rig;
-    rig->ops->pool(rig->backend, batch, call->pooling, call->in, call->kept, call->pooled);
+    rig->ops->pool(rig->backend, batch, call->pooling, rig->shape.hidden_size, call->in, call->kept,
+                   call->pooled);
     if (batch->vector_count > 0)
         rig->ops->return_vectors(rig->backend, batch, call->pooled.values);
 }

@@ -48,14 +48,14 @@ static void create_mixture(struct call *call, const struct mixture_case *mixture
         call->experts[expert].gate_up = rig_random_weight(rig, gate_up, 0.25F);
         call->experts[expert].down = rig_random_weight(rig, down, 0.25F);
     }
-    call->mixture = rig->ops->mixture_create(rig->backend, router, call->experts);
+    call->mixture = rig->ops->mixture_create(rig->backend, routing, router, call->experts);
     assert_non_null(call->mixture);
 }
 
 static void record_rows(struct call *call, const float *in, int32_t rows)
 {
     struct rig *rig = call->rig;
-    size_t count = (size_t)rows * rig->options.hidden_size;
+    size_t count = (size_t)rows * rig->shape.hidden_size;
     call->in = rig_upload(rig, in, count, rig->backend->activation_dtype);
     call->out = rig_upload(rig, in, count, DTYPE_FLOAT32);
     rig_step_rows(rig, rows, mix, call);
@@ -73,6 +73,23 @@ static void run_mixture(struct rig *rig, const void *detail)
     float *in = rig_random(rig, (size_t)mixture->rows * mixture->hidden, 1);
     record_rows(&call, in, mixture->rows);
     record_rows(&call, in + mixture->hidden, 1);
+    free(in);
+}
+
+/* As in a model whose layers differ: the first is smaller in every way, and has another activation. */
+static void run_two_mixtures(struct rig *rig, const void *detail)
+{
+    const struct mixture_case *large = detail;
+    struct call calls[] = {{.rig = rig}, {.rig = rig}};
+    rig->shape.activation = ACTIVATION_GELU_TANH;
+    create_mixture(&calls[0], &(struct mixture_case){.hidden = 24, .routing = {3, 1, 16, false}});
+    rig->shape.activation = ACTIVATION_SILU;
+    create_mixture(&calls[1], large);
+    float *in = rig_random(rig, (size_t)large->rows * large->hidden, 1);
+    for (int turn = 0; turn < 3; turn++) {
+        rig->shape.hidden_size = turn % 2 ? large->hidden : 24;
+        record_rows(&calls[turn % 2], in, large->rows);
+    }
     free(in);
 }
 
@@ -101,6 +118,11 @@ UNIT_TEST(mixtures_match_the_reference)
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         for (size_t precision = 0; precision < 3; precision++)
             rig_compare(shape_for(&cases[i], precision), run_mixture, &cases[i], 4);
+}
+
+UNIT_TEST(one_back_end_holds_mixtures_that_differ)
+{
+    rig_compare(shape_for(&cases[0], 2), run_two_mixtures, &cases[0], 4);
 }
 
 UNIT_TEST(mixtures_of_integer_experts_match_the_reference)
@@ -159,6 +181,7 @@ int run_mixture_tests(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mixtures_match_the_reference),
+        cmocka_unit_test(one_back_end_holds_mixtures_that_differ),
         cmocka_unit_test(mixtures_of_integer_experts_match_the_reference),
         cmocka_unit_test(a_row_of_a_mixture_has_the_same_bits_in_any_batch),
         cmocka_unit_test(a_row_that_is_not_finite_stays_within_the_experts_and_spoils_no_other),

@@ -37,6 +37,8 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
 {
     *rig = (struct rig){.collectives = collectives_alone(),
                         .vocabulary = shape.vocabulary.count ? shape.vocabulary : (struct range){0, 64}};
+    shape.hidden_size = shape.hidden_size ? shape.hidden_size : 64;
+    rig->shape = shape;
     rig->is_reference = subject == &rig_reference;
     rig->stores_widened = shape.widens_integer_weights && rig->is_reference;
     rig->options = (struct backend_options){
@@ -52,13 +54,10 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
         .max_rows = MAX(shape.max_rows, 64),
         .max_slots = COUNT_OF(rig->samples),
         .max_context = MAX(shape.max_context, 256),
-        .hidden_size = shape.hidden_size ? shape.hidden_size : 64,
+        .max_hidden_size = shape.hidden_size,
         .max_linear_inputs = MAX(shape.max_linear_inputs, 64),
         .max_linear_outputs = MAX(shape.max_linear_outputs, 64),
-        .heads = shape.heads.head_size ? shape.heads : (struct head_layout){{0, 1}, {0, 1}, 1, 64},
-        .unrotated = shape.unrotated,
-        .activation = shape.activation,
-        .routing = shape.routing,
+        .mixtures = mixture_limits_with((struct mixture_limits){0}, shape.routing),
         .max_lora_rank = shape.max_lora_rank,
         .vocabulary = &rig->vocabulary,
         .whole_runs = shape.whole_runs,
@@ -129,6 +128,7 @@ void *rig_random_array(struct rig *rig, size_t count, float scale, enum dtype dt
 
 struct weight *rig_random_weight(struct rig *rig, struct weight_shape shape, float scale)
 {
+    shape.activation = rig->shape.activation;
     enum weight_format widened = rig->stores_widened ? shape.format : WEIGHT_FLOAT;
     if (rig->stores_widened)
         shape.format = WEIGHT_FLOAT;

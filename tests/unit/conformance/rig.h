@@ -24,7 +24,31 @@ struct precision {
 
 extern const struct precision rig_precisions[4];
 
+/* Sizes that a case leaves at zero get small defaults. */
+struct rig_shape {
+    struct precision precision;
+    int32_t hidden_size;
+    int32_t max_rows;
+    int32_t max_context;
+    int32_t max_linear_inputs;
+    int32_t max_linear_outputs;
+    struct head_layout heads;
+    enum activation activation; /* of gated weights and of `pointwise` */
+    struct expert_routing routing;
+    struct range vocabulary;
+    struct whole_run_limits whole_runs;
+    int32_t vector_width; /* above 0 for a forward-only task */
+    int32_t max_lora_rank;
+    bool quantized;
+    bool fp8_kv;
+    bool deterministic;
+    /* The subject turns integer weights into its own type to multiply them, so the reference is given those
+     * values. */
+    bool widens_integer_weights;
+};
+
 struct rig {
+    struct rig_shape shape; /* with its defaults filled in */
     struct backend *backend;
     const struct ops *ops;
     struct backend_options options;
@@ -37,30 +61,6 @@ struct rig {
     uint64_t drawn;      /* random numbers so far */
     ARRAY(float) results;
     struct sample samples[64]; /* of the last step */
-};
-
-/* Sizes that a case leaves at zero get small defaults. */
-struct rig_shape {
-    struct precision precision;
-    int32_t hidden_size;
-    int32_t max_rows;
-    int32_t max_context;
-    int32_t max_linear_inputs;
-    int32_t max_linear_outputs;
-    struct head_layout heads;
-    int32_t unrotated;
-    enum activation activation;
-    struct expert_routing routing;
-    struct range vocabulary;
-    struct whole_run_limits whole_runs;
-    int32_t vector_width; /* above 0 for a forward-only task */
-    int32_t max_lora_rank;
-    bool quantized;
-    bool fp8_kv;
-    bool deterministic;
-    /* The subject turns integer weights into its own type to multiply them, so the reference is given those
-     * values. */
-    bool widens_integer_weights;
 };
 
 void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape shape);

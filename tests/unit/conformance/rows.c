@@ -21,11 +21,13 @@ struct call {
 
 static struct call make_call(struct rig *rig, float residual_scale)
 {
-    size_t hidden = (size_t)rig->options.hidden_size;
+    size_t hidden = (size_t)rig->shape.hidden_size;
     struct call call = {.rig = rig};
     call.partial = rig_random_array(rig, ROWS * hidden, 1, DTYPE_FLOAT32);
     call.residual = rig_random_array(rig, ROWS * hidden, residual_scale, DTYPE_FLOAT32);
-    call.norm = (struct norm){.scale = rig_random_array(rig, hidden, 2, DTYPE_FLOAT32), .epsilon = 0.01F};
+    call.norm = (struct norm){.scale = rig_random_array(rig, hidden, 2, DTYPE_FLOAT32),
+                              .epsilon = 0.01F,
+                              .width = rig->shape.hidden_size};
     call.normalized = rig_random_array(rig, ROWS * hidden, 1, rig->backend->activation_dtype);
     return call;
 }
@@ -48,15 +50,15 @@ static void run_normalize(struct rig *rig, const void *detail)
     const struct norm_case *norm = detail;
     struct call call = make_call(rig, norm->residual_scale);
     if (norm->bias)
-        call.norm.bias = rig_random_array(rig, (size_t)rig->options.hidden_size, 1, DTYPE_FLOAT32);
+        call.norm.bias = rig_random_array(rig, (size_t)rig->shape.hidden_size, 1, DTYPE_FLOAT32);
     if (norm->sum_scale)
-        call.norm.sum_scale = rig_random_array(rig, (size_t)rig->options.hidden_size, 2, DTYPE_FLOAT32);
+        call.norm.sum_scale = rig_random_array(rig, (size_t)rig->shape.hidden_size, 2, DTYPE_FLOAT32);
     rig_step_rows(rig, ROWS, normalize, &call);
-    rig_record(rig, call.normalized, (size_t)ROWS * rig->options.hidden_size, rig->backend->activation_dtype);
+    rig_record(rig, call.normalized, (size_t)ROWS * rig->shape.hidden_size, rig->backend->activation_dtype);
     /* A second pass shows what the first left in the residual. */
-    call.partial = rig_random_array(rig, (size_t)ROWS * rig->options.hidden_size, 1, DTYPE_FLOAT32);
+    call.partial = rig_random_array(rig, (size_t)ROWS * rig->shape.hidden_size, 1, DTYPE_FLOAT32);
     rig_step_rows(rig, ROWS, normalize, &call);
-    rig_record(rig, call.normalized, (size_t)ROWS * rig->options.hidden_size, rig->backend->activation_dtype);
+    rig_record(rig, call.normalized, (size_t)ROWS * rig->shape.hidden_size, rig->backend->activation_dtype);
 }
 
 static void compare_at_each_width(void (*run)(struct rig *, const void *), const void *detail,
@@ -99,18 +101,17 @@ static void normalize_heads(void *context, const struct batch *batch)
 {
     const struct call *call = context;
     call->rig->ops->normalize_heads(call->rig->backend, batch->row_count, call->normalized,
-                                    &call->head_norms);
+                                    &call->rig->shape.heads, &call->head_norms);
 }
 
 static void run_normalize_heads(struct rig *rig, const void *unused)
 {
     (void)unused;
-    size_t count = (size_t)ROWS * qkv_width(&rig->options.heads);
+    size_t count = (size_t)ROWS * qkv_width(&rig->shape.heads);
     struct call call = {.rig = rig, .head_norms.epsilon = 0.25F};
     call.normalized = rig_random_array(rig, count, 2, rig->backend->activation_dtype);
-    call.head_norms.query_scale =
-        rig_random_array(rig, (size_t)rig->options.heads.head_size, 2, DTYPE_FLOAT32);
-    call.head_norms.key_scale = rig_random_array(rig, (size_t)rig->options.heads.head_size, 2, DTYPE_FLOAT32);
+    call.head_norms.query_scale = rig_random_array(rig, (size_t)rig->shape.heads.head_size, 2, DTYPE_FLOAT32);
+    call.head_norms.key_scale = rig_random_array(rig, (size_t)rig->shape.heads.head_size, 2, DTYPE_FLOAT32);
     rig_step_rows(rig, ROWS, normalize_heads, &call);
     rig_record(rig, call.normalized, count, rig->backend->activation_dtype);
 }
@@ -124,8 +125,8 @@ static void change_values(void *context, const struct batch *batch)
 {
     const struct call *call = context;
     const struct rig *rig = call->rig;
-    rig->ops->pointwise(rig->backend, batch->row_count, rig->options.hidden_size, call->normalized,
-                        call->dtype, call->change);
+    rig->ops->pointwise(rig->backend, batch->row_count, rig->shape.hidden_size, call->normalized, call->dtype,
+                        call->change);
 }
 
 /* Without a bias, the values are large enough to overflow an exponential. */
@@ -137,9 +138,9 @@ struct pointwise_case {
 static void run_pointwise(struct rig *rig, const void *detail)
 {
     const struct pointwise_case *change = detail;
-    size_t hidden = (size_t)rig->options.hidden_size;
+    size_t hidden = (size_t)rig->shape.hidden_size;
     struct call call = {
-        .rig = rig, .change = {NULL, change->function, 3, rig->options.activation}, .dtype = DTYPE_FLOAT32};
+        .rig = rig, .change = {NULL, change->function, 3, rig->shape.activation}, .dtype = DTYPE_FLOAT32};
     if (change->bias) {
         call.change.bias = rig_random_array(rig, hidden, 1, DTYPE_FLOAT32);
         call.dtype = rig->backend->activation_dtype;
@@ -161,7 +162,8 @@ UNIT_TEST(pointwise_changes_match_the_reference)
 static void embed_positions(void *context, const struct batch *batch)
 {
     const struct call *call = context;
-    call->rig->ops->embed_positions(call->rig->backend, batch, call->partial, call->residual);
+    call->rig->ops->embed_positions(call->rig->backend, batch, call->rig->shape.hidden_size, call->partial,
+                                    call->residual);
 }
 
 static void run_embed_positions(struct rig *rig, const void *unused)
@@ -178,7 +180,7 @@ static void run_embed_positions(struct rig *rig, const void *unused)
                           .runs = &(struct batch_run){.row_count = 2, .first_position = ROWS - 2},
                           .pages = (int32_t[]){0, 1, 2}};
     rig_step(rig, &batch, embed_positions, &call);
-    rig_record(rig, call.residual, (size_t)ROWS * rig->options.hidden_size, DTYPE_FLOAT32);
+    rig_record(rig, call.residual, (size_t)ROWS * rig->shape.hidden_size, DTYPE_FLOAT32);
 }
 
 UNIT_TEST(learned_positions_are_exact)
@@ -193,8 +195,8 @@ enum {
 static void embed_supplied(void *context, const struct batch *batch)
 {
     const struct call *call = context;
-    call->rig->ops->embed_supplied(call->rig->backend, batch, call->partial, FIRST_SUPPLIED_ID,
-                                   call->residual);
+    call->rig->ops->embed_supplied(call->rig->backend, batch, call->rig->shape.hidden_size, call->partial,
+                                   FIRST_SUPPLIED_ID, call->residual);
 }
 
 static void run_embed_supplied(struct rig *rig, const void *unused)
@@ -212,7 +214,7 @@ static void run_embed_supplied(struct rig *rig, const void *unused)
                           .runs = &(struct batch_run){.row_count = 4},
                           .pages = positions};
     rig_step(rig, &batch, embed_supplied, &call);
-    rig_record(rig, call.residual, (size_t)ROWS * rig->options.hidden_size, DTYPE_FLOAT32);
+    rig_record(rig, call.residual, (size_t)ROWS * rig->shape.hidden_size, DTYPE_FLOAT32);
 }
 
 UNIT_TEST(supplied_rows_replace_only_their_own)
@@ -233,7 +235,7 @@ static void embed_and_draw(void *context, const struct batch *batch)
     const struct call *call = context;
     const struct rig *rig = call->rig;
     rig->ops->embed(rig->backend, batch, call->table, call->partial, call->residual);
-    rig->ops->select_draw_rows(rig->backend, batch, call->normalized, call->selected);
+    rig->ops->select_draw_rows(rig->backend, batch, rig->shape.hidden_size, call->normalized, call->selected);
     rig->ops->sample(rig->backend, batch, call->logits);
 }
 
@@ -242,7 +244,7 @@ static void run_embed(struct rig *rig, const void *format)
     enum {
         DRAWS = 2
     };
-    size_t hidden = (size_t)rig->options.hidden_size;
+    size_t hidden = (size_t)rig->shape.hidden_size;
     struct call call = make_call(rig, 1);
     call.table = rig_random_weight(rig,
                                    (struct weight_shape){rig->vocabulary.count, (int32_t)hidden, false,

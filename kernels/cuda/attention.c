@@ -1,0 +1,176 @@
+/* Attention, RoPE and the KV pool: which kernels serve a kind of attention, its scratch, and their launches.
+ */
+#include "kernels/cuda/backend.h"
+
+enum {
+    DECODE_BLOCKS_PER_MULTIPROCESSOR = 3,
+};
+
+int32_t cuda_most_part_target(const struct cuda_backend *cuda)
+{
+    return DECODE_BLOCKS_PER_MULTIPROCESSOR * cuda->properties.multiProcessorCount;
+}
+
+int32_t cuda_part_target(const struct cuda_backend *cuda, const struct attention_kind *kind)
+{
+    return MAX(cuda_most_part_target(cuda) / MAX(attention_slices(kind->shape.heads), 1), 1);
+}
+
+static bool uses_tensor_cores(const struct cuda_backend *cuda, const struct attention_kind *kind)
+{
+    return attention_uses_tensor_cores(cuda->base.activation_dtype, kind->shape.heads.head_size);
+}
+
+bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind)
+{
+    return uses_tensor_cores(cuda, kind) && cuda_may_use(cuda, VARIANT_PREFILL_ATTENTION);
+}
+
+/* It sums in another order than the prefill kernel does, and in one that depends on the other runs. */
+bool cuda_uses_decode_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind)
+{
+    return uses_tensor_cores(cuda, kind) && !cuda->options.deterministic &&
+           cuda_may_use(cuda, VARIANT_DECODE_ATTENTION);
+}
+
+struct attention_kind *cuda_attention_kind_create(struct backend *backend, struct attention_shape shape)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    /* One more kind moves a step's arrays, whose addresses a graph has recorded. */
+    CHECK(cuda->kind_count < MAX_ATTENTION_KINDS && !cuda->graphs.recorded);
+    struct attention_kind *kind = &cuda->kinds[cuda->kind_count];
+    *kind = (struct attention_kind){shape, .index = cuda->kind_count++};
+    size_t partials = 2 * (size_t)cuda_part_target(cuda, kind);
+    size_t partial_heads = partials * (size_t)shape.heads.queries.count;
+    kind->spare_page = cuda_scratch(cuda, cuda_kv_page_bytes(backend, &shape.heads), 1);
+    kind->partial_outputs = cuda_scratch(cuda, partial_heads * (size_t)shape.heads.head_size, sizeof(float));
+    kind->partial_log_sums = cuda_scratch(cuda, partial_heads, sizeof(float));
+    kind->arrivals = cuda_scratch(cuda, partials * (size_t)attention_slices(shape.heads), sizeof(uint32_t));
+    return cuda->failed ? NULL : kind;
+}
+
+size_t cuda_kv_page_bytes(struct backend *backend, const struct head_layout *heads)
+{
+    return dtype_size(backend->kv_dtype) * 2 * KV_PAGE_TOKENS * (size_t)heads->kv.count *
+           (size_t)heads->head_size;
+}
+
+struct kv_pool *cuda_kv_pool_create(struct backend *backend, const struct head_layout *heads, int32_t layers,
+                                    int32_t pages)
+{
+    size_t page_bytes = cuda_kv_page_bytes(backend, heads);
+    size_t layer_bytes = page_bytes * (size_t)pages;
+    char *data = cuda_allocate(backend, layer_bytes * (size_t)layers);
+    if (!data)
+        return NULL;
+    struct kv_pool *pool = memory_new(1, sizeof *pool);
+    *pool = (struct kv_pool){data, page_bytes, layer_bytes, layers, pages};
+    ARRAY_PUSH(&cuda_of(backend)->pools, pool);
+    return pool;
+}
+
+void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
+                       int32_t count)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct copy_pages_arguments arguments = {.pool = pool->data,
+                                             .page_bytes = (int64_t)pool->page_bytes,
+                                             .layer_bytes = (int64_t)pool->layer_bytes,
+                                             .layers = pool->layers};
+    for (int32_t done = 0; done < count; done += arguments.count) {
+        arguments.count = MIN(count - done, COPIES_PER_LAUNCH);
+        memcpy(arguments.copies, copies + done, (size_t)arguments.count * sizeof *copies);
+        CUDA_TRY(cuda, launch_copy_pages(&arguments, cuda->stream));
+    }
+}
+
+void cuda_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
+                          const struct head_norms *norms)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct normalize_heads_arguments arguments = {qkv, *norms, *heads, backend->activation_dtype, rows};
+    CUDA_TRY(cuda, launch_normalize_heads(&arguments, cuda->stream));
+}
+
+void cuda_rope_rotations(struct backend *backend, const struct batch *batch, int32_t rotated,
+                         const float *frequencies, float amplitude, float *rotations)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct rotations_arguments arguments = {.positions = batch->positions,
+                                            .frequencies = frequencies,
+                                            .rotations = rotations,
+                                            .rows = batch->row_count,
+                                            .amplitude = amplitude,
+                                            .rotated = rotated};
+    CUDA_TRY(cuda, launch_rotations(&arguments, cuda->stream));
+}
+
+static void *kv_layer(const struct attention_kind *kind, const struct kv_pool *pool, int32_t layer)
+{
+    return pool ? pool->data + pool->layer_bytes * (size_t)layer : kind->spare_page;
+}
+
+void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
+                         const struct attention_kind *kind, const float *rotations, void *qkv,
+                         struct kv_pool *pool, int32_t layer)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct rope_arguments arguments = {.kv_rows = batch->kv_rows,
+                                       .rotations = rotations,
+                                       .rotated = attention_rotated(&kind->shape),
+                                       .qkv = qkv,
+                                       .kv_layer = kv_layer(kind, pool, layer),
+                                       .fp8_kv = cuda->options.fp8_kv,
+                                       .heads = kind->shape.heads,
+                                       .dtype = backend->activation_dtype,
+                                       .rows = batch->row_count};
+    CUDA_TRY(cuda, launch_rope(&arguments, cuda->stream));
+}
+
+void cuda_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
+                    const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
+                    void *out)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    const struct attention_work *work = &cuda->step.attention[kind->index];
+    struct attention_arguments arguments = {.tiles = work->tiles,
+                                            .parts = work->parts,
+                                            .pages = batch->pages,
+                                            .positions = batch->positions,
+                                            .qkv = qkv,
+                                            .kv_layer = kv_layer(kind, pool, layer),
+                                            .fp8_kv = cuda->options.fp8_kv,
+                                            .out = out,
+                                            .partial_outputs = kind->partial_outputs,
+                                            .partial_log_sums = kind->partial_log_sums,
+                                            .arrivals = kind->arrivals,
+                                            .heads = kind->shape.heads,
+                                            .dtype = backend->activation_dtype,
+                                            .rule = rule,
+                                            .tile_count = work->tile_count,
+                                            .part_count = work->part_count};
+    if (cuda_uses_prefill_kernel(cuda, kind))
+        CUDA_TRY(cuda, launch_prefill_attention(&arguments, cuda->stream));
+    else
+        CUDA_TRY(cuda, launch_general_attention(&arguments, cuda->stream));
+    if (cuda_uses_decode_kernel(cuda, kind))
+        CUDA_TRY(cuda, launch_decode_attention(&arguments, cuda->stream));
+}
+
+void cuda_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                          const struct head_layout *heads, float scale, void *out)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    CHECK(heads->kv.count == heads->queries.count);
+    struct whole_attention_arguments arguments = {.runs = batch->runs,
+                                                  .qkv = qkv,
+                                                  .out = out,
+                                                  .dtype = backend->activation_dtype,
+                                                  .scale = scale,
+                                                  .rows = batch->row_count,
+                                                  .run_count = batch->run_count,
+                                                  .heads = heads->queries.count,
+                                                  .head_size = heads->head_size,
+                                                  .plain = !cuda_may_use(cuda, VARIANT_WHOLE_ATTENTION)};
+    CUDA_TRY(cuda, launch_whole_attention(&arguments, cuda->stream));
+}

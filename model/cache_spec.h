@@ -1,0 +1,23 @@
+/* What a layer remembers about a sequence from one step to the next. */
+#pragma once
+
+#include "base/types/heads.h"
+
+enum cache_kind {
+    CACHE_NONE,
+    CACHE_FULL,   /* the keys and values of every position */
+    CACHE_WINDOW, /* those of the positions that a later query can still see */
+    CACHE_STATE,  /* a recurrent state, whose size does not grow with the sequence */
+};
+
+struct cache_spec {
+    enum cache_kind kind;
+    int32_t window;           /* of CACHE_WINDOW: the positions that a query sees, its own included */
+    struct head_layout heads; /* this shard's; the back end says how many bytes a page of them takes */
+};
+
+struct model_config;
+struct partition;
+
+struct cache_spec layer_cache(const struct model_config *config, const struct partition *partition,
+                              int32_t layer);
