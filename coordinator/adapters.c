@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "base/log.h"
+#include "model/tasks/traits.h"
 
 /* Up to so many of the command line's adapters all stay resident. */
 #define MOST_AUTOMATIC_SLOTS 32
@@ -124,7 +125,7 @@ static void keep_room(const struct start *start, bool is_open, struct link_setup
     if (engine->max_lora_rank == 0)
         engine->max_lora_rank = MIN(MAX(start->rank, is_open ? ADAPTERS_USUAL_RANK : 1), ADAPTER_MAX_RANK);
     engine->lora_saved_modules |= start->saves_modules;
-    if (start->has_prompts || (is_open && setup->model.task.kind == TASK_GENERATE))
+    if (start->has_prompts || (is_open && task_traits(&setup->model.task)->takes_supplied_rows))
         engine->supplied_rows = MAX(engine->supplied_rows, SUPPLIED_ROWS);
     if (engine->max_loras > 0)
         log_info("adapters: %d slot%s, up to rank %d", engine->max_loras, engine->max_loras == 1 ? "" : "s",

@@ -148,7 +148,7 @@ static bool load_text(struct coordinator *coordinator, struct error *error)
 
 static bool takes_images(const struct model_config *model)
 {
-    return model->tower.kind && model->task.kind == TASK_GENERATE;
+    return model->tower.kind && task_traits(&model->task)->takes_supplied_rows;
 }
 
 static bool load_image_rules(struct coordinator *coordinator, struct error *error)

@@ -4,5 +4,5 @@ trireme_library(model
     SOURCES families/bert.c families/gemma.c families/gpt2.c families/idefics3.c families/llama.c
             families/mistral.c families/phi3.c families/qwen.c families/readers.c families/rope_reader.c
             cache_spec.c generation_config.c layout.c model_config.c partition.c quantization_config.c rope_frequencies.c
-            tasks/detect.c tasks/pooler_flag.c tasks/sentence_modules.c tasks/settings.c
+            tasks/detect.c tasks/pooler_flag.c tasks/sentence_modules.c tasks/settings.c tasks/traits.c
     LINKS trireme_base PkgConfig::PCRE2)

@@ -42,7 +42,7 @@ struct dense_config {
 /* Plain data, like the `struct model_config` that holds it. All zeros is generation. */
 struct task_config {
     enum task_kind kind;
-    int32_t outputs; /* the embedding's width, the number of labels, or 2 */
+    int32_t outputs; /* values in a vector: the embedding's width, the labels, or 2; 0 for generation */
     /* The checkpoint has no classifier for this task, so every request needs an adapter that saved one. */
     bool head_from_adapters;
 

@@ -1,15 +1,7 @@
-/* What the loaded model can be asked for, which follows from its task. */
+/* Whether the served model can answer a route. Its task decides: see model/tasks/traits.h. */
 #pragma once
 
 #include "coordinator/api/api.h"
-
-enum ability {
-    ABILITY_GENERATE,
-    ABILITY_EMBED,
-    ABILITY_SCORE,
-    ABILITY_CLASSIFY,
-    ABILITY_POOL, /* any task but generation */
-};
 
 bool ability_has(const struct served_model *model, enum ability ability);
 /* The error says what the model can do. */

@@ -59,19 +59,16 @@ static size_t prompt_bytes(const struct request *request, const struct prompt *p
     size_t generations = generation_request_bytes(&first, model->vocabulary_size) +
                          (candidates - 1) * generation_request_bytes(&other, model->vocabulary_size) +
                          candidates * (sizeof(struct choice) + CHOICE_BYTES);
-    if (model->task.kind != TASK_GENERATE)
-        return own + generations +
-               (size_t)MAX(prompt->pooling.position_count, 1) * (size_t)model->task.outputs *
-                   (sizeof(float) + NUMBER_BYTES);
+    size_t vector_values = (size_t)MAX(prompt->pooling.position_count, 1) * (size_t)model->task.outputs;
     /* A stream writes one choice at a time. */
-    return own + generations +
+    return own + generations + vector_values * (sizeof(float) + NUMBER_BYTES) +
            repeated_bytes(request, prompt, lists_ids) * (request->stream ? 1 : candidates);
 }
 
 /* Other output is counted as it comes: most replies end long before their limit. */
 static size_t certain_tokens(const struct request *request, const struct prompt *prompt)
 {
-    if (request->stream || request->model->task.kind != TASK_GENERATE)
+    if (request->stream)
         return 0;
     struct generation_request asked = request_generation(request, prompt, 0);
     bool may_end = !asked.ignore_end_tokens || asked.grammar || asked.stop_token_count > 0 ||

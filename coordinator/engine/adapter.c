@@ -9,6 +9,7 @@
 
 #include "base/file.h"
 #include "coordinator/schedule/attachment.h"
+#include "model/tasks/traits.h"
 
 #define PROMPT_TENSOR "prompt_embeddings"
 
@@ -45,7 +46,7 @@ static bool read_lora(struct adapter *adapter, const struct adapter_config *conf
 static bool check_prompt(const struct tensor *tensor, int32_t rows, const struct model_config *model,
                          struct error *error)
 {
-    if (model->task.kind != TASK_GENERATE)
+    if (!task_traits(&model->task)->takes_supplied_rows)
         return FAIL(error, "prompt tuning is supported only for a model that generates");
     if (!tensor || tensor->rank != 2 || tensor->dtype == DTYPE_AUTO)
         return FAIL(error, ADAPTER_WEIGHTS_FILE " has no matrix of floats called " PROMPT_TENSOR);

@@ -6,15 +6,50 @@
 #include "base/log.h"
 #include "coordinator/engine/adapter_loads.h"
 #include "coordinator/engine/routing.h"
+#include "model/tasks/traits.h"
 
 /* One step runs while the next waits with the shards, so they never idle for the coordinator. */
 #define LEAST_STEPS_IN_FLIGHT 2
 /* On a CPU, a step of so many rows takes far longer than a round trip to the shards. */
 #define SLOW_STEP_ROWS 256
 
+/* All in which the engine treats generation and the forward-only tasks differently. */
+struct task_path {
+    generation_preparer *prepare;
+    /* Hands a step's result to its generations. False if the result does not fit the plan. */
+    bool (*take_result)(struct scheduler *scheduler, const struct step_result *result,
+                        const struct task_config *task);
+};
+
+static bool take_tokens(struct scheduler *scheduler, const struct step_result *result,
+                        const struct task_config *task)
+{
+    (void)task;
+    if (scheduler_expected_samples(scheduler, result->plan_number) != result->sample_count)
+        return false;
+    generation_complete_step(scheduler, result->samples);
+    return true;
+}
+
+static bool take_vectors(struct scheduler *scheduler, const struct step_result *result,
+                         const struct task_config *task)
+{
+    int64_t vectors = scheduler_expected_samples(scheduler, result->plan_number);
+    if (vectors * task->outputs != (int64_t)result->value_count)
+        return false;
+    generation_complete_vectors(scheduler, result->values, task->outputs);
+    return true;
+}
+
+static const struct task_path task_paths[] = {
+    [TASK_RESULT_TOKENS] = {generation_prepare_sampling, take_tokens},
+    [TASK_RESULT_VECTORS] = {generation_prepare_pooling, take_vectors},
+};
+
 struct engine {
     struct event_base *loop;
     struct engine_config config;
+    const struct task_path *path;
     struct cluster *cluster;
     struct router router;
     struct generation_shared shared;
@@ -118,16 +153,10 @@ static void on_ready(void *context, struct replica *replica)
 
 static bool on_result(void *context, struct replica *replica, const struct step_result *result)
 {
-    const struct task_config *task = &((struct engine *)context)->config.setup->model.task;
-    int32_t expected = scheduler_expected_samples(replica->scheduler, result->plan_number);
-    if (task->kind == TASK_GENERATE ? expected != result->sample_count
-                                    : (int64_t)expected * task->outputs != (int64_t)result->value_count)
+    struct engine *engine = context;
+    if (!engine->path->take_result(replica->scheduler, result, &engine->config.setup->model.task))
         return false;
-    if (task->kind == TASK_GENERATE)
-        generation_complete_step(replica->scheduler, result->samples);
-    else
-        generation_complete_vectors(replica->scheduler, result->values, task->outputs);
-    plan_soon(context);
+    plan_soon(engine);
     return true;
 }
 
@@ -181,12 +210,15 @@ static void on_failed(void *context, const char *reason)
 
 struct engine *engine_create(struct event_base *loop, struct engine_config config)
 {
+    const struct task_path *path = &task_paths[task_traits(&config.setup->model.task)->result];
     struct engine *engine = memory_new(1, sizeof *engine);
     *engine = (struct engine){.loop = loop,
                               .config = config,
+                              .path = path,
                               .shared = {.config = config.generation,
                                          .vocabulary_size = config.setup->model.vocabulary_size,
                                          .model = &config.setup->model,
+                                         .prepare = path->prepare,
                                          .release = engine_cancel},
                               .step_rows.bounds = step_row_bounds,
                               .plan_soon = evtimer_new(loop, send_plans, engine)};

@@ -162,15 +162,24 @@ static void set_sequence(struct generation *generation, const struct generation_
 }
 
 /* Its last vector takes the place of the one token that reading a prompt draws. */
-static void set_pooling(struct sequence *sequence, const struct model_config *model,
-                        const struct generation_request *request)
+void generation_prepare_pooling(struct generation *generation, const struct generation_request *request)
 {
+    struct sequence *sequence = &generation->sequence;
+    const struct model_config *model = generation->shared->model;
     int32_t length = request->prompt_length;
     sequence->request.pooling = sequence_pooling_create(model, &request->pooling, request->prompt, &length);
     sequence->request.prompt_length = length;
     sequence->request.max_length = sequence->request.prompt_length + 1;
     sequence->progress.scores_left = sequence->request.pooling->count - 1;
     sequence->request.fork_group = 0;
+}
+
+void generation_prepare_sampling(struct generation *generation, const struct generation_request *request)
+{
+    if (request->beams.width > 1)
+        generation->beams = beam_search_create(generation, request);
+    else
+        generation->constraint = constraint_create(generation, request);
 }
 
 /* A grammar ends on the model's end tokens, so it does not ignore them. */
@@ -217,12 +226,7 @@ struct generation *generation_create(struct generation_shared *shared,
     };
     set_sequence(generation, request);
     set_end_tokens(generation, request);
-    if (shared->model && shared->model->task.kind != TASK_GENERATE)
-        set_pooling(&generation->sequence, shared->model, request);
-    else if (request->beams.width > 1)
-        generation->beams = beam_search_create(generation, request);
-    else
-        generation->constraint = constraint_create(generation, request);
+    shared->prepare(generation, request);
     start_text(generation, request->stops);
     return generation;
 }

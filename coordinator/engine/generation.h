@@ -111,12 +111,18 @@ struct engine;
 struct generation;
 struct replica;
 
+/* The part of creating a generation that depends on the model's task. */
+typedef void generation_preparer(struct generation *generation, const struct generation_request *request);
+generation_preparer generation_prepare_sampling; /* sets up beams or token masks */
+generation_preparer generation_prepare_pooling;  /* sets up the vectors of a forward-only task */
+
 /* What all of an engine's generations share. */
 struct generation_shared {
     const struct generation_config *config;
     const struct tokenizer *tokenizer; /* NULL gives tokens without text */
     int32_t vocabulary_size;           /* the model's */
-    const struct model_config *model;  /* may be NULL where the task is generation */
+    const struct model_config *model;  /* only `generation_prepare_pooling` reads it */
+    generation_preparer *prepare;
     /* Takes a generation that has ended off the engine's lists, and destroys it. */
     void (*release)(struct generation *generation);
     uint64_t beam_searches; /* so far */

@@ -116,13 +116,14 @@ bool task_detect(const char *folder, const cJSON *config, const struct task_opti
     if (kind == TASK_GENERATE && options->runner == RUNNER_POOLING)
         kind = TASK_EMBED;
     model->task.kind = kind;
-    model->task.head_from_adapters = (kind == TASK_CLASSIFY || kind == TASK_CLASSIFY_TOKENS) && kind != own;
+    enum task_head head = task_traits(&model->task)->head;
+    model->task.head_from_adapters = head == TASK_HEAD_CLASSIFIER && kind != own;
 
     choice = choice ? choice : saved;
     settings->reranks = choice == TASK_CHOICE_SCORE || kind == TASK_COMPARE_TOKENS;
     settings->scores_steps = kind == TASK_CLASSIFY_TOKENS && choice != TASK_CHOICE_TOKENS &&
                              (choice == TASK_CHOICE_REWARD || task_architecture_is(config, "RewardModel"));
-    if (model->encoder && (kind == TASK_GENERATE || kind == TASK_COMPARE_TOKENS))
+    if (model->encoder && head == TASK_HEAD_VOCABULARY)
         return FAIL(error, "this model is an encoder, so it predicts no next token; leave --task out");
     return choice != TASK_CHOICE_SCORE || kind != TASK_CLASSIFY_TOKENS ||
            FAIL(error, "this model has a head on every token, so it cannot score pairs; leave --task out");

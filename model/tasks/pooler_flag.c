@@ -71,12 +71,11 @@ static bool read_member(const cJSON *root, const char *key, struct model_config 
 bool pooler_flag_apply(const char *text, struct model_config *model, struct task_settings *settings,
                        struct error *error)
 {
+    if (!text)
+        return true;
     cJSON *root = json_parse(text, strlen(text), error);
-    bool ok = root &&
-              (cJSON_IsObject(root) ||
-               FAIL(error, "it must be a JSON object, such as {\"pooling_type\": \"MEAN\"}")) &&
-              (model->task.kind != TASK_GENERATE ||
-               FAIL(error, "this model is served for generation; add --task embed, or leave the flag out"));
+    bool ok = root && (cJSON_IsObject(root) ||
+                       FAIL(error, "it must be a JSON object, such as {\"pooling_type\": \"MEAN\"}"));
     for (const cJSON *member = ok ? root->child : NULL; ok && member; member = member->next)
         ok = !json_get(root, member->string) || read_member(root, member->string, model, settings, error);
     if (!ok)

@@ -103,37 +103,69 @@ static bool measure_embedding(struct model_config *model, const struct task_sett
                 settings->dimensions, task->outputs);
 }
 
-static bool read_task(const char *folder, const cJSON *config, struct model_config *model,
-                      struct task_settings *settings, struct error *error)
+/* What a task's reader reads from. */
+struct sources {
+    const char *folder;
+    const cJSON *config; /* config.json */
+    const struct task_options *options;
+};
+
+typedef bool task_reader(struct sources from, struct model_config *model, struct task_settings *settings,
+                         struct error *error);
+
+static bool read_generation(struct sources from, struct model_config *model, struct task_settings *settings,
+                            struct error *error)
 {
-    struct task_config *task = &model->task;
-    if (task->kind == TASK_EMBED)
-        task->poolings[task->pooling_count++] = model->encoder ? POOLING_MEAN : POOLING_LAST;
-    else if (task->kind == TASK_COMPARE_TOKENS)
-        task->outputs = 2;
-    else if (!read_head(config, task, settings, error))
-        return false;
-    return sentence_modules_read(folder, model, settings, error) &&
-           (task->kind != TASK_COMPARE_TOKENS || name_compared_tokens(config, settings, error));
+    (void)model, (void)settings;
+    return !from.options->pooler || FAIL(error, "--pooler-config: this model is served for generation; add "
+                                                "--task embed, or leave the flag out");
+}
+
+static bool read_embedding(struct sources from, struct model_config *model, struct task_settings *settings,
+                           struct error *error)
+{
+    model->task.poolings[model->task.pooling_count++] = model->encoder ? POOLING_MEAN : POOLING_LAST;
+    return sentence_modules_read(from.folder, model, settings, error) &&
+           pooler_flag_apply(from.options->pooler, model, settings, error) &&
+           measure_embedding(model, settings, error);
+}
+
+static bool read_classifier(struct sources from, struct model_config *model, struct task_settings *settings,
+                            struct error *error)
+{
+    return read_head(from.config, &model->task, settings, error) &&
+           sentence_modules_read(from.folder, model, settings, error) &&
+           pooler_flag_apply(from.options->pooler, model, settings, error) &&
+           (from.options->task != TASK_CHOICE_SCORE || model->task.outputs == 1 ||
+            FAIL(error, "this model has %d labels, and scoring pairs takes one; leave --task out",
+                 model->task.outputs));
+}
+
+static bool read_comparison(struct sources from, struct model_config *model, struct task_settings *settings,
+                            struct error *error)
+{
+    model->task.outputs = 2;
+    return sentence_modules_read(from.folder, model, settings, error) &&
+           name_compared_tokens(from.config, settings, error) &&
+           pooler_flag_apply(from.options->pooler, model, settings, error);
 }
 
 bool task_settings_load(struct task_settings *settings, const char *folder,
                         const struct task_options *options, struct model_config *model,
                         struct generation_config *generation, struct error *error)
 {
+    static task_reader *const readers[] = {
+        [TASK_GENERATE] = read_generation,       [TASK_EMBED] = read_embedding,
+        [TASK_CLASSIFY] = read_classifier,       [TASK_CLASSIFY_TOKENS] = read_classifier,
+        [TASK_COMPARE_TOKENS] = read_comparison,
+    };
     *settings = (struct task_settings){.activates = true, .step_token = -1};
     if (!model_config_load_overridden(folder, options->overrides, model, generation, error))
         return false;
-    struct task_config *task = &model->task;
     cJSON *config = model_config_parse(folder, options->overrides, error);
     bool ok = config && task_detect(folder, config, options, model, settings, error) &&
-              (task->kind == TASK_GENERATE || read_task(folder, config, model, settings, error)) &&
-              (!options->pooler || pooler_flag_apply(options->pooler, model, settings, error)) &&
-              (task->kind != TASK_EMBED || measure_embedding(model, settings, error));
+              readers[model->task.kind]((struct sources){folder, config, options}, model, settings, error);
     cJSON_Delete(config);
-    if (ok && options->task == TASK_CHOICE_SCORE && task->kind == TASK_CLASSIFY && task->outputs > 1)
-        return FAIL(error, "this model has %d labels, and scoring pairs takes one; leave --task out",
-                    task->outputs);
     return ok;
 }
 
@@ -170,7 +202,7 @@ bool task_settings_follow_tokenizer(struct task_settings *settings, const char *
                                     struct model_config *model, int32_t *context, struct error *error)
 {
     cJSON *config;
-    if (model->task.kind == TASK_GENERATE)
+    if (!task_traits(&model->task)->cuts_like_tokenizer)
         return true;
     if (!json_parse_optional_file(tokenizer_folder, "tokenizer_config.json", &config, error))
         return false;

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "model/model_config.h"
+#include "model/tasks/traits.h"
 
 /* --task. --convert and ms-swift's args.json name some of these too. */
 enum task_choice {

@@ -100,7 +100,7 @@ struct generation *__wrap_engine_generate(struct engine *engine, const struct ge
     CHECK(request->prompt_length > 0 && request->prompt_length <= model->max_context);
     check_tokens(request->prompt, request->prompt_length, model->vocabulary_size);
     check_tokens(request->pooling.positions, request->pooling.position_count, request->prompt_length);
-    if (model->task.kind == TASK_GENERATE)
+    if (ability_has(model, ABILITY_GENERATE))
         check_sampling(request);
     ARRAY_PUSH(&started, (struct started){*request, callback, context});
     return NULL;
@@ -116,7 +116,7 @@ static void answer(const struct started *one)
         samples[i] = (struct sample){.chosen = {0xC3, -INFINITY}, .top_count = SAMPLING_MAX_LOGPROBS};
     struct generation_event event = {.finish = FINISH_STOP, .text = ""};
     float *vectors = NULL;
-    if (model->task.kind != TASK_GENERATE) {
+    if (task_traits(&model->task)->result == TASK_RESULT_VECTORS) {
         event.vector_count = MAX(request->pooling.position_count, 1);
         event.vectors = vectors = memory_new((size_t)event.vector_count * model->task.outputs, sizeof(float));
     } else if (request->max_tokens > 0) {

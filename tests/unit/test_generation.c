@@ -61,8 +61,10 @@ static void on_event(void *context, const struct generation_event *event)
 static void open_world(struct world *world, struct scheduler_limits limits)
 {
     static const struct generation_config config = {.end_tokens = {END_TOKEN}, .end_token_count = 1};
-    *world = (struct world){
-        .shared = {.config = &config, .vocabulary_size = VOCABULARY, .release = generation_destroy}};
+    *world = (struct world){.shared = {.config = &config,
+                                       .vocabulary_size = VOCABULARY,
+                                       .prepare = generation_prepare_sampling,
+                                       .release = generation_destroy}};
     shard_model_open(&world->shards, limits);
 }
 
