@@ -5,7 +5,7 @@ trireme_library(api
         openai.c openai_logprobs.c openai_reply.c output_format.c prompt.c report.c request.c routes.c status.c
         chat_fit.c chat_probe.c chat_prompt.c chat_rewrites.c
         image_rules.c message_content.c prompt_images.c
-        task.c tgi_tokens.c tokens.c
+        inference.c tgi_tokens.c tokens.c
         adapter_routes.c model_choice.c openpipe.c
         ability.c pooled/fields.c pooled/inputs.c pooled/outputs.c pooled/pipelines.c pooled/scores.c
         pooled/swift.c pooled/vectors.c

@@ -8,15 +8,16 @@
 
 /* A reply with more tokens and numbers than this is written on a worker, so that streams keep moving. */
 #define LONG_REPLY_ENTRIES 2048
-/* So is that of a call that was foreseen to hold more than this: its choices may each repeat a long prompt. */
+/* So is that of a call that was foreseen to hold more than this: its choices may each repeat a long prompt.
+ */
 #define LONG_REPLY_BYTES (256 * KIB)
 
 struct call {
     struct api *api;
     struct http_exchange *exchange;
     const struct api_route *route;
-    struct task_list tasks; /* one, unless the dialect splits the body */
-    size_t foreseen_bytes;  /* of all of them */
+    struct inference_list inferences; /* one, unless the dialect splits the body */
+    size_t foreseen_bytes;            /* of all of them */
     size_t running;
     bool with_worker;
     struct buffer out;
@@ -25,13 +26,13 @@ struct call {
 /* The exchange has been ended, or was never taken. */
 static void dispose(struct call *call)
 {
-    for (size_t i = 0; i < call->tasks.count; i++) {
+    for (size_t i = 0; i < call->inferences.count; i++) {
         if (call->route->dialect->release)
-            call->route->dialect->release(call->tasks.items[i]);
-        task_free(call->tasks.items[i]);
-        free(call->tasks.items[i]);
+            call->route->dialect->release(call->inferences.items[i]);
+        inference_free(call->inferences.items[i]);
+        free(call->inferences.items[i]);
     }
-    free(call->tasks.items);
+    free(call->inferences.items);
     buffer_free(&call->out);
     free(call);
 }
@@ -76,9 +77,9 @@ static void on_no_memory(void *context, const struct error *reason)
 {
     struct call *call = context;
     struct api_error failure = {HTTP_TOO_MANY_REQUESTS, *reason};
-    for (size_t i = 0; i < call->tasks.count; i++)
-        if (call->tasks.items[i]->running > 0)
-            call->tasks.items[i]->failure = failure;
+    for (size_t i = 0; i < call->inferences.count; i++)
+        if (call->inferences.items[i]->running > 0)
+            call->inferences.items[i]->failure = failure;
     fail(call, &failure);
 }
 
@@ -87,13 +88,13 @@ static void write_reply(void *context)
     struct call *call = context;
     const struct dialect *dialect = call->route->dialect;
     buffer_append_string(&call->out, dialect->split ? "[" : "");
-    for (size_t i = 0; i < call->tasks.count; i++) {
-        struct task *task = call->tasks.items[i];
+    for (size_t i = 0; i < call->inferences.count; i++) {
+        struct inference *inference = call->inferences.items[i];
         buffer_append_string(&call->out, i ? "," : "");
-        if (task->failure.status)
-            call->route->write_error(&call->out, task->failure.status, task->failure.error.message);
+        if (inference->failure.status)
+            call->route->write_error(&call->out, inference->failure.status, inference->failure.error.message);
         else
-            dialect->write(task, &call->out);
+            dialect->write(inference, &call->out);
     }
     buffer_append_string(&call->out, dialect->split ? "]" : "");
 }
@@ -102,7 +103,7 @@ static void send_reply(void *context)
 {
     struct call *call = context;
     if (call->route->dialect->add_headers)
-        call->route->dialect->add_headers(call->tasks.items[0], call->exchange);
+        call->route->dialect->add_headers(call->inferences.items[0], call->exchange);
     api_reply(call->exchange, &call->out);
     dispose(call);
 }
@@ -110,10 +111,11 @@ static void send_reply(void *context)
 static void reply(struct call *call)
 {
     int64_t entries = 0;
-    for (size_t i = 0; i < call->tasks.count; i++) {
-        const struct task *task = call->tasks.items[i];
-        entries += task->pooled_values + task->completion_tokens * (task->request.logprobs + 2) +
-                   task->prompt_tokens * task->request.choices * (task->request.prompt_logprobs + 1);
+    for (size_t i = 0; i < call->inferences.count; i++) {
+        const struct inference *inference = call->inferences.items[i];
+        entries +=
+            inference->pooled_values + inference->completion_tokens * (inference->request.logprobs + 2) +
+            inference->prompt_tokens * inference->request.choices * (inference->request.prompt_logprobs + 1);
     }
     call->with_worker = entries > LONG_REPLY_ENTRIES || call->foreseen_bytes > LONG_REPLY_BYTES;
     if (call->with_worker) {
@@ -129,21 +131,21 @@ static void on_progress(void *context, struct choice *choice)
 {
     struct call *call = context;
     report_progress(call->api, call->exchange, choice);
-    if (!choice->task->request.stream)
+    if (!choice->inference->request.stream)
         return;
-    if (choice->finish != FINISH_NONE && choice->task->running == 1)
+    if (choice->finish != FINISH_NONE && choice->inference->running == 1)
         http_stream_will_end(call->exchange);
-    call->route->dialect->write_event(choice->task, choice, &call->out);
+    call->route->dialect->write_event(choice->inference, choice, &call->out);
     send_event(call);
 }
 
-static void on_end(void *context, struct task *task)
+static void on_end(void *context, struct inference *inference)
 {
     struct call *call = context;
-    if (task->failure.status && !call->route->dialect->split) {
-        fail(call, &task->failure);
-    } else if (task->request.stream) {
-        call->route->dialect->write(task, &call->out);
+    if (inference->failure.status && !call->route->dialect->split) {
+        fail(call, &inference->failure);
+    } else if (inference->request.stream) {
+        call->route->dialect->write(inference, &call->out);
         end_stream(call);
     } else if (--call->running == 0) {
         reply(call);
@@ -155,7 +157,7 @@ static void start(struct api *api, struct http_exchange *exchange, void *prepare
     struct call *call = prepared;
     call->api = api;
     call->exchange = exchange;
-    report_start(exchange, &call->tasks);
+    report_start(exchange, &call->inferences);
     if (http_client_left(exchange)) {
         on_client_left(call);
         return;
@@ -171,12 +173,13 @@ static void start(struct api *api, struct http_exchange *exchange, void *prepare
     }
     http_on_no_memory(exchange, on_no_memory, call);
     http_on_client_left(exchange, on_client_left, call);
-    for (size_t i = 0; i < call->tasks.count; i++) {
-        if (call->tasks.items[i]->failure.status)
+    for (size_t i = 0; i < call->inferences.count; i++) {
+        if (call->inferences.items[i]->failure.status)
             continue;
         call->running++;
-        call->tasks.items[i]->exchange = exchange;
-        task_start(call->tasks.items[i], api->engine, (struct task_listener){on_progress, on_end, call});
+        call->inferences.items[i]->exchange = exchange;
+        inference_start(call->inferences.items[i], api->engine,
+                        (struct inference_listener){on_progress, on_end, call});
     }
     if (call->running == 0)
         reply(call);
@@ -188,28 +191,28 @@ static bool check_head(const struct request *request, struct error *error)
            FAIL(error, "the base model has no classifier for this task; give `model` the name of an adapter");
 }
 
-static struct task *add_task(struct call *call, const struct api_input *input)
+static struct inference *add_inference(struct call *call, const struct api_input *input)
 {
-    struct task *task = memory_new(1, call->route->dialect->size);
-    ARRAY_PUSH(&call->tasks, task);
-    request_init(&task->request, input->model);
-    struct model_choice *chosen = &task->request.chosen;
+    struct inference *inference = memory_new(1, call->route->dialect->size);
+    ARRAY_PUSH(&call->inferences, inference);
+    request_init(&inference->request, input->model);
+    struct model_choice *chosen = &inference->request.chosen;
     *chosen = input->chosen;
     adapter_keep(chosen->adapter);
-    snprintf(task->id, sizeof task->id, call->route->dialect->split ? "%s-%zu" : "%s", input->id,
-             call->tasks.count - 1);
-    task->failure.status = HTTP_BADREQUEST;
+    snprintf(inference->id, sizeof inference->id, call->route->dialect->split ? "%s-%zu" : "%s", input->id,
+             call->inferences.count - 1);
+    inference->failure.status = HTTP_BADREQUEST;
     if ((!call->route->dialect->split ||
-         model_choice_by_body(input->model, input->body, chosen, &task->failure)) &&
-        call->route->dialect->read(task, input, &task->failure.error) &&
-        check_head(&task->request, &task->failure.error))
-        task->failure.status = 0;
-    else if (task->request.prompts.count > 0 && task->request.prompts.items->images.lacks_room)
-        task->failure.status = HTTP_TOO_MANY_REQUESTS;
-    return task;
+         model_choice_by_body(input->model, input->body, chosen, &inference->failure)) &&
+        call->route->dialect->read(inference, input, &inference->failure.error) &&
+        check_head(&inference->request, &inference->failure.error))
+        inference->failure.status = 0;
+    else if (inference->request.prompts.count > 0 && inference->request.prompts.items->images.lacks_room)
+        inference->failure.status = HTTP_TOO_MANY_REQUESTS;
+    return inference;
 }
 
-static bool add_tasks(struct call *call, struct api_input input, struct error *error)
+static bool add_inferences(struct call *call, struct api_input input, struct error *error)
 {
     cJSON *bodies = call->route->dialect->split(input.body, error);
     if (!bodies)
@@ -217,7 +220,7 @@ static bool add_tasks(struct call *call, struct api_input input, struct error *e
     size_t choices = 0;
     size_t most = (size_t)input.model->options.limits.choices;
     for (input.body = bodies->child; input.body && choices <= most; input.body = input.body->next)
-        choices += (size_t)MAX(add_task(call, &input)->request.candidates, 1);
+        choices += (size_t)MAX(add_inference(call, &input)->request.candidates, 1);
     cJSON_Delete(bodies);
     return choices <= most ||
            FAIL(error,
@@ -243,9 +246,9 @@ static void *prepare(const struct api_input *input, struct api_error *error)
     call->route = route;
     bool ok;
     if (call->route->dialect->split) {
-        ok = add_tasks(call, *input, &error->error);
+        ok = add_inferences(call, *input, &error->error);
     } else {
-        *error = add_task(call, input)->failure;
+        *error = add_inference(call, input)->failure;
         ok = error->status == 0;
     }
     if (!ok) {
@@ -253,12 +256,12 @@ static void *prepare(const struct api_input *input, struct api_error *error)
         return NULL;
     }
     const struct dialect *dialect = route->dialect;
-    for (size_t i = 0; i < call->tasks.count; i++) {
-        struct task *task = call->tasks.items[i];
+    for (size_t i = 0; i < call->inferences.count; i++) {
+        struct inference *inference = call->inferences.items[i];
         call->foreseen_bytes += dialect->size;
-        if (!task->failure.status)
-            call->foreseen_bytes +=
-                task_foresee_bytes(task, dialect->lists_prompt_ids && dialect->lists_prompt_ids(task));
+        if (!inference->failure.status)
+            call->foreseen_bytes += inference_foresee_bytes(
+                inference, dialect->lists_prompt_ids && dialect->lists_prompt_ids(inference));
     }
     return call;
 }

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "coordinator/api/inference.h"
 #include "coordinator/api/prompt.h"
-#include "coordinator/api/task.h"
 
 #define MAX_BIAS 100
 #define MAX_LENGTH_PENALTY 32
@@ -103,7 +103,7 @@ static bool read_biases(struct request *request, const cJSON *value, struct erro
 /* The reply's id ends in it. Replies print ids unescaped, hence the rule. */
 bool field_read_request_id(struct request *request, const cJSON *value, struct error *error)
 {
-    struct task *task = (struct task *)request;
+    struct inference *inference = (struct inference *)request;
     const char *id = cJSON_GetStringValue(value);
     size_t length = 0;
     while (id && id[length] >= ' ' && id[length] <= '~' && id[length] != '"' && id[length] != '\\')
@@ -112,9 +112,9 @@ bool field_read_request_id(struct request *request, const cJSON *value, struct e
         return FAIL(error,
                     "request_id must be a string of up to %d ASCII characters, without quotes or backslashes",
                     HTTP_MAX_ID_BYTES);
-    if (length > 0 && !task->body_id) {
-        memcpy(task->id, id, length + 1);
-        task->body_id = memory_duplicate_string(id);
+    if (length > 0 && !inference->body_id) {
+        memcpy(inference->id, id, length + 1);
+        inference->body_id = memory_duplicate_string(id);
     }
     return true;
 }

@@ -13,8 +13,8 @@
 #define HTTP_UNPROCESSABLE 422
 #define HTTP_FAILED_DEPENDENCY 424
 
-struct huggingface_task {
-    struct task task;
+struct huggingface_inference {
+    struct inference inference;
     bool pipeline; /* the reply is a list of sequences */
     bool several;  /* and then a list of such lists */
     bool do_sample;
@@ -23,7 +23,7 @@ struct huggingface_task {
     int32_t top_tokens;
 };
 
-#define OWN(member) offsetof(struct huggingface_task, member)
+#define OWN(member) offsetof(struct huggingface_inference, member)
 
 int huggingface_write_error(struct buffer *out, int status, const char *message)
 {
@@ -116,9 +116,9 @@ static bool add_query_parameters(cJSON *body, const char *query, struct error *e
     return true;
 }
 
-static bool read_parameters(struct huggingface_task *self, const cJSON *given, struct error *error)
+static bool read_parameters(struct huggingface_inference *self, const cJSON *given, struct error *error)
 {
-    struct request *request = &self->task.request;
+    struct request *request = &self->inference.request;
     request->limit_name = "max_new_tokens";
     request->stops.keep = true;
     if (!fields_read_all(request, parameters, given, error) ||
@@ -176,9 +176,9 @@ static bool is_chat(const cJSON *value)
     return cJSON_IsArray(value) && cJSON_IsObject(value->child);
 }
 
-static bool read_inputs(struct huggingface_task *self, const cJSON *body, struct error *error)
+static bool read_inputs(struct huggingface_inference *self, const cJSON *body, struct error *error)
 {
-    struct request *request = &self->task.request;
+    struct request *request = &self->inference.request;
     cJSON *inputs = json_get(body, "inputs");
     if (field_is_empty(inputs))
         return FAIL(error, "inputs is missing or empty; it needs at least one token");
@@ -198,28 +198,29 @@ static bool read_inputs(struct huggingface_task *self, const cJSON *body, struct
     return true;
 }
 
-static bool read_generate(struct task *task, const struct api_input *input, struct error *error)
+static bool read_generate(struct inference *inference, const struct api_input *input, struct error *error)
 {
     static const struct generation_config defaults = {.temperature = 1, .top_p = 1};
-    struct huggingface_task *self = (struct huggingface_task *)task;
+    struct huggingface_inference *self = (struct huggingface_inference *)inference;
     return read_parameters(self, json_get(input->body, "parameters"), error) &&
-           read_inputs(self, input->body, error) && request_complete(&task->request, &defaults, error);
+           read_inputs(self, input->body, error) && request_complete(&inference->request, &defaults, error);
 }
 
-static bool read_generate_stream(struct task *task, const struct api_input *input, struct error *error)
+static bool read_generate_stream(struct inference *inference, const struct api_input *input,
+                                 struct error *error)
 {
-    task->request.stream = true;
-    return read_generate(task, input, error);
+    inference->request.stream = true;
+    return read_generate(inference, input, error);
 }
 
-static bool read_root(struct task *task, const struct api_input *input, struct error *error)
+static bool read_root(struct inference *inference, const struct api_input *input, struct error *error)
 {
-    ((struct huggingface_task *)task)->pipeline = true;
-    task->request.echo = true;
+    ((struct huggingface_inference *)inference)->pipeline = true;
+    inference->request.echo = true;
     bool from_query = input->query && !json_get(input->body, "parameters");
     return (!from_query || add_query_parameters(input->body, input->query, error)) &&
-           json_read_bool(input->body, "stream", &task->request.stream, error) &&
-           read_generate(task, input, error);
+           json_read_bool(input->body, "stream", &inference->request.stream, error) &&
+           read_generate(inference, input, error);
 }
 
 static void write_generated_text(const struct choice *choice, struct buffer *out)
@@ -233,7 +234,7 @@ static void write_generated_text(const struct choice *choice, struct buffer *out
 /* The seed is that of the request, so it gives the same choices in the same order. */
 static void write_ending(const struct choice *choice, struct buffer *out)
 {
-    const struct request *request = &choice->task->request;
+    const struct request *request = &choice->inference->request;
     buffer_printf(api_next_item(out),
                   "\"finish_reason\":\"%s\",\"generated_tokens\":%zu,\"seed\":", tgi_finish_reason(choice),
                   choice->tokens.count);
@@ -250,7 +251,7 @@ static void write_details(const struct choice *choice, struct buffer *out)
     tgi_write_prefill(choice, out);
     buffer_append_string(out, ",\"tokens\":");
     tgi_write_tokens(choice, out);
-    if (choice->task->request.logprobs == 0)
+    if (choice->inference->request.logprobs == 0)
         return;
     buffer_append_string(out, ",\"top_tokens\":[");
     for (size_t i = 0; i < choice->tokens.count; i++)
@@ -258,19 +259,19 @@ static void write_details(const struct choice *choice, struct buffer *out)
     buffer_append_byte(out, ']');
 }
 
-static void write_sequence(const struct huggingface_task *self, size_t prompt, int32_t ordinal,
+static void write_sequence(const struct huggingface_inference *self, size_t prompt, int32_t ordinal,
                            struct buffer *out)
 {
-    const struct request *request = &self->task.request;
+    const struct request *request = &self->inference.request;
     buffer_append_byte(out, '{');
-    write_generated_text(task_choice(&self->task, prompt, ordinal), out);
+    write_generated_text(inference_choice(&self->inference, prompt, ordinal), out);
     if (self->details) {
         buffer_append_string(out, ",\"details\":{");
-        write_details(task_choice(&self->task, prompt, ordinal), out);
+        write_details(inference_choice(&self->inference, prompt, ordinal), out);
         for (int32_t i = request->choices; ordinal == 0 && i < request->candidates; i++) {
             buffer_append_string(out, i == request->choices ? ",\"best_of_sequences\":[{" : ",{");
-            write_generated_text(task_choice(&self->task, prompt, i), out);
-            write_details(task_choice(&self->task, prompt, i), out);
+            write_generated_text(inference_choice(&self->inference, prompt, i), out);
+            write_details(inference_choice(&self->inference, prompt, i), out);
             buffer_append_string(out, i + 1 == request->candidates ? "}]" : "}");
         }
         buffer_append_byte(out, '}');
@@ -278,27 +279,27 @@ static void write_sequence(const struct huggingface_task *self, size_t prompt, i
     buffer_append_byte(out, '}');
 }
 
-static void write_reply(struct task *task, struct buffer *out)
+static void write_reply(struct inference *inference, struct buffer *out)
 {
-    const struct huggingface_task *self = (const struct huggingface_task *)task;
-    if (task->request.stream)
+    const struct huggingface_inference *self = (const struct huggingface_inference *)inference;
+    if (inference->request.stream)
         return;
     if (!self->pipeline) {
         write_sequence(self, 0, 0, out);
         return;
     }
     buffer_append_string(out, self->several ? "[[" : "[");
-    for (size_t prompt = 0; prompt < task->request.prompts.count; prompt++) {
+    for (size_t prompt = 0; prompt < inference->request.prompts.count; prompt++) {
         buffer_append_string(out, prompt ? "],[" : "");
-        for (int32_t i = 0; i < task->request.choices; i++)
+        for (int32_t i = 0; i < inference->request.choices; i++)
             write_sequence(self, prompt, i, api_next_item(out));
     }
     buffer_append_string(out, self->several ? "]]" : "]");
 }
 
-static void write_event(struct task *task, struct choice *choice, struct buffer *out)
+static void write_event(struct inference *inference, struct choice *choice, struct buffer *out)
 {
-    const struct huggingface_task *self = (const struct huggingface_task *)task;
+    const struct huggingface_inference *self = (const struct huggingface_inference *)inference;
     buffer_printf(out, "{\"index\":%zu,\"token\":", choice->tokens.count);
     tgi_write_token(choice, choice->tokens.count - 1, out);
     if (self->top_tokens > 0) {
@@ -318,10 +319,10 @@ static void write_event(struct task *task, struct choice *choice, struct buffer 
     buffer_append_string(out, "}}");
 }
 
-static void add_headers(const struct task *task, struct http_exchange *exchange)
+static void add_headers(const struct inference *inference, struct http_exchange *exchange)
 {
-    http_add_header(exchange, "x-prompt-tokens", "%" PRId64, task->prompt_tokens);
-    http_add_header(exchange, "x-generated-tokens", "%" PRId64, task->completion_tokens);
+    http_add_header(exchange, "x-prompt-tokens", "%" PRId64, inference->prompt_tokens);
+    http_add_header(exchange, "x-generated-tokens", "%" PRId64, inference->completion_tokens);
 }
 
 void huggingface_info(void *api, struct http_exchange *exchange)
@@ -346,12 +347,12 @@ void huggingface_info(void *api, struct http_exchange *exchange)
     api_reply(exchange, &body);
 }
 
-#define DIALECT(reader, ...)                                          \
-    (&(const struct dialect){.size = sizeof(struct huggingface_task), \
-                             .read = (reader),                        \
-                             .write = write_reply,                    \
-                             .write_event = write_event,              \
-                             .add_headers = add_headers,              \
+#define DIALECT(reader, ...)                                               \
+    (&(const struct dialect){.size = sizeof(struct huggingface_inference), \
+                             .read = (reader),                             \
+                             .write = write_reply,                         \
+                             .write_event = write_event,                   \
+                             .add_headers = add_headers,                   \
                              __VA_ARGS__})
 
 const struct api_route huggingface_root_route = {huggingface_write_error,

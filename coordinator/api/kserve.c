@@ -14,8 +14,8 @@
 #define MAX_ID_BYTES 1024
 #define HTTP_UNPROCESSABLE 422
 
-struct kserve_task {
-    struct task task;
+struct kserve_inference {
+    struct inference inference;
     struct buffer opening; /* the members that every reply and event starts with */
     bool binary_output;
     size_t json_length; /* of a binary reply */
@@ -23,7 +23,7 @@ struct kserve_task {
     bool exclude_input;
 };
 
-#define OWN(member) offsetof(struct kserve_task, member)
+#define OWN(member) offsetof(struct kserve_inference, member)
 
 static int write_error(struct buffer *out, int status, const char *message)
 {
@@ -38,24 +38,24 @@ static int write_generate_error(struct buffer *out, int status, const char *mess
     return write_error(out, status == HTTP_BADREQUEST ? HTTP_UNPROCESSABLE : status, message);
 }
 
-static bool read_id(struct kserve_task *self, const cJSON *body, struct error *error)
+static bool read_id(struct kserve_inference *self, const cJSON *body, struct error *error)
 {
     const cJSON *id = json_get(body, "id");
     buffer_append_string(&self->opening, "{\"model_name\":");
-    json_write_string(&self->opening, self->task.request.chosen.name);
+    json_write_string(&self->opening, self->inference.request.chosen.name);
     buffer_append_string(&self->opening, ",\"model_version\":\"1\",\"id\":");
     if (id)
         json_write_value(&self->opening, id);
     else
-        buffer_printf(&self->opening, "\"%s\"", self->task.id);
-    self->task.body_id = id && cJSON_IsString(id) ? memory_duplicate_string(id->valuestring) : NULL;
+        buffer_printf(&self->opening, "\"%s\"", self->inference.id);
+    self->inference.body_id = id && cJSON_IsString(id) ? memory_duplicate_string(id->valuestring) : NULL;
     return !id || (cJSON_IsString(id) && strlen(id->valuestring) <= MAX_ID_BYTES) ||
            FAIL(error, "id must be a string of at most %d bytes", MAX_ID_BYTES);
 }
 
-static void release(struct task *task)
+static void release(struct inference *inference)
 {
-    buffer_free(&((struct kserve_task *)task)->opening);
+    buffer_free(&((struct kserve_inference *)inference)->opening);
 }
 
 /* A tensor that holds JSON as text. `*value` is NULL if it is absent or empty. */
@@ -159,7 +159,7 @@ static bool read_conversation(struct request *request, const cJSON *values, stru
     return ok;
 }
 
-static bool read_outputs(struct kserve_task *self, const cJSON *outputs, struct error *error)
+static bool read_outputs(struct kserve_inference *self, const cJSON *outputs, struct error *error)
 {
     if (outputs && !cJSON_IsArray(outputs))
         return FAIL(error, "outputs must be a list");
@@ -184,11 +184,11 @@ static void default_max_tokens(struct request *request, int32_t count)
         request->max_tokens = count;
 }
 
-static bool read_infer(struct task *task, const struct api_input *input, struct error *error)
+static bool read_infer(struct inference *inference, const struct api_input *input, struct error *error)
 {
     static const struct generation_config defaults = {.temperature = 0.8, .top_p = 0.95, .top_k = 1};
-    struct kserve_task *self = (struct kserve_task *)task;
-    struct request *request = &task->request;
+    struct kserve_inference *self = (struct kserve_inference *)inference;
+    struct request *request = &inference->request;
     request->limit_name = "max_new_tokens";
     cJSON *values = kserve_read_tensors(input, error);
     bool ok = values && read_id(self, input->body, error) &&
@@ -200,22 +200,22 @@ static bool read_infer(struct task *task, const struct api_input *input, struct 
     return ok && request_complete(request, &defaults, error);
 }
 
-static void write_infer(struct task *task, struct buffer *out)
+static void write_infer(struct inference *inference, struct buffer *out)
 {
-    struct kserve_task *self = (struct kserve_task *)task;
-    int32_t count = task->request.choices;
+    struct kserve_inference *self = (struct kserve_inference *)inference;
+    int32_t count = inference->request.choices;
     buffer_printf(out, "%s,\"outputs\":[{\"name\":\"text\",\"datatype\":\"BYTES\",\"shape\":[1,%d],",
                   self->opening.data, count);
     if (!self->binary_output) {
         buffer_append_string(out, "\"data\":[");
         for (int32_t i = 0; i < count; i++)
-            choice_write_text(&task->choices[i], api_next_item(out));
+            choice_write_text(&inference->choices[i], api_next_item(out));
         buffer_append_string(out, "]}]}");
         return;
     }
     struct buffer bytes = {0};
     for (int32_t i = 0; i < count; i++) {
-        const struct buffer *text = &task->choices[i].text;
+        const struct buffer *text = &inference->choices[i].text;
         buffer_append(&bytes, &(uint32_t){htole32((uint32_t)text->length)}, sizeof(uint32_t));
         buffer_append(&bytes, text->data, text->length);
     }
@@ -225,9 +225,9 @@ static void write_infer(struct task *task, struct buffer *out)
     buffer_free(&bytes);
 }
 
-static void add_infer_headers(const struct task *task, struct http_exchange *exchange)
+static void add_infer_headers(const struct inference *inference, struct http_exchange *exchange)
 {
-    const struct kserve_task *self = (const struct kserve_task *)task;
+    const struct kserve_inference *self = (const struct kserve_inference *)inference;
     if (!self->binary_output)
         return;
     http_add_header(exchange, "Content-Type", "application/octet-stream");
@@ -249,10 +249,10 @@ static const struct field generate_fields[] = {
 };
 
 /* Parameters may stand at the top level too. */
-static bool read_generate(struct task *task, const struct api_input *input, struct error *error)
+static bool read_generate(struct inference *inference, const struct api_input *input, struct error *error)
 {
-    struct kserve_task *self = (struct kserve_task *)task;
-    struct request *request = &task->request;
+    struct kserve_inference *self = (struct kserve_inference *)inference;
+    struct request *request = &inference->request;
     const cJSON *text = json_get(input->body, "text_input");
     const cJSON *parameters = json_get(input->body, "parameters");
     self->exclude_input = true;
@@ -272,32 +272,33 @@ static bool read_generate(struct task *task, const struct api_input *input, stru
            request_complete(request, input->model->generation, error);
 }
 
-static bool read_generate_stream(struct task *task, const struct api_input *input, struct error *error)
+static bool read_generate_stream(struct inference *inference, const struct api_input *input,
+                                 struct error *error)
 {
-    task->request.stream = true;
-    return read_generate(task, input, error);
+    inference->request.stream = true;
+    return read_generate(inference, input, error);
 }
 
-static void write_generate(struct task *task, struct buffer *out)
+static void write_generate(struct inference *inference, struct buffer *out)
 {
-    const struct kserve_task *self = (const struct kserve_task *)task;
-    if (task->request.stream)
+    const struct kserve_inference *self = (const struct kserve_inference *)inference;
+    if (inference->request.stream)
         return;
     buffer_printf(out, "%s,\"text_output\":", self->opening.data);
-    choice_write_text(task->choices, out);
+    choice_write_text(inference->choices, out);
     if (self->details) {
-        buffer_printf(
-            out, ",\"details\":{\"finish_reason\":\"%s\",\"logprobs\":", tgi_finish_reason(task->choices));
-        tgi_write_tokens(task->choices, out);
+        buffer_printf(out, ",\"details\":{\"finish_reason\":\"%s\",\"logprobs\":",
+                      tgi_finish_reason(inference->choices));
+        tgi_write_tokens(inference->choices, out);
         buffer_append_byte(out, '}');
     }
     buffer_append_byte(out, '}');
 }
 
 /* The schema's `details` needs a finish reason, so earlier events have their token beside it. */
-static void write_event(struct task *task, struct choice *choice, struct buffer *out)
+static void write_event(struct inference *inference, struct choice *choice, struct buffer *out)
 {
-    const struct kserve_task *self = (const struct kserve_task *)task;
+    const struct kserve_inference *self = (const struct kserve_inference *)inference;
     size_t index = choice->tokens.count - 1;
     size_t start = choice->tokens.items[index].text_start;
     buffer_printf(out, "%s,\"text_output\":", self->opening.data);
@@ -317,12 +318,12 @@ static void write_event(struct task *task, struct choice *choice, struct buffer 
     buffer_append_byte(out, '}');
 }
 
-#define DIALECT(reader, writer, headers)                         \
-    (&(const struct dialect){.size = sizeof(struct kserve_task), \
-                             .read = (reader),                   \
-                             .write = (writer),                  \
-                             .write_event = write_event,         \
-                             .add_headers = (headers),           \
+#define DIALECT(reader, writer, headers)                              \
+    (&(const struct dialect){.size = sizeof(struct kserve_inference), \
+                             .read = (reader),                        \
+                             .write = (writer),                       \
+                             .write_event = write_event,              \
+                             .add_headers = (headers),                \
                              .release = release})
 
 const struct api_route kserve_infer_route = {write_error,

@@ -5,7 +5,7 @@
 #include "coordinator/api/fields.h"
 #include "coordinator/api/routes.h"
 
-#define OWN(member) offsetof(struct openai_task, member)
+#define OWN(member) offsetof(struct openai_inference, member)
 
 /* Every item of /infer/ gets a copy of request_config. */
 #define MAX_COPIED_BYTES (16 * MIB)
@@ -39,7 +39,7 @@ int openai_write_error(struct buffer *out, int status, const char *message)
 
 static bool read_stream_options(struct request *request, const cJSON *value, struct error *error)
 {
-    struct openai_task *self = (struct openai_task *)request;
+    struct openai_inference *self = (struct openai_inference *)request;
     return (cJSON_IsObject(value) || FAIL(error, "stream_options must be an object")) &&
            json_read_bool(value, "include_usage", &self->include_usage, error) &&
            json_read_bool(value, "continuous_usage_stats", &self->continuous_usage, error);
@@ -47,7 +47,7 @@ static bool read_stream_options(struct request *request, const cJSON *value, str
 
 static bool read_return_details(struct request *request, const cJSON *value, struct error *error)
 {
-    struct openai_task *self = (struct openai_task *)request;
+    struct openai_inference *self = (struct openai_inference *)request;
     self->return_details = cJSON_IsTrue(value);
     self->return_token_ids |= self->return_details;
     return cJSON_IsBool(value) || FAIL(error, "return_details must be true or false");
@@ -85,7 +85,7 @@ static bool read_thinking_budget(struct request *request, const cJSON *value, st
     if (!json_to_integer(value, &tokens) || tokens < -1)
         return FAIL(error, "thinking_token_budget must be a whole number, 0 or more, or -1 for no limit");
     request->thinking_tokens = (int32_t)MIN(tokens, INT32_MAX);
-    if (tokens >= 0 && !((struct openai_task *)request)->chat)
+    if (tokens >= 0 && !((struct openai_inference *)request)->chat)
         return FAIL(error, "thinking_token_budget needs messages; use /v1/chat/completions");
     return tokens < 0 || request->model->syntax.reasoning != REASONING_NONE ||
            FAIL(error, "thinking_token_budget needs a model that reasons in " REASONING_OPENER
@@ -129,9 +129,9 @@ static const struct field fields[] = {
     {0},
 };
 
-static bool read_fields(struct openai_task *self, const cJSON *body, struct error *error)
+static bool read_fields(struct openai_inference *self, const cJSON *body, struct error *error)
 {
-    struct request *request = &self->task.request;
+    struct request *request = &self->inference.request;
     self->prompt_logprobs = SAMPLING_NO_LOGPROBS;
     self->tokens_as_ids = request->model->options.tokens_as_ids;
     if (!fields_read(request, fields, body, error))
@@ -167,10 +167,10 @@ static const char *reply_role(const struct served_model *model, const cJSON *bod
     return last ? last : model->options.response_role;
 }
 
-static bool read_chat_with(struct openai_task *self, cJSON *body, const struct generation_config *defaults,
-                           struct error *error)
+static bool read_chat_with(struct openai_inference *self, cJSON *body,
+                           const struct generation_config *defaults, struct error *error)
 {
-    struct request *request = &self->task.request;
+    struct request *request = &self->inference.request;
     self->chat = true;
     self->role = memory_duplicate_string(reply_role(request->model, body));
     if (strlen(self->role) > MAX_ROLE_BYTES)
@@ -191,9 +191,9 @@ static bool read_chat_with(struct openai_task *self, cJSON *body, const struct g
     return true;
 }
 
-static bool read_chat(struct task *task, const struct api_input *input, struct error *error)
+static bool read_chat(struct inference *inference, const struct api_input *input, struct error *error)
 {
-    return read_chat_with((struct openai_task *)task, input->body, input->model->generation, error);
+    return read_chat_with((struct openai_inference *)inference, input->body, input->model->generation, error);
 }
 
 /* A string, a list of ids, or a list of either. */
@@ -213,11 +213,11 @@ static bool read_prompts(struct request *request, const cJSON *body, struct erro
     return true;
 }
 
-static bool read_completion(struct task *task, const struct api_input *input, struct error *error)
+static bool read_completion(struct inference *inference, const struct api_input *input, struct error *error)
 {
-    struct request *request = &task->request;
+    struct request *request = &inference->request;
     const cJSON *body = input->body;
-    if (!read_fields((struct openai_task *)task, body, error) ||
+    if (!read_fields((struct openai_inference *)inference, body, error) ||
         !(cJSON_IsFalse(json_get(body, "logprobs")) ||
           json_read_int32(body, "logprobs", 0, SAMPLING_MAX_LOGPROBS, &request->logprobs, error)))
         return false;
@@ -273,33 +273,34 @@ cJSON *openai_split_infer_requests(cJSON *body, struct error *error)
 }
 
 /* A chat, with ms-swift's habits. */
-static bool read_infer_request(struct task *task, const struct api_input *input, struct error *error)
+static bool read_infer_request(struct inference *inference, const struct api_input *input,
+                               struct error *error)
 {
     struct generation_config defaults = *input->model->generation;
     defaults.temperature = defaults.samples ? defaults.temperature : 0;
-    task->request.lowers_max_tokens = true;
-    task->request.stops.keep = true;
-    return read_chat_with((struct openai_task *)task, input->body, &defaults, error) &&
-           (!task->request.stream ||
+    inference->request.lowers_max_tokens = true;
+    inference->request.stops.keep = true;
+    return read_chat_with((struct openai_inference *)inference, input->body, &defaults, error) &&
+           (!inference->request.stream ||
             FAIL(error, "a list of requests cannot be streamed; set stream to false"));
 }
 
 /* A chat has them once, and a completion in each choice. */
-static bool lists_prompt_ids(const struct task *task)
+static bool lists_prompt_ids(const struct inference *inference)
 {
-    const struct openai_task *self = (const struct openai_task *)task;
-    return self->return_token_ids && (!self->chat || task->request.stream);
+    const struct openai_inference *self = (const struct openai_inference *)inference;
+    return self->return_token_ids && (!self->chat || inference->request.stream);
 }
 
-#define OPENAI_DIALECT(reader, splitter, other)                    \
-    (&(const struct dialect){.size = sizeof(struct openai_task),   \
-                             .read = (reader),                     \
-                             .write = openai_write,                \
-                             .write_event = openai_write_event,    \
-                             .release = openai_release,            \
-                             .split = (splitter),                  \
-                             .pooled = (other),                    \
-                             .lists_prompt_ids = lists_prompt_ids, \
+#define OPENAI_DIALECT(reader, splitter, other)                       \
+    (&(const struct dialect){.size = sizeof(struct openai_inference), \
+                             .read = (reader),                        \
+                             .write = openai_write,                   \
+                             .write_event = openai_write_event,       \
+                             .release = openai_release,               \
+                             .split = (splitter),                     \
+                             .pooled = (other),                       \
+                             .lists_prompt_ids = lists_prompt_ids,    \
                              .ends_with_done = true})
 
 const struct api_route openai_chat_route = {openai_write_error,

@@ -4,8 +4,8 @@
 
 #include "coordinator/api/call.h"
 
-struct openai_task {
-    struct task task;
+struct openai_inference {
+    struct inference inference;
     bool chat;
     char *role;              /* of a chat's reply */
     int32_t prompt_logprobs; /* the field; `echo` may ask the engine for more */
@@ -23,9 +23,9 @@ struct openai_task {
 
 /* A choice is written from where it was last left: after every token in a stream, or else once. So both forms
  * come from the same code, and a stream joins up to the plain reply. */
-void openai_write(struct task *task, struct buffer *out);
-void openai_write_event(struct task *task, struct choice *choice, struct buffer *out);
-void openai_release(struct task *task);
+void openai_write(struct inference *inference, struct buffer *out);
+void openai_write_event(struct inference *inference, struct choice *choice, struct buffer *out);
+void openai_release(struct inference *inference);
 
 /* For /infer/: gives each of `infer_requests` the members of `request_config`. */
 cJSON *openai_split_infer_requests(cJSON *body, struct error *error);

@@ -34,16 +34,16 @@ static bool is_listed(struct entry entry)
     return false;
 }
 
-static const struct buffer *bytes_of(struct openai_task *self, int32_t token)
+static const struct buffer *bytes_of(struct openai_inference *self, int32_t token)
 {
     buffer_truncate(&self->scratch, 0);
-    if (self->task.request.model->tokenizer)
-        tokenizer_token_bytes(self->task.request.model->tokenizer, token, &self->scratch);
+    if (self->inference.request.model->tokenizer)
+        tokenizer_token_bytes(self->inference.request.model->tokenizer, token, &self->scratch);
     return &self->scratch;
 }
 
 /* Writes the token as a JSON string, and returns its bytes. */
-static const struct buffer *write_token(struct openai_task *self, int32_t token, struct buffer *out)
+static const struct buffer *write_token(struct openai_inference *self, int32_t token, struct buffer *out)
 {
     const struct buffer *bytes = bytes_of(self, token);
     if (self->tokens_as_ids || bytes->length == 0) {
@@ -62,7 +62,7 @@ static const struct buffer *write_token(struct openai_task *self, int32_t token,
 }
 
 /* Leaves the object open. A hidden token has no bytes, so that the entries' bytes join up to the text. */
-static void open_chat_entry(struct openai_task *self, struct token_logprob entry, bool hidden,
+static void open_chat_entry(struct openai_inference *self, struct token_logprob entry, bool hidden,
                             struct buffer *out)
 {
     buffer_append_string(api_next_item(out), "{\"token\":");
@@ -75,7 +75,7 @@ static void open_chat_entry(struct openai_task *self, struct token_logprob entry
     buffer_append_byte(out, ']');
 }
 
-void openai_write_chat_logprobs(struct openai_task *self, const struct choice *choice, size_t first,
+void openai_write_chat_logprobs(struct openai_inference *self, const struct choice *choice, size_t first,
                                 struct buffer *out)
 {
     buffer_append_string(out, "{\"refusal\":[],\"content\":[");
@@ -97,14 +97,14 @@ struct columns {
     struct buffer tokens, logprobs, tops, offsets;
 };
 
-static void write_pair(struct openai_task *self, struct token_logprob pair, struct buffer *out)
+static void write_pair(struct openai_inference *self, struct token_logprob pair, struct buffer *out)
 {
     write_token(self, pair.token, api_next_item(out));
     buffer_append_byte(out, ':');
     api_write_logprob(out, pair.logprob);
 }
 
-static void add_row(struct openai_task *self, struct entry entry, size_t offset, struct columns *columns)
+static void add_row(struct openai_inference *self, struct entry entry, size_t offset, struct columns *columns)
 {
     write_token(self, entry.chosen.token, api_next_item(&columns->tokens));
     buffer_printf(api_next_item(&columns->offsets), "%zu", offset);
@@ -132,24 +132,25 @@ static size_t count_characters(const char *text, size_t length)
 
 /* How much of the text, which has `left` bytes, is this token. The tokenizer may have put a special token or
  * a space before the text. */
-static size_t echoed_length(struct openai_task *self, int32_t token, const char *text, size_t left)
+static size_t echoed_length(struct openai_inference *self, int32_t token, const char *text, size_t left)
 {
     const struct buffer *bytes = bytes_of(self, token);
     if (bytes->length == 0 || (bytes->length <= left && memcmp(text, bytes->data, bytes->length) == 0))
         return bytes->length;
-    if (tokenizer_is_special(self->task.request.model->tokenizer, token))
+    if (tokenizer_is_special(self->inference.request.model->tokenizer, token))
         return 0;
     return MIN(bytes->length - (bytes->data[0] == ' '), left);
 }
 
 /* Returns the length of the prompt's text in characters. */
-static size_t add_prompt_rows(struct openai_task *self, const struct prompt *prompt, struct columns *columns)
+static size_t add_prompt_rows(struct openai_inference *self, const struct prompt *prompt,
+                              struct columns *columns)
 {
     const char *text = buffer_text(&prompt->text);
     size_t at = 0;
     size_t characters = 0;
     for (size_t i = 0; i < prompt->tokens.count; i++) {
-        add_row(self, prompt_entry(prompt, i, self->task.request.logprobs), characters, columns);
+        add_row(self, prompt_entry(prompt, i, self->inference.request.logprobs), characters, columns);
         size_t length = echoed_length(self, prompt->tokens.items[i], text + at, prompt->text.length - at);
         characters += count_characters(text + at, length);
         at += length;
@@ -157,15 +158,15 @@ static size_t add_prompt_rows(struct openai_task *self, const struct prompt *pro
     return count_characters(text, prompt->text.length);
 }
 
-void openai_write_completion_logprobs(struct openai_task *self, const struct choice *choice, size_t first,
-                                      size_t *characters, struct buffer *out)
+void openai_write_completion_logprobs(struct openai_inference *self, const struct choice *choice,
+                                      size_t first, size_t *characters, struct buffer *out)
 {
     struct columns columns = {0};
     buffer_append_string(&columns.tokens, "{\"tokens\":[");
     buffer_append_string(&columns.logprobs, "],\"token_logprobs\":[");
     buffer_append_string(&columns.tops, "],\"top_logprobs\":[");
     buffer_append_string(&columns.offsets, "],\"text_offset\":[");
-    if (self->task.request.echo && first == 0)
+    if (self->inference.request.echo && first == 0)
         *characters = add_prompt_rows(self, choice->prompt, &columns);
     for (size_t index = first; index < choice->tokens.count; index++) {
         struct entry entry = output_entry(choice, index);
@@ -183,7 +184,7 @@ void openai_write_completion_logprobs(struct openai_task *self, const struct cho
 }
 
 /* Rank 0 is that of a token below all that are listed, which is not known. */
-static void write_ranked(struct openai_task *self, struct token_logprob pair, int32_t rank,
+static void write_ranked(struct openai_inference *self, struct token_logprob pair, int32_t rank,
                          struct buffer *out)
 {
     buffer_printf(api_next_item(out), "\"%d\":{\"logprob\":", pair.token);
@@ -196,7 +197,8 @@ static void write_ranked(struct openai_task *self, struct token_logprob pair, in
     buffer_append_byte(out, '}');
 }
 
-void openai_write_prompt_logprobs(struct openai_task *self, const struct prompt *prompt, struct buffer *out)
+void openai_write_prompt_logprobs(struct openai_inference *self, const struct prompt *prompt,
+                                  struct buffer *out)
 {
     buffer_append_string(out, "[null");
     for (size_t index = 1; index < prompt->tokens.count; index++) {

@@ -14,25 +14,25 @@ struct sent {
     struct chat_message *message;
 };
 
-static void open_reply(struct openai_task *self, struct buffer *out)
+static void open_reply(struct openai_inference *self, struct buffer *out)
 {
     if (!self->sent) {
-        self->sent = memory_new(self->task.choice_count, sizeof *self->sent);
-        const char *object = !self->chat                 ? "text_completion"
-                             : self->task.request.stream ? "chat.completion.chunk"
-                                                         : "chat.completion";
+        self->sent = memory_new(self->inference.choice_count, sizeof *self->sent);
+        const char *object = !self->chat                      ? "text_completion"
+                             : self->inference.request.stream ? "chat.completion.chunk"
+                                                              : "chat.completion";
         buffer_printf(&self->opening, "{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%lld,\"model\":",
-                      self->chat ? "chatcmpl" : "cmpl", self->task.id, object, (long long)time(NULL));
-        const struct request *request = &self->task.request;
+                      self->chat ? "chatcmpl" : "cmpl", self->inference.id, object, (long long)time(NULL));
+        const struct request *request = &self->inference.request;
         json_write_string(&self->opening, request_model_name(request));
     }
     buffer_append(out, self->opening.data, self->opening.length);
 }
 
-void openai_release(struct task *task)
+void openai_release(struct inference *inference)
 {
-    struct openai_task *self = (struct openai_task *)task;
-    for (size_t i = 0; self->sent && i < task->choice_count; i++)
+    struct openai_inference *self = (struct openai_inference *)inference;
+    for (size_t i = 0; self->sent && i < inference->choice_count; i++)
         chat_message_free(self->sent[i].message);
     free(self->sent);
     free(self->role);
@@ -42,7 +42,8 @@ void openai_release(struct task *task)
 }
 
 /* Chats have these at the top level, and completions in each choice. */
-static void write_prompt_details(struct openai_task *self, const struct prompt *prompt, struct buffer *out)
+static void write_prompt_details(struct openai_inference *self, const struct prompt *prompt,
+                                 struct buffer *out)
 {
     if (self->return_token_ids) {
         buffer_append_string(out, ",\"prompt_token_ids\":");
@@ -64,24 +65,24 @@ static void write_prompt_details(struct openai_task *self, const struct prompt *
 }
 
 /* The role comes with the first token: a chunk before it would pass for the first token in benchmarks. */
-static void write_message(struct openai_task *self, const struct choice *choice, struct sent *sent,
+static void write_message(struct openai_inference *self, const struct choice *choice, struct sent *sent,
                           const struct buffer *text, struct buffer *out)
 {
-    bool stream = self->task.request.stream;
+    bool stream = self->inference.request.stream;
     buffer_append_string(out, stream ? "\"delta\":{" : "\"message\":{\"refusal\":null,");
     if (!sent->any) {
         buffer_append_string(out, "\"role\":");
         json_write_string(out, self->role);
         buffer_append_byte(out, ',');
-        sent->message =
-            chat_message_create(&self->task.request.format, &self->task.request.start, &choice->prompt->text);
+        sent->message = chat_message_create(&self->inference.request.format, &self->inference.request.start,
+                                            &choice->prompt->text);
     }
     chat_message_add(sent->message, buffer_text(text), text->length, choice->finish);
     chat_message_write(sent->message, stream, out);
     buffer_append_byte(out, '}');
 }
 
-static void write_new_text(struct openai_task *self, const struct choice *choice, struct sent *sent,
+static void write_new_text(struct openai_inference *self, const struct choice *choice, struct sent *sent,
                            struct buffer *out)
 {
     struct buffer *text = &self->scratch;
@@ -121,9 +122,9 @@ static const char *finish_reason(const struct choice *choice, const struct sent 
     return sent->message && chat_message_has_calls(sent->message) ? "\"tool_calls\"" : "\"stop\"";
 }
 
-static void write_choice(struct openai_task *self, const struct choice *choice, struct buffer *out)
+static void write_choice(struct openai_inference *self, const struct choice *choice, struct buffer *out)
 {
-    const struct request *request = &self->task.request;
+    const struct request *request = &self->inference.request;
     struct sent *sent = &self->sent[choice->index];
     buffer_printf(api_next_item(out), "{\"index\":%d,", choice->index);
     write_new_text(self, choice, sent, out);
@@ -149,33 +150,33 @@ static void write_choice(struct openai_task *self, const struct choice *choice, 
     sent->bytes = choice->text.length;
 }
 
-static void close_with_usage(const struct task *task, struct buffer *out)
+static void close_with_usage(const struct inference *inference, struct buffer *out)
 {
     buffer_printf(out,
                   "],\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64
                   ",\"total_tokens\":%" PRId64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64 "}}}",
-                  task->prompt_tokens, task->completion_tokens, task->prompt_tokens + task->completion_tokens,
-                  task->cached_tokens);
+                  inference->prompt_tokens, inference->completion_tokens,
+                  inference->prompt_tokens + inference->completion_tokens, inference->cached_tokens);
 }
 
-void openai_write_event(struct task *task, struct choice *choice, struct buffer *out)
+void openai_write_event(struct inference *inference, struct choice *choice, struct buffer *out)
 {
-    struct openai_task *self = (struct openai_task *)task;
+    struct openai_inference *self = (struct openai_inference *)inference;
     open_reply(self, out);
     if (self->chat && !self->sent[choice->index].any)
         write_prompt_details(self, choice->prompt, out);
     buffer_append_string(out, ",\"choices\":[");
     write_choice(self, choice, out);
     if (self->continuous_usage)
-        close_with_usage(task, out);
+        close_with_usage(inference, out);
     else
         buffer_append_string(out, self->include_usage ? "],\"usage\":null}" : "]}");
 }
 
-void openai_write(struct task *task, struct buffer *out)
+void openai_write(struct inference *inference, struct buffer *out)
 {
-    struct openai_task *self = (struct openai_task *)task;
-    const struct request *request = &task->request;
+    struct openai_inference *self = (struct openai_inference *)inference;
+    const struct request *request = &inference->request;
     if (request->stream && !self->include_usage)
         return;
     open_reply(self, out);
@@ -184,6 +185,6 @@ void openai_write(struct task *task, struct buffer *out)
     buffer_append_string(out, ",\"choices\":[");
     for (size_t prompt = 0; !request->stream && prompt < request->prompts.count; prompt++)
         for (int32_t i = 0; i < request->choices; i++)
-            write_choice(self, task_choice(task, prompt, i), out);
-    close_with_usage(task, out);
+            write_choice(self, inference_choice(inference, prompt, i), out);
+    close_with_usage(inference, out);
 }

@@ -19,26 +19,27 @@ static const struct field fields[] = {
     {0},
 };
 
-static bool check_base(struct task *task, const cJSON *body, struct error *error)
+static bool check_base(struct inference *inference, const cJSON *body, struct error *error)
 {
-    const struct served_model *model = task->request.model;
+    const struct served_model *model = inference->request.model;
     const char *name = "";
     if (!json_read_string(body, "base_model", &name, error))
         return false;
     if (!*name || model_choice_is_reserved(model, name) || strcmp(name, model->root) == 0)
         return true;
-    task->failure.status = HTTP_NOTFOUND;
+    inference->failure.status = HTTP_NOTFOUND;
     return FAIL(error, "base_model is `%.200s`; this server has `%s`", name,
                 model->base_name ? model->base_name : model->names[0]);
 }
 
-static bool read_generate(struct task *task, const struct api_input *input, struct error *error)
+static bool read_generate(struct inference *inference, const struct api_input *input, struct error *error)
 {
     static const struct generation_config defaults = {.top_p = 1};
-    struct request *request = &task->request;
+    struct request *request = &inference->request;
     const cJSON *prompt = json_get(input->body, "prompt");
-    if (!check_base(task, input->body, error) ||
-        !model_choice_by_field(input->model, input->body, "lora_model", &request->chosen, &task->failure) ||
+    if (!check_base(inference, input->body, error) ||
+        !model_choice_by_field(input->model, input->body, "lora_model", &request->chosen,
+                               &inference->failure) ||
         !fields_read_all(request, fields, input->body, error))
         return false;
     if (!cJSON_IsString(prompt) || field_is_empty(prompt))
@@ -51,9 +52,9 @@ static bool read_generate(struct task *task, const struct api_input *input, stru
            request_complete(request, &defaults, error);
 }
 
-static void open_reply(const struct task *task, struct buffer *out)
+static void open_reply(const struct inference *inference, struct buffer *out)
 {
-    buffer_printf(out, "{\"id\":\"%s\",\"choices\":[", task->id);
+    buffer_printf(out, "{\"id\":\"%s\",\"choices\":[", inference->id);
 }
 
 static void end_choice(const struct choice *choice, struct buffer *out)
@@ -64,22 +65,22 @@ static void end_choice(const struct choice *choice, struct buffer *out)
                                                     : "\"stop\"");
 }
 
-static void write_reply(struct task *task, struct buffer *out)
+static void write_reply(struct inference *inference, struct buffer *out)
 {
-    open_reply(task, out);
-    for (int32_t i = 0; !task->request.stream && i < task->request.choices; i++) {
+    open_reply(inference, out);
+    for (int32_t i = 0; !inference->request.stream && i < inference->request.choices; i++) {
         buffer_append_string(api_next_item(out), "{\"text\":");
-        choice_write_text(&task->choices[i], out);
-        end_choice(&task->choices[i], out);
+        choice_write_text(&inference->choices[i], out);
+        end_choice(&inference->choices[i], out);
     }
     buffer_printf(out, "],\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64 "}}",
-                  task->prompt_tokens, task->completion_tokens);
+                  inference->prompt_tokens, inference->completion_tokens);
 }
 
-static void write_event(struct task *task, struct choice *choice, struct buffer *out)
+static void write_event(struct inference *inference, struct choice *choice, struct buffer *out)
 {
     size_t start = choice->tokens.items[choice->tokens.count - 1].text_start;
-    open_reply(task, out);
+    open_reply(inference, out);
     buffer_printf(out, "{\"index\":%d,\"text\":", choice->index);
     json_write_bytes(out, buffer_text(&choice->text) + start, choice->text.length - start);
     end_choice(choice, out);
@@ -88,7 +89,7 @@ static void write_event(struct task *task, struct choice *choice, struct buffer 
 
 const struct api_route *openpipe_route_for(const cJSON *body)
 {
-    static const struct dialect dialect = {.size = sizeof(struct task),
+    static const struct dialect dialect = {.size = sizeof(struct inference),
                                            .read = read_generate,
                                            .write = write_reply,
                                            .write_event = write_event,

@@ -18,17 +18,17 @@ struct account {
     bool outcomes[OUTCOME_COUNT];
 };
 
-void report_start(struct http_exchange *exchange, const struct task_list *tasks)
+void report_start(struct http_exchange *exchange, const struct inference_list *inferences)
 {
-    http_record_of(exchange)->subject = tasks;
-    for (size_t i = 0; i < tasks->count; i++)
-        tasks->items[i]->queued_at = clock_seconds();
+    http_record_of(exchange)->subject = inferences;
+    for (size_t i = 0; i < inferences->count; i++)
+        inferences->items[i]->queued_at = clock_seconds();
 }
 
 static enum outcome outcome_of(const struct choice *choice)
 {
     if (choice->finish == FINISH_NONE)
-        return choice->task->failure.status ? OUTCOME_ERROR : OUTCOME_ABORT;
+        return choice->inference->failure.status ? OUTCOME_ERROR : OUTCOME_ABORT;
     return choice->finish == FINISH_STOP ? OUTCOME_STOP : OUTCOME_LENGTH;
 }
 
@@ -37,9 +37,9 @@ void report_progress(struct api *api, struct http_exchange *exchange, struct cho
     struct statistics *statistics = &api->telemetry->statistics;
     struct course *course = &choice->course;
     if (course->first_result_at == 0) {
-        struct generation_request asked = request_generation(&choice->task->request, choice->prompt, 0);
+        struct generation_request asked = request_generation(&choice->inference->request, choice->prompt, 0);
         course->arrived_at = http_record_of(exchange)->arrived_at;
-        course->queued_at = choice->task->queued_at;
+        course->queued_at = choice->inference->queued_at;
         course->prompt_tokens = (int32_t)choice->prompt->tokens.count;
         course->max_tokens = asked.max_tokens;
         course->comes_at_once = asked.beams.width > 1;
@@ -61,13 +61,13 @@ void report_error(struct http_exchange *exchange, const char *message)
 }
 
 /* Counts the choices that did not finish; the others have been counted. */
-static void close_prompt(struct statistics *statistics, const struct task *task, size_t prompt,
+static void close_prompt(struct statistics *statistics, const struct inference *inference, size_t prompt,
                          struct account *account)
 {
-    bool whole = !task->failure.status && task->running == 0;
+    bool whole = !inference->failure.status && inference->running == 0;
     int32_t longest = 0;
-    for (int32_t i = 0; i < task->request.candidates; i++) {
-        const struct choice *choice = task_choice(task, prompt, i);
+    for (int32_t i = 0; i < inference->request.candidates; i++) {
+        const struct choice *choice = inference_choice(inference, prompt, i);
         if (choice->finish == FINISH_NONE && whole)
             continue; /* a search may find fewer beams than it was asked for */
         if (choice->finish == FINISH_NONE)
@@ -79,19 +79,19 @@ static void close_prompt(struct statistics *statistics, const struct task *task,
         longest = MAX(longest, choice->course.generated_tokens);
     }
     if (whole)
-        statistics_end_prompt(statistics, task->request.candidates, longest);
+        statistics_end_prompt(statistics, inference->request.candidates, longest);
 }
 
-static struct account close_tasks(struct statistics *statistics, const struct task_list *tasks)
+static struct account close_inferences(struct statistics *statistics, const struct inference_list *inferences)
 {
     struct account account = {0};
-    for (size_t i = 0; i < tasks->count; i++) {
-        const struct task *task = tasks->items[i];
-        for (size_t prompt = 0; task->choices && prompt < task->request.prompts.count; prompt++)
-            close_prompt(statistics, task, prompt, &account);
-        account.prompt_tokens += task->prompt_tokens;
-        account.cached_tokens += task->cached_tokens;
-        account.generated_tokens += task->completion_tokens;
+    for (size_t i = 0; i < inferences->count; i++) {
+        const struct inference *inference = inferences->items[i];
+        for (size_t prompt = 0; inference->choices && prompt < inference->request.prompts.count; prompt++)
+            close_prompt(statistics, inference, prompt, &account);
+        account.prompt_tokens += inference->prompt_tokens;
+        account.cached_tokens += inference->cached_tokens;
+        account.generated_tokens += inference->completion_tokens;
     }
     return account;
 }
@@ -132,21 +132,21 @@ static int64_t write_prompt(struct buffer *out, const struct served_model *model
     return room;
 }
 
-static void write_prompts(struct buffer *out, const struct task_list *tasks, int64_t room)
+static void write_prompts(struct buffer *out, const struct inference_list *inferences, int64_t room)
 {
-    for (size_t i = 0; i < tasks->count; i++) {
-        const struct request *request = &tasks->items[i]->request;
+    for (size_t i = 0; i < inferences->count; i++) {
+        const struct request *request = &inferences->items[i]->request;
         for (size_t prompt = 0; prompt < request->prompts.count && room > 0; prompt++)
             room = write_prompt(out, request->model, request->prompts.items[prompt].tokens, room);
     }
 }
 
 /* One that a stream or a list holds, where the status cannot tell of it. */
-static void write_first_failure(struct buffer *out, const struct task_list *tasks)
+static void write_first_failure(struct buffer *out, const struct inference_list *inferences)
 {
-    for (size_t i = 0; i < tasks->count; i++) {
-        if (tasks->items[i]->failure.status) {
-            write_text(out, "error", tasks->items[i]->failure.error.message);
+    for (size_t i = 0; i < inferences->count; i++) {
+        if (inferences->items[i]->failure.status) {
+            write_text(out, "error", inferences->items[i]->failure.error.message);
             return;
         }
     }
@@ -155,17 +155,17 @@ static void write_first_failure(struct buffer *out, const struct task_list *task
 void report_end(void *api, const struct http_record *record)
 {
     struct telemetry *telemetry = ((struct api *)api)->telemetry;
-    const struct task_list *tasks = record->subject;
+    const struct inference_list *inferences = record->subject;
     struct buffer details = {0};
-    if (tasks && tasks->count > 0) {
-        struct account account = close_tasks(&telemetry->statistics, tasks);
+    if (inferences && inferences->count > 0) {
+        struct account account = close_inferences(&telemetry->statistics, inferences);
         if (record->status == HTTP_OK)
-            write_first_failure(&details, tasks);
-        if (tasks->items[0]->body_id)
-            write_text(&details, "body_id", tasks->items[0]->body_id);
-        write_text(&details, "model", tasks->items[0]->request.chosen.name);
+            write_first_failure(&details, inferences);
+        if (inferences->items[0]->body_id)
+            write_text(&details, "body_id", inferences->items[0]->body_id);
+        write_text(&details, "model", inferences->items[0]->request.chosen.name);
         write_account(&details, &account, record->arrived_at);
-        write_prompts(&details, tasks, telemetry_prompt_characters(telemetry));
+        write_prompts(&details, inferences, telemetry_prompt_characters(telemetry));
     }
     telemetry_end_exchange(telemetry, record, buffer_text(&details));
     buffer_free(&details);

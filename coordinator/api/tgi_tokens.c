@@ -9,7 +9,7 @@ const char *tgi_finish_reason(const struct choice *choice)
 static void open_token(const struct choice *choice, int32_t token, const char *text, size_t length,
                        struct buffer *out)
 {
-    const struct tokenizer *tokenizer = choice->task->request.model->tokenizer;
+    const struct tokenizer *tokenizer = choice->inference->request.model->tokenizer;
     struct buffer bytes = {0};
     if (!text && tokenizer)
         tokenizer_token_bytes(tokenizer, token, &bytes);
@@ -46,7 +46,7 @@ void tgi_write_tokens(const struct choice *choice, struct buffer *out)
 
 void tgi_write_top_tokens(const struct choice *choice, size_t index, struct buffer *out)
 {
-    const struct tokenizer *tokenizer = choice->task->request.model->tokenizer;
+    const struct tokenizer *tokenizer = choice->inference->request.model->tokenizer;
     struct range top = choice->tokens.items[index].top;
     buffer_append_byte(out, '[');
     for (int32_t i = top.first; i < top.first + top.count; i++) {
@@ -60,7 +60,7 @@ void tgi_write_top_tokens(const struct choice *choice, size_t index, struct buff
 void tgi_write_prefill(const struct choice *choice, struct buffer *out)
 {
     const struct prompt *prompt = choice->prompt;
-    bool scored = choice->task->request.prompt_logprobs != SAMPLING_NO_LOGPROBS;
+    bool scored = choice->inference->request.prompt_logprobs != SAMPLING_NO_LOGPROBS;
     buffer_append_byte(out, '[');
     for (size_t i = 0; scored && i < prompt->tokens.count; i++) {
         open_token(choice, prompt->tokens.items[i], NULL, 0, api_next_item(out));

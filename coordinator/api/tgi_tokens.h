@@ -1,7 +1,7 @@
 /* Tokens and finish reasons as TGI writes them, which KServe's generate extension does too. */
 #pragma once
 
-#include "coordinator/api/task.h"
+#include "coordinator/api/inference.h"
 
 /* "length", "eos_token" or "stop_sequence". */
 const char *tgi_finish_reason(const struct choice *choice);

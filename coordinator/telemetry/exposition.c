@@ -7,10 +7,10 @@
 
 #include "base/utf8.h"
 
-void exposition_declare(struct exposition *exposition, const char *family, const char *type, const char *help)
+void exposition_declare(struct exposition *exposition, const char *metric, const char *type, const char *help)
 {
-    exposition->family = family;
-    buffer_printf(exposition->out, "# HELP %s %s\n# TYPE %s %s\n", family, help, family, type);
+    exposition->metric = metric;
+    buffer_printf(exposition->out, "# HELP %s %s\n# TYPE %s %s\n", metric, help, metric, type);
 }
 
 void exposition_add_label(struct exposition *exposition, const char *name, const char *value)
@@ -44,7 +44,7 @@ void exposition_keep_labels(struct exposition *exposition)
 static void write_sample(const struct exposition *exposition, const char *suffix, double value)
 {
     buffer_printf(exposition->out, exposition->labels.length ? "%s%s{%s} %.15g\n" : "%s%s%s %.15g\n",
-                  exposition->family, suffix, buffer_text(&exposition->labels), value);
+                  exposition->metric, suffix, buffer_text(&exposition->labels), value);
 }
 
 void exposition_write(struct exposition *exposition, double value)

@@ -1,4 +1,4 @@
-/* Prometheus's text format. A family is declared, and then its samples follow. */
+/* Prometheus's text format. A metric is declared, and then its samples follow. */
 #pragma once
 
 #include "base/buffer.h"
@@ -8,13 +8,13 @@
 
 struct exposition {
     struct buffer *out;
-    const char *family;
+    const char *metric;
     struct buffer labels; /* those of the next samples */
     size_t common_length; /* of the labels that all samples have */
 };
 
 /* `help` has no backslash or line break. */
-void exposition_declare(struct exposition *exposition, const char *family, const char *type,
+void exposition_declare(struct exposition *exposition, const char *metric, const char *type,
                         const char *help);
 /* Any bytes may be in the value. */
 void exposition_add_label(struct exposition *exposition, const char *name, const char *value);

@@ -133,50 +133,50 @@ static void answer(const struct started *one)
     free(samples);
 }
 
-static void check_reply(struct buffer *reply, const struct task *task, bool is_binary)
+static void check_reply(struct buffer *reply, const struct inference *inference, bool is_binary)
 {
-    CHECK(fuzz_is_json(reply) || is_binary || (task->request.stream && reply->length == 0));
+    CHECK(fuzz_is_json(reply) || is_binary || (inference->request.stream && reply->length == 0));
     buffer_free(reply);
 }
 
 static void on_progress(void *dialect, struct choice *choice)
 {
     struct buffer event = {0};
-    if (!choice->task->request.stream)
+    if (!choice->inference->request.stream)
         return;
-    ((const struct dialect *)dialect)->write_event(choice->task, choice, &event);
-    check_reply(&event, choice->task, false);
+    ((const struct dialect *)dialect)->write_event(choice->inference, choice, &event);
+    check_reply(&event, choice->inference, false);
 }
 
-static void on_end(void *context, struct task *task)
+static void on_end(void *context, struct inference *inference)
 {
     const struct dialect *dialect = context;
     struct buffer reply = {0};
-    dialect->write(task, &reply);
-    check_reply(&reply, task, dialect->add_headers && strstr(buffer_text(&reply), "binary_data_size"));
+    dialect->write(inference, &reply);
+    check_reply(&reply, inference, dialect->add_headers && strstr(buffer_text(&reply), "binary_data_size"));
 }
 
-static void run_task(const struct dialect *dialect, const struct api_input *input)
+static void run_inference(const struct dialect *dialect, const struct api_input *input)
 {
-    struct task *task = memory_new(1, dialect->size);
-    request_init(&task->request, model);
-    task->request.chosen = input->chosen;
-    struct api_error *failure = &task->failure;
-    if (dialect->read(task, input, &failure->error)) {
+    struct inference *inference = memory_new(1, dialect->size);
+    request_init(&inference->request, model);
+    inference->request.chosen = input->chosen;
+    struct api_error *failure = &inference->failure;
+    if (dialect->read(inference, input, &failure->error)) {
         started.count = 0;
-        task_start(task, NULL, (struct task_listener){on_progress, on_end, (void *)dialect});
+        inference_start(inference, NULL, (struct inference_listener){on_progress, on_end, (void *)dialect});
         for (size_t i = 0; i < started.count; i++)
             answer(&started.items[i]);
     } else {
         struct buffer reply = {0};
         input->route->write_error(&reply, HTTP_BADREQUEST, failure->error.message);
         CHECK(failure->error.message[0]);
-        check_reply(&reply, task, false);
+        check_reply(&reply, inference, false);
     }
     if (dialect->release)
-        dialect->release(task);
-    task_free(task);
-    free(task);
+        dialect->release(inference);
+    inference_free(inference);
+    free(inference);
 }
 
 /* Takes the two members off the body. */
@@ -213,10 +213,10 @@ void fuzz_one(const char *data, size_t size)
         } else if (dialect->split) {
             cJSON *bodies = dialect->split(root, &error);
             for (input.body = bodies ? bodies->child : NULL; input.body; input.body = input.body->next)
-                run_task(dialect, &input);
+                run_inference(dialect, &input);
             cJSON_Delete(bodies);
         } else {
-            run_task(dialect, &input);
+            run_inference(dialect, &input);
         }
     }
     cJSON_Delete(root);

@@ -3,7 +3,7 @@
 
 static bool read_kept_tokens(struct request *request, const cJSON *value, struct error *error)
 {
-    struct pooled_task *self = (struct pooled_task *)request;
+    struct pooled_inference *self = (struct pooled_inference *)request;
     int32_t context = request->model->max_context;
     int64_t kept;
     if (!json_to_integer(value, &kept) || kept < -1 || kept == 0 || kept > context)
@@ -16,7 +16,7 @@ static bool read_kept_tokens(struct request *request, const cJSON *value, struct
 
 static bool read_truncate(struct request *request, const cJSON *value, struct error *error)
 {
-    ((struct pooled_task *)request)->cutting = cJSON_IsTrue(value) ? CUT_ALWAYS : CUT_NEVER;
+    ((struct pooled_inference *)request)->cutting = cJSON_IsTrue(value) ? CUT_ALWAYS : CUT_NEVER;
     return cJSON_IsBool(value) || FAIL(error, "%s must be true or false", value->string);
 }
 
@@ -32,12 +32,12 @@ static bool read_either(const cJSON *value, const char *first, const char *secon
 
 static bool read_side(struct request *request, const cJSON *value, struct error *error)
 {
-    return read_either(value, "right", "left", &((struct pooled_task *)request)->cuts_left, error);
+    return read_either(value, "right", "left", &((struct pooled_inference *)request)->cuts_left, error);
 }
 
 static bool read_encoding(struct request *request, const cJSON *value, struct error *error)
 {
-    return read_either(value, "float", "base64", &((struct pooled_task *)request)->base64, error);
+    return read_either(value, "float", "base64", &((struct pooled_inference *)request)->base64, error);
 }
 
 static bool read_endianness(struct request *request, const cJSON *value, struct error *error)
@@ -55,20 +55,20 @@ static bool read_dimensions(struct request *request, const cJSON *value, struct 
         return FAIL(error, "dimensions is only for embeddings; leave it out");
     if (!json_to_integer(value, &dimensions) || dimensions < 1 || dimensions > task->outputs)
         return FAIL(error, "dimensions must be an integer from 1 to this model's %d", task->outputs);
-    ((struct pooled_task *)request)->dimensions = (int32_t)dimensions;
+    ((struct pooled_inference *)request)->dimensions = (int32_t)dimensions;
     return true;
 }
 
 static bool read_normalize(struct request *request, const cJSON *value, struct error *error)
 {
     if (request->model->task.kind == TASK_EMBED)
-        ((struct pooled_task *)request)->activates = cJSON_IsTrue(value);
+        ((struct pooled_inference *)request)->activates = cJSON_IsTrue(value);
     return cJSON_IsBool(value) || FAIL(error, "normalize must be true or false");
 }
 
 static bool read_instruction(struct request *request, const cJSON *value, struct error *error)
 {
-    struct pooled_task *self = (struct pooled_task *)request;
+    struct pooled_inference *self = (struct pooled_inference *)request;
     if (self->instruction_given)
         return FAIL(error, "send only one of instruction, prompt_name and input_type");
     self->instruction = cJSON_GetStringValue(value);
@@ -78,7 +78,7 @@ static bool read_instruction(struct request *request, const cJSON *value, struct
 
 static bool read_prompt_name(struct request *request, const cJSON *value, struct error *error)
 {
-    struct pooled_task *self = (struct pooled_task *)request;
+    struct pooled_inference *self = (struct pooled_inference *)request;
     const struct task_settings *settings = request->model->settings;
     if (!read_instruction(request, value, error))
         return false;
@@ -98,7 +98,7 @@ static bool read_prompt_name(struct request *request, const cJSON *value, struct
 
 static bool read_template_variables(struct request *request, const cJSON *value, struct error *error)
 {
-    ((struct pooled_task *)request)->template_variables = value;
+    ((struct pooled_inference *)request)->template_variables = value;
     return cJSON_IsObject(value) || FAIL(error, "chat_template_kwargs must be an object");
 }
 
@@ -144,17 +144,17 @@ static enum squash squash_of(const struct served_model *model)
     return independent ? SQUASH_SIGMOID : SQUASH_SOFTMAX;
 }
 
-bool pooled_read_more_fields(struct pooled_task *self, const struct field *own, const cJSON *object,
+bool pooled_read_more_fields(struct pooled_inference *self, const struct field *own, const cJSON *object,
                              struct error *error)
 {
-    return fields_read_table(&self->task.request, shared_fields, object, error) &&
-           (!own || fields_read_table(&self->task.request, own, object, error));
+    return fields_read_table(&self->inference.request, shared_fields, object, error) &&
+           (!own || fields_read_table(&self->inference.request, own, object, error));
 }
 
-bool pooled_read_fields(struct pooled_task *self, const struct field *own, const cJSON *body,
+bool pooled_read_fields(struct pooled_inference *self, const struct field *own, const cJSON *body,
                         struct error *error)
 {
-    const struct served_model *model = self->task.request.model;
+    const struct served_model *model = self->inference.request.model;
     const struct task_settings *settings = model->settings;
     self->instruction = settings->default_prompt;
     self->add_special_tokens = true;

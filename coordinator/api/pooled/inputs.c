@@ -9,14 +9,14 @@
 /* An instruction or a query is repeated for every text, so a small request could ask for much work. */
 #define MAX_RENDERED_BYTES (32 * MIB)
 
-static const struct served_model *model_of(const struct pooled_task *self)
+static const struct served_model *model_of(const struct pooled_inference *self)
 {
-    return self->task.request.model;
+    return self->inference.request.model;
 }
 
-static struct prompt *add_prompt(struct pooled_task *self, struct error *error)
+static struct prompt *add_prompt(struct pooled_inference *self, struct error *error)
 {
-    struct request *request = &self->task.request;
+    struct request *request = &self->inference.request;
     int32_t most = request->model->options.limits.inputs;
     if (request->prompts.count >= (size_t)most) {
         error_format(error, "a request takes at most %d inputs; send several, or raise --max-inputs", most);
@@ -26,7 +26,7 @@ static struct prompt *add_prompt(struct pooled_task *self, struct error *error)
     return &request->prompts.items[request->prompts.count - 1];
 }
 
-static bool count_bytes(struct pooled_task *self, const char *text, struct error *error)
+static bool count_bytes(struct pooled_inference *self, const char *text, struct error *error)
 {
     self->rendered_bytes += text ? strlen(text) : 0;
     return self->rendered_bytes <= MAX_RENDERED_BYTES ||
@@ -36,7 +36,7 @@ static bool count_bytes(struct pooled_task *self, const char *text, struct error
 }
 
 /* `by_habit` is whether the model's own library would have cut this input. */
-static bool allow_cut(const struct pooled_task *self, const struct prompt *prompt, bool by_habit,
+static bool allow_cut(const struct pooled_inference *self, const struct prompt *prompt, bool by_habit,
                       struct error *error)
 {
     return prompt->dropped == 0 || self->cutting == CUT_ALWAYS ||
@@ -48,7 +48,7 @@ static bool allow_cut(const struct pooled_task *self, const struct prompt *promp
 }
 
 /* Takes out the tokens that are over the limit, and keeps the last `ending` of them in any case. */
-static void cut(const struct pooled_task *self, struct prompt *prompt, size_t ending)
+static void cut(const struct pooled_inference *self, struct prompt *prompt, size_t ending)
 {
     struct token_list *tokens = &prompt->tokens;
     size_t limit = (size_t)self->limit;
@@ -62,8 +62,8 @@ static void cut(const struct pooled_task *self, struct prompt *prompt, size_t en
     tokens->items = memory_resize(tokens->items, tokens->capacity = limit, sizeof *tokens->items);
 }
 
-static bool encode(struct pooled_task *self, const char *prefix, const char *text, bool add_special_tokens,
-                   struct token_list *out, struct error *error)
+static bool encode(struct pooled_inference *self, const char *prefix, const char *text,
+                   bool add_special_tokens, struct token_list *out, struct error *error)
 {
     if (!count_bytes(self, prefix, error))
         return false;
@@ -75,7 +75,7 @@ static bool encode(struct pooled_task *self, const char *prefix, const char *tex
     return ok;
 }
 
-static struct prompt *add_framed(struct pooled_task *self, const struct token_list *first,
+static struct prompt *add_framed(struct pooled_inference *self, const struct token_list *first,
                                  const struct token_list *second, struct error *error)
 {
     const struct served_model *model = model_of(self);
@@ -94,7 +94,7 @@ static struct prompt *add_framed(struct pooled_task *self, const struct token_li
 }
 
 /* sentence-transformers counts the instruction's tokens alone, without a special token at its end. */
-static bool skip_instruction(struct pooled_task *self, struct prompt *prompt, struct error *error)
+static bool skip_instruction(struct pooled_inference *self, struct prompt *prompt, struct error *error)
 {
     struct token_list tokens = {0};
     if (!model_of(self)->settings->skips_prompt || !self->instruction || !*self->instruction)
@@ -111,7 +111,7 @@ static bool skip_instruction(struct pooled_task *self, struct prompt *prompt, st
 
 /* The client's messages and instruction must reach the model. The server's own go as the library sends them.
  */
-static bool render(const struct pooled_task *self, cJSON *body, bool own, struct prompt *prompt,
+static bool render(const struct pooled_inference *self, cJSON *body, bool own, struct prompt *prompt,
                    struct error *error)
 {
     return own && !self->instruction_given
@@ -120,7 +120,7 @@ static bool render(const struct pooled_task *self, cJSON *body, bool own, struct
 }
 
 /* How many tokens the template puts after the last message: those that two renderings end alike in. */
-static bool measure_ending(const struct pooled_task *self, cJSON *body, bool own, size_t *ending,
+static bool measure_ending(const struct pooled_inference *self, cJSON *body, bool own, size_t *ending,
                            struct error *error)
 {
     static const char *const fillers[] = {"a", "7"};
@@ -143,7 +143,8 @@ static bool measure_ending(const struct pooled_task *self, cJSON *body, bool own
 }
 
 /* The answer is read at the template's end, so a cut spares that. It spoils the last message. */
-static bool add_rendered(struct pooled_task *self, cJSON *body, bool own, bool by_habit, struct error *error)
+static bool add_rendered(struct pooled_inference *self, cJSON *body, bool own, bool by_habit,
+                         struct error *error)
 {
     struct prompt *prompt = add_prompt(self, error);
     size_t ending = 0;
@@ -162,7 +163,7 @@ static void add_message(cJSON *messages, const char *role, const char *content)
 }
 
 /* As sentence-transformers has it: the instruction is a system message. `document` may be NULL. */
-static bool add_as_messages(struct pooled_task *self, const char *text, const char *document,
+static bool add_as_messages(struct pooled_inference *self, const char *text, const char *document,
                             struct error *error)
 {
     if (!count_bytes(self, self->instruction, error) || (document && !count_bytes(self, text, error)))
@@ -184,7 +185,7 @@ static bool add_as_messages(struct pooled_task *self, const char *text, const ch
     return ok;
 }
 
-bool pooled_add_text(struct pooled_task *self, const char *text, struct error *error)
+bool pooled_add_text(struct pooled_inference *self, const char *text, struct error *error)
 {
     if (model_of(self)->settings->texts_use_template)
         return add_as_messages(self, text, NULL, error);
@@ -196,7 +197,7 @@ bool pooled_add_text(struct pooled_task *self, const char *text, struct error *e
 }
 
 /* `query_tokens` are those of `query` unless they are empty; the caller frees them. */
-static bool add_pair(struct pooled_task *self, const char *query, struct token_list *query_tokens,
+static bool add_pair(struct pooled_inference *self, const char *query, struct token_list *query_tokens,
                      const char *document, struct error *error)
 {
     if (model_of(self)->settings->pairs_use_template)
@@ -212,7 +213,8 @@ static bool add_pair(struct pooled_task *self, const char *query, struct token_l
 
 /* An encoder needs the special tokens that its tokenizer puts around a text, and so does a decoder that is
  * read at a closing one. Ids that lack them most likely come from another tokenizer. */
-static bool check_framing(const struct pooled_task *self, const struct token_list *ids, struct error *error)
+static bool check_framing(const struct pooled_inference *self, const struct token_list *ids,
+                          struct error *error)
 {
     const struct served_model *model = model_of(self);
     if (!model->tokenizer || !self->add_special_tokens || model->settings->texts_use_template)
@@ -247,7 +249,7 @@ static bool check_framing(const struct pooled_task *self, const struct token_lis
     return ok;
 }
 
-static bool add_ids(struct pooled_task *self, const cJSON *list, struct error *error)
+static bool add_ids(struct pooled_inference *self, const cJSON *list, struct error *error)
 {
     if (self->instruction_given)
         return FAIL(error, "token ids are taken as they are, so no instruction or prompt can go before them");
@@ -268,7 +270,7 @@ static bool add_ids(struct pooled_task *self, const cJSON *list, struct error *e
     return allow_cut(self, prompt, false, error);
 }
 
-static bool add_input(struct pooled_task *self, const cJSON *item, struct error *error)
+static bool add_input(struct pooled_inference *self, const cJSON *item, struct error *error)
 {
     if (cJSON_IsString(item))
         return pooled_add_text(self, item->valuestring, error);
@@ -294,7 +296,7 @@ static bool name_input(const cJSON *field, bool is_list, size_t index, struct er
     return false;
 }
 
-bool pooled_add_inputs(struct pooled_task *self, const cJSON *inputs, struct error *error)
+bool pooled_add_inputs(struct pooled_inference *self, const cJSON *inputs, struct error *error)
 {
     bool several = cJSON_IsArray(inputs) && inputs->child && !cJSON_IsNumber(inputs->child);
     size_t index = 0;
@@ -307,14 +309,14 @@ bool pooled_add_inputs(struct pooled_task *self, const cJSON *inputs, struct err
     return true;
 }
 
-bool pooled_add_chat(struct pooled_task *self, cJSON *body, bool templated, struct error *error)
+bool pooled_add_chat(struct pooled_inference *self, cJSON *body, bool templated, struct error *error)
 {
     if (templated)
         return (!self->instruction_given ||
                 FAIL(error, "messages take no instruction or prompt; put it in a system message")) &&
                add_rendered(self, body, false, false, error);
     cJSON *messages = json_get(body, "messages");
-    if (!prompt_prepare_messages(self->task.request.model, messages, error))
+    if (!prompt_prepare_messages(self->inference.request.model, messages, error))
         return false;
     struct buffer text = {0};
     for (const cJSON *message = messages->child; message; message = message->next)
@@ -348,7 +350,7 @@ static int32_t count_texts(const cJSON *texts, struct error *error)
     return text ? 0 : count;
 }
 
-static bool add_texts(struct pooled_task *self, const cJSON *texts, struct error *error)
+static bool add_texts(struct pooled_inference *self, const cJSON *texts, struct error *error)
 {
     size_t index = 0;
     for (const cJSON *text = first_text(texts); text; text = next_text(texts, text), index++)
@@ -358,7 +360,7 @@ static bool add_texts(struct pooled_task *self, const cJSON *texts, struct error
 }
 
 /* A request's instruction is for the queries. */
-static bool add_both_sides(struct pooled_task *self, const cJSON *queries, const cJSON *documents,
+static bool add_both_sides(struct pooled_inference *self, const cJSON *queries, const cJSON *documents,
                            struct error *error)
 {
     const struct task_settings *settings = model_of(self)->settings;
@@ -370,7 +372,7 @@ static bool add_both_sides(struct pooled_task *self, const cJSON *queries, const
     return add_texts(self, documents, error);
 }
 
-static bool add_each_pair(struct pooled_task *self, const cJSON *queries, const cJSON *documents,
+static bool add_each_pair(struct pooled_inference *self, const cJSON *queries, const cJSON *documents,
                           struct error *error)
 {
     struct token_list query_tokens = {0};
@@ -389,10 +391,10 @@ static bool add_each_pair(struct pooled_task *self, const cJSON *queries, const 
     return !document || name_input(documents, cJSON_IsArray(documents), index, error);
 }
 
-bool pooled_add_pairs(struct pooled_task *self, const cJSON *queries, const cJSON *documents,
+bool pooled_add_pairs(struct pooled_inference *self, const cJSON *queries, const cJSON *documents,
                       struct error *error)
 {
-    struct request *request = &self->task.request;
+    struct request *request = &self->inference.request;
     int32_t query_count = count_texts(queries, error);
     self->pair_count = query_count ? count_texts(documents, error) : 0;
     self->squash = SQUASH_SIGMOID;
@@ -428,9 +430,9 @@ static bool choose_positions(const struct served_model *model, struct prompt *pr
     return false;
 }
 
-bool pooled_complete(struct pooled_task *self, struct error *error)
+bool pooled_complete(struct pooled_inference *self, struct error *error)
 {
-    struct request *request = &self->task.request;
+    struct request *request = &self->inference.request;
     const struct served_model *model = request->model;
     size_t values = 0;
     for (size_t i = 0; i < request->prompts.count; i++) {

@@ -44,9 +44,9 @@ static void squash_values(enum squash squash, float *values, int32_t count)
         divide(values, count, sum);
 }
 
-const float *pooled_finish(const struct pooled_task *self, const struct prompt *prompt, int32_t row)
+const float *pooled_finish(const struct pooled_inference *self, const struct prompt *prompt, int32_t row)
 {
-    const struct served_model *model = self->task.request.model;
+    const struct served_model *model = self->inference.request.model;
     float *values = prompt->vectors + (size_t)row * (size_t)model->task.outputs;
     if (model->task.kind == TASK_COMPARE_TOKENS && model->settings->compared_count == 2)
         values[0] -= values[1];
@@ -57,9 +57,9 @@ const float *pooled_finish(const struct pooled_task *self, const struct prompt *
     return values;
 }
 
-struct ranked *pooled_score_pairs(const struct pooled_task *self)
+struct ranked *pooled_score_pairs(const struct pooled_inference *self)
 {
-    const struct request *request = &self->task.request;
+    const struct request *request = &self->inference.request;
     int32_t count = self->pair_count;
     size_t queries = request->prompts.count - (size_t)count;
     struct ranked *scores = memory_new((size_t)count, sizeof *scores);
@@ -99,14 +99,14 @@ struct ranked *pooled_rank_values(const float *values, int32_t count)
     return items;
 }
 
-int32_t pooled_top(const struct pooled_task *self, int32_t count)
+int32_t pooled_top(const struct pooled_inference *self, int32_t count)
 {
     return self->top_count > 0 ? MIN(self->top_count, count) : count;
 }
 
-void pooled_write_label(const struct pooled_task *self, int32_t index, struct buffer *out)
+void pooled_write_label(const struct pooled_inference *self, int32_t index, struct buffer *out)
 {
-    const struct task_settings *settings = self->task.request.model->settings;
+    const struct task_settings *settings = self->inference.request.model->settings;
     json_write_string(out, index < settings->label_count ? settings->labels[index] : "LABEL_0");
 }
 
@@ -119,7 +119,7 @@ void pooled_write_floats(struct buffer *out, const float *values, int32_t count)
 }
 
 /* All rows one after another, as little-endian float32. */
-static void write_base64(const struct pooled_task *self, const struct prompt *prompt, struct buffer *out)
+static void write_base64(const struct pooled_inference *self, const struct prompt *prompt, struct buffer *out)
 {
     struct buffer bytes = {0};
     for (int32_t row = 0; row < prompt->vector_count; row++)
@@ -131,11 +131,12 @@ static void write_base64(const struct pooled_task *self, const struct prompt *pr
     buffer_free(&bytes);
 }
 
-void pooled_write_vectors(const struct pooled_task *self, const struct prompt *prompt, struct buffer *out)
+void pooled_write_vectors(const struct pooled_inference *self, const struct prompt *prompt,
+                          struct buffer *out)
 {
     if (self->base64) {
         write_base64(self, prompt, out);
-    } else if (!task_takes_positions(&self->task.request.model->task)) {
+    } else if (!task_takes_positions(&self->inference.request.model->task)) {
         pooled_write_floats(out, pooled_finish(self, prompt, 0), self->dimensions);
     } else {
         buffer_append_byte(out, '[');
@@ -145,12 +146,12 @@ void pooled_write_vectors(const struct pooled_task *self, const struct prompt *p
     }
 }
 
-void pooled_open_reply(const struct pooled_task *self, const char *id_prefix, const char *object,
+void pooled_open_reply(const struct pooled_inference *self, const char *id_prefix, const char *object,
                        struct buffer *out)
 {
     buffer_printf(out, "{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%lld,\"model\":", id_prefix,
-                  self->task.id, object, (long long)time(NULL));
-    json_write_string(out, request_model_name(&self->task.request));
+                  self->inference.id, object, (long long)time(NULL));
+    json_write_string(out, request_model_name(&self->inference.request));
 }
 
 void pooled_close_item(size_t dropped, struct buffer *out)
@@ -168,17 +169,17 @@ static size_t count_dropped(const struct request *request)
     return dropped;
 }
 
-void pooled_close_reply(const struct pooled_task *self, int32_t completion_tokens, struct buffer *out)
+void pooled_close_reply(const struct pooled_inference *self, int32_t completion_tokens, struct buffer *out)
 {
     buffer_printf(out,
                   ",\"usage\":{\"prompt_tokens\":%" PRId64
                   ",\"completion_tokens\":%d,\"total_tokens\":%" PRId64 ",\"truncated_tokens\":%zu}}",
-                  self->task.prompt_tokens, completion_tokens, self->task.prompt_tokens + completion_tokens,
-                  count_dropped(&self->task.request));
+                  self->inference.prompt_tokens, completion_tokens,
+                  self->inference.prompt_tokens + completion_tokens, count_dropped(&self->inference.request));
 }
 
-void pooled_add_headers(const struct task *task, struct http_exchange *exchange)
+void pooled_add_headers(const struct inference *inference, struct http_exchange *exchange)
 {
-    http_add_header(exchange, "x-prompt-tokens", "%" PRId64, task->prompt_tokens);
-    http_add_header(exchange, "x-truncated-tokens", "%zu", count_dropped(&task->request));
+    http_add_header(exchange, "x-prompt-tokens", "%" PRId64, inference->prompt_tokens);
+    http_add_header(exchange, "x-truncated-tokens", "%zu", count_dropped(&inference->request));
 }

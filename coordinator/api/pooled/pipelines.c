@@ -8,7 +8,7 @@
 static bool read_function(struct request *request, const cJSON *value, struct error *error)
 {
     static const char *const names[] = {"none", "sigmoid", "softmax"}; /* in the order of `enum squash` */
-    struct pooled_task *self = (struct pooled_task *)request;
+    struct pooled_inference *self = (struct pooled_inference *)request;
     self->activates = true;
     for (self->squash = SQUASH_NONE; cJSON_IsString(value) && self->squash <= SQUASH_SOFTMAX; self->squash++)
         if (strcasecmp(value->valuestring, names[self->squash]) == 0)
@@ -23,9 +23,9 @@ static const struct field fields[] = {
     {0},
 };
 
-static bool add_inputs(struct pooled_task *self, const cJSON *body, struct error *error)
+static bool add_inputs(struct pooled_inference *self, const cJSON *body, struct error *error)
 {
-    const struct served_model *model = self->task.request.model;
+    const struct served_model *model = self->inference.request.model;
     const cJSON *inputs = json_get(body, "inputs");
     const cJSON *holder = cJSON_IsObject(inputs) ? inputs : body;
     self->ranks = json_get(holder, "texts");
@@ -41,15 +41,15 @@ static bool add_inputs(struct pooled_task *self, const cJSON *body, struct error
            pooled_add_inputs(self, inputs, error);
 }
 
-static bool read_pipeline(struct task *task, const struct api_input *input, struct error *error)
+static bool read_pipeline(struct inference *inference, const struct api_input *input, struct error *error)
 {
-    struct pooled_task *self = (struct pooled_task *)task;
+    struct pooled_inference *self = (struct pooled_inference *)inference;
     return pooled_read_fields(self, fields, input->body, error) &&
            pooled_read_more_fields(self, fields, json_get(input->body, "parameters"), error) &&
            add_inputs(self, input->body, error) && pooled_complete(self, error);
 }
 
-static void write_pairs(const struct pooled_task *self, struct buffer *out)
+static void write_pairs(const struct pooled_inference *self, struct buffer *out)
 {
     struct ranked *scores = pooled_score_pairs(self);
     if (self->ranks)
@@ -60,7 +60,7 @@ static void write_pairs(const struct pooled_task *self, struct buffer *out)
         if (self->ranks)
             buffer_printf(out, "{\"index\":%d,\"score\":", item->index);
         json_write_float(out, item->score);
-        if (self->ranks && self->task.request.echo) {
+        if (self->ranks && self->inference.request.echo) {
             buffer_append_string(out, ",\"text\":");
             json_write_bytes(out, item->text->data, item->text->length);
         }
@@ -69,7 +69,7 @@ static void write_pairs(const struct pooled_task *self, struct buffer *out)
     free(scores);
 }
 
-static void write_labels(const struct pooled_task *self, const struct prompt *prompt, struct buffer *out)
+static void write_labels(const struct pooled_inference *self, const struct prompt *prompt, struct buffer *out)
 {
     struct ranked *labels = pooled_rank_values(pooled_finish(self, prompt, 0), self->dimensions);
     buffer_append_byte(out, '[');
@@ -84,10 +84,10 @@ static void write_labels(const struct pooled_task *self, const struct prompt *pr
     free(labels);
 }
 
-static void write_pipeline(struct task *task, struct buffer *out)
+static void write_pipeline(struct inference *inference, struct buffer *out)
 {
-    const struct pooled_task *self = (const struct pooled_task *)task;
-    const struct request *request = &task->request;
+    const struct pooled_inference *self = (const struct pooled_inference *)inference;
+    const struct request *request = &inference->request;
     bool embeds = request->model->task.kind == TASK_EMBED;
     if (embeds && self->single) {
         pooled_write_vectors(self, request->prompts.items, out);

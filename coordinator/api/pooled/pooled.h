@@ -19,8 +19,8 @@ enum squash {
     SQUASH_SOFTMAX,
 };
 
-struct pooled_task {
-    struct task task;
+struct pooled_inference {
+    struct inference inference;
 
     const char *instruction; /* goes before each text; may be NULL. It lasts only while the body does */
     bool instruction_given;  /* by the request */
@@ -41,40 +41,40 @@ struct pooled_task {
     bool ranks;         /* on POST /, the pairs come best first */
 };
 
-#define POOLED(member) offsetof(struct pooled_task, member)
-#define POOLED_DIALECT(needed, reader, ...)                      \
-    (&(const struct dialect){.size = sizeof(struct pooled_task), \
-                             .ability = (needed),                \
-                             .read = (reader),                   \
-                             .add_headers = pooled_add_headers,  \
+#define POOLED(member) offsetof(struct pooled_inference, member)
+#define POOLED_DIALECT(needed, reader, ...)                           \
+    (&(const struct dialect){.size = sizeof(struct pooled_inference), \
+                             .ability = (needed),                     \
+                             .read = (reader),                        \
+                             .add_headers = pooled_add_headers,       \
                              .write = __VA_ARGS__})
 
 /* fields.c: sets the defaults, and reads the fields that all these routes share and then `own`. */
-bool pooled_read_fields(struct pooled_task *self, const struct field *own, const cJSON *body,
+bool pooled_read_fields(struct pooled_inference *self, const struct field *own, const cJSON *body,
                         struct error *error);
 /* The same for a second object. It may be NULL. */
-bool pooled_read_more_fields(struct pooled_task *self, const struct field *own, const cJSON *object,
+bool pooled_read_more_fields(struct pooled_inference *self, const struct field *own, const cJSON *object,
                              struct error *error);
 
 /* inputs.c. A text is a string of cJSON's. */
 
-bool pooled_add_text(struct pooled_task *self, const char *text, struct error *error);
+bool pooled_add_text(struct pooled_inference *self, const char *text, struct error *error);
 /* A string, a list of ids, or a list of those and of pairs. */
-bool pooled_add_inputs(struct pooled_task *self, const cJSON *inputs, struct error *error);
+bool pooled_add_inputs(struct pooled_inference *self, const cJSON *inputs, struct error *error);
 /* The body's `messages`: through the chat template if `templated`, and otherwise joined by spaces. */
-bool pooled_add_chat(struct pooled_task *self, cJSON *body, bool templated, struct error *error);
+bool pooled_add_chat(struct pooled_inference *self, cJSON *body, bool templated, struct error *error);
 /* Each is a string or a list of strings. There is one query, or one for each document. An embedding model
  * gets the queries and then the documents, and any other model one prompt for each document. With
  * `echo`, the documents' texts are kept. */
-bool pooled_add_pairs(struct pooled_task *self, const cJSON *queries, const cJSON *documents,
+bool pooled_add_pairs(struct pooled_inference *self, const cJSON *queries, const cJSON *documents,
                       struct error *error);
 /* After the last input. */
-bool pooled_complete(struct pooled_task *self, struct error *error);
+bool pooled_complete(struct pooled_inference *self, struct error *error);
 
 /* outputs.c */
 
 /* Vector `row` of a prompt as the request wants it, [dimensions]. It is made in place, so ask only once. */
-const float *pooled_finish(const struct pooled_task *self, const struct prompt *prompt, int32_t row);
+const float *pooled_finish(const struct pooled_inference *self, const struct prompt *prompt, int32_t row);
 
 struct ranked {
     int32_t index;
@@ -84,30 +84,31 @@ struct ranked {
 };
 
 /* The scores of the documents in their order. The caller frees them. */
-struct ranked *pooled_score_pairs(const struct pooled_task *self);
+struct ranked *pooled_score_pairs(const struct pooled_inference *self);
 /* Best first; equals keep their order. */
 void pooled_rank(struct ranked *items, int32_t count);
 /* The same for plain values. The caller frees the result. */
 struct ranked *pooled_rank_values(const float *values, int32_t count);
 /* How many of `count` ranked items are listed. */
-int32_t pooled_top(const struct pooled_task *self, int32_t count);
+int32_t pooled_top(const struct pooled_inference *self, int32_t count);
 
 /* A JSON string. */
-void pooled_write_label(const struct pooled_task *self, int32_t index, struct buffer *out);
+void pooled_write_label(const struct pooled_inference *self, int32_t index, struct buffer *out);
 
 /* A JSON list of numbers. */
 void pooled_write_floats(struct buffer *out, const float *values, int32_t count);
 /* Finishes all of a prompt's vectors: a list, a list of lists for each token or step, or base64. */
-void pooled_write_vectors(const struct pooled_task *self, const struct prompt *prompt, struct buffer *out);
+void pooled_write_vectors(const struct pooled_inference *self, const struct prompt *prompt,
+                          struct buffer *out);
 /* Opens an object with its id, time and model. */
-void pooled_open_reply(const struct pooled_task *self, const char *id_prefix, const char *object,
+void pooled_open_reply(const struct pooled_inference *self, const char *id_prefix, const char *object,
                        struct buffer *out);
 /* Closes an item's object, with a member that says so if its input was cut. */
 void pooled_close_item(size_t dropped, struct buffer *out);
 /* Closes the reply with its usage. */
-void pooled_close_reply(const struct pooled_task *self, int32_t completion_tokens, struct buffer *out);
+void pooled_close_reply(const struct pooled_inference *self, int32_t completion_tokens, struct buffer *out);
 /* For a dialect's `add_headers`. */
-void pooled_add_headers(const struct task *task, struct http_exchange *exchange);
+void pooled_add_headers(const struct inference *inference, struct http_exchange *exchange);
 
 /* vectors.c: the reply of /v1/embeddings. */
-void pooled_write_embeddings(struct task *task, struct buffer *out);
+void pooled_write_embeddings(struct inference *inference, struct buffer *out);

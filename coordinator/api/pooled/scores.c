@@ -4,11 +4,11 @@
 #include "coordinator/api/pooled/pooled.h"
 #include "coordinator/api/routes.h"
 
-static bool read_score(struct task *task, const struct api_input *input, struct error *error)
+static bool read_score(struct inference *inference, const struct api_input *input, struct error *error)
 {
     static const char *const spellings[][2] = {
         {"text_1", "text_2"}, {"queries", "documents"}, {"queries", "items"}, {"data_1", "data_2"}};
-    struct pooled_task *self = (struct pooled_task *)task;
+    struct pooled_inference *self = (struct pooled_inference *)inference;
     for (size_t i = 0; i < COUNT_OF(spellings); i++) {
         const cJSON *queries = json_get(input->body, spellings[i][0]);
         const cJSON *documents = json_get(input->body, spellings[i][1]);
@@ -20,9 +20,9 @@ static bool read_score(struct task *task, const struct api_input *input, struct 
                 "send text_1 and text_2, or queries and documents: each a string or a list of strings");
 }
 
-static void write_scores(struct task *task, struct buffer *out)
+static void write_scores(struct inference *inference, struct buffer *out)
 {
-    const struct pooled_task *self = (const struct pooled_task *)task;
+    const struct pooled_inference *self = (const struct pooled_inference *)inference;
     struct ranked *scores = pooled_score_pairs(self);
     pooled_open_reply(self, "score", "list", out);
     buffer_append_string(out, ",\"data\":[");
@@ -55,22 +55,22 @@ static void unwrap_documents(cJSON *documents)
     }
 }
 
-static bool read_rerank(struct task *task, const struct api_input *input, struct error *error)
+static bool read_rerank(struct inference *inference, const struct api_input *input, struct error *error)
 {
-    struct pooled_task *self = (struct pooled_task *)task;
+    struct pooled_inference *self = (struct pooled_inference *)inference;
     const cJSON *query = json_get(input->body, "query");
     cJSON *documents = json_get(input->body, "documents");
     if (!cJSON_IsString(query) || !cJSON_IsArray(documents))
         return FAIL(error, "send a string in query, and a list of strings in documents");
     unwrap_documents(documents);
-    task->request.echo = true;
+    inference->request.echo = true;
     return pooled_read_fields(self, rerank_fields, input->body, error) &&
            pooled_add_pairs(self, query, documents, error) && pooled_complete(self, error);
 }
 
-static void write_ranking(struct task *task, struct buffer *out)
+static void write_ranking(struct inference *inference, struct buffer *out)
 {
-    const struct pooled_task *self = (const struct pooled_task *)task;
+    const struct pooled_inference *self = (const struct pooled_inference *)inference;
     struct ranked *scores = pooled_score_pairs(self);
     pooled_rank(scores, self->pair_count);
     pooled_open_reply(self, "rerank", "list", out);
@@ -78,7 +78,7 @@ static void write_ranking(struct task *task, struct buffer *out)
     for (const struct ranked *item = scores; item < scores + pooled_top(self, self->pair_count); item++) {
         buffer_printf(api_next_item(out), "{\"index\":%d,\"relevance_score\":", item->index);
         json_write_float(out, item->score);
-        if (task->request.echo) {
+        if (inference->request.echo) {
             buffer_append_string(out, ",\"document\":{\"text\":");
             json_write_bytes(out, item->text->data, item->text->length);
             buffer_append_byte(out, '}');

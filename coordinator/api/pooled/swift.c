@@ -29,7 +29,7 @@ static bool has_role(const cJSON *message, const char *role)
 }
 
 /* A system message is the instruction, and the two after it are the query and the document. */
-static bool add_pair(struct pooled_task *self, const cJSON *messages, struct error *error)
+static bool add_pair(struct pooled_inference *self, const cJSON *messages, struct error *error)
 {
     const cJSON *query = messages->child;
     if (has_role(query, "system")) {
@@ -60,9 +60,9 @@ static void mark_last_step(const struct served_model *model, const cJSON *messag
     buffer_free(&mark);
 }
 
-static bool add_messages(struct pooled_task *self, cJSON *body, struct error *error)
+static bool add_messages(struct pooled_inference *self, cJSON *body, struct error *error)
 {
-    const struct served_model *model = self->task.request.model;
+    const struct served_model *model = self->inference.request.model;
     const cJSON *messages = json_get(body, "messages");
     if (is_reranker(model))
         return add_pair(self, messages, error);
@@ -76,9 +76,9 @@ static bool add_messages(struct pooled_task *self, cJSON *body, struct error *er
     return pooled_add_chat(self, body, model->chat_template, error);
 }
 
-static bool read_chat(struct task *task, const struct api_input *input, struct error *error)
+static bool read_chat(struct inference *inference, const struct api_input *input, struct error *error)
 {
-    struct pooled_task *self = (struct pooled_task *)task;
+    struct pooled_inference *self = (struct pooled_inference *)inference;
     const struct served_model *model = input->model;
     if (!pooled_read_fields(self, NULL, NULL, error))
         return false;
@@ -138,7 +138,7 @@ static void write_chosen(const struct ranked *labels, const float *logits, int32
 }
 
 /* Appends the content, closes the message, and appends the logprobs. */
-static void write_labels(const struct pooled_task *self, const float *logits, bool several,
+static void write_labels(const struct pooled_inference *self, const float *logits, bool several,
                          struct buffer *out)
 {
     int32_t count = self->dimensions;
@@ -161,7 +161,7 @@ static void write_labels(const struct pooled_task *self, const float *logits, bo
 }
 
 /* A step's score is the probability of the last class, which is the good one. */
-static void write_steps(const struct pooled_task *self, const struct prompt *prompt, struct buffer *out)
+static void write_steps(const struct pooled_inference *self, const struct prompt *prompt, struct buffer *out)
 {
     buffer_append_byte(out, '[');
     for (int32_t row = 0; row < prompt->vector_count; row++)
@@ -169,9 +169,10 @@ static void write_steps(const struct pooled_task *self, const struct prompt *pro
     buffer_append_byte(out, ']');
 }
 
-static void write_numbers(const struct pooled_task *self, const struct prompt *prompt, struct buffer *out)
+static void write_numbers(const struct pooled_inference *self, const struct prompt *prompt,
+                          struct buffer *out)
 {
-    const struct served_model *model = self->task.request.model;
+    const struct served_model *model = self->inference.request.model;
     if (is_reranker(model))
         pooled_write_floats(out, pooled_finish(self, prompt, 0), 1);
     else if (model->settings->scores_steps)
@@ -185,13 +186,13 @@ static void write_numbers(const struct pooled_task *self, const struct prompt *p
     buffer_append_string(out, "},\"logprobs\":null");
 }
 
-static void write_chat(struct task *task, struct buffer *out)
+static void write_chat(struct inference *inference, struct buffer *out)
 {
-    const struct pooled_task *self = (const struct pooled_task *)task;
-    const struct served_model *model = task->request.model;
-    const struct prompt *prompt = task->request.prompts.items;
+    const struct pooled_inference *self = (const struct pooled_inference *)inference;
+    const struct served_model *model = inference->request.model;
+    const struct prompt *prompt = inference->request.prompts.items;
     if (model->task.kind == TASK_EMBED) {
-        pooled_write_embeddings(task, out);
+        pooled_write_embeddings(inference, out);
         return;
     }
     pooled_open_reply(self, "chatcmpl", "chat.completion", out);
@@ -208,7 +209,7 @@ static void write_chat(struct task *task, struct buffer *out)
 const struct api_route swift_pooled_chat_route = {openai_write_error,
                                                   POOLED_DIALECT(ABILITY_POOL, read_chat, write_chat)};
 const struct api_route swift_pooled_infer_route = {
-    openai_write_error, &(const struct dialect){.size = sizeof(struct pooled_task),
+    openai_write_error, &(const struct dialect){.size = sizeof(struct pooled_inference),
                                                 .ability = ABILITY_POOL,
                                                 .read = read_chat,
                                                 .write = write_chat,

@@ -17,10 +17,10 @@ static bool check_task(struct request *request, const cJSON *value, struct error
                 own);
 }
 
-static bool read_inputs(struct task *task, const struct api_input *input, struct error *error)
+static bool read_inputs(struct inference *inference, const struct api_input *input, struct error *error)
 {
     static const struct field fields[] = {CUSTOM("task", check_task), {0}};
-    struct pooled_task *self = (struct pooled_task *)task;
+    struct pooled_inference *self = (struct pooled_inference *)inference;
     cJSON *body = input->body;
     const cJSON *inputs = json_get(body, "input");
     if (!pooled_read_fields(self, fields, body, error))
@@ -35,35 +35,39 @@ static bool read_inputs(struct task *task, const struct api_input *input, struct
            pooled_complete(self, error);
 }
 
-typedef void item_writer(const struct pooled_task *self, const struct prompt *prompt, struct buffer *out);
+typedef void item_writer(const struct pooled_inference *self, const struct prompt *prompt,
+                         struct buffer *out);
 
-static void write_list(const struct task *task, const char *id_prefix, item_writer *write, struct buffer *out)
+static void write_list(const struct inference *inference, const char *id_prefix, item_writer *write,
+                       struct buffer *out)
 {
-    const struct pooled_task *self = (const struct pooled_task *)task;
+    const struct pooled_inference *self = (const struct pooled_inference *)inference;
     pooled_open_reply(self, id_prefix, "list", out);
     buffer_append_string(out, ",\"data\":[");
-    for (size_t i = 0; i < task->request.prompts.count; i++) {
+    for (size_t i = 0; i < inference->request.prompts.count; i++) {
         buffer_printf(api_next_item(out), "{\"index\":%zu,", i);
-        write(self, &task->request.prompts.items[i], out);
-        pooled_close_item(task->request.prompts.items[i].dropped, out);
+        write(self, &inference->request.prompts.items[i], out);
+        pooled_close_item(inference->request.prompts.items[i].dropped, out);
     }
     buffer_append_byte(out, ']');
     pooled_close_reply(self, 0, out);
 }
 
-static void write_embedding(const struct pooled_task *self, const struct prompt *prompt, struct buffer *out)
+static void write_embedding(const struct pooled_inference *self, const struct prompt *prompt,
+                            struct buffer *out)
 {
     buffer_append_string(out, "\"object\":\"embedding\",\"embedding\":");
     pooled_write_vectors(self, prompt, out);
 }
 
-static void write_pooling(const struct pooled_task *self, const struct prompt *prompt, struct buffer *out)
+static void write_pooling(const struct pooled_inference *self, const struct prompt *prompt,
+                          struct buffer *out)
 {
     buffer_append_string(out, "\"object\":\"pooling\",\"data\":");
     pooled_write_vectors(self, prompt, out);
 }
 
-static void write_class(const struct pooled_task *self, const struct prompt *prompt, struct buffer *out)
+static void write_class(const struct pooled_inference *self, const struct prompt *prompt, struct buffer *out)
 {
     const float *values = pooled_finish(self, prompt, 0);
     struct ranked *labels = pooled_rank_values(values, self->dimensions);
@@ -74,19 +78,19 @@ static void write_class(const struct pooled_task *self, const struct prompt *pro
     free(labels);
 }
 
-void pooled_write_embeddings(struct task *task, struct buffer *out)
+void pooled_write_embeddings(struct inference *inference, struct buffer *out)
 {
-    write_list(task, "embd", write_embedding, out);
+    write_list(inference, "embd", write_embedding, out);
 }
 
-static void write_poolings(struct task *task, struct buffer *out)
+static void write_poolings(struct inference *inference, struct buffer *out)
 {
-    write_list(task, "pool", write_pooling, out);
+    write_list(inference, "pool", write_pooling, out);
 }
 
-static void write_classes(struct task *task, struct buffer *out)
+static void write_classes(struct inference *inference, struct buffer *out)
 {
-    write_list(task, "classify", write_class, out);
+    write_list(inference, "classify", write_class, out);
 }
 
 const struct api_route embeddings_route = {

@@ -1,4 +1,4 @@
-#include "coordinator/api/task.h"
+#include "coordinator/api/inference.h"
 
 #include <stdlib.h>
 
@@ -15,9 +15,9 @@ enum {
     USUAL_TOKEN_TEXT = 4,
 };
 
-struct choice *task_choice(const struct task *task, size_t prompt, int32_t ordinal)
+struct choice *inference_choice(const struct inference *inference, size_t prompt, int32_t ordinal)
 {
-    return &task->choices[prompt * task->request.candidates + ordinal];
+    return &inference->choices[prompt * inference->request.candidates + ordinal];
 }
 
 /* What one token of output takes in a choice, in the engine, and in a reply that is written at the end. */
@@ -76,31 +76,31 @@ static size_t certain_tokens(const struct request *request, const struct prompt 
     return (size_t)(may_end ? asked.min_tokens : asked.max_tokens);
 }
 
-size_t task_foresee_bytes(struct task *task, bool lists_prompt_ids)
+size_t inference_foresee_bytes(struct inference *inference, bool lists_prompt_ids)
 {
-    const struct request *request = &task->request;
+    const struct request *request = &inference->request;
     size_t bytes = 0;
     for (size_t i = 0; i < request->prompts.count; i++) {
         bytes += prompt_bytes(request, &request->prompts.items[i], lists_prompt_ids);
-        task->prepaid_bytes += certain_tokens(request, &request->prompts.items[i]) * step_bytes(request);
+        inference->prepaid_bytes += certain_tokens(request, &request->prompts.items[i]) * step_bytes(request);
     }
-    return bytes + task->prepaid_bytes;
+    return bytes + inference->prepaid_bytes;
 }
 
-static void count_output(struct task *task, size_t bytes)
+static void count_output(struct inference *inference, size_t bytes)
 {
-    size_t prepaid = MIN(bytes, task->prepaid_bytes);
-    task->prepaid_bytes -= prepaid;
-    if (task->exchange && bytes > prepaid)
-        http_hold_more(task->exchange, bytes - prepaid);
+    size_t prepaid = MIN(bytes, inference->prepaid_bytes);
+    inference->prepaid_bytes -= prepaid;
+    if (inference->exchange && bytes > prepaid)
+        http_hold_more(inference->exchange, bytes - prepaid);
 }
 
-static void cancel_generations(struct task *task)
+static void cancel_generations(struct inference *inference)
 {
-    for (size_t i = 0; i < task->choice_count; i++) {
-        if (task->choices[i].generation)
-            engine_cancel(task->choices[i].generation);
-        task->choices[i].generation = NULL;
+    for (size_t i = 0; i < inference->choice_count; i++) {
+        if (inference->choices[i].generation)
+            engine_cancel(inference->choices[i].generation);
+        inference->choices[i].generation = NULL;
     }
 }
 
@@ -113,11 +113,11 @@ static int by_mean_logprob(const void *left, const void *right)
     return lead > 0 ? -1 : lead < 0 ? 1 : first->index - second->index;
 }
 
-static void rank_candidates(struct task *task)
+static void rank_candidates(struct inference *inference)
 {
-    const struct request *request = &task->request;
+    const struct request *request = &inference->request;
     for (size_t prompt = 0; prompt < request->prompts.count; prompt++) {
-        struct choice *first = task_choice(task, prompt, 0);
+        struct choice *first = inference_choice(inference, prompt, 0);
         int32_t index = first->index;
         qsort(first, (size_t)request->candidates, sizeof *first, by_mean_logprob);
         for (int32_t i = 0; i < request->candidates; i++)
@@ -135,10 +135,10 @@ static void gather(struct choice *choice, const struct generation_event *event)
         choice->prompt->scores =
             memory_duplicate(event->prompt_samples, choice->prompt->tokens.count - 1, sizeof(struct sample));
     if (event->vectors) {
-        size_t values = (size_t)event->vector_count * (size_t)choice->task->request.model->task.outputs;
+        size_t values = (size_t)event->vector_count * (size_t)choice->inference->request.model->task.outputs;
         choice->prompt->vectors = memory_duplicate(event->vectors, values, sizeof(float));
         choice->prompt->vector_count = event->vector_count;
-        choice->task->pooled_values += (int64_t)values;
+        choice->inference->pooled_values += (int64_t)values;
     }
     const struct sample *sample = event->sample;
     if (!sample)
@@ -148,91 +148,91 @@ static void gather(struct choice *choice, const struct generation_event *event)
                                  .top.first = (int32_t)choice->top.count,
                                  .text_start = choice->text.length,
                                  .text_end = choice->text.length + event->text_length};
-    token.top.count = MAX(MIN(sample->top_count, choice->task->request.logprobs), 0);
+    token.top.count = MAX(MIN(sample->top_count, choice->inference->request.logprobs), 0);
     for (int32_t i = 0; i < token.top.count; i++)
         ARRAY_PUSH(&choice->top, sample->top[i]);
     ARRAY_PUSH(&choice->tokens, token);
     buffer_append(&choice->text, event->text, event->text_length);
     choice->logprob_sum += sample->chosen.logprob;
-    choice->task->completion_tokens++;
-    if (!choice->task->request.generation.beams.width) /* those were counted during their search */
-        count_output(choice->task, token_bytes(&choice->task->request, event->text_length));
+    choice->inference->completion_tokens++;
+    if (!choice->inference->request.generation.beams.width) /* those were counted during their search */
+        count_output(choice->inference, token_bytes(&choice->inference->request, event->text_length));
 }
 
 static void on_event(void *context, const struct generation_event *event)
 {
     struct choice *owner = context;
-    struct task *task = owner->task;
+    struct inference *inference = owner->inference;
     if (event->searched > 0) {
-        count_output(task, (size_t)event->searched * step_bytes(&task->request));
+        count_output(inference, (size_t)event->searched * step_bytes(&inference->request));
         return;
     }
     bool gone = event->finish != FINISH_NONE && !event->more_beams;
     if (gone)
         owner->generation = NULL;
     if (event->failure) {
-        task->failure.status = event->finish == FINISH_FAILED    ? HTTP_INTERNAL
-                               : event->finish == FINISH_REFUSED ? HTTP_BADREQUEST
-                                                                 : HTTP_SERVUNAVAIL;
-        error_format(&task->failure.error, "%s", event->failure);
-        cancel_generations(task);
-        task->listener.on_end(task->listener.context, task);
+        inference->failure.status = event->finish == FINISH_FAILED    ? HTTP_INTERNAL
+                                    : event->finish == FINISH_REFUSED ? HTTP_BADREQUEST
+                                                                      : HTTP_SERVUNAVAIL;
+        error_format(&inference->failure.error, "%s", event->failure);
+        cancel_generations(inference);
+        inference->listener.on_end(inference->listener.context, inference);
         return;
     }
 
     struct choice *choice = owner + event->beam;
-    if (choice->tokens.count == 0 && (choice - task->choices) % task->request.candidates == 0)
-        task->cached_tokens += event->cached_tokens;
+    if (choice->tokens.count == 0 && (choice - inference->choices) % inference->request.candidates == 0)
+        inference->cached_tokens += event->cached_tokens;
     gather(choice, event);
-    task->listener.on_progress(task->listener.context, choice);
-    if (!gone || --task->running > 0)
+    inference->listener.on_progress(inference->listener.context, choice);
+    if (!gone || --inference->running > 0)
         return;
-    if (task->request.candidates > task->request.choices)
-        rank_candidates(task);
-    task->listener.on_end(task->listener.context, task);
+    if (inference->request.candidates > inference->request.choices)
+        rank_candidates(inference);
+    inference->listener.on_end(inference->listener.context, inference);
 }
 
-static void start_prompt(struct task *task, struct engine *engine, size_t index)
+static void start_prompt(struct inference *inference, struct engine *engine, size_t index)
 {
-    struct request *request = &task->request;
+    struct request *request = &inference->request;
     struct prompt *prompt = &request->prompts.items[index];
-    struct choice *choices = task_choice(task, index, 0);
+    struct choice *choices = inference_choice(inference, index, 0);
     for (int32_t i = 0; i < request->candidates; i++)
-        choices[i] =
-            (struct choice){.task = task, .prompt = prompt, .index = (int32_t)index * request->choices + i};
+        choices[i] = (struct choice){
+            .inference = inference, .prompt = prompt, .index = (int32_t)index * request->choices + i};
 
     int32_t count = request->generation.beams.width ? 1 : request->candidates;
     uint64_t fork_group = count > 1 ? api_random() | 1 : 0;
     for (int32_t i = 0; i < count; i++) {
         struct generation_request generation = request_generation(request, prompt, i);
         generation.fork_group = fork_group;
-        generation.sibling = (i > 0 ? choices : task->choices)->generation;
+        generation.sibling = (i > 0 ? choices : inference->choices)->generation;
         choices[i].generation = engine_generate(engine, &generation, on_event, &choices[i]);
     }
-    task->running += (size_t)count;
-    task->prompt_tokens += (int64_t)prompt->tokens.count;
+    inference->running += (size_t)count;
+    inference->prompt_tokens += (int64_t)prompt->tokens.count;
 }
 
-void task_start(struct task *task, struct engine *engine, struct task_listener listener)
+void inference_start(struct inference *inference, struct engine *engine, struct inference_listener listener)
 {
-    task->listener = listener;
-    task->choice_count = task->request.prompts.count * task->request.candidates;
-    task->choices = memory_new(task->choice_count, sizeof *task->choices);
-    for (size_t i = 0; i < task->request.prompts.count; i++)
-        start_prompt(task, engine, i);
+    inference->listener = listener;
+    inference->choice_count = inference->request.prompts.count * inference->request.candidates;
+    inference->choices = memory_new(inference->choice_count, sizeof *inference->choices);
+    for (size_t i = 0; i < inference->request.prompts.count; i++)
+        start_prompt(inference, engine, i);
 }
 
-void task_free(struct task *task)
+void inference_free(struct inference *inference)
 {
-    cancel_generations(task);
-    for (size_t i = 0; i < task->choice_count; i++) {
-        buffer_free(&task->choices[i].text);
-        free(task->choices[i].tokens.items);
-        free(task->choices[i].top.items);
+    cancel_generations(inference);
+    for (size_t i = 0; i < inference->choice_count; i++) {
+        buffer_free(&inference->choices[i].text);
+        free(inference->choices[i].tokens.items);
+        free(inference->choices[i].top.items);
     }
-    free(task->choices);
-    free(task->body_id);
-    request_free(&task->request);
+    free(inference->choices);
+    free(inference->body_id);
+    request_free(&inference->request);
 }
 
 void choice_write_text(const struct choice *choice, struct buffer *out)

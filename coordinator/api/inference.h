@@ -12,7 +12,7 @@ struct output_token {
 };
 
 struct choice {
-    struct task *task;
+    struct inference *inference;
     struct prompt *prompt;
     int32_t index;                 /* among all that are returned, prompt by prompt */
     struct generation *generation; /* NULL once it has ended. A prompt's first choice has that of its beams */
@@ -26,16 +26,16 @@ struct choice {
     struct course course;
 };
 
-struct task_listener {
+struct inference_listener {
     /* After each token, and once for a choice that has none. It must not free the task. */
     void (*on_progress)(void *context, struct choice *choice);
     /* Every choice has finished, or `failure` is set. */
-    void (*on_end)(void *context, struct task *task);
+    void (*on_end)(void *context, struct inference *inference);
     void *context;
 };
 
 /* A dialect's own struct starts with this one. */
-struct task {
+struct inference {
     struct request request;          /* first, so that field tables reach the dialect's members */
     char id[HTTP_MAX_ID_BYTES + 24]; /* the exchange's, with a number for a task of a list */
     char *body_id;                   /* what the body calls the request, or NULL */
@@ -52,26 +52,26 @@ struct task {
     struct http_exchange *exchange; /* NULL, or the one whose budget pays for what it gathers */
     size_t prepaid_bytes;           /* for output that has not come yet */
 
-    struct task_listener listener;
+    struct inference_listener listener;
     size_t running;
 };
 
-struct task_list {
-    struct task **items;
+struct inference_list {
+    struct inference **items;
     size_t count;
     size_t capacity;
 };
 
 /* The memory that a complete request is sure to need, from its start until its reply has been written. With
  * `lists_prompt_ids`, each choice's reply repeats its prompt's ids. Call it once, on any thread. */
-size_t task_foresee_bytes(struct task *task, bool lists_prompt_ids);
+size_t inference_foresee_bytes(struct inference *inference, bool lists_prompt_ids);
 /* The request is complete. Loop thread, as is the next. */
-void task_start(struct task *task, struct engine *engine, struct task_listener listener);
+void inference_start(struct inference *inference, struct engine *engine, struct inference_listener listener);
 /* Cancels what still runs. No event follows. A task that never started may be freed on any thread. */
-void task_free(struct task *task);
+void inference_free(struct inference *inference);
 
 /* Choice `ordinal` of a prompt. Those from `request.choices` on are the candidates that lost. */
-struct choice *task_choice(const struct task *task, size_t prompt, int32_t ordinal);
+struct choice *inference_choice(const struct inference *inference, size_t prompt, int32_t ordinal);
 
 /* Appends a JSON string: what `echo` repeats, and then the choice's text. */
 void choice_write_text(const struct choice *choice, struct buffer *out);
