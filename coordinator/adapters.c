@@ -7,10 +7,10 @@
 #include "base/log.h"
 #include "model/tasks/traits.h"
 
-/* Up to so many of the command line's adapters all stay resident. */
+/* By default, up to this many of the command line's adapters all stay resident. */
 #define MOST_AUTOMATIC_SLOTS 32
 
-/* In the shards' store. Rows that do not fit are sent again when they are needed. */
+/* The rows for prompt adapters in the shards' row store. Rows that do not fit are sent again when needed. */
 #define SUPPLIED_ROWS 1024
 
 struct start {
@@ -88,8 +88,8 @@ static bool add_all(struct start *start, const char *flag, struct name_list list
     return true;
 }
 
-/* An adapter that was trained with added tokens has saved its whole embedding and head, in a size of their
- * own. The model takes that size, and so fits neither the base's requests nor other adapters. */
+/* An adapter that was trained with added tokens has saved its whole embedding and head, with a different
+ * vocabulary size. The model takes that size, and so can serve neither the base model nor other adapters. */
 static void take_vocabulary(const struct adapter *adapter, struct link_setup *setup)
 {
     struct model_config *model = &setup->model;

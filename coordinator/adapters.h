@@ -1,12 +1,12 @@
-/* The adapters that a command line names, and the room that the shards must keep for them and for later ones.
- */
+/* Opens the adapters that the command line names, and sizes the shards' adapter slots for them and for those
+ * loaded later. */
 #pragma once
 
 #include "base/name_list.h"
 #include "coordinator/engine/adapter_registry.h"
 #include "hub/base.h"
 
-/* What `auto` keeps room for where adapters may come later. */
+/* What `auto` reserves if more adapters may be loaded while the server runs. */
 enum {
     ADAPTERS_USUAL_SLOTS = 8,
     ADAPTERS_USUAL_RANK = 32,
@@ -18,14 +18,15 @@ struct adapter_options {
     const char *folder;
 };
 
-/* What MODEL is called. If it is an adapter, that is entered under the first of `names`. */
+/* The names of the served model. If MODEL is an adapter, it is registered under the first of `names`. */
 struct model_names {
     struct name_list names;
     const struct hub_base *base;
-    const char *given; /* MODEL */
+    const char *given; /* MODEL, as given on the command line */
 };
 
-/* Completes `setup`, which must have the model's config. The registry is NULL if this server will have no
- * adapters; otherwise destroy it, even after a failure. Free `setup->trials` likewise. */
+/* Fills in the adapter settings of `setup`, which must already have the model's config. `*registry` is NULL
+ * if this server will have no adapters; otherwise destroy it, even after a failure. Free `setup->trials`
+ * likewise. */
 bool adapters_start(const struct adapter_options *options, bool clients_name_paths, struct model_names model,
                     struct link_setup *setup, struct adapter_registry **registry, struct error *error);

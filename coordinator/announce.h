@@ -1,4 +1,4 @@
-/* What the log tells an operator when shards and the server become ready. */
+/* The log lines that tell an operator that a replica, and then the server, is ready. */
 #pragma once
 
 #include "coordinator/api/ability.h"

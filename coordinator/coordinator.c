@@ -12,7 +12,8 @@
 #include "coordinator/task_text.h"
 #include "hub/base.h"
 
-/* How long the last replies get to leave: one look after another, until all have left. */
+/* At shutdown, the loop runs for this long at a time until the last replies have been sent, up to
+ * FAREWELL_LOOKS times. */
 #define FAREWELL_MICROSECONDS 50000
 #define FAREWELL_LOOKS 100
 #define SHUTTING_DOWN "the server is shutting down"
@@ -232,7 +233,7 @@ static void on_drain_deadline(evutil_socket_t unused, short events, void *coordi
     end_loop(coordinator, SHUTTING_DOWN);
 }
 
-/* Under a user's mpirun the shards get the signal too, so nothing could be finished. */
+/* Under a user's mpirun the shards get the signal too, so no request could be finished. */
 static void on_signal(evutil_socket_t number, short events, void *argument)
 {
     (void)events;

@@ -26,7 +26,7 @@ struct coordinator_options {
     const char *tokenizer;
     const char *chat_template;
     const char *template_variables;
-    int32_t call_format;      /* an enum call_format, where CALLS_NONE leaves it to the template */
+    int32_t call_format;      /* an enum call_format; CALLS_NONE detects it from the chat template */
     int32_t reasoning_parser; /* an enum reasoning_parser */
     const char *generation_source;
     const char *generation_override;
@@ -34,7 +34,7 @@ struct coordinator_options {
     const char *host;
     int32_t port;
     bool prefix_caching;
-    bool shards_fetch_weights; /* they may be on other hosts, so this one need not have them */
+    bool shards_fetch_weights; /* shards may be on other hosts, so this host need not have the weights */
     double shutdown_timeout;
     struct task_options task;
     struct http_options http;
@@ -47,13 +47,14 @@ struct coordinator_options {
 
 struct coordinator;
 
-/* Does all that can fail before shards are worth starting. `options` must outlive the coordinator. */
+/* Does everything that can fail before shards are started. `options` must outlive the coordinator. */
 struct coordinator *coordinator_create(const struct coordinator_options *options, struct error *error);
-/* The caller may complete it before the run. */
+/* The caller may fill in the layout before `coordinator_run`. */
 struct link_setup *coordinator_setup(struct coordinator *coordinator);
 
-/* True after SIGINT, SIGTERM or SIGHUP. `link_address` is where `source.listener` listens. */
+/* Returns true if SIGINT, SIGTERM or SIGHUP ended the run. `link_address` is where `source.listener`
+ * listens. */
 bool coordinator_run(struct coordinator *coordinator, struct shard_source source, const char *link_address,
                      struct error *error);
-/* Ends the shards. */
+/* Also stops the shards. */
 void coordinator_destroy(struct coordinator *coordinator);

@@ -7,7 +7,7 @@
 /* Qwen's process reward models end each step with this. */
 #define STEP_MARK "<extra_0>"
 
-/* The text that Qwen3-Reranker was trained on; its own chat template is only that of Qwen3. */
+/* The prompt that Qwen3-Reranker was trained on; the chat template in its folder is just Qwen3's. */
 static const char qwen_reranker_template[] =
     "{% set system = messages | selectattr('role', 'eq', 'system') | list %}"
     "{% set pair = messages | rejectattr('role', 'eq', 'system') | list %}"

@@ -5,12 +5,12 @@
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "model/tasks/settings.h"
 
-/* Finds the tokens that the task names. `tokenizer` may be NULL. */
+/* Looks up the tokens that the task's settings name. `tokenizer` may be NULL. */
 bool task_text_use_tokenizer(struct task_settings *settings, struct model_config *model,
                              struct tokenizer *tokenizer, struct error *error);
 
-/* Decides whether pairs go through `*template`, which may be NULL, and replaces it for a yes-or-no reranker
- * that has none for pairs. `chosen` is whether it came from --chat-template. */
+/* Decides whether pairs are rendered through `*template`, which may be NULL. For a yes-or-no reranker whose
+ * template does not handle pairs, replaces the template. `chosen` is whether it came from --chat-template. */
 bool task_text_choose_template(struct task_settings *settings, const struct model_config *model,
                                const struct tokenizer *tokenizer, const char *folder, bool chosen,
                                struct chat_template **template, struct error *error);

@@ -11,7 +11,7 @@ static void name_base(struct hub_base *base, const char *model, const char *revi
     base->revision = revision ? memory_duplicate_string(revision) : NULL;
 }
 
-/* PEFT takes a relative path from the working directory. One from the adapter's folder comes second. */
+/* PEFT resolves a relative base path from the working directory. The adapter's folder is tried second. */
 static bool read_base(struct hub_base *base, struct error *error)
 {
     struct adapter_config config;

@@ -1,4 +1,4 @@
-/* Where a user may name a model, an adapter stands for its base model too. */
+/* Resolves a model name that may be a PEFT adapter's, in which case the adapter's base model is meant too. */
 #pragma once
 
 #include "hub/hub.h"
@@ -6,7 +6,7 @@
 struct hub_base {
     char *model;          /* a folder or a hub id */
     char *revision;       /* may be NULL */
-    char *adapter_folder; /* NULL if a model was named: the two above are then what was given */
+    char *adapter_folder; /* NULL if a plain model was named; `model` and `revision` are then as given */
 };
 
 /* Like `hub_resolve`, but for an adapter it gives the folder of `base_model_name_or_path`. `base` may be

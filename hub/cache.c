@@ -60,7 +60,7 @@ bool hub_is_inner_path(const char *name)
 
 char *hub_cache_path(const struct hub_cache *cache, const char *format, ...)
 {
-    char inner[PATH_MAX]; /* a longer one is cut, and then still too long for the system */
+    char inner[PATH_MAX]; /* a longer path is truncated, and then still too long for the system */
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(inner, sizeof inner, format, arguments);

@@ -16,7 +16,7 @@
 #include "base/error.h"
 
 enum {
-    HUB_SHA1_DIGITS = 40, /* commits, and files that git holds itself */
+    HUB_SHA1_DIGITS = 40, /* for commits, and for small files that are stored in git */
     HUB_SHA256_DIGITS = 64,
 };
 
@@ -45,5 +45,5 @@ bool hub_cache_write(const char *path, const char *text, struct error *error);
 bool hub_cache_link(const struct hub_cache *cache, const char *commit, const char *name, const char *hash,
                     struct error *error);
 
-/* Waits for the right to write a blob. Returns a descriptor whose closing gives it up, or -1. */
+/* Waits for the lock on a blob. Returns a descriptor that holds the lock until it is closed, or -1. */
 int hub_cache_lock(const struct hub_cache *cache, const char *hash, const char *name, struct error *error);

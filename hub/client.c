@@ -16,7 +16,7 @@
 #include "hub/environment.h"
 
 enum {
-    MOST_ATTEMPTS = 4, /* in a row that bring no new byte */
+    MOST_ATTEMPTS = 4, /* consecutive attempts that bring no new byte */
     FIRST_PAUSE_MILLISECONDS = 250,
     LONGEST_PAUSE_SECONDS = 300, /* the hub's rate limits last five minutes */
     MOST_TREE_PAGES = 1000,
@@ -235,7 +235,7 @@ static enum outcome attempt(struct hub_client *client, const char *url, struct t
                      curl_easy_strerror(result),
                      certificate ? "name your certificate authority's file in SSL_CERT_FILE"
                                  : "check the network and HF_ENDPOINT, or give the path of a model folder");
-        /* A hub that never answered is not waited for twice. */
+        /* Retry only if the hub answered at all: a second timeout would only double the wait. */
         bool answered = status != 0 || result == CURLE_GOT_NOTHING || result == CURLE_RECV_ERROR;
         return answered || transfer->sink->length > 0 ? OUTCOME_WORTH_RETRYING : OUTCOME_FAILED;
     }

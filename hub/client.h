@@ -1,4 +1,5 @@
-/* GET requests to the hub: the token, certificates, redirects, retries, and what a refusal means. */
+/* GET requests to the Hugging Face hub, with its token, certificates, redirects, retries and error
+ * messages. */
 #pragma once
 
 #include <cJSON.h>
@@ -9,11 +10,11 @@
 #include "base/buffer.h"
 #include "base/error.h"
 
-/* Where a reply's body goes. A transfer starts, and after a fault goes on, at byte `length`. */
+/* Receives a reply's body. A transfer starts at byte `length`, and resumes there after a fault. */
 struct hub_sink {
     uint64_t length; /* the client keeps this up to date */
     bool (*write)(struct hub_sink *self, const char *bytes, size_t count, struct error *error);
-    /* The server sends the body from its first byte again. */
+    /* Called when the server sends the body from its first byte again. */
     bool (*rewind)(struct hub_sink *self, struct error *error);
 };
 
@@ -23,7 +24,7 @@ struct hub_client;
 struct hub_client *hub_client_new(const char *repository, const char *revision);
 void hub_client_free(struct hub_client *client);
 
-/* Whether the last failure was that of the network or the hub, and not a refusal. */
+/* Whether the last failure was a network or server fault, as opposed to a refusal. */
 bool hub_client_unreachable(const struct hub_client *client);
 
 /* The commit that the revision names; the caller frees it. */

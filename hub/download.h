@@ -1,5 +1,5 @@
-/* Puts one file of a commit into the cache. A blob gets its name only once its size and hash are right;
- * until then it is HASH.incomplete, which a later download goes on from. */
+/* Downloads one file of a commit into the cache. A blob gets its final name only once its size and hash are
+ * right. Until then it is HASH.incomplete, from which a later download resumes. */
 #pragma once
 
 #include "hub/listing.h"

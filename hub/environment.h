@@ -9,7 +9,7 @@ char *hub_environment_endpoint(void); /* no trailing slash */
 char *hub_environment_token(void);    /* NULL if there is none */
 
 bool hub_environment_offline(void);
-/* Seconds that a connection may stay silent. */
+/* The read timeout, in seconds. */
 long hub_environment_timeout(void);
 /* NULL if the variable is unset or empty. */
 const char *hub_environment_get(const char *name);

@@ -19,7 +19,7 @@
 #define WEIGHTS "model.safetensors"
 #define WEIGHTS_INDEX "model.safetensors.index.json"
 
-/* Everything but the checkpoint. Each is fetched if the repository has it. */
+/* The files other than the checkpoint. Each is fetched if the repository has it. */
 static const struct small_file {
     const char *pattern;
     enum hub_files group;
@@ -172,7 +172,7 @@ static bool fetch_file(struct pull *pull, const char *name, struct error *error)
     return hub_download(&pull->cache, pull->client, pull->commit, file, error);
 }
 
-/* Whether the snapshot holds what cannot be done without. */
+/* Whether the snapshot has all the required files. */
 static bool is_usable(struct pull *pull, struct error *error)
 {
     if (files_wanted(pull->files, hub_holds_adapter(pull->snapshot)) & HUB_ADAPTER)
@@ -261,7 +261,8 @@ static bool pull_offline(struct pull *pull, const char *known_commit, struct err
     return FAIL(error, "%s; unset HF_HUB_OFFLINE to download it", error->message);
 }
 
-/* The revision moves to a new commit only when that is complete, so a broken update spoils nothing. */
+/* The revision's ref moves to a new commit only once that commit is complete, so a failed update breaks
+ * nothing. */
 static bool pull_current(struct pull *pull, const char *known_commit, struct error *error)
 {
     char *commit = hub_client_get_commit(pull->client, error);
@@ -282,7 +283,7 @@ static bool pull_known(struct pull *pull, const char *known_commit, struct error
     select_commit(pull, known_commit);
     if (fetch_missing(pull, error))
         return true;
-    /* With no listing, nothing says that the optional files which the cache lacks exist at all. */
+    /* Without a listing, the optional files that the cache lacks may not exist at all. */
     struct error unusable;
     if (pull->listing.files.count > 0 || !hub_client_unreachable(pull->client) || !is_usable(pull, &unusable))
         return false;

@@ -1,5 +1,5 @@
-/* From the model that a user names to a folder of files. Downloads go into the standard Hugging Face cache,
- * which huggingface_hub reads and writes too; any number of processes may share it. */
+/* Turns the model that a user names into a folder of files. Downloads go into the standard Hugging Face
+ * cache, which huggingface_hub reads and writes too; any number of processes may share it. */
 #pragma once
 
 #include "base/error.h"
@@ -10,8 +10,8 @@ enum hub_files {
     HUB_WEIGHTS = 4,   /* model.safetensors, or the index and the files that it names; Dense modules */
     HUB_REFRESH = 8,   /* ask the hub which commit the revision names today */
     HUB_ADAPTER = 16,  /* adapter_config.json, adapter_model.safetensors */
-    /* If `model` turns out to be an adapter, takes its files and any tokenizer, in place of what was asked.
-     */
+    /* If `model` turns out to be an adapter, fetch its files and any tokenizer in place of the requested
+     * ones. */
     HUB_OR_ADAPTER = 32,
 };
 

@@ -13,7 +13,7 @@ enum {
     TREE_FORMAT_VERSION = 1 /* huggingface_hub's */
 };
 
-/* `large_hash` is NULL for a file that git holds itself. */
+/* `large_hash` is NULL for a small file that is stored in git. */
 static bool add(struct hub_listing *listing, const char *name, const cJSON *size, const char *git_hash,
                 const char *large_hash)
 {

@@ -1,5 +1,5 @@
-/* The files of one commit, from the hub or from the cache. Every name and hash in a listing is safe to use
- * as a path: entries that are not are left out. */
+/* The list of a commit's files, from the hub or from the cache. Every name and hash in a listing is safe to
+ * use as a path; unsafe entries are left out. */
 #pragma once
 
 #include <stdint.h>
@@ -18,12 +18,13 @@ struct hub_listing {
     ARRAY(struct hub_file) files;
 };
 
-/* Both fill an empty listing. The first returns false if the cache has none. The second also saves it. */
+/* Both fill an empty listing. `read` returns false if the cache has none. `fetch` asks the hub, and saves the
+ * listing in the cache. */
 bool hub_listing_read(struct hub_listing *listing, const struct hub_cache *cache, const char *commit);
 bool hub_listing_fetch(struct hub_listing *listing, const struct hub_cache *cache, struct hub_client *client,
                        const char *commit, struct error *error);
 
-/* Names only, of what lies directly in a local folder. */
+/* Lists the files directly in a local folder, with names only. */
 void hub_listing_scan(struct hub_listing *listing, const char *folder);
 
 /* The first file that matches a shell pattern, or NULL. A star matches slashes too. */

@@ -1,4 +1,4 @@
-/* How far a download is, how fast it goes, and how long is left. */
+/* Shows a download's progress, speed and remaining time. */
 #pragma once
 
 #include <stdint.h>

@@ -4,7 +4,7 @@
 #include "coordinator/api/api.h"
 
 bool ability_has(const struct served_model *model, enum ability ability);
-/* The error says what the model can do. */
+/* On failure the error says what the model can do instead. */
 bool ability_require(const struct served_model *model, enum ability ability, struct error *error);
 
 /* Hugging Face's name for the task. */

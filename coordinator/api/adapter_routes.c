@@ -1,4 +1,4 @@
-/* vLLM's /v1/load_lora_adapter and /v1/unload_lora_adapter. An adapter gets its name only after the shards
+/* vLLM's /v1/load_lora_adapter and /v1/unload_lora_adapter. An adapter is registered only after the shards
  * have run one token with it, so a broken one is refused here, and replaces nothing. */
 #include <stdlib.h>
 

@@ -17,7 +17,7 @@
 #define MAX_FIELDS 1024
 #define LARGE_BODY_BYTES (128 * KIB)
 #define HUGE_BODY_BYTES MIB
-/* Its JSON tree and its tokens take up to so many times a body's size. */
+/* A body's JSON tree and tokens take up to this many times its size. */
 #define READING_FACTOR 40
 
 static const struct api_route *route_of(const struct http_exchange *exchange)
@@ -61,7 +61,7 @@ bool api_require_ready(const struct api *api, struct http_exchange *exchange)
     return false;
 }
 
-/* A sequence that has a slot to go to is not in the queue, though no step has taken it yet. */
+/* A sequence for which a slot is free does not count as queued, even if no step has admitted it yet. */
 bool api_require_room(const struct api *api, struct http_exchange *exchange)
 {
     if (!api_require_ready(api, exchange))
@@ -130,7 +130,7 @@ struct api_job {
     char *query;
     char *path_model;
     bool needs_fetcher;
-    size_t reading_bytes; /* its part of the api's */
+    size_t reading_bytes; /* this job's part of `api.reading_bytes` */
     struct buffer body;
     void *prepared;
     struct api_error error;
@@ -205,7 +205,7 @@ static void refuse_job(struct api_job *job, const char *refusal)
     finish_job(job);
 }
 
-/* In order, as far as the budget goes; but always one. */
+/* Starts parsing the waiting bodies in order, as far as the budget allows, and always at least one. */
 static void read_huge_bodies(struct api *api)
 {
     size_t taken = 0;
@@ -256,7 +256,7 @@ static bool read_tail_length(struct api_job *job)
     return true;
 }
 
-/* Takes all that the job needs from the exchange, whose client may leave at any time after. */
+/* Copies all that the job needs from the exchange, whose client may leave at any time afterwards. */
 static bool read_exchange(struct api_job *job)
 {
     const struct served_model *model = &job->api->model;

@@ -8,8 +8,8 @@
 
 /* A reply with more tokens and numbers than this is written on a worker, so that streams keep moving. */
 #define LONG_REPLY_ENTRIES 2048
-/* So is that of a call that was foreseen to hold more than this: its choices may each repeat a long prompt.
- */
+/* So is the reply of a call that is expected to hold more than this: its choices may each repeat a long
+ * prompt. */
 #define LONG_REPLY_BYTES (256 * KIB)
 
 struct call {
@@ -17,7 +17,7 @@ struct call {
     struct http_exchange *exchange;
     const struct api_route *route;
     struct inference_list inferences; /* one, unless the dialect splits the body */
-    size_t foreseen_bytes;            /* of all of them */
+    size_t foreseen_bytes;            /* of all its inferences */
     size_t running;
     bool with_worker;
     struct buffer out;

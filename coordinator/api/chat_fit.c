@@ -10,11 +10,11 @@ enum loss {
     LOSS_RESULT = 1 << 3,
     LOSS_TEXT_BESIDE_CALLS = 1 << 4,
     LOSS_OTHER_TEXT = 1 << 5,
-    LOSS_SOME_CALLS = 1 << 6, /* of a message whose others are shown */
+    LOSS_SOME_CALLS = 1 << 6, /* some of a message's calls, while others are rendered */
     LOSS_CALLS = 1 << 7,
     LOSS_TOOLS = 1 << 8,
     LOSS_RAISES = 1 << 9,
-    LOSS_RAISES_ON_TOOLS = 1 << 10, /* it raises an error, and knows no tools */
+    LOSS_RAISES_ON_TOOLS = 1 << 10, /* the template raises an error, and has no support for tools */
 };
 
 struct fitting {
@@ -132,7 +132,7 @@ static bool check_losses(const struct fitting *fitting, struct error *error)
 
 bool chat_fit(struct chat *chat, bool needs_tools, struct chat_probe *probe, struct error *error)
 {
-    /* The mildest first. The tools' description comes after the system message has found its place. */
+    /* The mildest rewrite comes first. Tools are described only after the system message has been placed. */
     static const struct {
         unsigned losses;
         chat_rewrite *rewrite;
@@ -146,7 +146,8 @@ bool chat_fit(struct chat *chat, bool needs_tools, struct chat_probe *probe, str
         {LOSS_CALLS, rewrite_calls_as_text},
         {LOSS_RESULT, rewrite_results_as_user},
         {LOSS_TEXT_BESIDE_CALLS, rewrite_text_before_calls},
-        /* A template that insists on turns cannot take that message, so the calls join the text. */
+        /* A template that insists on alternating roles rejects that extra message, so the calls go into the
+         * text. */
         {LOSS_TEXT_BESIDE_CALLS, rewrite_calls_as_text},
         {LOSS_RESULT, rewrite_results_as_user},
         {LOSS_TOOLS, rewrite_tools_as_text},

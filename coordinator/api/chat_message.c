@@ -6,7 +6,7 @@ struct chat_message {
     struct reply_parts parts;
     struct reply_parser *parser;
     enum call_format format;
-    size_t begun_calls; /* whose names have been written */
+    size_t begun_calls; /* the calls whose names have been written */
 };
 
 struct chat_message *chat_message_create(const struct output_format *format, const struct reply_start *start,
@@ -55,7 +55,7 @@ static void write_member(const char *before, const struct buffer *text, struct b
     json_write_bytes(out, text->data, text->length);
 }
 
-/* Mistral's templates take back only ids of nine letters and digits. */
+/* Mistral's templates accept only ids of nine letters and digits. */
 static void write_id(enum call_format format, struct buffer *out)
 {
     static const char symbols[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
@@ -71,7 +71,8 @@ static void write_id(enum call_format format, struct buffer *out)
 static void write_calls(struct chat_message *message, bool delta, struct buffer *out)
 {
     size_t written = 0;
-    size_t first = message->begun_calls ? message->begun_calls - 1 : 0; /* only the latest can have grown */
+    /* Only the latest call can have grown. */
+    size_t first = message->begun_calls ? message->begun_calls - 1 : 0;
     for (size_t index = first; index < message->parts.calls.count; index++) {
         struct tool_call *call = &message->parts.calls.items[index];
         bool is_new = index >= message->begun_calls;
@@ -100,7 +101,7 @@ void chat_message_write(struct chat_message *message, bool delta, struct buffer 
         buffer_append_string(out, "\"content\":null");
     else
         write_member("\"content\":", &parts->content, out);
-    if (parts->reasoning.length > 0) { /* clients are split between the two names */
+    if (parts->reasoning.length > 0) { /* clients read one name or the other, so both are sent */
         write_member(",\"reasoning_content\":", &parts->reasoning, out);
         write_member(",\"reasoning\":", &parts->reasoning, out);
     }

@@ -9,17 +9,17 @@ struct chat_message;
 /* The message begins with the text that `echo` repeats. The format must outlive it. */
 struct chat_message *chat_message_create(const struct output_format *format, const struct reply_start *start,
                                          const struct buffer *echo);
-/* NULL is fine. */
+/* Accepts NULL. */
 void chat_message_free(struct chat_message *message);
 
-/* No more text follows unless `finish` is FINISH_NONE. */
+/* Adds generated text. Any `finish` but FINISH_NONE marks the end. */
 void chat_message_add(struct chat_message *message, const char *text, size_t length,
                       enum finish_reason finish);
 
 /* Appends the members of a `message` or a `delta`, without braces or a comma at either end: `content`, and
- * `reasoning_content`, `reasoning` and `tool_calls` if there are any. They hold what was added since the last
- * time. */
+ * `reasoning_content`, `reasoning` and `tool_calls` if there are any. They hold the text added since the last
+ * call. */
 void chat_message_write(struct chat_message *message, bool delta, struct buffer *out);
 
-/* If so, the finish reason `stop` becomes `tool_calls`. */
+/* If it has tool calls, the finish reason `stop` becomes `tool_calls`. */
 bool chat_message_has_calls(const struct chat_message *message);

@@ -145,7 +145,8 @@ static void find_marks(const struct buffer *text, struct marks *marks)
     }
 }
 
-/* Whether the prompt depends on the texts whose marks it lacks, as when a template cuts or rewrites them. */
+/* Whether the prompt depends on texts whose marks are missing from it, as when a template truncates or
+ * rewrites them. */
 static bool reads_lost_texts(const struct chat *marked, const struct chat_probe *probe)
 {
     bool any = false;

@@ -1,5 +1,5 @@
-/* Finds out what of a conversation its chat template would leave out of the prompt: the conversation is
- * rendered with a numbered mark in place of each text, call, tool and document. Worker threads. */
+/* Finds the parts of a conversation that its chat template would leave out of the prompt, by rendering it
+ * with a numbered marker in place of each text, tool call, tool and document. Runs on worker threads. */
 #pragma once
 
 #include "coordinator/api/api.h"
@@ -7,7 +7,7 @@
 /* What a chat template is given. */
 struct chat {
     const struct served_model *model;
-    cJSON *variables; /* `messages`, each with a string in `role` and `content`, and all others */
+    cJSON *variables; /* all template variables; each of `messages` has strings in `role` and `content` */
     bool as_parts;    /* the template gets each content as a list of parts */
 };
 
@@ -19,15 +19,15 @@ struct message_loss {
 };
 
 struct chat_probe {
-    bool failed;                   /* the template raised an error, so the rest says nothing */
-    struct message_loss *messages; /* one for each */
+    bool failed;                   /* the template raised an error, so the other fields are meaningless */
+    struct message_loss *messages; /* one for each message */
     bool loses_tools;
     bool loses_documents;
-    const char *lost_member; /* NULL, or the name of a message's own `tools` or `function_call` */
-    struct buffer text;      /* the marked prompt */
+    const char *lost_member; /* NULL, or the dropped member of a message: `tools` or `function_call` */
+    struct buffer text;      /* the prompt as rendered with markers */
 };
 
-/* Frees what `probe` held before; all zeros is fine. */
+/* First frees what `probe` held. It may be all zeros. */
 void chat_probe_run(struct chat_probe *probe, const struct chat *chat);
 void chat_probe_free(struct chat_probe *probe);
 

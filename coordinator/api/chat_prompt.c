@@ -14,7 +14,7 @@ static bool parse_tool_arguments(cJSON *message, struct json_limits *limits, str
     const cJSON *calls = json_get(message, "tool_calls");
     if (!calls)
         cJSON_DeleteItemFromObjectCaseSensitive(
-            message, "tool_calls"); /* a template may only ask whether it is there */
+            message, "tool_calls"); /* a template may test only whether the key exists */
     else if (!cJSON_IsArray(calls))
         return FAIL(error, "tool_calls must be a list");
     for (const cJSON *call = calls ? calls->child : NULL; call; call = call->next) {
@@ -67,8 +67,8 @@ bool prompt_prepare_messages(const struct served_model *model, cJSON *messages, 
     return prepare_messages(model, messages, &(struct prompt_images){0}, error);
 }
 
-/* Renders the chat up to the end of its last message's text. As in transformers, a mark put after that text
- * shows the place, and a template that trims the mark's space would have trimmed the text's too. */
+/* Renders the chat up to the end of its last message's text. As in transformers, a mark appended to that text
+ * shows where it ends, and a template that trims the mark's space would have trimmed the text's too. */
 static bool render_unfinished(const struct chat *chat, struct buffer *out, struct error *error)
 {
     static const char mark[] = "CONTINUE_FINAL_MESSAGE_TAG";
@@ -111,7 +111,7 @@ bool prompt_forbids_thinking(const cJSON *body)
            !has_thinking_switch(json_get(body, "chat_template_kwargs"));
 }
 
-/* The result refers to the body. */
+/* The result holds references into the body. */
 static cJSON *gather_variables(const cJSON *body, bool add_generation_prompt)
 {
     static const char *const passed[] = {"messages", "tools", "documents", "reasoning_effort"};
@@ -135,7 +135,7 @@ static cJSON *gather_variables(const cJSON *body, bool add_generation_prompt)
 struct chat_options {
     bool continues;
     bool add_generation_prompt;
-    bool add_special_tokens; /* not by default, since the template prints them */
+    bool add_special_tokens; /* off by default, since the template prints them */
 };
 
 static bool check_list(const cJSON *body, const char *name, struct error *error)
@@ -174,7 +174,8 @@ static struct chat open_chat(const struct served_model *model, const cJSON *body
                          model->images && model->images->template_takes_parts};
 }
 
-/* What the marked prompt ends in too is the template's own text. */
+/* The length of the suffix that the prompt shares with the marked prompt, which is the template's own
+ * text. */
 static size_t shared_ending(const struct buffer *text, const struct buffer *marked)
 {
     size_t length = 0;
@@ -184,7 +185,7 @@ static size_t shared_ending(const struct buffer *text, const struct buffer *mark
     return length;
 }
 
-/* A template that opens the reasoning whatever it is told gets it closed here, if the request wants none. */
+/* If the request wants no reasoning and the template opens it regardless, it is closed here. */
 static struct reply_start find_start(const struct chat *chat, const cJSON *body, bool continues,
                                      const struct chat_probe *probe, struct buffer *text)
 {

@@ -1,4 +1,4 @@
-/* From a request's messages to token ids, through the chat template. Worker threads. */
+/* Turns a request's messages into token ids, through the chat template. Runs on worker threads. */
 #pragma once
 
 #include "coordinator/api/prompt.h"
@@ -7,13 +7,13 @@
 bool prompt_prepare_messages(const struct served_model *model, cJSON *messages, struct error *error);
 
 /* Applies the chat template to the body's `messages`, `tools`, `documents`, `reasoning_effort` and
- * `chat_template_kwargs`, and appends to `out`. The model is shown all of them: see chat_fit.h. The messages
- * are prepared in place. Their images, and the body's, are added to `images`, and not yet cut. `start` may be
- * NULL. */
+ * `chat_template_kwargs`, and appends the tokens to `out`. The prompt contains all of them: see chat_fit.h.
+ * The messages are normalized in place. Their images, and the body's, are added to `images`, and not yet cut
+ * into tiles. `start` may be NULL. */
 bool prompt_from_messages(const struct served_model *model, cJSON *body, struct token_list *out,
                           struct prompt_images *images, struct reply_start *start, struct error *error);
-/* For messages that the server has made as the model's own library would, which the template gets as they
- * are. They have no images. */
+/* For messages that the server has built itself, as the model's own library would. The template gets them
+ * unchanged. They have no images. */
 bool prompt_from_own_messages(const struct served_model *model, cJSON *body, struct token_list *out,
                               struct error *error);
 

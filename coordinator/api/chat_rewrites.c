@@ -42,7 +42,7 @@ static bool is_user(const cJSON *message)
     return message_has_role(message, "user");
 }
 
-/* Moves the texts of the messages that follow `first` into it, as long as both are of the kind. */
+/* Merges the messages that follow `first` into it, as long as both satisfy `is_of_kind`. */
 static bool join_run(cJSON *messages, cJSON *first, bool (*is_of_kind)(const cJSON *))
 {
     if (!is_of_kind(first) || !is_of_kind(first->next))
@@ -102,7 +102,7 @@ bool rewrite_system_as_user(struct chat *chat, const struct chat_probe *probe)
     return changed;
 }
 
-/* A model without a format is made to call in Llama's, which is bare JSON. */
+/* A model without a tool-call format is given Llama's, which is bare JSON. */
 static enum call_format format_of(const struct chat *chat)
 {
     return chat->model->syntax.calls == CALLS_NONE ? CALLS_LLAMA3 : chat->model->syntax.calls;
@@ -119,7 +119,7 @@ static void close_calls(enum call_format format, struct buffer *out)
     buffer_printf(out, "%s%s", call_marks_of(format)->trail, call_marks_of(format)->closer);
 }
 
-/* json_write_value gives a NUL as an escape, so the result suits a string of cJSON's. */
+/* json_write_value writes a NUL as an escape, so the result is a valid cJSON string. */
 static void describe_tools(const cJSON *tools, enum call_format format, struct buffer *out)
 {
     buffer_append_string(out, "You can call these functions:\n");
@@ -212,7 +212,7 @@ bool rewrite_results_as_user(struct chat *chat, const struct chat_probe *probe)
     return changed;
 }
 
-/* Takes `call`, which may be NULL. */
+/* Takes ownership of `call`, which may be NULL. */
 static cJSON *new_message(const cJSON *like, const char *text, cJSON *call)
 {
     cJSON *message = cJSON_CreateObject();
@@ -223,7 +223,7 @@ static cJSON *new_message(const cJSON *like, const char *text, cJSON *call)
     return message;
 }
 
-/* Moves the first of `from` to the end of `to`. */
+/* Moves the first item of `from` to the end of `to`. */
 static cJSON *move_first(cJSON *from, cJSON *to)
 {
     cJSON *item = cJSON_DetachItemViaPointer(from, from->child);

@@ -100,7 +100,7 @@ static bool read_biases(struct request *request, const cJSON *value, struct erro
     return true;
 }
 
-/* The reply's id ends in it. Replies print ids unescaped, hence the rule. */
+/* The reply's id ends in this value. Replies print ids unescaped, so its characters are restricted. */
 bool field_read_request_id(struct request *request, const cJSON *value, struct error *error)
 {
     struct inference *inference = (struct inference *)request;
@@ -126,7 +126,7 @@ static void choose_salt_key(void)
     salt_key = api_random();
 }
 
-/* The hash has a secret key, so that nobody can make a salt that shares another's pages. */
+/* The hash has a secret key, so that nobody can craft a salt that shares another's cached pages. */
 bool field_read_cache_salt(struct request *request, const cJSON *value, struct error *error)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;

@@ -1,5 +1,5 @@
-/* Tables that read a JSON object's members into a request. A field that would change the result has a row
- * that honours it or one that refuses it. */
+/* Tables that read a JSON object's members into a request. Every field that would change the result has a
+ * row, which either implements it or refuses it. */
 #pragma once
 
 #include "coordinator/api/request.h"
@@ -9,7 +9,7 @@ enum field_type {
     FIELD_INTEGER, /* int32_t */
     FIELD_NUMBER,  /* float */
     FIELD_CUSTOM,
-    FIELD_REFUSED, /* unless it has the neutral value; without one, unless it is false or empty */
+    FIELD_REFUSED, /* an error unless it has the `neutral` value or, without one, is false or empty */
     FIELD_KNOWN,   /* read elsewhere, or it changes nothing */
 };
 
@@ -20,11 +20,11 @@ typedef bool field_reader(struct request *request, const cJSON *value, struct er
 struct field {
     const char *name;
     enum field_type type;
-    size_t place; /* from the start of the request, which a dialect's own struct may extend */
+    size_t place; /* the offset from the start of the request; it may reach into a dialect's own struct */
     double lowest;
     double highest;
     field_reader *read;
-    const char *neutral; /* JSON */
+    const char *neutral; /* as JSON text */
 };
 
 #define IN_REQUEST(member) offsetof(struct request, member)
@@ -56,19 +56,19 @@ struct field {
 /* Reads the fields that all dialects share, which have vLLM's names, and then those of `own`. `object` may be
  * NULL. Other members are ignored. */
 bool fields_read(struct request *request, const struct field *own, const cJSON *object, struct error *error);
-/* The same, but refuses other members unless they are false or empty. */
+/* Like `fields_read`, but refuses other members unless they are false or empty. */
 bool fields_read_all(struct request *request, const struct field *own, const cJSON *object,
                      struct error *error);
-/* Reads only those of `table`. */
+/* Reads only the fields of `table`. */
 bool fields_read_table(struct request *request, const struct field *table, const cJSON *object,
                        struct error *error);
 
 /* Whether `value` is absent, null, false, or has nothing in it. */
 bool field_is_empty(const cJSON *value);
 
-/* For rows that give these another name. */
+/* Readers of shared fields, for dialects that give those fields other names. */
 field_reader field_read_cache_salt;
-field_reader field_read_request_id; /* for a request that is a task's */
+field_reader field_read_request_id; /* the request must be part of a `struct inference` */
 field_reader field_read_seed;
 field_reader field_read_stops;
 field_reader field_read_stop_tokens; /* one id, or a list */

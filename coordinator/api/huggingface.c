@@ -1,5 +1,5 @@
-/* Hugging Face's two servers at once: TGI, and the endpoint toolkit with its text-generation pipeline. Where
- * they differ, this is TGI. */
+/* The routes of Hugging Face's two servers: TGI, and the endpoint toolkit with its text-generation pipeline.
+ * Where they differ, this follows TGI. */
 #include <event2/keyvalq_struct.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -16,7 +16,7 @@
 struct huggingface_inference {
     struct inference inference;
     bool pipeline; /* the reply is a list of sequences */
-    bool several;  /* and then a list of such lists */
+    bool several;  /* with `pipeline`, the reply is a list of such lists */
     bool do_sample;
     bool details;
     bool prefill_details;
@@ -46,7 +46,7 @@ static bool read_grammar(struct request *request, const cJSON *value, struct err
     return output_format_read_typed(&request->format, request->model, value, error);
 }
 
-/* These take the place of the model's own. */
+/* These replace the model's own end tokens. */
 static bool read_end_tokens(struct request *request, const cJSON *value, struct error *error)
 {
     request->generation.ignore_end_tokens = true;
@@ -146,7 +146,7 @@ static bool read_parameters(struct huggingface_inference *self, const cJSON *giv
     return true;
 }
 
-/* As in the pipeline, a last message of the assistant is continued. */
+/* As in the pipeline, a last message from the assistant is continued. */
 static bool add_chat(struct request *request, cJSON *messages, struct error *error)
 {
     const cJSON *last = messages->child->prev;
@@ -334,7 +334,7 @@ void huggingface_info(void *api, struct http_exchange *exchange)
     buffer_append_string(&body, "{\"model_id\":");
     json_write_string(&body, model->names[0]);
     const struct api_limits *limits = &model->options.limits;
-    /* A validation worker is any worker. */
+    /* TGI's validation workers are reported as our worker threads. */
     buffer_printf(
         &body,
         ",\"model_sha\":null,\"model_pipeline_tag\":\"%s\",\"max_concurrent_requests\":%d,"

@@ -7,7 +7,8 @@ enum {
     MOST_IMAGES = 4096,
 };
 
-/* vLLM's form: a count for each kind of input, alone or in an object. Other kinds are refused anyway. */
+/* Reads vLLM's form: a count for each kind of input, alone or in an object. Kinds other than images are
+ * refused anyway. */
 static bool take_limits(struct image_rules *rules, const cJSON *limits, struct error *error)
 {
     const cJSON *image = json_get(limits, "image");

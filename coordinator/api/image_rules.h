@@ -1,4 +1,5 @@
-/* How a server takes images: the model's processor under --mm-processor-kwargs, and the limits. */
+/* The server's settings for images: the model's processor with --mm-processor-kwargs applied, and the
+ * limits. */
 #pragma once
 
 #include "coordinator/api/options.h"
@@ -7,13 +8,14 @@
 
 struct image_rules {
     struct image_processor processor;
-    int32_t max_images; /* these two for one conversation */
+    int32_t max_images; /* this and `max_pixels` apply to one conversation */
     int32_t max_pixels;
-    int64_t max_tile_bytes;    /* for all requests together */
-    bool template_takes_parts; /* a message's content as a list; otherwise it gets placeholders in a string */
+    int64_t max_tile_bytes; /* for all requests together */
+    /* The template takes content as a list of parts, and not a string with placeholders. */
+    bool template_takes_parts;
 };
 
-/* For a model with a tower. `template` may be NULL. */
+/* For a model with a vision tower. `template` may be NULL. */
 bool image_rules_load(struct image_rules *rules, const char *folder, const struct tower_config *tower,
                       const struct chat_template *template, const struct api_options *options,
                       struct error *error);

@@ -4,8 +4,8 @@
 
 #include "coordinator/engine/beams.h"
 
-/* What parts of a reply take as JSON, in the wordiest dialect. A reply is counted exactly once it is written.
- */
+/* The sizes of a reply's parts as JSON, in the wordiest dialect. Once a reply is written, its exact size is
+ * counted. */
 enum {
     CHOICE_BYTES = 256, /* without its text and its lists */
     LOGPROB_BYTES = 80,
@@ -20,7 +20,7 @@ struct choice *inference_choice(const struct inference *inference, size_t prompt
     return &inference->choices[prompt * inference->request.candidates + ordinal];
 }
 
-/* What one token of output takes in a choice, in the engine, and in a reply that is written at the end. */
+/* The memory of one output token: in its choice, in the engine, and in a reply that is written at the end. */
 static size_t token_bytes(const struct request *request, size_t text_length)
 {
     size_t kept = sizeof(struct output_token) + sizeof(int32_t) + text_length +
@@ -29,14 +29,14 @@ static size_t token_bytes(const struct request *request, size_t text_length)
     return kept + (request->stream ? 0 : written + TOKEN_ID_BYTES);
 }
 
-/* The same for a step of all the generations of one prompt. */
+/* The memory that one step adds for all the generations of one prompt. */
 static size_t step_bytes(const struct request *request)
 {
     return (size_t)request->candidates * token_bytes(request, USUAL_TOKEN_TEXT) +
            (size_t)request->generation.beams.width * BEAM_TOKEN_BYTES;
 }
 
-/* What a reply says of the prompt, in each choice. */
+/* The size of what a reply repeats of the prompt, in each choice. */
 static size_t repeated_bytes(const struct request *request, const struct prompt *prompt, bool lists_ids)
 {
     struct buffer escaped = {0};
@@ -65,7 +65,8 @@ static size_t prompt_bytes(const struct request *request, const struct prompt *p
            repeated_bytes(request, prompt, lists_ids) * (request->stream ? 1 : candidates);
 }
 
-/* Other output is counted as it comes: most replies end long before their limit. */
+/* The tokens that a choice is sure to generate. Further output is counted as it comes, since most replies end
+ * long before their limit. */
 static size_t certain_tokens(const struct request *request, const struct prompt *prompt)
 {
     if (request->stream)
@@ -155,7 +156,7 @@ static void gather(struct choice *choice, const struct generation_event *event)
     buffer_append(&choice->text, event->text, event->text_length);
     choice->logprob_sum += sample->chosen.logprob;
     choice->inference->completion_tokens++;
-    if (!choice->inference->request.generation.beams.width) /* those were counted during their search */
+    if (!choice->inference->request.generation.beams.width) /* beams were counted during their search */
         count_output(choice->inference, token_bytes(&choice->inference->request, event->text_length));
 }
 

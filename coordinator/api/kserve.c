@@ -1,4 +1,4 @@
-/* KServe v2 over REST: `infer`, with the tensors of Instill's chat task, and the generate extension. */
+/* KServe v2 over REST: `infer`, with the tensors of Instill's chat schema, and the generate extension. */
 #include <endian.h>
 #include <inttypes.h>
 
@@ -176,7 +176,7 @@ static bool read_outputs(struct kserve_inference *self, const cJSON *outputs, st
     return true;
 }
 
-/* A limit that the client did not choose is no reason to refuse it. */
+/* A default max_tokens that does not fit is lowered, since the client did not choose it. */
 static void default_max_tokens(struct request *request, int32_t count)
 {
     request->lowers_max_tokens = request->max_tokens == REQUEST_UNSET;
@@ -295,7 +295,7 @@ static void write_generate(struct inference *inference, struct buffer *out)
     buffer_append_byte(out, '}');
 }
 
-/* The schema's `details` needs a finish reason, so earlier events have their token beside it. */
+/* In the schema `details` needs a finish reason, so earlier events carry their token outside it. */
 static void write_event(struct inference *inference, struct choice *choice, struct buffer *out)
 {
     const struct kserve_inference *self = (const struct kserve_inference *)inference;

@@ -55,7 +55,7 @@ static void *copy_name(const struct api_input *input, struct api_error *error)
     return memory_duplicate_string(input->chosen.name);
 }
 
-/* Takes `name`. */
+/* Takes ownership of `name`. */
 static struct buffer open_model(char *name)
 {
     struct buffer body = {0};
@@ -65,7 +65,7 @@ static struct buffer open_model(char *name)
     return body;
 }
 
-/* An adapter is looked for on a worker. MODEL is answered for at once, even while it loads. */
+/* An adapter is looked up on a worker. The served model is answered for at once, even while it loads. */
 static void find_model(struct api *api, struct http_exchange *exchange, const struct api_handler *handler)
 {
     struct served_model without_adapters = api->model;

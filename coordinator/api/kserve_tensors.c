@@ -9,7 +9,7 @@
 #define MAX_TENSORS 64
 
 enum element_kind {
-    ELEMENT_TEXT, /* after its length, which has `size` bytes */
+    ELEMENT_TEXT, /* preceded by its length, in `size` bytes */
     ELEMENT_BOOL,
     ELEMENT_UNSIGNED,
     ELEMENT_SIGNED,

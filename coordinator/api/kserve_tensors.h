@@ -3,5 +3,5 @@
 
 #include "coordinator/api/api.h"
 
-/* Makes an object of the body's `inputs`, with each tensor's one element under its name. */
+/* Converts the body's `inputs` to an object that maps each tensor's name to its single element. */
 cJSON *kserve_read_tensors(const struct api_input *input, struct error *error);

@@ -65,7 +65,7 @@ static bool append_thinking(const cJSON *part, struct buffer *reasoning, struct 
     return (thinking && !item) || FAIL(error, "a thinking part needs a string in thinking");
 }
 
-/* Parts are joined by line breaks, as in vLLM, unless the template will get them apart again. */
+/* Parts are joined by line breaks, as in vLLM, unless they will be split again for the template. */
 static bool join_parts(cJSON *message, const cJSON *parts, bool is_assistant, struct prompt_images *images,
                        struct error *error)
 {
@@ -167,7 +167,7 @@ static cJSON *add_part(cJSON *parts, const char *type)
     return part;
 }
 
-/* At least one part, since templates look at the first. */
+/* Gives at least one part, since templates look at the first. */
 static cJSON *split(const char *content, const char *placeholder)
 {
     cJSON *parts = cJSON_CreateArray();

@@ -1,5 +1,5 @@
-/* A message's content in its two forms: one string, in which a placeholder stands for each image, and a list
- * of text and image parts. Worker threads. */
+/* Converts a message's content between its two forms: one string, with a placeholder for each image, and a
+ * list of text and image parts. Runs on worker threads. */
 #pragma once
 
 #include "coordinator/api/prompt_images.h"
@@ -8,8 +8,8 @@
  * parts become its `reasoning_content`. */
 bool message_content_join(cJSON *message, struct prompt_images *images, struct error *error);
 
-/* Adds the body's `images`, as ms-swift has them, once all its messages are joined: they belong to the
- * placeholders in the text, and those without one go before the first user's message. */
+/* Adds the body's top-level `images`, as ms-swift sends them. Call it after all messages are joined. The
+ * images fill the placeholders in the text, and any left over go before the first user message. */
 bool message_content_add_listed(cJSON *body, struct prompt_images *images, struct error *error);
 
 /* Makes the content of each joined message a list of parts. `rules` is NULL for a model without images. */

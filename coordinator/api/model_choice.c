@@ -17,7 +17,7 @@ bool model_choice_is_reserved(const struct served_model *model, const char *name
     return own_name(model, name) || (model->base_name && strcmp(name, model->base_name) == 0);
 }
 
-/* Takes `adapter`. */
+/* Takes over the reference to `adapter`. */
 static bool choose(struct model_choice *choice, const char *name, struct adapter *adapter)
 {
     adapter_release(choice->adapter);
@@ -120,7 +120,7 @@ bool model_choice_by_body(const struct served_model *model, const cJSON *body, s
         return false;
     const cJSON *request = json_get(body, "adapter_request");
     const char *requested = json_get_string(request, "name");
-    /* Hugging Face's clients send these two to a server that has one model. */
+    /* Hugging Face's clients send these two names to a server that has one model. */
     bool is_any = !*name || strcmp(name, "dummy") == 0 || strcmp(name, "tgi") == 0;
     if (!is_any && !(requested && strcmp(name, requested) == 0) &&
         !model_choice_by_name(model, name, choice, error))

@@ -53,7 +53,7 @@ static bool read_return_details(struct request *request, const cJSON *value, str
     return cJSON_IsBool(value) || FAIL(error, "return_details must be true or false");
 }
 
-/* vLLM's detector is off while its largest pattern is 0. */
+/* vLLM's repetition detector is off while its largest pattern is 0, so only that is accepted. */
 static bool refuse_repetition_detection(struct request *request, const cJSON *value, struct error *error)
 {
     (void)request;
@@ -62,7 +62,8 @@ static bool refuse_repetition_detection(struct request *request, const cJSON *va
            FAIL(error, "repetition_detection is not supported; leave it out");
 }
 
-/* False takes away spaces that the tokenizer's decoder puts between special tokens. Most put none. */
+/* `false` would remove the spaces that the tokenizer's decoder puts between special tokens. Most decoders put
+ * none. */
 static bool check_special_spaces(struct request *request, const cJSON *value, struct error *error)
 {
     const struct served_model *model = request->model;
@@ -180,7 +181,7 @@ static bool read_chat_with(struct openai_inference *self, cJSON *body,
         !json_read_bool(body, "return_prompt_text", &return_prompt_text, error) ||
         !request_add_chat(request, body, self->role, error))
         return false;
-    /* Where the template has no switch for it, the model is stopped as soon as it begins to reason. */
+    /* If the template has no switch for reasoning, the model is stopped as soon as it begins to reason. */
     if (prompt_forbids_thinking(body))
         request->thinking_tokens = 0;
     if (!output_format_read(&request->format, request->model, body, &request->start, error) ||
@@ -230,7 +231,7 @@ static bool read_completion(struct inference *inference, const struct api_input 
         !request_complete(request, input->model->generation, error))
         return false;
 
-    /* The echo is of what the model saw. */
+    /* The echo shows the prompt as the model saw it. */
     for (size_t i = 0;
          request->echo && json_get(body, "truncate_prompt_tokens") && i < request->prompts.count; i++) {
         struct prompt *prompt = &request->prompts.items[i];
@@ -272,7 +273,7 @@ cJSON *openai_split_infer_requests(cJSON *body, struct error *error)
     return cJSON_DetachItemViaPointer(body, items);
 }
 
-/* A chat, with ms-swift's habits. */
+/* Reads a chat request, with ms-swift's defaults. */
 static bool read_infer_request(struct inference *inference, const struct api_input *input,
                                struct error *error)
 {
@@ -285,7 +286,7 @@ static bool read_infer_request(struct inference *inference, const struct api_inp
             FAIL(error, "a list of requests cannot be streamed; set stream to false"));
 }
 
-/* A chat has them once, and a completion in each choice. */
+/* A chat reply lists the prompt's ids once, and a completion in each choice. */
 static bool lists_prompt_ids(const struct inference *inference)
 {
     const struct openai_inference *self = (const struct openai_inference *)inference;

@@ -8,21 +8,21 @@ struct openai_inference {
     struct inference inference;
     bool chat;
     char *role;              /* of a chat's reply */
-    int32_t prompt_logprobs; /* the field; `echo` may ask the engine for more */
+    int32_t prompt_logprobs; /* as the request gave it; `echo` may ask the engine for more */
     bool include_usage;
     bool continuous_usage;
     bool return_details;
     bool return_token_ids;
-    bool tokens_as_ids;        /* in logprobs */
+    bool tokens_as_ids;        /* spell the tokens in logprobs as ids */
     struct buffer prompt_text; /* with return_prompt_text */
 
     struct buffer opening; /* the members that every chunk repeats */
     struct buffer scratch;
-    struct sent *sent; /* [choices] */
+    struct sent *sent; /* [choices] how much of each has been written */
 };
 
-/* A choice is written from where it was last left: after every token in a stream, or else once. So both forms
- * come from the same code, and a stream joins up to the plain reply. */
+/* Each call continues a choice where the last one stopped: after every token in a stream, otherwise once.
+ * Both forms thus come from the same code, and a stream's chunks add up to the plain reply. */
 void openai_write(struct inference *inference, struct buffer *out);
 void openai_write_event(struct inference *inference, struct choice *choice, struct buffer *out);
 void openai_release(struct inference *inference);

@@ -2,12 +2,12 @@
 
 #include "base/utf8.h"
 
-/* A token, and the likeliest in its place. */
+/* A token, and the likeliest alternatives to it. */
 struct entry {
     struct token_logprob chosen;
     const struct token_logprob *top;
     int32_t top_count;
-    bool scored; /* a prompt's first token is not */
+    bool scored; /* false for a prompt's first token */
     bool hidden;
 };
 
@@ -92,7 +92,7 @@ void openai_write_chat_logprobs(struct openai_inference *self, const struct choi
     buffer_append_string(out, "]}");
 }
 
-/* A completion's logprobs are four lists side by side. */
+/* A completion's logprobs are four parallel lists. */
 struct columns {
     struct buffer tokens, logprobs, tops, offsets;
 };
@@ -130,7 +130,7 @@ static size_t count_characters(const char *text, size_t length)
     return count;
 }
 
-/* How much of the text, which has `left` bytes, is this token. The tokenizer may have put a special token or
+/* How many of the `left` bytes of `text` belong to this token. The tokenizer may have put a special token or
  * a space before the text. */
 static size_t echoed_length(struct openai_inference *self, int32_t token, const char *text, size_t left)
 {
@@ -183,7 +183,7 @@ void openai_write_completion_logprobs(struct openai_inference *self, const struc
     buffer_append_string(out, "]}");
 }
 
-/* Rank 0 is that of a token below all that are listed, which is not known. */
+/* Rank 0 means unknown: the token is less likely than all that are listed. */
 static void write_ranked(struct openai_inference *self, struct token_logprob pair, int32_t rank,
                          struct buffer *out)
 {

@@ -3,7 +3,7 @@
 
 #include "coordinator/api/openai.h"
 
-/* These two are for the choice's tokens from `first` on. */
+/* This and the next write the choice's tokens from `first` on. */
 void openai_write_chat_logprobs(struct openai_inference *self, const struct choice *choice, size_t first,
                                 struct buffer *out);
 /* With `echo`, the prompt's tokens come before token 0. `characters` counts the text so far. */

@@ -64,7 +64,7 @@ static void write_prompt_details(struct openai_inference *self, const struct pro
     }
 }
 
-/* The role comes with the first token: a chunk before it would pass for the first token in benchmarks. */
+/* The role is sent with the first token, since benchmarks would take an earlier chunk for the first token. */
 static void write_message(struct openai_inference *self, const struct choice *choice, struct sent *sent,
                           const struct buffer *text, struct buffer *out)
 {

@@ -1,4 +1,4 @@
-/* The /generate of OpenPipe's LoRA worker. It shares its path with TGI's, and is known by its fields. */
+/* The /generate of OpenPipe's LoRA worker. It shares its path with TGI's, and is recognized by its fields. */
 #include <inttypes.h>
 
 #include "coordinator/api/call.h"

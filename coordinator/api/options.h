@@ -4,7 +4,7 @@
 #include "base/json.h"
 
 enum {
-    API_HIGHEST_CHOICES = 1 << 16 /* that a flag can allow */
+    API_HIGHEST_CHOICES = 1 << 16 /* the highest value of --max-choices */
 };
 
 struct api_limits {
@@ -24,7 +24,7 @@ struct api_options {
     struct api_limits limits;
     const char *image_settings; /* NULL, or the JSON of --mm-processor-kwargs */
     const char *response_role;
-    bool tokens_as_ids; /* unless a request says otherwise */
+    bool tokens_as_ids; /* the default of a request's return_tokens_as_token_ids */
     bool force_usage;
-    bool runtime_adapters; /* clients may name paths */
+    bool runtime_adapters; /* clients may name adapters by path or hub id */
 };

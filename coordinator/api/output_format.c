@@ -10,7 +10,7 @@
 /* The form that a request asks of an answer. */
 struct answer {
     const struct served_model *model;
-    const char *field; /* that asked; NULL if none did */
+    const char *field; /* the field that asked for it; NULL if none did */
     enum grammar_answer kind;
     const cJSON *source;
     cJSON *parsed; /* the source, if it came as JSON text */
@@ -141,7 +141,7 @@ static bool add_tool(cJSON *tools, const cJSON *tool, struct tool_choice choice,
     *strict |= own_strict;
     if (!own_strict && !choice.required)
         return true;
-    if (parameters) /* the body outlives the compilation, which alone reads this */
+    if (parameters) /* only the compilation reads this, and the body outlives it */
         CHECK(cJSON_AddItemReferenceToObject(entry, "parameters", (cJSON *)parameters));
     else
         CHECK(cJSON_AddObjectToObject(cJSON_AddObjectToObject(entry, "parameters"), "properties"));
@@ -188,7 +188,7 @@ static bool read_tools(struct output_format *format, const struct served_model *
                     "no known format; set tool_choice to required, none or a function, or start the server "
                     "with --tool-call-parser");
 
-    /* Llama's format is bare JSON, which a grammar gets from any model. */
+    /* Llama's format is bare JSON, which a grammar can force on any model. */
     format->syntax.calls = model->syntax.calls == CALLS_NONE ? CALLS_LLAMA3 : model->syntax.calls;
     format->syntax.one_call = !parallel || choice.name;
     format->syntax.calls_alone = answer->field;

@@ -10,7 +10,8 @@
 
 #define EXAMPLE "data:image/png;base64,..."
 
-/* Of all requests. A file of a hundred bytes may become tiles of many megabytes, which wait in the queue. */
+/* The tile memory of all requests. A file of a hundred bytes may become tiles of many megabytes, which wait
+ * in the queue. */
 static _Atomic int64_t all_tile_bytes;
 
 void prompt_images_free(struct prompt_images *images)

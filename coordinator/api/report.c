@@ -9,7 +9,7 @@
 
 #define MOST_TOKENS_PER_CHARACTER 4
 
-/* What a request's line says of all its tasks. */
+/* The totals of a call's inferences, for its log line. */
 struct account {
     int64_t prompt_tokens;
     int64_t cached_tokens;
@@ -111,7 +111,7 @@ static void write_account(struct buffer *out, const struct account *account, dou
     }
 }
 
-/* Writes the prompt as the model saw it, as far as `room` characters go. Returns the room that is left. */
+/* Writes the prompt as the model saw it, up to `room` characters. Returns the room that is left. */
 static int64_t write_prompt(struct buffer *out, const struct served_model *model, struct token_list tokens,
                             int64_t room)
 {
@@ -141,7 +141,7 @@ static void write_prompts(struct buffer *out, const struct inference_list *infer
     }
 }
 
-/* One that a stream or a list holds, where the status cannot tell of it. */
+/* Logs a failure inside a stream or a list, which the HTTP status does not show. */
 static void write_first_failure(struct buffer *out, const struct inference_list *inferences)
 {
     for (size_t i = 0; i < inferences->count; i++) {

@@ -1,12 +1,12 @@
-/* Tells the telemetry what calls do, in no dialect's form. Loop thread only. */
+/* Reports calls to the request log and the metrics, independent of any wire format. Event loop only. */
 #pragma once
 
 #include "coordinator/api/inference.h"
 
-/* The tasks are about to start. They must outlive the exchange. */
+/* Call just before the inferences start. They must outlive the exchange. */
 void report_start(struct http_exchange *exchange, const struct inference_list *inferences);
-/* The choice has heard from the engine. */
+/* Call after each of the engine's events for the choice. */
 void report_progress(struct api *api, struct http_exchange *exchange, struct choice *choice);
 void report_error(struct http_exchange *exchange, const char *message);
-/* The site's observer, which takes a `struct api`. */
+/* The `http_site`'s observer of finished exchanges. `api` is a `struct api`. */
 void report_end(void *api, const struct http_record *record);

@@ -7,7 +7,7 @@
 #include "base/numbers.h"
 #include "coordinator/api/chat_prompt.h"
 
-/* Below this a draw is the greedy one in all but ties, and dividing by it could overflow. */
+/* Below this temperature sampling is greedy except for ties, and dividing by it could overflow. */
 #define LOWEST_TEMPERATURE 1e-5F
 #define MAX_REPEATED_BYTES (512 * MIB)
 #define BYTES_PER_LOGPROB 32
@@ -125,7 +125,7 @@ static void complete_sampling(struct sampling *sampling, const struct generation
         sampling->temperature = 0;
 }
 
-/* Beams draw nothing, so the model's defaults for drawing do not apply to them. */
+/* Beam search does not sample, so the model's sampling defaults do not apply to it. */
 static bool complete_beams(struct request *request, struct error *error)
 {
     struct generation_request *generation = &request->generation;
@@ -164,7 +164,7 @@ static bool complete_choices(struct request *request, struct error *error)
     return true;
 }
 
-/* What is left for the prompt and the output. */
+/* The part of the context that is left for the prompt and the output. */
 static int32_t context_of(const struct request *request)
 {
     return MAX(request->model->max_context - adapter_virtual_tokens(request->chosen.adapter), 0);
@@ -252,8 +252,8 @@ static bool complete_thinking(struct request *request, struct error *error)
                                 model->vocabulary_size, error);
 }
 
-/* Every choice's reply repeats these, at no cost to the shards, so a small request could ask for a huge
- * reply. */
+/* Every choice's reply repeats its prompt and the prompt's logprobs, at no cost to the shards, so a small
+ * request could ask for a huge reply. */
 static bool check_repetition(const struct request *request, struct error *error)
 {
     size_t bytes = 0;
@@ -307,7 +307,7 @@ struct generation_request request_generation(const struct request *request, cons
     generation.prompt_length = (int32_t)prompt->tokens.count;
     generation.max_tokens = token_limit(request, prompt->tokens.count);
     generation.sampling.key = random_at(random_at(request->seed, 0), (uint64_t)candidate);
-    /* In a stream, whichever choice comes first must bring them. */
+    /* In a stream, whichever choice comes first must bring the prompt's logprobs. */
     generation.scores_prompt =
         request->prompt_logprobs != SAMPLING_NO_LOGPROBS && (candidate == 0 || request->stream);
     return generation;

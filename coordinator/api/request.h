@@ -1,5 +1,5 @@
-/* The one request that every dialect is translated to. A dialect reads its fields into it, adds prompts, and
- * completes it; after that it cannot hurt a shard. Worker threads. */
+/* The internal request that every dialect is translated to. A dialect reads its fields into it, adds prompts,
+ * and completes it; after that it is valid, and cannot crash a shard. Runs on worker threads. */
 #pragma once
 
 #include "coordinator/api/output_format.h"
@@ -7,7 +7,7 @@
 #include "coordinator/text/tools/thinking_budget.h"
 
 enum {
-    REQUEST_UNSET = INT32_MIN, /* and NaN in a float */
+    REQUEST_UNSET = INT32_MIN, /* an integer field that was not given; a float field is then NaN */
     REQUEST_HIGHEST_TEMPERATURE = 1000000,
 };
 
@@ -15,11 +15,12 @@ struct prompt {
     struct token_list tokens;
     struct prompt_images images;
     struct buffer text;    /* what `echo` repeats */
-    struct buffer history; /* JSON that a dialect repeats before that */
-    struct sample *scores; /* [tokens - 1] for all tokens but the first, once the engine has given them */
+    struct buffer history; /* JSON that a dialect's reply repeats before `text` */
+    /* [tokens - 1] prompt logprobs of all tokens but the first, once the engine has given them. */
+    struct sample *scores;
 
-    /* Of a forward-only task. */
-    size_t dropped; /* tokens that were cut off */
+    /* The rest is for a forward-only task. */
+    size_t dropped; /* the number of tokens truncated */
     struct pooling_request pooling;
     struct token_list positions; /* `pooling` points to these */
     float *vectors;              /* [vector_count, the task's outputs], once the engine has given them */
@@ -36,14 +37,14 @@ struct request {
     int32_t candidates; /* generated for each prompt; those with the best mean logprob are returned */
 
     int32_t max_tokens;
-    int32_t max_length;         /* with the prompt; counts only without max_tokens */
+    int32_t max_length;         /* the limit on prompt plus output; used only without max_tokens */
     const char *limit_name;     /* what the dialect calls max_tokens */
-    bool lowers_max_tokens;     /* to what fits, where others refuse */
+    bool lowers_max_tokens;     /* reduce a max_tokens that does not fit, instead of refusing it */
     bool may_only_read;         /* max_tokens may be 0 */
-    int32_t kept_prompt_tokens; /* the last ones; -1 for as many as fit */
+    int32_t kept_prompt_tokens; /* truncate the prompt to its last so many tokens; -1 for as many as fit */
 
-    struct reply_start start; /* of a chat */
-    int32_t thinking_tokens;  /* the most that the reasoning may have; -1 for no limit */
+    struct reply_start start; /* the state in which a chat's prompt leaves the reply */
+    int32_t thinking_tokens;  /* the most tokens of reasoning; -1 for no limit */
 
     int32_t logprobs; /* how many top tokens to list, or SAMPLING_NO_LOGPROBS */
     int32_t prompt_logprobs;
@@ -62,7 +63,7 @@ struct request {
 
 void request_init(struct request *request, const struct served_model *model);
 void request_free(struct request *request);
-/* What the reply calls the model. */
+/* The model name to put in the reply. */
 const char *request_model_name(const struct request *request);
 
 /* `text` is a JSON string, and `options` may hold `add_special_tokens`. */
@@ -71,9 +72,10 @@ bool request_add_ids(struct request *request, const cJSON *list, struct error *e
 /* See prompt_from_messages. `echo` repeats the last message if it has `reply_role`. */
 bool request_add_chat(struct request *request, cJSON *body, const char *reply_role, struct error *error);
 
-/* Takes what is still unset from `defaults`, and checks the whole. The request must not move after this. */
+/* Fills what is still unset from `defaults`, and validates the request. The request must not move in memory
+ * after this. */
 bool request_complete(struct request *request, const struct generation_config *defaults, struct error *error);
 
-/* What to ask of the engine for one candidate; with beams, for all of a prompt's. */
+/* The engine request for one candidate or, in a beam search, for all of a prompt's candidates. */
 struct generation_request request_generation(const struct request *request, const struct prompt *prompt,
                                              int32_t candidate);

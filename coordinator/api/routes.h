@@ -1,4 +1,4 @@
-/* What the route table names. Handlers take a `struct api`. */
+/* The handlers and route data that the route table refers to. A handler's `api` is a `struct api`. */
 #pragma once
 
 #include "coordinator/api/api.h"

@@ -66,7 +66,7 @@ void status_models(void *api, struct http_exchange *exchange)
     adapter_list adapters = {0};
     if (model->adapters)
         adapter_registry_list(model->adapters, &adapters);
-    /* If MODEL is an adapter, it is the oldest. */
+    /* If MODEL is an adapter, it is the first in the registry. */
     int32_t context =
         model->max_context - adapter_virtual_tokens(base && adapters.count ? adapters.items[0] : NULL);
     struct buffer body = {0};
@@ -177,8 +177,8 @@ static void write_replica(struct buffer *out, const struct replica *replica, boo
     buffer_append_string(out, "]}");
 }
 
-/* All replicas that serve have the same weights. If MODEL is an adapter, which is then the oldest, its own
- * weights count too. */
+/* All serving replicas have the same weights. If MODEL is an adapter (the first in the registry), its weights
+ * count too. */
 static void write_model_weights(struct buffer *out, const struct served_model *model,
                                 const struct engine *engine)
 {

@@ -10,7 +10,7 @@
 #include "coordinator/cluster/seating.h"
 #include "coordinator/cluster/terms.h"
 
-/* The first restart comes at once. Then the pauses double, until a step has been completed. */
+/* The first restart is immediate. After that the pauses double, until a step has been completed. */
 #define FIRST_PAUSE_SECONDS 0.5
 #define LONGEST_PAUSE_SECONDS 30.0
 /* How long the first group that joins waits for others that are expected. */
@@ -30,7 +30,7 @@ struct cluster {
     struct seating seating;
     struct terms terms;
     struct progress progress;
-    double seconds_without_shards; /* none was ready, and none was getting on with loading */
+    double seconds_without_shards; /* for which no replica was ready, and none made progress in loading */
     bool opened;
     bool failed;
 };
@@ -100,8 +100,7 @@ static void plan_restart(struct replica *replica)
     log_warning("replica %d: %s; restarting it in %g s", replica->number, reason, replica->seconds);
 }
 
-/* Ends a replica's group, or its attempt to gather one. A replica that is not supervised is gone on return.
- */
+/* Ends a replica's group, or its attempt to gather one. A replica that is not supervised is freed. */
 static void lose(void *context, const char *reason)
 {
     struct replica *replica = context;
@@ -142,7 +141,7 @@ static void on_job_end(void *context)
     struct replica *replica = context;
     job_destroy(replica->job, 0);
     replica->job = NULL;
-    /* Once all shards have links, those tell of their end, and of the reason. */
+    /* Once all shards are connected, their links report their end, and with a reason. */
     if (replica->group_id && (!replica->group || replica->group->state == GROUP_GATHERING))
         lose(replica, "mpirun exited before the shards started; its own message, if any, is above");
     else if (!replica->group_id && replica->seconds <= 0 && !replica->cluster->failed)
@@ -178,7 +177,7 @@ static bool on_ready(void *context, struct error *error)
     replica->failed_starts = 0;
     cluster->events.ready(cluster->events.context, replica);
 
-    /* Replicas that start together all have a say in the context. */
+    /* Replicas that start together all take part in fixing the context length. */
     bool alone = cluster->source.open && !cluster->source.start;
     if (!cluster->opened && (alone || count_in_state(cluster, GROUP_READY) >= cluster->source.replicas)) {
         cluster->opened = cluster->terms.context_is_fixed = true;
@@ -238,7 +237,7 @@ static void load_gathered(struct cluster *cluster)
     }
 }
 
-/* NULL for a shard that has no place here, such as one of a group that was given up. */
+/* Returns NULL for a shard that belongs to no replica, such as one of a group that was given up. */
 static struct replica *find_replica(struct cluster *cluster, const struct link_identity *identity)
 {
     if (cluster->failed || identity->count < 1 || identity->count > LINK_MAX_SHARDS || !identity->group)
@@ -314,7 +313,7 @@ static bool starts_in_time(const struct replica *replica, struct error *error)
     return false;
 }
 
-/* Shards load adapters one after another, so one that hangs would keep out all others. */
+/* Shards load adapters one after another, so a load that hangs would block all others. */
 static bool loads_in_time(const struct replica *replica, struct error *error)
 {
     double limit = replica->cluster->limits.group_timeout;
@@ -352,8 +351,8 @@ static void tick(evutil_socket_t unused, short events, void *argument)
     load_gathered(cluster);
     show_progress(cluster);
 
-    /* Groups that come and fail do not stop this clock for good, or they could keep requests waiting for
-     * ever. */
+    /* A loading group only pauses this clock. If it reset it, groups that join and fail could keep requests
+     * waiting for ever. */
     if (count_in_state(cluster, GROUP_READY) > 0 || cluster->source.start)
         cluster->seconds_without_shards = 0;
     else if (count_in_state(cluster, GROUP_LOADING) == 0)
@@ -393,7 +392,7 @@ void cluster_destroy(struct cluster *cluster)
     TAILQ_FOREACH (replica, &cluster->replicas, all) {
         if (replica->group)
             shard_group_destroy(replica->group, NULL);
-        /* Shards that are loading do not look at their links. */
+        /* Shards that are loading do not read their links. */
         if (replica->job && !replica->is_serving)
             job_end(replica->job);
     }

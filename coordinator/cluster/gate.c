@@ -12,7 +12,7 @@
 
 #define GREETING_SECONDS 10
 
-/* A connection that has yet to say hello. */
+/* A connection that has not yet sent LINK_HELLO. */
 struct visitor {
     struct gate *gate;
     struct bufferevent *link;
@@ -47,7 +47,7 @@ void gate_dismiss(struct bufferevent *link, const char *reason)
     bufferevent_free(link);
 }
 
-/* Returns its link. */
+/* Frees the visitor, and returns its link. */
 static struct bufferevent *forget(struct visitor *visitor)
 {
     struct bufferevent *link = visitor->link;

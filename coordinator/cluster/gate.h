@@ -1,4 +1,4 @@
-/* Where shards connect. It lets through those that know the secret and run this build. */
+/* Accepts the connections of shards, and admits those that know the secret and run this build. */
 #pragma once
 
 #include <event2/bufferevent.h>
@@ -8,12 +8,12 @@
 
 struct gate;
 
-/* Takes over the link, on which more frames may be waiting. `refusal` is NULL, or the reason why this shard,
- * though it knows the secret, cannot serve. */
+/* Takes ownership of the link, on which more frames may be waiting. `refusal` is NULL, or the reason why this
+ * shard cannot serve although it knows the secret. */
 typedef void (*gate_callback)(void *context, struct bufferevent *link, const struct link_identity *identity,
                               const char *refusal);
 
-/* The listener stays the caller's. It and `secret` must outlive the gate. */
+/* The caller still owns `listener`. It and `secret` must outlive the gate. */
 struct gate *gate_create(struct event_base *loop, int listener, const char *secret, gate_callback callback,
                          void *context);
 void gate_destroy(struct gate *gate);

@@ -18,7 +18,7 @@ struct job {
     struct event *on_exit;
     struct event *patience;
     struct event *force;
-    bool asked; /* a second SIGTERM would keep mpirun from cleaning up */
+    bool asked; /* SIGTERM has been sent; a second would keep mpirun from cleaning up */
     void (*on_end)(void *context);
     void *context;
 };
@@ -84,7 +84,7 @@ void job_destroy(struct job *job, double seconds)
         job_end(job);
         ends_within(job, SECONDS_BEFORE_FORCE);
     }
-    /* Until it is waited for, its number cannot go to another process. Its group may still hold an ssh. */
+    /* Until the process is waited for, its pid cannot be reused. Its process group may still hold an ssh. */
     use_force(-1, 0, job);
     waitpid(job->process.pid, NULL, 0);
     event_free(job->on_exit);

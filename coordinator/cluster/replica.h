@@ -1,4 +1,5 @@
-/* One copy of the model. It outlives its shards if the coordinator can start others. */
+/* A replica is one data-parallel copy of the model. It outlives its group of shards if the coordinator can
+ * start another. */
 #pragma once
 
 #include <sys/queue.h>
@@ -10,27 +11,28 @@ struct replica {
     struct cluster *cluster;
     int32_t number;
     bool supervised;
-    uint64_t group_id;         /* what its shards will say in their hellos; 0 between groups */
-    struct shard_group *group; /* NULL until the first hello */
-    struct job *job;           /* NULL unless a process of ours runs for it */
-    bool was_ready;            /* ever */
+    uint64_t group_id;         /* what its shards will send in LINK_HELLO; 0 between groups */
+    struct shard_group *group; /* NULL until the first shard connects */
+    struct job *job;           /* NULL unless the coordinator started a process for it */
+    bool was_ready;            /* at any time so far */
     bool is_serving;           /* from the event `ready` to `lost` */
     int32_t restarts;
-    int32_t failures;      /* since a step was last completed */
+    int32_t failures;      /* since it last completed a step */
     int32_t failed_starts; /* since it was last ready */
-    double seconds;        /* between groups, until the next start; then, since that start */
+    double seconds; /* between groups, the time until the next start; afterwards, the time since that start */
     struct error last_failure;
     TAILQ_ENTRY(replica) all;
 
-    /* The engine's, from `ready` to `lost`. */
+    /* The engine owns these, from the event `ready` to `lost`. */
     struct scheduler *scheduler;
     struct adapter_loads *adapters;
     int32_t generations;
 
-    ARRAY(struct link_times) past_times; /* [ranks], once it has been ready: of the groups that it has lost */
+    /* [ranks] the times of the groups that it has lost; empty until it has been ready. */
+    ARRAY(struct link_times) past_times;
 };
 
-/* Of all the shards that have had this rank. */
+/* The times of all shards that have had this rank in the replica, added up. */
 static inline struct link_times replica_shard_times(const struct replica *replica, size_t rank)
 {
     struct link_times past = replica->past_times.items[rank];

@@ -1,11 +1,12 @@
-/* Gives each shard a place among all on its host, from which follow its GPU, cores and share of memory. */
+/* Gives each shard a seat: its local rank among all shards on its host, which decides its GPU, its cores and
+ * its share of memory. */
 #pragma once
 
 #include "coordinator/cluster/replica.h"
 
 struct seated_host {
     char name[LINK_HOST_BYTES];
-    int32_t seats; /* the most that it has had */
+    int32_t seats; /* the most shards that the host has had */
 };
 
 /* All zeros at first; free `hosts.items`. */
@@ -13,6 +14,6 @@ struct seating {
     ARRAY(struct seated_host) hosts;
 };
 
-/* Seats every group that is GROUP_GATHERED, in the lowest places that no other group holds. A restarted group
- * therefore gets the places that it had. */
+/* Gives every GROUP_GATHERED group the lowest seats that no other group holds. A restarted group therefore
+ * gets the seats that it had. */
 void seating_assign(struct seating *seating, const struct replica_list *replicas);

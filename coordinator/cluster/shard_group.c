@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Several heartbeats. */
+/* The time of several heartbeats. */
 #define QUIET_SECONDS 1.0
 
 static bool malformed(const struct group_member *member, struct error *error)
@@ -104,7 +104,7 @@ static bool take_frame(struct group_member *member, uint32_t frame, struct link_
         return take_adapter_answer(member, reader, error);
     case LINK_FAILURE:
         error_format(error, "%.*s", (int)reader.left, reader.next);
-        /* While loading, the shards agree on a reason that says whose it is. */
+        /* While loading, the shards agree on a message that already names the shard. */
         if (member->ready)
             error_prefix(error, "shard %d on %s", member->identity.rank, member->identity.host);
         return false;

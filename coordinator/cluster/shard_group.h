@@ -1,15 +1,15 @@
-/* The links to one group of shards, from their hellos to the first failure: the setup, then plans out and
- * results in, and the watch for shards that are silent or stuck. */
+/* The links to one group of shards, from their handshakes to the first failure. It sends the setup and the
+ * plans, receives the results, and detects shards that are silent or stuck. */
 #pragma once
 
 #include "comm/link/plan.h"
 #include "coordinator/cluster/gate.h"
 
-/* Deadlines count ticks and not the clock, so a coordinator that was itself held up blames nobody. */
+/* Deadlines count ticks and not clock time, so a coordinator that was itself stalled blames no shard. */
 #define TICK_SECONDS 0.1
 
 enum group_state {
-    GROUP_GATHERING, /* not all shards have said hello */
+    GROUP_GATHERING, /* not all shards have connected */
     GROUP_GATHERED,
     GROUP_LOADING,
     GROUP_READY,
@@ -17,7 +17,7 @@ enum group_state {
 
 struct group_member {
     struct shard_group *group;
-    struct bufferevent *link; /* NULL until it has said hello */
+    struct bufferevent *link; /* NULL until the shard has connected */
     struct link_identity identity;
     struct link_seat seat;
     struct link_status status;
@@ -26,7 +26,7 @@ struct group_member {
     bool ready;
 };
 
-/* One shard's word on a LINK_LOAD_ADAPTER. */
+/* One shard's answer to a LINK_LOAD_ADAPTER. */
 struct adapter_answer {
     const struct group_member *member;
     struct link_adapter_loaded loaded;
@@ -42,33 +42,33 @@ struct step_result {
     size_t value_count;
 };
 
-/* All run from the loop. */
+/* All are called from the event loop. */
 struct group_events {
-    /* False, with the reason, fails the group. */
+    /* Returning false, with the error set, fails the group. */
     bool (*ready)(void *context, struct error *error);
-    /* False if the result answers no plan. */
+    /* Returns false if the result matches no plan. */
     bool (*result)(void *context, const struct step_result *result);
-    /* False if it answers no load. */
+    /* Returns false if the answer matches no adapter load. */
     bool (*adapter_answer)(void *context, const struct adapter_answer *answer);
     /* Must destroy the group. */
     void (*failed)(void *context, const char *reason);
     void *context;
 };
 
-/* Others may read it, and set the members' seats. */
+/* Other modules may read this struct, and set the members' seats. */
 struct shard_group {
     enum group_state state;
     int32_t count;
     int32_t arrived; /* members that have reached the next state */
     struct group_member *members;
-    struct layout layout;     /* from GROUP_LOADING on; once ready, the one that the shards took */
+    struct layout layout;     /* set at GROUP_LOADING; once ready, the layout that the shards chose */
     struct layout gpu_layout; /* see `struct link_setup` */
-    bool stages_follow_hosts; /* they took that one, and it was another */
-    struct link_ready limits; /* once ready */
-    double idle_seconds;      /* in which it should have got on, and no shard did */
-    int64_t unanswered;       /* plans */
-    int64_t unanswered_loads; /* of adapters, counted once for each shard */
-    double load_seconds;      /* for which there have been some, and no answer */
+    bool stages_follow_hosts; /* the shards chose `gpu_layout`, and it differed from the one offered */
+    struct link_ready limits; /* set once the group is ready */
+    double idle_seconds;      /* for which it has had work, and no shard has made progress */
+    int64_t unanswered;       /* plans sent whose results have not come */
+    int64_t unanswered_loads; /* adapter loads, counted once for each shard */
+    double load_seconds;      /* for which loads have been pending without any answer */
     struct group_events events;
     struct buffer out;
     ARRAY(struct sample) samples;
@@ -79,7 +79,7 @@ struct shard_group *shard_group_create(int32_t count, struct group_events events
 /* Closes the links, which makes the shards exit. They are told `reason`, if there is one. */
 void shard_group_destroy(struct shard_group *group, const char *reason);
 
-/* Takes the link, unless the shard does not fit the group. */
+/* Takes ownership of the link, unless the shard does not fit the group. */
 bool shard_group_add(struct shard_group *group, struct bufferevent *link,
                      const struct link_identity *identity);
 /* Sends each member `setup` with its own seat. */
@@ -87,8 +87,8 @@ void shard_group_load(struct shard_group *group, struct link_setup setup);
 void shard_group_send(struct shard_group *group, const struct plan *plan);
 void shard_group_load_adapter(struct shard_group *group, const struct link_adapter *order);
 
-/* Call every TICK_SECONDS. False, with the shard to blame, if one has been silent or a step has been stuck
- * for `step_timeout`. */
+/* Call every TICK_SECONDS. Returns false, with an error that names the shard, if one has been silent or a
+ * step has been stuck for `step_timeout`. */
 bool shard_group_tick(struct shard_group *group, double step_timeout, struct error *error);
 /* Says which shard keeps the others from becoming ready. */
 void shard_group_name_late(const struct shard_group *group, struct error *error);

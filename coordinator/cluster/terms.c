@@ -18,9 +18,9 @@ static bool each_stage_is_on_one_host(const struct shard_group *group, int32_t t
     return true;
 }
 
-/* Tensor parallelism sums twice in every layer, which GPUs do far faster within a host than over a network.
- * So this is the layout with the largest stages that each stay on a host, or `flat` if the model allows none.
- */
+/* Tensor parallelism all-reduces twice in every layer, which GPUs do far faster within a host than over a
+ * network. So this returns the layout with the largest stages that each stay on one host, or `flat` if the
+ * model allows none. */
 static struct layout stages_by_host(const struct shard_group *group, const struct model_config *model,
                                     struct layout flat)
 {

@@ -99,7 +99,7 @@ struct adapter *adapter_open(const char *name, const char *source, const char *f
                                 .stamp = adapter_stamp(folder)};
     struct adapter_config config;
     struct checkpoint tensors;
-    /* Opening a named pipe would never end. */
+    /* Opening a named pipe would block for ever. */
     bool ok = (adapter->stamp || !file_exists(folder, ADAPTER_CONFIG_FILE) ||
                !file_exists(folder, ADAPTER_WEIGHTS_FILE) ||
                FAIL(error, ADAPTER_CONFIG_FILE " and " ADAPTER_WEIGHTS_FILE " must be regular files")) &&

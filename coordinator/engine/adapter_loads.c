@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 
-/* A request that kills shards is set apart after two deaths, so a third is not its doing. */
+/* A request that kills shards is isolated after two deaths, so a third is not its doing. */
 #define DEATHS_TO_BLAME 3
 
 struct adapter_loads *adapter_loads_create(int32_t slot_count)
@@ -30,7 +30,7 @@ void adapter_loads_destroy(struct adapter_loads *loads)
     free(loads);
 }
 
-/* With `replica` NULL, the first that is held. */
+/* The first generation on `replica` that uses the adapter; with `replica` NULL, the first held one. */
 static struct generation *first_user(const struct router *router, const struct replica *replica, uint64_t key)
 {
     struct generation *generation;
@@ -54,7 +54,7 @@ void adapter_loads_begin(struct router *router, const struct replica *replica)
     }
 }
 
-/* A generation's owner may cancel others when it fails, so each is looked for anew. */
+/* A generation's owner may cancel others when it fails, so the search restarts after each. */
 static void fail_users(struct router *router, const struct replica *replica, const struct adapter *adapter,
                        enum finish_reason finish, struct error *error)
 {

@@ -45,7 +45,7 @@ bool adapter_registry_serves_base(const struct adapter_registry *registry)
     return registry->setup->model.stored_vocabulary_size == 0;
 }
 
-/* These four need the lock. */
+/* The caller of these four holds the lock. */
 
 static struct entry *entry_of(const struct adapter_registry *registry, const char *name)
 {
@@ -110,7 +110,7 @@ bool adapter_registry_enter(struct adapter_registry *registry, struct adapter *a
     return ok;
 }
 
-/* A copy that holds its adapter; zeros if there is none. */
+/* Returns a copy of the entry, with a reference to its adapter; zeros if there is none. */
 static struct entry recall(struct adapter_registry *registry, const char *name)
 {
     pthread_mutex_lock(&registry->lock);
@@ -171,8 +171,9 @@ struct adapter *adapter_registry_open(struct adapter_registry *registry, const c
     return adapter;
 }
 
-/* Enters what was read in the place of `old`, which may be NULL, unless the name has been given to another
- * meanwhile. Requests that read the same files at once all end up with one adapter, and so with one slot. */
+/* Registers what was read in place of `old`, which may be NULL, unless the name has been given to another
+ * adapter meanwhile. Requests that read the same files at once all end up with one adapter, and so with one
+ * slot. */
 static struct adapter *settle(struct adapter_registry *registry, const struct adapter *old,
                               struct adapter *fresh, enum adapter_origin origin)
 {
@@ -190,8 +191,8 @@ static struct adapter *settle(struct adapter_registry *registry, const struct ad
     return fresh;
 }
 
-/* Files that are gone or half written leave the adapter as it was: it goes on serving while it is resident.
- */
+/* If the files are gone or half written, the adapter stays as it was, and keeps serving while it is
+ * resident. */
 static struct adapter *follow(struct adapter_registry *registry, struct entry known)
 {
     struct adapter *old = known.adapter;
@@ -215,7 +216,7 @@ static struct adapter *follow(struct adapter_registry *registry, struct entry kn
     return old;
 }
 
-/* With every link followed. NULL if there is no such thing below `root`, which has no links itself. */
+/* The path with all links resolved. NULL unless it exists below `root`, which has no links itself. */
 static char *path_below(const char *root, const char *folder, const char *name)
 {
     char *joined = file_join(folder, name);
@@ -228,7 +229,7 @@ static char *path_below(const char *root, const char *folder, const char *name)
     return NULL;
 }
 
-/* A file that is absent is left for the reader to name. */
+/* An absent file passes, so that the reader reports it. */
 static bool stays_below(const char *root, const char *folder, const char *name)
 {
     char *path = path_below(root, folder, name);
@@ -237,7 +238,8 @@ static bool stays_below(const char *root, const char *folder, const char *name)
     return stays;
 }
 
-/* NULL alike for what is absent and for what lies outside, so that a client learns nothing of the latter. */
+/* Returns NULL both for an absent folder and for one outside --lora-dir, so that a client learns nothing of
+ * the latter. */
 static char *locate(const struct adapter_registry *registry, const char *name)
 {
     if (!registry->folder || strlen(name) > ADAPTER_MAX_NAME_BYTES || !hub_is_inner_path(name))
@@ -298,7 +300,8 @@ struct adapter *adapter_registry_find_at(struct adapter_registry *registry, cons
     if (known.adapter && strcmp(known.adapter->source, source) == 0)
         return follow(registry, known);
     struct adapter *adapter = adapter_registry_open(registry, name, source, failure);
-    /* The request gets what it asked for, but takes no name that an operator has given. */
+    /* The request gets the adapter that it asked for, but does not take over a name that an operator has
+     * given. */
     if (adapter && known.adapter && known.origin < ORIGIN_REQUEST) {
         bool is_same = adapter->stamp == known.adapter->stamp;
         adapter_release(adapter);

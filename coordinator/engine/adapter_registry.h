@@ -1,7 +1,6 @@
-/* Which name stands for which adapter. A name follows its folder: when the files there change, the next
- * look-up reads them again. Any thread, but those that touch the disk or the hub belong on a worker.
- *
- * An adapter that one of these returns is the caller's to release. */
+/* Maps names to adapters. When the files in an adapter's folder change, the next look-up reads them again.
+ * Any thread may call these functions, but those that touch the disk or the hub belong on a worker. The
+ * caller releases each adapter that they return. */
 #pragma once
 
 #include "coordinator/engine/adapter.h"
@@ -15,7 +14,7 @@ enum {
 enum adapter_origin {
     ORIGIN_START,
     ORIGIN_ROUTE,
-    /* These two can be found again, so the least recently used are forgotten. */
+    /* Adapters of these two origins can be found again, so the least recently used are evicted. */
     ORIGIN_REQUEST,
     ORIGIN_FOLDER,
 };
@@ -25,28 +24,28 @@ struct adapter_failure {
     struct error error;
 };
 
-/* `folder` is that of --lora-dir, or NULL. Both must outlive the registry. */
+/* `folder` is --lora-dir, or NULL. It and `setup` must outlive the registry. */
 struct adapter_registry *adapter_registry_create(const char *folder, const struct link_setup *setup);
 void adapter_registry_destroy(struct adapter_registry *registry);
 
-/* Whether requests for the base of an adapter that is served as the model can be answered. They cannot if the
- * adapter has changed the size of the vocabulary. */
+/* When the served model is an adapter: whether requests for its base model can be answered. They cannot if
+ * the adapter has changed the size of the vocabulary. */
 bool adapter_registry_serves_base(const struct adapter_registry *registry);
 
-/* Reads a folder or a hub id, and does not enter it. */
+/* Reads an adapter from a folder or a hub id, without registering it. */
 struct adapter *adapter_registry_open(struct adapter_registry *registry, const char *name, const char *source,
                                       struct adapter_failure *failure);
-/* Makes the adapter the one of its name. Touches no disk, nor do the next three. */
+/* Registers the adapter under its name. This and the next three functions touch no disk. */
 bool adapter_registry_enter(struct adapter_registry *registry, struct adapter *adapter,
                             enum adapter_origin origin, bool may_replace, struct error *error);
 bool adapter_registry_has(struct adapter_registry *registry, const char *name);
-/* False if there is none. */
+/* Returns false if no adapter has that name. */
 bool adapter_registry_remove(struct adapter_registry *registry, const char *name);
-/* Appends all, oldest first. */
+/* Appends all adapters, oldest first. */
 void adapter_registry_list(struct adapter_registry *registry, adapter_list *list);
 
 struct adapter *adapter_registry_find(struct adapter_registry *registry, const char *name,
                                       struct adapter_failure *failure);
-/* The adapter at `source`, which is entered under `name` unless it is there already. */
+/* Returns the adapter at `source`, and registers it under `name` unless it is registered already. */
 struct adapter *adapter_registry_find_at(struct adapter_registry *registry, const char *name,
                                          const char *source, struct adapter_failure *failure);

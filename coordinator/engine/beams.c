@@ -45,7 +45,7 @@ struct beam_search {
     int32_t ended_count;
 };
 
-/* A sequence with the tokens and the place in the queue of `parent`. */
+/* Creates a beam with the tokens and the queue position of `parent`. */
 static struct beam *create_beam(const struct beam_search *search, const struct sequence *parent)
 {
     struct beam *beam = memory_new(1, sizeof *beam);
@@ -196,8 +196,8 @@ static void end_beam(struct beam_search *search, struct candidate candidate)
     search->ended[place] = ended;
 }
 
-/* Turns a beam that does not go on into a copy of `parent`, and returns it. NULL if none can. The beam that
- * parted from `parent` last has least to change, and it is likely to be near it in rank. */
+/* Turns a beam that does not continue into a copy of `parent`, and returns it; NULL if there is none. The
+ * beam that split from `parent` last has least to change, and is likely to be near it in rank. */
 static struct beam *reuse_beam(struct beam_search *search, int32_t parent, bool *goes_on)
 {
     for (int32_t turn = 2; turn < 2 * search->live_count; turn++) {
@@ -212,7 +212,7 @@ static struct beam *reuse_beam(struct beam_search *search, int32_t parent, bool 
     return NULL;
 }
 
-/* A beam goes on as its best child. Its other children take over the sequences of beams that have no child,
+/* A beam continues as its best child. Its other children take over the sequences of beams that have no child,
  * since a new sequence costs time for each token that it starts with. */
 static void move_on(struct beam_search *search, const struct candidate *kept, int32_t count)
 {

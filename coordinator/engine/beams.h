@@ -6,16 +6,16 @@
 
 struct beam_search;
 
-/* About what a search keeps for each token of each beam. */
+/* Roughly the memory that a search keeps for each token of each beam. */
 #define BEAM_TOKEN_BYTES (sizeof(struct sample) + 2 * sizeof(int32_t))
 
-/* The generation's own sequence is the pattern of its beams, and never runs. */
+/* The generation's own sequence is only the template for its beams, and never runs. */
 struct beam_search *beam_search_create(struct generation *generation,
                                        const struct generation_request *request);
-/* It must be in no scheduler. NULL is fine. */
+/* The search must be in no scheduler. Accepts NULL. */
 void beam_search_destroy(struct beam_search *search);
 
-/* These follow the generation's `scheduler`. */
+/* Add the beams to the generation's `scheduler`, and remove them from it. */
 void beam_search_enter(struct beam_search *search);
 void beam_search_leave(struct beam_search *search);
 /* How many tokens each live beam has generated. */
@@ -23,10 +23,11 @@ int32_t beam_search_length(const struct beam_search *search);
 bool beam_search_has_started(const struct beam_search *search);
 bool beam_search_is_in_flight(const struct beam_search *search);
 
-/* Takes a beam's sample, and with the last of a step moves all beams on. True once the search is over. */
+/* Takes one beam's sample. The last sample of a step advances all beams. Returns true once the search is
+ * over. */
 bool beam_search_take(struct beam_search *search, struct sequence *sequence, const struct sample *sample);
 
 /* How many beams to report; 0 if fewer than were asked for have finite scores. */
 int32_t beam_search_result_count(const struct beam_search *search);
-/* The samples of the beam at `place`, which the caller frees. */
+/* The samples of the beam ranked `place`. The caller frees them. */
 struct sample *beam_search_result(const struct beam_search *search, int32_t place, int32_t *count);

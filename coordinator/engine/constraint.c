@@ -7,13 +7,13 @@ struct constraint {
     struct sequence *sequence;
     const struct token_list *end_tokens;
     struct grammar_matcher *matcher; /* NULL without a grammar */
-    struct thinking_budget thinking; /* all zeros without one */
+    struct thinking_budget thinking; /* all zeros without a thinking budget */
     int32_t vocabulary_size;
     size_t bytes; /* of a mask */
     uint32_t *usual;
     uint32_t *early;
     uint32_t *fresh;
-    /* A failure of the first mask cannot be told until the first result. */
+    /* A failure of the first mask can be reported only with the first result. */
     bool failed;
     struct error failure;
 };
@@ -26,7 +26,7 @@ static bool allows_any(const uint32_t *mask, int32_t words)
     return false;
 }
 
-/* `min_tokens` gives way where nothing but an end is allowed. */
+/* `min_tokens` is overridden where only an end token is allowed. */
 static void derive_early_mask(struct constraint *constraint)
 {
     const struct sequence *sequence = constraint->sequence;

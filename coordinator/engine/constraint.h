@@ -1,14 +1,15 @@
-/* The token masks of one generation: its allowed tokens or its grammar and its thinking budget, less the
- * tokens that would end it before `min_tokens`. */
+/* The token masks of one generation. They come from its allowed tokens, or its grammar and thinking budget,
+ * and exclude the tokens that would end it before `min_tokens`. */
 #pragma once
 
 #include "coordinator/engine/generation.h"
 
 struct constraint;
 
-/* Sets the masks of the generation's sequence, whose end tokens are known. NULL if it needs none. */
+/* Sets the masks of the generation's sequence; its end tokens must be set already. Returns NULL if it needs
+ * no masks. */
 struct constraint *constraint_create(struct generation *generation, const struct generation_request *request);
-/* NULL is fine. */
+/* Accepts NULL. */
 void constraint_destroy(struct constraint *constraint);
 
 enum constraint_state {
@@ -17,7 +18,7 @@ enum constraint_state {
     CONSTRAINT_FAILED,
 };
 
-/* Takes the token that was drawn under the masks, and makes the next ones. */
+/* Takes the token that was sampled under the current masks, and computes the next masks. */
 enum constraint_state constraint_advance(struct constraint *constraint, int32_t token, struct error *error);
 
 /* The most memory that `constraint_create` takes for the request. */

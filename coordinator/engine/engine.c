@@ -13,7 +13,7 @@
 /* On a CPU, a step of so many rows takes far longer than a round trip to the shards. */
 #define SLOW_STEP_ROWS 256
 
-/* All in which the engine treats generation and the forward-only tasks differently. */
+/* The engine treats generation and the forward-only tasks alike, except for these two steps. */
 struct task_path {
     generation_preparer *prepare;
     /* Hands a step's result to its generations. False if the result does not fit the plan. */
@@ -57,7 +57,7 @@ struct engine {
     bool opened;
     bool draining;
     bool stopped;
-    bool has_idle_replica; /* one has just become so */
+    bool has_idle_replica; /* a replica has just become idle */
     struct scheduler_counts of_lost_replicas;
     uint64_t losses;
     struct histogram step_rows;
@@ -103,7 +103,7 @@ static void send_plans(evutil_socket_t unused, short events, void *argument)
     }
 }
 
-/* After the loop's other events, so that requests that arrive together share a step. */
+/* Plans after the loop's other events, so that requests that arrive together share a step. */
 static void plan_soon(struct engine *engine)
 {
     event_active(engine->plan_soon, EV_TIMEOUT, 0);

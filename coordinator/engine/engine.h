@@ -1,13 +1,13 @@
-/* Joins requests, schedulers and replicas: token ids go in, and text comes out a token at a time. When a
- * replica's shards are lost, its generations go on elsewhere or wait for new ones. It knows no wire format,
- * and trusts its callers to have validated each request. Loop thread only. */
+/* Connects requests, schedulers and replicas: token ids go in, and text comes out a token at a time. When a
+ * replica's shards are lost, its generations continue on another replica or wait for new shards. The engine
+ * knows no wire format, and trusts its callers to have validated each request. Event loop only. */
 #pragma once
 
 #include "base/histogram.h"
 #include "coordinator/cluster/cluster.h"
 #include "coordinator/engine/generation.h"
 
-/* What these point to must outlive the engine. */
+/* What these fields point to must outlive the engine. */
 struct engine_config {
     const struct link_setup *setup;
     const struct generation_config *generation;
@@ -23,25 +23,26 @@ struct engine_config {
 enum engine_state {
     ENGINE_STARTING,
     ENGINE_SERVING,
-    ENGINE_RECOVERING, /* no replica is ready; generations are taken, and wait */
+    ENGINE_RECOVERING, /* no replica is ready; generations are accepted, and wait */
     ENGINE_DRAINING,
     ENGINE_STOPPED,
 };
 
 struct engine_counts {
-    struct scheduler_counts schedulers; /* summed; `waiting` includes what waits for a replica */
-    uint64_t replayed;                  /* generations whose shards were lost */
-    uint64_t losses;                    /* of ready replicas */
+    /* Summed over replicas; `waiting` includes generations on no replica. */
+    struct scheduler_counts schedulers;
+    uint64_t replayed; /* generations whose shards were lost */
+    uint64_t losses;   /* how often a ready replica was lost */
     const struct histogram *step_rows;
 };
 
 struct engine *engine_create(struct event_base *loop, struct engine_config config);
 void engine_start(struct engine *engine, struct shard_source source, struct cluster_limits limits);
-/* Before the loop runs. Without one, there are tokens but no text. */
+/* Call before the event loop runs. Without a tokenizer, events have tokens but no text. */
 void engine_use_tokenizer(struct engine *engine, const struct tokenizer *tokenizer);
-/* Takes no more generations, and stops when the last has ended. */
+/* Accepts no more generations, and stops when the last has ended. */
 void engine_drain(struct engine *engine);
-/* Fails every generation and takes no more. */
+/* Fails every generation and accepts no more. */
 void engine_stop(struct engine *engine, const char *reason);
 void engine_destroy(struct engine *engine);
 
@@ -51,8 +52,8 @@ struct engine_counts engine_counts(const struct engine *engine);
 /* Fills an empty list with the LoRA adapters of the generations that run, or of those that wait. */
 void engine_list_adapters(const struct engine *engine, bool running, adapter_list *list);
 
-/* While serving or recovering. */
+/* The engine must be serving or recovering. */
 struct generation *engine_generate(struct engine *engine, const struct generation_request *request,
                                    generation_callback callback, void *context);
-/* No event follows. */
+/* Ends and frees the generation. No event follows. */
 void engine_cancel(struct generation *generation);

@@ -9,7 +9,7 @@
 static const char NOT_FINITE[] =
     "the model's logits are not finite; its weights are damaged, or it needs a wider --dtype";
 
-/* A beam search tells of its growth after so many steps. */
+/* A beam search reports its growth after this many steps. */
 #define STEPS_PER_NEWS 16
 
 /* One copy for all the choices of a prompt. */
@@ -103,8 +103,8 @@ static void set_biases(struct sequence *sequence, const struct generation_reques
     sequence->request.bias_count = count;
 }
 
-/* A prompt adapter's rows come first. Their ids repeat the prompt's first, so penalties see no other token.
- */
+/* A prompt adapter's rows come first. They are given the id of the prompt's first token, so that penalties
+ * see no other token. */
 static struct shared_prompt *hold_prompt(const struct generation_request *request)
 {
     if (request->sibling && request->fork_group &&
@@ -161,7 +161,7 @@ static void set_sequence(struct generation *generation, const struct generation_
     set_biases(&generation->sequence, request);
 }
 
-/* Its last vector takes the place of the one token that reading a prompt draws. */
+/* The sequence's last vector takes the place of the one token that reading a prompt samples. */
 void generation_prepare_pooling(struct generation *generation, const struct generation_request *request)
 {
     struct sequence *sequence = &generation->sequence;
@@ -182,7 +182,7 @@ void generation_prepare_sampling(struct generation *generation, const struct gen
         generation->constraint = constraint_create(generation, request);
 }
 
-/* A grammar ends on the model's end tokens, so it does not ignore them. */
+/* A grammar ends on the model's end tokens, so they are not ignored under one. */
 static void set_end_tokens(struct generation *generation, const struct generation_request *request)
 {
     const struct generation_shared *shared = generation->shared;

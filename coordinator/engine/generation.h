@@ -1,5 +1,6 @@
-/* One generation's tokens and text: what a request asks of the engine, and what it hears back. It knows
- * nothing of replicas, and holds all that is needed to go on after its shards are lost. Loop thread only. */
+/* A generation is one sequence (or one beam search) in the engine: what a request asks for, and the events
+ * that it gets back. It knows nothing of replicas, and holds all that is needed to continue after its shards
+ * are lost. Event loop only. */
 #pragma once
 
 #include "coordinator/engine/adapter.h"
@@ -16,16 +17,17 @@ enum {
 
 struct beam_options {
     int32_t width;    /* 0 or 1 for no beam search */
-    int32_t returned; /* the best so many, at most `width` */
+    int32_t returned; /* how many of the best beams are returned; at most `width` */
     double length_penalty;
-    bool early_stopping; /* as soon as `width` beams have ended */
+    bool early_stopping; /* stop as soon as `width` beams have ended */
 };
 
-/* All zeros after `continues_text` asks for nothing more. Lists are copied, and their ids are in range. */
+/* Zeros in the fields after `continues_text` turn their features off. Lists are copied, and their token ids
+ * must be in range. */
 struct generation_request {
     const int32_t *prompt;
     int32_t prompt_length;
-    int32_t max_tokens; /* with the prompt, fits the context; 0 only reads the prompt */
+    int32_t max_tokens; /* must fit the context with the prompt; 0 only reads the prompt */
     struct sampling sampling;
     uint64_t cache_salt;
     const struct stop_set *stops; /* must outlive the generation */
@@ -33,38 +35,38 @@ struct generation_request {
     bool skip_special_tokens;
     bool continues_text;
 
-    struct span_list spans; /* within the prompt */
+    struct span_list spans; /* the prompt's positions that take rows from attachments */
 
     int32_t min_tokens; /* before an end token, a stop token or a stop string may end it */
     const int32_t *stop_tokens;
     int32_t stop_token_count;
-    bool keep_stop_token;            /* in the text */
-    const struct token_bias *biases; /* those of one token add up */
+    bool keep_stop_token;            /* keep the stop token in the text */
+    const struct token_bias *biases; /* several biases of one token add up */
     int32_t bias_count;
     const int32_t *allowed_tokens; /* an empty list allows all */
     int32_t allowed_token_count;
     const struct thinking_budget *thinking; /* NULL for no limit; not with beams or allowed tokens */
-    struct grammar *grammar;                /* the generation keeps it alive */
-    struct adapter *adapter; /* likewise. Its virtual tokens take positions, but no event counts them */
+    struct grammar *grammar;                /* the generation holds a reference */
+    /* The generation holds a reference. Its virtual tokens take positions, but no event counts them. */
+    struct adapter *adapter;
 
     bool scores_prompt;
     int32_t prompt_logprobs; /* how many top tokens to list for each token of the prompt */
     int32_t priority;        /* lower is served first */
     uint64_t fork_group;     /* 0, or a random number that the choices of one prompt have in common */
-    /* NULL, or a generation that has not ended and was asked for the same but for its prompt, its limit and
-     * its key. Its lists are not worked out again; and if it is of the same fork group, the two share one
-     * prompt.
-     */
+    /* NULL, or a running generation whose request differs only in its prompt, its limit and its sampling key.
+     * Its lists are copied and not computed again; and if it is of the same fork group, the two share one
+     * prompt. */
     const struct generation *sibling;
-    /* Beams are ranked by raw logprobs, so temperature and cuts do not apply. */
+    /* Beams are ranked by raw logprobs, so temperature, top-k, top-p and min-p do not apply. */
     struct beam_options beams;
 
-    /* If the model has a forward-only task, only this, the prompt, `adapter`, `cache_salt` and `priority`
-     * count. The prompt may then fill the context. */
+    /* For a forward-only task, only this, the prompt, `adapter`, `cache_salt` and `priority` are used. The
+     * prompt may then fill the context. */
     struct pooling_request pooling;
 };
 
-/* Refuses what is too long or cannot be combined. Any thread. */
+/* Refuses lists that are too long, and features that cannot be combined. Any thread may call it. */
 bool generation_request_check(const struct generation_request *request,
                               const struct generation_config *config, struct error *error);
 
@@ -76,27 +78,27 @@ enum finish_reason {
     FINISH_NONE,
     FINISH_STOP,
     FINISH_LENGTH,
-    FINISH_FAILED,      /* this generation alone */
-    FINISH_REFUSED,     /* likewise, and asking again will not help */
+    FINISH_FAILED,      /* only this generation has failed */
+    FINISH_REFUSED,     /* only this generation has failed, and a retry will not help */
     FINISH_UNAVAILABLE, /* the engine has stopped */
 };
 
-/* One per token, or one for a failure or for `max_tokens` 0. After any but FINISH_NONE, the generation is
- * gone, unless `more_beams`. A beam search tells only `searched` until it is over, and then each beam in
- * turn, best first. */
+/* There is one event for each token, or a single one for a failure or for `max_tokens` 0. After any finish
+ * but FINISH_NONE the generation has been freed, unless `more_beams`. A beam search reports only `searched`
+ * until it is over, and then each beam in turn, best first. */
 struct generation_event {
     enum finish_reason finish;
     const char *failure;
     const struct sample *sample; /* NULL if there is no token */
     bool hidden;                 /* the token is not part of the text */
-    const char *text; /* whole characters that no stop string can take back; may lag behind the tokens */
+    const char *text; /* whole characters that cannot be part of a stop string; may lag behind the tokens */
     size_t text_length;
-    const struct stop_string *stop_string; /* the one that ended it, if any */
+    const struct stop_string *stop_string; /* the stop string that ended the generation, if any */
     int32_t cached_tokens;
     double admitted_at; /* when its first step was planned, by `clock_seconds` */
     /* With `scores_prompt`, in the first event: one for each token of the prompt but its first. */
     const struct sample *prompt_samples;
-    int32_t searched; /* unless 0, there is no other news: every beam has grown by so many tokens */
+    int32_t searched; /* if not 0, the event says only that every beam has grown by this many tokens */
     int32_t beam;
     bool more_beams;
     /* A forward-only task has one event: a failure, or FINISH_STOP with these. */
@@ -104,7 +106,7 @@ struct generation_event {
     int32_t vector_count;
 };
 
-/* May cancel other generations, but not its own. */
+/* A callback may cancel other generations, but not its own. */
 typedef void (*generation_callback)(void *context, const struct generation_event *event);
 
 struct engine;
@@ -123,7 +125,7 @@ struct generation_shared {
     int32_t vocabulary_size;           /* the model's */
     const struct model_config *model;  /* only `generation_prepare_pooling` reads it */
     generation_preparer *prepare;
-    /* Takes a generation that has ended off the engine's lists, and destroys it. */
+    /* Takes a finished generation off the engine's lists, and destroys it. */
     void (*release)(struct generation *generation);
     uint64_t beam_searches; /* so far */
     struct buffer decoded;
@@ -133,11 +135,11 @@ struct generation_shared {
 /* The engine's own record of a generation. */
 struct placement {
     struct engine *engine;
-    struct replica *replica; /* NULL while it is held */
+    struct replica *replica; /* NULL while the generation is held */
     TAILQ_ENTRY(generation) all;
     uint64_t tokens_at_death; /* `token_count` when its shards last died */
-    int32_t deaths;           /* of shards that were running it, since its last token */
-    int32_t deaths_alone;     /* those in which they ran nothing else */
+    int32_t deaths;           /* of replicas that were running it, since its last token */
+    int32_t deaths_alone;     /* how many of those deaths happened while it ran alone */
 };
 
 struct generation {
@@ -150,7 +152,8 @@ struct generation {
     uint64_t token_count;        /* sampled so far */
     int32_t min_tokens;
     bool only_reads;
-    struct token_list end_tokens;  /* the model's, unless they are ignored, and the request's stop tokens */
+    /* The model's end tokens, unless they are ignored, and the request's stop tokens. */
+    struct token_list end_tokens;
     struct constraint *constraint; /* NULL without masks */
     struct beam_search *beams;     /* NULL without beams */
 
@@ -182,7 +185,7 @@ void generation_enter(struct generation *generation, struct scheduler *scheduler
 void generation_leave(struct generation *generation);
 /* Whether any scheduler has ever admitted it. */
 bool generation_has_started(const struct generation *generation);
-/* Whether a plan that is with the shards has rows of it. */
+/* Whether a plan that the shards have not yet answered has rows of the generation. */
 bool generation_is_in_flight(const struct generation *generation);
 
 /* Takes the result of the scheduler's oldest plan. */

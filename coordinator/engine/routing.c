@@ -4,9 +4,9 @@
 
 #define DEATHS_TO_SUSPECT 2
 #define DEATHS_TO_BLAME 2
-/* A cached prefix is worth going to a busier replica, by one generation for each so many tokens. */
+/* A cached prefix justifies a busier replica: one more generation for each this many cached tokens. */
 #define TOKENS_PER_GENERATION 64
-/* So is a resident adapter, by so many. */
+/* A resident adapter justifies this many more generations. */
 #define GENERATIONS_PER_LOAD 4
 
 static bool is_suspect(const struct generation *generation)
@@ -15,7 +15,7 @@ static bool is_suspect(const struct generation *generation)
            generation->token_count == generation->placement.tokens_at_death;
 }
 
-/* NULL if none will take it. */
+/* Returns NULL if no replica can take the generation. */
 static struct replica *choose_replica(const struct router *router, const struct generation *generation)
 {
     struct replica *best = NULL;
@@ -32,7 +32,7 @@ static struct replica *choose_replica(const struct router *router, const struct 
         bool must_load = adapter && !scheduler_holds_adapter(replica->scheduler, adapter);
         if (must_load)
             cost += (int64_t)GENERATIONS_PER_LOAD * TOKENS_PER_GENERATION;
-        /* Equals take turns at loading, so that all their slots come into use. */
+        /* On a tie replicas take turns at loading, so that all their slots come into use. */
         if (!best || cost < least ||
             (cost == least && must_load && replica->adapters->last_begun < best->adapters->last_begun)) {
             least = cost;
@@ -75,7 +75,7 @@ static void hold_all_of(struct router *router, const struct replica *replica)
 void routing_add(struct router *router, struct generation *generation)
 {
     TAILQ_INSERT_TAIL(&router->generations, generation, placement.all);
-    /* It does not pass those that are held already. */
+    /* A new generation does not overtake those that are already held. */
     if (router->held++ == 0)
         place(router, generation, choose_replica(router, generation));
 }

@@ -1,8 +1,8 @@
-/* Which replica runs which generation, and which generation is to blame for a replica's death.
+/* Decides which replica runs each generation, and which generation is to blame when a replica dies.
  *
  * A generation whose shards die twice before it gets another token is a suspect. Suspects run one at a time,
- * each alone on a replica, until their next token clears them. One that sees two such deaths alone is the
- * cause. */
+ * each alone on a replica, until their next token clears them. A suspect that sees two such deaths while
+ * running alone is the cause. */
 #pragma once
 
 #include "coordinator/cluster/replica.h"
@@ -11,21 +11,23 @@
 TAILQ_HEAD(generation_list, generation);
 
 struct router {
-    const struct replica_list *replicas; /* those with a scheduler are ready */
+    const struct replica_list *replicas; /* the ready ones are those with a scheduler */
     struct generation_list generations;  /* oldest first */
-    int32_t held;                        /* generations that are on no replica */
+    int32_t held;                        /* the number of generations that are on no replica */
     struct generation *on_trial;
     uint64_t replayed;
-    uint64_t adapter_loads; /* begun on any replica */
+    uint64_t adapter_loads; /* loads begun so far, on all replicas */
 };
 
-/* Puts it on the replica with the least to do for it, or holds it. */
+/* Puts the generation on the least busy replica, favouring one that has its prefix cached or its adapter
+ * loaded. If none can take it, it is held. */
 void routing_add(struct router *router, struct generation *generation);
 void routing_remove(struct router *router, struct generation *generation);
 
-/* Places what is held, as far as replicas and trials allow. Cheap when there is nothing to do. */
+/* Places the held generations, as far as ready replicas and suspects allow. Cheap when there is nothing to
+ * do. */
 void routing_place_held(struct router *router);
-/* Holds what has not started yet, so that an idle replica gets its share. */
+/* Takes back the generations that have not started, so that an idle replica gets its share of them. */
 void routing_recall_waiting(struct router *router);
-/* Holds all of a dead replica's generations. Returns the one to blame, or NULL. */
+/* Takes all generations off a dead replica and holds them. Returns the one to blame, or NULL. */
 struct generation *routing_evacuate(struct router *router, struct replica *replica);

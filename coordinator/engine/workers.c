@@ -12,7 +12,8 @@
 #include "base/memory.h"
 
 #define KEPT_BYTES (512 * 1024)
-/* Where cores are short, the loop and the shards go first, since every stream waits for them. */
+/* When cores are short, the event loop and the shards get priority over workers, since every stream waits for
+ * them. */
 #define NICER_BY 5
 
 struct job {
@@ -38,7 +39,7 @@ struct workers {
 static void *work_until_stopped(void *argument)
 {
     struct workers *workers = argument;
-    /* On Linux this is the calling thread's alone. If it fails, the worker only keeps its priority. */
+    /* On Linux this affects only the calling thread. If it fails, the worker just keeps its priority. */
     setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + NICER_BY);
     pthread_mutex_lock(&workers->lock);
     while (!workers->stopping || !STAILQ_EMPTY(&workers->submitted)) {
@@ -76,8 +77,8 @@ static void finish_jobs(evutil_socket_t signal, short events, void *argument)
     }
 }
 
-/* Each thread has a heap of its own. Left alone, glibc lets each keep more, the larger the blocks that it has
- * seen, and never merges small ones that are freed. */
+/* Each thread has its own malloc arena. By default, glibc lets an arena keep more free memory the larger the
+ * blocks that it has seen, and never merges small freed ones. */
 static void keep_heaps_small(void)
 {
     mallopt(M_MMAP_THRESHOLD, KEPT_BYTES);

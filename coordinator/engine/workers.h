@@ -1,5 +1,5 @@
-/* Threads for work that grows with a request's size, so that the loop, and every stream on it, keeps moving.
- */
+/* Worker threads, for work that grows with a request's size and would otherwise stall the event loop and
+ * every stream on it. */
 #pragma once
 
 #include <event2/event.h>
@@ -11,7 +11,7 @@ enum {
 struct workers;
 
 struct workers *workers_create(struct event_base *loop);
-/* Finishes the jobs that were submitted. */
+/* First finishes the jobs that were submitted. */
 void workers_destroy(struct workers *workers);
 
 /* Runs `work` on a worker, and then `done` on the loop. */

@@ -53,7 +53,7 @@ bool access_check_key(const struct access *access, const struct http_request *re
         return HTTP_REFUSE(fault, HTTP_UNAUTHORIZED,
                            "this server needs an API key; send the header Authorization: Bearer KEY");
     given += strlen(scheme);
-    /* Digests have one length, whatever that of the keys. */
+    /* Digests are compared because they have one length, whatever that of the keys. */
     struct key_digest digest = digest_of(given + strspn(given, " "));
     bool found = false;
     for (size_t i = 0; i < access->keys.count; i++)
@@ -83,7 +83,7 @@ bool access_allow_origin(const struct access *access, struct http_exchange *exch
 
 void access_answer_preflight(struct http_exchange *exchange)
 {
-    /* They are repeated because a * would leave out Authorization. */
+    /* The requested headers are echoed, because a * would not cover Authorization. */
     const char *headers = http_header(exchange, "Access-Control-Request-Headers");
     if (headers)
         http_add_header(exchange, "Access-Control-Allow-Headers", "%s", headers);

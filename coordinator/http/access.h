@@ -1,4 +1,4 @@
-/* Who may ask, and under which name: keys, browsers' origins and the root path. */
+/* Access control: API keys, the origins of web pages, and --root-path. */
 #pragma once
 
 #include "base/memory.h"
@@ -10,24 +10,24 @@ struct key_digest {
 };
 
 struct access {
-    ARRAY(struct key_digest) keys; /* none lets everyone in */
+    ARRAY(struct key_digest) keys; /* with no keys, every request is allowed */
     struct page_rules pages;
-    const char *root_path; /* the first `root_length` bytes count */
+    const char *root_path; /* only its first `root_length` bytes are used */
     size_t root_length;
 };
 
-/* `access` starts as zeros, and is to be freed even after a failure. It points into `options`. */
+/* `access` must be all zeros, and must be freed even after a failure. It points into `options`. */
 bool access_init(struct access *access, const struct http_options *options, struct error *error);
 void access_free(struct access *access);
 
-/* The request's path, less the root path if it starts with that. */
+/* The request's path, without the root path if it starts with that. */
 const char *access_path(const struct access *access, const struct http_request *request);
-/* The time taken does not depend on how much of a key is right. */
+/* Compares in constant time, so the time taken reveals nothing of a key. */
 bool access_check_key(const struct access *access, const struct http_request *request,
                       struct http_fault *fault);
 
-/* Whether a browser is asking what its page may send. It does so without the key. */
+/* Whether the request is a CORS preflight, which a browser sends without the key. */
 bool access_is_preflight(const struct http_request *request);
-/* Adds the headers that let the request's origin, if it is allowed, read the reply. */
+/* Adds the CORS headers that let the request's origin read the reply, if that origin is allowed. */
 bool access_allow_origin(const struct access *access, struct http_exchange *exchange);
 void access_answer_preflight(struct http_exchange *exchange);

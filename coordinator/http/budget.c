@@ -11,11 +11,14 @@
 /* Growing buffers take up to twice what they hold, reading a body takes more, and shards may share the host.
  */
 #define USUAL_SHARE_OF_MEMORY 4
-/* A request that holds no more is never ended for memory, and gets in while any of the budget is left. */
+/* A request that holds no more than this is never ended for memory, and is admitted while any budget is
+ * left. */
 #define SMALL_BYTES ((int64_t)(64 * KIB))
-/* Larger ones leave this fraction of the budget to the small ones, and to output that is still to come. */
+/* Larger requests leave this fraction of the budget to the small ones, and to output that is still to
+ * come. */
 #define HEADROOM_DIVISOR 8
-/* One that is alone may hold this much, so that a budget chosen for small bodies allows an ordinary reply. */
+/* A request that is alone may hold this much, so that a budget chosen for small bodies allows an ordinary
+ * reply. */
 #define ALONE_BYTES ((int64_t)(4 * MIB))
 #define TRIM_AFTER_BYTES ((int64_t)(8 * MIB))
 #define TRIM_DELAY_SECONDS 0.25
@@ -62,7 +65,7 @@ static void close_largest_accounts(evutil_socket_t unused, short events, void *a
     }
 }
 
-/* By itself, glibc gives back only the end of a heap, which one small block can keep. */
+/* By itself, glibc returns only the top of a heap to the system, which one small block can prevent. */
 static void trim_heaps(evutil_socket_t unused, short events, void *argument)
 {
     (void)unused, (void)events;

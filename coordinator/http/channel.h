@@ -1,4 +1,4 @@
-/* The bytes of one non-blocking socket, plain or through TLS. */
+/* Reads and writes one non-blocking socket, plain or through TLS. */
 #pragma once
 
 #include <openssl/types.h>
@@ -12,34 +12,35 @@ struct channel {
     SSL *tls;   /* may be NULL */
 };
 
-/* What a read or a write gives in place of a count. */
+/* What a read or a write returns in place of a byte count. */
 enum {
     CHANNEL_ENDED = 0, /* the peer will send no more */
     CHANNEL_AWAITS_INPUT = -1,
-    CHANNEL_AWAITS_ROOM = -2, /* a read too, in a handshake */
+    CHANNEL_AWAITS_ROOM = -2, /* a read can return this too, during a handshake */
     CHANNEL_BROKEN = -3,
-    CHANNEL_NOT_TLS = -4, /* the peer speaks plain HTTP, and from now on so does the channel */
+    CHANNEL_NOT_TLS = -4, /* the peer speaks plain HTTP, so the channel has switched to that */
 };
 
 enum channel_handshake {
     HANDSHAKE_AHEAD,
     HANDSHAKE_BEGUN,
-    HANDSHAKE_OVER, /* or there is none */
+    HANDSHAKE_OVER, /* also for a channel without TLS */
 };
 
 /* Leaves `*context` NULL if the options name no certificate. */
 bool channel_load_tls(const struct http_options *options, SSL_CTX **context, struct error *error);
 void channel_free_tls(SSL_CTX *context);
 
-/* Takes the socket. `context` may be NULL. */
+/* Takes ownership of the socket. `context` is NULL for plain HTTP. */
 struct channel channel_open(int socket, SSL_CTX *context);
-/* Reads move it on. */
+/* The state of the TLS handshake, which `channel_read` advances. */
 enum channel_handshake channel_handshake(const struct channel *channel);
-/* `room` is at least 16 KiB, a whole TLS record, so that nothing waits where the loop cannot see it. */
+/* `room` must be at least 16 KiB, a whole TLS record, so that no data stays in OpenSSL, where the event loop
+ * cannot see it. */
 ssize_t channel_read(struct channel *channel, char *bytes, size_t room);
-/* After CHANNEL_AWAITS_ROOM the next write must begin with the same bytes, up to 16 KiB of them. */
+/* After CHANNEL_AWAITS_ROOM, the next write must begin with the same bytes, up to 16 KiB of them. */
 ssize_t channel_write(struct channel *channel, const char *bytes, size_t length);
-/* Tells the peer that nothing follows. Reads after this are only good for dropping. */
+/* Tells the peer that no more output follows. Data read after this can only be discarded. */
 void channel_end_output(struct channel *channel);
 /* `abruptly` also drops what the kernel still holds for the peer. */
 void channel_close(struct channel *channel, bool abruptly);

@@ -1,4 +1,4 @@
-/* A connection is closed only from the loop, never inside a call that a handler makes. */
+/* A connection is closed only from the event loop, never inside a call that a handler makes. */
 #include "coordinator/http/connection.h"
 
 #include <event2/buffer.h>
@@ -12,7 +12,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 
-/* What one connection may move in one turn of the loop. */
+/* The most that one connection may transfer in one turn of the event loop. */
 #define READ_BYTES (256 * KIB)
 #define WRITE_BYTES (256 * KIB)
 #define WRITES_PER_TURN 16
@@ -24,7 +24,7 @@ enum state {
     RECEIVING,
     ANSWERING,
     SENDING,   /* the rest of an answer that has ended */
-    LINGERING, /* dropping input, because closing on unread bytes would destroy the answer on its way */
+    LINGERING, /* discarding input, because closing with unread bytes would destroy the answer in transit */
 };
 
 struct connection {
@@ -39,7 +39,7 @@ struct connection {
     bool abrupt;
     bool holds_place;
     double used_at;  /* when it opened, or its last request began or ended */
-    bool has_begun;  /* some of the next request has come */
+    bool has_begun;  /* some of the next request has arrived */
     size_t received; /* of the body, counted in the pool's budget */
     struct budget_account account;
 
@@ -113,7 +113,8 @@ static void destroy(struct connection *connection)
     free(connection);
 }
 
-/* One that is being answered stays until its answer ends, so that what the handler holds is still counted. */
+/* A connection that is being answered is kept until its answer ends, so that what the handler holds is still
+ * counted. */
 static void close_now(struct connection *connection)
 {
     unanswered -= connection->state == ANSWERING || connection->state == SENDING;
@@ -248,7 +249,8 @@ static bool flush(struct connection *connection)
     return writes > 0;
 }
 
-/* The kernel reports room only when there is much of it, so a timeout may still find a slow reader. */
+/* The kernel reports a socket as writable only when it has much room, so at a timeout a slow reader may still
+ * have made progress. */
 static void on_writable(evutil_socket_t unused, short events, void *argument)
 {
     (void)unused;
@@ -387,7 +389,7 @@ static bool admit(struct connection *connection)
     return !connection->doomed;
 }
 
-/* Gives the client the time that it has left, or else gives it up. */
+/* Re-arms the receive timeout with the time that the client has left, or gives the client up. */
 static void check_sender(struct connection *connection)
 {
     double timeout = connection->pool->limits.receive_timeout;
@@ -426,7 +428,7 @@ static void parse(struct connection *connection)
         check_sender(connection);
 }
 
-/* A health check does not wait for the requests that are due. */
+/* A health check does not wait behind the queued requests. */
 static void on_input(struct connection *connection)
 {
     const char *input = connection->input.data;
@@ -441,7 +443,8 @@ static void on_input(struct connection *connection)
 
 static void on_input_ended(struct connection *connection)
 {
-    /* A client may end its input and still wait for the answer, but nothing long is done for one. */
+    /* A client may end its input and still wait for the answer, but no long work is done for such a
+     * client. */
     if (connection->state != ANSWERING || connection->on_lost) {
         close_soon(connection);
         return;
@@ -478,11 +481,12 @@ static void on_readable(evutil_socket_t unused, short events, void *argument)
     if (connection->due.is_waiting)
         return;
     if (handshake != HANDSHAKE_OVER) {
-        /* One may take milliseconds. Those that have begun go first, so that each client waits only once. */
+        /* A handshake may take milliseconds. Those that have begun go first, so that each client waits only
+         * once. */
         event_del(connection->readable);
         turns_join(&connection->pool->handshakes, &connection->handshake, handshake == HANDSHAKE_BEGUN);
     } else if (connection->input.length > 0) {
-        /* The next request came early. Those behind it stay in the socket. */
+        /* The next request came before this answer ended. Further ones stay in the socket. */
         event_del(connection->readable);
         wake_after(connection->timer, RECHECK_SECONDS);
     } else {
@@ -551,7 +555,8 @@ void connections_add(struct connections *pool, int socket, const char *peer)
     pool->count++;
     wake_after(connection->timer, pool->limits.receive_timeout);
     CHECK(event_add(connection->readable, NULL) == 0);
-    /* If the last turn of the loop was long, the request has come meanwhile. It need not wait out another. */
+    /* If the last turn of the loop was long, the request has arrived meanwhile, and need not wait for another
+     * turn. */
     if (!pool->tls)
         receive(connection);
 }

@@ -1,5 +1,6 @@
-/* Clients' connections: each reads one request at a time and sends its answer, within the limits of time and
- * memory. Loop thread only. */
+/* Client connections. Each reads one request at a time and sends its answer, within the limits of time and
+ * memory. A connection with a request under way holds a "place", of which there are --max-connections. Event
+ * loop only. */
 #pragma once
 
 #include <event2/event.h>
@@ -10,7 +11,7 @@
 #include "coordinator/http/request.h"
 #include "coordinator/http/turns.h"
 
-/* A body up to this size is never refused for what others hold. */
+/* A body up to this size is never refused because of the memory that other requests hold. */
 enum {
     HTTP_SMALL_BYTES = 64 * 1024
 };
@@ -18,9 +19,9 @@ enum {
 struct connection;
 
 struct connection_events {
-    /* The head has come. This may begin the answer, and then the body is not read. */
+    /* The request line and headers have arrived. This may begin the answer, and then the body is not read. */
     void (*on_head)(void *context, struct connection *connection);
-    /* These two must begin the answer. */
+    /* Both of these must begin the answer. */
     void (*on_request)(void *context, struct connection *connection);
     void (*on_fault)(void *context, struct connection *connection, const struct http_fault *fault);
     void *context;
@@ -34,8 +35,8 @@ struct connections {
     struct connection_events events;
 
     TAILQ_HEAD(, connection) all;
-    TAILQ_HEAD(, connection) spare; /* those that hold no place, the longest unused first */
-    struct turns due;               /* those with input to parse, or to be closed */
+    TAILQ_HEAD(, connection) spare; /* connections that hold no place, the longest unused first */
+    struct turns due;               /* connections that have input to parse, or are to be closed */
     struct turns handshakes;
     int32_t count;
     int32_t places_taken;
@@ -43,32 +44,32 @@ struct connections {
 };
 
 void connections_init(struct connections *pool);
-/* Takes the socket. */
+/* Takes ownership of the socket. */
 void connections_add(struct connections *pool, int socket, const char *peer);
-/* Closes one that holds no place and has not been used for `seconds`, if there is one. */
+/* Closes one connection that holds no place and has been unused for `seconds`, if there is one. */
 bool connections_evict(struct connections *pool, double seconds);
 void connections_close(struct connections *pool);
-/* How many of the process's requests still lack an answer, or have one that has not all been sent. */
+/* How many of this process's requests have not been answered in full. */
 size_t connections_unanswered(void);
 
-/* It lasts until the answer ends. */
+/* The request is valid until its answer ends. */
 struct http_request *connection_request(struct connection *connection);
 const char *connection_peer(const struct connection *connection);
-/* For what the handler holds. It is settled when the answer ends. */
+/* The account for the memory that the handler holds. It is closed when the answer ends. */
 struct budget_account *connection_account(struct connection *connection);
-/* From `on_head`: counts the request against the limits until its answer has been sent. */
+/* Call from `on_head`: counts the request against the limits until its answer has been sent. */
 bool connection_take_place(struct connection *connection, struct http_fault *fault);
 
-/* From the first of these two calls to the second the connection exists, even if its client leaves. */
+/* Between these two calls the connection is not freed, even if its client leaves. */
 void connection_begin_answer(struct connection *connection);
 void connection_end_answer(struct connection *connection);
-/* Whether another request may follow, unless the answer itself rules that out with `closes`. */
+/* Whether another request may follow on this connection. `closes` says that the answer rules that out. */
 bool connection_keep_alive(struct connection *connection, bool closes);
 bool connection_is_lost(const struct connection *connection);
-/* `on_lost` runs from the loop, once. From now on a client that ends its input counts as gone. */
+/* `on_lost` is called once, from the event loop. From now on a client that ends its input counts as gone. */
 void connection_watch(struct connection *connection, void (*on_lost)(void *context), void *context);
 
-/* These send what the socket takes, and keep the rest. The second frees `bytes`. */
+/* Both send what the socket takes at once, and queue the rest. The second frees `bytes`. */
 void connection_send(struct connection *connection, const char *bytes, size_t length);
 void connection_send_and_free(struct connection *connection, struct buffer *bytes);
 /* For a stream: drops a client that has fallen too far behind. */

@@ -79,8 +79,8 @@ static void answer_preflight(const struct dispatcher *dispatcher, struct connect
                                 "the page's origin is not in this server's --allowed-origins");
 }
 
-/* Before any of the body is kept, so that a stranger cannot fill the memory. A GET needs no place, so an
- * operator can still look at a server that is full. */
+/* Runs before any of the body is stored, so that a client without a key cannot fill the memory. A GET needs
+ * no place, so an operator can still look at a server that is full. */
 static void on_head(void *context, struct connection *connection)
 {
     const struct dispatcher *dispatcher = context;

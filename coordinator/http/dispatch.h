@@ -1,4 +1,4 @@
-/* From a connection's request to a route's handler, or to a refusal in that route's shape. */
+/* Passes a connection's request to its route's handler, or refuses it in that route's error shape. */
 #pragma once
 
 #include "coordinator/http/access.h"

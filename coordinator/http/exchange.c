@@ -151,7 +151,7 @@ void http_add_header(struct http_exchange *exchange, const char *name, const cha
     exchange->has_content_type |= strcasecmp(name, "Content-Type") == 0;
 }
 
-/* Into `exchange->out`. */
+/* Writes the status line and headers into `exchange->out`. */
 static void write_head(struct http_exchange *exchange, int status, bool closes)
 {
     const char *phrase = "";

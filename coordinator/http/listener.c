@@ -16,9 +16,9 @@
 #define BACKLOG 4096
 #define ACCEPTS_PER_TURN 256
 #define USUAL_PLACES 8192
-/* Beyond the places: idle connections, health checks, and those that are being refused. */
+/* Connections beyond --max-connections: idle ones, health checks, and those that are being refused. */
 #define SPARE_CONNECTIONS 8192
-/* A connection that has not used its chance for so long may be closed to make room. */
+/* A connection that has sent no request for this long may be closed to make room. */
 #define UNUSED_SECONDS 1.0
 #define PAUSE_SECONDS 0.02
 #define SECONDS_BETWEEN_WARNINGS 60
@@ -42,7 +42,7 @@ static void settle_places(struct http_limits *limits)
     limits->connections = MIN(limits->connections ? limits->connections : USUAL_PLACES, most);
 }
 
-/* The waiting connection would wake the loop again at once, for ever. */
+/* Otherwise the pending connection would wake the loop again at once, for ever. */
 static void pause_accepting(struct listener *listener, const char *reason)
 {
     if (!listener->warned_at || clock_seconds() - listener->warned_at > SECONDS_BETWEEN_WARNINGS) {
@@ -60,7 +60,7 @@ static void resume_accepting(evutil_socket_t unused, short events, void *listene
     event_add(((struct listener *)listener)->readable, NULL);
 }
 
-/* False, with errno set, if none was taken. */
+/* Returns false, with errno set, if no connection was accepted. */
 static bool accept_one(struct listener *listener)
 {
     struct sockaddr_storage address = {0};
@@ -105,7 +105,7 @@ static int bind_to(const struct addrinfo *address)
     if (bound < 0)
         return -1;
     setsockopt(bound, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    /* Accepted sockets inherit these: each token leaves at once, and a host that has vanished is noticed. */
+    /* Accepted sockets inherit these options: each token is sent at once, and a vanished host is noticed. */
     setsockopt(bound, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(bound, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     if (bind(bound, address->ai_addr, address->ai_addrlen) == 0 && listen(bound, BACKLOG) == 0)
@@ -127,7 +127,7 @@ static int listen_on(const char *host, int port, struct error *error)
         error_format(error, "cannot listen on %s: %s; check --host", host, gai_strerror(status));
         return -1;
     }
-    /* Of a name's addresses, IPv4 is the one that most clients try. */
+    /* Prefer a name's IPv4 address, which most clients try. */
     CHECK(addresses);
     const struct addrinfo *chosen = addresses;
     for (const struct addrinfo *address = addresses; address && chosen->ai_family != AF_INET;

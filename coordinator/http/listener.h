@@ -1,5 +1,5 @@
-/* The listening socket. It accepts only as many connections as leave descriptors for the rest of the process:
- * the shards' links, restarts and files. */
+/* The listening socket. It accepts only as many connections as leave enough descriptors for the rest of the
+ * process: the shards' links, restarts and files. */
 #pragma once
 
 #include "coordinator/http/connection.h"
@@ -14,7 +14,7 @@ struct listener {
     double warned_at;
 };
 
-/* Also settles the pool's limit of connections. */
+/* Also fixes the pool's limit on connections. */
 bool listener_open(struct listener *listener, struct connections *pool, const char *host, int port,
                    struct error *error);
 void listener_close(struct listener *listener);

@@ -1,4 +1,4 @@
-/* The flags that guard and bound the HTTP server. Strings are NULL where they were not given. */
+/* The HTTP server's flags for access and limits. Strings are NULL where they were not given. */
 #pragma once
 
 #include <stdint.h>
@@ -9,8 +9,8 @@ struct http_limits {
     int32_t header_bytes;
     int32_t body_bytes;
     int32_t unsent_bytes;   /* of one stream */
-    int64_t buffered_bytes; /* of all requests together (see budget.h); 0 for the usual */
-    int32_t connections;    /* that have a request under way; 0 for what the descriptors allow */
+    int64_t buffered_bytes; /* of all requests together (see budget.h); 0 for the default */
+    int32_t connections;    /* with a request under way; 0 for as many as descriptors allow */
     double receive_timeout;
     double send_timeout;
     double idle_timeout;

@@ -9,14 +9,15 @@
 #include "base/json.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
-/* /ui sends it. A page of another origin cannot, because the browser would first ask in a preflight. */
+/* /ui sends this header. A page of another origin cannot, because the browser would first ask in a
+ * preflight. */
 #define OWN_PAGE_HEADER "X-Trireme-Page"
 
-/* Nobody can register these. The last two are what a container calls the machine that it runs on. */
+/* Nobody can register these names. The last two are what a container calls the machine that it runs on. */
 static const char *const local_names[] = {"localhost", "*.localhost", "localhost.localdomain",
                                           "host.docker.internal", "host.containers.internal"};
 
-/* The caller frees the name in "NAME:PORT", which has no final dot. An IPv6 address loses its brackets. */
+/* Returns the name in "NAME:PORT", without a final dot or an IPv6 address's brackets. The caller frees it. */
 static char *name_of(const char *authority)
 {
     bool bracketed = *authority == '[';
@@ -42,7 +43,8 @@ static bool add_origin(struct page_rules *rules, const char *origin, struct erro
             "--allowed-origins has \"%s\"; an origin is * or like https://example.com:8443, with no path",
             origin);
     ARRAY_PUSH(&rules->origins, memory_duplicate_string(origin));
-    /* A page that may call can gain nothing by rebinding its name. */
+    /* A page from an allowed origin gains nothing by rebinding its name, so that name is allowed as a host
+     * too. */
     ARRAY_PUSH(&rules->hosts, name_of(authority ? authority : origin));
     return true;
 }
@@ -59,7 +61,7 @@ static bool add_host(struct page_rules *rules, const char *host, struct error *e
     return true;
 }
 
-/* vLLM takes a flag's values as one JSON list, so each may be that. */
+/* vLLM takes a flag's values as one JSON list, so each value may be such a list. */
 static bool add_all(struct page_rules *rules, const char *flag, struct name_list values,
                     bool (*add)(struct page_rules *rules, const char *value, struct error *error),
                     struct error *error)
@@ -90,7 +92,8 @@ bool page_rules_init(struct page_rules *rules, const struct http_options *option
 
 void page_rules_set_address(struct page_rules *rules, const char *host, bool is_plain_loopback)
 {
-    /* Beyond loopback a server has names that it cannot know. With TLS, the browser checks the name. */
+    /* Beyond loopback a server has names that it cannot know, so `Host` is not checked. With TLS, the browser
+     * checks the name. */
     rules->checks_host |= is_plain_loopback && rules->checks_origin;
     char own_name[HOST_NAME_MAX + 1] = "";
     gethostname(own_name, sizeof own_name - 1);

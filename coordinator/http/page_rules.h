@@ -1,8 +1,6 @@
-/* Keeps web pages away from a server that has no key.
- *
- * A browser lets any page send a simple POST to any address, and tells the server of it in `Origin`. A page
- * can also point its own domain at 127.0.0.1 ("DNS rebinding") and then read the replies; that shows in
- * `Host`. */
+/* Keeps foreign web pages away from a server that has no API key. A browser lets any page send a simple POST
+ * to any address, and names the page in `Origin`. A page can also point its own domain at 127.0.0.1 ("DNS
+ * rebinding") and then read the replies; that shows in `Host`. */
 #pragma once
 
 #include "base/memory.h"
@@ -10,14 +8,14 @@
 
 struct page_rules {
     ARRAY(char *) origins;
-    ARRAY(char *) hosts; /* besides addresses and loopback's own names */
+    ARRAY(char *) hosts; /* allowed in `Host`, besides IP addresses and names of loopback */
     bool checks_origin;
     bool checks_host;
 };
 
-/* `rules` starts as zeros, and is to be freed even after a failure. */
+/* `rules` must be all zeros, and must be freed even after a failure. */
 bool page_rules_init(struct page_rules *rules, const struct http_options *options, struct error *error);
-/* Says where the server listens: `host` is --host. */
+/* Tells the rules where the server listens. `host` is --host. */
 void page_rules_set_address(struct page_rules *rules, const char *host, bool is_plain_loopback);
 void page_rules_free(struct page_rules *rules);
 

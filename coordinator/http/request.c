@@ -49,7 +49,7 @@ const char *http_request_header(const struct http_request *request, const char *
 
 static void set_target(struct http_request *request, const char *target)
 {
-    /* A client that takes this for a proxy sends a whole URL. */
+    /* A client that takes this server for a proxy sends a whole URL. */
     const char *host = *target == '/' ? NULL : strstr(target, "://");
     if (host)
         target = host + strlen("://") + strcspn(host + strlen("://"), "/?");
@@ -98,7 +98,7 @@ static bool read_header(struct http_request *request, const char *line, struct h
     return true;
 }
 
-/* `digits` start with a number that has no sign. One that overflows reads as the largest. */
+/* `digits` start with an unsigned number. One that overflows is read as the largest value. */
 static bool expect_bytes(struct http_request *request, const char *digits, int base,
                          const struct http_limits *limits, struct http_fault *fault)
 {
@@ -178,7 +178,7 @@ static bool read_line(struct http_request *request, const struct http_limits *li
 static bool take_line(struct http_request *request, const struct http_limits *limits, const char **at,
                       const char *end, struct http_fault *fault)
 {
-    /* A TLS greeting has no line break to wait for. */
+    /* A TLS handshake has no line break to wait for. */
     if (request->part == HTTP_REQUEST_LINE && request->line.length == 0 &&
         (!**at || !strchr(NAME_BYTES "\r\n", **at)))
         return HTTP_REFUSE(fault, HTTP_BADREQUEST, NOT_HTTP);

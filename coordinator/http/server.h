@@ -9,7 +9,7 @@
 
 struct http_route {
     enum evhttp_cmd_type method; /* GET answers HEAD too */
-    const char *path;            /* one `*` may stand for any text. The first path that fits is the route */
+    const char *path;            /* one `*` may stand for any text. The first matching route is taken */
     void (*handle)(void *context, struct http_exchange *exchange);
     const void *data; /* for the handler */
 };
@@ -17,9 +17,10 @@ struct http_route {
 struct http_site {
     const struct http_route *routes;
     size_t route_count;
-    /* Whether anyone may ask, with no key and even when the server is full. Its handler answers at once. */
+    /* Whether the route needs no key, and is served even when the server is full. Its handler must answer at
+     * once. */
     bool (*is_open)(const struct http_route *route);
-    /* Answers a request that no handler gets. */
+    /* Answers a request that is refused before it reaches a handler. */
     void (*refuse)(struct http_exchange *exchange, int status, const char *message);
     void *context;
     struct http_observer observer;

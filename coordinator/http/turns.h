@@ -1,12 +1,12 @@
-/* Thousands of clients may come or go at once. What that costs is spread over turns of the loop, so that
- * streams and health checks get theirs in between. Loop thread only. */
+/* A queue that spreads work over turns of the event loop. Thousands of clients may connect or leave at once,
+ * and streams and health checks must still be served in between. Event loop only. */
 #pragma once
 
 #include <event2/event.h>
 #include <stdbool.h>
 #include <sys/queue.h>
 
-/* A place in one queue. */
+/* An entry of a queue. */
 struct turn {
     void *owner;
     bool is_waiting;
@@ -20,11 +20,11 @@ struct turns {
     bool is_serving;
 };
 
-/* `serve` runs from the loop, once the turn has left the queue. It may free the owner. */
+/* `serve` is called from the event loop, after the entry has left the queue. It may free the owner. */
 void turns_init(struct turns *turns, struct event_base *loop, void (*serve)(void *owner));
 void turns_free(struct turns *turns);
 
-/* One that waits already keeps its place. */
+/* An entry that is already waiting keeps its position. */
 void turns_join(struct turns *turns, struct turn *turn, bool at_front);
-/* Whether it waits or not. */
+/* Does nothing if the entry is not waiting. */
 void turns_leave(struct turns *turns, struct turn *turn);

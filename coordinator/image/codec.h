@@ -1,4 +1,4 @@
-/* One format behind image_file.h. Its errors are the library's few words. */
+/* The interface of one image format, behind image_file.h. Its errors are the library's own short messages. */
 #pragma once
 
 #include "coordinator/image/image_file.h"
@@ -6,7 +6,7 @@
 struct image_codec {
     const char *name;
     bool (*recognizes)(const uint8_t *bytes, size_t length);
-    /* Sets `stored_size`, and calls `image_file_take_exif` if the file has any. */
+    /* Sets `stored_size`, and calls `image_file_take_exif` if the file has EXIF data. */
     bool (*read_header)(struct image_file *file, struct error *error);
     /* Fills [height, width, 3] at the start of `pixels`, which has room for four bytes a pixel. */
     bool (*decode)(const struct image_file *file, uint8_t *pixels, struct error *error);
@@ -16,5 +16,5 @@ extern const struct image_codec jpeg_codec;
 extern const struct image_codec png_codec;
 extern const struct image_codec webp_codec;
 
-/* Sets the orientation, if `exif` is sound and has one. */
+/* Sets the orientation, if `exif` is well formed and has one. */
 void image_file_take_exif(struct image_file *file, const uint8_t *exif, size_t length);

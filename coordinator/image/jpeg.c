@@ -16,7 +16,7 @@ enum {
 };
 
 struct reader {
-    struct jpeg_decompress_struct jpeg; /* first, so that the library's callbacks lead back here */
+    struct jpeg_decompress_struct jpeg; /* first, so that the library's callbacks can find this struct */
     struct jpeg_error_mgr errors;
     struct jpeg_progress_mgr progress;
     jmp_buf escape;
@@ -94,7 +94,7 @@ static bool read_header(struct image_file *file, struct error *error)
     return ok;
 }
 
-/* Files hold inks as Adobe's programs write them, with 255 for none. */
+/* Converts CMYK to RGB. Files hold inks as Adobe's programs write them, with 255 for none. */
 static void inks_to_light(uint8_t *pixels, size_t count)
 {
     for (size_t i = 0; i < count; i++) {

@@ -1,5 +1,5 @@
-/* Pixels in memory, and what is done to them before a model sees them. Each operation gives the bytes that
- * Pillow's does, since models are trained on those. */
+/* A picture is a decoded image: its pixels in memory. Each operation here gives the same bytes as Pillow,
+ * since models are trained on those. */
 #pragma once
 
 #include <stdbool.h>
@@ -32,12 +32,12 @@ static inline uint8_t *picture_at(const struct picture *picture, int32_t x, int3
 
 struct picture picture_create(struct picture_size size);
 
-/* Lays `count` pixels with alpha on white. `rgb` may be `rgba` itself. */
+/* Composites `count` pixels with alpha onto white. `rgb` may be the same memory as `rgba`. */
 void picture_flatten(uint8_t *rgb, const uint8_t *rgba, size_t count);
 
 /* `orientation` is EXIF's, from 1 to 8. */
 struct picture_size picture_upright_size(struct picture_size stored, int orientation);
 void picture_turn_upright(struct picture *picture, int orientation);
 
-/* With a Lanczos filter. */
+/* Resizes with a Lanczos filter. */
 void picture_resize(struct picture *picture, struct picture_size size);

@@ -71,7 +71,7 @@ static bool try_reading(struct reader *reader, struct picture_size *size, uint8_
     return true;
 }
 
-/* Without `pixels`, only as far as the size. */
+/* With `pixels` NULL, reads only as far as the size. */
 static bool read_file(const struct image_file *file, struct picture_size *size, uint8_t *pixels,
                       struct error *error)
 {
@@ -84,7 +84,7 @@ static bool read_file(const struct image_file *file, struct picture_size *size, 
     return ok;
 }
 
-/* It may follow the pixels, where the library would find it only after decoding them. */
+/* The EXIF chunk may follow the pixels, where the library would find it only after decoding them. */
 static void find_exif(struct image_file *file)
 {
     for (size_t at = SIGNATURE_BYTES; at + CHUNK_FRAME_BYTES <= file->length;) {

@@ -118,7 +118,7 @@ static void resize_axis(struct picture *picture, struct picture_size size)
     picture->size = size;
 }
 
-/* The order shows in the rounding between the passes. This is Pillow 13's choice. */
+/* The order of the two passes affects the rounding between them. This is Pillow 13's order. */
 void picture_resize(struct picture *picture, struct picture_size size)
 {
     struct picture_size old = picture->size;

@@ -53,7 +53,7 @@ void exposition_write(struct exposition *exposition, double value)
     buffer_truncate(&exposition->labels, exposition->common_length);
 }
 
-/* A bound is spelt as Python's client spells it, or a sum over both kinds of server would not merge. */
+/* A bound is written as Python's client writes it, or buckets would not merge with those of a vLLM server. */
 static void write_bucket(struct exposition *exposition, double bound, uint64_t count)
 {
     char text[32] = "+Inf";

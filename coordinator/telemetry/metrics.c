@@ -132,7 +132,7 @@ static void label_adapters(struct exposition *to, const char *name, const struct
     adapter_list_free(&adapters);
 }
 
-/* Gateways take the series with the latest time. Only that one is written. */
+/* Gateways read the series with the latest timestamp, so only that one is written. */
 static void write_adapters(struct exposition *to, const struct telemetry_config *config)
 {
     exposition_declare(to, "vllm:lora_requests_info", "gauge",

@@ -1,4 +1,4 @@
-/* The flags that shape the log. */
+/* The flags that control the log. */
 #pragma once
 
 #include <stdbool.h>
@@ -7,7 +7,7 @@
 struct telemetry_options {
     bool no_request_lines;
     bool logs_prompts;
-    int32_t prompt_characters; /* -1 leaves it to `logs_prompts` */
+    int32_t prompt_characters; /* of a prompt to log; -1 leaves it to `logs_prompts` */
     bool no_summaries;
     double summary_seconds;
 };

@@ -1,4 +1,5 @@
-/* The status page: one document, which loads nothing but the server's own answers. Its source is in page/. */
+/* The status page: one document, which fetches nothing but this server's own routes. Its source is in
+ * page/. */
 #pragma once
 
 #include "coordinator/http/exchange.h"

@@ -1,5 +1,6 @@
-/* What the server has done since it started, as vLLM counts it: each choice of each prompt is a request.
- * Tokens count when they reach the coordinator, so a preemption or a replay counts none twice. */
+/* The server's counters and histograms since it started. As in vLLM, each choice of each prompt counts as a
+ * request. Tokens are counted when they reach the coordinator, so a preemption or a replay counts none
+ * twice. */
 #pragma once
 
 #include "base/histogram.h"
@@ -16,7 +17,8 @@ enum outcome {
 
 extern const char *const outcome_names[OUTCOME_COUNT];
 
-/* One sequence's way through the server. Times are from `clock_seconds`, and 0 until they have come. */
+/* The timeline and token counts of one sequence. Times are from `clock_seconds`, and 0 until the event
+ * happens. */
 struct course {
     double arrived_at;
     double queued_at;
@@ -27,7 +29,7 @@ struct course {
     int32_t cached_tokens;
     int32_t max_tokens;
     int32_t generated_tokens;
-    bool comes_at_once; /* a beam, whose tokens are all told when the search is over */
+    bool comes_at_once; /* a beam, whose tokens are all reported when the search is over */
 };
 
 enum {
@@ -35,9 +37,9 @@ enum {
 };
 
 struct route_statistics {
-    const char *path; /* the route's own, or "none" */
+    const char *path; /* the route's pattern, or "none" */
     const char *method;
-    uint64_t by_status[STATUS_CLASSES]; /* by its first digit */
+    uint64_t by_status[STATUS_CLASSES]; /* indexed by the status's first digit */
     struct histogram seconds;
 };
 
@@ -50,7 +52,7 @@ struct statistics {
     struct histogram first_token_seconds;
     struct histogram token_gap_seconds;
 
-    /* Of sequences that have finished. */
+    /* These histograms count finished sequences. */
     struct histogram seconds_per_token;
     struct histogram whole_seconds;
     struct histogram queue_seconds;
@@ -62,17 +64,18 @@ struct statistics {
     struct histogram output_lengths;
     struct histogram allowed_lengths;
 
-    /* Of prompts whose choices have all finished. */
+    /* These count prompts whose choices have all finished. */
     struct histogram longest_outputs;
     struct histogram choice_counts;
 
-    ARRAY(struct route_statistics) routes; /* no more than there are routes and methods */
+    ARRAY(struct route_statistics) routes; /* at most one for each route and method */
 };
 
 void statistics_init(struct statistics *statistics);
 void statistics_free(struct statistics *statistics);
 
-/* The shards have answered for the sequence, with `tokens` new ones: 1, or 0 if it only reads its prompt. */
+/* Records a result for the sequence. `tokens` is how many it brought: 1, or 0 if the sequence only reads its
+ * prompt. */
 void statistics_add_result(struct statistics *statistics, struct course *course, int32_t tokens);
 void statistics_end_sequence(struct statistics *statistics, const struct course *course,
                              enum outcome outcome);

@@ -1,4 +1,4 @@
-/* A line of statistics at intervals, for as long as there is work. */
+/* Logs a line of statistics at intervals, while there is work. */
 #pragma once
 
 #include "coordinator/engine/engine.h"

@@ -48,7 +48,7 @@ int32_t telemetry_prompt_characters(const struct telemetry *telemetry)
     return options->logs_prompts ? USUAL_PROMPT_CHARACTERS : 0;
 }
 
-/* Probes and scrapers ask every few seconds for ever, and would bury the rest. */
+/* Probes and scrapers ask every few seconds, and their lines would bury the rest of the log. */
 static bool is_routine_poll(const struct http_record *record)
 {
     static const char *const polled[] = {

@@ -1,12 +1,12 @@
-/* What an operator sees of the server: the log's lines for requests and its summaries, the metrics, and the
- * status page. It knows no wire format; the routes tell it what happened. Loop thread only. */
+/* What an operator sees of the server: the request log and its summaries, the metrics, and the status page.
+ * It knows no wire format; the routes report to it. Event loop only. */
 #pragma once
 
 #include "coordinator/engine/engine.h"
 #include "coordinator/telemetry/options.h"
 #include "coordinator/telemetry/statistics.h"
 
-/* What these point to must outlive the telemetry. */
+/* What these fields point to must outlive the telemetry. */
 struct telemetry_config {
     struct telemetry_options options;
     const struct engine *engine;
@@ -27,8 +27,8 @@ void telemetry_destroy(struct telemetry *telemetry);
 
 double telemetry_unix_seconds(void);
 
-/* How much of a request's prompts belongs in its line. */
+/* How many characters of a request's prompts go into its log line. */
 int32_t telemetry_prompt_characters(const struct telemetry *telemetry);
-/* Counts it, and logs it with `details`, which are pairs such as ` name=value`. */
+/* Counts the exchange, and logs it with `details`, which are pairs such as ` name=value`. */
 void telemetry_end_exchange(struct telemetry *telemetry, const struct http_record *record,
                             const char *details);

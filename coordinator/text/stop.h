@@ -1,7 +1,9 @@
-/* Stop strings in a text that arrives in pieces. Text that might begin one is held back, so none of a stop
- * string is ever passed on, and the result does not depend on where the pieces were cut. Time is linear in
- * the text. In a reply that reasons, they apply to the answer; only a string that has the reasoning's closing
- * mark in it is looked for earlier. */
+/* Finds stop strings in a text that arrives in pieces. Text that might begin one is held back, so no part of
+ * a stop string is ever passed on, and the result does not depend on where the pieces were split. Time is
+ * linear in the text.
+ *
+ * In a reply with reasoning, stop strings apply to the answer; only a string that contains the reasoning's
+ * closing mark is looked for earlier. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,37 +16,37 @@
 struct stop_string {
     char *text;
     size_t length;
-    size_t *fallback; /* [length] the longest proper prefix that also ends the first i + 1 bytes */
+    size_t *fallback; /* [length] the longest proper prefix that is also a suffix of the first i + 1 bytes */
     bool has_closer;
 };
 
 /* All zeros is an empty set. */
 struct stop_set {
     ARRAY(struct stop_string) strings;
-    bool keep;                         /* the text ends after the string, so nothing is held back */
-    struct reasoning_cursor reasoning; /* at the text's start */
+    bool keep;                         /* the output includes the stop string, so nothing is held back */
+    struct reasoning_cursor reasoning; /* the state at the start of the text */
 };
 
-/* `length` is not 0. */
+/* `length` must not be 0. */
 void stop_set_add(struct stop_set *set, const char *text, size_t length);
 void stop_set_free(struct stop_set *set);
 
 struct stop_scanner {
     const struct stop_set *set;
-    size_t *matched; /* [strings] how many bytes of each the text ends with */
+    size_t *matched; /* [strings] how many leading bytes of each string the text ends with */
     struct buffer held;
     struct reasoning_cursor reasoning;
     struct buffer undecided;         /* the text so far, while it may yet turn out to open the reasoning */
-    const struct stop_string *found; /* the longest of those that ended the text */
+    const struct stop_string *found; /* the longest of the stop strings that ended the text */
 };
 
 /* The set must outlive the scanner. */
 void stop_scanner_init(struct stop_scanner *scanner, const struct stop_set *set);
-/* Appends to `out` what is safe to pass on. True at the first stop string to end; nothing may be fed after
- * that. */
+/* Appends to `out` what is safe to pass on. Returns true when the first stop string is complete; nothing may
+ * be fed after that. */
 bool stop_scanner_feed(struct stop_scanner *scanner, const char *text, size_t length, struct buffer *out);
-/* Appends text in which no stop string counts. Only before the first piece is fed. */
+/* Appends text without looking for stop strings in it. Allowed only before the first `stop_scanner_feed`. */
 void stop_scanner_pass(struct stop_scanner *scanner, const char *text, size_t length, struct buffer *out);
-/* The text has ended: appends what was held back. True if that had a stop string in it. */
+/* Call when the text has ended: appends what was held back. Returns true if that contained a stop string. */
 bool stop_scanner_flush(struct stop_scanner *scanner, struct buffer *out);
 void stop_scanner_free(struct stop_scanner *scanner);

@@ -27,7 +27,7 @@ static enum task_kind kind_of_architecture(const cJSON *config, bool encoder)
     return encoder || headless ? TASK_EMBED : TASK_GENERATE;
 }
 
-/* Other programs use the same file name, so what cannot be read is passed over. */
+/* Other programs use the name args.json too, so a file that cannot be read is ignored. */
 static void read_swift_arguments(const char *folder, enum task_choice *choice)
 {
     static const struct {

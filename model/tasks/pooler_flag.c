@@ -14,7 +14,7 @@ static bool pool_by(struct task_config *task, enum pooling pooling)
     return true;
 }
 
-/* A head reads the position that it was trained on, so that is the only one which may be named. */
+/* A head reads the position that it was trained on, so only that pooling type is accepted. */
 static bool read_type(const char *type, struct model_config *model, struct task_settings *settings,
                       struct error *error)
 {
@@ -49,7 +49,7 @@ static bool read_member(const cJSON *root, const char *key, struct model_config 
     bool ignored;
     if (is_one_of(key, "pooling_type", "seq_pooling_type", "tok_pooling_type"))
         return json_read_string(root, key, &type, error) && read_type(type, model, settings, error);
-    /* As in vLLM, the older names each bear on one kind of output. */
+    /* As in vLLM, each of the older keys applies to one kind of output. */
     if (strcmp(key, "normalize") == 0)
         return json_read_bool(root, key, kind == TASK_EMBED ? &settings->activates : &ignored, error);
     if (is_one_of(key, "use_activation", "activation", "softmax")) {

@@ -13,12 +13,12 @@ struct reading {
     const char *folder;
     struct model_config *model;
     struct task_settings *settings;
-    const char *path; /* of the module in hand */
+    const char *path; /* of the module being read */
 };
 
 typedef bool config_reader(struct reading *reading, const cJSON *config, struct error *error);
 
-/* Classes have moved between packages, so only their own name counts. */
+/* Classes have moved between packages, so only the last part of the path counts. */
 static const char *class_name(const char *path)
 {
     return !path ? "" : strrchr(path, '.') ? strrchr(path, '.') + 1 : path;

@@ -3,10 +3,11 @@
 
 #include "model/tasks/settings.h"
 
-/* What the modules make of the model: embeddings, a yes-or-no reranker, or AUTO if they do not say. */
+/* The task that the modules imply: embeddings, a yes-or-no reranker, or TASK_CHOICE_AUTO if they imply
+ * none. */
 bool sentence_modules_detect(const char *folder, enum task_choice *choice, struct error *error);
 
-/* Reads what bears on `model->task.kind`. Without modules.json it changes nothing. */
+/* Reads the modules that matter for `model->task.kind`. Without modules.json it changes nothing. */
 bool sentence_modules_read(const char *folder, struct model_config *model, struct task_settings *settings,
                            struct error *error);
 

@@ -215,7 +215,7 @@ bool task_settings_follow_tokenizer(struct task_settings *settings, const char *
     /* A tokenizer with no limit states a huge one. */
     double limit = settings->max_tokens ? settings->max_tokens
                                         : cJSON_GetNumberValue(json_get(config, "model_max_length"));
-    /* A table of positions keeps its size. Other contexts may still be fitted to memory. */
+    /* A table of learned positions keeps its size. Other contexts may still be fitted to memory. */
     if (*context == 0 && limit >= 2 && limit < model->max_context)
         *(model->learned_positions ? context : &model->max_context) = (int32_t)limit;
     cJSON_Delete(config);

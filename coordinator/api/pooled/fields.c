@@ -20,7 +20,7 @@ static bool read_truncate(struct request *request, const cJSON *value, struct er
     return cJSON_IsBool(value) || FAIL(error, "%s must be true or false", value->string);
 }
 
-/* Sets `*flag` if the value is the second of two words. */
+/* Sets `*flag` if the value is the word `second`; it must be one of the two. */
 static bool read_either(const cJSON *value, const char *first, const char *second, bool *flag,
                         struct error *error)
 {

@@ -1,4 +1,5 @@
-/* From texts, ids, pairs and messages to prompts that fit the model. Each says how many tokens it lost. */
+/* Turns texts, ids, pairs and messages into prompts that fit the model. Each prompt records how many tokens
+ * were truncated. */
 #include <stdlib.h>
 
 #include "base/log.h"
@@ -35,7 +36,7 @@ static bool count_bytes(struct pooled_inference *self, const char *text, struct 
                 size_text(MAX_RENDERED_BYTES).text);
 }
 
-/* `by_habit` is whether the model's own library would have cut this input. */
+/* `by_habit` is whether the model's own library would have truncated this input. */
 static bool allow_cut(const struct pooled_inference *self, const struct prompt *prompt, bool by_habit,
                       struct error *error)
 {
@@ -47,7 +48,7 @@ static bool allow_cut(const struct pooled_inference *self, const struct prompt *
                 prompt->tokens.count + prompt->dropped, self->limit);
 }
 
-/* Takes out the tokens that are over the limit, and keeps the last `ending` of them in any case. */
+/* Removes the tokens that are over the limit, and keeps the last `ending` tokens in any case. */
 static void cut(const struct pooled_inference *self, struct prompt *prompt, size_t ending)
 {
     struct token_list *tokens = &prompt->tokens;
@@ -109,8 +110,8 @@ static bool skip_instruction(struct pooled_inference *self, struct prompt *promp
     return ok;
 }
 
-/* The client's messages and instruction must reach the model. The server's own go as the library sends them.
- */
+/* The client's messages and instruction must all reach the model. Messages that the server built (`own`) are
+ * rendered as the library would. */
 static bool render(const struct pooled_inference *self, cJSON *body, bool own, struct prompt *prompt,
                    struct error *error)
 {
@@ -119,7 +120,7 @@ static bool render(const struct pooled_inference *self, cJSON *body, bool own, s
                : prompt_from_messages(model_of(self), body, &prompt->tokens, &prompt->images, NULL, error);
 }
 
-/* How many tokens the template puts after the last message: those that two renderings end alike in. */
+/* How many tokens the template puts after the last message, found as the common suffix of two renderings. */
 static bool measure_ending(const struct pooled_inference *self, cJSON *body, bool own, size_t *ending,
                            struct error *error)
 {
@@ -142,7 +143,8 @@ static bool measure_ending(const struct pooled_inference *self, cJSON *body, boo
     return ok;
 }
 
-/* The answer is read at the template's end, so a cut spares that. It spoils the last message. */
+/* The answer is read at the template's end, so truncation spares that end. This overwrites the last
+ * message. */
 static bool add_rendered(struct pooled_inference *self, cJSON *body, bool own, bool by_habit,
                          struct error *error)
 {
@@ -212,7 +214,7 @@ static bool add_pair(struct pooled_inference *self, const char *query, struct to
 }
 
 /* An encoder needs the special tokens that its tokenizer puts around a text, and so does a decoder that is
- * read at a closing one. Ids that lack them most likely come from another tokenizer. */
+ * pooled at a closing one. Ids that lack them most likely come from another tokenizer. */
 static bool check_framing(const struct pooled_inference *self, const struct token_list *ids,
                           struct error *error)
 {
@@ -337,7 +339,7 @@ static const cJSON *next_text(const cJSON *texts, const cJSON *text)
     return cJSON_IsArray(texts) ? text->next : NULL;
 }
 
-/* 0, with the error set, unless they are a string or a list of strings. */
+/* Returns 0, with the error set, unless `texts` is a string or a list of strings. */
 static int32_t count_texts(const cJSON *texts, struct error *error)
 {
     const char *name = texts->string;
@@ -359,7 +361,7 @@ static bool add_texts(struct pooled_inference *self, const cJSON *texts, struct 
     return true;
 }
 
-/* A request's instruction is for the queries. */
+/* A request's instruction applies only to the queries. */
 static bool add_both_sides(struct pooled_inference *self, const cJSON *queries, const cJSON *documents,
                            struct error *error)
 {

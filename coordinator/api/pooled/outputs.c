@@ -1,4 +1,5 @@
-/* From the shards' raw vectors to embeddings, probabilities and scores, and the parts that replies share. */
+/* Turns the shards' raw vectors into embeddings, probabilities and scores, and writes the parts that replies
+ * share. */
 #include <inttypes.h>
 #include <math.h>
 #include <openssl/evp.h>
@@ -7,7 +8,7 @@
 
 #include "coordinator/api/pooled/pooled.h"
 
-/* torch's, under a norm. */
+/* The lower bound on a norm, as in torch. */
 #define SMALLEST_NORM 1e-12
 
 static double dot(const float *left, const float *right, int32_t count)

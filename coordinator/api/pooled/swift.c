@@ -42,7 +42,7 @@ static bool add_pair(struct pooled_inference *self, const cJSON *messages, struc
     return pooled_add_pairs(self, json_get(query, "content"), json_get(query->next, "content"), error);
 }
 
-/* Without any mark of a step, the last message is one step. */
+/* If no message has a step mark, the last message is one step. */
 static void mark_last_step(const struct served_model *model, const cJSON *messages)
 {
     struct buffer mark = {0};

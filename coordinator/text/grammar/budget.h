@@ -1,4 +1,4 @@
-/* The limit on the work, and so on the memory, that one compilation may take. */
+/* A limit on the work, and so on the memory, of compiling one grammar. */
 #pragma once
 
 #include <stddef.h>
@@ -6,13 +6,13 @@
 
 #include "base/error.h"
 
-/* A unit is a few nanoseconds, or a few bytes kept. */
+/* One unit is a few nanoseconds of work, or a few bytes of memory. */
 struct budget {
     int64_t left;
-    struct error *error; /* where every stage of the compilation reports */
+    struct error *error; /* where every stage of the compilation reports its errors */
 };
 
-/* Once this fails, it always does. */
+/* After one failure, every later call fails too. */
 static inline bool budget_spend(struct budget *budget, size_t units)
 {
     budget->left -= (int64_t)units;

@@ -21,13 +21,13 @@ struct charset {
     size_t capacity;
 };
 
-/* These three may leave ranges out of order or overlapping. */
+/* These three may leave the ranges unsorted or overlapping. */
 void charset_add(struct charset *set, uint32_t first, uint32_t last);
 void charset_add_all(struct charset *set, const struct charset *other);
 /* `name` is a general category, such as Lu, L or Letter. False if there is none of that name. */
 bool charset_add_category(struct charset *set, const char *name, size_t length);
 
-/* These leave the ranges in order and apart. */
+/* These leave the set normalized: its ranges are sorted and disjoint. */
 void charset_normalize(struct charset *set);
 void charset_invert(struct charset *set);
 void charset_intersect(struct charset *set, const struct charset *other);

@@ -1,5 +1,5 @@
-/* References and combinations. A reference leads only to a place in the same schema: nothing is ever fetched.
- */
+/* Resolves references and combinations. A reference can lead only within the same schema: nothing is ever
+ * fetched. */
 #include "coordinator/text/grammar/clause.h"
 
 #include <ctype.h>
@@ -21,7 +21,7 @@ void schema_free(struct schema *schema)
     interner_free(&schema->sets);
 }
 
-/* Appends the way from `json` down to `sought`, if there is one. */
+/* Appends the path from `json` down to `sought`, if there is one. */
 static bool write_path(const cJSON *json, const cJSON *sought, struct buffer *path)
 {
     size_t length = path->length;

@@ -1,5 +1,6 @@
-/* A JSON schema, untangled. A clause is what one schema object says by itself. $ref, allOf, anyOf and oneOf
- * combine clauses, so a value has alternatives, each a set of clauses that all apply. */
+/* A JSON schema in disjunctive form. A clause is the keywords of one schema object, without its subschemas.
+ * $ref, allOf, anyOf and oneOf combine clauses, so a value has alternatives, each a set of clauses that all
+ * apply. */
 #pragma once
 
 #include "base/json.h"
@@ -59,10 +60,10 @@ struct name_pattern {
 
 struct clause {
     const cJSON *json;
-    const cJSON *keywords[KEYWORD_COUNT]; /* each has the right form */
-    unsigned types;                       /* that it allows */
-    unsigned constrained;                 /* the types that its other keywords bear on */
-    struct interner property_names;       /* with their NUL */
+    const cJSON *keywords[KEYWORD_COUNT]; /* each has been checked for its form */
+    unsigned types;                       /* the types that the clause allows */
+    unsigned constrained;                 /* the types that its other keywords constrain */
+    struct interner property_names;       /* each with its terminating NUL */
     ARRAY(const cJSON *) property_schemas;
     ARRAY(struct name_pattern) patterns;
     ARRAY(const char *) required;
@@ -79,16 +80,16 @@ struct clause {
 struct schema {
     const cJSON *root;
     struct budget *budget;
-    struct interner places; /* each is a clause's `json` */
+    struct interner places; /* each key is a clause's `json` pointer */
     ARRAY(struct clause *) clauses;
-    struct interner sets; /* each is an alternative: the numbers of its clauses */
+    struct interner sets; /* each key is an alternative: the numbers of its clauses */
     int depth;
     bool has_followed_reference;
 };
 
 void schema_free(struct schema *schema);
 
-/* Puts the clause's place in the schema before the error's message, and returns false. */
+/* Prefixes the error with the clause's path in the schema, and returns false. */
 bool schema_blame(const struct schema *schema, const struct clause *clause);
 
 /* The clauses of one alternative. Free `items` when done. */
@@ -96,12 +97,12 @@ struct clause_list {
     struct clause **items;
     size_t count;
     size_t capacity;
-    unsigned types; /* that all of them allow */
+    unsigned types; /* the types that all the clauses allow */
 };
 
 struct clause_list schema_clauses(const struct schema *schema, uint32_t alternative);
 
-/* Makes `alternatives` those of a value that may be anything. */
+/* Sets `alternatives` to those of an unconstrained value. */
 void schema_allow_all(struct schema *schema, struct id_list *alternatives);
 /* Narrows `alternatives` to values that also fit `json`, a part of the schema or NULL. */
 bool schema_narrow(struct schema *schema, struct id_list *alternatives, const cJSON *json);
@@ -109,14 +110,15 @@ bool schema_narrow(struct schema *schema, struct id_list *alternatives, const cJ
 bool schema_of_property(struct schema *schema, const struct clause_list *clauses, const char *name,
                         struct id_list *alternatives);
 
-/* The tightest of the clauses' bounds on a count. Each keyword of an upper bound follows that of the lower.
- */
+/* The tightest of the clauses' bounds on a count. In `enum keyword`, the upper bound's keyword follows
+ * `lower`. */
 void clauses_count_bounds(const struct clause_list *clauses, enum keyword lower, uint32_t *least,
                           uint32_t *most);
 
 /* In clause_read.c. */
 
-/* Fills a clause that has only its `json`. Refuses, by name, a keyword that would not be enforced. */
+/* Fills a clause of which only `json` is set. A keyword that would not be enforced is an error that names
+ * it. */
 bool clause_read(struct clause *clause, struct budget *budget);
 void clause_free(struct clause *clause);
 
@@ -129,8 +131,8 @@ struct value_list {
 };
 
 unsigned type_of_value(const cJSON *value);
-/* False if no clause has an enum or a const. Otherwise appends the values that every type, enum and const
- * allows; the budget may have run out. */
+/* Returns false if no clause has an enum or a const. Otherwise appends the values that every clause's type,
+ * enum and const allow; the caller must check whether the budget ran out. */
 bool clauses_list_values(const struct clause_list *clauses, struct value_list *values, struct budget *budget);
-/* oneOf is compiled as anyOf, which is right only if no value fits two of its branches. Call this last. */
+/* Checks that no value fits two branches of a oneOf, since oneOf is compiled as anyOf. Call this last. */
 bool schema_check_one_of(struct schema *schema);

@@ -51,7 +51,7 @@ static const struct {
     [KEY_MAX_PROPERTIES] = {"maxProperties", FORM_COUNT, TYPE_OBJECT},
 };
 
-/* The other keywords of any draft that make a value invalid. The rest are annotations. */
+/* The other keywords, of any draft, that can make a value invalid. All remaining ones are annotations. */
 static const char *const unenforced[] = {
     "not",
     "if",

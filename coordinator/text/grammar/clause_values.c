@@ -1,5 +1,5 @@
-/* What enums and constants allow, and the proof from those and from types that branches exclude each other.
- */
+/* The values that enums and consts allow, and the proof, from those and from types, that oneOf's branches
+ * exclude each other. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,7 +28,7 @@ static bool numbers_are_equal(const cJSON *first, const cJSON *second)
     return isfinite(first->valuedouble) && first->valuedouble == second->valuedouble;
 }
 
-/* What JSON cannot spell, an infinity or a NaN, equals nothing. */
+/* An infinity or a NaN, which JSON cannot represent, equals nothing. */
 static bool are_equal(const cJSON *first, const cJSON *second, struct budget *budget)
 {
     if (!budget_spend(budget, 2) || (first->type & 0xFF) != (second->type & 0xFF))
@@ -94,7 +94,7 @@ bool clauses_list_values(const struct clause_list *clauses, struct value_list *v
 
 struct proof {
     struct schema *schema;
-    bool failed; /* with an error of its own */
+    bool failed; /* a step has failed, and has set its own error */
 };
 
 static bool none_has_a_value(struct proof *proof, const struct id_list *alternatives, int depth);

@@ -21,7 +21,7 @@ struct grammar_compiler {
     pthread_mutex_t lock; /* guards the rest; once it is indexed, the vocabulary never changes */
     bool indexed;
     struct vocabulary vocabulary;
-    struct cached_grammar cache[CACHED_GRAMMARS]; /* the latest first */
+    struct cached_grammar cache[CACHED_GRAMMARS]; /* the most recent first */
 };
 
 struct grammar_compiler *grammar_compiler_create(const struct tokenizer *tokenizer, int32_t vocabulary_size,
@@ -99,8 +99,8 @@ static void drop_past_limit(struct cached_grammar *cache)
             drop(&cache[i]);
 }
 
-/* Returns a reference to the cached grammar for the request. If there is none, `fresh` becomes that, unless
- * it is NULL. */
+/* Returns a reference to the cached grammar for the request. If there is none, caches `fresh` unless it is
+ * NULL. */
 static struct grammar *share(struct grammar_compiler *compiler, const struct buffer *request,
                              struct grammar *fresh)
 {

@@ -113,7 +113,7 @@ static struct edge_cursor cursor_at(const struct dfa *dfa, uint32_t state)
     return (struct edge_cursor){dfa, from->first_edge, from->first_edge + from->edge_count};
 }
 
-/* Where `code` leads. Lowers `*last` so that all up to it lead there too. */
+/* The state that `code` leads to. Lowers `*last` so that all code points up to it lead there too. */
 static uint32_t cursor_follow(struct edge_cursor *cursor, uint32_t code, uint32_t *last)
 {
     while (cursor->next < cursor->end && cursor->dfa->edges.items[cursor->next].range.last < code)

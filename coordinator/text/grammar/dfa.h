@@ -1,5 +1,6 @@
-/* Deterministic automata over code points: the form in which patterns, formats, names and number ranges are
- * combined. Whatever fills one frees its old contents; the caller frees it even after a failure. */
+/* Deterministic finite automata over code points: the form in which patterns, formats, names and number
+ * ranges are combined. A function that fills one frees its old contents; the caller frees it even after a
+ * failure. */
 #pragma once
 
 #include "base/memory.h"
@@ -12,7 +13,7 @@ struct dfa_edge {
 };
 
 struct dfa_state {
-    uint32_t first_edge; /* its edges are in order of code point */
+    uint32_t first_edge; /* a state's edges are sorted by code point */
     uint32_t edge_count;
     bool accepts;
 };
@@ -23,12 +24,12 @@ struct dfa {
     ARRAY(struct dfa_edge) edges;
 };
 
-/* A state's edges are added right after it. */
+/* Add a state's edges right after the state. */
 void dfa_add_state(struct dfa *dfa, bool accepts);
 void dfa_add_edge(struct dfa *dfa, uint32_t first, uint32_t last, uint32_t target);
 void dfa_free(struct dfa *dfa);
 
-/* Texts here are spelled as in a parsed JSON string; see json.h. */
+/* Texts in this file are packed like cJSON strings; see base/json.h. */
 
 void dfa_of_any_text(struct dfa *dfa);
 /* Sorts `texts`. */
@@ -47,8 +48,8 @@ struct text_list {
     size_t capacity;
 };
 
-/* If it accepts no more than `most` texts, appends them in order of code point. */
+/* If the automaton accepts at most `most` texts, appends them in order of code point. */
 bool dfa_list_few_texts(const struct dfa *dfa, size_t most, struct text_list *texts, struct budget *budget);
 
-/* Returns the first code point of such a text, and moves past it. */
+/* Returns the first code point of a packed text, and advances past it. */
 uint32_t packed_next(const char **text);

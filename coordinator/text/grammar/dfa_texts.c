@@ -1,4 +1,4 @@
-/* The texts of an automaton that accepts only a few. */
+/* Lists the texts of an automaton that accepts only a few. */
 #include <stdlib.h>
 
 #include "base/numbers.h"
@@ -8,8 +8,8 @@
 /* An automaton with a longer text is taken to have many, which also bounds the recursion. */
 #define MAX_CHARACTERS 256
 
-/* For each state, how many texts lead from it to an end, or `most + 1` if there are more. A loop raises the
- * counts without end, so NULL comes back if they have not settled by the longest text. */
+/* For each state, how many texts lead from it to acceptance, or `most + 1` if there are more. A loop raises
+ * the counts without end, so this returns NULL if they have not settled within MAX_CHARACTERS rounds. */
 static size_t *count_texts(const struct dfa *dfa, size_t most, struct budget *budget)
 {
     size_t *counts = memory_new(dfa->states.count, sizeof *counts);

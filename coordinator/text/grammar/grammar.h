@@ -1,18 +1,18 @@
-/* Structured output: which tokens may come next, so that a reply fits a JSON schema, a regular expression, a
- * list of choices or a list of tools. Every token that a mask allows can be followed by others to a valid
- * end. Masks depend only on the grammar and on the tokens so far, never on what is cached. */
+/* Structured output: computes which tokens may come next, so that a reply fits a JSON schema, a regular
+ * expression, a list of choices or a list of tools. Every token that a mask allows can be followed by others
+ * to a valid end. Masks depend only on the grammar and on the tokens so far, never on what is cached. */
 #pragma once
 
 #include "base/json.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "coordinator/text/tools/syntax.h"
 
-/* Compiling: any thread but the loop's, because it can take a large part of a second. */
+/* Compiling: call these on any thread but the event loop's, since it can take a large part of a second. */
 
 enum grammar_answer {
     ANSWER_TEXT,        /* anything */
     ANSWER_NONE,        /* the reply must call a tool */
-    ANSWER_JSON_OBJECT, /* any */
+    ANSWER_JSON_OBJECT, /* any JSON object */
     ANSWER_JSON_SCHEMA, /* `source` is the schema */
     ANSWER_REGEX,       /* `source` is a string, which the whole answer matches */
     ANSWER_CHOICE,      /* `source` is a list of strings */
@@ -29,40 +29,42 @@ struct grammar_request {
 struct grammar_compiler;
 struct grammar;
 
-/* Costs nothing: the first compilation indexes the vocabulary. `vocabulary_size` is the model's, and the
+/* This is cheap: the first compilation indexes the vocabulary. `vocabulary_size` is the model's, and the
  * width of a mask. The tokenizer must outlive the compiler, and the compiler its grammars. */
 struct grammar_compiler *grammar_compiler_create(const struct tokenizer *tokenizer, int32_t vocabulary_size,
                                                  const int32_t *end_tokens, int32_t end_token_count);
-/* Before the first compilation: how large a request may be, as compact JSON. It starts as 1 MiB. */
+/* Sets the largest size of a grammar's source, as compact JSON; the default is 1 MiB. Call it before the
+ * first compilation. */
 void grammar_compiler_limit(struct grammar_compiler *compiler, size_t source_bytes);
-/* NULL is fine. */
+/* Accepts NULL. */
 void grammar_compiler_free(struct grammar_compiler *compiler);
 
-/* Recent grammars are shared, along with their masks. */
+/* Recently compiled grammars are cached and shared, along with their masks. */
 struct grammar *grammar_compile(struct grammar_compiler *compiler, const struct grammar_request *request,
                                 struct error *error);
-/* Any thread. NULL is fine. */
+/* Any thread may call this. Accepts NULL. */
 void grammar_release(struct grammar *grammar);
 
-/* Matching: one thread for all matchers, since those of a grammar share its caches. */
+/* Matching: use one thread for all matchers, since the matchers of a grammar share its caches. */
 
-/* One sequence's place in a grammar. It keeps the grammar alive. The text that it matches is the tokens'
- * bytes as they are in the middle of a text, so decode them with `continues_text`. */
+/* One sequence's position in a grammar. It holds a reference to the grammar. It matches tokens' bytes as they
+ * are in the middle of a text, so decode the tokens with `continues_text`. */
 struct grammar_matcher;
 
 struct grammar_matcher *grammar_matcher_create(struct grammar *grammar);
 struct grammar_matcher *grammar_matcher_copy(const struct grammar_matcher *matcher);
-/* NULL is fine. */
+/* Accepts NULL. */
 void grammar_matcher_free(struct grammar_matcher *matcher);
 
-/* False, with nothing changed, for a token that the mask does not allow. An end token changes nothing. */
+/* Returns false, and changes nothing, for a token that the mask does not allow. An end token changes
+ * nothing. */
 bool grammar_matcher_accept(struct grammar_matcher *matcher, int32_t token);
-/* Whether the text so far is a whole reply. */
+/* Whether the text so far is a complete reply. */
 bool grammar_matcher_may_end(const struct grammar_matcher *matcher);
-/* Whether it is, and no text can follow. */
+/* Whether the text so far is a complete reply, and no text can follow. */
 bool grammar_matcher_must_end(const struct grammar_matcher *matcher);
 
 /* Writes (vocabulary_size + 31) / 32 words. Bit `token % 32` of word `token / 32` is set if the token may
- * come next; end tokens may when the reply may end. Fails if a grammar is so ambiguous that the mask would
- * stall the thread. */
+ * come next; end tokens are allowed when the reply may end. Fails if a grammar is so ambiguous that computing
+ * the mask would stall the thread. */
 bool grammar_matcher_fill_mask(struct grammar_matcher *matcher, uint32_t *mask, struct error *error);

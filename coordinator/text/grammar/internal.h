@@ -1,4 +1,4 @@
-/* What the compiling half and the matching half share. */
+/* What the grammar compiler and the matchers share. */
 #pragma once
 
 #include <stdatomic.h>
@@ -12,16 +12,16 @@ struct grammar {
     atomic_int references;
     const struct vocabulary *vocabulary;
     struct network network;
-    int64_t work; /* that compiling took, which bounds the network's size */
+    int64_t work; /* the budget that compiling used, which bounds the network's size */
 
-    /* Once compiled, these belong to the matchers' thread. */
+    /* After compilation, only the matchers' thread uses the rest. */
     struct machine machine;
-    ARRAY(struct state_notes) notes; /* for each state */
-    struct id_list stored;           /* the notes' masks */
-    size_t kept_bytes;               /* of the machine, when it was last emptied */
+    ARRAY(struct state_notes) notes; /* one for each state of the machine */
+    struct id_list stored;           /* the masks that the notes refer to */
+    size_t kept_bytes;               /* the machine's size after it was last emptied */
     LIST_HEAD(, grammar_matcher) matchers;
 };
 
-/* Adds rule 0, and all that it calls. */
+/* Adds rule 0, and all the rules that it calls. */
 bool reply_rules_add(struct network *network, const struct grammar_request *request,
                      const struct vocabulary *vocabulary, struct budget *budget);

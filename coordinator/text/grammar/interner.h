@@ -19,18 +19,18 @@ struct interner {
     size_t slot_count;
 };
 
-/* A new key's number is the count of keys before the call. The key must not lie in the interner. */
+/* Returns the key's number; a new key gets the next one. `key` must not point into the interner. */
 uint32_t interner_add(struct interner *interner, const void *key, size_t size);
-/* -1 if the key is not there. */
+/* Returns -1 if the key is absent. */
 int32_t interner_find(const struct interner *interner, const void *key, size_t size);
 /* Aligned for 32-bit words, and valid until the next key is added. */
 const void *interner_key(const struct interner *interner, uint32_t number, size_t *size);
 size_t interner_bytes(const struct interner *interner);
-/* Forgets the keys, and keeps their memory unless it is large. */
+/* Removes all keys, and keeps their memory unless it is large. */
 void interner_clear(struct interner *interner);
 void interner_free(struct interner *interner);
 
-/* A list of numbers, which is often a key. */
+/* A list of numbers, often used as a key. */
 struct id_list {
     uint32_t *items;
     size_t count;

@@ -5,9 +5,10 @@
 #include "coordinator/text/grammar/json_rules.h"
 #include "coordinator/text/grammar/scalars.h"
 
-/* Other names are sorted by which patterns they match, and there are two to the power of this many ways. */
+/* Unlisted property names are grouped by which patterns they match, which gives up to 2 to this power
+ * groups. */
 #define MAX_NAME_PATTERNS 6
-/* A pattern that allows no more names than this has them listed. */
+/* If a pattern allows at most this many names, they are listed one by one. */
 #define MAX_LISTED_NAMES 1024
 
 struct object {
@@ -112,7 +113,7 @@ static bool find_other_names(struct object *object, unsigned matched, struct dfa
     return ok;
 }
 
-/* Whoever lists properties wants those, so names that the schema merely fails to forbid are not offered. */
+/* A schema that lists properties wants those, so names that it merely fails to forbid are not offered. */
 static bool choose_kinds(struct object *object)
 {
     size_t patterns = 0;
@@ -135,8 +136,8 @@ static bool choose_kinds(struct object *object)
     return true;
 }
 
-/* Other names may repeat, and listed ones cannot. So those of an enum, and of a pattern that allows only a
- * few, are listed. */
+/* Unlisted names may repeat, and listed ones cannot. So the names of an enum, and of a pattern that allows
+ * only a few, are listed. */
 static bool list_other_names(struct object *object)
 {
     struct budget *budget = object->json->schema.budget;

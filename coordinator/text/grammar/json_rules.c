@@ -6,7 +6,7 @@
 
 #define MAX_INDENTATION 40
 
-/* In place of types: the rule writes the alternative's enum or const. */
+/* Used in place of types: the rule accepts the alternative's enum or const. */
 #define LISTED 128
 
 struct wanted_rule {
@@ -35,7 +35,8 @@ uint32_t json_rules_skip_space(struct json_rules *json, struct rule *rule, uint3
     return target;
 }
 
-/* A rule depends only on the clauses that bear on its type, so all plain strings, for one, share theirs. */
+/* A rule depends only on the clauses that constrain its type, so all unconstrained strings, for example,
+ * share one rule. */
 static uint32_t rule_for(struct json_rules *json, uint32_t alternative, unsigned types)
 {
     struct id_list numbers = {0};

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The frame of rule 0, which has nobody to return to. */
+/* The frame of rule 0, which has no caller to return to. */
 #define OUTERMOST 0
 /* The rule of the thread that stands for a whole reply. It sorts last. */
 #define FINISHED UINT32_MAX
@@ -32,7 +32,7 @@ static const struct thread *threads_of(const struct interner *sets, uint32_t num
     return threads;
 }
 
-/* Numbers the set in `threads`, and empties that. */
+/* Interns the set in `threads`, empties `threads`, and returns the set's number. */
 static uint32_t add_set(struct interner *sets, struct thread_list *threads)
 {
     if (threads->count > 1)
@@ -115,7 +115,7 @@ static struct thread seen_thread(const struct machine *machine, uint32_t number)
     return *threads_of(&machine->seen, number, &count);
 }
 
-/* The state of the visited threads and of all that they lead to without reading. */
+/* Returns the state made of the visited threads and all that they reach without reading. */
 static uint32_t settle(struct machine *machine)
 {
     for (uint32_t i = 0; i < machine->seen.keys.count; i++) {
@@ -190,7 +190,8 @@ static void copy_threads(const struct interner *sets, uint32_t number, const uin
     }
 }
 
-/* A frame names only earlier ones, so one pass back finds those in use, and one forward copies them. */
+/* A frame refers only to earlier frames, so a backward pass finds those in use, and a forward pass copies
+ * them. */
 void machine_keep_only(struct machine *machine, uint32_t *states, size_t count)
 {
     struct machine old = *machine;

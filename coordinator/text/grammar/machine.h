@@ -1,7 +1,7 @@
-/* A network, made deterministic as far as texts have led. A state is a set of threads, each at a node of a
- * rule; a thread's frame is the set of threads that go on when its rule ends. Callers of one rule share a
- * frame, so alternatives that nest do not multiply. Every thread can reach the end, so every state but the
- * dead one can. */
+/* Runs a network as a deterministic automaton, whose states are built lazily. A state is a set of threads,
+ * each at a node of a rule; a thread's frame is the set of threads that continue when its rule ends. Callers
+ * of one rule share a frame, so nested alternatives do not multiply. Every thread can reach the end, and so
+ * can every state but the dead one. */
 #pragma once
 
 #include "coordinator/text/grammar/interner.h"
@@ -30,11 +30,11 @@ struct machine {
     const struct network *network;
     struct interner frames;
     struct interner states;
-    struct id_list next; /* [states, classes] */
+    struct id_list next; /* [states, byte classes] the transition table */
     uint32_t start;
     int64_t credit; /* falls by one for every few nanoseconds spent on new transitions */
 
-    struct interner seen; /* the rest is scratch */
+    struct interner seen; /* this and the rest are scratch */
     struct thread_list threads;
     ARRAY(struct call) calls;
 };
@@ -44,7 +44,7 @@ void machine_init(struct machine *machine, const struct network *network);
 void machine_free(struct machine *machine);
 size_t machine_bytes(const struct machine *machine);
 
-/* Forgets all but the start and `states`, which get new numbers. */
+/* Discards all states but the start and `states`, which are renumbered in place. */
 void machine_keep_only(struct machine *machine, uint32_t *states, size_t count);
 
 uint32_t machine_discover(struct machine *machine, uint32_t state, uint8_t byte);

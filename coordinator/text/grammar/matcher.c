@@ -1,23 +1,24 @@
-/* Masks: a walk of the vocabulary's tries through the machine, remembered for each state. */
+/* Computes token masks, by walking the vocabulary's tries through the machine, and caches them for each
+ * state. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/numbers.h"
 #include "coordinator/text/grammar/internal.h"
 
-/* A grammar's states and masks are forgotten when they have grown by this much. */
+/* A grammar's cached states and masks are discarded when they have grown by this much. */
 #define CACHE_BYTES (16 * MIB)
 /* A matcher may spend a few tens of milliseconds on new states at once, and about two per mask in the long
  * run. */
 #define MAX_CREDIT 6000000
 #define CREDIT_PER_MASK 300000
 
-/* In place of a state: different characters lead to different ones; no token has these bytes. */
+/* Used in place of a state: different characters lead to different states; no token has these bytes. */
 #define STATE_MIXED (STATE_UNKNOWN - 1)
 #define STATE_UNREACHED (STATE_UNKNOWN - 2)
 
 struct state_notes {
-    uint32_t after_plain; /* where any plain character leads */
+    uint32_t after_plain; /* the state that any plain character leads to */
     bool has_mask;
     bool dense;               /* what is stored is a mask, and not a list of tokens */
     uint8_t plain_characters; /* with a list, the mask also has the plain tokens up to this length */
@@ -101,7 +102,7 @@ static uint32_t common_state(uint32_t first, uint32_t second)
                                                        : STATE_MIXED;
 }
 
-/* Where the characters lead whose bytes lie in these ranges, of which the last is followed by zeros. */
+/* The state reached by the characters whose bytes lie in `ranges`, a list that ends with zeros. */
 static uint32_t after_form(struct grammar *grammar, uint32_t state, const uint8_t (*ranges)[2])
 {
     if (!ranges[0][0] || state == STATE_DEAD)

@@ -70,7 +70,7 @@ uint32_t rule_read_optional(struct rule *rule, uint32_t source, const char *text
 
 struct analysis {
     const struct network *network;
-    uint16_t usable_below[257]; /* how many bytes */
+    uint16_t usable_below[257]; /* the number of usable bytes below each value */
     struct budget *budget;
 };
 
@@ -82,7 +82,7 @@ static bool is_usable(const struct analysis *analysis, const struct edge *edge)
            analysis->usable_below[edge->last + 1] > analysis->usable_below[edge->first];
 }
 
-/* A rule's usable edges, as a linked list for each target. Links are an edge's place plus one. */
+/* A rule's usable edges, as a linked list for each target. A link is an edge's index plus one. */
 struct arrivals {
     const struct rule *rule;
     uint32_t *first; /* [nodes] */
@@ -164,8 +164,8 @@ static bool analyze(const struct analysis *analysis, struct rule *rule)
     return true;
 }
 
-/* No rule can end until it is shown to, so a recursion with no way out never can. Callees tend to come after
- * their callers, so this goes backwards. */
+/* A rule is assumed unable to end until shown otherwise, so a recursion with no way out never can. Callees
+ * tend to come after their callers, so this goes backwards. */
 static bool analyze_all(const struct analysis *analysis)
 {
     const struct network *network = analysis->network;
@@ -189,7 +189,7 @@ static bool analyze_all(const struct analysis *analysis)
     return ok;
 }
 
-/* Keeps the edges that lead somewhere, in order of source. */
+/* Keeps the edges from which the end can be reached, sorted by source. */
 static void index_edges(const struct analysis *analysis, struct rule *rule)
 {
     size_t kept = 0;

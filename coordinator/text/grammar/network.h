@@ -1,6 +1,6 @@
-/* A compiled grammar: rules, each a graph whose edges read a byte, read nothing, or call a rule. A rule may
- * count some of its edges, which bounds lengths without a node for each. Rule 0 is the whole reply. Every
- * other rule reads a byte before it calls or ends. */
+/* A compiled grammar, as a recursive transition network: rules, each a graph whose edges read a byte, read
+ * nothing, or call a rule. A rule may count some of its edges, which bounds a length without a node for each
+ * count. Rule 0 is the whole reply. Every other rule reads a byte before it calls or ends. */
 #pragma once
 
 #include "base/memory.h"
@@ -19,7 +19,7 @@ struct edge {
     uint32_t target;
     uint32_t callee;
     uint8_t kind;
-    uint8_t first; /* byte */
+    uint8_t first; /* the edge reads a byte from `first` to `last` */
     uint8_t last;
     bool counts;
 };
@@ -27,8 +27,8 @@ struct edge {
 struct node {
     uint32_t first_edge;
     uint32_t edge_count;
-    uint32_t fewest; /* counted edges on a way to the end, or COUNT_UNBOUNDED if there is no way */
-    bool reads;      /* has an edge for bytes */
+    uint32_t fewest; /* the fewest counted edges on a path to the end; COUNT_UNBOUNDED if there is no path */
+    bool reads;      /* the node has an edge that reads a byte */
 };
 
 /* Every rule has these nodes. */
@@ -39,7 +39,7 @@ enum {
 
 struct rule {
     uint32_t number;
-    uint32_t least; /* counted edges from start to end */
+    uint32_t least; /* with `most`, bounds the counted edges from start to end */
     uint32_t most;
     uint32_t node_count;
     ARRAY(struct edge) edges;
@@ -53,7 +53,7 @@ struct rule {
 /* All zeros is empty. */
 struct network {
     ARRAY(struct rule *) rules;
-    uint8_t class_of[256]; /* no edge tells the bytes of one class apart */
+    uint8_t class_of[256]; /* bytes of one class are treated alike by every edge */
     uint32_t class_count;
 };
 
@@ -65,15 +65,15 @@ void rule_add_bytes(struct rule *rule, uint32_t source, uint8_t first, uint8_t l
                     bool counts);
 void rule_add_empty(struct rule *rule, uint32_t source, uint32_t target);
 void rule_add_call(struct rule *rule, uint32_t source, uint32_t callee, uint32_t target, bool counts);
-/* These two return the new node after what they read. */
+/* Both add edges that read `text`, and return the new node after it. */
 uint32_t rule_read(struct rule *rule, uint32_t source, const char *text);
 uint32_t rule_read_optional(struct rule *rule, uint32_t source, const char *text);
 
-/* Finds from where each rule can still end, using only the bytes in `usable`, and removes the edges that lead
- * nowhere. */
+/* Finds the nodes from which each rule can still end, using only the bytes in `usable`, and removes the edges
+ * that lead to no end. */
 bool network_finish(struct network *network, const bool usable[256], struct budget *budget);
 
-/* Counts stop at `least` where there is no upper bound, so that a loop comes back to the same state. */
+/* Without an upper bound the count stops at `least`, so that a loop returns to the same state. */
 static inline uint32_t rule_count_after(const struct rule *rule, const struct edge *edge, uint32_t count)
 {
     return count + (edge->counts && (count < rule->least || rule->most != COUNT_UNBOUNDED));

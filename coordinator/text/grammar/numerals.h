@@ -1,4 +1,4 @@
-/* Automata for the spellings of numbers. They compare decimal digits, so they are exact. */
+/* Automata that accept numbers as text. They compare decimal digits, so they are exact. */
 #pragma once
 
 #include "base/buffer.h"
@@ -9,10 +9,12 @@
  */
 void numeral_write(struct buffer *out, const cJSON *number);
 
-/* Numbers without an exponent, and few enough digits that reading one as a double keeps its order. */
+/* Accepts numbers without an exponent, and with so few digits that reading them as doubles keeps their
+ * order. */
 bool numerals_plain(struct dfa *dfa, bool fractions, struct budget *budget);
 
-/* These two judge only texts that have the form that numeral_write gives, or that numerals_plain accepts. */
+/* The next two are correct only for texts in the form that numeral_write gives, or that numerals_plain
+ * accepts. */
 
 /* `side` is 1 for the numbers above the bound, and -1 for those below it. */
 bool numerals_beyond(struct dfa *dfa, const cJSON *bound, int side, bool inclusive, struct budget *budget);

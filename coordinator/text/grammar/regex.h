@@ -3,8 +3,8 @@
 
 #include "coordinator/text/grammar/dfa.h"
 
-/* The two languages disagree on \d, \s, \w, `.` and `$`, mostly beyond ASCII. Whichever of them later checks
- * a reply must pass it, so a pattern is read in the way that is safe for its use. */
+/* ECMAScript and Python disagree on \d, \s, \w, `.` and `$`, mostly beyond ASCII. A reply must pass a later
+ * check in either language, so a pattern is read in the way that is safe for its use. */
 enum regex_reading {
     REGEX_NARROW, /* texts that match in both */
     REGEX_WIDE,   /* texts that match in either; for patterns that must not match */
@@ -12,9 +12,9 @@ enum regex_reading {
 
 enum regex_extent {
     REGEX_WHOLE,    /* the whole text matches */
-    REGEX_ANYWHERE, /* some part of it does, as for JSON Schema's `pattern` */
+    REGEX_ANYWHERE, /* some part of the text matches, as for JSON Schema's `pattern` */
 };
 
-/* `pattern` is spelled as in a parsed JSON string. */
+/* `pattern` is packed like a cJSON string; see base/json.h. */
 bool regex_compile(struct dfa *dfa, const char *pattern, enum regex_extent extent, enum regex_reading reading,
                    struct budget *budget);

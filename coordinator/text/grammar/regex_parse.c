@@ -15,7 +15,7 @@ struct parser {
     struct budget *budget;
 };
 
-/* What a class or an escape stands for in each language. */
+/* The characters that a class or an escape stands for, in ECMAScript and in Python. */
 struct class
 {
     struct charset ecmascript;

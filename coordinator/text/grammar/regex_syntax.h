@@ -17,17 +17,17 @@ enum term_kind {
     TERM_END,
 };
 
-/* Terms name each other by their places in the tree's list. */
+/* Terms refer to each other by their indexes in the tree's list. */
 struct term {
     enum term_kind kind;
     struct charset set;
     int32_t last_child;
-    int32_t previous; /* sibling */
-    int32_t least;    /* repeats */
+    int32_t previous; /* the previous sibling */
+    int32_t least;    /* with `most`, the number of repeats */
     int32_t most;
 };
 
-/* One at the very start of the pattern. */
+/* A lookahead at the very start of the pattern. */
 struct lookahead {
     int32_t term;
     bool negative;
@@ -39,7 +39,7 @@ struct regex_tree {
     ARRAY(struct lookahead) lookaheads;
 };
 
-/* Free the tree either way. */
+/* Free the tree even if this fails. */
 bool regex_parse(struct regex_tree *tree, const char *pattern, enum regex_extent extent,
                  enum regex_reading reading, struct budget *budget);
 void regex_tree_free(struct regex_tree *tree);

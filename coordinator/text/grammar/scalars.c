@@ -31,8 +31,8 @@
     "[a-z][a-z0-9+.-]{0,15}://(localhost|" DOMAIN ")(:[1-9][0-9]{0,3})?([/?]" URI_TEXT ")?(#" URI_TEXT ")?"
 #define UUID(version, variant) HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}"
 
-/* Each pattern is the everyday part of its format. NULL is for a format that only says how a string is used.
- */
+/* Each pattern covers the common forms of its format. NULL is for a format that only says how a string is
+ * used. */
 static const char *const formats[][2] = {
     {"date", DATE},
     {"time", TIME},

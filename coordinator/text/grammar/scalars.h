@@ -3,9 +3,9 @@
 
 #include "coordinator/text/grammar/clause.h"
 
-/* By `pattern` and `format`; lengths are left to the caller. */
+/* The strings that `pattern` and `format` allow; the caller enforces lengths. */
 bool scalars_strings(struct schema *schema, const struct clause_list *clauses, struct dfa *dfa);
-/* Their spellings. */
+/* The texts of the allowed numbers. */
 bool scalars_numbers(struct schema *schema, const struct clause_list *clauses, struct dfa *dfa);
 
 /* Keeps the values, from an enum or a const, that the clauses' other keywords allow. */

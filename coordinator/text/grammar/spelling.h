@@ -1,4 +1,4 @@
-/* From characters to the bytes that spell them: UTF-8, and in a JSON string its escapes too. */
+/* Adds the edges that read characters as bytes: UTF-8 and, inside a JSON string, its escapes too. */
 #pragma once
 
 #include "coordinator/text/grammar/dfa.h"
@@ -20,11 +20,11 @@ enum spelling {
     SPELL_IN_JSON_STRING,
 };
 
-/* Adds a way from `source` to `target` for each text that the automaton accepts. With `counts`, the rule
+/* Adds a path from `source` to `target` for each text that the automaton accepts. With `counts`, the rule
  * counts the characters. */
 bool spell_texts(struct builder *builder, struct rule *rule, uint32_t source, const struct dfa *dfa,
                  enum spelling spelling, bool counts, uint32_t target);
 
-/* Adds a way for each character of a normalized set. */
+/* Adds a path for each character of a normalized set. */
 bool spell_character(struct builder *builder, struct rule *rule, uint32_t source, const struct charset *set,
                      enum spelling spelling, bool counts, uint32_t target);

@@ -1,11 +1,9 @@
-/* The tokens that a grammar can choose among, in tries.
+/* The tokens that a grammar can choose among, in two tries. Nearly all tokens are "plain": short, and made of
+ * characters that have no special meaning in a JSON string or in free text. Where a grammar accepts any such
+ * characters, one precomputed mask covers all plain tokens, and only the other trie is walked.
  *
- * Nearly all tokens are plain: short, and of characters that mean nothing inside a JSON string or free text.
- * Where a grammar takes any such characters, one stored mask settles them all, and only the other trie is
- * walked.
- *
- * A special token is spelled as its text between two SPECIAL_MARK bytes, which UTF-8 never has, so it fits
- * only where a grammar asks for it. */
+ * A special token is stored as its text between two SPECIAL_MARK bytes, which never occur in UTF-8, so it
+ * matches only where a grammar asks for it. */
 #pragma once
 
 #include "coordinator/text/grammar/interner.h"
@@ -18,11 +16,11 @@ enum {
     MAX_PLAIN_CHARACTERS = 32,
 };
 
-/* Nodes are stored parents first, so a subtree is a run. One more node ends the list. */
+/* Nodes are stored in preorder, so a subtree is contiguous. An extra node ends the list. */
 struct trie_node {
-    uint32_t after;       /* its subtree */
-    uint32_t first_token; /* those that end here run up to the next node's */
-    uint16_t depth;       /* bytes before its own */
+    uint32_t after;       /* the index of the first node after this one's subtree */
+    uint32_t first_token; /* the tokens that end here run from this index to the next node's */
+    uint16_t depth;       /* the number of bytes before this node's */
     uint8_t byte;
 };
 
@@ -37,8 +35,8 @@ struct vocabulary {
     struct id_list end_tokens;
     struct buffer bytes;
     uint32_t *offsets; /* [size + 1] into `bytes`; a token that no grammar allows has none */
-    /* The bytes that are tokens by themselves. Tokens with other bytes are left out, so any text that a token
-     * begins can be finished. */
+    /* The bytes that are tokens by themselves. Tokens that contain other bytes are left out, so any text that
+     * a token begins can be finished. */
     bool usable[256];
     struct trie plain;
     struct trie others;
@@ -46,15 +44,15 @@ struct vocabulary {
         *plain_masks; /* [MAX_PLAIN_CHARACTERS + 1, mask_words] plain tokens of up to that many characters */
 };
 
-/* Needs `size` and `end_tokens`, and sets the rest. */
+/* `size` and `end_tokens` must be set; this fills in the rest. */
 void vocabulary_index(struct vocabulary *vocabulary, const struct tokenizer *tokenizer);
 void vocabulary_free(struct vocabulary *vocabulary);
 
 bool vocabulary_is_end_token(const struct vocabulary *vocabulary, int32_t token);
-/* Whether there is a token with just these bytes that is not plain. */
+/* Whether some token that is not plain has exactly these bytes. */
 bool vocabulary_has_other(const struct vocabulary *vocabulary, const char *text);
 
-/* `<` is left out because it begins the marks that end free text. */
+/* `<` is not plain, because it begins the marks that end free text. */
 static inline bool is_plain_ascii(int byte)
 {
     return byte >= 0x20 && byte != '"' && byte != '\\' && byte != '<';

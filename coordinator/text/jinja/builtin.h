@@ -8,7 +8,7 @@ enum {
     BUILTIN_MAX_PARAMETERS = 4
 };
 
-/* As written in a call. All zeros is none. */
+/* The arguments as written in a call. All zeros means none. */
 struct arguments {
     struct list positional;
     struct dict keywords;
@@ -16,16 +16,16 @@ struct arguments {
 
 struct call {
     struct context *context;
-    struct value self; /* what is filtered, tested, or before the dot */
+    struct value self; /* the value that is filtered or tested, or that precedes the dot */
     int variant;
     struct value arguments[BUILTIN_MAX_PARAMETERS]; /* by parameter; VALUE_MISSING if not passed */
-    struct arguments rest;                          /* everything, for a builtin whose parameters are "*" */
+    struct arguments rest; /* all arguments, for a builtin whose parameters are "*" */
 };
 
 struct builtin {
     const char *name; /* NULL ends a table */
     struct value (*run)(const struct call *call);
-    const char *parameters; /* names between spaces, with `?` after the optional ones; or "*" */
+    const char *parameters; /* names separated by spaces, with `?` after the optional ones; or "*" */
     int variant;            /* tells apart the rows that share `run` */
 };
 
@@ -39,7 +39,7 @@ const struct builtin *jinja_find_builtin(const struct builtin *table, struct tex
 const struct builtin *jinja_find_filter(struct text name);
 const struct builtin *jinja_find_test(struct text name);
 const struct builtin *jinja_find_method(struct value self, struct text name);
-/* Fails: there is no `what` of this name. */
+/* Fails with the error that there is no `what` of this name. */
 void jinja_unknown(struct context *context, const char *what, struct text name) __attribute__((noreturn));
 
 /* A function value that remembers its `self`. */

@@ -112,7 +112,7 @@ static bool compile_override(const struct sources *sources, const char *override
                         override);
 }
 
-/* Takes `value`. */
+/* Takes ownership of `value`. */
 static void set_member(cJSON *object, const char *key, cJSON *value)
 {
     cJSON_DeleteItemFromObjectCaseSensitive(object, key);
@@ -143,7 +143,8 @@ static bool read_defaults(const struct sources *sources, cJSON *defaults, struct
     cJSON *token_map = NULL;
     if (!parse_if_present(sources->folder, "special_tokens_map.json", &token_map, error))
         return false;
-    /* transformers lets the map win only beside a config of the old kind, which lists no added tokens. */
+    /* transformers lets special_tokens_map.json win only beside a config of the old kind, which lists no
+     * added tokens. */
     bool old_config = !json_get(sources->tokenizer_config, "added_tokens_decoder");
     add_special_tokens(defaults, sources->tokenizer_config);
     if (old_config)

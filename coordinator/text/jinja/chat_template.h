@@ -1,4 +1,5 @@
-/* A model's chat template: found where transformers looks for it, and given what transformers gives it. */
+/* A model's chat template. It is looked for where transformers looks, and rendered with the same
+ * variables. */
 #pragma once
 
 #include "base/buffer.h"
@@ -13,21 +14,21 @@ struct chat_template;
 bool chat_template_load(const char *folder, const char *override, struct chat_template **out,
                         struct error *error);
 
-/* `text` is --default-chat-template-kwargs: a JSON object of variables, which those of a rendering override.
- * With no template it is only checked. */
+/* `text` is --default-chat-template-kwargs: a JSON object of variables, which a render's own variables
+ * override. If there is no template, the text is only validated. */
 bool chat_template_add_defaults(struct chat_template *template, const char *text, struct error *error);
 
-/* Appends the prompt to `out`, which a failure leaves as it was. `variables` is a JSON object from json_parse
- * (messages, tools, add_generation_prompt and any extras; members may be cJSON references). The special
- * tokens are supplied unless it overrides them; tools and documents default to none. Thread-safe. */
+/* Appends the prompt to `out`, which is unchanged after a failure. `variables` is a JSON object from
+ * json_parse (messages, tools, add_generation_prompt and any extras; members may be cJSON references). The
+ * special tokens are supplied unless it overrides them; tools and documents default to none. Thread-safe. */
 bool chat_template_render(const struct chat_template *template, const cJSON *variables, struct buffer *out,
                           struct error *error);
 
-/* The text of the template for chats without tools, if there is one, and else of the other. */
+/* The source of the template for chats without tools if there is one, and otherwise of the one for tools. */
 const char *chat_template_source(const struct chat_template *template);
 
 /* Whether the text of any of the model's templates has `word` in it. */
 bool chat_template_mentions(const struct chat_template *template, const char *word);
 
-/* NULL is fine. */
+/* Accepts NULL. */
 void chat_template_free(struct chat_template *template);

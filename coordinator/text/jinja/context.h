@@ -1,12 +1,12 @@
-/* The memory, budget and failure of one compilation or one render. Everything is allocated from the context
- * and freed with it, so a failure jumps straight back to jinja_guard and leaks nothing. */
+/* The memory, budget and error state of one compilation or one render. Everything is allocated from the
+ * context and freed with it, so a failure can longjmp straight back to jinja_guard without a leak. */
 #pragma once
 
 #include <setjmp.h>
 
 #include "coordinator/text/jinja/jinja.h"
 
-/* Start one with only `limits` set. */
+/* Initialize it with only `limits` set. */
 struct context {
     struct jinja_limits limits;
     uint64_t steps;
@@ -28,11 +28,11 @@ bool jinja_guard(struct context *context, void (*work)(struct context *, void *)
 void jinja_fail(struct context *context, const char *format, ...) PRINTF_LIKE(2) __attribute__((noreturn));
 void jinja_context_free(struct context *context);
 
-/* Zeroed. */
+/* Returns zeroed memory. */
 void *jinja_allocate(struct context *context, size_t size) __attribute__((returns_nonnull));
 
-/* The spare capacity behind a run of bytes. Runs are immutable and may share a prefix: the first to be
- * extended takes the room and any other is copied. That makes `total = total + piece` in a loop linear. */
+/* The spare capacity after a run of bytes. Runs are immutable and may share a prefix: the first to be
+ * extended takes the room, and any other is copied. That makes `total = total + piece` in a loop linear. */
 struct room;
 
 /* Returns a run that starts with the `size` bytes of `run` and has `added` more for the caller to fill. */

@@ -206,7 +206,7 @@ static struct value shift(struct context *context, struct arguments *arguments, 
     return positional->items[-1];
 }
 
-/* `map` and the `select` family take any false input, even none, as empty. */
+/* `map`, `select` and their relatives take any false input, even none, as empty. */
 static struct list lenient_items(const struct call *call)
 {
     return jinja_truth(call->self) ? input_items(call) : (struct list){0};

@@ -1,13 +1,14 @@
-/* What the three parts of the tree walker (expressions, statements and loops) need from each other. */
+/* What the three parts of the interpreter (expressions, statements and loops) need from each other. */
 #pragma once
 
 #include "coordinator/text/jinja/builtin.h"
 #include "coordinator/text/jinja/syntax.h"
 
-/* The template, each pass of a loop, each macro call and each captured block has one; an `if` has not. */
+/* The template, each pass of a loop, each macro call and each captured block has its own scope; an `if` does
+ * not. */
 struct scope {
     struct scope *outer;
-    struct dict variables; /* one that is VALUE_MISSING was set by an earlier pass, and does not count */
+    struct dict variables; /* a VALUE_MISSING entry was set by an earlier pass, and is ignored */
 };
 
 /* How a run of statements ended. */
@@ -35,5 +36,5 @@ enum flow jinja_run_for(struct context *context, struct scope *scope, const stru
 /* `loop(items)` in a recursive loop. */
 struct value jinja_call_loop(struct context *context, const struct loop *loop,
                              const struct arguments *arguments);
-/* VALUE_MISSING if there is none of that name. */
+/* Returns VALUE_MISSING if the loop has no such attribute. */
 struct value jinja_loop_attribute(struct context *context, struct loop *loop, struct text name);

@@ -1,5 +1,5 @@
 /* A Jinja interpreter that renders as transformers' sandboxed environment does. docs/chat-templates.md lists
- * what it covers. Whatever it does not is an error with a line number. */
+ * what it supports. Anything else is an error with a line number. */
 #pragma once
 
 #include <stdint.h>
@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/json.h"
 
-/* What stops a runaway template. */
+/* The limits that stop a runaway template. */
 struct jinja_limits {
     uint64_t steps; /* one for each node evaluated, element visited, or few bytes scanned */
     size_t memory;  /* every byte allocated, the output included */

@@ -37,12 +37,12 @@ enum node_kind {
     NODE_SLICE,       /* subject, items: start, stop, step */
     NODE_CALL,        /* subject, items: arguments */
     NODE_FILTER,      /* subject, name, builtin, items: arguments */
-    NODE_TEST,        /* the same */
+    NODE_TEST,        /* like NODE_FILTER */
     NODE_NOT,         /* subject */
     NODE_SIGN,        /* operation, subject */
     NODE_CALCULATE,   /* subject, operation, items: the right operand */
     NODE_AND,         /* subject, items: the right operand */
-    NODE_OR,          /* the same */
+    NODE_OR,          /* like NODE_AND */
     NODE_COMPARE,     /* subject, items: a chain of NODE_COMPARISON */
     NODE_COMPARISON,  /* operation, subject */
     NODE_CONDITIONAL, /* subject, condition, otherwise */
@@ -60,7 +60,7 @@ enum node_kind {
     NODE_BREAK,
     NODE_CONTINUE,
 
-    /* These open a scope, and have body and unset. */
+    /* The rest open a scope, and also use `body` and `unset`. */
     NODE_BLOCK,     /* target */
     NODE_LOOP_BODY, /* target, condition */
     NODE_CAPTURE,   /* an expression whose value is its body's output */
@@ -119,11 +119,11 @@ void jinja_unexpected(struct parser *parser, const char *wanted) __attribute__((
 
 typedef struct node *parse_function(struct parser *parser);
 struct node *jinja_parse_expression(struct parser *parser);
-/* An expression that leaves a following `if` alone. */
+/* Parses an expression, but not a following `if`. */
 struct node *jinja_parse_unconditional(struct parser *parser);
 /* One element, or a tuple of them if there is a comma. */
 struct node *jinja_parse_tuple(struct parser *parser, parse_function *parse_element);
-/* What follows a `|`. */
+/* Parses what follows a `|`. */
 struct node *jinja_parse_filter(struct parser *parser, struct node *subject);
 
 /* parse_statement.c: the whole template, as a NODE_CAPTURE. */

@@ -1,5 +1,5 @@
-/* Immutable UTF-8 strings with Python's idea of a character, a space and a case. A text has no terminator and
- * may hold NUL bytes; a part of one shares its bytes. */
+/* Immutable UTF-8 strings, with Python's definitions of characters, white space and case. A text has no
+ * terminator and may contain NUL bytes; a slice shares its bytes. */
 #pragma once
 
 #include <string.h>
@@ -60,7 +60,7 @@ void jinja_printf(struct context *context, struct text *text, const char *format
 /* A copy with a terminator. */
 const char *jinja_c_string(struct context *context, struct text text);
 
-/* Each returns one character and moves the byte offset `*at` over it. */
+/* Each returns one character and moves the byte offset `*at` past it. */
 int32_t jinja_next_code(struct text text, size_t *at);
 int32_t jinja_previous_code(struct text text, size_t *at);
 

@@ -1,5 +1,5 @@
-/* The Python values that a template handles, and the operations on them. A value is copied freely; what it
- * points to lives as long as the context, and only namespaces, generators and loops ever change. */
+/* The Python values that a template handles, and the operations on them. A value may be copied freely; what
+ * it points to lives as long as the context. Only namespaces, generators and loops are mutable. */
 #pragma once
 
 #include "coordinator/text/jinja/text.h"
@@ -8,20 +8,20 @@ enum value_kind {
     VALUE_MISSING,   /* an argument that was not passed; a template never holds one */
     VALUE_UNDEFINED, /* `text` is the name that was not found */
     VALUE_NONE,
-    VALUE_BOOLEAN, /* in `integer` */
+    VALUE_BOOLEAN, /* stored in `integer` */
     VALUE_INTEGER,
     VALUE_FLOAT,
-    VALUE_HUGE_INTEGER, /* from JSON and past 64 bits: `text` can be printed, but takes no arithmetic */
+    VALUE_HUGE_INTEGER, /* from JSON, beyond 64 bits: `text` can be printed, but allows no arithmetic */
     VALUE_STRING,
     VALUE_LIST,
     VALUE_TUPLE,
-    VALUE_DICT_KEYS, /* these three are in `list` too */
+    VALUE_DICT_KEYS, /* the three dict views are stored in `list` */
     VALUE_DICT_VALUES,
     VALUE_DICT_ITEMS,
     VALUE_RANGE,
     VALUE_GENERATOR, /* what `map` and `select` give: always true, has no length, can be read once */
     VALUE_DICT,
-    VALUE_NAMESPACE, /* in `dict` */
+    VALUE_NAMESPACE, /* stored in `dict` */
     VALUE_MACRO,
     VALUE_FUNCTION,
     VALUE_LOOP,
@@ -188,7 +188,7 @@ const char *jinja_operation_symbol(enum operation operation);
 /* For the operations up to OPERATION_CONCATENATE. */
 struct value jinja_calculate(struct context *context, enum operation operation, struct value left,
                              struct value right);
-/* For the rest. */
+/* For the remaining operations. */
 bool jinja_compare(struct context *context, enum operation operation, struct value left, struct value right);
 bool jinja_equal(struct context *context, struct value left, struct value right);
 /* A stable sort of `items` by the parallel list `keys`. */

@@ -1,4 +1,4 @@
-/* One byte at a time, so that pieces cannot matter. */
+/* The parser reads one byte at a time, so it cannot matter where the pieces were split. */
 #include "coordinator/text/tools/parser.h"
 
 #include <stdlib.h>
@@ -22,9 +22,9 @@ struct object_scan {
     size_t depth;
     bool in_string;
     bool escaped;
-    bool tried;     /* to announce the call before its end */
-    bool announced; /* so nothing more is held */
-    bool streaming; /* the arguments */
+    bool tried;     /* an attempt has been made to announce the call before its end */
+    bool announced; /* the call has been announced, so nothing more is held */
+    bool streaming; /* its arguments are being passed on as they come */
     bool dropped;   /* it is one call too many */
 };
 
@@ -39,12 +39,12 @@ struct reply_parser {
     size_t matched; /* how many of the held bytes, the last, begin the mark that is looked for */
     bool has_reasoning;
     bool has_content;
-    bool follows_call; /* with only white space since */
+    bool follows_call; /* only white space has come since a call */
     struct object_scan object;
 
     struct reasoning_cursor cursor;
-    /* A model may write its calls without closing the reasoning. What could be such calls is held, and is
-     * read by a parser of its own, until either other text follows or the reply ends. */
+    /* A model may write its calls without closing the reasoning. Text that could be such calls is held, and
+     * read by this second parser, until other text follows or the reply ends. */
     struct reply_parser *trial;
     struct reply_parts trial_parts;
     size_t trial_start; /* in `held` */
@@ -64,8 +64,8 @@ static void enter(struct reply_parser *parser, enum stage stage)
     buffer_truncate(&parser->held, 0);
 }
 
-/* Gives out what is held, less the white space that opens the reasoning, or content that comes after a call.
- */
+/* Outputs the held text, without the white space that opens the reasoning, or content that comes after a
+ * call. */
 static void release(struct reply_parser *parser)
 {
     struct buffer *held = &parser->held;
@@ -159,7 +159,7 @@ static bool is_arguments(const cJSON *member)
     return strcmp(member->string, "arguments") == 0 || strcmp(member->string, "parameters") == 0;
 }
 
-/* Without a mark, only its name tells a call from other JSON. */
+/* Without a mark, only the tool's name tells a call from other JSON. */
 static bool announce(struct reply_parser *parser, const cJSON *object)
 {
     const char *name = json_get_string(object, "name");
@@ -279,7 +279,7 @@ static void drop_trial(struct reply_parser *parser)
     parser->trial_parts = (struct reply_parts){0};
 }
 
-/* Gives out the first `length` held bytes as the end of the reasoning, less their last line breaks. */
+/* Outputs the first `length` held bytes as the end of the reasoning, without their last line breaks. */
 static void end_reasoning(struct reply_parser *parser, size_t length)
 {
     while (length > 0 && parser->held.data[length - 1] == '\n')

@@ -1,6 +1,6 @@
 /* Splits a reply that arrives in pieces into reasoning, content and tool calls. Text that might be a mark is
- * held back, and nothing that was given out is taken back, so the result does not depend on where the pieces
- * were cut. What only looks like a call is content. Time is linear in the text. */
+ * held back, and output is never retracted, so the result does not depend on where the pieces were split.
+ * Text that only looks like a call is content. Time is linear in the text. */
 #pragma once
 
 #include "base/memory.h"
@@ -26,8 +26,8 @@ struct reply_parser;
 struct reply_parser *reply_parser_create(struct reply_syntax syntax, const cJSON *tools,
                                          struct reply_parts *parts);
 void reply_parser_feed(struct reply_parser *parser, const char *text, size_t length);
-/* The text has ended: gives out what was held back. Whole calls that end a reply inside its reasoning are
- * calls, unless a limit has `cut_short` the reply, when they may be only a draft. */
+/* Call when the text has ended: outputs what was held back. Complete calls at the end of unclosed reasoning
+ * count as calls, unless a length limit has `cut_short` the reply, in which case they may be only a draft. */
 void reply_parser_finish(struct reply_parser *parser, bool cut_short);
-/* NULL is fine. */
+/* Accepts NULL. */
 void reply_parser_free(struct reply_parser *parser);

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* A grammar writes this many after the reasoning, and an answer may begin with more. */
+/* A grammar writes this many line breaks after the reasoning, and an answer may begin with more. */
 #define BREAKS_AFTER_REASONING 2
 
 #define SPACE " \n\t\r"

@@ -1,5 +1,5 @@
-/* Where a reply stands with respect to its reasoning. The parser, the stop strings and the thinking budget
- * all follow a reply with this one cursor, so they agree on where the answer starts. */
+/* Tracks whether a reply is in its reasoning or in its answer. The parser, the stop strings and the thinking
+ * budget all use this cursor, so they agree on where the answer starts. */
 #pragma once
 
 #include <stdbool.h>
@@ -19,7 +19,7 @@ enum reasoning_state {
 /* All zeros is a reply without reasoning. */
 struct reasoning_cursor {
     enum reasoning_state state;
-    size_t matched; /* bytes of the awaited mark that have been read; after the closer, line breaks */
+    size_t matched; /* bytes of the awaited mark read so far; after the closer, line breaks */
 };
 
 /* Reads one byte, and returns whether it belongs to the answer. If it does and the state was
@@ -31,14 +31,15 @@ static inline bool reasoning_is_inside(struct reasoning_cursor cursor)
     return cursor.state == REASONING_OPEN || cursor.state == REASONING_UNDER_WAY;
 }
 
-/* Where a chat's prompt leaves the reply, for a model that reasons. */
+/* The state in which a chat's prompt leaves the reply, for a model that reasons. */
 struct reply_start {
     struct reasoning_cursor cursor;
-    bool continues;                         /* the reply goes on from the last message's text */
+    bool continues;                         /* the reply continues the last message's text */
     struct reasoning_cursor before_message; /* if so, the cursor at the start of that text */
 };
 
-/* The prompt starts a new message. Its last `ending` bytes are the chat template's own, and no message's. */
+/* For a prompt that starts a new message. Its last `ending` bytes come from the chat template, and not from a
+ * message. */
 struct reply_start reasoning_after_prompt(const char *prompt, size_t length, size_t ending);
-/* The prompt ends with the text of an unfinished `message`, which the template may have trimmed. */
+/* For a prompt that ends with the text of an unfinished `message`, which the template may have trimmed. */
 struct reply_start reasoning_after_unfinished(const char *prompt, size_t length, const char *message);

@@ -104,7 +104,7 @@ static bool is_special(const struct tokenizer *tokenizer, const char *mark)
 
 bool reply_syntax_needs_special_tokens(const struct reply_syntax *syntax, const struct tokenizer *tokenizer)
 {
-    /* Llama's calls are known without their opener. */
+    /* Llama's calls are recognized without their opener. */
     return (syntax->reasoning != REASONING_NONE && is_special(tokenizer, REASONING_CLOSER)) ||
            (syntax->calls != CALLS_NONE && syntax->calls != CALLS_LLAMA3 &&
             is_special(tokenizer, call_marks_of(syntax->calls)->opener));

@@ -32,9 +32,9 @@ const struct call_marks *call_marks_of(enum call_format format);
 struct reply_syntax {
     enum reasoning_state reasoning; /* at the reply's start */
     enum call_format calls;
-    bool one_call;            /* at most */
+    bool one_call;            /* at most one call is allowed */
     bool calls_alone;         /* a reply is either calls or content, so content is not searched for calls */
-    size_t reasoning_matched; /* the rest of the cursor at the reply's start */
+    size_t reasoning_matched; /* `reasoning_cursor.matched` at the reply's start */
 };
 
 static inline struct reasoning_cursor reply_syntax_cursor(const struct reply_syntax *syntax)
@@ -42,7 +42,7 @@ static inline struct reasoning_cursor reply_syntax_cursor(const struct reply_syn
     return (struct reasoning_cursor){syntax->reasoning, syntax->reasoning_matched};
 }
 
-/* What the template makes of a sample conversation shows the model's habits. Either argument may be NULL. */
+/* Detects the model's syntax by rendering a sample conversation. Either argument may be NULL. */
 struct reply_syntax reply_syntax_detect(const struct chat_template *template,
                                         const struct tokenizer *tokenizer);
 
