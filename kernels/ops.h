@@ -17,6 +17,7 @@
 #include "base/numbers.h"
 #include "base/types/activation.h"
 #include "base/types/collectives.h"
+#include "base/types/compute_settings.h"
 #include "base/types/dtype.h"
 #include "base/types/heads.h"
 #include "base/types/kv_page.h"
@@ -156,16 +157,11 @@ struct attention_rule {
  * takes. */
 struct backend_options {
     struct collectives *collectives;
-    enum dtype dtype;            /* --dtype */
+    struct compute_settings compute;
     enum dtype checkpoint_dtype; /* never DTYPE_AUTO */
     bool quantized;              /* some weights will not be floats */
-    bool fp8_kv;                 /* --kv-cache-dtype fp8 */
-    bool deterministic;          /* --deterministic */
     int32_t threads;
-    bool enforce_eager;
-    double memory_utilization; /* the share of a GPU's memory to use */
-    double step_timeout;       /* seconds after which a wait for a GPU fails; 0 for a default */
-    double start_timeout;      /* the same before the first step, and for a call of NCCL */
+    double start_timeout; /* like `compute.step_timeout`, before the first step and for a call of NCCL */
 
     int32_t max_rows;  /* per step */
     int32_t max_slots; /* also bounds a step's runs and draws */

@@ -11,13 +11,16 @@ static const struct sample_model {
     enum dtype dtype;
     int32_t head_size;
     enum weight_format quantization;
-    bool fp8_kv, adapters, experts, slides, deterministic, encoder;
+    struct compute_settings compute;
+    bool adapters, experts, slides, encoder;
 } samples[] = {
     {"bfloat16 with adapters, heads of 128", DTYPE_BFLOAT16, 128, .adapters = true},
-    {"FP8 weights and KV cache, heads of 128", DTYPE_BFLOAT16, 128, WEIGHT_FP8, .fp8_kv = true},
+    {"FP8 weights and KV cache, heads of 128", DTYPE_BFLOAT16, 128, WEIGHT_FP8,
+     .compute.kv_cache_dtype = KV_CACHE_FP8},
     {"int4 experts in float16, heads of 64", DTYPE_FLOAT16, 64, WEIGHT_INT4, .experts = true},
     {"int8 with sliding windows, heads of 256", DTYPE_BFLOAT16, 256, WEIGHT_INT8, .slides = true},
-    {"--deterministic experts, heads of 96", DTYPE_BFLOAT16, 96, .experts = true, .deterministic = true},
+    {"--deterministic experts, heads of 96", DTYPE_BFLOAT16, 96, .experts = true,
+     .compute.deterministic = true},
     {"an encoder in float16, heads of 64", DTYPE_FLOAT16, 64, .encoder = true},
 };
 
@@ -60,8 +63,10 @@ static struct model_config config_of(const struct sample_model *sample, int32_t 
 
 static struct link_setup setup_of(const struct sample_model *sample, const struct collectives *ranks)
 {
-    return (struct link_setup){.options = {.device = DEVICE_CUDA,
-                                           .fp8_kv = sample->fp8_kv,
+    struct compute_settings compute = sample->compute;
+    compute.gpu_memory_utilization = 1;
+    return (struct link_setup){.options = {.compute = compute,
+                                           .device = DEVICE_CUDA,
                                            .load_format = LOAD_DUMMY,
                                            .quantization = sample->quantization,
                                            .threads = 1,
@@ -70,9 +75,7 @@ static struct link_setup setup_of(const struct sample_model *sample, const struc
                                            .max_loras = sample->adapters,
                                            .max_lora_rank = 8,
                                            .kv_bytes = MIB,
-                                           .gpu_memory_utilization = 1,
-                                           .layout = layout_even(ranks->count, 1),
-                                           .deterministic = sample->deterministic},
+                                           .layout = layout_even(ranks->count, 1)},
                                .model = config_of(sample, ranks->count),
                                .seat = {ranks->seat, ranks->seats, ranks->seats}};
 }

@@ -8,6 +8,7 @@
 #define HTTP(member) AT(coordinator.http.member)
 #define LIMIT(member) AT(coordinator.api.limits.member)
 #define ENGINE(member) AT(coordinator.engine.member)
+#define COMPUTE(member) AT(coordinator.engine.compute.member)
 
 /* Choices stand in the order of their enums. */
 static const struct option table[] = {
@@ -50,7 +51,7 @@ static const struct option table[] = {
            "overrules keys of generation_config.json", CHANGES(ALL)),
     OPTION("hf-overrides", "JSON", TEXT, SERVER(task.overrides), NULL, "overrules keys of config.json",
            CHANGES(ALL)),
-    OPTION("dtype", "auto|float32=float|float16=half|bfloat16", CHOICE, ENGINE(dtype), "auto",
+    OPTION("dtype", "auto|float32=float|float16=half|bfloat16", CHOICE, COMPUTE(dtype), "auto",
            "the precision; auto follows the checkpoint", CHANGES(ALL)),
     OPTION("quantization", "none|int8|int4|fp8|gptq=gptq_marlin|awq=awq_marlin|compressed-tensors", CHOICE,
            ENGINE(quantization), "none",
@@ -133,7 +134,7 @@ static const struct option table[] = {
            "unequal parts for unequal devices, such as 3,2,2", RANGE(1e-6, 1e15)),
     OPTION("hostfile", "FILE", TEXT, AT(hostfile), NULL, "the hosts to start shards on, in Open MPI's form",
            ONLY(COMMAND_SERVE | COMMAND_DOCTOR)),
-    OPTION("deterministic", NULL, SWITCH, ENGINE(deterministic), NULL,
+    OPTION("deterministic", NULL, SWITCH, COMPUTE(deterministic), NULL,
            "the same bits for any layout on CPUs, and under any load on GPUs"),
     OPTION("device", "auto|cpu|cuda", CHOICE, ENGINE(device), "auto", "where to compute",
            ONLY(COMMAND_SERVE | COMMAND_DOCTOR)),
@@ -149,11 +150,11 @@ static const struct option table[] = {
     {.help = "Memory"},
     OPTION("kv-cache-memory-bytes", "BYTES", BYTES, ENGINE(kv_bytes), "auto",
            "each shard's KV cache, such as 512M or 2G", RANGE(1, 0x1p50)),
-    OPTION("kv-cache-dtype", "auto|fp8=fp8_e4m3", CHOICE, ENGINE(fp8_kv), "auto", "auto follows --dtype",
-           CHANGES(ALL)),
-    OPTION("gpu-memory-utilization", "SHARE", NUMBER, ENGINE(gpu_memory_utilization), "0.9",
+    OPTION("kv-cache-dtype", "auto|fp8=fp8_e4m3", CHOICE, COMPUTE(kv_cache_dtype), "auto",
+           "auto follows --dtype", CHANGES(ALL)),
+    OPTION("gpu-memory-utilization", "SHARE", NUMBER, COMPUTE(gpu_memory_utilization), "0.9",
            "how much of each GPU's memory to use", RANGE(0.001, 1)),
-    OPTION("enforce-eager", NULL, SWITCH, ENGINE(enforce_eager), NULL, "use no CUDA graphs"),
+    OPTION("enforce-eager", NULL, SWITCH, COMPUTE(enforce_eager), NULL, "use no CUDA graphs"),
 
     {.help = "Scheduler"},
     OPTION("max-num-seqs", "COUNT", INTEGER, ENGINE(max_sequences), "256", "sequences that run at once",
@@ -207,7 +208,7 @@ static const struct option table[] = {
            "how often to write them, while there is work", RANGE(0.01, 1e6)),
 
     {.help = "Faults"},
-    OPTION("step-timeout", "SECONDS", NUMBER, ENGINE(step_timeout), "60",
+    OPTION("step-timeout", "SECONDS", NUMBER, COMPUTE(step_timeout), "60",
            "give up shards that are silent or stuck for so long", RANGE(0.5, 1e6)),
     OPTION("group-timeout", "SECONDS", NUMBER, SERVER(limits.group_timeout), "300",
            "give up when no shards come, or their start makes no progress", RANGE(0.1, 1e9)),

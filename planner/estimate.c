@@ -37,8 +37,9 @@ static int64_t fill_replica(const struct question *question, const struct layout
     for (int32_t i = 0; i < layout_shards(layout); i++) {
         memory[i] = &hardware->devices[first_device + i].memory;
         shards[i].budget_bytes =
-            hardware->on_gpu ? cuda_usable_bytes(*memory[i], question->setup.options.gpu_memory_utilization)
-                             : memory[i]->free_bytes;
+            hardware->on_gpu
+                ? cuda_usable_bytes(*memory[i], question->setup.options.compute.gpu_memory_utilization)
+                : memory[i]->free_bytes;
         pages = MIN(pages, pages_of(question, &shards[i]));
     }
     for (int32_t i = 0; i < layout_shards(layout); i++) {

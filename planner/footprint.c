@@ -84,13 +84,14 @@ static bool ask_cpu(const struct link_setup *setup, const struct backend_options
 static void reckon_gpu(const struct link_setup *setup, const struct backend_options *options,
                        struct footprint *footprint)
 {
-    enum dtype dtype = options->dtype == DTYPE_AUTO ? options->checkpoint_dtype : options->dtype;
+    enum dtype dtype =
+        options->compute.dtype == DTYPE_AUTO ? options->checkpoint_dtype : options->compute.dtype;
     int32_t shards = setup->options.layout.tensor_shards;
     uint64_t rows = (uint64_t)options->max_rows;
     uint64_t slots = (uint64_t)options->max_slots;
     uint64_t gate_and_up = rows * options->max_linear_outputs * dtype_size(dtype);
     uint64_t sums = rows * options->max_hidden_size * sizeof(float) *
-                    ((shards > 1) + (shards > 2 && options->deterministic));
+                    ((shards > 1) + (shards > 2 && options->compute.deterministic));
     uint64_t sampling = slots * (setup->model.vocabulary_size * sizeof(float) +
                                  footprint->partition.vocabulary.count * sizeof(uint16_t));
     uint64_t experts = rows * options->mixtures.per_token *
@@ -99,7 +100,7 @@ static void reckon_gpu(const struct link_setup *setup, const struct backend_opti
     uint64_t page_tables = slots * DIVIDE_UP(options->max_context, KV_PAGE_TOKENS) * sizeof(int32_t);
 
     footprint->weight_dtype = dtype;
-    footprint->page_bytes = dtype_size(options->fp8_kv ? DTYPE_FP8 : dtype) * 2 * KV_PAGE_TOKENS *
+    footprint->page_bytes = dtype_size(compute_kv_dtype(&options->compute, dtype)) * 2 * KV_PAGE_TOKENS *
                             footprint->partition.heads.kv.count * footprint->partition.heads.head_size;
     footprint->scratch_bytes = gate_and_up + sums + sampling + experts + lows + page_tables +
                                model_scratch(setup, &footprint->partition, options, dtype);
@@ -114,11 +115,9 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
     struct collectives alone = collectives_alone();
     struct backend_options options = {
         .collectives = &alone,
-        .dtype = (enum dtype)engine->dtype,
+        .compute = engine->compute,
         .checkpoint_dtype = checkpoint_dtype,
         .quantized = format != WEIGHT_FLOAT || setup->model.quantization.method != QUANTIZATION_NONE,
-        .fp8_kv = engine->fp8_kv,
-        .deterministic = engine->deterministic,
         .threads = 1,
         .max_slots = engine->max_sequences,
         .max_context = engine->max_context ? engine->max_context : setup->model.max_context,

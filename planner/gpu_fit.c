@@ -61,7 +61,7 @@ static uint64_t all_bytes(const struct fit *fit, const struct layout *layout, in
 
 static uint64_t budget(const struct fit *fit, int32_t device)
 {
-    return cuda_usable_bytes(fit->devices.memory[device], fit->setup->options.gpu_memory_utilization);
+    return cuda_usable_bytes(fit->devices.memory[device], fit->setup->options.compute.gpu_memory_utilization);
 }
 
 /* The first GPU that lacks what `needs` gives, or -1. Replicas take the GPUs one after the other. */

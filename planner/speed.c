@@ -131,7 +131,7 @@ static double stage_seconds(const struct replica *replica, int32_t stage, struct
     const struct footprint *footprint = &replica->shards[first].footprint;
     double values = step.rows * setup->model.hidden_size;
     bool narrow = replica->question->hardware.on_gpu && footprint->weight_dtype == DTYPE_BFLOAT16 &&
-                  !setup->options.deterministic && values >= CUDA_NARROW_SUM_COUNT;
+                  !setup->options.compute.deterministic && values >= CUDA_NARROW_SUM_COUNT;
     struct wire within = wire_between(replica, first, first + shards - 1);
     double sum = within.latency * log2(shards) + ring_share(replica->layout) * values * (narrow ? 2 : 4) /
                                                      (within.bytes_per_second * WIRE_SHARE);

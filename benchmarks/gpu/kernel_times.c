@@ -277,17 +277,17 @@ static void report_all(const struct cuda_plugin *plugin, struct sizes size)
 {
     struct bench bench = {.size = size};
     struct collectives alone = collectives_alone();
-    bench.options = (struct backend_options){.collectives = &alone,
-                                             .checkpoint_dtype = DTYPE_BFLOAT16,
-                                             .enforce_eager = true,
-                                             .memory_utilization = 0.9,
-                                             .max_rows = size.rows,
-                                             .max_slots = size.slots,
-                                             .max_context = size.context,
-                                             .max_hidden_size = size.hidden,
-                                             .max_linear_inputs = size.mlp,
-                                             .max_linear_outputs = 2 * size.mlp,
-                                             .vocabulary = &(struct range){0, size.vocabulary}};
+    bench.options =
+        (struct backend_options){.collectives = &alone,
+                                 .checkpoint_dtype = DTYPE_BFLOAT16,
+                                 .compute = {.enforce_eager = true, .gpu_memory_utilization = 0.9},
+                                 .max_rows = size.rows,
+                                 .max_slots = size.slots,
+                                 .max_context = size.context,
+                                 .max_hidden_size = size.hidden,
+                                 .max_linear_inputs = size.mlp,
+                                 .max_linear_outputs = 2 * size.mlp,
+                                 .vocabulary = &(struct range){0, size.vocabulary}};
     struct error error;
     bench.backend = plugin->create(&bench.options, &error);
     require(bench.backend, error.message);

@@ -26,6 +26,7 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/types/compute_settings.h"
 #include "base/types/replacement.h"
 #include "base/types/sampling.h"
 #include "model/layout.h"
@@ -77,30 +78,25 @@ enum load_format {
 
 /* The command line, as far as shards need it. Zero leaves a number to them. */
 struct engine_options {
+    struct compute_settings compute;
     int32_t device;       /* enum device_choice */
     int32_t cpu_kernels;  /* enum cpu_kernel_choice */
-    int32_t dtype;        /* enum dtype */
-    int32_t fp8_kv;       /* --kv-cache-dtype; otherwise it follows `dtype` */
     int32_t load_format;  /* enum load_format */
     int32_t quantization; /* enum weight_format */
     int32_t threads;
     int32_t max_sequences;
     int32_t max_rows;
     int32_t max_context;
-    int32_t max_loras;     /* adapter slots; 0 for a server without adapters */
-    int32_t max_lora_rank; /* up to ADAPTER_MAX_RANK */
-    int32_t supplied_rows; /* in the store of `struct store_shape`; 0 for no store */
-    int32_t image_rows;    /* so many more, if the model has a tower */
-    int64_t kv_bytes;      /* per shard */
-    double gpu_memory_utilization;
-    double step_timeout;
+    int32_t max_loras;        /* adapter slots; 0 for a server without adapters */
+    int32_t max_lora_rank;    /* up to ADAPTER_MAX_RANK */
+    int32_t supplied_rows;    /* in the store of `struct store_shape`; 0 for no store */
+    int32_t image_rows;       /* so many more, if the model has a tower */
+    int64_t kv_bytes;         /* per shard */
     struct layout layout;     /* decided, by the time it reaches a shard */
     bool stages_follow_hosts; /* no flag gave a layout, so `link_setup.gpu_layout` may take its place */
-    bool deterministic;
-    bool enforce_eager;
-    bool had_gpus;           /* an earlier group ran on GPUs, so --device auto may not take the CPU */
-    bool mpi_collectives;    /* even within one host */
-    bool lora_saved_modules; /* each adapter slot has room for a whole embedding and output head */
+    bool had_gpus;            /* an earlier group ran on GPUs, so --device auto may not take the CPU */
+    bool mpi_collectives;     /* even within one host */
+    bool lora_saved_modules;  /* each adapter slot has room for a whole embedding and output head */
 };
 
 /* A shard's place among those of all replicas on its host. */

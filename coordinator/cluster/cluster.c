@@ -331,7 +331,7 @@ static void tick_replica(struct replica *replica)
         return;
     }
     replica->seconds += TICK_SECONDS;
-    double step_timeout = replica->cluster->setup->options.step_timeout;
+    double step_timeout = replica->cluster->setup->options.compute.step_timeout;
     if ((replica->group && !shard_group_tick(replica->group, step_timeout, &error)) ||
         !starts_in_time(replica, &error) || !loads_in_time(replica, &error))
         lose(replica, error.message);

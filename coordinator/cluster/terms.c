@@ -53,7 +53,7 @@ bool terms_offer(struct terms *terms, const struct shard_group *group, struct li
         /* Once the server is open, an adapter whose files are gone or broken fails only its own requests. */
         setup->trial_count = 0;
     }
-    if (!setup->options.deterministic)
+    if (!setup->options.compute.deterministic)
         return true;
 
     terms->features_are_fixed = true;

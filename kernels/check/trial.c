@@ -24,16 +24,18 @@ void trial_set_up(struct trial_setup *setup, const struct backend_options *model
     setup->alone.host_memory = REFERENCE_MEMORY;
     /* With a remainder like the model's, and for more than one block of a sampler. */
     setup->vocabulary = (struct range){0, 2112 + model->vocabulary[model->collectives->rank].count % 32};
+    struct compute_settings compute = model->compute;
+    if (compute.dtype == DTYPE_AUTO)
+        compute.dtype = model->checkpoint_dtype;
+    compute.enforce_eager = true;
+    compute.gpu_memory_utilization = 1;
+    compute.step_timeout = 0;
     setup->options = (struct backend_options){
         .collectives = &setup->alone,
-        .dtype = model->dtype == DTYPE_AUTO ? model->checkpoint_dtype : model->dtype,
-        .checkpoint_dtype = model->dtype == DTYPE_AUTO ? model->checkpoint_dtype : model->dtype,
+        .compute = compute,
+        .checkpoint_dtype = compute.dtype,
         .quantized = model->quantized,
-        .fp8_kv = model->fp8_kv,
-        .deterministic = model->deterministic,
         .threads = 1,
-        .enforce_eager = true,
-        .memory_utilization = 1,
         .start_timeout = model->start_timeout,
         .max_rows = TRIAL_ROWS,
         .max_slots = TRIAL_SLOTS,

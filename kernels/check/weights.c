@@ -199,7 +199,7 @@ static size_t reserve(struct lora_site *site, size_t floats)
 static struct lora_site make_site(struct trial *trial, int32_t parts, int32_t outputs)
 {
     int32_t max_rank = trial->options->max_lora_rank;
-    struct lora_site site = {.dtype = lora_dtype(trial->options->dtype, trial->backend->weight_dtype),
+    struct lora_site site = {.dtype = lora_dtype(trial->options->compute.dtype, trial->backend->weight_dtype),
                              .inputs = trial->options->max_hidden_size,
                              .part_count = parts};
     size_t inputs = (size_t)site.inputs;

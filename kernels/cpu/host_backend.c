@@ -29,7 +29,7 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
         memory_duplicate(options->vocabulary, (size_t)collectives->count, sizeof(struct range));
     host->vocabulary = options->vocabulary[collectives->rank];
     host->last_sampled = memory_new((size_t)options->max_slots, sizeof *host->last_sampled);
-    if (options->deterministic)
+    if (options->compute.deterministic)
         host->grid_units =
             memory_new(backend_largest_sum(options) + (size_t)options->max_rows * options->max_lora_rank,
                        sizeof(double));
@@ -46,12 +46,11 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
     base->takes_integer_weights = true;
     base->max_steps = 1;
     /* Widening to float32 is exact and the kernels do it anyway, so only a request for 16 bits converts. */
-    bool as_stored = options->dtype == DTYPE_AUTO || options->dtype == DTYPE_FLOAT32;
-    base->weight_dtype = as_stored ? options->checkpoint_dtype : options->dtype;
+    bool as_stored = options->compute.dtype == DTYPE_AUTO || options->compute.dtype == DTYPE_FLOAT32;
+    base->weight_dtype = as_stored ? options->checkpoint_dtype : options->compute.dtype;
     base->activation_dtype = DTYPE_FLOAT32;
-    base->kv_dtype = options->fp8_kv                   ? DTYPE_FP8
-                     : options->dtype == DTYPE_FLOAT32 ? DTYPE_FLOAT32
-                                                       : DTYPE_FLOAT16;
+    base->kv_dtype = compute_kv_dtype(
+        &options->compute, options->compute.dtype == DTYPE_FLOAT32 ? DTYPE_FLOAT32 : DTYPE_FLOAT16);
 }
 
 void host_backend_destroy(struct backend *backend)

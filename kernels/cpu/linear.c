@@ -27,7 +27,8 @@ const struct matrix_kernel *tuned_matrix_kernel(const struct tuned *tuned, enum 
     enum dtype dtype = tuned->host.base.weight_dtype;
     if (format != WEIGHT_FLOAT)
         return &tuned->set.integers->matrix[format];
-    if (tuned->set.bfloat16_dot && dtype == DTYPE_BFLOAT16 && tuned->host.options.dtype != DTYPE_FLOAT32)
+    if (tuned->set.bfloat16_dot && dtype == DTYPE_BFLOAT16 &&
+        tuned->host.options.compute.dtype != DTYPE_FLOAT32)
         return tuned->set.bfloat16_dot;
     return &tuned->kernels->matrix[dtype];
 }

@@ -194,7 +194,7 @@ static void study_whole_rows(struct sample_job *job)
         tuned->sample->normalizers[i] = NAN;
         bool cutoff = !draw->is_given && sampling_cuts(draw->sampling);
         bool normalizer =
-            tuned->host.options.deterministic && draw->sampling.logprobs != SAMPLING_NO_LOGPROBS;
+            tuned->host.options.compute.deterministic && draw->sampling.logprobs != SAMPLING_NO_LOGPROBS;
         bool together = cutoff && normalizer && !draw_is_adjusted(draw);
         if (cutoff)
             gather_row(job, (struct inquiry){i, .cutoff = true, .normalizer = together});

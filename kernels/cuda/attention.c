@@ -29,7 +29,7 @@ bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda, const struct atte
 /* It sums in another order than the prefill kernel does, and in one that depends on the other runs. */
 bool cuda_uses_decode_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind)
 {
-    return uses_tensor_cores(cuda, kind) && !cuda->options.deterministic &&
+    return uses_tensor_cores(cuda, kind) && !cuda->options.compute.deterministic &&
            cuda_may_use(cuda, VARIANT_DECODE_ATTENTION);
 }
 
@@ -120,7 +120,7 @@ void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
                                        .rotated = attention_rotated(&kind->shape),
                                        .qkv = qkv,
                                        .kv_layer = kv_layer(kind, pool, layer),
-                                       .fp8_kv = cuda->options.fp8_kv,
+                                       .fp8_kv = cuda->base.kv_dtype == DTYPE_FP8,
                                        .heads = kind->shape.heads,
                                        .dtype = backend->activation_dtype,
                                        .rows = batch->row_count};
@@ -139,7 +139,7 @@ void cuda_attention(struct backend *backend, const struct batch *batch, const st
                                             .positions = batch->positions,
                                             .qkv = qkv,
                                             .kv_layer = kv_layer(kind, pool, layer),
-                                            .fp8_kv = cuda->options.fp8_kv,
+                                            .fp8_kv = cuda->base.kv_dtype == DTYPE_FP8,
                                             .out = out,
                                             .partial_outputs = kind->partial_outputs,
                                             .partial_log_sums = kind->partial_log_sums,

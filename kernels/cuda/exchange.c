@@ -31,7 +31,7 @@ void cuda_find_sharers(struct cuda_backend *cuda)
 /* Two terms have the same sum in either order, whatever NCCL does. */
 static bool orders_sums(const struct cuda_backend *cuda)
 {
-    return cuda->options.deterministic && cuda->options.collectives->count > 2;
+    return cuda->options.compute.deterministic && cuda->options.collectives->count > 2;
 }
 
 /* One shard's piece of `count` values, in whole vectors. */
@@ -178,7 +178,7 @@ const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t cou
         return sum_in_rank_order(cuda, values, count);
 
     if (count >= CUDA_NARROW_SUM_COUNT && cuda->base.activation_dtype == DTYPE_BFLOAT16 &&
-        !cuda->options.deterministic)
+        !cuda->options.compute.deterministic)
         *sum_dtype = DTYPE_BFLOAT16;
     struct convert_arguments arguments = {.target = nccl_group_buffer(cuda->nccl),
                                           .source = values,

@@ -37,7 +37,7 @@ int32_t cuda_bucket_for(const struct cuda_backend *cuda, int32_t rows)
 /* A forward-only task has no decoding steps. */
 bool cuda_uses_graphs(const struct cuda_backend *cuda)
 {
-    return !cuda->options.enforce_eager && !cuda->through_host && cuda->options.max_vectors == 0 &&
+    return !cuda->options.compute.enforce_eager && !cuda->through_host && cuda->options.max_vectors == 0 &&
            cuda_may_use(cuda, VARIANT_GRAPHS);
 }
 

@@ -45,7 +45,7 @@ bool linear_may_use(const struct cuda_backend *cuda, enum linear_method method)
 {
     if (method == METHOD_NONE || method == METHOD_PLAIN)
         return method == METHOD_PLAIN;
-    if ((method != METHOD_ORDERED && cuda->options.deterministic) ||
+    if ((method != METHOD_ORDERED && cuda->options.compute.deterministic) ||
         (method_is_fp8(method) && !cuda_may_use(cuda, VARIANT_BLAS)))
         return false;
     return cuda_may_use(cuda, variant_of(method));

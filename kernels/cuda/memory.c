@@ -74,7 +74,7 @@ uint64_t cuda_memory_available(struct backend *backend)
 {
     struct cuda_backend *cuda = cuda_of(backend);
     double total = (double)cuda->properties.totalGlobalMem;
-    double budget = MIN(cuda->options.memory_utilization * total, (double)cuda->free_at_start);
+    double budget = MIN(cuda->options.compute.gpu_memory_utilization * total, (double)cuda->free_at_start);
     double free_now = (double)free_bytes(cuda);
     double left = MIN(budget - ((double)cuda->free_at_start - free_now), free_now) - GRAPH_SHARE * total;
     return (uint64_t)(MAX(left, 0) / cuda->sharers);

@@ -101,7 +101,7 @@ static void run_pass(struct cuda_backend *cuda, struct sampling_pass pass, const
     bool whole = cuda->step.draw_needs & DRAWS_NEED_WHOLE_LOGITS;
     bool adjusts = cuda->step.draw_needs & DRAWS_NEED_ADJUSTING && !pass.is_second;
     /* The order of a row's sums follows its layout, which must not then depend on the other draws. */
-    bool gathers_logits = whole && (shards->count > 1 || adjusts || cuda->options.deterministic);
+    bool gathers_logits = whole && (shards->count > 1 || adjusts || cuda->options.compute.deterministic);
 
     struct summarize_arguments summarize = {
         .pass = pass,

@@ -79,7 +79,7 @@ static void check_attention(struct cuda_backend *cuda, const struct attention_sh
                                   shape,
                                   {VARIANT_DECODE_ATTENTION, VARIANT_PREFILL_ATTENTION},
                                   2};
-    if (cuda->options.deterministic) /* decoding rows take the prefill kernel anyway */
+    if (cuda->options.compute.deterministic) /* decoding rows take the prefill kernel anyway */
         decode = (struct kernel_check){decode.name, decode.tried, shape, {VARIANT_PREFILL_ATTENTION}, 1};
     run_check(cuda, (struct kernel_check){"RoPE", &trial_rope, .detail = shape});
     run_check(cuda, prefill);

@@ -55,7 +55,8 @@ double cuda_deadline_seconds(const struct cuda_backend *cuda)
         return cuda->options.start_timeout > 0 ? cuda->options.start_timeout : DEFAULT_DEADLINE_SECONDS;
     if (cuda->options.collectives->stage_count > 1)
         return INFINITY;
-    return cuda->options.step_timeout > 0 ? cuda->options.step_timeout : DEFAULT_DEADLINE_SECONDS;
+    return cuda->options.compute.step_timeout > 0 ? cuda->options.compute.step_timeout
+                                                  : DEFAULT_DEADLINE_SECONDS;
 }
 
 static void note_progress(struct cuda_backend *cuda)

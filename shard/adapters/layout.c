@@ -89,7 +89,7 @@ struct adapter_layout adapter_layout_of(const struct model_config *config, const
     if (options->max_loras == 0)
         return layout;
     list_targets(&layout, config, partition);
-    enum dtype dtype = lora_dtype((enum dtype)options->dtype, weight_dtype);
+    enum dtype dtype = lora_dtype(options->compute.dtype, weight_dtype);
     size_t whole_bytes = 2 * dtype_size(dtype) * config->vocabulary_size * config->hidden_size;
     bool saves = options->lora_saved_modules || whole_bytes <= CHEAP_WHOLE_BYTES / options->max_loras;
     layout.state_bytes = layout.targets.count * LORA_MAX_PARTS * sizeof(struct lora_state);

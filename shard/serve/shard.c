@@ -73,7 +73,7 @@ static enum link_frame work(struct shard_link *link, struct collectives **collec
           payload.left == setup.trial_count * sizeof *setup.trials);
     setup.trials = memory_new((size_t)setup.trial_count, sizeof *setup.trials);
     link_read(&payload, setup.trials, payload.left);
-    link_limit_silence(link->socket, setup.options.step_timeout + SILENCE_MARGIN_SECONDS);
+    link_limit_silence(link->socket, setup.options.compute.step_timeout + SILENCE_MARGIN_SECONDS);
     cpu_forgo_features(setup.cpu_features_off);
     take_seat(*collectives, setup.seat);
     if (setup.gpu_layout.stages != setup.options.layout.stages && device_all_have_gpus(*collectives))

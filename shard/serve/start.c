@@ -155,7 +155,7 @@ static bool check_tensors(struct startup *startup)
     if (!load_check(startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
         return false;
     /* No narrower type holds a dequantized weight exactly, nor a Dense module, which is saved apart. */
-    if (startup->setup->options.dtype == DTYPE_FLOAT32 &&
+    if (startup->setup->options.compute.dtype == DTYPE_FLOAT32 &&
         (config->task.dense_count > 0 || load_widens_any(startup->checkpoint, config)))
         startup->checkpoint_dtype = DTYPE_FLOAT32;
     return true;
@@ -221,15 +221,10 @@ static bool open_device(struct startup *startup)
 
     struct backend_options options = {
         .collectives = collectives,
-        .dtype = (enum dtype)engine->dtype,
+        .compute = engine->compute,
         .checkpoint_dtype = startup->checkpoint_dtype,
         .quantized = model->format != WEIGHT_FLOAT || model->config.quantization.method,
-        .fp8_kv = engine->fp8_kv,
-        .deterministic = engine->deterministic,
         .threads = cores_claim(collectives, engine->threads),
-        .enforce_eager = engine->enforce_eager,
-        .memory_utilization = engine->gpu_memory_utilization,
-        .step_timeout = engine->step_timeout,
         .max_rows = engine->max_rows,
         .max_slots = engine->max_sequences,
         .max_context = context_wanted(startup->setup),
@@ -251,7 +246,7 @@ static bool open_device(struct startup *startup)
     if (model->backend && integers && !model->backend->takes_integer_weights)
         return FAIL(startup->error, "%s (%s) has no integer kernels; leave --quantization out",
                     model->backend->device, model->backend->description);
-    model->exact_sums = model->backend && model->backend->host_memory && engine->deterministic;
+    model->exact_sums = model->backend && model->backend->host_memory && engine->compute.deterministic;
     return model->backend && check_exact_sums(startup);
 }
 

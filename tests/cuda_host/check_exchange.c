@@ -191,16 +191,16 @@ int main(int count, char **arguments)
     struct range *vocabulary = memory_new((size_t)model.shards->count, sizeof *vocabulary);
     for (int32_t rank = 0; rank < model.shards->count; rank++)
         vocabulary[rank] = (struct range){rank * SHARD_TOKENS, SHARD_TOKENS};
-    struct backend_options options = {.collectives = model.shards,
-                                      .checkpoint_dtype = DTYPE_BFLOAT16,
-                                      .memory_utilization = 0.9,
-                                      .step_timeout = fault ? 1 : 30,
-                                      .start_timeout = stalls_at_start ? 1 : 0,
-                                      .max_rows = MAX_ROWS,
-                                      .max_slots = SLOTS,
-                                      .max_context = MAX_ROWS,
-                                      .max_hidden_size = HIDDEN,
-                                      .vocabulary = vocabulary};
+    struct backend_options options = {
+        .collectives = model.shards,
+        .checkpoint_dtype = DTYPE_BFLOAT16,
+        .compute = {.gpu_memory_utilization = 0.9, .step_timeout = fault ? 1 : 30},
+        .start_timeout = stalls_at_start ? 1 : 0,
+        .max_rows = MAX_ROWS,
+        .max_slots = SLOTS,
+        .max_context = MAX_ROWS,
+        .max_hidden_size = HIDDEN,
+        .vocabulary = vocabulary};
     struct error error;
     const struct cuda_plugin *plugin = cuda_plugin_load(&error);
     require(plugin && (model.backend = plugin->create(&options, &error)), error.message);

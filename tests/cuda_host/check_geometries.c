@@ -47,18 +47,18 @@ static const struct geometry {
 static bool passes(const struct cuda_plugin *plugin, const struct geometry *geometry, struct error *error)
 {
     struct collectives alone = collectives_alone();
-    struct backend_options options = {.collectives = &alone,
-                                      .checkpoint_dtype = geometry->dtype,
-                                      .quantized = geometry->format != WEIGHT_FLOAT,
-                                      .fp8_kv = geometry->fp8_kv,
-                                      .max_rows = 1,
-                                      .max_slots = 1,
-                                      .max_context = 1,
-                                      .max_hidden_size = geometry->hidden,
-                                      .mixtures =
-                                          mixture_limits_with((struct mixture_limits){0}, geometry->routing),
-                                      .vocabulary = &(struct range){0, geometry->hidden + 3},
-                                      .max_lora_rank = geometry->unrotated};
+    struct backend_options options = {
+        .collectives = &alone,
+        .checkpoint_dtype = geometry->dtype,
+        .quantized = geometry->format != WEIGHT_FLOAT,
+        .compute.kv_cache_dtype = geometry->fp8_kv ? KV_CACHE_FP8 : KV_CACHE_AUTO,
+        .max_rows = 1,
+        .max_slots = 1,
+        .max_context = 1,
+        .max_hidden_size = geometry->hidden,
+        .mixtures = mixture_limits_with((struct mixture_limits){0}, geometry->routing),
+        .vocabulary = &(struct range){0, geometry->hidden + 3},
+        .max_lora_rank = geometry->unrotated};
     struct backend *backend = plugin->create(&options, error);
     if (!backend)
         return false;

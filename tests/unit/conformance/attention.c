@@ -134,7 +134,8 @@ static struct call make_call(struct rig *rig, struct head_layout heads, struct f
     size_t size = (size_t)heads.head_size;
     float *frequencies = memory_new(size / 2, sizeof *frequencies);
     for (size_t i = 0; 2 * i < size; i++)
-        frequencies[i] = rig->options.fp8_kv ? 0 : powf(10000, -2.0F * (float)i / (float)size);
+        frequencies[i] =
+            rig->backend->kv_dtype == DTYPE_FP8 ? 0 : powf(10000, -2.0F * (float)i / (float)size);
     struct call call = {rig, features, heads,
                         .frequencies = rig_upload(rig, frequencies, size / 2, DTYPE_FLOAT32)};
     free(frequencies);

@@ -61,7 +61,7 @@ static void fill_part(struct rig *rig, const struct lora_site *site, int32_t slo
 
 static struct lora_site create_site(struct rig *rig, const struct lora_case *lora)
 {
-    struct lora_site site = {.dtype = lora_dtype(rig->options.dtype, rig->backend->weight_dtype),
+    struct lora_site site = {.dtype = lora_dtype(rig->options.compute.dtype, rig->backend->weight_dtype),
                              .inputs = lora->inputs,
                              .block = lora->exact_block};
     for (int32_t first = 0; site.part_count < LORA_MAX_PARTS && lora->outputs[site.part_count] >= 0;) {

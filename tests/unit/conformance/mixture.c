@@ -68,7 +68,7 @@ static void run_mixture(struct rig *rig, const void *detail)
     struct call call = {.rig = rig};
     create_mixture(&call, mixture);
     /* The second product's inputs are results, which a CPU may round to int8 or bfloat16. */
-    rig->rounds_inputs = mixture->format != WEIGHT_FLOAT || (rig->options.dtype == DTYPE_AUTO &&
+    rig->rounds_inputs = mixture->format != WEIGHT_FLOAT || (rig->options.compute.dtype == DTYPE_AUTO &&
                                                              rig->options.checkpoint_dtype == DTYPE_BFLOAT16);
     float *in = rig_random(rig, (size_t)mixture->rows * mixture->hidden, 1);
     record_rows(&call, in, mixture->rows);
