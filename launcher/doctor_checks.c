@@ -11,8 +11,8 @@ static const struct sample_model {
     enum dtype dtype;
     int32_t head_size;
     enum weight_format quantization;
-    struct compute_settings compute;
     bool adapters, experts, slides, encoder;
+    struct compute_settings compute;
 } samples[] = {
     {"bfloat16 with adapters, heads of 128", DTYPE_BFLOAT16, 128, .adapters = true},
     {"FP8 weights and KV cache, heads of 128", DTYPE_BFLOAT16, 128, WEIGHT_FP8,
