@@ -1,4 +1,4 @@
-"""Times loading a tokenizer and encoding 1 MB, in turns with the `tokenizers` library, on one thread.
+"""Times loading a tokenizer and encoding 1 MB, in turns with the `tokenizers` library, by CPU time.
 
 Needs a build with -DTRIREME_TESTS=ON, in the folder that TRIREME_BUILD names or in build/.
 """
@@ -39,13 +39,13 @@ def time_trireme(folder: Path, text: str) -> tuple[float, float, list[int]]:
 
 def time_library(folder: Path, text: str) -> tuple[float, float, list[int]]:
     """The same, through the library's fastest call, which tracks no offsets."""
-    start = time.perf_counter()
+    start = time.process_time()
     library = Tokenizer.from_file(str(folder / "tokenizer.json"))
     library.no_truncation()
     library.no_padding()
-    loaded = time.perf_counter()
+    loaded = time.process_time()
     [encoding] = library.encode_batch_fast([text], add_special_tokens=False)
-    return loaded - start, time.perf_counter() - loaded, encoding.ids
+    return loaded - start, time.process_time() - loaded, encoding.ids
 
 
 def report(name: str, ours: float, theirs: float) -> None:

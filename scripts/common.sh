@@ -8,9 +8,8 @@ venv=$root/.venv
 
 # Debian and Ubuntu names.
 build_packages=(build-essential cmake ninja-build pkg-config ca-certificates libopenmpi-dev openmpi-bin
-    libevent-dev libcjson-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libssl-dev libhwloc-dev
-    libjpeg-dev libpng-dev libwebp-dev
-    libyaml-dev)
+    libevent-dev libcjson-dev libpcre2-dev libonig-dev libutf8proc-dev libcurl4-openssl-dev libssl-dev
+    libhwloc-dev libjpeg-dev libpng-dev libwebp-dev libyaml-dev)
 test_packages=(libcmocka-dev libsimde-dev python3-venv iproute2 qemu-user)
 lint_packages=(git clang-format clang-tidy shellcheck)
 

@@ -196,6 +196,9 @@ def test_pre_tokenizer(pre_tokenizer, tmp_path):
         r"t(?i)he|qu|stra",
         r"(?i:strasse|fi|ff)",
         r"(.)\1+|\u00e9|\x{1F600}|\x00",
+        r"(?x) (?<letter> [a-z] ) \k<letter> | \X \101",
+        r"[[:punct:]]+|[^[:^punct:]]|[:punct:]{2}",
+        r"\p{Word}+|[\P{Word}]\p{^Word}",
     ],
 )
 def test_regex_means_what_it_does_in_oniguruma(regex, tmp_path):

@@ -6,14 +6,19 @@
  *   {"describe": ids}                                  {"tokens": [[special, bytes in hex, name]...]}
  *   {"split": text, "normalizer", "pre_tokenizer"}     {"pieces": [...]} or {"error": message}
  *
- * Its first line tells of the tokenizer: {"size": n, "end": id, "seconds": s}. */
+ * Its first line tells of the tokenizer: {"size": n, "end": id, "seconds": s}. Times are CPU time. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
-#include "base/clock.h"
 #include "base/json.h"
 #include "coordinator/text/tokenizer/pre_tokenizer.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
+
+static double cpu_seconds(void)
+{
+    return (double)clock() / CLOCKS_PER_SEC;
+}
 
 static void write_separator(struct buffer *reply)
 {
@@ -52,9 +57,9 @@ static void encode(const struct tokenizer *tokenizer, const cJSON *request, stru
     struct error error;
     json_unpack_text(text, json_get_string(request, "encode"));
     bool special = cJSON_IsTrue(json_get(request, "special"));
-    double start = clock_seconds();
+    double start = cpu_seconds();
     if (tokenizer_encode(tokenizer, text->data, text->length, special, &ids, &error)) {
-        buffer_printf(reply, "{\"seconds\":%g,", clock_seconds() - start);
+        buffer_printf(reply, "{\"seconds\":%g,", cpu_seconds() - start);
         write_ids(reply, &ids);
     } else {
         write_error(reply, &error);
@@ -179,14 +184,14 @@ int main(int count, char **arguments)
         return 2;
     }
     struct error error;
-    double start = clock_seconds();
+    double start = cpu_seconds();
     struct tokenizer *tokenizer = tokenizer_load(arguments[1], &error);
     if (!tokenizer) {
         fprintf(stderr, "%s\n", error.message);
         return 1;
     }
     printf("{\"size\":%d,\"end\":%d,\"seconds\":%g}\n", tokenizer_size(tokenizer),
-           tokenizer_end_token(tokenizer), clock_seconds() - start);
+           tokenizer_end_token(tokenizer), cpu_seconds() - start);
 
     char *line = NULL;
     size_t capacity = 0;

@@ -19,6 +19,8 @@
     "{" BYTE_MODEL ", 'added_tokens': [{'content': '<end>', 'special': true}, {'content': '<think>'}]," \
     "'pre_tokenizer': {'type': 'ByteLevel', 'add_prefix_space': false}, 'decoder': {'type': 'ByteLevel'}}"
 #define WITH(section) "{" BYTE_MODEL ", " section "}"
+#define SIXTEEN(text) FOUR(FOUR(text))
+#define FOUR(text) text text text text
 #define SPLIT(regex) WITH("'pre_tokenizer': {'type': 'Split', 'pattern': {'Regex': '" regex "'}}")
 
 enum {
@@ -199,12 +201,14 @@ UNIT_TEST(bad_files_are_refused_by_name)
         {WITH("'decoder': {'type': 'CTC'}"), "decoder: CTC: this type is not supported"},
         {WITH("'decoder': {'type': 'Sequence', 'decoders': [{'type': 'Fuse'}, {'type': 'WordPiece'}]}"),
          "WordPiece: this cannot be streamed"},
-        {SPLIT("(a"), "not closed"},
-        {SPLIT("a)"), "closes nothing"},
-        {SPLIT("[a"), "ends too early"},
-        {SPLIT("(*ACCEPT)"), "nothing to repeat"},
-        {SPLIT("(?x) a"), "the kind of group"},
-        {SPLIT("\\\\K"), "the escape"},
+        {SPLIT("(a"), "end pattern with unmatched parenthesis"},
+        {SPLIT("a)"), "unmatched close parenthesis"},
+        {SPLIT("[a"), "premature end of char-class"},
+        {SPLIT("(*ERROR)"), "target of repeat operator is not specified"},
+        {SPLIT("(?{x})a"), "undefined group option"},
+        {SPLIT("\\\\K"), "the escape \\K at byte 0"},
+        {SPLIT("(a)\\\\g<1>"), "the escape \\g at byte 3"},
+        {SPLIT(SIXTEEN(SIXTEEN("(")) "a" SIXTEEN(SIXTEEN(")"))), "parse depth limit"},
         {SPLIT("\\\\p{Elvish}"), "cannot use the pattern"},
     };
     struct error error;
@@ -223,6 +227,11 @@ UNIT_TEST(a_failed_encoding_appends_nothing)
                          "a a€", "U+20AC");
     assert_cannot_encode(SPLIT("(a|aa)+$"), "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaab",
                          "gave up");
+    /* No one start backtracks much here, but all of them together take quadratic time. */
+    char spaces[20000] = {0};
+    memset(spaces, ' ', sizeof spaces - 2);
+    spaces[sizeof spaces - 2] = 'a';
+    assert_cannot_encode(SPLIT("\\\\s+$"), spaces, "gave up");
 #define TENFOLD "{'type': 'Replace', 'pattern': {'String': 'a'}, 'content': 'aaaaaaaaaa'}"
     assert_cannot_encode(
         WITH("'normalizer': {'type': 'Sequence', 'normalizers': [" TENFOLD "," TENFOLD "," TENFOLD "]}"),

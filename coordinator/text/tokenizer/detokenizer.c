@@ -188,7 +188,7 @@ static void feed(const struct stream *stream, size_t index, struct slice text)
         break;
     case DECODE_REPLACE:
         if (step->pattern.regex && utf8_valid_prefix(text.data, text.length) < text.length)
-            slice_append(result, text); /* raw bytes, which PCRE2 must not see */
+            slice_append(result, text); /* raw bytes, which Oniguruma must not see */
         else
             replace(step, text, result);
         break;

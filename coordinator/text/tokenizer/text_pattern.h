@@ -8,7 +8,7 @@
 struct text_pattern {
     bool (*is_member)(int32_t code); /* matches one character of a class */
     struct buffer literal;
-    struct pcre2_real_code_8 *regex;
+    struct re_pattern_buffer *regex;
 };
 
 /* Reads the member "pattern": {"String": ...} or {"Regex": ...}. */
@@ -19,9 +19,8 @@ void text_pattern_free(struct text_pattern *pattern);
 
 /* Memory that one thread reuses from search to search. All zeros is empty. */
 struct text_matcher {
-    struct pcre2_real_match_data_8 *match;
-    struct pcre2_real_match_context_8 *context;
-    struct pcre2_real_jit_stack_8 *stack;
+    struct re_registers *match;
+    struct OnigMatchParamStruct *budgets;
 };
 
 void text_matcher_free(struct text_matcher *matcher);
