@@ -12,8 +12,8 @@
 const char *quantization_method_name(enum quantization_method method)
 {
     static const char *const names[] = {[QUANTIZATION_NONE] = "none",
-                                        [WEIGHT_INT8] = "int8",
-                                        [WEIGHT_INT4] = "int4",
+                                        [QUANTIZATION_INT8] = "int8",
+                                        [QUANTIZATION_INT4] = "int4",
                                         [QUANTIZATION_FP8] = "fp8",
                                         [QUANTIZATION_GPTQ] = "gptq",
                                         [QUANTIZATION_AWQ] = "awq",
@@ -278,16 +278,33 @@ bool quantization_config_read(const char *folder, const cJSON *root, struct quan
            read_own_file(folder, "quantization_config.json", NULL, config, error);
 }
 
+/* WEIGHT_FLOAT for a method that only a checkpoint can have. */
+static enum weight_format format_made_at_load(enum quantization_method method)
+{
+    switch (method) {
+    case QUANTIZATION_INT8:
+        return WEIGHT_INT8;
+    case QUANTIZATION_INT4:
+        return WEIGHT_INT4;
+    case QUANTIZATION_FP8:
+        return WEIGHT_FP8;
+    default:
+        return WEIGHT_FLOAT;
+    }
+}
+
 bool quantization_config_resolve(struct quantization_config *config, int32_t *option, bool dummy,
                                  struct error *error)
 {
     enum quantization_method asked = (enum quantization_method) * option;
-    if (!config->method)
-        return asked <= QUANTIZATION_FP8 ||
+    if (!config->method) {
+        *option = (int32_t)format_made_at_load(asked);
+        return asked == QUANTIZATION_NONE || *option != WEIGHT_FLOAT ||
                FAIL(error,
                     "--quantization %s needs a checkpoint that was quantized so, and this one is not "
                     "quantized; int8, int4 and fp8 can be made at load",
                     quantization_method_name(asked));
+    }
     if (asked && asked != config->method && !(asked == QUANTIZATION_FP8 && config->format == WEIGHT_FP8))
         return FAIL(error,
                     "--quantization is %s, but the checkpoint is already quantized with %s; leave it out",

@@ -10,9 +10,12 @@
 
 struct cJSON;
 
+/* The values of --quantization. */
 enum quantization_method {
     QUANTIZATION_NONE,
-    QUANTIZATION_FP8 = WEIGHT_FP8, /* so that --quantization is either a format or a method */
+    QUANTIZATION_INT8, /* only made at load, never a checkpoint's method */
+    QUANTIZATION_INT4, /* likewise */
+    QUANTIZATION_FP8,
     QUANTIZATION_GPTQ,
     QUANTIZATION_AWQ,
     QUANTIZATION_COMPRESSED_TENSORS,

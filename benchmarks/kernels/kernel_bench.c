@@ -215,9 +215,11 @@ int main(int count, char **arguments)
 
     printf("\n| Kernel (%s) | us | GB/s | of limit | GFLOP/s | of limit |\n|---|--:|--:|--:|--:|--:|\n",
            bench.backend->description);
-    for (enum weight_format format = WEIGHT_FLOAT;
-         format <= (bench.backend->takes_integer_weights ? WEIGHT_INT4 : WEIGHT_FLOAT); format++)
-        bench_products(&bench, format, 0);
+    bench_products(&bench, WEIGHT_FLOAT, 0);
+    if (bench.backend->takes_integer_weights) {
+        bench_products(&bench, WEIGHT_INT8, 0);
+        bench_products(&bench, WEIGHT_INT4, 0);
+    }
     bench_products(&bench, WEIGHT_INT4, 128);
     bench_products(&bench, WEIGHT_FP8, HIDDEN);
     bench_attention(&bench);

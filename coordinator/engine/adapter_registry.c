@@ -62,18 +62,24 @@ static void drop(struct adapter_registry *registry, struct entry *entry)
     memmove(entry, entry + 1, (size_t)(end - entry - 1) * sizeof *entry);
 }
 
+/* The registry evicts the least recently used of such adapters. The others were named by an operator. */
+static bool can_be_found_again(enum adapter_origin origin)
+{
+    return origin == ORIGIN_REQUEST || origin == ORIGIN_FOLDER;
+}
+
 static bool make_room(struct adapter_registry *registry, enum adapter_origin origin, struct error *error)
 {
     size_t remembered = 0;
     struct entry *oldest = NULL;
     for (size_t i = 0; i < registry->entries.count; i++) {
         struct entry *entry = &registry->entries.items[i];
-        if (entry->origin >= ORIGIN_REQUEST) {
+        if (can_be_found_again(entry->origin)) {
             remembered++;
             oldest = !oldest || entry->used_at < oldest->used_at ? entry : oldest;
         }
     }
-    if (origin < ORIGIN_REQUEST)
+    if (!can_be_found_again(origin))
         return registry->entries.count - remembered < REGISTRY_MAX_NAMED ||
                FAIL(error, "there are %d adapters already; unload some, or use --lora-dir",
                     REGISTRY_MAX_NAMED);
@@ -302,7 +308,7 @@ struct adapter *adapter_registry_find_at(struct adapter_registry *registry, cons
     struct adapter *adapter = adapter_registry_open(registry, name, source, failure);
     /* The request gets the adapter that it asked for, but does not take over a name that an operator has
      * given. */
-    if (adapter && known.adapter && known.origin < ORIGIN_REQUEST) {
+    if (adapter && known.adapter && !can_be_found_again(known.origin)) {
         bool is_same = adapter->stamp == known.adapter->stamp;
         adapter_release(adapter);
         adapter = is_same ? adapter_keep(known.adapter) : NULL;

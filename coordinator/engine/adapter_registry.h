@@ -14,7 +14,6 @@ enum {
 enum adapter_origin {
     ORIGIN_START,
     ORIGIN_ROUTE,
-    /* Adapters of these two origins can be found again, so the least recently used are evicted. */
     ORIGIN_REQUEST,
     ORIGIN_FOLDER,
 };

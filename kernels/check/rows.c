@@ -225,7 +225,10 @@ static void run_pooling(struct trial *trial)
     call.in = hidden_rows(trial, 8, dtype);
     call.totals = hidden_rows(trial, ROWS, DTYPE_FLOAT32);
     call.out = hidden_rows(trial, ROWS, dtype);
-    for (call.pooling = POOLING_FIRST; call.pooling <= POOLING_LAST; call.pooling++) {
+    static const enum pooling poolings[] = {POOLING_FIRST,     POOLING_MAX,           POOLING_MEAN,
+                                            POOLING_MEAN_ROOT, POOLING_WEIGHTED_MEAN, POOLING_LAST};
+    for (size_t i = 0; i < COUNT_OF(poolings); i++) {
+        call.pooling = poolings[i];
         trial_step(
             trial,
             (struct batch){

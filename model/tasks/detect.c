@@ -62,8 +62,12 @@ static void read_adapter(const struct adapter_task *adapter, enum task_choice *c
 
 static bool read_flags(const struct task_options *options, enum task_choice *choice, struct error *error)
 {
-    /* --convert lists the same choices from `embed` on, after `auto` and `none`. */
-    enum task_choice converted = options->convert >= TASK_CHOICE_EMBED ? options->convert : TASK_CHOICE_AUTO;
+    static const enum task_choice conversions[] = {[CONVERT_AUTO] = TASK_CHOICE_AUTO,
+                                                   [CONVERT_NONE] = TASK_CHOICE_AUTO,
+                                                   [CONVERT_EMBED] = TASK_CHOICE_EMBED,
+                                                   [CONVERT_CLASSIFY] = TASK_CHOICE_CLASSIFY,
+                                                   [CONVERT_REWARD] = TASK_CHOICE_REWARD};
+    enum task_choice converted = conversions[options->convert];
     *choice = options->task ? (enum task_choice)options->task : converted;
     if (converted && converted != *choice)
         return FAIL(error, "--task and --convert differ; give only one of them");

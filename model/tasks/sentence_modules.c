@@ -87,23 +87,25 @@ static bool read_transformer_file(struct reading *reading, struct error *error)
 }
 
 /* In the order of `enum pooling`, which is also the order in which the older flags join their results. */
+/* In the order in which sentence-transformers joins the vectors of several flags. */
 static const struct {
+    enum pooling pooling;
     const char *name;
     const char *flag;
 } poolings[TASK_MAX_POOLINGS] = {
-    {"cls", "pooling_mode_cls_token"},
-    {"max", "pooling_mode_max_tokens"},
-    {"mean", "pooling_mode_mean_tokens"},
-    {"mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"},
-    {"weightedmean", "pooling_mode_weightedmean_tokens"},
-    {"lasttoken", "pooling_mode_lasttoken"},
+    {POOLING_FIRST, "cls", "pooling_mode_cls_token"},
+    {POOLING_MAX, "max", "pooling_mode_max_tokens"},
+    {POOLING_MEAN, "mean", "pooling_mode_mean_tokens"},
+    {POOLING_MEAN_ROOT, "mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"},
+    {POOLING_WEIGHTED_MEAN, "weightedmean", "pooling_mode_weightedmean_tokens"},
+    {POOLING_LAST, "lasttoken", "pooling_mode_lasttoken"},
 };
 
 static bool add_pooling(struct task_config *task, const char *name, struct error *error)
 {
-    for (enum pooling pooling = POOLING_FIRST; name && pooling <= POOLING_LAST; pooling++) {
-        if (strcmp(name, poolings[pooling].name) == 0 && task->pooling_count < TASK_MAX_POOLINGS) {
-            task->poolings[task->pooling_count++] = pooling;
+    for (size_t i = 0; name && i < COUNT_OF(poolings); i++) {
+        if (strcmp(name, poolings[i].name) == 0 && task->pooling_count < TASK_MAX_POOLINGS) {
+            task->poolings[task->pooling_count++] = poolings[i].pooling;
             return true;
         }
     }
@@ -124,7 +126,7 @@ static bool read_pooling(struct reading *reading, const cJSON *config, struct er
             return false;
     for (size_t i = 0; !modes && i < COUNT_OF(poolings); i++)
         if (cJSON_IsTrue(json_get(config, poolings[i].flag)))
-            task->poolings[task->pooling_count++] = (enum pooling)i;
+            task->poolings[task->pooling_count++] = poolings[i].pooling;
     if (task->pooling_count == 0)
         task->poolings[task->pooling_count++] = POOLING_MEAN;
     reading->settings->skips_prompt = cJSON_IsFalse(json_get(config, "include_prompt"));
@@ -133,8 +135,11 @@ static bool read_pooling(struct reading *reading, const cJSON *config, struct er
 
 static bool read_dense(struct reading *reading, const cJSON *config, struct error *error)
 {
-    /* In the order of `enum dense_activation`. */
-    static const char *const activations[] = {"Identity", "Tanh", "ReLU", "GELU", "Sigmoid"};
+    static const char *const activations[] = {[DENSE_IDENTITY] = "Identity",
+                                              [DENSE_TANH] = "Tanh",
+                                              [DENSE_RELU] = "ReLU",
+                                              [DENSE_GELU] = "GELU",
+                                              [DENSE_SIGMOID] = "Sigmoid"};
     struct task_config *task = &reading->model->task;
     if (task->dense_count == TASK_MAX_DENSE_LAYERS)
         return FAIL(error, "more than %d Dense modules are not supported", TASK_MAX_DENSE_LAYERS);
@@ -151,7 +156,7 @@ static bool read_dense(struct reading *reading, const cJSON *config, struct erro
         return false;
     if (dense->inputs == 0 || dense->outputs == 0)
         return FAIL(error, "it needs in_features and out_features");
-    for (dense->activation = DENSE_IDENTITY; dense->activation <= DENSE_SIGMOID; dense->activation++)
+    for (dense->activation = 0; dense->activation < COUNT_OF(activations); dense->activation++)
         if (strcmp(class_name(activation), activations[dense->activation]) == 0)
             return true;
     return FAIL(error,

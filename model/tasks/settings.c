@@ -45,16 +45,18 @@ static bool read_labels(const cJSON *config, struct task_config *task, struct ta
 
 static bool read_problem(const cJSON *config, struct task_settings *settings, struct error *error)
 {
-    /* In the order of `enum problem`. */
-    static const char *const names[] = {"", "single_label_classification", "multi_label_classification",
-                                        "regression"};
+    static const char *const names[] = {[PROBLEM_UNSTATED] = "",
+                                        [PROBLEM_SINGLE_LABEL] = "single_label_classification",
+                                        [PROBLEM_MULTI_LABEL] = "multi_label_classification",
+                                        [PROBLEM_REGRESSION] = "regression"};
     const char *name = "";
     if (!json_read_string(config, "problem_type", &name, error))
         return false;
-    for (settings->problem = PROBLEM_UNSTATED; settings->problem <= PROBLEM_REGRESSION; settings->problem++)
+    for (settings->problem = 0; settings->problem < COUNT_OF(names); settings->problem++)
         if (strcmp(name, names[settings->problem]) == 0)
             return true;
-    return FAIL(error, "problem_type is %.60s; it must be %s, %s or %s", name, names[1], names[2], names[3]);
+    return FAIL(error, "problem_type is %.60s; it must be %s, %s or %s", name, names[PROBLEM_SINGLE_LABEL],
+                names[PROBLEM_MULTI_LABEL], names[PROBLEM_REGRESSION]);
 }
 
 static bool read_head(const cJSON *config, struct task_config *task, struct task_settings *settings,

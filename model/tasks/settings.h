@@ -6,7 +6,7 @@
 #include "model/model_config.h"
 #include "model/tasks/traits.h"
 
-/* The values of --task. --convert and ms-swift's args.json name some of these too. */
+/* The values of --task. ms-swift's args.json names some of these too. */
 enum task_choice {
     TASK_CHOICE_AUTO,
     TASK_CHOICE_GENERATE,
@@ -18,6 +18,15 @@ enum task_choice {
     TASK_CHOICE_TOKENS,
 };
 
+/* The values of --convert. */
+enum task_conversion {
+    CONVERT_AUTO,
+    CONVERT_NONE,
+    CONVERT_EMBED,
+    CONVERT_CLASSIFY,
+    CONVERT_REWARD,
+};
+
 enum task_runner {
     RUNNER_AUTO,
     RUNNER_GENERATE,
@@ -26,7 +35,7 @@ enum task_runner {
 
 struct task_options {
     int32_t task;          /* enum task_choice */
-    int32_t convert;       /* enum task_choice */
+    int32_t convert;       /* enum task_conversion */
     int32_t runner;        /* enum task_runner */
     const char *pooler;    /* --pooler-config, or NULL */
     const char *overrides; /* --hf-overrides, or NULL */

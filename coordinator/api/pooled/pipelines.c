@@ -7,10 +7,11 @@
 
 static bool read_function(struct request *request, const cJSON *value, struct error *error)
 {
-    static const char *const names[] = {"none", "sigmoid", "softmax"}; /* in the order of `enum squash` */
+    static const char *const names[] = {
+        [SQUASH_NONE] = "none", [SQUASH_SIGMOID] = "sigmoid", [SQUASH_SOFTMAX] = "softmax"};
     struct pooled_inference *self = (struct pooled_inference *)request;
     self->activates = true;
-    for (self->squash = SQUASH_NONE; cJSON_IsString(value) && self->squash <= SQUASH_SOFTMAX; self->squash++)
+    for (self->squash = 0; cJSON_IsString(value) && self->squash < COUNT_OF(names); self->squash++)
         if (strcasecmp(value->valuestring, names[self->squash]) == 0)
             return true;
     return FAIL(error, "function_to_apply must be sigmoid, softmax or none");

@@ -87,16 +87,20 @@ bool scalars_strings(struct schema *schema, const struct clause_list *clauses, s
 
 static bool narrow_numerals(struct schema *schema, const struct clause_list *clauses, struct dfa *dfa)
 {
+    static const enum keyword keys[] = {KEY_MINIMUM, KEY_EXCLUSIVE_MINIMUM, KEY_MAXIMUM,
+                                        KEY_EXCLUSIVE_MAXIMUM, KEY_MULTIPLE_OF};
     struct dfa other = {0};
     bool ok = true;
     for (size_t i = 0; i < clauses->count; i++)
-        for (enum keyword key = KEY_MINIMUM; ok && key <= KEY_MULTIPLE_OF; key++) {
+        for (size_t k = 0; ok && k < COUNT_OF(keys); k++) {
+            enum keyword key = keys[k];
+            bool is_lower_bound = key == KEY_MINIMUM || key == KEY_EXCLUSIVE_MINIMUM;
             const cJSON *number = clauses->items[i]->keywords[key];
             if (!number)
                 continue;
             ok = key == KEY_MULTIPLE_OF
                      ? numerals_multiple_of(&other, number, schema->budget)
-                     : numerals_beyond(&other, number, key < KEY_MAXIMUM ? 1 : -1,
+                     : numerals_beyond(&other, number, is_lower_bound ? 1 : -1,
                                        key == KEY_MINIMUM || key == KEY_MAXIMUM, schema->budget);
             ok =
                 (ok && dfa_intersect(dfa, &other, schema->budget)) || schema_blame(schema, clauses->items[i]);

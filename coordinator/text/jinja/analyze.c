@@ -62,13 +62,18 @@ static void resolve_builtin(struct context *context, struct node *node, bool con
         jinja_unknown(context, filter ? "filter" : "test", node->name);
 }
 
+static bool opens_scope(enum node_kind kind)
+{
+    return kind == NODE_BLOCK || kind == NODE_LOOP_BODY || kind == NODE_CAPTURE || kind == NODE_MACRO;
+}
+
 /* Visits `node` and those after it. */
 static void visit(struct frame *frame, struct node *node, bool conditional)
 {
     struct context *context = frame->context;
     for (; node; node = node->next) {
         context->line = node->line;
-        if (node->kind >= NODE_BLOCK) {
+        if (opens_scope(node->kind)) {
             size_t size = sizeof *frame->inner;
             frame->inner =
                 jinja_extend(context, frame->inner, frame->inner_count * size, size, &frame->inner_room);

@@ -60,7 +60,7 @@ enum node_kind {
     NODE_BREAK,
     NODE_CONTINUE,
 
-    /* The rest open a scope, and also use `body` and `unset`. */
+    /* These four open a scope, and also use `body` and `unset`. */
     NODE_BLOCK,     /* target */
     NODE_LOOP_BODY, /* target, condition */
     NODE_CAPTURE,   /* an expression whose value is its body's output */

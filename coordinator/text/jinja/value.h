@@ -126,7 +126,8 @@ static inline bool is_list_or_tuple(struct value value)
 
 static inline bool holds_list(struct value value)
 {
-    return value.kind >= VALUE_LIST && value.kind <= VALUE_DICT_ITEMS;
+    return is_list_or_tuple(value) || value.kind == VALUE_DICT_KEYS || value.kind == VALUE_DICT_VALUES ||
+           value.kind == VALUE_DICT_ITEMS;
 }
 
 /* Whether an optional argument was passed, and is not none. */

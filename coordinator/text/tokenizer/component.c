@@ -1,5 +1,6 @@
 /* Walks sequences, and checks the members that several kinds of component share. */
 #include "coordinator/text/tokenizer/component.h"
+#include "base/memory.h"
 
 struct walk {
     const char *list_key;
@@ -88,13 +89,14 @@ struct slice component_unpack(const char *packed, struct buffer *scratch)
 
 bool component_read_prepend_scheme(const cJSON *json, enum prepend_scheme *scheme, struct error *error)
 {
-    static const char *const names[] = {"always", "first", "never"};
+    static const char *const names[] = {
+        [PREPEND_ALWAYS] = "always", [PREPEND_FIRST] = "first", [PREPEND_NEVER] = "never"};
     bool add_prefix_space = true;
     const char *name = "always";
     if (!json_read_bool(json, "add_prefix_space", &add_prefix_space, error) ||
         !json_read_string(json, "prepend_scheme", &name, error))
         return false;
-    for (enum prepend_scheme i = PREPEND_ALWAYS; i <= PREPEND_NEVER; i++) {
+    for (enum prepend_scheme i = 0; i < COUNT_OF(names); i++) {
         if (strcmp(name, names[i]) == 0) {
             *scheme = add_prefix_space ? i : PREPEND_NEVER;
             return true;

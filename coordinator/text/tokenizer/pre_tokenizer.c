@@ -161,12 +161,15 @@ static struct word_step *add_split(struct pre_tokenizer *pre_tokenizer, enum spl
 
 static bool read_behavior(struct word_step *step, const cJSON *json, struct error *error)
 {
-    static const char *const names[] = {"Removed", "Isolated", "MergedWithPrevious", "MergedWithNext",
-                                        "Contiguous"};
+    static const char *const names[] = {[SPLIT_REMOVED] = "Removed",
+                                        [SPLIT_ISOLATED] = "Isolated",
+                                        [SPLIT_MERGED_WITH_PREVIOUS] = "MergedWithPrevious",
+                                        [SPLIT_MERGED_WITH_NEXT] = "MergedWithNext",
+                                        [SPLIT_CONTIGUOUS] = "Contiguous"};
     const char *name = "Isolated";
     if (!json_read_string(json, "behavior", &name, error))
         return false;
-    for (step->behavior = SPLIT_REMOVED; step->behavior <= SPLIT_CONTIGUOUS; step->behavior++)
+    for (step->behavior = 0; step->behavior < COUNT_OF(names); step->behavior++)
         if (strcmp(name, names[step->behavior]) == 0)
             return true;
     return FAIL(error,

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/memory.h"
+
 #define QUESTION "{\"role\": \"user\", \"content\": \"?\"}"
 #define SAMPLE_CALL "\"name\": \"sample_tool\""
 
@@ -41,9 +43,11 @@ static enum call_format detect_calls(const struct chat_template *template, struc
     const char *call = strstr(buffer_text(text), "{" SAMPLE_CALL);
     if (!call)
         return CALLS_NONE;
-    for (enum call_format format = CALLS_HERMES; format <= CALLS_MISTRAL; format++) {
+    static const enum call_format with_openers[] = {CALLS_HERMES, CALLS_MISTRAL};
+    for (size_t i = 0; i < COUNT_OF(with_openers); i++) {
+        enum call_format format = with_openers[i];
         const char *opener = call_marks_of(format)->opener;
-        for (const char *at = text->data; format != CALLS_LLAMA3 && (at = strstr(at, opener));) {
+        for (const char *at = text->data; (at = strstr(at, opener));) {
             at += strlen(opener);
             if (at + strspn(at, " \n[") == call)
                 return format;
