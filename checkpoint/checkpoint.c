@@ -44,6 +44,38 @@ bool checkpoint_open(struct checkpoint *checkpoint, const char *folder, struct e
     return true;
 }
 
+bool checkpoint_add_folder(struct checkpoint *checkpoint, const char *folder, const char *inner,
+                           struct error *error)
+{
+    char *path = file_join(folder, inner);
+    struct checkpoint added;
+    bool ok = checkpoint_open(&added, path, error);
+    free(path);
+    size_t first_file = checkpoint->files.count;
+    for (size_t i = 0; ok && i < added.tensors.count; i++) {
+        struct tensor *tensor = &added.tensors.items[i];
+        char *name = file_join(inner, tensor->name);
+        free(tensor->name);
+        tensor->name = name;
+    }
+    if (!ok || (added.tensors.count > 0 && checkpoint_find(checkpoint, added.tensors.items[0].name))) {
+        checkpoint_close(&added);
+        return ok;
+    }
+    for (size_t i = 0; i < added.files.count; i++)
+        ARRAY_PUSH(&checkpoint->files, added.files.items[i]);
+    for (size_t i = 0; i < added.tensors.count; i++) {
+        struct tensor tensor = added.tensors.items[i];
+        tensor.file += first_file;
+        tensor.spare = true;
+        ARRAY_PUSH(&checkpoint->tensors, tensor);
+    }
+    free(added.files.items);
+    free(added.tensors.items);
+    checkpoint_sort(checkpoint);
+    return true;
+}
+
 void checkpoint_close(struct checkpoint *checkpoint)
 {
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {

@@ -5,6 +5,10 @@
 
 /* Reads the headers. Close it even after a failure. */
 bool checkpoint_open(struct checkpoint *checkpoint, const char *folder, struct error *error);
+/* Adds the checkpoint in a folder inside `folder`, unless it has been added. Its tensors are named
+ * "INNER/NAME", and are spare. */
+bool checkpoint_add_folder(struct checkpoint *checkpoint, const char *folder, const char *inner,
+                           struct error *error);
 void checkpoint_close(struct checkpoint *checkpoint);
 
 /* As `safetensors_read`, but a quantized module reads as float32. */

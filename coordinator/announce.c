@@ -5,10 +5,13 @@
 
 #include "base/log.h"
 #include "base/types/kv_page.h"
+#include "model/partition.h"
 
 void announce_replica(const struct replica *replica, const struct model_config *model, bool by_number)
 {
     const struct shard_group *group = replica->group;
+    struct partition whole = partition_whole(model);
+    int32_t all_heads = partition_first_heads(model, &whole).queries.count;
     char owner[32] = "";
     if (by_number)
         snprintf(owner, sizeof owner, "replica %d, ", replica->number);
@@ -22,12 +25,13 @@ void announce_replica(const struct replica *replica, const struct model_config *
         const struct link_shard *shard = &member->report;
         char layers[48] = "";
         if (group->layout.stages > 1)
-            snprintf(layers, sizeof layers, "%d of %d layers, ", shard->layers.count, model->layers);
+            snprintf(layers, sizeof layers, "%d of %d layers, ", shard->layers.count,
+                     model->stack.layer_count);
         log_info(
             "%sshard %d on %s, pid %d: %s (%s), %d thread%s, %s%d of %d heads, %s of weights, %s of KV cache",
             owner, member->identity.rank, member->identity.host, member->identity.pid, shard->device,
             shard->description, shard->threads, shard->threads == 1 ? "" : "s", layers, shard->query_heads,
-            model->query_heads, size_text(shard->weight_bytes).text, size_text(shard->kv_bytes).text);
+            all_heads, size_text(shard->weight_bytes).text, size_text(shard->kv_bytes).text);
     }
     const struct replacements *replaced = &group->members->report.replaced;
     for (const struct replacement *each = replaced->items; each < replaced->items + replaced->count; each++)

@@ -142,10 +142,6 @@ static inline int32_t attention_rotated(const struct attention_shape *shape)
     return shape->heads.head_size - shape->unrotated;
 }
 
-enum {
-    MAX_ATTENTION_KINDS = 4, /* in one back end */
-};
-
 struct attention_rule {
     float scale;
     float cap;      /* above 0, a scaled score s becomes cap * tanh(s / cap) */
@@ -302,7 +298,7 @@ struct ops {
     bool (*weight_reorder)(struct backend *backend, struct weight *weight, const int32_t *sources,
                            int32_t width);
 
-    /* Joins written weights: a router [experts, hidden] of floats, and `experts`, which the caller keeps. */
+    /* Joins weights, which may be written later: a router [experts, hidden] of floats, and the experts. */
     struct mixture *(*mixture_create)(struct backend *backend, struct expert_routing routing,
                                       const struct weight *router, const struct expert *experts);
 

@@ -200,7 +200,8 @@ static void hash_long_factors(struct batch_identity *identity, const char *folde
     struct error ignored; /* the server has read the same */
     if (adapter_config_read_task(adapter, &task.adapter, &ignored) &&
         task_settings_load(&settings, folder, &task, model, &generation, &ignored) &&
-        model->rope.type == ROPE_LONG && options->engine.max_context > model->rope.original_context) {
+        model->stack.ropes[0].type == ROPE_LONG &&
+        options->engine.max_context > model->stack.ropes[0].original_context) {
         identity->flags[CHANGES_ALL_REPLIES] += hash_text(0, "long factors");
         buffer_append_string(&identity->given_flags, " --max-model-len");
     }

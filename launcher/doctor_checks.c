@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/clock.h"
+#include "model/families/family.h"
 #include "shard/serve/start.h"
 
 /* Together they reach every type, head size and weight format that has a kernel of its own. */
@@ -33,31 +34,34 @@ enum {
 /* Each rank gets one KV head, and one block of the MLP and of the vocabulary. */
 static struct model_config config_of(const struct sample_model *sample, int32_t ranks)
 {
-    struct model_config model = {.layers = 1,
-                                 .hidden_size = HIDDEN_SIZE,
-                                 .mlp_size = PARTITION_BLOCK * ranks,
-                                 .query_heads = (sample->encoder ? 1 : 2) * ranks,
-                                 .kv_heads = ranks,
-                                 .head_size = sample->head_size,
-                                 .vocabulary_size = PARTITION_BLOCK * ranks,
+    struct family_settings settings = {.layers = 1,
+                                       .hidden_size = HIDDEN_SIZE,
+                                       .norms.epsilon = 1e-5,
+                                       .attention = {.query_heads = (sample->encoder ? 1 : 2) * ranks,
+                                                     .kv_heads = ranks,
+                                                     .head_size = sample->head_size,
+                                                     .window = CONTEXT / 2,
+                                                     .score_cap = sample->slides ? 50 : 0},
+                                       .slides = {sample->slides},
+                                       .rope = {.base = 10000, .amplitude = 1},
+                                       .mlp.width = PARTITION_BLOCK * ranks,
+                                       .experts = {.count = sample->experts ? 4 : 0, .per_token = 2}};
+    struct model_config model = {.vocabulary_size = PARTITION_BLOCK * ranks,
                                  .max_context = CONTEXT,
                                  .dtype = sample->dtype,
-                                 .pad_token = -1,
-                                 .norm_epsilon = 1e-5,
-                                 .score_divisor = sample->head_size,
-                                 .score_cap = sample->slides ? 50 : 0,
-                                 .window = CONTEXT / 2,
-                                 .slides = {sample->slides},
-                                 .rope = {.base = 10000, .amplitude = 1},
-                                 .experts = sample->experts ? 4 : 0,
-                                 .experts_per_token = sample->experts ? 2 : 0};
+                                 .pad_token = -1};
     if (sample->encoder) {
-        model.encoder = model.learned_positions = model.layer_norms = model.post_norms = model.plain_mlp =
-            true;
-        model.activation = ACTIVATION_GELU;
+        settings.norms = (struct norm_spec){NORM_OF_STREAM, 1e-5, .layer_norm = true};
+        settings.attention.reach = REACH_WHOLE_RUN;
+        settings.attention.unrotated = sample->head_size;
+        settings.mlp.form = MLP_PLAIN;
+        settings.mlp.activation = ACTIVATION_GELU;
+        model.encoder = model.embedding.learned_positions = true;
         model.task =
             (struct task_config){TASK_EMBED, HIDDEN_SIZE, .pooling_count = 1, .poolings = {POOLING_MEAN}};
     }
+    struct error unused;
+    CHECK(family_list_layers(NULL, &settings, &model.stack, &unused));
     return model;
 }
 

@@ -1,13 +1,15 @@
 #include "model/cache_spec.h"
 
-#include "model/partition.h"
+#include "model/blocks/kind.h"
 
 struct cache_spec layer_cache(const struct model_config *config, const struct partition *partition,
                               int32_t layer)
 {
-    if (config->encoder)
-        return (struct cache_spec){CACHE_NONE};
-    if (config->slides[layer])
-        return (struct cache_spec){CACHE_WINDOW, config->window, partition->heads};
-    return (struct cache_spec){CACHE_FULL, .heads = partition->heads};
+    const struct layer_spec *blocks = &config->stack.layers[layer];
+    for (int32_t i = 0; i < blocks->block_count; i++) {
+        const struct block_spec *spec = &config->stack.blocks[blocks->blocks[i]];
+        if (block_kind_of(spec)->cache)
+            return block_kind_of(spec)->cache(spec, &partition->blocks[blocks->blocks[i]]);
+    }
+    return (struct cache_spec){CACHE_NONE};
 }

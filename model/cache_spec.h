@@ -19,5 +19,6 @@ struct cache_spec {
 struct model_config;
 struct partition;
 
+/* At most one block of a layer has a cache. */
 struct cache_spec layer_cache(const struct model_config *config, const struct partition *partition,
                               int32_t layer);

@@ -12,7 +12,7 @@ static const struct family *const families[] = {FOR_EACH_FAMILY(FAMILY_ADDRESS)}
 const struct family *family_of(const struct model_config *model)
 {
     CHECK(model->family >= 0 && (size_t)model->family < COUNT_OF(families));
-    return model->is_tower ? families[model->family]->tower : families[model->family];
+    return families[model->family];
 }
 
 /* Whether `name` is the family's body with one of the heads that transformers gives it, or with none. */
@@ -42,7 +42,6 @@ static bool has_body_of(const struct family *family, const char *name, bool *two
     return false;
 }
 
-/* Sets `model` to the family's defaults. */
 static bool find_family(const cJSON *root, struct model_config *model, struct error *error)
 {
     const char *type = json_get_string(root, "model_type");
@@ -56,9 +55,7 @@ static bool find_family(const cJSON *root, struct model_config *model, struct er
         if ((!name || strcmp(name, families[i]->architecture) == 0 ||
              has_body_of(families[i], name, &two_layer_score)) &&
             (!type || strcmp(type, families[i]->model_type) == 0)) {
-            *model = families[i]->defaults;
-            model->family = (int32_t)i;
-            model->two_layer_score = two_layer_score;
+            *model = (struct model_config){.family = (int32_t)i, .two_layer_score = two_layer_score};
             return true;
         }
     }
@@ -73,24 +70,40 @@ static bool find_family(const cJSON *root, struct model_config *model, struct er
 
 static enum dtype read_dtype(const cJSON *root)
 {
+    static const enum dtype floats[] = {DTYPE_FLOAT32, DTYPE_FLOAT16, DTYPE_BFLOAT16};
     const char *name = json_get_string(root, json_get(root, "dtype") ? "dtype" : "torch_dtype");
-    for (enum dtype dtype = DTYPE_FLOAT32; name && dtype <= DTYPE_BFLOAT16; dtype++)
-        if (strcmp(name, dtype_name(dtype)) == 0)
-            return dtype;
+    for (size_t i = 0; name && i < COUNT_OF(floats); i++)
+        if (strcmp(name, dtype_name(floats[i])) == 0)
+            return floats[i];
     return DTYPE_AUTO;
 }
 
-/* Keys that transformers heeds in every family. */
-static bool refuse_common_keys(const cJSON *root, const cJSON *text, struct error *error)
+/* transformers heeds this key in every family. */
+static bool check_weights_file(const cJSON *root, struct error *error)
 {
     const char *file = json_get_string(root, "transformers_weights");
-    if (file && strcmp(file, "model.safetensors") != 0 && strcmp(file, "model.safetensors.index.json") != 0)
-        return FAIL(error,
-                    "transformers_weights is not supported; rename %s to model.safetensors, or an index to "
-                    "model.safetensors.index.json, and remove the key",
-                    file);
-    const cJSON *layers = json_get(text, "per_layer_config");
-    return !layers || !layers->child || FAIL(error, "per_layer_config is not supported");
+    return !file || strcmp(file, "model.safetensors") == 0 ||
+           strcmp(file, "model.safetensors.index.json") == 0 ||
+           FAIL(error,
+                "transformers_weights is not supported; rename %s to model.safetensors, or an index to "
+                "model.safetensors.index.json, and remove the key",
+                file);
+}
+
+static bool read_text_model(const cJSON *text, struct model_config *model, struct error *error)
+{
+    const struct family *family = family_of(model);
+    struct family_settings settings = family->defaults;
+    model->encoder = settings.attention.reach == REACH_WHOLE_RUN;
+    if (!model->encoder && cJSON_IsFalse(json_get(text, "is_causal")))
+        return FAIL(error, "is_causal is false; a decoder that attends both ways is not supported");
+    if (!family->read(text, &settings, error))
+        return false;
+    model->vocabulary_size = settings.vocabulary_size;
+    model->max_context = settings.max_context;
+    model->embedding = settings.embedding;
+    model->logits = settings.logits;
+    return family_list_layers(text, &settings, &model->stack, error);
 }
 
 static bool read_model(const cJSON *root, struct model_config *model, struct error *error)
@@ -102,15 +115,13 @@ static bool read_model(const cJSON *root, struct model_config *model, struct err
     if (!cJSON_IsObject(text))
         return FAIL(error, "%s needs a %s", family->architecture, family->nested_in);
     model->dtype = read_dtype(root) == DTYPE_AUTO ? read_dtype(text) : read_dtype(root);
-    if (!model->encoder && cJSON_IsFalse(json_get(text, "is_causal")))
-        return FAIL(error, "is_causal is false; a decoder that attends both ways is not supported");
     struct error unused; /* some configs say -1, which is also what a list or nothing gives */
     model->pad_token = -1;
     json_read_int32(text, "pad_token_id", 0, INT32_MAX, &model->pad_token, &unused);
-    return refuse_common_keys(root, text, error) && family->read(text, model, error) &&
-           (!family->tower || family->tower->read(root, model, error)) &&
-           json_read_bool(text, "tie_word_embeddings", &model->tied_embeddings, error) &&
-           json_read_bool(root, "tie_word_embeddings", &model->tied_embeddings, error);
+    return check_weights_file(root, error) && read_text_model(text, model, error) &&
+           (!family->read_tower || family->read_tower(root, model, error)) &&
+           json_read_bool(text, "tie_word_embeddings", &model->embedding.tied, error) &&
+           json_read_bool(root, "tie_word_embeddings", &model->embedding.tied, error);
 }
 
 /* A rope_scaling from the command line adds to the file's rope_parameters, where one in the file replaces
@@ -179,30 +190,9 @@ bool model_config_load_overridden(const char *folder, const char *overrides, str
     return ok && generation_config_load(folder, generation, error);
 }
 
-struct model_config model_config_of_tower(const struct model_config *model)
+int32_t model_config_most_shards(const struct model_config *model)
 {
-    const struct tower_config *tower = &model->tower;
-    int32_t head_size = tower->hidden_size / tower->heads;
-    return (struct model_config){.family = model->family,
-                                 .layers = tower->layers,
-                                 .hidden_size = tower->hidden_size,
-                                 .mlp_size = tower->mlp_size,
-                                 .query_heads = tower->heads,
-                                 .kv_heads = tower->heads,
-                                 .head_size = head_size,
-                                 .vocabulary_size = 3 * tower->patch_side * tower->patch_side,
-                                 .max_context = tower_patches_along(tower) * tower_patches_along(tower),
-                                 .encoder = true,
-                                 .tower = *tower,
-                                 .is_tower = true,
-                                 .learned_positions = true,
-                                 .norm_epsilon = tower->norm_epsilon,
-                                 .layer_norms = true,
-                                 .qkv_bias = true,
-                                 .attention_output_bias = true,
-                                 .score_divisor = head_size,
-                                 .activation = tower->activation,
-                                 .plain_mlp = true};
+    return MIN(stack_most_shards(&model->stack), stack_most_shards(&model->tower.stack));
 }
 
 bool model_config_choose_context(struct model_config *model, int32_t wanted, struct error *error)
@@ -211,7 +201,7 @@ bool model_config_choose_context(struct model_config *model, int32_t wanted, str
         return FAIL(error,
                     "--max-model-len is %d; the model's max_position_embeddings is %d, so that is the most",
                     wanted, model->max_context);
-    struct rope_config *rope = &model->rope;
+    struct rope_config *rope = &model->stack.ropes[0];
     if (rope->type != ROPE_LONG || rope->original_context >= model->max_context)
         return true;
     rope->takes_long_factors = wanted > rope->original_context;

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/memory.h"
+#include "model/blocks/kind.h"
 
 /* Things to be shared out whole among parts of unequal strength. */
 struct deal {
@@ -45,61 +45,107 @@ static struct range deal_out(struct deal deal, const double *strengths, int32_t 
     return part;
 }
 
-/* The last shards get the spare blocks, because the first ones get the spare heads. */
-static struct range split_blocks(int32_t total, const double *strengths, int32_t shards, int32_t place)
+struct range partition_heads(int32_t heads, const struct stage_place *place)
 {
-    struct deal deal = {.things = DIVIDE_UP(total, PARTITION_BLOCK), .ties_go_last = true};
-    struct range blocks = deal_out(deal, strengths, shards, place);
-    int32_t first = MIN(blocks.first * PARTITION_BLOCK, total);
-    return (struct range){first, MIN(blocks.count * PARTITION_BLOCK, total - first)};
+    CHECK(place->shards <= heads);
+    return deal_out((struct deal){.things = heads, .least = 1}, place->strengths, place->shards,
+                    place->index);
 }
 
-/* The output head's work for a token, in layers. */
+/* The last shards get the spare blocks, because the first ones get the spare heads. */
+struct range partition_blocks(int32_t width, const struct stage_place *place)
+{
+    struct deal deal = {.things = DIVIDE_UP(width, PARTITION_BLOCK), .ties_go_last = true};
+    struct range blocks = deal_out(deal, place->strengths, place->shards, place->index);
+    int32_t first = MIN(blocks.first * PARTITION_BLOCK, width);
+    return (struct range){first, MIN(blocks.count * PARTITION_BLOCK, width - first)};
+}
+
+/* The output head's work for a token, in average layers. */
 static double head_cost(const struct model_config *model)
 {
-    double mlp = (model->plain_mlp ? 2.0 : 3.0) * model->mlp_size * MAX(model->experts_per_token, 1);
-    double layer = 2.0 * (model->query_heads + model->kv_heads) * model->head_size + mlp;
-    return model->task.kind == TASK_GENERATE ? model->vocabulary_size / layer : 0;
+    const struct stack_spec *stack = &model->stack;
+    double work = 0;
+    for (const struct layer_spec *layer = stack->layers; layer < stack->layers + stack->layer_count;
+         layer++) {
+        for (int32_t i = 0; i < layer->block_count; i++) {
+            const struct block_spec *block = &stack->blocks[layer->blocks[i]];
+            work += block_kind_of(block)->work(block);
+        }
+    }
+    return ending_of(model).logit_count / (work / stack->layer_count);
 }
 
 static struct range split_layers(const struct model_config *model, const struct layout *layout, int32_t stage)
 {
     if (layout->stages == 1)
-        return (struct range){0, model->layers};
+        return (struct range){0, model->stack.layer_count};
     double *strengths = memory_new((size_t)layout->stages, sizeof *strengths);
     for (int32_t shard = 0; shard < layout_shards(layout); shard++)
         strengths[shard / layout->tensor_shards] += layout_share(layout, shard);
-    struct deal deal = {.things = model->layers, .least = 1, .last_handicap = head_cost(model)};
+    struct deal deal = {.things = model->stack.layer_count, .least = 1, .last_handicap = head_cost(model)};
     struct range layers = deal_out(deal, strengths, layout->stages, stage);
     free(strengths);
     return layers;
+}
+
+static void share_blocks(const struct stack_spec *stack, const struct stage_place *place,
+                         struct block_share *shares)
+{
+    for (int32_t i = 0; i < stack->block_count; i++)
+        shares[i] = block_kind_of(&stack->blocks[i])->share(&stack->blocks[i], place);
+}
+
+/* [layout->tensor_shards], for the caller to free. */
+static double *strengths_in(const struct layout *layout, int32_t stage)
+{
+    int32_t shards = layout->tensor_shards;
+    double *strengths = memory_new((size_t)shards, sizeof *strengths);
+    for (int32_t i = 0; i < shards; i++)
+        strengths[i] = layout_share(layout, stage * shards + i);
+    return strengths;
 }
 
 struct partition partition_model(const struct model_config *model, const struct layout *layout, int32_t shard)
 {
     int32_t shards = layout->tensor_shards;
     int32_t stage = shard / shards;
-    int32_t place = shard % shards;
-    CHECK(shards <= model->query_heads && (layout->stages == 1 || layout->stages <= model->layers));
-    double *strengths = memory_new((size_t)shards, sizeof *strengths);
-    for (int32_t i = 0; i < shards; i++)
-        strengths[i] = layout_share(layout, stage * shards + i);
-
-    int32_t group_size = model->query_heads / model->kv_heads;
-    struct range queries =
-        deal_out((struct deal){.things = model->query_heads, .least = 1}, strengths, shards, place);
-    int32_t first_kv = queries.first / group_size;
-    struct range kv = {first_kv, (queries.first + queries.count - 1) / group_size - first_kv + 1};
+    CHECK(layout->stages == 1 || layout->stages <= model->stack.layer_count);
+    double *strengths = strengths_in(layout, stage);
+    struct stage_place place = {strengths, shards, shard % shards};
     struct partition partition = {
         .layers = split_layers(model, layout, stage),
         .embeds = stage == 0,
         .samples = stage == layout->stages - 1,
-        .heads = {queries, kv, group_size, model->head_size},
-        .mlp = split_blocks(model->mlp_size, strengths, shards, place),
-        .vocabulary = split_blocks(model->vocabulary_size, strengths, shards, place),
+        .leads_stage = place.index == 0,
+        .vocabulary = partition_blocks(model->vocabulary_size, &place),
     };
+    share_blocks(&model->stack, &place, partition.blocks);
+    if (partition.embeds && model->tower.kind) {
+        share_blocks(&model->tower.stack, &place, partition.tower_blocks);
+        partition.patch_values = partition_blocks(tower_patch_values(&model->tower), &place);
+    }
     free(strengths);
     return partition;
+}
+
+struct range *partition_vocabularies(const struct model_config *model, const struct layout *layout,
+                                     int32_t stage)
+{
+    int32_t shards = layout->tensor_shards;
+    double *strengths = strengths_in(layout, stage);
+    struct range *all = memory_new((size_t)shards, sizeof *all);
+    for (int32_t index = 0; index < shards; index++)
+        all[index] =
+            partition_blocks(model->vocabulary_size, &(struct stage_place){strengths, shards, index});
+    free(strengths);
+    return all;
+}
+
+struct head_layout partition_first_heads(const struct model_config *model, const struct partition *partition)
+{
+    int32_t index = stack_find_block(&model->stack, BLOCK_ATTENTION);
+    return index < 0 ? (struct head_layout){0} : partition->blocks[index].heads;
 }
 
 struct partition partition_whole(const struct model_config *model)

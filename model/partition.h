@@ -4,18 +4,29 @@
 #include "base/types/heads.h"
 #include "model/layout.h"
 
-/* The MLP's width and the vocabulary are shared out in blocks of this many, whatever the shard count. */
+/* Widths and the vocabulary are shared out in blocks of this many, whatever the shard count. */
 enum {
     PARTITION_BLOCK = 64
 };
 
+/* A shard's part of one block. Each kind of block uses the fields that it needs. */
+struct block_share {
+    struct head_layout heads;
+    struct range columns; /* of a width; may be empty */
+};
+
 struct partition {
     struct range layers;
-    bool embeds;  /* it is in the first stage */
-    bool samples; /* it is in the last */
-    struct head_layout heads;
-    struct range mlp;        /* may be empty */
+    bool embeds;             /* the shard is in the first pipeline stage */
+    bool samples;            /* it is in the last */
+    bool leads_stage;        /* it is its stage's first shard, which does what must be done once */
     struct range vocabulary; /* may be empty */
+    /* For each of `stack_spec.blocks`, whether or not this stage's layers have it. */
+    struct block_share blocks[STACK_MAX_BLOCK_SPECS];
+
+    /* The shards of the first stage divide all of a vision tower. */
+    struct block_share tower_blocks[STACK_MAX_BLOCK_SPECS];
+    struct range patch_values; /* the inputs of its patch embedding */
 };
 
 /* `layout` has passed `layout_check`. Stages are balanced by the work of a token, the output head's included.
@@ -24,3 +35,22 @@ struct partition partition_model(const struct model_config *model, const struct 
                                  int32_t shard);
 /* The share of a shard that is alone. */
 struct partition partition_whole(const struct model_config *model);
+
+/* The token ids of each shard of a stage, [layout->tensor_shards]. The caller frees them. */
+struct range *partition_vocabularies(const struct model_config *model, const struct layout *layout,
+                                     int32_t stage);
+
+/* For reports to people: the heads that a shard has in the model's first attention layer. */
+struct head_layout partition_first_heads(const struct model_config *model, const struct partition *partition);
+
+/* A shard among those of its stage, which get parts in proportion to their strengths. */
+struct stage_place {
+    const double *strengths; /* [shards] */
+    int32_t shards;
+    int32_t index;
+};
+
+/* Its part of so many heads. It gets at least one. */
+struct range partition_heads(int32_t heads, const struct stage_place *place);
+/* Its part of a width, in blocks of PARTITION_BLOCK. */
+struct range partition_blocks(int32_t width, const struct stage_place *place);

@@ -2,9 +2,13 @@
  * connector that makes each square of neighbouring patches one input row of the text model. */
 #pragma once
 
-#include <stdint.h>
+#include "model/stack_spec.h"
 
-#include "base/types/activation.h"
+#define NAME_CONNECTOR "connector"
+
+enum {
+    TOWER_CHANNELS = 3
+};
 
 enum tower_kind {
     TOWER_NONE,
@@ -13,12 +17,7 @@ enum tower_kind {
 
 struct tower_config {
     enum tower_kind kind;
-    int32_t layers;
-    int32_t hidden_size;
-    int32_t mlp_size;
-    int32_t heads;
-    double norm_epsilon;
-    enum activation activation;
+    struct stack_spec stack;
     int32_t tile_side;  /* in pixels */
     int32_t patch_side; /* likewise */
     int32_t group_side; /* in patches */
@@ -31,6 +30,16 @@ static inline int32_t tower_patches_along(const struct tower_config *tower)
     return tower->tile_side / tower->patch_side;
 }
 
+static inline int32_t tower_patches(const struct tower_config *tower)
+{
+    return tower_patches_along(tower) * tower_patches_along(tower);
+}
+
+static inline int32_t tower_patch_values(const struct tower_config *tower)
+{
+    return TOWER_CHANNELS * tower->patch_side * tower->patch_side;
+}
+
 static inline int32_t tower_output_rows(const struct tower_config *tower)
 {
     int32_t along = tower_patches_along(tower) / tower->group_side;
@@ -40,5 +49,5 @@ static inline int32_t tower_output_rows(const struct tower_config *tower)
 /* The connector's inputs. */
 static inline int32_t tower_group_size(const struct tower_config *tower)
 {
-    return tower->group_side * tower->group_side * tower->hidden_size;
+    return tower->group_side * tower->group_side * tower->stack.hidden_size;
 }

@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 #include "planner/speed.h"
-#include "shard/serve/pool_size.h"
+#include "shard/memory/pool_size.h"
 
 /* What a shard on a host holds besides the model: the program, MPI, and its buffers for loading. */
 #define PROCESS_BYTES (36 * MIB)

@@ -1,8 +1,8 @@
 /* What one layout of a model on some devices would hold, send and achieve. */
 #pragma once
 
-#include "planner/footprint.h"
 #include "planner/hardware.h"
+#include "shard/memory/footprint.h"
 
 /* What is asked about. `setup.options.layout` plays no part. */
 struct question {

@@ -2,8 +2,8 @@
 
 #include "base/log.h"
 #include "kernels/cuda/load.h"
-#include "planner/footprint.h"
-#include "shard/load/load.h"
+#include "shard/load/check.h"
+#include "shard/memory/footprint.h"
 
 /* Unless a flag sizes the KV cache, a model fits when this many tokens do, or its whole context if shorter.
  */
@@ -24,10 +24,10 @@ static enum dtype checkpoint_dtype(const struct link_setup *setup)
         return dtype;
     struct checkpoint checkpoint = {0};
     struct error ignored;
-    enum dtype stored;
-    if (checkpoint_open(&checkpoint, setup->folder, &ignored) &&
+    struct checkpoint_types stored;
+    if (load_open(&checkpoint, setup->folder, &setup->model, &ignored) &&
         load_check(&checkpoint, &setup->model, &stored, &ignored))
-        dtype = stored;
+        dtype = stored.matrices;
     checkpoint_close(&checkpoint);
     return dtype;
 }
@@ -120,8 +120,8 @@ bool gpu_fit_layout(const struct link_setup *setup, int32_t replicas, int32_t *t
     if (!layout_check(&layout, &setup->model, error))
         return false;
     fit.checkpoint_dtype = checkpoint_dtype(setup);
-    int32_t most = MIN(fit.devices.count / (layout.stages * replicas), setup->model.query_heads);
-    most = setup->model.tower.kind ? MIN(most, setup->model.tower.heads) : most;
+    int32_t most =
+        MIN(fit.devices.count / (layout.stages * replicas), model_config_most_shards(&setup->model));
     int32_t fewest = fewest_shards(&fit, layout.stages, most);
     if (*tensor_shards == 0) {
         *tensor_shards = layout.tensor_shards = fewest ? fewest : MAX(most, 1);

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "model/ending.h"
+
 /* Closer than this, the model cannot tell two layouts' throughputs apart. */
 #define NEARLY 0.95
 
@@ -94,7 +96,7 @@ bool planner_answer(const struct question *question, const struct layout_wishes 
                     struct answer *answer, struct error *error)
 {
     *answer = (struct answer){0};
-    if (question->setup.model.encoder || question->setup.model.task.kind != TASK_GENERATE)
+    if (question->setup.model.encoder || ending_of(&question->setup.model).kind != ENDING_SAMPLE)
         return FAIL(error, "the model is served for a forward-only task (embeddings, scores or labels), and "
                            "these estimates are of text generation");
     struct search search = {question, wishes, answer, error};

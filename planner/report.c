@@ -76,7 +76,8 @@ static bool hold_as_much(const struct shard_estimate *first, const struct shard_
            first->memory_bytes == second->memory_bytes;
 }
 
-static void write_shard_table(struct buffer *out, const struct estimate *estimate)
+static void write_shard_table(struct buffer *out, const struct model_config *model,
+                              const struct estimate *estimate)
 {
     buffer_printf(out, "%7s %6s %6s %11s %11s %11s %11s\n", "Shards", "Layers", "Heads", "Weights", "Scratch",
                   "KV cache", "In all");
@@ -91,9 +92,9 @@ static void write_shard_table(struct buffer *out, const struct estimate *estimat
         if (end - first == 1)
             *strchr(ranks, '-') = '\0';
         buffer_printf(out, "%7s %6d %6d %11s %11s %11s %11s\n", ranks, footprint->partition.layers.count,
-                      footprint->partition.heads.queries.count, size_text(footprint->weight_bytes).text,
-                      size_text(footprint->scratch_bytes).text, size_text(shard->kv_bytes).text,
-                      size_text(shard->memory_bytes).text);
+                      partition_first_heads(model, &footprint->partition).queries.count,
+                      size_text(footprint->weight_bytes).text, size_text(footprint->scratch_bytes).text,
+                      size_text(shard->kv_bytes).text, size_text(shard->memory_bytes).text);
     }
 }
 
@@ -123,18 +124,20 @@ void planner_write_table(struct buffer *out, const struct question *question, co
     buffer_append_string(out, "\nRecommended: ");
     write_flags(out, answer->recommended);
     buffer_append_string(out, "\n\n");
-    write_shard_table(out, answer->recommended);
+    write_shard_table(out, &question->setup.model, answer->recommended);
 }
 
-static void write_shard(struct buffer *out, const struct estimate *estimate, int32_t device)
+static void write_shard(struct buffer *out, const struct model_config *model, const struct estimate *estimate,
+                        int32_t device)
 {
     const struct shard_estimate *shard = &estimate->shards[device];
     const struct footprint *footprint = &shard->footprint;
     const struct partition *partition = &footprint->partition;
+    struct head_layout heads = partition_first_heads(model, partition);
     int32_t count = layout_shards(&estimate->layout);
     buffer_printf(out, "%s{\"replica\":%d,\"rank\":%d,\"layers\":%d,\"query_heads\":%d,\"kv_heads\":%d",
                   device ? "," : "", device / count, device % count, partition->layers.count,
-                  partition->heads.queries.count, partition->heads.kv.count);
+                  heads.queries.count, heads.kv.count);
     buffer_printf(out,
                   ",\"weight_bytes\":%" PRIu64 ",\"scratch_bytes\":%" PRIu64 ",\"kv_bytes\":%" PRIu64
                   ",\"memory_bytes\":%" PRIu64 ",\"sent_bytes_per_token\":%.0f}",
@@ -151,7 +154,8 @@ static void write_flags_or_null(struct buffer *out, const char *key, const struc
     buffer_append_byte(out, '"');
 }
 
-static void write_estimate(struct buffer *out, const struct estimate *estimate)
+static void write_estimate(struct buffer *out, const struct model_config *model,
+                           const struct estimate *estimate)
 {
     write_flags_or_null(out, "flags", estimate);
     buffer_printf(out, ",\"tp\":%d,\"pp\":%d,\"dp\":%d,\"fits\":%s,\"kv_tokens\":%" PRId64,
@@ -165,7 +169,7 @@ static void write_estimate(struct buffer *out, const struct estimate *estimate)
                       estimate->speed.prefill_rate);
     buffer_append_string(out, ",\"shards\":[");
     for (int32_t device = 0; device < device_count(estimate); device++)
-        write_shard(out, estimate, device);
+        write_shard(out, model, estimate, device);
     buffer_append_string(out, "]}");
 }
 
@@ -190,7 +194,7 @@ void planner_write_json(struct buffer *out, const struct question *question, con
     buffer_append_string(out, ",\"layouts\":[");
     for (size_t i = 0; i < answer->estimates.count; i++) {
         buffer_append_string(out, i ? ",{" : "{");
-        write_estimate(out, &answer->estimates.items[i]);
+        write_estimate(out, &question->setup.model, &answer->estimates.items[i]);
     }
     buffer_append_string(out, "]}\n");
 }

@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "shard/load/load.h"
-#include "shard/serve/device.h"
+#include "model/cache_spec.h"
+#include "shard/memory/limits.h"
 
 /* The shares of the makers' figures that good kernels reach, and the time between a layer's kernels. */
 #define MEMORY_SHARE 0.85
@@ -25,9 +25,13 @@ struct replica {
     const struct shard_estimate *shards;
 };
 
-static double sum_count(const struct partition *partition)
+/* There is one before each block, and one before the output head. */
+static double sum_count(const struct model_config *model, const struct partition *partition)
 {
-    return 2.0 * partition->layers.count + partition->samples;
+    double count = partition->samples;
+    for (int32_t i = 0; i < partition->layers.count; i++)
+        count += model->stack.layers[partition->layers.first + i].block_count;
+    return count;
 }
 
 /* Of the values of a sum, how many times their size each shard of a ring sends. */
@@ -39,13 +43,13 @@ static double ring_share(const struct layout *layout)
 /* A stage hands on the residual stream and its share of the last layer's output. */
 static double handed_on_bytes(const struct model_config *model, const struct partition *partition)
 {
-    return partition->samples ? 0 : 2.0 * model->hidden_size * sizeof(float);
+    return partition->samples ? 0 : 2.0 * model->stack.hidden_size * sizeof(float);
 }
 
 double speed_sent_bytes(const struct model_config *model, const struct layout *layout,
                         const struct partition *partition)
 {
-    return sum_count(partition) * ring_share(layout) * model->hidden_size * sizeof(float) +
+    return sum_count(model, partition) * ring_share(layout) * model->stack.hidden_size * sizeof(float) +
            handed_on_bytes(model, partition);
 }
 
@@ -54,32 +58,31 @@ struct matrices {
     double weights;
 };
 
-static struct matrices matrices_of(const struct link_setup *setup, const struct footprint *footprint,
-                                   struct partition part)
-{
-    enum weight_format format = (enum weight_format)setup->options.quantization;
-    struct model_config as_floats = setup->model;
-    as_floats.quantization = (struct quantization_config){0};
-    return (struct matrices){(double)load_weight_bytes(&setup->model, &part, footprint->weight_dtype, format),
-                             (double)load_weight_bytes(&as_floats, &part, DTYPE_FLOAT32, WEIGHT_FLOAT) /
-                                 sizeof(float)};
-}
-
 /* Of a mixture's experts, each row multiplies those that it chose, and a step reads those that any row chose.
  */
-static struct matrices layers_used(const struct link_setup *setup, const struct footprint *footprint,
+static struct matrices layers_used(const struct stack_spec *stack, const struct footprint *footprint,
                                    double rows)
 {
-    struct partition part = footprint->partition;
-    part.embeds = part.samples = false;
-    struct matrices all = matrices_of(setup, footprint, part);
-    if (!setup->model.experts)
-        return all;
-    part.mlp.count = 0;
-    struct matrices others = matrices_of(setup, footprint, part);
-    double chosen = (double)setup->model.experts_per_token / setup->model.experts;
-    return (struct matrices){others.bytes + (all.bytes - others.bytes) * (1 - pow(1 - chosen, rows)),
-                             others.weights + (all.weights - others.weights) * chosen};
+    struct matrices used = {(double)footprint->layers.bytes, (double)footprint->layers.values};
+    for (int32_t i = 0; i < stack->block_count; i++) {
+        if (stack->blocks[i].type != BLOCK_EXPERTS)
+            continue;
+        double chosen = (double)stack->blocks[i].experts.per_token / stack->blocks[i].experts.count;
+        used.bytes += (double)footprint->experts[i].bytes * (1 - pow(1 - chosen, rows));
+        used.weights += (double)footprint->experts[i].values * chosen;
+    }
+    return used;
+}
+
+/* The elements of a row's queries, in all of a shard's layers. */
+static double query_width(const struct model_config *model, const struct partition *partition)
+{
+    double width = 0;
+    for (int32_t i = 0; i < partition->layers.count; i++) {
+        struct head_layout heads = layer_cache(model, partition, partition->layers.first + i).heads;
+        width += (double)heads.queries.count * heads.head_size;
+    }
+    return width;
 }
 
 static double roofline(const struct device_figures *device, double bytes, double operations)
@@ -95,17 +98,12 @@ static double compute_seconds(const struct replica *replica, int32_t shard, stru
     const struct footprint *footprint = &replica->shards[shard].footprint;
     const struct partition *whole = &footprint->partition;
 
-    struct matrices layers = layers_used(setup, footprint, step.rows);
-    struct partition part = *whole;
-    part.embeds = false;
-    part.layers.count = 0;
-    struct matrices head = matrices_of(setup, footprint, part);
-
-    double query_width = (double)whole->heads.queries.count * whole->heads.head_size * whole->layers.count;
+    struct matrices layers = layers_used(&setup->model.stack, footprint, step.rows);
+    struct matrices head = {(double)footprint->output_head.bytes, (double)footprint->output_head.values};
     return roofline(device, layers.bytes, 2 * layers.weights * step.rows) +
            roofline(device, head.bytes, 2 * head.weights * step.draws) +
            roofline(device, step.keys_read * (double)footprint->page_bytes / KV_PAGE_TOKENS,
-                    4 * query_width * step.rows * step.keys_per_row) +
+                    4 * query_width(&setup->model, whole) * step.rows * step.keys_per_row) +
            LAYER_GAP_SECONDS * whole->layers.count;
 }
 
@@ -129,7 +127,7 @@ static double stage_seconds(const struct replica *replica, int32_t stage, struct
     }
 
     const struct footprint *footprint = &replica->shards[first].footprint;
-    double values = step.rows * setup->model.hidden_size;
+    double values = step.rows * setup->model.stack.hidden_size;
     bool narrow = replica->question->hardware.on_gpu && footprint->weight_dtype == DTYPE_BFLOAT16 &&
                   !setup->options.compute.deterministic && values >= CUDA_NARROW_SUM_COUNT;
     struct wire within = wire_between(replica, first, first + shards - 1);
@@ -139,7 +137,7 @@ static double stage_seconds(const struct replica *replica, int32_t stage, struct
     struct wire onward = wire_between(replica, first, first + 2 * shards - 1);
     double bytes = step.rows * handed_on_bytes(&setup->model, &footprint->partition);
     double transfer = bytes > 0 ? 2 * onward.latency + bytes / (onward.bytes_per_second * WIRE_SHARE) : 0;
-    return slowest + sum_count(&footprint->partition) * sum + transfer;
+    return slowest + sum_count(&setup->model, &footprint->partition) * sum + transfer;
 }
 
 /* The seconds between two results of a step, when `steps` like it take turns in the stages. */
@@ -162,7 +160,7 @@ struct speed speed_of_replica(const struct question *question, const struct layo
     double length = question->sequence_length;
     int32_t steps = MIN(layout->stages, sequences);
     double rows = (double)sequences / steps;
-    double prompt_rows = device_max_rows(&question->setup.options, question->hardware.on_gpu);
+    double prompt_rows = limits_step_rows(&question->setup.options, question->hardware.on_gpu);
     struct step_shape prefill = {prompt_rows, prompt_rows / length, MAX(prompt_rows, length / 2), length / 2};
     return (struct speed){
         .token_seconds = round_seconds(&replica, (struct step_shape){1, 1, length, length}, 1),

@@ -1,4 +1,6 @@
 add_subdirectory(adapters)
+add_subdirectory(layers)
 add_subdirectory(load)
+add_subdirectory(memory)
 add_subdirectory(models)
 add_subdirectory(serve)

@@ -7,14 +7,18 @@
 enum activation {
     ACTIVATION_SILU,
     ACTIVATION_GELU_TANH,
-    /* These never gate. */
     ACTIVATION_GELU,
     ACTIVATION_RELU,
     ACTIVATION_TANH,
     ACTIVATION_SIGMOID,
 };
 
-/* The first two are x * sigmoid(x * (linear + cubic * x^2)), so one kernel serves. */
+static inline bool activation_can_gate(enum activation activation)
+{
+    return activation == ACTIVATION_SILU || activation == ACTIVATION_GELU_TANH;
+}
+
+/* Those that can gate are x * sigmoid(x * (linear + cubic * x^2)), so one kernel serves. */
 struct activation_terms {
     float linear;
     float cubic;

@@ -3,6 +3,10 @@
 
 #include "base/numbers.h"
 
+enum {
+    MAX_ATTENTION_KINDS = 4, /* the head geometries of one model, and so of one back end */
+};
+
 /* A shard's share of the attention heads. Query head h of the model uses KV head h / group_size, so the first
  * and last groups of a shard may be short. A row of `qkv` holds its query heads, then its keys, then its
  * values. */

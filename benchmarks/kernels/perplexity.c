@@ -30,7 +30,7 @@ static double surprise(const float *logits, size_t count, int32_t token)
     return peak + log(total) - logits[token];
 }
 
-static double score_window(struct decoder *model, const int32_t *tokens)
+static double score_window(struct model *model, const int32_t *tokens)
 {
     static int32_t counting[WINDOW];
     static struct batch_draw draws[SCORED];
@@ -49,12 +49,13 @@ static double score_window(struct decoder *model, const int32_t *tokens)
                           counting,
                           counting + FIRST_SCORED,
                           .draws = draws};
-    model->backend->ops->submit(model->backend, &batch, decoder_forward, model);
+    model->backend->ops->submit(model->backend, &batch, model_forward, model);
 
-    size_t vocabulary = (size_t)model->config.vocabulary_size;
+    size_t vocabulary = (size_t)model->slice->config->vocabulary_size;
+    const float *logits = model->buffers[model->slice->ending.logits];
     double total = 0;
     for (size_t i = 0; i < SCORED; i++)
-        total += surprise(model->act.logits + i * vocabulary, vocabulary, tokens[FIRST_SCORED + i + 1]);
+        total += surprise(logits + i * vocabulary, vocabulary, tokens[FIRST_SCORED + i + 1]);
     return total;
 }
 

@@ -50,11 +50,11 @@ static bool check_prompt(const struct tensor *tensor, int32_t rows, const struct
         return FAIL(error, "prompt tuning is supported only for a model that generates");
     if (!tensor || tensor->rank != 2 || tensor->dtype == DTYPE_AUTO)
         return FAIL(error, ADAPTER_WEIGHTS_FILE " has no matrix of floats called " PROMPT_TENSOR);
-    if (tensor->shape[0] != rows || tensor->shape[1] != model->hidden_size)
+    if (tensor->shape[0] != rows || tensor->shape[1] != model->stack.hidden_size)
         return FAIL(error,
                     PROMPT_TENSOR " has the shape [%" PRId64 ", %" PRId64
                                   "]; num_virtual_tokens and this model make it [%d, %d]",
-                    tensor->shape[0], tensor->shape[1], rows, model->hidden_size);
+                    tensor->shape[0], tensor->shape[1], rows, model->stack.hidden_size);
     return rows + 2 <= model->max_context ||
            FAIL(error, "its %d virtual tokens leave no room in the model's context of %d", rows,
                 model->max_context);
@@ -71,16 +71,16 @@ static bool read_prompt(struct adapter *adapter, int32_t rows, const struct chec
         if (other != tensor)
             return FAIL(error, "a prompt adapter with other tensors, such as %s, is not supported",
                         other->name);
-    size_t count = (size_t)rows * (size_t)model->hidden_size;
+    size_t count = (size_t)rows * (size_t)model->stack.hidden_size;
     void *stored = memory_new(count, dtype_size(tensor->dtype));
     float *vectors = memory_new(count, sizeof *vectors);
     bool ok = safetensors_read(tensors, tensor, (struct range){0, rows},
-                               (struct range){0, model->hidden_size}, stored, error);
+                               (struct range){0, model->stack.hidden_size}, stored, error);
     dtype_convert(vectors, DTYPE_FLOAT32, stored, tensor->dtype, count);
     for (size_t i = 0; ok && i < count; i++)
         ok = isfinite(vectors[i]) || FAIL(error, PROMPT_TENSOR " has values that are not finite");
     adapter->virtual_tokens = rows;
-    adapter->rows = ok ? attachment_of_vectors(vectors, rows, model->hidden_size) : NULL;
+    adapter->rows = ok ? attachment_of_vectors(vectors, rows, model->stack.hidden_size) : NULL;
     free(stored);
     free(vectors);
     return ok;

@@ -164,9 +164,10 @@ void host_backend_receive(struct backend *backend, void *data, size_t bytes)
 struct mixture *host_backend_mixture_create(struct backend *backend, struct expert_routing routing,
                                             const struct weight *router, const struct expert *experts)
 {
-    struct mixture *mixture = host_backend_allocate(backend, sizeof *mixture);
+    size_t bytes = (size_t)routing.experts * sizeof *experts;
+    struct mixture *mixture = host_backend_allocate(backend, sizeof *mixture + bytes);
     if (mixture)
-        *mixture = (struct mixture){routing, router, experts};
+        *mixture = (struct mixture){routing, router, memcpy(mixture + 1, experts, bytes)};
     return mixture;
 }
 

@@ -51,8 +51,7 @@ struct attention_kind *cuda_attention_kind_create(struct backend *backend, struc
 
 size_t cuda_kv_page_bytes(struct backend *backend, const struct head_layout *heads)
 {
-    return dtype_size(backend->kv_dtype) * 2 * KV_PAGE_TOKENS * (size_t)heads->kv.count *
-           (size_t)heads->head_size;
+    return cuda_page_bytes(&cuda_of(backend)->options, heads);
 }
 
 struct kv_pool *cuda_kv_pool_create(struct backend *backend, const struct head_layout *heads, int32_t layers,

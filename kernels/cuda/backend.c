@@ -121,15 +121,14 @@ static bool start(struct cuda_backend *cuda)
 static struct backend *create(struct cuda_backend *cuda, const struct backend_options *options,
                               struct error *error)
 {
-    enum dtype dtype =
-        options->compute.dtype == DTYPE_AUTO ? options->checkpoint_dtype : options->compute.dtype;
+    enum dtype dtype = cuda_dtype(options);
     cuda->base = (struct backend){.ops = &cuda_ops,
                                   .device = "cuda",
                                   .takes_integer_weights = true,
                                   .max_steps = CUDA_STEPS_IN_FLIGHT,
                                   .weight_dtype = dtype,
                                   .activation_dtype = dtype,
-                                  .kv_dtype = compute_kv_dtype(&options->compute, dtype)};
+                                  .kv_dtype = cuda_kv_dtype(options)};
     cuda->options = *options;
     cuda->options.vocabulary =
         memory_duplicate(options->vocabulary, (size_t)options->collectives->count, sizeof(struct range));

@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "kernels/cuda/expert_kernels.h"
 #include "kernels/cuda/plugin.h"
+#include "kernels/cuda/scratch.h"
 #include "kernels/cuda/variants.h"
 
 #define CUDA_REPORT_HINT "`trireme doctor --report FILE` writes what a bug report needs"
@@ -13,8 +14,6 @@
 enum {
     CUDA_STEPS_IN_FLIGHT = 2,
     CUDA_TRANSFER_SLICES = 2,
-    /* Of outputs dequantized at once, so that each stretch is as aligned as the first. */
-    CUDA_STRETCH_MULTIPLE = 128,
     CUDA_MARKS = 256,
 };
 
@@ -272,6 +271,9 @@ bool cuda_report(struct cuda_backend *cuda, struct error *error);
 
 /* For the back end's own needs: zeroed, and a shortage is a failure. */
 void *cuda_scratch(struct cuda_backend *cuda, size_t count, size_t size);
+/* The size that scratch.h states for a buffer on this shard, and `cuda_scratch` of that size. */
+size_t cuda_buffer_bytes(const struct cuda_backend *cuda, enum cuda_buffer buffer);
+void *cuda_buffer(struct cuda_backend *cuda, enum cuda_buffer buffer);
 /* Loses the contents, and so only before a graph has recorded the address. False when the device is full. */
 bool cuda_grow(struct cuda_backend *cuda, struct growing_scratch *scratch, size_t bytes);
 void cuda_release(struct cuda_backend *cuda, struct growing_scratch *scratch);

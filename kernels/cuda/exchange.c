@@ -28,16 +28,14 @@ void cuda_find_sharers(struct cuda_backend *cuda)
     free(all);
 }
 
-/* Two terms have the same sum in either order, whatever NCCL does. */
 static bool orders_sums(const struct cuda_backend *cuda)
 {
-    return cuda->options.compute.deterministic && cuda->options.collectives->count > 2;
+    return cuda_orders_sums(&cuda->options, cuda->options.collectives->count);
 }
 
-/* One shard's piece of `count` values, in whole vectors. */
 static size_t piece_of(const struct cuda_backend *cuda, size_t count)
 {
-    return ROUND_UP(DIVIDE_UP(count, (size_t)cuda->options.collectives->count), 8);
+    return cuda_sum_piece(count, cuda->options.collectives->count);
 }
 
 /* The values that the largest sum takes, with the padding of its pieces. */
@@ -50,8 +48,7 @@ static size_t sum_capacity(const struct cuda_backend *cuda)
 static void start_sums(struct cuda_backend *cuda)
 {
     struct collectives *shards = cuda->options.collectives;
-    size_t largest_sum = sum_capacity(cuda) * sizeof(float);
-    size_t bytes = largest_sum + (orders_sums(cuda) ? largest_sum / (size_t)shards->count : 0);
+    size_t bytes = cuda_buffer_bytes(cuda, SCRATCH_SUMS);
     struct error reason;
     cuda->nccl = nccl_group_create(shards, cuda_deadline_seconds(cuda), &reason);
     cuda->has_window = cuda->nccl && cuda_may_use(cuda, VARIANT_WINDOW_SUM) && nccl_windows_are_sound(shards);
@@ -61,7 +58,7 @@ static void start_sums(struct cuda_backend *cuda)
              (!cuda->has_window && !nccl_group_make_buffer(cuda->nccl, shards, bytes, &reason)))
         cuda_fail(cuda, "%s", reason.message);
     if (orders_sums(cuda) && !cuda->inbox)
-        cuda->inbox = cuda_scratch(cuda, largest_sum, 1);
+        cuda->inbox = cuda_buffer(cuda, SCRATCH_INBOX);
 }
 
 static void connect_shards(struct cuda_backend *cuda)

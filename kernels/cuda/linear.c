@@ -10,30 +10,18 @@
 #include "base/log.h"
 #include "kernels/cuda/check_kernels.h"
 
-enum {
-    MOST_DEQUANTIZED = 32 << 20,
-};
-
 void cuda_linear_start(struct cuda_backend *cuda)
 {
     if (linear_may_use(cuda, METHOD_BLAS))
         blas_start(cuda);
-    cuda->gate_and_up =
-        cuda_scratch(cuda, (size_t)cuda->options.max_rows * (size_t)cuda->options.max_linear_outputs,
-                     dtype_size(cuda->base.activation_dtype));
-    if (cuda->options.quantized) {
-        size_t inputs = (size_t)cuda->options.max_linear_inputs;
-        size_t largest = inputs * (size_t)cuda->options.max_linear_outputs;
-        size_t count = MAX(MIN(largest, MOST_DEQUANTIZED), inputs * CUDA_STRETCH_MULTIPLE);
-        if (!cuda_grow(cuda, &cuda->dequantized, count * dtype_size(cuda->base.weight_dtype)))
-            cuda_fail(cuda, "no room for the scratch memory of quantized weights; free the GPU");
-    }
-    if (cuda->options.quantized && cuda->base.weight_dtype != DTYPE_FLOAT32 &&
+    cuda->gate_and_up = cuda_buffer(cuda, SCRATCH_GATE_AND_UP);
+    if (cuda->options.quantized &&
+        !cuda_grow(cuda, &cuda->dequantized, cuda_buffer_bytes(cuda, SCRATCH_DEQUANTIZED)))
+        cuda_fail(cuda, "no room for the scratch memory of quantized weights; free the GPU");
+    if (cuda_buffer_bytes(cuda, SCRATCH_FP8_INPUTS) > 0 &&
         cuda->properties.major * 10 + cuda->properties.minor >= 89) {
-        size_t rows = (size_t)cuda->options.max_rows;
-        cuda->fp8_inputs =
-            cuda_scratch(cuda, rows, quantize_row_bytes(WEIGHT_FP8, cuda->options.max_linear_inputs));
-        cuda->fp8_scales = cuda_scratch(cuda, rows, sizeof(float));
+        cuda->fp8_inputs = cuda_buffer(cuda, SCRATCH_FP8_INPUTS);
+        cuda->fp8_scales = cuda_scratch(cuda, (size_t)cuda->options.max_rows, sizeof(float));
     }
 }
 

@@ -4,10 +4,8 @@
 
 void cuda_lora_start(struct cuda_backend *cuda)
 {
-    const struct backend_options *options = &cuda->options;
-    if (options->max_lora_rank > 0)
-        cuda->lora_lows = cuda_scratch(
-            cuda, (size_t)options->max_rows * LORA_MAX_PARTS * (size_t)options->max_lora_rank, sizeof(float));
+    if (cuda->options.max_lora_rank > 0)
+        cuda->lora_lows = cuda_buffer(cuda, SCRATCH_LORA_LOWS);
 }
 
 void cuda_adapted_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,

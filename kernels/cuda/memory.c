@@ -31,6 +31,17 @@ void *cuda_scratch(struct cuda_backend *cuda, size_t count, size_t size)
     return block;
 }
 
+size_t cuda_buffer_bytes(const struct cuda_backend *cuda, enum cuda_buffer buffer)
+{
+    const struct collectives *shards = cuda->options.collectives;
+    return cuda_scratch_bytes(&cuda->options, shards->count, shards->rank, buffer);
+}
+
+void *cuda_buffer(struct cuda_backend *cuda, enum cuda_buffer buffer)
+{
+    return cuda_scratch(cuda, cuda_buffer_bytes(cuda, buffer), 1);
+}
+
 void cuda_release(struct cuda_backend *cuda, struct growing_scratch *scratch)
 {
     if (scratch->data && cuda_wait_for_stream(cuda))

@@ -11,8 +11,7 @@ void cuda_mixture_start(struct cuda_backend *cuda)
     if (most.experts == 0)
         return;
     size_t pairs = (size_t)options->max_rows * (size_t)most.per_token;
-    size_t element = dtype_size(cuda->base.activation_dtype);
-    cuda->router_logits = cuda_scratch(cuda, (size_t)options->max_rows * (size_t)most.experts, sizeof(float));
+    cuda->router_logits = cuda_buffer(cuda, SCRATCH_ROUTER_LOGITS);
     cuda->routed = (struct routing_arguments){
         .logits = cuda->router_logits,
         .chosen = cuda_scratch(cuda, pairs, sizeof(int32_t)),
@@ -20,8 +19,8 @@ void cuda_mixture_start(struct cuda_backend *cuda)
         .order = cuda_scratch(cuda, pairs, sizeof(int32_t)),
         .tiles =
             cuda_scratch(cuda, pairs / EXPERT_SMALL_TILE + (size_t)most.experts, sizeof(struct expert_tile))};
-    cuda->expert_gated = cuda_scratch(cuda, pairs * (size_t)most.width, element);
-    cuda->expert_outputs = cuda_scratch(cuda, pairs * (size_t)options->max_hidden_size, element);
+    cuda->expert_gated = cuda_buffer(cuda, SCRATCH_EXPERT_GATED);
+    cuda->expert_outputs = cuda_buffer(cuda, SCRATCH_EXPERT_OUTPUTS);
 }
 
 void cuda_mixture_stop(struct cuda_backend *cuda)

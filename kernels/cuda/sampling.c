@@ -22,18 +22,17 @@ size_t cuda_sampling_start(struct cuda_backend *cuda)
     const struct backend_options *options = &cuda->options;
     size_t shards = (size_t)options->collectives->count;
     size_t draws = (size_t)options->max_slots;
-    for (size_t i = 0; i < shards; i++)
-        cuda->widest_vocabulary = MAX(cuda->widest_vocabulary, ROUND_UP(options->vocabulary[i].count, 8));
+    cuda->widest_vocabulary = cuda_widest_vocabulary(options, options->collectives->count);
     size_t summary_bytes = draws * (size_t)sampling_chunks(cuda) * sizeof(struct chunk_summary);
-    size_t logit_bytes = draws * (size_t)cuda->widest_vocabulary * sizeof(float);
-    size_t tally_bytes = (size_t)cuda_own_vocabulary(cuda).count * sizeof(tally_t);
+    size_t logit_bytes = cuda_buffer_bytes(cuda, SCRATCH_GATHERED_LOGITS) / shards;
+    size_t tally_bytes = cuda_buffer_bytes(cuda, SCRATCH_TALLIES) / draws;
     size_t adjustment_bytes = SAMPLING_MAX_BIASES * sizeof(struct token_bias) +
                               (size_t)own_mask_words(cuda).count * sizeof(uint32_t);
     cuda->summaries = cuda_scratch(cuda, shards, summary_bytes);
-    cuda->gathered_logits = cuda_scratch(cuda, shards, logit_bytes);
+    cuda->gathered_logits = cuda_buffer(cuda, SCRATCH_GATHERED_LOGITS);
     cuda->samples = cuda_scratch(cuda, draws, sizeof(struct sample));
     cuda->last_sampled = cuda_scratch(cuda, draws, sizeof(int32_t));
-    cuda->tallies = cuda_scratch(cuda, draws, tally_bytes);
+    cuda->tallies = cuda_buffer(cuda, SCRATCH_TALLIES);
     cuda->adjustments = cuda_scratch(cuda, draws, adjustment_bytes);
     cuda->host_tallies = memory_new(tally_bytes, 1);
     cuda->host_adjustments = memory_new(draws, adjustment_bytes);

@@ -6,43 +6,49 @@
 
 #define MAX_TOKEN_TYPES 1024
 
-#define ENCODER_DEFAULTS                                                                                \
-    .hidden_size = 768, .mlp_size = 3072, .query_heads = 12, .max_context = 512, .norm_epsilon = 1e-12, \
-    .activation = ACTIVATION_GELU, .encoder = true, .learned_positions = true, .layer_norms = true,     \
-    .post_norms = true, .qkv_bias = true, .attention_output_bias = true, .plain_mlp = true
-#define BERT_DEFAULTS ENCODER_DEFAULTS, .layers = 12, .token_types = 2
+#define ENCODER_DEFAULTS                                                                              \
+    .hidden_size = 768, .mlp.width = 3072, .attention.query_heads = 12, .max_context = 512,           \
+    .norms.epsilon = 1e-12, .mlp.activation = ACTIVATION_GELU, .attention.reach = REACH_WHOLE_RUN,    \
+    .embedding.learned_positions = true, .norms.layer_norm = true, .norms.placement = NORM_OF_STREAM, \
+    .attention.qkv_bias = true, .attention.output_bias = true, .mlp.form = MLP_PLAIN
+#define BERT_DEFAULTS ENCODER_DEFAULTS, .layers = 12, .embedding.token_types = 2
 
-#define EMBEDDING_NAMES                                        \
-    [MODULE_EMBEDDING] = "embeddings.word_embeddings",         \
-    [MODULE_POSITIONS] = "embeddings.position_embeddings",     \
-    [MODULE_TOKEN_TYPES] = "embeddings.token_type_embeddings", \
-    [MODULE_EMBEDDING_NORM] = "embeddings.LayerNorm"
-#define BERT_NAMES                                                                                 \
-    EMBEDDING_NAMES, [MODULE_LAYERS] = "encoder.layer", [MODULE_QUERY] = "attention.self.query",   \
-                     [MODULE_KEY] = "attention.self.key", [MODULE_VALUE] = "attention.self.value", \
-                     [MODULE_ATTENTION_OUTPUT] = "attention.output.dense",                         \
-                     [MODULE_ATTENTION_OUTPUT_NORM] = "attention.output.LayerNorm",                \
-                     [MODULE_UP] = "intermediate.dense", [MODULE_DOWN] = "output.dense",           \
-                     [MODULE_MLP_OUTPUT_NORM] = "output.LayerNorm"
+#define EMBEDDING_NAMES                                                                                 \
+    {NAME_EMBEDDING, "embeddings.word_embeddings"}, {NAME_POSITIONS, "embeddings.position_embeddings"}, \
+        {NAME_TOKEN_TYPES, "embeddings.token_type_embeddings"},                                         \
+    {                                                                                                   \
+        NAME_EMBEDDING_NORM, "embeddings.LayerNorm"                                                     \
+    }
+#define BERT_NAMES                                                                                  \
+    EMBEDDING_NAMES, {NAME_LAYERS, "encoder.layer"}, {NAME_QUERY, "attention.self.query"},          \
+        {NAME_KEY, "attention.self.key"}, {NAME_VALUE, "attention.self.value"},                     \
+        {NAME_ATTENTION_OUTPUT, "attention.output.dense"},                                          \
+        {NAME_NORM_AFTER_ATTENTION, "attention.output.LayerNorm"}, {NAME_UP, "intermediate.dense"}, \
+        {NAME_DOWN, "output.dense"},                                                                \
+    {                                                                                               \
+        NAME_NORM_AFTER_MLP, "output.LayerNorm"                                                     \
+    }
 #define OLD_BUFFERS "*embeddings.position_ids", "*embeddings.token_type_ids"
 
-static bool read_shape(const cJSON *config, struct model_config *model, struct error *error)
+static bool read_shape(const cJSON *config, struct family_settings *settings, struct error *error)
 {
-    if (!config_read_shape(config, model, error))
+    if (!config_read_shape(config, settings, error))
         return false;
-    model->unrotated = model->head_size;
-    return (model->kv_heads == model->query_heads &&
-            model->query_heads * model->head_size == model->hidden_size) ||
+    settings->attention.unrotated = settings->attention.head_size;
+    return (settings->attention.kv_heads == settings->attention.query_heads &&
+            settings->attention.query_heads * settings->attention.head_size == settings->hidden_size) ||
            FAIL(error, "an encoder's %d heads must divide its hidden size, %d, and each have its own keys",
-                model->query_heads, model->hidden_size);
+                settings->attention.query_heads, settings->hidden_size);
 }
 
-static bool read_bert(const cJSON *config, struct model_config *model, struct error *error)
+static bool read_bert(const cJSON *config, struct family_settings *settings, struct error *error)
 {
     const char *positions = "absolute";
-    if (!read_shape(config, model, error) || !config_read_activation(config, "hidden_act", model, error) ||
-        !json_read_number(config, "layer_norm_eps", 0, 1, &model->norm_epsilon, error) ||
-        !json_read_int32(config, "type_vocab_size", 1, MAX_TOKEN_TYPES, &model->token_types, error) ||
+    if (!read_shape(config, settings, error) ||
+        !config_read_activation(config, "hidden_act", settings, error) ||
+        !json_read_number(config, "layer_norm_eps", 0, 1, &settings->norms.epsilon, error) ||
+        !json_read_int32(config, "type_vocab_size", 1, MAX_TOKEN_TYPES, &settings->embedding.token_types,
+                         error) ||
         !json_read_string(config, "position_embedding_type", &positions, error))
         return false;
     if (strcmp(positions, "absolute") != 0)
@@ -55,27 +61,27 @@ const struct family family_bert = {
     .model_type = "bert",
     .defaults = {BERT_DEFAULTS, .vocabulary_size = 30522},
     .read = read_bert,
-    .modules = {BERT_NAMES},
-    .prefixes = {{"", ""}, {"bert.", ""}},
+    .names.renames = {BERT_NAMES},
+    .names.prefixes = {{"", ""}, {"bert.", ""}},
     .classifiers = {"bert.pooler.dense", DENSE_TANH, "classifier", "classifier"},
     .ignored = {OLD_BUFFERS, "*pooler.dense.*", "cls.*"},
 };
 
-static bool read_roberta(const cJSON *config, struct model_config *model, struct error *error)
+static bool read_roberta(const cJSON *config, struct family_settings *settings, struct error *error)
 {
     int32_t padding = 1;
-    if (!read_bert(config, model, error) ||
-        !json_read_int32(config, "pad_token_id", 0, model->max_context, &padding, error))
+    if (!read_bert(config, settings, error) ||
+        !json_read_int32(config, "pad_token_id", 0, settings->max_context, &padding, error))
         return false;
-    model->first_position = padding + 1;
-    model->max_context -= model->first_position;
-    return model->max_context > 0 ||
+    settings->embedding.first_position = padding + 1;
+    settings->max_context -= settings->embedding.first_position;
+    return settings->max_context > 0 ||
            FAIL(error, "max_position_embeddings leaves no position after pad_token_id, %d", padding);
 }
 
-#define ROBERTA_FAMILY                                                                       \
-    .read = read_roberta, .modules = {BERT_NAMES}, .prefixes = {{"", ""}, {"roberta.", ""}}, \
-    .classifiers = {"classifier.dense", DENSE_TANH, "classifier.out_proj", "classifier"},    \
+#define ROBERTA_FAMILY                                                                                   \
+    .read = read_roberta, .names.renames = {BERT_NAMES}, .names.prefixes = {{"", ""}, {"roberta.", ""}}, \
+    .classifiers = {"classifier.dense", DENSE_TANH, "classifier.out_proj", "classifier"},                \
     .ignored = {OLD_BUFFERS, "*pooler.dense.*", "lm_head.*"}
 
 const struct family family_roberta = {
@@ -92,13 +98,14 @@ const struct family family_xlm_roberta = {
     ROBERTA_FAMILY,
 };
 
-static bool read_distilbert(const cJSON *config, struct model_config *model, struct error *error)
+static bool read_distilbert(const cJSON *config, struct family_settings *settings, struct error *error)
 {
-    return json_read_int32(config, "n_layers", 1, MODEL_MAX_LAYERS, &model->layers, error) &&
-           json_read_int32(config, "dim", 1, CONFIG_MAX_WIDTH, &model->hidden_size, error) &&
-           json_read_int32(config, "hidden_dim", 1, CONFIG_MAX_WIDTH, &model->mlp_size, error) &&
-           json_read_int32(config, "n_heads", 1, CONFIG_MAX_HEADS, &model->query_heads, error) &&
-           read_shape(config, model, error) && config_read_activation(config, "activation", model, error);
+    return json_read_int32(config, "n_layers", 1, STACK_MAX_LAYERS, &settings->layers, error) &&
+           json_read_int32(config, "dim", 1, CONFIG_MAX_WIDTH, &settings->hidden_size, error) &&
+           json_read_int32(config, "hidden_dim", 1, CONFIG_MAX_WIDTH, &settings->mlp.width, error) &&
+           json_read_int32(config, "n_heads", 1, CONFIG_MAX_HEADS, &settings->attention.query_heads, error) &&
+           read_shape(config, settings, error) &&
+           config_read_activation(config, "activation", settings, error);
 }
 
 const struct family family_distilbert = {
@@ -106,12 +113,17 @@ const struct family family_distilbert = {
     .model_type = "distilbert",
     .defaults = {ENCODER_DEFAULTS, .layers = 6, .vocabulary_size = 30522},
     .read = read_distilbert,
-    .modules = {EMBEDDING_NAMES, [MODULE_LAYERS] = "transformer.layer", [MODULE_QUERY] = "attention.q_lin",
-                [MODULE_KEY] = "attention.k_lin", [MODULE_VALUE] = "attention.v_lin",
-                [MODULE_ATTENTION_OUTPUT] = "attention.out_lin",
-                [MODULE_ATTENTION_OUTPUT_NORM] = "sa_layer_norm", [MODULE_UP] = "ffn.lin1",
-                [MODULE_DOWN] = "ffn.lin2", [MODULE_MLP_OUTPUT_NORM] = "output_layer_norm"},
-    .prefixes = {{"", ""}, {"distilbert.", ""}},
+    .names.renames = {EMBEDDING_NAMES,
+                      {NAME_LAYERS, "transformer.layer"},
+                      {NAME_QUERY, "attention.q_lin"},
+                      {NAME_KEY, "attention.k_lin"},
+                      {NAME_VALUE, "attention.v_lin"},
+                      {NAME_ATTENTION_OUTPUT, "attention.out_lin"},
+                      {NAME_NORM_AFTER_ATTENTION, "sa_layer_norm"},
+                      {NAME_UP, "ffn.lin1"},
+                      {NAME_DOWN, "ffn.lin2"},
+                      {NAME_NORM_AFTER_MLP, "output_layer_norm"}},
+    .names.prefixes = {{"", ""}, {"distilbert.", ""}},
     .classifiers = {"pre_classifier", DENSE_RELU, "classifier", "classifier"},
     .ignored = {OLD_BUFFERS, "vocab_*"},
 };

@@ -1,43 +1,37 @@
-/* A model family: its defaults and features, the keys of config.json that it adds, and what its checkpoints
- * call their tensors. Each file in this folder is one family, or a few that are nearly alike. */
+/* A model family: its defaults, the keys of config.json that it adds, and what its checkpoints call their
+ * tensors. Each file in this folder is one family, or a few that are nearly alike. A family computes nothing.
+ */
 #pragma once
 
 #include "base/json.h"
 #include "model/model_config.h"
+#include "model/tensor_spec.h"
 
-/* A module's tensors are NAME.weight and NAME.bias. The model's features decide which ones exist, and
- * shard/models/parameters.c gives their shapes. */
-enum module {
-    MODULE_NONE,
-    MODULE_HEAD,
-    /* In the body. */
-    MODULE_EMBEDDING,
-    MODULE_POSITIONS,
-    MODULE_TOKEN_TYPES,
-    MODULE_EMBEDDING_NORM,
-    MODULE_FINAL_NORM,
-    MODULE_LAYERS,
-    /* In a layer, which is named LAYERS.number. */
-    MODULE_ATTENTION_NORM,
-    MODULE_QUERY,
-    MODULE_KEY,
-    MODULE_VALUE,
-    MODULE_QUERY_NORM,
-    MODULE_KEY_NORM,
-    MODULE_ATTENTION_OUTPUT,
-    MODULE_ATTENTION_OUTPUT_NORM,
-    MODULE_MLP_NORM,
-    MODULE_GATE,
-    MODULE_UP,
-    MODULE_DOWN,
-    MODULE_MLP_OUTPUT_NORM,
-    MODULE_ROUTER,
-    MODULE_EXPERTS,
-    /* In an expert, which is named EXPERTS.number. */
-    MODULE_EXPERT_GATE,
-    MODULE_EXPERT_UP,
-    MODULE_EXPERT_DOWN,
-    MODULE_COUNT,
+/* What config.json says. It gives one attention, one MLP and one mixture, and says where layers depart from
+ * them; `family_list_layers` then spells out each layer. With every feature at zero, this is a Llama. */
+struct family_settings {
+    int32_t layers;
+    int32_t hidden_size;
+    int32_t vocabulary_size;
+    int32_t max_context;
+    struct embedding_spec embedding;
+    struct logit_spec logits;
+    struct norm_spec norms;
+    float block_output_scale;
+
+    /* In defaults, KV heads and head size may be 0, to follow from the other sizes. A scale of 0 stands for
+     * one over the root of the head size. The window is that of the layers that slide. */
+    struct attention_spec attention;
+    bool slides[STACK_MAX_LAYERS];
+    struct rope_config rope;
+    bool has_sliding_rope;
+    struct rope_config sliding_rope;
+
+    struct mlp_spec mlp;
+    /* With a count above 0, it takes the MLP's place in each layer that is not `dense`. It has the MLP's
+     * activation, and with a width of 0 the MLP's width. */
+    struct experts_spec experts;
+    bool dense[STACK_MAX_LAYERS];
 };
 
 /* What precedes the names in one kind of checkpoint. */
@@ -55,8 +49,20 @@ struct classifier_names {
 };
 
 enum {
+    FAMILY_MAX_RENAMES = 16,
     FAMILY_MAX_PREFIXES = 2,
     FAMILY_MAX_IGNORED = 4,
+};
+
+/* How a checkpoint's names differ from the usual ones, the NAME_ macros, which are mostly Llama's. */
+struct tensor_names {
+    /* Parts of a fused matrix that get one name are rows of one saved tensor, in the parts' order. */
+    struct {
+        const char *usual;
+        const char *own;
+    } renames[FAMILY_MAX_RENAMES];
+    struct name_prefixes prefixes[FAMILY_MAX_PREFIXES]; /* none for Llama's; the checkpoint shows which */
+    bool transposed_layers;                             /* their matrices are stored [inputs, outputs] */
 };
 
 struct family {
@@ -64,39 +70,40 @@ struct family {
     const char *model_type;
     const char *nested_in; /* the key that holds the text model's config, if there is more than text */
 
-    /* What transformers takes where a key is missing, and the family's features. KV heads and head size may
-     * be 0, to follow from the other sizes. */
-    struct model_config defaults;
+    /* What transformers takes where a key is missing, and the family's features. */
+    struct family_settings defaults;
     /* Reads what `config_read_shape` and `config_read_rope` do not, and usually calls both. */
-    bool (*read)(const cJSON *config, struct model_config *model, struct error *error);
+    bool (*read)(const cJSON *config, struct family_settings *settings, struct error *error);
 
-    /* Only the names that are not Llama's. Neighbours with one name are rows of one tensor, in this order. */
-    const char *modules[MODULE_COUNT];
-    struct name_prefixes prefixes[FAMILY_MAX_PREFIXES]; /* none for Llama's; the checkpoint shows which */
-    bool transposed_layers;                             /* their matrices are stored [inputs, outputs] */
-    struct classifier_names classifiers;                /* none for Llama's */
-    const char *ignored[FAMILY_MAX_IGNORED];            /* shell patterns of tensors that play no part */
+    struct tensor_names names;
+    struct classifier_names classifiers;     /* none for Llama's */
+    const char *ignored[FAMILY_MAX_IGNORED]; /* shell patterns of tensors that play no part */
 
-    /* NULL, or the vision tower's names, and a reader that takes all of config.json once the text model is
-     * read. */
-    const struct family *tower;
+    /* NULL, or reads the vision tower from all of config.json, once the text model is complete. */
+    bool (*read_tower)(const cJSON *root, struct model_config *model, struct error *error);
+    const struct tensor_names *tower_names;
 };
 
 /* Every family; `model_config.family` is a place in it. */
 /* clang-format off */
 #define FOR_EACH_FAMILY(X) \
     X(llama) X(mistral) X(mixtral) X(qwen2) X(qwen3) X(qwen3_moe) X(phi3) X(gemma2) X(gemma3) \
-    X(gemma3_vision) X(gpt2) X(bert) X(roberta) X(xlm_roberta) X(distilbert) X(idefics3) X(smolvlm)
+    X(gemma3_vision) X(gpt2) X(bert) X(roberta) X(xlm_roberta) X(distilbert) X(idefics3) X(smolvlm) \
+    X(granite_moe)
 /* clang-format on */
 
-#define LLAMA_DEFAULTS                                                                                 \
-    .layers = 32, .hidden_size = 4096, .mlp_size = 11008, .query_heads = 32, .vocabulary_size = 32000, \
-    .max_context = 2048, .norm_epsilon = 1e-6, .rope.base = 1e4
+#define LLAMA_DEFAULTS                                                                  \
+    .layers = 32, .hidden_size = 4096, .mlp.width = 11008, .attention.query_heads = 32, \
+    .vocabulary_size = 32000, .max_context = 2048, .norms.epsilon = 1e-6, .rope.base = 1e4
 
 #define DECLARE_FAMILY(name) extern const struct family family_##name;
 FOR_EACH_FAMILY(DECLARE_FAMILY)
 
 const struct family *family_of(const struct model_config *model);
+
+/* Makes the list of layers. `config`, which may be NULL, can change single layers by per_layer_config. */
+bool family_list_layers(const cJSON *config, const struct family_settings *settings, struct stack_spec *stack,
+                        struct error *error);
 
 /* Readers for families to share. Each leaves a default alone where its key is missing. */
 
@@ -107,17 +114,22 @@ enum {
 };
 
 /* The sizes and the norms' epsilon, under the keys that Llama has for them. */
-bool config_read_shape(const cJSON *config, struct model_config *model, struct error *error);
-bool config_read_activation(const cJSON *config, const char *key, struct model_config *model,
+bool config_read_shape(const cJSON *config, struct family_settings *settings, struct error *error);
+/* Fails unless the heads can be computed. */
+bool config_check_heads(const struct attention_spec *attention, struct error *error);
+bool config_read_activation(const cJSON *config, const char *key, struct family_settings *settings,
                             struct error *error);
 /* attention_bias, which is for all four projections. */
-bool config_read_attention_bias(const cJSON *config, struct model_config *model, struct error *error);
+bool config_read_attention_bias(const cJSON *config, struct family_settings *settings, struct error *error);
 /* sliding_window, where null means none. With a window, the layers from `first_sliding` on slide. */
-bool config_read_window(const cJSON *config, int32_t first_sliding, struct model_config *model,
+bool config_read_window(const cJSON *config, int32_t first_sliding, struct family_settings *settings,
                         struct error *error);
 /* layer_types, which overrules a family's own rule. */
-bool config_read_layer_types(const cJSON *config, struct model_config *model, struct error *error);
-bool config_read_experts(const cJSON *config, struct model_config *model, struct error *error);
+bool config_read_layer_types(const cJSON *config, struct family_settings *settings, struct error *error);
+bool config_read_experts(const cJSON *config, struct family_settings *settings, struct error *error);
+/* `json_read_number`, for a field that the kernels take as float32. */
+bool config_read_float(const cJSON *config, const char *key, double least, double most, float *value,
+                       struct error *error);
 /* Fails if the key is true. */
 bool config_refuse(const cJSON *config, const char *key, struct error *error);
 /* Whether the key is there with the value null, which `json_get` takes for absence. */
@@ -125,8 +137,8 @@ bool config_is_null(const cJSON *config, const char *key);
 
 /* One RoPE for all layers, in either spelling. A default original context marks Phi-3's dialect, which alone
  * has partial rotation and calls LongRoPE by older names. */
-bool config_read_rope(const cJSON *config, struct model_config *model, struct error *error);
+bool config_read_rope(const cJSON *config, struct family_settings *settings, struct error *error);
 /* One RoPE of a family that has several. `base_key` is in `config`; the other two may be NULL. */
 bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON *parameters,
-                          const cJSON *scaling, struct model_config *model, struct rope_config *rope,
+                          const cJSON *scaling, struct family_settings *settings, struct rope_config *rope,
                           struct error *error);

@@ -1,74 +1,91 @@
 /* Qwen2 and 2.5, with a bias on queries, keys and values; Qwen3, with norms on heads; and Qwen3-MoE. */
 #include "model/families/family.h"
 
-#define SHARED_DEFAULTS \
-    .query_heads = 32, .vocabulary_size = 151936, .max_context = 32768, .norm_epsilon = 1e-6, .rope.base = 1e4
-#define DENSE_DEFAULTS SHARED_DEFAULTS, .layers = 32, .hidden_size = 4096, .mlp_size = 22016, .kv_heads = 32
+#define SHARED_DEFAULTS                                                                                  \
+    .attention.query_heads = 32, .vocabulary_size = 151936, .max_context = 32768, .norms.epsilon = 1e-6, \
+    .rope.base = 1e4
+#define DENSE_DEFAULTS \
+    SHARED_DEFAULTS, .layers = 32, .hidden_size = 4096, .mlp.width = 22016, .attention.kv_heads = 32
 
 /* A sliding_window alone means nothing. */
-static bool read_shared(const cJSON *config, int32_t first_sliding, struct model_config *model,
+static bool read_shared(const cJSON *config, int32_t first_sliding, struct family_settings *settings,
                         struct error *error)
 {
     bool slides = false;
-    if (!config_read_shape(config, model, error) || !config_read_rope(config, model, error) ||
-        !config_read_activation(config, "hidden_act", model, error) ||
+    if (!config_read_shape(config, settings, error) || !config_read_rope(config, settings, error) ||
+        !config_read_activation(config, "hidden_act", settings, error) ||
         !json_read_bool(config, "use_sliding_window", &slides, error))
         return false;
     if (json_get(config, "dual_chunk_attention_config"))
         return FAIL(error, "dual_chunk_attention_config is not supported");
-    model->window = slides ? 4096 : 0;
-    return !slides || config_read_window(config, first_sliding, model, error);
+    settings->attention.window = slides ? 4096 : 0;
+    return !slides || config_read_window(config, first_sliding, settings, error);
 }
 
-static bool read_qwen2(const cJSON *config, struct model_config *model, struct error *error)
+static bool read_qwen2(const cJSON *config, struct family_settings *settings, struct error *error)
 {
     int32_t first_sliding = 28;
     return json_read_int32(config, "max_window_layers", 0, INT32_MAX, &first_sliding, error) &&
-           read_shared(config, first_sliding, model, error) && config_read_layer_types(config, model, error);
+           read_shared(config, first_sliding, settings, error) &&
+           config_read_layer_types(config, settings, error);
 }
 
 const struct family family_qwen2 = {
     .architecture = "Qwen2ForCausalLM",
     .model_type = "qwen2",
-    .defaults = {DENSE_DEFAULTS, .qkv_bias = true},
+    .defaults = {DENSE_DEFAULTS, .attention.qkv_bias = true},
     .read = read_qwen2,
 };
 
-static bool read_qwen3(const cJSON *config, struct model_config *model, struct error *error)
+static bool read_qwen3(const cJSON *config, struct family_settings *settings, struct error *error)
 {
-    return read_qwen2(config, model, error) && config_read_attention_bias(config, model, error);
+    return read_qwen2(config, settings, error) && config_read_attention_bias(config, settings, error);
 }
 
 const struct family family_qwen3 = {
     .architecture = "Qwen3ForCausalLM",
     .model_type = "qwen3",
-    .defaults = {DENSE_DEFAULTS, .head_size = 128, .head_norms = true},
+    .defaults = {DENSE_DEFAULTS, .attention.head_size = 128, .attention.head_norms = true},
     .read = read_qwen3,
 };
 
-static bool read_qwen3_moe(const cJSON *config, struct model_config *model, struct error *error)
+/* The last layer of each decoder_sparse_step has experts, unless mlp_only_layers names it. */
+static bool read_dense_layers(const cJSON *config, struct family_settings *settings, struct error *error)
 {
     int32_t sparse_step = 1;
-    if (!read_shared(config, 0, model, error) || !config_read_attention_bias(config, model, error) ||
-        !config_read_experts(config, model, error) ||
-        !json_read_bool(config, "norm_topk_prob", &model->renormalize_experts, error) ||
-        !json_read_int32(config, "decoder_sparse_step", 1, INT32_MAX, &sparse_step, error))
+    const cJSON *named = json_get(config, "mlp_only_layers");
+    if (!json_read_int32(config, "decoder_sparse_step", 1, INT32_MAX, &sparse_step, error))
         return false;
-    if (sparse_step > 1 || cJSON_GetArraySize(json_get(config, "mlp_only_layers")) > 0)
-        return FAIL(error, "layers without experts (decoder_sparse_step, mlp_only_layers) are not supported");
-    model->mlp_size = 768;
-    return json_read_int32(config, "moe_intermediate_size", 1, CONFIG_MAX_WIDTH, &model->mlp_size, error);
+    if (named && !cJSON_IsArray(named))
+        return FAIL(error, "mlp_only_layers must be a list of layer numbers");
+    for (int32_t layer = 0; layer < settings->layers; layer++)
+        settings->dense[layer] = (layer + 1) % sparse_step != 0;
+    for (const cJSON *item = named ? named->child : NULL; item; item = item->next) {
+        if (!cJSON_IsNumber(item) || item->valuedouble != item->valueint)
+            return FAIL(error, "mlp_only_layers must be a list of layer numbers");
+        if (item->valueint >= 0 && item->valueint < settings->layers)
+            settings->dense[item->valueint] = true;
+    }
+    return true;
+}
+
+static bool read_qwen3_moe(const cJSON *config, struct family_settings *settings, struct error *error)
+{
+    bool renormalize = false;
+    if (!read_shared(config, 0, settings, error) || !config_read_attention_bias(config, settings, error) ||
+        !config_read_experts(config, settings, error) || !read_dense_layers(config, settings, error) ||
+        !json_read_bool(config, "norm_topk_prob", &renormalize, error))
+        return false;
+    settings->experts.weighting = renormalize ? SOFTMAX_OF_CHOSEN_EXPERTS : SOFTMAX_OF_ALL_EXPERTS;
+    return json_read_int32(config, "moe_intermediate_size", 1, CONFIG_MAX_WIDTH, &settings->experts.width,
+                           error);
 }
 
 const struct family family_qwen3_moe = {
     .architecture = "Qwen3MoeForCausalLM",
     .model_type = "qwen3_moe",
-    .defaults = {SHARED_DEFAULTS, .layers = 24, .hidden_size = 2048, .kv_heads = 4, .head_norms = true,
-                 .experts = 128, .experts_per_token = 8},
+    .defaults = {SHARED_DEFAULTS, .layers = 24, .hidden_size = 2048, .attention.kv_heads = 4,
+                 .attention.head_norms = true, .mlp.width = 6144,
+                 .experts = {.count = 128, .per_token = 8, .width = 768}},
     .read = read_qwen3_moe,
-    .modules = {[MODULE_ROUTER] = "mlp.gate",
-                [MODULE_EXPERTS] = "mlp.experts",
-                [MODULE_EXPERT_GATE] = "gate_proj",
-                [MODULE_EXPERT_UP] = "up_proj",
-                [MODULE_EXPERT_DOWN] = "down_proj"},
 };

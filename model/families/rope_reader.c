@@ -32,7 +32,7 @@ static double yarn_amplitude(double factor, double strength)
     return factor > 1 ? 0.1 * strength * log(factor) + 1 : 1;
 }
 
-static bool read_yarn(const cJSON *scaling, struct model_config *model, struct rope_config *rope,
+static bool read_yarn(const cJSON *scaling, struct family_settings *settings, struct rope_config *rope,
                       struct error *error)
 {
     double strength = 0;
@@ -55,7 +55,7 @@ static bool read_yarn(const cJSON *scaling, struct model_config *model, struct r
             yarn_amplitude(rope->factor, strength) / yarn_amplitude(rope->factor, strength_in_all);
     /* People turn YaRN on by adding the scaling alone, and expect the longer context. */
     double stretched = MIN(rope->original_context * rope->factor, MODEL_MAX_CONTEXT);
-    model->max_context = MAX(model->max_context, (int32_t)stretched);
+    settings->max_context = MAX(settings->max_context, (int32_t)stretched);
     return read_positive(scaling, "attention_factor", &rope->amplitude, error);
 }
 
@@ -74,10 +74,10 @@ static bool read_factors(const cJSON *scaling, const char *key, int32_t count, f
     return ok || FAIL(error, "%s must be a list of %d positive numbers", key, count);
 }
 
-static bool read_long_rope(const cJSON *scaling, const struct model_config *model, struct rope_config *rope,
-                           struct error *error)
+static bool read_long_rope(const cJSON *scaling, const struct family_settings *settings,
+                           struct rope_config *rope, struct error *error)
 {
-    int32_t frequencies = (model->head_size - model->unrotated) / 2;
+    int32_t frequencies = (settings->attention.head_size - settings->attention.unrotated) / 2;
     if (!read_positive(scaling, "factor", &rope->factor, error))
         return false;
     if (rope->factor > 1)
@@ -112,11 +112,12 @@ static bool read_type(const cJSON *scaling, bool is_phi3, enum rope_type *type, 
                 name);
 }
 
-static bool set_rotated_share(struct model_config *model, double share, bool is_phi3, struct error *error)
+static bool set_rotated_share(struct family_settings *settings, double share, bool is_phi3,
+                              struct error *error)
 {
-    int32_t rotated = (int32_t)(model->head_size * share);
-    model->unrotated = model->head_size - rotated;
-    if (model->unrotated > 0 && !is_phi3)
+    int32_t rotated = (int32_t)(settings->attention.head_size * share);
+    settings->attention.unrotated = settings->attention.head_size - rotated;
+    if (settings->attention.unrotated > 0 && !is_phi3)
         return FAIL(error, "partial_rotary_factor %g is not supported in this architecture", share);
     return (rotated > 0 && rotated % 2 == 0) ||
            FAIL(error, "partial_rotary_factor %g leaves %d elements to rotate; that must be even, and not 0",
@@ -124,7 +125,7 @@ static bool set_rotated_share(struct model_config *model, double share, bool is_
 }
 
 bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON *parameters,
-                          const cJSON *scaling, struct model_config *model, struct rope_config *rope,
+                          const cJSON *scaling, struct family_settings *settings, struct rope_config *rope,
                           struct error *error)
 {
     if ((parameters && !cJSON_IsObject(parameters)) || (scaling && !cJSON_IsObject(scaling)))
@@ -140,27 +141,27 @@ bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON
 
     bool is_phi3 = rope->original_context > 0;
     if (!is_phi3)
-        rope->original_context = model->max_context;
-    if (!set_rotated_share(model, share, is_phi3, error) ||
+        rope->original_context = settings->max_context;
+    if (!set_rotated_share(settings, share, is_phi3, error) ||
         !read_type(scaling, is_phi3, &rope->type, error) ||
         !json_read_int32(is_phi3 ? config : scaling, ORIGINAL_CONTEXT, 2, MODEL_MAX_CONTEXT,
                          &rope->original_context, error))
         return false;
     /* The top-level key wins, unless each type of layer has a RoPE of its own. */
-    if (!model->has_sliding_rope && rope->type != ROPE_DEFAULT && rope->type != ROPE_LINEAR &&
+    if (!settings->has_sliding_rope && rope->type != ROPE_DEFAULT && rope->type != ROPE_LINEAR &&
         !json_read_int32(config, ORIGINAL_CONTEXT, 2, MODEL_MAX_CONTEXT, &rope->original_context, error))
         return false;
     rope->amplitude = 1;
-    rope->factor = (double)model->max_context / rope->original_context;
+    rope->factor = (double)settings->max_context / rope->original_context;
     switch (rope->type) {
     case ROPE_LINEAR:
         return require_positive(scaling, "factor", &rope->factor, error);
     case ROPE_LLAMA3:
         return read_llama3(scaling, rope, error);
     case ROPE_YARN:
-        return read_yarn(scaling, model, rope, error);
+        return read_yarn(scaling, settings, rope, error);
     case ROPE_LONG:
-        return read_long_rope(scaling, model, rope, error);
+        return read_long_rope(scaling, settings, rope, error);
     default:
         return true;
     }
@@ -182,13 +183,13 @@ static bool check_kept(const cJSON *config, const char *key, double fallback, st
                 key, dropped->valuedouble, taken);
 }
 
-bool config_read_rope(const cJSON *config, struct model_config *model, struct error *error)
+bool config_read_rope(const cJSON *config, struct family_settings *settings, struct error *error)
 {
     const cJSON *parameters = json_get(config, "rope_parameters");
     if (json_get(parameters, "full_attention") || json_get(parameters, "sliding_attention"))
         return FAIL(error, "rope_parameters for each layer type are not supported in this architecture");
-    return check_kept(config, "rope_theta", model->rope.base, error) &&
+    return check_kept(config, "rope_theta", settings->rope.base, error) &&
            check_kept(config, "partial_rotary_factor", 1, error) &&
-           config_read_one_rope(config, "rope_theta", parameters, json_get(config, "rope_scaling"), model,
-                                &model->rope, error);
+           config_read_one_rope(config, "rope_theta", parameters, json_get(config, "rope_scaling"), settings,
+                                &settings->rope, error);
 }

@@ -93,7 +93,7 @@ static bool measure_embedding(struct model_config *model, const struct task_sett
                               struct error *error)
 {
     struct task_config *task = &model->task;
-    task->outputs = model->hidden_size * MAX(task->pooling_count, 1);
+    task->outputs = model->stack.hidden_size * MAX(task->pooling_count, 1);
     for (const struct dense_config *dense = task->dense; dense < task->dense + task->dense_count; dense++) {
         if (dense->inputs != task->outputs)
             return FAIL(error, "%s takes %d inputs, but what comes before it gives %d", dense->folder,
@@ -212,14 +212,15 @@ bool task_settings_follow_tokenizer(struct task_settings *settings, const char *
     const cJSON *inputs = json_get(config, "model_input_names");
     settings->cuts_left = side && strcmp(side, "left") == 0;
     settings->is_encoder = model->encoder;
-    settings->gives_token_types = model->token_types > 1 && !(inputs && lacks_name(inputs, "token_type_ids"));
+    settings->gives_token_types =
+        model->embedding.token_types > 1 && !(inputs && lacks_name(inputs, "token_type_ids"));
 
     /* A tokenizer with no limit states a huge one. */
     double limit = settings->max_tokens ? settings->max_tokens
                                         : cJSON_GetNumberValue(json_get(config, "model_max_length"));
     /* A table of learned positions keeps its size. Other contexts may still be fitted to memory. */
     if (*context == 0 && limit >= 2 && limit < model->max_context)
-        *(model->learned_positions ? context : &model->max_context) = (int32_t)limit;
+        *(model->embedding.learned_positions ? context : &model->max_context) = (int32_t)limit;
     cJSON_Delete(config);
     return true;
 }

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "shard/load/check.h"
+
 struct checker {
     const struct adapter_files *files;
     const struct adapted_module *module;
@@ -20,14 +22,14 @@ static bool check_tensor(struct checker *checker, const struct tensor *tensor, c
                     checker->module->path.text);
     checker->used[tensor - checker->files->tensors.tensors.items] = true;
     const int64_t wanted[] = {rows, columns};
-    return locate_check_tensor(tensor, wanted, columns ? 2 : 1,
-                               "the base model and " ADAPTER_CONFIG_FILE " imply", checker->error);
+    return load_check_tensor(tensor, wanted, columns ? 2 : 1,
+                             "the base model and " ADAPTER_CONFIG_FILE " imply", checker->error);
 }
 
-static bool check_vocabulary(const struct checker *checker, enum module module)
+static bool check_vocabulary(const struct checker *checker, const struct tensor_spec *spec)
 {
     const struct adapted_module *found = checker->module;
-    const struct tensor *tensor = found->whole ? found->whole : module == MODULE_HEAD ? found->b : found->a;
+    const struct tensor *tensor = found->whole ? found->whole : spec->is_embedding ? found->a : found->b;
     int32_t vocabulary = checker->files->base.config->vocabulary_size;
     int64_t size = tensor && tensor->rank == 2 ? tensor->shape[tensor == found->a] : vocabulary;
     if (size != vocabulary)
@@ -54,26 +56,25 @@ static bool check_classifier(struct checker *checker, const struct adapter_targe
                     "the adapter's classifier has %d labels and this server's has %d; serve the adapter as "
                     "the model, or give --hf-overrides its num_labels",
                     labels, served);
-    return !found->bias || check_tensor(checker, found->bias, "bias", target->classifier_outputs, 0);
+    return !found->bias || check_tensor(checker, found->bias, "bias", target->outputs[0].size, 0);
 }
 
-static bool check_module(struct checker *checker, const struct adapter_target *target, int part)
+static bool check_module(struct checker *checker, const struct adapter_target *target)
 {
-    const struct parameter *parameter = &target->parameter;
     const struct adapter_files *files = checker->files;
     const struct adapted_module *found = checker->module;
-    enum module module = parameter->parts[part].module;
-    int32_t inputs = axis_slice(files->base.config, &files->base.whole, parameter->columns).count;
+    int32_t inputs = target->inputs.size;
     int32_t outputs = found->base.tensor_rows;
-    if (target->classifier ? !check_classifier(checker, target)
-                           : module < MODULE_LAYERS && !check_vocabulary(checker, module))
+    if (target_is_classifier(target) && !check_classifier(checker, target))
+        return false;
+    if (target->spec->has_token_rows && !check_vocabulary(checker, target->spec))
         return false;
     if (found->whole &&
         !check_tensor(checker, found->whole, "weight", found->base.transposed ? inputs : outputs,
                       found->base.transposed ? outputs : inputs))
         return false;
     if (!found->a && !found->b &&
-        !(module > MODULE_LAYERS && adapter_config_names_target(&files->config, found->path.text)))
+        (target_may_be_saved(target) || !adapter_config_names_target(&files->config, found->path.text)))
         return true;
     int32_t rank = adapter_config_scaling(&files->config, found->path.text).rank;
     if (rank < 1)
@@ -115,7 +116,8 @@ static bool check_unused(const struct adapter_files *files, const char *name, st
     if (!has_tower && strncmp(name, PEFT_PREFIX, strlen(PEFT_PREFIX)) == 0 &&
         locate_family_ignores(&files->base, name + strlen(PEFT_PREFIX)))
         return true;
-    if (files->base.config->experts && (strstr(name, ".mlp.") || strstr(name, "moe.")))
+    if (stack_find_block(&files->base.config->stack, BLOCK_EXPERTS) >= 0 &&
+        (strstr(name, ".mlp.") || strstr(name, "moe.")))
         return FAIL(
             error,
             "tensor %s adapts experts or their router, which is not supported; target only attention, or "
@@ -143,7 +145,7 @@ bool adapter_check_tensors(const struct adapter_files *files, const struct adapt
         for (int part = 0; ok && part < target->site.part_count; part++) {
             struct adapted_module module = adapter_find_module(files, target, part);
             checker.module = &module;
-            ok = check_module(&checker, target, part);
+            ok = check_module(&checker, target);
         }
     }
     for (size_t i = 0; ok && i < count; i++)

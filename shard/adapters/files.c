@@ -10,83 +10,65 @@ static const struct tensor *find(const struct adapter_files *files, const struct
     return checkpoint_find(&files->tensors, name);
 }
 
-static struct adapted_module find_at(const struct adapter_files *files, struct tensor_name path,
-                                     enum module module)
-{
-    struct adapted_module found = {
-        .path = path,
-        .a = find(files, &path, module == MODULE_EMBEDDING ? "lora_embedding_A" : "lora_A.weight"),
-        .b = find(files, &path, module == MODULE_EMBEDDING ? "lora_embedding_B" : "lora_B.weight"),
-        .magnitude = find(files, &path, "lora_magnitude_vector")};
-    if (module < MODULE_LAYERS)
-        found.whole = find(files, &path, found.a ? "base_layer.weight" : "weight");
-    return found;
-}
-
 static struct adapted_module find_under(const struct adapter_files *files, struct name_prefixes prefixes,
-                                        const struct parameter *parameter, int part)
+                                        const struct tensor_spec *spec, int part)
 {
     struct locator locator = files->base;
     locator.prefixes = prefixes;
-    struct tensor_name path = locate_name(&locator, parameter, part);
+    struct tensor_name path = locate_name(&locator, spec, part);
     *strrchr(path.text, '.') = '\0';
-    return find_at(files, path, parameter->parts[part].module);
+    struct adapted_module found = {
+        .path = path,
+        .a = find(files, &path, spec->is_embedding ? "lora_embedding_A" : "lora_A.weight"),
+        .b = find(files, &path, spec->is_embedding ? "lora_embedding_B" : "lora_B.weight"),
+        .magnitude = find(files, &path, "lora_magnitude_vector")};
+    if (spec->scope != SCOPE_LAYER)
+        found.whole = find(files, &path, found.a ? "base_layer.weight" : "weight");
+    if (spec->owner == OWNER_TASK_HEAD)
+        found.bias = find(files, &path, found.a ? "base_layer.bias" : "bias");
+    return found;
 }
 
 /* A module's path depends on the class that transformers gave the model, and not on the checkpoint. */
-static struct adapted_module find_anywhere(const struct adapter_files *files,
-                                           const struct parameter *parameter, int part)
+static struct adapted_module find_anywhere(const struct adapter_files *files, const struct tensor_spec *spec,
+                                           int part)
 {
-    struct name_prefixes others[FAMILY_MAX_PREFIXES + 2] = {{"", ""}, family_llama.prefixes[0]};
-    memcpy(others + 2, files->base.family->prefixes, sizeof files->base.family->prefixes);
-    struct adapted_module usual = find_under(files, files->base.prefixes, parameter, part);
+    const struct tensor_names *names = &files->base.family->names;
+    struct name_prefixes others[FAMILY_MAX_PREFIXES + 2] = {{"", ""}, locate_usual_prefixes[0]};
+    memcpy(others + 2, names->prefixes, sizeof names->prefixes);
+    struct adapted_module usual = find_under(files, files->base.prefixes, spec, part);
     struct adapted_module found = usual;
     for (size_t i = 0; !found.a && !found.b && !found.whole; i++) {
         if (i == COUNT_OF(others) || !others[i].body)
             return usual;
-        found = find_under(files, others[i], parameter, part);
+        found = find_under(files, others[i], spec, part);
     }
     return found;
 }
 
-const struct tensor *adapter_find_base(const struct adapter_files *files, const char *module,
-                                       const char *suffix)
+const struct tensor *adapter_find_base_bias(const struct adapter_files *files,
+                                            const struct adapter_target *target)
 {
-    struct tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s.%s", module, suffix);
-    return checkpoint_find(files->base.checkpoint, name.text);
-}
-
-static struct adapted_module find_classifier(const struct adapter_files *files,
-                                             const struct adapter_target *target)
-{
-    struct tensor_name path;
-    snprintf(path.text, sizeof path.text, "%s", target->classifier);
-    struct adapted_module found = find_at(files, path, MODULE_HEAD);
-    found.bias = find(files, &path, found.a ? "base_layer.bias" : "bias");
-    found.base = (struct location){.tensor = adapter_find_base(files, target->classifier, "weight"),
-                                   .tensor_rows = target->classifier_outputs};
-    return found;
+    struct tensor_spec bias = *target->spec;
+    bias.kind = TENSOR_BIAS;
+    return locate(&files->base, &bias, 0).tensor;
 }
 
 struct adapted_module adapter_find_module(const struct adapter_files *files,
                                           const struct adapter_target *target, int part)
 {
-    if (target->classifier)
-        return find_classifier(files, target);
-    const struct parameter *parameter = &target->parameter;
-    enum module module = parameter->parts[part].module;
-    struct adapted_module found = find_anywhere(files, parameter, part);
-    struct parameter twin = {.parts = {{module == MODULE_HEAD ? MODULE_EMBEDDING : MODULE_HEAD}}};
-    bool tied = module < MODULE_LAYERS && files->base.config->tied_embeddings;
-    if (tied && !found.whole) {
+    const struct tensor_spec *spec = target->spec;
+    struct adapted_module found = find_anywhere(files, spec, part);
+    if (spec->has_token_rows && files->base.config->embedding.tied && !found.whole) {
         /* `modules_to_save` unties a module. A target's base layer stays one tensor with its twin. */
-        struct adapted_module other = find_anywhere(files, &twin, 0);
-        found.whole = other.a ? other.whole : NULL;
+        struct adapted_module twin =
+            find_anywhere(files, spec->is_embedding ? &locate_output_head : &locate_embedding, 0);
+        found.whole = twin.a ? twin.whole : NULL;
     }
-    found.base = locate(&files->base, parameter, part);
-    if (tied && module == MODULE_HEAD)
-        found.base.tensor = locate(&files->base, &twin, 0).tensor;
-    found.base.transposed |= module == MODULE_EMBEDDING;
+    found.base = locate(&files->base, spec, part);
+    if (spec->is_embedding) {
+        found.base.transposed = true;
+        found.base.tensor_rows = target->outputs[0].size;
+    }
     return found;
 }

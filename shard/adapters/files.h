@@ -27,6 +27,6 @@ struct adapted_module {
 struct adapted_module adapter_find_module(const struct adapter_files *files,
                                           const struct adapter_target *target, int part);
 
-/* The base checkpoint's MODULE.SUFFIX, or NULL. */
-const struct tensor *adapter_find_base(const struct adapter_files *files, const char *module,
-                                       const char *suffix);
+/* The base checkpoint's bias for a classifier's layer, or NULL. */
+const struct tensor *adapter_find_base_bias(const struct adapter_files *files,
+                                            const struct adapter_target *target);

@@ -2,20 +2,26 @@
 #pragma once
 
 #include "comm/link/link.h"
-#include "shard/models/parameters.h"
+#include "shard/models/model.h"
 
-/* A weight, seen as a product. So an embedding has the vocabulary for its columns. */
+/* A weight, seen as a product. So an embedding has the vocabulary for its inputs. */
 struct adapter_target {
-    struct parameter parameter;
-    /* NULL, or the whole name of a classifier's layer, which `parameter.layer` then numbers. */
-    const char *classifier;
-    int32_t classifier_outputs;
+    const struct tensor_spec *spec;
+    struct tensor_axis inputs;
+    struct tensor_axis outputs[TENSOR_MAX_PARTS];
     struct lora_site site;
 };
 
-/* Those of a module's outputs that a shard computes. */
-struct range adapter_target_outputs(const struct adapter_target *target, int part,
-                                    const struct model_config *config, const struct partition *partition);
+static inline bool target_is_classifier(const struct adapter_target *target)
+{
+    return target->spec->owner == OWNER_TASK_HEAD;
+}
+
+/* Whether an adapter may have saved a whole matrix in its place: the embedding and the heads. */
+static inline bool target_may_be_saved(const struct adapter_target *target)
+{
+    return target->spec->has_token_rows || target_is_classifier(target);
+}
 
 struct adapter_layout {
     ARRAY(struct adapter_target) targets; /* the owner frees the items */
@@ -25,13 +31,13 @@ struct adapter_layout {
     char *slots; /* device memory, once reserved */
 };
 
-/* Without --max-loras it is empty. */
-struct adapter_layout adapter_layout_of(const struct model_config *config, const struct partition *partition,
-                                        const struct engine_options *options, enum dtype weight_dtype);
+/* Without --max-loras it is empty. The slice must outlive it. */
+struct adapter_layout adapter_layout_of(const struct model_slice *slice, const struct engine_options *options,
+                                        enum dtype weight_dtype);
 
 /* What all the slots take. */
-uint64_t adapter_layout_bytes(const struct model_config *config, const struct partition *partition,
-                              const struct engine_options *options, enum dtype weight_dtype);
+uint64_t adapter_layout_bytes(const struct model_slice *slice, const struct engine_options *options,
+                              enum dtype weight_dtype);
 
-/* Allocates the slots, and gives each loaded weight its site. False if the device is full. */
-bool adapter_layout_reserve(struct adapter_layout *layout, int32_t slots, struct decoder *model);
+/* Allocates the slots, and gives each weight its site. False if the device is full. */
+bool adapter_layout_reserve(struct adapter_layout *layout, int32_t slots, struct model *model);

@@ -10,7 +10,7 @@
 #define FLOAT16_LARGEST 65504.0F
 
 struct writer {
-    struct slot_image *image;
+    struct packed_adapter *packed;
     const struct adapter_files *files;
     const struct lora_site *site;
     const struct lora_part *part;
@@ -21,19 +21,19 @@ struct writer {
     struct error *error;
 };
 
-static void note_written(struct slot_image *image, size_t offset, size_t bytes)
+static void note_written(struct packed_adapter *packed, size_t offset, size_t bytes)
 {
-    struct extent *last = image->written.count ? &image->written.items[image->written.count - 1] : NULL;
+    struct extent *last = packed->written.count ? &packed->written.items[packed->written.count - 1] : NULL;
     if (last && last->offset + last->bytes == offset)
         last->bytes += bytes;
     else
-        ARRAY_PUSH(&image->written, (struct extent){offset, bytes});
+        ARRAY_PUSH(&packed->written, (struct extent){offset, bytes});
 }
 
-void image_begin(struct slot_image *image, const struct adapter_layout *layout)
+void packing_begin(struct packed_adapter *packed, const struct adapter_layout *layout)
 {
-    memset(image->bytes, 0, layout->state_bytes);
-    note_written(image, 0, layout->state_bytes);
+    memset(packed->bytes, 0, layout->state_bytes);
+    note_written(packed, 0, layout->state_bytes);
 }
 
 /* Frees `values`, which are NULL after a failure. */
@@ -49,8 +49,8 @@ static bool put(struct writer *writer, size_t offset, enum dtype dtype, const st
     if (fitting < count)
         error_format(writer->error, "tensor %s gives the value %g, which is not finite in %s", tensor->name,
                      values[fitting], dtype_name(dtype));
-    dtype_convert(writer->image->bytes + offset, dtype, values, DTYPE_FLOAT32, fitting);
-    note_written(writer->image, offset, count * dtype_size(dtype));
+    dtype_convert(writer->packed->bytes + offset, dtype, values, DTYPE_FLOAT32, fitting);
+    note_written(writer->packed, offset, count * dtype_size(dtype));
     free(values);
     return fitting == count;
 }
@@ -143,19 +143,20 @@ static bool put_whole(struct writer *writer, struct lora_state *state)
 }
 
 /* The step adds the base's bias afterwards, so a saved one is kept as its difference from that. */
-static bool put_classifier(struct writer *writer, const struct head_layer *layer, struct lora_state *state)
+static bool put_classifier(struct writer *writer, const struct adapter_target *target, bool is_placeholder,
+                           struct lora_state *state)
 {
     const struct adapter_files *files = writer->files;
     struct adapted_module *module = &writer->module;
-    if (layer->is_placeholder)
+    if (is_placeholder)
         module->base.tensor = NULL;
-    if (layer->is_placeholder && !module->whole)
-        return FAIL(writer->error, "neither the base model nor the adapter has %s.weight", layer->module);
+    if (is_placeholder && !module->whole)
+        return FAIL(writer->error, "neither the base model nor the adapter has %s.weight", module->path.text);
     state->has_shifts = module->bias;
     if (!module->bias)
         return true;
     struct range row = {0, 1};
-    const struct tensor *base = layer->bias ? adapter_find_base(files, layer->module, "bias") : NULL;
+    const struct tensor *base = is_placeholder ? NULL : adapter_find_base_bias(files, target);
     float *added =
         base ? adapter_read_floats(files->base.checkpoint, base, row, writer->outputs, writer->error) : NULL;
     float *shifts = base && !added ? NULL
@@ -168,25 +169,25 @@ static bool put_classifier(struct writer *writer, const struct head_layer *layer
                (size_t)writer->outputs.count);
 }
 
-bool image_add_target(struct slot_image *image, const struct adapter_files *files,
-                      const struct decoder *model, const struct adapter_target *target, struct error *error)
+bool packing_add_target(struct packed_adapter *packed, const struct adapter_files *files,
+                        const struct model *model, const struct adapter_target *target, struct error *error)
 {
+    bool is_placeholder = model->tensors[tensor_id_of(model->slice, target->spec)].is_placeholder;
     for (int part = 0; part < target->site.part_count; part++) {
         struct writer writer = {
-            .image = image,
+            .packed = packed,
             .files = files,
             .site = &target->site,
             .part = &target->site.parts[part],
             .module = adapter_find_module(files, target, part),
-            .inputs = axis_slice(&model->config, &model->partition, target->parameter.columns),
-            .outputs = adapter_target_outputs(target, part, &model->config, &model->partition),
-            .resizes = model->config.stored_vocabulary_size && !target->classifier,
+            .inputs = target->inputs.own,
+            .outputs = target->outputs[part].own,
+            .resizes = locate_is_resized(&files->base, target->spec),
             .error = error,
         };
         writer.outputs.first += writer.module.base.first_row;
-        struct lora_state *state = (struct lora_state *)(image->bytes + writer.part->state);
-        if ((target->classifier &&
-             !put_classifier(&writer, &model->head.layers[target->parameter.layer], state)) ||
+        struct lora_state *state = (struct lora_state *)(packed->bytes + writer.part->state);
+        if ((target_is_classifier(target) && !put_classifier(&writer, target, is_placeholder, state)) ||
             (writer.module.whole && !put_whole(&writer, state)) ||
             (writer.module.a && !put_low_rank(&writer, state)))
             return false;

@@ -8,13 +8,13 @@ struct extent {
     size_t bytes;
 };
 
-struct slot_image {
+struct packed_adapter {
     char *bytes;
     ARRAY(struct extent) written; /* the rest plays no part */
 };
 
 /* Clears what the slot's last adapter did to any target. */
-void image_begin(struct slot_image *image, const struct adapter_layout *layout);
+void packing_begin(struct packed_adapter *packed, const struct adapter_layout *layout);
 /* `files` have passed `adapter_check_tensors`. Fails on a value that is not finite. */
-bool image_add_target(struct slot_image *image, const struct adapter_files *files,
-                      const struct decoder *model, const struct adapter_target *target, struct error *error);
+bool packing_add_target(struct packed_adapter *packed, const struct adapter_files *files,
+                        const struct model *model, const struct adapter_target *target, struct error *error);

@@ -9,19 +9,19 @@ enum {
     SUM_EMBEDDING,      /* the first stage's, split among its shards */
     SUM_EMBEDDING_COPY, /* a later stage's, which may be split at other rows */
     SUM_COMMON,         /* what every shard of this stage holds */
-    SUM_FIRST_KV_HEAD,  /* one for each, over this stage's layers */
+    SUM_FIRST_KV_HEAD,  /* one for each head of each block spec, over this stage's layers */
 };
 
-static size_t sum_count(const struct identity *identity)
+struct identity identity_create(const struct model_slice *slice)
 {
-    return (size_t)SUM_FIRST_KV_HEAD + identity->kv_heads;
-}
-
-struct identity identity_create(const struct model_config *config, const struct partition *partition)
-{
-    struct identity identity = {
-        .kv_heads = config->kv_heads, .own_kv_heads = partition->heads.kv, .embeds = partition->embeds};
-    identity.sums = memory_new(sum_count(&identity), sizeof *identity.sums);
+    struct partition whole = partition_whole(slice->config);
+    struct identity identity = {.sum_count = SUM_FIRST_KV_HEAD, .embeds = slice->partition.embeds};
+    for (int32_t block = 0; block < slice->config->stack.block_count; block++) {
+        identity.first_head_sum[block] = (int32_t)identity.sum_count;
+        identity.own_kv_heads[block] = slice->partition.blocks[block].heads.kv;
+        identity.sum_count += (size_t)whole.blocks[block].heads.kv.count;
+    }
+    identity.sums = memory_new(identity.sum_count, sizeof *identity.sums);
     return identity;
 }
 
@@ -38,30 +38,32 @@ static void add_to(struct identity *identity, int32_t sum, uint64_t key, struct 
 
 static void add_by_kv_head(struct holding holding, uint64_t key, struct byte_block block)
 {
-    int32_t size = holding.config->head_size;
+    /* A tower has as many KV heads as query heads, so no two shards hold the same one. */
+    CHECK(holding.spec->owner == OWNER_TEXT_MODEL);
+    int32_t size = holding.spec->parts[holding.part].rows.unit;
+    int32_t first_sum = holding.identity->first_head_sum[holding.spec->block];
     int32_t end = block.rows.first + block.rows.count;
     while (block.rows.first < end) {
         int32_t row = block.rows.first - holding.first_row;
         block.rows.count = MIN(size - row % size, end - block.rows.first);
-        add_to(holding.identity, SUM_FIRST_KV_HEAD + row / size, key, block);
+        add_to(holding.identity, first_sum + row / size, key, block);
         block.bytes = (const char *)block.bytes + block.rows.count * block.stride;
         block.rows.first += block.rows.count;
     }
 }
 
-/* A tower has as many KV heads as query heads, so no two shards hold the same one. Only the first shard holds
- * its connector. */
-static void add_along(struct holding holding, enum axis rows, enum axis columns, uint64_t key,
+static void add_along(struct holding holding, enum axis_split rows, enum axis_split columns, uint64_t key,
                       struct byte_block block)
 {
     struct identity *identity = holding.identity;
-    enum module module = holding.parameter->parts[holding.part].module;
-    bool is_tower = holding.config->is_tower;
-    if (rows == AXIS_KV && !is_tower)
+    const struct tensor_spec *spec = holding.spec;
+    if (spec->owner == OWNER_TASK_HEAD)
+        add_to(identity, SUM_HEAD, key, block);
+    else if (rows == SPLIT_SHARED_HEADS)
         add_by_kv_head(holding, key, block);
-    else if (module == MODULE_EMBEDDING && !is_tower)
+    else if (spec->is_embedding)
         add_to(identity, identity->embeds ? SUM_EMBEDDING : SUM_EMBEDDING_COPY, key, block);
-    else if (axis_is_split(rows) || axis_is_split(columns) || (module == MODULE_HEAD && is_tower))
+    else if (rows != SPLIT_NONE || columns != SPLIT_NONE || spec->on_one_shard)
         add_to(identity, SUM_OWN, key, block);
     else
         add_to(identity, SUM_COMMON, key, block);
@@ -69,40 +71,55 @@ static void add_along(struct holding holding, enum axis rows, enum axis columns,
 
 void identity_add(struct holding holding, uint64_t key, struct byte_block block)
 {
-    add_along(holding, holding.parameter->parts[holding.part].rows, holding.parameter->columns, key, block);
+    add_along(holding, holding.spec->parts[holding.part].rows.split, holding.spec->columns.split, key, block);
 }
 
 void identity_add_rows(struct holding holding, uint64_t key, const void *bytes, struct range rows,
                        size_t width)
 {
-    add_along(holding, holding.parameter->parts[holding.part].rows, AXIS_NONE, key,
+    add_along(holding, holding.spec->parts[holding.part].rows.split, SPLIT_NONE, key,
               (struct byte_block){bytes, width, rows, 0, width});
 }
 
 void identity_add_columns(struct holding holding, uint64_t key, const void *bytes, size_t first_byte,
                           size_t width)
 {
-    add_along(holding, AXIS_NONE, holding.parameter->columns, key,
+    add_along(holding, SPLIT_NONE, holding.spec->columns.split, key,
               (struct byte_block){bytes, width, {0, 1}, first_byte, width});
 }
 
-void identity_add_head(struct identity *identity, uint64_t key, struct byte_block block)
-{
-    add_to(identity, SUM_HEAD, key, block);
-}
+/* A shard's part in one sum. */
+struct term {
+    uint64_t value;
+    uint64_t is_held; /* of a sum that several shards may hold: whether this one does */
+};
 
-/* Every shard's sums, [shards, count], and the KV heads that each holds. */
+/* Every shard's terms, [shards, count]. */
 struct gathered {
-    uint64_t *sums;
-    struct range *kv_heads;
+    struct term *terms;
     size_t count;
 };
 
-static bool holds(const struct gathered *all, int32_t shard, size_t sum)
+static struct term term_of(const struct gathered *all, int32_t shard, size_t sum)
 {
-    int32_t head = (int32_t)sum - SUM_FIRST_KV_HEAD;
-    struct range held = all->kv_heads[shard];
-    return sum == SUM_COMMON || (head >= held.first && head < held.first + held.count);
+    return all->terms[shard * all->count + sum];
+}
+
+static struct gathered gather(const struct identity *identity, struct collectives *job)
+{
+    size_t count = identity->sum_count;
+    struct term *mine = memory_new(count, sizeof *mine);
+    for (size_t sum = 0; sum < count; sum++)
+        mine[sum] = (struct term){identity->sums[sum], sum == SUM_COMMON};
+    for (int32_t block = 0; block < STACK_MAX_BLOCK_SPECS; block++) {
+        struct range heads = identity->own_kv_heads[block];
+        for (int32_t head = heads.first; head < heads.first + heads.count; head++)
+            mine[identity->first_head_sum[block] + head].is_held = true;
+    }
+    struct gathered all = {memory_new(job->count * count, sizeof *all.terms), count};
+    job->all_gather(job, mine, all.terms, count * sizeof *mine);
+    free(mine);
+    return all;
 }
 
 /* Adds a sum that several of a stage's shards may hold to `*total`, once. */
@@ -111,12 +128,12 @@ static bool add_once(const struct gathered *all, struct range stage, size_t sum,
 {
     int32_t first = -1;
     for (int32_t shard = stage.first; shard < stage.first + stage.count; shard++) {
-        if (!holds(all, shard, sum))
+        if (!term_of(all, shard, sum).is_held)
             continue;
         if (first < 0) {
             first = shard;
-            *total += all->sums[shard * all->count + sum];
-        } else if (all->sums[shard * all->count + sum] != all->sums[first * all->count + sum]) {
+            *total += term_of(all, shard, sum).value;
+        } else if (term_of(all, shard, sum).value != term_of(all, first, sum).value) {
             return FAIL(error, "shard %d has another checkpoint than shard %d; give all the same files",
                         shard, first);
         }
@@ -128,21 +145,14 @@ static uint64_t total_of(const struct gathered *all, int32_t shards, size_t sum)
 {
     uint64_t total = 0;
     for (int32_t shard = 0; shard < shards; shard++)
-        total += all->sums[shard * all->count + sum];
+        total += term_of(all, shard, sum).value;
     return total;
 }
 
 bool identity_combine(struct identity *identity, struct collectives *stage, struct error *error)
 {
     struct collectives *job = collectives_job(stage);
-    size_t count = sum_count(identity);
-    uint64_t *mine = memory_new(count, sizeof *mine);
-    for (size_t sum = 0; sum < count; sum++)
-        mine[sum] = identity->sums[sum];
-    struct gathered all = {memory_new(job->count * count, sizeof *all.sums),
-                           memory_new((size_t)job->count, sizeof *all.kv_heads), count};
-    job->all_gather(job, mine, all.sums, count * sizeof *mine);
-    job->all_gather(job, &identity->own_kv_heads, all.kv_heads, sizeof *all.kv_heads);
+    struct gathered all = gather(identity, job);
 
     uint64_t embedding = total_of(&all, job->count, SUM_EMBEDDING);
     uint64_t copy = total_of(&all, job->count, SUM_EMBEDDING_COPY);
@@ -151,10 +161,8 @@ bool identity_combine(struct identity *identity, struct collectives *stage, stru
     bool ok = copy == 0 || copy == embedding ||
               FAIL(error, "the last stage has another checkpoint than the first; give all the same files");
     for (int32_t first = 0; first < job->count; first += stage->count)
-        for (size_t sum = SUM_COMMON; ok && sum < count; sum++)
+        for (size_t sum = SUM_COMMON; ok && sum < all.count; sum++)
             ok = add_once(&all, (struct range){first, stage->count}, sum, &identity->body, error);
-    free(mine);
-    free(all.sums);
-    free(all.kv_heads);
+    free(all.terms);
     return ok;
 }

@@ -9,26 +9,27 @@
 
 #include "base/types/collectives.h"
 #include "checkpoint/fingerprint.h"
-#include "shard/models/parameters.h"
+#include "model/slice.h"
 
 struct identity {
     _Atomic uint64_t *sums; /* this shard's; any thread may add to them */
-    int32_t kv_heads;       /* the whole model's */
-    struct range own_kv_heads;
+    size_t sum_count;
+    /* For each of the stack's block specs: the place of its first KV head's sum, and this shard's heads. */
+    int32_t first_head_sum[STACK_MAX_BLOCK_SPECS];
+    struct range own_kv_heads[STACK_MAX_BLOCK_SPECS];
     bool embeds;
     /* The whole group's, once combined. */
     uint64_t body; /* the layers, embeddings, output head and tower */
     uint64_t head; /* a classifier, or Dense modules */
 };
 
-struct identity identity_create(const struct model_config *config, const struct partition *partition);
+struct identity identity_create(const struct model_slice *slice);
 void identity_free(struct identity *identity);
 
 /* What some values are a part of, which says who else holds them. */
 struct holding {
     struct identity *identity;
-    const struct model_config *config; /* the model's or its tower's */
-    const struct parameter *parameter;
+    const struct tensor_spec *spec;
     int part;
     int32_t first_row; /* of that part in its tensor */
 };
@@ -41,8 +42,6 @@ void identity_add_rows(struct holding holding, uint64_t key, const void *bytes, 
 /* Adds bytes that belong to this shard's columns, and do not depend on its rows. */
 void identity_add_columns(struct holding holding, uint64_t key, const void *bytes, size_t first_byte,
                           size_t width);
-/* Adds a block of the task's head, which one shard holds. */
-void identity_add_head(struct identity *identity, uint64_t key, struct byte_block block);
 
 /* Sets `body` and `head`. Collective over the job that `stage` is part of. Fails, on every shard, if two have
  * read different values for the same weights. */

@@ -1,18 +1,28 @@
-/* Brings a shard's slices of a checkpoint onto its device, as the model's parameter list directs. */
+/* Brings a shard's slice of a checkpoint onto its device, as the slice's tensor list directs. Creating the
+ * weights and filling them are separate steps, so that they can be filled again. */
 #pragma once
 
 #include "shard/load/identity.h"
 #include "shard/load/locate.h"
+#include "shard/models/model.h"
 
-/* What one shard's weights take, with matrices of `format`, or of `dtype` if that is WEIGHT_FLOAT. */
-uint64_t load_weight_bytes(const struct model_config *config, const struct partition *partition,
-                           enum dtype dtype, enum weight_format format);
+struct weight_source {
+    /* It has passed `load_check`. With NULL the weights are random, and the same however they are split. */
+    const struct checkpoint *checkpoint;
+    enum dtype dummy_dtype;    /* of random weights */
+    enum weight_format format; /* --quantization */
+    bool exact_sums;           /* --deterministic on a host: see `weight_shape.exact_block` */
+};
 
-/* Fills `model->weights`, whose `layers` the caller frees, and adds what it reads to `identity`. With no
- * checkpoint the weights are random, in `dummy_dtype`, and the same however they are split. */
-bool load_weights(struct decoder *model, const struct checkpoint *checkpoint, enum dtype dummy_dtype,
-                  struct identity *identity, struct error *error);
+/* Creates `model->tensors`, in the form that the source's tensors need, and adds their size to `*bytes`. */
+bool load_create_weights(struct model *model, const struct weight_source *source, uint64_t *bytes,
+                         struct error *error);
 
-/* Reads all of a model's parameters, as its only shard would, for no other end than `identity`. */
-bool load_hash_only(const struct checkpoint *checkpoint, const struct model_config *config,
+/* Writes the values, and adds what it reads to `identity`. The source may have another checkpoint than the
+ * one that the weights were created for. That fails, perhaps half way, if it is quantized in another way. */
+bool load_fill_weights(const struct model *model, const struct weight_source *source,
+                       struct identity *identity, struct error *error);
+
+/* Reads a slice's tensors for no other end than `identity`. */
+bool load_hash_only(const struct checkpoint *checkpoint, const struct model_slice *slice,
                     struct identity *identity, struct error *error);

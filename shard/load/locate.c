@@ -1,248 +1,200 @@
 #include "shard/load/locate.h"
 
 #include <fnmatch.h>
-#include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 
-#include "base/buffer.h"
 #include "checkpoint/quantized_tensor.h"
-#include "shard/load/spare_tensors.h"
 
-static const struct parameter embedding = {.parts = {{MODULE_EMBEDDING, AXIS_VOCABULARY}}};
-static const struct parameter head = {.parts = {{MODULE_HEAD, AXIS_VOCABULARY}}, .columns = AXIS_HIDDEN};
-static const struct parameter final_norm = {.parts = {{MODULE_FINAL_NORM, AXIS_HIDDEN}}};
+const struct tensor_spec locate_embedding = {.parts = {{.module = NAME_EMBEDDING}}, .is_embedding = true};
+const struct tensor_spec locate_output_head = {.parts = {{.module = NAME_OUTPUT_HEAD}},
+                                               .scope = SCOPE_OUTPUT_HEAD};
+const struct name_prefixes locate_usual_prefixes[FAMILY_MAX_PREFIXES] = {{"model.", ""}, {"", ""}};
 
-static const char *module_name(const struct locator *locator, enum module module)
+static const struct tensor_names *names_of(const struct locator *locator, const struct tensor_spec *spec)
 {
-    const char *name = locator->family->modules[module];
-    return name ? name : family_llama.modules[module];
+    return spec->owner == OWNER_TOWER ? locator->family->tower_names : &locator->family->names;
 }
 
-struct tensor_name locate_name(const struct locator *locator, const struct parameter *parameter, int part)
+static const char *own_name(const struct locator *locator, const struct tensor_spec *spec, const char *usual)
 {
-    enum module module = parameter->parts[part].module;
-    char layer[48] = "";
-    char expert[48] = "";
-    if (module > MODULE_LAYERS)
-        snprintf(layer, sizeof layer, "%s.%d.", module_name(locator, MODULE_LAYERS), parameter->layer);
-    if (module > MODULE_EXPERTS)
-        snprintf(expert, sizeof expert, "%s.%d.", module_name(locator, MODULE_EXPERTS), parameter->expert);
-    struct tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s%s%s%s.%s",
-             module == MODULE_HEAD ? locator->prefixes.head : locator->prefixes.body, layer, expert,
-             module_name(locator, module), parameter->kind == PARAMETER_BIAS ? "bias" : "weight");
+    const struct tensor_names *names = names_of(locator, spec);
+    for (int i = 0; i < FAMILY_MAX_RENAMES && names->renames[i].usual; i++)
+        if (strcmp(names->renames[i].usual, usual) == 0)
+            return names->renames[i].own;
+    return usual;
+}
+
+/* All of a name that comes before the module's own, up to the layer. */
+static struct tensor_name scope_name(const struct locator *locator, const struct tensor_spec *spec)
+{
+    struct name_prefixes prefixes =
+        spec->owner == OWNER_TOWER ? names_of(locator, spec)->prefixes[0] : locator->prefixes;
+    struct tensor_name name = {""};
+    switch (spec->scope) {
+    case SCOPE_BODY:
+        snprintf(name.text, sizeof name.text, "%s", prefixes.body);
+        break;
+    case SCOPE_LAYER:
+    case SCOPE_EXPERT:
+        snprintf(name.text, sizeof name.text, "%s%s.%d.", prefixes.body, own_name(locator, spec, NAME_LAYERS),
+                 spec->layer);
+        break;
+    case SCOPE_OUTPUT_HEAD:
+        snprintf(name.text, sizeof name.text, "%s", prefixes.head);
+        break;
+    case SCOPE_ROOT:
+        if (spec->folder)
+            snprintf(name.text, sizeof name.text, "%s/", spec->folder);
+        break;
+    }
     return name;
 }
 
-static const struct tensor *find(const struct locator *locator, const struct parameter *parameter, int part)
+#define APPEND(name, ...) \
+    snprintf((name).text + strlen((name).text), sizeof(name).text - strlen((name).text), __VA_ARGS__)
+
+struct tensor_name locate_name(const struct locator *locator, const struct tensor_spec *spec, int part)
 {
-    struct tensor_name name = locate_name(locator, parameter, part);
+    struct tensor_name name = scope_name(locator, spec);
+    if (spec->scope == SCOPE_EXPERT)
+        APPEND(name, "%s.%d.", own_name(locator, spec, NAME_EXPERTS), spec->expert);
+    APPEND(name, "%s.%s", own_name(locator, spec, spec->parts[part].module),
+           spec->kind == TENSOR_BIAS ? "bias" : "weight");
+    return name;
+}
+
+struct tensor_name locate_stacked_name(const struct locator *locator, const struct tensor_spec *spec)
+{
+    struct tensor_name name = scope_name(locator, spec);
+    APPEND(name, "%s", own_name(locator, spec, spec->stacked));
+    return name;
+}
+
+static const struct tensor *find(const struct locator *locator, const struct tensor_spec *spec, int part)
+{
+    struct tensor_name name = locate_name(locator, spec, part);
     const struct tensor *tensor = checkpoint_find(locator->checkpoint, name.text);
-    char *suffix = strrchr(name.text, '.');
-    if (tensor || !locator->config->post_norms || !strstr(name.text, "LayerNorm."))
+    if (tensor || !strstr(name.text, "LayerNorm."))
         return tensor;
-    /* The first BERT checkpoints have TensorFlow's names. Neither is longer than the one that it replaces. */
-    snprintf(suffix, strlen(suffix) + 1, parameter->kind == PARAMETER_BIAS ? ".beta" : ".gamma");
+    /* The first BERT checkpoints have TensorFlow's names. */
+    *strrchr(name.text, '.') = '\0';
+    APPEND(name, "%s", spec->kind == TENSOR_BIAS ? ".beta" : ".gamma");
     return checkpoint_find(locator->checkpoint, name.text);
 }
 
 struct locator locator_create(const struct checkpoint *checkpoint, const struct model_config *config)
 {
+    static const struct tensor_spec final_norm = {.parts = {{.module = NAME_FINAL_NORM}}};
     const struct family *family = family_of(config);
     const struct name_prefixes *prefixes =
-        family->prefixes[0].body ? family->prefixes : family_llama.prefixes;
-    struct locator locator = {checkpoint, config, family, prefixes[0], partition_whole(config)};
+        family->names.prefixes[0].body ? family->names.prefixes : locate_usual_prefixes;
+    /* A tied embedding may be missing, so it shows the prefix only in a model that has no final norm. */
+    const struct tensor_spec *probe =
+        config->stack.norms.placement == NORM_OF_STREAM ? &locate_embedding : &final_norm;
+    struct locator locator = {checkpoint, config, family, prefixes[0]};
     for (int i = 1; checkpoint && i < FAMILY_MAX_PREFIXES && prefixes[i].body; i++) {
-        struct locator other = locator;
-        other.prefixes = prefixes[i];
-        if (find(&other, config->post_norms ? &embedding : &final_norm, 0))
+        struct locator other = {checkpoint, config, family, prefixes[i]};
+        if (find(&other, probe, 0))
             return other;
     }
     return locator;
 }
 
-struct location locate(const struct locator *locator, const struct parameter *parameter, int part)
+/* Of a tied embedding and output head, either may be the one that was saved. */
+static const struct tensor *find_tied(const struct locator *locator)
 {
-    enum module module = parameter->parts[part].module;
-    struct location location = {.tensor = find(locator, parameter, part),
-                                .transposed = locator->family->transposed_layers && module > MODULE_LAYERS &&
-                                              parameter_is_weight(parameter)};
-    /* Of two tied tensors, either may be the one that was saved. */
-    if (!location.tensor && locator->config->tied_embeddings && module == MODULE_EMBEDDING)
-        location.tensor = find(locator, &head, 0);
-    for (int other = 0; other < parameter_part_count(parameter); other++) {
-        if (strcmp(module_name(locator, parameter->parts[other].module), module_name(locator, module)) != 0)
-            continue;
+    const struct tensor *embedding = find(locator, &locate_embedding, 0);
+    return embedding ? embedding : find(locator, &locate_output_head, 0);
+}
+
+struct location locate(const struct locator *locator, const struct tensor_spec *spec, int part)
+{
+    bool is_output_head = spec->scope == SCOPE_OUTPUT_HEAD && spec->owner != OWNER_TOWER;
+    bool tied = locator->config->embedding.tied && (spec->is_embedding || is_output_head);
+    struct location location = {.tensor = tied ? find_tied(locator) : find(locator, spec, part),
+                                .transposed = names_of(locator, spec)->transposed_layers &&
+                                              spec->scope == SCOPE_LAYER && spec->kind == TENSOR_MATRIX};
+    if (spec->source == SOURCE_PICKED_ROWS) {
+        location.tensor_rows = spec->parts[part].rows.size;
+        return location;
+    }
+    if (!location.tensor && spec->stacked) {
+        location.tensor = checkpoint_find(locator->checkpoint, locate_stacked_name(locator, spec).text);
+        location.stacked = location.tensor;
+    }
+    const char *module = own_name(locator, spec, spec->parts[part].module);
+    for (int other = 0; other < tensor_part_count(spec); other++) {
         if (other == part)
             location.first_row = location.tensor_rows;
-        location.tensor_rows +=
-            axis_slice(locator->config, &locator->whole, parameter->parts[other].rows).count;
+        if (location.stacked || strcmp(own_name(locator, spec, spec->parts[other].module), module) == 0)
+            location.tensor_rows += spec->parts[other].rows.size;
     }
+    if (location.stacked)
+        location.first_row += spec->expert * location.tensor_rows;
     return location;
 }
 
-struct tensor_name locate_output_head(const struct locator *locator)
+/* A checkpoint's classifier is of no use if it has another number of labels than the adapters' have. */
+static bool is_placeholder(const struct locator *locator, const struct tensor_spec *spec)
 {
-    bool tied = locator->config->tied_embeddings && (!locator->checkpoint || find(locator, &embedding, 0));
-    return locate_name(locator, tied ? &embedding : &head, 0);
+    if (!spec->may_be_placeholder)
+        return false;
+    const struct tensor *saved = locator->checkpoint ? find(locator, spec, 0) : NULL;
+    return !saved || saved->dtype == DTYPE_AUTO || saved->rank != 2 ||
+           saved->shape[0] != spec->parts[0].rows.size || saved->shape[1] != spec->columns.size;
 }
 
-bool locate_parts_alike(const struct locator *locator, const struct parameter *parameter)
+enum tensor_content locate_content(const struct locator *locator, const struct model_slice *slice,
+                                   const struct tensor_spec *spec)
 {
-    for (int part = 1; part < parameter_part_count(parameter); part++)
-        if (!quantized_alike(locator->checkpoint, find(locator, parameter, 0),
-                             find(locator, parameter, part)))
+    if (spec->source == SOURCE_IDENTITY || is_placeholder(locator, spec))
+        return CONTENT_IDENTITY;
+    if (spec->source == SOURCE_EMBEDDING || is_placeholder(locator, &slice->tensors.items[spec->bias_of]))
+        return CONTENT_NONE;
+    if (spec->source == SOURCE_IF_SAVED)
+        return locator->checkpoint && find(locator, spec, 0) ? CONTENT_SAVED : CONTENT_NONE;
+    return locator->checkpoint ? CONTENT_SAVED : CONTENT_RANDOM;
+}
+
+bool locate_parts_alike(const struct locator *locator, const struct tensor_spec *spec)
+{
+    for (int part = 1; part < tensor_part_count(spec); part++)
+        if (!quantized_alike(locator->checkpoint, locate(locator, spec, 0).tensor,
+                             locate(locator, spec, part).tensor))
             return false;
     return true;
 }
 
-static void write_shape(struct buffer *out, const int64_t *shape, int32_t rank)
+bool locate_is_resized(const struct locator *locator, const struct tensor_spec *spec)
 {
-    buffer_append_byte(out, '[');
-    for (int32_t i = 0; i < rank; i++)
-        buffer_printf(out, "%s%" PRId64, i ? ", " : "", shape[i]);
-    buffer_append_byte(out, ']');
+    return spec->has_token_rows && locator->config->stored_vocabulary_size;
 }
 
-bool locate_check_tensor(const struct tensor *tensor, const int64_t *wanted, int32_t rank, const char *source,
-                         struct error *error)
+bool locate_keeps_codes(const struct locator *locator, const struct tensor_spec *spec)
 {
-    if (tensor->rank != rank || memcmp(tensor->shape, wanted, rank * sizeof *wanted) != 0) {
-        struct buffer text = {0};
-        write_shape(&text, tensor->shape, tensor->rank);
-        buffer_printf(&text, ", but %s ", source);
-        write_shape(&text, wanted, rank);
-        error_format(error, "tensor %s has shape %s; the weights and the config do not match", tensor->name,
-                     text.data);
-        buffer_free(&text);
-        return false;
-    }
-    if (tensor->dtype == DTYPE_AUTO)
-        return FAIL(error, "tensor %s has dtype %s; supported: BF16, F16, F32", tensor->name,
-                    tensor->stored_type);
-    return true;
-}
-
-static bool check_part(const struct locator *locator, const struct parameter *parameter, int part,
-                       struct location location, struct error *error)
-{
-    const struct tensor *tensor = location.tensor;
-    if (!tensor)
-        return FAIL(error,
-                    "tensor %s is missing from the checkpoint; the weights and config.json do not match",
-                    locate_name(locator, parameter, part).text);
-    if (tensor->quantized && (location.transposed || parameter->parts[part].module == MODULE_EMBEDDING))
-        return FAIL(error,
-                    "tensor %s is quantized, which is not supported for an embedding or a Conv1D layer",
-                    tensor->name);
-    int32_t rank = parameter->columns == AXIS_NONE ? 1 : 2;
-    int64_t wanted[2];
-    bool resized = parameter->parts[part].rows == AXIS_VOCABULARY && locator->config->stored_vocabulary_size;
-    wanted[location.transposed] = resized ? locator->config->stored_vocabulary_size : location.tensor_rows;
-    wanted[!location.transposed] = axis_slice(locator->config, &locator->whole, parameter->columns).count;
-    return locate_check_tensor(tensor, wanted, rank, "config.json implies", error);
-}
-
-static bool matches_any(const char *const *patterns, const char *name)
-{
-    for (int i = 0; i < FAMILY_MAX_IGNORED && patterns[i]; i++)
-        if (fnmatch(patterns[i], name, 0) == 0)
-            return true;
-    return false;
+    return locator->checkpoint && tensor_may_be_quantized(spec) && !locate_is_resized(locator, spec) &&
+           locate(locator, spec, 0).tensor->quantized && locate_parts_alike(locator, spec);
 }
 
 bool locate_family_ignores(const struct locator *locator, const char *name)
 {
-    return matches_any(locator->family->ignored, name) || matches_any(family_llama.ignored, name);
+    const char *const *patterns = locator->family->ignored;
+    for (int i = 0; i < FAMILY_MAX_IGNORED && patterns[i]; i++)
+        if (fnmatch(patterns[i], name, 0) == 0)
+            return true;
+    /* Older checkpoints of any family have RoPE's frequencies, which follow from the config. */
+    return fnmatch("*rotary_emb.inv_freq", name, 0) == 0;
 }
 
 bool locate_is_output_head(const struct locator *locator, const char *name)
 {
-    return strcmp(name, locate_name(locator, &head, 0).text) == 0;
+    return strcmp(name, locate_name(locator, &locate_output_head, 0).text) == 0;
 }
 
 bool locate_tied_pair(const struct locator *locator, const struct tensor *pair[2])
 {
-    enum task_kind task = locator->config->task.kind;
-    pair[0] = find(locator, &embedding, 0);
-    pair[1] = find(locator, &head, 0);
-    return (task == TASK_GENERATE || task == TASK_COMPARE_TOKENS) && locator->config->tied_embeddings &&
-           pair[0] && pair[1];
-}
-
-/* Marks their tensors in `used`, and widens `dtype` to hold their matrices. */
-static bool check_parameters(const struct checkpoint *checkpoint, const struct model_config *config,
-                             bool *used, enum dtype *dtype, struct error *error)
-{
-    struct locator locator = locator_create(checkpoint, config);
-    struct decoder_weights unused;
-    parameter_list list = parameters_of(config, &locator.whole, &unused);
-    bool ok = true;
-    for (const struct parameter *parameter = list.items; ok && parameter < list.items + list.count;
-         parameter++) {
-        for (int part = 0; ok && part < parameter_part_count(parameter); part++) {
-            struct location location = locate(&locator, parameter, part);
-            const struct tensor *tensor = location.tensor;
-            ok = check_part(&locator, parameter, part, location, error);
-            if (ok)
-                used[tensor - checkpoint->tensors.items] = true;
-            /* A router saved in float32 is no reason to double the size of every expert. */
-            if (ok && parameter->kind < PARAMETER_FLOAT_MATRIX && !tensor->quantized)
-                *dtype = *dtype == DTYPE_AUTO || *dtype == tensor->dtype ? tensor->dtype : DTYPE_FLOAT32;
-        }
-    }
-    free(list.items);
-    free(unused.layers);
-    return ok;
-}
-
-/* A convolution whose stride is its size is a product with each patch, so its weights become a matrix. */
-static bool check_tower(struct checkpoint *checkpoint, const struct model_config *config, bool *used,
-                        enum dtype *dtype, struct error *error)
-{
-    struct model_config tower = model_config_of_tower(config);
-    struct locator locator = locator_create(checkpoint, &tower);
-    struct tensor *patches = (struct tensor *)find(&locator, &embedding, 0);
-    const int64_t shape[] = {tower.hidden_size, 3, config->tower.patch_side, config->tower.patch_side};
-    /* An earlier check of this checkpoint has already done so. */
-    if (patches && !patches->is_flattened) {
-        if (!locate_check_tensor(patches, shape, COUNT_OF(shape), "config.json implies", error))
-            return false;
-        patches->is_flattened = true;
-        patches->rank = 2;
-        patches->shape[1] = tower.vocabulary_size;
-    }
-    return check_parameters(checkpoint, &tower, used, dtype, error);
-}
-
-bool load_check(struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
-                struct error *error)
-{
-    struct locator locator = locator_create(checkpoint, config);
-    bool *used = memory_new(checkpoint->tensors.count, sizeof *used);
-    *dtype = DTYPE_AUTO;
-    bool ok = check_parameters(checkpoint, config, used, dtype, error) &&
-              (!config->tower.kind || check_tower(checkpoint, config, used, dtype, error));
-    const struct tensor *pair[2];
-    if (ok && locate_tied_pair(&locator, pair)) {
-        ok = check_part(&locator, &head, 0, locate(&locator, &head, 0), error);
-        used[pair[1] - checkpoint->tensors.items] = true;
-    }
-    ok = ok && spare_tensors_check(checkpoint, &locator, used, error);
-    free(used);
-    return ok;
-}
-
-bool load_widens_any(const struct checkpoint *checkpoint, const struct model_config *config)
-{
-    struct locator locator = locator_create(checkpoint, config);
-    struct decoder_weights unused;
-    parameter_list list = parameters_of(config, &locator.whole, &unused);
-    bool any = false;
-    for (size_t i = 0; !any && i < list.count; i++)
-        any = !locate_parts_alike(&locator, &list.items[i]);
-    free(list.items);
-    free(unused.layers);
-    return any;
+    pair[0] = find(locator, &locate_embedding, 0);
+    pair[1] = find(locator, &locate_output_head, 0);
+    return locator->config->embedding.tied && pair[0] && pair[1] &&
+           ending_of(locator->config).reads_output_head;
 }

@@ -1,56 +1,67 @@
-/* Finds a model's parameters in a checkpoint, under the names that its family gives them. */
+/* Finds a model's tensors in a checkpoint, under the names that its family gives them. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
-#include "shard/models/parameters.h"
+#include "model/families/family.h"
+#include "model/slice.h"
 
 struct locator {
-    const struct checkpoint *checkpoint; /* may be NULL, where only names are wanted */
+    const struct checkpoint *checkpoint; /* NULL with random weights, when only names can be asked for */
     const struct model_config *config;
     const struct family *family;
-    struct name_prefixes prefixes;
-    struct partition whole;
+    struct name_prefixes prefixes; /* of the text model */
 };
 
 struct tensor_name {
     char text[160];
 };
 
-/* Where one part of a parameter lies. Rows and columns are the parameter's, however the tensor is stored. */
+/* Where one part of a tensor spec lies. Rows and columns are the spec's, however the tensor is stored. */
 struct location {
     const struct tensor *tensor; /* NULL if it is missing */
-    int32_t first_row;           /* above 0 where the tensor has other parts before this one */
-    int32_t tensor_rows;
+    int32_t first_row;   /* above 0 where the tensor has other parts, or other experts, before this one */
+    int32_t tensor_rows; /* all that it should have; for one expert, if it is stacked */
     bool transposed;
+    bool stacked; /* it has one more axis, the first, for the experts */
 };
 
+/* What a tensor is filled with. */
+enum tensor_content {
+    CONTENT_NONE, /* the model goes without it, or it has no memory of its own */
+    CONTENT_SAVED,
+    CONTENT_RANDOM,
+    CONTENT_IDENTITY, /* the identity matrix, as far as it is square; also what a placeholder holds */
+};
+
+/* Specs that say no more than the names of the token embedding and of the output head. */
+extern const struct tensor_spec locate_embedding;
+extern const struct tensor_spec locate_output_head;
+
+/* The prefixes of a family that names none. */
+extern const struct name_prefixes locate_usual_prefixes[FAMILY_MAX_PREFIXES];
+
 struct locator locator_create(const struct checkpoint *checkpoint, const struct model_config *config);
-struct tensor_name locate_name(const struct locator *locator, const struct parameter *parameter, int part);
-struct location locate(const struct locator *locator, const struct parameter *parameter, int part);
+/* The name of the tensor, in a checkpoint that does not stack experts. */
+struct tensor_name locate_name(const struct locator *locator, const struct tensor_spec *spec, int part);
+/* The name of the tensor that has this spec's values for all experts. */
+struct tensor_name locate_stacked_name(const struct locator *locator, const struct tensor_spec *spec);
+struct location locate(const struct locator *locator, const struct tensor_spec *spec, int part);
+
+/* `spec` is one of the slice's. */
+enum tensor_content locate_content(const struct locator *locator, const struct model_slice *slice,
+                                   const struct tensor_spec *spec);
+
+/* False where quantized parts can be fused only as floats. */
+bool locate_parts_alike(const struct locator *locator, const struct tensor_spec *spec);
+/* Whether a saved tensor is quantized, and stays so on the device. */
+bool locate_keeps_codes(const struct locator *locator, const struct tensor_spec *spec);
+/* Whether an adapter has given it another number of rows than the checkpoint has. */
+bool locate_is_resized(const struct locator *locator, const struct tensor_spec *spec);
 
 /* Whether a tensor belongs to a part of such models that the language model does without. */
 bool locate_family_ignores(const struct locator *locator, const char *name);
-
-/* Fails unless the tensor has floats, in the shape `wanted`. `source` is such as "config.json implies". */
-bool locate_check_tensor(const struct tensor *tensor, const int64_t *wanted, int32_t rank, const char *source,
-                         struct error *error);
-
-/* The tensor that holds the output head's rows. */
-struct tensor_name locate_output_head(const struct locator *locator);
-
 bool locate_is_output_head(const struct locator *locator, const char *name);
 
 /* Gives the embedding and the output head. True if the config ties them, both were saved, and the task needs
  * the head. */
 bool locate_tied_pair(const struct locator *locator, const struct tensor *pair[2]);
-
-/* False where quantized parts can be fused only as floats. */
-bool locate_parts_alike(const struct locator *locator, const struct parameter *parameter);
-
-/* Fails on a missing or misshapen tensor, and on a spare one that cannot be passed over. Quantized modules
- * must have been joined. `*dtype` is the type that holds all its matrices exactly. */
-bool load_check(struct checkpoint *checkpoint, const struct model_config *config, enum dtype *dtype,
-                struct error *error);
-
-/* Whether some parameter of a checked checkpoint has parts that are not alike. */
-bool load_widens_any(const struct checkpoint *checkpoint, const struct model_config *config);

@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 
+#include "base/hash.h"
 #include "checkpoint/fingerprint.h"
 
 static int32_t common_divisor(int32_t a, int32_t b)
@@ -17,9 +18,11 @@ static int32_t common_divisor(int32_t a, int32_t b)
     return a;
 }
 
-static struct arrangement arrange(const int32_t *groups, int32_t columns, int32_t group_count)
+static struct arrangement arrange(const int32_t *groups, int32_t columns,
+                                  const struct quantized_tensor *tensor)
 {
-    struct arrangement order = {0};
+    struct arrangement order = {.format = tensor->config.format};
+    int32_t group_count = tensor->groups;
     int32_t *next = memory_new((size_t)group_count, sizeof *next); /* first its size, then its next place */
     for (int32_t i = 0; i < columns; i++)
         next[groups[i]]++;
@@ -45,6 +48,30 @@ static struct arrangement arrange(const int32_t *groups, int32_t columns, int32_
     order.places = order.reordered ? (int32_t)padded : order.places;
     free(next);
     return order;
+}
+
+bool arrangement_read(const struct checkpoint *checkpoint, const struct tensor *tensor, struct range columns,
+                      struct arrangement *order, struct error *error)
+{
+    int32_t *groups = memory_new((size_t)columns.count, sizeof *groups);
+    bool ok = quantized_read_groups(checkpoint, tensor->quantized, columns, groups, error);
+    if (ok)
+        *order = arrange(groups, columns.count, tensor->quantized);
+    free(groups);
+    return ok;
+}
+
+void arrangement_free(struct arrangement *order)
+{
+    free(order->sources);
+    free(order->span_groups);
+}
+
+uint64_t arrangement_hash(const struct arrangement *order)
+{
+    const int32_t sizes[] = {order->format, order->places, order->span};
+    size_t reordered_bytes = order->reordered ? order->places * sizeof *order->sources : 0;
+    return hash_bytes(hash_bytes(0, sizes, sizeof sizes), order->sources, reordered_bytes) | 1;
 }
 
 /* `row` is zeroed. The slice's first column is at `skipped` in `read`. */
@@ -85,8 +112,8 @@ static bool read_arrangement(const struct piece_source *source, struct coded_row
     int32_t *groups = memory_new((size_t)columns.count, sizeof *groups);
     bool ok = quantized_read_groups(source->checkpoint, tensor, columns, groups, error);
     if (ok)
-        out->order = arrange(groups, columns.count, tensor->groups);
-    if (ok && source->opens_parameter)
+        out->order = arrange(groups, columns.count, tensor);
+    if (ok && source->is_first)
         identity_add_columns(source->holding, key_of(source, ROLE_GROUPS), groups,
                              columns.first * sizeof *groups, columns.count * sizeof *groups);
     free(groups);
@@ -169,19 +196,9 @@ bool coded_rows_read(const struct piece_source *source, struct coded_rows *out, 
 
 void coded_rows_free(struct coded_rows *rows)
 {
-    free(rows->order.sources);
-    free(rows->order.span_groups);
+    arrangement_free(&rows->order);
     free(rows->codes);
     free(rows->scales);
     free(rows->zeros);
     *rows = (struct coded_rows){0};
-}
-
-struct weight_shape quantized_estimate(const struct quantization_config *config, struct weight_shape shape)
-{
-    if (config->method) {
-        shape.format = config->format;
-        shape.scale_span = quantize_whole_row(config->group_size ? config->group_size : shape.inputs);
-    }
-    return shape;
 }

@@ -8,6 +8,7 @@
 
 /* Where the columns of a slice are stored in a weight. */
 struct arrangement {
+    enum weight_format format;
     int32_t places;       /* stored columns */
     int32_t span;         /* how many of them share a scale */
     int32_t *sources;     /* [places] the column of the slice, or -1 for padding */
@@ -15,13 +16,20 @@ struct arrangement {
     bool reordered;
 };
 
-/* A block of a tensor, in the rows and columns of its parameter. */
+/* Works out that of these columns of a quantized tensor. Free it even after a failure. */
+bool arrangement_read(const struct checkpoint *checkpoint, const struct tensor *tensor, struct range columns,
+                      struct arrangement *order, struct error *error);
+void arrangement_free(struct arrangement *order);
+/* Equal for two that fit one weight, and never 0. */
+uint64_t arrangement_hash(const struct arrangement *order);
+
+/* A block of a saved tensor, in the rows and columns of its spec. */
 struct piece_source {
     const struct checkpoint *checkpoint;
     const struct tensor *tensor;
     struct range rows;
     struct range columns;
-    bool opens_parameter; /* it is the first block that this shard reads for the parameter */
+    bool is_first; /* of the blocks that this shard reads for the spec */
     struct holding holding;
 };
 
@@ -36,6 +44,3 @@ struct coded_rows {
 /* Fills `out`, which starts as zeros, and hashes what it reads. Free `out` even after a failure. */
 bool coded_rows_read(const struct piece_source *source, struct coded_rows *out, struct error *error);
 void coded_rows_free(struct coded_rows *rows);
-
-/* What a float weight's shape is likely to become, for sizing memory before any tensor is read. */
-struct weight_shape quantized_estimate(const struct quantization_config *config, struct weight_shape shape);

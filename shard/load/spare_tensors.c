@@ -1,6 +1,7 @@
 #include "shard/load/spare_tensors.h"
 
 #include <ctype.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -23,16 +24,16 @@ static bool is_in_further_layer(const struct checkpoint *checkpoint, const bool 
 }
 
 /* Whether its name goes on from that of a module whose weight is in use, as a tied head's always is. */
-static bool is_in_running_module(const struct locator *locator, const bool *used, const char *name)
+static bool is_in_running_module(const struct locator *locator, const struct ending *ending, const bool *used,
+                                 const char *name)
 {
     const struct checkpoint *checkpoint = locator->checkpoint;
-    bool generates = locator->config->task.kind == TASK_GENERATE;
     for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.')) {
         struct tensor_name weight;
         snprintf(weight.text, sizeof weight.text, "%.*s.weight", (int)(dot - name), name);
         const struct tensor *tensor = checkpoint_find(checkpoint, weight.text);
         if ((tensor && used[tensor - checkpoint->tensors.items]) ||
-            (generates && locate_is_output_head(locator, weight.text)))
+            (ending->reads_output_head && locate_is_output_head(locator, weight.text)))
             return true;
     }
     return false;
@@ -55,30 +56,29 @@ static bool is_empty_bias(const struct checkpoint *checkpoint, const struct tens
     return empty;
 }
 
-/* Those that every checkpoint of its kind may have. head_load.c takes what it needs of the heads. */
-static bool is_expected(const struct locator *locator, const struct tensor *tensor)
+/* Those that every checkpoint of its kind may have. */
+static bool is_expected(const struct locator *locator, const struct ending *ending,
+                        const struct tensor *tensor)
 {
-    static const char *const classifiers[] = {"score.", "classifier.", "pre_classifier."};
-    bool generates = locator->config->task.kind == TASK_GENERATE;
-    for (size_t i = 0; !generates && i < COUNT_OF(classifiers); i++)
-        if (strncmp(tensor->name, classifiers[i], strlen(classifiers[i])) == 0)
+    for (const char *const *pattern = ending->other_heads; *pattern; pattern++)
+        if (fnmatch(*pattern, tensor->name, 0) == 0)
             return true;
     return tensor->spare || quantized_scales_activations(tensor->name) ||
            locate_is_output_head(locator, tensor->name) || locate_family_ignores(locator, tensor->name);
 }
 
-bool spare_tensors_check(struct checkpoint *checkpoint, const struct locator *locator, const bool *used,
-                         struct error *error)
+bool spare_tensors_check(struct checkpoint *checkpoint, const struct locator *locator,
+                         const struct ending *ending, const bool *used, struct error *error)
 {
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         struct tensor *tensor = &checkpoint->tensors.items[i];
         tensor->passed_over = false;
-        if (used[i] || is_expected(locator, tensor))
+        if (used[i] || is_expected(locator, ending, tensor))
             continue;
         if (is_in_further_layer(checkpoint, used, tensor->name))
             return FAIL(error, "tensor %s is unexpected: config.json describes fewer layers than were saved",
                         tensor->name);
-        if (!is_in_running_module(locator, used, tensor->name))
+        if (!is_in_running_module(locator, ending, used, tensor->name))
             tensor->passed_over = true;
         else if (!is_empty_bias(checkpoint, tensor))
             return FAIL(error,

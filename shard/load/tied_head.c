@@ -26,7 +26,7 @@ bool tied_head_compare(const struct checkpoint *checkpoint, const struct model_c
     if (!locate_tied_pair(&locator, pair))
         return true;
     struct range rows = range_split((int32_t)pair[0]->shape[0], share.count, share.first);
-    struct range columns = {0, config->hidden_size};
+    struct range columns = {0, config->stack.hidden_size};
     size_t row_bytes = sizeof(float) * columns.count;
     int32_t at_once = (int32_t)DIVIDE_UP(COMPARED_BYTES, row_bytes);
     char *values[] = {memory_new((size_t)at_once, row_bytes), memory_new((size_t)at_once, row_bytes)};

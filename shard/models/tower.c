@@ -4,36 +4,7 @@
 
 #include <stdlib.h>
 
-#include "base/memory.h"
-#include "shard/models/blocks.h"
-#include "shard/models/encoder.h"
-
-enum {
-    CHANNELS = 3
-};
-
-struct tower tower_create(const struct model_config *model, const struct layout *layout, int32_t shard)
-{
-    if (!model->tower.kind)
-        return (struct tower){0};
-    struct tower tower = {.encoder.config = model_config_of_tower(model),
-                          .is_here = shard < layout->tensor_shards};
-    struct layout first_stage = *layout;
-    first_stage.stages = 1;
-    tower.encoder.partition =
-        partition_model(&tower.encoder.config, &first_stage, shard % layout->tensor_shards);
-    return tower;
-}
-
-void tower_describe(const struct tower *tower, struct backend_options *options)
-{
-    const struct model_config *config = &tower->encoder.config;
-    if (!config->is_tower)
-        return;
-    decoder_describe(config, &tower->encoder.partition, options);
-    options->max_linear_inputs =
-        MAX(options->max_linear_inputs, MAX(config->vocabulary_size, tower_group_size(&config->tower)));
-}
+#include "shard/models/stack.h"
 
 /* Which of the tile's patches, counted along its rows, stands in this row. */
 static int32_t patch_in_row(const struct tower_config *config, int32_t row)
@@ -56,11 +27,11 @@ static const void *copy_to_device(struct backend *backend, const void *host, siz
 
 static bool create_batch(struct tower *tower)
 {
-    struct backend *backend = tower->encoder.backend;
-    int32_t rows = tower->encoder.config.max_context;
+    struct backend *backend = tower->stack.backend;
+    int32_t rows = tower_patches(tower->config);
     int32_t *positions = memory_new((size_t)rows, sizeof *positions);
     for (int32_t row = 0; row < rows; row++)
-        positions[row] = patch_in_row(&tower->encoder.config.tower, row);
+        positions[row] = patch_in_row(tower->config, row);
     struct batch_run run = {.row_count = rows};
     tower->batch = (struct batch){.row_count = rows,
                                   .run_count = 1,
@@ -70,22 +41,20 @@ static bool create_batch(struct tower *tower)
     return tower->batch.positions && tower->batch.runs;
 }
 
-bool tower_allocate_scratch(struct tower *tower, struct backend *backend)
+bool tower_bind_buffers(struct tower *tower)
 {
-    struct decoder *encoder = &tower->encoder;
-    int32_t rows = encoder->config.max_context;
-    size_t values = (size_t)rows * encoder->partition.vocabulary.count;
-    encoder->backend = backend;
+    size_t rows = (size_t)tower_patches(tower->config);
+    size_t values = rows * tower->own_values.count;
     tower->floats = memory_new(values, sizeof(float));
-    tower->converted = memory_new(values, dtype_size(backend->activation_dtype));
-    tower->zeros = memory_new((size_t)rows * encoder->config.hidden_size, sizeof(float));
-    tower->patches = backend->ops->allocate(backend, values * dtype_size(backend->activation_dtype));
-    return tower->patches && create_batch(tower) && decoder_allocate_scratch(encoder, rows, 0);
+    tower->converted = memory_new(values, dtype_size(tower->stack.backend->activation_dtype));
+    tower->zeros = memory_new(rows * tower->config->stack.hidden_size, sizeof(float));
+    stack_bind_buffers(&tower->stack);
+    return create_batch(tower);
 }
 
 void tower_free(struct tower *tower)
 {
-    free(tower->encoder.weights.layers);
+    stack_free(&tower->stack);
     free(tower->floats);
     free(tower->converted);
     free(tower->zeros);
@@ -94,16 +63,16 @@ void tower_free(struct tower *tower)
 
 size_t tower_tile_bytes(const struct tower *tower)
 {
-    size_t side = (size_t)tower->encoder.config.tower.tile_side;
-    return side * side * CHANNELS;
+    size_t side = (size_t)tower->config->tile_side;
+    return side * side * TOWER_CHANNELS;
 }
 
 /* A patch's values stand as a convolution's weights do: by channel, then row, then column. */
 static void upload_patches(const struct tower *tower, const struct link_tile *tile, const uint8_t *pixels)
 {
-    struct backend *backend = tower->encoder.backend;
-    const struct tower_config *config = &tower->encoder.config.tower;
-    struct range own = tower->encoder.partition.vocabulary;
+    struct backend *backend = tower->stack.backend;
+    const struct tower_config *config = tower->config;
+    struct range own = tower->own_values;
     int32_t side = config->patch_side;
     int32_t along = tower_patches_along(config);
     size_t count = 0;
@@ -113,48 +82,49 @@ static void upload_patches(const struct tower *tower, const struct link_tile *ti
             int32_t channel = value / (side * side);
             int32_t y = patch / along * side + value / side % side;
             int32_t x = patch % along * side + value % side;
-            float level = pixels[((size_t)y * config->tile_side + x) * CHANNELS + channel];
+            float level = pixels[((size_t)y * config->tile_side + x) * TOWER_CHANNELS + channel];
             tower->floats[count++] = level * tile->scale[channel] + tile->offset[channel];
         }
     }
     dtype_convert(tower->converted, backend->activation_dtype, tower->floats, DTYPE_FLOAT32, count);
-    backend->ops->upload(backend, tower->patches, tower->converted,
+    backend->ops->upload(backend, tower->stack.buffers[tower->slice->patches], tower->converted,
                          count * dtype_size(backend->activation_dtype));
 }
 
-/* Starts `partial` and `residual`. */
+/* Starts the stack's `partial` and `residual`. */
 static void embed_patches(const struct tower *tower)
 {
-    struct backend *backend = tower->encoder.backend;
+    const struct stack *stack = &tower->stack;
+    const struct tower_slice *slice = tower->slice;
+    struct backend *backend = stack->backend;
     const struct ops *ops = backend->ops;
-    const struct decoder_weights *weights = &tower->encoder.weights;
-    const struct activations *act = &tower->encoder.act;
     int32_t rows = tower->batch.row_count;
-    int32_t hidden = tower->encoder.config.hidden_size;
+    int32_t hidden = tower->config->stack.hidden_size;
 
-    ops->upload(backend, act->residual, tower->zeros, sizeof(float) * rows * hidden);
-    ops->add_rows(backend, rows, hidden, act->residual, weights->positions, DTYPE_FLOAT32,
-                  tower->batch.positions);
-    ops->pointwise(backend, rows, hidden, act->residual, DTYPE_FLOAT32,
-                   (struct pointwise){.bias = weights->embedding_bias});
-    ops->linear(backend, rows, tower->patches, weights->embedding, act->partial, DTYPE_FLOAT32);
+    ops->upload(backend, stack->residual, tower->zeros, sizeof(float) * rows * hidden);
+    ops->add_rows(backend, rows, hidden, stack->residual, stack->tensors[slice->positions].values,
+                  DTYPE_FLOAT32, tower->batch.positions);
+    ops->pointwise(backend, rows, hidden, stack->residual, DTYPE_FLOAT32,
+                   (struct pointwise){.bias = stack->tensors[slice->patch_bias].values});
+    ops->linear(backend, rows, stack->buffers[slice->patches], stack->tensors[slice->patch_embedding].weight,
+                stack->partial, DTYPE_FLOAT32);
 }
 
 void tower_encode(const struct tower *tower, const struct link_tile *tile, const uint8_t *pixels, float *out)
 {
-    const struct decoder *encoder = &tower->encoder;
+    const struct stack *stack = &tower->stack;
     upload_patches(tower, tile, pixels);
     embed_patches(tower);
-    encoder_run_layers(encoder, &tower->batch);
-    block_sum_and_normalize(encoder, &encoder->weights.final_norm, &tower->batch);
+    stack_forward(stack, &tower->batch);
+    stack_finish(stack, &tower->batch);
     if (out)
-        encoder->backend->ops->linear(encoder->backend, tower_output_rows(&encoder->config.tower),
-                                      encoder->act.normalized, encoder->weights.head, out, DTYPE_FLOAT32);
+        stack->backend->ops->linear(stack->backend, tower_output_rows(tower->config), stack->normalized,
+                                    stack->tensors[tower->slice->connector].weight, out, DTYPE_FLOAT32);
 }
 
 void tower_warm_up(const struct tower *tower, float *out)
 {
-    if (!tower->is_here || tower->encoder.backend->host_memory)
+    if (!tower->slice || tower->stack.backend->host_memory)
         return;
     uint8_t *black = memory_new(tower_tile_bytes(tower), 1);
     tower_encode(tower, &(struct link_tile){0}, black, out);

@@ -1,6 +1,5 @@
 #include "shard/serve/adapter_base.h"
 
-#include "shard/load/head_load.h"
 #include "shard/load/load.h"
 
 bool base_is_read_by(const struct adapter_files *files, const struct adapter_layout *whole)
@@ -18,19 +17,14 @@ bool base_is_read_by(const struct adapter_files *files, const struct adapter_lay
 
 static bool compare_with_loaded(const struct started *started, bool *differs, struct error *error)
 {
-    const struct decoder *model = &started->model;
-    const struct checkpoint *checkpoint = &started->checkpoint;
-    struct partition whole = partition_whole(&model->config);
-    struct identity now = identity_create(&model->config, &whole);
+    struct model_slice *whole = model_slice_whole(&started->config);
+    struct identity now = identity_create(whole);
     struct collectives alone = collectives_alone();
-    bool classifies = head_has_classifier(model);
-    bool ok = load_hash_only(checkpoint, &model->config, &now, error) &&
-              (!model->config.tower.kind ||
-               load_hash_only(checkpoint, &started->tower.encoder.config, &now, error)) &&
-              (!classifies || head_hash_classifier(model, checkpoint, &now, error)) &&
-              identity_combine(&now, &alone, error);
-    *differs = now.body != started->identity.body || (classifies && now.head != started->identity.head);
+    bool ok =
+        load_hash_only(&started->checkpoint, whole, &now, error) && identity_combine(&now, &alone, error);
+    *differs = now.body != started->identity.body || now.head != started->identity.head;
     identity_free(&now);
+    model_slice_free(whole);
     return ok;
 }
 

@@ -14,7 +14,8 @@ struct adapter_loader {
     const struct started *started;
     struct monitor *monitor;
     int32_t slot_count;
-    struct adapter_layout whole; /* of the unsplit model, to check against */
+    struct model_slice *unsplit;
+    struct adapter_layout whole; /* of `unsplit`, to check against */
     struct base_verdict base;    /* the thread's own */
     pthread_t thread;
     _Atomic bool stopping;
@@ -22,7 +23,8 @@ struct adapter_loader {
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t changed;
     ARRAY(struct link_adapter) queue;
-    struct slot_image *uploads; /* [slots] those that wait for `adapter_loader_install`; NULL in a trial */
+    struct packed_adapter
+        *uploads; /* [slots] those that wait for `adapter_loader_install`; NULL in a trial */
     int32_t upload_count;
 };
 
@@ -32,42 +34,42 @@ static char *slot_address(const struct adapter_loader *loader, int32_t slot)
     return layout->slots + (size_t)(slot - 1) * layout->slot_bytes;
 }
 
-static void free_image(struct slot_image *image)
+static void free_packed(struct packed_adapter *packed)
 {
-    free(image->bytes);
-    free(image->written.items);
-    *image = (struct slot_image){0};
+    free(packed->bytes);
+    free(packed->written.items);
+    *packed = (struct packed_adapter){0};
 }
 
-static void leave_for_upload(struct adapter_loader *loader, int32_t slot, struct slot_image image)
+static void leave_for_upload(struct adapter_loader *loader, int32_t slot, struct packed_adapter packed)
 {
     pthread_mutex_lock(&loader->lock);
-    struct slot_image unused = loader->uploads[slot - 1];
-    loader->uploads[slot - 1] = image;
+    struct packed_adapter unused = loader->uploads[slot - 1];
+    loader->uploads[slot - 1] = packed;
     loader->upload_count += !unused.bytes;
     pthread_mutex_unlock(&loader->lock);
-    free_image(&unused);
+    free_packed(&unused);
 }
 
 static bool fill_slot(struct adapter_loader *loader, const struct adapter_files *files, int32_t slot,
                       struct error *error)
 {
-    const struct decoder *model = &loader->started->model;
+    const struct model *model = &loader->started->model;
     const struct adapter_layout *layout = &loader->started->adapters;
     bool in_place = model->backend->host_memory;
-    struct slot_image image = {.bytes =
-                                   in_place ? slot_address(loader, slot) : memory_new(layout->slot_bytes, 1)};
-    image_begin(&image, layout);
+    struct packed_adapter packed = {.bytes = in_place ? slot_address(loader, slot)
+                                                      : memory_new(layout->slot_bytes, 1)};
+    packing_begin(&packed, layout);
     bool ok = true;
     for (size_t i = 0; ok && i < layout->targets.count; i++)
         ok = loader->stopping ? FAIL(error, "the shard is stopping")
-                              : image_add_target(&image, files, model, &layout->targets.items[i], error);
+                              : packing_add_target(&packed, files, model, &layout->targets.items[i], error);
     if (in_place)
-        image.bytes = NULL;
+        packed.bytes = NULL;
     if (ok && !in_place && loader->uploads)
-        leave_for_upload(loader, slot, image);
+        leave_for_upload(loader, slot, packed);
     else
-        free_image(&image);
+        free_packed(&packed);
     return ok;
 }
 
@@ -109,7 +111,7 @@ static enum adapter_outcome load(struct adapter_loader *loader, const struct lin
                                  struct error *error)
 {
     const struct started *started = loader->started;
-    struct adapter_files files = {.base = locator_create(&started->checkpoint, &started->model.config)};
+    struct adapter_files files = {.base = locator_create(&started->checkpoint, &started->config)};
     char *folder = find_folder(order, error);
     bool opened = folder && adapter_config_load(folder, &files.config, &files.tensors, error);
     free(folder);
@@ -155,18 +157,26 @@ static void *work(void *argument)
     return NULL;
 }
 
-static struct adapter_layout whole_layout(const struct decoder *model, const struct engine_options *options)
+static void lay_out_whole(struct adapter_loader *loader, const struct engine_options *options)
 {
-    struct partition whole = partition_whole(&model->config);
-    return adapter_layout_of(&model->config, &whole, options, model->backend->weight_dtype);
+    const struct started *started = loader->started;
+    loader->unsplit = model_slice_whole(&started->config);
+    loader->whole = adapter_layout_of(loader->unsplit, options, started->backend->weight_dtype);
+}
+
+static void free_whole(struct adapter_loader *loader)
+{
+    free(loader->whole.targets.items);
+    model_slice_free(loader->unsplit);
 }
 
 bool adapter_loader_try(const struct started *started, const struct engine_options *options,
                         const struct link_adapter *order, struct error *error)
 {
-    struct adapter_loader loader = {.started = started, .whole = whole_layout(&started->model, options)};
+    struct adapter_loader loader = {.started = started};
+    lay_out_whole(&loader, options);
     bool ok = load(&loader, order, error) == ADAPTER_LOADED;
-    free(loader.whole.targets.items);
+    free_whole(&loader);
     return ok;
 }
 
@@ -179,7 +189,7 @@ struct adapter_loader *adapter_loader_start(const struct started *started,
     loader->started = started;
     loader->monitor = monitor;
     loader->slot_count = options->max_loras;
-    loader->whole = whole_layout(&started->model, options);
+    lay_out_whole(loader, options);
     loader->uploads = memory_new((size_t)options->max_loras, sizeof *loader->uploads);
     CHECK(pthread_mutex_init(&loader->lock, NULL) == 0 && pthread_cond_init(&loader->changed, NULL) == 0 &&
           pthread_create(&loader->thread, NULL, work, loader) == 0);
@@ -198,10 +208,10 @@ void adapter_loader_stop(struct adapter_loader *loader)
     pthread_cond_destroy(&loader->changed);
     pthread_mutex_destroy(&loader->lock);
     for (int32_t i = 0; i < loader->slot_count; i++)
-        free_image(&loader->uploads[i]);
+        free_packed(&loader->uploads[i]);
     free(loader->uploads);
     free(loader->queue.items);
-    free(loader->whole.targets.items);
+    free_whole(loader);
     free(loader);
 }
 
@@ -223,14 +233,14 @@ void adapter_loader_install(struct adapter_loader *loader)
     struct backend *backend = loader->started->model.backend;
     pthread_mutex_lock(&loader->lock);
     for (int32_t slot = 1; loader->upload_count > 0; slot++) {
-        struct slot_image *image = &loader->uploads[slot - 1];
-        for (size_t i = 0; i < image->written.count; i++) {
-            struct extent extent = image->written.items[i];
+        struct packed_adapter *packed = &loader->uploads[slot - 1];
+        for (size_t i = 0; i < packed->written.count; i++) {
+            struct extent extent = packed->written.items[i];
             backend->ops->upload(backend, slot_address(loader, slot) + extent.offset,
-                                 image->bytes + extent.offset, extent.bytes);
+                                 packed->bytes + extent.offset, extent.bytes);
         }
-        loader->upload_count -= image->bytes != NULL;
-        free_image(image);
+        loader->upload_count -= packed->bytes != NULL;
+        free_packed(packed);
     }
     pthread_mutex_unlock(&loader->lock);
 }

@@ -8,23 +8,7 @@
 #include "base/memory.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda/load.h"
-
-/* Enough rows to reach the arithmetic's peak, and few enough that streams keep moving during a long prompt.
- */
-#define CPU_MAX_ROWS 512
-#define GPU_MAX_ROWS 8192
-
-int32_t device_max_rows(const struct engine_options *engine, bool on_gpu)
-{
-    return engine->max_rows ? engine->max_rows
-                            : MAX(on_gpu ? GPU_MAX_ROWS : CPU_MAX_ROWS, engine->max_sequences);
-}
-
-void device_size_steps(const struct engine_options *engine, bool on_gpu, struct backend_options *options)
-{
-    options->max_rows = MAX(device_max_rows(engine, on_gpu), options->whole_runs.rows);
-    options->max_vectors = MIN(options->max_vectors, options->max_rows);
-}
+#include "shard/memory/limits.h"
 
 /* What one shard finds when it looks for a GPU. */
 struct gpu_search {
@@ -118,14 +102,14 @@ static struct backend *create_backend(const struct engine_options *engine, struc
         struct collectives *job = collectives_job(options->collectives);
         struct gpu_census census = count_gpus(job);
         if (census.plugin) {
-            device_size_steps(engine, true, options);
+            limits_size_steps(engine, true, options);
             return census.plugin->create(options, error);
         }
         if (!may_take_cpu(engine, job, &census, error))
             return NULL;
         snprintf(report->why_no_gpu, sizeof report->why_no_gpu, "%.255s", census.lacking.obstacle.message);
     }
-    device_size_steps(engine, false, options);
+    limits_size_steps(engine, false, options);
     return cpu_backend_create(
         options, agree_on_kernels(options->collectives, (enum cpu_kernel_choice)engine->cpu_kernels), error);
 }

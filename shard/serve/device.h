@@ -4,12 +4,6 @@
 #include "comm/link/link.h"
 #include "kernels/ops.h"
 
-/* --max-num-batched-tokens, or the device's default. */
-int32_t device_max_rows(const struct engine_options *engine, bool on_gpu);
-
-/* Sets `max_rows` to that, or to the longest whole run if that is more, and bounds `max_vectors` by it. */
-void device_size_steps(const struct engine_options *engine, bool on_gpu, struct backend_options *options);
-
 /* Whether every shard of a replica has a usable GPU. Collective. */
 bool device_all_have_gpus(struct collectives *job);
 

@@ -2,9 +2,11 @@
 
 #include <stdlib.h>
 
+#include "model/ending.h"
+
 struct pooling_input pooling_input_create(const struct model_config *config, int32_t max_rows)
 {
-    size_t rows = config->task.kind == TASK_GENERATE ? 0 : (size_t)max_rows;
+    size_t rows = ending_of(config).pooling_count > 0 ? (size_t)max_rows : 0;
     return (struct pooling_input){config,
                                   (int32_t)rows,
                                   memory_new(rows, sizeof(struct batch_pool)),
@@ -27,12 +29,13 @@ static void number_rows(const struct pooling_input *input, const struct batch *b
                         const struct batch_run *run, int32_t second_type_from)
 {
     const struct model_config *config = input->config;
-    int32_t padding = config->first_position - 1;
-    int32_t next = config->first_position;
+    int32_t padding = config->embedding.first_position - 1;
+    int32_t next = config->embedding.first_position;
     CHECK(run->first_position == 0 && run->row_count <= config->max_context);
     for (int32_t i = 0, row = run->first_row; i < run->row_count; i++, row++) {
         input->positions[row] = batch->tokens[row] == padding ? padding : next++;
-        input->token_types[row] = config->token_types > 1 && second_type_from > 0 && i >= second_type_from;
+        input->token_types[row] =
+            config->embedding.token_types > 1 && second_type_from > 0 && i >= second_type_from;
     }
 }
 

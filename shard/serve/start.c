@@ -10,16 +10,16 @@
 #include "checkpoint/fingerprint.h"
 #include "checkpoint/quantized_tensor.h"
 #include "hub/base.h"
-#include "shard/load/head_load.h"
+#include "shard/load/check.h"
 #include "shard/load/load.h"
+#include "shard/load/shapes.h"
 #include "shard/load/spare_tensors.h"
 #include "shard/load/tied_head.h"
-#include "shard/models/encoder.h"
+#include "shard/memory/limits.h"
+#include "shard/memory/pool_size.h"
 #include "shard/serve/adapter_loader.h"
 #include "shard/serve/cores.h"
 #include "shard/serve/device.h"
-#include "shard/serve/pool_size.h"
-#include "shard/serve/supply.h"
 
 struct startup {
     struct started *started;
@@ -34,17 +34,13 @@ struct startup {
     uint64_t checkpoint_hash; /* of samples, or of all the contents */
     uint64_t files_hash;      /* says which files on this host are open */
     enum dtype checkpoint_dtype;
+    struct buffer_limits buffer_limits;
     struct error *error;
 };
 
 static bool is_dummy(const struct startup *startup)
 {
     return startup->setup->options.load_format == LOAD_DUMMY;
-}
-
-static int32_t context_wanted(const struct link_setup *setup)
-{
-    return setup->options.max_context ? setup->options.max_context : setup->model.max_context;
 }
 
 /* What a shard tells all the others. */
@@ -101,9 +97,11 @@ static bool download_once_per_host(struct startup *startup)
 static bool open_checkpoint(struct startup *startup)
 {
     const struct model_config *config = &startup->setup->model;
-    if (config->encoder && config->task.kind == TASK_GENERATE)
-        return FAIL(startup->error,
-                    "the model is an encoder, which cannot generate text; choose another --task");
+    struct ending ending = ending_of(config);
+    if (config->encoder && ending.reads_output_head)
+        return FAIL(startup->error, "the model is an encoder, which %s; choose another --task",
+                    ending.kind == ENDING_SAMPLE ? "cannot generate text"
+                                                 : "has no output head to compare tokens with");
     if (is_dummy(startup)) {
         startup->checkpoint_dtype = config->dtype == DTYPE_AUTO ? DTYPE_BFLOAT16 : config->dtype;
         return true;
@@ -113,7 +111,7 @@ static bool open_checkpoint(struct startup *startup)
     if (file_hash(startup->folder, "config.json") != startup->setup->config_hash)
         return FAIL(startup->error, "%s/config.json differs from the coordinator's; give both the same model",
                     startup->folder);
-    if (!checkpoint_open(startup->checkpoint, startup->folder, startup->error))
+    if (!load_open(startup->checkpoint, startup->folder, config, startup->error))
         return false;
     startup->checkpoint_hash = fingerprint_samples(startup->checkpoint);
     startup->files_hash = fingerprint_files(startup->checkpoint);
@@ -151,13 +149,11 @@ static bool compare_checkpoints(struct startup *startup)
 
 static bool check_tensors(struct startup *startup)
 {
-    const struct model_config *config = &startup->started->model.config;
-    if (!load_check(startup->checkpoint, config, &startup->checkpoint_dtype, startup->error))
+    struct checkpoint_types types;
+    if (!load_check(startup->checkpoint, &startup->started->config, &types, startup->error))
         return false;
-    /* No narrower type holds a dequantized weight exactly, nor a Dense module, which is saved apart. */
-    if (startup->setup->options.compute.dtype == DTYPE_FLOAT32 &&
-        (config->task.dense_count > 0 || load_widens_any(startup->checkpoint, config)))
-        startup->checkpoint_dtype = DTYPE_FLOAT32;
+    bool widens = types.has_others && startup->setup->options.compute.dtype == DTYPE_FLOAT32;
+    startup->checkpoint_dtype = widens ? DTYPE_FLOAT32 : types.matrices;
     return true;
 }
 
@@ -176,7 +172,7 @@ static bool check_checkpoint(struct startup *startup)
 static bool untie_other_head(struct startup *startup)
 {
     struct collectives *job = startup->job;
-    struct model_config *config = &startup->started->model.config;
+    struct model_config *config = &startup->started->config;
     if (is_dummy(startup))
         return true;
     bool differs;
@@ -192,15 +188,29 @@ static bool untie_other_head(struct startup *startup)
         log_warning(
             "config.json ties the embeddings, but the checkpoint's lm_head differs from its embedding, "
             "so both are used; set tie_word_embeddings to false");
-    config->tied_embeddings = false;
+    config->embedding.tied = false;
     return check_tensors(startup);
 }
 
-/* Exact sums need the same rounded weights and inputs however the heads are split. */
-static bool check_exact_sums(const struct startup *startup)
+static struct weight_source weight_source_of(const struct startup *startup)
 {
-    const struct decoder *model = &startup->started->model;
-    if (model->exact_sums && model->format == WEIGHT_FP8)
+    const struct engine_options *engine = &startup->setup->options;
+    return (struct weight_source){.checkpoint = is_dummy(startup) ? NULL : startup->checkpoint,
+                                  .dummy_dtype = startup->checkpoint_dtype,
+                                  .format = (enum weight_format)engine->quantization,
+                                  .exact_sums = startup->started->backend->host_memory &&
+                                                engine->compute.deterministic};
+}
+
+static bool check_quantization(const struct startup *startup)
+{
+    const struct backend *backend = startup->started->backend;
+    struct weight_source source = weight_source_of(startup);
+    if ((source.format == WEIGHT_INT8 || source.format == WEIGHT_INT4) && !backend->takes_integer_weights)
+        return FAIL(startup->error, "%s (%s) has no integer kernels; leave --quantization out",
+                    backend->device, backend->description);
+    /* Exact sums need the same rounded weights and inputs however the heads are split. */
+    if (source.exact_sums && source.format == WEIGHT_FP8)
         return FAIL(startup->error,
                     "--deterministic on a CPU does not support --quantization fp8, whose scales "
                     "depend on the split; use int8");
@@ -209,62 +219,41 @@ static bool check_exact_sums(const struct startup *startup)
 
 static bool open_device(struct startup *startup)
 {
-    const struct engine_options *engine = &startup->setup->options;
-    struct collectives *collectives = startup->stage;
-    collectives->host_memory = machine_memory_share(startup->job, startup->setup->seat.loading);
-    struct decoder *model = &startup->started->model;
-    struct range *vocabulary = memory_new((size_t)collectives->count, sizeof *vocabulary);
-    for (int32_t rank = 0; rank < collectives->count; rank++)
-        vocabulary[rank] =
-            partition_model(&model->config, &engine->layout, collectives->stage * collectives->count + rank)
-                .vocabulary;
-
-    struct backend_options options = {
-        .collectives = collectives,
-        .compute = engine->compute,
-        .checkpoint_dtype = startup->checkpoint_dtype,
-        .quantized = model->format != WEIGHT_FLOAT || model->config.quantization.method,
-        .threads = cores_claim(collectives, engine->threads),
-        .max_rows = engine->max_rows,
-        .max_slots = engine->max_sequences,
-        .max_context = context_wanted(startup->setup),
-        .vocabulary = vocabulary,
-        .max_lora_rank = engine->max_loras ? engine->max_lora_rank : 0,
-    };
-    decoder_describe(&model->config, &model->partition, &options);
-    tower_describe(&startup->started->tower, &options);
-    model->backend = device_open(engine, &options, &startup->started->report, startup->error);
-    startup->started->limits.max_rows =
-        device_max_rows(engine, model->backend && !model->backend->host_memory);
-    startup->started->most_rows = options.max_rows;
-    startup->started->limits.store =
-        supply_store_shape(startup->setup, model->backend && !model->backend->host_memory);
-    model->supplied_rows = store_shape_rows(startup->started->limits.store);
-    startup->started->report.threads = options.threads;
-    free(vocabulary);
-    bool integers = model->format == WEIGHT_INT8 || model->format == WEIGHT_INT4;
-    if (model->backend && integers && !model->backend->takes_integer_weights)
-        return FAIL(startup->error, "%s (%s) has no integer kernels; leave --quantization out",
-                    model->backend->device, model->backend->description);
-    model->exact_sums = model->backend && model->backend->host_memory && engine->compute.deterministic;
-    return model->backend && check_exact_sums(startup);
+    const struct link_setup *setup = startup->setup;
+    struct started *started = startup->started;
+    struct collectives *stage = startup->stage;
+    started->slice = model_slice_create(&started->config, &setup->options.layout, startup->job->rank);
+    started->identity = identity_create(started->slice);
+    stage->host_memory = machine_memory_share(startup->job, setup->seat.loading);
+    struct backend_options options =
+        limits_of_backend(setup, started->slice, stage->stage, startup->checkpoint_dtype);
+    options.collectives = stage;
+    options.threads = started->report.threads = cores_claim(stage, setup->options.threads);
+    started->backend = device_open(&setup->options, &options, &started->report, startup->error);
+    free((void *)options.vocabulary);
+    if (!started->backend)
+        return false;
+    started->limits.max_rows = limits_step_rows(&setup->options, started->report.on_gpu);
+    started->limits.store = limits_store(setup, started->report.on_gpu);
+    startup->buffer_limits = limits_of_buffers(setup, &options);
+    started->model = model_create(started->slice, started->backend);
+    return check_quantization(startup);
 }
 
 static bool reserve_memory(struct startup *startup)
 {
-    struct decoder *model = &startup->started->model;
+    struct model *model = &startup->started->model;
     struct backend *backend = model->backend;
     uint64_t available = backend->ops->memory_available(backend);
     uint64_t needed =
-        load_weight_bytes(&model->config, &model->partition, backend->weight_dtype, model->format);
+        slice_weight_bytes(model->slice, backend->weight_dtype, weight_source_of(startup).format);
     if (needed > available)
         return FAIL(startup->error,
                     "too little memory on %s: a shard's weights need %s and it has %s; free some, or spread "
                     "the model over more %s",
                     backend->device, size_text(needed).text, size_text(available).text,
                     backend->host_memory ? "hosts" : "devices");
-    return decoder_allocate_scratch(model, startup->started->most_rows,
-                                    startup->setup->options.max_sequences) ||
+    return (model_create_shared(model) && model_allocate_buffers(model, &startup->buffer_limits)) ||
            FAIL(startup->error,
                 "too little memory on %s for a step's activations; lower --max-num-batched-tokens or "
                 "--max-num-seqs",
@@ -273,39 +262,27 @@ static bool reserve_memory(struct startup *startup)
 
 static bool read_weights(struct startup *startup)
 {
-    return load_weights(&startup->started->model, is_dummy(startup) ? NULL : startup->checkpoint,
-                        startup->checkpoint_dtype, &startup->started->identity, startup->error);
-}
-
-/* --quantization leaves it alone. */
-static bool read_tower(struct startup *startup)
-{
-    struct decoder *model = &startup->started->model;
-    struct tower *tower = &startup->started->tower;
-    if (!tower->is_here)
-        return true;
-    if (!tower_allocate_scratch(tower, model->backend))
-        return FAIL(startup->error, "too little memory on %s for the vision tower's activations; free some",
-                    model->backend->device);
-    tower->encoder.exact_sums = model->exact_sums;
-    bool ok = load_weights(&tower->encoder, is_dummy(startup) ? NULL : startup->checkpoint,
-                           startup->checkpoint_dtype, &startup->started->identity, startup->error);
-    model->weight_bytes += tower->encoder.weight_bytes;
-    return ok;
+    struct started *started = startup->started;
+    struct weight_source source = weight_source_of(startup);
+    return load_create_weights(&started->model, &source, &started->report.weight_bytes, startup->error) &&
+           (model_bind_weights(&started->model) ||
+            FAIL(startup->error, "too little memory on %s for the model's layers; free some",
+                 started->backend->device)) &&
+           load_fill_weights(&started->model, &source, &started->identity, startup->error);
 }
 
 static bool reserve_adapter_slots(struct startup *startup)
 {
     const struct engine_options *engine = &startup->setup->options;
-    struct decoder *model = &startup->started->model;
+    struct model *model = &startup->started->model;
     struct backend *backend = model->backend;
     struct adapter_layout *layout = &startup->started->adapters;
     if (engine->max_loras == 0)
         return true;
-    *layout = adapter_layout_of(&model->config, &model->partition, engine, backend->weight_dtype);
+    *layout = adapter_layout_of(model->slice, engine, backend->weight_dtype);
     uint64_t needed = (uint64_t)layout->slot_bytes * engine->max_loras;
     uint64_t available = backend->ops->memory_available(backend);
-    model->weight_bytes += needed;
+    startup->started->report.weight_bytes += needed;
     return (needed <= available && adapter_layout_reserve(layout, engine->max_loras, model)) ||
            FAIL(startup->error,
                 "too little memory on %s: %d adapter slots need %s and the weights leave %s a shard; lower "
@@ -325,12 +302,6 @@ static bool try_adapters(struct startup *startup)
         activity_set_share_done((double)(i + 1) / setup->trial_count);
     }
     return true;
-}
-
-static bool read_head(struct startup *startup)
-{
-    return head_load(&startup->started->model, is_dummy(startup) ? NULL : startup->checkpoint,
-                     startup->folder, &startup->started->identity, startup->error);
 }
 
 static bool identify_weights(struct startup *startup)
@@ -353,28 +324,29 @@ static bool check_device(struct startup *startup)
 
 static bool warm_up(struct startup *startup)
 {
-    struct decoder *model = &startup->started->model;
-    tower_warm_up(&startup->started->tower, model->supplied);
-    return model->backend->ops->prepare(model->backend, startup->started->forward, model, startup->error);
+    struct model *model = &startup->started->model;
+    tower_warm_up(&model->tower, model_supplied_rows(model));
+    return model->backend->ops->prepare(model->backend, model_forward, model, startup->error);
 }
 
-static uint64_t page_bytes(const struct decoder *model)
+static uint64_t page_bytes(const struct model *model)
 {
-    return (uint64_t)model->backend->ops->kv_page_bytes(model->backend, &model->partition.heads) *
-           model->partition.layers.count;
+    const struct partition *partition = &model->slice->partition;
+    struct head_layout heads = partition_first_heads(model->slice->config, partition);
+    return (uint64_t)model->backend->ops->kv_page_bytes(model->backend, &heads) * partition->layers.count;
 }
 
 /* Sets `kv_pages` to what this shard can hold. */
 static bool size_pool(struct startup *startup)
 {
     const struct engine_options *engine = &startup->setup->options;
-    struct decoder *model = &startup->started->model;
+    struct model *model = &startup->started->model;
     struct backend *backend = model->backend;
-    if (model->config.encoder)
+    if (model->slice->config->encoder)
         return true;
     uint64_t available = backend->ops->memory_available(backend);
     uint64_t page = page_bytes(model);
-    uint64_t one_context = DIVIDE_UP(context_wanted(startup->setup), KV_PAGE_TOKENS) * page;
+    uint64_t one_context = DIVIDE_UP(limits_context(startup->setup), KV_PAGE_TOKENS) * page;
 
     uint64_t bytes =
         pool_size_bytes(engine, available, one_context, backend->host_memory ? startup->stage->seats : 0);
@@ -404,9 +376,9 @@ static bool create_pool(struct startup *startup)
 {
     struct collectives *collectives = startup->job;
     struct link_ready *limits = &startup->started->limits;
-    struct decoder *model = &startup->started->model;
-    if (model->config.encoder) {
-        limits->max_context = context_wanted(startup->setup);
+    struct model *model = &startup->started->model;
+    if (model->slice->config->encoder) {
+        limits->max_context = limits_context(startup->setup);
         return true;
     }
     int32_t *pages = memory_new((size_t)collectives->count, sizeof *pages);
@@ -415,20 +387,27 @@ static bool create_pool(struct startup *startup)
         limits->kv_pages = MIN(limits->kv_pages, pages[rank]);
     free(pages);
 
-    limits->max_context = MIN(context_wanted(startup->setup), limits->kv_pages * KV_PAGE_TOKENS);
+    limits->max_context = MIN(limits_context(startup->setup), limits->kv_pages * KV_PAGE_TOKENS);
     startup->started->report.kv_bytes = limits->kv_pages * page_bytes(model);
-    model->kv_pool = model->backend->ops->kv_pool_create(model->backend, &model->partition.heads,
-                                                         model->partition.layers.count, limits->kv_pages);
-    return model->kv_pool ||
+    const struct partition *partition = &model->slice->partition;
+    struct head_layout heads = partition_first_heads(model->slice->config, partition);
+    struct kv_pool *pool = model->backend->ops->kv_pool_create(model->backend, &heads,
+                                                               partition->layers.count, limits->kv_pages);
+    for (size_t i = 0; i < model->slice->stack.blocks.count; i++) {
+        struct block *block = &model->stack.blocks[i];
+        block->cache = (struct block_cache){pool, block->slice->layer - partition->layers.first};
+    }
+    startup->started->kv_pool = pool;
+    return pool ||
            FAIL(startup->error, "too little memory on %s for a KV cache of %s; lower --kv-cache-memory-bytes",
                 model->backend->device, size_text(startup->started->report.kv_bytes).text);
 }
 
 static bool record_steps(struct startup *startup)
 {
-    struct decoder *model = &startup->started->model;
+    struct model *model = &startup->started->model;
     const struct ops *ops = model->backend->ops;
-    return !ops->record || ops->record(model->backend, startup->started->forward, model, startup->error);
+    return !ops->record || ops->record(model->backend, model_forward, model, startup->error);
 }
 
 /* True if `ok` holds on every shard. A reason that not all shards share says whose it is. */
@@ -465,9 +444,7 @@ static const struct {
     {untie_other_head, "comparing the tied head"},
     {open_device, "opening its device"},
     {reserve_memory, "reserving memory"},
-    {read_head, "reading its head"},
     {read_weights, "reading its weights"},
-    {read_tower, "reading its vision tower"},
     {identify_weights, "identifying the weights"},
     {reserve_adapter_slots, "reserving adapter slots"},
     {try_adapters, "trying the adapters"},
@@ -489,17 +466,12 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
                               .checkpoint = &started->checkpoint,
                               .error = error};
     gethostname(startup.host, sizeof startup.host - 1);
-    *started = (struct started){
-        .forward = setup->model.encoder ? encoder_forward : decoder_forward,
-        .model = {.config = setup->model,
-                  .format = (enum weight_format)setup->options.quantization,
-                  .partition = partition_model(&setup->model, &setup->options.layout, startup.job->rank)}};
-    started->tower = tower_create(&setup->model, &setup->options.layout, startup.job->rank);
-    started->identity = identity_create(&started->model.config, &started->model.partition);
-    struct link_shard *report = &started->report;
-    report->layers = started->model.partition.layers;
-    report->query_heads = started->model.partition.heads.queries.count;
-    report->kv_heads = started->model.partition.heads.kv.count;
+    struct partition partition = partition_model(&setup->model, &setup->options.layout, startup.job->rank);
+    struct head_layout heads = partition_first_heads(&setup->model, &partition);
+    *started = (struct started){.config = setup->model,
+                                .report = {.layers = partition.layers,
+                                           .query_heads = heads.queries.count,
+                                           .kv_heads = heads.kv.count}};
 
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(phases); i++) {
@@ -511,20 +483,18 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
     if (setup->options.max_loras == 0)
         checkpoint_close(startup.checkpoint);
 
-    const struct backend *backend = started->model.backend;
-    report->weight_bytes = started->model.weight_bytes;
     if (ok)
-        report->replaced = backend->replaced;
+        started->report.replaced = started->backend->replaced;
     return ok;
 }
 
 void start_undo(struct started *started)
 {
-    if (started->model.backend)
-        started->model.backend->ops->destroy(started->model.backend);
-    free(started->model.weights.layers);
+    if (started->backend)
+        started->backend->ops->destroy(started->backend);
+    model_free(&started->model);
+    model_slice_free(started->slice);
     identity_free(&started->identity);
-    tower_free(&started->tower);
     free(started->adapters.targets.items);
     checkpoint_close(&started->checkpoint);
     *started = (struct started){0};

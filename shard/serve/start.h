@@ -5,16 +5,18 @@
 #include "comm/link/link.h"
 #include "shard/adapters/layout.h"
 #include "shard/load/identity.h"
-#include "shard/models/tower.h"
+#include "shard/models/model.h"
 
+/* Its parts point to each other, so it must stay where it is. */
 struct started {
-    struct decoder model;
-    struct tower tower;
+    struct model_config config; /* the setup's, unless the checkpoint turned out to have an untied head */
+    struct model_slice *slice;
+    struct backend *backend;
+    struct model model;
+    struct kv_pool *kv_pool;
     struct adapter_layout adapters;
     struct checkpoint checkpoint; /* stays open for adapters; empty with dummy weights */
     struct identity identity;
-    forward_function forward;
-    int32_t most_rows;        /* in a step; above `limits.max_rows` where an encoder's one sequence may be */
     struct link_ready limits; /* the same on every shard */
     struct link_shard report;
 };

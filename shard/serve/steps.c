@@ -16,20 +16,25 @@
 /* A broadcast's first part carries its length and this much of it, so that most plans take one round. */
 #define FIRST_PART_BYTES 1016
 
+/* What a step will return. One of the two is 0. */
+struct result_counts {
+    int32_t samples;
+    int32_t vectors;
+};
+
 struct steps {
     struct shard_link *link;
     struct collectives *stage;
-    struct decoder *model;
-    const struct tower *tower;
-    forward_function forward;
+    struct model *model;
+    struct kv_pool *kv_pool; /* NULL in an encoder */
     struct slots *slots;
     struct pooling_input pooling;
     struct adapter_loader *adapters; /* NULL without any */
     struct plan plan;
     struct buffer out;
-    struct sample *samples; /* [slots] */
-    int32_t *result_counts; /* [the back end's max_steps] by plan number: of samples, or of vectors */
-    uint64_t submitted;     /* plans so far; they are numbered from 0 */
+    struct sample *samples;              /* [slots] */
+    struct result_counts *result_counts; /* [the back end's max_steps] by plan number */
+    uint64_t submitted;                  /* plans so far; they are numbered from 0 */
     uint64_t collected;
     double ready_at;
     double waited;
@@ -84,22 +89,22 @@ static void report_times(const struct steps *steps)
 
 static void submit_plan(struct steps *steps)
 {
-    struct decoder *model = steps->model;
+    struct model *model = steps->model;
     struct backend *backend = model->backend;
     const struct buffer *in = &steps->link->in;
     CHECK(plan_read(&steps->plan, (struct link_reader){in->data, in->length}) &&
           steps->plan.number == steps->submitted);
     struct batch batch = *slots_apply(steps->slots, &steps->plan);
     pooling_input_apply(&steps->pooling, &steps->plan, &batch);
-    if (!model->partition.samples)
+    if (!model->slice->partition.samples)
         batch.draw_count = 0;
     steps->result_counts[steps->submitted++ % backend->max_steps] =
-        steps->plan.defers_draws ? 0 : batch.draw_count + batch.vector_count;
-    if (model->kv_pool)
-        backend->ops->kv_pool_copy(backend, model->kv_pool, steps->plan.copies.items,
+        (struct result_counts){steps->plan.defers_draws ? 0 : batch.draw_count, batch.vector_count};
+    if (steps->kv_pool)
+        backend->ops->kv_pool_copy(backend, steps->kv_pool, steps->plan.copies.items,
                                    (int32_t)steps->plan.copies.count);
     adapter_loader_install(steps->adapters);
-    backend->ops->submit(backend, &batch, steps->forward, model);
+    backend->ops->submit(backend, &batch, model_forward, model);
     report_times(steps);
 }
 
@@ -109,17 +114,17 @@ static enum step_state collect_result(struct steps *steps, bool wait, struct err
     enum step_state state = backend->ops->collect(backend, wait, steps->samples, error);
     if (state != STEP_DONE)
         return state;
-    const struct task_config *task = &steps->model->config.task;
-    size_t count = (size_t)steps->result_counts[steps->collected % backend->max_steps];
-    struct link_result result = {steps->collected, task->kind == TASK_GENERATE ? count : 0};
+    struct result_counts counts = steps->result_counts[steps->collected % backend->max_steps];
+    size_t vector_bytes = sizeof(float) * steps->model->slice->ending.spec.vector_width;
+    struct link_result result = {steps->collected, (uint64_t)counts.samples};
     steps->collected++;
-    if (is_leader(steps) && steps->model->partition.samples) {
+    if (is_leader(steps) && steps->model->slice->partition.samples) {
         link_begin_frame(&steps->out, LINK_RESULT);
         buffer_append(&steps->out, &result, sizeof result);
         for (uint64_t i = 0; i < result.sample_count; i++)
             link_write_sample(&steps->out, &steps->samples[i]);
-        if (task->kind != TASK_GENERATE && count > 0)
-            buffer_append(&steps->out, backend->vectors, count * task->outputs * sizeof(float));
+        if (counts.vectors > 0)
+            buffer_append(&steps->out, backend->vectors, counts.vectors * vector_bytes);
         send_frame(steps);
     }
     return state;
@@ -157,8 +162,7 @@ static enum link_frame run_plans(struct steps *steps)
         if (frame == LINK_PLAN)
             submit_plan(steps);
         else if (frame == LINK_ATTACHMENT)
-            supply_take(steps->model, steps->tower,
-                        (struct link_reader){steps->link->in.data, steps->link->in.length});
+            supply_take(steps->model, (struct link_reader){steps->link->in.data, steps->link->in.length});
         else if (frame == LINK_LOAD_ADAPTER)
             adapter_loader_queue(steps->adapters,
                                  (struct link_reader){steps->link->in.data, steps->link->in.length});
@@ -172,18 +176,17 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
 {
     int32_t slots = setup->options.max_sequences;
     struct link_ready most = started->limits;
-    most.max_rows = started->most_rows;
+    most.max_rows = started->model.limits.rows[ROW_PER_TOKEN];
     struct steps steps = {
         .link = link,
         .stage = stage,
         .model = &started->model,
-        .tower = &started->tower,
-        .forward = started->forward,
-        .pooling = pooling_input_create(&started->model.config, most.max_rows),
+        .kv_pool = started->kv_pool,
+        .pooling = pooling_input_create(&started->config, most.max_rows),
         .slots = slots_create(slots, &most, setup->model.vocabulary_size, setup->options.max_loras),
         .adapters = adapter_loader_start(started, &setup->options, link->monitor),
         .samples = memory_new((size_t)slots, sizeof(struct sample)),
-        .result_counts = memory_new((size_t)started->model.backend->max_steps, sizeof(int32_t)),
+        .result_counts = memory_new((size_t)started->model.backend->max_steps, sizeof(struct result_counts)),
         .ready_at = clock_seconds(),
         .collectives_at_ready = group_collective_seconds(stage),
     };

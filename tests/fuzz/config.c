@@ -1,5 +1,5 @@
 /* The input is a model's config.json. Any JSON is written back to what reads the same. */
-#include "model/model_config.h"
+#include "model/partition.h"
 #include "tests/fuzz/fuzz.h"
 
 static void rewrite(const char *data, size_t size, struct buffer *out)
@@ -25,7 +25,10 @@ void fuzz_one(const char *data, size_t size)
     struct generation_config generation;
     struct error error;
     fuzz_write("config.json", data, size);
-    if (model_config_load(fuzz_folder(), &model, &generation, &error) &&
-        model_config_choose_context(&model, 0, &error))
-        CHECK(model.hidden_size > 0 && model.head_size > 0 && model.vocabulary_size > 0);
+    if (!model_config_load(fuzz_folder(), &model, &generation, &error) ||
+        !model_config_choose_context(&model, 0, &error))
+        return;
+    CHECK(model.stack.hidden_size > 0 && model.stack.layer_count > 0 && model.vocabulary_size > 0);
+    struct partition whole = partition_whole(&model);
+    CHECK(partition_first_heads(&model, &whole).head_size > 0);
 }

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "shard/load/load.h"
+#include "shard/load/shapes.h"
 
 struct loaded {
     bool ok;
@@ -45,6 +45,16 @@ static struct model_config load_model(const char *type, const char *members)
     return loaded.model;
 }
 
+static struct block_spec block_of(struct model_config model, int32_t layer, int32_t position)
+{
+    return model.stack.blocks[model.stack.layers[layer].blocks[position]];
+}
+
+static struct attention_spec first_attention(const char *type, const char *members)
+{
+    return block_of(load_model(type, members), 0, 0).attention;
+}
+
 /* The figures are those of transformers' AutoConfig.for_model(type), and of the model made from it. */
 UNIT_TEST(a_config_with_no_keys_is_the_default_model_of_transformers)
 {
@@ -64,36 +74,52 @@ UNIT_TEST(a_config_with_no_keys_is_the_default_model_of_transformers)
         {"gemma2", 2614341888, 8192, 4096},
         {"gemma3_text", 2628658432, 131072, 4096},
         {"gpt2", 124439808, 1024, 0},
+        {"granitemoe", 37039116288, 2048, 0},
     };
     for (size_t i = 0; i < COUNT_OF(defaults); i++) {
         struct model_config model = load_model(defaults[i].type, "");
-        struct partition whole = partition_whole(&model);
-        assert_int_equal(load_weight_bytes(&model, &whole, DTYPE_FLOAT32, WEIGHT_FLOAT),
-                         4 * defaults[i].parameters);
+        struct model_slice *whole = model_slice_whole(&model);
+        assert_int_equal(slice_weight_bytes(whole, DTYPE_FLOAT32, WEIGHT_FLOAT), 4 * defaults[i].parameters);
+        model_slice_free(whole);
         assert_int_equal(model.max_context, defaults[i].context);
-        assert_int_equal(model.window, defaults[i].window);
+        assert_int_equal(block_of(model, 0, 0).attention.window, defaults[i].window);
     }
 }
 
 UNIT_TEST(null_is_not_the_same_as_missing)
 {
-    assert_true(load_model("mistral", "").slides[0]);
-    assert_false(load_model("mistral", "'sliding_window': null").slides[0]);
-    assert_int_equal(load_model("qwen2", "'num_attention_heads': 64").kv_heads, 32);
-    assert_int_equal(load_model("qwen2", "'num_attention_heads': 64, 'num_key_value_heads': null").kv_heads,
-                     64);
+    assert_true(first_attention("mistral", "").window);
+    assert_false(first_attention("mistral", "'sliding_window': null").window);
+    assert_int_equal(first_attention("qwen2", "'num_attention_heads': 64").kv_heads, 32);
+    assert_int_equal(
+        first_attention("qwen2", "'num_attention_heads': 64, 'num_key_value_heads': null").kv_heads, 64);
     struct model_config gemma = load_model("gemma2", "'attn_logit_softcapping': null");
-    assert_true(gemma.score_cap == 0 && gemma.logit_cap == 30);
+    assert_true(block_of(gemma, 0, 0).attention.score_cap == 0 && gemma.logits.cap == 30);
 }
 
 UNIT_TEST(five_of_six_layers_slide_in_gemma_3)
 {
     struct loaded loaded =
         load("gemma3", "'torch_dtype': 'bfloat16', 'eos_token_id': 106, 'text_config': {'eos_token_id': 1}");
-    assert_true(loaded.ok && loaded.model.tied_embeddings && loaded.model.dtype == DTYPE_BFLOAT16);
-    assert_memory_equal(loaded.model.slides, ((bool[]){1, 1, 1, 1, 1, 0, 1}), 7);
-    assert_true(loaded.model.rope.base == 1e6 && loaded.model.sliding_rope.base == 1e4);
+    assert_true(loaded.ok && loaded.model.embedding.tied && loaded.model.dtype == DTYPE_BFLOAT16);
+    for (int32_t layer = 0; layer < 7; layer++) {
+        struct attention_spec attention = block_of(loaded.model, layer, 0).attention;
+        assert_int_equal(attention.window, layer == 5 ? 0 : 4096);
+        assert_true(loaded.model.stack.ropes[attention.rope].base == (layer == 5 ? 1e6 : 1e4));
+    }
     assert_int_equal(loaded.generation.end_token_count, 2);
+}
+
+UNIT_TEST(layers_may_differ_in_their_heads_and_in_having_experts)
+{
+    struct model_config model = load_model("qwen3_moe", "'decoder_sparse_step': 2, 'mlp_only_layers': [3], "
+                                                        "'per_layer_config': {'01': {'head_dim': 32}}");
+    for (int32_t layer = 0; layer < 6; layer++) {
+        assert_int_equal(block_of(model, layer, 0).attention.head_size, layer == 1 ? 32 : 64);
+        assert_int_equal(block_of(model, layer, 1).type,
+                         layer == 1 || layer == 5 ? BLOCK_EXPERTS : BLOCK_MLP);
+    }
+    assert_int_equal(model.stack.block_count, 4);
 }
 
 UNIT_TEST(the_context_that_is_asked_for_chooses_the_long_rope_factors)
@@ -111,7 +137,7 @@ UNIT_TEST(the_context_that_is_asked_for_chooses_the_long_rope_factors)
         assert_false(model_config_choose_context(&model, 8193, &error));
         assert_true(model_config_choose_context(&model, cases[i].wanted, &error));
         assert_int_equal(model.max_context, cases[i].most);
-        assert_int_equal(model.rope.takes_long_factors, cases[i].long_factors);
+        assert_int_equal(model.stack.ropes[0].takes_long_factors, cases[i].long_factors);
     }
 }
 
@@ -147,8 +173,16 @@ UNIT_TEST(what_would_be_computed_wrongly_is_refused_by_name)
         {"qwen3", "'num_hidden_layers': 1, 'layer_types': ['sliding_attention']", "sliding_window"},
         {"qwen3", "'layer_types': ['full_attention']", "layer_types"},
         {"qwen2", "'dual_chunk_attention_config': {}", "dual_chunk_attention_config"},
-        {"qwen3_moe", "'mlp_only_layers': [0]", "mlp_only_layers"},
-        {"qwen3_moe", "'decoder_sparse_step': 2", "decoder_sparse_step"},
+        {"qwen3_moe", "'mlp_only_layers': 0", "mlp_only_layers"},
+        {"qwen3_moe", "'decoder_sparse_step': 0", "decoder_sparse_step"},
+        {"qwen3", "'per_layer_config': {'32': {}}", "layers from 0 to 31"},
+        {"qwen3", "'per_layer_config': {'1': {'skip': ['mlp']}}", "layer 1: skip is not supported"},
+        {"qwen3", "'per_layer_config': {'1': {'num_key_value_heads': 5}}", "layer 1"},
+        {"qwen3",
+         "'per_layer_config': {'1': {'head_dim': 2}, '2': {'head_dim': 4}, '3': {'head_dim': 6}, '4': "
+         "{'head_dim': 8}}",
+         "more than 4 shapes"},
+        {"granitemoe", "'logits_scaling': 0", "logits_scaling"},
         {"mixtral", "'num_experts_per_tok': 9", "num_experts_per_tok"},
         {"phi3", "'rope_scaling': {'type': 'longrope', 'short_factor': [1]}", "short_factor"},
         {"phi3", "'partial_rotary_factor': 0.1", "partial_rotary_factor"},
@@ -190,6 +224,7 @@ int main(void)
         cmocka_unit_test(a_config_with_no_keys_is_the_default_model_of_transformers),
         cmocka_unit_test(null_is_not_the_same_as_missing),
         cmocka_unit_test(five_of_six_layers_slide_in_gemma_3),
+        cmocka_unit_test(layers_may_differ_in_their_heads_and_in_having_experts),
         cmocka_unit_test(the_context_that_is_asked_for_chooses_the_long_rope_factors),
         cmocka_unit_test(yarn_lengthens_the_context),
         cmocka_unit_test(what_would_be_computed_wrongly_is_refused_by_name),

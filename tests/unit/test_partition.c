@@ -1,7 +1,35 @@
 /* Any shard count covers a model exactly once. */
 #include "tests/unit/unit.h"
 
+#include "model/families/family.h"
 #include "model/partition.h"
+
+/* Places in `partition.blocks`. */
+enum {
+    ATTENTION,
+    MLP,
+};
+
+struct shape {
+    int32_t layers;
+    int32_t query_heads;
+    int32_t kv_heads;
+    int32_t mlp_size;
+    int32_t vocabulary_size;
+};
+
+static struct model_config model_of(struct shape shape)
+{
+    struct family_settings settings = {
+        .layers = shape.layers,
+        .hidden_size = 576,
+        .attention = {.query_heads = shape.query_heads, .kv_heads = shape.kv_heads, .head_size = 64},
+        .mlp.width = shape.mlp_size};
+    struct model_config model = {.vocabulary_size = shape.vocabulary_size};
+    struct error error;
+    assert_true(family_list_layers(NULL, &settings, &model.stack, &error));
+    return model;
+}
 
 static void assert_follows(struct range part, int32_t *covered)
 {
@@ -13,26 +41,29 @@ static void assert_follows(struct range part, int32_t *covered)
 UNIT_TEST(shares_cover_the_model)
 {
     for (uint64_t seed = 0; seed < 200; seed++) {
-        struct model_config model = {.kv_heads = 1 + (int32_t)(random_at(seed, 0) % 6),
-                                     .head_size = 8,
-                                     .mlp_size = 1 + (int32_t)(random_at(seed, 1) % 900),
-                                     .vocabulary_size = 1 + (int32_t)(random_at(seed, 2) % 5000)};
+        struct shape model = {.layers = 1,
+                              .kv_heads = 1 + (int32_t)(random_at(seed, 0) % 6),
+                              .mlp_size = 1 + (int32_t)(random_at(seed, 1) % 900),
+                              .vocabulary_size = 1 + (int32_t)(random_at(seed, 2) % 5000)};
         int32_t group = 1 + (int32_t)(random_at(seed, 3) % 5);
         model.query_heads = model.kv_heads * group;
+        struct model_config config = model_of(model);
         for (int32_t shards = 1; shards <= model.query_heads; shards++) {
             struct layout layout = layout_even(shards, 1);
             int32_t heads = 0;
             int32_t mlp = 0;
             int32_t vocabulary = 0;
             for (int32_t rank = 0; rank < shards; rank++) {
-                struct partition part = partition_model(&model, &layout, rank);
-                assert_in_range(part.heads.queries.count, model.query_heads / shards,
+                struct partition part = partition_model(&config, &layout, rank);
+                assert_in_range(part.blocks[ATTENTION].heads.queries.count, model.query_heads / shards,
                                 DIVIDE_UP(model.query_heads, shards));
-                assert_int_equal(part.heads.kv.first, heads / group);
-                assert_follows(part.heads.queries, &heads);
-                assert_int_equal(part.heads.kv.first + part.heads.kv.count - 1, (heads - 1) / group);
-                assert_int_equal(part.mlp.first % PARTITION_BLOCK, 0);
-                assert_follows(part.mlp, &mlp);
+                assert_int_equal(part.blocks[ATTENTION].heads.kv.first, heads / group);
+                assert_follows(part.blocks[ATTENTION].heads.queries, &heads);
+                assert_int_equal(part.blocks[ATTENTION].heads.kv.first +
+                                     part.blocks[ATTENTION].heads.kv.count - 1,
+                                 (heads - 1) / group);
+                assert_int_equal(part.blocks[MLP].columns.first % PARTITION_BLOCK, 0);
+                assert_follows(part.blocks[MLP].columns, &mlp);
                 assert_follows(part.vocabulary, &vocabulary);
             }
             assert_int_equal(heads, model.query_heads);
@@ -42,16 +73,12 @@ UNIT_TEST(shares_cover_the_model)
     }
 }
 
-static const struct model_config smol = {.layers = 30,
-                                         .hidden_size = 576,
-                                         .mlp_size = 1536,
-                                         .query_heads = 9,
-                                         .kv_heads = 3,
-                                         .head_size = 64,
-                                         .vocabulary_size = 49152};
+static const struct shape smol = {
+    .layers = 30, .mlp_size = 1536, .query_heads = 9, .kv_heads = 3, .vocabulary_size = 49152};
 
 UNIT_TEST(unequal_shares_cover_the_model)
 {
+    struct model_config config = model_of(smol);
     for (uint64_t seed = 0; seed < 300; seed++) {
         struct layout layout =
             layout_even(1 + (int32_t)(random_at(seed, 0) % 9), 1 + (int32_t)(random_at(seed, 1) % 8));
@@ -65,11 +92,11 @@ UNIT_TEST(unequal_shares_cover_the_model)
             int32_t vocabulary = 0;
             struct partition part = {0};
             for (int32_t place = 0; place < layout.tensor_shards; place++) {
-                part = partition_model(&smol, &layout, first + place);
-                assert_true(part.heads.queries.count > 0 && part.layers.count > 0 &&
+                part = partition_model(&config, &layout, first + place);
+                assert_true(part.blocks[ATTENTION].heads.queries.count > 0 && part.layers.count > 0 &&
                             part.layers.first == layers);
-                assert_follows(part.heads.queries, &heads);
-                assert_follows(part.mlp, &mlp);
+                assert_follows(part.blocks[ATTENTION].heads.queries, &heads);
+                assert_follows(part.blocks[MLP].columns, &mlp);
                 assert_follows(part.vocabulary, &vocabulary);
             }
             assert_true(heads == smol.query_heads && mlp == smol.mlp_size &&
@@ -82,18 +109,20 @@ UNIT_TEST(unequal_shares_cover_the_model)
 
 UNIT_TEST(shares_set_the_sizes)
 {
+    struct model_config config = model_of(smol);
     struct layout layout = {3, 1, {3, {3, 2, 2}}};
-    assert_int_equal(partition_model(&smol, &layout, 0).heads.queries.count, 4);
-    assert_int_equal(partition_model(&smol, &layout, 0).mlp.count, 10 * PARTITION_BLOCK);
-    assert_int_equal(partition_model(&smol, &layout, 2).mlp.count, 7 * PARTITION_BLOCK);
+    assert_int_equal(partition_model(&config, &layout, 0).blocks[ATTENTION].heads.queries.count, 4);
+    assert_int_equal(partition_model(&config, &layout, 0).blocks[MLP].columns.count, 10 * PARTITION_BLOCK);
+    assert_int_equal(partition_model(&config, &layout, 2).blocks[MLP].columns.count, 7 * PARTITION_BLOCK);
 }
 
 UNIT_TEST(the_output_head_counts_against_the_last_stage)
 {
+    struct model_config config = model_of(smol);
     /* The head is as large as eight layers. */
     struct layout layout = layout_even(1, 2);
-    assert_int_equal(partition_model(&smol, &layout, 0).layers.count, 19);
-    assert_int_equal(partition_model(&smol, &layout, 1).layers.count, 11);
+    assert_int_equal(partition_model(&config, &layout, 0).layers.count, 19);
+    assert_int_equal(partition_model(&config, &layout, 1).layers.count, 11);
 }
 
 int main(void)

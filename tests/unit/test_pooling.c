@@ -188,8 +188,8 @@ static void live_through(uint64_t seed, bool encoder, struct task_config task)
     struct dice *dice = &world->dice;
     struct shard_model *shards = &world->shards;
     dice->seed = seed;
-    world->config =
-        (struct model_config){.max_context = CONTEXT, .task = task, .encoder = encoder, .token_types = 2};
+    world->config = (struct model_config){
+        .max_context = CONTEXT, .task = task, .encoder = encoder, .embedding.token_types = 2};
     world->input = pooling_input_create(&world->config, CONTEXT);
     struct scheduler_limits limits = pick_limits(dice);
     limits.pages = encoder ? 0 : limits.pages;

@@ -6,4 +6,4 @@
 /* The size of a shard's KV pool, with `available` bytes left for it. `seats` is how many shards share the
  * host's memory, or 0 on a GPU. */
 uint64_t pool_size_bytes(const struct engine_options *engine, uint64_t available, uint64_t one_context,
-                              int32_t seats);
+                         int32_t seats);

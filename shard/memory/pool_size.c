@@ -1,4 +1,4 @@
-#include "shard/serve/pool_size.h"
+#include "shard/memory/pool_size.h"
 
 /* Without --kv-cache-memory-bytes, the pool takes at most this share of the host memory that the weights
  * leave, and no more than this size on a host unless one context needs it. */
@@ -6,7 +6,7 @@
 #define HOST_KV_BYTES (4 * GIB)
 
 uint64_t pool_size_bytes(const struct engine_options *engine, uint64_t available, uint64_t one_context,
-                              int32_t seats)
+                         int32_t seats)
 {
     if (engine->kv_bytes)
         return (uint64_t)engine->kv_bytes;

@@ -1,8 +1,15 @@
-/* The memory that a shard will take, worked out from the config alone. */
+/* The memory that a shard will take, worked out from the config alone: from the lists and limits by which the
+ * shard allocates, and from each back end's own statement of its scratch memory. */
 #pragma once
 
 #include "comm/link/link.h"
 #include "model/partition.h"
+
+/* Some of a shard's weights. */
+struct weight_total {
+    uint64_t bytes;
+    uint64_t values;
+};
 
 struct footprint {
     struct partition partition;
@@ -10,6 +17,11 @@ struct footprint {
     uint64_t weight_bytes;  /* with the adapter slots */
     uint64_t scratch_bytes; /* the largest step's, in the model and in the back end */
     uint64_t page_bytes;    /* one KV page in all the shard's layers */
+
+    /* What a step reads, for estimates of speed. */
+    struct weight_total layers;                         /* all but the experts */
+    struct weight_total experts[STACK_MAX_BLOCK_SPECS]; /* by block spec */
+    struct weight_total output_head;
 };
 
 /* `setup->options.layout` is decided. Only a host can fail: its back end is made, to be asked. */

@@ -1,0 +1,124 @@
+/* The CUDA back end's statement of its memory: the buffers that grow with a model or with a server's limits.
+ * The back end allocates by these sizes, and memory estimates add them up. What else it takes is small, or
+ * the same for every model, and is in `cuda_reserved_bytes`. This header needs no CUDA toolkit. */
+#pragma once
+
+#include "kernels/adjustments.h"
+#include "kernels/ops.h"
+
+enum cuda_buffer {
+    SCRATCH_GATE_AND_UP,     /* a gated product before its activation */
+    SCRATCH_DEQUANTIZED,     /* a stretch of a quantized weight, as floats */
+    SCRATCH_FP8_INPUTS,      /* only where the GPU has FP8 tensor cores */
+    SCRATCH_LORA_LOWS,       /* the inputs times each adapter's first matrix */
+    SCRATCH_ROUTER_LOGITS,   /* [rows, experts] */
+    SCRATCH_EXPERT_GATED,    /* [rows * experts per token, width] */
+    SCRATCH_EXPERT_OUTPUTS,  /* [rows * experts per token, hidden] */
+    SCRATCH_GATHERED_LOGITS, /* [shards, slots, widest vocabulary] */
+    SCRATCH_TALLIES,         /* [slots, this shard's vocabulary], for penalties */
+    SCRATCH_SUMS,            /* NCCL's buffer for the largest sum */
+    SCRATCH_INBOX,           /* the other shards' terms of a sum in a fixed order */
+    SCRATCH_PAGE_TABLES,     /* the largest part of a step's input */
+    SCRATCH_COUNT,
+};
+
+enum {
+    CUDA_MOST_DEQUANTIZED = 32 << 20, /* values */
+    /* Of outputs dequantized at once, so that each stretch is as aligned as the first. */
+    CUDA_STRETCH_MULTIPLE = 128,
+};
+
+/* The type of its weights and of its activations. */
+static inline enum dtype cuda_dtype(const struct backend_options *options)
+{
+    return options->compute.dtype == DTYPE_AUTO ? options->checkpoint_dtype : options->compute.dtype;
+}
+
+static inline enum dtype cuda_kv_dtype(const struct backend_options *options)
+{
+    return compute_kv_dtype(&options->compute, cuda_dtype(options));
+}
+
+/* One KV page of one layer. */
+static inline size_t cuda_page_bytes(const struct backend_options *options, const struct head_layout *heads)
+{
+    return dtype_size(cuda_kv_dtype(options)) * 2 * KV_PAGE_TOKENS * (size_t)heads->kv.count *
+           (size_t)heads->head_size;
+}
+
+/* Whether sums must take a fixed order. Two terms have the same sum in either order, whatever NCCL does. */
+static inline bool cuda_orders_sums(const struct backend_options *options, int32_t shards)
+{
+    return options->compute.deterministic && shards > 2;
+}
+
+/* One shard's piece of a sum of `count` values, in whole vectors. */
+static inline size_t cuda_sum_piece(size_t count, int32_t shards)
+{
+    return ROUND_UP(DIVIDE_UP(count, (size_t)shards), 8);
+}
+
+/* The most token ids that any of the stage's shards has, in whole vectors. */
+static inline int32_t cuda_widest_vocabulary(const struct backend_options *options, int32_t shards)
+{
+    int32_t widest = 0;
+    for (int32_t rank = 0; rank < shards; rank++)
+        widest = MAX(widest, ROUND_UP(options->vocabulary[rank].count, 8));
+    return widest;
+}
+
+/* The bytes of one buffer on shard `rank` of a stage of `shards`. It is 0 if the back end goes without. */
+static inline size_t cuda_scratch_bytes(const struct backend_options *options, int32_t shards, int32_t rank,
+                                        enum cuda_buffer buffer)
+{
+    size_t element = dtype_size(cuda_dtype(options));
+    size_t rows = (size_t)options->max_rows;
+    size_t slots = (size_t)options->max_slots;
+    size_t inputs = (size_t)options->max_linear_inputs;
+    size_t outputs = (size_t)options->max_linear_outputs;
+    size_t pairs = rows * (size_t)options->mixtures.per_token;
+    size_t sum_piece = cuda_sum_piece(backend_largest_sum(options), shards) * sizeof(float);
+    bool orders_sums = cuda_orders_sums(options, shards);
+    switch (buffer) {
+    case SCRATCH_GATE_AND_UP:
+        return rows * outputs * element;
+    case SCRATCH_DEQUANTIZED:
+        return options->quantized
+                   ? MAX(MIN(inputs * outputs, CUDA_MOST_DEQUANTIZED), inputs * CUDA_STRETCH_MULTIPLE) *
+                         element
+                   : 0;
+    case SCRATCH_FP8_INPUTS:
+        return options->quantized && cuda_dtype(options) != DTYPE_FLOAT32
+                   ? rows * quantize_row_bytes(WEIGHT_FP8, options->max_linear_inputs)
+                   : 0;
+    case SCRATCH_LORA_LOWS:
+        return rows * LORA_MAX_PARTS * (size_t)options->max_lora_rank * sizeof(float);
+    case SCRATCH_ROUTER_LOGITS:
+        return rows * (size_t)options->mixtures.experts * sizeof(float);
+    case SCRATCH_EXPERT_GATED:
+        return pairs * (size_t)options->mixtures.width * element;
+    case SCRATCH_EXPERT_OUTPUTS:
+        return pairs * (size_t)options->max_hidden_size * element;
+    case SCRATCH_GATHERED_LOGITS:
+        return (size_t)shards * slots * (size_t)cuda_widest_vocabulary(options, shards) * sizeof(float);
+    case SCRATCH_TALLIES:
+        return slots * (size_t)options->vocabulary[rank].count * sizeof(tally_t);
+    case SCRATCH_SUMS:
+        return shards > 1 ? sum_piece * (size_t)(shards + orders_sums) : 0;
+    case SCRATCH_INBOX:
+        return orders_sums ? sum_piece * (size_t)shards : 0;
+    case SCRATCH_PAGE_TABLES:
+        return slots * (size_t)DIVIDE_UP(options->max_context, KV_PAGE_TOKENS) * sizeof(int32_t);
+    case SCRATCH_COUNT:
+        break;
+    }
+    return 0;
+}
+
+static inline uint64_t cuda_scratch_total(const struct backend_options *options, int32_t shards, int32_t rank)
+{
+    uint64_t bytes = 0;
+    for (int buffer = 0; buffer < SCRATCH_COUNT; buffer++)
+        bytes += cuda_scratch_bytes(options, shards, rank, (enum cuda_buffer)buffer);
+    return bytes;
+}

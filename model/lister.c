@@ -1,0 +1,145 @@
+#include "model/lister.h"
+
+#include "model/blocks/kind.h"
+
+tensor_id list_tensor(struct lister *lister, struct tensor_spec spec)
+{
+    spec.owner = lister->owner;
+    /* --quantization leaves a tower alone. */
+    if (spec.owner == OWNER_TOWER && spec.precision != PRECISION_FLOAT)
+        spec.precision = PRECISION_AS_SAVED;
+    if (tensor_is_vector(&spec))
+        spec.columns = axis_whole(1);
+    ARRAY_PUSH(&lister->slice->tensors, spec);
+    return (tensor_id)lister->slice->tensors.count - 1;
+}
+
+buffer_id list_buffer(struct lister *lister, enum buffer_rows rows, int64_t width, enum dtype dtype)
+{
+    ARRAY_PUSH(&lister->slice->buffers, (struct buffer_spec){rows, width, dtype});
+    return (buffer_id)lister->slice->buffers.count - 1;
+}
+
+tensor_id list_in_layer(struct lister *lister, struct tensor_spec spec)
+{
+    if (lister->layer >= 0) {
+        spec.scope = spec.experts ? SCOPE_EXPERT : SCOPE_LAYER;
+        spec.layer = lister->layer;
+        spec.block = lister->block;
+    }
+    return list_tensor(lister, spec);
+}
+
+tensor_id list_projection(struct lister *lister, struct tensor_spec matrix)
+{
+    matrix.takes_adapters = lister->owner == OWNER_TEXT_MODEL;
+    return list_in_layer(lister, matrix);
+}
+
+tensor_id list_bias(struct lister *lister, struct tensor_spec matrix)
+{
+    matrix.kind = TENSOR_BIAS;
+    return list_in_layer(lister, matrix);
+}
+
+tensor_id list_norm_scale(struct lister *lister, const char *module, int32_t width)
+{
+    return list_in_layer(lister,
+                         (struct tensor_spec){.kind = TENSOR_NORM_SCALE,
+                                              .parts = {{module, axis_whole(width)}},
+                                              .counts_from_one = lister->stack->spec->norms.counts_from_one});
+}
+
+void list_scratch(struct lister *lister, int index, int32_t width)
+{
+    struct buffer_spec *buffer = &lister->slice->buffers.items[lister->stack->scratch[index]];
+    buffer->width = MAX(buffer->width, width);
+}
+
+buffer_id list_rotary(struct lister *lister, int32_t rope, int32_t rotated)
+{
+    struct stack_slice *stack = lister->stack;
+    struct rotary_slice rotary = {.rope = &stack->spec->ropes[rope], .rotated = rotated};
+    for (size_t i = 0; i < stack->rotaries.count; i++)
+        if (stack->rotaries.items[i].rope == rotary.rope && stack->rotaries.items[i].rotated == rotated)
+            return stack->rotaries.items[i].rotations;
+    rotary.frequencies = list_buffer(lister, ROW_ONCE, rotated / 2, DTYPE_FLOAT32);
+    rotary.rotations = list_buffer(lister, lister->rows, rotated, DTYPE_FLOAT32);
+    ARRAY_PUSH(&stack->rotaries, rotary);
+    return rotary.rotations;
+}
+
+static void list_scale_and_bias(struct lister *lister, const char *module, struct norm_slice *norm)
+{
+    norm->scale = list_norm_scale(lister, module, lister->stack->spec->hidden_size);
+    if (lister->stack->spec->norms.layer_norm)
+        norm->bias = list_bias(lister, (struct tensor_spec){.parts = {{module, lister_hidden(lister)}}});
+}
+
+/* Makes block `position` of a layer the one in hand. */
+static const struct block_spec *enter_block(struct lister *lister, int32_t layer, int32_t position)
+{
+    const struct stack_spec *stack = lister->stack->spec;
+    lister->layer = layer;
+    lister->block = stack->layers[layer].blocks[position];
+    return &stack->blocks[lister->block];
+}
+
+/* Lists what the checkpoint has after the block in hand, or after the embedding if none is in hand. */
+static struct norm_slice list_norm_after(struct lister *lister)
+{
+    const struct stack_spec *stack = lister->stack->spec;
+    bool in_layer = lister->layer >= 0;
+    const char *module =
+        in_layer ? block_kind_of(&stack->blocks[lister->block])->norm_after : NAME_EMBEDDING_NORM;
+    struct norm_slice norm = {0};
+    if (stack->norms.placement == NORM_OF_STREAM)
+        list_scale_and_bias(lister, module, &norm);
+    if (stack->norms.placement == NORM_BEFORE_AND_AFTER && in_layer)
+        norm.output_scale = list_norm_scale(lister, module, stack->hidden_size);
+    return norm;
+}
+
+void list_stack(struct lister *lister, const struct stack_spec *spec, struct range layers,
+                const struct block_share *shares, bool ends)
+{
+    struct stack_slice *stack = lister->stack;
+    stack->spec = spec;
+    stack->residual = list_buffer(lister, lister->rows, spec->hidden_size, DTYPE_FLOAT32);
+    stack->partial = list_buffer(lister, lister->rows, spec->hidden_size, DTYPE_FLOAT32);
+    stack->normalized = list_buffer(lister, lister->rows, spec->hidden_size, DTYPE_AUTO);
+    for (int i = 0; i < STACK_SCRATCH_BUFFERS; i++)
+        stack->scratch[i] = list_buffer(lister, lister->rows, 0, DTYPE_AUTO);
+
+    bool has_norms_before = spec->norms.placement != NORM_OF_STREAM;
+    lister->layer = -1;
+    if (layers.first > 0)
+        enter_block(lister, layers.first - 1, spec->layers[layers.first - 1].block_count - 1);
+    for (int32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
+        for (int32_t position = 0; position < spec->layers[layer].block_count; position++) {
+            struct block_slice block = {.layer = layer, .norm = list_norm_after(lister)};
+            block.spec = enter_block(lister, layer, position);
+            block.share = &shares[lister->block];
+            if (has_norms_before)
+                list_scale_and_bias(lister, block_kind_of(block.spec)->norm_before, &block.norm);
+            block_kind_of(block.spec)->list(lister, &block);
+            ARRAY_PUSH(&stack->blocks, block);
+        }
+    }
+    if (ends)
+        stack->final_norm = list_norm_after(lister);
+    lister->layer = -1;
+    if (ends && has_norms_before)
+        list_scale_and_bias(lister, NAME_FINAL_NORM, &stack->final_norm);
+}
+
+struct tensor_spec vocabulary_matrix(const struct model_slice *slice, const char *module)
+{
+    const struct model_config *config = slice->config;
+    return (struct tensor_spec){
+        .parts = {{module, axis_in_blocks(config->vocabulary_size, slice->partition.vocabulary)}},
+        .columns = axis_whole(config->stack.hidden_size),
+        .precision = PRECISION_EIGHT_BITS,
+        .takes_adapters = true,
+        .has_token_rows = true};
+}

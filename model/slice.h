@@ -1,0 +1,119 @@
+/* One shard's slice of a model: its blocks, and the one list of tensors and of buffers that they refer to.
+ * Checking a checkpoint, creating and filling weights, placing adapters and estimating memory all go through
+ * these lists, whether a tensor is a decoder's, an encoder's, a tower's or a head's. */
+#pragma once
+
+#include "model/buffer_spec.h"
+#include "model/ending.h"
+#include "model/partition.h"
+#include "model/tensor_spec.h"
+
+enum {
+    BLOCK_MAX_TENSORS = 8,
+    STACK_SCRATCH_BUFFERS = 2,
+};
+
+/* What happens between two blocks: the shards' outputs are summed, and the residual stream is normalized. */
+struct norm_slice {
+    tensor_id scale;
+    tensor_id bias;
+    /* Of the norm that the output of the block before passes first. That norm needs the sum over the shards,
+     * so it belongs here even where that block is in another pipeline stage. */
+    tensor_id output_scale;
+};
+
+/* One RoPE over so many elements of a head. A step computes its angles once, for all blocks that use it. */
+struct rotary_slice {
+    const struct rope_config *rope;
+    int32_t rotated;
+    buffer_id frequencies; /* [rotated / 2] */
+    buffer_id rotations;   /* [rows, rotated] */
+};
+
+struct block_slice {
+    const struct block_spec *spec;
+    const struct block_share *share;
+    int32_t layer;
+    struct norm_slice norm;               /* of its input */
+    tensor_id tensors[BLOCK_MAX_TENSORS]; /* the block's header says which is which */
+    buffer_id rotary;                     /* the `rotations` that it uses, if any */
+};
+
+struct stack_slice {
+    const struct stack_spec *spec;
+    ARRAY(struct block_slice) blocks; /* of this shard's layers, in the order in which they run */
+    ARRAY(struct rotary_slice) rotaries;
+    struct norm_slice final_norm; /* where the stack ends on this shard */
+
+    buffer_id residual;   /* [rows, hidden] float32, the same on every shard */
+    buffer_id partial;    /* [rows, hidden] float32: this shard's share of the last block's output */
+    buffer_id normalized; /* [rows, hidden] */
+    buffer_id scratch[STACK_SCRATCH_BUFFERS]; /* what a block leaves in these, the next may overwrite */
+};
+
+struct embedding_slice {
+    tensor_id tokens;      /* [vocabulary, hidden] */
+    tensor_id positions;   /* [positions, hidden] */
+    tensor_id token_types; /* [types, hidden] */
+    buffer_id supplied;    /* [supplied rows, hidden] float32, on the first shard of all */
+};
+
+struct head_layer_slice {
+    tensor_id weight;   /* [outputs, inputs] */
+    tensor_id bias;     /* [outputs] */
+    tensor_id shortcut; /* [outputs, inputs]: the residual path */
+};
+
+/* A sampling ending has the first three. A pooling one has the others, and only on the last stage's first
+ * shard, since the final hidden states are whole on every shard. */
+struct ending_slice {
+    struct ending spec;
+    tensor_id output_head; /* [vocabulary, hidden] */
+    buffer_id drawn;       /* [slots, hidden] */
+    buffer_id logits;      /* [slots, vocabulary] float32 */
+
+    struct head_layer_slice layers[TASK_MAX_DENSE_LAYERS];
+    buffer_id totals[TASK_MAX_POOLINGS]; /* each [slots, hidden] float32, for sequences of several steps */
+    buffer_id values[3];                 /* each [vectors, widest]: a layer's inputs, outputs and shortcut */
+};
+
+struct tower_slice {
+    struct stack_slice stack;  /* without blocks on a shard that has no tower */
+    tensor_id patch_embedding; /* [hidden, this shard's values of a patch] */
+    tensor_id patch_bias;      /* [hidden] */
+    tensor_id positions;       /* [patches, hidden] */
+    tensor_id connector;       /* [the text model's hidden, a group of patches], on the first shard */
+    buffer_id patches;         /* [patches, this shard's values of one] */
+};
+
+struct model_slice {
+    const struct model_config *config;
+    struct partition partition;
+    tensor_list tensors;
+    buffer_list buffers;
+
+    struct embedding_slice embedding;
+    struct stack_slice stack;
+    struct ending_slice ending;
+    struct tower_slice tower;
+};
+
+struct lister;
+
+/* `config` must outlive the slice, and `layout` has passed `layout_check`. */
+struct model_slice *model_slice_create(const struct model_config *config, const struct layout *layout,
+                                       int32_t shard);
+/* The slice of a shard that is alone. */
+struct model_slice *model_slice_whole(const struct model_config *config);
+/* Takes NULL. */
+void model_slice_free(struct model_slice *slice);
+
+/* A loop in which `spec` points to each tensor of a slice. */
+#define FOR_EACH_TENSOR(spec, slice)                                    \
+    for (const struct tensor_spec *(spec) = (slice)->tensors.items + 1; \
+         (spec) < (slice)->tensors.items + (slice)->tensors.count; (spec)++)
+
+static inline tensor_id tensor_id_of(const struct model_slice *slice, const struct tensor_spec *spec)
+{
+    return (tensor_id)(spec - slice->tensors.items);
+}

@@ -1,0 +1,152 @@
+/* What a shard needs to know of a tensor to check it, size it, create it and fill it. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/types/activation.h"
+
+/* A place in a `tensor_list`. Place 0 is unused, so that 0 means none. */
+typedef int32_t tensor_id;
+
+/* How the shards of a pipeline stage divide one axis of a tensor. */
+enum axis_split {
+    SPLIT_NONE,
+    SPLIT_BLOCKS,       /* in blocks of PARTITION_BLOCK */
+    SPLIT_HEADS,        /* in whole heads */
+    SPLIT_SHARED_HEADS, /* in whole heads, of which two shards may hold the same: grouped keys and values */
+};
+
+struct tensor_axis {
+    int32_t size;     /* in the whole model */
+    struct range own; /* this shard's part, which may be empty */
+    enum axis_split split;
+    int32_t unit; /* of a split axis: the size of a block or of a head */
+};
+
+enum tensor_kind {
+    TENSOR_MATRIX, /* a `struct weight`, in the back end's own layout */
+    /* The others are arrays of float32. */
+    TENSOR_TABLE,
+    TENSOR_NORM_SCALE,
+    TENSOR_BIAS,
+};
+
+/* How far a matrix is quantized. */
+enum tensor_precision {
+    PRECISION_AS_ASKED,   /* as --quantization says, or as the checkpoint has it */
+    PRECISION_EIGHT_BITS, /* the same, but --quantization gives it no fewer than eight integer bits */
+    PRECISION_AS_SAVED,   /* only as the checkpoint has it */
+    PRECISION_FLOAT,      /* never */
+};
+
+enum tensor_owner {
+    OWNER_TEXT_MODEL,
+    OWNER_TOWER,
+    OWNER_TASK_HEAD,
+};
+
+/* What precedes a module's own name in the checkpoint. */
+enum tensor_scope {
+    SCOPE_BODY,        /* the family's prefix, such as "model." */
+    SCOPE_LAYER,       /* that, and "layers.N." */
+    SCOPE_EXPERT,      /* that, and "mlp.experts.E." */
+    SCOPE_OUTPUT_HEAD, /* the family's prefix for the output head, which is mostly empty */
+    SCOPE_ROOT,        /* nothing, or `folder` */
+};
+
+enum tensor_source {
+    SOURCE_CHECKPOINT,
+    SOURCE_IF_SAVED,    /* the checkpoint need not have it, and then it is left out */
+    SOURCE_PICKED_ROWS, /* each part is the rows `own` of one and the same saved matrix */
+    SOURCE_EMBEDDING,   /* a tied output head, which has no memory of its own */
+    SOURCE_IDENTITY,    /* the identity matrix, which is not saved */
+};
+
+enum {
+    TENSOR_MAX_PARTS = 3,
+    TENSOR_MAX_FLATTENED = 3,
+};
+
+struct tensor_part {
+    /* The module's usual name, one of the NAME_ macros, which a family may replace with its own. A module's
+     * tensors are NAME.weight and NAME.bias. */
+    const char *module;
+    struct tensor_axis rows;
+};
+
+/* Several modules that read one input are fused: the tensor's rows are those of its parts, in order. */
+struct tensor_spec {
+    enum tensor_kind kind;
+    struct tensor_part parts[TENSOR_MAX_PARTS];
+    struct tensor_axis columns; /* of size 1 in a vector */
+
+    /* Where it is found. */
+    enum tensor_owner owner;
+    enum tensor_scope scope;
+    enum tensor_source source;
+    int32_t layer;       /* in SCOPE_LAYER and SCOPE_EXPERT */
+    int32_t block;       /* likewise: an index into `stack_spec.blocks` */
+    int32_t expert;      /* in SCOPE_EXPERT */
+    const char *stacked; /* in SCOPE_EXPERT: the usual name of the tensor that may hold all experts' */
+    const char *folder;  /* NULL, or a folder inside the model's that has a checkpoint of its own */
+    /* Zeros, or the axes that a convolution's saved weights have in place of `columns`. */
+    int32_t flattened[TENSOR_MAX_FLATTENED];
+
+    /* Of a matrix. */
+    enum tensor_precision precision;
+    enum activation activation; /* of the gate */
+    int32_t experts;            /* above 0, it is one of so many of this shape in a mixture */
+    bool gated;                 /* its parts are a gate and an up projection */
+    bool takes_adapters;
+
+    bool counts_from_one;    /* a norm's scale: a stored w stands for 1 + w */
+    bool is_embedding;       /* the table of tokens */
+    bool has_token_rows;     /* its rows are the vocabulary, which an adapter may have resized */
+    bool on_one_shard;       /* although no axis is split, the other shards of the stage lack it */
+    bool may_be_placeholder; /* a classifier's; see `task_config.head_from_adapters` */
+    tensor_id bias_of;       /* of a classifier's bias: its matrix. It is left out if that is a placeholder */
+};
+
+typedef ARRAY(struct tensor_spec) tensor_list;
+
+#define NAME_OUTPUT_HEAD "lm_head"
+#define NAME_EMBEDDING "embed_tokens"
+#define NAME_POSITIONS "embed_positions"
+#define NAME_TOKEN_TYPES "embed_token_types"
+#define NAME_EMBEDDING_NORM "embedding_norm"
+#define NAME_FINAL_NORM "norm"
+#define NAME_LAYERS "layers"
+
+static inline struct tensor_axis axis_whole(int32_t size)
+{
+    return (struct tensor_axis){size, {0, size}, SPLIT_NONE, 1};
+}
+
+static inline int tensor_part_count(const struct tensor_spec *spec)
+{
+    int count = 0;
+    while (count < TENSOR_MAX_PARTS && spec->parts[count].module)
+        count++;
+    return count;
+}
+
+/* This shard's rows of all the parts. */
+static inline int32_t tensor_own_rows(const struct tensor_spec *spec)
+{
+    int32_t rows = 0;
+    for (int part = 0; part < TENSOR_MAX_PARTS; part++)
+        rows += spec->parts[part].rows.own.count;
+    return rows;
+}
+
+static inline bool tensor_is_vector(const struct tensor_spec *spec)
+{
+    return spec->kind == TENSOR_NORM_SCALE || spec->kind == TENSOR_BIAS;
+}
+
+static inline bool tensor_may_be_quantized(const struct tensor_spec *spec)
+{
+    return spec->kind == TENSOR_MATRIX && spec->precision != PRECISION_FLOAT;
+}

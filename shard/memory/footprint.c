@@ -1,0 +1,100 @@
+#include "shard/memory/footprint.h"
+
+#include <stdlib.h>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/host_backend.h"
+#include "kernels/cuda/scratch.h"
+#include "model/cache_spec.h"
+#include "shard/adapters/layout.h"
+#include "shard/load/shapes.h"
+#include "shard/memory/limits.h"
+
+/* The host's back end is made, without weights, and tells what it has allocated. */
+static bool ask_cpu(const struct model_slice *slice, struct backend_options options,
+                    struct footprint *footprint, enum dtype *activation_dtype, struct error *error)
+{
+    struct collectives alone = collectives_alone();
+    options.collectives = &alone;
+    options.threads = 1;
+    options.vocabulary = &slice->partition.vocabulary;
+    struct backend *backend = cpu_backend_create(&options, CPU_KERNELS_AUTO, error);
+    if (!backend)
+        return false;
+    struct model model = model_create(slice, backend);
+    bool ok = model_create_shared(&model);
+    *activation_dtype = backend->activation_dtype;
+    footprint->weight_dtype = backend->weight_dtype;
+    footprint->scratch_bytes = ((struct host_backend *)backend)->allocated;
+    struct range layers = slice->partition.layers;
+    for (int32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
+        struct cache_spec cache = layer_cache(slice->config, &slice->partition, layer);
+        footprint->page_bytes +=
+            cache.kind == CACHE_NONE ? 0 : backend->ops->kv_page_bytes(backend, &cache.heads);
+    }
+    model_free(&model);
+    backend->ops->destroy(backend);
+    return ok || FAIL(error, "too little memory for attention's scratch space; free some, or lower "
+                             "--max-num-seqs or --max-num-batched-tokens");
+}
+
+/* There may be no GPU to ask, so the CUDA back end states its sizes in a header. */
+static void ask_gpu(const struct model_slice *slice, const struct backend_options *options, int32_t shards,
+                    int32_t rank, struct footprint *footprint, enum dtype *activation_dtype)
+{
+    *activation_dtype = footprint->weight_dtype = cuda_dtype(options);
+    footprint->scratch_bytes = cuda_scratch_total(options, shards, rank);
+    struct range layers = slice->partition.layers;
+    for (int32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
+        struct cache_spec cache = layer_cache(slice->config, &slice->partition, layer);
+        footprint->page_bytes += cache.kind == CACHE_NONE ? 0 : cuda_page_bytes(options, &cache.heads);
+    }
+}
+
+static void add_to_total(struct weight_total *total, const struct tensor_spec *spec, uint64_t bytes)
+{
+    total->bytes += bytes;
+    total->values += (uint64_t)tensor_own_rows(spec) * spec->columns.own.count;
+}
+
+static void add_weights(const struct model_slice *slice, enum weight_format format,
+                        struct footprint *footprint)
+{
+    const struct ending_slice *ending = &slice->ending;
+    bool tied = slice->tensors.items[ending->output_head].source == SOURCE_EMBEDDING;
+    FOR_EACH_TENSOR (spec, slice) {
+        uint64_t bytes = tensor_bytes(spec, slice->config, footprint->weight_dtype, format);
+        footprint->weight_bytes += bytes;
+        if (spec->scope == SCOPE_EXPERT)
+            add_to_total(&footprint->experts[spec->block], spec, bytes);
+        else if (spec->scope == SCOPE_LAYER && spec->owner == OWNER_TEXT_MODEL)
+            add_to_total(&footprint->layers, spec, bytes);
+        else if (tensor_id_of(slice, spec) == (tied ? slice->embedding.tokens : ending->output_head))
+            add_to_total(&footprint->output_head, spec, bytes);
+    }
+}
+
+bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, bool on_gpu, int32_t shard,
+                  struct footprint *footprint, struct error *error)
+{
+    const struct engine_options *engine = &setup->options;
+    int32_t shards = engine->layout.tensor_shards;
+    struct model_slice *slice = model_slice_create(&setup->model, &engine->layout, shard);
+    struct backend_options options = limits_of_backend(setup, slice, shard / shards, checkpoint_dtype);
+    limits_size_steps(engine, on_gpu, &options);
+    *footprint = (struct footprint){.partition = slice->partition};
+
+    enum dtype activation_dtype = DTYPE_AUTO;
+    if (on_gpu)
+        ask_gpu(slice, &options, shards, shard % shards, footprint, &activation_dtype);
+    bool ok = on_gpu || ask_cpu(slice, options, footprint, &activation_dtype, error);
+    if (ok) {
+        struct buffer_limits limits = limits_of_buffers(setup, &options);
+        footprint->scratch_bytes += buffer_list_bytes(&slice->buffers, &limits, activation_dtype);
+        footprint->weight_bytes = adapter_layout_bytes(slice, engine, footprint->weight_dtype);
+        add_weights(slice, (enum weight_format)engine->quantization, footprint);
+    }
+    free((void *)options.vocabulary);
+    model_slice_free(slice);
+    return ok;
+}

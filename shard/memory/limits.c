@@ -1,0 +1,69 @@
+#include "shard/memory/limits.h"
+
+#include "shard/models/model.h"
+
+enum {
+    /* Enough rows to reach the arithmetic's peak, and few enough that streams keep moving during a long
+     * prompt. */
+    CPU_MAX_ROWS = 512,
+    GPU_MAX_ROWS = 8192,
+    CELL_ROWS = 32, /* of the store, without a tower */
+    /* Decoding streams wait while the tower runs. A tile takes a CPU seconds, and a GPU milliseconds. */
+    CPU_TILES_PER_STEP = 1,
+    GPU_TILES_PER_STEP = 8,
+};
+
+int32_t limits_context(const struct link_setup *setup)
+{
+    return setup->options.max_context ? setup->options.max_context : setup->model.max_context;
+}
+
+int32_t limits_step_rows(const struct engine_options *engine, bool on_gpu)
+{
+    return engine->max_rows ? engine->max_rows
+                            : MAX(on_gpu ? GPU_MAX_ROWS : CPU_MAX_ROWS, engine->max_sequences);
+}
+
+struct store_shape limits_store(const struct link_setup *setup, bool on_gpu)
+{
+    const struct tower_config *tower = &setup->model.tower;
+    int32_t rows = setup->options.supplied_rows + (tower->kind ? setup->options.image_rows : 0);
+    int32_t cell_rows = tower->kind ? tower_output_rows(tower) : CELL_ROWS;
+    return (struct store_shape){.cells = DIVIDE_UP(rows, cell_rows),
+                                .cell_rows = cell_rows,
+                                .tiles_per_step = on_gpu ? GPU_TILES_PER_STEP : CPU_TILES_PER_STEP};
+}
+
+struct backend_options limits_of_backend(const struct link_setup *setup, const struct model_slice *slice,
+                                         int32_t stage, enum dtype checkpoint_dtype)
+{
+    const struct engine_options *engine = &setup->options;
+    struct backend_options options = {
+        .compute = engine->compute,
+        .checkpoint_dtype = checkpoint_dtype,
+        .quantized = engine->quantization != WEIGHT_FLOAT || slice->config->quantization.method,
+        .max_slots = engine->max_sequences,
+        .max_context = limits_context(setup),
+        .vocabulary = partition_vocabularies(slice->config, &engine->layout, stage),
+        .max_lora_rank = engine->max_loras ? engine->max_lora_rank : 0,
+    };
+    model_raise_limits(slice, &options);
+    return options;
+}
+
+void limits_size_steps(const struct engine_options *engine, bool on_gpu, struct backend_options *options)
+{
+    options->max_rows = MAX(limits_step_rows(engine, on_gpu), options->whole_runs.rows);
+    options->max_vectors = MIN(options->max_vectors, options->max_rows);
+}
+
+struct buffer_limits limits_of_buffers(const struct link_setup *setup, const struct backend_options *options)
+{
+    const struct tower_config *tower = &setup->model.tower;
+    return (struct buffer_limits){{[ROW_PER_TOKEN] = options->max_rows,
+                                   [ROW_PER_SLOT] = options->max_slots,
+                                   [ROW_PER_VECTOR] = options->max_vectors,
+                                   [ROW_PER_SUPPLIED] = store_shape_rows(limits_store(setup, false)),
+                                   [ROW_PER_PATCH] = tower->kind ? tower_patches(tower) : 0,
+                                   [ROW_ONCE] = 1}};
+}

@@ -1,0 +1,135 @@
+#include "shard/models/stack.h"
+
+#include <stdlib.h>
+
+#include "model/rope_frequencies.h"
+
+void stack_raise_limits(const struct stack_spec *spec, const struct block_share *shares, int32_t longest_run,
+                        struct backend_options *options)
+{
+    options->max_hidden_size = MAX(options->max_hidden_size, spec->hidden_size);
+    for (int32_t i = 0; i < spec->block_count; i++) {
+        const struct block_runner *runner = block_runner_of(&spec->blocks[i]);
+        if (runner->raise_limits)
+            runner->raise_limits(&spec->blocks[i], &shares[i], longest_run, options);
+    }
+}
+
+bool stack_create_shared(struct stack *stack)
+{
+    const struct stack_spec *spec = stack->slice->spec;
+    for (int32_t i = 0; i < spec->block_count; i++) {
+        const struct block_runner *runner = block_runner_of(&spec->blocks[i]);
+        if (runner->create_shared && !runner->create_shared(stack, i))
+            return false;
+    }
+    return true;
+}
+
+void stack_bind_buffers(struct stack *stack)
+{
+    const struct stack_slice *slice = stack->slice;
+    stack->residual = stack->buffers[slice->residual];
+    stack->partial = stack->buffers[slice->partial];
+    stack->normalized = stack->buffers[slice->normalized];
+    for (int i = 0; i < STACK_SCRATCH_BUFFERS; i++)
+        stack->scratch[i] = stack->buffers[slice->scratch[i]];
+
+    for (size_t i = 0; i < slice->rotaries.count; i++) {
+        const struct rotary_slice *rotary = &slice->rotaries.items[i];
+        size_t count = (size_t)rotary->rotated / 2;
+        float *frequencies = memory_new(count, sizeof *frequencies);
+        rope_frequencies(rotary->rope, rotary->rotated, frequencies);
+        stack->backend->ops->upload(stack->backend, stack->buffers[rotary->frequencies], frequencies,
+                                    count * sizeof *frequencies);
+        free(frequencies);
+    }
+}
+
+static struct norm norm_of(const struct stack *stack, struct norm_slice norm)
+{
+    const struct stack_spec *spec = stack->slice->spec;
+    return (struct norm){.scale = stack->tensors[norm.scale].values,
+                         .bias = stack->tensors[norm.bias].values,
+                         .sum_scale = stack->tensors[norm.output_scale].values,
+                         .epsilon = (float)spec->norms.epsilon,
+                         .width = spec->hidden_size,
+                         .replaces_residual = spec->norms.placement == NORM_OF_STREAM};
+}
+
+bool stack_bind_weights(struct stack *stack)
+{
+    stack->final_norm = norm_of(stack, stack->slice->final_norm);
+    stack->blocks = memory_new(stack->slice->blocks.count, sizeof *stack->blocks);
+    for (size_t i = 0; i < stack->slice->blocks.count; i++) {
+        const struct block_slice *slice = &stack->slice->blocks.items[i];
+        struct block *block = &stack->blocks[i];
+        *block = (struct block){.slice = slice,
+                                .runner = block_runner_of(slice->spec),
+                                .norm = norm_of(stack, slice->norm),
+                                .object = stack->shared[slice->spec - stack->slice->spec->blocks]};
+        for (int place = 0; place < BLOCK_MAX_TENSORS; place++)
+            block->tensors[place] = &stack->tensors[slice->tensors[place]];
+        if (block->runner->create && !block->runner->create(stack, block))
+            return false;
+    }
+    return true;
+}
+
+void stack_free(struct stack *stack)
+{
+    free(stack->blocks);
+    *stack = (struct stack){0};
+}
+
+void stack_rotate(const struct stack *stack, const struct batch *batch)
+{
+    for (size_t i = 0; i < stack->slice->rotaries.count; i++) {
+        const struct rotary_slice *rotary = &stack->slice->rotaries.items[i];
+        stack->backend->ops->rope_rotations(
+            stack->backend, batch, rotary->rotated, stack->buffers[rotary->frequencies],
+            (float)rotary->rope->amplitude, stack->buffers[rotary->rotations]);
+    }
+}
+
+static void sum_and_normalize(const struct stack *stack, const struct norm *norm, const struct batch *batch)
+{
+    stack->backend->ops->sum_and_normalize(stack->backend, batch->row_count, stack->partial, stack->residual,
+                                           norm, stack->normalized);
+}
+
+void stack_forward(const struct stack *stack, const struct batch *batch)
+{
+    const struct stack_spec *spec = stack->slice->spec;
+    struct pointwise scaling = {.function = POINTWISE_SCALE, .amount = spec->block_output_scale};
+    for (const struct block *block = stack->blocks; block < stack->blocks + stack->slice->blocks.count;
+         block++) {
+        sum_and_normalize(stack, &block->norm, batch);
+        block->runner->forward(stack, block, batch);
+        if (scaling.amount > 0)
+            stack->backend->ops->pointwise(stack->backend, batch->row_count, spec->hidden_size,
+                                           stack->partial, DTYPE_FLOAT32, scaling);
+    }
+}
+
+void stack_finish(const struct stack *stack, const struct batch *batch)
+{
+    sum_and_normalize(stack, &stack->final_norm, batch);
+}
+
+static size_t stream_bytes(const struct stack *stack, const struct batch *batch)
+{
+    return (size_t)batch->row_count * stack->slice->spec->hidden_size * sizeof(float);
+}
+
+void stack_send_to_next_stage(const struct stack *stack, const struct batch *batch)
+{
+    stack->backend->ops->send(stack->backend, stack->partial, stream_bytes(stack, batch));
+    stack->backend->ops->send(stack->backend, stack->residual, stream_bytes(stack, batch));
+}
+
+void stack_receive_from_previous_stage(const struct stack *stack, const struct batch *batch)
+{
+    stack->backend->ops->receive(stack->backend, stack->partial, stream_bytes(stack, batch));
+    stack->backend->ops->receive(stack->backend, stack->residual, stream_bytes(stack, batch));
+}

@@ -1,0 +1,29 @@
+/* The loop over a stack's blocks. A decoder, an encoder and a vision tower all run it. */
+#pragma once
+
+#include "shard/layers/block.h"
+
+/* Raises `options` to what the blocks need, whichever pipeline stage they are in: all stages must warm up
+ * with steps of one size. */
+void stack_raise_limits(const struct stack_spec *spec, const struct block_share *shares, int32_t longest_run,
+                        struct backend_options *options);
+
+/* A stack starts with its fields up to `leads_stage`, and these complete it in this order. Those that return
+ * false do so if the device is full. */
+bool stack_create_shared(struct stack *stack);
+void stack_bind_buffers(struct stack *stack);
+bool stack_bind_weights(struct stack *stack);
+/* Frees its host memory. All zeros is fine. */
+void stack_free(struct stack *stack);
+
+/* Computes the RoPE angles of a step's positions. */
+void stack_rotate(const struct stack *stack, const struct batch *batch);
+/* Runs this shard's blocks. A stack whose attention sees whole runs needs of `batch` only `runs` and the
+ * counts of rows and runs. */
+void stack_forward(const struct stack *stack, const struct batch *batch);
+/* Fills `stack->normalized` with the final hidden states. Collective, like `stack_forward`. */
+void stack_finish(const struct stack *stack, const struct batch *batch);
+
+/* A stage hands on its state as it stands between two layers, so the arithmetic is that of one stage. */
+void stack_send_to_next_stage(const struct stack *stack, const struct batch *batch);
+void stack_receive_from_previous_stage(const struct stack *stack, const struct batch *batch);
