@@ -43,20 +43,22 @@ void announce_replica(const struct replica *replica, const struct model_config *
         log_info("replica %d is ready again", replica->number);
 }
 
-void announce_context(int32_t context, int32_t requested, const struct model_config *model, int64_t kv_pages)
+void announce_context(int32_t context, int32_t requested, const struct model_config *model,
+                      struct scheduler_counts counts)
 {
-    int64_t tokens = kv_pages * KV_PAGE_TOKENS;
+    int64_t tokens = (int64_t)counts.pages * KV_PAGE_TOKENS;
+    const char *more = counts.has_windows ? ", and more in sequences longer than the sliding window" : "";
     if (model->encoder)
         log_info("the context is %d tokens; an encoder needs no KV cache", context);
     else if (requested)
-        log_info("the context is %d tokens; the KV cache holds %" PRId64, context, tokens);
+        log_info("the context is %d tokens; the KV cache holds %" PRId64 "%s", context, tokens, more);
     else if (context < model->max_context)
         log_warning("the context is fitted to memory: %d tokens of the model's %d; a larger "
                     "--kv-cache-memory-bytes gives more",
                     context, model->max_context);
     else
-        log_info("the model's whole context of %d tokens fits in memory; the KV cache holds %" PRId64,
-                 context, tokens);
+        log_info("the model's whole context of %d tokens fits in memory; the KV cache holds %" PRId64 "%s",
+                 context, tokens, more);
 }
 
 void announce_example(const char *url, const struct served_model *model)

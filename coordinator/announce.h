@@ -3,8 +3,10 @@
 
 #include "coordinator/api/ability.h"
 #include "coordinator/cluster/replica.h"
+#include "coordinator/schedule/scheduler.h"
 
 void announce_replica(const struct replica *replica, const struct model_config *model, bool by_number);
 /* `requested` is --max-model-len, or 0. */
-void announce_context(int32_t context, int32_t requested, const struct model_config *model, int64_t kv_pages);
+void announce_context(int32_t context, int32_t requested, const struct model_config *model,
+                      struct scheduler_counts counts);
 void announce_example(const char *url, const struct served_model *model);

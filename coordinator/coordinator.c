@@ -198,7 +198,7 @@ static void on_opened(void *context, int32_t max_context)
     const char *url = http_server_url(coordinator->server);
     coordinator->api.model.max_context = max_context;
     announce_context(max_context, coordinator->options->engine.max_context, &coordinator->setup.model,
-                     engine_counts(coordinator->api.engine).schedulers.pages);
+                     engine_counts(coordinator->api.engine).schedulers);
     log_info("ready after %.2f s", clock_seconds() - coordinator->started_at);
     if (!is_alone(coordinator))
         log_info("listening on %s", url);

@@ -39,7 +39,7 @@ struct batch_run {
     int32_t first_row;
     int32_t row_count;
     int32_t first_position;
-    int32_t first_page; /* where its page table starts in `batch.pages` */
+    int32_t first_page; /* see `batch_first_page` */
 };
 
 /* All zeros after `position` is a plain draw. */
@@ -84,7 +84,7 @@ struct batch {
     const int32_t *positions;       /* [rows] */
     const int32_t *kv_rows;         /* [rows] page * KV_PAGE_TOKENS + place in the page */
     const struct batch_run *runs;   /* [runs] in row order */
-    const int32_t *pages;           /* [pages] each run's page table, up to its last position */
+    const int32_t *pages;           /* [pages] the runs' page tables, as far as their rows see */
     const int32_t *draw_rows;       /* [draws] the rows whose next token is wanted */
     const struct batch_draw *draws; /* [draws] */
 
@@ -97,7 +97,29 @@ struct batch {
     int32_t vector_count;
     const struct batch_pool *pools; /* [pools] */
     const int32_t *token_types;     /* NULL, or [rows] */
+
+    /* NULL if all layers use one page table for each run. Otherwise [tables, rows], and `kv_rows` is too. An
+     * operation reads the first table's; `batch_of_table` gives it another. */
+    const int32_t *page_shifts;
 };
+
+/* The run's page for position p is pages[this + p / KV_PAGE_TOKENS]. The table of a sliding layer starts at
+ * the first page that a row sees, so the result may be negative. */
+static inline int32_t batch_first_page(const struct batch *batch, const struct batch_run *run)
+{
+    return run->first_page + (batch->page_shifts ? batch->page_shifts[run->first_row] : 0);
+}
+
+/* The batch for `rope_and_store` and `attention` in a layer that uses page table `table`. */
+static inline struct batch batch_of_table(const struct batch *batch, int32_t table)
+{
+    struct batch result = *batch;
+    if (batch->page_shifts) {
+        result.kv_rows += (size_t)table * (size_t)batch->row_count;
+        result.page_shifts += (size_t)table * (size_t)batch->row_count;
+    }
+    return result;
+}
 
 /* A row goes to the `per_token` experts with the largest logits, the lower number on a tie. Their shares are
  * the softmax of all the logits or, with `renormalize`, of theirs alone. */
@@ -162,6 +184,9 @@ struct backend_options {
     int32_t max_rows;  /* per step */
     int32_t max_slots; /* also bounds a step's runs and draws */
     int32_t max_context;
+    /* These two may be 0 if each run has one page table. */
+    int32_t page_tables;
+    int32_t max_run_pages; /* in all the tables of a run of one row */
     int32_t max_hidden_size;
     int32_t max_linear_inputs;
     int32_t max_linear_outputs; /* the output head aside; a gated weight counts both halves */
@@ -310,6 +335,11 @@ struct ops {
     size_t (*kv_page_bytes)(struct backend *backend, const struct head_layout *heads);
     struct kv_pool *(*kv_pool_create)(struct backend *backend, const struct head_layout *heads,
                                       int32_t layers, int32_t pages);
+    /* A pool over the memory of `pool`, for `heads` whose pages are no larger. If n of them fit in one of its
+     * pages, the view has n times its layers, and page p of layer l lies in its page p of layer l / n. A page
+     * that is written through one of the two is spoiled for the other. */
+    struct kv_pool *(*kv_pool_view)(struct backend *backend, const struct kv_pool *pool,
+                                    const struct head_layout *heads);
     /* In every layer, between steps. `copies` is host memory, and no target is also a source. */
     void (*kv_pool_copy)(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                          int32_t count);

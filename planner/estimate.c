@@ -20,13 +20,13 @@ static int64_t pages_of(const struct question *question, const struct shard_esti
     const struct link_setup *setup = &question->setup;
     int32_t context = setup->options.max_context ? setup->options.max_context : setup->model.max_context;
     uint64_t page = shard->footprint.page_bytes;
-    uint64_t bytes =
-        pool_size_bytes(&setup->options, room_for_kv(shard), DIVIDE_UP(context, KV_PAGE_TOKENS) * page,
-                        question->hardware.on_gpu ? 0 : question->hardware.per_host);
+    int64_t context_pages = cache_groups_most_pages(&shard->footprint.groups, context, CACHE_CHUNK_ROWS);
+    uint64_t bytes = pool_size_bytes(&setup->options, room_for_kv(shard), (uint64_t)context_pages * page,
+                                     question->hardware.on_gpu ? 0 : question->hardware.per_host);
     return bytes > room_for_kv(shard) ? 0 : (int64_t)MIN(bytes / page, (uint64_t)INT32_MAX / KV_PAGE_TOKENS);
 }
 
-/* Returns the tokens that the replica's KV cache holds. Page numbers are common to its shards, so the
+/* Returns the pages of the replica's KV cache. Page numbers are common to its shards, so the
  * smallest pool counts. */
 static int64_t fill_replica(const struct question *question, const struct layout *layout,
                             int32_t first_device, struct shard_estimate *shards)
@@ -49,7 +49,14 @@ static int64_t fill_replica(const struct question *question, const struct layout
                                  (hardware->on_gpu ? memory[i]->reserved_bytes : PROCESS_BYTES);
         shards[i].sent_bytes = speed_sent_bytes(&question->setup.model, layout, &footprint->partition);
     }
-    return pages * KV_PAGE_TOKENS;
+    return pages;
+}
+
+/* The tokens that so many pages hold, as decoding sequences of one length. */
+static int64_t tokens_held(const struct cache_groups *groups, int64_t pages, int32_t length)
+{
+    int64_t blocks = DIVIDE_UP((int64_t)length, KV_PAGE_TOKENS);
+    return pages * blocks / cache_groups_most_pages(groups, length, 1) * KV_PAGE_TOKENS;
 }
 
 static bool find_footprints(const struct question *question, struct estimate *estimate, struct error *error)
@@ -83,9 +90,12 @@ bool estimate_layout(const struct question *question, const struct layout *layou
     struct speed all = {0};
     int32_t all_sequences = 0;
     for (int32_t first = 0; first < count * replicas; first += count) {
-        int64_t tokens = fill_replica(question, layout, first, estimate->shards + first);
+        const struct cache_groups *groups = &estimate->shards[first].footprint.groups;
+        int64_t pages = fill_replica(question, layout, first, estimate->shards + first);
+        int64_t tokens = tokens_held(groups, pages, question->sequence_length);
+        int32_t longest = MAX(question->sequence_length, engine->max_context);
         estimate->kv_tokens = MIN(estimate->kv_tokens, tokens);
-        estimate->fits &= tokens >= MAX(question->sequence_length, engine->max_context);
+        estimate->fits &= cache_groups_most_pages(groups, longest, CACHE_CHUNK_ROWS) <= pages;
         if (!estimate->fits)
             continue;
         int32_t sequences = (int32_t)MIN(

@@ -29,7 +29,7 @@ struct estimate {
     struct layout layout;
     int32_t replicas;
     struct shard_estimate *shards; /* [replicas, shards of the layout], which is the devices' order */
-    int64_t kv_tokens;             /* of the replica that has the fewest */
+    int64_t kv_tokens;             /* in sequences of that length, on the replica that has the fewest */
     /* The KV cache holds one sequence, or --max-model-len if that is given. The rest is zero unless it does.
      */
     bool fits;

@@ -52,11 +52,13 @@ static uint64_t all_bytes(const struct fit *fit, const struct layout *layout, in
 {
     const struct engine_options *engine = &fit->setup->options;
     struct footprint footprint = footprint_on(fit, layout, device);
-    uint64_t tokens =
+    int32_t tokens =
         engine->max_context ? engine->max_context : MIN(fit->setup->model.max_context, USEFUL_CONTEXT);
     return footprint.weight_bytes + footprint.scratch_bytes +
-           (engine->kv_bytes ? (uint64_t)engine->kv_bytes
-                             : DIVIDE_UP(tokens, KV_PAGE_TOKENS) * footprint.page_bytes);
+           (engine->kv_bytes
+                ? (uint64_t)engine->kv_bytes
+                : (uint64_t)cache_groups_most_pages(&footprint.groups, tokens, CACHE_CHUNK_ROWS) *
+                      footprint.page_bytes);
 }
 
 static uint64_t budget(const struct fit *fit, int32_t device)

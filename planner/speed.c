@@ -91,6 +91,17 @@ static double roofline(const struct device_figures *device, double bytes, double
                operations / (device->operations_per_second * ARITHMETIC_SHARE));
 }
 
+/* A sliding layer reads only its window. */
+static double kv_bytes_read(const struct footprint *footprint, struct step_shape step)
+{
+    double tables = 0;
+    for (int32_t i = 0; i < footprint->groups.count; i++) {
+        const struct cache_group *group = &footprint->groups.items[i];
+        tables += group->tables * (group->window > 0 ? MIN(group->window / step.keys_per_row, 1) : 1);
+    }
+    return step.keys_read * tables * (double)footprint->page_bytes / KV_PAGE_TOKENS;
+}
+
 static double compute_seconds(const struct replica *replica, int32_t shard, struct step_shape step)
 {
     const struct link_setup *setup = &replica->question->setup;
@@ -102,7 +113,7 @@ static double compute_seconds(const struct replica *replica, int32_t shard, stru
     struct matrices head = {(double)footprint->output_head.bytes, (double)footprint->output_head.values};
     return roofline(device, layers.bytes, 2 * layers.weights * step.rows) +
            roofline(device, head.bytes, 2 * head.weights * step.draws) +
-           roofline(device, step.keys_read * (double)footprint->page_bytes / KV_PAGE_TOKENS,
+           roofline(device, kv_bytes_read(footprint, step),
                     4 * query_width(&setup->model, whole) * step.rows * step.keys_per_row) +
            LAYER_GAP_SECONDS * whole->layers.count;
 }

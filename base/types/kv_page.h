@@ -4,7 +4,8 @@
 #include <stdint.h>
 
 enum {
-    KV_PAGE_TOKENS = 16
+    KV_PAGE_TOKENS = 16,
+    MAX_PAGE_TABLES = 16, /* of one sequence; see model/cache_groups.h */
 };
 
 struct page_copy {

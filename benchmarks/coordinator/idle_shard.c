@@ -22,6 +22,7 @@ static bool send_ready(int link, const struct link_setup *setup)
     int32_t context = setup->options.max_context ? setup->options.max_context : setup->model.max_context;
     struct link_ready ready = {
         .kv_pages = setup->options.max_sequences * DIVIDE_UP(context, KV_PAGE_TOKENS),
+        .groups = cache_groups_plain(),
         .max_context = context,
         .max_rows = setup->options.max_rows ? setup->options.max_rows : ROWS_PER_STEP,
     };

@@ -29,6 +29,7 @@
 #include "base/types/compute_settings.h"
 #include "base/types/replacement.h"
 #include "base/types/sampling.h"
+#include "model/cache_groups.h"
 #include "model/layout.h"
 
 enum {
@@ -168,6 +169,7 @@ struct link_attachment {
 
 struct link_ready {
     int32_t kv_pages;
+    struct cache_groups groups;
     int32_t max_context; /* the model's, or less if the pool holds less */
     int32_t max_rows;
     struct store_shape store;

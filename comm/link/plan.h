@@ -1,5 +1,6 @@
 /* One step, as the coordinator orders it. A shard keeps each admitted sequence in a slot, so a plan carries
- * only what changed: a decoding sequence costs one `struct plan_run`, and a page number every sixteenth step.
+ * only what changed: a decoding sequence costs one `struct plan_run`, and a block's page numbers every
+ * sixteenth step.
  *
  * Shards apply the lists in the order they stand here, and run plans in the order they were sent. A page or
  * slot may therefore be given to another sequence while a plan that uses it is still on its way.
@@ -43,11 +44,11 @@ struct plan_run {
     int32_t slot;
     int32_t first_position;
     int32_t row_count;
-    int32_t kept_pages; /* of the slot's table: all, unless a beam has moved to another's pages */
-    int32_t new_pages;  /* taken from `plan.pages`, and put after those */
-    int32_t draws;      /* after each of its last so many rows; a draw of an admitted token only scores it */
-    int32_t last_token; /* of the last row: an id, or PLAN_LAST_SAMPLED */
-    int32_t mask;       /* enum plan_mask, for the draw of a new token */
+    int32_t kept_blocks; /* entries of the slot's block tables: all, unless a beam has moved to another's */
+    int32_t new_blocks;  /* entries after those; see `plan.pages` */
+    int32_t draws;       /* after each of its last so many rows; a draw of an admitted token only scores it */
+    int32_t last_token;  /* of the last row: an id, or PLAN_LAST_SAMPLED */
+    int32_t mask;        /* enum plan_mask, for the draw of a new token */
 };
 
 /* Rows of the step whose inputs are rows of the store, whatever their tokens. */
@@ -81,6 +82,8 @@ struct plan {
     ARRAY(struct token_bias) biases;
     ARRAY(struct page_copy) copies; /* made before the step, on every stage; no target is also a source */
     ARRAY(struct plan_run) runs;
+    /* For each run and each cache group in turn, the pages of each new block, from `cache_group_first_block`
+     * of the run's first position on. */
     ARRAY(int32_t) pages;
     ARRAY(int32_t) late_masks; /* an enum plan_mask for each draw that was deferred */
     ARRAY(uint32_t) masks;

@@ -136,6 +136,8 @@ static void on_ready(void *context, struct replica *replica)
         .slots = engine->config.setup->options.max_sequences,
         .rows = group->limits.max_rows,
         .pages = group->limits.kv_pages,
+        .groups = group->limits.groups,
+        .context = group->limits.max_context,
         .stages = group->layout.stages,
         .steps_in_flight = MAX(group->layout.stages, LEAST_STEPS_IN_FLIGHT),
         .has_slow_steps = group->layout.stages == 1 && group->limits.max_rows >= SLOW_STEP_ROWS &&
@@ -298,6 +300,7 @@ struct engine_counts engine_counts(const struct engine *engine)
         total.waiting += counts.waiting;
         total.pages += counts.pages;
         total.pages_used += counts.pages_used;
+        total.has_windows |= counts.has_windows;
         total.preemptions += counts.preemptions;
         total.steps += counts.steps;
         total.tiles_encoded += counts.tiles_encoded;

@@ -1,6 +1,7 @@
 /* Whose rows make up a step.
  *
- * 1. Running sequences get their pages, in order. Only this preempts for pages, and no row is planned yet.
+ * 1. Running sequences give up the pages behind their windows, and then get their next pages, in order. Only
+ *    this preempts for pages, and no row is planned yet.
  * 2. Each decoding sequence gets its one row.
  * 3. Prompts share the rest, by priority and then by arrival, whether they run or still wait. One that the
  *    step cannot finish leaves up to half of its rows to later prompts of its priority that are at most half
@@ -48,7 +49,7 @@ struct draft {
     /* The walk through the prompts. */
     size_t next_reader;
     bool admits;
-    int32_t promised_pages; /* that the running prompts which it has met will still need */
+    int64_t promised_pages; /* that the running prompts which it has met will still need */
     struct long_prompt long_prompts[MOST_LONG_PROMPTS];
     int32_t long_count;
 };
@@ -69,18 +70,6 @@ enum plan_mask rows_plan_mask(struct plan *plan, struct sequence *sequence, int3
     return PLAN_NEW_MASK;
 }
 
-/* Makes the copy that `scheduler_follow` left to be made, if any. Returns whether there was one. */
-static bool plan_copy(struct scheduler *scheduler, struct sequence *sequence)
-{
-    if (sequence->placement.page_to_copy == NO_PAGE)
-        return false;
-    int32_t target = sequence->placement.pages.items[sequence->progress.planned / KV_PAGE_TOKENS];
-    ARRAY_PUSH(&scheduler->plan.copies, (struct page_copy){sequence->placement.page_to_copy, target});
-    ARRAY_PUSH(&scheduler->copied_pages, sequence->placement.page_to_copy);
-    sequence->placement.page_to_copy = NO_PAGE;
-    return true;
-}
-
 /* The sequence has pages for its rows up to `end`. */
 static void plan_run(struct draft *draft, struct sequence *sequence, int32_t end)
 {
@@ -92,8 +81,6 @@ static void plan_run(struct draft *draft, struct sequence *sequence, int32_t end
         .slot = sequence->placement.slot,
         .first_position = sequence->progress.planned,
         .row_count = end - sequence->progress.planned,
-        .kept_pages = sequence->placement.pages_sent,
-        .new_pages = (int32_t)sequence->placement.pages.count - sequence->placement.pages_sent,
         .draws = sequence->request.pooling ? 0 : MAX(end - sequence_first_draw(sequence), 0),
         .last_token =
             sequence->progress.tokens_in_flight > 0 ? PLAN_LAST_SAMPLED : sequence_token(sequence, end - 1),
@@ -105,9 +92,9 @@ static void plan_run(struct draft *draft, struct sequence *sequence, int32_t end
                                         (struct range){run.first_position, run.row_count}, draws_token, plan);
     if (sequence->request.pooling && scheduler_runs_whole(scheduler))
         ARRAY_PUSH(&plan->second_types, sequence->request.pooling->second_type_from);
+    bool copies = sequence->placement.tables.awaits_copy;
+    cache_plan_run(&scheduler->cache, &sequence->placement.tables, &run, plan);
     ARRAY_PUSH(&plan->runs, run);
-    for (int32_t i = 0; i < run.new_pages; i++)
-        ARRAY_PUSH(&plan->pages, sequence->placement.pages.items[sequence->placement.pages_sent++]);
     for (int32_t i = 0; i < results; i++)
         ARRAY_PUSH(&step->draws, sequence);
     if (draws_token)
@@ -118,7 +105,6 @@ static void plan_run(struct draft *draft, struct sequence *sequence, int32_t end
     sequence->progress.tokens_in_flight += draws_token;
     sequence->progress.scores_in_flight += results - draws_token;
     /* A first run, or one with a copy, may follow pages that this very step copies or computes. */
-    bool copies = plan_copy(scheduler, sequence);
     sequence->progress.computed_before_last_run =
         sequence->placement.plans_until > 0 && !copies ? sequence->progress.planned : 0;
     sequence->progress.planned = end;
@@ -163,10 +149,12 @@ static int32_t reach_of(const struct draft *draft, const struct sequence *sequen
     int32_t end = sequence_length(sequence);
     if (!scheduler_runs_whole(draft->scheduler))
         end = MIN(end, sequence->progress.planned + DIVIDE_UP(draft->left.rows, weight_of(draft, sequence)));
+    if (cache_frees_blocks(&draft->scheduler->cache))
+        end = (int32_t)MIN(end, cache_reach(&draft->scheduler->cache, &sequence->placement.tables));
     return sequence->request.pooling ? end : MIN(end, sequence_first_draw(sequence) + draft->left.draws);
 }
 
-/* Gives a running sequence all the rows that it can use, as far as room and supplied rows go. */
+/* Gives a running sequence all the rows that it can use, as far as room, pages and supplied rows go. */
 static void advance(struct draft *draft, struct sequence *sequence)
 {
     struct scheduler *scheduler = draft->scheduler;
@@ -178,7 +166,15 @@ static void advance(struct draft *draft, struct sequence *sequence)
     if (rows == 0)
         return;
     draft->left.rows -= MIN(rows * weight_of(draft, sequence), draft->left.rows);
+    CHECK(cache_cover(&scheduler->cache, &sequence->placement.tables, sequence->progress.planned + rows));
     plan_run(draft, sequence, sequence->progress.planned + rows);
+}
+
+static void trim_tables(struct scheduler *scheduler)
+{
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence;
+         sequence = TAILQ_NEXT(sequence, placement.queue))
+        cache_trim(&scheduler->cache, &sequence->placement.tables, sequence->progress.planned);
 }
 
 /* Also lists the sequences that have a prompt to read. */
@@ -274,13 +270,13 @@ static bool is_short(const struct draft *draft, const struct sequence *sequence,
            unread_tokens(draft->long_prompts[draft->long_count - 1].sequence) / 2;
 }
 
-/* Whether it would take the tower from a long prompt, or compute the page that a long prompt is about to. */
+/* Whether it would take the tower from a long prompt, or compute the block that a long prompt is about to. */
 static bool is_in_the_way(const struct draft *draft, const struct sequence *sequence, int32_t start)
 {
     for (int32_t i = 0; i < draft->long_count; i++) {
         const struct sequence *long_one = draft->long_prompts[i].sequence;
         if ((needs_store(sequence, start) && needs_store(long_one, long_one->progress.planned)) ||
-            (sequence->placement.slot < 0 && start / KV_PAGE_TOKENS == long_one->placement.pages_published &&
+            (sequence->placement.slot < 0 && start / KV_PAGE_TOKENS == long_one->placement.tables.published &&
              prefix_cache_will_serve(&draft->scheduler->cache, long_one, sequence)))
             return true;
     }
@@ -353,8 +349,8 @@ static void walk_prompts(struct draft *draft, bool shares)
         bool goes = (!runs || wants_rows(scheduler, sequence)) && may_overtake(draft, sequence);
         if (!runs && !(goes && admit(draft, sequence)))
             continue;
-        draft->promised_pages += scheduler_pages_for(scheduler, sequence_length(sequence)) -
-                                 (int32_t)sequence->placement.pages.count;
+        draft->promised_pages +=
+            cache_pages_to_come(&scheduler->cache, &sequence->placement.tables, sequence_length(sequence));
         if (!goes)
             continue;
         withhold_if_outranked(draft, sequence);
@@ -370,6 +366,8 @@ bool rows_plan(struct scheduler *scheduler)
 {
     uint64_t preemptions = scheduler->preemptions;
     row_store_begin_plan(scheduler->store);
+    if (cache_frees_blocks(&scheduler->cache))
+        trim_tables(scheduler);
     secure_pages(scheduler);
     int32_t running = scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
     struct draft draft = {.scheduler = scheduler,
@@ -394,7 +392,6 @@ bool rows_plan(struct scheduler *scheduler)
     draft.left.rows += draft.rows_withheld;
     plan_decodes(&draft, NULL);
 
-    while (scheduler->copied_pages.count > 0)
-        page_pool_release(scheduler->pool, scheduler->copied_pages.items[--scheduler->copied_pages.count]);
+    cache_end_plan(&scheduler->cache);
     return draft.has_cut_a_prompt;
 }

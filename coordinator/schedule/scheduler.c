@@ -9,8 +9,8 @@ struct scheduler *scheduler_create(struct scheduler_limits limits)
 {
     struct scheduler *scheduler = memory_new(1, sizeof *scheduler);
     scheduler->limits = limits;
-    scheduler->pool = page_pool_create(limits.pages);
-    scheduler->cache = (struct prefix_cache){scheduler->pool, limits.pages > 0, limits.prefix_caching};
+    scheduler->cache =
+        cache_create(&limits.groups, limits.pages, limits.slots, limits.context, limits.prefix_caching);
     scheduler->store = row_store_create(limits.store);
     scheduler->adapters = adapter_slots_create(limits.adapter_slots);
     scheduler->steps = memory_new(2 * (size_t)limits.steps_in_flight, sizeof *scheduler->steps);
@@ -26,13 +26,12 @@ void scheduler_destroy(struct scheduler *scheduler)
     for (int32_t i = 0; i < 2 * scheduler->limits.steps_in_flight; i++)
         free(scheduler->steps[i].draws.items);
     free(scheduler->deferred.draws.items);
-    page_pool_destroy(scheduler->pool);
+    cache_destroy(&scheduler->cache);
     row_store_destroy(scheduler->store);
     adapter_slots_destroy(scheduler->adapters);
     plan_free(&scheduler->plan);
     waiting_free(&scheduler->waiting);
     free(scheduler->readers.items);
-    free(scheduler->copied_pages.items);
     free(scheduler->steps);
     free(scheduler->free_slots.items);
     free(scheduler->retired.items);
@@ -49,7 +48,8 @@ static int32_t size_class_of(struct scheduler *scheduler, const struct sequence 
 void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
 {
     CHECK(sequence->request.prompt_length > 0 && sequence_length(sequence) < sequence->request.max_length);
-    CHECK(scheduler_pages_for(scheduler, sequence->request.max_length - 1) <= scheduler->limits.pages);
+    CHECK(cache_pages_to_come(&scheduler->cache, &sequence->placement.tables,
+                              sequence->request.max_length - 1) <= scheduler->limits.pages);
     CHECK(sequence->request.spans.count == 0 || scheduler->limits.store.cells > 0);
     sequence->placement.slot = -1;
     if (sequence->placement.arrival == 0)
@@ -76,13 +76,13 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
             forget_draws(scheduler_step(scheduler, number), sequence);
         forget_draws(&scheduler->deferred, sequence);
     }
-    free(sequence->placement.pages.items);
-    memset(&sequence->placement.pages, 0, sizeof sequence->placement.pages);
+    cache_release(&scheduler->cache,
+                  &sequence->placement.tables); /* a failed admission leaves memory there */
     sequence->progress.tokens_in_flight = sequence->progress.scores_in_flight = 0;
     sequence->placement.arrival = 0;
     sequence->placement.plans_until = 0;
     if (--scheduler->sequence_count == 0)
-        CHECK(page_pool_available(scheduler->pool) == scheduler->limits.pages);
+        CHECK(page_pool_available(scheduler->cache.pool) == scheduler->limits.pages);
 }
 
 void scheduler_continue(struct sequence *sequence, int32_t token)
@@ -100,11 +100,11 @@ bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequ
 int32_t scheduler_cached_tokens(struct scheduler *scheduler, const struct sequence *sequence)
 {
     struct cache_estimate *last = &scheduler->estimate;
-    int32_t pages = sequence_sharable_pages(sequence);
+    int32_t blocks = sequence_sharable_blocks(sequence);
     uint64_t fork_group = sequence->progress.output.count == 0 ? sequence->request.fork_group : 0;
-    if (!fork_group || fork_group != last->fork_group || pages != last->sharable_pages)
+    if (!fork_group || fork_group != last->fork_group || blocks != last->sharable_blocks)
         *last = (struct cache_estimate){
-            fork_group, pages, prefix_cache_count(&scheduler->cache, sequence, pages) * KV_PAGE_TOKENS};
+            fork_group, blocks, prefix_cache_count(&scheduler->cache, sequence, blocks) * KV_PAGE_TOKENS};
     return last->tokens;
 }
 
@@ -275,11 +275,15 @@ void scheduler_complete_vectors(struct scheduler *scheduler, const float *vector
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)
 {
     int32_t running = scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
+    const struct cache *cache = &scheduler->cache;
+    int32_t pages = cache->pages / cache->entry_pages;
     return (struct scheduler_counts){
         .running = running,
         .waiting = scheduler->sequence_count - running,
-        .pages = scheduler->limits.pages,
-        .pages_used = scheduler->limits.pages - page_pool_available(scheduler->pool),
+        .pages = pages,
+        .pages_used =
+            MIN(DIVIDE_UP(cache->pages - page_pool_available(cache->pool), cache->entry_pages), pages),
+        .has_windows = cache_frees_blocks(cache),
         .preemptions = scheduler->preemptions,
         .steps = scheduler->steps_done,
         .tiles_encoded = row_store_tiles_encoded(scheduler->store),

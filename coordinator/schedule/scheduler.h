@@ -18,6 +18,8 @@ struct scheduler_limits {
     int32_t slots;
     int32_t rows;  /* per step */
     int32_t pages; /* at least enough for any one sequence; 0 for an encoder */
+    struct cache_groups groups;
+    int32_t context; /* the most tokens of a sequence */
     int32_t stages;
     int32_t steps_in_flight; /* a step may be two plans */
     /* A full step takes far longer than a round trip to the shards. So while a long prompt is read, no step
@@ -36,8 +38,10 @@ struct adapter_load {
 struct scheduler_counts {
     int32_t running;
     int32_t waiting;
+    /* These two count a block of every cache group as one page: KV_PAGE_TOKENS positions in all layers. */
     int32_t pages;
     int32_t pages_used;
+    bool has_windows; /* sliding layers give pages back, so the pool holds more tokens than that */
     uint64_t preemptions;
     uint64_t steps;
     uint64_t tiles_encoded;

@@ -1,5 +1,4 @@
 /* A running sequence's slot and pages: how it gets them, shares them with its fork group, and loses them. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "coordinator/schedule/state.h"
@@ -9,21 +8,9 @@
  * pause. */
 #define MOST_ADMITTED_TOKENS (1 << 18)
 
-/* The last pages go first, so that the pool gives them away first. */
-static void keep_first_pages(struct scheduler *scheduler, struct sequence *sequence, size_t count)
-{
-    while (sequence->placement.pages.count > count)
-        page_pool_release(scheduler->pool,
-                          sequence->placement.pages.items[--sequence->placement.pages.count]);
-}
-
 void seats_evict(struct scheduler *scheduler, struct sequence *sequence)
 {
-    if (sequence->placement.page_to_copy != NO_PAGE)
-        page_pool_release(scheduler->pool, sequence->placement.page_to_copy);
-    keep_first_pages(scheduler, sequence, 0);
-    free(sequence->placement.pages.items);
-    memset(&sequence->placement.pages, 0, sizeof sequence->placement.pages);
+    cache_release(&scheduler->cache, &sequence->placement.tables);
     ARRAY_PUSH(&scheduler->free_slots, sequence->placement.slot);
     ARRAY_PUSH(&scheduler->retired, sequence->placement.slot);
     adapter_slots_leave(scheduler->adapters, sequence);
@@ -41,12 +28,9 @@ static void preempt(struct scheduler *scheduler, struct sequence *sequence)
 
 bool seats_grow(struct scheduler *scheduler, struct sequence *sequence)
 {
-    int32_t end = MIN(sequence->progress.planned + scheduler->limits.rows, sequence_length(sequence));
-    while ((int32_t)sequence->placement.pages.count < scheduler_pages_for(scheduler, end)) {
-        if (page_pool_available(scheduler->pool) > 0) {
-            ARRAY_PUSH(&sequence->placement.pages, page_pool_take(scheduler->pool));
-            continue;
-        }
+    int32_t rows = cache_frees_blocks(&scheduler->cache) ? 1 : scheduler->limits.rows;
+    int32_t end = MIN(sequence->progress.planned + rows, sequence_length(sequence));
+    while (!cache_cover(&scheduler->cache, &sequence->placement.tables, end)) {
         struct sequence *last = TAILQ_LAST(&scheduler->running, sequence_list);
         preempt(scheduler, last);
         if (last == sequence)
@@ -65,26 +49,25 @@ static int32_t computed_in_common(const struct sequence *relative, const struct 
         MIN(most, MIN(relative->progress.computed_before_last_run, sequence_token_count(relative))));
 }
 
-/* A page that is not full cannot be shared, so it is copied from the running relative that has most of it. */
-static void copy_last_page(struct scheduler *scheduler, struct sequence *sequence)
+/* An incomplete block cannot be shared, so it is copied from the running relative that has most of it. */
+static void copy_last_block(struct scheduler *scheduler, struct sequence *sequence)
 {
+    struct block_tables *tables = &sequence->placement.tables;
     int32_t most = MIN(sequence_first_draw(sequence), sequence->progress.planned + KV_PAGE_TOKENS);
-    int32_t source = NO_PAGE;
+    const struct sequence *source = NULL;
     for (const struct sequence *relative = TAILQ_FIRST(&scheduler->running);
          relative && sequence->progress.planned < most; relative = TAILQ_NEXT(relative, placement.queue)) {
-        int32_t common = relative->request.fork_group == sequence->request.fork_group
-                             ? computed_in_common(relative, sequence, most)
-                             : 0;
+        if (relative->request.fork_group != sequence->request.fork_group ||
+            !cache_holds_entry(&scheduler->cache, &relative->placement.tables, block_tables_length(tables)))
+            continue;
+        int32_t common = computed_in_common(relative, sequence, most);
         if (common > sequence->progress.planned) {
             sequence->progress.planned = common;
-            source = relative->placement.pages.items[sequence->placement.pages.count];
+            source = relative;
         }
     }
-    if (source == NO_PAGE)
-        return;
-    int32_t target = page_pool_take(scheduler->pool);
-    ARRAY_PUSH(&sequence->placement.pages, target);
-    ARRAY_PUSH(&scheduler->plan.copies, (struct page_copy){source, target});
+    if (source)
+        cache_append_copy(&scheduler->cache, tables, &source->placement.tables, &scheduler->plan);
 }
 
 static void plan_admission(struct plan *plan, const struct sequence *sequence)
@@ -105,7 +88,7 @@ static void plan_admission(struct plan *plan, const struct sequence *sequence)
         ARRAY_PUSH(&plan->biases, sequence->request.biases[i]);
 }
 
-/* A parked sequence waits for its siblings, so it must not keep them out. One whose page this step may copy
+/* A parked sequence waits for its siblings, so it must not keep them out. One whose block this step may copy
  * stays. */
 static bool unseat_parked(struct scheduler *scheduler, const struct sequence *newcomer)
 {
@@ -121,32 +104,31 @@ static bool unseat_parked(struct scheduler *scheduler, const struct sequence *ne
     return false;
 }
 
-bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int32_t promised)
+bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t promised)
 {
     /* A preempted sequence returns with all its tokens, so it waits for the last of them. */
     if (sequence_awaits_samples(sequence) || scheduler->plan.tokens.count >= MOST_ADMITTED_TOKENS)
         return false;
-    int32_t pages = scheduler_pages_for(scheduler, sequence_length(sequence)) + promised;
+    int64_t pages =
+        cache_pages_to_come(&scheduler->cache, &sequence->placement.tables, sequence_length(sequence)) +
+        promised;
     while (scheduler->free_slots.count == 0 ||
-           !prefix_cache_claim(&scheduler->cache, sequence, sequence_sharable_pages(sequence), pages))
+           !prefix_cache_claim(&scheduler->cache, sequence, sequence_sharable_blocks(sequence), pages))
         if (!unseat_parked(scheduler, sequence))
             return false;
     sequence->placement.slot = scheduler->free_slots.items[--scheduler->free_slots.count];
     adapter_slots_enter(scheduler->adapters, sequence);
-    sequence->placement.pages_sent = 0;
     sequence->placement.plans_until = 0;
     sequence->progress.computed_before_last_run = 0;
     sequence->placement.mask_sent = NULL;
-    sequence->placement.page_to_copy = NO_PAGE;
-    sequence->placement.pages_published = (int32_t)sequence->placement.pages.count;
-    sequence->progress.planned = sequence->placement.pages_published * KV_PAGE_TOKENS;
+    sequence->progress.planned = block_tables_length(&sequence->placement.tables) * KV_PAGE_TOKENS;
     if (!sequence->progress.was_admitted && scheduler->limits.prefix_caching)
         sequence->progress.cached_tokens = sequence->progress.planned;
     if (!sequence->progress.was_admitted)
         sequence->progress.admitted_at = scheduler->now;
     sequence->progress.was_admitted = true;
     if (sequence->request.fork_group)
-        copy_last_page(scheduler, sequence);
+        copy_last_block(scheduler, sequence);
     plan_admission(&scheduler->plan, sequence);
 
     waiting_remove(&scheduler->waiting, sequence);
@@ -164,26 +146,12 @@ bool scheduler_follow(struct scheduler *scheduler, struct sequence *sequence, co
     if (sequence->placement.slot < 0 || leader->placement.slot < 0)
         return false;
 
-    /* Two sequences that share a page have the same tokens up to its end. */
-    int32_t *pages = sequence->placement.pages.items;
-    int32_t full = leader->progress.planned / KV_PAGE_TOKENS;
-    int32_t kept = full;
-    for (; kept > 0 && pages[kept - 1] != leader->placement.pages.items[kept - 1]; kept--) {
-        page_pool_release(scheduler->pool, pages[kept - 1]);
-        pages[kept - 1] = leader->placement.pages.items[kept - 1];
-        page_pool_share(scheduler->pool, pages[kept - 1]);
-    }
+    int32_t kept = cache_follow(&scheduler->cache, &sequence->placement.tables, &leader->placement.tables,
+                                leader->progress.planned);
     size_t same = (size_t)MAX(kept * KV_PAGE_TOKENS - leader->request.prompt_length, 0);
     if (same < leader->progress.output.count)
         memcpy(sequence->progress.output.items + same, leader->progress.output.items + same,
                (leader->progress.output.count - same) * sizeof(int32_t));
-    sequence->placement.pages_sent = kept;
-    sequence->placement.pages_published = leader->placement.pages_published;
-    sequence->placement.prefix = leader->placement.prefix;
     sequence->progress.computed_before_last_run = 0;
-    if (leader->progress.planned % KV_PAGE_TOKENS > 0) {
-        sequence->placement.page_to_copy = leader->placement.pages.items[full];
-        page_pool_share(scheduler->pool, sequence->placement.page_to_copy);
-    }
     return true;
 }

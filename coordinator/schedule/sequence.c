@@ -16,7 +16,7 @@ int32_t sequence_first_draw(const struct sequence *sequence)
            (sequence->progress.scores_left - sequence->progress.scores_in_flight);
 }
 
-int32_t sequence_sharable_pages(const struct sequence *sequence)
+int32_t sequence_sharable_blocks(const struct sequence *sequence)
 {
     return sequence_first_draw(sequence) / KV_PAGE_TOKENS;
 }

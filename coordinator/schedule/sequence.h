@@ -7,6 +7,7 @@
 
 #include "comm/link/plan.h"
 #include "coordinator/schedule/attachment.h"
+#include "coordinator/schedule/cache/block_tables.h"
 #include "coordinator/schedule/pooling.h"
 
 /* Which tokens a sequence may draw. NULL allows all. */
@@ -74,11 +75,7 @@ struct sequence_placement {
     int32_t adapter_slot;        /* while it runs: as in `plan_admission` */
     uint64_t plans_until;        /* one past the number of the last plan with rows of it */
     const uint32_t *mask_sent;   /* the token mask that its slot has */
-    ARRAY(int32_t) pages;
-    int32_t pages_sent;
-    int32_t pages_published;
-    int32_t page_to_copy; /* NO_PAGE, or a page that it holds until its next run copies it over its last */
-    uint64_t prefix;      /* the page pool's name for the published pages */
+    struct block_tables tables;
 };
 
 struct sequence {
@@ -126,8 +123,8 @@ static inline bool sequence_awaits_samples(const struct sequence *sequence)
 int32_t sequence_next_vector(const struct sequence *sequence);
 /* The first row whose logits or hidden state are still wanted. */
 int32_t sequence_first_draw(const struct sequence *sequence);
-/* How many leading pages it could take from the prefix cache, without missing such a row. */
-int32_t sequence_sharable_pages(const struct sequence *sequence);
+/* How many leading blocks it could take from the prefix cache, without missing such a row. */
+int32_t sequence_sharable_blocks(const struct sequence *sequence);
 
 void sequence_copy_tokens(const struct sequence *sequence, struct range positions, int32_t *out);
 /* How many leading tokens are the same in both, up to `most`, which both have. */

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "coordinator/schedule/adapter_slots.h"
-#include "coordinator/schedule/prefix_cache.h"
+#include "coordinator/schedule/cache/prefix_cache.h"
 #include "coordinator/schedule/row_store.h"
 #include "coordinator/schedule/scheduler.h"
 #include "coordinator/schedule/waiting.h"
@@ -18,14 +18,13 @@ struct step {
 /* The last answer of `scheduler_cached_tokens`. A prompt's choices come in a row, and need one look-up. */
 struct cache_estimate {
     uint64_t fork_group; /* 0 if there is none */
-    int32_t sharable_pages;
+    int32_t sharable_blocks;
     int32_t tokens;
 };
 
 struct scheduler {
     struct scheduler_limits limits;
-    struct page_pool *pool;
-    struct prefix_cache cache;
+    struct cache cache;
     struct cache_estimate estimate;
     struct adapter_slots *adapters;
     struct row_store *store;
@@ -37,7 +36,6 @@ struct scheduler {
 
     struct plan plan;                 /* being made */
     ARRAY(struct sequence *) readers; /* for that plan: the running sequences that have a prompt to read */
-    ARRAY(int32_t) copied_pages;      /* that it copies from; they are held until it is complete */
 
     struct step *steps;   /* [2 * steps_in_flight] by plan number */
     struct step deferred; /* the draws that the next plan makes, if it is the second of a step */
@@ -61,21 +59,18 @@ static inline bool scheduler_runs_whole(const struct scheduler *scheduler)
     return scheduler->limits.pages == 0;
 }
 
-static inline int32_t scheduler_pages_for(const struct scheduler *scheduler, int32_t tokens)
-{
-    return scheduler_runs_whole(scheduler) ? 0 : DIVIDE_UP(tokens, KV_PAGE_TOKENS);
-}
-
 /* seats.c */
 
 /* Takes a running sequence's slot and pages away. */
 void seats_evict(struct scheduler *scheduler, struct sequence *sequence);
-/* Gives a running sequence pages for the most rows that one step could give it, and preempts from the last
- * sequence back to find them. False if it had to go itself. */
+/* Gives a running sequence pages for its next run, and preempts from the last sequence back to find them.
+ * False if it had to go itself. That is for the most rows that a step could give it, or for one row if the
+ * cache frees blocks: the run then takes more only where pages are available, since it gives most of them
+ * back. */
 bool seats_grow(struct scheduler *scheduler, struct sequence *sequence);
-/* Gives a waiting sequence a slot and such pages, if all its tokens fit the pool beside `promised` more pages
- * for others. It preempts only parked sequences. */
-bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int32_t promised);
+/* Gives a waiting sequence a slot and such pages, if the most that it will need fits beside `promised` more
+ * pages for others. It preempts only parked sequences. */
+bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t promised);
 
 /* rows.c */
 

@@ -165,7 +165,8 @@ static void attend_span(const struct attention_job *job, const struct bundle *bu
         lengths[query] = MIN(position + 1 - positions.first, positions.count);
         expired[query] = MIN(attention_first_seen(job->rule, position) - positions.first, lengths[query]);
     }
-    const int32_t *pages = job->batch->pages + bundle->run->first_page + positions.first / KV_PAGE_TOKENS;
+    const int32_t *pages =
+        job->batch->pages + (batch_first_page(job->batch, bundle->run) + positions.first / KV_PAGE_TOKENS);
     int32_t seen = MIN(position_of(bundle, bundle->queries.count - 1) + 1 - positions.first, positions.count);
     results = results_from(results, (size_t)first, (size_t)pool->padded_size);
     job->tuned->kernels->attend[job->tuned->host.base.kv_dtype](&(struct span){
@@ -177,7 +178,7 @@ static void attend_span(const struct attention_job *job, const struct bundle *bu
         .padded_size = pool->padded_size,
         .scale = job->rule.scale,
         .cap = job->rule.cap,
-        .head = pool->heads + job->layer * pool->layer_bytes + bundle->kv_head * pool->head_bytes,
+        .head = tuned_kv_layer(pool, job->layer) + bundle->kv_head * pool->head_bytes,
         .page_bytes = pool->page_bytes,
         .pages = pages,
         .forms = forms_of(job, bundle, pages, seen),

@@ -3,9 +3,10 @@
 
 static struct kv_pool lay_out(const struct backend *backend, const struct head_layout *heads, int32_t pages)
 {
-    struct kv_pool pool = {.padded_size = ROUND_UP(heads->head_size, HEAD_ALIGNMENT)};
+    struct kv_pool pool = {
+        .padded_size = ROUND_UP(heads->head_size, HEAD_ALIGNMENT), .pages = pages, .plane_layers = 1};
     pool.head_bytes = 2 * (size_t)pool.padded_size * KV_PAGE_TOKENS * dtype_size(backend->kv_dtype);
-    pool.page_bytes = pool.head_bytes * heads->kv.count;
+    pool.page_bytes = pool.own_bytes = pool.head_bytes * heads->kv.count;
     pool.layer_bytes = pool.page_bytes * pages;
     pool.page_forms = (size_t)heads->kv.count * HEAD_FORMS;
     pool.layer_forms = pool.page_forms * pages;
@@ -17,25 +18,46 @@ size_t tuned_kv_page_bytes(struct backend *backend, const struct head_layout *he
     return lay_out(backend, heads, 0).page_bytes;
 }
 
+/* Gives a pool that has its `heads` the rest of its memory. */
+static struct kv_pool *complete(struct backend *backend, struct kv_pool pool)
+{
+    struct kv_pool *kept = host_backend_allocate(backend, sizeof *kept);
+    pool.has_forms = host_backend_allocate(backend, (size_t)pool.layers * sizeof *pool.has_forms);
+    pool.forms = host_backend_reserve(backend, pool.layer_forms * pool.layers);
+    if (!kept || !pool.heads || !pool.has_forms || !pool.forms)
+        return NULL;
+    *kept = pool;
+    return kept;
+}
+
 struct kv_pool *tuned_kv_pool_create(struct backend *backend, const struct head_layout *heads, int32_t layers,
                                      int32_t pages)
 {
-    struct kv_pool *pool = host_backend_allocate(backend, sizeof *pool);
-    if (!pool)
-        return NULL;
-    *pool = lay_out(backend, heads, pages);
-    pool->layers = layers;
-    pool->heads = host_backend_allocate(backend, pool->layer_bytes * layers);
-    pool->has_forms = host_backend_allocate(backend, (size_t)layers * sizeof *pool->has_forms);
-    pool->forms = host_backend_reserve(backend, pool->layer_forms * layers);
-    return pool->heads && pool->has_forms && pool->forms ? pool : NULL;
+    struct kv_pool pool = lay_out(backend, heads, pages);
+    pool.layers = layers;
+    pool.heads = host_backend_allocate(backend, pool.layer_bytes * layers);
+    return complete(backend, pool);
+}
+
+struct kv_pool *tuned_kv_pool_view(struct backend *backend, const struct kv_pool *pool,
+                                   const struct head_layout *heads)
+{
+    struct kv_pool view = lay_out(backend, heads, pool->pages);
+    CHECK(pool->plane_layers == 1 && view.own_bytes <= pool->page_bytes);
+    view.plane_layers = (int32_t)(pool->page_bytes / view.own_bytes);
+    view.layers = pool->layers * view.plane_layers;
+    view.page_bytes = pool->page_bytes;
+    view.layer_bytes = pool->layer_bytes;
+    view.heads = pool->heads;
+    return complete(backend, view);
 }
 
 void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                         int32_t count)
 {
     (void)backend;
-    host_backend_copy_pages(pool->heads, pool->page_bytes, pool->layer_bytes, pool->layers, copies, count);
+    host_backend_copy_pages(pool->heads, pool->page_bytes, pool->layer_bytes,
+                            pool->layers / pool->plane_layers, copies, count);
     for (int32_t layer = 0; count > 0 && layer < pool->layers; layer++)
         if (atomic_load_explicit(&pool->has_forms[layer], memory_order_relaxed))
             host_backend_copy_pages((char *)pool->forms + layer * pool->layer_forms, pool->page_forms, 0, 1,
@@ -106,6 +128,7 @@ static void store_rows(void *argument, struct range rows, int32_t thread)
     const struct head_layout *heads = &job->shape->heads;
     const struct kv_pool *pool = job->pool;
     size_t size = (size_t)heads->head_size;
+    char *layer = tuned_kv_layer(pool, job->layer);
     for (int32_t row = rows.first; row < rows.first + rows.count; row++) {
         float *queries = job->qkv + row * size * (heads->queries.count + 2 * heads->kv.count);
         const float *keys = queries + heads->queries.count * size;
@@ -113,8 +136,7 @@ static void store_rows(void *argument, struct range rows, int32_t thread)
         host_backend_rotate(job->shape, queries, job->rotations, row);
 
         size_t kv_row = (size_t)job->batch->kv_rows[row];
-        char *page =
-            pool->heads + job->layer * pool->layer_bytes + kv_row / KV_PAGE_TOKENS * pool->page_bytes;
+        char *page = layer + kv_row / KV_PAGE_TOKENS * pool->page_bytes;
         kv_form *forms =
             pool->forms + job->layer * pool->layer_forms + kv_row / KV_PAGE_TOKENS * pool->page_forms;
         for (int32_t head = 0; head < heads->kv.count; head++)

@@ -29,6 +29,8 @@ struct kv_pool {
     int32_t pages;
     void *values;   /* [layers, pages * KV_PAGE_TOKENS, keys then values] */
     kv_form *forms; /* one for each key and each value of a float16 pool, in the same order */
+    /* 0, or in a view the elements in a page of the pool whose `values` it shares; see `stored_at`. */
+    size_t viewed_page;
 };
 
 struct reference {
@@ -135,22 +137,57 @@ static struct kv_pool *kv_pool_create(struct backend *backend, const struct head
     kv_form *forms = host_backend_reserve(backend, (size_t)layers * pages * page_forms(heads));
     if (!pool || !values || !forms)
         return NULL;
-    *pool = (struct kv_pool){*heads, layers, pages, values, forms};
+    *pool = (struct kv_pool){*heads, layers, pages, values, .forms = forms};
     return pool;
 }
 
-static void kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
-                         int32_t count)
+static struct kv_pool *kv_pool_view(struct backend *backend, const struct kv_pool *pool,
+                                    const struct head_layout *heads)
 {
-    size_t bytes = kv_page_bytes(backend, &pool->heads);
-    host_backend_copy_pages(pool->values, bytes, pool->pages * bytes, pool->layers, copies, count);
-    size_t forms = page_forms(&pool->heads);
-    host_backend_copy_pages((char *)pool->forms, forms, pool->pages * forms, pool->layers, copies, count);
+    int32_t layers = pool->layers * (int32_t)(kv_width(&pool->heads) / kv_width(heads));
+    CHECK(!pool->viewed_page && layers > 0);
+    struct kv_pool *view = host_backend_allocate(backend, sizeof *view);
+    kv_form *forms = host_backend_reserve(backend, (size_t)layers * pool->pages * page_forms(heads));
+    if (!view || !forms)
+        return NULL;
+    *view = (struct kv_pool){*heads,       layers, pool->pages,
+                             pool->values, forms,  KV_PAGE_TOKENS * kv_width(&pool->heads)};
+    return view;
+}
+
+/* Where `values` has the element that `kv_index` calls `index`. */
+static size_t stored_at(const struct kv_pool *pool, size_t index)
+{
+    if (!pool->viewed_page)
+        return index;
+    size_t own_page = KV_PAGE_TOKENS * kv_width(&pool->heads);
+    size_t side_by_side = pool->viewed_page / own_page;
+    size_t layer = index / own_page / pool->pages;
+    size_t page = index / own_page % pool->pages;
+    return (layer / side_by_side * pool->pages + page) * pool->viewed_page + layer % side_by_side * own_page +
+           index % own_page;
 }
 
 static size_t kv_index(const struct kv_pool *pool, int32_t layer, int32_t kv_row)
 {
     return ((size_t)layer * pool->pages * KV_PAGE_TOKENS + kv_row) * kv_width(&pool->heads);
+}
+
+static char *page_at(const struct backend *backend, const struct kv_pool *pool, int32_t layer, int32_t page)
+{
+    return (char *)pool->values +
+           stored_at(pool, kv_index(pool, layer, page * KV_PAGE_TOKENS)) * dtype_size(backend->kv_dtype);
+}
+
+static void kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
+                         int32_t count)
+{
+    for (int32_t layer = 0; layer < pool->layers; layer++)
+        for (int32_t i = 0; i < count; i++)
+            memcpy(page_at(backend, pool, layer, copies[i].target),
+                   page_at(backend, pool, layer, copies[i].source), kv_page_bytes(backend, &pool->heads));
+    size_t forms = page_forms(&pool->heads);
+    host_backend_copy_pages((char *)pool->forms, forms, pool->pages * forms, pool->layers, copies, count);
 }
 
 static void embed(struct backend *backend, const struct batch *batch, const struct weight *table,
@@ -392,17 +429,19 @@ static void store_vector(const struct backend *backend, struct kv_pool *pool, si
 {
     size_t size = (size_t)pool->heads.head_size;
     if (backend->kv_dtype == DTYPE_FLOAT16)
-        pool->forms[start / size] = kv_store((uint16_t *)pool->values + start, 1, values, size);
+        pool->forms[start / size] =
+            kv_store((uint16_t *)pool->values + stored_at(pool, start), 1, values, size);
     else
         for (size_t i = 0; i < size; i++)
-            dtype_store(pool->values, backend->kv_dtype, start + i, values[i]);
+            dtype_store(pool->values, backend->kv_dtype, stored_at(pool, start + i), values[i]);
 }
 
 static float load_element(const struct backend *backend, const struct kv_pool *pool, size_t start, size_t i)
 {
     size_t size = (size_t)pool->heads.head_size;
-    return backend->kv_dtype == DTYPE_FLOAT16 ? kv_load(pool->values, start + i, pool->forms[start / size])
-                                              : dtype_load(pool->values, backend->kv_dtype, start + i);
+    size_t at = stored_at(pool, start + i);
+    return backend->kv_dtype == DTYPE_FLOAT16 ? kv_load(pool->values, at, pool->forms[start / size])
+                                              : dtype_load(pool->values, backend->kv_dtype, at);
 }
 
 static void rope_and_store(struct backend *backend, const struct batch *batch,
@@ -421,22 +460,23 @@ static void rope_and_store(struct backend *backend, const struct batch *batch,
     }
 }
 
-/* Where the sequence whose page table is `pages` keeps `position`. */
-static int32_t kv_row_of(const int32_t *pages, int32_t position)
+/* Where the run's sequence keeps `position`. */
+static int32_t kv_row_of(const struct batch *batch, const struct batch_run *run, int32_t position)
 {
-    return pages[position / KV_PAGE_TOKENS] * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
+    return batch->pages[batch_first_page(batch, run) + position / KV_PAGE_TOKENS] * KV_PAGE_TOKENS +
+           position % KV_PAGE_TOKENS;
 }
 
 static void attend_head(struct backend *backend, const float *query, const struct kv_pool *pool,
-                        int32_t layer, const int32_t *pages, int32_t length, int32_t kv_head,
-                        struct attention_rule rule, float *out)
+                        int32_t layer, const struct batch *batch, const struct batch_run *run, int32_t length,
+                        int32_t kv_head, struct attention_rule rule, float *out)
 {
     double *scores = ((struct reference *)backend)->scores;
     size_t size = (size_t)pool->heads.head_size;
     int32_t first = rule.window > 0 && length > rule.window ? length - rule.window : 0;
     double largest = -INFINITY;
     for (int32_t at = first; at < length; at++) {
-        size_t key = kv_index(pool, layer, kv_row_of(pages, at)) + kv_head * size;
+        size_t key = kv_index(pool, layer, kv_row_of(batch, run, at)) + kv_head * size;
         scores[at] = 0;
         for (size_t i = 0; i < size; i++)
             scores[at] += (double)query[i] * load_element(backend, pool, key, i) * rule.scale;
@@ -452,7 +492,7 @@ static void attend_head(struct backend *backend, const float *query, const struc
         double sum = 0;
         for (int32_t at = first; at < length; at++)
             sum += scores[at] *
-                   load_element(backend, pool, kv_index(pool, layer, kv_row_of(pages, at)) + value, i);
+                   load_element(backend, pool, kv_index(pool, layer, kv_row_of(batch, run, at)) + value, i);
         out[i] = (float)(sum / total);
     }
 }
@@ -470,8 +510,7 @@ static void attention(struct backend *backend, const struct batch *batch, const 
                 const float *query =
                     (const float *)qkv + row * (query_width + kv_width(&pool->heads)) + head * size;
                 int32_t kv_head = (heads->queries.first + head) / heads->group_size - heads->kv.first;
-                attend_head(backend, query, pool, layer, batch->pages + run->first_page,
-                            batch->positions[row] + 1, kv_head, rule,
+                attend_head(backend, query, pool, layer, batch, run, batch->positions[row] + 1, kv_head, rule,
                             (float *)out + row * query_width + head * size);
             }
         }
@@ -534,6 +573,7 @@ static const struct ops reference_ops = {
     .attention_kind_create = attention_kind_create,
     .kv_page_bytes = kv_page_bytes,
     .kv_pool_create = kv_pool_create,
+    .kv_pool_view = kv_pool_view,
     .kv_pool_copy = kv_pool_copy,
     .embed = embed,
     .sum_and_normalize = sum_and_normalize,

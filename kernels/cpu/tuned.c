@@ -53,6 +53,7 @@ static const struct ops tuned_ops = {
     .attention_kind_create = tuned_attention_kind_create,
     .kv_page_bytes = tuned_kv_page_bytes,
     .kv_pool_create = tuned_kv_pool_create,
+    .kv_pool_view = tuned_kv_pool_view,
     .kv_pool_copy = tuned_kv_pool_copy,
     .embed = tuned_embed,
     .sum_and_normalize = tuned_sum_and_normalize,

@@ -119,9 +119,12 @@ struct kv_pool {
     int32_t layers;
     int32_t padded_size; /* of a head */
     size_t head_bytes;   /* keys and values of one head in one page */
-    size_t page_bytes;
-    size_t layer_bytes;
-    char *heads; /* [layers, pages, KV heads] */
+    size_t page_bytes;   /* from one page to the next */
+    size_t layer_bytes;  /* from one plane to the next */
+    int32_t pages;
+    int32_t plane_layers; /* whose pages lie side by side; above 1 only in a view */
+    size_t own_bytes;     /* of one layer in a page */
+    char *heads;          /* [layers / plane_layers, pages, plane_layers, KV heads] */
     /* Of a float16 pool; see kv_form.h. A layer's forms are not touched while all of them are plain. */
     kv_form *forms; /* [layers, pages, KV heads, HEAD_FORMS] */
     size_t page_forms;
@@ -129,9 +132,17 @@ struct kv_pool {
     atomic_bool *has_forms; /* [layers] whether any has ever been other than plain */
 };
 
+static inline char *tuned_kv_layer(const struct kv_pool *pool, int32_t layer)
+{
+    return pool->heads + layer / pool->plane_layers * pool->layer_bytes +
+           layer % pool->plane_layers * pool->own_bytes;
+}
+
 size_t tuned_kv_page_bytes(struct backend *backend, const struct head_layout *heads);
 struct kv_pool *tuned_kv_pool_create(struct backend *backend, const struct head_layout *heads, int32_t layers,
                                      int32_t pages);
+struct kv_pool *tuned_kv_pool_view(struct backend *backend, const struct kv_pool *pool,
+                                   const struct head_layout *heads);
 void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                         int32_t count);
 void tuned_rope_and_store(struct backend *backend, const struct batch *batch,

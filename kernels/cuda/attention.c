@@ -63,9 +63,20 @@ struct kv_pool *cuda_kv_pool_create(struct backend *backend, const struct head_l
     if (!data)
         return NULL;
     struct kv_pool *pool = memory_new(1, sizeof *pool);
-    *pool = (struct kv_pool){data, page_bytes, layer_bytes, layers, pages};
+    *pool = (struct kv_pool){data, page_bytes, layer_bytes, layers, pages, 1, page_bytes};
     ARRAY_PUSH(&cuda_of(backend)->pools, pool);
     return pool;
+}
+
+struct kv_pool *cuda_kv_pool_view(struct backend *backend, const struct kv_pool *pool,
+                                  const struct head_layout *heads)
+{
+    struct kv_pool *view = memory_duplicate(pool, 1, sizeof *pool);
+    view->own_bytes = cuda_kv_page_bytes(backend, heads);
+    view->plane_layers = (int32_t)(pool->page_bytes / view->own_bytes);
+    CHECK(view->plane_layers > 0);
+    ARRAY_PUSH(&cuda_of(backend)->pools, view);
+    return view;
 }
 
 void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
@@ -74,8 +85,8 @@ void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const stru
     struct cuda_backend *cuda = cuda_of(backend);
     struct copy_pages_arguments arguments = {.pool = pool->data,
                                              .page_bytes = (int64_t)pool->page_bytes,
-                                             .layer_bytes = (int64_t)pool->layer_bytes,
-                                             .layers = pool->layers};
+                                             .layer_bytes = (int64_t)pool->plane_bytes,
+                                             .layers = pool->planes};
     for (int32_t done = 0; done < count; done += arguments.count) {
         arguments.count = MIN(count - done, COPIES_PER_LAUNCH);
         memcpy(arguments.copies, copies + done, (size_t)arguments.count * sizeof *copies);
@@ -106,7 +117,15 @@ void cuda_rope_rotations(struct backend *backend, const struct batch *batch, int
 
 static void *kv_layer(const struct attention_kind *kind, const struct kv_pool *pool, int32_t layer)
 {
-    return pool ? pool->data + pool->layer_bytes * (size_t)layer : kind->spare_page;
+    if (!pool)
+        return kind->spare_page;
+    return pool->data + pool->plane_bytes * (size_t)(layer / pool->plane_layers) +
+           pool->own_bytes * (size_t)(layer % pool->plane_layers);
+}
+
+static int32_t page_stride(const struct backend *backend, const struct kv_pool *pool)
+{
+    return pool ? (int32_t)(pool->page_bytes / dtype_size(backend->kv_dtype)) : 0;
 }
 
 void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
@@ -119,6 +138,7 @@ void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
                                        .rotated = attention_rotated(&kind->shape),
                                        .qkv = qkv,
                                        .kv_layer = kv_layer(kind, pool, layer),
+                                       .page_stride = page_stride(backend, pool),
                                        .fp8_kv = cuda->base.kv_dtype == DTYPE_FP8,
                                        .heads = kind->shape.heads,
                                        .dtype = backend->activation_dtype,
@@ -135,9 +155,11 @@ void cuda_attention(struct backend *backend, const struct batch *batch, const st
     struct attention_arguments arguments = {.tiles = work->tiles,
                                             .parts = work->parts,
                                             .pages = batch->pages,
+                                            .page_shifts = batch->page_shifts,
                                             .positions = batch->positions,
                                             .qkv = qkv,
                                             .kv_layer = kv_layer(kind, pool, layer),
+                                            .page_stride = page_stride(backend, pool),
                                             .fp8_kv = cuda->base.kv_dtype == DTYPE_FP8,
                                             .out = out,
                                             .partial_outputs = kind->partial_outputs,

@@ -42,12 +42,13 @@ DEVICE void attend_pages(const attention_arguments &call, const decode_part &par
 {
     constexpr int STRIDE = decode_shared<HEAD>::WARPS * KV_PAGE_TOKENS;
     auto &mine = shared.warps[warp_index()];
+    int32_t first_page = first_page_of(call, part.first_page, part.row);
     auto page_at = [&](int key) {
-        return call.pages[part.first_page + MIN(key, part.end_key - 1) / KV_PAGE_TOKENS];
+        return call.pages[first_page + MIN(key, part.end_key - 1) / KV_PAGE_TOKENS];
     };
     auto fetch = [&](int stage, int32_t page, int key) {
         if (key < part.end_key) {
-            int64_t keys = kv_page_offset(page, slice.kv_head, call.heads.kv.count, HEAD);
+            int64_t keys = kv_page_offset(page, call.page_stride, slice.kv_head, HEAD);
             copy_page_rows<KV_PAGE_TOKENS>(mine.pages[stage], call, keys, part.end_key - key);
             copy_page_rows<KV_PAGE_TOKENS>(mine.pages[stage] + KV_PAGE_TOKENS, call,
                                            keys + (int64_t)KV_PAGE_TOKENS * HEAD, part.end_key - key);

@@ -43,6 +43,7 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
     }
     __syncthreads();
 
+    int32_t first_page = first_page_of(call, tile.first_page, tile.first_row);
     float maximum = -INFINITY;
     float total = 0;
     for (int first_key = attention_first_seen(call.rule, tile.first_position);
@@ -52,9 +53,9 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
         int64_t offset = 0;
         if (thread_index() < keys) {
             int key = first_key + thread_index();
-            int32_t page = call.pages[tile.first_page + key / KV_PAGE_TOKENS];
-            offset =
-                kv_page_offset(page, kv_head, heads.kv.count, size) + (int64_t)(key % KV_PAGE_TOKENS) * size;
+            int32_t page = call.pages[first_page + key / KV_PAGE_TOKENS];
+            offset = kv_page_offset(page, call.page_stride, kv_head, size) +
+                     (int64_t)(key % KV_PAGE_TOKENS) * size;
             score = dot<WIDTH>(query, call, offset) * call.rule.scale;
             score = call.rule.cap > 0 ? soft_cap(score, call.rule.cap) : score;
         }

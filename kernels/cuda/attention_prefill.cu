@@ -50,13 +50,19 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
 
     int end_key = tile.first_position + tile.row_count;
     int share_start = warp_index() * SHARE;
+    int32_t first_page = first_page_of(call, tile.first_page, tile.first_row);
+    /* The table may lack the pages before this key's. No row sees them, so their keys and values are zeros.
+     */
+    int first_kept = attention_first_seen(call.rule, tile.first_position) / KV_PAGE_TOKENS * KV_PAGE_TOKENS;
     auto page_at = [&](int first_key) {
-        return call.pages[tile.first_page + MIN(first_key + share_start, end_key - 1) / KV_PAGE_TOKENS];
+        int key = MIN(MAX(first_key + share_start, first_kept), end_key - 1);
+        return call.pages[first_page + key / KV_PAGE_TOKENS];
     };
     auto fetch = [&](padded_row<HEAD> *target, int32_t page, int first_place, int first_key) {
-        int64_t offset = kv_page_offset(page, slice.kv_head, call.heads.kv.count, HEAD) +
+        int64_t offset = kv_page_offset(page, call.page_stride, slice.kv_head, HEAD) +
                          (int64_t)(first_place + share_start % KV_PAGE_TOKENS) * HEAD;
-        copy_page_rows<SHARE>(target + share_start, call, offset, end_key - first_key - share_start);
+        int key = first_key + share_start;
+        copy_page_rows<SHARE>(target + share_start, call, offset, key < first_kept ? 0 : end_key - key);
         copy_async_commit();
     };
 
@@ -66,7 +72,7 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
                    (const uint16_t *)call.qkv + qkv_row_offset(call.heads, tile.first_row + row) + offset,
                    exists);
     });
-    int start_key = attention_first_seen(call.rule, tile.first_position) / KEYS * KEYS;
+    int start_key = first_kept / KEYS * KEYS;
     int32_t page = page_at(start_key);
     fetch(shared.keys, page, 0, start_key);
 

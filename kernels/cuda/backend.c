@@ -46,6 +46,7 @@ static const struct ops cuda_ops = {
     .attention_kind_create = cuda_attention_kind_create,
     .kv_page_bytes = cuda_kv_page_bytes,
     .kv_pool_create = cuda_kv_pool_create,
+    .kv_pool_view = cuda_kv_pool_view,
     .kv_pool_copy = cuda_kv_pool_copy,
     .check = cuda_run_start_check,
     .prepare = cuda_prepare,

@@ -54,11 +54,13 @@ struct growing_scratch {
 };
 
 struct kv_pool {
-    char *data;
-    size_t page_bytes;
-    size_t layer_bytes;
-    int32_t layers;
+    char *data;        /* [planes, pages, plane_layers] */
+    size_t page_bytes; /* from one page to the next */
+    size_t plane_bytes;
+    int32_t planes;
     int32_t pages;
+    int32_t plane_layers; /* whose pages lie side by side; above 1 only in a view */
+    size_t own_bytes;     /* of one layer in a page */
 };
 
 /* What some draw of a step needs. */
@@ -371,6 +373,8 @@ bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda, const struct atte
 bool cuda_uses_decode_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind);
 struct kv_pool *cuda_kv_pool_create(struct backend *backend, const struct head_layout *heads, int32_t layers,
                                     int32_t pages);
+struct kv_pool *cuda_kv_pool_view(struct backend *backend, const struct kv_pool *pool,
+                                  const struct head_layout *heads);
 size_t cuda_kv_page_bytes(struct backend *backend, const struct head_layout *heads);
 void cuda_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
                           const struct head_norms *norms);
@@ -399,6 +403,7 @@ void cuda_sample(struct backend *backend, const struct batch *batch, const float
 
 /* step_input.c */
 
+int32_t cuda_page_tables(const struct cuda_backend *cuda); /* of each run; at least 1 */
 size_t cuda_step_input_capacity(const struct cuda_backend *cuda);
 /* Writes a step's input to `host`, sets `cuda->step` to where it will be on the device, and returns its size.
  * With a `bucket`, every run must have one row, and all that a graph freezes depends on the bucket alone. */

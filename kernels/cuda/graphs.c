@@ -152,24 +152,31 @@ static bool is_alike(const struct sample *eager, const struct sample *replayed, 
 /* The replay goes first, so that it cannot pass on what the eager step has left in memory. */
 static void compare_step(struct cuda_backend *cuda, int32_t position, bool adapted)
 {
-    int32_t rows = MIN(MIN(cuda_largest_bucket(cuda), cuda->pools.items[0]->pages), COMPARED_ROWS);
+    int32_t tables = cuda_page_tables(cuda);
+    int32_t pages = cuda->pools.items[cuda->pools.count - 1]->pages;
+    int32_t rows = MIN(MIN(cuda_largest_bucket(cuda), pages / tables), COMPARED_ROWS);
     int32_t tokens[COMPARED_ROWS];
     int32_t positions[COMPARED_ROWS];
-    int32_t kv_rows[COMPARED_ROWS];
-    int32_t counting[COMPARED_ROWS];
+    int32_t kv_rows[MAX_PAGE_TABLES * COMPARED_ROWS];
+    int32_t page_shifts[MAX_PAGE_TABLES * COMPARED_ROWS];
+    int32_t counting[MAX_PAGE_TABLES * COMPARED_ROWS];
     struct batch_run runs[COMPARED_ROWS];
     struct batch_draw draws[COMPARED_ROWS];
     for (int32_t row = 0; row < rows; row++) {
         tokens[row] = (int32_t)(random_at((uint64_t)position, (uint64_t)row) %
                                 (uint64_t)MAX(cuda->options.vocabulary[0].count, 1));
         positions[row] = position;
-        kv_rows[row] = row * KV_PAGE_TOKENS + position;
-        counting[row] = row;
         runs[row] = (struct batch_run){row, 1, position, row};
         draws[row] = (struct batch_draw){{.top_p = 1, .logprobs = SAMPLING_MAX_LOGPROBS}, .slot = row};
     }
-    struct batch batch = {rows,    rows, rows,     rows,     tokens,        positions,
-                          kv_rows, runs, counting, counting, .draws = draws};
+    for (int32_t page = 0; page < tables * rows; page++) {
+        counting[page] = page;
+        kv_rows[page] = page * KV_PAGE_TOKENS + position;
+        page_shifts[page] = page / rows * rows;
+    }
+    struct batch batch = {rows,    rows, tables * rows, rows,     tokens,        positions,
+                          kv_rows, runs, counting,      counting, .draws = draws};
+    batch.page_shifts = tables > 1 ? page_shifts : NULL;
     batch.adapters = batch.draw_adapters = adapted ? base_model_slots : NULL;
 
     struct sample replayed[COMPARED_ROWS];

@@ -174,7 +174,8 @@ struct rope_arguments {
     const float *rotations;
     void *qkv;
     void *kv_layer;
-    bool fp8_kv; /* otherwise the pool is of `dtype` */
+    int32_t page_stride; /* elements from one page to the next */
+    bool fp8_kv;         /* otherwise the pool is of `dtype` */
     struct head_layout heads;
     int32_t rotated;
     enum dtype dtype;
@@ -205,10 +206,12 @@ struct attention_arguments {
     const struct batch_run *tiles; /* runs cut to `attention_tile_rows` */
     const struct decode_part *parts;
     const int32_t *pages;
+    const int32_t *page_shifts; /* NULL, or [rows] to add to a run's `first_page` */
     const int32_t *positions;
     const void *qkv;
     const void *kv_layer;
-    bool fp8_kv; /* otherwise the pool is of `dtype` */
+    int32_t page_stride; /* elements from one page to the next */
+    bool fp8_kv;         /* otherwise the pool is of `dtype` */
     void *out;
     float *partial_outputs;  /* [partials, query heads, head_size] */
     float *partial_log_sums; /* [partials, query heads] */

@@ -60,7 +60,7 @@ template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
         int kv_head = head - heads.queries.count - (is_value ? heads.kv.count : 0);
         int64_t place = kv_row % KV_PAGE_TOKENS + (is_value ? KV_PAGE_TOKENS : 0);
         array = call.kv_layer;
-        target = kv_page_offset(kv_row / KV_PAGE_TOKENS, kv_head, heads.kv.count, heads.head_size) +
+        target = kv_page_offset(kv_row / KV_PAGE_TOKENS, call.page_stride, kv_head, heads.head_size) +
                  place * heads.head_size + column;
     }
     if (head >= heads.queries.count && call.fp8_kv) {

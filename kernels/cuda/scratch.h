@@ -26,6 +26,7 @@ enum {
     CUDA_MOST_DEQUANTIZED = 32 << 20, /* values */
     /* Of outputs dequantized at once, so that each stretch is as aligned as the first. */
     CUDA_STRETCH_MULTIPLE = 128,
+    CUDA_MOST_STEP_PAGES = 1 << 26, /* a billion tokens of context in one step */
 };
 
 /* The type of its weights and of its activations. */
@@ -44,6 +45,15 @@ static inline size_t cuda_page_bytes(const struct backend_options *options, cons
 {
     return dtype_size(cuda_kv_dtype(options)) * 2 * KV_PAGE_TOKENS * (size_t)heads->kv.count *
            (size_t)heads->head_size;
+}
+
+/* The most entries in all the page tables of a step. */
+static inline int32_t cuda_most_step_pages(const struct backend_options *options)
+{
+    int64_t run_pages = MAX(options->max_run_pages, DIVIDE_UP(options->max_context, KV_PAGE_TOKENS));
+    int64_t pages = options->max_slots * run_pages +
+                    (int64_t)options->page_tables * DIVIDE_UP(options->max_rows, KV_PAGE_TOKENS);
+    return (int32_t)MIN(pages, CUDA_MOST_STEP_PAGES);
 }
 
 /* Whether sums must take a fixed order. Two terms have the same sum in either order, whatever NCCL does. */
@@ -108,7 +118,7 @@ static inline size_t cuda_scratch_bytes(const struct backend_options *options, i
     case SCRATCH_INBOX:
         return orders_sums ? sum_piece * (size_t)shards : 0;
     case SCRATCH_PAGE_TABLES:
-        return slots * (size_t)DIVIDE_UP(options->max_context, KV_PAGE_TOKENS) * sizeof(int32_t);
+        return (size_t)cuda_most_step_pages(options) * sizeof(int32_t);
     case SCRATCH_COUNT:
         break;
     }

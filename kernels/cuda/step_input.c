@@ -5,8 +5,7 @@
 #include "kernels/cuda/backend.h"
 
 enum {
-    MOST_STEP_PAGES = 1 << 26, /* a billion tokens of context in one step */
-    PADDING = -1,              /* as a KV row and as a slot */
+    PADDING = -1, /* as a KV row and as a slot */
 };
 
 struct step_counts {
@@ -18,10 +17,15 @@ struct step_counts {
 
 /* Byte offsets. The pages come last, since only their count varies within a bucket. */
 struct step_layout {
-    size_t tokens, positions, kv_rows, runs, draw_rows, draws, pools, token_types;
+    size_t tokens, positions, kv_rows, page_shifts, runs, draw_rows, draws, pools, token_types;
     size_t tiles[MAX_ATTENTION_KINDS], parts[MAX_ATTENTION_KINDS];
     size_t adapters, draw_adapters, pages, end;
 };
+
+int32_t cuda_page_tables(const struct cuda_backend *cuda)
+{
+    return MAX(cuda->options.page_tables, 1);
+}
 
 static size_t place(size_t *end, int32_t count, size_t size)
 {
@@ -30,12 +34,14 @@ static size_t place(size_t *end, int32_t count, size_t size)
     return start;
 }
 
-static struct step_layout lay_out(struct step_counts counts)
+static struct step_layout lay_out(const struct cuda_backend *cuda, struct step_counts counts)
 {
+    int32_t tables = cuda_page_tables(cuda);
     struct step_layout layout = {0};
     layout.tokens = place(&layout.end, counts.rows, sizeof(int32_t));
     layout.positions = place(&layout.end, counts.rows, sizeof(int32_t));
-    layout.kv_rows = place(&layout.end, counts.rows, sizeof(int32_t));
+    layout.kv_rows = place(&layout.end, tables * counts.rows, sizeof(int32_t));
+    layout.page_shifts = place(&layout.end, tables > 1 ? tables * counts.rows : 0, sizeof(int32_t));
     layout.runs = place(&layout.end, counts.runs, sizeof(struct batch_run));
     layout.draw_rows = place(&layout.end, counts.draws, sizeof(int32_t));
     layout.draws = place(&layout.end, counts.draws, sizeof(struct batch_draw));
@@ -52,24 +58,18 @@ static struct step_layout lay_out(struct step_counts counts)
     return layout;
 }
 
-static int32_t most_pages(const struct cuda_backend *cuda)
-{
-    int64_t pages = (int64_t)cuda->options.max_slots * DIVIDE_UP(cuda->options.max_context, KV_PAGE_TOKENS);
-    return (int32_t)MIN(pages, MOST_STEP_PAGES);
-}
-
 size_t cuda_step_input_capacity(const struct cuda_backend *cuda)
 {
     int32_t rows = cuda->options.max_rows;
     int32_t slots = cuda->options.max_slots;
     int32_t vectors = cuda->options.max_vectors;
-    struct step_counts counts = {rows,    slots,   slots, most_pages(cuda),
+    struct step_counts counts = {rows,    slots,   slots, cuda_most_step_pages(&cuda->options),
                                  vectors, vectors, rows,  .adapted = true};
     for (int32_t i = 0; i < MAX_ATTENTION_KINDS; i++) {
         counts.tiles[i] = rows;
         counts.parts[i] = slots + cuda_most_part_target(cuda);
     }
-    return lay_out(counts).end;
+    return lay_out(cuda, counts).end;
 }
 
 static bool is_decode(const struct cuda_backend *cuda, const struct attention_kind *kind,
@@ -140,18 +140,32 @@ static void put(char *target, const void *source, int32_t count, size_t size)
         memcpy(target, source, (size_t)count * size);
 }
 
+/* The targets are [tables, rows], where `rows` includes the padding. */
+static void put_tables(const struct cuda_backend *cuda, const struct batch *batch, int32_t rows,
+                       int32_t *kv_rows, int32_t *page_shifts)
+{
+    for (int32_t table = 0; table < cuda_page_tables(cuda); table++) {
+        struct batch own = batch_of_table(batch, table);
+        size_t start = (size_t)table * (size_t)rows;
+        put((char *)(kv_rows + start), own.kv_rows, own.row_count, sizeof(int32_t));
+        for (int32_t row = own.row_count; row < rows; row++)
+            kv_rows[start + row] = PADDING;
+        if (own.page_shifts)
+            put((char *)(page_shifts + start), own.page_shifts, own.row_count, sizeof(int32_t));
+    }
+}
+
 /* Padding is zeros, except that its rows store no KV and its draws have no slot. */
 static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct step_counts counts,
                    char *host)
 {
-    CHECK(counts.rows <= cuda->options.max_rows && counts.pages <= most_pages(cuda));
+    CHECK(counts.rows <= cuda->options.max_rows && counts.pages <= cuda_most_step_pages(&cuda->options));
     CHECK(counts.runs <= cuda->options.max_slots && counts.draws <= cuda->options.max_slots);
-    CHECK(counts.pools <= cuda->options.max_vectors);
-    struct step_layout layout = lay_out(counts);
+    CHECK(counts.pools <= cuda->options.max_vectors && (!batch->page_shifts || cuda_page_tables(cuda) > 1));
+    struct step_layout layout = lay_out(cuda, counts);
     memset(host, 0, layout.pages);
     put(host + layout.tokens, batch->tokens, batch->row_count, sizeof(int32_t));
     put(host + layout.positions, batch->positions, batch->row_count, sizeof(int32_t));
-    put(host + layout.kv_rows, batch->kv_rows, batch->row_count, sizeof(int32_t));
     put(host + layout.runs, batch->runs, batch->run_count, sizeof(struct batch_run));
     put(host + layout.draw_rows, batch->draw_rows, batch->draw_count, sizeof(int32_t));
     put(host + layout.draws, batch->draws, batch->draw_count, sizeof(struct batch_draw));
@@ -164,15 +178,15 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
         put(host + layout.draw_adapters, batch->draw_adapters, MAX(batch->draw_count, batch->vector_count),
             sizeof(int32_t));
     }
-    for (int32_t row = batch->row_count; row < counts.rows; row++)
-        ((int32_t *)(host + layout.kv_rows))[row] = PADDING;
+    put_tables(cuda, batch, counts.rows, (int32_t *)(host + layout.kv_rows),
+               (int32_t *)(host + layout.page_shifts));
     for (int32_t draw = batch->draw_count; draw < counts.draws; draw++)
         ((struct batch_draw *)(host + layout.draws))[draw].slot = PADDING;
 
     const char *device = cuda->step_input;
     cuda->step = (struct device_step){.batch = {.row_count = counts.rows,
                                                 .run_count = counts.runs,
-                                                .page_count = most_pages(cuda),
+                                                .page_count = cuda_most_step_pages(&cuda->options),
                                                 .draw_count = counts.draws,
                                                 .tokens = (const int32_t *)(device + layout.tokens),
                                                 .positions = (const int32_t *)(device + layout.positions),
@@ -192,6 +206,8 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
     cuda->step.batch.vector_count = counts.vectors;
     cuda->step.batch.pools = (const struct batch_pool *)(device + layout.pools);
     cuda->step.batch.token_types = counts.typed_rows ? (const int32_t *)(device + layout.token_types) : NULL;
+    if (cuda_page_tables(cuda) > 1)
+        cuda->step.batch.page_shifts = (const int32_t *)(device + layout.page_shifts);
     if (counts.adapted) {
         cuda->step.batch.adapters = (const int32_t *)(device + layout.adapters);
         cuda->step.batch.draw_adapters = (const int32_t *)(device + layout.draw_adapters);

@@ -71,8 +71,9 @@ static void forward(const struct stack *stack, const struct block *block, const 
         ops->whole_attention(backend, batch, qkv, &block->slice->share->heads, rule.scale, attended);
     } else {
         const float *rotations = stack->buffers[block->slice->rotary];
-        ops->rope_and_store(backend, batch, block->object, rotations, qkv, cache->pool, cache->layer);
-        ops->attention(backend, batch, block->object, qkv, cache->pool, cache->layer, rule, attended);
+        struct batch own = batch_of_table(batch, cache->table);
+        ops->rope_and_store(backend, &own, block->object, rotations, qkv, cache->pool, cache->layer);
+        ops->attention(backend, &own, block->object, qkv, cache->pool, cache->layer, rule, attended);
     }
     block_project_out(stack, batch, attended, block->tensors[ATTENTION_OUTPUT],
                       block->tensors[ATTENTION_OUTPUT_BIAS]);

@@ -15,10 +15,11 @@ struct device_tensor {
     struct lora_site site; /* where its adapters are; unused without --max-loras */
 };
 
-/* Where a block keeps what it remembers about sequences. */
+/* Where a layer keeps what it remembers about sequences. */
 struct block_cache {
     struct kv_pool *pool; /* NULL until the KV cache is made, so also while warming up */
     int32_t layer;        /* in that pool */
+    int32_t table;        /* for `batch_of_table` */
 };
 
 struct block {

@@ -5,9 +5,9 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/host_backend.h"
 #include "kernels/cuda/scratch.h"
-#include "model/cache_spec.h"
 #include "shard/adapters/layout.h"
 #include "shard/load/shapes.h"
+#include "shard/memory/kv_cache.h"
 #include "shard/memory/limits.h"
 
 /* The host's back end is made, without weights, and tells what it has allocated. */
@@ -26,29 +26,27 @@ static bool ask_cpu(const struct model_slice *slice, struct backend_options opti
     *activation_dtype = backend->activation_dtype;
     footprint->weight_dtype = backend->weight_dtype;
     footprint->scratch_bytes = ((struct host_backend *)backend)->allocated;
-    struct range layers = slice->partition.layers;
-    for (int32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
-        struct cache_spec cache = layer_cache(slice->config, &slice->partition, layer);
-        footprint->page_bytes +=
-            cache.kind == CACHE_NONE ? 0 : backend->ops->kv_page_bytes(backend, &cache.heads);
-    }
+    footprint->page_bytes = kv_cache_page_bytes(&footprint->groups, &model);
     model_free(&model);
     backend->ops->destroy(backend);
     return ok || FAIL(error, "too little memory for attention's scratch space; free some, or lower "
                              "--max-num-seqs or --max-num-batched-tokens");
 }
 
+static size_t gpu_page_bytes(void *options, const struct head_layout *heads)
+{
+    return cuda_page_bytes(options, heads);
+}
+
 /* There may be no GPU to ask, so the CUDA back end states its sizes in a header. */
-static void ask_gpu(const struct model_slice *slice, const struct backend_options *options, int32_t shards,
+static void ask_gpu(const struct model_slice *slice, struct backend_options *options, int32_t shards,
                     int32_t rank, struct footprint *footprint, enum dtype *activation_dtype)
 {
     *activation_dtype = footprint->weight_dtype = cuda_dtype(options);
     footprint->scratch_bytes = cuda_scratch_total(options, shards, rank);
-    struct range layers = slice->partition.layers;
-    for (int32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
-        struct cache_spec cache = layer_cache(slice->config, &slice->partition, layer);
-        footprint->page_bytes += cache.kind == CACHE_NONE ? 0 : cuda_page_bytes(options, &cache.heads);
-    }
+    struct page_sizer sizer = {gpu_page_bytes, options};
+    footprint->page_bytes =
+        cache_pools_of(slice->config, &slice->partition, &footprint->groups, sizer, NULL).page_bytes;
 }
 
 static void add_to_total(struct weight_total *total, const struct tensor_spec *spec, uint64_t bytes)
@@ -82,7 +80,7 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
     struct model_slice *slice = model_slice_create(&setup->model, &engine->layout, shard);
     struct backend_options options = limits_of_backend(setup, slice, shard / shards, checkpoint_dtype);
     limits_size_steps(engine, on_gpu, &options);
-    *footprint = (struct footprint){.partition = slice->partition};
+    *footprint = (struct footprint){.partition = slice->partition, .groups = limits_cache_groups(setup)};
 
     enum dtype activation_dtype = DTYPE_AUTO;
     if (on_gpu)

@@ -16,7 +16,8 @@ struct footprint {
     enum dtype weight_dtype;
     uint64_t weight_bytes;  /* with the adapter slots */
     uint64_t scratch_bytes; /* the largest step's, in the model and in the back end */
-    uint64_t page_bytes;    /* one KV page in all the shard's layers */
+    struct cache_groups groups;
+    uint64_t page_bytes; /* of one KV page on this shard */
 
     /* What a step reads, for estimates of speed. */
     struct weight_total layers;                         /* all but the experts */

@@ -18,6 +18,11 @@ int32_t limits_context(const struct link_setup *setup)
     return setup->options.max_context ? setup->options.max_context : setup->model.max_context;
 }
 
+struct cache_groups limits_cache_groups(const struct link_setup *setup)
+{
+    return cache_groups_of(&setup->model, &setup->options.layout, limits_context(setup));
+}
+
 int32_t limits_step_rows(const struct engine_options *engine, bool on_gpu)
 {
     return engine->max_rows ? engine->max_rows
@@ -47,6 +52,12 @@ struct backend_options limits_of_backend(const struct link_setup *setup, const s
         .vocabulary = partition_vocabularies(slice->config, &engine->layout, stage),
         .max_lora_rank = engine->max_loras ? engine->max_lora_rank : 0,
     };
+    struct cache_groups groups = limits_cache_groups(setup);
+    if (cache_groups_tables(&groups) > 1) {
+        options.page_tables = cache_groups_tables(&groups);
+        options.max_run_pages =
+            (int32_t)MIN(cache_groups_most_pages(&groups, options.max_context, 1), INT32_MAX);
+    }
     model_raise_limits(slice, &options);
     return options;
 }

@@ -9,6 +9,9 @@
 /* The longest sequence that the server was asked to take. */
 int32_t limits_context(const struct link_setup *setup);
 
+/* They are the same on every shard. */
+struct cache_groups limits_cache_groups(const struct link_setup *setup);
+
 /* The most rows that the scheduler puts in a step. */
 int32_t limits_step_rows(const struct engine_options *engine, bool on_gpu);
 

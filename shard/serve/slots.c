@@ -2,12 +2,12 @@
 
 #include <stdlib.h>
 
+#include "shard/serve/page_tables.h"
+
 struct slot {
     struct plan_admission admission; /* its `token_count` is 0 while the slot is free */
-    int32_t page_count;
-    int32_t *tokens;           /* [max context] */
-    int32_t *pages;            /* [pages in a context] */
-    struct token_bias *biases; /* [SAMPLING_MAX_BIASES] */
+    int32_t *tokens;                 /* [max context] */
+    struct token_bias *biases;       /* [SAMPLING_MAX_BIASES] */
     uint32_t *mask;
 };
 
@@ -17,13 +17,12 @@ struct slots {
     int32_t adapter_slots;
     struct link_ready limits;
     struct slot *slots;
+    struct page_tables *tables;
 
     struct batch batch; /* over the arrays below */
     int32_t *tokens;
     int32_t *positions;
-    int32_t *kv_rows;
     struct batch_run *runs;
-    int32_t *pages;
     int32_t *adapters;
     int32_t *draw_rows;
     int32_t *draw_adapters;
@@ -32,16 +31,10 @@ struct slots {
     bool has_deferred;
 };
 
-static int32_t pages_for(int32_t tokens)
-{
-    return DIVIDE_UP(tokens, KV_PAGE_TOKENS);
-}
-
 struct slots *slots_create(int32_t count, const struct link_ready *limits, int32_t vocabulary_size,
                            int32_t adapter_slots)
 {
     size_t rows = (size_t)limits->max_rows;
-    size_t context_pages = (size_t)pages_for(limits->max_context);
     struct slots *slots = memory_new(1, sizeof *slots);
     *slots = (struct slots){
         .count = count,
@@ -49,11 +42,10 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
         .adapter_slots = adapter_slots,
         .limits = *limits,
         .slots = memory_new((size_t)count, sizeof(struct slot)),
+        .tables = page_tables_create(count, limits),
         .tokens = memory_new(rows, sizeof(int32_t)),
         .positions = memory_new(rows, sizeof(int32_t)),
-        .kv_rows = memory_new(rows, sizeof(int32_t)),
         .runs = memory_new((size_t)count, sizeof(struct batch_run)),
-        .pages = memory_new(count * context_pages, sizeof(int32_t)),
         .draw_rows = memory_new((size_t)count, sizeof(int32_t)),
         .adapters = memory_new(rows, sizeof(int32_t)),
         .draw_adapters = memory_new((size_t)count, sizeof(int32_t)),
@@ -64,13 +56,11 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
         slots->deferred_draws[i].slot = BATCH_DEFERRED;
     /* One block each, of which only what is used becomes resident. */
     int32_t *tokens = memory_new((size_t)count * limits->max_context, sizeof *tokens);
-    int32_t *pages = memory_new(count * context_pages, sizeof *pages);
     size_t words = (size_t)mask_words(vocabulary_size);
     struct token_bias *biases = memory_new((size_t)count * SAMPLING_MAX_BIASES, sizeof *biases);
     uint32_t *masks = memory_new(count * words, sizeof *masks);
     for (size_t i = 0; i < (size_t)count; i++)
         slots->slots[i] = (struct slot){.tokens = tokens + i * limits->max_context,
-                                        .pages = pages + i * context_pages,
                                         .biases = biases + i * SAMPLING_MAX_BIASES,
                                         .mask = masks + i * words};
     return slots;
@@ -78,16 +68,14 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
 
 void slots_destroy(struct slots *slots)
 {
+    page_tables_destroy(slots->tables);
     void *const blocks[] = {slots->slots[0].tokens,
-                            slots->slots[0].pages,
                             slots->slots[0].biases,
                             slots->slots[0].mask,
                             slots->slots,
                             slots->tokens,
                             slots->positions,
-                            slots->kv_rows,
                             slots->runs,
-                            slots->pages,
                             slots->draw_rows,
                             slots->adapters,
                             slots->draw_adapters,
@@ -130,7 +118,7 @@ static void admit(struct slots *slots, const struct plan *plan)
               admission.bias_count <= SAMPLING_MAX_BIASES);
         CHECK(admission.adapter >= 0 && admission.adapter <= slots->adapter_slots);
         slot->admission = admission;
-        slot->page_count = 0;
+        page_tables_clear(slots->tables, admission.slot);
         TAKE(slot->tokens, plan->tokens, tokens_taken, admission.token_count);
         TAKE(slot->biases, plan->biases, biases_taken, admission.bias_count);
     }
@@ -160,24 +148,19 @@ static void add_run(struct slots *slots, const struct plan_run *run, const struc
 {
     struct batch *batch = &slots->batch;
     int32_t end = run->first_position + run->row_count;
-    int32_t pages = slots->limits.kv_pages > 0 ? pages_for(end) : 0; /* an encoder has none */
     CHECK(batch->run_count < slots->count && run->first_position >= 0 && run->row_count > 0);
-    CHECK(run->row_count <= slots->limits.max_rows - batch->row_count && pages <= slot->page_count);
+    CHECK(run->row_count <= slots->limits.max_rows - batch->row_count);
     CHECK(end <= slot->admission.token_count || run->row_count == 1);
     CHECK(run->last_token >= PLAN_LAST_SAMPLED && run->last_token < slots->vocabulary_size);
     int32_t newest = run->last_token == PLAN_LAST_SAMPLED ? BATCH_LAST_SAMPLED(run->slot) : run->last_token;
 
     slots->runs[batch->run_count++] =
-        (struct batch_run){batch->row_count, run->row_count, run->first_position, batch->page_count};
-    memcpy(slots->pages + batch->page_count, slot->pages, pages * sizeof *slot->pages);
-    batch->page_count += pages;
+        (struct batch_run){batch->row_count, run->row_count, .first_position = run->first_position};
     for (int32_t position = run->first_position; position < end; position++, batch->row_count++) {
         slots->tokens[batch->row_count] =
             position < slot->admission.token_count ? slot->tokens[position] : newest;
         slots->positions[batch->row_count] = position;
         slots->adapters[batch->row_count] = slot->admission.adapter;
-        slots->kv_rows[batch->row_count] =
-            slot->pages[position / KV_PAGE_TOKENS] * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
     }
     CHECK(run->draws <= MIN(run->row_count, slots->count - batch->draw_count));
     for (int32_t back = run->draws; back > 0; back--) {
@@ -200,11 +183,6 @@ static void name_supplied_rows(struct slots *slots, const struct plan_supply *su
           rows.count <= store_shape_rows(slots->limits.store) - supply->first_stored);
     for (int32_t i = 0; i < rows.count; i++)
         slots->tokens[rows.first + i] = slots->vocabulary_size + supply->first_stored + i;
-}
-
-static void check_page(const struct slots *slots, int32_t page)
-{
-    CHECK(page >= 0 && page < slots->limits.kv_pages);
 }
 
 static const struct batch *resume_draws(struct slots *slots, const struct plan *plan)
@@ -232,34 +210,21 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
     for (size_t i = 0; i < plan->retired.count; i++)
         slot_at(slots, plan->retired.items[i], true)->admission.token_count = 0;
     admit(slots, plan);
-    for (size_t i = 0; i < plan->pages.count; i++)
-        check_page(slots, plan->pages.items[i]);
-    for (size_t i = 0; i < plan->copies.count; i++) {
-        check_page(slots, plan->copies.items[i].source);
-        check_page(slots, plan->copies.items[i].target);
-    }
 
     slots->batch = (struct batch){.tokens = slots->tokens,
                                   .positions = slots->positions,
-                                  .kv_rows = slots->kv_rows,
                                   .runs = slots->runs,
-                                  .pages = slots->pages,
                                   .draw_rows = slots->draw_rows,
                                   .draws = slots->draws};
-    size_t pages_taken = 0;
     size_t words_taken = 0;
     for (size_t i = 0; i < plan->runs.count; i++) {
         const struct plan_run *run = &plan->runs.items[i];
         struct slot *slot = slot_at(slots, run->slot, true);
-        CHECK(run->kept_pages >= 0 && run->kept_pages <= slot->page_count);
-        slot->page_count = run->kept_pages;
-        CHECK(run->new_pages <= pages_for(slots->limits.max_context) - slot->page_count);
-        TAKE(slot->pages + slot->page_count, plan->pages, pages_taken, run->new_pages);
-        slot->page_count += run->new_pages;
         if (run->mask == PLAN_NEW_MASK)
             TAKE(slot->mask, plan->masks, words_taken, mask_words(slots->vocabulary_size));
         add_run(slots, run, slot);
     }
+    page_tables_apply(slots->tables, plan, slots->runs, &slots->batch);
     for (size_t i = 0; i < plan->supplies.count; i++)
         name_supplied_rows(slots, &plan->supplies.items[i]);
     slots->has_deferred = plan->defers_draws;

@@ -16,7 +16,6 @@
 #include "shard/load/spare_tensors.h"
 #include "shard/load/tied_head.h"
 #include "shard/memory/limits.h"
-#include "shard/memory/pool_size.h"
 #include "shard/serve/adapter_loader.h"
 #include "shard/serve/cores.h"
 #include "shard/serve/device.h"
@@ -224,6 +223,7 @@ static bool open_device(struct startup *startup)
     struct collectives *stage = startup->stage;
     started->slice = model_slice_create(&started->config, &setup->options.layout, startup->job->rank);
     started->identity = identity_create(started->slice);
+    started->cache.groups = limits_cache_groups(setup);
     stage->host_memory = machine_memory_share(startup->job, setup->seat.loading);
     struct backend_options options =
         limits_of_backend(setup, started->slice, stage->stage, startup->checkpoint_dtype);
@@ -329,78 +329,28 @@ static bool warm_up(struct startup *startup)
     return model->backend->ops->prepare(model->backend, model_forward, model, startup->error);
 }
 
-static uint64_t page_bytes(const struct model *model)
+static bool size_cache(struct startup *startup)
 {
-    const struct partition *partition = &model->slice->partition;
-    struct head_layout heads = partition_first_heads(model->slice->config, partition);
-    return (uint64_t)model->backend->ops->kv_page_bytes(model->backend, &heads) * partition->layers.count;
+    struct started *started = startup->started;
+    int32_t seats = started->backend->host_memory ? startup->stage->seats : 0;
+    return started->config.encoder ||
+           kv_cache_size(&started->cache, &started->model, startup->setup, seats, startup->error);
 }
 
-/* Sets `kv_pages` to what this shard can hold. */
-static bool size_pool(struct startup *startup)
+static bool create_cache(struct startup *startup)
 {
-    const struct engine_options *engine = &startup->setup->options;
-    struct model *model = &startup->started->model;
-    struct backend *backend = model->backend;
-    if (model->slice->config->encoder)
+    struct started *started = startup->started;
+    struct kv_cache *cache = &started->cache;
+    struct link_ready *limits = &started->limits;
+    limits->groups = cache->groups;
+    limits->max_context = limits_context(startup->setup);
+    if (started->config.encoder)
         return true;
-    uint64_t available = backend->ops->memory_available(backend);
-    uint64_t page = page_bytes(model);
-    uint64_t one_context = DIVIDE_UP(limits_context(startup->setup), KV_PAGE_TOKENS) * page;
-
-    uint64_t bytes =
-        pool_size_bytes(engine, available, one_context, backend->host_memory ? startup->stage->seats : 0);
-    if (bytes > available)
-        return FAIL(startup->error,
-                    "too little memory on %s: --kv-cache-memory-bytes is %s and the weights leave %s a "
-                    "shard; lower it",
-                    backend->device, size_text(bytes).text, size_text(available).text);
-    const char *remedy = engine->kv_bytes ? "raise --kv-cache-memory-bytes" : "free some memory";
-    if (bytes < page)
-        return FAIL(startup->error,
-                    "too little memory on %s for the KV cache: it has %s and one page needs %s; %s",
-                    backend->device, size_text(bytes).text, size_text(page).text, remedy);
-    int32_t pages = (int32_t)MIN(bytes / page, (uint64_t)INT32_MAX / KV_PAGE_TOKENS);
-    if (engine->max_context && bytes < one_context)
-        return FAIL(startup->error,
-                    "too little memory on %s for --max-model-len %d: it needs %s of KV cache and %s holds %d "
-                    "tokens; lower it, or %s",
-                    backend->device, engine->max_context, size_text(one_context).text, size_text(bytes).text,
-                    pages * KV_PAGE_TOKENS, remedy);
-    startup->started->limits.kv_pages = pages;
-    return true;
-}
-
-/* Page numbers are common to all shards, so the smallest pool counts. */
-static bool create_pool(struct startup *startup)
-{
-    struct collectives *collectives = startup->job;
-    struct link_ready *limits = &startup->started->limits;
-    struct model *model = &startup->started->model;
-    if (model->slice->config->encoder) {
-        limits->max_context = limits_context(startup->setup);
-        return true;
-    }
-    int32_t *pages = memory_new((size_t)collectives->count, sizeof *pages);
-    collectives->all_gather(collectives, &limits->kv_pages, pages, sizeof *pages);
-    for (int32_t rank = 0; rank < collectives->count; rank++)
-        limits->kv_pages = MIN(limits->kv_pages, pages[rank]);
-    free(pages);
-
-    limits->max_context = MIN(limits_context(startup->setup), limits->kv_pages * KV_PAGE_TOKENS);
-    startup->started->report.kv_bytes = limits->kv_pages * page_bytes(model);
-    const struct partition *partition = &model->slice->partition;
-    struct head_layout heads = partition_first_heads(model->slice->config, partition);
-    struct kv_pool *pool = model->backend->ops->kv_pool_create(model->backend, &heads,
-                                                               partition->layers.count, limits->kv_pages);
-    for (size_t i = 0; i < model->slice->stack.blocks.count; i++) {
-        struct block *block = &model->stack.blocks[i];
-        block->cache = (struct block_cache){pool, block->slice->layer - partition->layers.first};
-    }
-    startup->started->kv_pool = pool;
-    return pool ||
-           FAIL(startup->error, "too little memory on %s for a KV cache of %s; lower --kv-cache-memory-bytes",
-                model->backend->device, size_text(startup->started->report.kv_bytes).text);
+    bool ok = kv_cache_create(cache, &started->model, startup->job, startup->error);
+    limits->kv_pages = cache->pages;
+    limits->max_context = cache_groups_longest_context(&cache->groups, cache->pages, limits->max_context);
+    started->report.kv_bytes = cache->bytes;
+    return ok;
 }
 
 static bool record_steps(struct startup *startup)
@@ -450,8 +400,8 @@ static const struct {
     {try_adapters, "trying the adapters"},
     {check_device, "checking its kernels"},
     {warm_up, "warming up"},
-    {size_pool, "sizing the KV cache"},
-    {create_pool, "making the KV cache"},
+    {size_cache, "sizing the KV cache"},
+    {create_cache, "making the KV cache"},
     {record_steps, "recording its graphs"},
 };
 

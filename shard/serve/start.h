@@ -5,6 +5,7 @@
 #include "comm/link/link.h"
 #include "shard/adapters/layout.h"
 #include "shard/load/identity.h"
+#include "shard/memory/kv_cache.h"
 #include "shard/models/model.h"
 
 /* Its parts point to each other, so it must stay where it is. */
@@ -13,7 +14,7 @@ struct started {
     struct model_slice *slice;
     struct backend *backend;
     struct model model;
-    struct kv_pool *kv_pool;
+    struct kv_cache cache;
     struct adapter_layout adapters;
     struct checkpoint checkpoint; /* stays open for adapters; empty with dummy weights */
     struct identity identity;

@@ -26,7 +26,7 @@ struct steps {
     struct shard_link *link;
     struct collectives *stage;
     struct model *model;
-    struct kv_pool *kv_pool; /* NULL in an encoder */
+    const struct kv_cache *cache;
     struct slots *slots;
     struct pooling_input pooling;
     struct adapter_loader *adapters; /* NULL without any */
@@ -100,9 +100,7 @@ static void submit_plan(struct steps *steps)
         batch.draw_count = 0;
     steps->result_counts[steps->submitted++ % backend->max_steps] =
         (struct result_counts){steps->plan.defers_draws ? 0 : batch.draw_count, batch.vector_count};
-    if (steps->kv_pool)
-        backend->ops->kv_pool_copy(backend, steps->kv_pool, steps->plan.copies.items,
-                                   (int32_t)steps->plan.copies.count);
+    kv_cache_copy(steps->cache, backend, steps->plan.copies.items, (int32_t)steps->plan.copies.count);
     adapter_loader_install(steps->adapters);
     backend->ops->submit(backend, &batch, model_forward, model);
     report_times(steps);
@@ -181,7 +179,7 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
         .link = link,
         .stage = stage,
         .model = &started->model,
-        .kv_pool = started->kv_pool,
+        .cache = &started->cache,
         .pooling = pooling_input_create(&started->config, most.max_rows),
         .slots = slots_create(slots, &most, setup->model.vocabulary_size, setup->options.max_loras),
         .adapters = adapter_loader_start(started, &setup->options, link->monitor),

@@ -1,9 +1,9 @@
 /* A model of the shards, for tests of what plans their work.
  *
  * Its "keys and values" for a position are a hash of all the tokens up to it, and its logprobs are a function
- * of that hash. Each row checks every earlier position through its page table, so a page that was lost,
- * shared wrongly or overwritten shows at once. Plans pass through the wire format and the shards' own slot
- * table. */
+ * of that hash. Each row checks every position that it sees in each of its page tables, so a page that was
+ * lost, shared wrongly or overwritten shows at once. Plans pass through the wire format and the shards' own
+ * slot table. */
 #pragma once
 
 #include "tests/unit/unit.h"
@@ -11,12 +11,14 @@
 #include "checkpoint/adapter_config.h"
 #include "coordinator/schedule/scheduler.h"
 #include "shard/serve/slots.h"
+#include "tests/unit/cache_audit.h"
 
 enum {
     VOCABULARY = 5,
     CONTEXT = 96,
     MAX_SLOTS = 8,
-    MAX_PAGES = 40,
+    MAX_PAGES = 40, /* for each page table */
+    MAX_TABLES = 7,
     MAX_IN_FLIGHT = 3,
     MAX_PLANS = 2 * MAX_IN_FLIGHT,
     MAX_CELLS = 6,
@@ -31,7 +33,9 @@ struct shard_model {
     struct {
         uint64_t hash;
         int32_t token;
-    } kv[MAX_PAGES * KV_PAGE_TOKENS];
+        int32_t table;
+    } kv[MAX_TABLES * MAX_PAGES * KV_PAGE_TOKENS];
+    uint64_t row_hashes[CONTEXT];
     int32_t stored[MAX_CELLS * CELL_ROWS]; /* a supplied row is four bytes, which count as a token */
     uint64_t logits[MAX_SLOTS];            /* by draw */
     int32_t last_sampled[MAX_SLOTS];
@@ -67,10 +71,33 @@ static inline struct scheduler_limits pick_limits(struct dice *dice)
     return limits;
 }
 
+/* One or two windows, with or without full layers. The pool is often the smallest that holds one sequence. */
+static inline struct scheduler_limits pick_limits_with_windows(struct dice *dice)
+{
+    struct scheduler_limits limits = pick_limits(dice);
+    limits.groups = (struct cache_groups){pick(dice, 2, 3), {{.kind = CACHE_FULL}}};
+    limits.groups.items[0].tables = pick(dice, 0, 2);
+    for (int32_t group = 1; group < limits.groups.count; group++) {
+        limits.groups.items[group] = (struct cache_group){CACHE_WINDOW, .window = pick(dice, 2, 25 * group)};
+        limits.groups.items[group].tables = pick(dice, 1, 4 - group);
+    }
+    int32_t least = (int32_t)cache_groups_most_pages(&limits.groups, CONTEXT, KV_PAGE_TOKENS);
+    int32_t most[] = {least, 2 * least, MAX_PAGES * cache_groups_tables(&limits.groups)};
+    limits.pages = pick(dice, least, most[pick(dice, 0, 2)]);
+    return limits;
+}
+
+/* Limits that name no cache groups get the plain ones. */
 static inline void shard_model_open(struct shard_model *model, struct scheduler_limits limits)
 {
-    struct link_ready ready = {
-        .kv_pages = limits.pages, .max_context = CONTEXT, .max_rows = limits.rows, .store = limits.store};
+    limits.context = CONTEXT;
+    if (limits.groups.count == 0)
+        limits.groups = cache_groups_plain();
+    struct link_ready ready = {.kv_pages = limits.pages,
+                               .groups = limits.groups,
+                               .max_context = CONTEXT,
+                               .max_rows = limits.rows,
+                               .store = limits.store};
     *model = (struct shard_model){.limits = limits,
                                   .scheduler = scheduler_create(limits),
                                   .slots = slots_create(limits.slots, &ready, VOCABULARY, ADAPTER_MAX_SLOTS)};
@@ -130,25 +157,55 @@ static inline void shard_model_store(struct shard_model *model, const struct pla
     assert_in_range(tiles, 0, model->limits.store.tiles_per_step);
 }
 
+static inline int32_t shard_model_token(const struct shard_model *model, int32_t token)
+{
+    token = token < VOCABULARY ? token : model->stored[token - VOCABULARY];
+    assert_true(token >= 0 || model->limits.stages == 1);
+    return token < 0 ? model->last_sampled[BATCH_LAST_SAMPLED(token)] : token;
+}
+
+/* A window's first hash is taken on trust, but the rows' hashes follow from it, and tests know those. */
+static inline void shard_model_layer(struct shard_model *model, const struct batch *batch,
+                                     const struct batch_run *run, int32_t table, int32_t first, bool stores)
+{
+    uint64_t hash = 0;
+    for (int32_t position = first; position < run->first_position + run->row_count; position++) {
+        int32_t entry = batch_first_page(batch, run) + position / KV_PAGE_TOKENS;
+        assert_in_range(entry, 0, batch->page_count - 1);
+        int32_t place = batch->pages[entry] * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
+        int32_t row = run->first_row + position - run->first_position;
+        if (stores && position >= run->first_position) {
+            assert_int_equal(batch->kv_rows[row], place);
+            model->kv[place].table = table;
+            model->kv[place].token = shard_model_token(model, batch->tokens[row]);
+            model->kv[place].hash = random_at(hash, (uint64_t)model->kv[place].token);
+            if (table == 0)
+                model->row_hashes[row] = model->kv[place].hash;
+        }
+        hash = position > 0 && position == first ? model->kv[place].hash
+                                                 : random_at(hash, (uint64_t)model->kv[place].token);
+        assert_true(model->kv[place].table == table && model->kv[place].hash == hash);
+        assert_true(position < run->first_position || model->row_hashes[row] == hash);
+    }
+}
+
+static inline void shard_model_attend(struct shard_model *model, const struct batch *batch,
+                                      const struct batch_run *run, bool stores)
+{
+    const struct cache_groups *groups = &model->limits.groups;
+    int32_t table = 0;
+    for (const struct cache_group *group = groups->items; group < groups->items + groups->count; group++) {
+        for (int32_t i = 0; i < group->tables; i++, table++) {
+            struct batch own = batch_of_table(batch, table);
+            shard_model_layer(model, &own, run, table, first_seen_by(group, run->first_position), stores);
+        }
+    }
+}
+
 static inline void shard_model_forward(struct shard_model *model, const struct batch *batch,
                                        const struct batch_run *run)
 {
-    uint64_t hash = 0;
-    for (int32_t position = 0; position < run->first_position + run->row_count; position++) {
-        int32_t place = batch->pages[run->first_page + position / KV_PAGE_TOKENS] * KV_PAGE_TOKENS +
-                        position % KV_PAGE_TOKENS;
-        if (position >= run->first_position) {
-            int32_t row = run->first_row + position - run->first_position;
-            int32_t token = batch->tokens[row];
-            token = token < VOCABULARY ? token : model->stored[token - VOCABULARY];
-            assert_int_equal(batch->kv_rows[row], place);
-            assert_true(token >= 0 || model->limits.stages == 1);
-            model->kv[place].token = token < 0 ? model->last_sampled[BATCH_LAST_SAMPLED(token)] : token;
-            model->kv[place].hash = random_at(hash, (uint64_t)model->kv[place].token);
-        }
-        hash = random_at(hash, (uint64_t)model->kv[place].token);
-        assert_int_equal(model->kv[place].hash, hash);
-    }
+    shard_model_attend(model, batch, run, true);
 }
 
 static inline struct sample shard_model_sample(struct shard_model *model, uint64_t hash,
@@ -179,6 +236,7 @@ static inline bool shard_model_step(struct shard_model *model)
     buffer_free(&frame);
     const struct batch *batch = slots_apply(model->slots, &model->received);
     assert_in_range(batch->row_count, plan->late_masks.count == 0, model->limits.rows);
+    audit_cache(model->scheduler, plan, batch);
     model->deferrals += plan->defers_draws;
     model->admissions += (int64_t)plan->admissions.count;
     model->rows += batch->row_count;
@@ -186,6 +244,10 @@ static inline bool shard_model_step(struct shard_model *model)
     shard_model_copy(model);
     for (int32_t i = 0; i < batch->run_count; i++)
         shard_model_forward(model, batch, &batch->runs[i]);
+    /* A real layer stores all rows before any attends, so a later run must not have spoiled an earlier one.
+     */
+    for (int32_t i = 0; i < batch->run_count; i++)
+        shard_model_attend(model, batch, &batch->runs[i], false);
     for (int32_t i = 0; i < batch->draw_count; i++) {
         if (batch->row_count > 0)
             model->logits[i] = model->kv[batch->kv_rows[batch->draw_rows[i]]].hash;

@@ -26,6 +26,7 @@ static void open_world(struct world *world, int32_t adapter_slots, int32_t pages
                                 scheduler_create((struct scheduler_limits){.slots = MAX_SLOTS,
                                                                            .rows = 64,
                                                                            .pages = pages,
+                                                                           .groups = cache_groups_plain(),
                                                                            .stages = 1,
                                                                            .steps_in_flight = 1,
                                                                            .prefix_caching = true,

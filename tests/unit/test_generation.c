@@ -171,7 +171,7 @@ static void restart(struct world *world, struct scheduler_limits limits)
             generation_enter(world->calls[i].generation, world->shards.scheduler);
 }
 
-UNIT_TEST(load_and_restarts_change_no_answer)
+static void load_and_restart(struct scheduler_limits (*pick_some_limits)(struct dice *))
 {
     uint64_t preemptions = 0;
     int64_t copies = 0;
@@ -179,7 +179,7 @@ UNIT_TEST(load_and_restarts_change_no_answer)
         struct dice dice = {random_at(1, seed), 0};
         struct world world;
         uint64_t expected[CALLS];
-        open_world(&world, pick_limits(&dice));
+        open_world(&world, pick_some_limits(&dice));
         for (int32_t started = 0; started < CALLS;) {
             int32_t action = pick(&dice, 0, 399);
             if (action < 10) {
@@ -187,7 +187,7 @@ UNIT_TEST(load_and_restarts_change_no_answer)
                 expected[started] = digest_alone(pattern);
                 start(&world, started++, pattern);
             } else if (action == 10) {
-                restart(&world, pick_limits(&dice));
+                restart(&world, pick_some_limits(&dice));
             } else if (action % 2) {
                 shard_model_step(&world.shards);
             } else {
@@ -202,6 +202,16 @@ UNIT_TEST(load_and_restarts_change_no_answer)
         close_world(&world);
     }
     assert_true(preemptions > 1000 && copies > 1000);
+}
+
+UNIT_TEST(load_and_restarts_change_no_answer)
+{
+    load_and_restart(pick_limits);
+}
+
+UNIT_TEST(nor_do_they_with_windows)
+{
+    load_and_restart(pick_limits_with_windows);
 }
 
 UNIT_TEST(choices_compute_their_prompt_once_without_prefix_caching)
@@ -275,6 +285,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(load_and_restarts_change_no_answer),
+        cmocka_unit_test(nor_do_they_with_windows),
         cmocka_unit_test(choices_compute_their_prompt_once_without_prefix_caching),
         cmocka_unit_test(a_beam_costs_one_row_a_step),
         cmocka_unit_test(priority_comes_before_arrival),

@@ -60,7 +60,10 @@ static void open_shards(struct world *world, struct scheduler_limits limits)
 {
     shard_model_open(&world->shards, limits);
     slots_destroy(world->shards.slots);
-    struct link_ready most = {.kv_pages = limits.pages, .max_context = CONTEXT, .max_rows = CONTEXT};
+    struct link_ready most = {.kv_pages = limits.pages,
+                              .groups = world->shards.limits.groups,
+                              .max_context = CONTEXT,
+                              .max_rows = CONTEXT};
     world->shards.slots = slots_create(limits.slots, &most, VOCABULARY, 0);
 }
 
@@ -191,7 +194,8 @@ static void live_through(uint64_t seed, bool encoder, struct task_config task)
     world->config = (struct model_config){
         .max_context = CONTEXT, .task = task, .encoder = encoder, .embedding.token_types = 2};
     world->input = pooling_input_create(&world->config, CONTEXT);
-    struct scheduler_limits limits = pick_limits(dice);
+    struct scheduler_limits limits =
+        !encoder && seed % 2 ? pick_limits_with_windows(dice) : pick_limits(dice);
     limits.pages = encoder ? 0 : limits.pages;
     open_shards(world, limits);
     for (int arrived = 0, turns = 0; arrived < REQUESTS || world->live > 0; turns++) {

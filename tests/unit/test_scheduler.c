@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "coordinator/schedule/page_pool.h"
+#include "coordinator/schedule/cache/page_pool.h"
 
 enum {
     REQUESTS = 60
@@ -166,6 +166,9 @@ static void check_shares(struct world *world)
     }
     if (!first || first->sequence.request.spans.count > 0)
         return; /* the store may be what held it up */
+    const struct cache *cache = &world->shards.scheduler->cache;
+    if (cache_frees_blocks(cache) && page_pool_available(cache->pool) < cache->entry_pages)
+        return; /* or the pool */
     int32_t all_rows = 0;
     int32_t rows_of_later = 0;
     for (const struct request *each = world->requests; each < world->requests + world->arrived; each++) {
@@ -207,7 +210,7 @@ static void drain(struct world *world)
     assert_int_equal(scheduler_counts(world->shards.scheduler).pages_used, 0);
 }
 
-UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
+static void run_random_loads(struct scheduler_limits (*pick_some_limits)(struct dice *))
 {
     uint64_t preemptions = 0;
     int64_t cached_tokens = 0;
@@ -215,7 +218,7 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
     int64_t overtakings = 0;
     for (uint64_t seed = 0; seed < 300; seed++) {
         struct world world = {.dice.seed = random_at(0, seed)};
-        struct scheduler_limits limits = pick_limits(&world.dice);
+        struct scheduler_limits limits = pick_some_limits(&world.dice);
         limits.store = (struct store_shape){1 + (int32_t)(seed / 2 % MAX_CELLS), CELL_ROWS, 1 + seed % 5 / 3};
         shard_model_open(&world.shards, limits);
         while (world.arrived < REQUESTS) {
@@ -251,6 +254,61 @@ UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
         shard_model_close(&world.shards);
     }
     assert_true(preemptions > 1000 && cached_tokens > 10000 && deferrals > 1000 && overtakings > 100);
+}
+
+UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
+{
+    run_random_loads(pick_limits);
+}
+
+UNIT_TEST(so_do_they_in_mixed_cache_groups)
+{
+    run_random_loads(pick_limits_with_windows);
+}
+
+/* One table for full layers, if `full`, and two for a window of 17. */
+static void open_with_window(struct world *world, int32_t full, int32_t pages)
+{
+    struct scheduler_limits limits = roomy_limits(CONTEXT, 1, 1, true);
+    limits.groups = (struct cache_groups){2, {{CACHE_FULL, .tables = full}, {CACHE_WINDOW, 17, 2}}};
+    limits.pages = pages;
+    shard_model_open(&world->shards, limits);
+}
+
+/* Runs a prompt of one theme alone. */
+static int64_t tokens_cached_for(struct world *world, int32_t length, int32_t shared)
+{
+    int64_t before = world->cached_tokens;
+    arrive(world, length, shared, 0, length + 1, 0);
+    drain(world);
+    return world->cached_tokens - before;
+}
+
+UNIT_TEST(a_prompt_longer_than_the_pool_is_read_in_chunks_and_hits_by_its_last_window)
+{
+    struct world world = {0};
+    open_with_window(&world, 0, 3 * 2);
+    assert_int_equal(tokens_cached_for(&world, 90, 90), 0);
+    assert_int_equal(world.shards.sent, 3); /* of 48, 32 and 10 rows */
+    assert_int_equal(tokens_cached_for(&world, 90, 90), 80);
+    shard_model_close(&world.shards);
+}
+
+UNIT_TEST(a_hit_is_the_longest_prefix_that_every_group_can_serve)
+{
+    struct world world = {0};
+    open_with_window(&world, 1, 6 + 3 * 2);
+    assert_int_equal(tokens_cached_for(&world, 90, 90), 0);
+    /* The full group has the first two blocks, and the window's have made room for later ones. */
+    assert_int_equal(tokens_cached_for(&world, 33, 33), 0);
+    /* Now the window has those two, and has lost the later ones to them. */
+    assert_int_equal(tokens_cached_for(&world, 65, 65), 32);
+    shard_model_close(&world.shards);
+
+    open_with_window(&world, 1, MAX_PAGES);
+    assert_int_equal(tokens_cached_for(&world, 90, 90), 0);
+    assert_int_equal(tokens_cached_for(&world, 90, 48), 48);
+    shard_model_close(&world.shards);
 }
 
 UNIT_TEST(a_prefix_that_arrives_together_is_computed_once_per_salt)
@@ -388,8 +446,12 @@ UNIT_TEST(a_huge_prompt_and_its_choices_keep_steps_and_plans_small)
     };
     static const int32_t prompt[LENGTH];
     static const struct sample samples[CHOICES + 1];
-    struct scheduler *scheduler = scheduler_create((struct scheduler_limits){
-        .slots = CHOICES + 1, .rows = 512, .pages = LENGTH / 8, .stages = 1, .steps_in_flight = 1});
+    struct scheduler *scheduler = scheduler_create((struct scheduler_limits){.slots = CHOICES + 1,
+                                                                             .rows = 512,
+                                                                             .pages = LENGTH / 8,
+                                                                             .groups = cache_groups_plain(),
+                                                                             .stages = 1,
+                                                                             .steps_in_flight = 1});
     struct sequence *sequences = memory_new(CHOICES + 1, sizeof *sequences);
     for (int i = 0; i <= CHOICES; i++) {
         sequences[i] = (struct sequence){.request.prompt = prompt,
@@ -449,20 +511,32 @@ UNIT_TEST(rows_are_with_the_shards_while_masks_are_made)
 
 UNIT_TEST(the_least_recently_used_page_is_evicted_first)
 {
-    struct page_pool *pool = page_pool_create(3);
-    struct page_key tokens[3] = {{.tokens = {1}}, {.tokens = {2}}, {.tokens = {3}}};
-    for (int i = 0; i < 3; i++) {
-        uint64_t prefix = page_pool_root(0);
-        int32_t page = page_pool_take(pool);
-        page_pool_publish(pool, page, &prefix, tokens[i]);
-        page_pool_release(pool, page);
-    }
-    int32_t used_again = page_pool_find(pool, &(uint64_t){page_pool_root(0)}, tokens[0]);
+    struct page_pool *pool = page_pool_create(3, 0);
+    struct block_name names[3] = {{.prefix = 1}, {.prefix = 2}, {.prefix = 3}};
+    for (int i = 0; i < 3; i++)
+        page_pool_release(pool, page_pool_publish(pool, page_pool_take(pool, 1), &names[i]));
+    int32_t used_again = page_pool_find(pool, &names[0]);
     page_pool_share(pool, used_again);
     page_pool_release(pool, used_again);
-    page_pool_take(pool);
+    page_pool_take(pool, 1);
     for (int i = 0; i < 3; i++)
-        assert_int_equal(page_pool_find(pool, &(uint64_t){page_pool_root(0)}, tokens[i]) == NO_PAGE, i == 1);
+        assert_int_equal(page_pool_find(pool, &names[i]) == NO_BLOCK, i == 1);
+    page_pool_destroy(pool);
+}
+
+UNIT_TEST(a_block_that_is_computed_again_takes_over_its_name_and_the_names_after_it)
+{
+    struct page_pool *pool = page_pool_create(4, 0);
+    struct block_name name = {.prefix = page_pool_root(0)};
+    int32_t old = page_pool_publish(pool, page_pool_take(pool, 2), &name);
+    uint64_t prefix = page_pool_prefix(pool, old);
+    int32_t again = page_pool_take(pool, 2);
+    assert_int_equal(page_pool_publish(pool, again, &name), old); /* which is still held */
+    page_pool_release(pool, old);
+    assert_int_equal(page_pool_publish(pool, again, &name), again);
+    page_pool_take(pool, 2);
+    assert_int_equal(page_pool_find(pool, &name), again);
+    assert_int_equal(page_pool_prefix(pool, again), prefix);
     page_pool_destroy(pool);
 }
 
@@ -470,6 +544,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_loads_give_each_sequence_its_own_tokens),
+        cmocka_unit_test(so_do_they_in_mixed_cache_groups),
+        cmocka_unit_test(a_prompt_longer_than_the_pool_is_read_in_chunks_and_hits_by_its_last_window),
+        cmocka_unit_test(a_hit_is_the_longest_prefix_that_every_group_can_serve),
         cmocka_unit_test(a_prefix_that_arrives_together_is_computed_once_per_salt),
         cmocka_unit_test(pages_are_shared_only_by_equal_tiles_and_a_tile_is_encoded_once),
         cmocka_unit_test(text_gets_a_step_for_each_tile_of_an_image),
@@ -482,6 +559,7 @@ int main(void)
         cmocka_unit_test(each_stage_gets_a_share_of_the_decoding),
         cmocka_unit_test(rows_are_with_the_shards_while_masks_are_made),
         cmocka_unit_test(the_least_recently_used_page_is_evicted_first),
+        cmocka_unit_test(a_block_that_is_computed_again_takes_over_its_name_and_the_names_after_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -12,6 +12,7 @@ enum {
     HALF_PAGES = 67, /* of the pool; a prime above SEQUENCES * SEQUENCE_PAGES */
     MAX_ROWS = 320,
     LAYERS = 2,
+    BESIDE_WINDOW = 40,
 };
 
 /* Rows per sequence in each step. Both end at 290, 18 and 2 tokens. */
@@ -32,6 +33,8 @@ struct features {
     bool moves;        /* after each step, all pages are copied to the other half of the pool */
     /* NULL, or the heads of a second kind of attention that runs in the same steps. */
     const struct head_layout *beside;
+    /* That kind uses a view of the first one's pool, and a second page table that starts at its window. */
+    bool shares_pool;
 };
 
 struct call {
@@ -43,24 +46,53 @@ struct call {
     float *frequencies;
     float *rotations;
     struct kv_pool *pool;
+    int32_t layer; /* the pool's last */
+    int32_t table;
     int32_t first_page; /* of the half that is in use */
     void *qkv;
+    void *other_qkv;
     void *out;
 };
 
-static void attend(void *context, const struct batch *batch)
+static void attend(void *context, const struct batch *whole)
 {
     for (const struct call *call = context; call; call = call->beside) {
+        struct batch own = batch_of_table(whole, call->table);
+        const struct batch *batch = &own;
         const struct rig *rig = call->rig;
         int32_t size = call->heads.head_size;
         rig->ops->rope_rotations(rig->backend, batch, size - call->features.unrotated, call->frequencies,
                                  call->features.unrotated ? 1.125F : 1, call->rotations);
         rig->ops->rope_and_store(rig->backend, batch, call->kind, call->rotations, call->qkv, call->pool,
-                                 LAYERS - 1);
+                                 call->layer);
+        /* The neighboring layer must leave those alone. */
+        if (call != context)
+            rig->ops->rope_and_store(rig->backend, batch, call->kind, call->rotations, call->other_qkv,
+                                     call->pool, call->layer - 1);
         struct attention_rule rule = {2 / sqrtf((float)size), call->features.cap, call->features.window};
-        rig->ops->attention(rig->backend, batch, call->kind, call->qkv, call->pool, LAYERS - 1, rule,
+        rig->ops->attention(rig->backend, batch, call->kind, call->qkv, call->pool, call->layer, rule,
                             call->out);
     }
+}
+
+static int32_t in_other_half(int32_t page)
+{
+    return (page + HALF_PAGES) % (2 * HALF_PAGES);
+}
+
+static void add_second_table(struct batch *batch, int32_t *pages, int32_t *kv_rows, int32_t *page_shifts)
+{
+    for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
+        int32_t first = MAX(run->first_position + 1 - BESIDE_WINDOW, 0) / KV_PAGE_TOKENS;
+        for (int32_t row = run->first_row; row < run->first_row + run->row_count; row++) {
+            page_shifts[batch->row_count + row] = batch->page_count - first - run->first_page;
+            kv_rows[batch->row_count + row] =
+                in_other_half(kv_rows[row] / KV_PAGE_TOKENS) * KV_PAGE_TOKENS + kv_rows[row] % KV_PAGE_TOKENS;
+        }
+        for (int32_t page = first; page * KV_PAGE_TOKENS < run->first_position + run->row_count; page++)
+            pages[batch->page_count++] = in_other_half(pages[run->first_page + page]);
+    }
+    batch->page_shifts = page_shifts;
 }
 
 /* `inputs` and `outputs` are [SEQUENCES, LONGEST] rows. */
@@ -72,9 +104,10 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, c
     size_t out_width = (size_t)heads->queries.count * heads->head_size;
     size_t in_width = out_width + 2 * (size_t)heads->kv.count * heads->head_size;
     int32_t positions[MAX_ROWS];
-    int32_t kv_rows[MAX_ROWS];
+    int32_t kv_rows[2 * MAX_ROWS];
+    int32_t page_shifts[2 * MAX_ROWS] = {0};
     size_t places[MAX_ROWS] = {0};
-    int32_t pages[SEQUENCES * SEQUENCE_PAGES];
+    int32_t pages[2 * SEQUENCES * SEQUENCE_PAGES];
     struct batch_run runs[SEQUENCES];
     struct batch batch = {
         .tokens = positions, .positions = positions, .kv_rows = kv_rows, .runs = runs, .pages = pages};
@@ -98,6 +131,8 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, c
                    in_width * sizeof *qkv);
         }
     }
+    if (call->features.shares_pool)
+        add_second_table(&batch, pages, kv_rows, page_shifts);
     enum dtype dtype = rig->backend->activation_dtype;
     call->qkv = rig_upload(rig, qkv, batch.row_count * in_width, dtype);
     call->out = rig_upload(rig, qkv, batch.row_count * out_width, dtype);
@@ -106,6 +141,8 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, c
         beside ? (size_t)batch.row_count * beside->heads.queries.count * beside->heads.head_size : 0;
     if (beside) {
         beside->qkv = rig_random_array(rig, (size_t)batch.row_count * qkv_width(&beside->heads), 2, dtype);
+        beside->other_qkv =
+            rig_random_array(rig, (size_t)batch.row_count * qkv_width(&beside->heads), 2, dtype);
         beside->out = rig_random_array(rig, beside_count, 1, dtype);
     }
     rig_step(rig, &batch, attend, call);
@@ -144,8 +181,20 @@ static struct call make_call(struct rig *rig, struct head_layout heads, struct f
         rig->backend,
         (struct attention_shape){heads, features.unrotated, features.window > 0, features.cap > 0});
     call.pool = rig->ops->kv_pool_create(rig->backend, &heads, LAYERS, 2 * HALF_PAGES);
+    call.layer = LAYERS - 1;
     assert_true(call.kind && call.pool);
     return call;
+}
+
+static void share_pool(struct call *call, const struct call *owner)
+{
+    const struct rig *rig = call->rig;
+    call->pool = rig->ops->kv_pool_view(rig->backend, owner->pool, &call->heads);
+    assert_non_null(call->pool);
+    size_t side_by_side = rig->ops->kv_page_bytes(rig->backend, &owner->heads) /
+                          rig->ops->kv_page_bytes(rig->backend, &call->heads);
+    call->layer = LAYERS * (int32_t)side_by_side - 1;
+    call->table = 1;
 }
 
 /* Returns the outputs by sequence and position. */
@@ -156,8 +205,11 @@ static float *run_schedule(struct rig *rig, const struct schedule *schedule, con
     struct call call = make_call(rig, *heads, *features);
     struct call beside;
     if (features->beside) {
-        beside = make_call(rig, *features->beside, (struct features){.window = 40, .unrotated = 4});
+        beside =
+            make_call(rig, *features->beside, (struct features){.window = BESIDE_WINDOW, .unrotated = 4});
         call.beside = &beside;
+        if (features->shares_pool)
+            share_pool(&beside, &call);
     }
     rig->reads_kv = true;
 
@@ -215,6 +267,29 @@ UNIT_TEST(two_kinds_of_attention_run_in_one_step)
     static const struct head_layout others[] = {{{0, 4}, {0, 1}, 4, 64}, {{0, 2}, {0, 2}, 1, 12}};
     for (size_t i = 0; i < COUNT_OF(others); i++)
         rig_compare(shape_for(4), run_mixed, &(struct features){.beside = &others[i]}, 8);
+}
+
+/* Of a page of two heads of 96, the first view fills all, and the others leave a part over. */
+UNIT_TEST(a_view_with_a_table_of_its_own_gives_the_bits_of_a_pool_of_its_own)
+{
+    static const struct head_layout others[] = {
+        {{0, 2}, {0, 1}, 2, 64}, {{0, 1}, {0, 1}, 1, 128}, {{0, 2}, {0, 2}, 1, 20}};
+    const struct subject *subjects[] = {rig_subject, &rig_reference};
+    struct rig_shape shape = shape_for(4);
+    shape.heads = (struct head_layout){{0, 2}, {0, 2}, 1, 96};
+    for (size_t i = 0; i <= COUNT_OF(others); i++) {
+        struct rig rigs[2];
+        for (int shares = 0; shares < 2; shares++) {
+            shape.page_tables = 1 + shares;
+            rig_open(&rigs[shares], subjects[i / COUNT_OF(others)], shape);
+            run_mixed(&rigs[shares], &(struct features){.beside = &others[MIN(i, COUNT_OF(others) - 1)],
+                                                        .shares_pool = shares});
+        }
+        assert_memory_equal(rigs[1].results.items, rigs[0].results.items,
+                            rigs[0].results.count * sizeof(float));
+        rig_close(&rigs[0]);
+        rig_close(&rigs[1]);
+    }
 }
 
 /* These keys are not rotated, since a last bit could send one to the next FP8 value. */
@@ -285,6 +360,7 @@ int run_attention_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(attention_matches_the_reference),
         cmocka_unit_test(two_kinds_of_attention_run_in_one_step),
+        cmocka_unit_test(a_view_with_a_table_of_its_own_gives_the_bits_of_a_pool_of_its_own),
         cmocka_unit_test(a_copied_page_serves_as_the_original_did),
         cmocka_unit_test(attention_over_fp8_matches_the_reference),
         cmocka_unit_test(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile),

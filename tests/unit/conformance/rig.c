@@ -54,6 +54,8 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
         .max_rows = MAX(shape.max_rows, 64),
         .max_slots = COUNT_OF(rig->samples),
         .max_context = MAX(shape.max_context, 256),
+        .page_tables = shape.page_tables,
+        .max_run_pages = shape.page_tables * DIVIDE_UP(shape.max_context, KV_PAGE_TOKENS),
         .max_hidden_size = shape.hidden_size,
         .max_linear_inputs = MAX(shape.max_linear_inputs, 64),
         .max_linear_outputs = MAX(shape.max_linear_outputs, 64),

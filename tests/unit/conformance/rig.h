@@ -30,6 +30,7 @@ struct rig_shape {
     int32_t hidden_size;
     int32_t max_rows;
     int32_t max_context;
+    int32_t page_tables;
     int32_t max_linear_inputs;
     int32_t max_linear_outputs;
     struct head_layout heads;

@@ -1,0 +1,57 @@
+/* The KV pages of all cache groups, given out as blocks: who holds each block, and which are worth keeping.
+ *
+ * A block is the pages in which one group keeps KV_PAGE_TOKENS positions. A complete block can be published
+ * under a name. A look-up compares the whole name, so a hash collision cannot return the wrong block. A
+ * published block that nobody holds stays findable until its pages are needed, least recently used first. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/types/kv_page.h"
+#include "coordinator/schedule/attachment.h"
+
+enum {
+    NO_BLOCK = -1
+};
+
+/* What a complete block was computed from, besides the blocks before it. */
+struct block_inputs {
+    int32_t tokens[KV_PAGE_TOKENS];
+    struct digest supplied; /* of its rows that are no tokens' embeddings */
+};
+
+/* Compared byte by byte. A group's rule says what goes into it. */
+struct block_name {
+    uint64_t group;
+    uint64_t prefix; /* from `page_pool_root` or `page_pool_prefix` */
+    struct block_inputs inputs;
+};
+
+struct page_pool;
+
+/* `empty_blocks` is the most blocks of no pages that will be held at once. */
+struct page_pool *page_pool_create(int32_t pages, int32_t empty_blocks);
+void page_pool_destroy(struct page_pool *pool);
+
+/* Pages that nobody holds, published or not. */
+int32_t page_pool_available(const struct page_pool *pool);
+
+/* A block to write in; so many pages must be available. */
+int32_t page_pool_take(struct page_pool *pool, int32_t pages);
+/* Becomes one more holder of a block that `page_pool_find` gave, or that has a holder. */
+void page_pool_share(struct page_pool *pool, int32_t block);
+void page_pool_release(struct page_pool *pool, int32_t block);
+int32_t page_pool_holders(const struct page_pool *pool, int32_t block);
+/* Writes the numbers of the block's pages. */
+void page_pool_list(const struct page_pool *pool, int32_t block, int32_t *pages);
+
+/* NO_BLOCK if none has that name. */
+int32_t page_pool_find(const struct page_pool *pool, const struct block_name *name);
+/* Returns the block that has the name from now on: an equal one that somebody holds, or else `block`. */
+int32_t page_pool_publish(struct page_pool *pool, int32_t block, const struct block_name *name);
+
+/* The empty prefix. Sequences with different salts share nothing. */
+uint64_t page_pool_root(uint64_t salt);
+/* A number for the name of a published block, which no other name ever gets. */
+uint64_t page_pool_prefix(const struct page_pool *pool, int32_t block);

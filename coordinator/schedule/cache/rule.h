@@ -1,0 +1,26 @@
+/* What differs between cache groups. Each `enum cache_kind` that a group can have has a rule, in a file of
+ * its own, and a row in the table of cache.c. */
+#pragma once
+
+#include "coordinator/schedule/cache/page_pool.h"
+#include "model/cache_groups.h"
+
+/* A place in a walk over a sequence's blocks. At each, the groups take their turns in order. */
+struct prefix_walk {
+    uint64_t prefix; /* stands for all tokens before this block; after the full group's turn, up to its end */
+    struct block_inputs inputs;
+};
+
+struct cache_rule {
+    /* The first block that a sequence needs to go on at `position`. It gives up those before that one, and a
+     * prefix hit that ends at `position` must find all from that one on. It never falls as `position` grows.
+     */
+    int32_t (*first_needed)(const struct cache_group *group, int32_t position);
+    /* The cached block of group number `group` at this place, or NO_BLOCK. */
+    int32_t (*find)(const struct page_pool *pool, int32_t group, struct prefix_walk *walk);
+    /* Offers a complete block to the prefix cache. A rule need not keep every one. */
+    void (*publish)(struct page_pool *pool, int32_t group, int32_t block, struct prefix_walk *walk);
+};
+
+extern const struct cache_rule cache_rule_full;
+extern const struct cache_rule cache_rule_window;

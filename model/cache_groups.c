@@ -1,0 +1,279 @@
+/* On a shard, the pool is a stack of planes. A plane holds one page of one layer with the largest head
+ * layout, or of several layers with a smaller one, for every page number. A group deals its planes out to its
+ * tables, so a page is as deep as the most planes that any table got. */
+#include "model/cache_groups.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "model/partition.h"
+
+/* Each table costs a little time in every step, so more of them must save this share of the memory. */
+#define LEAST_SAVING 0.01
+
+int32_t cache_groups_tables(const struct cache_groups *groups)
+{
+    int32_t tables = 0;
+    for (int32_t group = 0; group < groups->count; group++)
+        tables += groups->items[group].tables;
+    return tables;
+}
+
+int32_t cache_group_most_blocks(const struct cache_group *group, int32_t length, int32_t rows)
+{
+    int64_t blocks = DIVIDE_UP((int64_t)length, KV_PAGE_TOKENS);
+    if (group->kind != CACHE_WINDOW)
+        return (int32_t)blocks;
+    /* The blocks before the first row's, that one, and those after it. */
+    return (int32_t)MIN(blocks, DIVIDE_UP((int64_t)group->window - 1, KV_PAGE_TOKENS) + 1 +
+                                    DIVIDE_UP(rows, KV_PAGE_TOKENS));
+}
+
+int64_t cache_groups_most_pages(const struct cache_groups *groups, int32_t length, int32_t rows)
+{
+    int64_t pages = 0;
+    for (const struct cache_group *group = groups->items; group < groups->items + groups->count; group++)
+        pages += (int64_t)group->tables * cache_group_most_blocks(group, length, rows);
+    return pages;
+}
+
+int32_t cache_groups_longest_context(const struct cache_groups *groups, int64_t pages, int32_t wanted)
+{
+    int32_t fits = 0;
+    for (int32_t most = wanted; fits < most;) {
+        int32_t middle = most - (most - fits) / 2;
+        if (cache_groups_most_pages(groups, middle, CACHE_CHUNK_ROWS) <= pages)
+            fits = middle;
+        else
+            most = middle - 1;
+    }
+    return fits;
+}
+
+/* A window without a group of its own falls to the full group, which keeps all that it could see. */
+static int32_t group_of(const struct cache_groups *groups, struct cache_spec spec)
+{
+    for (int32_t group = 1; group < groups->count; group++)
+        if (groups->items[group].kind == spec.kind && groups->items[group].window == spec.window)
+            return group;
+    return 0;
+}
+
+/* A shard's layers, counted by head layout and group. */
+struct census {
+    int32_t layout_count;
+    struct census_layout {
+        struct head_layout heads;
+        uint64_t bytes; /* of one layer's page */
+        int32_t layers[MAX_CACHE_GROUPS];
+    } layouts[MAX_ATTENTION_KINDS]; /* the largest first */
+};
+
+/* `layout_count` if the census has no such layout. */
+static int32_t layout_of(const struct census *census, const struct head_layout *heads)
+{
+    int32_t layout = 0;
+    while (layout < census->layout_count && memcmp(&census->layouts[layout].heads, heads, sizeof *heads) != 0)
+        layout++;
+    return layout;
+}
+
+static struct census take_census(const struct model_config *config, const struct partition *partition,
+                                 const struct cache_groups *groups, struct page_sizer sizer)
+{
+    struct census census = {0};
+    for (int32_t i = 0; i < partition->layers.count; i++) {
+        struct cache_spec spec = layer_cache(config, partition, partition->layers.first + i);
+        if (spec.kind == CACHE_NONE)
+            continue;
+        CHECK(spec.kind == CACHE_FULL || spec.kind == CACHE_WINDOW);
+        int32_t layout = layout_of(&census, &spec.heads);
+        if (layout == census.layout_count) {
+            CHECK(census.layout_count++ < MAX_ATTENTION_KINDS);
+            uint64_t bytes = sizer.bytes(sizer.context, &spec.heads);
+            for (; layout > 0 && census.layouts[layout - 1].bytes < bytes; layout--)
+                census.layouts[layout] = census.layouts[layout - 1];
+            census.layouts[layout] = (struct census_layout){spec.heads, .bytes = bytes};
+        }
+        census.layouts[layout].layers[group_of(groups, spec)]++;
+    }
+    return census;
+}
+
+static int32_t layers_in_a_plane(const struct census *census, int32_t layout)
+{
+    return (int32_t)(census->layouts[0].bytes / census->layouts[layout].bytes);
+}
+
+/* Those that the group's layers of the first `layouts` layouts fill. */
+static int32_t planes_of(const struct census *census, int32_t group, int32_t layouts)
+{
+    int32_t planes = 0;
+    for (int32_t layout = 0; layout < layouts; layout++)
+        planes += DIVIDE_UP(census->layouts[layout].layers[group], layers_in_a_plane(census, layout));
+    return planes;
+}
+
+/* The planes that the fullest of the group's tables has. */
+static int32_t depth_of(const struct census *census, const struct cache_groups *groups, int32_t group)
+{
+    int32_t planes = planes_of(census, group, census->layout_count);
+    return planes > 0 ? DIVIDE_UP(planes, groups->items[group].tables) : 0;
+}
+
+static uint64_t bytes_of_group(const struct census *census, int32_t group)
+{
+    uint64_t bytes = 0;
+    for (int32_t layout = 0; layout < census->layout_count; layout++)
+        bytes += census->layouts[layout].bytes * (uint64_t)census->layouts[layout].layers[group];
+    return bytes;
+}
+
+/* Choosing the groups */
+
+static size_t count_elements(void *unused, const struct head_layout *heads)
+{
+    (void)unused;
+    return (size_t)heads->kv.count * (size_t)heads->head_size;
+}
+
+/* A group for each rule that the layers have, with one table each. */
+static struct cache_groups list_rules(const struct model_config *config)
+{
+    struct cache_groups groups = {1, {{.kind = CACHE_FULL}}};
+    struct partition whole = partition_whole(config);
+    for (int32_t layer = 0; layer < whole.layers.count; layer++) {
+        struct cache_spec spec = layer_cache(config, &whole, layer);
+        if (spec.kind == CACHE_WINDOW && group_of(&groups, spec) == 0 && groups.count < MAX_CACHE_GROUPS)
+            groups.items[groups.count++] = (struct cache_group){CACHE_WINDOW, .window = spec.window};
+        if (spec.kind != CACHE_NONE)
+            groups.items[group_of(&groups, spec)].tables = 1;
+    }
+    return groups;
+}
+
+/* The first shard of each stage stands for that stage. */
+struct stages {
+    int32_t count;
+    struct census *censuses;
+};
+
+/* The largest page of any stage, since that sets how many pages all have; and the group that makes it so. */
+static uint64_t largest_page(struct stages stages, const struct cache_groups *groups, int32_t *fullest_group)
+{
+    uint64_t largest = 0;
+    for (const struct census *census = stages.censuses; census < stages.censuses + stages.count; census++) {
+        for (int32_t group = 0; group < groups->count; group++) {
+            uint64_t bytes = census->layouts[0].bytes * (uint64_t)depth_of(census, groups, group);
+            *fullest_group = bytes > largest ? group : *fullest_group;
+            largest = MAX(largest, bytes);
+        }
+    }
+    return largest;
+}
+
+/* Adds one table at a time, each to the group that makes the pages large, and keeps the best that it meets.
+ * Short and long sequences count alike, so the cost is the product of their sizes. */
+static struct cache_groups choose_tables(struct stages stages, struct cache_groups groups, int32_t longest)
+{
+    struct cache_groups best = groups;
+    double least_cost = 0;
+    while (cache_groups_tables(&groups) <= MAX_PAGE_TABLES) {
+        int32_t fullest = 0;
+        double page = (double)largest_page(stages, &groups, &fullest);
+        double cost =
+            page * cache_groups_tables(&groups) * page * (double)cache_groups_most_pages(&groups, longest, 1);
+        if (least_cost == 0 || cost < least_cost * (1 - LEAST_SAVING)) {
+            best = groups;
+            least_cost = cost;
+        }
+        groups.items[fullest].tables++;
+    }
+    return best;
+}
+
+static bool saves_memory(struct stages stages, const struct cache_groups *groups, int32_t context)
+{
+    uint64_t plain_page = 0;
+    for (const struct census *census = stages.censuses; census < stages.censuses + stages.count; census++) {
+        uint64_t bytes = 0;
+        for (int32_t group = 0; group < groups->count; group++)
+            bytes += bytes_of_group(census, group);
+        plain_page = MAX(plain_page, bytes);
+    }
+    int32_t unused = 0;
+    return largest_page(stages, groups, &unused) *
+               (uint64_t)cache_groups_most_pages(groups, context, CACHE_CHUNK_ROWS) <
+           plain_page * DIVIDE_UP((uint64_t)context, KV_PAGE_TOKENS);
+}
+
+struct cache_groups cache_groups_of(const struct model_config *config, const struct layout *layout,
+                                    int32_t context)
+{
+    struct cache_groups groups = list_rules(config);
+    if (groups.count == 1)
+        return cache_groups_plain();
+    struct stages stages = {layout->stages, memory_new((size_t)layout->stages, sizeof(struct census))};
+    for (int32_t stage = 0; stage < stages.count; stage++) {
+        struct partition partition = partition_model(config, layout, stage * layout->tensor_shards);
+        stages.censuses[stage] =
+            take_census(config, &partition, &groups, (struct page_sizer){.bytes = count_elements});
+    }
+    /* Not by `context`: a replica that restarts is given the context that fitted, and must fit it again. */
+    groups = choose_tables(stages, groups, config->max_context);
+    bool saves = saves_memory(stages, &groups, context);
+    free(stages.censuses);
+    return saves ? groups : cache_groups_plain();
+}
+
+/* Placing a shard's layers */
+
+/* Of the layer that is number `index` among those of its layout and group. */
+static struct cache_place place_in_planes(const struct census *census, const struct cache_groups *groups,
+                                          int32_t layout, int32_t group, int32_t index)
+{
+    int32_t side_by_side = layers_in_a_plane(census, layout);
+    int32_t plane = planes_of(census, group, layout) + index / side_by_side;
+    int32_t tables = groups->items[group].tables;
+    struct cache_place place = {layout, plane / tables * side_by_side + index % side_by_side, plane % tables};
+    for (int32_t earlier = 0; earlier < group; earlier++)
+        place.table += groups->items[earlier].tables;
+    return place;
+}
+
+struct cache_pools cache_pools_of(const struct model_config *config, const struct partition *partition,
+                                  const struct cache_groups *groups, struct page_sizer sizer,
+                                  struct cache_place *places)
+{
+    struct census census = take_census(config, partition, groups, sizer);
+    /* With one table a page always serves the same layers, so each layout can have memory of its own. */
+    struct cache_pools pools = {census.layout_count, .has_views = cache_groups_tables(groups) > 1};
+    for (int32_t layout = 0; layout < census.layout_count; layout++) {
+        int32_t layers = 0;
+        for (int32_t group = 0; group < groups->count; group++) {
+            if (!pools.has_views)
+                layers += census.layouts[layout].layers[group];
+            else if (layout == 0)
+                layers = MAX(layers, depth_of(&census, groups, group));
+        }
+        pools.items[layout].heads = census.layouts[layout].heads;
+        pools.items[layout].layers = layers;
+        pools.page_bytes += census.layouts[layout].bytes * (uint64_t)layers;
+    }
+
+    int32_t placed[MAX_ATTENTION_KINDS][MAX_CACHE_GROUPS] = {0};
+    for (int32_t i = 0; places && i < partition->layers.count; i++) {
+        struct cache_spec spec = layer_cache(config, partition, partition->layers.first + i);
+        places[i] = (struct cache_place){.pool = -1};
+        if (spec.kind == CACHE_NONE)
+            continue;
+        int32_t layout = layout_of(&census, &spec.heads);
+        int32_t group = group_of(groups, spec);
+        int32_t index = placed[layout][group]++;
+        places[i] = pools.has_views ? place_in_planes(&census, groups, layout, group, index)
+                                    : (struct cache_place){layout, .layer = index};
+    }
+    return pools;
+}

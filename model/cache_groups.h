@@ -1,0 +1,89 @@
+/* How a model's layers share one budget of KV pages. docs/internals/caches.md has the design.
+ *
+ * Layers whose caches follow one rule form a group. A group keeps KV_PAGE_TOKENS positions of a sequence in
+ * one cache block, and a block is a whole number of pages. All pages of a shard have one size, so any page
+ * can serve any group. Page i of each of a group's blocks makes up one page table, which some of its layers
+ * use. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/types/kv_page.h"
+#include "model/cache_spec.h"
+
+enum {
+    MAX_CACHE_GROUPS = 4, /* layers with yet another window keep all their pages */
+    /* A context fits a pool if its prompt can be read there in chunks of this many rows. */
+    CACHE_CHUNK_ROWS = 128,
+};
+
+struct cache_group {
+    enum cache_kind kind;
+    int32_t window;
+    int32_t tables; /* the pages in one of its blocks */
+};
+
+/* Plain data, the same on every shard of a replica. The first group is of CACHE_FULL. It has no tables if all
+ * layers slide. */
+struct cache_groups {
+    int32_t count;
+    struct cache_group items[MAX_CACHE_GROUPS];
+};
+
+/* One table for all layers, which keeps every page. */
+static inline struct cache_groups cache_groups_plain(void)
+{
+    return (struct cache_groups){1, {{CACHE_FULL, .tables = 1}}};
+}
+
+struct layout;
+
+/* The groups that waste the least memory. They are plain if no others would make a sequence of `context`
+ * tokens smaller. */
+struct cache_groups cache_groups_of(const struct model_config *config, const struct layout *layout,
+                                    int32_t context);
+
+/* Of all groups together, and so the pages that KV_PAGE_TOKENS positions take in all layers. */
+int32_t cache_groups_tables(const struct cache_groups *groups);
+
+/* The first block that a row at `position`, or any later row, reads. */
+static inline int32_t cache_group_first_block(const struct cache_group *group, int32_t position)
+{
+    return group->kind == CACHE_WINDOW ? MAX(position + 1 - group->window, 0) / KV_PAGE_TOKENS : 0;
+}
+
+/* The most that a sequence of up to `length` tokens needs at once, if no run of it has more than `rows`. */
+int32_t cache_group_most_blocks(const struct cache_group *group, int32_t length, int32_t rows);
+int64_t cache_groups_most_pages(const struct cache_groups *groups, int32_t length, int32_t rows);
+
+/* The longest context, up to `wanted`, that fits in `pages`. */
+int32_t cache_groups_longest_context(const struct cache_groups *groups, int64_t pages, int32_t wanted);
+
+/* One shard's KV pools: one for each head layout among its layers, the largest first. */
+struct cache_pools {
+    int32_t count;
+    struct {
+        struct head_layout heads;
+        int32_t layers; /* not set for a view */
+    } items[MAX_ATTENTION_KINDS];
+    bool has_views;      /* the others are views of the first; see `kv_pool_view` in kernels/ops.h */
+    uint64_t page_bytes; /* of one page in all of them */
+};
+
+struct cache_place {
+    int32_t pool;  /* -1 for a layer without a KV cache */
+    int32_t layer; /* in that pool */
+    int32_t table; /* counted through all groups */
+};
+
+/* Tells the bytes of one layer's page. */
+struct page_sizer {
+    size_t (*bytes)(void *context, const struct head_layout *heads);
+    void *context;
+};
+
+/* `places` is NULL, or gets one for each of the partition's layers. */
+struct cache_pools cache_pools_of(const struct model_config *config, const struct partition *partition,
+                                  const struct cache_groups *groups, struct page_sizer sizer,
+                                  struct cache_place *places);
