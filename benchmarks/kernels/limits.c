@@ -22,9 +22,9 @@
 /* Runs CHAINS independent chains of `step`, which computes a new `sum` from `a` and `b`. The empty assembly
  * statements keep the compiler from moving any of it out of the loop. */
 #define DEFINE_PEAK(name, attributes, type, constraint, step)            \
-    attributes static void name(void *job, int32_t task, int32_t thread) \
+    attributes static void name(void *job, int32_t item, int32_t thread) \
     {                                                                    \
-        (void)job, (void)task, (void)thread;                             \
+        (void)job, (void)item, (void)thread;                             \
         type sums[CHAINS] = {0};                                         \
         type a = {0};                                                    \
         type b = {0};                                                    \
@@ -56,12 +56,12 @@ DEFINE_PEAK(float32_neon, , float32x4_t, "+w", vfmaq_f32(sum, a, b))
 #endif
 
 /* The best of several tries, in units of 10^9 a second. */
-static double best_rate(struct pool *pool, int32_t threads, pool_task task, void *job, double work)
+static double best_rate(struct pool *pool, int32_t threads, pool_work function, void *job, double work)
 {
     double best = 0;
     for (double end = clock_seconds() + SECONDS_PER_LIMIT; clock_seconds() < end;) {
         double start = clock_seconds();
-        pool_run(pool, threads, task, job);
+        pool_run(pool, threads, function, job);
         double rate = work / (clock_seconds() - start) * 1e-9;
         best = MAX(best, rate);
     }
@@ -74,16 +74,16 @@ struct read_job {
     const char *memory;
     size_t stream_bytes;
     size_t streams; /* per thread */
-    _Atomic size_t tasks_run;
+    _Atomic size_t items_run;
 };
 
 /* One load per cache line brings all of it in. */
-static void read_streams(void *argument, int32_t task, int32_t thread)
+static void read_streams(void *argument, int32_t item, int32_t thread)
 {
-    (void)task, (void)thread;
+    (void)item, (void)thread;
     struct read_job *job = argument;
-    size_t task_bytes = job->streams * job->stream_bytes;
-    const char *first = job->memory + job->tasks_run++ % (READ_BYTES / task_bytes) * task_bytes;
+    size_t item_bytes = job->streams * job->stream_bytes;
+    const char *first = job->memory + job->items_run++ % (READ_BYTES / item_bytes) * item_bytes;
     for (size_t at = 0; at < job->stream_bytes; at += 64) {
         for (size_t stream = 0; stream < job->streams; stream++) {
             const char *line = first + stream * job->stream_bytes + at;
@@ -118,7 +118,8 @@ struct limits limits_measure(int32_t threads)
     struct pool *pool = pool_create(threads, &error);
     CHECK(pool);
     struct limits limits = {.read_gbps = measure_reading(pool, threads)};
-#define PEAK(task, products) best_rate(pool, threads, task, NULL, 2.0 * (products)*CHAINS * TURNS * threads)
+#define PEAK(function, products) \
+    best_rate(pool, threads, function, NULL, 2.0 * (products)*CHAINS * TURNS * threads)
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx2")) {
         limits.float32_gflops = PEAK(float32_avx2, 8);

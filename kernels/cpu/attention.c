@@ -221,12 +221,12 @@ static void write_bundle(const struct attention_job *job, const struct bundle *b
     }
 }
 
-static void run_bundle(void *argument, int32_t task, int32_t thread)
+static void run_bundle(void *argument, int32_t item, int32_t thread)
 {
     const struct attention_job *job = argument;
     const struct attention_thread *mine = &job->scratch->threads[thread];
     /* A prompt's last rows cost the most, so they go first. */
-    const struct bundle *bundle = &job->scratch->bundles[job->bundle_count - 1 - task];
+    const struct bundle *bundle = &job->scratch->bundles[job->bundle_count - 1 - item];
     gather_queries(job, bundle, mine->queries);
     attend_span(job, bundle, 0, mine, mine->merged);
     for (int32_t span = 1; span < bundle->spans; span++) {
@@ -243,14 +243,14 @@ static struct span_results stored_span(const struct attention_scratch *scratch, 
                         scratch->padded_size);
 }
 
-static void run_span(void *argument, int32_t task, int32_t thread)
+static void run_span(void *argument, int32_t item, int32_t thread)
 {
     const struct attention_job *job = argument;
     const struct attention_scratch *scratch = job->scratch;
     const struct bundle *bundle = scratch->bundles;
-    while (task >= bundle->first_span + bundle->spans)
+    while (item >= bundle->first_span + bundle->spans)
         bundle++;
-    int32_t span = task - bundle->first_span;
+    int32_t span = item - bundle->first_span;
     gather_queries(job, bundle, scratch->threads[thread].queries);
     attend_span(job, bundle, span, &scratch->threads[thread], stored_span(scratch, bundle, span));
 }

@@ -1,13 +1,13 @@
-/* Cuts a matrix product into tasks: a band of rows that stays in a core's cache, times a run of weight
+/* Cuts a matrix product into work items: a band of rows that stays in a core's cache, times a run of weight
  * blocks. */
 #include "kernels/cpu/tuned.h"
 
 #define BAND_BYTES (256 * KIB)
 #define MIN_BAND_ROWS (8 * TILE_ROWS)
 #define MAX_BAND_ROWS (16 * TILE_ROWS)
-/* Tasks per thread when arithmetic, not memory, sets the pace. More even out the finish, but restart the
+/* Work items per thread when arithmetic, not memory, sets the pace. More even out the finish, but restart the
  * streams. */
-#define TASKS_PER_THREAD 8
+#define ITEMS_PER_THREAD 8
 
 struct linear_job {
     const struct tuned *tuned;
@@ -141,16 +141,16 @@ static void multiply_block_exactly(const struct linear_job *job, struct range ba
                totals + row * width, MIN(width, outputs - block * width) * sizeof *totals);
 }
 
-static void run_task(void *argument, int32_t task, int32_t thread)
+static void run_item(void *argument, int32_t item, int32_t thread)
 {
     (void)thread;
     const struct linear_job *job = argument;
     /* Bands are cut on whole tiles. */
     int32_t tile_rows = job->weight->kernel->tile_rows;
-    struct range tiles = range_split(DIVIDE_UP(job->rows, tile_rows), job->bands, task / job->runs);
+    struct range tiles = range_split(DIVIDE_UP(job->rows, tile_rows), job->bands, item / job->runs);
     struct range band = {tiles.first * tile_rows,
                          MIN(tiles.count * tile_rows, job->rows - tiles.first * tile_rows)};
-    struct range blocks = range_split(job->weight->blocks, job->runs, task % job->runs);
+    struct range blocks = range_split(job->weight->blocks, job->runs, item % job->runs);
     for (int32_t block = blocks.first; block < blocks.first + blocks.count; block++)
         (job->weight->shape.exact_block ? multiply_block_exactly : multiply_block)(job, band, block);
 }
@@ -182,9 +182,9 @@ static void multiply(struct tuned *tuned, int32_t rows, const float *in, const s
     int32_t fitting = (int32_t)(BAND_BYTES / MAX(job.in_stride, (size_t)1));
     int32_t band_tiles = MAX(MIN_BAND_ROWS, MIN(fitting, MAX_BAND_ROWS)) / tile_rows;
     job.bands = DIVIDE_UP(DIVIDE_UP(rows, tile_rows), band_tiles);
-    int32_t tasks = tuned->threads * (rows > tile_rows && tuned->threads > 1 ? TASKS_PER_THREAD : 1);
-    job.runs = MIN(DIVIDE_UP(tasks, job.bands), weight->blocks);
-    pool_run(tuned->pool, job.bands * job.runs, run_task, &job);
+    int32_t items = tuned->threads * (rows > tile_rows && tuned->threads > 1 ? ITEMS_PER_THREAD : 1);
+    job.runs = MIN(DIVIDE_UP(items, job.bands), weight->blocks);
+    pool_run(tuned->pool, job.bands * job.runs, run_item, &job);
 }
 
 void tuned_multiply_ungated(struct tuned *tuned, int32_t rows, const float *in, const struct weight *weight,

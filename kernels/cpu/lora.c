@@ -56,9 +56,9 @@ static void list_segments(struct lora_job *job, int32_t rows)
     job->shares = DIVIDE_UP(job->tuned->threads, MAX(job->segment_count, 1));
 }
 
-static struct range share_of(const struct lora_job *job, int32_t task, int32_t count, int32_t step)
+static struct range share_of(const struct lora_job *job, int32_t item, int32_t count, int32_t step)
 {
-    struct range steps = range_split(DIVIDE_UP(count, step), job->shares, task % job->shares);
+    struct range steps = range_split(DIVIDE_UP(count, step), job->shares, item % job->shares);
     int32_t first = MIN(steps.first * step, count);
     return (struct range){first, MIN(steps.count * step, count - first)};
 }
@@ -105,15 +105,15 @@ static void shrink_exactly(const struct lora_job *job, struct thin_product produ
     }
 }
 
-static void shrink_segment(void *argument, int32_t task, int32_t thread)
+static void shrink_segment(void *argument, int32_t item, int32_t thread)
 {
     (void)thread;
     const struct lora_job *job = argument;
     const struct tuned *tuned = job->tuned;
-    struct range rows = tuned->lora->segments[task / job->shares];
+    struct range rows = tuned->lora->segments[item / job->shares];
     for (int32_t part = 0; part < job->site->part_count; part++) {
         struct lora_state state = lora_state_of(job->site, job->slots[rows.first], part);
-        struct range lines = share_of(job, task, state.rank, LINE_STEP);
+        struct range lines = share_of(job, item, state.rank, LINE_STEP);
         if (lines.count == 0)
             continue;
         struct thin_product product = plan_dots(job, rows, job->site->parts[part].a, lines);
@@ -154,17 +154,17 @@ static void expand_part(const struct lora_job *job, struct range rows, int32_t i
     });
 }
 
-static void finish_segment(void *argument, int32_t task, int32_t thread)
+static void finish_segment(void *argument, int32_t item, int32_t thread)
 {
     (void)thread;
     const struct lora_job *job = argument;
     const struct tuned *tuned = job->tuned;
-    struct range rows = tuned->lora->segments[task / job->shares];
+    struct range rows = tuned->lora->segments[item / job->shares];
     size_t outputs = (size_t)job->shape.outputs;
     struct range columns = {0};
     for (int32_t index = 0; index < job->site->part_count; index++) {
         const struct lora_part *part = &job->site->parts[index];
-        columns = share_of(job, task, part->outputs.count, COLUMN_STEP);
+        columns = share_of(job, item, part->outputs.count, COLUMN_STEP);
         if (lora_state_of(job->site, job->slots[rows.first], index).has_whole) {
             struct thin_product product = plan_dots(job, rows, part->whole, columns);
             product.out = job->products + rows.first * outputs + part->outputs.first + columns.first;

@@ -15,25 +15,25 @@ struct worker {
     pthread_t thread;
 };
 
-/* A job cannot end while one of its tasks is held, so whoever takes a task may read the job's fields. */
+/* A job cannot end while one of its items is held, so whoever takes an item may read the job's fields. */
 struct pool {
-    struct wait_word untaken; /* tasks, or STOP */
+    struct wait_word untaken; /* items, or STOP */
     struct wait_word unfinished;
-    pool_task task;
+    pool_work work;
     void *job;
     int32_t count;
     int32_t worker_count;
     struct worker *workers;
 };
 
-/* Runs tasks until none is left to take. False once the pool is stopping. */
-static bool take_tasks(struct pool *pool, int32_t thread)
+/* Runs items until none is left to take. False once the pool is stopping. */
+static bool take_items(struct pool *pool, int32_t thread)
 {
     uint32_t untaken = atomic_load(&pool->untaken.value);
     while (untaken != 0 && untaken != STOP) {
         if (!atomic_compare_exchange_weak(&pool->untaken.value, &untaken, untaken - 1))
             continue;
-        pool->task(pool->job, pool->count - (int32_t)untaken, thread);
+        pool->work(pool->job, pool->count - (int32_t)untaken, thread);
         if (atomic_fetch_sub(&pool->unfinished.value, 1) == 1)
             wait_wake(&pool->unfinished);
         untaken = atomic_load(&pool->untaken.value);
@@ -44,7 +44,7 @@ static bool take_tasks(struct pool *pool, int32_t thread)
 static void *work(void *argument)
 {
     const struct worker *worker = argument;
-    while (take_tasks(worker->pool, worker->index))
+    while (take_items(worker->pool, worker->index))
         wait_for_change(&worker->pool->untaken, 0);
     return NULL;
 }
@@ -78,20 +78,20 @@ void pool_destroy(struct pool *pool)
     free(pool);
 }
 
-void pool_run(struct pool *pool, int32_t count, pool_task task, void *job)
+void pool_run(struct pool *pool, int32_t count, pool_work work, void *job)
 {
     if (count <= 1 || pool->worker_count == 0) {
         for (int32_t i = 0; i < count; i++)
-            task(job, i, 0);
+            work(job, i, 0);
         return;
     }
-    pool->task = task;
+    pool->work = work;
     pool->job = job;
     pool->count = count;
     atomic_store_explicit(&pool->unfinished.value, (uint32_t)count, memory_order_relaxed);
     atomic_store(&pool->untaken.value, (uint32_t)count);
     wait_wake(&pool->untaken);
-    take_tasks(pool, 0);
+    take_items(pool, 0);
     for (uint32_t left = atomic_load(&pool->unfinished.value); left != 0;)
         left = wait_for_change(&pool->unfinished, left);
 }

@@ -140,14 +140,14 @@ static size_t join_slices(const struct tuned *tuned, float *row)
     return length;
 }
 
-static void study_row(void *argument, int32_t task, int32_t thread)
+static void study_row(void *argument, int32_t item, int32_t thread)
 {
     const struct sample_job *job = argument;
     const struct tuned *tuned = job->tuned;
     const struct sample_scratch *scratch = tuned->sample;
-    float *row = scratch->gathered + task * scratch->widest * tuned->host.options.collectives->count;
+    float *row = scratch->gathered + item * scratch->widest * tuned->host.options.collectives->count;
     size_t count = join_slices(tuned, row);
-    struct inquiry inquiry = scratch->inquiries[task];
+    struct inquiry inquiry = scratch->inquiries[item];
     if (inquiry.cutoff)
         scratch->cutoffs[inquiry.draw] =
             cutoff_find(tuned->kernels, &job->batch->draws[inquiry.draw].sampling, row, count,
@@ -285,23 +285,23 @@ static void nominate(const struct tuned *tuned, const struct batch_draw *draw, c
         chosen->logprob = raw[chosen->token - vocabulary.first];
 }
 
-static void summarize(void *argument, int32_t task, int32_t thread)
+static void summarize(void *argument, int32_t item, int32_t thread)
 {
     const struct sample_job *job = argument;
     const struct tuned *tuned = job->tuned;
-    const struct batch_draw *draw = &job->batch->draws[task];
+    const struct batch_draw *draw = &job->batch->draws[item];
     const struct range vocabulary = tuned->host.vocabulary;
     size_t count = (size_t)vocabulary.count;
-    const float *logits = job->logits + task * count;
+    const float *logits = job->logits + item * count;
     int32_t *indexes = tuned->sample->threads[thread].indexes;
-    struct summary *summary = &tuned->sample->mine[task];
+    struct summary *summary = &tuned->sample->mine[item];
 
     *summary = (struct summary){.peak = tuned->kernels->largest(logits, count), .score = -INFINITY};
     if (!isfinite(summary->peak))
         return;
     int32_t given = draw->given_token - vocabulary.first;
     if (!draw->is_given) {
-        nominate(tuned, draw, logits, tuned->sample->cutoffs[task], &tuned->sample->threads[thread], summary);
+        nominate(tuned, draw, logits, tuned->sample->cutoffs[item], &tuned->sample->threads[thread], summary);
     } else if (given >= 0 && given < vocabulary.count && logits[given] > -INFINITY) {
         summary->best.chosen = (struct token_logprob){draw->given_token, logits[given]};
         summary->score = 0;

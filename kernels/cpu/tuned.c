@@ -3,8 +3,8 @@
 
 #include <stdio.h>
 
-/* Handing a task to another thread costs about as much as touching this many values. */
-#define VALUES_PER_TASK 4096
+/* Handing an item to another thread costs about as much as touching this many values. */
+#define VALUES_PER_ITEM 4096
 
 void *tuned_allocate(struct tuned *tuned, size_t count, size_t size)
 {
@@ -17,22 +17,22 @@ struct row_job {
     void (*function)(void *job, struct range rows, int32_t thread);
     void *job;
     int32_t rows;
-    int32_t tasks;
+    int32_t items;
 };
 
-static void run_rows(void *argument, int32_t task, int32_t thread)
+static void run_rows(void *argument, int32_t item, int32_t thread)
 {
     const struct row_job *job = argument;
-    job->function(job->job, range_split(job->rows, job->tasks, task), thread);
+    job->function(job->job, range_split(job->rows, job->items, item), thread);
 }
 
 void tuned_for_rows(struct tuned *tuned, int32_t rows, size_t width,
                     void (*function)(void *job, struct range rows, int32_t thread), void *job)
 {
-    size_t worthwhile = MAX(rows * width / VALUES_PER_TASK, (size_t)1);
+    size_t worthwhile = MAX(rows * width / VALUES_PER_ITEM, (size_t)1);
     struct row_job shared = {function, job, rows,
                              (int32_t)MIN(worthwhile, (size_t)MIN(rows, tuned->threads))};
-    pool_run(tuned->pool, shared.tasks, run_rows, &shared);
+    pool_run(tuned->pool, shared.items, run_rows, &shared);
 }
 
 static void destroy(struct backend *backend)

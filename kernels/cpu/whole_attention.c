@@ -1,9 +1,9 @@
-/* Cuts an encoder's attention into tasks: one head, for a stretch of one run's queries. */
+/* Cuts an encoder's attention into work items: one head, for a stretch of one run's queries. */
 #include "kernels/cpu/tuned.h"
 #include "kernels/run_tiles.h"
 
-/* Each task copies its run's keys and values, which so many queries repay. */
-#define TASK_QUERIES (32 * TILE_ROWS)
+/* Each item copies its run's keys and values, which so many queries repay. */
+#define ITEM_QUERIES (32 * TILE_ROWS)
 
 struct whole_job {
     const struct tuned *tuned;
@@ -25,17 +25,17 @@ void tuned_whole_attention_init(struct tuned *tuned)
     tuned->whole_heads = tuned_allocate(tuned, tuned->threads * thread_scratch(tuned), sizeof(float));
 }
 
-static void attend_head(void *argument, int32_t task, int32_t thread)
+static void attend_head(void *argument, int32_t item, int32_t thread)
 {
     const struct whole_job *job = argument;
     const struct head_layout *heads = job->heads;
     struct run_tile tile =
-        run_tile_at(job->batch->runs, job->batch->run_count, TASK_QUERIES, task / heads->queries.count);
+        run_tile_at(job->batch->runs, job->batch->run_count, ITEM_QUERIES, item / heads->queries.count);
     if (tile.rows.count <= 0)
         return;
     CHECK(tile.run.count <= job->tuned->host.options.whole_runs.rows);
     size_t width = (size_t)heads->queries.count * heads->head_size;
-    size_t column = (size_t)(task % heads->queries.count) * heads->head_size;
+    size_t column = (size_t)(item % heads->queries.count) * heads->head_size;
     const float *keys = job->qkv + 3 * width * tile.run.first + width + column;
     job->tuned->kernels->attend_whole(&(struct whole_head){
         .queries = job->qkv + 3 * width * tile.rows.first + column,
@@ -60,6 +60,6 @@ void tuned_whole_attention(struct backend *backend, const struct batch *batch, c
           heads->head_size <= tuned->host.options.whole_runs.head_size);
     struct whole_job job = {tuned, batch, qkv, heads, scale, out};
     pool_run(tuned->pool,
-             run_tile_count(batch->row_count, batch->run_count, TASK_QUERIES) * heads->queries.count,
+             run_tile_count(batch->row_count, batch->run_count, ITEM_QUERIES) * heads->queries.count,
              attend_head, &job);
 }
