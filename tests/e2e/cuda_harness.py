@@ -30,9 +30,14 @@ def environment(plugin=PLUGIN, **settings):
     return {"TRIREME_CUDA_PLUGIN": str(plugin), "TRIREME_HARNESS_TRACE": "1"} | harness
 
 
-def serve(model, *options, plugin=PLUGIN, env=None, **settings):
+def serve(model, *options, plugin=PLUGIN, env=None, on_gpus=True, **settings):
+    """`--device auto` takes the CPU when it cannot use the plug-in. That fails the test, unless it says so."""
     variables = environment(plugin, **settings) | (env or {})
-    return Server(model, "--device", "auto", *SMALL_STEPS, *options, env=variables)
+    server = Server(model, "--device", "auto", *SMALL_STEPS, *options, env=variables)
+    if bool(re.search(r"pid \d+: cuda:", server.log)) != on_gpus:
+        server.kill()
+        pytest.fail(f"the shards are on the wrong kind of device:\n{server.log}")
+    return server
 
 
 def events(log):

@@ -8,6 +8,7 @@ Leaving the block stops the server, and fails on a bad exit status, a sanitizer 
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import re
@@ -37,6 +38,10 @@ _QUICK_MPIRUN = {"OMPI_MCA_odls_base_sigkill_timeout": "0", "OMPI_MCA_pml": "ob1
 _NO_KEYS = {"TRIREME_API_KEY": None, "VLLM_API_KEY": None}
 _MARK = "TRIREME_TEST_RUN"
 _SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:|internal error")
+_SHARD_LINE = re.compile(
+    r"shard (?P<rank>\d+) on .*: (?P<device>\S+) \((?P<kernels>.*)\), (?P<threads>\d+) threads?, "
+    r"(?P<layers>\d+ of \d+ layers)?"
+)
 
 
 def wait_until(condition, what, seconds=DEADLINE_SECONDS):
@@ -91,12 +96,12 @@ class Command:
 
     def processes(self):
         """Every living process of this run. Orphans count too: they still carry its mark."""
-        found = []
+        found, mark = [], f"{_MARK}={self._mark}".encode()
         for pid in psutil.pids():
-            with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                if process.environ().get(_MARK) == self._mark:
-                    found.append(process)
+            # psutil would parse every variable of every process, which takes ten times as long.
+            with contextlib.suppress(OSError, psutil.Error), open(f"/proc/{pid}/environ", "rb", 0) as variables:
+                if mark in variables.read():
+                    found.append(psutil.Process(pid))
         return found
 
     def children(self):
@@ -109,9 +114,11 @@ class Command:
             wait_until(lambda: not self.processes(), "the last process to end", 20)
         except (AssertionError, subprocess.TimeoutExpired):
             left = [process.cmdline() for process in self.processes()]
-            raise AssertionError(f"still running: {left}\n{self.log}") from None
-        finally:
             self.kill()
+            raise AssertionError(f"still running: {left}\n{self.log}") from None
+        except BaseException:
+            self.kill()
+            raise
         assert not _SANITIZER_REPORT.search(self.log), self.log
         return status
 
@@ -148,6 +155,8 @@ class Server(Command):
         self.host, self.key, self.tls = host, key, tls
         try:
             self.port = int(wait_until(self._listening, "the server to listen")[1])
+            if self.subcommand == "serve":
+                self._assert_shards_follow(options)
         except BaseException:
             self.kill()
             raise
@@ -156,6 +165,19 @@ class Server(Command):
     def _listening(self):
         assert self.process.poll() is None, f"the server ended while starting:\n{self.log}"
         return re.search(rf"INFO listening on https?://{re.escape(self.host)}:(\d+)\D", self.log)
+
+    def _assert_shards_follow(self, options):
+        """An answer is the same on any layout, so only the shards' lines in the log show that a flag counted."""
+        flags = dict(itertools.pairwise(map(str, options)))
+        shards = [match.groupdict() for match in _SHARD_LINE.finditer(self.log)]
+        stages = int(flags.get("-pp", 1))
+        if flags.get("-tp", "auto") != "auto" and "--hostfile" not in flags:
+            assert len({shard["rank"] for shard in shards}) == int(flags["-tp"]) * stages, self.log
+        for shard in shards:
+            assert shard["layers"] or stages == 1, self.log
+            if shard["device"] == "cpu":
+                assert shard["threads"] == flags.get("--threads", shard["threads"]), self.log
+                assert shard["kernels"].startswith(flags.get("--cpu-kernels", "")), self.log
 
     def __exit__(self, failure, *_):
         if failure:
@@ -232,6 +254,16 @@ class Server(Command):
 
     def scheduler(self):
         return self.get("/cluster")["scheduler"]
+
+    def metric(self, name):
+        """The sum of the samples that /metrics has under this name."""
+        samples = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.request("GET", "/metrics")[1], re.M)
+        assert samples, f"there is no metric {name}"
+        return sum(map(float, samples))
+
+    def cached_tokens(self):
+        """How many prompt tokens have come from the prefix cache."""
+        return self.metric("vllm:prefix_cache_hits_total")
 
     def wait_until_idle(self):
         """Waits until no request runs or waits and every KV page is free."""

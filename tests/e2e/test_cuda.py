@@ -115,7 +115,7 @@ def test_shards_that_share_a_gpu_exchange_through_the_host(tiny_model, cpu):
     ],
 )
 def test_with_no_usable_gpu_auto_takes_the_cpu_and_says_why(tiny_model, settings, reason):
-    with serve(tiny_model(), **settings) as server:
+    with serve(tiny_model(), on_gpus=False, **settings) as server:
         assert [shard["device"] for shard in server.shards()] == ["cpu"]
         assert re.search(reason, server.log)
 
