@@ -41,7 +41,7 @@ static bool take_items(struct pool *pool, int32_t thread)
     return untaken != STOP;
 }
 
-static void *work(void *argument)
+static void *run_worker(void *argument)
 {
     const struct worker *worker = argument;
     while (take_items(worker->pool, worker->index))
@@ -57,7 +57,7 @@ struct pool *pool_create(int32_t threads, struct error *error)
     for (; pool->worker_count < threads - 1; pool->worker_count++) {
         struct worker *worker = &pool->workers[pool->worker_count];
         *worker = (struct worker){.pool = pool, .index = pool->worker_count + 1};
-        int status = pthread_create(&worker->thread, NULL, work, worker);
+        int status = pthread_create(&worker->thread, NULL, run_worker, worker);
         if (status != 0) {
             error_format(error, "cannot start thread %d of %d: %s; lower --threads", worker->index + 1,
                          threads, strerror(status));
