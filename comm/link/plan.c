@@ -3,9 +3,10 @@
 
 #include <stdlib.h>
 
-#define EACH_LIST(action)                                                                        \
-    action(retired) action(admissions) action(tokens) action(biases) action(copies) action(runs) \
-        action(pages) action(late_masks) action(masks) action(pools) action(second_types) action(supplies)
+#define EACH_LIST(action)                                                                                   \
+    action(retired) action(admissions) action(tokens) action(biases) action(copies) action(runs)            \
+        action(proposals) action(pages) action(late_masks) action(masks) action(pools) action(second_types) \
+            action(supplies)
 
 void plan_clear(struct plan *plan)
 {

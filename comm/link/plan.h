@@ -39,7 +39,7 @@ enum {
     PLAN_LAST_SAMPLED = -1
 };
 
-/* Only a run of one row may lie past the admitted tokens. */
+/* Only a run of one row, or of one row and its proposals, may lie past the admitted tokens. */
 struct plan_run {
     int32_t slot;
     int32_t first_position;
@@ -47,7 +47,8 @@ struct plan_run {
     int32_t kept_blocks; /* entries of the slot's block tables: all, unless a beam has moved to another's */
     int32_t new_blocks;  /* entries after those; see `plan.pages` */
     int32_t draws;       /* after each of its last so many rows; a draw of an admitted token only scores it */
-    int32_t last_token;  /* of the last row: an id, or PLAN_LAST_SAMPLED */
+    int32_t last_token;  /* of the last row before its proposals: an id, or PLAN_LAST_SAMPLED */
+    int32_t proposals;   /* its last so many rows are guesses at the next tokens, from `plan.proposals` */
     int32_t mask;        /* enum plan_mask, for the draw of a new token */
 };
 
@@ -82,6 +83,7 @@ struct plan {
     ARRAY(struct token_bias) biases;
     ARRAY(struct page_copy) copies; /* made before the step, on every stage; no target is also a source */
     ARRAY(struct plan_run) runs;
+    ARRAY(int32_t) proposals;
     /* For each run and each cache group in turn, the pages of each new block, from `cache_group_first_block`
      * of the run's first position on. */
     ARRAY(int32_t) pages;

@@ -2,7 +2,7 @@
  *
  * 1. Running sequences give up the pages behind their windows, and then get their next pages, in order. Only
  *    this preempts for pages, and no row is planned yet.
- * 2. Each decoding sequence gets its one row.
+ * 2. Each decoding sequence gets its one row, and more for its proposals if the step has room to spare.
  * 3. Prompts share the rest, by priority and then by arrival, whether they run or still wait. One that the
  *    step cannot finish leaves up to half of its rows to later prompts of its priority that are at most half
  *    as long. So a short prompt does not wait for a long one, the long one never starves, and prompts of one
@@ -37,7 +37,7 @@ struct long_prompt {
 };
 
 /* The making of one plan. */
-struct draft {
+struct planning {
     struct scheduler *scheduler;
     struct room left;
     int32_t row_count;
@@ -70,10 +70,42 @@ enum plan_mask rows_plan_mask(struct plan *plan, struct sequence *sequence, int3
     return PLAN_NEW_MASK;
 }
 
-/* The sequence has pages for its rows up to `end`. */
-static void plan_run(struct draft *draft, struct sequence *sequence, int32_t end)
+static int32_t unread_tokens(const struct sequence *sequence)
 {
-    struct scheduler *scheduler = draft->scheduler;
+    return sequence_length(sequence) - sequence->progress.planned;
+}
+
+static bool decodes(const struct sequence *sequence)
+{
+    return sequence->placement.plans_until > 0 && unread_tokens(sequence) == 1;
+}
+
+/* Lengthens a decoding run by as many of the sequence's proposals as fit. They take at most half of the room
+ * that the running sequences do not need, and only pages that nobody holds. */
+static void add_proposals(struct planning *planning, struct sequence *sequence, struct plan_run *run)
+{
+    struct scheduler *scheduler = planning->scheduler;
+    const struct sequence_proposals *proposals = sequence->request.proposals;
+    int32_t length = sequence_length(sequence);
+    int32_t spare = (MIN(planning->left.rows, planning->left.draws) - planning->decodes_left) / 2;
+    int64_t furthest =
+        MIN(sequence->request.max_length - 1, cache_reach(&scheduler->cache, &sequence->placement.tables));
+    run->proposals = (int32_t)MAX(MIN(MIN(proposals->count, spare), furthest - length), 0);
+    run->row_count += run->proposals;
+    run->draws += run->proposals;
+    planning->left.rows -= run->proposals;
+    CHECK(cache_cover(&scheduler->cache, &sequence->placement.tables, length + run->proposals));
+    for (int32_t i = 0; i < run->proposals; i++) {
+        ARRAY_PUSH(&scheduler->plan.proposals, proposals->tokens[i]);
+        ARRAY_PUSH(&scheduler_step(scheduler, scheduler->planned)->draws,
+                   (struct step_draw){sequence, proposals->tokens[i]});
+    }
+}
+
+/* The sequence has pages for its rows up to `end`. */
+static void plan_run(struct planning *planning, struct sequence *sequence, int32_t end)
+{
+    struct scheduler *scheduler = planning->scheduler;
     struct plan *plan = &scheduler->plan;
     struct step *step = scheduler_step(scheduler, scheduler->planned);
     bool draws_token = end == sequence_length(sequence);
@@ -86,7 +118,9 @@ static void plan_run(struct draft *draft, struct sequence *sequence, int32_t end
             sequence->progress.tokens_in_flight > 0 ? PLAN_LAST_SAMPLED : sequence_token(sequence, end - 1),
         .mask = draws_token && !plan->defers_draws ? rows_plan_mask(plan, sequence, end) : PLAN_NO_MASK,
     };
-    int32_t results = run.draws;
+    int32_t results = run.draws; /* besides one for each proposal */
+    if (sequence->request.proposals && decodes(sequence))
+        add_proposals(planning, sequence, &run);
     if (sequence->request.pooling)
         results = sequence_pooling_plan(sequence->request.pooling, sequence_next_vector(sequence),
                                         (struct range){run.first_position, run.row_count}, draws_token, plan);
@@ -96,85 +130,82 @@ static void plan_run(struct draft *draft, struct sequence *sequence, int32_t end
     cache_plan_run(&scheduler->cache, &sequence->placement.tables, &run, plan);
     ARRAY_PUSH(&plan->runs, run);
     for (int32_t i = 0; i < results; i++)
-        ARRAY_PUSH(&step->draws, sequence);
+        ARRAY_PUSH(&step->draws, (struct step_draw){sequence, NO_PROPOSAL});
     if (draws_token)
         step->steering = MAX(step->steering, sequence->request.steering);
 
-    draft->row_count += run.row_count;
-    draft->left.draws -= run.draws;
-    sequence->progress.tokens_in_flight += draws_token;
+    planning->row_count += run.row_count;
+    planning->left.draws -= run.draws;
+    sequence->progress.tokens_in_flight += draws_token + run.proposals;
     sequence->progress.scores_in_flight += results - draws_token;
     /* A first run, or one with a copy, may follow pages that this very step copies or computes. */
     sequence->progress.computed_before_last_run =
         sequence->placement.plans_until > 0 && !copies ? sequence->progress.planned : 0;
-    sequence->progress.planned = end;
+    sequence->progress.planned = end + run.proposals;
     sequence->placement.plans_until = scheduler->planned + 1;
     prefix_cache_publish(&scheduler->cache, sequence);
-}
-
-static int32_t unread_tokens(const struct sequence *sequence)
-{
-    return sequence_length(sequence) - sequence->progress.planned;
-}
-
-static bool decodes(const struct sequence *sequence)
-{
-    return sequence->placement.plans_until > 0 && unread_tokens(sequence) == 1;
 }
 
 /* Whether a running sequence could have a run in this plan, and has none yet. */
 static bool wants_rows(const struct scheduler *scheduler, const struct sequence *sequence)
 {
+    bool runs_ahead = scheduler->limits.stages == 1 && !sequence->request.proposals;
     return sequence_length(sequence) < sequence->request.max_length && !sequence->progress.is_parked &&
            sequence->placement.plans_until <= scheduler->planned &&
-           (scheduler->limits.stages == 1 || sequence->progress.tokens_in_flight == 0);
+           (runs_ahead || sequence->progress.tokens_in_flight == 0);
 }
 
-static bool has_room(const struct draft *draft)
+static bool has_room(const struct planning *planning)
 {
-    return draft->left.rows > 0 && draft->left.draws > 0;
+    return planning->left.rows > 0 && planning->left.draws > 0;
 }
 
 /* How many of the step's rows each of this sequence's counts as. */
-static int32_t weight_of(const struct draft *draft, const struct sequence *sequence)
+static int32_t weight_of(const struct planning *planning, const struct sequence *sequence)
 {
-    return draft->has_decodes && !decodes(sequence)
+    return planning->has_decodes && !decodes(sequence)
                ? MIN(1 + sequence->progress.planned / POSITIONS_PER_WEIGHT, MOST_WEIGHT)
                : 1;
 }
 
 /* Where its run would end if it took all the room that is left. */
-static int32_t reach_of(const struct draft *draft, const struct sequence *sequence)
+static int32_t reach_of(const struct planning *planning, const struct sequence *sequence)
 {
     int32_t end = sequence_length(sequence);
-    if (!scheduler_runs_whole(draft->scheduler))
-        end = MIN(end, sequence->progress.planned + DIVIDE_UP(draft->left.rows, weight_of(draft, sequence)));
-    if (cache_frees_blocks(&draft->scheduler->cache))
-        end = (int32_t)MIN(end, cache_reach(&draft->scheduler->cache, &sequence->placement.tables));
-    return sequence->request.pooling ? end : MIN(end, sequence_first_draw(sequence) + draft->left.draws);
+    if (!scheduler_runs_whole(planning->scheduler))
+        end = MIN(end,
+                  sequence->progress.planned + DIVIDE_UP(planning->left.rows, weight_of(planning, sequence)));
+    if (cache_frees_blocks(&planning->scheduler->cache))
+        end = (int32_t)MIN(end, cache_reach(&planning->scheduler->cache, &sequence->placement.tables));
+    return sequence->request.pooling ? end : MIN(end, sequence_first_draw(sequence) + planning->left.draws);
 }
 
 /* Gives a running sequence all the rows that it can use, as far as room, pages and supplied rows go. */
-static void advance(struct draft *draft, struct sequence *sequence)
+static void advance(struct planning *planning, struct sequence *sequence)
 {
-    struct scheduler *scheduler = draft->scheduler;
-    int32_t rows = reach_of(draft, sequence) - sequence->progress.planned;
+    struct scheduler *scheduler = planning->scheduler;
+    int32_t rows = reach_of(planning, sequence) - sequence->progress.planned;
     if (sequence->request.spans.count > 0)
         rows = row_store_supply(scheduler->store, &scheduler->plan, sequence->request.spans,
-                                (struct range){sequence->progress.planned, rows}, draft->row_count);
-    draft->has_cut_a_prompt |= rows < unread_tokens(sequence);
+                                (struct range){sequence->progress.planned, rows}, planning->row_count);
+    planning->has_cut_a_prompt |= rows < unread_tokens(sequence);
     if (rows == 0)
         return;
-    draft->left.rows -= MIN(rows * weight_of(draft, sequence), draft->left.rows);
+    planning->left.rows -= MIN(rows * weight_of(planning, sequence), planning->left.rows);
     CHECK(cache_cover(&scheduler->cache, &sequence->placement.tables, sequence->progress.planned + rows));
-    plan_run(draft, sequence, sequence->progress.planned + rows);
+    plan_run(planning, sequence, sequence->progress.planned + rows);
 }
 
 static void trim_tables(struct scheduler *scheduler)
 {
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence;
-         sequence = TAILQ_NEXT(sequence, placement.queue))
-        cache_trim(&scheduler->cache, &sequence->placement.tables, sequence->progress.planned);
+         sequence = TAILQ_NEXT(sequence, placement.queue)) {
+        /* Rows of proposals that turn out wrong are computed again. */
+        int32_t next_row = sequence->request.proposals
+                               ? MIN(sequence->progress.planned, sequence_token_count(sequence))
+                               : sequence->progress.planned;
+        cache_trim(&scheduler->cache, &sequence->placement.tables, next_row);
+    }
 }
 
 /* Also lists the sequences that have a prompt to read. */
@@ -193,19 +224,19 @@ static void secure_pages(struct scheduler *scheduler)
 }
 
 /* Those that `prompt` outranks leave it half of the step. It may be NULL. */
-static void plan_decodes(struct draft *draft, const struct sequence *prompt)
+static void plan_decodes(struct planning *planning, const struct sequence *prompt)
 {
-    struct scheduler *scheduler = draft->scheduler;
+    struct scheduler *scheduler = planning->scheduler;
     int32_t half = DIVIDE_UP(scheduler->limits.rows, 2);
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running);
-         sequence && has_room(draft) && draft->decodes_left > 0;
+         sequence && has_room(planning) && planning->decodes_left > 0;
          sequence = TAILQ_NEXT(sequence, placement.queue)) {
-        if (prompt && prompt->request.priority < sequence->request.priority && draft->left.rows <= half)
+        if (prompt && prompt->request.priority < sequence->request.priority && planning->left.rows <= half)
             return;
         if (wants_rows(scheduler, sequence) && decodes(sequence)) {
-            advance(draft, sequence);
-            draft->decodes_left--;
-            draft->has_decodes = true;
+            advance(planning, sequence);
+            planning->decodes_left--;
+            planning->has_decodes = true;
         }
     }
 }
@@ -235,62 +266,63 @@ static bool awaits_store(struct scheduler *scheduler, const struct sequence *seq
                                 span_list_within(sequence->request.spans, cached, INT32_MAX));
 }
 
-static void begin_walk(struct draft *draft, bool admits)
+static void begin_walk(struct planning *planning, bool admits)
 {
-    draft->next_reader = 0;
-    draft->promised_pages = 0;
-    draft->admits = admits;
-    waiting_begin_walk(&draft->scheduler->waiting, is_lane_open, draft->scheduler->adapters);
+    planning->next_reader = 0;
+    planning->promised_pages = 0;
+    planning->admits = admits;
+    waiting_begin_walk(&planning->scheduler->waiting, is_lane_open, planning->scheduler->adapters);
 }
 
 /* The first prompt, running or waiting, that the walk has not passed; NULL at its end. */
-static struct sequence *next_prompt(struct draft *draft)
+static struct sequence *next_prompt(struct planning *planning)
 {
-    struct scheduler *scheduler = draft->scheduler;
+    struct scheduler *scheduler = planning->scheduler;
     struct sequence *waiter = NULL;
-    while (draft->admits && (waiter = waiting_peek(&scheduler->waiting)) &&
+    while (planning->admits && (waiter = waiting_peek(&scheduler->waiting)) &&
            (waiter->progress.is_parked || !adapter_slots_admit(scheduler->adapters, waiter) ||
             awaits_store(scheduler, waiter)))
         waiting_pass(waiter);
-    struct sequence *reader =
-        draft->next_reader < scheduler->readers.count ? scheduler->readers.items[draft->next_reader] : NULL;
+    struct sequence *reader = planning->next_reader < scheduler->readers.count
+                                  ? scheduler->readers.items[planning->next_reader]
+                                  : NULL;
     return reader && !(waiter && sequence_precedes(waiter, reader)) ? reader : waiter;
 }
 
 /* The tokens that it need not read. */
-static int32_t start_of(struct draft *draft, const struct sequence *sequence)
+static int32_t start_of(struct planning *planning, const struct sequence *sequence)
 {
     return sequence->placement.slot >= 0 ? sequence->progress.planned
-                                         : scheduler_cached_tokens(draft->scheduler, sequence);
+                                         : scheduler_cached_tokens(planning->scheduler, sequence);
 }
 
-static bool is_short(const struct draft *draft, const struct sequence *sequence, int32_t start)
+static bool is_short(const struct planning *planning, const struct sequence *sequence, int32_t start)
 {
     return sequence_length(sequence) - start <=
-           unread_tokens(draft->long_prompts[draft->long_count - 1].sequence) / 2;
+           unread_tokens(planning->long_prompts[planning->long_count - 1].sequence) / 2;
 }
 
 /* Whether it would take the tower from a long prompt, or compute the block that a long prompt is about to. */
-static bool is_in_the_way(const struct draft *draft, const struct sequence *sequence, int32_t start)
+static bool is_in_the_way(const struct planning *planning, const struct sequence *sequence, int32_t start)
 {
-    for (int32_t i = 0; i < draft->long_count; i++) {
-        const struct sequence *long_one = draft->long_prompts[i].sequence;
+    for (int32_t i = 0; i < planning->long_count; i++) {
+        const struct sequence *long_one = planning->long_prompts[i].sequence;
         if ((needs_store(sequence, start) && needs_store(long_one, long_one->progress.planned)) ||
             (sequence->placement.slot < 0 && start / KV_PAGE_TOKENS == long_one->placement.tables.published &&
-             prefix_cache_will_serve(&draft->scheduler->cache, long_one, sequence)))
+             prefix_cache_will_serve(&planning->scheduler->cache, long_one, sequence)))
             return true;
     }
     return false;
 }
 
 /* Whether it may go ahead of the long prompts. If it waits and may not, the walk passes it. */
-static bool may_overtake(struct draft *draft, const struct sequence *sequence)
+static bool may_overtake(struct planning *planning, const struct sequence *sequence)
 {
-    if (draft->long_count == 0)
+    if (planning->long_count == 0)
         return true;
-    int32_t start = start_of(draft, sequence);
-    bool short_enough = is_short(draft, sequence, start);
-    if (short_enough && !is_in_the_way(draft, sequence, start))
+    int32_t start = start_of(planning, sequence);
+    bool short_enough = is_short(planning, sequence, start);
+    if (short_enough && !is_in_the_way(planning, sequence, start))
         return true;
     if (sequence->placement.slot < 0)
         (short_enough ? waiting_pass : waiting_pass_lane)(sequence);
@@ -298,67 +330,67 @@ static bool may_overtake(struct draft *draft, const struct sequence *sequence)
 }
 
 /* A sequence that finds no room holds up all that wait behind it, or it could wait for ever. */
-static bool admit(struct draft *draft, struct sequence *sequence)
+static bool admit(struct planning *planning, struct sequence *sequence)
 {
-    struct scheduler *scheduler = draft->scheduler;
-    bool overfills = scheduler_runs_whole(scheduler) && sequence_length(sequence) > draft->left.rows &&
-                     draft->row_count > 0;
-    draft->admits = !overfills && seats_admit(scheduler, sequence, draft->promised_pages);
-    return draft->admits;
+    struct scheduler *scheduler = planning->scheduler;
+    bool overfills = scheduler_runs_whole(scheduler) && sequence_length(sequence) > planning->left.rows &&
+                     planning->row_count > 0;
+    planning->admits = !overfills && seats_admit(scheduler, sequence, planning->promised_pages);
+    return planning->admits;
 }
 
-static void withhold_if_outranked(struct draft *draft, const struct sequence *sequence)
+static void withhold_if_outranked(struct planning *planning, const struct sequence *sequence)
 {
-    const struct scheduler *scheduler = draft->scheduler;
+    const struct scheduler *scheduler = planning->scheduler;
     if (scheduler_runs_whole(scheduler) ||
         TAILQ_FIRST(&scheduler->running)->request.priority == sequence->request.priority)
         return;
-    int32_t excess = MAX(draft->left.rows - DIVIDE_UP(scheduler->limits.rows, OUTRANKED_DIVISOR), 0);
-    draft->left.rows -= excess;
-    draft->rows_withheld += excess;
+    int32_t excess = MAX(planning->left.rows - DIVIDE_UP(scheduler->limits.rows, OUTRANKED_DIVISOR), 0);
+    planning->left.rows -= excess;
+    planning->rows_withheld += excess;
 }
 
-static void put_off(struct draft *draft, struct sequence *sequence)
+static void put_off(struct planning *planning, struct sequence *sequence)
 {
-    struct room kept = {DIVIDE_UP(draft->left.rows, 2), DIVIDE_UP(draft->left.draws, 2)};
-    draft->long_prompts[draft->long_count++] = (struct long_prompt){sequence, kept};
-    draft->left.rows -= kept.rows;
-    draft->left.draws -= kept.draws;
+    struct room kept = {DIVIDE_UP(planning->left.rows, 2), DIVIDE_UP(planning->left.draws, 2)};
+    planning->long_prompts[planning->long_count++] = (struct long_prompt){sequence, kept};
+    planning->left.rows -= kept.rows;
+    planning->left.draws -= kept.draws;
 }
 
-static void plan_long_prompts(struct draft *draft)
+static void plan_long_prompts(struct planning *planning)
 {
-    while (draft->long_count > 0) {
-        struct long_prompt prompt = draft->long_prompts[--draft->long_count];
-        draft->left.rows += prompt.kept.rows;
-        draft->left.draws += prompt.kept.draws;
-        advance(draft, prompt.sequence);
+    while (planning->long_count > 0) {
+        struct long_prompt prompt = planning->long_prompts[--planning->long_count];
+        planning->left.rows += prompt.kept.rows;
+        planning->left.draws += prompt.kept.draws;
+        advance(planning, prompt.sequence);
     }
 }
 
 /* With `shares`, it puts long prompts off, and then ends at the first prompt of a lower priority. */
-static void walk_prompts(struct draft *draft, bool shares)
+static void walk_prompts(struct planning *planning, bool shares)
 {
-    struct scheduler *scheduler = draft->scheduler;
-    for (struct sequence *sequence; has_room(draft) && (sequence = next_prompt(draft));) {
-        if (draft->long_count > 0 &&
-            sequence->request.priority != draft->long_prompts[0].sequence->request.priority)
+    struct scheduler *scheduler = planning->scheduler;
+    for (struct sequence *sequence; has_room(planning) && (sequence = next_prompt(planning));) {
+        if (planning->long_count > 0 &&
+            sequence->request.priority != planning->long_prompts[0].sequence->request.priority)
             return;
         bool runs = sequence->placement.slot >= 0;
-        draft->next_reader += runs;
-        bool goes = (!runs || wants_rows(scheduler, sequence)) && may_overtake(draft, sequence);
-        if (!runs && !(goes && admit(draft, sequence)))
+        planning->next_reader += runs;
+        bool goes = (!runs || wants_rows(scheduler, sequence)) && may_overtake(planning, sequence);
+        if (!runs && !(goes && admit(planning, sequence)))
             continue;
-        draft->promised_pages +=
+        planning->promised_pages +=
             cache_pages_to_come(&scheduler->cache, &sequence->placement.tables, sequence_length(sequence));
         if (!goes)
             continue;
-        withhold_if_outranked(draft, sequence);
-        if (shares && draft->long_count < MOST_LONG_PROMPTS &&
-            reach_of(draft, sequence) < sequence_length(sequence))
-            put_off(draft, sequence);
+        withhold_if_outranked(planning, sequence);
+        if (shares && planning->long_count < MOST_LONG_PROMPTS &&
+            reach_of(planning, sequence) < sequence_length(sequence))
+            put_off(planning, sequence);
         else
-            advance(draft, sequence);
+            advance(planning, sequence);
     }
 }
 
@@ -370,28 +402,28 @@ bool rows_plan(struct scheduler *scheduler)
         trim_tables(scheduler);
     secure_pages(scheduler);
     int32_t running = scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
-    struct draft draft = {.scheduler = scheduler,
-                          .left = {scheduler->limits.rows, scheduler->limits.slots},
-                          .decodes_left = DIVIDE_UP(running, scheduler->limits.stages)};
+    struct planning planning = {.scheduler = scheduler,
+                                .left = {scheduler->limits.rows, scheduler->limits.slots},
+                                .decodes_left = DIVIDE_UP(running, scheduler->limits.stages)};
 
     /* After a preemption pages are short, and admitting would lead to the next. */
     bool admits = scheduler->preemptions == preemptions;
-    begin_walk(&draft, admits);
-    plan_decodes(&draft, next_prompt(&draft));
-    draft.admits = admits |= draft.row_count == 0 && scheduler->readers.count == 0;
+    begin_walk(&planning, admits);
+    plan_decodes(&planning, next_prompt(&planning));
+    planning.admits = admits |= planning.row_count == 0 && scheduler->readers.count == 0;
 
-    walk_prompts(&draft, true);
-    if (draft.long_count > 0) {
-        plan_long_prompts(&draft);
+    walk_prompts(&planning, true);
+    if (planning.long_count > 0) {
+        plan_long_prompts(&planning);
         /* They leave room if the tower held them up. */
-        if (has_room(&draft)) {
-            begin_walk(&draft, admits);
-            walk_prompts(&draft, false);
+        if (has_room(&planning)) {
+            begin_walk(&planning, admits);
+            walk_prompts(&planning, false);
         }
     }
-    draft.left.rows += draft.rows_withheld;
-    plan_decodes(&draft, NULL);
+    planning.left.rows += planning.rows_withheld;
+    plan_decodes(&planning, NULL);
 
     cache_end_plan(&scheduler->cache);
-    return draft.has_cut_a_prompt;
+    return planning.has_cut_a_prompt;
 }

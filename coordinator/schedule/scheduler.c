@@ -51,6 +51,9 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
     CHECK(cache_pages_to_come(&scheduler->cache, &sequence->placement.tables,
                               sequence->request.max_length - 1) <= scheduler->limits.pages);
     CHECK(sequence->request.spans.count == 0 || scheduler->limits.store.cells > 0);
+    CHECK(!sequence->request.proposals ||
+          (sequence->request.steering == STEER_NOTHING && !sequence->request.masks.usual &&
+           !sequence->request.masks.early && !sampling_penalizes(sequence->request.sampling)));
     sequence->placement.slot = -1;
     if (sequence->placement.arrival == 0)
         sequence->placement.arrival = ++scheduler->arrivals;
@@ -61,8 +64,8 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
 static void forget_draws(struct step *step, const struct sequence *sequence)
 {
     for (size_t i = 0; i < step->draws.count; i++)
-        if (step->draws.items[i] == sequence)
-            step->draws.items[i] = NULL;
+        if (step->draws.items[i].sequence == sequence)
+            step->draws.items[i].sequence = NULL;
 }
 
 void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
@@ -160,7 +163,7 @@ static const struct plan *plan_deferred_draws(struct scheduler *scheduler)
     swap_steps(step, &scheduler->deferred);
     plan->number = scheduler->planned++;
     for (size_t i = 0; i < step->draws.count; i++) {
-        struct sequence *sequence = step->draws.items[i];
+        struct sequence *sequence = step->draws.items[i].sequence;
         enum plan_mask mask = PLAN_NO_MASK;
         if (sequence) {
             mask = rows_plan_mask(plan, sequence, sequence_token_count(sequence));
@@ -213,7 +216,7 @@ int32_t scheduler_expected_samples(const struct scheduler *scheduler, uint64_t n
                : -1;
 }
 
-static const struct step *oldest_step(const struct scheduler *scheduler)
+static struct step *oldest_step(const struct scheduler *scheduler)
 {
     CHECK(scheduler->completed < scheduler->planned);
     return scheduler_step(scheduler, scheduler->completed);
@@ -225,12 +228,23 @@ static void end_oldest_step(struct scheduler *scheduler)
     scheduler->completed++;
 }
 
+/* `draw` differs from its proposal, so the sequence's later rows and draws in that step are void. */
+static void reject_proposals(struct step_draw *draw)
+{
+    struct sequence *sequence = draw->sequence;
+    sequence->progress.planned = MIN(sequence->progress.planned, sequence_token_count(sequence));
+    for (; draw->proposal != NO_PROPOSAL; draw++) {
+        draw[1].sequence = NULL;
+        sequence->progress.tokens_in_flight--;
+    }
+}
+
 void scheduler_complete(struct scheduler *scheduler, const struct sample *samples,
                         void (*on_token)(struct sequence *sequence, const struct sample *sample))
 {
-    const struct step *step = oldest_step(scheduler);
+    struct step *step = oldest_step(scheduler);
     for (size_t i = 0; i < step->draws.count; i++) {
-        struct sequence *sequence = step->draws.items[i];
+        struct sequence *sequence = step->draws.items[i].sequence;
         if (!sequence)
             continue;
         if (sequence->progress.scores_left > 0) {
@@ -240,6 +254,9 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
             sequence->progress.scores_in_flight--;
             continue;
         }
+        int32_t proposal = step->draws.items[i].proposal;
+        if (proposal != NO_PROPOSAL && samples[i].chosen.token != proposal)
+            reject_proposals(&step->draws.items[i]);
         sequence->progress.is_parked = sequence->request.steering == STEER_TOKENS;
         if (!sequence->progress.is_parked)
             ARRAY_PUSH(&sequence->progress.output, samples[i].chosen.token);
@@ -255,7 +272,7 @@ void scheduler_complete_vectors(struct scheduler *scheduler, const float *vector
 {
     const struct step *step = oldest_step(scheduler);
     for (size_t i = 0; i < step->draws.count; i++) {
-        struct sequence *sequence = step->draws.items[i];
+        struct sequence *sequence = step->draws.items[i].sequence;
         if (!sequence)
             continue;
         size_t vector = (size_t)(sequence->request.pooling->count - 1 - sequence->progress.scores_left);

@@ -85,7 +85,8 @@ const struct plan *scheduler_plan(struct scheduler *scheduler);
 int32_t scheduler_expected_samples(const struct scheduler *scheduler, uint64_t number);
 
 /* Takes the oldest plan's result. Each new token is appended to its sequence, or parks it, and is announced
- * to `on_token`, which may add and remove sequences, and must remove one that has reached its `max_length`.
+ * to `on_token`. A sequence with proposals may get several. `on_token` may add and remove sequences, and must
+ * remove one that has reached its `max_length`.
  */
 void scheduler_complete(struct scheduler *scheduler, const struct sample *samples,
                         void (*on_token)(struct sequence *sequence, const struct sample *sample));

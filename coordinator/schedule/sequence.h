@@ -28,6 +28,18 @@ enum steering {
     STEER_TOKENS,
 };
 
+enum {
+    SEQUENCE_MAX_PROPOSALS = 8
+};
+
+/* Guesses at the tokens after a sequence's last one. Its next run computes them as more rows and draws after
+ * each. A draw counts as long as all draws before it equalled their guesses, so one result may give the
+ * sequence several tokens, and they are those that it would have got one by one. */
+struct sequence_proposals {
+    int32_t count;
+    int32_t tokens[SEQUENCE_MAX_PROPOSALS];
+};
+
 /* What was asked. The sequence's owner fills it in, and owns what it points to. */
 struct sequence_request {
     const int32_t *prompt; /* several sequences may point to one */
@@ -39,6 +51,9 @@ struct sequence_request {
     int32_t bias_count;
     enum steering steering;
     struct sequence_masks masks;
+    /* NULL, or what the owner rewrites with each token. Such a sequence waits for each result before its next
+     * run, and must have no masks, steering or penalties, since those depend on the token before. */
+    const struct sequence_proposals *proposals;
     struct sample *prompt_samples; /* NULL, or where the scores of the prompt's tokens after the first go */
     int32_t prompt_logprobs;       /* how many top tokens each of those lists */
     int32_t priority;              /* lower first */

@@ -8,10 +8,20 @@
 #include "coordinator/schedule/scheduler.h"
 #include "coordinator/schedule/waiting.h"
 
+enum {
+    NO_PROPOSAL = -1
+};
+
+/* One sample or vector of a result. */
+struct step_draw {
+    struct sequence *sequence; /* NULL if it is no longer wanted */
+    int32_t proposal; /* the token on which the sequence's next draw in this step builds, if it has one */
+};
+
 /* What a plan's result will hold. */
 struct step {
-    ARRAY(struct sequence *) draws; /* NULL where the sequence has been removed since */
-    enum steering steering;         /* the most that any of them has */
+    ARRAY(struct step_draw) draws;
+    enum steering steering; /* the most that any of them has */
     bool defers_draws;
 };
 

@@ -104,12 +104,16 @@ static void take(void *target, int32_t wanted, const void *items, size_t count, 
 #define TAKE(target, list, taken, wanted) \
     take(target, wanted, (list).items, (list).count, sizeof *(list).items, &(taken))
 
+static void check_tokens(const struct slots *slots, const int32_t *tokens, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        CHECK(tokens[i] >= 0 && tokens[i] < slots->vocabulary_size);
+}
+
 static void admit(struct slots *slots, const struct plan *plan)
 {
     size_t tokens_taken = 0;
     size_t biases_taken = 0;
-    for (size_t i = 0; i < plan->tokens.count; i++)
-        CHECK(plan->tokens.items[i] >= 0 && plan->tokens.items[i] < slots->vocabulary_size);
     for (size_t i = 0; i < plan->admissions.count; i++) {
         const struct plan_admission admission = plan->admissions.items[i];
         struct slot *slot = slot_at(slots, admission.slot, false);
@@ -150,7 +154,7 @@ static void add_run(struct slots *slots, const struct plan_run *run, const struc
     int32_t end = run->first_position + run->row_count;
     CHECK(batch->run_count < slots->count && run->first_position >= 0 && run->row_count > 0);
     CHECK(run->row_count <= slots->limits.max_rows - batch->row_count);
-    CHECK(end <= slot->admission.token_count || run->row_count == 1);
+    CHECK(end <= slot->admission.token_count || run->row_count == 1 + run->proposals);
     CHECK(run->last_token >= PLAN_LAST_SAMPLED && run->last_token < slots->vocabulary_size);
     int32_t newest = run->last_token == PLAN_LAST_SAMPLED ? BATCH_LAST_SAMPLED(run->slot) : run->last_token;
 
@@ -209,6 +213,8 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
         return resume_draws(slots, plan);
     for (size_t i = 0; i < plan->retired.count; i++)
         slot_at(slots, plan->retired.items[i], true)->admission.token_count = 0;
+    check_tokens(slots, plan->tokens.items, plan->tokens.count);
+    check_tokens(slots, plan->proposals.items, plan->proposals.count);
     admit(slots, plan);
 
     slots->batch = (struct batch){.tokens = slots->tokens,
@@ -217,12 +223,16 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
                                   .draw_rows = slots->draw_rows,
                                   .draws = slots->draws};
     size_t words_taken = 0;
+    size_t proposals_taken = 0;
     for (size_t i = 0; i < plan->runs.count; i++) {
         const struct plan_run *run = &plan->runs.items[i];
         struct slot *slot = slot_at(slots, run->slot, true);
         if (run->mask == PLAN_NEW_MASK)
             TAKE(slot->mask, plan->masks, words_taken, mask_words(slots->vocabulary_size));
         add_run(slots, run, slot);
+        CHECK(run->proposals < run->row_count);
+        TAKE(slots->tokens + slots->batch.row_count - run->proposals, plan->proposals, proposals_taken,
+             run->proposals);
     }
     page_tables_apply(slots->tables, plan, slots->runs, &slots->batch);
     for (size_t i = 0; i < plan->supplies.count; i++)

@@ -15,6 +15,8 @@ struct request {
     int32_t prompt[CONTEXT];
     uint64_t hash; /* of its tokens so far */
     uint32_t mask;
+    struct sequence_proposals proposals;
+    uint64_t last_result; /* that gave it a token */
     bool live;
 };
 
@@ -26,6 +28,7 @@ struct world {
     int live;
     int32_t priority; /* of those that arrive next */
     int64_t cached_tokens;
+    int64_t kept_proposals;
     int64_t overtakings; /* steps in which a later prompt ended, and an earlier one of its priority did not */
 };
 
@@ -66,6 +69,18 @@ static void start_steering(struct request *request)
     steer(request);
 }
 
+/* Mostly the tokens that will be drawn. */
+static void propose(struct request *request)
+{
+    struct dice dice = {request->hash, 1};
+    uint64_t hash = request->hash;
+    request->proposals.count = pick(&dice, 0, SEQUENCE_MAX_PROPOSALS);
+    for (int32_t i = 0; i < request->proposals.count; i++) {
+        request->proposals.tokens[i] = pick(&dice, 0, 2) ? next_token(hash) : pick(&dice, 0, VOCABULARY - 1);
+        hash = random_at(hash, (uint64_t)request->proposals.tokens[i]);
+    }
+}
+
 static void on_token(struct sequence *sequence, const struct sample *sample)
 {
     struct request *request = (struct request *)sequence;
@@ -75,6 +90,10 @@ static void on_token(struct sequence *sequence, const struct sample *sample)
     request->hash = random_at(request->hash, (uint64_t)sample->chosen.token);
     if (sequence->request.steering == STEER_MASKS)
         steer(request);
+    if (sequence->request.proposals)
+        propose(request);
+    request->world->kept_proposals += request->last_result == request->world->shards.answered;
+    request->last_result = request->world->shards.answered;
     bool end_token = sequence->request.sampling.key && request->hash % 41 == 0;
     if (sequence_token_count(sequence) == sequence->request.max_length || end_token)
         leave(request);
@@ -134,13 +153,13 @@ static void attach_at_random(struct request *request, struct dice *dice)
            pick(dice, 0, 1));
 }
 
-/* Its rows in the last plan. */
+/* Its rows in the last plan, but for proposals. */
 static int32_t rows_of(const struct world *world, const struct request *request)
 {
     const struct plan *plan = &world->shards.received;
     for (size_t i = 0; request->live && i < plan->runs.count; i++)
         if (plan->runs.items[i].slot == request->sequence.placement.slot)
-            return plan->runs.items[i].row_count;
+            return plan->runs.items[i].row_count - plan->runs.items[i].proposals;
     return 0;
 }
 
@@ -169,7 +188,7 @@ static void check_shares(struct world *world)
     const struct cache *cache = &world->shards.scheduler->cache;
     if (cache_frees_blocks(cache) && page_pool_available(cache->pool) < cache->entry_pages)
         return; /* or the pool */
-    int32_t all_rows = 0;
+    int32_t all_rows = (int32_t)world->shards.received.proposals.count;
     int32_t rows_of_later = 0;
     for (const struct request *each = world->requests; each < world->requests + world->arrived; each++) {
         int32_t rows = rows_of(world, each);
@@ -216,6 +235,7 @@ static void run_random_loads(struct scheduler_limits (*pick_some_limits)(struct 
     int64_t cached_tokens = 0;
     int64_t deferrals = 0;
     int64_t overtakings = 0;
+    int64_t kept_proposals = 0;
     for (uint64_t seed = 0; seed < 300; seed++) {
         struct world world = {.dice.seed = random_at(0, seed)};
         struct scheduler_limits limits = pick_some_limits(&world.dice);
@@ -235,6 +255,8 @@ static void run_random_loads(struct scheduler_limits (*pick_some_limits)(struct 
                     attach_at_random(request, &world.dice);
                 if (seed % 3 == 0 && pick(&world.dice, 0, 1))
                     start_steering(request);
+                else if (seed % 7 < 3 && pick(&world.dice, 0, 1))
+                    request->sequence.request.proposals = &request->proposals;
             } else if (action == 1 && world.arrived > 0) {
                 struct request *request = &world.requests[pick(&world.dice, 0, world.arrived - 1)];
                 if (request->live)
@@ -249,11 +271,13 @@ static void run_random_loads(struct scheduler_limits (*pick_some_limits)(struct 
         preemptions += scheduler_counts(world.shards.scheduler).preemptions;
         cached_tokens += world.cached_tokens;
         overtakings += world.overtakings;
+        kept_proposals += world.kept_proposals;
         deferrals += world.shards.deferrals;
         assert_true(limits.prefix_caching || world.cached_tokens == 0);
         shard_model_close(&world.shards);
     }
     assert_true(preemptions > 1000 && cached_tokens > 10000 && deferrals > 1000 && overtakings > 100);
+    assert_true(kept_proposals > 1000);
 }
 
 UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
