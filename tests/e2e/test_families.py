@@ -49,7 +49,7 @@ def test_on_one_two_and_three_shards(folder, name):
 
 
 # Each has something that crosses a stage's edge or must be counted once: a norm, a bias, the routing.
-@pytest.mark.parametrize("name", ["gemma3", "gpt2", "qwen3-moe"])
+@pytest.mark.parametrize("name", ["gemma3", "gpt2", "mixed-layers"])
 def test_stages_unequal_shares_and_deterministic_sums(folder, name):
     layouts = [("-pp", 2), ("-tp", 2, "--tensor-split", "1,3")]
     prompts = MODELS[name].prompts()
@@ -76,7 +76,7 @@ def test_in_the_cuda_harness(folder, name):
 
 
 @cuda_harness.needs_harness
-@pytest.mark.parametrize("name", ["gemma2", "mixtral"])
+@pytest.mark.parametrize("name", ["gemma2", "mixtral", "mixed-layers"])
 def test_on_the_tensor_cores_of_the_cuda_harness(folder, name):
     with cuda_harness.serve(folder(name), "--dtype", "float16") as server:
         golden.assert_close_in_default_dtype(server, name, longest_prompt=33)
@@ -160,3 +160,23 @@ def test_real_gpt2_on_one_two_and_three_shards(real_model, name):
             assert running[0].post("/tokenize", {"prompt": text})["tokens"] == case["prompt_ids"]
         for server in running:
             golden.assert_matches_in_float32(server, name, longest_prompt=20)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("shards", [1, 2, 3])
+def test_real_granite_experts(real_model, thorough, shards):
+    if not thorough:
+        pytest.skip("it downloads 2.7 GB; --thorough runs it")
+    with Server(real_model("granite-moe-1b"), "-tp", shards, *FLOAT32) as server:
+        golden.assert_matches_in_float32(server, "granite-moe-1b")
+        messages = []
+        for question, answer in [
+            ("My name is Ada. What is the capital of Japan?", "Tokyo"),
+            ("What is my name?", "Ada"),
+        ]:
+            messages.append({"role": "user", "content": question})
+            request = {"messages": messages, "temperature": 0, "max_tokens": 100}
+            (choice,) = server.post("/v1/chat/completions", request)["choices"]
+            print(choice["message"]["content"])
+            assert answer in choice["message"]["content"] and choice["finish_reason"] == "stop"
+            messages.append({"role": "assistant", "content": choice["message"]["content"]})

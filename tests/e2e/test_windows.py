@@ -30,6 +30,12 @@ CONFIGS = {
         "Gemma3ForCausalLM", "gemma3_text", 48, 2, 1, 64, layers=6,
         sliding_window=40, sliding_window_pattern=3,
     ),
+    # As in Gemma 4, the full layers have another shape of head, and take half as much for a token.
+    "two-sizes": shape(
+        "Gemma3ForCausalLM", "gemma3_text", 48, 4, 4, 64, layers=6,
+        sliding_window=40, sliding_window_pattern=3,
+        per_layer_config={layer: {"head_dim": 128, "num_key_value_heads": 1} for layer in "25"},
+    ),
 }  # fmt: skip
 ALONE = ("--no-enable-prefix-caching", "--max-num-seqs", 1, "--threads", 1)
 
@@ -45,10 +51,11 @@ def folder(tmp_path_factory):
 
 
 def pool_of(name, tokens, stages=1):
-    """The option for a pool that holds so many tokens in every layer: K and V of one head, in 16 bits."""
-    return "--kv-cache-memory-bytes", tokens * CONFIGS[name][
-        "num_hidden_layers"
-    ] // stages * 2 * HEAD_SIZE * 2
+    """The option for a pool that holds so many tokens in every layer, with K and V in 16 bits."""
+    config = {"head_dim": HEAD_SIZE} | CONFIGS[name]
+    layers = [family_models.layer_config(config, index) for index in range(config["num_hidden_layers"])]
+    elements = sum(2 * layer["num_key_value_heads"] * layer["head_dim"] for layer in layers)
+    return "--kv-cache-memory-bytes", tokens * elements * 2 // stages
 
 
 def tokens(seed, count):
@@ -114,7 +121,8 @@ def expected(folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "shards", "stages", "pool"), [("sliding", 1, 2, 320), ("mixed", 2, 1, 400), ("mixed", 1, 2, 400)]
+    ("name", "shards", "stages", "pool"),
+    [("sliding", 1, 2, 320), ("mixed", 2, 1, 400), ("mixed", 1, 2, 400), ("two-sizes", 1, 1, 400)],
 )
 def test_forks_and_preemption_in_a_pool_shorter_than_one_sequence(
     folder, expected, name, shards, stages, pool
@@ -162,7 +170,7 @@ def test_the_context_is_what_the_full_layers_can_hold_beside_the_windows(folder)
 
 
 @cuda_harness.needs_harness
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["sliding", "two-sizes"])
 def test_on_the_tensor_cores_and_in_the_graphs_of_the_cuda_harness(folder, name):
     """The reference keeps every page: with so short a context, groups would save nothing."""
     prompt = tokens(5, 150)
@@ -203,7 +211,6 @@ def test_plan_gives_gemma_3_27b_the_tokens_that_its_windows_allow():
         (1024, ("-tp", 2), 0.95),
     ]:
         kv_tokens, kv_bytes = plan(length, *layout)
-        sequence_bytes = (
-            10 * length + 52 * 1024
-        ) * layer_bytes  # 10 full layers, and 52 with a window of 1,024
+        # 10 full layers, and 52 with a window of 1,024.
+        sequence_bytes = (10 * length + 52 * 1024) * layer_bytes
         assert least_share <= kv_tokens / length * sequence_bytes / kv_bytes <= 1, (length, layout)

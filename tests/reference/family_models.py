@@ -7,6 +7,8 @@ a family's defaults count. Windows and caps are small enough to change the resul
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 import tiny_models
 from checkpoints import uniform
 from tiny_models import CONTEXT, Recipe
@@ -22,6 +24,7 @@ class Model:
     dtype: str = "BF16"
     options: tuple = ()  # that the server needs to compute what the golden file holds
     shortest_prompt: int = 1
+    stacked: bool = False  # all of a layer's experts are in two tensors
 
     def prompts(self):
         lengths = (1, 15, 33, 65, 300)
@@ -154,6 +157,23 @@ MODELS = {
             num_experts_per_tok=3,
         ),
     ),
+    "granite-moe": Model(
+        shape(
+            "GraniteMoeForCausalLM", "granitemoe", 96, 6, 2, 136, num_local_experts=7, num_experts_per_tok=3,
+            tie_word_embeddings=True, embedding_multiplier=3.0, attention_multiplier=0.15,
+            residual_multiplier=0.6, logits_scaling=1.7,
+        ),
+        stacked=True,
+    ),
+    # A dense layer before the experts, and a layer with larger heads and fewer of them for keys and values.
+    "mixed-layers": Model(
+        shape(
+            "Qwen3MoeForCausalLM", "qwen3_moe", 80, 4, 2, 200, layers=3, head_dim=20, mlp_only_layers=[0],
+            moe_intermediate_size=72, num_experts=5, num_experts_per_tok=2, norm_topk_prob=True,
+            per_layer_config={"1": {"head_dim": 64, "num_key_value_heads": 1}},
+        ),
+        stacked=True,
+    ),
 }  # fmt: skip
 
 
@@ -194,18 +214,23 @@ def attention_shapes(config):
     return {f"self_attn.{name}": sizes for name, sizes in shapes.items()}
 
 
-def mlp_shapes(config):
+def mlp_shapes(config, dense):
     family, hidden = config["model_type"], config["hidden_size"]
-    width = config.get("moe_intermediate_size", config["intermediate_size"])
-    block = "block_sparse_moe" if family == "mixtral" else "mlp"
+    experts = 0 if dense else config.get("num_experts", config.get("num_local_experts"))
+    width = config.get("moe_intermediate_size" if experts else None, config["intermediate_size"])
+    block = "block_sparse_moe" if family in ("mixtral", "granitemoe") else "mlp"
     gate, up, down = ("w1", "w3", "w2") if family == "mixtral" else ("gate_proj", "up_proj", "down_proj")
     shapes = {gate: (width, hidden), up: (width, hidden), down: (hidden, width)}
     if family == "phi3":
         shapes = {"gate_up_proj": (2 * width, hidden), down: (hidden, width)}
-    if experts := config.get("num_experts", config.get("num_local_experts")):
+    if experts:
         shapes = {f"experts.{i}.{name}": sizes for i in range(experts) for name, sizes in shapes.items()}
-        shapes["gate"] = (experts, hidden)
+        shapes["router.layer" if family == "granitemoe" else "gate"] = (experts, hidden)
     return {f"{block}.{name}.weight": sizes for name, sizes in shapes.items()}
+
+
+def layer_config(config, index):
+    return config | config.get("per_layer_config", {}).get(str(index), {})
 
 
 def tensor_shapes(config):
@@ -221,10 +246,11 @@ def tensor_shapes(config):
         }
     hidden, is_gemma = config["hidden_size"], config["model_type"].startswith("gemma")
     norms = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] if is_gemma else [])]
-    layer = {f"{name}_layernorm.weight": (hidden,) for name in norms}
-    layer |= attention_shapes(config) | mlp_shapes(config)
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
     for index in range(config["num_hidden_layers"]):
+        own = layer_config(config, index)
+        layer = {f"{name}_layernorm.weight": (hidden,) for name in norms}
+        layer |= attention_shapes(own) | mlp_shapes(own, index in config.get("mlp_only_layers", []))
         shapes |= {f"model.layers.{index}.{name}": sizes for name, sizes in layer.items()}
     if not config.get("tie_word_embeddings", is_gemma):
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
@@ -251,7 +277,24 @@ def random_tensors(config):
     }
 
 
+def stack_experts(tensors, family):
+    """Gives each layer one tensor of [experts, 2 * width, hidden] and one of [experts, hidden, width]."""
+    stacked = {name: values for name, values in tensors.items() if ".experts." not in name}
+    names = ("experts.gate_up_proj", "experts.down_proj")
+    if family == "granitemoe":
+        names = ("input_linear.weight", "output_linear.weight")
+    for block in sorted({name.split(".experts.")[0] for name in tensors if ".experts." in name}):
+        count = sum(name.startswith(f"{block}.experts.") for name in tensors) // 3
+        gate, up, down = (
+            np.stack([tensors[f"{block}.experts.{expert}.{part}_proj.weight"] for expert in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        stacked |= {f"{block}.{names[0]}": np.concatenate([gate, up], axis=1), f"{block}.{names[1]}": down}
+    return stacked
+
+
 def write_model(folder, model, tensors=None):
-    return tiny_models.write_model(
-        folder, Recipe(model.config, model.dtype), tensors or random_tensors(model.config)
-    )
+    tensors = tensors or random_tensors(model.config)
+    if model.stacked:
+        tensors = stack_experts(tensors, model.config["model_type"])
+    return tiny_models.write_model(folder, Recipe(model.config, model.dtype), tensors)

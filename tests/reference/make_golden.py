@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import family_models
 import real_models
@@ -48,12 +48,40 @@ def real_prompts(folder):
             yield tokenizer.encode(text, add_special_tokens=False).ids
 
 
-def write_golden(name, folder, prompts, new_tokens=NEW_TOKENS):
+def load(folder, **options):
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
     )
     invented = [key for key in report["missing_keys"] if "vision" not in key and "multi_modal" not in key]
     assert not invented, invented
+    return model
+
+
+def assemble(folder, config):
+    """transformers' Qwen3-MoE gives all layers one shape of head, so a layer that has another is taken from
+    a model whose layers all have that shape, along with that model's RoPE."""
+
+    def with_layers_like(index):
+        own = family_models.layer_config(config, index) | {"per_layer_config": None}
+        return load(folder, config=AutoConfig.for_model(**own), ignore_mismatched_sizes=True)
+
+    def rotate_by(rotary):
+        return lambda _, inputs, named: (
+            inputs,
+            named | {"position_embeddings": rotary(inputs[0], named["position_ids"])},
+        )
+
+    model = with_layers_like(0)
+    for index in map(int, config["per_layer_config"]):
+        donor = with_layers_like(index).model
+        donor.layers[index].register_forward_pre_hook(rotate_by(donor.rotary_emb), with_kwargs=True)
+        model.model.layers[index] = donor.layers[index]
+    return model
+
+
+def write_golden(name, folder, prompts, new_tokens=NEW_TOKENS):
+    config = json.loads((folder / "config.json").read_text())
+    model = assemble(folder, config) if config.get("per_layer_config") else load(folder)
     write_cases(name, model, prompts, new_tokens)
 
 
@@ -73,7 +101,7 @@ def main():
             folder = Path(
                 snapshot_download(
                     real_models.MODELS[name],
-                    allow_patterns=["*.json", "model.safetensors"],
+                    allow_patterns=["*.json", "model*.safetensors"],
                     ignore_patterns=["*/*"],
                 )
             )

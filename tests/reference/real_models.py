@@ -5,6 +5,7 @@ MODELS = {
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "gpt2-124m": "openai-community/gpt2",
     "distilgpt2": "distilbert/distilgpt2",
+    "granite-moe-1b": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 
 
