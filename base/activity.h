@@ -1,15 +1,15 @@
-/* A count of this process's small steps forward. While it moves, slow work is not taken for a hang. */
+/* A counter of this process's progress. While the counter rises, slow work is not mistaken for a hang. */
 #pragma once
 
 #include <stdint.h>
 
-/* All from any thread. */
+/* Any thread may call the functions of this header. */
 void activity_note(void);
 uint64_t activity_count(void);
 
 /* What the process is doing, for an operator to see. */
 struct activity_phase {
-    int32_t number;   /* of phases before it */
+    int32_t number;   /* how many phases came before this one */
     const char *name; /* static */
     double share_done;
 };

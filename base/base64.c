@@ -5,7 +5,7 @@
 
 #define WHITE_SPACE " \t\r\n"
 
-/* -1 if it is no digit. */
+/* -1 for a character that is not a base64 digit. */
 static int digit_value(char digit)
 {
     return digit >= 'A' && digit <= 'Z'   ? digit - 'A'

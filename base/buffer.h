@@ -1,4 +1,4 @@
-/* A growable run of bytes. It may hold NUL bytes, and one more always follows the last. */
+/* A growable byte string. It may hold NUL bytes, and a terminating NUL always follows its last byte. */
 #pragma once
 
 #include <stddef.h>

@@ -1,5 +1,4 @@
-/* How failures travel. Bad input fills a `struct error` and returns false or NULL; a broken invariant aborts.
- */
+/* Error reporting. Bad input fills a `struct error` and returns false or NULL; a broken invariant aborts. */
 #pragma once
 
 #include <stdbool.h>

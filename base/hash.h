@@ -1,4 +1,4 @@
-/* FNV-1a, for telling files apart. It is no defence against someone who wants a collision. */
+/* FNV-1a, for telling files apart. It does not resist deliberate collisions. */
 #pragma once
 
 #include <stddef.h>

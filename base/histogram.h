@@ -1,4 +1,4 @@
-/* Counts of values by size, as Prometheus has them. */
+/* A histogram with fixed buckets, for Prometheus. */
 #pragma once
 
 #include <stdint.h>
@@ -8,8 +8,9 @@ enum {
 };
 
 struct histogram {
-    const double *bounds;                      /* static and rising; a 0 ends them */
-    uint64_t counts[HISTOGRAM_MAX_BOUNDS + 1]; /* up to and including each bound, and above the one before */
+    const double *bounds; /* the buckets' upper bounds: a static, ascending array that ends with 0 */
+    /* counts[i] is the number of values above bounds[i - 1] and up to bounds[i]. */
+    uint64_t counts[HISTOGRAM_MAX_BOUNDS + 1];
     uint64_t count;
     double sum;
 };

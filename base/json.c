@@ -1,5 +1,5 @@
-/* A pass before cJSON checks the text and rewrites what cJSON would refuse or cut. A pass after it gives each
- * number whose double loses something its spelling back, in `valuestring`. */
+/* A pass before cJSON checks the text, and rewrites what cJSON would refuse or truncate. A pass after cJSON
+ * stores the original text of a number in `valuestring`, wherever the double loses information. */
 #include "base/json.h"
 
 #include <errno.h>
@@ -88,7 +88,8 @@ static bool skip_digits(struct scan *scan)
     return scan->at > start;
 }
 
-/* cJSON takes whatever strtod does, and a spelling that is kept must be JSON when it is written back. */
+/* cJSON accepts any number that strtod does. A number's original text may be written back, so this checks
+ * that the text is valid JSON. */
 static bool scan_number(struct scan *scan)
 {
     const char *start = scan->at;
@@ -274,7 +275,7 @@ void json_set(cJSON *object, const char *key, cJSON *value)
         CHECK(cJSON_AddItemToObject(object, key, value));
         return;
     }
-    free(value->string); /* a copy of a member comes with its name */
+    free(value->string); /* the copy of an object's member still has that member's key */
     value->string = memory_duplicate_string(key);
     CHECK(cJSON_ReplaceItemViaPointer(object, old, value));
 }

@@ -24,7 +24,7 @@ enum {
 struct json_limits {
     int32_t depth;
     int32_t values;
-    int64_t values_seen; /* by the parses that have shared these limits */
+    int64_t values_seen; /* by all parses so far that were given this struct */
 };
 
 /* Free the result with cJSON_Delete. */
@@ -35,7 +35,8 @@ cJSON *json_parse_file(const char *folder, const char *name, struct error *error
 /* A file that is not there gives NULL, and true. */
 bool json_parse_optional_file(const char *folder, const char *name, cJSON **root, struct error *error);
 
-/* Takes `value`. A member that is there keeps its place, which a template's `tojson` would show. */
+/* Takes ownership of `value`. An existing member keeps its position, since a template's `tojson` shows the
+ * order. */
 void json_set(cJSON *object, const char *key, cJSON *value);
 /* Copies the members of `changes` into `object`, where they take the place of those with the same key. */
 void json_merge(cJSON *object, const cJSON *changes);

@@ -13,7 +13,8 @@
 
 static _Atomic uint64_t lost_lines;
 
-/* Whether a terminal or an editor would obey it: break the line, or turn the text around. */
+/* Whether a terminal or an editor would act on this code point, by breaking the line or reversing the
+ * text. */
 static bool is_unicode_control(int32_t code)
 {
     return (code >= 0x80 && code <= 0x9F) || (code >= 0x2028 && code <= 0x202E) ||

@@ -16,10 +16,10 @@
 static struct {
     pthread_mutex_t lock;
     pthread_cond_t filled;
-    pthread_cond_t emptied; /* a little */
+    pthread_cond_t emptied; /* signalled after each line that is written */
     bool started;
     struct buffer lines;
-    size_t unwritten; /* bytes, with those that the thread has taken */
+    size_t unwritten; /* bytes, including the lines that the thread has taken out of `lines` */
 } queue = {.lock = PTHREAD_MUTEX_INITIALIZER,
            .filled = PTHREAD_COND_INITIALIZER,
            .emptied = PTHREAD_COND_INITIALIZER};
@@ -39,7 +39,7 @@ static void write_all(const char *bytes, size_t length)
     }
 }
 
-/* One write for each, so that the lines of other processes fall between them. */
+/* One write for each line, so that other processes' lines never land in the middle of one. */
 static void write_lines(const struct buffer *lines)
 {
     for (size_t at = 0, length; at < lines->length; at += length) {

@@ -1,5 +1,5 @@
-/* The way of log lines to standard error. A server must not wait for whoever reads that, so it leaves the
- * waiting to a thread, and loses lines when the reader is too far behind. */
+/* A queue between the log and standard error. A server must not block on a slow reader of its log, so a
+ * thread does the writing. Lines are dropped when the reader is too far behind. */
 #pragma once
 
 #include <stdbool.h>

@@ -12,8 +12,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 
-/* The number that follows `label` in a file, or `otherwise`. Control groups write "max" or -1 for no limit.
- */
+/* The number that follows `label` in a file, or `otherwise`. A cgroup writes "max" or -1 for no limit. */
 static uint64_t read_number(const char *folder, const char *name, const char *label, uint64_t otherwise)
 {
     char *path = file_join(folder, name);
@@ -86,7 +85,7 @@ static char *unescape(char *path)
 }
 
 /* A line of mountinfo is "ID PARENT DEVICE ROOT MOUNT OPTIONS... - TYPE SOURCE CONTROLLERS". In a container,
- * ROOT is often the container's own group. Spoils `line`. */
+ * ROOT is often the container's own cgroup. Modifies `line`. */
 static void search_mount(struct search *search, char *line, const char *group)
 {
     bool is_v1 = *search->controller;
@@ -188,7 +187,8 @@ uint64_t machine_memory_share(struct collectives *job, int32_t loading)
         if (rank != job->rank && strcmp(all[rank].host, mine.host) == 0)
             ++*(all[rank].room.group == mine.room.group ? &inside : &elsewhere);
     free(all);
-    /* A group that holds all of this replica's shards may hold the other replicas' too. */
+    /* A cgroup that holds all of this replica's shards on the host may hold the other replicas' shards
+     * too. */
     return MIN(host, mine.room.value / (uint64_t)(elsewhere ? inside : loading));
 }
 

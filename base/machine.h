@@ -8,11 +8,11 @@
 /* Memory that can be taken without swapping or meeting a limit. */
 uint64_t machine_memory_available(void);
 
-/* This shard's part of that, where `loading` shards of its host are about to take theirs. A control group's
- * room is divided among those that are in it. Collective. */
+/* This shard's share of the available memory, when `loading` shards on its host are about to allocate. A
+ * cgroup's free memory is divided among the shards in that cgroup. Collective. */
 uint64_t machine_memory_share(struct collectives *job, int32_t loading);
 
-/* What `ulimit` leaves to this process alone. */
+/* The address space that `ulimit` still allows this process. */
 uint64_t machine_address_space_available(void);
 
 /* How many cores' worth of time the process may use; INT32_MAX if there is no quota. */

@@ -1,4 +1,4 @@
-/* Strings that something else owns, such as the values of one flag. */
+/* A list of borrowed strings, such as the values of one flag. */
 #pragma once
 
 #include <stdint.h>

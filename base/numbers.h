@@ -24,7 +24,8 @@ struct range {
     int32_t count;
 };
 
-/* Part `index` of `total` things cut into `parts` that differ by at most one, the larger ones first. */
+/* Splits `total` items into `parts` ranges and returns range `index`. Sizes differ by at most one, and the
+ * larger ranges come first. */
 static inline struct range range_split(int32_t total, int32_t parts, int32_t index)
 {
     struct range part = {index * (total / parts) + MIN(index, total % parts),

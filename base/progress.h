@@ -1,4 +1,4 @@
-/* How far a long job is, on standard error: a bar on a terminal, otherwise a log line now and then. */
+/* Shows a long job's progress on standard error: a bar on a terminal, otherwise an occasional log line. */
 #pragma once
 
 #include <stdbool.h>

@@ -13,8 +13,9 @@ enum {
     UTF8_REPLACEMENT = 0xFFFD,
 };
 
-/* Reads the first character of a non-empty text and returns how many bytes it took. `*code` is the code
- * point or one of the two negative values above; those cover the longest run that began a character. */
+/* Reads the first character of a non-empty text and returns its length in bytes. `*code` is the code point,
+ * UTF8_INVALID or UTF8_INCOMPLETE. For those two, the length is that of the longest prefix that could begin a
+ * character. */
 size_t utf8_next(const char *text, size_t length, int32_t *code);
 
 /* The length of the longest prefix that is whole characters; `length` if all of it is. */

@@ -12,8 +12,8 @@
 /* Most waits between threads that each have a core are shorter than this. */
 #define SECONDS_OF_SPINNING 30e-6
 #define SECONDS_BEFORE_SLEEP 0.002
-/* A yield that takes this long gave a whole time slice to a busy neighbour. A sleeper gets its core back
- * sooner, so for a while the thread sleeps instead. */
+/* A yield that takes this long gave a whole time slice to a busy thread. A sleeping thread gets its core back
+ * sooner, so after such a yield the waiter sleeps instead, for a while. */
 #define SLOW_YIELD_SECONDS 0.002
 #define CROWDED_SECONDS 0.1
 

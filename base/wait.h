@@ -1,5 +1,5 @@
 /* Waiting for a word to change, between threads or through shared memory. A waiter spins while the change is
- * likely to be microseconds away, then offers its core to others, and at last sleeps. */
+ * likely to be microseconds away, then yields its core, and finally sleeps. */
 #pragma once
 
 #include <stdatomic.h>

@@ -1,5 +1,5 @@
-/* A PEFT folder, as far as it can be judged without the base model. Shards check its tensors when they load
- * it. */
+/* A PEFT adapter's folder, checked as far as is possible without the base model. The shards check the tensors
+ * when they load the adapter. */
 #pragma once
 
 #include <stdbool.h>
@@ -28,15 +28,15 @@ typedef ARRAY(struct adapter_override) adapter_overrides;
 
 struct adapter_config {
     enum adapter_kind kind;
-    /* Of the config and of every tensor's bytes, so equal on every host that has the same files. It is 0
-     * unless the tensors were asked for. */
+    /* A hash of the config and of every tensor's bytes, so it is equal on every host that has the same files.
+     * It is 0 unless `adapter_config_load` was given `tensors`. */
     uint64_t fingerprint;
     cJSON *json;            /* owns the strings below, each of which may be NULL */
     const char *base_model; /* a folder or a hub id */
     const char *base_revision;
     const char *task_type;
 
-    int32_t virtual_tokens; /* of a prompt adapter; the rest is LoRA's */
+    int32_t virtual_tokens; /* only for a prompt adapter; the fields below are only for LoRA */
 
     int32_t rank;
     double alpha;
@@ -51,13 +51,12 @@ struct adapter_config {
 };
 
 /* Refuses, by name, any option that is on and would be computed wrongly. `tensors` may be NULL; otherwise it
- * gets the open file, for `safetensors_close`. After a failure there is nothing to free. Any thread may call
- * it. */
+ * gets the open file, for `safetensors_close`. After a failure there is nothing to free. Thread-safe. */
 bool adapter_config_load(const char *folder, struct adapter_config *config, struct checkpoint *tensors,
                          struct error *error);
 void adapter_config_free(struct adapter_config *config);
 
-/* `folder` may be NULL, for no adapter. Otherwise `task` points to it. */
+/* `folder` is NULL if there is no adapter. `task` keeps the pointer to `folder`. */
 bool adapter_config_read_task(const char *folder, struct adapter_task *task, struct error *error);
 
 /* Fails if the adapter's rank is above --max-lora-rank. */

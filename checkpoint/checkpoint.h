@@ -5,8 +5,8 @@
 
 /* Reads the headers. Close it even after a failure. */
 bool checkpoint_open(struct checkpoint *checkpoint, const char *folder, struct error *error);
-/* Adds the checkpoint in a folder inside `folder`, unless it has been added. Its tensors are named
- * "INNER/NAME", and are spare. */
+/* Adds the checkpoint in the subfolder `inner` of `folder`, unless it has been added before. Its tensors are
+ * named "INNER/NAME", and are marked `spare`. */
 bool checkpoint_add_folder(struct checkpoint *checkpoint, const char *folder, const char *inner,
                            struct error *error);
 void checkpoint_close(struct checkpoint *checkpoint);

@@ -1,6 +1,7 @@
-/* The fingerprint of a matrix is linear in its bytes, which is what lets blocks be hashed apart. A row is cut
- * into segments, and a segment into 32-bit words. Each word is multiplied by a random odd factor for its
- * place in the segment, and each segment's sum by one for its place in the matrix. */
+/* The fingerprint of a matrix is linear in its bytes, so blocks of it can be hashed separately. A row is cut
+ * into segments, and a segment into 32-bit words. Each word is multiplied by a random odd factor that depends
+ * on its position in the segment. Each segment's sum is multiplied by a factor that depends on the segment's
+ * position in the matrix. */
 #include "checkpoint/fingerprint.h"
 
 #include <pthread.h>
@@ -73,7 +74,7 @@ static uint64_t sum_words_fast(const uint8_t *bytes, const uint32_t *factors, si
     return sum_words(bytes, factors, count);
 }
 
-/* What a byte adds to its segment's sum, for words that a block holds only a part of. */
+/* One byte's contribution to its segment's sum. It is used where a block holds only part of a word. */
 static uint64_t byte_term(uint8_t byte, size_t place)
 {
     return ((uint64_t)byte << (place % WORD_BYTES * 8)) * word_factors[place / WORD_BYTES];

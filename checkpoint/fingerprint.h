@@ -1,23 +1,23 @@
-/* Hashes that tell weights apart. They are no defence against someone who wants a collision. */
+/* Hashes that tell weights apart. They do not resist deliberate collisions. */
 #pragma once
 
 #include "checkpoint/safetensors.h"
 
-/* Some rows of a matrix of bytes, and some of the bytes of each. */
+/* A rectangular block of a matrix of bytes. */
 struct byte_block {
-    const void *bytes; /* the first of its first row */
+    const void *bytes; /* the block's first byte */
     size_t stride;     /* from one row to the next in `bytes` */
     struct range rows;
-    size_t first_byte; /* of a whole row */
+    size_t first_byte; /* the block's offset within a row of the whole matrix */
     size_t width;
 };
 
-/* Stands for a tensor's name, type and shape. */
+/* A hash of a tensor's name, type and shape. */
 uint64_t fingerprint_key(const struct tensor *tensor);
 
-/* A matrix's fingerprint is the sum of those of its blocks, modulo 2^64, however it is cut. So shards can
- * each hash what they load. A change to one byte always changes it; any other change is missed with a chance
- * of about 2^-32 at worst. */
+/* A matrix's fingerprint is the sum of its blocks' fingerprints, modulo 2^64, however the matrix is cut. So
+ * each shard can hash what it loads. A change to one byte always changes the fingerprint; any other change is
+ * missed with a chance of about 2^-32 at worst. */
 uint64_t fingerprint_block(uint64_t key, struct byte_block block);
 
 /* Reads and hashes every byte of every tensor. */

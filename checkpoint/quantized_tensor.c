@@ -16,8 +16,8 @@
 
 struct module {
     struct checkpoint *checkpoint;
-    const char *name; /* of the codes */
-    int stem;         /* the length of the module's own name in that */
+    const char *name; /* of the tensor that holds the codes */
+    int stem;         /* the length of the module's name, which is a prefix of `name` */
     struct quantized_tensor *matrix;
     struct error *error;
 };
@@ -154,7 +154,7 @@ static bool describe_by_rows(const struct module *module)
     bool described = config->format == WEIGHT_INT4
                          ? describe_packed_codes(module)
                          : set_shape(module, matrix->codes.shape[0], matrix->codes.shape[1]);
-    /* Despite its name, the first is multiplied too. */
+    /* Despite its name, weight_scale_inv multiplies the codes, as weight_scale does. */
     const char *scales = find(module, "weight_scale_inv") ? "weight_scale_inv" : "weight_scale";
     if (!described || !take(module, scales, true, &matrix->scales) ||
         !take(module, "weight_zero_point", config->has_zeros, &matrix->zeros) ||
@@ -217,7 +217,7 @@ bool quantized_tensors_join(struct checkpoint *checkpoint, const struct quantiza
         if (!describe(&module))
             return false;
     }
-    /* Only now, because a new name breaks the order that searches rely on. */
+    /* Renaming comes last, because it breaks the sorted order that look-ups rely on. */
     for (struct tensor *tensor = checkpoint->tensors.items; tensor < end; tensor++) {
         if (!tensor->quantized)
             continue;

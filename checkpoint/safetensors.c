@@ -215,8 +215,8 @@ static uint64_t nanoseconds(struct timespec time)
     return (uint64_t)time.tv_sec * 1000000000U + (uint64_t)time.tv_nsec;
 }
 
-/* A writer can set the modification time back, as `cp -p` does, but not the change time. That one also moves
- * when the file loses its last name, after which nobody can open it to write. */
+/* A writer can set the modification time back, as `cp -p` does, but not the change time. The change time also
+ * moves when the file's last link is removed, but after that nobody can open the file to write. */
 static bool may_have_changed(const struct stat *before, const struct stat *now)
 {
     return now->st_size != before->st_size || nanoseconds(now->st_mtim) != nanoseconds(before->st_mtim) ||

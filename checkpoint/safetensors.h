@@ -20,13 +20,14 @@ struct checkpoint_file {
 
 struct tensor {
     char *name;
-    char stored_type[16];               /* as the file spells it */
-    enum dtype dtype;                   /* DTYPE_AUTO for any type but the three floats */
-    int32_t element_bytes;              /* 0 for a type that cannot be read */
-    bool spare;                         /* a model need not have a place for it */
-    bool passed_over;                   /* the model has none, and its family does not expect it */
-    bool is_flattened;                  /* `shape` is that of a matrix, and the file has more axes */
-    struct quantized_tensor *quantized; /* if it stands for a quantized module; it then reads as float32 */
+    char stored_type[16];  /* as the file spells it */
+    enum dtype dtype;      /* DTYPE_AUTO for any type but the three floats */
+    int32_t element_bytes; /* 0 for a type that cannot be read */
+    bool spare;            /* the model need not use this tensor */
+    bool passed_over;      /* the model does not use it, and its family does not expect it */
+    bool is_flattened;     /* `shape` is that of a matrix, and the file has more axes */
+    /* Set if the tensor stands for a quantized module, which reads as float32. */
+    struct quantized_tensor *quantized;
     int32_t rank;
     int64_t shape[TENSOR_MAX_RANK];
     size_t file;
@@ -41,7 +42,8 @@ struct checkpoint {
 /* Reads one file's header, and checks that every tensor lies inside it. Close it even after a failure. */
 bool safetensors_open(struct checkpoint *checkpoint, const char *folder, const char *name,
                       struct error *error);
-/* The same for one more file, unless it has been added. Leaves the tensors unsorted. */
+/* Like `safetensors_open`, for one more file, unless that file has been added before. Leaves the tensors
+ * unsorted. */
 bool safetensors_add(struct checkpoint *checkpoint, const char *folder, const char *name,
                      struct error *error);
 void safetensors_close(struct checkpoint *checkpoint);

@@ -18,7 +18,8 @@ static inline bool activation_can_gate(enum activation activation)
     return activation == ACTIVATION_SILU || activation == ACTIVATION_GELU_TANH;
 }
 
-/* Those that can gate are x * sigmoid(x * (linear + cubic * x^2)), so one kernel serves. */
+/* Every activation that can gate an MLP is x * sigmoid(x * (linear + cubic * x^2)), so one kernel computes
+ * them all. */
 struct activation_terms {
     float linear;
     float cubic;

@@ -1,22 +1,22 @@
-/* How a shard's host memory reaches the other shards. comm/host implements this and back ends call it, so
- * that no kernel sees MPI. Every rank makes the same calls in the same order, from one thread. */
+/* Collectives on host memory. comm/host implements this interface and back ends call it, so that no kernel
+ * sees MPI. Every rank makes the same calls in the same order, from one thread. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-/* Some of a replica's shards. A back end is given those of its own pipeline stage. */
+/* A communicator over some of a replica's shards. A back end is given the one for its own pipeline stage. */
 struct collectives {
     int32_t rank;
     int32_t count;
     int32_t stage;
     int32_t stage_count;
-    int32_t seat;         /* among the shards on this host, of all stages and replicas */
-    int32_t seats;        /* how many those are */
-    uint64_t host_memory; /* this shard's share of it; 0 if that is not known */
+    int32_t seat;         /* this shard's index among the shards on its host, of all stages and replicas */
+    int32_t seats;        /* the number of shards on this host */
+    uint64_t host_memory; /* this shard's share of the host's memory, in bytes; 0 if unknown */
     bool on_one_host;
-    struct collectives *job; /* all the replica's shards; NULL if these are all */
+    struct collectives *job; /* all shards of the replica; NULL if this communicator already has them all */
 
     /* Sums in place, adding in rank order whatever the length. */
     void (*all_reduce)(struct collectives *self, float *values, size_t count);
@@ -24,14 +24,14 @@ struct collectives {
     void (*all_reduce_exact)(struct collectives *self, double *values, size_t count);
     /* `all` receives `bytes` from each rank, in rank order. */
     void (*all_gather)(struct collectives *self, const void *mine, void *all, size_t bytes);
-    /* From rank 0. A long wait here sleeps. */
+    /* Rank 0 is the sender. A rank that waits long sleeps instead of spinning. */
     void (*broadcast)(struct collectives *self, void *data, size_t bytes);
-    /* To the same rank of the next stage, and from that of the one before. A send may wait for its receive.
-     */
+    /* `send` goes to the same rank of the next pipeline stage, and `receive` comes from the same rank of the
+     * previous one. A send may block until its receive is called. */
     void (*send)(struct collectives *self, const void *data, size_t bytes);
     void (*receive)(struct collectives *self, void *data, size_t bytes);
 
-    /* Says that this shard is getting on with its work. Each sum says so by itself. */
+    /* Reports that this shard is making progress. The all-reduces do so themselves. */
     void (*note_progress)(void);
 };
 

@@ -14,7 +14,7 @@ enum dtype {
     DTYPE_FP8, /* only for KV pages */
 };
 
-/* base/types/quantize.h describes them. These values are part of the link protocol too. */
+/* base/types/quantize.h describes the quantized formats. These values are part of the link protocol too. */
 enum weight_format {
     WEIGHT_FLOAT, /* the back end's `weight_dtype` */
     WEIGHT_INT8,

@@ -1,5 +1,4 @@
-/* The 8-bit float E4M3: a sign, four bits of exponent and three of mantissa. It has one NaN and no infinity.
- */
+/* The 8-bit float E4M3: a sign, four exponent bits and three mantissa bits. It has a NaN but no infinity. */
 #pragma once
 
 #include <stdint.h>
@@ -24,21 +23,22 @@ SHARED_INLINE float fp8_to_float(uint32_t code)
     return number.value;
 }
 
-/* The nearest value, ties to even. Beyond the range that is the largest. */
+/* Rounds to the nearest value, ties to even. Values out of range saturate. */
 SHARED_INLINE uint8_t fp8_from_float(float value)
 {
     union fp8_number number = {value};
     uint32_t sign = number.bits >> 24 & 0x80U;
     number.bits &= 0x7FFFFFFFU;
-    /* At 2^14 a float's step is that of the subnormal codes. */
+    /* At 2^14, the spacing of float32 values equals the spacing of FP8's subnormals. */
     union fp8_number small = {number.value + 0x1p14F};
     uint32_t normal = ((number.bits + 0x7FFFFU + (number.bits >> 20 & 1U)) >> 20) - ((127U - 7U) << 3);
     uint32_t code = number.value < 0x1p-6F ? small.bits & 15U : MIN(normal, FP8_NAN - 1);
     return (uint8_t)(sign | (number.bits > 0x7F800000U ? FP8_NAN : code));
 }
 
-/* The scale of a row whose largest magnitude has these bits; NaN if that is not finite. As a power of two it
- * adds no rounding of its own, so a row gets the same values however it is split. */
+/* The scale of a row whose largest magnitude has the float32 bits `peak_bits`; NaN if that magnitude is not
+ * finite. The scale is a power of two and so adds no rounding, and a row gets the same values however it is
+ * split. */
 SHARED_INLINE float fp8_scale_for(uint32_t peak_bits)
 {
     union fp8_number number = {0};

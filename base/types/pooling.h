@@ -5,7 +5,7 @@ enum pooling {
     POOLING_FIRST,
     POOLING_MAX,
     POOLING_MEAN,
-    POOLING_MEAN_ROOT,     /* the sum, over the root of the count */
+    POOLING_MEAN_ROOT,     /* the sum, divided by the square root of the token count */
     POOLING_WEIGHTED_MEAN, /* position p weighs p + 1 */
     POOLING_LAST,
 };

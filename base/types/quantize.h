@@ -1,10 +1,11 @@
-/* Weights as small codes, the same on every back end. A weight is (code - zero) * scale.
+/* Quantized weight formats, the same on every back end. A weight is (code - zero) * scale.
  *
- * Integers that are made at load have a scale for each group of QUANTIZE_GROUP inputs, the last padded with
- * zeros. In int8 the zero is always 128. In int4 it is stored, in sixteenths.
+ * Integers that are quantized at load have a scale for each group of QUANTIZE_GROUP inputs; the last group is
+ * padded with zeros. In int8 the zero point is always 128. In int4 it is stored, in sixteenths.
  *
- * A checkpoint's codes, and all of FP8, make a "coded" weight. That has a float32 scale and a whole zero for
- * each span of inputs, which is any number of groups, and so holds a checkpoint's values exactly. */
+ * A weight that was quantized in the checkpoint, and any FP8 weight, is called "coded". A coded weight has a
+ * float32 scale and an integer zero point for each span of inputs. A span is any number of groups, so a
+ * checkpoint's values are kept exactly. */
 #pragma once
 
 #include <math.h>
@@ -19,7 +20,7 @@ enum {
     QUANTIZE_GROUP = 32,
     QUANTIZE_INT8_ZERO = 128,
     QUANTIZE_ZERO_STEPS = 16,
-    /* Sums are kept in this many parts, which a compiler turns into vectors without changing the result. */
+    /* Sums use this many accumulators, which a compiler can vectorize without changing the result. */
     QUANTIZE_PARTS = 8,
 };
 
@@ -107,8 +108,7 @@ SHARED_INLINE float quantize_sum_parts(const float *parts)
     return ((parts[0] + parts[4]) + (parts[1] + parts[5])) + ((parts[2] + parts[6]) + (parts[3] + parts[7]));
 }
 
-/* One round of least squares: takes the codes that `*scale` and `*zero` give, and fits both to those codes.
- */
+/* One round of least squares: quantizes with `*scale` and `*zero`, then fits both to the resulting codes. */
 SHARED_INLINE void quantize_refit(const float *values, float *scale, float *zero)
 {
     float inverse = 1 / *scale;

@@ -1,4 +1,4 @@
-/* What a back end's start-up check has put out of use. This crosses the link as it is. */
+/* A kernel variant that a back end's start-up check has disabled. The link carries this struct unchanged. */
 #pragma once
 
 #include <stdint.h>

@@ -1,4 +1,5 @@
-/* What the coordinator asks of a sampler, and what it gets back. Both cross the link as they are. */
+/* The sampling parameters that the coordinator sends to the shards, and the samples that come back. To "draw"
+ * a token is to sample it. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,21 +13,21 @@ enum {
     SAMPLING_MAX_BIASES = 1024,
 };
 
-/* Logits get their biases, then their penalties, then their mask. They are divided by the temperature, and
- * cut to the top k, to the top p of what is left, and by min p. A cut keeps every token that ties with the
- * last one kept. */
+/* Biases are applied to the logits first, then penalties, then the token mask. The logits are then divided by
+ * the temperature, and filtered by top-k, top-p and min-p in that order. Each filter keeps every token that
+ * ties with the last one kept. */
 struct sampling {
-    uint64_t key;      /* from the seed and the choice */
+    uint64_t key;      /* of the random stream; derived from the request's seed and the choice's index */
     float temperature; /* 0 takes the largest logit, the lowest id on a tie */
-    float top_p;       /* 1 cuts nothing */
-    int32_t top_k;     /* 0 cuts nothing */
+    float top_p;       /* 1 turns it off */
+    int32_t top_k;     /* 0 turns it off */
     int32_t logprobs;  /* how many top tokens to list, or SAMPLING_NO_LOGPROBS to skip the softmax */
-    float min_p;       /* cuts tokens less likely than this share of the likeliest */
+    float min_p;       /* drops tokens whose probability is below this fraction of the likeliest token's */
     /* For a token of the prompt or the output: divides a positive logit and multiplies a negative one. 0
      * stands for 1. */
     float repetition_penalty;
-    float presence_penalty;  /* taken from the logit of a token of the output */
-    float frequency_penalty; /* the same, for each time that it is there */
+    float presence_penalty;  /* subtracted once from the logit of each token that occurs in the output */
+    float frequency_penalty; /* subtracted once for each time that the token occurs in the output */
 };
 
 struct token_bias {
@@ -60,7 +61,7 @@ SHARED_INLINE bool mask_allows(const uint32_t *mask, int32_t token)
     return (mask[token / MASK_WORD_BITS] & mask_bit(token)) != 0;
 }
 
-/* A logprob is the log-softmax of the raw logits, before any of the above. */
+/* A logprob is the log-softmax of the raw logits, before biases, penalties, masks and temperature. */
 struct token_logprob {
     int32_t token;
     float logprob;

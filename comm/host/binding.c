@@ -29,8 +29,9 @@ static bool is_asked_in_the_environment(void)
     return false;
 }
 
-/* Open MPI 5 does not, but it publishes the job's policies through PMIx, on every host. It may bring a PMIx
- * of its own, without headers, so the library is looked for in the process. These follow the standard ABI. */
+/* Open MPI 5 sets no such variables, but publishes the job's policies through PMIx on every host. It may
+ * bundle its own PMIx without headers, so the library is looked up in the running process. The declarations
+ * below follow PMIx's standard ABI. */
 struct pmix_process {
     char job[256];
     uint32_t rank;
@@ -44,7 +45,7 @@ struct pmix_value {
 #define PMIX_WHOLE_JOB (UINT32_MAX - 1)
 #define PMIX_TEXT 3
 
-/* Whether the job has that policy, and it begins otherwise than `usual`. */
+/* Whether the job has the policy `key`, with a value that does not begin with `usual`. */
 static bool policy_differs(const char *key, const char *usual)
 {
     int (*get)(const struct pmix_process *, const char *, const void *, size_t, struct pmix_value **) =

@@ -1,4 +1,5 @@
-/* Unasked, Open MPI binds each of one or two ranks to a single core, which all its threads would share. */
+/* By default, Open MPI binds each rank of a one- or two-rank job to a single core, which all of that rank's
+ * threads would share. */
 #pragma once
 
 #include <stdint.h>

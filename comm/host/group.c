@@ -13,13 +13,14 @@
 #include "comm/host/job_files.h"
 #include "comm/host/transport.h"
 
-/* A stage that waits for its neighbour holds up the whole pipeline by its last nap. */
+/* A stage sleeps while it waits for its neighbour. Its last sleep delays the whole pipeline, so the sleeps
+ * are short. */
 #define STAGE_NAP_SECONDS 100e-6
 #define LONGEST_MESSAGE GIB
 
 struct group {
     struct collectives collectives;
-    struct group *whole; /* that this was cut from */
+    struct group *whole; /* the group that this one was split from */
     MPI_Comm shards;
     struct transport *transport; /* NULL for one shard */
     double seconds;
@@ -84,7 +85,7 @@ static void broadcast(struct collectives *self, void *data, size_t bytes)
 
 /* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it does not see the wait in another file */
 
-/* With the same rank of the stage before or after. */
+/* Sends to the same rank of the next stage, or receives from the same rank of the previous stage. */
 static void pass(struct group *stage, bool sending, char *data, size_t bytes)
 {
     const struct group *replica = stage->whole;

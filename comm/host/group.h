@@ -8,7 +8,8 @@
 /* Starts MPI; once per process. The collectives go over MPI, and a shard's seat counts only this job. */
 struct collectives *group_join(void);
 
-/* These two cut a group into equal runs of ranks, and give this shard's run. Collective. */
+/* These two functions split a group into equal ranges of ranks, and return this shard's range as a new group.
+ * Collective. */
 struct collectives *group_enter_replica(struct collectives *all, int32_t replicas);
 struct collectives *group_enter_stage(struct collectives *replica, int32_t stages);
 

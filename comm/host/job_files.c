@@ -32,7 +32,7 @@ static bool is_named(const char *path, const char *pattern)
     return slash && fnmatch(pattern, slash + 1, 0) == 0;
 }
 
-/* The folders above `path` that Open MPI or the launcher made, as far as they are now empty. */
+/* Removes the folders above `path` that Open MPI or the launcher made, if they are now empty. */
 static void remove_parents(const char *path)
 {
     char *parent = memory_duplicate_string(path);
@@ -44,21 +44,22 @@ static void remove_parents(const char *path)
     free(parent);
 }
 
-/* By the names that Open MPI 4 and 5 give them. */
+/* Recognizes a shared memory segment by the names that Open MPI 4 and 5 give such files. */
 static bool is_segment(const char *path)
 {
     return is_named(path, "vader_segment.*[0-9]") || is_named(path, "sm_segment.*[0-9]");
 }
 
-/* Takes the place of the C library's. MPI_Finalize removes the rank's segment again, and would print an alarm
- * on finding it gone. Putting a file back for it would leave that file to a kill. */
+/* Replaces the C library's `unlink`. MPI_Finalize removes the rank's segment again, and would print a warning
+ * on finding it gone. Creating a dummy file for it to remove is no answer, since a kill would leave that file
+ * behind. */
 __attribute__((visibility("default"))) int unlink(const char *name)
 {
     int result = unlinkat(AT_FDCWD, name, 0);
     return result != 0 && errno == ENOENT && is_segment(name) ? 0 : result;
 }
 
-/* Those that this rank has mapped. */
+/* Removes the segments that this rank has mapped. */
 static void remove_segments(void)
 {
     struct buffer maps = {0};
@@ -72,7 +73,7 @@ static void remove_segments(void)
     buffer_free(&maps);
 }
 
-/* Otherwise a script has started this rank, and may start another MPI program after it. */
+/* False if a script has started this rank. Such a script may start another MPI program afterwards. */
 static bool is_child_of_the_launcher(void)
 {
     static const char *const launchers[] = {"mpirun", "mpiexec", "orte", "prte"};
@@ -88,7 +89,8 @@ static bool is_child_of_the_launcher(void)
     return found;
 }
 
-/* NULL unless an mpirun made the folder for this job alone. Slurm's, or a lasting daemon's, serves others. */
+/* NULL unless an mpirun made the session folder for this job alone. A folder of Slurm or of a persistent
+ * daemon serves other jobs too. */
 static const char *session_folder(void)
 {
     const char *folder = getenv("PMIX_SERVER_TMPDIR");

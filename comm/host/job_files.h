@@ -3,7 +3,7 @@
  * and no later kill can leave any behind. */
 #pragma once
 
-/* How the name of a folder begins that the launcher made to hold one job's files. It goes with them. */
+/* The name prefix of a folder that the launcher made for one job's files. The folder is removed with them. */
 #define JOB_FOLDER_PREFIX "trireme-job-"
 
 /* For every rank, once all ranks of its host have returned from MPI_Init. */

@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "comm/host/transport.h"
 
-/* Up to this many floats, one exchange of everything beats two exchanges of shares. */
+/* Up to this many floats, one exchange of whole arrays is faster than two exchanges of each rank's share. */
 #define SMALL_SUM 2048
 #define SECONDS_BEFORE_NAPS 0.002
 #define LONGEST_NAP_SECONDS 0.008

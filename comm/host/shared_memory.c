@@ -18,7 +18,7 @@
 
 struct mailbox {
     struct wait_word round;
-    uint64_t mark; /* in the first: see `struct segment` */
+    uint64_t mark; /* only in the first mailbox: see `struct segment` */
     _Alignas(64) char sides[2][PIECE_BYTES];
 };
 
@@ -80,11 +80,11 @@ static void destroy(struct transport *self)
     free(shared);
 }
 
-/* System V memory, because Linux lets others attach it after it is marked for removal. It then goes with the
- * last rank, however that ends. */
+/* The memory is a System V segment, because Linux lets other processes attach one after it is marked for
+ * removal. The segment is then freed when the last rank ends, however it ends. */
 struct segment {
     int id;
-    uint64_t mark; /* random; to a rank in another container, the id may mean other memory */
+    uint64_t mark; /* a random check value, since in another container `id` may name another segment */
 };
 
 static struct mailbox *attach(int id)

@@ -1,5 +1,5 @@
-/* The two ways in which host memory travels. Each moves a bounded piece; group.c cuts messages into such
- * pieces. */
+/* The two transports for host memory: MPI and shared memory. Each call moves a piece of bounded size; group.c
+ * cuts messages into such pieces. */
 #pragma once
 
 #include <mpi.h>
@@ -23,7 +23,8 @@ struct transport {
 };
 
 struct transport *transport_over_mpi(MPI_Comm shards);
-/* MPI_Wait would spin. This takes naps that grow with the wait, up to `longest_nap` seconds. */
+/* Waits like MPI_Wait, but sleeps instead of spinning. The sleeps grow with the wait, up to `longest_nap`
+ * seconds. */
 void transport_wait(MPI_Request *request, double longest_nap);
 
 /* Collective over `setup`. NULL on every rank if any could not map the memory. */

@@ -70,7 +70,7 @@ struct link_welcome link_welcome(const struct link_hello *hello, const struct li
     return welcome;
 }
 
-/* Reads a frame that starts with `bytes` for `target`. */
+/* Reads a frame of the kind `wanted`, and copies the first `bytes` of its payload to `target`. */
 static bool expect(int socket, enum link_frame wanted, void *target, size_t bytes, struct error *error)
 {
     struct buffer payload = {0};

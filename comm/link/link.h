@@ -45,7 +45,7 @@ extern const char link_build_id[LINK_BUILD_ID_BYTES];
 
 enum link_frame {
     LINK_CLOSED,    /* never sent */
-    LINK_CHALLENGE, /* these three: see greeting.h */
+    LINK_CHALLENGE, /* see greeting.h for the challenge, the hello and the welcome */
     LINK_HELLO,
     LINK_WELCOME,
     LINK_FAILURE,        /* a message for the operator */
@@ -77,7 +77,7 @@ enum load_format {
     LOAD_DUMMY,
 };
 
-/* The command line, as far as shards need it. Zero leaves a number to them. */
+/* The options of the command line that shards need. A number that is zero is chosen by the shards. */
 struct engine_options {
     struct compute_settings compute;
     int32_t device;       /* enum device_choice */
@@ -91,7 +91,7 @@ struct engine_options {
     int32_t max_loras;        /* adapter slots; 0 for a server without adapters */
     int32_t max_lora_rank;    /* up to ADAPTER_MAX_RANK */
     int32_t supplied_rows;    /* in the store of `struct store_shape`; 0 for no store */
-    int32_t image_rows;       /* so many more, if the model has a tower */
+    int32_t image_rows;       /* further rows in that store, if the model has a vision tower */
     int64_t kv_bytes;         /* per shard */
     struct layout layout;     /* decided, by the time it reaches a shard */
     bool stages_follow_hosts; /* no flag gave a layout, so `link_setup.gpu_layout` may take its place */
@@ -100,16 +100,16 @@ struct engine_options {
     bool lora_saved_modules;  /* each adapter slot has room for a whole embedding and output head */
 };
 
-/* A shard's place among those of all replicas on its host. */
+/* A shard's index among the shards of all replicas on its host. */
 struct link_seat {
     int32_t index;
     int32_t count;
-    int32_t loading; /* those that have yet to take their memory, this one included */
+    int32_t loading; /* the host's shards that have not yet allocated their memory, this one included */
 };
 
-/* Overwrites an adapter slot. Plans that were sent before may still use the slot's old adapter; no later plan
- * may use the slot until every shard has answered ADAPTER_LOADED. Shards load in the order they were asked.
- */
+/* An order to overwrite an adapter slot. Plans that were sent before may still use the slot's old adapter; no
+ * later plan may use the slot until every shard has answered ADAPTER_LOADED. Shards load in the order in
+ * which they were asked. */
 struct link_adapter {
     uint64_t ticket;      /* the coordinator's own; it comes back in the answers */
     uint64_t fingerprint; /* `adapter_config.fingerprint` as the coordinator found it */
@@ -118,8 +118,8 @@ struct link_adapter {
     char repository[256]; /* as in `link_setup` */
 };
 
-/* An adapter that the shards load once, and forget, before they are ready. If they cannot, the start fails.
- */
+/* An adapter that the shards load as a test, and then discard, before they are ready. If the load fails, so
+ * does the start. */
 struct link_trial {
     struct link_adapter order;
     char name[256];
@@ -128,7 +128,7 @@ struct link_trial {
 struct link_setup {
     struct engine_options options;
     struct model_config model;
-    struct layout gpu_layout; /* what the group takes in place of `options.layout` if it finds GPUs */
+    struct layout gpu_layout; /* replaces `options.layout` if the group finds GPUs */
     struct link_seat seat;
     uint32_t cpu_features_off; /* what other shards' CPUs lack, under --deterministic */
     uint64_t config_hash;      /* of config.json */
@@ -138,12 +138,12 @@ struct link_setup {
     struct link_trial *trials; /* each side's own pointer; they follow the setup in its frame */
 };
 
-/* The first stage's store of input rows that are no tokens' embeddings. The coordinator says what goes where.
- */
+/* The size of the first stage's store of supplied rows. Those are input embeddings that do not come from the
+ * token table, such as an image's. The coordinator decides which cell holds what. */
 struct store_shape {
     int32_t cells;
     int32_t cell_rows;
-    int32_t tiles_per_step; /* the most that pass the tower between two steps */
+    int32_t tiles_per_step; /* the most tiles that the vision tower encodes between two steps */
 };
 
 static inline int32_t store_shape_rows(struct store_shape shape)
@@ -156,7 +156,7 @@ enum attachment_kind {
     ATTACHMENT_TILE,    /* a struct link_tile, then [side, side, 3] bytes, which the tower turns into rows */
 };
 
-/* The tower sees level * scale + offset, for red, green and blue. */
+/* The vision tower's input is pixel value * scale + offset, for each of red, green and blue. */
 struct link_tile {
     float scale[3];
     float offset[3];
@@ -184,7 +184,8 @@ struct link_shard {
     int32_t kv_heads;
     uint64_t weight_bytes;
     uint64_t kv_bytes;
-    uint64_t weights_hash; /* of all that the group has loaded, alike on every layout; 0 for dummy weights */
+    /* A hash of all that the group loaded, the same on every layout; 0 for dummy weights. */
+    uint64_t weights_hash;
     bool on_gpu;
     char why_no_gpu[256]; /* empty unless --device auto took the CPU */
     struct replacements replaced;
@@ -210,7 +211,7 @@ struct link_adapter_loaded {
 /* Seconds that a shard has spent since it was ready. */
 struct link_times {
     double compute;
-    double collectives; /* with the wait for slower shards */
+    double collectives; /* includes the wait for slower shards */
     double waiting;     /* for a plan */
 };
 

@@ -23,36 +23,43 @@ struct plan_admission {
     int32_t slot;
     int32_t token_count; /* from `plan.tokens`: the prompt, and what was generated before a preemption */
     int32_t prompt_length;
-    int32_t prompt_logprobs; /* how many top tokens a draw within the prompt lists */
+    int32_t prompt_logprobs; /* how many top tokens to list for each scored token of the prompt */
     int32_t bias_count;      /* from `plan.biases`, by ascending id */
     int32_t adapter;         /* a loaded adapter slot, from 1; 0 for the base model */
 };
 
 enum plan_mask {
     PLAN_NO_MASK,
-    PLAN_SAME_MASK, /* the last that the slot was given */
+    PLAN_SAME_MASK, /* the mask that this slot was last given */
     PLAN_NEW_MASK,  /* from `plan.masks` */
 };
 
-/* The token that the slot sampled last. So the next plan can leave before this one's result is back. */
+/* Stands for the token that the slot sampled last. With it, the coordinator can send the next plan before the
+ * result of this one is back. */
 enum {
     PLAN_LAST_SAMPLED = -1
 };
 
-/* Only a run of one row, or of one row and its proposals, may lie past the admitted tokens. */
+/* A run is one sequence's consecutive rows in a step. Only a run of one row, or of one row and its proposals,
+ * may lie past the admitted tokens. */
 struct plan_run {
     int32_t slot;
     int32_t first_position;
     int32_t row_count;
-    int32_t kept_blocks; /* entries of the slot's block tables: all, unless a beam has moved to another's */
-    int32_t new_blocks;  /* entries after those; see `plan.pages` */
-    int32_t draws;       /* after each of its last so many rows; a draw of an admitted token only scores it */
-    int32_t last_token;  /* of the last row before its proposals: an id, or PLAN_LAST_SAMPLED */
-    int32_t proposals;   /* its last so many rows are guesses at the next tokens, from `plan.proposals` */
-    int32_t mask;        /* enum plan_mask, for the draw of a new token */
+    /* How many entries of the slot's block tables stay: all, unless the slot's beam now continues another
+     * beam. */
+    int32_t kept_blocks;
+    int32_t new_blocks; /* how many entries follow the kept ones; see `plan.pages` */
+    /* A token is sampled after each of the run's last `draws` rows. Where the next token is one that was
+     * admitted, that token is only scored. */
+    int32_t draws;
+    int32_t last_token; /* of the last row before its proposals: an id, or PLAN_LAST_SAMPLED */
+    /* The run's last `proposals` rows are speculated tokens, taken from `plan.proposals`. */
+    int32_t proposals;
+    int32_t mask; /* enum plan_mask, for the draw of a new token */
 };
 
-/* Rows of the step whose inputs are rows of the store, whatever their tokens. */
+/* Rows of the step whose input embeddings come from the store of supplied rows, whatever their token ids. */
 struct plan_supply {
     struct range rows;
     int32_t first_stored;
@@ -70,13 +77,14 @@ struct plan_pool {
     int32_t run; /* in `plan.runs` */
     int32_t first_position;
     int32_t row_count;
-    int32_t earlier;   /* how many positions before these count too; the slot has run them */
+    /* How many earlier positions, which the slot has already run, count towards the same vector. */
+    int32_t earlier;
     int32_t completes; /* whether the vector is in this plan's result */
 };
 
 struct plan {
     uint64_t number;
-    bool defers_draws;      /* to the next plan */
+    bool defers_draws;      /* sampling is left to the next plan */
     ARRAY(int32_t) retired; /* slots */
     ARRAY(struct plan_admission) admissions;
     ARRAY(int32_t) tokens;

@@ -56,7 +56,7 @@ static bool add_local_endpoint(struct endpoints *found, const char *address, str
     return true;
 }
 
-/* Spoils `address`. */
+/* Modifies `address`. */
 static bool add_endpoints(struct endpoints *found, char *address, struct error *error)
 {
     if (link_address_is_local(address))
@@ -190,8 +190,8 @@ int link_accept(int listener, struct link_address *peer)
     return descriptor;
 }
 
-/* The first of `attempts` to succeed, which is taken off the list; or -1 with the last failure in `*reason`.
- */
+/* Returns the first of `attempts` to connect, and takes it off the list. If none does, returns -1 with the
+ * last failure in `*reason`. */
 static int first_connected(struct pollfd *attempts, size_t count, size_t pending, int *reason)
 {
     while (pending > 0 && poll(attempts, count, CONNECT_MILLISECONDS) > 0) {

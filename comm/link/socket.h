@@ -13,7 +13,7 @@ struct link_address {
 };
 
 bool link_address_is_local(const char *address);
-/* Refuses what could never be one, whatever hosts there are. */
+/* Checks only the form of the addresses, and not whether their hosts exist. */
 bool link_check_address(const char *addresses, struct error *error);
 
 /* The next three return a descriptor, or -1. */

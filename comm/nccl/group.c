@@ -1,6 +1,6 @@
-/* The communicator is a blocking one, because a non-blocking one starts a thread for every call outside a
- * graph. Its calls still only enqueue, once the peers have connected. watchdog.h gives them their deadline.
- */
+/* The communicator is blocking, because a non-blocking one starts a thread for every call outside a CUDA
+ * graph. Once the peers have connected, its calls still only enqueue work. watchdog.h gives the calls a
+ * deadline. */
 #include "comm/nccl/group.h"
 
 #include <nccl.h>
@@ -25,7 +25,7 @@
 #define HAS_WINDOWS 0
 #endif
 
-/* The failure has been reported by then, so there is nothing to wait for. */
+/* How long an abort may take. The failure has been reported by then, so a longer wait would gain nothing. */
 #define ABORT_SECONDS 10.0
 
 struct nccl_group {
@@ -116,8 +116,8 @@ bool nccl_windows_are_sound(struct collectives *shards)
            true_everywhere(shards, HAS_WINDOWS && nccl_library_version() >= FIRST_SOUND_WINDOWS);
 }
 
-/* `everyone` may be making several groups at once. `founder` is the rank there of this group's first shard.
- */
+/* `everyone` may be creating several groups at once. `founder` is the rank, within `everyone`, of this
+ * group's first shard. */
 static bool connect_shards(struct nccl_group *group, struct collectives *everyone, int32_t founder,
                            struct error *error)
 {

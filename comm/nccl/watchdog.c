@@ -10,11 +10,12 @@
 
 #define TICK_SECONDS 0.25
 
-static _Atomic uint64_t calls; /* odd while one is under way */
+static _Atomic uint64_t calls; /* odd while an NCCL call is under way */
 static const char *_Atomic current_call;
 static _Atomic double allowed_seconds;
 
-/* It counts ticks and not the clock, so that a process which was stopped for a while blames nobody. */
+/* The watchdog counts its own ticks instead of reading the clock, so that time in which the process was
+ * stopped does not count against NCCL. */
 static void *watch(void *unused)
 {
     uint64_t seen = 0;
