@@ -58,8 +58,8 @@ static const char *other_tokenizer(const struct coordinator *coordinator)
 }
 
 /* transformers applies an adapter that lies beside a model's weights. That is wrong if they were merged, and
- * nothing in the folder says whether they were. With --lora-modules, the user has said how it is to be used.
- */
+ * nothing in the folder says whether they were. With --lora-modules, the user has said how it is to be
+ * used. */
 static bool check_adapter_beside(const struct coordinator *coordinator, struct error *error)
 {
     const char *model = coordinator->options->model;

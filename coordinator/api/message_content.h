@@ -15,6 +15,6 @@ bool message_content_add_listed(cJSON *body, struct prompt_images *images, struc
 /* Makes the content of each joined message a list of parts. `rules` is NULL for a model without images. */
 void message_content_split_all(const struct image_rules *rules, cJSON *messages);
 
-/* A message with a part for each item of the list `images`, and then one for the text. The caller frees it.
- */
+/* A message with a part for each item of the list `images`, and then one for the text. The caller frees
+ * it. */
 cJSON *message_content_create(const char *role, const cJSON *images, const char *text);

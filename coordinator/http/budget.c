@@ -8,8 +8,8 @@
 #include "base/numbers.h"
 
 #define USUAL_LIMIT (2 * GIB)
-/* Growing buffers take up to twice what they hold, reading a body takes more, and shards may share the host.
- */
+/* Growing buffers take up to twice what they hold, reading a body takes more, and shards may share the
+ * host. */
 #define USUAL_SHARE_OF_MEMORY 4
 /* A request that holds no more than this is never ended for memory, and is admitted while any budget is
  * left. */

@@ -5,15 +5,16 @@
 struct slot {
     uint64_t adapter; /* 0 if it is empty */
     bool is_loading;
-    int32_t users;                       /* running sequences */
-    uint64_t used_at;                    /* when the last newcomer entered, or the last user left */
-    const struct sequence *first_waiter; /* in the last survey; NULL if none wants it */
+    int32_t users;    /* running sequences */
+    uint64_t used_at; /* when the last newcomer entered, or the last user left */
+    /* As of the last `survey`; NULL if no sequence waits for this slot. */
+    const struct sequence *first_waiter;
 };
 
 struct adapter_slots {
     struct slot *items;
     int32_t count;
-    const struct slot *closed; /* may be NULL */
+    const struct slot *closed; /* the slot that admits no new requests, so that it drains; may be NULL */
     uint64_t clock;
 };
 
@@ -43,13 +44,13 @@ bool adapter_slots_hold(const struct adapter_slots *slots, uint64_t adapter)
     return find(slots, adapter);
 }
 
-/* NULL stands for nobody, who comes after all. */
+/* A NULL sequence comes after every real one. */
 static bool comes_before(const struct sequence *one, const struct sequence *other)
 {
     return one && (!other || sequence_precedes(one, other));
 }
 
-/* Notes who waits for each slot. Returns the first sequence whose adapter has none, or NULL. */
+/* Sets each slot's `first_waiter`. Returns the first waiting sequence whose adapter has no slot, or NULL. */
 static const struct sequence *survey(struct adapter_slots *slots, const struct waiting *waiting)
 {
     for (int32_t i = 0; i < slots->count; i++)
@@ -69,7 +70,8 @@ static const struct sequence *survey(struct adapter_slots *slots, const struct w
     return first_without;
 }
 
-/* Among slots in use, the choice stays the same while that slot is closed, since no newcomer enters it. */
+/* Whether slot `one` should be overwritten sooner than `other`. Among slots in use the choice is stable,
+ * because the chosen slot is closed and so its `used_at` stays the same. */
 static bool is_sooner_given_up(const struct slot *one, const struct slot *other)
 {
     if ((one->users == 0) != (other->users == 0))
@@ -106,7 +108,8 @@ void adapter_slots_end_load(struct adapter_slots *slots, int32_t slot, bool succ
         slots->items[slot] = (struct slot){0};
 }
 
-/* A beam that has just branched off is no newcomer: its siblings hold the slot, and wait for it. */
+/* A newcomer is a sequence with no output yet. A beam that has just branched off is not one: its siblings
+ * hold the slot and wait for it, so even a closed slot must admit it. */
 static bool is_newcomer(const struct sequence *sequence)
 {
     return sequence->progress.output.count == 0;

@@ -17,7 +17,7 @@ static struct attachment *create(enum attachment_kind kind, const void *data, si
     attachment->size = size;
     memcpy(attachment->data, data, size);
     SHA256(attachment->data, size, attachment->digest.bytes);
-    attachment->digest.bytes[0] ^= (uint8_t)kind; /* pixels could be made to have the bytes of vectors */
+    attachment->digest.bytes[0] ^= (uint8_t)kind; /* so that a tile and vectors with the same bytes differ */
     return attachment;
 }
 

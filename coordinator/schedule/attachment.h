@@ -23,15 +23,15 @@ struct attachment {
     uint8_t data[];
 };
 
-/* The caller is the first holder of a copy. */
+/* The attachment holds a copy of the data, and the caller holds the only reference to the attachment. */
 struct attachment *attachment_of_vectors(const float *vectors, int32_t rows, int32_t hidden);
 struct attachment *attachment_of_tile(const void *pixels, size_t size, int32_t rows);
 struct attachment *attachment_keep(struct attachment *attachment);
 /* Takes NULL too. */
 void attachment_release(struct attachment *attachment);
 
-/* Where an attachment stands in a prompt. The prompt has an id at each of these positions all the same, which
- * penalties and prompt logprobs see. */
+/* Where an attachment stands in a prompt. The prompt still has a token id at each of these positions, and
+ * penalties and prompt logprobs use those ids. */
 struct span {
     int32_t first_position;
     struct attachment *attachment;
@@ -48,11 +48,11 @@ struct span_list {
     int32_t count;
 };
 
-/* A list that holds its attachments, for `span_list_free`. */
+/* The copy holds a reference to each attachment. Free it with `span_list_free`. */
 struct span_list span_list_copy(struct span_list spans);
 void span_list_free(struct span_list spans);
 
 /* The spans that have a row in [first, end). */
 struct span_list span_list_within(struct span_list spans, int32_t first, int32_t end);
-/* Stands for all supplied rows in [first, end) and their places; zeros if there are none. */
+/* A hash of all supplied rows in [first, end) and of their positions; zeros if there are none. */
 struct digest span_list_digest(struct span_list spans, int32_t first, int32_t end);

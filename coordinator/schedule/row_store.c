@@ -5,8 +5,8 @@
 
 struct cell {
     struct digest digest;
-    int32_t piece;    /* of the attachment, in cells */
-    uint64_t used_in; /* a value of `plans`; 0 while it is empty */
+    int32_t piece;    /* which cell-sized piece of the attachment this is */
+    uint64_t used_in; /* the value of `plans` when the cell was last used; 0 while it is empty */
 };
 
 struct row_store {

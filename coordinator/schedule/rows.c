@@ -15,41 +15,43 @@
 #include "coordinator/schedule/state.h"
 
 enum {
-    /* While a sequence of a higher priority runs, prompts get this fraction of a step's rows. */
+    /* While a sequence of a higher priority runs, prompts get a step's rows divided by this. */
     OUTRANKED_DIVISOR = 8,
-    /* A row attends to all positions before it. It counts as one more row for each so many, up to a limit
-     * that leaves the chunks large enough to be efficient. */
+    /* A row attends to all positions before it, so later rows cost more. A row's weight grows by one for
+     * every POSITIONS_PER_WEIGHT positions, up to MOST_WEIGHT, which keeps chunks large enough to be
+     * efficient. */
     POSITIONS_PER_WEIGHT = 8192,
     MOST_WEIGHT = 8,
-    /* Each is at most half as long as the one before. */
+    /* Enough for any step, since each long prompt is at most half as long as the one before. */
     MOST_LONG_PROMPTS = 32,
 };
 
 struct room {
     int32_t rows;
-    int32_t draws; /* the shards have logits for as many as there are slots */
+    int32_t draws; /* the shards' logits buffer has one row for each slot */
 };
 
-/* A prompt that the step cannot finish. It is planned after the short ones, and takes what they leave. */
+/* A prompt that the step cannot finish. It is planned after the short prompts, and takes the rows that they
+ * leave. */
 struct long_prompt {
     struct sequence *sequence;
-    struct room kept; /* from the short ones */
+    struct room kept; /* reserved for this prompt, so that short prompts cannot take it */
 };
 
-/* The making of one plan. */
+/* The working state while one plan is made. */
 struct planning {
     struct scheduler *scheduler;
     struct room left;
     int32_t row_count;
     int32_t decodes_left;
-    int32_t rows_withheld; /* from prompts that are outranked */
+    int32_t rows_withheld; /* kept from prompts because a sequence of higher priority runs */
     bool has_decodes;
     bool has_cut_a_prompt;
 
     /* The walk through the prompts. */
     size_t next_reader;
     bool admits;
-    int64_t promised_pages; /* that the running prompts which it has met will still need */
+    int64_t promised_pages; /* the pages that the running prompts met so far will still need */
     struct long_prompt long_prompts[MOST_LONG_PROMPTS];
     int32_t long_count;
 };
@@ -118,7 +120,7 @@ static void plan_run(struct planning *planning, struct sequence *sequence, int32
             sequence->progress.tokens_in_flight > 0 ? PLAN_LAST_SAMPLED : sequence_token(sequence, end - 1),
         .mask = draws_token && !plan->defers_draws ? rows_plan_mask(plan, sequence, end) : PLAN_NO_MASK,
     };
-    int32_t results = run.draws; /* besides one for each proposal */
+    int32_t results = run.draws; /* not counting the one result for each proposal */
     if (sequence->request.proposals && decodes(sequence))
         add_proposals(planning, sequence, &run);
     if (sequence->request.pooling)
@@ -160,7 +162,7 @@ static bool has_room(const struct planning *planning)
     return planning->left.rows > 0 && planning->left.draws > 0;
 }
 
-/* How many of the step's rows each of this sequence's counts as. */
+/* How many rows of the step's budget one row of this sequence costs. */
 static int32_t weight_of(const struct planning *planning, const struct sequence *sequence)
 {
     return planning->has_decodes && !decodes(sequence)
@@ -168,7 +170,7 @@ static int32_t weight_of(const struct planning *planning, const struct sequence 
                : 1;
 }
 
-/* Where its run would end if it took all the room that is left. */
+/* Where the sequence's run would end if it took all the room that is left. */
 static int32_t reach_of(const struct planning *planning, const struct sequence *sequence)
 {
     int32_t end = sequence_length(sequence);
@@ -208,7 +210,8 @@ static void trim_tables(struct scheduler *scheduler)
     }
 }
 
-/* Also lists the sequences that have a prompt to read. */
+/* Gives each running sequence the pages for its next run, and lists those that are in prefill in
+ * `readers`. */
 static void secure_pages(struct scheduler *scheduler)
 {
     scheduler->readers.count = 0;
@@ -223,7 +226,8 @@ static void secure_pages(struct scheduler *scheduler)
     }
 }
 
-/* Those that `prompt` outranks leave it half of the step. It may be NULL. */
+/* Plans the decoding sequences. Those of lower priority than `prompt`, the first prompt in line, leave it
+ * half of the step. `prompt` may be NULL. */
 static void plan_decodes(struct planning *planning, const struct sequence *prompt)
 {
     struct scheduler *scheduler = planning->scheduler;
@@ -255,8 +259,9 @@ static bool needs_store(const struct sequence *sequence, int32_t from)
            span_list_within(sequence->request.spans, from, INT32_MAX).count > 0;
 }
 
-/* Others pass a sequence that needs the tower while it is taken. It could not start in this step, or would
- * compute again what a sibling is about to. */
+/* Whether the sequence needs a tile or a cell of the row store that this step can no longer give. Other
+ * sequences then go ahead of it: it could not start in this step, or would compute again what a sibling is
+ * about to compute. */
 static bool awaits_store(struct scheduler *scheduler, const struct sequence *sequence)
 {
     if (sequence->request.spans.count == 0 || row_store_has_room(scheduler->store))
@@ -289,7 +294,7 @@ static struct sequence *next_prompt(struct planning *planning)
     return reader && !(waiter && sequence_precedes(waiter, reader)) ? reader : waiter;
 }
 
-/* The tokens that it need not read. */
+/* The position from which the sequence must still be computed. */
 static int32_t start_of(struct planning *planning, const struct sequence *sequence)
 {
     return sequence->placement.slot >= 0 ? sequence->progress.planned
@@ -302,7 +307,8 @@ static bool is_short(const struct planning *planning, const struct sequence *seq
            unread_tokens(planning->long_prompts[planning->long_count - 1].sequence) / 2;
 }
 
-/* Whether it would take the tower from a long prompt, or compute the block that a long prompt is about to. */
+/* Whether the sequence would compete with a long prompt for the row store, or would compute the same block
+ * that a long prompt is about to. */
 static bool is_in_the_way(const struct planning *planning, const struct sequence *sequence, int32_t start)
 {
     for (int32_t i = 0; i < planning->long_count; i++) {
@@ -315,7 +321,8 @@ static bool is_in_the_way(const struct planning *planning, const struct sequence
     return false;
 }
 
-/* Whether it may go ahead of the long prompts. If it waits and may not, the walk passes it. */
+/* Whether the sequence may go ahead of the long prompts. If it may not and is still waiting, the walk skips
+ * it. */
 static bool may_overtake(struct planning *planning, const struct sequence *sequence)
 {
     if (planning->long_count == 0)
@@ -329,7 +336,7 @@ static bool may_overtake(struct planning *planning, const struct sequence *seque
     return false;
 }
 
-/* A sequence that finds no room holds up all that wait behind it, or it could wait for ever. */
+/* A sequence that finds no room blocks all that wait behind it. Otherwise it could starve. */
 static bool admit(struct planning *planning, struct sequence *sequence)
 {
     struct scheduler *scheduler = planning->scheduler;
@@ -368,7 +375,8 @@ static void plan_long_prompts(struct planning *planning)
     }
 }
 
-/* With `shares`, it puts long prompts off, and then ends at the first prompt of a lower priority. */
+/* Plans prompts in order. With `shares`, a long prompt is put off so that short ones can go first, and the
+ * walk then ends at the first prompt of a lower priority. */
 static void walk_prompts(struct planning *planning, bool shares)
 {
     struct scheduler *scheduler = planning->scheduler;
@@ -406,7 +414,7 @@ bool rows_plan(struct scheduler *scheduler)
                                 .left = {scheduler->limits.rows, scheduler->limits.slots},
                                 .decodes_left = DIVIDE_UP(running, scheduler->limits.stages)};
 
-    /* After a preemption pages are short, and admitting would lead to the next. */
+    /* After a preemption pages are short, and admitting a sequence would cause the next preemption. */
     bool admits = scheduler->preemptions == preemptions;
     begin_walk(&planning, admits);
     plan_decodes(&planning, next_prompt(&planning));
@@ -415,7 +423,7 @@ bool rows_plan(struct scheduler *scheduler)
     walk_prompts(&planning, true);
     if (planning.long_count > 0) {
         plan_long_prompts(&planning);
-        /* They leave room if the tower held them up. */
+        /* The long prompts leave rows unused if they had to wait for the vision tower. */
         if (has_room(&planning)) {
             begin_walk(&planning, admits);
             walk_prompts(&planning, false);

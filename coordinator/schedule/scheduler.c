@@ -79,8 +79,8 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
             forget_draws(scheduler_step(scheduler, number), sequence);
         forget_draws(&scheduler->deferred, sequence);
     }
-    cache_release(&scheduler->cache,
-                  &sequence->placement.tables); /* a failed admission leaves memory there */
+    /* A failed admission leaves memory allocated in the tables. */
+    cache_release(&scheduler->cache, &sequence->placement.tables);
     sequence->progress.tokens_in_flight = sequence->progress.scores_in_flight = 0;
     sequence->placement.arrival = 0;
     sequence->placement.plans_until = 0;
@@ -126,7 +126,8 @@ void scheduler_end_load(struct scheduler *scheduler, int32_t slot, bool succeede
     adapter_slots_end_load(scheduler->adapters, slot, succeeded);
 }
 
-/* With several stages, a sequence waits for its own result and holds nobody up. */
+/* The strongest steering among the plans in flight. With several pipeline stages it is always STEER_NOTHING,
+ * since each sequence then waits for its own result and delays no other. */
 static enum steering steering_in_flight(const struct scheduler *scheduler)
 {
     enum steering most = STEER_NOTHING;

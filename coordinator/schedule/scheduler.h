@@ -38,10 +38,11 @@ struct adapter_load {
 struct scheduler_counts {
     int32_t running;
     int32_t waiting;
-    /* These two count a block of every cache group as one page: KV_PAGE_TOKENS positions in all layers. */
+    /* `pages` and `pages_used` are in units of KV_PAGE_TOKENS positions in all layers, which is one block of
+     * every cache group. */
     int32_t pages;
     int32_t pages_used;
-    bool has_windows; /* sliding layers give pages back, so the pool holds more tokens than that */
+    bool has_windows; /* sliding layers release pages, so the pool holds more tokens than `pages` suggests */
     uint64_t preemptions;
     uint64_t steps;
     uint64_t tiles_encoded;
@@ -54,15 +55,15 @@ struct scheduler *scheduler_create(struct scheduler_limits limits);
 void scheduler_destroy(struct scheduler *scheduler);
 
 void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
-/* At any time, finished or not. Its pages are free on return, and its samples in flight are dropped. It may
- * then be added to any scheduler. */
+/* May be called at any time, whether or not the sequence has finished. Its pages are free on return, and its
+ * samples in flight are dropped. It may then be added to any scheduler. */
 void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence);
 
 /* Gives a parked sequence its token. */
 void scheduler_continue(struct sequence *sequence, int32_t token);
-/* Makes a parked sequence the same as `leader`, a parked one of its fork group with the same prompt and as
- * many tokens. It keeps its slot and shares the leader's pages. The cost grows only with what differs between
- * the two. False, with nothing changed, if either has been preempted. */
+/* Makes a parked sequence a copy of `leader`, which is a parked sequence of the same fork group with the same
+ * prompt and length. The sequence keeps its slot and shares the leader's pages. The cost grows only with what
+ * differs between the two. False, with nothing changed, if either has been preempted. */
 bool scheduler_follow(struct scheduler *scheduler, struct sequence *sequence, const struct sequence *leader);
 
 bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequence *sequence);
@@ -76,7 +77,7 @@ bool scheduler_next_load(struct scheduler *scheduler, struct adapter_load *load)
 /* After a failure, remove the sequences that wait for that adapter, or it is asked for again. */
 void scheduler_end_load(struct scheduler *scheduler, int32_t slot, bool succeeded);
 
-/* The time of the next plans, which only marks the sequences that they admit. */
+/* Sets the time that the next plans record in `admitted_at`. It has no effect on scheduling. */
 void scheduler_set_time(struct scheduler *scheduler, double now);
 /* The next plan, valid until the next call; NULL if nothing can run or enough steps are in flight. */
 const struct plan *scheduler_plan(struct scheduler *scheduler);
@@ -86,13 +87,13 @@ int32_t scheduler_expected_samples(const struct scheduler *scheduler, uint64_t n
 
 /* Takes the oldest plan's result. Each new token is appended to its sequence, or parks it, and is announced
  * to `on_token`. A sequence with proposals may get several. `on_token` may add and remove sequences, and must
- * remove one that has reached its `max_length`.
- */
+ * remove one that has reached its
+ * `max_length`. */
 void scheduler_complete(struct scheduler *scheduler, const struct sample *samples,
                         void (*on_token)(struct sequence *sequence, const struct sample *sample));
 
-/* The same for a forward-only task, whose result has a vector for each sample. `on_done` must remove a
- * sequence that has them all. */
+/* Like `scheduler_complete`, for a forward-only task, whose result has vectors in place of samples. `on_done`
+ * must remove a sequence that has all its vectors. */
 void scheduler_complete_vectors(struct scheduler *scheduler, const float *vectors, int32_t width,
                                 void (*on_done)(struct sequence *sequence));
 

@@ -39,8 +39,8 @@ bool seats_grow(struct scheduler *scheduler, struct sequence *sequence)
     return true;
 }
 
-/* How many leading tokens of `sequence`, up to `most`, have keys and values in `relative` before this step.
- */
+/* How many leading tokens of `sequence`, up to `most`, already have their KV in `relative` before this
+ * step. */
 static int32_t computed_in_common(const struct sequence *relative, const struct sequence *sequence,
                                   int32_t most)
 {
@@ -49,7 +49,8 @@ static int32_t computed_in_common(const struct sequence *relative, const struct 
         MIN(most, MIN(relative->progress.computed_before_last_run, sequence_token_count(relative))));
 }
 
-/* An incomplete block cannot be shared, so it is copied from the running relative that has most of it. */
+/* An incomplete block cannot be shared. So it is copied from the running sequence of the same fork group that
+ * has computed most of it. */
 static void copy_last_block(struct scheduler *scheduler, struct sequence *sequence)
 {
     struct block_tables *tables = &sequence->placement.tables;
@@ -88,8 +89,9 @@ static void plan_admission(struct plan *plan, const struct sequence *sequence)
         ARRAY_PUSH(&plan->biases, sequence->request.biases[i]);
 }
 
-/* A parked sequence waits for its siblings, so it must not keep them out. One whose block this step may copy
- * stays. */
+/* Preempts one parked sequence to make room for `newcomer`. A parked beam waits for its siblings, so it must
+ * not keep them out. Nothing is preempted once the plan has copies, which may read a parked sequence's
+ * block. */
 static bool unseat_parked(struct scheduler *scheduler, const struct sequence *newcomer)
 {
     struct sequence *last =
@@ -106,7 +108,7 @@ static bool unseat_parked(struct scheduler *scheduler, const struct sequence *ne
 
 bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t promised)
 {
-    /* A preempted sequence returns with all its tokens, so it waits for the last of them. */
+    /* An admission sends all of a sequence's tokens, so a preempted one waits for its samples in flight. */
     if (sequence_awaits_samples(sequence) || scheduler->plan.tokens.count >= MOST_ADMITTED_TOKENS)
         return false;
     int64_t pages =

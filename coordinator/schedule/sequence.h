@@ -16,15 +16,16 @@ struct sequence_masks {
     const uint32_t *early; /* for a token before `early_length` */
     int32_t early_length;
     int32_t words;
-    bool changed; /* the owner sets this when it rewrites either */
+    bool changed; /* the owner sets this when it rewrites either mask */
 };
 
 /* What a sequence's owner does between a result and the sequence's next draw. */
 enum steering {
     STEER_NOTHING,
-    STEER_MASKS, /* rewrites them; the next step's rows run meanwhile, and only its draws wait */
-    /* Picks the token: the sequence is parked until `scheduler_continue`. The whole next step waits, since a
-     * round trip costs less than a step for such sequences alone. */
+    /* The owner rewrites the masks; the next step's rows run meanwhile, and only its sampling waits. */
+    STEER_MASKS,
+    /* The owner picks the token, and the sequence is parked until `scheduler_continue`. The whole next step
+     * waits, since a round trip costs less than an extra step for such sequences alone. */
     STEER_TOKENS,
 };
 
@@ -32,9 +33,9 @@ enum {
     SEQUENCE_MAX_PROPOSALS = 8
 };
 
-/* Guesses at the tokens after a sequence's last one. Its next run computes them as more rows and draws after
- * each. A draw counts as long as all draws before it equalled their guesses, so one result may give the
- * sequence several tokens, and they are those that it would have got one by one. */
+/* Speculated tokens that follow a sequence's last one. The sequence's next run computes them as extra rows,
+ * and samples after each. A sample is accepted if all samples before it equalled their proposals. So one
+ * result may give the sequence several tokens, the same that it would have got one by one. */
 struct sequence_proposals {
     int32_t count;
     int32_t tokens[SEQUENCE_MAX_PROPOSALS];
@@ -51,44 +52,48 @@ struct sequence_request {
     int32_t bias_count;
     enum steering steering;
     struct sequence_masks masks;
-    /* NULL, or what the owner rewrites with each token. Such a sequence waits for each result before its next
-     * run, and must have no masks, steering or penalties, since those depend on the token before. */
+    /* NULL, or proposals that the owner rewrites after each token. Such a sequence waits for each result
+     * before its next run, and must have no masks, steering or penalties, since those depend on the token
+     * before. */
     const struct sequence_proposals *proposals;
     struct sample *prompt_samples; /* NULL, or where the scores of the prompt's tokens after the first go */
     int32_t prompt_logprobs;       /* how many top tokens each of those lists */
     int32_t priority;              /* lower first */
     struct sequence_pooling *pooling; /* NULL unless the task is forward-only */
     uint64_t cache_salt;
-    uint64_t adapter; /* 0, or a well-mixed number that no other adapter has ever had */
+    uint64_t adapter; /* 0, or the adapter's key: a well-mixed number that no other adapter has ever had */
     /* 0, or a number common to the choices or beams of one prompt. They share the KV pages that they have
      * computed, even without prefix caching. */
     uint64_t fork_group;
 };
 
-/* How far it is. The owner sets `scores_left`, may start `output` off, and frees `output`. */
+/* How far the sequence has come. The owner sets `scores_left`, may put first tokens into `output`, and frees
+ * `output`. */
 struct sequence_progress {
     ARRAY(int32_t) output; /* the scheduler appends each sampled token */
     /* Results that must come back before its first token: the scores of its prompt's tokens, or all but the
      * last vector of a forward-only task. */
     int32_t scores_left;
-    int32_t scores_in_flight;         /* those of them that plans have asked for */
+    int32_t scores_in_flight;         /* the part of `scores_left` that plans have asked for */
     int32_t tokens_in_flight;         /* new tokens that plans have asked for and that are not back yet */
     int32_t planned;                  /* positions whose KV is computed, or will be by the plans so far */
     int32_t computed_before_last_run; /* positions whose KV existed before its latest planned run */
     int32_t cached_tokens;            /* of the prompt, found in the prefix cache at its first admission */
     bool is_parked;                   /* it waits for its owner to pick a token; see STEER_TOKENS */
     bool was_admitted;
-    double admitted_at; /* the first time; see `scheduler_set_time` */
+    double admitted_at; /* the time of its first admission; see `scheduler_set_time` */
 };
 
-/* Where it is placed in one scheduler. The owner zeroes it, and may set `arrival`. */
+/* The sequence's place in one scheduler. The owner zeroes this struct, and may set `arrival`. */
 struct sequence_placement {
-    uint64_t arrival;            /* its place in the order. The owner gives 0 for the last, or a sibling's */
+    /* The sequence's place in the order of arrival. The owner gives 0 to put it last, or a sibling's
+     * value. */
+    uint64_t arrival;
     TAILQ_ENTRY(sequence) queue; /* among the running sequences, or in its lane */
     struct lane *lane;           /* while it waits; see waiting.h */
     int32_t slot;                /* on the shards; -1 while it waits */
     int32_t adapter_slot;        /* while it runs: as in `plan_admission` */
-    uint64_t plans_until;        /* one past the number of the last plan with rows of it */
+    uint64_t plans_until;        /* one past the number of the last plan that has rows of this sequence */
     const uint32_t *mask_sent;   /* the token mask that its slot has */
     struct block_tables tables;
 };
@@ -138,11 +143,13 @@ static inline bool sequence_awaits_samples(const struct sequence *sequence)
 int32_t sequence_next_vector(const struct sequence *sequence);
 /* The first row whose logits or hidden state are still wanted. */
 int32_t sequence_first_draw(const struct sequence *sequence);
-/* How many leading blocks it could take from the prefix cache, without missing such a row. */
+/* How many leading blocks the sequence may take from the prefix cache. They end before the row of
+ * `sequence_first_draw`, which must be computed. */
 int32_t sequence_sharable_blocks(const struct sequence *sequence);
 
 void sequence_copy_tokens(const struct sequence *sequence, struct range positions, int32_t *out);
-/* How many leading tokens are the same in both, up to `most`, which both have. */
+/* How many leading tokens the two sequences have in common, up to `most`. Both must have at least `most`
+ * tokens. */
 int32_t sequence_common_tokens(const struct sequence *one, const struct sequence *other, int32_t most);
 
 /* Inserts it in the order of `sequence_precedes`, after its equals. The search starts at `near`, which is in

@@ -14,14 +14,16 @@ enum {
 
 /* One sample or vector of a result. */
 struct step_draw {
-    struct sequence *sequence; /* NULL if it is no longer wanted */
-    int32_t proposal; /* the token on which the sequence's next draw in this step builds, if it has one */
+    struct sequence *sequence; /* NULL if the result is no longer wanted */
+    /* The proposed token that this sample must equal for the sequence's next sample in this step to count, if
+     * there is a next one. */
+    int32_t proposal;
 };
 
 /* What a plan's result will hold. */
 struct step {
     ARRAY(struct step_draw) draws;
-    enum steering steering; /* the most that any of them has */
+    enum steering steering; /* the strongest steering among the sequences that it samples for */
     bool defers_draws;
 };
 
@@ -45,15 +47,15 @@ struct scheduler {
     ARRAY(int32_t) retired; /* since the last plan */
 
     struct plan plan;                 /* being made */
-    ARRAY(struct sequence *) readers; /* for that plan: the running sequences that have a prompt to read */
+    ARRAY(struct sequence *) readers; /* for that plan: the running sequences that are in prefill */
 
     struct step *steps;   /* [2 * steps_in_flight] by plan number */
     struct step deferred; /* the draws that the next plan makes, if it is the second of a step */
-    uint64_t planned;     /* plans */
+    uint64_t planned;     /* how many plans have been made */
     uint64_t completed;
     uint64_t steps_begun;
     uint64_t steps_done;
-    uint64_t steps_awaited; /* no step is planned until so many are done; see `has_slow_steps` */
+    uint64_t steps_awaited; /* no step is planned until `steps_done` reaches this; see `has_slow_steps` */
     uint64_t preemptions;
     uint64_t arrivals;
     double now;
@@ -73,13 +75,15 @@ static inline bool scheduler_runs_whole(const struct scheduler *scheduler)
 
 /* Takes a running sequence's slot and pages away. */
 void seats_evict(struct scheduler *scheduler, struct sequence *sequence);
-/* Gives a running sequence pages for its next run, and preempts from the last sequence back to find them.
- * False if it had to go itself. That is for the most rows that a step could give it, or for one row if the
- * cache frees blocks: the run then takes more only where pages are available, since it gives most of them
- * back. */
+/* Gives a running sequence the pages for its next run, and preempts from the last running sequence backwards
+ * to find them. False if the sequence itself was preempted.
+ *
+ * The pages cover the most rows that a step could give the sequence. If the cache frees blocks, they cover
+ * only one row: most of a run's pages are soon released again, so the run grows only as far as pages are
+ * available. */
 bool seats_grow(struct scheduler *scheduler, struct sequence *sequence);
-/* Gives a waiting sequence a slot and such pages, if the most that it will need fits beside `promised` more
- * pages for others. It preempts only parked sequences. */
+/* Gives a waiting sequence a slot, and pages as `seats_grow` does. Fails unless the most pages that it will
+ * need fit beside the `promised` pages of other sequences. Only parked sequences are preempted for it. */
 bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t promised);
 
 /* rows.c */

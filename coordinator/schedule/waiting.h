@@ -9,7 +9,7 @@
 
 struct lane {
     uint64_t adapter;
-    int32_t size_class;             /* each holds twice the tokens of the one below; or LANE_OF_RESUMERS */
+    int32_t size_class; /* each class has twice the tokens of the one below; or LANE_OF_RESUMERS */
     struct sequence_list sequences; /* never empty */
     struct sequence *newest; /* NULL, or the last that was added: the next one likely belongs beside it */
     struct sequence *next;   /* in the current walk; NULL once the walk is done with this lane */
@@ -26,12 +26,12 @@ struct waiting {
     ARRAY(struct lane *) walked; /* the lanes of the current walk */
 };
 
-/* It must be empty. */
+/* The queue must be empty. */
 void waiting_free(struct waiting *waiting);
 
 int32_t waiting_size_class(int32_t tokens_to_read);
 void waiting_add(struct waiting *waiting, struct sequence *sequence, int32_t size_class);
-/* Also during a walk. */
+/* May be called during a walk. */
 void waiting_remove(struct waiting *waiting, struct sequence *sequence);
 
 /* Begins a walk over the lanes for which `is_open` is true. It may miss sequences that are added later. */
@@ -39,6 +39,7 @@ void waiting_begin_walk(struct waiting *waiting,
                         bool (*is_open)(const void *context, const struct lane *lane), const void *context);
 /* The first sequence that the walk has not passed, or NULL. */
 struct sequence *waiting_peek(const struct waiting *waiting);
-/* These two take what `waiting_peek` gave. The second also passes all that are behind it in its lane. */
+/* Both functions skip the sequence that `waiting_peek` returned. `waiting_pass_lane` also skips the rest of
+ * its lane. */
 void waiting_pass(const struct sequence *sequence);
 void waiting_pass_lane(const struct sequence *sequence);

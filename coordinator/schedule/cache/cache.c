@@ -75,8 +75,8 @@ void cache_trim(struct cache *cache, struct block_tables *tables, int32_t positi
     }
 }
 
-/* The pool evicts blocks in the order of their release. So the last entries go first, and the full group goes
- * last, since the blocks of the others cannot be found without its own. */
+/* The pool evicts blocks in the order of their release. So the last entries are released first. The full
+ * group is released last, since the other groups' blocks cannot be looked up without the full group's. */
 void cache_release(struct cache *cache, struct block_tables *tables)
 {
     for (int32_t group = cache->groups.count - 1; group >= 0; group--) {
@@ -119,8 +119,8 @@ void cache_append_copy(struct cache *cache, struct block_tables *tables, const s
                   tables->groups[group].blocks.items[entry], plan);
 }
 
-/* Two tables that share a block have the same tokens up to its end, so the walk back stops there. Returns the
- * first entry that it has changed. */
+/* Makes `table` share the leader's blocks in [first, end), going backwards. It stops at a block that both
+ * already share, since their tokens are equal up to there. Returns the first entry that has changed. */
 static int32_t share_entries(struct cache *cache, struct block_table *table, const struct block_table *leader,
                              int32_t first, int32_t end)
 {

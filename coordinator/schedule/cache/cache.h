@@ -11,10 +11,10 @@ struct cache {
     struct cache_groups groups;
     const struct cache_rule *rules[MAX_CACHE_GROUPS];
     int32_t pages;       /* an encoder has none */
-    int32_t entry_pages; /* in one block of each group */
+    int32_t entry_pages; /* the pages that one table entry takes, summed over all groups */
     bool prefix_caching; /* otherwise only the sequences of one fork group share */
-    ARRAY(int32_t)
-    copied; /* blocks that the plan being made copies from; they are held until it is complete */
+    /* The blocks that the current plan copies from. They are held until that plan is complete. */
+    ARRAY(int32_t) copied;
 };
 
 /* At most `slots` sequences of `context` tokens hold blocks at once. */
@@ -22,7 +22,7 @@ struct cache cache_create(const struct cache_groups *groups, int32_t pages, int3
                           bool prefix_caching);
 void cache_destroy(struct cache *cache);
 
-/* Whether a running sequence gives blocks back as it goes. */
+/* Whether a running sequence releases blocks as it advances, which is so with sliding windows. */
 static inline bool cache_frees_blocks(const struct cache *cache)
 {
     return cache->groups.count > 1;
@@ -33,18 +33,18 @@ static inline int32_t cache_first_needed(const struct cache *cache, int32_t grou
     return cache->rules[group]->first_needed(&cache->groups.items[group], position);
 }
 
-/* How many pages more than it holds a sequence needs to reach `length`, in short runs if it must. */
+/* How many more pages a sequence needs to reach `length`, if it may be prefilled in small chunks. */
 int64_t cache_pages_to_come(const struct cache *cache, const struct block_tables *tables, int32_t length);
 
 /* Takes blocks for the positions before `end`, as far as pages are available. True if it has them all. */
 bool cache_cover(struct cache *cache, struct block_tables *tables, int32_t end);
-/* The furthest `end` for which that would succeed. */
+/* The largest `end` for which `cache_cover` would succeed. */
 int64_t cache_reach(const struct cache *cache, const struct block_tables *tables);
 
 /* Gives up the blocks that no row from `position` on reads. The plan being made must have no run of the
  * sequence, since others may write to those pages in that plan's step. */
 void cache_trim(struct cache *cache, struct block_tables *tables, int32_t position);
-/* Gives up all of them, and leaves the tables empty. */
+/* Releases all of a sequence's blocks, and leaves its tables empty. */
 void cache_release(struct cache *cache, struct block_tables *tables);
 
 /* Whether every group still holds its block at that entry. */
@@ -52,8 +52,9 @@ bool cache_holds_entry(const struct cache *cache, const struct block_tables *tab
 /* Appends an entry of new blocks, which the plan copies from the same entry of `source`. */
 void cache_append_copy(struct cache *cache, struct block_tables *tables, const struct block_tables *source,
                        struct plan *plan);
-/* Both have computed the positions before `position`. Makes `tables` share the leader's complete blocks, and
- * await a copy of an incomplete one. Returns how many leading entries had the same tokens already. */
+/* Makes `tables` share the leader's complete blocks, and await a copy of its incomplete last block. Both
+ * sequences must have computed the positions before `position`. Returns how many leading entries had the same
+ * tokens already. */
 int32_t cache_follow(struct cache *cache, struct block_tables *tables, const struct block_tables *leader,
                      int32_t position);
 

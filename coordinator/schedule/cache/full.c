@@ -1,8 +1,8 @@
-/* The full rule: a sequence keeps every block, and a prefix hit needs them all.
+/* The rule for full attention: a sequence keeps every block, and a prefix hit needs them all.
  *
- * A block is named by its inputs and the prefix before it, and its own number names the prefix that ends with
- * it. So a look-up compares every token of a prefix, and the other groups need only that number. If all
- * layers slide, this group's blocks have no pages and serve for nothing else. */
+ * A block's name is its inputs and the id of the prefix before it. Once published, the block gets an id for
+ * the prefix that ends with it. So a look-up compares every token of a prefix, and the other groups need only
+ * that id. If all layers slide, this group's blocks have no pages and exist only to provide the ids. */
 #include "coordinator/schedule/cache/rule.h"
 
 static int32_t first_needed(const struct cache_group *group, int32_t position)

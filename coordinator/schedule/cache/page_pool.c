@@ -28,11 +28,11 @@ TAILQ_HEAD(block_queue, block);
 struct page_pool {
     int32_t page_count;
     int32_t available;
-    int32_t
-        touched_pages;  /* pages from here on were never used, and neither was their memory on the shards */
+    /* Pages from this number on have never been used, so the shards have not touched their memory. */
+    int32_t touched_pages;
     int32_t free_count; /* touched pages that are in no block */
     int32_t first_free;
-    int32_t *next_page; /* [pages] in the same block, or among the free ones */
+    int32_t *next_page; /* [pages] links the pages of one block, and the free pages */
 
     int32_t block_count;
     int32_t touched_blocks;
@@ -41,7 +41,7 @@ struct page_pool {
     struct block_queue cached; /* published and not held, from the least recently used */
     uint64_t prefixes;
     struct bucket *buckets;
-    /* A power of two that keeps up with `touched_blocks`, so a little use takes little memory. */
+    /* A power of two that grows with `touched_blocks`, so that a lightly used pool takes little memory. */
     uint32_t bucket_count;
 };
 
@@ -87,7 +87,7 @@ static void double_buckets(struct page_pool *pool)
             LIST_INSERT_HEAD(bucket_of(pool, block->hash), block, bucket);
 }
 
-/* The block has no holder and no name. */
+/* Frees the block's pages. The block must have no holder, and must not be published. */
 static void dissolve(struct page_pool *pool, struct block *block)
 {
     for (int32_t i = 0, page = block->first_page; i < block->page_count; i++) {
@@ -210,7 +210,8 @@ int32_t page_pool_publish(struct page_pool *pool, int32_t block, const struct bl
         return (int32_t)(equal - pool->blocks);
     struct block *published = &pool->blocks[block];
     CHECK(published->holders > 0 && !published->prefix);
-    /* An equal block that nobody holds could soon be evicted, and the blocks named after it lost with it. */
+    /* An equal block that nobody holds could soon be evicted, and every block whose name builds on it would
+     * be lost too. */
     published->prefix = equal ? equal->prefix : ++pool->prefixes;
     if (equal)
         evict(pool, equal);

@@ -18,7 +18,7 @@ enum {
 /* What a complete block was computed from, besides the blocks before it. */
 struct block_inputs {
     int32_t tokens[KV_PAGE_TOKENS];
-    struct digest supplied; /* of its rows that are no tokens' embeddings */
+    struct digest supplied; /* a hash of its supplied rows, such as an image's */
 };
 
 /* Compared byte by byte. A group's rule says what goes into it. */
@@ -30,16 +30,16 @@ struct block_name {
 
 struct page_pool;
 
-/* `empty_blocks` is the most blocks of no pages that will be held at once. */
+/* `empty_blocks` is the most blocks without pages that will be held at once. */
 struct page_pool *page_pool_create(int32_t pages, int32_t empty_blocks);
 void page_pool_destroy(struct page_pool *pool);
 
 /* Pages that nobody holds, published or not. */
 int32_t page_pool_available(const struct page_pool *pool);
 
-/* A block to write in; so many pages must be available. */
+/* Returns a new block of `pages` pages, to write in. That many pages must be available. */
 int32_t page_pool_take(struct page_pool *pool, int32_t pages);
-/* Becomes one more holder of a block that `page_pool_find` gave, or that has a holder. */
+/* Adds a holder to a block that `page_pool_find` returned, or that already has a holder. */
 void page_pool_share(struct page_pool *pool, int32_t block);
 void page_pool_release(struct page_pool *pool, int32_t block);
 int32_t page_pool_holders(const struct page_pool *pool, int32_t block);
@@ -51,7 +51,7 @@ int32_t page_pool_find(const struct page_pool *pool, const struct block_name *na
 /* Returns the block that has the name from now on: an equal one that somebody holds, or else `block`. */
 int32_t page_pool_publish(struct page_pool *pool, int32_t block, const struct block_name *name);
 
-/* The empty prefix. Sequences with different salts share nothing. */
+/* The id of the empty prefix. Sequences with different salts share nothing. */
 uint64_t page_pool_root(uint64_t salt);
-/* A number for the name of a published block, which no other name ever gets. */
+/* The id of the prefix that ends with this published block. No block of another name ever gets that id. */
 uint64_t page_pool_prefix(const struct page_pool *pool, int32_t block);

@@ -9,7 +9,8 @@ static bool uses_cache(const struct cache *cache, const struct sequence *sequenc
     return (cache->prefix_caching || sequence->request.fork_group) && cache->pages > 0;
 }
 
-/* Each adapter has a cache of its own. Without prefix caching, so has a fork group. */
+/* Sequences share blocks only if their salt and adapter are equal. Without prefix caching, their fork group
+ * must be equal too. */
 static uint64_t root_of(const struct cache *cache, const struct sequence *sequence)
 {
     return page_pool_root(sequence->request.cache_salt ^ sequence->request.adapter ^
@@ -32,7 +33,7 @@ void prefix_cache_publish(const struct cache *cache, struct sequence *sequence)
     for (; tables->published < complete && uses_cache(cache, sequence); tables->published++) {
         struct prefix_walk walk = {tables->prefix, inputs_of(sequence, tables->published)};
         for (int32_t group = 0; group < cache->groups.count; group++) {
-            /* A very short window may have passed a block before its last token came back. */
+            /* With a very short window, a block may be released before its last token has come back. */
             const struct block_table *table = &tables->groups[group];
             if (tables->published >= table->first_held)
                 cache->rules[group]->publish(cache->pool, group, table->blocks.items[tables->published],
@@ -47,20 +48,20 @@ struct hit {
     uint64_t prefix;
 };
 
-/* Appends what it finds, even past the hit, to `tables` unless that is NULL. */
+/* Unless `tables` is NULL, every block that is looked up is appended to it, even past the end of the hit. */
 static struct hit find_hit(const struct cache *cache, const struct sequence *sequence, int32_t most,
                            struct block_tables *tables)
 {
     struct hit hit = {0, root_of(cache, sequence)};
     struct prefix_walk walk = {.prefix = hit.prefix};
-    int32_t cached_from[MAX_CACHE_GROUPS] = {0}; /* a group has every block from there to the walk's place */
+    int32_t cached_from[MAX_CACHE_GROUPS] = {0}; /* each group has all blocks from this entry to `entry` */
     for (int32_t entry = 0; entry < most && uses_cache(cache, sequence); entry++) {
         walk.inputs = inputs_of(sequence, entry);
         bool serves = true;
         for (int32_t group = 0; group < cache->groups.count; group++) {
             int32_t block = cache->rules[group]->find(cache->pool, group, &walk);
             if (block == NO_BLOCK && group == 0)
-                return hit; /* no longer prefix has a name */
+                return hit; /* without the full group's block, no longer prefix can be looked up */
             if (block == NO_BLOCK)
                 cached_from[group] = entry + 1;
             if (tables)

@@ -12,9 +12,10 @@ int32_t prefix_cache_count(const struct cache *cache, const struct sequence *seq
 bool prefix_cache_will_serve(const struct cache *cache, const struct sequence *running,
                              const struct sequence *waiting);
 
-/* Gives a sequence with empty tables the blocks of that hit, if the pool has room for the rest of the
- * `needed` pages too. */
+/* Gives a sequence with empty tables the blocks of its hit, at most `most`. Fails unless the pool can also
+ * provide the rest of the `needed` pages. */
 bool prefix_cache_claim(const struct cache *cache, struct sequence *sequence, int32_t most, int64_t needed);
 
-/* A block is published as soon as it is planned: whoever finds it runs in the same step or a later one. */
+/* Publishes the sequence's complete blocks as soon as they are planned. That is safe because a sequence that
+ * finds such a block runs in the same step or a later one. */
 void prefix_cache_publish(const struct cache *cache, struct sequence *sequence);

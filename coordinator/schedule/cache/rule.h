@@ -5,18 +5,20 @@
 #include "coordinator/schedule/cache/page_pool.h"
 #include "model/cache_groups.h"
 
-/* A place in a walk over a sequence's blocks. At each, the groups take their turns in order. */
+/* The state of a walk over a sequence's blocks. At each block, the groups are visited in order. */
 struct prefix_walk {
-    uint64_t prefix; /* stands for all tokens before this block; after the full group's turn, up to its end */
+    /* The id of the prefix before this block; once the full group has been visited, of the prefix that ends
+     * with this block. */
+    uint64_t prefix;
     struct block_inputs inputs;
 };
 
 struct cache_rule {
-    /* The first block that a sequence needs to go on at `position`. It gives up those before that one, and a
-     * prefix hit that ends at `position` must find all from that one on. It never falls as `position` grows.
-     */
+    /* The first block that a sequence needs in order to continue at `position`. The sequence releases earlier
+     * blocks, and a prefix hit that ends at `position` must find every block from this one on. The result
+     * never decreases as `position` grows. */
     int32_t (*first_needed)(const struct cache_group *group, int32_t position);
-    /* The cached block of group number `group` at this place, or NO_BLOCK. */
+    /* The cached block of group number `group` at the walk's position, or NO_BLOCK. */
     int32_t (*find)(const struct page_pool *pool, int32_t group, struct prefix_walk *walk);
     /* Offers a complete block to the prefix cache. A rule need not keep every one. */
     void (*publish)(struct page_pool *pool, int32_t group, int32_t block, struct prefix_walk *walk);

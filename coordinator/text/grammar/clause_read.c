@@ -160,8 +160,8 @@ static bool read_properties(struct clause *clause, struct budget *budget)
             return FAIL(budget->error, "required must be a list of strings");
         ARRAY_PUSH(&clause->required, member->valuestring);
     }
-    /* A tagged union is read by its tag, even where the tag has a default and so is not listed as required.
-     */
+    /* A tagged union is read by its tag, even where the tag has a default and so is not listed as
+     * required. */
     const char *tag = json_get_string(clause->keywords[KEY_DISCRIMINATOR], "propertyName");
     if (tag)
         ARRAY_PUSH(&clause->required, tag);

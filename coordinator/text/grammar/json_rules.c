@@ -93,8 +93,8 @@ bool json_rules_add_string(struct json_rules *json, struct rule *rule, uint32_t 
                        last);
 }
 
-/* For texts that start in ASCII. The rule has to read at its very start, so it gets the first state's edges.
- */
+/* For texts that start in ASCII. The rule has to read at its very start, so it gets the first state's
+ * edges. */
 static bool add_bare_texts(struct json_rules *json, struct rule *rule, const struct dfa *dfa)
 {
     uint32_t unreached = rule_add_node(rule);

@@ -5,8 +5,8 @@
 #include "base/json.h"
 #include "coordinator/text/grammar/dfa.h"
 
-/* Appends a finite number with no exponent, no needless zeros and the fewest digits that read back the same.
- */
+/* Appends a finite number with no exponent, no needless zeros and the fewest digits that read back the
+ * same. */
 void numeral_write(struct buffer *out, const cJSON *number);
 
 /* Accepts numbers without an exponent, and with so few digits that reading them as doubles keeps their

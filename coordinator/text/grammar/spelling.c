@@ -35,8 +35,8 @@ struct encoder {
     struct rule *rule;
     const struct encoding *encoding;
     struct charset set;
-    uint32_t
-        any_from[MAX_PLACES]; /* the node that reads any digits from that place on; 0 until it is needed */
+    /* For each place, the node that reads any digits from there on; 0 until that node is needed. */
+    uint32_t any_from[MAX_PLACES];
 };
 
 static void add_digit(struct rule *rule, uint32_t source, int value, uint32_t target)

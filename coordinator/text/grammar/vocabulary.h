@@ -40,8 +40,8 @@ struct vocabulary {
     bool usable[256];
     struct trie plain;
     struct trie others;
-    uint32_t
-        *plain_masks; /* [MAX_PLAIN_CHARACTERS + 1, mask_words] plain tokens of up to that many characters */
+    /* [MAX_PLAIN_CHARACTERS + 1, mask_words] Mask n has the plain tokens of up to n characters. */
+    uint32_t *plain_masks;
 };
 
 /* `size` and `end_tokens` must be set; this fills in the rest. */

@@ -1,5 +1,5 @@
-/* Filters, tests, methods and global functions. Each is one row of a table, and all are called the same way.
- */
+/* Filters, tests, methods and global functions. Each is one row of a table, and all are called the same
+ * way. */
 #pragma once
 
 #include "coordinator/text/jinja/value.h"

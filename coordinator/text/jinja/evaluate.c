@@ -159,8 +159,8 @@ static struct value evaluate_leaf(struct context *context, struct scope *scope, 
 
 struct value jinja_evaluate(struct context *context, struct scope *scope, const struct node *node)
 {
-    /* A table rather than a switch: inlined, the cases would share one large frame at every level of nesting.
-     */
+    /* A table rather than a switch: inlined, the cases would share one large frame at every level of
+     * nesting. */
     static struct value (*const evaluators[])(struct context *, struct scope *, const struct node *) = {
         [NODE_CONSTANT] = evaluate_leaf,
         [NODE_NAME] = evaluate_leaf,

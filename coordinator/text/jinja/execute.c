@@ -102,8 +102,8 @@ enum flow jinja_run_scope(struct context *context, struct scope *scope, const st
     return run_statements(context, scope, node->body, out);
 }
 
-/* Defines what was passed, and leaves the other parameters undefined. Returns the positional ones left over.
- */
+/* Defines what was passed, and leaves the other parameters undefined. Returns the positional ones left
+ * over. */
 static struct list define_parameters(struct context *context, struct scope *scope, const struct node *macro,
                                      struct list positional)
 {

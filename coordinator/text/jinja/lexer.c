@@ -52,8 +52,8 @@ static bool is_control(char byte)
     return byte == '-' || byte == '+';
 }
 
-/* If `closer` is at `at`, with or without a sign, the end of it and of the white space that it trims; else 0.
- */
+/* If `closer` is at `at`, with or without a sign, the end of it and of the white space that it trims; else
+ * 0. */
 static size_t after_closer(const struct lexer *lexer, size_t at, const char *closer)
 {
     bool output = closer[0] == '}';

@@ -1,5 +1,5 @@
-/* Values as text: Python's str, repr and json.dumps. A value whose Python text holds an address is refused.
- */
+/* Values as text: Python's str, repr and json.dumps. A value whose Python text holds an address is
+ * refused. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
-/* Making values, the list and dict containers, and what every value answers: type, truth, length and items.
- */
+/* Making values, the list and dict containers, and what every value answers: type, truth, length and
+ * items. */
 #include "coordinator/text/jinja/value.h"
 
 #include "base/numbers.h"

@@ -126,8 +126,8 @@ int32_t added_search_next(struct added_search *search)
         if (token->single_word && !stands_alone(text, start, search->at))
             continue;
 
-        /* As in the library, a token that is itself white space is found even inside what the last one took.
-         */
+        /* As in the library, a token that is itself white space is found even inside what the last one
+         * took. */
         search->start = token->strip_left ? slice_skip_spaces_back(text, start, search->end) : start;
         if (token->strip_right && search->spaces_end < search->at)
             search->spaces_end = slice_skip_spaces(text, search->at);

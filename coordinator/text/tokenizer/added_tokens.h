@@ -1,5 +1,5 @@
-/* The `added_tokens` section of tokenizer.json: tokens that are found in the text before the model sees it.
- */
+/* The `added_tokens` section of tokenizer.json: tokens that are found in the text before the model sees
+ * it. */
 #pragma once
 
 #include "coordinator/text/tokenizer/normalizer.h"

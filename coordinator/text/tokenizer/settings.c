@@ -134,8 +134,8 @@ static void append(struct additions *additions, const cJSON *token, const char *
     token_table_add(&additions->listed, slice_of_text(text), 0);
 }
 
-/* Whether transformers then renames the token, or adds one with another id, depends on the tokenizer's class.
- */
+/* Whether transformers then renames the token, or adds one with another id, depends on the tokenizer's
+ * class. */
 static bool check_not_renamed(const cJSON *list, const cJSON *entry, struct error *error)
 {
     for (const cJSON *token = list->child; token; token = token->next) {

@@ -1,5 +1,5 @@
-/* The `model` section of tokenizer.json: a vocabulary, and one of three ways to cut a word into its tokens.
- */
+/* The `model` section of tokenizer.json: a vocabulary, and one of three ways to cut a word into its
+ * tokens. */
 #pragma once
 
 #include "base/json.h"

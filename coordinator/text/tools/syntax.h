@@ -15,8 +15,8 @@ enum call_format {
     CALLS_MISTRAL, /* [TOOL_CALLS][{"name": ..., "arguments": ...}] */
 };
 
-/* A run of calls is: opener, lead, a JSON object for each call with `separator` between them, trail, closer.
- */
+/* A run of calls is: opener, lead, a JSON object for each call with `separator` between them, trail,
+ * closer. */
 struct call_marks {
     const char *opener;
     const char *lead;
