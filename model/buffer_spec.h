@@ -8,9 +8,9 @@
 /* What a buffer has one row for. */
 enum buffer_rows {
     ROW_PER_TOKEN,    /* of a step */
-    ROW_PER_SLOT,     /* so for each running sequence */
+    ROW_PER_SLOT,     /* one for each running sequence */
     ROW_PER_VECTOR,   /* that a step of a forward-only task can return */
-    ROW_PER_SUPPLIED, /* input row that is no token's embedding: of an image, or of a prompt adapter */
+    ROW_PER_SUPPLIED, /* for each supplied input embedding: of an image, or of a prompt adapter */
     ROW_PER_PATCH,    /* of a tile of the vision tower */
     ROW_ONCE,
     BUFFER_ROWS_COUNT,

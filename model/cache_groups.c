@@ -1,6 +1,6 @@
-/* On a shard, the pool is a stack of planes. A plane holds one page of one layer with the largest head
- * layout, or of several layers with a smaller one, for every page number. A group deals its planes out to its
- * tables, so a page is as deep as the most planes that any table got. */
+/* On a shard, the KV pool is a stack of planes. For every page number, a plane holds one page of one layer
+ * with the largest head layout, or of several layers with a smaller layout. A group divides its planes among
+ * its page tables. A page's size is set by the table that has the most planes. */
 #include "model/cache_groups.h"
 
 #include <stdlib.h>
@@ -26,7 +26,8 @@ int32_t cache_group_most_blocks(const struct cache_group *group, int32_t length,
     int64_t blocks = DIVIDE_UP((int64_t)length, KV_PAGE_TOKENS);
     if (group->kind != CACHE_WINDOW)
         return (int32_t)blocks;
-    /* The blocks before the first row's, that one, and those after it. */
+    /* The window's blocks before the first row, the first row's own block, and the blocks of the later
+     * rows. */
     return (int32_t)MIN(blocks, DIVIDE_UP((int64_t)group->window - 1, KV_PAGE_TOKENS) + 1 +
                                     DIVIDE_UP(rows, KV_PAGE_TOKENS));
 }
@@ -52,7 +53,7 @@ int32_t cache_groups_longest_context(const struct cache_groups *groups, int64_t 
     return fits;
 }
 
-/* A window without a group of its own falls to the full group, which keeps all that it could see. */
+/* A window that has no group of its own uses the full group, which keeps every position. */
 static int32_t group_of(const struct cache_groups *groups, struct cache_spec spec)
 {
     for (int32_t group = 1; group < groups->count; group++)
@@ -107,7 +108,7 @@ static int32_t layers_in_a_plane(const struct census *census, int32_t layout)
     return (int32_t)(census->layouts[0].bytes / census->layouts[layout].bytes);
 }
 
-/* Those that the group's layers of the first `layouts` layouts fill. */
+/* How many planes the group's layers fill, counting only the first `layouts` head layouts. */
 static int32_t planes_of(const struct census *census, int32_t group, int32_t layouts)
 {
     int32_t planes = 0;
@@ -160,7 +161,8 @@ struct stages {
     struct census *censuses;
 };
 
-/* The largest page of any stage, since that sets how many pages all have; and the group that makes it so. */
+/* Returns the largest page size of any stage, since that stage limits the page count of all. `*fullest_group`
+ * is the group that causes this size. */
 static uint64_t largest_page(struct stages stages, const struct cache_groups *groups, int32_t *fullest_group)
 {
     uint64_t largest = 0;
@@ -174,8 +176,8 @@ static uint64_t largest_page(struct stages stages, const struct cache_groups *gr
     return largest;
 }
 
-/* Adds one table at a time, each to the group that makes the pages large, and keeps the best that it meets.
- * Short and long sequences count alike, so the cost is the product of their sizes. */
+/* Adds one table at a time, each to the group that sets the page size, and keeps the cheapest arrangement.
+ * Short and long sequences matter equally, so the cost is the product of the memory that each takes. */
 static struct cache_groups choose_tables(struct stages stages, struct cache_groups groups, int32_t longest)
 {
     struct cache_groups best = groups;
@@ -221,7 +223,8 @@ struct cache_groups cache_groups_of(const struct model_config *config, const str
         stages.censuses[stage] =
             take_census(config, &partition, &groups, (struct page_sizer){.bytes = count_elements});
     }
-    /* Not by `context`: a replica that restarts is given the context that fitted, and must fit it again. */
+    /* The tables must not depend on `context`: a replica that restarts is given the context that fitted
+     * before, and must fit it again. */
     groups = choose_tables(stages, groups, config->max_context);
     bool saves = saves_memory(stages, &groups, context);
     free(stages.censuses);
@@ -230,7 +233,7 @@ struct cache_groups cache_groups_of(const struct model_config *config, const str
 
 /* Placing a shard's layers */
 
-/* Of the layer that is number `index` among those of its layout and group. */
+/* The place of layer number `index` among the layers that have its head layout and group. */
 static struct cache_place place_in_planes(const struct census *census, const struct cache_groups *groups,
                                           int32_t layout, int32_t group, int32_t index)
 {

@@ -13,7 +13,7 @@
 #include "model/cache_spec.h"
 
 enum {
-    MAX_CACHE_GROUPS = 4, /* layers with yet another window keep all their pages */
+    MAX_CACHE_GROUPS = 4, /* layers whose window would need a further group keep all their pages */
     /* A context fits a pool if its prompt can be read there in chunks of this many rows. */
     CACHE_CHUNK_ROWS = 128,
 };
@@ -39,12 +39,13 @@ static inline struct cache_groups cache_groups_plain(void)
 
 struct layout;
 
-/* The groups that waste the least memory. They are plain if no others would make a sequence of `context`
- * tokens smaller. */
+/* The groups that waste the least memory. The result is `cache_groups_plain` unless groups make a sequence of
+ * `context` tokens smaller. */
 struct cache_groups cache_groups_of(const struct model_config *config, const struct layout *layout,
                                     int32_t context);
 
-/* Of all groups together, and so the pages that KV_PAGE_TOKENS positions take in all layers. */
+/* The number of tables in all groups, which is also the pages that KV_PAGE_TOKENS positions take in all
+ * layers. */
 int32_t cache_groups_tables(const struct cache_groups *groups);
 
 /* The first block that a row at `position`, or any later row, reads. */
@@ -53,7 +54,8 @@ static inline int32_t cache_group_first_block(const struct cache_group *group, i
     return group->kind == CACHE_WINDOW ? MAX(position + 1 - group->window, 0) / KV_PAGE_TOKENS : 0;
 }
 
-/* The most that a sequence of up to `length` tokens needs at once, if no run of it has more than `rows`. */
+/* The most blocks, or pages, that a sequence of up to `length` tokens needs at once, if none of its runs has
+ * more than `rows` rows. */
 int32_t cache_group_most_blocks(const struct cache_group *group, int32_t length, int32_t rows);
 int64_t cache_groups_most_pages(const struct cache_groups *groups, int32_t length, int32_t rows);
 
@@ -67,7 +69,7 @@ struct cache_pools {
         struct head_layout heads;
         int32_t layers; /* not set for a view */
     } items[MAX_ATTENTION_KINDS];
-    bool has_views;      /* the others are views of the first; see `kv_pool_view` in kernels/ops.h */
+    bool has_views; /* every pool but the first is a view of the first; see `kv_pool_view` in kernels/ops.h */
     uint64_t page_bytes; /* of one page in all of them */
 };
 
@@ -77,7 +79,7 @@ struct cache_place {
     int32_t table; /* counted through all groups */
 };
 
-/* Tells the bytes of one layer's page. */
+/* A callback that gives the bytes of one layer's page. */
 struct page_sizer {
     size_t (*bytes)(void *context, const struct head_layout *heads);
     void *context;

@@ -23,12 +23,12 @@ struct head_layer_spec {
 
 struct ending {
     enum ending_kind kind;
-    bool reads_output_head; /* and so gives logits, which `model_config.logits` applies to */
-    int32_t logit_count;    /* that each token costs */
+    bool reads_output_head; /* if so, the ending gives logits, and `model_config.logits` applies to them */
+    int32_t logit_count;    /* the logits that are computed for each sampled token */
     /* Shell patterns, up to a NULL, of the heads for other tasks that the checkpoint may have. */
     const char *const *other_heads;
 
-    /* Zeros unless it pools. */
+    /* The fields below are zero unless the kind is ENDING_POOL. */
     int32_t vector_width;
     bool vector_per_token; /* a request names positions, so a step may give a vector for each row */
     int32_t pooling_count;

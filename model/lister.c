@@ -76,7 +76,7 @@ static void list_scale_and_bias(struct lister *lister, const char *module, struc
         norm->bias = list_bias(lister, (struct tensor_spec){.parts = {{module, lister_hidden(lister)}}});
 }
 
-/* Makes block `position` of a layer the one in hand. */
+/* Makes block `position` of a layer the current block. */
 static const struct block_spec *enter_block(struct lister *lister, int32_t layer, int32_t position)
 {
     const struct stack_spec *stack = lister->stack->spec;
@@ -85,7 +85,8 @@ static const struct block_spec *enter_block(struct lister *lister, int32_t layer
     return &stack->blocks[lister->block];
 }
 
-/* Lists what the checkpoint has after the block in hand, or after the embedding if none is in hand. */
+/* Lists the norm that the checkpoint has after the current block, or after the embedding if there is no
+ * current block. */
 static struct norm_slice list_norm_after(struct lister *lister)
 {
     const struct stack_spec *stack = lister->stack->spec;

@@ -8,15 +8,15 @@ struct lister {
     enum tensor_owner owner;
     struct stack_slice *stack;
     enum buffer_rows rows; /* that the stack's buffers have */
-    int32_t layer;         /* the one in hand; -1 outside the layers */
-    int32_t block;         /* the one in hand, as an index into `stack_spec.blocks` */
+    int32_t layer;         /* the current layer; -1 outside the layers */
+    int32_t block;         /* the current block, as an index into `stack_spec.blocks` */
 };
 
-/* Adds a tensor as it is, but for its owner. */
+/* Adds a tensor to the slice, and sets its owner to the lister's. */
 tensor_id list_tensor(struct lister *lister, struct tensor_spec spec);
 buffer_id list_buffer(struct lister *lister, enum buffer_rows rows, int64_t width, enum dtype dtype);
 
-/* These add a tensor to the layer in hand, or to the body outside the layers. */
+/* These add a tensor to the current layer, or to the model's body if there is no current layer. */
 tensor_id list_in_layer(struct lister *lister, struct tensor_spec spec);
 /* A matrix that adapters may change. */
 tensor_id list_projection(struct lister *lister, struct tensor_spec matrix);
@@ -26,7 +26,8 @@ tensor_id list_norm_scale(struct lister *lister, const char *module, int32_t wid
 
 /* Makes the stack's scratch buffer `index` hold at least `width` activations for each row. */
 void list_scratch(struct lister *lister, int index, int32_t width);
-/* Returns the `rotations` of the stack's rotary for RoPE `rope` and that many elements. */
+/* Returns the `rotations` buffer of the stack's `rotary_slice` for RoPE number `rope` over `rotated`
+ * elements. */
 buffer_id list_rotary(struct lister *lister, int32_t rope, int32_t rotated);
 
 /* Fills `lister->stack` with these layers, and with the final norm if the stack `ends` on this shard.

@@ -115,7 +115,7 @@ static bool read_model(const cJSON *root, struct model_config *model, struct err
     if (!cJSON_IsObject(text))
         return FAIL(error, "%s needs a %s", family->architecture, family->nested_in);
     model->dtype = read_dtype(root) == DTYPE_AUTO ? read_dtype(text) : read_dtype(root);
-    struct error unused; /* some configs say -1, which is also what a list or nothing gives */
+    struct error unused; /* some configs say -1, which is also the result for a list or a missing key */
     model->pad_token = -1;
     json_read_int32(text, "pad_token_id", 0, INT32_MAX, &model->pad_token, &unused);
     return check_weights_file(root, error) && read_text_model(text, model, error) &&
@@ -124,8 +124,8 @@ static bool read_model(const cJSON *root, struct model_config *model, struct err
            json_read_bool(root, "tie_word_embeddings", &model->embedding.tied, error);
 }
 
-/* A rope_scaling from the command line adds to the file's rope_parameters, where one in the file replaces
- * them. */
+/* A rope_scaling from the command line adds to the file's rope_parameters, whereas a rope_scaling in the file
+ * replaces them. */
 static void keep_rope_parameters(const cJSON *config, const cJSON *changes)
 {
     static const char *const keys[] = {"rope_theta", "partial_rotary_factor"};

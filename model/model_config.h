@@ -17,7 +17,7 @@ enum {
 struct embedding_spec {
     bool tied;                 /* the output head is the token embedding */
     float scale;               /* above 0, multiplies the tokens' embeddings */
-    bool scales_supplied_rows; /* and also input rows that are no token's, such as a prompt adapter's */
+    bool scales_supplied_rows; /* `scale` also multiplies supplied rows, such as a prompt adapter's */
     bool learned_positions;    /* a table of positions is added */
     /* Above 0, the first row of that table that a token takes. Padding tokens take the row before. */
     int32_t first_position;
@@ -34,7 +34,7 @@ struct logit_spec {
 struct model_config {
     int32_t family; /* an index into FOR_EACH_FAMILY */
     int32_t vocabulary_size;
-    /* 0, or the rows of the checkpoint's embedding and head, where an adapter has changed their number. */
+    /* 0, or the rows of the checkpoint's embedding and head, if an adapter has resized the vocabulary. */
     int32_t stored_vocabulary_size;
     int32_t max_context;
     int32_t pad_token; /* -1 for none */
@@ -58,12 +58,12 @@ bool model_config_load(const char *folder, struct model_config *model, struct ge
 /* The same with `overrides`, which is --hf-overrides or NULL. */
 bool model_config_load_overridden(const char *folder, const char *overrides, struct model_config *model,
                                   struct generation_config *generation, struct error *error);
-/* The JSON that it reads. */
+/* Returns config.json with the overrides applied. */
 struct cJSON *model_config_parse(const char *folder, const char *overrides, struct error *error);
 
 /* The most shards that a pipeline stage can have. */
 int32_t model_config_most_shards(const struct model_config *model);
 
-/* Takes --max-model-len, or 0 without it. A LongRoPE model keeps to its original context and its short
- * factors unless more is asked for; then all positions get the long ones. */
+/* `wanted` is --max-model-len, or 0 without that flag. A LongRoPE model keeps its original context and its
+ * short factors unless a longer context is wanted; then all positions get the long factors. */
 bool model_config_choose_context(struct model_config *model, int32_t wanted, struct error *error);

@@ -4,22 +4,23 @@
 
 #include "model/blocks/kind.h"
 
-/* Things to be shared out whole among parts of unequal strength. */
+/* Indivisible things, such as heads or layers, to be divided among parts of unequal strength. */
 struct deal {
     int32_t things;
     int32_t least;        /* for each part */
-    double last_handicap; /* what the last part carries already, in things */
+    double last_handicap; /* extra load that the last part already has, counted in things */
     bool ties_go_last;
 };
 
-/* Part `index`, where each thing has gone to the part that would then be the least loaded. */
+/* Gives each thing to the part that would then have the least load for its strength, and returns the range of
+ * part `index`. */
 static struct range deal_out(struct deal deal, const double *strengths, int32_t parts, int32_t index)
 {
     int32_t *counts = memory_new((size_t)parts, sizeof *counts);
     double total = 0;
     for (int32_t i = 0; i < parts; i++)
         total += strengths[i];
-    /* Most things need no search, since every part is sure of them. */
+    /* Each part first gets its proportional share, rounded down, so only the remainder needs the search. */
     int32_t sure = deal.last_handicap > 0 ? 0 : MAX(deal.things - deal.least * parts, 0);
     int32_t left = deal.things;
     for (int32_t i = 0; i < parts; i++) {
@@ -52,7 +53,7 @@ struct range partition_heads(int32_t heads, const struct stage_place *place)
                     place->index);
 }
 
-/* The last shards get the spare blocks, because the first ones get the spare heads. */
+/* The last shards get the leftover blocks, because the first shards get the leftover heads. */
 struct range partition_blocks(int32_t width, const struct stage_place *place)
 {
     struct deal deal = {.things = DIVIDE_UP(width, PARTITION_BLOCK), .ties_go_last = true};

@@ -29,8 +29,8 @@ struct partition {
     struct range patch_values; /* the inputs of its patch embedding */
 };
 
-/* `layout` has passed `layout_check`. Stages are balanced by the work of a token, the output head's included.
- */
+/* `layout` must have passed `layout_check`. Stages are balanced by their work for one token, including that
+ * of the output head. */
 struct partition partition_model(const struct model_config *model, const struct layout *layout,
                                  int32_t shard);
 /* The share of a shard that is alone. */
@@ -50,7 +50,7 @@ struct stage_place {
     int32_t index;
 };
 
-/* Its part of so many heads. It gets at least one. */
+/* The shard's share of `heads` heads. Every shard gets at least one. */
 struct range partition_heads(int32_t heads, const struct stage_place *place);
-/* Its part of a width, in blocks of PARTITION_BLOCK. */
+/* The shard's share of a width, in blocks of PARTITION_BLOCK. */
 struct range partition_blocks(int32_t width, const struct stage_place *place);

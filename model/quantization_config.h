@@ -1,5 +1,5 @@
-/* How a checkpoint was quantized, from `quantization_config` in config.json. Which of its modules were, only
- * their tensors say. */
+/* How a checkpoint was quantized, from `quantization_config` in config.json. Only the tensors show which
+ * modules are quantized. */
 #pragma once
 
 #include <stdbool.h>
@@ -26,7 +26,7 @@ struct quantization_config {
     enum quantization_method method;
     enum weight_format format;
     int32_t group_size;   /* the inputs that share a scale; 0 for all */
-    int32_t block_rows;   /* and the outputs */
+    int32_t block_rows;   /* the outputs that share a scale */
     bool has_zeros;       /* every module must have zero points */
     bool zeros_less_one;  /* as GPTQ's first format stores them */
     bool has_group_index; /* every module must say which group each input is in */
@@ -34,8 +34,7 @@ struct quantization_config {
 
 const char *quantization_method_name(enum quantization_method method);
 
-/* `root` is the config.json of `folder`. Refuses, by name, a method or an option that would be read wrongly.
- */
+/* `root` is the config.json of `folder`. Refuses, by name, any method or option that would be misread. */
 bool quantization_config_read(const char *folder, const struct cJSON *root,
                               struct quantization_config *config, struct error *error);
 

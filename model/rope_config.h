@@ -23,8 +23,9 @@ struct rope_config {
     double amplitude; /* of the cosines and sines */
     double factor;
 
-    /* llama3 and YaRN slow a wave that turns fewer times than the first in the original context, keep one
-     * that turns more than the second, and blend those between. */
+    /* llama3 and YaRN go by how many full turns a frequency makes in the original context. Below `few_turns`
+     * the frequency is divided by `factor`, above `many_turns` it is kept, and in between the two are
+     * blended. */
     double few_turns;
     double many_turns;
     bool whole_bounds; /* YaRN's blend starts and ends at whole indexes */

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-/* What becomes of a frequency of which the share `kept` stays, and the rest is slowed. */
+/* The multiplier of a frequency: 1 if `kept` is 1, 1 / factor if `kept` is 0, and linear in between. */
 static double blend(const struct rope_config *rope, double kept)
 {
     kept = fmin(fmax(kept, 0), 1);
@@ -15,13 +15,13 @@ static double llama3_kept(const struct rope_config *rope, double frequency)
     return (turns - rope->few_turns) / (rope->many_turns - rope->few_turns);
 }
 
-/* The index, not a whole one, of the wave that turns so many times in the original context. */
+/* The fractional index of the frequency that makes `turns` full turns in the original context. */
 static double index_with_turns(const struct rope_config *rope, int32_t rotated, double turns)
 {
     return rotated * log(rope->original_context / (2 * M_PI * turns)) / (2 * log(rope->base));
 }
 
-/* The same as llama3's, but linear in the index. */
+/* Like `llama3_kept`, but linear in the index instead of the frequency. */
 static double yarn_kept(const struct rope_config *rope, int32_t rotated, int32_t index)
 {
     double start = index_with_turns(rope, rotated, rope->many_turns);

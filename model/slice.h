@@ -17,12 +17,12 @@ enum {
 struct norm_slice {
     tensor_id scale;
     tensor_id bias;
-    /* Of the norm that the output of the block before passes first. That norm needs the sum over the shards,
-     * so it belongs here even where that block is in another pipeline stage. */
+    /* The scale of the norm that some models apply to the previous block's output. That norm needs the
+     * all-reduced output, so it belongs here even if the previous block is in another pipeline stage. */
     tensor_id output_scale;
 };
 
-/* One RoPE over so many elements of a head. A step computes its angles once, for all blocks that use it. */
+/* One RoPE over `rotated` elements of a head. A step computes its angles once, for all blocks that use it. */
 struct rotary_slice {
     const struct rope_config *rope;
     int32_t rotated;
@@ -64,8 +64,8 @@ struct head_layer_slice {
     tensor_id shortcut; /* [outputs, inputs]: the residual path */
 };
 
-/* A sampling ending has the first three. A pooling one has the others, and only on the last stage's first
- * shard, since the final hidden states are whole on every shard. */
+/* A sampling ending uses `output_head`, `drawn` and `logits`. A pooling ending uses the fields after them,
+ * and only on the last stage's first shard, since every shard has the whole final hidden states. */
 struct ending_slice {
     struct ending spec;
     tensor_id output_head; /* [vocabulary, hidden] */
@@ -105,7 +105,7 @@ struct model_slice *model_slice_create(const struct model_config *config, const 
                                        int32_t shard);
 /* The slice of a shard that is alone. */
 struct model_slice *model_slice_whole(const struct model_config *config);
-/* Takes NULL. */
+/* Accepts NULL. */
 void model_slice_free(struct model_slice *slice);
 
 /* A loop in which `spec` points to each tensor of a slice. */

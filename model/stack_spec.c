@@ -9,7 +9,7 @@
 static bool same_block(const struct block_spec *first, const struct block_spec *second)
 {
     static const size_t sizes[] = {FOR_EACH_BLOCK(SPEC_SIZE)};
-    /* All members of the union start where this one does. */
+    /* All members of the union have the address of `mlp`. */
     return first->type == second->type && memcmp(&first->mlp, &second->mlp, sizes[first->type]) == 0;
 }
 

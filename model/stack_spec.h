@@ -32,7 +32,7 @@ struct block_spec {
 
 enum {
     STACK_MAX_LAYERS = 512,
-    STACK_MAX_BLOCK_SPECS = 16, /* that differ from each other */
+    STACK_MAX_BLOCK_SPECS = 16, /* distinct block specs in one stack */
     STACK_MAX_ROPES = 2,
     LAYER_MAX_BLOCKS = 2,
 };

@@ -48,8 +48,8 @@ struct task_config {
 
     int32_t compared_tokens[2]; /* of TASK_COMPARE_TOKENS */
 
-    /* Of TASK_EMBED. A request may leave its first tokens, the prompt's, out of the poolings. With no
-     * pooling, there is a vector for each position that it names. */
+    /* For TASK_EMBED. A request may leave its leading instruction tokens out of the poolings. With no
+     * pooling, there is a vector for each position that the request names. */
     int32_t pooling_count;
     enum pooling poolings[TASK_MAX_POOLINGS];
     int32_t dense_count;
@@ -72,14 +72,14 @@ static inline int32_t task_poolings(const struct task_config *task, bool encoder
     return count > 0 ? count : 1;
 }
 
-/* What an adapter says of its task, if MODEL names one. All zeros otherwise. */
+/* What an adapter's config says about its task, if MODEL is an adapter. All zeros otherwise. */
 struct adapter_task {
     const char *folder;
     char type[32];  /* PEFT's `task_type`, or empty */
     int32_t labels; /* of the classifier that it saved, or 0 */
 };
 
-/* What one sequence adds to its model's task. */
+/* One sequence's own settings for a forward-only task. */
 struct pooling_request {
     int32_t skipped;          /* leading tokens that the poolings leave out; the last token always counts */
     int32_t second_type_from; /* 0, or the first position whose token type is 1 */

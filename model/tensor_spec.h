@@ -13,9 +13,10 @@ typedef int32_t tensor_id;
 /* How the shards of a pipeline stage divide one axis of a tensor. */
 enum axis_split {
     SPLIT_NONE,
-    SPLIT_BLOCKS,       /* in blocks of PARTITION_BLOCK */
-    SPLIT_HEADS,        /* in whole heads */
-    SPLIT_SHARED_HEADS, /* in whole heads, of which two shards may hold the same: grouped keys and values */
+    SPLIT_BLOCKS, /* in blocks of PARTITION_BLOCK */
+    SPLIT_HEADS,  /* in whole heads */
+    /* In whole heads, where two shards may hold the same head: the KV heads of grouped-query attention. */
+    SPLIT_SHARED_HEADS,
 };
 
 struct tensor_axis {
@@ -36,7 +37,7 @@ enum tensor_kind {
 /* How far a matrix is quantized. */
 enum tensor_precision {
     PRECISION_AS_ASKED,   /* as --quantization says, or as the checkpoint has it */
-    PRECISION_EIGHT_BITS, /* the same, but --quantization gives it no fewer than eight integer bits */
+    PRECISION_EIGHT_BITS, /* the same, but --quantization int4 gives int8 */
     PRECISION_AS_SAVED,   /* only as the checkpoint has it */
     PRECISION_FLOAT,      /* never */
 };
@@ -50,8 +51,8 @@ enum tensor_owner {
 /* What precedes a module's own name in the checkpoint. */
 enum tensor_scope {
     SCOPE_BODY,        /* the family's prefix, such as "model." */
-    SCOPE_LAYER,       /* that, and "layers.N." */
-    SCOPE_EXPERT,      /* that, and "mlp.experts.E." */
+    SCOPE_LAYER,       /* the body's prefix, then "layers.N." */
+    SCOPE_EXPERT,      /* the layer's prefix, then "mlp.experts.E." */
     SCOPE_OUTPUT_HEAD, /* the family's prefix for the output head, which is mostly empty */
     SCOPE_ROOT,        /* nothing, or `folder` */
 };
@@ -86,19 +87,20 @@ struct tensor_spec {
     enum tensor_owner owner;
     enum tensor_scope scope;
     enum tensor_source source;
-    int32_t layer;       /* in SCOPE_LAYER and SCOPE_EXPERT */
-    int32_t block;       /* likewise: an index into `stack_spec.blocks` */
-    int32_t expert;      /* in SCOPE_EXPERT */
-    const char *stacked; /* in SCOPE_EXPERT: the usual name of the tensor that may hold all experts' */
-    const char *folder;  /* NULL, or a folder inside the model's that has a checkpoint of its own */
+    int32_t layer;  /* in SCOPE_LAYER and SCOPE_EXPERT */
+    int32_t block;  /* likewise: an index into `stack_spec.blocks` */
+    int32_t expert; /* in SCOPE_EXPERT */
+    /* In SCOPE_EXPERT: the usual name of the tensor in which a checkpoint may stack all experts. */
+    const char *stacked;
+    const char *folder; /* NULL, or a folder inside the model's that has a checkpoint of its own */
     /* Zeros, or the axes that a convolution's saved weights have in place of `columns`. */
     int32_t flattened[TENSOR_MAX_FLATTENED];
 
     /* Of a matrix. */
     enum tensor_precision precision;
     enum activation activation; /* of the gate */
-    int32_t experts;            /* above 0, it is one of so many of this shape in a mixture */
-    bool gated;                 /* its parts are a gate and an up projection */
+    int32_t experts; /* for an expert's matrix, the number of experts in its mixture; otherwise 0 */
+    bool gated;      /* its parts are a gate and an up projection */
     bool takes_adapters;
 
     bool counts_from_one;    /* a norm's scale: a stored w stands for 1 + w */
@@ -106,7 +108,8 @@ struct tensor_spec {
     bool has_token_rows;     /* its rows are the vocabulary, which an adapter may have resized */
     bool on_one_shard;       /* although no axis is split, the other shards of the stage lack it */
     bool may_be_placeholder; /* a classifier's; see `task_config.head_from_adapters` */
-    tensor_id bias_of;       /* of a classifier's bias: its matrix. It is left out if that is a placeholder */
+    /* For a classifier's bias, its matrix. The bias is left out if that matrix is a placeholder. */
+    tensor_id bias_of;
 };
 
 typedef ARRAY(struct tensor_spec) tensor_list;

@@ -52,7 +52,7 @@ static int64_t fill_replica(const struct question *question, const struct layout
     return pages;
 }
 
-/* The tokens that so many pages hold, as decoding sequences of one length. */
+/* How many tokens fit in `pages` pages, as decoding sequences of `length` tokens each. */
 static int64_t tokens_held(const struct cache_groups *groups, int64_t pages, int32_t length)
 {
     int64_t blocks = DIVIDE_UP((int64_t)length, KV_PAGE_TOKENS);

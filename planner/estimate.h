@@ -4,7 +4,7 @@
 #include "planner/hardware.h"
 #include "shard/memory/footprint.h"
 
-/* What is asked about. `setup.options.layout` plays no part. */
+/* The input of an estimate: a model, its options and the hardware. `setup.options.layout` is ignored. */
 struct question {
     struct link_setup setup;
     struct hardware hardware;
@@ -29,9 +29,9 @@ struct estimate {
     struct layout layout;
     int32_t replicas;
     struct shard_estimate *shards; /* [replicas, shards of the layout], which is the devices' order */
-    int64_t kv_tokens;             /* in sequences of that length, on the replica that has the fewest */
-    /* The KV cache holds one sequence, or --max-model-len if that is given. The rest is zero unless it does.
-     */
+    int64_t kv_tokens;             /* in sequences of `sequence_length`, on the replica that has the fewest */
+    /* Whether the KV cache holds one sequence, or --max-model-len tokens if that flag is given. If not, the
+     * fields below are zero. */
     bool fits;
     int32_t sequences; /* that all replicas run at once */
     struct speed speed;

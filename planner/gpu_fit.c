@@ -5,8 +5,8 @@
 #include "shard/load/check.h"
 #include "shard/memory/footprint.h"
 
-/* Unless a flag sizes the KV cache, a model fits when this many tokens do, or its whole context if shorter.
- */
+/* Unless a flag sizes the KV cache, a model fits if the cache holds this many tokens, or the model's whole
+ * context if that is shorter. */
 #define USEFUL_CONTEXT 4096
 
 struct fit {
@@ -66,7 +66,7 @@ static uint64_t budget(const struct fit *fit, int32_t device)
     return cuda_usable_bytes(fit->devices.memory[device], fit->setup->options.compute.gpu_memory_utilization);
 }
 
-/* The first GPU that lacks what `needs` gives, or -1. Replicas take the GPUs one after the other. */
+/* The first GPU that has less memory than `needs` returns, or -1. Replicas take the GPUs in order. */
 static int32_t first_short(const struct fit *fit, const struct layout *layout,
                            uint64_t (*needs)(const struct fit *, const struct layout *, int32_t))
 {
@@ -88,7 +88,8 @@ static int32_t fewest_shards(const struct fit *fit, int32_t stages, int32_t most
     return 0;
 }
 
-/* Beyond the weights the sizes are estimates, and a shorter context may do: the shards have the last word. */
+/* Refuses a layout only if the weights alone do not fit. The other sizes are estimates and a shorter context
+ * may do, so the shards decide the rest. */
 static bool check_weights(const struct fit *fit, const struct layout *layout, int32_t fewest,
                           struct error *error)
 {
@@ -110,7 +111,7 @@ static bool check_weights(const struct fit *fit, const struct layout *layout, in
 bool gpu_fit_layout(const struct link_setup *setup, int32_t replicas, int32_t *tensor_shards,
                     struct error *error)
 {
-    /* Where there is no GPU, the shards find the same and say why. */
+    /* If there is no GPU, the shards will find that too, and report why. */
     struct fit fit = {.setup = setup, .replicas = replicas};
     if (setup->options.device == DEVICE_CPU || !cuda_plugin_probe(&fit.devices, error)) {
         *tensor_shards = MAX(*tensor_shards, 1);

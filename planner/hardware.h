@@ -26,7 +26,7 @@ struct wire {
 /* On the CPU a device is one shard's share of a host. */
 struct hardware {
     bool on_gpu;
-    bool guessed; /* the speeds are no published figures, and nobody gave any */
+    bool guessed; /* the speeds are neither published figures nor given by the user */
     int32_t count;
     int32_t per_host;
     struct wire link; /* within a host */

@@ -5,7 +5,7 @@
 
 #include "model/ending.h"
 
-/* Closer than this, the model cannot tell two layouts' throughputs apart. */
+/* The estimates are too rough to rank two layouts whose throughputs are closer than this ratio. */
 #define NEARLY 0.95
 
 struct search {
@@ -15,7 +15,8 @@ struct search {
     struct error *error; /* also holds why the last layout was passed over */
 };
 
-/* In proportion to the first replica's memory, to a tenth. None if that makes them all equal. */
+/* Shares in proportion to the memory of the first replica's devices, rounded to a tenth. Empty if they would
+ * all be equal. */
 static struct shares shares_by_memory(const struct hardware *hardware, int32_t count)
 {
     struct shares shares = {0};
@@ -73,7 +74,7 @@ static bool consider_all(struct search *search, int32_t devices)
     return true;
 }
 
-/* The most tokens per second under load, and among the nearly equal the quickest for one stream. */
+/* Among the layouts with nearly the most tokens per second under load, picks the quickest for one stream. */
 static void recommend(struct answer *answer)
 {
     const struct estimate *end = answer->estimates.items + answer->estimates.count;

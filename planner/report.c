@@ -11,7 +11,7 @@ static int32_t device_count(const struct estimate *estimate)
     return layout_shards(&estimate->layout) * estimate->replicas;
 }
 
-/* As `serve` takes them. */
+/* Writes the layout as flags of `serve`. */
 static void write_flags(struct buffer *out, const struct estimate *estimate)
 {
     const struct layout *layout = &estimate->layout;

@@ -25,7 +25,7 @@ struct replica {
     const struct shard_estimate *shards;
 };
 
-/* There is one before each block, and one before the output head. */
+/* The number of all-reduces in a step: one before each block, and one before the output head. */
 static double sum_count(const struct model_config *model, const struct partition *partition)
 {
     double count = partition->samples;
@@ -34,7 +34,7 @@ static double sum_count(const struct model_config *model, const struct partition
     return count;
 }
 
-/* Of the values of a sum, how many times their size each shard of a ring sends. */
+/* The bytes that each shard sends in a ring all-reduce, as a multiple of the array's size. */
 static double ring_share(const struct layout *layout)
 {
     return 2.0 * (layout->tensor_shards - 1) / layout->tensor_shards;
@@ -58,8 +58,8 @@ struct matrices {
     double weights;
 };
 
-/* Of a mixture's experts, each row multiplies those that it chose, and a step reads those that any row chose.
- */
+/* In a mixture, each row is multiplied by the experts that it chose, and a step reads every expert that any
+ * row chose. */
 static struct matrices layers_used(const struct stack_spec *stack, const struct footprint *footprint,
                                    double rows)
 {
@@ -151,7 +151,8 @@ static double stage_seconds(const struct replica *replica, int32_t stage, struct
     return slowest + sum_count(&setup->model, &footprint->partition) * sum + transfer;
 }
 
-/* The seconds between two results of a step, when `steps` like it take turns in the stages. */
+/* The seconds between two results for one batch, when `steps` such batches take turns in the pipeline
+ * stages. */
 static double round_seconds(const struct replica *replica, struct step_shape step, int32_t steps)
 {
     double total = 0;

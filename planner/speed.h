@@ -3,7 +3,7 @@
 
 #include "planner/estimate.h"
 
-/* What a shard sends for one row, with sums in float32 over a ring. */
+/* The bytes that a shard sends for one row, assuming float32 all-reduces over a ring. */
 double speed_sent_bytes(const struct model_config *model, const struct layout *layout,
                         const struct partition *partition);
 

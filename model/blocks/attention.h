@@ -13,9 +13,9 @@ struct attention_spec {
     int32_t query_heads;
     int32_t kv_heads;
     int32_t head_size;
-    int32_t
-        unrotated; /* the elements at the end of a head that RoPE leaves alone; all of them without RoPE */
-    int32_t rope;  /* an index into `stack_spec.ropes` */
+    /* How many elements at the end of a head RoPE leaves alone. Without RoPE this is the whole head. */
+    int32_t unrotated;
+    int32_t rope; /* an index into `stack_spec.ropes` */
     enum attention_reach reach;
     int32_t window;              /* above 0, the most positions that a query sees, its own included */
     float scale;                 /* of the scores */

@@ -11,7 +11,7 @@ static struct block_share share(const struct block_spec *block, const struct sta
     return (struct block_share){.columns = partition_blocks(block->experts.width, place)};
 }
 
-/* The back end has the scratch memory, whose layout is its own. */
+/* Lists no scratch memory: the back end allocates that itself, in its own layout. */
 static void list(struct lister *lister, struct block_slice *block)
 {
     const struct experts_spec *spec = &block->spec->experts;

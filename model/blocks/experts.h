@@ -23,8 +23,8 @@ struct experts_spec {
 /* Places in `block_slice.tensors`. W is this shard's part of the width. */
 enum experts_tensor {
     EXPERTS_ROUTER, /* [experts, hidden] */
-    /* Expert 0's gate and up, [2 * W, hidden]. In the tensor list its down projection, [hidden, W], comes
-     * next, and then the same two of each further expert. */
+    /* Expert 0's gate and up projections, [2 * W, hidden]. Its down projection, [hidden, W], comes next in
+     * the tensor list, and then the same two tensors for each further expert. */
     EXPERTS_FIRST,
 };
 

@@ -6,17 +6,17 @@
 #include "model/slice.h"
 
 struct block_kind {
-    /* The usual names of the norms before and after it. */
+    /* The usual names of the norms before and after the block. */
     const char *norm_before;
     const char *norm_after;
 
-    /* The weights that one token is multiplied by, over the hidden size. Pipeline stages are balanced by it.
-     */
+    /* The number of weights that one token is multiplied by, divided by the hidden size. Pipeline stages are
+     * balanced by this figure. */
     double (*work)(const struct block_spec *spec);
     struct block_share (*share)(const struct block_spec *spec, const struct stage_place *place);
     /* Adds this shard's tensors and scratch memory, and notes them in `block`. */
     void (*list)(struct lister *lister, struct block_slice *block);
-    /* NULL if it remembers nothing from one step to the next. */
+    /* NULL for a kind of block that keeps no state between steps. */
     struct cache_spec (*cache)(const struct block_spec *spec, const struct block_share *share);
 };
 

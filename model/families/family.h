@@ -1,14 +1,15 @@
 /* A model family: its defaults, the keys of config.json that it adds, and what its checkpoints call their
- * tensors. Each file in this folder is one family, or a few that are nearly alike. A family computes nothing.
- */
+ * tensors. Each file in this folder is one family, or a few that are nearly alike. A family only describes a
+ * model, and computes nothing. */
 #pragma once
 
 #include "base/json.h"
 #include "model/model_config.h"
 #include "model/tensor_spec.h"
 
-/* What config.json says. It gives one attention, one MLP and one mixture, and says where layers depart from
- * them; `family_list_layers` then spells out each layer. With every feature at zero, this is a Llama. */
+/* What config.json says: one attention, one MLP and one mixture of experts, and where layers differ from
+ * those. `family_list_layers` turns this into a spec for each layer. With every feature at zero, this is a
+ * Llama. */
 struct family_settings {
     int32_t layers;
     int32_t hidden_size;
@@ -28,8 +29,8 @@ struct family_settings {
     struct rope_config sliding_rope;
 
     struct mlp_spec mlp;
-    /* With a count above 0, it takes the MLP's place in each layer that is not `dense`. It has the MLP's
-     * activation, and with a width of 0 the MLP's width. */
+    /* If the count of experts is above 0, the mixture replaces the MLP in each layer that is not `dense`. The
+     * experts have the MLP's activation, and the MLP's width if their own is 0. */
     struct experts_spec experts;
     bool dense[STACK_MAX_LAYERS];
 };
@@ -43,7 +44,7 @@ struct name_prefixes {
 /* The whole names of the modules in a family's classification heads. */
 struct classifier_names {
     const char *hidden;               /* NULL, or a square layer that comes before `sequences` */
-    enum dense_activation activation; /* after it */
+    enum dense_activation activation; /* applied after the `hidden` layer */
     const char *sequences;
     const char *tokens;
 };
@@ -135,10 +136,11 @@ bool config_refuse(const cJSON *config, const char *key, struct error *error);
 /* Whether the key is there with the value null, which `json_get` takes for absence. */
 bool config_is_null(const cJSON *config, const char *key);
 
-/* One RoPE for all layers, in either spelling. A default original context marks Phi-3's dialect, which alone
- * has partial rotation and calls LongRoPE by older names. */
+/* Reads one RoPE for all layers, as transformers 4 or 5 writes it. A family with a default original context
+ * is taken to use Phi-3's keys, which alone have partial rotation and older names for LongRoPE. */
 bool config_read_rope(const cJSON *config, struct family_settings *settings, struct error *error);
-/* One RoPE of a family that has several. `base_key` is in `config`; the other two may be NULL. */
+/* Reads one RoPE of a family that has several. `base_key` is a key of `config`. `parameters` and `scaling`
+ * may be NULL. */
 bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON *parameters,
                           const cJSON *scaling, struct family_settings *settings, struct rope_config *rope,
                           struct error *error);

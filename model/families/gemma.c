@@ -25,7 +25,7 @@ static bool read_cap(const cJSON *config, const char *key, float *cap, struct er
     return config_read_float(config, key, 1e-3, 1e6, cap, error);
 }
 
-/* The last layer of each `period` sees everything. */
+/* The last of every `period` layers has full attention, and the others slide. */
 static bool read_shared(const cJSON *config, int32_t period, struct family_settings *settings,
                         struct error *error)
 {
@@ -68,7 +68,8 @@ static bool read_gemma3(const cJSON *config, struct family_settings *settings, s
     if (!json_read_int32(config, "sliding_window_pattern", 1, INT32_MAX, &period, error) ||
         !read_shared(config, period, settings, error))
         return false;
-    /* transformers reads this key and then ignores it, so nothing tells which was meant. */
+    /* transformers reads this key and then ignores it, so there is no telling whether the model expects the
+     * cap. */
     if (settings->attention.score_cap > 0)
         return FAIL(error, "attn_logit_softcapping is not supported in Gemma 3");
     if (ropes && !full && !sliding)

@@ -7,7 +7,7 @@
 #define DENSE_DEFAULTS \
     SHARED_DEFAULTS, .layers = 32, .hidden_size = 4096, .mlp.width = 22016, .attention.kv_heads = 32
 
-/* A sliding_window alone means nothing. */
+/* sliding_window counts only if use_sliding_window is true. */
 static bool read_shared(const cJSON *config, int32_t first_sliding, struct family_settings *settings,
                         struct error *error)
 {

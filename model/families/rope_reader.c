@@ -167,8 +167,8 @@ bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON
     }
 }
 
-/* transformers drops all of rope_parameters beside a rope_scaling, and so also a value that only they give.
- */
+/* When rope_scaling is present, transformers ignores all of rope_parameters. This fails if that would change
+ * the value of `key`. */
 static bool check_kept(const cJSON *config, const char *key, double fallback, struct error *error)
 {
     const cJSON *scaling = json_get(config, "rope_scaling");

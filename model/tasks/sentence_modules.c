@@ -86,7 +86,6 @@ static bool read_transformer_file(struct reading *reading, struct error *error)
     return true;
 }
 
-/* In the order of `enum pooling`, which is also the order in which the older flags join their results. */
 /* In the order in which sentence-transformers joins the vectors of several flags. */
 static const struct {
     enum pooling pooling;

@@ -12,7 +12,7 @@ enum task_result {
 
 /* The weights that follow the last layer. */
 enum task_head {
-    TASK_HEAD_NONE,       /* but for the Dense modules of sentence-transformers */
+    TASK_HEAD_NONE,       /* none, apart from any Dense modules of sentence-transformers */
     TASK_HEAD_VOCABULARY, /* the output head, which predicts the next token. An encoder has none */
     TASK_HEAD_CLASSIFIER,
 };

@@ -85,8 +85,7 @@ static bool check_module(struct checker *checker, const struct adapter_target *t
             check_tensor(checker, found->magnitude, "lora_magnitude_vector", outputs, 0));
 }
 
-/* With a changed vocabulary, PEFT saves a module of modules_to_save under two more names, and loads neither.
- */
+/* With a resized vocabulary, PEFT saves each of modules_to_save under two more names, and loads neither. */
 static bool is_second_copy(const struct adapter_files *files, const char *name)
 {
     static const char *const suffixes[] = {".modules_to_save.weight", ".original_module.weight"};

@@ -1,4 +1,5 @@
-/* Whether an adapter fits the base model. Every shard judges all of it, so all give one reason. */
+/* Checks that an adapter fits the base model. Every shard checks the whole adapter, so all report the same
+ * error. */
 #pragma once
 
 #include "shard/adapters/files.h"

@@ -60,7 +60,8 @@ struct adapted_module adapter_find_module(const struct adapter_files *files,
     const struct tensor_spec *spec = target->spec;
     struct adapted_module found = find_anywhere(files, spec, part);
     if (spec->has_token_rows && files->base.config->embedding.tied && !found.whole) {
-        /* `modules_to_save` unties a module. A target's base layer stays one tensor with its twin. */
+        /* `modules_to_save` unties the embedding and the head. But if the twin is a LoRA target, its saved
+         * base layer stays tied, and so replaces this module too. */
         struct adapted_module twin =
             find_anywhere(files, spec->is_embedding ? &locate_output_head : &locate_embedding, 0);
         found.whole = twin.a ? twin.whole : NULL;

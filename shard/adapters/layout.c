@@ -3,7 +3,8 @@
 #include <stdlib.h>
 
 #define ALIGNMENT 64
-/* Room for whole embeddings and heads is given unasked if all slots together take no more. */
+/* Slots get room for a whole embedding and head even without --lora-saved-modules, if that takes at most this
+ * much in all slots together. */
 #define CHEAP_WHOLE_BYTES (256 * MIB)
 
 static struct adapter_target target_of(const struct tensor_spec *spec)

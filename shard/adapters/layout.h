@@ -4,7 +4,8 @@
 #include "comm/link/link.h"
 #include "shard/models/model.h"
 
-/* A weight, seen as a product. So an embedding has the vocabulary for its inputs. */
+/* A weight that adapters may change, seen as a matrix product. So an embedding's inputs are the
+ * vocabulary. */
 struct adapter_target {
     const struct tensor_spec *spec;
     struct tensor_axis inputs;
@@ -35,7 +36,7 @@ struct adapter_layout {
 struct adapter_layout adapter_layout_of(const struct model_slice *slice, const struct engine_options *options,
                                         enum dtype weight_dtype);
 
-/* What all the slots take. */
+/* The bytes of all slots together. */
 uint64_t adapter_layout_bytes(const struct model_slice *slice, const struct engine_options *options,
                               enum dtype weight_dtype);
 

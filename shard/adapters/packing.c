@@ -15,7 +15,7 @@ struct writer {
     const struct lora_site *site;
     const struct lora_part *part;
     struct adapted_module module;
-    struct range inputs; /* these two in the module's tensors */
+    struct range inputs; /* `inputs` and `outputs` are ranges within the module's tensors */
     struct range outputs;
     bool resizes; /* the module has another number of tokens than the base's */
     struct error *error;
@@ -98,8 +98,8 @@ static bool put_low_rank(struct writer *writer, struct lora_state *state)
            (!state->has_factors || put_factors(writer, state->scale));
 }
 
-/* Whether it is the base's own matrix, perhaps rounded: PEFT saves that beside an adapted embedding or head.
- * Every shard compares all of it, and so all decide alike. */
+/* Whether the saved matrix is the base's own, perhaps rounded: PEFT saves such a copy beside an adapted
+ * embedding or head. Every shard compares the whole matrix, so all decide alike. */
 static bool is_copy_of_base(const struct writer *writer)
 {
     const struct adapted_module *module = &writer->module;

@@ -10,7 +10,7 @@ struct extent {
 
 struct packed_adapter {
     char *bytes;
-    ARRAY(struct extent) written; /* the rest plays no part */
+    ARRAY(struct extent) written; /* the rest of the slot is never read */
 };
 
 /* Clears what the slot's last adapter did to any target. */

@@ -11,8 +11,8 @@ static void raise_limits(const struct block_spec *block, const struct block_shar
                                           MAX(most->head_size, block->attention.head_size)};
 }
 
-/* Blocks that differ only in their window, scale or RoPE share one kind, and so its scratch and work lists.
- */
+/* Blocks that differ only in their window, scale or RoPE share one `attention_kind`, with its scratch memory
+ * and work lists. */
 static bool create_shared(struct stack *stack, int32_t index)
 {
     const struct stack_spec *all = stack->slice->spec;

@@ -6,7 +6,7 @@
 #include "kernels/ops.h"
 #include "model/slice.h"
 
-/* What was made of one `struct tensor_spec`. All zeros if the model goes without it. */
+/* The tensor that was created for one `struct tensor_spec`. All zeros if the model has no such tensor. */
 struct device_tensor {
     struct weight *weight; /* of a matrix */
     float *values;         /* of any other kind */
@@ -51,10 +51,10 @@ struct stack {
     void *scratch[STACK_SCRATCH_BUFFERS];
 };
 
-/* Only `forward` is required. The two that create something return false if the device is full. */
+/* Only `forward` is required. `create_shared` and `create` return false if the device is out of memory. */
 struct block_runner {
-    /* Raises the back end's limits by what the block's matrices do not show. `longest_run` is the most rows
-     * that one sequence of the stack can have. */
+    /* Raises the back end's limits to any sizes that do not follow from the block's matrices. `longest_run`
+     * is the most rows that one sequence of the stack can have. */
     void (*raise_limits)(const struct block_spec *spec, const struct block_share *share, int32_t longest_run,
                          struct backend_options *options);
     /* Sets `stack->shared[index]`, which all blocks of that spec get as their `object`. Every pipeline stage

@@ -1,5 +1,6 @@
-/* A mixture of experts, over this shard's part of each expert's width. The block's `object` is a `struct
- * mixture`. */
+/* A mixture of experts, over this shard's part of each expert's width.
+ *
+ * The block's `object` is a `struct mixture`. */
 #include <stdlib.h>
 
 #include "shard/layers/block.h"

@@ -74,7 +74,7 @@ static bool fail_on_missing(const struct checker *checker, const struct tensor_s
                 name.text);
 }
 
-/* A convolution's weights become a matrix, unless an earlier check of this checkpoint has made them one. */
+/* Reshapes a convolution's weights into a matrix, unless an earlier check of this checkpoint has done so. */
 static bool flatten(const struct checker *checker, const struct tensor_spec *spec, size_t index)
 {
     struct tensor *tensor = &checker->checkpoint->tensors.items[index];

@@ -1,11 +1,11 @@
-/* Whether a checkpoint holds the model that its config describes. Every shard judges all of it, so all give
- * one reason. */
+/* Checks that a checkpoint holds the model that its config describes. Every shard checks the whole
+ * checkpoint, so all report the same error. */
 #pragma once
 
 #include "shard/load/locate.h"
 
-/* Opens the checkpoint in `folder`, with those of the model's Dense modules. Close it even after a failure.
- */
+/* Opens the checkpoint in `folder`, and those of the model's Dense modules. Close `checkpoint` even after a
+ * failure. */
 bool load_open(struct checkpoint *checkpoint, const char *folder, const struct model_config *config,
                struct error *error);
 

@@ -48,7 +48,7 @@ static bool create_weight(struct creator *creator, const struct tensor_spec *spe
            out_of_memory(creator, spec);
 }
 
-/* `shape` comes as that of a float weight. */
+/* `shape` comes in as the shape that the weight would have in floats. */
 static bool create_coded(struct creator *creator, const struct tensor_spec *spec, struct weight_shape shape,
                          struct device_tensor *tensor)
 {

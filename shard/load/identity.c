@@ -4,8 +4,8 @@
 
 /* The places in `identity.sums`. */
 enum {
-    SUM_OWN,            /* what no other shard holds */
-    SUM_HEAD,           /* likewise */
+    SUM_OWN,            /* weights of the body that no other shard holds */
+    SUM_HEAD,           /* weights of a classifier or of Dense modules, which no other shard holds */
     SUM_EMBEDDING,      /* the first stage's, split among its shards */
     SUM_EMBEDDING_COPY, /* a later stage's, which may be split at other rows */
     SUM_COMMON,         /* what every shard of this stage holds */

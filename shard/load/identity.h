@@ -1,8 +1,9 @@
-/* What a group of shards has loaded, as a hash of every value that is the same on every layout.
+/* A hash of every value that a group of shards has loaded. The hash is the same on every layout.
  *
- * Each shard hashes its own slices as it reads them, and fingerprints add up (see checkpoint/fingerprint.h).
- * What several shards hold must count once, and must be the same on all of them, so it is summed apart: what
- * every shard of a stage holds, each KV head, and the last stage's copy of a tied embedding. */
+ * Each shard hashes its own slices as it reads them, and the fingerprints add up (see
+ * checkpoint/fingerprint.h). Weights that several shards hold must count once, and must be equal on all of
+ * them, so they have sums of their own. Those are the weights that every shard of a stage holds, each KV
+ * head, and the last stage's copy of a tied embedding. */
 #pragma once
 
 #include <stdatomic.h>
@@ -18,7 +19,7 @@ struct identity {
     int32_t first_head_sum[STACK_MAX_BLOCK_SPECS];
     struct range own_kv_heads[STACK_MAX_BLOCK_SPECS];
     bool embeds;
-    /* The whole group's, once combined. */
+    /* The whole group's hashes, which `identity_combine` sets. */
     uint64_t body; /* the layers, embeddings, output head and tower */
     uint64_t head; /* a classifier, or Dense modules */
 };
@@ -26,7 +27,7 @@ struct identity {
 struct identity identity_create(const struct model_slice *slice);
 void identity_free(struct identity *identity);
 
-/* What some values are a part of, which says who else holds them. */
+/* The tensor part that some values belong to. It determines which other shards hold the same values. */
 struct holding {
     struct identity *identity;
     const struct tensor_spec *spec;

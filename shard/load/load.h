@@ -7,7 +7,8 @@
 #include "shard/models/model.h"
 
 struct weight_source {
-    /* It has passed `load_check`. With NULL the weights are random, and the same however they are split. */
+    /* A checkpoint that has passed `load_check`. With NULL the weights are random, and the same however they
+     * are split. */
     const struct checkpoint *checkpoint;
     enum dtype dummy_dtype;    /* of random weights */
     enum weight_format format; /* --quantization */
@@ -18,11 +19,12 @@ struct weight_source {
 bool load_create_weights(struct model *model, const struct weight_source *source, uint64_t *bytes,
                          struct error *error);
 
-/* Writes the values, and adds what it reads to `identity`. The source may have another checkpoint than the
- * one that the weights were created for. That fails, perhaps half way, if it is quantized in another way. */
+/* Writes the weights' values, and adds what it reads to `identity`. The source's checkpoint need not be the
+ * one that the weights were created for. If it is quantized differently, the call fails, perhaps with some
+ * weights already overwritten. */
 bool load_fill_weights(const struct model *model, const struct weight_source *source,
                        struct identity *identity, struct error *error);
 
-/* Reads a slice's tensors for no other end than `identity`. */
+/* Reads a slice's tensors only to hash them into `identity`. */
 bool load_hash_only(const struct checkpoint *checkpoint, const struct model_slice *slice,
                     struct identity *identity, struct error *error);

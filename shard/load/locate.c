@@ -88,7 +88,8 @@ struct locator locator_create(const struct checkpoint *checkpoint, const struct 
     const struct family *family = family_of(config);
     const struct name_prefixes *prefixes =
         family->names.prefixes[0].body ? family->names.prefixes : locate_usual_prefixes;
-    /* A tied embedding may be missing, so it shows the prefix only in a model that has no final norm. */
+    /* The prefix is detected from the final norm. The embedding is used only in a model without one, since a
+     * tied embedding may be missing. */
     const struct tensor_spec *probe =
         config->stack.norms.placement == NORM_OF_STREAM ? &locate_embedding : &final_norm;
     struct locator locator = {checkpoint, config, family, prefixes[0]};

@@ -20,7 +20,7 @@ struct tensor_name {
 struct location {
     const struct tensor *tensor; /* NULL if it is missing */
     int32_t first_row;   /* above 0 where the tensor has other parts, or other experts, before this one */
-    int32_t tensor_rows; /* all that it should have; for one expert, if it is stacked */
+    int32_t tensor_rows; /* the rows that the saved tensor should have; for one expert, if it is stacked */
     bool transposed;
     bool stacked; /* it has one more axis, the first, for the experts */
 };
@@ -33,7 +33,7 @@ enum tensor_content {
     CONTENT_IDENTITY, /* the identity matrix, as far as it is square; also what a placeholder holds */
 };
 
-/* Specs that say no more than the names of the token embedding and of the output head. */
+/* Specs that hold only the names of the token embedding and of the output head. */
 extern const struct tensor_spec locate_embedding;
 extern const struct tensor_spec locate_output_head;
 
@@ -55,10 +55,10 @@ enum tensor_content locate_content(const struct locator *locator, const struct m
 bool locate_parts_alike(const struct locator *locator, const struct tensor_spec *spec);
 /* Whether a saved tensor is quantized, and stays so on the device. */
 bool locate_keeps_codes(const struct locator *locator, const struct tensor_spec *spec);
-/* Whether an adapter has given it another number of rows than the checkpoint has. */
+/* Whether an adapter has given this tensor another number of rows than the checkpoint has. */
 bool locate_is_resized(const struct locator *locator, const struct tensor_spec *spec);
 
-/* Whether a tensor belongs to a part of such models that the language model does without. */
+/* Whether the family expects its checkpoints to have this tensor, although the model does not use it. */
 bool locate_family_ignores(const struct locator *locator, const char *name);
 bool locate_is_output_head(const struct locator *locator, const char *name);
 

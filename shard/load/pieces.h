@@ -11,13 +11,14 @@ struct piece {
     enum tensor_content content;
     int part;
     struct range rows;   /* along the part's axis */
-    int32_t rows_before; /* of the tensor, in earlier pieces */
-    bool is_first;       /* every tensor with content has one, even if this shard holds none of its values */
-    bool is_coded;       /* it is quantized, and stays so */
+    int32_t rows_before; /* the tensor's rows that earlier pieces hold */
+    /* Every tensor with content has a first piece, even if this shard holds none of its values. */
+    bool is_first;
+    bool is_coded; /* it is quantized, and stays so */
 };
 
 struct pieces {
-    /* The caller sets these four, and zeros the rest. */
+    /* The caller sets the first four fields, and zeros the rest. */
     struct locator locator; /* without a checkpoint for random weights */
     struct identity *identity;
     enum dtype dummy_dtype;
@@ -33,7 +34,7 @@ struct staging {
     char *values; /* [rows, columns] of `dtype` */
     char *spare;  /* room for the piece as padded float32 */
     enum dtype dtype;
-    struct coded_rows coded; /* in place of the others, for a coded piece */
+    struct coded_rows coded; /* for a coded piece, in place of the fields above */
 };
 
 /* The slice must outlive `pieces`. */

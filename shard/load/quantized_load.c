@@ -1,6 +1,6 @@
-/* A back end wants each scale to cover whole groups of QUANTIZE_GROUP neighbouring inputs. Where a shard's
- * columns do not lie so, because of act-order or of where its slice begins, they are stored sorted by scale,
- * with padding between, and the back end reorders the inputs to match. */
+/* A back end needs each scale to cover whole groups of QUANTIZE_GROUP neighbouring inputs. A shard's columns
+ * may not meet that, because of act-order or because of where its slice begins. They are then stored sorted
+ * by scale, with padding between, and the back end reorders the inputs to match. */
 #include "shard/load/quantized_load.h"
 
 #include <stdlib.h>
@@ -23,7 +23,8 @@ static struct arrangement arrange(const int32_t *groups, int32_t columns,
 {
     struct arrangement order = {.format = tensor->config.format};
     int32_t group_count = tensor->groups;
-    int32_t *next = memory_new((size_t)group_count, sizeof *next); /* first its size, then its next place */
+    /* Each group's size, later its next free place. */
+    int32_t *next = memory_new((size_t)group_count, sizeof *next);
     for (int32_t i = 0; i < columns; i++)
         next[groups[i]]++;
     for (int32_t group = 0; group < group_count; group++) {
@@ -92,7 +93,7 @@ static void place_codes(enum weight_format format, const struct arrangement *ord
     }
 }
 
-/* What a quantized matrix is hashed as. */
+/* The parts of a quantized matrix, which are hashed separately. */
 enum role {
     ROLE_CODES,
     ROLE_SCALES,

@@ -1,5 +1,5 @@
-/* Reads rows of a shard's slice of a quantized tensor in the form that a back end takes, with every value as
- * it is. */
+/* Reads rows of a shard's slice of a quantized tensor into the form that a back end takes. No value is
+ * rounded. */
 #pragma once
 
 #include "checkpoint/quantized_tensor.h"
@@ -16,11 +16,11 @@ struct arrangement {
     bool reordered;
 };
 
-/* Works out that of these columns of a quantized tensor. Free it even after a failure. */
+/* Works out the arrangement for these columns of a quantized tensor. Free the result even after a failure. */
 bool arrangement_read(const struct checkpoint *checkpoint, const struct tensor *tensor, struct range columns,
                       struct arrangement *order, struct error *error);
 void arrangement_free(struct arrangement *order);
-/* Equal for two that fit one weight, and never 0. */
+/* Equal for two arrangements that can fill the same weight, and never 0. */
 uint64_t arrangement_hash(const struct arrangement *order);
 
 /* A block of a saved tensor, in the rows and columns of its spec. */

@@ -15,7 +15,7 @@ struct place {
 
 struct run {
     const struct read_ahead *work;
-    pthread_mutex_t lock; /* over the rest, but for a place's result while its item is being read */
+    pthread_mutex_t lock; /* guards the fields below, except a place's result while its item is being read */
     pthread_cond_t place_freed;
     pthread_cond_t next_is_read; /* the item that is to be taken next */
     struct place *places;

@@ -13,9 +13,10 @@ struct read_ahead {
     size_t items;
     int32_t readers; /* threads; with none, or if none can be made, the caller reads each item itself */
     int32_t places;
-    /* On any thread. */
+    /* Called on any thread. */
     bool (*read)(void *context, size_t item, int32_t place, struct error *error);
-    /* On the calling thread. False ends the run, and leaves the run's error to this function. */
+    /* Called on the caller's thread. Returning false ends the run, and `take` must then report the error
+     * itself. */
     bool (*take)(void *context, size_t item, int32_t place);
     void *context;
 };

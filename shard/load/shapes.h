@@ -11,11 +11,11 @@ int32_t tensor_head_columns(const struct tensor_spec *spec, enum weight_format f
 /* This shard's columns, with that padding. */
 int32_t tensor_stored_columns(const struct tensor_spec *spec, enum weight_format format);
 
-/* Of a tensor that the checkpoint has as floats. */
+/* The shape on the device of a tensor that the checkpoint has as floats. */
 struct weight_shape tensor_shape(const struct tensor_spec *spec, enum weight_format format);
 
-/* What it takes, where float matrices are of `dtype`. For a quantized checkpoint this is an estimate, since
- * no tensor is read. */
+/* The bytes that a tensor takes, if float matrices are of `dtype`. For a quantized checkpoint this is an
+ * estimate, since no tensor is read. */
 uint64_t tensor_bytes(const struct tensor_spec *spec, const struct model_config *config, enum dtype dtype,
                       enum weight_format format);
 /* The same for all of a slice's tensors. */

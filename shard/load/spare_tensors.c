@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "checkpoint/quantized_tensor.h"
 
-/* Whether it is named like a weight of the first layer, but for the layer's number. */
+/* Whether `name` differs from that of a used weight of layer 0 only in the layer's number. */
 static bool is_in_further_layer(const struct checkpoint *checkpoint, const bool *used, const char *name)
 {
     const char *number = strchr(name, '.');
@@ -23,7 +23,8 @@ static bool is_in_further_layer(const struct checkpoint *checkpoint, const bool 
     return twin && used[twin - checkpoint->tensors.items];
 }
 
-/* Whether its name goes on from that of a module whose weight is in use, as a tied head's always is. */
+/* Whether `name` lies within a module whose weight is in use. An output head that runs counts as in use even
+ * if it is tied. */
 static bool is_in_running_module(const struct locator *locator, const struct ending *ending, const bool *used,
                                  const char *name)
 {
@@ -56,7 +57,7 @@ static bool is_empty_bias(const struct checkpoint *checkpoint, const struct tens
     return empty;
 }
 
-/* Those that every checkpoint of its kind may have. */
+/* Whether a checkpoint of this kind may ordinarily have the unused tensor. */
 static bool is_expected(const struct locator *locator, const struct ending *ending,
                         const struct tensor *tensor)
 {

@@ -10,7 +10,7 @@
 #include "shard/memory/kv_cache.h"
 #include "shard/memory/limits.h"
 
-/* The host's back end is made, without weights, and tells what it has allocated. */
+/* Creates the CPU back end without weights, and asks it how much it has allocated. */
 static bool ask_cpu(const struct model_slice *slice, struct backend_options options,
                     struct footprint *footprint, enum dtype *activation_dtype, struct error *error)
 {

@@ -25,6 +25,7 @@ struct footprint {
     struct weight_total output_head;
 };
 
-/* `setup->options.layout` is decided. Only a host can fail: its back end is made, to be asked. */
+/* `setup->options.layout` must be decided. This can fail only for the CPU, whose back end is created in order
+ * to measure it. */
 bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, bool on_gpu, int32_t shard,
                   struct footprint *footprint, struct error *error);

@@ -4,7 +4,7 @@
 #include "comm/link/link.h"
 #include "shard/models/model.h"
 
-/* Starts with `groups`. The pools live as long as the back end. */
+/* The caller sets `groups` first. The pools live as long as the back end. */
 struct kv_cache {
     struct cache_groups groups;
     int32_t pages;
@@ -24,6 +24,6 @@ bool kv_cache_size(struct kv_cache *cache, const struct model *model, const stru
 bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collectives *job,
                      struct error *error);
 
-/* Between steps. */
+/* Copies KV pages. Call it between steps. */
 void kv_cache_copy(const struct kv_cache *cache, struct backend *backend, const struct page_copy *copies,
                    int32_t count);

@@ -7,7 +7,7 @@ enum {
      * prompt. */
     CPU_MAX_ROWS = 512,
     GPU_MAX_ROWS = 8192,
-    CELL_ROWS = 32, /* of the store, without a tower */
+    CELL_ROWS = 32, /* the rows in a cell of the row store, if there is no vision tower */
     /* Decoding streams wait while the tower runs. A tile takes a CPU seconds, and a GPU milliseconds. */
     CPU_TILES_PER_STEP = 1,
     GPU_TILES_PER_STEP = 8,

@@ -1,5 +1,5 @@
-/* From a server's options and a shard's slice to the limits that size its memory. A starting shard, `-tp
- * auto` and `trireme plan` all take them from here. */
+/* The limits that size a shard's memory, derived from the server's options and the shard's slice. A starting
+ * shard, `trireme plan` and `-tp auto` all take the limits from here. */
 #pragma once
 
 #include "comm/link/link.h"
@@ -9,7 +9,7 @@
 /* The longest sequence that the server was asked to take. */
 int32_t limits_context(const struct link_setup *setup);
 
-/* They are the same on every shard. */
+/* The cache groups are the same on every shard. */
 struct cache_groups limits_cache_groups(const struct link_setup *setup);
 
 /* The most rows that the scheduler puts in a step. */
@@ -18,8 +18,8 @@ int32_t limits_step_rows(const struct engine_options *engine, bool on_gpu);
 /* The store of supplied rows, which is the same on every shard. */
 struct store_shape limits_store(const struct link_setup *setup, bool on_gpu);
 
-/* What a back end is told, but for `collectives` and `threads`, and for the rows of a step, which depend on
- * the device. The caller frees `vocabulary`. */
+/* The back end's options, except for `collectives`, `threads` and the rows of a step, which depend on the
+ * device. The caller frees `vocabulary`. */
 struct backend_options limits_of_backend(const struct link_setup *setup, const struct model_slice *slice,
                                          int32_t stage, enum dtype checkpoint_dtype);
 /* Adds the rows of a step, once the device is known. An encoder's one sequence may have more than

@@ -35,7 +35,7 @@ void ending_sample_deferred(const struct model *model, const struct batch *batch
     model->backend->ops->sample(model->backend, batch, model->buffers[model->slice->ending.logits]);
 }
 
-/* Of what enters the head's layer `index`. What leaves the last layer is float32. */
+/* The type of the input to the head's layer `index`. The last layer's output is float32. */
 static enum dtype dtype_before(const struct model *model, int32_t index)
 {
     return index == model->slice->ending.spec.layer_count ? DTYPE_FLOAT32 : model->backend->activation_dtype;

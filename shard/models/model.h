@@ -20,16 +20,16 @@ void model_raise_limits(const struct model_slice *slice, struct backend_options 
 
 /* Takes no device memory. The slice and the back end must outlive the model. */
 struct model model_create(const struct model_slice *slice, struct backend *backend);
-/* These complete a model, in this order. Each returns false if the device is full. The weights are created
- * before the last, and may be filled at any time after they are created. */
+/* These three calls complete a model, in this order. Each returns false if the device is out of memory.
+ * Create the weights before `model_bind_weights`; they may be filled at any time after they are created. */
 bool model_create_shared(struct model *model);
 bool model_allocate_buffers(struct model *model, const struct buffer_limits *limits);
 bool model_bind_weights(struct model *model);
 /* Frees its host memory. All zeros is fine. */
 void model_free(struct model *model);
 
-/* The input rows that are no token's embedding, [supplied rows, hidden], on the first shard of all. NULL on
- * the others, and if the server takes no such rows. The ids after the vocabulary's stand for them. */
+/* The store of supplied input embeddings, [supplied rows, hidden], on the first stage's first shard. NULL on
+ * the other shards, and if the server takes no such rows. Token id vocabulary_size + i stands for row i. */
 float *model_supplied_rows(const struct model *model);
 
 /* A `forward_function` of a `struct model`. */

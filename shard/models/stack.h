@@ -8,8 +8,8 @@
 void stack_raise_limits(const struct stack_spec *spec, const struct block_share *shares, int32_t longest_run,
                         struct backend_options *options);
 
-/* A stack starts with its fields up to `leads_stage`, and these complete it in this order. Those that return
- * false do so if the device is full. */
+/* The caller sets a stack's fields up to `leads_stage`. These three calls then complete the stack, in this
+ * order. False means that the device is out of memory. */
 bool stack_create_shared(struct stack *stack);
 void stack_bind_buffers(struct stack *stack);
 bool stack_bind_weights(struct stack *stack);

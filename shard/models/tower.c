@@ -1,5 +1,5 @@
-/* Attention does not care in which order its rows stand. So the patches are laid out group by group from the
- * start, and the pixel shuffle is no more than reading each group's rows as one. */
+/* Attention does not depend on the order of its rows. So the patches are laid out group by group from the
+ * start, and the pixel shuffle only has to read each group's rows as one row. */
 #include "shard/models/tower.h"
 
 #include <stdlib.h>

@@ -23,7 +23,8 @@ bool tower_bind_buffers(struct tower *tower);
 /* Frees its host memory. All zeros is fine. */
 void tower_free(struct tower *tower);
 
-/* Runs it once on a GPU, whose products get their plans at first use. Collective. All zeros is fine. */
+/* On a GPU, runs the tower once, because matrix products are planned at their first use. Collective. Accepts
+ * an all-zeros tower. */
 void tower_warm_up(const struct tower *tower, float *out);
 
 /* The bytes that follow a `struct link_tile`. */

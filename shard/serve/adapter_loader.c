@@ -16,15 +16,15 @@ struct adapter_loader {
     int32_t slot_count;
     struct model_slice *unsplit;
     struct adapter_layout whole; /* of `unsplit`, to check against */
-    struct base_verdict base;    /* the thread's own */
+    struct base_verdict base;    /* used only by the loader's thread */
     pthread_t thread;
     _Atomic bool stopping;
 
-    pthread_mutex_t lock; /* over the rest */
+    pthread_mutex_t lock; /* guards the fields below */
     pthread_cond_t changed;
     ARRAY(struct link_adapter) queue;
-    struct packed_adapter
-        *uploads; /* [slots] those that wait for `adapter_loader_install`; NULL in a trial */
+    /* [slots] The packed adapters that wait for `adapter_loader_install`. NULL in a trial load. */
+    struct packed_adapter *uploads;
     int32_t upload_count;
 };
 

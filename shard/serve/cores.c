@@ -16,8 +16,9 @@ struct claim {
     cpu_set_t allowed;
 };
 
-/* This shard's place among the shards of its host that may run on exactly the same cores. If that is all of
- * its own replica's, the other replicas' are taken to be unbound too. */
+/* This shard's index, and the count, among the shards of its host that may run on exactly the same cores. If
+ * all of this replica's shards on the host do, the other replicas' shards are assumed to share those cores
+ * too. */
 static struct range find_place(struct collectives *collectives, const struct claim *mine)
 {
     struct claim *all = memory_new((size_t)collectives->count, sizeof *all);
@@ -59,7 +60,7 @@ static void bind_to(hwloc_topology_t topology, int depth, struct range cores)
     hwloc_bitmap_t set = hwloc_bitmap_alloc();
     for (int32_t core = cores.first; core < cores.first + cores.count; core++)
         hwloc_bitmap_or(set, set, hwloc_get_obj_by_depth(topology, depth, (unsigned)core)->cpuset);
-    hwloc_set_cpubind(topology, set, HWLOC_CPUBIND_THREAD); /* unbound is slower, but no error */
+    hwloc_set_cpubind(topology, set, HWLOC_CPUBIND_THREAD); /* a failure to bind only costs speed */
     hwloc_bitmap_free(set);
 }
 

@@ -14,14 +14,15 @@
 struct gpu_search {
     char host[LINK_HOST_BYTES];
     struct error obstacle; /* empty if it has a usable one */
-    bool is_installed;     /* it has none, and yet there is one in its host */
+    bool is_installed;     /* the shard has no usable GPU, although its host has one installed */
 };
 
 /* What all shards of a replica found. */
 struct gpu_census {
     const struct cuda_plugin *plugin; /* NULL unless every shard has a usable GPU */
     int32_t usable;                   /* shards that have one */
-    /* A shard that has none: the first whose host has one installed, or else the first. */
+    /* The rank to name in a message: the first shard without a usable GPU whose host has one installed, or
+     * else the first shard without one. */
     int32_t lacking_rank;
     struct gpu_search lacking;
 };
@@ -74,8 +75,8 @@ static bool may_take_cpu(const struct engine_options *engine, const struct colle
     return true;
 }
 
-/* The scalar back end samples with other collectives than the vector ones, so a stage cannot mix the two. It
- * goes at the pace of its slowest shard anyway. */
+/* The scalar back end samples with other collectives than the vector back ends do, so a stage cannot mix the
+ * two. A stage goes at the pace of its slowest shard anyway. */
 static enum cpu_kernel_choice agree_on_kernels(struct collectives *stage, enum cpu_kernel_choice choice)
 {
     if (choice != CPU_KERNELS_AUTO)

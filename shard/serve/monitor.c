@@ -15,7 +15,7 @@
 #include "comm/link/socket.h"
 
 #define BEAT_MILLISECONDS 200
-/* A step's times go out at once, unless the last ones are younger than this. */
+/* A step's times are sent at once, unless the last ones were sent less than this long ago. */
 #define FRESH_SECONDS 0.05
 #define MILLISECONDS_TO_NOTICE 1000
 #define MILLISECONDS_TO_LEAVE 10000
@@ -25,7 +25,7 @@ struct monitor {
     int stop; /* readable once the thread should end */
     pthread_t thread;
     _Atomic bool leaving;
-    pthread_mutex_t lock; /* over the rest, and over sending */
+    pthread_mutex_t lock; /* guards the fields below, and sending on the link */
     struct link_times times;
     double times_sent_at;
 };

@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A slot's tables of one group hold the entries from its `first` up to `end`, from their own start on. */
+/* Which entries a slot's page tables hold: for each group, those from `first[group]` up to `end`. Entry
+ * `first[group]` is stored at index 0. */
 struct extent {
     int32_t first[MAX_CACHE_GROUPS];
     int32_t end;
@@ -17,7 +18,7 @@ struct page_tables {
     struct extent *extents;             /* [slots] */
     int32_t *held;                      /* [slots, groups, the group's tables, its capacity] */
 
-    int32_t *pages; /* these three as in `struct batch` */
+    int32_t *pages; /* `pages`, `kv_rows` and `page_shifts` are as in `struct batch` */
     int32_t *kv_rows;
     int32_t *page_shifts;
 };
@@ -33,7 +34,7 @@ struct page_tables *page_tables_create(int32_t slots, const struct link_ready *l
     tables->slot_pages =
         (size_t)cache_groups_most_pages(&limits->groups, limits->max_context, limits->max_rows);
     tables->extents = memory_new((size_t)slots, sizeof *tables->extents);
-    /* Only what is used of these becomes resident. */
+    /* Only the used parts of these arrays become resident. */
     tables->held = memory_new((size_t)slots * tables->slot_pages, sizeof(int32_t));
     tables->pages = memory_new((size_t)slots * tables->slot_pages, sizeof(int32_t));
     size_t count = (size_t)cache_groups_tables(&limits->groups);
@@ -58,7 +59,8 @@ void page_tables_clear(struct page_tables *tables, int32_t slot)
     tables->extents[slot] = (struct extent){0};
 }
 
-/* Drops what lies behind the run's window, and appends its new pages. `*taken` of the plan's are gone. */
+/* Drops the pages behind the run's window, and appends the run's new pages. `*taken` counts the entries of
+ * `plan->pages` that have been consumed. */
 static void update_slot(struct page_tables *tables, const struct plan_run *run, const struct plan *plan,
                         size_t *taken)
 {

@@ -23,8 +23,9 @@ void pooling_input_free(struct pooling_input *input)
     free(input->token_types);
 }
 
-/* Where positions start past the padding token's, that token has its own wherever it stands, and takes no
- * other. A model with one token type has no other for a pair's second text. */
+/* Sets an encoder's positions and token types. Where positions start past the padding token's, as in RoBERTa,
+ * a padding token always gets that position and does not advance the count. A model with one token type gives
+ * type 0 to a pair's second text too. */
 static void number_rows(const struct pooling_input *input, const struct batch *batch,
                         const struct batch_run *run, int32_t second_type_from)
 {

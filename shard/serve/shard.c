@@ -11,7 +11,8 @@
 #include "shard/serve/steps.h"
 
 #define RETRY_MICROSECONDS 250000
-/* The coordinator gives a silent shard up first, and so gets to say which it was. */
+/* A shard waits this much longer than the coordinator does on a silent link, so that the coordinator times
+ * out first and can name the shard. */
 #define SILENCE_MARGIN_SECONDS 2
 
 static struct link_identity identify(struct collectives *job, uint64_t group)
@@ -40,7 +41,7 @@ static int connect_patiently(const struct shard_options *options, bool speaks, s
     return link;
 }
 
-/* A greeted link, or -1. */
+/* Returns a link on which the greeting has succeeded, or -1. */
 static int open_link(const struct shard_options *options, const struct link_identity *identity,
                      struct error *error)
 {
@@ -115,7 +116,7 @@ bool shard_run(const struct shard_options *given)
             group_leave(collectives);
             return true;
         }
-        /* Other ranks may have got through. Leaving without them makes mpirun end them. */
+        /* Other ranks may have connected. Exiting without them makes mpirun end them. */
         log_error("shard %d on %s: %s", identity.rank, identity.host, error.message);
         return false;
     }

@@ -17,7 +17,8 @@ struct shard_options {
     uint64_t group;         /* 0 draws one */
     const char *model;      /* where this host has it; NULL to ask the coordinator */
     double patience;        /* seconds to wait for a coordinator that is not there yet */
-    bool shares_log;        /* with the coordinator, which then does the telling */
+    /* The shard logs to the same place as the coordinator, and so leaves it to report failures. */
+    bool shares_log;
 };
 
 /* Serves until the link closes. False after a failure that it has logged, or that another rank has. */

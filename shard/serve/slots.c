@@ -54,7 +54,7 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
     };
     for (int32_t i = 0; i < count; i++)
         slots->deferred_draws[i].slot = BATCH_DEFERRED;
-    /* One block each, of which only what is used becomes resident. */
+    /* One allocation for all slots, of which only the used parts become resident. */
     int32_t *tokens = memory_new((size_t)count * limits->max_context, sizeof *tokens);
     size_t words = (size_t)mask_words(vocabulary_size);
     struct token_bias *biases = memory_new((size_t)count * SAMPLING_MAX_BIASES, sizeof *biases);
@@ -92,7 +92,8 @@ static struct slot *slot_at(const struct slots *slots, int32_t index, bool occup
     return &slots->slots[index];
 }
 
-/* Copies the next `wanted` items of a list of `count`, of which `*taken` are gone. */
+/* Copies the next `wanted` items from a list of `count` items. `*taken` counts the items that have been
+ * consumed. */
 static void take(void *target, int32_t wanted, const void *items, size_t count, size_t size, size_t *taken)
 {
     CHECK(wanted >= 0 && (size_t)wanted <= count - *taken);

@@ -27,7 +27,7 @@ struct startup {
     struct collectives *stage;
     struct collectives *job;
     char host[LINK_HOST_BYTES];
-    bool leads_host; /* it is the job's first shard there */
+    bool leads_host; /* this shard is the job's first on its host */
     char *folder;
     struct checkpoint *checkpoint;
     uint64_t checkpoint_hash; /* of samples, or of all the contents */
@@ -360,7 +360,7 @@ static bool record_steps(struct startup *startup)
     return !ops->record || ops->record(model->backend, model_forward, model, startup->error);
 }
 
-/* True if `ok` holds on every shard. A reason that not all shards share says whose it is. */
+/* True if `ok` holds on every shard. If only some shards failed, the error names the first of them. */
 static bool agree(struct startup *startup, bool ok)
 {
     const struct collectives *collectives = startup->job;
@@ -380,7 +380,8 @@ static bool agree(struct startup *startup, bool ok)
     return failures == 0;
 }
 
-/* Each may make collective calls, so no shard enters one that another will not. */
+/* The phases of a start. Each may make collective calls, so the shards agree on success before any enters the
+ * next. */
 static const struct {
     bool (*run)(struct startup *startup);
     const char *name;

@@ -23,8 +23,8 @@ struct started {
 };
 
 /* Collective over the job that `stage` is part of. If any shard fails, all do, with that shard's reason. Call
- * `start_undo` either way. `own_model` is a folder or hub id to use in place of the coordinator's, or NULL.
- */
+ * `start_undo` even after a failure. `own_model` is a folder or hub id to use in place of the coordinator's,
+ * or NULL. */
 bool start_model(struct started *started, const struct link_setup *setup, const char *own_model,
                  struct collectives *stage, struct error *error);
 void start_undo(struct started *started);

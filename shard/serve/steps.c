@@ -13,7 +13,8 @@
 #include "shard/serve/slots.h"
 #include "shard/serve/supply.h"
 
-/* A broadcast's first part carries its length and this much of it, so that most plans take one round. */
+/* The first round of a broadcast carries the frame's length and this many of its bytes, so that most plans
+ * need only one round. */
 #define FIRST_PART_BYTES 1016
 
 /* What a step will return. One of the two is 0. */
@@ -128,8 +129,8 @@ static enum step_state collect_result(struct steps *steps, bool wait, struct err
     return state;
 }
 
-/* Collects results until the next plan should be taken. While a device works, the leader watches both it and
- * the link, so that a result leaves at once and a plan is queued at once. */
+/* Collects results until the next plan should be taken. While the device works, the stage's first shard polls
+ * both the device and the link, so that results are sent and plans are queued without delay. */
 static bool make_room(struct steps *steps, struct error *error)
 {
     uint64_t most = (uint64_t)steps->model->backend->max_steps;
