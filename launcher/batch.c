@@ -17,7 +17,8 @@
 #include "launcher/option_rows.h"
 #include "launcher/own_server.h"
 
-/* Replies wait in memory for those before them. An interruption loses that work, so the wait is bounded. */
+/* A finished reply waits in memory until all earlier ones are written. An interruption loses such replies, so
+ * their number is bounded. */
 #define WINDOW_PER_CONNECTION 8
 #define MAX_CONNECTIONS 4096
 #define POLL_MILLISECONDS 50
@@ -41,8 +42,8 @@ struct option_table batch_option_table(void)
 
 struct job {
     struct batch_request request;
-    CURL *transfer;      /* NULL unless it is with the server */
-    bool is_turned_away; /* the server had no room; it keeps its transfer, to be sent again */
+    CURL *transfer;      /* NULL unless the request has been sent and has no reply yet */
+    bool is_turned_away; /* the server had no room; `transfer` is kept, to be sent again */
     long status;
     struct buffer reply;
     struct buffer line; /* empty until it is written, unless that of an earlier run is kept */
@@ -58,7 +59,7 @@ struct runner {
     CURLM *transfers;
     struct curl_slist *headers;
     size_t connections;
-    size_t in_flight; /* with those that were turned away */
+    size_t in_flight; /* including requests that were turned away */
     size_t turned_away;
     struct job *jobs; /* a ring, by the place of a request in the input */
     size_t window;
@@ -169,7 +170,8 @@ static bool take_requests(struct runner *runner, struct error *error)
         runner->input_ended = !batch_input_next(&runner->input, &job->request);
         if (runner->input_ended)
             return batch_input_check(&runner->input, error);
-        /* Taking the id before the request is sent lets the second look, at its reply, notice a change. */
+        /* Computing the id now lets the second computation, when the reply comes, notice that an adapter has
+         * changed. */
         struct batch_id id;
         if (!batch_input_check_custom_ids(&runner->input, seen, error) ||
             !batch_identity_of(runner->resume.identity, &job->request, &id, error) ||
@@ -211,7 +213,7 @@ static void turn_away(struct runner *runner, struct job *job)
     runner->turned_away++;
 }
 
-/* The first of those that were turned away, if there is one. */
+/* Resends the first request that the server turned away, if there is one. */
 static void send_again(struct runner *runner)
 {
     for (size_t place = runner->output.written; runner->turned_away > 0; place++) {
@@ -225,8 +227,8 @@ static void send_again(struct runner *runner)
     }
 }
 
-/* A request that the server could not take is not at fault, so it gets no line and the next run asks again.
- */
+/* A request that the server could not take is not at fault. It gets no output line, so the next run sends it
+ * again. */
 static bool collect_replies(struct runner *runner, struct error *error)
 {
     int count;
@@ -350,7 +352,7 @@ static bool serve_requests(struct runner *runner, struct options options, struct
     signal(SIGPIPE, SIG_IGN);
     machine_allow_many_connections();
 
-    /* Twice what can run, so that a free slot never waits for a request. */
+    /* Twice the sequences that can run at once, so that a free slot never waits for a request. */
     runner->connections =
         MIN((size_t)2 * options.coordinator.engine.max_sequences * options.replicas, MAX_CONNECTIONS);
     runner->window = runner->connections * WINDOW_PER_CONNECTION;

@@ -14,7 +14,7 @@ struct batch_adapter {
 struct batch_adapters {
     const struct coordinator_options *options;
     struct batch_adapter own; /* MODEL, if that is an adapter */
-    void *met;                /* a tree of the others, by name */
+    void *met;                /* a search tree of the other adapters seen so far, by name */
 };
 
 /* `own_folder` is NULL unless MODEL is an adapter. */
@@ -22,6 +22,7 @@ void batch_adapters_init(struct batch_adapters *adapters, const struct coordinat
                          const char *own_folder);
 void batch_adapters_free(struct batch_adapters *adapters);
 
-/* 0 for a request that names none. Fails if its adapter's files have changed since they were hashed. */
+/* `*hash` is 0 for a request that names no adapter. Fails if the adapter's files have changed since they were
+ * hashed. */
 bool batch_adapters_hash(struct batch_adapters *adapters, const struct batch_request *request, uint32_t *hash,
                          struct error *error);

@@ -15,7 +15,7 @@ struct batch_identity {
     const struct options *options;
     uint64_t weights;
     int32_t context;
-    /* Sums of hashes, by the replies that they bear on. */
+    /* Sums of hashes, indexed by which replies they affect: see `enum option_changes`. */
     uint64_t files[CHANGES_COUNT];
     uint64_t flags[CHANGES_COUNT];
     struct buffer given_flags; /* their names */
@@ -44,8 +44,8 @@ static const struct {
     {"additional_chat_templates/*.jinja", true, CHANGES_TEMPLATED_REPLIES},
 };
 
-/* Beside a tokenizer.json these are not read, and another program may add them to the hub's cache at any
- * time. */
+/* These files are not read when there is a tokenizer.json, and another program may add them to the hub's
+ * cache at any time. So they are then left out of the hash. */
 static const char *const older_tokenizer_files[] = {"added_tokens.json", "vocab.*", "merges.txt"};
 
 struct batch_id_text batch_id_spell(const struct batch_id *id)

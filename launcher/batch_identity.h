@@ -38,6 +38,7 @@ void batch_identity_destroy(struct batch_identity *identity);
  * since it was first met. */
 bool batch_identity_of(struct batch_identity *identity, const struct batch_request *request,
                        struct batch_id *id, struct error *error);
-/* Whether two replies to one request were made alike, the context aside. The error completes "made with". */
+/* Whether two replies to one request were made with the same things, apart from the context length. The
+ * error's text completes a sentence that ends in "made with". */
 bool batch_identity_compare(const struct batch_identity *identity, const struct batch_id *earlier,
                             const struct batch_id *present, struct error *error);

@@ -15,7 +15,7 @@ static void fail(struct batch_input *input, const char *action)
     error_format(&input->failure, "cannot %s %s: %s", action, input->path, strerror(errno));
 }
 
-/* Gives its length, or -1. */
+/* Returns the line's length, or -1. */
 static ssize_t read_line(struct batch_input *input)
 {
     ssize_t count = input->replays ? getline(&input->line, &input->capacity, input->recording) : -1;
@@ -57,7 +57,7 @@ bool batch_input_check(const struct batch_input *input, struct error *error)
     return !input->failed || FAIL(error, "%s", input->failure.message);
 }
 
-/* In these files every line would fail, and none would tell why. */
+/* Refuses a file in the wrong format. Otherwise every line would fail, and no error would name the cause. */
 static bool check_form(const char *path, const char *first_line, size_t length, struct error *error)
 {
     if (memchr(first_line, '\0', length))

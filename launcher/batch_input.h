@@ -41,16 +41,16 @@ struct batch_request {
     size_t line_number;
     uint64_t hash;           /* of the line and its place, by which a later run knows it */
     const char *text;        /* the line, until the next is read */
-    size_t length;           /* of that */
+    size_t length;           /* of `text` */
     struct buffer custom_id; /* JSON */
     const char *route;       /* NULL if the line is bad */
-    struct buffer body;      /* or else what is wrong with the line */
+    struct buffer body;      /* the request's body; for a bad line, what is wrong with it */
     char *model;             /* that the body names, or NULL */
     char *adapter_path;      /* of its `adapter_request`, or NULL */
     bool has_tools;
 };
 
-/* Close it either way. */
+/* Close the input even after a failure. */
 bool batch_input_open(struct batch_input *input, const char *path, struct error *error);
 void batch_input_close(struct batch_input *input);
 
@@ -60,9 +60,8 @@ bool batch_input_check(const struct batch_input *input, struct error *error);
 void batch_input_rewind(struct batch_input *input);
 void batch_request_free(struct batch_request *request);
 
-/* Refuses a request that repeats an earlier custom_id, among those that have been read from place `first` on.
- */
+/* Fails if a request that has been read, from index `first` on, repeats an earlier custom_id. */
 bool batch_input_check_custom_ids(const struct batch_input *input, size_t first, struct error *error);
 
-/* Outputs hold its results, so it must never change. Start with any number. */
+/* Output files store this hash, so the function must never change. `hash` may start as any number. */
 uint64_t batch_hash(uint64_t hash, const char *bytes, size_t length);

@@ -31,7 +31,7 @@ static bool read_line(FILE *file, struct buffer *line)
     return length > 0 && line->data[length - 1] == '\n';
 }
 
-/* Past the stream, which only reads. */
+/* Writes to the descriptor directly, since the stdio stream is used only for reading. */
 static bool append(FILE *file, const struct buffer *line)
 {
     for (size_t done = 0; done < line->length;) {
@@ -43,7 +43,7 @@ static bool append(FILE *file, const struct buffer *line)
     return true;
 }
 
-/* This kind of lock is not passed on to the server, which may outlast a run that is killed. */
+/* An fcntl lock is not inherited by the server process, which may outlast a run that is killed. */
 static bool lock(FILE *file)
 {
     return fcntl(fileno(file), F_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0 ||
@@ -91,8 +91,8 @@ static bool may_replace(const struct buffer *line, const struct buffer *drafted)
            (batch_line_is_failure(line) || id.request == drafted_id.request);
 }
 
-/* Adds the file's lines that the draft has not reached, and puts it in the file's place. A draft that does
- * not belong to the file is left for the next to overwrite. */
+/* Appends the output's lines that the draft has not reached, and replaces the output with the draft. A draft
+ * that does not belong to this output is left for the next draft to overwrite. */
 static bool complete_draft(struct batch_output *output, struct error *error)
 {
     struct buffer line = {0};
@@ -215,7 +215,7 @@ bool batch_output_begin_draft(struct batch_output *output, struct error *error)
     if (!output->real_path || fstat(fileno(output->file), &status) != 0 ||
         !open_draft(output, O_CREAT | O_TRUNC))
         return fail_to_write(output->draft_path, error);
-    /* Only root may give a file away, so for others it stays theirs. */
+    /* Only root may change a file's owner. For other users this fails, and the draft stays their own. */
     if (fchown(fileno(output->draft), status.st_uid, status.st_gid) != 0)
         errno = 0;
     fchmod(fileno(output->draft), status.st_mode & ACCESSPERMS);

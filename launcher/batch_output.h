@@ -11,7 +11,7 @@ struct batch_output {
     FILE *file;
     bool is_regular; /* a pipe or a terminal is only written */
     bool is_new;     /* this run created it */
-    off_t size;      /* that the file has, unless something else changes it */
+    off_t size;      /* the size that the file should have, unless another program has changed it */
     off_t kept_size; /* what follows is removed when the first line is appended */
     size_t earlier;  /* whole lines that it held when it was opened; none if they are to be overwritten */
 
@@ -20,17 +20,17 @@ struct batch_output {
     FILE *draft; /* NULL unless lines are being replaced */
 
     size_t written; /* lines that are settled, by earlier runs too */
-    size_t failed;  /* of those */
+    size_t failed;  /* how many of the `written` lines are failures */
 };
 
-/* Takes the file for this run alone, and counts its lines. Nothing that it holds is lost before the first
- * line is written, even with `overwrite`. Close the output either way. */
+/* Locks the file for this run, and counts its lines. Nothing in the file is lost before the first line is
+ * written, even with `overwrite`. Close the output even after a failure. */
 bool batch_output_open(struct batch_output *output, const char *path, bool overwrite,
                        const struct batch_input *input, struct error *error);
 /* An unfinished draft is completed with the earlier lines. */
 bool batch_output_close(struct batch_output *output, struct error *error);
 
-/* The earlier lines, in turn. */
+/* These functions read the earlier lines, in order. */
 void batch_output_rewind(struct batch_output *output);
 bool batch_output_read(struct batch_output *output, struct buffer *line, struct error *error);
 

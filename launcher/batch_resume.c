@@ -9,7 +9,7 @@
 #define WAY_OUT "choose another --output-file, or start again with --overwrite"
 #define MAX_SPELLINGS 9
 
-/* Adds it with and without a final slash. */
+/* Adds the path both with and without a final slash. */
 static void add_spelling(const char **spellings, int32_t *count, const char *prefix, const char *path)
 {
     size_t length = strlen(path);
@@ -63,8 +63,8 @@ static bool answers(const struct batch_resume *resume, const struct batch_id *id
     return !id->is_bare && id->request == request->hash;
 }
 
-/* Whether a longer context might have given another reply: this one, or its input, may have been cut there.
- */
+/* Whether the reply, or its input, may have been cut off by the context length. A longer context might then
+ * give another reply. */
 static bool met_the_context(const struct buffer *line, uint32_t context)
 {
     struct error ignored;
@@ -97,7 +97,7 @@ enum batch_verdict batch_resume_judge(const struct batch_resume *resume, const s
     struct batch_id earlier;
     if (!batch_line_read_id(line, &earlier))
         return refuse_as_foreign(resume, place, error);
-    /* Whatever has changed since may be what mends it, the request itself included. */
+    /* A failed line is always retried: any change since, even to the request, may have fixed it. */
     if (batch_line_is_failure(line))
         return BATCH_ASK_AGAIN;
     if (!answers(resume, &earlier, request))

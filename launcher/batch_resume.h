@@ -5,7 +5,7 @@
 #include "launcher/batch_output.h"
 
 enum batch_verdict {
-    BATCH_REFUSE, /* it belongs to another input, or was made otherwise than this run's will be */
+    BATCH_REFUSE, /* the line belongs to another input, or was made with other weights, files or flags */
     BATCH_KEEP,
     BATCH_ASK_AGAIN,
 };
@@ -22,8 +22,8 @@ struct batch_resume {
     struct batch_input *input;
     struct batch_output *output;
     struct name_list model_spellings;
-    struct batch_identity
-        *identity; /* until the server is ready it is NULL, and only requests are compared */
+    /* NULL until the server is ready. While it is NULL, only the requests are compared. */
+    struct batch_identity *identity;
 };
 
 /* `line` is the output's line at the place of `request`, which is the last that the input gave. */

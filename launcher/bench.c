@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "launcher/own_server.h"
 
-/* `options` is a copy, which the benchmark and its server complete for each other. */
+/* `options` is a copy, because the benchmark and its server each fill in options for the other. */
 static bool run(struct options *options, struct error *error)
 {
     if (options->coordinator.served_names.count)

@@ -132,7 +132,8 @@ bool bench_check_flags(const struct options *options, struct error *error)
                     "that one for this model, use --model",
                     options->coordinator.model);
 
-    /* vLLM's benchmark takes the last two. */
+    /* vLLM's benchmark also takes --served-model-name and --tokenizer, so they are allowed without a
+     * server. */
     struct options usual = {.config = options->config,
                             .coordinator.http.keys = options->coordinator.http.keys};
     usual.coordinator.served_names = options->coordinator.served_names;

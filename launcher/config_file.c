@@ -204,7 +204,7 @@ static bool set_flags(struct reader *reader, struct option_table table, void *ta
     return ok;
 }
 
-/* Both look like spaces, and libyaml's words for them name neither. */
+/* Tabs and no-break spaces look like spaces, and libyaml's errors name neither. */
 static void point_out_false_spaces(const char *text, struct error *error)
 {
     size_t line = 1;

@@ -17,7 +17,7 @@
 #include "launcher/mpirun.h"
 #include "shard/serve/device.h"
 
-/* The sums that are timed: one row of an 8B model, and a prompt's worth. */
+/* The sizes of the all-reduces that are timed: one row of an 8B model, and a prompt's worth. */
 #define ROW_VALUES 4096
 #define PROMPT_ROWS 256
 #define TIMING_SECONDS 0.05
@@ -144,7 +144,7 @@ static void warn_of_differences(const struct findings *all, int32_t count)
                difference.message);
 }
 
-/* Nothing else can be trusted to have one layout in two builds. */
+/* This check comes first, because two builds may lay out every other message differently. */
 static bool check_builds(struct collectives *ranks, struct findings *mine, struct error *error)
 {
     snprintf(mine->build, sizeof mine->build, "trireme " TRIREME_VERSION ", build %s", link_build_id);
@@ -246,7 +246,7 @@ static int be_one_rank(int32_t device)
     ok = ok && report_sums(&visit, &error);
     if (visit.gpu)
         visit.gpu->ops->destroy(visit.gpu);
-    /* The check comes even if the sums could not be timed: it may say why. */
+    /* The start-up check runs even if the all-reduces could not be timed, since it may show why. */
     struct error fault;
     if (visit.gpu && !doctor_check_gpus(visit.ranks, visit.plugin, &fault)) {
         ok = false;
@@ -268,7 +268,7 @@ static int start_ranks(const struct options *options)
         [DEVICE_AUTO] = "auto", [DEVICE_CPU] = "cpu", [DEVICE_CUDA] = "cuda"};
     const struct engine_options *engine = &options->coordinator.engine;
     struct cuda_devices gpus;
-    struct error ignored; /* the ranks find the same, and say so */
+    struct error ignored; /* the ranks will meet the same error, and report it */
     int32_t ranks = engine->layout.tensor_shards;
     if (!ranks && !options->hostfile && engine->device != DEVICE_CPU && cuda_plugin_probe(&gpus, &ignored))
         ranks = gpus.count;

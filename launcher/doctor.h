@@ -1,4 +1,4 @@
-/* `trireme doctor`: what each rank of a job would run on, and how quickly the ranks can sum. */
+/* `trireme doctor`: what each rank of a job would run on, and how fast the ranks can all-reduce. */
 #pragma once
 
 #include "launcher/options.h"

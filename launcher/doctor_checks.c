@@ -6,7 +6,7 @@
 #include "model/families/family.h"
 #include "shard/serve/start.h"
 
-/* Together they reach every type, head size and weight format that has a kernel of its own. */
+/* Together these models use every type, head size and weight format that has a kernel of its own. */
 static const struct sample_model {
     const char *name;
     enum dtype dtype;

@@ -1,5 +1,5 @@
-/* `trireme doctor --report`: a copy of standard output in a file, with what the ranks print through mpirun.
- */
+/* `trireme doctor --report`: copies standard output into a file, including what the ranks print through
+ * mpirun. */
 #pragma once
 
 #include <pthread.h>

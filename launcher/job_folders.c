@@ -59,11 +59,11 @@ static void close_from(int first)
             close((int)descriptor);
 }
 
-/* It makes the folders itself, so there is no moment at which they exist unwatched. Closing its descriptors
- * tells the caller that they do. */
+/* The cleanup process. It creates the folders itself, so they never exist unwatched. It then closes its
+ * descriptors, which tells the caller that the folders exist. */
 static void stand_by(const struct folders *folders, int job_ended)
 {
-    /* Neither the end of the job's process group nor a request to stop everything ends it early. */
+    /* This process must survive the end of the job's process group, and a signal to stop everything. */
     setsid();
     signal(SIGTERM, SIG_IGN);
     signal(SIGINT, SIG_IGN);
@@ -72,8 +72,8 @@ static void stand_by(const struct folders *folders, int job_ended)
     dup2(job_ended, STDIN_FILENO);
     close_from(STDOUT_FILENO);
 
-    /* The ranks remove the session folder last. One rank alone makes no segment, so that folder may be left.
-     */
+    /* The ranks remove the session folder last, so that one is watched. A job of one rank makes no segment,
+     * and may leave the segments' folder behind. */
     const char *watched = folders->paths[access(folders->paths[SESSION], F_OK) == 0 ? SESSION : SEGMENTS];
     while (access(watched, F_OK) == 0 &&
            poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, LOOK_MILLISECONDS) <= 0)
@@ -84,7 +84,8 @@ static void stand_by(const struct folders *folders, int job_ended)
             job_files_remove_folder(folders->paths[i]);
 }
 
-/* As a grandchild, since mpirun would take a child for one of its own. Returns once the folders are made. */
+/* Starts the cleanup process as a grandchild, since mpirun would mistake a child for one of its own. Returns
+ * once the folders exist. */
 static void start_standing_by(const struct folders *folders, int job_ended)
 {
     int made[2];

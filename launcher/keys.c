@@ -8,7 +8,8 @@
 /* The first that is not empty counts. */
 static const char *const variables[] = {"TRIREME_API_KEY", "VLLM_API_KEY"};
 
-/* `text` is an argument or a variable's value, and those are writable unless they are empty. */
+/* Returns a copy of `text`, and blanks the original. `text` is an argument or an environment variable's
+ * value, and those are writable unless they are empty. */
 static const char *move(const char *text)
 {
     const char *copy = option_keep(memory_duplicate_string(text));
@@ -55,7 +56,7 @@ bool keys_take(struct options *options, bool serves, struct error *error)
     for (int32_t i = 0; i < keys->count; i++)
         if (!check(moved[i], source, error))
             return false;
-    /* A secret that failed to arrive looks like this, and the server would be open. */
+    /* An empty key usually means a secret that failed to arrive, and would leave the server open. */
     return !serves || keys->count > 0 || !empty_source ||
            FAIL(error, "%s is empty; give a key, or remove it to serve without one", empty_source);
 }

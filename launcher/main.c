@@ -72,8 +72,8 @@ static bool asks_for_help(const char *argument)
     return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
 }
 
-/* Under mpirun all ranks mostly find the same fault, and rank 0's exit ends the others before they speak. One
- * that is left has a fault of its own, such as a config file that its host lacks. */
+/* Under mpirun all ranks usually find the same error, and rank 0's exit ends the others before they print it.
+ * A rank that is still alive has an error of its own, such as a config file that its host lacks. */
 static int refuse(const struct error *error)
 {
     int32_t rank;

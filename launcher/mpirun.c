@@ -21,12 +21,13 @@
 #include "launcher/program.h"
 
 #define ONE_HOST true
-/* `ulimit -f` must allow so much: for the launcher's own small files, and for the memory that ranks share. */
+/* The file sizes that `ulimit -f` must allow: for the launcher's own small files, and for the memory that
+ * ranks share. */
 #define SMALL_FILE_BYTES (16 * KIB)
 #define SEGMENT_BYTES (4 * MIB + 4 * KIB)
 
-/* Each is a default: a value already in the environment wins. Open MPI 5 ignores those that it does not know.
- */
+/* Defaults for Open MPI: a value already in the environment wins. Open MPI 5 ignores variables that it does
+ * not know. */
 static const struct {
     const char *name;
     const char *value;
@@ -67,7 +68,7 @@ static void add_flag(struct command_line *line, const char *flag, const char *va
     add_word(line, value);
 }
 
-/* By name: mpirun takes the value from its own environment. */
+/* Only the names go on the command line: mpirun takes the values from its own environment. */
 static void forward_variables(struct command_line *line)
 {
     for (char **variable = environ; *variable; variable++) {
@@ -145,7 +146,8 @@ static void run_mpirun(const struct mpirun_job *job, const struct program *progr
 static void become_mpirun(const struct mpirun_job *job, const struct program *program, pid_t parent,
                           const int alive[2], int report)
 {
-    /* In a group of its own it misses the terminal's Ctrl-C, and the coordinator decides how things end. */
+    /* In its own process group, mpirun does not get the terminal's Ctrl-C, so the coordinator controls the
+     * shutdown. */
     setpgid(0, 0);
     signal(SIGTTOU, SIG_IGN);
     signal(SIGTERM, SIG_DFL);

@@ -8,15 +8,14 @@
 #define MPIRUN_GROUP_VARIABLE "TRIREME_LINK_GROUP"
 
 struct mpirun_job {
-    const struct hostfile *hosts; /* placed */
+    const struct hostfile *hosts; /* after `hostfile_place` */
     struct range ranks;           /* among the shards placed there */
     const char *const *arguments; /* for this program; ends with NULL */
     /* Names and values in turn, ending with NULL. They reach the ranks through no command line. */
     const char *const *variables;
 };
 
-/* Starts copies of this program, which must have the same path on every host. They end if this process dies.
- */
+/* Starts copies of this program, which must have the same path on every host. They end with this process. */
 bool mpirun_start(const struct mpirun_job *job, struct job_process *process, struct error *error);
 /* Runs `ranks` copies to their end, on the hosts of a hostfile or, with NULL, here. 0 ranks means one for
  * each slot. Returns an exit status, and logs what went wrong. */

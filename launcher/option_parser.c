@@ -54,7 +54,7 @@ const struct option *option_find(struct option_table table, const char *flag, si
             *negated = form == 1;
             if (distance == 0)
                 return option;
-            /* The beginning of a flag is nearer to it than its length suggests. */
+            /* A prefix of a flag counts as a near miss, however much of the flag is missing. */
             if (length > 4 && strncmp(flag, spelling, length) == 0)
                 distance = 1;
             if (distance < least) {
@@ -248,8 +248,8 @@ static bool set_value(const struct option *option, const char *text, void *targe
     return option_set(option, (struct name_list){&text, 1}, target, error);
 }
 
-/* Puts `text` at the path "key.inner" of the flag's object: as the JSON that it spells, or else as a string.
- */
+/* Sets the member at the path "key.inner" of the flag's object. `text` is parsed as JSON if possible, and is
+ * otherwise taken as a string. */
 static bool set_member(const struct option *option, char *path, const char *text, void *target,
                        struct error *error)
 {

@@ -25,8 +25,8 @@ enum option_type {
     OPTION_TEXTS,     /* struct name_list: all arguments up to the next flag */
 };
 
-/* Which replies a flag changes by more than the last bits. `run-batch` resumes only if these are as before.
- */
+/* Which replies a flag changes by more than the last bits. `run-batch` resumes only if the flags that affect
+ * a reply are unchanged. */
 enum option_changes {
     CHANGES_NO_REPLY,
     CHANGES_ALL_REPLIES,
@@ -45,14 +45,15 @@ struct option {
     double highest;
     const char *alias; /* with its dashes */
     enum option_type type;
-    enum option_changes
-        changes;       /* only for a text, a switch that starts off, or a choice that starts at its first */
+    /* Only for a text, a switch that is off by default, or a choice whose default is its first word. */
+    enum option_changes changes;
     unsigned commands; /* a bit for each command that takes it; 0 for `serve` alone */
     /* The flag has no effect, for the reason in `help`, and `field` is a `struct option_notes`. */
     bool ignored;
-    /* A config file's empty value gives it "", where it leaves other flags at their defaults. */
+    /* An empty value in a config file sets this flag to "". For other flags, an empty value leaves the
+     * default. */
     bool keeps_empty;
-    /* Unless NULL, an ignored flag is refused but for these values, or keys of JSON: "first|second". */
+    /* For an ignored flag: NULL, or the only values (or JSON keys) that are accepted, as "first|second". */
     const char *harmless;
 };
 
@@ -72,7 +73,7 @@ struct option_table {
  * `*operand`. */
 bool option_parse(struct option_table table, int count, char **arguments, void *target, const char **operand,
                   struct error *error);
-/* Its two halves. */
+/* The two halves of `option_parse`. */
 void option_set_defaults(struct option_table table, void *target);
 bool option_take_arguments(struct option_table table, int count, char **arguments, void *target,
                            const char **operand, struct error *error);
@@ -83,7 +84,7 @@ const struct option *option_find(struct option_table table, const char *flag, si
 /* Only OPTION_TEXTS takes several values. They must outlive `target`. */
 bool option_set(const struct option *option, struct name_list values, void *target, struct error *error);
 bool option_takes_json(const struct option *option);
-/* Takes a block of the heap that a target points to, and keeps it as long as the arguments last. */
+/* Takes ownership of heap memory that a target points to, and keeps it for as long as the arguments last. */
 void *option_keep(void *block);
 
 /* Whether two filled targets agree on one option. */

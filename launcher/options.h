@@ -13,8 +13,8 @@ enum command {
     COMMAND_COORDINATOR = 16, /* takes the flags of serve */
     COMMAND_DOCTOR = 32,
     COMMAND_BENCH = 8,    /* has a table of its own */
-    COMMAND_PLAN = 1024,  /* so has this */
-    COMMAND_BATCH = 2048, /* and this */
+    COMMAND_PLAN = 1024,  /* has a table of its own */
+    COMMAND_BATCH = 2048, /* has a table of its own */
 };
 
 struct options {

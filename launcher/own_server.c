@@ -70,7 +70,8 @@ bool own_server_start(const struct options *options, struct own_server *server, 
     if (server->pid < 0)
         return FAIL(error, "cannot start the server: %s", strerror(errno));
     if (server->pid == 0) {
-        /* In a group of its own it misses the terminal's Ctrl-C, and outlasts the requests in flight. */
+        /* In its own process group, the server does not get the terminal's Ctrl-C, and so outlasts the
+         * requests in flight. */
         setpgid(0, 0);
         signal(SIGTTOU, SIG_IGN);
         prctl(PR_SET_PDEATHSIG, SIGTERM);

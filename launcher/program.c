@@ -9,7 +9,8 @@
 
 #include "kernels/cuda/load.h"
 
-/* The descriptor keeps the file in being. It is -1 if there was none. */
+/* The open descriptor keeps the file alive after it is replaced. The descriptor is -1 if there was no
+ * file. */
 struct held_file {
     char path[PATH_MAX];
     int descriptor;

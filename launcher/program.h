@@ -12,6 +12,6 @@ struct program {
     char plugin[PATH_MAX]; /* empty if a shard will find the right one by itself */
 };
 
-/* Where another process finds the files that this one had at the first call. Replaced ones can be reached
- * only `on_this_host`, and while this process lives. */
+/* Gives the paths at which another process finds the files that this process had at the first call. Files
+ * that have been replaced since can be reached only `on_this_host`, and only while this process lives. */
 bool program_locate(bool on_this_host, struct program *program, struct error *error);

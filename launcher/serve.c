@@ -189,8 +189,8 @@ static bool check_job(struct launch *launch, const struct options *options, int3
            layout_fit_shards(&engine->layout, ranks / options->replicas, error);
 }
 
-/* This process is rank 0 of a user's mpirun. It forks the coordinator before MPI starts, and ends as that
- * ends. */
+/* This process is rank 0 of a user's mpirun. It forks the coordinator before MPI starts, and exits when the
+ * coordinator does. */
 static int lead_job(const struct options *options, int32_t ranks, struct shard_options *shard)
 {
     struct launch launch = begin(options);

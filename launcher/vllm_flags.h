@@ -6,5 +6,5 @@
 
 struct option_table vllm_flags(void);
 
-/* Logs a line for each. */
+/* Logs a line for each ignored flag that was given. */
 void vllm_flags_announce(const struct option_notes *given);

@@ -1,5 +1,4 @@
-/* What kernel_times.c, which times the kernels, shares with kernel_values.c, which checks what they computed.
- */
+/* Shared by kernel_times.c, which times the kernels, and kernel_values.c, which checks their results. */
 #pragma once
 
 #include <stdio.h>
@@ -34,12 +33,12 @@ struct bench {
     struct weight *weights[MATRIX_COUNT][LAYERS];
     struct attention_shape shape;
     struct attention_kind *attention;
-    struct kv_pool
-        *pool; /* each `size.context` rows of it hold the keys and values of the first rows of `in` */
+    /* Each stretch of `size.context` rows in the pool holds the keys and values of the first rows of `in`. */
+    struct kv_pool *pool;
     void *in, *out;
     float *partial, *residual, *logits, *rotations;
     float *random;          /* [RANDOM_VALUES] on the host. Every weight and array repeats them */
-    double bandwidth, rate; /* the ceilings */
+    double bandwidth, rate; /* the measured copy bandwidth and matrix rate */
 
     struct backend *reference; /* the scalar one, with a pool of one such context */
     struct attention_kind *reference_attention;
@@ -72,8 +71,8 @@ static inline void require(bool condition, const char *what)
 /* Call it once the GPU's pool is full. */
 void values_start(struct bench *bench);
 
-/* Each compares the first and the last row that a trial has left on the GPU with the host's own result, and
- * ends the program if they differ. `batch` is the trial's, in host memory. */
+/* Each of these functions compares the first and the last row of a trial's result on the GPU with the host's
+ * own result, and ends the program if they differ. `batch` is the trial's batch, in host memory. */
 void values_check_product(const struct trial *trial, const struct batch *batch);
 void values_check_norm(const struct trial *trial, const struct batch *batch);
 void values_check_attention(const struct trial *trial, const struct batch *batch);

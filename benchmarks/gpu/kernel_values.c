@@ -1,6 +1,6 @@
 /* Checks what the timed kernels computed at their real sizes: products and norms against sums on the host,
- * and attention and draws against the scalar reference. A fast kernel that is wrong must not yield a figure.
- */
+ * and attention and draws against the scalar reference. A fast kernel that is wrong must not yield a
+ * figure. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,7 +13,7 @@ enum {
     COMPARED_OUTPUTS = 64 /* of a product's row */
 };
 
-/* Of a value's size plus its row's root mean square: eight roundings to bfloat16. */
+/* Relative to a value's magnitude plus its row's root mean square. It allows eight roundings to bfloat16. */
 static const double TOLERANCE = 0x1p-5;
 
 /* `count` rows from `first` on. The caller frees them. */
@@ -93,8 +93,8 @@ void values_check_product(const struct trial *trial, const struct batch *batch)
     }
 }
 
-/* `partial` and `residual` began as the same values, and the one has been added to the other many times. So
- * the residual is a multiple of them, which a norm takes out again. */
+/* `partial` and `residual` began with the same values, and `partial` has been added to `residual` many times.
+ * So the residual is a multiple of the original values, and the norm cancels that factor. */
 void values_check_norm(const struct trial *trial, const struct batch *batch)
 {
     const struct bench *bench = trial->bench;

@@ -40,7 +40,8 @@ struct bench {
     int32_t layer;
 };
 
-/* Prints the best time of `forward`, and what that is of each limit, which is a best time too. */
+/* Prints the best time of `forward`, and the share of each machine limit that it reaches. The limits are best
+ * times too. */
 static void report(struct bench *bench, const char *name, forward_function forward, double bytes,
                    double operations, double peak)
 {
@@ -167,7 +168,7 @@ static void bench_sampling(struct bench *bench)
          {{.key = 1, .temperature = 1, .top_p = 0.9F, .logprobs = SAMPLING_NO_LOGPROBS}, .position = 1}},
         {"sample 151,936, greedy, 20 logprobs", {{.key = 1, .top_p = 1, .logprobs = 20}, .position = 1}},
     };
-    /* A bell curve with a few far ahead, as a model's logits are. */
+    /* A bell curve with a few large outliers, like a model's logits. */
     for (size_t i = 0; i < VOCABULARY; i++)
         bench->in[i] =
             3 * (bench->in[i] + bench->in[VOCABULARY + i] + bench->in[(size_t)2 * VOCABULARY + i]) +

@@ -77,7 +77,7 @@ struct read_job {
     _Atomic size_t items_run;
 };
 
-/* One load per cache line brings all of it in. */
+/* One load is enough to fetch a whole cache line. */
 static void read_streams(void *argument, int32_t item, int32_t thread)
 {
     (void)item, (void)thread;
@@ -102,7 +102,7 @@ static double measure_reading(struct pool *pool, int32_t threads)
     struct read_job job = {.memory = memory};
     double best = 0;
     for (job.streams = 1; job.streams <= 4; job.streams *= 2) {
-        /* Off a power of two, so that the streams do not share cache sets. */
+        /* Not a power of two, so that the streams do not share cache sets. */
         job.stream_bytes = 4 * MIB / job.streams - 17 * KIB;
         double rate =
             best_rate(pool, threads, read_streams, &job, (double)(job.stream_bytes * job.streams * threads));

@@ -27,7 +27,7 @@ struct bench {
     struct target target;
     struct workload workload;
     struct report report;
-    char *result_path; /* these two are NULL if not wanted */
+    char *result_path; /* NULL if no JSON result is wanted; likewise `page_path` */
     char *page_path;
     ARRAY(struct summary) points;
 };

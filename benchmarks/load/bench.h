@@ -41,10 +41,10 @@ struct bench_options {
     const char *model;
     struct name_list adapters;  /* asked for in place of `model` */
     int32_t adapter_assignment; /* enum bench_assignment */
-    const char *tokenizer;      /* only recorded */
+    const char *tokenizer;      /* not used, only recorded in the results */
     struct name_list headers;
-    const char *key;          /* comes before OPENAI_API_KEY */
-    const char *loopback_key; /* comes after it, and is not for other hosts to see */
+    const char *key;          /* overrides OPENAI_API_KEY */
+    const char *loopback_key; /* the fallback after OPENAI_API_KEY; sent only to a server on loopback */
     double ready_seconds;
     double request_seconds;
 
@@ -52,7 +52,7 @@ struct bench_options {
     int32_t dataset; /* enum bench_dataset */
     int32_t prompts;
     int32_t seed;
-    int32_t input_tokens; /* these two override the dataset's own flags */
+    int32_t input_tokens; /* this and `output_tokens` override the dataset's own flags */
     int32_t output_tokens;
     bool token_ids;
     bool keep_order;
@@ -80,7 +80,7 @@ struct bench_options {
     double ramp_end_rate;
     struct name_list sweep;
 
-    /* The server judges these, so they stay text. */
+    /* The server validates these values, so they stay text here. */
     struct bench_sampling {
         const char *temperature;
         const char *top_p;
@@ -110,11 +110,12 @@ struct bench_options {
 
 struct bench;
 
-/* Does all that can fail before a server is worth starting. `options` must outlive the result. */
+/* Runs every check that needs no server, so that none is started in vain. `options` must outlive the
+ * result. */
 struct bench *bench_create(const struct bench_options *options, struct error *error);
 
-/* False if anything failed, be it one request. `server_exit` is a descriptor that becomes readable if the
- * server ends, and the run waits for that server however long it loads; -1 if the server is not ours.
- * SIGINT and SIGTERM end the run early, with the figures so far. */
+/* False if anything failed, even one request. `server_exit` is a descriptor that becomes readable if the
+ * server ends, and the run waits for that server however long it loads; -1 if the server is not ours. SIGINT
+ * and SIGTERM end the run early, with the figures so far. */
 bool bench_run(struct bench *bench, int server_exit, struct error *error);
 void bench_destroy(struct bench *bench);

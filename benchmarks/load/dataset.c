@@ -106,7 +106,7 @@ static bool read_line(struct reader *reader, const char *line, size_t length, si
 {
     cJSON *record = json_parse(line, length, error);
     if (!record) {
-        /* Once more behind empty lines, so that the parser's message has the file's line number. */
+        /* Parses the line again after blank lines, so that the error has the line's number in the file. */
         struct buffer placed = {0};
         memset(buffer_extend(&placed, number - 1), '\n', number - 1);
         buffer_append(&placed, line, length);
@@ -126,7 +126,7 @@ static bool read_lines(struct reader *reader, const struct buffer *text, struct 
     const char *end = text->data + text->length;
     size_t number = 1;
     for (const char *line = text->data; line < end; number++) {
-        /* Joining files leaves their marks in the middle. */
+        /* Concatenated files have byte order marks on later lines too. */
         if (strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
             line += strlen(BYTE_ORDER_MARK);
         size_t length = strcspn(line, "\r\n");

@@ -1,4 +1,4 @@
-/* The page of report.h: throughput against each latency in SVG, then the figures and the setup as tables. */
+/* The HTML report: throughput against each latency in SVG, then the figures and the setup as tables. */
 #include <math.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-/* The JSON half of report.h. A figure that has no samples is null. */
+/* The JSON report. A figure that has no samples is null. */
 #include <math.h>
 #include <stdio.h>
 

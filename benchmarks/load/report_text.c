@@ -1,4 +1,4 @@
-/* The terminal's half of report.h. Labels are those of `vllm bench serve`, which scripts search for. */
+/* The text report. Its labels are those of `vllm bench serve`, because scripts search for them. */
 #include <math.h>
 #include <stdio.h>
 

@@ -4,7 +4,7 @@
 
 #include "benchmarks/load/target.h"
 
-/* The first reason stands. */
+/* Only a request's first failure is recorded. */
 static void fail(struct request *request, const char *reason)
 {
     if (!request->failure)

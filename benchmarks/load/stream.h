@@ -7,12 +7,12 @@
 struct stream {
     struct request *request;
     bool keep_text;
-    struct buffer unread; /* the start of a line */
+    struct buffer unread; /* an incomplete line, which waits for its end */
     struct buffer data;   /* of the event so far */
     bool finished;        /* by a finish_reason or [DONE] */
 };
 
 void stream_feed(struct stream *stream, const char *bytes, size_t length, double now);
 
-/* Settles the request and frees the stream. `failure` is NULL if the transfer itself went well. */
+/* Records the request's outcome and frees the stream. `failure` is NULL if the transfer itself went well. */
 void stream_end(struct stream *stream, const char *failure, double now);

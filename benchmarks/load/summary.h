@@ -16,8 +16,8 @@ struct summary {
     double client_seconds;
     size_t completed;
     size_t failed;
-    size_t good;          /* within every --goodput limit */
-    size_t without_usage; /* whose tokens had to be counted as events */
+    size_t good;          /* requests that met every --goodput limit */
+    size_t without_usage; /* requests whose reply had no usage, so that its events were counted as tokens */
     int64_t input_tokens;
     int64_t output_tokens;
     int64_t cached_tokens;

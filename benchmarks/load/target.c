@@ -92,7 +92,7 @@ static bool make_headers(struct target *target, const struct bench_options *opti
     if (key && *key)
         add_header(target, "Authorization", strlen("Authorization"), " Bearer ", key);
     add_header(target, "Content-Type", strlen("Content-Type"), " ", "application/json");
-    /* Otherwise a long prompt waits a round trip for permission. */
+    /* Without this, a long prompt waits a round trip for "100 Continue". */
     add_header(target, "Expect", strlen("Expect"), "", "");
     return true;
 }

@@ -22,7 +22,7 @@ bool target_init(struct target *target, const struct settings *settings,
                  const volatile sig_atomic_t *interrupted, struct error *error);
 void target_free(struct target *target);
 
-/* Waits as bench_run describes, and settles `model`. */
+/* Waits for the server as `bench_run` describes, and sets `target->model`. */
 bool target_connect(struct target *target, const struct bench_options *options, int server_exit,
                     struct error *error);
 

@@ -12,7 +12,7 @@
 #define BYTES_PER_TOKEN 4
 #define TAG_TOKENS 4
 
-/* The conversations that vLLM's benchmark keeps. */
+/* The length limits by which vLLM's benchmark filters ShareGPT conversations. */
 #define SHAREGPT_SHORTEST 4
 #define SHAREGPT_LONGEST_PROMPT 1024
 #define SHAREGPT_LONGEST 2048
@@ -93,8 +93,8 @@ static int32_t first_given(int32_t preferred, int32_t otherwise)
     return preferred ? preferred : otherwise;
 }
 
-/* Keeps the first `wanted` conversations of a usual size, each asking for as many tokens as its answer has.
- */
+/* Keeps the first `wanted` conversations of a usual size, each asking for as many tokens as its answer
+ * has. */
 static bool choose_conversations(struct workload *workload, struct target *target, size_t wanted,
                                  struct error *error)
 {
@@ -250,7 +250,7 @@ static const char *model_of(const struct workload *workload, size_t index)
     return options->adapters.items[turn % (uint64_t)options->adapters.count];
 }
 
-/* Takes `prompt`. */
+/* Takes ownership of `prompt`. */
 static void write_body(const struct workload *workload, const char *model, cJSON *prompt,
                        int32_t output_tokens, struct buffer *out)
 {
@@ -262,7 +262,7 @@ static void write_body(const struct workload *workload, const char *model, cJSON
     cJSON_AddNumberToObject(body, chat ? "max_completion_tokens" : "max_tokens", output_tokens);
     cJSON_AddTrueToObject(body, "stream");
     cJSON_AddTrueToObject(cJSON_AddObjectToObject(body, "stream_options"), "include_usage");
-    /* A model may end its answer to nonsense at once. */
+    /* Given a random prompt, a model may stop at once. */
     if (settings->options->ignore_end_tokens || !settings->options->dataset_path)
         cJSON_AddTrueToObject(body, "ignore_eos");
     for (const cJSON *member = settings->body->child; member; member = member->next) {

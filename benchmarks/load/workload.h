@@ -10,7 +10,7 @@
 #include "benchmarks/load/target.h"
 
 enum {
-    PHASE_ONLY_RUN = 0, /* a sweep's points go by their concurrency */
+    PHASE_ONLY_RUN = 0, /* a point of a sweep uses its concurrency as its phase */
     PHASE_WARM_UP = -1,
 };
 

@@ -6,7 +6,8 @@
 
 #include "base/buffer.h"
 
-/* The library made from preloaded.c. It is part of the program, so no copy or upgrade can part the two. */
+/* The library built from preloaded.c. It is embedded in the program, so a copy or an upgrade cannot separate
+ * the two. */
 extern const unsigned char loopback_library[];
 extern const size_t loopback_library_size;
 
@@ -15,7 +16,8 @@ bool loopback_confine_mpirun(void)
     int file = memfd_create("trireme-loopback", 0);
     if (file < 0 || write(file, loopback_library, loopback_library_size) != (ssize_t)loopback_library_size)
         return false;
-    /* By number and not as `self`, so that the name also holds in the children of a script. */
+    /* The /proc path has the process id, and not `self`, so that it also works in the children of a
+     * script. */
     char self[32] = "";
     if (readlink("/proc/self", self, sizeof self - 1) < 0)
         return false;

@@ -48,8 +48,9 @@ int bind_to_loopback(int socket, const struct sockaddr *address, socklen_t size)
     return really_bind(socket, address, size);
 }
 
-/* `mpirun` may be a script, and Open MPI 5's only starts `prterun`, so the library stays in LD_PRELOAD until
- * it is in the process that holds Open MPI's runtime. That one's children, the ranks, do not get it. */
+/* `mpirun` may be a script, and Open MPI 5's only starts `prterun`. So the library stays in LD_PRELOAD until
+ * it is loaded into the process that holds Open MPI's runtime. That process's children, the ranks, do not get
+ * the library. */
 __attribute__((constructor)) static void leave_the_environment(void)
 {
     const char *libraries = getenv("LD_PRELOAD");
