@@ -99,7 +99,10 @@ class Command:
         found, mark = [], f"{_MARK}={self._mark}".encode()
         for pid in psutil.pids():
             # psutil would parse every variable of every process, which takes ten times as long.
-            with contextlib.suppress(OSError, psutil.Error), open(f"/proc/{pid}/environ", "rb", 0) as variables:
+            with (
+                contextlib.suppress(OSError, psutil.Error),
+                open(f"/proc/{pid}/environ", "rb", 0) as variables,
+            ):
                 if mark in variables.read():
                     found.append(psutil.Process(pid))
         return found
@@ -167,7 +170,7 @@ class Server(Command):
         return re.search(rf"INFO listening on https?://{re.escape(self.host)}:(\d+)\D", self.log)
 
     def _assert_shards_follow(self, options):
-        """An answer is the same on any layout, so only the shards' lines in the log show that a flag counted."""
+        """An answer is the same on any layout, so only the shards' log lines show that a flag counted."""
         flags = dict(itertools.pairwise(map(str, options)))
         shards = [match.groupdict() for match in _SHARD_LINE.finditer(self.log)]
         stages = int(flags.get("-pp", 1))
@@ -251,6 +254,9 @@ class Server(Command):
 
     def shards(self):
         return self.get("/cluster")["replicas"][0]["shards"]
+
+    def weight_bytes(self):
+        return sum(shard["weight_bytes"] for shard in self.shards())
 
     def scheduler(self):
         return self.get("/cluster")["scheduler"]

@@ -282,13 +282,13 @@ def test_a_broken_adapter_fails_only_its_own_requests(server, cold, root):
     write_lora(root / "option", 1, alora_invocation_tokens=[1])
     write_misshapen(root / "shape")
     os.truncate(write_lora(root / "cut", 1) / WEIGHTS, 5000)
-    (write_lora(root / "pickle", 1) / WEIGHTS).rename(root / "pickle/adapter_model.bin")
+    (write_lora(root / "older", 1) / WEIGHTS).rename(root / "older/adapter_model.bin")
     (write_lora(root / "pipe", 1) / WEIGHTS).unlink()
     os.mkfifo(root / "pipe" / WEIGHTS)
     wide = {key: np.tile(values, (2, 1)) for key, values in lora_models.random_tensors("plain").items()}
     lora_models.write_adapter(root / "rank", "plain", tensors=wide, r=32)
     causes = {
-        "option": "alora_invocation_tokens", "shape": "down_proj.lora_B", "cut": WEIGHTS, "pickle": "pickle",
+        "option": "alora_invocation_tokens", "shape": "down_proj.lora_B", "cut": WEIGHTS, "older": "pickle",
         "pipe": "regular", "rank": "--max-lora-rank",
     }  # fmt: skip
     with ThreadPoolExecutor(4) as pool:

@@ -1,6 +1,7 @@
 """A bad request gets an error in OpenAI's shape that names the fault, and harms no later request."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -62,7 +63,8 @@ def refusal(server, path, body, status=400, method="POST"):
 )
 def test_bad_or_unsupported_fields_are_refused_by_name(server, field, value):
     for path, required in [(COMPLETIONS, '"prompt": "Hello"'), (CHAT, f'"messages": {json.dumps(HELLO)}')]:
-        assert field in refusal(server, path, f'{{{required}, "{field}": {value}}}'.encode())
+        message = refusal(server, path, f'{{{required}, "{field}": {value}}}'.encode())
+        assert re.search(rf"\b{field}\b", message), message
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,7 @@ def test_bad_or_unsupported_fields_are_refused_by_name(server, field, value):
         (COMPLETIONS, {"prompt": "a" * 500, "n": 2048, "prompt_logprobs": 20}, "lower n"),
         (CHAT, {}, "messages"),
         (CHAT, {"messages": []}, "messages"),
-        (CHAT, {"messages": ["Hello"]}, "message"),
+        (CHAT, {"messages": ["Hello"]}, "messages[0]: a message is an object"),
         (CHAT, {"messages": [{"content": "Hello"}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": 7}]}, "content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
@@ -103,25 +105,26 @@ def test_bad_inputs(server, path, body, named):
 
 @pytest.mark.parametrize("token", [-1, VOCABULARY, 2**32 + 7, 1.5])
 def test_token_ids_outside_the_vocabulary(server, token):
+    rule = f"from 0 to {VOCABULARY - 1}"
     for prompt in ([7, token], [[7], [token]]):
-        assert "token" in refusal(server, COMPLETIONS, {"prompt": prompt})
-    assert "token" in refusal(server, "/detokenize", {"tokens": [token]})
+        assert rule in refusal(server, COMPLETIONS, {"prompt": prompt})
+    assert rule in refusal(server, "/detokenize", {"tokens": [token]})
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "named"),
     [
-        b"",
-        b"[]",
-        b'{"messages": ',
-        b'{"messages": [{"role": "user", "content": "a"}]} trailing',
-        b'{"messages": [{"role": "user", "content": "\xff"}]}',
-        b'{"messages": [{"role": "user", "content": "a"}], "tools": ' + b"[" * 3000 + b"]" * 3000 + b"}",
+        (b"", "the text is empty"),
+        (b"[]", "must be a JSON object"),
+        (b'{"messages": ', "ends early"),
+        (b'{"messages": [{"role": "user", "content": "a"}]} trailing', "more text follows"),
+        (b'{"messages": [{"role": "user", "content": "\xff"}]}', "not UTF-8"),
+        (b'{"tools": ' + b"[" * 3000 + b"]" * 3000 + b"}", "--max-json-depth"),
     ],
     ids=["empty", "array", "cut", "trailing", "not UTF-8", "nested"],
 )
-def test_bodies_that_are_no_json_object(server, body):
-    assert refusal(server, CHAT, body)
+def test_bodies_that_are_no_json_object(server, body, named):
+    assert named in refusal(server, CHAT, body)
 
 
 def test_prompts_around_the_context_limit(server):

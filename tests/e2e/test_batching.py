@@ -2,6 +2,7 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -38,7 +39,13 @@ def pool_option(server, pages):
     return "--kv-cache-memory-bytes", pages * page_bytes
 
 
+def sums_in_shared_memory(server):
+    """Only that transport maps a System V segment."""
+    return "/SYSV" in Path(f"/proc/{server.shards()[0]['pid']}/maps").read_text()
+
+
 REQUESTS = mixed_requests(tiny_models.token_prompts(), 32, 40)
+NEW_TOKENS = sum(request["max_tokens"] for request in REQUESTS)
 
 
 @pytest.fixture(scope="module", params=[(1, "auto"), (3, "auto"), (2, "float32")], ids=str)
@@ -54,7 +61,11 @@ def test_among_31_others_and_again_from_the_prefix_cache(baseline):
     arguments, alone, _ = baseline
     with Server(*arguments) as server:
         assert all_at_once(server, REQUESTS) == alone
+        assert server.scheduler()["steps"] < NEW_TOKENS, "no step has served two requests"
+        cached = server.cached_tokens()
         assert all_at_once(server, REQUESTS) == alone
+        assert server.cached_tokens() > 2 * cached
+        assert sums_in_shared_memory(server) == (len(server.shards()) > 1)
         server.wait_until_idle()
 
 
@@ -62,11 +73,14 @@ def test_with_other_chunks_and_threads(baseline):
     arguments, alone, _ = baseline
     with Server(*arguments, "--max-num-batched-tokens", 13, "--max-num-seqs", 5, "--threads", 2) as server:
         assert all_at_once(server, REQUESTS) == alone
+        assert server.scheduler()["steps"] >= NEW_TOKENS / 5
+        assert steps_for(server, [9] * 130, max_tokens=1) >= 10
 
 
 def test_with_mpi_in_place_of_shared_memory(baseline):
     arguments, alone, _ = baseline
     with Server(*arguments, "--disable-custom-all-reduce") as server:
+        assert not sums_in_shared_memory(server)
         assert all_at_once(server, REQUESTS) == alone
 
 

@@ -84,6 +84,7 @@ def test_integer_weights_match_the_cpu(tiny_model, quantization):
         Server(model, *options, "--dtype", "float32", "--cpu-kernels", "scalar") as reference,
         serve(model, *options, "--dtype", "float16") as server,
     ):
+        assert server.weight_bytes() < 0.6 * (model / "model.safetensors").stat().st_size
         assert_matches_cpu(server, reference, "float16", PROMPTS[:3])  # the scalar reference is slow
 
 

@@ -98,6 +98,10 @@ def test_chunks_preemption_and_the_cache_change_no_bit(servers, tiny_model, cach
     with Server(tiny_model(), *FLOAT32, caching, *limits) as squeezed:
         assert ask_all(squeezed, cases) == ask_all(servers[1], cases)
         assert squeezed.scheduler()["preemptions"] > 0
+        squeezed.complete(PROMPTS[47], max_tokens=1)
+        before = squeezed.cached_tokens()
+        squeezed.complete(PROMPTS[47], max_tokens=1)
+        assert squeezed.cached_tokens() - before == (0 if "--no-" in caching else 32)
         squeezed.wait_until_idle()
 
 

@@ -87,7 +87,9 @@ def test_token_ids_outside_the_vocabulary(server, path, token):
 def test_a_client_that_leaves_frees_its_pages(server, path):
     """More candidates than can run at once, so that some are still waiting whenever it leaves."""
     fields = {"best_of": 2048, "max_tokens": CONTEXT - 50, "ignore_eos": True, "temperature": 1.5}
+    before = server.metric("vllm:generation_tokens_total")
     with contextlib.closing(server.send("POST", path, ROUTES[path][0](fields))):
         wait_until(lambda: server.scheduler()["running"], "it to start")
     wait_until(lambda: not server.scheduler()["running"], "it to stop", 30)
     server.wait_until_idle()
+    assert server.metric("vllm:generation_tokens_total") - before < 1024 * fields["max_tokens"]

@@ -55,6 +55,8 @@ def test_stages_unequal_shares_and_deterministic_sums(folder, name):
     prompts = MODELS[name].prompts()
     with servers(folder(name), *layouts, options=(*FLOAT32, "--deterministic")) as (stages, unequal):
         golden.assert_matches_in_float32(stages, name)
+        light, heavy = (shard["weight_bytes"] for shard in unequal.shards())
+        assert light < heavy
         assert stages.complete(prompts) == unequal.complete(prompts)
 
 
@@ -64,6 +66,7 @@ def test_a_request_has_the_same_bits_in_any_batch_and_chunks(folder, name):
     with servers(folder(name), ("--threads", 3), ("--max-num-batched-tokens", 23)) as (together, chunked):
         for prompt, choice in zip(prompts, together.complete(prompts), strict=True):
             assert chunked.complete(prompt)[0]["logprobs"] == choice["logprobs"]
+        assert chunked.scheduler()["steps"] > 16 * len(prompts), "no prompt was cut into chunks"
 
 
 @cuda_harness.needs_harness

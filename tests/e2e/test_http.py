@@ -56,6 +56,7 @@ def test_a_client_that_ends_its_input_gets_a_quick_answer(server):
 
 def test_a_client_that_leaves_with_a_request_sent_ahead(server):
     long = GREEDY | {"best_of": 2048, "max_tokens": CONTEXT - 50, "temperature": 1}
+    before = server.metric("vllm:generation_tokens_total")
     with Wire(server, post("/v1/completions", long)) as wire:
         wait_until(lambda: server.scheduler()["running"], "it to start")
         wire.send(head("GET", "/health"))
@@ -63,6 +64,7 @@ def test_a_client_that_leaves_with_a_request_sent_ahead(server):
         wire.send(head("GET", "/health"))
     wait_until(lambda: not server.scheduler()["running"], "it to stop", 30)
     server.wait_until_idle()
+    assert server.metric("vllm:generation_tokens_total") - before < 1024 * long["max_tokens"]
 
 
 @pytest.mark.parametrize(

@@ -247,6 +247,7 @@ def test_a_broken_transfer_goes_on_where_it_stopped(hub, pull):
 def test_a_server_that_ignores_the_range_starts_the_file_again(hub, pull):
     hub.faults = [send_half, lambda handler, data: handler.reply(200, data)]
     assert contents(pull().result()) == NEEDED
+    assert hub.downloads()[:2] == [None, f"bytes={HALF}-"]
 
 
 def test_a_rate_limit_is_waited_out(hub, pull):

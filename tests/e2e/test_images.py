@@ -148,9 +148,9 @@ def test_chunks_preemption_and_a_store_of_two_tiles_change_no_bit(model, viewer)
     shard, pages = viewer.shards()[0], viewer.scheduler()["kv_pages"]
     limits = ("--kv-cache-memory-bytes", shard["kv_bytes"] // pages * 20, "--max-num-batched-tokens", 7)
     with Server(model, *FLOAT32, "-tp", 2, *limits, "--image-cache-tokens", 2 * ROWS_PER_TILE) as server:
-        assert choices(ask_all(server, cases, max_tokens=90)) == choices(
-            ask_all(viewer, cases, max_tokens=90)
-        )
+        expected = choices(ask_all(viewer, cases, max_tokens=90))
+        assert choices(ask_all(server, cases, max_tokens=90)) == expected
+        assert work(server, cases[0][0], cache_salt="again")[2] > 0, "the store has dropped no tile"
         assert server.scheduler()["preemptions"] > 0
         server.wait_until_idle()
 
@@ -172,12 +172,14 @@ def test_a_shard_that_dies_within_an_image_changes_no_bit(viewer):
     assert work(viewer, turns, cache_salt="undisturbed") == (replayed, 0, 0)
 
 
+def planned_weight_bytes(model, shards, *options):
+    answer = json.loads(Command("plan", model, *options, "-tp", shards, "--device", "cpu", "--json").result())
+    plan = next(layout for layout in answer["layouts"] if len(layout["shards"]) == layout["tp"] == shards)
+    return [each["weight_bytes"] for each in plan["shards"]]
+
+
 def test_plan_counts_the_tower(model, viewer):
-    answer = json.loads(Command("plan", model, *FLOAT32, "-tp", 2, "--device", "cpu", "--json").result())
-    (plan,) = [layout for layout in answer["layouts"] if layout["flags"] == "-tp 2"]
-    assert [each["weight_bytes"] for each in plan["shards"]] == [
-        each["weight_bytes"] for each in viewer.shards()
-    ]
+    assert planned_weight_bytes(model, 2, *FLOAT32) == [each["weight_bytes"] for each in viewer.shards()]
 
 
 def test_smolvlms_own_name_dummy_weights_and_quantization(tmp_path):
@@ -189,6 +191,7 @@ def test_smolvlms_own_name_dummy_weights_and_quantization(tmp_path):
         one, other = (ask(server, [[noise(90, 90, name)]]) for name in "ab")
         assert one["prompt_token_ids"].count(image_models.IMAGE_TOKEN) == ROWS_PER_TILE
         assert one["choices"] != other["choices"]
+        assert server.weight_bytes() < planned_weight_bytes(folder, 1)[0]
 
 
 @pytest.mark.hub

@@ -106,7 +106,7 @@ PROMPT = tensor("prompt", "a")
         ({"inputs": [PROMPT, tensor("chat_history", "[")]}, "chat_history"),
         ({"inputs": [PROMPT, tensor("extra_params", '{"typical_p": 0.5}')]}, "typical_p"),
         ({"inputs": [PROMPT], "outputs": [{"name": "logits"}]}, "logits"),
-        ({"inputs": [PROMPT], "id": 7}, "id"),
+        ({"inputs": [PROMPT], "id": 7}, "id must be a string"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -21,17 +21,22 @@ def bits(server):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "options", "heads"),
     [
-        ("grouped", ["-pp", 2]),
-        ("llama3", ["-tp", 2, "-pp", 3, "--max-num-batched-tokens", 7, "--disable-custom-all-reduce"]),
-        ("grouped", ["--tensor-split", "3,2,2"]),
-        ("llama3", ["-pp", 2, "--tensor-split", "1,30,5,1"]),
+        ("grouped", ["-pp", 2], [9, 9]),
+        (
+            "llama3",
+            ["-tp", 2, "-pp", 3, "--max-num-batched-tokens", 7, "--disable-custom-all-reduce"],
+            [2] * 6,
+        ),
+        ("grouped", ["--tensor-split", "3,2,2"], [4, 3, 2]),
+        ("llama3", ["-pp", 2, "--tensor-split", "1,30,5,1"], [1, 3, 3, 1]),
     ],
     ids=str,
 )
-def test_any_layout_matches_transformers(tiny_model, name, options):
+def test_any_layout_matches_transformers(tiny_model, name, options, heads):
     with Server(tiny_model(name), "--dtype", "float32", *options) as server:
+        assert [shard["query_heads"] for shard in server.shards()] == heads
         golden.assert_matches_in_float32(server, name)
 
 
@@ -72,14 +77,17 @@ def test_stages_change_no_bit_even_under_preemption(tiny_model):
 def test_deterministic_bits_do_not_depend_on_the_layout(tiny_model, precision, layouts):
     with Server(tiny_model(), "--deterministic", *precision) as server:
         expected = bits(server)
+        assert (server.weight_bytes() < 1 << 20) == ("int8" in precision)
     for layout in layouts:
         with Server(tiny_model(), "--deterministic", *precision, *layout) as server:
             assert bits(server) == expected, layout
 
 
 def test_deterministic_matches_transformers(tiny_model):
-    with Server(tiny_model("llama3"), "--deterministic", "--dtype", "float32", "-tp", 3) as server:
+    options = (tiny_model("llama3"), "--deterministic", "--dtype", "float32")
+    with Server(*options, "-tp", 3) as server, Server(*options) as whole:
         golden.assert_matches_in_float32(server, "llama3")
+        assert bits(server) == bits(whole)
 
 
 @pytest.mark.parametrize("launcher", [(), mpirun(2)], ids=["serve", "mpirun"])

@@ -22,7 +22,7 @@ from lora_models import (
     write_adapter,
 )
 from serving import Command, Server
-from test_quantization import MEAN_ERROR, mean_error
+from test_quantization import assert_has_the_error_of
 
 FLOAT32 = ("--dtype", "float32")
 SMALL = ("--max-num-seqs", 24, "--kv-cache-memory-bytes", "32M", "--threads", 1)
@@ -117,7 +117,8 @@ def test_adapters_go_over_weights_that_are_quantized_at_load(start):
     names = adapters_of("newer")
     options = "--quantization int8 --deterministic"
     with start("newer", options) as alone, start("newer", f"{options} -tp 3") as split:
-        assert all(mean_error(Adapted(split, name), f"lora-{name}") < MEAN_ERROR["int8"] for name in names)
+        for name in names:
+            assert_has_the_error_of("int8", Adapted(split, name), f"lora-{name}")
         assert complete_together(split, names) == complete_together(alone, names)
 
 
@@ -141,6 +142,7 @@ def test_in_the_cuda_harness(start, base, options):
     names = [name for name in adapters_of(base) if name not in ("plain", "vocabulary", "trained-tie")]
     with start(base, f"--dtype float32 --max-loras 2 {options}", cuda_harness.serve, ()) as server:
         assert_match_peft(server, names)
+        assert len(server.get("/cluster")["replicas"][0]["adapters"]["resident"]) == min(2, len(names))
         assert "a graph launch" in cuda_harness.events(server.log)
 
 

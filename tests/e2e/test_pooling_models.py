@@ -104,7 +104,10 @@ def test_an_encoder_has_the_same_bits_however_it_is_split_when_deterministic(ser
 
 def test_a_quantized_encoder_keeps_its_embeddings_close(serve, quantization):
     with serve("bert", "--quantization", quantization, "-tp", 2) as server:
-        assert_alike(raw_outputs(server, "bert"), "bert", 0.995)
+        outputs = raw_outputs(server, "bert")
+    assert_alike(outputs, "bert", 0.995)
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):  # as they are without quantization
+        assert_golden(outputs, "bert")
 
 
 @pytest.mark.parametrize(("name", "replicas"), [("distilbert-tokens", 2), ("llama-poolings", 1)])

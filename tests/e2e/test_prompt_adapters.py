@@ -121,8 +121,10 @@ def test_in_a_mixed_batch_and_from_the_cache_each_equals_its_cold_result(server)
     cases = [{"model": model, **kind} for model in ("short", "long", "lora", "tiny") for kind in kinds]
     cold = [server.complete(PROMPT, cache_salt=str(case), **case) for case in cases]
     assert len(set(map(json.dumps, cold))) == len(cases)
+    before = server.cached_tokens()
     with ThreadPoolExecutor(len(cases)) as pool:
         assert list(pool.map(lambda case: server.complete(PROMPT, **case), cases * 2)) == cold * 2
+    assert server.cached_tokens() > before
 
 
 def test_new_rows_under_an_old_name_never_meet_the_old_pages(server, folders):

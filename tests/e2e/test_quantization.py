@@ -29,17 +29,23 @@ def mean_error(server, name, count=20):
     return statistics.mean(errors)
 
 
+def assert_has_the_error_of(quantization, server, name, count=20):
+    """Without quantization the error is below the lower bound: about 0.001, and 0.02 on CUDA in bfloat16."""
+    assert MEAN_ERROR[quantization] / 6 < mean_error(server, name, count) < MEAN_ERROR[quantization]
+
+
 @pytest.mark.parametrize("quantization", MEAN_ERROR)
 @pytest.mark.parametrize(("name", "shards"), [("grouped", 1), ("llama3", 3), ("newer", 2)])
 def test_logprobs_stay_near_those_of_transformers(tiny_model, name, shards, quantization):
     with Server(tiny_model(name), "-tp", shards, "--quantization", quantization) as server:
-        assert 0 < mean_error(server, name) < MEAN_ERROR[quantization]
+        assert_has_the_error_of(quantization, server, name)
 
 
 @pytest.mark.parametrize("quantization", MEAN_ERROR)
 def test_batching_changes_no_bit(tiny_model, quantization):
     requests = mixed_requests(tiny_models.token_prompts(), 16, 20)
     with Server(tiny_model(), "-tp", 2, "-q", quantization, NO_PREFIX_CACHE) as server:
+        assert_has_the_error_of(quantization, server, "grouped")
         assert all_at_once(server, requests) == one_by_one(server, requests)
 
 
@@ -49,6 +55,7 @@ def test_heads_of_any_size_are_rounded_alike_on_any_shard_count(tiny_model, name
     answers = []
     for shards in (1, 3):
         with Server(tiny_model(name), "-tp", shards, "-q", quantization, "--deterministic") as server:
+            assert_has_the_error_of(quantization, server, name)
             answers.append(server.complete(tiny_models.token_prompts()[:12]))
     assert answers[0] == answers[1]
 
@@ -64,13 +71,14 @@ def test_on_cuda_too_heads_of_any_size_are_rounded_as_on_one_shard(tiny_model):
         Server(model, *options, "--cpu-kernels", "scalar") as whole,
         cuda_harness.serve(model, *options, "-tp", 2) as split,
     ):
+        assert_has_the_error_of("int4", whole, "newer")
         assert_matches_cpu(split, whole, "float32", prompts)
 
 
 @cuda_harness.needs_harness
 def test_fp8_takes_the_tensor_cores_of_a_gpu_that_has_them(tiny_model):
     with cuda_harness.serve(tiny_model("wide-heads"), "-q", "fp8", minor=9) as server:
-        assert 0 < mean_error(server, "wide-heads", 12) < MEAN_ERROR["fp8"]
+        assert_has_the_error_of("fp8", server, "wide-heads", 12)
         assert "an FP8 product without scales" in cuda_harness.events(server.log)
 
 
@@ -88,7 +96,7 @@ def test_an_fp8_kv_cache_on_cuda(tiny_model):
     options = ("--kv-cache-dtype", "fp8_e4m3", "--kv-cache-memory-bytes", "1M")
     with cuda_harness.serve(tiny_model("wide-heads"), *options) as server:
         assert server.scheduler()["kv_pages"] == (1 << 20) // (2 * 2 * 16 * 128)
-        assert 0 < mean_error(server, "wide-heads", 12) < MEAN_ERROR["fp8"]
+        assert_has_the_error_of("fp8", server, "wide-heads", 12)
 
 
 @pytest.mark.hub

@@ -63,7 +63,7 @@ def test_a_file_that_the_index_names_is_missing(edited_model):
         ({"rope_scaling": {"rope_type": "spiral", "factor": 2}}, ["spiral"]),
         ({"rope_theta": None, "rope_parameters": {"rope_type": "spiral"}}, ["spiral"]),
         ({"hidden_act": "tanh"}, ["tanh"]),
-        ({"num_key_value_heads": 4}, ["4", "9"]),
+        ({"num_key_value_heads": 4}, ["num_attention_heads is 9", "multiple of num_key_value_heads, 4"]),
         ({"num_attention_heads": 0}, ["num_attention_heads"]),
     ],
     ids=str,
@@ -109,19 +109,21 @@ def test_a_bad_checkpoint_under_the_user_s_mpirun(edited_model):
 
 
 def test_a_pool_too_small_for_a_page_or_for_the_context(tiny_model):
-    assert "--kv-cache-memory-bytes" in refusal(tiny_model(), "--kv-cache-memory-bytes", 100)
+    assert "it has 100 bytes and one page needs" in refusal(tiny_model(), "--kv-cache-memory-bytes", 100)
     assert "--max-model-len" in refusal(
         tiny_model(), "--kv-cache-memory-bytes", 100_000, "--max-model-len", 500
     )
 
 
 def test_a_pool_larger_than_memory(tiny_model):
-    assert "memory" in refusal(tiny_model(), "--kv-cache-memory-bytes", 2**46)
+    assert "--kv-cache-memory-bytes is 64.0 TiB" in refusal(tiny_model(), "--kv-cache-memory-bytes", 2**46)
 
 
 def test_weights_larger_than_memory(edited_model):
     model = edited_model(hidden_size=2**15, intermediate_size=2**19, num_hidden_layers=500)
-    assert "memory" in refusal(model, "--load-format", "dummy", "-tp", 2)
+    assert "too little memory on cpu: a shard's weights need" in refusal(
+        model, "--load-format", "dummy", "-tp", 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,13 +142,15 @@ def test_usage_errors_have_status_2(tiny_model, options, named):
 
 
 def test_options_beyond_the_model_s_limits(tiny_model):
-    assert "9" in refusal(tiny_model(), "-tp", 10)
-    assert "512" in refusal(tiny_model(), "--max-model-len", 513)
+    assert "10 shards are too many: each needs a query head and the model has 9" in refusal(
+        tiny_model(), "-tp", 10
+    )
+    assert "max_position_embeddings is 512" in refusal(tiny_model(), "--max-model-len", 513)
 
 
 def test_a_shard_count_that_is_not_mpirun_s(tiny_model):
     message = refusal(tiny_model(), "-tp", 3, launcher=mpirun(2))
-    assert "3" in message and "2" in message
+    assert "need 3 ranks for a replica, but mpirun started 2" in message
 
 
 def test_help_lists_the_options():
