@@ -43,6 +43,8 @@ def case(path, body, status=200):
 def generating_cases(generator, model):
     prompt = " ".join(generator.choices(WORDS, k=generator.choice([2, 10, 40])))
     chat = {"model": model, "messages": [{"role": "user", "content": prompt}]}
+    # The description of a tool takes half of the context.
+    short_chat = {"model": model, "messages": [{"role": "user", "content": prompt[:40]}]}
     plain = {"model": model, "prompt": prompt}
     sampling = {"max_tokens": generator.choice([4, 16, 48]), "seed": generator.getrandbits(32)}
     sampling |= {"temperature": generator.choice([0, 1]), "cache_salt": generator.choice(["shared", FRESH])}
@@ -59,7 +61,7 @@ def generating_cases(generator, model):
         case("/v1/completions", plain | sampling | stream | {"guided_json": SCHEMA | {"title": FRESH}}),
         case("/v1/chat/completions", chat | sampling | {"guided_json": SCHEMA, "priority": -1}),
         case("/v1/chat/completions", chat | sampling | stream | {"logprobs": True}),
-        case("/v1/chat/completions", chat | sampling | {"tools": [tool], "tool_choice": "required"}),
+        case("/v1/chat/completions", short_chat | sampling | {"tools": [tool], "tool_choice": "required"}),
         case("/infer/", {"model": model, "infer_requests": [chat, {}, chat], "request_config": sampling}),
         case("/generate", inputs),
         case("/generate_stream", inputs),

@@ -6,6 +6,7 @@ import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import cuda_harness
@@ -160,15 +161,15 @@ def test_a_shard_that_dies_within_an_image_changes_no_bit(viewer):
     before = viewer.get("/cluster")
     shard, tiles = before["replicas"][0]["shards"][1]["pid"], before["scheduler"]["image_tiles_encoded"]
     os.kill(shard, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(shard).status() == psutil.STATUS_STOPPED, "the shard to stop")
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(ask, viewer, turns)
-        wait_until(
-            lambda: viewer.scheduler()["image_tiles_encoded"] == tiles + 2, "two of the ten tiles to leave"
-        )
+        wait_until(lambda: viewer.scheduler()["image_tiles_encoded"] > tiles, "the first tiles to leave")
         os.kill(shard, signal.SIGKILL)
         wait_for_restart(viewer, before)
         replayed = reply.result()["choices"]
-    assert viewer.scheduler()["image_tiles_encoded"] == tiles + 2 + 10
+    # Some of the ten tiles were sent to the dead shards, and then all ten to the new ones.
+    assert 10 < viewer.scheduler()["image_tiles_encoded"] - tiles < 20
     assert work(viewer, turns, cache_salt="undisturbed") == (replayed, 0, 0)
 
 
