@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("golden", "serving", "task_helpers")
 
 import real_models  # noqa: E402
 import tiny_models  # noqa: E402
-from serving import SANITIZED, Command, Server  # noqa: E402
+from serving import SANITIZED, Command, Endings, Server  # noqa: E402
 
 # Servers run in sessions of their own, so a run that is told to end must unwind and stop them.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -20,6 +20,19 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the longer form of each test that has one")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def endings():
+    Server.endings = Endings()
+    yield Server.endings
+    Server.endings.check(wait=True)
+
+
+@pytest.fixture(autouse=True)
+def servers_have_ended_well(endings):
+    yield
+    endings.check(wait=False)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from serving import DEADLINE_SECONDS, TRIREME, Server, mpirun
+from serving import DEADLINE_SECONDS, QUICK_MPIRUN, TRIREME, Server, mpirun
 
 FOLDER = TRIREME.parent / "tests/cuda_host"
 PLUGIN = FOLDER / "libtrireme_cuda_harness.so"
@@ -31,7 +31,7 @@ def environment(plugin=PLUGIN, **settings):
 
 
 def serve(model, *options, plugin=PLUGIN, env=None, on_gpus=True, **settings):
-    """`--device auto` takes the CPU when it cannot use the plug-in. That fails the test, unless it says so."""
+    """`--device auto` takes the CPU when it cannot use the plug-in, which fails a test with `on_gpus`."""
     variables = environment(plugin, **settings) | (env or {})
     server = Server(model, "--device", "auto", *SMALL_STEPS, *options, env=variables)
     if bool(re.search(r"pid \d+: cuda:", server.log)) != on_gpus:
@@ -49,7 +49,7 @@ def run(program, *arguments, ranks=None, plugin=PLUGIN, env=None, **settings):
     """Returns the exit status and all that was printed."""
     result = subprocess.run(
         [*(mpirun(ranks) if ranks else []), program, *map(str, arguments)],
-        env=os.environ | environment(plugin, **settings) | (env or {}),
+        env=QUICK_MPIRUN | os.environ | environment(plugin, **settings) | (env or {}),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

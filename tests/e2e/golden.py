@@ -22,11 +22,11 @@ def greedy_tokens(case):
     return [top[0][0] for top in case["steps"]]
 
 
-def top_logprobs(choice):
-    """For each step of a `Server.complete` choice, the logprobs by token id."""
+def top_logprobs(choice, first=0):
+    """For each step of a `Server.complete` choice from `first` on, the logprobs by token id."""
     return [
         {int(token.removeprefix("token_id:")): logprob for token, logprob in top.items()}
-        for top in choice["logprobs"]["top_logprobs"]
+        for top in choice["logprobs"]["top_logprobs"][first:]
     ]
 
 

@@ -4,6 +4,8 @@
         server.client.completions.create(model=server.name, prompt="Hello")
 
 Leaving the block stops the server, and fails on a bad exit status, a sanitizer report or a leftover process.
+Under pytest the test goes on while the server ends, and `Endings` reports such a failure a moment later. Call
+`server.stop()` where the next line needs the server to be gone; reading `server.log` waits too.
 """
 
 import contextlib
@@ -17,6 +19,7 @@ import subprocess
 import tempfile
 import time
 import uuid
+from concurrent import futures
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -33,7 +36,7 @@ DEADLINE_SECONDS = 120
 SECRET = uuid.uuid4().hex
 
 # A user's mpirun would take seconds to start and end its ranks.
-_QUICK_MPIRUN = {"OMPI_MCA_odls_base_sigkill_timeout": "0", "OMPI_MCA_pml": "ob1"}
+QUICK_MPIRUN = {"OMPI_MCA_odls_base_sigkill_timeout": "0", "OMPI_MCA_pml": "ob1"}
 # A key in the developer's shell would lock every server.
 _NO_KEYS = {"TRIREME_API_KEY": None, "VLLM_API_KEY": None}
 _MARK = "TRIREME_TEST_RUN"
@@ -58,6 +61,26 @@ def mpirun(ranks):
     return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)]
 
 
+class Endings:
+    """Stops servers in the background. A stop takes as long as a start, and nearly all of it is waiting."""
+
+    def __init__(self):
+        self._threads = futures.ThreadPoolExecutor(8)
+        self._stops = {}
+
+    def begin(self, server):
+        stop = self._threads.submit(server.stop)
+        self._stops[stop] = os.environ.get("PYTEST_CURRENT_TEST")
+        return stop
+
+    def check(self, wait):
+        """Raises the failure of a stop that has ended, or with `wait` of any stop."""
+        for stop in [stop for stop in list(self._stops) if wait or stop.done()]:
+            test = self._stops.pop(stop)
+            if failure := stop.exception():
+                raise AssertionError(f"a server of {test} ended badly") from failure
+
+
 class Command:
     """One run of trireme in a session of its own. A variable set to None in `env` is removed."""
 
@@ -66,7 +89,7 @@ class Command:
         self._scratch = tempfile.TemporaryDirectory(prefix="trireme-")
         self._log = Path(self._scratch.name) / "log"
         self._output = Path(self._scratch.name) / "output"
-        variables = _QUICK_MPIRUN | os.environ | _NO_KEYS | (env or {}) | {_MARK: self._mark}
+        variables = QUICK_MPIRUN | os.environ | _NO_KEYS | (env or {}) | {_MARK: self._mark}
         with self._log.open("wb") as log, self._output.open("wb") as output:
             self.process = subprocess.Popen(
                 [*launcher, program, *map(str, arguments)],
@@ -88,6 +111,9 @@ class Command:
 
     @property
     def log(self):
+        return self._read_log()
+
+    def _read_log(self):
         return self._log.read_text(errors="replace")
 
     @property
@@ -118,11 +144,12 @@ class Command:
         except (AssertionError, subprocess.TimeoutExpired):
             left = [process.cmdline() for process in self.processes()]
             self.kill()
-            raise AssertionError(f"still running: {left}\n{self.log}") from None
+            raise AssertionError(f"still running: {left}\n{self._read_log()}") from None
         except BaseException:
             self.kill()
             raise
-        assert not _SANITIZER_REPORT.search(self.log), self.log
+        log = self._read_log()
+        assert not _SANITIZER_REPORT.search(log), log
         return status
 
     def kill(self):
@@ -151,6 +178,8 @@ class Server(Command):
     """
 
     subcommand = "serve"
+    endings = None  # an Endings, which conftest.py sets
+    _ending = None
 
     def __init__(self, model, *options, host="127.0.0.1", key=None, tls=None, **settings):
         device = [] if "--device" in options else ["--device", "cpu"]
@@ -187,12 +216,25 @@ class Server(Command):
             print(self.log)
             self.kill()
         elif self.process.returncode is None:  # otherwise the test has ended it, and waited
-            self.stop()
+            if self.endings and self._is_self_contained():
+                self._ending = self.endings.begin(self)
+            else:
+                self.stop()
+
+    def _is_self_contained(self):
+        """Otherwise its test has hosts or groups of shards to take down next."""
+        return self.process.args[1] == "serve" and "--hostfile" not in self.process.args
+
+    @property
+    def log(self):
+        if self._ending:
+            self._ending.result()
+        return self._read_log()
 
     def stop(self):
         self.process.send_signal(signal.SIGTERM)
         status = self.wait()
-        assert status == 0 or self.process.args[0] == "mpirun", f"exit status {status}\n{self.log}"
+        assert status == 0 or self.process.args[0] == "mpirun", f"exit status {status}\n{self._read_log()}"
 
     @cached_property
     def client(self):

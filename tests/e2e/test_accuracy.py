@@ -1,6 +1,7 @@
 """The forward pass against transformers, on every kind of split, weight format and CPU kernel."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -40,15 +41,16 @@ def test_tiny_models_in_their_own_dtype(tiny_model, name):
 
 
 @pytest.mark.parametrize("kernels", KERNEL_CPU_FLAGS)
-def test_each_set_of_cpu_kernels(tiny_model, kernels):
+def test_each_set_of_cpu_kernels(tiny_model, thorough, kernels):
     if not KERNEL_CPU_FLAGS[kernels] <= set(Path("/proc/cpuinfo").read_text().split()):
         pytest.skip(f"this CPU cannot run the {kernels} kernels")
+    longest = 65 if kernels == "scalar" and not thorough else math.inf
     with Server(
         tiny_model("llama3"), "--cpu-kernels", kernels, "--dtype", "float32", "--threads", 3
     ) as server:
-        golden.assert_matches_in_float32(server, "llama3")
+        golden.assert_matches_in_float32(server, "llama3", longest)
     with Server(tiny_model("grouped"), "--cpu-kernels", kernels) as server:
-        golden.assert_close_in_default_dtype(server, "grouped")
+        golden.assert_close_in_default_dtype(server, "grouped", longest)
 
 
 def test_scaled_rope_inside_rope_parameters(edited_model):
@@ -70,25 +72,30 @@ def test_tensors_that_transformers_ignores_are_ignored(edited_model):
         golden.assert_matches_in_float32(server, "grouped")
 
 
-# Without --thorough the 135M model's layouts share out its prompts, so each prompt still runs in both dtypes.
+# Without --thorough each layout takes one dtype, and the 135M model's layouts share out its prompts.
 REAL_LAYOUTS = [
     *[("smollm2-135m", shards, slice(shards - 1, None, 4)) for shards in (1, 2, 3, 4)],
     ("smollm2-360m", 2, slice(1, None, 12)),
 ]
 
 
+def pytest_generate_tests(metafunc):
+    if "part" in metafunc.fixturenames:
+        some = REAL_LAYOUTS[1::2] if "float32" in metafunc.function.__name__ else REAL_LAYOUTS[::2]
+        every = [(name, shards, golden.ALL) for name, shards, _ in REAL_LAYOUTS]
+        metafunc.parametrize(("name", "shards", "part"), every if metafunc.config.option.thorough else some)
+
+
 @pytest.mark.hub
-@pytest.mark.parametrize(("name", "shards", "part"), REAL_LAYOUTS)
-def test_real_models_in_float32(real_model, thorough, name, shards, part):
+def test_real_models_in_float32(real_model, name, shards, part):
     with Server(real_model(name), "-tp", shards, "--dtype", "float32") as server:
-        golden.assert_matches_in_float32(server, name, part=golden.ALL if thorough else part)
+        golden.assert_matches_in_float32(server, name, part=part)
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("name", "shards", "part"), REAL_LAYOUTS)
-def test_real_models_in_their_own_dtype(real_model, thorough, name, shards, part):
+def test_real_models_in_their_own_dtype(real_model, name, shards, part):
     with Server(real_model(name), "-tp", shards) as server:
-        golden.assert_close_in_default_dtype(server, name, part=golden.ALL if thorough else part)
+        golden.assert_close_in_default_dtype(server, name, part=part)
 
 
 @pytest.mark.hub

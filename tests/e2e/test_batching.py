@@ -1,6 +1,7 @@
 """Scheduling changes no bit of an answer, and every request gives its pages back."""
 
 import contextlib
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -48,15 +49,27 @@ REQUESTS = mixed_requests(tiny_models.token_prompts(), 32, 40)
 NEW_TOKENS = sum(request["max_tokens"] for request in REQUESTS)
 
 
-@pytest.fixture(scope="module", params=[(1, "auto"), (3, "auto"), (2, "float32")], ids=str)
-def baseline(request, tiny_model):
-    """Arguments for a server, the answers that it gives one at a time, and the option for a small pool."""
-    shards, dtype = request.param
-    arguments = (tiny_model(), "-tp", shards, "--dtype", dtype)
+ONE, THREE, TWO_IN_FLOAT32 = (1, "auto"), (3, "auto"), (2, "float32")
+
+
+def on(*layouts):
+    return pytest.mark.parametrize("baseline", layouts, indirect=True, ids=str)
+
+
+@functools.cache
+def run_alone(*arguments):
     with Server(*arguments, NO_PREFIX_CACHE) as server:
         return arguments, one_by_one(server, REQUESTS), pool_option(server, 24)
 
 
+@pytest.fixture
+def baseline(request, tiny_model):
+    """Arguments for a server, the answers that it gives one at a time, and the option for a small pool."""
+    shards, dtype = request.param
+    return run_alone(tiny_model(), "-tp", shards, "--dtype", dtype)
+
+
+@on(ONE, THREE)
 def test_among_31_others_and_again_from_the_prefix_cache(baseline):
     arguments, alone, _ = baseline
     with Server(*arguments) as server:
@@ -69,6 +82,7 @@ def test_among_31_others_and_again_from_the_prefix_cache(baseline):
         server.wait_until_idle()
 
 
+@on(ONE, TWO_IN_FLOAT32)
 def test_with_other_chunks_and_threads(baseline):
     arguments, alone, _ = baseline
     with Server(*arguments, "--max-num-batched-tokens", 13, "--max-num-seqs", 5, "--threads", 2) as server:
@@ -77,6 +91,7 @@ def test_with_other_chunks_and_threads(baseline):
         assert steps_for(server, [9] * 130, max_tokens=1) >= 10
 
 
+@on(THREE)
 def test_with_mpi_in_place_of_shared_memory(baseline):
     arguments, alone, _ = baseline
     with Server(*arguments, "--disable-custom-all-reduce") as server:
@@ -84,6 +99,7 @@ def test_with_mpi_in_place_of_shared_memory(baseline):
         assert all_at_once(server, REQUESTS) == alone
 
 
+@on(ONE, TWO_IN_FLOAT32)
 def test_when_preempted(baseline):
     arguments, alone, small_pool = baseline
     with Server(*arguments, *small_pool) as server:

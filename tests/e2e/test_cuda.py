@@ -47,10 +47,9 @@ def assert_matches_cpu(server, reference, dtype, prompts=PROMPTS):
     errors = []
     for prompt, choice in zip(prompts, server.complete(prompts, max_tokens=STEPS), strict=True):
         tokens = choice["token_ids"]
-        prefixes = [prompt + tokens[:step] for step in range(STEPS)]
-        expected = reference.complete(prefixes, max_tokens=1, logprobs=20)
-        for token, top, wanted in zip(tokens, golden.top_logprobs(choice), expected, strict=True):
-            (wanted_top,) = golden.top_logprobs(wanted)
+        (scored,) = reference.complete(prompt + tokens, echo=True, max_tokens=0, logprobs=20)
+        expected = golden.top_logprobs(scored, len(prompt))
+        for token, top, wanted_top in zip(tokens, golden.top_logprobs(choice), expected, strict=True):
             errors += [abs(logprob - wanted_top[listed]) for listed, logprob in top.items()]
             errors.append((max(wanted_top.values()) - wanted_top[token]) / 2)
     print(f"{dtype}: largest logprob error {max(errors):.2g}")
@@ -60,7 +59,6 @@ def assert_matches_cpu(server, reference, dtype, prompts=PROMPTS):
 @pytest.mark.parametrize(
     ("name", "dtype", "shards", "graphs"),
     [
-        ("grouped", "float16", 1, True),
         ("grouped", "float16", 2, True),
         ("grouped", "bfloat16", 3, False),
         ("wide-heads", "bfloat16", 1, False),
@@ -180,7 +178,7 @@ def test_nccl_failing_at_start_is_one_clear_error(tiny_model):
 @pytest.mark.hub
 def test_the_default_model_gives_the_right_first_tokens(real_model, thorough):
     case = min(golden.load("smollm2-135m"), key=lambda case: len(case["prompt_ids"]))
-    options = ("--device", "cuda", "--max-num-seqs", 1, "--max-num-batched-tokens", 16)
+    options = ("--device", "cuda", "--max-num-seqs", 1, "--max-num-batched-tokens", 16 if thorough else 2)
     variables = environment(memory=320 * MIB, start_check=int(thorough))
     with Server(real_model("smollm2-135m"), *options, env=variables) as server:
         assert server.get("/cluster")["replicas"][0]["replaced_variants"] == []

@@ -65,7 +65,7 @@ def test_four_shards_serve_what_one_cannot_hold(hosts, edited_model):
 
 
 def test_streams_outlive_a_cut_link_and_kills_on_other_hosts(hosts, tiny_model):
-    options = ["--hostfile", hosts.hostfile(1, 1), "--step-timeout", 2]
+    options = ["--hostfile", hosts.hostfile(1, 1), "--step-timeout", 1]
     with Server(tiny_model(), *options, env=hosts.env) as server, traffic(server):
         before = wait_for_steps(server)
         with hosts.cut(1):
@@ -85,7 +85,7 @@ def test_streams_outlive_a_cut_link_and_kills_on_other_hosts(hosts, tiny_model):
 
 def test_a_replica_on_a_host_that_is_cut_off_hands_over_and_ends(hosts, tiny_model):
     with (
-        Coordinator(tiny_model(), "--step-timeout", 2, listen=f"{hosts.gateway}:0") as server,
+        Coordinator(tiny_model(), "--step-timeout", 1, listen=f"{hosts.gateway}:0") as server,
         contextlib.ExitStack() as stack,
     ):
         groups = []

@@ -11,7 +11,7 @@ import struct
 
 import pytest
 
-from serving import SECRET, TRIREME, Command, Coordinator, mpirun, wait_until
+from serving import SANITIZED, SECRET, TRIREME, Command, Coordinator, mpirun, wait_until
 from traffic import traffic, wait_for_steps
 
 BODY = {"prompt": "Hello", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
@@ -52,7 +52,7 @@ def test_requests_wait_for_a_group_and_move_between_groups(streaming_model):
 
 
 def test_a_coordinator_that_no_group_joins_gives_up(tiny_model):
-    with Coordinator(tiny_model(), "--group-timeout", 2) as server:
+    with Coordinator(tiny_model(), "--group-timeout", 2 if SANITIZED else 0.7) as server:
         status, text = server.request("POST", "/v1/completions", BODY)
         assert status == 503 and "--group-timeout" in text
         assert "--group-timeout" in server.refusal()
@@ -141,7 +141,7 @@ def test_a_group_that_does_not_fit_the_layout_is_refused(tiny_model):
 
 def test_the_start_has_a_deadline_that_names_the_late_shard(tiny_model, tmp_path):
     with (
-        Coordinator(tiny_model(), "--group-timeout", 3) as server,
+        Coordinator(tiny_model(), "--group-timeout", 3 if SANITIZED else 2) as server,
         socket.create_server(("127.0.0.1", 0)) as mute,
     ):
         # Shard 1 asks a hub that never answers.

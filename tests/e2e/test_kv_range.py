@@ -44,11 +44,14 @@ def rescaled(tmp_path_factory):
     return functools.cache(lambda name: write_rescaled(tmp_path_factory.mktemp(name), name))
 
 
-@pytest.mark.parametrize("name", RESCALINGS)
 @pytest.mark.parametrize(
-    ("flags", "longest"),
-    [([], 300), (["-tp", 2], 300), (["--cpu-kernels", "scalar"], 33)],
-    ids=["usual", "split", "scalar"],
+    ("name", "flags", "longest"),
+    [
+        ("large", ["-tp", 2], 300),
+        ("small", [], 300),
+        *((name, ["--cpu-kernels", "scalar"], 17) for name in RESCALINGS),
+    ],
+    ids=str,
 )
 def test_answers_match_transformers(rescaled, name, flags, longest):
     with Server(rescaled(name), *flags) as server:

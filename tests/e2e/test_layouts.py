@@ -12,10 +12,10 @@ from serving import Command, Server, mpirun
 PROMPTS = [[7 * i % 250 for i in range(length)] for length in (1, 17, 150)]
 
 
-def bits(server):
+def bits(server, prompts=PROMPTS):
     """Tokens and logprobs of greedy and of sampled choices."""
     return [
-        server.complete(PROMPTS, **fields)
+        server.complete(prompts, **fields)
         for fields in ({}, {"temperature": 1, "seed": 1}, {"temperature": 0.7, "top_p": 0.9, "seed": 2})
     ]
 
@@ -75,12 +75,13 @@ def test_stages_change_no_bit_even_under_preemption(tiny_model):
     ids=["16 bits", "int8", "scalar"],
 )
 def test_deterministic_bits_do_not_depend_on_the_layout(tiny_model, precision, layouts):
+    prompts = PROMPTS[1:2] if "scalar" in precision else PROMPTS  # those kernels are slow
     with Server(tiny_model(), "--deterministic", *precision) as server:
-        expected = bits(server)
+        expected = bits(server, prompts)
         assert (server.weight_bytes() < 1 << 20) == ("int8" in precision)
     for layout in layouts:
         with Server(tiny_model(), "--deterministic", *precision, *layout) as server:
-            assert bits(server) == expected, layout
+            assert bits(server, prompts) == expected, layout
 
 
 def test_deterministic_matches_transformers(tiny_model):

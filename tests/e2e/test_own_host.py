@@ -129,6 +129,7 @@ def test_a_kill_while_mpi_starts_leaves_no_files(tiny_model, mpi, tmp_path, vict
 def test_an_orderly_end_has_no_complaint_about_the_missing_files(tiny_model, mpi, tmp_path):
     with Server(tiny_model(), "-tp", 2, env=mpi | {"TMPDIR": tmp_path}) as server:
         server.complete("Hello")
+        server.stop()
     assert all(" INFO " in line or line.startswith(" ") for line in server.log.splitlines() if line), (
         server.log
     )

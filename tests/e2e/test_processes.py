@@ -74,6 +74,7 @@ def test_without_a_supervisor_killing_one_process_ends_them_all(tiny_model, form
 def test_the_port_is_free_again_at_once(tiny_model):
     with Server(tiny_model()) as first:
         first.client.models.list()  # the client keeps its connection open, so the server closes it
+        first.stop()
     with Server(tiny_model(), "--port", first.port) as second:
         assert second.port == first.port
         assert f"curl {second.url}" in second.log

@@ -34,8 +34,11 @@ def assert_has_the_error_of(quantization, server, name, count=20):
     assert MEAN_ERROR[quantization] / 6 < mean_error(server, name, count) < MEAN_ERROR[quantization]
 
 
-@pytest.mark.parametrize("quantization", MEAN_ERROR)
-@pytest.mark.parametrize(("name", "shards"), [("grouped", 1), ("llama3", 3), ("newer", 2)])
+# The next two tests check the error of the other pairs of a model and a format.
+@pytest.mark.parametrize(
+    ("name", "shards", "quantization"),
+    [("llama3", 3, "fp8"), ("llama3", 3, "int4"), ("newer", 2, "int8"), ("newer", 1, "fp8")],
+)
 def test_logprobs_stay_near_those_of_transformers(tiny_model, name, shards, quantization):
     with Server(tiny_model(name), "-tp", shards, "--quantization", quantization) as server:
         assert_has_the_error_of(quantization, server, name)

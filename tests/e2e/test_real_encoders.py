@@ -1,6 +1,7 @@
 """Real embedding models, a reranker and a classifier against their own libraries, with no flag but -tp."""
 
 import base64
+import itertools
 
 import numpy as np
 import pytest
@@ -10,10 +11,19 @@ from serving import Server
 from task_cases import REAL_CLASSIFIER, REAL_PAIRS, REAL_RERANKER, SENTENCES
 from task_helpers import ANSWERS, assert_close, column
 
-pytestmark = [pytest.mark.hub, pytest.mark.long, pytest.mark.parametrize("shards", [1, 2])]
+pytestmark = [pytest.mark.hub, pytest.mark.long]
 
 
-@pytest.mark.parametrize("name", task_cases.REAL_EMBEDDERS)
+def pytest_generate_tests(metafunc):
+    """Without --thorough the first embedding model runs on one shard, and every other model on two."""
+    thorough = metafunc.config.option.thorough
+    if "name" in metafunc.fixturenames:
+        every = list(itertools.product(task_cases.REAL_EMBEDDERS, (1, 2)))
+        metafunc.parametrize(("name", "shards"), every if thorough else [every[0], *every[3::2]])
+    else:
+        metafunc.parametrize("shards", [1, 2] if thorough else [2])
+
+
 def test_embeddings(real_model, name, shards):
     with Server(real_model(name), "-tp", shards) as server:
         reply = server.client.embeddings.create(model=name, input=SENTENCES)

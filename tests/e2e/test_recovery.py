@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import signal
+import time
 
 import psutil
 import pytest
@@ -40,7 +41,7 @@ def kill_running_shard(server):
 @pytest.mark.parametrize("layout", [("-tp", 2), pytest.param(("-pp", 2), marks=pytest.mark.long)], ids=str)
 def test_streams_outlive_each_kind_of_fault(streaming_model, layout):
     faults = [(0, signal.SIGKILL), (1, signal.SIGKILL), ("mpirun", signal.SIGKILL), (1, signal.SIGSTOP)]
-    with Server(streaming_model, *layout, "--step-timeout", 2) as server:
+    with Server(streaming_model, *layout, "--step-timeout", 2 if SANITIZED else 1) as server:
         with traffic(server):
             for who, number in faults:
                 before = wait_for_steps(server)
@@ -58,15 +59,15 @@ def test_streams_outlive_each_kind_of_fault(streaming_model, layout):
 
 
 @pytest.mark.long
-def test_fifty_seeded_faults_lose_nothing(tiny_model):
+def test_seeded_faults_lose_nothing(tiny_model, thorough):
     draw = random.Random(50)
     with Server(tiny_model(), "-tp", 2, "--step-timeout", 1, "--kv-cache-memory-bytes", "1M") as server:
         with traffic(server):
-            for _ in range(50):
+            for index in range(50 if thorough else 12):
                 # Some come before any step has completed.
                 before = (
                     wait_for_steps(server, draw.randrange(1, 40))
-                    if draw.random() < 0.9
+                    if index % 8 != 7
                     else server.get("/cluster")
                 )
                 who = draw.choice([0, 1, "mpirun"])
@@ -97,13 +98,18 @@ def test_streams_move_to_the_other_replica(streaming_model):
 
 @pytest.mark.long
 def test_a_step_that_is_slow_but_moving_is_no_hang(edited_model):
-    model = edited_model(num_hidden_layers=150, max_position_embeddings=2000)
-    options = ["--load-format", "dummy", "--step-timeout", 0.6, "--max-num-batched-tokens", 2000, "-pp", 2]
-    with Server(model, *options) as server:
-        server.complete([5] * 250, max_tokens=1)
+    """The prompt doubles until its one step outlasts the timeout, however fast the machine is."""
+    timeout, longest = 0.6, 8000
+    model = edited_model(num_hidden_layers=150, max_position_embeddings=longest + 1)
+    options = ["--load-format", "dummy", "--step-timeout", timeout, "--max-num-batched-tokens", longest]
+    with Server(model, *options, "-pp", 2, "--no-enable-prefix-caching") as server:
+        length, steps, seconds = 250, 0, 0
+        while seconds < 2 * timeout:
+            started = time.monotonic()
+            server.complete([5] * length, max_tokens=1)
+            length, steps, seconds = 2 * length, steps + 1, time.monotonic() - started
         cluster = server.get("/cluster")
-        print([shard["seconds"] for shard in cluster["replicas"][0]["shards"]])
-        assert cluster["replicas"][0]["restarts"] == 0 and cluster["scheduler"]["steps"] == 1
+        assert cluster["replicas"][0]["restarts"] == 0 and cluster["scheduler"]["steps"] == steps
 
 
 @contextlib.contextmanager
@@ -120,7 +126,7 @@ def first_thread_held(pid):
 
 
 def test_a_step_that_hangs_while_the_heartbeats_go_on_is_run_again(tiny_model):
-    with Server(tiny_model(), "-tp", 2, "--step-timeout", 1.5) as server:
+    with Server(tiny_model(), "-tp", 2, "--step-timeout", 1.5 if SANITIZED else 1) as server:
         body = {"prompt": "Hello", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
         expected = server.post("/v1/completions", body)["choices"]
         server.wait_until_idle()

@@ -55,12 +55,13 @@ def test_no_shard_ever_holds_much_more_than_its_quarter(large_weights):
 
 
 def cpu_seconds(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+    """From each process's CPU clock, as clock_getcpuclockid numbers it. /proc counts only in hundredths."""
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 
 @pytest.mark.parametrize("launcher", [(), mpirun(3)], ids=["serve", "mpirun"])
 def test_an_idle_server_uses_under_one_percent_of_a_core(tiny_model, launcher):
-    seconds = 4
+    seconds = 1.5
     with Server(tiny_model(), "-tp", 3, "--threads", 2, launcher=launcher) as server:
         answer = server.complete("Hello")
         processes = server.processes()
@@ -68,7 +69,7 @@ def test_an_idle_server_uses_under_one_percent_of_a_core(tiny_model, launcher):
         before = cpu_seconds(processes)
         time.sleep(seconds)
         used = cpu_seconds(processes) - before
-        print(f"{len(processes)} idle processes used {used:.2f} s of CPU in {seconds} s")
+        print(f"{len(processes)} idle processes used {used:.4f} s of CPU in {seconds} s")
         assert used < 0.01 * seconds
         assert server.complete("Hello") == answer
 

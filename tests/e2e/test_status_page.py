@@ -149,6 +149,7 @@ def test_a_key_a_prefix_a_stop_and_a_new_server(browser, tmp_path):
         browser.wait_for(".reply .note", "Stopped")
         wait_until(lambda: "finish=abort" in server.log, "the server to stop generating")
         assert all(url.startswith((f"{server.url}/llm/", "data:")) for url in browser.requests)
+        server.stop()
 
     browser.wait_for("#state", "Unreachable")
     with Server(folder, *flags, "--port", server.port, "--served-model-name", "next"):

@@ -93,13 +93,13 @@ def assert_same_pieces(folder, sections, texts):
         ("google-bert/bert-base-uncased", 1000),
     ],
 )
-def test_real_tokenizer(model, count):
+def test_real_tokenizer(thorough, model, count):
     path = huggingface_hub.try_to_load_from_cache(model, "tokenizer.json")
     try:
         path = path if isinstance(path, str) else huggingface_hub.hf_hub_download(model, "tokenizer.json")
     except OSError as error:
         pytest.skip(f"NOT CHECKED: cannot fetch the tokenizer of {model} from the hub: {error}")
-    assert_same_as_library(Path(path).parent, count)
+    assert_same_as_library(Path(path).parent, count if thorough else min(count, 2000))
 
 
 @pytest.mark.parametrize("kind", cases.KINDS)
