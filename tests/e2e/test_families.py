@@ -27,22 +27,25 @@ def folder(tmp_path_factory):
     )
 
 
+def shards_in_harness(name):
+    return 1 + list(MODELS).index(name) % 2
+
+
 @contextlib.contextmanager
 def servers(model, *layouts, options=()):
-    """One for each layout. Starting and stopping are mostly waiting, so all do it at once."""
+    """One for each layout. They all start at once."""
     with ThreadPoolExecutor(len(layouts)) as pool, contextlib.ExitStack() as stack:
         starts = [pool.submit(Server, model, *SMALL, *options, *layout) for layout in layouts]
         for start in starts:
             if not start.exception():
                 stack.enter_context(start.result())
-        running = [start.result() for start in starts]
-        yield running
-        list(pool.map(Server.stop, running))
+        yield [start.result() for start in starts]
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_on_one_two_and_three_shards(folder, name):
-    layouts = [("-tp", shards) for shards in (1, 2, 3)]
+def test_on_one_two_and_three_shards(folder, thorough, name):
+    """Without --thorough, it leaves out the count that the model has in the CUDA harness."""
+    layouts = [("-tp", shards) for shards in (1, 2, 3) if thorough or shards != shards_in_harness(name)]
     with servers(folder(name), *layouts, options=(*FLOAT32, *MODELS[name].options)) as running:
         for server in running:
             golden.assert_matches_in_float32(server, name)
@@ -72,7 +75,7 @@ def test_a_request_has_the_same_bits_in_any_batch_and_chunks(folder, name):
 @cuda_harness.needs_harness
 @pytest.mark.parametrize("name", MODELS)
 def test_in_the_cuda_harness(folder, name):
-    shards = 1 + list(MODELS).index(name) % 2
+    shards = shards_in_harness(name)
     with cuda_harness.serve(folder(name), "-tp", shards, *FLOAT32, *MODELS[name].options) as server:
         golden.assert_matches_in_float32(server, name, longest_prompt=33)
         assert "a graph launch" in cuda_harness.events(server.log)
@@ -152,13 +155,14 @@ def test_random_weights_of_phi_3_mini_s_real_shape(tmp_path, thorough, quantizat
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["gpt2-124m", "distilgpt2"])
-def test_real_gpt2_on_one_two_and_three_shards(real_model, name):
+@pytest.mark.parametrize(("name", "counts"), [("gpt2-124m", [2]), ("distilgpt2", [1, 3])], ids=str)
+def test_real_gpt2_on_one_two_and_three_shards(real_model, thorough, name, counts):
     hub_id = real_models.MODELS[name]
     if name == "gpt2-124m" and Command("pull", hub_id, env={"HF_HUB_OFFLINE": 1}).wait() != 0:
         pytest.skip(f"only a larger DistilGPT2, so not worth a download; `trireme pull {hub_id}` turns it on")
     texts = [prompt for prompt in real_models.PROMPTS if isinstance(prompt, str)]
-    with servers(real_model(name), *[("-tp", shards) for shards in (1, 2, 3)], options=FLOAT32) as running:
+    layouts = [("-tp", shards) for shards in ((1, 2, 3) if thorough else counts)]
+    with servers(real_model(name), *layouts, options=FLOAT32) as running:
         for text, case in zip(texts, golden.load(name), strict=True):
             assert running[0].post("/tokenize", {"prompt": text})["tokens"] == case["prompt_ids"]
         for server in running:
