@@ -8,7 +8,8 @@ enum {
     LONGEST_SPAN = 128,
     MOST_EXPERTS = 40,
     MOST_CHOSEN = 8,
-    BUSY_EXPERT_ROWS = 16, /* with more rows for each expert, a back end may take larger tiles */
+    BUSY_EXPERT_ROWS = 24, /* with more rows for each expert, a back end may take larger tiles */
+    LONG_ROW = 544,        /* which a back end may split over blocks, if the tiles are few */
     ADAPTER_SLOTS = 2,
     ADAPTED_ROWS = 13,
 };
@@ -134,7 +135,9 @@ static void choose_experts(const struct backend_options *model, const void *deta
     (void)model;
     const struct weight_example *example = detail;
     small->mixtures = mixture_limits_with(small->mixtures, smaller_routing(example->routing));
-    small->max_hidden_size = trial_size_like(example->hidden, 160);
+    small->max_hidden_size = trial_size_like(example->hidden, LONG_ROW);
+    small->max_linear_inputs = small->max_linear_outputs =
+        MAX(small->max_hidden_size, 2 * small->mixtures.width);
 }
 
 static void mix(void *context, const struct batch *batch)
@@ -144,11 +147,9 @@ static void mix(void *context, const struct batch *batch)
 }
 
 /* The router's logits are exact in any order of sums, so every back end must choose alike. */
-static void run_experts(struct trial *trial)
+static void run_mixture(struct trial *trial, struct expert_routing routing, int32_t hidden, int32_t most_rows)
 {
     const struct weight_example *example = trial->detail;
-    struct expert_routing routing = smaller_routing(example->routing);
-    int32_t hidden = trial->options->max_hidden_size;
     struct weight *router =
         trial_weight(trial, (struct weight_shape){.outputs = routing.experts, .inputs = hidden}, 0.25F);
     struct expert experts[MOST_EXPERTS];
@@ -167,7 +168,7 @@ static void run_experts(struct trial *trial)
         return;
     struct weights_call call = {.trial = trial};
     call.mixture = trial_require(trial, trial->ops->mixture_create(trial->backend, routing, router, experts));
-    const int32_t counts[] = {3, BUSY_EXPERT_ROWS * routing.experts / routing.per_token + 1};
+    const int32_t counts[] = {3, most_rows};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         size_t values = (size_t)counts[i] * (size_t)hidden;
         call.in = trial_array(trial, values, trial->backend->activation_dtype, 1);
@@ -175,6 +176,18 @@ static void run_experts(struct trial *trial)
         trial_step_rows(trial, counts[i], mix, &call);
         trial_record(trial, call.out, values, DTYPE_FLOAT32);
     }
+}
+
+static void run_experts(struct trial *trial)
+{
+    const struct weight_example *example = trial->detail;
+    struct expert_routing routing = smaller_routing(example->routing);
+    int32_t hidden = trial->options->max_hidden_size;
+    run_mixture(trial, routing, trial_size_like(example->hidden, 160),
+                BUSY_EXPERT_ROWS * routing.experts / routing.per_token + 1);
+    routing.experts = MIN(routing.experts, 2);
+    routing.per_token = MIN(routing.per_token, 2);
+    run_mixture(trial, routing, hidden, 1);
 }
 
 const struct trial_case trial_experts = {choose_experts, run_experts};

@@ -20,17 +20,23 @@ enum {
 struct weight {
     struct device_weight matrix;
     struct linear_shape *plans;
-    int32_t *sources; /* on the device; NULL unless `weight_reorder` was called */
-    int32_t source_width;
+    int32_t source_width;          /* of its inputs, if it has `sources` */
     const struct mixture *mixture; /* NULL unless it is an expert's */
+};
+
+/* The gate and up projections of a mixture's experts, or their down projections. */
+struct expert_weights {
+    const struct device_weight *table; /* on the device: [experts] */
+    struct weight_shape shape;         /* with the width of the inputs, before any reordering */
+    unsigned formats;                  /* 1 << format, for each expert's */
+    int32_t reordered_width;           /* 0, or if any of them reorders its inputs, room for the widest */
 };
 
 struct mixture {
     struct expert_routing routing;
-    const struct device_weight *table; /* on the device: each gate_up, each down, and the router */
-    struct weight_shape gate_up;
-    struct weight_shape down;
-    struct weight_shape router;
+    struct device_weight router;
+    struct expert_weights gate_up;
+    struct expert_weights down;
 };
 
 struct attention_kind {
@@ -44,7 +50,7 @@ struct attention_kind {
 
 static inline int32_t weight_input_width(const struct weight *weight)
 {
-    return weight->sources ? weight->source_width : weight->matrix.shape.inputs;
+    return weight->matrix.sources ? weight->source_width : weight->matrix.shape.inputs;
 }
 
 /* Scratch whose size only the weights tell. */
@@ -160,11 +166,11 @@ struct cuda_backend {
     cublasLtHandle_t blas;      /* NULL where it is not used */
     void *workspace;
     size_t workspace_bytes;
-    void *gate_and_up;                  /* [max_rows, max_linear_outputs] */
-    struct growing_scratch dequantized; /* rows of a quantized weight, on their way to cuBLASLt */
-    struct growing_scratch reordered;   /* a product's inputs */
-    uint8_t *fp8_inputs;                /* NULL without FP8 tensor cores */
-    float *fp8_scales;                  /* [max_rows] */
+    void *gate_and_up;                /* [max_rows, max_linear_outputs] */
+    struct growing_scratch stretch;   /* SCRATCH_STRETCH */
+    struct growing_scratch reordered; /* a product's inputs */
+    struct rounded_rows rounded;      /* only its arrays; NULL unless the model has quantized weights */
+    float *split_sums;
     ARRAY(struct linear_shape *) linear_shapes;
 
     /* lora.c */
@@ -307,6 +313,12 @@ void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, co
 /* out[rows, outputs], also of a gated weight. */
 void cuda_multiply_ungated(struct cuda_backend *cuda, int32_t rows, const void *in,
                            const struct weight *weight, void *out, enum dtype out_dtype);
+/* Sets the tiles of a product of one weight. */
+struct product_arguments cuda_product_of(const struct cuda_backend *cuda, const struct device_weight *weight,
+                                         int32_t rows, int32_t tile_rows);
+/* How many blocks should share the inputs of each tile of a product, of which `busy_tiles` are no padding. */
+int32_t cuda_product_splits(const struct cuda_backend *cuda, const struct product_arguments *product,
+                            int32_t busy_tiles);
 /* From `gate_and_up` to out[rows, outputs / 2]. */
 void cuda_gate(struct cuda_backend *cuda, int32_t rows, struct weight_shape shape, void *out);
 

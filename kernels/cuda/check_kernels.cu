@@ -40,10 +40,8 @@ DEVICE plain_sum sum_plainly(const spot_arguments &call, int64_t row, int output
     float sum = 0;
     float squares = 0;
     for (int column = lane_index(); column < call.weight.shape.inputs; column += WARP) {
-        int source = call.sources ? call.sources[column] : column;
-        float input =
-            source < 0 ? 0 : load<1>(call.in, call.weight.dtype, row * call.in_width + source).at[0];
-        float term = input * load_weights<1>(call.weight, output, column).at[0];
+        float term = load_input_for(call.weight, call.in, row * call.in_width, column) *
+                     load_weights<1>(call.weight, output, column).at[0];
         sum += term;
         squares += term * term;
     }
@@ -54,7 +52,7 @@ DEVICE plain_sum sum_plainly(const spot_arguments &call, int64_t row, int output
 /* A warp takes one spot. The first is the product's last element, where an edge of each kind meets. */
 static __global__ void spot_kernel(spot_arguments call)
 {
-    bool gated = call.weight.shape.gated;
+    bool gated = call.gated;
     int width = call.weight.shape.outputs / (gated ? 2 : 1);
     int64_t count = (int64_t)call.rows * width;
     int64_t index = count <= call.spot_count ? blockIdx.x
@@ -66,7 +64,7 @@ static __global__ void spot_kernel(spot_arguments call)
     if (gated) {
         plain_sum up = sum_plainly(call, row, width + output);
         /* No activation is larger than its argument, or much steeper. */
-        sum = {activate(call.activation, sum.value) * up.value, sum.size * up.size};
+        sum = {activate(call.weight.shape.activation, sum.value) * up.value, sum.size * up.size};
     }
     if (lane_index() == 0)
         call.spots[blockIdx.x] = {row, output, load<1>(call.out, call.out_dtype, index).at[0], sum.value,

@@ -26,13 +26,12 @@ struct product_spot {
 };
 
 struct spot_arguments {
-    struct device_weight weight; /* `shape.gated` says whether the gate was applied */
-    const int32_t *sources;      /* NULL, or those of `weight_reorder` */
-    const void *in;              /* [rows, in_width] */
+    struct device_weight weight;
+    const void *in; /* [rows, in_width] */
     const void *out;
     struct product_spot *spots; /* [spot_count]: all elements if there are so few, otherwise seeded ones */
     enum dtype out_dtype;
-    enum activation activation;
+    bool gated; /* the gate was applied */
     int32_t rows;
     int32_t in_width;
     int32_t spot_count;

@@ -40,7 +40,8 @@ DEVICE float saturate_half(float value)
     return fabsf(value) > HALF_LARGEST ? copysignf(HALF_LARGEST, value) : value;
 }
 
-/* Two elements in one register, the first in the low half. This is for operands that are known to be in range. */
+/* Two elements in one register, the first in the low half. This is for operands that are known to be in
+ * range. */
 DEVICE uint32_t pack_operands(__nv_bfloat16, float first, float second)
 {
     __nv_bfloat162_raw pair = __floats2bfloat162_rn(first, second);
@@ -72,6 +73,11 @@ DEVICE uint32_t pack_pair(enum dtype dtype, float first, float second)
 {
     return dtype == DTYPE_BFLOAT16 ? pack_pair(__nv_bfloat16(), first, second)
                                    : pack_pair(__half(), first, second);
+}
+
+template <typename Element> DEVICE uint32_t multiply_pairs(Element type, uint32_t left, uint32_t right)
+{
+    return multiply_add_pairs(type, left, right, 0x80008000U); /* adding -0 changes nothing */
 }
 
 /* cuBLASLt stores an infinity where our kernels saturate, so float16 saturates here too. */
@@ -130,6 +136,28 @@ DEVICE float activate(enum activation activation, float value)
 {
     activation_terms terms = activation_terms_of(activation);
     return value / (1.0F + expf(-value * (terms.linear + terms.cubic * value * value)));
+}
+
+template <int WIDTH>
+DEVICE floats<WIDTH> gate(enum activation activation, floats<WIDTH> gates, floats<WIDTH> up)
+{
+    UNROLL
+    for (int i = 0; i < WIDTH; i++)
+        up.at[i] *= activate(activation, gates.at[i]);
+    return up;
+}
+
+/* Adds `count` vectors that lie `stride` apart, first to last. */
+template <int WIDTH> DEVICE floats<WIDTH> add_terms(const float *terms, int64_t stride, int count)
+{
+    floats<WIDTH> sum = load<WIDTH>(terms, DTYPE_FLOAT32, 0);
+    for (int index = 1; index < count; index++) {
+        floats<WIDTH> term = load<WIDTH>(terms, DTYPE_FLOAT32, index * stride);
+        UNROLL
+        for (int i = 0; i < WIDTH; i++)
+            sum.at[i] += term.at[i];
+    }
+    return sum;
 }
 
 DEVICE float soft_cap(float value, float cap)

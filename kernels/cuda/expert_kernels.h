@@ -1,34 +1,16 @@
 /* The kernels of a mixture of experts, in the manner of kernels.h. */
 #pragma once
 
-#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/product_kernels.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-enum {
-    EXPERT_SMALL_TILE = 16,
-    EXPERT_LARGE_TILE = 64,
-};
-
-/* Some pairs of one expert. A tile of all zeros is padding. */
-struct expert_tile {
-    int32_t expert;
-    struct range places; /* in `order` */
-};
-
-SHARED_INLINE int32_t expert_tile_pairs(int32_t rows, struct expert_routing routing)
-{
-    return rows * routing.per_token > routing.experts * EXPERT_SMALL_TILE ? EXPERT_LARGE_TILE
-                                                                          : EXPERT_SMALL_TILE;
-}
-
 /* However the rows choose. */
-SHARED_INLINE int32_t expert_most_tiles(int32_t rows, struct expert_routing routing)
+SHARED_INLINE int32_t expert_most_tiles(int32_t pairs, int32_t experts, int32_t tile_pairs)
 {
-    int32_t pairs = rows * routing.per_token;
-    return MIN(pairs / expert_tile_pairs(rows, routing) + routing.experts, pairs);
+    return MIN(pairs / tile_pairs + experts, pairs);
 }
 
 /* expert_routing.cu */
@@ -41,6 +23,7 @@ struct routing_arguments {
     struct expert_tile *tiles; /* [expert_most_tiles] */
     struct expert_routing routing;
     int32_t rows;
+    int32_t tile_pairs;
 };
 cudaError_t launch_routing(const struct routing_arguments *arguments, cudaStream_t stream);
 
@@ -57,23 +40,22 @@ cudaError_t launch_combine(const struct combine_arguments *arguments, cudaStream
 
 /* expert_linear.cu */
 
-struct expert_linear_arguments {
-    const struct device_weight *weights; /* [experts] */
-    const struct expert_tile *tiles;     /* NULL for a single weight, which takes the pairs as they stand */
-    const int32_t *order;
-    const void *in; /* [pairs / pairs_per_input, inputs] */
-    void *out;      /* [pairs, outputs], or half as wide and activated if the weights are gated */
-    struct weight_shape shape;
-    enum dtype dtype;
-    enum dtype out_dtype;
-    enum activation activation;
+/* Gives each pair its own row of inputs, in the order of its expert's columns and padded with zeros. */
+struct gather_arguments {
+    const struct device_weight *experts;
+    const int32_t *chosen;
+    const void *in; /* [pairs / pairs_per_input, in_width] */
+    void *out;      /* [pairs, out_width] */
     int32_t pairs;
     int32_t pairs_per_input;
-    int32_t tile_pairs;
-    int32_t tile_count;
-    bool plain; /* leave the tensor cores out */
+    int32_t in_width;
+    int32_t out_width;
 };
-cudaError_t launch_expert_linear(const struct expert_linear_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_gather(const struct gather_arguments *arguments, cudaStream_t stream);
+
+/* The pipelined product without tensor cores, for any type and width. It reorders `in` by itself, and splits
+ * nothing. */
+cudaError_t launch_plain_experts(const struct product_arguments *arguments, cudaStream_t stream);
 
 #ifdef __cplusplus
 }

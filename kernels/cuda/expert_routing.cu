@@ -5,8 +5,9 @@
 
 constexpr int ROUTE_WARPS = 4;
 
-/* Orders logits as their bits, and equal ones by the lower expert. A NaN, whatever its bits, counts as infinity, so
- * that no key is 0 or UINT64_MAX and every round finds an expert. Its row's shares are then NaNs. */
+/* Orders logits as their bits, and equal ones by the lower expert. A NaN, whatever its bits, counts as
+ * infinity, so that no key is 0 or UINT64_MAX and every round finds an expert. Its row's shares are then
+ * NaNs. */
 DEVICE uint64_t rank_key(float logit, int expert)
 {
     return make_rank(isnan(logit) ? INFINITY : logit, expert);
@@ -52,12 +53,13 @@ static __global__ void __launch_bounds__(MAX_THREADS) group_pairs_kernel(routing
 {
     int experts = call.routing.experts;
     int pairs = call.rows * call.routing.per_token;
-    int tile_pairs = expert_tile_pairs(call.rows, call.routing);
+    int tile_pairs = call.tile_pairs;
     auto *counts = (uint32_t *)shared_memory();
     uint32_t *next_places = counts + experts;
     for (int expert = thread_index(); expert < experts; expert += thread_count())
         counts[expert] = 0;
-    for (int tile = thread_index(); tile < expert_most_tiles(call.rows, call.routing); tile += thread_count())
+    for (int tile = thread_index(); tile < expert_most_tiles(pairs, experts, tile_pairs);
+         tile += thread_count())
         call.tiles[tile] = {};
     __syncthreads();
     for (int pair = thread_index(); pair < pairs; pair += thread_count())

@@ -9,16 +9,23 @@ extern "C" {
 #endif
 
 #include "kernels/adjustments.h"
+#include "kernels/cuda/scratch.h"
+#include "kernels/cuda/weight_layout.h"
 
-/* A matrix, row-major. A quantized one has codes for data, as integer_weights.cuh lays them out. */
-struct device_weight {
-    void *data;
-    uint16_t *scales;      /* [outputs, groups] in bfloat16 */
-    float *span_scales;    /* [outputs, spans], in their place if it is coded */
-    uint8_t *zeros;        /* beside each scale, if it is int4 or coded */
-    const int32_t *places; /* NULL, or the column of each input after `weight_reorder` */
-    struct weight_shape shape;
-    enum dtype dtype; /* of a float matrix, and of the activations that any matrix multiplies */
+enum rounding {
+    ROUNDING_NONE,
+    ROUNDING_FP8_ROWS,
+    ROUNDING_FP8_SPANS, /* with a scale for each ROUNDING_SPAN inputs */
+    ROUNDING_INT8_ROWS,
+};
+
+/* The inputs of an 8-bit product. */
+struct rounded_rows {
+    enum rounding rounding;
+    int32_t rows;
+    uint8_t *codes;     /* [rows, quantize_row_bytes] */
+    float *scales;      /* [spans, rows] */
+    int32_t *code_sums; /* [rows], only of int8 */
 };
 
 /* quantize.cu */
@@ -32,28 +39,13 @@ struct quantize_arguments {
 cudaError_t launch_quantize(const struct quantize_arguments *arguments, cudaStream_t stream);
 cudaError_t launch_dequantize(const struct quantize_arguments *arguments, cudaStream_t stream);
 
-/* Rounds each row to FP8, with a scale of its own. */
-struct fp8_arguments {
-    const void *source; /* [rows, width] */
-    uint8_t *codes;     /* [rows, quantize_row_bytes] */
-    float *scales;      /* [rows] */
-    enum dtype dtype;
-    int32_t rows;
-    int32_t width;
+/* Moves rows of a coded weight from the host's order to the device's. */
+struct repack_arguments {
+    struct device_weight weight;
+    struct range rows;
+    struct weight_codes source; /* a copy on the device */
 };
-cudaError_t launch_fp8_rows(const struct fp8_arguments *arguments, cudaStream_t stream);
-
-/* values[row, column] *= factor * row_scales[row] * column_scales[column], in whole vectors. */
-struct rescale_arguments {
-    void *values;
-    const float *row_scales;
-    const float *column_scales;
-    float factor;
-    enum dtype dtype;
-    int32_t rows;
-    int32_t width;
-};
-cudaError_t launch_rescale(const struct rescale_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_repack(const struct repack_arguments *arguments, cudaStream_t stream);
 
 /* out[row, i] = in[row, sources[i]], or 0 where that index is -1. */
 struct reorder_arguments {
@@ -288,11 +280,10 @@ cudaError_t launch_pool(const struct pool_arguments *arguments, cudaStream_t str
 
 struct thin_linear_arguments {
     const void *in;
-    struct device_weight weight;
-    void *out; /* [rows, outputs], or half as wide and activated if the weight is gated */
+    struct device_weight weight; /* of floats */
+    void *out;                   /* [rows, outputs], or half as wide and activated if the weight is gated */
     enum dtype out_dtype;
     int32_t rows;
-    enum activation activation;
 };
 bool thin_linear_takes(const struct thin_linear_arguments *arguments);
 cudaError_t launch_thin_linear(const struct thin_linear_arguments *arguments, cudaStream_t stream);

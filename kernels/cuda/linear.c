@@ -1,8 +1,4 @@
-/* Linear layers. Each shape and row count gets a plan once, from linear_plans.c, and this file runs it.
- *
- * Where the GPU has FP8 tensor cores, an FP8 weight with one scale a row is multiplied as it is, by inputs
- * rounded to FP8 with one scale a row. Other quantized weights are turned into floats first, unless there are
- * so few rows that the thin kernel takes them. */
+/* Linear layers. Each shape and row count gets a plan once, from linear_plans.c, and this file runs it. */
 #include "kernels/cuda/linear.h"
 
 #include <stdlib.h>
@@ -15,14 +11,15 @@ void cuda_linear_start(struct cuda_backend *cuda)
     if (linear_may_use(cuda, METHOD_BLAS))
         blas_start(cuda);
     cuda->gate_and_up = cuda_buffer(cuda, SCRATCH_GATE_AND_UP);
-    if (cuda->options.quantized &&
-        !cuda_grow(cuda, &cuda->dequantized, cuda_buffer_bytes(cuda, SCRATCH_DEQUANTIZED)))
+    if (cuda->options.quantized && !cuda_grow(cuda, &cuda->stretch, cuda_buffer_bytes(cuda, SCRATCH_STRETCH)))
         cuda_fail(cuda, "no room for the scratch memory of quantized weights; free the GPU");
-    if (cuda_buffer_bytes(cuda, SCRATCH_FP8_INPUTS) > 0 &&
-        cuda->properties.major * 10 + cuda->properties.minor >= 89) {
-        cuda->fp8_inputs = cuda_buffer(cuda, SCRATCH_FP8_INPUTS);
-        cuda->fp8_scales = cuda_scratch(cuda, (size_t)cuda->options.max_rows, sizeof(float));
-    }
+    if (cuda_buffer_bytes(cuda, SCRATCH_SPLIT_SUMS) > 0)
+        cuda->split_sums = cuda_buffer(cuda, SCRATCH_SPLIT_SUMS);
+    if (cuda_buffer_bytes(cuda, SCRATCH_ROUNDED_INPUTS) > 0)
+        cuda->rounded = (struct rounded_rows){
+            .codes = cuda_buffer(cuda, SCRATCH_ROUNDED_INPUTS),
+            .scales = cuda_buffer(cuda, SCRATCH_INPUT_SCALES),
+            .code_sums = cuda_scratch(cuda, (size_t)cuda->options.max_rows, sizeof(int32_t))};
 }
 
 void cuda_linear_stop(struct cuda_backend *cuda)
@@ -51,13 +48,16 @@ struct linear_shape *cuda_linear_plans(struct cuda_backend *cuda, struct weight_
     return added;
 }
 
-int32_t linear_outputs_at_once(const struct cuda_backend *cuda, struct weight_shape shape)
+int32_t linear_outputs_at_once(const struct cuda_backend *cuda, enum linear_method method,
+                               const struct linear_call *call)
 {
-    if (shape.format == WEIGHT_FLOAT)
+    struct weight_shape shape = call->weight->matrix.shape;
+    if (shape.format == WEIGHT_FLOAT || (method_is_eight_bit(method) && method != METHOD_INT8))
         return shape.outputs;
+    size_t output_bytes = method == METHOD_INT8 ? (size_t)call->rows * sizeof(int32_t)
+                                                : (size_t)shape.inputs * dtype_size(cuda->base.weight_dtype);
     int32_t most =
-        (int32_t)(cuda->dequantized.bytes / dtype_size(cuda->base.weight_dtype) / (size_t)shape.inputs) /
-        CUDA_STRETCH_MULTIPLE * CUDA_STRETCH_MULTIPLE;
+        (int32_t)(cuda->stretch.bytes / output_bytes) / CUDA_STRETCH_MULTIPLE * CUDA_STRETCH_MULTIPLE;
     int32_t share = DIVIDE_UP(shape.outputs, DIVIDE_UP(shape.outputs, most));
     return MIN(ROUND_UP(share, CUDA_STRETCH_MULTIPLE), shape.outputs);
 }
@@ -66,8 +66,7 @@ struct thin_linear_arguments linear_thin_arguments(const struct linear_call *cal
 {
     struct device_weight matrix = call->weight->matrix;
     matrix.shape.gated = call->gated;
-    return (struct thin_linear_arguments){call->in,        matrix,     call->out,
-                                          call->out_dtype, call->rows, matrix.shape.activation};
+    return (struct thin_linear_arguments){call->in, matrix, call->out, call->out_dtype, call->rows};
 }
 
 static void multiply_stretch(struct cuda_backend *cuda, const struct linear_plan *plan,
@@ -85,44 +84,28 @@ static void multiply_stretch(struct cuda_backend *cuda, const struct linear_plan
                                                  .out_dtype = call->out_dtype,
                                                  .rows = call->rows,
                                                  .inputs = shape.inputs,
-                                                 .outputs = linear_outputs_at_once(cuda, shape),
+                                                 .outputs = linear_outputs_at_once(cuda, plan->method, call),
                                                  .out_stride = shape.outputs,
                                                  .multiprocessors = cuda->properties.multiProcessorCount,
                                                  .plain = plan->method == METHOD_PLAIN};
     CUDA_TRY(cuda, launch_ordered_linear(&arguments, cuda->stream));
 }
 
-static void run_fp8(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call,
-                    char *product)
-{
-    const struct device_weight *matrix = &call->weight->matrix;
-    struct fp8_arguments rounding = {call->in,      cuda->fp8_inputs, cuda->fp8_scales,
-                                     matrix->dtype, call->rows,       matrix->shape.inputs};
-    CUDA_TRY(cuda, launch_fp8_rows(&rounding, cuda->stream));
-    multiply_stretch(cuda, plan, call, matrix->data, product);
-    if (plan->method == METHOD_FP8_SCALED)
-        return;
-    struct rescale_arguments scaling = {
-        product,         cuda->fp8_scales, matrix->span_scales,  1 / UNSCALED_ALPHA,
-        call->out_dtype, call->rows,       matrix->shape.outputs};
-    CUDA_TRY(cuda, launch_rescale(&scaling, cuda->stream));
-}
-
-/* Any other quantized weight is dequantized and multiplied a stretch at a time. The last overlaps the one
+/* Here a quantized weight is dequantized and multiplied a stretch at a time. The last overlaps the one
  * before, so that one algorithm serves them all. */
 static void run_floats(struct cuda_backend *cuda, const struct linear_plan *plan,
                        const struct linear_call *call, char *product)
 {
     const struct device_weight *matrix = &call->weight->matrix;
     bool is_float = matrix->shape.format == WEIGHT_FLOAT;
-    int32_t stretch = linear_outputs_at_once(cuda, matrix->shape);
+    int32_t stretch = linear_outputs_at_once(cuda, plan->method, call);
     for (int32_t done = 0; done < matrix->shape.outputs; done += stretch) {
         struct range rows = {MIN(done, matrix->shape.outputs - stretch), stretch};
         if (!is_float) {
-            struct quantize_arguments arguments = {*matrix, rows, cuda->dequantized.data, matrix->dtype};
+            struct quantize_arguments arguments = {*matrix, rows, cuda->stretch.data, matrix->dtype};
             CUDA_TRY(cuda, launch_dequantize(&arguments, cuda->stream));
         }
-        multiply_stretch(cuda, plan, call, is_float ? matrix->data : cuda->dequantized.data,
+        multiply_stretch(cuda, plan, call, is_float ? matrix->data : cuda->stretch.data,
                          product + (size_t)rows.first * dtype_size(call->out_dtype));
     }
 }
@@ -144,11 +127,13 @@ void linear_run(struct cuda_backend *cuda, const struct linear_plan *plan, const
     if (plan->method == METHOD_THIN) {
         struct thin_linear_arguments arguments = linear_thin_arguments(call);
         CUDA_TRY(cuda, launch_thin_linear(&arguments, cuda->stream));
+    } else if (plan->method == METHOD_PIPELINED) {
+        pipelined_run(cuda, plan, call);
     } else if (call->gated) {
-        (method_is_fp8(plan->method) ? run_fp8 : run_floats)(cuda, plan, call, cuda->gate_and_up);
+        (method_is_eight_bit(plan->method) ? eight_bit_run : run_floats)(cuda, plan, call, cuda->gate_and_up);
         cuda_gate(cuda, call->rows, shape, call->out);
     } else {
-        (method_is_fp8(plan->method) ? run_fp8 : run_floats)(cuda, plan, call, call->out);
+        (method_is_eight_bit(plan->method) ? eight_bit_run : run_floats)(cuda, plan, call, call->out);
     }
 }
 
@@ -188,7 +173,7 @@ static void multiply(struct cuda_backend *cuda, struct linear_call *call)
                                        cuda->stream));
         return;
     }
-    call->in = weight->sources ? cuda->reordered.data : call->original;
+    call->in = weight->matrix.sources ? cuda->reordered.data : call->original;
     struct linear_plan *plan = &weight->plans->plans[call->rows][call->out_dtype == DTYPE_FLOAT32];
     uint32_t alignment = alignment_of((uintptr_t)call->in | (uintptr_t)call->out);
     bool needs_plan = !linear_may_use(cuda, plan->method) || plan->alignment > alignment;
@@ -198,10 +183,10 @@ static void multiply(struct cuda_backend *cuda, struct linear_call *call)
                                        (int64_t)call->rows * weight_input_width(weight)};
         CUDA_TRY(cuda, launch_seed(&seeds, cuda->stream));
     }
-    if (weight->sources) {
-        struct reorder_arguments arguments = {call->original, weight->sources, cuda->reordered.data,
-                                              in_dtype,       call->rows,      weight->source_width,
-                                              shape.inputs};
+    if (weight->matrix.sources) {
+        struct reorder_arguments arguments = {
+            call->original, weight->matrix.sources, cuda->reordered.data, in_dtype,
+            call->rows,     weight->source_width,   shape.inputs};
         CUDA_TRY(cuda, launch_reorder(&arguments, cuda->stream));
     }
     unsigned replaced_before = cuda->replaced;

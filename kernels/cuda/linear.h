@@ -1,5 +1,5 @@
-/* What the three files of linear layers share: linear.c runs a plan, linear_plans.c chooses it, and
- * linear_blas.c speaks to cuBLASLt. */
+/* What the files of linear layers share: linear.c runs a plan, linear_plans.c chooses it, linear_blas.c
+ * speaks to cuBLASLt, and linear_quantized.c has the methods that multiply a quantized weight as it is. */
 #pragma once
 
 #include "kernels/cuda/backend.h"
@@ -11,11 +11,14 @@ enum {
 enum linear_method {
     METHOD_NONE,
     METHOD_THIN,
+    METHOD_PIPELINED, /* dequantizes in registers */
     METHOD_BLAS,
     METHOD_ORDERED,      /* the project's own kernel for any number of rows */
     METHOD_PLAIN,        /* the same without tensor cores */
     METHOD_FP8_SCALED,   /* cuBLASLt applies both vectors of scales, which it can only on Hopper */
     METHOD_FP8_RESCALED, /* a second kernel does */
+    METHOD_FP8_SPANS,    /* cuBLASLt applies a scale for each ROUNDING_SPAN inputs, also only on Hopper */
+    METHOD_INT8,         /* cuBLASLt gives int32 sums, and a second kernel scales them */
 };
 
 /* Keeps a sum of unscaled FP8 products within float16's range. */
@@ -25,6 +28,7 @@ struct linear_plan {
     enum linear_method method;
     uint32_t alignment; /* of the activations it was made for */
     cublasLtMatmulAlgo_t algorithm;
+    int32_t tile_rows, splits; /* of the pipelined product */
 };
 
 struct linear_shape {
@@ -42,14 +46,29 @@ struct linear_call {
     bool gated; /* the weight is, and the gate is wanted */
 };
 
-static inline bool method_is_fp8(enum linear_method method)
+static inline enum rounding method_rounding(enum linear_method method)
 {
-    return method == METHOD_FP8_SCALED || method == METHOD_FP8_RESCALED;
+    return method == METHOD_FP8_SCALED || method == METHOD_FP8_RESCALED ? ROUNDING_FP8_ROWS
+           : method == METHOD_FP8_SPANS                                 ? ROUNDING_FP8_SPANS
+           : method == METHOD_INT8                                      ? ROUNDING_INT8_ROWS
+                                                                        : ROUNDING_NONE;
+}
+
+static inline bool method_is_eight_bit(enum linear_method method)
+{
+    return method_rounding(method) != ROUNDING_NONE;
 }
 
 static inline bool method_is_blas(enum linear_method method)
 {
-    return method == METHOD_BLAS || method_is_fp8(method);
+    return method == METHOD_BLAS || method_is_eight_bit(method);
+}
+
+/* The rows that cuBLASLt takes. With scales for spans it needs a multiple of four, and the pipelined product
+ * takes the rest. */
+static inline int32_t method_rows(enum linear_method method, int32_t rows)
+{
+    return method == METHOD_FP8_SPANS ? rows / 4 * 4 : rows;
 }
 
 /* The largest power of two that divides `value`, up to the most that a cuBLASLt algorithm can ask for. */
@@ -65,10 +84,28 @@ static inline size_t linear_result_count(const struct linear_call *call)
 
 /* linear.c */
 
-/* All of a float weight; of a quantized one, an even share that the scratch can hold. */
-int32_t linear_outputs_at_once(const struct cuda_backend *cuda, struct weight_shape shape);
+/* All outputs, or an even share of them if the method passes them through `cuda->stretch`. */
+int32_t linear_outputs_at_once(const struct cuda_backend *cuda, enum linear_method method,
+                               const struct linear_call *call);
 struct thin_linear_arguments linear_thin_arguments(const struct linear_call *call);
 void linear_run(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call);
+
+/* linear_quantized.c */
+
+enum {
+    PIPELINED_CANDIDATES = 4,
+};
+
+bool pipelined_applies(const struct cuda_backend *cuda, const struct linear_call *call);
+/* Writes up to PIPELINED_CANDIDATES plans, likeliest first, and returns how many. */
+int pipelined_list_plans(const struct cuda_backend *cuda, const struct linear_call *call, uint32_t alignment,
+                         struct linear_plan *plans);
+void pipelined_run(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call);
+bool eight_bit_applies(const struct cuda_backend *cuda, enum linear_method method,
+                       const struct linear_call *call, uint32_t alignment);
+/* product[rows, outputs], also of a gated weight. */
+void eight_bit_run(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call,
+                   char *product);
 
 /* linear_plans.c */
 
@@ -83,10 +120,11 @@ struct linear_plan linear_own_plan(const struct cuda_backend *cuda, uint32_t ali
 
 void blas_start(struct cuda_backend *cuda);
 void blas_stop(struct cuda_backend *cuda);
+/* For rows and for spans. */
 bool blas_has_vector_scales(const struct cuda_backend *cuda);
 /* Writes up to BLAS_CANDIDATES plans, likeliest first, and returns how many. A refusal gives none. */
 int blas_list_plans(struct cuda_backend *cuda, enum linear_method method, const struct linear_call *call,
                     uint32_t alignment, struct linear_plan *plans);
-/* Multiplies by `weight`, which is all of an FP8 one or else `linear_outputs_at_once` rows of floats. */
+/* Multiplies by `weight`, which is `linear_outputs_at_once` rows of floats or of 8-bit codes. */
 void blas_multiply(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call,
                    const void *weight, void *out);

@@ -55,55 +55,64 @@ static void describe_fp8(struct cuda_backend *cuda, enum linear_method method, c
                          struct blas_problem *problem)
 {
     const int8_t fast = 1;
-    SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_FAST_ACCUM, fast);
-    if (method != METHOD_FP8_SCALED)
+    if (method != METHOD_FP8_SPANS) /* whose sums leave the tensor cores after each span anyway */
+        SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_FAST_ACCUM, fast);
+    if (method == METHOD_FP8_RESCALED)
         return;
-    const void *const scales[] = {call->weight->matrix.span_scales, cuda->fp8_scales};
+    const void *const scales[] = {call->weight->matrix.scales, cuda->rounded.scales};
     SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales[0]);
     SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales[1]);
 #if CUBLAS_VERSION >= VECTOR_SCALES_SINCE
-    const int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+    const int32_t mode = method == METHOD_FP8_SPANS ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F
+                                                    : CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
     SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode);
     SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode);
 #endif
 }
 
-/* FP8 rows are padded with zeros, on both sides of the product. */
+/* 8-bit rows are padded to whole groups, and the inputs' padding is zeros. */
 static size_t operand_row_bytes(const struct cuda_backend *cuda, enum linear_method method, int32_t inputs)
 {
-    return method_is_fp8(method) ? quantize_row_bytes(WEIGHT_FP8, inputs)
-                                 : inputs * dtype_size(cuda->base.weight_dtype);
+    return method_is_eight_bit(method) ? quantize_row_bytes(WEIGHT_FP8, inputs)
+                                       : inputs * dtype_size(cuda->base.weight_dtype);
 }
 
 static void describe(struct cuda_backend *cuda, enum linear_method method, const struct linear_call *call,
                      struct blas_problem *problem)
 {
     struct weight_shape shape = call->weight->matrix.shape;
-    bool fp8 = method_is_fp8(method);
-    cudaDataType type = fp8 ? CUDA_R_8F_E4M3 : blas_type(cuda->base.weight_dtype);
-    int32_t outputs = fp8 ? shape.outputs : linear_outputs_at_once(cuda, shape);
-    int32_t inputs = fp8 ? (int32_t)operand_row_bytes(cuda, method, shape.inputs) : shape.inputs;
+    bool is_int8 = method == METHOD_INT8;
+    bool is_fp8 = method_is_eight_bit(method) && !is_int8;
+    cudaDataType type = is_int8 ? CUDA_R_8I : is_fp8 ? CUDA_R_8F_E4M3 : blas_type(cuda->base.weight_dtype);
+    int32_t rows = method_rows(method, call->rows);
+    int32_t outputs = linear_outputs_at_once(cuda, method, call);
+    int32_t inputs =
+        is_int8 || is_fp8 ? (int32_t)operand_row_bytes(cuda, method, shape.inputs) : shape.inputs;
     const int32_t transposed = CUBLAS_OP_T;
-    BLAS_TRY(cuda, cublasLtMatmulDescInit(&problem->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    BLAS_TRY(cuda,
+             cublasLtMatmulDescInit(&problem->operation, is_int8 ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
+                                    is_int8 ? CUDA_R_32I : CUDA_R_32F));
     SET_ATTRIBUTE(cuda, problem, CUBLASLT_MATMUL_DESC_TRANSA, transposed);
-    if (fp8)
+    if (is_fp8)
         describe_fp8(cuda, method, call, problem);
     BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->weight, type, inputs, outputs, inputs));
-    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->in, type, inputs, call->rows, inputs));
-    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->out, blas_type(call->out_dtype), outputs, call->rows,
-                                            shape.outputs));
+    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->in, type, inputs, rows, inputs));
+    BLAS_TRY(cuda, cublasLtMatrixLayoutInit(&problem->out, is_int8 ? CUDA_R_32I : blas_type(call->out_dtype),
+                                            outputs, rows, is_int8 ? outputs : shape.outputs));
 }
 
 void blas_multiply(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call,
                    const void *weight, void *out)
 {
-    const float alpha = plan->method == METHOD_FP8_RESCALED ? UNSCALED_ALPHA : 1;
-    const float zero = 0;
+    const float factor = plan->method == METHOD_FP8_RESCALED ? UNSCALED_ALPHA : 1;
+    const int32_t one = 1;
+    const int32_t zero = 0; /* also as a float */
+    const void *alpha = plan->method == METHOD_INT8 ? (const void *)&one : &factor;
     struct blas_problem problem;
     describe(cuda, plan->method, call, &problem);
-    BLAS_TRY(cuda, cublasLtMatmul(cuda->blas, &problem.operation, &alpha, weight, &problem.weight,
-                                  method_is_fp8(plan->method) ? cuda->fp8_inputs : call->in, &problem.in,
-                                  &zero, out, &problem.out, out, &problem.out, &plan->algorithm,
+    BLAS_TRY(cuda, cublasLtMatmul(cuda->blas, &problem.operation, alpha, weight, &problem.weight,
+                                  method_is_eight_bit(plan->method) ? cuda->rounded.codes : call->in,
+                                  &problem.in, &zero, out, &problem.out, out, &problem.out, &plan->algorithm,
                                   cuda->workspace, cuda->workspace_bytes, cuda->stream));
 }
 
@@ -150,7 +159,7 @@ int blas_list_plans(struct cuda_backend *cuda, enum linear_method method, const 
     int count = 0;
     for (int i = 0; i < found; i++) {
         if (results[i].state == CUBLAS_STATUS_SUCCESS)
-            plans[count++] = (struct linear_plan){method, alignment, results[i].algo};
+            plans[count++] = (struct linear_plan){method, alignment, .algorithm = results[i].algo};
     }
     return count;
 }

@@ -1,6 +1,6 @@
 /* Chooses how to multiply one shape of weight by one number of rows. The methods stand in tiers, and the
- * first tier that has a candidate wins, so timing never decides whether inputs are rounded to FP8. Under
- * --deterministic there is no choice: one kernel serves every row count.
+ * first tier that has a candidate wins, so timing never decides whether inputs are rounded to 8 bits. Under
+ * --deterministic one method serves every row count, and all its plans give the same bits.
  *
  * During warm-up each candidate runs, is compared with plain sums if the start-up check is on, and is timed.
  * A row count that is first met later takes the first candidate. */
@@ -13,7 +13,7 @@
 
 enum {
     TIMED_RUNS = 6,
-    FP8_ALIGNMENT = 16,
+    LEAST_ROWS_WORTH_DEQUANTIZING = 128,
     SPOTS = 512,   /* elements of a product that are compared */
     POISON = 0xFF, /* repeated, a NaN in every type */
 };
@@ -28,6 +28,9 @@ static const float LARGEST_COMPARED = 65504;
 static const enum linear_method tiers[][2] = {
     {METHOD_THIN, METHOD_BLAS},
     {METHOD_FP8_SCALED, METHOD_FP8_RESCALED},
+    {METHOD_FP8_SPANS},
+    {METHOD_INT8},
+    {METHOD_PIPELINED, METHOD_BLAS},
     {METHOD_BLAS},
     {METHOD_ORDERED},
     {METHOD_PLAIN},
@@ -35,18 +38,20 @@ static const enum linear_method tiers[][2] = {
 
 static enum variant variant_of(enum linear_method method)
 {
-    return method == METHOD_THIN      ? VARIANT_THIN_PRODUCT
-           : method == METHOD_ORDERED ? VARIANT_ORDERED_PRODUCT
-           : method_is_fp8(method)    ? VARIANT_FP8_PRODUCT
-                                      : VARIANT_BLAS;
+    return method == METHOD_THIN         ? VARIANT_THIN_PRODUCT
+           : method == METHOD_ORDERED    ? VARIANT_ORDERED_PRODUCT
+           : method == METHOD_PIPELINED  ? VARIANT_QUANTIZED_PRODUCT
+           : method_is_eight_bit(method) ? VARIANT_EIGHT_BIT_PRODUCT
+                                         : VARIANT_BLAS;
 }
 
 bool linear_may_use(const struct cuda_backend *cuda, enum linear_method method)
 {
     if (method == METHOD_NONE || method == METHOD_PLAIN)
         return method == METHOD_PLAIN;
-    if ((method != METHOD_ORDERED && cuda->options.compute.deterministic) ||
-        (method_is_fp8(method) && !cuda_may_use(cuda, VARIANT_BLAS)))
+    if ((method != METHOD_ORDERED && method != METHOD_PIPELINED && cuda->options.compute.deterministic) ||
+        (method_is_eight_bit(method) && !cuda_may_use(cuda, VARIANT_BLAS)) ||
+        (method == METHOD_FP8_SPANS && !cuda_may_use(cuda, VARIANT_QUANTIZED_PRODUCT)))
         return false;
     return cuda_may_use(cuda, variant_of(method));
 }
@@ -61,16 +66,14 @@ struct linear_plan linear_own_plan(const struct cuda_backend *cuda, uint32_t ali
 static bool tier_applies(const struct cuda_backend *cuda, enum linear_method first,
                          const struct linear_call *call, uint32_t alignment)
 {
-    struct weight_shape shape = call->weight->matrix.shape;
     struct thin_linear_arguments thin = linear_thin_arguments(call);
     if (!linear_may_use(cuda, first))
         return false;
     if (first == METHOD_THIN)
         return thin_linear_takes(&thin);
-    return !method_is_fp8(first) ||
-           (cuda->fp8_inputs && shape.format == WEIGHT_FP8 && shape.scale_span >= shape.inputs &&
-            shape.inputs <= cuda->options.max_linear_inputs &&
-            (shape.outputs * sizeof(uint16_t) | alignment) % FP8_ALIGNMENT == 0);
+    if (first == METHOD_PIPELINED)
+        return pipelined_applies(cuda, call);
+    return !method_is_eight_bit(first) || eight_bit_applies(cuda, first, call, alignment);
 }
 
 static int list_plans(struct cuda_backend *cuda, const enum linear_method tier[2],
@@ -80,7 +83,11 @@ static int list_plans(struct cuda_backend *cuda, const enum linear_method tier[2
     for (int i = 0; i < 2 && (count == 0 || cuda->tuning); i++) {
         if (!linear_may_use(cuda, tier[i]) || (tier[i] == METHOD_FP8_SCALED && !blas_has_vector_scales(cuda)))
             continue;
-        if (method_is_blas(tier[i]))
+        if (tier[0] == METHOD_PIPELINED && i > 0 && call->rows < LEAST_ROWS_WORTH_DEQUANTIZING)
+            continue;
+        if (tier[i] == METHOD_PIPELINED)
+            count += pipelined_list_plans(cuda, call, alignment, plans + count);
+        else if (method_is_blas(tier[i]))
             count += blas_list_plans(cuda, tier[i], call, alignment, plans + count);
         else
             plans[count++] = (struct linear_plan){tier[i], .alignment = alignment};
@@ -95,19 +102,18 @@ static bool matches_plain_sums(struct cuda_backend *cuda, enum linear_method met
     struct product_spot spots[SPOTS] = {0};
     if (!cuda->spots)
         cuda->spots = cuda_scratch(cuda, SPOTS, sizeof *spots);
-    struct spot_arguments arguments = {.weight = linear_thin_arguments(call).weight,
-                                       .sources = weight->sources,
+    struct spot_arguments arguments = {.weight = weight->matrix,
                                        .in = call->original,
                                        .out = call->out,
                                        .spots = cuda->spots,
                                        .out_dtype = call->out_dtype,
-                                       .activation = weight->matrix.shape.activation,
+                                       .gated = call->gated,
                                        .rows = call->rows,
                                        .in_width = weight_input_width(weight),
                                        .spot_count = (int32_t)MIN(linear_result_count(call), (size_t)SPOTS)};
     CUDA_TRY(cuda, launch_spots(&arguments, cuda->stream));
     cuda_download(&cuda->base, spots, cuda->spots, (size_t)arguments.spot_count * sizeof *spots);
-    float tolerance = method_is_fp8(method) ? FP8_TOLERANCE : TOLERANCE;
+    float tolerance = method_is_eight_bit(method) ? FP8_TOLERANCE : TOLERANCE;
     for (const struct product_spot *spot = spots; spot < spots + arguments.spot_count; spot++) {
         /* A size that is not finite comes from the weights, and is no kernel's fault. */
         if (spot->size < LARGEST_COMPARED &&
@@ -236,9 +242,9 @@ struct linear_plan linear_choose_plan(struct cuda_backend *cuda, const struct li
             return *chosen;
         if (method_is_blas(first) && linear_may_use(cuda, first))
             replace(cuda, VARIANT_BLAS_ALGORITHM, call,
-                    count > 0              ? reason.message
-                    : method_is_fp8(first) ? "cuBLASLt offered no algorithm for FP8"
-                                           : "cuBLASLt offered no algorithm");
+                    count > 0                    ? reason.message
+                    : method_is_eight_bit(first) ? "cuBLASLt offered no algorithm for 8-bit inputs"
+                                                 : "cuBLASLt offered no algorithm");
     }
     cuda_fail(cuda,
               "the start-up check of products failed, and there is no plainer variant: %s; " CUDA_REPORT_HINT,

@@ -109,8 +109,8 @@ void cuda_memory_stop(struct cuda_backend *cuda)
     }
     for (size_t i = 0; i < cuda->device_blocks.count; i++)
         cudaFree(cuda->device_blocks.items[i]);
-    if (cuda->dequantized.data)
-        cudaFree(cuda->dequantized.data);
+    if (cuda->stretch.data)
+        cudaFree(cuda->stretch.data);
     if (cuda->reordered.data)
         cudaFree(cuda->reordered.data);
     for (size_t i = 0; i < cuda->pinned_blocks.count; i++)
@@ -161,23 +161,22 @@ struct weight *cuda_weight_create(struct backend *backend, struct weight_shape s
 {
     struct cuda_backend *cuda = cuda_of(backend);
     CHECK(shape.format == WEIGHT_FLOAT || cuda->options.quantized);
-    size_t bytes = weight_shape_bytes(shape, backend->weight_dtype);
+    bool is_float = shape.format == WEIGHT_FLOAT;
+    size_t data_bytes = is_float ? weight_shape_bytes(shape, backend->weight_dtype)
+                                 : (size_t)shape.outputs * (size_t)weight_row_bytes(shape);
+    size_t scales = is_float ? 0 : (size_t)weight_spans(shape) * (size_t)weight_scale_stride(shape);
+    size_t scale_bytes = scales * (size_t)weight_scale_bytes(shape);
+    size_t bytes = data_bytes + scale_bytes + (weight_has_zeros(shape) ? scales : 0);
     char *data = shape.experts > 0 ? cuda_allocate_expert(cuda, shape, bytes) : cuda_allocate(backend, bytes);
     if (!data)
         return NULL;
     struct weight *weight = memory_new(1, sizeof *weight);
-    struct device_weight *matrix = &weight->matrix;
-    *matrix = (struct device_weight){.data = data, .shape = shape, .dtype = backend->weight_dtype};
-    size_t outputs = (size_t)shape.outputs;
-    size_t code_bytes = outputs * quantize_row_bytes(shape.format, shape.inputs);
-    if (shape.scale_span > 0) {
-        matrix->span_scales = (float *)(data + code_bytes);
-        matrix->zeros =
-            (uint8_t *)(matrix->span_scales + outputs * DIVIDE_UP(shape.inputs, shape.scale_span));
-    } else if (shape.format != WEIGHT_FLOAT) {
-        matrix->scales = (uint16_t *)(data + code_bytes);
-        matrix->zeros = (uint8_t *)(matrix->scales + outputs * DIVIDE_UP(shape.inputs, QUANTIZE_GROUP));
-    }
+    weight->matrix = (struct device_weight){
+        .data = data,
+        .scales = is_float ? NULL : data + data_bytes,
+        .zeros = weight_has_zeros(shape) ? (uint8_t *)data + data_bytes + scale_bytes : NULL,
+        .shape = shape,
+        .dtype = backend->weight_dtype};
     weight->plans = cuda_linear_plans(cuda, shape);
     ARRAY_PUSH(&cuda->weights, weight);
     return weight;
@@ -188,9 +187,18 @@ static char *float_row(const struct device_weight *matrix, int32_t row)
     return (char *)matrix->data + (size_t)row * (size_t)matrix->shape.inputs * dtype_size(matrix->dtype);
 }
 
-static uint8_t *code_row(const struct device_weight *matrix, int32_t row)
+/* Each row gets one scale. The rows lie within one half of a gated weight. */
+static void round_slice(struct cuda_backend *cuda, const struct device_weight *matrix, struct range rows,
+                        enum dtype source_dtype)
 {
-    return (uint8_t *)matrix->data + row * quantize_row_bytes(matrix->shape.format, matrix->shape.inputs);
+    struct weight_shape shape = matrix->shape;
+    CHECK(shape.format == WEIGHT_FP8 && shape.scale_span >= shape.inputs);
+    struct rounded_rows target = {
+        ROUNDING_FP8_ROWS, rows.count,
+        (uint8_t *)matrix->data + (size_t)rows.first * (size_t)weight_row_bytes(shape),
+        .scales = (float *)matrix->scales + weight_scale_index(shape, rows.first, 0)};
+    struct rounding_arguments arguments = {cuda->unconverted_slice, target, source_dtype, shape.inputs};
+    CUDA_TRY(cuda, launch_rounding(&arguments, cuda->stream));
 }
 
 /* Converts or quantizes the rows that `unconverted_slice` holds. */
@@ -198,14 +206,7 @@ static void store_slice(struct cuda_backend *cuda, const struct device_weight *m
                         enum dtype source_dtype)
 {
     if (matrix->shape.scale_span > 0) {
-        CHECK(matrix->shape.format == WEIGHT_FP8 && matrix->shape.scale_span >= matrix->shape.inputs);
-        struct fp8_arguments arguments = {cuda->unconverted_slice,
-                                          code_row(matrix, rows.first),
-                                          matrix->span_scales + rows.first,
-                                          source_dtype,
-                                          rows.count,
-                                          matrix->shape.inputs};
-        CUDA_TRY(cuda, launch_fp8_rows(&arguments, cuda->stream));
+        round_slice(cuda, matrix, rows, source_dtype);
         return;
     }
     if (matrix->shape.format != WEIGHT_FLOAT) {
@@ -236,46 +237,62 @@ void cuda_weight_write(struct backend *backend, struct weight *weight, struct ra
         return;
     }
     int32_t slice_rows = (int32_t)(CUDA_SLICE_BYTES / row_bytes);
-    for (int32_t done = 0; done < rows.count; done += slice_rows) {
-        struct range slice = {rows.first + done, MIN(rows.count - done, slice_rows)};
+    int32_t width = weight_width(matrix->shape);
+    for (int32_t done = 0; done < rows.count;) {
+        int32_t first = rows.first + done;
+        struct range slice = {first, MIN(MIN(rows.count - done, slice_rows), width - first % width)};
         send_slice(cuda, cuda->unconverted_slice, (const char *)source + (size_t)done * row_bytes,
                    (size_t)slice.count * row_bytes);
         store_slice(cuda, matrix, slice, source_dtype);
+        done += slice.count;
     }
+}
+
+/* Sends some rows of an array to `*place`, which it moves past them, and returns where they will be. */
+static void *send_rows(struct cuda_backend *cuda, char **place, const void *array, size_t row_bytes,
+                       struct range rows)
+{
+    char *start = *place;
+    *place += (size_t)rows.count * row_bytes;
+    send_slice(cuda, start, (const char *)array + (size_t)rows.first * row_bytes, (size_t)(*place - start));
+    return start;
 }
 
 void cuda_weight_write_codes(struct backend *backend, struct weight *weight, struct range rows,
                              const struct weight_codes *codes)
 {
-    const struct device_weight *matrix = &weight->matrix;
-    struct weight_shape shape = matrix->shape;
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct weight_shape shape = weight->matrix.shape;
     CHECK(shape.scale_span > 0 && rows.first >= 0 && rows.first + rows.count <= shape.outputs);
-    size_t spans = (size_t)DIVIDE_UP(shape.inputs, shape.scale_span);
-    cuda_upload(backend, code_row(matrix, rows.first), codes->codes,
-                rows.count * quantize_row_bytes(shape.format, shape.inputs));
-    cuda_upload(backend, matrix->span_scales + rows.first * spans, codes->scales,
-                rows.count * spans * sizeof(float));
-    cuda_upload(backend, matrix->zeros + rows.first * spans, codes->zeros, rows.count * spans);
+    if (shape.inputs == 0)
+        return;
+    size_t code_bytes = (size_t)weight_row_bytes(shape);
+    size_t spans = (size_t)weight_spans(shape);
+    int32_t slice_rows = (int32_t)(CUDA_SLICE_BYTES / (code_bytes + spans * QUANTIZE_SPAN_BYTES));
+    CHECK(slice_rows > 0);
+    for (int32_t done = 0; done < rows.count; done += slice_rows) {
+        struct range slice = {done, MIN(rows.count - done, slice_rows)};
+        struct repack_arguments arguments = {weight->matrix, .rows = {rows.first + done, slice.count}};
+        char *place = cuda->unconverted_slice;
+        arguments.source.codes = send_rows(cuda, &place, codes->codes, code_bytes, slice);
+        arguments.source.scales = send_rows(cuda, &place, codes->scales, spans * sizeof(float), slice);
+        arguments.source.zeros = send_rows(cuda, &place, codes->zeros, spans, slice);
+        CUDA_TRY(cuda, launch_repack(&arguments, cuda->stream));
+    }
 }
 
 bool cuda_weight_reorder(struct backend *backend, struct weight *weight, const int32_t *sources,
                          int32_t width)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    size_t places = (size_t)weight->matrix.shape.inputs;
-    size_t row_bytes = places * dtype_size(backend->activation_dtype);
-    weight->source_width = width;
-    weight->sources = cuda_allocate(backend, 2 * places * sizeof *sources);
-    if (!weight->sources)
+    size_t columns = (size_t)weight->matrix.shape.inputs;
+    size_t row_bytes = columns * dtype_size(backend->activation_dtype);
+    int32_t *on_device = cuda_allocate(backend, columns * sizeof *sources);
+    if (!on_device)
         return false;
-    int32_t *inverse = memory_new(places, sizeof *inverse);
-    for (int32_t i = 0; i < weight->matrix.shape.inputs; i++)
-        if (sources[i] >= 0)
-            inverse[sources[i]] = i;
-    weight->matrix.places = weight->sources + places;
-    cuda_upload(backend, weight->sources, sources, places * sizeof *sources);
-    cuda_upload(backend, weight->sources + places, inverse, places * sizeof *inverse);
-    free(inverse);
+    cuda_upload(backend, on_device, sources, columns * sizeof *sources);
+    weight->matrix.sources = on_device;
+    weight->source_width = width;
     return cuda_grow(cuda, &cuda->reordered, cuda->options.max_rows * row_bytes) &&
-           cuda_grow(cuda, &cuda->dequantized, CUDA_STRETCH_MULTIPLE * row_bytes);
+           cuda_grow(cuda, &cuda->stretch, CUDA_STRETCH_MULTIPLE * row_bytes);
 }

@@ -1,8 +1,12 @@
-/* A mixture of experts as six launches, and their scratch. The router's product is the project's own kernel
+/* A mixture of experts as a few launches, and their scratch. The router's product is the project's own kernel
  * too: cuBLASLt's algorithms are chosen by timing, so shards could disagree about a near tie. */
 #include <stdlib.h>
 
 #include "kernels/cuda/backend.h"
+
+enum {
+    MOST_PAIRS_FOR_SMALL_TILES = 24, /* of an expert, on average */
+};
 
 void cuda_mixture_start(struct cuda_backend *cuda)
 {
@@ -12,13 +16,13 @@ void cuda_mixture_start(struct cuda_backend *cuda)
         return;
     size_t pairs = (size_t)options->max_rows * (size_t)most.per_token;
     cuda->router_logits = cuda_buffer(cuda, SCRATCH_ROUTER_LOGITS);
-    cuda->routed = (struct routing_arguments){
-        .logits = cuda->router_logits,
-        .chosen = cuda_scratch(cuda, pairs, sizeof(int32_t)),
-        .shares = cuda_scratch(cuda, pairs, sizeof(float)),
-        .order = cuda_scratch(cuda, pairs, sizeof(int32_t)),
-        .tiles =
-            cuda_scratch(cuda, pairs / EXPERT_SMALL_TILE + (size_t)most.experts, sizeof(struct expert_tile))};
+    cuda->routed =
+        (struct routing_arguments){.logits = cuda->router_logits,
+                                   .chosen = cuda_scratch(cuda, pairs, sizeof(int32_t)),
+                                   .shares = cuda_scratch(cuda, pairs, sizeof(float)),
+                                   .order = cuda_scratch(cuda, pairs, sizeof(int32_t)),
+                                   .tiles = cuda_scratch(cuda, pairs / SMALL_TILE_ROWS + (size_t)most.experts,
+                                                         sizeof(struct expert_tile))};
     cuda->expert_gated = cuda_buffer(cuda, SCRATCH_EXPERT_GATED);
     cuda->expert_outputs = cuda_buffer(cuda, SCRATCH_EXPERT_OUTPUTS);
 }
@@ -48,11 +52,39 @@ void *cuda_allocate_expert(struct cuda_backend *cuda, struct weight_shape shape,
     return slab->next - bytes;
 }
 
-static struct weight_shape shape_by_inputs(const struct weight *weight)
+static struct weight *weight_of(const struct expert *expert, bool gated)
 {
-    struct weight_shape shape = weight->matrix.shape;
-    shape.inputs = weight_input_width(weight);
-    return shape;
+    return gated ? expert->gate_up : expert->down;
+}
+
+/* False when the device is full. */
+static bool list_weights(struct cuda_backend *cuda, struct mixture *mixture, const struct expert *experts,
+                         bool gated)
+{
+    size_t count = (size_t)mixture->routing.experts;
+    struct device_weight *on_device = cuda_allocate(&cuda->base, count * sizeof *on_device);
+    if (!on_device)
+        return false;
+    struct expert_weights *all = gated ? &mixture->gate_up : &mixture->down;
+    *all = (struct expert_weights){on_device, .shape = weight_of(experts, gated)->matrix.shape};
+    all->shape.inputs = weight_input_width(weight_of(experts, gated));
+    struct device_weight *table = memory_new(count, sizeof *table);
+    bool reorders = false;
+    int32_t widest = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct weight *weight = weight_of(&experts[i], gated);
+        weight->mixture = mixture;
+        table[i] = weight->matrix;
+        all->formats |= 1U << table[i].shape.format;
+        reorders |= table[i].sources != NULL;
+        widest = MAX(widest, table[i].shape.inputs);
+    }
+    cuda_upload(&cuda->base, on_device, table, count * sizeof *table);
+    free(table);
+    all->reordered_width = reorders ? ROUND_UP(widest, QUANTIZE_GROUP) : 0;
+    size_t pairs = (size_t)cuda->options.max_rows * (size_t)mixture->routing.per_token;
+    return cuda_grow(cuda, &cuda->reordered,
+                     pairs * (size_t)all->reordered_width * dtype_size(cuda->base.activation_dtype));
 }
 
 struct mixture *cuda_mixture_create(struct backend *backend, struct expert_routing routing,
@@ -62,85 +94,94 @@ struct mixture *cuda_mixture_create(struct backend *backend, struct expert_routi
     struct mixture_limits most = cuda->options.mixtures;
     CHECK(routing.experts <= most.experts && routing.per_token <= most.per_token &&
           routing.width <= most.width);
-    size_t count = (size_t)routing.experts;
-    size_t bytes = (2 * count + 1) * sizeof(struct device_weight);
-    struct device_weight *on_device = cuda_allocate(backend, bytes);
-    if (!on_device)
-        return NULL;
-    struct device_weight *table = memory_new(bytes, 1);
-    for (size_t i = 0; i < count; i++) {
-        table[i] = experts[i].gate_up->matrix;
-        table[count + i] = experts[i].down->matrix;
-    }
-    table[2 * count] = router->matrix;
-    cuda_upload(backend, on_device, table, bytes);
-
     struct mixture *mixture = memory_new(1, sizeof *mixture);
-    *mixture = (struct mixture){routing, on_device, shape_by_inputs(experts->gate_up),
-                                shape_by_inputs(experts->down), router->matrix.shape};
-    for (size_t i = 0; i < count; i++)
-        experts[i].gate_up->mixture = experts[i].down->mixture = mixture;
+    *mixture = (struct mixture){routing, .router = router->matrix};
     ARRAY_PUSH(&cuda->mixtures, mixture);
-    free(table);
-    return mixture;
+    return list_weights(cuda, mixture, experts, true) && list_weights(cuda, mixture, experts, false) ? mixture
+                                                                                                     : NULL;
+}
+
+static void multiply(struct cuda_backend *cuda, struct product_arguments product, int32_t busy_tiles)
+{
+    if (cuda_may_use(cuda, VARIANT_EXPERT_PRODUCT) && pipelined_linear_takes(&product)) {
+        product.splits = cuda_product_splits(cuda, &product, busy_tiles);
+        CUDA_TRY(cuda, launch_pipelined_linear(&product, cuda->stream));
+    } else {
+        CUDA_TRY(cuda, launch_plain_experts(&product, cuda->stream));
+    }
+}
+
+static int32_t choose_tile_pairs(const struct mixture *mixture, int32_t pairs)
+{
+    if (pairs <= mixture->routing.experts * MOST_PAIRS_FOR_SMALL_TILES)
+        return SMALL_TILE_ROWS;
+    bool all_float = (mixture->gate_up.formats | mixture->down.formats) == 1U << WEIGHT_FLOAT;
+    return all_float ? LARGE_FLOAT_TILE_ROWS : LARGE_TILE_ROWS;
 }
 
 static void route(struct cuda_backend *cuda, int32_t rows, const void *in, const struct mixture *mixture)
 {
-    struct expert_linear_arguments product = {.weights =
-                                                  mixture->table + 2 * (size_t)mixture->routing.experts,
-                                              .in = in,
-                                              .out = cuda->router_logits,
-                                              .shape = mixture->router,
-                                              .dtype = cuda->base.activation_dtype,
-                                              .out_dtype = DTYPE_FLOAT32,
-                                              .pairs = rows,
-                                              .pairs_per_input = 1,
-                                              .tile_pairs = EXPERT_SMALL_TILE,
-                                              .tile_count = DIVIDE_UP(rows, EXPERT_SMALL_TILE),
-                                              .plain = !cuda_may_use(cuda, VARIANT_EXPERT_PRODUCT)};
-    CUDA_TRY(cuda, launch_expert_linear(&product, cuda->stream));
+    struct product_arguments product = cuda_product_of(cuda, &mixture->router, rows, SMALL_TILE_ROWS);
+    product.in = in;
+    product.out = cuda->router_logits;
+    product.out_dtype = DTYPE_FLOAT32;
+    multiply(cuda, product, product.tile_count);
     cuda->routed.routing = mixture->routing;
     cuda->routed.rows = rows;
+    cuda->routed.tile_pairs = choose_tile_pairs(mixture, rows * mixture->routing.per_token);
     CUDA_TRY(cuda, launch_routing(&cuda->routed, cuda->stream));
+}
+
+/* Each pair that `route` has made, by its expert. */
+static void multiply_pairs(struct cuda_backend *cuda, const struct expert_weights *weights, const void *in,
+                           int32_t pairs_per_input, void *out)
+{
+    const struct routing_arguments *routed = &cuda->routed;
+    enum dtype dtype = cuda->base.activation_dtype;
+    int32_t pairs = routed->rows * routed->routing.per_token;
+    struct product_arguments product = {
+        .weight = {.shape = weights->shape, .dtype = dtype},
+        .experts = weights->table,
+        .tiles = routed->tiles,
+        .order = routed->order,
+        .in = in,
+        .out = out,
+        .split_sums = cuda->split_sums,
+        .out_dtype = dtype,
+        .formats = weights->formats,
+        .activates = weights->shape.gated,
+        .rows = pairs,
+        .rows_per_input = pairs_per_input,
+        .in_stride = weights->shape.inputs,
+        .tile_rows = routed->tile_pairs,
+        .tile_count = expert_most_tiles(pairs, routed->routing.experts, routed->tile_pairs)};
+    if (weights->reordered_width > 0 && pipelined_linear_takes(&product) &&
+        cuda_may_use(cuda, VARIANT_EXPERT_PRODUCT)) {
+        struct gather_arguments gather = {
+            weights->table,        routed->chosen,          in, cuda->reordered.data, pairs, pairs_per_input,
+            weights->shape.inputs, weights->reordered_width};
+        CUDA_TRY(cuda, launch_gather(&gather, cuda->stream));
+        product.in = gather.out;
+        product.in_stride = gather.out_width;
+        product.rows_per_input = 1;
+    }
+    multiply(cuda, product, MAX(MIN(pairs, routed->routing.experts), pairs / routed->tile_pairs));
 }
 
 void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
                       float *out)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    struct expert_routing routing = mixture->routing;
     CHECK(rows <= cuda->options.max_rows);
     route(cuda, rows, in, mixture);
-
-    struct expert_linear_arguments product = {.weights = mixture->table,
-                                              .tiles = cuda->routed.tiles,
-                                              .order = cuda->routed.order,
-                                              .in = in,
-                                              .out = cuda->expert_gated,
-                                              .shape = mixture->gate_up,
-                                              .dtype = backend->activation_dtype,
-                                              .out_dtype = backend->activation_dtype,
-                                              .activation = mixture->gate_up.activation,
-                                              .pairs = rows * routing.per_token,
-                                              .pairs_per_input = routing.per_token,
-                                              .tile_pairs = expert_tile_pairs(rows, routing),
-                                              .tile_count = expert_most_tiles(rows, routing),
-                                              .plain = !cuda_may_use(cuda, VARIANT_EXPERT_PRODUCT)};
-    CUDA_TRY(cuda, launch_expert_linear(&product, cuda->stream));
-    product.weights += routing.experts;
-    product.in = cuda->expert_gated;
-    product.out = cuda->expert_outputs;
-    product.shape = mixture->down;
-    product.pairs_per_input = 1;
-    CUDA_TRY(cuda, launch_expert_linear(&product, cuda->stream));
-
+    multiply_pairs(cuda, &mixture->gate_up, in, mixture->routing.per_token, cuda->expert_gated);
+    multiply_pairs(cuda, &mixture->down, cuda->expert_gated, 1, cuda->expert_outputs);
     struct combine_arguments combine = {.outputs = cuda->expert_outputs,
                                         .shares = cuda->routed.shares,
                                         .out = out,
                                         .dtype = backend->activation_dtype,
                                         .rows = rows,
-                                        .per_token = routing.per_token,
-                                        .hidden = mixture->router.inputs};
+                                        .per_token = mixture->routing.per_token,
+                                        .hidden = mixture->router.shape.inputs};
     CUDA_TRY(cuda, launch_combine(&combine, cuda->stream));
 }

@@ -187,14 +187,7 @@ static __global__ void ordered_sum_kernel(ordered_sum_arguments call)
     int64_t index = ((int64_t)blockIdx.x * ORDERED_THREADS + thread_index()) * VECTOR;
     if (index >= call.count)
         return;
-    floats<VECTOR> sum = load<VECTOR>(call.terms, DTYPE_FLOAT32, index);
-    for (int shard = 1; shard < call.shards; shard++) {
-        floats<VECTOR> term = load<VECTOR>(call.terms, DTYPE_FLOAT32, shard * call.count + index);
-        UNROLL
-        for (int i = 0; i < VECTOR; i++)
-            sum.at[i] += term.at[i];
-    }
-    store(call.sum, DTYPE_FLOAT32, index, sum);
+    store(call.sum, DTYPE_FLOAT32, index, add_terms<VECTOR>(call.terms + index, call.count, call.shards));
 }
 
 cudaError_t launch_ordered_sum(const ordered_sum_arguments *arguments, cudaStream_t stream)

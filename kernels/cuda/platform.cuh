@@ -12,6 +12,8 @@
 
 #define DEVICE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(unroll(count))
 
 DEVICE void *shared_memory()
 {
@@ -24,10 +26,11 @@ DEVICE uint32_t shared_address(const void *pointer)
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-/* Starts copying 16 bytes into shared memory, or 16 zeros unless `wanted`. */
+/* Starts copying 16 bytes into shared memory, and has L2 fetch their whole line. Unless `wanted` it writes
+ * zeros, and does not read `source`. */
 DEVICE void copy_async(void *target, const void *source, bool wanted)
 {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
                  "l"(__cvta_generic_to_global(source)), "r"(wanted ? 16 : 0)
                  : "memory");
 }
@@ -83,6 +86,37 @@ DEVICE void mma(__half, float (&sums)[4], const uint32_t (&a)[4], uint32_t b_low
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                  : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
+
+/* Arithmetic on two elements in a register. It rounds once, and keeps subnormal numbers. */
+DEVICE uint32_t multiply_add_pairs(__nv_bfloat16, uint32_t left, uint32_t right, uint32_t term)
+{
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(term) : "r"(left), "r"(right));
+    return term;
+}
+
+DEVICE uint32_t multiply_add_pairs(__half, uint32_t left, uint32_t right, uint32_t term)
+{
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(term) : "r"(left), "r"(right));
+    return term;
+}
+
+/* One half of a register in both halves, which costs the arithmetic above no instruction. */
+template <int HALF> DEVICE uint32_t spread_half(uint32_t pair)
+{
+    if constexpr (HALF == 0)
+        asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+    else
+        asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+    return pair;
+}
+
+/* Each of the selector's four digits gives one byte: 0 to 3 that of `word`, 4 a zero, and 8 to 11 the sign of
+ * byte 0 to 3 in all its bits. */
+DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selector)
+{
+    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
+    return word;
 }
 
 /* 16 bytes that no running kernel writes and that are read once, so they should displace nothing from L1. */

@@ -1,8 +1,30 @@
-/* Quantizes weights at load, and turns them or a product's inputs into what cuBLASLt takes. This file is
- * compiled without fused multiply-adds, so that its codes are those of the CPU. */
+/* Quantizes and repacks weights at load, and turns them or a product's inputs into what other kernels take.
+ * This file is compiled without fused multiply-adds, so that its codes are those of the CPU. */
 #include "kernels/cuda/integer_weights.cuh"
 
 constexpr int QUANTIZE_THREADS = 128;
+
+/* `code_of(input)` counts from the group's first input. */
+template <typename CodeOf>
+DEVICE void store_group(const device_weight &weight, int row, int first, CodeOf code_of)
+{
+    weight_format format = weight.shape.format;
+    int word_codes = 32 / code_bits(format);
+    uint32_t *words = code_word(weight, row, first);
+    for (int input = 0; input < QUANTIZE_GROUP; input += word_codes) {
+        uint32_t word = format == WEIGHT_INT8 ? INT8_FLIPS : 0;
+        for (int i = 0; i < word_codes; i++)
+            word ^= (uint32_t)code_of(input + i) << code_shift(format, i);
+        words[input / word_codes] = word;
+    }
+}
+
+template <typename Arguments>
+static cudaError_t launch_over_groups(void (*kernel)(Arguments), const Arguments &call, cudaStream_t stream)
+{
+    int items = call.rows.count * DIVIDE_UP(call.weight.shape.inputs, QUANTIZE_GROUP);
+    return launch(kernel, DIVIDE_UP(items, QUANTIZE_THREADS), QUANTIZE_THREADS, 0, stream, call);
+}
 
 /* A thread takes one group. */
 static __global__ void quantize_kernel(quantize_arguments call)
@@ -22,23 +44,45 @@ static __global__ void quantize_kernel(quantize_arguments call)
         values[i] = first + i < inputs ? load<1>(call.floats, call.dtype, row * inputs + first + i).at[0] : 0;
     quantized_group group = quantize_group(format, values);
 
-    row += call.rows.first;
-    auto *codes = (uint8_t *)codes_at(weight, format, row, first);
-    weight.scales[group_index(weight, row, first)] = (uint16_t)(__float_as_uint(group.scale) >> 16);
-    if (format == WEIGHT_INT8) {
-        memcpy(codes, group.codes, QUANTIZE_GROUP);
-        return;
-    }
-    weight.zeros[group_index(weight, row, first)] = group.zero_steps;
-    for (int i = 0; i < QUANTIZE_GROUP; i += 2)
-        codes[i / 2] = (uint8_t)(group.codes[i] | group.codes[i + 1] << 4);
+    int output = call.rows.first + (int)row;
+    int64_t index = weight_scale_index(weight.shape, output, first / QUANTIZE_GROUP);
+    store_group(weight, output, first, [&](int input) { return group.codes[input]; });
+    ((uint16_t *)weight.scales)[index] = (uint16_t)(__float_as_uint(group.scale) >> 16);
+    if (weight.zeros)
+        weight.zeros[index] = group.zero_steps;
 }
 
 cudaError_t launch_quantize(const quantize_arguments *arguments, cudaStream_t stream)
 {
-    int items = arguments->rows.count * DIVIDE_UP(arguments->weight.shape.inputs, QUANTIZE_GROUP);
-    return launch(quantize_kernel, DIVIDE_UP(items, QUANTIZE_THREADS), QUANTIZE_THREADS, 0, stream,
-                  *arguments);
+    return launch_over_groups(quantize_kernel, *arguments, stream);
+}
+
+/* A thread takes one group, and the scale of a span that starts with it. */
+static __global__ void repack_kernel(repack_arguments call)
+{
+    weight_shape shape = call.weight.shape;
+    int groups = DIVIDE_UP(shape.inputs, QUANTIZE_GROUP);
+    int item = (int)blockIdx.x * QUANTIZE_THREADS + thread_index();
+    int row = item / groups;
+    int first = item % groups * QUANTIZE_GROUP;
+    if (row >= call.rows.count)
+        return;
+    const uint8_t *codes = call.source.codes + (int64_t)item * QUANTIZE_GROUP * code_bits(shape.format) / 8;
+    store_group(call.weight, call.rows.first + row, first, [&](int input) {
+        return shape.format == WEIGHT_INT4 ? codes[input / 2] >> input % 2 * 4 & 15 : codes[input];
+    });
+    if (first % shape.scale_span != 0)
+        return;
+    int source = row * weight_spans(shape) + first / shape.scale_span;
+    int64_t target = weight_scale_index(shape, call.rows.first + row, first / shape.scale_span);
+    ((float *)call.weight.scales)[target] = call.source.scales[source];
+    if (call.weight.zeros)
+        call.weight.zeros[target] = call.source.zeros[source];
+}
+
+cudaError_t launch_repack(const repack_arguments *arguments, cudaStream_t stream)
+{
+    return launch_over_groups(repack_kernel, *arguments, stream);
 }
 
 template <int WIDTH> static __global__ void dequantize_kernel(quantize_arguments call)
@@ -55,67 +99,6 @@ cudaError_t launch_dequantize(const quantize_arguments *arguments, cudaStream_t 
     int inputs = arguments->weight.shape.inputs;
     return launch(fits_vectors(inputs, arguments->floats) ? dequantize_kernel<VECTOR> : dequantize_kernel<1>,
                   arguments->rows.count, threads_for(inputs / VECTOR, 2 * QUANTIZE_THREADS), 0, stream,
-                  *arguments);
-}
-
-/* A block takes one row, which it reads twice; the second time from the cache. */
-template <int WIDTH> static __global__ void __launch_bounds__(MAX_THREADS) fp8_rows_kernel(fp8_arguments call)
-{
-    int64_t row = blockIdx.x;
-    int stride = thread_count() * WIDTH;
-    uint32_t peak = 0;
-    for (int column = thread_index() * WIDTH; column < call.width; column += stride) {
-        floats<WIDTH> values = load<WIDTH>(call.source, call.dtype, row * call.width + column);
-        UNROLL
-        for (int i = 0; i < WIDTH; i++)
-            peak = MAX(peak, __float_as_uint(values.at[i]) & 0x7FFFFFFFU);
-    }
-    float scale = fp8_scale_for(block_reduce(peak, larger()));
-    if (thread_index() == 0)
-        call.scales[row] = scale;
-
-    float inverse = 1 / scale;
-    int padded = (int)quantize_row_bytes(WEIGHT_FP8, call.width);
-    for (int column = thread_index() * WIDTH; column < padded; column += stride) {
-        floats<WIDTH> values = {};
-        if (column < call.width)
-            values = load<WIDTH>(call.source, call.dtype, row * call.width + column);
-        UNROLL
-        for (int i = 0; i < WIDTH; i++)
-            values.at[i] *= inverse;
-        store_fp8(call.codes + row * padded + column, values);
-    }
-}
-
-cudaError_t launch_fp8_rows(const fp8_arguments *arguments, cudaStream_t stream)
-{
-    bool vectors = fits_vectors(arguments->width, arguments->source, arguments->codes);
-    return launch(vectors ? fp8_rows_kernel<VECTOR> : fp8_rows_kernel<1>, arguments->rows,
-                  threads_for(arguments->width / VECTOR, MAX_THREADS / 2), sizeof(reduce_scratch), stream,
-                  *arguments);
-}
-
-static __global__ void rescale_kernel(rescale_arguments call)
-{
-    int64_t row = blockIdx.x;
-    int column = ((int)blockIdx.y * thread_count() + thread_index()) * VECTOR;
-    if (column >= call.width)
-        return;
-    float row_scale = call.factor * call.row_scales[row];
-    floats<VECTOR> scales = load<VECTOR>(call.column_scales, DTYPE_FLOAT32, column);
-    floats<VECTOR> values = load<VECTOR>(call.values, call.dtype, row * call.width + column);
-    UNROLL
-    for (int i = 0; i < VECTOR; i++)
-        values.at[i] *= row_scale * scales.at[i];
-    store(call.values, call.dtype, row * call.width + column, values);
-}
-
-cudaError_t launch_rescale(const rescale_arguments *arguments, cudaStream_t stream)
-{
-    CHECK(fits_vectors(arguments->width, arguments->values, arguments->column_scales));
-    int items = arguments->width / VECTOR;
-    int threads = threads_for(items, 2 * QUANTIZE_THREADS);
-    return launch(rescale_kernel, dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, stream,
                   *arguments);
 }
 

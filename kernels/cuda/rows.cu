@@ -213,12 +213,9 @@ template <int WIDTH> static __global__ void gate_kernel(gate_arguments call)
     int column = ((int)blockIdx.y * thread_count() + thread_index()) * WIDTH;
     if (column >= call.width)
         return;
-    floats<WIDTH> gate = load<WIDTH>(call.in, call.dtype, 2 * row * call.width + column);
+    floats<WIDTH> gates = load<WIDTH>(call.in, call.dtype, 2 * row * call.width + column);
     floats<WIDTH> up = load<WIDTH>(call.in, call.dtype, (2 * row + 1) * call.width + column);
-    UNROLL
-    for (int i = 0; i < WIDTH; i++)
-        up.at[i] *= activate(call.activation, gate.at[i]);
-    store(call.out, call.dtype, row * call.width + column, up);
+    store(call.out, call.dtype, row * call.width + column, gate(call.activation, gates, up));
 }
 
 cudaError_t launch_gate(const gate_arguments *arguments, cudaStream_t stream)

@@ -7,9 +7,11 @@
 #include "kernels/ops.h"
 
 enum cuda_buffer {
-    SCRATCH_GATE_AND_UP,     /* a gated product before its activation */
-    SCRATCH_DEQUANTIZED,     /* a stretch of a quantized weight, as floats */
-    SCRATCH_FP8_INPUTS,      /* only where the GPU has FP8 tensor cores */
+    SCRATCH_GATE_AND_UP, /* a gated product before its activation */
+    SCRATCH_STRETCH,     /* some outputs of a quantized weight: their rows as floats, or their int32 sums */
+    SCRATCH_ROUNDED_INPUTS,  /* of an 8-bit product */
+    SCRATCH_INPUT_SCALES,    /* theirs */
+    SCRATCH_SPLIT_SUMS,      /* of the blocks that share a product's inputs */
     SCRATCH_LORA_LOWS,       /* the inputs times each adapter's first matrix */
     SCRATCH_ROUTER_LOGITS,   /* [rows, experts] */
     SCRATCH_EXPERT_GATED,    /* [rows * experts per token, width] */
@@ -24,8 +26,11 @@ enum cuda_buffer {
 
 enum {
     CUDA_MOST_DEQUANTIZED = 32 << 20, /* values */
-    /* Of outputs dequantized at once, so that each stretch is as aligned as the first. */
+    /* Of the outputs in a stretch, so that each is as aligned as the first. */
     CUDA_STRETCH_MULTIPLE = 128,
+    CUDA_MOST_SPLITS = 16,
+    CUDA_MOST_SPLIT_SUMS = 4 << 20, /* values: a large tile for each of 256 blocks */
+    ROUNDING_SPAN = 128,            /* the inputs to a scale in cuBLASLt's block scaling */
     CUDA_MOST_STEP_PAGES = 1 << 26, /* a billion tokens of context in one step */
 };
 
@@ -89,17 +94,22 @@ static inline size_t cuda_scratch_bytes(const struct backend_options *options, i
     size_t pairs = rows * (size_t)options->mixtures.per_token;
     size_t sum_piece = cuda_sum_piece(backend_largest_sum(options), shards) * sizeof(float);
     bool orders_sums = cuda_orders_sums(options, shards);
+    bool rounds = options->quantized && cuda_dtype(options) != DTYPE_FLOAT32;
     switch (buffer) {
     case SCRATCH_GATE_AND_UP:
         return rows * outputs * element;
-    case SCRATCH_DEQUANTIZED:
-        return options->quantized
-                   ? MAX(MIN(inputs * outputs, CUDA_MOST_DEQUANTIZED), inputs * CUDA_STRETCH_MULTIPLE) *
-                         element
-                   : 0;
-    case SCRATCH_FP8_INPUTS:
-        return options->quantized && cuda_dtype(options) != DTYPE_FLOAT32
-                   ? rows * quantize_row_bytes(WEIGHT_FP8, options->max_linear_inputs)
+    case SCRATCH_STRETCH:
+        return options->quantized ? MAX(MIN(inputs * outputs, (size_t)CUDA_MOST_DEQUANTIZED) * element,
+                                        CUDA_STRETCH_MULTIPLE * MAX(inputs * element, rows * sizeof(int32_t)))
+                                  : 0;
+    case SCRATCH_ROUNDED_INPUTS:
+        return rounds ? rows * quantize_row_bytes(WEIGHT_FP8, options->max_linear_inputs) : 0;
+    case SCRATCH_INPUT_SCALES:
+        return rounds ? rows * DIVIDE_UP(inputs, ROUNDING_SPAN) * sizeof(float) : 0;
+    case SCRATCH_SPLIT_SUMS:
+        return options->quantized || pairs > 0
+                   ? MIN(CUDA_MOST_SPLITS * MAX(rows, pairs) * outputs, (size_t)CUDA_MOST_SPLIT_SUMS) *
+                         sizeof(float)
                    : 0;
     case SCRATCH_LORA_LOWS:
         return rows * LORA_MAX_PARTS * (size_t)options->max_lora_rank * sizeof(float);

@@ -9,8 +9,9 @@
 #include "kernels/cuda/backend.h"
 
 /* The cases multiply with the plainest kernel, so that a faulty product does not fail them too. */
-static const unsigned FAST_PRODUCTS =
-    VARIANT_BIT(VARIANT_THIN_PRODUCT) | VARIANT_BIT(VARIANT_BLAS) | VARIANT_BIT(VARIANT_ORDERED_PRODUCT);
+static const unsigned FAST_PRODUCTS = VARIANT_BIT(VARIANT_THIN_PRODUCT) |
+                                      VARIANT_BIT(VARIANT_QUANTIZED_PRODUCT) | VARIANT_BIT(VARIANT_BLAS) |
+                                      VARIANT_BIT(VARIANT_ORDERED_PRODUCT);
 
 struct kernel_check {
     const char *name;
@@ -88,11 +89,11 @@ static void check_attention(struct cuda_backend *cuda, const struct attention_sh
 
 static struct weight_example example_of(const struct weight *weight)
 {
-    struct weight_example example = {weight->matrix.shape, .is_reordered = weight->sources};
+    struct weight_example example = {weight->matrix.shape, .is_reordered = weight->matrix.sources};
     if (weight->mixture) {
         example.routing = weight->mixture->routing;
-        example.hidden = weight->mixture->router.inputs;
-        example.shape.activation = weight->mixture->gate_up.activation;
+        example.hidden = weight->mixture->router.shape.inputs;
+        example.shape.activation = weight->mixture->gate_up.shape.activation;
     }
     return example;
 }

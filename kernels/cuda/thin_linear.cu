@@ -1,11 +1,11 @@
-/* A linear layer for up to eight rows, where the only cost is reading the weights once. They go straight from
- * device memory into tensor-core fragments, codes by way of registers, and a gated layer gets its
- * activation in the same launch.
+/* A linear layer of 16-bit weights for up to eight rows, where the only cost is reading the weights once.
+ * They go straight from device memory into tensor-core fragments, and a gated layer gets its activation in
+ * the same launch.
  *
  * A block takes 16 rows of the weight, or 8 of the gate with their 8 of the up projection, and its warps
  * share the inputs between them. A sum does not depend on which input sits in which column of a fragment, so
  * a lane loads 16 consecutive bytes of both operands and hands them to two `mma` as they come. */
-#include "kernels/cuda/integer_weights.cuh"
+#include "kernels/cuda/device.cuh"
 
 constexpr int THIN_ROWS = 8;
 constexpr int THIN_WARPS = 8;
@@ -43,59 +43,8 @@ DEVICE float4 multiply_share(const uint16_t *upper, const uint16_t *lower, const
     return make_float4(sums[0], sums[1], sums[2], sums[3]);
 }
 
-/* The two weights from `index` on of the 16 bytes of codes that a lane loaded. */
-template <typename Element, weight_format FORMAT>
-DEVICE uint32_t weight_pair(uint4 codes, int index, group_scale group)
-{
-    constexpr int WORD_CODES = 32 / code_bits(FORMAT);
-    const uint32_t words[4] = {codes.x, codes.y, codes.z, codes.w};
-    uint32_t word = words[index / WORD_CODES];
-    return pack_operands(Element(), dequantize(FORMAT, word, index % WORD_CODES, group),
-                     dequantize(FORMAT, word, index % WORD_CODES + 1, group));
-}
-
-static constexpr __host__ __device__ int inputs_per_load(weight_format format)
-{
-    return format == WEIGHT_FLOAT ? VECTOR : 128 / code_bits(format);
-}
-
-template <typename Element, weight_format FORMAT, bool CODED>
-DEVICE float4 multiply_quantized_share(const device_weight &weight, int upper, int lower, const uint16_t *in)
-{
-    constexpr int SPAN = inputs_per_load(FORMAT);
-    int inputs = weight.shape.inputs;
-    float sums[4] = {};
-    for (int start = warp_index() * LOADS * 4 * SPAN; start < inputs;
-         start += thread_count() / WARP * LOADS * 4 * SPAN) {
-        auto column_of = [&](int load) { return start + (load * 4 + lane_index() % 4) * SPAN; };
-        uint4 codes[2 * LOADS];
-        group_scale groups[2 * LOADS];
-        UNROLL
-        for (int i = 0; i < 2 * LOADS; i++) {
-            int column = MIN(column_of(i / 2), inputs - SPAN);
-            codes[i] = load_streaming(codes_at(weight, FORMAT, i % 2 ? lower : upper, column));
-            groups[i] = scale_at(weight, FORMAT, CODED, i % 2 ? lower : upper, column);
-        }
-        UNROLL
-        for (int item = 0; item < LOADS * SPAN; item += VECTOR) {
-            int load = item / SPAN;
-            int column = column_of(load) + item % SPAN;
-            uint4 input = column < inputs ? *(const uint4 *)(in + column) : make_uint4(0, 0, 0, 0);
-            uint32_t fragments[2][4];
-            UNROLL
-            for (int i = 0; i < 8; i++)
-                fragments[i / 4][i % 4] = weight_pair<Element, FORMAT>(
-                    codes[2 * load + i % 2], item % SPAN + i / 2 * 2, groups[2 * load + i % 2]);
-            mma(Element(), sums, fragments[0], input.x, input.y);
-            mma(Element(), sums, fragments[1], input.z, input.w);
-        }
-    }
-    return make_float4(sums[0], sums[1], sums[2], sums[3]);
-}
-
-template <typename Element, weight_format FORMAT, bool CODED>
-static __global__ void __launch_bounds__(THIN_WARPS *WARP, FORMAT == WEIGHT_FLOAT ? 3 : 2)
-    thin_linear_kernel(thin_linear_arguments call)
+template <typename Element>
+static __global__ void __launch_bounds__(THIN_WARPS *WARP, 3) thin_linear_kernel(thin_linear_arguments call)
 {
     auto &shared = *(thin_shared *)shared_memory();
     weight_shape shape = call.weight.shape;
@@ -110,12 +59,8 @@ static __global__ void __launch_bounds__(THIN_WARPS *WARP, FORMAT == WEIGHT_FLOA
     int lower_read = MIN(lower, shape.outputs - 1);
     const uint16_t *in = (const uint16_t *)call.in + MIN(lane_index() / 4, call.rows - 1) * inputs;
     const uint16_t *data = (const uint16_t *)call.weight.data;
-    float4 &mine = shared.sums[warp_index()][lane_index()];
-    if constexpr (FORMAT == WEIGHT_FLOAT)
-        mine =
-            multiply_share<Element>(data + upper_read * inputs, data + lower_read * inputs, in, shape.inputs);
-    else
-        mine = multiply_quantized_share<Element, FORMAT, CODED>(call.weight, upper_read, lower_read, in);
+    shared.sums[warp_index()][lane_index()] =
+        multiply_share<Element>(data + upper_read * inputs, data + lower_read * inputs, in, shape.inputs);
     __syncthreads();
     if (warp_index() != 0)
         return;
@@ -131,7 +76,7 @@ static __global__ void __launch_bounds__(THIN_WARPS *WARP, FORMAT == WEIGHT_FLOA
         if (row >= call.rows || upper >= width)
             continue;
         store<1>(call.out, call.out_dtype, row * width + upper,
-                 {{gated ? activate(call.activation, sums[i]) * sums[2 + i] : sums[i]}});
+                 {{gated ? activate(shape.activation, sums[i]) * sums[2 + i] : sums[i]}});
         if (!gated && lower < width)
             store<1>(call.out, call.out_dtype, row * width + lower, {{sums[2 + i]}});
     }
@@ -141,28 +86,17 @@ bool thin_linear_takes(const thin_linear_arguments *arguments)
 {
     const device_weight &weight = arguments->weight;
     return arguments->rows <= THIN_ROWS && weight.dtype != DTYPE_FLOAT32 &&
-           weight.shape.inputs % inputs_per_load(weight.shape.format) == 0 &&
+           weight.shape.format == WEIGHT_FLOAT &&
            fits_vectors(weight.shape.inputs, arguments->in, weight.data);
-}
-
-template <typename Element> static auto kernel_for(weight_shape shape)
-{
-    if (shape.scale_span > 0)
-        return shape.format == WEIGHT_FP8    ? thin_linear_kernel<Element, WEIGHT_FP8, true>
-               : shape.format == WEIGHT_INT8 ? thin_linear_kernel<Element, WEIGHT_INT8, true>
-                                             : thin_linear_kernel<Element, WEIGHT_INT4, true>;
-    return shape.format == WEIGHT_FLOAT  ? thin_linear_kernel<Element, WEIGHT_FLOAT, false>
-           : shape.format == WEIGHT_INT8 ? thin_linear_kernel<Element, WEIGHT_INT8, false>
-                                         : thin_linear_kernel<Element, WEIGHT_INT4, false>;
 }
 
 cudaError_t launch_thin_linear(const thin_linear_arguments *arguments, cudaStream_t stream)
 {
     CHECK(thin_linear_takes(arguments) && arguments->rows > 0);
     weight_shape shape = arguments->weight.shape;
-    int warps = DIVIDE_UP(shape.inputs, LOADS * 4 * inputs_per_load(shape.format));
-    return launch(arguments->weight.dtype == DTYPE_BFLOAT16 ? kernel_for<__nv_bfloat16>(shape)
-                                                            : kernel_for<__half>(shape),
+    int warps = DIVIDE_UP(shape.inputs, LOADS * LOAD_SPAN);
+    return launch(arguments->weight.dtype == DTYPE_BFLOAT16 ? thin_linear_kernel<__nv_bfloat16>
+                                                            : thin_linear_kernel<__half>,
                   DIVIDE_UP(shape.outputs, 16), MIN(warps, THIN_WARPS) * WARP, sizeof(thin_shared), stream,
                   *arguments);
 }

@@ -12,7 +12,8 @@ enum variant {
     VARIANT_WHOLE_ATTENTION,
     VARIANT_EXPERT_PRODUCT,
     VARIANT_THIN_PRODUCT,
-    VARIANT_FP8_PRODUCT,
+    VARIANT_QUANTIZED_PRODUCT,
+    VARIANT_EIGHT_BIT_PRODUCT,
     VARIANT_BLAS,
     /* This one is only reported: cuBLASLt has refused one shape and row count, and keeps the others. */
     VARIANT_BLAS_ALGORITHM,

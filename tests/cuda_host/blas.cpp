@@ -1,6 +1,6 @@
 /* The double of cuBLASLt. It multiplies column-major matrices, and holds the caller to what it told the
- * heuristic: the shape, the alignment and the workspace. FP8 is held to the manual's rules for the imitated
- * GPU.
+ * heuristic: the shape, the alignment and the workspace. 8-bit products are held to the manual's rules for
+ * the imitated GPU.
  *
  * TRIREME_HARNESS_BLAS_FAULT=no_algorithms makes the heuristic fail, =refusal makes every product fail, and
  * =odd_refusal only those of a row count that is no power of two. With =wrong, products leave out half their
@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/numbers.h"
 #include "tests/cuda_host/harness.h"
 
 using namespace harness;
@@ -24,8 +25,9 @@ namespace
 /* What the double keeps inside the library's opaque structs. */
 
 struct layout {
-    dtype type;
+    dtype type; /* of integers, the float of their size */
     int32_t rows, columns, stride;
+    int32_t is_integer;
 };
 
 struct operation {
@@ -33,6 +35,7 @@ struct operation {
     int32_t scale_modes[2]; /* of A and B */
     const float *scales[2];
     int8_t fast_sums;
+    bool is_integer;
 };
 
 struct preference {
@@ -44,7 +47,7 @@ struct preference {
 struct algorithm {
     int32_t m, n, k;
     dtype in_type, out_type;
-    bool vector_scales;
+    int32_t scale_mode;
     bool rounds_halfway; /* split-K that sums in the output's type */
     preference promised;
 };
@@ -76,9 +79,11 @@ size_t bytes_of(const layout &matrix)
     return ((size_t)(matrix.columns - 1) * matrix.stride + matrix.rows) * dtype_size(matrix.type);
 }
 
-/* CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F and the first of its two attributes, which older headers lack.
- */
+/* CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F and the first of their
+ * two attributes, which older headers lack. */
 constexpr int32_t VECTOR_SCALES = 3;
+constexpr int32_t SPAN_SCALES = 4;
+constexpr size_t SPAN = 128;
 constexpr int A_SCALE_MODE = 31;
 
 int capability()
@@ -99,11 +104,16 @@ void check_fp8(const operation &form, const layout &a, const layout &b, const la
         REQUIRE(!form.scales[0] && !form.scales[1], "scalar scales have no double");
         return;
     }
-    REQUIRE(form.scale_modes[0] == VECTOR_SCALES && capability() == 90 && cublasLtGetVersion() >= 120900,
+    bool has_spans = form.scale_modes[0] == SPAN_SCALES;
+    REQUIRE(!has_spans || ((d.rows | d.columns) % 4 == 0 && !form.fast_sums),
+            "with scales for spans, M and N must be multiples of 4, and sums cannot be fast");
+    size_t spans = has_spans ? DIVIDE_UP(a.rows, SPAN) : 1;
+    REQUIRE((form.scale_modes[0] == VECTOR_SCALES || has_spans) && capability() == 90 &&
+                cublasLtGetVersion() >= 120900,
             "vectors of scales need compute capability 9.0 and cuBLAS 12.9");
     for (int i = 0; i < 2; i++)
         REQUIRE((uintptr_t)form.scales[i] % 16 == 0 &&
-                    is_device(form.scales[i], (i ? b : a).columns * sizeof(float)),
+                    is_device(form.scales[i], spans * (i ? b : a).columns * sizeof(float)),
                 "the scales of cuBLASLt's matrix %c are misaligned, or too few", 'A' + i);
 }
 
@@ -120,18 +130,24 @@ algorithm check_problem(cublasLtMatmulDesc_t description, const layout &a, const
                 (d.type == a.type || d.type == DTYPE_FLOAT32 || a.type == DTYPE_FP8),
             "cuBLASLt does not multiply %s by %s into %s", dtype_name(a.type), dtype_name(b.type),
             dtype_name(d.type));
-    if (a.type == DTYPE_FP8)
+    for (const layout &matrix : {a, b, d})
+        REQUIRE(matrix.is_integer == form.is_integer &&
+                    (!form.is_integer || (matrix.rows | matrix.stride) % 4 == 0),
+                "an integer product needs integer matrices, with columns that are multiples of 4");
+    if (a.type == DTYPE_FP8 && !form.is_integer)
         check_fp8(form, a, b, d);
     else
         REQUIRE(!form.fast_sums && !form.scales[0] && !form.scales[1],
                 "scales and fast sums are only for FP8");
-    return {d.rows, d.columns, a.rows, a.type, d.type, form.scale_modes[0] == VECTOR_SCALES, false, {}};
+    return {d.rows, d.columns, a.rows, a.type, d.type, form.scale_modes[0], false, {}};
 }
 
 void widen_column(float *target, const void *data, const layout &matrix, size_t column)
 {
     const uint16_t *narrow = (const uint16_t *)data + column * matrix.stride;
-    if (matrix.type == DTYPE_FLOAT32)
+    if (matrix.is_integer)
+        std::copy_n((const int8_t *)data + column * matrix.stride, matrix.rows, target);
+    else if (matrix.type == DTYPE_FLOAT32)
         std::copy_n((const float *)data + column * matrix.stride, matrix.rows, target);
     else if (matrix.type == DTYPE_FP8)
         dtype_convert(target, DTYPE_FLOAT32, (const char *)data + column * matrix.stride, DTYPE_FP8,
@@ -165,7 +181,8 @@ void multiply(const algorithm &chosen, const operation &form, float alpha, const
               const layout &a_layout, const void *b, const layout &b_layout, void *d, const layout &d_layout)
 {
     size_t k = chosen.k;
-    size_t split = chosen.rounds_halfway ? k / 2 : 0;
+    size_t split = chosen.rounds_halfway && !form.is_integer ? k / 2 : 0;
+    size_t span = chosen.scale_mode == SPAN_SCALES ? SPAN : k;
     bool is_wrong = has_fault("BLAS", "wrong");
     std::vector<float> left(k);
     std::vector<float> right(k * chosen.n);
@@ -175,14 +192,27 @@ void multiply(const algorithm &chosen, const operation &form, float alpha, const
         widen_column(left.data(), a, a_layout, row);
         for (size_t column = 0; column < (size_t)chosen.n; column++) {
             size_t index = column * d_layout.stride + row;
-            float scale = chosen.vector_scales ? alpha * form.scales[0][row] * form.scales[1][column] : alpha;
-            float sum =
-                scale * dot(&left[split], &right[column * k + split], (k - split) / (is_wrong ? 2 : 1));
+            auto sum_between = [&](size_t first, size_t end) {
+                float sum = 0;
+                for (size_t part = first / span; first < end; first = ++part * span) {
+                    float scale = chosen.scale_mode ? form.scales[0][part * chosen.m + row] *
+                                                          form.scales[1][part * chosen.n + column]
+                                                    : 1;
+                    size_t count = std::min(end, (part + 1) * span) - first;
+                    sum += alpha * scale *
+                           dot(&left[first], &right[column * k + first], count / (is_wrong ? 2 : 1));
+                }
+                return sum;
+            };
+            float sum = sum_between(split, k);
             if (split > 0) {
-                dtype_store(d, d_layout.type, index, scale * dot(left.data(), &right[column * k], split));
+                dtype_store(d, d_layout.type, index, sum_between(0, split));
                 sum += dtype_load(d, d_layout.type, index);
             }
-            dtype_store(d, d_layout.type, index, sum);
+            if (form.is_integer)
+                ((int32_t *)d)[index] = (int32_t)sum;
+            else
+                dtype_store(d, d_layout.type, index, sum);
         }
     }
 }
@@ -216,22 +246,27 @@ const char *cublasLtGetStatusString(cublasStatus_t status)
 cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t matLayout, size_t, cudaDataType type,
                                                  uint64_t rows, uint64_t cols, int64_t ld)
 {
-    REQUIRE(type == CUDA_R_32F || type == CUDA_R_16F || type == CUDA_R_16BF || type == CUDA_R_8F_E4M3,
+    bool is_integer = type == CUDA_R_8I || type == CUDA_R_32I;
+    REQUIRE(is_integer || type == CUDA_R_32F || type == CUDA_R_16F || type == CUDA_R_16BF ||
+                type == CUDA_R_8F_E4M3,
             "type %d has no double", type);
     REQUIRE(rows > 0 && cols > 0 && ld >= (int64_t)rows,
             "a column-major matrix is empty, or its columns overlap");
-    dtype element = type == CUDA_R_32F    ? DTYPE_FLOAT32
-                    : type == CUDA_R_16F  ? DTYPE_FLOAT16
-                    : type == CUDA_R_16BF ? DTYPE_BFLOAT16
-                                          : DTYPE_FP8;
-    return write(matLayout, layout{element, (int32_t)rows, (int32_t)cols, (int32_t)ld});
+    dtype element = type == CUDA_R_32F || type == CUDA_R_32I ? DTYPE_FLOAT32
+                    : type == CUDA_R_16F                     ? DTYPE_FLOAT16
+                    : type == CUDA_R_16BF                    ? DTYPE_BFLOAT16
+                                                             : DTYPE_FP8;
+    return write(matLayout, layout{element, (int32_t)rows, (int32_t)cols, (int32_t)ld, is_integer});
 }
 
 cublasStatus_t cublasLtMatmulDescInit_internal(cublasLtMatmulDesc_t matmulDesc, size_t,
                                                cublasComputeType_t computeType, cudaDataType_t scaleType)
 {
-    REQUIRE(computeType == CUBLAS_COMPUTE_32F && scaleType == CUDA_R_32F, "sums and scales must be float32");
-    return write(matmulDesc, operation{CUBLAS_OP_N, {}, {}, 0});
+    bool is_integer = computeType == CUBLAS_COMPUTE_32I;
+    REQUIRE(is_integer ? scaleType == CUDA_R_32I
+                       : computeType == CUBLAS_COMPUTE_32F && scaleType == CUDA_R_32F,
+            "sums and scales must both be float32, or both int32");
+    return write(matmulDesc, operation{CUBLAS_OP_N, {}, {}, 0, is_integer});
 }
 
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
@@ -316,7 +351,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     REQUIRE(lightHandle->device == current_device(), "a cuBLASLt handle is used on another device");
     REQUIRE(chosen.m == problem.m && chosen.n == problem.n && chosen.k == problem.k &&
                 chosen.in_type == problem.in_type && chosen.out_type == problem.out_type &&
-                chosen.vector_scales == problem.vector_scales,
+                chosen.scale_mode == problem.scale_mode,
             "a cuBLASLt algorithm is used for a problem that it was not found for");
     REQUIRE(workspaceSizeInBytes >= chosen.promised.workspace_bytes && (uintptr_t)workspace % 256 == 0 &&
                 is_device(workspace, workspaceSizeInBytes),
@@ -325,20 +360,24 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
         REQUIRE(is_device(operands[i], bytes_of(layouts[i])), "cuBLASLt's matrix %c overruns its allocation",
                 'A' + i);
         REQUIRE(problem.in_type != DTYPE_FP8 || (uintptr_t)operands[i] % 16 == 0,
-                "matrix %c of an FP8 product is misaligned", 'A' + i);
+                "matrix %c of an 8-bit product is misaligned", 'A' + i);
         REQUIRE(((uintptr_t)operands[i] | layouts[i].stride * dtype_size(layouts[i].type)) %
                         chosen.promised.alignments[i] ==
                     0,
                 "cuBLASLt's matrix %c is misaligned for what the heuristic was told", 'A' + i);
     }
-    REQUIRE(*(const float *)beta == 0, "a beta other than 0 has no double");
+    auto form = read<operation>(computeDesc);
+    float scale = form.is_integer ? (float)*(const int32_t *)alpha : *(const float *)alpha;
+    REQUIRE(memcmp(beta, "\0\0\0", 4) == 0, "a beta other than 0 has no double");
     if (has_fault("BLAS", "refusal") ||
         (has_fault("BLAS", "odd_refusal") && __builtin_popcount(problem.n) > 1))
         return CUBLAS_STATUS_NOT_SUPPORTED;
-    trace(problem.in_type != DTYPE_FP8 ? "a cuBLASLt product"
-          : problem.vector_scales      ? "an FP8 product with scales"
-                                       : "an FP8 product without scales");
-    enqueue(stream, {[=, form = read<operation>(computeDesc), scale = *(const float *)alpha] {
+    trace(problem.in_type != DTYPE_FP8        ? "a cuBLASLt product"
+          : form.is_integer                   ? "an int8 product"
+          : problem.scale_mode == SPAN_SCALES ? "an FP8 product with scales for spans"
+          : problem.scale_mode                ? "an FP8 product with scales"
+                                              : "an FP8 product without scales");
+    enqueue(stream, {[=] {
                 multiply(chosen, form, scale, A, layouts[0], B, layouts[1], D, layouts[3]);
                 return true;
             }});

@@ -41,6 +41,6 @@ plant_fault(decode_attention attention_decode.cu attention_decode.cu
     "total = total * decay + weight;" "total = total + weight;")
 plant_fault(prefill_attention attention_prefill.cu attention_prefill.cu
     "slice.query_count > first_packed + row;" "slice.query_count > first_packed + row + slice.query_count;")
-plant_fault(expert_product expert_linear.cu expert_linear.cu
-    "if (group * 8 >= pairs)" "if (group * 8 >= MIN(pairs, 16))")
+plant_fault(expert_product pipelined_linear.cu pipelined_tile.cuh
+    "group > 0 && group * 8 >= rows" "group > 0 && group * 8 >= MIN(rows, 16)")
 plant_fault(rope rope.cu rope.cu "cosine.at[i] + low.at[i]" "cosine.at[i] - low.at[i]")

@@ -17,6 +17,7 @@
 
 #define DEVICE static inline
 #define UNROLL
+#define UNROLL_BY(count)
 #define __launch_bounds__(...)
 /* The harness could neither poison nor bound a static shared variable. */
 #undef __shared__
@@ -55,6 +56,8 @@ struct mma_operands {
     uint32_t b[2];
 };
 template <bool BFLOAT16> void mma_sync(void *const *operands);
+
+template <bool BFLOAT16> uint32_t fma_pairs(uint32_t left, uint32_t right, uint32_t term);
 
 void finish_copies(size_t groups_left);
 cudaError_t enqueue_grid(const void *kernel, std::function<void()> call, dim3 grid, int threads,
@@ -149,6 +152,33 @@ DEVICE void mma(Element, float (&sums)[4], const uint32_t (&a)[4], uint32_t b_lo
 {
     harness::mma_operands operands = {sums, a, {b_low, b_high}};
     harness::converge_warp(harness::mma_sync<std::is_same_v<Element, __nv_bfloat16>>, &operands, ~0U, line);
+}
+
+template <typename Element>
+DEVICE uint32_t multiply_add_pairs(Element, uint32_t left, uint32_t right, uint32_t term)
+{
+    return harness::fma_pairs<std::is_same_v<Element, __nv_bfloat16>>(left, right, term);
+}
+
+template <int HALF> DEVICE uint32_t spread_half(uint32_t pair)
+{
+    return (pair >> 16 * HALF & 0xFFFFU) * 0x10001U;
+}
+
+DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selector)
+{
+    uint32_t result = 0;
+    for (int place = 0; place < 4; place++) {
+        uint32_t digit = selector >> 4 * place;
+        uint32_t byte = digit & 4 ? 0 : word >> 8 * (digit & 3) & 255;
+        result |= (digit & 8 ? (byte >> 7) * 255 : byte) << 8 * place;
+    }
+    return result;
+}
+
+DEVICE uint32_t __umulhi(uint32_t left, uint32_t right)
+{
+    return (uint32_t)((uint64_t)left * right >> 32);
 }
 
 DEVICE uint4 load_streaming(const void *source)

@@ -1,4 +1,5 @@
-/* The twins of `ldmatrix` and `mma.sync`, computed for a whole warp at once. */
+/* The twins of `ldmatrix` and `mma.sync`, computed for a whole warp at once, and of the arithmetic on their
+ * operands. */
 #include "tests/cuda_host/fragments.h"
 #include "tests/cuda_host/harness.h"
 #include "tests/cuda_host/intrinsics.h"
@@ -66,6 +67,22 @@ template <bool BFLOAT16> void mma_sync(void *const *operands)
     }
 }
 
+/* float32 holds the product of two elements, and so rounds twice only with a term that is far smaller or
+ * larger. */
+template <bool BFLOAT16> uint32_t fma_pairs(uint32_t left, uint32_t right, uint32_t term)
+{
+    uint16_t results[2];
+    for (int i = 0; i < 2; i++) {
+        float exact =
+            element_of<BFLOAT16>(&left, i) * element_of<BFLOAT16>(&right, i) + element_of<BFLOAT16>(&term, i);
+        results[i] =
+            BFLOAT16 ? __nv_bfloat16_raw(__float2bfloat16_rn(exact)).x : __half_raw(__float2half_rn(exact)).x;
+    }
+    return results[0] | (uint32_t)results[1] << 16;
+}
+
+template uint32_t fma_pairs<false>(uint32_t, uint32_t, uint32_t);
+template uint32_t fma_pairs<true>(uint32_t, uint32_t, uint32_t);
 template void ldmatrix<false>(void *const *);
 template void ldmatrix<true>(void *const *);
 template void mma_sync<false>(void *const *);

@@ -225,7 +225,7 @@ void *shared_memory()
 static void start_copy(void *target, const void *source, size_t bytes, bool wanted)
 {
     REQUIRE(((uintptr_t)target | (uintptr_t)source) % bytes == 0, "cp.async is misaligned");
-    REQUIRE(is_shared(target, bytes) && is_device(source, bytes),
+    REQUIRE(is_shared(target, bytes) && (!wanted || is_device(source, bytes)),
             "cp.async overruns shared memory or a device allocation");
     fiber &self = fibers[threadIdx.x];
     self.copies.push_back({target, wanted ? source : nullptr, bytes, self.committed_groups});

@@ -98,6 +98,7 @@ extern const struct subject rig_reference;
 /* Each file's tests; they return how many failed. */
 int run_linear_tests(void);
 int run_coded_tests(void);
+int run_gpu_product_tests(void);
 int run_lora_tests(void);
 int run_row_tests(void);
 int run_mixture_tests(void);
