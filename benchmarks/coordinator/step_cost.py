@@ -1,7 +1,8 @@
 """Prints the coordinator's CPU time per step of chat streams, against a shard that computes nothing.
 
-The time is the whole process's, user and system, with the reading of the requests. It uses the build in the
-folder that TRIREME_BUILD names, or in build/.
+The time is user and system, with the reading of the requests. It is given for the whole process, for the
+event loop, and for the busiest other thread. The larger of the last two limits a cluster's tokens per second.
+The script uses the build in the folder that TRIREME_BUILD names, or in build/.
 """
 
 import argparse
@@ -36,6 +37,11 @@ class Coordinator:
             sys.exit("the server has ended")
         return time.clock_gettime(clock.value)
 
+    def thread_seconds(self) -> dict[int, float]:
+        """By thread id. The event loop's id is the process's."""
+        tasks = Path(f"/proc/{self.pid}/task").iterdir()
+        return {int(task.name): int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks}
+
     def steps(self) -> int:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
             connection.request("GET", "/cluster")
@@ -43,13 +49,14 @@ class Coordinator:
 
 
 @contextlib.contextmanager
-def serve(model: str, streams: int, scratch: Path) -> Iterator[Coordinator]:
+def serve(options: argparse.Namespace, scratch: Path) -> Iterator[Coordinator]:
     log = scratch / "log"
-    flags = f"--port 0 -tp 1 --device cpu --load-format dummy --max-num-seqs {streams}".split()
+    flags = f"--port 0 -tp 1 --device cpu --load-format dummy --max-num-seqs {options.streams}".split()
+    flags += ["-dp", str(options.replicas)]
     flags += ["--step-timeout", "86400"]  # the stand-in sends no heartbeats
     environment = os.environ | {"PATH": f"{STAND_IN.parent}{os.pathsep}{os.environ['PATH']}"}
     with log.open("wb") as output:
-        server = subprocess.Popen([TRIREME, "serve", model, *flags], env=environment, stderr=output)
+        server = subprocess.Popen([TRIREME, "serve", options.model, *flags], env=environment, stderr=output)
     try:
         while not (found := re.search(r"listening on http://127\.0\.0\.1:(\d+)\D", log.read_text())):
             if server.poll() is not None:
@@ -61,22 +68,28 @@ def serve(model: str, streams: int, scratch: Path) -> Iterator[Coordinator]:
         server.wait()
 
 
-def measure(coordinator: Coordinator, options: argparse.Namespace, seed: int, scratch: Path) -> float:
-    """Milliseconds for a step of all the streams. Steps that were not full count by their share."""
+def measure(coordinator: Coordinator, options: argparse.Namespace, seed: int, scratch: Path) -> list[float]:
+    """Milliseconds for a step of one replica's streams: of the process, the loop, and the next thread.
+
+    Steps that were not full count by their share.
+    """
+    prompts = options.streams * options.replicas
     result = scratch / "result.json"
     flags = (
-        f"--port {coordinator.port} --backend openai-chat --num-prompts {options.streams} --seed {seed} "
+        f"--port {coordinator.port} --backend openai-chat --num-prompts {prompts} --seed {seed} "
         f"--input-len {options.words} --output-len {options.tokens} --disable-tqdm --result-filename"
     ).split()
-    steps, seconds = coordinator.steps(), coordinator.cpu_seconds()
+    steps, seconds, before = coordinator.steps(), coordinator.cpu_seconds(), coordinator.thread_seconds()
     client = subprocess.run([TRIREME, "bench", *flags, result], capture_output=True, text=True)
     if client.returncode != 0:
         sys.exit(f"the load failed:\n{client.stderr}")
     seconds, steps = coordinator.cpu_seconds() - seconds, coordinator.steps() - steps
+    threads = {id: after - before.get(id, 0) for id, after in coordinator.thread_seconds().items()}
+    parts = [seconds, threads.pop(coordinator.pid), max(threads.values())]
     generated: int = json.loads(result.read_text())["total_output_tokens"]
-    cost: float = 1000 * seconds * options.streams / generated
-    print(f"{steps:>7}{generated / steps:>14.1f}{seconds:>10.3f}{cost:>18.2f}", flush=True)
-    return cost
+    costs: list[float] = [1000 * part * options.streams / generated for part in parts]
+    print(f"{steps:>7}{generated / steps:>14.1f}" + "".join(f"{cost:>16.2f}" for cost in costs), flush=True)
+    return costs
 
 
 def positive(text: str) -> int:
@@ -90,7 +103,8 @@ def main() -> None:
     parser.add_argument(
         "model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer and config"
     )
-    parser.add_argument("--streams", type=positive, default=256)
+    parser.add_argument("--streams", type=positive, default=256, help="of each replica")
+    parser.add_argument("--replicas", type=positive, default=1)
     parser.add_argument("--words", type=positive, default=128, help="in each prompt")
     parser.add_argument("--tokens", type=positive, default=256, help="in each reply")
     parser.add_argument("--rounds", type=positive, default=3, help="their median counts")
@@ -99,10 +113,12 @@ def main() -> None:
         if not program.exists():
             sys.exit(f"{program} is missing; build the project, or name its build folder in TRIREME_BUILD")
 
-    with tempfile.TemporaryDirectory() as name, serve(options.model, options.streams, Path(name)) as server:
-        print(f"{'steps':>7}{'tokens/step':>14}{'CPU s':>10}{'ms/full step':>18}")
+    with tempfile.TemporaryDirectory() as name, serve(options, Path(name)) as server:
+        print(f"{'steps':>7}{'tokens/step':>14}{'process, ms':>16}{'event loop':>16}{'next thread':>16}")
         costs = [measure(server, options, seed, Path(name)) for seed in range(options.rounds)]
-    print(f"{statistics.median(costs):.2f} ms of the coordinator's CPU per step of {options.streams} streams")
+    process, loop, other = (statistics.median(column) for column in zip(*costs, strict=True))
+    print(f"{process:.2f} ms of the coordinator's CPU per step of {options.streams} streams")
+    print(f"{loop:.2f} ms on the event loop, and {other:.2f} ms on the busiest other thread")
 
 
 if __name__ == "__main__":
