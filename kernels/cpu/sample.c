@@ -9,6 +9,9 @@
 #include "kernels/cpu/tuned.h"
 #include "kernels/noise.h"
 
+/* Up to a slice divided by this, scoring tokens one by one is quicker than bounding all their scores. */
+#define FEW_TOKENS_DIVISOR 64
+
 struct summary {
     double total; /* of exp(logit - peak) */
     float peak;
@@ -91,20 +94,31 @@ static void apply_penalties(float *logits, const tally_t *tallies, int32_t count
     }
 }
 
-static void apply_mask(float *logits, const uint32_t *mask, struct range vocabulary)
+/* The compiler vectorizes this loop. */
+static void apply_mask_word(float *values, uint32_t word)
+{
+#define FOUR_BITS(first) 1U << (first), 2U << (first), 4U << (first), 8U << (first)
+    static const uint32_t bits[MASK_WORD_BITS] = {FOUR_BITS(0),  FOUR_BITS(4),  FOUR_BITS(8),  FOUR_BITS(12),
+                                                  FOUR_BITS(16), FOUR_BITS(20), FOUR_BITS(24), FOUR_BITS(28)};
+    for (int32_t i = 0; i < MASK_WORD_BITS; i++) {
+        float value = values[i];
+        values[i] = word & bits[i] ? value : -INFINITY;
+    }
+}
+
+/* `values` has one for each token of this shard's slice. Those that the mask bars become minus infinity. */
+static void apply_mask(float *values, const uint32_t *mask, struct range vocabulary)
 {
     int32_t end = vocabulary.first + vocabulary.count;
-    for (int32_t word = vocabulary.first / MASK_WORD_BITS; word < mask_words(end); word++) {
-        int32_t first = word * MASK_WORD_BITS - vocabulary.first;
-        if (mask[word] == 0 && first >= 0 && first + MASK_WORD_BITS <= vocabulary.count) {
-            for (int32_t i = 0; i < MASK_WORD_BITS; i++)
-                logits[first + i] = -INFINITY;
-            continue;
-        }
-        for (uint32_t barred = ~mask[word]; barred; barred &= barred - 1) {
-            int32_t index = first + __builtin_ctz(barred);
-            if (index >= 0 && index < vocabulary.count)
-                logits[index] = -INFINITY;
+    for (int32_t token = vocabulary.first; token < end;) {
+        float *value = values + (token - vocabulary.first);
+        if (token % MASK_WORD_BITS == 0 && end - token >= MASK_WORD_BITS) {
+            if (mask[token / MASK_WORD_BITS] != UINT32_MAX)
+                apply_mask_word(value, mask[token / MASK_WORD_BITS]);
+            token += MASK_WORD_BITS;
+        } else {
+            *value = mask_allows(mask, token) ? *value : -INFINITY;
+            token++;
         }
     }
 }
@@ -217,45 +231,106 @@ static void insert_top(struct sample *sample, int32_t limit, struct token_logpro
     sample->top[place] = entry;
 }
 
-/* Lists in `indexes` a few tokens among which the winner is: those that the cutoff leaves or, if they are
- * many, those whose bound reaches one likely token's score. */
-static size_t find_contenders(const struct tuned *tuned, const float *logits, float cutoff, float scale,
-                              uint64_t stream, const struct sample_thread *scratch)
+/* One draw's view of this shard's slice. */
+struct contest {
+    const struct batch_draw *draw;
+    const float *logits;  /* after biases and penalties */
+    const uint32_t *mask; /* NULL if the draw has none, or if it has been applied to `logits` */
+    float cutoff;
+    uint64_t stream; /* of the noise */
+};
+
+/* Lists the tokens that the mask and the cutoff leave. Gives up, and returns false, if the mask allows more
+ * than `most`. */
+static bool list_allowed(const struct contest *contest, struct range vocabulary, size_t most,
+                         int32_t *indexes, size_t *found)
+{
+    size_t allowed = 0;
+    *found = 0;
+    for (int32_t word = vocabulary.first / MASK_WORD_BITS;
+         word < mask_words(vocabulary.first + vocabulary.count) && allowed <= most; word++) {
+        for (uint32_t bits = contest->mask[word]; bits; bits &= bits - 1, allowed++) {
+            int32_t index = word * MASK_WORD_BITS + __builtin_ctz(bits) - vocabulary.first;
+            if (index >= 0 && index < vocabulary.count && contest->logits[index] >= contest->cutoff)
+                indexes[(*found)++] = index;
+        }
+    }
+    return allowed <= most;
+}
+
+/* Lists the tokens that the mask allows and whose logit is at least `floor`. */
+static size_t list_at_least(const struct tuned *tuned, const struct contest *contest, float floor,
+                            int32_t *indexes)
+{
+    const struct range vocabulary = tuned->host.vocabulary;
+    size_t found = tuned->kernels->find_at_least(indexes, contest->logits, (size_t)vocabulary.count, floor);
+    if (!contest->mask)
+        return found;
+    size_t kept = 0;
+    for (size_t i = 0; i < found; i++)
+        if (mask_allows(contest->mask, vocabulary.first + indexes[i]))
+            indexes[kept++] = indexes[i];
+    return kept;
+}
+
+static float score_of(const struct contest *contest, int32_t first_token, int32_t index)
+{
+    float temperature = contest->draw->sampling.temperature;
+    return temperature == 0 ? contest->logits[index]
+                            : noise_score(contest->logits[index], 1 / temperature,
+                                          noise_bits(contest->stream, first_token + index));
+}
+
+/* Lists the first token with the largest logit. `peak` is the largest before the mask. */
+static size_t list_likeliest(const struct tuned *tuned, const struct contest *contest, float peak,
+                             const struct sample_thread *scratch)
+{
+    size_t found = list_at_least(tuned, contest, peak, scratch->indexes);
+    if (found > 0 || !contest->mask)
+        return MIN(found, 1);
+    size_t count = (size_t)tuned->host.vocabulary.count;
+    memcpy(scratch->bounds, contest->logits, count * sizeof *scratch->bounds);
+    apply_mask(scratch->bounds, contest->mask, tuned->host.vocabulary);
+    peak = tuned->kernels->largest(scratch->bounds, count);
+    return peak >= contest->cutoff &&
+           tuned->kernels->find_at_least(scratch->indexes, scratch->bounds, count, peak) > 0;
+}
+
+/* Lists the tokens whose upper bound reaches the score of one likely token. */
+static size_t list_by_bounds(const struct tuned *tuned, const struct contest *contest,
+                             const struct sample_thread *scratch)
 {
     const struct cpu_kernels *kernels = tuned->kernels;
     const struct range vocabulary = tuned->host.vocabulary;
     size_t count = (size_t)vocabulary.count;
-    size_t found =
-        cutoff > -FLT_MAX ? kernels->find_at_least(scratch->indexes, logits, count, cutoff) : count;
-    if (found < count / 32)
-        return found;
-
-    kernels->bound_scores(scratch->bounds, logits, vocabulary.count, cutoff, scale, stream, vocabulary.first);
-    kernels->find_at_least(scratch->indexes, scratch->bounds, count,
-                           kernels->largest(scratch->bounds, count));
-    int32_t likely = scratch->indexes[0];
-    float to_beat = noise_score(logits[likely], scale, noise_bits(stream, vocabulary.first + likely));
+    kernels->bound_scores(scratch->bounds, contest->logits, vocabulary.count, contest->cutoff,
+                          1 / contest->draw->sampling.temperature, contest->stream, vocabulary.first);
+    if (contest->mask)
+        apply_mask(scratch->bounds, contest->mask, vocabulary);
+    float highest = kernels->largest(scratch->bounds, count);
+    if (highest == -INFINITY)
+        return 0;
+    kernels->find_at_least(scratch->indexes, scratch->bounds, count, highest);
+    float to_beat = score_of(contest, vocabulary.first, scratch->indexes[0]);
     return kernels->find_at_least(scratch->indexes, scratch->bounds, count,
                                   to_beat - 0.01F - fabsf(to_beat) * 0x1p-20F);
 }
 
-static void add_noise(const struct tuned *tuned, const struct batch_draw *draw, const float *logits,
-                      float cutoff, const struct sample_thread *scratch, struct summary *summary)
+/* Lists in `indexes`, in order of id, a few tokens among which the winner is. A grammar's mask mostly allows
+ * either very few tokens or nearly all, and in neither case is the row copied. */
+static size_t find_contenders(const struct tuned *tuned, const struct contest *contest, float peak,
+                              const struct sample_thread *scratch)
 {
-    const struct range vocabulary = tuned->host.vocabulary;
-    uint64_t stream = noise_stream(draw->sampling.key, draw->position);
-    float scale = 1 / draw->sampling.temperature;
-    size_t found = find_contenders(tuned, logits, cutoff, scale, stream, scratch);
-    float best = -INFINITY;
-    for (size_t i = 0; i < found; i++) {
-        struct token_logprob entry = {vocabulary.first + scratch->indexes[i], logits[scratch->indexes[i]]};
-        float score = noise_score(entry.logprob, scale, noise_bits(stream, entry.token));
-        if (score > best) {
-            best = score;
-            summary->best.chosen = entry;
-        }
-    }
-    summary->score = best;
+    size_t few = (size_t)tuned->host.vocabulary.count / FEW_TOKENS_DIVISOR;
+    size_t found;
+    if (contest->mask && list_allowed(contest, tuned->host.vocabulary, few, scratch->indexes, &found))
+        return found;
+    if (contest->draw->sampling.temperature == 0)
+        return list_likeliest(tuned, contest, peak, scratch);
+    if (contest->cutoff > -FLT_MAX &&
+        (found = list_at_least(tuned, contest, contest->cutoff, scratch->indexes)) < few)
+        return found;
+    return list_by_bounds(tuned, contest, scratch);
 }
 
 /* Sets this shard's candidate and its score, if it has one. */
@@ -263,26 +338,26 @@ static void nominate(const struct tuned *tuned, const struct batch_draw *draw, c
                      const struct sample_thread *scratch, struct summary *summary)
 {
     const struct range vocabulary = tuned->host.vocabulary;
-    size_t count = (size_t)vocabulary.count;
-    const float *logits = raw;
+    struct contest contest = {draw, raw, draw->mask, cutoff,
+                              noise_stream(draw->sampling.key, draw->position)};
     float peak = summary->peak;
-    if (draw_is_adjusted(draw)) {
+    if (draw_is_penalized(draw) || draw->bias_count > 0) {
         adjust(tuned, draw, raw, scratch->adjusted);
-        logits = scratch->adjusted;
-        peak = tuned->kernels->largest(logits, count);
+        contest.logits = scratch->adjusted;
+        contest.mask = NULL;
+        peak = tuned->kernels->largest(contest.logits, (size_t)vocabulary.count);
     }
     if (!isfinite(peak) || peak < cutoff)
         return;
-    struct token_logprob *chosen = &summary->best.chosen;
-    if (draw->sampling.temperature == 0) {
-        tuned->kernels->find_at_least(scratch->indexes, logits, count, peak);
-        chosen->token = vocabulary.first + scratch->indexes[0];
-        summary->score = peak;
-    } else {
-        add_noise(tuned, draw, logits, cutoff, scratch, summary);
+    size_t found = find_contenders(tuned, &contest, peak, scratch);
+    for (size_t i = 0; i < found; i++) {
+        int32_t index = scratch->indexes[i];
+        float score = score_of(&contest, vocabulary.first, index);
+        if (score > summary->score) {
+            summary->score = score;
+            summary->best.chosen = (struct token_logprob){vocabulary.first + index, raw[index]};
+        }
     }
-    if (summary->score > -INFINITY)
-        chosen->logprob = raw[chosen->token - vocabulary.first];
 }
 
 static void summarize(void *argument, int32_t item, int32_t thread)

@@ -194,6 +194,27 @@ UNIT_TEST(adjusted_and_given_draws_match_the_reference)
     }
 }
 
+/* A grammar's masks allow anything from no token of a shard to nearly all, and a back end may take another
+ * path for each density. */
+UNIT_TEST(masks_of_every_density_match_the_reference)
+{
+    static const struct range vocabulary = {37, 2100};
+    static const uint64_t allowed_per_thousand[] = {0, 1, 10, 16, 30, 500, 970, 1000};
+    static uint32_t masks[DRAWS][DIVIDE_UP(IDS, MASK_WORD_BITS)];
+    for (size_t i = 0; i < COUNT_OF(allowed_per_thousand); i++) {
+        struct batch_draw draws[DRAWS];
+        memset(masks, 0, sizeof masks);
+        for (int32_t draw = 0; draw < DRAWS; draw++) {
+            for (int32_t token = 0; token < IDS; token++)
+                if (random_at((uint64_t)draw, (uint64_t)token) % 1000 < allowed_per_thousand[i])
+                    masks[draw][token / MASK_WORD_BITS] |= mask_bit(token);
+            draws[draw] = varied_draw(draw);
+            draws[draw].mask = masks[draw];
+        }
+        compare_steps(vocabulary, draws, 1);
+    }
+}
+
 UNIT_TEST(frequencies_follow_the_softmax)
 {
     enum {
@@ -237,6 +258,7 @@ int run_sampling_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(samples_match_the_reference),
         cmocka_unit_test(adjusted_and_given_draws_match_the_reference),
+        cmocka_unit_test(masks_of_every_density_match_the_reference),
         cmocka_unit_test(frequencies_follow_the_softmax),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
