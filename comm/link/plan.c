@@ -1,7 +1,15 @@
-/* On the wire: the number, a byte for `defers_draws`, then each list as a 32-bit count and its items. */
+/* On the wire: the number, a byte for `defers_draws`, then each list as a 32-bit count and its items.
+ *
+ * A token mask is WHOLE_MASK and all its words; or a count, and as many pairs of a word's index and that
+ * word. */
 #include "comm/link/plan.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+#define WHOLE_MASK UINT32_MAX
+/* A mask is sent whole once more than its words divided by this are not zero. */
+#define SPARSE_MASK_DIVISOR 8
 
 #define EACH_LIST(action)                                                                                   \
     action(retired) action(admissions) action(tokens) action(biases) action(copies) action(runs)            \
@@ -22,6 +30,49 @@ void plan_free(struct plan *plan)
     EACH_LIST(FREE)
     free(plan->deliveries.items);
     *plan = (struct plan){0};
+}
+
+void plan_add_mask(struct plan *plan, const uint32_t *mask, int32_t words)
+{
+    ARRAY_RESERVE(&plan->masks, plan->masks.count + 1 + (size_t)words);
+    uint32_t *out = plan->masks.items + plan->masks.count;
+    size_t pairs = 0;
+    for (int32_t index = 0; index < words; index++) {
+        if (mask[index] == 0)
+            continue;
+        if (pairs == (size_t)words / SPARSE_MASK_DIVISOR) {
+            out[0] = WHOLE_MASK;
+            memcpy(out + 1, mask, words * sizeof *mask);
+            plan->masks.count += 1 + (size_t)words;
+            return;
+        }
+        out[1 + 2 * pairs] = (uint32_t)index;
+        out[2 + 2 * pairs++] = mask[index];
+    }
+    out[0] = (uint32_t)pairs;
+    plan->masks.count += 1 + 2 * pairs;
+}
+
+bool plan_take_mask(const struct plan *plan, size_t *taken, uint32_t *mask, int32_t words)
+{
+    if (*taken >= plan->masks.count)
+        return false;
+    const uint32_t *in = plan->masks.items + *taken;
+    size_t length = in[0] == WHOLE_MASK ? (size_t)words : 2 * (size_t)in[0];
+    if (length >= plan->masks.count - *taken)
+        return false;
+    *taken += 1 + length;
+    if (in[0] == WHOLE_MASK) {
+        memcpy(mask, in + 1, words * sizeof *mask);
+        return true;
+    }
+    memset(mask, 0, words * sizeof *mask);
+    for (const uint32_t *pair = in + 1; pair < in + 1 + length; pair += 2) {
+        if (pair[0] >= (uint32_t)words)
+            return false;
+        mask[pair[0]] = pair[1];
+    }
+    return true;
 }
 
 static void write_list(struct buffer *out, const void *items, size_t count, size_t size)

@@ -96,7 +96,7 @@ struct plan {
      * of the run's first position on. */
     ARRAY(int32_t) pages;
     ARRAY(int32_t) late_masks; /* an enum plan_mask for each draw that was deferred */
-    ARRAY(uint32_t) masks;
+    ARRAY(uint32_t) masks;     /* see `plan_add_mask` */
     ARRAY(struct plan_pool) pools;
     ARRAY(int32_t) second_types; /* for each of an encoder's runs: 0, or the first position of token type 1 */
     ARRAY(struct plan_supply) supplies;
@@ -107,6 +107,12 @@ struct plan {
 /* Empties the lists and keeps their memory. */
 void plan_clear(struct plan *plan);
 void plan_free(struct plan *plan);
+
+/* Appends a token mask of `words` words to `plan.masks`. Outside strings a grammar allows few tokens, so a
+ * mask that is mostly zeros is stored as its other words alone. */
+void plan_add_mask(struct plan *plan, const uint32_t *mask, int32_t words);
+/* Reads the mask at `*taken` in `plan.masks`, and moves `*taken` past it. False if it is malformed. */
+bool plan_take_mask(const struct plan *plan, size_t *taken, uint32_t *mask, int32_t words);
 
 /* Appends a whole LINK_PLAN frame. */
 void plan_write(const struct plan *plan, struct buffer *out);

@@ -6,6 +6,9 @@
 
 /* The time of several heartbeats. */
 #define QUIET_SECONDS 1.0
+/* The most that a link takes in one turn of the event loop. libevent's own 16 KiB is less than one token
+ * mask. */
+#define WRITE_BYTES ((size_t)1024 * 1024)
 
 static bool malformed(const struct group_member *member, struct error *error)
 {
@@ -175,6 +178,7 @@ bool shard_group_add(struct shard_group *group, struct bufferevent *link,
     struct group_member *member = &group->members[identity->rank];
     *member = (struct group_member){.group = group, .link = link, .identity = *identity};
     bufferevent_setcb(link, on_readable, NULL, on_closed, member);
+    bufferevent_set_max_single_write(link, WRITE_BYTES);
     group->idle_seconds = 0;
     if (++group->arrived == group->count)
         group->state = GROUP_GATHERED;

@@ -143,7 +143,8 @@ enum constraint_state constraint_advance(struct constraint *constraint, int32_t 
         *error = constraint->failure;
         return CONSTRAINT_FAILED;
     }
-    bool changes = constraint->matcher || constraint->thinking.cursor.state != REASONING_NONE;
+    bool may_think = constraint->thinking.cursor.state != REASONING_NONE;
+    bool changes = constraint->matcher || may_think;
     if (!changes || token == SAMPLE_NOT_A_NUMBER || end_tokens_have(constraint->end_tokens, token))
         return CONSTRAINT_OPEN;
     thinking_budget_accept(&constraint->thinking, token);
@@ -153,5 +154,7 @@ enum constraint_state constraint_advance(struct constraint *constraint, int32_t 
     }
     if (constraint->matcher && grammar_matcher_must_end(constraint->matcher))
         return CONSTRAINT_COMPLETE;
+    if (!may_think && grammar_matcher_keeps_mask(constraint->matcher))
+        return CONSTRAINT_OPEN;
     return make_next_mask(constraint, error) ? CONSTRAINT_OPEN : CONSTRAINT_FAILED;
 }

@@ -10,8 +10,6 @@
  *
  * Everyone in a step waits for all of it. So prompts get fewer rows while a sequence of a higher priority
  * runs, and a row deep in a long prompt counts as several while others decode. */
-#include <string.h>
-
 #include "coordinator/schedule/state.h"
 
 enum {
@@ -64,9 +62,7 @@ enum plan_mask rows_plan_mask(struct plan *plan, struct sequence *sequence, int3
         return PLAN_NO_MASK;
     if (mask == sequence->placement.mask_sent && !masks->changed)
         return PLAN_SAME_MASK;
-    ARRAY_RESERVE(&plan->masks, plan->masks.count + (size_t)masks->words);
-    memcpy(plan->masks.items + plan->masks.count, mask, masks->words * sizeof *mask);
-    plan->masks.count += (size_t)masks->words;
+    plan_add_mask(plan, mask, masks->words);
     sequence->placement.mask_sent = mask;
     masks->changed = false;
     return PLAN_NEW_MASK;

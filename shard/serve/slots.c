@@ -199,7 +199,7 @@ static const struct batch *resume_draws(struct slots *slots, const struct plan *
         struct batch_draw *draw = &slots->draws[i];
         uint32_t *mask = slots->slots[draw->slot].mask;
         if (plan->late_masks.items[i] == PLAN_NEW_MASK)
-            TAKE(mask, plan->masks, words_taken, mask_words(slots->vocabulary_size));
+            CHECK(plan_take_mask(plan, &words_taken, mask, mask_words(slots->vocabulary_size)));
         if (plan->late_masks.items[i] != PLAN_NO_MASK && !draw->is_given)
             draw->mask = mask;
     }
@@ -229,7 +229,7 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
         const struct plan_run *run = &plan->runs.items[i];
         struct slot *slot = slot_at(slots, run->slot, true);
         if (run->mask == PLAN_NEW_MASK)
-            TAKE(slot->mask, plan->masks, words_taken, mask_words(slots->vocabulary_size));
+            CHECK(plan_take_mask(plan, &words_taken, slot->mask, mask_words(slots->vocabulary_size)));
         add_run(slots, run, slot);
         CHECK(run->proposals < run->row_count);
         TAKE(slots->tokens + slots->batch.row_count - run->proposals, plan->proposals, proposals_taken,

@@ -64,6 +64,8 @@ bool grammar_matcher_may_end(const struct grammar_matcher *matcher);
 /* Whether the text so far is a complete reply, and no text can follow. */
 bool grammar_matcher_must_end(const struct grammar_matcher *matcher);
 
+/* True if the mask that was last filled in still holds, as it mostly does inside a string. */
+bool grammar_matcher_keeps_mask(const struct grammar_matcher *matcher);
 /* Writes (vocabulary_size + 31) / 32 words. Bit `token % 32` of word `token / 32` is set if the token may
  * come next; end tokens are allowed when the reply may end. Fails if a grammar is so ambiguous that computing
  * the mask would stall the thread. */

@@ -8,10 +8,10 @@
 
 /* A grammar's cached states and masks are discarded when they have grown by this much. */
 #define CACHE_BYTES (16 * MIB)
-/* A matcher may spend a few tens of milliseconds on new states at once, and about two per mask in the long
+/* A matcher may spend a few tens of milliseconds on new states at once, and about two per token in the long
  * run. */
 #define MAX_CREDIT 6000000
-#define CREDIT_PER_MASK 300000
+#define CREDIT_PER_TOKEN 300000
 
 /* Used in place of a state: different characters lead to different states; no token has these bytes. */
 #define STATE_MIXED (STATE_UNKNOWN - 1)
@@ -29,6 +29,7 @@ struct state_notes {
 struct grammar_matcher {
     struct grammar *grammar;
     uint32_t state;
+    bool has_moved; /* to another state, since its last mask */
     int64_t credit;
     LIST_ENTRY(grammar_matcher) all;
 };
@@ -36,7 +37,8 @@ struct grammar_matcher {
 static struct grammar_matcher *create_at(struct grammar *grammar, uint32_t state)
 {
     struct grammar_matcher *matcher = memory_new(1, sizeof *matcher);
-    *matcher = (struct grammar_matcher){.grammar = grammar, .state = state, .credit = MAX_CREDIT};
+    *matcher =
+        (struct grammar_matcher){.grammar = grammar, .state = state, .has_moved = true, .credit = MAX_CREDIT};
     grammar->references++;
     LIST_INSERT_HEAD(&grammar->matchers, matcher, all);
     return matcher;
@@ -82,9 +84,17 @@ bool grammar_matcher_accept(struct grammar_matcher *matcher, int32_t token)
     uint32_t state = matcher->state;
     for (uint32_t at = offsets[0]; at < offsets[1] && state != STATE_DEAD; at++)
         state = machine_step(&matcher->grammar->machine, state, (uint8_t)vocabulary->bytes.data[at]);
-    if (state != STATE_DEAD)
-        matcher->state = state;
-    return state != STATE_DEAD;
+    if (state == STATE_DEAD)
+        return false;
+    matcher->has_moved |= state != matcher->state;
+    matcher->state = state;
+    matcher->credit = MIN(matcher->credit + CREDIT_PER_TOKEN, MAX_CREDIT);
+    return true;
+}
+
+bool grammar_matcher_keeps_mask(const struct grammar_matcher *matcher)
+{
+    return !matcher->has_moved;
 }
 
 /* Valid until the next call. */
@@ -234,7 +244,7 @@ static void forget_if_full(struct grammar *grammar)
 bool grammar_matcher_fill_mask(struct grammar_matcher *matcher, uint32_t *mask, struct error *error)
 {
     struct grammar *grammar = matcher->grammar;
-    matcher->credit = MIN(matcher->credit + CREDIT_PER_MASK, MAX_CREDIT);
+    matcher->has_moved = false;
     const struct state_notes *notes = notes_of(grammar, matcher->state);
     if (notes->has_mask) {
         write_mask(grammar, notes, mask);
