@@ -3,35 +3,17 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "base/memory.h"
+#define REUSED_BYTES ((size_t)64 * 1024)
 
-char *buffer_extend(struct buffer *buffer, size_t length)
+void buffer_append_number(struct buffer *buffer, size_t number, unsigned base)
 {
-    if (buffer->length + length >= buffer->capacity)
-        buffer->data = memory_reserve(buffer->data, &buffer->capacity, buffer->length + length + 1, 1);
-    char *added = buffer->data + buffer->length;
-    buffer->length += length;
-    added[length] = '\0';
-    return added;
-}
-
-void buffer_append(struct buffer *buffer, const void *bytes, size_t length)
-{
-    char *added = buffer_extend(buffer, length);
-    if (length)
-        memcpy(added, bytes, length);
-}
-
-void buffer_append_byte(struct buffer *buffer, char byte)
-{
-    *buffer_extend(buffer, 1) = byte;
-}
-
-void buffer_append_string(struct buffer *buffer, const char *text)
-{
-    buffer_append(buffer, text, strlen(text));
+    char digits[sizeof "18446744073709551615"];
+    size_t first = sizeof digits;
+    do
+        digits[--first] = "0123456789abcdef"[number % base];
+    while ((number /= base) > 0);
+    buffer_append(buffer, digits + first, sizeof digits - first);
 }
 
 void buffer_printf(struct buffer *buffer, const char *format, ...)
@@ -51,12 +33,11 @@ void buffer_printf(struct buffer *buffer, const char *format, ...)
     va_end(arguments);
 }
 
-void buffer_truncate(struct buffer *buffer, size_t length)
+void buffer_reuse(struct buffer *buffer)
 {
-    CHECK(length <= buffer->length);
-    buffer->length = length;
-    if (buffer->data)
-        buffer->data[length] = '\0';
+    if (buffer->capacity > REUSED_BYTES)
+        buffer_free(buffer);
+    buffer_truncate(buffer, 0);
 }
 
 void buffer_consume(struct buffer *buffer, size_t length)

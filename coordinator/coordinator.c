@@ -185,9 +185,19 @@ static bool is_alone(const struct coordinator *coordinator)
     return coordinator->source.open && !coordinator->source.start;
 }
 
+static int32_t count_serving_replicas(const struct engine *engine)
+{
+    int32_t count = 0;
+    const struct replica *replica;
+    TAILQ_FOREACH (replica, engine_replicas(engine), all)
+        count += replica->scheduler != NULL;
+    return count;
+}
+
 static void on_replica_ready(void *context, const struct replica *replica)
 {
     const struct coordinator *coordinator = context;
+    http_server_use_senders(coordinator->server, count_serving_replicas(coordinator->api.engine));
     announce_replica(replica, &coordinator->setup.model,
                      coordinator->source.open || coordinator->source.replicas > 1);
 }
@@ -356,6 +366,7 @@ void coordinator_destroy(struct coordinator *coordinator)
         workers_destroy(coordinator->api.fetchers);
     if (coordinator->server)
         http_server_destroy(coordinator->server);
+    buffer_free(&coordinator->api.event);
     if (coordinator->api.telemetry)
         telemetry_destroy(coordinator->api.telemetry);
     if (coordinator->api.engine)

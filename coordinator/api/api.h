@@ -47,6 +47,7 @@ struct api {
     /* Large bodies wait here while those being parsed could use up the memory budget. */
     ARRAY(struct api_job *) unread;
     size_t reading_bytes;
+    struct buffer event; /* where all streams write their events, so that it stays in the CPU's cache */
 };
 
 struct http_site api_site(struct api *api);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/prefetch.h"
 #include "coordinator/api/model_choice.h"
 #include "coordinator/api/report.h"
 
@@ -46,16 +47,16 @@ static void on_client_left(void *context)
     dispose(call);
 }
 
-static void send_event(struct call *call)
+static void send_event(struct call *call, struct buffer *event)
 {
-    if (call->out.length > 0)
-        http_stream_event(call->exchange, call->out.data, call->out.length);
-    buffer_truncate(&call->out, 0);
+    if (event->length > 0)
+        http_stream_event(call->exchange, event->data, event->length);
+    buffer_reuse(event);
 }
 
 static void end_stream(struct call *call)
 {
-    send_event(call);
+    send_event(call, &call->out);
     if (call->route->dialect->ends_with_done)
         http_stream_event(call->exchange, "[DONE]", strlen("[DONE]"));
     http_stream_end(call->exchange);
@@ -135,8 +136,17 @@ static void on_progress(void *context, struct choice *choice)
         return;
     if (choice->finish != FINISH_NONE && choice->inference->running == 1)
         http_stream_will_end(call->exchange);
-    call->route->dialect->write_event(choice->inference, choice, &call->out);
-    send_event(call);
+    call->route->dialect->write_event(choice->inference, choice, &call->api->event);
+    send_event(call, &call->api->event);
+}
+
+static void prefetch(const void *context, const struct choice *choice)
+{
+    const struct call *call = context;
+    PREFETCH(call);
+    http_prefetch(call->exchange);
+    if (call->route->dialect->prefetch_event)
+        call->route->dialect->prefetch_event(choice->inference, choice);
 }
 
 static void on_end(void *context, struct inference *inference)
@@ -179,7 +189,7 @@ static void start(struct api *api, struct http_exchange *exchange, void *prepare
         call->running++;
         call->inferences.items[i]->exchange = exchange;
         inference_start(call->inferences.items[i], api->engine,
-                        (struct inference_listener){on_progress, on_end, call});
+                        (struct inference_listener){on_progress, on_end, call, prefetch});
     }
     if (call->running == 0)
         reply(call);

@@ -17,6 +17,8 @@ struct dialect {
     void (*write)(struct inference *inference, struct buffer *out);
     /* In a stream: appends the event for the choice's newest token. */
     void (*write_event)(struct inference *inference, struct choice *choice, struct buffer *out);
+    /* Prefetches the dialect's own memory that `write_event` will use. */
+    void (*prefetch_event)(const struct inference *inference, const struct choice *choice);
     /* Called after `write`, for a reply that is not streamed. */
     void (*add_headers)(const struct inference *inference, struct http_exchange *exchange);
     /* Frees the members of the dialect's own struct. */

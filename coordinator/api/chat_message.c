@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/prefetch.h"
+
 struct chat_message {
     struct reply_parts parts;
     struct reply_parser *parser;
@@ -34,6 +36,13 @@ void chat_message_free(struct chat_message *message)
     reply_parser_free(message->parser);
     reply_parts_free(&message->parts);
     free(message);
+}
+
+void chat_message_prefetch(const struct chat_message *message)
+{
+    PREFETCH(message);
+    prefetch_buffer_end(&message->parts.content);
+    prefetch_bytes(message->parser, CACHE_LINE_BYTES);
 }
 
 void chat_message_add(struct chat_message *message, const char *text, size_t length,

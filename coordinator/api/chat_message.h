@@ -12,6 +12,8 @@ struct chat_message *chat_message_create(const struct output_format *format, con
 /* Accepts NULL. */
 void chat_message_free(struct chat_message *message);
 
+/* Prefetches the memory that adding and writing plain text will use. */
+void chat_message_prefetch(const struct chat_message *message);
 /* Adds generated text. Any `finish` but FINISH_NONE marks the end. */
 void chat_message_add(struct chat_message *message, const char *text, size_t length,
                       enum finish_reason finish);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/prefetch.h"
 #include "coordinator/engine/beams.h"
 
 /* The sizes of a reply's parts as JSON, in the wordiest dialect. Once a reply is written, its exact size is
@@ -193,6 +194,21 @@ static void on_event(void *context, const struct generation_event *event)
     inference->listener.on_end(inference->listener.context, inference);
 }
 
+static void prefetch_choice(const void *context)
+{
+    const struct choice *choice = context;
+    const struct inference *inference = choice->inference;
+    PREFETCH(choice);
+    PREFETCH_ARRAY_END(&choice->tokens);
+    prefetch_buffer_end(&choice->text);
+    PREFETCH(&inference->request.generation.beams);
+    PREFETCH(&inference->request.logprobs);
+    PREFETCH(&inference->completion_tokens);
+    PREFETCH(&inference->listener);
+    if (inference->listener.prefetch)
+        inference->listener.prefetch(inference->listener.context, choice);
+}
+
 static void start_prompt(struct inference *inference, struct engine *engine, size_t index)
 {
     struct request *request = &inference->request;
@@ -207,6 +223,7 @@ static void start_prompt(struct inference *inference, struct engine *engine, siz
     for (int32_t i = 0; i < count; i++) {
         struct generation_request generation = request_generation(request, prompt, i);
         generation.fork_group = fork_group;
+        generation.prefetch = prefetch_choice;
         generation.sibling = (i > 0 ? choices : inference->choices)->generation;
         choices[i].generation = engine_generate(engine, &generation, on_event, &choices[i]);
     }

@@ -34,6 +34,9 @@ struct inference_listener {
     /* Called when every choice has finished, or `failure` is set. */
     void (*on_end)(void *context, struct inference *inference);
     void *context;
+    /* NULL, or a function that prefetches the memory that `on_progress` will use for the choice's next token.
+     */
+    void (*prefetch)(const void *context, const struct choice *choice);
 };
 
 /* A dialect's own struct starts with this one. */

@@ -298,6 +298,7 @@ static bool lists_prompt_ids(const struct inference *inference)
                              .read = (reader),                        \
                              .write = openai_write,                   \
                              .write_event = openai_write_event,       \
+                             .prefetch_event = openai_prefetch_event, \
                              .release = openai_release,               \
                              .split = (splitter),                     \
                              .pooled = (other),                       \

@@ -25,6 +25,7 @@ struct openai_inference {
  * Both forms thus come from the same code, and a stream's chunks add up to the plain reply. */
 void openai_write(struct inference *inference, struct buffer *out);
 void openai_write_event(struct inference *inference, struct choice *choice, struct buffer *out);
+void openai_prefetch_event(const struct inference *inference, const struct choice *choice);
 void openai_release(struct inference *inference);
 
 /* For /infer/: gives each of `infer_requests` the members of `request_config`. */

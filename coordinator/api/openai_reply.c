@@ -2,8 +2,10 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "base/prefetch.h"
 #include "coordinator/api/chat_message.h"
 #include "coordinator/api/openai_logprobs.h"
+#include "coordinator/text/tokenizer/characters.h"
 
 /* How much of a choice has been written. */
 struct sent {
@@ -66,7 +68,7 @@ static void write_prompt_details(struct openai_inference *self, const struct pro
 
 /* The role is sent with the first token, since benchmarks would take an earlier chunk for the first token. */
 static void write_message(struct openai_inference *self, const struct choice *choice, struct sent *sent,
-                          const struct buffer *text, struct buffer *out)
+                          struct slice text, struct buffer *out)
 {
     bool stream = self->inference.request.stream;
     buffer_append_string(out, stream ? "\"delta\":{" : "\"message\":{\"refusal\":null,");
@@ -77,7 +79,7 @@ static void write_message(struct openai_inference *self, const struct choice *ch
         sent->message = chat_message_create(&self->inference.request.format, &self->inference.request.start,
                                             &choice->prompt->text);
     }
-    chat_message_add(sent->message, buffer_text(text), text->length, choice->finish);
+    chat_message_add(sent->message, text.data, text.length, choice->finish);
     chat_message_write(sent->message, stream, out);
     buffer_append_byte(out, '}');
 }
@@ -85,17 +87,16 @@ static void write_message(struct openai_inference *self, const struct choice *ch
 static void write_new_text(struct openai_inference *self, const struct choice *choice, struct sent *sent,
                            struct buffer *out)
 {
-    struct buffer *text = &self->scratch;
-    buffer_truncate(text, 0);
-    if (!sent->any && !self->chat)
-        buffer_append(text, choice->prompt->text.data, choice->prompt->text.length);
-    buffer_append(text, buffer_text(&choice->text) + sent->bytes, choice->text.length - sent->bytes);
+    struct slice text = slice_part(slice_of(&choice->text), sent->bytes, choice->text.length);
     if (self->chat) {
         write_message(self, choice, sent, text, out);
-    } else {
-        buffer_append_string(out, "\"text\":");
-        json_write_bytes(out, text->data, text->length);
+        return;
     }
+    buffer_append_string(out, "\"text\":");
+    if (sent->any)
+        json_write_bytes(out, text.data, text.length);
+    else
+        choice_write_text(choice, out);
 }
 
 /* vLLM's member: which of the request's own stop strings or tokens ended the choice. */
@@ -126,7 +127,9 @@ static void write_choice(struct openai_inference *self, const struct choice *cho
 {
     const struct request *request = &self->inference.request;
     struct sent *sent = &self->sent[choice->index];
-    buffer_printf(api_next_item(out), "{\"index\":%d,", choice->index);
+    buffer_append_string(api_next_item(out), "{\"index\":");
+    buffer_append_number(out, (size_t)choice->index, 10);
+    buffer_append_byte(out, ',');
     write_new_text(self, choice, sent, out);
     buffer_append_string(out, ",\"logprobs\":");
     if (request->logprobs == SAMPLING_NO_LOGPROBS)
@@ -144,7 +147,9 @@ static void write_choice(struct openai_inference *self, const struct choice *cho
     if (!self->chat && !sent->any)
         write_prompt_details(self, choice->prompt, out);
     write_stop_reason(request, choice, out);
-    buffer_printf(out, ",\"finish_reason\":%s}", finish_reason(choice, sent));
+    buffer_append_string(out, ",\"finish_reason\":");
+    buffer_append_string(out, finish_reason(choice, sent));
+    buffer_append_byte(out, '}');
     sent->any = true;
     sent->tokens = choice->tokens.count;
     sent->bytes = choice->text.length;
@@ -171,6 +176,17 @@ void openai_write_event(struct inference *inference, struct choice *choice, stru
         close_with_usage(inference, out);
     else
         buffer_append_string(out, self->include_usage ? "],\"usage\":null}" : "]}");
+}
+
+void openai_prefetch_event(const struct inference *inference, const struct choice *choice)
+{
+    const struct openai_inference *self = (const struct openai_inference *)inference;
+    if (!self->sent)
+        return;
+    PREFETCH(&self->chat);
+    prefetch_bytes(self->opening.data, self->opening.length);
+    if (self->sent[choice->index].message)
+        chat_message_prefetch(self->sent[choice->index].message);
 }
 
 void openai_write(struct inference *inference, struct buffer *out)

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/prefetch.h"
 #include "coordinator/engine/beams.h"
 #include "coordinator/engine/constraint.h"
 
@@ -222,6 +223,7 @@ struct generation *generation_create(struct generation_shared *shared,
         .skip_special_tokens = request->skip_special_tokens,
         .continues_text = request->continues_text || request->grammar,
         .callback = callback,
+        .prefetch = request->prefetch,
         .context = context,
     };
     set_sequence(generation, request);
@@ -407,8 +409,33 @@ static void on_token(struct sequence *sequence, const struct sample *sample)
     announce(generation, &event);
 }
 
+static void prefetch_generation(const struct sequence *sequence, const struct sample *sample)
+{
+    const struct generation *generation = sequence->owner;
+    PREFETCH(generation);
+    if (generation->shared->tokenizer)
+        tokenizer_prefetch_token(generation->shared->tokenizer, sample->chosen.token);
+}
+
+static void prefetch_output(const struct sequence *sequence, const struct sample *sample)
+{
+    (void)sample;
+    const struct generation *generation = sequence->owner;
+    PREFETCH_ARRAY_END(&sequence->progress.output);
+    PREFETCH_ARRAY_END(&generation->end_tokens);
+    if (generation->shared->tokenizer)
+        detokenizer_prefetch(&generation->detokenizer);
+    if (generation->prefetch)
+        generation->prefetch(generation->context);
+}
+
+/* A token's way to its socket passes some twenty small allocations, which have left the CPU's caches since
+ * the last step. Fetched one after the other, they would take most of the event loop's time, so two short
+ * passes first fetch many at once. */
 void generation_complete_step(struct scheduler *scheduler, const struct sample *samples)
 {
+    scheduler_preview(scheduler, samples, prefetch_generation);
+    scheduler_preview(scheduler, samples, prefetch_output);
     scheduler_complete(scheduler, samples, on_token);
 }
 

@@ -61,6 +61,9 @@ struct generation_request {
     /* Beams are ranked by raw logprobs, so temperature, top-k, top-p and min-p do not apply. */
     struct beam_options beams;
 
+    /* NULL, or a function that prefetches the memory that the callback will use for the next token. */
+    void (*prefetch)(const void *context);
+
     /* For a forward-only task, only this, the prompt, `adapter`, `cache_salt` and `priority` are used. The
      * prompt may then fill the context. */
     struct pooling_request pooling;
@@ -163,6 +166,7 @@ struct generation {
     struct detokenizer detokenizer;
     struct stop_scanner stops;
     generation_callback callback;
+    void (*prefetch)(const void *context);
     void *context;
 };
 

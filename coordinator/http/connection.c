@@ -1,4 +1,7 @@
-/* A connection is closed only from the event loop, never inside a call that a handler makes. */
+/* A connection is closed only from the event loop, never inside a call that a handler makes.
+ *
+ * While its channel is lent to the sender threads, a connection's further output waits in `unsent`. Whatever
+ * else needs the channel calls `take_back` first. */
 #include "coordinator/http/connection.h"
 
 #include <event2/buffer.h>
@@ -11,6 +14,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "base/prefetch.h"
 
 /* The most that one connection may transfer in one turn of the event loop. */
 #define READ_BYTES (256 * KIB)
@@ -19,6 +23,8 @@
 /* A body that arrives at least this fast never runs out of time. */
 #define SLOWEST_BYTES_PER_SECOND (32.0 * KIB)
 #define RECHECK_SECONDS 0.1
+/* With fewer streams than this, the loop writes their events itself, which is sooner than waking a thread. */
+#define STREAMS_FOR_SENDERS 16
 
 enum state {
     RECEIVING,
@@ -30,7 +36,8 @@ enum state {
 struct connection {
     struct connections *pool;
     struct channel channel;
-    char peer[64];
+    struct loan loan;
+    size_t backlog; /* the length of `unsent`, kept here because every token asks for it */
     enum state state;
     bool keep_alive;
     bool input_ended;
@@ -38,11 +45,14 @@ struct connection {
     bool doomed; /* due to be closed, or closed */
     bool abrupt;
     bool holds_place;
+    bool is_streaming;
     double used_at;  /* when it opened, or its last request began or ended */
     bool has_begun;  /* some of the next request has arrived */
     size_t received; /* of the body, counted in the pool's budget */
     struct budget_account account;
 
+    /* Streaming a token uses only the members above. */
+    char peer[64];
     struct buffer input;
     size_t parsed; /* of `input` */
     struct http_request request;
@@ -69,6 +79,11 @@ size_t connections_unanswered(void)
 static bool is_open(const struct connection *connection)
 {
     return connection->channel.socket >= 0;
+}
+
+static bool is_lent(const struct connection *connection)
+{
+    return connection->loan.batch;
 }
 
 static void wake_after(struct event *event, double seconds)
@@ -118,8 +133,10 @@ static void destroy(struct connection *connection)
 static void close_now(struct connection *connection)
 {
     unanswered -= connection->state == ANSWERING || connection->state == SENDING;
-    budget_give_back(&connection->pool->budget, evbuffer_get_length(connection->unsent));
+    budget_give_back(&connection->pool->budget, connection->backlog);
     connection->doomed = true;
+    if (is_lent(connection))
+        senders_recall(connection->pool->senders, &connection->loan);
     turns_leave(&connection->pool->due, &connection->due);
     turns_leave(&connection->pool->handshakes, &connection->handshake);
     event_free(connection->readable);
@@ -147,7 +164,7 @@ static void close_soon(struct connection *connection)
 static void drop(struct connection *connection, const char *reason)
 {
     log_warning("dropped the client at %s, with %s unsent: %s", connection->peer,
-                size_text(evbuffer_get_length(connection->unsent)).text, reason);
+                size_text(connection->backlog).text, reason);
     connection->abrupt = true;
     close_soon(connection);
 }
@@ -185,11 +202,63 @@ static size_t write_some(struct connection *connection, const char *bytes, size_
     return (size_t)MAX(count, 0);
 }
 
-static void count_unsent(struct connection *connection, size_t length)
+static void await_room(struct connection *connection)
 {
-    budget_take(&connection->pool->budget, length);
     if (!event_pending(connection->writable, EV_WRITE, NULL))
         wake_after(connection->writable, connection->pool->limits.send_timeout);
+}
+
+static void count_unsent(struct connection *connection, size_t length)
+{
+    connection->backlog += length;
+    budget_take(&connection->pool->budget, length);
+    if (!is_lent(connection))
+        await_room(connection);
+}
+
+static void drain_unsent(struct connection *connection, size_t length)
+{
+    evbuffer_drain(connection->unsent, length);
+    connection->backlog -= length;
+    budget_give_back(&connection->pool->budget, length);
+}
+
+/* After a loan, the loop goes on with whatever is still unsent. */
+static void resume_sending(struct connection *connection, struct send_outcome outcome)
+{
+    if (connection->doomed)
+        return;
+    if (outcome.is_broken) {
+        close_soon(connection);
+    } else if (outcome.rest_length > 0) {
+        CHECK(evbuffer_prepend(connection->unsent, outcome.rest, outcome.rest_length) == 0);
+        count_unsent(connection, outcome.rest_length);
+    } else if (connection->backlog > 0) {
+        await_room(connection);
+    }
+}
+
+/* Ends the channel's loan, if it has one. False if the connection is due to be closed. */
+static bool take_back(struct connection *connection)
+{
+    if (is_lent(connection))
+        resume_sending(connection, senders_recall(connection->pool->senders, &connection->loan));
+    return !connection->doomed;
+}
+
+/* Events that came during a loan leave together in the next one. So the further the senders fall behind, the
+ * less each token costs them. */
+static void on_sent(void *argument, struct send_outcome outcome)
+{
+    struct connection *connection = argument;
+    size_t backlog = connection->backlog;
+    bool lends_again =
+        backlog > 0 && connection->is_streaming && !connection->doomed && outcome.rest_length == 0;
+    if (lends_again && senders_write(connection->pool->senders, &connection->loan, &connection->channel,
+                                     (const char *)evbuffer_pullup(connection->unsent, -1), backlog))
+        drain_unsent(connection, backlog);
+    else
+        resume_sending(connection, outcome);
 }
 
 /* Asking first whether the socket can take the bytes would cost three more system calls for each token. */
@@ -197,11 +266,21 @@ void connection_send(struct connection *connection, const char *bytes, size_t le
 {
     if (connection->doomed || length == 0)
         return;
-    size_t sent = evbuffer_get_length(connection->unsent) ? 0 : write_some(connection, bytes, length);
+    size_t sent = connection->backlog > 0 || is_lent(connection) ? 0 : write_some(connection, bytes, length);
     if (sent == length || connection->doomed)
         return;
     CHECK(evbuffer_add(connection->unsent, bytes + sent, length - sent) == 0);
     count_unsent(connection, length - sent);
+}
+
+void connection_stream(struct connection *connection, const char *bytes, size_t length)
+{
+    struct connections *pool = connection->pool;
+    pool->streams += !connection->is_streaming;
+    connection->is_streaming = true;
+    bool may_lend = pool->streams >= STREAMS_FOR_SENDERS && !connection->doomed && connection->backlog == 0;
+    if (!may_lend || !senders_write(pool->senders, &connection->loan, &connection->channel, bytes, length))
+        connection_send(connection, bytes, length);
 }
 
 static void free_sent(const void *bytes, size_t length, void *unused)
@@ -222,31 +301,34 @@ void connection_send_and_free(struct connection *connection, struct buffer *byte
     count_unsent(connection, length);
 }
 
-void connection_check_backlog(struct connection *connection)
-{
-    const struct connections *pool = connection->pool;
-    size_t backlog = connection->doomed ? 0 : evbuffer_get_length(connection->unsent);
-    if (backlog > (size_t)pool->limits.unsent_bytes)
-        drop(connection, "that is more than --max-unsent-bytes");
-    else if (backlog > HTTP_SMALL_BYTES && pool->budget.used > pool->budget.limit)
-        drop(connection, "all clients together hold more than --max-buffered-bytes");
-}
-
 /* False if the socket took nothing. */
 static bool flush(struct connection *connection)
 {
     int writes = 0;
-    for (size_t left; writes < WRITES_PER_TURN && (left = evbuffer_get_length(connection->unsent));
-         writes++) {
+    for (size_t left; writes < WRITES_PER_TURN && (left = connection->backlog); writes++) {
         size_t length = MIN(left, MAX(evbuffer_get_contiguous_space(connection->unsent), HTTP_SMALL_BYTES));
         size_t sent = write_some(connection,
                                  (const char *)evbuffer_pullup(connection->unsent, (ssize_t)length), length);
         if (sent == 0)
             break;
-        evbuffer_drain(connection->unsent, sent);
-        budget_give_back(&connection->pool->budget, sent);
+        drain_unsent(connection, sent);
     }
     return writes > 0;
+}
+
+void connection_check_backlog(struct connection *connection)
+{
+    const struct connections *pool = connection->pool;
+    /* Bytes that only wait for a loan to end are not the client's fault, so they are offered to it first. */
+    if (is_lent(connection) &&
+        connection->backlog > MIN((size_t)pool->limits.unsent_bytes, HTTP_SMALL_BYTES) &&
+        take_back(connection))
+        flush(connection);
+    size_t backlog = connection->doomed ? 0 : connection->backlog;
+    if (backlog > (size_t)pool->limits.unsent_bytes)
+        drop(connection, "that is more than --max-unsent-bytes");
+    else if (backlog > HTTP_SMALL_BYTES && pool->budget.used > pool->budget.limit)
+        drop(connection, "all clients together hold more than --max-buffered-bytes");
 }
 
 /* The kernel reports a socket as writable only when it has much room, so at a timeout a slow reader may still
@@ -255,13 +337,13 @@ static void on_writable(evutil_socket_t unused, short events, void *argument)
 {
     (void)unused;
     struct connection *connection = argument;
-    bool moved = flush(connection);
+    bool moved = take_back(connection) && flush(connection);
     if (connection->doomed)
         return;
     if (connection->read_awaits_room)
         event_active(connection->readable, EV_READ, 0);
     connection->read_awaits_room = false;
-    if (evbuffer_get_length(connection->unsent) == 0) {
+    if (connection->backlog == 0) {
         if (connection->state == SENDING)
             after_answer(connection);
     } else if (moved || (events & EV_WRITE)) {
@@ -286,6 +368,16 @@ const char *connection_peer(const struct connection *connection)
 struct budget_account *connection_account(struct connection *connection)
 {
     return &connection->account;
+}
+
+struct buffer *connection_scratch(struct connection *connection)
+{
+    return &connection->pool->scratch;
+}
+
+void connection_prefetch(const struct connection *connection)
+{
+    prefetch_bytes(connection, offsetof(struct connection, peer));
 }
 
 static bool has_room(const struct connection *connection)
@@ -323,12 +415,16 @@ void connection_begin_answer(struct connection *connection)
 
 void connection_end_answer(struct connection *connection)
 {
+    if (connection->backlog == 0)
+        take_back(connection);
+    connection->pool->streams -= connection->is_streaming;
+    connection->is_streaming = false;
     connection->state = SENDING;
     connection->on_lost = NULL;
     budget_close(&connection->account);
     if (!is_open(connection))
         destroy(connection);
-    else if (!connection->doomed && evbuffer_get_length(connection->unsent) == 0)
+    else if (!connection->doomed && connection->backlog == 0)
         after_answer(connection);
     else
         event_del(connection->readable);
@@ -467,7 +563,7 @@ static void receive(struct connection *connection)
         close_soon(connection);
     } else if (count == CHANNEL_AWAITS_ROOM) {
         connection->read_awaits_room = true;
-        count_unsent(connection, 0);
+        await_room(connection);
     } else if (count == CHANNEL_NOT_TLS) {
         refuse(connection, &(struct http_fault){HTTP_BADREQUEST, {"this port takes only TLS; use https://"}});
     }
@@ -477,9 +573,9 @@ static void on_readable(evutil_socket_t unused, short events, void *argument)
 {
     (void)unused, (void)events;
     struct connection *connection = argument;
-    enum channel_handshake handshake = channel_handshake(&connection->channel);
-    if (connection->due.is_waiting)
+    if (connection->due.is_waiting || !take_back(connection))
         return;
+    enum channel_handshake handshake = channel_handshake(&connection->channel);
     if (handshake != HANDSHAKE_OVER) {
         /* A handshake may take milliseconds. Those that have begun go first, so that each client waits only
          * once. */
@@ -529,6 +625,7 @@ void connections_init(struct connections *pool)
     budget_init(&pool->budget, pool->loop, pool->limits.buffered_bytes);
     turns_init(&pool->due, pool->loop, catch_up);
     turns_init(&pool->handshakes, pool->loop, shake_hands);
+    pool->senders = senders_create(pool->loop, on_sent);
     TAILQ_INIT(&pool->all);
     TAILQ_INIT(&pool->spare);
 }
@@ -545,6 +642,7 @@ void connections_add(struct connections *pool, int socket, const char *peer)
         .readable = event_new(pool->loop, socket, EV_READ | EV_PERSIST, on_readable, connection),
         .writable = event_new(pool->loop, socket, EV_WRITE, on_writable, connection),
         .timer = evtimer_new(pool->loop, on_timer, connection),
+        .loan.owner = connection,
         .due.owner = connection,
         .handshake.owner = connection,
     };
@@ -579,6 +677,8 @@ void connections_close(struct connections *pool)
         if (is_open(connection))
             close_now(connection);
     }
+    senders_destroy(pool->senders);
+    buffer_free(&pool->scratch);
     turns_free(&pool->due);
     turns_free(&pool->handshakes);
     budget_free(&pool->budget);

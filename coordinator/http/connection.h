@@ -9,6 +9,7 @@
 #include "coordinator/http/budget.h"
 #include "coordinator/http/channel.h"
 #include "coordinator/http/request.h"
+#include "coordinator/http/senders.h"
 #include "coordinator/http/turns.h"
 
 /* A body up to this size is never refused because of the memory that other requests hold. */
@@ -40,6 +41,9 @@ struct connections {
     struct turns handshakes;
     int32_t count;
     int32_t places_taken;
+    int32_t streams; /* answers that have begun to stream */
+    struct senders *senders;
+    struct buffer scratch;
     struct budget budget;
 };
 
@@ -57,6 +61,10 @@ struct http_request *connection_request(struct connection *connection);
 const char *connection_peer(const struct connection *connection);
 /* The account for the memory that the handler holds. It is closed when the answer ends. */
 struct budget_account *connection_account(struct connection *connection);
+/* An empty buffer that all connections share, so that it stays in the CPU's cache. Leave it empty. */
+struct buffer *connection_scratch(struct connection *connection);
+/* Prefetches the memory that counting and streaming a token will use. */
+void connection_prefetch(const struct connection *connection);
 /* Call from `on_head`: counts the request against the limits until its answer has been sent. */
 bool connection_take_place(struct connection *connection, struct http_fault *fault);
 
@@ -72,5 +80,8 @@ void connection_watch(struct connection *connection, void (*on_lost)(void *conte
 /* Both send what the socket takes at once, and queue the rest. The second frees `bytes`. */
 void connection_send(struct connection *connection, const char *bytes, size_t length);
 void connection_send_and_free(struct connection *connection, struct buffer *bytes);
+/* Like `connection_send`, for a stream's events. While there are many streams, a sender thread writes them.
+ */
+void connection_stream(struct connection *connection, const char *bytes, size_t length);
 /* For a stream: drops a client that has fallen too far behind. */
 void connection_check_backlog(struct connection *connection);

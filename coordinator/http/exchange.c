@@ -12,12 +12,13 @@
 struct http_exchange {
     struct connection *connection;
     struct http_request *request;
-    char *argument;
-    struct buffer headers; /* whole lines */
-    bool has_content_type;
     bool streaming;
+    bool chunked; /* the stream's framing */
     bool ending;
+    bool has_content_type;
     struct buffer out;
+    struct buffer headers; /* whole lines */
+    char *argument;
     struct http_record record;
     struct http_observer observer;
 };
@@ -212,9 +213,10 @@ static void start_stream(struct http_exchange *exchange)
 {
     http_add_header(exchange, "Content-Type", "text/event-stream; charset=utf-8");
     http_add_header(exchange, "Cache-Control", "no-cache");
-    if (exchange->request->takes_chunks)
+    exchange->chunked = exchange->request->takes_chunks;
+    if (exchange->chunked)
         http_add_header(exchange, "Transfer-Encoding", "chunked");
-    write_head(exchange, HTTP_OK, !exchange->request->takes_chunks);
+    write_head(exchange, HTTP_OK, !exchange->chunked);
     exchange->streaming = true;
 }
 
@@ -225,14 +227,25 @@ void http_stream_event(struct http_exchange *exchange, const char *data, size_t 
         return;
     if (!exchange->streaming)
         start_stream(exchange);
-    bool chunked = exchange->request->takes_chunks;
-    if (chunked)
-        buffer_printf(&exchange->out, "%zx\r\n", strlen("data: \n\n") + length);
-    buffer_append_string(&exchange->out, "data: ");
-    buffer_append(&exchange->out, data, length);
-    buffer_append_string(&exchange->out, chunked ? "\n\n\r\n" : "\n\n");
-    if (!exchange->ending)
-        send_out(exchange);
+    /* Only a stream's first and last events share their write with other bytes. */
+    bool is_alone = exchange->out.length == 0 && !exchange->ending;
+    struct buffer *out = is_alone ? connection_scratch(exchange->connection) : &exchange->out;
+    if (exchange->chunked) {
+        buffer_append_number(out, strlen("data: \n\n") + length, 16);
+        buffer_append_string(out, "\r\n");
+    }
+    buffer_append_string(out, "data: ");
+    buffer_append(out, data, length);
+    buffer_append_string(out, exchange->chunked ? "\n\n\r\n" : "\n\n");
+    if (exchange->ending)
+        return;
+    connection_stream(exchange->connection, out->data, out->length);
+    buffer_reuse(out);
+}
+
+void http_prefetch(const struct http_exchange *exchange)
+{
+    connection_prefetch(exchange->connection);
 }
 
 bool http_stream_started(const struct http_exchange *exchange)

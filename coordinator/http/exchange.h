@@ -53,6 +53,8 @@ void http_reply_and_free(struct http_exchange *exchange, int status, struct buff
 /* Sends a server-sent event. The first one also sends status 200 and the headers. `data` must have no line
  * break. */
 void http_stream_event(struct http_exchange *exchange, const char *data, size_t length);
+/* Prefetches the memory that `http_hold_more` and `http_stream_event` will use. */
+void http_prefetch(const struct http_exchange *exchange);
 bool http_stream_started(const struct http_exchange *exchange);
 /* Promises that the stream ends in this turn of the event loop, so its last events leave in one packet. */
 void http_stream_will_end(struct http_exchange *exchange);

@@ -61,6 +61,11 @@ void http_server_destroy(struct http_server *server)
     free(server);
 }
 
+void http_server_use_senders(struct http_server *server, int32_t count)
+{
+    senders_grow(server->pool.senders, count);
+}
+
 const char *http_server_url(const struct http_server *server)
 {
     return server->url;

@@ -35,5 +35,8 @@ struct http_server *http_server_create(struct event_base *loop, const char *host
 /* Closes every connection. Exchanges that are still open are abandoned. */
 void http_server_destroy(struct http_server *server);
 
+/* Lets up to `count` threads write the events of streams. The number of threads never falls. */
+void http_server_use_senders(struct http_server *server, int32_t count);
+
 /* "http://HOST:PORT", or https. */
 const char *http_server_url(const struct http_server *server);

@@ -240,6 +240,15 @@ static void reject_proposals(struct step_draw *draw)
     }
 }
 
+void scheduler_preview(const struct scheduler *scheduler, const struct sample *samples,
+                       void (*visit)(const struct sequence *sequence, const struct sample *sample))
+{
+    const struct step *step = oldest_step(scheduler);
+    for (size_t i = 0; i < step->draws.count; i++)
+        if (step->draws.items[i].sequence)
+            visit(step->draws.items[i].sequence, &samples[i]);
+}
+
 void scheduler_complete(struct scheduler *scheduler, const struct sample *samples,
                         void (*on_token)(struct sequence *sequence, const struct sample *sample))
 {

@@ -85,6 +85,9 @@ const struct plan *scheduler_plan(struct scheduler *scheduler);
 /* How many samples the oldest plan in flight asked for; -1 if that is not plan `number`. */
 int32_t scheduler_expected_samples(const struct scheduler *scheduler, uint64_t number);
 
+/* Shows `visit` each sequence that the oldest plan's result has a sample for. It must change nothing. */
+void scheduler_preview(const struct scheduler *scheduler, const struct sample *samples,
+                       void (*visit)(const struct sequence *sequence, const struct sample *sample));
 /* Takes the oldest plan's result. Each new token is appended to its sequence, or parks it, and is announced
  * to `on_token`. A sequence with proposals may get several. `on_token` may add and remove sequences, and must
  * remove one that has reached its

@@ -35,8 +35,9 @@ void stop_set_free(struct stop_set *set)
 
 void stop_scanner_init(struct stop_scanner *scanner, const struct stop_set *set)
 {
-    *scanner = (struct stop_scanner){
-        .set = set, .matched = memory_new(set->strings.count, sizeof(size_t)), .reasoning = set->reasoning};
+    *scanner = (struct stop_scanner){.set = set, .reasoning = set->reasoning};
+    if (set->strings.count > 0)
+        scanner->matched = memory_new(set->strings.count, sizeof(size_t));
 }
 
 static bool scan(struct stop_scanner *scanner, const char *text, size_t length, bool is_answer,
@@ -77,9 +78,12 @@ static bool scan_undecided(struct stop_scanner *scanner, bool is_answer, struct 
 
 bool stop_scanner_feed(struct stop_scanner *scanner, const char *text, size_t length, struct buffer *out)
 {
+    if (!scanner->matched) {
+        buffer_append(out, text, length);
+        return false;
+    }
     size_t at = 0;
-    for (; at < length && scanner->set->strings.count > 0 && scanner->reasoning.state != REASONING_NONE;
-         at++) {
+    for (; at < length && scanner->reasoning.state != REASONING_NONE; at++) {
         bool is_answer = reasoning_advance(&scanner->reasoning, text[at]);
         buffer_append_byte(&scanner->undecided, text[at]);
         if (scanner->reasoning.state != REASONING_OPTIONAL && scan_undecided(scanner, is_answer, out))

@@ -33,7 +33,7 @@ void stop_set_free(struct stop_set *set);
 
 struct stop_scanner {
     const struct stop_set *set;
-    size_t *matched; /* [strings] how many leading bytes of each string the text ends with */
+    size_t *matched; /* [strings] how many leading bytes of each string the text ends with; or NULL */
     struct buffer held;
     struct reasoning_cursor reasoning;
     struct buffer undecided;         /* the text so far, while it may yet turn out to open the reasoning */

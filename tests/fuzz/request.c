@@ -164,7 +164,8 @@ static void run_inference(const struct dialect *dialect, const struct api_input 
     struct api_error *failure = &inference->failure;
     if (dialect->read(inference, input, &failure->error)) {
         started.count = 0;
-        inference_start(inference, NULL, (struct inference_listener){on_progress, on_end, (void *)dialect});
+        inference_start(inference, NULL,
+                        (struct inference_listener){on_progress, on_end, .context = (void *)dialect});
         for (size_t i = 0; i < started.count; i++)
             answer(&started.items[i]);
     } else {

@@ -23,6 +23,7 @@ trireme_unit_test(quantize trireme_base)
 trireme_unit_test(refill trireme_shard_serve)
 trireme_unit_test(reply_parser trireme_tools)
 trireme_unit_test(scheduler trireme_schedule trireme_shard_serve)
+trireme_unit_test(senders trireme_http)
 trireme_unit_test(stop trireme_text)
 trireme_unit_test(tokenizer trireme_tokenizer)
 

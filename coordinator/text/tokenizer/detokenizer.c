@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "base/prefetch.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/internal.h"
 
@@ -244,6 +245,21 @@ void detokenizer_push(struct detokenizer *detokenizer, int32_t token, struct buf
 {
     if (!detokenizer->skip_special_tokens || !tokenizer_is_special(detokenizer->tokenizer, token))
         feed_token(detokenizer, token, false, out);
+}
+
+void tokenizer_prefetch_token(const struct tokenizer *tokenizer, int32_t token)
+{
+    struct slice spelling;
+    if (token_table_spelling(&tokenizer->model.vocabulary, token, &spelling))
+        PREFETCH(spelling.data);
+}
+
+void detokenizer_prefetch(const struct detokenizer *detokenizer)
+{
+    for (size_t i = 0; i < detokenizer->tokenizer->decoder.steps.count; i++) {
+        prefetch_buffer_end(&detokenizer->states[i].held);
+        prefetch_buffer_end(&detokenizer->states[i].result);
+    }
 }
 
 void detokenizer_finish(struct detokenizer *detokenizer, struct buffer *out)

@@ -79,6 +79,9 @@ struct detokenizer {
 void detokenizer_init(struct detokenizer *detokenizer, const struct tokenizer *tokenizer,
                       bool skip_special_tokens, bool continues_text);
 void detokenizer_push(struct detokenizer *detokenizer, int32_t token, struct buffer *out);
+/* These two prefetch the memory that `detokenizer_push` will use. `token` may be any number. */
+void tokenizer_prefetch_token(const struct tokenizer *tokenizer, int32_t token);
+void detokenizer_prefetch(const struct detokenizer *detokenizer);
 /* Appends what was held back. */
 void detokenizer_finish(struct detokenizer *detokenizer, struct buffer *out);
 /* All zeros is fine, and so is a second call. */
