@@ -69,7 +69,7 @@ void clauses_count_bounds(const struct clause_list *clauses, enum keyword lower,
         lowest = bounds[0] ? MAX(lowest, bounds[0]->valuedouble) : lowest;
         highest = bounds[1] ? MIN(highest, bounds[1]->valuedouble) : highest;
     }
-    /* No reply reaches such counts. */
+    /* No reply is long enough to reach a count of INT32_MAX, so larger bounds are cut to that. */
     *least = (uint32_t)MIN(lowest, INT32_MAX);
     *most = highest == INT32_MAX ? COUNT_UNBOUNDED : (uint32_t)highest;
 }
@@ -137,7 +137,8 @@ static const cJSON *resolve(struct schema *schema, const char *reference)
     return json;
 }
 
-/* Keeps each pair of alternatives, one from either list, that some type fits. */
+/* Intersects two lists of alternatives: joins each of one list with each of the other, and drops the pairs
+ * that have no JSON type in common. */
 static bool combine(struct schema *schema, struct id_list *alternatives, const struct id_list *others)
 {
     if (!budget_spend(schema->budget, 20 * alternatives->count * others->count))

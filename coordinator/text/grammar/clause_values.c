@@ -1,12 +1,12 @@
-/* The values that enums and consts allow, and the proof, from those and from types, that oneOf's branches
- * exclude each other. */
+/* Lists the values that `enum` and `const` allow. Also proves, from those values and from types, that no
+ * value fits two branches of a oneOf. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "coordinator/text/grammar/clause.h"
 
-/* How far into required properties a proof looks. */
+/* How many levels of required properties that proof searches for a difference between two branches. */
 #define PROOF_DEPTH 2
 
 unsigned type_of_value(const cJSON *value)

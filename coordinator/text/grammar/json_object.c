@@ -22,7 +22,8 @@ struct object {
     struct dfa allowed_names;
     struct value_list enum_names; /* what the enums and constants of propertyNames list */
     struct text_list own_names;   /* the memory of names that no schema spells out */
-    /* The sets of patterns that other names may match, as bits, are from the first up to the end. */
+    /* A "kind" of unlisted name is the set of patterns that it matches, with a bit for each pattern. The
+     * kinds from `first_kind` up to, but not including, `end_kind` may be generated. */
     unsigned first_kind;
     unsigned end_kind;
     struct id_list alternatives; /* of the value at hand */
@@ -82,8 +83,8 @@ static bool add_named_member(struct object *object, uint32_t source, const char 
     return ok;
 }
 
-/* The names that are not listed yet and match just the patterns whose bits are in `matched`. Sets the
- * alternatives of their values. */
+/* Sets `names` to the unlisted names that match exactly the patterns whose bits are in `matched`, and
+ * `object->alternatives` to what their values may be. */
 static bool find_other_names(struct object *object, unsigned matched, struct dfa *names)
 {
     struct schema *schema = &object->json->schema;
@@ -113,7 +114,9 @@ static bool find_other_names(struct object *object, unsigned matched, struct dfa
     return ok;
 }
 
-/* A schema that lists properties wants those, so names that it merely fails to forbid are not offered. */
+/* Decides whether names that match no pattern may be generated. If the schema describes its properties, they
+ * may only where `additionalProperties` or `minProperties` asks for them, though the schema would allow
+ * them. */
 static bool choose_kinds(struct object *object)
 {
     size_t patterns = 0;
@@ -136,8 +139,8 @@ static bool choose_kinds(struct object *object)
     return true;
 }
 
-/* Unlisted names may repeat, and listed ones cannot. So the names of an enum, and of a pattern that allows
- * only a few, are listed. */
+/* The grammar cannot stop an unlisted name from being repeated, but reads each listed name at most once. So
+ * the names of an enum, and of a pattern that allows only a few, are added to the list. */
 static bool list_other_names(struct object *object)
 {
     struct budget *budget = object->json->schema.budget;
@@ -175,7 +178,8 @@ static bool add_others(struct object *object, uint32_t source, uint32_t target)
         ok = find_other_names(object, kind, &names);
         if (!ok || !accepts_any(&names))
             continue;
-        /* Nothing keeps the model from repeating such a name, and a repeated one counts once. */
+        /* The model may repeat an unlisted name, and a repeated name counts once towards minProperties. So
+         * unlisted names can be relied on for only one property. */
         uint32_t after_name = rule_add_node(object->rule);
         ok =
             (object->rule->least <= object->required_count + 1 ||
@@ -200,7 +204,8 @@ static bool add_members(struct object *object)
     if (missing == 0)
         rule_add_bytes(rule, opened, '}', '}', RULE_END, false);
 
-    uint32_t member = json_rules_skip_space(json, rule, opened); /* this one or a later one comes next */
+    /* In the loop, `member` is the node from which property i, or a later one, is read. */
+    uint32_t member = json_rules_skip_space(json, rule, opened);
     for (size_t i = 0; i < object->names.count; i++) {
         uint32_t after = rule_add_node(rule);
         if (!add_named_member(object, member, object->names.items[i], after))

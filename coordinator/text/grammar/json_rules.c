@@ -6,7 +6,8 @@
 
 #define MAX_INDENTATION 40
 
-/* Used in place of types: the rule accepts the alternative's enum or const. */
+/* Stands in for a set of JSON types, to mean that the rule accepts the values of the alternative's `enum` or
+ * `const`. */
 #define LISTED 128
 
 struct wanted_rule {
@@ -93,8 +94,8 @@ bool json_rules_add_string(struct json_rules *json, struct rule *rule, uint32_t 
                        last);
 }
 
-/* For texts that start in ASCII. The rule has to read at its very start, so it gets the first state's
- * edges. */
+/* Fills the rule with the automaton's texts, without quotes; each must start with an ASCII character. A rule
+ * must read a byte at its start node, so the edges of the automaton's first state are moved there. */
 static bool add_bare_texts(struct json_rules *json, struct rule *rule, const struct dfa *dfa)
 {
     uint32_t unreached = rule_add_node(rule);

@@ -5,7 +5,8 @@
 
 /* The frame of rule 0, which has no caller to return to. */
 #define OUTERMOST 0
-/* The rule of the thread that stands for a whole reply. It sorts last. */
+/* A thread with this rule number means that the text so far is a complete reply. It sorts after all other
+ * threads. */
 #define FINISHED UINT32_MAX
 
 #define WORK_PER_THREAD 24

@@ -1,7 +1,8 @@
-/* Runs a network as a deterministic automaton, whose states are built lazily. A state is a set of threads,
- * each at a node of a rule; a thread's frame is the set of threads that continue when its rule ends. Callers
- * of one rule share a frame, so nested alternatives do not multiply. Every thread can reach the end, and so
- * can every state but the dead one. */
+/* Runs a network as a deterministic automaton, whose states are built lazily. A state is a set of "threads".
+ * As in a regex engine, a thread is one way to read the text so far, and stands at a node of a rule. A
+ * thread's "frame" is its call stack: the set of threads that continue when its rule ends. Callers of one
+ * rule share a frame, so nested alternatives do not multiply. Every thread can reach the end of the reply,
+ * and so can every state but the dead one. */
 #pragma once
 
 #include "coordinator/text/grammar/interner.h"

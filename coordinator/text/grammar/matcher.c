@@ -8,12 +8,13 @@
 
 /* A grammar's cached states and masks are discarded when they have grown by this much. */
 #define CACHE_BYTES (16 * MIB)
-/* A matcher may spend a few tens of milliseconds on new states at once, and about two per token in the long
- * run. */
+/* A limit on the work of building new states, kept as a token bucket: a matcher may spend a few tens of
+ * milliseconds at once, and about two milliseconds per token in the long run. */
 #define MAX_CREDIT 6000000
 #define CREDIT_PER_TOKEN 300000
 
-/* Used in place of a state: different characters lead to different states; no token has these bytes. */
+/* Results that are not states. STATE_MIXED: different characters lead to different states. STATE_UNREACHED:
+ * no token has the bytes of these characters. */
 #define STATE_MIXED (STATE_UNKNOWN - 1)
 #define STATE_UNREACHED (STATE_UNKNOWN - 2)
 
@@ -152,7 +153,8 @@ static uint32_t after_plain_character(struct grammar *grammar, uint32_t state)
     return notes_of(grammar, state)->after_plain;
 }
 
-/* The length up to which all plain tokens fit, and past which none does; or -1 if there is no such length. */
+/* Returns n if the state allows every plain token of up to n characters and no longer one, so that a
+ * precomputed mask covers them. Returns -1 if there is no such n. */
 static int plain_reach(struct grammar *grammar, uint32_t state)
 {
     for (int characters = 0; characters < MAX_PLAIN_CHARACTERS; characters++) {

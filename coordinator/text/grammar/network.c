@@ -89,8 +89,9 @@ struct arrivals {
     uint32_t *next;  /* [edges] */
 };
 
-/* Marks and lists every node from which uncounted edges lead to one that is in `nodes` and not yet marked.
- * The sources of counted edges into those go to `counted`. */
+/* Walks backwards from `nodes` along uncounted edges, and stops at nodes that are already marked. Afterwards
+ * `nodes` lists those that this call has marked. Where a counted edge leads to one of them, its source is
+ * appended to `counted`. */
 static void spread_back(const struct arrivals *arrivals, struct id_list *nodes, bool *marked,
                         struct id_list *counted)
 {
@@ -164,8 +165,9 @@ static bool analyze(const struct analysis *analysis, struct rule *rule)
     return true;
 }
 
-/* A rule is assumed unable to end until shown otherwise, so a recursion with no way out never can. Callees
- * tend to come after their callers, so this goes backwards. */
+/* Finds the rules that can end. A rule counts as unable to end until a path shows otherwise, which is correct
+ * for a recursion with no way out. The rules are visited from last to first, since callees tend to come after
+ * their callers. */
 static bool analyze_all(const struct analysis *analysis)
 {
     const struct network *network = analysis->network;

@@ -49,7 +49,7 @@ struct reader {
     } numeral;
     int side;
     bool inclusive;
-    int32_t factor; /* the numeral without its point */
+    int32_t factor; /* the numeral's digits as one integer, without the decimal point */
 };
 
 static struct numeral split(const char *text)
@@ -82,7 +82,8 @@ static bool explore(struct dfa *dfa, const struct reader *reader, struct budget 
     return ok;
 }
 
-/* The `value` of a plain numeral. Its `digits` leave out a zero before the point. */
+/* The flags that `read_plain` keeps in `progress.value`. Its count in `progress.digits` leaves out a zero
+ * before the decimal point. */
 enum {
     NEEDS_DIGIT = 0,
     HAS_DIGIT = 1,

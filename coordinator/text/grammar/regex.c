@@ -30,12 +30,13 @@ struct program {
     struct budget *budget;
     ARRAY(struct step) steps;
 
-    uint32_t *visited; /* [steps, 2] the latest closure that came by, without and with the end in sight */
+    /* [steps, 2] For each entry that `pending` can hold, the number of the last closure that visited it. */
+    uint32_t *visited;
     uint32_t closures;
     struct id_list pending;
     struct id_list reached;
-    struct interner states; /* each is the steps that read or match */
-    struct interner moves;  /* each is the steps that one character leads to */
+    struct interner states; /* a state is a set of steps that read a character or match */
+    struct interner moves;  /* a move is the set of steps that one character leads to */
     struct id_list state_of_move;
 };
 
@@ -100,8 +101,8 @@ static uint32_t add_any_text(struct program *program, uint32_t next)
     return add_fork(program, read, next);
 }
 
-/* The state of all that `from` leads to without reading. An entry of `pending` is twice a step, plus one if
- * the way there needs the text to end. */
+/* The epsilon closure: returns the state made of all steps that `from` leads to without reading a character.
+ * An entry of `pending` is twice a step's index, plus one if the path to it passed an end-of-text anchor. */
 static uint32_t close_over(struct program *program, const struct id_list *from, bool at_start)
 {
     struct id_list *pending = &program->pending;

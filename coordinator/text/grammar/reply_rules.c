@@ -32,13 +32,14 @@ static void add_mark(struct reply *reply, uint32_t source, const char *mark, uin
         rule_add_empty(reply->rule, rule_read(reply->rule, source, mark), target);
 }
 
-/* Any text, up to the first `mark`, whose first character does not occur in it again. */
+/* Adds a path for any text up to and including the first `mark`. The mark's first character must not occur a
+ * second time in the mark. */
 static bool add_text_until(struct reply *reply, uint32_t source, const char *mark, bool may_end,
                            uint32_t target)
 {
     struct rule *rule = reply->rule;
     uint32_t length = (uint32_t)strlen(mark);
-    uint32_t base = rule->node_count; /* then a node for each number of characters matched */
+    uint32_t base = rule->node_count; /* node `base + n` means that n characters of the mark have been read */
     rule->node_count += length + 1;
     rule_add_empty(rule, source, base);
     rule_add_empty(rule, base + length, target);
@@ -60,7 +61,8 @@ static bool add_text_until(struct reply *reply, uint32_t source, const char *mar
     return ok;
 }
 
-/* A call may also end the reasoning, if it is the first that the reasoning has. */
+/* Lets the model start a tool call without closing its reasoning. The text before the call may contain
+ * neither the reasoning's closing mark nor another call's opener. */
 static bool add_call_in_reasoning(struct reply *reply, uint32_t source, uint32_t call_opened)
 {
     const char *opener = call_marks_of(reply->request->syntax.calls)->opener;
@@ -174,7 +176,8 @@ static bool add_choice(struct reply *reply, uint32_t source, const cJSON *list)
     return ok;
 }
 
-/* Beside tools, text must not be something that the parser takes for a call. */
+/* Adds a free-text answer. If the request has tools, the text must not be something that the reply parser
+ * would take for a call. */
 static bool add_text(struct reply *reply, uint32_t source, uint32_t opened)
 {
     enum call_format format = reply->request->syntax.calls;

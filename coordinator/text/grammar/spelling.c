@@ -6,10 +6,11 @@
 
 #define MAX_PLACES 6
 
-/* One digit of a code point. */
+/* A group of a code point's bits that is written as one unit: a byte of UTF-8, or a hex digit of a \u escape.
+ * This file calls either a digit. */
 struct place {
     int bits;
-    int base; /* is added to the digit: below 16 it gives a hex digit, otherwise a byte */
+    int base; /* Added to the bits. A sum below 16 is written as a hex digit, and any other as that byte. */
     const char *before;
 };
 
@@ -47,7 +48,8 @@ static void add_digit(struct rule *rule, uint32_t source, int value, uint32_t ta
         rule_add_bytes(rule, source, (uint8_t)(byte ^ 0x20), (uint8_t)(byte ^ 0x20), target, false);
 }
 
-/* The d of a surrogate is a hex digit too, and takes either case. */
+/* Adds edges for the fixed text before a digit. In a surrogate's "\ud", the d is a hex digit, so it may be in
+ * either case. */
 static uint32_t read_before(struct rule *rule, uint32_t source, const struct place *place)
 {
     for (const char *byte = place->before; *byte; byte++) {
@@ -125,7 +127,8 @@ static void add_short_escapes(struct rule *rule, const struct charset *set)
             rule_add_bytes(rule, escaped, escapes[i][1], escapes[i][1], RULE_END, false);
 }
 
-/* The rule that reads one character of a set of those that take several bytes. */
+/* Finds or makes the rule that reads one character of `set`, whose characters all take several bytes to
+ * write. */
 static bool character_rule(struct builder *builder, const struct charset *set, enum spelling spelling,
                            uint32_t *number)
 {

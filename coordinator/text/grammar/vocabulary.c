@@ -69,7 +69,7 @@ static void spell_all(struct vocabulary *vocabulary, const struct tokenizer *tok
     }
 }
 
-/* 0 unless the token is plain. A last character that is only begun counts. */
+/* Returns 0 if the token is not plain. An incomplete character at the token's end counts as one. */
 static size_t count_plain_characters(struct entry entry)
 {
     size_t characters = 0;

@@ -3,7 +3,8 @@
 #include "base/numbers.h"
 #include "coordinator/text/jinja/interpreter.h"
 
-/* The sandbox makes these undefined, and so they hide any item of the same name from a dot. */
+/* The dict methods that change their dict. Jinja's sandbox makes them undefined, so `dict.pop` is undefined
+ * even if the dict has an item named "pop". */
 static bool would_change_dict(struct text name)
 {
     return text_is(name, "clear") || text_is(name, "pop") || text_is(name, "popitem") ||

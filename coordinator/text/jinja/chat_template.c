@@ -10,7 +10,7 @@
 #include "coordinator/text/jinja/jinja.h"
 
 struct chat_template {
-    struct jinja_template *plain;    /* NULL if the model has only the other */
+    struct jinja_template *plain;    /* NULL if the model has only `tool_use` */
     struct jinja_template *tool_use; /* NULL unless the model has one of that name */
     cJSON *defaults;                 /* the variables that a request need not give */
 };
@@ -72,7 +72,8 @@ static bool compile_named(const struct sources *sources, const char *name, struc
     /* Template files replace all that the JSON files hold. */
     const cJSON *in_tokenizer = json_get(sources->tokenizer_config, "chat_template");
     const cJSON *in_processor = json_get(sources->processor_config, "chat_template");
-    /* Beside an image processor, the tokenizer's may be left over from the text model. */
+    /* In a model with an image processor, the tokenizer's template may be left over from the text model, so
+     * the processor's is preferred. */
     if (in_processor && file_exists(sources->folder, "preprocessor_config.json"))
         in_tokenizer = NULL;
     const cJSON *stored = in_tokenizer ? in_tokenizer : in_processor;
@@ -213,8 +214,8 @@ void chat_template_free(struct chat_template *template)
     free(template);
 }
 
-/* cJSON does not change what it refers to. Of two members with one key, the renderer keeps the place of the
- * first and the value of the last. */
+/* Adds a reference to `value`, which cJSON never changes. The key may be present already: the renderer then
+ * uses the position of the first member and the value of the last. */
 static void refer(cJSON *object, const char *key, const cJSON *value)
 {
     CHECK(cJSON_AddItemReferenceToObject(object, key, (cJSON *)value));

@@ -89,7 +89,7 @@ static struct value evaluate_call(struct context *context, struct scope *scope, 
     return jinja_call_builtin(context, subject.function.builtin, self ? *self : NONE, &arguments);
 }
 
-/* The nodes that apply an operand or three to a subject. */
+/* Evaluates the nodes that have a subject and up to three more operands. */
 static struct value evaluate_operation(struct context *context, struct scope *scope, const struct node *node)
 {
     struct value subject = jinja_evaluate(context, scope, node->subject);

@@ -55,7 +55,8 @@ static struct value make_mapping(const struct call *call)
     return (struct value){.kind = (enum value_kind)call->variant, .dict = dict};
 }
 
-/* `self` is the separator, and whether it has been asked for before. */
+/* The function that joiner() returns. Its `self` holds the separator, and whether the function has been
+ * called before. */
 static struct value next_separator(const struct call *call)
 {
     struct value *state = call->self.list.items;

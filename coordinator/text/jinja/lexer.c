@@ -52,8 +52,8 @@ static bool is_control(char byte)
     return byte == '-' || byte == '+';
 }
 
-/* If `closer` is at `at`, with or without a sign, the end of it and of the white space that it trims; else
- * 0. */
+/* If `closer` is at `at`, with or without a - or + before it, returns the offset after it and after the white
+ * space that it trims. Otherwise returns 0. */
 static size_t after_closer(const struct lexer *lexer, size_t at, const char *closer)
 {
     bool output = closer[0] == '}';
@@ -90,7 +90,8 @@ static size_t after_opener(const struct lexer *lexer, size_t tag)
     return tag + 2 + is_control(lexer->source.bytes[tag + 2]);
 }
 
-/* If the tag at `tag` holds nothing but `word`, where its closer is; else 0. */
+/* If the tag at offset `tag` holds nothing but `word`, returns the offset of its closer. Otherwise returns
+ * 0. */
 static size_t closer_of_tag(const struct lexer *lexer, size_t tag, const char *word)
 {
     if (!is_at(lexer, tag, "{%"))

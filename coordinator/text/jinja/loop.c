@@ -13,9 +13,9 @@ struct loop {
 
     struct value source; /* a list or a range */
     size_t source_count;
-    size_t tested;         /* how many of them the loop's `if` has seen, */
-    struct list accepted;  /* and those that it let through */
-    struct scope *testing; /* where it is evaluated */
+    size_t tested;         /* how many items of `source` the loop's `if` has been applied to */
+    struct list accepted;  /* the items that passed the `if` */
+    struct scope *testing; /* the scope in which the `if` is evaluated */
 
     size_t index;
     struct value last_changed;
@@ -28,7 +28,8 @@ static struct value source_item(struct context *context, const struct loop *loop
     return jinja_item(context, loop->source, integer_value((int64_t)index));
 }
 
-/* The number of passes, or any number above `index` if there are more than that. */
+/* Returns the loop's number of passes. It may stop counting once the count exceeds `index`, so that the `if`
+ * is applied to no more items than needed. */
 static size_t count_past(struct context *context, struct loop *loop, size_t index)
 {
     const struct node *body = loop->node->body;

@@ -104,7 +104,8 @@ static struct slice mark_character(const struct word_model *model, struct slice 
     return slice_of(spelling);
 }
 
-/* As in the library, an unknown token waits for the next known character, so fallback bytes overtake it. */
+/* As in the `tokenizers` library, the token for an unknown character is added only when the next known
+ * character comes. So byte-fallback tokens for the characters in between are placed before it. */
 static bool split_into_symbols(const struct word_model *model, struct slice word,
                                struct word_scratch *scratch, struct error *error)
 {

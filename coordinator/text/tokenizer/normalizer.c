@@ -87,7 +87,7 @@ static void pad_ideographs(int32_t code, struct buffer *out)
         buffer_append_byte(out, ' ');
 }
 
-/* The steps that need no look at the whole text. */
+/* Runs the steps that can be applied to a part of the text without seeing the rest. */
 static void rewrite_text(const struct normalize_step *step, struct slice text, struct buffer *out)
 {
     if (step->kind == NORMALIZE_EACH_CHARACTER) {
@@ -112,7 +112,8 @@ static void rewrite(const struct normalize_step *step, struct passage *passage, 
     buffer_truncate(out, 0);
     rewrite_text(step, passage->text, out);
 
-    /* When the precompiled map deletes the first character, the library gives its place to the next. */
+    /* If the precompiled map deletes the first character, the `tokenizers` library treats the next one as the
+     * start of the input. */
     if (step->kind == NORMALIZE_CHARSMAP && passage->opening > 0)
         opening = MAX(opening, 1);
     while (opening < out->length && (out->data[opening] & 0xC0) == 0x80)
@@ -130,7 +131,8 @@ static void strip(const struct normalize_step *step, struct passage *passage, st
     passage->text = slice_of(out);
 }
 
-/* A replacement takes the place of its match's last character. Stops early once `out` is past `limit`. */
+/* For `passage->opening`, a replacement counts as coming from the last character of its match. Stops early
+ * once `out` is longer than `limit`. */
 static bool replace(const struct normalize_step *step, struct passage *passage, struct text_matcher *matcher,
                     size_t limit, struct buffer *out, struct error *error)
 {

@@ -7,9 +7,9 @@
 /* All zeros adds nothing, and gives the second text type 1. */
 struct pair_layout {
     struct token_list gaps[3]; /* before the first text, between the two, and after the second */
-    size_t first_type_between; /* so many of those between still have type 0 */
+    size_t first_type_between; /* how many tokens of the middle gap have type 0 */
     bool untyped;              /* every token has type 0 */
-    bool unsupported;          /* which matters only once a pair is asked for */
+    bool unsupported;          /* this is an error only when a pair is encoded */
 };
 
 /* All zeros adds nothing. */

@@ -34,7 +34,7 @@ struct word_step {
     struct text_pattern pattern;
     enum split_behavior behavior;
     bool invert;
-    struct buffer space; /* what stands for one */
+    struct buffer space; /* the character that replaces a space */
     enum prepend_scheme prepend;
 };
 

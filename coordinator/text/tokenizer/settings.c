@@ -8,7 +8,7 @@
 
 #define DESCRIBED "added_tokens_decoder"
 
-/* In the order in which those that are new get their ids. */
+/* The keys of the standard special tokens. Tokens that the vocabulary lacks get their ids in this order. */
 static const char *const standard_keys[] = {"bos_token", "eos_token", "unk_token", "sep_token",
                                             "pad_token", "cls_token", "mask_token"};
 
@@ -66,7 +66,8 @@ static void push_token(json_list *list, const cJSON *token)
         ARRAY_PUSH(list, token);
 }
 
-/* The standard ones, then those of this model, such as image_token, and then those that have no role. */
+/* Lists the special tokens: the standard ones, then this model's named ones, such as image_token, and then
+ * the unnamed ones. */
 static json_list special_tokens(const cJSON *settings)
 {
     json_list list = {0};
@@ -96,7 +97,8 @@ static int by_id(const void *left, const void *right)
     return (first > second) - (first < second);
 }
 
-/* New tokens get their ids in the order of the list, and these files may be in the order of the alphabet. */
+/* Sorts the entries by id. New tokens get their ids in the order of the list, but the files may list them
+ * alphabetically. */
 static json_list sorted_entries(const cJSON *object)
 {
     json_list list = {0};

@@ -9,7 +9,7 @@
 #define SPACE " \n\t\r"
 
 enum stage {
-    IN_REASONING, /* or wherever else the cursor has not reached the answer */
+    IN_REASONING, /* or in any other state of the reasoning cursor before the answer */
     IN_TEXT,
     BEFORE_OBJECT,
     IN_OBJECT,
@@ -36,7 +36,7 @@ struct reply_parser {
 
     enum stage stage;
     struct buffer held;
-    size_t matched; /* how many of the held bytes, the last, begin the mark that is looked for */
+    size_t matched; /* how many bytes at the end of `held` match the start of the awaited mark */
     bool has_reasoning;
     bool has_content;
     bool follows_call; /* only white space has come since a call */
@@ -92,8 +92,9 @@ static void reread(struct reply_parser *parser, enum stage stage)
     buffer_free(&held);
 }
 
-/* Holds the byte, and with it all that could yet turn out to be the mark or the space before it. True at the
- * mark's end. No mark has its first character twice. */
+/* Appends the byte to `held`, and releases all held text that can no longer be the mark or the white space
+ * before it. Returns true when the mark is complete. The mark's first character must not occur in it
+ * again. */
 static bool find_mark(struct reply_parser *parser, const char *mark, char byte, bool is_padding)
 {
     if (byte != mark[parser->matched] && parser->matched > 0) {
@@ -108,7 +109,7 @@ static bool find_mark(struct reply_parser *parser, const char *mark, char byte, 
     return false;
 }
 
-/* Holds the byte. False unless what is held is white space and then some of the mark. */
+/* Appends the byte to `held`. Returns true if `held` is white space followed by a prefix of the mark. */
 static bool continues_mark(struct reply_parser *parser, const char *mark, char byte)
 {
     buffer_append_byte(&parser->held, byte);
@@ -289,7 +290,7 @@ static void end_reasoning(struct reply_parser *parser, size_t length)
     drop_trial(parser);
 }
 
-/* The byte is the last that is held. */
+/* `byte` has already been appended to `held`. */
 static void watch_for_calls(struct reply_parser *parser, char byte)
 {
     if (parser->trial) {

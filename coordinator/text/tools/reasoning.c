@@ -99,7 +99,8 @@ struct reply_start reasoning_after_unfinished(const char *prompt, size_t length,
     size_t space = strspn(message, SPACE);
     space = space < size ? space : size;
 
-    /* The message's own marks decide. Without any, it stands wherever the template has put it. */
+    /* If the message contains reasoning marks, they decide the state. Otherwise the state is the one that the
+     * template has left at the message's start. */
     struct reasoning_cursor before = {REASONING_OPTIONAL, 0};
     if (strncmp(message + space, REASONING_OPENER, strlen(REASONING_OPENER)) == 0)
         before.state = REASONING_OPTIONAL;
