@@ -26,6 +26,7 @@ struct stream {
 static struct connections pool;
 static struct stream streams[CROWD];
 static int32_t stream_count;
+static size_t unanswered_before; /* not 0 after a test that failed */
 
 static void end_answer(struct stream *stream)
 {
@@ -91,6 +92,7 @@ static void open_streams(int32_t count, int socket_bytes, int32_t unsent_bytes)
 {
     static const char request[] = "GET / HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n";
     alarm(DEADLINE_SECONDS);
+    unanswered_before = connections_unanswered();
     pool = (struct connections){.loop = event_base_new(),
                                 .limits = {.header_bytes = 1024,
                                            .unsent_bytes = unsent_bytes,
@@ -117,7 +119,7 @@ static void close_streams(void)
     connections_close(&pool);
     assert_int_equal(pool.budget.used, 0);
     assert_int_equal(pool.streams, 0);
-    assert_int_equal(connections_unanswered(), 0);
+    assert_int_equal(connections_unanswered(), unanswered_before);
     event_base_free(pool.loop);
     for (int32_t i = 0; i < stream_count; i++) {
         close(streams[i].client);
