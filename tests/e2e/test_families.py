@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -169,13 +170,29 @@ def test_real_gpt2_on_one_two_and_three_shards(real_model, thorough, name, count
             golden.assert_matches_in_float32(server, name, longest_prompt=20)
 
 
+def largest_error(choice, steps):
+    if choice["token_ids"] != golden.greedy_tokens({"steps": steps}):
+        return math.inf
+    pairs = zip(golden.top_logprobs(choice), steps, strict=True)
+    return max(abs(top[token] - value) for top, expected in pairs for token, value in expected)
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("shards", [1, 2, 3])
 def test_real_granite_experts(real_model, thorough, shards):
     if not thorough:
         pytest.skip("it downloads 2.7 GB; --thorough runs it")
     with Server(real_model("granite-moe-1b"), "-tp", shards, *FLOAT32) as server:
-        golden.assert_matches_in_float32(server, "granite-moe-1b")
+        cases = golden.load("granite-moe-1b")
+        choices = server.complete([case["prompt_ids"] for case in cases], max_tokens=16, logprobs=10)
+        # Where two experts tie in float32, the golden file has transformers' answer for each outcome.
+        errors = [
+            min(largest_error(choice, steps) for key, steps in case.items() if key.startswith("steps"))
+            for case, choice in zip(cases, choices, strict=True)
+        ]
+        print(f"largest logprob error {max(errors):.2g}")
+        assert max(errors) <= golden.FLOAT32_TOLERANCE
+
         messages = []
         for question, answer in [
             ("My name is Ada. What is the capital of Japan?", "Tokyo"),

@@ -6,6 +6,7 @@ Needs torch and transformers. Token ids come from the tokenizers library, becaus
 tokenizers and then disagrees with their tokenizer.json.
 """
 
+import contextlib
 import json
 import sys
 import tempfile
@@ -22,6 +23,7 @@ import tiny_models
 
 NEW_TOKENS = 16
 TOP_TOKENS = 5
+TIE = 1e-5  # router logits this close are within the rounding of float32 sums
 
 
 @torch.inference_mode()
@@ -85,8 +87,35 @@ def write_golden(name, folder, prompts, new_tokens=NEW_TOKENS):
     write_cases(name, model, prompts, new_tokens)
 
 
+def generate_past_other_tie(model, prompt_ids, new_tokens):
+    """The steps if the first tie for the last of a token's experts went the other way; None without a tie.
+
+    A trained mixture makes so many choices that some are ties, and either outcome is right.
+    """
+    ties = []
+
+    def reverse_first_tie(router, inputs):
+        rows = inputs[0].reshape(-1, inputs[0].shape[-1]).clone()
+        logits, experts = (rows @ router.weight.T).topk(model.config.num_experts_per_tok + 1)
+        for row in (logits[:, -2] - logits[:, -1] < TIE).nonzero().flatten()[: 1 - len(ties)]:
+            direction = router.weight[experts[row, -1]] - router.weight[experts[row, -2]]
+            rows[row] += 3 * TIE * direction / direction.square().sum()
+            ties.append(row)
+        return rows.reshape(inputs[0].shape)
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(".router"):
+                hooks.enter_context(module.register_forward_pre_hook(reverse_first_tie))
+        steps = generate(model, prompt_ids, new_tokens)
+    return steps if ties else None
+
+
 def write_cases(name, model, prompts, new_tokens):
     cases = [{"prompt_ids": prompt, "steps": generate(model, prompt, new_tokens)} for prompt in prompts]
+    for case in cases if name == "granite-moe-1b" else []:
+        if steps := generate_past_other_tie(model, case["prompt_ids"], new_tokens):
+            case["steps_past_other_tie"] = steps
     path = Path(__file__).parent / "golden" / f"{name}.jsonl"
     path.parent.mkdir(exist_ok=True)
     path.write_text("".join(json.dumps(case, separators=(",", ":")) + "\n" for case in cases))
