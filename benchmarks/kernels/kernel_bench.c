@@ -1,7 +1,7 @@
 /* The CPU kernels at SmolLM2-360M's shapes, each beside the machine's limits as measured in the same run.
  *
- *   kernel_bench [WORD]   the table, or its rows that contain WORD
- *   kernel_bench limits   the limits alone, as JSON */
+ *   kernel_bench [WORD [avx2]]   the table, or its rows that contain WORD; with the AVX2 kernels
+ *   kernel_bench limits          the limits alone, as JSON */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -78,7 +78,14 @@ static void bench_products(struct bench *bench, enum weight_format format, int32
     struct range outputs = {0, 2 * MLP};
     /* Any bits serve as codes and zeros. */
     struct weight_codes codes = {(const uint8_t *)bench->in, bench->in, (const uint8_t *)bench->in};
-    for (int layer = 0; layer < LAYERS; layer++) {
+    char names_of_rows[COUNT_OF(row_counts)][64];
+    bool is_wanted = false;
+    for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
+        snprintf(names_of_rows[i], sizeof *names_of_rows, "gate and up, %s%s, %d rows",
+                 scale_span ? "coded " : "", names[format], row_counts[i]);
+        is_wanted |= strstr(names_of_rows[i], bench->filter) != NULL;
+    }
+    for (int layer = 0; is_wanted && layer < LAYERS; layer++) {
         bench->weights[layer] = ops->weight_create(bench->backend, shape);
         CHECK(bench->weights[layer]);
         if (scale_span)
@@ -88,14 +95,11 @@ static void bench_products(struct bench *bench, enum weight_format format, int32
     }
     double weights = 2.0 * MLP * HIDDEN;
     for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
-        char name[64];
-        snprintf(name, sizeof name, "gate and up, %s%s, %d rows", scale_span ? "coded " : "", names[format],
-                 row_counts[i]);
         bench->batch = (struct batch){.row_count = row_counts[i]};
-        report(bench, name, multiply, (double)weight_shape_bytes(shape, DTYPE_BFLOAT16),
+        report(bench, names_of_rows[i], multiply, (double)weight_shape_bytes(shape, DTYPE_BFLOAT16),
                2 * weights * row_counts[i],
                format == WEIGHT_FLOAT ? MAX(limits->float32_gflops, limits->bfloat16_gflops)
-               : scale_span           ? limits->float32_gflops
+               : format == WEIGHT_FP8 ? limits->float32_gflops
                                       : limits->int8_gops);
     }
 }
@@ -193,19 +197,19 @@ int main(int count, char **arguments)
         return EXIT_SUCCESS;
 
     struct error error;
-    bench.backend =
-        cpu_backend_create(&(struct backend_options){.collectives = &alone,
-                                                     .checkpoint_dtype = DTYPE_BFLOAT16,
-                                                     .quantized = true,
-                                                     .threads = threads,
-                                                     .max_rows = MAX_ROWS,
-                                                     .max_slots = MAX_RUNS,
-                                                     .max_context = CONTEXT,
-                                                     .max_hidden_size = HIDDEN,
-                                                     .max_linear_inputs = MLP,
-                                                     .max_linear_outputs = 2 * MLP,
-                                                     .vocabulary = &(struct range){0, VOCABULARY}},
-                           CPU_KERNELS_AUTO, &error);
+    bench.backend = cpu_backend_create(
+        &(struct backend_options){.collectives = &alone,
+                                  .checkpoint_dtype = DTYPE_BFLOAT16,
+                                  .quantized = true,
+                                  .threads = threads,
+                                  .max_rows = MAX_ROWS,
+                                  .max_slots = MAX_RUNS,
+                                  .max_context = CONTEXT,
+                                  .max_hidden_size = HIDDEN,
+                                  .max_linear_inputs = MLP,
+                                  .max_linear_outputs = 2 * MLP,
+                                  .vocabulary = &(struct range){0, VOCABULARY}},
+        count > 2 && strcmp(arguments[2], "avx2") == 0 ? CPU_KERNELS_AVX2 : CPU_KERNELS_AUTO, &error);
     CHECK(bench.backend);
     size_t values = (size_t)2 * MLP * HIDDEN;
     bench.in = bench.backend->ops->allocate(bench.backend, values * sizeof(float));

@@ -1,13 +1,16 @@
 /* Cuts attention into bundles: queries of one sequence that share a KV head. A query's result is its spans'
- * results merged in position order. With many bundles a thread takes a whole one; with few, threads take
- * single spans and the merging comes after. The arithmetic is the same either way. */
-#include <math.h>
-
+ * results merged in position order. With many bundles a thread takes some whole ones; with few, it takes some
+ * spans and the merging comes after. The arithmetic is the same either way. A thread knows its next span, and
+ * fetches that while it computes. */
 #include "kernels/cpu/tuned.h"
 
 /* Below this many bundles per thread, spans are shared out. */
 #define FEW_BUNDLES 4
 #define STORED_QUERIES_PER_THREAD 2048
+/* Reading a span takes as long as the arithmetic of so many queries. */
+#define COST_OF_READING 12
+/* The first span of a work item is not fetched ahead, so an item should be worth at least this many. */
+#define SPANS_PER_ITEM 24
 
 struct bundle {
     const struct batch_run *run;
@@ -16,20 +19,14 @@ struct bundle {
     struct range queries; /* query q is row q / heads.count of the run, and head q % heads.count */
     int32_t start;        /* of the first page that any query sees; spans count from the one that has it */
     int32_t spans;
-    int32_t first_span;   /* among all bundles' */
+    int64_t cost_before;  /* of the earlier bundles */
     int32_t first_stored; /* in `stored`, which has [spans, queries] from there */
 };
 
-/* One span's outputs for some queries; see `struct span`. */
-struct span_results {
-    float *sums;
-    float *peaks;
-    float *totals;
-};
-
 struct attention_thread {
-    float *queries; /* these two as in `struct span` */
+    float *queries; /* these three as in `struct span` */
     float *widened;
+    float *scores;
     struct span_results merged;
     struct span_results latest;
 };
@@ -52,6 +49,9 @@ struct attention_job {
     struct attention_rule rule;
     float *out;
     int32_t bundle_count;
+    int64_t cost; /* of all bundles */
+    int32_t items;
+    bool by_span;
 };
 
 static struct span_results allocate_results(struct tuned *tuned, size_t queries, size_t padded_size)
@@ -77,7 +77,8 @@ struct attention_kind *tuned_attention_kind_create(struct backend *backend, stru
     for (int32_t i = 0; scratch.threads && i < tuned->threads; i++)
         scratch.threads[i] = (struct attention_thread){
             tuned_allocate(tuned, SPAN_MAX_QUERIES * size, sizeof(float)),
-            tuned_allocate(tuned, 2 * size * SPAN_TOKENS, sizeof(float)),
+            tuned_allocate(tuned, size * CHUNK_TOKENS, sizeof(float)),
+            tuned_allocate(tuned, (size_t)SPAN_MAX_QUERIES * SCORES_STRIDE, sizeof(float)),
             allocate_results(tuned, SPAN_MAX_QUERIES, size), allocate_results(tuned, SPAN_MAX_QUERIES, size)};
     struct attention_scratch *kept = tuned_allocate(tuned, 1, sizeof *kept);
     struct attention_kind *kind = tuned_allocate(tuned, 1, sizeof *kind);
@@ -131,14 +132,30 @@ static void gather_queries(const struct attention_job *job, const struct bundle 
     for (int32_t query = 0; query < bundle->queries.count; query++) {
         const float *source =
             job->qkv + index_of(job, bundle, query, heads->queries.count + 2 * heads->kv.count);
-        for (size_t i = 0; i < (size_t)heads->head_size; i++)
-            queries[i * SPAN_MAX_QUERIES + query] = source[i];
+        memcpy(queries + (size_t)query * heads->head_size, source, heads->head_size * sizeof *source);
     }
 }
 
-/* NULL if the pages of these positions hold only plain keys and values of the head. */
+/* A span of a bundle. */
+struct place {
+    const struct bundle *bundle;
+    int32_t span;
+};
+
+static struct span_pages pages_of(const struct attention_job *job, struct place place)
+{
+    const struct bundle *bundle = place.bundle;
+    struct range positions = span_positions(bundle, place.span);
+    int32_t seen = MIN(position_of(bundle, bundle->queries.count - 1) + 1 - positions.first, positions.count);
+    return (struct span_pages){
+        tuned_kv_layer(job->pool, job->layer) + bundle->kv_head * job->pool->head_bytes,
+        job->batch->pages + (batch_first_page(job->batch, bundle->run) + positions.first / KV_PAGE_TOKENS),
+        DIVIDE_UP(seen, KV_PAGE_TOKENS)};
+}
+
+/* NULL if these pages hold only plain keys and values of the head. */
 static const kv_form *forms_of(const struct attention_job *job, const struct bundle *bundle,
-                               const int32_t *pages, int32_t positions)
+                               struct span_pages pages)
 {
     static const kv_form plain[HEAD_FORMS];
     const struct kv_pool *pool = job->pool;
@@ -146,18 +163,19 @@ static const kv_form *forms_of(const struct attention_job *job, const struct bun
         return NULL;
     const kv_form *forms =
         pool->forms + job->layer * pool->layer_forms + (size_t)bundle->kv_head * HEAD_FORMS;
-    for (int32_t page = 0; page * KV_PAGE_TOKENS < positions; page++)
-        if (memcmp(forms + pages[page] * pool->page_forms, plain, sizeof plain) != 0)
+    for (int32_t page = 0; page < pages.count; page++)
+        if (memcmp(forms + pages.pages[page] * pool->page_forms, plain, sizeof plain) != 0)
             return forms;
     return NULL;
 }
 
-static void attend_span(const struct attention_job *job, const struct bundle *bundle, int32_t span,
+static void attend_span(const struct attention_job *job, struct place place, struct span_pages next,
                         const struct attention_thread *mine, struct span_results results)
 {
     const struct kv_pool *pool = job->pool;
-    int32_t first = first_query_in(bundle, span);
-    struct range positions = span_positions(bundle, span);
+    const struct bundle *bundle = place.bundle;
+    int32_t first = first_query_in(bundle, place.span);
+    struct range positions = span_positions(bundle, place.span);
     int32_t lengths[SPAN_MAX_QUERIES];
     int32_t expired[SPAN_MAX_QUERIES];
     for (int32_t query = first; query < bundle->queries.count; query++) {
@@ -165,12 +183,9 @@ static void attend_span(const struct attention_job *job, const struct bundle *bu
         lengths[query] = MIN(position + 1 - positions.first, positions.count);
         expired[query] = MIN(attention_first_seen(job->rule, position) - positions.first, lengths[query]);
     }
-    const int32_t *pages =
-        job->batch->pages + (batch_first_page(job->batch, bundle->run) + positions.first / KV_PAGE_TOKENS);
-    int32_t seen = MIN(position_of(bundle, bundle->queries.count - 1) + 1 - positions.first, positions.count);
-    results = results_from(results, (size_t)first, (size_t)pool->padded_size);
+    struct span_pages own = pages_of(job, place);
     job->tuned->kernels->attend[job->tuned->host.base.kv_dtype](&(struct span){
-        .queries = mine->queries + first,
+        .queries = mine->queries + (size_t)first * job->heads->head_size,
         .lengths = lengths + first,
         .expired = expired + first,
         .count = bundle->queries.count - first,
@@ -178,34 +193,24 @@ static void attend_span(const struct attention_job *job, const struct bundle *bu
         .padded_size = pool->padded_size,
         .scale = job->rule.scale,
         .cap = job->rule.cap,
-        .head = tuned_kv_layer(pool, job->layer) + bundle->kv_head * pool->head_bytes,
+        .own = own,
+        .next = next,
         .page_bytes = pool->page_bytes,
-        .pages = pages,
-        .forms = forms_of(job, bundle, pages, seen),
+        .forms = forms_of(job, bundle, own),
         .page_forms = pool->page_forms,
         .widened = mine->widened,
-        .sums = results.sums,
-        .peaks = results.peaks,
-        .totals = results.totals,
+        .scores = mine->scores,
+        .results = results_from(results, (size_t)first, (size_t)pool->padded_size),
     });
 }
 
-static void merge_span(const struct attention_job *job, const struct bundle *bundle, int32_t span,
-                       struct span_results merged, struct span_results latest)
+static void merge_span(const struct attention_job *job, struct place place, struct span_results merged,
+                       struct span_results latest)
 {
     size_t size = (size_t)job->pool->padded_size;
-    for (int32_t query = first_query_in(bundle, span); query < bundle->queries.count; query++) {
-        float rise = latest.peaks[query] - merged.peaks[query];
-        float fade = expf(-fabsf(rise) * job->rule.scale);
-        float old_share = rise > 0 ? fade : 1;
-        float new_share = rise > 0 ? 1 : fade;
-        float *restrict sums = merged.sums + query * size;
-        const float *restrict added = latest.sums + query * size;
-        for (size_t i = 0; i < size; i++)
-            sums[i] = sums[i] * old_share + added[i] * new_share;
-        merged.totals[query] = merged.totals[query] * old_share + latest.totals[query] * new_share;
-        merged.peaks[query] = MAX(merged.peaks[query], latest.peaks[query]);
-    }
+    size_t first = (size_t)first_query_in(place.bundle, place.span);
+    job->tuned->kernels->merge_span(results_from(merged, first, size), results_from(latest, first, size),
+                                    place.bundle->queries.count - first, size, job->rule.scale);
 }
 
 static void write_bundle(const struct attention_job *job, const struct bundle *bundle,
@@ -221,21 +226,6 @@ static void write_bundle(const struct attention_job *job, const struct bundle *b
     }
 }
 
-static void run_bundle(void *argument, int32_t item, int32_t thread)
-{
-    const struct attention_job *job = argument;
-    const struct attention_thread *mine = &job->scratch->threads[thread];
-    /* A prompt's last rows cost the most, so they go first. */
-    const struct bundle *bundle = &job->scratch->bundles[job->bundle_count - 1 - item];
-    gather_queries(job, bundle, mine->queries);
-    attend_span(job, bundle, 0, mine, mine->merged);
-    for (int32_t span = 1; span < bundle->spans; span++) {
-        attend_span(job, bundle, span, mine, mine->latest);
-        merge_span(job, bundle, span, mine->merged, mine->latest);
-    }
-    write_bundle(job, bundle, mine->merged);
-}
-
 static struct span_results stored_span(const struct attention_scratch *scratch, const struct bundle *bundle,
                                        int32_t span)
 {
@@ -243,16 +233,66 @@ static struct span_results stored_span(const struct attention_scratch *scratch, 
                         scratch->padded_size);
 }
 
-static void run_span(void *argument, int32_t item, int32_t thread)
+static int64_t span_cost(const struct bundle *bundle)
+{
+    return COST_OF_READING + bundle->queries.count;
+}
+
+/* Items divide the cost evenly. Item `items` starts past the last bundle. */
+static struct place start_of_item(const struct attention_job *job, int32_t item)
+{
+    const struct bundle *bundles = job->scratch->bundles;
+    int64_t cost = job->cost * item / job->items;
+    int32_t low = 0;
+    for (int32_t high = job->bundle_count; low < high;) {
+        int32_t middle = (low + high) / 2;
+        if (bundles[middle].cost_before + bundles[middle].spans * span_cost(&bundles[middle]) <= cost)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    bool splits = job->by_span && low < job->bundle_count;
+    return (struct place){
+        &bundles[low], splits ? (int32_t)((cost - bundles[low].cost_before) / span_cost(&bundles[low])) : 0};
+}
+
+static bool same_place(struct place one, struct place other)
+{
+    return one.bundle == other.bundle && one.span == other.span;
+}
+
+static void fetch_now(const struct kv_pool *pool, struct span_pages pages)
+{
+    for (int32_t page = 0; page < pages.count; page++)
+        for (size_t at = 0; at < pool->head_bytes; at += 64)
+            __builtin_prefetch(pages.head + pages.pages[page] * pool->page_bytes + at, 0, 2);
+}
+
+static void run_item(void *argument, int32_t item, int32_t thread)
 {
     const struct attention_job *job = argument;
-    const struct attention_scratch *scratch = job->scratch;
-    const struct bundle *bundle = scratch->bundles;
-    while (item >= bundle->first_span + bundle->spans)
-        bundle++;
-    int32_t span = item - bundle->first_span;
-    gather_queries(job, bundle, scratch->threads[thread].queries);
-    attend_span(job, bundle, span, &scratch->threads[thread], stored_span(scratch, bundle, span));
+    const struct attention_thread *mine = &job->scratch->threads[thread];
+    /* A prompt's last rows cost the most, so they go first. */
+    struct place start = start_of_item(job, job->items - 1 - item);
+    struct place end = start_of_item(job, job->items - item);
+    if (!same_place(start, end))
+        fetch_now(job->pool, pages_of(job, start));
+    for (struct place place = start, next; !same_place(place, end); place = next) {
+        bool is_last = place.span + 1 == place.bundle->spans;
+        next = is_last ? (struct place){place.bundle + 1, 0} : (struct place){place.bundle, place.span + 1};
+        struct span_pages coming = same_place(next, end) ? (struct span_pages){0} : pages_of(job, next);
+        if (place.span == 0 || same_place(place, start))
+            gather_queries(job, place.bundle, mine->queries);
+        if (job->by_span) {
+            attend_span(job, place, coming, mine, stored_span(job->scratch, place.bundle, place.span));
+            continue;
+        }
+        attend_span(job, place, coming, mine, place.span == 0 ? mine->merged : mine->latest);
+        if (place.span > 0)
+            merge_span(job, place, mine->merged, mine->latest);
+        if (is_last)
+            write_bundle(job, place.bundle, mine->merged);
+    }
 }
 
 static void merge_stored(void *argument, struct range bundles, int32_t thread)
@@ -263,7 +303,7 @@ static void merge_stored(void *argument, struct range bundles, int32_t thread)
     for (int32_t i = bundles.first; i < bundles.first + bundles.count; i++) {
         const struct bundle *bundle = &scratch->bundles[i];
         for (int32_t span = 1; span < bundle->spans; span++)
-            merge_span(job, bundle, span, stored_span(scratch, bundle, 0),
+            merge_span(job, (struct place){bundle, span}, stored_span(scratch, bundle, 0),
                        stored_span(scratch, bundle, span));
         write_bundle(job, bundle, stored_span(scratch, bundle, 0));
     }
@@ -311,23 +351,23 @@ void tuned_attention(struct backend *backend, const struct batch *batch, const s
                                 layer,
                                 rule,
                                 out,
-                                list_bundles(&kind->shape.heads, batch, rule, bundles)};
-
-    int32_t spans = 0;
-    int32_t stored = 0;
-    bool by_span = tuned->threads > 1 && job.bundle_count < FEW_BUNDLES * tuned->threads;
-    for (int32_t i = 0; by_span && i < job.bundle_count; i++) {
-        bundles[i].first_span = spans;
-        bundles[i].first_stored = stored;
+                                .bundle_count = list_bundles(&kind->shape.heads, batch, rule, bundles)};
+    int64_t spans = 0;
+    int64_t stored = 0;
+    int64_t most_stored = (int64_t)tuned->threads * STORED_QUERIES_PER_THREAD;
+    for (int32_t i = 0; i < job.bundle_count; i++) {
+        bundles[i].cost_before = job.cost;
+        bundles[i].first_stored = (int32_t)MIN(stored, most_stored);
+        job.cost += bundles[i].spans * span_cost(&bundles[i]);
         spans += bundles[i].spans;
-        stored += bundles[i].spans * bundles[i].queries.count;
-        by_span = stored <= tuned->threads * STORED_QUERIES_PER_THREAD;
+        stored += (int64_t)bundles[i].spans * bundles[i].queries.count;
     }
-    if (by_span && spans > job.bundle_count) {
-        pool_run(tuned->pool, spans, run_span, &job);
+    job.by_span = tuned->threads > 1 && job.bundle_count < FEW_BUNDLES * tuned->threads &&
+                  spans > job.bundle_count && stored <= most_stored;
+    int64_t rounds = MAX(job.cost / ((int64_t)SPANS_PER_ITEM * COST_OF_READING * tuned->threads), 1);
+    job.items = (int32_t)MIN(rounds * tuned->threads, job.by_span ? spans : job.bundle_count);
+    pool_run(tuned->pool, job.items, run_item, &job);
+    if (job.by_span)
         tuned_for_rows(tuned, job.bundle_count, (size_t)stored * pool->padded_size / job.bundle_count,
                        merge_stored, &job);
-    } else {
-        pool_run(tuned->pool, job.bundle_count, run_bundle, &job);
-    }
 }

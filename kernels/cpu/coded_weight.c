@@ -23,6 +23,20 @@ static void store_codes(const struct weight *weight, struct panel_column column,
         target[i * width] = codes[i];
 }
 
+static void store_row_in_groups(const struct weight *weight, struct panel_column column, const uint8_t *row)
+{
+    for (size_t group = 0; group * QUANTIZE_GROUP < (size_t)weight->shape.inputs; group++) {
+        uint8_t unpacked[QUANTIZE_GROUP];
+        bool nibbles = weight->shape.format == WEIGHT_INT4;
+        const uint8_t *codes = row + group * QUANTIZE_GROUP / (nibbles ? 2 : 1);
+        for (size_t i = 0; nibbles && i < QUANTIZE_GROUP / 2; i++) {
+            unpacked[2 * i] = codes[i] & 15;
+            unpacked[2 * i + 1] = codes[i] >> 4;
+        }
+        tuned_store_group_codes(weight, column, group, nibbles ? unpacked : codes);
+    }
+}
+
 struct codes_job {
     const struct weight *weight;
     int32_t first_output;
@@ -41,7 +55,10 @@ static void write_code_rows(void *argument, struct range rows, int32_t thread)
         for (size_t span = 0; span < spans; span++)
             store_scale(job->weight, column, span, job->codes->scales[row * spans + span],
                         job->codes->zeros[row * spans + span]);
-        store_codes(job->weight, column, 0, bytes, job->codes->codes + row * bytes);
+        if (job->weight->kernel->prepare)
+            store_row_in_groups(job->weight, column, job->codes->codes + row * bytes);
+        else
+            store_codes(job->weight, column, 0, bytes, job->codes->codes + row * bytes);
     }
 }
 
@@ -50,7 +67,7 @@ void tuned_weight_write_codes(struct backend *backend, struct weight *weight, st
 {
     CHECK(weight->shape.scale_span > 0);
     struct codes_job job = {weight, rows.first, codes};
-    tuned_for_rows((struct tuned *)backend, rows.count, (size_t)weight->shape.inputs, write_code_rows, &job);
+    tuned_for_outputs((struct tuned *)backend, weight, rows, write_code_rows, &job);
 }
 
 void tuned_round_row_to_fp8(const struct weight *weight, int32_t output, const char *source, enum dtype dtype)

@@ -22,12 +22,13 @@
  * for inputs 2i and 2i + 1.
  *
  * An integer panel starts with a header for each group: [panel_width] bfloat16 scales and, in int4, as many
- * bytes of zeros. From the next cache line on come the codes, as [words, panel_width] words of four bytes. In
- * int8, word i has inputs 4i to 4i + 3. In int4, its low nibbles have inputs 8i to 8i + 3, and its high
- * nibbles the next four.
+ * bytes of zeros. From the next cache line on come the codes, as [words, panel_width] words of four bytes.
+ * Word i has inputs 4i to 4i + 3. In int4 a row has half as many words: the low nibbles are the first half of
+ * the outputs, and the high nibbles the second.
  *
  * A coded panel has a header for each span: [panel_width] float32 scales and as many bytes of zeros. Its
- * codes are [bytes of a row, panel_width]. */
+ * codes are those of an integer panel if its kernel rounds the inputs, and otherwise [bytes of a row,
+ * panel_width]. */
 struct product {
     const char *in;   /* [rows, inputs] float32, or what the kernel's `prepare` made of each row */
     size_t in_stride; /* bytes */
@@ -47,7 +48,7 @@ struct input_group {
     int8_t values[QUANTIZE_GROUP];
     float scale;
     float negated_sum; /* of `values` */
-    int32_t starts[2]; /* see simd/avx2_integer.c */
+    int32_t starts[2]; /* of the sums with unsigned int8 codes; only narrow sums have two */
 };
 
 struct matrix_kernel {
@@ -81,33 +82,49 @@ enum {
     TURN_INPUTS = 8,
     /* Attention takes a sequence in spans of this many positions, each with a softmax of its own. */
     SPAN_TOKENS = 256,
-    SPAN_MAX_QUERIES = 8 * TILE_ROWS,
+    CHUNK_TOKENS = 64, /* of a span, at a time */
+    /* From one query's scores to the next. It is odd in cache lines, so that queries spread over the sets. */
+    SCORES_STRIDE = SPAN_TOKENS + 16,
+    SPAN_MAX_QUERIES = 16 * TILE_ROWS,
     /* Heads are padded to a multiple of this in the KV pool. */
     HEAD_ALIGNMENT = 16,
     /* The forms of one head in one page: its keys', and then its values'. */
     HEAD_FORMS = 2 * KV_PAGE_TOKENS,
 };
 
-/* Queries of one KV head against one span. In a page, a head has its keys as [padded size, KV_PAGE_TOKENS]
- * and then its values as [KV_PAGE_TOKENS, padded size]. */
+/* One KV head in the pages of a span. In a page, a head has its keys as [padded size, KV_PAGE_TOKENS] and
+ * then its values as [KV_PAGE_TOKENS, padded size]. */
+struct span_pages {
+    const char *head; /* in page 0 */
+    const int32_t *pages;
+    int32_t count; /* that any query sees */
+};
+
+/* Of some queries, over one span or several. */
+struct span_results {
+    float *sums;   /* [count, padded size] of weight * value */
+    float *peaks;  /* [count] the largest score, before scaling */
+    float *totals; /* [count] of weight = exp((score - peak) * scale) */
+};
+
+/* Queries of one KV head against one span. */
 struct span {
-    const float *queries;   /* [head size, SPAN_MAX_QUERIES] */
+    const float *queries;   /* [count, head size] */
     const int32_t *lengths; /* [count] ascending, from 1: how many positions of the span each query sees */
     const int32_t *expired; /* [count] less this many of the first, where it is above 0; it may be all */
     int32_t count;
     int32_t head_size;
     int32_t padded_size;
     float scale;
-    float cap;            /* as in `struct attention_rule` */
-    const char *head;     /* in page 0 */
-    size_t page_bytes;    /* from one page to the next */
-    const int32_t *pages; /* from the span's first */
-    const kv_form *forms; /* of the head in page 0; NULL if all in the span are plain */
-    size_t page_forms;    /* from one page's to the next's */
-    float *widened;       /* scratch, [2, SPAN_TOKENS, padded size] */
-    float *sums;          /* [count, padded size] of weight * value */
-    float *peaks;         /* [count] the largest score, before scaling */
-    float *totals;        /* [count] of weight = exp((score - peak) * scale) */
+    float cap; /* as in `struct attention_rule` */
+    struct span_pages own;
+    struct span_pages next; /* that this thread will want, to be fetched meanwhile; may have none */
+    size_t page_bytes;      /* from one page to the next */
+    const kv_form *forms;   /* of the head in page 0; NULL if all in the span are plain */
+    size_t page_forms;      /* from one page's to the next's */
+    float *widened;         /* scratch, [CHUNK_TOKENS, padded size] */
+    float *scores;          /* scratch, [count, SCORES_STRIDE] */
+    struct span_results results;
 };
 
 /* Some queries of one head, against all the keys of their run. Strides are in floats. */
@@ -154,6 +171,9 @@ struct cpu_kernels {
 
     /* Indexed by the pool's dtype. */
     void (*attend[DTYPE_FP8 + 1])(const struct span *span);
+    /* Makes `merged` cover the positions of `latest` too. */
+    void (*merge_span)(struct span_results merged, struct span_results latest, size_t count,
+                       size_t padded_size, float scale);
     void (*attend_whole)(const struct whole_head *head);
 
     /* out[rows, lines] = scale * in[rows, columns] x matrix^T */
@@ -191,6 +211,7 @@ struct cpu_kernels {
 
 struct integer_kernels {
     struct matrix_kernel matrix[WEIGHT_INT4 + 1]; /* by format */
+    struct matrix_kernel coded[WEIGHT_INT4 + 1];  /* likewise */
 };
 
 /* All that one CPU runs. */

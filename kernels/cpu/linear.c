@@ -33,16 +33,31 @@ const struct matrix_kernel *tuned_matrix_kernel(const struct tuned *tuned, enum 
     return &tuned->kernels->matrix[dtype];
 }
 
+/* A group of rounded inputs must not cross a block of an exact sum. */
+const struct matrix_kernel *tuned_coded_kernel(const struct tuned *tuned, struct weight_shape shape)
+{
+    bool rounds_inputs = tuned->set.integers && shape.format != WEIGHT_FP8 &&
+                         tuned->host.options.compute.dtype != DTYPE_FLOAT32 &&
+                         shape.exact_block % QUANTIZE_GROUP == 0;
+    return rounds_inputs ? &tuned->set.integers->coded[shape.format] : &tuned->kernels->coded[shape.format];
+}
+
+/* An odd number of cache lines, so that a band's rows spread over the cache's sets. */
+static size_t prepared_row_bytes(size_t inputs, size_t group_bytes)
+{
+    return (DIVIDE_UP(DIVIDE_UP(inputs, QUANTIZE_GROUP) * group_bytes, 64) | 1) * 64;
+}
+
 bool tuned_linear_reserve(struct tuned *tuned, int32_t inputs)
 {
     const struct backend_options *options = &tuned->host.options;
     if (tuned->prepared_rows && inputs <= tuned->prepared_width)
         return true;
-    size_t groups = (size_t)options->max_rows * DIVIDE_UP(inputs, QUANTIZE_GROUP);
+    size_t group_bytes = MAX(tuned_matrix_kernel(tuned, WEIGHT_FLOAT)->group_bytes,
+                             options->quantized ? sizeof(struct input_group) : 0);
     tuned->prepared_width = inputs;
-    tuned->prepared_rows = tuned_allocate(tuned, groups,
-                                          MAX(tuned_matrix_kernel(tuned, WEIGHT_FLOAT)->group_bytes,
-                                              options->quantized ? sizeof(struct input_group) : 0));
+    tuned->prepared_rows =
+        tuned_allocate(tuned, (size_t)options->max_rows, prepared_row_bytes((size_t)inputs, group_bytes));
     return tuned->prepared_rows;
 }
 
@@ -174,7 +189,7 @@ static void multiply(struct tuned *tuned, int32_t rows, const float *in, const s
     };
     if (weight->kernel->prepare) {
         job.in = tuned->prepared_rows;
-        job.in_stride = DIVIDE_UP(inputs, QUANTIZE_GROUP) * weight->kernel->group_bytes;
+        job.in_stride = prepared_row_bytes(inputs, weight->kernel->group_bytes);
         tuned_for_rows(tuned, rows, inputs, prepare_rows, &job);
     }
 

@@ -58,6 +58,13 @@ void tuned_for_rows(struct tuned *tuned, int32_t rows, size_t width,
 
 /* weight.c */
 struct panel_column tuned_find_column(const struct weight *weight, int32_t output);
+/* `tuned_for_rows` over rows that are written to `outputs`. No two threads get one panel, since outputs may
+ * share bytes there. */
+void tuned_for_outputs(struct tuned *tuned, const struct weight *weight, struct range outputs,
+                       void (*write_rows)(void *job, struct range rows, int32_t thread), void *job);
+/* Writes the QUANTIZE_GROUP codes of one group, given a byte each, into an integer panel's words. */
+void tuned_store_group_codes(const struct weight *weight, struct panel_column column, size_t group,
+                             const uint8_t *codes);
 struct weight *tuned_weight_create(struct backend *backend, struct weight_shape shape);
 void tuned_weight_write(struct backend *backend, struct weight *weight, struct range rows, const void *source,
                         enum dtype source_dtype);
@@ -77,6 +84,7 @@ const float *tuned_reorder_inputs(struct tuned *tuned, const struct weight *weig
 
 /* linear.c */
 const struct matrix_kernel *tuned_matrix_kernel(const struct tuned *tuned, enum weight_format format);
+const struct matrix_kernel *tuned_coded_kernel(const struct tuned *tuned, struct weight_shape shape);
 /* Makes room for products with so many inputs. */
 bool tuned_linear_reserve(struct tuned *tuned, int32_t inputs);
 void tuned_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,

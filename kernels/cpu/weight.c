@@ -9,16 +9,11 @@ static size_t groups_of(struct weight_shape shape)
     return DIVIDE_UP((size_t)shape.inputs, QUANTIZE_GROUP);
 }
 
-static size_t group_code_bytes(enum weight_format format)
-{
-    return format == WEIGHT_INT8 ? QUANTIZE_GROUP : QUANTIZE_GROUP / 2;
-}
-
 struct weight *tuned_weight_create(struct backend *backend, struct weight_shape shape)
 {
     const struct tuned *tuned = (struct tuned *)backend;
     const struct matrix_kernel *kernel =
-        shape.scale_span ? &tuned->kernels->coded[shape.format] : tuned_matrix_kernel(tuned, shape.format);
+        shape.scale_span ? tuned_coded_kernel(tuned, shape) : tuned_matrix_kernel(tuned, shape.format);
     size_t width = (size_t)kernel->panel_width;
     struct weight packed = {
         .shape = shape, .kernel = kernel, .blocks = DIVIDE_UP(shape.outputs, 2 * kernel->panel_width)};
@@ -85,46 +80,92 @@ struct group_place {
     uint8_t *zero_steps;
     uint8_t *words;
     size_t word_stride;
+    int shift; /* of its codes in their bytes */
 };
 
 static struct group_place find_group(const struct weight *weight, struct panel_column column, size_t group)
 {
     enum weight_format format = weight->shape.format;
     size_t width = (size_t)weight->kernel->panel_width;
+    size_t words = format == WEIGHT_INT4 ? width / 2 : width; /* across the panel */
     char *header = column.panel + group * panel_group_header_bytes(format, width);
-    char *codes = column.panel + weight->codes_offset + group * group_code_bytes(format) * width;
+    char *codes = column.panel + weight->codes_offset + group * QUANTIZE_GROUP * words;
+    bool is_high = column.place >= words;
     return (struct group_place){header + 2 * column.place, (uint8_t *)header + 2 * width + column.place,
-                                (uint8_t *)codes + 4 * column.place, 4 * width};
+                                (uint8_t *)codes + 4 * (column.place - (is_high ? words : 0)), 4 * words,
+                                is_high ? 4 : 0};
 }
 
-static void store_group(const struct weight *weight, struct group_place place,
+void tuned_store_group_codes(const struct weight *weight, struct panel_column column, size_t group,
+                             const uint8_t *codes)
+{
+    struct group_place place = find_group(weight, column, group);
+    for (size_t quad = 0; quad < QUANTIZE_GROUP / 4; quad++) {
+        uint32_t word;
+        uint32_t old;
+        memcpy(&word, codes + 4 * quad, sizeof word);
+        if (weight->shape.format == WEIGHT_INT4) {
+            memcpy(&old, place.words + quad * place.word_stride, sizeof old);
+            word = word << place.shift | (old & 0xF0F0F0F0U >> place.shift);
+        } else if (weight->kernel->signed_codes) {
+            word ^= 0x80808080U;
+        }
+        memcpy(place.words + quad * place.word_stride, &word, sizeof word);
+    }
+}
+
+static void store_group(const struct weight *weight, struct panel_column column, size_t index,
                         const struct quantized_group *group)
 {
-    uint32_t words[QUANTIZE_GROUP / 4];
-    memcpy(words, group->codes, sizeof words);
+    struct group_place place = find_group(weight, column, index);
     dtype_store(place.scale, DTYPE_BFLOAT16, 0, group->scale);
-    if (weight->shape.format == WEIGHT_INT8) {
-        for (size_t i = 0; i < COUNT_OF(words); i++)
-            memcpy(place.words + i * place.word_stride,
-                   &(uint32_t){words[i] ^ (weight->kernel->signed_codes ? 0x80808080U : 0)}, 4);
-        return;
-    }
-    *place.zero_steps = group->zero_steps;
-    for (size_t i = 0; i < COUNT_OF(words) / 2; i++)
-        memcpy(place.words + i * place.word_stride, &(uint32_t){words[2 * i] | words[2 * i + 1] << 4}, 4);
+    if (weight->shape.format == WEIGHT_INT4)
+        *place.zero_steps = group->zero_steps;
+    tuned_store_group_codes(weight, column, index, group->codes);
 }
 
 static float load_quantized(const struct weight *weight, struct group_place place, size_t input)
 {
     float scale = dtype_load(place.scale, DTYPE_BFLOAT16, 0);
+    uint8_t byte = place.words[input / 4 * place.word_stride + input % 4];
     if (weight->shape.format == WEIGHT_INT8)
-        return quantize_value(WEIGHT_INT8,
-                              place.words[input / 4 * place.word_stride + input % 4] ^
-                                  (weight->kernel->signed_codes ? 0x80 : 0),
-                              scale, 0);
-    return quantize_value(WEIGHT_INT4,
-                          place.words[input / 8 * place.word_stride + input % 4] >> (input & 4) & 15, scale,
-                          *place.zero_steps);
+        return quantize_value(WEIGHT_INT8, byte ^ (weight->kernel->signed_codes ? 0x80 : 0), scale, 0);
+    return quantize_value(WEIGHT_INT4, byte >> place.shift & 15, scale, *place.zero_steps);
+}
+
+struct writing {
+    const struct weight *weight;
+    struct range outputs;
+    void (*write_rows)(void *job, struct range rows, int32_t thread);
+    void *job;
+};
+
+/* The number of the panel that holds an output, if panels are counted in the order of their outputs. */
+static int32_t panel_of(const struct weight *weight, int32_t output)
+{
+    int32_t width = weight->kernel->panel_width;
+    int32_t gates = weight->shape.gated ? weight->shape.outputs / 2 : 0;
+    return output < gates ? output / width : DIVIDE_UP(gates, width) + (output - gates) / width;
+}
+
+/* Moves both ends of the rows on to where a panel begins. */
+static void write_whole_panels(void *argument, struct range rows, int32_t thread)
+{
+    const struct writing *writing = argument;
+    int32_t ends[2] = {rows.first, rows.first + rows.count};
+    for (int i = 0; i < 2; i++)
+        while (ends[i] > 0 && ends[i] < writing->outputs.count &&
+               panel_of(writing->weight, writing->outputs.first + ends[i]) ==
+                   panel_of(writing->weight, writing->outputs.first + ends[i] - 1))
+            ends[i]++;
+    writing->write_rows(writing->job, (struct range){ends[0], ends[1] - ends[0]}, thread);
+}
+
+void tuned_for_outputs(struct tuned *tuned, const struct weight *weight, struct range outputs,
+                       void (*write_rows)(void *job, struct range rows, int32_t thread), void *job)
+{
+    struct writing writing = {weight, outputs, write_rows, job};
+    tuned_for_rows(tuned, outputs.count, (size_t)weight->shape.inputs, write_whole_panels, &writing);
 }
 
 /* Writes `count` weights from the start of a group on. `values` has room to be padded to whole groups. */
@@ -134,7 +175,7 @@ static void quantize(const struct weight *weight, struct panel_column column, si
     memset(values + count, 0, (ROUND_UP(count, QUANTIZE_GROUP) - count) * sizeof *values);
     for (size_t done = 0; done < count; done += QUANTIZE_GROUP) {
         struct quantized_group group = quantize_group(weight->shape.format, values + done);
-        store_group(weight, find_group(weight, column, (first + done) / QUANTIZE_GROUP), &group);
+        store_group(weight, column, (first + done) / QUANTIZE_GROUP, &group);
     }
 }
 
@@ -182,7 +223,7 @@ void tuned_weight_write(struct backend *backend, struct weight *weight, struct r
                         enum dtype source_dtype)
 {
     struct write_job job = {(struct tuned *)backend, weight, rows.first, source, source_dtype};
-    tuned_for_rows((struct tuned *)backend, rows.count, (size_t)weight->shape.inputs, write_rows, &job);
+    tuned_for_outputs((struct tuned *)backend, weight, rows, write_rows, &job);
 }
 
 struct embed_job {

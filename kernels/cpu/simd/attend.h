@@ -1,11 +1,23 @@
 /* Attention over one span: scores with vectors across positions, then values with vectors across the head. A
- * position that a query cannot see gets a weight of exactly zero, which leaves its sums as they were. */
+ * position that a query cannot see gets a weight of exactly zero, which leaves its sums as they were.
+ *
+ * Both products take the span a chunk of pages at a time, which stays in the level 1 cache while all tiles of
+ * queries pass it. Meanwhile the next span is fetched, at an even pace. */
 #pragma once
 
 #include "base/types/kv_page.h"
+#include "kernels/cpu/simd/lookahead.h"
 #include "kernels/cpu/simd/rows.h"
+#include "kernels/cpu/simd/softmax.h"
 
 #define PAGE_VECTORS (KV_PAGE_TOKENS / LANES)
+#define CHUNK_PAGES (CHUNK_TOKENS / KV_PAGE_TOKENS)
+/* Some of the next span is fetched after each so many elements of a key, or positions of a value. */
+#define TURN_LENGTH 8
+/* It is fetched so many bytes at a time, in equal parts from several pages: a core reads memory fastest in a
+ * few streams at once. A part divides a head's bytes in a page. */
+#define FETCH_BYTES 512
+#define FETCH_STREAMS 4
 
 INLINE size_t kv_size(enum dtype dtype)
 {
@@ -20,100 +32,129 @@ INLINE vector load_kv(enum dtype dtype, const char *start, size_t index)
                                   : vector_load((const float *)start + index);
 }
 
-INLINE const char *head_in_page(const struct span *span, int32_t page)
-{
-    return span->head + span->pages[page] * span->page_bytes;
-}
+struct fetcher {
+    struct span_pages left;
+    size_t page_bytes;
+    size_t head_bytes;
+    size_t offset; /* in the first pages that are left */
+    int32_t pace;  /* bytes for each turn */
+    int32_t owed;  /* the bytes by which it is behind that pace */
+};
 
-/* scores[rows, SPAN_TOKENS], for at least `length` positions. A tile that would pass the last page repeats
- * it. */
-INLINE void score_positions(int rows, enum dtype dtype, const struct span *span, const float *queries,
-                            int32_t length, float *scores)
+static inline void fetch_piece(struct fetcher *fetcher)
 {
-    int32_t last_page = (length - 1) / KV_PAGE_TOKENS;
-    int32_t tile_pages = DIVIDE_UP(tile_vectors(rows), PAGE_VECTORS);
-    for (int32_t first = 0; first * LANES < length; first += tile_vectors(rows)) {
-        const char *keys[4];
-        const char *later[4];
+    if (fetcher->left.count <= 0)
+        return;
+    UNROLLED
+    for (int32_t i = 0; i < FETCH_STREAMS; i++) {
+        size_t page = (size_t)fetcher->left.pages[MIN(i, fetcher->left.count - 1)];
+        const char *piece = fetcher->left.head + page * fetcher->page_bytes + fetcher->offset;
         UNROLLED
-        for (int i = 0; i < tile_vectors(rows); i++) {
-            int32_t page = (first + i) / PAGE_VECTORS;
-            keys[i] = head_in_page(span, MIN(page, last_page)) +
-                      (size_t)((first + i) % PAGE_VECTORS) * LANES * kv_size(dtype);
-            later[i] = head_in_page(span, MIN(page + tile_pages, last_page));
-        }
-        tile sums;
-        tile_clear(rows, sums);
-        for (size_t element = 0; element < (size_t)span->head_size; element++) {
-            vector columns[4];
-            UNROLLED
-            for (int i = 0; i < tile_vectors(rows); i++) {
-                /* At twice the pace of the keys, this covers the later page's values too. */
-                if (i % PAGE_VECTORS == 0)
-                    __builtin_prefetch(later[i] + element * 2 * KV_PAGE_TOKENS * kv_size(dtype), 0, 2);
-                columns[i] = load_kv(dtype, keys[i], element * KV_PAGE_TOKENS);
-            }
-            tile_accumulate(rows, sums, queries + element * SPAN_MAX_QUERIES, 1, columns);
-        }
-        tile_store(rows, sums, scores + (size_t)first * LANES, SPAN_TOKENS);
+        for (size_t line = 0; line < FETCH_BYTES / FETCH_STREAMS; line += 64)
+            __builtin_prefetch(piece + line, 0, 2);
+    }
+    fetcher->offset += FETCH_BYTES / FETCH_STREAMS;
+    if (fetcher->offset == fetcher->head_bytes) {
+        fetcher->offset = 0;
+        fetcher->left.pages += MIN(FETCH_STREAMS, fetcher->left.count);
+        fetcher->left.count -= FETCH_STREAMS;
     }
 }
 
-/* A query that sees nothing of the span ends with a peak of minus infinity, and weights of zero. */
-static void apply_rule(const struct span *span, int32_t query, float *scores)
+/* The keys, or the values, of CHUNK_TOKENS positions. Past the span's last page, that page is repeated. */
+struct chunk {
+    const char *pages[CHUNK_PAGES];
+    int32_t first; /* position */
+    struct fetcher *fetcher;
+};
+
+/* `owed` is the caller's copy of the fetcher's, which can stay in a register. */
+INLINE void fetch_for_turn(struct fetcher *fetcher, int32_t *owed)
 {
-    if (span->cap > 0)
-        cap_row(scores, (size_t)span->lengths[query], span->cap / span->scale);
-    for (int32_t i = 0; i < span->expired[query]; i++)
-        scores[i] = -INFINITY;
+    for (*owed += fetcher->pace; *owed > 0; *owed -= FETCH_BYTES)
+        fetch_piece(fetcher);
 }
 
-/* Turns one query's scores into weights: for `seen` positions, then zeros up to `length`. */
-static void weigh_positions(float *scores, int32_t seen, int32_t length, float scale, float *peak,
-                            float *total)
+/* The scores of a tile of queries, for at least the chunk's positions that they see. */
+INLINE void score_tile(int rows, enum dtype dtype, const struct span *span, const struct chunk *chunk,
+                       int32_t first_query)
 {
-    int32_t end = ROUND_UP(length, LANES);
-    for (int32_t i = seen; i < end; i++)
-        scores[i] = -INFINITY;
-    vector peaks = vector_all(-INFINITY);
-    for (int32_t i = 0; i < end; i += LANES)
-        peaks = vector_max(vector_load(scores + i), peaks);
-    *peak = vector_largest_lane(peaks);
-
-    peaks = vector_all(*peak);
-    vector totals = vector_all(0);
-    for (int32_t i = 0; i < end; i += LANES) {
-        vector weights =
-            vector_exp(vector_multiply(vector_subtract(vector_load(scores + i), peaks), vector_all(scale)));
-        vector_store(scores + i, weights);
-        totals = vector_add(totals, weights);
-    }
-    *total = vector_sum_lanes(totals);
-}
-
-/* out[rows, padded size] = weights x values. A tile that would pass the end of the head repeats its last
- * vector. */
-INLINE void mix_values(int rows, enum dtype dtype, const struct span *span, const float *weights,
-                       int32_t length, float *out)
-{
-    size_t size = (size_t)span->padded_size;
-    for (size_t first = 0; first < size; first += (size_t)tile_vectors(rows) * LANES) {
-        size_t offsets[4];
+    size_t size = (size_t)span->head_size;
+    int32_t length = MIN(span->lengths[first_query + rows - 1] - chunk->first, CHUNK_TOKENS);
+    int32_t owed = chunk->fetcher->owed;
+    for (int32_t first = 0; first * LANES < length; first += tile_vectors(rows)) {
+        const float *queries = span->queries + first_query * size;
+        const char *keys[4];
         UNROLLED
         for (int i = 0; i < tile_vectors(rows); i++)
-            offsets[i] = MIN(first + (size_t)i * LANES, size - LANES);
+            keys[i] = chunk->pages[(first + i) / PAGE_VECTORS] +
+                      (size_t)((first + i) % PAGE_VECTORS) * LANES * kv_size(dtype);
         tile sums;
         tile_clear(rows, sums);
-        for (int32_t start = 0; start < length; start += KV_PAGE_TOKENS) {
+        for (size_t element = 0; element < size;) {
+            fetch_for_turn(chunk->fetcher, &owed);
+            for (size_t end = MIN(element + TURN_LENGTH, size); element < end; element++) {
+                vector columns[4];
+                UNROLLED
+                for (int i = 0; i < tile_vectors(rows); i++)
+                    columns[i] = load_kv(dtype, keys[i], element * KV_PAGE_TOKENS);
+                tile_accumulate(rows, sums, queries + element, size, columns);
+            }
+        }
+        tile_store(rows, sums,
+                   span->scores + (size_t)first_query * SCORES_STRIDE + chunk->first + (size_t)first * LANES,
+                   SCORES_STRIDE);
+    }
+    chunk->fetcher->owed = owed;
+}
+
+static void weigh_tile(const struct span *span, struct range queries)
+{
+    float *scores = span->scores + (size_t)queries.first * SCORES_STRIDE;
+    size_t end = ROUND_UP((size_t)span->lengths[queries.first + queries.count - 1], LANES);
+    for (int32_t row = 0; row < queries.count; row++) {
+        float *own = scores + (size_t)row * SCORES_STRIDE;
+        size_t length = (size_t)span->lengths[queries.first + row];
+        if (span->cap > 0)
+            cap_row(own, length, span->cap / span->scale);
+        hide_scores(own, 0, (size_t)MAX(span->expired[queries.first + row], 0));
+        hide_scores(own, length, end);
+    }
+    weigh_scores(queries.count, scores, SCORES_STRIDE, end, span->scale, span->results.peaks + queries.first,
+                 span->results.totals + queries.first);
+}
+
+/* Adds the chunk's values, by their weights, to a tile's sums. A tile that would pass the end of the head
+ * repeats its last vector. */
+INLINE void mix_tile(int rows, enum dtype dtype, const struct span *span, const struct chunk *chunk,
+                     int32_t first_query)
+{
+    size_t size = (size_t)span->padded_size;
+    int32_t length = MIN(span->lengths[first_query + rows - 1] - chunk->first, CHUNK_TOKENS);
+    const float *weights = span->scores + (size_t)first_query * SCORES_STRIDE + chunk->first;
+    float *out = span->results.sums + first_query * size;
+    int32_t owed = chunk->fetcher->owed;
+    for (size_t first = 0; first < size; first += (size_t)tile_vectors(rows) * LANES) {
+        size_t offsets[4];
+        tile sums;
+        UNROLLED
+        for (int i = 0; i < tile_vectors(rows); i++) {
+            offsets[i] = MIN(first + (size_t)i * LANES, size - LANES);
+            UNROLLED
+            for (int row = 0; row < rows; row++)
+                sums[row][i] = chunk->first == 0 ? vector_all(0) : vector_load(out + row * size + offsets[i]);
+        }
+        for (int32_t position = 0; position < length;) {
+            fetch_for_turn(chunk->fetcher, &owed);
             const char *values =
-                head_in_page(span, start / KV_PAGE_TOKENS) + KV_PAGE_TOKENS * size * kv_size(dtype);
-            int32_t end = MIN(length, start + KV_PAGE_TOKENS);
-            for (int32_t position = start; position < end; position++, values += size * kv_size(dtype)) {
+                chunk->pages[position / KV_PAGE_TOKENS] + position % KV_PAGE_TOKENS * size * kv_size(dtype);
+            for (int32_t end = MIN(position + TURN_LENGTH, length); position < end;
+                 position++, values += size * kv_size(dtype)) {
                 vector columns[4];
                 UNROLLED
                 for (int i = 0; i < tile_vectors(rows); i++)
                     columns[i] = load_kv(dtype, values, offsets[i]);
-                tile_accumulate(rows, sums, weights + position, SPAN_TOKENS, columns);
+                tile_accumulate(rows, sums, weights + position, SCORES_STRIDE, columns);
             }
         }
         UNROLLED
@@ -123,28 +164,95 @@ INLINE void mix_values(int rows, enum dtype dtype, const struct span *span, cons
                 vector_store(out + row * size + offsets[i], sums[row][i]);
         }
     }
+    chunk->fetcher->owed = owed;
 }
 
-INLINE void attend_tile(int rows, enum dtype dtype, const struct span *span, int32_t first, float *scores)
+enum kv_half {
+    KEYS,
+    VALUES,
+};
+
+INLINE void pass_tiles(enum dtype dtype, const struct span *span, struct tiling tiling,
+                       const struct chunk *chunk, enum kv_half half)
 {
-    size_t offset = (size_t)first * span->padded_size;
-    int32_t length = span->lengths[first + rows - 1];
-    score_positions(rows, dtype, span, span->queries + first, length, scores);
-    for (int row = 0; row < rows; row++)
-        apply_rule(span, first + row, scores + (size_t)row * SPAN_TOKENS);
-    for (int row = 0; row < rows; row++)
-        weigh_positions(scores + (size_t)row * SPAN_TOKENS, span->lengths[first + row], length, span->scale,
-                        &span->peaks[first + row], &span->totals[first + row]);
-    mix_values(rows, dtype, span, scores, length, span->sums + offset);
+    for (int32_t index = 0; index < tiling.count; index++) {
+        struct range rows = tiling_rows(tiling, index);
+        if (span->lengths[rows.first + rows.count - 1] <= chunk->first)
+            continue;
+        if (half == KEYS)
+            WITH_CONSTANT_ROWS(rows.count, score_tile, dtype, span, chunk, rows.first)
+        else
+            WITH_CONSTANT_ROWS(rows.count, mix_tile, dtype, span, chunk, rows.first)
+    }
+}
+
+static void pass_tiles_float32(const struct span *span, struct tiling tiling, const struct chunk *chunk,
+                               enum kv_half half)
+{
+    pass_tiles(DTYPE_FLOAT32, span, tiling, chunk, half);
+}
+
+/* Puts right a page's keys or values that were widened as if all were plain. */
+static void apply_forms(float *wide, const uint16_t *halves, const kv_form *forms, size_t size,
+                        enum kv_half half)
+{
+    size_t between_places = half == KEYS ? 1 : size;
+    size_t between_elements = half == KEYS ? KV_PAGE_TOKENS : 1;
+    for (size_t place = 0; place < KV_PAGE_TOKENS; place++) {
+        size_t at = place * between_places;
+        for (size_t i = 0; forms[place] != KV_PLAIN && i < size; i++, at += between_elements)
+            wide[at] = forms[place] == KV_BFLOAT16 ? kv_load(halves, at, KV_BFLOAT16)
+                                                   : wide[at] * kv_form_scale(forms[place]);
+    }
+}
+
+/* Converting takes turns from the multipliers, so with several tiles it is done once, ahead of them; and also
+ * where keys or values are not plain. It is exact. */
+INLINE void pass_chunks(enum dtype dtype, const struct span *span, struct tiling tiling, struct chunk chunk,
+                        enum kv_half half)
+{
+    bool widens = dtype != DTYPE_FLOAT32 && (tiling.count > 3 || span->forms);
+    size_t page_values = (size_t)KV_PAGE_TOKENS * span->padded_size;
+    for (chunk.first = 0; chunk.first < span->own.count * KV_PAGE_TOKENS; chunk.first += CHUNK_TOKENS) {
+        for (int32_t i = 0, index = chunk.first / KV_PAGE_TOKENS; i < CHUNK_PAGES; i++, index++) {
+            if (index >= span->own.count) {
+                chunk.pages[i] = chunk.pages[i - 1];
+                continue;
+            }
+            size_t page = (size_t)span->own.pages[index];
+            const char *narrow =
+                span->own.head + page * span->page_bytes + half * page_values * kv_size(dtype);
+            float *wide = span->widened + i * page_values;
+            chunk.pages[i] = widens ? (const char *)wide : narrow;
+            for (size_t value = 0; widens && value < page_values; value += LANES)
+                vector_store(wide + value, load_kv(dtype, narrow, value));
+            if (span->forms)
+                apply_forms(wide, (const uint16_t *)narrow,
+                            span->forms + page * span->page_forms + (size_t)half * KV_PAGE_TOKENS,
+                            (size_t)span->padded_size, half);
+        }
+        if (widens || dtype == DTYPE_FLOAT32)
+            pass_tiles_float32(span, tiling, &chunk, half);
+        else
+            pass_tiles(dtype, span, tiling, &chunk, half);
+    }
 }
 
 INLINE void attend(enum dtype dtype, const struct span *span)
 {
-    _Alignas(64) float scores[TILE_ROWS * SPAN_TOKENS];
-    int32_t tiles = DIVIDE_UP(span->count, TILE_ROWS);
-    for (int32_t index = 0; index < tiles; index++) {
-        struct range rows = range_split(span->count, tiles, index);
-        WITH_CONSTANT_ROWS(rows.count, attend_tile, dtype, span, rows.first, scores)
+    struct tiling tiling = tiling_of_rows(span->count, TILE_ROWS);
+    struct fetcher fetcher = {span->next, span->page_bytes,
+                              .head_bytes = (size_t)2 * KV_PAGE_TOKENS * span->padded_size * kv_size(dtype)};
+    /* A tile takes its vectors' worth of the span's keys and values for each element or position. */
+    size_t turn_bytes = (size_t)TURN_LENGTH * tile_vectors(tiling.rows) * LANES * kv_size(dtype);
+    fetcher.pace = DIVIDE_UP((int32_t)turn_bytes * ROUND_UP(span->next.count, FETCH_STREAMS),
+                             tiling.count * span->own.count);
+    struct chunk chunk = {.fetcher = &fetcher};
+
+    for (enum kv_half half = KEYS; half <= VALUES; half++) {
+        pass_chunks(dtype, span, tiling, chunk, half);
+        for (int32_t index = 0; half == KEYS && index < tiling.count; index++)
+            weigh_tile(span, tiling_rows(tiling, index));
     }
 }
 
@@ -153,65 +261,12 @@ static void attend_float32(const struct span *span)
     attend(DTYPE_FLOAT32, span);
 }
 
-/* Puts right a page of one head that was widened as if all its keys and values were plain. */
-static void apply_forms(float *wide, const uint16_t *halves, const kv_form *forms, size_t size)
-{
-    size_t first_value = KV_PAGE_TOKENS * size;
-    float scales[HEAD_FORMS];
-    for (size_t i = 0; i < HEAD_FORMS; i++)
-        scales[i] = kv_form_scale(forms[i]);
-    for (size_t i = 0; i < first_value; i += LANES)
-        vector_store(wide + i,
-                     vector_multiply(vector_load(wide + i), vector_load(scales + i % KV_PAGE_TOKENS)));
-    for (size_t place = 0; place < KV_PAGE_TOKENS; place++) {
-        size_t value = first_value + place * size;
-        vector scale = vector_all(scales[KV_PAGE_TOKENS + place]);
-        for (size_t i = value; i < value + size; i += LANES)
-            vector_store(wide + i, vector_multiply(vector_load(wide + i), scale));
-        for (size_t i = place; forms[place] == KV_BFLOAT16 && i < first_value; i += KV_PAGE_TOKENS)
-            wide[i] = kv_load(halves, i, KV_BFLOAT16);
-        for (size_t i = value; forms[KV_PAGE_TOKENS + place] == KV_BFLOAT16 && i < value + size; i++)
-            wide[i] = kv_load(halves, i, KV_BFLOAT16);
-    }
-}
-
-/* Converting takes turns from the multipliers, so with several tiles it is done once, ahead of them; and also
- * where keys or values are not plain. It is exact. */
-INLINE void attend_narrow(enum dtype dtype, const struct span *span)
-{
-    if (span->count <= 3 * TILE_ROWS && !span->forms) {
-        attend(dtype, span);
-        return;
-    }
-    size_t page_values = (size_t)2 * KV_PAGE_TOKENS * span->padded_size;
-    int32_t pages[SPAN_TOKENS / KV_PAGE_TOKENS];
-    int32_t last_page = (span->lengths[span->count - 1] - 1) / KV_PAGE_TOKENS;
-    for (int32_t page = 0; page <= last_page; page++) {
-        const char *head = head_in_page(span, page);
-        const char *later = head_in_page(span, MIN(page + 1, last_page));
-        float *wide = span->widened + page * page_values;
-        pages[page] = page;
-        for (size_t i = 0; i < page_values; i += LANES) {
-            __builtin_prefetch(later + i * kv_size(dtype), 0, 2);
-            vector_store(wide + i, load_kv(dtype, head, i));
-        }
-        if (span->forms)
-            apply_forms(wide, (const uint16_t *)head, span->forms + span->pages[page] * span->page_forms,
-                        (size_t)span->padded_size);
-    }
-    struct span wide = *span;
-    wide.head = (const char *)span->widened;
-    wide.page_bytes = page_values * sizeof(float);
-    wide.pages = pages;
-    attend_float32(&wide);
-}
-
 static void attend_float16(const struct span *span)
 {
-    attend_narrow(DTYPE_FLOAT16, span);
+    attend(DTYPE_FLOAT16, span);
 }
 
 static void attend_fp8(const struct span *span)
 {
-    attend_narrow(DTYPE_FP8, span);
+    attend(DTYPE_FP8, span);
 }

@@ -2,7 +2,7 @@
  * of two vectors, which is what the matrix kernels multiply by. */
 #pragma once
 
-#include "kernels/cpu/simd/attend.h"
+#include "kernels/cpu/simd/softmax.h"
 
 #define PANEL_LANES ((size_t)2 * LANES)
 
@@ -74,11 +74,10 @@ INLINE void attend_whole_tile(int rows, const struct whole_head *head, const str
     float totals[TILE_ROWS];
     multiply_panels(rows, head->queries + first * head->stride, head->stride, size, panels->keys,
                     panels->scores, panels->length);
-    for (int row = 0; row < rows; row++) {
-        float peak;
-        weigh_positions(panels->scores + row * panels->length, head->length, head->length, head->scale, &peak,
-                        &totals[row]);
-    }
+    float peaks[TILE_ROWS];
+    for (int row = 0; row < rows; row++)
+        hide_scores(panels->scores + row * panels->length, (size_t)head->length, panels->length);
+    weigh_scores(rows, panels->scores, panels->length, panels->length, head->scale, peaks, totals);
     multiply_panels(rows, panels->scores, panels->length, (size_t)head->length, panels->values, panels->sums,
                     panels->size);
     for (int row = 0; row < rows; row++) {

@@ -7,6 +7,7 @@
 
 #define LANES 8
 #define WIDE_TILE_ROWS 2
+#define WIDENING_TAKES_TURNS false
 
 typedef __m256 vector;
 

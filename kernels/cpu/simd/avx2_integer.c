@@ -2,7 +2,9 @@
  * multiplication. So sums stay narrow for as long as they cannot overflow: over a group of int4 codes, and
  * over half a group of int8 codes, whose inputs are rounded to fewer levels where that is needed. */
 #define KERNELS cpu_kernels_avx2_integer
-#define INTEGER_TILE_ROWS 4
+#define INT8_TILE_ROWS 4
+#define INT4_TILE_ROWS 4
+#define HIGH_NIBBLE_FACTOR 1
 #define SIGNED_CODES false
 #define NARROW_SUMS true
 
@@ -14,7 +16,7 @@ typedef __m256i integers;
 
 #define integers_all _mm256_set1_epi32
 #define integers_add _mm256_add_epi32
-#define vector_from_integers _mm256_cvtepi32_ps
+#define vector_of_bits _mm256_castsi256_ps
 
 INLINE integers integers_load(const void *source)
 {
@@ -31,21 +33,16 @@ INLINE integers integers_high_nibbles(integers words)
     return integers_low_nibbles(_mm256_srli_epi16(words, 4));
 }
 
-INLINE integers integers_finish_nibbles(integers pairs)
+INLINE integers integers_widen(integers pairs)
 {
     return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
-/* Sixteen products of at most 15 * 127 fit in 16 bits. */
-INLINE integers integers_dot_nibbles(integers pairs, integers codes, integers in)
-{
-    return _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes, in));
-}
-
-/* So do those of half a group of int8 codes, given `narrow_levels`. */
+/* Sixteen products of at most 15 * 127 fit in 16 bits. So do those of half a group of int8 codes, given
+ * `narrow_levels`. */
 INLINE integers integers_dot(integers pairs, integers codes, integers in)
 {
-    return integers_dot_nibbles(pairs, codes, in);
+    return _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes, in));
 }
 
 INLINE vector magnitudes(vector values)
@@ -94,11 +91,6 @@ INLINE void narrow_store(struct input_group *group, const vector *rounded)
     sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xB1));
     group->starts[0] = _mm256_extract_epi32(sums, 0);
     group->starts[1] = _mm256_extract_epi32(sums, 4);
-}
-
-INLINE vector vector_load_bytes(const void *source)
-{
-    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(source)));
 }
 
 INLINE vector vector_load_bfloat16(const void *source)

@@ -7,6 +7,7 @@
 
 #define LANES 16
 #define WIDE_TILE_ROWS 6
+#define WIDENING_TAKES_TURNS true
 
 typedef __m512 vector;
 
@@ -61,3 +62,17 @@ INLINE unsigned vector_at_least(vector values, vector floor)
 {
     return _mm512_cmp_ps_mask(values, floor, _CMP_GE_OQ);
 }
+
+/* In the order of the portable ones in vector_math.h, which GCC takes through memory. */
+#define HAS_LANE_REDUCTIONS
+#define DEFINE_REDUCTION(function, combine)                                   \
+    INLINE float function(vector values)                                      \
+    {                                                                         \
+        values = combine(values, _mm512_shuffle_f32x4(values, values, 0x4E)); \
+        values = combine(values, _mm512_shuffle_f32x4(values, values, 0xB1)); \
+        values = combine(values, _mm512_shuffle_ps(values, values, 0x4E));    \
+        return combine(values, _mm512_shuffle_ps(values, values, 0xB1))[0];   \
+    }
+
+DEFINE_REDUCTION(vector_sum_lanes, vector_add)
+DEFINE_REDUCTION(vector_largest_lane, vector_max)

@@ -1,6 +1,8 @@
 /* The integer kernels for AVX-512 with VNNI. */
 #define KERNELS cpu_kernels_avx512_vnni
-#define INTEGER_TILE_ROWS 6
+#define INT8_TILE_ROWS 6
+#define INT4_TILE_ROWS 6
+#define HIGH_NIBBLE_FACTOR 16
 #define SIGNED_CODES false
 
 #include "kernels/cpu/simd/avx512.h"
@@ -11,20 +13,9 @@ typedef __m512i integers;
 #define integers_all(word) _mm512_set1_epi32(word)
 #define integers_add(first, second) _mm512_add_epi32(first, second)
 #define integers_low_nibbles(words) _mm512_and_si512(words, _mm512_set1_epi8(15))
-#define integers_high_nibbles(words) integers_low_nibbles(_mm512_srli_epi16(words, 4))
+#define integers_high_nibbles(words) _mm512_and_si512(words, _mm512_set1_epi8(-16))
 #define integers_dot(sums, codes, in) _mm512_dpbusd_epi32(sums, codes, in)
-#define integers_finish_nibbles(sums) (sums)
-#define vector_from_integers(words) _mm512_cvtepi32_ps(words)
-
-INLINE integers integers_dot_nibbles(integers sums, integers codes, integers in)
-{
-    return integers_dot(sums, codes, in);
-}
-
-INLINE vector vector_load_bytes(const void *source)
-{
-    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(source)));
-}
+#define vector_of_bits(words) _mm512_castsi512_ps(words)
 
 INLINE vector vector_load_bfloat16(const void *source)
 {

@@ -3,111 +3,62 @@
  * file defines:
  *
  *   integers                        a register of LANES 32-bit words
- *   INTEGER_TILE_ROWS
+ *   INT8_TILE_ROWS, INT4_TILE_ROWS
  *   SIGNED_CODES                    whether integers_dot takes int8 codes as signed
  *   integers_load, _all, _add, _low_nibbles, _high_nibbles
+ *   HIGH_NIBBLE_FACTOR              16 if integers_high_nibbles leaves them in place, else 1
  *   integers_dot(sums, codes, in)   adds to each word the four products of its bytes
- *   integers_dot_nibbles            the same for codes below 16, for up to eight calls, in any form...
- *   integers_finish_nibbles         ...that this turns into words
- *   vector_from_integers, vector_load_bytes, vector_load_bfloat16, vector_store_int8
+ *   vector_of_bits, vector_load_bfloat16, vector_store_int8
  *
- * With NARROW_SUMS, integers_dot gives sums in the form of integers_dot_nibbles, for half a group at a time.
- * narrow_levels and narrow_store see to it that they fit. */
+ * With NARROW_SUMS, integers_dot gives 16-bit sums that integers_widen turns into words. Those of int8 codes
+ * cover half a group, and narrow_levels and narrow_store see to it that they fit. */
 #pragma once
 
 #include "kernels/cpu/simd/lookahead.h"
-#include "kernels/cpu/simd/vector_math.h"
+#include "kernels/cpu/simd/round_inputs.h"
 
 #define PANEL_WIDTH ((size_t)2 * LANES)
-#define WORD_ROW_BYTES (4 * PANEL_WIDTH)
+#define GROUP_QUADS (QUANTIZE_GROUP / 4)
 
-#ifndef NARROW_SUMS
-#define NARROW_SUMS false
-#define narrow_levels(values, peak) 0 /* never used */
-#define narrow_store(group, rounded) ((void)0)
-#endif
+/* A constant of each kernel. */
+struct form {
+    enum weight_format format;
+    bool coded; /* its headers are those of a coded panel */
+};
 
-INLINE bool is_narrow(enum weight_format format)
+INLINE int32_t most_rows(struct form form)
 {
-    return NARROW_SUMS && format == WEIGHT_INT8;
+    return form.format == WEIGHT_INT8 ? INT8_TILE_ROWS : INT4_TILE_ROWS;
 }
 
-/* Sets `scale`, and leaves its inverse in `negated_sum` for `round_group`. */
-INLINE void measure_group(enum weight_format format, struct input_group *group, const float *values)
+/* Of four inputs, across a panel. */
+INLINE size_t quad_bytes(struct form form)
 {
-    vector peaks = vector_all(1e-30F);
-    UNROLLED
-    for (size_t i = 0; i < QUANTIZE_GROUP; i += LANES)
-        peaks = vector_max(vector_subtract(vector_all(0), vector_load(values + i)),
-                           vector_max(vector_load(values + i), peaks));
-    float peak = vector_largest_lane(peaks);
-    float levels = is_narrow(format) ? narrow_levels(values, peak) : 127;
-    group->scale = peak * (1 / levels);
-    group->negated_sum = levels / peak;
+    return (form.format == WEIGHT_INT8 ? 4 : 2) * PANEL_WIDTH;
 }
 
-INLINE void round_group(enum weight_format format, struct input_group *group, const float *values)
+/* A group's bytes in a panel, with its share of the headers. A span is taken to be four groups or more. */
+INLINE size_t group_bytes(struct form form)
 {
-    const vector rounder = vector_all(0x1.8p23F);
-    vector inverse = vector_all(group->negated_sum);
-    vector rounded[QUANTIZE_GROUP / LANES];
-    vector sums = vector_all(0);
-    UNROLLED
-    for (size_t i = 0; i < QUANTIZE_GROUP / LANES; i++) {
-        rounded[i] = vector_subtract(vector_fma(vector_load(values + i * LANES), inverse, rounder), rounder);
-        sums = vector_add(sums, rounded[i]);
-        if (!is_narrow(format))
-            vector_store_int8(group->values + i * LANES, rounded[i]);
-    }
-    if (is_narrow(format))
-        narrow_store(group, rounded);
-    group->negated_sum = -vector_sum_lanes(sums);
-    group->scale += 0 * group->negated_sum; /* a NaN must not get lost */
-}
-
-/* In two passes, each short enough that a core overlaps several groups. */
-INLINE void quantize_inputs(enum weight_format format, void *out, const float *in, size_t count)
-{
-    struct input_group *groups = out;
-    size_t whole = count / QUANTIZE_GROUP;
-    for (size_t i = 0; i < whole; i++)
-        measure_group(format, &groups[i], in + i * QUANTIZE_GROUP);
-    for (size_t i = 0; i < whole; i++)
-        round_group(format, &groups[i], in + i * QUANTIZE_GROUP);
-    if (count % QUANTIZE_GROUP == 0)
-        return;
-    float padded[QUANTIZE_GROUP] = {0};
-    memcpy(padded, in + whole * QUANTIZE_GROUP, count % QUANTIZE_GROUP * sizeof *in);
-    measure_group(format, &groups[whole], padded);
-    round_group(format, &groups[whole], padded);
-}
-
-INLINE size_t word_rows(enum weight_format format)
-{
-    return format == WEIGHT_INT8 ? QUANTIZE_GROUP / 4 : QUANTIZE_GROUP / 8;
-}
-
-/* A group's bytes in a panel. */
-INLINE size_t group_bytes(enum weight_format format)
-{
-    return word_rows(format) * WORD_ROW_BYTES + panel_group_header_bytes(format, PANEL_WIDTH);
+    return GROUP_QUADS * quad_bytes(form) + (form.coded ? PANEL_WIDTH * QUANTIZE_SPAN_BYTES / 4
+                                                        : panel_group_header_bytes(form.format, PANEL_WIDTH));
 }
 
 typedef integers integer_tile[TILE_ROWS][4];
 
 /* Adds inputs 4 * quad to 4 * quad + 3 of a group. */
-INLINE void add_quad(int rows, enum weight_format format, integer_tile dots, const char *in, size_t stride,
+INLINE void add_quad(int rows, struct form form, integer_tile dots, const char *in, size_t stride,
                      const char *const *codes, size_t quad)
 {
     integers weights[4];
     UNROLLED
-    for (int i = 0; i < tile_vectors(rows); i++) {
-        integers words =
-            integers_load(codes[i / 2] + (format == WEIGHT_INT8 ? quad : quad / 2) * WORD_ROW_BYTES +
-                          (size_t)(i % 2) * 4 * LANES);
-        weights[i] = format == WEIGHT_INT8 ? words
-                     : quad % 2            ? integers_high_nibbles(words)
-                                           : integers_low_nibbles(words);
+    for (int i = 0; i < tile_vectors(rows); i += 2) {
+        const char *words = codes[i / 2] + quad * quad_bytes(form);
+        integers first = integers_load(words);
+        KEEP_IN_REGISTER(first);
+        bool nibbles = form.format == WEIGHT_INT4;
+        weights[i] = nibbles ? integers_low_nibbles(first) : first;
+        weights[i + 1] = nibbles ? integers_high_nibbles(first) : integers_load(words + sizeof first);
     }
     UNROLLED
     for (int row = 0; row < rows; row++) {
@@ -116,126 +67,157 @@ INLINE void add_quad(int rows, enum weight_format format, integer_tile dots, con
         integers inputs = integers_all(four);
         UNROLLED
         for (int i = 0; i < tile_vectors(rows); i++) {
-            dots[row][i] = format == WEIGHT_INT8 ? integers_dot(dots[row][i], weights[i], inputs)
-                                                 : integers_dot_nibbles(dots[row][i], weights[i], inputs);
+            dots[row][i] = integers_dot(dots[row][i], weights[i], inputs);
             KEEP_IN_REGISTER(dots[row][i]);
         }
     }
 }
 
-/* dots = the sums of a group's products, as words. */
-INLINE void sum_group(int rows, enum weight_format format, integer_tile dots, const char *in, size_t stride,
+/* dots = the bits of SUM_BASE + the sums of a group's products. */
+INLINE void sum_group(int rows, struct form form, integer_tile dots, const char *in, size_t stride,
                       const char *const *codes)
 {
-    size_t parts = is_narrow(format) ? 2 : 1;
-    size_t quads = QUANTIZE_GROUP / 4 / parts;
+    size_t parts = is_narrow(form.format) ? 2 : 1;
+    size_t quads = GROUP_QUADS / parts;
     UNROLLED
     for (size_t part = 0; part < parts; part++) {
         integer_tile running;
         UNROLLED
         for (int row = 0; row < rows; row++) {
             const struct input_group *group = (const struct input_group *)(in + row * stride);
+            int32_t start = NARROW_SUMS ? 0 : SUM_BASE_BITS;
+            if (form.format == WEIGHT_INT8 && !SIGNED_CODES)
+                start = group->starts[part];
             UNROLLED
             for (int i = 0; i < tile_vectors(rows); i++)
-                running[row][i] = integers_all(is_narrow(format) ? group->starts[part] : 0);
+                running[row][i] = integers_all(start);
         }
         UNROLLED
         for (size_t quad = part * quads; quad < (part + 1) * quads; quad++)
-            add_quad(rows, format, running, in, stride, codes, quad);
+            add_quad(rows, form, running, in, stride, codes, quad);
         UNROLLED
         for (int row = 0; row < rows; row++) {
             UNROLLED
-            for (int i = 0; i < tile_vectors(rows); i++) {
-                integers words = format == WEIGHT_INT4 || NARROW_SUMS
-                                     ? integers_finish_nibbles(running[row][i])
-                                     : running[row][i];
-                dots[row][i] = part ? integers_add(dots[row][i], words) : words;
-            }
+            for (int i = 0; i < tile_vectors(rows); i++)
+                dots[row][i] = NARROW_SUMS ? integers_add(part ? dots[row][i] : integers_all(SUM_BASE_BITS),
+                                                          integers_widen(running[row][i]))
+                                           : running[row][i];
         }
     }
 }
 
-INLINE void add_group(int rows, enum weight_format format, tile sums, integer_tile dots, const char *in,
-                      size_t stride, const char *const *headers)
+/* The zeros of a vector of outputs. In int8 they are less the usual zero, which the sums have taken off. */
+INLINE vector load_zeros(struct form form, const char *header, size_t place)
+{
+    vector zeros = vector_load_bits(header + (form.coded ? 4 : 2) * PANEL_WIDTH + place, 0, 255);
+    if (form.format == WEIGHT_INT8)
+        return vector_subtract(zeros, vector_all(QUANTIZE_INT8_ZERO));
+    return form.coded ? zeros : vector_multiply(zeros, vector_all(1.0F / QUANTIZE_ZERO_STEPS));
+}
+
+INLINE void add_group(int rows, struct form form, tile sums, integer_tile dots, const char *in, size_t stride,
+                      const char *const *headers)
 {
     UNROLLED
     for (int i = 0; i < tile_vectors(rows); i++) {
         const char *header = headers[i / 2];
-        vector scales = vector_load_bfloat16(header + (size_t)(i % 2) * 2 * LANES);
-        vector zeros = vector_all(QUANTIZE_INT8_ZERO);
-        if (format == WEIGHT_INT4)
-            zeros = vector_multiply(vector_load_bytes(header + 2 * PANEL_WIDTH + (size_t)(i % 2) * LANES),
-                                    vector_all(1.0F / QUANTIZE_ZERO_STEPS));
+        size_t place = (size_t)(i % 2) * LANES;
+        bool has_zeros = form.coded || form.format == WEIGHT_INT4;
+        vector scales = form.coded ? vector_load((const float *)header + place)
+                                   : vector_load_bfloat16(header + 2 * place);
+        vector zeros = has_zeros ? vector_multiply(load_zeros(form, header, place), scales) : scales;
+        if (form.format == WEIGHT_INT4 && i % 2 && HIGH_NIBBLE_FACTOR > 1)
+            scales = vector_multiply(scales, vector_all(1.0F / HIGH_NIBBLE_FACTOR));
+        vector bases =
+            vector_multiply(scales, vector_all(-SUM_BASE)); /* exact for a scale of up to 22 bits */
         UNROLLED
         for (int row = 0; row < rows; row++) {
             const struct input_group *group = (const struct input_group *)(in + row * stride);
-            vector dot = vector_from_integers(dots[row][i]);
-            if (format == WEIGHT_INT4 || (!SIGNED_CODES && !NARROW_SUMS))
+            vector dot = vector_fma(vector_of_bits(dots[row][i]), scales, bases);
+            if (has_zeros)
                 dot = vector_fma(zeros, vector_all(group->negated_sum), dot);
-            sums[row][i] = vector_fma(vector_multiply(dot, scales), vector_all(group->scale), sums[row][i]);
+            sums[row][i] = vector_fma(dot, vector_all(group->scale), sums[row][i]);
         }
     }
 }
 
-INLINE void multiply_tile(int rows, enum weight_format format, const struct product *product,
-                          int32_t first_row, int panel, struct lookahead ahead)
+INLINE void multiply_tile(int rows, struct form form, const struct product *product, int32_t first_row,
+                          int panel, struct lookahead ahead)
 {
-    if (rows > INTEGER_TILE_ROWS)
+    if (rows > most_rows(form))
         return; /* never asked for */
     size_t groups = DIVIDE_UP((size_t)product->inputs, QUANTIZE_GROUP);
     size_t stride = product->in_stride;
     const char *in = product->in + first_row * stride;
     const char *headers[2] = {product->headers[panel], product->headers[1]};
     const char *codes[2] = {product->panels[panel], product->panels[1]};
+    int32_t span_left = product->first_span;
     tile sums;
     tile_clear(rows, sums);
 
     for (; groups > 0; groups--, in += sizeof(struct input_group)) {
-        lookahead_turn(&ahead, group_bytes(format), tile_vectors(rows) == 4);
+        lookahead_turn(&ahead, group_bytes(form), tile_vectors(rows) == 4);
         integer_tile dots;
-        sum_group(rows, format, dots, in, stride, codes);
-        add_group(rows, format, sums, dots, in, stride, headers);
+        sum_group(rows, form, dots, in, stride, codes);
+        add_group(rows, form, sums, dots, in, stride, headers);
+        size_t header_bytes = panel_group_header_bytes(form.format, PANEL_WIDTH);
+        if (form.coded) {
+            span_left -= QUANTIZE_GROUP;
+            header_bytes = span_left == 0 ? PANEL_WIDTH * QUANTIZE_SPAN_BYTES : 0;
+            span_left = span_left == 0 ? product->scale_span : span_left;
+        }
         for (int i = 0; i < 2; i++) {
-            headers[i] += panel_group_header_bytes(format, PANEL_WIDTH);
-            codes[i] += word_rows(format) * WORD_ROW_BYTES;
+            headers[i] += header_bytes;
+            codes[i] += GROUP_QUADS * quad_bytes(form);
         }
     }
     tile_store(rows, sums, product->out + first_row * product->out_stride + panel * PANEL_WIDTH,
                product->out_stride);
 }
 
-INLINE void multiply(enum weight_format format, const struct product *product)
+INLINE void multiply(struct form form, const struct product *product)
 {
-    struct tiling tiling = tiling_plan(product, INTEGER_TILE_ROWS, group_bytes(format));
+    struct tiling tiling = tiling_plan(product, most_rows(form), group_bytes(form));
     for (int panel = 0; panel < 2; panel++) {
         for (int32_t index = 0; index < tiling.count; index++) {
             struct range rows = tiling_rows(tiling, index);
             if (panel == 1 && tile_vectors(rows.count) == 4)
                 continue; /* a wide tile has done both panels */
             struct lookahead ahead = lookahead_plan(product, panel, tiling, index);
-            WITH_CONSTANT_ROWS(rows.count, multiply_tile, format, product, rows.first, panel, ahead)
+            WITH_CONSTANT_ROWS(rows.count, multiply_tile, form, product, rows.first, panel, ahead)
         }
     }
 }
 
-#define DEFINE_KERNEL(name, format)                                      \
-    static void multiply_##name(const struct product *product)           \
-    {                                                                    \
-        multiply(format, product);                                       \
-    }                                                                    \
-    static void prepare_##name(void *out, const float *in, size_t count) \
-    {                                                                    \
-        quantize_inputs(format, out, in, count);                         \
+#define DEFINE_MULTIPLY(name, format, coded)             \
+    static void name(const struct product *product)      \
+    {                                                    \
+        multiply((struct form){format, coded}, product); \
     }
 
-DEFINE_KERNEL(int8, WEIGHT_INT8)
-DEFINE_KERNEL(int4, WEIGHT_INT4)
+DEFINE_MULTIPLY(multiply_int8, WEIGHT_INT8, false)
+DEFINE_MULTIPLY(multiply_int4, WEIGHT_INT4, false)
+DEFINE_MULTIPLY(multiply_coded_int8, WEIGHT_INT8, true)
+DEFINE_MULTIPLY(multiply_coded_int4, WEIGHT_INT4, true)
 
-#define MATRIX_KERNEL(name)                                                                          \
-    {                                                                                                \
-        multiply_##name, prepare_##name, sizeof(struct input_group), PANEL_WIDTH, INTEGER_TILE_ROWS, \
-            SIGNED_CODES                                                                             \
+static void prepare_int8(void *out, const float *in, size_t count)
+{
+    quantize_inputs(WEIGHT_INT8, out, in, count);
+}
+
+static void prepare_int4(void *out, const float *in, size_t count)
+{
+    quantize_inputs(WEIGHT_INT4, out, in, count);
+}
+
+#define MATRIX_KERNEL(multiply, prepare, tile_rows)                                         \
+    {                                                                                       \
+        multiply, prepare, sizeof(struct input_group), PANEL_WIDTH, tile_rows, SIGNED_CODES \
     }
 
 const struct integer_kernels KERNELS = {
-    .matrix = {[WEIGHT_INT8] = MATRIX_KERNEL(int8), [WEIGHT_INT4] = MATRIX_KERNEL(int4)}};
+    .matrix = {[WEIGHT_INT8] = MATRIX_KERNEL(multiply_int8, prepare_int8, INT8_TILE_ROWS),
+               [WEIGHT_INT4] = MATRIX_KERNEL(multiply_int4, prepare_int4, INT4_TILE_ROWS)},
+    .coded = {[WEIGHT_INT8] = MATRIX_KERNEL(multiply_coded_int8, prepare_int8, INT8_TILE_ROWS),
+              [WEIGHT_INT4] = MATRIX_KERNEL(multiply_coded_int4, prepare_int4, INT4_TILE_ROWS)},
+};

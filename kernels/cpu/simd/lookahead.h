@@ -24,14 +24,22 @@ struct tiling {
     uint32_t step;
 };
 
+INLINE struct tiling tiling_of_rows(int32_t rows, int32_t most_rows)
+{
+    int32_t count = DIVIDE_UP(rows, most_rows);
+    return count == 1 ? (struct tiling){1, .rows = rows}
+                      : (struct tiling){count, rows / count, .taller = rows % count};
+}
+
 INLINE struct tiling tiling_plan(const struct product *product, int32_t most_rows, size_t turn_bytes)
 {
-    int32_t count = DIVIDE_UP(product->rows, most_rows);
-    if (count == 1)
-        return (struct tiling){1, product->rows, 0, 0, (uint32_t)turn_bytes};
-    return (struct tiling){count, product->rows / count, product->rows % count,
-                           (uint32_t)product->panel_bytes / (uint32_t)count,
-                           DIVIDE_UP((uint32_t)turn_bytes, (uint32_t)count)};
+    struct tiling tiling = tiling_of_rows(product->rows, most_rows);
+    tiling.step = (uint32_t)turn_bytes;
+    if (tiling.count > 1) {
+        tiling.fetched_bytes = (uint32_t)product->panel_bytes / (uint32_t)tiling.count;
+        tiling.step = DIVIDE_UP(tiling.step, (uint32_t)tiling.count);
+    }
+    return tiling;
 }
 
 INLINE struct range tiling_rows(struct tiling tiling, int32_t index)
@@ -51,10 +59,13 @@ INLINE struct lookahead lookahead_plan(const struct product *product, int panel,
                               tiling.step};
 }
 
+/* A prefetch takes a load's turn, so a tile that shares the fetching asks only for its own lines. */
 INLINE void lookahead_turn(struct lookahead *ahead, size_t turn_bytes, bool both_panels)
 {
     UNROLLED
     for (size_t line = 0; line < turn_bytes; line += 64) {
+        if (line > 0 && line >= ahead->step)
+            break;
         __builtin_prefetch(ahead->next + line, 0, 2);
         if (both_panels)
             __builtin_prefetch(ahead->next + ahead->between_panels + line, 0, 2);

@@ -2,8 +2,7 @@
  * path: each output adds its products in input order. */
 #pragma once
 
-#include "kernels/cpu/simd/lookahead.h"
-#include "kernels/cpu/simd/vector_math.h"
+#include "kernels/cpu/simd/widened.h"
 
 /* A turn of the inner loop takes two inputs. */
 enum word {
@@ -93,8 +92,33 @@ INLINE void multiply_tile(int rows, enum word word, const struct product *produc
                product->out_stride);
 }
 
+INLINE void multiply_widened(enum word word, const struct product *product)
+{
+    struct widened widened;
+    widened.next_bytes = PIECE_INPUTS / 2 * turn_bytes(word);
+    widened.next[0] = product->panels[0];
+    widened.next[1] = product->panels[1];
+    for (int32_t first = 0; first < product->inputs; first += PIECE_INPUTS) {
+        widened.inputs = (struct range){first, MIN(product->inputs - first, PIECE_INPUTS)};
+        for (int32_t input = 0; input < widened.inputs.count; input += 2) {
+            UNROLLED
+            for (int i = 0; i < 8; i++)
+                widened.weights[input + i / 4][i % 4] =
+                    load_weights(word, widened.next[i % 4 / 2], i / 4, i % 2);
+            widened.next[0] += turn_bytes(word);
+            widened.next[1] += turn_bytes(word);
+        }
+        add_widened(product, &widened);
+    }
+}
+
 INLINE void multiply(enum word word, const struct product *product)
 {
+    if (WIDENING_TAKES_TURNS && (word == WORD_FLOAT16 || word == WORD_BFLOAT16) &&
+        product->rows >= 5 * TILE_ROWS && product->inputs > 0) {
+        multiply_widened(word, product);
+        return;
+    }
     struct tiling tiling = tiling_plan(product, TILE_ROWS, turn_bytes(word));
     /* With several tiles none has fewer than three rows, so all are wide or none is. */
     int passes = tile_vectors(tiling.rows) == 4 ? 1 : 2;

@@ -3,11 +3,9 @@
  * products in input order. */
 #pragma once
 
-#include "kernels/cpu/simd/vector_math.h"
+#include "kernels/cpu/simd/widened.h"
 
 #define CODED_WIDTH ((size_t)2 * LANES)
-/* Inputs whose widened weights fill half of a level 1 cache. */
-#define PIECE_INPUTS (1024 / LANES)
 #define CODES_AHEAD 2048
 
 /* Inputs within one span, for the four vectors of a product's outputs. A weight is code * scale + offset. */
@@ -59,16 +57,6 @@ INLINE void widen_input(enum weight_format format, const struct piece *piece, si
     }
 }
 
-INLINE void tile_load(int rows, tile sums, const float *out, size_t stride)
-{
-    UNROLLED
-    for (int row = 0; row < rows; row++) {
-        UNROLLED
-        for (int i = 0; i < tile_vectors(rows); i++)
-            sums[row][i] = vector_load(out + row * stride + (size_t)i * LANES);
-    }
-}
-
 /* For rows that make one wide tile, and a piece of whole turns. */
 INLINE void add_piece_directly(int rows, enum weight_format format, const struct product *product,
                                const struct piece *piece)
@@ -87,30 +75,6 @@ INLINE void add_piece_directly(int rows, enum weight_format format, const struct
     tile_store(rows, sums, product->out, product->out_stride);
 }
 
-INLINE void add_widened_tile(int rows, const struct product *product, const struct piece *piece,
-                             int32_t first_row, const vector *widened)
-{
-    size_t stride = product->in_stride / sizeof(float);
-    const float *in = (const float *)product->in + first_row * stride + piece->first;
-    for (size_t first = 0; first < 4; first += (size_t)tile_vectors(rows)) {
-        float *out = product->out + first_row * product->out_stride + first * LANES;
-        tile sums;
-        tile_load(rows, sums, out, product->out_stride);
-        _Pragma("GCC unroll 4") for (size_t input = 0; input < (size_t)piece->count; input++)
-            tile_accumulate(rows, sums, in + input, stride, widened + 4 * input + first);
-        tile_store(rows, sums, out, product->out_stride);
-    }
-}
-
-static void add_widened(const struct product *product, const struct piece *piece, const vector *widened)
-{
-    int32_t tiles = DIVIDE_UP(product->rows, TILE_ROWS);
-    for (int32_t index = 0; index < tiles; index++) {
-        struct range rows = range_split(product->rows, tiles, index);
-        WITH_CONSTANT_ROWS(rows.count, add_widened_tile, product, piece, rows.first, widened)
-    }
-}
-
 INLINE void add_piece(enum weight_format format, const struct product *product, const struct piece *piece)
 {
     if (product->rows == 1 && piece->count % TURN_INPUTS == 0) {
@@ -121,13 +85,17 @@ INLINE void add_piece(enum weight_format format, const struct product *product, 
         add_piece_directly(2, format, product, piece);
         return;
     }
-    vector widened[4 * PIECE_INPUTS];
+    struct widened widened;
+    widened.inputs = (struct range){piece->first, piece->count};
+    widened.next_bytes = coded_bytes(format, PIECE_INPUTS);
+    for (int i = 0; i < 2; i++)
+        widened.next[i] = piece->codes[i] + coded_bytes(format, (size_t)piece->count);
     for (size_t turn = 0; turn < (size_t)piece->count; turn += TURN_INPUTS) {
         UNROLLED
         for (size_t step = 0; step < TURN_INPUTS; step++)
-            widen_input(format, piece, turn, step, widened + 4 * (turn + step));
+            widen_input(format, piece, turn, step, widened.weights[turn + step]);
     }
-    add_widened(product, piece, widened);
+    add_widened(product, &widened);
 }
 
 INLINE void multiply_coded(enum weight_format format, const struct product *product)

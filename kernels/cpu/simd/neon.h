@@ -8,6 +8,7 @@
 
 #define LANES 4
 #define WIDE_TILE_ROWS 6
+#define WIDENING_TAKES_TURNS false
 
 typedef float32x4_t vector;
 

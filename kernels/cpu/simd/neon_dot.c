@@ -1,6 +1,8 @@
 /* The integer kernels for NEON with the dot-product extension. */
 #define KERNELS cpu_kernels_neon_dot
-#define INTEGER_TILE_ROWS 4
+#define INT8_TILE_ROWS 4
+#define INT4_TILE_ROWS 4
+#define HIGH_NIBBLE_FACTOR 1
 #define SIGNED_CODES true
 
 #include <string.h>
@@ -15,18 +17,7 @@ typedef int32x4_t integers;
 #define integers_low_nibbles(words) vandq_s32(words, vdupq_n_s32(0x0F0F0F0F))
 #define integers_high_nibbles(words) vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(words), 4))
 #define integers_dot(sums, codes, in) vdotq_s32(sums, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(in))
-#define integers_finish_nibbles(sums) (sums)
-#define vector_from_integers(words) vcvtq_f32_s32(words)
-
-INLINE integers integers_dot_nibbles(integers sums, integers codes, integers in)
-{
-    return integers_dot(sums, codes, in);
-}
-
-INLINE vector vector_load_bytes(const void *source)
-{
-    return vector_load_bits(source, 0, 255);
-}
+#define vector_of_bits(words) vreinterpretq_f32_s32(words)
 
 INLINE vector vector_load_bfloat16(const void *source)
 {

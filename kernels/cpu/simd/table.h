@@ -3,6 +3,7 @@
  *   KERNELS                    the table's symbol
  *   vector, LANES              a register of float32
  *   WIDE_TILE_ROWS             the most rows for which four vectors of sums each fit in registers
+ *   WIDENING_TAKES_TURNS       whether widening a 16-bit weight occupies a unit that could multiply
  *   vector_load, _store, _all, _add, _subtract, _multiply, _divide, _fma, and the 16-bit loads and stores
  *   vector_load_bits           (bytes >> shift) & mask
  *   vector_load_fp8            FP8 codes moved into float16's places, and so divided by FP8_LOAD_DIVISOR
@@ -49,6 +50,7 @@ const struct cpu_kernels KERNELS = {
               [WEIGHT_INT4] = MATRIX_KERNEL(multiply_coded_int4),
               [WEIGHT_FP8] = MATRIX_KERNEL(multiply_coded_fp8)},
     .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16, [DTYPE_FP8] = attend_fp8},
+    .merge_span = merge_span,
     .attend_whole = attend_whole,
     .shrink = lora_shrink,
     .expand = lora_expand,

@@ -95,6 +95,16 @@ INLINE void tile_clear(int rows, tile sums)
     }
 }
 
+INLINE void tile_load(int rows, tile sums, const float *out, size_t stride)
+{
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        UNROLLED
+        for (int i = 0; i < tile_vectors(rows); i++)
+            sums[row][i] = vector_load(out + row * stride + (size_t)i * LANES);
+    }
+}
+
 /* sums[row] += scalars[row * stride] * columns */
 INLINE void tile_accumulate(int rows, tile sums, const float *scalars, size_t stride, const vector *columns)
 {

@@ -76,12 +76,17 @@ static void run_product(struct rig *rig, const void *detail)
 {
     const struct coded_case *product = detail;
     struct weight *weight = make_weight(rig, product);
-    size_t count = (size_t)product->rows * product->shape.inputs;
-    float *in = memory_new(count, sizeof *in);
-    for (size_t i = 0; i < count; i++) /* rows differ in size, so that their scales do */
-        in[i] = ldexpf((float)draw(rig, 31) - 15, -3 - (int)(i / product->shape.inputs % 2));
     struct weight_shape shape = product->shape;
     shape.inputs = product->source_width ? product->source_width : shape.inputs;
+    size_t count = (size_t)product->rows * shape.inputs;
+    float *in = memory_new(count, sizeof *in);
+    for (size_t i = 0; i < count; i++) /* rows differ in size, so that their scales do */
+        in[i] = ldexpf((float)draw(rig, 31) - 15, -3 - (int)(i / shape.inputs % 2));
+    /* A CPU may round the inputs of integer weights to int8, which holds three levels exactly. */
+    bool three_levels = rig_subject_is_cpu() && product->shape.format != WEIGHT_FP8 &&
+                        rig->options.compute.dtype != DTYPE_FLOAT32;
+    for (size_t i = 0; three_levels && i < count; i++)
+        in[i] = (float)((in[i] > 0.25F) - (in[i] < -0.25F)) * (float)(1 + i / shape.inputs % 3);
     rig_record_products(rig, weight, shape, in, product->rows);
     free(in);
 }
@@ -157,6 +162,7 @@ UNIT_TEST(on_a_cpu_coded_sums_by_blocks_match_the_reference)
                                      .shape = {70, 158, .format = (enum weight_format)(WEIGHT_INT8 + i / 2),
                                                .exact_block = i % 2 ? 22 : 96, .scale_span = 64}};
         rig_compare(shape_for(rig_precisions[2], product), run_product, &product, 1);
+        rig_compare(shape_for(rig_precisions[0], product), run_product, &product, 1);
     }
 }
 
@@ -164,10 +170,11 @@ UNIT_TEST(on_a_cpu_a_coded_product_has_the_same_bits_in_any_batch)
 {
     if (!rig_subject_is_cpu())
         skip();
-    for (enum weight_format format = WEIGHT_INT8; format <= WEIGHT_FP8; format++) {
-        struct coded_case product = {28, .shape = {70, 331, .format = format, .scale_span = 192}};
+    for (size_t i = 0; i < 6; i++) {
+        enum weight_format format = (enum weight_format)(WEIGHT_INT8 + i / 2);
+        struct coded_case product = {55, .shape = {70, 331, .format = format, .scale_span = 192}};
         struct rig rig;
-        rig_open(&rig, rig_subject, shape_for(rig_precisions[0], product));
+        rig_open(&rig, rig_subject, shape_for(rig_precisions[i % 2 * 2], product));
         struct weight *weight = make_weight(&rig, &product);
         rig_require_same_bits_in_any_batch(&rig, weight, product.shape, product.rows, 1);
         rig_close(&rig);

@@ -10,6 +10,7 @@
 #define __m512bh simde__m512bh
 #undef _mm512_dpbf16_ps
 #define _mm512_dpbf16_ps simde_mm512_dpbf16_ps
+#define _mm512_shuffle_f32x4 simde_mm512_shuffle_f32x4
 #define _mm512_cvtph_ps emulated_widen
 #define _mm512_cvtps_ph(values, rounding) emulated_narrow(values, DTYPE_FLOAT16)
 #define _mm512_cvtneps_pbh(values) emulated_narrow(values, DTYPE_BFLOAT16)
@@ -30,6 +31,15 @@ static inline simde__m256i emulated_narrow(simde__m512 values, enum dtype dtype)
     simde_mm512_storeu_ps(wide, values);
     dtype_convert(narrow, dtype, wide, DTYPE_FLOAT32, 16);
     return simde_mm256_loadu_si256(narrow);
+}
+
+/* SIMDe rounds the product first, unless the host is built for FMA. */
+#undef _mm512_fmadd_ps
+static inline simde__m512 _mm512_fmadd_ps(simde__m512 first, simde__m512 second, simde__m512 sum)
+{
+    for (int i = 0; i < 16; i++)
+        sum[i] = fmaf(first[i], second[i], sum[i]);
+    return sum;
 }
 
 #define DEFINE_CONVERSION(function, source_vector, source, target_vector, target, convert) \
