@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures Trireme over HTTP against llama.cpp, sentence-transformers or itself, in alternating runs.
+"""Measures Trireme over HTTP against llama.cpp, OpenVINO, other peers or itself, in alternating runs.
 
 Both servers stay up and take turns, in an order that flips each round. A ratio is the median of the rounds'
 own ratios, so a machine whose speed drifts moves both sides of each.
@@ -15,13 +15,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from cells import limits_cell, ratio_cell
 from cluster import layouts, recovery
 from embeddings import EMBEDDING_MODEL, against_sentence_transformers
 from images import IMAGE_MODEL, first_token_after_picture
+from peer import start_peer
 from random_adapters import RANK, write_adapter
 from servers import NO_CACHE, TRIREME, Workload, llama_command, machine_limits, serve, trireme_command
 
@@ -34,29 +36,39 @@ WORKLOADS = {
 }
 # --quantization, and llama.cpp's nearest format.
 PRECISIONS = {"none": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
+OPENVINO_PRECISIONS = {"none": "fp16", "int8": "int8"}
+WARM_UP = list(range(100, 116))
 
 
-def alternate(
-    ours: Sequence[str], theirs: Sequence[str], workload: Workload, rounds: int, adapters: Sequence[str] = ()
-) -> str:
-    """Table cells: both speeds, their ratio with its range, and the machine's limits just before."""
+def take_turns(ours: Callable[[int], float], theirs: Callable[[int], float], rounds: int) -> str:
+    """Table cells: both speeds, their ratio with its range, and the machine's limits just before.
+
+    Each side takes a round's seed, and gives its speed.
+    """
     limits = machine_limits()
     speeds: tuple[list[float], list[float]] = ([], [])
-    with serve(ours) as first, serve(theirs) as second:
-        servers = (first, second)
-        for server in servers:
-            server.complete(list(range(100, 116)), 4)
-        for adapter in adapters:
-            first.complete([100], 1, model=adapter)
-        for seed in range(rounds):
-            for side in (1, 0) if seed % 2 else (0, 1):
-                speeds[side].append(servers[side].measure(workload, seed, () if side else adapters))
+    for seed in range(rounds):
+        for side in (1, 0) if seed % 2 else (0, 1):
+            speeds[side].append((ours, theirs)[side](seed))
     ratios = [one / other for one, other in zip(*speeds, strict=True)]
     return (
         f"{statistics.median(speeds[0]):.1f} | {statistics.median(speeds[1]):.1f} | "
         f"{ratio_cell(ratios)} | "
         f"{limits_cell(limits)}"
     )
+
+
+def alternate(
+    ours: Sequence[str], theirs: Sequence[str], workload: Workload, rounds: int, adapters: Sequence[str] = ()
+) -> str:
+    with serve(ours) as first, serve(theirs) as second:
+        for server in (first, second):
+            server.complete(WARM_UP, 4)
+        for adapter in adapters:
+            first.complete([100], 1, model=adapter)
+        return take_turns(
+            partial(first.measure, workload, adapters=adapters), partial(second.measure, workload), rounds
+        )
 
 
 def against_llama(arguments: argparse.Namespace) -> None:
@@ -69,6 +81,39 @@ def against_llama(arguments: argparse.Namespace) -> None:
             theirs = llama_command(arguments.llama_server, gguf, workload, threads)
             cells = alternate(ours, theirs, workload, arguments.rounds)
             print(f"| {workload.title} | {PRECISIONS[precision]} | {cells} |", flush=True)
+
+
+def against_openvino(arguments: argparse.Namespace) -> None:
+    script = str(Path(__file__).with_name("openvino_peer.py"))
+    print("| Work | Weights | Trireme, tokens/s | OpenVINO | Ratio | Limits |\n|---|---|--:|--:|--:|---|")
+    for precision in arguments.quantization:
+        folder = arguments.exported.replace("{}", OPENVINO_PRECISIONS[precision])
+        with (
+            start_peer(arguments.python, script, folder, "openvino-genai") as ask_peer,
+            serve(trireme_command(arguments.model, NO_CACHE, "-q", precision, *arguments.options)) as server,
+        ):
+
+            def theirs(workload: Workload, seed: int) -> float:
+                return workload.speed(ask_peer(workload.streams, workload.inputs, workload.outputs, seed))
+
+            server.complete(WARM_UP, 4)
+            for workload in (WORKLOADS[name] for name in arguments.workloads):
+                # OpenVINO compiles kernels for each new shape.
+                ask_peer(workload.streams, min(workload.inputs, 512), min(workload.outputs, 4), -1)
+                cells = take_turns(
+                    partial(server.measure, workload), partial(theirs, workload), arguments.rounds
+                )
+                print(f"| {workload.title} | {OPENVINO_PRECISIONS[precision]} | {cells} |", flush=True)
+
+
+def other_checkpoint(arguments: argparse.Namespace) -> None:
+    ours, theirs = (
+        trireme_command(model, NO_CACHE, *arguments.options)
+        for model in (arguments.checkpoint, arguments.model)
+    )
+    print("| Work | The checkpoint, tokens/s | The model | Ratio | Limits |\n|---|--:|--:|--:|---|")
+    for workload in (WORKLOADS[name] for name in arguments.workloads):
+        print(f"| {workload.title} | {alternate(ours, theirs, workload, arguments.rounds)} |", flush=True)
 
 
 def two_shards(arguments: argparse.Namespace) -> None:
@@ -144,6 +189,8 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     runners = {
         "llama": (against_llama, "against llama.cpp's server"),
+        "openvino": (against_openvino, "against OpenVINO GenAI"),
+        "checkpoint": (other_checkpoint, "a quantized checkpoint against the model that it was made from"),
         "embeddings": (against_sentence_transformers, "against sentence-transformers"),
         "shards": (two_shards, "two shards against one, on the same cores"),
         "deterministic": (deterministic, "with --deterministic against without"),
@@ -162,7 +209,7 @@ def main() -> None:
         command.add_argument(
             "--options", type=shlex.split, default=[], help="for trireme serve: --options='-tp 2'"
         )
-        if name in ("llama", "shards", "deterministic", "adapters"):
+        if name in ("llama", "openvino", "checkpoint", "shards", "deterministic", "adapters"):
             usual = ["batch", "short"] if name == "adapters" else ["decode", "prefill", "batch", "long"]
             command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
         if name == "embeddings":
@@ -175,6 +222,14 @@ def main() -> None:
             command.add_argument("--python", default=sys.executable, help="one that has transformers")
             command.add_argument("--edges", nargs="+", type=int, default=[512, 2048], help="resolutions")
             command.add_argument("--picture", nargs=2, type=int, default=[800, 800], metavar="SIDE")
+        if name == "checkpoint":
+            command.add_argument("checkpoint", help="such as one from round_to_w4a16.py")
+        if name == "openvino":
+            command.add_argument("--python", default=sys.executable, help="one that has openvino-genai")
+            command.add_argument("--exported", required=True, help="the same weights; {} is fp16 or int8")
+            command.add_argument(
+                "--quantization", nargs="+", choices=OPENVINO_PRECISIONS, default=list(OPENVINO_PRECISIONS)
+            )
         if name == "llama":
             command.add_argument("--llama-server", required=True, type=existing_program, metavar="PATH")
             command.add_argument("--gguf", required=True, help="the same weights; {} is bf16, Q8_0 or Q4_0")
