@@ -137,7 +137,8 @@ static void run_attention(struct trial *trial, const struct batch_run *runs, int
     }
 }
 
-/* A prompt's start, a chunk of several tiles in its middle, and a short one past a window. */
+/* A prompt's start, a chunk of several tiles in its middle, and a short one past a window, whose keys may be
+ * split over blocks. */
 static void run_prefill(struct trial *trial)
 {
     static const struct batch_run runs[] = {{0, 5, 0, 0}, {5, 37, 45, 0}, {42, 3, 290, 0}};

@@ -2,20 +2,6 @@
  */
 #include "kernels/cuda/backend.h"
 
-enum {
-    DECODE_BLOCKS_PER_MULTIPROCESSOR = 3,
-};
-
-int32_t cuda_most_part_target(const struct cuda_backend *cuda)
-{
-    return DECODE_BLOCKS_PER_MULTIPROCESSOR * cuda->properties.multiProcessorCount;
-}
-
-int32_t cuda_part_target(const struct cuda_backend *cuda, const struct attention_kind *kind)
-{
-    return MAX(cuda_most_part_target(cuda) / MAX(attention_slices(kind->shape.heads), 1), 1);
-}
-
 static bool uses_tensor_cores(const struct cuda_backend *cuda, const struct attention_kind *kind)
 {
     return attention_uses_tensor_cores(cuda->base.activation_dtype, kind->shape.heads.head_size);
@@ -40,12 +26,10 @@ struct attention_kind *cuda_attention_kind_create(struct backend *backend, struc
     CHECK(cuda->kind_count < MAX_ATTENTION_KINDS && !cuda->graphs.recorded);
     struct attention_kind *kind = &cuda->kinds[cuda->kind_count];
     *kind = (struct attention_kind){shape, .index = cuda->kind_count++};
-    size_t partials = 2 * (size_t)cuda_part_target(cuda, kind);
-    size_t partial_heads = partials * (size_t)shape.heads.queries.count;
+    size_t partial_heads = cuda_most_partials(cuda, kind) * (size_t)shape.heads.queries.count;
     kind->spare_page = cuda_scratch(cuda, cuda_kv_page_bytes(backend, &shape.heads), 1);
     kind->partial_outputs = cuda_scratch(cuda, partial_heads * (size_t)shape.heads.head_size, sizeof(float));
     kind->partial_log_sums = cuda_scratch(cuda, partial_heads, sizeof(float));
-    kind->arrivals = cuda_scratch(cuda, partials * (size_t)attention_slices(shape.heads), sizeof(uint32_t));
     return cuda->failed ? NULL : kind;
 }
 
@@ -151,9 +135,7 @@ void cuda_attention(struct backend *backend, const struct batch *batch, const st
                     void *out)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    const struct attention_work *work = &cuda->step.attention[kind->index];
-    struct attention_arguments arguments = {.tiles = work->tiles,
-                                            .parts = work->parts,
+    struct attention_arguments arguments = {.work = cuda->step.attention[kind->index],
                                             .pages = batch->pages,
                                             .page_shifts = batch->page_shifts,
                                             .positions = batch->positions,
@@ -164,18 +146,19 @@ void cuda_attention(struct backend *backend, const struct batch *batch, const st
                                             .out = out,
                                             .partial_outputs = kind->partial_outputs,
                                             .partial_log_sums = kind->partial_log_sums,
-                                            .arrivals = kind->arrivals,
+
                                             .heads = kind->shape.heads,
                                             .dtype = backend->activation_dtype,
                                             .rule = rule,
-                                            .tile_count = work->tile_count,
-                                            .part_count = work->part_count};
+                                            .multiprocessors = cuda->properties.multiProcessorCount};
     if (cuda_uses_prefill_kernel(cuda, kind))
         CUDA_TRY(cuda, launch_prefill_attention(&arguments, cuda->stream));
     else
         CUDA_TRY(cuda, launch_general_attention(&arguments, cuda->stream));
     if (cuda_uses_decode_kernel(cuda, kind))
         CUDA_TRY(cuda, launch_decode_attention(&arguments, cuda->stream));
+    if (uses_tensor_cores(cuda, kind))
+        CUDA_TRY(cuda, launch_attention_merge(&arguments, cuda->stream));
 }
 
 void cuda_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,

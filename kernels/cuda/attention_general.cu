@@ -31,7 +31,7 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
     float *query = (float *)(&shared + 1);
     float *output = query + size;
 
-    batch_run tile = call.tiles[blockIdx.x];
+    batch_run tile = call.work.tiles[blockIdx.x].run;
     if (tile.row_count == 0)
         return;
     int64_t head = blockIdx.y;
@@ -85,6 +85,6 @@ cudaError_t launch_general_attention(const attention_arguments *arguments, cudaS
     int size = arguments->heads.head_size;
     bool vectors = fits_vectors(size, arguments->kv_layer);
     return launch(vectors ? general_attention_kernel<VECTOR> : general_attention_kernel<1>,
-                  dim3(arguments->tile_count, arguments->heads.queries.count), GENERAL_THREADS,
+                  dim3(arguments->work.counts.tiles, arguments->heads.queries.count), GENERAL_THREADS,
                   sizeof(general_shared) + 2 * sizeof(float) * size, stream, *arguments);
 }

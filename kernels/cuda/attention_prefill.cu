@@ -1,6 +1,7 @@
 /* Causal attention of several rows over paged KV, in the manner of FlashAttention-2. The query heads of a
  * slice are packed with the rows, so a block reads each key once for all of them. Values load while scores
- * are computed, and the next keys while values are summed. */
+ * are computed, and the next keys while values are summed. Where the tiles are too few to fill the GPU,
+ * several blocks share the keys of each, and attention_merge.cu joins their results. */
 #include "kernels/cuda/attention_tile.cuh"
 
 constexpr int PREFILL_WARPS = 4;
@@ -33,6 +34,31 @@ DEVICE void for_each_vector(padded_row<HEAD> *rows, head_slice slice, int row_co
     }
 }
 
+template <typename Element, int HEAD, int TILES, int KEYS>
+DEVICE void write_partial(const warp_attention<Element, HEAD, TILES, KEYS> &state,
+                          const attention_arguments &call, const attention_part &part, head_slice slice)
+{
+    UNROLL
+    for (int i = 0; i < TILES * 2; i++) {
+        float total = warp_reduce<4>(state.total[i / 2][i % 2], add());
+        int packed = warp_index() * warp_rows(HEAD) + i * 8 + lane_index() / 4;
+        int row = packed / slice.query_count;
+        if (row >= part.run.row_count)
+            continue;
+        int64_t head = (int64_t)(part.first_partial + row) * call.heads.queries.count + slice.first_query +
+                       packed % slice.query_count;
+        if (lane_index() % 4 == 0)
+            call.partial_log_sums[head] = state.maximum[i / 2][i % 2] + log2f(total);
+        float inverse = inverse_of_total(total);
+        auto *pairs = (float2 *)(call.partial_outputs + head * HEAD) + lane_index() % 4;
+        UNROLL
+        for (int column = 0; column < HEAD / 8; column++, pairs += 4) {
+            const float *sums = state.output[i / 2][column] + i % 2 * 2;
+            *pairs = make_float2(sums[0] * inverse, sums[1] * inverse);
+        }
+    }
+}
+
 template <typename Element, int HEAD>
 static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
     prefill_attention_kernel(attention_arguments call)
@@ -43,7 +69,8 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
     auto &shared = *(prefill_shared<HEAD> *)shared_memory();
 
     int slices = attention_slices(call.heads);
-    batch_run tile = call.tiles[blockIdx.x / slices];
+    const attention_part &part = call.work.tiles[blockIdx.x / slices];
+    batch_run tile = part.run;
     head_slice slice = find_slice(call.heads, (int)blockIdx.x % slices);
     if (tile.row_count == 0 || slice.query_count <= 0)
         return;
@@ -72,13 +99,14 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
                    (const uint16_t *)call.qkv + qkv_row_offset(call.heads, tile.first_row + row) + offset,
                    exists);
     });
-    int start_key = first_kept / KEYS * KEYS;
-    int32_t page = page_at(start_key);
-    fetch(shared.keys, page, 0, start_key);
+    range keys = keys_of<KEYS>(part, call.rule);
+    int stop_key = keys.first + keys.count;
+    int32_t page = page_at(keys.first);
+    fetch(shared.keys, page, 0, keys.first);
 
     int first_packed = warp_index() * warp_rows(HEAD);
     warp_attention<Element, HEAD, TILES, KEYS> state;
-    for (int first_key = start_key; first_key < end_key; first_key += KEYS) {
+    for (int first_key = keys.first; first_key < stop_key; first_key += KEYS) {
         copy_async_wait<0>();
         widen_page_rows<Element, SHARE>(shared.keys + share_start, call);
         __syncthreads(); /* the keys are there, and the last values are done with */
@@ -89,7 +117,7 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
         copy_async_wait<0>();
         widen_page_rows<Element, SHARE>(shared.values + share_start, call);
         __syncthreads(); /* the values are there, and the keys are done with */
-        if (first_key + KEYS < end_key)
+        if (first_key + KEYS < stop_key)
             fetch(shared.keys, page, 0, first_key + KEYS);
         state.cap(call.rule);
         if (call.rule.window > 0 && first_key + call.rule.window < end_key) {
@@ -107,6 +135,11 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
         state.accumulate(shared.values);
     }
 
+    if (part.count > 1) {
+        copy_async_wait<0>(); /* of an empty share */
+        write_partial(state, call, part, slice);
+        return;
+    }
     write_normalized(state, queries);
     __syncwarp();
     for_each_vector(queries, slice, tile.row_count, [&](uint16_t *source, int row, int offset, bool exists) {
@@ -119,8 +152,9 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
 template <typename Element, int HEAD> struct prefill_launcher {
     static cudaError_t run(const attention_arguments &call, cudaStream_t stream)
     {
-        return launch(prefill_attention_kernel<Element, HEAD>, call.tile_count * attention_slices(call.heads),
-                      PREFILL_WARPS * WARP, sizeof(prefill_shared<HEAD>), stream, call);
+        return launch(prefill_attention_kernel<Element, HEAD>,
+                      call.work.counts.tiles * attention_slices(call.heads), PREFILL_WARPS * WARP,
+                      sizeof(prefill_shared<HEAD>), stream, call);
     }
 };
 

@@ -33,6 +33,24 @@ DEVICE head_slice find_slice(const head_layout &heads, int index)
     return {kv_head, first, MIN(end - first, (int)SLICE_HEADS)};
 }
 
+/* A part's share of the keys that its rows see, from a multiple of UNIT. Parts are planned once for all
+ * layers, and a sliding layer shares out only its window. So a share may be empty, with a count that is not
+ * positive. */
+template <int UNIT> DEVICE range keys_of(const attention_part &part, attention_rule rule)
+{
+    int end_key = part.run.first_position + part.run.row_count;
+    int first_unit = attention_first_seen(rule, part.run.first_position) / UNIT;
+    int share = DIVIDE_UP(DIVIDE_UP(end_key, UNIT) - first_unit, part.count) * UNIT;
+    int first = first_unit * UNIT + part.index * share;
+    return {first, MIN(share, end_key - first)};
+}
+
+/* What turns a share's sums into its partial result. A share without a visible key has a total of zero. */
+DEVICE float inverse_of_total(float total)
+{
+    return total == 0 ? 0 : 1.0F / total;
+}
+
 template <int HEAD> constexpr int ROW_LANES = HEAD % 64 == 0 ? 8 : 4;
 
 /* Calls `visit(shared address, row, elements from the lane's first)` for the lane's vectors in ROWS rows.

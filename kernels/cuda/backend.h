@@ -4,6 +4,7 @@
 #include <cublasLt.h>
 
 #include "base/memory.h"
+#include "kernels/cuda/attention_kernels.h"
 #include "kernels/cuda/expert_kernels.h"
 #include "kernels/cuda/plugin.h"
 #include "kernels/cuda/scratch.h"
@@ -45,7 +46,6 @@ struct attention_kind {
     void *spare_page; /* stands in for the KV pool during warm-up */
     float *partial_outputs;
     float *partial_log_sums;
-    uint32_t *arrivals;
 };
 
 static inline int32_t weight_input_width(const struct weight *weight)
@@ -75,14 +75,6 @@ enum {
     DRAWS_NEED_ADJUSTING = 2,
     DRAWS_NEED_SECOND_PASS = 4,
     DRAWS_NEED_ALL = 7,
-};
-
-/* How a step's runs are cut up for one kind of attention. */
-struct attention_work {
-    const struct batch_run *tiles;
-    const struct decode_part *parts;
-    int32_t tile_count;
-    int32_t part_count;
 };
 
 /* A step as the kernels see it. Its arrays are parts of one device buffer. */
@@ -375,11 +367,6 @@ void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, i
 /* attention.c */
 
 struct attention_kind *cuda_attention_kind_create(struct backend *backend, struct attention_shape shape);
-/* The most that `cuda_part_target` is for any kind. */
-int32_t cuda_most_part_target(const struct cuda_backend *cuda);
-/* About how many decode parts fill the GPU. A step has at most so many more parts than runs, and at most
- * twice so many in runs that are split. */
-int32_t cuda_part_target(const struct cuda_backend *cuda, const struct attention_kind *kind);
 /* Which attention kernels take runs of several rows, and of one. The general kernel takes the rest. */
 bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind);
 bool cuda_uses_decode_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind);
@@ -402,6 +389,20 @@ void cuda_whole_attention(struct backend *backend, const struct batch *batch, co
                           const struct head_layout *heads, float scale, void *out);
 void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                        int32_t count);
+
+/* attention_plan.c */
+
+/* Rows of partial results, in any step. */
+size_t cuda_most_partials(const struct cuda_backend *cuda, const struct attention_kind *kind);
+/* Of any step and any kind. */
+struct attention_counts cuda_most_attention_work(const struct cuda_backend *cuda);
+/* Enough for any step of so many runs of one row. */
+struct attention_counts cuda_attention_work_of_bucket(const struct cuda_backend *cuda,
+                                                      const struct attention_kind *kind, int32_t rows);
+/* Writes the lists, which are host memory, or only counts them if they are NULL. */
+struct attention_counts cuda_plan_attention(const struct cuda_backend *cuda,
+                                            const struct attention_kind *kind, const struct batch *batch,
+                                            struct attention_work lists);
 
 /* sampling.c */
 

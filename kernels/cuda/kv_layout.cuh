@@ -1,6 +1,7 @@
 /* Where things lie in one layer of the KV pool, and in a row of `qkv`. Offsets count elements. */
 #pragma once
 
+#include "kernels/cuda/attention_kernels.h"
 #include "kernels/cuda/fp8.cuh"
 
 /* The keys of one head in one page, [KV_PAGE_TOKENS, head_size]. Its values follow at once. */

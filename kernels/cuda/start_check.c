@@ -17,9 +17,7 @@ struct kernel_check {
     const char *name;
     const struct trial_case *tried;
     const void *detail;
-    /* The variants that it runs, which are replaced in this order until it passes. */
-    enum variant suspects[2];
-    int suspect_count;
+    unsigned suspects; /* a VARIANT_BIT for each variant that it runs, or would if others were replaced */
 };
 
 void cuda_note_check(struct cuda_backend *cuda, const char *name, double started)
@@ -35,13 +33,14 @@ void cuda_note_check(struct cuda_backend *cuda, const char *name, double started
 }
 
 /* False, with the reason, if the results are wrong. Not being able to try at all fails the back end. */
-static bool passes(struct cuda_backend *cuda, const struct kernel_check *check, struct error *reason)
+static bool passes(struct cuda_backend *cuda, const struct kernel_check *check, unsigned without,
+                   struct error *reason)
 {
     struct trial_setup setup;
     struct error obstacle;
     trial_set_up(&setup, &cuda->options, check->tried, check->detail);
     struct backend *subject =
-        cuda_create_for_check(&setup.options, cuda->replaced | FAST_PRODUCTS, &obstacle);
+        cuda_create_for_check(&setup.options, cuda->replaced | without | FAST_PRODUCTS, &obstacle);
     if (!subject) {
         cuda_fail(cuda, "the start-up check of %s cannot go on: %s%s%s", check->name, reason->message,
                   reason->message[0] ? "; after that, " : "", obstacle.message);
@@ -52,39 +51,43 @@ static bool passes(struct cuda_backend *cuda, const struct kernel_check *check, 
     return is_right;
 }
 
+/* Tries the check without some of its suspects, the fewest first, and replaces those that it passes without.
+ */
+static void find_culprits(struct cuda_backend *cuda, const struct kernel_check *check, struct error *reason)
+{
+    unsigned suspects = check->suspects & ~cuda->replaced;
+    struct error first = *reason;
+    for (int count = 1; count <= __builtin_popcount(suspects); count++) {
+        for (unsigned some = suspects; some && !cuda->failed; some = (some - 1) & suspects) {
+            if (__builtin_popcount(some) != count || !passes(cuda, check, some, reason))
+                continue;
+            for (enum variant variant = 0; variant < VARIANT_COUNT; variant++)
+                if (some & VARIANT_BIT(variant))
+                    cuda_replace(cuda, variant, "%s", first.message);
+            return;
+        }
+    }
+    cuda_fail(cuda, "the start-up check of %s failed, and there is no plainer variant: %s; " CUDA_REPORT_HINT,
+              check->name, reason->message);
+}
+
 static void run_check(struct cuda_backend *cuda, struct kernel_check check)
 {
     double started = clock_seconds();
     struct error reason = {""};
-    for (int next = 0; !cuda->failed && !passes(cuda, &check, &reason); next++) {
-        while (next < check.suspect_count && !cuda_may_use(cuda, check.suspects[next]))
-            next++;
-        if (next < check.suspect_count)
-            cuda_replace(cuda, check.suspects[next], "%s", reason.message);
-        else
-            cuda_fail(
-                cuda,
-                "the start-up check of %s failed, and there is no plainer variant: %s; " CUDA_REPORT_HINT,
-                check.name, reason.message);
-    }
+    if (!cuda->failed && !passes(cuda, &check, 0, &reason))
+        find_culprits(cuda, &check, &reason);
     cuda_note_check(cuda, check.name, started);
     cuda->options.collectives->note_progress();
 }
 
 static void check_attention(struct cuda_backend *cuda, const struct attention_shape *shape)
 {
-    struct kernel_check prefill = {
-        "prefill attention", &trial_prefill_attention, shape, {VARIANT_PREFILL_ATTENTION}, 1};
-    struct kernel_check decode = {"decode attention",
-                                  &trial_decode_attention,
-                                  shape,
-                                  {VARIANT_DECODE_ATTENTION, VARIANT_PREFILL_ATTENTION},
-                                  2};
-    if (cuda->options.compute.deterministic) /* decoding rows take the prefill kernel anyway */
-        decode = (struct kernel_check){decode.name, decode.tried, shape, {VARIANT_PREFILL_ATTENTION}, 1};
+    unsigned of_prefill = VARIANT_BIT(VARIANT_PREFILL_ATTENTION) | VARIANT_BIT(VARIANT_SPLIT_ATTENTION);
     run_check(cuda, (struct kernel_check){"RoPE", &trial_rope, .detail = shape});
-    run_check(cuda, prefill);
-    run_check(cuda, decode);
+    run_check(cuda, (struct kernel_check){"prefill attention", &trial_prefill_attention, shape, of_prefill});
+    run_check(cuda, (struct kernel_check){"decode attention", &trial_decode_attention, shape,
+                                          of_prefill | VARIANT_BIT(VARIANT_DECODE_ATTENTION)});
 }
 
 static struct weight_example example_of(const struct weight *weight)
@@ -132,8 +135,8 @@ static void check_weights(struct cuda_backend *cuda)
             run_check(cuda,
                       (struct kernel_check){"quantized weights", &trial_weight_format, .detail = &example});
         if (example.routing.experts > 0)
-            run_check(cuda, (struct kernel_check){
-                                "experts", &trial_experts, &example, {VARIANT_EXPERT_PRODUCT}, 1});
+            run_check(cuda, (struct kernel_check){"experts", &trial_experts, &example,
+                                                  VARIANT_BIT(VARIANT_EXPERT_PRODUCT)});
     }
     free(seen.items);
 }
@@ -145,8 +148,8 @@ static void check_kernels(struct cuda_backend *cuda)
     for (int32_t i = 0; i < cuda->kind_count; i++)
         check_attention(cuda, &cuda->kinds[i].shape);
     if (options->whole_runs.rows > 0)
-        run_check(cuda, (struct kernel_check){
-                            "encoder attention", &trial_whole_attention, NULL, {VARIANT_WHOLE_ATTENTION}, 1});
+        run_check(cuda, (struct kernel_check){"encoder attention", &trial_whole_attention, NULL,
+                                              VARIANT_BIT(VARIANT_WHOLE_ATTENTION)});
     check_weights(cuda);
     if (options->max_lora_rank > 0)
         run_check(cuda, (struct kernel_check){"adapters", .tried = &trial_adapters});

@@ -11,14 +11,14 @@ enum {
 struct step_counts {
     int32_t rows, runs, draws, pages;
     int32_t pools, vectors, typed_rows;
-    int32_t tiles[MAX_ATTENTION_KINDS], parts[MAX_ATTENTION_KINDS];
+    struct attention_counts attention[MAX_ATTENTION_KINDS];
     bool adapted;
 };
 
 /* Byte offsets. The pages come last, since only their count varies within a bucket. */
 struct step_layout {
     size_t tokens, positions, kv_rows, page_shifts, runs, draw_rows, draws, pools, token_types;
-    size_t tiles[MAX_ATTENTION_KINDS], parts[MAX_ATTENTION_KINDS];
+    size_t tiles[MAX_ATTENTION_KINDS], decodes[MAX_ATTENTION_KINDS], merges[MAX_ATTENTION_KINDS];
     size_t adapters, draw_adapters, pages, end;
 };
 
@@ -46,8 +46,9 @@ static struct step_layout lay_out(const struct cuda_backend *cuda, struct step_c
     layout.draw_rows = place(&layout.end, counts.draws, sizeof(int32_t));
     layout.draws = place(&layout.end, counts.draws, sizeof(struct batch_draw));
     for (int32_t i = 0; i < MAX_ATTENTION_KINDS; i++) {
-        layout.tiles[i] = place(&layout.end, counts.tiles[i], sizeof(struct batch_run));
-        layout.parts[i] = place(&layout.end, counts.parts[i], sizeof(struct decode_part));
+        layout.tiles[i] = place(&layout.end, counts.attention[i].tiles, sizeof(struct attention_part));
+        layout.decodes[i] = place(&layout.end, counts.attention[i].decodes, sizeof(struct attention_part));
+        layout.merges[i] = place(&layout.end, counts.attention[i].merges, sizeof(struct attention_merge));
     }
     layout.pools = place(&layout.end, counts.pools, sizeof(struct batch_pool));
     layout.token_types = place(&layout.end, counts.typed_rows, sizeof(int32_t));
@@ -65,73 +66,16 @@ size_t cuda_step_input_capacity(const struct cuda_backend *cuda)
     int32_t vectors = cuda->options.max_vectors;
     struct step_counts counts = {rows,    slots,   slots, cuda_most_step_pages(&cuda->options),
                                  vectors, vectors, rows,  .adapted = true};
-    for (int32_t i = 0; i < MAX_ATTENTION_KINDS; i++) {
-        counts.tiles[i] = rows;
-        counts.parts[i] = slots + cuda_most_part_target(cuda);
-    }
+    for (int32_t i = 0; i < MAX_ATTENTION_KINDS; i++)
+        counts.attention[i] = cuda_most_attention_work(cuda);
     return lay_out(cuda, counts).end;
 }
 
-static bool is_decode(const struct cuda_backend *cuda, const struct attention_kind *kind,
-                      const struct batch_run *run)
+static struct attention_work attention_work_at(char *input, const struct step_layout *layout, int32_t kind)
 {
-    return run->row_count == 1 && cuda_uses_decode_kernel(cuda, kind);
-}
-
-/* Returns how many there are, and writes them unless `tiles` is NULL. A run's last tile has the most keys,
- * and goes first so that short ones fill the end of the launch. */
-static int32_t list_tiles(const struct cuda_backend *cuda, const struct attention_kind *kind,
-                          const struct batch *batch, struct batch_run *tiles)
-{
-    int32_t tile_rows = cuda_uses_prefill_kernel(cuda, kind) ? attention_tile_rows(kind->shape.heads) : 1;
-    int32_t count = 0;
-    for (int32_t i = 0; i < batch->run_count; i++) {
-        const struct batch_run *run = &batch->runs[i];
-        for (int32_t end = is_decode(cuda, kind, run) ? 0 : run->row_count; end > 0;
-             end -= tile_rows, count++) {
-            int32_t start = MAX(end - tile_rows, 0);
-            if (tiles)
-                tiles[count] = (struct batch_run){run->first_row + start, end - start,
-                                                  run->first_position + start, run->first_page};
-        }
-    }
-    return count;
-}
-
-/* The same for decode: contexts are split until their parts fill the GPU. */
-static int32_t list_parts(const struct cuda_backend *cuda, const struct attention_kind *kind,
-                          const struct batch *batch, struct decode_part *parts)
-{
-    int32_t all_pages = 0;
-    for (int32_t i = 0; i < batch->run_count; i++) {
-        if (is_decode(cuda, kind, &batch->runs[i]))
-            all_pages += batch->runs[i].first_position / KV_PAGE_TOKENS + 1;
-    }
-    int32_t part_pages = MAX(DIVIDE_UP(all_pages, cuda_part_target(cuda, kind)), MINIMUM_PART_PAGES);
-
-    int32_t count = 0;
-    int32_t partials = 0;
-    for (int32_t i = 0; i < batch->run_count; i++) {
-        const struct batch_run *run = &batch->runs[i];
-        if (!is_decode(cuda, kind, run))
-            continue;
-        int32_t pages = run->first_position / KV_PAGE_TOKENS + 1;
-        int32_t part_count = DIVIDE_UP(pages, part_pages);
-        for (int32_t part = 0; parts && part < part_count; part++) {
-            struct range share = range_split(pages, part_count, part);
-            parts[count + part] = (struct decode_part){
-                .row = run->first_row,
-                .first_page = run->first_page,
-                .first_key = share.first * KV_PAGE_TOKENS,
-                .end_key = MIN((share.first + share.count) * KV_PAGE_TOKENS, run->first_position + 1),
-                .part = part,
-                .part_count = part_count,
-                .first_partial = partials};
-        }
-        count += part_count;
-        partials += part_count > 1 ? part_count : 0;
-    }
-    return count;
+    return (struct attention_work){.tiles = (struct attention_part *)(input + layout->tiles[kind]),
+                                   .decodes = (struct attention_part *)(input + layout->decodes[kind]),
+                                   .merges = (struct attention_merge *)(input + layout->merges[kind])};
 }
 
 static void put(char *target, const void *source, int32_t count, size_t size)
@@ -196,11 +140,9 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
                                                 .draw_rows = (const int32_t *)(device + layout.draw_rows),
                                                 .draws = (const struct batch_draw *)(device + layout.draws)}};
     for (int32_t i = 0; i < cuda->kind_count; i++) {
-        list_tiles(cuda, &cuda->kinds[i], batch, (struct batch_run *)(host + layout.tiles[i]));
-        list_parts(cuda, &cuda->kinds[i], batch, (struct decode_part *)(host + layout.parts[i]));
-        cuda->step.attention[i] = (struct attention_work){
-            (const struct batch_run *)(device + layout.tiles[i]),
-            (const struct decode_part *)(device + layout.parts[i]), counts.tiles[i], counts.parts[i]};
+        cuda_plan_attention(cuda, &cuda->kinds[i], batch, attention_work_at(host, &layout, i));
+        cuda->step.attention[i] = attention_work_at(cuda->step_input, &layout, i);
+        cuda->step.attention[i].counts = counts.attention[i];
     }
     cuda->step.batch.pool_count = counts.pools;
     cuda->step.batch.vector_count = counts.vectors;
@@ -231,14 +173,8 @@ size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int3
                                       .typed_rows = batch->token_types ? batch->row_count : 0};
     for (int32_t i = 0; i < cuda->kind_count; i++) {
         const struct attention_kind *kind = &cuda->kinds[i];
-        if (bucket == 0) {
-            counts.tiles[i] = list_tiles(cuda, kind, batch, NULL);
-            counts.parts[i] = list_parts(cuda, kind, batch, NULL);
-        } else if (cuda_uses_decode_kernel(cuda, kind)) {
-            counts.parts[i] = bucket + cuda_part_target(cuda, kind);
-        } else {
-            counts.tiles[i] = bucket;
-        }
+        counts.attention[i] = bucket ? cuda_attention_work_of_bucket(cuda, kind, bucket)
+                                     : cuda_plan_attention(cuda, kind, batch, (struct attention_work){0});
     }
     counts.adapted = batch->adapters;
     return pack(cuda, batch, counts, host);
@@ -249,7 +185,7 @@ size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, 
     struct step_counts counts = {
         .rows = rows, .draws = MIN(rows, cuda->options.max_slots), .adapted = adapted};
     for (int32_t i = 0; i < cuda->kind_count; i++)
-        counts.tiles[i] = counts.parts[i] = 1;
+        counts.attention[i] = (struct attention_counts){1, 1, 1};
     if (cuda->options.max_vectors > 0) {
         counts.runs = counts.pools = 1;
         counts.vectors = MIN(rows, cuda->options.max_vectors);

@@ -12,6 +12,7 @@ static const struct {
 } variants[VARIANT_COUNT] = {
     [VARIANT_PREFILL_ATTENTION] = {"prefill attention", "attention without tensor cores"},
     [VARIANT_DECODE_ATTENTION] = {"decode attention", "the kernel that prompts take"},
+    [VARIANT_SPLIT_ATTENTION] = {"split attention", "one block for each context"},
     [VARIANT_WHOLE_ATTENTION] = {"encoder attention", "attention without tensor cores"},
     [VARIANT_EXPERT_PRODUCT] = {"the expert product", "a product without tensor cores"},
     [VARIANT_THIN_PRODUCT] = {"the thin product", "cuBLASLt"},

@@ -2,6 +2,7 @@
  * they share. */
 #include "kernels/cuda/attention_decode.cu"
 #include "kernels/cuda/attention_general.cu"
+#include "kernels/cuda/attention_merge.cu"
 #include "kernels/cuda/attention_prefill.cu"
 #include "kernels/cuda/attention_whole.cu"
 #include "kernels/cuda/check_kernels.cu"

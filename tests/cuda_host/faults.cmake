@@ -38,7 +38,9 @@ plant_fault(skipped_collective exchange.c exchange.c
 
 # These give wrong values and break no rule, so only the start-up check stands between them and a user.
 plant_fault(decode_attention attention_decode.cu attention_decode.cu
-    "total = total * decay + weight;" "total = total + weight;")
+    "total += weight * shared.total[warp][query];" "total += shared.total[warp][query];")
+plant_fault(split_attention attention_merge.cu attention_merge.cu
+    "return top + log2f(warp_reduce<WARP>(total, add()));" "return top + log2f(total);")
 plant_fault(prefill_attention attention_prefill.cu attention_prefill.cu
     "slice.query_count > first_packed + row;" "slice.query_count > first_packed + row + slice.query_count;")
 plant_fault(expert_product pipelined_linear.cu pipelined_tile.cuh

@@ -82,26 +82,9 @@ DEVICE Value __shfl_xor_sync(unsigned mask, Value value, int distance, int line 
     return value;
 }
 
-/* Threads take turns and memory is coherent, so the harness cannot tell whether fences are in the right
- * places.
- */
-DEVICE void __threadfence()
-{
-}
-
-template <typename Value> DEVICE Value __ldcg(const Value *source)
-{
-    return *source;
-}
-
 DEVICE uint32_t atomicAdd(uint32_t *target, uint32_t value)
 {
     return std::exchange(*target, *target + value);
-}
-
-DEVICE uint32_t atomicInc(uint32_t *target, uint32_t last)
-{
-    return std::exchange(*target, *target >= last ? 0 : *target + 1);
 }
 
 /* Only here can a NaN's bits become a rank or an index, so here it becomes the NaN that a GPU would have

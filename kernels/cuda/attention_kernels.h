@@ -1,0 +1,104 @@
+/* The attention kernels, in the manner of kernels.h. */
+#pragma once
+
+#include "kernels/cuda/kernels.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A block takes one entry of a work list and one slice: up to SLICE_HEADS query heads that
+ * share a KV head. An entry of all zeros is padding. */
+
+enum {
+    SLICE_HEADS = 16,
+};
+
+/* Consecutive rows of a run, against one of `count` even shares of the keys that they see. */
+struct attention_part {
+    struct batch_run run;
+    int32_t index;
+    int32_t count;
+    int32_t first_partial; /* with several shares, where this one's rows go among the partial results */
+};
+
+/* A row whose keys were split. */
+struct attention_merge {
+    int32_t row;
+    int32_t count;
+    int32_t first_partial;
+    int32_t partial_stride;
+};
+
+struct attention_counts {
+    int32_t tiles, decodes, merges;
+};
+
+/* How a step's runs are cut up for one kind of attention. */
+struct attention_work {
+    struct attention_part *tiles;   /* of at most `attention_tile_rows` */
+    struct attention_part *decodes; /* of runs that have one row */
+    struct attention_merge *merges;
+    struct attention_counts counts;
+};
+
+struct attention_arguments {
+    struct attention_work work;
+    const int32_t *pages;
+    const int32_t *page_shifts; /* NULL, or [rows] to add to a run's `first_page` */
+    const int32_t *positions;
+    const void *qkv;
+    const void *kv_layer;
+    int32_t page_stride; /* elements from one page to the next */
+    bool fp8_kv;         /* otherwise the pool is of `dtype` */
+    void *out;
+    float *partial_outputs;  /* [partials, query heads, head_size] */
+    float *partial_log_sums; /* [partials, query heads], in base 2; -infinity where a share hid all keys */
+    struct head_layout heads;
+    enum dtype dtype;
+    struct attention_rule rule;
+    int32_t multiprocessors;
+};
+
+static inline bool attention_uses_tensor_cores(enum dtype dtype, int32_t head_size)
+{
+    return dtype != DTYPE_FLOAT32 &&
+           (head_size == 64 || head_size == 96 || head_size == 128 || head_size == 256);
+}
+
+SHARED_INLINE int32_t attention_slices_per_kv_head(struct head_layout heads)
+{
+    return DIVIDE_UP(MIN(heads.group_size, heads.queries.count), SLICE_HEADS);
+}
+
+SHARED_INLINE int32_t attention_slices(struct head_layout heads)
+{
+    return heads.kv.count * attention_slices_per_kv_head(heads);
+}
+
+/* How many rows of a run one block of `launch_prefill_attention` takes. */
+int32_t attention_tile_rows(struct head_layout heads);
+cudaError_t launch_prefill_attention(const struct attention_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_decode_attention(const struct attention_arguments *arguments, cudaStream_t stream);
+/* After those two. */
+cudaError_t launch_attention_merge(const struct attention_arguments *arguments, cudaStream_t stream);
+/* Any dtype and head size. Its tiles have one row each, and all of its keys. */
+cudaError_t launch_general_attention(const struct attention_arguments *arguments, cudaStream_t stream);
+
+struct whole_attention_arguments {
+    const struct batch_run *runs;
+    const void *qkv; /* [rows, 3, heads, head_size] */
+    void *out;
+    enum dtype dtype;
+    float scale;
+    int32_t rows;
+    int32_t run_count;
+    int32_t heads;
+    int32_t head_size;
+    bool plain; /* leave the tensor cores out */
+};
+cudaError_t launch_whole_attention(const struct whole_attention_arguments *arguments, cudaStream_t stream);
+
+#ifdef __cplusplus
+}
+#endif

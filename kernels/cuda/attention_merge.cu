@@ -1,0 +1,82 @@
+/* Joins the partial results of rows whose keys were split over blocks. A warp takes one head of one row.
+ * Where those are too few to fill the GPU, a whole block takes it, and its warps share the partial results.
+ */
+#include "kernels/cuda/kv_layout.cuh"
+
+constexpr int MERGE_WARPS = 8;
+constexpr int MERGE_LOADS = 4; /* partial results in flight in each lane */
+
+/* One head's partial results. */
+struct partial_results {
+    const float *log_sums;
+    const float *outputs;
+    int64_t stride; /* in `log_sums` */
+    int count;
+};
+
+/* The logarithm of the total over all keys. A NaN in any share reaches it. */
+DEVICE float whole_log_sum(const partial_results &partials)
+{
+    float top = -INFINITY;
+    for (int index = lane_index(); index < partials.count; index += WARP)
+        top = fmaxf(top, partials.log_sums[index * partials.stride]);
+    top = warp_reduce<WARP>(top, larger());
+    float total = 0;
+    for (int index = lane_index(); index < partials.count; index += WARP)
+        total += fast_exp2(partials.log_sums[index * partials.stride] - top);
+    return top + log2f(warp_reduce<WARP>(total, add()));
+}
+
+/* Of the partial results `first`, `first + step` and so on. */
+DEVICE floats<VECTOR> weighted_sum(const partial_results &partials, int head_size, int first, int step)
+{
+    float log_sum = whole_log_sum(partials);
+    int column = MIN(lane_index() * VECTOR, head_size - VECTOR);
+    floats<VECTOR> sum = {};
+    UNROLL_BY(MERGE_LOADS)
+    for (int index = first; index < partials.count; index += step) {
+        float weight = fast_exp2(partials.log_sums[index * partials.stride] - log_sum);
+        floats<VECTOR> output =
+            load<VECTOR>(partials.outputs, DTYPE_FLOAT32, index * partials.stride * head_size + column);
+        UNROLL
+        for (int i = 0; i < VECTOR; i++)
+            sum.at[i] += weight * output.at[i];
+    }
+    return sum;
+}
+
+template <int SHARERS>
+static __global__ void __launch_bounds__(MERGE_WARPS *WARP) merge_kernel(attention_arguments call)
+{
+    int64_t heads = call.heads.queries.count;
+    int size = call.heads.head_size;
+    int64_t head = (int)blockIdx.y * (MERGE_WARPS / SHARERS) + warp_index() / SHARERS;
+    attention_merge merge = call.work.merges[blockIdx.x];
+    if (merge.count == 0 || head >= heads)
+        return;
+    int64_t first = merge.first_partial * heads + head;
+    floats<VECTOR> sum = weighted_sum({call.partial_log_sums + first, call.partial_outputs + first * size,
+                                       merge.partial_stride * heads, merge.count},
+                                      size, warp_index() % SHARERS, SHARERS);
+    int column = lane_index() * VECTOR;
+    if constexpr (SHARERS > 1) {
+        auto *sums = (float *)shared_memory();
+        store(sums, DTYPE_FLOAT32, (int64_t)thread_index() * VECTOR, sum);
+        __syncthreads();
+        sum = add_terms<VECTOR>(sums + column, (int64_t)WARP * VECTOR, SHARERS);
+    }
+    if (warp_index() % SHARERS == 0 && column < size)
+        store(call.out, call.dtype, (merge.row * heads + head) * size + column, sum);
+}
+
+cudaError_t launch_attention_merge(const attention_arguments *arguments, cudaStream_t stream)
+{
+    const attention_arguments &call = *arguments;
+    int heads = call.heads.queries.count;
+    CHECK(call.heads.head_size <= WARP * VECTOR && fits_vectors(call.heads.head_size, call.out));
+    bool are_few = call.work.counts.merges * heads <= 4 * call.multiprocessors;
+    return launch(are_few ? merge_kernel<MERGE_WARPS> : merge_kernel<1>,
+                  dim3(call.work.counts.merges, are_few ? heads : DIVIDE_UP(heads, MERGE_WARPS)),
+                  MERGE_WARPS * WARP, are_few ? sizeof(floats<VECTOR>) * MERGE_WARPS * WARP : 0, stream,
+                  call);
+}

@@ -1,0 +1,138 @@
+/* Cuts a step's runs into the work lists of the attention kernels. Runs of one row go to the decode kernel,
+ * and others in tiles to the prefill kernel. In each list, long contexts are split until its blocks fill the
+ * GPU. */
+#include "kernels/cuda/backend.h"
+
+struct split_rule {
+    int32_t blocks_per_multiprocessor; /* that run at once */
+    int32_t least_pages;               /* merging smaller shares costs more than it saves */
+};
+
+static const struct split_rule PREFILL_RULE = {2, 16};
+static const struct split_rule DECODE_RULE = {3, 8};
+
+/* One of the two lists, while it is written. */
+struct part_list {
+    struct split_rule rule;
+    struct attention_part *parts; /* NULL while they are only counted */
+    int32_t count;
+    int64_t pages; /* that all its rows see, tile by tile */
+};
+
+struct planner {
+    const struct cuda_backend *cuda;
+    const struct attention_kind *kind;
+    struct part_list tiles, decodes;
+    struct attention_merge *merges;
+    int32_t merge_count;
+    int32_t partials;
+};
+
+/* It sums in an order that depends on the other runs. */
+static bool splits(const struct cuda_backend *cuda)
+{
+    return !cuda->options.compute.deterministic && cuda_may_use(cuda, VARIANT_SPLIT_ATTENTION);
+}
+
+/* About how many parts fill the GPU. Splitting adds at most so many to a list, and at most twice so many have
+ * partial results. */
+static int32_t part_target(const struct cuda_backend *cuda, struct split_rule rule, int32_t slices)
+{
+    return MAX(rule.blocks_per_multiprocessor * cuda->properties.multiProcessorCount / MAX(slices, 1), 1);
+}
+
+static int32_t tile_rows(const struct cuda_backend *cuda, const struct attention_kind *kind)
+{
+    return cuda_uses_prefill_kernel(cuda, kind) ? attention_tile_rows(kind->shape.heads) : 1;
+}
+
+size_t cuda_most_partials(const struct cuda_backend *cuda, const struct attention_kind *kind)
+{
+    int32_t slices = attention_slices(kind->shape.heads);
+    size_t rows = (size_t)MIN(tile_rows(cuda, kind), cuda->options.max_rows);
+    return 2 * (rows * (size_t)part_target(cuda, PREFILL_RULE, slices) +
+                (size_t)part_target(cuda, DECODE_RULE, slices));
+}
+
+struct attention_counts cuda_most_attention_work(const struct cuda_backend *cuda)
+{
+    int32_t rows = cuda->options.max_rows;
+    return (struct attention_counts){rows + part_target(cuda, PREFILL_RULE, 1),
+                                     cuda->options.max_slots + part_target(cuda, DECODE_RULE, 1), rows};
+}
+
+struct attention_counts cuda_attention_work_of_bucket(const struct cuda_backend *cuda,
+                                                      const struct attention_kind *kind, int32_t rows)
+{
+    int32_t slices = attention_slices(kind->shape.heads);
+    bool decodes = cuda_uses_decode_kernel(cuda, kind);
+    bool may_split = splits(cuda) && (decodes || cuda_uses_prefill_kernel(cuda, kind));
+    int32_t added = may_split ? part_target(cuda, decodes ? DECODE_RULE : PREFILL_RULE, slices) : 0;
+    return (struct attention_counts){decodes ? 0 : rows + added, decodes ? rows + added : 0,
+                                     MIN(rows, added)};
+}
+
+static int32_t pages_seen(struct batch_run run)
+{
+    return DIVIDE_UP(run.first_position + run.row_count, KV_PAGE_TOKENS);
+}
+
+static void count_pages(struct planner *planner, struct part_list *list, struct batch_run run)
+{
+    (void)planner;
+    list->pages += pages_seen(run);
+}
+
+static int32_t share_count(const struct planner *planner, const struct part_list *list, struct batch_run run)
+{
+    const struct cuda_backend *cuda = planner->cuda;
+    if (!splits(cuda) || (list == &planner->tiles && !cuda_uses_prefill_kernel(cuda, planner->kind)))
+        return 1;
+    int32_t target = part_target(cuda, list->rule, attention_slices(planner->kind->shape.heads));
+    int64_t share_pages = MAX(DIVIDE_UP(list->pages, target), list->rule.least_pages);
+    return (int32_t)DIVIDE_UP(pages_seen(run), share_pages);
+}
+
+static void add_parts(struct planner *planner, struct part_list *list, struct batch_run run)
+{
+    int32_t count = share_count(planner, list, run);
+    for (int32_t index = 0; list->parts && index < count; index++)
+        list->parts[list->count + index] =
+            (struct attention_part){run, index, count, planner->partials + index * run.row_count};
+    list->count += count;
+    if (count == 1)
+        return;
+    for (int32_t row = 0; planner->merges && row < run.row_count; row++)
+        planner->merges[planner->merge_count + row] =
+            (struct attention_merge){run.first_row + row, count, planner->partials + row, run.row_count};
+    planner->merge_count += run.row_count;
+    planner->partials += count * run.row_count;
+}
+
+/* A run's last tile has the most keys, and goes first so that short ones fill the end of the launch. */
+static void visit_tiles(struct planner *planner, const struct batch *batch,
+                        void (*visit)(struct planner *planner, struct part_list *list, struct batch_run run))
+{
+    int32_t rows = tile_rows(planner->cuda, planner->kind);
+    bool decodes = cuda_uses_decode_kernel(planner->cuda, planner->kind);
+    for (int32_t i = 0; i < batch->run_count; i++) {
+        struct batch_run run = batch->runs[i];
+        for (int32_t end = run.row_count; end > 0; end -= rows) {
+            int32_t start = MAX(end - rows, 0);
+            visit(planner, decodes && run.row_count == 1 ? &planner->decodes : &planner->tiles,
+                  (struct batch_run){run.first_row + start, end - start, run.first_position + start,
+                                     run.first_page});
+        }
+    }
+}
+
+struct attention_counts cuda_plan_attention(const struct cuda_backend *cuda,
+                                            const struct attention_kind *kind, const struct batch *batch,
+                                            struct attention_work lists)
+{
+    struct planner planner = {cuda, kind, .tiles = {PREFILL_RULE, .parts = lists.tiles},
+                              .decodes = {DECODE_RULE, .parts = lists.decodes}, .merges = lists.merges};
+    visit_tiles(&planner, batch, count_pages);
+    visit_tiles(&planner, batch, add_parts);
+    return (struct attention_counts){planner.tiles.count, planner.decodes.count, planner.merge_count};
+}
