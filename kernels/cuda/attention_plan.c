@@ -62,14 +62,23 @@ struct attention_counts cuda_most_attention_work(const struct cuda_backend *cuda
 }
 
 struct attention_counts cuda_attention_work_of_bucket(const struct cuda_backend *cuda,
-                                                      const struct attention_kind *kind, int32_t rows)
+                                                      const struct attention_kind *kind,
+                                                      struct step_bucket bucket)
 {
     int32_t slices = attention_slices(kind->shape.heads);
+    int32_t runs = MIN(bucket.rows, cuda->options.max_slots);
     bool decodes = cuda_uses_decode_kernel(cuda, kind);
-    bool may_split = splits(cuda) && (decodes || cuda_uses_prefill_kernel(cuda, kind));
-    int32_t added = may_split ? part_target(cuda, decodes ? DECODE_RULE : PREFILL_RULE, slices) : 0;
-    return (struct attention_counts){decodes ? 0 : rows + added, decodes ? rows + added : 0,
-                                     MIN(rows, added)};
+    struct attention_counts most = {.tiles = decodes ? 0 : runs, .decodes = decodes ? runs : 0};
+    if (bucket.is_mixed)
+        most.tiles = MIN((decodes ? MIN(runs, bucket.rows / 2) : runs) + bucket.rows / tile_rows(cuda, kind),
+                         bucket.rows);
+    if (!splits(cuda))
+        return most;
+    int32_t more_tiles =
+        most.tiles > 0 && cuda_uses_prefill_kernel(cuda, kind) ? part_target(cuda, PREFILL_RULE, slices) : 0;
+    int32_t more_decodes = decodes ? part_target(cuda, DECODE_RULE, slices) : 0;
+    return (struct attention_counts){most.tiles + more_tiles, most.decodes + more_decodes,
+                                     MIN(bucket.rows, more_tiles * tile_rows(cuda, kind) + more_decodes)};
 }
 
 static int32_t pages_seen(struct batch_run run)

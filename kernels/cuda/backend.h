@@ -99,11 +99,17 @@ struct step_buffers {
     int32_t draw_count;
 };
 
+/* The steps that one graph serves, once they are padded. */
+struct step_bucket {
+    int32_t rows;  /* 0 for a step that is not padded */
+    bool is_mixed; /* runs may have several rows */
+};
+
 /* All zeros while steps are launched eagerly. */
 struct step_graphs {
     forward_function forward;
     void *model;
-    cudaGraphExec_t (*recorded)[2];         /* [bucket][whether rows have adapters] */
+    cudaGraphExec_t (*recorded)[2][2];      /* [rows][is_mixed][whether rows have adapters] */
     ARRAY(struct stage_transfer) transfers; /* around a graph, with the bytes of one row */
     const float *logits; /* to sample from after it; NULL in a stage that is not the last */
 };
@@ -396,9 +402,10 @@ void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const stru
 size_t cuda_most_partials(const struct cuda_backend *cuda, const struct attention_kind *kind);
 /* Of any step and any kind. */
 struct attention_counts cuda_most_attention_work(const struct cuda_backend *cuda);
-/* Enough for any step of so many runs of one row. */
+/* Enough for any step of the bucket. */
 struct attention_counts cuda_attention_work_of_bucket(const struct cuda_backend *cuda,
-                                                      const struct attention_kind *kind, int32_t rows);
+                                                      const struct attention_kind *kind,
+                                                      struct step_bucket bucket);
 /* Writes the lists, which are host memory, or only counts them if they are NULL. */
 struct attention_counts cuda_plan_attention(const struct cuda_backend *cuda,
                                             const struct attention_kind *kind, const struct batch *batch,
@@ -419,8 +426,9 @@ void cuda_sample(struct backend *backend, const struct batch *batch, const float
 int32_t cuda_page_tables(const struct cuda_backend *cuda); /* of each run; at least 1 */
 size_t cuda_step_input_capacity(const struct cuda_backend *cuda);
 /* Writes a step's input to `host`, sets `cuda->step` to where it will be on the device, and returns its size.
- * With a `bucket`, every run must have one row, and all that a graph freezes depends on the bucket alone. */
-size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int32_t bucket, char *host);
+ * With a `bucket`, all that a graph freezes depends on the bucket alone. */
+size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, struct step_bucket bucket,
+                      char *host);
 /* The same for a step of nothing but padding. */
 size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, char *host);
 
@@ -443,18 +451,20 @@ typedef void (*enqueue_function)(struct cuda_backend *cuda, void *context);
 
 /* The same on every shard, once they have settled. */
 bool cuda_uses_graphs(const struct cuda_backend *cuda);
-int32_t cuda_largest_bucket(const struct cuda_backend *cuda);
-int32_t cuda_bucket_for(const struct cuda_backend *cuda, int32_t rows);
+/* The rows of the smallest bucket that holds so many, or 0 if none does. */
+int32_t cuda_bucket_rows(const struct cuda_backend *cuda, int32_t rows, bool is_mixed);
+/* The same among buckets of both kinds. */
+int32_t cuda_any_bucket_rows(const struct cuda_backend *cuda, int32_t rows);
 /* A graph of what `enqueue` does. NULL if the back end has failed, and with the `refusal` if only the capture
  * has. */
 cudaGraphExec_t cuda_capture(struct cuda_backend *cuda, enqueue_function enqueue, void *context,
                              struct error *refusal);
 bool cuda_record(struct backend *backend, forward_function forward, void *model, struct error *error);
 void cuda_graphs_stop(struct cuda_backend *cuda);
-/* 0 for a step that has no graph. */
-int32_t cuda_bucket_of_step(const struct cuda_backend *cuda, const struct batch *batch,
-                            forward_function forward, const void *model);
+/* Without rows for a step that has no graph. */
+struct step_bucket cuda_bucket_of_step(const struct cuda_backend *cuda, const struct batch *batch,
+                                       forward_function forward, const void *model);
 /* While a step is recorded. */
 void cuda_note_transfer(struct cuda_backend *cuda, struct stage_transfer transfer);
 /* Enqueues the graph of `cuda->step`, and what goes around it. `batch` is that step before its padding. */
-void cuda_replay(struct cuda_backend *cuda, const struct batch *batch);
+void cuda_replay(struct cuda_backend *cuda, const struct batch *batch, struct step_bucket bucket);

@@ -1,6 +1,7 @@
-/* CUDA graphs of decoding steps. All are recorded at start, so a capture that fails can only cost speed: the
- * shards then agree to launch eagerly. A graph holds the forward function up to the logits. Transfers between
- * stages and sampling are enqueued around it, so one graph serves any stage's pace and any sampling options.
+/* CUDA graphs of decoding steps, and of small steps with longer runs. All are recorded at start, so a capture
+ * that fails can only cost speed: the shards then agree to launch eagerly. A graph holds the forward function
+ * up to the logits. Transfers between stages and sampling are enqueued around it, so one graph serves any
+ * stage's pace and any sampling options.
  */
 #include <math.h>
 #include <stdlib.h>
@@ -9,8 +10,9 @@
 #include "kernels/cuda/backend.h"
 
 enum {
-    LARGEST_BUCKET = 1024, /* beyond it, a step is long enough to hide its launches */
-    COMPARED_ROWS = 3,     /* which a bucket pads */
+    LARGEST_BUCKET = 1024,      /* beyond it, a step is long enough to hide its launches */
+    LARGEST_MIXED_BUCKET = 128, /* beyond it, padding costs more than a graph saves */
+    COMPARED_ROWS = 3,          /* which a bucket pads */
 };
 
 /* Of a logprob. NCCL may add in another order in a graph, and 16-bit roundings then fall differently in every
@@ -19,19 +21,31 @@ static const float SUMMED_TOLERANCE = 0.25F;
 
 static const int32_t base_model_slots[COMPARED_ROWS] = {0};
 
-int32_t cuda_largest_bucket(const struct cuda_backend *cuda)
+static int32_t largest_bucket(const struct cuda_backend *cuda, bool is_mixed)
 {
-    return MIN(MIN(cuda->options.max_slots, cuda->options.max_rows), LARGEST_BUCKET);
+    int32_t rows = cuda->options.max_rows;
+    if (is_mixed)
+        return cuda_uses_graphs(cuda) ? MIN(rows, LARGEST_MIXED_BUCKET) : 0;
+    return MIN(MIN(cuda->options.max_slots, rows), LARGEST_BUCKET);
 }
 
-/* 1, 2, 4, 8, then multiples of 8 up to 64, of 16 up to 128, and so on. */
-int32_t cuda_bucket_for(const struct cuda_backend *cuda, int32_t rows)
+/* Decoding steps have 1, 2, 4, 8, then multiples of 8 up to 64, of 16 up to 128, and so on. Mixed steps have
+ * 8, 32, 64 and 128: the most for the thin product, and for each number of tiles of the pipelined one. */
+int32_t cuda_bucket_rows(const struct cuda_backend *cuda, int32_t rows, bool is_mixed)
 {
+    int32_t largest = largest_bucket(cuda, is_mixed);
     int32_t power = 1;
     while (power < rows)
         power *= 2;
-    int32_t multiple = MIN(power, MAX(power / 8, 8));
-    return MIN(ROUND_UP(rows, multiple), cuda_largest_bucket(cuda));
+    int32_t multiple = !is_mixed ? MIN(power, MAX(power / 8, 8)) : rows <= 8 ? 8 : MAX(power, 32);
+    return rows > largest ? 0 : MIN(ROUND_UP(rows, multiple), largest);
+}
+
+int32_t cuda_any_bucket_rows(const struct cuda_backend *cuda, int32_t rows)
+{
+    int32_t decoding = cuda_bucket_rows(cuda, rows, false);
+    int32_t mixed = cuda_bucket_rows(cuda, rows, true);
+    return decoding > 0 && mixed > 0 ? MIN(decoding, mixed) : MAX(decoding, mixed);
 }
 
 /* A forward-only task has no decoding steps. */
@@ -71,10 +85,10 @@ cudaGraphExec_t cuda_capture(struct cuda_backend *cuda, enqueue_function enqueue
 void cuda_graphs_stop(struct cuda_backend *cuda)
 {
     struct step_graphs *graphs = &cuda->graphs;
-    for (int32_t bucket = 0; graphs->recorded && bucket <= cuda_largest_bucket(cuda); bucket++) {
-        for (size_t adapted = 0; adapted < COUNT_OF(*graphs->recorded); adapted++) {
-            if (graphs->recorded[bucket][adapted])
-                cudaGraphExecDestroy(graphs->recorded[bucket][adapted]);
+    for (int32_t rows = 0; graphs->recorded && rows <= LARGEST_BUCKET; rows++) {
+        for (int kind = 0; kind < 4; kind++) {
+            if (graphs->recorded[rows][kind / 2][kind % 2])
+                cudaGraphExecDestroy(graphs->recorded[rows][kind / 2][kind % 2]);
         }
     }
     free(graphs->recorded);
@@ -82,12 +96,13 @@ void cuda_graphs_stop(struct cuda_backend *cuda)
     *graphs = (struct step_graphs){0};
 }
 
-int32_t cuda_bucket_of_step(const struct cuda_backend *cuda, const struct batch *batch,
-                            forward_function forward, const void *model)
+struct step_bucket cuda_bucket_of_step(const struct cuda_backend *cuda, const struct batch *batch,
+                                       forward_function forward, const void *model)
 {
-    bool has_graph = forward == cuda->graphs.forward && model == cuda->graphs.model && batch->row_count > 0 &&
-                     batch->row_count == batch->run_count && batch->row_count <= cuda_largest_bucket(cuda);
-    return has_graph ? cuda_bucket_for(cuda, batch->row_count) : 0;
+    if (forward != cuda->graphs.forward || model != cuda->graphs.model || batch->row_count == 0)
+        return (struct step_bucket){0};
+    bool is_mixed = batch->row_count != batch->run_count;
+    return (struct step_bucket){cuda_bucket_rows(cuda, batch->row_count, is_mixed), is_mixed};
 }
 
 void cuda_note_transfer(struct cuda_backend *cuda, struct stage_transfer transfer)
@@ -108,13 +123,14 @@ static void transfer_rows(struct cuda_backend *cuda, int32_t rows, bool sends)
     }
 }
 
-void cuda_replay(struct cuda_backend *cuda, const struct batch *batch)
+void cuda_replay(struct cuda_backend *cuda, const struct batch *batch, struct step_bucket bucket)
 {
     struct batch draws = cuda->step.batch;
     draws.draw_count = batch->draw_count;
     transfer_rows(cuda, batch->row_count, false);
     CUDA_TRY(cuda,
-             cudaGraphLaunch(cuda->graphs.recorded[draws.row_count][batch->adapters != NULL], cuda->stream));
+             cudaGraphLaunch(cuda->graphs.recorded[bucket.rows][bucket.is_mixed][batch->adapters != NULL],
+                             cuda->stream));
     transfer_rows(cuda, batch->row_count, true);
     if (cuda->graphs.logits)
         cuda_sample(&cuda->base, &draws, cuda->graphs.logits);
@@ -127,12 +143,13 @@ static void enqueue_forward(struct cuda_backend *cuda, void *unused)
     cuda->graphs.forward(cuda->graphs.model, &cuda->step.batch);
 }
 
-static void record_bucket(struct cuda_backend *cuda, int32_t bucket, bool adapted)
+static void record_bucket(struct cuda_backend *cuda, struct step_bucket bucket, bool adapted)
 {
     struct batch padding = {.adapters = adapted ? base_model_slots : NULL};
     struct error refusal = {""};
     cuda_pack_step(cuda, &padding, bucket, cuda->buffers[0].input);
-    cuda->graphs.recorded[bucket][adapted] = cuda_capture(cuda, enqueue_forward, NULL, &refusal);
+    cuda->graphs.recorded[bucket.rows][bucket.is_mixed][adapted] =
+        cuda_capture(cuda, enqueue_forward, NULL, &refusal);
     if (refusal.message[0])
         cuda_replace(cuda, VARIANT_GRAPHS, "%s", refusal.message);
     cuda->options.collectives->note_progress();
@@ -149,12 +166,13 @@ static bool is_alike(const struct sample *eager, const struct sample *replayed, 
     return false;
 }
 
-/* The replay goes first, so that it cannot pass on what the eager step has left in memory. */
-static void compare_step(struct cuda_backend *cuda, int32_t position, bool adapted)
+/* The replay goes first, so that it cannot pass on what the eager step has left in memory. A mixed step is
+ * one run, with a draw for each row. */
+static void compare_step(struct cuda_backend *cuda, int32_t position, bool is_mixed, bool adapted)
 {
     int32_t tables = cuda_page_tables(cuda);
     int32_t pages = cuda->pools.items[cuda->pools.count - 1]->pages;
-    int32_t rows = MIN(MIN(cuda_largest_bucket(cuda), pages / tables), COMPARED_ROWS);
+    int32_t rows = MIN(MIN(largest_bucket(cuda, false), pages / tables), COMPARED_ROWS);
     int32_t tokens[COMPARED_ROWS];
     int32_t positions[COMPARED_ROWS];
     int32_t kv_rows[MAX_PAGE_TABLES * COMPARED_ROWS];
@@ -165,17 +183,18 @@ static void compare_step(struct cuda_backend *cuda, int32_t position, bool adapt
     for (int32_t row = 0; row < rows; row++) {
         tokens[row] = (int32_t)(random_at((uint64_t)position, (uint64_t)row) %
                                 (uint64_t)MAX(cuda->options.vocabulary[0].count, 1));
-        positions[row] = position;
-        runs[row] = (struct batch_run){row, 1, position, row};
+        positions[row] = is_mixed ? position + row : position;
+        runs[row] = (struct batch_run){row, is_mixed ? rows : 1, position, row};
         draws[row] = (struct batch_draw){{.top_p = 1, .logprobs = SAMPLING_MAX_LOGPROBS}, .slot = row};
     }
     for (int32_t page = 0; page < tables * rows; page++) {
         counting[page] = page;
-        kv_rows[page] = page * KV_PAGE_TOKENS + position;
+        kv_rows[page] = (is_mixed ? page / rows * rows : page) * KV_PAGE_TOKENS + positions[page % rows];
         page_shifts[page] = page / rows * rows;
     }
-    struct batch batch = {rows,    rows, tables * rows, rows,     tokens,        positions,
-                          kv_rows, runs, counting,      counting, .draws = draws};
+    struct batch batch = {
+        rows,     is_mixed ? 1 : rows, tables * rows, rows, tokens, positions, kv_rows, runs, counting,
+        counting, .draws = draws};
     batch.page_shifts = tables > 1 ? page_shifts : NULL;
     batch.adapters = batch.draw_adapters = adapted ? base_model_slots : NULL;
 
@@ -193,29 +212,41 @@ static void compare_step(struct cuda_backend *cuda, int32_t position, bool adapt
     }
 }
 
+static void record_all(struct cuda_backend *cuda, forward_function forward, void *model)
+{
+    cuda->graphs = (struct step_graphs){.forward = forward, .model = model};
+    cuda->graphs.recorded = memory_new(LARGEST_BUCKET + 1, sizeof *cuda->graphs.recorded);
+    unsigned replaced = cuda->replaced;
+    for (int kind = 0; kind < (cuda->options.max_lora_rank > 0 ? 4 : 2); kind++) {
+        struct step_bucket bucket = {.is_mixed = kind % 2};
+        while ((bucket.rows = cuda_bucket_rows(cuda, bucket.rows + 1, bucket.is_mixed)) > 0 &&
+               !((cuda->replaced ^ replaced) & VARIANT_BIT(VARIANT_GRAPHS)))
+            record_bucket(cuda, bucket, kind / 2);
+    }
+}
+
+/* Each step has other inputs than the one before, which a graph must not have kept. */
+static void compare_steps(struct cuda_backend *cuda)
+{
+    double started = clock_seconds();
+    compare_step(cuda, 0, false, false);
+    compare_step(cuda, 1, false, false);
+    compare_step(cuda, 2, true, false);
+    if (cuda->options.max_lora_rank > 0)
+        compare_step(cuda, 1, false, true);
+    cuda_note_check(cuda, "a replayed graph", started);
+}
+
 bool cuda_record(struct backend *backend, forward_function forward, void *model, struct error *error)
 {
     struct cuda_backend *cuda = cuda_of(backend);
     if (!cuda_uses_graphs(cuda))
         return true;
-    int32_t largest = cuda_largest_bucket(cuda);
-    bool has_adapters = cuda->options.max_lora_rank > 0;
-    cuda->graphs = (struct step_graphs){.forward = forward, .model = model};
-    cuda->graphs.recorded = memory_new((size_t)largest + 1, sizeof *cuda->graphs.recorded);
-    for (int32_t rows = 1; rows <= largest; rows = cuda_bucket_for(cuda, rows) + 1)
-        for (int adapted = 0; adapted <= has_adapters && cuda_uses_graphs(cuda); adapted++)
-            record_bucket(cuda, cuda_bucket_for(cuda, rows), adapted);
+    record_all(cuda, forward, model);
     cuda_settle_variants(cuda);
-
-    if (cuda->checking && !cuda->failed && cuda_uses_graphs(cuda)) {
-        double started = clock_seconds();
-        /* The second step has other inputs than the first, which a graph must not have kept. */
-        compare_step(cuda, 0, false);
-        compare_step(cuda, 1, false);
-        if (has_adapters)
-            compare_step(cuda, 1, true);
+    if (cuda->checking && !cuda->failed && cuda->graphs.recorded) {
+        compare_steps(cuda);
         cuda_settle_variants(cuda);
-        cuda_note_check(cuda, "a replayed graph", started);
     }
     return cuda_report(cuda, error);
 }

@@ -168,11 +168,11 @@ static void enqueue_runs(struct cuda_backend *cuda, void *context)
     }
 }
 
-/* A decoding step is replayed, and there a launch costs the host nothing. Eager launches of a small product
+/* A small step is replayed, and there a launch costs the host nothing. Eager launches of a small product
  * would time the host, and favour the wrong candidate. One that cannot be captured never wins. */
 static double time_runs(struct cuda_backend *cuda, struct timed_runs *runs)
 {
-    if (!cuda_uses_graphs(cuda) || runs->call.rows > cuda_largest_bucket(cuda)) {
+    if (!cuda_uses_graphs(cuda) || cuda_any_bucket_rows(cuda, runs->call.rows) == 0) {
         cuda_timer_start(cuda);
         enqueue_runs(cuda, runs);
         return cuda_timer_stop(cuda);

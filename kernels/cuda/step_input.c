@@ -140,7 +140,10 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
                                                 .draw_rows = (const int32_t *)(device + layout.draw_rows),
                                                 .draws = (const struct batch_draw *)(device + layout.draws)}};
     for (int32_t i = 0; i < cuda->kind_count; i++) {
-        cuda_plan_attention(cuda, &cuda->kinds[i], batch, attention_work_at(host, &layout, i));
+        struct attention_counts used =
+            cuda_plan_attention(cuda, &cuda->kinds[i], batch, attention_work_at(host, &layout, i));
+        CHECK(used.tiles <= counts.attention[i].tiles && used.decodes <= counts.attention[i].decodes &&
+              used.merges <= counts.attention[i].merges);
         cuda->step.attention[i] = attention_work_at(cuda->step_input, &layout, i);
         cuda->step.attention[i].counts = counts.attention[i];
     }
@@ -159,10 +162,13 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
     return layout.end;
 }
 
-size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int32_t bucket, char *host)
+size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, struct step_bucket bucket,
+                      char *host)
 {
-    struct step_counts counts = {.rows = bucket, .runs = bucket, .draws = bucket, .pages = batch->page_count};
-    if (bucket == 0)
+    int32_t runs = MIN(bucket.rows, cuda->options.max_slots);
+    struct step_counts counts = {
+        .rows = bucket.rows, .runs = runs, .draws = runs, .pages = batch->page_count};
+    if (bucket.rows == 0)
         counts = (struct step_counts){batch->row_count,
                                       batch->run_count,
                                       batch->draw_count,
@@ -173,8 +179,9 @@ size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, int3
                                       .typed_rows = batch->token_types ? batch->row_count : 0};
     for (int32_t i = 0; i < cuda->kind_count; i++) {
         const struct attention_kind *kind = &cuda->kinds[i];
-        counts.attention[i] = bucket ? cuda_attention_work_of_bucket(cuda, kind, bucket)
-                                     : cuda_plan_attention(cuda, kind, batch, (struct attention_work){0});
+        counts.attention[i] = bucket.rows
+                                  ? cuda_attention_work_of_bucket(cuda, kind, bucket)
+                                  : cuda_plan_attention(cuda, kind, batch, (struct attention_work){0});
     }
     counts.adapted = batch->adapters;
     return pack(cuda, batch, counts, host);

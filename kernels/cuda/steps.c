@@ -48,9 +48,11 @@ static void warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, forwa
 
 static void warm_up_all(struct cuda_backend *cuda, forward_function forward, void *model)
 {
-    int32_t largest = cuda_largest_bucket(cuda);
-    for (int32_t rows = 1; rows <= largest; rows = cuda_bucket_for(cuda, rows) + 1)
-        warm_up(cuda, cuda_bucket_for(cuda, rows), false, forward, model);
+    int32_t largest = 0;
+    for (int32_t rows = 1; rows > 0; rows = cuda_any_bucket_rows(cuda, rows + 1)) {
+        warm_up(cuda, rows, false, forward, model);
+        largest = rows;
+    }
     if (cuda->options.max_rows > largest)
         warm_up(cuda, cuda->options.max_rows, false, forward, model);
     if (cuda->options.max_lora_rank > 0)
@@ -86,13 +88,13 @@ void cuda_receive(struct backend *backend, void *data, size_t bytes)
 }
 
 /* With a `bucket` the step is padded to it, and then it may be replayed. */
-static void enqueue_step(struct cuda_backend *cuda, const struct batch *batch, int32_t bucket, bool replays,
-                         forward_function forward, void *model)
+static void enqueue_step(struct cuda_backend *cuda, const struct batch *batch, struct step_bucket bucket,
+                         bool replays, forward_function forward, void *model)
 {
     struct step_buffers *buffers = &cuda->buffers[cuda->submitted % CUDA_STEPS_IN_FLIGHT];
     upload_input(cuda, buffers->input, cuda_pack_step(cuda, batch, bucket, buffers->input));
     if (replays) {
-        cuda_replay(cuda, batch);
+        cuda_replay(cuda, batch, bucket);
     } else {
         cuda->marks_wanted = true;
         forward(model, &cuda->step.batch);
@@ -111,8 +113,8 @@ void cuda_submit(struct backend *backend, const struct batch *batch, forward_fun
 {
     struct cuda_backend *cuda = cuda_of(backend);
     CHECK(cuda->submitted - cuda->collected < CUDA_STEPS_IN_FLIGHT);
-    int32_t bucket = cuda_bucket_of_step(cuda, batch, forward, model);
-    enqueue_step(cuda, batch, bucket, bucket > 0, forward, model);
+    struct step_bucket bucket = cuda_bucket_of_step(cuda, batch, forward, model);
+    enqueue_step(cuda, batch, bucket, bucket.rows > 0, forward, model);
     if (cuda->submitted++ == cuda->collected)
         cuda->oldest_started = clock_seconds();
 }
@@ -120,8 +122,9 @@ void cuda_submit(struct backend *backend, const struct batch *batch, forward_fun
 void cuda_run_now(struct cuda_backend *cuda, const struct batch *batch, bool replays, struct sample *samples)
 {
     CHECK(cuda->submitted == 0);
-    enqueue_step(cuda, batch, cuda_bucket_for(cuda, batch->row_count), replays, cuda->graphs.forward,
-                 cuda->graphs.model);
+    forward_function forward = cuda->graphs.forward;
+    void *model = cuda->graphs.model;
+    enqueue_step(cuda, batch, cuda_bucket_of_step(cuda, batch, forward, model), replays, forward, model);
     cuda_wait(cuda, cuda->buffers[0].done);
     memcpy(samples, cuda->buffers[0].samples, (size_t)batch->draw_count * sizeof *samples);
 }
