@@ -74,7 +74,7 @@ void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const stru
     for (int32_t done = 0; done < count; done += arguments.count) {
         arguments.count = MIN(count - done, COPIES_PER_LAUNCH);
         memcpy(arguments.copies, copies + done, (size_t)arguments.count * sizeof *copies);
-        CUDA_TRY(cuda, launch_copy_pages(&arguments, cuda->stream));
+        CUDA_TRY(cuda, launch_copy_pages(&arguments, cuda_queue(cuda)));
     }
 }
 
@@ -83,7 +83,7 @@ void cuda_normalize_heads(struct backend *backend, int32_t rows, void *qkv, cons
 {
     struct cuda_backend *cuda = cuda_of(backend);
     struct normalize_heads_arguments arguments = {qkv, *norms, *heads, backend->activation_dtype, rows};
-    CUDA_TRY(cuda, launch_normalize_heads(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_normalize_heads(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_rope_rotations(struct backend *backend, const struct batch *batch, int32_t rotated,
@@ -96,7 +96,7 @@ void cuda_rope_rotations(struct backend *backend, const struct batch *batch, int
                                             .rows = batch->row_count,
                                             .amplitude = amplitude,
                                             .rotated = rotated};
-    CUDA_TRY(cuda, launch_rotations(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_rotations(&arguments, cuda_queue(cuda)));
 }
 
 static void *kv_layer(const struct attention_kind *kind, const struct kv_pool *pool, int32_t layer)
@@ -127,7 +127,7 @@ void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
                                        .heads = kind->shape.heads,
                                        .dtype = backend->activation_dtype,
                                        .rows = batch->row_count};
-    CUDA_TRY(cuda, launch_rope(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_rope(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
@@ -152,13 +152,13 @@ void cuda_attention(struct backend *backend, const struct batch *batch, const st
                                             .rule = rule,
                                             .multiprocessors = cuda->properties.multiProcessorCount};
     if (cuda_uses_prefill_kernel(cuda, kind))
-        CUDA_TRY(cuda, launch_prefill_attention(&arguments, cuda->stream));
+        CUDA_TRY(cuda, launch_prefill_attention(&arguments, cuda_queue(cuda)));
     else
-        CUDA_TRY(cuda, launch_general_attention(&arguments, cuda->stream));
+        CUDA_TRY(cuda, launch_general_attention(&arguments, cuda_queue(cuda)));
     if (cuda_uses_decode_kernel(cuda, kind))
-        CUDA_TRY(cuda, launch_decode_attention(&arguments, cuda->stream));
+        CUDA_TRY(cuda, launch_decode_attention(&arguments, cuda_queue(cuda)));
     if (uses_tensor_cores(cuda, kind))
-        CUDA_TRY(cuda, launch_attention_merge(&arguments, cuda->stream));
+        CUDA_TRY(cuda, launch_attention_merge(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,
@@ -176,5 +176,5 @@ void cuda_whole_attention(struct backend *backend, const struct batch *batch, co
                                                   .heads = heads->queries.count,
                                                   .head_size = heads->head_size,
                                                   .plain = !cuda_may_use(cuda, VARIANT_WHOLE_ATTENTION)};
-    CUDA_TRY(cuda, launch_whole_attention(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_whole_attention(&arguments, cuda_queue(cuda)));
 }

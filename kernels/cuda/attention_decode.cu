@@ -131,6 +131,7 @@ template <typename Element, int HEAD>
 static __global__ void __launch_bounds__(decode_shared<HEAD>::WARPS *WARP)
     decode_attention_kernel(attention_arguments call)
 {
+    await_earlier_kernels();
     auto &shared = *(decode_shared<HEAD> *)shared_memory();
     int slices = attention_slices(call.heads);
     attention_part part = call.work.decodes[blockIdx.x / slices];
@@ -144,15 +145,15 @@ static __global__ void __launch_bounds__(decode_shared<HEAD>::WARPS *WARP)
 }
 
 template <typename Element, int HEAD> struct decode_launcher {
-    static cudaError_t run(const attention_arguments &call, cudaStream_t stream)
+    static cudaError_t run(const attention_arguments &call, launch_queue queue)
     {
         return launch(decode_attention_kernel<Element, HEAD>,
                       call.work.counts.decodes * attention_slices(call.heads),
-                      decode_shared<HEAD>::WARPS * WARP, sizeof(decode_shared<HEAD>), stream, call);
+                      decode_shared<HEAD>::WARPS * WARP, sizeof(decode_shared<HEAD>), queue, call);
     }
 };
 
-cudaError_t launch_decode_attention(const attention_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_decode_attention(const attention_arguments *arguments, launch_queue queue)
 {
-    return launch_for_shape<decode_launcher>(*arguments, stream);
+    return launch_for_shape<decode_launcher>(*arguments, queue);
 }

@@ -25,6 +25,7 @@ template <int WIDTH> DEVICE float dot(const float *query, const attention_argume
 
 template <int WIDTH> static __global__ void general_attention_kernel(attention_arguments call)
 {
+    await_earlier_kernels();
     const head_layout &heads = call.heads;
     int size = heads.head_size;
     auto &shared = *(general_shared *)shared_memory();
@@ -80,11 +81,11 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
         store<1>(call.out, call.dtype, target + column, {{output[column] / total}});
 }
 
-cudaError_t launch_general_attention(const attention_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_general_attention(const attention_arguments *arguments, launch_queue queue)
 {
     int size = arguments->heads.head_size;
     bool vectors = fits_vectors(size, arguments->kv_layer);
     return launch(vectors ? general_attention_kernel<VECTOR> : general_attention_kernel<1>,
                   dim3(arguments->work.counts.tiles, arguments->heads.queries.count), GENERAL_THREADS,
-                  sizeof(general_shared) + 2 * sizeof(float) * size, stream, *arguments);
+                  sizeof(general_shared) + 2 * sizeof(float) * size, queue, *arguments);
 }

@@ -78,12 +78,12 @@ SHARED_INLINE int32_t attention_slices(struct head_layout heads)
 
 /* How many rows of a run one block of `launch_prefill_attention` takes. */
 int32_t attention_tile_rows(struct head_layout heads);
-cudaError_t launch_prefill_attention(const struct attention_arguments *arguments, cudaStream_t stream);
-cudaError_t launch_decode_attention(const struct attention_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_prefill_attention(const struct attention_arguments *arguments, struct launch_queue queue);
+cudaError_t launch_decode_attention(const struct attention_arguments *arguments, struct launch_queue queue);
 /* After those two. */
-cudaError_t launch_attention_merge(const struct attention_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_attention_merge(const struct attention_arguments *arguments, struct launch_queue queue);
 /* Any dtype and head size. Its tiles have one row each, and all of its keys. */
-cudaError_t launch_general_attention(const struct attention_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_general_attention(const struct attention_arguments *arguments, struct launch_queue queue);
 
 struct whole_attention_arguments {
     const struct batch_run *runs;
@@ -97,7 +97,8 @@ struct whole_attention_arguments {
     int32_t head_size;
     bool plain; /* leave the tensor cores out */
 };
-cudaError_t launch_whole_attention(const struct whole_attention_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_whole_attention(const struct whole_attention_arguments *arguments,
+                                   struct launch_queue queue);
 
 #ifdef __cplusplus
 }

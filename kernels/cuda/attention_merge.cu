@@ -48,6 +48,7 @@ DEVICE floats<VECTOR> weighted_sum(const partial_results &partials, int head_siz
 template <int SHARERS>
 static __global__ void __launch_bounds__(MERGE_WARPS *WARP) merge_kernel(attention_arguments call)
 {
+    await_earlier_kernels();
     int64_t heads = call.heads.queries.count;
     int size = call.heads.head_size;
     int64_t head = (int)blockIdx.y * (MERGE_WARPS / SHARERS) + warp_index() / SHARERS;
@@ -69,7 +70,7 @@ static __global__ void __launch_bounds__(MERGE_WARPS *WARP) merge_kernel(attenti
         store(call.out, call.dtype, (merge.row * heads + head) * size + column, sum);
 }
 
-cudaError_t launch_attention_merge(const attention_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_attention_merge(const attention_arguments *arguments, launch_queue queue)
 {
     const attention_arguments &call = *arguments;
     int heads = call.heads.queries.count;
@@ -77,6 +78,5 @@ cudaError_t launch_attention_merge(const attention_arguments *arguments, cudaStr
     bool are_few = call.work.counts.merges * heads <= 4 * call.multiprocessors;
     return launch(are_few ? merge_kernel<MERGE_WARPS> : merge_kernel<1>,
                   dim3(call.work.counts.merges, are_few ? heads : DIVIDE_UP(heads, MERGE_WARPS)),
-                  MERGE_WARPS * WARP, are_few ? sizeof(floats<VECTOR>) * MERGE_WARPS * WARP : 0, stream,
-                  call);
+                  MERGE_WARPS * WARP, are_few ? sizeof(floats<VECTOR>) * MERGE_WARPS * WARP : 0, queue, call);
 }

@@ -63,6 +63,7 @@ template <typename Element, int HEAD>
 static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
     prefill_attention_kernel(attention_arguments call)
 {
+    await_earlier_kernels();
     constexpr int KEYS = prefill_shared<HEAD>::KEYS;
     constexpr int TILES = warp_rows(HEAD) / MMA_ROWS;
     constexpr int SHARE = KEYS / PREFILL_WARPS; /* the keys that one warp fetches lie in one page */
@@ -150,11 +151,11 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
 }
 
 template <typename Element, int HEAD> struct prefill_launcher {
-    static cudaError_t run(const attention_arguments &call, cudaStream_t stream)
+    static cudaError_t run(const attention_arguments &call, launch_queue queue)
     {
         return launch(prefill_attention_kernel<Element, HEAD>,
                       call.work.counts.tiles * attention_slices(call.heads), PREFILL_WARPS * WARP,
-                      sizeof(prefill_shared<HEAD>), stream, call);
+                      sizeof(prefill_shared<HEAD>), queue, call);
     }
 };
 
@@ -164,7 +165,7 @@ int32_t attention_tile_rows(head_layout heads)
     return PREFILL_WARPS * warp_rows(heads.head_size) / MAX(slice_heads, 1);
 }
 
-cudaError_t launch_prefill_attention(const attention_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_prefill_attention(const attention_arguments *arguments, launch_queue queue)
 {
-    return launch_for_shape<prefill_launcher>(*arguments, stream);
+    return launch_for_shape<prefill_launcher>(*arguments, queue);
 }

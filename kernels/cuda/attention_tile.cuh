@@ -252,25 +252,25 @@ DEVICE void write_normalized(const warp_attention<Element, HEAD, TILES, KEYS> &s
 
 /* Calls Launcher<Element, HEAD>::run for the arguments' dtype and head size. */
 template <template <typename, int> class Launcher, int HEAD, typename Arguments>
-static cudaError_t launch_for_dtype(const Arguments &call, cudaStream_t stream)
+static cudaError_t launch_for_dtype(const Arguments &call, launch_queue queue)
 {
-    return call.dtype == DTYPE_BFLOAT16 ? Launcher<__nv_bfloat16, HEAD>::run(call, stream)
-                                        : Launcher<__half, HEAD>::run(call, stream);
+    return call.dtype == DTYPE_BFLOAT16 ? Launcher<__nv_bfloat16, HEAD>::run(call, queue)
+                                        : Launcher<__half, HEAD>::run(call, queue);
 }
 
 template <template <typename, int> class Launcher>
-static cudaError_t launch_for_shape(const attention_arguments &call, cudaStream_t stream)
+static cudaError_t launch_for_shape(const attention_arguments &call, launch_queue queue)
 {
     CHECK(attention_uses_tensor_cores(call.dtype, call.heads.head_size));
     CHECK(call.rule.scale > 0 && fits_vectors(call.heads.head_size, call.qkv, call.kv_layer, call.out));
     switch (call.heads.head_size) {
     case 64:
-        return launch_for_dtype<Launcher, 64>(call, stream);
+        return launch_for_dtype<Launcher, 64>(call, queue);
     case 96:
-        return launch_for_dtype<Launcher, 96>(call, stream);
+        return launch_for_dtype<Launcher, 96>(call, queue);
     case 128:
-        return launch_for_dtype<Launcher, 128>(call, stream);
+        return launch_for_dtype<Launcher, 128>(call, queue);
     default:
-        return launch_for_dtype<Launcher, 256>(call, stream);
+        return launch_for_dtype<Launcher, 256>(call, queue);
     }
 }

@@ -54,6 +54,7 @@ DEVICE void fetch_rows(padded_row<HEAD> *target, const whole_attention_arguments
 template <typename Element, int HEAD>
 static __global__ void __launch_bounds__(WHOLE_THREADS) whole_attention_kernel(whole_attention_arguments call)
 {
+    await_earlier_kernels();
     auto &shared = *(whole_shared<HEAD> *)shared_memory();
     run_tile tile = run_tile_at(call.runs, call.run_count, TENSOR_ROWS, (int32_t)blockIdx.x);
     if (tile.rows.count <= 0)
@@ -92,11 +93,11 @@ static __global__ void __launch_bounds__(WHOLE_THREADS) whole_attention_kernel(w
 }
 
 template <typename Element, int HEAD> struct whole_launcher {
-    static cudaError_t run(const whole_attention_arguments &call, cudaStream_t stream)
+    static cudaError_t run(const whole_attention_arguments &call, launch_queue queue)
     {
         return launch(whole_attention_kernel<Element, HEAD>,
                       dim3(run_tile_count(call.rows, call.run_count, TENSOR_ROWS), call.heads), WHOLE_THREADS,
-                      sizeof(whole_shared<HEAD>), stream, call);
+                      sizeof(whole_shared<HEAD>), queue, call);
     }
 };
 
@@ -202,6 +203,7 @@ DEVICE void add_values(const plain_tiles &tiles, int head_size, int keys, bool s
 static __global__ void __launch_bounds__(WHOLE_THREADS)
     plain_whole_attention_kernel(whole_attention_arguments call)
 {
+    await_earlier_kernels();
     plain_tiles tiles = place_plain_tiles(call.head_size);
     run_tile tile = run_tile_at(call.runs, call.run_count, PLAIN_ROWS, (int32_t)blockIdx.x);
     if (tile.rows.count <= 0)
@@ -228,15 +230,15 @@ static __global__ void __launch_bounds__(WHOLE_THREADS)
     }
 }
 
-cudaError_t launch_whole_attention(const whole_attention_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_whole_attention(const whole_attention_arguments *arguments, launch_queue queue)
 {
     const whole_attention_arguments &call = *arguments;
     if (call.plain || call.dtype == DTYPE_FLOAT32 || call.head_size > 80 ||
         !fits_vectors(call.head_size, call.qkv, call.out))
         return launch(plain_whole_attention_kernel,
                       dim3(run_tile_count(call.rows, call.run_count, PLAIN_ROWS), call.heads), WHOLE_THREADS,
-                      plain_tiles_bytes(call.head_size), stream, call);
-    return call.head_size <= 32   ? launch_for_dtype<whole_launcher, 32>(call, stream)
-           : call.head_size <= 64 ? launch_for_dtype<whole_launcher, 64>(call, stream)
-                                  : launch_for_dtype<whole_launcher, 80>(call, stream);
+                      plain_tiles_bytes(call.head_size), queue, call);
+    return call.head_size <= 32   ? launch_for_dtype<whole_launcher, 32>(call, queue)
+           : call.head_size <= 64 ? launch_for_dtype<whole_launcher, 64>(call, queue)
+                                  : launch_for_dtype<whole_launcher, 80>(call, queue);
 }

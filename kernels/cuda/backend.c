@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "kernels/cuda/check_kernels.h"
+
 /* Work that a failure left on the stream may never finish, and freeing its memory would wait for it. */
 static void destroy(struct backend *backend)
 {
@@ -90,6 +92,7 @@ static void take_device(struct cuda_backend *cuda)
     CUDA_TRY(cuda, cudaSetDevice(device));
     CUDA_TRY(cuda, cudaGetDeviceProperties(&cuda->properties, device));
     snprintf(cuda->base.description, sizeof cuda->base.description, "%.95s", cuda->properties.name);
+    cuda->can_overlap = !cuda->failed && kernels_can_overlap();
     CUDA_TRY(cuda, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking));
     CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->idle, cudaEventDisableTiming));
     CUDA_TRY(cuda, cudaEventCreateWithFlags(&cuda->timer_start, cudaEventDefault));

@@ -125,6 +125,7 @@ struct cuda_backend {
     struct backend_options options;
     struct cudaDeviceProp properties;
     cudaStream_t stream;
+    bool can_overlap;  /* see `struct launch_queue` */
     bool recording;    /* while a graph is captured */
     bool marks_wanted; /* while a step that is no graph is enqueued */
     bool failed;
@@ -222,6 +223,13 @@ struct cuda_backend {
 static inline struct cuda_backend *cuda_of(struct backend *backend)
 {
     return (struct cuda_backend *)backend;
+}
+
+/* Kernels overlap only in graphs. So eager launches are what the start-up check compares that with. */
+static inline struct launch_queue cuda_queue(const struct cuda_backend *cuda)
+{
+    return (struct launch_queue){cuda->stream,
+                                 cuda->recording && cuda->can_overlap && cuda_may_use(cuda, VARIANT_OVERLAP)};
 }
 
 static inline struct range cuda_own_vocabulary(const struct cuda_backend *cuda)
@@ -436,6 +444,8 @@ size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, 
 
 void cuda_steps_start(struct cuda_backend *cuda);
 void cuda_steps_stop(struct cuda_backend *cuda);
+/* Runs each bucket once, on nothing but padding. Collective. */
+void cuda_warm_up(struct cuda_backend *cuda, forward_function forward, void *model);
 bool cuda_prepare(struct backend *backend, forward_function forward, void *model, struct error *error);
 void cuda_submit(struct backend *backend, const struct batch *batch, forward_function forward, void *model);
 /* Before the first `cuda_submit`: runs a step that has a graph, by that or eagerly with the same padding. */
@@ -451,6 +461,8 @@ typedef void (*enqueue_function)(struct cuda_backend *cuda, void *context);
 
 /* The same on every shard, once they have settled. */
 bool cuda_uses_graphs(const struct cuda_backend *cuda);
+/* What to do without first, if a graph is refused or wrong: overlapping launches, or else `otherwise`. */
+enum variant cuda_graph_suspect(const struct cuda_backend *cuda, enum variant otherwise);
 /* The rows of the smallest bucket that holds so many, or 0 if none does. */
 int32_t cuda_bucket_rows(const struct cuda_backend *cuda, int32_t rows, bool is_mixed);
 /* The same among buckets of both kinds. */

@@ -12,22 +12,32 @@ template <typename Visit> DEVICE void for_own_values(int64_t count, Visit visit)
 }
 
 template <typename Arguments>
-static cudaError_t launch_over_values(void (*kernel)(Arguments), const Arguments &call, cudaStream_t stream)
+static cudaError_t launch_over_values(void (*kernel)(Arguments), const Arguments &call, launch_queue queue)
 {
     return launch(kernel, DIVIDE_UP(call.count, (int64_t)CHECK_THREADS * VALUES_PER_THREAD), CHECK_THREADS, 0,
-                  stream, call);
+                  queue, call);
 }
 
 static __global__ void seed_kernel(seed_arguments call)
 {
+    await_earlier_kernels();
     for_own_values(call.count, [&](int64_t index) {
         store<1>(call.values, call.dtype, index, {{(float)((int)(random_at(1, index) % 17) - 8) / 8}});
     });
 }
 
-cudaError_t launch_seed(const seed_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_seed(const seed_arguments *arguments, launch_queue queue)
 {
-    return launch_over_values(seed_kernel, *arguments, stream);
+    return launch_over_values(seed_kernel, *arguments, queue);
+}
+
+/* Graphs hold such launches from CUDA 12.3 on. */
+bool kernels_can_overlap()
+{
+    cudaFuncAttributes attributes = {};
+    return CUDART_VERSION >= 12030 &&
+           cudaFuncGetAttributes(&attributes, (const void *)seed_kernel) == cudaSuccess &&
+           attributes.ptxVersion >= 90;
 }
 
 struct plain_sum {
@@ -52,6 +62,7 @@ DEVICE plain_sum sum_plainly(const spot_arguments &call, int64_t row, int output
 /* A warp takes one spot. The first is the product's last element, where an edge of each kind meets. */
 static __global__ void spot_kernel(spot_arguments call)
 {
+    await_earlier_kernels();
     bool gated = call.gated;
     int width = call.weight.shape.outputs / (gated ? 2 : 1);
     int64_t count = (int64_t)call.rows * width;
@@ -71,9 +82,9 @@ static __global__ void spot_kernel(spot_arguments call)
                                   sum.size};
 }
 
-cudaError_t launch_spots(const spot_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_spots(const spot_arguments *arguments, launch_queue queue)
 {
-    return launch(spot_kernel, arguments->spot_count, WARP, 0, stream, *arguments);
+    return launch(spot_kernel, arguments->spot_count, WARP, 0, queue, *arguments);
 }
 
 DEVICE uint64_t terms_key(const terms_arguments &call, int shard)
@@ -91,6 +102,7 @@ DEVICE float sum_of_terms(const terms_arguments &call, int64_t index)
 
 static __global__ void write_terms_kernel(terms_arguments call)
 {
+    await_earlier_kernels();
     if (call.most_nanoseconds > 0)
         __nanosleep((unsigned)(terms_key(call, call.shards.first) % call.most_nanoseconds));
     for_own_values(call.count, [&](int64_t index) {
@@ -98,20 +110,21 @@ static __global__ void write_terms_kernel(terms_arguments call)
     });
 }
 
-cudaError_t launch_write_terms(const terms_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_write_terms(const terms_arguments *arguments, launch_queue queue)
 {
-    return launch_over_values(write_terms_kernel, *arguments, stream);
+    return launch_over_values(write_terms_kernel, *arguments, queue);
 }
 
 static __global__ void count_wrong_kernel(terms_arguments call)
 {
+    await_earlier_kernels();
     for_own_values(call.count, [&](int64_t index) {
         if (load<1>(call.values, call.dtype, index).at[0] != sum_of_terms(call, index))
             atomicAdd(&call.state->wrong, 1U);
     });
 }
 
-cudaError_t launch_count_wrong(const terms_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_count_wrong(const terms_arguments *arguments, launch_queue queue)
 {
-    return launch_over_values(count_wrong_kernel, *arguments, stream);
+    return launch_over_values(count_wrong_kernel, *arguments, queue);
 }

@@ -8,13 +8,17 @@
 extern "C" {
 #endif
 
+/* Whether this GPU runs code that was compiled to wait for the kernel before. Code for an older GPU was not.
+ */
+bool kernels_can_overlap(void);
+
 /* Fills an array with seeded eighths from -1 to 1, which FP8 holds exactly. */
 struct seed_arguments {
     void *values;
     enum dtype dtype;
     int64_t count;
 };
-cudaError_t launch_seed(const struct seed_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_seed(const struct seed_arguments *arguments, struct launch_queue queue);
 
 /* One element of a product, as a kernel wrote it and as a plain sum gives it. */
 struct product_spot {
@@ -36,7 +40,7 @@ struct spot_arguments {
     int32_t in_width;
     int32_t spot_count;
 };
-cudaError_t launch_spots(const struct spot_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_spots(const struct spot_arguments *arguments, struct launch_queue queue);
 
 /* In device memory, so that each replay of a graph can have other terms. */
 struct exchange_state {
@@ -55,8 +59,8 @@ struct terms_arguments {
     struct range shards;       /* `values` is the sum of their terms */
     uint32_t most_nanoseconds; /* of a seeded delay before the terms are written */
 };
-cudaError_t launch_write_terms(const struct terms_arguments *arguments, cudaStream_t stream);
-cudaError_t launch_count_wrong(const struct terms_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_write_terms(const struct terms_arguments *arguments, struct launch_queue queue);
+cudaError_t launch_count_wrong(const struct terms_arguments *arguments, struct launch_queue queue);
 
 #ifdef __cplusplus
 }

@@ -9,7 +9,8 @@
 
 constexpr int WARP = 32;
 constexpr int MAX_THREADS = 1024;
-constexpr int VECTOR = 8; /* elements in 16 bytes of a 16-bit type */
+constexpr int LINE_BYTES = 128; /* of L2 */
+constexpr int VECTOR = 8;       /* elements in 16 bytes of a 16-bit type */
 constexpr unsigned ALL_LANES = 0xFFFFFFFFU;
 constexpr float HALF_LARGEST = 65504;
 constexpr float LOG2_E = 1.44269504088896340736F;
@@ -223,7 +224,7 @@ static inline int threads_for(int items, int limit = MAX_THREADS)
 /* An empty grid launches nothing. */
 template <typename Arguments>
 static cudaError_t launch(void (*kernel)(Arguments), dim3 grid, int threads, size_t shared_bytes,
-                          cudaStream_t stream, const Arguments &arguments)
+                          launch_queue queue, const Arguments &arguments)
 {
     if (grid.x == 0 || grid.y == 0)
         return cudaSuccess;
@@ -233,5 +234,5 @@ static cudaError_t launch(void (*kernel)(Arguments), dim3 grid, int threads, siz
         if (status != cudaSuccess)
             return status;
     }
-    return enqueue_kernel(kernel, grid, threads, shared_bytes, stream, arguments);
+    return enqueue_kernel(kernel, grid, threads, shared_bytes, queue, arguments);
 }

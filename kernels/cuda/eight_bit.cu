@@ -7,16 +7,17 @@ constexpr int RESCALE_THREADS = 256;
 template <int WIDTH>
 static __global__ void __launch_bounds__(MAX_THREADS) rounding_kernel(rounding_arguments call)
 {
+    await_earlier_kernels();
     round_row<WIDTH>(call.target, call.source, call.dtype, blockIdx.x, call.width);
 }
 
-cudaError_t launch_rounding(const rounding_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_rounding(const rounding_arguments *arguments, launch_queue queue)
 {
     const rounding_arguments &call = *arguments;
     bool vectors = fits_vectors(call.width, call.source, call.target.codes);
     CHECK(call.target.rounding != ROUNDING_FP8_SPANS || (vectors && call.width % ROUNDING_SPAN == 0));
     return launch(vectors ? rounding_kernel<VECTOR> : rounding_kernel<1>, call.target.rows,
-                  threads_for(call.width / VECTOR, MAX_THREADS / 2), sizeof(reduce_scratch), stream, call);
+                  threads_for(call.width / VECTOR, MAX_THREADS / 2), sizeof(reduce_scratch), queue, call);
 }
 
 DEVICE floats<VECTOR> load_integer_sums(const rescale_arguments &call, int64_t row, int column)
@@ -38,6 +39,7 @@ DEVICE floats<VECTOR> load_integer_sums(const rescale_arguments &call, int64_t r
 
 static __global__ void rescale_kernel(rescale_arguments call)
 {
+    await_earlier_kernels();
     int64_t row = blockIdx.x;
     int column = ((int)blockIdx.y * thread_count() + thread_index()) * VECTOR;
     if (column >= call.width)
@@ -52,12 +54,11 @@ static __global__ void rescale_kernel(rescale_arguments call)
     store(call.out, call.dtype, row * call.out_stride + column, values);
 }
 
-cudaError_t launch_rescale(const rescale_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_rescale(const rescale_arguments *arguments, launch_queue queue)
 {
     const rescale_arguments &call = *arguments;
     CHECK(fits_vectors(call.width | call.out_stride, call.sums, call.out, call.column_scales, call.zeros));
     int items = call.width / VECTOR;
     int threads = threads_for(items, RESCALE_THREADS);
-    return launch(rescale_kernel, dim3(call.inputs.rows, DIVIDE_UP(items, threads)), threads, 0, stream,
-                  call);
+    return launch(rescale_kernel, dim3(call.inputs.rows, DIVIDE_UP(items, threads)), threads, 0, queue, call);
 }

@@ -142,7 +142,7 @@ static const float *sum_in_rank_order(struct cuda_backend *cuda, const float *va
         copy(cuda, own_terms, values, count * sizeof *values, cudaMemcpyDeviceToDevice);
         gather_by_nccl(cuda, own_terms, buffer, padded * sizeof *values);
         struct ordered_sum_arguments whole = {buffer, cuda->inbox, (int64_t)padded, shards->count};
-        CUDA_TRY(cuda, launch_ordered_sum(&whole, cuda->stream));
+        CUDA_TRY(cuda, launch_ordered_sum(&whole, cuda_queue(cuda)));
         return cuda->inbox;
     }
     size_t piece = piece_of(cuda, count);
@@ -151,7 +151,7 @@ static const float *sum_in_rank_order(struct cuda_backend *cuda, const float *va
         !nccl_group_deal(cuda->nccl, values, count, cuda->inbox, piece, cuda->stream, &reason))
         cuda_fail(cuda, "%s", reason.message);
     struct ordered_sum_arguments mine = {cuda->inbox, own_terms, (int64_t)piece, shards->count};
-    CUDA_TRY(cuda, launch_ordered_sum(&mine, cuda->stream));
+    CUDA_TRY(cuda, launch_ordered_sum(&mine, cuda_queue(cuda)));
     gather_by_nccl(cuda, own_terms, buffer, piece * sizeof *values);
     return buffer;
 }
@@ -182,7 +182,7 @@ const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t cou
                                           .target_dtype = *sum_dtype,
                                           .source_dtype = DTYPE_FLOAT32,
                                           .count = (int64_t)count};
-    CUDA_TRY(cuda, launch_convert(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_convert(&arguments, cuda_queue(cuda)));
     struct error reason;
     if (!cuda->failed && !nccl_group_sum(cuda->nccl, count, *sum_dtype, cuda->stream, &reason))
         cuda_fail(cuda, "%s", reason.message);

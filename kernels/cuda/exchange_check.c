@@ -24,13 +24,13 @@ struct exchange_trial {
 static void write_terms(struct cuda_backend *cuda, struct terms_arguments terms, int32_t shard)
 {
     terms.shards = (struct range){shard, 1};
-    CUDA_TRY(cuda, launch_write_terms(&terms, cuda->stream));
+    CUDA_TRY(cuda, launch_write_terms(&terms, cuda_queue(cuda)));
 }
 
 static void count_wrong(struct cuda_backend *cuda, struct terms_arguments terms, struct range shards)
 {
     terms.shards = shards;
-    CUDA_TRY(cuda, launch_count_wrong(&terms, cuda->stream));
+    CUDA_TRY(cuda, launch_count_wrong(&terms, cuda_queue(cuda)));
 }
 
 static struct terms_arguments terms_of(const struct exchange_trial *trial, size_t count, uint32_t call)
@@ -136,9 +136,9 @@ static void try_replays(struct cuda_backend *cuda, struct exchange_trial *trial,
                         struct exchange_fault *fault)
 {
     trial->graph = cuda_capture(cuda, enqueue_sums, trial, &fault->what);
-    fault->suspect = trial->graph ? VARIANT_COUNT : VARIANT_GRAPHS;
+    fault->suspect = trial->graph ? VARIANT_COUNT : cuda_graph_suspect(cuda, VARIANT_GRAPHS);
     if (!is_found_anywhere(cuda, fault))
-        blame(fault, cuda->has_window ? VARIANT_WINDOW_SUM : VARIANT_GRAPHS,
+        blame(fault, cuda_graph_suspect(cuda, cuda->has_window ? VARIANT_WINDOW_SUM : VARIANT_GRAPHS),
               run_rounds(cuda, trial, rounds, enqueue_graph), "all-reduces in a graph");
     if (trial->graph)
         cudaGraphExecDestroy(trial->graph);

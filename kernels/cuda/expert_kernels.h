@@ -25,7 +25,7 @@ struct routing_arguments {
     int32_t rows;
     int32_t tile_pairs;
 };
-cudaError_t launch_routing(const struct routing_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_routing(const struct routing_arguments *arguments, struct launch_queue queue);
 
 struct combine_arguments {
     const void *outputs; /* [pairs, hidden] */
@@ -36,7 +36,7 @@ struct combine_arguments {
     int32_t per_token;
     int32_t hidden;
 };
-cudaError_t launch_combine(const struct combine_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_combine(const struct combine_arguments *arguments, struct launch_queue queue);
 
 /* expert_linear.cu */
 
@@ -51,11 +51,11 @@ struct gather_arguments {
     int32_t in_width;
     int32_t out_width;
 };
-cudaError_t launch_gather(const struct gather_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_gather(const struct gather_arguments *arguments, struct launch_queue queue);
 
 /* The pipelined product without tensor cores, for any type and width. It reorders `in` by itself, and splits
  * nothing. */
-cudaError_t launch_plain_experts(const struct product_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_plain_experts(const struct product_arguments *arguments, struct launch_queue queue);
 
 #ifdef __cplusplus
 }

@@ -7,6 +7,7 @@ constexpr int EXPERT_THREADS = 128;
 
 static __global__ void gather_kernel(gather_arguments call)
 {
+    await_earlier_kernels();
     int64_t pair = blockIdx.x;
     device_weight weight = call.experts[call.chosen[pair]];
     int64_t start = pair / call.pairs_per_input * call.in_width;
@@ -15,14 +16,15 @@ static __global__ void gather_kernel(gather_arguments call)
                  {{column < weight.shape.inputs ? load_input_for(weight, call.in, start, column) : 0}});
 }
 
-cudaError_t launch_gather(const gather_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_gather(const gather_arguments *arguments, launch_queue queue)
 {
-    return launch(gather_kernel, arguments->pairs, EXPERT_THREADS, 0, stream, *arguments);
+    return launch(gather_kernel, arguments->pairs, EXPERT_THREADS, 0, queue, *arguments);
 }
 
 /* A thread takes one output of a tile. */
 static __global__ void plain_experts_kernel(product_arguments call)
 {
+    await_earlier_kernels();
     int width = call.weight.shape.outputs / (call.activates ? 2 : 1);
     int output = (int)blockIdx.y * EXPERT_THREADS + thread_index();
     int first_row = (int)blockIdx.x * call.tile_rows;
@@ -45,8 +47,8 @@ static __global__ void plain_experts_kernel(product_arguments call)
     }
 }
 
-cudaError_t launch_plain_experts(const product_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_plain_experts(const product_arguments *arguments, launch_queue queue)
 {
     dim3 grid(arguments->tile_count, DIVIDE_UP(weight_width(arguments->weight.shape), EXPERT_THREADS));
-    return launch(plain_experts_kernel, grid, EXPERT_THREADS, 0, stream, *arguments);
+    return launch(plain_experts_kernel, grid, EXPERT_THREADS, 0, queue, *arguments);
 }

@@ -16,6 +16,7 @@ DEVICE uint64_t rank_key(float logit, int expert)
 /* A warp takes a row. Each round finds the best expert below the last one found. */
 static __global__ void choose_experts_kernel(routing_arguments call)
 {
+    await_earlier_kernels();
     int64_t row = (int64_t)blockIdx.x * ROUTE_WARPS + warp_index();
     if (row >= call.rows)
         return;
@@ -51,6 +52,7 @@ static __global__ void choose_experts_kernel(routing_arguments call)
  * varies, which changes no result. */
 static __global__ void __launch_bounds__(MAX_THREADS) group_pairs_kernel(routing_arguments call)
 {
+    await_earlier_kernels();
     int experts = call.routing.experts;
     int pairs = call.rows * call.routing.per_token;
     int tile_pairs = call.tile_pairs;
@@ -82,21 +84,22 @@ static __global__ void __launch_bounds__(MAX_THREADS) group_pairs_kernel(routing
         call.order[atomicAdd(&next_places[call.chosen[pair]], 1U)] = pair;
 }
 
-cudaError_t launch_routing(const routing_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_routing(const routing_arguments *arguments, launch_queue queue)
 {
     const expert_routing &routing = arguments->routing;
     cudaError_t status = launch(choose_experts_kernel, DIVIDE_UP(arguments->rows, ROUTE_WARPS),
-                                ROUTE_WARPS * WARP, 0, stream, *arguments);
+                                ROUTE_WARPS * WARP, 0, queue, *arguments);
     if (status != cudaSuccess)
         return status;
     return launch(group_pairs_kernel, 1,
                   threads_for(MAX(arguments->rows * routing.per_token / 4, routing.experts)),
-                  2 * sizeof(uint32_t) * routing.experts, stream, *arguments);
+                  2 * sizeof(uint32_t) * routing.experts, queue, *arguments);
 }
 
 template <int WIDTH>
 static __global__ void __launch_bounds__(MAX_THREADS) combine_kernel(combine_arguments call)
 {
+    await_earlier_kernels();
     int64_t row = blockIdx.x;
     for (int column = thread_index() * WIDTH; column < call.hidden; column += thread_count() * WIDTH) {
         floats<WIDTH> sum = {};
@@ -110,9 +113,9 @@ static __global__ void __launch_bounds__(MAX_THREADS) combine_kernel(combine_arg
     }
 }
 
-cudaError_t launch_combine(const combine_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_combine(const combine_arguments *arguments, launch_queue queue)
 {
     bool vectors = fits_vectors(arguments->hidden, arguments->outputs, arguments->out);
     return launch(vectors ? combine_kernel<VECTOR> : combine_kernel<1>, arguments->rows,
-                  threads_for(arguments->hidden / VECTOR), 0, stream, *arguments);
+                  threads_for(arguments->hidden / VECTOR), 0, queue, *arguments);
 }

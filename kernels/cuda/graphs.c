@@ -55,6 +55,11 @@ bool cuda_uses_graphs(const struct cuda_backend *cuda)
            cuda_may_use(cuda, VARIANT_GRAPHS);
 }
 
+enum variant cuda_graph_suspect(const struct cuda_backend *cuda, enum variant otherwise)
+{
+    return cuda->can_overlap && !(cuda->settled & VARIANT_BIT(VARIANT_OVERLAP)) ? VARIANT_OVERLAP : otherwise;
+}
+
 cudaGraphExec_t cuda_capture(struct cuda_backend *cuda, enqueue_function enqueue, void *context,
                              struct error *refusal)
 {
@@ -151,7 +156,7 @@ static void record_bucket(struct cuda_backend *cuda, struct step_bucket bucket, 
     cuda->graphs.recorded[bucket.rows][bucket.is_mixed][adapted] =
         cuda_capture(cuda, enqueue_forward, NULL, &refusal);
     if (refusal.message[0])
-        cuda_replace(cuda, VARIANT_GRAPHS, "%s", refusal.message);
+        cuda_replace(cuda, cuda_graph_suspect(cuda, VARIANT_GRAPHS), "%s", refusal.message);
     cuda->options.collectives->note_progress();
 }
 
@@ -205,7 +210,7 @@ static void compare_step(struct cuda_backend *cuda, int32_t position, bool is_mi
     float tolerance = cuda->options.collectives->count > 1 ? SUMMED_TOLERANCE : 0;
     for (int32_t row = 0; !cuda->failed && cuda->graphs.logits && row < rows; row++) {
         if (!is_alike(&eager[row], &replayed[row], tolerance))
-            cuda_replace(cuda, VARIANT_GRAPHS,
+            cuda_replace(cuda, cuda_graph_suspect(cuda, VARIANT_GRAPHS),
                          "a replay gave token %d with a logprob of %g, where the eager step gives %d with %g",
                          replayed[row].chosen.token, replayed[row].chosen.logprob, eager[row].chosen.token,
                          eager[row].chosen.logprob);
@@ -216,11 +221,10 @@ static void record_all(struct cuda_backend *cuda, forward_function forward, void
 {
     cuda->graphs = (struct step_graphs){.forward = forward, .model = model};
     cuda->graphs.recorded = memory_new(LARGEST_BUCKET + 1, sizeof *cuda->graphs.recorded);
-    unsigned replaced = cuda->replaced;
     for (int kind = 0; kind < (cuda->options.max_lora_rank > 0 ? 4 : 2); kind++) {
         struct step_bucket bucket = {.is_mixed = kind % 2};
         while ((bucket.rows = cuda_bucket_rows(cuda, bucket.rows + 1, bucket.is_mixed)) > 0 &&
-               !((cuda->replaced ^ replaced) & VARIANT_BIT(VARIANT_GRAPHS)))
+               cuda_may_use(cuda, cuda_graph_suspect(cuda, VARIANT_GRAPHS)))
             record_bucket(cuda, bucket, kind / 2);
     }
 }
@@ -240,13 +244,18 @@ static void compare_steps(struct cuda_backend *cuda)
 bool cuda_record(struct backend *backend, forward_function forward, void *model, struct error *error)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    if (!cuda_uses_graphs(cuda))
-        return true;
-    record_all(cuda, forward, model);
-    cuda_settle_variants(cuda);
-    if (cuda->checking && !cuda->failed && cuda->graphs.recorded) {
-        compare_steps(cuda);
+    /* Settling on a replacement ends the graphs, and starts NCCL anew, whose peers must then connect again.
+     */
+    for (bool again = false; cuda_uses_graphs(cuda) && !cuda->graphs.recorded && !cuda->failed;
+         again = true) {
+        if (again)
+            cuda_warm_up(cuda, forward, model);
+        record_all(cuda, forward, model);
         cuda_settle_variants(cuda);
+        if (cuda->checking && !cuda->failed && cuda->graphs.recorded) {
+            compare_steps(cuda);
+            cuda_settle_variants(cuda);
+        }
     }
     return cuda_report(cuda, error);
 }

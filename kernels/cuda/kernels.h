@@ -12,6 +12,13 @@ extern "C" {
 #include "kernels/cuda/scratch.h"
 #include "kernels/cuda/weight_layout.h"
 
+/* With `overlaps`, a kernel may start while the one before it still runs: programmatic dependent launch. So
+ * every kernel calls `await_earlier_kernels` in every thread, before it reads or writes device memory. */
+struct launch_queue {
+    cudaStream_t stream;
+    bool overlaps;
+};
+
 enum rounding {
     ROUNDING_NONE,
     ROUNDING_FP8_ROWS,
@@ -36,8 +43,8 @@ struct quantize_arguments {
     void *floats; /* [rows.count, inputs]: what is quantized, or what dequantizing writes */
     enum dtype dtype;
 };
-cudaError_t launch_quantize(const struct quantize_arguments *arguments, cudaStream_t stream);
-cudaError_t launch_dequantize(const struct quantize_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_quantize(const struct quantize_arguments *arguments, struct launch_queue queue);
+cudaError_t launch_dequantize(const struct quantize_arguments *arguments, struct launch_queue queue);
 
 /* Moves rows of a coded weight from the host's order to the device's. */
 struct repack_arguments {
@@ -45,7 +52,7 @@ struct repack_arguments {
     struct range rows;
     struct weight_codes source; /* a copy on the device */
 };
-cudaError_t launch_repack(const struct repack_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_repack(const struct repack_arguments *arguments, struct launch_queue queue);
 
 /* out[row, i] = in[row, sources[i]], or 0 where that index is -1. */
 struct reorder_arguments {
@@ -57,7 +64,7 @@ struct reorder_arguments {
     int32_t in_width;
     int32_t out_width;
 };
-cudaError_t launch_reorder(const struct reorder_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_reorder(const struct reorder_arguments *arguments, struct launch_queue queue);
 
 /* rows.cu */
 
@@ -68,7 +75,7 @@ struct convert_arguments {
     enum dtype source_dtype;
     int64_t count;
 };
-cudaError_t launch_convert(const struct convert_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_convert(const struct convert_arguments *arguments, struct launch_queue queue);
 
 struct embed_arguments {
     const int32_t *tokens;
@@ -80,7 +87,7 @@ struct embed_arguments {
     int32_t rows;
     int32_t hidden;
 };
-cudaError_t launch_embed(const struct embed_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_embed(const struct embed_arguments *arguments, struct launch_queue queue);
 
 struct normalize_arguments {
     const void *sum; /* [rows, hidden], already summed over the shards */
@@ -92,7 +99,7 @@ struct normalize_arguments {
     int32_t rows;
     int32_t hidden;
 };
-cudaError_t launch_normalize(const struct normalize_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_normalize(const struct normalize_arguments *arguments, struct launch_queue queue);
 
 struct normalize_heads_arguments {
     void *qkv;
@@ -101,7 +108,8 @@ struct normalize_heads_arguments {
     enum dtype dtype;
     int32_t rows;
 };
-cudaError_t launch_normalize_heads(const struct normalize_heads_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_normalize_heads(const struct normalize_heads_arguments *arguments,
+                                   struct launch_queue queue);
 
 struct pointwise_arguments {
     void *values;
@@ -110,7 +118,7 @@ struct pointwise_arguments {
     int32_t rows;
     int32_t width;
 };
-cudaError_t launch_pointwise(const struct pointwise_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_pointwise(const struct pointwise_arguments *arguments, struct launch_queue queue);
 
 struct gate_arguments {
     const void *in; /* [rows, 2 * width]: the gate, then the up projection */
@@ -120,7 +128,7 @@ struct gate_arguments {
     int32_t rows;
     int32_t width;
 };
-cudaError_t launch_gate(const struct gate_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_gate(const struct gate_arguments *arguments, struct launch_queue queue);
 
 struct select_arguments {
     const int32_t *indexes; /* [rows] */
@@ -131,7 +139,7 @@ struct select_arguments {
     int32_t width;
     int32_t first_index; /* that of the first row of `in`; a row with a lower one is left alone */
 };
-cudaError_t launch_select(const struct select_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_select(const struct select_arguments *arguments, struct launch_queue queue);
 
 /* page_copy.cu */
 
@@ -147,7 +155,7 @@ struct copy_pages_arguments {
     int32_t count;
     struct page_copy copies[COPIES_PER_LAUNCH];
 };
-cudaError_t launch_copy_pages(const struct copy_pages_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_copy_pages(const struct copy_pages_arguments *arguments, struct launch_queue queue);
 
 /* rope.cu. One layer of the KV pool is [pages, KV heads, keys then values, KV_PAGE_TOKENS, head_size]. */
 
@@ -159,7 +167,7 @@ struct rotations_arguments {
     int32_t rows;
     int32_t rotated; /* elements of a head */
 };
-cudaError_t launch_rotations(const struct rotations_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_rotations(const struct rotations_arguments *arguments, struct launch_queue queue);
 
 struct rope_arguments {
     const int32_t *kv_rows; /* negative for padding, which is skipped */
@@ -173,7 +181,7 @@ struct rope_arguments {
     enum dtype dtype;
     int32_t rows;
 };
-cudaError_t launch_rope(const struct rope_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_rope(const struct rope_arguments *arguments, struct launch_queue queue);
 
 /* pooling.cu */
 
@@ -185,7 +193,7 @@ struct add_rows_arguments {
     int32_t rows;
     int32_t width;
 };
-cudaError_t launch_add_rows(const struct add_rows_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_add_rows(const struct add_rows_arguments *arguments, struct launch_queue queue);
 
 struct pool_arguments {
     const struct batch_pool *pools; /* one without rows is padding */
@@ -197,7 +205,7 @@ struct pool_arguments {
     int32_t pool_count;
     int32_t hidden;
 };
-cudaError_t launch_pool(const struct pool_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_pool(const struct pool_arguments *arguments, struct launch_queue queue);
 
 /* thin_linear.cu */
 
@@ -209,7 +217,7 @@ struct thin_linear_arguments {
     int32_t rows;
 };
 bool thin_linear_takes(const struct thin_linear_arguments *arguments);
-cudaError_t launch_thin_linear(const struct thin_linear_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_thin_linear(const struct thin_linear_arguments *arguments, struct launch_queue queue);
 
 /* ordered.cu */
 
@@ -227,7 +235,8 @@ struct ordered_linear_arguments {
     bool plain; /* leave the tensor cores out */
 };
 /* A row's result has the same bits whatever the other rows. */
-cudaError_t launch_ordered_linear(const struct ordered_linear_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_ordered_linear(const struct ordered_linear_arguments *arguments,
+                                  struct launch_queue queue);
 
 struct ordered_sum_arguments {
     const float *terms; /* [shards, count], added first to last */
@@ -235,7 +244,7 @@ struct ordered_sum_arguments {
     int64_t count; /* a multiple of 8 */
     int32_t shards;
 };
-cudaError_t launch_ordered_sum(const struct ordered_sum_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_ordered_sum(const struct ordered_sum_arguments *arguments, struct launch_queue queue);
 
 /* sampling_*.cu. A draw whose slot is negative is padding. A draw's mask starts at the word that holds this
  * shard's first token.
@@ -275,7 +284,7 @@ struct summarize_arguments {
     int32_t copy_width;
     bool adjusts;
 };
-cudaError_t launch_summarize(const struct summarize_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_summarize(const struct summarize_arguments *arguments, struct launch_queue queue);
 
 struct choose_arguments {
     struct sampling_pass pass;
@@ -286,7 +295,7 @@ struct choose_arguments {
     int32_t shards;
     int32_t width;
 };
-cudaError_t launch_choose(const struct choose_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_choose(const struct choose_arguments *arguments, struct launch_queue queue);
 
 SHARED_INLINE bool draw_takes_two_passes(const struct batch_draw *draw)
 {

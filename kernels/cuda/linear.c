@@ -88,7 +88,7 @@ static void multiply_stretch(struct cuda_backend *cuda, const struct linear_plan
                                                  .out_stride = shape.outputs,
                                                  .multiprocessors = cuda->properties.multiProcessorCount,
                                                  .plain = plan->method == METHOD_PLAIN};
-    CUDA_TRY(cuda, launch_ordered_linear(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_ordered_linear(&arguments, cuda_queue(cuda)));
 }
 
 /* Here a quantized weight is dequantized and multiplied a stretch at a time. The last overlaps the one
@@ -103,7 +103,7 @@ static void run_floats(struct cuda_backend *cuda, const struct linear_plan *plan
         struct range rows = {MIN(done, matrix->shape.outputs - stretch), stretch};
         if (!is_float) {
             struct quantize_arguments arguments = {*matrix, rows, cuda->stretch.data, matrix->dtype};
-            CUDA_TRY(cuda, launch_dequantize(&arguments, cuda->stream));
+            CUDA_TRY(cuda, launch_dequantize(&arguments, cuda_queue(cuda)));
         }
         multiply_stretch(cuda, plan, call, is_float ? matrix->data : cuda->stretch.data,
                          product + (size_t)rows.first * dtype_size(call->out_dtype));
@@ -118,7 +118,7 @@ void cuda_gate(struct cuda_backend *cuda, int32_t rows, struct weight_shape shap
                                        .activation = shape.activation,
                                        .rows = rows,
                                        .width = shape.outputs / 2};
-    CUDA_TRY(cuda, launch_gate(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_gate(&arguments, cuda_queue(cuda)));
 }
 
 void linear_run(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call)
@@ -126,7 +126,7 @@ void linear_run(struct cuda_backend *cuda, const struct linear_plan *plan, const
     struct weight_shape shape = call->weight->matrix.shape;
     if (plan->method == METHOD_THIN) {
         struct thin_linear_arguments arguments = linear_thin_arguments(call);
-        CUDA_TRY(cuda, launch_thin_linear(&arguments, cuda->stream));
+        CUDA_TRY(cuda, launch_thin_linear(&arguments, cuda_queue(cuda)));
     } else if (plan->method == METHOD_PIPELINED) {
         pipelined_run(cuda, plan, call);
     } else if (call->gated) {
@@ -181,13 +181,13 @@ static void multiply(struct cuda_backend *cuda, struct linear_call *call)
         /* A warm-up's activations mean nothing, and may be NaNs. */
         struct seed_arguments seeds = {(void *)call->original, in_dtype,
                                        (int64_t)call->rows * weight_input_width(weight)};
-        CUDA_TRY(cuda, launch_seed(&seeds, cuda->stream));
+        CUDA_TRY(cuda, launch_seed(&seeds, cuda_queue(cuda)));
     }
     if (weight->matrix.sources) {
         struct reorder_arguments arguments = {
             call->original, weight->matrix.sources, cuda->reordered.data, in_dtype,
             call->rows,     weight->source_width,   shape.inputs};
-        CUDA_TRY(cuda, launch_reorder(&arguments, cuda->stream));
+        CUDA_TRY(cuda, launch_reorder(&arguments, cuda_queue(cuda)));
     }
     unsigned replaced_before = cuda->replaced;
     if (needs_plan)

@@ -111,7 +111,7 @@ static bool matches_plain_sums(struct cuda_backend *cuda, enum linear_method met
                                        .rows = call->rows,
                                        .in_width = weight_input_width(weight),
                                        .spot_count = (int32_t)MIN(linear_result_count(call), (size_t)SPOTS)};
-    CUDA_TRY(cuda, launch_spots(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_spots(&arguments, cuda_queue(cuda)));
     cuda_download(&cuda->base, spots, cuda->spots, (size_t)arguments.spot_count * sizeof *spots);
     float tolerance = method_is_eight_bit(method) ? FP8_TOLERANCE : TOLERANCE;
     for (const struct product_spot *spot = spots; spot < spots + arguments.spot_count; spot++) {

@@ -80,7 +80,7 @@ void pipelined_run(struct cuda_backend *cuda, const struct linear_plan *plan, co
 {
     struct product_arguments product = product_of(cuda, call, plan->tile_rows);
     product.splits = plan->splits;
-    CUDA_TRY(cuda, launch_pipelined_linear(&product, cuda->stream));
+    CUDA_TRY(cuda, launch_pipelined_linear(&product, cuda_queue(cuda)));
 }
 
 bool eight_bit_applies(const struct cuda_backend *cuda, enum linear_method method,
@@ -126,7 +126,7 @@ static void multiply_int8(struct cuda_backend *cuda, const struct linear_plan *p
                                             .dtype = call->out_dtype,
                                             .width = stretch,
                                             .out_stride = matrix->shape.outputs};
-        CUDA_TRY(cuda, launch_rescale(&scaling, cuda->stream));
+        CUDA_TRY(cuda, launch_rescale(&scaling, cuda_queue(cuda)));
     }
 }
 
@@ -152,7 +152,7 @@ void eight_bit_run(struct cuda_backend *cuda, const struct linear_plan *plan, co
     inputs.rounding = method_rounding(plan->method);
     inputs.rows = method_rows(plan->method, call->rows);
     struct rounding_arguments rounding = {call->in, inputs, matrix->dtype, matrix->shape.inputs};
-    CUDA_TRY(cuda, launch_rounding(&rounding, cuda->stream));
+    CUDA_TRY(cuda, launch_rounding(&rounding, cuda_queue(cuda)));
     if (plan->method == METHOD_INT8) {
         multiply_int8(cuda, plan, call, inputs, product);
         return;
@@ -170,5 +170,5 @@ void eight_bit_run(struct cuda_backend *cuda, const struct linear_plan *plan, co
                                         .dtype = call->out_dtype,
                                         .width = matrix->shape.outputs,
                                         .out_stride = matrix->shape.outputs};
-    CUDA_TRY(cuda, launch_rescale(&scaling, cuda->stream));
+    CUDA_TRY(cuda, launch_rescale(&scaling, cuda_queue(cuda)));
 }

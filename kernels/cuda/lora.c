@@ -24,10 +24,10 @@ void cuda_adapted_linear(struct backend *backend, int32_t rows, const void *in, 
                                        .outputs = shape.outputs,
                                        .max_rank = cuda->options.max_lora_rank};
     cuda_multiply_ungated(cuda, rows, in, weight, arguments.out, out_dtype);
-    CUDA_TRY(cuda, launch_lora_shrink(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_lora_shrink(&arguments, cuda_queue(cuda)));
     if (site->parts[0].whole)
-        CUDA_TRY(cuda, launch_lora_replace(&arguments, cuda->stream));
-    CUDA_TRY(cuda, launch_lora_expand(&arguments, cuda->stream));
+        CUDA_TRY(cuda, launch_lora_replace(&arguments, cuda_queue(cuda)));
+    CUDA_TRY(cuda, launch_lora_expand(&arguments, cuda_queue(cuda)));
     if (shape.gated)
         cuda_gate(cuda, rows, shape, out);
 }
@@ -44,5 +44,5 @@ void cuda_adapt_embedding(struct backend *backend, const struct batch *batch, co
                                        .tokens = batch->tokens,
                                        .last_sampled = cuda->last_sampled,
                                        .first_token = cuda_own_vocabulary(cuda).first};
-    CUDA_TRY(cuda, launch_lora_embed(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_lora_embed(&arguments, cuda_queue(cuda)));
 }

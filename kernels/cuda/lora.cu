@@ -81,6 +81,7 @@ DEVICE float *lows_of(const lora_arguments &call, int64_t row, int part)
 
 template <int WIDTH> static __global__ void __launch_bounds__(DOT_THREADS) shrink_kernel(lora_arguments call)
 {
+    await_earlier_kernels();
     int rows = segment_rows(call);
     int part = (int)blockIdx.y % call.site.part_count;
     int32_t slot = call.slots[blockIdx.x];
@@ -97,6 +98,7 @@ template <int WIDTH> static __global__ void __launch_bounds__(DOT_THREADS) shrin
 
 template <int WIDTH> static __global__ void __launch_bounds__(DOT_THREADS) replace_kernel(lora_arguments call)
 {
+    await_earlier_kernels();
     int rows = segment_rows(call);
     int32_t slot = call.slots[blockIdx.x];
     if (rows == 0 || !lora_state_of(&call.site, slot, 0).has_whole)
@@ -114,29 +116,30 @@ template <int WIDTH> static __global__ void __launch_bounds__(DOT_THREADS) repla
 }
 
 static cudaError_t launch_dots(void (*vectors)(lora_arguments), void (*scalars)(lora_arguments), int blocks,
-                               const lora_arguments &call, cudaStream_t stream)
+                               const lora_arguments &call, launch_queue queue)
 {
     return launch(fits_vectors(call.site.inputs, call.in) ? vectors : scalars, dim3(call.rows, blocks),
-                  threads_for(call.site.inputs / VECTOR, DOT_THREADS), sizeof(dot_shared), stream, call);
+                  threads_for(call.site.inputs / VECTOR, DOT_THREADS), sizeof(dot_shared), queue, call);
 }
 
-cudaError_t launch_lora_shrink(const lora_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_lora_shrink(const lora_arguments *arguments, launch_queue queue)
 {
     return launch_dots(shrink_kernel<VECTOR>, shrink_kernel<1>,
                        arguments->site.part_count * DIVIDE_UP(arguments->max_rank, DOT_LINES), *arguments,
-                       stream);
+                       queue);
 }
 
-cudaError_t launch_lora_replace(const lora_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_lora_replace(const lora_arguments *arguments, launch_queue queue)
 {
     CHECK(arguments->site.part_count == 1);
     return launch_dots(replace_kernel<VECTOR>, replace_kernel<1>,
-                       MIN(DIVIDE_UP(arguments->outputs, DOT_LINES), REPLACING_BLOCKS), *arguments, stream);
+                       MIN(DIVIDE_UP(arguments->outputs, DOT_LINES), REPLACING_BLOCKS), *arguments, queue);
 }
 
 template <int WIDTH>
 static __global__ void __launch_bounds__(EXPAND_THREADS) expand_kernel(lora_arguments call)
 {
+    await_earlier_kernels();
     int rows = segment_rows(call);
     int index = (int)blockIdx.y % call.site.part_count;
     int32_t slot = call.slots[blockIdx.x];
@@ -180,7 +183,7 @@ static __global__ void __launch_bounds__(EXPAND_THREADS) expand_kernel(lora_argu
     }
 }
 
-cudaError_t launch_lora_expand(const lora_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_lora_expand(const lora_arguments *arguments, launch_queue queue)
 {
     const lora_site &site = arguments->site;
     bool vectors = true;
@@ -192,12 +195,13 @@ cudaError_t launch_lora_expand(const lora_arguments *arguments, cudaStream_t str
     int items = widest / (vectors ? VECTOR : 1);
     int threads = threads_for(items, EXPAND_THREADS);
     return launch(vectors ? expand_kernel<VECTOR> : expand_kernel<1>,
-                  dim3(arguments->rows, site.part_count * DIVIDE_UP(items, threads)), threads, 0, stream,
+                  dim3(arguments->rows, site.part_count * DIVIDE_UP(items, threads)), threads, 0, queue,
                   *arguments);
 }
 
 static __global__ void __launch_bounds__(MAX_THREADS) adapt_embedding_kernel(lora_arguments call)
 {
+    await_earlier_kernels();
     const lora_site &site = call.site;
     int32_t slot = call.slots[blockIdx.x];
     int32_t token = call.tokens[blockIdx.x];
@@ -222,8 +226,8 @@ static __global__ void __launch_bounds__(MAX_THREADS) adapt_embedding_kernel(lor
     }
 }
 
-cudaError_t launch_lora_embed(const lora_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_lora_embed(const lora_arguments *arguments, launch_queue queue)
 {
-    return launch(adapt_embedding_kernel, arguments->rows, threads_for(arguments->outputs / 4), 0, stream,
+    return launch(adapt_embedding_kernel, arguments->rows, threads_for(arguments->outputs / 4), 0, queue,
                   *arguments);
 }

@@ -26,11 +26,11 @@ struct lora_arguments {
     int32_t first_token;
 };
 /* Fills `lows`. */
-cudaError_t launch_lora_shrink(const struct lora_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_lora_shrink(const struct lora_arguments *arguments, struct launch_queue queue);
 /* Overwrites the products of rows whose adapter has a whole matrix. */
-cudaError_t launch_lora_replace(const struct lora_arguments *arguments, cudaStream_t stream);
-cudaError_t launch_lora_expand(const struct lora_arguments *arguments, cudaStream_t stream);
-cudaError_t launch_lora_embed(const struct lora_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_lora_replace(const struct lora_arguments *arguments, struct launch_queue queue);
+cudaError_t launch_lora_expand(const struct lora_arguments *arguments, struct launch_queue queue);
+cudaError_t launch_lora_embed(const struct lora_arguments *arguments, struct launch_queue queue);
 
 #ifdef __cplusplus
 }

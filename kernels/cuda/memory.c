@@ -198,7 +198,7 @@ static void round_slice(struct cuda_backend *cuda, const struct device_weight *m
         (uint8_t *)matrix->data + (size_t)rows.first * (size_t)weight_row_bytes(shape),
         .scales = (float *)matrix->scales + weight_scale_index(shape, rows.first, 0)};
     struct rounding_arguments arguments = {cuda->unconverted_slice, target, source_dtype, shape.inputs};
-    CUDA_TRY(cuda, launch_rounding(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_rounding(&arguments, cuda_queue(cuda)));
 }
 
 /* Converts or quantizes the rows that `unconverted_slice` holds. */
@@ -211,7 +211,7 @@ static void store_slice(struct cuda_backend *cuda, const struct device_weight *m
     }
     if (matrix->shape.format != WEIGHT_FLOAT) {
         struct quantize_arguments arguments = {*matrix, rows, cuda->unconverted_slice, source_dtype};
-        CUDA_TRY(cuda, launch_quantize(&arguments, cuda->stream));
+        CUDA_TRY(cuda, launch_quantize(&arguments, cuda_queue(cuda)));
         return;
     }
     struct convert_arguments arguments = {.target = float_row(matrix, rows.first),
@@ -219,7 +219,7 @@ static void store_slice(struct cuda_backend *cuda, const struct device_weight *m
                                           .target_dtype = matrix->dtype,
                                           .source_dtype = source_dtype,
                                           .count = (int64_t)rows.count * matrix->shape.inputs};
-    CUDA_TRY(cuda, launch_convert(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_convert(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_weight_write(struct backend *backend, struct weight *weight, struct range rows, const void *source,
@@ -277,7 +277,7 @@ void cuda_weight_write_codes(struct backend *backend, struct weight *weight, str
         arguments.source.codes = send_rows(cuda, &place, codes->codes, code_bytes, slice);
         arguments.source.scales = send_rows(cuda, &place, codes->scales, spans * sizeof(float), slice);
         arguments.source.zeros = send_rows(cuda, &place, codes->zeros, spans, slice);
-        CUDA_TRY(cuda, launch_repack(&arguments, cuda->stream));
+        CUDA_TRY(cuda, launch_repack(&arguments, cuda_queue(cuda)));
     }
 }
 

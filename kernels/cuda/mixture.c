@@ -105,9 +105,9 @@ static void multiply(struct cuda_backend *cuda, struct product_arguments product
 {
     if (cuda_may_use(cuda, VARIANT_EXPERT_PRODUCT) && pipelined_linear_takes(&product)) {
         product.splits = cuda_product_splits(cuda, &product, busy_tiles);
-        CUDA_TRY(cuda, launch_pipelined_linear(&product, cuda->stream));
+        CUDA_TRY(cuda, launch_pipelined_linear(&product, cuda_queue(cuda)));
     } else {
-        CUDA_TRY(cuda, launch_plain_experts(&product, cuda->stream));
+        CUDA_TRY(cuda, launch_plain_experts(&product, cuda_queue(cuda)));
     }
 }
 
@@ -129,7 +129,7 @@ static void route(struct cuda_backend *cuda, int32_t rows, const void *in, const
     cuda->routed.routing = mixture->routing;
     cuda->routed.rows = rows;
     cuda->routed.tile_pairs = choose_tile_pairs(mixture, rows * mixture->routing.per_token);
-    CUDA_TRY(cuda, launch_routing(&cuda->routed, cuda->stream));
+    CUDA_TRY(cuda, launch_routing(&cuda->routed, cuda_queue(cuda)));
 }
 
 /* Each pair that `route` has made, by its expert. */
@@ -160,7 +160,7 @@ static void multiply_pairs(struct cuda_backend *cuda, const struct expert_weight
         struct gather_arguments gather = {
             weights->table,        routed->chosen,          in, cuda->reordered.data, pairs, pairs_per_input,
             weights->shape.inputs, weights->reordered_width};
-        CUDA_TRY(cuda, launch_gather(&gather, cuda->stream));
+        CUDA_TRY(cuda, launch_gather(&gather, cuda_queue(cuda)));
         product.in = gather.out;
         product.in_stride = gather.out_width;
         product.rows_per_input = 1;
@@ -183,5 +183,5 @@ void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, con
                                         .rows = rows,
                                         .per_token = mixture->routing.per_token,
                                         .hidden = mixture->router.shape.inputs};
-    CUDA_TRY(cuda, launch_combine(&combine, cuda->stream));
+    CUDA_TRY(cuda, launch_combine(&combine, cuda_queue(cuda)));
 }

@@ -13,7 +13,7 @@ void cuda_embed(struct backend *backend, const struct batch *batch, const struct
                                         .vocabulary = cuda_own_vocabulary(cuda),
                                         .rows = batch->row_count,
                                         .hidden = table->matrix.shape.inputs};
-    CUDA_TRY(cuda, launch_embed(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_embed(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_embed_supplied(struct backend *backend, const struct batch *batch, int32_t width,
@@ -27,7 +27,7 @@ void cuda_embed_supplied(struct backend *backend, const struct batch *batch, int
                                          .rows = batch->row_count,
                                          .width = width,
                                          .first_index = first_id};
-    CUDA_TRY(cuda, launch_select(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_select(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_embed_positions(struct backend *backend, const struct batch *batch, int32_t width,
@@ -40,7 +40,7 @@ void cuda_embed_positions(struct backend *backend, const struct batch *batch, in
                                          .dtype = DTYPE_FLOAT32,
                                          .rows = batch->row_count,
                                          .width = width};
-    CUDA_TRY(cuda, launch_select(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_select(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
@@ -55,7 +55,7 @@ void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partia
                                             .hidden = norm->width};
     arguments.sum =
         cuda_sum_shards(cuda, partial, (size_t)rows * (size_t)arguments.hidden, &arguments.sum_dtype);
-    CUDA_TRY(cuda, launch_normalize(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_normalize(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
@@ -63,7 +63,7 @@ void cuda_pointwise(struct backend *backend, int32_t rows, int32_t width, void *
 {
     struct cuda_backend *cuda = cuda_of(backend);
     struct pointwise_arguments arguments = {values, change, dtype, rows, width};
-    CUDA_TRY(cuda, launch_pointwise(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_pointwise(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_add_rows(struct backend *backend, int32_t rows, int32_t width, void *values, const void *table,
@@ -71,7 +71,7 @@ void cuda_add_rows(struct backend *backend, int32_t rows, int32_t width, void *v
 {
     struct cuda_backend *cuda = cuda_of(backend);
     struct add_rows_arguments arguments = {values, table, indexes, dtype, rows, width};
-    CUDA_TRY(cuda, launch_add_rows(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_add_rows(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_pool(struct backend *backend, const struct batch *batch, enum pooling pooling, int32_t width,
@@ -86,7 +86,7 @@ void cuda_pool(struct backend *backend, const struct batch *batch, enum pooling 
                                        .dtype = backend->activation_dtype,
                                        .pool_count = batch->pool_count,
                                        .hidden = width};
-    CUDA_TRY(cuda, launch_pool(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_pool(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, int32_t width, const void *in,
@@ -99,5 +99,5 @@ void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, i
                                          .dtype = backend->activation_dtype,
                                          .rows = batch->draw_count,
                                          .width = width};
-    CUDA_TRY(cuda, launch_select(&arguments, cuda->stream));
+    CUDA_TRY(cuda, launch_select(&arguments, cuda_queue(cuda)));
 }

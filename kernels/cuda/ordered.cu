@@ -71,6 +71,7 @@ DEVICE void store_product(const ordered_linear_arguments &call, int64_t row, int
 template <typename Element, typename Tiling>
 static __global__ void __launch_bounds__(ORDERED_THREADS) ordered_linear_kernel(ordered_linear_arguments call)
 {
+    await_earlier_kernels();
     constexpr int DEPTH = Tiling::DEPTH, STAGES = Tiling::STAGES;
     auto &shared = *(Tiling *)shared_memory();
     int first_row = (int)blockIdx.x * Tiling::ROWS;
@@ -121,6 +122,7 @@ struct plain_shared {
 
 static __global__ void __launch_bounds__(ORDERED_THREADS) plain_linear_kernel(ordered_linear_arguments call)
 {
+    await_earlier_kernels();
     constexpr int LINES = WARP / (ORDERED_THREADS / WARP); /* of each tile, for one warp */
     auto &shared = *(plain_shared *)shared_memory();
     int first_row = (int)blockIdx.x * WARP;
@@ -164,35 +166,36 @@ template <typename Tiling> static bool is_filled(const ordered_linear_arguments 
 }
 
 template <typename Tiling>
-static cudaError_t launch_tiled(const ordered_linear_arguments &call, cudaStream_t stream)
+static cudaError_t launch_tiled(const ordered_linear_arguments &call, launch_queue queue)
 {
     return launch(call.dtype == DTYPE_BFLOAT16 ? ordered_linear_kernel<__nv_bfloat16, Tiling>
                                                : ordered_linear_kernel<__half, Tiling>,
-                  grid_of<Tiling>(call), ORDERED_THREADS, sizeof(Tiling), stream, call);
+                  grid_of<Tiling>(call), ORDERED_THREADS, sizeof(Tiling), queue, call);
 }
 
-cudaError_t launch_ordered_linear(const ordered_linear_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_ordered_linear(const ordered_linear_arguments *arguments, launch_queue queue)
 {
     const ordered_linear_arguments &call = *arguments;
     if (call.plain || call.dtype == DTYPE_FLOAT32 || !fits_vectors(call.inputs, call.in, call.weight))
         return launch(plain_linear_kernel, dim3(DIVIDE_UP(call.rows, WARP), DIVIDE_UP(call.outputs, WARP)),
-                      ORDERED_THREADS, sizeof(plain_shared), stream, call);
-    return is_filled<large_tiling>(call)    ? launch_tiled<large_tiling>(call, stream)
-           : is_filled<medium_tiling>(call) ? launch_tiled<medium_tiling>(call, stream)
-                                            : launch_tiled<small_tiling>(call, stream);
+                      ORDERED_THREADS, sizeof(plain_shared), queue, call);
+    return is_filled<large_tiling>(call)    ? launch_tiled<large_tiling>(call, queue)
+           : is_filled<medium_tiling>(call) ? launch_tiled<medium_tiling>(call, queue)
+                                            : launch_tiled<small_tiling>(call, queue);
 }
 
 static __global__ void ordered_sum_kernel(ordered_sum_arguments call)
 {
+    await_earlier_kernels();
     int64_t index = ((int64_t)blockIdx.x * ORDERED_THREADS + thread_index()) * VECTOR;
     if (index >= call.count)
         return;
     store(call.sum, DTYPE_FLOAT32, index, add_terms<VECTOR>(call.terms + index, call.count, call.shards));
 }
 
-cudaError_t launch_ordered_sum(const ordered_sum_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_ordered_sum(const ordered_sum_arguments *arguments, launch_queue queue)
 {
     CHECK(fits_vectors(arguments->count, arguments->terms, arguments->sum));
     return launch(ordered_sum_kernel, DIVIDE_UP(arguments->count / VECTOR, ORDERED_THREADS), ORDERED_THREADS,
-                  0, stream, *arguments);
+                  0, queue, *arguments);
 }

@@ -10,6 +10,7 @@
 
 constexpr int WRITTEN_ROWS = 32; /* that a warp passes through shared memory at a time */
 constexpr int FINISH_THREADS = 128;
+constexpr int PREFETCHED_STEPS = 4;
 
 template <typename Tiling> static __host__ __device__ int blocks_per_tile(weight_shape shape)
 {
@@ -38,6 +39,31 @@ template <typename Tiling> DEVICE product_work find_work(const product_arguments
             weight_scale_bytes(shape),
             (shape.inputs - 1) / QUANTIZE_GROUP,
             DIVIDE_UP(1U << 31, (uint32_t)weight_span(shape) / QUANTIZE_GROUP)};
+}
+
+template <typename Tiling> DEVICE range own_steps(const product_arguments &call, const product_work &work)
+{
+    int steps = DIVIDE_UP(work.weight.shape.inputs, Tiling::STEP_INPUTS);
+    int first = steps * (int)blockIdx.y / call.splits;
+    return {first, steps * ((int)blockIdx.y + 1) / call.splits - first};
+}
+
+/* While the kernel before this one ends, the block's first steps can be on their way. Which experts are
+ * wanted is not known yet. */
+template <typename Tiling> DEVICE void prefetch_codes(const product_arguments &call)
+{
+    if (call.experts)
+        return;
+    product_work work = find_work<Tiling>(call);
+    range steps = own_steps<Tiling>(call, work);
+    for (int item = thread_index(); item < Tiling::OUTPUTS; item += Tiling::THREADS) {
+        range rows = item < Tiling::HALF ? work.halves[0] : work.halves[1];
+        const char *row =
+            (const char *)work.weight.data + (int64_t)(rows.first + item % Tiling::HALF) * work.strides.row;
+        for (int step = 0; item % Tiling::HALF < rows.count && step < MIN(steps.count, PREFETCHED_STEPS);
+             step++)
+            prefetch(row + (int64_t)(steps.first + step) * work.strides.step);
+    }
 }
 
 /* The first `count` of a vector, to any address. */
@@ -113,6 +139,8 @@ static __global__ void __launch_bounds__(Tiling::THREADS, Tiling::BLOCKS_PER_MUL
     pipelined_linear_kernel(product_arguments call)
 {
     constexpr int STAGES = Tiling::STAGES;
+    prefetch_codes<Tiling>(call);
+    await_earlier_kernels();
     auto *stages = ((product_shared<Tiling> *)shared_memory())->stages;
     product_work &work = ((product_shared<Tiling> *)shared_memory())->work;
     if (thread_index() == 0)
@@ -120,9 +148,8 @@ static __global__ void __launch_bounds__(Tiling::THREADS, Tiling::BLOCKS_PER_MUL
     __syncthreads();
     if (work.places.count == 0 || work.weight.shape.format != Tiling::FORMAT)
         return;
-    int steps = DIVIDE_UP(work.weight.shape.inputs, Tiling::STEP_INPUTS);
-    int first_step = steps * (int)blockIdx.y / call.splits;
-    int end_step = steps * ((int)blockIdx.y + 1) / call.splits;
+    range steps = own_steps<Tiling>(call, work);
+    int end_step = steps.first + steps.count;
     int first_row = Tiling::ROW_WARPS == 1 ? 0 : warp_index() / OUTPUT_WARPS * Tiling::WARP_ROWS;
 
     tile_fetcher<Tiling> fetcher(call, work);
@@ -133,11 +160,11 @@ static __global__ void __launch_bounds__(Tiling::THREADS, Tiling::BLOCKS_PER_MUL
     };
     UNROLL_BY(1)
     for (int stage = 0; stage < STAGES - 1; stage++)
-        fetch(stage, first_step + stage);
+        fetch(stage, steps.first + stage);
 
     tile_sums<Tiling> sums = {};
     UNROLL_BY(1)
-    for (int step = first_step, stage = 0, spare = STAGES - 1; step < end_step; step++) {
+    for (int step = steps.first, stage = 0, spare = STAGES - 1; step < end_step; step++) {
         copy_async_wait<STAGES - 2>();
         __syncthreads(); /* this stage is there, and the one before is done with */
         fetch(spare, step + STAGES - 1);
@@ -155,6 +182,7 @@ static __global__ void __launch_bounds__(Tiling::THREADS, Tiling::BLOCKS_PER_MUL
 /* Adds the splits' sums, first to last. */
 template <int WIDTH> static __global__ void finish_splits_kernel(product_arguments call)
 {
+    await_earlier_kernels();
     int64_t row = blockIdx.x;
     int outputs = call.weight.shape.outputs;
     int width = call.activates ? outputs / 2 : outputs;
@@ -171,32 +199,31 @@ template <int WIDTH> static __global__ void finish_splits_kernel(product_argumen
     store(call.out, call.out_dtype, row * width + column, values);
 }
 
-static cudaError_t finish_splits(const product_arguments &call, cudaStream_t stream)
+static cudaError_t finish_splits(const product_arguments &call, launch_queue queue)
 {
     int width = call.weight.shape.outputs / (call.activates ? 2 : 1);
     bool vectors = fits_vectors(width);
     return launch(vectors ? finish_splits_kernel<VECTOR> : finish_splits_kernel<1>,
                   dim3(call.rows, DIVIDE_UP(width, FINISH_THREADS * (vectors ? VECTOR : 1))), FINISH_THREADS,
-                  0, stream, call);
+                  0, queue, call);
 }
 
-template <typename Tiling>
-static cudaError_t launch_tiling(const product_arguments &call, cudaStream_t stream)
+template <typename Tiling> static cudaError_t launch_tiling(const product_arguments &call, launch_queue queue)
 {
     CHECK(call.tile_rows <= Tiling::ROWS);
     return launch(call.weight.dtype == DTYPE_BFLOAT16 ? pipelined_linear_kernel<__nv_bfloat16, Tiling>
                                                       : pipelined_linear_kernel<__half, Tiling>,
                   dim3(call.tile_count * blocks_per_tile<Tiling>(call.weight.shape), call.splits),
-                  Tiling::THREADS, sizeof(product_shared<Tiling>), stream, call);
+                  Tiling::THREADS, sizeof(product_shared<Tiling>), queue, call);
 }
 
 template <weight_format FORMAT>
-static cudaError_t launch_format(const product_arguments &call, cudaStream_t stream)
+static cudaError_t launch_format(const product_arguments &call, launch_queue queue)
 {
     if (!(call.formats & 1U << FORMAT))
         return cudaSuccess;
-    return call.tile_rows == SMALL_TILE_ROWS ? launch_tiling<product_tiling<FORMAT, false>>(call, stream)
-                                             : launch_tiling<product_tiling<FORMAT, true>>(call, stream);
+    return call.tile_rows == SMALL_TILE_ROWS ? launch_tiling<product_tiling<FORMAT, false>>(call, queue)
+                                             : launch_tiling<product_tiling<FORMAT, true>>(call, queue);
 }
 
 bool pipelined_linear_takes(const product_arguments *arguments)
@@ -205,14 +232,14 @@ bool pipelined_linear_takes(const product_arguments *arguments)
            fits_vectors(arguments->in_stride, arguments->in, arguments->out);
 }
 
-cudaError_t launch_pipelined_linear(const product_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_pipelined_linear(const product_arguments *arguments, launch_queue queue)
 {
     CHECK(pipelined_linear_takes(arguments) && arguments->splits > 0);
     for (auto launcher : {launch_format<WEIGHT_FLOAT>, launch_format<WEIGHT_INT8>, launch_format<WEIGHT_INT4>,
                           launch_format<WEIGHT_FP8>}) {
-        cudaError_t status = launcher(*arguments, stream);
+        cudaError_t status = launcher(*arguments, queue);
         if (status != cudaSuccess)
             return status;
     }
-    return arguments->splits > 1 ? finish_splits(*arguments, stream) : cudaSuccess;
+    return arguments->splits > 1 ? finish_splits(*arguments, queue) : cudaSuccess;
 }

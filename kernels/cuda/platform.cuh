@@ -8,6 +8,8 @@
 #include <cuda_runtime.h>
 #include <stdint.h>
 
+#include "kernels/cuda/kernels.h"
+
 #ifdef __CUDACC__
 
 #define DEVICE static __device__ __forceinline__
@@ -19,6 +21,23 @@ DEVICE void *shared_memory()
 {
     extern __shared__ uint4 dynamic_shared[];
     return dynamic_shared;
+}
+
+/* Waits until the kernel before this one has ended and its writes are visible, and then lets the next one
+ * start. A kernel that ended without waiting would let the next overtake all before it. */
+DEVICE void await_earlier_kernels()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/* Starts moving a line into L2, which all multiprocessors see alike. So this alone may come before the wait.
+ */
+DEVICE void prefetch(const void *source)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
 }
 
 DEVICE uint32_t shared_address(const void *pointer)
@@ -138,10 +157,15 @@ DEVICE float fast_exp2(float power)
 
 template <typename Arguments>
 static cudaError_t enqueue_kernel(void (*kernel)(Arguments), dim3 grid, int threads, size_t shared_bytes,
-                                  cudaStream_t stream, Arguments arguments)
+                                  launch_queue queue, Arguments arguments)
 {
     void *addresses[] = {&arguments};
-    return cudaLaunchKernel((const void *)kernel, grid, dim3(threads), addresses, shared_bytes, stream);
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {grid,         dim3(threads), shared_bytes,
+                                 queue.stream, &overlap,      queue.overlaps ? 1U : 0U};
+    return cudaLaunchKernelExC(&config, (const void *)kernel, addresses);
 }
 
 #endif

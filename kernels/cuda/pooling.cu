@@ -11,6 +11,7 @@ DEVICE int own_column()
 
 static __global__ void add_rows_kernel(add_rows_arguments call)
 {
+    await_earlier_kernels();
     if (own_column() >= call.width)
         return;
     int64_t row = blockIdx.x;
@@ -21,14 +22,15 @@ static __global__ void add_rows_kernel(add_rows_arguments call)
         {{load<1>(call.values, call.dtype, target).at[0] + load<1>(call.table, call.dtype, source).at[0]}});
 }
 
-cudaError_t launch_add_rows(const add_rows_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_add_rows(const add_rows_arguments *arguments, launch_queue queue)
 {
     return launch(add_rows_kernel, dim3(arguments->rows, DIVIDE_UP(arguments->width, COLUMN_THREADS)),
-                  COLUMN_THREADS, 0, stream, *arguments);
+                  COLUMN_THREADS, 0, queue, *arguments);
 }
 
 static __global__ void pool_kernel(pool_arguments call)
 {
+    await_earlier_kernels();
     batch_pool pool = call.pools[blockIdx.x];
     if (pool.row_count == 0 || own_column() >= call.hidden)
         return;
@@ -49,8 +51,8 @@ static __global__ void pool_kernel(pool_arguments call)
                  {{total / pooling_divisor(call.pooling, pool)}});
 }
 
-cudaError_t launch_pool(const pool_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_pool(const pool_arguments *arguments, launch_queue queue)
 {
     return launch(pool_kernel, dim3(arguments->pool_count, DIVIDE_UP(arguments->hidden, COLUMN_THREADS)),
-                  COLUMN_THREADS, 0, stream, *arguments);
+                  COLUMN_THREADS, 0, queue, *arguments);
 }

@@ -50,7 +50,7 @@ static inline int32_t product_tile_outputs(int32_t tile_rows)
 
 bool pipelined_linear_takes(const struct product_arguments *arguments);
 /* `in` has the order of each weight's columns. */
-cudaError_t launch_pipelined_linear(const struct product_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_pipelined_linear(const struct product_arguments *arguments, struct launch_queue queue);
 
 /* eight_bit.cu */
 
@@ -60,7 +60,7 @@ struct rounding_arguments {
     enum dtype dtype;
     int32_t width;
 };
-cudaError_t launch_rounding(const struct rounding_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_rounding(const struct rounding_arguments *arguments, struct launch_queue queue);
 
 /* out[row, column] = factor * the row's scale * the column's scale * sums[row, column], in whole vectors. */
 struct rescale_arguments {
@@ -75,7 +75,7 @@ struct rescale_arguments {
     int32_t width;
     int32_t out_stride;
 };
-cudaError_t launch_rescale(const struct rescale_arguments *arguments, cudaStream_t stream);
+cudaError_t launch_rescale(const struct rescale_arguments *arguments, struct launch_queue queue);
 
 #ifdef __cplusplus
 }

@@ -20,15 +20,16 @@ DEVICE void store_group(const device_weight &weight, int row, int first, CodeOf 
 }
 
 template <typename Arguments>
-static cudaError_t launch_over_groups(void (*kernel)(Arguments), const Arguments &call, cudaStream_t stream)
+static cudaError_t launch_over_groups(void (*kernel)(Arguments), const Arguments &call, launch_queue queue)
 {
     int items = call.rows.count * DIVIDE_UP(call.weight.shape.inputs, QUANTIZE_GROUP);
-    return launch(kernel, DIVIDE_UP(items, QUANTIZE_THREADS), QUANTIZE_THREADS, 0, stream, call);
+    return launch(kernel, DIVIDE_UP(items, QUANTIZE_THREADS), QUANTIZE_THREADS, 0, queue, call);
 }
 
 /* A thread takes one group. */
 static __global__ void quantize_kernel(quantize_arguments call)
 {
+    await_earlier_kernels();
     const device_weight &weight = call.weight;
     weight_format format = weight.shape.format;
     int inputs = weight.shape.inputs;
@@ -52,14 +53,15 @@ static __global__ void quantize_kernel(quantize_arguments call)
         weight.zeros[index] = group.zero_steps;
 }
 
-cudaError_t launch_quantize(const quantize_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_quantize(const quantize_arguments *arguments, launch_queue queue)
 {
-    return launch_over_groups(quantize_kernel, *arguments, stream);
+    return launch_over_groups(quantize_kernel, *arguments, queue);
 }
 
 /* A thread takes one group, and the scale of a span that starts with it. */
 static __global__ void repack_kernel(repack_arguments call)
 {
+    await_earlier_kernels();
     weight_shape shape = call.weight.shape;
     int groups = DIVIDE_UP(shape.inputs, QUANTIZE_GROUP);
     int item = (int)blockIdx.x * QUANTIZE_THREADS + thread_index();
@@ -80,13 +82,14 @@ static __global__ void repack_kernel(repack_arguments call)
         call.weight.zeros[target] = call.source.zeros[source];
 }
 
-cudaError_t launch_repack(const repack_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_repack(const repack_arguments *arguments, launch_queue queue)
 {
-    return launch_over_groups(repack_kernel, *arguments, stream);
+    return launch_over_groups(repack_kernel, *arguments, queue);
 }
 
 template <int WIDTH> static __global__ void dequantize_kernel(quantize_arguments call)
 {
+    await_earlier_kernels();
     int64_t row = blockIdx.x;
     int inputs = call.weight.shape.inputs;
     for (int column = thread_index() * WIDTH; column < inputs; column += thread_count() * WIDTH)
@@ -94,16 +97,17 @@ template <int WIDTH> static __global__ void dequantize_kernel(quantize_arguments
               load_weights<WIDTH>(call.weight, call.rows.first + row, column));
 }
 
-cudaError_t launch_dequantize(const quantize_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_dequantize(const quantize_arguments *arguments, launch_queue queue)
 {
     int inputs = arguments->weight.shape.inputs;
     return launch(fits_vectors(inputs, arguments->floats) ? dequantize_kernel<VECTOR> : dequantize_kernel<1>,
-                  arguments->rows.count, threads_for(inputs / VECTOR, 2 * QUANTIZE_THREADS), 0, stream,
+                  arguments->rows.count, threads_for(inputs / VECTOR, 2 * QUANTIZE_THREADS), 0, queue,
                   *arguments);
 }
 
 static __global__ void reorder_kernel(reorder_arguments call)
 {
+    await_earlier_kernels();
     int64_t row = blockIdx.x;
     int column = (int)blockIdx.y * thread_count() + thread_index();
     if (column >= call.out_width)
@@ -113,9 +117,9 @@ static __global__ void reorder_kernel(reorder_arguments call)
           source < 0 ? floats<1>{} : load<1>(call.in, call.dtype, row * call.in_width + source));
 }
 
-cudaError_t launch_reorder(const reorder_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_reorder(const reorder_arguments *arguments, launch_queue queue)
 {
     int threads = threads_for(arguments->out_width, 2 * QUANTIZE_THREADS);
     return launch(reorder_kernel, dim3(arguments->rows, DIVIDE_UP(arguments->out_width, threads)), threads, 0,
-                  stream, *arguments);
+                  queue, *arguments);
 }

@@ -5,6 +5,7 @@ constexpr int ROPE_THREADS = 128;
 
 static __global__ void rotations_kernel(rotations_arguments call)
 {
+    await_earlier_kernels();
     int half = call.rotated / 2;
     float position = (float)call.positions[blockIdx.x];
     float *row = call.rotations + (int64_t)blockIdx.x * call.rotated;
@@ -17,15 +18,16 @@ static __global__ void rotations_kernel(rotations_arguments call)
     }
 }
 
-cudaError_t launch_rotations(const rotations_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_rotations(const rotations_arguments *arguments, launch_queue queue)
 {
     return launch(rotations_kernel, arguments->rows, threads_for(arguments->rotated / 2, ROPE_THREADS), 0,
-                  stream, *arguments);
+                  queue, *arguments);
 }
 
 /* A thread takes WIDTH elements from each half of one head's rotated part, or of the rest. */
 template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
 {
+    await_earlier_kernels();
     const head_layout &heads = call.heads;
     int half = heads.head_size / 2;
     int item = (int)blockIdx.y * thread_count() + thread_index();
@@ -72,7 +74,7 @@ template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
     store(array, call.dtype, target + distance, high);
 }
 
-cudaError_t launch_rope(const rope_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_rope(const rope_arguments *arguments, launch_queue queue)
 {
     const head_layout &heads = arguments->heads;
     int half = heads.head_size / 2;
@@ -81,5 +83,5 @@ cudaError_t launch_rope(const rope_arguments *arguments, cudaStream_t stream)
     int items = (heads.queries.count + 2 * heads.kv.count) * (half / (vectors ? VECTOR : 1));
     int threads = threads_for(items, ROPE_THREADS);
     return launch(vectors ? rope_kernel<VECTOR> : rope_kernel<1>,
-                  dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, stream, *arguments);
+                  dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, queue, *arguments);
 }

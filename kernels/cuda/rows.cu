@@ -6,21 +6,23 @@ constexpr int ROW_THREADS = 256;
 
 template <int WIDTH> static __global__ void convert_kernel(convert_arguments call)
 {
+    await_earlier_kernels();
     int64_t index = ((int64_t)blockIdx.x * ROW_THREADS + thread_index()) * WIDTH;
     if (index < call.count)
         store(call.target, call.target_dtype, index, load<WIDTH>(call.source, call.source_dtype, index));
 }
 
-cudaError_t launch_convert(const convert_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_convert(const convert_arguments *arguments, launch_queue queue)
 {
     bool vectors = fits_vectors(arguments->count, arguments->target, arguments->source);
     int64_t items = arguments->count / (vectors ? VECTOR : 1);
     return launch(vectors ? convert_kernel<VECTOR> : convert_kernel<1>, DIVIDE_UP(items, ROW_THREADS),
-                  ROW_THREADS, 0, stream, *arguments);
+                  ROW_THREADS, 0, queue, *arguments);
 }
 
 template <int WIDTH> static __global__ void __launch_bounds__(MAX_THREADS) embed_kernel(embed_arguments call)
 {
+    await_earlier_kernels();
     int32_t token = call.tokens[blockIdx.x];
     if (token < 0)
         token = call.last_sampled[BATCH_LAST_SAMPLED(token)]; /* the encoding is its own inverse */
@@ -36,17 +38,18 @@ template <int WIDTH> static __global__ void __launch_bounds__(MAX_THREADS) embed
     }
 }
 
-cudaError_t launch_embed(const embed_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_embed(const embed_arguments *arguments, launch_queue queue)
 {
     bool vectors =
         fits_vectors(arguments->hidden, arguments->table.data, arguments->partial, arguments->residual);
     return launch(vectors ? embed_kernel<VECTOR> : embed_kernel<1>, arguments->rows,
-                  threads_for(arguments->hidden / VECTOR), 0, stream, *arguments);
+                  threads_for(arguments->hidden / VECTOR), 0, queue, *arguments);
 }
 
 template <int WIDTH>
 static __global__ void __launch_bounds__(MAX_THREADS) normalize_kernel(normalize_arguments call)
 {
+    await_earlier_kernels();
     int64_t row = (int64_t)blockIdx.x * call.hidden;
     int first = thread_index() * WIDTH;
     int stride = thread_count() * WIDTH;
@@ -85,6 +88,7 @@ static __global__ void __launch_bounds__(MAX_THREADS) normalize_kernel(normalize
 template <int WIDTH>
 static __global__ void __launch_bounds__(MAX_THREADS) general_normalize_kernel(normalize_arguments call)
 {
+    await_earlier_kernels();
     const struct norm &norm = call.norm;
     int64_t row = (int64_t)blockIdx.x * call.hidden;
     auto mean_of = [&](const void *array, enum dtype dtype, auto term) {
@@ -124,7 +128,7 @@ static __global__ void __launch_bounds__(MAX_THREADS) general_normalize_kernel(n
     }
 }
 
-cudaError_t launch_normalize(const normalize_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_normalize(const normalize_arguments *arguments, launch_queue queue)
 {
     bool vectors = fits_vectors(arguments->hidden, arguments->sum, arguments->residual, arguments->norm.scale,
                                 arguments->out);
@@ -132,12 +136,13 @@ cudaError_t launch_normalize(const normalize_arguments *arguments, cudaStream_t 
     if (arguments->norm.bias || arguments->norm.sum_scale)
         kernel = vectors ? general_normalize_kernel<VECTOR> : general_normalize_kernel<1>;
     return launch(kernel, arguments->rows, threads_for(arguments->hidden / VECTOR), sizeof(reduce_scratch),
-                  stream, *arguments);
+                  queue, *arguments);
 }
 
 /* A warp takes one head. */
 static __global__ void normalize_heads_kernel(normalize_heads_arguments call)
 {
+    await_earlier_kernels();
     const head_layout &heads = call.heads;
     int head = (int)blockIdx.y * (ROW_THREADS / WARP) + warp_index();
     if (head >= heads.queries.count + heads.kv.count)
@@ -155,11 +160,11 @@ static __global__ void normalize_heads_kernel(normalize_heads_arguments call)
                  {{load<1>(call.qkv, call.dtype, start + column).at[0] * factor * scale[column]}});
 }
 
-cudaError_t launch_normalize_heads(const normalize_heads_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_normalize_heads(const normalize_heads_arguments *arguments, launch_queue queue)
 {
     int heads = arguments->heads.queries.count + arguments->heads.kv.count;
     return launch(normalize_heads_kernel, dim3(arguments->rows, DIVIDE_UP(heads * WARP, ROW_THREADS)),
-                  ROW_THREADS, 0, stream, *arguments);
+                  ROW_THREADS, 0, queue, *arguments);
 }
 
 DEVICE float activate_alone(enum activation activation, float value)
@@ -180,6 +185,7 @@ DEVICE float activate_alone(enum activation activation, float value)
 
 template <int WIDTH> static __global__ void pointwise_kernel(pointwise_arguments call)
 {
+    await_earlier_kernels();
     const pointwise &change = call.change;
     int column = ((int)blockIdx.y * thread_count() + thread_index()) * WIDTH;
     if (column >= call.width)
@@ -198,17 +204,18 @@ template <int WIDTH> static __global__ void pointwise_kernel(pointwise_arguments
     store(call.values, call.dtype, index, values);
 }
 
-cudaError_t launch_pointwise(const pointwise_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_pointwise(const pointwise_arguments *arguments, launch_queue queue)
 {
     bool vectors = fits_vectors(arguments->width, arguments->values, arguments->change.bias);
     int items = arguments->width / (vectors ? VECTOR : 1);
     int threads = threads_for(items, ROW_THREADS);
     return launch(vectors ? pointwise_kernel<VECTOR> : pointwise_kernel<1>,
-                  dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, stream, *arguments);
+                  dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, queue, *arguments);
 }
 
 template <int WIDTH> static __global__ void gate_kernel(gate_arguments call)
 {
+    await_earlier_kernels();
     int64_t row = blockIdx.x;
     int column = ((int)blockIdx.y * thread_count() + thread_index()) * WIDTH;
     if (column >= call.width)
@@ -218,18 +225,19 @@ template <int WIDTH> static __global__ void gate_kernel(gate_arguments call)
     store(call.out, call.dtype, row * call.width + column, gate(call.activation, gates, up));
 }
 
-cudaError_t launch_gate(const gate_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_gate(const gate_arguments *arguments, launch_queue queue)
 {
     bool vectors = fits_vectors(arguments->width, arguments->in, arguments->out);
     int items = arguments->width / (vectors ? VECTOR : 1);
     int threads = threads_for(items, ROW_THREADS);
     return launch(vectors ? gate_kernel<VECTOR> : gate_kernel<1>,
-                  dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, stream, *arguments);
+                  dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, queue, *arguments);
 }
 
 template <int WIDTH>
 static __global__ void __launch_bounds__(MAX_THREADS) select_kernel(select_arguments call)
 {
+    await_earlier_kernels();
     int64_t source = ((int64_t)call.indexes[blockIdx.x] - call.first_index) * call.width;
     if (source < 0)
         return;
@@ -238,9 +246,9 @@ static __global__ void __launch_bounds__(MAX_THREADS) select_kernel(select_argum
         store(call.out, call.dtype, target + column, load<WIDTH>(call.in, call.dtype, source + column));
 }
 
-cudaError_t launch_select(const select_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_select(const select_arguments *arguments, launch_queue queue)
 {
     bool vectors = fits_vectors(arguments->width, arguments->in, arguments->out);
     return launch(vectors ? select_kernel<VECTOR> : select_kernel<1>, arguments->rows,
-                  threads_for(arguments->width / VECTOR), 0, stream, *arguments);
+                  threads_for(arguments->width / VECTOR), 0, queue, *arguments);
 }

@@ -109,7 +109,7 @@ static void run_pass(struct cuda_backend *cuda, struct sampling_pass pass, const
         .copy = gathers_logits ? cuda->gathered_logits + logit_count * (size_t)shards->rank : NULL,
         .copy_width = cuda->widest_vocabulary,
         .adjusts = adjusts};
-    CUDA_TRY(cuda, launch_summarize(&summarize, cuda->stream));
+    CUDA_TRY(cuda, launch_summarize(&summarize, cuda_queue(cuda)));
     cuda_gather_shards(cuda, cuda->summaries, summary_count * sizeof(struct chunk_summary));
 
     struct choose_arguments choose = {.pass = pass,
@@ -124,7 +124,7 @@ static void run_pass(struct cuda_backend *cuda, struct sampling_pass pass, const
         choose.logits = cuda->gathered_logits;
         choose.width = cuda->widest_vocabulary;
     }
-    CUDA_TRY(cuda, launch_choose(&choose, cuda->stream));
+    CUDA_TRY(cuda, launch_choose(&choose, cuda_queue(cuda)));
 }
 
 void cuda_sample(struct backend *backend, const struct batch *batch, const float *logits)

@@ -152,6 +152,7 @@ DEVICE int32_t list_likeliest(const choose_arguments &call, int32_t wanted, floa
 
 static __global__ void __launch_bounds__(MAX_THREADS) choose_kernel(choose_arguments call)
 {
+    await_earlier_kernels();
     batch_draw draw = draw_of_block(call.pass);
     if (draw.slot < 0)
         return;
@@ -198,10 +199,10 @@ static __global__ void __launch_bounds__(MAX_THREADS) choose_kernel(choose_argum
     }
 }
 
-cudaError_t launch_choose(const choose_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_choose(const choose_arguments *arguments, launch_queue queue)
 {
     int items =
         arguments->shards * (arguments->logits ? arguments->width / (2 * VECTOR) : arguments->pass.chunks);
-    return launch(choose_kernel, arguments->pass.draw_count, threads_for(items), sizeof(choose_shared),
-                  stream, *arguments);
+    return launch(choose_kernel, arguments->pass.draw_count, threads_for(items), sizeof(choose_shared), queue,
+                  *arguments);
 }

@@ -34,6 +34,7 @@ DEVICE float adjust(const sampling_pass &pass, const batch_draw &draw, int colum
 
 template <int WIDTH, bool ADJUSTS> static __global__ void summarize_kernel(summarize_arguments call)
 {
+    await_earlier_kernels();
     int64_t row = blockIdx.x;
     batch_draw draw = draw_of_block(call.pass);
     if (draw.slot < 0)
@@ -84,7 +85,7 @@ template <int WIDTH, bool ADJUSTS> static __global__ void summarize_kernel(summa
                                                                total, 0};
 }
 
-cudaError_t launch_summarize(const summarize_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_summarize(const summarize_arguments *arguments, launch_queue queue)
 {
     bool vectors = fits_vectors(arguments->pass.vocabulary.count, arguments->logits) &&
                    fits_vectors(arguments->copy_width, arguments->copy);
@@ -92,5 +93,5 @@ cudaError_t launch_summarize(const summarize_arguments *arguments, cudaStream_t 
     auto adjusting = vectors ? summarize_kernel<VECTOR, true> : summarize_kernel<1, true>;
     return launch(arguments->adjusts ? adjusting : plain,
                   dim3(arguments->pass.draw_count, arguments->pass.chunks), SUMMARIZE_THREADS,
-                  sizeof(reduce_scratch), stream, *arguments);
+                  sizeof(reduce_scratch), queue, *arguments);
 }

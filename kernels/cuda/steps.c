@@ -46,7 +46,7 @@ static void warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, forwa
     cuda_wait_for_stream(cuda);
 }
 
-static void warm_up_all(struct cuda_backend *cuda, forward_function forward, void *model)
+void cuda_warm_up(struct cuda_backend *cuda, forward_function forward, void *model)
 {
     int32_t largest = 0;
     for (int32_t rows = 1; rows > 0; rows = cuda_any_bucket_rows(cuda, rows + 1)) {
@@ -67,7 +67,7 @@ bool cuda_prepare(struct backend *backend, forward_function forward, void *model
     cuda_wait_for_stream(cuda);
     cuda->tuning = true;
     for (bool again = cuda_shards_agree(cuda); again; again = cuda_settle_variants(cuda))
-        warm_up_all(cuda, forward, model);
+        cuda_warm_up(cuda, forward, model);
     cuda->tuning = false;
     return cuda_report(cuda, error);
 }

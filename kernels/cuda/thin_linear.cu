@@ -59,6 +59,11 @@ static __global__ void __launch_bounds__(THIN_WARPS *WARP, 3) thin_linear_kernel
     int lower_read = MIN(lower, shape.outputs - 1);
     const uint16_t *in = (const uint16_t *)call.in + MIN(lane_index() / 4, call.rows - 1) * inputs;
     const uint16_t *data = (const uint16_t *)call.weight.data;
+    /* While the kernel before this one ends, the first 2 KiB of each weight row can be on their way. */
+    int ahead = (warp_index() * 2 + lane_index() % 2) * LINE_BYTES / 2;
+    if (ahead < inputs)
+        prefetch(data + (lane_index() & 2 ? lower_read : upper_read) * inputs + ahead);
+    await_earlier_kernels();
     shared.sums[warp_index()][lane_index()] =
         multiply_share<Element>(data + upper_read * inputs, data + lower_read * inputs, in, shape.inputs);
     __syncthreads();
@@ -90,13 +95,13 @@ bool thin_linear_takes(const thin_linear_arguments *arguments)
            fits_vectors(weight.shape.inputs, arguments->in, weight.data);
 }
 
-cudaError_t launch_thin_linear(const thin_linear_arguments *arguments, cudaStream_t stream)
+cudaError_t launch_thin_linear(const thin_linear_arguments *arguments, launch_queue queue)
 {
     CHECK(thin_linear_takes(arguments) && arguments->rows > 0);
     weight_shape shape = arguments->weight.shape;
     int warps = DIVIDE_UP(shape.inputs, LOADS * LOAD_SPAN);
     return launch(arguments->weight.dtype == DTYPE_BFLOAT16 ? thin_linear_kernel<__nv_bfloat16>
                                                             : thin_linear_kernel<__half>,
-                  DIVIDE_UP(shape.outputs, 16), MIN(warps, THIN_WARPS) * WARP, sizeof(thin_shared), stream,
+                  DIVIDE_UP(shape.outputs, 16), MIN(warps, THIN_WARPS) * WARP, sizeof(thin_shared), queue,
                   *arguments);
 }

@@ -25,13 +25,14 @@ static const struct {
     [VARIANT_WINDOW_SUM] = {"the window all-reduce", "NCCL's plain all-reduce"},
     [VARIANT_NCCL] = {"NCCL", "an exchange through host memory"},
     [VARIANT_GRAPHS] = {"CUDA graphs", "eager launches"},
+    [VARIANT_OVERLAP] = {"overlapping launches", "launches that wait for each other"},
 };
 
 _Static_assert((int)VARIANT_COUNT <= (int)MAX_REPLACEMENTS, "a shard's report has room for every variant");
 
 /* A refused registration or a capture that failed may have spoiled a communicator. */
-static const unsigned CONCERNING_NCCL =
-    VARIANT_BIT(VARIANT_WINDOW_SUM) | VARIANT_BIT(VARIANT_NCCL) | VARIANT_BIT(VARIANT_GRAPHS);
+static const unsigned CONCERNING_NCCL = VARIANT_BIT(VARIANT_WINDOW_SUM) | VARIANT_BIT(VARIANT_NCCL) |
+                                        VARIANT_BIT(VARIANT_GRAPHS) | VARIANT_BIT(VARIANT_OVERLAP);
 
 const char *cuda_variant_name(enum variant variant)
 {

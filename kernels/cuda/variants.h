@@ -22,6 +22,7 @@ enum variant {
     VARIANT_WINDOW_SUM,
     VARIANT_NCCL,
     VARIANT_GRAPHS,
+    VARIANT_OVERLAP,
     VARIANT_COUNT
 };
 

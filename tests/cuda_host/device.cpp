@@ -126,10 +126,15 @@ bool is_pinned(const void *start, size_t bytes)
     return contains(pinned_blocks, start, bytes);
 }
 
-device_access::device_access()
+void hide_device_memory(bool hidden)
 {
     for (auto [block, bytes] : device_blocks)
-        mprotect(first_page(block), span_of(bytes), PROT_READ | PROT_WRITE);
+        mprotect(first_page(block), span_of(bytes), hidden ? PROT_NONE : PROT_READ | PROT_WRITE);
+}
+
+device_access::device_access()
+{
+    hide_device_memory(false);
 }
 
 device_access::~device_access()

@@ -63,6 +63,9 @@ void free_device(void *pointer);
 bool is_device(const void *start, size_t bytes);
 bool is_pinned(const void *start, size_t bytes);
 
+/* For a moment, while the device runs. */
+void hide_device_memory(bool hidden);
+
 /* Device memory can be touched only while one of these exists. */
 struct device_access {
     device_access();
@@ -89,7 +92,8 @@ void synchronize_device(const char *call);
 
 /* threads.cpp */
 
-void run_grid(const std::function<void()> &kernel, dim3 grid, int threads, size_t shared_bytes);
+/* With `probes`, the first block finds device memory unreadable until it has waited for the kernel before. */
+void run_grid(const std::function<void()> &kernel, dim3 grid, int threads, size_t shared_bytes, bool probes);
 bool is_shared(const void *start, size_t bytes);
 
 } // namespace harness

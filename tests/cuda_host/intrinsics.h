@@ -13,6 +13,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "kernels/cuda/kernels.h"
 #include "tests/cuda_host/harness.h"
 
 #define DEVICE static inline
@@ -61,7 +62,7 @@ template <bool BFLOAT16> uint32_t fma_pairs(uint32_t left, uint32_t right, uint3
 
 void finish_copies(size_t groups_left);
 cudaError_t enqueue_grid(const void *kernel, std::function<void()> call, dim3 grid, int threads,
-                         size_t shared_bytes, cudaStream_t stream);
+                         size_t shared_bytes, launch_queue queue);
 
 } // namespace harness
 
@@ -108,6 +109,8 @@ DEVICE float __uint_as_float(uint32_t bits)
 }
 
 void *shared_memory();
+void await_earlier_kernels();
+void prefetch(const void *source);
 void copy_async(void *target, const void *source, bool wanted);
 void copy_async_short(void *target, const void *source, bool wanted);
 void copy_async_commit();
@@ -181,9 +184,9 @@ DEVICE float fast_exp2(float power)
 
 template <typename Arguments>
 static cudaError_t enqueue_kernel(void (*kernel)(Arguments), dim3 grid, int threads, size_t shared_bytes,
-                                  cudaStream_t stream, Arguments arguments)
+                                  launch_queue queue, Arguments arguments)
 {
     static_assert(std::is_trivially_copyable_v<Arguments> && sizeof(Arguments) <= 4096);
     return harness::enqueue_grid((const void *)kernel, [=] { kernel(arguments); }, grid, threads,
-                                 shared_bytes, stream);
+                                 shared_bytes, queue);
 }

@@ -2,7 +2,8 @@
  * when it is enqueued or captured, and the memory they point to is read only when it runs.
  *
  * TRIREME_HARNESS_GRAPH_FAULT=refusal fails every capture, and =late_refusal only those of a model's step.
- * With =wrong, such a graph skips its first two nodes, and so embeds no token. */
+ * With =wrong, such a graph skips its first two nodes, and so embeds no token. With =early_start, a launch
+ * that may overlap the kernel before it does not wait for that one. */
 #include <cstring>
 #include <deque>
 #include <map>
@@ -44,6 +45,12 @@ constexpr size_t STEP_KERNELS = 6;
 
 static std::set<cudaStream_t> streams;
 static std::map<const void *, size_t> shared_limits;
+static std::set<const void *> probed_kernels;
+
+static int compiled_capability()
+{
+    return setting("TRIREME_HARNESS_CAPABILITY", 8) >= 9 ? 90 : 80;
+}
 
 static void require_usable(cudaStream_t stream)
 {
@@ -104,7 +111,7 @@ void harness::synchronize_device(const char *call)
 }
 
 cudaError_t harness::enqueue_grid(const void *kernel, std::function<void()> call, dim3 grid, int threads,
-                                  size_t shared_bytes, cudaStream_t stream)
+                                  size_t shared_bytes, launch_queue queue)
 {
     size_t shared_limit = shared_limits.count(kernel) ? shared_limits[kernel] : DEFAULT_SHARED_BYTES;
     REQUIRE(grid.x > 0 && grid.y > 0 && grid.z > 0 && grid.x <= INT32_MAX && grid.y <= 65535 &&
@@ -115,11 +122,23 @@ cudaError_t harness::enqueue_grid(const void *kernel, std::function<void()> call
     REQUIRE(shared_bytes <= shared_limit,
             "%zu bytes of shared memory are beyond this kernel's launch limit of %zu", shared_bytes,
             shared_limit);
-    enqueue(stream, {[call = std::move(call), grid, threads, shared_bytes] {
-                         run_grid(call, grid, threads, shared_bytes);
-                         return true;
-                     },
-                     false, kernel});
+    REQUIRE(!queue.overlaps || compiled_capability() >= 90,
+            "overlapping launches need compute capability 9.0");
+    if (queue.overlaps)
+        trace("an overlapping launch");
+    auto run = [call = std::move(call), kernel, grid, threads, shared_bytes] {
+        run_grid(call, grid, threads, shared_bytes, probed_kernels.insert(kernel).second);
+        return true;
+    };
+    (queue.overlaps && has_fault("GRAPH", "early_start") ? enqueue_overlapping
+                                                         : enqueue)(queue.stream, {run, false, kernel});
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attr, const void *)
+{
+    *attr = {};
+    attr->ptxVersion = compiled_capability();
     return cudaSuccess;
 }
 

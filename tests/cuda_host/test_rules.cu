@@ -10,6 +10,8 @@
 
 struct probe {
     uint32_t *words;
+    void (*before_waiting)(probe);
+    void (*after_waiting)(probe); /* null: it does not wait */
 };
 
 constexpr size_t WORDS = 100;
@@ -22,10 +24,30 @@ static void finish()
     cudaFree(nullptr); /* which synchronizes */
 }
 
-static void run(void (*kernel)(probe), dim3 grid = 1, int threads = 2 * WARP, size_t shared_bytes = 1024)
+static void do_nothing(probe)
 {
-    enqueue_kernel(kernel, grid, threads, shared_bytes, stream, probe{device_words});
+}
+
+static void probe_kernel(probe call)
+{
+    call.before_waiting(call);
+    if (!call.after_waiting)
+        return;
+    await_earlier_kernels();
+    call.after_waiting(call);
+}
+
+static void run(void (*body)(probe), dim3 grid = 1, int threads = 2 * WARP, size_t shared_bytes = 1024,
+                void (*start)(probe) = do_nothing)
+{
+    enqueue_kernel(probe_kernel, grid, threads, shared_bytes, {stream, false},
+                   probe{device_words, start, body});
     finish();
+}
+
+static void run_before_waiting(void (*start)(probe))
+{
+    run(do_nothing, 1, WARP, 1024, start);
 }
 
 /* For the cases whose symptom is a value, not a report. */
@@ -44,10 +66,6 @@ static void run_on_zeros(void (*kernel)(probe))
     cudaMemsetAsync(device_words, 0, WORDS * sizeof(uint32_t), stream);
     run(kernel, 1, WARP);
     report_if_poison();
-}
-
-static void do_nothing(probe)
-{
 }
 
 static void read_shared(probe call)
@@ -142,6 +160,15 @@ static const struct rule {
     {"a misaligned vector", "misaligned", nullptr, [] { run(misaligned_vector); }},
     {"an overrun", "overran", "use-after-poison", [] { run(write_past_the_end); }},
     {"a negative index", "overran", "use-after-poison", [] { run(write_before_shared); }},
+    {"a prefetch before the wait", nullptr, nullptr,
+     [] { run_before_waiting([](probe call) { prefetch(call.words); }); }},
+    {"a write before it", "Segmentation fault", "SEGV", [] { run_before_waiting(read_shared); }},
+    {"a copy before it", "without waiting", nullptr, [] { run_before_waiting(copy_and_read<true>); }},
+    {"no wait at all", "without waiting", nullptr, [] { run(nullptr); }},
+    {"an overlap on an old GPU", "need compute capability 9.0", nullptr,
+     [] {
+         enqueue_kernel(probe_kernel, 1, WARP, 0, {stream, true}, probe{});
+     }},
     {"a tall grid", "launch limits", nullptr, [] { run(do_nothing, dim3(1, 65536)); }},
     {"an empty grid", "launch limits", nullptr, [] { run(do_nothing, 0); }},
     {"a large block", "launch limits", nullptr, [] { run(do_nothing, 1, 2 * MAX_THREADS); }},

@@ -52,6 +52,7 @@ struct fiber {
     int line;
     warp_instruction instruction;
     size_t committed_groups;
+    bool has_waited; /* for the kernel before */
     std::vector<pending_copy> copies;
 };
 
@@ -65,6 +66,7 @@ constexpr size_t FENCE_BYTES = 1024; /* on each side of a block's shared memory 
 alignas(128) static char fenced_shared[FENCE_BYTES + MAX_SHARED_BYTES + FENCE_BYTES];
 static char *const shared = fenced_shared + FENCE_BYTES;
 static size_t shared_size;
+static bool probing; /* device memory is hidden, and the wait for the kernel before is a barrier */
 
 /* The running lane hands over to the next of its warp, and the last one to the scheduler. */
 static void pause(stop reason, int line, warp_instruction instruction)
@@ -86,6 +88,8 @@ static void thread_main()
     (*running_kernel)();
     REQUIRE(fibers[threadIdx.x].copies.empty(), "thread %u exits with a cp.async that it never waited for",
             threadIdx.x);
+    REQUIRE(fibers[threadIdx.x].has_waited, "thread %u exits without waiting for the kernel before",
+            threadIdx.x);
     pause(stop::exit, 0, nullptr);
 }
 
@@ -99,6 +103,7 @@ static void reset_fiber(int thread)
     std::fill_n(top - 2 - SAVED_REGISTERS, SAVED_REGISTERS, nullptr);
     fibers[thread].stack = top - 2 - SAVED_REGISTERS;
     fibers[thread].committed_groups = 0;
+    fibers[thread].has_waited = false;
 }
 
 static void require_together(const fiber *first, int count, const char *what)
@@ -144,11 +149,16 @@ static void run_block(std::vector<unsigned> &warps)
         for (unsigned warp : warps)
             run_warp(warp);
         require_together(fibers, threads, "barrier");
+        if (fibers[0].has_waited && std::exchange(probing, false))
+            hide_device_memory(false);
     } while (fibers[0].reason != stop::exit);
 }
 
-void run_grid(const std::function<void()> &kernel, dim3 grid, int threads, size_t shared_bytes)
+void run_grid(const std::function<void()> &kernel, dim3 grid, int threads, size_t shared_bytes, bool probes)
 {
+    probing = probes;
+    if (probes)
+        hide_device_memory(true);
     running_kernel = &kernel;
     gridDim = grid;
     blockDim = dim3(threads);
@@ -222,12 +232,25 @@ void *shared_memory()
     return shared;
 }
 
+void await_earlier_kernels()
+{
+    fibers[threadIdx.x].has_waited = true;
+    if (probing)
+        harness::pause(stop::block, __LINE__, nullptr);
+}
+
+void prefetch(const void *source)
+{
+    REQUIRE(is_device(source, 1), "a prefetch overruns a device allocation");
+}
+
 static void start_copy(void *target, const void *source, size_t bytes, bool wanted)
 {
     REQUIRE(((uintptr_t)target | (uintptr_t)source) % bytes == 0, "cp.async is misaligned");
     REQUIRE(is_shared(target, bytes) && (!wanted || is_device(source, bytes)),
             "cp.async overruns shared memory or a device allocation");
     fiber &self = fibers[threadIdx.x];
+    REQUIRE(self.has_waited, "a cp.async starts without waiting for the kernel before");
     self.copies.push_back({target, wanted ? source : nullptr, bytes, self.committed_groups});
     memset(target, POISON, bytes);
 }
