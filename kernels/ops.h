@@ -430,6 +430,13 @@ struct ops {
                            const struct attention_kind *kind, const float *rotations, void *qkv,
                            struct kv_pool *pool, int32_t layer);
 
+    /* `normalize_heads` and then `rope_and_store`, which a back end may do in one pass. `heads` are those of
+     * `kind`. */
+    void (*normalize_and_store)(struct backend *backend, const struct batch *batch,
+                                const struct attention_kind *kind, const struct head_layout *heads,
+                                const struct head_norms *norms, const float *rotations, void *qkv,
+                                struct kv_pool *pool, int32_t layer);
+
     /* out[rows, query heads * head_size] = causal softmax(q k^T) v over each run's pages. */
     void (*attention)(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
                       const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,

@@ -74,10 +74,12 @@ static void rotate_and_store(void *context, const struct batch *batch)
 {
     const struct attention_call *call = context;
     struct backend *backend = call->trial->backend;
-    if (call->norms.query_scale)
-        backend->ops->normalize_heads(backend, batch->row_count, call->qkv, &call->heads, &call->norms);
     backend->ops->rope_rotations(backend, batch, call->rotated, call->frequencies, 1, call->rotations);
-    backend->ops->rope_and_store(backend, batch, call->kind, call->rotations, call->qkv, call->pool, 0);
+    if (call->norms.query_scale)
+        backend->ops->normalize_and_store(backend, batch, call->kind, &call->heads, &call->norms,
+                                          call->rotations, call->qkv, call->pool, 0);
+    else
+        backend->ops->rope_and_store(backend, batch, call->kind, call->rotations, call->qkv, call->pool, 0);
 }
 
 /* Only the queries stay in a place where every back end has them. */

@@ -2,7 +2,7 @@ trireme_library(cpu
     SOURCES attention.c coded_weight.c cpu.c cutoff.c host_backend.c host_vectors.c
             kv_pool.c linear.c mixture.c pool.c
             reference.c reference_sampler.c rows.c sample.c tuned.c weight.c whole_attention.c
-            host_lora.c lora.c reference_lora.c
+            host_composed.c host_lora.c lora.c reference_lora.c
     LINKS trireme_base)
 
 if(TRIREME_SANITIZERS)

@@ -63,6 +63,10 @@ struct mixture *host_backend_mixture_create(struct backend *backend, struct expe
                                             const struct weight *router, const struct expert *experts);
 void host_backend_select_draw_rows(struct backend *backend, const struct batch *batch, int32_t width,
                                    const void *in, void *out);
+void host_backend_normalize_and_store(struct backend *backend, const struct batch *batch,
+                                      const struct attention_kind *kind, const struct head_layout *heads,
+                                      const struct head_norms *norms, const float *rotations, void *qkv,
+                                      struct kv_pool *pool, int32_t layer);
 
 /* The entries of `struct ops` that the functions above fill. */
 #define HOST_BACKEND_OPS                                                                              \
@@ -72,7 +76,7 @@ void host_backend_select_draw_rows(struct backend *backend, const struct batch *
     .receive = host_backend_receive, .mixture_create = host_backend_mixture_create,                   \
     .embed_positions = host_backend_embed_positions, .rope_rotations = host_backend_rope_rotations,   \
     .embed_supplied = host_backend_embed_supplied, .select_draw_rows = host_backend_select_draw_rows, \
-    HOST_VECTOR_OPS
+    .normalize_and_store = host_backend_normalize_and_store, HOST_VECTOR_OPS
 
 /* The row of this shard's embedding table that holds `token`, or -1. */
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);

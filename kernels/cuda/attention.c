@@ -112,13 +112,15 @@ static int32_t page_stride(const struct backend *backend, const struct kv_pool *
     return pool ? (int32_t)(pool->page_bytes / dtype_size(backend->kv_dtype)) : 0;
 }
 
-void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
-                         const struct attention_kind *kind, const float *rotations, void *qkv,
-                         struct kv_pool *pool, int32_t layer)
+void cuda_normalize_and_store(struct backend *backend, const struct batch *batch,
+                              const struct attention_kind *kind, const struct head_layout *heads,
+                              const struct head_norms *norms, const float *rotations, void *qkv,
+                              struct kv_pool *pool, int32_t layer)
 {
     struct cuda_backend *cuda = cuda_of(backend);
     struct rope_arguments arguments = {.kv_rows = batch->kv_rows,
                                        .rotations = rotations,
+                                       .norms = *norms,
                                        .rotated = attention_rotated(&kind->shape),
                                        .qkv = qkv,
                                        .kv_layer = kv_layer(kind, pool, layer),
@@ -127,7 +129,19 @@ void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
                                        .heads = kind->shape.heads,
                                        .dtype = backend->activation_dtype,
                                        .rows = batch->row_count};
+    if (norms->query_scale && !(cuda_may_use(cuda, VARIANT_FUSION) && rope_takes_norms(&arguments))) {
+        cuda_normalize_heads(backend, batch->row_count, qkv, heads, norms);
+        arguments.norms = (struct head_norms){0};
+    }
     CUDA_TRY(cuda, launch_rope(&arguments, cuda_queue(cuda)));
+}
+
+void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
+                         const struct attention_kind *kind, const float *rotations, void *qkv,
+                         struct kv_pool *pool, int32_t layer)
+{
+    cuda_normalize_and_store(backend, batch, kind, &kind->shape.heads, &(struct head_norms){0}, rotations,
+                             qkv, pool, layer);
 }
 
 void cuda_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,

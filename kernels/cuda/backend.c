@@ -70,6 +70,7 @@ static const struct ops cuda_ops = {
     .normalize_heads = cuda_normalize_heads,
     .rope_rotations = cuda_rope_rotations,
     .rope_and_store = cuda_rope_and_store,
+    .normalize_and_store = cuda_normalize_and_store,
     .attention = cuda_attention,
     .whole_attention = cuda_whole_attention,
     .add_rows = cuda_add_rows,

@@ -170,6 +170,8 @@ struct cuda_backend {
     struct growing_scratch reordered; /* a product's inputs */
     struct rounded_rows rounded;      /* only its arrays; NULL unless the model has quantized weights */
     float *split_sums;
+    struct rounding_arguments
+        rounded_early; /* what the last launch has rounded besides its own work, or zeros */
     ARRAY(struct linear_shape *) linear_shapes;
 
     /* lora.c */
@@ -232,6 +234,12 @@ static inline struct launch_queue cuda_queue(const struct cuda_backend *cuda)
                                  cuda->recording && cuda->can_overlap && cuda_may_use(cuda, VARIANT_OVERLAP)};
 }
 
+/* Whatever enqueues work calls this, since that work may change the activations. */
+static inline void cuda_forget_rounding(struct cuda_backend *cuda)
+{
+    cuda->rounded_early.source = NULL;
+}
+
 static inline struct range cuda_own_vocabulary(const struct cuda_backend *cuda)
 {
     return cuda->options.vocabulary[cuda->options.collectives->rank];
@@ -245,12 +253,13 @@ struct backend *cuda_create(const struct backend_options *options, struct error 
 struct backend *cuda_create_for_check(const struct backend_options *options, unsigned replaced,
                                       struct error *error);
 
-/* start_check.c and exchange_check.c */
+/* start_check.c, rounding_check.c and exchange_check.c */
 
 bool cuda_start_check_is_wanted(void);
 bool cuda_run_start_check(struct backend *backend, struct error *error);
 /* Adds the time since `started` to a part of the check. */
 void cuda_note_check(struct cuda_backend *cuda, const char *name, double started);
+void cuda_check_fused_rounding(struct cuda_backend *cuda);
 /* Replaces variants until the exchange is right. Collective. */
 void cuda_check_exchange(struct cuda_backend *cuda);
 bool cuda_stress_exchange(struct backend *backend, int32_t sums, uint32_t most_nanoseconds,
@@ -319,6 +328,13 @@ void cuda_gated_linear(struct backend *backend, int32_t rows, const void *in, co
 /* out[rows, outputs], also of a gated weight. */
 void cuda_multiply_ungated(struct cuda_backend *cuda, int32_t rows, const void *in,
                            const struct weight *weight, void *out, enum dtype out_dtype);
+/* For a kernel that writes activations[rows, width]: how a product will want them rounded, or zeros. If it
+ * does so, `cuda_note_rounding` after its launch saves that product a launch, provided that nothing else
+ * comes between. */
+struct rounded_rows cuda_rounding_wanted(const struct cuda_backend *cuda, const void *activations,
+                                         int32_t rows, int32_t width);
+void cuda_note_rounding(struct cuda_backend *cuda, const void *activations, int32_t width,
+                        struct rounded_rows rounded);
 /* Sets the tiles of a product of one weight. */
 struct product_arguments cuda_product_of(const struct cuda_backend *cuda, const struct device_weight *weight,
                                          int32_t rows, int32_t tile_rows);
@@ -396,6 +412,10 @@ void cuda_rope_rotations(struct backend *backend, const struct batch *batch, int
 void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
                          const struct attention_kind *kind, const float *rotations, void *qkv,
                          struct kv_pool *pool, int32_t layer);
+void cuda_normalize_and_store(struct backend *backend, const struct batch *batch,
+                              const struct attention_kind *kind, const struct head_layout *heads,
+                              const struct head_norms *norms, const float *rotations, void *qkv,
+                              struct kv_pool *pool, int32_t layer);
 void cuda_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
                     const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
                     void *out);

@@ -223,6 +223,7 @@ static void transfer_through_host(struct cuda_backend *cuda, struct stage_transf
 
 void cuda_transfer(struct cuda_backend *cuda, struct stage_transfer transfer)
 {
+    cuda_forget_rounding(cuda);
     int32_t stage = cuda->options.collectives->stage;
     struct error reason;
     if (cuda->through_host)

@@ -16,7 +16,7 @@ SHARED_INLINE int32_t expert_most_tiles(int32_t pairs, int32_t experts, int32_t 
 /* expert_routing.cu */
 
 struct routing_arguments {
-    const float *logits;       /* [rows, experts] */
+    float *logits;             /* [splits, rows, experts], of which the first part receives their sum */
     int32_t *chosen;           /* [pairs] each one's expert */
     float *shares;             /* [pairs] */
     int32_t *order;            /* [pairs] the pairs, sorted by expert */
@@ -24,6 +24,8 @@ struct routing_arguments {
     struct expert_routing routing;
     int32_t rows;
     int32_t tile_pairs;
+    int32_t splits;
+    bool fuses; /* for few rows, one block may do it all */
 };
 cudaError_t launch_routing(const struct routing_arguments *arguments, struct launch_queue queue);
 

@@ -4,6 +4,7 @@
 #include "kernels/cuda/ranking.cuh"
 
 constexpr int ROUTE_WARPS = 4;
+constexpr int MOST_FUSED_ROWS = MAX_THREADS / WARP;
 
 /* Orders logits as their bits, and equal ones by the lower expert. A NaN, whatever its bits, counts as
  * infinity, so that no key is 0 or UINT64_MAX and every round finds an expert. Its row's shares are then
@@ -14,13 +15,13 @@ DEVICE uint64_t rank_key(float logit, int expert)
 }
 
 /* A warp takes a row. Each round finds the best expert below the last one found. */
-static __global__ void choose_experts_kernel(routing_arguments call)
+DEVICE void choose_experts(const routing_arguments &call, int64_t row)
 {
-    await_earlier_kernels();
-    int64_t row = (int64_t)blockIdx.x * ROUTE_WARPS + warp_index();
-    if (row >= call.rows)
-        return;
-    const float *logits = call.logits + row * call.routing.experts;
+    float *logits = call.logits + row * call.routing.experts;
+    for (int expert = lane_index(); call.splits > 1 && expert < call.routing.experts; expert += WARP)
+        logits[expert] =
+            add_terms<1>(logits + expert, (int64_t)call.rows * call.routing.experts, call.splits).at[0];
+    __syncwarp();
     int32_t *chosen = call.chosen + row * call.routing.per_token;
     float peak = 0;
     float total = 0;
@@ -50,9 +51,8 @@ static __global__ void choose_experts_kernel(routing_arguments call)
 
 /* One block sorts the pairs by expert, and cuts each expert's into tiles. Their order within an expert
  * varies, which changes no result. */
-static __global__ void __launch_bounds__(MAX_THREADS) group_pairs_kernel(routing_arguments call)
+DEVICE void group_pairs(const routing_arguments &call)
 {
-    await_earlier_kernels();
     int experts = call.routing.experts;
     int pairs = call.rows * call.routing.per_token;
     int tile_pairs = call.tile_pairs;
@@ -84,16 +84,35 @@ static __global__ void __launch_bounds__(MAX_THREADS) group_pairs_kernel(routing
         call.order[atomicAdd(&next_places[call.chosen[pair]], 1U)] = pair;
 }
 
+static __global__ void choose_experts_kernel(routing_arguments call)
+{
+    await_earlier_kernels();
+    int64_t row = (int64_t)blockIdx.x * ROUTE_WARPS + warp_index();
+    if (row < call.rows)
+        choose_experts(call, row);
+}
+
+template <bool CHOOSES>
+static __global__ void __launch_bounds__(MAX_THREADS) group_pairs_kernel(routing_arguments call)
+{
+    await_earlier_kernels();
+    for (int row = warp_index(); CHOOSES && row < call.rows; row += thread_count() / WARP)
+        choose_experts(call, row);
+    group_pairs(call); /* which passes a barrier before it reads the choices */
+}
+
 cudaError_t launch_routing(const routing_arguments *arguments, launch_queue queue)
 {
-    const expert_routing &routing = arguments->routing;
-    cudaError_t status = launch(choose_experts_kernel, DIVIDE_UP(arguments->rows, ROUTE_WARPS),
-                                ROUTE_WARPS * WARP, 0, queue, *arguments);
+    const routing_arguments &call = *arguments;
+    bool is_fused = call.fuses && call.rows <= MOST_FUSED_ROWS;
+    cudaError_t status = launch(choose_experts_kernel, is_fused ? 0 : DIVIDE_UP(call.rows, ROUTE_WARPS),
+                                ROUTE_WARPS * WARP, 0, queue, call);
     if (status != cudaSuccess)
         return status;
-    return launch(group_pairs_kernel, 1,
-                  threads_for(MAX(arguments->rows * routing.per_token / 4, routing.experts)),
-                  2 * sizeof(uint32_t) * routing.experts, queue, *arguments);
+    int items = is_fused ? call.rows * WARP : call.rows * call.routing.per_token / 4;
+    return launch(is_fused ? group_pairs_kernel<true> : group_pairs_kernel<false>, 1,
+                  threads_for(MAX(items, call.routing.experts)), 2 * sizeof(uint32_t) * call.routing.experts,
+                  queue, call);
 }
 
 template <int WIDTH>

@@ -94,6 +94,7 @@ struct normalize_arguments {
     float *residual;
     struct norm norm;
     void *out;
+    struct rounded_rows rounded; /* all zeros, or where `out` is to be rounded to as well */
     enum dtype sum_dtype;
     enum dtype out_dtype;
     int32_t rows;
@@ -121,8 +122,9 @@ struct pointwise_arguments {
 cudaError_t launch_pointwise(const struct pointwise_arguments *arguments, struct launch_queue queue);
 
 struct gate_arguments {
-    const void *in; /* [rows, 2 * width]: the gate, then the up projection */
-    void *out;      /* [rows, width] */
+    const void *in;              /* [rows, 2 * width]: the gate, then the up projection */
+    void *out;                   /* [rows, width] */
+    struct rounded_rows rounded; /* as for a norm */
     enum dtype dtype;
     enum activation activation;
     int32_t rows;
@@ -172,6 +174,7 @@ cudaError_t launch_rotations(const struct rotations_arguments *arguments, struct
 struct rope_arguments {
     const int32_t *kv_rows; /* negative for padding, which is skipped */
     const float *rotations;
+    struct head_norms norms; /* all zeros, or applied first; see `rope_takes_norms` */
     void *qkv;
     void *kv_layer;
     int32_t page_stride; /* elements from one page to the next */
@@ -181,6 +184,7 @@ struct rope_arguments {
     enum dtype dtype;
     int32_t rows;
 };
+bool rope_takes_norms(const struct rope_arguments *arguments);
 cudaError_t launch_rope(const struct rope_arguments *arguments, struct launch_queue queue);
 
 /* pooling.cu */

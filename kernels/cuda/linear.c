@@ -118,7 +118,9 @@ void cuda_gate(struct cuda_backend *cuda, int32_t rows, struct weight_shape shap
                                        .activation = shape.activation,
                                        .rows = rows,
                                        .width = shape.outputs / 2};
+    arguments.rounded = cuda_rounding_wanted(cuda, out, rows, arguments.width);
     CUDA_TRY(cuda, launch_gate(&arguments, cuda_queue(cuda)));
+    cuda_note_rounding(cuda, out, arguments.width, arguments.rounded);
 }
 
 void linear_run(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call)

@@ -11,6 +11,7 @@ struct blas_problem {
 
 static void blas_check(struct cuda_backend *cuda, cublasStatus_t status, const char *call)
 {
+    cuda_forget_rounding(cuda);
     if (status != CUBLAS_STATUS_SUCCESS)
         cuda_fail(cuda, "%.*s failed: %s", (int)strcspn(call, "("), call, cublasLtGetStatusString(status));
 }

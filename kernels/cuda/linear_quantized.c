@@ -144,15 +144,50 @@ static void multiply_last_rows(struct cuda_backend *cuda, struct linear_call cal
     pipelined_run(cuda, plans, &call);
 }
 
+static struct rounded_rows rounding_for(const struct cuda_backend *cuda, enum linear_method method,
+                                        int32_t rows)
+{
+    struct rounded_rows inputs = cuda->rounded;
+    inputs.rounding = method_rounding(method);
+    inputs.rows = method_rows(method, rows);
+    return inputs;
+}
+
+/* The plans tell, once the first layer or warm-up has made them. */
+struct rounded_rows cuda_rounding_wanted(const struct cuda_backend *cuda, const void *activations,
+                                         int32_t rows, int32_t width)
+{
+    bool fuses = cuda_may_use(cuda, VARIANT_FUSION) && (uintptr_t)activations % EIGHT_BIT_ALIGNMENT == 0;
+    for (size_t i = 0; fuses && i < 2 * cuda->linear_shapes.count; i++) {
+        const struct linear_shape *known = cuda->linear_shapes.items[i / 2];
+        enum linear_method method = known->plans[rows][i % 2].method;
+        if (known->shape.inputs == width && method_is_eight_bit(method))
+            return rounding_for(cuda, method, rows);
+    }
+    return (struct rounded_rows){0};
+}
+
+void cuda_note_rounding(struct cuda_backend *cuda, const void *activations, int32_t width,
+                        struct rounded_rows rounded)
+{
+    cuda->rounded_early =
+        (struct rounding_arguments){activations, rounded, cuda->base.activation_dtype, width};
+}
+
+static void round_inputs(struct cuda_backend *cuda, struct rounding_arguments wanted)
+{
+    const struct rounding_arguments *done = &cuda->rounded_early;
+    if (done->source != wanted.source || done->width != wanted.width ||
+        done->target.rows != wanted.target.rows || done->target.rounding != wanted.target.rounding)
+        CUDA_TRY(cuda, launch_rounding(&wanted, cuda_queue(cuda)));
+}
+
 void eight_bit_run(struct cuda_backend *cuda, const struct linear_plan *plan, const struct linear_call *call,
                    char *product)
 {
     const struct device_weight *matrix = &call->weight->matrix;
-    struct rounded_rows inputs = cuda->rounded;
-    inputs.rounding = method_rounding(plan->method);
-    inputs.rows = method_rows(plan->method, call->rows);
-    struct rounding_arguments rounding = {call->in, inputs, matrix->dtype, matrix->shape.inputs};
-    CUDA_TRY(cuda, launch_rounding(&rounding, cuda_queue(cuda)));
+    struct rounded_rows inputs = rounding_for(cuda, plan->method, call->rows);
+    round_inputs(cuda, (struct rounding_arguments){call->in, inputs, matrix->dtype, matrix->shape.inputs});
     if (plan->method == METHOD_INT8) {
         multiply_int8(cuda, plan, call, inputs, product);
         return;

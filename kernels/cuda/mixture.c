@@ -17,8 +17,7 @@ void cuda_mixture_start(struct cuda_backend *cuda)
     size_t pairs = (size_t)options->max_rows * (size_t)most.per_token;
     cuda->router_logits = cuda_buffer(cuda, SCRATCH_ROUTER_LOGITS);
     cuda->routed =
-        (struct routing_arguments){.logits = cuda->router_logits,
-                                   .chosen = cuda_scratch(cuda, pairs, sizeof(int32_t)),
+        (struct routing_arguments){.chosen = cuda_scratch(cuda, pairs, sizeof(int32_t)),
                                    .shares = cuda_scratch(cuda, pairs, sizeof(float)),
                                    .order = cuda_scratch(cuda, pairs, sizeof(int32_t)),
                                    .tiles = cuda_scratch(cuda, pairs / SMALL_TILE_ROWS + (size_t)most.experts,
@@ -101,7 +100,8 @@ struct mixture *cuda_mixture_create(struct backend *backend, struct expert_routi
                                                                                                      : NULL;
 }
 
-static void multiply(struct cuda_backend *cuda, struct product_arguments product, int32_t busy_tiles)
+/* Returns the number of splits. */
+static int32_t multiply(struct cuda_backend *cuda, struct product_arguments product, int32_t busy_tiles)
 {
     if (cuda_may_use(cuda, VARIANT_EXPERT_PRODUCT) && pipelined_linear_takes(&product)) {
         product.splits = cuda_product_splits(cuda, &product, busy_tiles);
@@ -109,6 +109,7 @@ static void multiply(struct cuda_backend *cuda, struct product_arguments product
     } else {
         CUDA_TRY(cuda, launch_plain_experts(&product, cuda_queue(cuda)));
     }
+    return product.splits;
 }
 
 static int32_t choose_tile_pairs(const struct mixture *mixture, int32_t pairs)
@@ -125,7 +126,10 @@ static void route(struct cuda_backend *cuda, int32_t rows, const void *in, const
     product.in = in;
     product.out = cuda->router_logits;
     product.out_dtype = DTYPE_FLOAT32;
-    multiply(cuda, product, product.tile_count);
+    product.leaves_splits = cuda->routed.fuses = cuda_may_use(cuda, VARIANT_FUSION);
+    int32_t splits = multiply(cuda, product, product.tile_count);
+    cuda->routed.splits = product.leaves_splits ? splits : 1;
+    cuda->routed.logits = cuda->routed.splits > 1 ? cuda->split_sums : cuda->router_logits;
     cuda->routed.routing = mixture->routing;
     cuda->routed.rows = rows;
     cuda->routed.tile_pairs = choose_tile_pairs(mixture, rows * mixture->routing.per_token);

@@ -55,7 +55,9 @@ void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partia
                                             .hidden = norm->width};
     arguments.sum =
         cuda_sum_shards(cuda, partial, (size_t)rows * (size_t)arguments.hidden, &arguments.sum_dtype);
+    arguments.rounded = cuda_rounding_wanted(cuda, out, rows, norm->width);
     CUDA_TRY(cuda, launch_normalize(&arguments, cuda_queue(cuda)));
+    cuda_note_rounding(cuda, out, norm->width, arguments.rounded);
 }
 
 void cuda_pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,

@@ -241,5 +241,6 @@ cudaError_t launch_pipelined_linear(const product_arguments *arguments, launch_q
         if (status != cudaSuccess)
             return status;
     }
-    return arguments->splits > 1 ? finish_splits(*arguments, queue) : cudaSuccess;
+    return arguments->splits > 1 && !arguments->leaves_splits ? finish_splits(*arguments, queue)
+                                                              : cudaSuccess;
 }

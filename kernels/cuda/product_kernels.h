@@ -33,8 +33,9 @@ struct product_arguments {
     void *out;                           /* [rows, outputs], or half as wide if it `activates` */
     float *split_sums;                   /* [splits, rows, outputs] */
     enum dtype out_dtype;
-    unsigned formats; /* 1 << format, for that of each weight */
-    bool activates;   /* the weight is gated, and the gate is wanted */
+    unsigned formats;   /* 1 << format, for that of each weight */
+    bool activates;     /* the weight is gated, and the gate is wanted */
+    bool leaves_splits; /* with several splits, the next kernel adds their sums, and `out` is not written */
     int32_t rows;
     int32_t rows_per_input;
     int32_t in_stride;

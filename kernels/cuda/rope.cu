@@ -1,4 +1,5 @@
-/* Rotary position embedding, fused with the write of keys and values to their pages. */
+/* Rotary position embedding, fused with the norms of heads before it, and the write of keys and values to
+ * their pages. */
 #include "kernels/cuda/kv_layout.cuh"
 
 constexpr int ROPE_THREADS = 128;
@@ -24,6 +25,28 @@ cudaError_t launch_rotations(const rotations_arguments *arguments, launch_queue 
                   queue, *arguments);
 }
 
+/* The lanes of one head are a power of two, and neighbours. Every lane of the warp calls this. */
+template <int WIDTH>
+DEVICE float inverse_rms(const rope_arguments &call, floats<WIDTH> low, floats<WIDTH> high)
+{
+    float squares = 0;
+    UNROLL
+    for (int i = 0; i < WIDTH; i++)
+        squares += low.at[i] * low.at[i] + high.at[i] * high.at[i];
+    for (int distance = call.heads.head_size / 4 / WIDTH; distance > 0; distance /= 2)
+        squares += __shfl_xor_sync(ALL_LANES, squares, distance);
+    return 1.0F / sqrtf(squares / (float)call.heads.head_size + call.norms.epsilon);
+}
+
+template <int WIDTH> DEVICE floats<WIDTH> scaled(floats<WIDTH> values, float factor, const float *scales)
+{
+    floats<WIDTH> own = load<WIDTH>(scales, DTYPE_FLOAT32, 0);
+    UNROLL
+    for (int i = 0; i < WIDTH; i++)
+        values.at[i] *= factor * own.at[i];
+    return values;
+}
+
 /* A thread takes WIDTH elements from each half of one head's rotated part, or of the rest. */
 template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
 {
@@ -31,10 +54,12 @@ template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
     const head_layout &heads = call.heads;
     int half = heads.head_size / 2;
     int item = (int)blockIdx.y * thread_count() + thread_index();
-    int head = item / (half / WIDTH);
+    int head_count = heads.queries.count + 2 * heads.kv.count;
+    bool exists = item / (half / WIDTH) < head_count;
+    int head = exists ? item / (half / WIDTH) : 0;
     int column = item % (half / WIDTH) * WIDTH;
     int32_t kv_row = call.kv_rows[blockIdx.x];
-    if (head >= heads.queries.count + 2 * heads.kv.count || kv_row < 0)
+    if (kv_row < 0 || (!exists && !call.norms.query_scale))
         return;
 
     bool in_rest = column >= call.rotated / 2;
@@ -44,6 +69,17 @@ template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
     floats<WIDTH> low = load<WIDTH>(call.qkv, call.dtype, source);
     floats<WIDTH> high = load<WIDTH>(call.qkv, call.dtype, source + distance);
     bool is_value = head >= heads.queries.count + heads.kv.count;
+    if (call.norms.query_scale) {
+        float factor = inverse_rms(call, low, high);
+        if (!exists)
+            return;
+        const float *scales =
+            (head < heads.queries.count ? call.norms.query_scale : call.norms.key_scale) + column;
+        if (!is_value) {
+            low = scaled(low, factor, scales);
+            high = scaled(high, factor, scales + distance);
+        }
+    }
     if (!is_value && !in_rest) {
         int64_t angle = (int64_t)blockIdx.x * call.rotated + column;
         floats<WIDTH> cosine = load<WIDTH>(call.rotations, DTYPE_FLOAT32, angle);
@@ -74,12 +110,25 @@ template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
     store(array, call.dtype, target + distance, high);
 }
 
+static bool rope_fits_vectors(const rope_arguments &call)
+{
+    return fits_vectors(call.heads.head_size / 2, call.qkv, call.kv_layer, call.rotations,
+                        call.norms.query_scale, call.norms.key_scale) &&
+           fits_vectors(call.rotated / 2);
+}
+
+bool rope_takes_norms(const rope_arguments *arguments)
+{
+    int lanes = arguments->heads.head_size / 2 / VECTOR;
+    return rope_fits_vectors(*arguments) && lanes <= WARP && (lanes & (lanes - 1)) == 0;
+}
+
 cudaError_t launch_rope(const rope_arguments *arguments, launch_queue queue)
 {
     const head_layout &heads = arguments->heads;
     int half = heads.head_size / 2;
-    bool vectors = fits_vectors(half, arguments->qkv, arguments->kv_layer, arguments->rotations) &&
-                   fits_vectors(arguments->rotated / 2);
+    bool vectors = rope_fits_vectors(*arguments);
+    CHECK(!arguments->norms.query_scale || rope_takes_norms(arguments));
     int items = (heads.queries.count + 2 * heads.kv.count) * (half / (vectors ? VECTOR : 1));
     int threads = threads_for(items, ROPE_THREADS);
     return launch(vectors ? rope_kernel<VECTOR> : rope_kernel<1>,

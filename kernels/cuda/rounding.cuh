@@ -43,13 +43,14 @@ template <int WIDTH> DEVICE int store_int8(uint8_t *codes, floats<WIDTH> values)
     return sum;
 }
 
-/* Sixteen lanes share a span. `read(column)` gives zeros past the end. */
-template <typename Read>
-DEVICE void round_spans(const rounded_rows &target, int64_t row, int width, Read read)
+/* Sixteen lanes share a span. Rows are whole spans, and aligned. */
+
+DEVICE void round_spans(const rounded_rows &target, const void *source, enum dtype dtype, int64_t row,
+                        int width)
 {
     for (int column = thread_index() * VECTOR; column < ROUND_UP(width, WARP * VECTOR);
          column += thread_count() * VECTOR) {
-        floats<VECTOR> values = read(column);
+        floats<VECTOR> values = load<VECTOR>(source, dtype, row * width + MIN(column, width - VECTOR));
         float scale = fp8_scale_for(warp_reduce<ROUNDING_SPAN / VECTOR>(peak_bits(values), larger()));
         if (column >= width)
             continue;
@@ -69,11 +70,11 @@ DEVICE void round_row(const rounded_rows &target, const void *source, enum dtype
     };
     if (row >= target.rows)
         return;
-    if constexpr (WIDTH == VECTOR) {
-        if (target.rounding == ROUNDING_FP8_SPANS) {
-            round_spans(target, row, width, read);
-            return;
-        }
+    if (target.rounding == ROUNDING_FP8_SPANS) {
+        if constexpr (WIDTH == 1)
+            __syncthreads(); /* other threads have written what this one reads */
+        round_spans(target, source, dtype, row, width);
+        return;
     }
     int stride = thread_count() * WIDTH;
     uint32_t peak = 0;

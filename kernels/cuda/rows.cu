@@ -1,6 +1,7 @@
 /* The kernels that pass once over rows: conversion, embedding, norms, activations and row selection. */
 #include "kernels/cuda/integer_weights.cuh"
 #include "kernels/cuda/kv_layout.cuh"
+#include "kernels/cuda/rounding.cuh"
 
 constexpr int ROW_THREADS = 256;
 
@@ -81,6 +82,7 @@ static __global__ void __launch_bounds__(MAX_THREADS) normalize_kernel(normalize
             values.at[i] = values.at[i] * inverse_rms * scale.at[i];
         store(call.out, call.out_dtype, row + column, values);
     }
+    round_row<WIDTH>(call.rounded, call.out, call.out_dtype, blockIdx.x, call.hidden);
 }
 
 /* The same with a mean and a bias, or with a norm of the sum first. A thread reads back only what it wrote.
@@ -126,6 +128,7 @@ static __global__ void __launch_bounds__(MAX_THREADS) general_normalize_kernel(n
             store(call.residual, DTYPE_FLOAT32, row + column, values);
         store(call.out, call.out_dtype, row + column, values);
     }
+    round_row<WIDTH>(call.rounded, call.out, call.out_dtype, blockIdx.x, call.hidden);
 }
 
 cudaError_t launch_normalize(const normalize_arguments *arguments, launch_queue queue)
@@ -213,25 +216,29 @@ cudaError_t launch_pointwise(const pointwise_arguments *arguments, launch_queue 
                   dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, queue, *arguments);
 }
 
-template <int WIDTH> static __global__ void gate_kernel(gate_arguments call)
+/* One block takes a whole row if it also rounds it. */
+template <int WIDTH> static __global__ void __launch_bounds__(MAX_THREADS) gate_kernel(gate_arguments call)
 {
     await_earlier_kernels();
     int64_t row = blockIdx.x;
-    int column = ((int)blockIdx.y * thread_count() + thread_index()) * WIDTH;
-    if (column >= call.width)
-        return;
-    floats<WIDTH> gates = load<WIDTH>(call.in, call.dtype, 2 * row * call.width + column);
-    floats<WIDTH> up = load<WIDTH>(call.in, call.dtype, (2 * row + 1) * call.width + column);
-    store(call.out, call.dtype, row * call.width + column, gate(call.activation, gates, up));
+    for (int column = ((int)blockIdx.y * thread_count() + thread_index()) * WIDTH; column < call.width;
+         column += (int)gridDim.y * thread_count() * WIDTH) {
+        floats<WIDTH> gates = load<WIDTH>(call.in, call.dtype, 2 * row * call.width + column);
+        floats<WIDTH> up = load<WIDTH>(call.in, call.dtype, (2 * row + 1) * call.width + column);
+        store(call.out, call.dtype, row * call.width + column, gate(call.activation, gates, up));
+    }
+    round_row<WIDTH>(call.rounded, call.out, call.dtype, row, call.width);
 }
 
 cudaError_t launch_gate(const gate_arguments *arguments, launch_queue queue)
 {
     bool vectors = fits_vectors(arguments->width, arguments->in, arguments->out);
+    bool rounds = arguments->rounded.rows > 0;
     int items = arguments->width / (vectors ? VECTOR : 1);
-    int threads = threads_for(items, ROW_THREADS);
+    int threads = threads_for(items, rounds ? MAX_THREADS / 2 : ROW_THREADS);
     return launch(vectors ? gate_kernel<VECTOR> : gate_kernel<1>,
-                  dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, queue, *arguments);
+                  dim3(arguments->rows, rounds ? 1 : DIVIDE_UP(items, threads)), threads,
+                  sizeof(reduce_scratch), queue, *arguments);
 }
 
 template <int WIDTH>

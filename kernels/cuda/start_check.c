@@ -84,7 +84,7 @@ static void run_check(struct cuda_backend *cuda, struct kernel_check check)
 static void check_attention(struct cuda_backend *cuda, const struct attention_shape *shape)
 {
     unsigned of_prefill = VARIANT_BIT(VARIANT_PREFILL_ATTENTION) | VARIANT_BIT(VARIANT_SPLIT_ATTENTION);
-    run_check(cuda, (struct kernel_check){"RoPE", &trial_rope, .detail = shape});
+    run_check(cuda, (struct kernel_check){"RoPE", &trial_rope, shape, VARIANT_BIT(VARIANT_FUSION)});
     run_check(cuda, (struct kernel_check){"prefill attention", &trial_prefill_attention, shape, of_prefill});
     run_check(cuda, (struct kernel_check){"decode attention", &trial_decode_attention, shape,
                                           of_prefill | VARIANT_BIT(VARIANT_DECODE_ATTENTION)});
@@ -136,7 +136,8 @@ static void check_weights(struct cuda_backend *cuda)
                       (struct kernel_check){"quantized weights", &trial_weight_format, .detail = &example});
         if (example.routing.experts > 0)
             run_check(cuda, (struct kernel_check){"experts", &trial_experts, &example,
-                                                  VARIANT_BIT(VARIANT_EXPERT_PRODUCT)});
+                                                  VARIANT_BIT(VARIANT_EXPERT_PRODUCT) |
+                                                      VARIANT_BIT(VARIANT_FUSION)});
     }
     free(seen.items);
 }
@@ -151,6 +152,7 @@ static void check_kernels(struct cuda_backend *cuda)
         run_check(cuda, (struct kernel_check){"encoder attention", &trial_whole_attention, NULL,
                                               VARIANT_BIT(VARIANT_WHOLE_ATTENTION)});
     check_weights(cuda);
+    cuda_check_fused_rounding(cuda);
     if (options->max_lora_rank > 0)
         run_check(cuda, (struct kernel_check){"adapters", .tried = &trial_adapters});
     run_check(cuda, options->max_vectors > 0 ? (struct kernel_check){"pooling", .tried = &trial_pooling}

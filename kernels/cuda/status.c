@@ -38,6 +38,7 @@ bool cuda_forgive(struct cuda_backend *cuda, struct error *reason)
 
 bool cuda_check(struct cuda_backend *cuda, cudaError_t status, const char *call)
 {
+    cuda_forget_rounding(cuda);
     if (status == cudaErrorNoKernelImageForDevice)
         cuda_fail(cuda,
                   "this build has no code for compute capability %d.%d; add it to CMAKE_CUDA_ARCHITECTURES",

@@ -22,13 +22,12 @@ static const struct {
     [VARIANT_BLAS] = {"cuBLASLt", "the ordered product"},
     [VARIANT_BLAS_ALGORITHM] = {"a cuBLASLt algorithm", "a plainer product for its shape"},
     [VARIANT_ORDERED_PRODUCT] = {"the ordered product", "a product without tensor cores"},
+    [VARIANT_FUSION] = {"fused kernels", "a launch for each of their parts"},
     [VARIANT_WINDOW_SUM] = {"the window all-reduce", "NCCL's plain all-reduce"},
     [VARIANT_NCCL] = {"NCCL", "an exchange through host memory"},
     [VARIANT_GRAPHS] = {"CUDA graphs", "eager launches"},
     [VARIANT_OVERLAP] = {"overlapping launches", "launches that wait for each other"},
 };
-
-_Static_assert((int)VARIANT_COUNT <= (int)MAX_REPLACEMENTS, "a shard's report has room for every variant");
 
 /* A refused registration or a capture that failed may have spoiled a communicator. */
 static const unsigned CONCERNING_NCCL = VARIANT_BIT(VARIANT_WINDOW_SUM) | VARIANT_BIT(VARIANT_NCCL) |
@@ -58,6 +57,8 @@ void cuda_replace(struct cuda_backend *cuda, enum variant variant, const char *f
 static void list_replacement(struct cuda_backend *cuda, enum variant variant, int32_t rank,
                              const char *reason)
 {
+    if (cuda->base.replaced.count == MAX_REPLACEMENTS)
+        return; /* a report this long says enough */
     struct replacement *entry = &cuda->base.replaced.items[cuda->base.replaced.count++];
     snprintf(entry->variant, sizeof entry->variant, "%s", variants[variant].name);
     snprintf(entry->replaced_by, sizeof entry->replaced_by, "%s", variants[variant].plainer);

@@ -19,6 +19,7 @@ enum variant {
     /* This one is only reported: cuBLASLt has refused one shape and row count, and keeps the others. */
     VARIANT_BLAS_ALGORITHM,
     VARIANT_ORDERED_PRODUCT,
+    VARIANT_FUSION,
     VARIANT_WINDOW_SUM,
     VARIANT_NCCL,
     VARIANT_GRAPHS,

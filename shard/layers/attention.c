@@ -47,11 +47,6 @@ static void project_in(const struct stack *stack, const struct block *block, con
     if (spec->qkv_bias)
         backend->ops->pointwise(backend, rows, qkv_width(heads), qkv, backend->activation_dtype,
                                 (struct pointwise){.bias = block->tensors[ATTENTION_QKV_BIAS]->values});
-    if (spec->head_norms) {
-        struct head_norms norms = {block->tensors[ATTENTION_QUERY_NORM]->values,
-                                   block->tensors[ATTENTION_KEY_NORM]->values, block->norm.epsilon};
-        backend->ops->normalize_heads(backend, rows, qkv, heads, &norms);
-    }
 }
 
 static void forward(const struct stack *stack, const struct block *block, const struct batch *batch)
@@ -65,14 +60,23 @@ static void forward(const struct stack *stack, const struct block *block, const 
         .scale = spec->scale / depth, .cap = spec->score_cap, .window = spec->window};
     void *qkv = stack->scratch[0];
     void *attended = stack->scratch[1];
+    const struct head_layout *heads = &block->slice->share->heads;
+    struct head_norms norms = {block->tensors[ATTENTION_QUERY_NORM]->values,
+                               block->tensors[ATTENTION_KEY_NORM]->values, block->norm.epsilon};
 
     project_in(stack, block, batch, qkv);
     if (spec->reach == REACH_WHOLE_RUN) {
-        ops->whole_attention(backend, batch, qkv, &block->slice->share->heads, rule.scale, attended);
+        if (spec->head_norms)
+            ops->normalize_heads(backend, batch->row_count, qkv, heads, &norms);
+        ops->whole_attention(backend, batch, qkv, heads, rule.scale, attended);
     } else {
         const float *rotations = stack->buffers[block->slice->rotary];
         struct batch own = batch_of_table(batch, cache->table);
-        ops->rope_and_store(backend, &own, block->object, rotations, qkv, cache->pool, cache->layer);
+        if (spec->head_norms)
+            ops->normalize_and_store(backend, &own, block->object, heads, &norms, rotations, qkv, cache->pool,
+                                     cache->layer);
+        else
+            ops->rope_and_store(backend, &own, block->object, rotations, qkv, cache->pool, cache->layer);
         ops->attention(backend, &own, block->object, qkv, cache->pool, cache->layer, rule, attended);
     }
     block_project_out(stack, batch, attended, block->tensors[ATTENTION_OUTPUT],

@@ -104,5 +104,6 @@ int run_row_tests(void);
 int run_mixture_tests(void);
 int run_attention_tests(void);
 int run_gpu_attention_tests(void);
+int run_fused_tests(void);
 int run_encoding_tests(void);
 int run_sampling_tests(void);
