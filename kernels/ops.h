@@ -385,7 +385,9 @@ struct ops {
     void (*embed_positions)(struct backend *backend, const struct batch *batch, int32_t width,
                             const float *table, float *residual);
 
-    /* residual += the sum of `partial` over all shards; out = norm(residual). Spoils `partial`. */
+    /* residual += the sum of `partial` over all shards; out = norm(residual). Spoils `partial`. A shard may
+     * keep only some rows of `residual` up to date, the same ones in all calls with as many rows and on every
+     * stage. */
     void (*sum_and_normalize)(struct backend *backend, int32_t rows, float *partial, float *residual,
                               const struct norm *norm, void *out);
 

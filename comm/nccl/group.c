@@ -224,15 +224,28 @@ void *nccl_group_buffer(const struct nccl_group *group)
     return group->buffer;
 }
 
+static ncclDataType_t summed_type(enum dtype dtype)
+{
+    CHECK(dtype == DTYPE_FLOAT32 || dtype == DTYPE_BFLOAT16);
+    return dtype == DTYPE_FLOAT32 ? ncclFloat32 : ncclBfloat16;
+}
+
 bool nccl_group_sum(struct nccl_group *group, size_t count, enum dtype dtype, cudaStream_t stream,
                     struct error *error)
 {
-    CHECK(dtype == DTYPE_FLOAT32 || dtype == DTYPE_BFLOAT16);
-    ncclDataType_t type = dtype == DTYPE_FLOAT32 ? ncclFloat32 : ncclBfloat16;
-    return CALL(
-        group, "an all-reduce",
-        ncclAllReduce(group->buffer, group->buffer, count, type, ncclSum, group->communicator, stream),
-        error);
+    return CALL(group, "an all-reduce",
+                ncclAllReduce(group->buffer, group->buffer, count, summed_type(dtype), ncclSum,
+                              group->communicator, stream),
+                error);
+}
+
+bool nccl_group_scatter_sum(struct nccl_group *group, void *mine, size_t piece, enum dtype dtype,
+                            cudaStream_t stream, struct error *error)
+{
+    return CALL(group, "a reduce-scatter",
+                ncclReduceScatter(group->buffer, mine, piece, summed_type(dtype), ncclSum,
+                                  group->communicator, stream),
+                error);
 }
 
 bool nccl_group_gather(struct nccl_group *group, const void *mine, void *all, size_t bytes,

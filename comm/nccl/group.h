@@ -45,6 +45,10 @@ void *nccl_group_buffer(const struct nccl_group *group);
 /* Sums the start of that buffer in place. */
 bool nccl_group_sum(struct nccl_group *group, size_t count, enum dtype dtype, cudaStream_t stream,
                     struct error *error);
+/* Takes the start of that buffer as [shards, piece], and gives shard r the sum of all shards' piece r, in
+ * `mine`. That lies outside the buffer. */
+bool nccl_group_scatter_sum(struct nccl_group *group, void *mine, size_t piece, enum dtype dtype,
+                            cudaStream_t stream, struct error *error);
 /* `all` is [shards, bytes], and `mine` may be this shard's part of it. In the group's buffer, both must have
  * the same offsets on every shard. */
 bool nccl_group_gather(struct nccl_group *group, const void *mine, void *all, size_t bytes,

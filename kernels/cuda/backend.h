@@ -371,6 +371,13 @@ void cuda_exchange_restart(struct cuda_backend *cuda);
 void cuda_exchange_stop(struct cuda_backend *cuda);
 /* Returns where the sum over all shards will be, and sets its type. */
 const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t count, enum dtype *sum_dtype);
+/* Whether a sum of so many rows is dealt out among the shards, by the next two. Not collective. */
+bool cuda_scatters_sums(const struct cuda_backend *cuda, int32_t rows);
+/* Leaves the sum of piece `rank` of all shards' values at the start of `values`, and returns its type. What
+ * lies past `count` in the last pieces is undefined. */
+enum dtype cuda_scatter_sum(struct cuda_backend *cuda, float *values, size_t count, size_t piece);
+/* Only by NCCL. `all` is [shards, bytes], and `mine` may be this shard's part of it. */
+void cuda_gather_pieces(struct cuda_backend *cuda, const void *mine, void *all, size_t bytes);
 /* In place: `all` is [shards, bytes], with this shard's part filled in. */
 void cuda_gather_shards(struct cuda_backend *cuda, void *all, size_t bytes);
 void cuda_transfer(struct cuda_backend *cuda, struct stage_transfer transfer);

@@ -96,7 +96,7 @@ DEVICE float sum_of_terms(const terms_arguments &call, int64_t index)
 {
     int sum = 0;
     for (int shard = call.shards.first; shard < call.shards.first + call.shards.count; shard++)
-        sum += (int)(random_at(terms_key(call, shard), index) % 3) - 1;
+        sum += (int)(random_at(terms_key(call, shard), call.first + index) % 3) - 1;
     return (float)sum;
 }
 

@@ -58,6 +58,7 @@ struct terms_arguments {
     uint32_t call;
     struct range shards;       /* `values` is the sum of their terms */
     uint32_t most_nanoseconds; /* of a seeded delay before the terms are written */
+    int64_t first;             /* the place of `values` among all terms */
 };
 cudaError_t launch_write_terms(const struct terms_arguments *arguments, struct launch_queue queue);
 cudaError_t launch_count_wrong(const struct terms_arguments *arguments, struct launch_queue queue);

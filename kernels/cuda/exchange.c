@@ -122,13 +122,6 @@ static void copy(struct cuda_backend *cuda, void *target, const void *source, si
     CUDA_TRY(cuda, cudaMemcpyAsync(target, source, bytes, kind, cuda->stream));
 }
 
-static void gather_by_nccl(struct cuda_backend *cuda, const void *mine, void *all, size_t bytes)
-{
-    struct error reason;
-    if (!cuda->failed && !nccl_group_gather(cuda->nccl, mine, all, bytes, cuda->stream, &reason))
-        cuda_fail(cuda, "%s", reason.message);
-}
-
 /* NCCL's order of additions depends on a value's place and on the count, so here it only moves the terms. A
  * small sum is made whole by every shard. Of a large one each makes a piece, which moves as many bytes as a
  * ring does. Both add in rank order. */
@@ -140,7 +133,7 @@ static const float *sum_in_rank_order(struct cuda_backend *cuda, const float *va
     size_t padded = ROUND_UP(count, 8);
     if (padded * (size_t)shards->count <= MIN(sum_capacity(cuda), GATHERED_SUM_COUNT)) {
         copy(cuda, own_terms, values, count * sizeof *values, cudaMemcpyDeviceToDevice);
-        gather_by_nccl(cuda, own_terms, buffer, padded * sizeof *values);
+        cuda_gather_pieces(cuda, own_terms, buffer, padded * sizeof *values);
         struct ordered_sum_arguments whole = {buffer, cuda->inbox, (int64_t)padded, shards->count};
         CUDA_TRY(cuda, launch_ordered_sum(&whole, cuda_queue(cuda)));
         return cuda->inbox;
@@ -152,8 +145,45 @@ static const float *sum_in_rank_order(struct cuda_backend *cuda, const float *va
         cuda_fail(cuda, "%s", reason.message);
     struct ordered_sum_arguments mine = {cuda->inbox, own_terms, (int64_t)piece, shards->count};
     CUDA_TRY(cuda, launch_ordered_sum(&mine, cuda_queue(cuda)));
-    gather_by_nccl(cuda, own_terms, buffer, piece * sizeof *values);
+    cuda_gather_pieces(cuda, own_terms, buffer, piece * sizeof *values);
     return buffer;
+}
+
+/* Into NCCL's buffer. Returns the type that they have there. */
+static enum dtype stage_terms(struct cuda_backend *cuda, const float *values, size_t count)
+{
+    bool narrows = count >= CUDA_NARROW_SUM_COUNT && cuda->base.activation_dtype == DTYPE_BFLOAT16 &&
+                   !cuda->options.compute.deterministic;
+    struct convert_arguments arguments = {.target = nccl_group_buffer(cuda->nccl),
+                                          .source = values,
+                                          .target_dtype = narrows ? DTYPE_BFLOAT16 : DTYPE_FLOAT32,
+                                          .source_dtype = DTYPE_FLOAT32,
+                                          .count = (int64_t)count};
+    CUDA_TRY(cuda, launch_convert(&arguments, cuda_queue(cuda)));
+    return arguments.target_dtype;
+}
+
+bool cuda_scatters_sums(const struct cuda_backend *cuda, int32_t rows)
+{
+    return cuda->nccl && rows >= CUDA_LEAST_SCATTERED_ROWS && cuda->base.activation_dtype != DTYPE_FLOAT32 &&
+           !cuda->options.compute.deterministic && !(cuda->settled & VARIANT_BIT(VARIANT_SCATTERED_SUM));
+}
+
+enum dtype cuda_scatter_sum(struct cuda_backend *cuda, float *values, size_t count, size_t piece)
+{
+    cuda_mark_progress(cuda);
+    enum dtype dtype = stage_terms(cuda, values, count);
+    struct error reason;
+    if (!cuda->failed && !nccl_group_scatter_sum(cuda->nccl, values, piece, dtype, cuda->stream, &reason))
+        cuda_fail(cuda, "%s", reason.message);
+    return dtype;
+}
+
+void cuda_gather_pieces(struct cuda_backend *cuda, const void *mine, void *all, size_t bytes)
+{
+    struct error reason;
+    if (!cuda->failed && !nccl_group_gather(cuda->nccl, mine, all, bytes, cuda->stream, &reason))
+        cuda_fail(cuda, "%s", reason.message);
 }
 
 const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t count, enum dtype *sum_dtype)
@@ -174,19 +204,11 @@ const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t cou
     if (orders_sums(cuda))
         return sum_in_rank_order(cuda, values, count);
 
-    if (count >= CUDA_NARROW_SUM_COUNT && cuda->base.activation_dtype == DTYPE_BFLOAT16 &&
-        !cuda->options.compute.deterministic)
-        *sum_dtype = DTYPE_BFLOAT16;
-    struct convert_arguments arguments = {.target = nccl_group_buffer(cuda->nccl),
-                                          .source = values,
-                                          .target_dtype = *sum_dtype,
-                                          .source_dtype = DTYPE_FLOAT32,
-                                          .count = (int64_t)count};
-    CUDA_TRY(cuda, launch_convert(&arguments, cuda_queue(cuda)));
+    *sum_dtype = stage_terms(cuda, values, count);
     struct error reason;
     if (!cuda->failed && !nccl_group_sum(cuda->nccl, count, *sum_dtype, cuda->stream, &reason))
         cuda_fail(cuda, "%s", reason.message);
-    return arguments.target;
+    return nccl_group_buffer(cuda->nccl);
 }
 
 void cuda_gather_shards(struct cuda_backend *cuda, void *all, size_t bytes)
@@ -203,7 +225,7 @@ void cuda_gather_shards(struct cuda_backend *cuda, void *all, size_t bytes)
         copy(cuda, all, cuda->host_exchange, total, cudaMemcpyHostToDevice);
         return;
     }
-    gather_by_nccl(cuda, (char *)all + bytes * (size_t)shards->rank, all, bytes);
+    cuda_gather_pieces(cuda, (char *)all + bytes * (size_t)shards->rank, all, bytes);
 }
 
 static void transfer_through_host(struct cuda_backend *cuda, struct stage_transfer transfer)

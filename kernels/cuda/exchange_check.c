@@ -54,6 +54,21 @@ static void enqueue_sums(struct cuda_backend *cuda, void *context)
     }
 }
 
+static void enqueue_scattered_sum(struct cuda_backend *cuda, void *context)
+{
+    const struct exchange_trial *trial = context;
+    const struct collectives *shards = cuda->options.collectives;
+    if (!cuda_scatters_sums(cuda, cuda->options.max_rows))
+        return;
+    size_t piece = trial->sizes[2] / (size_t)shards->count;
+    struct terms_arguments terms = terms_of(trial, trial->sizes[2], 0);
+    write_terms(cuda, terms, shards->rank);
+    terms.dtype = cuda_scatter_sum(cuda, trial->values, trial->sizes[2], piece);
+    terms.count = (int64_t)piece;
+    terms.first = terms.count * shards->rank;
+    count_wrong(cuda, terms, (struct range){0, shards->count});
+}
+
 static void enqueue_gather(struct cuda_backend *cuda, const struct exchange_trial *trial)
 {
     const struct collectives *shards = cuda->options.collectives;
@@ -163,6 +178,8 @@ static struct exchange_fault try_exchange(struct cuda_backend *cuda, int32_t rou
               run_rounds(cuda, &trial, rounds, enqueue_sums), "all-reduces");
         blame(&fault, VARIANT_NCCL, run_rounds(cuda, &trial, rounds, enqueue_gather_and_hand_over),
               "all-gathers and sends");
+        blame(&fault, VARIANT_SCATTERED_SUM, run_rounds(cuda, &trial, rounds, enqueue_scattered_sum),
+              "reduce-scatters");
     }
     if (!is_found_anywhere(cuda, &fault) && cuda_uses_graphs(cuda))
         try_replays(cuda, &trial, rounds, &fault);

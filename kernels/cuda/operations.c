@@ -43,6 +43,31 @@ void cuda_embed_positions(struct backend *backend, const struct batch *batch, in
     CUDA_TRY(cuda, launch_select(&arguments, cuda_queue(cuda)));
 }
 
+/* Each shard sums and normalizes only its own share of the rows, and keeps only their residual. A step's
+ * calls, on every stage, all have the same rows and so the same shares. NCCL needs shares of one size, so
+ * where the rows do not divide evenly the results pass through `partial`, which has room for the padding. */
+static void normalize_own_rows(struct cuda_backend *cuda, float *partial, struct normalize_arguments all)
+{
+    const struct collectives *shards = cuda->options.collectives;
+    int32_t share = DIVIDE_UP(all.rows, shards->count);
+    int32_t first = MIN(share * shards->rank, all.rows);
+    bool is_even = all.rows % shards->count == 0;
+    size_t width = (size_t)all.hidden;
+    size_t row_bytes = width * dtype_size(all.out_dtype);
+
+    struct normalize_arguments own = all;
+    own.sum_dtype = cuda_scatter_sum(cuda, partial, (size_t)all.rows * width, (size_t)share * width);
+    own.sum = partial;
+    own.residual += (size_t)first * width;
+    own.out = (char *)all.out + (is_even ? (size_t)first * row_bytes : 0);
+    own.rows = MIN(share, all.rows - first);
+    CUDA_TRY(cuda, launch_normalize(&own, cuda_queue(cuda)));
+    cuda_gather_pieces(cuda, own.out, is_even ? all.out : partial, (size_t)share * row_bytes);
+    if (!is_even)
+        CUDA_TRY(cuda, cudaMemcpyAsync(all.out, partial, (size_t)all.rows * row_bytes,
+                                       cudaMemcpyDeviceToDevice, cuda->stream));
+}
+
 void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
                             const struct norm *norm, void *out)
 {
@@ -53,6 +78,10 @@ void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partia
                                             .out_dtype = backend->activation_dtype,
                                             .rows = rows,
                                             .hidden = norm->width};
+    if (cuda_scatters_sums(cuda, rows)) {
+        normalize_own_rows(cuda, partial, arguments);
+        return;
+    }
     arguments.sum =
         cuda_sum_shards(cuda, partial, (size_t)rows * (size_t)arguments.hidden, &arguments.sum_dtype);
     arguments.rounded = cuda_rounding_wanted(cuda, out, rows, norm->width);

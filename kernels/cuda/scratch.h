@@ -28,6 +28,8 @@ enum {
     CUDA_MOST_DEQUANTIZED = 32 << 20, /* values */
     /* Of the outputs in a stretch, so that each is as aligned as the first. */
     CUDA_STRETCH_MULTIPLE = 128,
+    CUDA_LEAST_SCATTERED_ROWS =
+        512, /* below it, a second collective costs more than the norms that it saves */
     CUDA_MOST_SPLITS = 16,
     CUDA_MOST_SPLIT_SUMS = 4 << 20, /* values: a large tile for each of 256 blocks */
     ROUNDING_SPAN = 128,            /* the inputs to a scale in cuBLASLt's block scaling */
@@ -95,6 +97,9 @@ static inline size_t cuda_scratch_bytes(const struct backend_options *options, i
     size_t sum_piece = cuda_sum_piece(backend_largest_sum(options), shards) * sizeof(float);
     bool orders_sums = cuda_orders_sums(options, shards);
     bool rounds = options->quantized && cuda_dtype(options) != DTYPE_FLOAT32;
+    size_t scattered_padding = rows >= CUDA_LEAST_SCATTERED_ROWS
+                                   ? (size_t)shards * (size_t)options->max_hidden_size * sizeof(float)
+                                   : 0;
     switch (buffer) {
     case SCRATCH_GATE_AND_UP:
         return rows * outputs * element;
@@ -124,7 +129,7 @@ static inline size_t cuda_scratch_bytes(const struct backend_options *options, i
     case SCRATCH_TALLIES:
         return slots * (size_t)options->vocabulary[rank].count * sizeof(tally_t);
     case SCRATCH_SUMS:
-        return shards > 1 ? sum_piece * (size_t)(shards + orders_sums) : 0;
+        return shards > 1 ? sum_piece * (size_t)(shards + orders_sums) + scattered_padding : 0;
     case SCRATCH_INBOX:
         return orders_sums ? sum_piece * (size_t)shards : 0;
     case SCRATCH_PAGE_TABLES:

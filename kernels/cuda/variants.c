@@ -24,6 +24,7 @@ static const struct {
     [VARIANT_ORDERED_PRODUCT] = {"the ordered product", "a product without tensor cores"},
     [VARIANT_FUSION] = {"fused kernels", "a launch for each of their parts"},
     [VARIANT_WINDOW_SUM] = {"the window all-reduce", "NCCL's plain all-reduce"},
+    [VARIANT_SCATTERED_SUM] = {"the reduce-scatter", "an all-reduce"},
     [VARIANT_NCCL] = {"NCCL", "an exchange through host memory"},
     [VARIANT_GRAPHS] = {"CUDA graphs", "eager launches"},
     [VARIANT_OVERLAP] = {"overlapping launches", "launches that wait for each other"},

@@ -31,6 +31,7 @@ enum collective_kind {
     REGISTER,
     ALL_REDUCE,
     ALL_GATHER,
+    REDUCE_SCATTER,
     TRANSFERS,
 };
 
@@ -173,7 +174,8 @@ int library_version()
 
 void require_same_call(const group &ranks, const signature &mine)
 {
-    static const char *const names[] = {"a registration", "an all-reduce", "an all-gather"};
+    static const char *const names[] = {"a registration", "an all-reduce", "an all-gather",
+                                        "a reduce-scatter"};
     std::vector<char> all = gather(ranks, &mine, sizeof mine);
     for (int rank = 0; rank < ranks.size; rank++) {
         const signature &other = ((const signature *)all.data())[rank];
@@ -267,12 +269,34 @@ static ncclResult_t enqueue_collective(ncclComm_t comm, cudaStream_t stream, sig
     return ncclSuccess;
 }
 
-ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
-                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+static dtype summed_type(ncclDataType_t datatype, ncclRedOp_t op)
 {
     REQUIRE(op == ncclSum && (datatype == ncclFloat32 || datatype == ncclBfloat16),
             "this reduction has no double");
-    dtype type = datatype == ncclFloat32 ? DTYPE_FLOAT32 : DTYPE_BFLOAT16;
+    return datatype == ncclFloat32 ? DTYPE_FLOAT32 : DTYPE_BFLOAT16;
+}
+
+ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount,
+                               ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+{
+    dtype type = summed_type(datatype, op);
+    size_t bytes = recvcount * dtype_size(type);
+    REQUIRE(is_device(sendbuff, bytes * comm->ranks->size) && is_device(recvbuff, bytes),
+            "a reduce-scatter overruns its allocation");
+    trace("a reduce-scatter");
+    return enqueue_collective(
+        comm, stream, {REDUCE_SCATTER, (int64_t)recvcount, datatype, 0, 0}, sendbuff,
+        [=](const group &ranks) {
+            std::vector<char> all(bytes * ranks.size);
+            sum(ranks, sendbuff, all.data(), recvcount * ranks.size, type);
+            memcpy(recvbuff, &all[has_fault("NCCL", "wrong_piece") ? 0 : bytes * ranks.rank], bytes);
+        });
+}
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+{
+    dtype type = summed_type(datatype, op);
     REQUIRE(is_device(sendbuff, count * dtype_size(type)) && is_device(recvbuff, count * dtype_size(type)),
             "an all-reduce overruns its allocation");
     trace("an all-reduce");
