@@ -1,66 +1,72 @@
 """Reads the CUDA kernels' machine code, which is how they are judged without a GPU.
 
-machine_code.py FILE [TEXT]      prints a table of the kernels in FILE whose names contain TEXT
+machine_code.py FILE [PATTERN]      prints a table of the kernels in FILE whose names start like PATTERN
 """
 
 import importlib.metadata
-import os
 import re
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 ARCHITECTURES = ("sm_80", "sm_90")
 MULTIPROCESSOR_REGISTERS = 65536
 
-_FUNCTION = re.compile(r"^\s*Function : (\S+)$", re.M)
-_INSTRUCTION = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?([\w.]+) ?(.*?) ?;", re.M)
+_FUNCTION = re.compile(r"^\.text\.(\S+):$", re.M)
+_LINE = re.compile(r"^(?:(\.L\w+):|\s+/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+ )?([\w.]+) ?(.*?) ?;)", re.M)
 _RESOURCES = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)")
-
-
-@dataclass(frozen=True)
-class Instruction:
-    address: int
-    opcode: str  # with its modifiers, such as LDGSTS.E.BYPASS.128
-    operands: str
-
-    @property
-    def name(self) -> str:
-        return self.opcode.partition(".")[0]
 
 
 @dataclass(frozen=True)
 class Kernel:
     name: str
-    architecture: str
     registers: int
     local_bytes: int  # spills, and arrays that found no registers
-    instructions: tuple[Instruction, ...]
+    opcodes: list[str]  # with their modifiers, such as LDGSTS.E.BYPASS.128
+    main_loop: list[str]  # the shortest of the loops with the most tensor-core products; empty without any
+    loading_loop: list[str]  # the shortest around it that loads from device memory, which may be itself
 
     def resident_warps(self) -> int:
         """As registers allow. Each of four schedulers has a quarter, and gives a thread 8 at a time."""
         return min(MULTIPROCESSOR_REGISTERS // 4 // (32 * -(-self.registers // 8) * 8) * 4, 64)
 
-    def main_loop(self) -> list[Instruction]:
-        """The shortest of the loops with the most tensor-core products; empty if no loop has any."""
-        loops = [
-            [each for each in self.instructions if start <= each.address <= branch.address]
-            for branch in self.instructions
-            if branch.name == "BRA"
-            and (start := int(branch.operands.rpartition("0x")[2], 16)) < branch.address
-        ]
-        loops = [loop for loop in loops if count(loop, "HMMA")]
-        return max(loops, key=lambda loop: (count(loop, "HMMA"), -len(loop)), default=[])
-
     def tensor_share(self) -> float:
         """Of the main loop's instructions, counting those of every branch."""
-        loop = self.main_loop()
-        return count(loop, "HMMA") / max(len(loop), 1)
+        return count(self.main_loop, "HMMA") / max(len(self.main_loop), 1)
 
 
-def count(instructions: list[Instruction], name: str) -> int:
-    return sum(each.name == name for each in instructions)
+def instruction_name(opcode: str) -> str:
+    return opcode.partition(".")[0]
+
+
+def count(opcodes: list[str], name: str) -> int:
+    return sum(instruction_name(opcode) == name for opcode in opcodes)
+
+
+def _read_code(code: str) -> tuple[list[str], list[str], list[str]]:
+    """All opcodes, and those of the two loops. A loop ends in a branch to an earlier label."""
+    opcodes: list[str] = []
+    labels = {}
+    spans = []
+    for label, opcode, operands in _LINE.findall(code):
+        if label:
+            labels[label] = len(opcodes)
+            continue
+        opcodes.append(opcode)
+        if (
+            instruction_name(opcode) == "BRA"
+            and (target := operands.rstrip(")").rpartition("(")[2]) in labels
+        ):
+            spans.append((labels[target], len(opcodes)))
+    spans.sort(key=lambda span: span[1] - span[0])
+    start, end = max(spans, key=lambda span: count(opcodes[span[0] : span[1]], "HMMA"), default=(0, 0))
+    if not count(opcodes[start:end], "HMMA"):
+        return opcodes, [], []
+    around = (opcodes[first:last] for first, last in spans if first <= start and end <= last)
+    loading: list[str] = next((loop for loop in around if count(loop, "LDG") + count(loop, "LDGSTS")), [])
+    return opcodes, opcodes[start:end], loading
 
 
 def _tool(name: str) -> Path:
@@ -68,32 +74,33 @@ def _tool(name: str) -> Path:
     return next(Path(file.locate()) for file in files if file.name == name)
 
 
-def _output(*command: object, text: str = "") -> str:
-    variables = os.environ | {"NVDISASM_PATH": str(_tool("nvdisasm").parent)}
+def _output(*command: object, folder: str | None = None) -> str:
     arguments = [str(word) for word in command]
-    return subprocess.run(
-        arguments, input=text, env=variables, capture_output=True, text=True, check=True
-    ).stdout
+    return subprocess.run(arguments, cwd=folder, capture_output=True, text=True, check=True).stdout
 
 
-def _plain_names(symbols: list[str]) -> list[str]:
-    names = _output("c++filt", "--no-params", text="\n".join(symbols)).splitlines()
-    return [re.sub(r"__nv_|__| (?=>)", "", name) for name in names]
-
-
-def read_kernels(path: Path, architecture: str, text: str = "") -> list[Kernel]:
-    """Of a library, an object or a cubin. Empty if it has no code for that architecture."""
-    dump = (_tool("cuobjdump"), "--gpu-architecture", architecture, path)
-    usage = _RESOURCES.findall(_output(*dump, "--dump-resource-usage"))
-    resources = {symbol: [int(number) for number in numbers] for symbol, *numbers in usage if text in symbol}
-    if not resources:
+def _read_cubin(cubin: Path, pattern: str) -> list[Kernel]:
+    usage = _RESOURCES.findall(_output(_tool("cuobjdump"), "--dump-resource-usage", cubin))
+    names = _output("c++filt", "--no-params", *(each[0] for each in usage)).splitlines() if usage else []
+    names = [re.sub(r"__nv_|__| (?=>)|\(weight_format\)", "", name) for name in names]
+    wanted = [(name, *each) for name, each in zip(names, usage, strict=True) if re.match(pattern, name)]
+    if not wanted:
         return []
-    pieces = _FUNCTION.split(_output(*dump, "--dump-sass", "--function", ",".join(resources)))
-    kernels = []
-    for symbol, name, code in zip(pieces[1::2], _plain_names(pieces[1::2]), pieces[2::2], strict=True):
-        registers, stack, local = resources[symbol]
-        instructions = tuple(Instruction(int(at, 16), *rest) for at, *rest in _INSTRUCTION.findall(code))
-        kernels.append(Kernel(name, architecture, registers, stack + local, instructions))
+    pieces = _FUNCTION.split(_output(_tool("nvdisasm"), "--print-code", "--no-dataflow", cubin))
+    codes = dict(zip(pieces[1::2], pieces[2::2], strict=True))
+    return [
+        Kernel(name, int(registers), int(stack) + int(local), *_read_code(codes[symbol]))
+        for name, symbol, registers, stack, local in wanted
+    ]
+
+
+def read_kernels(path: Path, architecture: str, pattern: str = "") -> list[Kernel]:
+    """Of a library or an object. Empty if it has no code for that architecture."""
+    if f".{architecture}." not in _output(_tool("cuobjdump"), "--list-elf", path):
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        _output(_tool("cuobjdump"), "--extract-elf", f".{architecture}.", path.resolve(), folder=folder)
+        kernels = [kernel for cubin in Path(folder).iterdir() for kernel in _read_cubin(cubin, pattern)]
     return sorted(kernels, key=lambda kernel: kernel.name)
 
 
@@ -102,7 +109,7 @@ def main() -> None:
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for architecture in ARCHITECTURES:
         for kernel in read_kernels(Path(sys.argv[1]), architecture, *sys.argv[2:]):
-            loop = kernel.main_loop()
+            loop = kernel.main_loop
             print(
                 f"| {kernel.name} | {architecture} | {kernel.registers} | {kernel.resident_warps()} | "
                 f"{kernel.local_bytes} | {len(loop)} | {count(loop, 'HMMA')} | {kernel.tensor_share():.0%} |"
