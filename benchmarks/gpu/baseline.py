@@ -1,6 +1,8 @@
 """Times PyTorch's attention and transformers' `generate` on the shapes of the other GPU benchmarks.
 
-baseline.py [--tiny]      --tiny runs small shapes on the CPU, and only shows that the script works
+baseline.py attention|generate [--tiny]
+
+--tiny runs small shapes on the CPU, and only shows that the script works.
 """
 
 import importlib
@@ -15,8 +17,9 @@ from workloads import LLAMA_8B, TINY, Workload
 # Imported by name, because neither is installed where the project is type-checked.
 torch: Any = importlib.import_module("torch")
 
-# Runs, rows and context, as in kernel_times.c.
+# Runs, rows and context, as in kernel_times.c and path_times.c.
 ATTENTION_SHAPES = [(1, 1, 4096), (64, 1, 4096), (256, 1, 256), (1, 4096, 4096), (64, 128, 128)]
+ATTENTION_SHAPES += [(1, 1, 32768), (1, 30, 32768), (8, 4, 4096)]
 LAYERS = 8
 
 
@@ -39,10 +42,13 @@ def time_attention(workload: Workload, device: str, runs: int, rows: int, contex
     queries = torch.randn(runs, heads, rows, size, **kind)
     caches = torch.randn(LAYERS, 2, runs, kv_heads, context, size, **kind)
 
+    # PyTorch aligns its mask with the first key. A few rows at the end of a context see nearly all of it.
+    is_causal = rows == context
+
     def attend() -> None:
         for keys, values in caches:
             torch.nn.functional.scaled_dot_product_attention(
-                queries, keys, values, is_causal=rows > 1, enable_gqa=True
+                queries, keys, values, is_causal=is_causal, enable_gqa=True
             )
 
     seconds = best_seconds(attend, device, 3) / LAYERS
@@ -73,12 +79,13 @@ def time_generate(workload: Workload, device: str) -> None:
 
 
 def main() -> None:
-    tiny = sys.argv[1:] == ["--tiny"]
+    tiny = sys.argv[2:] == ["--tiny"]
     workload, device = (TINY, "cpu") if tiny else (LLAMA_8B, "cuda")
     with torch.inference_mode():
-        for shape in [(2, 1, 32), (1, 32, 32)] if tiny else ATTENTION_SHAPES:
-            time_attention(workload, device, *shape)
-        if importlib.util.find_spec("transformers"):
+        if sys.argv[1] == "attention":
+            for shape in [(2, 1, 32), (1, 32, 32)] if tiny else ATTENTION_SHAPES:
+                time_attention(workload, device, *shape)
+        elif importlib.util.find_spec("transformers"):
             time_generate(workload, device)
         else:
             print("transformers is not installed")

@@ -29,6 +29,7 @@ from workloads import (
     TINY_MOE,
     TINY_VISION,
     in_fp8,
+    in_int4,
 )
 
 # Ending the two servers of a stage that is cut short may take 20 more, and the promise is eight minutes.
@@ -87,6 +88,16 @@ def kernels(arguments: list[str], deadline: float) -> Result:
     return Result(table=run([BIN / "gpu_kernels", *arguments], deadline))
 
 
+def fast_paths(arguments: list[str], deadline: float) -> Result:
+    return Result(table=run([BIN / "gpu_paths", *arguments], deadline))
+
+
+def large_sums(gpus: int, arguments: list[str], deadline: float) -> Result:
+    if gpus == 1:
+        raise Skip("there is only one GPU")
+    return Result(table=run([*MPIRUN, "-np", gpus, BIN / "gpu_paths", "--sums", *arguments], deadline))
+
+
 def baseline(arguments: list[str], deadline: float) -> Result:
     if not importlib.util.find_spec("torch"):
         raise Skip("PyTorch is not installed")
@@ -111,7 +122,7 @@ def all_stages(gpus: int, tiny: bool) -> list[Stage]:
     if gpus >= 8 and not tiny:
         layouts.insert(1, (LLAMA_70B, 8))
     layouts.insert(1, (TINY_MOE if tiny else QWEN3_MOE, min(gpus, 2)))
-    layouts[1:1] = [(each, 1) for each in in_fp8(workload)]
+    layouts[1:1] = [(each, 1) for each in (*in_fp8(workload), in_int4(workload))]
     headline, *engines = (
         stage(f"{each.name}, -tp {shards}", 120, engine, each, shards) for each, shards in layouts
     )
@@ -128,6 +139,9 @@ def all_stages(gpus: int, tiny: bool) -> list[Stage]:
         stage("tiny model in float16, 2 stages", 45, against_cpu, "grouped", "cuda", "float16", stages),
         stage("tiny model, --deterministic", 45, against_cpu, "grouped", "cuda", "float16", ordered),
         stage("kernels", 60, kernels, small),
+        stage("fast paths", 180, fast_paths, small),
+        stage("PyTorch's attention", 30, baseline, ["attention", *small]),
+        stage("large sums", 60, large_sums, gpus, small),
         *engines,
         stage("adapters", 90, many_adapters, workload),
         stage("embeddings", 45, embeddings, TINY_BERT if tiny else BERT_BASE),
@@ -135,7 +149,7 @@ def all_stages(gpus: int, tiny: bool) -> list[Stage]:
         stage("same bits under load", 120, same_bits, workload, min(gpus, 2 if tiny else 4)),
         *CPU_STAGES,
         stage("conformance under memcheck", 300, sanitized_conformance, "memcheck"),
-        stage("PyTorch baseline", 90, baseline, small),
+        stage("transformers' generate", 90, baseline, ["generate", *small]),
         stage("conformance under racecheck", 300, sanitized_conformance, "racecheck"),
     ]
 

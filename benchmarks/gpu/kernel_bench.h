@@ -64,7 +64,7 @@ static inline void require(bool condition, const char *what)
     if (condition)
         return;
     fflush(stdout);
-    fprintf(stderr, "gpu_kernels: %s\n", what);
+    fprintf(stderr, "the benchmark stopped: %s\n", what);
     _Exit(EXIT_FAILURE);
 }
 

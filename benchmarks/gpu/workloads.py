@@ -102,3 +102,10 @@ def in_fp8(workload: Workload) -> list[Workload]:
             workload, name=f"{workload.name} and its KV in FP8", options=(*weights, "--kv-cache-dtype", "fp8")
         ),
     ]
+
+
+def in_int4(workload: Workload) -> Workload:
+    """A CPU, which judges the answers, also rounds the inputs of its products to 8 bits."""
+    return replace(
+        workload, name=f"{workload.name} in int4", options=("--quantization", "int4"), tolerance=0.5
+    )

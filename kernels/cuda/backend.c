@@ -153,6 +153,6 @@ struct backend *cuda_create_for_check(const struct backend_options *options, uns
                                       struct error *error)
 {
     struct cuda_backend *cuda = memory_new(1, sizeof *cuda);
-    cuda->replaced = replaced;
+    cuda->replaced = cuda->settled = replaced;
     return create(cuda, options, error);
 }

@@ -10,6 +10,15 @@ enum {
     TIMED_CALLS = 16
 };
 
+struct backend *cuda_create_without(const struct backend_options *options, const char *names,
+                                    struct error *error)
+{
+    unsigned replaced = 0;
+    for (enum variant variant = 0; variant < VARIANT_COUNT; variant++)
+        replaced |= strstr(names, cuda_variant_name(variant)) ? VARIANT_BIT(variant) : 0;
+    return cuda_create_for_check(options, replaced, error);
+}
+
 void cuda_write_versions(char *text, size_t size)
 {
     int driver = 0;

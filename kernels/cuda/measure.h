@@ -3,6 +3,8 @@
 
 #include "kernels/cuda/plugin.h"
 
+struct backend *cuda_create_without(const struct backend_options *options, const char *names,
+                                    struct error *error);
 void cuda_write_versions(char *text, size_t size);
 void cuda_write_topology(struct backend *backend, char *text, size_t size);
 const struct cuda_checks *cuda_list_checks(struct backend *backend);

@@ -74,6 +74,7 @@ const struct cuda_plugin trireme_cuda_plugin = {
     .sees_any = sees_any,
     .probe = probe,
     .create = cuda_create,
+    .create_without = cuda_create_without,
     .copy_bandwidth = cuda_copy_bandwidth,
     .time_sum = cuda_time_sum,
     .stress_exchange = cuda_stress_exchange,

@@ -74,6 +74,9 @@ struct cuda_plugin {
     bool (*probe)(struct cuda_devices *devices, struct error *error);
     /* Collective: it fails on every shard or on none. */
     struct backend *(*create)(const struct backend_options *options, struct error *error);
+    /* For benchmarks: the same without each variant whose name occurs in `names`. */
+    struct backend *(*create_without)(const struct backend_options *options, const char *names,
+                                      struct error *error);
     /* For benchmarks: bytes read plus bytes written per second, in a copy between two device buffers. */
     double (*copy_bandwidth)(struct backend *backend, void *target, const void *source, size_t bytes);
     /* One sum of `count` values over the shards; 0 seconds where NCCL is not used. Collective. */

@@ -70,14 +70,22 @@ def test_the_benchmark_of_kernels_runs(bundle):
     assert "\n| decode attention " in (bundle.parent / "figures.md").read_text()
 
 
+@pytest.mark.parametrize(("only", "row"), [("fast paths", "experts, int4"), ("large sums", "sum and norm")])
+def test_fast_paths_are_timed_beside_their_plainer_variants(bundle, only, row):
+    verdicts, output = check(bundle, "--only", only, trace=0, devices=2)
+    assert verdicts == {only: "passed"}, output
+    assert f"\n| {row} " in (bundle.parent / "figures.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("only", "fault", "symptom"),
     [
-        ("a tiny model, -tp 1", {"graph_fault": "wrong"}, "an answer is wrong"),
+        ("a tiny model, -tp 1", {"graph_fault": "wrong"}, "logits are not finite"),
         ("a tiny model, -tp 1", {"graph_fault": "wrong", "start_check": 1}, "has replaced a variant"),
         ("a tiny model, -tp 1", {"blas_fault": "wrong"}, "an answer is wrong"),
         ("kernels", {"blas_fault": "wrong"}, "a product is wrong"),
         ("kernels", {"plugin": "rope"}, "attention, or the KV cache that it read, is wrong"),
+        ("fast paths", {"blas_fault": "wrong"}, "is wrong with 12 rows"),
     ],
 )
 def test_a_wrong_value_fails_a_speed_stage_and_leaves_no_figure(bundle, only, fault, symptom):
