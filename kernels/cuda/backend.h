@@ -486,7 +486,7 @@ enum step_state cuda_collect(struct backend *backend, bool wait, struct sample *
 
 typedef void (*enqueue_function)(struct cuda_backend *cuda, void *context);
 
-/* The same on every shard, once they have settled. */
+/* The same on every shard: a replacement counts only once they have settled. */
 bool cuda_uses_graphs(const struct cuda_backend *cuda);
 /* What to do without first, if a graph is refused or wrong: overlapping launches, or else `otherwise`. */
 enum variant cuda_graph_suspect(const struct cuda_backend *cuda, enum variant otherwise);

@@ -52,7 +52,7 @@ int32_t cuda_any_bucket_rows(const struct cuda_backend *cuda, int32_t rows)
 bool cuda_uses_graphs(const struct cuda_backend *cuda)
 {
     return !cuda->options.compute.enforce_eager && !cuda->through_host && cuda->options.max_vectors == 0 &&
-           cuda_may_use(cuda, VARIANT_GRAPHS);
+           !(cuda->settled & VARIANT_BIT(VARIANT_GRAPHS));
 }
 
 enum variant cuda_graph_suspect(const struct cuda_backend *cuda, enum variant otherwise)
@@ -194,8 +194,9 @@ static void compare_step(struct cuda_backend *cuda, int32_t position, bool is_mi
     }
     for (int32_t page = 0; page < tables * rows; page++) {
         counting[page] = page;
-        kv_rows[page] = (is_mixed ? page / rows * rows : page) * KV_PAGE_TOKENS + positions[page % rows];
         page_shifts[page] = page / rows * rows;
+        kv_rows[page] = is_mixed ? page_shifts[page] * KV_PAGE_TOKENS + position + page % rows
+                                 : page * KV_PAGE_TOKENS + position;
     }
     struct batch batch = {
         rows,     is_mixed ? 1 : rows, tables * rows, rows, tokens, positions, kv_rows, runs, counting,

@@ -41,6 +41,20 @@ def test_fp8_products_conform_on_each_kind_of_gpu(settings, expected):
     assert events(output) & {SCALED, UNSCALED} == expected
 
 
+SPANS, INT8 = "an FP8 product with scales for spans", "an int8 product"
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({"capability": 9}, {SPANS, INT8}), ({"capability": 9, "cublas_version": 120800}, {INT8})],
+    ids=["sm_90", "older cuBLAS"],
+)
+def test_block_fp8_and_int8_products_conform(settings, expected):
+    status, output = run(CONFORMANCE, PLUGIN, env={"TRIREME_CONFORMANCE_ONLY": "*eight_bit*"}, **settings)
+    assert status == 0, output
+    assert events(output) & {SPANS, INT8} == expected
+
+
 BY_NCCL = {"an all-reduce", "a capture", "a captured collective", "a graph launch"}
 
 
@@ -97,6 +111,9 @@ def test_a_step_that_outlasts_the_deadline_but_advances_is_no_hang():
     [
         ("missing_barrier", None, "[  FAILED  ] sum_and_normalize_matches_the_reference"),
         ("wrong_fragment", None, "[  FAILED  ] linear_matches_the_reference"),
+        ("pipelined_product", None, "[  FAILED  ] on_a_gpu_pipelined_products_match_the_reference"),
+        ("split_attention", None, "[  FAILED  ] on_a_gpu_split_keys_match_the_reference"),
+        ("fused_rounding", None, "[  FAILED  ] on_a_gpu_eight_bit_inputs_are_the_same_if_rounded_early"),
         ("overrun", 1, "a write overran a device allocation"),
         ("stale_pointer", 1, "a sum over the shards is wrong"),
         ("skipped_collective", 2, "collectives differ between ranks"),
@@ -107,5 +124,7 @@ def test_a_planted_fault_is_caught(fault, ranks, symptom):
     if ranks:
         status, output = run(EXCHANGE, ranks=ranks, plugin=plugin)
     else:
-        status, output = run(CONFORMANCE, plugin, env={"TRIREME_CONFORMANCE_ONLY": symptom.split()[-1]})
+        status, output = run(
+            CONFORMANCE, plugin, env={"TRIREME_CONFORMANCE_ONLY": symptom.split()[-1]}, minor=9
+        )
     assert status != 0 and symptom in output, output

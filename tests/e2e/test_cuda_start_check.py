@@ -10,7 +10,7 @@ import cuda_harness
 import tiny_models
 from cuda_harness import environment, events, planted, serve
 from serving import Command, Server
-from test_cuda import GRAPH, assert_matches_cpu
+from test_cuda import GRAPH, TOLERANCES, assert_matches_cpu
 
 pytestmark = cuda_harness.needs_harness
 
@@ -18,9 +18,12 @@ pytestmark = cuda_harness.needs_harness
 PROMPTS = [tiny_models.token_prompts()[index] for index in (0, 17)]
 FEW_ROWS = ("--max-num-seqs", 2, "--max-num-batched-tokens", 48)
 WINDOW = "a collective in a symmetric window"
+OVERLAP, SCATTER = "an overlapping launch", "a reduce-scatter"
 
 # Small, since the harness is slow, but with a head size that tensor cores take.
-DENSE = tiny_models.llama_config(64, 2, 128, 267, head_dim=64, torch_dtype="float16")
+DENSE = tiny_models.llama_config(
+    64, 2, 128, 267, head_dim=64, max_position_embeddings=528, torch_dtype="float16"
+)
 EXPERTS = DENSE | {
     "architectures": ["MixtralForCausalLM"],
     "model_type": "mixtral",
@@ -58,10 +61,10 @@ def replaced(server):
 
 
 def test_a_sound_back_end_keeps_every_variant(model, cpu):
-    with serve(*model(), "-tp", 2, start_check=1) as server:
+    with serve(*model(), "-tp", 2, start_check=1, capability=9) as server:
         assert replaced(server) == []
         assert_matches_cpu(server, cpu, "float16", PROMPTS)
-        assert {GRAPH, WINDOW, "a cuBLASLt product"} <= events(server.log)
+        assert {GRAPH, WINDOW, OVERLAP, "a cuBLASLt product"} <= events(server.log)
 
 
 def test_the_shapes_of_real_models_raise_no_false_alarm():
@@ -74,6 +77,7 @@ def test_the_shapes_of_real_models_raise_no_false_alarm():
     [
         ("decode_attention", "decode attention"),
         ("prefill_attention", "prefill attention"),
+        ("split_attention", "split attention"),
         ("wrong_fragment", "the thin product"),
     ],
 )
@@ -83,9 +87,56 @@ def test_a_wrong_kernel_gives_way(model, cpu, fault, variant):
         assert_matches_cpu(server, cpu, "float16", PROMPTS)
 
 
+@pytest.mark.parametrize(
+    ("fault", "quantization", "variant"),
+    [("pipelined_product", "int4", "the quantized product"), ("fused_rounding", "fp8", "fused kernels")],
+)
+def test_a_wrong_kernel_for_quantized_weights_gives_way(model, fault, quantization, variant):
+    """A CPU rounds no inputs to FP8, so the sound back end is the judge."""
+    arguments = (*model(), "--quantization", quantization)
+    with (
+        serve(*arguments, plugin=planted(fault), start_check=1, minor=9) as server,
+        serve(*arguments, start_check=1, minor=9) as sound,
+    ):
+        assert replaced(server) == [variant] and replaced(sound) == []
+        found, expected = (each.complete(PROMPTS[1][:30], max_tokens=3)[0] for each in (server, sound))
+    assert found["token_ids"] == expected["token_ids"]
+    logprobs = expected["logprobs"]["token_logprobs"]
+    assert found["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=TOLERANCES["float16"])
+
+
+def test_launches_that_overtake_each_other_stop_overlapping(model, cpu):
+    with serve(*model(), start_check=1, capability=9, graph_fault="early_start") as server:
+        assert replaced(server) == ["overlapping launches"]
+        assert_matches_cpu(server, cpu, "float16", PROMPTS)
+        assert GRAPH in events(server.log)
+
+
+@pytest.mark.parametrize(
+    ("layout", "fault", "variants"),
+    [("-tp 2 -pp 2", "none", []), ("-tp 2", "wrong_piece", ["the reduce-scatter"])],
+)
+def test_in_a_large_step_each_shard_normalizes_its_own_rows(model, cpu, layout, fault, variants):
+    """The first prompt's rows divide evenly among the shards, and the second's do not."""
+    options = (*layout.split(), "--max-num-batched-tokens", 514, "--no-enable-prefix-caching")
+    with serve(*model(), *options, start_check=int(fault != "none"), nccl_fault=fault, trace=2) as server:
+        assert replaced(server) == variants
+        for length in (514, 513):
+            before = server.log.count(SCATTER)
+            assert_matches_cpu(server, cpu, "float16", [(PROMPTS[1] * 4)[:length]])
+            assert (server.log.count(SCATTER) > before) == (not variants)
+
+
+def test_a_small_step_with_a_prompt_is_a_graph(model):
+    with serve(*model(), trace=2) as server:
+        before = server.log.count(GRAPH)
+        server.complete(PROMPTS[1][:20], max_tokens=1)
+        assert server.log.count(GRAPH) == before + 1
+
+
 def test_a_wrong_expert_kernel_gives_way(model):
     with (
-        serve(*model(True), plugin=planted("expert_product"), start_check=1) as server,
+        serve(*model(True), plugin=planted("pipelined_product"), start_check=1) as server,
         Server(*model(True), "--dtype", "float32") as reference,
     ):
         assert replaced(server) == ["the expert product"]
@@ -100,6 +151,12 @@ def test_a_wrong_expert_kernel_gives_way(model):
         ("-tp 2", {"nccl_fault": "wrong_sum"}, ["the window all-reduce", "NCCL"], None),
         ("-tp 2", {"graph_fault": "refusal"}, ["CUDA graphs"], None),
         ("-tp 2 -pp 2", {"graph_fault": "late_refusal"}, ["CUDA graphs"], None),
+        (
+            "-tp 2",
+            {"graph_fault": "late_refusal", "capability": 9},
+            ["overlapping launches", "CUDA graphs"],
+            None,
+        ),
         ("-tp 2", {"graph_fault": "wrong"}, ["CUDA graphs"], None),
         ("-tp 2", {"blas_fault": "wrong"}, ["cuBLASLt"], None),
     ],
@@ -122,7 +179,9 @@ def test_cublaslt_refusing_everything_leaves_the_ordered_product(model, cpu, fau
 
 def test_cublaslt_refusing_under_traffic_costs_no_request(model, cpu):
     # Warm-up meets only powers of two, and the last chunk of the long prompt is none.
-    with serve(*model(), "--max-num-batched-tokens", 64, blas_fault="odd_refusal") as server:
+    with serve(
+        *model(), "--max-num-batched-tokens", 64, "--enforce-eager", blas_fault="odd_refusal"
+    ) as server:
         assert replaced(server) == []
         assert_matches_cpu(server, cpu, "float16", [PROMPTS[1][:75]])
         assert server.log.count("WARNING a cuBLASLt algorithm has been replaced") == 1

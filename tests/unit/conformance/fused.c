@@ -69,6 +69,14 @@ struct block_call {
     bool negates;
 };
 
+static void negate(const struct block_call *call, int32_t rows, void *values)
+{
+    struct backend *backend = call->rig->backend;
+    if (call->negates)
+        backend->ops->pointwise(backend, rows, WIDTH, values, backend->activation_dtype,
+                                (struct pointwise){.function = POINTWISE_SCALE, .amount = -1});
+}
+
 /* The second round meets the plans of the first. */
 static void run_blocks(void *context, const struct batch *batch)
 {
@@ -79,17 +87,18 @@ static void run_blocks(void *context, const struct batch *batch)
         backend->ops->sum_and_normalize(backend, rows, call->partial, call->residual,
                                         &(struct norm){.scale = call->scale, .epsilon = 1, .width = WIDTH},
                                         call->normalized);
-        if (call->negates)
-            backend->ops->pointwise(backend, rows, WIDTH, call->normalized, backend->activation_dtype,
-                                    (struct pointwise){.function = POINTWISE_SCALE, .amount = -1});
+        negate(call, rows, call->normalized);
         backend->ops->gated_linear(backend, rows, call->normalized, call->gate_up, call->activated);
+        negate(call, rows, call->activated);
+        negate(call, rows, call->activated);
         backend->ops->linear(backend, rows, call->activated, call->down, call->partial, DTYPE_FLOAT32);
     }
 }
 
 /* One side negates the norm's scale, and the other its output afterwards. So what a norm has rounded early is
- * right for the first, and must not be used by the second. */
-UNIT_TEST(on_a_gpu_eight_bit_inputs_that_a_norm_rounds_give_the_same_bits)
+ * right for the first, and must not be used by the second, which also gives the gate's output a rounding
+ * launch of its own. */
+UNIT_TEST(on_a_gpu_eight_bit_inputs_are_the_same_if_rounded_early)
 {
     if (rig_subject_is_cpu())
         skip();
@@ -123,7 +132,7 @@ int run_fused_tests(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(head_norms_with_rope_match_the_reference),
-        cmocka_unit_test(on_a_gpu_eight_bit_inputs_that_a_norm_rounds_give_the_same_bits),
+        cmocka_unit_test(on_a_gpu_eight_bit_inputs_are_the_same_if_rounded_early),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
