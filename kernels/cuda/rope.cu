@@ -38,12 +38,16 @@ DEVICE float inverse_rms(const rope_arguments &call, floats<WIDTH> low, floats<W
     return 1.0F / sqrtf(squares / (float)call.heads.head_size + call.norms.epsilon);
 }
 
-template <int WIDTH> DEVICE floats<WIDTH> scaled(floats<WIDTH> values, float factor, const float *scales)
+/* Rounded as a launch of its own would store them. */
+template <int WIDTH>
+DEVICE floats<WIDTH> scaled(floats<WIDTH> values, enum dtype dtype, float factor, const float *scales)
 {
     floats<WIDTH> own = load<WIDTH>(scales, DTYPE_FLOAT32, 0);
     UNROLL
-    for (int i = 0; i < WIDTH; i++)
-        values.at[i] *= factor * own.at[i];
+    for (int i = 0; i < WIDTH; i++) {
+        float value = values.at[i] * factor * own.at[i];
+        values.at[i] = dtype == DTYPE_FLOAT32 ? value : widen(dtype, pack_pair(dtype, value, 0));
+    }
     return values;
 }
 
@@ -76,8 +80,8 @@ template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
         const float *scales =
             (head < heads.queries.count ? call.norms.query_scale : call.norms.key_scale) + column;
         if (!is_value) {
-            low = scaled(low, factor, scales);
-            high = scaled(high, factor, scales + distance);
+            low = scaled(low, call.dtype, factor, scales);
+            high = scaled(high, call.dtype, factor, scales + distance);
         }
     }
     if (!is_value && !in_rest) {

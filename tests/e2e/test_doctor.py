@@ -54,6 +54,7 @@ def test_the_report_has_every_verdict_and_no_secret(tmp_path):
     assert set(re.findall(r"^    (\w[\w ]*?) +\d+ ms$", report, re.M)) == {
         *("embeddings and norms", "RoPE", "prefill attention", "decode attention", "encoder attention"),
         *("quantized weights", "experts", "adapters", "sampling", "pooling", "products", "a replayed graph"),
+        "rounded inputs",
     }
 
 
