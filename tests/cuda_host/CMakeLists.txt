@@ -57,8 +57,12 @@ target_link_libraries(check_exchange PRIVATE trireme_cuda_load trireme_host)
 add_executable(check_geometries check_geometries.c)
 target_link_libraries(check_geometries PRIVATE trireme_cuda_load)
 
-# Sanitizers would add nothing to these two, so only the plain build has them.
+# Under sanitizers, the conformance cases that only a GPU's kernels have. They would add nothing to the planted faults or
+# to the check of layouts, so only the plain build has those.
 if(TRIREME_SANITIZE)
+    add_test(NAME gpu_conformance COMMAND conformance $<TARGET_FILE:trireme_cuda_harness>)
+    set_tests_properties(gpu_conformance PROPERTIES
+        ENVIRONMENT "TRIREME_CONFORMANCE_ONLY=on_a_gpu_*;TRIREME_HARNESS_CAPABILITY=9")
     return()
 endif()
 
