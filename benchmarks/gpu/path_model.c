@@ -11,6 +11,8 @@ enum {
     TIMED_STEPS = 3,
 };
 
+static const double LONG_STEP_SECONDS = 0.1; /* which is not worth timing again */
+
 static void *seeded_values(size_t count, enum dtype dtype, float scale, uint64_t key)
 {
     void *values = memory_new(count, dtype_size(dtype));
@@ -147,12 +149,19 @@ static void run_layer(const struct path_model *model, const struct batch *batch,
     normalize(model, rows);
 }
 
+/* A product is so short that a step goes over the layers several times, to dwarf its own upload and wait. */
+static int32_t repeats_of(const struct path_model *model)
+{
+    return model->size.layers * (model->path.work == WORK_PRODUCT ? model->size.layers : 1);
+}
+
 static void forward(void *context, const struct batch *batch)
 {
     const struct path_model *model = context;
     struct backend *backend = model->backend;
     int32_t rows = batch->row_count;
-    for (int32_t layer = 0; layer < model->size.layers; layer++) {
+    for (int32_t repeat = 0; repeat < repeats_of(model); repeat++) {
+        int32_t layer = repeat % model->size.layers;
         switch (model->path.work) {
         case WORK_PRODUCT:
             backend->ops->gated_linear(backend, rows, model->in, model->weights[layer][GATE_UP], model->out);
@@ -260,10 +269,10 @@ void path_model_start(struct path_model *model, const struct cuda_plugin *plugin
 
 double path_model_time(struct path_model *model, int32_t runs, int32_t rows, int32_t context)
 {
-    double best = INFINITY;
-    for (int step = 0; step < (model->size.layers > 1 ? TIMED_STEPS : 1); step++)
+    double best = run_step(model, forward, runs, rows, context);
+    for (int step = 1; step < MIN(model->size.layers, TIMED_STEPS) && best < LONG_STEP_SECONDS; step++)
         best = fmin(best, run_step(model, forward, runs, rows, context));
-    return best / model->size.layers;
+    return best / repeats_of(model);
 }
 
 float *path_model_results(const struct path_model *model, int32_t rows, size_t *count)
