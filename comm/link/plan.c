@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/mask_scan.h"
+
 #define WHOLE_MASK UINT32_MAX
 /* A mask is sent whole once more than its words divided by this are not zero. */
 #define SPARSE_MASK_DIVISOR 8
@@ -37,9 +39,7 @@ void plan_add_mask(struct plan *plan, const uint32_t *mask, int32_t words)
     ARRAY_RESERVE(&plan->masks, plan->masks.count + 1 + (size_t)words);
     uint32_t *out = plan->masks.items + plan->masks.count;
     size_t pairs = 0;
-    for (int32_t index = 0; index < words; index++) {
-        if (mask[index] == 0)
-            continue;
+    for (int32_t index = 0; (index = mask_next_word(mask, index, words)) < words; index++) {
         if (pairs == (size_t)words / SPARSE_MASK_DIVISOR) {
             out[0] = WHOLE_MASK;
             memcpy(out + 1, mask, words * sizeof *mask);

@@ -4,6 +4,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "base/mask_scan.h"
 #include "kernels/adjustments.h"
 #include "kernels/cpu/cutoff.h"
 #include "kernels/cpu/tuned.h"
@@ -247,8 +248,9 @@ static bool list_allowed(const struct contest *contest, struct range vocabulary,
 {
     size_t allowed = 0;
     *found = 0;
+    int32_t end = mask_words(vocabulary.first + vocabulary.count);
     for (int32_t word = vocabulary.first / MASK_WORD_BITS;
-         word < mask_words(vocabulary.first + vocabulary.count) && allowed <= most; word++) {
+         allowed <= most && (word = mask_next_word(contest->mask, word, end)) < end; word++) {
         for (uint32_t bits = contest->mask[word]; bits; bits &= bits - 1, allowed++) {
             int32_t index = word * MASK_WORD_BITS + __builtin_ctz(bits) - vocabulary.first;
             if (index >= 0 && index < vocabulary.count && contest->logits[index] >= contest->cutoff)
@@ -258,12 +260,12 @@ static bool list_allowed(const struct contest *contest, struct range vocabulary,
     return allowed <= most;
 }
 
-/* Lists the tokens that the mask allows and whose logit is at least `floor`. */
-static size_t list_at_least(const struct tuned *tuned, const struct contest *contest, float floor,
-                            int32_t *indexes)
+/* Lists the tokens that the mask allows and whose entry in `values` is at least `floor`. */
+static size_t list_at_least(const struct tuned *tuned, const struct contest *contest, const float *values,
+                            float floor, int32_t *indexes)
 {
     const struct range vocabulary = tuned->host.vocabulary;
-    size_t found = tuned->kernels->find_at_least(indexes, contest->logits, (size_t)vocabulary.count, floor);
+    size_t found = tuned->kernels->find_at_least(indexes, values, (size_t)vocabulary.count, floor);
     if (!contest->mask)
         return found;
     size_t kept = 0;
@@ -273,27 +275,31 @@ static size_t list_at_least(const struct tuned *tuned, const struct contest *con
     return kept;
 }
 
+/* Finds the first token that the mask allows and that has the largest entry in `values` among those, and puts
+ * it in `scratch->indexes[0]`. `peak` is the largest entry of all. Only if the mask bars that one is it
+ * applied to the whole row, in `scratch->bounds`. False if no allowed entry reaches `floor`. */
+static bool find_highest(const struct tuned *tuned, const struct contest *contest, const float *values,
+                         float peak, float floor, const struct sample_thread *scratch)
+{
+    if (peak < floor)
+        return false;
+    size_t found = list_at_least(tuned, contest, values, peak, scratch->indexes);
+    if (found > 0 || !contest->mask)
+        return found > 0;
+    size_t count = (size_t)tuned->host.vocabulary.count;
+    if (values != scratch->bounds)
+        memcpy(scratch->bounds, values, count * sizeof *values);
+    apply_mask(scratch->bounds, contest->mask, tuned->host.vocabulary);
+    peak = tuned->kernels->largest(scratch->bounds, count);
+    return peak >= floor && tuned->kernels->find_at_least(scratch->indexes, scratch->bounds, count, peak) > 0;
+}
+
 static float score_of(const struct contest *contest, int32_t first_token, int32_t index)
 {
     float temperature = contest->draw->sampling.temperature;
     return temperature == 0 ? contest->logits[index]
                             : noise_score(contest->logits[index], 1 / temperature,
                                           noise_bits(contest->stream, first_token + index));
-}
-
-/* Lists the first token with the largest logit. `peak` is the largest before the mask. */
-static size_t list_likeliest(const struct tuned *tuned, const struct contest *contest, float peak,
-                             const struct sample_thread *scratch)
-{
-    size_t found = list_at_least(tuned, contest, peak, scratch->indexes);
-    if (found > 0 || !contest->mask)
-        return MIN(found, 1);
-    size_t count = (size_t)tuned->host.vocabulary.count;
-    memcpy(scratch->bounds, contest->logits, count * sizeof *scratch->bounds);
-    apply_mask(scratch->bounds, contest->mask, tuned->host.vocabulary);
-    peak = tuned->kernels->largest(scratch->bounds, count);
-    return peak >= contest->cutoff &&
-           tuned->kernels->find_at_least(scratch->indexes, scratch->bounds, count, peak) > 0;
 }
 
 /* Lists the tokens whose upper bound reaches the score of one likely token. */
@@ -305,15 +311,12 @@ static size_t list_by_bounds(const struct tuned *tuned, const struct contest *co
     size_t count = (size_t)vocabulary.count;
     kernels->bound_scores(scratch->bounds, contest->logits, vocabulary.count, contest->cutoff,
                           1 / contest->draw->sampling.temperature, contest->stream, vocabulary.first);
-    if (contest->mask)
-        apply_mask(scratch->bounds, contest->mask, vocabulary);
-    float highest = kernels->largest(scratch->bounds, count);
-    if (highest == -INFINITY)
+    if (!find_highest(tuned, contest, scratch->bounds, kernels->largest(scratch->bounds, count), -FLT_MAX,
+                      scratch))
         return 0;
-    kernels->find_at_least(scratch->indexes, scratch->bounds, count, highest);
     float to_beat = score_of(contest, vocabulary.first, scratch->indexes[0]);
-    return kernels->find_at_least(scratch->indexes, scratch->bounds, count,
-                                  to_beat - 0.01F - fabsf(to_beat) * 0x1p-20F);
+    return list_at_least(tuned, contest, scratch->bounds, to_beat - 0.01F - fabsf(to_beat) * 0x1p-20F,
+                         scratch->indexes);
 }
 
 /* Lists in `indexes`, in order of id, a few tokens among which the winner is. A grammar's mask mostly allows
@@ -326,9 +329,9 @@ static size_t find_contenders(const struct tuned *tuned, const struct contest *c
     if (contest->mask && list_allowed(contest, tuned->host.vocabulary, few, scratch->indexes, &found))
         return found;
     if (contest->draw->sampling.temperature == 0)
-        return list_likeliest(tuned, contest, peak, scratch);
+        return find_highest(tuned, contest, contest->logits, peak, contest->cutoff, scratch) ? 1 : 0;
     if (contest->cutoff > -FLT_MAX &&
-        (found = list_at_least(tuned, contest, contest->cutoff, scratch->indexes)) < few)
+        (found = list_at_least(tuned, contest, contest->logits, contest->cutoff, scratch->indexes)) < few)
         return found;
     return list_by_bounds(tuned, contest, scratch);
 }
