@@ -44,7 +44,9 @@ def test_stages_follow_the_hosts_unless_a_flag_says_otherwise(hosts, tiny_model,
 
 def test_hosts_without_gpus_stay_one_stage_and_get_the_library_path(hosts, tiny_model):
     variables = hosts.env | {"LD_LIBRARY_PATH": "/opt/libraries"}
-    with serve(tiny_model("llama3"), "--hostfile", hosts.hostfile(1, 1), env=variables, on_gpus=False, devices=0) as server:
+    with serve(
+        tiny_model("llama3"), "--hostfile", hosts.hostfile(1, 1), env=variables, on_gpus=False, devices=0
+    ) as server:
         assert layout(server) == (2, 1)
         pids = [shard["pid"] for shard in server.shards()]
         paths = [each.environ().get("LD_LIBRARY_PATH", "") for each in server.processes() if each.pid in pids]

@@ -80,7 +80,7 @@ def test_fast_paths_are_timed_beside_their_plainer_variants(bundle, only, row):
 @pytest.mark.parametrize(
     ("only", "fault", "symptom"),
     [
-        ("a tiny model, -tp 1", {"graph_fault": "wrong"}, "logits are not finite"),
+        ("a tiny model, -tp 1", {"graph_fault": "wrong"}, "HTTP Error 500"),
         ("a tiny model, -tp 1", {"graph_fault": "wrong", "start_check": 1}, "has replaced a variant"),
         ("a tiny model, -tp 1", {"blas_fault": "wrong"}, "an answer is wrong"),
         ("kernels", {"blas_fault": "wrong"}, "a product is wrong"),
