@@ -16,7 +16,8 @@ struct linear_job {
     const char *in;
     size_t in_stride;
     float *out;
-    bool ungated; /* a gated weight's products are stored as they are */
+    bool ungated;       /* a gated weight's products are stored as they are */
+    bool splits_blocks; /* a run may begin or end between a block's two panels */
     int32_t rows;
     int32_t bands;
     int32_t runs; /* per band */
@@ -135,7 +136,25 @@ static void multiply_block(const struct linear_job *job, struct range band, int3
     }
 }
 
-/* The same into the host's `grid_units`, a block of inputs at a time. */
+/* One panel of an ungated block. The kernel multiplies that panel twice, and reads it from memory once. */
+static void multiply_panel(const struct linear_job *job, struct range band, int32_t panel)
+{
+    const struct weight *weight = job->weight;
+    size_t width = (size_t)weight->kernel->panel_width;
+    size_t outputs = (size_t)weight->shape.outputs;
+    size_t first = panel * width;
+    _Alignas(64) float staging[TILE_ROWS * 2 * MAX_PANEL_WIDTH];
+    struct product product = plan_product(job, band, panel / 2, (struct range){0, weight->shape.inputs});
+    product.panels[1 - panel % 2] = product.panels[panel % 2];
+    product.headers[1 - panel % 2] = product.headers[panel % 2];
+    product.out = staging;
+    weight->kernel->multiply(&product);
+    for (int32_t row = 0; first < outputs && row < band.count; row++)
+        memcpy(job->out + (band.first + row) * outputs + first, staging + row * product.out_stride,
+               MIN(width, outputs - first) * sizeof *staging);
+}
+
+/* `multiply_block` into the host's `grid_units`, a block of inputs at a time. */
 static void multiply_block_exactly(const struct linear_job *job, struct range band, int32_t block)
 {
     struct weight_shape shape = job->weight->shape;
@@ -165,9 +184,16 @@ static void run_item(void *argument, int32_t item, int32_t thread)
     struct range tiles = range_split(DIVIDE_UP(job->rows, tile_rows), job->bands, item / job->runs);
     struct range band = {tiles.first * tile_rows,
                          MIN(tiles.count * tile_rows, job->rows - tiles.first * tile_rows)};
-    struct range blocks = range_split(job->weight->blocks, job->runs, item % job->runs);
-    for (int32_t block = blocks.first; block < blocks.first + blocks.count; block++)
-        (job->weight->shape.exact_block ? multiply_block_exactly : multiply_block)(job, band, block);
+    int32_t unit = job->splits_blocks ? 1 : 2;
+    struct range units = range_split(2 * job->weight->blocks / unit, job->runs, item % job->runs);
+    int32_t panel = units.first * unit;
+    int32_t end = panel + units.count * unit;
+    if (panel % 2 && panel < end)
+        multiply_panel(job, band, panel++);
+    for (; panel + 2 <= end; panel += 2)
+        (job->weight->shape.exact_block ? multiply_block_exactly : multiply_block)(job, band, panel / 2);
+    if (panel < end)
+        multiply_panel(job, band, panel);
 }
 
 static void multiply(struct tuned *tuned, int32_t rows, const float *in, const struct weight *weight,
@@ -198,7 +224,9 @@ static void multiply(struct tuned *tuned, int32_t rows, const float *in, const s
     int32_t band_tiles = MAX(MIN_BAND_ROWS, MIN(fitting, MAX_BAND_ROWS)) / tile_rows;
     job.bands = DIVIDE_UP(DIVIDE_UP(rows, tile_rows), band_tiles);
     int32_t items = tuned->threads * (rows > tile_rows && tuned->threads > 1 ? ITEMS_PER_THREAD : 1);
-    job.runs = MIN(DIVIDE_UP(items, job.bands), weight->blocks);
+    /* With a row or two, a product lasts as long as its largest share takes to read. */
+    job.splits_blocks = rows <= 2 && !weight->shape.gated && !weight->shape.exact_block;
+    job.runs = MIN(DIVIDE_UP(items, job.bands), weight->blocks * (job.splits_blocks ? 2 : 1));
     pool_run(tuned->pool, job.bands * job.runs, run_item, &job);
 }
 
