@@ -53,6 +53,14 @@ INLINE vector vector_load_fp8(const void *source)
     return _mm256_cvtph_ps(_mm_and_si128(halves, _mm_set1_epi16(~0x4000)));
 }
 
+INLINE void vector_load_fp8_pair(const void *source, vector *pair)
+{
+    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(source)), 7);
+    halves = _mm256_and_si256(halves, _mm256_set1_epi16(~0x4000));
+    pair[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    pair[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+}
+
 INLINE vector vector_bits_to_exponent(vector values)
 {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(values), 23));

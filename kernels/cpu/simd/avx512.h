@@ -53,6 +53,14 @@ INLINE vector vector_load_fp8(const void *source)
     return _mm512_cvtph_ps(_mm256_and_si256(halves, _mm256_set1_epi16(~0x4000)));
 }
 
+INLINE void vector_load_fp8_pair(const void *source, vector *pair)
+{
+    __m512i halves = _mm512_slli_epi16(_mm512_cvtepi8_epi16(_mm256_loadu_si256(source)), 7);
+    halves = _mm512_and_si512(halves, _mm512_set1_epi16(~0x4000));
+    pair[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+    pair[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+}
+
 INLINE vector vector_bits_to_exponent(vector values)
 {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(values), 23));

@@ -95,6 +95,7 @@ INLINE void multiply_tile(int rows, enum word word, const struct product *produc
 INLINE void multiply_widened(enum word word, const struct product *product)
 {
     struct widened widened;
+    widened.scales = NULL;
     widened.next_bytes = PIECE_INPUTS / 2 * turn_bytes(word);
     widened.next[0] = product->panels[0];
     widened.next[1] = product->panels[1];

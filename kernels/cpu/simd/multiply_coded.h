@@ -8,7 +8,8 @@
 #define CODED_WIDTH ((size_t)2 * LANES)
 #define CODES_AHEAD 2048
 
-/* Inputs within one span, for the four vectors of a product's outputs. A weight is code * scale + offset. */
+/* Inputs within one span, for the four vectors of a product's outputs. A weight is code * scale + offset.
+ * FP8 has no offset, so there the scale is applied once, to the piece's sums. */
 struct piece {
     vector scales[4];
     vector offsets[4];
@@ -48,7 +49,8 @@ INLINE void widen_input(enum weight_format format, const struct piece *piece, si
         if (i % 2 == 0 && step * CODED_WIDTH % (format == WEIGHT_INT4 ? 128 : 64) == 0)
             __builtin_prefetch(codes + CODES_AHEAD, 0, 2);
         if (format == WEIGHT_FP8) {
-            weights[i] = vector_multiply(vector_load_fp8(codes), piece->scales[i]);
+            if (i % 2 == 0)
+                vector_load_fp8_pair(codes, weights + i);
             continue;
         }
         bool high = format == WEIGHT_INT4 && step % 2;
@@ -63,7 +65,10 @@ INLINE void add_piece_directly(int rows, enum weight_format format, const struct
 {
     const float *in = (const float *)product->in + piece->first;
     tile sums;
-    tile_load(rows, sums, product->out, product->out_stride);
+    if (format == WEIGHT_FP8)
+        tile_clear(rows, sums);
+    else
+        tile_load(rows, sums, product->out, product->out_stride);
     for (size_t turn = 0; turn < (size_t)piece->count; turn += TURN_INPUTS) {
         UNROLLED
         for (size_t step = 0; step < TURN_INPUTS; step++) {
@@ -72,7 +77,10 @@ INLINE void add_piece_directly(int rows, enum weight_format format, const struct
             tile_accumulate(rows, sums, in + turn + step, product->in_stride / sizeof(float), weights);
         }
     }
-    tile_store(rows, sums, product->out, product->out_stride);
+    if (format == WEIGHT_FP8)
+        tile_add_scaled(rows, sums, piece->scales, product->out, product->out_stride);
+    else
+        tile_store(rows, sums, product->out, product->out_stride);
 }
 
 INLINE void add_piece(enum weight_format format, const struct product *product, const struct piece *piece)
@@ -86,6 +94,7 @@ INLINE void add_piece(enum weight_format format, const struct product *product, 
         return;
     }
     struct widened widened;
+    widened.scales = format == WEIGHT_FP8 ? piece->scales : NULL;
     widened.inputs = (struct range){piece->first, piece->count};
     widened.next_bytes = coded_bytes(format, PIECE_INPUTS);
     for (int i = 0; i < 2; i++)

@@ -62,6 +62,14 @@ INLINE vector vector_load_fp8(const void *source)
     return vcvt_f32_f16(vreinterpret_f16_u16(vreinterpret_u16_s16(vand_s16(halves, vdup_n_s16(~0x4000)))));
 }
 
+INLINE void vector_load_fp8_pair(const void *source, vector *pair)
+{
+    int16x8_t wide = vandq_s16(vshlq_n_s16(vmovl_s8(vld1_s8(source)), 7), vdupq_n_s16(~0x4000));
+    uint16x8_t halves = vreinterpretq_u16_s16(wide);
+    pair[0] = vcvt_f32_f16(vreinterpret_f16_u16(vget_low_u16(halves)));
+    pair[1] = vcvt_f32_f16(vreinterpret_f16_u16(vget_high_u16(halves)));
+}
+
 INLINE vector vector_bits_to_exponent(vector values)
 {
     return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(values), 23));

@@ -7,6 +7,7 @@
  *   vector_load, _store, _all, _add, _subtract, _multiply, _divide, _fma, and the 16-bit loads and stores
  *   vector_load_bits           (bytes >> shift) & mask
  *   vector_load_fp8            FP8 codes moved into float16's places, and so divided by FP8_LOAD_DIVISOR
+ *   vector_load_fp8_pair       two vectors of them
  *   vector_max(a, b)           b where a is NaN
  *   vector_bits_to_exponent    each lane's bits, shifted left by 23
  *   vector_at_least            one bit per lane */

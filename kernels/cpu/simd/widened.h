@@ -10,10 +10,24 @@
 
 struct widened {
     vector weights[PIECE_INPUTS][4];
+    const vector *scales; /* NULL, or [4] by which the piece's sums are multiplied */
     struct range inputs;
     const char *next[2]; /* where each panel goes on */
     size_t next_bytes;   /* of a piece */
 };
+
+/* out += sums * scales */
+INLINE void tile_add_scaled(int rows, tile sums, const vector *scales, float *out, size_t stride)
+{
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        UNROLLED
+        for (int i = 0; i < tile_vectors(rows); i++) {
+            float *place = out + row * stride + (size_t)i * LANES;
+            vector_store(place, vector_fma(sums[row][i], scales[i], vector_load(place)));
+        }
+    }
+}
 
 INLINE void add_widened_tile(int rows, const struct product *product, const struct widened *widened,
                              int32_t first_row, struct lookahead ahead)
@@ -27,7 +41,7 @@ INLINE void add_widened_tile(int rows, const struct product *product, const stru
     for (size_t first = 0; first < 4; first += (size_t)tile_vectors(rows)) {
         float *out = product->out + first_row * product->out_stride + first * LANES;
         tile sums;
-        if (widened->inputs.first == 0)
+        if (widened->inputs.first == 0 || widened->scales)
             tile_clear(rows, sums);
         else
             tile_load(rows, sums, out, product->out_stride);
@@ -40,12 +54,15 @@ INLINE void add_widened_tile(int rows, const struct product *product, const stru
         }
         for (; input < count; input++)
             tile_accumulate(rows, sums, in + input, stride, widened->weights[input] + first);
-        tile_store(rows, sums, out, product->out_stride);
+        if (widened->scales)
+            tile_add_scaled(rows, sums, widened->scales + first, out, product->out_stride);
+        else
+            tile_store(rows, sums, out, product->out_stride);
     }
 }
 
-/* Adds the piece to `product->out`, or sets that if the piece is the first. The tiles share out the fetching
- * of the next piece. */
+/* Adds the piece to `product->out`, or sets that if the piece is the first and has no scales. The tiles share
+ * out the fetching of the next piece. */
 static inline void add_widened(const struct product *product, const struct widened *widened)
 {
     struct tiling tiling = tiling_of_rows(product->rows, TILE_ROWS);

@@ -77,9 +77,9 @@ static void compare_products(bool gated, enum weight_format format, bool three_l
 {
     static const struct {
         int32_t rows, inputs, outputs;
-    } sizes[] = {{1, 64, 64}, {1, 577, 130}, {2, 1, 1},    {3, 2, 31},    {4, 31, 33},
-                 {5, 96, 16}, {6, 33, 32},   {7, 64, 65},  {13, 130, 17}, {101, 40, 72},
-                 {3, 0, 40},  {3, 40, 0},    {8, 1184, 21}};
+    } sizes[] = {{1, 64, 64}, {1, 577, 130}, {2, 1, 1},     {3, 2, 31},    {4, 31, 33},
+                 {5, 96, 16}, {6, 33, 32},   {7, 64, 65},   {13, 130, 17}, {101, 40, 72},
+                 {3, 0, 40},  {3, 40, 0},    {8, 1184, 21}, {31, 261, 9}};
     bool is_cpu = rig_subject_is_cpu();
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         struct product_case product = {
