@@ -198,8 +198,8 @@ UNIT_TEST(on_a_cpu_a_row_has_the_same_bits_in_any_batch)
     if (!rig_subject_is_cpu())
         skip();
     for (size_t i = 0; i < 3 * COUNT_OF(rig_precisions); i++) {
-        struct product_case product = {.rows = 29,
-                                       .shape = {70, 75, i % 2, .format = (enum weight_format)(i % 3)}};
+        struct product_case product = {.rows = 36,
+                                       .shape = {70, 139, i % 2, .format = (enum weight_format)(i % 3)}};
         struct rig rig;
         rig_open(&rig, rig_subject, shape_for(rig_precisions[i / 3], product));
         require_same_bits_in_any_batch(&rig, product, 1);
