@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 enum {
-    MAX_REPLACEMENTS = 16
+    MAX_REPLACEMENTS = 24
 };
 
 struct replacement {

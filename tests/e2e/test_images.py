@@ -197,12 +197,15 @@ def test_smolvlms_own_name_dummy_weights_and_quantization(tmp_path):
 
 @pytest.mark.hub
 def test_smolvlm_gives_transformers_answers(real_model, thorough):
-    """One picture of one tile, or with --thorough all five, which takes minutes."""
+    """One picture of one tile, or with --thorough all five, which takes minutes.
+
+    In float32, since what the default precision rounds depends on the CPU.
+    """
     cases = list(zip(image_models.real_cases(), golden.load("smolvlm-256m"), strict=True))
-    with Server(real_model(image_models.REAL_MODEL), "-tp", 2) as server:
+    with Server(real_model(image_models.REAL_MODEL), "-tp", 2, *FLOAT32) as server:
         for (turns, settings), case in cases if thorough else cases[:1]:
             reply = ask(server, turns, settings, max_tokens=24, ignore_eos=False)
             assert reply["choices"][0]["token_ids"] == golden.greedy_tokens(case)
             assert reply["choices"][0]["message"]["content"] == case["text"]
             print(f"{case['text']!r}: largest logprob error {largest_error(reply, case):.2g}")
-            assert largest_error(reply, case) <= golden.DEFAULT_DTYPE_TOLERANCE
+            assert largest_error(reply, case) <= golden.FLOAT32_TOLERANCE
