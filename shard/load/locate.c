@@ -173,8 +173,10 @@ bool locate_is_resized(const struct locator *locator, const struct tensor_spec *
 
 bool locate_keeps_codes(const struct locator *locator, const struct tensor_spec *spec)
 {
-    return locator->checkpoint && tensor_may_be_quantized(spec) && !locate_is_resized(locator, spec) &&
-           locate(locator, spec, 0).tensor->quantized && locate_parts_alike(locator, spec);
+    if (!locator->checkpoint || !tensor_may_be_quantized(spec) || locate_is_resized(locator, spec))
+        return false;
+    const struct tensor *tensor = locate(locator, spec, 0).tensor;
+    return tensor && tensor->quantized && locate_parts_alike(locator, spec);
 }
 
 bool locate_family_ignores(const struct locator *locator, const char *name)

@@ -70,9 +70,9 @@ void arrangement_free(struct arrangement *order)
 
 uint64_t arrangement_hash(const struct arrangement *order)
 {
-    const int32_t sizes[] = {order->format, order->places, order->span};
+    uint64_t of_sizes = random_at(random_at(order->format, (uint64_t)order->places), (uint64_t)order->span);
     size_t reordered_bytes = order->reordered ? order->places * sizeof *order->sources : 0;
-    return hash_bytes(hash_bytes(0, sizes, sizeof sizes), order->sources, reordered_bytes) | 1;
+    return hash_bytes(of_sizes, order->sources, reordered_bytes) | 1;
 }
 
 /* `row` is zeroed. The slice's first column is at `skipped` in `read`. */

@@ -18,6 +18,27 @@ from serving import SANITIZED, Command, Endings, Server  # noqa: E402
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
+# What reads other people's bytes or outlives a fault. The conformance suite covers the kernels.
+SANITIZED_FILES = """
+    access adapters bad_requests batch_resume chat_templates client_expectations command_lines
+    conversations decoding embeddings every_dialect fuzz_corpus grammar heads http hub huggingface
+    image_files image_requests joining kserve limits logs memory_budget metrics quantized_checkpoints
+    reasoning recovery request_fields routes run_batch saved_folders senders soak start_errors
+    stream_framing structured_output swift task_settings text_output tokenizer tokenizer_pairs tools
+    web_pages
+"""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the tests that CI runs under the sanitizers. The scalar kernels are very slow there."""
+    for item in items:
+        is_slow = "scalar" in item.name or "megabyte" in item.name
+        is_unfit = any(map(item.get_closest_marker, ("hub", "long", "resources")))
+        if item.path.stem.removeprefix("test_") in SANITIZED_FILES.split() and not is_slow and not is_unfit:
+            item.add_marker(pytest.mark.sanitized)
+
+
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the longer form of each test that has one")
 

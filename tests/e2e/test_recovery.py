@@ -149,12 +149,14 @@ def test_only_a_request_that_dies_twice_alone_is_failed(edited_model):
             suspect = server.send("POST", "/v1/completions", {"prompt": [5] * 150_000})
             wait_until(lambda: server.scheduler()["running"] == 2, "both to run")
             bystander = server.send("POST", "/v1/completions", body)
+            # The first request is read again after each death too, and must be past that before the next.
+            pages = server.scheduler()["kv_pages_used"] + 30
             for _ in range(4):
                 assert "has been failed" not in server.log
                 wait_for_restart(server, kill_running_shard(server))
                 if "has been failed" in server.log:
                     break
-                wait_until(lambda: server.scheduler()["kv_pages_used"] > 30, "the long prompt to be read")
+                wait_until(lambda: server.scheduler()["kv_pages_used"] > pages, "the long prompt to be read")
             reply = suspect.getresponse()
             assert reply.status == 500 and "twice" in reply.read().decode()
             assert server.get("/cluster")["replicas"][0]["restarts"] == 4

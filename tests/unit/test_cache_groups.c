@@ -12,27 +12,28 @@ enum {
     LONG_CONTEXT = 128 * 1024,
 };
 
-static const struct model_config config = {.max_context = LONG_CONTEXT};
+static const struct model_config long_model = {.max_context = LONG_CONTEXT};
 static struct cache_spec layers[MOST_LAYERS];
 static int32_t layer_count;
 
-struct cache_spec layer_cache(const struct model_config *model, const struct partition *partition,
+struct cache_spec layer_cache(const struct model_config *config, const struct partition *partition,
                               int32_t layer)
 {
-    (void)model, (void)partition;
+    (void)config, (void)partition;
     return layers[layer];
 }
 
-struct partition partition_model(const struct model_config *model, const struct layout *layout, int32_t shard)
+struct partition partition_model(const struct model_config *config, const struct layout *layout,
+                                 int32_t shard)
 {
-    (void)model;
+    (void)config;
     return (struct partition){.layers =
                                   range_split(layer_count, layout->stages, shard / layout->tensor_shards)};
 }
 
-struct partition partition_whole(const struct model_config *model)
+struct partition partition_whole(const struct model_config *config)
 {
-    (void)model;
+    (void)config;
     return (struct partition){.layers = {0, layer_count}};
 }
 
@@ -58,15 +59,15 @@ static size_t in_16_bits(void *unused, const struct head_layout *heads)
 static struct cache_groups groups_for(int32_t stages, int32_t context)
 {
     struct layout layout = layout_even(1, stages);
-    return cache_groups_of(&config, &layout, context);
+    return cache_groups_of(&long_model, &layout, context);
 }
 
 static double gibibytes_for(int32_t length)
 {
     struct cache_groups groups = groups_for(1, LONG_CONTEXT);
-    struct partition whole = partition_whole(&config);
+    struct partition whole = partition_whole(&long_model);
     uint64_t page =
-        cache_pools_of(&config, &whole, &groups, (struct page_sizer){in_16_bits, NULL}, NULL).page_bytes;
+        cache_pools_of(&long_model, &whole, &groups, (struct page_sizer){in_16_bits, NULL}, NULL).page_bytes;
     return (double)page * (double)cache_groups_most_pages(&groups, length, 1) / GIB;
 }
 
@@ -106,7 +107,7 @@ UNIT_TEST(the_longest_context_is_the_last_that_fits)
     /* The window takes four blocks behind a row, the row's own, and eight for a chunk. */
     struct cache_groups mixed = {2, {{CACHE_FULL, .tables = 1}, {CACHE_WINDOW, 64, 2}}};
     assert_int_equal(cache_groups_longest_context(&mixed, 100 + 2 * 13, LONG_CONTEXT), 100 * KV_PAGE_TOKENS);
-    assert_int_equal(cache_groups_longest_context(&mixed, 3 * 5, LONG_CONTEXT), 5 * KV_PAGE_TOKENS);
+    assert_int_equal(cache_groups_longest_context(&mixed, (int64_t)3 * 5, LONG_CONTEXT), 5 * KV_PAGE_TOKENS);
 }
 
 /* The bytes of a page that a layer has, by the contract of `kv_pool_view`. */
@@ -135,7 +136,7 @@ static void check_stage(const struct cache_groups *groups, struct partition stag
 {
     struct cache_place places[MOST_LAYERS];
     struct cache_pools pools =
-        cache_pools_of(&config, &stage, groups, (struct page_sizer){in_16_bits, NULL}, places);
+        cache_pools_of(&long_model, &stage, groups, (struct page_sizer){in_16_bits, NULL}, places);
     for (int32_t i = 0; i < stage.layers.count; i++) {
         struct cache_spec spec = layers[stage.layers.first + i];
         assert_int_equal(places[i].pool < 0, spec.kind == CACHE_NONE);
@@ -169,11 +170,11 @@ UNIT_TEST(in_random_models_no_two_layers_share_a_byte_and_each_keeps_what_it_see
             layers[i].kind = bits >> 60 ? layers[i].kind : CACHE_NONE;
         }
         struct layout layout = layout_even(1, 1 + (int32_t)(seed / 48 % 4));
-        struct cache_groups groups = cache_groups_of(&config, &layout, LONG_CONTEXT);
+        struct cache_groups groups = cache_groups_of(&long_model, &layout, LONG_CONTEXT);
         assert_in_range(cache_groups_tables(&groups), 1, MAX_PAGE_TABLES);
         grouped += groups.count > 1;
         for (int32_t stage = 0; stage < layout.stages; stage++)
-            check_stage(&groups, partition_model(&config, &layout, stage));
+            check_stage(&groups, partition_model(&long_model, &layout, stage));
     }
     assert_in_range(grouped, 300, 480);
 }

@@ -2,8 +2,7 @@
  * multiplication. So sums stay narrow for as long as they cannot overflow: over a group of int4 codes, and
  * over half a group of int8 codes, whose inputs are rounded to fewer levels where that is needed. */
 #define KERNELS cpu_kernels_avx2_integer
-#define INT8_TILE_ROWS 4
-#define INT4_TILE_ROWS 4
+#define INTEGER_TILE_ROWS 4
 #define HIGH_NIBBLE_FACTOR 1
 #define SIGNED_CODES false
 #define NARROW_SUMS true

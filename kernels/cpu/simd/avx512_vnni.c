@@ -1,7 +1,6 @@
 /* The integer kernels for AVX-512 with VNNI. */
 #define KERNELS cpu_kernels_avx512_vnni
-#define INT8_TILE_ROWS 6
-#define INT4_TILE_ROWS 6
+#define INTEGER_TILE_ROWS 6
 #define HIGH_NIBBLE_FACTOR 16
 #define SIGNED_CODES false
 

@@ -3,7 +3,7 @@
  * file defines:
  *
  *   integers                        a register of LANES 32-bit words
- *   INT8_TILE_ROWS, INT4_TILE_ROWS
+ *   INTEGER_TILE_ROWS
  *   SIGNED_CODES                    whether integers_dot takes int8 codes as signed
  *   integers_load, _all, _add, _low_nibbles, _high_nibbles
  *   HIGH_NIBBLE_FACTOR              16 if integers_high_nibbles leaves them in place, else 1
@@ -25,11 +25,6 @@ struct form {
     enum weight_format format;
     bool coded; /* its headers are those of a coded panel */
 };
-
-INLINE int32_t most_rows(struct form form)
-{
-    return form.format == WEIGHT_INT8 ? INT8_TILE_ROWS : INT4_TILE_ROWS;
-}
 
 /* Of four inputs, across a panel. */
 INLINE size_t quad_bytes(struct form form)
@@ -84,10 +79,9 @@ INLINE void sum_group(int rows, struct form form, integer_tile dots, const char 
         integer_tile running;
         UNROLLED
         for (int row = 0; row < rows; row++) {
-            const struct input_group *group = (const struct input_group *)(in + row * stride);
             int32_t start = NARROW_SUMS ? 0 : SUM_BASE_BITS;
             if (form.format == WEIGHT_INT8 && !SIGNED_CODES)
-                start = group->starts[part];
+                start = ((const struct input_group *)(in + row * stride))->starts[part];
             UNROLLED
             for (int i = 0; i < tile_vectors(rows); i++)
                 running[row][i] = integers_all(start);
@@ -144,7 +138,7 @@ INLINE void add_group(int rows, struct form form, tile sums, integer_tile dots, 
 INLINE void multiply_tile(int rows, struct form form, const struct product *product, int32_t first_row,
                           int panel, struct lookahead ahead)
 {
-    if (rows > most_rows(form))
+    if (rows > INTEGER_TILE_ROWS)
         return; /* never asked for */
     size_t groups = DIVIDE_UP((size_t)product->inputs, QUANTIZE_GROUP);
     size_t stride = product->in_stride;
@@ -177,7 +171,7 @@ INLINE void multiply_tile(int rows, struct form form, const struct product *prod
 
 INLINE void multiply(struct form form, const struct product *product)
 {
-    struct tiling tiling = tiling_plan(product, most_rows(form), group_bytes(form));
+    struct tiling tiling = tiling_plan(product, INTEGER_TILE_ROWS, group_bytes(form));
     for (int panel = 0; panel < 2; panel++) {
         for (int32_t index = 0; index < tiling.count; index++) {
             struct range rows = tiling_rows(tiling, index);
@@ -210,14 +204,14 @@ static void prepare_int4(void *out, const float *in, size_t count)
     quantize_inputs(WEIGHT_INT4, out, in, count);
 }
 
-#define MATRIX_KERNEL(multiply, prepare, tile_rows)                                         \
-    {                                                                                       \
-        multiply, prepare, sizeof(struct input_group), PANEL_WIDTH, tile_rows, SIGNED_CODES \
+#define MATRIX_KERNEL(multiply, prepare)                                                            \
+    {                                                                                               \
+        multiply, prepare, sizeof(struct input_group), PANEL_WIDTH, INTEGER_TILE_ROWS, SIGNED_CODES \
     }
 
 const struct integer_kernels KERNELS = {
-    .matrix = {[WEIGHT_INT8] = MATRIX_KERNEL(multiply_int8, prepare_int8, INT8_TILE_ROWS),
-               [WEIGHT_INT4] = MATRIX_KERNEL(multiply_int4, prepare_int4, INT4_TILE_ROWS)},
-    .coded = {[WEIGHT_INT8] = MATRIX_KERNEL(multiply_coded_int8, prepare_int8, INT8_TILE_ROWS),
-              [WEIGHT_INT4] = MATRIX_KERNEL(multiply_coded_int4, prepare_int4, INT4_TILE_ROWS)},
+    .matrix = {[WEIGHT_INT8] = MATRIX_KERNEL(multiply_int8, prepare_int8),
+               [WEIGHT_INT4] = MATRIX_KERNEL(multiply_int4, prepare_int4)},
+    .coded = {[WEIGHT_INT8] = MATRIX_KERNEL(multiply_coded_int8, prepare_int8),
+              [WEIGHT_INT4] = MATRIX_KERNEL(multiply_coded_int4, prepare_int4)},
 };

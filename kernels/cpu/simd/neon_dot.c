@@ -1,7 +1,6 @@
 /* The integer kernels for NEON with the dot-product extension. */
 #define KERNELS cpu_kernels_neon_dot
-#define INT8_TILE_ROWS 4
-#define INT4_TILE_ROWS 4
+#define INTEGER_TILE_ROWS 4
 #define HIGH_NIBBLE_FACTOR 1
 #define SIGNED_CODES true
 
