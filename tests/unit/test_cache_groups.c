@@ -23,17 +23,16 @@ struct cache_spec layer_cache(const struct model_config *config, const struct pa
     return layers[layer];
 }
 
-struct partition partition_model(const struct model_config *config, const struct layout *layout,
-                                 int32_t shard)
+struct partition partition_model(const struct model_config *model, const struct layout *layout, int32_t shard)
 {
-    (void)config;
+    (void)model;
     return (struct partition){.layers =
                                   range_split(layer_count, layout->stages, shard / layout->tensor_shards)};
 }
 
-struct partition partition_whole(const struct model_config *config)
+struct partition partition_whole(const struct model_config *model)
 {
-    (void)config;
+    (void)model;
     return (struct partition){.layers = {0, layer_count}};
 }
 
