@@ -1,8 +1,7 @@
-/* A connection is closed only from the event loop, never inside a call that a handler makes.
+/* A connection's life: its requests, its answers and its end. connection_output.c writes its bytes.
  *
- * While its channel is lent to the sender threads, a connection's further output waits in `unsent`. Whatever
- * else needs the channel calls `take_back` first. */
-#include "coordinator/http/connection.h"
+ * A connection is closed only from the event loop, never inside a call that a handler makes. */
+#include "coordinator/http/connection_state.h"
 
 #include <event2/buffer.h>
 #include <poll.h>
@@ -16,58 +15,11 @@
 #include "base/numbers.h"
 #include "base/prefetch.h"
 
-/* The most that one connection may transfer in one turn of the event loop. */
+/* The most that one connection may send us in one turn of the event loop. */
 #define READ_BYTES (256 * KIB)
-#define WRITE_BYTES (256 * KIB)
-#define WRITES_PER_TURN 16
 /* A body that arrives at least this fast never runs out of time. */
 #define SLOWEST_BYTES_PER_SECOND (32.0 * KIB)
 #define RECHECK_SECONDS 0.1
-/* With fewer streams than this, the loop writes their events itself, which is sooner than waking a thread. */
-#define STREAMS_FOR_SENDERS 16
-
-enum state {
-    RECEIVING,
-    ANSWERING,
-    SENDING,   /* the rest of an answer that has ended */
-    LINGERING, /* discarding input, because closing with unread bytes would destroy the answer in transit */
-};
-
-struct connection {
-    struct connections *pool;
-    struct channel channel;
-    struct loan loan;
-    size_t backlog; /* the length of `unsent`, kept here because every token asks for it */
-    enum state state;
-    bool keep_alive;
-    bool input_ended;
-    bool read_awaits_room;
-    bool doomed; /* due to be closed, or closed */
-    bool abrupt;
-    bool holds_place;
-    bool is_streaming;
-    double used_at;  /* when it opened, or its last request began or ended */
-    bool has_begun;  /* some of the next request has arrived */
-    size_t received; /* of the body, counted in the pool's budget */
-    struct budget_account account;
-
-    /* Streaming a token uses only the members above. */
-    char peer[64];
-    struct buffer input;
-    size_t parsed; /* of `input` */
-    struct http_request request;
-    struct evbuffer *unsent;
-
-    struct event *readable;
-    struct event *writable;
-    struct event *timer;
-    void (*on_lost)(void *context);
-    void *context;
-    TAILQ_ENTRY(connection) all;
-    TAILQ_ENTRY(connection) spare;
-    struct turn due;
-    struct turn handshake;
-};
 
 static size_t unanswered;
 
@@ -79,17 +31,6 @@ size_t connections_unanswered(void)
 static bool is_open(const struct connection *connection)
 {
     return connection->channel.socket >= 0;
-}
-
-static bool is_lent(const struct connection *connection)
-{
-    return connection->loan.batch;
-}
-
-static void wake_after(struct event *event, double seconds)
-{
-    struct timeval wait = clock_timeval(seconds);
-    CHECK(event_add(event, &wait) == 0);
 }
 
 static void touch(struct connection *connection)
@@ -151,7 +92,7 @@ static void close_now(struct connection *connection)
         connection->on_lost(connection->context);
 }
 
-static void close_soon(struct connection *connection)
+void connection_close_soon(struct connection *connection)
 {
     connection->doomed = true;
     event_del(connection->readable);
@@ -161,17 +102,7 @@ static void close_soon(struct connection *connection)
     postpone(connection);
 }
 
-static void drop(struct connection *connection, const char *reason)
-{
-    log_warning("dropped the client at %s, with %s unsent: %s", connection->peer,
-                size_text(connection->backlog).text, reason);
-    connection->abrupt = true;
-    close_soon(connection);
-}
-
-/* Sending */
-
-static void after_answer(struct connection *connection)
+void connection_after_answer(struct connection *connection)
 {
     bool is_drained = connection->request.part == HTTP_END && connection->input.length == 0;
     unanswered--;
@@ -182,7 +113,7 @@ static void after_answer(struct connection *connection)
         buffer_free(&connection->input);
     }
     if (connection->input_ended || (!connection->keep_alive && is_drained)) {
-        close_soon(connection);
+        connection_close_soon(connection);
         return;
     }
     const struct http_limits *limits = &connection->pool->limits;
@@ -191,166 +122,6 @@ static void after_answer(struct connection *connection)
     connection->has_begun = connection->input.length > 0;
     if (connection->has_begun)
         postpone(connection);
-}
-
-/* Returns how many bytes the socket took. */
-static size_t write_some(struct connection *connection, const char *bytes, size_t length)
-{
-    ssize_t count = channel_write(&connection->channel, bytes, MIN(length, WRITE_BYTES));
-    if (count == CHANNEL_BROKEN)
-        close_soon(connection);
-    return (size_t)MAX(count, 0);
-}
-
-static void await_room(struct connection *connection)
-{
-    if (!event_pending(connection->writable, EV_WRITE, NULL))
-        wake_after(connection->writable, connection->pool->limits.send_timeout);
-}
-
-static void count_unsent(struct connection *connection, size_t length)
-{
-    connection->backlog += length;
-    budget_take(&connection->pool->budget, length);
-    if (!is_lent(connection))
-        await_room(connection);
-}
-
-static void drain_unsent(struct connection *connection, size_t length)
-{
-    evbuffer_drain(connection->unsent, length);
-    connection->backlog -= length;
-    budget_give_back(&connection->pool->budget, length);
-}
-
-/* After a loan, the loop goes on with whatever is still unsent. */
-static void resume_sending(struct connection *connection, struct send_outcome outcome)
-{
-    if (connection->doomed)
-        return;
-    if (outcome.is_broken) {
-        close_soon(connection);
-    } else if (outcome.rest_length > 0) {
-        CHECK(evbuffer_prepend(connection->unsent, outcome.rest, outcome.rest_length) == 0);
-        count_unsent(connection, outcome.rest_length);
-    } else if (connection->backlog > 0) {
-        await_room(connection);
-    }
-}
-
-/* Ends the channel's loan, if it has one. False if the connection is due to be closed. */
-static bool take_back(struct connection *connection)
-{
-    if (is_lent(connection))
-        resume_sending(connection, senders_recall(connection->pool->senders, &connection->loan));
-    return !connection->doomed;
-}
-
-/* Events that came during a loan leave together in the next one. So the further the senders fall behind, the
- * less each token costs them. */
-static void on_sent(void *argument, struct send_outcome outcome)
-{
-    struct connection *connection = argument;
-    size_t backlog = connection->backlog;
-    bool lends_again =
-        backlog > 0 && connection->is_streaming && !connection->doomed && outcome.rest_length == 0;
-    if (lends_again && senders_write(connection->pool->senders, &connection->loan, &connection->channel,
-                                     (const char *)evbuffer_pullup(connection->unsent, -1), backlog))
-        drain_unsent(connection, backlog);
-    else
-        resume_sending(connection, outcome);
-}
-
-/* Asking first whether the socket can take the bytes would cost three more system calls for each token. */
-void connection_send(struct connection *connection, const char *bytes, size_t length)
-{
-    if (connection->doomed || length == 0)
-        return;
-    size_t sent = connection->backlog > 0 || is_lent(connection) ? 0 : write_some(connection, bytes, length);
-    if (sent == length || connection->doomed)
-        return;
-    CHECK(evbuffer_add(connection->unsent, bytes + sent, length - sent) == 0);
-    count_unsent(connection, length - sent);
-}
-
-void connection_stream(struct connection *connection, const char *bytes, size_t length)
-{
-    struct connections *pool = connection->pool;
-    pool->streams += !connection->is_streaming;
-    connection->is_streaming = true;
-    bool may_lend = pool->streams >= STREAMS_FOR_SENDERS && !connection->doomed && connection->backlog == 0;
-    if (!may_lend || !senders_write(pool->senders, &connection->loan, &connection->channel, bytes, length))
-        connection_send(connection, bytes, length);
-}
-
-static void free_sent(const void *bytes, size_t length, void *unused)
-{
-    (void)length, (void)unused;
-    free((void *)bytes);
-}
-
-void connection_send_and_free(struct connection *connection, struct buffer *bytes)
-{
-    size_t length = bytes->length;
-    if (connection->doomed || length <= WRITE_BYTES) {
-        connection_send(connection, bytes->data, length);
-        buffer_free(bytes);
-        return;
-    }
-    CHECK(evbuffer_add_reference(connection->unsent, buffer_release(bytes), length, free_sent, NULL) == 0);
-    count_unsent(connection, length);
-}
-
-/* False if the socket took nothing. */
-static bool flush(struct connection *connection)
-{
-    int writes = 0;
-    for (size_t left; writes < WRITES_PER_TURN && (left = connection->backlog); writes++) {
-        size_t length = MIN(left, MAX(evbuffer_get_contiguous_space(connection->unsent), HTTP_SMALL_BYTES));
-        size_t sent = write_some(connection,
-                                 (const char *)evbuffer_pullup(connection->unsent, (ssize_t)length), length);
-        if (sent == 0)
-            break;
-        drain_unsent(connection, sent);
-    }
-    return writes > 0;
-}
-
-void connection_check_backlog(struct connection *connection)
-{
-    const struct connections *pool = connection->pool;
-    /* Bytes that only wait for a loan to end are not the client's fault, so they are offered to it first. */
-    if (is_lent(connection) &&
-        connection->backlog > MIN((size_t)pool->limits.unsent_bytes, HTTP_SMALL_BYTES) &&
-        take_back(connection))
-        flush(connection);
-    size_t backlog = connection->doomed ? 0 : connection->backlog;
-    if (backlog > (size_t)pool->limits.unsent_bytes)
-        drop(connection, "that is more than --max-unsent-bytes");
-    else if (backlog > HTTP_SMALL_BYTES && pool->budget.used > pool->budget.limit)
-        drop(connection, "all clients together hold more than --max-buffered-bytes");
-}
-
-/* The kernel reports a socket as writable only when it has much room, so at a timeout a slow reader may still
- * have made progress. */
-static void on_writable(evutil_socket_t unused, short events, void *argument)
-{
-    (void)unused;
-    struct connection *connection = argument;
-    bool moved = take_back(connection) && flush(connection);
-    if (connection->doomed)
-        return;
-    if (connection->read_awaits_room)
-        event_active(connection->readable, EV_READ, 0);
-    connection->read_awaits_room = false;
-    if (connection->backlog == 0) {
-        if (connection->state == SENDING)
-            after_answer(connection);
-    } else if (moved || (events & EV_WRITE)) {
-        wake_after(connection->writable, connection->pool->limits.send_timeout);
-    } else {
-        drop(connection, "it has read nothing for --send-timeout");
-    }
 }
 
 /* Answering */
@@ -416,7 +187,7 @@ void connection_begin_answer(struct connection *connection)
 void connection_end_answer(struct connection *connection)
 {
     if (connection->backlog == 0)
-        take_back(connection);
+        connection_take_back(connection);
     connection->pool->streams -= connection->is_streaming;
     connection->is_streaming = false;
     connection->state = SENDING;
@@ -425,7 +196,7 @@ void connection_end_answer(struct connection *connection)
     if (!is_open(connection))
         destroy(connection);
     else if (!connection->doomed && connection->backlog == 0)
-        after_answer(connection);
+        connection_after_answer(connection);
     else
         event_del(connection->readable);
 }
@@ -447,7 +218,7 @@ void connection_watch(struct connection *connection, void (*on_lost)(void *conte
     connection->on_lost = on_lost;
     connection->context = context;
     if (connection->input_ended)
-        close_soon(connection);
+        connection_close_soon(connection);
 }
 
 /* Receiving */
@@ -496,7 +267,7 @@ static void check_sender(struct connection *connection)
         wake_after(connection->timer, left);
     } else if (!connection->request.path && connection->request.line.length == 0) {
         channel_end_output(&connection->channel);
-        close_soon(connection);
+        connection_close_soon(connection);
     } else {
         error_format(&fault.error,
                      "the request has not all come in %g s; send faster, or raise --receive-timeout",
@@ -542,7 +313,7 @@ static void on_input_ended(struct connection *connection)
     /* A client may end its input and still wait for the answer, but no long work is done for such a
      * client. */
     if (connection->state != ANSWERING || connection->on_lost) {
-        close_soon(connection);
+        connection_close_soon(connection);
         return;
     }
     connection->input_ended = true;
@@ -560,10 +331,10 @@ static void receive(struct connection *connection)
     } else if (count == CHANNEL_ENDED) {
         on_input_ended(connection);
     } else if (count == CHANNEL_BROKEN) {
-        close_soon(connection);
+        connection_close_soon(connection);
     } else if (count == CHANNEL_AWAITS_ROOM) {
         connection->read_awaits_room = true;
-        await_room(connection);
+        connection_await_room(connection);
     } else if (count == CHANNEL_NOT_TLS) {
         refuse(connection, &(struct http_fault){HTTP_BADREQUEST, {"this port takes only TLS; use https://"}});
     }
@@ -573,7 +344,7 @@ static void on_readable(evutil_socket_t unused, short events, void *argument)
 {
     (void)unused, (void)events;
     struct connection *connection = argument;
-    if (connection->due.is_waiting || !take_back(connection))
+    if (connection->due.is_waiting || !connection_take_back(connection))
         return;
     enum channel_handshake handshake = channel_handshake(&connection->channel);
     if (handshake != HANDSHAKE_OVER) {
@@ -600,7 +371,7 @@ static void on_timer(evutil_socket_t unused, short events, void *argument)
     if (connection->state == RECEIVING)
         check_sender(connection);
     else if (connection->state == LINGERING || (connection->on_lost && poll(&departure, 1, 0) > 0))
-        close_soon(connection);
+        connection_close_soon(connection);
     else if (connection->state == ANSWERING)
         wake_after(connection->timer, RECHECK_SECONDS);
 }
@@ -625,7 +396,7 @@ void connections_init(struct connections *pool)
     budget_init(&pool->budget, pool->loop, pool->limits.buffered_bytes);
     turns_init(&pool->due, pool->loop, catch_up);
     turns_init(&pool->handshakes, pool->loop, shake_hands);
-    pool->senders = senders_create(pool->loop, on_sent);
+    pool->senders = senders_create(pool->loop, connection_on_sent);
     TAILQ_INIT(&pool->all);
     TAILQ_INIT(&pool->spare);
 }
@@ -640,7 +411,7 @@ void connections_add(struct connections *pool, int socket, const char *peer)
         .used_at = clock_seconds(),
         .unsent = evbuffer_new(),
         .readable = event_new(pool->loop, socket, EV_READ | EV_PERSIST, on_readable, connection),
-        .writable = event_new(pool->loop, socket, EV_WRITE, on_writable, connection),
+        .writable = event_new(pool->loop, socket, EV_WRITE, connection_on_writable, connection),
         .timer = evtimer_new(pool->loop, on_timer, connection),
         .loan.owner = connection,
         .due.owner = connection,
