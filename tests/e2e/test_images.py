@@ -196,16 +196,18 @@ def test_smolvlms_own_name_dummy_weights_and_quantization(tmp_path):
 
 
 @pytest.mark.hub
-def test_smolvlm_gives_transformers_answers(real_model, thorough):
-    """One picture of one tile, or with --thorough all five, which takes minutes.
-
-    In float32, since what the default precision rounds depends on the CPU.
-    """
+@pytest.mark.parametrize(
+    ("options", "tolerance"), [((), golden.DEFAULT_DTYPE_TOLERANCE), (FLOAT32, golden.FLOAT32_TOLERANCE)]
+)
+def test_smolvlm_gives_transformers_answers(request, real_model, thorough, options, tolerance):
+    """One picture of one tile, or with --thorough all five, which takes minutes."""
     cases = list(zip(image_models.real_cases(), golden.load("smolvlm-256m"), strict=True))
-    with Server(real_model(image_models.REAL_MODEL), "-tp", 2, *FLOAT32) as server:
+    with Server(real_model(image_models.REAL_MODEL), "-tp", 2, *options) as server:
         for (turns, settings), case in cases if thorough else cases[:1]:
             reply = ask(server, turns, settings, max_tokens=24, ignore_eos=False)
             assert reply["choices"][0]["token_ids"] == golden.greedy_tokens(case)
             assert reply["choices"][0]["message"]["content"] == case["text"]
             print(f"{case['text']!r}: largest logprob error {largest_error(reply, case):.2g}")
-            assert largest_error(reply, case) <= golden.FLOAT32_TOLERANCE
+            if not options and "vnni, bf16)" in server.log:
+                request.applymarker(pytest.mark.xfail(reason="with inputs rounded to bfloat16 it is 0.14"))
+            assert largest_error(reply, case) <= tolerance
