@@ -1,7 +1,8 @@
 trireme_library(cpu
     SOURCES attention.c coded_weight.c cpu.c cutoff.c host_backend.c host_vectors.c
             kv_pool.c linear.c mixture.c pool.c
-            reference.c reference_sampler.c rows.c sample.c tuned.c weight.c whole_attention.c
+            reference.c reference_attention.c reference_mixture.c reference_products.c reference_rows.c
+            reference_sampler.c rows.c sample.c tuned.c weight.c whole_attention.c
             host_composed.c host_lora.c lora.c reference_lora.c
     LINKS trireme_base)
 

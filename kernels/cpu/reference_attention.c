@@ -1,0 +1,251 @@
+/* The reference back end's KV pools and attention. */
+#include <math.h>
+
+#include "kernels/cpu/kv_form.h"
+#include "kernels/cpu/reference.h"
+
+struct attention_kind {
+    struct attention_shape shape;
+};
+
+struct kv_pool {
+    struct head_layout heads;
+    int32_t layers;
+    int32_t pages;
+    void *values;   /* [layers, pages * KV_PAGE_TOKENS, keys then values] */
+    kv_form *forms; /* one for each key and each value of a float16 pool, in the same order */
+    /* 0, or in a view the elements in a page of the pool whose `values` it shares; see `stored_at`. */
+    size_t viewed_page;
+};
+
+static struct attention_kind *attention_kind_create(struct backend *backend, struct attention_shape shape)
+{
+    struct attention_kind *kind = host_backend_allocate(backend, sizeof *kind);
+    if (kind)
+        kind->shape = shape;
+    return kind;
+}
+
+/* Keys and values of one token. */
+static size_t kv_width(const struct head_layout *heads)
+{
+    return 2 * (size_t)heads->kv.count * heads->head_size;
+}
+
+static size_t kv_page_bytes(struct backend *backend, const struct head_layout *heads)
+{
+    return KV_PAGE_TOKENS * kv_width(heads) * dtype_size(backend->kv_dtype);
+}
+
+static size_t page_forms(const struct head_layout *heads)
+{
+    return (size_t)KV_PAGE_TOKENS * 2 * heads->kv.count;
+}
+
+static struct kv_pool *kv_pool_create(struct backend *backend, const struct head_layout *heads,
+                                      int32_t layers, int32_t pages)
+{
+    struct kv_pool *pool = host_backend_allocate(backend, sizeof *pool);
+    void *values = host_backend_allocate(backend, (size_t)layers * pages * kv_page_bytes(backend, heads));
+    kv_form *forms = host_backend_reserve(backend, (size_t)layers * pages * page_forms(heads));
+    if (!pool || !values || !forms)
+        return NULL;
+    *pool = (struct kv_pool){*heads, layers, pages, values, .forms = forms};
+    return pool;
+}
+
+static struct kv_pool *kv_pool_view(struct backend *backend, const struct kv_pool *pool,
+                                    const struct head_layout *heads)
+{
+    int32_t layers = pool->layers * (int32_t)(kv_width(&pool->heads) / kv_width(heads));
+    CHECK(!pool->viewed_page && layers > 0);
+    struct kv_pool *view = host_backend_allocate(backend, sizeof *view);
+    kv_form *forms = host_backend_reserve(backend, (size_t)layers * pool->pages * page_forms(heads));
+    if (!view || !forms)
+        return NULL;
+    *view = (struct kv_pool){*heads,       layers, pool->pages,
+                             pool->values, forms,  KV_PAGE_TOKENS * kv_width(&pool->heads)};
+    return view;
+}
+
+/* Where `values` has the element that `kv_index` calls `index`. */
+static size_t stored_at(const struct kv_pool *pool, size_t index)
+{
+    if (!pool->viewed_page)
+        return index;
+    size_t own_page = KV_PAGE_TOKENS * kv_width(&pool->heads);
+    size_t side_by_side = pool->viewed_page / own_page;
+    size_t layer = index / own_page / pool->pages;
+    size_t page = index / own_page % pool->pages;
+    return (layer / side_by_side * pool->pages + page) * pool->viewed_page + layer % side_by_side * own_page +
+           index % own_page;
+}
+
+static size_t kv_index(const struct kv_pool *pool, int32_t layer, int32_t kv_row)
+{
+    return ((size_t)layer * pool->pages * KV_PAGE_TOKENS + kv_row) * kv_width(&pool->heads);
+}
+
+static char *page_at(const struct backend *backend, const struct kv_pool *pool, int32_t layer, int32_t page)
+{
+    return (char *)pool->values +
+           stored_at(pool, kv_index(pool, layer, page * KV_PAGE_TOKENS)) * dtype_size(backend->kv_dtype);
+}
+
+static void kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
+                         int32_t count)
+{
+    for (int32_t layer = 0; layer < pool->layers; layer++)
+        for (int32_t i = 0; i < count; i++)
+            memcpy(page_at(backend, pool, layer, copies[i].target),
+                   page_at(backend, pool, layer, copies[i].source), kv_page_bytes(backend, &pool->heads));
+    size_t forms = page_forms(&pool->heads);
+    host_backend_copy_pages((char *)pool->forms, forms, pool->pages * forms, pool->layers, copies, count);
+}
+
+/* `start` is the index in the pool of a key's or a value's first element, here and in the next. */
+static void store_vector(const struct backend *backend, struct kv_pool *pool, size_t start,
+                         const float *values)
+{
+    size_t size = (size_t)pool->heads.head_size;
+    if (backend->kv_dtype == DTYPE_FLOAT16)
+        pool->forms[start / size] =
+            kv_store((uint16_t *)pool->values + stored_at(pool, start), 1, values, size);
+    else
+        for (size_t i = 0; i < size; i++)
+            dtype_store(pool->values, backend->kv_dtype, stored_at(pool, start + i), values[i]);
+}
+
+static float load_element(const struct backend *backend, const struct kv_pool *pool, size_t start, size_t i)
+{
+    size_t size = (size_t)pool->heads.head_size;
+    size_t at = stored_at(pool, start + i);
+    return backend->kv_dtype == DTYPE_FLOAT16 ? kv_load(pool->values, at, pool->forms[start / size])
+                                              : dtype_load(pool->values, backend->kv_dtype, at);
+}
+
+static void rope_and_store(struct backend *backend, const struct batch *batch,
+                           const struct attention_kind *kind, const float *rotations, void *qkv,
+                           struct kv_pool *pool, int32_t layer)
+{
+    const struct head_layout *heads = &kind->shape.heads;
+    size_t size = (size_t)heads->head_size;
+    size_t query_width = heads->queries.count * size;
+    for (int32_t row = 0; row < batch->row_count; row++) {
+        float *values = (float *)qkv + row * (query_width + kv_width(&pool->heads));
+        host_backend_rotate(&kind->shape, values, rotations, row);
+        size_t start = kv_index(pool, layer, batch->kv_rows[row]);
+        for (size_t i = 0; i < kv_width(&pool->heads); i += size)
+            store_vector(backend, pool, start + i, values + query_width + i);
+    }
+}
+
+/* Where the run's sequence keeps `position`. */
+static int32_t kv_row_of(const struct batch *batch, const struct batch_run *run, int32_t position)
+{
+    return batch->pages[batch_first_page(batch, run) + position / KV_PAGE_TOKENS] * KV_PAGE_TOKENS +
+           position % KV_PAGE_TOKENS;
+}
+
+static void attend_head(struct backend *backend, const float *query, const struct kv_pool *pool,
+                        int32_t layer, const struct batch *batch, const struct batch_run *run, int32_t length,
+                        int32_t kv_head, struct attention_rule rule, float *out)
+{
+    double *scores = ((struct reference *)backend)->scores;
+    size_t size = (size_t)pool->heads.head_size;
+    int32_t first = rule.window > 0 && length > rule.window ? length - rule.window : 0;
+    double largest = -INFINITY;
+    for (int32_t at = first; at < length; at++) {
+        size_t key = kv_index(pool, layer, kv_row_of(batch, run, at)) + kv_head * size;
+        scores[at] = 0;
+        for (size_t i = 0; i < size; i++)
+            scores[at] += (double)query[i] * load_element(backend, pool, key, i) * rule.scale;
+        if (rule.cap > 0)
+            scores[at] = rule.cap * tanh(scores[at] / rule.cap);
+        largest = fmax(largest, scores[at]);
+    }
+    double total = 0;
+    for (int32_t at = first; at < length; at++)
+        total += scores[at] = exp(scores[at] - largest);
+    for (size_t i = 0; i < size; i++) {
+        size_t value = kv_width(&pool->heads) / 2 + kv_head * size;
+        double sum = 0;
+        for (int32_t at = first; at < length; at++)
+            sum += scores[at] *
+                   load_element(backend, pool, kv_index(pool, layer, kv_row_of(batch, run, at)) + value, i);
+        out[i] = (float)(sum / total);
+    }
+}
+
+static void attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
+                      const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
+                      void *out)
+{
+    const struct head_layout *heads = &kind->shape.heads;
+    size_t size = (size_t)heads->head_size;
+    size_t query_width = heads->queries.count * size;
+    for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
+        for (int32_t row = run->first_row; row < run->first_row + run->row_count; row++) {
+            for (int32_t head = 0; head < heads->queries.count; head++) {
+                const float *query =
+                    (const float *)qkv + row * (query_width + kv_width(&pool->heads)) + head * size;
+                int32_t kv_head = (heads->queries.first + head) / heads->group_size - heads->kv.first;
+                attend_head(backend, query, pool, layer, batch, run, batch->positions[row] + 1, kv_head, rule,
+                            (float *)out + row * query_width + head * size);
+            }
+        }
+    }
+}
+
+/* `keys` is the head's first key in the run. */
+static void attend_to_run(const float *query, const float *keys, int32_t length,
+                          const struct head_layout *heads, float scale, double *scores, float *out)
+{
+    size_t width = (size_t)qkv_width(heads);
+    const float *values = keys + (size_t)heads->kv.count * heads->head_size;
+    double peak = -INFINITY;
+    for (int32_t key = 0; key < length; key++) {
+        scores[key] = 0;
+        for (int32_t i = 0; i < heads->head_size; i++)
+            scores[key] += (double)query[i] * keys[key * width + i] * scale;
+        peak = fmax(peak, scores[key]);
+    }
+    double total = 0;
+    for (int32_t key = 0; key < length; key++) {
+        scores[key] = exp(scores[key] - peak);
+        total += scores[key];
+    }
+    for (int32_t i = 0; i < heads->head_size; i++) {
+        double sum = 0;
+        for (int32_t key = 0; key < length; key++)
+            sum += scores[key] * values[key * width + i];
+        out[i] = (float)(sum / total);
+    }
+}
+
+static void whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,
+                            const struct head_layout *heads, float scale, void *out)
+{
+    size_t width = (size_t)qkv_width(heads);
+    size_t queries = (size_t)heads->queries.count * heads->head_size;
+    for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
+        const float *keys = (const float *)qkv + run->first_row * width + queries;
+        for (int32_t row = run->first_row; row < run->first_row + run->row_count; row++)
+            for (size_t head = 0; head < queries; head += (size_t)heads->head_size)
+                attend_to_run((const float *)qkv + row * width + head, keys + head, run->row_count, heads,
+                              scale, ((struct reference *)backend)->scores,
+                              (float *)out + row * queries + head);
+    }
+}
+
+void reference_add_attention(struct ops *ops)
+{
+    ops->attention_kind_create = attention_kind_create;
+    ops->kv_page_bytes = kv_page_bytes;
+    ops->kv_pool_create = kv_pool_create;
+    ops->kv_pool_view = kv_pool_view;
+    ops->kv_pool_copy = kv_pool_copy;
+    ops->rope_and_store = rope_and_store;
+    ops->attention = attention;
+    ops->whole_attention = whole_attention;
+}
