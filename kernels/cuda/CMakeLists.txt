@@ -9,6 +9,7 @@ trireme_library(cuda_backend OPEN
     SOURCES attention.c attention_plan.c backend.c exchange.c exchange_check.c graphs.c linear.c
             linear_blas.c linear_plans.c linear_quantized.c lora.c measure.c memory.c mixture.c operations.c
             plugin.c rounding_check.c sampling.c start_check.c start_check_wanted.c status.c step_input.c steps.c variants.c
+            weights.c
     LINKS trireme_check trireme_base trireme_nccl)
 
 set(attention_kernels attention_decode.cu attention_general.cu attention_merge.cu attention_prefill.cu

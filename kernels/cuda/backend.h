@@ -67,6 +67,9 @@ uint64_t cuda_memory_available(struct backend *backend);
 void *cuda_allocate(struct backend *backend, size_t bytes);
 void cuda_upload(struct backend *backend, void *device, const void *host, size_t bytes);
 void cuda_download(struct backend *backend, void *host, const void *device, size_t bytes);
+
+/* weights.c */
+
 struct weight *cuda_weight_create(struct backend *backend, struct weight_shape shape);
 void cuda_weight_write(struct backend *backend, struct weight *weight, struct range rows, const void *source,
                        enum dtype source_dtype);

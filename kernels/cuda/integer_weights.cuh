@@ -17,6 +17,9 @@ static constexpr __host__ __device__ int code_bits(weight_format format)
     return format == WEIGHT_INT4 ? 4 : format == WEIGHT_FLOAT ? 16 : 8;
 }
 
+/* The pipelined product takes scales below two to this power. */
+constexpr int SCALE_LIMIT_EXPONENT = 6;
+
 /* Where in its word the code of an input starts. */
 DEVICE int code_shift(weight_format format, int input)
 {

@@ -45,6 +45,8 @@ struct quantize_arguments {
 };
 cudaError_t launch_quantize(const struct quantize_arguments *arguments, struct launch_queue queue);
 cudaError_t launch_dequantize(const struct quantize_arguments *arguments, struct launch_queue queue);
+/* Raises the weight's `scale_shift` as far as these rows' scales need. It reads no floats. */
+cudaError_t launch_fit_scale_shift(const struct quantize_arguments *arguments, struct launch_queue queue);
 
 /* Moves rows of a coded weight from the host's order to the device's. */
 struct repack_arguments {

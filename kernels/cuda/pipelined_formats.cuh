@@ -2,7 +2,8 @@
  * weight format is one more specialization of `operand_format`.
  *
  * An operand is the weight rounded once to the activations' type, provided that this type holds its scale. It
- * holds those that are made at load, and a checkpoint's own 16-bit ones. A float32 scale is rounded first. */
+ * holds those that are made at load, and a checkpoint's own 16-bit ones. A float32 scale is rounded first.
+ * The weight's `scale_shift` keeps every scale within the range that a format needs. */
 #pragma once
 
 #include "kernels/cuda/integer_weights.cuh"
@@ -30,16 +31,17 @@ template <> struct element_traits<__half> {
  */
 using operand_scale = uint32_t;
 
-/* `widen` gives the operands of the first eight codes, in order. */
+/* Before it is scaled, a code reads as UNIT times its value. `prepare` takes a scale that has been divided by
+ * UNIT. `widen` gives the operands of the first eight codes, in order. */
 template <typename Element, weight_format FORMAT> struct operand_format;
 
 /* The difference of a code and a zero has at most eight significant bits, so only the last product rounds. */
 template <typename Element> struct integer_format {
-    using traits = element_traits<Element>;
+    static constexpr float UNIT = element_traits<Element>::UNIT;
 
     DEVICE operand_scale prepare(float scale, float zero)
     {
-        return pack_operands(Element(), scale * (1 / traits::UNIT), zero * -traits::UNIT);
+        return pack_operands(Element(), scale, zero * -UNIT);
     }
 
     DEVICE uint32_t scale_pair(uint32_t codes, uint32_t lift, operand_scale scale)
@@ -82,10 +84,11 @@ template <typename Element> struct operand_format<Element, WEIGHT_INT8> : intege
 
 template <typename Element> struct operand_format<Element, WEIGHT_FP8> {
     using traits = element_traits<Element>;
+    static constexpr float UNIT = traits::FP8_UNIT;
 
     DEVICE operand_scale prepare(float scale, float)
     {
-        return pack_operands(Element(), scale * (1 / traits::FP8_UNIT), 0);
+        return pack_operands(Element(), scale, 0);
     }
 
     DEVICE uint4 widen(uint4 codes, operand_scale scale)

@@ -38,7 +38,18 @@ template <typename Tiling> DEVICE product_work find_work(const product_arguments
             weight_scale_stride(shape),
             weight_scale_bytes(shape),
             (shape.inputs - 1) / QUANTIZE_GROUP,
-            DIVIDE_UP(1U << 31, (uint32_t)weight_span(shape) / QUANTIZE_GROUP)};
+            DIVIDE_UP(1U << 31, (uint32_t)weight_span(shape) / QUANTIZE_GROUP),
+            1,
+            1};
+}
+
+/* One thread calls this once the first copies are under way, so that they hide the wait for the shift. */
+template <typename Element, typename Tiling> DEVICE void apply_scale_shift(product_work &work)
+{
+    int shift = *work.weight.scale_shift;
+    work.scale_factor =
+        __uint_as_float((uint32_t)(127 - shift) << 23) * (1 / operand_format<Element, Tiling::FORMAT>::UNIT);
+    work.sum_factor = __uint_as_float((uint32_t)(127 + shift) << 23);
 }
 
 template <typename Tiling> DEVICE range own_steps(const product_arguments &call, const product_work &work)
@@ -118,6 +129,7 @@ DEVICE void write_sums(const product_arguments &call, const product_work &work, 
     static_assert(Tiling::THREADS / WARP * sizeof(turned_sums<Tiling>) <=
                   sizeof(product_shared<Tiling>::stages));
     auto &turned = ((turned_sums<Tiling> *)shared_memory())[warp_index()];
+    float factor = Tiling::QUANTIZED ? work.sum_factor : 1;
     UNROLL
     for (int first = 0; first < Tiling::WARP_ROWS; first += WRITTEN_ROWS) {
         UNROLL
@@ -126,7 +138,7 @@ DEVICE void write_sums(const product_arguments &call, const product_work &work, 
             for (int i = 0; i < WRITTEN_ROWS / 2; i++)
                 turned.at[i / 4 * 8 + lane_index() % 4 * 2 + i % 2]
                          [i % 4 / 2 * turned_sums<Tiling>::HALF + fragment * 8 + lane_index() / 4] =
-                    sums[fragment][first / 8 + i / 4][i % 4];
+                    sums[fragment][first / 8 + i / 4][i % 4] * factor;
         }
         __syncwarp();
         write_rows(call, work, {places.first + first, MIN(places.count - first, WRITTEN_ROWS)}, turned);
@@ -161,6 +173,10 @@ static __global__ void __launch_bounds__(Tiling::THREADS, Tiling::BLOCKS_PER_MUL
     UNROLL_BY(1)
     for (int stage = 0; stage < STAGES - 1; stage++)
         fetch(stage, steps.first + stage);
+    if constexpr (Tiling::QUANTIZED) {
+        if (thread_index() == 0)
+            apply_scale_shift<Element, Tiling>(work);
+    }
 
     tile_sums<Tiling> sums = {};
     UNROLL_BY(1)

@@ -70,6 +70,8 @@ struct alignas(16) product_work {
     int scale_bytes;
     int last_group;
     uint32_t reciprocal; /* of a span's groups, times 2^31 */
+    float scale_factor;  /* undoes the format's UNIT, and applies the weight's `scale_shift` */
+    float sum_factor;    /* takes that shift back */
 };
 
 template <typename Tiling> struct product_shared {
@@ -183,7 +185,7 @@ template <typename Tiling> struct tile_fetcher {
 
 /* `line` counts the warp's halves of fragments, as `stage.codes` does. */
 template <typename Element, typename Tiling, typename Span>
-DEVICE operand_scale read_scale(const Span &span, bool coded, int line)
+DEVICE operand_scale read_scale(const Span &span, float scale_factor, bool coded, int line)
 {
     int row = line % 2 * Tiling::HALF + (warp_index() * Tiling::FRAGMENTS + line / 2) * 8 + lane_index() / 4;
     float scale = load<1>(span.scales, coded ? DTYPE_FLOAT32 : DTYPE_BFLOAT16, row).at[0];
@@ -192,7 +194,7 @@ DEVICE operand_scale read_scale(const Span &span, bool coded, int line)
     float zero = fmaf(steps, factor, -__uint_as_float(SIXTEENTHS) * factor);
     if (Tiling::FORMAT == WEIGHT_INT8 && !coded)
         zero = QUANTIZE_INT8_ZERO;
-    return operand_format<Element, Tiling::FORMAT>::prepare(scale, zero);
+    return operand_format<Element, Tiling::FORMAT>::prepare(scale * scale_factor, zero);
 }
 
 template <typename Tiling> using tile_sums = float[Tiling::FRAGMENTS][Tiling::WARP_ROWS / 8][4];
@@ -247,7 +249,7 @@ DEVICE void multiply_codes(tile_sums<Tiling> &sums, const typename Tiling::stage
     UNROLL
     for (int line = 0; line < LINES; line++) {
         codes[line] = stage.codes[warp_index()][line][row][swizzled<4>(row, own)];
-        scales[line] = read_scale<Element, Tiling>(stage.spans[span], coded, line);
+        scales[line] = read_scale<Element, Tiling>(stage.spans[span], work.scale_factor, coded, line);
     }
     /* Unrolled, a large tile's loads would run so far ahead that registers spill. */
     UNROLL_BY(Tiling::ROWS == SMALL_TILE_ROWS ? Tiling::LANE_VECTORS : 1)

@@ -87,6 +87,29 @@ cudaError_t launch_repack(const repack_arguments *arguments, launch_queue queue)
     return launch_over_groups(repack_kernel, *arguments, queue);
 }
 
+/* A thread takes one row. A scale that is not finite spoils only its own outputs. */
+static __global__ void fit_scale_shift_kernel(quantize_arguments call)
+{
+    await_earlier_kernels();
+    weight_shape shape = call.weight.shape;
+    int row = (int)blockIdx.x * QUANTIZE_THREADS + thread_index();
+    int shift = 0;
+    for (int column = 0; row < call.rows.count && column < shape.inputs; column += weight_span(shape)) {
+        float scale = scale_at(call.weight, call.rows.first + row, column).scale;
+        int exponent = (int)(__float_as_uint(scale) >> 23 & 255) - 127;
+        if (exponent < 128)
+            shift = MAX(shift, exponent + 1 - SCALE_LIMIT_EXPONENT);
+    }
+    if (shift > 0)
+        atomicMax(call.weight.scale_shift, MIN(shift, 126));
+}
+
+cudaError_t launch_fit_scale_shift(const quantize_arguments *arguments, launch_queue queue)
+{
+    return launch(fit_scale_shift_kernel, DIVIDE_UP(arguments->rows.count, QUANTIZE_THREADS),
+                  QUANTIZE_THREADS, 0, queue, *arguments);
+}
+
 template <int WIDTH> static __global__ void dequantize_kernel(quantize_arguments call)
 {
     await_earlier_kernels();

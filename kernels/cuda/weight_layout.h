@@ -19,9 +19,12 @@ enum {
 };
 
 struct device_weight {
-    void *data;             /* floats, row-major, or codes */
-    void *scales;           /* float32 if the weight is coded, and otherwise bfloat16 */
-    uint8_t *zeros;         /* NULL unless `weight_has_zeros` */
+    void *data;     /* floats, row-major, or codes */
+    void *scales;   /* float32 if the weight is coded, and otherwise bfloat16 */
+    uint8_t *zeros; /* NULL unless `weight_has_zeros` */
+    /* Of a quantized weight: the pipelined product divides the scales by two to this power, so that its
+     * operands cannot overflow, and multiplies the sums by it. It is 0 unless a scale is very large. */
+    int32_t *scale_shift;
     const int32_t *sources; /* NULL, or the input of each column, from `weight_reorder` */
     struct weight_shape shape;
     enum dtype dtype; /* of a float matrix, and of the activations that any matrix multiplies */

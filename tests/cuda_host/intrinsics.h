@@ -88,6 +88,11 @@ DEVICE uint32_t atomicAdd(uint32_t *target, uint32_t value)
     return std::exchange(*target, *target + value);
 }
 
+DEVICE int atomicMax(int *target, int value)
+{
+    return std::exchange(*target, MAX(*target, value));
+}
+
 /* Only here can a NaN's bits become a rank or an index, so here it becomes the NaN that a GPU would have
  * made. */
 DEVICE uint32_t __float_as_uint(float value)
@@ -159,6 +164,15 @@ DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selector)
         uint32_t byte = digit & 4 ? 0 : word >> 8 * (digit & 3) & 255;
         result |= (digit & 8 ? (byte >> 7) * 255 : byte) << 8 * place;
     }
+    return result;
+}
+
+DEVICE uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector)
+{
+    uint64_t bytes = (uint64_t)high << 32 | low;
+    uint32_t result = 0;
+    for (int place = 0; place < 4; place++)
+        result |= (uint32_t)(bytes >> 8 * (selector >> 4 * place & 7) & 255) << 8 * place;
     return result;
 }
 

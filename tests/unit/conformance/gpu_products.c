@@ -14,15 +14,23 @@ struct gpu_case {
     int32_t rows;
     struct weight_shape shape;
     int precision;
-    bool reorders; /* only of experts: each with other padding */
+    bool reorders;    /* only of experts: each with other padding */
+    bool from_floats; /* of an FP8 weight */
+    int enlarged;     /* the weights are larger by this power of two, and the inputs smaller */
 };
+
+/* The smallest inputs must stay within float16. */
+static float input_size(const struct gpu_case *product)
+{
+    return ldexpf(1, -MIN(product->enlarged, 16));
+}
 
 static uint32_t draw(struct rig *rig, uint32_t below)
 {
     return (uint32_t)(random_at(3, rig->drawn++) % below);
 }
 
-static struct weight *coded_weight(struct rig *rig, struct weight_shape shape, int32_t padding)
+static struct weight *coded_weight(struct rig *rig, struct weight_shape shape, int32_t padding, int enlarged)
 {
     int32_t width = shape.inputs;
     shape.inputs += padding;
@@ -46,7 +54,7 @@ static struct weight *coded_weight(struct rig *rig, struct weight_shape shape, i
             codes[i] = (uint8_t)draw(rig, 256);
         while (shape.format == WEIGHT_FP8 && isnan(fp8_to_float(codes[i])));
     for (size_t i = 0; i < spans; i++) {
-        scales[i] = ldexpf(0.125F / (float)levels, -(int)draw(rig, 3));
+        scales[i] = ldexpf(0.125F / (float)levels, enlarged - (int)draw(rig, 3));
         zeros[i] = (uint8_t)(shape.format == WEIGHT_FP8 ? 0 : draw(rig, levels));
     }
     rig->ops->weight_write_codes(rig->backend, weight, (struct range){0, shape.outputs},
@@ -65,7 +73,8 @@ static float *exact_inputs(struct rig *rig, const struct gpu_case *product)
     float *in = memory_new(product->rows * inputs, sizeof *in);
     for (size_t i = 0; i < product->rows * inputs; i++) {
         float steps = is_int8 && i % inputs == 0 ? 127 : (float)draw(rig, 31) - 15;
-        in[i] = ldexpf(steps, -4 - (int)(i / inputs % 3) - (is_int8 ? 0 : (int)(i % inputs / 128 % 2)));
+        in[i] = ldexpf(steps * input_size(product),
+                       -4 - (int)(i / inputs % 3) - (is_int8 ? 0 : (int)(i % inputs / 128 % 2)));
     }
     return in;
 }
@@ -74,8 +83,9 @@ static void run_product(struct rig *rig, const void *detail)
 {
     const struct gpu_case *product = detail;
     struct weight_shape shape = product->shape;
-    struct weight *weight =
-        shape.scale_span ? coded_weight(rig, shape, 0) : rig_random_weight(rig, shape, 0.25F);
+    struct weight *weight = shape.scale_span && !product->from_floats
+                                ? coded_weight(rig, shape, 0, product->enlarged)
+                                : rig_random_weight(rig, shape, ldexpf(0.25F, product->enlarged));
     float *in = exact_inputs(rig, product);
     rig_record_products(rig, weight, shape, in, product->rows);
     free(in);
@@ -123,7 +133,7 @@ UNIT_TEST(on_a_gpu_deterministic_quantized_products_are_the_same_in_any_batch)
     shape.deterministic = true;
     struct rig rig;
     rig_open(&rig, rig_subject, shape);
-    rig_require_same_bits_in_any_batch(&rig, coded_weight(&rig, product.shape, 0), product.shape,
+    rig_require_same_bits_in_any_batch(&rig, coded_weight(&rig, product.shape, 0, 0), product.shape,
                                        product.rows, 6);
     rig_close(&rig);
 }
@@ -176,17 +186,31 @@ static void run_mixture(struct rig *rig, const void *detail)
             struct weight_shape floats = {shapes[j].outputs, shapes[j].inputs, .gated = shapes[j].gated};
             weights[j] = shapes[j].format == WEIGHT_FLOAT || (i == EXPERTS - 1 && !product->reorders)
                              ? rig_random_weight(rig, floats, 0.125F)
-                             : coded_weight(rig, shapes[j], product->reorders ? i * QUANTIZE_GROUP : 0);
+                             : coded_weight(rig, shapes[j], product->reorders ? i * QUANTIZE_GROUP : 0,
+                                            j == 0 && i == 0 ? product->enlarged : 0);
         }
         experts[i] = (struct expert){weights[0], weights[1]};
     }
     size_t count = (size_t)product->rows * hidden;
     struct mixture_call call = {
         rig, .mixture = rig->ops->mixture_create(rig->backend, routing_of(product), router, experts)};
-    call.in = rig_random_array(rig, count, 1, rig->backend->activation_dtype);
+    call.in = rig_random_array(rig, count, input_size(product), rig->backend->activation_dtype);
     call.out = rig_random_array(rig, count, 1, DTYPE_FLOAT32);
     rig_step_rows(rig, product->rows, mix, &call);
     rig_record(rig, call.out, count, DTYPE_FLOAT32);
+}
+
+static void compare_mixtures(const struct gpu_case *cases, size_t count)
+{
+    if (rig_subject_is_cpu())
+        skip();
+    for (size_t i = 0; i < count; i++) {
+        struct rig_shape shape = shape_for(&cases[i]);
+        shape.hidden_size = cases[i].shape.inputs;
+        shape.max_linear_outputs = MAX(shape.max_linear_outputs, shape.hidden_size);
+        shape.routing = routing_of(&cases[i]);
+        rig_compare(shape, run_mixture, &cases[i], 4);
+    }
 }
 
 UNIT_TEST(on_a_gpu_grouped_products_match_the_reference)
@@ -198,15 +222,30 @@ UNIT_TEST(on_a_gpu_grouped_products_match_the_reference)
         {5, {2 * 32, 64, true, .format = WEIGHT_INT8, .scale_span = 32}, .precision = 2, .reorders = true},
         {210, {2 * 16, 168, true, .format = WEIGHT_FLOAT}, .precision = 0},
     };
-    if (rig_subject_is_cpu())
-        skip();
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        struct rig_shape shape = shape_for(&cases[i]);
-        shape.hidden_size = cases[i].shape.inputs;
-        shape.max_linear_outputs = MAX(shape.max_linear_outputs, shape.hidden_size);
-        shape.routing = routing_of(&cases[i]);
-        rig_compare(shape, run_mixture, &cases[i], 4);
-    }
+    compare_mixtures(cases, COUNT_OF(cases));
+}
+
+/* Scales of 512 and more, which would overflow a 16-bit operand. */
+UNIT_TEST(on_a_gpu_weights_with_large_scales_match_the_reference)
+{
+    static const struct gpu_case cases[] = {
+        {3, {24, 256, .format = WEIGHT_INT4, .scale_span = 128}, .precision = 1, .enlarged = 16},
+        {40, {2 * 16, 96, true, .format = WEIGHT_INT8, .scale_span = 32}, .precision = 1, .enlarged = 20},
+        {3, {24, 512, .format = WEIGHT_FP8, .scale_span = 128}, .precision = 0, .enlarged = 20},
+        {3, {24, 96, .format = WEIGHT_FP8, .scale_span = 96}, .precision = 1, .enlarged = 20},
+        {3, {24, 96, .format = WEIGHT_INT4}, .precision = 1, .enlarged = 14},
+        {3, {24, 96, .format = WEIGHT_FP8, .scale_span = 96}, .from_floats = true, .enlarged = 20},
+    };
+    compare_products(cases, COUNT_OF(cases));
+}
+
+UNIT_TEST(on_a_gpu_experts_with_large_scales_match_the_reference)
+{
+    static const struct gpu_case cases[] = {
+        {5, {2 * 32, 64, true, .format = WEIGHT_INT4, .scale_span = 32}, .precision = 1, .enlarged = 16},
+        {5, {2 * 32, 64, true, .format = WEIGHT_FP8, .scale_span = 32}, .precision = 0, .enlarged = 20},
+    };
+    compare_mixtures(cases, COUNT_OF(cases));
 }
 
 int run_gpu_product_tests(void)
@@ -216,6 +255,8 @@ int run_gpu_product_tests(void)
         cmocka_unit_test(on_a_gpu_deterministic_quantized_products_are_the_same_in_any_batch),
         cmocka_unit_test(on_a_gpu_eight_bit_products_match_the_reference),
         cmocka_unit_test(on_a_gpu_grouped_products_match_the_reference),
+        cmocka_unit_test(on_a_gpu_weights_with_large_scales_match_the_reference),
+        cmocka_unit_test(on_a_gpu_experts_with_large_scales_match_the_reference),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
