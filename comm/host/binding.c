@@ -1,6 +1,7 @@
 #include "comm/host/binding.h"
 
 #include <dlfcn.h>
+#include <mpi.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -62,10 +63,12 @@ static bool policy_differs(const char *key, const char *usual)
     return differs;
 }
 
-/* `--map-by core` gives the same policies as no option, so only the command line tells the two apart. */
+/* `--map-by core` gives the same policies as no option, so only the command line tells the two apart. The
+ * parent is mpirun or, on other hosts, a daemon that is given only mpirun's MCA parameters. */
 static bool is_asked_on_the_command_line(void)
 {
-    static const char *const options[] = {"bind-to", "map-by", "bycore"};
+    static const char *const options[] = {"bind-to", "map-by", "bycore", "rmaps_default_mapping_policy",
+                                          "hwloc_default_binding_policy"};
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/cmdline", (int)getppid());
     struct buffer words = {0};
@@ -74,14 +77,14 @@ static bool is_asked_on_the_command_line(void)
     bool asked = false;
     for (size_t at = 0; at < words.length; at += strlen(words.data + at) + 1) {
         const char *word = words.data + at;
-        for (size_t i = 0; *word == '-' && i < COUNT_OF(options); i++)
+        for (size_t i = 0; i < COUNT_OF(options); i++)
             asked = asked || strncmp(word + strspn(word, "-"), options[i], strlen(options[i])) == 0;
     }
     buffer_free(&words);
     return asked;
 }
 
-static bool is_asked(void)
+static bool is_asked_here(void)
 {
     return is_asked_in_the_environment() ||
            (getenv("PRTE_LAUNCHED") &&
@@ -91,8 +94,11 @@ static bool is_asked(void)
 
 void binding_undo_default(int32_t ranks)
 {
+    if (ranks > MOST_RANKS_BOUND_TO_CORES)
+        return;
+    int asked = !getenv("OMPI_COMM_WORLD_RANK") || is_asked_here();
+    MPI_Allreduce(MPI_IN_PLACE, &asked, 1, MPI_INT, MPI_LOR, MPI_COMM_WORLD);
     cpu_set_t cores;
-    if (getenv("OMPI_COMM_WORLD_RANK") && ranks <= MOST_RANKS_BOUND_TO_CORES && !is_asked() &&
-        sched_getaffinity(getppid(), sizeof cores, &cores) == 0)
+    if (!asked && sched_getaffinity(getppid(), sizeof cores, &cores) == 0)
         sched_setaffinity(0, sizeof cores, &cores);
 }

@@ -5,5 +5,5 @@
 #include <stdint.h>
 
 /* Lets the calling thread run wherever mpirun may, unless the user chose a binding or a mapping. `ranks` is
- * the size of the job. For after MPI_Init. */
+ * the size of the job. For after MPI_Init. Collective, since only a rank on mpirun's own host may know. */
 void binding_undo_default(int32_t ranks);

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import golden
+from hosts import Hosts
 from serving import ROOT, SANITIZED, Command, Server, mpirun, wait_until
 
 
@@ -148,6 +149,36 @@ def test_only_a_binding_that_nobody_asked_for_is_undone(tiny_model, mpi, options
     with Server(tiny_model(), launcher=launcher, env=mpi) as server:
         (shard,) = shards_of(server)
         assert (set(shard.cpu_affinity()) == os.sched_getaffinity(0)) == (not options)
+
+
+@needs_two_cores
+@pytest.mark.parametrize("mpi", ["Open MPI 5"], indirect=True)
+@pytest.mark.parametrize(
+    ("options", "beside_mpirun"),
+    [
+        ([], True),
+        (["--map-by", "core"], True),
+        (["--prtemca", "rmaps_default_mapping_policy", "core"], False),
+    ],
+)
+def test_a_binding_is_kept_on_another_host(tiny_model, mpi, tmp_path, options, beside_mpirun):
+    with Hosts(tmp_path, 1).made() as hosts:
+        names = ["localhost"] * beside_mpirun + hosts.addresses
+        launcher = [
+            "mpirun",
+            "--allow-run-as-root",
+            *options,
+            "-np",
+            str(len(names)),
+            "--host",
+            ",".join(names),
+        ]
+        env = mpi | hosts.env | {"OMPI_MCA_btl_tcp_if_include": f"{hosts.network}.0/24"}
+        front = "127.0.0.1" if beside_mpirun else hosts.addresses[0]
+        with Server(tiny_model(), "-tp", len(names), host=front, launcher=launcher, env=env) as server:
+            assert server.shards()[-1]["host"] == hosts.names[0]
+            for shard in shards_of(server):
+                assert (set(shard.cpu_affinity()) == os.sched_getaffinity(0)) == (not options)
 
 
 @needs_two_cores
