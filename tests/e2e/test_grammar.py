@@ -62,7 +62,7 @@ def small(tmp_path_factory):
     return folder
 
 
-def train(folder, kind):
+def train(folder, kind, corpus=CORPUS):
     """Its tokens span JSON's punctuation. The byte-level ones also begin and end inside characters."""
     tokenizer = Tokenizer(models.BPE())
     alphabet = [chr(code) for code in range(32, 127)]
@@ -78,7 +78,7 @@ def train(folder, kind):
     trainer = trainers.BpeTrainer(
         vocab_size=700, initial_alphabet=alphabet, special_tokens=["</s>", "<pad>"], show_progress=False
     )
-    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.train_from_iterator(corpus, trainer)
     contents = json.loads(tokenizer.to_str())
     if kind == "byte-fallback":
         vocabulary = contents["model"]["vocab"]
@@ -170,6 +170,80 @@ def test_a_name_from_a_closed_set_is_written_once(small, keywords):
     assert seen == {"a", "b", "é"}
 
 
+def names_differ(text):
+    def check(pairs):
+        assert len(dict(pairs)) == len(pairs), text
+
+    json.loads(text, object_pairs_hook=check)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"additionalProperties": True},
+        {"patternProperties": {"": {}}},
+        {"propertyNames": {"maxLength": 5}},
+    ],
+    ids=str,
+)
+def test_an_open_ended_name_is_written_once(small, keywords):
+    accepted = [
+        '{"a":1,"ab":1,"":1,"b":"a"}',
+        '{"a":{"a":[{"a":1},{"a":1},"a","a"],"b":1},"b":1}',
+        r'{"a":"\",\"a\":","\\n":1,"\n":1}',
+        r'{"😀":1,"\ud83d\ude01":1}',
+    ]
+    refused = [
+        '{"a":1,"a":1}',
+        '{"":1, "b":{"c":"}"},\n "":1}',
+        '{"a":[{"b":1,"b":1}]}',
+        r'{"é":1,"\u00E9":1}',
+        r'{"\n":1,"\u000a":1}',
+        r'{"\ud83d\ude00":1,"😀":1}',
+        r'{"\"":"\\","\"":1}',
+    ]
+    (reply,) = ask(small, [{"schema": {"type": "object"} | keywords, "texts": accepted + refused}])
+    assert reply["accepted"] == [True] * len(accepted) + [False] * len(refused)
+
+
+def test_names_count_in_a_tool_call_but_not_in_the_text_around_it(small):
+    def call(arguments):
+        return f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>'
+
+    once, twice = '{"a":1}', '{"a":1,"a":1}'
+    texts = [f'<think>{twice}"</think>\n\né{twice}{{"{call(once)}\n{call(once)}', f'{{"{call(twice)}']
+    assert ask(small, [{"tools": [{"name": "f"}], "texts": texts}])[0]["accepted"] == [True, False]
+
+
+@pytest.mark.parametrize("pattern", [None, "^[ab]*$", "^(a|ab|é|😀|b[ab]{11})$"])
+def test_tokens_that_span_names_repeat_none_and_meet_no_dead_end(tmp_path, pattern):
+    """The vocabulary has tokens such as `"a":1,"a":1,"`."""
+    rng = random.Random(3)
+    members = [f'"{name}":1' for name in ("a", "a", "b", "ab", "", "é", "\\u00e9", "😀")]
+    corpus = ["{" + ",".join(rng.choices(members, k=4)) + "}" for _ in range(300)]
+    schema = {"type": "object", "additionalProperties": {"const": 1}, "minProperties": 6}
+    schema |= {"propertyNames": {"pattern": pattern}} if pattern else {}
+    question = {"schema": schema, "samples": 20, "steps": 400, "audit": True}
+    (reply,) = ask(train(tmp_path, "byte-level", corpus), [question])
+    assert len(ended(reply)) > 10
+    for text in ended(reply):
+        names_differ(text)
+        validate(text, schema)
+
+
+def test_an_object_can_use_up_a_large_set_of_names(small):
+    schema = {
+        "type": "object",
+        "propertyNames": {"pattern": "^[a-k][0-9]{2}$"},
+        "additionalProperties": {"const": 1},
+    }
+    names = [f"{letter}{number:02}" for letter in "abcdefghijk" for number in range(100)]
+    full = compact(dict.fromkeys(names, 1))
+    texts = [full, full[:-1] + ',"a00":1}', full.replace('"k99"', '"k98"')]
+    assert ask(small, [{"schema": schema, "texts": texts}])[0]["accepted"] == [True, False, False]
+
+
 def random_schema(rng, depth):
     """Keywords in any mixture, sensible or not."""
     if depth == 0 or rng.random() < 0.1:
@@ -213,6 +287,7 @@ def test_samples_of_random_schemas_are_valid(small):
     for schema, reply in zip(schemas, replies, strict=True):
         for text in ended(reply) if "error" not in reply else []:
             validate(text, schema)
+            names_differ(text)
             checked += 1
     assert checked > 1000
 
@@ -378,7 +453,10 @@ def test_what_cannot_be_enforced_is_refused_by_name(small):
         "the keyword dependentRequired": {"dependentRequired": {}},
         "the format 'colour'": {"format": "colour"},
         "oneOf is supported only": {"oneOf": [{"type": "integer"}, {"type": "number"}]},
-        "minProperties is supported only": {"minProperties": 2},
+        "minProperties is 2, and a pattern allows too few": {
+            "minProperties": 2,
+            "propertyNames": {"pattern": "^a{300}$"},
+        },
         "multipleOf is 0.": {"multipleOf": 0.12345},
         "only a pointer into the same schema": {"$ref": "other.json"},
         "has nothing there": {"$ref": "#/$defs/missing"},

@@ -47,6 +47,7 @@ def grammar():
     yield {"schema": {"type": "integer", "multipleOf": 3, "minimum": 7}}
     yield {"schema": {"oneOf": [{"enum": [1, "a", [None]]}, {"prefixItems": [{"$ref": "#"}], "maxItems": 3}]}}
     yield {"schema": {"patternProperties": {"^a": {"maxLength": 2}}, "propertyNames": {"pattern": "b$"}}}
+    yield {"schema": {"type": "object", "minProperties": 4, "propertyNames": {"pattern": "^(a|é|b.+)$"}}}
     yield {"schema": {"allOf": [{"required": ["a"]}, {"additionalProperties": False, "minProperties": 1}]}}
     for pattern in (r"(?i)^(?:a|é\d{2,3})+?\Z", r"(?!ab)[^\W_]\x41\u00e9.*", r"(?P<n>\p{L}|[a-c\s]){0,4}$"):
         yield {"regex": pattern}

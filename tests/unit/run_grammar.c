@@ -1,7 +1,7 @@
 /* Drives grammars for tests/e2e/test_grammar.py: run_grammar TOKENIZER_FOLDER
  *
- * Each line of input is a JSON object with one of `schema`, `regex` and `choice`, and is answered by a line
- * with an `error`, or else with:
+ * Each line of input is a JSON object with one of `schema`, `regex`, `choice` and `tools`, and is answered by
+ * a line with an `error`, or else with:
  *
  *   accepted  for each of `texts`, whether the grammar takes its tokens and may then end
  *   samples   `samples` random texts, or null for one that had not ended after `steps` tokens
@@ -26,6 +26,7 @@ struct run {
     int32_t size;
     int32_t end_token;
     uint32_t *mask;
+    uint32_t *previous_mask;
     bool *closes; /* [size] whether the token has a character that ends a JSON value */
     bool audit;
     uint64_t draws;
@@ -39,8 +40,12 @@ static bool allows(const struct run *run, int32_t token)
 
 static bool fill_mask(struct run *run, struct grammar_matcher *matcher)
 {
+    size_t bytes = DIVIDE_UP((size_t)run->size, 32) * sizeof *run->mask;
+    bool kept = grammar_matcher_keeps_mask(matcher);
+    memcpy(run->previous_mask, run->mask, bytes);
     if (!grammar_matcher_fill_mask(matcher, run->mask, &run->error))
         return false;
+    CHECK(!kept || memcmp(run->previous_mask, run->mask, bytes) == 0);
     CHECK(allows(run, run->end_token) == grammar_matcher_may_end(matcher));
     int32_t allowed = 0;
     for (int32_t word = 0; word < DIVIDE_UP(run->size, 32); word++)
@@ -125,6 +130,11 @@ static bool answer(struct run *run, const cJSON *question, struct buffer *out)
         request = (struct grammar_request){.answer = ANSWER_REGEX, .source = json_get(question, "regex")};
     if (json_get(question, "choice"))
         request = (struct grammar_request){.answer = ANSWER_CHOICE, .source = json_get(question, "choice")};
+    if (json_get(question, "tools"))
+        request =
+            (struct grammar_request){.answer = ANSWER_TEXT,
+                                     .tools = json_get(question, "tools"),
+                                     .syntax = {.calls = CALLS_HERMES, .reasoning = REASONING_OPTIONAL}};
     int32_t samples = 0;
     int32_t steps = 1000;
     run->audit = cJSON_IsTrue(json_get(question, "audit"));
@@ -168,6 +178,7 @@ static void start(struct run *run)
     run->end_token = tokenizer_end_token(run->tokenizer);
     run->compiler = grammar_compiler_create(run->tokenizer, run->size, &run->end_token, 1);
     run->mask = memory_new(DIVIDE_UP((size_t)run->size, 32), sizeof *run->mask);
+    run->previous_mask = memory_new(DIVIDE_UP((size_t)run->size, 32), sizeof *run->mask);
     run->closes = memory_new((size_t)run->size, sizeof *run->closes);
     for (int32_t token = 0; token < run->size; token++) {
         struct buffer bytes = {0};
@@ -201,6 +212,7 @@ int main(int count, char **arguments)
     }
     free(line);
     free(run.mask);
+    free(run.previous_mask);
     free(run.closes);
     grammar_compiler_free(run.compiler);
     tokenizer_free(run.tokenizer);

@@ -35,6 +35,14 @@ static size_t *count_texts(const struct dfa *dfa, size_t most, struct budget *bu
     return NULL;
 }
 
+bool dfa_accepts_at_most(const struct dfa *dfa, size_t most, struct budget *budget)
+{
+    size_t *counts = count_texts(dfa, most, budget);
+    bool few = counts != NULL;
+    free(counts);
+    return few;
+}
+
 struct walk {
     const struct dfa *dfa;
     const size_t *counts;

@@ -139,8 +139,8 @@ static bool choose_kinds(struct object *object)
     return true;
 }
 
-/* The grammar cannot stop an unlisted name from being repeated, but reads each listed name at most once. So
- * the names of an enum, and of a pattern that allows only a few, are added to the list. */
+/* The names of an enum, and of a pattern that allows only a few, are added to the list. The rule then reads
+ * each at most once, and knows how many are left for minProperties. */
 static bool list_other_names(struct object *object)
 {
     struct budget *budget = object->json->schema.budget;
@@ -170,6 +170,25 @@ static bool accepts_any(const struct dfa *dfa)
     return false;
 }
 
+/* The rule reads these names any number of times, and leaves it to repeats.c that each is new. So there must
+ * be enough of them for minProperties. */
+static bool allow_open_names(struct object *object, const struct dfa *names)
+{
+    struct builder *builder = object->json->builder;
+    bool limited = object->end_kind > 1;
+    for (size_t i = 0; i < object->clauses->count; i++)
+        limited |= object->clauses->items[i]->keywords[KEY_PROPERTY_NAMES] != NULL;
+    if (builder->network->open_names != NAMES_LIMITED)
+        builder->network->open_names = limited ? NAMES_LIMITED : NAMES_ANY;
+    size_t least = object->rule->least;
+    return least <= object->required_count + 1 ||
+           !dfa_accepts_at_most(names, least - object->required_count - 1, builder->budget) ||
+           FAIL(builder->budget->error,
+                "minProperties is %zu, and a pattern allows too few names for that; lower it, or list the "
+                "names in properties",
+                least);
+}
+
 static bool add_others(struct object *object, uint32_t source, uint32_t target)
 {
     struct dfa names = {0};
@@ -178,16 +197,10 @@ static bool add_others(struct object *object, uint32_t source, uint32_t target)
         ok = find_other_names(object, kind, &names);
         if (!ok || !accepts_any(&names))
             continue;
-        /* The model may repeat an unlisted name, and a repeated name counts once towards minProperties. So
-         * unlisted names can be relied on for only one property. */
         uint32_t after_name = rule_add_node(object->rule);
-        ok =
-            (object->rule->least <= object->required_count + 1 ||
-             FAIL(object->json->schema.budget->error,
-                  "minProperties is supported only up to one more than the required properties, unless every "
-                  "property is named")) &&
-            json_rules_add_string(object->json, object->rule, source, &names, false, after_name) &&
-            add_value(object, after_name, target);
+        ok = allow_open_names(object, &names) &&
+             json_rules_add_string(object->json, object->rule, source, &names, false, after_name) &&
+             add_value(object, after_name, target);
     }
     dfa_free(&names);
     return ok;

@@ -217,6 +217,24 @@ void machine_keep_only(struct machine *machine, uint32_t *states, size_t count)
     machine_free(&old);
 }
 
+/* A thread at its rule's start has read nothing yet, so its callers decide. */
+static bool has_begun_a_callee(const struct machine *machine, const struct interner *sets, uint32_t number)
+{
+    size_t count;
+    const struct thread *threads = threads_of(sets, number, &count);
+    for (size_t i = 0; i < count; i++)
+        if (threads[i].frame != OUTERMOST &&
+            (threads[i].node != RULE_START ||
+             has_begun_a_callee(machine, &machine->frames, threads[i].frame)))
+            return true;
+    return false;
+}
+
+bool machine_is_in_a_callee(const struct machine *machine, uint32_t state)
+{
+    return has_begun_a_callee(machine, &machine->states, state);
+}
+
 bool machine_may_end(const struct machine *machine, uint32_t state)
 {
     size_t count;

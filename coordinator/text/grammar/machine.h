@@ -57,5 +57,7 @@ static inline uint32_t machine_step(struct machine *machine, uint32_t state, uin
     return next == STATE_UNKNOWN ? machine_discover(machine, state, byte) : next;
 }
 
+/* Whether the text so far has begun a rule other than rule 0, and not ended it. */
+bool machine_is_in_a_callee(const struct machine *machine, uint32_t state);
 bool machine_may_end(const struct machine *machine, uint32_t state);
 bool machine_must_end(const struct machine *machine, uint32_t state);

@@ -3,8 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/numbers.h"
 #include "coordinator/text/grammar/internal.h"
+#include "coordinator/text/grammar/repeats.h"
 
 /* A grammar's cached states and masks are discarded when they have grown by this much. */
 #define CACHE_BYTES (16 * MIB)
@@ -12,6 +14,8 @@
  * milliseconds at once, and about two milliseconds per token in the long run. */
 #define MAX_CREDIT 6000000
 #define CREDIT_PER_TOKEN 300000
+/* A limit on the names that a matcher remembers, since each of their bytes takes a node. */
+#define MAX_NAME_BYTES (256 * KIB)
 
 /* Results that are not states. STATE_MIXED: different characters lead to different states. STATE_UNREACHED:
  * no token has the bytes of these characters. */
@@ -30,7 +34,8 @@ struct state_notes {
 struct grammar_matcher {
     struct grammar *grammar;
     uint32_t state;
-    bool has_moved; /* to another state, since its last mask */
+    struct written_names names; /* stays empty unless the grammar has open names */
+    bool has_moved;             /* to where another mask may hold, since its last mask */
     int64_t credit;
     LIST_ENTRY(grammar_matcher) all;
 };
@@ -52,7 +57,9 @@ struct grammar_matcher *grammar_matcher_create(struct grammar *grammar)
 
 struct grammar_matcher *grammar_matcher_copy(const struct grammar_matcher *matcher)
 {
-    return create_at(matcher->grammar, matcher->state);
+    struct grammar_matcher *copy = create_at(matcher->grammar, matcher->state);
+    copy->names = written_names_copy(&matcher->names);
+    return copy;
 }
 
 void grammar_matcher_free(struct grammar_matcher *matcher)
@@ -61,6 +68,7 @@ void grammar_matcher_free(struct grammar_matcher *matcher)
         return;
     LIST_REMOVE(matcher, all);
     grammar_release(matcher->grammar);
+    written_names_free(&matcher->names);
     free(matcher);
 }
 
@@ -74,6 +82,17 @@ bool grammar_matcher_must_end(const struct grammar_matcher *matcher)
     return machine_must_end(&matcher->grammar->machine, matcher->state);
 }
 
+static bool accept_names(struct grammar_matcher *matcher, uint32_t token)
+{
+    struct grammar *grammar = matcher->grammar;
+    struct written_names *names = &matcher->names;
+    struct name_cursor before = names->cursor;
+    if (!repeats_accept(&grammar->machine, grammar->vocabulary, names, matcher->state, token))
+        return false;
+    matcher->has_moved |= names->cursor.node != before.node || names->cursor.version != before.version;
+    return true;
+}
+
 bool grammar_matcher_accept(struct grammar_matcher *matcher, int32_t token)
 {
     const struct vocabulary *vocabulary = matcher->grammar->vocabulary;
@@ -85,7 +104,8 @@ bool grammar_matcher_accept(struct grammar_matcher *matcher, int32_t token)
     uint32_t state = matcher->state;
     for (uint32_t at = offsets[0]; at < offsets[1] && state != STATE_DEAD; at++)
         state = machine_step(&matcher->grammar->machine, state, (uint8_t)vocabulary->bytes.data[at]);
-    if (state == STATE_DEAD)
+    if (state == STATE_DEAD ||
+        (matcher->grammar->network.open_names != NAMES_NONE && !accept_names(matcher, (uint32_t)token)))
         return false;
     matcher->has_moved |= state != matcher->state;
     matcher->state = state;
@@ -236,17 +256,19 @@ static void forget_if_full(struct grammar *grammar)
         ARRAY_PUSH(&states, matcher->state);
     machine_keep_only(&grammar->machine, states.items, states.count);
     struct grammar_matcher *matcher = LIST_FIRST(&grammar->matchers);
-    for (size_t i = 0; i < states.count; i++, matcher = LIST_NEXT(matcher, all))
+    for (size_t i = 0; i < states.count; i++, matcher = LIST_NEXT(matcher, all)) {
         matcher->state = states.items[i];
+        matcher->names.cursor.version = ++matcher->names.versions; /* its notes name the old states */
+    }
     free(states.items);
     grammar->notes.count = grammar->stored.count = 0;
     grammar->kept_bytes = machine_bytes(&grammar->machine);
 }
 
-bool grammar_matcher_fill_mask(struct grammar_matcher *matcher, uint32_t *mask, struct error *error)
+/* The mask of the matcher's state, which is the same for all matchers in it. */
+static bool fill_state_mask(struct grammar_matcher *matcher, uint32_t *mask)
 {
     struct grammar *grammar = matcher->grammar;
-    matcher->has_moved = false;
     const struct state_notes *notes = notes_of(grammar, matcher->state);
     if (notes->has_mask) {
         write_mask(grammar, notes, mask);
@@ -256,6 +278,30 @@ bool grammar_matcher_fill_mask(struct grammar_matcher *matcher, uint32_t *mask, 
     grammar->machine.credit = matcher->credit;
     bool ok = compute_mask(grammar, matcher->state, mask);
     matcher->credit = grammar->machine.credit;
-    return ok || FAIL(error, "too many of the schema's alternatives fit the same text; make them differ "
-                             "sooner, or use fewer");
+    return ok;
+}
+
+static bool bar_repeats(struct grammar_matcher *matcher, uint32_t *mask, struct error *error)
+{
+    struct grammar *grammar = matcher->grammar;
+    if (matcher->names.nodes.count > MAX_NAME_BYTES)
+        return FAIL(error,
+                    "the property names of the reply's unfinished objects take over %s; lower "
+                    "max_tokens, or set maxProperties",
+                    size_text(MAX_NAME_BYTES).text);
+    grammar->machine.credit = matcher->credit;
+    repeats_narrow(&grammar->machine, grammar->vocabulary, &matcher->names, matcher->state, mask);
+    matcher->credit = grammar->machine.credit;
+    return matcher->credit >= 0 ||
+           FAIL(error, "finding a property name that is not yet used takes too long; allow more names, or "
+                       "set maxProperties");
+}
+
+bool grammar_matcher_fill_mask(struct grammar_matcher *matcher, uint32_t *mask, struct error *error)
+{
+    matcher->has_moved = false;
+    if (!fill_state_mask(matcher, mask))
+        return FAIL(error, "too many of the schema's alternatives fit the same text; make them differ "
+                           "sooner, or use fewer");
+    return matcher->grammar->network.open_names == NAMES_NONE || bar_repeats(matcher, mask, error);
 }

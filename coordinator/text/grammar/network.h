@@ -50,9 +50,17 @@ struct rule {
     bool *can_end_early; /* [least, nodes] whether the end can be reached with that count so far */
 };
 
+/* The property names that a network's objects accept beside their listed ones. */
+enum open_names {
+    NAMES_NONE,
+    NAMES_ANY,     /* any text, in each object that has such names */
+    NAMES_LIMITED, /* some object limits them, so it may run out of new ones */
+};
+
 /* All zeros is empty. */
 struct network {
     ARRAY(struct rule *) rules;
+    enum open_names open_names;
     uint8_t class_of[256]; /* bytes of one class are treated alike by every edge */
     uint32_t class_count;
 };

@@ -117,6 +117,19 @@ static void build_trie(struct trie *trie, struct entries *entries)
     free(entries->items);
 }
 
+static void note_commas(struct vocabulary *vocabulary, struct entry entry)
+{
+    const char *comma = memchr(entry.bytes, ',', entry.length);
+    if (!comma)
+        return;
+    int quotes = 0;
+    for (const char *byte = comma; byte < entry.bytes + entry.length; byte++)
+        quotes += *byte == '"';
+    ARRAY_PUSH(&vocabulary->with_comma, entry.token);
+    if (quotes >= 2)
+        ARRAY_PUSH(&vocabulary->with_later_name, entry.token);
+}
+
 void vocabulary_index(struct vocabulary *vocabulary, const struct tokenizer *tokenizer)
 {
     spell_all(vocabulary, tokenizer);
@@ -133,6 +146,7 @@ void vocabulary_index(struct vocabulary *vocabulary, const struct tokenizer *tok
             mask_allow(masks + characters * words, token);
         if (entry.length > 0)
             ARRAY_PUSH(characters > 0 ? &plain : &others, entry);
+        note_commas(vocabulary, entry);
     }
     for (size_t word = 0; word < MAX_PLAIN_CHARACTERS * words; word++)
         masks[word + words] |= masks[word];
@@ -163,5 +177,7 @@ void vocabulary_free(struct vocabulary *vocabulary)
     free(vocabulary->plain.tokens.items);
     free(vocabulary->others.nodes.items);
     free(vocabulary->others.tokens.items);
+    free(vocabulary->with_comma.items);
+    free(vocabulary->with_later_name.items);
     free(vocabulary->plain_masks);
 }

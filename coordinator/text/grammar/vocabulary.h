@@ -40,6 +40,8 @@ struct vocabulary {
     bool usable[256];
     struct trie plain;
     struct trie others;
+    struct id_list with_comma;
+    struct id_list with_later_name; /* the tokens that have a comma, and two quotes after it */
     /* [MAX_PLAIN_CHARACTERS + 1, mask_words] Mask n has the plain tokens of up to n characters. */
     uint32_t *plain_masks;
 };
@@ -61,4 +63,14 @@ static inline bool is_plain_ascii(int byte)
 static inline void mask_allow(uint32_t *mask, uint32_t token)
 {
     mask[token / 32] |= 1U << token % 32;
+}
+
+static inline void mask_bar(uint32_t *mask, uint32_t token)
+{
+    mask[token / 32] &= ~(1U << token % 32);
+}
+
+static inline bool mask_has(const uint32_t *mask, uint32_t token)
+{
+    return mask[token / 32] >> token % 32 & 1;
 }
