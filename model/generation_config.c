@@ -49,9 +49,10 @@ static bool read_model_end_tokens(const cJSON *root, struct generation_config *g
            read_end_tokens(json_get(root, "text_config"), generation, error);
 }
 
-/* The keys that `read_defaults` takes. */
-static const char *const known_keys[] = {"eos_token_id", "temperature",        "top_p",     "top_k",
-                                         "min_p",        "repetition_penalty", "do_sample", "max_new_tokens"};
+/* The keys that `read_all` takes. */
+static const char *const known_keys[] = {"eos_token_id", "temperature",    "top_p",
+                                         "top_k",        "min_p",          "repetition_penalty",
+                                         "do_sample",    "max_new_tokens", GENERATION_RULE_KEYS};
 
 static bool read_defaults(const cJSON *root, struct generation_config *generation, struct error *error)
 {
@@ -64,6 +65,16 @@ static bool read_defaults(const cJSON *root, struct generation_config *generatio
                             error) &&
            json_read_int32(root, "max_new_tokens", 1, INT32_MAX, &generation->max_new_tokens, error) &&
            json_read_bool(root, "do_sample", &generation->samples, error);
+}
+
+static bool read_rules(const cJSON *root, struct generation_config *generation, struct error *error)
+{
+    return generation_rules_read(&generation->rules, root, error);
+}
+
+static bool read_all(const cJSON *root, struct generation_config *generation, struct error *error)
+{
+    return read_defaults(root, generation, error) && read_rules(root, generation, error);
 }
 
 static bool read_file(const char *folder, const char *name,
@@ -83,21 +94,32 @@ static bool read_file(const char *folder, const char *name,
 bool generation_config_load(const char *folder, struct generation_config *generation, struct error *error)
 {
     *generation = no_defaults;
-    return read_file(folder, "config.json", read_model_end_tokens, generation, error) &&
-           (!file_exists(folder, "generation_config.json") ||
-            read_file(folder, "generation_config.json", read_defaults, generation, error));
+    bool has_file = file_exists(folder, "generation_config.json");
+    if (!read_file(folder, "config.json", read_model_end_tokens, generation, error) ||
+        (has_file && !read_file(folder, "generation_config.json", read_defaults, generation, error)))
+        return false;
+    /* Before there was such a file, the rules were saved in config.json. */
+    struct error refusal;
+    if (!read_file(folder, has_file ? "generation_config.json" : "config.json", read_rules, generation,
+                   &refusal))
+        generation->refusal = refusal;
+    return true;
 }
 
 bool generation_config_choose(struct generation_config *generation, const char *source, struct error *error)
 {
     if (!source || strcmp(source, "auto") == 0)
-        return true;
+        return !generation->refusal.message[0] ||
+               FAIL(error,
+                    "%s; remove that key, or start with --generation-config vllm to use none of the model's "
+                    "defaults",
+                    generation->refusal.message);
     struct generation_config plain = no_defaults;
     for (int32_t i = 0; i < generation->end_token_count; i++)
         generation_config_add_end_token(&plain, generation->end_tokens[i]);
     *generation = plain;
     if (strcmp(source, "vllm") == 0 ||
-        read_file(source, "generation_config.json", read_defaults, generation, error))
+        read_file(source, "generation_config.json", read_all, generation, error))
         return true;
     error_prefix(error, "--generation-config");
     return false;
@@ -124,7 +146,7 @@ bool generation_config_override(struct generation_config *generation, const char
                        FAIL(error, "it must be a JSON object, such as {\"temperature\": 0.5}"));
     for (const cJSON *item = ok ? root->child : NULL; ok && item; item = item->next)
         ok = check_key(item->string, error);
-    ok = ok && read_defaults(root, generation, error);
+    ok = ok && read_all(root, generation, error);
     if (!ok)
         error_prefix(error, "--override-generation-config");
     cJSON_Delete(root);

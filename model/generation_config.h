@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "model/generation_rules.h"
 
 enum {
     GENERATION_MAX_END_TOKENS = 32
@@ -20,11 +20,14 @@ struct generation_config {
     double repetition_penalty; /* 0 is none, as is 1 */
     int32_t max_new_tokens;    /* 0 for the rest of the context */
     bool samples;              /* do_sample, which only some dialects heed */
+    struct generation_rules rules;
+    /* Why the model's own rules cannot be followed, or empty. That matters only if they are chosen. */
+    struct error refusal;
 };
 
 bool generation_config_load(const char *folder, struct generation_config *generation, struct error *error);
 /* `source` is "auto" for the sampling defaults as loaded, "vllm" for none, or the folder of another
- * generation_config.json. The end tokens stay. */
+ * generation_config.json. The end tokens stay. "auto" fails with `refusal`, if there is one. */
 bool generation_config_choose(struct generation_config *generation, const char *source, struct error *error);
 /* `text` is a JSON object with keys of generation_config.json. Its end tokens are added to the others. */
 bool generation_config_override(struct generation_config *generation, const char *text, struct error *error);

@@ -4,6 +4,7 @@
 
 #include "base/prefetch.h"
 #include "coordinator/engine/beams.h"
+#include "coordinator/engine/constraint.h"
 
 /* The sizes of a reply's parts as JSON, in the wordiest dialect. Once a reply is written, its exact size is
  * counted. */
@@ -60,6 +61,8 @@ static size_t prompt_bytes(const struct request *request, const struct prompt *p
     size_t generations = generation_request_bytes(&first, model->vocabulary_size) +
                          (candidates - 1) * generation_request_bytes(&other, model->vocabulary_size) +
                          candidates * (sizeof(struct choice) + CHOICE_BYTES);
+    generations +=
+        candidates * constraint_bytes_for_rules(&first, &model->generation->rules, model->vocabulary_size);
     size_t vector_values = (size_t)MAX(prompt->pooling.position_count, 1) * (size_t)model->task.outputs;
     /* A stream writes one choice at a time. */
     return own + generations + vector_values * (sizeof(float) + NUMBER_BYTES) +

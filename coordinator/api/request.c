@@ -21,6 +21,7 @@ void request_init(struct request *request, const struct served_model *model)
                                     .top_k = REQUEST_UNSET,
                                     .min_p = NAN,
                                     .repetition_penalty = NAN},
+                       .min_tokens = REQUEST_UNSET,
                        .beams.length_penalty = 1,
                        .skip_special_tokens = true,
                        .continues_text = true},
@@ -137,6 +138,12 @@ static bool complete_beams(struct request *request, struct error *error)
         sampling->temperature = request->use_beam_search ? 0 : sampling->temperature;
         return true;
     }
+    const struct generation_rules *rules = &request->model->generation->rules;
+    if (generation_rules_bar(rules) || rules->bias_count > 0)
+        return FAIL(
+            error,
+            "beam search cannot follow this model's suppress_tokens, begin_suppress_tokens, bad_words_ids or "
+            "sequence_bias; leave it out, or start the server with --generation-config vllm");
     if (request->stream)
         return FAIL(error, "beam search cannot be streamed; set stream to false");
     if (request->choices > generation->beams.width)
@@ -217,6 +224,24 @@ static bool check_length(const struct request *request, size_t length, struct er
     return true;
 }
 
+/* The model's biases add to the request's. Its stop strings are for a request that has none. */
+static void follow_model_rules(struct request *request)
+{
+    const struct served_model *model = request->model;
+    const struct generation_rules *rules = &model->generation->rules;
+    for (int32_t i = 0; i < rules->bias_count; i++)
+        if (rules->biases[i].token < model->vocabulary_size)
+            ARRAY_PUSH(&request->biases, rules->biases[i]);
+    if (request->stops.strings.count > 0 || !model->tokenizer)
+        return;
+    for (const char *packed = rules->stop_strings; *packed; packed += strlen(packed) + 1) {
+        struct buffer text = {0};
+        json_unpack_text(&text, packed);
+        stop_set_add(&request->stops, text.data, text.length);
+        buffer_free(&text);
+    }
+}
+
 static void complete_generation(struct request *request)
 {
     struct generation_request *generation = &request->generation;
@@ -278,6 +303,7 @@ bool request_complete(struct request *request, const struct generation_config *d
         !complete_thinking(request, error))
         return false;
     complete_sampling(&request->generation.sampling, defaults);
+    follow_model_rules(request);
     complete_generation(request);
     for (size_t i = 0; i < request->prompts.count; i++) {
         struct prompt *prompt = &request->prompts.items[i];
@@ -306,6 +332,11 @@ struct generation_request request_generation(const struct request *request, cons
     generation.spans = prompt_images_spans(&prompt->images);
     generation.prompt_length = (int32_t)prompt->tokens.count;
     generation.max_tokens = token_limit(request, prompt->tokens.count);
+    if (generation.min_tokens == REQUEST_UNSET) {
+        const struct generation_rules *rules = &request->model->generation->rules;
+        int32_t usual = generation_rules_min_tokens(rules, generation.prompt_length);
+        generation.min_tokens = MAX(MIN(usual, generation.max_tokens), 0);
+    }
     generation.sampling.key = random_at(random_at(request->seed, 0), (uint64_t)candidate);
     /* In a stream, whichever choice comes first must bring the prompt's logprobs. */
     generation.scores_prompt =

@@ -6,6 +6,9 @@
 struct constraint {
     struct sequence *sequence;
     const struct token_list *end_tokens;
+    const struct generation_config *config; /* whose rules bar tokens */
+    bool has_min_tokens;
+    bool before_first_token;
     struct grammar_matcher *matcher; /* NULL without a grammar */
     struct thinking_budget thinking; /* all zeros without a thinking budget */
     int32_t vocabulary_size;
@@ -26,19 +29,44 @@ static bool allows_any(const uint32_t *mask, int32_t words)
     return false;
 }
 
-/* `min_tokens` is overridden where only an end token is allowed. */
+/* A model may name a token that it lacks. */
+static void bar(const struct constraint *constraint, uint32_t *mask, int32_t token)
+{
+    if (token < constraint->vocabulary_size)
+        mask[token / MASK_WORD_BITS] &= ~mask_bit(token);
+}
+
+static void bar_runs(const struct constraint *constraint, uint32_t *mask, const struct token_runs *runs,
+                     bool spares_ends)
+{
+    for (int32_t i = 0; i < runs->count; i++) {
+        int32_t end = MIN(runs->items[i].first + runs->items[i].count, constraint->vocabulary_size);
+        for (int32_t token = runs->items[i].first; token < end; token++)
+            if (!spares_ends || !generation_config_is_end_token(constraint->config, token))
+                bar(constraint, mask, token);
+    }
+}
+
+/* Applies the rules that hold at every position. False if they leave no token, in which case they give way.
+ * As in transformers, an end token is never a bad word. */
+static bool bar_suppressed(const struct constraint *constraint, uint32_t *mask)
+{
+    bar_runs(constraint, mask, &constraint->config->rules.suppressed, false);
+    bar_runs(constraint, mask, &constraint->config->rules.bad_words, true);
+    return allows_any(mask, constraint->sequence->request.masks.words);
+}
+
+/* `min_tokens` and the rule for the first token are overridden where they would leave no token. */
 static void derive_early_mask(struct constraint *constraint)
 {
     const struct sequence *sequence = constraint->sequence;
     if (sequence_token_count(sequence) >= sequence->request.masks.early_length)
         return;
     memcpy(constraint->early, constraint->usual, constraint->bytes);
-    for (size_t i = 0; i < constraint->end_tokens->count; i++) {
-        int32_t token = constraint->end_tokens->items[i];
-        if (token / MASK_WORD_BITS <
-            sequence->request.masks.words) /* a model may name an end token that it lacks */
-            constraint->early[token / MASK_WORD_BITS] &= ~mask_bit(token);
-    }
+    for (size_t i = 0; constraint->has_min_tokens && i < constraint->end_tokens->count; i++)
+        bar(constraint, constraint->early, constraint->end_tokens->items[i]);
+    if (constraint->before_first_token)
+        bar_runs(constraint, constraint->early, &constraint->config->rules.suppressed_at_first, false);
     if (!allows_any(constraint->early, sequence->request.masks.words))
         memcpy(constraint->early, constraint->usual, constraint->bytes);
 }
@@ -50,12 +78,20 @@ static void allow_all(const struct constraint *constraint, uint32_t *mask)
     mask[last / MASK_WORD_BITS] = mask_bit(last) * 2 - 1;
 }
 
+static bool fill_from_grammar(struct constraint *constraint, struct error *error)
+{
+    if (constraint->matcher)
+        return grammar_matcher_fill_mask(constraint->matcher, constraint->fresh, error);
+    allow_all(constraint, constraint->fresh);
+    return true;
+}
+
 /* Within a string, most steps have the mask of the step before, which the shards need not be sent again. */
 static bool make_next_mask(struct constraint *constraint, struct error *error)
 {
-    if (!constraint->matcher)
-        allow_all(constraint, constraint->fresh);
-    else if (!grammar_matcher_fill_mask(constraint->matcher, constraint->fresh, error))
+    if (!fill_from_grammar(constraint, error) ||
+        (generation_rules_always_bar(&constraint->config->rules) &&
+         !bar_suppressed(constraint, constraint->fresh) && !fill_from_grammar(constraint, error)))
         return false;
     thinking_budget_narrow(&constraint->thinking, constraint->fresh,
                            constraint->sequence->request.masks.words);
@@ -73,12 +109,15 @@ static void allow_listed(struct constraint *constraint, const struct generation_
 {
     const struct constraint *alike = request->sibling ? request->sibling->constraint : NULL;
     if (alike)
-        memcpy(constraint->usual, alike->usual, constraint->bytes);
+        memcpy(constraint->fresh, alike->usual, constraint->bytes);
     else if (request->allowed_token_count == 0)
-        allow_all(constraint, constraint->usual);
+        allow_all(constraint, constraint->fresh);
     for (int32_t i = 0; !alike && i < request->allowed_token_count; i++)
-        constraint->usual[request->allowed_tokens[i] / MASK_WORD_BITS] |=
+        constraint->fresh[request->allowed_tokens[i] / MASK_WORD_BITS] |=
             mask_bit(request->allowed_tokens[i]);
+    memcpy(constraint->usual, constraint->fresh, constraint->bytes);
+    if (!alike && !bar_suppressed(constraint, constraint->usual))
+        memcpy(constraint->usual, constraint->fresh, constraint->bytes);
     derive_early_mask(constraint);
 }
 
@@ -87,24 +126,41 @@ static bool masks_every_token(const struct generation_request *request)
     return request->grammar || request->thinking || request->allowed_token_count > 0;
 }
 
+static size_t size_with_masks(int32_t vocabulary_size)
+{
+    return sizeof(struct constraint) + 3 * sizeof(uint32_t) * (size_t)mask_words(vocabulary_size);
+}
+
 size_t constraint_bytes(const struct generation_request *request, int32_t vocabulary_size)
 {
-    return masks_every_token(request) || request->min_tokens > 0
-               ? sizeof(struct constraint) + 3 * sizeof(uint32_t) * (size_t)mask_words(vocabulary_size)
+    return masks_every_token(request) || request->min_tokens > 0 ? size_with_masks(vocabulary_size) : 0;
+}
+
+size_t constraint_bytes_for_rules(const struct generation_request *request,
+                                  const struct generation_rules *rules, int32_t vocabulary_size)
+{
+    return generation_rules_bar(rules)
+               ? size_with_masks(vocabulary_size) - constraint_bytes(request, vocabulary_size)
                : 0;
 }
 
 struct constraint *constraint_create(struct generation *generation, const struct generation_request *request)
 {
-    bool always = masks_every_token(request);
-    bool at_first = request->min_tokens > 0 && generation->end_tokens.count > 0;
-    if (!always && !at_first)
+    const struct generation_rules *rules = &generation->shared->config->rules;
+    bool always = masks_every_token(request) || generation_rules_always_bar(rules);
+    bool has_min_tokens = request->min_tokens > 0 && generation->end_tokens.count > 0;
+    bool first_differs = rules->suppressed_at_first.count > 0;
+    int32_t early_tokens = has_min_tokens ? request->min_tokens : first_differs;
+    if (!always && early_tokens == 0)
         return NULL;
     int32_t words = mask_words(generation->shared->vocabulary_size);
     uint32_t *masks = memory_new(3 * (size_t)words, sizeof *masks);
     struct constraint *constraint = memory_new(1, sizeof *constraint);
     *constraint = (struct constraint){.sequence = &generation->sequence,
                                       .end_tokens = &generation->end_tokens,
+                                      .config = generation->shared->config,
+                                      .has_min_tokens = has_min_tokens,
+                                      .before_first_token = first_differs,
                                       .vocabulary_size = generation->shared->vocabulary_size,
                                       .bytes = words * sizeof *masks,
                                       .usual = masks,
@@ -113,13 +169,14 @@ struct constraint *constraint_create(struct generation *generation, const struct
     generation->sequence.request.masks = (struct sequence_masks){
         .usual = always ? constraint->usual : NULL,
         .early = constraint->early,
-        .early_length = at_first ? request->prompt_length + request->min_tokens : 0,
+        .early_length = early_tokens > 0 ? generation->sequence.request.prompt_length + early_tokens : 0,
         .words = words,
     };
     if (request->thinking)
         constraint->thinking = *request->thinking;
-    if (request->grammar || request->thinking) {
+    if (request->grammar || request->thinking || (first_differs && early_tokens > 1))
         generation->sequence.request.steering = STEER_MASKS;
+    if (request->grammar || request->thinking) {
         constraint->matcher = request->grammar ? grammar_matcher_create(request->grammar) : NULL;
         constraint->failed = !make_next_mask(constraint, &constraint->failure);
     } else {
@@ -142,6 +199,11 @@ enum constraint_state constraint_advance(struct constraint *constraint, int32_t 
     if (constraint->failed) {
         *error = constraint->failure;
         return CONSTRAINT_FAILED;
+    }
+    if (constraint->before_first_token) {
+        constraint->before_first_token = false;
+        derive_early_mask(constraint);
+        constraint->sequence->request.masks.changed = true;
     }
     bool may_think = constraint->thinking.cursor.state != REASONING_NONE;
     bool changes = constraint->matcher || may_think;

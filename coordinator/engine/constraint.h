@@ -1,5 +1,5 @@
 /* The token masks of one generation. They come from its allowed tokens, or its grammar and thinking budget,
- * and exclude the tokens that would end it before `min_tokens`. */
+ * and exclude the tokens that the model suppresses, and those that would end it before `min_tokens`. */
 #pragma once
 
 #include "coordinator/engine/generation.h"
@@ -23,3 +23,6 @@ enum constraint_state constraint_advance(struct constraint *constraint, int32_t 
 
 /* The most memory that `constraint_create` takes for the request. */
 size_t constraint_bytes(const struct generation_request *request, int32_t vocabulary_size);
+/* What the model's own rules add to that. */
+size_t constraint_bytes_for_rules(const struct generation_request *request,
+                                  const struct generation_rules *rules, int32_t vocabulary_size);

@@ -244,6 +244,13 @@ def test_an_object_can_use_up_a_large_set_of_names(small):
     assert ask(small, [{"schema": schema, "texts": texts}])[0]["accepted"] == [True, False, False]
 
 
+def test_only_the_names_of_unfinished_objects_are_held(small):
+    part = {"a" * 100_000: 1}
+    texts = [compact([part] * 3), compact({"a" * 300_000: 1})]
+    in_turn, at_once = ask(small, [{"schema": {}, "texts": [text]} for text in texts])
+    assert in_turn["accepted"] == [True] and "property names" in at_once["error"]
+
+
 def random_schema(rng, depth):
     """Keywords in any mixture, sensible or not."""
     if depth == 0 or rng.random() < 0.1:

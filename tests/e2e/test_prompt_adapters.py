@@ -146,3 +146,9 @@ def test_a_wrong_one_is_refused_with_the_cause(folders, tmp_path):
         assert (
             cause in Command("serve", folders / "grouped", "--prompt-adapters", module, "--port", 0).refusal()
         )
+
+
+def test_min_tokens_counts_from_the_end_of_the_virtual_tokens_and_the_prompt(server):
+    fields = {"min_tokens": 3, "stop_token_ids": [7], "logit_bias": {7: 100}}
+    (choice,) = server.complete(PROMPT, model="long", **fields)
+    assert choice["token_ids"].index(7) == 3

@@ -14,7 +14,7 @@ import lora_models
 import quantized_models
 import saved_folders
 import tiny_models
-from saved_folders import MODELS, TEXTS, TOKENIZERS, add_tensors, edit_json, tiny
+from saved_folders import MODELS, RULES, TEXTS, TOKENIZERS, add_tensors, edit_json, tiny, with_rules
 from serving import ROOT, Command, Server, wait_until
 from test_lora import FLOAT32, SMALL, Adapted
 from test_tokenizer import ask, launch
@@ -137,6 +137,57 @@ def test_max_new_tokens_is_the_default_limit(tmp_path):
         assert length(server) == 3
     with Server(tmp_path, *SMALL, "--max-model-len", 40, "--generation-config", "vllm") as server:
         assert length(server, [1] * 10) == 30
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_rules_for_generation_match_transformers(tmp_path, name):
+    with Server(with_rules(tmp_path, RULES[name][0], RECORDS[name]["keys"]), *FLOAT32, *SMALL) as server:
+        choices = server.complete(
+            saved_folders.PROMPTS, max_tokens=saved_folders.RULE_TOKENS, ignore_eos=False, n=2
+        )
+    expected = [tokens for tokens in RECORDS[name]["tokens"] for _ in range(2)]
+    assert [choice["token_ids"] for choice in choices] == expected
+
+
+def test_rules_for_generation_meet_those_of_a_request(tmp_path):
+    a, b, c, d = b"abcd"
+    keys = {"suppress_tokens": [a], "begin_suppress_tokens": [b], "stop_strings": ["dd"], "min_new_tokens": 2}
+    with Server(with_rules(tmp_path, "generation_config.json", keys), *SMALL) as server:
+
+        def text(*favourites, **fields):
+            bias = {token: 100 - 30 * place for place, token in enumerate(favourites)}
+            return server.complete("Hello", **{"max_tokens": 5, "logit_bias": bias} | fields)[0]["text"]
+
+        assert text(a, b, c) == "cbbbb"
+        assert text(a, b, c, max_tokens=1) == "c"
+        assert text(a, b, allowed_token_ids=[a, b, c]) == "cbbbb"
+        assert text(a, b, structured_outputs={"regex": "[abc]{2}a"}) == "cba"
+        assert text(allowed_token_ids=[a]) == "aaaaa"
+        assert [text(d), text(d, min_tokens=0), text(d, stop="x")] == ["dd", "", "ddddd"]
+        status, message = server.request("POST", "/v1/completions", {"prompt": "Hello", "num_beams": 2})
+        assert status == 400 and "suppress_tokens" in str(message)
+    override = json.dumps({"suppress_tokens": [], "bad_words_ids": [[b]]})
+    with Server(tmp_path, *SMALL, "--override-generation-config", override) as server:
+        assert text(b, a) == "aaaaa"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"no_repeat_ngram_size": 3},
+        {"forced_eos_token_id": 0},
+        {"bad_words_ids": [[1], [2, 3]]},
+        {"sequence_bias": [[[2, 3], 1.0]]},
+        {"suppress_tokens": list(range(0, 2000, 2))},
+    ],
+    ids=lambda keys: next(iter(keys)),
+)
+def test_a_rule_that_cannot_be_followed_is_refused_with_a_way_out(tmp_path, keys):
+    message = refusal(with_rules(tmp_path, "generation_config.json", keys))
+    assert next(iter(keys)) in message and "--generation-config vllm" in message
+    if "no_repeat_ngram_size" in keys:
+        with Server(tmp_path, *SMALL, "--generation-config", "vllm") as server:
+            assert server.complete("Hello")
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)

@@ -34,6 +34,15 @@ def adapter():
 
 def config():
     yield image_models.CONFIG
+    yield tiny_models.RECIPES["grouped"].config | {
+        "suppress_tokens": [3, 1, 2, 9],
+        "begin_suppress_tokens": [0],
+        "bad_words_ids": [[4], [5]],
+        "sequence_bias": [[[7], -2.5], [[7], 1]],
+        "stop_strings": ["a", "é"],
+        "min_length": 3,
+        "typical_p": 1.0,
+    }
     yield from (model.config for model in pooling_models.MODELS.values())
     yield from (recipe.config for recipe in tiny_models.RECIPES.values())
     yield from (model.config for model in family_models.MODELS.values())
@@ -169,7 +178,10 @@ def tokenizer():
             model["vocab"] = [[token, -len(token)] for token in tokens]
         if model["type"] == "BPE":
             model["merges"] = [] if model.get("continuing_subword_prefix") else [["t", "h"], ["th", "e"]]
-        yield file | {"model": model, "text": f"The thé  {text}"}
+        seed = file | {"model": model, "text": f"The thé  {text}"}
+        yield seed
+        if model.get("byte_fallback"):
+            yield seed | {"tokenizer_class": "LlamaTokenizer", "legacy": True, "add_prefix_space": True}
 
 
 SEEDS = {

@@ -1,5 +1,5 @@
-/* The input is a tokenizer.json, whose member `text` is then encoded. Ids are in range, and decode to valid
- * text. */
+/* The input is both a tokenizer.json and its tokenizer_config.json. Its member `text` is then encoded. Ids
+ * are in range, and decode to valid text. */
 #include "coordinator/text/tokenizer/tokenizer.h"
 
 #include "tests/fuzz/fuzz.h"
@@ -26,6 +26,7 @@ void fuzz_one(const char *data, size_t size)
 {
     struct error error;
     fuzz_write("tokenizer.json", data, size);
+    fuzz_write("tokenizer_config.json", data, size);
     struct tokenizer *tokenizer = tokenizer_load(fuzz_folder(), &error);
     if (!tokenizer)
         return;

@@ -1,5 +1,6 @@
 """Writes what transformers and PEFT make of the folders in saved_folders.py: golden/folder-NAME.jsonl for
-each model and adapter, and golden/folders.json with the tokenizers' ids and what PEFT saved, less the values.
+each model and adapter, and golden/folders.json with the tokenizers' ids, the tokens that are generated
+under each set of rules, and what PEFT saved, less the values.
 
     python tests/reference/make_folder_golden.py
 
@@ -25,6 +26,20 @@ def describe_tokenizer(folder):
     ids = [tokenizer(text).input_ids for text in saved_folders.TEXTS]
     texts = [tokenizer.decode(each, skip_special_tokens=True) for each in ids]
     return {"size": len(tokenizer), "end": tokenizer.eos_token_id, "ids": ids, "texts": texts}
+
+
+def generate(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    settings = {"do_sample": False, "max_new_tokens": saved_folders.RULE_TOKENS}
+    return [model.generate(torch.tensor([ids]), **settings)[0, len(ids) :].tolist() for ids in PROMPTS]
+
+
+def describe_rules(folder, file, make_keys):
+    usual = generate(saved_folders.with_rules(folder, file, {}))
+    keys = make_keys(usual[0])
+    tokens = generate(saved_folders.with_rules(folder, file, keys))
+    assert tokens != usual
+    return {"keys": keys, "tokens": tokens}
 
 
 def resized(folder, size):
@@ -65,6 +80,8 @@ def main():
             make_golden.write_golden(f"folder-{name}", write(fresh(name)), PROMPTS, NEW_TOKENS)
         for name, write in saved_folders.TOKENIZERS.items():
             records[name] = describe_tokenizer(write(fresh(name)))
+        for name, rules in saved_folders.RULES.items():
+            records[name] = describe_rules(fresh(name), *rules)
         for name in saved_folders.ADAPTERS:
             records[name] = write_adapter_golden(name, fresh(name))
     lines = [

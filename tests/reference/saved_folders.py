@@ -164,6 +164,34 @@ def bert_tokenizer(folder):
     return folder
 
 
+def llama_tokenizer(model_type="llama", name="LlamaTokenizerFast", **settings):
+    """Its tokenizer.json has the steps that Llama 2's was saved with."""
+    markers = ["<unk>", "<s>", "</s>"]
+    merges = ["▁ t", "h e", "▁t he", "▁ ▁", "▁ he", "i n", "▁ in", "▁ <"]
+    pieces = [*markers, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁thein<"]
+    pieces += [merge.replace(" ", "") for merge in merges]
+    mark_spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    restore_spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    saved = {
+        "added_tokens": [{"id": index} | described(text) for index, text in enumerate(markers)],
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, mark_spaces]},
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [restore_spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, strip],
+        },
+        "model": {
+            "type": "BPE",
+            "unk_token": "<unk>",
+            "byte_fallback": True,
+            "vocab": {piece: index for index, piece in enumerate(pieces)},
+            "merges": merges,
+        },
+    }
+    files = {"tokenizer.json": saved}
+    return tokenizer({"tokenizer_class": name} | settings, files, model_type=model_type)
+
+
 ALL_DESCRIBED = {"added_tokens_decoder": SAVED_TOKENS | TWO_MORE, "bos_token": "<s>", "eos_token": "</s>"}
 
 TOKENIZERS = {
@@ -194,6 +222,25 @@ TOKENIZERS = {
         model_type="gpt2",
     ),
     "lower-case": bert_tokenizer,
+    "llama": llama_tokenizer(),
+    "llama-legacy": llama_tokenizer(name="LlamaTokenizer", legacy=True, add_prefix_space=None),
+    "llama-not-legacy": llama_tokenizer(legacy=False, add_prefix_space=True, pad_token="<pad>"),
+    "llama-no-prefix-space": llama_tokenizer(legacy=True, add_prefix_space=False),
+    "llama-under-another-name": llama_tokenizer(name="PreTrainedTokenizerFast", add_prefix_space=False),
+    "llama-byte-level": tokenizer({"tokenizer_class": "LlamaTokenizerFast"} | ALL_DESCRIBED),
+    **{
+        f"llama-for-{model_type}": llama_tokenizer(model_type, legacy=False, add_prefix_space=False)
+        for model_type in (
+            "mistral",
+            "mixtral",
+            "phi3",
+            "granite",
+            "granitemoe",
+            "smolvlm",
+            "idefics3",
+            "qwen3",
+        )
+    },
     "gpt2-files": tokenizer({}, split=True, model_type="gpt2"),
     "gpt2-files-with-ends": tokenizer(
         {"tokenizer_class": "GPT2TokenizerFast", "add_bos_token": True, "add_eos_token": True}
@@ -207,6 +254,39 @@ TOKENIZERS = {
     ),
     "qwen3-files": tokenizer({}, {"added_tokens.json": {"<tool>": BOS}}, split=True, model_type="qwen3"),
 }
+
+# Rules for generation: the file that has them, and a function from the tokens that the model writes after the
+# first prompt to its keys
+
+RULE_TOKENS = 12
+EAGER_END = {"sequence_bias": [[[EOS], 50.0]]}
+RULES = {
+    "suppress": (
+        "generation_config.json",
+        lambda usual: {"suppress_tokens": [*usual[:3], *range(90, 130), 999]},
+    ),
+    "begin": ("generation_config.json", lambda usual: {"begin_suppress_tokens": usual}),
+    "begin-and-minimum": (
+        "generation_config.json",
+        lambda usual: {
+            "begin_suppress_tokens": [7],
+            "sequence_bias": [[[7], 1.0], [[EOS], 90.0], [[7], 50.0]],
+            "min_new_tokens": 4,
+        },
+    ),
+    "bad-words": (
+        "generation_config.json",
+        lambda usual: {"bad_words_ids": [[usual[0]], [EOS]], "min_length": 8} | EAGER_END,
+    ),
+    "in-config": ("config.json", lambda usual: {"suppress_tokens": usual[:2], "no_repeat_ngram_size": 0}),
+}
+
+
+def with_rules(folder, file, keys):
+    (tiny(folder) / "generation_config.json").unlink(missing_ok=True)
+    edit_json(folder / file, **{"eos_token_id": EOS} | keys)
+    return folder
+
 
 # Adapters: the base, the vocabulary size that it was resized to, and the options of peft.LoraConfig
 

@@ -114,25 +114,12 @@ static bool add_marker(cJSON *root, const char *key, const char *text, struct er
     return true;
 }
 
-static cJSON *parse_constant(const char *text)
-{
-    struct error unused;
-    cJSON *json = json_parse(text, strlen(text), &unused);
-    CHECK(json);
-    return json;
-}
-
 cJSON *older_files_read(const char *folder, cJSON *settings, struct error *error)
 {
     const struct older_kind *kind = find_kind(settings);
     CHECK(kind);
-    cJSON *defaults = parse_constant(kind->tokens);
-    for (const cJSON *token = defaults->child; token; token = token->next)
-        if (!cJSON_GetObjectItemCaseSensitive(settings, token->string))
-            json_set(settings, token->string, cJSON_Duplicate(token, false));
-    cJSON_Delete(defaults);
-
-    cJSON *root = parse_constant(kind->sections);
+    tokenizer_settings_add_defaults(settings, kind->tokens);
+    cJSON *root = tokenizer_settings_constant(kind->sections);
     if (add_vocabulary(json_get(root, "model"), kind, folder, settings, error) &&
         (!json_get(root, "post_processor") ||
          (add_marker(root, "cls", tokenizer_settings_token(settings, "cls_token"), error) &&

@@ -39,6 +39,23 @@ cJSON *tokenizer_settings_read(const char *folder, struct error *error)
     return settings;
 }
 
+cJSON *tokenizer_settings_constant(const char *text)
+{
+    struct error unused;
+    cJSON *json = json_parse(text, strlen(text), &unused);
+    CHECK(json);
+    return json;
+}
+
+void tokenizer_settings_add_defaults(cJSON *settings, const char *tokens)
+{
+    cJSON *defaults = tokenizer_settings_constant(tokens);
+    for (const cJSON *token = defaults->child; token; token = token->next)
+        if (!cJSON_GetObjectItemCaseSensitive(settings, token->string))
+            json_set(settings, token->string, cJSON_Duplicate(token, false));
+    cJSON_Delete(defaults);
+}
+
 static const char *text_of(const cJSON *token)
 {
     return cJSON_IsObject(token) ? json_get_string(token, "content") : cJSON_GetStringValue(token);

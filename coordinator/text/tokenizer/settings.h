@@ -8,6 +8,11 @@
  * that choose a tokenizer's class. */
 cJSON *tokenizer_settings_read(const char *folder, struct error *error);
 
+/* Parses JSON that is known to be valid. */
+cJSON *tokenizer_settings_constant(const char *text);
+/* `tokens` is a JSON object with a class's special tokens. Adds those for which the settings have no key. */
+void tokenizer_settings_add_defaults(cJSON *settings, const char *tokens);
+
 /* The text of a token such as "eos_token", which may be saved as a string or as an object; NULL for none. */
 const char *tokenizer_settings_token(const cJSON *settings, const char *key);
 

@@ -8,6 +8,7 @@
 #include "base/numbers.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/internal.h"
+#include "coordinator/text/tokenizer/llama_class.h"
 #include "coordinator/text/tokenizer/older_files.h"
 #include "coordinator/text/tokenizer/settings.h"
 
@@ -193,6 +194,7 @@ static bool read_sections(struct tokenizer *tokenizer, const char *folder, cJSON
     if (!root)
         return false;
     older_files_apply_settings(root, settings);
+    llama_class_apply(root, settings);
     bool ok = tokenizer_settings_add_tokens(settings, folder, root, error) &&
               word_model_read(&tokenizer->model, root, error) &&
               normalizer_read(&tokenizer->normalizer, root, error) &&
