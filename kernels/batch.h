@@ -22,6 +22,15 @@ struct batch_run {
     int32_t first_page; /* see `batch_first_page` */
 };
 
+/* The state slots that one run uses in recurrent layers. No slot that a run writes is read or written by
+ * another run of the same step. */
+struct batch_state {
+    int32_t source;        /* has the state before the run's first row; -1 for zeros */
+    int32_t target;        /* gets the state after its last row; may be `source` */
+    int32_t snapshot;      /* -1, or a third slot that gets the state after `snapshot_rows` rows */
+    int32_t snapshot_rows; /* from 1 to all; those rows end on a multiple of KV_PAGE_TOKENS positions */
+};
+
 /* All zeros after `position` is a plain draw. */
 struct batch_draw {
     struct sampling sampling;
@@ -81,6 +90,11 @@ struct batch {
     /* NULL if all layers use one page table for each run. Otherwise [tables, rows], and `kv_rows` is too. An
      * operation reads the first table's; `batch_of_table` gives it another. */
     const int32_t *page_shifts;
+
+    const struct batch_state *states; /* [runs] if `backend_options.has_states`; else NULL */
+    /* [rows, 3] if `backend_options.has_coordinates`; else NULL. The time, row and column that RoPE takes for
+     * a token, in a model whose images advance these more slowly than `positions`. */
+    const int32_t *coordinates;
 };
 
 /* The run's page for position p is pages[this + p / KV_PAGE_TOKENS]. The table of a sliding layer starts at

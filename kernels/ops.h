@@ -25,57 +25,17 @@
 #include "base/types/quantize.h"
 #include "base/types/replacement.h"
 #include "base/types/sampling.h"
+#include "kernels/attention.h"
 #include "kernels/batch.h"
 #include "kernels/lora.h"
+#include "kernels/mixture.h"
+#include "kernels/recurrence.h"
 #include "kernels/weight_shape.h"
-
-/* A row goes to the `per_token` experts with the largest logits, the lower number on a tie. Their shares are
- * the softmax of all the logits or, with `renormalize`, of theirs alone. */
-struct expert_routing {
-    int32_t experts;
-    int32_t per_token;
-    int32_t width; /* this shard's part of an expert's; may be 0 */
-    bool renormalize;
-};
-
-/* The most that any mixture has of each. All zeros without one. */
-struct mixture_limits {
-    int32_t experts;
-    int32_t per_token;
-    int32_t width;
-};
-
-static inline struct mixture_limits mixture_limits_with(struct mixture_limits limits,
-                                                        struct expert_routing routing)
-{
-    return (struct mixture_limits){MAX(limits.experts, routing.experts),
-                                   MAX(limits.per_token, routing.per_token),
-                                   MAX(limits.width, routing.width)};
-}
 
 /* The most that an encoder asks of a back end, which may hold a decoder too. */
 struct whole_run_limits {
     int32_t rows; /* of one run; 0 without an encoder. `max_rows` is at least this */
     int32_t head_size;
-};
-
-/* What selects the kernels of attention over a KV cache. The layers of one model may differ in all of it. */
-struct attention_shape {
-    struct head_layout heads;
-    int32_t unrotated; /* the elements at the end of a head that RoPE leaves alone; even */
-    bool has_windows;  /* some `attention_rule` that is used with it has one */
-    bool caps_scores;  /* likewise */
-};
-
-static inline int32_t attention_rotated(const struct attention_shape *shape)
-{
-    return shape->heads.head_size - shape->unrotated;
-}
-
-struct attention_rule {
-    float scale;
-    float cap;      /* above 0, a scaled score s becomes cap * tanh(s / cap) */
-    int32_t window; /* above 0, the most positions that a query sees, its own included */
 };
 
 /* A back end's settings, and the limits by which it sizes its scratch memory once. It is told no model:
@@ -104,6 +64,8 @@ struct backend_options {
     struct whole_run_limits whole_runs;
     int32_t max_vectors; /* per step; 0 unless the task is forward-only. Also bounds its pools */
     int32_t vector_width;
+    bool has_states;      /* some layer of some stage is recurrent */
+    bool has_coordinates; /* see `batch.coordinates` */
 };
 
 /* The most values that one call of `sum_and_normalize` takes. */
@@ -114,25 +76,26 @@ static inline size_t backend_largest_sum(const struct backend_options *options)
 
 /* Each vector is [width]. */
 struct norm {
-    const float *scale;
+    const float *scale;     /* NULL if there is no norm, and the output is the residual stream as it is */
     const float *bias;      /* NULL for an RMS norm; with it, the mean is subtracted first */
     const float *sum_scale; /* NULL, or that of an RMS norm which a block's output passes first */
     float epsilon;
     int32_t width;
     bool replaces_residual; /* with its own output; needs a bias */
+    /* NULL, or one number that multiplies the residual stream once the block's output has joined it. */
+    const float *residual_factor;
 };
 
-/* RMS norms. Each vector is [head size]. */
-struct head_norms {
-    const float *query_scale;
-    const float *key_scale;
+/* out = factor * the RMS norm of `in`. Each type is float32 or the activation type. */
+struct row_norm {
+    const float *scale; /* [width] */
     float epsilon;
+    int32_t width;
+    float factor;
+    enum dtype in_dtype;
+    enum dtype out_dtype;
+    bool adds; /* to what is in `out` */
 };
-
-SHARED_INLINE int32_t attention_first_seen(struct attention_rule rule, int32_t position)
-{
-    return rule.window > 0 ? MAX(position + 1 - rule.window, 0) : 0;
-}
 
 enum pointwise_function {
     POINTWISE_KEEP,
@@ -156,15 +119,10 @@ struct pooled_columns {
     int32_t first;
 };
 
-/* One MLP of a mixture, or this shard's columns of it. */
-struct expert {
-    struct weight *gate_up;
-    struct weight *down;
-};
-
 struct weight;
 struct mixture;
 struct attention_kind;
+struct recurrence;
 struct kv_pool;
 struct backend;
 
@@ -190,6 +148,9 @@ struct ops {
     void (*upload)(struct backend *backend, void *device, const void *host, size_t bytes);
     void (*download)(struct backend *backend, void *host, const void *device, size_t bytes);
 
+    /* Within the device, between steps: after the steps before it, and before those after it. */
+    void (*copy)(struct backend *backend, void *target, const void *source, size_t bytes);
+
     struct weight *(*weight_create)(struct backend *backend, struct weight_shape shape);
     /* Fills `rows` from a dense host matrix [rows.count, inputs], which the caller may then reuse. Of coded
      * weights it makes only FP8 with one span. */
@@ -209,6 +170,9 @@ struct ops {
     /* What the layers of one shape share: the back end's scratch and work lists for them. Call it before
      * `check`. */
     struct attention_kind *(*attention_kind_create)(struct backend *backend, struct attention_shape shape);
+
+    /* The same for the recurrent layers of one shape. */
+    struct recurrence *(*recurrence_create)(struct backend *backend, struct recurrence_shape shape);
 
     /* The bytes of one page in one layer. A pool serves the kinds of attention that have its `heads`. */
     size_t (*kv_page_bytes)(struct backend *backend, const struct head_layout *heads);
@@ -260,6 +224,10 @@ struct ops {
     void (*embed_supplied)(struct backend *backend, const struct batch *batch, int32_t width,
                            const float *table, int32_t first_id, float *partial);
 
+    /* `embed_supplied`, but it adds to those rows of `partial`. */
+    void (*add_supplied)(struct backend *backend, const struct batch *batch, int32_t width,
+                         const float *table, int32_t first_id, float *partial);
+
     /* residual[rows, width] = the row of `table` for each row's position. */
     void (*embed_positions)(struct backend *backend, const struct batch *batch, int32_t width,
                             const float *table, float *residual);
@@ -269,6 +237,13 @@ struct ops {
      * stage. */
     void (*sum_and_normalize)(struct backend *backend, int32_t rows, float *partial, float *residual,
                               const struct norm *norm, void *out);
+
+    /* Every shard's values[rows, width] = their sum over all shards. `width` is at most the hidden size. */
+    void (*sum_over_shards)(struct backend *backend, int32_t rows, int32_t width, float *values);
+
+    /* `in` and `out` are [rows, width], and may be the same if their types are. */
+    void (*normalize_rows)(struct backend *backend, int32_t rows, const void *in, const struct row_norm *norm,
+                           void *out);
 
     /* out[rows, outputs] = in[rows, inputs] x weight^T. `out_dtype` is float32 or the activation type. */
     void (*linear)(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
@@ -292,33 +267,62 @@ struct ops {
     void (*mix_experts)(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
                         float *out);
 
+    /* The same, with any matrices. */
+    void (*run_mixture)(struct backend *backend, int32_t rows, const struct mixture *mixture,
+                        struct mixture_rows matrices);
+
+    /* values[rows, width] *= sigmoid(gates[rows, gate_width]). `gate_width` is `width` or 1. */
+    void (*gate_rows)(struct backend *backend, int32_t rows, int32_t width, void *values, const void *gates,
+                      int32_t gate_width);
+
     /* Changes values[rows, width] in place. `dtype` is float32 or the activation type. */
     void (*pointwise)(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
                       struct pointwise change);
 
-    /* Normalizes each query and key head in place. */
+    /* Normalizes each query and key head in place, and each value if `norms` has a scale for them. */
     void (*normalize_heads)(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
                             const struct head_norms *norms);
+
+    /* One norm over a row's queries in all shards, and one over its keys, in which a KV head counts once. The
+     * model has `query_heads`, and each of the two scales has this shard's heads. `squares` is scratch memory
+     * of [rows, the model's query heads + KV heads], which is no wider than the hidden size. Collective. */
+    void (*normalize_across_heads)(struct backend *backend, int32_t rows, void *qkv,
+                                   const struct head_layout *heads, int32_t query_heads,
+                                   const struct head_norms *norms, float *squares);
+
+    /* Multiplies the queries in place, by each row's position. */
+    void (*scale_queries)(struct backend *backend, const struct batch *batch, void *qkv,
+                          const struct head_layout *heads, struct query_temperature temperature);
 
     /* With R = `rotated` elements of a head: rotations[rows, R] = amplitude times the cosines, then the
      * sines, of position * frequencies[R / 2]. That product is rounded to float32, as in transformers. */
     void (*rope_rotations)(struct backend *backend, const struct batch *batch, int32_t rotated,
                            const float *frequencies, float amplitude, float *rotations);
 
-    /* Rotates element i of each query and key head with element i + R / 2. Queries stay in `qkv`;
-     * keys and values go to the pool. */
+    /* The same, where each frequency takes one of `batch->coordinates` for the position. */
+    void (*rope_rotations_by_axis)(struct backend *backend, const struct batch *batch, int32_t rotated,
+                                   const float *frequencies, float amplitude, struct rope_sections sections,
+                                   float *rotations);
+
+    /* Rotates element i of each query and key head with element i + head size / 2, in place, by
+     * rotations[rows, head size]. It may also be called between steps. */
+    void (*rotate_heads)(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
+                         const float *rotations);
+
+    /* Rotates the pairs of each query and key head that `kind` says. Queries stay in `qkv`; keys and values
+     * go to the pool. */
     void (*rope_and_store)(struct backend *backend, const struct batch *batch,
                            const struct attention_kind *kind, const float *rotations, void *qkv,
                            struct kv_pool *pool, int32_t layer);
 
     /* `normalize_heads` and then `rope_and_store`, which a back end may do in one pass. `heads` are those of
-     * `kind`. */
+     * `kind`. Without a `query_scale` nothing is normalized, and only `norms->stored` counts. */
     void (*normalize_and_store)(struct backend *backend, const struct batch *batch,
                                 const struct attention_kind *kind, const struct head_layout *heads,
                                 const struct head_norms *norms, const float *rotations, void *qkv,
                                 struct kv_pool *pool, int32_t layer);
 
-    /* out[rows, query heads * head_size] = causal softmax(q k^T) v over each run's pages. */
+    /* out[rows, query heads * value size] = causal softmax(q k^T) v over each run's pages. */
     void (*attention)(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
                       const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
                       void *out);
@@ -328,6 +332,12 @@ struct ops {
      * runs, so it may also be called between steps. */
     void (*whole_attention)(struct backend *backend, const struct batch *batch, const void *qkv,
                             const struct head_layout *heads, float scale, void *out);
+
+    /* Passes each run through a recurrent layer, from and to the slots that `batch->states` names. On a CPU,
+     * and under --deterministic, no bit depends on how a sequence is cut into runs. */
+    void (*recur)(struct backend *backend, const struct batch *batch, const struct recurrence *recurrence,
+                  const struct recurrence_weights *weights, struct state_array states,
+                  struct recurrence_rows rows);
 
     /* values[rows, width] += the rows of `table` that `indexes` names, or its first ones if that is NULL.
      * `dtype` is that of both: float32 or the activation type. */

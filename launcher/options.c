@@ -132,6 +132,8 @@ static const struct option table[] = {
            RANGE(1, 1024), .alias = "-dp"),
     OPTION("tensor-split", "SHARE,...", SHARES, ENGINE(layout.shares), NULL,
            "unequal parts for unequal devices, such as 3,2,2", RANGE(1e-6, 1e15)),
+    OPTION("enable-expert-parallel", NULL, SWITCH, SERVER(task.expert_parallel), NULL,
+           "give each shard whole experts, even if they are wide enough to split", .alias = "-ep"),
     OPTION("hostfile", "FILE", TEXT, AT(hostfile), NULL, "the hosts to start shards on, in Open MPI's form",
            ONLY(COMMAND_SERVE | COMMAND_DOCTOR)),
     OPTION("deterministic", NULL, SWITCH, COMPUTE(deterministic), NULL,

@@ -42,7 +42,6 @@ static const struct option rows[] = {
     IGNORED("swap-space", "GIB", TEXT, "a preempted sequence is computed again"),
     IGNORED("cpu-offload-gb", "GIB", TEXT, "weights stay on their device; -tp and -pp spread them"),
     IGNORED("kv-transfer-config", "JSON", TEXT, "KV pages never leave a replica"),
-    IGNORED("enable-expert-parallel", NULL, SWITCH, "each expert is split over all shards"),
     IGNORED("distributed-executor-backend", "NAME", TEXT, "shards run under MPI"),
     IGNORED("distributed-timeout-seconds", "SECONDS", TEXT, "--step-timeout and --group-timeout apply"),
     IGNORED("master-addr", "HOST", TEXT, OTHER_HOSTS),

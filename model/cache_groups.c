@@ -87,7 +87,7 @@ static struct census take_census(const struct model_config *config, const struct
     struct census census = {0};
     for (int32_t i = 0; i < partition->layers.count; i++) {
         struct cache_spec spec = layer_cache(config, partition, partition->layers.first + i);
-        if (spec.kind == CACHE_NONE)
+        if (spec.kind == CACHE_NONE || spec.kind == CACHE_STATE)
             continue;
         CHECK(spec.kind == CACHE_FULL || spec.kind == CACHE_WINDOW);
         int32_t layout = layout_of(&census, &spec.heads);
@@ -270,7 +270,7 @@ struct cache_pools cache_pools_of(const struct model_config *config, const struc
     for (int32_t i = 0; places && i < partition->layers.count; i++) {
         struct cache_spec spec = layer_cache(config, partition, partition->layers.first + i);
         places[i] = (struct cache_place){.pool = -1};
-        if (spec.kind == CACHE_NONE)
+        if (spec.kind == CACHE_NONE || spec.kind == CACHE_STATE)
             continue;
         int32_t layout = layout_of(&census, &spec.heads);
         int32_t group = group_of(groups, spec);

@@ -1,6 +1,8 @@
 /* What a layer remembers about a sequence from one step to the next. */
 #pragma once
 
+#include <stddef.h>
+
 #include "base/types/heads.h"
 
 enum cache_kind {
@@ -14,6 +16,7 @@ struct cache_spec {
     enum cache_kind kind;
     int32_t window;           /* of CACHE_WINDOW: the positions that a query sees, its own included */
     struct head_layout heads; /* this shard's; the back end says how many bytes a page of them takes */
+    size_t state_floats;      /* of CACHE_STATE: one sequence's, on this shard; may be 0 */
 };
 
 struct model_config;

@@ -76,8 +76,8 @@ static struct tensor_spec pick_compared_rows(const struct model_config *config, 
     for (size_t i = 0; i < COUNT_OF(config->task.compared_tokens); i++) {
         int32_t token = config->task.compared_tokens[i];
         CHECK(token >= 0 && token < config->vocabulary_size);
-        weight.parts[i] =
-            (struct tensor_part){NAME_OUTPUT_HEAD, {config->vocabulary_size, {token, 1}, SPLIT_NONE, 1}};
+        weight.parts[i] = (struct tensor_part){NAME_OUTPUT_HEAD,
+                                               .rows = {config->vocabulary_size, {token, 1}, SPLIT_NONE, 1}};
     }
     return weight;
 }

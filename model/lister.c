@@ -50,10 +50,26 @@ tensor_id list_norm_scale(struct lister *lister, const char *module, int32_t wid
                                               .counts_from_one = lister->stack->spec->norms.counts_from_one});
 }
 
+tensor_id list_offsets(struct lister *lister, const char *name, struct tensor_axis axis)
+{
+    return list_in_layer(
+        lister, (struct tensor_spec){.kind = TENSOR_BIAS, .parts = {{name, axis}}, .has_bare_name = true});
+}
+
+static void widen_buffer(struct lister *lister, buffer_id id, int32_t width)
+{
+    struct buffer_spec *buffer = &lister->slice->buffers.items[id];
+    buffer->width = MAX(buffer->width, width);
+}
+
 void list_scratch(struct lister *lister, int index, int32_t width)
 {
-    struct buffer_spec *buffer = &lister->slice->buffers.items[lister->stack->scratch[index]];
-    buffer->width = MAX(buffer->width, width);
+    widen_buffer(lister, lister->stack->scratch[index], width);
+}
+
+void list_float_scratch(struct lister *lister, int32_t width)
+{
+    widen_buffer(lister, lister->stack->float_scratch, width);
 }
 
 buffer_id list_rotary(struct lister *lister, int32_t rope, int32_t rotated)
@@ -87,7 +103,7 @@ static const struct block_spec *enter_block(struct lister *lister, int32_t layer
 
 /* Lists the norm that the checkpoint has after the current block, or after the embedding if there is no
  * current block. */
-static struct norm_slice list_norm_after(struct lister *lister)
+static struct norm_slice list_norm_after(struct lister *lister, bool ends_layer)
 {
     const struct stack_spec *stack = lister->stack->spec;
     bool in_layer = lister->layer >= 0;
@@ -96,9 +112,21 @@ static struct norm_slice list_norm_after(struct lister *lister)
     struct norm_slice norm = {0};
     if (stack->norms.placement == NORM_OF_STREAM)
         list_scale_and_bias(lister, module, &norm);
-    if (stack->norms.placement == NORM_BEFORE_AND_AFTER && in_layer)
+    if ((stack->norms.placement == NORM_BEFORE_AND_AFTER || stack->norms.placement == NORM_AFTER) && in_layer)
         norm.output_scale = list_norm_scale(lister, module, stack->hidden_size);
+    if (stack->has_layer_factors && in_layer && ends_layer)
+        norm.layer_factor =
+            list_in_layer(lister, (struct tensor_spec){.kind = TENSOR_NORM_SCALE,
+                                                       .parts = {{NAME_LAYER_FACTOR, axis_whole(1)}},
+                                                       .has_bare_name = true});
     return norm;
+}
+
+static bool has_norm_before(const struct stack_spec *stack, const struct block_spec *block)
+{
+    const struct block_kind *kind = block_kind_of(block);
+    return (stack->norms.placement == NORM_BEFORE || stack->norms.placement == NORM_BEFORE_AND_AFTER) &&
+           !(kind->reads_stream && kind->reads_stream(block));
 }
 
 void list_stack(struct lister *lister, const struct stack_spec *spec, struct range layers,
@@ -111,26 +139,26 @@ void list_stack(struct lister *lister, const struct stack_spec *spec, struct ran
     stack->normalized = list_buffer(lister, lister->rows, spec->hidden_size, DTYPE_AUTO);
     for (int i = 0; i < STACK_SCRATCH_BUFFERS; i++)
         stack->scratch[i] = list_buffer(lister, lister->rows, 0, DTYPE_AUTO);
+    stack->float_scratch = list_buffer(lister, lister->rows, 0, DTYPE_FLOAT32);
 
-    bool has_norms_before = spec->norms.placement != NORM_OF_STREAM;
     lister->layer = -1;
     if (layers.first > 0)
         enter_block(lister, layers.first - 1, spec->layers[layers.first - 1].block_count - 1);
     for (int32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
         for (int32_t position = 0; position < spec->layers[layer].block_count; position++) {
-            struct block_slice block = {.layer = layer, .norm = list_norm_after(lister)};
+            struct block_slice block = {.layer = layer, .norm = list_norm_after(lister, position == 0)};
             block.spec = enter_block(lister, layer, position);
             block.share = &shares[lister->block];
-            if (has_norms_before)
+            if (has_norm_before(spec, block.spec))
                 list_scale_and_bias(lister, block_kind_of(block.spec)->norm_before, &block.norm);
             block_kind_of(block.spec)->list(lister, &block);
             ARRAY_PUSH(&stack->blocks, block);
         }
     }
     if (ends)
-        stack->final_norm = list_norm_after(lister);
+        stack->final_norm = list_norm_after(lister, true);
     lister->layer = -1;
-    if (ends && has_norms_before)
+    if (ends && spec->norms.placement != NORM_OF_STREAM)
         list_scale_and_bias(lister, NAME_FINAL_NORM, &stack->final_norm);
 }
 

@@ -23,9 +23,12 @@ tensor_id list_projection(struct lister *lister, struct tensor_spec matrix);
 /* The bias that goes with a matrix. */
 tensor_id list_bias(struct lister *lister, struct tensor_spec matrix);
 tensor_id list_norm_scale(struct lister *lister, const char *module, int32_t width);
+/* A vector that is no module's weight or bias, so that `name` is the tensor's whole name. */
+tensor_id list_offsets(struct lister *lister, const char *name, struct tensor_axis axis);
 
 /* Makes the stack's scratch buffer `index` hold at least `width` activations for each row. */
 void list_scratch(struct lister *lister, int index, int32_t width);
+void list_float_scratch(struct lister *lister, int32_t width);
 /* Returns the `rotations` buffer of the stack's `rotary_slice` for RoPE number `rope` over `rotated`
  * elements. */
 buffer_id list_rotary(struct lister *lister, int32_t rope, int32_t rotated);
@@ -47,6 +50,12 @@ static inline struct tensor_axis lister_hidden(const struct lister *lister)
 static inline struct tensor_axis axis_in_blocks(int32_t size, struct range own)
 {
     return (struct tensor_axis){size, own, SPLIT_BLOCKS, PARTITION_BLOCK};
+}
+
+static inline struct tensor_axis axis_in_heads(int32_t heads, struct range own, int32_t head_size)
+{
+    return (struct tensor_axis){
+        heads * head_size, {own.first * head_size, own.count * head_size}, SPLIT_HEADS, head_size};
 }
 
 /* The token embedding, or the output head. */

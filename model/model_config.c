@@ -61,8 +61,8 @@ static bool find_family(const cJSON *root, struct model_config *model, struct er
     }
     struct buffer known = {0};
     for (size_t i = 0; i < COUNT_OF(families); i++)
-        buffer_printf(&known, "%s%s", i ? ", " : "", families[i]->architecture);
-    error_format(error, "architecture %s (model_type %s) is not supported; supported: %s",
+        buffer_printf(&known, "%s%s", i ? ", " : "", families[i]->model_type);
+    error_format(error, "architecture %s (model_type %s) is not supported; supported model types: %s",
                  name ? name : "unnamed", type ? type : "unnamed", known.data);
     buffer_free(&known);
     return false;
@@ -103,6 +103,7 @@ static bool read_text_model(const cJSON *text, struct model_config *model, struc
     model->max_context = settings.max_context;
     model->embedding = settings.embedding;
     model->logits = settings.logits;
+    model->drafting_layers = settings.drafting_layers;
     return family_list_layers(text, &settings, &model->stack, error);
 }
 

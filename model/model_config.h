@@ -11,7 +11,7 @@
 
 enum {
     MODEL_MAX_CONTEXT = 1 << 26,
-    MODEL_MAX_EXPERTS = 512,
+    MODEL_MAX_EXPERTS = 4096,
 };
 
 struct embedding_spec {
@@ -43,6 +43,9 @@ struct model_config {
 
     struct embedding_spec embedding;
     struct stack_spec stack;
+    int32_t drafting_layers; /* saved after the last layer, to predict further tokens; they are not run */
+    /* --enable-expert-parallel: shards hold whole experts, even if those are wide enough to be split. */
+    bool expert_parallel;
     bool encoder; /* each token sees all of its sequence, so there is no KV cache */
 
     struct task_config task;

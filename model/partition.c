@@ -53,6 +53,11 @@ struct range partition_heads(int32_t heads, const struct stage_place *place)
                     place->index);
 }
 
+struct range partition_items(int32_t count, const struct stage_place *place)
+{
+    return deal_out((struct deal){.things = count}, place->strengths, place->shards, place->index);
+}
+
 /* The last shards get the leftover blocks, because the first shards get the leftover heads. */
 struct range partition_blocks(int32_t width, const struct stage_place *place)
 {
@@ -113,7 +118,7 @@ struct partition partition_model(const struct model_config *model, const struct 
     int32_t stage = shard / shards;
     CHECK(layout->stages == 1 || layout->stages <= model->stack.layer_count);
     double *strengths = strengths_in(layout, stage);
-    struct stage_place place = {strengths, shards, shard % shards};
+    struct stage_place place = {strengths, shards, shard % shards, model->expert_parallel};
     struct partition partition = {
         .layers = split_layers(model, layout, stage),
         .embeds = stage == 0,
@@ -137,8 +142,8 @@ struct range *partition_vocabularies(const struct model_config *model, const str
     double *strengths = strengths_in(layout, stage);
     struct range *all = memory_new((size_t)shards, sizeof *all);
     for (int32_t index = 0; index < shards; index++)
-        all[index] =
-            partition_blocks(model->vocabulary_size, &(struct stage_place){strengths, shards, index});
+        all[index] = partition_blocks(model->vocabulary_size,
+                                      &(struct stage_place){strengths, shards, .index = index});
     free(strengths);
     return all;
 }

@@ -12,7 +12,11 @@ enum {
 /* A shard's part of one block. Each kind of block uses the fields that it needs. */
 struct block_share {
     struct head_layout heads;
-    struct range columns; /* of a width; may be empty */
+    struct range columns; /* of a width. This range and the later ones may be empty */
+    struct range experts;
+    struct range shared_columns; /* of a shared expert's width */
+    bool has_whole_experts;      /* the stage's shards divide the experts, and not their width */
+    struct range groups;         /* of a recurrent layer's heads */
 };
 
 struct partition {
@@ -48,9 +52,12 @@ struct stage_place {
     const double *strengths; /* [shards] */
     int32_t shards;
     int32_t index;
+    bool expert_parallel; /* see `model_config` */
 };
 
 /* The shard's share of `heads` heads. Every shard gets at least one. */
 struct range partition_heads(int32_t heads, const struct stage_place *place);
+/* Its share of `count` things that cannot be cut. It may get none. */
+struct range partition_items(int32_t count, const struct stage_place *place);
 /* The shard's share of a width, in blocks of PARTITION_BLOCK. */
 struct range partition_blocks(int32_t width, const struct stage_place *place);

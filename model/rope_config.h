@@ -10,6 +10,7 @@ enum rope_type {
     ROPE_LLAMA3,
     ROPE_YARN,
     ROPE_LONG,
+    ROPE_PROPORTIONAL, /* linear, where only the first `turning_share` of the frequencies are not 0 */
 };
 
 enum {
@@ -22,6 +23,10 @@ struct rope_config {
     double base;
     double amplitude; /* of the cosines and sines */
     double factor;
+    double turning_share;
+    /* M-RoPE's numbers of frequencies for an image's rows and columns; see `struct rope_sections`. */
+    int32_t row_section;
+    int32_t column_section;
 
     /* llama3 and YaRN go by how many full turns a frequency makes in the original context. Below `few_turns`
      * the frequency is divided by `factor`, above `many_turns` it is kept, and in between the two are

@@ -36,6 +36,8 @@ static double multiplier(const struct rope_config *rope, int32_t rotated, int32_
     switch (rope->type) {
     case ROPE_LINEAR:
         return 1 / rope->factor;
+    case ROPE_PROPORTIONAL:
+        return index < (int32_t)(rope->turning_share * rotated / 2) ? 1 / rope->factor : 0;
     case ROPE_LLAMA3:
         return blend(rope, llama3_kept(rope, frequency));
     case ROPE_YARN:

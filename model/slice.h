@@ -9,8 +9,8 @@
 #include "model/tensor_spec.h"
 
 enum {
-    BLOCK_MAX_TENSORS = 8,
-    STACK_SCRATCH_BUFFERS = 2,
+    BLOCK_MAX_TENSORS = 20,
+    STACK_SCRATCH_BUFFERS = 3,
 };
 
 /* What happens between two blocks: the shards' outputs are summed, and the residual stream is normalized. */
@@ -20,6 +20,7 @@ struct norm_slice {
     /* The scale of the norm that some models apply to the previous block's output. That norm needs the
      * all-reduced output, so it belongs here even if the previous block is in another pipeline stage. */
     tensor_id output_scale;
+    tensor_id layer_factor; /* likewise, if that block ended a layer; see `stack_spec.has_layer_factors` */
 };
 
 /* One RoPE over `rotated` elements of a head. A step computes its angles once, for all blocks that use it. */
@@ -49,6 +50,7 @@ struct stack_slice {
     buffer_id partial;    /* [rows, hidden] float32: this shard's share of the last block's output */
     buffer_id normalized; /* [rows, hidden] */
     buffer_id scratch[STACK_SCRATCH_BUFFERS]; /* what a block leaves in these, the next may overwrite */
+    buffer_id float_scratch;                  /* one more such, of float32 */
 };
 
 struct embedding_slice {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/types/heads.h"
 #include "model/rope_config.h"
 
 /* Block specs are compared byte by byte, so they must have no padding. */
@@ -11,11 +12,13 @@
 #include "model/blocks/attention.h"
 #include "model/blocks/experts.h"
 #include "model/blocks/mlp.h"
+#include "model/blocks/recurrent.h"
 #pragma GCC diagnostic pop
 
 /* Every kind of block. `name` has a `struct name_spec`, a `block_kind_name` in model/blocks/ and a
  * `block_runner_name` in shard/layers/. */
-#define FOR_EACH_BLOCK(X) X(BLOCK_ATTENTION, attention) X(BLOCK_MLP, mlp) X(BLOCK_EXPERTS, experts)
+#define FOR_EACH_BLOCK(X) \
+    X(BLOCK_ATTENTION, attention) X(BLOCK_MLP, mlp) X(BLOCK_EXPERTS, experts) X(BLOCK_RECURRENT, recurrent)
 
 #define BLOCK_ENUMERATOR(type, name) type,
 enum block_type {
@@ -40,6 +43,7 @@ enum {
 enum norm_placement {
     NORM_BEFORE,           /* of each block's input, and once more after the last layer */
     NORM_BEFORE_AND_AFTER, /* also of each block's output, before that joins the residual stream */
+    NORM_AFTER,            /* only of each block's output, and once more after the last layer */
     NORM_OF_STREAM,        /* after the embedding and after each block, the stream is replaced by its norm */
 };
 
@@ -60,6 +64,7 @@ struct stack_spec {
     int32_t hidden_size;
     struct norm_spec norms;
     float block_output_scale; /* above 0, multiplies each block's output */
+    bool has_layer_factors;   /* after each layer, a learned number multiplies the residual stream */
     struct rope_config ropes[STACK_MAX_ROPES];
     int32_t block_count;
     struct block_spec blocks[STACK_MAX_BLOCK_SPECS];

@@ -62,12 +62,20 @@ enum tensor_source {
     SOURCE_IF_SAVED,    /* the checkpoint need not have it, and then it is left out */
     SOURCE_PICKED_ROWS, /* each part is the rows `own` of one and the same saved matrix */
     SOURCE_EMBEDDING,   /* a tied output head, which has no memory of its own */
-    SOURCE_IDENTITY,    /* the identity matrix, which is not saved */
+    SOURCE_IDENTITY,    /* the identity matrix, or a norm's scale of ones, which is not saved */
 };
 
 enum {
     TENSOR_MAX_PARTS = 3,
-    TENSOR_MAX_FLATTENED = 3,
+    TENSOR_MAX_FLATTENED = 4,
+};
+
+/* Where a part's rows are in a saved tensor that has other rows too. With all zeros, the parts of a spec that
+ * have one name are the rows of one tensor, in their order. */
+struct saved_rows {
+    int32_t total; /* of that tensor */
+    int32_t first;
+    int32_t stride; /* 0 if the rows are consecutive; else from one `unit` of the part's axis to the next */
 };
 
 struct tensor_part {
@@ -75,6 +83,8 @@ struct tensor_part {
      * tensors are NAME.weight and NAME.bias. */
     const char *module;
     struct tensor_axis rows;
+    struct saved_rows saved;
+    const char *alias; /* NULL, or the usual name in some other checkpoints */
 };
 
 /* Several modules that read one input are fused: the tensor's rows are those of its parts, in order. */
@@ -96,6 +106,8 @@ struct tensor_spec {
     /* Zeros, or the axes that a convolution's saved weights have in place of `columns`. */
     int32_t flattened[TENSOR_MAX_FLATTENED];
 
+    bool has_bare_name; /* the part's name is the tensor's: no ".weight" or ".bias" is added */
+
     /* Of a matrix. */
     enum tensor_precision precision;
     enum activation activation; /* of the gate */
@@ -103,10 +115,11 @@ struct tensor_spec {
     bool gated;      /* its parts are a gate and an up projection */
     bool takes_adapters;
 
+    bool is_kept_transposed; /* a table is [columns, rows] on the device */
     bool counts_from_one;    /* a norm's scale: a stored w stands for 1 + w */
     bool is_embedding;       /* the table of tokens */
     bool has_token_rows;     /* its rows are the vocabulary, which an adapter may have resized */
-    bool on_one_shard;       /* although no axis is split, the other shards of the stage lack it */
+    bool on_one_shard;       /* whatever its axes say, the other shards of the stage lack it */
     bool may_be_placeholder; /* a classifier's; see `task_config.head_from_adapters` */
     /* For a classifier's bias, its matrix. The bias is left out if that matrix is a placeholder. */
     tensor_id bias_of;
@@ -121,6 +134,7 @@ typedef ARRAY(struct tensor_spec) tensor_list;
 #define NAME_EMBEDDING_NORM "embedding_norm"
 #define NAME_FINAL_NORM "norm"
 #define NAME_LAYERS "layers"
+#define NAME_LAYER_FACTOR "layer_scalar"
 
 static inline struct tensor_axis axis_whole(int32_t size)
 {

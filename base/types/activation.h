@@ -11,6 +11,7 @@ enum activation {
     ACTIVATION_RELU,
     ACTIVATION_TANH,
     ACTIVATION_SIGMOID,
+    ACTIVATION_RELU_SQUARED,
 };
 
 static inline bool activation_can_gate(enum activation activation)

@@ -14,10 +14,24 @@ struct head_layout {
     struct range queries;
     struct range kv;
     int32_t group_size;
-    int32_t head_size; /* even */
+    int32_t head_size;       /* of a query or a key; even */
+    int32_t value_shortfall; /* how many elements fewer a value has; even */
 };
+
+SHARED_INLINE int32_t head_value_size(const struct head_layout *heads)
+{
+    return heads->head_size - heads->value_shortfall;
+}
 
 static inline int32_t qkv_width(const struct head_layout *heads)
 {
-    return (heads->queries.count + 2 * heads->kv.count) * heads->head_size;
+    return (heads->queries.count + heads->kv.count) * heads->head_size +
+           heads->kv.count * head_value_size(heads);
 }
+
+/* A query at position p is multiplied by 1 + slope * ln(1 + floor((p + offset) / period)). */
+struct query_temperature {
+    float slope; /* 0 for none */
+    int32_t period;
+    int32_t offset;
+};

@@ -292,7 +292,7 @@ static void report_all(const struct cuda_plugin *plugin, struct sizes size)
     bench.backend = plugin->create(&bench.options, &error);
     require(bench.backend, error.message);
     bench.shape.heads =
-        (struct head_layout){{0, size.queries}, {0, size.kv}, size.queries / size.kv, size.head};
+        (struct head_layout){{0, size.queries}, {0, size.kv}, size.queries / size.kv, size.head, 0};
     bench.attention = bench.backend->ops->attention_kind_create(bench.backend, bench.shape);
     require(bench.attention, "the GPU has too little free memory");
     allocate(&bench);

@@ -130,8 +130,8 @@ static void run_attention(struct trial *trial, const struct batch_run *runs, int
     int32_t rows = runs[run_count - 1].first_row + runs[run_count - 1].row_count;
     const struct attention_shape *shape = trial->detail;
     for (int32_t slides = 0; slides <= shape->has_windows; slides++) {
-        call.rule =
-            (struct attention_rule){sharp_scale(&call.heads), shape->caps_scores ? 3 : 0, slides * WINDOW};
+        call.rule = (struct attention_rule){sharp_scale(&call.heads), shape->caps_scores ? 3 : 0,
+                                            .window = slides * WINDOW};
         make_inputs(&call, rows);
         trial_step(trial, (struct batch){.run_count = run_count, .runs = runs, .pages = pages}, attend,
                    &call);

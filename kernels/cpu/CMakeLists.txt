@@ -1,9 +1,9 @@
 trireme_library(cpu
-    SOURCES attention.c coded_weight.c cpu.c cutoff.c host_backend.c host_vectors.c
-            kv_pool.c linear.c mixture.c pool.c
-            reference.c reference_attention.c reference_mixture.c reference_products.c reference_rows.c
-            reference_sampler.c rows.c sample.c tuned.c weight.c whole_attention.c
-            host_composed.c host_lora.c lora.c reference_lora.c
+    SOURCES attention.c coded_weight.c cpu.c cutoff.c heads.c kv_pool.c linear.c lora.c mixture.c pool.c recurrence.c
+            routing.c rows.c sample.c tuned.c weight.c whole_attention.c
+            host_backend.c host_composed.c host_heads.c host_lora.c host_vectors.c
+            reference.c reference_attention.c reference_lora.c reference_mixture.c reference_products.c
+            reference_recurrence.c reference_rows.c reference_sampler.c
     LINKS trireme_base)
 
 if(TRIREME_SANITIZERS)
@@ -25,10 +25,13 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_kernels(avx2 -mavx2 -mfma -mf16c)
     add_kernels(avx2_integer -mavx2 -mfma -mf16c)
+    add_kernels(recur_avx2 -mavx2 -mfma -mf16c)
+    add_kernels(recur_avx512 -mavx512f -mavx512bw)
     add_kernels(avx512 -mavx512f -mavx512bw)
     add_kernels(avx512_bf16 -mavx512f -mavx512bw -mavx512bf16)
     add_kernels(avx512_vnni -mavx512f -mavx512bw -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     add_kernels(neon)
+    add_kernels(recur_neon)
     add_kernels(neon_dot -march=armv8.2-a+dotprod)
 endif()

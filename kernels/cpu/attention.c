@@ -2,6 +2,8 @@
  * results merged in position order. With many bundles a thread takes some whole ones; with few, it takes some
  * spans and the merging comes after. The arithmetic is the same either way. A thread knows its next span, and
  * fetches that while it computes. */
+#include <math.h>
+
 #include "kernels/cpu/tuned.h"
 
 /* Below this many bundles per thread, spans are shared out. */
@@ -65,7 +67,8 @@ struct attention_kind *tuned_attention_kind_create(struct backend *backend, stru
 {
     struct tuned *tuned = (struct tuned *)backend;
     const struct backend_options *options = &tuned->host.options;
-    size_t size = (size_t)ROUND_UP(shape.heads.head_size, HEAD_ALIGNMENT);
+    size_t key_size = (size_t)ROUND_UP(shape.heads.head_size, HEAD_ALIGNMENT);
+    size_t size = (size_t)ROUND_UP(head_value_size(&shape.heads), HEAD_ALIGNMENT);
     size_t bundles = (size_t)options->max_slots * shape.heads.kv.count +
                      (size_t)options->max_rows * shape.heads.queries.count / SPAN_MAX_QUERIES;
     struct attention_scratch scratch = {
@@ -76,8 +79,8 @@ struct attention_kind *tuned_attention_kind_create(struct backend *backend, stru
     };
     for (int32_t i = 0; scratch.threads && i < tuned->threads; i++)
         scratch.threads[i] = (struct attention_thread){
-            tuned_allocate(tuned, SPAN_MAX_QUERIES * size, sizeof(float)),
-            tuned_allocate(tuned, size * CHUNK_TOKENS, sizeof(float)),
+            tuned_allocate(tuned, SPAN_MAX_QUERIES * key_size, sizeof(float)),
+            tuned_allocate(tuned, key_size * CHUNK_TOKENS, sizeof(float)),
             tuned_allocate(tuned, (size_t)SPAN_MAX_QUERIES * SCORES_STRIDE, sizeof(float)),
             allocate_results(tuned, SPAN_MAX_QUERIES, size), allocate_results(tuned, SPAN_MAX_QUERIES, size)};
     struct attention_scratch *kept = tuned_allocate(tuned, 1, sizeof *kept);
@@ -100,13 +103,15 @@ static int32_t position_of(const struct bundle *bundle, int32_t query)
     return bundle->run->first_position + (bundle->queries.first + query) / bundle->heads.count;
 }
 
-/* The index of a query's first element in a matrix with `row_heads` heads a row. */
-static size_t index_of(const struct attention_job *job, const struct bundle *bundle, int32_t query,
-                       int32_t row_heads)
+static size_t row_of(const struct bundle *bundle, int32_t query)
 {
-    query += bundle->queries.first;
-    size_t row = (size_t)bundle->run->first_row + query / bundle->heads.count;
-    return (row * row_heads + bundle->heads.first + query % bundle->heads.count) * job->heads->head_size;
+    return (size_t)bundle->run->first_row + (bundle->queries.first + query) / bundle->heads.count;
+}
+
+/* Among this shard's query heads. */
+static size_t head_of(const struct bundle *bundle, int32_t query)
+{
+    return (size_t)bundle->heads.first + (bundle->queries.first + query) % bundle->heads.count;
 }
 
 /* What lies before the bundle's start would only add zeros, so leaving it out changes no bit. */
@@ -131,7 +136,7 @@ static void gather_queries(const struct attention_job *job, const struct bundle 
     const struct head_layout *heads = job->heads;
     for (int32_t query = 0; query < bundle->queries.count; query++) {
         const float *source =
-            job->qkv + index_of(job, bundle, query, heads->queries.count + 2 * heads->kv.count);
+            job->qkv + row_of(bundle, query) * qkv_width(heads) + head_of(bundle, query) * heads->head_size;
         memcpy(queries + (size_t)query * heads->head_size, source, heads->head_size * sizeof *source);
     }
 }
@@ -163,6 +168,8 @@ static const kv_form *forms_of(const struct attention_job *job, const struct bun
         return NULL;
     const kv_form *forms =
         pool->forms + job->layer * pool->layer_forms + (size_t)bundle->kv_head * HEAD_FORMS;
+    if (job->tuned->host.base.kv_dtype == DTYPE_FP8)
+        return forms;
     for (int32_t page = 0; page < pages.count; page++)
         if (memcmp(forms + pages.pages[page] * pool->page_forms, plain, sizeof plain) != 0)
             return forms;
@@ -217,11 +224,17 @@ static void write_bundle(const struct attention_job *job, const struct bundle *b
                          struct span_results merged)
 {
     const struct head_layout *heads = job->heads;
+    const struct attention_rule *rule = &job->rule;
+    int32_t size = head_value_size(heads);
+    float scale =
+        (rule->output_scale > 0 ? rule->output_scale : 1) * (rule->stored.value ? *rule->stored.value : 1);
     for (int32_t query = 0; query < bundle->queries.count; query++) {
-        float *restrict out = job->out + index_of(job, bundle, query, heads->queries.count);
+        size_t head = head_of(bundle, query);
+        float *restrict out = job->out + (row_of(bundle, query) * heads->queries.count + head) * size;
         const float *restrict sums = merged.sums + (size_t)query * job->pool->padded_size;
-        float factor = 1 / merged.totals[query];
-        for (int32_t i = 0; i < heads->head_size; i++)
+        float sink = rule->sinks ? expf(rule->sinks[head] - merged.peaks[query] * rule->scale) : 0;
+        float factor = scale / (merged.totals[query] + sink);
+        for (int32_t i = 0; i < size; i++)
             out[i] = sums[i] * factor;
     }
 }
@@ -342,6 +355,8 @@ void tuned_attention(struct backend *backend, const struct batch *batch, const s
 {
     struct tuned *tuned = (struct tuned *)backend;
     struct bundle *bundles = kind->scratch->bundles;
+    if (rule.stored.key)
+        rule.scale *= *rule.stored.key;
     struct attention_job job = {tuned,
                                 batch,
                                 &kind->shape.heads,

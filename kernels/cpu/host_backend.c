@@ -1,6 +1,5 @@
 #include "kernels/cpu/host_backend.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -167,21 +166,9 @@ struct mixture *host_backend_mixture_create(struct backend *backend, struct expe
     size_t bytes = (size_t)routing.experts * sizeof *experts;
     struct mixture *mixture = host_backend_allocate(backend, sizeof *mixture + bytes);
     if (mixture)
-        *mixture = (struct mixture){routing, router, memcpy(mixture + 1, experts, bytes)};
+        *mixture = (struct mixture){routing, router, memcpy(mixture + 1, experts, bytes),
+                                    ((const struct weight_shape *)router)->inputs};
     return mixture;
-}
-
-void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, int32_t rotated,
-                                 const float *frequencies, float amplitude, float *rotations)
-{
-    (void)backend;
-    size_t half = (size_t)rotated / 2;
-    for (int32_t row = 0; row < batch->row_count; row++, rotations += 2 * half) {
-        for (size_t i = 0; i < half; i++)
-            sincosf((float)batch->positions[row] * frequencies[i], &rotations[half + i], &rotations[i]);
-        for (size_t i = 0; i < 2 * half; i++)
-            rotations[i] *= amplitude;
-    }
 }
 
 static void select_rows(size_t hidden, const int32_t *indexes, int32_t count, const float *in, float *out)
@@ -199,6 +186,22 @@ void host_backend_embed_supplied(struct backend *backend, const struct batch *ba
         if (batch->tokens[row] >= first_id)
             memcpy(partial + row * hidden, table + (batch->tokens[row] - first_id) * hidden,
                    hidden * sizeof *partial);
+}
+
+void host_backend_add_supplied(struct backend *backend, const struct batch *batch, int32_t width,
+                               const float *table, int32_t first_id, float *partial)
+{
+    (void)backend;
+    size_t hidden = (size_t)width;
+    for (int32_t row = 0; row < batch->row_count; row++)
+        for (size_t i = 0; batch->tokens[row] >= first_id && i < hidden; i++)
+            partial[row * hidden + i] += table[(batch->tokens[row] - first_id) * hidden + i];
+}
+
+void host_backend_sum_over_shards(struct backend *backend, int32_t rows, int32_t width, float *values)
+{
+    struct collectives *stage = ((struct host_backend *)backend)->options.collectives;
+    stage->all_reduce(stage, values, (size_t)rows * width);
 }
 
 void host_backend_embed_positions(struct backend *backend, const struct batch *batch, int32_t width,
@@ -234,23 +237,13 @@ void host_backend_sum_exactly(struct host_backend *host, size_t count, size_t mo
         out[i] = (float)(host->grid_units[i] * EXACT_GRID);
 }
 
-static void rotate(float *restrict low, float *restrict high, const float *rotation, int32_t half)
+void host_backend_sum_nothing(struct host_backend *host, size_t count, float *out)
 {
-    for (int32_t i = 0; i < half; i++) {
-        float x = low[i];
-        float y = high[i];
-        low[i] = x * rotation[i] - y * rotation[half + i];
-        high[i] = y * rotation[i] + x * rotation[half + i];
-    }
-}
-
-void host_backend_rotate(const struct attention_shape *shape, float *heads, const float *rotations,
-                         int32_t row)
-{
-    const struct head_layout *layout = &shape->heads;
-    int32_t half = attention_rotated(shape) / 2;
-    for (int32_t i = 0; i < layout->queries.count + layout->kv.count; i++, heads += layout->head_size)
-        rotate(heads, heads + half, rotations + (size_t)row * 2 * half, half);
+    memset(out, 0, count * sizeof *out);
+    if (!host->grid_units)
+        return;
+    memset(host->grid_units, 0, count * sizeof *host->grid_units);
+    host_backend_sum_exactly(host, count, 0, out);
 }
 
 void host_backend_copy_pages(char *pages, size_t page_bytes, size_t layer_bytes, int32_t layers,

@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "kernels/adjustments.h"
+#include "kernels/cpu/host_heads.h"
 #include "kernels/cpu/host_vectors.h"
 
 struct mapping {
@@ -15,6 +16,7 @@ struct mixture {
     struct expert_routing routing;
     const struct weight *router;
     const struct expert *experts;
+    int32_t router_inputs;
 };
 
 struct host_backend {
@@ -53,10 +55,11 @@ enum step_state host_backend_collect(struct backend *backend, bool wait, struct 
                                      struct error *error);
 void host_backend_send(struct backend *backend, const void *data, size_t bytes);
 void host_backend_receive(struct backend *backend, void *data, size_t bytes);
-void host_backend_rope_rotations(struct backend *backend, const struct batch *batch, int32_t rotated,
-                                 const float *frequencies, float amplitude, float *rotations);
 void host_backend_embed_supplied(struct backend *backend, const struct batch *batch, int32_t width,
                                  const float *table, int32_t first_id, float *partial);
+void host_backend_add_supplied(struct backend *backend, const struct batch *batch, int32_t width,
+                               const float *table, int32_t first_id, float *partial);
+void host_backend_sum_over_shards(struct backend *backend, int32_t rows, int32_t width, float *values);
 void host_backend_embed_positions(struct backend *backend, const struct batch *batch, int32_t width,
                                   const float *table, float *residual);
 struct mixture *host_backend_mixture_create(struct backend *backend, struct expert_routing routing,
@@ -68,15 +71,21 @@ void host_backend_normalize_and_store(struct backend *backend, const struct batc
                                       const struct head_norms *norms, const float *rotations, void *qkv,
                                       struct kv_pool *pool, int32_t layer);
 
+/* host_composed.c */
+void host_backend_mix_experts(struct backend *backend, int32_t rows, const void *in,
+                              const struct mixture *mixture, float *out);
+
 /* The entries of `struct ops` that the functions above fill. */
-#define HOST_BACKEND_OPS                                                                              \
-    .memory_available = host_backend_memory_available, .allocate = host_backend_allocate,             \
-    .upload = host_backend_copy, .download = host_backend_copy, .prepare = host_backend_prepare,      \
-    .submit = host_backend_submit, .collect = host_backend_collect, .send = host_backend_send,        \
-    .receive = host_backend_receive, .mixture_create = host_backend_mixture_create,                   \
-    .embed_positions = host_backend_embed_positions, .rope_rotations = host_backend_rope_rotations,   \
-    .embed_supplied = host_backend_embed_supplied, .select_draw_rows = host_backend_select_draw_rows, \
-    .normalize_and_store = host_backend_normalize_and_store, HOST_VECTOR_OPS
+#define HOST_BACKEND_OPS                                                                                     \
+    .memory_available = host_backend_memory_available, .allocate = host_backend_allocate,                    \
+    .upload = host_backend_copy, .download = host_backend_copy, .prepare = host_backend_prepare,             \
+    .submit = host_backend_submit, .collect = host_backend_collect, .send = host_backend_send,               \
+    .receive = host_backend_receive, .mixture_create = host_backend_mixture_create,                          \
+    .embed_positions = host_backend_embed_positions, .copy = host_backend_copy,                              \
+    .embed_supplied = host_backend_embed_supplied, .select_draw_rows = host_backend_select_draw_rows,        \
+    .normalize_and_store = host_backend_normalize_and_store, .add_supplied = host_backend_add_supplied,      \
+    .sum_over_shards = host_backend_sum_over_shards, .mix_experts = host_backend_mix_experts, HOST_HEAD_OPS, \
+    HOST_VECTOR_OPS
 
 /* The row of this shard's embedding table that holds `token`, or -1. */
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);
@@ -85,9 +94,9 @@ int32_t host_backend_embedding_row(const struct host_backend *host, int32_t toke
  * those are summed in place. */
 void host_backend_sum_exactly(struct host_backend *host, size_t count, size_t more, float *out);
 
-/* Rotates in place the query and key heads of `row`, which start at `heads`. */
-void host_backend_rotate(const struct attention_shape *shape, float *heads, const float *rotations,
-                         int32_t row);
+/* What a shard does in place of a `linear` whose whole weight is on another shard: out[count] = zeros, unless
+ * sums are exact, when it takes its part in that product's sum. */
+void host_backend_sum_nothing(struct host_backend *host, size_t count, float *out);
 
 /* Copies pages within `layers` arrays of them, which lie `layer_bytes` apart. */
 void host_backend_copy_pages(char *pages, size_t page_bytes, size_t layer_bytes, int32_t layers,

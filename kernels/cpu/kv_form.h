@@ -4,7 +4,8 @@
  * Each key and each value has a form, which depends on its own elements alone, so the batch changes no bit.
  * Nearly all are plain. The others are scaled by a power of two, which keeps float16's 11 bits; or they are
  * bfloat16, where their elements lie so far apart that scaling would leave the small ones fewer than its 8.
- */
+ *
+ * In an FP8 pool every key and value is scaled by a power of two. */
 #pragma once
 
 #include <math.h>
@@ -12,6 +13,8 @@
 
 #include "base/numbers.h"
 #include "base/types/dtype.h"
+#include "base/types/fp8.h"
+#include "kernels/attention.h"
 
 /* An element is its float16 times 2 ^ form, unless the form is KV_BFLOAT16. */
 typedef int8_t kv_form;
@@ -78,4 +81,17 @@ static inline float kv_load(const uint16_t *halves, size_t index, kv_form form)
 {
     return form == KV_BFLOAT16 ? float_from_bits((uint32_t)halves[index] << 16)
                                : dtype_load(halves, DTYPE_FLOAT16, index) * kv_form_scale(form);
+}
+
+/* `kv_store` for an FP8 pool. An element is its code's value times `kv_form_scale`. */
+static inline kv_form kv_store_fp8(uint8_t *codes, size_t stride, const float *values, size_t count)
+{
+    uint32_t largest = 0;
+    for (size_t i = 0; i < count; i++)
+        largest = MAX(largest, float_to_bits(fabsf(values[i])));
+    kv_form form = (kv_form)fp8_kv_exponent(largest);
+    float factor = kv_form_scale((kv_form)-form);
+    for (size_t i = 0; i < count; i++)
+        codes[i * stride] = fp8_from_float(values[i] * factor);
+    return form;
 }

@@ -3,9 +3,12 @@
 
 static struct kv_pool lay_out(const struct backend *backend, const struct head_layout *heads, int32_t pages)
 {
-    struct kv_pool pool = {
-        .padded_size = ROUND_UP(heads->head_size, HEAD_ALIGNMENT), .pages = pages, .plane_layers = 1};
-    pool.head_bytes = 2 * (size_t)pool.padded_size * KV_PAGE_TOKENS * dtype_size(backend->kv_dtype);
+    struct kv_pool pool = {.padded_key = ROUND_UP(heads->head_size, HEAD_ALIGNMENT),
+                           .padded_size = ROUND_UP(head_value_size(heads), HEAD_ALIGNMENT),
+                           .pages = pages,
+                           .plane_layers = 1};
+    pool.head_bytes =
+        (size_t)(pool.padded_key + pool.padded_size) * KV_PAGE_TOKENS * dtype_size(backend->kv_dtype);
     pool.page_bytes = pool.own_bytes = pool.head_bytes * heads->kv.count;
     pool.layer_bytes = pool.page_bytes * pages;
     pool.page_forms = (size_t)heads->kv.count * HEAD_FORMS;
@@ -26,6 +29,8 @@ static struct kv_pool *complete(struct backend *backend, struct kv_pool pool)
     pool.forms = host_backend_reserve(backend, pool.layer_forms * pool.layers);
     if (!kept || !pool.heads || !pool.has_forms || !pool.forms)
         return NULL;
+    for (int32_t layer = 0; layer < pool.layers; layer++)
+        atomic_init(&pool.has_forms[layer], backend->kv_dtype == DTYPE_FP8);
     *kept = pool;
     return kept;
 }
@@ -76,9 +81,8 @@ struct store_job {
 
 /* Stores a key or a value in a float16 pool, with its elements `stride` apart. */
 static void store_halves(const struct store_job *job, uint16_t *target, size_t stride, const float *values,
-                         kv_form *form)
+                         size_t size, kv_form *form)
 {
-    size_t size = (size_t)job->shape->heads.head_size;
     uint16_t halves[256];
     bool fits = true;
     for (size_t first = 0; first < size; first += COUNT_OF(halves)) {
@@ -103,22 +107,21 @@ static void store_head(const struct store_job *job, char *head, kv_form *forms, 
                        const float *key, const float *value)
 {
     size_t size = (size_t)job->shape->heads.head_size;
-    size_t values_at = (KV_PAGE_TOKENS + place) * job->pool->padded_size;
+    size_t value_size = (size_t)head_value_size(&job->shape->heads);
+    size_t values_at = (size_t)KV_PAGE_TOKENS * job->pool->padded_key + place * job->pool->padded_size;
     if (job->tuned->host.base.kv_dtype == DTYPE_FLOAT32) {
         for (size_t i = 0; i < size; i++)
             ((float *)head)[i * KV_PAGE_TOKENS + place] = key[i];
-        memcpy((float *)head + values_at, value, size * sizeof(float));
+        memcpy((float *)head + values_at, value, value_size * sizeof(float));
         return;
     }
     if (job->tuned->host.base.kv_dtype == DTYPE_FP8) {
-        for (size_t i = 0; i < size; i++)
-            ((uint8_t *)head)[i * KV_PAGE_TOKENS + place] = fp8_from_float(key[i]);
-        for (size_t i = 0; i < size; i++)
-            ((uint8_t *)head)[values_at + i] = fp8_from_float(value[i]);
+        forms[place] = kv_store_fp8((uint8_t *)head + place, KV_PAGE_TOKENS, key, size);
+        forms[KV_PAGE_TOKENS + place] = kv_store_fp8((uint8_t *)head + values_at, 1, value, value_size);
         return;
     }
-    store_halves(job, (uint16_t *)head + place, KV_PAGE_TOKENS, key, forms + place);
-    store_halves(job, (uint16_t *)head + values_at, 1, value, forms + KV_PAGE_TOKENS + place);
+    store_halves(job, (uint16_t *)head + place, KV_PAGE_TOKENS, key, size, forms + place);
+    store_halves(job, (uint16_t *)head + values_at, 1, value, value_size, forms + KV_PAGE_TOKENS + place);
 }
 
 static void store_rows(void *argument, struct range rows, int32_t thread)
@@ -130,10 +133,10 @@ static void store_rows(void *argument, struct range rows, int32_t thread)
     size_t size = (size_t)heads->head_size;
     char *layer = tuned_kv_layer(pool, job->layer);
     for (int32_t row = rows.first; row < rows.first + rows.count; row++) {
-        float *queries = job->qkv + row * size * (heads->queries.count + 2 * heads->kv.count);
+        float *queries = job->qkv + (size_t)row * qkv_width(heads);
         const float *keys = queries + heads->queries.count * size;
         const float *values = keys + heads->kv.count * size;
-        host_backend_rotate(job->shape, queries, job->rotations, row);
+        host_rotate(job->shape, queries, job->rotations, row);
 
         size_t kv_row = (size_t)job->batch->kv_rows[row];
         char *page = layer + kv_row / KV_PAGE_TOKENS * pool->page_bytes;
@@ -141,7 +144,8 @@ static void store_rows(void *argument, struct range rows, int32_t thread)
             pool->forms + job->layer * pool->layer_forms + kv_row / KV_PAGE_TOKENS * pool->page_forms;
         for (int32_t head = 0; head < heads->kv.count; head++)
             store_head(job, page + head * pool->head_bytes, forms + (size_t)head * HEAD_FORMS,
-                       kv_row % KV_PAGE_TOKENS, keys + head * size, values + head * size);
+                       kv_row % KV_PAGE_TOKENS, keys + head * size,
+                       values + (size_t)head * head_value_size(heads));
     }
 }
 
@@ -152,6 +156,5 @@ void tuned_rope_and_store(struct backend *backend, const struct batch *batch,
     struct tuned *tuned = (struct tuned *)backend;
     const struct head_layout *heads = &kind->shape.heads;
     struct store_job job = {tuned, batch, &kind->shape, rotations, qkv, pool, layer};
-    tuned_for_rows(tuned, batch->row_count,
-                   (size_t)heads->head_size * (heads->queries.count + 2 * heads->kv.count), store_rows, &job);
+    tuned_for_rows(tuned, batch->row_count, (size_t)qkv_width(heads), store_rows, &job);
 }

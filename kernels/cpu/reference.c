@@ -8,7 +8,6 @@
 static void destroy(struct backend *backend)
 {
     struct reference *reference = (struct reference *)backend;
-    free(reference->expert_row);
     free(reference->scores);
     free(reference->lows);
     reference_sampler_free(&reference->sampler);
@@ -24,9 +23,6 @@ struct backend *reference_backend_create(const struct backend_options *options)
 {
     struct reference *reference = memory_new(1, sizeof *reference);
     host_backend_init(&reference->host, options);
-    reference->expert_row =
-        memory_new((size_t)options->mixtures.experts + options->mixtures.width + options->max_hidden_size,
-                   sizeof(float));
     reference->scores =
         memory_new((size_t)MAX(options->max_context, options->whole_runs.rows), sizeof *reference->scores);
     reference->lows = memory_new(options->max_rows * host_lows_stride(&reference->host), sizeof(float));
@@ -36,6 +32,7 @@ struct backend *reference_backend_create(const struct backend_options *options)
     reference_add_attention(&reference->ops);
     reference_add_mixture(&reference->ops);
     reference_add_products(&reference->ops);
+    reference_add_recurrence(&reference->ops);
     reference_add_rows(&reference->ops);
 
     struct backend *backend = &reference->host.base;

@@ -17,9 +17,8 @@ struct weight {
 struct reference {
     struct host_backend host;
     struct ops ops;
-    float *expert_row; /* [experts + an expert's width + hidden] */
-    double *scores;    /* [context] */
-    float *lows;       /* see host_lora.h */
+    double *scores; /* [context] */
+    float *lows;    /* see host_lora.h */
     struct reference_sampler sampler;
 };
 
@@ -27,6 +26,7 @@ struct reference {
 void reference_add_attention(struct ops *ops);
 void reference_add_mixture(struct ops *ops);
 void reference_add_products(struct ops *ops);
+void reference_add_recurrence(struct ops *ops);
 void reference_add_rows(struct ops *ops);
 
 double reference_activate(enum activation activation, double x);

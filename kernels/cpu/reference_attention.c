@@ -1,5 +1,6 @@
 /* The reference back end's KV pools and attention. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "kernels/cpu/kv_form.h"
 #include "kernels/cpu/reference.h"
@@ -13,7 +14,7 @@ struct kv_pool {
     int32_t layers;
     int32_t pages;
     void *values;   /* [layers, pages * KV_PAGE_TOKENS, keys then values] */
-    kv_form *forms; /* one for each key and each value of a float16 pool, in the same order */
+    kv_form *forms; /* one for each key and each value of a float16 or FP8 pool, in the same order */
     /* 0, or in a view the elements in a page of the pool whose `values` it shares; see `stored_at`. */
     size_t viewed_page;
 };
@@ -29,7 +30,7 @@ static struct attention_kind *attention_kind_create(struct backend *backend, str
 /* Keys and values of one token. */
 static size_t kv_width(const struct head_layout *heads)
 {
-    return 2 * (size_t)heads->kv.count * heads->head_size;
+    return (size_t)heads->kv.count * (heads->head_size + head_value_size(heads));
 }
 
 static size_t kv_page_bytes(struct backend *backend, const struct head_layout *heads)
@@ -103,25 +104,45 @@ static void kv_pool_copy(struct backend *backend, struct kv_pool *pool, const st
     host_backend_copy_pages((char *)pool->forms, forms, pool->pages * forms, pool->layers, copies, count);
 }
 
-/* `start` is the index in the pool of a key's or a value's first element, here and in the next. */
-static void store_vector(const struct backend *backend, struct kv_pool *pool, size_t start,
-                         const float *values)
+/* A key or a value of one token. */
+struct stored_vector {
+    size_t start; /* in `values` */
+    size_t size;
+    kv_form *form;
+};
+
+/* `number` counts through a token's keys and then its values. */
+static struct stored_vector vector_at(const struct kv_pool *pool, int32_t layer, int32_t kv_row,
+                                      int32_t number)
 {
-    size_t size = (size_t)pool->heads.head_size;
-    if (backend->kv_dtype == DTYPE_FLOAT16)
-        pool->forms[start / size] =
-            kv_store((uint16_t *)pool->values + stored_at(pool, start), 1, values, size);
-    else
-        for (size_t i = 0; i < size; i++)
-            dtype_store(pool->values, backend->kv_dtype, stored_at(pool, start + i), values[i]);
+    const struct head_layout *heads = &pool->heads;
+    size_t keys_before = (size_t)MIN(number, heads->kv.count);
+    size_t offset = keys_before * heads->head_size + (number - keys_before) * head_value_size(heads);
+    size_t token = kv_index(pool, layer, kv_row);
+    return (struct stored_vector){
+        stored_at(pool, token + offset),
+        (size_t)(number < heads->kv.count ? heads->head_size : head_value_size(heads)),
+        pool->forms + token / kv_width(heads) * 2 * heads->kv.count + number};
 }
 
-static float load_element(const struct backend *backend, const struct kv_pool *pool, size_t start, size_t i)
+static void store_vector(const struct backend *backend, struct kv_pool *pool, struct stored_vector vector,
+                         const float *values)
 {
-    size_t size = (size_t)pool->heads.head_size;
-    size_t at = stored_at(pool, start + i);
-    return backend->kv_dtype == DTYPE_FLOAT16 ? kv_load(pool->values, at, pool->forms[start / size])
-                                              : dtype_load(pool->values, backend->kv_dtype, at);
+    if (backend->kv_dtype == DTYPE_FLOAT16)
+        *vector.form = kv_store((uint16_t *)pool->values + vector.start, 1, values, vector.size);
+    else if (backend->kv_dtype == DTYPE_FP8)
+        *vector.form = kv_store_fp8((uint8_t *)pool->values + vector.start, 1, values, vector.size);
+    else
+        for (size_t i = 0; i < vector.size; i++)
+            dtype_store(pool->values, backend->kv_dtype, vector.start + i, values[i]);
+}
+
+static float load_element(const struct backend *backend, const struct kv_pool *pool,
+                          struct stored_vector vector, size_t i)
+{
+    if (backend->kv_dtype == DTYPE_FLOAT16)
+        return kv_load(pool->values, vector.start + i, *vector.form);
+    return dtype_load(pool->values, backend->kv_dtype, vector.start + i) * kv_form_scale(*vector.form);
 }
 
 static void rope_and_store(struct backend *backend, const struct batch *batch,
@@ -129,14 +150,15 @@ static void rope_and_store(struct backend *backend, const struct batch *batch,
                            struct kv_pool *pool, int32_t layer)
 {
     const struct head_layout *heads = &kind->shape.heads;
-    size_t size = (size_t)heads->head_size;
-    size_t query_width = heads->queries.count * size;
     for (int32_t row = 0; row < batch->row_count; row++) {
-        float *values = (float *)qkv + row * (query_width + kv_width(&pool->heads));
-        host_backend_rotate(&kind->shape, values, rotations, row);
-        size_t start = kv_index(pool, layer, batch->kv_rows[row]);
-        for (size_t i = 0; i < kv_width(&pool->heads); i += size)
-            store_vector(backend, pool, start + i, values + query_width + i);
+        float *values = (float *)qkv + (size_t)row * qkv_width(heads);
+        host_rotate(&kind->shape, values, rotations, row);
+        values += (size_t)heads->queries.count * heads->head_size;
+        for (int32_t number = 0; number < 2 * heads->kv.count; number++) {
+            struct stored_vector vector = vector_at(pool, layer, batch->kv_rows[row], number);
+            store_vector(backend, pool, vector, values);
+            values += vector.size;
+        }
     }
 }
 
@@ -147,34 +169,50 @@ static int32_t kv_row_of(const struct batch *batch, const struct batch_run *run,
            position % KV_PAGE_TOKENS;
 }
 
-static void attend_head(struct backend *backend, const float *query, const struct kv_pool *pool,
-                        int32_t layer, const struct batch *batch, const struct batch_run *run, int32_t length,
-                        int32_t kv_head, struct attention_rule rule, float *out)
+/* One query of one head. */
+struct query {
+    const float *values;
+    const struct batch_run *run;
+    int32_t position;
+    int32_t kv_head;
+    double sink;
+};
+
+static void attend_head(struct backend *backend, const struct batch *batch, struct query query,
+                        const struct kv_pool *pool, int32_t layer, struct attention_rule rule, float *out)
 {
     double *scores = ((struct reference *)backend)->scores;
-    size_t size = (size_t)pool->heads.head_size;
-    int32_t first = rule.window > 0 && length > rule.window ? length - rule.window : 0;
-    double largest = -INFINITY;
-    for (int32_t at = first; at < length; at++) {
-        size_t key = kv_index(pool, layer, kv_row_of(batch, run, at)) + kv_head * size;
+    double scale = (double)rule.scale * (rule.stored.key ? *rule.stored.key : 1);
+    int32_t first = rule.window > 0 && query.position >= rule.window ? query.position + 1 - rule.window : 0;
+    if (rule.chunked)
+        first = query.position / rule.window * rule.window;
+    double largest = query.sink;
+    for (int32_t at = first; at <= query.position; at++) {
+        struct stored_vector key = vector_at(pool, layer, kv_row_of(batch, query.run, at), query.kv_head);
         scores[at] = 0;
-        for (size_t i = 0; i < size; i++)
-            scores[at] += (double)query[i] * load_element(backend, pool, key, i) * rule.scale;
+        for (size_t i = 0; i < key.size; i++)
+            scores[at] += (double)query.values[i] * load_element(backend, pool, key, i) * scale;
         if (rule.cap > 0)
             scores[at] = rule.cap * tanh(scores[at] / rule.cap);
         largest = fmax(largest, scores[at]);
     }
-    double total = 0;
-    for (int32_t at = first; at < length; at++)
+    double total = exp(query.sink - largest);
+    for (int32_t at = first; at <= query.position; at++)
         total += scores[at] = exp(scores[at] - largest);
-    for (size_t i = 0; i < size; i++) {
-        size_t value = kv_width(&pool->heads) / 2 + kv_head * size;
-        double sum = 0;
-        for (int32_t at = first; at < length; at++)
-            sum += scores[at] *
-                   load_element(backend, pool, kv_index(pool, layer, kv_row_of(batch, run, at)) + value, i);
-        out[i] = (float)(sum / total);
+
+    size_t size = (size_t)head_value_size(&pool->heads);
+    double *sums = memory_new(size, sizeof *sums);
+    for (int32_t at = first; at <= query.position; at++) {
+        struct stored_vector value =
+            vector_at(pool, layer, kv_row_of(batch, query.run, at), pool->heads.kv.count + query.kv_head);
+        for (size_t i = 0; i < size; i++)
+            sums[i] += scores[at] * load_element(backend, pool, value, i);
     }
+    double factor = (double)(rule.output_scale > 0 ? rule.output_scale : 1) *
+                    (rule.stored.value ? *rule.stored.value : 1);
+    for (size_t i = 0; i < size; i++)
+        out[i] = (float)(sums[i] / total * factor);
+    free(sums);
 }
 
 static void attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
@@ -182,16 +220,17 @@ static void attention(struct backend *backend, const struct batch *batch, const 
                       void *out)
 {
     const struct head_layout *heads = &kind->shape.heads;
-    size_t size = (size_t)heads->head_size;
-    size_t query_width = heads->queries.count * size;
     for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
-        for (int32_t row = run->first_row; row < run->first_row + run->row_count; row++) {
+        for (size_t row = (size_t)run->first_row; row < (size_t)run->first_row + run->row_count; row++) {
             for (int32_t head = 0; head < heads->queries.count; head++) {
-                const float *query =
-                    (const float *)qkv + row * (query_width + kv_width(&pool->heads)) + head * size;
-                int32_t kv_head = (heads->queries.first + head) / heads->group_size - heads->kv.first;
-                attend_head(backend, query, pool, layer, batch, run, batch->positions[row] + 1, kv_head, rule,
-                            (float *)out + row * query_width + head * size);
+                struct query query = {
+                    .values = (const float *)qkv + row * qkv_width(heads) + (size_t)head * heads->head_size,
+                    .run = run,
+                    .position = batch->positions[row],
+                    .kv_head = (heads->queries.first + head) / heads->group_size - heads->kv.first,
+                    .sink = rule.sinks ? rule.sinks[head] : -INFINITY};
+                attend_head(backend, batch, query, pool, layer, rule,
+                            (float *)out + (row * heads->queries.count + head) * head_value_size(heads));
             }
         }
     }

@@ -61,7 +61,12 @@ static const struct ops tuned_ops = {
     .gated_linear = tuned_gated_linear,
     .adapted_linear = tuned_adapted_linear,
     .adapt_embedding = tuned_adapt_embedding,
-    .mix_experts = tuned_mix_experts,
+    .run_mixture = tuned_run_mixture,
+    .normalize_rows = tuned_normalize_rows,
+    .gate_rows = tuned_gate_rows,
+    .normalize_across_heads = tuned_normalize_across_heads,
+    .recurrence_create = tuned_recurrence_create,
+    .recur = tuned_recur,
     .pointwise = tuned_pointwise,
     .normalize_heads = tuned_normalize_heads,
     .rope_and_store = tuned_rope_and_store,
@@ -77,6 +82,7 @@ struct backend *tuned_backend_create(const struct backend_options *options, stru
     struct backend *backend = &tuned->host.base;
     tuned->set = set;
     tuned->kernels = set.floats;
+    tuned->recurrence = tuned_recurrence_kernels(set);
     tuned->threads = options->threads;
     tuned->pool = pool_create(options->threads, error);
     host_backend_init(&tuned->host, options);
@@ -85,6 +91,8 @@ struct backend *tuned_backend_create(const struct backend_options *options, stru
     backend->takes_integer_weights = set.integers;
 
     tuned_linear_reserve(tuned, options->max_linear_inputs);
+    tuned->spare_width = (size_t)ROUND_UP(MAX(options->max_hidden_size, options->max_linear_inputs) + 1, 16);
+    tuned->spare_rows = tuned_allocate(tuned, tuned->threads * tuned->spare_width, sizeof(float));
     tuned_lora_init(tuned);
     tuned_mixture_init(tuned);
     tuned_whole_attention_init(tuned);

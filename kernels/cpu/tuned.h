@@ -7,17 +7,21 @@
 #include "kernels/cpu/host_backend.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/pool.h"
+#include "kernels/cpu/recurrence_kernels.h"
 
 struct tuned {
     struct host_backend host;
     struct kernel_set set;
     const struct cpu_kernels *kernels; /* the set's `floats` */
+    const struct recurrence_kernels *recurrence;
     struct pool *pool;
     int32_t threads;
     char *prepared_rows;   /* a product's input, where its kernel does not take float32 */
     float *reordered_rows; /* or where its weight has `sources` */
     int32_t prepared_width;
     size_t reordered_width;
+    float *spare_rows; /* [threads, spare_width] */
+    size_t spare_width;
     struct mixture_scratch *mixture;
     struct lora_scratch *lora;
     float *whole_heads; /* [threads] times `whole_head.scratch` */
@@ -55,6 +59,12 @@ void *tuned_allocate(struct tuned *tuned, size_t count, size_t size);
  * for. */
 void tuned_for_rows(struct tuned *tuned, int32_t rows, size_t width,
                     void (*function)(void *job, struct range rows, int32_t thread), void *job);
+
+/* A thread's room for one row: of the hidden size, or of any product's inputs. */
+static inline float *tuned_spare_row(const struct tuned *tuned, int32_t thread)
+{
+    return tuned->spare_rows + thread * tuned->spare_width;
+}
 
 /* weight.c */
 struct panel_column tuned_find_column(const struct weight *weight, int32_t output);
@@ -106,14 +116,36 @@ void tuned_adapt_embedding(struct backend *backend, const struct batch *batch, c
 
 /* mixture.c */
 void tuned_mixture_init(struct tuned *tuned);
-void tuned_mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
-                       float *out);
+void tuned_run_mixture(struct backend *backend, int32_t rows, const struct mixture *mixture,
+                       struct mixture_rows matrices);
+
+/* routing.c */
+/* Chooses one row's experts from its logits[experts], which it spoils. `chosen` and `shares` are [per_token],
+ * and `scratch` is [2 * experts]. */
+void tuned_route(const struct tuned *tuned, const struct expert_routing *routing, float *logits,
+                 float *scratch, int32_t *chosen, float *shares);
+
+/* recurrence.c */
+const struct recurrence_kernels *tuned_recurrence_kernels(struct kernel_set set);
+struct recurrence *tuned_recurrence_create(struct backend *backend, struct recurrence_shape shape);
+void tuned_recur(struct backend *backend, const struct batch *batch, const struct recurrence *recurrence,
+                 const struct recurrence_weights *weights, struct state_array states,
+                 struct recurrence_rows rows);
+
+/* heads.c */
+void tuned_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
+                           const struct head_norms *norms);
+void tuned_normalize_across_heads(struct backend *backend, int32_t rows, void *qkv,
+                                  const struct head_layout *heads, int32_t query_heads,
+                                  const struct head_norms *norms, float *squares);
 
 /* rows.c */
 void tuned_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
                              const struct norm *norm, void *out);
-void tuned_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
-                           const struct head_norms *norms);
+void tuned_normalize_rows(struct backend *backend, int32_t rows, const void *in, const struct row_norm *norm,
+                          void *out);
+void tuned_gate_rows(struct backend *backend, int32_t rows, int32_t width, void *values, const void *gates,
+                     int32_t gate_width);
 void tuned_pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
                      struct pointwise change);
 
@@ -125,15 +157,17 @@ struct attention_kind {
 
 struct kv_pool {
     int32_t layers;
-    int32_t padded_size; /* of a head */
-    size_t head_bytes;   /* keys and values of one head in one page */
-    size_t page_bytes;   /* from one page to the next */
-    size_t layer_bytes;  /* from one plane to the next */
+    int32_t padded_key; /* the sizes of a key and of a value, to HEAD_ALIGNMENT */
+    int32_t padded_size;
+    size_t head_bytes;  /* keys and values of one head in one page */
+    size_t page_bytes;  /* from one page to the next */
+    size_t layer_bytes; /* from one plane to the next */
     int32_t pages;
     int32_t plane_layers; /* whose pages lie side by side; above 1 only in a view */
     size_t own_bytes;     /* of one layer in a page */
     char *heads;          /* [layers / plane_layers, pages, plane_layers, KV heads] */
-    /* Of a float16 pool; see kv_form.h. A layer's forms are not touched while all of them are plain. */
+    /* Of a float16 or FP8 pool; see kv_form.h. A layer's forms are not touched while all of them are plain.
+     */
     kv_form *forms; /* [layers, pages, KV heads, HEAD_FORMS] */
     size_t page_forms;
     size_t layer_forms;

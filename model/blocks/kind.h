@@ -18,6 +18,8 @@ struct block_kind {
     void (*list)(struct lister *lister, struct block_slice *block);
     /* NULL for a kind of block that keeps no state between steps. */
     struct cache_spec (*cache)(const struct block_spec *spec, const struct block_share *share);
+    /* NULL, or whether the block takes the residual stream without a norm, and has its own norms within. */
+    bool (*reads_stream)(const struct block_spec *spec);
 };
 
 #define DECLARE_BLOCK_KIND(type, name) extern const struct block_kind block_kind_##name;

@@ -11,17 +11,17 @@ static struct block_share share(const struct block_spec *block, const struct sta
     return (struct block_share){.columns = partition_blocks(block->mlp.width, place)};
 }
 
-static void list(struct lister *lister, struct block_slice *block)
+void list_mlp(struct lister *lister, const struct mlp_spec *spec, struct range columns,
+              struct mlp_names names, struct block_slice *block)
 {
-    const struct mlp_spec *spec = &block->spec->mlp;
     struct tensor_axis hidden = lister_hidden(lister);
-    struct tensor_axis width = axis_in_blocks(spec->width, block->share->columns);
-    struct tensor_spec up = {.parts = {{NAME_UP, width}}, .columns = hidden};
-    struct tensor_spec gate_and_up = {.parts = {{NAME_GATE, width}, {NAME_UP, width}},
+    struct tensor_axis width = axis_in_blocks(spec->width, columns);
+    struct tensor_spec up = {.parts = {{names.up, width}}, .columns = hidden};
+    struct tensor_spec gate_and_up = {.parts = {{names.gate, width}, {names.up, width}},
                                       .columns = hidden,
                                       .gated = true,
                                       .activation = spec->activation};
-    struct tensor_spec down = {.parts = {{NAME_DOWN, hidden}}, .columns = width};
+    struct tensor_spec down = {.parts = {{names.down, hidden}}, .columns = width};
 
     block->tensors[MLP_UP] = list_projection(lister, spec->form == MLP_GATED ? gate_and_up : up);
     if (spec->form == MLP_PLAIN) {
@@ -30,6 +30,12 @@ static void list(struct lister *lister, struct block_slice *block)
     }
     block->tensors[MLP_DOWN] = list_projection(lister, down);
     list_scratch(lister, 0, width.own.count);
+}
+
+static void list(struct lister *lister, struct block_slice *block)
+{
+    list_mlp(lister, &block->spec->mlp, block->share->columns,
+             (struct mlp_names){NAME_GATE, NAME_UP, NAME_DOWN}, block);
 }
 
 const struct block_kind block_kind_mlp = {

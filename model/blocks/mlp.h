@@ -8,6 +8,7 @@
 enum mlp_form {
     MLP_GATED, /* down(activation(gate(x)) * up(x)), without biases */
     MLP_PLAIN, /* down(activation(up(x))), each with a bias */
+    MLP_PLAIN_WITHOUT_BIASES,
 };
 
 struct mlp_spec {
@@ -22,7 +23,21 @@ enum mlp_tensor {
     MLP_UP_BIAS,   /* [W] */
     MLP_DOWN,      /* [hidden, W] */
     MLP_DOWN_BIAS, /* [hidden] */
+    MLP_TENSOR_COUNT,
 };
+
+struct mlp_names {
+    const char *gate;
+    const char *up;
+    const char *down;
+};
+
+struct lister;
+struct block_slice;
+
+/* Lists an MLP, of which this shard has `columns`, at those places of `block`. It uses scratch buffer 0. */
+void list_mlp(struct lister *lister, const struct mlp_spec *spec, struct range columns,
+              struct mlp_names names, struct block_slice *block);
 
 #define NAME_NORM_BEFORE_MLP "post_attention_layernorm"
 #define NAME_NORM_AFTER_MLP "mlp_output_norm"

@@ -7,7 +7,14 @@
 #include "model/model_config.h"
 #include "model/tensor_spec.h"
 
-/* What config.json says: one attention, one MLP and one mixture of experts, and where layers differ from
+/* The block of a layer that lets tokens see one another. */
+enum layer_mixer {
+    MIXER_ATTENTION,
+    MIXER_RECURRENT,
+    MIXER_NONE,
+};
+
+/* What config.json says: one block of each kind, and where layers differ from
  * those. `family_list_layers` turns this into a spec for each layer. With every feature at zero, this is a
  * Llama. */
 struct family_settings {
@@ -19,11 +26,19 @@ struct family_settings {
     struct logit_spec logits;
     struct norm_spec norms;
     float block_output_scale;
+    bool has_layer_factors;
+    int32_t drafting_layers;
 
     /* In defaults, KV heads and head size may be 0, to follow from the other sizes. A scale of 0 stands for
      * one over the root of the head size. The window is that of the layers that slide. */
     struct attention_spec attention;
     bool slides[STACK_MAX_LAYERS];
+    struct attention_spec sliding_attention; /* if it has query heads, the layers that slide take this one */
+    /* Above 0, the family knows partial_rotary_factor, and this is its default. */
+    double rotated_share;
+    /* These layers have neither RoPE nor head norms. They have this query temperature. */
+    bool lacks_rope[STACK_MAX_LAYERS];
+    struct query_temperature temperature_without_rope;
     struct rope_config rope;
     bool has_sliding_rope;
     struct rope_config sliding_rope;
@@ -33,6 +48,10 @@ struct family_settings {
      * experts have the MLP's activation, and the MLP's width if their own is 0. */
     struct experts_spec experts;
     bool dense[STACK_MAX_LAYERS];
+    bool lacks_mlp[STACK_MAX_LAYERS]; /* and experts too */
+
+    struct recurrent_spec recurrent;
+    enum layer_mixer mixers[STACK_MAX_LAYERS];
 };
 
 /* What precedes the names in one kind of checkpoint. */
@@ -51,19 +70,22 @@ struct classifier_names {
 
 enum {
     FAMILY_MAX_RENAMES = 16,
-    FAMILY_MAX_PREFIXES = 2,
-    FAMILY_MAX_IGNORED = 4,
+    FAMILY_MAX_PREFIXES = 3,
+    FAMILY_MAX_IGNORED = 6,
 };
 
 /* How a checkpoint's names differ from the usual ones, the NAME_ macros, which are mostly Llama's. */
 struct tensor_names {
-    /* Parts of a fused matrix that get one name are rows of one saved tensor, in the parts' order. */
+    /* Parts of a fused matrix that get one name are rows of one saved tensor, in the parts' order. A usual
+     * name that ends in a dot replaces the start of any name. The first entry that matches counts. */
     struct {
         const char *usual;
         const char *own;
     } renames[FAMILY_MAX_RENAMES];
     struct name_prefixes prefixes[FAMILY_MAX_PREFIXES]; /* none for Llama's; the checkpoint shows which */
     bool transposed_layers;                             /* their matrices are stored [inputs, outputs] */
+    /* The same for stacked experts in floats. It counts only where their shape could be either. */
+    bool transposed_experts;
 };
 
 struct family {
@@ -90,7 +112,9 @@ struct family {
 #define FOR_EACH_FAMILY(X) \
     X(llama) X(mistral) X(mixtral) X(qwen2) X(qwen3) X(qwen3_moe) X(phi3) X(gemma2) X(gemma3) \
     X(gemma3_vision) X(gpt2) X(bert) X(roberta) X(xlm_roberta) X(distilbert) X(idefics3) X(smolvlm) \
-    X(granite_moe)
+    X(granite_moe) X(qwen3_next) X(qwen3_5) X(qwen3_5_text) X(qwen3_5_moe) X(qwen3_5_moe_text) X(nemotron_h) \
+    X(glm4_moe) X(minimax_m2) X(gpt_oss) X(mimo_v2_flash) X(gemma4) X(gemma4_text) X(llama4) X(llama4_text) \
+    X(olmo3) X(ministral3) X(mistral3) X(qwen3_vl) X(qwen3_vl_moe)
 /* clang-format on */
 
 #define LLAMA_DEFAULTS                                                                  \
@@ -127,6 +151,23 @@ bool config_read_window(const cJSON *config, int32_t first_sliding, struct famil
                         struct error *error);
 /* layer_types, which overrules a family's own rule. */
 bool config_read_layer_types(const cJSON *config, struct family_settings *settings, struct error *error);
+/* A list with one of `names`, which end in NULL, for each layer. kinds[layer] gets the name's place, and
+ * stays as it is if the key is missing. */
+bool config_read_layer_kinds(const cJSON *config, const char *key, const char *const *names, int32_t layers,
+                             uint8_t *kinds, struct error *error);
+/* Sets named[layer] to `value` for each layer number in a list. */
+bool config_read_layer_numbers(const cJSON *config, const char *key, int32_t layers, bool value, bool *named,
+                               struct error *error);
+/* Fails if the key has a string other than `only`. */
+bool config_require_string(const cJSON *config, const char *key, const char *only, struct error *error);
+/* Fails if the key has a number other than 0. */
+bool config_refuse_count(const cJSON *config, const char *key, struct error *error);
+/* The sizes and the router of a mixture like DeepSeek-V3's: sigmoid scores, biased ranks and groups. */
+bool config_read_sigmoid_experts(const cJSON *config, struct family_settings *settings, struct error *error);
+/* Qwen's mixtures: their sizes, and the layers that are dense. */
+bool config_read_qwen_experts(const cJSON *config, struct family_settings *settings, struct error *error);
+/* Fails unless the sizes can be computed. */
+bool config_check_recurrence(const struct recurrence_shape *shape, struct error *error);
 bool config_read_experts(const cJSON *config, struct family_settings *settings, struct error *error);
 /* `json_read_number`, for a field that the kernels take as float32. */
 bool config_read_float(const cJSON *config, const char *key, double least, double most, float *value,
@@ -137,10 +178,18 @@ bool config_refuse(const cJSON *config, const char *key, struct error *error);
 bool config_is_null(const cJSON *config, const char *key);
 
 /* Reads one RoPE for all layers, as transformers 4 or 5 writes it. A family with a default original context
- * is taken to use Phi-3's keys, which alone have partial rotation and older names for LongRoPE. */
+ * is taken to use Phi-3's keys, which have older names for LongRoPE. */
 bool config_read_rope(const cJSON *config, struct family_settings *settings, struct error *error);
+/* The same in a family whose RoPE is scaled even if the config says nothing: by the JSON object `scaling`. */
+bool config_read_rope_or(const cJSON *config, const char *scaling, struct family_settings *settings,
+                         struct error *error);
 /* Reads one RoPE of a family that has several. `base_key` is a key of `config`. `parameters` and `scaling`
  * may be NULL. */
 bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON *parameters,
                           const cJSON *scaling, struct family_settings *settings, struct rope_config *rope,
                           struct error *error);
+/* Reads a RoPE for full layers and one for sliding layers from rope_parameters. Without that key, they have
+ * their defaults' bases. */
+bool config_read_two_ropes(const cJSON *config, struct family_settings *settings, struct error *error);
+/* The object that has the scaling of the one RoPE, or NULL. */
+const cJSON *config_rope_scaling(const cJSON *config);

@@ -28,7 +28,7 @@ const struct family family_granite_moe = {
     .architecture = "GraniteMoeForCausalLM",
     .model_type = "granitemoe",
     .defaults = {LLAMA_DEFAULTS, .embedding.scales_supplied_rows = true,
-                 .experts = {.count = 8, .per_token = 2, .weighting = SOFTMAX_OF_CHOSEN_EXPERTS}},
+                 .experts = {.count = 8, .per_token = 2, .renormalize = true}},
     .read = read_granite_moe,
     .names.renames = {{NAME_ROUTER, "block_sparse_moe.router.layer"},
                       {NAME_EXPERTS, "block_sparse_moe.experts"},

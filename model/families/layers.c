@@ -59,28 +59,49 @@ static bool change_layer(const cJSON *changes, const struct family_settings *set
     return config_check_heads(&layer->attention, error);
 }
 
+static void complete_attention(const struct family_settings *settings, int32_t index,
+                               struct attention_spec *attention)
+{
+    if (attention->scale == 0)
+        attention->scale = 1 / sqrtf((float)attention->head_size);
+    if (!settings->slides[index]) {
+        attention->window = 0;
+        attention->window_form = WINDOW_SLIDES;
+    }
+    attention->rope = settings->slides[index] && settings->has_sliding_rope;
+    if (settings->lacks_rope[index]) {
+        attention->unrotated = attention->head_size;
+        attention->head_norms = false;
+        attention->temperature = settings->temperature_without_rope;
+    }
+}
+
 static bool add_layer(const struct family_settings *settings, int32_t index, const cJSON *changes,
                       struct stack_spec *stack, struct error *error)
 {
     struct layer_settings layer = {settings->attention, settings->mlp, settings->experts};
+    if (settings->slides[index] && settings->sliding_attention.query_heads > 0)
+        layer.attention = settings->sliding_attention;
     if (changes && !change_layer(changes, settings, &layer, error)) {
         error_prefix(error, "per_layer_config of layer %d", index);
         return false;
     }
-    if (layer.attention.scale == 0)
-        layer.attention.scale = 1 / sqrtf((float)layer.attention.head_size);
-    if (!settings->slides[index])
-        layer.attention.window = 0;
-    layer.attention.rope = settings->slides[index] && settings->has_sliding_rope;
+    complete_attention(settings, index, &layer.attention);
     if (layer.experts.width == 0)
         layer.experts.width = layer.mlp.width;
-    layer.experts.activation = layer.mlp.activation;
+    layer.experts.function.activation = layer.mlp.activation;
 
-    struct block_spec blocks[] = {{BLOCK_ATTENTION, .attention = layer.attention},
-                                  {BLOCK_MLP, .mlp = layer.mlp}};
-    if (layer.experts.count > 0 && !settings->dense[index])
-        blocks[1] = (struct block_spec){BLOCK_EXPERTS, .experts = layer.experts};
-    return stack_add_layer(stack, blocks, COUNT_OF(blocks), error);
+    struct block_spec blocks[LAYER_MAX_BLOCKS];
+    int32_t count = 0;
+    if (settings->mixers[index] == MIXER_ATTENTION)
+        blocks[count++] = (struct block_spec){BLOCK_ATTENTION, .attention = layer.attention};
+    if (settings->mixers[index] == MIXER_RECURRENT)
+        blocks[count++] = (struct block_spec){BLOCK_RECURRENT, .recurrent = settings->recurrent};
+    if (!settings->lacks_mlp[index])
+        blocks[count++] = layer.experts.count > 0 && !settings->dense[index]
+                              ? (struct block_spec){BLOCK_EXPERTS, .experts = layer.experts}
+                              : (struct block_spec){BLOCK_MLP, .mlp = layer.mlp};
+    return stack_add_layer(stack, blocks, count, error);
 }
 
 bool family_list_layers(const cJSON *config, const struct family_settings *settings, struct stack_spec *stack,
@@ -90,9 +111,11 @@ bool family_list_layers(const cJSON *config, const struct family_settings *setti
     *stack = (struct stack_spec){.hidden_size = settings->hidden_size,
                                  .norms = settings->norms,
                                  .block_output_scale = settings->block_output_scale,
+                                 .has_layer_factors = settings->has_layer_factors,
                                  .ropes = {settings->rope, settings->sliding_rope}};
     bool ok = find_changes(config, settings->layers, changes, error);
     for (int32_t index = 0; ok && index < settings->layers; index++)
         ok = add_layer(settings, index, changes[index], stack, error);
-    return ok;
+    return ok && (stack_find_block(stack, BLOCK_ATTENTION) >= 0 ||
+                  FAIL(error, "a model without any layer of attention is not supported"));
 }

@@ -18,6 +18,7 @@ const struct family family_phi3 = {
                  .vocabulary_size = 32064,
                  .max_context = 4096,
                  .norms.epsilon = 1e-5,
+                 .rotated_share = 1,
                  .rope = {.base = 1e4, .original_context = 4096}},
     .read = read_phi3,
     .names.renames = {{NAME_QUERY, "self_attn.qkv_proj"},

@@ -49,36 +49,11 @@ const struct family family_qwen3 = {
     .read = read_qwen3,
 };
 
-/* The last layer of each decoder_sparse_step has experts, unless mlp_only_layers names it. */
-static bool read_dense_layers(const cJSON *config, struct family_settings *settings, struct error *error)
-{
-    int32_t sparse_step = 1;
-    const cJSON *named = json_get(config, "mlp_only_layers");
-    if (!json_read_int32(config, "decoder_sparse_step", 1, INT32_MAX, &sparse_step, error))
-        return false;
-    if (named && !cJSON_IsArray(named))
-        return FAIL(error, "mlp_only_layers must be a list of layer numbers");
-    for (int32_t layer = 0; layer < settings->layers; layer++)
-        settings->dense[layer] = (layer + 1) % sparse_step != 0;
-    for (const cJSON *item = named ? named->child : NULL; item; item = item->next) {
-        if (!cJSON_IsNumber(item) || item->valuedouble != item->valueint)
-            return FAIL(error, "mlp_only_layers must be a list of layer numbers");
-        if (item->valueint >= 0 && item->valueint < settings->layers)
-            settings->dense[item->valueint] = true;
-    }
-    return true;
-}
-
 static bool read_qwen3_moe(const cJSON *config, struct family_settings *settings, struct error *error)
 {
-    bool renormalize = false;
-    if (!read_shared(config, 0, settings, error) || !config_read_attention_bias(config, settings, error) ||
-        !config_read_experts(config, settings, error) || !read_dense_layers(config, settings, error) ||
-        !json_read_bool(config, "norm_topk_prob", &renormalize, error))
-        return false;
-    settings->experts.weighting = renormalize ? SOFTMAX_OF_CHOSEN_EXPERTS : SOFTMAX_OF_ALL_EXPERTS;
-    return json_read_int32(config, "moe_intermediate_size", 1, CONFIG_MAX_WIDTH, &settings->experts.width,
-                           error);
+    return read_shared(config, 0, settings, error) && config_read_attention_bias(config, settings, error) &&
+           config_read_qwen_experts(config, settings, error) &&
+           json_read_bool(config, "norm_topk_prob", &settings->experts.renormalize, error);
 }
 
 const struct family family_qwen3_moe = {

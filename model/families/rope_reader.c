@@ -93,8 +93,13 @@ static bool read_type(const cJSON *scaling, bool is_phi3, enum rope_type *type, 
     static const struct {
         const char *name;
         enum rope_type type;
-    } known[] = {{"default", ROPE_DEFAULT}, {"dynamic", ROPE_DEFAULT}, {"linear", ROPE_LINEAR},
-                 {"llama3", ROPE_LLAMA3},   {"yarn", ROPE_YARN},       {"longrope", ROPE_LONG}};
+    } known[] = {{"default", ROPE_DEFAULT},
+                 {"dynamic", ROPE_DEFAULT},
+                 {"linear", ROPE_LINEAR},
+                 {"llama3", ROPE_LLAMA3},
+                 {"yarn", ROPE_YARN},
+                 {"longrope", ROPE_LONG},
+                 {"proportional", ROPE_PROPORTIONAL}};
     const char *name = "default";
     if (!json_read_string(scaling, "type", &name, error) ||
         !json_read_string(scaling, "rope_type", &name, error))
@@ -108,20 +113,25 @@ static bool read_type(const cJSON *scaling, bool is_phi3, enum rope_type *type, 
         }
     }
     return FAIL(error,
-                "RoPE type %s is not supported; supported: default, dynamic, linear, llama3, yarn, longrope",
+                "RoPE type %s is not supported; supported: default, dynamic, linear, llama3, yarn, longrope, "
+                "proportional",
                 name);
 }
 
-static bool set_rotated_share(struct family_settings *settings, double share, bool is_phi3,
-                              struct error *error)
+static bool set_rotated_share(struct family_settings *settings, double share, struct error *error)
 {
     int32_t rotated = (int32_t)(settings->attention.head_size * share);
     settings->attention.unrotated = settings->attention.head_size - rotated;
-    if (settings->attention.unrotated > 0 && !is_phi3)
+    if (settings->attention.unrotated > 0 && settings->rotated_share == 0)
         return FAIL(error, "partial_rotary_factor %g is not supported in this architecture", share);
     return (rotated > 0 && rotated % 2 == 0) ||
            FAIL(error, "partial_rotary_factor %g leaves %d elements to rotate; that must be even, and not 0",
                 share, rotated);
+}
+
+static double default_share(const struct family_settings *settings)
+{
+    return settings->rotated_share > 0 ? settings->rotated_share : 1;
 }
 
 bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON *parameters,
@@ -132,7 +142,7 @@ bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON
         return FAIL(error, "rope_scaling and rope_parameters must be objects");
     if (!scaling || !scaling->child)
         scaling = parameters;
-    double share = 1;
+    double share = default_share(settings);
     const cJSON *const places[] = {config, parameters, scaling};
     for (size_t i = 0; i < COUNT_OF(places); i++)
         if (!read_positive(places[i], i == 0 ? base_key : "rope_theta", &rope->base, error) ||
@@ -142,8 +152,9 @@ bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON
     bool is_phi3 = rope->original_context > 0;
     if (!is_phi3)
         rope->original_context = settings->max_context;
-    if (!set_rotated_share(settings, share, is_phi3, error) ||
-        !read_type(scaling, is_phi3, &rope->type, error) ||
+    rope->turning_share = share;
+    if (!read_type(scaling, is_phi3, &rope->type, error) ||
+        !set_rotated_share(settings, rope->type == ROPE_PROPORTIONAL ? 1 : share, error) ||
         !json_read_int32(is_phi3 ? config : scaling, ORIGINAL_CONTEXT, 2, MODEL_MAX_CONTEXT,
                          &rope->original_context, error))
         return false;
@@ -156,6 +167,9 @@ bool config_read_one_rope(const cJSON *config, const char *base_key, const cJSON
     switch (rope->type) {
     case ROPE_LINEAR:
         return require_positive(scaling, "factor", &rope->factor, error);
+    case ROPE_PROPORTIONAL:
+        rope->factor = 1;
+        return read_positive(scaling, "factor", &rope->factor, error);
     case ROPE_LLAMA3:
         return read_llama3(scaling, rope, error);
     case ROPE_YARN:
@@ -189,7 +203,43 @@ bool config_read_rope(const cJSON *config, struct family_settings *settings, str
     if (json_get(parameters, "full_attention") || json_get(parameters, "sliding_attention"))
         return FAIL(error, "rope_parameters for each layer type are not supported in this architecture");
     return check_kept(config, "rope_theta", settings->rope.base, error) &&
-           check_kept(config, "partial_rotary_factor", 1, error) &&
+           check_kept(config, "partial_rotary_factor", default_share(settings), error) &&
            config_read_one_rope(config, "rope_theta", parameters, json_get(config, "rope_scaling"), settings,
                                 &settings->rope, error);
+}
+
+const cJSON *config_rope_scaling(const cJSON *config)
+{
+    const cJSON *scaling = json_get(config, "rope_scaling");
+    return scaling && scaling->child ? scaling : json_get(config, "rope_parameters");
+}
+
+bool config_read_rope_or(const cJSON *config, const char *scaling, struct family_settings *settings,
+                         struct error *error)
+{
+    if (config_rope_scaling(config))
+        return config_read_rope(config, settings, error);
+    cJSON *parameters = json_parse(scaling, strlen(scaling), error);
+    bool ok = parameters &&
+              config_read_one_rope(config, "rope_theta", parameters, NULL, settings, &settings->rope, error);
+    cJSON_Delete(parameters);
+    return ok;
+}
+
+bool config_read_two_ropes(const cJSON *config, struct family_settings *settings, struct error *error)
+{
+    const cJSON *ropes = config_rope_scaling(config);
+    const cJSON *full = json_get(ropes, "full_attention");
+    const cJSON *sliding = json_get(ropes, "sliding_attention");
+    if (ropes && (!full || !sliding))
+        return FAIL(error, "rope_parameters must have the keys full_attention and sliding_attention");
+    if (!config_read_one_rope(NULL, "", sliding, NULL, settings, &settings->sliding_rope, error))
+        return false;
+    int32_t unrotated = settings->attention.unrotated;
+    if (!config_read_one_rope(NULL, "", full, NULL, settings, &settings->rope, error))
+        return false;
+    if (settings->attention.unrotated != unrotated)
+        return FAIL(error, "a partial_rotary_factor that differs between the layer types is not supported");
+    return (settings->rope.type != ROPE_LONG && settings->sliding_rope.type != ROPE_LONG) ||
+           FAIL(error, "longrope is not supported in this architecture");
 }

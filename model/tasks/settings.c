@@ -164,6 +164,7 @@ bool task_settings_load(struct task_settings *settings, const char *folder,
     *settings = (struct task_settings){.activates = true, .step_token = -1};
     if (!model_config_load_overridden(folder, options->overrides, model, generation, error))
         return false;
+    model->expert_parallel = options->expert_parallel;
     cJSON *config = model_config_parse(folder, options->overrides, error);
     bool ok = config && task_detect(folder, config, options, model, settings, error) &&
               readers[model->task.kind]((struct sources){folder, config, options}, model, settings, error);

@@ -39,6 +39,7 @@ struct task_options {
     int32_t runner;        /* enum task_runner */
     const char *pooler;    /* --pooler-config, or NULL */
     const char *overrides; /* --hf-overrides, or NULL */
+    bool expert_parallel;  /* see `model_config` */
     struct adapter_task adapter;
 };
 

@@ -116,7 +116,8 @@ static bool check_unused(const struct adapter_files *files, const char *name, st
         locate_family_ignores(&files->base, name + strlen(PEFT_PREFIX)))
         return true;
     if (stack_find_block(&files->base.config->stack, BLOCK_EXPERTS) >= 0 &&
-        (strstr(name, ".mlp.") || strstr(name, "moe.")))
+        (strstr(name, ".mlp.") || strstr(name, "moe.") || strstr(name, "experts.") ||
+         strstr(name, "router.")))
         return FAIL(
             error,
             "tensor %s adapts experts or their router, which is not supported; target only attention, or "

@@ -15,7 +15,9 @@ struct writer {
     const struct lora_site *site;
     const struct lora_part *part;
     struct adapted_module module;
-    struct range inputs; /* `inputs` and `outputs` are ranges within the module's tensors */
+    const struct tensor_part
+        *saved;          /* which says whether the outputs are consecutive in the module's tensors */
+    struct range inputs; /* this shard's, as are the outputs */
     struct range outputs;
     bool resizes; /* the module has another number of tokens than the base's */
     struct error *error;
@@ -70,14 +72,44 @@ static bool put_rows(struct writer *writer, size_t offset, const struct tensor *
     return true;
 }
 
+/* The module's rows for as many outputs from number `done` on as are consecutive there. */
+static struct range saved_outputs(const struct writer *writer, int32_t done)
+{
+    struct range rows = locate_rows(
+        writer->saved, (struct range){writer->outputs.first + done, writer->outputs.count - done});
+    return (struct range){writer->module.base.first_row + rows.first, rows.count};
+}
+
 static bool put_factors(struct writer *writer, float scale)
 {
     float *factors = memory_new((size_t)writer->outputs.count, sizeof *factors);
-    if (dora_factors(writer->files, &writer->module, scale, writer->outputs, factors, writer->error))
-        return put(writer, writer->part->factors, DTYPE_FLOAT32, writer->module.magnitude, factors,
-                   (size_t)writer->outputs.count);
-    free(factors);
-    return false;
+    for (int32_t done = 0; done < writer->outputs.count; done += saved_outputs(writer, done).count) {
+        if (!dora_factors(writer->files, &writer->module, scale, saved_outputs(writer, done), factors + done,
+                          writer->error)) {
+            free(factors);
+            return false;
+        }
+    }
+    return put(writer, writer->part->factors, DTYPE_FLOAT32, writer->module.magnitude, factors,
+               (size_t)writer->outputs.count);
+}
+
+/* This shard's rows of B, or NULL after a failure. */
+static float *read_b(const struct writer *writer, struct range ranks)
+{
+    float *b = memory_new((size_t)writer->outputs.count * ranks.count, sizeof *b);
+    for (int32_t done = 0; done < writer->outputs.count; done += saved_outputs(writer, done).count) {
+        struct range rows = saved_outputs(writer, done);
+        float *some =
+            adapter_read_floats(&writer->files->tensors, writer->module.b, rows, ranks, writer->error);
+        if (!some) {
+            free(b);
+            return NULL;
+        }
+        memcpy(b + (size_t)done * ranks.count, some, sizeof *b * rows.count * ranks.count);
+        free(some);
+    }
+    return b;
 }
 
 static bool put_low_rank(struct writer *writer, struct lora_state *state)
@@ -90,7 +122,7 @@ static bool put_low_rank(struct writer *writer, struct lora_state *state)
     state->has_factors = writer->files->config.dora;
     if (!put_rows(writer, writer->part->a, module->a, ranks, writer->inputs))
         return false;
-    float *b = adapter_read_floats(&writer->files->tensors, module->b, writer->outputs, ranks, writer->error);
+    float *b = read_b(writer, ranks);
     return b &&
            put(writer, writer->part->b, writer->site->dtype, module->b,
                adapter_transpose(b, writer->outputs.count, ranks.count),
@@ -180,12 +212,12 @@ bool packing_add_target(struct packed_adapter *packed, const struct adapter_file
             .site = &target->site,
             .part = &target->site.parts[part],
             .module = adapter_find_module(files, target, part),
+            .saved = &target->spec->parts[part],
             .inputs = target->inputs.own,
             .outputs = target->outputs[part].own,
             .resizes = locate_is_resized(&files->base, target->spec),
             .error = error,
         };
-        writer.outputs.first += writer.module.base.first_row;
         struct lora_state *state = (struct lora_state *)(packed->bytes + writer.part->state);
         if ((target_is_classifier(target) && !put_classifier(&writer, target, is_placeholder, state)) ||
             (writer.module.whole && !put_whole(&writer, state)) ||

@@ -17,9 +17,10 @@ struct device_tensor {
 
 /* Where a layer keeps what it remembers about sequences. */
 struct block_cache {
-    struct kv_pool *pool; /* NULL until the KV cache is made, so also while warming up */
-    int32_t layer;        /* in that pool */
-    int32_t table;        /* for `batch_of_table` */
+    struct kv_pool *pool;      /* NULL until the KV cache is made, so also while warming up */
+    int32_t layer;             /* in that pool */
+    int32_t table;             /* for `batch_of_table` */
+    struct state_array states; /* of a recurrent layer, in place of those; all zeros until they are made */
 };
 
 struct block {
@@ -49,6 +50,7 @@ struct stack {
     float *partial;
     void *normalized;
     void *scratch[STACK_SCRATCH_BUFFERS];
+    float *float_scratch;
 };
 
 /* Only `forward` is required. `create_shared` and `create` return false if the device is out of memory. */
@@ -79,3 +81,10 @@ void block_multiply(struct backend *backend, int32_t rows, const void *in, const
  * so that the sum over the shards has it once. */
 void block_project_out(const struct stack *stack, const struct batch *batch, const void *in,
                        const struct device_tensor *matrix, const struct device_tensor *bias);
+
+/* mlp.c */
+/* The MLP whose tensors are at their usual places in `block`, and of which this shard has `width` columns:
+ * from `in` to `stack->partial`, through scratch buffer 0. `gates` is NULL, or [rows] logits whose sigmoids
+ * multiply the rows. */
+void block_run_mlp(const struct stack *stack, const struct block *block, const struct batch *batch,
+                   struct mlp_spec spec, int32_t width, const void *in, const void *gates);

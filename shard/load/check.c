@@ -75,14 +75,16 @@ static bool fail_on_missing(const struct checker *checker, const struct tensor_s
 }
 
 /* Reshapes a convolution's weights into a matrix, unless an earlier check of this checkpoint has done so. */
-static bool flatten(const struct checker *checker, const struct tensor_spec *spec, size_t index)
+static bool flatten(const struct checker *checker, const struct tensor_spec *spec, int32_t rows,
+                    struct tensor *tensor)
 {
-    struct tensor *tensor = &checker->checkpoint->tensors.items[index];
-    const int64_t shape[] = {spec->parts[0].rows.size, spec->flattened[0], spec->flattened[1],
-                             spec->flattened[2]};
+    int64_t shape[1 + TENSOR_MAX_FLATTENED] = {rows};
+    int32_t rank = 1;
+    for (; rank <= TENSOR_MAX_FLATTENED && spec->flattened[rank - 1]; rank++)
+        shape[rank] = spec->flattened[rank - 1];
     if (tensor->is_flattened)
         return true;
-    if (!load_check_tensor(tensor, shape, COUNT_OF(shape), "config.json implies", checker->error))
+    if (!load_check_tensor(tensor, shape, rank, "config.json implies", checker->error))
         return false;
     tensor->is_flattened = true;
     tensor->rank = 2;
@@ -94,15 +96,17 @@ static bool flatten(const struct checker *checker, const struct tensor_spec *spe
 static bool check_saved(const struct checker *checker, const struct tensor_spec *spec,
                         struct location location)
 {
-    const struct tensor *tensor = location.tensor;
-    size_t index = (size_t)(tensor - checker->checkpoint->tensors.items);
+    size_t index = (size_t)(location.tensor - checker->checkpoint->tensors.items);
+    struct tensor *tensor = &checker->checkpoint->tensors.items[index];
     checker->used[index] = true;
     if (tensor->quantized && (location.transposed || spec->is_embedding))
         return FAIL(checker->error,
                     "tensor %s is quantized, which is not supported for an embedding or a Conv1D layer",
                     tensor->name);
-    if (spec->flattened[0] && !flatten(checker, spec, index))
+    if (spec->flattened[0] && !flatten(checker, spec, location.tensor_rows, tensor))
         return false;
+    if (tensor->rank == 0 && tensor_is_vector(spec) && location.tensor_rows == 1)
+        tensor->shape[tensor->rank++] = 1;
 
     int64_t rows = locate_is_resized(&checker->locator, spec)
                        ? checker->locator.config->stored_vocabulary_size

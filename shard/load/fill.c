@@ -61,7 +61,17 @@ static void upload(const struct filler *filler, const struct piece *piece, struc
     dtype_convert(values, DTYPE_FLOAT32, staging->values, staging->dtype, count);
     for (size_t i = 0; spec->counts_from_one && i < count; i++)
         values[i] += 1;
-    backend->ops->upload(backend, tensor->values + rows.first * width, values, count * sizeof *values);
+    if (!spec->is_kept_transposed) {
+        backend->ops->upload(backend, tensor->values + rows.first * width, values, count * sizeof *values);
+        return;
+    }
+    float *line = (float *)staging->values;
+    for (size_t column = 0; column < width; column++) {
+        for (int32_t row = 0; row < rows.count; row++)
+            line[row] = values[row * width + column];
+        backend->ops->upload(backend, tensor->values + column * tensor_own_rows(spec) + rows.first, line,
+                             rows.count * sizeof *line);
+    }
 }
 
 static bool was_created_for(const struct device_tensor *tensor, const struct piece *piece,

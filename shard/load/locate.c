@@ -15,13 +15,23 @@ static const struct tensor_names *names_of(const struct locator *locator, const 
     return spec->owner == OWNER_TOWER ? locator->family->tower_names : &locator->family->names;
 }
 
-static const char *own_name(const struct locator *locator, const struct tensor_spec *spec, const char *usual)
+static struct tensor_name own_name(const struct locator *locator, const struct tensor_spec *spec,
+                                   const char *usual)
 {
     const struct tensor_names *names = names_of(locator, spec);
-    for (int i = 0; i < FAMILY_MAX_RENAMES && names->renames[i].usual; i++)
-        if (strcmp(names->renames[i].usual, usual) == 0)
-            return names->renames[i].own;
-    return usual;
+    const char *start = "";
+    for (int i = 0; i < FAMILY_MAX_RENAMES && names->renames[i].usual; i++) {
+        const char *pattern = names->renames[i].usual;
+        size_t length = strlen(pattern);
+        if (strncmp(pattern, usual, length) == 0 && (usual[length] == '\0' || pattern[length - 1] == '.')) {
+            start = names->renames[i].own;
+            usual += length;
+            break;
+        }
+    }
+    struct tensor_name name;
+    snprintf(name.text, sizeof name.text, "%s%s", start, usual);
+    return name;
 }
 
 /* All of a name that comes before the module's own, up to the layer. */
@@ -36,8 +46,8 @@ static struct tensor_name scope_name(const struct locator *locator, const struct
         break;
     case SCOPE_LAYER:
     case SCOPE_EXPERT:
-        snprintf(name.text, sizeof name.text, "%s%s.%d.", prefixes.body, own_name(locator, spec, NAME_LAYERS),
-                 spec->layer);
+        snprintf(name.text, sizeof name.text, "%s%.40s.%d.", prefixes.body,
+                 own_name(locator, spec, NAME_LAYERS).text, spec->layer);
         break;
     case SCOPE_OUTPUT_HEAD:
         snprintf(name.text, sizeof name.text, "%s", prefixes.head);
@@ -53,20 +63,28 @@ static struct tensor_name scope_name(const struct locator *locator, const struct
 #define APPEND(name, ...) \
     snprintf((name).text + strlen((name).text), sizeof(name).text - strlen((name).text), __VA_ARGS__)
 
-struct tensor_name locate_name(const struct locator *locator, const struct tensor_spec *spec, int part)
+static struct tensor_name name_with(const struct locator *locator, const struct tensor_spec *spec,
+                                    const char *module)
 {
     struct tensor_name name = scope_name(locator, spec);
     if (spec->scope == SCOPE_EXPERT)
-        APPEND(name, "%s.%d.", own_name(locator, spec, NAME_EXPERTS), spec->expert);
-    APPEND(name, "%s.%s", own_name(locator, spec, spec->parts[part].module),
-           spec->kind == TENSOR_BIAS ? "bias" : "weight");
+        APPEND(name, "%.60s.%d.", own_name(locator, spec, NAME_EXPERTS).text, spec->expert);
+    APPEND(name, "%.100s%s", own_name(locator, spec, module).text,
+           spec->has_bare_name         ? ""
+           : spec->kind == TENSOR_BIAS ? ".bias"
+                                       : ".weight");
     return name;
+}
+
+struct tensor_name locate_name(const struct locator *locator, const struct tensor_spec *spec, int part)
+{
+    return name_with(locator, spec, spec->parts[part].module);
 }
 
 struct tensor_name locate_stacked_name(const struct locator *locator, const struct tensor_spec *spec)
 {
     struct tensor_name name = scope_name(locator, spec);
-    APPEND(name, "%s", own_name(locator, spec, spec->stacked));
+    APPEND(name, "%.100s", own_name(locator, spec, spec->stacked).text);
     return name;
 }
 
@@ -74,6 +92,8 @@ static const struct tensor *find(const struct locator *locator, const struct ten
 {
     struct tensor_name name = locate_name(locator, spec, part);
     const struct tensor *tensor = checkpoint_find(locator->checkpoint, name.text);
+    if (!tensor && spec->parts[part].alias)
+        return checkpoint_find(locator->checkpoint, name_with(locator, spec, spec->parts[part].alias).text);
     if (tensor || !strstr(name.text, "LayerNorm."))
         return tensor;
     /* The first BERT checkpoints have TensorFlow's names. */
@@ -108,6 +128,15 @@ static const struct tensor *find_tied(const struct locator *locator)
     return embedding ? embedding : find(locator, &locate_output_head, 0);
 }
 
+static bool has_transposed_experts(const struct locator *locator, const struct tensor_spec *spec,
+                                   struct location location)
+{
+    if (location.tensor->quantized || location.tensor->rank != 3)
+        return false;
+    return location.tensor_rows == spec->columns.size ? names_of(locator, spec)->transposed_experts
+                                                      : location.tensor->shape[1] == spec->columns.size;
+}
+
 struct location locate(const struct locator *locator, const struct tensor_spec *spec, int part)
 {
     bool is_output_head = spec->scope == SCOPE_OUTPUT_HEAD && spec->owner != OWNER_TOWER;
@@ -119,20 +148,37 @@ struct location locate(const struct locator *locator, const struct tensor_spec *
         location.tensor_rows = spec->parts[part].rows.size;
         return location;
     }
+    if (spec->parts[part].saved.total) {
+        location.tensor_rows = spec->parts[part].saved.total;
+        location.first_row = spec->parts[part].saved.first;
+        return location;
+    }
     if (!location.tensor && spec->stacked) {
         location.tensor = checkpoint_find(locator->checkpoint, locate_stacked_name(locator, spec).text);
         location.stacked = location.tensor;
     }
-    const char *module = own_name(locator, spec, spec->parts[part].module);
+    struct tensor_name module = own_name(locator, spec, spec->parts[part].module);
     for (int other = 0; other < tensor_part_count(spec); other++) {
         if (other == part)
             location.first_row = location.tensor_rows;
-        if (location.stacked || strcmp(own_name(locator, spec, spec->parts[other].module), module) == 0)
+        if (location.stacked || other == part ||
+            strcmp(own_name(locator, spec, spec->parts[other].module).text, module.text) == 0)
             location.tensor_rows += spec->parts[other].rows.size;
     }
-    if (location.stacked)
+    if (location.stacked) {
         location.first_row += spec->expert * location.tensor_rows;
+        location.transposed = has_transposed_experts(locator, spec, location);
+    }
     return location;
+}
+
+struct range locate_rows(const struct tensor_part *part, struct range rows)
+{
+    int32_t unit = part->rows.unit;
+    if (!part->saved.stride)
+        return rows;
+    return (struct range){rows.first / unit * part->saved.stride + rows.first % unit,
+                          MIN(rows.count, unit - rows.first % unit)};
 }
 
 /* A checkpoint's classifier is of no use if it has another number of labels than the adapters' have. */
@@ -145,6 +191,14 @@ static bool is_placeholder(const struct locator *locator, const struct tensor_sp
            saved->shape[0] != spec->parts[0].rows.size || saved->shape[1] != spec->columns.size;
 }
 
+/* A scale of the KV cache counts only if it is one number. Some checkpoints have one for each head. */
+static bool is_saved(const struct locator *locator, const struct tensor_spec *spec)
+{
+    const struct tensor *tensor = locator->checkpoint ? find(locator, spec, 0) : NULL;
+    return tensor && (spec->kind != TENSOR_NORM_SCALE || tensor->rank == 0 ||
+                      (tensor->rank == 1 && tensor->shape[0] == 1));
+}
+
 enum tensor_content locate_content(const struct locator *locator, const struct model_slice *slice,
                                    const struct tensor_spec *spec)
 {
@@ -153,7 +207,7 @@ enum tensor_content locate_content(const struct locator *locator, const struct m
     if (spec->source == SOURCE_EMBEDDING || is_placeholder(locator, &slice->tensors.items[spec->bias_of]))
         return CONTENT_NONE;
     if (spec->source == SOURCE_IF_SAVED)
-        return locator->checkpoint && find(locator, spec, 0) ? CONTENT_SAVED : CONTENT_NONE;
+        return is_saved(locator, spec) ? CONTENT_SAVED : CONTENT_NONE;
     return locator->checkpoint ? CONTENT_SAVED : CONTENT_RANDOM;
 }
 
@@ -185,6 +239,13 @@ bool locate_family_ignores(const struct locator *locator, const char *name)
     for (int i = 0; i < FAMILY_MAX_IGNORED && patterns[i]; i++)
         if (fnmatch(patterns[i], name, 0) == 0)
             return true;
+    const struct model_config *config = locator->config;
+    for (int32_t i = 0; i < config->drafting_layers; i++) {
+        struct tensor_name layer = scope_name(
+            locator, &(struct tensor_spec){.scope = SCOPE_LAYER, .layer = config->stack.layer_count + i});
+        if (strncmp(name, layer.text, strlen(layer.text)) == 0)
+            return true;
+    }
     /* Older checkpoints of any family have RoPE's frequencies, which follow from the config. */
     return fnmatch("*rotary_emb.inv_freq", name, 0) == 0;
 }

@@ -47,6 +47,10 @@ struct tensor_name locate_name(const struct locator *locator, const struct tenso
 struct tensor_name locate_stacked_name(const struct locator *locator, const struct tensor_spec *spec);
 struct location locate(const struct locator *locator, const struct tensor_spec *spec, int part);
 
+/* Where the first of these rows of a part is saved, counted from `location.first_row`, and how many of them
+ * follow it there without a gap. */
+struct range locate_rows(const struct tensor_part *part, struct range rows);
+
 /* `spec` is one of the slice's. */
 enum tensor_content locate_content(const struct locator *locator, const struct model_slice *slice,
                                    const struct tensor_spec *spec);

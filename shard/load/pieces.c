@@ -10,22 +10,35 @@
 #define FLOAT_PIECE_BYTES (2 * MIB)
 /* About how many codes a piece has. GPTQ and AWQ need many outputs at a time for reads of any length. */
 #define PIECE_CODES (8 << 20)
+/* A piece of a transposed expert takes one read for each of its columns, so it has at least this many rows.
+ */
+#define TRANSPOSED_PIECE_ROWS 1024
 /* Dummy rows are windows into a table of random values, and start at one of this many places. */
 #define DUMMY_STARTS (1 << 20)
+
+static int32_t rows_at_once(const struct pieces *pieces, const struct piece *piece, int32_t width)
+{
+    if (piece->is_coded)
+        return ROUND_UP(DIVIDE_UP(PIECE_CODES, width), 8);
+    int32_t rows = (int32_t)MAX(FLOAT_PIECE_BYTES / (width * sizeof(float)), (size_t)1);
+    bool is_transposed = piece->content == CONTENT_SAVED && piece->spec->stacked &&
+                         locate(&pieces->locator, piece->spec, 0).transposed;
+    return is_transposed ? MAX(rows, MIN(TRANSPOSED_PIECE_ROWS, piece->spec->parts[0].rows.own.count)) : rows;
+}
 
 static void cut_tensor(struct pieces *pieces, const struct tensor_spec *spec, enum tensor_content content)
 {
     int32_t width = MAX(tensor_stored_columns(spec, pieces->format), 1);
     struct piece piece = {spec, content, .is_first = true,
                           .is_coded = locate_keeps_codes(&pieces->locator, spec)};
-    int32_t at_once = piece.is_coded ? ROUND_UP(DIVIDE_UP(PIECE_CODES, width), 8)
-                                     : (int32_t)MAX(FLOAT_PIECE_BYTES / (width * sizeof(float)), (size_t)1);
+    int32_t at_once = rows_at_once(pieces, &piece, width);
     if (!piece.is_coded)
         pieces->staging_bytes = MAX(pieces->staging_bytes, sizeof(float) * at_once * width);
     for (piece.part = 0; piece.part < tensor_part_count(spec); piece.part++) {
         struct range rows = spec->parts[piece.part].rows.own;
-        for (int32_t done = 0; done < rows.count || piece.is_first; done += at_once) {
+        for (int32_t done = 0; done < rows.count || piece.is_first; done += piece.rows.count) {
             piece.rows = (struct range){rows.first + done, MIN(at_once, rows.count - done)};
+            piece.rows.count = locate_rows(&spec->parts[piece.part], piece.rows).count;
             ARRAY_PUSH(&pieces->list, piece);
             piece.rows_before += piece.rows.count;
             piece.is_first = false;
@@ -69,7 +82,8 @@ static void invent(const struct pieces *pieces, const struct piece *piece, struc
     struct range columns = spec->columns.own;
     size_t size = dtype_size(pieces->dummy_dtype);
     struct tensor_name name = locate_name(&pieces->locator, spec, piece->part);
-    uint64_t key = hash_bytes((uint64_t)piece->part, name.text, strlen(name.text));
+    uint64_t key = hash_bytes((uint64_t)piece->part + spec->parts[piece->part].saved.first, name.text,
+                              strlen(name.text));
     staging->dtype = pieces->dummy_dtype;
     for (int32_t row = 0; row < piece->rows.count; row++) {
         size_t start = random_at(key, (uint64_t)piece->rows.first + row) % DUMMY_STARTS;
@@ -87,17 +101,49 @@ static void write_identity(const struct piece *piece, struct staging *staging)
     staging->dtype = DTYPE_FLOAT32;
     for (int32_t row = 0; row < piece->rows.count; row++)
         for (int32_t column = 0; column < columns.count; column++)
-            *values++ = (float)(piece->rows.first + row == columns.first + column);
+            *values++ =
+                (float)(tensor_is_vector(piece->spec) || piece->rows.first + row == columns.first + column);
 }
 
-static void transpose(char *out, const char *in, size_t out_rows, size_t out_columns, size_t size)
+/* In tiles that stay in the cache. With a constant `size`, each copy is one move. */
+static inline void transpose_elements(char *out, const char *in, size_t out_rows, size_t out_columns,
+                                      size_t size)
 {
-    for (size_t row = 0; row < out_rows; row++)
-        for (size_t column = 0; column < out_columns; column++)
-            memcpy(out + (row * out_columns + column) * size, in + (column * out_rows + row) * size, size);
+    enum {
+        TILE = 32
+    };
+    for (size_t first = 0; first < out_columns; first += TILE)
+        for (size_t row = 0; row < out_rows; row++)
+            for (size_t column = first; column < MIN(first + TILE, out_columns); column++)
+                memcpy(out + (row * out_columns + column) * size, in + (column * out_rows + row) * size,
+                       size);
 }
 
-static bool read_floats(const struct piece_source *source, bool transposed, struct staging *staging,
+static bool read_transposed(const struct piece_source *source, struct location location,
+                            struct staging *staging, struct error *error)
+{
+    struct range rows = source->rows;
+    struct range columns = source->columns;
+    if (location.stacked) {
+        /* The file's rows run through each expert's inputs in turn. */
+        columns.first += rows.first / location.tensor_rows * source->holding.spec->columns.size;
+        rows.first %= location.tensor_rows;
+    }
+    struct range saved_rows = columns;
+    struct range saved_columns = rows;
+    if (!checkpoint_read(source->checkpoint, source->tensor, saved_rows, saved_columns, staging->spare,
+                         error))
+        return false;
+    if (dtype_size(staging->dtype) == sizeof(float))
+        transpose_elements(staging->values, staging->spare, (size_t)rows.count, (size_t)columns.count,
+                           sizeof(float));
+    else
+        transpose_elements(staging->values, staging->spare, (size_t)rows.count, (size_t)columns.count,
+                           sizeof(uint16_t));
+    return true;
+}
+
+static bool read_floats(const struct piece_source *source, struct location location, struct staging *staging,
                         struct error *error)
 {
     struct range rows = source->rows;
@@ -105,13 +151,13 @@ static bool read_floats(const struct piece_source *source, bool transposed, stru
     staging->dtype = source->tensor->dtype;
     if (rows.count == 0 || columns.count == 0)
         return true;
-    if (!checkpoint_read(source->checkpoint, source->tensor, transposed ? columns : rows,
-                         transposed ? rows : columns, transposed ? staging->spare : staging->values, error))
+    /* A vector is stored as one row. */
+    if (location.transposed || tensor_is_vector(source->holding.spec)
+            ? !read_transposed(source, location, staging, error)
+            : !checkpoint_read(source->checkpoint, source->tensor, rows, columns, staging->values, error))
         return false;
     size_t size = dtype_size(staging->dtype);
     size_t width = columns.count * size;
-    if (transposed)
-        transpose(staging->values, staging->spare, (size_t)rows.count, (size_t)columns.count, size);
     identity_add(source->holding, fingerprint_key(source->tensor),
                  (struct byte_block){staging->values, width, rows, columns.first * size, width});
     return true;
@@ -133,22 +179,22 @@ bool pieces_read(const struct pieces *pieces, const struct piece *piece, struct 
         return true;
     const struct tensor_spec *spec = piece->spec;
     struct location location = locate(&pieces->locator, spec, piece->part);
-    struct piece_source source = {.checkpoint = pieces->locator.checkpoint,
-                                  .tensor = location.tensor,
-                                  .rows = {location.first_row + piece->rows.first, piece->rows.count},
-                                  .columns = spec->columns.own,
-                                  .is_first = piece->is_first,
-                                  .holding = {pieces->identity, spec, piece->part, location.first_row}};
+    struct piece_source source = {
+        .checkpoint = pieces->locator.checkpoint,
+        .tensor = location.tensor,
+        .rows = {location.first_row + locate_rows(&spec->parts[piece->part], piece->rows).first,
+                 piece->rows.count},
+        .columns = spec->columns.own,
+        .is_first = piece->is_first,
+        .holding = {pieces->identity, spec, piece->part, location.first_row}};
     if (locate_is_resized(&pieces->locator, spec)) {
         /* The tokens that an adapter has added get zeros here, and their values from its slot. */
         int32_t stored = pieces->locator.config->stored_vocabulary_size - source.rows.first;
         source.rows.count = MAX(MIN(source.rows.count, stored), 0);
         memset(staging->values, 0, pieces->staging_bytes);
     }
-    /* A vector is stored as one row. */
-    return piece->is_coded
-               ? coded_rows_read(&source, &staging->coded, error)
-               : read_floats(&source, location.transposed || tensor_is_vector(spec), staging, error);
+    return piece->is_coded ? coded_rows_read(&source, &staging->coded, error)
+                           : read_floats(&source, location, staging, error);
 }
 
 void staging_free(struct staging *staging)

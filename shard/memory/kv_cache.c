@@ -96,7 +96,7 @@ bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collect
         struct block *block = &model->stack.blocks[i];
         struct cache_place place = places[block->slice->layer - layers.first];
         if (place.pool >= 0)
-            block->cache = (struct block_cache){cache->pools[place.pool], place.layer, place.table};
+            block->cache = (struct block_cache){cache->pools[place.pool], place.layer, .table = place.table};
     }
     free(places);
     return ok || FAIL(error, "too little memory on %s for a KV cache of %s; lower --kv-cache-memory-bytes",

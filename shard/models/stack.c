@@ -34,6 +34,7 @@ void stack_bind_buffers(struct stack *stack)
     stack->normalized = stack->buffers[slice->normalized];
     for (int i = 0; i < STACK_SCRATCH_BUFFERS; i++)
         stack->scratch[i] = stack->buffers[slice->scratch[i]];
+    stack->float_scratch = stack->buffers[slice->float_scratch];
 
     for (size_t i = 0; i < slice->rotaries.count; i++) {
         const struct rotary_slice *rotary = &slice->rotaries.items[i];
@@ -54,7 +55,8 @@ static struct norm norm_of(const struct stack *stack, struct norm_slice norm)
                          .sum_scale = stack->tensors[norm.output_scale].values,
                          .epsilon = (float)spec->norms.epsilon,
                          .width = spec->hidden_size,
-                         .replaces_residual = spec->norms.placement == NORM_OF_STREAM};
+                         .replaces_residual = spec->norms.placement == NORM_OF_STREAM,
+                         .residual_factor = stack->tensors[norm.layer_factor].values};
 }
 
 bool stack_bind_weights(struct stack *stack)

@@ -20,28 +20,33 @@ static const struct geometry {
     {"Llama-3.1-405B in FP8",
      DTYPE_BFLOAT16,
      16384,
-     {{16, 16}, {1, 1}, 16, 128},
+     {{16, 16}, {1, 1}, 16, 128, 0},
      .format = WEIGHT_FP8,
      16384,
      .fp8_kv = true},
     {"Qwen3-235B in FP8 blocks",
      DTYPE_BFLOAT16,
      4096,
-     {{0, 8}, {0, 1}, 16, 128},
-     {128, 8, 192, true},
+     {{0, 8}, {0, 1}, 16, 128, 0},
+     {128, 8, 192, .renormalize = true},
      WEIGHT_FP8,
      .scale_span = 128},
     {"Mixtral in GPTQ",
      DTYPE_FLOAT16,
      6144,
-     {{0, 12}, {0, 2}, 6, 128},
-     {8, 2, 4096, true},
+     {{0, 12}, {0, 2}, 6, 128, 0},
+     {8, 2, 4096, .renormalize = true},
      WEIGHT_INT4,
      128,
      .is_reordered = true},
-    {"Gemma 2", DTYPE_BFLOAT16, 3584, {{0, 16}, {0, 8}, 2, 256}, .format = WEIGHT_INT8, .slides = true},
-    {"Phi-4-mini, split unevenly", DTYPE_BFLOAT16, 3072, {{5, 5}, {1, 3}, 3, 128}, .unrotated = 32},
-    {"odd sizes", DTYPE_FLOAT32, 101, {{0, 5}, {0, 5}, 1, 20}, {3, 3, 13, false}, .format = WEIGHT_INT4},
+    {"Gemma 2", DTYPE_BFLOAT16, 3584, {{0, 16}, {0, 8}, 2, 256, 0}, .format = WEIGHT_INT8, .slides = true},
+    {"Phi-4-mini, split unevenly", DTYPE_BFLOAT16, 3072, {{5, 5}, {1, 3}, 3, 128, 0}, .unrotated = 32},
+    {"odd sizes",
+     DTYPE_FLOAT32,
+     101,
+     {{0, 5}, {0, 5}, 1, 20, 0},
+     {3, 3, 13, .renormalize = false},
+     .format = WEIGHT_INT4},
 };
 
 static bool passes(const struct cuda_plugin *plugin, const struct geometry *geometry, struct error *error)
@@ -70,8 +75,8 @@ static bool passes(const struct cuda_plugin *plugin, const struct geometry *geom
           (!geometry->is_reordered || backend->ops->weight_reorder(backend, weight, sources, shape.inputs)));
     free(sources);
     CHECK(backend->ops->attention_kind_create(
-        backend,
-        (struct attention_shape){geometry->heads, geometry->unrotated, geometry->slides, geometry->slides}));
+        backend, (struct attention_shape){geometry->heads, geometry->unrotated, geometry->slides,
+                                          .caps_scores = geometry->slides}));
     /* The check reads only shapes, so one weight stands for the router and all the experts. */
     struct expert *experts = memory_new((size_t)shape.experts, sizeof *experts);
     for (int32_t i = 0; i < shape.experts; i++)

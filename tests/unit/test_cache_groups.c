@@ -38,8 +38,8 @@ struct partition partition_whole(const struct model_config *model)
 
 static struct cache_spec attention(int32_t window, int32_t kv_heads, int32_t head_size)
 {
-    return (struct cache_spec){
-        window ? CACHE_WINDOW : CACHE_FULL, window, {{0, 32}, {0, kv_heads}, 1, head_size}};
+    return (struct cache_spec){window ? CACHE_WINDOW : CACHE_FULL, window,
+                               .heads = {{0, 32}, {0, kv_heads}, 1, head_size, 0}};
 }
 
 /* Every `period`th layer is the second. */

@@ -32,6 +32,12 @@ INLINE vector load_kv(enum dtype dtype, const char *start, size_t index)
                                   : vector_load((const float *)start + index);
 }
 
+/* The elements of one head's keys in a page. Its values follow them. */
+INLINE size_t page_keys(const struct span *span)
+{
+    return (size_t)KV_PAGE_TOKENS * ROUND_UP(span->head_size, HEAD_ALIGNMENT);
+}
+
 struct fetcher {
     struct span_pages left;
     size_t page_bytes;
@@ -108,10 +114,21 @@ INLINE void score_tile(int rows, enum dtype dtype, const struct span *span, cons
     chunk->fetcher->owed = owed;
 }
 
-static void weigh_tile(const struct span *span, struct range queries)
+/* Multiplies the first `length` scores or weights of some queries by one factor for each position. */
+static void scale_positions(float *scores, int32_t queries, size_t length, const float *factors)
+{
+    for (float *own = scores; own < scores + (size_t)queries * SCORES_STRIDE; own += SCORES_STRIDE)
+        for (size_t i = 0; i < length; i += LANES)
+            vector_store(own + i, vector_multiply(vector_load(own + i), vector_load(factors + i)));
+}
+
+/* `scales` is NULL, or has those of an FP8 pool's keys and then of its values, each [SPAN_TOKENS]. */
+static void weigh_tile(const struct span *span, struct range queries, const float *scales)
 {
     float *scores = span->scores + (size_t)queries.first * SCORES_STRIDE;
     size_t end = ROUND_UP((size_t)span->lengths[queries.first + queries.count - 1], LANES);
+    if (scales)
+        scale_positions(scores, queries.count, end, scales);
     for (int32_t row = 0; row < queries.count; row++) {
         float *own = scores + (size_t)row * SCORES_STRIDE;
         size_t length = (size_t)span->lengths[queries.first + row];
@@ -122,6 +139,8 @@ static void weigh_tile(const struct span *span, struct range queries)
     }
     weigh_scores(queries.count, scores, SCORES_STRIDE, end, span->scale, span->results.peaks + queries.first,
                  span->results.totals + queries.first);
+    if (scales)
+        scale_positions(scores, queries.count, end, scales + SPAN_TOKENS);
 }
 
 /* Adds the chunk's values, by their weights, to a tile's sums. A tile that would pass the end of the head
@@ -211,25 +230,26 @@ static void apply_forms(float *wide, const uint16_t *halves, const kv_form *form
 INLINE void pass_chunks(enum dtype dtype, const struct span *span, struct tiling tiling, struct chunk chunk,
                         enum kv_half half)
 {
-    bool widens = dtype != DTYPE_FLOAT32 && (tiling.count > 3 || span->forms);
-    size_t page_values = (size_t)KV_PAGE_TOKENS * span->padded_size;
+    bool has_forms = dtype == DTYPE_FLOAT16 && span->forms;
+    bool widens = dtype != DTYPE_FLOAT32 && (tiling.count > 3 || has_forms);
+    size_t page_values = half == KEYS ? page_keys(span) : (size_t)KV_PAGE_TOKENS * span->padded_size;
     for (chunk.first = 0; chunk.first < span->own.count * KV_PAGE_TOKENS; chunk.first += CHUNK_TOKENS) {
         for (int32_t i = 0, index = chunk.first / KV_PAGE_TOKENS; i < CHUNK_PAGES; i++, index++) {
-            if (index >= span->own.count) {
+            if (i > 0 && index >= span->own.count) {
                 chunk.pages[i] = chunk.pages[i - 1];
                 continue;
             }
             size_t page = (size_t)span->own.pages[index];
             const char *narrow =
-                span->own.head + page * span->page_bytes + half * page_values * kv_size(dtype);
+                span->own.head + page * span->page_bytes + half * page_keys(span) * kv_size(dtype);
             float *wide = span->widened + i * page_values;
             chunk.pages[i] = widens ? (const char *)wide : narrow;
             for (size_t value = 0; widens && value < page_values; value += LANES)
                 vector_store(wide + value, load_kv(dtype, narrow, value));
-            if (span->forms)
+            if (has_forms)
                 apply_forms(wide, (const uint16_t *)narrow,
                             span->forms + page * span->page_forms + (size_t)half * KV_PAGE_TOKENS,
-                            (size_t)span->padded_size, half);
+                            page_values / KV_PAGE_TOKENS, half);
         }
         if (widens || dtype == DTYPE_FLOAT32)
             pass_tiles_float32(span, tiling, &chunk, half);
@@ -238,21 +258,37 @@ INLINE void pass_chunks(enum dtype dtype, const struct span *span, struct tiling
     }
 }
 
+/* For `weigh_tile`. */
+static void list_scales(const struct span *span, float *scales)
+{
+    for (size_t page = 0; page < (size_t)span->own.count; page++) {
+        const kv_form *forms = span->forms + span->own.pages[page] * span->page_forms;
+        for (size_t half = KEYS; half <= VALUES; half++)
+            for (size_t i = 0; i < KV_PAGE_TOKENS; i++)
+                scales[half * SPAN_TOKENS + page * KV_PAGE_TOKENS + i] =
+                    kv_form_scale(forms[half * KV_PAGE_TOKENS + i]);
+    }
+}
+
 INLINE void attend(enum dtype dtype, const struct span *span)
 {
     struct tiling tiling = tiling_of_rows(span->count, TILE_ROWS);
     struct fetcher fetcher = {span->next, span->page_bytes,
-                              .head_bytes = (size_t)2 * KV_PAGE_TOKENS * span->padded_size * kv_size(dtype)};
+                              .head_bytes = (page_keys(span) + (size_t)KV_PAGE_TOKENS * span->padded_size) *
+                                            kv_size(dtype)};
     /* A tile takes its vectors' worth of the span's keys and values for each element or position. */
     size_t turn_bytes = (size_t)TURN_LENGTH * tile_vectors(tiling.rows) * LANES * kv_size(dtype);
     fetcher.pace = DIVIDE_UP((int32_t)turn_bytes * ROUND_UP(span->next.count, FETCH_STREAMS),
                              tiling.count * span->own.count);
     struct chunk chunk = {.fetcher = &fetcher};
+    float scales[2 * SPAN_TOKENS];
+    if (dtype == DTYPE_FP8)
+        list_scales(span, scales);
 
     for (enum kv_half half = KEYS; half <= VALUES; half++) {
         pass_chunks(dtype, span, tiling, chunk, half);
         for (int32_t index = 0; half == KEYS && index < tiling.count; index++)
-            weigh_tile(span, tiling_rows(tiling, index));
+            weigh_tile(span, tiling_rows(tiling, index), dtype == DTYPE_FP8 ? scales : NULL);
     }
 }
 

@@ -113,8 +113,15 @@ static void activate_row(float *values, size_t count, enum activation activation
         cap_row(values, count, 1);
         break;
     case ACTIVATION_SIGMOID:
+        for (size_t i = 0; i < count; i += LANES) {
+            vector x = vector_load_some(values + i, count - i, 0);
+            vector one = vector_fma(x, vector_all(0), vector_all(1)); /* keeps a NaN visible */
+            vector_store_some(values + i, count - i, vector_divide(one, vector_add(one, decay_of(x))));
+        }
+        break;
+    case ACTIVATION_RELU_SQUARED:
         for (size_t i = 0; i < count; i++)
-            values[i] = 1 / (1 + expf(-values[i]));
+            values[i] = values[i] < 0 ? 0 : values[i] * values[i];
         break;
     default:
         gate_row(values, values, NULL, count, activation);

@@ -69,7 +69,8 @@ static void attend(void *context, const struct batch *whole)
         if (call != context)
             rig->ops->rope_and_store(rig->backend, batch, call->kind, call->rotations, call->other_qkv,
                                      call->pool, call->layer - 1);
-        struct attention_rule rule = {2 / sqrtf((float)size), call->features.cap, call->features.window};
+        struct attention_rule rule = {2 / sqrtf((float)size), call->features.cap,
+                                      .window = call->features.window};
         rig->ops->attention(rig->backend, batch, call->kind, call->qkv, call->pool, call->layer, rule,
                             call->out);
     }
@@ -178,8 +179,8 @@ static struct call make_call(struct rig *rig, struct head_layout heads, struct f
     free(frequencies);
     call.rotations = rig_random_array(rig, MAX_ROWS * size, 1, DTYPE_FLOAT32);
     call.kind = rig->ops->attention_kind_create(
-        rig->backend,
-        (struct attention_shape){heads, features.unrotated, features.window > 0, features.cap > 0});
+        rig->backend, (struct attention_shape){heads, features.unrotated, features.window > 0,
+                                               .caps_scores = features.cap > 0});
     call.pool = rig->ops->kv_pool_create(rig->backend, &heads, LAYERS, 2 * HALF_PAGES);
     call.layer = LAYERS - 1;
     assert_true(call.kind && call.pool);
@@ -237,16 +238,16 @@ static const struct {
     int precision;
     struct features features;
 } layouts[] = {
-    {{{0, 5}, {0, 2}, 3, 64}, 0, {0}},
-    {{{5, 4}, {1, 2}, 3, 24}, 2, {0}},
-    {{{0, 1}, {0, 1}, 1, 64}, 1, {.window = 21, .cap = 4, .unrotated = 16}},
-    {{{0, 2}, {0, 1}, 2, 16}, 2, {.window = 150, .cap = 4, .unrotated = 6}},
-    {{{2, 1}, {2, 1}, 1, 96}, 1, {0}},
-    {{{0, 2}, {0, 1}, 4, 128}, 0, {0}},
-    {{{0, 1}, {0, 1}, 1, 256}, 1, {0}},
-    {{{0, 7}, {0, 1}, 7, 6}, 0, {0}},
-    {{{0, 3}, {0, 1}, 3, 96}, 1, {.window = 1, .unrotated = 96}},
-    {{{0, 1}, {0, 1}, 1, 256}, 1, {.window = 270}},
+    {{{0, 5}, {0, 2}, 3, 64, 0}, 0, {0}},
+    {{{5, 4}, {1, 2}, 3, 24, 0}, 2, {0}},
+    {{{0, 1}, {0, 1}, 1, 64, 0}, 1, {.window = 21, .cap = 4, .unrotated = 16}},
+    {{{0, 2}, {0, 1}, 2, 16, 0}, 2, {.window = 150, .cap = 4, .unrotated = 6}},
+    {{{2, 1}, {2, 1}, 1, 96, 0}, 1, {0}},
+    {{{0, 2}, {0, 1}, 4, 128, 0}, 0, {0}},
+    {{{0, 1}, {0, 1}, 1, 256, 0}, 1, {0}},
+    {{{0, 7}, {0, 1}, 7, 6, 0}, 0, {0}},
+    {{{0, 3}, {0, 1}, 3, 96, 0}, 1, {.window = 1, .unrotated = 96}},
+    {{{0, 1}, {0, 1}, 1, 256, 0}, 1, {.window = 270}},
 };
 
 static struct rig_shape shape_for(size_t layout)
@@ -264,7 +265,7 @@ UNIT_TEST(attention_matches_the_reference)
 /* On a GPU the first pair needs tiles of two sizes, and of the second only one has tensor-core kernels. */
 UNIT_TEST(two_kinds_of_attention_run_in_one_step)
 {
-    static const struct head_layout others[] = {{{0, 4}, {0, 1}, 4, 64}, {{0, 2}, {0, 2}, 1, 12}};
+    static const struct head_layout others[] = {{{0, 4}, {0, 1}, 4, 64, 0}, {{0, 2}, {0, 2}, 1, 12, 0}};
     for (size_t i = 0; i < COUNT_OF(others); i++)
         rig_compare(shape_for(4), run_mixed, &(struct features){.beside = &others[i]}, 8);
 }
@@ -273,10 +274,10 @@ UNIT_TEST(two_kinds_of_attention_run_in_one_step)
 UNIT_TEST(a_view_with_a_table_of_its_own_gives_the_bits_of_a_pool_of_its_own)
 {
     static const struct head_layout others[] = {
-        {{0, 2}, {0, 1}, 2, 64}, {{0, 1}, {0, 1}, 1, 128}, {{0, 2}, {0, 2}, 1, 20}};
+        {{0, 2}, {0, 1}, 2, 64, 0}, {{0, 1}, {0, 1}, 1, 128, 0}, {{0, 2}, {0, 2}, 1, 20, 0}};
     const struct subject *subjects[] = {rig_subject, &rig_reference};
     struct rig_shape shape = shape_for(4);
-    shape.heads = (struct head_layout){{0, 2}, {0, 2}, 1, 96};
+    shape.heads = (struct head_layout){{0, 2}, {0, 2}, 1, 96, 0};
     for (size_t i = 0; i <= COUNT_OF(others); i++) {
         struct rig rigs[2];
         for (int shares = 0; shares < 2; shares++) {
@@ -309,7 +310,7 @@ UNIT_TEST(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile)
     if (rig_subject_is_cpu())
         skip();
     struct rig_shape shape = shape_for(4);
-    shape.heads = (struct head_layout){{1, 18}, {0, 2}, 18, 64};
+    shape.heads = (struct head_layout){{1, 18}, {0, 2}, 18, 64, 0};
     rig_compare(shape, run_mixed, &(struct features){.window = 200}, 8);
 }
 
@@ -341,7 +342,7 @@ UNIT_TEST(a_copied_page_serves_as_the_original_did)
 {
     const struct subject *subjects[] = {rig_subject, &rig_reference};
     struct rig_shape shape = {rig_precisions[0], .max_rows = MAX_ROWS, .max_context = LONGEST,
-                              .heads = {{0, 2}, {0, 2}, 1, 6}};
+                              .heads = {{0, 2}, {0, 2}, 1, 6, 0}};
     for (size_t i = 0; i < COUNT_OF(subjects); i++) {
         struct rig rigs[2];
         for (int moves = 0; moves < 2; moves++) {

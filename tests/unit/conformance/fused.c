@@ -54,9 +54,9 @@ static void run_head_norms(struct rig *rig, const void *detail)
 /* A GPU fuses the first two, whose heads do not fill their last warp. */
 UNIT_TEST(head_norms_with_rope_match_the_reference)
 {
-    static const struct attention_shape shapes[] = {{.heads = {{0, 3}, {0, 1}, 3, 128}},
-                                                    {{{0, 1}, {0, 1}, 1, 64}, .unrotated = 16},
-                                                    {.heads = {{0, 2}, {0, 2}, 1, 48}}};
+    static const struct attention_shape shapes[] = {{.heads = {{0, 3}, {0, 1}, 3, 128, 0}},
+                                                    {{{0, 1}, {0, 1}, 1, 64, 0}, .unrotated = 16},
+                                                    {.heads = {{0, 2}, {0, 2}, 1, 48, 0}}};
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
         rig_compare((struct rig_shape){.precision = rig_precisions[i]}, run_head_norms, &shapes[i], 8);
 }

@@ -82,7 +82,8 @@ static void run_two_mixtures(struct rig *rig, const void *detail)
     const struct mixture_case *large = detail;
     struct call calls[] = {{.rig = rig}, {.rig = rig}};
     rig->shape.activation = ACTIVATION_GELU_TANH;
-    create_mixture(&calls[0], &(struct mixture_case){.hidden = 24, .routing = {3, 1, 16, false}});
+    create_mixture(&calls[0],
+                   &(struct mixture_case){.hidden = 24, .routing = {3, 1, 16, .renormalize = false}});
     rig->shape.activation = ACTIVATION_SILU;
     create_mixture(&calls[1], large);
     float *in = rig_random(rig, (size_t)large->rows * large->hidden, 1);
@@ -106,11 +107,11 @@ static struct rig_shape shape_for(const struct mixture_case *mixture, size_t pre
 
 /* Few and many rows for each expert; sizes around the tiles; a shard with no part of the experts. */
 static const struct mixture_case cases[] = {
-    {19, 328, {5, 2, 40, true}, WEIGHT_FLOAT},
-    {90, 136, {4, 3, 72, false}, WEIGHT_FLOAT},
-    {7, 16, {MOST_EXPERTS, 35, 8, false}, WEIGHT_FLOAT},
-    {9, 30, {3, 1, 13, true}, WEIGHT_FLOAT},
-    {3, 24, {2, 1, 0, true}, WEIGHT_FLOAT},
+    {19, 328, {5, 2, 40, .renormalize = true}, WEIGHT_FLOAT},
+    {90, 136, {4, 3, 72, .renormalize = false}, WEIGHT_FLOAT},
+    {7, 16, {MOST_EXPERTS, 35, 8, .renormalize = false}, WEIGHT_FLOAT},
+    {9, 30, {3, 1, 13, .renormalize = true}, WEIGHT_FLOAT},
+    {3, 24, {2, 1, 0, .renormalize = true}, WEIGHT_FLOAT},
 };
 
 UNIT_TEST(mixtures_match_the_reference)
@@ -130,7 +131,7 @@ UNIT_TEST(mixtures_of_integer_experts_match_the_reference)
     rig_require_integer_weights();
     for (enum weight_format format = WEIGHT_INT8; format <= WEIGHT_INT4; format++) {
         struct mixture_case mixture = {
-            .rows = 5, .hidden = 72, .routing = {4, 2, 40, true}, .format = format};
+            .rows = 5, .hidden = 72, .routing = {4, 2, 40, .renormalize = true}, .format = format};
         /* Six units for one product's rounded inputs, as in linear.c, and a row passes two. */
         rig_compare(shape_for(&mixture, 1), run_mixture, &mixture, 12);
     }
@@ -158,7 +159,7 @@ UNIT_TEST(a_row_that_is_not_finite_stays_within_the_experts_and_spoils_no_other)
 {
     static const float spoilers[] = {NAN, -NAN, INFINITY, -INFINITY};
     for (size_t i = 0; i < 2 * COUNT_OF(spoilers); i++) {
-        struct mixture_case mixture = {3, 32, {3, i % 2 ? 3 : 1, 8, true}, WEIGHT_FLOAT};
+        struct mixture_case mixture = {3, 32, {3, i % 2 ? 3 : 1, 8, .renormalize = true}, WEIGHT_FLOAT};
         struct rig rig;
         rig_open(&rig, rig_subject, shape_for(&mixture, i % 3));
         struct call call = {.rig = &rig};
