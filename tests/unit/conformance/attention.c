@@ -35,6 +35,12 @@ struct features {
     const struct head_layout *beside;
     /* That kind uses a view of the first one's pool, and a second page table that starts at its window. */
     bool shares_pool;
+    bool chunked;
+    bool sinks; /* which come with a scale of the output */
+    bool adjacent_pairs;
+    /* The checkpoint has scales for an FP8 pool, and some tokens' keys and values are far outside its range.
+     */
+    bool scaled;
 };
 
 struct call {
@@ -45,6 +51,7 @@ struct call {
     struct call *beside;
     float *frequencies;
     float *rotations;
+    struct attention_rule rule;
     struct kv_pool *pool;
     int32_t layer; /* the pool's last */
     int32_t table;
@@ -63,15 +70,18 @@ static void attend(void *context, const struct batch *whole)
         int32_t size = call->heads.head_size;
         rig->ops->rope_rotations(rig->backend, batch, size - call->features.unrotated, call->frequencies,
                                  call->features.unrotated ? 1.125F : 1, call->rotations);
-        rig->ops->rope_and_store(rig->backend, batch, call->kind, call->rotations, call->qkv, call->pool,
-                                 call->layer);
+        if (call->features.scaled)
+            rig->ops->normalize_and_store(rig->backend, batch, call->kind, &call->heads,
+                                          &(struct head_norms){.stored = call->rule.stored}, call->rotations,
+                                          call->qkv, call->pool, call->layer);
+        else
+            rig->ops->rope_and_store(rig->backend, batch, call->kind, call->rotations, call->qkv, call->pool,
+                                     call->layer);
         /* The neighboring layer must leave those alone. */
         if (call != context)
             rig->ops->rope_and_store(rig->backend, batch, call->kind, call->rotations, call->other_qkv,
                                      call->pool, call->layer - 1);
-        struct attention_rule rule = {2 / sqrtf((float)size), call->features.cap,
-                                      .window = call->features.window};
-        rig->ops->attention(rig->backend, batch, call->kind, call->qkv, call->pool, call->layer, rule,
+        rig->ops->attention(rig->backend, batch, call->kind, call->qkv, call->pool, call->layer, call->rule,
                             call->out);
     }
 }
@@ -102,8 +112,8 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths, c
 {
     struct rig *rig = call->rig;
     const struct head_layout *heads = &rig->shape.heads;
-    size_t out_width = (size_t)heads->queries.count * heads->head_size;
-    size_t in_width = out_width + 2 * (size_t)heads->kv.count * heads->head_size;
+    size_t out_width = (size_t)heads->queries.count * head_value_size(heads);
+    size_t in_width = (size_t)qkv_width(heads);
     int32_t positions[MAX_ROWS];
     int32_t kv_rows[2 * MAX_ROWS];
     int32_t page_shifts[2 * MAX_ROWS] = {0};
@@ -179,8 +189,19 @@ static struct call make_call(struct rig *rig, struct head_layout heads, struct f
     free(frequencies);
     call.rotations = rig_random_array(rig, MAX_ROWS * size, 1, DTYPE_FLOAT32);
     call.kind = rig->ops->attention_kind_create(
-        rig->backend, (struct attention_shape){heads, features.unrotated, features.window > 0,
-                                               .caps_scores = features.cap > 0});
+        rig->backend,
+        (struct attention_shape){heads, features.unrotated, features.window > 0,
+                                 .caps_scores = features.cap > 0, .has_sinks = features.sinks,
+                                 .has_chunks = features.chunked, .adjacent_pairs = features.adjacent_pairs});
+    call.rule = (struct attention_rule){2 / sqrtf((float)size), features.cap, features.window,
+                                        .chunked = features.chunked};
+    if (features.sinks) {
+        call.rule.sinks = rig_random_array(rig, (size_t)heads.queries.count, 8, DTYPE_FLOAT32);
+        call.rule.output_scale = 0.707F;
+    }
+    if (features.scaled)
+        call.rule.stored = (struct kv_scales){rig_upload(rig, &(float){0.25F}, 1, DTYPE_FLOAT32),
+                                              rig_upload(rig, &(float){8}, 1, DTYPE_FLOAT32)};
     call.pool = rig->ops->kv_pool_create(rig->backend, &heads, LAYERS, 2 * HALF_PAGES);
     call.layer = LAYERS - 1;
     assert_true(call.kind && call.pool);
@@ -214,8 +235,14 @@ static float *run_schedule(struct rig *rig, const struct schedule *schedule, con
     }
     rig->reads_kv = true;
 
-    float *inputs =
-        rig_random(rig, size * SEQUENCES * LONGEST * (heads->queries.count + 2 * heads->kv.count), 2);
+    size_t width = (size_t)qkv_width(heads);
+    size_t query_width = size * heads->queries.count;
+    float *inputs = rig_random(rig, width * SEQUENCES * LONGEST, 2);
+    /* The scores keep their size, and the values of every third token are small instead. */
+    for (size_t i = 0; features->scaled && i < width * SEQUENCES * LONGEST; i++) {
+        bool is_value = i % width >= query_width + size * heads->kv.count;
+        inputs[i] *= i % width < query_width ? 0x1p-10F : is_value && i / width % 3 == 0 ? 0x1p-10F : 0x1p10F;
+    }
     float *outputs = memory_new(size * SEQUENCES * LONGEST * heads->queries.count, sizeof *outputs);
     int32_t lengths[SEQUENCES] = {0};
     for (int step = 0; step < schedule->steps; step++) {
@@ -248,6 +275,14 @@ static const struct {
     {{{0, 7}, {0, 1}, 7, 6, 0}, 0, {0}},
     {{{0, 3}, {0, 1}, 3, 96, 0}, 1, {.window = 1, .unrotated = 96}},
     {{{0, 1}, {0, 1}, 1, 256, 0}, 1, {.window = 270}},
+    {{{1, 3}, {0, 2}, 2, 64, 0}, 0, {.window = 100, .chunked = true, .adjacent_pairs = true}},
+    {{{0, 2}, {0, 1}, 2, 40, 22}, 2, {.sinks = true, .unrotated = 28, .adjacent_pairs = true}},
+    {{{0, 2}, {0, 1}, 2, 192, 64}, 1, {.window = 129, .sinks = true, .unrotated = 128}},
+    {{{0, 1}, {0, 1}, 1, 512, 0}, 0, {0}},
+};
+
+enum {
+    CHUNKED_LAYOUT = 10, /* the next two have narrower values */
 };
 
 static struct rig_shape shape_for(size_t layout)
@@ -304,6 +339,17 @@ UNIT_TEST(attention_over_fp8_matches_the_reference)
     }
 }
 
+UNIT_TEST(an_fp8_pool_takes_the_scales_of_a_checkpoint_and_clamps_nothing)
+{
+    for (size_t i = CHUNKED_LAYOUT; i < CHUNKED_LAYOUT + 3; i++) {
+        struct rig_shape shape = shape_for(i);
+        struct features features = layouts[i].features;
+        shape.fp8_kv = features.scaled = true;
+        features.unrotated = shape.heads.head_size;
+        rig_compare(shape, run_mixed, &features, 8);
+    }
+}
+
 /* Groups of 17 and 1 heads: the first needs two tensor-core tiles, and the other leaves its second empty. */
 UNIT_TEST(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile)
 {
@@ -316,7 +362,9 @@ UNIT_TEST(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile)
 
 UNIT_TEST(on_a_cpu_attention_has_the_same_bits_in_any_chunks)
 {
-    for (size_t i = 0; i < 4; i++) {
+    static const size_t tried[] = {0, 1, 2, 3, CHUNKED_LAYOUT, CHUNKED_LAYOUT + 1};
+    for (size_t turn = 0; turn < COUNT_OF(tried); turn++) {
+        size_t i = tried[turn];
         struct rig first;
         struct rig second;
         rig_open(&first, rig_subject, shape_for(i));
@@ -330,7 +378,7 @@ UNIT_TEST(on_a_cpu_attention_has_the_same_bits_in_any_chunks)
         float *got = run_schedule(&second, &other, &layouts[i].features);
         assert_memory_equal(got, wanted,
                             sizeof(float) * SEQUENCES * LONGEST * layouts[i].heads.queries.count *
-                                layouts[i].heads.head_size);
+                                head_value_size(&layouts[i].heads));
         free(wanted);
         free(got);
         rig_close(&first);
@@ -364,6 +412,7 @@ int run_attention_tests(void)
         cmocka_unit_test(a_view_with_a_table_of_its_own_gives_the_bits_of_a_pool_of_its_own),
         cmocka_unit_test(a_copied_page_serves_as_the_original_did),
         cmocka_unit_test(attention_over_fp8_matches_the_reference),
+        cmocka_unit_test(an_fp8_pool_takes_the_scales_of_a_checkpoint_and_clamps_nothing),
         cmocka_unit_test(on_a_gpu_a_group_of_heads_may_be_larger_than_a_tile),
         cmocka_unit_test(on_a_cpu_attention_has_the_same_bits_in_any_chunks),
     };

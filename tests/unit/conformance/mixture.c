@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 enum {
-    MOST_EXPERTS = 40
+    MOST_EXPERTS = 600
 };
 
 struct mixture_case {
@@ -14,20 +14,38 @@ struct mixture_case {
     int32_t hidden;
     struct expert_routing routing;
     enum weight_format format;
+    bool has_vectors; /* every bias and factor that its routing and its experts can have */
+    int32_t latent;   /* above 0, the experts' inputs and outputs, which are then of the activation type */
+    bool adds;
+    struct range lacks; /* the experts that other shards have, at the start or at the end */
 };
 
 struct call {
     struct rig *rig;
     struct expert experts[MOST_EXPERTS];
     struct mixture *mixture;
-    void *in;
-    float *out;
+    const struct mixture_case *detail;
+    struct mixture_rows matrices;
 };
 
 static void mix(void *context, const struct batch *batch)
 {
     const struct call *call = context;
-    call->rig->ops->mix_experts(call->rig->backend, batch->row_count, call->in, call->mixture, call->out);
+    call->rig->ops->run_mixture(call->rig->backend, batch->row_count, call->mixture, call->matrices);
+}
+
+static void add_vectors(struct rig *rig, struct expert_routing *routing, int32_t outputs)
+{
+    size_t experts = (size_t)routing->experts;
+    routing->logit_biases = rig_random_array(rig, experts, 1, DTYPE_FLOAT32);
+    routing->expert_factors = rig_random_array(rig, experts, 2, DTYPE_FLOAT32);
+    /* These make some ranks negative. */
+    if (routing->scoring == SCORING_SIGMOID)
+        routing->rank_biases = rig_random_array(rig, experts, 1, DTYPE_FLOAT32);
+    if (routing->function.form == EXPERT_CLAMPED_PAIRS) {
+        routing->up_biases = rig_random_array(rig, 2 * experts * routing->width, 1, DTYPE_FLOAT32);
+        routing->down_biases = rig_random_array(rig, experts * outputs, 1, DTYPE_FLOAT32);
+    }
 }
 
 static void create_mixture(struct call *call, const struct mixture_case *mixture)
@@ -40,11 +58,18 @@ static void create_mixture(struct call *call, const struct mixture_case *mixture
     for (int32_t expert = 0; expert < routing.experts; expert += 3)
         rig->ops->weight_write(rig->backend, router, (struct range){expert, 1}, twin, DTYPE_FLOAT32);
     free(twin);
-    struct weight_shape gate_up = {
-        .outputs = 2 * routing.width, .inputs = mixture->hidden, .gated = true, .format = mixture->format};
-    struct weight_shape down = {
-        .outputs = mixture->hidden, .inputs = routing.width, .format = mixture->format};
+    int32_t width = mixture->latent ? mixture->latent : mixture->hidden;
+    struct weight_shape gate_up = {.outputs = (routing.function.form == EXPERT_PLAIN ? 1 : 2) * routing.width,
+                                   .inputs = width,
+                                   .gated = routing.function.form == EXPERT_GATED,
+                                   .format = mixture->format};
+    struct weight_shape down = {.outputs = width, .inputs = routing.width, .format = mixture->format};
+    if (mixture->has_vectors)
+        add_vectors(rig, &routing, width);
+    call->detail = mixture;
     for (int32_t expert = 0; expert < routing.experts; expert++) {
+        if (expert >= mixture->lacks.first && expert < mixture->lacks.first + mixture->lacks.count)
+            continue;
         call->experts[expert].gate_up = rig_random_weight(rig, gate_up, 0.25F);
         call->experts[expert].down = rig_random_weight(rig, down, 0.25F);
     }
@@ -55,11 +80,18 @@ static void create_mixture(struct call *call, const struct mixture_case *mixture
 static void record_rows(struct call *call, const float *in, int32_t rows)
 {
     struct rig *rig = call->rig;
-    size_t count = (size_t)rows * rig->shape.hidden_size;
-    call->in = rig_upload(rig, in, count, rig->backend->activation_dtype);
-    call->out = rig_upload(rig, in, count, DTYPE_FLOAT32);
+    const struct mixture_case *mixture = call->detail;
+    enum dtype dtype = rig->backend->activation_dtype;
+    struct mixture_rows *matrices = &call->matrices;
+    *matrices = (struct mixture_rows){.router_in = rig_upload(rig, in, (size_t)rows * mixture->hidden, dtype),
+                                      .width = mixture->latent ? mixture->latent : mixture->hidden,
+                                      .out_dtype = mixture->latent ? dtype : DTYPE_FLOAT32,
+                                      .adds = mixture->adds};
+    size_t count = (size_t)rows * matrices->width;
+    matrices->in = mixture->latent ? rig_random_array(rig, count, 1, dtype) : matrices->router_in;
+    matrices->out = rig_upload(rig, in, count, matrices->out_dtype);
     rig_step_rows(rig, rows, mix, call);
-    rig_record(rig, call->out, count, DTYPE_FLOAT32);
+    rig_record(rig, matrices->out, count, matrices->out_dtype);
 }
 
 static void run_mixture(struct rig *rig, const void *detail)
@@ -87,10 +119,8 @@ static void run_two_mixtures(struct rig *rig, const void *detail)
     rig->shape.activation = ACTIVATION_SILU;
     create_mixture(&calls[1], large);
     float *in = rig_random(rig, (size_t)large->rows * large->hidden, 1);
-    for (int turn = 0; turn < 3; turn++) {
-        rig->shape.hidden_size = turn % 2 ? large->hidden : 24;
+    for (int turn = 0; turn < 3; turn++)
         record_rows(&calls[turn % 2], in, large->rows);
-    }
     free(in);
 }
 
@@ -107,11 +137,11 @@ static struct rig_shape shape_for(const struct mixture_case *mixture, size_t pre
 
 /* Few and many rows for each expert; sizes around the tiles; a shard with no part of the experts. */
 static const struct mixture_case cases[] = {
-    {19, 328, {5, 2, 40, .renormalize = true}, WEIGHT_FLOAT},
-    {90, 136, {4, 3, 72, .renormalize = false}, WEIGHT_FLOAT},
-    {7, 16, {MOST_EXPERTS, 35, 8, .renormalize = false}, WEIGHT_FLOAT},
-    {9, 30, {3, 1, 13, .renormalize = true}, WEIGHT_FLOAT},
-    {3, 24, {2, 1, 0, .renormalize = true}, WEIGHT_FLOAT},
+    {19, 328, {5, 2, 40, .renormalize = true}, .format = WEIGHT_FLOAT},
+    {90, 136, {4, 3, 72, .renormalize = false}, .format = WEIGHT_FLOAT},
+    {7, 16, {40, 35, 8, .renormalize = false}, .format = WEIGHT_FLOAT},
+    {9, 30, {3, 1, 13, .renormalize = true}, .format = WEIGHT_FLOAT},
+    {3, 24, {2, 1, 0, .renormalize = true}, .format = WEIGHT_FLOAT},
 };
 
 UNIT_TEST(mixtures_match_the_reference)
@@ -119,6 +149,36 @@ UNIT_TEST(mixtures_match_the_reference)
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         for (size_t precision = 0; precision < 3; precision++)
             rig_compare(shape_for(&cases[i], precision), run_mixture, &cases[i], 4);
+}
+
+#define SIGMOID .scoring = SCORING_SIGMOID
+#define PAIRS .function = {EXPERT_CLAMPED_PAIRS, .limit = 1.5F, .steepness = 1.702F}
+
+/* In the manner of DeepSeek, Nemotron, gpt-oss, Llama 4 and Gemma 4; then shards with some whole experts. */
+static const struct mixture_case variants[] = {
+    {21,
+     64,
+     {24, 5, 32, true, SIGMOID, .groups = 6, .chosen_groups = 2, .factor = 2.5F},
+     .has_vectors = true,
+     .adds = true},
+    {6,
+     32,
+     {MOST_EXPERTS, 22, 8, true, SIGMOID, .function = {EXPERT_PLAIN, .activation = ACTIVATION_RELU_SQUARED}},
+     .has_vectors = true,
+     .latent = 16},
+    {70, 96, {4, 2, 40, true, PAIRS}, .has_vectors = true},
+    {11, 72, {4, 1, 24, false, SIGMOID, .scales_input = true}, .adds = true},
+    {5, 30, {7, 3, 13, .renormalize = true}, .has_vectors = true, .latent = 30},
+    {40, 64, {9, 3, 32, .renormalize = true}, .lacks = {0, 4}, .adds = true},
+    {9, 64, {6, 2, 32, true, PAIRS}, .has_vectors = true, .lacks = {2, 4}},
+    {3, 64, {2, 1, 32, .renormalize = true}, .lacks = {0, 2}, .adds = true},
+};
+
+UNIT_TEST(other_routers_and_experts_match_the_reference)
+{
+    for (size_t i = 0; i < COUNT_OF(variants); i++)
+        for (size_t precision = 1; precision < 3; precision++)
+            rig_compare(shape_for(&variants[i], precision), run_mixture, &variants[i], 4);
 }
 
 UNIT_TEST(one_back_end_holds_mixtures_that_differ)
@@ -159,7 +219,8 @@ UNIT_TEST(a_row_that_is_not_finite_stays_within_the_experts_and_spoils_no_other)
 {
     static const float spoilers[] = {NAN, -NAN, INFINITY, -INFINITY};
     for (size_t i = 0; i < 2 * COUNT_OF(spoilers); i++) {
-        struct mixture_case mixture = {3, 32, {3, i % 2 ? 3 : 1, 8, .renormalize = true}, WEIGHT_FLOAT};
+        struct mixture_case mixture = {
+            3, 32, {3, i % 2 ? 3 : 1, 8, .renormalize = true}, .format = WEIGHT_FLOAT};
         struct rig rig;
         rig_open(&rig, rig_subject, shape_for(&mixture, i % 3));
         struct call call = {.rig = &rig};
@@ -182,6 +243,7 @@ int run_mixture_tests(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mixtures_match_the_reference),
+        cmocka_unit_test(other_routers_and_experts_match_the_reference),
         cmocka_unit_test(one_back_end_holds_mixtures_that_differ),
         cmocka_unit_test(mixtures_of_integer_experts_match_the_reference),
         cmocka_unit_test(a_row_of_a_mixture_has_the_same_bits_in_any_batch),

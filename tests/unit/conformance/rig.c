@@ -65,6 +65,8 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
         .whole_runs = shape.whole_runs,
         .max_vectors = shape.vector_width ? COUNT_OF(rig->samples) : 0,
         .vector_width = shape.vector_width,
+        .has_states = shape.has_states,
+        .has_coordinates = shape.has_coordinates,
     };
     struct error error;
     rig->backend = subject->create(subject, &rig->options, &error);

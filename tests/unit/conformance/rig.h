@@ -40,6 +40,8 @@ struct rig_shape {
     struct whole_run_limits whole_runs;
     int32_t vector_width; /* above 0 for a forward-only task */
     int32_t max_lora_rank;
+    bool has_states;
+    bool has_coordinates;
     bool quantized;
     bool fp8_kv;
     bool deterministic;
@@ -104,6 +106,8 @@ int run_row_tests(void);
 int run_mixture_tests(void);
 int run_attention_tests(void);
 int run_gpu_attention_tests(void);
+int run_head_tests(void);
+int run_recurrence_tests(void);
 int run_fused_tests(void);
 int run_encoding_tests(void);
 int run_sampling_tests(void);

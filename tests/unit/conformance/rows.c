@@ -11,7 +11,7 @@ struct call {
     float *partial;
     float *residual;
     struct norm norm;
-    struct head_norms head_norms;
+    int32_t gate_width;
     struct pointwise change;
     enum dtype dtype; /* of `normalized`, for a pointwise change */
     float *logits;
@@ -43,6 +43,8 @@ struct norm_case {
     float residual_scale;
     bool bias;
     bool sum_scale;
+    bool residual_factor;
+    bool lacks_norm;
 };
 
 static void run_normalize(struct rig *rig, const void *detail)
@@ -53,6 +55,10 @@ static void run_normalize(struct rig *rig, const void *detail)
         call.norm.bias = rig_random_array(rig, (size_t)rig->shape.hidden_size, 1, DTYPE_FLOAT32);
     if (norm->sum_scale)
         call.norm.sum_scale = rig_random_array(rig, (size_t)rig->shape.hidden_size, 2, DTYPE_FLOAT32);
+    if (norm->residual_factor)
+        call.norm.residual_factor = rig_upload(rig, &(float){0.3F}, 1, DTYPE_FLOAT32);
+    if (norm->lacks_norm)
+        call.norm.scale = NULL;
     rig_step_rows(rig, ROWS, normalize, &call);
     rig_record(rig, call.normalized, (size_t)ROWS * rig->shape.hidden_size, rig->backend->activation_dtype);
     /* A second pass shows what the first left in the residual. */
@@ -76,7 +82,7 @@ static void compare_at_each_width(void (*run)(struct rig *, const void *), const
 UNIT_TEST(sum_and_normalize_matches_the_reference)
 {
     /* The second is far beyond what a float16 could square. */
-    static const struct norm_case cases[] = {{0.5F, false, false}, {32768, false, false}};
+    static const struct norm_case cases[] = {{.residual_scale = 0.5F}, {.residual_scale = 32768}};
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         compare_at_each_width(run_normalize, &cases[i], 1);
 }
@@ -86,8 +92,7 @@ static void compare_briefly(void (*run)(struct rig *, const void *), const void 
 {
     for (size_t i = 0; i < 2; i++)
         rig_compare((struct rig_shape){rig_precisions[2 - i], .hidden_size = i ? 328 : 75,
-                                       .heads = {{1, 7}, {0, 2}, 4, i ? 72 : 6},
-                                       .activation = ACTIVATION_GELU_TANH},
+                                       .max_linear_inputs = 328, .activation = ACTIVATION_GELU_TANH},
                     run, detail, roundings);
 }
 
@@ -95,30 +100,65 @@ UNIT_TEST(layer_norms_and_norms_of_the_sum_match_the_reference)
 {
     compare_briefly(run_normalize, &(struct norm_case){0.5F, .bias = true}, 1);
     compare_briefly(run_normalize, &(struct norm_case){0.5F, .sum_scale = true}, 1);
+    compare_briefly(run_normalize, &(struct norm_case){0.5F, .sum_scale = true, .residual_factor = true}, 1);
+    compare_briefly(run_normalize, &(struct norm_case){0.5F, .sum_scale = true, .lacks_norm = true}, 1);
 }
 
-static void normalize_heads(void *context, const struct batch *batch)
+/* As Gemma 4's mixture does: once in the activation type, and then twice into one float32 sum. */
+static void normalize_apart(void *context, const struct batch *batch)
 {
     const struct call *call = context;
-    call->rig->ops->normalize_heads(call->rig->backend, batch->row_count, call->normalized,
-                                    &call->rig->shape.heads, &call->head_norms);
+    const struct rig *rig = call->rig;
+    enum dtype dtype = rig->backend->activation_dtype;
+    struct row_norm norm = {
+        call->norm.scale, call->norm.epsilon, call->norm.width, 0.75F, dtype, dtype, false};
+    rig->ops->normalize_rows(rig->backend, batch->row_count, call->normalized, &norm, call->selected);
+    norm.in_dtype = norm.out_dtype = DTYPE_FLOAT32;
+    rig->ops->sum_over_shards(rig->backend, batch->row_count, norm.width, call->partial);
+    rig->ops->normalize_rows(rig->backend, batch->row_count, call->partial, &norm, call->partial);
+    norm.adds = true;
+    rig->ops->normalize_rows(rig->backend, batch->row_count, call->residual, &norm, call->partial);
 }
 
-static void run_normalize_heads(struct rig *rig, const void *unused)
+static void run_normalize_apart(struct rig *rig, const void *unused)
 {
     (void)unused;
-    size_t count = (size_t)ROWS * qkv_width(&rig->shape.heads);
-    struct call call = {.rig = rig, .head_norms.epsilon = 0.25F};
-    call.normalized = rig_random_array(rig, count, 2, rig->backend->activation_dtype);
-    call.head_norms.query_scale = rig_random_array(rig, (size_t)rig->shape.heads.head_size, 2, DTYPE_FLOAT32);
-    call.head_norms.key_scale = rig_random_array(rig, (size_t)rig->shape.heads.head_size, 2, DTYPE_FLOAT32);
-    rig_step_rows(rig, ROWS, normalize_heads, &call);
-    rig_record(rig, call.normalized, count, rig->backend->activation_dtype);
+    size_t count = (size_t)ROWS * rig->shape.hidden_size;
+    struct call call = make_call(rig, 8);
+    call.selected = rig_random_array(rig, count, 1, rig->backend->activation_dtype);
+    rig_step_rows(rig, ROWS, normalize_apart, &call);
+    rig_record(rig, call.selected, count, rig->backend->activation_dtype);
+    rig_record(rig, call.partial, count, DTYPE_FLOAT32);
 }
 
-UNIT_TEST(norms_of_heads_match_the_reference)
+UNIT_TEST(norms_of_rows_match_the_reference)
 {
-    compare_briefly(run_normalize_heads, NULL, 1);
+    compare_briefly(run_normalize_apart, NULL, 1);
+}
+
+static void gate_rows(void *context, const struct batch *batch)
+{
+    const struct call *call = context;
+    call->rig->ops->gate_rows(call->rig->backend, batch->row_count, call->norm.width, call->normalized,
+                              call->selected, call->gate_width);
+}
+
+static void run_gate_rows(struct rig *rig, const void *unused)
+{
+    (void)unused;
+    enum dtype dtype = rig->backend->activation_dtype;
+    for (int whole = 0; whole < 2; whole++) {
+        struct call call = make_call(rig, 1);
+        call.gate_width = whole ? call.norm.width : 1;
+        call.selected = rig_random_array(rig, (size_t)ROWS * call.gate_width, whole ? 128 : 4, dtype);
+        rig_step_rows(rig, ROWS, gate_rows, &call);
+        rig_record(rig, call.normalized, (size_t)ROWS * call.norm.width, dtype);
+    }
+}
+
+UNIT_TEST(gates_of_elements_and_of_rows_match_the_reference)
+{
+    compare_briefly(run_gate_rows, NULL, 1);
 }
 
 static void change_values(void *context, const struct batch *batch)
@@ -157,6 +197,8 @@ UNIT_TEST(pointwise_changes_match_the_reference)
                                                   {POINTWISE_ACTIVATE, true}, {POINTWISE_ACTIVATE, false}};
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         compare_briefly(run_pointwise, &cases[i], 1);
+    rig_compare((struct rig_shape){rig_precisions[1], .activation = ACTIVATION_RELU_SQUARED}, run_pointwise,
+                &cases[4], 1);
 }
 
 static void embed_positions(void *context, const struct batch *batch)
@@ -197,12 +239,15 @@ static void embed_supplied(void *context, const struct batch *batch)
     const struct call *call = context;
     call->rig->ops->embed_supplied(call->rig->backend, batch, call->rig->shape.hidden_size, call->partial,
                                    FIRST_SUPPLIED_ID, call->residual);
+    call->rig->ops->add_supplied(call->rig->backend, batch, call->rig->shape.hidden_size, call->logits,
+                                 FIRST_SUPPLIED_ID, call->residual);
 }
 
 static void run_embed_supplied(struct rig *rig, const void *unused)
 {
     (void)unused;
     struct call call = make_call(rig, 1);
+    call.logits = rig_random_array(rig, (size_t)ROWS * rig->shape.hidden_size, 1, DTYPE_FLOAT32);
     const int32_t positions[] = {0, 1, 2, 3};
     struct batch batch = {.row_count = 4,
                           .run_count = 1,
@@ -217,7 +262,7 @@ static void run_embed_supplied(struct rig *rig, const void *unused)
     rig_record(rig, call.residual, (size_t)ROWS * rig->shape.hidden_size, DTYPE_FLOAT32);
 }
 
-UNIT_TEST(supplied_rows_replace_only_their_own)
+UNIT_TEST(supplied_rows_change_only_their_own)
 {
     compare_briefly(run_embed_supplied, NULL, 0);
 }
@@ -293,10 +338,11 @@ int run_row_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sum_and_normalize_matches_the_reference),
         cmocka_unit_test(layer_norms_and_norms_of_the_sum_match_the_reference),
-        cmocka_unit_test(norms_of_heads_match_the_reference),
+        cmocka_unit_test(norms_of_rows_match_the_reference),
+        cmocka_unit_test(gates_of_elements_and_of_rows_match_the_reference),
         cmocka_unit_test(pointwise_changes_match_the_reference),
         cmocka_unit_test(learned_positions_are_exact),
-        cmocka_unit_test(supplied_rows_replace_only_their_own),
+        cmocka_unit_test(supplied_rows_change_only_their_own),
         cmocka_unit_test(integer_embeddings_are_exact),
         cmocka_unit_test(on_a_gpu_a_row_may_be_wider_than_a_block_of_threads),
         cmocka_unit_test(embedding_last_sampled_tokens_and_row_selection_are_exact),
