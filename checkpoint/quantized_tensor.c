@@ -1,26 +1,18 @@
-/* Finds and checks the tensors of quantized modules. quantized_read.c reads them.
+/* Finds a checkpoint's quantized modules, tells their formats, and checks their tensors.
  *
  *                        codes                     scales                  zeros
- *   GPTQ                 [inputs / 8, outputs]     [groups, outputs]       [groups, outputs / 8]
+ *   GPTQ, n to a word    [inputs / n, outputs]     [groups, outputs]       [groups, outputs / n]
  *   AWQ                  [inputs, outputs / 8]     [groups, outputs]       [groups, outputs / 8]
- *   packed, 4 bits       [outputs, inputs / 8]     [outputs, groups]       [outputs / 8, groups]
- *   8 bits               [outputs, inputs]         [row blocks, groups]    as the scales */
-#include "checkpoint/quantized_tensor.h"
-
-#include <inttypes.h>
+ *   packed integers      [outputs, inputs / 8]     [outputs, groups]       [outputs / 8, groups]
+ *   8 bits               [outputs, inputs]         [row blocks, groups]    as the scales
+ *   MXFP4, NVFP4         [outputs, inputs / 2]     [outputs, groups]
+ *
+ * Stacked experts have one more axis in front. quantized_nf4.c has bitsandbytes' layout. */
 #include <stdlib.h>
 
-#include "base/buffer.h"
+#include "checkpoint/quantized_module.h"
 
-#define MAX_SIDE (1 << 24)
-
-struct module {
-    struct checkpoint *checkpoint;
-    const char *name; /* of the tensor that holds the codes */
-    int stem;         /* the length of the module's name, which is a prefix of `name` */
-    struct quantized_tensor *matrix;
-    struct error *error;
-};
+#define STACKED_BLOCKS "_blocks"
 
 static bool ends_with(const char *name, const char *suffix)
 {
@@ -28,104 +20,104 @@ static bool ends_with(const char *name, const char *suffix)
     return length >= strlen(suffix) && strcmp(name + length - strlen(suffix), suffix) == 0;
 }
 
-static bool has_type(const struct tensor *tensor, const char *type)
+/* The tensors of stacked experts are NAME_blocks and NAME_scales, or NAME and NAME_scale_inv. */
+static struct module module_of(struct checkpoint *checkpoint, const struct tensor *tensor,
+                               struct error *error)
 {
-    return strcmp(tensor->stored_type, type) == 0;
+    const char *name = tensor->name;
+    const char *dot = strrchr(name, '.');
+    struct module module = {checkpoint, name, (int)strlen(name), '_', tensor->quantized, error};
+    if (ends_with(name, STACKED_BLOCKS)) {
+        module.stem -= (int)strlen(STACKED_BLOCKS);
+    } else if (dot && !ends_with(name, "_proj")) {
+        module.stem = (int)(dot - name);
+        module.separator = '.';
+    }
+    return module;
 }
 
-static bool holds_codes(const struct tensor *tensor, const struct quantization_config *config)
+static bool is_stacked(const struct module *module)
 {
-    if (config->method == QUANTIZATION_GPTQ || config->method == QUANTIZATION_AWQ)
-        return ends_with(tensor->name, ".qweight");
-    if (config->format == WEIGHT_INT4)
-        return ends_with(tensor->name, ".weight_packed");
-    return ends_with(tensor->name, ".weight") &&
-           has_type(tensor, config->format == WEIGHT_FP8 ? "F8_E4M3" : "I8");
+    return module->separator == '_';
 }
 
-static char *name_in(const struct module *module, const char *leaf)
+/* The caller frees it. */
+static char *joined_name(const struct module *module)
 {
-    struct buffer name = {0};
-    buffer_printf(&name, "%.*s.%s", module->stem, module->name, leaf);
-    return name.data;
+    if (!is_stacked(module))
+        return module_tensor_name(module, "weight");
+    char *name = memory_duplicate_string(module->name);
+    name[module->stem] = '\0';
+    return name;
 }
 
-static struct tensor *find(const struct module *module, const char *leaf)
+/* Despite its name, an inverse scale multiplies the codes, as the others do. */
+static const char *name_of_scales(const struct module *module)
 {
-    char *name = name_in(module, leaf);
-    struct tensor *tensor = (struct tensor *)checkpoint_find(module->checkpoint, name);
-    free(name);
-    return tensor;
+    if (is_stacked(module))
+        return ends_with(module->name, STACKED_BLOCKS) ? "scales" : "scale_inv";
+    if (module_find(module, "weight_scale_inv"))
+        return "weight_scale_inv";
+    return !module_find(module, "weight_scale") && module_find(module, "scale") ? "scale" : "weight_scale";
 }
 
-static bool take(const struct module *module, const char *leaf, bool required, struct tensor *copy)
+/* Without scales, it is whichever was declared, so that the error can name what is missing. */
+static enum weight_format format_of_fp4(const struct module *module, const struct quantization_config *config)
 {
-    struct tensor *tensor = find(module, leaf);
-    if (!tensor)
-        return !required || FAIL(module->error, "tensor %.*s.%s is missing from the checkpoint", module->stem,
-                                 module->name, leaf);
-    tensor->spare = true;
-    *copy = *tensor;
-    return true;
+    const struct tensor *scales = module_find(module, name_of_scales(module));
+    bool is_nvfp4 = config->schemes[WEIGHT_NVFP4].is_declared &&
+                    !(config->schemes[WEIGHT_MXFP4].is_declared && tensor_has_exponents(scales));
+    return is_nvfp4 ? WEIGHT_NVFP4 : WEIGHT_MXFP4;
 }
 
-static int64_t element_count(const struct tensor *tensor)
+static enum weight_format format_of_fp8(const struct module *module, const struct quantization_config *config)
 {
-    int64_t count = 1;
-    for (int32_t i = 0; i < tensor->rank; i++)
-        count *= tensor->shape[i];
-    return count;
+    bool is_mxfp8 = config->schemes[WEIGHT_MXFP8].is_declared &&
+                    (!config->schemes[WEIGHT_FP8].is_declared ||
+                     tensor_has_exponents(module_find(module, name_of_scales(module))));
+    return is_mxfp8 ? WEIGHT_MXFP8 : WEIGHT_FP8;
 }
 
-/* `type` is NULL for any float. Sizes of 1 may be left out in the file; `tensor` gets them back. */
-static bool require(const struct module *module, struct tensor *tensor, const char *type, int64_t rows,
-                    int64_t columns)
+/* WEIGHT_FLOAT unless the tensor holds a module's codes. */
+static enum weight_format format_of(const struct module *module, const struct tensor *tensor,
+                                    const struct quantization_config *config)
 {
-    if (!tensor->name)
-        return true;
-    if (type ? !has_type(tensor, type) : tensor->dtype == DTYPE_AUTO)
-        return FAIL(module->error, "tensor %s has dtype %s; supported: %s", tensor->name, tensor->stored_type,
-                    type ? type : "BF16, F16, F32");
-    bool fits = tensor->rank == 2
-                    ? tensor->shape[0] == rows && tensor->shape[1] == columns
-                    : tensor->rank < 2 && MIN(rows, columns) == 1 && element_count(tensor) == rows * columns;
-    if (!fits)
-        return FAIL(module->error,
-                    "tensor %s has the wrong shape: its codes and quantization_config imply [%" PRId64
-                    ", %" PRId64 "]",
-                    tensor->name, rows, columns);
-    tensor->rank = 2;
-    tensor->shape[0] = rows;
-    tensor->shape[1] = columns;
-    return true;
+    bool is_weight = ends_with(tensor->name, ".weight");
+    if (quantized_is_by_inputs(config->method))
+        return ends_with(tensor->name, ".qweight") ? config->format : WEIGHT_FLOAT;
+    if (config->method == QUANTIZATION_BITSANDBYTES)
+        return is_weight && (tensor_has_type(tensor, "U8") || module_find(module, "weight.absmax"))
+                   ? WEIGHT_NF4
+                   : WEIGHT_FLOAT;
+    if (ends_with(tensor->name, ".weight_packed"))
+        return tensor_has_type(tensor, "U8") ? format_of_fp4(module, config) : WEIGHT_INT4;
+    if (ends_with(tensor->name, "_proj" STACKED_BLOCKS))
+        return WEIGHT_MXFP4;
+    if (tensor_has_type(tensor, "F8_E4M3") && (is_weight || ends_with(tensor->name, "_proj")))
+        return format_of_fp8(module, config);
+    /* DeepSeek V4 saves its FP4 codes as signed bytes. */
+    if (is_weight && tensor_has_type(tensor, "I8") &&
+        (config->schemes[WEIGHT_INT8].is_declared || !config->schemes[WEIGHT_MXFP4].is_declared))
+        return WEIGHT_INT8;
+    return is_weight && (tensor_has_type(tensor, "U8") || tensor_has_type(tensor, "I8"))
+               ? format_of_fp4(module, config)
+               : WEIGHT_FLOAT;
 }
 
-static bool set_shape(const struct module *module, int64_t outputs, int64_t inputs)
-{
-    struct quantized_tensor *matrix = module->matrix;
-    if (MIN(outputs, inputs) < 1 || MAX(outputs, inputs) > MAX_SIDE)
-        return FAIL(module->error, "tensor %s stands for a matrix of [%" PRId64 ", %" PRId64 "]",
-                    module->name, outputs, inputs);
-    matrix->outputs = (int32_t)outputs;
-    matrix->inputs = (int32_t)inputs;
-    matrix->group_size = matrix->config.group_size ? matrix->config.group_size : matrix->inputs;
-    matrix->block_rows = matrix->config.block_rows;
-    matrix->groups = DIVIDE_UP(matrix->inputs, matrix->group_size);
-    return true;
-}
-
-static bool describe_gptq_or_awq(const struct module *module)
+static bool describe_gptq_or_awq(const struct module *module, const struct quantization_scheme *scheme)
 {
     struct quantized_tensor *matrix = module->matrix;
     const int64_t *shape = matrix->codes.shape;
-    bool gptq = matrix->config.method == QUANTIZATION_GPTQ;
-    return require(module, &matrix->codes, "I32", shape[0], shape[1]) &&
-           set_shape(module, MIN(shape[1], INT32_MAX) * (gptq ? 1 : 8),
-                     MIN(shape[0], INT32_MAX) * (gptq ? 8 : 1)) &&
-           take(module, "scales", true, &matrix->scales) && take(module, "qzeros", true, &matrix->zeros) &&
-           (!gptq || take(module, "g_idx", matrix->config.has_group_index, &matrix->group_index)) &&
-           require(module, &matrix->scales, NULL, matrix->groups, matrix->outputs) &&
-           require(module, &matrix->zeros, "I32", matrix->groups, DIVIDE_UP(matrix->outputs, 8));
+    int32_t packed = quantized_word_codes(matrix);
+    bool gptq = matrix->method == QUANTIZATION_GPTQ;
+    return module_require(module, &matrix->codes, "I32", shape[0], shape[1]) &&
+           module_set_shape(module, MIN(shape[1], INT32_MAX) * (gptq ? 1 : packed),
+                            MIN(shape[0], INT32_MAX) * (gptq ? packed : 1)) &&
+           module_take(module, "scales", true, &matrix->scales) &&
+           module_take(module, "qzeros", true, &matrix->zeros) &&
+           (!gptq || module_take(module, "g_idx", scheme->has_group_index, &matrix->group_index)) &&
+           module_require(module, &matrix->scales, NULL, matrix->groups, matrix->outputs) &&
+           module_require(module, &matrix->zeros, "I32", matrix->groups, DIVIDE_UP(matrix->outputs, packed));
 }
 
 static bool describe_packed_codes(const struct module *module)
@@ -136,71 +128,135 @@ static bool describe_packed_codes(const struct module *module)
         int32_t narrow[2];
         int64_t wide[2];
     } shape;
-    if (!take(module, "weight_shape", true, &sizes))
+    if (!module_take(module, "weight_shape", true, &sizes))
         return false;
-    bool narrow = has_type(&sizes, "I32");
-    return require(module, &sizes, narrow ? "I32" : "I64", 1, 2) &&
+    bool narrow = tensor_has_type(&sizes, "I32");
+    return module_require(module, &sizes, narrow ? "I32" : "I64", 1, 2) &&
            checkpoint_read(module->checkpoint, &sizes, (struct range){0, 1}, (struct range){0, 2}, &shape,
                            module->error) &&
-           set_shape(module, narrow ? shape.narrow[0] : shape.wide[0],
-                     narrow ? shape.narrow[1] : shape.wide[1]) &&
-           require(module, &matrix->codes, "I32", matrix->outputs, DIVIDE_UP(matrix->inputs, 8));
+           module_set_shape(module, narrow ? shape.narrow[0] : shape.wide[0],
+                            narrow ? shape.narrow[1] : shape.wide[1]) &&
+           module_require(module, &matrix->codes, "I32", matrix->outputs, DIVIDE_UP(matrix->inputs, 8));
 }
 
-static bool describe_by_rows(const struct module *module)
+/* Makes a matrix of a stacked tensor, whose rows run through the experts. A fourth axis joins the third. */
+static bool unstack(const struct module *module, struct tensor *tensor)
+{
+    int64_t *shape = tensor->shape;
+    bool fits = tensor->rank >= 3 && tensor->rank <= 4 && shape[0] == module->matrix->experts;
+    for (int32_t axis = 0; fits && axis < tensor->rank; axis++)
+        fits = shape[axis] >= 1 && shape[axis] <= MODULE_MAX_SIDE;
+    if (!fits)
+        return FAIL(module->error, "tensor %s has the wrong shape: it should be [experts, rows, columns]",
+                    tensor->name);
+    shape[0] *= shape[1];
+    shape[1] = shape[2] * (tensor->rank == 4 ? shape[3] : 1);
+    tensor->rank = 2;
+    return true;
+}
+
+static bool describe_codes(const struct module *module)
 {
     struct quantized_tensor *matrix = module->matrix;
-    const struct quantization_config *config = &matrix->config;
-    bool described = config->format == WEIGHT_INT4
-                         ? describe_packed_codes(module)
-                         : set_shape(module, matrix->codes.shape[0], matrix->codes.shape[1]);
-    /* Despite its name, weight_scale_inv multiplies the codes, as weight_scale does. */
-    const char *scales = find(module, "weight_scale_inv") ? "weight_scale_inv" : "weight_scale";
-    if (!described || !take(module, scales, true, &matrix->scales) ||
-        !take(module, "weight_zero_point", config->has_zeros, &matrix->zeros) ||
-        !take(module, "weight_g_idx", config->has_group_index, &matrix->group_index))
+    if (matrix->format == WEIGHT_INT4)
+        return describe_packed_codes(module);
+    if (matrix->codes.element_bytes != 1)
+        return FAIL(module->error, "tensor %s has dtype %s; supported: U8", module->name,
+                    matrix->codes.stored_type);
+    return module_set_shape(module, matrix->codes.shape[0] / MAX(matrix->experts, 1),
+                            MIN(matrix->codes.shape[1], INT32_MAX) * quantize_codes_per_byte(matrix->format));
+}
+
+/* The type that the scales must have, or NULL for any float. */
+static const char *type_of_scales(const struct quantized_tensor *matrix)
+{
+    if (matrix->format == WEIGHT_NVFP4)
+        return "F8_E4M3";
+    bool may_be_exponents = matrix->format == WEIGHT_FP8 || quantize_byte_scale_span(matrix->format);
+    if (may_be_exponents && tensor_has_exponents(&matrix->scales))
+        return matrix->scales.stored_type;
+    return quantize_byte_scale_span(matrix->format) ? "U8" : NULL;
+}
+
+/* ModelOpt's multiplies the other scales, and compressed-tensors' divides them. */
+static bool describe_factor(const struct module *module)
+{
+    struct quantized_tensor *matrix = module->matrix;
+    const char *leaf = matrix->method == QUANTIZATION_MODELOPT ? "weight_scale_2" : "weight_global_scale";
+    return matrix->format != WEIGHT_NVFP4 || (module_take(module, leaf, true, &matrix->factor) &&
+                                              module_require(module, &matrix->factor, NULL, 1, 1));
+}
+
+static bool describe_by_rows(const struct module *module, const struct quantization_scheme *scheme)
+{
+    struct quantized_tensor *matrix = module->matrix;
+    int64_t experts = MAX(matrix->experts, 1);
+    if (!describe_codes(module) || !module_take(module, name_of_scales(module), true, &matrix->scales) ||
+        (is_stacked(module) && !unstack(module, &matrix->scales)) || !describe_factor(module) ||
+        !module_take(module, "weight_zero_point", scheme->has_zeros, &matrix->zeros) ||
+        !module_take(module, "weight_g_idx", scheme->has_group_index, &matrix->group_index))
         return false;
-    if (!config->has_zeros)
+    if (!scheme->has_zeros)
         matrix->zeros.name = NULL;
-    if (!config->group_size && matrix->scales.dtype != DTYPE_AUTO && element_count(&matrix->scales) == 1)
+    if (matrix->group_index.name && quantize_byte_scale_span(matrix->format))
+        return FAIL(module->error, "tensor %s gives act-order, which is not supported for %s",
+                    matrix->group_index.name, weight_format_name(matrix->format));
+    if (!scheme->group_size && matrix->scales.element_bytes &&
+        module_element_count(&matrix->scales) == experts)
         matrix->block_rows = matrix->outputs;
-    int32_t blocks = DIVIDE_UP(matrix->outputs, matrix->block_rows);
-    bool packed = config->format == WEIGHT_INT4 && has_type(&matrix->zeros, "I32");
-    return require(module, &matrix->scales, NULL, blocks, matrix->groups) &&
-           require(module, &matrix->zeros, packed ? "I32" : "I8", DIVIDE_UP(blocks, packed ? 8 : 1),
-                   matrix->groups);
+    int64_t blocks = experts * DIVIDE_UP(matrix->outputs, matrix->block_rows);
+    bool packed = matrix->format == WEIGHT_INT4 && tensor_has_type(&matrix->zeros, "I32");
+    return module_require(module, &matrix->scales, type_of_scales(matrix), blocks, matrix->groups) &&
+           module_require(module, &matrix->zeros, packed ? "I32" : "I8", DIVIDE_UP(blocks, packed ? 8 : 1),
+                          matrix->groups);
 }
 
-static bool describe(const struct module *module)
+static bool describe(const struct module *module, const struct quantization_scheme *scheme)
 {
     struct quantized_tensor *matrix = module->matrix;
+    if (!scheme->is_declared)
+        return FAIL(module->error,
+                    "tensor %s is stored in %s, which the model's quantization config does not declare",
+                    module->name, weight_format_name(matrix->format));
+    if (is_stacked(module)) {
+        matrix->experts = (int32_t)MIN(matrix->codes.shape[0], MODULE_MAX_SIDE);
+        if (!unstack(module, &matrix->codes))
+            return false;
+    }
     if (matrix->codes.rank != 2)
         return FAIL(module->error, "tensor %s is quantized but is no matrix", module->name);
-    if (find(module, "weight") && !ends_with(module->name, ".weight"))
+    char *name = joined_name(module);
+    bool is_taken = strcmp(name, module->name) != 0 && checkpoint_find(module->checkpoint, name);
+    free(name);
+    if (is_taken)
         return FAIL(module->error, "tensor %s has an unquantized weight beside it", module->name);
-    enum quantization_method method = matrix->config.method;
-    bool by_inputs = method == QUANTIZATION_GPTQ || method == QUANTIZATION_AWQ;
-    return (by_inputs ? describe_gptq_or_awq(module) : describe_by_rows(module)) &&
-           require(module, &matrix->group_index, "I32", 1, matrix->inputs);
+    if (matrix->format == WEIGHT_NF4)
+        return nf4_describe(module);
+    return (quantized_is_by_inputs(matrix->method) ? describe_gptq_or_awq : describe_by_rows)(module,
+                                                                                              scheme) &&
+           module_require(module, &matrix->group_index, "I32", 1, matrix->inputs);
 }
 
 bool quantized_scales_activations(const char *name)
 {
-    static const char *const suffixes[] = {".input_scale",      ".input_zero_point", ".input_scale_ub",
-                                           ".activation_scale", ".output_scale",     ".kv_scale",
-                                           ".q_scale",          ".k_scale",          ".v_scale",
-                                           ".k_zero_point",     ".v_zero_point",     ".prob_scale"};
+    static const char *const suffixes[] = {".input_scale",
+                                           ".input_zero_point",
+                                           ".input_scale_ub",
+                                           ".activation_scale",
+                                           ".output_scale",
+                                           ".kv_scale",
+                                           ".q_scale",
+                                           ".k_scale",
+                                           ".v_scale",
+                                           ".k_zero_point",
+                                           ".v_zero_point",
+                                           ".prob_scale",
+                                           ".input_global_scale",
+                                           "_proj_activation_scale"};
     for (size_t i = 0; i < COUNT_OF(suffixes); i++)
         if (ends_with(name, suffixes[i]))
             return true;
     return false;
-}
-
-static struct module module_of(struct checkpoint *checkpoint, const struct tensor *tensor,
-                               struct error *error)
-{
-    return (struct module){checkpoint, tensor->name, (int)(strrchr(tensor->name, '.') - tensor->name),
-                           tensor->quantized, error};
 }
 
 bool quantized_tensors_join(struct checkpoint *checkpoint, const struct quantization_config *config,
@@ -208,13 +264,20 @@ bool quantized_tensors_join(struct checkpoint *checkpoint, const struct quantiza
 {
     struct tensor *end = checkpoint->tensors.items + checkpoint->tensors.count;
     for (struct tensor *tensor = checkpoint->tensors.items; config->method && tensor < end; tensor++) {
-        if (!holds_codes(tensor, config))
-            continue;
-        struct quantized_tensor matrix = {.config = *config, .codes = *tensor};
-        matrix.codes.name = memory_duplicate_string(tensor->name);
-        tensor->quantized = memory_duplicate(&matrix, 1, sizeof matrix);
         struct module module = module_of(checkpoint, tensor, error);
-        if (!describe(&module))
+        enum weight_format format = format_of(&module, tensor, config);
+        if (format == WEIGHT_FLOAT)
+            continue;
+        const struct quantization_scheme *scheme = &config->schemes[format];
+        struct quantized_tensor matrix = {config->method,
+                                          format,
+                                          scheme->zeros_less_one,
+                                          .group_size = scheme->group_size,
+                                          .block_rows = scheme->block_rows,
+                                          .codes = *tensor};
+        matrix.codes.name = memory_duplicate_string(tensor->name);
+        module.matrix = tensor->quantized = memory_duplicate(&matrix, 1, sizeof matrix);
+        if (!describe(&module, scheme))
             return false;
     }
     /* Renaming comes last, because it breaks the sorted order that look-ups rely on. */
@@ -222,13 +285,14 @@ bool quantized_tensors_join(struct checkpoint *checkpoint, const struct quantiza
         if (!tensor->quantized)
             continue;
         struct module module = module_of(checkpoint, tensor, error);
-        char *name = name_in(&module, "weight");
+        struct tensor joined = {
+            .name = joined_name(&module), .dtype = DTYPE_FLOAT32, .quantized = module.matrix};
+        if (is_stacked(&module))
+            joined.shape[joined.rank++] = module.matrix->experts;
+        joined.shape[joined.rank++] = module.matrix->outputs;
+        joined.shape[joined.rank++] = module.matrix->inputs;
         free(tensor->name);
-        *tensor = (struct tensor){.name = name,
-                                  .dtype = DTYPE_FLOAT32,
-                                  .rank = 2,
-                                  .shape = {module.matrix->outputs, module.matrix->inputs},
-                                  .quantized = module.matrix};
+        *tensor = joined;
     }
     checkpoint_sort(checkpoint);
     return true;

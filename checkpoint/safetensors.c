@@ -47,7 +47,7 @@ static void set_type(struct tensor *tensor, const char *name)
         int32_t bytes;
     } types[] = {{"BF16", DTYPE_BFLOAT16, 2}, {"F16", DTYPE_FLOAT16, 2}, {"F32", DTYPE_FLOAT32, 4},
                  {"F8_E4M3", DTYPE_AUTO, 1},  {"I8", DTYPE_AUTO, 1},     {"I32", DTYPE_AUTO, 4},
-                 {"I64", DTYPE_AUTO, 8}};
+                 {"I64", DTYPE_AUTO, 8},      {"U8", DTYPE_AUTO, 1},     {"F8_E8M0", DTYPE_AUTO, 1}};
     snprintf(tensor->stored_type, sizeof tensor->stored_type, "%s", name);
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         if (strcmp(name, types[i].name) == 0) {

@@ -20,7 +20,8 @@ struct weight_shape {
      * many. `linear` is then collective, and leaves on rank 0 a sum over all shards that does not depend on
      * the split, and zeros on the others. */
     int32_t exact_block;
-    /* Above 0 the weight is coded, and so many inputs share a scale: a multiple of QUANTIZE_GROUP. */
+    /* Above 0 the weight is coded, and so many inputs share a scale: a multiple of QUANTIZE_GROUP, or the
+     * format's `quantize_byte_scale_span` if it has one. */
     int32_t scale_span;
     int32_t experts;            /* above 0, each of so many experts of a mixture will have a weight like it */
     enum activation activation; /* of the gate */
@@ -35,5 +36,6 @@ static inline uint64_t weight_shape_bytes(struct weight_shape shape, enum dtype 
     if (shape.scale_span == 0)
         return shape.outputs * DIVIDE_UP(inputs, QUANTIZE_GROUP) * quantize_group_bytes(shape.format);
     return shape.outputs * (quantize_row_bytes(shape.format, shape.inputs) +
-                            DIVIDE_UP(inputs, shape.scale_span) * QUANTIZE_SPAN_BYTES);
+                            DIVIDE_UP(inputs, shape.scale_span) * quantize_span_bytes(shape.format) +
+                            quantize_factor_bytes(shape.format));
 }

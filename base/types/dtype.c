@@ -17,6 +17,13 @@ const char *dtype_name(enum dtype dtype)
     return names[dtype];
 }
 
+const char *weight_format_name(enum weight_format format)
+{
+    static const char *const names[WEIGHT_FORMAT_COUNT] = {"floats", "int8",  "int4", "FP8",
+                                                           "MXFP4",  "NVFP4", "NF4",  "MXFP8"};
+    return names[format];
+}
+
 static float from_float16(uint32_t half)
 {
     uint32_t sign = (half & 0x8000U) << 16;

@@ -20,10 +20,20 @@ enum weight_format {
     WEIGHT_INT8,
     WEIGHT_INT4,
     WEIGHT_FP8,
+    /* Only checkpoints have these. */
+    WEIGHT_MXFP4,
+    WEIGHT_NVFP4,
+    WEIGHT_NF4,
+    WEIGHT_MXFP8,
+};
+
+enum {
+    WEIGHT_FORMAT_COUNT = WEIGHT_MXFP8 + 1
 };
 
 size_t dtype_size(enum dtype dtype);
 const char *dtype_name(enum dtype dtype);
+const char *weight_format_name(enum weight_format format);
 
 /* Element `index` of an array of `dtype`. Stores round to the nearest value, ties to even. */
 float dtype_load(const void *array, enum dtype dtype, size_t index);

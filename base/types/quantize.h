@@ -1,19 +1,27 @@
-/* Quantized weight formats, the same on every back end. A weight is (code - zero) * scale.
+/* Quantized weight formats, the same on every back end. An integer weight is (code - zero) * scale.
  *
  * Integers that are quantized at load have a scale for each group of QUANTIZE_GROUP inputs; the last group is
  * padded with zeros. In int8 the zero point is always 128. In int4 it is stored, in sixteenths.
  *
  * A weight that was quantized in the checkpoint, and any FP8 weight, is called "coded". A coded weight has a
  * float32 scale and an integer zero point for each span of inputs. A span is any number of groups, so a
- * checkpoint's values are kept exactly. */
+ * checkpoint's values are kept exactly. The other coded formats have no zero point, and keep less:
+ *
+ *   NF4      nf4(code) * scale                       a float32 for each span
+ *   MXFP4    e2m1(code) * e8m0(byte)                 a byte for 32 inputs
+ *   MXFP8    fp8(code) * e8m0(byte)                  the same
+ *   NVFP4    e2m1(code) * (fp8(byte) * factor)       a byte for 16 inputs, and a float32 factor for each row
+ */
 #pragma once
 
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
 #include "base/numbers.h"
 #include "base/types/dtype.h"
+#include "base/types/fp4.h"
 #include "base/types/fp8.h"
 
 enum {
@@ -30,21 +38,62 @@ struct quantized_group {
     uint8_t zero_steps; /* int4 only */
 };
 
-/* Rows of a coded weight, in host memory. */
+/* Rows of a coded weight, in host memory. A format whose scales are bytes has those in `zeros`. NVFP4 then
+ * has the row's factor in each of the row's `scales`. */
 struct weight_codes {
-    const uint8_t *codes; /* [rows, quantize_row_bytes]; in int4 the even input has the low half of a byte */
+    const uint8_t *codes; /* [rows, quantize_row_bytes]; of two in a byte, the even input is the low */
     const float *scales;  /* [rows, spans] */
-    const uint8_t *zeros; /* [rows, spans]; 0 in FP8 */
+    const uint8_t *zeros; /* [rows, spans]; 0 in FP8 and NF4 */
 };
 
 enum {
-    QUANTIZE_SPAN_BYTES = sizeof(float) + 1
+    QUANTIZE_SPAN_BYTES = sizeof(float) + 1 /* in `struct weight_codes` */
 };
+
+SHARED_INLINE bool quantize_is_e2m1(enum weight_format format)
+{
+    return format == WEIGHT_MXFP4 || format == WEIGHT_NVFP4;
+}
+
+/* Whether a code is an index into sixteen values. */
+SHARED_INLINE bool quantize_has_table(enum weight_format format)
+{
+    return quantize_is_e2m1(format) || format == WEIGHT_NF4;
+}
+
+SHARED_INLINE bool quantize_has_fp8_codes(enum weight_format format)
+{
+    return format == WEIGHT_FP8 || format == WEIGHT_MXFP8;
+}
+
+SHARED_INLINE int32_t quantize_codes_per_byte(enum weight_format format)
+{
+    return format == WEIGHT_INT4 || quantize_has_table(format) ? 2 : 1;
+}
+
+/* The span of a format whose scales are bytes, which has no other. 0 for the rest. */
+SHARED_INLINE int32_t quantize_byte_scale_span(enum weight_format format)
+{
+    return format == WEIGHT_NVFP4                             ? QUANTIZE_GROUP / 2
+           : format == WEIGHT_MXFP4 || format == WEIGHT_MXFP8 ? QUANTIZE_GROUP
+                                                              : 0;
+}
+
+/* What a coded weight keeps for each span, and for each row besides. */
+SHARED_INLINE size_t quantize_span_bytes(enum weight_format format)
+{
+    return quantize_byte_scale_span(format) ? 1 : format == WEIGHT_NF4 ? sizeof(float) : sizeof(float) + 1;
+}
+
+SHARED_INLINE size_t quantize_factor_bytes(enum weight_format format)
+{
+    return format == WEIGHT_NVFP4 ? sizeof(float) : 0;
+}
 
 /* A row's codes, padded with zeros to whole groups. */
 SHARED_INLINE size_t quantize_row_bytes(enum weight_format format, int32_t inputs)
 {
-    return ROUND_UP((size_t)inputs, QUANTIZE_GROUP) / (format == WEIGHT_INT4 ? 2 : 1);
+    return ROUND_UP((size_t)inputs, QUANTIZE_GROUP) / (size_t)quantize_codes_per_byte(format);
 }
 
 /* The span that gives a row one scale. */
@@ -55,12 +104,23 @@ SHARED_INLINE int32_t quantize_whole_row(int32_t inputs)
 
 static inline uint8_t quantize_code_at(enum weight_format format, const uint8_t *row, size_t input)
 {
-    return format == WEIGHT_INT4 ? row[input / 2] >> (input % 2 * 4) & 15 : row[input];
+    return quantize_codes_per_byte(format) == 2 ? row[input / 2] >> (input % 2 * 4) & 15 : row[input];
 }
 
+/* Of a format that has a table. */
+static inline const float *quantize_table(enum weight_format format)
+{
+    return format == WEIGHT_NF4 ? nf4_values() : e2m1_values();
+}
+
+/* `scale` and `zero` are as in `struct weight_codes`. */
 static inline float quantize_coded_value(enum weight_format format, uint8_t code, float scale, uint8_t zero)
 {
-    return (format == WEIGHT_FP8 ? fp8_to_float(code) : (float)(code - zero)) * scale;
+    if (quantize_byte_scale_span(format))
+        scale = format == WEIGHT_NVFP4 ? fp8_to_float(zero) * scale : e8m0_to_float(zero);
+    if (quantize_has_table(format))
+        return quantize_table(format)[code] * scale;
+    return (quantize_has_fp8_codes(format) ? fp8_to_float(code) : (float)(code - zero)) * scale;
 }
 
 /* The bits of the largest magnitude among these values and `peak`. A NaN is the largest of all. */

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "kernels/check/random_codes.h"
 
 enum {
     TOKENS = 64,
@@ -48,6 +49,9 @@ static void write_codes(struct backend *backend, struct weight *weight, struct w
     for (size_t i = 0; i < words; i++)
         codes[i] = random_at(2, i) & (shape.format == WEIGHT_FP8 ? 0xFEFEFEFEFEFEFEFEU : UINT64_MAX);
     memset(zeros, shape.format == WEIGHT_FP8 ? 0 : levels / 2, spans);
+    if (random_codes_cover(shape.format))
+        random_codes_fill(shape.format, PIECE_ROWS, shape.inputs, shape.scale_span, ldexpf(4, ilogbf(scale)),
+                          2, (uint8_t *)codes, scales, zeros);
     for (int32_t first = 0; first < shape.outputs; first += PIECE_ROWS)
         backend->ops->weight_write_codes(backend, weight,
                                          (struct range){first, MIN(PIECE_ROWS, shape.outputs - first)},

@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "benchmarks/kernels/limits.h"
+#include "kernels/check/random_codes.h"
 #include "kernels/cpu/cpu.h"
 #include "shard/serve/cores.h"
 
@@ -68,16 +69,28 @@ static void multiply(void *context, const struct batch *batch)
                                       bench->weights[bench->layer], bench->out);
 }
 
+static void write_codes(const struct bench *bench, struct weight *weight, struct weight_shape shape)
+{
+    /* Any bits serve as integer codes and zeros. */
+    struct weight_codes codes = {(const uint8_t *)bench->in, bench->in, (const uint8_t *)bench->in};
+    if (random_codes_cover(shape.format)) {
+        size_t count = (size_t)shape.outputs * (size_t)shape.inputs;
+        uint8_t *bytes = (uint8_t *)(bench->out + count / 2);
+        random_codes_fill(shape.format, (size_t)shape.outputs, shape.inputs, shape.scale_span, 1, 0, bytes,
+                          bench->out, bytes + count);
+        codes = (struct weight_codes){bytes, bench->out, bytes + count};
+    }
+    bench->backend->ops->weight_write_codes(bench->backend, weight, (struct range){0, shape.outputs}, &codes);
+}
+
 static void bench_products(struct bench *bench, enum weight_format format, int32_t scale_span)
 {
-    static const char *const names[] = {"bfloat16", "int8", "int4", "fp8"};
+    static const char *const names[] = {"bfloat16", "int8", "int4", "fp8", "mxfp4", "nvfp4", "nf4", "mxfp8"};
     static const int32_t row_counts[] = {1, 4, 32, MAX_ROWS};
     const struct ops *ops = bench->backend->ops;
     const struct limits *limits = &bench->limits;
     struct weight_shape shape = {2 * MLP, HIDDEN, true, .format = format, .scale_span = scale_span};
     struct range outputs = {0, 2 * MLP};
-    /* Any bits serve as codes and zeros. */
-    struct weight_codes codes = {(const uint8_t *)bench->in, bench->in, (const uint8_t *)bench->in};
     char names_of_rows[COUNT_OF(row_counts)][64];
     bool is_wanted = false;
     for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
@@ -89,7 +102,7 @@ static void bench_products(struct bench *bench, enum weight_format format, int32
         bench->weights[layer] = ops->weight_create(bench->backend, shape);
         CHECK(bench->weights[layer]);
         if (scale_span)
-            ops->weight_write_codes(bench->backend, bench->weights[layer], outputs, &codes);
+            write_codes(bench, bench->weights[layer], shape);
         else
             ops->weight_write(bench->backend, bench->weights[layer], outputs, bench->in, DTYPE_FLOAT32);
     }
@@ -98,9 +111,9 @@ static void bench_products(struct bench *bench, enum weight_format format, int32
         bench->batch = (struct batch){.row_count = row_counts[i]};
         report(bench, names_of_rows[i], multiply, (double)weight_shape_bytes(shape, DTYPE_BFLOAT16),
                2 * weights * row_counts[i],
-               format == WEIGHT_FLOAT ? MAX(limits->float32_gflops, limits->bfloat16_gflops)
-               : format == WEIGHT_FP8 ? limits->float32_gflops
-                                      : limits->int8_gops);
+               format == WEIGHT_FLOAT           ? MAX(limits->float32_gflops, limits->bfloat16_gflops)
+               : quantize_has_fp8_codes(format) ? limits->float32_gflops
+                                                : limits->int8_gops);
     }
 }
 
@@ -227,6 +240,10 @@ int main(int count, char **arguments)
     }
     bench_products(&bench, WEIGHT_INT4, 128);
     bench_products(&bench, WEIGHT_FP8, HIDDEN);
+    bench_products(&bench, WEIGHT_MXFP4, 32);
+    bench_products(&bench, WEIGHT_NVFP4, 16);
+    bench_products(&bench, WEIGHT_NF4, 64);
+    bench_products(&bench, WEIGHT_MXFP8, 32);
     bench_attention(&bench);
     bench_sampling(&bench);
     bench.backend->ops->destroy(bench.backend);

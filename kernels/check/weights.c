@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "kernels/check/cases.h"
+#include "kernels/check/random_codes.h"
 
 enum {
     LONGEST_SPAN = 128,
@@ -15,14 +16,17 @@ enum {
 };
 
 /* Random codes, with scales that keep every value within 1/4. */
-static void write_codes(struct trial *trial, struct weight *weight, struct weight_shape shape)
+static void draw_codes(struct trial *trial, struct weight_shape shape, uint8_t *codes, float *scales,
+                       uint8_t *zeros)
 {
+    if (random_codes_cover(shape.format)) {
+        random_codes_fill(shape.format, (size_t)shape.outputs, shape.inputs, shape.scale_span, 0.25F,
+                          trial_draw(trial, 1 << 24), codes, scales, zeros);
+        return;
+    }
     size_t stride = quantize_row_bytes(shape.format, shape.inputs);
     size_t used = (size_t)DIVIDE_UP(shape.inputs, shape.format == WEIGHT_INT4 ? 2 : 1);
     size_t spans = (size_t)shape.outputs * DIVIDE_UP(shape.inputs, shape.scale_span);
-    uint8_t *codes = memory_new((size_t)shape.outputs, stride);
-    float *scales = memory_new(spans, sizeof *scales);
-    uint8_t *zeros = memory_new(spans, 1);
     for (size_t row = 0; row < (size_t)shape.outputs; row++) {
         if (shape.format == WEIGHT_FP8)
             trial_fill(trial, codes + row * stride, DTYPE_FP8, used, 256);
@@ -34,6 +38,15 @@ static void write_codes(struct trial *trial, struct weight *weight, struct weigh
         scales[i] = ldexpf(0.25F / (float)levels, -(int)trial_draw(trial, 2));
         zeros[i] = (uint8_t)(shape.format == WEIGHT_FP8 ? 0 : levels / 2 - 2 + trial_draw(trial, 4));
     }
+}
+
+static void write_codes(struct trial *trial, struct weight *weight, struct weight_shape shape)
+{
+    size_t spans = (size_t)shape.outputs * DIVIDE_UP(shape.inputs, shape.scale_span);
+    uint8_t *codes = memory_new((size_t)shape.outputs, quantize_row_bytes(shape.format, shape.inputs));
+    float *scales = memory_new(spans, sizeof *scales);
+    uint8_t *zeros = memory_new(spans, 1);
+    draw_codes(trial, shape, codes, scales, zeros);
     trial->ops->weight_write_codes(trial->backend, weight, (struct range){0, shape.outputs},
                                    &(struct weight_codes){codes, scales, zeros});
     free(codes);
@@ -58,9 +71,10 @@ static struct weight *weight_like(struct trial *trial, struct weight_example exa
     shape.format = example.shape.format;
     if (example.shape.scale_span == 0)
         return trial_weight(trial, shape, 0.25F);
-    shape.scale_span = example.shape.scale_span >= example.shape.inputs
-                           ? quantize_whole_row(shape.inputs)
-                           : MIN(example.shape.scale_span, LONGEST_SPAN);
+    shape.scale_span =
+        example.shape.scale_span >= example.shape.inputs && !quantize_byte_scale_span(shape.format)
+            ? quantize_whole_row(shape.inputs)
+            : MIN(example.shape.scale_span, LONGEST_SPAN);
     struct weight *weight = trial_require(trial, trial->ops->weight_create(trial->backend, shape));
     if (weight && example.is_reordered && !reverse_inputs(trial, weight, shape.inputs))
         weight = trial_require(trial, NULL);

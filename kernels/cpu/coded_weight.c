@@ -8,9 +8,17 @@ static void store_scale(const struct weight *weight, struct panel_column column,
                         uint8_t zero)
 {
     size_t width = (size_t)weight->kernel->panel_width;
-    char *header = column.panel + span * width * QUANTIZE_SPAN_BYTES;
+    enum weight_format format = weight->shape.format;
+    char *header = column.panel + panel_span_offset(format, width, span);
+    if (quantize_byte_scale_span(format)) {
+        memcpy(header + column.place, &zero, 1);
+        memcpy(column.panel + column.place * quantize_factor_bytes(format), &scale,
+               quantize_factor_bytes(format));
+        return;
+    }
     memcpy(header + column.place * sizeof scale, &scale, sizeof scale);
-    memcpy(header + width * sizeof scale + column.place, &zero, 1);
+    if (format != WEIGHT_NF4)
+        memcpy(header + width * sizeof scale + column.place, &zero, 1);
 }
 
 /* `first` and `count` are in bytes. */
@@ -27,7 +35,7 @@ static void store_row_in_groups(const struct weight *weight, struct panel_column
 {
     for (size_t group = 0; group * QUANTIZE_GROUP < (size_t)weight->shape.inputs; group++) {
         uint8_t unpacked[QUANTIZE_GROUP];
-        bool nibbles = weight->shape.format == WEIGHT_INT4;
+        bool nibbles = quantize_codes_per_byte(weight->shape.format) == 2;
         const uint8_t *codes = row + group * QUANTIZE_GROUP / (nibbles ? 2 : 1);
         for (size_t i = 0; nibbles && i < QUANTIZE_GROUP / 2; i++) {
             unpacked[2 * i] = codes[i] & 15;

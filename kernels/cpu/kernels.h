@@ -23,10 +23,11 @@
  *
  * An integer panel starts with a header for each group: [panel_width] bfloat16 scales and, in int4, as many
  * bytes of zeros. From the next cache line on come the codes, as [words, panel_width] words of four bytes.
- * Word i has inputs 4i to 4i + 3. In int4 a row has half as many words: the low nibbles are the first half of
- * the outputs, and the high nibbles the second.
+ * Word i has inputs 4i to 4i + 3. With 4-bit codes a row has half as many words: the low nibbles are the
+ * first half of the outputs, and the high nibbles the second.
  *
- * A coded panel has a header for each span: [panel_width] float32 scales and as many bytes of zeros. Its
+ * A coded panel has a header for each span: [panel_width] float32 scales and as many bytes of zeros, or as
+ * much of those as `quantize_span_bytes` says. In NVFP4, [panel_width] factors come before the headers. Its
  * codes are those of an integer panel if its kernel rounds the inputs, and otherwise [bytes of a row,
  * panel_width]. */
 struct product {
@@ -34,11 +35,12 @@ struct product {
     size_t in_stride; /* bytes */
     int32_t rows;
     int32_t inputs;
-    const char *panels[2];  /* at the word of the first input */
-    const char *headers[2]; /* at that of its group, or span */
-    size_t panel_bytes;     /* from those words to the next product's */
-    float *out;             /* [rows, 2 * panel_width] */
-    size_t out_stride;      /* floats */
+    const char *panels[2];   /* at the word of the first input */
+    const char *headers[2];  /* at that of its group, or span */
+    const float *factors[2]; /* NVFP4's */
+    size_t panel_bytes;      /* from those words to the next product's */
+    float *out;              /* [rows, 2 * panel_width] */
+    size_t out_stride;       /* floats */
     int32_t scale_span;
     int32_t first_span; /* the inputs that are left in the first */
 };
@@ -48,7 +50,7 @@ struct input_group {
     int8_t values[QUANTIZE_GROUP];
     float scale;
     float negated_sum; /* of `values` */
-    int32_t starts[2]; /* of the sums with unsigned int8 codes; only narrow sums have two */
+    int32_t starts[2]; /* of the sums with unsigned codes; two if a group is summed in halves */
 };
 
 struct matrix_kernel {
@@ -71,6 +73,16 @@ static inline size_t panel_codes_offset(enum weight_format format, size_t panel_
 {
     return ROUND_UP(groups * panel_group_header_bytes(format, panel_width), 64);
 }
+
+/* Where a coded panel's header for a span begins. */
+static inline size_t panel_span_offset(enum weight_format format, size_t panel_width, size_t span)
+{
+    return (quantize_factor_bytes(format) + span * quantize_span_bytes(format)) * panel_width;
+}
+
+/* The integer kernels round NF4's values to so many steps in 1. Of all that fit a byte, these move them
+ * least. */
+#define NF4_STEPS 112
 
 /* `vector_load_fp8` gives values that are so many times too small. */
 #define FP8_LOAD_DIVISOR 256.0F
@@ -167,7 +179,7 @@ struct thin_product {
 
 struct cpu_kernels {
     struct matrix_kernel matrix[DTYPE_BFLOAT16 + 1]; /* by the weights' dtype */
-    struct matrix_kernel coded[WEIGHT_FP8 + 1];      /* by format */
+    struct matrix_kernel coded[WEIGHT_FORMAT_COUNT]; /* by format */
 
     /* Indexed by the pool's dtype. */
     void (*attend[DTYPE_FP8 + 1])(const struct span *span);
@@ -210,8 +222,8 @@ struct cpu_kernels {
 };
 
 struct integer_kernels {
-    struct matrix_kernel matrix[WEIGHT_INT4 + 1]; /* by format */
-    struct matrix_kernel coded[WEIGHT_INT4 + 1];  /* likewise */
+    struct matrix_kernel matrix[WEIGHT_INT4 + 1];    /* by format */
+    struct matrix_kernel coded[WEIGHT_FORMAT_COUNT]; /* likewise; empty for those with FP8 codes */
 };
 
 /* All that one CPU runs. */

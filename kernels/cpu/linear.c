@@ -37,7 +37,7 @@ const struct matrix_kernel *tuned_matrix_kernel(const struct tuned *tuned, enum 
 /* A group of rounded inputs must not cross a block of an exact sum. */
 const struct matrix_kernel *tuned_coded_kernel(const struct tuned *tuned, struct weight_shape shape)
 {
-    bool rounds_inputs = tuned->set.integers && shape.format != WEIGHT_FP8 &&
+    bool rounds_inputs = tuned->set.integers && !quantize_has_fp8_codes(shape.format) &&
                          tuned->host.options.compute.dtype != DTYPE_FLOAT32 &&
                          shape.exact_block % QUANTIZE_GROUP == 0;
     return rounds_inputs ? &tuned->set.integers->coded[shape.format] : &tuned->kernels->coded[shape.format];
@@ -82,9 +82,9 @@ static struct product plan_product(const struct linear_job *job, struct range ba
     size_t width = (size_t)kernel->panel_width;
     size_t input_bytes = width * dtype_size(job->tuned->host.base.weight_dtype); /* across a panel */
     if (format != WEIGHT_FLOAT)
-        input_bytes = format == WEIGHT_INT4 ? width / 2 : width;
+        input_bytes = width / (size_t)quantize_codes_per_byte(format);
     int32_t span = weight->shape.scale_span;
-    size_t header_at = span ? inputs.first / span * width * QUANTIZE_SPAN_BYTES
+    size_t header_at = span ? panel_span_offset(format, width, (size_t)(inputs.first / span))
                             : inputs.first / QUANTIZE_GROUP * panel_group_header_bytes(format, width);
     size_t in_group_bytes = kernel->prepare ? kernel->group_bytes : QUANTIZE_GROUP * sizeof(float);
     struct product product = {
@@ -102,6 +102,7 @@ static struct product plan_product(const struct linear_job *job, struct range ba
         const char *panel = weight->panels + (half * weight->blocks + block) * weight->panel_bytes;
         product.panels[half] = panel + weight->codes_offset + inputs.first * input_bytes;
         product.headers[half] = panel + header_at;
+        product.factors[half] = (const float *)panel;
     }
     return product;
 }
@@ -147,6 +148,7 @@ static void multiply_panel(const struct linear_job *job, struct range band, int3
     struct product product = plan_product(job, band, panel / 2, (struct range){0, weight->shape.inputs});
     product.panels[1 - panel % 2] = product.panels[panel % 2];
     product.headers[1 - panel % 2] = product.headers[panel % 2];
+    product.factors[1 - panel % 2] = product.factors[panel % 2];
     product.out = staging;
     weight->kernel->multiply(&product);
     for (int32_t row = 0; first < outputs && row < band.count; row++)

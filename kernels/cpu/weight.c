@@ -22,7 +22,7 @@ struct weight *tuned_weight_create(struct backend *backend, struct weight_shape 
         row_bytes = ROUND_UP((size_t)shape.inputs, 2) * dtype_size(backend->weight_dtype);
     } else if (shape.scale_span) {
         size_t spans = (size_t)DIVIDE_UP(quantize_whole_row(shape.inputs), shape.scale_span);
-        packed.codes_offset = ROUND_UP(spans * width * QUANTIZE_SPAN_BYTES, 64);
+        packed.codes_offset = ROUND_UP(panel_span_offset(shape.format, width, spans), 64);
         row_bytes += shape.exact_block ? TURN_INPUTS : 0;
     } else {
         packed.codes_offset = panel_codes_offset(shape.format, width, groups_of(shape));
@@ -87,7 +87,7 @@ static struct group_place find_group(const struct weight *weight, struct panel_c
 {
     enum weight_format format = weight->shape.format;
     size_t width = (size_t)weight->kernel->panel_width;
-    size_t words = format == WEIGHT_INT4 ? width / 2 : width; /* across the panel */
+    size_t words = width / (size_t)quantize_codes_per_byte(format); /* across the panel */
     char *header = column.panel + group * panel_group_header_bytes(format, width);
     char *codes = column.panel + weight->codes_offset + group * QUANTIZE_GROUP * words;
     bool is_high = column.place >= words;
@@ -104,7 +104,7 @@ void tuned_store_group_codes(const struct weight *weight, struct panel_column co
         uint32_t word;
         uint32_t old;
         memcpy(&word, codes + 4 * quad, sizeof word);
-        if (weight->shape.format == WEIGHT_INT4) {
+        if (quantize_codes_per_byte(weight->shape.format) == 2) {
             memcpy(&old, place.words + quad * place.word_stride, sizeof old);
             word = word << place.shift | (old & 0xF0F0F0F0U >> place.shift);
         } else if (weight->kernel->signed_codes) {

@@ -12,18 +12,27 @@ struct group_scale {
     float offset; /* the zero, in that form */
 };
 
+static __device__ const float NF4_TABLE[FP4_CODES] = {NF4_VALUES(FP4_AS_IT_IS)};
+
 static constexpr __host__ __device__ int code_bits(weight_format format)
 {
-    return format == WEIGHT_INT4 ? 4 : format == WEIGHT_FLOAT ? 16 : 8;
+    if (format == WEIGHT_FLOAT)
+        return 16;
+    return format == WEIGHT_INT8 || format == WEIGHT_FP8 || format == WEIGHT_MXFP8 ? 8 : 4;
 }
 
 /* The pipelined product takes scales below two to this power. */
-constexpr int SCALE_LIMIT_EXPONENT = 6;
+DEVICE int scale_limit_exponent(weight_format format)
+{
+    return quantize_is_e2m1(format) ? 1 : 6;
+}
 
 /* Where in its word the code of an input starts. */
 DEVICE int code_shift(weight_format format, int input)
 {
-    return format == WEIGHT_INT4 ? input % 8 / 2 * 4 + input % 2 * 16 : input % 4 * 8;
+    if (format == WEIGHT_NF4)
+        return input % 8 * 4;
+    return code_bits(format) == 4 ? input % 8 / 2 * 4 + input % 2 * 16 : input % 4 * 8;
 }
 
 /* The word that has a column's code. The rest of its group follows at once. */
@@ -35,9 +44,21 @@ DEVICE uint32_t *code_word(const device_weight &weight, int64_t row, int column)
                         (int64_t)(byte / WEIGHT_STEP_BYTES) * strides.step + byte % WEIGHT_STEP_BYTES);
 }
 
+/* Of a format whose scales are bytes, and without NVFP4's factor. */
+DEVICE float byte_scale_at(const device_weight &weight, int row, int column)
+{
+    const auto *bytes = (const uint8_t *)weight.scales;
+    int64_t index = weight_scale_index(weight.shape, row, column / QUANTIZE_GROUP);
+    return weight.shape.format == WEIGHT_NVFP4
+               ? widen_fp8(bytes[2 * index + column % QUANTIZE_GROUP / (QUANTIZE_GROUP / 2)], 0)
+               : e8m0_to_float(bytes[index]);
+}
+
 DEVICE group_scale scale_at(const device_weight &weight, int row, int column)
 {
     weight_shape shape = weight.shape;
+    if (quantize_byte_scale_span(shape.format))
+        return {byte_scale_at(weight, row, column), 0};
     bool coded = shape.scale_span > 0;
     int64_t index = weight_scale_index(shape, row, column / weight_span(shape));
     uint32_t steps = weight.zeros ? weight.zeros[index] * (coded ? QUANTIZE_ZERO_STEPS : 1)
@@ -49,11 +70,18 @@ DEVICE group_scale scale_at(const device_weight &weight, int row, int column)
 /* An input's weight from its word, with the same bits as `quantize_value` but without its slow conversion. */
 DEVICE float dequantize(weight_format format, uint32_t word, int input, group_scale group)
 {
-    if (format == WEIGHT_FP8)
+    if (quantize_has_fp8_codes(format))
         return widen_fp8(word, input % 4) * group.scale;
-    uint32_t code = format == WEIGHT_INT4 ? word >> code_shift(format, input) & 15U
-                                          : (word ^ INT8_FLIPS) >> code_shift(format, input) & 255U;
+    uint32_t code = format == WEIGHT_INT4 ? word >> code_shift(WEIGHT_INT4, input) & 15U
+                                          : (word ^ INT8_FLIPS) >> code_shift(WEIGHT_INT8, input) & 255U;
     return (__uint_as_float(SIXTEENTHS | code * QUANTIZE_ZERO_STEPS) - group.offset) * group.scale;
+}
+
+/* The same for a format with a table, but without the scale. */
+DEVICE float look_up(weight_format format, uint32_t word, int input)
+{
+    uint32_t code = word >> code_shift(format, input) & 15U;
+    return format == WEIGHT_NF4 ? NF4_TABLE[code] : __uint_as_float(code << 31 | code >> 1 << 22) * 0x1p126F;
 }
 
 /* WIDTH weights of any format, from a column that is a multiple of WIDTH. */
@@ -65,6 +93,14 @@ template <int WIDTH> DEVICE floats<WIDTH> load_weights(const device_weight &weig
     const uint32_t *words = code_word(weight, row, column);
     group_scale group = scale_at(weight, (int)row, column);
     floats<WIDTH> values;
+    if (quantize_has_table(format)) {
+        if (weight.factors)
+            group.scale *= weight.factors[weight_scale_index(weight.shape, (int)row, 0)];
+        UNROLL
+        for (int i = 0; i < WIDTH; i++)
+            values.at[i] = look_up(format, words[0], WIDTH == 1 ? column : i) * group.scale;
+        return values;
+    }
     UNROLL
     for (int i = 0; i < WIDTH; i++)
         values.at[i] =

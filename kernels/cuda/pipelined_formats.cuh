@@ -2,7 +2,8 @@
  * weight format is one more specialization of `operand_format`.
  *
  * An operand is the weight rounded once to the activations' type, provided that this type holds its scale. It
- * holds those that are made at load, and a checkpoint's own 16-bit ones. A float32 scale is rounded first.
+ * holds those that are made at load, and a checkpoint's own 16-bit ones. A float32 scale is rounded first,
+ * and so are NF4's values.
  * The weight's `scale_shift` keeps every scale within the range that a format needs. */
 #pragma once
 
@@ -18,6 +19,8 @@ template <> struct element_traits<__nv_bfloat16> {
     /* FP8's exponent and mantissa, moved up to this type's places, read as FP8_UNIT times their value. */
     static constexpr int FP8_SHIFT = 4;
     static constexpr float FP8_UNIT = 0x1p-120F;
+    static constexpr float E2M1_UNIT = 0x1p-126F; /* likewise */
+    static constexpr int MANTISSA_BITS = 7;
 };
 
 template <> struct element_traits<__half> {
@@ -25,9 +28,12 @@ template <> struct element_traits<__half> {
     static constexpr float UNIT = 0x1p-9F;
     static constexpr int FP8_SHIFT = 7;
     static constexpr float FP8_UNIT = 0x1p-8F;
+    static constexpr float E2M1_UNIT = 0x1p-14F;
+    static constexpr int MANTISSA_BITS = 10;
 };
 
 /* A group's scale and zero as a format wants them: a factor in the low half, and an offset in the high one.
+ * NVFP4 has there the factor of the group's second half.
  */
 using operand_scale = uint32_t;
 
@@ -99,5 +105,100 @@ template <typename Element> struct operand_format<Element, WEIGHT_FP8> {
             return multiply_pairs(Element(), sign_extended << traits::FP8_SHIFT & kept,
                                   spread_half<0>(scale));
         });
+    }
+};
+
+template <typename Element>
+struct operand_format<Element, WEIGHT_MXFP8> : operand_format<Element, WEIGHT_FP8> {
+};
+
+/* The products are exact: a code has two significant bits, and a scale one or four. */
+template <typename Element> struct e2m1_format {
+    using traits = element_traits<Element>;
+    static constexpr float UNIT = traits::E2M1_UNIT;
+
+    DEVICE operand_scale prepare(float scale, float second_scale)
+    {
+        return pack_operands(Element(), scale, second_scale);
+    }
+
+    /* One multiplication makes two copies of the codes at bit PLACE of each half. The first has the exponent
+     * and the mantissa where the type has them, and the second the sign. */
+    template <int PLACE> DEVICE uint32_t scale_pair(uint32_t word, operand_scale scale)
+    {
+        constexpr int LOWEST = traits::MANTISSA_BITS - 1;
+        uint32_t copies = (word & 0x000F000FU << PLACE) * (1U << (LOWEST - 1 - PLACE) | 1U << (15 - PLACE));
+        return multiply_pairs(Element(), copies & (0x80008000U | 0x00070007U << LOWEST),
+                              spread_half<0>(scale));
+    }
+
+    DEVICE uint4 widen(uint4 codes, operand_scale scale)
+    {
+        return make_uint4(scale_pair<0>(codes.x, scale), scale_pair<4>(codes.x, scale),
+                          scale_pair<0>(codes.x >> 8, scale), scale_pair<4>(codes.x >> 8, scale));
+    }
+};
+
+template <typename Element> struct operand_format<Element, WEIGHT_MXFP4> : e2m1_format<Element> {
+};
+template <typename Element> struct operand_format<Element, WEIGHT_NVFP4> : e2m1_format<Element> {
+};
+
+/* The bits of the 16-bit float that is nearest to a value from -1 to 1. */
+static constexpr __host__ __device__ uint32_t nearest_bits(float value, int mantissa_bits)
+{
+    uint32_t exponent = (1U << (14 - mantissa_bits)) - 1;
+    double size = value < 0 ? -value : value;
+    if (size == 0)
+        return 0;
+    for (; size < 1; size *= 2)
+        exponent--;
+    uint32_t twice_mantissa = (uint32_t)((size - 1) * (2 << mantissa_bits));
+    return (value < 0 ? 0x8000U : 0) + (exponent << mantissa_bits) + (twice_mantissa + 1) / 2;
+}
+
+/* The low or the high byte of four of NF4's values. */
+static constexpr __host__ __device__ uint32_t nf4_bytes(int first_code, int byte, int mantissa_bits)
+{
+    const float values[FP4_CODES] = {NF4_VALUES(FP4_AS_IT_IS)};
+    uint32_t word = 0;
+    for (int i = 0; i < 4; i++)
+        word |= (nearest_bits(values[first_code + i], mantissa_bits) >> 8 * byte & 255U) << 8 * i;
+    return word;
+}
+
+/* The table lies in registers. A permutation picks among eight bytes, so two look up both halves of the
+ * table, and a third chooses between them by each code's top bit. */
+template <typename Element> struct operand_format<Element, WEIGHT_NF4> {
+    static constexpr float UNIT = 1;
+
+    DEVICE operand_scale prepare(float scale, float)
+    {
+        return pack_operands(Element(), scale, 0);
+    }
+
+    template <int BYTE> DEVICE uint32_t look_up_bytes(uint32_t places, uint32_t choices)
+    {
+        constexpr int BITS = element_traits<Element>::MANTISSA_BITS;
+        constexpr uint32_t FROM_0 = nf4_bytes(0, BYTE, BITS), FROM_4 = nf4_bytes(4, BYTE, BITS);
+        constexpr uint32_t FROM_8 = nf4_bytes(8, BYTE, BITS), FROM_12 = nf4_bytes(12, BYTE, BITS);
+        return __byte_perm(__byte_perm(FROM_0, FROM_4, places), __byte_perm(FROM_8, FROM_12, places),
+                           choices);
+    }
+
+    DEVICE uint2 widen_four(uint32_t places, uint32_t choices, operand_scale scale)
+    {
+        uint32_t low = look_up_bytes<0>(places, choices);
+        uint32_t high = look_up_bytes<1>(places, choices);
+        return make_uint2(multiply_pairs(Element(), __byte_perm(low, high, 0x5140), spread_half<0>(scale)),
+                          multiply_pairs(Element(), __byte_perm(low, high, 0x7362), spread_half<0>(scale)));
+    }
+
+    DEVICE uint4 widen(uint4 codes, operand_scale scale)
+    {
+        uint32_t choices = (codes.x >> 1 & 0x44444444U) | 0x32103210U;
+        uint2 first = widen_four(codes.x, choices, scale);
+        uint2 second = widen_four(codes.x >> 16, choices >> 16, scale);
+        return make_uint4(first.x, first.y, second.x, second.y);
     }
 };

@@ -122,6 +122,16 @@ DEVICE void write_rows(const product_arguments &call, const product_work &work, 
     }
 }
 
+/* What the sums of one of this lane's outputs still lack. */
+template <typename Tiling> DEVICE float sum_factor(const product_work &work, int fragment, int half)
+{
+    float factor = Tiling::QUANTIZED ? work.sum_factor : 1;
+    int output = (warp_index() * Tiling::FRAGMENTS + fragment) * 8 + lane_index() / 4;
+    if (Tiling::FORMAT == WEIGHT_NVFP4 && output < work.halves[half].count)
+        factor *= work.weight.factors[work.first_scales[half] + output];
+    return factor;
+}
+
 template <typename Tiling>
 DEVICE void write_sums(const product_arguments &call, const product_work &work, range places,
                        const tile_sums<Tiling> &sums)
@@ -129,7 +139,10 @@ DEVICE void write_sums(const product_arguments &call, const product_work &work, 
     static_assert(Tiling::THREADS / WARP * sizeof(turned_sums<Tiling>) <=
                   sizeof(product_shared<Tiling>::stages));
     auto &turned = ((turned_sums<Tiling> *)shared_memory())[warp_index()];
-    float factor = Tiling::QUANTIZED ? work.sum_factor : 1;
+    float factors[Tiling::FRAGMENTS][2];
+    UNROLL
+    for (int i = 0; i < 2 * Tiling::FRAGMENTS; i++)
+        factors[i / 2][i % 2] = sum_factor<Tiling>(work, i / 2, i % 2);
     UNROLL
     for (int first = 0; first < Tiling::WARP_ROWS; first += WRITTEN_ROWS) {
         UNROLL
@@ -138,7 +151,7 @@ DEVICE void write_sums(const product_arguments &call, const product_work &work, 
             for (int i = 0; i < WRITTEN_ROWS / 2; i++)
                 turned.at[i / 4 * 8 + lane_index() % 4 * 2 + i % 2]
                          [i % 4 / 2 * turned_sums<Tiling>::HALF + fragment * 8 + lane_index() / 4] =
-                    sums[fragment][first / 8 + i / 4][i % 4] * factor;
+                    sums[fragment][first / 8 + i / 4][i % 4] * factors[fragment][i % 4 / 2];
         }
         __syncwarp();
         write_rows(call, work, {places.first + first, MIN(places.count - first, WRITTEN_ROWS)}, turned);
@@ -252,7 +265,8 @@ cudaError_t launch_pipelined_linear(const product_arguments *arguments, launch_q
 {
     CHECK(pipelined_linear_takes(arguments) && arguments->splits > 0);
     for (auto launcher : {launch_format<WEIGHT_FLOAT>, launch_format<WEIGHT_INT8>, launch_format<WEIGHT_INT4>,
-                          launch_format<WEIGHT_FP8>}) {
+                          launch_format<WEIGHT_FP8>, launch_format<WEIGHT_MXFP4>, launch_format<WEIGHT_NVFP4>,
+                          launch_format<WEIGHT_NF4>, launch_format<WEIGHT_MXFP8>}) {
         cudaError_t status = launcher(*arguments, queue);
         if (status != cudaSuccess)
             return status;

@@ -3,8 +3,8 @@
  *
  * A stage is one step: 64 bytes of each weight row. Weights are the left operand of `mma`, so a row of
  * activations costs only an eighth of one. A sum does not depend on which input sits in which column of a
- * fragment. So each of a row's four lanes takes 16 consecutive bytes of codes, which have one scale, and
- * reads the activations to match.
+ * fragment. So each of a row's four lanes takes 16 consecutive bytes of codes, which have one scale or in
+ * NVFP4 two, and reads the activations to match.
  *
  * A tile's weight rows are two halves, which are the upper and the lower rows of each fragment. In a gated
  * weight they are the gate and the up projection of the same outputs. */
@@ -31,14 +31,19 @@ template <weight_format FORMAT_, bool LARGE> struct product_tiling {
     static constexpr int STEP_VECTORS = STEP_INPUTS / VECTOR;
     static constexpr int LANE_VECTORS = STEP_VECTORS / 4;
     static constexpr int STEP_GROUPS = STEP_INPUTS / QUANTIZE_GROUP;
+    static constexpr bool HAS_ZEROS = FORMAT == WEIGHT_INT8 || FORMAT == WEIGHT_INT4;
+    static constexpr int MOST_SCALE_BYTES = FORMAT == WEIGHT_MXFP4 || FORMAT == WEIGHT_MXFP8 ? 1
+                                            : FORMAT == WEIGHT_NVFP4                         ? 2
+                                                                                             : 4;
+    static constexpr bool HAS_BYTE_SCALES = MOST_SCALE_BYTES < 4;
 
     struct stage {
         uint4 codes[OUTPUT_WARPS][2 * FRAGMENTS][8][4]; /* each fragment's upper rows, then its lower ones */
         uint4 inputs[ROWS][STEP_VECTORS];
         /* The step's spans, as they lie in memory. The padding puts each span in other banks. */
         struct {
-            uint4 scales[QUANTIZED ? OUTPUTS / 4 : 1];
-            uint4 zeros[QUANTIZED ? OUTPUTS / 16 + 2 : 1];
+            uint4 scales[QUANTIZED ? OUTPUTS * MOST_SCALE_BYTES / 16 : 1];
+            uint4 zeros[!QUANTIZED ? 1 : HAS_BYTE_SCALES ? 2 : OUTPUTS / 16 + 2];
         } spans[STEP_GROUPS];
     };
 
@@ -88,7 +93,8 @@ DEVICE int row_at(const product_arguments &call, int place)
  * their weights are finite. */
 template <typename Tiling> DEVICE int span_at(const product_work &work, int step, int group)
 {
-    return (int)__umulhi(2 * MIN(step * Tiling::STEP_GROUPS + group, work.last_group), work.reciprocal);
+    group = MIN(step * Tiling::STEP_GROUPS + group, work.last_group);
+    return Tiling::HAS_BYTE_SCALES ? group : (int)__umulhi(2 * group, work.reciprocal);
 }
 
 /* One thread's part of the copies. Four lanes share a row. What lies past an edge becomes zeros. */
@@ -168,9 +174,11 @@ template <typename Tiling> struct tile_fetcher {
         };
         auto &target = stage.spans[warp_index()];
         UNROLL
-        for (int vector = 0; vector < Tiling::HALF / 4; vector += 16)
-            fetch(target.scales, work.weight.scales, work.scale_bytes, vector + lane_index() % 16);
-        if (Tiling::FORMAT != WEIGHT_FP8 && work.weight.zeros)
+        for (int vector = 0; vector < Tiling::HALF * Tiling::MOST_SCALE_BYTES / 16; vector += 16)
+            fetch(target.scales, work.weight.scales,
+                  Tiling::HAS_BYTE_SCALES ? Tiling::MOST_SCALE_BYTES : work.scale_bytes,
+                  vector + lane_index() % 16);
+        if (Tiling::HAS_ZEROS && work.weight.zeros)
             fetch(target.zeros, work.weight.zeros, 1, lane_index() % 16);
     }
 
@@ -185,16 +193,25 @@ template <typename Tiling> struct tile_fetcher {
 
 /* `line` counts the warp's halves of fragments, as `stage.codes` does. */
 template <typename Element, typename Tiling, typename Span>
-DEVICE operand_scale read_scale(const Span &span, float scale_factor, bool coded, int line)
+DEVICE operand_scale read_scale(const Span &span, float scale_factor, [[maybe_unused]] bool coded, int line)
 {
     int row = line % 2 * Tiling::HALF + (warp_index() * Tiling::FRAGMENTS + line / 2) * 8 + lane_index() / 4;
-    float scale = load<1>(span.scales, coded ? DTYPE_FLOAT32 : DTYPE_BFLOAT16, row).at[0];
-    float steps = __uint_as_float(SIXTEENTHS | ((const uint8_t *)span.zeros)[row]);
-    float factor = Tiling::FORMAT == WEIGHT_INT8 || coded ? QUANTIZE_ZERO_STEPS : 1;
-    float zero = fmaf(steps, factor, -__uint_as_float(SIXTEENTHS) * factor);
-    if (Tiling::FORMAT == WEIGHT_INT8 && !coded)
-        zero = QUANTIZE_INT8_ZERO;
-    return operand_format<Element, Tiling::FORMAT>::prepare(scale * scale_factor, zero);
+    using format = operand_format<Element, Tiling::FORMAT>;
+    if constexpr (Tiling::FORMAT == WEIGHT_NVFP4) {
+        uint32_t both = ((const uint16_t *)span.scales)[row];
+        return format::prepare(widen_fp8(both, 0) * scale_factor, widen_fp8(both, 1) * scale_factor);
+    } else if constexpr (Tiling::HAS_BYTE_SCALES) {
+        uint32_t exponent = ((const uint8_t *)span.scales)[row];
+        return format::prepare(__uint_as_float(exponent << 23) * scale_factor, 0);
+    } else {
+        float scale = load<1>(span.scales, coded ? DTYPE_FLOAT32 : DTYPE_BFLOAT16, row).at[0];
+        float steps = __uint_as_float(SIXTEENTHS | ((const uint8_t *)span.zeros)[row]);
+        float factor = Tiling::FORMAT == WEIGHT_INT8 || coded ? QUANTIZE_ZERO_STEPS : 1;
+        float zero = fmaf(steps, factor, -__uint_as_float(SIXTEENTHS) * factor);
+        if (Tiling::FORMAT == WEIGHT_INT8 && !coded)
+            zero = QUANTIZE_INT8_ZERO;
+        return format::prepare(scale * scale_factor, zero);
+    }
 }
 
 template <typename Tiling> using tile_sums = float[Tiling::FRAGMENTS][Tiling::WARP_ROWS / 8][4];
@@ -243,7 +260,7 @@ DEVICE void multiply_codes(tile_sums<Tiling> &sums, const typename Tiling::stage
     int own = lane_index() % 4;
     int rows = work.places.count;
     int span = span_at<Tiling>(work, step, own * Tiling::STEP_GROUPS / 4) - span_at<Tiling>(work, step, 0);
-    bool coded = Tiling::FORMAT == WEIGHT_FP8 || work.scale_bytes == sizeof(float);
+    bool coded = !Tiling::HAS_ZEROS || work.scale_bytes == sizeof(float);
     uint4 codes[LINES];
     operand_scale scales[LINES];
     UNROLL
@@ -259,6 +276,8 @@ DEVICE void multiply_codes(tile_sums<Tiling> &sums, const typename Tiling::stage
         for (int line = 0; line < LINES; line++) {
             uint4 pairs = operand_format<Element, Tiling::FORMAT>::widen(codes[line], scales[line]);
             codes[line] = without_first_words<4 / Tiling::LANE_VECTORS>(codes[line]);
+            if constexpr (Tiling::FORMAT == WEIGHT_NVFP4)
+                scales[line] >>= vector % 2 * 16; /* after 16 inputs, the second scale takes over */
             UNROLL
             for (int pair = 0; pair < 4; pair++)
                 weights[pair / 2][line / 2][pair % 2 * 2 + line % 2] = word_of(pairs, pair);

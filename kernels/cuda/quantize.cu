@@ -58,6 +58,19 @@ cudaError_t launch_quantize(const quantize_arguments *arguments, launch_queue qu
     return launch_over_groups(quantize_kernel, *arguments, queue);
 }
 
+/* A group's scales, from the span `source` on. Half a group of padding gets a scale of zero. */
+DEVICE void store_byte_scales(const repack_arguments &call, int row, int first, int source)
+{
+    weight_shape shape = call.weight.shape;
+    int count = weight_scale_bytes(shape);
+    uint8_t *bytes =
+        (uint8_t *)call.weight.scales + weight_scale_index(shape, row, first / QUANTIZE_GROUP) * count;
+    for (int i = 0; i < count; i++)
+        bytes[i] = first + i * shape.scale_span < shape.inputs ? call.source.zeros[source + i] : 0;
+    if (call.weight.factors && first == 0)
+        call.weight.factors[weight_scale_index(shape, row, 0)] = call.source.scales[source];
+}
+
 /* A thread takes one group, and the scale of a span that starts with it. */
 static __global__ void repack_kernel(repack_arguments call)
 {
@@ -71,11 +84,16 @@ static __global__ void repack_kernel(repack_arguments call)
         return;
     const uint8_t *codes = call.source.codes + (int64_t)item * QUANTIZE_GROUP * code_bits(shape.format) / 8;
     store_group(call.weight, call.rows.first + row, first, [&](int input) {
-        return shape.format == WEIGHT_INT4 ? codes[input / 2] >> input % 2 * 4 & 15 : codes[input];
+        int code = code_bits(shape.format) == 4 ? codes[input / 2] >> input % 2 * 4 & 15 : codes[input];
+        return quantize_is_e2m1(shape.format) ? (code << 1 | code >> 3) & 15 : code;
     });
     if (first % shape.scale_span != 0)
         return;
-    int source = row * weight_spans(shape) + first / shape.scale_span;
+    int source = row * DIVIDE_UP(shape.inputs, shape.scale_span) + first / shape.scale_span;
+    if (quantize_byte_scale_span(shape.format)) {
+        store_byte_scales(call, call.rows.first + row, first, source);
+        return;
+    }
     int64_t target = weight_scale_index(shape, call.rows.first + row, first / shape.scale_span);
     ((float *)call.weight.scales)[target] = call.source.scales[source];
     if (call.weight.zeros)
@@ -93,12 +111,13 @@ static __global__ void fit_scale_shift_kernel(quantize_arguments call)
     await_earlier_kernels();
     weight_shape shape = call.weight.shape;
     int row = (int)blockIdx.x * QUANTIZE_THREADS + thread_index();
+    int span = shape.scale_span > 0 ? shape.scale_span : (int)QUANTIZE_GROUP;
     int shift = 0;
-    for (int column = 0; row < call.rows.count && column < shape.inputs; column += weight_span(shape)) {
+    for (int column = 0; row < call.rows.count && column < shape.inputs; column += span) {
         float scale = scale_at(call.weight, call.rows.first + row, column).scale;
         int exponent = (int)(__float_as_uint(scale) >> 23 & 255) - 127;
         if (exponent < 128)
-            shift = MAX(shift, exponent + 1 - SCALE_LIMIT_EXPONENT);
+            shift = MAX(shift, exponent + 1 - scale_limit_exponent(shape.format));
     }
     if (shift > 0)
         atomicMax(call.weight.scale_shift, MIN(shift, 126));

@@ -5,9 +5,10 @@
  *   the signed number code - 128.
  * - 4-bit codes are cut into steps of 128 inputs, and all rows' first steps come first, so that a block reads
  *   one run of memory for each step. Rows that are not whole steps stay row-major. In a word of eight codes,
- * the even inputs fill the low half and the odd ones the high half.
+ * the even inputs fill the low half and the odd ones the high half. Only NF4's stay in order. An E2M1
+ * code has its sign moved to its lowest bit.
  * - Scales and zeros are [spans, outputs], so a step's are consecutive too. A weight that is not coded has a
- *   span for each group. */
+ *   span for each group. So has NVFP4, whose two scales of a group lie side by side. */
 #pragma once
 
 #include "kernels/ops.h"
@@ -20,10 +21,11 @@ enum {
 
 struct device_weight {
     void *data;     /* floats, row-major, or codes */
-    void *scales;   /* float32 if the weight is coded, and otherwise bfloat16 */
+    void *scales;   /* bytes or float32 if the weight is coded, and otherwise bfloat16 */
     uint8_t *zeros; /* NULL unless `weight_has_zeros` */
+    float *factors; /* NVFP4's, placed like a span's scales; otherwise NULL */
     /* Of a quantized weight: the pipelined product divides the scales by two to this power, so that its
-     * operands cannot overflow, and multiplies the sums by it. It is 0 unless a scale is very large. */
+     * operands cannot overflow, and multiplies the sums by it. */
     int32_t *scale_shift;
     const int32_t *sources; /* NULL, or the input of each column, from `weight_reorder` */
     struct weight_shape shape;
@@ -52,17 +54,17 @@ struct code_strides {
 SHARED_INLINE struct code_strides weight_code_strides(struct weight_shape shape)
 {
     struct code_strides strides = {(uint32_t)weight_row_bytes(shape), WEIGHT_STEP_BYTES};
-    if (shape.format == WEIGHT_INT4 && strides.row % WEIGHT_STEP_BYTES == 0) {
+    if (quantize_codes_per_byte(shape.format) == 2 && strides.row % WEIGHT_STEP_BYTES == 0) {
         strides.row = WEIGHT_STEP_BYTES;
         strides.step = (uint32_t)shape.outputs * WEIGHT_STEP_BYTES;
     }
     return strides;
 }
 
-/* The inputs that share a scale. */
+/* The inputs that share a place in `scales`. */
 SHARED_INLINE int32_t weight_span(struct weight_shape shape)
 {
-    return shape.scale_span > 0 ? shape.scale_span : (int32_t)QUANTIZE_GROUP;
+    return MAX(shape.scale_span, (int32_t)QUANTIZE_GROUP);
 }
 
 SHARED_INLINE int32_t weight_spans(struct weight_shape shape)
@@ -72,6 +74,8 @@ SHARED_INLINE int32_t weight_spans(struct weight_shape shape)
 
 SHARED_INLINE int32_t weight_scale_bytes(struct weight_shape shape)
 {
+    if (quantize_byte_scale_span(shape.format))
+        return shape.format == WEIGHT_NVFP4 ? 2 : 1;
     return shape.scale_span > 0 ? 4 : 2;
 }
 
@@ -86,7 +90,7 @@ SHARED_INLINE int32_t weight_scale_stride(struct weight_shape shape)
     return ROUND_UP(weight_width(shape), WEIGHT_SCALE_MULTIPLE) * (shape.gated ? 2 : 1);
 }
 
-/* In `scales` and in `zeros`. */
+/* In `scales`, `zeros` and `factors`. */
 SHARED_INLINE int64_t weight_scale_index(struct weight_shape shape, int32_t row, int32_t span)
 {
     int32_t width = weight_width(shape);

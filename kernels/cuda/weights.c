@@ -10,7 +10,8 @@ struct weight *cuda_weight_create(struct backend *backend, struct weight_shape s
                                  : (size_t)shape.outputs * (size_t)weight_row_bytes(shape);
     size_t scales = is_float ? 0 : (size_t)weight_spans(shape) * (size_t)weight_scale_stride(shape);
     size_t scale_bytes = scales * (size_t)weight_scale_bytes(shape);
-    size_t shift_at = data_bytes + scale_bytes + (weight_has_zeros(shape) ? scales : 0);
+    size_t factors_at = data_bytes + scale_bytes + (weight_has_zeros(shape) ? scales : 0);
+    size_t shift_at = factors_at + (size_t)weight_scale_stride(shape) * quantize_factor_bytes(shape.format);
     size_t bytes = shift_at + (is_float ? 0 : sizeof(int32_t));
     char *data = shape.experts > 0 ? cuda_allocate_expert(cuda, shape, bytes) : cuda_allocate(backend, bytes);
     if (!data)
@@ -20,6 +21,7 @@ struct weight *cuda_weight_create(struct backend *backend, struct weight_shape s
         .data = data,
         .scales = is_float ? NULL : data + data_bytes,
         .zeros = weight_has_zeros(shape) ? (uint8_t *)data + data_bytes + scale_bytes : NULL,
+        .factors = quantize_factor_bytes(shape.format) ? (float *)(data + factors_at) : NULL,
         .scale_shift = is_float ? NULL : (int32_t *)(data + shift_at),
         .shape = shape,
         .dtype = backend->weight_dtype};
@@ -125,7 +127,7 @@ void cuda_weight_write_codes(struct backend *backend, struct weight *weight, str
     if (shape.inputs == 0)
         return;
     size_t code_bytes = (size_t)weight_row_bytes(shape);
-    size_t spans = (size_t)weight_spans(shape);
+    size_t spans = (size_t)DIVIDE_UP(shape.inputs, shape.scale_span);
     int32_t slice_rows = (int32_t)(CUDA_SLICE_BYTES / (code_bytes + spans * QUANTIZE_SPAN_BYTES));
     CHECK(slice_rows > 0);
     for (int32_t done = 0; done < rows.count; done += slice_rows) {

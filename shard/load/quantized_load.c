@@ -1,6 +1,7 @@
-/* A back end needs each scale to cover whole groups of QUANTIZE_GROUP neighbouring inputs. A shard's columns
- * may not meet that, because of act-order or because of where its slice begins. They are then stored sorted
- * by scale, with padding between, and the back end reorders the inputs to match. */
+/* A back end needs each scale to cover whole groups of QUANTIZE_GROUP neighbouring inputs, or in NVFP4 half
+ * of one. A shard's columns may not meet that, because of act-order or because of where its slice begins.
+ * They are then stored sorted by scale, with padding between, and the back end reorders the inputs to match.
+ */
 #include "shard/load/quantized_load.h"
 
 #include <stdlib.h>
@@ -8,21 +9,12 @@
 #include "base/hash.h"
 #include "checkpoint/fingerprint.h"
 
-static int32_t common_divisor(int32_t a, int32_t b)
-{
-    while (b != 0) {
-        int32_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}
-
 static struct arrangement arrange(const int32_t *groups, int32_t columns,
                                   const struct quantized_tensor *tensor)
 {
-    struct arrangement order = {.format = tensor->config.format};
+    struct arrangement order = {.format = tensor->format};
     int32_t group_count = tensor->groups;
+    int32_t fixed_span = quantize_byte_scale_span(tensor->format);
     /* Each group's size, later its next free place. */
     int32_t *next = memory_new((size_t)group_count, sizeof *next);
     for (int32_t i = 0; i < columns; i++)
@@ -31,14 +23,14 @@ static struct arrangement arrange(const int32_t *groups, int32_t columns,
         int32_t size = next[group];
         if (size == 0)
             continue;
-        next[group] = ROUND_UP(order.places, QUANTIZE_GROUP);
-        order.span = common_divisor(order.span, next[group]);
+        next[group] = ROUND_UP(order.places, fixed_span ? fixed_span : QUANTIZE_GROUP);
+        order.span = quantized_common_size(order.span, next[group]);
         order.places = next[group] + size;
     }
-    order.span = order.span ? order.span : quantize_whole_row(order.places);
+    order.span = fixed_span ? fixed_span : order.span ? order.span : quantize_whole_row(order.places);
     size_t padded = (size_t)ROUND_UP(order.places, QUANTIZE_GROUP);
     order.sources = memory_new(padded, sizeof *order.sources);
-    order.span_groups = memory_new((size_t)DIVIDE_UP(order.places, order.span), sizeof *order.span_groups);
+    order.span_groups = memory_new(DIVIDE_UP(padded, (size_t)order.span), sizeof *order.span_groups);
     memset(order.sources, -1, padded * sizeof *order.sources);
     for (int32_t i = 0; i < columns; i++) {
         int32_t place = next[groups[i]]++;
@@ -80,13 +72,13 @@ static void place_codes(enum weight_format format, const struct arrangement *ord
                         int32_t skipped, uint8_t *row)
 {
     if (!order->reordered && skipped == 0) {
-        memcpy(row, read, (size_t)DIVIDE_UP(order->places, format == WEIGHT_INT4 ? 2 : 1));
+        memcpy(row, read, (size_t)DIVIDE_UP(order->places, quantize_codes_per_byte(format)));
         return;
     }
     for (int32_t place = 0; place < order->places; place++) {
         int32_t source = order->sources[place];
         uint8_t code = source < 0 ? 0 : quantize_code_at(format, read, (size_t)skipped + source);
-        if (format == WEIGHT_INT4)
+        if (quantize_codes_per_byte(format) == 2)
             row[place / 2] |= (uint8_t)(code << (place % 2 * 4));
         else
             row[place] = code;
@@ -124,8 +116,8 @@ static bool read_arrangement(const struct piece_source *source, struct coded_row
 /* Clears the codes that share a byte with the slice's first or last, which are another shard's to hash. */
 static void hash_codes(const struct piece_source *source, struct range cover, uint8_t *codes)
 {
-    enum weight_format format = source->tensor->quantized->config.format;
-    int32_t per_byte = format == WEIGHT_INT4 ? 2 : 1;
+    enum weight_format format = source->tensor->quantized->format;
+    int32_t per_byte = quantize_codes_per_byte(format);
     int32_t first = source->columns.first - cover.first;
     int32_t end = first + source->columns.count;
     size_t stride = quantize_row_bytes(format, cover.count);
@@ -144,7 +136,7 @@ static void hash_codes(const struct piece_source *source, struct range cover, ui
 static bool read_codes(const struct piece_source *source, struct coded_rows *out, struct error *error)
 {
     const struct quantized_tensor *tensor = source->tensor->quantized;
-    enum weight_format format = tensor->config.format;
+    enum weight_format format = tensor->format;
     struct range cover = quantized_cover(tensor, source->columns);
     size_t count = (size_t)source->rows.count;
     size_t read_stride = quantize_row_bytes(format, cover.count);

@@ -1,5 +1,8 @@
 #include "shard/load/shapes.h"
 
+#include "checkpoint/module_formats.h"
+#include "shard/load/locate.h"
+
 static bool is_integer(enum weight_format format)
 {
     return format == WEIGHT_INT8 || format == WEIGHT_INT4;
@@ -41,18 +44,62 @@ struct weight_shape tensor_shape(const struct tensor_spec *spec, enum weight_for
     return shape;
 }
 
+/* Only a checkpoint would show which of its family's prefixes it has, so the config may use any. A layer's
+ * experts are taken to be alike. */
+static enum weight_format saved_part_format(const struct tensor_spec *spec, int part,
+                                            const struct model_config *config)
+{
+    const struct module_rules *rules = &config->quantization.modules;
+    enum weight_format otherwise = spec->precision == PRECISION_AS_ASKED ? rules->others : WEIGHT_FLOAT;
+    if (rules->count == 0)
+        return otherwise;
+    struct tensor_spec first_expert = *spec;
+    first_expert.expert = 0;
+    struct locator locator = locator_create(NULL, config);
+    const struct name_prefixes *prefixes =
+        locator.family->names.prefixes[0].body ? locator.family->names.prefixes : locate_usual_prefixes;
+    struct tensor_name names[FAMILY_MAX_PREFIXES];
+    const char *modules[FAMILY_MAX_PREFIXES];
+    int count = 0;
+    for (; count < FAMILY_MAX_PREFIXES && prefixes[count].body; count++) {
+        locator.prefixes = prefixes[count];
+        names[count] = locate_name(&locator, &first_expert, part);
+        char *leaf = strrchr(names[count].text, '.');
+        if (leaf && strcmp(leaf, ".weight") == 0)
+            *leaf = '\0';
+        modules[count] = names[count].text;
+    }
+    return module_format(rules, modules, count, otherwise);
+}
+
+/* What the config says of a matrix. Parts in different formats are fused as floats. */
+static enum weight_format saved_format(const struct tensor_spec *spec, const struct model_config *config)
+{
+    if (!config->quantization.method || !tensor_may_be_quantized(spec) || spec->is_embedding ||
+        spec->owner == OWNER_TOWER)
+        return WEIGHT_FLOAT;
+    enum weight_format format = saved_part_format(spec, 0, config);
+    for (int part = 1; spec->scope != SCOPE_EXPERT && part < tensor_part_count(spec); part++)
+        if (saved_part_format(spec, part, config) != format)
+            return WEIGHT_FLOAT;
+    return format;
+}
+
 uint64_t tensor_bytes(const struct tensor_spec *spec, const struct model_config *config, enum dtype dtype,
                       enum weight_format format)
 {
-    const struct quantization_config *saved = &config->quantization;
     struct weight_shape shape = tensor_shape(spec, format);
     if (spec->source == SOURCE_EMBEDDING)
         return 0;
     if (spec->kind != TENSOR_MATRIX)
         return weight_shape_bytes(shape, DTYPE_FLOAT32);
-    if (saved->method && spec->precision == PRECISION_AS_ASKED) {
-        shape.format = saved->format;
-        shape.scale_span = quantize_whole_row(saved->group_size ? saved->group_size : shape.inputs);
+    enum weight_format saved = saved_format(spec, config);
+    if (saved != WEIGHT_FLOAT) {
+        int32_t group_size = config->quantization.schemes[saved].group_size;
+        shape.format = saved;
+        shape.scale_span = quantize_byte_scale_span(saved)
+                               ? group_size
+                               : quantize_whole_row(group_size ? group_size : shape.inputs);
     }
     return weight_shape_bytes(shape, dtype);
 }

@@ -15,7 +15,7 @@ int32_t tensor_stored_columns(const struct tensor_spec *spec, enum weight_format
 struct weight_shape tensor_shape(const struct tensor_spec *spec, enum weight_format format);
 
 /* The bytes that a tensor takes, if float matrices are of `dtype`. For a quantized checkpoint this is an
- * estimate, since no tensor is read. */
+ * estimate from its config, since no tensor is read. */
 uint64_t tensor_bytes(const struct tensor_spec *spec, const struct model_config *config, enum dtype dtype,
                       enum weight_format format);
 /* The same for all of a slice's tensors. */

@@ -25,12 +25,15 @@ class Budget:
     share: float = 0  # the least of its main loop's instructions that are tensor-core products
 
 
-# By a pattern of the kernel's name. Formats count from 0: floats, int8, int4, FP8.
+# By a pattern of the kernel's name. Formats count from 0: floats, int8, int4, FP8, MXFP4, NVFP4, NF4, MXFP8.
 BUDGETS = {
     r"pipelined_linear_kernel<.*0, true": Budget(8, ASYNC, 0.29),
-    r"pipelined_linear_kernel<.*[123], true": Budget(8, ASYNC, 0.26),
-    r"pipelined_linear_kernel<.*[02], false": Budget(12, ASYNC, 0.105),
-    r"pipelined_linear_kernel<.*[13], false": Budget(12, ASYNC, 0.075),
+    r"pipelined_linear_kernel<.*[1237], true": Budget(8, ASYNC, 0.26),
+    r"pipelined_linear_kernel<.*[45], true": Budget(8, ASYNC, 0.235),
+    r"pipelined_linear_kernel<.*6, true": Budget(8, ASYNC, 0.15),
+    r"pipelined_linear_kernel<.*[0245], false": Budget(12, ASYNC, 0.105),
+    r"pipelined_linear_kernel<.*[137], false": Budget(12, ASYNC, 0.075),
+    r"pipelined_linear_kernel<.*6, false": Budget(12, ASYNC, 0.07),
     r"thin_linear_kernel": Budget(24, STREAMED, 0.045),
     r"ordered_linear_kernel<.*tiling<4": Budget(8, ASYNC, 0.29),
     r"prefill_attention_kernel": Budget(8, ASYNC, 0.065),

@@ -1,11 +1,13 @@
 r"""Writes golden/quantized-NAME.jsonl: each checkpoint of quantized_models.py is dequantized by its format's
 own library, and transformers generates from the result in float32.
 
-    pip install --no-deps auto-gptq==0.7.1 autoawq==0.2.9 compressed-tensors==0.14.0.1 \
-        loguru psutil accelerate
+    pip install --no-deps auto-gptq==0.7.1 autoawq==0.2.9 compressed-tensors==0.21.0 \
+        bitsandbytes==0.51.0 nvidia-modelopt==0.49.0 loguru psutil accelerate omegaconf \
+        antlr4-python3-runtime==4.9.3 pulp scipy nvidia-ml-py requests urllib3 certifi charset_normalizer
     python tests/reference/make_quantized_golden.py [NAME...]
 
-Needs torch and transformers too. Later versions of compressed-tensors no longer read act-order.
+Needs torch and transformers too. fp8-channel, w8a8 and both w4a16 need compressed-tensors 0.14.0.1 instead,
+since later versions no longer read act-order.
 """
 
 import importlib.util
@@ -14,8 +16,9 @@ import tempfile
 from pathlib import Path
 
 import torch
+from bitsandbytes.functional import QuantState, dequantize_4bit
 from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 from safetensors.torch import load_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -37,13 +40,44 @@ def by_auto_gptq(method, parts, outputs, inputs):
     """The layer that AutoGPTQ chooses, applied to the identity."""
     name = "qlinear_cuda" if method["desc_act"] else "qlinear_cuda_old"
     layer = import_file("auto_gptq", f"nn_modules/qlinear/{name}.py").QuantLinear(
-        4, method["group_size"], inputs, outputs, bias=False, weight_dtype=torch.float32
+        method["bits"], method["group_size"], inputs, outputs, bias=False, weight_dtype=torch.float32
     )
     layer.load_state_dict({key: value for key, value in parts.items() if key != "bias"})
     return layer(torch.eye(inputs)).T
 
 
-def dequantize(method, parts, outputs, inputs):
+def by_modelopt(algorithm, parts, outputs, inputs):
+    """Its import needs torch.jit.script, which torch no longer has, for a function unused here."""
+    vars(torch.jit).setdefault("script", lambda function: function)
+    classes = importlib.import_module("modelopt.torch.quantization.qtensor")
+    kind = getattr(classes, f"{algorithm.removeprefix('W4A16_')}QTensor")
+    tensor = kind(torch.Size((outputs, inputs)), torch.float32, parts["weight"])
+    more = {"double_scale": parts["weight_scale_2"], "block_sizes": {-1: 16}} if "NVFP4" in algorithm else {}
+    return tensor.dequantize(scale=parts["weight_scale"], **more)
+
+
+def by_bitsandbytes(parts):
+    state = {name.removeprefix("weight."): tensor for name, tensor in parts.items() if name != "weight"}
+    return dequantize_4bit(parts["weight"], QuantState.from_dict(state, "cpu"))
+
+
+def by_compressed_floats(group, parts):
+    """The library rounds its result to bfloat16, which is exact only without NVFP4's global scale."""
+    divisor = parts.get("weight_global_scale", 1)
+    if "weight_global_scale" in parts:
+        parts = parts | {"weight_global_scale": torch.ones(1)}
+    compressor = BaseCompressor.get_value_from_registry(group["format"])
+    scheme = QuantizationScheme(targets=group["targets"], weights=group["weights"])
+    return compressor.decompress(parts, scheme)["weight"].float() / divisor
+
+
+def dequantize(method, module, parts, outputs, inputs):
+    if method["quant_method"] == "modelopt":
+        return by_modelopt(quantized_models.modelopt_algorithm(method, module), parts, outputs, inputs)
+    if method["quant_method"] == "bitsandbytes":
+        return by_bitsandbytes(parts)
+    if method.get("format") == "mixed-precision":
+        return by_compressed_floats(quantized_models.compressed_group(method, module), parts)
     if method["quant_method"] == "gptq":
         return by_auto_gptq(method, parts, outputs, inputs)
     if method["quant_method"] == "awq":
@@ -52,7 +86,7 @@ def dequantize(method, parts, outputs, inputs):
             parts["qweight"], parts["qzeros"], parts["scales"], 4, method["group_size"]
         ).T
     if method["quant_method"] == "fp8":
-        scales = parts.get("weight_scale_inv", parts.get("weight_scale"))
+        scales = parts.get("weight_scale_inv", parts.get("weight_scale", parts.get("scale"))).float()
         return Fp8Dequantize(None).convert({"weight": parts["weight"], "weight_scale_inv": scales})["weight"]
     config = QuantizationConfig.model_validate({k: v for k, v in method.items() if k != "sparsity_config"})
     compressor = BaseCompressor.load_from_registry(config.format, config=config)
@@ -69,10 +103,8 @@ def plain_tensors(model, folder):
     for name, sizes in family_models.tensor_shapes(model.config).items():
         module, _, leaf = name.rpartition(".")
         if leaf == "weight" and model.quantizes(module):
-            parts = {
-                key.rpartition(".")[2]: stored[key] for key in stored if key.rpartition(".")[0] == module
-            }
-            stored[name] = dequantize(model.quantization, parts, *sizes)
+            parts = {key[len(module) + 1 :]: stored[key] for key in stored if key.startswith(f"{module}.")}
+            stored[name] = dequantize(model.quantization, module, parts, *sizes)
         assert stored[name].shape == sizes and stored[name].dtype == torch.float32
         tensors[name] = stored[name].contiguous().numpy()
     return tensors

@@ -47,6 +47,19 @@ INLINE vector vector_load_bits(const void *source, int shift, int mask)
     return _mm256_cvtepi32_ps(mask == 255 ? words : _mm256_and_si256(words, _mm256_set1_epi32(mask)));
 }
 
+INLINE vector vector_look_up(const float *table, const void *source, int shift)
+{
+    __m256i indexes = _mm256_srli_epi32(_mm256_cvtepu8_epi32(_mm_loadl_epi64(source)), shift);
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(vector_load(table), indexes),
+                            _mm256_permutevar8x32_ps(vector_load(table + LANES), indexes),
+                            _mm256_castsi256_ps(_mm256_slli_epi32(indexes, 28)));
+}
+
+INLINE vector vector_load_e8m0(const void *source)
+{
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu8_epi32(_mm_loadl_epi64(source)), 23));
+}
+
 INLINE vector vector_load_fp8(const void *source)
 {
     __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(source)), 7);

@@ -1,6 +1,7 @@
 /* The integer kernels for AVX2. Its byte product gives 16-bit sums, and widening one takes a second
- * multiplication. So sums stay narrow for as long as they cannot overflow: over a group of int4 codes, and
- * over half a group of int8 codes, whose inputs are rounded to fewer levels where that is needed. */
+ * multiplication. So sums stay narrow for as long as they cannot overflow: over a group of int4 or MXFP4
+ * codes, and over half a group of int8 codes, whose inputs are rounded to fewer levels where that is needed.
+ */
 #define KERNELS cpu_kernels_avx2_integer
 #define INTEGER_TILE_ROWS 4
 #define HIGH_NIBBLE_FACTOR 1
@@ -30,6 +31,12 @@ INLINE integers integers_low_nibbles(integers words)
 INLINE integers integers_high_nibbles(integers words)
 {
     return integers_low_nibbles(_mm256_srli_epi16(words, 4));
+}
+
+INLINE integers integers_look_up(const void *table, integers words, bool high)
+{
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)),
+                               high ? integers_high_nibbles(words) : integers_low_nibbles(words));
 }
 
 INLINE integers integers_widen(integers pairs)
@@ -76,7 +83,7 @@ INLINE float narrow_levels(const float *values, float peak)
 
 /* A narrow sum starts at minus its inputs times the codes' zero. It may wrap on the way, but ends in range.
  */
-INLINE void narrow_store(struct input_group *group, const vector *rounded)
+INLINE void narrow_store(struct input_group *group, const vector *rounded, int zero, bool in_halves)
 {
     integers low = _mm256_packs_epi32(_mm256_cvtps_epi32(rounded[0]), _mm256_cvtps_epi32(rounded[1]));
     integers high = _mm256_packs_epi32(_mm256_cvtps_epi32(rounded[2]), _mm256_cvtps_epi32(rounded[3]));
@@ -84,10 +91,12 @@ INLINE void narrow_store(struct input_group *group, const vector *rounded)
         _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     _mm256_storeu_si256((void *)group->values, values);
 
-    integers zeros = _mm256_set1_epi8((char)QUANTIZE_INT8_ZERO);
+    integers zeros = _mm256_set1_epi8((char)zero);
     integers sums = _mm256_sub_epi16(integers_all(0), _mm256_maddubs_epi16(zeros, values));
     sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0x4E));
     sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xB1));
+    if (!in_halves)
+        sums = _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1));
     group->starts[0] = _mm256_extract_epi32(sums, 0);
     group->starts[1] = _mm256_extract_epi32(sums, 4);
 }

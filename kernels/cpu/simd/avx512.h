@@ -47,6 +47,17 @@ INLINE vector vector_load_bits(const void *source, int shift, int mask)
     return _mm512_cvtepi32_ps(mask == 255 ? words : _mm512_and_si512(words, _mm512_set1_epi32(mask)));
 }
 
+INLINE vector vector_look_up(const float *table, const void *source, int shift)
+{
+    return _mm512_permutexvar_ps(_mm512_srli_epi32(_mm512_cvtepu8_epi32(_mm_loadu_si128(source)), shift),
+                                 vector_load(table));
+}
+
+INLINE vector vector_load_e8m0(const void *source)
+{
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu8_epi32(_mm_loadu_si128(source)), 23));
+}
+
 INLINE vector vector_load_fp8(const void *source)
 {
     __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(source)), 7);

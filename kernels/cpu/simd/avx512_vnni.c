@@ -4,6 +4,8 @@
 #define HIGH_NIBBLE_FACTOR 16
 #define SIGNED_CODES false
 
+#include <stdbool.h>
+
 #include "kernels/cpu/simd/avx512.h"
 
 typedef __m512i integers;
@@ -15,6 +17,12 @@ typedef __m512i integers;
 #define integers_high_nibbles(words) _mm512_and_si512(words, _mm512_set1_epi8(-16))
 #define integers_dot(sums, codes, in) _mm512_dpbusd_epi32(sums, codes, in)
 #define vector_of_bits(words) _mm512_castsi512_ps(words)
+
+INLINE integers integers_look_up(const void *table, integers words, bool high)
+{
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)),
+                               integers_low_nibbles(high ? _mm512_srli_epi32(words, 4) : words));
+}
 
 INLINE vector vector_load_bfloat16(const void *source)
 {

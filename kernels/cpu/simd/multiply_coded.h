@@ -3,13 +3,14 @@
  * products in input order. */
 #pragma once
 
+#include "kernels/cpu/simd/span_scales.h"
 #include "kernels/cpu/simd/widened.h"
 
 #define CODED_WIDTH ((size_t)2 * LANES)
 #define CODES_AHEAD 2048
 
-/* Inputs within one span, for the four vectors of a product's outputs. A weight is code * scale + offset.
- * FP8 has no offset, so there the scale is applied once, to the piece's sums. */
+/* Inputs within one span, for the four vectors of a product's outputs. An integer weight is code * scale +
+ * offset. The other formats have no offset, and FP8 codes get their scale once, in the piece's sums. */
 struct piece {
     vector scales[4];
     vector offsets[4];
@@ -20,7 +21,7 @@ struct piece {
 
 INLINE size_t coded_bytes(enum weight_format format, size_t inputs)
 {
-    return inputs / (format == WEIGHT_INT4 ? 2 : 1) * CODED_WIDTH;
+    return inputs / (size_t)quantize_codes_per_byte(format) * CODED_WIDTH;
 }
 
 INLINE void read_span_header(enum weight_format format, const struct product *product, size_t span,
@@ -28,12 +29,18 @@ INLINE void read_span_header(enum weight_format format, const struct product *pr
 {
     UNROLLED
     for (int i = 0; i < 4; i++) {
-        const char *header = product->headers[i / 2] + span * CODED_WIDTH * QUANTIZE_SPAN_BYTES;
+        const char *header = product->headers[i / 2] + span * CODED_WIDTH * quantize_span_bytes(format);
         __builtin_prefetch(header + CODES_AHEAD / 8, 0, 2);
         size_t place = (size_t)(i % 2) * LANES;
-        vector scales = vector_load((const float *)header + place);
+        vector scales = load_span_scales(format, header, place);
+        if (format == WEIGHT_NVFP4)
+            scales = vector_multiply(vector_multiply(scales, vector_all(FP8_LOAD_DIVISOR)),
+                                     vector_load(product->factors[i / 2] + place));
+        piece->scales[i] =
+            vector_multiply(scales, vector_all(quantize_has_fp8_codes(format) ? FP8_LOAD_DIVISOR : 1));
+        if (format != WEIGHT_INT8 && format != WEIGHT_INT4)
+            continue;
         vector zeros = vector_load_bits(header + CODED_WIDTH * sizeof(float) + place, 0, 255);
-        piece->scales[i] = vector_multiply(scales, vector_all(format == WEIGHT_FP8 ? FP8_LOAD_DIVISOR : 1));
         piece->offsets[i] = vector_multiply(scales, vector_subtract(vector_all(0), zeros));
     }
 }
@@ -46,14 +53,19 @@ INLINE void widen_input(enum weight_format format, const struct piece *piece, si
     for (int i = 0; i < 4; i++) {
         const char *codes = piece->codes[i / 2] + coded_bytes(format, turn) + coded_bytes(format, step) +
                             (size_t)(i % 2) * LANES;
-        if (i % 2 == 0 && step * CODED_WIDTH % (format == WEIGHT_INT4 ? 128 : 64) == 0)
+        if (i % 2 == 0 && step * CODED_WIDTH % (64 * (size_t)quantize_codes_per_byte(format)) == 0)
             __builtin_prefetch(codes + CODES_AHEAD, 0, 2);
-        if (format == WEIGHT_FP8) {
+        if (quantize_has_fp8_codes(format)) {
             if (i % 2 == 0)
                 vector_load_fp8_pair(codes, weights + i);
             continue;
         }
-        bool high = format == WEIGHT_INT4 && step % 2;
+        bool high = quantize_codes_per_byte(format) == 2 && step % 2;
+        if (quantize_has_table(format)) {
+            weights[i] = vector_multiply(vector_look_up(quantize_table(format), codes, high ? 4 : 0),
+                                         piece->scales[i]);
+            continue;
+        }
         vector whole = vector_load_bits(codes, high ? 4 : 0, format == WEIGHT_INT4 && !high ? 15 : 255);
         weights[i] = vector_fma(whole, piece->scales[i], piece->offsets[i]);
     }
@@ -65,7 +77,7 @@ INLINE void add_piece_directly(int rows, enum weight_format format, const struct
 {
     const float *in = (const float *)product->in + piece->first;
     tile sums;
-    if (format == WEIGHT_FP8)
+    if (quantize_has_fp8_codes(format))
         tile_clear(rows, sums);
     else
         tile_load(rows, sums, product->out, product->out_stride);
@@ -77,7 +89,7 @@ INLINE void add_piece_directly(int rows, enum weight_format format, const struct
             tile_accumulate(rows, sums, in + turn + step, product->in_stride / sizeof(float), weights);
         }
     }
-    if (format == WEIGHT_FP8)
+    if (quantize_has_fp8_codes(format))
         tile_add_scaled(rows, sums, piece->scales, product->out, product->out_stride);
     else
         tile_store(rows, sums, product->out, product->out_stride);
@@ -94,7 +106,7 @@ INLINE void add_piece(enum weight_format format, const struct product *product, 
         return;
     }
     struct widened widened;
-    widened.scales = format == WEIGHT_FP8 ? piece->scales : NULL;
+    widened.scales = quantize_has_fp8_codes(format) ? piece->scales : NULL;
     widened.inputs = (struct range){piece->first, piece->count};
     widened.next_bytes = coded_bytes(format, PIECE_INPUTS);
     for (int i = 0; i < 2; i++)
@@ -124,17 +136,16 @@ INLINE void multiply_coded(enum weight_format format, const struct product *prod
     }
 }
 
-static void multiply_coded_int8(const struct product *product)
-{
-    multiply_coded(WEIGHT_INT8, product);
-}
+#define DEFINE_MULTIPLY_CODED(function, format)         \
+    static void function(const struct product *product) \
+    {                                                   \
+        multiply_coded(format, product);                \
+    }
 
-static void multiply_coded_int4(const struct product *product)
-{
-    multiply_coded(WEIGHT_INT4, product);
-}
-
-static void multiply_coded_fp8(const struct product *product)
-{
-    multiply_coded(WEIGHT_FP8, product);
-}
+DEFINE_MULTIPLY_CODED(multiply_coded_int8, WEIGHT_INT8)
+DEFINE_MULTIPLY_CODED(multiply_coded_int4, WEIGHT_INT4)
+DEFINE_MULTIPLY_CODED(multiply_coded_fp8, WEIGHT_FP8)
+DEFINE_MULTIPLY_CODED(multiply_coded_mxfp4, WEIGHT_MXFP4)
+DEFINE_MULTIPLY_CODED(multiply_coded_nvfp4, WEIGHT_NVFP4)
+DEFINE_MULTIPLY_CODED(multiply_coded_nf4, WEIGHT_NF4)
+DEFINE_MULTIPLY_CODED(multiply_coded_mxfp8, WEIGHT_MXFP8)

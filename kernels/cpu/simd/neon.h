@@ -49,11 +49,30 @@ INLINE uint8x8_t load_four_bytes(const void *source)
     return vreinterpret_u8_u32(vdup_n_u32(four));
 }
 
-INLINE vector vector_load_bits(const void *source, int shift, int mask)
+INLINE uint32x4_t load_bit_fields(const void *source, int shift, int mask)
 {
     uint8x8_t bytes =
         vand_u8(vshl_u8(load_four_bytes(source), vdup_n_s8((int8_t)-shift)), vdup_n_u8((uint8_t)mask));
-    return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
+    return vmovl_u16(vget_low_u16(vmovl_u8(bytes)));
+}
+
+INLINE vector vector_load_bits(const void *source, int shift, int mask)
+{
+    return vcvtq_f32_u32(load_bit_fields(source, shift, mask));
+}
+
+/* Each of a float's four bytes is looked up by itself. */
+INLINE vector vector_look_up(const float *table, const void *source, int shift)
+{
+    const uint8_t *bytes = (const uint8_t *)table;
+    uint8x16x4_t all = {{vld1q_u8(bytes), vld1q_u8(bytes + 16), vld1q_u8(bytes + 32), vld1q_u8(bytes + 48)}};
+    uint32x4_t places = vmlaq_n_u32(vdupq_n_u32(0x03020100), load_bit_fields(source, shift, 15), 0x04040404);
+    return vreinterpretq_f32_u32(vreinterpretq_u32_u8(vqtbl4q_u8(all, vreinterpretq_u8_u32(places))));
+}
+
+INLINE vector vector_load_e8m0(const void *source)
+{
+    return vreinterpretq_f32_u32(vshlq_n_u32(load_bit_fields(source, 0, 255), 23));
 }
 
 INLINE vector vector_load_fp8(const void *source)

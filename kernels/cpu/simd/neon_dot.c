@@ -4,6 +4,7 @@
 #define HIGH_NIBBLE_FACTOR 1
 #define SIGNED_CODES true
 
+#include <stdbool.h>
 #include <string.h>
 
 #include "kernels/cpu/simd/neon.h"
@@ -17,6 +18,12 @@ typedef int32x4_t integers;
 #define integers_high_nibbles(words) vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(words), 4))
 #define integers_dot(sums, codes, in) vdotq_s32(sums, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(in))
 #define vector_of_bits(words) vreinterpretq_f32_s32(words)
+
+INLINE integers integers_look_up(const void *table, integers words, bool high)
+{
+    integers nibbles = high ? integers_high_nibbles(words) : integers_low_nibbles(words);
+    return vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(nibbles)));
+}
 
 INLINE vector vector_load_bfloat16(const void *source)
 {

@@ -13,12 +13,34 @@
 /* Never used. */
 #define integers_widen(sums) (sums)
 #define narrow_levels(values, peak) 0
-#define narrow_store(group, rounded) ((void)0)
+#define narrow_store(group, rounded, zero, in_halves) ((void)0)
 #endif
 
+/* What E2M1's values, times two, need added to be unsigned. */
+#define E2M1_ZERO 12
+
+/* Whether the weights in a product take a whole byte, and so much of a narrow sum. */
 INLINE bool is_narrow(enum weight_format format)
 {
-    return NARROW_SUMS && format == WEIGHT_INT8;
+    return NARROW_SUMS && (format == WEIGHT_INT8 || format == WEIGHT_NF4);
+}
+
+INLINE bool sums_in_halves(enum weight_format format)
+{
+    return is_narrow(format) || format == WEIGHT_NVFP4;
+}
+
+/* By how much all unsigned weights are too large. A sum takes that back in advance, in its start. */
+INLINE int common_zero(enum weight_format format)
+{
+    if (SIGNED_CODES || format == WEIGHT_INT4)
+        return 0;
+    return quantize_is_e2m1(format) ? E2M1_ZERO : QUANTIZE_INT8_ZERO;
+}
+
+INLINE int32_t wide_start(enum weight_format format, float negated_sum)
+{
+    return (int32_t)float_to_bits(SUM_BASE + (float)common_zero(format) * negated_sum);
 }
 
 /* Sets `scale`, and leaves its inverse in `negated_sum` for `round_group`. */
@@ -41,20 +63,26 @@ INLINE void round_group(enum weight_format format, struct input_group *group, co
     vector inverse = vector_all(group->negated_sum);
     vector rounded[QUANTIZE_GROUP / LANES];
     vector sums = vector_all(0);
+    vector first_half = sums;
+    bool has_narrow_starts = NARROW_SUMS && common_zero(format);
     UNROLLED
     for (size_t i = 0; i < QUANTIZE_GROUP / LANES; i++) {
         rounded[i] = vector_subtract(vector_fma(vector_load(values + i * LANES), inverse, rounder), rounder);
         sums = vector_add(sums, rounded[i]);
-        if (!is_narrow(format))
+        first_half = i < QUANTIZE_GROUP / 2 / LANES ? sums : first_half;
+        if (!has_narrow_starts)
             vector_store_int8(group->values + i * LANES, rounded[i]);
     }
-    if (is_narrow(format))
-        narrow_store(group, rounded);
+    if (has_narrow_starts)
+        narrow_store(group, rounded, common_zero(format), sums_in_halves(format));
     group->negated_sum = -vector_sum_lanes(sums);
     group->scale += 0 * group->negated_sum; /* a NaN must not get lost */
-    /* Unsigned int8 codes are too large by their zero. The sum takes that back in advance. */
-    if (format == WEIGHT_INT8 && !SIGNED_CODES && !NARROW_SUMS)
-        group->starts[0] = (int32_t)float_to_bits(SUM_BASE + QUANTIZE_INT8_ZERO * group->negated_sum);
+    if (NARROW_SUMS || !common_zero(format))
+        return;
+    float negated_first = sums_in_halves(format) ? -vector_sum_lanes(first_half) : group->negated_sum;
+    group->starts[0] = wide_start(format, negated_first);
+    if (sums_in_halves(format))
+        group->starts[1] = wide_start(format, group->negated_sum - negated_first);
 }
 
 /* In two passes, each short enough that a core overlaps several groups. */

@@ -6,6 +6,8 @@
  *   WIDENING_TAKES_TURNS       whether widening a 16-bit weight occupies a unit that could multiply
  *   vector_load, _store, _all, _add, _subtract, _multiply, _divide, _fma, and the 16-bit loads and stores
  *   vector_load_bits           (bytes >> shift) & mask
+ *   vector_look_up             table[(bytes >> shift) & 15]
+ *   vector_load_e8m0           bytes as exponents, of which the lowest gives 0
  *   vector_load_fp8            FP8 codes moved into float16's places, and so divided by FP8_LOAD_DIVISOR
  *   vector_load_fp8_pair       two vectors of them
  *   vector_max(a, b)           b where a is NaN
@@ -49,7 +51,11 @@ const struct cpu_kernels KERNELS = {
                [DTYPE_BFLOAT16] = MATRIX_KERNEL(multiply_bfloat16)},
     .coded = {[WEIGHT_INT8] = MATRIX_KERNEL(multiply_coded_int8),
               [WEIGHT_INT4] = MATRIX_KERNEL(multiply_coded_int4),
-              [WEIGHT_FP8] = MATRIX_KERNEL(multiply_coded_fp8)},
+              [WEIGHT_FP8] = MATRIX_KERNEL(multiply_coded_fp8),
+              [WEIGHT_MXFP4] = MATRIX_KERNEL(multiply_coded_mxfp4),
+              [WEIGHT_NVFP4] = MATRIX_KERNEL(multiply_coded_nvfp4),
+              [WEIGHT_NF4] = MATRIX_KERNEL(multiply_coded_nf4),
+              [WEIGHT_MXFP8] = MATRIX_KERNEL(multiply_coded_mxfp8)},
     .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16, [DTYPE_FP8] = attend_fp8},
     .merge_span = merge_span,
     .attend_whole = attend_whole,

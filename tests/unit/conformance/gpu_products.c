@@ -6,6 +6,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "kernels/check/random_codes.h"
+
 enum {
     EXPERTS = 3
 };
@@ -49,11 +51,15 @@ static struct weight *coded_weight(struct rig *rig, struct weight_shape shape, i
     uint8_t *codes = memory_new(bytes, 1);
     float *scales = memory_new(spans, sizeof *scales);
     uint8_t *zeros = memory_new(spans, 1);
-    for (size_t i = 0; i < bytes; i++)
+    bool is_covered = random_codes_cover(shape.format);
+    if (is_covered)
+        random_codes_fill(shape.format, (size_t)shape.outputs, shape.inputs, shape.scale_span,
+                          ldexpf(0.25F, enlarged), rig->drawn++, codes, scales, zeros);
+    for (size_t i = 0; !is_covered && i < bytes; i++)
         do
             codes[i] = (uint8_t)draw(rig, 256);
         while (shape.format == WEIGHT_FP8 && isnan(fp8_to_float(codes[i])));
-    for (size_t i = 0; i < spans; i++) {
+    for (size_t i = 0; !is_covered && i < spans; i++) {
         scales[i] = ldexpf(0.125F / (float)levels, enlarged - (int)draw(rig, 3));
         zeros[i] = (uint8_t)(shape.format == WEIGHT_FP8 ? 0 : draw(rig, levels));
     }
@@ -117,6 +123,12 @@ static const struct gpu_case pipelined_cases[] = {
     {9, {70, 776, .format = WEIGHT_INT8, .scale_span = 160}, .precision = 1},
     {33, {2 * 24, 1056, true, .format = WEIGHT_FP8, .scale_span = 64}, .precision = 0},
     {2, {130, 512, .format = WEIGHT_FP8, .scale_span = 128}, .precision = 1},
+    {19, {136, 928, .format = WEIGHT_MXFP4, .scale_span = 32}, .precision = 0},
+    {66, {2 * 20, 384, true, .format = WEIGHT_MXFP4, .scale_span = 32}, .precision = 1},
+    {70, {267, 336, .format = WEIGHT_NVFP4, .scale_span = 16}, .precision = 0},
+    {5, {2 * 70, 1024, true, .format = WEIGHT_NVFP4, .scale_span = 16}, .precision = 1},
+    {34, {2 * 24, 640, true, .format = WEIGHT_NF4, .scale_span = 64}, .precision = 1},
+    {35, {150, 480, .format = WEIGHT_MXFP8, .scale_span = 32}, .precision = 0},
 };
 
 UNIT_TEST(on_a_gpu_pipelined_products_match_the_reference)
@@ -220,6 +232,10 @@ UNIT_TEST(on_a_gpu_grouped_products_match_the_reference)
         {110, {2 * 24, 136, true, .format = WEIGHT_FP8, .scale_span = 64}, .precision = 1},
         {7, {2 * 32, 96, true, .format = WEIGHT_INT4, .scale_span = 32}, .precision = 1, .reorders = true},
         {5, {2 * 32, 64, true, .format = WEIGHT_INT8, .scale_span = 32}, .precision = 2, .reorders = true},
+        {3, {2 * 32, 160, true, .format = WEIGHT_MXFP4, .scale_span = 32}, .precision = 0},
+        {70, {2 * 16, 144, true, .format = WEIGHT_NVFP4, .scale_span = 16}, .precision = 0},
+        {3, {2 * 32, 128, true, .format = WEIGHT_NF4, .scale_span = 64}, .precision = 1},
+        {3, {2 * 32, 96, true, .format = WEIGHT_MXFP8, .scale_span = 32}, .precision = 1},
         {210, {2 * 16, 168, true, .format = WEIGHT_FLOAT}, .precision = 0},
     };
     compare_mixtures(cases, COUNT_OF(cases));
@@ -233,6 +249,8 @@ UNIT_TEST(on_a_gpu_weights_with_large_scales_match_the_reference)
         {40, {2 * 16, 96, true, .format = WEIGHT_INT8, .scale_span = 32}, .precision = 1, .enlarged = 20},
         {3, {24, 512, .format = WEIGHT_FP8, .scale_span = 128}, .precision = 0, .enlarged = 20},
         {3, {24, 96, .format = WEIGHT_FP8, .scale_span = 96}, .precision = 1, .enlarged = 20},
+        {3, {24, 96, .format = WEIGHT_MXFP4, .scale_span = 32}, .precision = 0, .enlarged = 16},
+        {3, {24, 96, .format = WEIGHT_MXFP8, .scale_span = 32}, .precision = 1, .enlarged = 20},
         {3, {24, 96, .format = WEIGHT_INT4}, .precision = 1, .enlarged = 14},
         {3, {24, 96, .format = WEIGHT_FP8, .scale_span = 96}, .from_floats = true, .enlarged = 20},
     };
