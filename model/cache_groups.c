@@ -137,7 +137,7 @@ static uint64_t bytes_of_group(const struct census *census, int32_t group)
 static size_t count_elements(void *unused, const struct head_layout *heads)
 {
     (void)unused;
-    return (size_t)heads->kv.count * (size_t)heads->head_size;
+    return (size_t)heads->kv.count * (size_t)(heads->head_size + head_value_size(heads));
 }
 
 /* A group for each rule that the layers have, with one table each. */
@@ -149,7 +149,7 @@ static struct cache_groups list_rules(const struct model_config *config)
         struct cache_spec spec = layer_cache(config, &whole, layer);
         if (spec.kind == CACHE_WINDOW && group_of(&groups, spec) == 0 && groups.count < MAX_CACHE_GROUPS)
             groups.items[groups.count++] = (struct cache_group){CACHE_WINDOW, .window = spec.window};
-        if (spec.kind != CACHE_NONE)
+        if (spec.kind == CACHE_FULL || spec.kind == CACHE_WINDOW)
             groups.items[group_of(&groups, spec)].tables = 1;
     }
     return groups;

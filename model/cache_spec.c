@@ -13,3 +13,17 @@ struct cache_spec layer_cache(const struct model_config *config, const struct pa
     }
     return (struct cache_spec){CACHE_NONE};
 }
+
+size_t partition_state_floats(const struct model_config *config, const struct partition *partition)
+{
+    size_t floats = 0;
+    for (int32_t i = 0; i < partition->layers.count; i++)
+        floats += layer_cache(config, partition, partition->layers.first + i).state_floats;
+    return floats;
+}
+
+bool model_has_states(const struct model_config *config)
+{
+    struct partition whole = partition_whole(config);
+    return partition_state_floats(config, &whole) > 0;
+}

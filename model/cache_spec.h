@@ -1,6 +1,7 @@
 /* What a layer remembers about a sequence from one step to the next. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 #include "base/types/heads.h"
@@ -25,3 +26,8 @@ struct partition;
 /* At most one block of a layer has a cache. */
 struct cache_spec layer_cache(const struct model_config *config, const struct partition *partition,
                               int32_t layer);
+
+/* One sequence's state in all of the partition's layers. */
+size_t partition_state_floats(const struct model_config *config, const struct partition *partition);
+/* Whether any layer is of CACHE_STATE. */
+bool model_has_states(const struct model_config *config);

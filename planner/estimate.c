@@ -15,41 +15,58 @@ static uint64_t room_for_kv(const struct shard_estimate *shard)
     return shard->budget_bytes - MIN(shard->budget_bytes, taken);
 }
 
-static int64_t pages_of(const struct question *question, const struct shard_estimate *shard)
+/* What the shard gives to its caches; 0 if --kv-cache-memory-bytes asks for more than it has. */
+static uint64_t cache_bytes(const struct question *question, const struct shard_estimate *shard)
 {
-    const struct link_setup *setup = &question->setup;
-    int32_t context = setup->options.max_context ? setup->options.max_context : setup->model.max_context;
-    uint64_t page = shard->footprint.page_bytes;
-    int64_t context_pages = cache_groups_most_pages(&shard->footprint.groups, context, CACHE_CHUNK_ROWS);
-    uint64_t bytes = pool_size_bytes(&setup->options, room_for_kv(shard), (uint64_t)context_pages * page,
+    uint64_t bytes = pool_size_bytes(&question->setup.options, &shard->footprint.units, room_for_kv(shard),
                                      question->hardware.on_gpu ? 0 : question->hardware.per_host);
-    return bytes > room_for_kv(shard) ? 0 : (int64_t)MIN(bytes / page, (uint64_t)INT32_MAX / KV_PAGE_TOKENS);
+    return bytes > room_for_kv(shard) ? 0 : bytes;
 }
 
-/* Returns the pages of the replica's KV cache. Page numbers are common to its shards, so the
- * smallest pool counts. */
-static int64_t fill_replica(const struct question *question, const struct layout *layout,
-                            int32_t first_device, struct shard_estimate *shards)
+struct pools {
+    int32_t pages;
+    int32_t state_slots;
+};
+
+/* The numbers of slots and pages are common to a replica's shards, so the smallest pools count. */
+static struct pools smallest_pools(const struct question *question, const struct shard_estimate *shards,
+                                   int32_t count)
+{
+    struct pools pools = {INT32_MAX, INT32_MAX};
+    for (const struct shard_estimate *shard = shards; shard < shards + count; shard++) {
+        int32_t slots =
+            pool_size_slots(&question->setup.options, &shard->footprint.units, cache_bytes(question, shard));
+        pools.state_slots = MIN(pools.state_slots, slots);
+    }
+    for (const struct shard_estimate *shard = shards; shard < shards + count; shard++) {
+        uint64_t bytes = cache_bytes(question, shard);
+        int32_t pages = bytes > 0 ? pool_size_pages(&shard->footprint.units, bytes, pools.state_slots) : 0;
+        pools.pages = MIN(pools.pages, pages);
+    }
+    return pools.pages > 0 ? pools : (struct pools){0};
+}
+
+static struct pools fill_replica(const struct question *question, const struct layout *layout,
+                                 int32_t first_device, struct shard_estimate *shards)
 {
     const struct hardware *hardware = &question->hardware;
-    const struct cuda_device_memory *memory[HARDWARE_MAX_DEVICES];
-    int64_t pages = INT64_MAX;
-    for (int32_t i = 0; i < layout_shards(layout); i++) {
-        memory[i] = &hardware->devices[first_device + i].memory;
+    const struct device_figures *devices = hardware->devices + first_device;
+    for (int32_t i = 0; i < layout_shards(layout); i++)
         shards[i].budget_bytes =
             hardware->on_gpu
-                ? cuda_usable_bytes(*memory[i], question->setup.options.compute.gpu_memory_utilization)
-                : memory[i]->free_bytes;
-        pages = MIN(pages, pages_of(question, &shards[i]));
-    }
+                ? cuda_usable_bytes(devices[i].memory, question->setup.options.compute.gpu_memory_utilization)
+                : devices[i].memory.free_bytes;
+    struct pools pools = smallest_pools(question, shards, layout_shards(layout));
     for (int32_t i = 0; i < layout_shards(layout); i++) {
         const struct footprint *footprint = &shards[i].footprint;
-        shards[i].kv_bytes = (uint64_t)pages * footprint->page_bytes;
+        shards[i].kv_bytes = (uint64_t)pools.pages * footprint->units.page_bytes;
+        shards[i].state_bytes = (uint64_t)pools.state_slots * footprint->units.state_bytes;
         shards[i].memory_bytes = footprint->weight_bytes + footprint->scratch_bytes + shards[i].kv_bytes +
-                                 (hardware->on_gpu ? memory[i]->reserved_bytes : PROCESS_BYTES);
+                                 shards[i].state_bytes +
+                                 (hardware->on_gpu ? devices[i].memory.reserved_bytes : PROCESS_BYTES);
         shards[i].sent_bytes = speed_sent_bytes(&question->setup.model, layout, &footprint->partition);
     }
-    return pages;
+    return pools;
 }
 
 /* How many tokens fit in `pages` pages, as decoding sequences of `length` tokens each. */
@@ -84,6 +101,7 @@ bool estimate_layout(const struct question *question, const struct layout *layou
                           .replicas = replicas,
                           .shards = memory_new((size_t)count * (size_t)replicas, sizeof *estimate->shards),
                           .kv_tokens = INT64_MAX,
+                          .state_slots = INT32_MAX,
                           .fits = true};
     if (!find_footprints(question, estimate, error))
         return false;
@@ -91,15 +109,17 @@ bool estimate_layout(const struct question *question, const struct layout *layou
     int32_t all_sequences = 0;
     for (int32_t first = 0; first < count * replicas; first += count) {
         const struct cache_groups *groups = &estimate->shards[first].footprint.groups;
-        int64_t pages = fill_replica(question, layout, first, estimate->shards + first);
-        int64_t tokens = tokens_held(groups, pages, question->sequence_length);
+        struct pools pools = fill_replica(question, layout, first, estimate->shards + first);
+        int64_t tokens = tokens_held(groups, pools.pages, question->sequence_length);
         int32_t longest = MAX(question->sequence_length, engine->max_context);
         estimate->kv_tokens = MIN(estimate->kv_tokens, tokens);
-        estimate->fits &= cache_groups_most_pages(groups, longest, CACHE_CHUNK_ROWS) <= pages;
+        estimate->state_slots = MIN(estimate->state_slots, pools.state_slots);
+        estimate->fits &= cache_groups_most_pages(groups, longest, CACHE_CHUNK_ROWS) <= pools.pages;
         if (!estimate->fits)
             continue;
-        int32_t sequences = (int32_t)MIN(
-            tokens / ROUND_UP((int64_t)question->sequence_length, KV_PAGE_TOKENS), engine->max_sequences);
+        int32_t sequences =
+            (int32_t)MIN(tokens / ROUND_UP((int64_t)question->sequence_length, KV_PAGE_TOKENS),
+                         link_most_running(engine->max_sequences, pools.state_slots));
         struct speed one = speed_of_replica(question, layout, first, estimate->shards + first, sequences);
         all = (struct speed){MAX(all.token_seconds, one.token_seconds), all.decode_rate + one.decode_rate,
                              all.prefill_rate + one.prefill_rate};

@@ -15,6 +15,7 @@ struct shard_estimate {
     struct footprint footprint;
     uint64_t budget_bytes; /* what it may take of its device */
     uint64_t kv_bytes;
+    uint64_t state_bytes;  /* of all state slots */
     uint64_t memory_bytes; /* all together */
     double sent_bytes;     /* to other shards, for each token that is decoded */
 };
@@ -30,6 +31,7 @@ struct estimate {
     int32_t replicas;
     struct shard_estimate *shards; /* [replicas, shards of the layout], which is the devices' order */
     int64_t kv_tokens;             /* in sequences of `sequence_length`, on the replica that has the fewest */
+    int32_t state_slots;           /* likewise; 0 without recurrent layers */
     /* Whether the KV cache holds one sequence, or --max-model-len tokens if that flag is given. If not, the
      * fields below are zero. */
     bool fits;

@@ -6,7 +6,7 @@
 #include "shard/memory/footprint.h"
 
 /* Unless a flag sizes the KV cache, a model fits if the cache holds this many tokens, or the model's whole
- * context if that is shorter. */
+ * context if that is shorter, beside the states of any recurrent layers. */
 #define USEFUL_CONTEXT 4096
 
 struct fit {
@@ -54,11 +54,11 @@ static uint64_t all_bytes(const struct fit *fit, const struct layout *layout, in
     struct footprint footprint = footprint_on(fit, layout, device);
     int32_t tokens =
         engine->max_context ? engine->max_context : MIN(fit->setup->model.max_context, USEFUL_CONTEXT);
+    uint64_t kv_bytes = (uint64_t)cache_groups_most_pages(&footprint.groups, tokens, CACHE_CHUNK_ROWS) *
+                        footprint.units.page_bytes;
     return footprint.weight_bytes + footprint.scratch_bytes +
-           (engine->kv_bytes
-                ? (uint64_t)engine->kv_bytes
-                : (uint64_t)cache_groups_most_pages(&footprint.groups, tokens, CACHE_CHUNK_ROWS) *
-                      footprint.page_bytes);
+           (engine->kv_bytes ? (uint64_t)engine->kv_bytes
+                             : pool_size_with_states(engine, &footprint.units, kv_bytes));
 }
 
 static uint64_t budget(const struct fit *fit, int32_t device)

@@ -99,7 +99,7 @@ static double kv_bytes_read(const struct footprint *footprint, struct step_shape
         const struct cache_group *group = &footprint->groups.items[i];
         tables += group->tables * (group->window > 0 ? MIN(group->window / step.keys_per_row, 1) : 1);
     }
-    return step.keys_read * tables * (double)footprint->page_bytes / KV_PAGE_TOKENS;
+    return step.keys_read * tables * (double)footprint->units.page_bytes / KV_PAGE_TOKENS;
 }
 
 static double compute_seconds(const struct replica *replica, int32_t shard, struct step_shape step)

@@ -170,10 +170,19 @@ struct link_attachment {
 struct link_ready {
     int32_t kv_pages;
     struct cache_groups groups;
+    int32_t state_slots; /* 0 without recurrent layers */
     int32_t max_context; /* the model's, or less if the pool holds less */
     int32_t max_rows;
     struct store_shape store;
 };
+
+/* How many sequences a replica runs at once. Each needs a state slot if the model has any, and a quarter of
+ * those are kept for snapshots. */
+static inline int32_t link_most_running(int32_t max_sequences, int32_t state_slots)
+{
+    return state_slots > 0 ? MIN(max_sequences, MAX(state_slots - DIVIDE_UP(state_slots, 4), 1))
+                           : max_sequences;
+}
 
 struct link_shard {
     char device[64];
@@ -184,6 +193,7 @@ struct link_shard {
     int32_t kv_heads;
     uint64_t weight_bytes;
     uint64_t kv_bytes;
+    uint64_t state_bytes; /* of all state slots */
     /* A hash of all that the group loaded, the same on every layout; 0 for dummy weights. */
     uint64_t weights_hash;
     bool on_gpu;

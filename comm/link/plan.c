@@ -13,10 +13,10 @@
 /* A mask is sent whole once more than its words divided by this are not zero. */
 #define SPARSE_MASK_DIVISOR 8
 
-#define EACH_LIST(action)                                                                                   \
-    action(retired) action(admissions) action(tokens) action(biases) action(copies) action(runs)            \
-        action(proposals) action(pages) action(late_masks) action(masks) action(pools) action(second_types) \
-            action(supplies)
+#define EACH_LIST(action)                                                                                \
+    action(retired) action(admissions) action(tokens) action(biases) action(copies) action(state_copies) \
+        action(runs) action(states) action(proposals) action(pages) action(late_masks) action(masks)     \
+            action(pools) action(second_types) action(supplies)
 
 void plan_clear(struct plan *plan)
 {
@@ -72,6 +72,47 @@ bool plan_take_mask(const struct plan *plan, size_t *taken, uint32_t *mask, int3
             return false;
         mask[pair[0]] = pair[1];
     }
+    return true;
+}
+
+static bool is_slot(int32_t slot, int32_t slots)
+{
+    return slot >= 0 && slot < slots;
+}
+
+/* False if there is no such slot, or it is used already. */
+static bool use_slot(int32_t slot, int32_t slots, bool *used)
+{
+    if (!is_slot(slot, slots) || used[slot])
+        return false;
+    used[slot] = true;
+    return true;
+}
+
+static bool check_state(const struct plan_state *state, const struct plan_run *run, int32_t slots, bool *used)
+{
+    if ((state->source == -1) != (run->first_position == 0) || !use_slot(state->target, slots, used) ||
+        (state->source != -1 && state->source != state->target && !use_slot(state->source, slots, used)))
+        return false;
+    return state->snapshot == -1 ||
+           (use_slot(state->snapshot, slots, used) && state->snapshot_rows > 0 &&
+            state->snapshot_rows <= run->row_count &&
+            ((int64_t)run->first_position + state->snapshot_rows) % KV_PAGE_TOKENS == 0);
+}
+
+bool plan_check_states(const struct plan *plan, int32_t slots, bool *used)
+{
+    for (size_t i = 0; i < plan->state_copies.count; i++) {
+        struct page_copy copy = plan->state_copies.items[i];
+        if (!is_slot(copy.source, slots) || !is_slot(copy.target, slots) || copy.source == copy.target)
+            return false;
+    }
+    if (plan->states.count != (slots > 0 ? plan->runs.count : 0))
+        return false;
+    memset(used, 0, (size_t)slots * sizeof *used);
+    for (size_t i = 0; i < plan->states.count; i++)
+        if (!check_state(&plan->states.items[i], &plan->runs.items[i], slots, used))
+            return false;
     return true;
 }
 

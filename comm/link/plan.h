@@ -59,6 +59,14 @@ struct plan_run {
     int32_t mask; /* enum plan_mask, for the draw of a new token */
 };
 
+/* The state slots of one run, as in `struct batch_state`. No slot is in two runs of a plan. */
+struct plan_state {
+    int32_t source; /* -1 for a run at position 0 */
+    int32_t target;
+    int32_t snapshot;
+    int32_t snapshot_rows;
+};
+
 /* Rows of the step whose input embeddings come from the store of supplied rows, whatever their token ids. */
 struct plan_supply {
     struct range rows;
@@ -90,7 +98,9 @@ struct plan {
     ARRAY(int32_t) tokens;
     ARRAY(struct token_bias) biases;
     ARRAY(struct page_copy) copies; /* made before the step, on every stage; no target is also a source */
+    ARRAY(struct page_copy) state_copies; /* between state slots; made before the step, one after the other */
     ARRAY(struct plan_run) runs;
+    ARRAY(struct plan_state) states; /* for each run, if the model has recurrent layers */
     ARRAY(int32_t) proposals;
     /* For each run and each cache group in turn, the pages of each new block, from `cache_group_first_block`
      * of the run's first position on. */
@@ -113,6 +123,10 @@ void plan_free(struct plan *plan);
 void plan_add_mask(struct plan *plan, const uint32_t *mask, int32_t words);
 /* Reads the mask at `*taken` in `plan.masks`, and moves `*taken` past it. False if it is malformed. */
 bool plan_take_mask(const struct plan *plan, size_t *taken, uint32_t *mask, int32_t words);
+
+/* Whether the plan's states and their copies keep the rules above, in a pool of `slots` state slots. `used`
+ * is scratch memory of [slots]. */
+bool plan_check_states(const struct plan *plan, int32_t slots, bool *used);
 
 /* Appends a whole LINK_PLAN frame. */
 void plan_write(const struct plan *plan, struct buffer *out);

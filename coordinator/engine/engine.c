@@ -137,6 +137,7 @@ static void on_ready(void *context, struct replica *replica)
         .rows = group->limits.max_rows,
         .pages = group->limits.kv_pages,
         .groups = group->limits.groups,
+        .state_slots = group->limits.state_slots,
         .context = group->limits.max_context,
         .stages = group->layout.stages,
         .steps_in_flight = MAX(group->layout.stages, LEAST_STEPS_IN_FLIGHT),
@@ -301,6 +302,9 @@ struct engine_counts engine_counts(const struct engine *engine)
         total.pages += counts.pages;
         total.pages_used += counts.pages_used;
         total.has_windows |= counts.has_windows;
+        total.most_running += counts.most_running;
+        total.state_slots += counts.state_slots;
+        total.state_snapshots += counts.state_snapshots;
         total.preemptions += counts.preemptions;
         total.steps += counts.steps;
         total.tiles_encoded += counts.tiles_encoded;

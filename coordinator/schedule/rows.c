@@ -49,7 +49,9 @@ struct planning {
     /* The walk through the prompts. */
     size_t next_reader;
     bool admits;
-    int64_t promised_pages; /* the pages that the running prompts met so far will still need */
+    int64_t promised_pages;       /* the pages that the running prompts met so far will still need */
+    int32_t promised_seats;       /* for the waiting sequences met so far whose snapshots this plan leaves */
+    uint64_t promised_fork_group; /* that of the last of those sequences */
     struct long_prompt long_prompts[MOST_LONG_PROMPTS];
     int32_t long_count;
 };
@@ -100,6 +102,15 @@ static void add_proposals(struct planning *planning, struct sequence *sequence, 
     }
 }
 
+/* Snapshots leave a state slot for each sequence that the plan could still admit. */
+static void plan_state(struct scheduler *scheduler, struct sequence *sequence, const struct plan_run *run)
+{
+    int32_t reserved = MIN(seats_free(scheduler), scheduler->sequence_count - scheduler_running(scheduler));
+    struct plan_state slots = prefix_cache_plan_state(
+        &scheduler->cache, sequence, (struct range){run->first_position, run->row_count}, reserved);
+    ARRAY_PUSH(&scheduler->plan.states, slots);
+}
+
 /* The sequence has pages for its rows up to `end`. */
 static void plan_run(struct planning *planning, struct sequence *sequence, int32_t end)
 {
@@ -117,7 +128,9 @@ static void plan_run(struct planning *planning, struct sequence *sequence, int32
         .mask = draws_token && !plan->defers_draws ? rows_plan_mask(plan, sequence, end) : PLAN_NO_MASK,
     };
     int32_t results = run.draws; /* not counting the one result for each proposal */
-    if (sequence->request.proposals && decodes(sequence))
+    if (cache_has_states(&scheduler->cache))
+        plan_state(scheduler, sequence, &run);
+    else if (sequence->request.proposals && decodes(sequence))
         add_proposals(planning, sequence, &run);
     if (sequence->request.pooling)
         results = sequence_pooling_plan(sequence->request.pooling, sequence_next_vector(sequence),
@@ -175,6 +188,8 @@ static int32_t reach_of(const struct planning *planning, const struct sequence *
                   sequence->progress.planned + DIVIDE_UP(planning->left.rows, weight_of(planning, sequence)));
     if (cache_frees_blocks(&planning->scheduler->cache))
         end = (int32_t)MIN(end, cache_reach(&planning->scheduler->cache, &sequence->placement.tables));
+    if (cache_has_states(&planning->scheduler->cache))
+        end = MIN(end, held_state_reach(&sequence->placement.tables.state));
     return sequence->request.pooling ? end : MIN(end, sequence_first_draw(sequence) + planning->left.draws);
 }
 
@@ -267,23 +282,50 @@ static bool awaits_store(struct scheduler *scheduler, const struct sequence *seq
                                 span_list_within(sequence->request.spans, cached, INT32_MAX));
 }
 
+/* Whether the sequence does better to start in the next step, from a snapshot that this one leaves. Other
+ * sequences then go ahead of it, but a seat is kept for it. The choices of a prompt need one look-up. */
+static bool awaits_snapshot(struct planning *planning, const struct sequence *sequence)
+{
+    const struct cache *cache = &planning->scheduler->cache;
+    uint64_t fork_group = sequence->progress.output.count == 0 ? sequence->request.fork_group : 0;
+    bool follows_sibling = fork_group && fork_group == planning->promised_fork_group;
+    if (cache->states.pending.count == 0 ||
+        !(follows_sibling || prefix_cache_is_pending(cache, sequence, sequence_sharable_blocks(sequence))))
+        return false;
+    planning->promised_fork_group = fork_group;
+    planning->promised_seats++;
+    return true;
+}
+
 static void begin_walk(struct planning *planning, bool admits)
 {
     planning->next_reader = 0;
     planning->promised_pages = 0;
+    planning->promised_seats = 0;
     planning->admits = admits;
     waiting_begin_walk(&planning->scheduler->waiting, is_lane_open, planning->scheduler->adapters);
+}
+
+/* The first waiting sequence that the walk has not passed and that could start in this step, or NULL. */
+static struct sequence *next_waiter(struct planning *planning)
+{
+    struct scheduler *scheduler = planning->scheduler;
+    while (planning->admits &&
+           (planning->promised_seats == 0 || planning->promised_seats < seats_free(scheduler))) {
+        struct sequence *waiter = waiting_peek(&scheduler->waiting);
+        if (!waiter || (!waiter->progress.is_parked && adapter_slots_admit(scheduler->adapters, waiter) &&
+                        !awaits_store(scheduler, waiter) && !awaits_snapshot(planning, waiter)))
+            return waiter;
+        waiting_pass(waiter);
+    }
+    return NULL;
 }
 
 /* The first prompt, running or waiting, that the walk has not passed; NULL at its end. */
 static struct sequence *next_prompt(struct planning *planning)
 {
     struct scheduler *scheduler = planning->scheduler;
-    struct sequence *waiter = NULL;
-    while (planning->admits && (waiter = waiting_peek(&scheduler->waiting)) &&
-           (waiter->progress.is_parked || !adapter_slots_admit(scheduler->adapters, waiter) ||
-            awaits_store(scheduler, waiter)))
-        waiting_pass(waiter);
+    struct sequence *waiter = next_waiter(planning);
     struct sequence *reader = planning->next_reader < scheduler->readers.count
                                   ? scheduler->readers.items[planning->next_reader]
                                   : NULL;
@@ -405,10 +447,10 @@ bool rows_plan(struct scheduler *scheduler)
     if (cache_frees_blocks(&scheduler->cache))
         trim_tables(scheduler);
     secure_pages(scheduler);
-    int32_t running = scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
     struct planning planning = {.scheduler = scheduler,
                                 .left = {scheduler->limits.rows, scheduler->limits.slots},
-                                .decodes_left = DIVIDE_UP(running, scheduler->limits.stages)};
+                                .decodes_left =
+                                    DIVIDE_UP(scheduler_running(scheduler), scheduler->limits.stages)};
 
     /* After a preemption pages are short, and admitting a sequence would cause the next preemption. */
     bool admits = scheduler->preemptions == preemptions;
@@ -419,7 +461,8 @@ bool rows_plan(struct scheduler *scheduler)
     walk_prompts(&planning, true);
     if (planning.long_count > 0) {
         plan_long_prompts(&planning);
-        /* The long prompts leave rows unused if they had to wait for the vision tower. */
+        /* The long prompts leave rows unused if they had to wait for the vision tower, or end before a second
+         * snapshot. */
         if (has_room(&planning)) {
             begin_walk(&planning, admits);
             walk_prompts(&planning, false);
@@ -428,6 +471,6 @@ bool rows_plan(struct scheduler *scheduler)
     planning.left.rows += planning.rows_withheld;
     plan_decodes(&planning, NULL);
 
-    cache_end_plan(&scheduler->cache);
+    cache_end_plan(&scheduler->cache, &scheduler->plan);
     return planning.has_cut_a_prompt;
 }

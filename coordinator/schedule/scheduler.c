@@ -9,8 +9,8 @@ struct scheduler *scheduler_create(struct scheduler_limits limits)
 {
     struct scheduler *scheduler = memory_new(1, sizeof *scheduler);
     scheduler->limits = limits;
-    scheduler->cache =
-        cache_create(&limits.groups, limits.pages, limits.slots, limits.context, limits.prefix_caching);
+    scheduler->cache = cache_create(&limits.groups, limits.pages, limits.state_slots, limits.slots,
+                                    limits.context, limits.prefix_caching);
     scheduler->store = row_store_create(limits.store);
     scheduler->adapters = adapter_slots_create(limits.adapter_slots);
     scheduler->steps = memory_new(2 * (size_t)limits.steps_in_flight, sizeof *scheduler->steps);
@@ -301,7 +301,7 @@ void scheduler_complete_vectors(struct scheduler *scheduler, const float *vector
 
 struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)
 {
-    int32_t running = scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
+    int32_t running = scheduler_running(scheduler);
     const struct cache *cache = &scheduler->cache;
     int32_t pages = cache->pages / cache->entry_pages;
     return (struct scheduler_counts){
@@ -311,6 +311,9 @@ struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)
         .pages_used =
             MIN(DIVIDE_UP(cache->pages - page_pool_available(cache->pool), cache->entry_pages), pages),
         .has_windows = cache_frees_blocks(cache),
+        .most_running = link_most_running(scheduler->limits.slots, scheduler->limits.state_slots),
+        .state_slots = cache->states.slots,
+        .state_snapshots = cache_has_states(cache) ? page_pool_cached(cache->states.pool) : 0,
         .preemptions = scheduler->preemptions,
         .steps = scheduler->steps_done,
         .tiles_encoded = row_store_tiles_encoded(scheduler->store),

@@ -19,7 +19,8 @@ struct scheduler_limits {
     int32_t rows;  /* per step */
     int32_t pages; /* at least enough for any one sequence; 0 for an encoder */
     struct cache_groups groups;
-    int32_t context; /* the most tokens of a sequence */
+    int32_t state_slots; /* 0 without recurrent layers. See `link_most_running` */
+    int32_t context;     /* the most tokens of a sequence */
     int32_t stages;
     int32_t steps_in_flight; /* a step may be two plans */
     /* A full step takes far longer than a round trip to the shards. So while a long prompt is read, no step
@@ -43,6 +44,9 @@ struct scheduler_counts {
     int32_t pages;
     int32_t pages_used;
     bool has_windows; /* sliding layers release pages, so the pool holds more tokens than `pages` suggests */
+    int32_t most_running;
+    int32_t state_slots; /* each running sequence has one, if the model has recurrent layers */
+    int32_t state_snapshots;
     uint64_t preemptions;
     uint64_t steps;
     uint64_t tiles_encoded;

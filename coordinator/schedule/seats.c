@@ -8,6 +8,12 @@
  * pause. */
 #define MOST_ADMITTED_TOKENS (1 << 18)
 
+int32_t seats_free(const struct scheduler *scheduler)
+{
+    return link_most_running(scheduler->limits.slots, scheduler->limits.state_slots) -
+           scheduler_running(scheduler);
+}
+
 void seats_evict(struct scheduler *scheduler, struct sequence *sequence)
 {
     cache_release(&scheduler->cache, &sequence->placement.tables);
@@ -114,7 +120,7 @@ bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t
     int64_t pages =
         cache_pages_to_come(&scheduler->cache, &sequence->placement.tables, sequence_length(sequence)) +
         promised;
-    while (scheduler->free_slots.count == 0 ||
+    while (seats_free(scheduler) == 0 ||
            !prefix_cache_claim(&scheduler->cache, sequence, sequence_sharable_blocks(sequence), pages))
         if (!unseat_parked(scheduler, sequence))
             return false;
@@ -129,7 +135,8 @@ bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t
     if (!sequence->progress.was_admitted)
         sequence->progress.admitted_at = scheduler->now;
     sequence->progress.was_admitted = true;
-    if (sequence->request.fork_group)
+    /* A snapshot exists only at a page boundary. */
+    if (sequence->request.fork_group && !cache_has_states(&scheduler->cache))
         copy_last_block(scheduler, sequence);
     plan_admission(&scheduler->plan, sequence);
 

@@ -54,7 +54,7 @@ struct sequence_request {
     struct sequence_masks masks;
     /* NULL, or proposals that the owner rewrites after each token. Such a sequence waits for each result
      * before its next run, and must have no masks, steering or penalties, since those depend on the token
-     * before. */
+     * before. A model with recurrent layers runs no proposals, since a state cannot be cut back. */
     const struct sequence_proposals *proposals;
     struct sample *prompt_samples; /* NULL, or where the scores of the prompt's tokens after the first go */
     int32_t prompt_logprobs;       /* how many top tokens each of those lists */

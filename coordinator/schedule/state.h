@@ -71,8 +71,15 @@ static inline bool scheduler_runs_whole(const struct scheduler *scheduler)
     return scheduler->limits.pages == 0;
 }
 
+static inline int32_t scheduler_running(const struct scheduler *scheduler)
+{
+    return scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
+}
+
 /* seats.c */
 
+/* How many more sequences may run. */
+int32_t seats_free(const struct scheduler *scheduler);
 /* Takes a running sequence's slot and pages away. */
 void seats_evict(struct scheduler *scheduler, struct sequence *sequence);
 /* Gives a running sequence the pages for its next run, and preempts from the last running sequence backwards

@@ -26,7 +26,7 @@ static bool ask_cpu(const struct model_slice *slice, struct backend_options opti
     *activation_dtype = backend->activation_dtype;
     footprint->weight_dtype = backend->weight_dtype;
     footprint->scratch_bytes = ((struct host_backend *)backend)->allocated;
-    footprint->page_bytes = kv_cache_page_bytes(&footprint->groups, &model);
+    footprint->units.page_bytes = kv_cache_page_bytes(&footprint->groups, &model);
     model_free(&model);
     backend->ops->destroy(backend);
     return ok || FAIL(error, "too little memory for attention's scratch space; free some, or lower "
@@ -45,7 +45,7 @@ static void ask_gpu(const struct model_slice *slice, struct backend_options *opt
     *activation_dtype = footprint->weight_dtype = cuda_dtype(options);
     footprint->scratch_bytes = cuda_scratch_total(options, shards, rank);
     struct page_sizer sizer = {gpu_page_bytes, options};
-    footprint->page_bytes =
+    footprint->units.page_bytes =
         cache_pools_of(slice->config, &slice->partition, &footprint->groups, sizer, NULL).page_bytes;
 }
 
@@ -87,6 +87,8 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
         ask_gpu(slice, &options, shards, shard % shards, footprint, &activation_dtype);
     bool ok = on_gpu || ask_cpu(slice, options, footprint, &activation_dtype, error);
     if (ok) {
+        footprint->units =
+            pool_size_units(setup, &slice->partition, &footprint->groups, footprint->units.page_bytes);
         struct buffer_limits limits = limits_of_buffers(setup, &options);
         footprint->scratch_bytes += buffer_list_bytes(&slice->buffers, &limits, activation_dtype);
         footprint->weight_bytes = adapter_layout_bytes(slice, engine, footprint->weight_dtype);

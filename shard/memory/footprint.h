@@ -4,6 +4,7 @@
 
 #include "comm/link/link.h"
 #include "model/partition.h"
+#include "shard/memory/pool_size.h"
 
 /* Some of a shard's weights. */
 struct weight_total {
@@ -17,7 +18,7 @@ struct footprint {
     uint64_t weight_bytes;  /* with the adapter slots */
     uint64_t scratch_bytes; /* the largest step's, in the model and in the back end */
     struct cache_groups groups;
-    uint64_t page_bytes; /* of one KV page on this shard */
+    struct pool_units units;
 
     /* What a step reads, for estimates of speed. */
     struct weight_total layers;                         /* all but the experts */

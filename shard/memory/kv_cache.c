@@ -3,8 +3,6 @@
 #include <stdlib.h>
 
 #include "base/log.h"
-#include "shard/memory/limits.h"
-#include "shard/memory/pool_size.h"
 
 static size_t ask_backend(void *context, const struct head_layout *heads)
 {
@@ -24,46 +22,61 @@ uint64_t kv_cache_page_bytes(const struct cache_groups *groups, const struct mod
     return pools_of(groups, model, NULL).page_bytes;
 }
 
+/* The part of an error message that says what a sequence needs besides its pages. */
+static struct error state_clause(const struct pool_units *units)
+{
+    struct error clause = {0};
+    if (units->state_bytes > 0)
+        error_format(&clause, " beside %s for a sequence's recurrent state",
+                     size_text(units->state_bytes).text);
+    return clause;
+}
+
 bool kv_cache_size(struct kv_cache *cache, const struct model *model, const struct link_setup *setup,
                    int32_t seats, struct error *error)
 {
     const struct engine_options *engine = &setup->options;
     const struct cache_groups *groups = &cache->groups;
+    const struct pool_units *units = &cache->units;
     struct backend *backend = model->backend;
-    int32_t context = limits_context(setup);
     uint64_t available = backend->ops->memory_available(backend);
-    uint64_t page = kv_cache_page_bytes(groups, model);
-    uint64_t page_of_all_layers = page * (uint64_t)cache_groups_tables(groups);
-    uint64_t one_context = page * (uint64_t)cache_groups_most_pages(groups, context, CACHE_CHUNK_ROWS);
-
-    uint64_t bytes = pool_size_bytes(engine, available, one_context, seats);
+    cache->units =
+        pool_size_units(setup, &model->slice->partition, groups, kv_cache_page_bytes(groups, model));
+    uint64_t bytes = cache->budget_bytes = pool_size_bytes(engine, units, available, seats);
     if (bytes > available)
         return FAIL(error,
                     "too little memory on %s: --kv-cache-memory-bytes is %s and the weights leave %s a "
                     "shard; lower it",
                     backend->device, size_text(bytes).text, size_text(available).text);
+
+    cache->state_slots = pool_size_slots(engine, units, bytes);
+    int32_t pages = pool_size_pages(units, bytes, cache->state_slots);
+    int32_t tables = cache_groups_tables(groups);
     const char *remedy = engine->kv_bytes ? "raise --kv-cache-memory-bytes" : "free some memory";
-    if (bytes < page_of_all_layers)
-        return FAIL(error, "too little memory on %s for the KV cache: it has %s and one page needs %s; %s",
-                    backend->device, size_text(bytes).text, size_text(page_of_all_layers).text, remedy);
-    cache->pages = (int32_t)MIN(bytes / page, (uint64_t)INT32_MAX / KV_PAGE_TOKENS);
-    if (engine->max_context && bytes < one_context)
-        return FAIL(error,
-                    "too little memory on %s for --max-model-len %d: it needs %s of KV cache and %s holds %d "
-                    "tokens; lower it, or %s",
-                    backend->device, engine->max_context, size_text(one_context).text, size_text(bytes).text,
-                    cache_groups_longest_context(groups, cache->pages, context), remedy);
+    if (pages < tables)
+        return FAIL(error, "too little memory on %s for the KV cache: it has %s and one page needs %s%s; %s",
+                    backend->device, size_text(bytes).text,
+                    size_text(units->page_bytes * (uint64_t)tables).text, state_clause(units).message,
+                    remedy);
+    if (engine->max_context && pages < units->context_pages)
+        return FAIL(
+            error,
+            "too little memory on %s for --max-model-len %d: it needs %s of KV cache%s and %s holds %d "
+            "tokens; lower it, or %s",
+            backend->device, engine->max_context,
+            size_text(units->page_bytes * (uint64_t)units->context_pages).text, state_clause(units).message,
+            size_text(bytes).text, cache_groups_longest_context(groups, pages, engine->max_context), remedy);
     return true;
 }
 
-/* Page numbers are common to all shards, so the smallest pool counts. */
-static void agree_on_pages(struct kv_cache *cache, struct collectives *job)
+static int32_t least_of_all(struct collectives *job, int32_t own)
 {
-    int32_t *pages = memory_new((size_t)job->count, sizeof *pages);
-    job->all_gather(job, &cache->pages, pages, sizeof *pages);
+    int32_t *counts = memory_new((size_t)job->count, sizeof *counts);
+    job->all_gather(job, &own, counts, sizeof own);
     for (int32_t rank = 0; rank < job->count; rank++)
-        cache->pages = MIN(cache->pages, pages[rank]);
-    free(pages);
+        own = MIN(own, counts[rank]);
+    free(counts);
+    return own;
 }
 
 static bool create_pools(struct kv_cache *cache, struct backend *backend, const struct cache_pools *pools)
@@ -86,11 +99,12 @@ bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collect
 {
     struct backend *backend = model->backend;
     struct range layers = model->slice->partition.layers;
-    agree_on_pages(cache, job);
+    /* The numbers of slots and pages are common to all shards, so the smallest pools count. */
+    cache->state_slots = least_of_all(job, cache->state_slots);
+    cache->pages = least_of_all(job, pool_size_pages(&cache->units, cache->budget_bytes, cache->state_slots));
 
     struct cache_place *places = memory_new((size_t)layers.count, sizeof *places);
     struct cache_pools pools = pools_of(&cache->groups, model, places);
-    cache->bytes = (uint64_t)cache->pages * pools.page_bytes;
     bool ok = create_pools(cache, backend, &pools);
     for (size_t i = 0; i < model->slice->stack.blocks.count; i++) {
         struct block *block = &model->stack.blocks[i];
@@ -99,8 +113,9 @@ bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collect
             block->cache = (struct block_cache){cache->pools[place.pool], place.layer, .table = place.table};
     }
     free(places);
+    ok = ok && state_pool_create(&cache->states, model, cache->state_slots);
     return ok || FAIL(error, "too little memory on %s for a KV cache of %s; lower --kv-cache-memory-bytes",
-                      backend->device, size_text(cache->bytes).text);
+                      backend->device, size_text(cache->budget_bytes).text);
 }
 
 void kv_cache_copy(const struct kv_cache *cache, struct backend *backend, const struct page_copy *copies,

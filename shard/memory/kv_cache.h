@@ -1,26 +1,32 @@
-/* A shard's KV pools: how many pages they get, and where in them each block keeps its keys and values. */
+/* A shard's KV pools: how many pages they get, and where in them each block keeps its keys and values. The
+ * state slots of recurrent layers share their budget. */
 #pragma once
 
 #include "comm/link/link.h"
-#include "shard/models/model.h"
+#include "shard/memory/pool_size.h"
+#include "shard/memory/state_pool.h"
 
 /* The caller sets `groups` first. The pools live as long as the back end. */
 struct kv_cache {
     struct cache_groups groups;
+    struct pool_units units;
+    uint64_t budget_bytes;
     int32_t pages;
-    uint64_t bytes;
+    int32_t state_slots;
     int32_t pool_count;
     struct kv_pool *pools[MAX_ATTENTION_KINDS];
+    struct state_pool states;
 };
 
 /* The bytes of one page in all of the slice's pools. */
 uint64_t kv_cache_page_bytes(const struct cache_groups *groups, const struct model *model);
 
-/* Sets `pages` to what this shard can hold. `seats` is as for `pool_size_bytes`. Collective. */
+/* Sets the budget, and `state_slots` to what this shard can hold. `seats` is as for `pool_size_bytes`.
+ * Collective. */
 bool kv_cache_size(struct kv_cache *cache, const struct model *model, const struct link_setup *setup,
                    int32_t seats, struct error *error);
-/* Lowers `pages` to what all shards can hold, makes the pools, and gives each of the model's blocks its place
- * in them. Collective over `job`. */
+/* Sets `state_slots` and `pages` to what all shards can hold, makes the pools, and gives each of the model's
+ * blocks its place in them. Collective over `job`. */
 bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collectives *job,
                      struct error *error);
 

@@ -18,11 +18,13 @@ struct slots {
     struct link_ready limits;
     struct slot *slots;
     struct page_tables *tables;
+    bool *used_states; /* for `plan_check_states` */
 
     struct batch batch; /* over the arrays below */
     int32_t *tokens;
     int32_t *positions;
     struct batch_run *runs;
+    struct batch_state *states;
     int32_t *adapters;
     int32_t *draw_rows;
     int32_t *draw_adapters;
@@ -43,9 +45,11 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
         .limits = *limits,
         .slots = memory_new((size_t)count, sizeof(struct slot)),
         .tables = page_tables_create(count, limits),
+        .used_states = memory_new((size_t)limits->state_slots, sizeof(bool)),
         .tokens = memory_new(rows, sizeof(int32_t)),
         .positions = memory_new(rows, sizeof(int32_t)),
         .runs = memory_new((size_t)count, sizeof(struct batch_run)),
+        .states = memory_new((size_t)count, sizeof(struct batch_state)),
         .draw_rows = memory_new((size_t)count, sizeof(int32_t)),
         .adapters = memory_new(rows, sizeof(int32_t)),
         .draw_adapters = memory_new((size_t)count, sizeof(int32_t)),
@@ -76,6 +80,8 @@ void slots_destroy(struct slots *slots)
                             slots->tokens,
                             slots->positions,
                             slots->runs,
+                            slots->states,
+                            slots->used_states,
                             slots->draw_rows,
                             slots->adapters,
                             slots->draw_adapters,
@@ -190,6 +196,16 @@ static void name_supplied_rows(struct slots *slots, const struct plan_supply *su
         slots->tokens[rows.first + i] = slots->vocabulary_size + supply->first_stored + i;
 }
 
+static void add_states(struct slots *slots, const struct plan *plan)
+{
+    for (size_t i = 0; i < plan->states.count; i++) {
+        struct plan_state state = plan->states.items[i];
+        slots->states[i] = (struct batch_state){state.source, state.target, state.snapshot,
+                                                state.snapshot < 0 ? 0 : state.snapshot_rows};
+    }
+    slots->batch.states = slots->limits.state_slots > 0 ? slots->states : NULL;
+}
+
 static const struct batch *resume_draws(struct slots *slots, const struct plan *plan)
 {
     int32_t count = slots->batch.draw_count;
@@ -205,11 +221,13 @@ static const struct batch *resume_draws(struct slots *slots, const struct plan *
     }
     slots->has_deferred = false;
     slots->batch = (struct batch){.draw_count = count, .draw_rows = slots->draw_rows, .draws = slots->draws};
+    add_states(slots, plan);
     return &slots->batch;
 }
 
 const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
 {
+    CHECK(plan_check_states(plan, slots->limits.state_slots, slots->used_states));
     if (slots->has_deferred)
         return resume_draws(slots, plan);
     for (size_t i = 0; i < plan->retired.count; i++)
@@ -235,6 +253,7 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
         TAKE(slots->tokens + slots->batch.row_count - run->proposals, plan->proposals, proposals_taken,
              run->proposals);
     }
+    add_states(slots, plan);
     page_tables_apply(slots->tables, plan, slots->runs, &slots->batch);
     for (size_t i = 0; i < plan->supplies.count; i++)
         name_supplied_rows(slots, &plan->supplies.items[i]);

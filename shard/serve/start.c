@@ -348,8 +348,10 @@ static bool create_cache(struct startup *startup)
         return true;
     bool ok = kv_cache_create(cache, &started->model, startup->job, startup->error);
     limits->kv_pages = cache->pages;
+    limits->state_slots = cache->state_slots;
     limits->max_context = cache_groups_longest_context(&cache->groups, cache->pages, limits->max_context);
-    started->report.kv_bytes = cache->bytes;
+    started->report.kv_bytes = (uint64_t)cache->pages * cache->units.page_bytes;
+    started->report.state_bytes = (uint64_t)cache->state_slots * cache->units.state_bytes;
     return ok;
 }
 

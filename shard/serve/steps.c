@@ -102,6 +102,8 @@ static void submit_plan(struct steps *steps)
     steps->result_counts[steps->submitted++ % backend->max_steps] =
         (struct result_counts){steps->plan.defers_draws ? 0 : batch.draw_count, batch.vector_count};
     kv_cache_copy(steps->cache, backend, steps->plan.copies.items, (int32_t)steps->plan.copies.count);
+    state_pool_copy(&steps->cache->states, backend, steps->plan.state_copies.items,
+                    steps->plan.state_copies.count);
     adapter_loader_install(steps->adapters);
     backend->ops->submit(backend, &batch, model_forward, model);
     report_times(steps);

@@ -13,6 +13,16 @@ struct block_table {
     int32_t to_copy;    /* see `awaits_copy` */
 };
 
+/* What the sequence has in the state cache; see state_cache.c. A prefix is an id of the page pool's. */
+struct held_state {
+    bool has_slot;
+    int32_t block;         /* in the state cache's pool */
+    int32_t marks[2];      /* the positions ahead at which it leaves snapshots, ascending; 0 for none */
+    int32_t kept_position; /* of the last mark that it passed, or else of its start */
+    uint64_t kept_prefix;
+    uint64_t trailing_prefix; /* the name of its trailing snapshot, which may have been evicted; or 0 */
+};
+
 struct block_tables {
     struct block_table groups[MAX_CACHE_GROUPS]; /* all of one length */
     int32_t sent;                                /* how many entries the shards have been sent */
@@ -21,6 +31,7 @@ struct block_tables {
     /* The sequence holds each table's `to_copy` block. Its next run first copies that block over the table's
      * last block. */
     bool awaits_copy;
+    struct held_state state;
 };
 
 static inline int32_t block_tables_length(const struct block_tables *tables)

@@ -7,8 +7,8 @@ static const struct cache_rule *const rules[] = {
     [CACHE_WINDOW] = &cache_rule_window,
 };
 
-struct cache cache_create(const struct cache_groups *groups, int32_t pages, int32_t slots, int32_t context,
-                          bool prefix_caching)
+struct cache cache_create(const struct cache_groups *groups, int32_t pages, int32_t state_slots,
+                          int32_t slots, int32_t context, bool prefix_caching)
 {
     CHECK(groups->count > 0 && groups->count <= MAX_CACHE_GROUPS && groups->items[0].kind == CACHE_FULL);
     int64_t empty_blocks =
@@ -17,7 +17,8 @@ struct cache cache_create(const struct cache_groups *groups, int32_t pages, int3
                           .groups = *groups,
                           .pages = pages,
                           .entry_pages = cache_groups_tables(groups),
-                          .prefix_caching = prefix_caching};
+                          .prefix_caching = prefix_caching,
+                          .states = state_cache_create(state_slots)};
     for (int32_t group = 0; group < groups->count; group++) {
         enum cache_kind kind = groups->items[group].kind;
         CHECK(kind < COUNT_OF(rules) && rules[kind]);
@@ -30,6 +31,7 @@ void cache_destroy(struct cache *cache)
 {
     page_pool_destroy(cache->pool);
     free(cache->copied.items);
+    state_cache_destroy(&cache->states);
 }
 
 int64_t cache_pages_to_come(const struct cache *cache, const struct block_tables *tables, int32_t length)
@@ -87,6 +89,7 @@ void cache_release(struct cache *cache, struct block_tables *tables)
             page_pool_release(cache->pool, table->blocks.items[entry]);
         free(table->blocks.items);
     }
+    state_cache_leave(&cache->states, &tables->state);
     *tables = (struct block_tables){0};
 }
 
@@ -152,6 +155,8 @@ int32_t cache_follow(struct cache *cache, struct block_tables *tables, const str
     }
     tables->published = leader->published;
     tables->prefix = leader->prefix;
+    if (cache_has_states(cache))
+        state_cache_follow(&cache->states, &tables->state, &leader->state);
     return same;
 }
 
@@ -183,8 +188,9 @@ void cache_plan_run(struct cache *cache, struct block_tables *tables, struct pla
     tables->awaits_copy = false;
 }
 
-void cache_end_plan(struct cache *cache)
+void cache_end_plan(struct cache *cache, struct plan *plan)
 {
+    state_cache_end_plan(&cache->states, plan);
     while (cache->copied.count > 0)
         page_pool_release(cache->pool, cache->copied.items[--cache->copied.count]);
 }

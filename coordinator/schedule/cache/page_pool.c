@@ -72,6 +72,11 @@ int32_t page_pool_available(const struct page_pool *pool)
     return pool->available;
 }
 
+int32_t page_pool_cached(const struct page_pool *pool)
+{
+    return pool->available - pool->free_count - (pool->page_count - pool->touched_pages);
+}
+
 static struct bucket *bucket_of(const struct page_pool *pool, uint32_t hash)
 {
     return &pool->buckets[hash & (pool->bucket_count - 1)];
@@ -219,6 +224,12 @@ int32_t page_pool_publish(struct page_pool *pool, int32_t block, const struct bl
     published->name = *name;
     LIST_INSERT_HEAD(bucket_of(pool, hash), published, bucket);
     return block;
+}
+
+void page_pool_evict(struct page_pool *pool, int32_t block)
+{
+    CHECK(pool->blocks[block].prefix && pool->blocks[block].holders == 0);
+    evict(pool, &pool->blocks[block]);
 }
 
 uint64_t page_pool_root(uint64_t salt)

@@ -36,6 +36,8 @@ void page_pool_destroy(struct page_pool *pool);
 
 /* Pages that nobody holds, published or not. */
 int32_t page_pool_available(const struct page_pool *pool);
+/* Those of them that are in published blocks. */
+int32_t page_pool_cached(const struct page_pool *pool);
 
 /* Returns a new block of `pages` pages, to write in. That many pages must be available. */
 int32_t page_pool_take(struct page_pool *pool, int32_t pages);
@@ -50,6 +52,9 @@ void page_pool_list(const struct page_pool *pool, int32_t block, int32_t *pages)
 int32_t page_pool_find(const struct page_pool *pool, const struct block_name *name);
 /* Returns the block that has the name from now on: an equal one that somebody holds, or else `block`. */
 int32_t page_pool_publish(struct page_pool *pool, int32_t block, const struct block_name *name);
+
+/* Frees a published block that nobody holds. Its pages are the next to be taken. */
+void page_pool_evict(struct page_pool *pool, int32_t block);
 
 /* The id of the empty prefix. Sequences with different salts share nothing. */
 uint64_t page_pool_root(uint64_t salt);

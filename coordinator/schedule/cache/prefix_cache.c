@@ -26,10 +26,9 @@ static struct block_inputs inputs_of(const struct sequence *sequence, int32_t en
     return inputs;
 }
 
-void prefix_cache_publish(const struct cache *cache, struct sequence *sequence)
+static void publish_blocks(const struct cache *cache, struct sequence *sequence, int32_t complete)
 {
     struct block_tables *tables = &sequence->placement.tables;
-    int32_t complete = MIN(sequence->progress.planned, sequence_token_count(sequence)) / KV_PAGE_TOKENS;
     for (; tables->published < complete && uses_cache(cache, sequence); tables->published++) {
         struct prefix_walk walk = {tables->prefix, inputs_of(sequence, tables->published)};
         for (int32_t group = 0; group < cache->groups.count; group++) {
@@ -43,16 +42,39 @@ void prefix_cache_publish(const struct cache *cache, struct sequence *sequence)
     }
 }
 
+void prefix_cache_publish(const struct cache *cache, struct sequence *sequence)
+{
+    publish_blocks(cache, sequence,
+                   MIN(sequence->progress.planned, sequence_token_count(sequence)) / KV_PAGE_TOKENS);
+}
+
+/* A snapshot gets its name from a published block, and so only from tokens that the coordinator knows. */
+struct plan_state prefix_cache_plan_state(struct cache *cache, struct sequence *sequence,
+                                          struct range positions, int32_t reserved)
+{
+    struct block_tables *tables = &sequence->placement.tables;
+    struct state_run run = {positions, .reserved = reserved};
+    if (tables->published * KV_PAGE_TOKENS == positions.first)
+        run.first_prefix = tables->prefix;
+    int32_t mark = tables->state.marks[0];
+    if (mark > 0 && mark <= positions.first + positions.count) {
+        publish_blocks(cache, sequence, mark / KV_PAGE_TOKENS);
+        run.mark_prefix = tables->prefix;
+    }
+    return state_cache_plan_run(&cache->states, &tables->state, run);
+}
+
 struct hit {
     int32_t blocks;
     uint64_t prefix;
+    int32_t known_blocks; /* how many the full group has, whether or not they can be used */
 };
 
 /* Unless `tables` is NULL, every block that is looked up is appended to it, even past the end of the hit. */
 static struct hit find_hit(const struct cache *cache, const struct sequence *sequence, int32_t most,
                            struct block_tables *tables)
 {
-    struct hit hit = {0, root_of(cache, sequence)};
+    struct hit hit = {.prefix = root_of(cache, sequence)};
     struct prefix_walk walk = {.prefix = hit.prefix};
     int32_t cached_from[MAX_CACHE_GROUPS] = {0}; /* each group has all blocks from this entry to `entry` */
     for (int32_t entry = 0; entry < most && uses_cache(cache, sequence); entry++) {
@@ -68,8 +90,12 @@ static struct hit find_hit(const struct cache *cache, const struct sequence *seq
                 ARRAY_PUSH(&tables->groups[group].blocks, block);
             serves &= cached_from[group] <= cache_first_needed(cache, group, (entry + 1) * KV_PAGE_TOKENS);
         }
-        if (serves)
-            hit = (struct hit){entry + 1, walk.prefix};
+        hit.known_blocks = entry + 1;
+        if (serves &&
+            (!cache_has_states(cache) || state_cache_find(&cache->states, walk.prefix) != NO_BLOCK)) {
+            hit.blocks = entry + 1;
+            hit.prefix = walk.prefix;
+        }
     }
     return hit;
 }
@@ -91,7 +117,27 @@ bool prefix_cache_will_serve(const struct cache *cache, const struct sequence *r
     return memcmp(&coming, &wanted, sizeof coming) == 0;
 }
 
-bool prefix_cache_claim(const struct cache *cache, struct sequence *sequence, int32_t most, int64_t needed)
+bool prefix_cache_is_pending(const struct cache *cache, const struct sequence *sequence, int32_t most)
+{
+    struct hit hit = find_hit(cache, sequence, most, NULL);
+    return hit.blocks > 0 &&
+           state_cache_is_pending(&cache->states, state_cache_find(&cache->states, hit.prefix));
+}
+
+/* The blocks that a resumed sequence finds are its own, so their end is no parting. A beam may be resumed at
+ * every step, so its output counts as part of its prompt. */
+static struct state_start start_of(const struct cache *cache, const struct sequence *sequence, struct hit hit)
+{
+    int32_t end = sequence->request.steering == STEER_TOKENS ? sequence_token_count(sequence)
+                                                             : sequence->request.prompt_length;
+    return (struct state_start){.position = hit.blocks * KV_PAGE_TOKENS,
+                                .prefix = hit.prefix,
+                                .parting =
+                                    sequence->progress.was_admitted ? 0 : hit.known_blocks * KV_PAGE_TOKENS,
+                                .prompt_end = uses_cache(cache, sequence) ? end : 0};
+}
+
+bool prefix_cache_claim(struct cache *cache, struct sequence *sequence, int32_t most, int64_t needed)
 {
     struct block_tables *tables = &sequence->placement.tables;
     struct hit hit = find_hit(cache, sequence, most, tables);
@@ -113,5 +159,7 @@ bool prefix_cache_claim(const struct cache *cache, struct sequence *sequence, in
     }
     tables->published = hit.blocks;
     tables->prefix = hit.prefix;
+    if (fits && cache_has_states(cache))
+        state_cache_enter(&cache->states, &tables->state, start_of(cache, sequence, hit));
     return fits;
 }
