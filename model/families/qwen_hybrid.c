@@ -92,10 +92,14 @@ const struct family family_qwen3_next = {
     .ignored = {"mtp.*"},
 };
 
-/* Every layer has experts, whatever the keys of Qwen3-Next say. */
+/* Every layer has experts, whatever the keys of Qwen3-Next say. So intermediate_size may have any value. */
 static bool read_moe(const cJSON *config, struct family_settings *settings, struct error *error)
 {
-    return read_dense(config, settings, error) && config_read_experts(config, settings, error) &&
+    cJSON *without_mlp = cJSON_Duplicate(config, true);
+    cJSON_DeleteItemFromObjectCaseSensitive(without_mlp, "intermediate_size");
+    bool ok = read_dense(without_mlp, settings, error);
+    cJSON_Delete(without_mlp);
+    return ok && config_read_experts(config, settings, error) &&
            json_read_int32(config, "moe_intermediate_size", 1, CONFIG_MAX_WIDTH, &settings->experts.width,
                            error) &&
            read_shared_expert(config, settings, error);
