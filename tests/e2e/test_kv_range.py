@@ -14,6 +14,7 @@ import tiny_models
 from serving import Server
 
 RECIPE = tiny_models.RECIPES["grouped"]
+FP8 = ("--kv-cache-dtype", "fp8")
 KV_HEADS, GROUP, HEAD_SIZE = 3, 3, 64
 
 # For each KV head: which channels of each half of the head, and by which power of two. RoPE pairs the halves.
@@ -21,6 +22,7 @@ RESCALINGS = {
     # All of a head; one channel, so that only some tokens overflow; and one far above the rest.
     "large": [(slice(None), 20), (slice(3, 4), 16), (slice(5, 6), 45)],
     "small": [(slice(None), -30), (slice(None), 0), (slice(None), -22)],
+    "whole heads": [(slice(None), 12), (slice(None), -20), (slice(None), 40)],
 }
 
 
@@ -49,13 +51,23 @@ def rescaled(tmp_path_factory):
     [
         ("large", ["-tp", 2], 300),
         ("small", [], 300),
-        *((name, ["--cpu-kernels", "scalar"], 17) for name in RESCALINGS),
+        *((name, ["--cpu-kernels", "scalar"], 17) for name in ("large", "small")),
     ],
     ids=str,
 )
 def test_answers_match_transformers(rescaled, name, flags, longest):
     with Server(rescaled(name), *flags) as server:
         golden.assert_close_in_default_dtype(server, "grouped", longest)
+
+
+def test_an_fp8_cache_scales_its_keys_and_values(tmp_path, tiny_model):
+    """Powers of two then change no bit, however far outside FP8's range they take a head."""
+    prompts = tiny_models.token_prompts()[8:17]
+    with (
+        Server(tiny_model(), *FP8) as plain,
+        Server(write_rescaled(tmp_path, "whole heads"), *FP8) as rescaled,
+    ):
+        assert rescaled.complete(prompts) == plain.complete(prompts)
 
 
 def test_load_changes_no_bit(rescaled):

@@ -91,6 +91,8 @@ def test_three_shards_match_peft(grouped):
         ("gpt2", "-tp 2 --tensor-split 1,3"),
         ("gemma3-vision", "-tp 2 -pp 2"),
         ("mixtral", "-tp 2"),
+        ("qwen3-next", "-tp 2"),
+        ("gemma4", "-tp 2"),
         ("fp8-channel", "-tp 3"),
     ],
 )

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import family_models
+import large_families
 import pooling_models
 import quantized_models
 import tiny_models
@@ -66,6 +67,9 @@ ADAPTERS = {
         "gpt2", lora(["c_attn", "c_proj", "c_fc", "wte"], fan_in_fan_out=True, use_dora=True),
     ),
     "gemma3": Adapter("gemma3-vision", lora(["embed_tokens", "q_proj", "o_proj", "down_proj"])),
+    # Its saved projections interleave what the shards keep apart.
+    "qwen3-next": Adapter("qwen3-next", lora([*ATTENTION, "in_proj_qkvz", "in_proj_ba", "out_proj"], use_dora=True)),
+    "gemma4": Adapter("gemma4", lora([*ATTENTION, "down_proj"])),
     "mixtral": Adapter("mixtral", lora(ATTENTION)),
     "quantized": Adapter("fp8-channel", lora("all-linear")),
     "quantized-dora": Adapter("fp8-channel", lora("all-linear", use_dora=True)),
@@ -86,6 +90,8 @@ def adapters_of(base):
 def write_base(folder, base):
     if base in tiny_models.RECIPES:
         return tiny_models.write_model(folder, tiny_models.RECIPES[base])
+    if base in large_families.CONFIGS:
+        return large_families.write_model(folder, base)
     models = next(each for each in (family_models, quantized_models, pooling_models) if base in each.MODELS)
     return models.write_model(folder, models.MODELS[base])
 

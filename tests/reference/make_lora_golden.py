@@ -1,12 +1,13 @@
 """Writes golden/lora.json, which is what PEFT saves for each adapter of lora_models.py less the values, and
 golden/lora-NAME.jsonl: what PEFT generates with it in float32, or its raw outputs for another task.
 
-    python tests/reference/make_lora_golden.py
+    python tests/reference/make_lora_golden.py [NAME...]
 
 Needs peft (the files were made with 0.22), and what make_quantized_golden.py needs.
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -87,9 +88,12 @@ def main():
     torch.set_num_threads(1)
     lines = []
     for name, adapter in ADAPTERS.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            saved = what_peft_saves(adapter, Path(scratch))
-            write_golden(name, saved, Path(scratch))
+        if name in (sys.argv[1:] or ADAPTERS):
+            with tempfile.TemporaryDirectory() as scratch:
+                saved = what_peft_saves(adapter, Path(scratch))
+                write_golden(name, saved, Path(scratch))
+        else:
+            saved = lora_models.saved_by_peft()[name]
         lines.append(f"{json.dumps(name)}:{json.dumps(saved, separators=(',', ':'))}")
     lora_models.SAVED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -55,6 +55,9 @@ static struct attention_spec first_attention(const char *type, const char *membe
     return block_of(load_model(type, members), 0, 0).attention;
 }
 
+/* The default Gemma 4 has a mechanism that is refused. */
+#define GEMMA4 "'hidden_size_per_layer_input': 0"
+
 /* The figures are those of transformers' AutoConfig.for_model(type), and of the model made from it. */
 UNIT_TEST(a_config_with_no_keys_is_the_default_model_of_transformers)
 {
@@ -75,14 +78,29 @@ UNIT_TEST(a_config_with_no_keys_is_the_default_model_of_transformers)
         {"gemma3_text", 2628658432, 131072, 4096},
         {"gpt2", 124439808, 1024, 0},
         {"granitemoe", 37039116288, 2048, 0},
+        {"qwen3_next", 79674391296, 32768, 0},
+        {"qwen3_5_text", 8953803264, 32768, 0},
+        {"qwen3_5_moe_text", 34660610688, 32768, 0},
+        {"nemotron_h", 1968355720, 4096, 0},
+        {"glm4_moe", 103481206400, 131072, 0},
+        {"minimax_m2", 228689764864, 196608, 0},
+        {"gpt_oss", 116829156672, 131072, 128},
+        {"mimo_v2_flash", 308778780864, 131072, 129},
+        {"olmo3", 6888624128, 2048, 4096},
+        {"ministral3", 8489553920, 262144, 0},
+        /* Their norms without weights have scales of ones here. */
+        {"gemma4_text", 3010758430 + 8960, 131072, 512},
+        {"llama4_text", 107769861120 + 9216, 131072, 8192},
     };
     for (size_t i = 0; i < COUNT_OF(defaults); i++) {
-        struct model_config model = load_model(defaults[i].type, "");
+        struct model_config model =
+            load_model(defaults[i].type, strcmp(defaults[i].type, "gemma4_text") == 0 ? GEMMA4 : "");
         struct model_slice *whole = model_slice_whole(&model);
         assert_int_equal(slice_weight_bytes(whole, DTYPE_FLOAT32, WEIGHT_FLOAT), 4 * defaults[i].parameters);
         model_slice_free(whole);
         assert_int_equal(model.max_context, defaults[i].context);
-        assert_int_equal(block_of(model, 0, 0).attention.window, defaults[i].window);
+        assert_int_equal(model.stack.blocks[stack_find_block(&model.stack, BLOCK_ATTENTION)].attention.window,
+                         defaults[i].window);
     }
 }
 
@@ -191,6 +209,29 @@ UNIT_TEST(what_would_be_computed_wrongly_is_refused_by_name)
         {"gemma3_text", "'attn_logit_softcapping': 50", "attn_logit_softcapping"},
         {"gemma3_text", "'rope_parameters': {'rope_theta': 5}", "full_attention"},
         {"gemma3", "", "text_config"},
+        {"qwen3_next", "'linear_num_value_heads': 24", "linear_num_value_heads"},
+        {"qwen3_next", "'linear_key_head_dim': 512", "recurrent state of 512"},
+        {"qwen3_next", "'linear_conv_kernel_dim': 5", "convolution over 5"},
+        {"qwen3_5_text", "'num_hidden_layers': 3", "without any layer of attention"},
+        {"qwen3_5_text", "'attn_output_gate': false", "attn_output_gate"},
+        {"qwen3_5_moe_text", "'num_experts': 4097", "num_experts"},
+        {"nemotron_h", "'hybrid_override_pattern': 'M*X'", "hybrid_override_pattern"},
+        {"nemotron_h", "'layers_block_type': ['mamba', 'gru']", "gru"},
+        {"nemotron_h", "'time_step_limit': [1]", "time_step_limit"},
+        {"nemotron_h", "'use_bias': true", "use_bias"},
+        {"glm4_moe", "'n_group': 3, 'topk_group': 2", "n_group"},
+        {"glm4_moe", "'n_group': 64, 'topk_group': 2", "topk_group"},
+        {"glm4_moe", "'scoring_func': 'softmax'", "scoring_func"},
+        {"minimax_m2", "'attn_type_list': [1, 0]", "lightning"},
+        {"mimo_v2_flash", "'swa_rope_theta': 5", "swa_rope_theta"},
+        {"mimo_v2_flash", "'v_head_dim': 256", "a value has 256"},
+        {"gemma4_text", "", "hidden_size_per_layer_input"},
+        {"gemma4_text", GEMMA4 ", 'num_kv_shared_layers': 2", "num_kv_shared_layers"},
+        {"gemma4_text", GEMMA4 ", 'use_bidirectional_attention': 'all'", "use_bidirectional_attention"},
+        {"gemma4_text", GEMMA4 ", 'enable_moe_block': true", "top_k_experts"},
+        {"llama4_text", "'no_rope_layers': [1]", "no_rope_layers"},
+        {"olmo3", "'rope_theta': 10000", "sliding layers"},
+        {"mistral3", "'text_config': {'model_type': 'mistral4'}", "mistral4"},
         {"gpt2", "'add_cross_attention': true", "add_cross_attention"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
