@@ -121,6 +121,8 @@ static void convolve_channels(const struct recurrence_job *job, const struct run
         .tap_count = shape->taps,
         .biases = job->weights->tap_biases ? job->weights->tap_biases + channels.first : NULL,
         .count = (size_t)channels.count};
+    for (int32_t row = 1 - shape->taps; row < 0; row++)
+        fetch_floats(inputs_of(job, states, row) + channels.first, convolution.count);
     for (int32_t row = 0; row < states->run->row_count; row++) {
         float *out = job->recurrence->convolved + (states->run->first_row + row) * convolution.tap_stride +
                      channels.first;

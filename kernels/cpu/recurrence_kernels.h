@@ -8,6 +8,12 @@
 
 #include "base/types/recurrence.h"
 
+static inline void fetch_floats(const float *values, size_t count)
+{
+    for (size_t i = 0; i < count; i += 64 / sizeof(float))
+        __builtin_prefetch(values + i, 0, 2);
+}
+
 /* Some neighbouring channels of one token. */
 struct convolution {
     const float *inputs[RECURRENCE_MAX_TAPS]; /* the oldest first */

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import golden
+import quantized_models
 import tiny_models
 from serving import Server
 
@@ -68,6 +69,34 @@ def test_an_fp8_cache_scales_its_keys_and_values(tmp_path, tiny_model):
         Server(write_rescaled(tmp_path, "whole heads"), *FP8) as rescaled,
     ):
         assert rescaled.complete(prompts) == plain.complete(prompts)
+
+
+def test_an_fp8_cache_takes_the_scales_of_a_checkpoint(tmp_path):
+    """They change only which values round up. Scales for each head are left out, and are no error."""
+    model = quantized_models.MODELS["fp8-block"]
+    scales = {
+        "none": {},
+        "per head": {"k_scale": np.full((2, 1, 1), 5.0)},
+        "modelopt": {"k_proj.k_scale": np.array(0.021), "v_proj.v_scale": np.array(5.3)},
+        "compressed": {"k_scale": np.array([0.021]), "v_scale": np.array([5.3])},
+    }
+    cases = golden.load("quantized-fp8-block")
+    logprobs = {}
+    for kind, saved in scales.items():
+        tensors = quantized_models.random_tensors(model)
+        tensors |= {f"model.layers.0.self_attn.{name}": ("F32", values) for name, values in saved.items()}
+        with Server(quantized_models.write_model(tmp_path / kind, model, tensors), *FP8, "-tp", 2) as server:
+            choices = server.complete([case["prompt_ids"] for case in cases], max_tokens=1, logprobs=20)
+        tops = [golden.top_logprobs(choice)[0] for choice in choices]
+        logprobs[kind] = np.array(
+            [top[case["steps"][0][0][0]] for top, case in zip(tops, cases, strict=True)]
+        )
+    assert (logprobs["none"] == logprobs["per head"]).all() and (
+        logprobs["modelopt"] == logprobs["compressed"]
+    ).all()
+    exact = np.array([case["steps"][0][0][1] for case in cases])
+    assert (logprobs["modelopt"] != logprobs["none"]).all()
+    assert abs(logprobs["modelopt"] - exact).max() < 0.3
 
 
 def test_load_changes_no_bit(rescaled):

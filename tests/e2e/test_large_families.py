@@ -46,8 +46,8 @@ def weights_of(server):
     return server.get("/cluster")["model"]["weights"]
 
 
-# Between them: biases that count once, latent and shared experts, outputs that are normed apart, a scaled input,
-# norms across heads, and a shard that has no expert.
+# Between them: biases that count once, latent and shared experts, outputs that are normed apart,
+# a scaled input, norms across heads, and a shard that has no expert.
 @pytest.mark.parametrize("name", ["gpt-oss", "nemotron-h", "gemma4-moe", "llama4", "minimax-m2"])
 def test_whole_experts_give_the_bits_and_the_hash_of_any_other_layout(folder, name):
     whole = ("-tp", 3, "--enable-expert-parallel", "--tensor-split", "9,1,6")

@@ -68,7 +68,9 @@ ADAPTERS = {
     ),
     "gemma3": Adapter("gemma3-vision", lora(["embed_tokens", "q_proj", "o_proj", "down_proj"])),
     # Its saved projections interleave what the shards keep apart.
-    "qwen3-next": Adapter("qwen3-next", lora([*ATTENTION, "in_proj_qkvz", "in_proj_ba", "out_proj"], use_dora=True)),
+    "qwen3-next": Adapter(
+        "qwen3-next", lora([*ATTENTION, "in_proj_qkvz", "in_proj_ba", "out_proj"], use_dora=True),
+    ),
     "gemma4": Adapter("gemma4", lora([*ATTENTION, "down_proj"])),
     "mixtral": Adapter("mixtral", lora(ATTENTION)),
     "quantized": Adapter("fp8-channel", lora("all-linear")),

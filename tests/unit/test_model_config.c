@@ -55,8 +55,14 @@ static struct attention_spec first_attention(const char *type, const char *membe
     return block_of(load_model(type, members), 0, 0).attention;
 }
 
-/* The default Gemma 4 has a mechanism that is refused. */
+/* The default Gemma 4 has a mechanism that is refused, and the default GLM's heads have no even half. */
+#define GLM "'head_dim': 128"
 #define GEMMA4 "'hidden_size_per_layer_input': 0"
+
+static const char *keys_needed_by(const char *type)
+{
+    return strcmp(type, "gemma4_text") == 0 ? GEMMA4 : strcmp(type, "glm4_moe") == 0 ? GLM : "";
+}
 
 /* The figures are those of transformers' AutoConfig.for_model(type), and of the model made from it. */
 UNIT_TEST(a_config_with_no_keys_is_the_default_model_of_transformers)
@@ -82,10 +88,10 @@ UNIT_TEST(a_config_with_no_keys_is_the_default_model_of_transformers)
         {"qwen3_5_text", 8953803264, 32768, 0},
         {"qwen3_5_moe_text", 34660610688, 32768, 0},
         {"nemotron_h", 1968355720, 4096, 0},
-        {"glm4_moe", 103481206400, 131072, 0},
+        {"glm4_moe", 106851591808, 131072, 0},
         {"minimax_m2", 228689764864, 196608, 0},
         {"gpt_oss", 116829156672, 131072, 128},
-        {"mimo_v2_flash", 308778780864, 131072, 129},
+        {"mimo_v2_flash", 308778780864, 131072, 0},
         {"olmo3", 6888624128, 2048, 4096},
         {"ministral3", 8489553920, 262144, 0},
         /* Their norms without weights have scales of ones here. */
@@ -93,8 +99,7 @@ UNIT_TEST(a_config_with_no_keys_is_the_default_model_of_transformers)
         {"llama4_text", 107769861120 + 9216, 131072, 8192},
     };
     for (size_t i = 0; i < COUNT_OF(defaults); i++) {
-        struct model_config model =
-            load_model(defaults[i].type, strcmp(defaults[i].type, "gemma4_text") == 0 ? GEMMA4 : "");
+        struct model_config model = load_model(defaults[i].type, keys_needed_by(defaults[i].type));
         struct model_slice *whole = model_slice_whole(&model);
         assert_int_equal(slice_weight_bytes(whole, DTYPE_FLOAT32, WEIGHT_FLOAT), 4 * defaults[i].parameters);
         model_slice_free(whole);
@@ -219,9 +224,9 @@ UNIT_TEST(what_would_be_computed_wrongly_is_refused_by_name)
         {"nemotron_h", "'layers_block_type': ['mamba', 'gru']", "gru"},
         {"nemotron_h", "'time_step_limit': [1]", "time_step_limit"},
         {"nemotron_h", "'use_bias': true", "use_bias"},
-        {"glm4_moe", "'n_group': 3, 'topk_group': 2", "n_group"},
-        {"glm4_moe", "'n_group': 64, 'topk_group': 2", "topk_group"},
-        {"glm4_moe", "'scoring_func': 'softmax'", "scoring_func"},
+        {"glm4_moe", GLM ", 'n_group': 3, 'topk_group': 2", "n_group"},
+        {"glm4_moe", GLM ", 'n_group': 64, 'topk_group': 2", "topk_group"},
+        {"glm4_moe", GLM ", 'scoring_func': 'softmax'", "scoring_func"},
         {"minimax_m2", "'attn_type_list': [1, 0]", "lightning"},
         {"mimo_v2_flash", "'swa_rope_theta': 5", "swa_rope_theta"},
         {"mimo_v2_flash", "'v_head_dim': 256", "a value has 256"},

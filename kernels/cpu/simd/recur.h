@@ -9,6 +9,8 @@
 #include "kernels/cpu/simd/vector_math.h"
 
 #define STRIP_VECTORS 4
+#define FETCH_STREAMS 4
+#define TOKENS_AHEAD 3
 
 static void convolve(const struct convolution *convolution)
 {
@@ -34,22 +36,30 @@ static float sum_of_squares(const float *values, size_t count)
     return vector_sum_lanes(squares);
 }
 
-/* Fetches `bytes` from *next on, and moves it past them. */
-INLINE void fetch_on(const char **next, size_t bytes)
+/* What is being fetched: FETCH_STREAMS equal parts side by side, since a core reads memory fastest that way.
+ */
+struct fetched {
+    const char *next;
+    size_t part_bytes;
+};
+
+/* Fetches `bytes` more, or a little more than that. */
+INLINE void fetch_on(struct fetched *fetched, size_t bytes, size_t row)
 {
+    size_t lines = DIVIDE_UP(bytes, 64);
     UNROLLED
-    for (size_t line = 0; line < bytes; line += 64)
-        __builtin_prefetch(*next + line, 0, 2);
-    *next += bytes;
+    for (size_t line = 0; line < lines; line++)
+        __builtin_prefetch(fetched->next + (row * lines + line) % FETCH_STREAMS * fetched->part_bytes, 0, 2);
+    fetched->next += bytes / FETCH_STREAMS;
 }
 
 /* recalled = state^T key */
-INLINE void recall(int vectors, const struct head_scan *scan, const float *state, const char **ahead,
+INLINE void recall(int vectors, const struct head_scan *scan, const float *state, struct fetched *ahead,
                    vector *recalled)
 {
     for (size_t row = 0; row < scan->key_size; row++, state += (size_t)vectors * LANES) {
         vector key = vector_all(scan->keys[row]);
-        fetch_on(ahead, vectors * sizeof(vector) / 2);
+        fetch_on(ahead, vectors * sizeof(vector) / 2, row);
         UNROLLED
         for (int i = 0; i < vectors; i++)
             recalled[i] = vector_fma(vector_load(state + (size_t)i * LANES), key, recalled[i]);
@@ -61,7 +71,7 @@ struct strip {
     const float *source;
     float *target;
     size_t first; /* column */
-    const char *ahead;
+    struct fetched ahead;
 };
 
 /* Writes one token into the strip, and gives its output. With `recalls_next` it also does the next token's
@@ -85,14 +95,23 @@ INLINE void write_token(int vectors, bool recalls_next, int fetched, const struc
         outputs[i] = vector_multiply(value, vector_all(scan->skip));
         recalled[i] = vector_all(0);
     }
+    /* Tokens lie too far apart for the hardware to fetch them ahead. */
+    if (token + TOKENS_AHEAD < (size_t)scan->tokens) {
+        size_t ahead = TOKENS_AHEAD * scan->stride;
+        fetch_floats(keys + ahead, scan->key_size);
+        fetch_floats(queries + ahead, scan->key_size);
+        fetch_floats(scan->values + token * scan->stride + ahead + strip->first, (size_t)vectors * LANES);
+        fetch_floats(scan->out + (token + TOKENS_AHEAD) * scan->out_stride + strip->first,
+                     (size_t)vectors * LANES);
+    }
     const float *source = strip->source;
     float *target = strip->target;
-    const char *ahead = strip->ahead;
+    struct fetched ahead = strip->ahead;
     for (size_t row = 0, rows = scan->key_size, stride = scan->stride; row < rows; row++) {
         vector key = vector_all(keys[row]);
         vector query = vector_all(queries[row]);
         vector next_key = vector_all(recalls_next ? keys[stride + row] : 0);
-        fetch_on(&ahead, (size_t)fetched * vectors * sizeof(vector) / 2);
+        fetch_on(&ahead, (size_t)fetched * vectors * sizeof(vector) / 2, row);
         UNROLLED
         for (int i = 0; i < vectors; i++, source += LANES, target += LANES) {
             vector state = vector_fma(key, written[i], vector_multiply(vector_load(source), decay));
@@ -114,9 +133,13 @@ INLINE void write_token(int vectors, bool recalls_next, int fetched, const struc
 INLINE void scan_strip(int vectors, const struct head_scan *scan, size_t first)
 {
     size_t start = first * scan->key_size;
+    size_t floats = scan->key_size * vectors * LANES;
     size_t last = (size_t)scan->tokens - 1;
-    struct strip strip = {scan->source + start, scan->target + start, first,
-                          (const char *)(scan->source + start + scan->key_size * vectors * LANES)};
+    struct strip strip = {
+        scan->source + start,
+        scan->target + start,
+        first,
+        {(const char *)(scan->source + start + floats), floats * sizeof(float) / FETCH_STREAMS}};
     vector recalled[STRIP_VECTORS];
     UNROLLED
     for (int i = 0; i < vectors; i++)
