@@ -51,9 +51,8 @@ def main() -> None:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         with serve(trireme_command(folder, *flags)) as server:
             for prompt in (short, long):
-                print(
-                    f"{len(prompt)} tokens are read at {len(prompt) / server.complete(prompt, 1)[0]:.0f} a second"
-                )
+                seconds, _ = server.complete(prompt, 1)
+                print(f"{len(prompt)} tokens are read at {len(prompt) / seconds:.0f} a second", flush=True)
             print(f"{'short, ms':>10}{'long, ms':>10}{'reading, ms':>13}{'ratio':>8}")
             ratios = []
             for _ in range(options.rounds):
