@@ -1,10 +1,26 @@
-"""ms-swift's /infer/: a list of chats in, and their replies out in the same order."""
+"""ms-swift's own client, and its /infer/: a list of chats in, and their replies out in the same order."""
 
 import json
 
 import pytest
 
+import swift_client
 from tiny_models import CONTEXT
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
+def test_its_own_client_reads_chat_logprobs(server, stream):
+    client, request, config = swift_client.load()
+    messages = [{"role": "user", "content": "Hello"}]
+    fields = {"max_tokens": 6, "temperature": 0, "logprobs": True, "top_logprobs": 2}
+    (reply,) = client(port=server.port).infer([request(messages)], config(stream=stream, **fields))
+    choices = [choice for chunk in (reply if stream else [reply]) for choice in chunk.choices]
+
+    (expected,) = server.post("/v1/chat/completions", {"messages": messages} | fields)["choices"]
+    text = "".join((choice.delta if stream else choice.message).content or "" for choice in choices)
+    tokens = [token for choice in choices if choice.logprobs for token in choice.logprobs["content"]]
+    assert (text, tokens) == (expected["message"]["content"], expected["logprobs"]["content"])
+    assert len(tokens) == 6 and choices[-1].finish_reason == "length"
 
 
 def item(text):
