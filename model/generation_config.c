@@ -67,14 +67,24 @@ static bool read_defaults(const cJSON *root, struct generation_config *generatio
            json_read_bool(root, "do_sample", &generation->samples, error);
 }
 
-static bool read_rules(const cJSON *root, struct generation_config *generation, struct error *error)
-{
-    return generation_rules_read(&generation->rules, root, error);
-}
-
 static bool read_all(const cJSON *root, struct generation_config *generation, struct error *error)
 {
-    return read_defaults(root, generation, error) && read_rules(root, generation, error);
+    return read_defaults(root, generation, error) && generation_rules_read(&generation->rules, root, error);
+}
+
+/* Before there was a generation_config.json, its keys were saved in config.json. Those at the top win over
+ * those of the text model. */
+static bool read_all_in_model(const cJSON *root, struct generation_config *generation, struct error *error)
+{
+    cJSON *keys = cJSON_CreateObject();
+    if (cJSON_IsObject(json_get(root, "text_config")))
+        json_merge(keys, json_get(root, "text_config"));
+    for (const cJSON *item = cJSON_IsObject(root) ? root->child : NULL; item; item = item->next)
+        if (!cJSON_IsNull(item))
+            json_set(keys, item->string, cJSON_Duplicate(item, true));
+    bool ok = read_all(keys, generation, error);
+    cJSON_Delete(keys);
+    return ok;
 }
 
 static bool read_file(const char *folder, const char *name,
@@ -96,12 +106,11 @@ bool generation_config_load(const char *folder, struct generation_config *genera
     *generation = no_defaults;
     bool has_file = file_exists(folder, "generation_config.json");
     if (!read_file(folder, "config.json", read_model_end_tokens, generation, error) ||
-        (has_file && !read_file(folder, "generation_config.json", read_defaults, generation, error)))
+        (has_file && !read_file(folder, "generation_config.json", read_end_tokens, generation, error)))
         return false;
-    /* Before there was such a file, the rules were saved in config.json. */
     struct error refusal;
-    if (!read_file(folder, has_file ? "generation_config.json" : "config.json", read_rules, generation,
-                   &refusal))
+    if (!read_file(folder, has_file ? "generation_config.json" : "config.json",
+                   has_file ? read_all : read_all_in_model, generation, &refusal))
         generation->refusal = refusal;
     return true;
 }

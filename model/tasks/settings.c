@@ -169,6 +169,8 @@ bool task_settings_load(struct task_settings *settings, const char *folder,
     bool ok = config && task_detect(folder, config, options, model, settings, error) &&
               readers[model->task.kind]((struct sources){folder, config, options}, model, settings, error);
     cJSON_Delete(config);
+    if (ok && !task_traits(&model->task)->abilities[ABILITY_GENERATE])
+        generation->refusal = (struct error){""};
     return ok;
 }
 

@@ -149,6 +149,23 @@ def test_rules_for_generation_match_transformers(tmp_path, name):
     assert [choice["token_ids"] for choice in choices] == expected
 
 
+@pytest.mark.parametrize("name", saved_folders.DEFAULTS)
+def test_sampling_defaults_match_transformers(tmp_path, name):
+    folder = saved_folders.with_defaults(tmp_path, *saved_folders.DEFAULTS[name])
+    stated = {"temperature": 1, "top_k": 0, "top_p": 1} | RECORDS[name]
+    stated["max_tokens"] = stated.pop("max_new_tokens", None)
+    body = {"prompt": [1, 2, 3], "n": 8, "seed": 1, "ignore_eos": True, "return_token_ids": True}
+    with Server(folder, *SMALL, "--max-model-len", 20) as server:
+        silent, explicit = (server.post("/v1/completions", body | fields) for fields in ({}, stated))
+    assert silent["choices"] == explicit["choices"]
+
+
+def test_a_rule_for_generation_does_not_stop_another_task(tmp_path):
+    with_rules(tmp_path, "generation_config.json", {"no_repeat_ngram_size": 3})
+    with Server(tmp_path, *SMALL, "--task", "embed") as server:
+        assert server.post("/v1/embeddings", {"input": "Hello"})["data"]
+
+
 def test_rules_for_generation_meet_those_of_a_request(tmp_path):
     a, b, c, d = b"abcd"
     keys = {"suppress_tokens": [a], "begin_suppress_tokens": [b], "stop_strings": ["dd"], "min_new_tokens": 2}
@@ -208,6 +225,8 @@ def test_a_tokenizer_matches_transformers(tmp_path, name):
     ("settings", "named"),
     [
         ({"split_special_tokens": True}, "split_special_tokens"),
+        ({"fast_tokenizer_files": ["tokenizer.4.0.json"]}, "fast_tokenizer_files"),
+        ({"tokenizer_class": "RobertaTokenizer", "cls_token": "<s>", "sep_token": None}, "sep_token"),
         ({"added_tokens_decoder": {"265": {"content": "<mine>"}}}, '"<|turn|>" here and "<mine>"'),
     ],
 )

@@ -205,6 +205,13 @@ def test_regex_means_what_it_does_in_oniguruma(regex, tmp_path):
     assert_same_pieces(tmp_path, {"pre_tokenizer": cases.split(regex)}, seeded_texts(200, seed=7))
 
 
+@pytest.mark.parametrize("name", ["LLAMA3", "QWEN", "QWEN3_5", "TEKKEN", "O200K"])
+def test_split_pattern_of_a_family(name, tmp_path):
+    assert_same_pieces(
+        tmp_path, {"pre_tokenizer": cases.split(getattr(cases, name))}, seeded_texts(1000, seed=8)
+    )
+
+
 def test_split_patterns_of_real_models(tmp_path):
     if "TRIREME_TEST_DATA" not in os.environ:
         pytest.skip("NOT CHECKED: set TRIREME_TEST_DATA to a folder that holds split-regex/")

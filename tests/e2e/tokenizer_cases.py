@@ -215,6 +215,15 @@ LLAMA3 = CONTRACTIONS + r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}" + SYMBOLS_AND_SPA
 QWEN = CONTRACTIONS + r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}" + SYMBOLS_AND_SPACES
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 TEKKEN = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)|\p{{N}}" + SYMBOLS_AND_SPACES
+QWEN3_5 = (
+    CONTRACTIONS
+    + r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    + SYMBOLS_AND_SPACES.replace(r"\p{L}", r"\p{L}\p{M}")
+)
+O200K = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*){CONTRACTIONS.removesuffix('|')}?|\p{{N}}{{1,3}}"
+    + SYMBOLS_AND_SPACES.replace(r"+[\r\n]*", r"+[\r\n/]*")
+)
 FALLBACK = {"unk_token": "<unk>", "byte_fallback": True, "fuse_unk": True}
 FALLBACK_DECODER = [replace("▁", " "), part("ByteFallback"), part("Fuse")]
 STRIP_ONE_SPACE = part("Strip", content=" ", start=1, stop=0)

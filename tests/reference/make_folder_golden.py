@@ -1,6 +1,6 @@
 """Writes what transformers and PEFT make of the folders in saved_folders.py: golden/folder-NAME.jsonl for
 each model and adapter, and golden/folders.json with the tokenizers' ids, the tokens that are generated
-under each set of rules, and what PEFT saved, less the values.
+under each set of rules, the sampling defaults, and what PEFT saved, less the values.
 
     python tests/reference/make_folder_golden.py
 
@@ -22,7 +22,7 @@ from saved_folders import NEW_TOKENS, PROMPTS
 
 
 def describe_tokenizer(folder):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     ids = [tokenizer(text).input_ids for text in saved_folders.TEXTS]
     texts = [tokenizer.decode(each, skip_special_tokens=True) for each in ids]
     return {"size": len(tokenizer), "end": tokenizer.eos_token_id, "ids": ids, "texts": texts}
@@ -40,6 +40,11 @@ def describe_rules(folder, file, make_keys):
     tokens = generate(saved_folders.with_rules(folder, file, keys))
     assert tokens != usual
     return {"keys": keys, "tokens": tokens}
+
+
+def describe_defaults(folder):
+    defaults = AutoModelForCausalLM.from_pretrained(folder).generation_config.to_diff_dict()
+    return {key: defaults[key] for key in saved_folders.SAMPLING_KEYS if key in defaults}
 
 
 def resized(folder, size):
@@ -82,6 +87,8 @@ def main():
             records[name] = describe_tokenizer(write(fresh(name)))
         for name, rules in saved_folders.RULES.items():
             records[name] = describe_rules(fresh(name), *rules)
+        for name, case in saved_folders.DEFAULTS.items():
+            records[name] = describe_defaults(saved_folders.with_defaults(fresh(name), *case))
         for name in saved_folders.ADAPTERS:
             records[name] = write_adapter_golden(name, fresh(name))
     lines = [

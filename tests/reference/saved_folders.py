@@ -107,6 +107,7 @@ MODELS = {
 TEXTS = [
     "the <tool> in <|new|>there<pad> <|endoftext|>",
     "<s>The Other é é 1234 don'T\r\n\n  he</s><image><|turn|>",
+    "th\u0331e  he\u0331r 中文 inThe 2024 ",
 ]
 
 
@@ -140,10 +141,10 @@ def tokenizer(settings, files=None, split=False, model_type="llama"):
     return write
 
 
-def bert_tokenizer(folder):
-    """Its tokenizer.json keeps the case, and its settings do not."""
+def bert_tokenizer(model_type="bert", **settings):
+    """Its tokenizer.json keeps the case."""
     markers = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-    words = [*markers, "the", "The", "other", "Other", "e", "é", "<", ">"]
+    words = [*markers, "the", "The", "other", "Other", "e", "é", "<", ">", "中"]
     flags = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": False}
     saved = {
         "added_tokens": [{"id": index} | described(text) for index, text in enumerate(markers)],
@@ -159,9 +160,48 @@ def bert_tokenizer(folder):
             "vocab": {word: index for index, word in enumerate(words)},
         },
     }
-    edit_json(folder / "tokenizer.json", **saved)
-    edit_json(folder / "tokenizer_config.json", tokenizer_class="BertTokenizer", do_lower_case=True)
-    return folder
+    return tokenizer(settings, {"tokenizer.json": saved}, model_type=model_type)
+
+
+def xlm_roberta_tokenizer(model_type="xlm-roberta", **settings):
+    markers = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    pieces = [*markers, "▁", "▁the", "the", "▁in", "in", "▁he", *"ther"]
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    saved = {
+        "added_tokens": [{"id": index} | described(text) for index, text in enumerate(markers)],
+        "normalizer": {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "},
+        "pre_tokenizer": metaspace,
+        "post_processor": {"type": "BertProcessing", "cls": ["<s>", 0], "sep": ["</s>", 2]},
+        "decoder": metaspace,
+        "model": {"type": "Unigram", "unk_id": 3, "vocab": [[piece, -1.0] for piece in pieces]},
+    }
+    return tokenizer(settings, {"tokenizer.json": saved}, model_type=model_type)
+
+
+def byte_tokenizer(model_type, pattern=r"\d|\D+", size=0, version=None, **settings):
+    """Its merges join a letter to a combining mark, to a capital and to a space, so patterns differ on it.
+
+    `size` fills the vocabulary up. `version` is the transformers_version in config.json.
+    """
+
+    def write(folder):
+        tokenizer({"bos_token": "<s>", "eos_token": "</s>"} | settings, model_type=model_type)(folder)
+        edit_json(folder / "config.json", transformers_version=version)
+        edit_json(folder / "tokenizer_config.json", **dict.fromkeys(["unk_token", "pad_token", "mask_token"]))
+        saved = json.loads((folder / "tokenizer.json").read_text())
+        model = saved["model"]
+        model["merges"] = ["e Ì", "n T", "r Ġ", *model["merges"]]
+        fillers = [f"unused{index}" for index in range(size)]
+        for piece in [*SPECIALS, "eÌ", "nT", "rĠ", *fillers]:
+            model["vocab"].setdefault(piece, len(model["vocab"]))
+        split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        steps = [split, saved["pre_tokenizer"] | {"use_regex": False}]
+        edit_json(
+            folder / "tokenizer.json", model=model, pre_tokenizer={"type": "Sequence", "pretokenizers": steps}
+        )
+        return folder
+
+    return write
 
 
 def llama_tokenizer(model_type="llama", name="LlamaTokenizerFast", **settings):
@@ -193,6 +233,17 @@ def llama_tokenizer(model_type="llama", name="LlamaTokenizerFast", **settings):
 
 
 ALL_DESCRIBED = {"added_tokens_decoder": SAVED_TOKENS | TWO_MORE, "bos_token": "<s>", "eos_token": "</s>"}
+NO_INFILLING = dict.fromkeys(["prefix_token", "middle_token", "suffix_token", "eot_token", "fill_token"])
+
+# The decoders' model types, each of which has its own say in the choice of a class.
+QWEN_BY_FORCE = ["qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"]
+MODEL_TYPES = [
+    *QWEN_BY_FORCE,
+    *("qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_vl", "qwen3_vl_moe"),
+    *("mistral", "mixtral", "ministral3", "mistral3", "phi3", "granite", "granitemoe", "smolvlm", "idefics3"),
+    *("gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text", "llama4", "llama4_text", "olmo3", "gpt2"),
+    *("nemotron_h", "glm4_moe", "minimax_m2", "gpt_oss", "mimo_v2_flash"),
+]
 
 TOKENIZERS = {
     "described": tokenizer(GENERIC | ALL_DESCRIBED),
@@ -221,7 +272,14 @@ TOKENIZERS = {
         {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "unk_token": None} | ALL_DESCRIBED,
         model_type="gpt2",
     ),
-    "lower-case": bert_tokenizer,
+    "lower-case": bert_tokenizer(tokenizer_class="BertTokenizer", do_lower_case=True),
+    "bert-by-default": bert_tokenizer("distilbert", tokenizer_class="DistilBertTokenizerFast"),
+    "bert-other-steps": bert_tokenizer(do_lower_case=False, strip_accents=True, tokenize_chinese_chars=False),
+    "bert-other-markers": bert_tokenizer(cls_token="<|new|>", sep_token="[MASK]", unk_token="[PAD]"),
+    "xlm-roberta": xlm_roberta_tokenizer("bert", tokenizer_class="XLMRobertaTokenizerFast"),
+    "xlm-roberta-no-prefix-space": xlm_roberta_tokenizer(add_prefix_space=False),
+    "xlm-roberta-null-prefix-space": xlm_roberta_tokenizer(add_prefix_space=None),
+    "xlm-roberta-other-markers": xlm_roberta_tokenizer(bos_token="<mask>", eos_token="<|new|>"),
     "llama": llama_tokenizer(),
     "llama-legacy": llama_tokenizer(name="LlamaTokenizer", legacy=True, add_prefix_space=None),
     "llama-not-legacy": llama_tokenizer(legacy=False, add_prefix_space=True, pad_token="<pad>"),
@@ -230,16 +288,43 @@ TOKENIZERS = {
     "llama-byte-level": tokenizer({"tokenizer_class": "LlamaTokenizerFast"} | ALL_DESCRIBED),
     **{
         f"llama-for-{model_type}": llama_tokenizer(model_type, legacy=False, add_prefix_space=False)
-        for model_type in (
-            "mistral",
-            "mixtral",
-            "phi3",
-            "granite",
-            "granitemoe",
-            "smolvlm",
-            "idefics3",
-            "qwen3",
+        for model_type in MODEL_TYPES
+        if model_type not in QWEN_BY_FORCE
+    },
+    "llama-with-own-code": llama_tokenizer(
+        "phi3", add_prefix_space=False, auto_map={"AutoTokenizer": ["a.B", None]}
+    ),
+    "code-llama": llama_tokenizer(name="CodeLlamaTokenizer", legacy=True, **NO_INFILLING),
+    "code-llama-no-prefix-space": llama_tokenizer(
+        name="CodeLlamaTokenizer", add_prefix_space=False, **NO_INFILLING
+    ),
+    **{
+        f"gpt2-for-{model_type}": byte_tokenizer(
+            model_type, tokenizer_class="GPT2Tokenizer", add_prefix_space=True
         )
+        for model_type in MODEL_TYPES
+    },
+    **{
+        f"unnamed-for-{model_type}": byte_tokenizer(model_type, add_prefix_space=True)
+        for model_type in MODEL_TYPES
+        if model_type not in ("gemma2", "gemma3", "gemma3_text")
+    },
+    **{
+        f"qwen2-for-{model_type}": byte_tokenizer(model_type, tokenizer_class="Qwen2TokenizerFast")
+        for model_type in ("qwen3_next", "qwen3_5", "qwen3_5_text")
+    },
+    "roberta-other-markers": byte_tokenizer("roberta", add_prefix_space=True, cls_token="<|turn|>"),
+    **{
+        f"fixed-regex-for-{model_type}-{size}-{version}": byte_tokenizer(
+            model_type, size=size, version=version, fix_mistral_regex=True
+        )
+        for model_type, size, version in [
+            ("mistral3", 100_000, "4.57.1"),
+            ("mistral", 100_000, None),
+            ("mistral", 100_000, "5.0.0"),
+            ("mistral", 0, None),
+            ("ministral3", 100_000, None),
+        ]
     },
     "gpt2-files": tokenizer({}, split=True, model_type="gpt2"),
     "gpt2-files-with-ends": tokenizer(
@@ -279,7 +364,36 @@ RULES = {
         lambda usual: {"bad_words_ids": [[usual[0]], [EOS]], "min_length": 8} | EAGER_END,
     ),
     "in-config": ("config.json", lambda usual: {"suppress_tokens": usual[:2], "no_repeat_ngram_size": 0}),
+    "penalty-in-config": ("config.json", lambda usual: {"repetition_penalty": 0.2}),
 }
+
+# Sampling defaults: the keys to add to config.json, and whether a generation_config.json is beside it
+
+SAMPLING_KEYS = ["temperature", "top_k", "top_p", "max_new_tokens"]
+DEFAULTS = {
+    "defaults-in-config": ({"do_sample": True, "temperature": 0.4, "top_k": 9, "max_new_tokens": 9}, False),
+    "defaults-in-text-config": (
+        {"do_sample": True, "top_p": None, "max_new_tokens": 7}
+        | {"text_config": {"temperature": 3.0, "top_p": 0.6, "max_new_tokens": 2}},
+        False,
+    ),
+    "defaults-beside-the-file": ({"do_sample": True, "temperature": 0.4, "max_new_tokens": 9}, True),
+}
+
+
+def with_defaults(folder, keys, has_file):
+    """Only a model with a vision tower has a text_config."""
+    family_models.write_model(
+        folder, family_models.MODELS["gemma3-vision" if "text_config" in keys else "gemma3"]
+    )
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    if has_file:
+        edit_json(folder / "generation_config.json", do_sample=True, top_k=5)
+    saved = json.loads((folder / "config.json").read_text())
+    if "text_config" in keys:
+        keys = keys | {"text_config": saved["text_config"] | keys["text_config"]}
+    edit_json(folder / "config.json", **keys)
+    return folder
 
 
 def with_rules(folder, file, keys):

@@ -1,15 +1,11 @@
-/* The tokenizer classes of transformers that were saved before there was a tokenizer.json: BERT's as
- * vocab.txt, and RoBERTa's, GPT-2's and Qwen2's as vocab.json with merges.txt. `settings` are those of
- * settings.h. */
+/* Tokenizers that were saved without a tokenizer.json: as vocab.txt, or as vocab.json and merges.txt. */
 #pragma once
 
-#include "base/json.h"
+#include "coordinator/text/tokenizer/classes.h"
 
-/* Whether they are there, and the settings say that they belong to one of these classes. */
-bool older_files_exist(const char *folder, const cJSON *settings);
-/* The tokenizer.json that transformers would make of them, but for added tokens. `settings` get the class's
- * default special tokens. */
-cJSON *older_files_read(const char *folder, cJSON *settings, struct error *error);
+/* Whether the folder has such files, and this class can read them. */
+bool older_files_exist(const char *folder, enum tokenizer_class kind);
 
-/* These classes let a few settings, such as do_lower_case, overrule even a saved tokenizer.json. */
-void older_files_apply_settings(cJSON *root, const cJSON *settings);
+/* Makes a tokenizer.json of files that exist, for class_steps.h to complete. Adds the class's special tokens
+ * to `settings`. */
+cJSON *older_files_read(const char *folder, enum tokenizer_class kind, cJSON *settings, struct error *error);

@@ -15,7 +15,7 @@ static const char *const standard_keys[] = {"bos_token", "eos_token", "unk_token
 /* special_tokens_map.json overrules a tokenizer_config.json from before there was an added_tokens_decoder. */
 cJSON *tokenizer_settings_read(const char *folder, struct error *error)
 {
-    static const char *const class_keys[] = {"model_type", "tokenizer_class"};
+    static const char *const class_keys[] = {"model_type", "tokenizer_class", "transformers_version"};
     cJSON *model = NULL;
     cJSON *own = NULL;
     cJSON *map = NULL;
@@ -24,10 +24,10 @@ cJSON *tokenizer_settings_read(const char *folder, struct error *error)
         json_parse_optional_file(folder, "tokenizer_config.json", &own, error) &&
         json_parse_optional_file(folder, "special_tokens_map.json", &map, error)) {
         settings = cJSON_CreateObject();
-        for (size_t i = 0; i < COUNT_OF(class_keys); i++)
-            if (json_get_string(model, class_keys[i]))
-                json_set(settings, class_keys[i], cJSON_Duplicate(json_get(model, class_keys[i]), false));
         json_merge(settings, own);
+        for (size_t i = 0; i < COUNT_OF(class_keys); i++)
+            if (json_get_string(model, class_keys[i]) && !json_get(own, class_keys[i]))
+                json_set(settings, class_keys[i], cJSON_Duplicate(json_get(model, class_keys[i]), false));
         if (!json_get(own, DESCRIBED))
             json_merge(settings, map);
         else if (!json_get(own, "eos_token") && json_get(map, "eos_token"))
@@ -204,6 +204,10 @@ bool tokenizer_settings_add_tokens(const cJSON *settings, const char *folder, cJ
 {
     if (cJSON_IsTrue(json_get(settings, "split_special_tokens")))
         return FAIL(error, "split_special_tokens in tokenizer_config.json is not supported");
+    if (json_get(settings, "fast_tokenizer_files"))
+        return FAIL(error,
+                    "fast_tokenizer_files in tokenizer_config.json is not supported; save the file that it "
+                    "names as tokenizer.json, and remove the key");
     if (cJSON_IsObject(root) && !json_get(root, "added_tokens"))
         json_set(root, "added_tokens", cJSON_CreateArray());
     struct additions additions = {.list = json_get(root, "added_tokens")};

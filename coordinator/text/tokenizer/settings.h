@@ -5,7 +5,7 @@
 #include "base/json.h"
 
 /* One object with the keys of tokenizer_config.json and special_tokens_map.json, and those of config.json
- * that choose a tokenizer's class. */
+ * that choose a tokenizer's class and its steps. */
 cJSON *tokenizer_settings_read(const char *folder, struct error *error);
 
 /* Parses JSON that is known to be valid. */

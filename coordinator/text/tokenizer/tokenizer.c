@@ -6,9 +6,9 @@
 
 #include "base/file.h"
 #include "base/numbers.h"
+#include "coordinator/text/tokenizer/class_steps.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/internal.h"
-#include "coordinator/text/tokenizer/llama_class.h"
 #include "coordinator/text/tokenizer/older_files.h"
 #include "coordinator/text/tokenizer/settings.h"
 
@@ -151,7 +151,7 @@ bool tokenizer_is_in(const char *folder)
         return true;
     struct error ignored;
     cJSON *settings = tokenizer_settings_read(folder, &ignored);
-    bool found = older_files_exist(folder, settings);
+    bool found = older_files_exist(folder, tokenizer_class_choose(settings, false));
     cJSON_Delete(settings);
     return found;
 }
@@ -163,7 +163,8 @@ static int32_t find_named(const struct tokenizer *tokenizer, const cJSON *settin
     return name ? tokenizer_find(tokenizer, name) : -1;
 }
 
-/* add_bos_token and add_eos_token count only where no tokenizer.json was saved. */
+/* add_bos_token and add_eos_token count only where no tokenizer.json was saved, or where the class sets them.
+ */
 static void add_asked_ends(struct tokenizer *tokenizer, const cJSON *settings)
 {
     struct post_processor *processor = &tokenizer->post_processor;
@@ -184,22 +185,23 @@ static bool read_sections(struct tokenizer *tokenizer, const char *folder, cJSON
                           struct error *error)
 {
     bool whole = file_exists(folder, "tokenizer.json");
-    if (!whole && !older_files_exist(folder, settings))
+    enum tokenizer_class kind = tokenizer_class_choose(settings, whole);
+    if (!whole && !older_files_exist(folder, kind))
         return FAIL(error,
                     "%s has no tokenizer.json; transformers makes one from other tokenizer files with "
                     "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
                     folder);
-    cJSON *root =
-        whole ? json_parse_file(folder, "tokenizer.json", error) : older_files_read(folder, settings, error);
+    cJSON *root = whole ? json_parse_file(folder, "tokenizer.json", error)
+                        : older_files_read(folder, kind, settings, error);
     if (!root)
         return false;
-    older_files_apply_settings(root, settings);
-    llama_class_apply(root, settings);
+    class_steps_write(kind, root, settings);
     bool ok = tokenizer_settings_add_tokens(settings, folder, root, error) &&
               word_model_read(&tokenizer->model, root, error) &&
               normalizer_read(&tokenizer->normalizer, root, error) &&
               added_tokens_read(&tokenizer->added, root, &tokenizer->model.vocabulary, &tokenizer->normalizer,
                                 error) &&
+              class_steps_finish(kind, tokenizer, root, settings, error) &&
               pre_tokenizer_read(&tokenizer->pre_tokenizer, root, error) &&
               post_processor_read(&tokenizer->post_processor, root, error) &&
               check_added_ids(tokenizer, error) && token_decoder_read(&tokenizer->decoder, root, error);
@@ -207,7 +209,7 @@ static bool read_sections(struct tokenizer *tokenizer, const char *folder, cJSON
         tokenizer->end_token = find_named(tokenizer, settings, "eos_token");
     else
         error_prefix(error, whole ? "%s/tokenizer.json" : "the vocabulary in %s", folder);
-    if (ok && !whole && !json_get(root, "post_processor"))
+    if (ok && (!whole || kind == CLASS_CODE_LLAMA) && !json_get(root, "post_processor"))
         add_asked_ends(tokenizer, settings);
     cJSON_Delete(root);
     return ok;
