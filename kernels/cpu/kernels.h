@@ -49,7 +49,10 @@ struct product {
 struct input_group {
     int8_t values[QUANTIZE_GROUP];
     float scale;
-    float negated_sum; /* of `values` */
+    union {
+        float negated_sum;  /* of `values` */
+        float second_scale; /* for NVFP4, where `scale` is only the first half's */
+    };
     int32_t starts[2]; /* of the sums with unsigned codes; two if a group is summed in halves */
 };
 

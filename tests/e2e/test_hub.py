@@ -22,6 +22,7 @@ HALF = len(WEIGHTS) // 2
 NEEDED = {
     "config.json": b"{}",
     "generation_config.json": b'{"eos_token_id": 2}',
+    "hf_quant_config.json": b'{"quantization": {}}',
     "tokenizer.json": b'{"model": {}}',
     "tokenizer_config.json": b"",
     "chat_template.jinja": b"{{ messages }}",

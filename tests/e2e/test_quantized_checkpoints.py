@@ -70,6 +70,13 @@ def test_it_matches_its_library_on_cuda(checkpoint, name, shards):
         golden.assert_close_in_default_dtype(server, f"quantized-{name}")
 
 
+@cuda_harness.needs_harness
+@pytest.mark.parametrize("name", ["compressed-fp4", "nf4"])
+def test_the_start_up_check_finds_no_fault_in_the_fp4_and_mx_kernels(checkpoint, name):
+    with cuda_harness.serve(checkpoint(name), "--enforce-eager", start_check=1) as server:
+        assert server.get("/cluster")["replicas"][0]["replaced_variants"] == []
+
+
 def test_its_own_dtype_loses_nothing_more_and_it_stays_small(checkpoint):
     floats = (2 * 269 * 128) * 2 + 5 * 128 * 4
     quantized = 2 * 128 * (512 + 256 + 3 * 384)

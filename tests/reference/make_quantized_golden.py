@@ -1,5 +1,5 @@
-r"""Writes golden/quantized-NAME.jsonl: each checkpoint of quantized_models.py is dequantized by its format's
-own library, and transformers generates from the result in float32.
+r"""Writes golden/quantized-NAME.jsonl: each checkpoint of quantized_models.py and quantized_families.py is
+dequantized by its format's own library, and transformers generates from the result in float32.
 
     pip install --no-deps auto-gptq==0.7.1 autoawq==0.2.9 compressed-tensors==0.21.0 \
         bitsandbytes==0.51.0 nvidia-modelopt==0.49.0 loguru psutil accelerate omegaconf \
@@ -16,15 +16,19 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 from bitsandbytes.functional import QuantState, dequantize_4bit
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 from safetensors.torch import load_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import family_models
 import make_golden
+import quantized_families
 import quantized_models
+import tiny_models
 
 
 def import_file(package, path):
@@ -93,35 +97,75 @@ def dequantize(method, module, parts, outputs, inputs):
     return compressor.decompress_weight(parts, config.config_groups["group_0"].weights)
 
 
-def plain_tensors(model, folder):
+def load_widened(folder):
     """Scales are widened first, so that no library rounds its result to 16 bits."""
-    stored = {
+    return {
         name: tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
         for name, tensor in load_file(folder / "model.safetensors").items()
     }
+
+
+def parts_of(module, stored):
+    return {key[len(module) + 1 :]: stored[key] for key in stored if key.startswith(f"{module}.")}
+
+
+def plain_tensors(model, folder):
+    stored = load_widened(folder)
     tensors = {}
     for name, sizes in family_models.tensor_shapes(model.config).items():
         module, _, leaf = name.rpartition(".")
         if leaf == "weight" and model.quantizes(module):
-            parts = {key[len(module) + 1 :]: stored[key] for key in stored if key.startswith(f"{module}.")}
-            stored[name] = dequantize(model.quantization, module, parts, *sizes)
+            stored[name] = dequantize(model.quantization, module, parts_of(module, stored), *sizes)
         assert stored[name].shape == sizes and stored[name].dtype == torch.float32
         tensors[name] = stored[name].contiguous().numpy()
     return tensors
 
 
+def dequantize_in_family(method, name, stored, sizes):
+    if method["quant_method"] == "mxfp4":
+        return convert_moe_packed_tensors(
+            stored[f"{name}_blocks"], stored[f"{name}_scales"], dtype=torch.float32
+        )
+    module = name.removesuffix(".weight")
+    parts = parts_of(module, stored)
+    if "weight_block_size" in method:  # transformers takes only whole blocks
+        padding = [-size % quantized_families.BLOCK for size in sizes]
+        parts["weight"] = torch.nn.functional.pad(parts["weight"].float(), (0, padding[1], 0, padding[0]))
+    return dequantize(method, module, parts, *sizes)[: sizes[0], : sizes[1]]
+
+
+def write_family_golden(name, scratch):
+    model = quantized_families.model_of(name)
+    stored = load_widened(quantized_families.write_model(scratch / "quantized", name))
+    tensors = {}
+    for tensor, sizes in quantized_families.shapes(name).items():
+        if quantized_families.is_quantized(name, tensor):
+            stored[tensor] = dequantize_in_family(model.quantization, tensor, stored, sizes)
+        assert stored[tensor].shape == sizes
+        tensors[tensor] = stored[tensor].contiguous().numpy()
+    folder = tiny_models.write_model(scratch / "plain", tiny_models.Recipe(model.config, "F32"), tensors)
+    loaded = getattr(transformers, model.config["architectures"][0]).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    prompts = family_models.Model({}).prompts()[:3]
+    make_golden.write_cases(f"quantized-{name}", loaded, prompts, family_models.NEW_TOKENS)
+
+
+def write_model_golden(name, scratch):
+    model = quantized_models.MODELS[name]
+    plain = family_models.Model(model.config, "F32")
+    tensors = plain_tensors(model, quantized_models.write_model(scratch / "quantized", model))
+    folder = family_models.write_model(scratch / "plain", plain, tensors)
+    make_golden.write_golden(f"quantized-{name}", folder, plain.prompts()[:3], family_models.NEW_TOKENS)
+
+
 @torch.no_grad()
 def main():
     torch.set_num_threads(1)
-    for name in sys.argv[1:] or quantized_models.MODELS:
-        model = quantized_models.MODELS[name]
-        plain = family_models.Model(model.config, "F32")
+    for name in sys.argv[1:] or [*quantized_models.MODELS, *quantized_families.FAMILIES]:
+        write = write_model_golden if name in quantized_models.MODELS else write_family_golden
         with tempfile.TemporaryDirectory() as scratch:
-            tensors = plain_tensors(model, quantized_models.write_model(Path(scratch, "quantized"), model))
-            folder = family_models.write_model(Path(scratch, "plain"), plain, tensors)
-            make_golden.write_golden(
-                f"quantized-{name}", folder, plain.prompts()[:3], family_models.NEW_TOKENS
-            )
+            write(name, Path(scratch))
 
 
 if __name__ == "__main__":

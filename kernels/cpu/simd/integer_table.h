@@ -163,7 +163,8 @@ INLINE void add_group(int rows, struct form form, tile sums, integer_tile dots, 
             vector dot = vector_fma(vector_of_bits(dots[row][i]), scales, bases);
             if (has_zeros)
                 dot = vector_fma(zeros, vector_all(group->negated_sum), dot);
-            sums[row][i] = vector_fma(dot, vector_all(group->scale), sums[row][i]);
+            sums[row][i] =
+                vector_fma(dot, vector_all(span ? group->second_scale : group->scale), sums[row][i]);
         }
     }
 }

@@ -125,6 +125,9 @@ static void run_product(struct rig *rig, const void *detail)
                         rig->options.compute.dtype != DTYPE_FLOAT32;
     for (size_t i = 0; three_levels && i < count; i++)
         in[i] = (float)((in[i] > 0.25F) - (in[i] < -0.25F)) * (float)(1 + i / shape.inputs % 3);
+    /* For NVFP4 it rounds each half of a group by itself. */
+    for (size_t i = 0; product->shape.format == WEIGHT_NVFP4 && !product->source_width && i < count; i++)
+        in[i] *= (float)(1 + i % shape.inputs / 16 % 2);
     rig_record_products(rig, weight, shape, in, product->rows);
     free(in);
 }
@@ -186,7 +189,7 @@ UNIT_TEST(fp8_products_match_the_reference)
 /* A GPU has more cases in gpu_products.c. */
 UNIT_TEST(fp4_and_mx_products_match_the_reference)
 {
-    size_t stride = rig_subject_is_cpu() ? 1 : 7;
+    size_t stride = rig_subject_is_cpu() ? 1 : 5;
     for (enum weight_format format = WEIGHT_MXFP4; format <= WEIGHT_MXFP8; format++)
         compare_products(format, false, stride);
 }

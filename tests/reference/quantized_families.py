@@ -1,0 +1,110 @@
+"""Models of large_families.py, quantized as their published checkpoints are.
+
+As in quantized_models.py, codes and scales are random, and make_quantized_golden.py has a library read them.
+"""
+
+import math
+import re
+
+import numpy as np
+
+import large_families
+import quantized_models
+from large_families import CONFIGS
+from quantized_models import Model, modelopt, random_fp8, random_scales
+
+# NVFP4 needs widths that are multiples of 16.
+WIDER = {56: 64, 72: 80, 136: 144}
+BLOCK = 32
+
+# Each model's family, its quantization config, and an expression for the names of its quantized matrices.
+FAMILIES = {
+    "gpt-oss-mxfp4": (
+        "gpt-oss",
+        {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": [
+                "model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head",
+            ],
+        },
+        r"experts\.\w+_proj$",
+    ),
+    # Its last blocks are partial, and the ranges of in_proj_qkv begin within blocks.
+    "qwen3.5-moe-fp8": (
+        "qwen3.5-moe",
+        {
+            "quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK],
+            "modules_to_not_convert": [
+                "lm_head",
+                *(
+                    f"model.language_model.layers.{layer}.{module}"
+                    for layer in range(4)
+                    for module in ("linear_attn.in_proj_a", "linear_attn.in_proj_b", "mlp.shared_expert_gate")
+                ),
+            ],
+        },
+        r"language_model.*(_proj|in_proj_qkv|in_proj_z)\.weight",
+    ),
+    "nemotron-h-nvfp4": (
+        "nemotron-h",
+        modelopt("NVFP4", ignore=["lm_head", "backbone.layers.3*", "*latent_proj"]),
+        r"\.(in|out|up|down)_proj\.weight",
+    ),
+}  # fmt: skip
+
+
+def model_of(name):
+    family, quantization, _ = FAMILIES[name]
+    config = CONFIGS[family]
+    if name.endswith("nvfp4"):
+        config = {
+            key: WIDER.get(value, value) if key.endswith("_size") else value for key, value in config.items()
+        }
+    return Model(config, quantization)
+
+
+def shapes(name):
+    """Of its tensors as floats."""
+    wider = WIDER if name.endswith("nvfp4") else {}
+    return {
+        tensor: tuple(wider.get(size, size) for size in values.shape)
+        for tensor, values in large_families.saved_tensors(FAMILIES[name][0]).items()
+    }
+
+
+def is_quantized(name, tensor):
+    return re.search(FAMILIES[name][2], tensor)
+
+
+def mxfp4_experts(tensor, experts, inputs, outputs):
+    """The gate and up projections are large enough that gpt-oss's clamps act."""
+    (_, codes), (_, scales) = quantized_models.mx_tensors(tensor, experts * outputs, inputs, 4)
+    scales = scales.astype(int) + (2 if "gate_up" in tensor else -4)
+    return {
+        f"{tensor}_blocks": ("U8", codes.reshape(experts, outputs, -1, 16)),
+        f"{tensor}_scales": ("U8", scales.reshape(experts, outputs, -1)),
+    }
+
+
+def quantized_tensors(name, tensor, sizes):
+    if name.endswith("mxfp4"):
+        return mxfp4_experts(tensor, *sizes)
+    module = tensor.removesuffix(".weight")
+    if name.endswith("fp8"):
+        blocks = tuple(math.ceil(size / BLOCK) for size in sizes)
+        scales = random_scales(f"{module} scales", blocks, "BF16", 100, sizes[1])
+        return {tensor: random_fp8(module, sizes), f"{tensor}_scale_inv": scales}
+    parts = quantized_models.modelopt_tensors(FAMILIES[name][1], module, *sizes)
+    if module.endswith("down_proj"):  # the activation before it squares
+        parts["weight_scale_2"] = ("F32", np.asarray(parts["weight_scale_2"][1] / 4))
+    return {f"{module}.{leaf}": part for leaf, part in parts.items()}
+
+
+def write_model(folder, name):
+    tensors = {}
+    for tensor, sizes in shapes(name).items():
+        if is_quantized(name, tensor):
+            tensors |= quantized_tensors(name, tensor, sizes)
+        else:
+            tensors[tensor] = ("BF16", large_families.random_tensor(FAMILIES[name][0], tensor, sizes))
+    return quantized_models.write_model(folder, model_of(name), tensors)
