@@ -7,8 +7,25 @@
 #include "base/types/kv_page.h"
 #include "model/partition.h"
 
-void announce_replica(const struct replica *replica, const struct model_config *model, bool by_number)
+static void announce_states(const char *owner, const struct shard_group *group, int32_t max_sequences)
 {
+    int32_t slots = group->limits.state_slots;
+    int32_t running = link_most_running(max_sequences, slots);
+    if (running < max_sequences)
+        log_warning("%sthe memory holds %d recurrent state%s, which lowers --max-num-seqs from %d to %d; %s "
+                    "gives more",
+                    owner, slots, slots == 1 ? "" : "s", max_sequences, running,
+                    group->members->report.on_gpu ? "a larger -tp or -pp"
+                                                  : "a larger --kv-cache-memory-bytes");
+    else if (slots > 0)
+        log_info("%sthe memory holds %d recurrent state%s: one for each running sequence, and the rest for "
+                 "the prefix cache",
+                 owner, slots, slots == 1 ? "" : "s");
+}
+
+void announce_replica(const struct replica *replica, const struct link_setup *setup, bool by_number)
+{
+    const struct model_config *model = &setup->model;
     const struct shard_group *group = replica->group;
     struct partition whole = partition_whole(model);
     int32_t all_heads = partition_first_heads(model, &whole).queries.count;
@@ -27,12 +44,17 @@ void announce_replica(const struct replica *replica, const struct model_config *
         if (group->layout.stages > 1)
             snprintf(layers, sizeof layers, "%d of %d layers, ", shard->layers.count,
                      model->stack.layer_count);
-        log_info(
-            "%sshard %d on %s, pid %d: %s (%s), %d thread%s, %s%d of %d heads, %s of weights, %s of KV cache",
-            owner, member->identity.rank, member->identity.host, member->identity.pid, shard->device,
-            shard->description, shard->threads, shard->threads == 1 ? "" : "s", layers, shard->query_heads,
-            all_heads, size_text(shard->weight_bytes).text, size_text(shard->kv_bytes).text);
+        char states[48] = "";
+        if (group->limits.state_slots > 0)
+            snprintf(states, sizeof states, ", %s of states", size_text(shard->state_bytes).text);
+        log_info("%sshard %d on %s, pid %d: %s (%s), %d thread%s, %s%d of %d heads, %s of weights, %s of KV "
+                 "cache%s",
+                 owner, member->identity.rank, member->identity.host, member->identity.pid, shard->device,
+                 shard->description, shard->threads, shard->threads == 1 ? "" : "s", layers,
+                 shard->query_heads, all_heads, size_text(shard->weight_bytes).text,
+                 size_text(shard->kv_bytes).text, states);
     }
+    announce_states(owner, group, setup->options.max_sequences);
     const struct replacements *replaced = &group->members->report.replaced;
     for (const struct replacement *each = replaced->items; each < replaced->items + replaced->count; each++)
         log_warning(

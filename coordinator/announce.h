@@ -5,7 +5,7 @@
 #include "coordinator/cluster/replica.h"
 #include "coordinator/schedule/scheduler.h"
 
-void announce_replica(const struct replica *replica, const struct model_config *model, bool by_number);
+void announce_replica(const struct replica *replica, const struct link_setup *setup, bool by_number);
 /* `requested` is --max-model-len, or 0. */
 void announce_context(int32_t context, int32_t requested, const struct model_config *model,
                       struct scheduler_counts counts);

@@ -198,7 +198,7 @@ static void on_replica_ready(void *context, const struct replica *replica)
 {
     const struct coordinator *coordinator = context;
     http_server_use_senders(coordinator->server, count_serving_replicas(coordinator->api.engine));
-    announce_replica(replica, &coordinator->setup.model,
+    announce_replica(replica, &coordinator->setup,
                      coordinator->source.open || coordinator->source.replicas > 1);
 }
 

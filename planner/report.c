@@ -79,8 +79,11 @@ static bool hold_as_much(const struct shard_estimate *first, const struct shard_
 static void write_shard_table(struct buffer *out, const struct model_config *model,
                               const struct estimate *estimate)
 {
-    buffer_printf(out, "%7s %6s %6s %11s %11s %11s %11s\n", "Shards", "Layers", "Heads", "Weights", "Scratch",
-                  "KV cache", "In all");
+    buffer_printf(out, "%7s %6s %6s %11s %11s %11s", "Shards", "Layers", "Heads", "Weights", "Scratch",
+                  "KV cache");
+    if (estimate->state_slots > 0)
+        buffer_printf(out, " %11s", "States");
+    buffer_printf(out, " %11s\n", "In all");
     int32_t count = layout_shards(&estimate->layout);
     for (int32_t first = 0, end = 0; first < count; first = end) {
         const struct shard_estimate *shard = &estimate->shards[first];
@@ -91,10 +94,13 @@ static void write_shard_table(struct buffer *out, const struct model_config *mod
         snprintf(ranks, sizeof ranks, "%d-%d", first, end - 1);
         if (end - first == 1)
             *strchr(ranks, '-') = '\0';
-        buffer_printf(out, "%7s %6d %6d %11s %11s %11s %11s\n", ranks, footprint->partition.layers.count,
+        buffer_printf(out, "%7s %6d %6d %11s %11s %11s", ranks, footprint->partition.layers.count,
                       partition_first_heads(model, &footprint->partition).queries.count,
                       size_text(footprint->weight_bytes).text, size_text(footprint->scratch_bytes).text,
-                      size_text(shard->kv_bytes).text, size_text(shard->memory_bytes).text);
+                      size_text(shard->kv_bytes).text);
+        if (estimate->state_slots > 0)
+            buffer_printf(out, " %11s", size_text(shard->state_bytes).text);
+        buffer_printf(out, " %11s\n", size_text(shard->memory_bytes).text);
     }
 }
 
@@ -125,6 +131,10 @@ void planner_write_table(struct buffer *out, const struct question *question, co
     write_flags(out, answer->recommended);
     buffer_append_string(out, "\n\n");
     write_shard_table(out, &question->setup.model, answer->recommended);
+    int32_t slots = answer->recommended->state_slots;
+    if (slots > 0)
+        buffer_printf(out, "\nRecurrent states of a replica: %d, for at most %d running sequences\n", slots,
+                      link_most_running(question->setup.options.max_sequences, slots));
 }
 
 static void write_shard(struct buffer *out, const struct model_config *model, const struct estimate *estimate,
@@ -140,9 +150,9 @@ static void write_shard(struct buffer *out, const struct model_config *model, co
                   heads.queries.count, heads.kv.count);
     buffer_printf(out,
                   ",\"weight_bytes\":%" PRIu64 ",\"scratch_bytes\":%" PRIu64 ",\"kv_bytes\":%" PRIu64
-                  ",\"memory_bytes\":%" PRIu64 ",\"sent_bytes_per_token\":%.0f}",
-                  footprint->weight_bytes, footprint->scratch_bytes, shard->kv_bytes, shard->memory_bytes,
-                  shard->sent_bytes);
+                  ",\"state_bytes\":%" PRIu64 ",\"memory_bytes\":%" PRIu64 ",\"sent_bytes_per_token\":%.0f}",
+                  footprint->weight_bytes, footprint->scratch_bytes, shard->kv_bytes, shard->state_bytes,
+                  shard->memory_bytes, shard->sent_bytes);
 }
 
 static void write_flags_or_null(struct buffer *out, const char *key, const struct estimate *estimate)
@@ -158,9 +168,10 @@ static void write_estimate(struct buffer *out, const struct model_config *model,
                            const struct estimate *estimate)
 {
     write_flags_or_null(out, "flags", estimate);
-    buffer_printf(out, ",\"tp\":%d,\"pp\":%d,\"dp\":%d,\"fits\":%s,\"kv_tokens\":%" PRId64,
+    buffer_printf(out,
+                  ",\"tp\":%d,\"pp\":%d,\"dp\":%d,\"fits\":%s,\"kv_tokens\":%" PRId64 ",\"state_slots\":%d",
                   estimate->layout.tensor_shards, estimate->layout.stages, estimate->replicas,
-                  estimate->fits ? "true" : "false", estimate->kv_tokens);
+                  estimate->fits ? "true" : "false", estimate->kv_tokens, estimate->state_slots);
     if (estimate->fits)
         buffer_printf(out,
                       ",\"sequences\":%d,\"seconds_per_token\":%.6g,\"decode_tokens_per_second\":%.6g,"

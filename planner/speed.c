@@ -10,10 +10,13 @@
 #define ARITHMETIC_SHARE 0.65
 #define WIRE_SHARE 0.7
 #define LAYER_GAP_SECONDS 16e-6
+/* For each value of a recurrent state, a token costs up to three multiplications and additions. */
+#define STATE_OPERATIONS 6
 
 struct step_shape {
     double rows;
     double draws;
+    double runs;
     double keys_read; /* by all sequences together */
     double keys_per_row;
 };
@@ -25,13 +28,25 @@ struct replica {
     const struct shard_estimate *shards;
 };
 
-/* The number of all-reduces in a step: one before each block, and one before the output head. */
-static double sum_count(const struct model_config *model, const struct partition *partition)
+/* The all-reduces of a step. */
+struct sums {
+    double wide; /* of the hidden size: one before each block and the output head, and those within blocks */
+    double narrow; /* of a few numbers for each row, which cost only their latency */
+};
+
+static struct sums sums_of(const struct model_config *model, const struct partition *partition)
 {
-    double count = partition->samples;
-    for (int32_t i = 0; i < partition->layers.count; i++)
-        count += model->stack.layers[partition->layers.first + i].block_count;
-    return count;
+    struct sums sums = {.wide = partition->samples};
+    for (int32_t i = 0; i < partition->layers.count; i++) {
+        const struct layer_spec *layer = &model->stack.layers[partition->layers.first + i];
+        for (int32_t place = 0; place < layer->block_count; place++) {
+            const struct block_spec *block = &model->stack.blocks[layer->blocks[place]];
+            sums.wide +=
+                block->type == BLOCK_EXPERTS && block->experts.shared_role == SHARED_NORMED_APART ? 3 : 1;
+            sums.narrow += block->type == BLOCK_ATTENTION && block->attention.norm_form == NORM_ACROSS_HEADS;
+        }
+    }
+    return sums;
 }
 
 /* The bytes that each shard sends in a ring all-reduce, as a multiple of the array's size. */
@@ -49,7 +64,7 @@ static double handed_on_bytes(const struct model_config *model, const struct par
 double speed_sent_bytes(const struct model_config *model, const struct layout *layout,
                         const struct partition *partition)
 {
-    return sum_count(model, partition) * ring_share(layout) * model->stack.hidden_size * sizeof(float) +
+    return sums_of(model, partition).wide * ring_share(layout) * model->stack.hidden_size * sizeof(float) +
            handed_on_bytes(model, partition);
 }
 
@@ -58,29 +73,40 @@ struct matrices {
     double weights;
 };
 
+/* The share of its experts that the busiest of `shards` shards reads, if each has `experts` whole ones and
+ * reads the share `mean` on average. The others wait for that shard. */
+static double busiest_share(double mean, int32_t experts, int32_t shards)
+{
+    return MIN(mean + sqrt(2 * log(shards) * mean * (1 - mean) / experts), 1);
+}
+
 /* In a mixture, each row is multiplied by the experts that it chose, and a step reads every expert that any
- * row chose. */
+ * row chose. A shared expert and the projections around latent experts count among the layers. */
 static struct matrices layers_used(const struct stack_spec *stack, const struct footprint *footprint,
-                                   double rows)
+                                   int32_t shards, double rows)
 {
     struct matrices used = {(double)footprint->layers.bytes, (double)footprint->layers.values};
     for (int32_t i = 0; i < stack->block_count; i++) {
         if (stack->blocks[i].type != BLOCK_EXPERTS)
             continue;
         double chosen = (double)stack->blocks[i].experts.per_token / stack->blocks[i].experts.count;
-        used.bytes += (double)footprint->experts[i].bytes * (1 - pow(1 - chosen, rows));
+        double read = 1 - pow(1 - chosen, rows);
+        const struct block_share *share = &footprint->partition.blocks[i];
+        if (share->has_whole_experts && share->experts.count > 0)
+            read = busiest_share(read, share->experts.count, shards);
+        used.bytes += (double)footprint->experts[i].bytes * read;
         used.weights += (double)footprint->experts[i].values * chosen;
     }
     return used;
 }
 
-/* The elements of a row's queries, in all of a shard's layers. */
-static double query_width(const struct model_config *model, const struct partition *partition)
+/* The elements of a row's queries and of their results, in all of a shard's layers. */
+static double attention_width(const struct model_config *model, const struct partition *partition)
 {
     double width = 0;
     for (int32_t i = 0; i < partition->layers.count; i++) {
         struct head_layout heads = layer_cache(model, partition, partition->layers.first + i).heads;
-        width += (double)heads.queries.count * heads.head_size;
+        width += (double)heads.queries.count * (heads.head_size + head_value_size(&heads));
     }
     return width;
 }
@@ -109,12 +135,16 @@ static double compute_seconds(const struct replica *replica, int32_t shard, stru
     const struct footprint *footprint = &replica->shards[shard].footprint;
     const struct partition *whole = &footprint->partition;
 
-    struct matrices layers = layers_used(&setup->model.stack, footprint, step.rows);
+    struct matrices layers =
+        layers_used(&setup->model.stack, footprint, replica->layout->tensor_shards, step.rows);
     struct matrices head = {(double)footprint->output_head.bytes, (double)footprint->output_head.values};
+    /* A run reads its recurrent state once, and writes it once. */
+    double state = (double)footprint->units.state_bytes;
     return roofline(device, layers.bytes, 2 * layers.weights * step.rows) +
            roofline(device, head.bytes, 2 * head.weights * step.draws) +
            roofline(device, kv_bytes_read(footprint, step),
-                    4 * query_width(&setup->model, whole) * step.rows * step.keys_per_row) +
+                    2 * attention_width(&setup->model, whole) * step.rows * step.keys_per_row) +
+           roofline(device, 2 * state * step.runs, STATE_OPERATIONS * state / sizeof(float) * step.rows) +
            LAYER_GAP_SECONDS * whole->layers.count;
 }
 
@@ -142,13 +172,15 @@ static double stage_seconds(const struct replica *replica, int32_t stage, struct
     bool narrow = replica->question->hardware.on_gpu && footprint->weight_dtype == DTYPE_BFLOAT16 &&
                   !setup->options.compute.deterministic && values >= CUDA_NARROW_SUM_COUNT;
     struct wire within = wire_between(replica, first, first + shards - 1);
-    double sum = within.latency * log2(shards) + ring_share(replica->layout) * values * (narrow ? 2 : 4) /
-                                                     (within.bytes_per_second * WIRE_SHARE);
+    double latency = within.latency * log2(shards);
+    double sum = latency + ring_share(replica->layout) * values * (narrow ? 2 : 4) /
+                               (within.bytes_per_second * WIRE_SHARE);
 
     struct wire onward = wire_between(replica, first, first + 2 * shards - 1);
     double bytes = step.rows * handed_on_bytes(&setup->model, &footprint->partition);
     double transfer = bytes > 0 ? 2 * onward.latency + bytes / (onward.bytes_per_second * WIRE_SHARE) : 0;
-    return slowest + sum_count(&setup->model, &footprint->partition) * sum + transfer;
+    struct sums sums = sums_of(&setup->model, &footprint->partition);
+    return slowest + sums.wide * sum + sums.narrow * latency + transfer;
 }
 
 /* The seconds between two results for one batch, when `steps` such batches take turns in the pipeline
@@ -173,11 +205,13 @@ struct speed speed_of_replica(const struct question *question, const struct layo
     int32_t steps = MIN(layout->stages, sequences);
     double rows = (double)sequences / steps;
     double prompt_rows = limits_step_rows(&question->setup.options, question->hardware.on_gpu);
-    struct step_shape prefill = {prompt_rows, prompt_rows / length, MAX(prompt_rows, length / 2), length / 2};
+    struct step_shape prefill = {prompt_rows, prompt_rows / length, MAX(prompt_rows / length, 1),
+                                 MAX(prompt_rows, length / 2), length / 2};
     return (struct speed){
-        .token_seconds = round_seconds(&replica, (struct step_shape){1, 1, length, length}, 1),
-        .decode_rate = sequences /
-                       round_seconds(&replica, (struct step_shape){rows, rows, rows * length, length}, steps),
+        .token_seconds = round_seconds(&replica, (struct step_shape){1, 1, 1, length, length}, 1),
+        .decode_rate =
+            sequences /
+            round_seconds(&replica, (struct step_shape){rows, rows, rows, rows * length, length}, steps),
         .prefill_rate = prompt_rows * layout->stages / round_seconds(&replica, prefill, layout->stages),
     };
 }

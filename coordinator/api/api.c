@@ -66,13 +66,10 @@ bool api_require_room(const struct api *api, struct http_exchange *exchange)
 {
     if (!api_require_ready(api, exchange))
         return false;
-    int64_t replicas = 0;
-    const struct replica *replica;
-    TAILQ_FOREACH (replica, engine_replicas(api->engine), all)
-        replicas += replica->scheduler != NULL;
     struct scheduler_counts counts = engine_counts(api->engine).schedulers;
     int32_t length = api->model.options.limits.queue_length;
-    if (counts.running + counts.waiting < MAX(replicas, 1) * api->sequences_per_replica + length)
+    int64_t slots = counts.most_running > 0 ? counts.most_running : api->sequences_per_replica;
+    if (counts.running + counts.waiting < slots + length)
         return true;
     struct error reason;
     error_format(&reason,

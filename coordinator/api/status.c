@@ -107,9 +107,9 @@ static void write_shard(struct buffer *out, const struct group_member *member)
     json_write_string(out, shard->description);
     buffer_printf(out,
                   ",\"threads\":%d,\"first_layer\":%d,\"layers\":%d,\"query_heads\":%d,\"kv_heads\":%d,"
-                  "\"weight_bytes\":%" PRIu64 ",\"kv_bytes\":%" PRIu64,
+                  "\"weight_bytes\":%" PRIu64 ",\"kv_bytes\":%" PRIu64 ",\"state_bytes\":%" PRIu64,
                   shard->threads, shard->layers.first, shard->layers.count, shard->query_heads,
-                  shard->kv_heads, shard->weight_bytes, shard->kv_bytes);
+                  shard->kv_heads, shard->weight_bytes, shard->kv_bytes, shard->state_bytes);
     buffer_printf(out, ",\"seconds\":{\"compute\":%.6f,\"collectives\":%.6f,\"waiting\":%.6f}}",
                   times->compute, times->collectives, times->waiting);
 }
@@ -117,10 +117,12 @@ static void write_shard(struct buffer *out, const struct group_member *member)
 static void write_counts(struct buffer *out, struct scheduler_counts counts)
 {
     buffer_printf(out,
-                  ",\"scheduler\":{\"running\":%d,\"waiting\":%d,\"kv_pages\":%d,\"kv_pages_used\":%d,"
+                  ",\"scheduler\":{\"running\":%d,\"waiting\":%d,\"max_running\":%d,"
+                  "\"kv_pages\":%d,\"kv_pages_used\":%d,\"state_slots\":%d,\"state_snapshots\":%d,"
                   "\"preemptions\":%" PRIu64 ",\"steps\":%" PRIu64 ",\"image_tiles_encoded\":%" PRIu64 "}",
-                  counts.running, counts.waiting, counts.pages, counts.pages_used, counts.preemptions,
-                  counts.steps, counts.tiles_encoded);
+                  counts.running, counts.waiting, counts.most_running, counts.pages, counts.pages_used,
+                  counts.state_slots, counts.state_snapshots, counts.preemptions, counts.steps,
+                  counts.tiles_encoded);
 }
 
 static void write_adapters(struct buffer *out, const struct adapter_loads *loads)

@@ -158,6 +158,13 @@ static void write_shard_seconds(struct exposition *to, const struct engine *engi
     }
 }
 
+static void write_states(struct exposition *to, const struct scheduler_counts *counts)
+{
+    write_gauge(to, "trireme_state_slots", counts->state_slots, "Recurrent states that the memory holds.");
+    write_gauge(to, "trireme_state_snapshots", counts->state_snapshots,
+                "State slots that the prefix cache fills. Each running sequence has one more.");
+}
+
 static void write_cluster(struct exposition *to, const struct engine *engine,
                           const struct engine_counts *counts)
 {
@@ -169,6 +176,10 @@ static void write_cluster(struct exposition *to, const struct engine *engine,
         restarts += (uint64_t)replica->restarts;
     }
     write_gauge(to, "trireme_replicas_ready", ready, "Replicas that can serve.");
+    write_gauge(to, "trireme_max_running_requests", counts->schedulers.most_running,
+                "Sequences that those replicas can run at once.");
+    if (counts->schedulers.state_slots > 0)
+        write_states(to, &counts->schedulers);
     write_counter(to, "trireme_replica_losses_total", counts->losses, "Times that a ready replica was lost.");
     write_counter(to, "trireme_restarts_total", restarts,
                   "Times that a replica's shards were started again.");
