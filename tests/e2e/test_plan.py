@@ -1,7 +1,9 @@
 """`trireme plan`: its memory against running servers, its figures against published ones, and its advice."""
 
 import json
+import os
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -126,6 +128,54 @@ def test_the_exit_status_says_that_nothing_fits():
     table, data = (Command("plan", LLAMA_405B, "--devices", "8xh100", *form) for form in ([], ["--json"]))
     assert "no layout fits" in table.refusal() and "does not fit" in table.output
     assert "no layout fits" in data.refusal() and json.loads(data.output)["recommended"] is None
+
+
+@pytest.fixture(scope="module")
+def configs():
+    if not os.environ.get("TRIREME_TEST_DATA"):
+        reason = (
+            "the published configs are NOT planned: set TRIREME_TEST_DATA to a folder with model-configs/"
+        )
+        warnings.warn(reason, stacklevel=1)
+        pytest.skip(reason)
+    return Path(os.environ["TRIREME_TEST_DATA"], "model-configs")
+
+
+def test_32_h200s_hold_the_published_models_and_the_others_are_refused_by_name(configs):
+    placed = 0
+    for config in sorted(configs.glob("*/config.json")):
+        # One layout is enough to show a place, and takes far less time than all.
+        run = Command("plan", config.parent, "--json", "--devices", "32xh200", "-tp", 8, "-pp", 1)
+        if run.wait() == 0:
+            assert json.loads(run.output)["recommended"] == "-tp 8 -dp 4"
+            placed += 1
+        else:
+            assert re.search("DeepSeek|Kimi|GLM-5|MiniMax-M3", config.parent.name), run.log
+            (architecture,) = json.loads(config.read_text())["architectures"]
+            assert re.search(f"architecture {architecture} .* is not supported", run.refusal())
+    assert placed >= 34
+
+
+def test_recurrent_states_count_in_memory_sequences_and_speed(configs):
+    def layout(*options):
+        (only,) = plan(configs / "Qwen--Qwen3.5-27B", "--devices", "h100", *options)["layouts"]
+        return only, only["shards"][0]
+
+    # 48 layers of 48 heads of 128 x 128, and three inputs of a convolution over 10,240 channels.
+    state = 48 * (48 * 128 * 128 + 3 * 10240) * 4
+    short, shard = layout("--sequence-length", 16)
+    assert shard["state_bytes"] == short["state_slots"] * state
+    assert shard["state_bytes"] == pytest.approx(shard["kv_bytes"], abs=2 * state)
+    assert shard["memory_bytes"] == pytest.approx(0.9 * 79 * GIB, rel=1e-3)
+    assert short["sequences"] == short["state_slots"] * 3 // 4 < 256
+    # Each sequence after the first adds to a step the time to read and write its state.
+    step = short["sequences"] / short["decode_tokens_per_second"]
+    added = (step - short["seconds_per_token"]) / (short["sequences"] - 1)
+    assert added == pytest.approx(2 * state / (0.85 * 3350e9), rel=0.02)
+
+    long, _ = layout("--max-model-len", 200_000)
+    assert long["fits"] and long["kv_tokens"] >= 200_000 and 0 < long["state_slots"] < short["state_slots"]
+    assert layout("--max-num-seqs", 1, "--device-memory", "200G")[0]["state_slots"] == 3 + 64
 
 
 NUMBER = re.compile(r"\d+(?:\.\d+)?")

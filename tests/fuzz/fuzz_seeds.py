@@ -101,6 +101,13 @@ def link():
     yield from (frame(7, bytes(400)) + frame(kind, bytes(64)) for kind in range(16))
     yield from (bytes(9 + 4 * lists) for lists in range(8, 20))
 
+    # A plan with a copy of a state, two runs, and their state slots.
+    copies = [1, 6, 7]
+    runs = [2, 0, 0, 20, *[0] * 6, 1, 32, 1, *[0] * 6]
+    states = [2, -1, 0, 1, 16, 2, 3, -1, 0]
+    words = [*[0] * 5, *copies, *runs, *states, *[0] * 7]
+    yield bytes(9) + struct.pack(f"<{len(words)}i", *words)
+
 
 def reply():
     call = '{"name": "get_weather", "arguments": {"city": "東京\\"}", "days": [1, 2]}}'

@@ -10,6 +10,7 @@
 
 #define SECRET "secret"
 #define MOST_BYTES 65536 /* which a socket takes at once */
+#define STATE_SLOTS 8
 
 static struct event_base *loop;
 
@@ -90,6 +91,23 @@ static void give_as_greeting(const char *data, size_t size)
     close(ends[1]);
 }
 
+/* A plan that passes names only slots of the pool, and writes none that another run reads. */
+static void check_states(const struct plan *plan)
+{
+    bool used[STATE_SLOTS];
+    if (!plan_check_states(plan, STATE_SLOTS, used))
+        return;
+    int runs[1 + STATE_SLOTS] = {0}; /* that use each slot, from -1 */
+    for (size_t i = 0; i < plan->runs.count; i++) {
+        const struct plan_state *state = &plan->states.items[i];
+        const int32_t slots[] = {state->target, state->snapshot,
+                                 state->source == state->target ? -1 : state->source};
+        for (size_t place = 0; place < COUNT_OF(slots); place++)
+            CHECK(slots[place] >= (place ? -1 : 0) && slots[place] < STATE_SLOTS &&
+                  (runs[1 + slots[place]]++ == 0 || slots[place] < 0));
+    }
+}
+
 static void give_as_plan(const char *data, size_t size)
 {
     struct plan plan = {0};
@@ -99,6 +117,7 @@ static void give_as_plan(const char *data, size_t size)
         plan_write(&plan, &written);
         buffer_consume(&written, sizeof(struct link_header));
         CHECK(written.length == size && memcmp(written.data + lists, data + lists, size - lists) == 0);
+        check_states(&plan);
     }
     buffer_free(&written);
     plan_free(&plan);

@@ -1,4 +1,5 @@
-/* Compares the page pool's books with what the running sequences hold, and with what a step touches. */
+/* Compares the books of pages and of state slots with what the running sequences hold, and with what a step
+ * touches. */
 #pragma once
 
 #include "tests/unit/unit.h"
@@ -55,6 +56,32 @@ static inline void audit_run(const struct cache *cache, const struct sequence *s
     }
 }
 
+/* Each running sequence has a state slot that is no snapshot and no other's, and no other slot is held. */
+static inline void audit_states(const struct scheduler *scheduler, const struct plan *plan)
+{
+    const struct state_cache *states = &scheduler->cache.states;
+    bool owned[AUDIT_MAX_BLOCKS] = {false};
+    int32_t running = 0;
+    int32_t trailing = 0;
+    for (const struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence;
+         sequence = TAILQ_NEXT(sequence, placement.queue), running++) {
+        const struct held_state *state = &sequence->placement.tables.state;
+        int32_t slot = -1;
+        page_pool_list(states->pool, state->block, &slot);
+        assert_in_range(slot, 0, states->slots - 1);
+        assert_true(state->has_slot && !owned[slot] && page_pool_prefix(states->pool, state->block) == 0);
+        owned[slot] = true;
+        trailing += state->trailing_prefix != 0;
+        for (size_t i = 0; i < plan->runs.count; i++)
+            assert_int_equal(plan->runs.items[i].slot == sequence->placement.slot,
+                             plan->states.items[i].target == slot);
+    }
+    assert_in_range(running, 0, scheduler_counts(scheduler).most_running);
+    assert_true(states->owned == running && states->trailing == trailing);
+    assert_int_equal(page_pool_available(states->pool), states->slots - running);
+    assert_in_range(page_pool_cached(states->pool), 0, states->slots - running);
+}
+
 /* Call it straight after the plan was made. No page is leaked, is in two blocks, or is touched while free. */
 static inline void audit_cache(const struct scheduler *scheduler, const struct plan *plan,
                                const struct batch *batch)
@@ -79,4 +106,6 @@ static inline void audit_cache(const struct scheduler *scheduler, const struct p
     assert_int_equal(page_pool_available(cache->pool), cache->pages - audit.pages_held);
     for (int32_t i = 0; i < batch->page_count; i++)
         assert_int_not_equal(audit.block_of_page[batch->pages[i]], 0);
+    if (cache_has_states(cache))
+        audit_states(scheduler, plan);
 }

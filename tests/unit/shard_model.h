@@ -2,8 +2,8 @@
  *
  * Its "keys and values" for a position are a hash of all the tokens up to it, and its logprobs are a function
  * of that hash. Each row checks every position that it sees in each of its page tables, so a page that was
- * lost, shared wrongly or overwritten shows at once. Plans pass through the wire format and the shards' own
- * slot table. */
+ * lost, shared wrongly or overwritten shows at once. A recurrent state is the same hash, and each row
+ * compares the two. Plans pass through the wire format and the shards' own slot table. */
 #pragma once
 
 #include "tests/unit/unit.h"
@@ -19,6 +19,7 @@ enum {
     MAX_SLOTS = 8,
     MAX_PAGES = 40, /* for each page table */
     MAX_TABLES = 7,
+    MAX_STATE_SLOTS = 4 * MAX_SLOTS,
     MAX_IN_FLIGHT = 3,
     MAX_PLANS = 2 * MAX_IN_FLIGHT,
     MAX_CELLS = 6,
@@ -35,6 +36,7 @@ struct shard_model {
         int32_t token;
         int32_t table;
     } kv[MAX_TABLES * MAX_PAGES * KV_PAGE_TOKENS];
+    uint64_t states[MAX_STATE_SLOTS];
     uint64_t row_hashes[CONTEXT];
     int32_t stored[MAX_CELLS * CELL_ROWS]; /* a supplied row is four bytes, which count as a token */
     uint64_t logits[MAX_SLOTS];            /* by draw */
@@ -47,6 +49,9 @@ struct shard_model {
     int64_t admissions;
     int64_t copies;
     int64_t deferrals;
+    int64_t state_copies;
+    int64_t snapshots;   /* written beside a target */
+    int64_t state_moves; /* runs that left their source as it was */
 };
 
 struct dice {
@@ -87,6 +92,14 @@ static inline struct scheduler_limits pick_limits_with_windows(struct dice *dice
     return limits;
 }
 
+/* State slots are often too few for all sequences, or for any snapshot. */
+static inline struct scheduler_limits pick_limits_with_states(struct dice *dice)
+{
+    struct scheduler_limits limits = pick(dice, 0, 3) ? pick_limits(dice) : pick_limits_with_windows(dice);
+    limits.state_slots = pick(dice, 1, pick(dice, 0, 1) ? MAX_SLOTS : MAX_STATE_SLOTS);
+    return limits;
+}
+
 /* Limits that name no cache groups get the plain ones. */
 static inline void shard_model_open(struct shard_model *model, struct scheduler_limits limits)
 {
@@ -95,6 +108,7 @@ static inline void shard_model_open(struct shard_model *model, struct scheduler_
         limits.groups = cache_groups_plain();
     struct link_ready ready = {.kv_pages = limits.pages,
                                .groups = limits.groups,
+                               .state_slots = limits.state_slots,
                                .max_context = CONTEXT,
                                .max_rows = limits.rows,
                                .store = limits.store};
@@ -134,11 +148,13 @@ static inline struct sample shard_model_draw(uint64_t hash, const struct batch_d
     return sample;
 }
 
-static inline void shard_model_copy(struct shard_model *model)
+static inline void shard_model_copy(struct shard_model *model, const struct plan *plan)
 {
-    const struct page_copy *copies = model->received.copies.items;
-    for (size_t i = 0; i < model->received.copies.count; i++, model->copies++) {
-        for (size_t other = 0; other < model->received.copies.count; other++)
+    for (size_t i = 0; i < plan->state_copies.count; i++, model->state_copies++)
+        model->states[plan->state_copies.items[i].target] = model->states[plan->state_copies.items[i].source];
+    const struct page_copy *copies = plan->copies.items;
+    for (size_t i = 0; i < plan->copies.count; i++, model->copies++) {
+        for (size_t other = 0; other < plan->copies.count; other++)
             assert_int_not_equal(copies[i].target, copies[other].source);
         memcpy(&model->kv[(size_t)copies[i].target * KV_PAGE_TOKENS],
                &model->kv[(size_t)copies[i].source * KV_PAGE_TOKENS], KV_PAGE_TOKENS * sizeof *model->kv);
@@ -202,10 +218,29 @@ static inline void shard_model_attend(struct shard_model *model, const struct ba
     }
 }
 
+/* Call it once the run's rows have their hashes. */
+static inline void shard_model_recur(struct shard_model *model, const struct batch *batch,
+                                     const struct batch_run *run)
+{
+    struct batch_state slots = batch->states[run - batch->runs];
+    uint64_t hash = slots.source < 0 ? 0 : model->states[slots.source];
+    for (int32_t i = 0; i < run->row_count; i++) {
+        hash = random_at(hash, (uint64_t)shard_model_token(model, batch->tokens[run->first_row + i]));
+        assert_true(hash == model->row_hashes[run->first_row + i]);
+        if (slots.snapshot >= 0 && i + 1 == slots.snapshot_rows)
+            model->states[slots.snapshot] = hash;
+    }
+    model->states[slots.target] = hash;
+    model->snapshots += slots.snapshot >= 0;
+    model->state_moves += slots.source >= 0 && slots.source != slots.target;
+}
+
 static inline void shard_model_forward(struct shard_model *model, const struct batch *batch,
                                        const struct batch_run *run)
 {
     shard_model_attend(model, batch, run, true);
+    if (model->limits.state_slots > 0)
+        shard_model_recur(model, batch, run);
 }
 
 static inline struct sample shard_model_sample(struct shard_model *model, uint64_t hash,
@@ -241,7 +276,7 @@ static inline bool shard_model_step(struct shard_model *model)
     model->admissions += (int64_t)plan->admissions.count;
     model->rows += batch->row_count;
     shard_model_store(model, plan);
-    shard_model_copy(model);
+    shard_model_copy(model, &model->received);
     for (int32_t i = 0; i < batch->run_count; i++)
         shard_model_forward(model, batch, &batch->runs[i]);
     /* A real layer stores all rows before any attends, so a later run must not have spoiled an earlier one.

@@ -198,7 +198,7 @@ static void load_and_restart(struct scheduler_limits (*pick_some_limits)(struct 
         for (int32_t i = 0; i < CALLS; i++)
             assert_int_equal(world.calls[i].digest, expected[i]);
         preemptions += scheduler_counts(world.shards.scheduler).preemptions;
-        copies += world.shards.copies;
+        copies += world.shards.limits.state_slots > 0 ? world.shards.state_copies : world.shards.copies;
         close_world(&world);
     }
     assert_true(preemptions > 1000 && copies > 1000);
@@ -212,6 +212,35 @@ UNIT_TEST(load_and_restarts_change_no_answer)
 UNIT_TEST(nor_do_they_with_windows)
 {
     load_and_restart(pick_limits_with_windows);
+}
+
+UNIT_TEST(nor_with_recurrent_states)
+{
+    load_and_restart(pick_limits_with_states);
+}
+
+UNIT_TEST(choices_and_beams_start_from_a_snapshot_of_their_prompt)
+{
+    struct world world;
+    struct scheduler_limits limits = ample;
+    limits.state_slots = MAX_STATE_SLOTS;
+    open_world(&world, limits);
+    struct call choice = plain_call(0, 42, 1);
+    for (int32_t i = 0; i < MAX_SLOTS; i++) {
+        choice.request.fork_group = 1 + i / 4;
+        start(&world, i, choice);
+    }
+    drain(&world);
+    assert_int_equal(world.shards.rows, 2 * 32 + MAX_SLOTS * 10);
+    assert_int_equal(world.shards.sent, 2);
+
+    world.shards.rows = 0;
+    struct call search = plain_call(0, 42, 40);
+    search.request.beams = (struct beam_options){4, 4, 1, false};
+    start(&world, 0, search);
+    drain(&world);
+    assert_int_equal(world.shards.rows, 32 + 4 * (10 + 39));
+    close_world(&world);
 }
 
 UNIT_TEST(choices_compute_their_prompt_once_without_prefix_caching)
@@ -286,6 +315,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(load_and_restarts_change_no_answer),
         cmocka_unit_test(nor_do_they_with_windows),
+        cmocka_unit_test(nor_with_recurrent_states),
+        cmocka_unit_test(choices_and_beams_start_from_a_snapshot_of_their_prompt),
         cmocka_unit_test(choices_compute_their_prompt_once_without_prefix_caching),
         cmocka_unit_test(a_beam_costs_one_row_a_step),
         cmocka_unit_test(priority_comes_before_arrival),

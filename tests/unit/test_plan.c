@@ -1,4 +1,5 @@
-/* Token masks in a plan: they arrive as they were given, and sparse ones take little room. */
+/* Token masks in a plan arrive as they were given, and sparse ones take little room. State slots are checked.
+ */
 #include "comm/link/plan.h"
 
 #include "tests/unit/unit.h"
@@ -58,9 +59,39 @@ UNIT_TEST(malformed_masks_are_refused)
     assert_false(takes((uint32_t[WORDS]){UINT32_MAX}, WORDS));
 }
 
+/* Whether a pool of six slots takes a run of 20 rows from position 30, after one that has slots 0 and 1. */
+static bool takes_states(struct plan_state second, struct page_copy copy)
+{
+    struct plan_run runs[] = {{.row_count = 16}, {.first_position = 30, .row_count = 20}};
+    struct plan_state states[] = {{-1, 0, 1, 16}, second};
+    struct plan plan = {.runs = {runs, 2}, .states = {states, 2}, .state_copies = {&copy, 1}};
+    return plan_check_states(&plan, 6, (bool[6]){0});
+}
+
+UNIT_TEST(state_slots_that_break_a_rule_are_refused)
+{
+    static const struct plan_state good[] = {{2, 2, -1, 0}, {2, 5, -1, 0}, {2, 2, 3, 2}, {2, 3, 4, 18}};
+    static const struct plan_state bad[] = {{-1, 2, -1, 0}, {-2, 2, -1, 0}, {6, 2, -1, 0}, {2, 6, -1, 0},
+                                            {2, -1, -1, 0}, {0, 2, -1, 0},  {1, 2, -1, 0}, {2, 0, -1, 0},
+                                            {2, 2, 1, 2},   {2, 2, 2, 2},   {2, 3, 2, 2},  {2, 2, 6, 2},
+                                            {2, 2, 3, 3},   {2, 2, 3, 34},  {2, 2, 3, -14}};
+    static const struct page_copy bad_copies[] = {{6, 2}, {2, 6}, {-1, 2}, {2, 2}};
+    for (size_t i = 0; i < COUNT_OF(good); i++)
+        assert_true(takes_states(good[i], (struct page_copy){5, 2}));
+    for (size_t i = 0; i < COUNT_OF(bad); i++)
+        assert_false(takes_states(bad[i], (struct page_copy){5, 2}));
+    for (size_t i = 0; i < COUNT_OF(bad_copies); i++)
+        assert_false(takes_states(good[0], bad_copies[i]));
+
+    struct plan without_states = {.runs = {&(struct plan_run){.row_count = 1}, 1}};
+    assert_true(plan_check_states(&without_states, 0, (bool[1]){0}));
+    assert_false(plan_check_states(&without_states, 1, (bool[1]){0}));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(masks_of_every_density_cross_the_link),
-                                       cmocka_unit_test(malformed_masks_are_refused)};
+                                       cmocka_unit_test(malformed_masks_are_refused),
+                                       cmocka_unit_test(state_slots_that_break_a_rule_are_refused)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

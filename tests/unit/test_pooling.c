@@ -62,6 +62,7 @@ static void open_shards(struct world *world, struct scheduler_limits limits)
     slots_destroy(world->shards.slots);
     struct link_ready most = {.kv_pages = limits.pages,
                               .groups = world->shards.limits.groups,
+                              .state_slots = limits.state_slots,
                               .max_context = CONTEXT,
                               .max_rows = CONTEXT};
     world->shards.slots = slots_create(limits.slots, &most, VOCABULARY, 0);
@@ -159,6 +160,7 @@ static void step(struct world *world)
     assert_true(batch.row_count <= shards->limits.rows || (world->config.encoder && batch.run_count == 1));
     assert_int_equal(batch.draw_count, 0);
     seen.shared_steps += batch.run_count > 1;
+    shard_model_copy(shards, plan);
     float states[CONTEXT];
     run_rows(world, &batch, states);
     for (const struct batch_pool *pool = batch.pools; pool < batch.pools + batch.pool_count; pool++) {
@@ -197,6 +199,7 @@ static void live_through(uint64_t seed, bool encoder, struct task_config task)
     struct scheduler_limits limits =
         !encoder && seed % 2 ? pick_limits_with_windows(dice) : pick_limits(dice);
     limits.pages = encoder ? 0 : limits.pages;
+    limits.state_slots = !encoder && seed % 3 == 0 ? pick(dice, 1, MAX_STATE_SLOTS) : 0;
     open_shards(world, limits);
     for (int arrived = 0, turns = 0; arrived < REQUESTS || world->live > 0; turns++) {
         assert_true(turns < 1000000);

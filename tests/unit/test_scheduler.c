@@ -12,8 +12,8 @@ enum {
 struct request {
     struct sequence sequence;
     struct world *world;
-    int32_t prompt[CONTEXT];
-    uint64_t hash; /* of its tokens so far */
+    int32_t prompt[CONTEXT]; /* and then its output */
+    uint64_t hash;           /* of its tokens so far */
     uint32_t mask;
     struct sequence_proposals proposals;
     uint64_t last_result; /* that gave it a token */
@@ -88,6 +88,7 @@ static void on_token(struct sequence *sequence, const struct sample *sample)
     struct batch_draw draw = {.mask = sequence->request.masks.usual};
     assert_int_equal(sample->chosen.token, shard_model_draw(request->hash, &draw).chosen.token);
     request->hash = random_at(request->hash, (uint64_t)sample->chosen.token);
+    request->prompt[sequence_token_count(sequence) - 1] = sample->chosen.token;
     if (sequence->request.steering == STEER_MASKS)
         steer(request);
     if (sequence->request.proposals)
@@ -99,9 +100,9 @@ static void on_token(struct sequence *sequence, const struct sample *sample)
         leave(request);
 }
 
-/* The first `shared` tokens are the same for every prompt of one theme. */
-static struct request *arrive(struct world *world, int32_t length, int32_t shared, uint64_t theme,
-                              int32_t max_length, uint64_t salt)
+/* A prompt of the first `shared` tokens of `start`, and then random ones. */
+static struct request *arrive_with(struct world *world, int32_t length, int32_t shared, const int32_t *start,
+                                   int32_t max_length, uint64_t salt)
 {
     struct request *request = &world->requests[world->arrived++];
     *request = (struct request){.sequence = {.request.prompt = request->prompt,
@@ -112,14 +113,34 @@ static struct request *arrive(struct world *world, int32_t length, int32_t share
                                 .world = world,
                                 .live = true};
     for (int32_t i = 0; i < length; i++) {
-        int32_t token =
-            i < shared ? next_token(random_at(theme, (uint64_t)i)) : pick(&world->dice, 0, VOCABULARY - 1);
+        int32_t token = i < shared ? start[i] : pick(&world->dice, 0, VOCABULARY - 1);
         request->prompt[i] = token;
         request->hash = random_at(request->hash, (uint64_t)token);
     }
     scheduler_add(world->shards.scheduler, &request->sequence);
     world->live++;
     return request;
+}
+
+/* The first `shared` tokens are the same for every prompt of one theme. */
+static struct request *arrive(struct world *world, int32_t length, int32_t shared, uint64_t theme,
+                              int32_t max_length, uint64_t salt)
+{
+    int32_t start[CONTEXT];
+    for (int32_t i = 0; i < CONTEXT; i++)
+        start[i] = next_token(random_at(theme, (uint64_t)i));
+    return arrive_with(world, length, shared, start, max_length, salt);
+}
+
+/* Like a chat's next turn, it begins with an earlier request's prompt and most of its output so far. */
+static struct request *arrive_as_next_turn(struct world *world)
+{
+    int32_t back = pick(&world->dice, 1, MIN(world->arrived, 6));
+    const struct request *earlier = &world->requests[world->arrived - back];
+    int32_t known = MIN(sequence_token_count(&earlier->sequence), CONTEXT - 1);
+    int32_t shared = pick(&world->dice, MAX(known - 3, 1), known);
+    int32_t length = pick(&world->dice, shared, MIN(shared + 9, CONTEXT - 1));
+    return arrive_with(world, length, shared, earlier->prompt, pick(&world->dice, length + 1, CONTEXT), 0);
 }
 
 /* Fills the prompt from `position` on with attachments, with a token after each. Those of one `content` are
@@ -188,6 +209,8 @@ static void check_shares(struct world *world)
     const struct cache *cache = &world->shards.scheduler->cache;
     if (cache_frees_blocks(cache) && page_pool_available(cache->pool) < cache->entry_pages)
         return; /* or the pool */
+    if (first->sequence.placement.tables.state.marks[0] == first->sequence.progress.planned + 1)
+        return; /* or a second snapshot */
     int32_t all_rows = (int32_t)world->shards.received.proposals.count;
     int32_t rows_of_later = 0;
     for (const struct request *each = world->requests; each < world->requests + world->arrived; each++) {
@@ -229,13 +252,41 @@ static void drain(struct world *world)
     assert_int_equal(scheduler_counts(world->shards.scheduler).pages_used, 0);
 }
 
-static void run_random_loads(struct scheduler_limits (*pick_some_limits)(struct dice *))
+static void arrive_at_random(struct world *world, uint64_t seed)
+{
+    struct dice *dice = &world->dice;
+    int32_t length = pick(dice, 1, world->arrived % 3 ? CONTEXT / 4 : CONTEXT - 1);
+    int32_t shared = pick(dice, 0, CONTEXT);
+    int32_t theme = pick(dice, 0, 2);
+    world->priority = seed % 4 < 2 ? 0 : pick(dice, -1, 1);
+    struct request *request =
+        world->shards.limits.state_slots > 0 && world->arrived % 3 == 2
+            ? arrive_as_next_turn(world)
+            : arrive(world, length, shared, (uint64_t)theme, pick(dice, length + 1, CONTEXT), 0);
+    request->sequence.request.sampling.key = 1;
+    if (seed % 2 && pick(dice, 0, 2))
+        attach_at_random(request, dice);
+    if (seed % 3 == 0 && pick(dice, 0, 1))
+        start_steering(request);
+    else if (seed % 7 < 3 && pick(dice, 0, 1))
+        request->sequence.request.proposals = &request->proposals;
+}
+
+/* How often the loads did what only some models do. */
+struct tally {
+    int64_t kept_proposals;
+    int64_t state_copies;
+    int64_t snapshots;
+    int64_t state_moves;
+};
+
+static struct tally run_random_loads(struct scheduler_limits (*pick_some_limits)(struct dice *))
 {
     uint64_t preemptions = 0;
     int64_t cached_tokens = 0;
     int64_t deferrals = 0;
     int64_t overtakings = 0;
-    int64_t kept_proposals = 0;
+    struct tally tally = {0};
     for (uint64_t seed = 0; seed < 300; seed++) {
         struct world world = {.dice.seed = random_at(0, seed)};
         struct scheduler_limits limits = pick_some_limits(&world.dice);
@@ -244,19 +295,7 @@ static void run_random_loads(struct scheduler_limits (*pick_some_limits)(struct 
         while (world.arrived < REQUESTS) {
             int32_t action = pick(&world.dice, 0, 39);
             if (action == 0) {
-                int32_t length = pick(&world.dice, 1, world.arrived % 3 ? CONTEXT / 4 : CONTEXT - 1);
-                int32_t shared = pick(&world.dice, 0, CONTEXT);
-                int32_t theme = pick(&world.dice, 0, 2);
-                world.priority = seed % 4 < 2 ? 0 : pick(&world.dice, -1, 1);
-                struct request *request = arrive(&world, length, shared, (uint64_t)theme,
-                                                 pick(&world.dice, length + 1, CONTEXT), 0);
-                request->sequence.request.sampling.key = 1;
-                if (seed % 2 && pick(&world.dice, 0, 2))
-                    attach_at_random(request, &world.dice);
-                if (seed % 3 == 0 && pick(&world.dice, 0, 1))
-                    start_steering(request);
-                else if (seed % 7 < 3 && pick(&world.dice, 0, 1))
-                    request->sequence.request.proposals = &request->proposals;
+                arrive_at_random(&world, seed);
             } else if (action == 1 && world.arrived > 0) {
                 struct request *request = &world.requests[pick(&world.dice, 0, world.arrived - 1)];
                 if (request->live)
@@ -271,23 +310,32 @@ static void run_random_loads(struct scheduler_limits (*pick_some_limits)(struct 
         preemptions += scheduler_counts(world.shards.scheduler).preemptions;
         cached_tokens += world.cached_tokens;
         overtakings += world.overtakings;
-        kept_proposals += world.kept_proposals;
+        tally.kept_proposals += world.kept_proposals;
+        tally.state_copies += world.shards.state_copies;
+        tally.snapshots += world.shards.snapshots;
+        tally.state_moves += world.shards.state_moves;
         deferrals += world.shards.deferrals;
         assert_true(limits.prefix_caching || world.cached_tokens == 0);
         shard_model_close(&world.shards);
     }
     assert_true(preemptions > 1000 && cached_tokens > 10000 && deferrals > 1000 && overtakings > 100);
-    assert_true(kept_proposals > 1000);
+    return tally;
 }
 
 UNIT_TEST(random_loads_give_each_sequence_its_own_tokens)
 {
-    run_random_loads(pick_limits);
+    assert_true(run_random_loads(pick_limits).kept_proposals > 1000);
 }
 
 UNIT_TEST(so_do_they_in_mixed_cache_groups)
 {
-    run_random_loads(pick_limits_with_windows);
+    assert_true(run_random_loads(pick_limits_with_windows).kept_proposals > 1000);
+}
+
+UNIT_TEST(and_with_recurrent_states)
+{
+    struct tally tally = run_random_loads(pick_limits_with_states);
+    assert_true(tally.state_copies > 500 && tally.snapshots > 1000 && tally.state_moves > 1000);
 }
 
 /* One table for full layers, if `full`, and two for a window of 17. */
@@ -332,6 +380,66 @@ UNIT_TEST(a_hit_is_the_longest_prefix_that_every_group_can_serve)
     open_with_window(&world, 1, MAX_PAGES);
     assert_int_equal(tokens_cached_for(&world, 90, 90), 0);
     assert_int_equal(tokens_cached_for(&world, 90, 48), 48);
+    shard_model_close(&world.shards);
+}
+
+static void open_with_states(struct world *world, int32_t state_slots)
+{
+    struct scheduler_limits limits = roomy_limits(CONTEXT, 1, 2, true);
+    limits.state_slots = state_slots;
+    shard_model_open(&world->shards, limits);
+}
+
+/* Runs a prompt alone, and returns its cached tokens. */
+static int32_t run_alone(struct world *world, const struct request *request)
+{
+    drain(world);
+    return request->sequence.progress.cached_tokens;
+}
+
+UNIT_TEST(a_next_turn_finds_a_state_before_the_prompts_end_and_one_at_the_replys)
+{
+    struct world world = {0};
+    open_with_states(&world, MAX_STATE_SLOTS);
+    const struct request *turn = arrive(&world, 50, 0, 0, 86, 0);
+    assert_int_equal(run_alone(&world, turn), 0);
+    assert_true(world.shards.sent == 36 && world.shards.state_copies == 0 && world.shards.snapshots == 1);
+    assert_int_equal(scheduler_counts(world.shards.scheduler).state_snapshots, 2);
+    assert_int_equal(run_alone(&world, arrive_with(&world, 50, 50, turn->prompt, 51, 0)), 32);
+    assert_int_equal(run_alone(&world, arrive_with(&world, 70, 46, turn->prompt, 71, 0)), 32);
+    assert_int_equal(run_alone(&world, arrive_with(&world, 90, 86, turn->prompt, 91, 0)), 80);
+    assert_int_equal(run_alone(&world, arrive_with(&world, 90, 86, turn->prompt, 91, 1)), 0);
+    shard_model_close(&world.shards);
+}
+
+UNIT_TEST(a_shared_prefix_has_a_state_from_its_third_use_even_if_all_arrive_together)
+{
+    struct world world = {0};
+    open_with_states(&world, MAX_STATE_SLOTS);
+    for (int i = 0; i < 6; i++)
+        arrive(&world, 90, 48, 0, 91, 0);
+    drain(&world);
+    assert_int_equal(world.cached_tokens, 4 * 48);
+    /* The second use has left a state at its own end too. */
+    assert_int_equal(run_alone(&world, arrive_with(&world, 90, 90, world.requests[1].prompt, 91, 0)), 80);
+    shard_model_close(&world.shards);
+}
+
+UNIT_TEST(snapshots_give_way_to_running_sequences_and_outlast_a_batch_that_decodes)
+{
+    struct world world = {0};
+    open_with_states(&world, 4);
+    for (int i = 0; i < 3; i++)
+        run_alone(&world, arrive(&world, 40, 40, i, 41, 0));
+    assert_int_equal(run_alone(&world, arrive(&world, 40, 40, 0, 41, 0)), 32);
+    for (int i = 0; i < 4; i++)
+        arrive(&world, 2, 0, 0, 70, 0);
+    assert_true(plan_once(&world));
+    assert_int_equal(scheduler_counts(world.shards.scheduler).running, 3);
+    leave(&world.requests[world.arrived - 1]);
+    drain(&world);
+    assert_int_equal(run_alone(&world, arrive(&world, 40, 40, 2, 41, 0)), 0);
+    assert_int_equal(run_alone(&world, arrive(&world, 40, 40, 0, 41, 0)), 32);
     shard_model_close(&world.shards);
 }
 
@@ -569,8 +677,12 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_loads_give_each_sequence_its_own_tokens),
         cmocka_unit_test(so_do_they_in_mixed_cache_groups),
+        cmocka_unit_test(and_with_recurrent_states),
         cmocka_unit_test(a_prompt_longer_than_the_pool_is_read_in_chunks_and_hits_by_its_last_window),
         cmocka_unit_test(a_hit_is_the_longest_prefix_that_every_group_can_serve),
+        cmocka_unit_test(a_next_turn_finds_a_state_before_the_prompts_end_and_one_at_the_replys),
+        cmocka_unit_test(a_shared_prefix_has_a_state_from_its_third_use_even_if_all_arrive_together),
+        cmocka_unit_test(snapshots_give_way_to_running_sequences_and_outlast_a_batch_that_decodes),
         cmocka_unit_test(a_prefix_that_arrives_together_is_computed_once_per_salt),
         cmocka_unit_test(pages_are_shared_only_by_equal_tiles_and_a_tile_is_encoded_once),
         cmocka_unit_test(text_gets_a_step_for_each_tile_of_an_image),
