@@ -7,6 +7,20 @@
 #include "base/types/kv_page.h"
 #include "model/partition.h"
 
+static void announce_experts(const char *owner, const struct shard_group *group,
+                             const struct model_config *model)
+{
+    struct partition first = partition_model(model, &group->layout, 0);
+    for (int32_t i = 0; i < model->stack.block_count; i++) {
+        if (first.blocks[i].has_whole_experts) {
+            log_info("%seach shard holds whole experts, %s", owner,
+                     model->expert_parallel ? "as --enable-expert-parallel asks"
+                                            : "since they are too narrow to split");
+            return;
+        }
+    }
+}
+
 static void announce_states(const char *owner, const struct shard_group *group, int32_t max_sequences)
 {
     int32_t slots = group->limits.state_slots;
@@ -54,6 +68,7 @@ void announce_replica(const struct replica *replica, const struct link_setup *se
                  shard->query_heads, all_heads, size_text(shard->weight_bytes).text,
                  size_text(shard->kv_bytes).text, states);
     }
+    announce_experts(owner, group, model);
     announce_states(owner, group, setup->options.max_sequences);
     const struct replacements *replaced = &group->members->report.replaced;
     for (const struct replacement *each = replaced->items; each < replaced->items + replaced->count; each++)
