@@ -81,18 +81,19 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     /* The config comes first, so that an unsupported model is refused before its weights are downloaded. */
     char *folder = hub_resolve_base(options->model, options->revision, HUB_CONFIG, &coordinator->base, error);
     struct task_options task = options->task;
-    bool ok =
-        folder && check_adapter_beside(coordinator, error) &&
-        adapter_config_read_task(coordinator->base.adapter_folder, &task.adapter, error) &&
-        task_settings_load(&coordinator->task, folder, &task, &setup->model, &coordinator->generation, error);
+    bool ok = folder && check_adapter_beside(coordinator, error) &&
+              adapter_config_read_task(coordinator->base.adapter_folder, &task.adapter, error) &&
+              task_settings_load(&coordinator->task, folder, &task, &setup->model, &coordinator->generation,
+                                 error) &&
+              generation_config_choose(&coordinator->generation,
+                                       (struct generation_choice){folder, options->generation_source,
+                                                                  options->generation_override},
+                                       error);
     free(folder);
     if (!ok || !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization,
                                             options->engine.load_format == LOAD_DUMMY, error))
         return false;
-    if (!model_config_choose_context(&setup->model, options->engine.max_context, error) ||
-        !generation_config_choose(&coordinator->generation, options->generation_source, error) ||
-        (options->generation_override &&
-         !generation_config_override(&coordinator->generation, options->generation_override, error)))
+    if (!model_config_choose_context(&setup->model, options->engine.max_context, error))
         return false;
 
     const struct hub_base *base = &coordinator->base;

@@ -74,26 +74,35 @@ static bool read_all(const cJSON *root, struct generation_config *generation, st
 
 /* Before there was a generation_config.json, its keys were saved in config.json. Those at the top win over
  * those of the text model. */
-static bool read_all_in_model(const cJSON *root, struct generation_config *generation, struct error *error)
+static void lift_text_keys(cJSON *root)
 {
-    cJSON *keys = cJSON_CreateObject();
-    if (cJSON_IsObject(json_get(root, "text_config")))
-        json_merge(keys, json_get(root, "text_config"));
-    for (const cJSON *item = cJSON_IsObject(root) ? root->child : NULL; item; item = item->next)
-        if (!cJSON_IsNull(item))
-            json_set(keys, item->string, cJSON_Duplicate(item, true));
-    bool ok = read_all(keys, generation, error);
-    cJSON_Delete(keys);
-    return ok;
+    const cJSON *text = json_get(root, "text_config");
+    for (const cJSON *item = cJSON_IsObject(text) ? text->child : NULL; item; item = item->next)
+        if (!json_get(root, item->string))
+            json_set(root, item->string, cJSON_Duplicate(item, true));
 }
 
-static bool read_file(const char *folder, const char *name,
+/* An override's end tokens only add to the others. Its null changes nothing, except that it turns off a rule
+ * that is not supported. */
+static void drop_overridden(cJSON *root, const cJSON *overrides)
+{
+    for (const cJSON *item = overrides ? overrides->child : NULL; item; item = item->next)
+        if (json_get(root, item->string) && strcmp(item->string, "eos_token_id") != 0 &&
+            (!cJSON_IsNull(item) || generation_rules_is_unsupported(item->string)))
+            json_set(root, item->string, cJSON_CreateNull());
+}
+
+/* Reads a file, less the keys that `overrides`, which may be NULL, replaces. */
+static bool read_file(const char *folder, const char *name, const cJSON *overrides,
                       bool (*read)(const cJSON *, struct generation_config *, struct error *),
                       struct generation_config *generation, struct error *error)
 {
     cJSON *root = json_parse_file(folder, name, error);
     if (!root)
         return false;
+    if (strcmp(name, "config.json") == 0)
+        lift_text_keys(root);
+    drop_overridden(root, overrides);
     bool ok = read(root, generation, error);
     if (!ok)
         error_prefix(error, "%s/%s", folder, name);
@@ -101,43 +110,28 @@ static bool read_file(const char *folder, const char *name,
     return ok;
 }
 
+static const char *own_file(const char *folder)
+{
+    return file_exists(folder, "generation_config.json") ? "generation_config.json" : "config.json";
+}
+
 bool generation_config_load(const char *folder, struct generation_config *generation, struct error *error)
 {
     *generation = no_defaults;
-    bool has_file = file_exists(folder, "generation_config.json");
-    if (!read_file(folder, "config.json", read_model_end_tokens, generation, error) ||
-        (has_file && !read_file(folder, "generation_config.json", read_end_tokens, generation, error)))
+    if (!read_file(folder, "config.json", NULL, read_model_end_tokens, generation, error) ||
+        (file_exists(folder, "generation_config.json") &&
+         !read_file(folder, "generation_config.json", NULL, read_end_tokens, generation, error)))
         return false;
     struct error refusal;
-    if (!read_file(folder, has_file ? "generation_config.json" : "config.json",
-                   has_file ? read_all : read_all_in_model, generation, &refusal))
+    if (!read_file(folder, own_file(folder), NULL, read_all, generation, &refusal))
         generation->refusal = refusal;
     return true;
-}
-
-bool generation_config_choose(struct generation_config *generation, const char *source, struct error *error)
-{
-    if (!source || strcmp(source, "auto") == 0)
-        return !generation->refusal.message[0] ||
-               FAIL(error,
-                    "%s; remove that key, or start with --generation-config vllm to use none of the model's "
-                    "defaults",
-                    generation->refusal.message);
-    struct generation_config plain = no_defaults;
-    for (int32_t i = 0; i < generation->end_token_count; i++)
-        generation_config_add_end_token(&plain, generation->end_tokens[i]);
-    *generation = plain;
-    if (strcmp(source, "vllm") == 0 ||
-        read_file(source, "generation_config.json", read_all, generation, error))
-        return true;
-    error_prefix(error, "--generation-config");
-    return false;
 }
 
 static bool check_key(const char *key, struct error *error)
 {
     struct buffer known = {0};
-    bool found = false;
+    bool found = generation_rules_is_unsupported(key);
     for (size_t i = 0; i < COUNT_OF(known_keys); i++) {
         found |= strcmp(key, known_keys[i]) == 0;
         buffer_printf(&known, "%s%s", i ? ", " : "", known_keys[i]);
@@ -159,5 +153,42 @@ bool generation_config_override(struct generation_config *generation, const char
     if (!ok)
         error_prefix(error, "--override-generation-config");
     cJSON_Delete(root);
+    return ok;
+}
+
+static bool read_source(struct generation_config *generation, struct generation_choice choice,
+                        const cJSON *overrides, struct error *error)
+{
+    bool is_own = !choice.source || strcmp(choice.source, "auto") == 0;
+    if (is_own && !generation->refusal.message[0])
+        return true;
+    struct generation_config plain = no_defaults;
+    for (int32_t i = 0; i < generation->end_token_count; i++)
+        generation_config_add_end_token(&plain, generation->end_tokens[i]);
+    *generation = plain;
+    struct error refusal;
+    if (is_own)
+        return read_file(choice.folder, own_file(choice.folder), overrides, read_all, generation, &refusal) ||
+               FAIL(error,
+                    "%s; remove that key, replace it with --override-generation-config, or start with "
+                    "--generation-config vllm to use none of the model's defaults",
+                    refusal.message);
+    return strcmp(choice.source, "vllm") == 0 ||
+           read_file(choice.source, "generation_config.json", overrides, read_all, generation, &refusal) ||
+           FAIL(error, "--generation-config: %s", refusal.message);
+}
+
+bool generation_config_choose(struct generation_config *generation, struct generation_choice choice,
+                              struct error *error)
+{
+    /* A fault in the flag is reported before any in the files. */
+    const char *text = choice.override ? choice.override : "{}";
+    struct generation_config scratch = no_defaults;
+    if (!generation_config_override(&scratch, text, error))
+        return false;
+    cJSON *overrides = json_parse(text, strlen(text), error);
+    bool ok = read_source(generation, choice, overrides, error) &&
+              generation_config_override(generation, text, error);
+    cJSON_Delete(overrides);
     return ok;
 }

@@ -26,9 +26,19 @@ struct generation_config {
 };
 
 bool generation_config_load(const char *folder, struct generation_config *generation, struct error *error);
-/* `source` is "auto" for the sampling defaults as loaded, "vllm" for none, or the folder of another
- * generation_config.json. The end tokens stay. "auto" fails with `refusal`, if there is one. */
-bool generation_config_choose(struct generation_config *generation, const char *source, struct error *error);
+
+struct generation_choice {
+    const char *folder; /* the model's */
+    /* NULL or "auto" for the model's defaults, "vllm" for none, or the folder of another
+     * generation_config.json */
+    const char *source;
+    const char *override; /* for generation_config_override, or NULL */
+};
+
+/* The end tokens stay. The source's keys that cannot be followed are refused, unless the override replaces
+ * them. */
+bool generation_config_choose(struct generation_config *generation, struct generation_choice choice,
+                              struct error *error);
 /* `text` is a JSON object with keys of generation_config.json. Its end tokens are added to the others. */
 bool generation_config_override(struct generation_config *generation, const char *text, struct error *error);
 

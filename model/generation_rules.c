@@ -38,6 +38,14 @@ struct id_array {
     size_t capacity;
 };
 
+bool generation_rules_is_unsupported(const char *key)
+{
+    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
+        if (strcmp(key, unsupported[i].key) == 0)
+            return true;
+    return false;
+}
+
 static bool check_unsupported(const cJSON *root, struct error *error)
 {
     for (size_t i = 0; i < COUNT_OF(unsupported); i++) {

@@ -44,6 +44,8 @@ struct cJSON;
 /* Replaces the rules whose keys `root` has. Fails on a key that changes the choice of tokens in a way that
  * the server cannot follow. */
 bool generation_rules_read(struct generation_rules *rules, const struct cJSON *root, struct error *error);
+/* Whether `key` is such a key, which is accepted only where it is turned off. */
+bool generation_rules_is_unsupported(const char *key);
 
 /* Whether some token is barred at every position of a reply. */
 bool generation_rules_always_bar(const struct generation_rules *rules);

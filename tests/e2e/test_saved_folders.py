@@ -160,6 +160,24 @@ def test_sampling_defaults_match_transformers(tmp_path, name):
     assert silent["choices"] == explicit["choices"]
 
 
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json", "other/generation_config.json"])
+def test_an_override_lifts_the_refusal_of_its_key(tmp_path, file):
+    (tmp_path / "other").mkdir()
+    keys = {"no_repeat_ngram_size": 3, "forced_eos_token_id": 0, "bad_words_ids": [[1, 2]]}
+    with_rules(tmp_path, file, keys | {"suppress_tokens": [ord("a")]})
+
+    def flags(**keys):
+        source = ["--generation-config", tmp_path / "other"] if "other" in file else []
+        return [*source, "--override-generation-config", json.dumps(keys)]
+
+    assert "forced_eos_token_id is not" in refusal(tmp_path, *flags(no_repeat_ngram_size=0))
+    assert "config: no_repeat_ngram_size is not" in refusal(tmp_path, *flags(no_repeat_ngram_size=2))
+    lifted = flags(no_repeat_ngram_size=0, forced_eos_token_id=None, bad_words_ids=[], suppress_tokens=None)
+    with Server(tmp_path, *SMALL, *lifted) as server:
+        (choice,) = server.complete("Hello", max_tokens=2, logit_bias={ord("a"): 100, ord("b"): 70})
+        assert choice["text"] == "bb"
+
+
 def test_a_rule_for_generation_does_not_stop_another_task(tmp_path):
     with_rules(tmp_path, "generation_config.json", {"no_repeat_ngram_size": 3})
     with Server(tmp_path, *SMALL, "--task", "embed") as server:
