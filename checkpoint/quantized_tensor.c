@@ -93,6 +93,8 @@ static enum weight_format format_of(const struct module *module, const struct te
         return tensor_has_type(tensor, "U8") ? format_of_fp4(module, config) : WEIGHT_INT4;
     if (ends_with(tensor->name, "_proj" STACKED_BLOCKS))
         return WEIGHT_MXFP4;
+    if (ends_with(tensor->name, "_proj") && tensor_has_type(tensor, "U8"))
+        return format_of_fp4(module, config);
     if (tensor_has_type(tensor, "F8_E4M3") && (is_weight || ends_with(tensor->name, "_proj")))
         return format_of_fp8(module, config);
     /* DeepSeek V4 saves its FP4 codes as signed bytes. */
@@ -219,6 +221,11 @@ static bool describe(const struct module *module, const struct quantization_sche
                     "tensor %s is stored in %s, which the model's quantization config does not declare",
                     module->name, weight_format_name(matrix->format));
     if (is_stacked(module)) {
+        if (matrix->method != QUANTIZATION_FP8 && matrix->method != QUANTIZATION_MXFP4)
+            return FAIL(module->error,
+                        "tensor %s holds stacked experts, which are not supported for %s; use a checkpoint "
+                        "with a tensor for each expert",
+                        module->name, quantization_method_name(matrix->method));
         matrix->experts = (int32_t)MIN(matrix->codes.shape[0], MODULE_MAX_SIDE);
         if (!unstack(module, &matrix->codes))
             return false;
