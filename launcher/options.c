@@ -53,8 +53,10 @@ static const struct option table[] = {
            CHANGES(ALL)),
     OPTION("dtype", "auto|float32=float|float16=half|bfloat16", CHOICE, COMPUTE(dtype), "auto",
            "the precision; auto follows the checkpoint", CHANGES(ALL)),
-    OPTION("quantization", "none|int8|int4|fp8|gptq=gptq_marlin|awq=awq_marlin|compressed-tensors", CHOICE,
-           ENGINE(quantization), "none",
+    OPTION("quantization",
+           "none|int8|int4|fp8|gptq=gptq_marlin|awq=awq_marlin|compressed-tensors|"
+           "modelopt=modelopt_fp4|mxfp4|bitsandbytes",
+           CHOICE, ENGINE(quantization), "none",
            "int8, int4 and fp8 are made at load; a quantized checkpoint needs no flag", .alias = "-q",
            CHANGES(ALL)),
     OPTION("max-model-len", "TOKENS", AUTOMATIC, ENGINE(max_context), "auto",

@@ -133,6 +133,8 @@ static bool check_spec(const struct checker *checker, const struct tensor_spec *
             return fail_on_missing(checker, spec, part);
         if (!check_saved(checker, spec, location))
             return false;
+        /* Such as the rates among the rows of Mamba's quantized in_proj. */
+        types->has_others = types->has_others || (tensor->quantized && !tensor_may_be_quantized(spec));
         /* A router saved in float32 is no reason to double the size of every expert. */
         if (tensor_may_be_quantized(spec) && !tensor->quantized)
             types->matrices = types->matrices == DTYPE_AUTO || types->matrices == tensor->dtype

@@ -18,12 +18,7 @@ def checkpoint(tmp_path_factory):
     return functools.cache(lambda name: quantized_families.write_model(tmp_path_factory.mktemp(name), name))
 
 
-ROUNDED_RATES = pytest.mark.xfail(strict=True, reason="in_proj's rows of rates are widened only to bfloat16")
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[ROUNDED_RATES] if "nemotron" in name else []) for name in FAMILIES]
-)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_it_matches_its_library_whole_and_split(checkpoint, name):
     for layout in (("-tp", 3), ("-tp", 2, "--enable-expert-parallel")):
         with Server(checkpoint(name), *FLOAT32, *layout) as server:

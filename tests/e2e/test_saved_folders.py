@@ -67,7 +67,7 @@ NEWER_ROPE = {"rope_theta": None, "rope_parameters": {"rope_type": "default", "r
         ("config.json", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
         ("config.json", NEWER_ROPE | {"rope_scaling": LINEAR}, "rope_parameters has rope_theta 500"),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "quant_algo NVFP4"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "INT4_AWQ"}}, "quant_algo INT4_AWQ"),
         ("quantization_config.json", {"quant_method": "exl3"}, "quant_method exl3"),
     ],
 )
