@@ -1,4 +1,5 @@
-/* The CPU kernels at SmolLM2-360M's shapes, each beside the machine's limits as measured in the same run.
+/* The CPU kernels, mostly at SmolLM2-360M's shapes, each beside the machine's limits as measured in the same
+ * run.
  *
  *   kernel_bench [WORD [avx2]]   the table, or its rows that contain WORD; with the AVX2 kernels
  *   kernel_bench limits          the limits alone, as JSON */
@@ -8,7 +9,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "benchmarks/kernels/limits.h"
+#include "benchmarks/kernels/bench.h"
 #include "kernels/check/random_codes.h"
 #include "kernels/cpu/cpu.h"
 #include "shard/serve/cores.h"
@@ -16,57 +17,37 @@
 enum {
     HIDDEN = 960,
     MLP = 2560,
-    HEAD_SIZE = 64,
-    QUERY_HEADS = 15,
-    KV_HEADS = 5,
     VOCABULARY = 151936, /* Qwen's, the largest in common use */
-    MAX_ROWS = 512,
-    MAX_RUNS = 32,
     CONTEXT = 8192,
-    LAYERS = 24, /* taken in turn, so that none stays in cache */
 };
 
 #define SECONDS_PER_ROW 0.5
 
-struct bench {
-    struct backend *backend;
-    struct limits limits;
-    const char *filter;
-    float *in;
-    float *out;
-    struct weight *weights[LAYERS];
-    struct attention_kind *attention;
-    struct kv_pool *pool;
-    struct batch batch;
-    int32_t layer;
-};
-
-/* Prints the best time of `forward`, and the share of each machine limit that it reaches. The limits are best
- * times too. */
-static void report(struct bench *bench, const char *name, forward_function forward, double bytes,
-                   double operations, double peak)
+void bench_report(struct bench *bench, const char *name, forward_function forward, double bytes,
+                  double operations, double peak)
 {
     if (!strstr(name, bench->filter))
         return;
     double seconds = INFINITY;
     double end = clock_seconds() + SECONDS_PER_ROW;
     for (int tries = 0; tries < 5 || clock_seconds() < end; tries++) {
-        bench->layer = (bench->layer + 1) % LAYERS;
+        bench->layer = (bench->layer + 1) % BENCH_LAYERS;
         double start = clock_seconds();
         bench->backend->ops->submit(bench->backend, &bench->batch, forward, bench);
         seconds = fmin(seconds, clock_seconds() - start);
     }
     double gbps = bytes / seconds * 1e-9;
     double gops = operations / seconds * 1e-9;
-    printf("| %-40s | %8.0f | %5.1f | %3.0f%% | %7.1f | %3.0f%% |\n", name, seconds * 1e6, gbps,
+    printf("| %-44s | %8.0f | %5.1f | %3.0f%% | %7.1f | %3.0f%% |\n", name, seconds * 1e6, gbps,
            100 * gbps / bench->limits.read_gbps, gops, peak > 0 ? 100 * gops / peak : 0);
 }
 
 static void multiply(void *context, const struct batch *batch)
 {
     const struct bench *bench = context;
-    bench->backend->ops->gated_linear(bench->backend, batch->row_count, bench->in,
-                                      bench->weights[bench->layer], bench->out);
+    struct weight *const *weights = bench->detail;
+    bench->backend->ops->gated_linear(bench->backend, batch->row_count, bench->in, weights[bench->layer],
+                                      bench->out);
 }
 
 static void write_codes(const struct bench *bench, struct weight *weight, struct weight_shape shape)
@@ -86,81 +67,38 @@ static void write_codes(const struct bench *bench, struct weight *weight, struct
 static void bench_products(struct bench *bench, enum weight_format format, int32_t scale_span)
 {
     static const char *const names[] = {"bfloat16", "int8", "int4", "fp8", "mxfp4", "nvfp4", "nf4", "mxfp8"};
-    static const int32_t row_counts[] = {1, 4, 32, MAX_ROWS};
+    static const int32_t row_counts[] = {1, 4, 32, BENCH_MAX_ROWS};
     const struct ops *ops = bench->backend->ops;
     const struct limits *limits = &bench->limits;
     struct weight_shape shape = {2 * MLP, HIDDEN, true, .format = format, .scale_span = scale_span};
     struct range outputs = {0, 2 * MLP};
     char names_of_rows[COUNT_OF(row_counts)][64];
     bool is_wanted = false;
+    struct weight *weights[BENCH_LAYERS];
+    bench->detail = (void *)weights;
     for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
         snprintf(names_of_rows[i], sizeof *names_of_rows, "gate and up, %s%s, %d rows",
                  scale_span ? "coded " : "", names[format], row_counts[i]);
         is_wanted |= strstr(names_of_rows[i], bench->filter) != NULL;
     }
-    for (int layer = 0; is_wanted && layer < LAYERS; layer++) {
-        bench->weights[layer] = ops->weight_create(bench->backend, shape);
-        CHECK(bench->weights[layer]);
+    for (int layer = 0; is_wanted && layer < BENCH_LAYERS; layer++) {
+        weights[layer] = ops->weight_create(bench->backend, shape);
+        CHECK(weights[layer]);
         if (scale_span)
-            write_codes(bench, bench->weights[layer], shape);
+            write_codes(bench, weights[layer], shape);
         else
-            ops->weight_write(bench->backend, bench->weights[layer], outputs, bench->in, DTYPE_FLOAT32);
+            ops->weight_write(bench->backend, weights[layer], outputs, bench->in, DTYPE_FLOAT32);
     }
-    double weights = 2.0 * MLP * HIDDEN;
+    double values = 2.0 * MLP * HIDDEN;
     for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
         bench->batch = (struct batch){.row_count = row_counts[i]};
-        report(bench, names_of_rows[i], multiply, (double)weight_shape_bytes(shape, DTYPE_BFLOAT16),
-               2 * weights * row_counts[i],
-               format == WEIGHT_FLOAT           ? MAX(limits->float32_gflops, limits->bfloat16_gflops)
-               : quantize_has_fp8_codes(format) ? limits->float32_gflops
-                                                : limits->int8_gops);
+        bench_report(bench, names_of_rows[i], multiply, (double)weight_shape_bytes(shape, DTYPE_BFLOAT16),
+                     2 * values * row_counts[i],
+                     format == WEIGHT_FLOAT           ? MAX(limits->float32_gflops, limits->bfloat16_gflops)
+                     : quantize_has_fp8_codes(format) ? limits->float32_gflops
+                                                      : limits->int8_gops);
     }
-}
-
-static void attend(void *context, const struct batch *batch)
-{
-    const struct bench *bench = context;
-    bench->backend->ops->attention(bench->backend, batch, bench->attention, bench->in, bench->pool,
-                                   bench->layer, (struct attention_rule){.scale = 0.125F}, bench->out);
-}
-
-static void bench_attention(struct bench *bench)
-{
-    static const struct {
-        int32_t runs, rows, length;
-    } cases[] = {{1, 1, 256}, {1, 1, 8000}, {32, 1, 192}, {1, 512, 512}, {1, 512, 8000}};
-    static int32_t counting[CONTEXT];
-    for (int32_t i = 0; i < CONTEXT; i++)
-        counting[i] = i;
-    const struct ops *ops = bench->backend->ops;
-    struct attention_shape shape = {
-        .heads = {{0, QUERY_HEADS}, {0, KV_HEADS}, QUERY_HEADS / KV_HEADS, HEAD_SIZE}};
-    bench->attention = ops->attention_kind_create(bench->backend, shape);
-    bench->pool = ops->kv_pool_create(bench->backend, &shape.heads, LAYERS, CONTEXT / KV_PAGE_TOKENS);
-    CHECK(bench->attention && bench->pool);
-    for (int32_t i = 0; i < LAYERS * CONTEXT / MAX_ROWS; i++) {
-        memcpy(bench->out, bench->in, sizeof(float) * MAX_ROWS * MLP);
-        ops->rope_and_store(
-            bench->backend,
-            &(struct batch){.row_count = MAX_ROWS, .kv_rows = counting + (size_t)(i / LAYERS) * MAX_ROWS},
-            bench->attention, bench->in, bench->out, bench->pool, i % LAYERS);
-    }
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        int32_t rows = cases[i].rows;
-        int32_t length = cases[i].length;
-        struct batch_run runs[MAX_RUNS];
-        for (int32_t run = 0; run < cases[i].runs; run++)
-            runs[run] =
-                (struct batch_run){run * rows, rows, length - rows, run * DIVIDE_UP(length, KV_PAGE_TOKENS)};
-        bench->batch = (struct batch){
-            .row_count = cases[i].runs * rows, .run_count = cases[i].runs, .runs = runs, .pages = counting};
-        char name[64];
-        snprintf(name, sizeof name, "attention, %d x %d rows, %d tokens", cases[i].runs, rows, length);
-        report(bench, name, attend, 4.0 * cases[i].runs * length * KV_HEADS * HEAD_SIZE,
-               4.0 * bench->batch.row_count * (length - (rows - 1) / 2.0) * QUERY_HEADS * HEAD_SIZE,
-               bench->limits.float32_gflops);
-    }
-    bench->batch = (struct batch){0};
+    bench->detail = NULL;
 }
 
 static void sample(void *context, const struct batch *batch)
@@ -192,7 +130,7 @@ static void bench_sampling(struct bench *bench)
             (i % 9973 == 0 ? 15.0F : 0);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         bench->batch = (struct batch){.draw_count = 1, .draws = &cases[i].draw};
-        report(bench, cases[i].name, sample, sizeof(float) * VOCABULARY, 0, 0);
+        bench_report(bench, cases[i].name, sample, sizeof(float) * VOCABULARY, 0, 0);
     }
 }
 
@@ -215,8 +153,8 @@ int main(int count, char **arguments)
                                   .checkpoint_dtype = DTYPE_BFLOAT16,
                                   .quantized = true,
                                   .threads = threads,
-                                  .max_rows = MAX_ROWS,
-                                  .max_slots = MAX_RUNS,
+                                  .max_rows = BENCH_MAX_ROWS,
+                                  .max_slots = BENCH_MAX_RUNS,
                                   .max_context = CONTEXT,
                                   .max_hidden_size = HIDDEN,
                                   .max_linear_inputs = MLP,
@@ -224,7 +162,7 @@ int main(int count, char **arguments)
                                   .vocabulary = &(struct range){0, VOCABULARY}},
         count > 2 && strcmp(arguments[2], "avx2") == 0 ? CPU_KERNELS_AVX2 : CPU_KERNELS_AUTO, &error);
     CHECK(bench.backend);
-    size_t values = (size_t)2 * MLP * HIDDEN;
+    size_t values = BENCH_VALUES;
     bench.in = bench.backend->ops->allocate(bench.backend, values * sizeof(float));
     bench.out = bench.backend->ops->allocate(bench.backend, values * sizeof(float));
     CHECK(bench.in && bench.out);
@@ -245,6 +183,7 @@ int main(int count, char **arguments)
     bench_products(&bench, WEIGHT_NF4, 64);
     bench_products(&bench, WEIGHT_MXFP8, 32);
     bench_attention(&bench);
+    bench_recurrence(&bench);
     bench_sampling(&bench);
     bench.backend->ops->destroy(bench.backend);
     return EXIT_SUCCESS;

@@ -48,7 +48,8 @@ static double score_window(struct model *model, const int32_t *tokens)
                           &(struct batch_run){.row_count = WINDOW},
                           counting,
                           counting + FIRST_SCORED,
-                          .draws = draws};
+                          .draws = draws,
+                          .states = &(struct batch_state){-1, 0, -1, 0}};
     model->backend->ops->submit(model->backend, &batch, model_forward, model);
 
     size_t vocabulary = (size_t)model->slice->config->vocabulary_size;

@@ -83,6 +83,9 @@ static void bench_shape(struct bench *bench, const char *rule, struct recurrence
                                   {memory, floats},
                                   .slots = ALL_STATE_BYTES / sizeof(float) / floats};
     CHECK(own.recurrence);
+    bool is_resident = false;
+    char layer_name[64];
+    snprintf(layer_name, sizeof layer_name, "recurrent layer, %s, 1 row", rule);
     bench->detail = &own;
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct batch_run runs[BENCH_MAX_RUNS];
@@ -97,13 +100,14 @@ static void bench_shape(struct bench *bench, const char *rule, struct recurrence
                                       .states = slots};
         char name[64];
         snprintf(name, sizeof name, "recurrence, %s, %d x %d rows", rule, cases[i].runs, cases[i].rows);
+        if (!is_resident && (strstr(name, bench->filter) || strstr(layer_name, bench->filter)))
+            is_resident = memset(memory, 0, ALL_STATE_BYTES);
         double elements = (double)recurrence_heads(&shape) * shape.key_size * shape.value_size;
         bench_report(bench, name, recur, (double)(cases[i].runs * floats * sizeof(float)),
                      (shape.rule == RECURRENCE_DELTA ? 7 : 5) * elements * bench->batch.row_count,
                      bench->limits.float32_gflops);
-        snprintf(name, sizeof name, "recurrent layer, %s, 1 row", rule);
-        if (i == 0 && strstr(name, bench->filter))
-            bench_report(bench, name, run_layer,
+        if (i == 0 && strstr(layer_name, bench->filter))
+            bench_report(bench, layer_name, run_layer,
                          (double)(create_products(bench, shape, &own) + floats * sizeof(float)), 0, 0);
     }
     bench->batch = (struct batch){0};
@@ -114,7 +118,6 @@ void bench_recurrence(struct bench *bench)
 {
     float *memory = bench->backend->ops->allocate(bench->backend, ALL_STATE_BYTES);
     CHECK(memory);
-    memset(memory, 0, ALL_STATE_BYTES);
     bench_shape(bench, "DeltaNet", (struct recurrence_shape){RECURRENCE_DELTA, 16, 1, 128, 128, 4}, memory);
     bench_shape(bench, "Mamba-2", (struct recurrence_shape){RECURRENCE_MAMBA, 1, 16, 128, 64, 4}, memory);
 }

@@ -56,7 +56,7 @@ static void square_heads(void *argument, struct range rows, int32_t thread)
         for (int32_t head = 0; head < heads->queries.count + heads->kv.count; head++) {
             int32_t place = host_square_place(heads, job->query_heads, head);
             if (place >= 0)
-                squares[place] = job->tuned->recurrence->sum_of_squares(
+                squares[place] = job->tuned->kernels->sum_of_squares(
                     job->qkv + row * qkv_width(heads) + head * size, size);
         }
     }

@@ -14,6 +14,7 @@
 #include "base/types/kv_page.h"
 #include "base/types/quantize.h"
 #include "kernels/cpu/kv_form.h"
+#include "kernels/cpu/recurrence_kernels.h"
 
 /* Weights are packed in panels of `panel_width` outputs. A product takes two panels, each followed in memory
  * by the panel that the next product takes.
@@ -191,6 +192,9 @@ struct cpu_kernels {
                        size_t padded_size, float scale);
     void (*attend_whole)(const struct whole_head *head);
 
+    void (*convolve)(const struct convolution *convolution);
+    void (*scan)(const struct head_scan *scan);
+
     /* out[rows, lines] = scale * in[rows, columns] x matrix^T */
     void (*shrink)(const struct thin_product *product);
     /* out[rows, columns] = factors * (out + in[rows, lines] x matrix) + shifts */
@@ -201,6 +205,7 @@ struct cpu_kernels {
                               float epsilon, size_t count);
     /* values = values / rms(values) * scale */
     void (*normalize)(float *values, const float *scale, float epsilon, size_t count);
+    float (*sum_of_squares)(const float *values, size_t count);
     void (*subtract_mean)(float *out, const float *in, size_t count);
     void (*add)(float *values, const float *addend, size_t count);
     /* out = activation(gate) * up, or without `up` if it is NULL. `out` may be `gate`. */

@@ -15,19 +15,6 @@ struct recurrence {
     float *unkept;            /* [threads] heads' states, for a call without states */
 };
 
-const struct recurrence_kernels *tuned_recurrence_kernels(struct kernel_set set)
-{
-#if defined(__x86_64__)
-    return set.floats == &cpu_kernels_avx512 ? &recurrence_kernels_avx512 : &recurrence_kernels_avx2;
-#elif defined(__aarch64__)
-    (void)set;
-    return &recurrence_kernels_neon;
-#else
-    (void)set;
-    return NULL;
-#endif
-}
-
 struct recurrence *tuned_recurrence_create(struct backend *backend, struct recurrence_shape shape)
 {
     struct tuned *tuned = (struct tuned *)backend;
@@ -114,7 +101,7 @@ static void convolve_channels(const struct recurrence_job *job, const struct run
                               struct range channels, float length)
 {
     const struct recurrence_shape *shape = job->shape;
-    const struct recurrence_kernels *kernels = job->tuned->recurrence;
+    const struct cpu_kernels *kernels = job->tuned->kernels;
     struct convolution convolution = {
         .taps = job->weights->taps + channels.first,
         .tap_stride = (size_t)recurrence_channels(shape),
@@ -130,7 +117,7 @@ static void convolve_channels(const struct recurrence_job *job, const struct run
         for (int32_t tap = 0; tap < shape->taps; tap++)
             convolution.inputs[tap] = inputs_of(job, states, row + 1 - shape->taps + tap) + channels.first;
         kernels->convolve(&convolution);
-        job->tuned->kernels->gate(out, out, NULL, convolution.count, ACTIVATION_SILU);
+        kernels->gate(out, out, NULL, convolution.count, ACTIVATION_SILU);
         for (float *vector = out; length > 0 && vector < out + channels.count; vector += shape->key_size) {
             float factor = length / sqrtf(kernels->sum_of_squares(vector, (size_t)shape->key_size) + 1e-6F);
             for (int32_t i = 0; i < shape->key_size; i++)
@@ -191,7 +178,7 @@ static void scan_rows(const struct recurrence_job *job, int32_t head, struct ran
     size_t value_size = (size_t)shape->value_size;
     const float *channels = job->recurrence->convolved + rows.first * stride;
     const float *queries = channels + head / shape->group_heads * key_size;
-    job->tuned->recurrence->scan(&(struct head_scan){
+    job->tuned->kernels->scan(&(struct head_scan){
         .queries = queries,
         .keys = queries + shape->groups * key_size,
         .values = channels + 2 * key_size * shape->groups + head * value_size,

@@ -1,4 +1,4 @@
-/* The inner loops of recurrent layers: one table per instruction set, all made from simd/recur.h. Vectors run
+/* What the inner loops of recurrent layers take. Vectors run
  * across channels and across a value's elements, and tokens go one by one, so no bit depends on where a run
  * starts or ends. */
 #pragma once
@@ -49,13 +49,3 @@ struct head_scan {
     const float *source; /* the head's state before them, in the kernel's own order */
     float *target;       /* may be `source` */
 };
-
-struct recurrence_kernels {
-    void (*convolve)(const struct convolution *convolution);
-    void (*scan)(const struct head_scan *scan);
-    float (*sum_of_squares)(const float *values, size_t count);
-};
-
-extern const struct recurrence_kernels recurrence_kernels_avx2;
-extern const struct recurrence_kernels recurrence_kernels_avx512;
-extern const struct recurrence_kernels recurrence_kernels_neon;

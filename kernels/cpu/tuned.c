@@ -82,7 +82,6 @@ struct backend *tuned_backend_create(const struct backend_options *options, stru
     struct backend *backend = &tuned->host.base;
     tuned->set = set;
     tuned->kernels = set.floats;
-    tuned->recurrence = tuned_recurrence_kernels(set);
     tuned->threads = options->threads;
     tuned->pool = pool_create(options->threads, error);
     host_backend_init(&tuned->host, options);

@@ -7,13 +7,11 @@
 #include "kernels/cpu/host_backend.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/pool.h"
-#include "kernels/cpu/recurrence_kernels.h"
 
 struct tuned {
     struct host_backend host;
     struct kernel_set set;
     const struct cpu_kernels *kernels; /* the set's `floats` */
-    const struct recurrence_kernels *recurrence;
     struct pool *pool;
     int32_t threads;
     char *prepared_rows;   /* a product's input, where its kernel does not take float32 */
@@ -126,7 +124,6 @@ void tuned_route(const struct tuned *tuned, const struct expert_routing *routing
                  float *scratch, int32_t *chosen, float *shares);
 
 /* recurrence.c */
-const struct recurrence_kernels *tuned_recurrence_kernels(struct kernel_set set);
 struct recurrence *tuned_recurrence_create(struct backend *backend, struct recurrence_shape shape);
 void tuned_recur(struct backend *backend, const struct batch *batch, const struct recurrence *recurrence,
                  const struct recurrence_weights *weights, struct state_array states,

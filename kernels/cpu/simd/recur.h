@@ -1,15 +1,14 @@
-/* Makes one `struct recurrence_kernels`, named KERNELS, from the vector operations that table.h lists.
+/* The convolution and the scan of a recurrent layer.
  *
  * The columns of a head's state do not affect one another. So the state is kept in strips of a few vectors,
  * each [key size, its columns], and a strip stays in the level 1 cache while all of a run's tokens pass it.
  * Meanwhile the memory after it is fetched, which is the next strip or the next head. */
 #pragma once
 
-#include "kernels/cpu/recurrence_kernels.h"
 #include "kernels/cpu/simd/vector_math.h"
 
 #define STRIP_VECTORS 4
-#define FETCH_STREAMS 4
+#define STRIP_STREAMS 4
 #define TOKENS_AHEAD 3
 
 static void convolve(const struct convolution *convolution)
@@ -26,17 +25,7 @@ static void convolve(const struct convolution *convolution)
     }
 }
 
-static float sum_of_squares(const float *values, size_t count)
-{
-    vector squares = vector_all(0);
-    for (size_t i = 0; i < count; i += LANES) {
-        vector x = vector_load_some(values + i, count - i, 0);
-        squares = vector_fma(x, x, squares);
-    }
-    return vector_sum_lanes(squares);
-}
-
-/* What is being fetched: FETCH_STREAMS equal parts side by side, since a core reads memory fastest that way.
+/* What is being fetched: STRIP_STREAMS equal parts side by side, since a core reads memory fastest that way.
  */
 struct fetched {
     const char *next;
@@ -49,8 +38,8 @@ INLINE void fetch_on(struct fetched *fetched, size_t bytes, size_t row)
     size_t lines = DIVIDE_UP(bytes, 64);
     UNROLLED
     for (size_t line = 0; line < lines; line++)
-        __builtin_prefetch(fetched->next + (row * lines + line) % FETCH_STREAMS * fetched->part_bytes, 0, 2);
-    fetched->next += bytes / FETCH_STREAMS;
+        __builtin_prefetch(fetched->next + (row * lines + line) % STRIP_STREAMS * fetched->part_bytes, 0, 2);
+    fetched->next += bytes / STRIP_STREAMS;
 }
 
 /* recalled = state^T key */
@@ -139,7 +128,7 @@ INLINE void scan_strip(int vectors, const struct head_scan *scan, size_t first)
         scan->source + start,
         scan->target + start,
         first,
-        {(const char *)(scan->source + start + floats), floats * sizeof(float) / FETCH_STREAMS}};
+        {(const char *)(scan->source + start + floats), floats * sizeof(float) / STRIP_STREAMS}};
     vector recalled[STRIP_VECTORS];
     UNROLLED
     for (int i = 0; i < vectors; i++)
@@ -164,5 +153,3 @@ static void scan_head(const struct head_scan *scan)
     for (; first < scan->value_size; first += LANES)
         scan_strip(1, scan, first);
 }
-
-const struct recurrence_kernels KERNELS = {convolve, scan_head, sum_of_squares};

@@ -28,14 +28,24 @@ static void add_and_normalize(float *out, float *residual, const float *addend, 
     scale_by_rms(out, residual, squares, scale, epsilon, count);
 }
 
-static void normalize_row(float *values, const float *scale, float epsilon, size_t count)
+INLINE vector squares_of(const float *values, size_t count)
 {
     vector squares = vector_all(0);
     for (size_t i = 0; i < count; i += LANES) {
         vector x = vector_load_some(values + i, count - i, 0);
         squares = vector_fma(x, x, squares);
     }
-    scale_by_rms(values, values, squares, scale, epsilon, count);
+    return squares;
+}
+
+static void normalize_row(float *values, const float *scale, float epsilon, size_t count)
+{
+    scale_by_rms(values, values, squares_of(values, count), scale, epsilon, count);
+}
+
+static float sum_of_squares(const float *values, size_t count)
+{
+    return vector_sum_lanes(squares_of(values, count));
 }
 
 static void subtract_mean(float *out, const float *in, size_t count)

@@ -20,6 +20,7 @@
 #include "kernels/cpu/simd/lora.h"
 #include "kernels/cpu/simd/multiply.h"
 #include "kernels/cpu/simd/multiply_coded.h"
+#include "kernels/cpu/simd/recur.h"
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/exact.h"
 
@@ -59,10 +60,13 @@ const struct cpu_kernels KERNELS = {
     .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16, [DTYPE_FP8] = attend_fp8},
     .merge_span = merge_span,
     .attend_whole = attend_whole,
+    .convolve = convolve,
+    .scan = scan_head,
     .shrink = lora_shrink,
     .expand = lora_expand,
     .add_and_normalize = add_and_normalize,
     .normalize = normalize_row,
+    .sum_of_squares = sum_of_squares,
     .subtract_mean = subtract_mean,
     .add = add_row,
     .gate = gate_row,

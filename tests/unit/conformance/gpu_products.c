@@ -178,7 +178,7 @@ static void mix(void *context, const struct batch *batch)
 
 static struct expert_routing routing_of(const struct gpu_case *product)
 {
-    return (struct expert_routing){EXPERTS, 2, product->shape.outputs / 2, true};
+    return (struct expert_routing){EXPERTS, 2, product->shape.outputs / 2, .renormalize = true};
 }
 
 /* The last expert is left as floats, as a checkpoint may leave it, unless they are reordered. */
