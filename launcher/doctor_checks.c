@@ -6,7 +6,8 @@
 #include "model/families/family.h"
 #include "shard/serve/start.h"
 
-/* Together these models use every type, head size and weight format that has a kernel of its own. */
+/* Together these models use every type, head size, recurrent rule and weight format that has a kernel of its
+ * own. Some have a second layer: a recurrent one, or one with larger heads. */
 static const struct sample_model {
     const char *name;
     enum dtype dtype;
@@ -14,12 +15,17 @@ static const struct sample_model {
     enum weight_format quantization;
     bool adapters, experts, slides, encoder;
     struct compute_settings compute;
+    int32_t large_head_size, value_shortfall;
+    struct recurrence_shape recurrence; /* of one rank */
 } samples[] = {
-    {"bfloat16 with adapters, heads of 128", DTYPE_BFLOAT16, 128, .adapters = true},
-    {"FP8 weights and KV cache, heads of 128", DTYPE_BFLOAT16, 128, WEIGHT_FP8,
-     .compute.kv_cache_dtype = KV_CACHE_FP8},
-    {"int4 experts in float16, heads of 64", DTYPE_FLOAT16, 64, WEIGHT_INT4, .experts = true},
-    {"int8 with sliding windows, heads of 256", DTYPE_BFLOAT16, 256, WEIGHT_INT8, .slides = true},
+    {"bfloat16 with adapters, heads of 128 and DeltaNet", DTYPE_BFLOAT16, 128, .adapters = true,
+     .recurrence = {RECURRENCE_DELTA, 1, 1, 128, 128, 4}},
+    {"FP8 weights and KV cache, heads of 128 and 192", DTYPE_BFLOAT16, 128, WEIGHT_FP8,
+     .compute.kv_cache_dtype = KV_CACHE_FP8, .large_head_size = 192, .value_shortfall = 64},
+    {"int4 experts in float16, heads of 64 and Mamba-2", DTYPE_FLOAT16, 64, WEIGHT_INT4, .experts = true,
+     .recurrence = {RECURRENCE_MAMBA, 1, 2, 128, 64, 4}},
+    {"int8 with sliding windows, heads of 256 and 512", DTYPE_BFLOAT16, 256, WEIGHT_INT8, .slides = true,
+     .large_head_size = 512},
     {"--deterministic experts, heads of 96", DTYPE_BFLOAT16, 96, .experts = true,
      .compute.deterministic = true},
     {"an encoder in float16, heads of 64", DTYPE_FLOAT16, 64, .encoder = true},
@@ -30,6 +36,25 @@ enum {
     CONTEXT = 32,
     SEQUENCES = 4,
 };
+
+static void add_second_layer(const struct sample_model *sample, int32_t ranks,
+                             struct family_settings *settings)
+{
+    if (sample->recurrence.groups > 0) {
+        settings->recurrent = (struct recurrent_spec){sample->recurrence, .most_step = 1};
+        settings->recurrent.shape.groups *= ranks;
+        settings->recurrent.order = sample->recurrence.rule == RECURRENCE_MAMBA ? ORDER_MAMBA : ORDER_APART;
+        settings->mixers[settings->layers++] = MIXER_RECURRENT;
+    }
+    if (sample->large_head_size > 0) {
+        settings->sliding_attention = settings->attention;
+        settings->sliding_rope = settings->rope;
+        settings->slides[0] = settings->has_sliding_rope = true;
+        settings->attention.head_size = sample->large_head_size;
+        settings->attention.value_shortfall = sample->value_shortfall;
+        settings->layers++;
+    }
+}
 
 /* Each rank gets one KV head, and one block of the MLP and of the vocabulary. */
 static struct model_config config_of(const struct sample_model *sample, int32_t ranks)
@@ -60,6 +85,7 @@ static struct model_config config_of(const struct sample_model *sample, int32_t 
         model.task =
             (struct task_config){TASK_EMBED, HIDDEN_SIZE, .pooling_count = 1, .poolings = {POOLING_MEAN}};
     }
+    add_second_layer(sample, ranks, &settings);
     struct error unused;
     CHECK(family_list_layers(NULL, &settings, &model.stack, &unused));
     return model;
@@ -78,7 +104,7 @@ static struct link_setup setup_of(const struct sample_model *sample, const struc
                                            .max_rows = CONTEXT,
                                            .max_loras = sample->adapters,
                                            .max_lora_rank = 8,
-                                           .kv_bytes = MIB,
+                                           .kv_bytes = 2 * MIB,
                                            .layout = layout_even(ranks->count, 1)},
                                .model = config_of(sample, ranks->count),
                                .seat = {ranks->seat, ranks->seats, ranks->seats}};

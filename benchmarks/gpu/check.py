@@ -140,6 +140,7 @@ def all_stages(gpus: int, tiny: bool) -> list[Stage]:
         stage("tiny model, --deterministic", 45, against_cpu, "grouped", "cuda", "float16", ordered),
         stage("kernels", 60, kernels, small),
         stage("fast paths", 180, fast_paths, small),
+        stage("hybrid and sparse layers", 240, kernels, ["--layers", *small]),
         stage("PyTorch's attention", 30, baseline, ["attention", *small]),
         stage("large sums", 60, large_sums, gpus, small),
         *engines,

@@ -4,6 +4,7 @@
  * A figure is printed, as a row of a Markdown table, only once its results have been checked.
  *
  *     gpu_kernels [--tiny]      --tiny only shows that the program runs
+ *     gpu_kernels --layers [--tiny]     the table of layer_times.c instead
  *     gpu_kernels --count       prints how many GPUs are usable, and the name of the first */
 #include <math.h>
 #include <stdio.h>
@@ -11,7 +12,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "benchmarks/gpu/kernel_bench.h"
+#include "benchmarks/gpu/layer_bench.h"
 #include "kernels/cuda/load.h"
 
 static const struct sizes llama = {4096, 14336, 128256, 32, 8, 128, 8192, 256, 4096, LAYERS, 32};
@@ -318,16 +319,19 @@ static void report_all(const struct cuda_plugin *plugin, struct sizes size)
 
 int main(int count, char **arguments)
 {
-    const char *option = count > 1 ? arguments[1] : NULL;
-    bool only_count = option && strcmp(option, "--count") == 0;
-    require(!option || only_count || strcmp(option, "--tiny") == 0, "the options are --tiny and --count");
+    bool only_count = count == 2 && strcmp(arguments[1], "--count") == 0;
+    bool times_layers = count > 1 && strcmp(arguments[1], "--layers") == 0;
+    bool is_tiny = strcmp(arguments[count - 1], "--tiny") == 0;
+    require(count == 1 + only_count + times_layers + is_tiny, "the options are --layers, --tiny and --count");
     struct error error;
     const struct cuda_plugin *plugin = cuda_plugin_load(&error);
     struct cuda_devices gpus;
     require(plugin && (only_count ? plugin->probe(&gpus, &error) : plugin->count(&error) > 0), error.message);
     if (only_count)
         printf("%d x %s\n", gpus.count, gpus.names[0]);
+    else if (times_layers)
+        layer_report_all(plugin, is_tiny);
     else
-        report_all(plugin, option ? tiny : llama);
+        report_all(plugin, is_tiny ? tiny : llama);
     return EXIT_SUCCESS;
 }

@@ -6,13 +6,26 @@
 #include "kernels/check/trial.h"
 
 /* attention.c. The detail of the first three is a `struct attention_shape`. */
-extern const struct trial_case trial_rope;
+extern const struct trial_case trial_rope;              /* and all else that changes heads before attention */
 extern const struct trial_case trial_prefill_attention; /* runs of several rows, and the copying of pages */
 extern const struct trial_case trial_decode_attention;  /* runs of one row */
 extern const struct trial_case trial_whole_attention;
 
+/* mixture.c */
+
+struct mixture_example {
+    struct expert_routing routing; /* its vectors are not read; they only show which the model has */
+    int32_t width;                 /* of the experts' inputs */
+    bool lacks_experts;            /* other shards have some */
+};
+extern const struct trial_case trial_routing;
+
+/* recurrence.c. The detail is a `struct recurrence_shape`. */
+extern const struct trial_case trial_recurrent_prefill;
+extern const struct trial_case trial_recurrent_decoding;
+
 /* rows.c */
-extern const struct trial_case trial_rows; /* embeddings, norms and activations */
+extern const struct trial_case trial_rows; /* embeddings, norms, gates and activations */
 extern const struct trial_case trial_sampling;
 extern const struct trial_case trial_pooling;
 
@@ -22,7 +35,7 @@ extern const struct trial_case trial_pooling;
 struct weight_example {
     struct weight_shape shape;
     bool is_reordered;
-    /* Of the mixture that it is part of, or zeros. */
+    /* Zeros, or the sizes of the mixture that it is part of, as a softmax router over gated experts. */
     struct expert_routing routing;
     int32_t hidden;
 };

@@ -50,11 +50,26 @@ static void embed_and_normalize(void *context, const struct batch *batch)
                    (struct pointwise){.function = POINTWISE_SCALE, .amount = 2});
     ops->embed_supplied(backend, batch, hidden, call->table, call->trial->options->vocabulary->count,
                         call->partial);
+    ops->add_supplied(backend, batch, hidden, call->table, call->trial->options->vocabulary->count + 1,
+                      call->partial);
     ops->embed_positions(backend, batch, hidden, call->table, call->residual);
     ops->add_rows(backend, ROWS, hidden, call->residual, call->table, DTYPE_FLOAT32, batch->token_types);
     ops->sum_and_normalize(backend, ROWS, call->partial, call->residual, &call->norm, call->normalized);
     ops->pointwise(backend, ROWS, hidden, call->normalized, backend->activation_dtype, call->change);
     ops->select_draw_rows(backend, batch, hidden, call->normalized, call->selected);
+}
+
+/* What some families do within a block. */
+static void gate_and_normalize(void *context, const struct batch *batch)
+{
+    const struct rows_call *call = context;
+    struct backend *backend = call->trial->backend;
+    enum dtype dtype = backend->activation_dtype;
+    struct row_norm norm = {call->norm.scale, 1e-5F, call->norm.width, 0.75F, dtype, DTYPE_FLOAT32, true};
+    backend->ops->gate_rows(backend, batch->row_count, norm.width, call->normalized, call->selected,
+                            norm.width);
+    backend->ops->gate_rows(backend, batch->row_count, norm.width, call->normalized, call->selected, 1);
+    backend->ops->normalize_rows(backend, batch->row_count, call->normalized, &norm, call->partial);
 }
 
 static void run_rows(struct trial *trial)
@@ -76,6 +91,10 @@ static void run_rows(struct trial *trial)
         struct norm norm;
         struct pointwise change;
     } kinds[] = {
+        {{.sum_scale = bias,
+          .epsilon = 1e-5F,
+          .residual_factor = trial_upload(trial, &(float){0.25F}, sizeof(float))},
+         {.function = POINTWISE_ACTIVATE, .activation = ACTIVATION_RELU_SQUARED}},
         {{scale, .epsilon = 1e-5F}, {.function = POINTWISE_KEEP}},
         {{scale, .sum_scale = bias, .epsilon = 1e-5F}, {.function = POINTWISE_CAP, .amount = 1}},
         {{scale, bias, .epsilon = 1e-5F, .replaces_residual = true},
@@ -102,6 +121,10 @@ static void run_rows(struct trial *trial)
         record_rows(trial, call.residual, DTYPE_FLOAT32);
         record_rows(trial, call.selected, dtype);
     }
+    call.partial = hidden_rows(trial, ROWS, DTYPE_FLOAT32);
+    trial_step_rows(trial, ROWS, gate_and_normalize, &call);
+    record_rows(trial, call.normalized, dtype);
+    record_rows(trial, call.partial, DTYPE_FLOAT32);
 }
 
 const struct trial_case trial_rows = {keep_hidden_size, run_rows};

@@ -2,9 +2,15 @@
  */
 #include "kernels/cuda/backend.h"
 
+enum {
+    /* Of an encoder's runs, on average. From so many rows on, larger tiles still fill a GPU. */
+    LEAST_LONG_RUN = 1536,
+    LEAST_CHECKED_LONG_RUN = 128, /* so that the start-up check reaches those tiles */
+};
+
 static bool uses_tensor_cores(const struct cuda_backend *cuda, const struct attention_kind *kind)
 {
-    return attention_uses_tensor_cores(cuda->base.activation_dtype, kind->shape.heads.head_size);
+    return attention_uses_tensor_cores(cuda->base.activation_dtype, &kind->shape.heads);
 }
 
 bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind)
@@ -28,7 +34,8 @@ struct attention_kind *cuda_attention_kind_create(struct backend *backend, struc
     *kind = (struct attention_kind){shape, .index = cuda->kind_count++};
     size_t partial_heads = cuda_most_partials(cuda, kind) * (size_t)shape.heads.queries.count;
     kind->spare_page = cuda_scratch(cuda, cuda_kv_page_bytes(backend, &shape.heads), 1);
-    kind->partial_outputs = cuda_scratch(cuda, partial_heads * (size_t)shape.heads.head_size, sizeof(float));
+    kind->partial_outputs =
+        cuda_scratch(cuda, partial_heads * (size_t)head_value_size(&shape.heads), sizeof(float));
     kind->partial_log_sums = cuda_scratch(cuda, partial_heads, sizeof(float));
     return cuda->failed ? NULL : kind;
 }
@@ -78,27 +85,6 @@ void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const stru
     }
 }
 
-void cuda_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
-                          const struct head_norms *norms)
-{
-    struct cuda_backend *cuda = cuda_of(backend);
-    struct normalize_heads_arguments arguments = {qkv, *norms, *heads, backend->activation_dtype, rows};
-    CUDA_TRY(cuda, launch_normalize_heads(&arguments, cuda_queue(cuda)));
-}
-
-void cuda_rope_rotations(struct backend *backend, const struct batch *batch, int32_t rotated,
-                         const float *frequencies, float amplitude, float *rotations)
-{
-    struct cuda_backend *cuda = cuda_of(backend);
-    struct rotations_arguments arguments = {.positions = batch->positions,
-                                            .frequencies = frequencies,
-                                            .rotations = rotations,
-                                            .rows = batch->row_count,
-                                            .amplitude = amplitude,
-                                            .rotated = rotated};
-    CUDA_TRY(cuda, launch_rotations(&arguments, cuda_queue(cuda)));
-}
-
 static void *kv_layer(const struct attention_kind *kind, const struct kv_pool *pool, int32_t layer)
 {
     if (!pool)
@@ -122,6 +108,7 @@ void cuda_normalize_and_store(struct backend *backend, const struct batch *batch
                                        .rotations = rotations,
                                        .norms = *norms,
                                        .rotated = attention_rotated(&kind->shape),
+                                       .adjacent_pairs = kind->shape.adjacent_pairs,
                                        .qkv = qkv,
                                        .kv_layer = kv_layer(kind, pool, layer),
                                        .page_stride = page_stride(backend, pool),
@@ -131,7 +118,7 @@ void cuda_normalize_and_store(struct backend *backend, const struct batch *batch
                                        .rows = batch->row_count};
     if (norms->query_scale && !(cuda_may_use(cuda, VARIANT_FUSION) && rope_takes_norms(&arguments))) {
         cuda_normalize_heads(backend, batch->row_count, qkv, heads, norms);
-        arguments.norms = (struct head_norms){0};
+        arguments.norms = (struct head_norms){.stored = norms->stored};
     }
     CUDA_TRY(cuda, launch_rope(&arguments, cuda_queue(cuda)));
 }
@@ -179,7 +166,8 @@ void cuda_whole_attention(struct backend *backend, const struct batch *batch, co
                           const struct head_layout *heads, float scale, void *out)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    CHECK(heads->kv.count == heads->queries.count);
+    CHECK(heads->kv.count == heads->queries.count && heads->value_shortfall == 0);
+    int32_t long_run = cuda->is_for_check ? LEAST_CHECKED_LONG_RUN : LEAST_LONG_RUN;
     struct whole_attention_arguments arguments = {.runs = batch->runs,
                                                   .qkv = qkv,
                                                   .out = out,
@@ -189,6 +177,8 @@ void cuda_whole_attention(struct backend *backend, const struct batch *batch, co
                                                   .run_count = batch->run_count,
                                                   .heads = heads->queries.count,
                                                   .head_size = heads->head_size,
+                                                  .has_long_runs =
+                                                      batch->row_count / long_run >= batch->run_count,
                                                   .plain = !cuda_may_use(cuda, VARIANT_WHOLE_ATTENTION)};
     CUDA_TRY(cuda, launch_whole_attention(&arguments, cuda_queue(cuda)));
 }

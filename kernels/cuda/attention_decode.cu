@@ -7,9 +7,14 @@ constexpr int STAGES = 2;
 
 template <int HEAD> struct decode_shared {
     static constexpr int WARPS = HEAD <= 128 ? 4 : 2; /* within the 99 KiB of the smallest GPUs */
+    static constexpr int VALUE = ATTENTION_TILED_VALUE_SIZE(HEAD);
+    struct page {
+        padded_row<HEAD> keys[KV_PAGE_TOKENS];
+        padded_row<VALUE> values[KV_PAGE_TOKENS];
+    };
     union {
-        padded_row<HEAD> pages[STAGES][2 * KV_PAGE_TOKENS]; /* keys, then values */
-        float output[MMA_ROWS][HEAD + VECTOR];
+        page pages[STAGES];
+        float output[MMA_ROWS][VALUE + VECTOR];
     } warps[WARPS];
     padded_row<HEAD> queries[MMA_ROWS];
     float maximum[WARPS][MMA_ROWS];
@@ -22,6 +27,7 @@ DEVICE void attend_pages(const attention_arguments &call, const attention_part &
                          decode_shared<HEAD> &shared)
 {
     constexpr int STRIDE = decode_shared<HEAD>::WARPS * KV_PAGE_TOKENS;
+    constexpr int VALUE = decode_shared<HEAD>::VALUE;
     auto &mine = shared.warps[warp_index()];
     int32_t first_page = first_page_of(call, part.run.first_page, part.run.first_row);
     range share = keys_of<KV_PAGE_TOKENS>(part, call.rule);
@@ -30,10 +36,9 @@ DEVICE void attend_pages(const attention_arguments &call, const attention_part &
     auto page_at = [&](int key) { return call.pages[first_page + MIN(key, end_key - 1) / KV_PAGE_TOKENS]; };
     auto fetch = [&](int stage, int32_t page, int key) {
         if (key < end_key) {
-            int64_t keys = kv_page_offset(page, call.page_stride, slice.kv_head, HEAD);
-            copy_page_rows<KV_PAGE_TOKENS>(mine.pages[stage], call, keys, end_key - key);
-            copy_page_rows<KV_PAGE_TOKENS>(mine.pages[stage] + KV_PAGE_TOKENS, call,
-                                           keys + (int64_t)KV_PAGE_TOKENS * HEAD, end_key - key);
+            page_head own = find_page_head(call, page, slice.kv_head, HEAD, VALUE);
+            copy_page_rows<KV_PAGE_TOKENS>(mine.pages[stage].keys, call, own, QKV_KEYS, 0, end_key - key);
+            copy_page_rows<KV_PAGE_TOKENS>(mine.pages[stage].values, call, own, QKV_VALUES, 0, end_key - key);
         }
         copy_async_commit();
     };
@@ -50,20 +55,22 @@ DEVICE void attend_pages(const attention_arguments &call, const attention_part &
     UNROLL
     for (int stage = 0; stage < STAGES; stage++)
         fetch(stage, first_pages[stage], first_key + stage * STRIDE);
+    float scale_log2 = score_scale_log2(call);
     copy_async_wait<STAGES>();
     __syncthreads(); /* the queries are there */
 
-    warp_attention<Element, HEAD, 1, KV_PAGE_TOKENS> state;
+    warp_attention<Element, VALUE, 1, KV_PAGE_TOKENS> state;
     for (int key = first_key, stage = 0; key < end_key; key += STRIDE, stage = (stage + 1) % STAGES) {
         int32_t later_page = page_at(key + STAGES * STRIDE);
         copy_async_wait<STAGES - 1>();
-        widen_page_rows<Element, 2 * KV_PAGE_TOKENS>(mine.pages[stage], call);
+        widen_page_rows<Element, KV_PAGE_TOKENS>(mine.pages[stage].keys, call, QKV_KEYS, 0);
+        widen_page_rows<Element, KV_PAGE_TOKENS>(mine.pages[stage].values, call, QKV_VALUES, 0);
         __syncwarp();
-        state.score(shared.queries, mine.pages[stage]);
-        state.cap(call.rule);
+        state.score_shared(shared.queries, mine.pages[stage].keys);
+        state.cap(call.rule.cap, scale_log2);
         state.mask([&](int, int place) { return key + place < first_seen || key + place >= end_key; });
-        state.weigh(call.rule.scale * LOG2_E);
-        state.accumulate(mine.pages[stage] + KV_PAGE_TOKENS);
+        state.weigh(scale_log2);
+        state.accumulate(mine.pages[stage].values);
         __syncwarp();
         fetch(stage, later_page, key + STAGES * STRIDE);
     }
@@ -78,7 +85,7 @@ DEVICE void attend_pages(const attention_arguments &call, const attention_part &
             shared.total[warp_index()][query] = total;
         }
         UNROLL
-        for (int i = 0; i < HEAD / 8; i++)
+        for (int i = 0; i < VALUE / 8; i++)
             *(float2 *)&mine.output[query][i * 8 + lane_index() % 4 * 2] =
                 make_float2(state.output[0][i][first], state.output[0][i][first + 1]);
     }
@@ -89,10 +96,10 @@ template <int HEAD>
 DEVICE void merge_warps(const attention_arguments &call, const attention_part &part, head_slice slice,
                         const decode_shared<HEAD> &shared)
 {
-    constexpr int WARPS = decode_shared<HEAD>::WARPS;
-    for (int item = thread_index() * VECTOR; item < slice.query_count * HEAD;
+    constexpr int WARPS = decode_shared<HEAD>::WARPS, VALUE = decode_shared<HEAD>::VALUE;
+    for (int item = thread_index() * VECTOR; item < slice.query_count * VALUE;
          item += thread_count() * VECTOR) {
-        int query = item / HEAD;
+        int query = item / VALUE;
         float top = -INFINITY;
         UNROLL
         for (int warp = 0; warp < WARPS; warp++)
@@ -104,13 +111,14 @@ DEVICE void merge_warps(const attention_arguments &call, const attention_part &p
         for (int warp = 0; warp < WARPS; warp++) {
             float weight = fast_exp2(shared.maximum[warp][query] - top);
             floats<VECTOR> output =
-                load<VECTOR>(shared.warps[warp].output[query], DTYPE_FLOAT32, item % HEAD);
+                load<VECTOR>(shared.warps[warp].output[query], DTYPE_FLOAT32, item % VALUE);
             total += weight * shared.total[warp][query];
             UNROLL
             for (int i = 0; i < VECTOR; i++)
                 sum.at[i] += weight * output.at[i];
         }
-        float inverse = inverse_of_total(total);
+        float inverse = part.count == 1 ? paged_result_factor(call, slice.first_query + query, top, total)
+                                        : inverse_of_total(total);
         UNROLL
         for (int i = 0; i < VECTOR; i++)
             sum.at[i] *= inverse;
@@ -118,10 +126,10 @@ DEVICE void merge_warps(const attention_arguments &call, const attention_part &p
         int64_t row = part.count == 1 ? part.run.first_row : part.first_partial;
         int64_t head = row * call.heads.queries.count + slice.first_query + query;
         if (part.count == 1) {
-            store(call.out, call.dtype, head * HEAD + item % HEAD, sum);
+            store(call.out, call.dtype, head * VALUE + item % VALUE, sum);
         } else {
-            store(call.partial_outputs, DTYPE_FLOAT32, head * HEAD + item % HEAD, sum);
-            if (item % HEAD == 0)
+            store(call.partial_outputs, DTYPE_FLOAT32, head * VALUE + item % VALUE, sum);
+            if (item % VALUE == 0)
                 call.partial_log_sums[head] = top + log2f(total);
         }
     }
@@ -150,6 +158,13 @@ template <typename Element, int HEAD> struct decode_launcher {
         return launch(decode_attention_kernel<Element, HEAD>,
                       call.work.counts.decodes * attention_slices(call.heads),
                       decode_shared<HEAD>::WARPS * WARP, sizeof(decode_shared<HEAD>), queue, call);
+    }
+};
+
+template <typename Element> struct decode_launcher<Element, WIDE_HEAD> {
+    static cudaError_t run(const attention_arguments &call, launch_queue queue)
+    {
+        return launch_wide_decode_attention(&call, queue);
     }
 };
 

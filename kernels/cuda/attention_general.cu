@@ -4,12 +4,28 @@
 
 constexpr int GENERAL_THREADS = 64;
 
-/* The query and the output follow it, head_size floats each. */
+/* The query and the output follow it, with room for a key each. */
 struct general_shared {
     reduce_scratch reduce;
     int64_t value_offsets[GENERAL_THREADS];
     float weights[GENERAL_THREADS];
 };
+
+template <int WIDTH> DEVICE floats<WIDTH> load_kv(const attention_arguments &call, int64_t offset)
+{
+    return call.fp8_kv ? load_fp8<WIDTH>((const uint8_t *)call.kv_layer + offset)
+                       : load<WIDTH>(call.kv_layer, call.dtype, offset);
+}
+
+/* What the elements of a key or a value in the pool are to be multiplied by. */
+DEVICE float stored_factor(const attention_arguments &call, page_head page, qkv_part part, int place)
+{
+    if (!call.fp8_kv)
+        return 1;
+    const float *scale = part == QKV_KEYS ? call.rule.stored.key : call.rule.stored.value;
+    return power_from_byte(((const uint8_t *)call.kv_layer)[page.exponents(part) + place]) *
+           (scale ? *scale : 1);
+}
 
 template <int WIDTH> DEVICE float dot(const float *query, const attention_arguments &call, int64_t key_offset)
 {
@@ -28,6 +44,7 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
     await_earlier_kernels();
     const head_layout &heads = call.heads;
     int size = heads.head_size;
+    int value_size = head_value_size(&heads);
     auto &shared = *(general_shared *)shared_memory();
     float *query = (float *)(&shared + 1);
     float *output = query + size;
@@ -51,24 +68,28 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
          first_key <= tile.first_position; first_key += GENERAL_THREADS) {
         int keys = MIN(tile.first_position + 1 - first_key, GENERAL_THREADS);
         float score = -INFINITY;
-        int64_t offset = 0;
+        float value_factor = 0;
+        int64_t value_offset = 0;
         if (thread_index() < keys) {
             int key = first_key + thread_index();
-            int32_t page = call.pages[first_page + key / KV_PAGE_TOKENS];
-            offset = kv_page_offset(page, call.page_stride, kv_head, size) +
-                     (int64_t)(key % KV_PAGE_TOKENS) * size;
-            score = dot<WIDTH>(query, call, offset) * call.rule.scale;
+            int place = key % KV_PAGE_TOKENS;
+            page_head page = find_page_head(call, call.pages[first_page + key / KV_PAGE_TOKENS], kv_head,
+                                            size, value_size);
+            value_factor = stored_factor(call, page, QKV_VALUES, place);
+            value_offset = page.vector(QKV_VALUES, place);
+            score = dot<WIDTH>(query, call, page.vector(QKV_KEYS, place)) *
+                    stored_factor(call, page, QKV_KEYS, place) * call.rule.scale;
             score = call.rule.cap > 0 ? soft_cap(score, call.rule.cap) : score;
         }
         float top = fmaxf(maximum, block_reduce(score, larger()));
         float decay = expf(maximum - top);
         float weight = expf(score - top);
         maximum = top;
-        shared.weights[thread_index()] = weight;
-        shared.value_offsets[thread_index()] = offset + (int64_t)KV_PAGE_TOKENS * size;
+        shared.weights[thread_index()] = weight * value_factor;
+        shared.value_offsets[thread_index()] = value_offset;
         total = total * decay + block_reduce(weight, add());
 
-        for (int column = thread_index(); column < size; column += GENERAL_THREADS) {
+        for (int column = thread_index(); column < value_size; column += GENERAL_THREADS) {
             float sum = output[column] * decay;
             for (int key = 0; key < keys; key++)
                 sum += shared.weights[key] * load_kv<1>(call, shared.value_offsets[key] + column).at[0];
@@ -76,9 +97,10 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
         }
     }
 
-    int64_t target = ((int64_t)tile.first_row * heads.queries.count + head) * size;
-    for (int column = thread_index(); column < size; column += GENERAL_THREADS)
-        store<1>(call.out, call.dtype, target + column, {{output[column] / total}});
+    int64_t target = ((int64_t)tile.first_row * heads.queries.count + head) * value_size;
+    float factor = result_factor(call.rule, head, maximum * LOG2_E, total);
+    for (int column = thread_index(); column < value_size; column += GENERAL_THREADS)
+        store<1>(call.out, call.dtype, target + column, {{output[column] * factor}});
 }
 
 cudaError_t launch_general_attention(const attention_arguments *arguments, launch_queue queue)

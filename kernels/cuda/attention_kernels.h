@@ -52,7 +52,7 @@ struct attention_arguments {
     int32_t page_stride; /* elements from one page to the next */
     bool fp8_kv;         /* otherwise the pool is of `dtype` */
     void *out;
-    float *partial_outputs;  /* [partials, query heads, head_size] */
+    float *partial_outputs;  /* [partials, query heads, value size], before `result_factor` */
     float *partial_log_sums; /* [partials, query heads], in base 2; -infinity where a share hid all keys */
     struct head_layout heads;
     enum dtype dtype;
@@ -60,10 +60,14 @@ struct attention_arguments {
     int32_t multiprocessors;
 };
 
-static inline bool attention_uses_tensor_cores(enum dtype dtype, int32_t head_size)
+/* The kernels on tensor cores take one size of values for each size of keys. */
+#define ATTENTION_TILED_VALUE_SIZE(head_size) ((head_size) == 192 ? 128 : (head_size))
+
+static inline bool attention_uses_tensor_cores(enum dtype dtype, const struct head_layout *heads)
 {
-    return dtype != DTYPE_FLOAT32 &&
-           (head_size == 64 || head_size == 96 || head_size == 128 || head_size == 256);
+    int32_t size = heads->head_size;
+    return dtype != DTYPE_FLOAT32 && head_value_size(heads) == ATTENTION_TILED_VALUE_SIZE(size) &&
+           (size == 64 || size == 96 || size == 128 || size == 192 || size == 256 || size == 512);
 }
 
 SHARED_INLINE int32_t attention_slices_per_kv_head(struct head_layout heads)
@@ -80,7 +84,10 @@ SHARED_INLINE int32_t attention_slices(struct head_layout heads)
 int32_t attention_tile_rows(struct head_layout heads);
 cudaError_t launch_prefill_attention(const struct attention_arguments *arguments, struct launch_queue queue);
 cudaError_t launch_decode_attention(const struct attention_arguments *arguments, struct launch_queue queue);
-/* After those two. */
+/* How `launch_decode_attention` takes heads above 256: in the manner of the prefill kernel. */
+cudaError_t launch_wide_decode_attention(const struct attention_arguments *arguments,
+                                         struct launch_queue queue);
+/* After prefill and decoding. */
 cudaError_t launch_attention_merge(const struct attention_arguments *arguments, struct launch_queue queue);
 /* Any dtype and head size. Its tiles have one row each, and all of its keys. */
 cudaError_t launch_general_attention(const struct attention_arguments *arguments, struct launch_queue queue);
@@ -95,7 +102,8 @@ struct whole_attention_arguments {
     int32_t run_count;
     int32_t heads;
     int32_t head_size;
-    bool plain; /* leave the tensor cores out */
+    bool has_long_runs; /* so larger tiles pay; they give the same bits */
+    bool plain;         /* leave the tensor cores out */
 };
 cudaError_t launch_whole_attention(const struct whole_attention_arguments *arguments,
                                    struct launch_queue queue);

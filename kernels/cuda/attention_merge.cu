@@ -1,9 +1,10 @@
 /* Joins the partial results of rows whose keys were split over blocks. A warp takes one head of one row.
  * Where those are too few to fill the GPU, a whole block takes it, and its warps share the partial results.
- */
+ * A head of more than 256 values is taken in pieces. */
 #include "kernels/cuda/kv_layout.cuh"
 
 constexpr int MERGE_WARPS = 8;
+constexpr int MERGE_COLUMNS = WARP * VECTOR;
 constexpr int MERGE_LOADS = 4; /* partial results in flight in each lane */
 
 /* One head's partial results. */
@@ -28,10 +29,9 @@ DEVICE float whole_log_sum(const partial_results &partials)
 }
 
 /* Of the partial results `first`, `first + step` and so on. */
-DEVICE floats<VECTOR> weighted_sum(const partial_results &partials, int head_size, int first, int step)
+DEVICE floats<VECTOR> weighted_sum(const partial_results &partials, float log_sum, int head_size, int column,
+                                   int first, int step)
 {
-    float log_sum = whole_log_sum(partials);
-    int column = MIN(lane_index() * VECTOR, head_size - VECTOR);
     floats<VECTOR> sum = {};
     UNROLL_BY(MERGE_LOADS)
     for (int index = first; index < partials.count; index += step) {
@@ -50,22 +50,28 @@ static __global__ void __launch_bounds__(MERGE_WARPS *WARP) merge_kernel(attenti
 {
     await_earlier_kernels();
     int64_t heads = call.heads.queries.count;
-    int size = call.heads.head_size;
+    int size = head_value_size(&call.heads);
     int64_t head = (int)blockIdx.y * (MERGE_WARPS / SHARERS) + warp_index() / SHARERS;
     attention_merge merge = call.work.merges[blockIdx.x];
     if (merge.count == 0 || head >= heads)
         return;
     int64_t first = merge.first_partial * heads + head;
-    floats<VECTOR> sum = weighted_sum({call.partial_log_sums + first, call.partial_outputs + first * size,
-                                       merge.partial_stride * heads, merge.count},
-                                      size, warp_index() % SHARERS, SHARERS);
-    int column = lane_index() * VECTOR;
+    partial_results partials = {call.partial_log_sums + first, call.partial_outputs + first * size,
+                                merge.partial_stride * heads, merge.count};
+    int column = (int)blockIdx.z * MERGE_COLUMNS + lane_index() * VECTOR;
+    float log_sum = whole_log_sum(partials);
+    float factor = paged_result_factor(call, (int)head, log_sum, 1);
+    floats<VECTOR> sum =
+        weighted_sum(partials, log_sum, size, MIN(column, size - VECTOR), warp_index() % SHARERS, SHARERS);
     if constexpr (SHARERS > 1) {
         auto *sums = (float *)shared_memory();
         store(sums, DTYPE_FLOAT32, (int64_t)thread_index() * VECTOR, sum);
         __syncthreads();
-        sum = add_terms<VECTOR>(sums + column, (int64_t)WARP * VECTOR, SHARERS);
+        sum = add_terms<VECTOR>(sums + column % MERGE_COLUMNS, MERGE_COLUMNS, SHARERS);
     }
+    UNROLL
+    for (float &value : sum.at)
+        value *= factor;
     if (warp_index() % SHARERS == 0 && column < size)
         store(call.out, call.dtype, (merge.row * heads + head) * size + column, sum);
 }
@@ -74,9 +80,11 @@ cudaError_t launch_attention_merge(const attention_arguments *arguments, launch_
 {
     const attention_arguments &call = *arguments;
     int heads = call.heads.queries.count;
-    CHECK(call.heads.head_size <= WARP * VECTOR && fits_vectors(call.heads.head_size, call.out));
+    int size = head_value_size(&call.heads);
+    CHECK(fits_vectors(size, call.out));
     bool are_few = call.work.counts.merges * heads <= 4 * call.multiprocessors;
     return launch(are_few ? merge_kernel<MERGE_WARPS> : merge_kernel<1>,
-                  dim3(call.work.counts.merges, are_few ? heads : DIVIDE_UP(heads, MERGE_WARPS)),
+                  dim3(call.work.counts.merges, are_few ? heads : DIVIDE_UP(heads, MERGE_WARPS),
+                       DIVIDE_UP(size, MERGE_COLUMNS)),
                   MERGE_WARPS * WARP, are_few ? sizeof(floats<VECTOR>) * MERGE_WARPS * WARP : 0, queue, call);
 }

@@ -1,76 +1,175 @@
 /* Causal attention of several rows over paged KV, in the manner of FlashAttention-2. The query heads of a
  * slice are packed with the rows, so a block reads each key once for all of them. Values load while scores
  * are computed, and the next keys while values are summed. Where the tiles are too few to fill the GPU,
- * several blocks share the keys of each, and attention_merge.cu joins their results. */
+ * several blocks share the keys of each, and attention_merge.cu joins their results.
+ *
+ * A wide head's columns are shared among several warps. Each keeps its columns of the queries in registers,
+ * and they add their parts of the scores in shared memory. Such heads decode here too. */
 #include "kernels/cuda/attention_tile.cuh"
 
-constexpr int PREFILL_WARPS = 4;
+constexpr int PREFILL_WARPS = 4; /* with different rows */
 
-/* Two tiles to a warp halve the reads of shared memory; at 256 the registers hold only one. */
+/* Two tiles to a warp halve the reads of shared memory; with 256 values the registers hold only one. */
 static constexpr __host__ __device__ int warp_rows(int head_size)
 {
-    return head_size <= 128 ? 2 * MMA_ROWS : MMA_ROWS;
+    return ATTENTION_TILED_VALUE_SIZE(head_size) <= 128 ? 2 * MMA_ROWS : MMA_ROWS;
 }
 
-template <int HEAD> struct prefill_shared {
+/* This is also the block's shared memory. */
+template <int HEAD_, bool DECODES_ = false> struct prefill_tiling {
+    static constexpr int HEAD = HEAD_, VALUE = ATTENTION_TILED_VALUE_SIZE(HEAD);
+    static constexpr bool DECODES = DECODES_, IS_WIDE = HEAD == WIDE_HEAD;
+    static constexpr int ROW_WARPS = DECODES ? 1 : PREFILL_WARPS;
+    static constexpr int COLUMN_WARPS = !IS_WIDE ? 1 : DECODES ? 4 : 2;
+    static constexpr int THREADS = ROW_WARPS * COLUMN_WARPS * WARP;
+    static constexpr int COLUMNS = VALUE / COLUMN_WARPS; /* of one warp */
+    static constexpr int ROWS = warp_rows(HEAD);
     static constexpr int KEYS = HEAD == 64 ? 64 : 32;
-    padded_row<HEAD> queries[PREFILL_WARPS][warp_rows(HEAD)]; /* and at the end, the output */
+    static constexpr int SHARE = KEYS * WARP / THREADS; /* the keys that one warp fetches lie in one page */
+
+    union {
+        padded_row<HEAD> queries[IS_WIDE ? 1 : ROW_WARPS * ROWS]; /* and at the end, the output */
+        float4 score_parts[ROW_WARPS][IS_WIDE ? COLUMN_WARPS : 1][KEYS / 8][IS_WIDE ? WARP : 1];
+    };
     padded_row<HEAD> keys[KEYS];
-    padded_row<HEAD> values[KEYS];
+    padded_row<VALUE> values[KEYS];
+    int first_seen[ROW_WARPS * ROWS]; /* by each packed row */
+    /* For the end, since the loop has no registers to spare. */
+    attention_part part;
+    head_slice slice;
+
+    static __device__ __forceinline__ int first_packed()
+    {
+        return warp_index() / COLUMN_WARPS * ROWS;
+    }
+
+    static __device__ __forceinline__ int first_column()
+    {
+        return warp_index() % COLUMN_WARPS * COLUMNS;
+    }
 };
 
 /* Calls `move(shared address, row of the tile, element offset in that row, whether the row exists)` for each
- * 16 bytes of the warp's packed rows. */
-template <int HEAD, typename Move>
-DEVICE void for_each_vector(padded_row<HEAD> *rows, head_slice slice, int row_count, Move move)
+ * 16 bytes of the warp's packed rows, whose heads have SIZE elements. */
+template <typename Tiling, int SIZE, typename Move>
+DEVICE void for_each_vector(Tiling &shared, head_slice slice, int row_count, Move move)
 {
-    constexpr int VECTORS = HEAD / VECTOR;
-    for (int item = lane_index(); item < warp_rows(HEAD) * VECTORS; item += WARP) {
-        int packed = warp_index() * warp_rows(HEAD) + item / VECTORS;
+    constexpr int VECTORS = SIZE / VECTOR;
+    for (int item = lane_index(); item < Tiling::ROWS * VECTORS; item += WARP) {
+        int packed = Tiling::first_packed() + item / VECTORS;
         int row = packed / slice.query_count;
         int column = item % VECTORS * VECTOR;
-        move(&rows[item / VECTORS].at[column], MIN(row, row_count - 1),
-             (slice.first_query + packed % slice.query_count) * HEAD + column, row < row_count);
+        move(&shared.queries[packed].at[column], MIN(row, row_count - 1),
+             (slice.first_query + packed % slice.query_count) * SIZE + column, row < row_count);
     }
 }
 
-template <typename Element, int HEAD, int TILES, int KEYS>
-DEVICE void write_partial(const warp_attention<Element, HEAD, TILES, KEYS> &state,
-                          const attention_arguments &call, const attention_part &part, head_slice slice)
+/* A warp's columns of the queries of a wide head. Rows past the tile's last repeat it. */
+template <typename Tiling> struct wide_queries {
+    square_operand at[Tiling::COLUMNS / 16];
+
+    __device__ __forceinline__ void load(const attention_arguments &call, batch_run tile, head_slice slice)
+    {
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            int packed = Tiling::first_packed() + square_row(2 * half);
+            int row = MIN(packed / slice.query_count, tile.row_count - 1);
+            int column = (slice.first_query + packed % slice.query_count) * Tiling::HEAD +
+                         Tiling::first_column() + square_column(0);
+            const uint16_t *query =
+                (const uint16_t *)call.qkv + qkv_row_offset(call.heads, tile.first_row + row) + column;
+            UNROLL
+            for (int step = 0; step < Tiling::COLUMNS; step += 8)
+                at[step / 16].pairs[step / 8 % 2 * 2 + half] = *(const uint32_t *)(query + step);
+        }
+    }
+};
+
+template <typename Tiling>
+DEVICE void offer_scores(Tiling &shared, const float (&scores)[Tiling::KEYS / 8][4])
 {
+    auto &mine = shared.score_parts[warp_index() / Tiling::COLUMN_WARPS][warp_index() % Tiling::COLUMN_WARPS];
     UNROLL
-    for (int i = 0; i < TILES * 2; i++) {
+    for (int i = 0; i < Tiling::KEYS / 8; i++)
+        mine[i][lane_index()] = make_float4(scores[i][0], scores[i][1], scores[i][2], scores[i][3]);
+}
+
+/* After a barrier. The warps of a row add in the same order, so their softmaxes agree. */
+template <typename Tiling> DEVICE void join_scores(const Tiling &shared, float (&scores)[Tiling::KEYS / 8][4])
+{
+    const auto &parts = shared.score_parts[warp_index() / Tiling::COLUMN_WARPS];
+    UNROLL
+    for (int i = 0; i < Tiling::KEYS / 8; i++) {
+        float4 sum = parts[0][i][lane_index()];
+        UNROLL
+        for (int warp = 1; warp < Tiling::COLUMN_WARPS; warp++) {
+            float4 part = parts[warp][i][lane_index()];
+            sum = make_float4(sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w);
+        }
+        scores[i][0] = sum.x, scores[i][1] = sum.y, scores[i][2] = sum.z, scores[i][3] = sum.w;
+    }
+}
+
+/* Straight from the registers: a share's partial result, or the whole result of a wide head. */
+template <typename Element, typename Tiling, typename State>
+DEVICE void write_directly(const State &state, const attention_arguments &call, const attention_part &part,
+                           head_slice slice)
+{
+    bool is_whole = Tiling::IS_WIDE && part.count == 1;
+    UNROLL
+    for (int i = 0; i < Tiling::ROWS / 8; i++) {
         float total = warp_reduce<4>(state.total[i / 2][i % 2], add());
-        int packed = warp_index() * warp_rows(HEAD) + i * 8 + lane_index() / 4;
+        float maximum = state.maximum[i / 2][i % 2];
+        int packed = Tiling::first_packed() + i * 8 + lane_index() / 4;
         int row = packed / slice.query_count;
         if (row >= part.run.row_count)
             continue;
-        int64_t head = (int64_t)(part.first_partial + row) * call.heads.queries.count + slice.first_query +
-                       packed % slice.query_count;
-        if (lane_index() % 4 == 0)
-            call.partial_log_sums[head] = state.maximum[i / 2][i % 2] + log2f(total);
-        float inverse = inverse_of_total(total);
-        auto *pairs = (float2 *)(call.partial_outputs + head * HEAD) + lane_index() % 4;
+        int query = slice.first_query + packed % slice.query_count;
+        int64_t head =
+            (int64_t)((is_whole ? part.run.first_row : part.first_partial) + row) * call.heads.queries.count +
+            query;
+        if (!is_whole && Tiling::first_column() + square_column(0) == 0)
+            call.partial_log_sums[head] = maximum + log2f(total);
+        float factor = is_whole ? paged_result_factor(call, query, maximum, total) : inverse_of_total(total);
+        int64_t start = head * Tiling::VALUE + Tiling::first_column() + square_column(0);
         UNROLL
-        for (int column = 0; column < HEAD / 8; column++, pairs += 4) {
-            const float *sums = state.output[i / 2][column] + i % 2 * 2;
-            *pairs = make_float2(sums[0] * inverse, sums[1] * inverse);
+        for (int column = 0; column < Tiling::COLUMNS; column += 8) {
+            float first = state.output[i / 2][column / 8][i % 2 ? 2 : 0] * factor;
+            float second = state.output[i / 2][column / 8][i % 2 ? 3 : 1] * factor;
+            if (is_whole)
+                *(uint32_t *)((uint16_t *)call.out + start + column) = pack_pair(Element(), first, second);
+            else
+                *(float2 *)(call.partial_outputs + start + column) = make_float2(first, second);
         }
     }
 }
 
-template <typename Element, int HEAD>
-static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
-    prefill_attention_kernel(attention_arguments call)
+/* Through the warp's rows of shared memory, so that each lane stores 16 bytes. */
+template <typename Tiling, typename State>
+DEVICE void write_results(const State &state, const attention_arguments &call, batch_run tile,
+                          head_slice slice, Tiling &shared)
 {
-    await_earlier_kernels();
-    constexpr int KEYS = prefill_shared<HEAD>::KEYS;
-    constexpr int TILES = warp_rows(HEAD) / MMA_ROWS;
-    constexpr int SHARE = KEYS / PREFILL_WARPS; /* the keys that one warp fetches lie in one page */
-    auto &shared = *(prefill_shared<HEAD> *)shared_memory();
+    write_normalized(
+        state, shared.queries + Tiling::first_packed(), [&](int row, float maximum, float total) {
+            return paged_result_factor(
+                call, slice.first_query + (Tiling::first_packed() + row) % slice.query_count, maximum, total);
+        });
+    __syncwarp();
+    for_each_vector<Tiling, Tiling::VALUE>(
+        shared, slice, tile.row_count, [&](uint16_t *source, int row, int offset, bool exists) {
+            int64_t start = (int64_t)(tile.first_row + row) * call.heads.queries.count * Tiling::VALUE;
+            if (exists)
+                *(uint4 *)((uint16_t *)call.out + start + offset) = *(const uint4 *)source;
+        });
+}
+
+template <typename Element, typename Tiling> DEVICE void attend_tile(const attention_arguments &call)
+{
+    constexpr int KEYS = Tiling::KEYS, SHARE = Tiling::SHARE;
+    auto &shared = *(Tiling *)shared_memory();
 
     int slices = attention_slices(call.heads);
-    const attention_part &part = call.work.tiles[blockIdx.x / slices];
+    const attention_part &part = (Tiling::DECODES ? call.work.decodes : call.work.tiles)[blockIdx.x / slices];
     batch_run tile = part.run;
     head_slice slice = find_slice(call.heads, (int)blockIdx.x % slices);
     if (tile.row_count == 0 || slice.query_count <= 0)
@@ -78,6 +177,7 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
 
     int end_key = tile.first_position + tile.row_count;
     int share_start = warp_index() * SHARE;
+    int first_place = share_start % KV_PAGE_TOKENS;
     int32_t first_page = first_page_of(call, tile.first_page, tile.first_row);
     /* The table may lack the pages before this key's. No row sees them, so their keys and values are zeros.
      */
@@ -86,76 +186,115 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
         int key = MIN(MAX(first_key + share_start, first_kept), end_key - 1);
         return call.pages[first_page + key / KV_PAGE_TOKENS];
     };
-    auto fetch = [&](padded_row<HEAD> *target, int32_t page, int first_place, int first_key) {
-        int64_t offset = kv_page_offset(page, call.page_stride, slice.kv_head, HEAD) +
-                         (int64_t)(first_place + share_start % KV_PAGE_TOKENS) * HEAD;
+    auto fetch = [&](auto *target, qkv_part wanted, int32_t page, int first_key) {
         int key = first_key + share_start;
-        copy_page_rows<SHARE>(target + share_start, call, offset, key < first_kept ? 0 : end_key - key);
+        copy_page_rows<SHARE>(target + share_start, call,
+                              find_page_head(call, page, slice.kv_head, Tiling::HEAD, Tiling::VALUE), wanted,
+                              first_place, key < first_kept ? 0 : end_key - key);
         copy_async_commit();
     };
 
-    padded_row<HEAD> *queries = shared.queries[warp_index()];
-    for_each_vector(queries, slice, tile.row_count, [&](uint16_t *target, int row, int offset, bool exists) {
-        copy_async(target,
-                   (const uint16_t *)call.qkv + qkv_row_offset(call.heads, tile.first_row + row) + offset,
-                   exists);
-    });
+    [[maybe_unused]] wide_queries<Tiling> queries;
+    if constexpr (Tiling::IS_WIDE) {
+        queries.load(call, tile, slice);
+    } else {
+        for_each_vector<Tiling, Tiling::HEAD>(
+            shared, slice, tile.row_count, [&](uint16_t *target, int row, int offset, bool exists) {
+                copy_async(target,
+                           (const uint16_t *)call.qkv + qkv_row_offset(call.heads, tile.first_row + row) +
+                               offset,
+                           exists);
+            });
+    }
     range keys = keys_of<KEYS>(part, call.rule);
     int stop_key = keys.first + keys.count;
     int32_t page = page_at(keys.first);
-    fetch(shared.keys, page, 0, keys.first);
+    fetch(shared.keys, QKV_KEYS, page, keys.first);
+    if (thread_index() < Tiling::ROW_WARPS * Tiling::ROWS)
+        shared.first_seen[thread_index()] = attention_first_seen(
+            call.rule, tile.first_position + MIN(thread_index() / slice.query_count, tile.row_count - 1));
 
-    int first_packed = warp_index() * warp_rows(HEAD);
-    warp_attention<Element, HEAD, TILES, KEYS> state;
+    if (thread_index() == 0) {
+        shared.part = part;
+        shared.slice = slice;
+    }
+
+    int first_packed = Tiling::first_packed();
+    float scale_log2 = score_scale_log2(call);
+    warp_attention<Element, Tiling::COLUMNS, Tiling::ROWS / MMA_ROWS, KEYS> state;
     for (int first_key = keys.first; first_key < stop_key; first_key += KEYS) {
         copy_async_wait<0>();
-        widen_page_rows<Element, SHARE>(shared.keys + share_start, call);
+        widen_page_rows<Element, SHARE>(shared.keys + share_start, call, QKV_KEYS, first_place);
         __syncthreads(); /* the keys are there, and the last values are done with */
-        fetch(shared.values, page, KV_PAGE_TOKENS, first_key);
+        fetch(shared.values, QKV_VALUES, page, first_key);
         page = page_at(first_key + KEYS);
-        state.score(queries, shared.keys);
+        if constexpr (Tiling::IS_WIDE) {
+            state.template score<Tiling::COLUMNS>([&](int, int column) { return queries.at[column / 16]; },
+                                                  shared.keys, Tiling::first_column());
+            offer_scores(shared, state.scores[0]);
+        } else {
+            state.score_shared(shared.queries + first_packed, shared.keys);
+        }
 
         copy_async_wait<0>();
-        widen_page_rows<Element, SHARE>(shared.values + share_start, call);
+        widen_page_rows<Element, SHARE>(shared.values + share_start, call, QKV_VALUES, first_place);
         __syncthreads(); /* the values are there, and the keys are done with */
         if (first_key + KEYS < stop_key)
-            fetch(shared.keys, page, 0, first_key + KEYS);
-        state.cap(call.rule);
-        if (call.rule.window > 0 && first_key + call.rule.window < end_key) {
-            int expired =
-                first_key + call.rule.window - tile.first_position; /* the first row to lose key 0 */
+            fetch(shared.keys, QKV_KEYS, page, first_key + KEYS);
+        if constexpr (Tiling::IS_WIDE)
+            join_scores(shared, state.scores[0]);
+        state.cap(call.rule.cap, scale_log2);
+        if (call.rule.window > 0 && first_key < shared.first_seen[first_packed + Tiling::ROWS - 1])
             state.mask(
-                [&](int row, int key) { return (expired + key) * slice.query_count <= first_packed + row; });
-        }
+                [&](int row, int key) { return key < shared.first_seen[first_packed + row] - first_key; });
         if (first_key + KEYS > tile.first_position + 1) {
             state.mask([&](int row, int key) {
                 return (first_key + key - tile.first_position) * slice.query_count > first_packed + row;
             });
         }
-        state.weigh(call.rule.scale * LOG2_E);
-        state.accumulate(shared.values);
+        state.weigh(scale_log2);
+        state.accumulate(shared.values, Tiling::first_column());
     }
 
-    if (part.count > 1) {
-        copy_async_wait<0>(); /* of an empty share */
-        write_partial(state, call, part, slice);
-        return;
-    }
-    write_normalized(state, queries);
-    __syncwarp();
-    for_each_vector(queries, slice, tile.row_count, [&](uint16_t *source, int row, int offset, bool exists) {
-        int64_t start = (int64_t)(tile.first_row + row) * call.heads.queries.count * HEAD;
-        if (exists)
-            *(uint4 *)((uint16_t *)call.out + start + offset) = *(const uint4 *)source;
-    });
+    copy_async_wait<0>(); /* of an empty share */
+    __syncthreads();      /* which has passed no barrier */
+    if (Tiling::IS_WIDE || shared.part.count > 1)
+        write_directly<Element, Tiling>(state, call, shared.part, shared.slice);
+    else if constexpr (!Tiling::IS_WIDE)
+        write_results(state, call, shared.part.run, shared.slice, shared);
+}
+
+template <typename Element, int HEAD>
+static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
+    prefill_attention_kernel(attention_arguments call)
+{
+    await_earlier_kernels();
+    attend_tile<Element, prefill_tiling<HEAD>>(call);
+}
+
+template <typename Element, bool DECODES>
+static __global__ void __launch_bounds__((prefill_tiling<WIDE_HEAD, DECODES>::THREADS), DECODES ? 3 : 1)
+    wide_attention_kernel(attention_arguments call)
+{
+    await_earlier_kernels();
+    attend_tile<Element, prefill_tiling<WIDE_HEAD, DECODES>>(call);
+}
+
+template <typename Tiling>
+static cudaError_t launch_tiles(void (*kernel)(attention_arguments), const attention_arguments &call,
+                                launch_queue queue)
+{
+    int parts = Tiling::DECODES ? call.work.counts.decodes : call.work.counts.tiles;
+    return launch(kernel, parts * attention_slices(call.heads), Tiling::THREADS, sizeof(Tiling), queue, call);
 }
 
 template <typename Element, int HEAD> struct prefill_launcher {
     static cudaError_t run(const attention_arguments &call, launch_queue queue)
     {
-        return launch(prefill_attention_kernel<Element, HEAD>,
-                      call.work.counts.tiles * attention_slices(call.heads), PREFILL_WARPS * WARP,
-                      sizeof(prefill_shared<HEAD>), queue, call);
+        if constexpr (HEAD == WIDE_HEAD)
+            return launch_tiles<prefill_tiling<HEAD>>(wide_attention_kernel<Element, false>, call, queue);
+        else
+            return launch_tiles<prefill_tiling<HEAD>>(prefill_attention_kernel<Element, HEAD>, call, queue);
     }
 };
 
@@ -168,4 +307,12 @@ int32_t attention_tile_rows(head_layout heads)
 cudaError_t launch_prefill_attention(const attention_arguments *arguments, launch_queue queue)
 {
     return launch_for_shape<prefill_launcher>(*arguments, queue);
+}
+
+cudaError_t launch_wide_decode_attention(const attention_arguments *arguments, launch_queue queue)
+{
+    return launch_tiles<prefill_tiling<WIDE_HEAD, true>>(arguments->dtype == DTYPE_BFLOAT16
+                                                             ? wide_attention_kernel<__nv_bfloat16, true>
+                                                             : wide_attention_kernel<__half, true>,
+                                                         *arguments, queue);
 }

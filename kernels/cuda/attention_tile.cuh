@@ -1,20 +1,14 @@
 /* One warp's share of FlashAttention on tensor cores, for the prefill, decode and encoder kernels: scores of
  * a tile of queries against a tile of keys, the running softmax, and the weighted sum of values.
- *
- * In a 16 x 8 accumulator, lane l holds columns 2 * (l % 4) and the next, of row l / 4 (elements 0 and 1) and
- * of row l / 4 + 8 (elements 2 and 3). */
+ */
 #pragma once
 
 #include "kernels/cuda/kv_layout.cuh"
+#include "kernels/cuda/square_tile.cuh"
 
-constexpr int MMA_ROWS = 16;
+constexpr int WIDE_HEAD = 512; /* whose results do not fit in one warp's registers */
 /* Below any score, yet finite, so that a row whose keys are all hidden so far gets weights of zero. */
 constexpr float NO_SCORE = -1e30F;
-
-/* A head's row in shared memory. The padding puts the eight rows that `ldmatrix` reads in different banks. */
-template <int HEAD> struct alignas(16) padded_row {
-    uint16_t at[HEAD + VECTOR];
-};
 
 /* Indexes are this shard's. `query_count` is not positive where a short group leaves a slice empty. */
 struct head_slice {
@@ -53,51 +47,87 @@ DEVICE float inverse_of_total(float total)
 
 template <int HEAD> constexpr int ROW_LANES = HEAD % 64 == 0 ? 8 : 4;
 
-/* Calls `visit(shared address, row, elements from the lane's first)` for the lane's vectors in ROWS rows.
- * Every address is one of the lane's own plus a constant, which keeps them out of the registers. */
-template <int ROWS, int HEAD, typename Visit> DEVICE void for_own_vectors(padded_row<HEAD> *rows, Visit visit)
+template <int HEAD> constexpr int ROW_SPAN = ROW_LANES<HEAD> *VECTOR;
+
+/* Calls `visit(row, first column, elements from the lane's first)` for the lane's share of each of ROWS rows,
+ * which has a vector every ROW_SPAN columns. Every address is one of the lane's own plus a constant, which
+ * keeps them out of the registers. */
+template <int ROWS, int HEAD, typename Visit> DEVICE void for_own_rows(Visit visit)
 {
     int first_row = lane_index() / ROW_LANES<HEAD>;
     int first_column = lane_index() % ROW_LANES<HEAD> * VECTOR;
     UNROLL
-    for (int row = 0; row < ROWS; row += WARP / ROW_LANES<HEAD>) {
-        UNROLL
-        for (int column = 0; column < HEAD; column += ROW_LANES<HEAD> * VECTOR)
-            visit(&rows[first_row + row].at[first_column + column], first_row + row, row * HEAD + column);
-    }
+    for (int row = 0; row < ROWS; row += WARP / ROW_LANES<HEAD>)
+        visit(first_row + row, first_column, row * HEAD);
 }
 
-/* The warp starts copying ROWS consecutive rows of a page, from this element of the layer. Rows from `valid`
- * on become zeros: nothing wrote them, and a NaN there would survive its weight of zero. FP8 lands in the
- * first half of each vector's place. */
+/* The warp starts copying ROWS consecutive keys or values of a page. Rows from `valid` on become zeros:
+ * nothing wrote them, and a NaN there would survive its weight of zero. FP8 lands in the first half of each
+ * vector's place, and the page's exponents in the first row's padding. */
 template <int ROWS, int HEAD>
-DEVICE void copy_page_rows(padded_row<HEAD> *target, const attention_arguments &call, int64_t offset,
-                           int valid)
+DEVICE void copy_page_rows(padded_row<HEAD> *target, const attention_arguments &call, page_head page,
+                           qkv_part part, int first_place, int valid)
 {
-    offset += lane_index() / ROW_LANES<HEAD> * HEAD + lane_index() % ROW_LANES<HEAD> * VECTOR;
-    if (call.fp8_kv) {
-        const uint8_t *source = (const uint8_t *)call.kv_layer + offset;
-        for_own_vectors<ROWS>(target, [&](uint16_t *place, int row, int step) {
-            copy_async_short(place, source + step, row < valid);
+    int own_column = lane_index() % ROW_LANES<HEAD> * VECTOR;
+    int64_t offset = page.vector(part, first_place + lane_index() / ROW_LANES<HEAD>) + own_column;
+    auto copy_all = [&](auto *source, auto copy) {
+        for_own_rows<ROWS, HEAD>([&](int row, int first_column, int step) {
+            UNROLL
+            for (int column = 0; column < HEAD; column += ROW_SPAN<HEAD>)
+                copy(&target[row].at[first_column + column], source + step + column, row < valid);
         });
+    };
+    if (!call.fp8_kv) {
+        copy_all((const uint16_t *)call.kv_layer + offset,
+                 [](void *place, const void *source, bool wanted) { copy_async(place, source, wanted); });
         return;
     }
-    const uint16_t *source = (const uint16_t *)call.kv_layer + offset;
-    for_own_vectors<ROWS>(
-        target, [&](uint16_t *place, int row, int step) { copy_async(place, source + step, row < valid); });
+    const auto *codes = (const uint8_t *)call.kv_layer;
+    copy_all(codes + offset,
+             [](void *place, const void *source, bool wanted) { copy_async_short(place, source, wanted); });
+    static_assert(KV_PAGE_TOKENS == sizeof(uint4));
+    if (lane_index() == 0)
+        copy_async(&target->at[HEAD], codes + page.exponents(part), valid > 0);
 }
 
-/* After the wait for those copies, and before the barrier, each lane widens the FP8 that it fetched. */
-template <typename Element, int ROWS, int HEAD>
-DEVICE void widen_page_rows(padded_row<HEAD> *rows, const attention_arguments &call)
+/* Two codes of a word, times `factors`. A code's bits, moved into an element's place, are its value times
+ * 2^-8 in float16, which the factors make up for, and times 2^-120 in bfloat16, which is too much for them.
+ */
+template <typename Element, int PAIR> DEVICE uint32_t widen_codes(uint32_t word, uint32_t factors)
 {
+    constexpr int SHIFT = DTYPE_OF<Element> == DTYPE_FLOAT16 ? 7 : 4;
+    constexpr uint32_t BFLOAT16_2_120 = 0x7B807B80U;
+    uint32_t sign_extended = permute_bytes(word, PAIR == 0 ? 0x9180 : 0xB3A2);
+    uint32_t pair = sign_extended << SHIFT & (0x80008000U | 0x007F007FU << SHIFT);
+    if constexpr (DTYPE_OF<Element> == DTYPE_BFLOAT16)
+        pair = multiply_pairs(Element(), pair, BFLOAT16_2_120);
+    return multiply_pairs(Element(), pair, factors);
+}
+
+/* After the wait for those copies, and before the barrier, each lane widens the FP8 that it fetched. A row
+ * that nothing wrote may have any exponent, so the factors are kept finite. */
+template <typename Element, int ROWS, int HEAD>
+DEVICE void widen_page_rows(padded_row<HEAD> *rows, const attention_arguments &call, qkv_part part,
+                            int first_place)
+{
+    constexpr bool IS_HALF = DTYPE_OF<Element> == DTYPE_FLOAT16;
     if (!call.fp8_kv)
         return;
-    for_own_vectors<ROWS>(rows, [](uint16_t *place, int, int) {
-        uint4 bits = *(const uint4 *)place;
-        *(uint4 *)place =
-            make_uint4(widen_fp8_pair(Element(), bits.x), widen_fp8_pair(Element(), bits.x >> 16),
-                       widen_fp8_pair(Element(), bits.y), widen_fp8_pair(Element(), bits.y >> 16));
+    float common = power_of_scale(part == QKV_KEYS ? call.rule.stored.key : call.rule.stored.value) *
+                   (IS_HALF ? 0x1p8F : 1);
+    const uint8_t *exponents = (const uint8_t *)&rows->at[HEAD] + first_place;
+    __syncwarp(); /* the exponents are there */
+    for_own_rows<ROWS, HEAD>([&](int row, int first_column, int) {
+        float power = fminf(power_from_byte(exponents[row]) * common, IS_HALF ? 0x1p15F : 0x1p127F);
+        uint32_t factors = pack_operands(Element(), power, power);
+        UNROLL
+        for (int column = 0; column < HEAD; column += ROW_SPAN<HEAD>) {
+            auto *place = (uint4 *)&rows[row].at[first_column + column];
+            uint4 bits = *place;
+            *place = make_uint4(
+                widen_codes<Element, 0>(bits.x, factors), widen_codes<Element, 1>(bits.x, factors),
+                widen_codes<Element, 0>(bits.y, factors), widen_codes<Element, 1>(bits.y, factors));
+        }
     });
 }
 
@@ -107,7 +137,7 @@ DEVICE float fast_tanh(float value)
     return 1.0F - __fdividef(2.0F, 1.0F + fast_exp2(2 * LOG2_E * value));
 }
 
-/* TILES tiles of 16 query rows, against KEYS keys at a time. */
+/* TILES tiles of 16 query rows, against KEYS keys at a time, with HEAD columns of the values. */
 template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention {
     float output[TILES][HEAD / 8][4]; /* not yet divided by the total */
     float scores[TILES][KEYS / 8][4];
@@ -121,7 +151,9 @@ template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention
             maximum[tile][0] = maximum[tile][1] = NO_SCORE;
     }
 
-    __device__ __forceinline__ void score(const padded_row<HEAD> *queries, const padded_row<HEAD> *keys)
+    /* Over DEPTH columns of the keys. `query_at(tile, column)` counts them from `first_column`. */
+    template <int DEPTH, int KEY, typename QueryAt>
+    __device__ __forceinline__ void score(QueryAt query_at, const padded_row<KEY> *keys, int first_column = 0)
     {
         int lane = lane_index();
         UNROLL
@@ -131,30 +163,39 @@ template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention
                 scores[tile][i / 4][i % 4] = 0;
         }
         UNROLL
-        for (int column = 0; column < HEAD; column += 16) {
-            uint32_t query[TILES][4];
+        for (int column = 0; column < DEPTH; column += 16) {
+            square_operand query[TILES];
             UNROLL
             for (int tile = 0; tile < TILES; tile++)
-                load_matrices(query[tile], &queries[tile * MMA_ROWS + lane % 16].at[column + lane / 16 * 8]);
+                query[tile] = query_at(tile, column);
             UNROLL
             for (int group = 0; group < KEYS / 8; group += 2) {
                 uint32_t key[4];
-                load_matrices(key, &keys[group * 8 + lane / 16 * 8 + lane % 8].at[column + lane / 8 % 2 * 8]);
+                load_matrices(
+                    key,
+                    &keys[group * 8 + lane / 16 * 8 + lane % 8].at[first_column + column + lane / 8 % 2 * 8]);
                 UNROLL
                 for (int tile = 0; tile < TILES; tile++) {
-                    mma(Element(), scores[tile][group], query[tile], key[0], key[1]);
-                    mma(Element(), scores[tile][group + 1], query[tile], key[2], key[3]);
+                    mma(Element(), scores[tile][group], query[tile].pairs, key[0], key[1]);
+                    mma(Element(), scores[tile][group + 1], query[tile].pairs, key[2], key[3]);
                 }
             }
         }
     }
 
-    /* Leaves scores in the units that `weigh` expects, before scaling. */
-    __device__ __forceinline__ void cap(attention_rule rule)
+    template <int KEY>
+    __device__ __forceinline__ void score_shared(const padded_row<KEY> *queries, const padded_row<KEY> *keys)
     {
-        if (rule.cap == 0)
+        score<KEY>([&](ptrdiff_t tile, int column) { return load_square(queries + tile * MMA_ROWS, column); },
+                   keys);
+    }
+
+    /* Leaves scores in the units that `weigh` expects, before scaling. */
+    __device__ __forceinline__ void cap(float largest, float scale_log2)
+    {
+        if (largest == 0)
             return;
-        float limit = rule.cap / rule.scale;
+        float limit = largest * LOG2_E / scale_log2;
         float inverse = 1.0F / limit;
         UNROLL
         for (int i = 0; i < TILES * KEYS / 2; i++) {
@@ -206,12 +247,12 @@ template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention
         }
     }
 
-    __device__ __forceinline__ void accumulate(const padded_row<HEAD> *values)
+    template <int VALUE>
+    __device__ __forceinline__ void accumulate(const padded_row<VALUE> *values, int first_column = 0)
     {
         int lane = lane_index();
         UNROLL
         for (int group = 0; group < KEYS / 8; group += 2) {
-            /* Two accumulators side by side are laid out as one left operand. */
             uint32_t weights[TILES][4];
             UNROLL
             for (int i = 0; i < TILES * 4; i++) {
@@ -222,7 +263,8 @@ template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention
             UNROLL
             for (int part = 0; part < HEAD / 8; part += 2) {
                 uint32_t value[4];
-                load_matrices_transposed(value, &values[group * 8 + lane % 16].at[part * 8 + lane / 16 * 8]);
+                load_matrices_transposed(
+                    value, &values[group * 8 + lane % 16].at[first_column + part * 8 + lane / 16 * 8]);
                 UNROLL
                 for (int tile = 0; tile < TILES; tile++) {
                     mma(Element(), output[tile][part], weights[tile], value[0], value[1]);
@@ -233,13 +275,22 @@ template <typename Element, int HEAD, int TILES, int KEYS> struct warp_attention
     }
 };
 
-template <typename Element, int HEAD, int TILES, int KEYS>
-DEVICE void write_normalized(const warp_attention<Element, HEAD, TILES, KEYS> &state, padded_row<HEAD> *rows)
+/* What `weigh` multiplies the scores of a paged cache by. */
+DEVICE float score_scale_log2(const attention_arguments &call)
+{
+    return call.rule.scale * LOG2_E * rest_of_scale(call, call.rule.stored.key);
+}
+
+/* `factor_of(row, maximum, total)` gives what a row's sums are multiplied by. */
+template <typename Element, int HEAD, int TILES, int KEYS, int SIZE, typename FactorOf>
+DEVICE void write_normalized(const warp_attention<Element, HEAD, TILES, KEYS> &state, padded_row<SIZE> *rows,
+                             FactorOf factor_of)
 {
     UNROLL
     for (int i = 0; i < TILES * 2; i++) {
         int first = i % 2 * 2;
-        float inverse = 1.0F / warp_reduce<4>(state.total[i / 2][i % 2], add());
+        float inverse = factor_of(i * 8 + lane_index() / 4, state.maximum[i / 2][i % 2],
+                                  warp_reduce<4>(state.total[i / 2][i % 2], add()));
         uint32_t *pairs = (uint32_t *)rows[i * 8 + lane_index() / 4].at;
         UNROLL
         for (int part = 0; part < HEAD / 8; part++) {
@@ -261,7 +312,7 @@ static cudaError_t launch_for_dtype(const Arguments &call, launch_queue queue)
 template <template <typename, int> class Launcher>
 static cudaError_t launch_for_shape(const attention_arguments &call, launch_queue queue)
 {
-    CHECK(attention_uses_tensor_cores(call.dtype, call.heads.head_size));
+    CHECK(attention_uses_tensor_cores(call.dtype, &call.heads));
     CHECK(call.rule.scale > 0 && fits_vectors(call.heads.head_size, call.qkv, call.kv_layer, call.out));
     switch (call.heads.head_size) {
     case 64:
@@ -270,7 +321,11 @@ static cudaError_t launch_for_shape(const attention_arguments &call, launch_queu
         return launch_for_dtype<Launcher, 96>(call, queue);
     case 128:
         return launch_for_dtype<Launcher, 128>(call, queue);
-    default:
+    case 192:
+        return launch_for_dtype<Launcher, 192>(call, queue);
+    case 256:
         return launch_for_dtype<Launcher, 256>(call, queue);
+    default:
+        return launch_for_dtype<Launcher, WIDE_HEAD>(call, queue);
     }
 }

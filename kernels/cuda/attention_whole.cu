@@ -6,12 +6,6 @@
 constexpr int WHOLE_WARPS = 4;
 constexpr int WHOLE_THREADS = WHOLE_WARPS * WARP;
 
-enum qkv_part {
-    QKV_QUERIES,
-    QKV_KEYS,
-    QKV_VALUES,
-};
-
 /* Where the block's head starts in a row. */
 DEVICE int64_t head_offset(const whole_attention_arguments &call, int32_t row, qkv_part part)
 {
@@ -23,67 +17,91 @@ DEVICE int64_t output_offset(const whole_attention_arguments &call, int32_t row)
     return ((int64_t)row * call.heads + blockIdx.y) * call.head_size;
 }
 
-/* On tensor cores, with heads padded to HEAD. */
+/* On tensor cores, with heads padded to HEAD. A warp keeps TILES tiles of queries in registers. Two of them
+ * halve the reads of shared memory, and leave half as many blocks. */
 
-constexpr int TENSOR_ROWS = WHOLE_WARPS * MMA_ROWS;
-constexpr int TENSOR_KEYS = 32;
+constexpr int TENSOR_KEYS = 32; /* at a time, whatever the tiles, so that these change no bit */
 
-template <int HEAD> struct whole_shared {
-    padded_row<HEAD> queries[TENSOR_ROWS]; /* and at the end, the output */
-    padded_row<HEAD> keys[TENSOR_KEYS];
-    padded_row<HEAD> values[TENSOR_KEYS];
+template <int HEAD, int TILES> struct whole_shared {
+    static constexpr int ROWS = WHOLE_WARPS * TILES * MMA_ROWS;
+    static constexpr int STAGE_KEYS = TILES * TENSOR_KEYS;
+    padded_row<HEAD> queries[ROWS]; /* and at the end, the output */
+    struct {
+        padded_row<HEAD> keys[STAGE_KEYS];
+        padded_row<HEAD> values[STAGE_KEYS];
+    } stages[2];
 };
 
-/* Starts copying ROWS rows. What lies past `rows` or past the head becomes zeros. */
-template <int ROWS, int HEAD>
+/* Starts copying ROWS rows, from column FIRST on. What lies past `rows` or past the head becomes zeros. */
+template <int ROWS, int FIRST = 0, int HEAD>
 DEVICE void fetch_rows(padded_row<HEAD> *target, const whole_attention_arguments &call, range rows,
                        qkv_part part)
 {
-    for (int item = thread_index(); item < ROWS * HEAD / VECTOR; item += WHOLE_THREADS) {
-        int row = item / (HEAD / VECTOR);
-        int column = item % (HEAD / VECTOR) * VECTOR;
-        bool exists = row < rows.count && column < call.head_size;
-        copy_async(&target[row].at[column],
-                   (const uint16_t *)call.qkv +
-                       (exists ? head_offset(call, rows.first + row, part) + column : 0),
-                   exists);
+    constexpr int LANES = MIN(HEAD - FIRST, 64) / VECTOR; /* of one row */
+    constexpr int AT_ONCE = WHOLE_THREADS / LANES;
+    int own_row = thread_index() / LANES;
+    int column = FIRST + thread_index() % LANES * VECTOR;
+    int64_t stride = (int64_t)3 * call.heads * call.head_size;
+    const uint16_t *source =
+        (const uint16_t *)call.qkv + head_offset(call, rows.first + own_row, part) + column;
+    UNROLL
+    for (int row = 0; row < ROWS; row += AT_ONCE) {
+        bool exists = row + own_row < rows.count && column < call.head_size;
+        if (AT_ONCE <= ROWS || own_row < ROWS)
+            copy_async(&target[row + own_row].at[column], exists ? source + row * stride : call.qkv, exists);
     }
-    copy_async_commit();
+    if constexpr (FIRST + LANES * VECTOR < HEAD)
+        fetch_rows<ROWS, FIRST + LANES * VECTOR>(target, call, rows, part);
 }
 
-template <typename Element, int HEAD>
+template <typename Element, int HEAD, int TILES>
 static __global__ void __launch_bounds__(WHOLE_THREADS) whole_attention_kernel(whole_attention_arguments call)
 {
+    constexpr int ROWS = whole_shared<HEAD, TILES>::ROWS, STAGE_KEYS = whole_shared<HEAD, TILES>::STAGE_KEYS;
     await_earlier_kernels();
-    auto &shared = *(whole_shared<HEAD> *)shared_memory();
-    run_tile tile = run_tile_at(call.runs, call.run_count, TENSOR_ROWS, (int32_t)blockIdx.x);
+    auto &shared = *(whole_shared<HEAD, TILES> *)shared_memory();
+    run_tile tile = run_tile_at(call.runs, call.run_count, ROWS, (int32_t)blockIdx.x);
     if (tile.rows.count <= 0)
         return;
-    fetch_rows<TENSOR_ROWS>(shared.queries, call, tile.rows, QKV_QUERIES);
-    fetch_rows<TENSOR_KEYS>(shared.keys, call, tile.run, QKV_KEYS);
+    auto fetch = [&](int stage, int done) {
+        range left = {tile.run.first + done, tile.run.count - done};
+        if (left.count > 0) {
+            fetch_rows<STAGE_KEYS>(shared.stages[stage].keys, call, left, QKV_KEYS);
+            fetch_rows<STAGE_KEYS>(shared.stages[stage].values, call, left, QKV_VALUES);
+        }
+        copy_async_commit();
+    };
+    fetch_rows<ROWS>(shared.queries, call, tile.rows, QKV_QUERIES);
+    fetch(0, 0);
+    copy_async_wait<0>();
+    __syncthreads();
+    int first_row = warp_index() * TILES * MMA_ROWS;
+    square_operand queries[TILES][HEAD / 16];
+    UNROLL
+    for (int i = 0; i < TILES * HEAD / 16; i++)
+        queries[i % TILES][i / TILES] =
+            load_square(&shared.queries[first_row + i % TILES * MMA_ROWS], i / TILES * 16);
 
-    int first_row = warp_index() * MMA_ROWS;
-    warp_attention<Element, HEAD, 1, TENSOR_KEYS> state;
-    for (range left = tile.run; left.count > 0; left = {left.first + TENSOR_KEYS, left.count - TENSOR_KEYS}) {
+    warp_attention<Element, HEAD, TILES, TENSOR_KEYS> state;
+    for (int done = 0, stage = 0; done < tile.run.count; done += STAGE_KEYS, stage ^= 1) {
+        fetch(stage ^ 1, done + STAGE_KEYS);
+        UNROLL_BY(1)
+        for (int first = 0; first < MIN(STAGE_KEYS, tile.run.count - done); first += TENSOR_KEYS) {
+            int left = tile.run.count - done - first;
+            state.template score<HEAD>([&](int own, int column) { return queries[own][column / 16]; },
+                                       shared.stages[stage].keys + first);
+            if (left < TENSOR_KEYS)
+                state.mask([&](int, int key) { return key >= left; });
+            state.weigh(call.scale * LOG2_E);
+            state.accumulate(shared.stages[stage].values + first);
+        }
         copy_async_wait<0>();
-        __syncthreads(); /* the keys are there, and the last values are done with */
-        fetch_rows<TENSOR_KEYS>(shared.values, call, left, QKV_VALUES);
-        state.score(shared.queries + first_row, shared.keys);
-
-        copy_async_wait<0>();
-        __syncthreads(); /* the values are there, and the keys are done with */
-        if (left.count > TENSOR_KEYS)
-            fetch_rows<TENSOR_KEYS>(shared.keys, call, {left.first + TENSOR_KEYS, left.count - TENSOR_KEYS},
-                                    QKV_KEYS);
-        else
-            state.mask([&](int, int key) { return key >= left.count; });
-        state.weigh(call.scale * LOG2_E);
-        state.accumulate(shared.values);
+        __syncthreads(); /* the next stage is there, and this one is done with */
     }
 
-    write_normalized(state, shared.queries + first_row);
+    write_normalized(state, shared.queries + first_row, [](int, float, float total) { return 1.0F / total; });
     __syncwarp();
-    for (int item = lane_index(); item < MMA_ROWS * HEAD / VECTOR; item += WARP) {
+    for (int item = lane_index(); item < TILES * MMA_ROWS * HEAD / VECTOR; item += WARP) {
         int row = first_row + item / (HEAD / VECTOR);
         int column = item % (HEAD / VECTOR) * VECTOR;
         if (row < tile.rows.count && column < call.head_size)
@@ -93,11 +111,19 @@ static __global__ void __launch_bounds__(WHOLE_THREADS) whole_attention_kernel(w
 }
 
 template <typename Element, int HEAD> struct whole_launcher {
+    template <int TILES>
+    static cudaError_t run_tiles(const whole_attention_arguments &call, launch_queue queue)
+    {
+        return launch(
+            whole_attention_kernel<Element, HEAD, TILES>,
+            dim3(run_tile_count(call.rows, call.run_count, whole_shared<HEAD, TILES>::ROWS), call.heads),
+            WHOLE_THREADS, sizeof(whole_shared<HEAD, TILES>), queue, call);
+    }
+
     static cudaError_t run(const whole_attention_arguments &call, launch_queue queue)
     {
-        return launch(whole_attention_kernel<Element, HEAD>,
-                      dim3(run_tile_count(call.rows, call.run_count, TENSOR_ROWS), call.heads), WHOLE_THREADS,
-                      sizeof(whole_shared<HEAD>), queue, call);
+        constexpr int LONG_TILES = HEAD >= 64 ? 2 : 1; /* no vision tower has smaller heads */
+        return call.has_long_runs ? run_tiles<LONG_TILES>(call, queue) : run_tiles<1>(call, queue);
     }
 };
 

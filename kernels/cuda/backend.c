@@ -19,6 +19,7 @@ static void destroy(struct backend *backend)
     cuda_exchange_stop(cuda);
     cuda_linear_stop(cuda);
     cuda_mixture_stop(cuda);
+    cuda_recurrence_stop(cuda);
     cuda_sampling_stop(cuda);
     cuda_memory_stop(cuda);
     cudaEvent_t events[] = {cuda->idle, cuda->timer_start, cuda->timer_stop};
@@ -40,12 +41,14 @@ static const struct ops cuda_ops = {
     .allocate = cuda_allocate,
     .upload = cuda_upload,
     .download = cuda_download,
+    .copy = cuda_copy,
     .weight_create = cuda_weight_create,
     .weight_write = cuda_weight_write,
     .mixture_create = cuda_mixture_create,
     .weight_write_codes = cuda_weight_write_codes,
     .weight_reorder = cuda_weight_reorder,
     .attention_kind_create = cuda_attention_kind_create,
+    .recurrence_create = cuda_recurrence_create,
     .kv_page_bytes = cuda_kv_page_bytes,
     .kv_pool_create = cuda_kv_pool_create,
     .kv_pool_view = cuda_kv_pool_view,
@@ -59,20 +62,30 @@ static const struct ops cuda_ops = {
     .receive = cuda_receive,
     .embed = cuda_embed,
     .embed_supplied = cuda_embed_supplied,
+    .add_supplied = cuda_add_supplied,
     .embed_positions = cuda_embed_positions,
     .sum_and_normalize = cuda_sum_and_normalize,
+    .sum_over_shards = cuda_sum_over_shards,
+    .normalize_rows = cuda_normalize_rows,
     .linear = cuda_linear,
     .gated_linear = cuda_gated_linear,
     .adapted_linear = cuda_adapted_linear,
     .adapt_embedding = cuda_adapt_embedding,
     .mix_experts = cuda_mix_experts,
+    .run_mixture = cuda_run_mixture,
+    .gate_rows = cuda_gate_rows,
     .pointwise = cuda_pointwise,
     .normalize_heads = cuda_normalize_heads,
+    .normalize_across_heads = cuda_normalize_across_heads,
+    .scale_queries = cuda_scale_queries,
     .rope_rotations = cuda_rope_rotations,
+    .rope_rotations_by_axis = cuda_rope_rotations_by_axis,
+    .rotate_heads = cuda_rotate_heads,
     .rope_and_store = cuda_rope_and_store,
     .normalize_and_store = cuda_normalize_and_store,
     .attention = cuda_attention,
     .whole_attention = cuda_whole_attention,
+    .recur = cuda_recur,
     .add_rows = cuda_add_rows,
     .pool = cuda_pool,
     .return_vectors = cuda_return_vectors,

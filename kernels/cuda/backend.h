@@ -67,6 +67,7 @@ uint64_t cuda_memory_available(struct backend *backend);
 void *cuda_allocate(struct backend *backend, size_t bytes);
 void cuda_upload(struct backend *backend, void *device, const void *host, size_t bytes);
 void cuda_download(struct backend *backend, void *host, const void *device, size_t bytes);
+void cuda_copy(struct backend *backend, void *target, const void *source, size_t bytes);
 
 /* weights.c */
 
@@ -122,8 +123,25 @@ void cuda_mixture_stop(struct cuda_backend *cuda);
 void *cuda_allocate_expert(struct cuda_backend *cuda, struct weight_shape shape, size_t bytes);
 struct mixture *cuda_mixture_create(struct backend *backend, struct expert_routing routing,
                                     const struct weight *router, const struct expert *experts);
+void cuda_run_mixture(struct backend *backend, int32_t rows, const struct mixture *mixture,
+                      struct mixture_rows matrices);
 void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
                       float *out);
+
+/* recurrence.c */
+
+struct recurrence *cuda_recurrence_create(struct backend *backend, struct recurrence_shape shape);
+void cuda_recurrence_stop(struct cuda_backend *cuda);
+/* These three give zeros for a back end without states. */
+struct recurrent_counts cuda_most_recurrent_work(const struct cuda_backend *cuda);
+struct recurrent_counts cuda_recurrent_work_of_bucket(const struct cuda_backend *cuda,
+                                                      struct step_bucket bucket);
+/* Fills `lists`, which are host memory, or all zeros to count only. Without `states`, runs have no slots. */
+struct recurrent_counts cuda_plan_recurrence(const struct cuda_backend *cuda, const struct batch *batch,
+                                             struct recurrent_work lists);
+void cuda_recur(struct backend *backend, const struct batch *batch, const struct recurrence *recurrence,
+                const struct recurrence_weights *weights, struct state_array states,
+                struct recurrence_rows rows);
 
 /* exchange.c. All are collective. */
 
@@ -151,10 +169,17 @@ void cuda_embed(struct backend *backend, const struct batch *batch, const struct
                 float *partial, float *residual);
 void cuda_embed_supplied(struct backend *backend, const struct batch *batch, int32_t width,
                          const float *table, int32_t first_id, float *partial);
+void cuda_add_supplied(struct backend *backend, const struct batch *batch, int32_t width, const float *table,
+                       int32_t first_id, float *partial);
 void cuda_embed_positions(struct backend *backend, const struct batch *batch, int32_t width,
                           const float *table, float *residual);
 void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
                             const struct norm *norm, void *out);
+void cuda_sum_over_shards(struct backend *backend, int32_t rows, int32_t width, float *values);
+void cuda_normalize_rows(struct backend *backend, int32_t rows, const void *in, const struct row_norm *norm,
+                         void *out);
+void cuda_gate_rows(struct backend *backend, int32_t rows, int32_t width, void *values, const void *gates,
+                    int32_t gate_width);
 void cuda_pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,
                     struct pointwise change);
 void cuda_add_rows(struct backend *backend, int32_t rows, int32_t width, void *values, const void *table,
@@ -163,6 +188,23 @@ void cuda_pool(struct backend *backend, const struct batch *batch, enum pooling 
                const void *in, float *totals, struct pooled_columns out);
 void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, int32_t width, const void *in,
                            void *out);
+
+/* head_operations.c */
+
+void cuda_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
+                          const struct head_norms *norms);
+void cuda_normalize_across_heads(struct backend *backend, int32_t rows, void *qkv,
+                                 const struct head_layout *heads, int32_t query_heads,
+                                 const struct head_norms *norms, float *squares);
+void cuda_scale_queries(struct backend *backend, const struct batch *batch, void *qkv,
+                        const struct head_layout *heads, struct query_temperature temperature);
+void cuda_rope_rotations(struct backend *backend, const struct batch *batch, int32_t rotated,
+                         const float *frequencies, float amplitude, float *rotations);
+void cuda_rope_rotations_by_axis(struct backend *backend, const struct batch *batch, int32_t rotated,
+                                 const float *frequencies, float amplitude, struct rope_sections sections,
+                                 float *rotations);
+void cuda_rotate_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
+                       const float *rotations);
 
 /* attention.c */
 
@@ -175,10 +217,6 @@ struct kv_pool *cuda_kv_pool_create(struct backend *backend, const struct head_l
 struct kv_pool *cuda_kv_pool_view(struct backend *backend, const struct kv_pool *pool,
                                   const struct head_layout *heads);
 size_t cuda_kv_page_bytes(struct backend *backend, const struct head_layout *heads);
-void cuda_normalize_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
-                          const struct head_norms *norms);
-void cuda_rope_rotations(struct backend *backend, const struct batch *batch, int32_t rotated,
-                         const float *frequencies, float amplitude, float *rotations);
 void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
                          const struct attention_kind *kind, const float *rotations, void *qkv,
                          struct kv_pool *pool, int32_t layer);

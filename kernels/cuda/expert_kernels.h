@@ -13,15 +13,21 @@ SHARED_INLINE int32_t expert_most_tiles(int32_t pairs, int32_t experts, int32_t 
     return MIN(pairs / tile_pairs + experts, pairs);
 }
 
+SHARED_INLINE bool expert_is_held(struct range held, int32_t expert)
+{
+    return expert >= held.first && expert < held.first + held.count;
+}
+
 /* expert_routing.cu */
 
 struct routing_arguments {
     float *logits;             /* [splits, rows, experts], of which the first part receives their sum */
     int32_t *chosen;           /* [pairs] each one's expert */
     float *shares;             /* [pairs] */
-    int32_t *order;            /* [pairs] the pairs, sorted by expert */
+    int32_t *order;            /* [pairs] those of the experts in `held`, sorted by expert */
     struct expert_tile *tiles; /* [expert_most_tiles] */
     struct expert_routing routing;
+    struct range held; /* this shard's experts */
     int32_t rows;
     int32_t tile_pairs;
     int32_t splits;
@@ -29,16 +35,28 @@ struct routing_arguments {
 };
 cudaError_t launch_routing(const struct routing_arguments *arguments, struct launch_queue queue);
 
-struct combine_arguments {
-    const void *outputs; /* [pairs, hidden] */
+/* expert_rows.cu */
+
+struct pair_arguments {
+    const void *in;
+    void *out;
+    const int32_t *chosen;
     const float *shares;
-    float *out; /* [rows, hidden] */
+    struct expert_routing routing;
+    struct range held;
     enum dtype dtype;
     int32_t rows;
-    int32_t per_token;
-    int32_t hidden;
+    int32_t width; /* of `out` */
+    /* Only for `launch_combine`. */
+    enum dtype out_dtype;
+    bool adds;
 };
-cudaError_t launch_combine(const struct combine_arguments *arguments, struct launch_queue queue);
+/* From [rows, width] to [pairs, width]: each pair's input times its share. */
+cudaError_t launch_share_inputs(const struct pair_arguments *arguments, struct launch_queue queue);
+/* From the first product of experts that are not EXPERT_GATED, to [pairs, width]. */
+cudaError_t launch_activate_experts(const struct pair_arguments *arguments, struct launch_queue queue);
+/* From [pairs, width] to [rows, width]. */
+cudaError_t launch_combine(const struct pair_arguments *arguments, struct launch_queue queue);
 
 /* expert_linear.cu */
 

@@ -172,11 +172,11 @@ static bool is_alike(const struct sample *eager, const struct sample *replayed, 
 }
 
 /* The replay goes first, so that it cannot pass on what the eager step has left in memory. A mixed step is
- * one run, with a draw for each row. */
+ * one run, with a draw for each row. No run has a state slot, and a stage may have no KV pool. */
 static void compare_step(struct cuda_backend *cuda, int32_t position, bool is_mixed, bool adapted)
 {
     int32_t tables = cuda_page_tables(cuda);
-    int32_t pages = cuda->pools.items[cuda->pools.count - 1]->pages;
+    int32_t pages = cuda->pools.count > 0 ? cuda->pools.items[cuda->pools.count - 1]->pages : INT32_MAX;
     int32_t rows = MIN(MIN(largest_bucket(cuda, false), pages / tables), COMPARED_ROWS);
     int32_t tokens[COMPARED_ROWS];
     int32_t positions[COMPARED_ROWS];

@@ -104,16 +104,6 @@ struct normalize_arguments {
 };
 cudaError_t launch_normalize(const struct normalize_arguments *arguments, struct launch_queue queue);
 
-struct normalize_heads_arguments {
-    void *qkv;
-    struct head_norms norms;
-    struct head_layout heads;
-    enum dtype dtype;
-    int32_t rows;
-};
-cudaError_t launch_normalize_heads(const struct normalize_heads_arguments *arguments,
-                                   struct launch_queue queue);
-
 struct pointwise_arguments {
     void *values;
     struct pointwise change;
@@ -142,8 +132,73 @@ struct select_arguments {
     int32_t rows;
     int32_t width;
     int32_t first_index; /* that of the first row of `in`; a row with a lower one is left alone */
+    bool adds;           /* to what is in `out` */
 };
 cudaError_t launch_select(const struct select_arguments *arguments, struct launch_queue queue);
+
+/* row_scaling.cu */
+
+struct gate_rows_arguments {
+    void *values;
+    const void *gates;
+    enum dtype dtype;
+    int32_t rows;
+    int32_t width;
+    int32_t gate_width;
+};
+cudaError_t launch_gate_rows(const struct gate_rows_arguments *arguments, struct launch_queue queue);
+
+struct normalize_rows_arguments {
+    const void *in;
+    void *out;
+    struct row_norm norm;
+    int32_t rows;
+};
+cudaError_t launch_normalize_rows(const struct normalize_rows_arguments *arguments,
+                                  struct launch_queue queue);
+
+/* heads.cu */
+
+struct normalize_heads_arguments {
+    void *qkv;
+    struct head_norms norms;
+    struct head_layout heads;
+    enum dtype dtype;
+    int32_t rows;
+};
+cudaError_t launch_normalize_heads(const struct normalize_heads_arguments *arguments,
+                                   struct launch_queue queue);
+
+/* The first launch writes `squares`, and the second reads `sums`. */
+struct across_heads_arguments {
+    void *qkv;
+    float *squares;   /* [rows, across_heads_width], with zeros for the heads that other shards count */
+    const void *sums; /* of `squares`, over all shards */
+    struct head_norms norms;
+    struct head_layout heads;
+    enum dtype dtype;
+    enum dtype sum_dtype;
+    int32_t query_heads; /* of the model */
+    int32_t rows;
+};
+cudaError_t launch_head_squares(const struct across_heads_arguments *arguments, struct launch_queue queue);
+cudaError_t launch_normalize_across_heads(const struct across_heads_arguments *arguments,
+                                          struct launch_queue queue);
+
+SHARED_INLINE int32_t across_heads_width(const struct across_heads_arguments *arguments)
+{
+    return arguments->query_heads + arguments->query_heads / arguments->heads.group_size;
+}
+
+struct scale_queries_arguments {
+    void *qkv;
+    const int32_t *positions;
+    struct query_temperature temperature;
+    struct head_layout heads;
+    enum dtype dtype;
+    int32_t rows;
+};
+cudaError_t launch_scale_queries(const struct scale_queries_arguments *arguments, struct launch_queue queue);
 
 /* page_copy.cu */
 
@@ -161,10 +216,12 @@ struct copy_pages_arguments {
 };
 cudaError_t launch_copy_pages(const struct copy_pages_arguments *arguments, struct launch_queue queue);
 
-/* rope.cu. One layer of the KV pool is [pages, KV heads, keys then values, KV_PAGE_TOKENS, head_size]. */
+/* rope.cu. kv_layout.cuh says how the KV pool is laid out. */
 
 struct rotations_arguments {
-    const int32_t *positions;
+    const int32_t *positions; /* [rows, axes] */
+    int32_t axes;
+    struct rope_sections sections; /* all zeros with one axis */
     const float *frequencies;
     float *rotations;
     float amplitude;
@@ -174,15 +231,16 @@ struct rotations_arguments {
 cudaError_t launch_rotations(const struct rotations_arguments *arguments, struct launch_queue queue);
 
 struct rope_arguments {
-    const int32_t *kv_rows; /* negative for padding, which is skipped */
+    const int32_t *kv_rows; /* negative for padding, which is skipped; NULL leaves the keys in `qkv` */
     const float *rotations;
-    struct head_norms norms; /* all zeros, or applied first; see `rope_takes_norms` */
+    struct head_norms norms; /* applied first, if it has a `query_scale`; see `rope_takes_norms` */
     void *qkv;
     void *kv_layer;
     int32_t page_stride; /* elements from one page to the next */
     bool fp8_kv;         /* otherwise the pool is of `dtype` */
     struct head_layout heads;
     int32_t rotated;
+    bool adjacent_pairs;
     enum dtype dtype;
     int32_t rows;
 };

@@ -156,3 +156,10 @@ void cuda_download(struct backend *backend, void *host, const void *device, size
         memcpy((char *)host + done, cuda->slices[0], length);
     }
 }
+
+void cuda_copy(struct backend *backend, void *target, const void *source, size_t bytes)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    if (bytes > 0)
+        CUDA_TRY(cuda, cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, cuda->stream));
+}

@@ -16,18 +16,30 @@ void cuda_embed(struct backend *backend, const struct batch *batch, const struct
     CUDA_TRY(cuda, launch_embed(&arguments, cuda_queue(cuda)));
 }
 
-void cuda_embed_supplied(struct backend *backend, const struct batch *batch, int32_t width,
-                         const float *table, int32_t first_id, float *partial)
+static void take_supplied(struct cuda_backend *cuda, const struct batch *batch, int32_t width,
+                          const float *table, int32_t first_id, float *partial, bool adds)
 {
-    struct cuda_backend *cuda = cuda_of(backend);
     struct select_arguments arguments = {.indexes = batch->tokens,
                                          .in = table,
                                          .out = partial,
                                          .dtype = DTYPE_FLOAT32,
                                          .rows = batch->row_count,
                                          .width = width,
-                                         .first_index = first_id};
+                                         .first_index = first_id,
+                                         .adds = adds};
     CUDA_TRY(cuda, launch_select(&arguments, cuda_queue(cuda)));
+}
+
+void cuda_embed_supplied(struct backend *backend, const struct batch *batch, int32_t width,
+                         const float *table, int32_t first_id, float *partial)
+{
+    take_supplied(cuda_of(backend), batch, width, table, first_id, partial, false);
+}
+
+void cuda_add_supplied(struct backend *backend, const struct batch *batch, int32_t width, const float *table,
+                       int32_t first_id, float *partial)
+{
+    take_supplied(cuda_of(backend), batch, width, table, first_id, partial, true);
 }
 
 void cuda_embed_positions(struct backend *backend, const struct batch *batch, int32_t width,
@@ -87,6 +99,32 @@ void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partia
     arguments.rounded = cuda_rounding_wanted(cuda, out, rows, norm->width);
     CUDA_TRY(cuda, launch_normalize(&arguments, cuda_queue(cuda)));
     cuda_note_rounding(cuda, out, norm->width, arguments.rounded);
+}
+
+void cuda_sum_over_shards(struct backend *backend, int32_t rows, int32_t width, float *values)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct convert_arguments back = {values, .target_dtype = DTYPE_FLOAT32, .count = (int64_t)rows * width};
+    back.source = cuda_sum_shards(cuda, values, (size_t)back.count, &back.source_dtype);
+    if (back.source != values)
+        CUDA_TRY(cuda, launch_convert(&back, cuda_queue(cuda)));
+}
+
+void cuda_normalize_rows(struct backend *backend, int32_t rows, const void *in, const struct row_norm *norm,
+                         void *out)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct normalize_rows_arguments arguments = {in, out, *norm, rows};
+    CUDA_TRY(cuda, launch_normalize_rows(&arguments, cuda_queue(cuda)));
+}
+
+void cuda_gate_rows(struct backend *backend, int32_t rows, int32_t width, void *values, const void *gates,
+                    int32_t gate_width)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct gate_rows_arguments arguments = {values, gates, backend->activation_dtype,
+                                            rows,   width, gate_width};
+    CUDA_TRY(cuda, launch_gate_rows(&arguments, cuda_queue(cuda)));
 }
 
 void cuda_pointwise(struct backend *backend, int32_t rows, int32_t width, void *values, enum dtype dtype,

@@ -1,6 +1,8 @@
 /* Rotary position embedding, fused with the norms of heads before it, and the write of keys and values to
  * their pages. */
 #include "kernels/cuda/kv_layout.cuh"
+#include "kernels/cuda/lanes.cuh"
+#include "kernels/cuda/rounding.cuh"
 
 constexpr int ROPE_THREADS = 128;
 
@@ -8,12 +10,12 @@ static __global__ void rotations_kernel(rotations_arguments call)
 {
     await_earlier_kernels();
     int half = call.rotated / 2;
-    float position = (float)call.positions[blockIdx.x];
+    const int32_t *coordinates = call.positions + (int64_t)blockIdx.x * call.axes;
     float *row = call.rotations + (int64_t)blockIdx.x * call.rotated;
     for (int i = thread_index(); i < half; i += thread_count()) {
         float sine;
         float cosine;
-        sincosf(position * call.frequencies[i], &sine, &cosine);
+        sincosf((float)coordinates[rope_axis_of(call.sections, i)] * call.frequencies[i], &sine, &cosine);
         row[i] = cosine * call.amplitude;
         row[half + i] = sine * call.amplitude;
     }
@@ -25,116 +27,173 @@ cudaError_t launch_rotations(const rotations_arguments *arguments, launch_queue 
                   queue, *arguments);
 }
 
-/* The lanes of one head are a power of two, and neighbours. Every lane of the warp calls this. */
-template <int WIDTH>
-DEVICE float inverse_rms(const rope_arguments &call, floats<WIDTH> low, floats<WIDTH> high)
+/* A thread takes WIDTH pairs of one head at a time. What RoPE leaves alone is cut into pairs too. */
+template <int WIDTH> struct head_piece {
+    floats<WIDTH> low, high;
+    int pair; /* the first */
+    int column;
+    int distance; /* from `low` to `high` */
+};
+
+DEVICE int rotated_pairs(const rope_arguments &call, const qkv_head &head)
 {
-    float squares = 0;
-    UNROLL
-    for (int i = 0; i < WIDTH; i++)
-        squares += low.at[i] * low.at[i] + high.at[i] * high.at[i];
-    for (int distance = call.heads.head_size / 4 / WIDTH; distance > 0; distance /= 2)
-        squares += __shfl_xor_sync(ALL_LANES, squares, distance);
-    return 1.0F / sqrtf(squares / (float)call.heads.head_size + call.norms.epsilon);
+    return head.part == QKV_VALUES ? 0 : call.rotated / 2;
+}
+
+template <int WIDTH>
+DEVICE head_piece<WIDTH> load_piece(const rope_arguments &call, const qkv_head &head, int pair)
+{
+    int rotated = rotated_pairs(call, head);
+    int column = call.adjacent_pairs ? 2 * pair : pair < rotated ? pair : pair + rotated;
+    int distance = call.adjacent_pairs ? WIDTH : pair < rotated ? rotated : head.size / 2 - rotated;
+    return {load<WIDTH>(call.qkv, call.dtype, head.start + column),
+            load<WIDTH>(call.qkv, call.dtype, head.start + column + distance), pair, column, distance};
 }
 
 /* Rounded as a launch of its own would store them. */
 template <int WIDTH>
 DEVICE floats<WIDTH> scaled(floats<WIDTH> values, enum dtype dtype, float factor, const float *scales)
 {
-    floats<WIDTH> own = load<WIDTH>(scales, DTYPE_FLOAT32, 0);
+    values = multiplied(values, factor, load<WIDTH>(scales, DTYPE_FLOAT32, 0));
     UNROLL
-    for (int i = 0; i < WIDTH; i++) {
-        float value = values.at[i] * factor * own.at[i];
-        values.at[i] = dtype == DTYPE_FLOAT32 ? value : widen(dtype, pack_pair(dtype, value, 0));
-    }
+    for (float &value : values.at)
+        value = dtype == DTYPE_FLOAT32 ? value : widen(dtype, pack_pair(dtype, value, 0));
     return values;
 }
 
-/* A thread takes WIDTH elements from each half of one head's rotated part, or of the rest. */
-template <int WIDTH> static __global__ void rope_kernel(rope_arguments call)
+DEVICE void turn(float &first, float &second, float cosine, float sine)
+{
+    float turned = first * cosine - second * sine;
+    second = second * cosine + first * sine;
+    first = turned;
+}
+
+/* Rotates a piece, and divides it by the checkpoint's scale for an FP8 pool. */
+template <int WIDTH>
+DEVICE head_piece<WIDTH> prepared(const rope_arguments &call, const qkv_head &head, head_piece<WIDTH> piece)
+{
+    auto element = [&](int i) -> float & {
+        return i < WIDTH ? piece.low.at[i % WIDTH] : piece.high.at[i % WIDTH];
+    };
+    if (piece.pair < rotated_pairs(call, head)) {
+        int64_t angle = (int64_t)blockIdx.x * call.rotated + piece.pair;
+        floats<WIDTH> cosine = load<WIDTH>(call.rotations, DTYPE_FLOAT32, angle);
+        floats<WIDTH> sine = load<WIDTH>(call.rotations, DTYPE_FLOAT32, angle + call.rotated / 2);
+        if (call.adjacent_pairs) {
+            UNROLL
+            for (int i = 0; i < WIDTH; i++)
+                turn(element(2 * i), element(2 * i + 1), cosine.at[i], sine.at[i]);
+        } else {
+            UNROLL
+            for (int i = 0; i < WIDTH; i++)
+                turn(piece.low.at[i], piece.high.at[i], cosine.at[i], sine.at[i]);
+        }
+    }
+    const float *scale = head.part == QKV_KEYS ? call.norms.stored.key : call.norms.stored.value;
+    if (scale && head.part != QKV_QUERIES) {
+        float divisor = *scale;
+        UNROLL
+        for (int i = 0; i < 2 * WIDTH; i++)
+            element(i) /= divisor;
+    }
+    return piece;
+}
+
+struct rope_launch {
+    rope_arguments call;
+    /* Of one head. Where they reduce over it, they are a power of two, and with WIDTH 1 may be too few for
+     * it. */
+    int lanes;
+};
+
+template <int WIDTH>
+static __global__ void __launch_bounds__(ROPE_THREADS, 8) rope_kernel(rope_launch launched)
 {
     await_earlier_kernels();
-    const head_layout &heads = call.heads;
-    int half = heads.head_size / 2;
+    const rope_arguments &call = launched.call;
+    int lanes = launched.lanes;
     int item = (int)blockIdx.y * thread_count() + thread_index();
-    int head_count = heads.queries.count + 2 * heads.kv.count;
-    bool exists = item / (half / WIDTH) < head_count;
-    int head = exists ? item / (half / WIDTH) : 0;
-    int column = item % (half / WIDTH) * WIDTH;
-    int32_t kv_row = call.kv_rows[blockIdx.x];
-    if (kv_row < 0 || (!exists && !call.norms.query_scale))
+    int32_t kv_row = call.kv_rows ? call.kv_rows[blockIdx.x] : 0;
+    if (kv_row < 0)
         return;
+    qkv_head head = head_in_row(call.heads, (int32_t)blockIdx.x, item / lanes);
+    int pair = item % lanes * WIDTH;
+    bool exists = item / lanes < heads_in_row(call.heads, call.kv_rows) && pair < head.size / 2;
+    head_piece<WIDTH> own = exists ? load_piece<WIDTH>(call, head, pair) : head_piece<WIDTH>{};
 
-    bool in_rest = column >= call.rotated / 2;
-    int distance = in_rest ? half - call.rotated / 2 : call.rotated / 2;
-    column += in_rest ? call.rotated / 2 : 0;
-    int64_t source = qkv_row_offset(heads, (int32_t)blockIdx.x) + (int64_t)head * heads.head_size + column;
-    floats<WIDTH> low = load<WIDTH>(call.qkv, call.dtype, source);
-    floats<WIDTH> high = load<WIDTH>(call.qkv, call.dtype, source + distance);
-    bool is_value = head >= heads.queries.count + heads.kv.count;
     if (call.norms.query_scale) {
-        float factor = inverse_rms(call, low, high);
+        float squares = lanes_reduce(lanes, sum_of_squares(own.low) + sum_of_squares(own.high), add());
+        float factor = 1.0F / sqrtf(squares / (float)head.size + call.norms.epsilon);
+        const float *scales = norm_scale_of(call.norms, head.part);
+        if (exists && scales) {
+            own.low = scaled(own.low, call.dtype, factor, scales + own.column);
+            own.high = scaled(own.high, call.dtype, factor, scales + own.column + own.distance);
+        }
+    }
+    if (exists)
+        own = prepared(call, head, own);
+    auto for_own_pieces = [&](auto visit) {
         if (!exists)
             return;
-        const float *scales =
-            (head < heads.queries.count ? call.norms.query_scale : call.norms.key_scale) + column;
-        if (!is_value) {
-            low = scaled(low, call.dtype, factor, scales);
-            high = scaled(high, call.dtype, factor, scales + distance);
-        }
-    }
-    if (!is_value && !in_rest) {
-        int64_t angle = (int64_t)blockIdx.x * call.rotated + column;
-        floats<WIDTH> cosine = load<WIDTH>(call.rotations, DTYPE_FLOAT32, angle);
-        floats<WIDTH> sine = load<WIDTH>(call.rotations, DTYPE_FLOAT32, angle + distance);
-        UNROLL
-        for (int i = 0; i < WIDTH; i++) {
-            float turned = low.at[i] * cosine.at[i] - high.at[i] * sine.at[i];
-            high.at[i] = high.at[i] * cosine.at[i] + low.at[i] * sine.at[i];
-            low.at[i] = turned;
-        }
-    }
+        visit(own);
+        for (int later = pair + lanes; WIDTH == 1 && later < head.size / 2; later += lanes)
+            visit(prepared(call, head, load_piece<WIDTH>(call, head, later)));
+    };
 
-    void *array = call.qkv;
-    int64_t target = source;
-    if (head >= heads.queries.count) {
-        int kv_head = head - heads.queries.count - (is_value ? heads.kv.count : 0);
-        int64_t place = kv_row % KV_PAGE_TOKENS + (is_value ? KV_PAGE_TOKENS : 0);
-        array = call.kv_layer;
-        target = kv_page_offset(kv_row / KV_PAGE_TOKENS, call.page_stride, kv_head, heads.head_size) +
-                 place * heads.head_size + column;
+    bool stays = head.part == QKV_QUERIES || !call.kv_rows;
+    page_head page = find_page_head(call, kv_row / KV_PAGE_TOKENS, head.index, call.heads.head_size,
+                                    head_value_size(&call.heads));
+    int64_t target = stays ? head.start : page.vector(head.part, kv_row % KV_PAGE_TOKENS);
+    uint32_t peak = 0;
+    if (call.fp8_kv) {
+        for_own_pieces([&](const head_piece<WIDTH> &piece) {
+            peak = larger()(peak, larger()(peak_bits(piece.low), peak_bits(piece.high)));
+        });
+        peak = lanes_reduce(lanes, peak, larger());
     }
-    if (head >= heads.queries.count && call.fp8_kv) {
-        store_fp8((uint8_t *)array + target, low);
-        store_fp8((uint8_t *)array + target + distance, high);
+    if (stays || !call.fp8_kv) {
+        for_own_pieces([&](const head_piece<WIDTH> &piece) {
+            store(stays ? call.qkv : call.kv_layer, call.dtype, target + piece.column, piece.low);
+            store(stays ? call.qkv : call.kv_layer, call.dtype, target + piece.column + piece.distance,
+                  piece.high);
+        });
         return;
     }
-    store(array, call.dtype, target, low);
-    store(array, call.dtype, target + distance, high);
+    auto *codes = (uint8_t *)call.kv_layer;
+    int exponent = fp8_kv_exponent(peak);
+    float factor = power_from_byte(127 - exponent);
+    for_own_pieces([&](const head_piece<WIDTH> &piece) {
+        store_fp8(codes + target + piece.column, times(piece.low, factor));
+        store_fp8(codes + target + piece.column + piece.distance, times(piece.high, factor));
+    });
+    if (exists && pair == 0)
+        codes[page.exponents(head.part) + kv_row % KV_PAGE_TOKENS] = (uint8_t)(127 + exponent);
 }
 
 static bool rope_fits_vectors(const rope_arguments &call)
 {
-    return fits_vectors(call.heads.head_size / 2, call.qkv, call.kv_layer, call.rotations,
-                        call.norms.query_scale, call.norms.key_scale) &&
-           fits_vectors(call.rotated / 2);
+    const head_norms &norms = call.norms;
+    int half = call.heads.head_size / 2;
+    return fits_vectors(half, call.qkv, call.kv_layer, call.rotations, norms.query_scale, norms.key_scale,
+                        norms.value_scale) &&
+           fits_vectors(call.rotated / 2) && fits_vectors(call.heads.value_shortfall / 2) &&
+           half <= WARP * VECTOR;
 }
 
 bool rope_takes_norms(const rope_arguments *arguments)
 {
-    int lanes = arguments->heads.head_size / 2 / VECTOR;
-    return rope_fits_vectors(*arguments) && lanes <= WARP && (lanes & (lanes - 1)) == 0;
+    return rope_fits_vectors(*arguments);
 }
 
 cudaError_t launch_rope(const rope_arguments *arguments, launch_queue queue)
 {
-    const head_layout &heads = arguments->heads;
-    int half = heads.head_size / 2;
-    bool vectors = rope_fits_vectors(*arguments);
-    CHECK(!arguments->norms.query_scale || rope_takes_norms(arguments));
-    int items = (heads.queries.count + 2 * heads.kv.count) * (half / (vectors ? VECTOR : 1));
+    const rope_arguments &call = *arguments;
+    bool vectors = rope_fits_vectors(call);
+    CHECK(!call.norms.query_scale || vectors);
+    int pieces = call.heads.head_size / 2 / (vectors ? VECTOR : 1);
+    int lanes = call.norms.query_scale || call.fp8_kv ? lanes_for(pieces) : pieces;
+    int items = heads_in_row(call.heads, call.kv_rows) * lanes;
     int threads = threads_for(items, ROPE_THREADS);
-    return launch(vectors ? rope_kernel<VECTOR> : rope_kernel<1>,
-                  dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, queue, *arguments);
+    return launch(vectors ? rope_kernel<VECTOR> : rope_kernel<1>, dim3(call.rows, DIVIDE_UP(items, threads)),
+                  threads, 0, queue, rope_launch{call, lanes});
 }

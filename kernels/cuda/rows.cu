@@ -1,6 +1,6 @@
 /* The kernels that pass once over rows: conversion, embedding, norms, activations and row selection. */
+#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/integer_weights.cuh"
-#include "kernels/cuda/kv_layout.cuh"
 #include "kernels/cuda/rounding.cuh"
 
 constexpr int ROW_THREADS = 256;
@@ -85,8 +85,7 @@ static __global__ void __launch_bounds__(MAX_THREADS) normalize_kernel(normalize
     round_row<WIDTH>(call.rounded, call.out, call.out_dtype, blockIdx.x, call.hidden);
 }
 
-/* The same with a mean and a bias, or with a norm of the sum first. A thread reads back only what it wrote.
- */
+/* The same with all else that a `struct norm` can ask for. A thread reads back only what it wrote. */
 template <int WIDTH>
 static __global__ void __launch_bounds__(MAX_THREADS) general_normalize_kernel(normalize_arguments call)
 {
@@ -106,23 +105,26 @@ static __global__ void __launch_bounds__(MAX_THREADS) general_normalize_kernel(n
                sqrtf(mean_of(array, dtype, [=](float x) { return (x - mean) * (x - mean); }) + norm.epsilon);
     };
 
+    float kept = norm.residual_factor ? *norm.residual_factor : 1;
     float factor = norm.sum_scale ? inverse_deviation(call.sum, call.sum_dtype, 0) : 1;
     for (int column = thread_index() * WIDTH; column < call.hidden; column += thread_count() * WIDTH) {
         floats<WIDTH> sum = load<WIDTH>(call.sum, call.sum_dtype, row + column);
         floats<WIDTH> values = load<WIDTH>(call.residual, DTYPE_FLOAT32, row + column);
         UNROLL
         for (int i = 0; i < WIDTH; i++)
-            values.at[i] += sum.at[i] * (norm.sum_scale ? factor * norm.sum_scale[column + i] : 1);
+            values.at[i] =
+                (values.at[i] + sum.at[i] * (norm.sum_scale ? factor * norm.sum_scale[column + i] : 1)) *
+                kept;
         store(call.residual, DTYPE_FLOAT32, row + column, values);
     }
 
     float mean = norm.bias ? mean_of(call.residual, DTYPE_FLOAT32, [](float x) { return x; }) : 0;
-    factor = inverse_deviation(call.residual, DTYPE_FLOAT32, mean);
+    factor = norm.scale ? inverse_deviation(call.residual, DTYPE_FLOAT32, mean) : 1;
     for (int column = thread_index() * WIDTH; column < call.hidden; column += thread_count() * WIDTH) {
         floats<WIDTH> values = load<WIDTH>(call.residual, DTYPE_FLOAT32, row + column);
         UNROLL
         for (int i = 0; i < WIDTH; i++)
-            values.at[i] = (values.at[i] - mean) * factor * norm.scale[column + i] +
+            values.at[i] = (values.at[i] - mean) * factor * (norm.scale ? norm.scale[column + i] : 1) +
                            (norm.bias ? norm.bias[column + i] : 0);
         if (norm.replaces_residual)
             store(call.residual, DTYPE_FLOAT32, row + column, values);
@@ -136,54 +138,11 @@ cudaError_t launch_normalize(const normalize_arguments *arguments, launch_queue 
     bool vectors = fits_vectors(arguments->hidden, arguments->sum, arguments->residual, arguments->norm.scale,
                                 arguments->out);
     auto kernel = vectors ? normalize_kernel<VECTOR> : normalize_kernel<1>;
-    if (arguments->norm.bias || arguments->norm.sum_scale)
+    const struct norm &norm = arguments->norm;
+    if (norm.bias || norm.sum_scale || norm.residual_factor || !norm.scale)
         kernel = vectors ? general_normalize_kernel<VECTOR> : general_normalize_kernel<1>;
     return launch(kernel, arguments->rows, threads_for(arguments->hidden / VECTOR), sizeof(reduce_scratch),
                   queue, *arguments);
-}
-
-/* A warp takes one head. */
-static __global__ void normalize_heads_kernel(normalize_heads_arguments call)
-{
-    await_earlier_kernels();
-    const head_layout &heads = call.heads;
-    int head = (int)blockIdx.y * (ROW_THREADS / WARP) + warp_index();
-    if (head >= heads.queries.count + heads.kv.count)
-        return;
-    int64_t start = qkv_row_offset(heads, (int32_t)blockIdx.x) + (int64_t)head * heads.head_size;
-    float squares = 0;
-    for (int column = lane_index(); column < heads.head_size; column += WARP) {
-        float value = load<1>(call.qkv, call.dtype, start + column).at[0];
-        squares += value * value;
-    }
-    float factor = 1.0F / sqrtf(warp_reduce<WARP>(squares, add()) / heads.head_size + call.norms.epsilon);
-    const float *scale = head < heads.queries.count ? call.norms.query_scale : call.norms.key_scale;
-    for (int column = lane_index(); column < heads.head_size; column += WARP)
-        store<1>(call.qkv, call.dtype, start + column,
-                 {{load<1>(call.qkv, call.dtype, start + column).at[0] * factor * scale[column]}});
-}
-
-cudaError_t launch_normalize_heads(const normalize_heads_arguments *arguments, launch_queue queue)
-{
-    int heads = arguments->heads.queries.count + arguments->heads.kv.count;
-    return launch(normalize_heads_kernel, dim3(arguments->rows, DIVIDE_UP(heads * WARP, ROW_THREADS)),
-                  ROW_THREADS, 0, queue, *arguments);
-}
-
-DEVICE float activate_alone(enum activation activation, float value)
-{
-    switch (activation) {
-    case ACTIVATION_GELU:
-        return value / 2 * erfcf(value * -(float)M_SQRT1_2);
-    case ACTIVATION_RELU:
-        return value < 0 ? 0 : value;
-    case ACTIVATION_TANH:
-        return tanhf(value);
-    case ACTIVATION_SIGMOID:
-        return 1 / (1 + expf(-value));
-    default:
-        return activate(activation, value);
-    }
 }
 
 template <int WIDTH> static __global__ void pointwise_kernel(pointwise_arguments call)
@@ -249,8 +208,16 @@ static __global__ void __launch_bounds__(MAX_THREADS) select_kernel(select_argum
     if (source < 0)
         return;
     int64_t target = (int64_t)blockIdx.x * call.width;
-    for (int column = thread_index() * WIDTH; column < call.width; column += thread_count() * WIDTH)
-        store(call.out, call.dtype, target + column, load<WIDTH>(call.in, call.dtype, source + column));
+    for (int column = thread_index() * WIDTH; column < call.width; column += thread_count() * WIDTH) {
+        floats<WIDTH> values = load<WIDTH>(call.in, call.dtype, source + column);
+        if (call.adds) {
+            floats<WIDTH> before = load<WIDTH>(call.out, call.dtype, target + column);
+            UNROLL
+            for (int i = 0; i < WIDTH; i++)
+                values.at[i] += before.at[i];
+        }
+        store(call.out, call.dtype, target + column, values);
+    }
 }
 
 cudaError_t launch_select(const select_arguments *arguments, launch_queue queue)

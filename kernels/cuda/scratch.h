@@ -7,7 +7,7 @@
 #include "kernels/ops.h"
 
 enum cuda_buffer {
-    SCRATCH_GATE_AND_UP, /* a gated product before its activation */
+    SCRATCH_GATE_AND_UP, /* a gated product before its activation, or a recurrent layer's channels */
     SCRATCH_STRETCH,     /* some outputs of a quantized weight: their rows as floats, or their int32 sums */
     SCRATCH_ROUNDED_INPUTS,  /* of an 8-bit product */
     SCRATCH_INPUT_SCALES,    /* theirs */
@@ -47,11 +47,18 @@ static inline enum dtype cuda_kv_dtype(const struct backend_options *options)
     return compute_kv_dtype(&options->compute, cuda_dtype(options));
 }
 
+/* Of one KV head in one page. In an FP8 pool, each key and each value has a byte for its exponent. */
+SHARED_INLINE int32_t cuda_page_head_elements(int32_t key_size, int32_t value_size, bool is_fp8)
+{
+    return KV_PAGE_TOKENS * (key_size + value_size + (is_fp8 ? 2 : 0));
+}
+
 /* One KV page of one layer. */
 static inline size_t cuda_page_bytes(const struct backend_options *options, const struct head_layout *heads)
 {
-    return dtype_size(cuda_kv_dtype(options)) * 2 * KV_PAGE_TOKENS * (size_t)heads->kv.count *
-           (size_t)heads->head_size;
+    enum dtype dtype = cuda_kv_dtype(options);
+    return dtype_size(dtype) * (size_t)heads->kv.count *
+           (size_t)cuda_page_head_elements(heads->head_size, head_value_size(heads), dtype == DTYPE_FP8);
 }
 
 /* The most entries in all the page tables of a step. */

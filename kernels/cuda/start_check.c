@@ -13,11 +13,14 @@ static const unsigned FAST_PRODUCTS = VARIANT_BIT(VARIANT_THIN_PRODUCT) |
                                       VARIANT_BIT(VARIANT_QUANTIZED_PRODUCT) | VARIANT_BIT(VARIANT_BLAS) |
                                       VARIANT_BIT(VARIANT_ORDERED_PRODUCT);
 
+static const unsigned OF_MIXTURES = VARIANT_BIT(VARIANT_EXPERT_PRODUCT) | VARIANT_BIT(VARIANT_FUSION);
+
 struct kernel_check {
     const char *name;
     const struct trial_case *tried;
     const void *detail;
     unsigned suspects; /* a VARIANT_BIT for each variant that it runs, or would if others were replaced */
+    unsigned spared;   /* those that it does without, since it needs them only to read its results */
 };
 
 void cuda_note_check(struct cuda_backend *cuda, const char *name, double started)
@@ -39,13 +42,14 @@ static bool passes(struct cuda_backend *cuda, const struct kernel_check *check, 
     struct trial_setup setup;
     struct error obstacle;
     trial_set_up(&setup, &cuda->options, check->tried, check->detail);
-    struct backend *subject =
-        cuda_create_for_check(&setup.options, cuda->replaced | without | FAST_PRODUCTS, &obstacle);
+    struct backend *subject = cuda_create_for_check(
+        &setup.options, cuda->replaced | without | check->spared | FAST_PRODUCTS, &obstacle);
     if (!subject) {
         cuda_fail(cuda, "the start-up check of %s cannot go on: %s%s%s", check->name, reason->message,
                   reason->message[0] ? "; after that, " : "", obstacle.message);
         return false;
     }
+    cuda_of(subject)->is_for_check = true;
     bool is_right = trial_compare(&setup, subject, check->tried, check->detail, reason);
     subject->ops->destroy(subject);
     return is_right;
@@ -84,19 +88,34 @@ static void run_check(struct cuda_backend *cuda, struct kernel_check check)
 static void check_attention(struct cuda_backend *cuda, const struct attention_shape *shape)
 {
     unsigned of_prefill = VARIANT_BIT(VARIANT_PREFILL_ATTENTION) | VARIANT_BIT(VARIANT_SPLIT_ATTENTION);
-    run_check(cuda, (struct kernel_check){"RoPE", &trial_rope, shape, VARIANT_BIT(VARIANT_FUSION)});
-    run_check(cuda, (struct kernel_check){"prefill attention", &trial_prefill_attention, shape, of_prefill});
+    run_check(cuda,
+              (struct kernel_check){"RoPE", &trial_rope, shape, VARIANT_BIT(VARIANT_FUSION), of_prefill});
+    run_check(cuda, (struct kernel_check){"prefill attention", &trial_prefill_attention, shape,
+                                          .suspects = of_prefill});
     run_check(cuda, (struct kernel_check){"decode attention", &trial_decode_attention, shape,
-                                          of_prefill | VARIANT_BIT(VARIANT_DECODE_ATTENTION)});
+                                          .suspects = of_prefill | VARIANT_BIT(VARIANT_DECODE_ATTENTION)});
+}
+
+static void check_recurrence(struct cuda_backend *cuda, const struct recurrence_shape *shape)
+{
+    if (shape->groups == 0)
+        return;
+    run_check(cuda, (struct kernel_check){"recurrent layers, decoding", &trial_recurrent_decoding,
+                                          .detail = shape});
+    run_check(cuda, (struct kernel_check){"recurrent layers, prefill", &trial_recurrent_prefill, shape,
+                                          .suspects = VARIANT_BIT(VARIANT_CHUNKED_RECURRENCE)});
 }
 
 static struct weight_example example_of(const struct weight *weight)
 {
     struct weight_example example = {weight->matrix.shape, .is_reordered = weight->matrix.sources};
     if (weight->mixture) {
-        example.routing = weight->mixture->routing;
-        example.hidden = weight->mixture->router.shape.inputs;
-        example.shape.activation = weight->mixture->gate_up.shape.activation;
+        const struct expert_routing *own = &weight->mixture->routing;
+        struct weight_shape first = weight->mixture->gate_up.shape;
+        example.routing = (struct expert_routing){own->experts, own->per_token, own->width,
+                                                  .renormalize = own->renormalize};
+        example.hidden = first.inputs;
+        example.shape.activation = first.gated ? first.activation : ACTIVATION_SILU;
     }
     return example;
 }
@@ -135,11 +154,33 @@ static void check_weights(struct cuda_backend *cuda)
             run_check(cuda,
                       (struct kernel_check){"quantized weights", &trial_weight_format, .detail = &example});
         if (example.routing.experts > 0)
-            run_check(cuda, (struct kernel_check){"experts", &trial_experts, &example,
-                                                  VARIANT_BIT(VARIANT_EXPERT_PRODUCT) |
-                                                      VARIANT_BIT(VARIANT_FUSION)});
+            run_check(cuda,
+                      (struct kernel_check){"experts", &trial_experts, &example, .suspects = OF_MIXTURES});
     }
     free(seen.items);
+}
+
+/* A model's mixtures are nearly always all alike. */
+static bool routes_like(const struct mixture *one, const struct mixture *other)
+{
+    struct expert_routing a = one->routing;
+    struct expert_routing b = other->routing;
+    return a.experts == b.experts && a.per_token == b.per_token && a.scoring == b.scoring &&
+           a.groups == b.groups && a.function.form == b.function.form && a.scales_input == b.scales_input;
+}
+
+static void check_routing(struct cuda_backend *cuda)
+{
+    for (size_t i = 0; i < cuda->mixtures.count; i++) {
+        const struct mixture *mixture = cuda->mixtures.items[i];
+        if (i > 0 && routes_like(mixture, cuda->mixtures.items[i - 1]))
+            continue;
+        struct mixture_example example = {mixture->routing,
+                                          mixture->held.count > 0 ? mixture->gate_up.shape.inputs
+                                                                  : mixture->router.shape.inputs,
+                                          .lacks_experts = mixture->held.count < mixture->routing.experts};
+        run_check(cuda, (struct kernel_check){"experts", &trial_routing, &example, .suspects = OF_MIXTURES});
+    }
 }
 
 static void check_kernels(struct cuda_backend *cuda)
@@ -150,8 +191,11 @@ static void check_kernels(struct cuda_backend *cuda)
         check_attention(cuda, &cuda->kinds[i].shape);
     if (options->whole_runs.rows > 0)
         run_check(cuda, (struct kernel_check){"encoder attention", &trial_whole_attention, NULL,
-                                              VARIANT_BIT(VARIANT_WHOLE_ATTENTION)});
+                                              .suspects = VARIANT_BIT(VARIANT_WHOLE_ATTENTION)});
+    for (size_t i = 0; i < cuda->recurrences.count; i++)
+        check_recurrence(cuda, &cuda->recurrences.items[i]->shape);
     check_weights(cuda);
+    check_routing(cuda);
     cuda_check_fused_rounding(cuda);
     if (options->max_lora_rank > 0)
         run_check(cuda, (struct kernel_check){"adapters", .tried = &trial_adapters});

@@ -7,6 +7,7 @@
 #include "kernels/cuda/attention_kernels.h"
 #include "kernels/cuda/expert_kernels.h"
 #include "kernels/cuda/plugin.h"
+#include "kernels/cuda/recurrence_kernels.h"
 #include "kernels/cuda/scratch.h"
 #include "kernels/cuda/variants.h"
 
@@ -14,6 +15,7 @@ enum {
     CUDA_STEPS_IN_FLIGHT = 2,
     CUDA_TRANSFER_SLICES = 2,
     CUDA_MARKS = 256,
+    CUDA_AXES = 3, /* of `batch.coordinates` */
 };
 
 struct weight {
@@ -34,6 +36,7 @@ struct expert_weights {
 struct mixture {
     struct expert_routing routing;
     struct device_weight router;
+    struct range held; /* this shard's experts; without any, the next two are zeros */
     struct expert_weights gate_up;
     struct expert_weights down;
 };
@@ -44,6 +47,13 @@ struct attention_kind {
     void *spare_page; /* stands in for the KV pool during warm-up */
     float *partial_outputs;
     float *partial_log_sums;
+};
+
+struct recurrence {
+    struct recurrence_shape shape;
+    /* The scratch of the chunked form, or NULL. */
+    void *convolved;
+    struct chunk_factors *factors;
 };
 
 static inline int32_t weight_input_width(const struct weight *weight)
@@ -79,6 +89,7 @@ enum {
 struct device_step {
     struct batch batch;
     struct attention_work attention[MAX_ATTENTION_KINDS];
+    struct recurrent_work recurrent; /* which also has what `batch.states` says; that is NULL here */
     unsigned draw_needs;
 };
 
@@ -143,7 +154,8 @@ struct cuda_backend {
     char faults[VARIANT_COUNT][200]; /* this shard's reasons; empty where it has none */
 
     /* start_check.c */
-    bool checking; /* the check is on, so warm-up and recording do their parts of it */
+    bool is_for_check; /* it runs one small case */
+    bool checking;     /* the check is on, so warm-up and recording do their parts of it */
     struct cuda_checks checks;
 
     /* memory.c */
@@ -177,7 +189,7 @@ struct cuda_backend {
 
     /* mixture.c */
     ARRAY(struct mixture *) mixtures;
-    struct expert_slab slabs[2]; /* by whether the weights are gated */
+    struct expert_slab slabs[3]; /* for gated weights, other tall ones, and the rest */
     float *router_logits;
     struct routing_arguments routed;
     void *expert_gated;   /* [pairs, width] */
@@ -196,6 +208,9 @@ struct cuda_backend {
     /* attention.c */
     struct attention_kind kinds[MAX_ATTENTION_KINDS];
     int32_t kind_count;
+
+    /* recurrence.c */
+    ARRAY(struct recurrence *) recurrences;
 
     /* sampling.c */
     struct range *vocabulary;        /* [shards] */

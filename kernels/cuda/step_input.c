@@ -1,7 +1,6 @@
-/* Lays out all that a step uploads in one buffer: the batch, padded to its bucket, and attention's work
- * lists. Lengths and page tables reach the kernels only this way, so a recorded graph serves any batch of its
- * bucket.
- */
+/* Lays out all that a step uploads in one buffer: the batch, padded to its bucket, and the work lists of
+ * attention and of recurrent layers. Lengths, page tables and state slots reach the kernels only this way, so
+ * a recorded graph serves any batch of its bucket. */
 #include "kernels/cuda/backend.h"
 
 enum {
@@ -12,6 +11,7 @@ struct step_counts {
     int32_t rows, runs, draws, pages;
     int32_t pools, vectors, typed_rows;
     struct attention_counts attention[MAX_ATTENTION_KINDS];
+    struct recurrent_counts recurrent;
     bool adapted;
 };
 
@@ -19,6 +19,7 @@ struct step_counts {
 struct step_layout {
     size_t tokens, positions, kv_rows, page_shifts, runs, draw_rows, draws, pools, token_types;
     size_t tiles[MAX_ATTENTION_KINDS], decodes[MAX_ATTENTION_KINDS], merges[MAX_ATTENTION_KINDS];
+    size_t coordinates, recurrent_runs, chunk_runs;
     size_t adapters, draw_adapters, pages, end;
 };
 
@@ -50,6 +51,11 @@ static struct step_layout lay_out(const struct cuda_backend *cuda, struct step_c
         layout.decodes[i] = place(&layout.end, counts.attention[i].decodes, sizeof(struct attention_part));
         layout.merges[i] = place(&layout.end, counts.attention[i].merges, sizeof(struct attention_merge));
     }
+    layout.coordinates =
+        place(&layout.end, cuda->options.has_coordinates ? CUDA_AXES * counts.rows : 0, sizeof(int32_t));
+    layout.recurrent_runs = place(&layout.end, counts.recurrent.long_runs + counts.recurrent.single_runs,
+                                  sizeof(struct recurrent_run));
+    layout.chunk_runs = place(&layout.end, counts.recurrent.chunks, sizeof(int32_t));
     layout.pools = place(&layout.end, counts.pools, sizeof(struct batch_pool));
     layout.token_types = place(&layout.end, counts.typed_rows, sizeof(int32_t));
     layout.adapters = place(&layout.end, counts.adapted ? counts.rows : 0, sizeof(int32_t));
@@ -68,6 +74,7 @@ size_t cuda_step_input_capacity(const struct cuda_backend *cuda)
                                  vectors, vectors, rows,  .adapted = true};
     for (int32_t i = 0; i < MAX_ATTENTION_KINDS; i++)
         counts.attention[i] = cuda_most_attention_work(cuda);
+    counts.recurrent = cuda_most_recurrent_work(cuda);
     return lay_out(cuda, counts).end;
 }
 
@@ -76,6 +83,13 @@ static struct attention_work attention_work_at(char *input, const struct step_la
     return (struct attention_work){.tiles = (struct attention_part *)(input + layout->tiles[kind]),
                                    .decodes = (struct attention_part *)(input + layout->decodes[kind]),
                                    .merges = (struct attention_merge *)(input + layout->merges[kind])};
+}
+
+static struct recurrent_work recurrent_work_at(char *input, const struct step_layout *layout,
+                                               struct recurrent_counts counts)
+{
+    return (struct recurrent_work){(struct recurrent_run *)(input + layout->recurrent_runs),
+                                   (int32_t *)(input + layout->chunk_runs), .counts = counts};
 }
 
 static void put(char *target, const void *source, int32_t count, size_t size)
@@ -97,6 +111,13 @@ static void put_tables(const struct cuda_backend *cuda, const struct batch *batc
         if (own.page_shifts)
             put((char *)(page_shifts + start), own.page_shifts, own.row_count, sizeof(int32_t));
     }
+}
+
+/* A batch without coordinates is text, whose three are its positions. */
+static void put_coordinates(const struct batch *batch, int32_t *coordinates)
+{
+    for (int32_t i = 0; i < CUDA_AXES * batch->row_count; i++)
+        coordinates[i] = batch->coordinates ? batch->coordinates[i] : batch->positions[i / CUDA_AXES];
 }
 
 /* Padding is zeros, except that its rows store no KV and its draws have no slot. */
@@ -147,6 +168,15 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
         cuda->step.attention[i] = attention_work_at(cuda->step_input, &layout, i);
         cuda->step.attention[i].counts = counts.attention[i];
     }
+    struct recurrent_counts listed =
+        cuda_plan_recurrence(cuda, batch, recurrent_work_at(host, &layout, counts.recurrent));
+    CHECK(listed.long_runs <= counts.recurrent.long_runs &&
+          listed.single_runs <= counts.recurrent.single_runs && listed.chunks <= counts.recurrent.chunks);
+    cuda->step.recurrent = recurrent_work_at(cuda->step_input, &layout, counts.recurrent);
+    if (cuda->options.has_coordinates) {
+        put_coordinates(batch, (int32_t *)(host + layout.coordinates));
+        cuda->step.batch.coordinates = (const int32_t *)(device + layout.coordinates);
+    }
     cuda->step.batch.pool_count = counts.pools;
     cuda->step.batch.vector_count = counts.vectors;
     cuda->step.batch.pools = (const struct batch_pool *)(device + layout.pools);
@@ -183,8 +213,12 @@ size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, stru
                                   ? cuda_attention_work_of_bucket(cuda, kind, bucket)
                                   : cuda_plan_attention(cuda, kind, batch, (struct attention_work){0});
     }
+    counts.recurrent = bucket.rows ? cuda_recurrent_work_of_bucket(cuda, bucket)
+                                   : cuda_plan_recurrence(cuda, batch, (struct recurrent_work){0});
     counts.adapted = batch->adapters;
-    return pack(cuda, batch, counts, host);
+    size_t bytes = pack(cuda, batch, counts, host);
+    cuda->step.recurrent.is_sparse = bucket.rows > 0 && bucket.is_mixed;
+    return bytes;
 }
 
 size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, char *host)
@@ -193,6 +227,9 @@ size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, 
         .rows = rows, .draws = MIN(rows, cuda->options.max_slots), .adapted = adapted};
     for (int32_t i = 0; i < cuda->kind_count; i++)
         counts.attention[i] = (struct attention_counts){1, 1, 1};
+    struct recurrent_counts most = cuda_most_recurrent_work(cuda);
+    counts.recurrent =
+        (struct recurrent_counts){MIN(most.long_runs, 1), MIN(most.single_runs, 1), MIN(most.chunks, 1)};
     if (cuda->options.max_vectors > 0) {
         counts.runs = counts.pools = 1;
         counts.vectors = MIN(rows, cuda->options.max_vectors);

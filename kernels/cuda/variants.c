@@ -14,6 +14,7 @@ static const struct {
     [VARIANT_DECODE_ATTENTION] = {"decode attention", "the kernel that prompts take"},
     [VARIANT_SPLIT_ATTENTION] = {"split attention", "one block for each context"},
     [VARIANT_WHOLE_ATTENTION] = {"encoder attention", "attention without tensor cores"},
+    [VARIANT_CHUNKED_RECURRENCE] = {"chunked recurrence", "the kernel that goes token by token"},
     [VARIANT_EXPERT_PRODUCT] = {"the expert product", "a product without tensor cores"},
     [VARIANT_THIN_PRODUCT] = {"the thin product", "cuBLASLt"},
     [VARIANT_QUANTIZED_PRODUCT] = {"the quantized product",

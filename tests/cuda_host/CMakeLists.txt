@@ -63,6 +63,11 @@ if(TRIREME_SANITIZE)
     add_test(NAME gpu_conformance COMMAND conformance $<TARGET_FILE:trireme_cuda_harness>)
     set_tests_properties(gpu_conformance PROPERTIES
         ENVIRONMENT "TRIREME_CONFORMANCE_ONLY=on_a_gpu_*;TRIREME_HARNESS_CAPABILITY=9")
+    # Recurrent layers and routers index much shared memory.
+    foreach(cases recurrent_layers_match other_routers)
+        add_test(NAME gpu_${cases} COMMAND conformance $<TARGET_FILE:trireme_cuda_harness>)
+        set_tests_properties(gpu_${cases} PROPERTIES ENVIRONMENT "TRIREME_CONFORMANCE_ONLY=${cases}*")
+    endforeach()
     return()
 endif()
 

@@ -47,4 +47,6 @@ plant_fault(pipelined_product pipelined_linear.cu pipelined_tile.cuh
     "group > 0 && group * 8 >= rows" "group > 0 && group * 8 >= MIN(rows, 16)")
 plant_fault(fused_rounding rows.cu rows.cu
     "round_row<WIDTH>(call.rounded, call.out, call.dtype, row" "round_row<WIDTH>(call.rounded, call.in, call.dtype, row")
-plant_fault(rope rope.cu rope.cu "cosine.at[i] + low.at[i]" "cosine.at[i] - low.at[i]")
+plant_fault(chunked_recurrence recurrence_factors.cu recurrence_factors.cu
+    "likeness[i] * decay * mine.strengths[later];" "likeness[i] * mine.strengths[later];")
+plant_fault(rope rope.cu rope.cu "second * cosine + first * sine" "second * cosine - first * sine")

@@ -44,6 +44,7 @@ struct shuffle_operands {
     int distance;
 };
 void shuffle_xor(void *const *operands);
+void reduce_max(void *const *operands); /* also of `shuffle_operands` */
 
 struct load_operands {
     uint32_t *fragments;
@@ -81,6 +82,13 @@ DEVICE Value __shfl_xor_sync(unsigned mask, Value value, int distance, int line 
     harness::converge_warp(harness::shuffle_xor, &operands, mask, line);
     memcpy(&value, &operands.result, sizeof value);
     return value;
+}
+
+DEVICE uint32_t __reduce_max_sync(unsigned mask, uint32_t value, int line = __builtin_LINE())
+{
+    harness::shuffle_operands operands = {value, 0, 0};
+    harness::converge_warp(harness::reduce_max, &operands, mask, line);
+    return (uint32_t)operands.result;
 }
 
 DEVICE uint32_t atomicAdd(uint32_t *target, uint32_t value)

@@ -205,6 +205,15 @@ void shuffle_xor(void *const *operands)
     }
 }
 
+void reduce_max(void *const *operands)
+{
+    uint64_t largest = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        largest = std::max(largest, ((const shuffle_operands *)operands[lane])->value);
+    for (int lane = 0; lane < LANES; lane++)
+        ((shuffle_operands *)operands[lane])->result = largest;
+}
+
 void finish_copies(size_t groups_left)
 {
     fiber &self = fibers[threadIdx.x];

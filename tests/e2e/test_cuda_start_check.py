@@ -69,7 +69,7 @@ def test_a_sound_back_end_keeps_every_variant(model, cpu):
 
 def test_the_shapes_of_real_models_raise_no_false_alarm():
     status, output = cuda_harness.run(cuda_harness.FOLDER / "check_geometries", start_check=1)
-    assert status == 0 and output.count(": right") == 6, output
+    assert status == 0 and output.count(": right") == 12, output
 
 
 @pytest.mark.parametrize(

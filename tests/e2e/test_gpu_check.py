@@ -64,10 +64,13 @@ def test_the_benchmarks_of_the_server_run(bundle):
     assert rows == list(verdicts)
 
 
-def test_the_benchmark_of_kernels_runs(bundle):
-    verdicts, output = check(bundle, "--only", "kernels", trace=0)
-    assert verdicts == {"kernels": "passed"}, output
-    assert "\n| decode attention " in (bundle.parent / "figures.md").read_text()
+@pytest.mark.parametrize(
+    ("only", "row"), [("kernels", "decode attention"), ("hybrid and sparse layers", "DeltaNet")]
+)
+def test_the_benchmarks_of_kernels_run(bundle, only, row):
+    verdicts, output = check(bundle, "--only", only, trace=0)
+    assert verdicts == {only: "passed"}, output
+    assert f"\n| {row} " in (bundle.parent / "figures.md").read_text()
 
 
 @pytest.mark.parametrize(("only", "row"), [("fast paths", "experts, int4"), ("large sums", "sum and norm")])
@@ -85,6 +88,7 @@ def test_fast_paths_are_timed_beside_their_plainer_variants(bundle, only, row):
         ("a tiny model, -tp 1", {"blas_fault": "wrong"}, "an answer is wrong"),
         ("kernels", {"blas_fault": "wrong"}, "a product is wrong"),
         ("kernels", {"plugin": "rope"}, "attention, or the KV cache that it read, is wrong"),
+        ("hybrid and sparse layers", {"plugin": "rope"}, "a tower's RoPE is wrong"),
         ("fast paths", {"blas_fault": "wrong"}, "is wrong with 12 rows"),
     ],
 )

@@ -1,0 +1,336 @@
+/* The operations that layer_times.c times: their seeded inputs, their calls, and the least work that they
+ * need.
+ */
+#include <math.h>
+
+#include "base/memory.h"
+#include "benchmarks/gpu/layer_bench.h"
+
+enum {
+    BEYOND_L2 = 256 << 20, /* bytes */
+    DISTINCT_EXPERTS = 3,
+};
+
+static void *allocated(void *pointer)
+{
+    require(pointer, "the device has too little free memory");
+    return pointer;
+}
+
+/* Eighths from -1 to 1, times `scale`, which every type holds exactly. The caller frees them. */
+static void *seeded(uint64_t key, size_t first, size_t period, size_t count, enum dtype dtype, float scale)
+{
+    void *host = memory_new(count, dtype_size(dtype));
+    for (size_t i = 0; i < count; i++)
+        dtype_store(host, dtype, i, ((float)(random_at(key, (first + i) % period) % 17) - 8) / 8 * scale);
+    return host;
+}
+
+static void *rows_from(struct layer_side *side, int32_t first_row, size_t rows, size_t width,
+                       enum dtype dtype, float scale)
+{
+    struct backend *backend = side->backend;
+    size_t row_bytes = width * dtype_size(dtype);
+    size_t piece = MIN(rows, INPUT_PERIOD);
+    char *device = allocated(backend->ops->allocate(backend, rows * row_bytes));
+    void *host = seeded(++side->arrays, first_row * width, INPUT_PERIOD * width, piece * width, dtype, scale);
+    for (size_t done = 0; done < rows; done += piece)
+        backend->ops->upload(backend, device + done * row_bytes, host, MIN(rows - done, piece) * row_bytes);
+    free(host);
+    return device;
+}
+
+static int32_t step_rows(const struct layer_side *side)
+{
+    return side->step.runs * side->step.rows;
+}
+
+static void *step_matrix(struct layer_side *side, int32_t width, enum dtype dtype)
+{
+    return rows_from(side, side->first_row, (size_t)step_rows(side), (size_t)width, dtype, 1);
+}
+
+static void *activations(struct layer_side *side, int32_t width)
+{
+    return step_matrix(side, width, side->backend->activation_dtype);
+}
+
+static float *vector(struct layer_side *side, int64_t count, float scale)
+{
+    return rows_from(side, 0, 1, (size_t)count, DTYPE_FLOAT32, scale);
+}
+
+static void make_output(struct layer_side *side, int32_t width, enum dtype dtype)
+{
+    side->out = step_matrix(side, width, dtype);
+    side->out_width = width;
+    side->out_dtype = dtype;
+}
+
+static int32_t layers_for(const struct layer_side *side, double bytes)
+{
+    return side->is_reference ? 1 : (int32_t)fmin(ceil(BEYOND_L2 / bytes), side->repeats);
+}
+
+/* Recurrent layers. A decoding step is checked after several calls, since the first meets only zeros. */
+
+static void prepare_recurrence(struct layer_side *side)
+{
+    const struct recurrence_shape *shape = &side->tried.recurrence;
+    int32_t heads = recurrence_heads(shape);
+    int32_t channels = recurrence_channels(shape);
+    int32_t width = heads * shape->value_size;
+    size_t floats = recurrence_state_floats(shape);
+    double state_bytes = (double)side->step.runs * (double)floats * sizeof(float);
+    side->recurrence = allocated(side->backend->ops->recurrence_create(side->backend, *shape));
+    side->weights = (struct recurrence_weights){.epsilon = 1e-6F, .most_step = 0.125F};
+    side->weights.taps = vector(side, (int64_t)shape->taps * channels, 1);
+    side->weights.log_decays = vector(side, heads, 2);
+    side->weights.step_biases = side->weights.skips = vector(side, heads, 1);
+    side->weights.norm_scale = vector(side, width, 1);
+    side->in = activations(side, channels);
+    side->other = activations(side, width);
+    side->floats = step_matrix(side, recurrence_rates(shape), DTYPE_FLOAT32);
+    make_output(side, width, side->backend->activation_dtype);
+    side->layers = layers_for(side, state_bytes);
+    side->states = (struct state_array){
+        rows_from(side, 0, (size_t)side->step.runs * side->layers * floats / RECURRENCE_ALIGNMENT,
+                  RECURRENCE_ALIGNMENT, DTYPE_FLOAT32, 0),
+        floats * side->layers};
+    side->checked_calls = side->step.rows == 1 ? shape->taps : 1;
+    side->bytes = 2 * state_bytes + 2.0 * step_rows(side) * (channels + 2 * width);
+    side->operations =
+        (shape->rule == RECURRENCE_DELTA ? 6.0 : 4.0) * step_rows(side) * width * shape->key_size;
+}
+
+static void recur(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    struct state_array states = side->states;
+    states.first += layer * recurrence_state_floats(&side->tried.recurrence);
+    side->backend->ops->recur(side->backend, batch, side->recurrence, &side->weights, states,
+                              (struct recurrence_rows){side->in, side->other, side->floats, side->out});
+}
+
+const struct layer_work work_recurrence = {prepare_recurrence, recur, INPUT_PERIOD, .builds_up = true};
+
+/* Mixtures. A few distinct experts repeat; only on the GPU does each have memory of its own. */
+
+static void make_weights(struct layer_side *side, struct weight_shape shape, int32_t count,
+                         struct weight **weights)
+{
+    const struct ops *ops = side->backend->ops;
+    size_t values = (size_t)shape.outputs * (size_t)shape.inputs;
+    for (int32_t first = 0; first < MIN(count, DISTINCT_EXPERTS); first++) {
+        void *host = seeded(++side->arrays, 0, values, values, DTYPE_BFLOAT16, 0x1p-4F);
+        for (int32_t i = first; i < count; i += DISTINCT_EXPERTS) {
+            bool repeats = side->is_reference && i > first;
+            weights[i] = repeats ? weights[first] : allocated(ops->weight_create(side->backend, shape));
+            if (!repeats)
+                ops->weight_write(side->backend, weights[i], (struct range){0, shape.outputs}, host,
+                                  DTYPE_BFLOAT16);
+        }
+        free(host);
+    }
+}
+
+static void prepare_mixture(struct layer_side *side)
+{
+    const struct layer_case *tried = &side->tried;
+    struct expert_routing routing = tried->routing;
+    int32_t held = tried->held_experts;
+    int64_t count = routing.experts;
+    routing.rank_biases = routing.rank_biases ? vector(side, count, 0x1p-4F) : NULL;
+    routing.up_biases = routing.up_biases ? vector(side, 2 * count * routing.width, 1) : NULL;
+    routing.down_biases = routing.down_biases ? vector(side, count * tried->latent, 1) : NULL;
+    struct weight_shape up = {(routing.function.form == EXPERT_PLAIN ? 1 : 2) * routing.width, tried->latent,
+                              .gated = routing.function.form == EXPERT_GATED, .experts = held};
+    struct weight **weights = memory_new(2 * (size_t)held, sizeof *weights);
+    struct weight *router = NULL;
+    make_weights(side, (struct weight_shape){routing.experts, .inputs = tried->hidden}, 1, &router);
+    make_weights(side, up, held, weights);
+    make_weights(side, (struct weight_shape){tried->latent, routing.width, .experts = held}, held,
+                 weights + held);
+    struct expert *experts = memory_new((size_t)count, sizeof *experts);
+    for (int32_t i = 0; i < held; i++)
+        experts[i] = (struct expert){weights[i], weights[held + i]};
+    side->mixture = allocated(side->backend->ops->mixture_create(side->backend, routing, router, experts));
+    free(experts), free(weights);
+    side->in = activations(side, tried->hidden);
+    side->other = activations(side, tried->latent);
+    make_output(side, tried->latent, DTYPE_FLOAT32);
+
+    /* As if every expert were as likely. */
+    double chance = (double)routing.per_token / routing.experts;
+    double values = (double)(up.outputs + routing.width) * tried->latent;
+    side->bytes = 2 * values * held * (1 - pow(1 - chance, MIN(step_rows(side), INPUT_PERIOD)));
+    side->operations = 2 * values * held * chance * step_rows(side);
+}
+
+static void mix(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    (void)layer;
+    side->backend->ops->run_mixture(
+        side->backend, batch->row_count, side->mixture,
+        (struct mixture_rows){side->in, side->other, side->out, side->out_width, side->out_dtype, false});
+}
+
+const struct layer_work work_mixture = {prepare_mixture, mix, .checked_rows = 4};
+
+/* Attention. Every run's pages hold the same context. */
+
+static void store_context(void *context, const struct batch *batch)
+{
+    const struct layer_side *side = context;
+    for (int32_t layer = 0; layer < side->layers; layer++)
+        side->backend->ops->rope_and_store(side->backend, batch, side->kind, NULL, side->other, side->pool,
+                                           layer);
+}
+
+static void prepare_attention(struct layer_side *side)
+{
+    const struct ops *ops = side->backend->ops;
+    struct layer_step step = side->step;
+    struct attention_shape shape = side->tried.attention;
+    const struct head_layout *heads = &shape.heads;
+    int32_t pages = DIVIDE_UP(step.context, KV_PAGE_TOKENS);
+    double seen =
+        side->tried.window > 0 ? MIN(side->tried.window, step.context) : step.context - (step.rows - 1) / 2.0;
+    double sizes = heads->head_size + head_value_size(heads);
+    shape.unrotated = heads->head_size;
+    side->bytes = step.runs * (double)ops->kv_page_bytes(side->backend, heads) / KV_PAGE_TOKENS *
+                      fmin(seen + step.rows - 1, step.context) +
+                  2 * sizes * step_rows(side) * heads->queries.count;
+    side->operations = 2 * sizes * step_rows(side) * heads->queries.count * seen;
+    side->layers = layers_for(side, side->bytes * step.context / seen);
+    side->kind = allocated(ops->attention_kind_create(side->backend, shape));
+    side->pool = allocated(ops->kv_pool_create(side->backend, heads, side->layers, step.runs * pages));
+    side->scales = shape.has_sinks ? vector(side, heads->queries.count, 4) : NULL;
+    side->other = rows_from(side, 0, (size_t)step.context, (size_t)qkv_width(heads),
+                            side->backend->activation_dtype, 1);
+    for (int32_t run = 0; run < step.runs; run++)
+        layer_run_step(side, (struct layer_step){1, step.context, step.context}, run * pages, store_context,
+                       side);
+    side->in = activations(side, qkv_width(heads));
+    make_output(side, heads->queries.count * head_value_size(heads), side->backend->activation_dtype);
+}
+
+static float sharp_scale(const struct layer_side *side)
+{
+    return 6 / sqrtf((float)side->tried.attention.heads.head_size);
+}
+
+static void attend(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    struct attention_rule rule = {sharp_scale(side), .window = side->tried.window, .sinks = side->scales};
+    side->backend->ops->attention(side->backend, batch, side->kind, side->in, side->pool, layer, rule,
+                                  side->out);
+}
+
+const struct layer_work work_attention = {prepare_attention, attend, .checked_rows = 2};
+
+static void prepare_whole_attention(struct layer_side *side)
+{
+    const struct head_layout *heads = &side->tried.attention.heads;
+    side->in = activations(side, qkv_width(heads));
+    make_output(side, heads->queries.count * heads->head_size, side->backend->activation_dtype);
+    side->bytes = 8.0 * step_rows(side) * side->out_width;
+    side->operations = 4.0 * step_rows(side) * side->step.rows * side->out_width;
+}
+
+static void attend_to_whole_runs(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    (void)layer;
+    side->backend->ops->whole_attention(side->backend, batch, side->in, &side->tried.attention.heads,
+                                        sharp_scale(side), side->out);
+}
+
+/* A run of whole periods has the results of one period. */
+const struct layer_work work_whole_attention = {prepare_whole_attention, attend_to_whole_runs,
+                                                .checked_rows = INPUT_PERIOD};
+
+/* The operations that pass once over rows. Each reads one matrix beside the one that it changes. */
+
+static void prepare_rows_of(struct layer_side *side, enum dtype dtype, double element_bytes)
+{
+    int32_t width = side->tried.hidden;
+    side->in = rows_from(side, side->tried.work == &work_add_supplied ? 0 : side->first_row,
+                         (size_t)side->step.context, (size_t)width, dtype, 1);
+    side->scales = vector(side, width, 1);
+    make_output(side, width, dtype);
+    side->bytes = 3 * element_bytes * step_rows(side) * width;
+}
+
+static void prepare_activations(struct layer_side *side)
+{
+    prepare_rows_of(side, side->backend->activation_dtype, 2);
+}
+
+static void prepare_floats(struct layer_side *side)
+{
+    prepare_rows_of(side, DTYPE_FLOAT32, sizeof(float));
+}
+
+static void gate_rows(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    (void)layer;
+    side->backend->ops->gate_rows(side->backend, batch->row_count, side->out_width, side->out, side->in,
+                                  side->out_width);
+}
+
+static void normalize_rows(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    (void)layer;
+    struct row_norm norm = {side->scales, 1e-6F, side->out_width, 1, DTYPE_FLOAT32, DTYPE_FLOAT32, true};
+    side->backend->ops->normalize_rows(side->backend, batch->row_count, side->in, &norm, side->out);
+}
+
+static void add_supplied(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    (void)layer;
+    side->backend->ops->add_supplied(side->backend, batch, side->out_width, side->in, 0, side->out);
+}
+
+const struct layer_work work_gate_rows = {prepare_activations, gate_rows, .checked_rows = 4};
+const struct layer_work work_normalize_rows = {prepare_floats, normalize_rows, .checked_rows = 4};
+const struct layer_work work_add_supplied = {prepare_floats, add_supplied, .checked_rows = 4};
+
+/* The operations that change heads in place. */
+
+static void prepare_heads(struct layer_side *side)
+{
+    const struct head_layout *heads = &side->tried.attention.heads;
+    int32_t changed = heads->queries.count + (side->tried.work == &work_scale_queries ? 0 : heads->kv.count);
+    side->scales = vector(side, (int64_t)heads->queries.count * heads->head_size, 1);
+    side->floats = step_matrix(side, MAX(heads->head_size, 2 * heads->queries.count), DTYPE_FLOAT32);
+    make_output(side, qkv_width(heads), side->backend->activation_dtype);
+    side->bytes = 4.0 * step_rows(side) * changed * heads->head_size;
+}
+
+static void normalize_across_heads(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    (void)layer;
+    const struct head_layout *heads = &side->tried.attention.heads;
+    side->backend->ops->normalize_across_heads(
+        side->backend, batch->row_count, side->out, heads, heads->queries.count,
+        &(struct head_norms){side->scales, side->scales, .epsilon = 1e-6F}, side->floats);
+}
+
+static void scale_queries(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    (void)layer;
+    side->backend->ops->scale_queries(side->backend, batch, side->out, &side->tried.attention.heads,
+                                      (struct query_temperature){0.1F, 1, 1});
+}
+
+static void rotate_heads(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    (void)layer;
+    const struct head_layout *heads = &side->tried.attention.heads;
+    side->backend->ops->rope_rotations_by_axis(side->backend, batch, heads->head_size, side->scales, 1,
+                                               (struct rope_sections){10, 10}, side->floats);
+    side->backend->ops->rotate_heads(side->backend, batch->row_count, side->out, heads, side->floats);
+}
+
+const struct layer_work work_across_heads = {prepare_heads, normalize_across_heads, .checked_rows = 4};
+const struct layer_work work_scale_queries = {prepare_heads, scale_queries, .checked_rows = 4};
+const struct layer_work work_rotate_heads = {prepare_heads, rotate_heads, .checked_rows = 4};
