@@ -49,7 +49,8 @@ static const struct small_file {
 };
 
 /* These are fetched only from a repository that has no tokenizer.json. */
-static const char *const older_tokenizer_files[] = {"vocab.txt", "vocab.json", "merges.txt"};
+static const char *const older_tokenizer_files[] = {"vocab.txt", "vocab.json", "merges.txt",
+                                                    "tiktoken.model"};
 
 struct pull {
     const char *repository;
@@ -181,7 +182,8 @@ static bool is_usable(struct pull *pull, struct error *error)
     if ((pull->files & HUB_CONFIG) && !require_cached(pull, CONFIG, error))
         return false;
     if ((pull->files & HUB_TOKENIZER) && !file_exists(pull->snapshot, "vocab.txt") &&
-        !file_exists(pull->snapshot, "merges.txt") && !require_cached(pull, TOKENIZER, error))
+        !file_exists(pull->snapshot, "merges.txt") && !file_exists(pull->snapshot, "tiktoken.model") &&
+        !require_cached(pull, TOKENIZER, error))
         return false;
     if (!(pull->files & HUB_WEIGHTS))
         return true;

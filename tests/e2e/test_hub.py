@@ -112,6 +112,17 @@ def test_the_index_chooses_the_weight_files(hub, pull):
     assert len(hub.downloads()) == 2
 
 
+def test_a_tiktoken_model_arrives_only_in_place_of_tokenizer_json(hub, pull):
+    ranks = {"tiktoken.model": b"AA== 0"}
+    hub.publish(NEEDED | ranks)
+    assert contents(pull().result()) == NEEDED
+    needed = {name: data for name, data in NEEDED.items() if name != "tokenizer.json"} | ranks
+    hub.publish(needed | {"tokenization_kimi.py": b"code"})
+    snapshot = pull().result()
+    assert contents(snapshot) == needed
+    assert pull(HF_HUB_OFFLINE=1).result() == snapshot
+
+
 def test_huggingface_hub_reads_what_trireme_wrote(pull, cache):
     snapshot = pull().result()
     for name in NEEDED:

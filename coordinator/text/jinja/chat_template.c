@@ -8,11 +8,16 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "coordinator/text/jinja/jinja.h"
+#include "coordinator/text/jinja/kimi_tools.h"
+#include "coordinator/text/tokenizer/tokenizer.h"
+
+#define DECLARED_TOOLS "tools_ts_str"
 
 struct chat_template {
     struct jinja_template *plain;    /* NULL if the model has only `tool_use` */
     struct jinja_template *tool_use; /* NULL unless the model has one of that name */
     cJSON *defaults;                 /* the variables that a request need not give */
+    bool is_kimi;                    /* the tools go through kimi_tools.h */
 };
 
 /* Where a template may be stored. */
@@ -162,6 +167,7 @@ bool chat_template_load(const char *folder, const char *override, struct chat_te
 {
     struct chat_template *template = memory_new(1, sizeof *template);
     template->defaults = cJSON_CreateObject();
+    template->is_kimi = tokenizer_has_kimi_class(folder);
     struct sources sources = {.folder = folder};
     bool ok = parse_if_present(folder, "tokenizer_config.json", &sources.tokenizer_config, error) &&
               parse_if_present(folder, "chat_template.json", &sources.processor_config, error) &&
@@ -254,6 +260,19 @@ static bool prepare_messages(const cJSON *messages, cJSON *variables, struct err
     return true;
 }
 
+/* Adds members that overrule the request's own. */
+static void prepare_kimi_tools(const struct jinja_template *chosen, cJSON *variables)
+{
+    const cJSON *tools = json_get(variables, "tools");
+    if (!tools)
+        return;
+    cJSON *sorted = kimi_tools_sort(tools);
+    CHECK(cJSON_AddItemToObject(variables, "tools", sorted));
+    cJSON *declared = strstr(jinja_source(chosen), DECLARED_TOOLS) ? kimi_tools_declare(sorted) : NULL;
+    if (declared)
+        CHECK(cJSON_AddItemToObject(variables, DECLARED_TOOLS, declared));
+}
+
 bool chat_template_render(const struct chat_template *template, const cJSON *variables, struct buffer *out,
                           struct error *error)
 {
@@ -270,6 +289,8 @@ bool chat_template_render(const struct chat_template *template, const cJSON *var
     for (const cJSON *member = variables->child; member; member = member->next)
         if (strcmp(member->string, "messages") != 0)
             refer(merged, member->string, member);
+    if (template->is_kimi)
+        prepare_kimi_tools(chosen, merged);
     bool ok = prepare_messages(json_get(variables, "messages"), merged, error);
     if (ok && !(ok = jinja_render(chosen, merged, JINJA_DEFAULT_LIMITS, out, error)))
         error_prefix(error, "chat template");

@@ -39,10 +39,9 @@ static void add_token(struct added_tokens *added, struct added_token token, stru
 }
 
 static bool read_tokens(struct added_tokens *added, const cJSON *list, const struct token_table *vocabulary,
-                        struct error *error)
+                        int32_t next_id, struct error *error)
 {
     struct buffer content = {0};
-    int32_t next_id = (int32_t)vocabulary->entries.count;
     const cJSON *json = list->child;
     for (size_t index = 0; json; json = json->next, index++) {
         struct added_token token = {0};
@@ -76,14 +75,14 @@ static bool build_tries(struct added_tokens *added, const struct normalizer *nor
 }
 
 bool added_tokens_read(struct added_tokens *added, const cJSON *root, const struct token_table *vocabulary,
-                       const struct normalizer *normalizer, struct error *error)
+                       int32_t next_id, const struct normalizer *normalizer, struct error *error)
 {
     const cJSON *list = json_get(root, "added_tokens");
     if (!list)
         return true;
     if (!cJSON_IsArray(list))
         return FAIL(error, "added_tokens must be a list");
-    return read_tokens(added, list, vocabulary, error) && build_tries(added, normalizer, error);
+    return read_tokens(added, list, vocabulary, next_id, error) && build_tries(added, normalizer, error);
 }
 
 void added_tokens_free(struct added_tokens *added)

@@ -24,9 +24,10 @@ struct added_tokens {
     struct pair_map tries[2];     /* of places in `tokens`, indexed by `normalized` */
 };
 
-/* The caller frees `added` whether or not this succeeds. */
+/* Tokens that `vocabulary` lacks get ids from `next_id` on. The caller frees `added` whether or not this
+ * succeeds. */
 bool added_tokens_read(struct added_tokens *added, const cJSON *root, const struct token_table *vocabulary,
-                       const struct normalizer *normalizer, struct error *error);
+                       int32_t next_id, const struct normalizer *normalizer, struct error *error);
 void added_tokens_free(struct added_tokens *added);
 
 /* NULL if the id is not that of an added token. */

@@ -13,6 +13,7 @@ struct bpe_symbol {
     int32_t next;
     int32_t rank;   /* of its merge with the next symbol, or -1 */
     int32_t merged; /* what that merge gives */
+    int32_t start;  /* its byte offset in the word; only merging by rank reads it */
 };
 
 static void push_candidate(struct word_scratch *scratch, uint64_t candidate)
@@ -44,25 +45,36 @@ static uint64_t pop_candidate(struct word_scratch *scratch)
 }
 
 /* Looks up the merge of the symbol at `position` with the next one. */
-static void offer_merge(const struct word_model *model, struct word_scratch *scratch, int32_t position)
+static void offer_merge(const struct word_model *model, struct slice word, struct word_scratch *scratch,
+                        int32_t position)
 {
     struct bpe_symbol *symbols = scratch->symbols.items;
     struct bpe_symbol *left = &symbols[position];
-    const struct pair_slot *merge =
-        left->next >= 0 ? pair_map_find(&model->bpe.merges, left->id, symbols[left->next].id) : NULL;
-    left->rank = merge ? merge->first : -1;
-    if (merge) {
+    left->rank = -1;
+    if (left->next < 0)
+        return;
+    const struct bpe_symbol *right = &symbols[left->next];
+    if (model->bpe.by_rank) {
+        size_t end = right->next >= 0 ? (size_t)symbols[right->next].start : word.length;
+        left->merged = token_table_find(&model->vocabulary, slice_part(word, (size_t)left->start, end));
+        left->rank = left->merged;
+    } else {
+        const struct pair_slot *merge = pair_map_find(&model->bpe.merges, left->id, right->id);
+        if (!merge)
+            return;
+        left->rank = merge->first;
         left->merged = merge->second;
-        push_candidate(scratch, (uint64_t)left->rank << 32 | (uint32_t)position);
     }
+    if (left->rank >= 0)
+        push_candidate(scratch, (uint64_t)left->rank << 32 | (uint32_t)position);
 }
 
-static void merge_symbols(const struct word_model *model, struct word_scratch *scratch)
+static void merge_symbols(const struct word_model *model, struct slice word, struct word_scratch *scratch)
 {
     struct bpe_symbol *symbols = scratch->symbols.items;
     symbols[scratch->symbols.count - 1].next = -1;
     for (size_t i = 0; i < scratch->symbols.count; i++)
-        offer_merge(model, scratch, (int32_t)i);
+        offer_merge(model, word, scratch, (int32_t)i);
 
     while (scratch->candidates.count > 0) {
         uint64_t candidate = pop_candidate(scratch);
@@ -77,8 +89,8 @@ static void merge_symbols(const struct word_model *model, struct word_scratch *s
         if (left->next >= 0)
             symbols[left->next].previous = position;
         if (left->previous >= 0)
-            offer_merge(model, scratch, left->previous);
-        offer_merge(model, scratch, position);
+            offer_merge(model, word, scratch, left->previous);
+        offer_merge(model, word, scratch, position);
     }
 }
 
@@ -124,6 +136,7 @@ static bool split_into_symbols(const struct word_model *model, struct slice word
                 add_symbol(scratch, model->unknown);
             unknown_waits = false;
             add_symbol(scratch, id);
+            scratch->symbols.items[scratch->symbols.count - 1].start = (int32_t)start;
         } else if (word_model_has_bytes(model, character)) {
             for (size_t i = 0; i < character.length; i++)
                 add_symbol(scratch, model->byte_tokens[(unsigned char)character.data[i]]);
@@ -152,7 +165,7 @@ static bool encode(const struct word_model *model, struct slice word, struct wor
         return false;
     if (scratch->symbols.count == 0)
         return true;
-    merge_symbols(model, scratch);
+    merge_symbols(model, word, scratch);
     ARRAY_RESERVE(out, out->count + scratch->symbols.count);
     for (int32_t position = 0; position >= 0; position = scratch->symbols.items[position].next)
         out->items[out->count++] = scratch->symbols.items[position].id;
@@ -232,6 +245,26 @@ static bool read_merges(struct word_model *model, const cJSON *merges, struct er
     return !merge;
 }
 
+static void find_common_characters(struct word_model *model)
+{
+    struct buffer character = {0};
+    for (int32_t code = 0; code < WORD_MODEL_COMMON_CHARACTERS; code++) {
+        buffer_truncate(&character, 0);
+        utf8_append(&character, code);
+        model->bpe.character_tokens[code] = token_table_find(&model->vocabulary, slice_of(&character));
+    }
+    buffer_free(&character);
+}
+
+void bpe_use_ranks(struct word_model *model)
+{
+    find_common_characters(model);
+    model->unknown = -1;
+    model->bpe.by_rank = true;
+    model->bpe.ignore_merges = true;
+    model->encode = encode;
+}
+
 bool bpe_read(struct word_model *model, const cJSON *json, struct error *error)
 {
     double dropout = 0;
@@ -247,13 +280,7 @@ bool bpe_read(struct word_model *model, const cJSON *json, struct error *error)
         !read_merges(model, json_get(json, "merges"), error))
         return false;
 
-    struct buffer character = {0};
-    for (int32_t code = 0; code < WORD_MODEL_COMMON_CHARACTERS; code++) {
-        buffer_truncate(&character, 0);
-        utf8_append(&character, code);
-        model->bpe.character_tokens[code] = token_table_find(&model->vocabulary, slice_of(&character));
-    }
-    buffer_free(&character);
+    find_common_characters(model);
     model->bpe.drop_unknown = !json_get(json, "unk_token");
     model->encode = encode;
     return true;

@@ -43,6 +43,9 @@ static const struct class_row {
     [CLASS_GEMMA] = {.names = {"Gemma"}, .usual_types = {"gemma2", "gemma3", "gemma3_text"}},
     [CLASS_LLAMA] = {.names = {"Llama"}, .tokens = "{" LLAMA_TOKENS "}"},
     [CLASS_CODE_LLAMA] = {.names = {"CodeLlama"}, .tokens = "{" LLAMA_TOKENS "}"},
+    [CLASS_KIMI] = {.names = {"TikToken"},
+                    .usual_types = {"kimi_k2", "kimi_k25"},
+                    .tokens = "{\"bos_token\":\"[BOS]\",\"eos_token\":\"[EOS]\"}"},
 };
 
 static bool lists(const char *const *list, const char *text, size_t length)

@@ -15,6 +15,7 @@ enum tokenizer_class {
     CLASS_GEMMA,
     CLASS_LLAMA,
     CLASS_CODE_LLAMA,
+    CLASS_KIMI,
     CLASS_COUNT,
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coordinator/text/tokenizer/added_tokens.h"
+#include "coordinator/text/tokenizer/chunks.h"
 #include "coordinator/text/tokenizer/post_processor.h"
 #include "coordinator/text/tokenizer/pre_tokenizer.h"
 #include "coordinator/text/tokenizer/word_model.h"
@@ -18,6 +19,7 @@ void token_decoder_free(struct token_decoder *decoder);
 struct tokenizer {
     struct added_tokens added;
     struct normalizer normalizer;
+    struct chunk_limits chunk_limits;
     struct pre_tokenizer pre_tokenizer;
     struct word_model model;
     struct post_processor post_processor;

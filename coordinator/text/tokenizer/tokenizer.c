@@ -9,6 +9,7 @@
 #include "coordinator/text/tokenizer/class_steps.h"
 #include "coordinator/text/tokenizer/component.h"
 #include "coordinator/text/tokenizer/internal.h"
+#include "coordinator/text/tokenizer/kimi.h"
 #include "coordinator/text/tokenizer/older_files.h"
 #include "coordinator/text/tokenizer/settings.h"
 
@@ -35,9 +36,13 @@ static bool encode_between_tokens(struct encoding *encoding, struct passage pass
 {
     if (normalized)
         return word_splitter_run(&encoding->splitter, passage);
-    return normalizer_apply(&encoding->tokenizer->normalizer, &passage, &encoding->normalizer,
-                            encoding->error) &&
-           encode_passage(encoding, passage, true);
+    if (!normalizer_apply(&encoding->tokenizer->normalizer, &passage, &encoding->normalizer, encoding->error))
+        return false;
+    struct chunk_search chunk = {.limits = encoding->tokenizer->chunk_limits, .text = passage.text};
+    while (chunk_search_next(&chunk))
+        if (!encode_passage(encoding, passage_part(passage, chunk.start, chunk.end), true))
+            return false;
+    return true;
 }
 
 static bool encode_passage(struct encoding *encoding, struct passage passage, bool normalized)
@@ -145,15 +150,24 @@ static bool check_added_ids(const struct tokenizer *tokenizer, struct error *err
            check_ids(tokenizer, &gaps[1], error) && check_ids(tokenizer, &gaps[2], error);
 }
 
-bool tokenizer_is_in(const char *folder)
+static enum tokenizer_class class_of_folder(const char *folder)
 {
-    if (file_exists(folder, "tokenizer.json"))
-        return true;
     struct error ignored;
     cJSON *settings = tokenizer_settings_read(folder, &ignored);
-    bool found = older_files_exist(folder, tokenizer_class_choose(settings, false));
+    enum tokenizer_class kind = tokenizer_class_choose(settings, file_exists(folder, "tokenizer.json"));
     cJSON_Delete(settings);
-    return found;
+    return kind;
+}
+
+bool tokenizer_is_in(const char *folder)
+{
+    return file_exists(folder, "tokenizer.json") || file_exists(folder, KIMI_VOCABULARY_FILE) ||
+           older_files_exist(folder, class_of_folder(folder));
+}
+
+bool tokenizer_has_kimi_class(const char *folder)
+{
+    return class_of_folder(folder) == CLASS_KIMI;
 }
 
 /* -1 if the settings name none, or one that the tokenizer lacks. */
@@ -181,16 +195,28 @@ static void add_asked_ends(struct tokenizer *tokenizer, const cJSON *settings)
     token_list_append(&pair->gaps[2], &processor->after);
 }
 
+/* The last place to look for a vocabulary. */
+static bool read_ranks(struct tokenizer *tokenizer, const char *folder, enum tokenizer_class kind,
+                       cJSON *settings, struct error *error)
+{
+    if (!file_exists(folder, KIMI_VOCABULARY_FILE))
+        return FAIL(error,
+                    "%s has no tokenizer.json; transformers makes one from other tokenizer files with "
+                    "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
+                    folder);
+    if (!kimi_read(tokenizer, folder, kind, settings, error))
+        return false;
+    tokenizer->end_token = find_named(tokenizer, settings, "eos_token");
+    return true;
+}
+
 static bool read_sections(struct tokenizer *tokenizer, const char *folder, cJSON *settings,
                           struct error *error)
 {
     bool whole = file_exists(folder, "tokenizer.json");
     enum tokenizer_class kind = tokenizer_class_choose(settings, whole);
     if (!whole && !older_files_exist(folder, kind))
-        return FAIL(error,
-                    "%s has no tokenizer.json; transformers makes one from other tokenizer files with "
-                    "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
-                    folder);
+        return read_ranks(tokenizer, folder, kind, settings, error);
     cJSON *root = whole ? json_parse_file(folder, "tokenizer.json", error)
                         : older_files_read(folder, kind, settings, error);
     if (!root)
@@ -199,7 +225,8 @@ static bool read_sections(struct tokenizer *tokenizer, const char *folder, cJSON
     bool ok = tokenizer_settings_add_tokens(settings, folder, root, error) &&
               word_model_read(&tokenizer->model, root, error) &&
               normalizer_read(&tokenizer->normalizer, root, error) &&
-              added_tokens_read(&tokenizer->added, root, &tokenizer->model.vocabulary, &tokenizer->normalizer,
+              added_tokens_read(&tokenizer->added, root, &tokenizer->model.vocabulary,
+                                (int32_t)tokenizer->model.vocabulary.entries.count, &tokenizer->normalizer,
                                 error) &&
               class_steps_finish(kind, tokenizer, root, settings, error) &&
               pre_tokenizer_read(&tokenizer->pre_tokenizer, root, error) &&

@@ -1,5 +1,6 @@
-/* Text to token ids and back, as Hugging Face's `tokenizers` library does it for the same tokenizer.json. A
- * loaded tokenizer never changes, so any number of threads may share it. */
+/* Text to token ids and back, as Hugging Face's `tokenizers` library does it for the same tokenizer.json, or
+ * as Moonshot's code does for Kimi's tiktoken.model. A loaded tokenizer never changes, so any number of
+ * threads may share it. */
 #pragma once
 
 #include <stdbool.h>
@@ -22,8 +23,10 @@ void token_list_append(struct token_list *out, const struct token_list *tokens);
 
 /* Whether the folder has files that `tokenizer_load` would read. */
 bool tokenizer_is_in(const char *folder);
-/* Reads tokenizer.json, or else BERT's or RoBERTa's older files; and the end token from tokenizer_config.json
- * or special_tokens_map.json. */
+/* Whether the folder names the class of Kimi's tokenizer, whose code also prepares a chat's tools. */
+bool tokenizer_has_kimi_class(const char *folder);
+/* Reads tokenizer.json, or else BERT's or RoBERTa's older files, or else tiktoken.model; and the end token
+ * from tokenizer_config.json or special_tokens_map.json. */
 struct tokenizer *tokenizer_load(const char *folder, struct error *error);
 /* From now on texts are made lower case first. Only before the tokenizer is shared. */
 void tokenizer_lower_case(struct tokenizer *tokenizer);

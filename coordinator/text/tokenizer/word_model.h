@@ -37,6 +37,7 @@ struct word_model {
         bool drop_unknown;
         bool fuse_unknown;
         bool ignore_merges;
+        bool by_rank; /* there is no list of merges; see bpe_use_ranks */
     } bpe;
     struct {
         struct pair_map pieces; /* a trie of ids */
@@ -56,6 +57,10 @@ void word_scratch_free(struct word_scratch *scratch);
 /* The rest is for the three kinds of model. */
 
 bool bpe_read(struct word_model *model, const cJSON *json, struct error *error);
+/* Makes a model of a vocabulary from rank_file.h, as tiktoken does. A word that is a token stays whole. In
+ * any other, two neighbours merge if their joined bytes are a token, and that token's id is the merge's rank.
+ */
+void bpe_use_ranks(struct word_model *model);
 bool unigram_read(struct word_model *model, const cJSON *json, struct error *error);
 bool wordpiece_read(struct word_model *model, const cJSON *json, struct error *error);
 
