@@ -89,6 +89,7 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
                                        (struct generation_choice){folder, options->generation_source,
                                                                   options->generation_override},
                                        error);
+    ok = ok && image_rules_load(&coordinator->images, folder, &setup->model, &options->api, error);
     free(folder);
     if (!ok || !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization,
                                             options->engine.load_format == LOAD_DUMMY, error))
@@ -146,19 +147,6 @@ static bool load_text(struct coordinator *coordinator, struct error *error)
     int32_t end_token = tokenizer_end_token(coordinator->tokenizer);
     return end_token < 0 || generation_config_add_end_token(&coordinator->generation, end_token) ||
            FAIL(error, "the model has more than %d end tokens", GENERATION_MAX_END_TOKENS);
-}
-
-static bool takes_images(const struct model_config *model)
-{
-    return model->tower.kind && task_traits(&model->task)->takes_supplied_rows;
-}
-
-static bool load_image_rules(struct coordinator *coordinator, struct error *error)
-{
-    const struct link_setup *setup = &coordinator->setup;
-    return !takes_images(&setup->model) ||
-           image_rules_load(&coordinator->images, setup->folder, &setup->model.tower,
-                            coordinator->chat_template, &coordinator->options->api, error);
 }
 
 struct coordinator *coordinator_create(const struct coordinator_options *options, struct error *error)
@@ -310,7 +298,7 @@ static void open_api(struct coordinator *coordinator)
         .settings = &coordinator->task,
         .tokenizer = coordinator->tokenizer,
         .chat_template = coordinator->chat_template,
-        .images = takes_images(&coordinator->setup.model) ? &coordinator->images : NULL,
+        .images = image_rules_with_template(&coordinator->images, coordinator->chat_template),
         .tokenizer_folder = coordinator->tokenizer_folder,
         .options = options->api,
         .grammars = grammar_compiler_create(coordinator->tokenizer, vocabulary_size, generation->end_tokens,
@@ -344,7 +332,7 @@ bool coordinator_run(struct coordinator *coordinator, struct shard_source source
     engine_start(coordinator->api.engine, source, options->limits);
 
     /* This overlaps with the start of MPI. */
-    if (coordinator->failed || !load_text(coordinator, error) || !load_image_rules(coordinator, error))
+    if (coordinator->failed || !load_text(coordinator, error))
         return false;
     open_api(coordinator);
     if (source.open)

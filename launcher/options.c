@@ -110,9 +110,11 @@ static const struct option table[] = {
 
     {.help = "Images"},
     OPTION("mm-processor-kwargs", "JSON", TEXT, SERVER(api.image_settings), NULL,
-           "such as {\"size\": {\"longest_edge\": 1024}} for fewer tiles", CHANGES(TEMPLATED)),
+           "the image processor's settings, such as max_pixels or size", CHANGES(TEMPLATED)),
     OPTION("limit-mm-per-prompt", "JSON", TEXT, LIMIT(images), NULL,
            "the most images in a conversation ({\"image\": 16})"),
+    OPTION("language-model-only", NULL, SWITCH, SERVER(api.text_only), NULL,
+           "take no images, and leave the vision tower out"),
     OPTION("max-image-pixels", "COUNT", INTEGER, LIMIT(image_pixels), "100000000",
            "the most pixels in them together", RANGE(1, 1 << 30)),
     OPTION("max-image-memory", "BYTES", BYTES, LIMIT(tile_bytes), "4G",

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "coordinator/api/image_rules.h"
 #include "hub/base.h"
 #include "launcher/option_rows.h"
 
@@ -57,6 +58,10 @@ static const char *const borrowed[] = {"model",
                                        "max-loras",
                                        "max-lora-rank",
                                        "lora-saved-modules",
+                                       "mm-processor-kwargs",
+                                       "limit-mm-per-prompt",
+                                       "language-model-only",
+                                       "image-cache-tokens",
                                        "max-num-seqs",
                                        "max-num-batched-tokens"};
 
@@ -103,6 +108,8 @@ static bool read_model(const struct options *options, struct question *question,
     struct task_settings settings = {0};
     bool ok = folder && task_settings_load(&settings, folder, &options->coordinator.task, &setup->model,
                                            &generation, error);
+    struct image_rules images;
+    ok = ok && image_rules_load(&images, folder, &setup->model, &options->coordinator.api, error);
     task_settings_free(&settings);
     free(folder);
     if (!ok || !model_config_choose_context(&setup->model, setup->options.max_context, error) ||

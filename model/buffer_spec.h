@@ -7,11 +7,12 @@
 
 /* What a buffer has one row for. */
 enum buffer_rows {
-    ROW_PER_TOKEN,    /* of a step */
-    ROW_PER_SLOT,     /* one for each running sequence */
-    ROW_PER_VECTOR,   /* that a step of a forward-only task can return */
-    ROW_PER_SUPPLIED, /* for each supplied input embedding: of an image, or of a prompt adapter */
-    ROW_PER_PATCH,    /* of a tile of the vision tower */
+    ROW_PER_TOKEN,      /* of a step */
+    ROW_PER_SLOT,       /* one for each running sequence */
+    ROW_PER_VECTOR,     /* that a step of a forward-only task can return */
+    ROW_PER_SUPPLIED,   /* for each supplied input embedding: of an image, or of a prompt adapter */
+    ROW_PER_PATCH,      /* of the vision tower's largest tile */
+    ROW_PER_BAND_PATCH, /* of the part of a tile that the tower's products take at once */
     ROW_ONCE,
     BUFFER_ROWS_COUNT,
 };

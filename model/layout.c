@@ -34,17 +34,17 @@ bool layout_check(const struct layout *layout, const struct model_config *model,
                     "%d shards are too many: each needs a query head and the model has %d; use at most that "
                     "many, or add stages with --pipeline-parallel-size",
                     layout->tensor_shards, stack_most_shards(&model->stack));
-    if (layout->tensor_shards > stack_most_shards(&model->tower.stack))
-        return FAIL(
-            error,
-            "%d shards are too many: each needs a head of the vision tower, which has %d; use at most "
-            "that many, or add stages with --pipeline-parallel-size",
-            layout->tensor_shards, stack_most_shards(&model->tower.stack));
     if (layout->stages > model->stack.layer_count)
         return FAIL(error,
                     "%d stages are too many: each needs a layer and the model has %d; lower "
                     "--pipeline-parallel-size",
                     layout->stages, model->stack.layer_count);
+    int32_t taps = model->tower.tap_count;
+    if (taps + layout->stages - 1 > model->stack.layer_count)
+        return FAIL(error,
+                    "%d stages are too many: images need %d layers on the first, and the model has %d; lower "
+                    "--pipeline-parallel-size",
+                    layout->stages, taps, model->stack.layer_count);
     int32_t shares = layout->shares.count;
     if (shares && layout->tensor_shards && shares != layout->tensor_shards && shares != layout_shards(layout))
         return FAIL(error, "--tensor-split has %d shares, and there are %d shards; give one for each%s",

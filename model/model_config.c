@@ -193,7 +193,13 @@ bool model_config_load_overridden(const char *folder, const char *overrides, str
 
 int32_t model_config_most_shards(const struct model_config *model)
 {
-    return MIN(stack_most_shards(&model->stack), stack_most_shards(&model->tower.stack));
+    return stack_most_shards(&model->stack);
+}
+
+bool model_config_has_coordinates(const struct model_config *model)
+{
+    const struct rope_config *rope = &model->stack.ropes[0];
+    return model->tower.kind && (rope->row_section > 0 || rope->column_section > 0);
 }
 
 bool model_config_choose_context(struct model_config *model, int32_t wanted, struct error *error)

@@ -67,6 +67,9 @@ struct cJSON *model_config_parse(const char *folder, const char *overrides, stru
 /* The most shards that a pipeline stage can have. */
 int32_t model_config_most_shards(const struct model_config *model);
 
+/* Whether RoPE tells an image's rows from its columns: M-RoPE. Text alone has no need of it. */
+bool model_config_has_coordinates(const struct model_config *model);
+
 /* `wanted` is --max-model-len, or 0 without that flag. A LongRoPE model keeps its original context and its
  * short factors unless a longer context is wanted; then all positions get the long factors. */
 bool model_config_choose_context(struct model_config *model, int32_t wanted, struct error *error);

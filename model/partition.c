@@ -92,7 +92,10 @@ static struct range split_layers(const struct model_config *model, const struct 
     struct deal deal = {.things = model->stack.layer_count, .least = 1, .last_handicap = head_cost(model)};
     struct range layers = deal_out(deal, strengths, layout->stages, stage);
     free(strengths);
-    return layers;
+    /* The layers that deepstack adds to stay on the first stage, which has the tower's output. */
+    int32_t taps = model->tower.tap_count;
+    int32_t first = stage > 0 ? MAX(layers.first, taps + stage - 1) : 0;
+    return (struct range){first, MAX(layers.first + layers.count, taps + stage) - first};
 }
 
 static void share_blocks(const struct stack_spec *stack, const struct stage_place *place,
@@ -130,6 +133,7 @@ struct partition partition_model(const struct model_config *model, const struct 
     if (partition.embeds && model->tower.kind) {
         share_blocks(&model->tower.stack, &place, partition.tower_blocks);
         partition.patch_values = partition_blocks(tower_patch_values(&model->tower), &place);
+        partition.merger_columns = partition_blocks(tower_group_size(&model->tower), &place);
     }
     free(strengths);
     return partition;

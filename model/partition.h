@@ -31,6 +31,7 @@ struct partition {
     /* The shards of the first stage divide all of a vision tower. */
     struct block_share tower_blocks[STACK_MAX_BLOCK_SPECS];
     struct range patch_values; /* the inputs of its patch embedding */
+    struct range merger_columns;
 };
 
 /* `layout` must have passed `layout_check`. Stages are balanced by their work for one token, including that

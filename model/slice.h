@@ -79,13 +79,36 @@ struct ending_slice {
     buffer_id values[3];                 /* each [vectors, widest]: a layer's inputs, outputs and shortcut */
 };
 
+/* G is the size of a group of patches, and W this shard's part of that. */
+struct merger_slice {
+    tensor_id up;        /* [W, G] */
+    tensor_id up_bias;   /* [W] */
+    tensor_id down;      /* [the text model's hidden, W] */
+    tensor_id down_bias; /* [the text model's hidden] */
+};
+
+/* See `tower_config.taps`. */
+struct tap_slice {
+    tensor_id norm_scale; /* [G] */
+    tensor_id norm_bias;  /* [G] */
+    struct merger_slice merger;
+    buffer_id supplied; /* like `embedding_slice.supplied` */
+};
+
 struct tower_slice {
     struct stack_slice stack;  /* without blocks on a shard that has no tower */
     tensor_id patch_embedding; /* [hidden, this shard's values of a patch] */
     tensor_id patch_bias;      /* [hidden] */
-    tensor_id positions;       /* [patches, hidden] */
-    tensor_id connector;       /* [the text model's hidden, a group of patches], on the first shard */
-    buffer_id patches;         /* [patches, this shard's values of one] */
+    tensor_id positions;       /* [the table's patches, hidden] */
+    tensor_id connector;       /* [the text model's hidden, G], on the first shard; or else the merger */
+    struct merger_slice merger;
+    struct tap_slice taps[TOWER_MAX_TAPS];
+    tensor_id identity;  /* [hidden, hidden], with taps */
+    buffer_id zeros;     /* [band, hidden] float32, with taps */
+    buffer_id patches;   /* [band, this shard's values of a patch] */
+    buffer_id qkv;       /* [patches, this shard's queries, keys and values] */
+    buffer_id attended;  /* [patches, its heads' results] */
+    buffer_id rotations; /* [patches, head size] float32, if the tower has RoPE */
 };
 
 struct model_slice {

@@ -153,13 +153,15 @@ static inline int32_t store_shape_rows(struct store_shape shape)
 
 enum attachment_kind {
     ATTACHMENT_VECTORS, /* [rows, hidden] float32 */
-    ATTACHMENT_TILE,    /* a struct link_tile, then [side, side, 3] bytes, which the tower turns into rows */
+    ATTACHMENT_TILE, /* a struct link_tile, then [height, width, 3] bytes, which the tower turns into rows */
 };
 
 /* The vision tower's input is pixel value * scale + offset, for each of red, green and blue. */
 struct link_tile {
     float scale[3];
     float offset[3];
+    int32_t width; /* in pixels */
+    int32_t height;
 };
 
 struct link_attachment {

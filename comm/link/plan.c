@@ -16,7 +16,7 @@
 #define EACH_LIST(action)                                                                                \
     action(retired) action(admissions) action(tokens) action(biases) action(copies) action(state_copies) \
         action(runs) action(states) action(proposals) action(pages) action(late_masks) action(masks)     \
-            action(pools) action(second_types) action(supplies)
+            action(pools) action(second_types) action(supplies) action(stretches)
 
 void plan_clear(struct plan *plan)
 {

@@ -73,6 +73,14 @@ struct plan_supply {
     int32_t first_stored;
 };
 
+/* Rows of the step whose coordinates for M-RoPE are not simply their positions. */
+struct plan_stretch {
+    struct range rows;
+    int32_t origin;  /* all three coordinates of an image's first token, or of the text's first row here */
+    int32_t columns; /* of the image's tokens; 0 for text */
+    int32_t skipped; /* the image's tokens before these rows */
+};
+
 /* A frame that must reach the first stage before the plan does. */
 struct plan_delivery {
     struct link_attachment header;
@@ -110,6 +118,7 @@ struct plan {
     ARRAY(struct plan_pool) pools;
     ARRAY(int32_t) second_types; /* for each of an encoder's runs: 0, or the first position of token type 1 */
     ARRAY(struct plan_supply) supplies;
+    ARRAY(struct plan_stretch) stretches;
 
     ARRAY(struct plan_delivery) deliveries; /* not part of the plan's own frame */
 };

@@ -75,7 +75,8 @@ static bool rewrite_as_parts(struct chat *chat, const struct chat_probe *probe)
 static void try_rewrite(struct fitting *fitting, chat_rewrite *rewrite)
 {
     struct chat *chat = fitting->chat;
-    struct chat rewritten = {chat->model, cJSON_Duplicate(chat->variables, true), chat->as_parts};
+    struct chat rewritten = {chat->model, cJSON_Duplicate(chat->variables, true), chat->as_parts,
+                             chat->has_images};
     struct chat_probe probe = {0};
     if (rewrite(&rewritten, fitting->probe)) {
         chat_probe_run(&probe, &rewritten);

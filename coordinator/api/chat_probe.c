@@ -15,7 +15,7 @@ bool chat_render(const struct chat *chat, struct buffer *out, struct error *erro
     if (!chat->as_parts)
         return chat_template_render(chat->model->chat_template, chat->variables, out, error);
     cJSON *copy = cJSON_Duplicate(chat->variables, true);
-    message_content_split_all(chat->model->images, json_get(copy, "messages"));
+    message_content_split_all(chat->has_images ? chat->model->images : NULL, json_get(copy, "messages"));
     bool ok = chat_template_render(chat->model->chat_template, copy, out, error);
     cJSON_Delete(copy);
     return ok;
@@ -172,7 +172,7 @@ void chat_probe_run(struct chat_probe *probe, const struct chat *chat)
     const cJSON *tools = json_get(chat->variables, "tools");
     const cJSON *documents = json_get(chat->variables, "documents");
     struct marks marks = {0};
-    struct chat marked = {chat->model, shallow_copy(chat->variables), chat->as_parts};
+    struct chat marked = {chat->model, shallow_copy(chat->variables), chat->as_parts, chat->has_images};
     json_set(marked.variables, "messages", mark_messages(messages, &marks));
     if (tools && cJSON_IsArray(tools))
         json_set(marked.variables, "tools", mark_functions(tools, &marks, (struct mark){.kind = MARK_TOOL}));

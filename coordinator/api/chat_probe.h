@@ -9,6 +9,7 @@ struct chat {
     const struct served_model *model;
     cJSON *variables; /* all template variables; each of `messages` has strings in `role` and `content` */
     bool as_parts;    /* the template gets each content as a list of parts */
+    bool has_images;  /* otherwise an image's tag in the text is only text */
 };
 
 bool chat_render(const struct chat *chat, struct buffer *out, struct error *error);

@@ -171,7 +171,7 @@ static bool read_options(const struct served_model *model, const cJSON *body, st
 static struct chat open_chat(const struct served_model *model, const cJSON *body, struct chat_options options)
 {
     return (struct chat){model, gather_variables(body, options.add_generation_prompt),
-                         model->images && model->images->template_takes_parts};
+                         .as_parts = model->images && model->images->template_takes_parts};
 }
 
 /* The length of the suffix that the prompt shares with the marked prompt, which is the template's own
@@ -215,6 +215,7 @@ bool prompt_from_messages(const struct served_model *model, cJSON *body, struct 
 
     const char *tool_choice = json_get_string(body, "tool_choice");
     struct chat chat = open_chat(model, body, options);
+    chat.has_images = images->list.count > 0;
     struct chat_probe probe = {0};
     struct buffer text = {0};
     bool ok = chat_fit(&chat, !tool_choice || strcmp(tool_choice, "none") != 0, &probe, error) &&

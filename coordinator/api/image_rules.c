@@ -2,6 +2,9 @@
 
 #include <string.h>
 
+#include "base/log.h"
+#include "model/tasks/traits.h"
+
 enum {
     DEFAULT_MAX_IMAGES = 16,
     MOST_IMAGES = 4096,
@@ -37,17 +40,50 @@ static bool read_flag(struct image_rules *rules, const char *flag, const char *t
     return ok;
 }
 
-bool image_rules_load(struct image_rules *rules, const char *folder, const struct tower_config *tower,
-                      const struct chat_template *template, const struct api_options *options,
-                      struct error *error)
+static bool load(struct image_rules *rules, const char *folder, const struct tower_config *tower,
+                 const struct api_options *options, struct error *error)
 {
-    *rules = (struct image_rules){
-        .max_images = DEFAULT_MAX_IMAGES,
-        .max_pixels = options->limits.image_pixels,
-        .max_tile_bytes = options->limits.tile_bytes,
-        .template_takes_parts = template && strstr(chat_template_source(template), "image"),
-    };
-    return image_processor_load(&rules->processor, folder, tower, error) &&
-           read_flag(rules, "--mm-processor-kwargs", options->image_settings, take_settings, error) &&
-           read_flag(rules, "--limit-mm-per-prompt", options->limits.images, take_limits, error);
+    struct image_processor *processor = &rules->processor;
+    if (!read_flag(rules, "--limit-mm-per-prompt", options->limits.images, take_limits, error))
+        return false;
+    if (options->text_only)
+        rules->refusal = "it was started with --language-model-only";
+    else if (rules->max_images == 0)
+        rules->refusal = "its --limit-mm-per-prompt allows 0 images";
+    if (!image_processor_load(processor, rules->refusal ? NULL : folder, tower, error) ||
+        !read_flag(rules, "--mm-processor-kwargs", options->image_settings, take_settings, error))
+        return false;
+    if (!rules->refusal && processor->family->needs_file && !processor->has_file)
+        rules->refusal = "the model's folder has no preprocessor_config.json, and no image_processor in a "
+                         "processor_config.json";
+    if (processor->family->most_rows)
+        processor->tower.most_rows = processor->family->most_rows(processor);
+    return true;
+}
+
+bool image_rules_load(struct image_rules *rules, const char *folder, struct model_config *model,
+                      const struct api_options *options, struct error *error)
+{
+    *rules = (struct image_rules){.max_images = DEFAULT_MAX_IMAGES,
+                                  .max_pixels = options->limits.image_pixels,
+                                  .max_tile_bytes = options->limits.tile_bytes};
+    if (model->tower.kind && task_traits(&model->task)->takes_supplied_rows &&
+        !load(rules, folder, &model->tower, options, error))
+        return false;
+    model->tower = rules->refusal ? (struct tower_config){0} : rules->processor.tower;
+    return true;
+}
+
+const struct image_rules *image_rules_with_template(struct image_rules *rules,
+                                                    const struct chat_template *template)
+{
+    const struct image_processor *processor = &rules->processor;
+    rules->template_takes_parts = template && strstr(chat_template_source(template), "image");
+    if (rules->refusal)
+        log_info("this server takes no images: %s", rules->refusal);
+    else if (processor->file_max_pixels)
+        log_info("an image is scaled down to %d pixels; for the %d that the model's processor allows, give "
+                 "max_pixels in --mm-processor-kwargs",
+                 processor->max_pixels, processor->file_max_pixels);
+    return processor->family ? rules : NULL;
 }

@@ -4,9 +4,12 @@
 
 #include "coordinator/api/fields.h"
 
+/* What ms-swift writes for an image, whatever the model. */
+#define LISTED_TAG "<image>"
+
 static const char *placeholder_of(const struct image_rules *rules)
 {
-    return rules->processor.family->placeholder;
+    return rules->processor.family->tag;
 }
 
 /* OpenAI's `image_url.url`, Instill's two names for that, and the `image` or `url` of ms-swift and
@@ -39,7 +42,7 @@ static bool append_part(const cJSON *part, struct prompt_images *images, struct 
         text = placeholder_of(images->rules);
     } else if (type && !is_type(part, key) && !is_type(part, "input_text") && !is_type(part, "output_text")) {
         return FAIL(error, "content parts of type %.40s are not supported; this model takes only text%s",
-                    type, images->rules ? " and images" : "");
+                    type, images->rules && !images->rules->refusal ? " and images" : "");
     }
     if (!text)
         return FAIL(error, "a %s part needs a string in %s", key, key);
@@ -127,6 +130,21 @@ static size_t count_placeholders(const cJSON *messages, const char *placeholder)
     return count;
 }
 
+static void replace_listed_tags(cJSON *messages, const char *placeholder)
+{
+    for (cJSON *message = messages->child; message; message = message->next) {
+        struct buffer content = {0};
+        const char *rest = json_get_string(message, "content");
+        for (const char *at; (at = strstr(rest, LISTED_TAG)); rest = at + strlen(LISTED_TAG)) {
+            buffer_append(&content, rest, (size_t)(at - rest));
+            buffer_append_string(&content, placeholder);
+        }
+        buffer_append_string(&content, rest);
+        json_set(message, "content", cJSON_CreateString(buffer_text(&content)));
+        buffer_free(&content);
+    }
+}
+
 static void add_missing_placeholders(cJSON *messages, const char *placeholder, size_t wanted)
 {
     cJSON *message = messages->child;
@@ -156,6 +174,7 @@ bool message_content_add_listed(cJSON *body, struct prompt_images *images, struc
             return false;
         }
     }
+    replace_listed_tags(json_get(body, "messages"), placeholder_of(images->rules));
     add_missing_placeholders(json_get(body, "messages"), placeholder_of(images->rules), images->list.count);
     return true;
 }

@@ -12,7 +12,7 @@ bool message_content_join(cJSON *message, struct prompt_images *images, struct e
  * images fill the placeholders in the text, and any left over go before the first user message. */
 bool message_content_add_listed(cJSON *body, struct prompt_images *images, struct error *error);
 
-/* Makes the content of each joined message a list of parts. `rules` is NULL for a model without images. */
+/* Makes the content of each joined message a list of parts. `rules` is NULL for a chat without images. */
 void message_content_split_all(const struct image_rules *rules, cJSON *messages);
 
 /* A message with a part for each item of the list `images`, and then one for the text. The caller frees

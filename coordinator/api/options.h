@@ -23,6 +23,7 @@ struct api_limits {
 struct api_options {
     struct api_limits limits;
     const char *image_settings; /* NULL, or the JSON of --mm-processor-kwargs */
+    bool text_only;             /* --language-model-only */
     const char *response_role;
     bool tokens_as_ids; /* the default of a request's return_tokens_as_token_ids */
     bool force_usage;

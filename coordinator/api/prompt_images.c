@@ -50,6 +50,8 @@ bool prompt_images_add(struct prompt_images *images, const cJSON *source, struct
     const struct image_rules *rules = images->rules;
     if (!rules)
         return FAIL(error, "this model takes only text, not images");
+    if (rules->refusal)
+        return FAIL(error, "this server takes only text, not images: %s", rules->refusal);
     if (images->list.count == (size_t)rules->max_images)
         return FAIL(error, "the request has more than %d image%s; send fewer, or raise --limit-mm-per-prompt",
                     rules->max_images, rules->max_images == 1 ? "" : "s");
@@ -89,8 +91,12 @@ bool prompt_images_expand(struct prompt_images *images, const cJSON *settings, s
         buffer_append(&expanded, rest, (size_t)(at - rest));
         rest = at + length;
         struct prompt_image *image = found < images->list.count ? &images->list.items[found] : NULL;
-        if (image)
-            image->tile_count = family->expand(&images->processor, image_file_size(&image->file), &expanded);
+        if (image && !family->expand(&images->processor, image_file_size(&image->file), &expanded,
+                                     &images->demand, error)) {
+            error_prefix(error, "image %zu of %zu", found + 1, images->list.count);
+            buffer_free(&expanded);
+            return false;
+        }
     }
     buffer_append(&expanded, rest, (size_t)(end - rest));
     buffer_free(text);
@@ -122,18 +128,9 @@ static bool place_tiles(struct prompt_images *images, const struct token_list *t
                 images->processor.family->placeholder, image_token);
 }
 
-static int64_t count_tiles(const struct prompt_images *images)
-{
-    int64_t count = 0;
-    for (size_t i = 0; i < images->list.count; i++)
-        count += images->list.items[i].tile_count;
-    return count;
-}
-
 static bool reserve_memory(struct prompt_images *images, struct error *error)
 {
-    int64_t side = images->processor.tower.tile_side;
-    int64_t bytes = count_tiles(images) * side * side * PICTURE_CHANNELS;
+    int64_t bytes = images->demand.bytes;
     int64_t most = images->rules->max_tile_bytes;
     if (bytes > most)
         return FAIL(error,
@@ -148,11 +145,11 @@ static bool reserve_memory(struct prompt_images *images, struct error *error)
     return true;
 }
 
-/* Whether the prompt has lost none of the tiles' tokens. */
+/* Whether the prompt has just the tiles' image tokens: it has lost none, and its text has made none. */
 static bool is_whole(const struct prompt_images *images, const struct token_list *tokens)
 {
-    int64_t missing = count_tiles(images) * tower_output_rows(&images->processor.tower);
-    for (size_t i = 0; missing > 0 && i < tokens->count; i++)
+    int64_t missing = images->demand.tokens;
+    for (size_t i = 0; i < tokens->count; i++)
         missing -= tokens->items[i] == images->processor.tower.image_token;
     return missing == 0;
 }

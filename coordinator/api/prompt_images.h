@@ -9,7 +9,6 @@
 struct prompt_image {
     struct buffer bytes; /* the encoded file; freed when it is decoded */
     struct image_file file;
-    int32_t tile_count;
 };
 
 /* Initialize it to all zeros but for `rules`. */
@@ -18,6 +17,7 @@ struct prompt_images {
     struct image_processor processor; /* with the request's own settings applied */
     ARRAY(struct prompt_image) list;  /* in the order of the prompt */
     uint64_t pixels;
+    struct image_demand demand;
     span_array tiles;
     int64_t tile_bytes; /* charged against --max-image-memory */
     bool lacks_room;    /* `prompt_images_cut` failed only because other requests hold that memory */

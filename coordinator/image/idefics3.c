@@ -84,39 +84,49 @@ static struct picture_size grid_of(const struct image_processor *processor, stru
     return picture_area(grid) > 1 ? grid : (struct picture_size){0};
 }
 
-static void append_run(const struct image_processor *processor, struct buffer *text)
+static struct picture_size tile_size(const struct image_processor *processor)
 {
-    for (int32_t i = tower_output_rows(&processor->tower); i > 0; i--)
-        buffer_append_string(text, IMAGE_TOKEN);
+    return (struct picture_size){processor->tower.tile_side, processor->tower.tile_side};
 }
 
-static int32_t expand(const struct image_processor *processor, struct picture_size size, struct buffer *text)
+static bool expand(const struct image_processor *processor, struct picture_size size, struct buffer *text,
+                   struct image_demand *demand, struct error *error)
 {
+    (void)error;
     struct picture_size grid = grid_of(processor, tiled_size(processor, scaled_size(processor, size)));
     for (int32_t row = 1; row <= grid.height; row++) {
         for (int32_t column = 1; column <= grid.width; column++) {
             buffer_printf(text, FENCE "<row_%d_col_%d>", row, column);
-            append_run(processor, text);
+            image_processor_expand_tile(processor, tile_size(processor), text, demand);
         }
         buffer_append_string(text, row < grid.height ? "\n" : "\n\n");
     }
     buffer_append_string(text, FENCE "<global-img>");
-    append_run(processor, text);
+    image_processor_expand_tile(processor, tile_size(processor), text, demand);
     buffer_append_string(text, FENCE);
-    return grid.width * grid.height + 1;
+    return true;
 }
 
 static void cut(const struct image_processor *processor, struct picture *picture, span_array *tiles)
 {
     int32_t side = processor->tower.tile_side;
-    picture_resize(picture, scaled_size(processor, picture->size));
-    picture_resize(picture, tiled_size(processor, picture->size));
+    picture_resize(picture, scaled_size(processor, picture->size), FILTER_LANCZOS);
+    picture_resize(picture, tiled_size(processor, picture->size), FILTER_LANCZOS);
     struct picture_size grid = grid_of(processor, picture->size);
     for (int32_t row = 0; row < grid.height; row++)
         for (int32_t column = 0; column < grid.width; column++)
-            image_processor_add_tile(processor, picture, column * side, row * side, tiles);
-    picture_resize(picture, (struct picture_size){side, side});
-    image_processor_add_tile(processor, picture, 0, 0, tiles);
+            image_processor_add_tile(processor, picture, column * side, row * side, tile_size(processor),
+                                     tiles);
+    picture_resize(picture, tile_size(processor), FILTER_LANCZOS);
+    image_processor_add_tile(processor, picture, 0, 0, picture->size, tiles);
 }
 
-const struct image_family idefics3_images = {IMAGE_TOKEN, set_defaults, read_setting, expand, cut};
+const struct image_family idefics3_images = {
+    .tag = IMAGE_TOKEN,
+    .placeholder = IMAGE_TOKEN,
+    .filter = FILTER_LANCZOS,
+    .set_defaults = set_defaults,
+    .read_setting = read_setting,
+    .expand = expand,
+    .cut = cut,
+};

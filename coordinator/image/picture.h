@@ -39,5 +39,10 @@ void picture_flatten(uint8_t *rgb, const uint8_t *rgba, size_t count);
 struct picture_size picture_upright_size(struct picture_size stored, int orientation);
 void picture_turn_upright(struct picture *picture, int orientation);
 
-/* Resizes with a Lanczos filter. */
-void picture_resize(struct picture *picture, struct picture_size size);
+/* The values are Pillow's. */
+enum picture_filter {
+    FILTER_LANCZOS = 1,
+    FILTER_BICUBIC = 3,
+};
+
+void picture_resize(struct picture *picture, struct picture_size size, enum picture_filter kind);

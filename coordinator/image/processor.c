@@ -3,10 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Pillow's number for the filter. */
-#define LANCZOS 1
-
-static const struct image_family *const families[] = {[TOWER_IDEFICS3] = &idefics3_images};
+static const struct image_family *const families[] = {
+    [TOWER_IDEFICS3] = &idefics3_images, [TOWER_QWEN] = &qwen_images};
 
 /* One number for all channels, or a list of three. */
 static bool read_channels(const cJSON *value, double lowest, double *channels, struct error *error)
@@ -26,6 +24,7 @@ static bool read_setting(struct image_processor *processor, const cJSON *object,
                          bool *known, struct error *error)
 {
     const cJSON *value = json_get(object, name);
+    enum picture_filter filter = processor->family->filter;
     *known = true;
     if (!value)
         return true;
@@ -40,8 +39,9 @@ static bool read_setting(struct image_processor *processor, const cJSON *object,
     if (strcmp(name, "image_std") == 0)
         return read_channels(value, 0.01, processor->deviation, error);
     if (strcmp(name, "resample") == 0)
-        return cJSON_GetNumberValue(value) == LANCZOS ||
-               FAIL(error, "resample must be %d, the Lanczos filter; no other is supported", LANCZOS);
+        return cJSON_GetNumberValue(value) == filter ||
+               FAIL(error, "resample must be %d, the %s filter; no other is supported", filter,
+                    filter == FILTER_LANCZOS ? "Lanczos" : "bicubic");
     if (strcmp(name, "do_resize") == 0)
         return cJSON_IsTrue(value) || FAIL(error, "do_resize must be true; set the resolution with size");
     *known = false;
@@ -75,6 +75,7 @@ static bool read_file(struct image_processor *processor, const char *folder, con
     if (!json_parse_optional_file(folder, name, &root, error))
         return false;
     const cJSON *settings = key ? json_get(root, key) : root;
+    processor->has_file |= settings != NULL;
     bool ok = !settings || read_settings(processor, settings, false, error);
     if (!ok)
         error_prefix(error, "%s/%s", folder, name);
@@ -93,8 +94,14 @@ bool image_processor_load(struct image_processor *processor, const char *folder,
                                           .mean = {0.5, 0.5, 0.5},
                                           .deviation = {0.5, 0.5, 0.5}};
     processor->family->set_defaults(processor);
-    return read_file(processor, folder, "preprocessor_config.json", NULL, error) &&
-           read_file(processor, folder, "processor_config.json", "image_processor", error);
+    if (!folder)
+        return true;
+    if (!read_file(processor, folder, "preprocessor_config.json", NULL, error) ||
+        !read_file(processor, folder, "processor_config.json", "image_processor", error))
+        return false;
+    if (processor->family->bound_files)
+        processor->family->bound_files(processor);
+    return true;
 }
 
 bool image_processor_override(struct image_processor *processor, const cJSON *settings, struct error *error)
@@ -102,21 +109,39 @@ bool image_processor_override(struct image_processor *processor, const cJSON *se
     return read_settings(processor, settings, true, error);
 }
 
-void image_processor_add_tile(const struct image_processor *processor, const struct picture *picture,
-                              int32_t x, int32_t y, span_array *tiles)
+static int32_t rows_of(const struct tower_config *tower, struct picture_size size)
 {
-    int32_t side = processor->tower.tile_side;
-    size_t row_bytes = (size_t)side * PICTURE_CHANNELS;
-    size_t size = sizeof(struct link_tile) + side * row_bytes;
-    struct link_tile *tile = memory_new(1, size);
+    return tower_groups_along(tower, size.width) * tower_groups_along(tower, size.height);
+}
+
+void image_processor_expand_tile(const struct image_processor *processor, struct picture_size size,
+                                 struct buffer *text, struct image_demand *demand)
+{
+    int32_t rows = rows_of(&processor->tower, size);
+    for (int32_t i = 0; i < rows; i++)
+        buffer_append_string(text, processor->family->placeholder);
+    demand->tiles++;
+    demand->tokens += rows;
+    demand->bytes += (int64_t)picture_area(size) * PICTURE_CHANNELS;
+}
+
+void image_processor_add_tile(const struct image_processor *processor, const struct picture *picture,
+                              int32_t x, int32_t y, struct picture_size size, span_array *tiles)
+{
+    const struct tower_config *tower = &processor->tower;
+    size_t row_bytes = (size_t)size.width * PICTURE_CHANNELS;
+    size_t bytes = sizeof(struct link_tile) + size.height * row_bytes;
+    struct link_tile *tile = memory_new(1, bytes);
+    *tile = (struct link_tile){.width = size.width, .height = size.height};
     for (int i = 0; i < PICTURE_CHANNELS; i++) {
         double deviation = processor->normalizes ? processor->deviation[i] : 1;
         tile->scale[i] = (float)((processor->rescales ? processor->rescale_factor : 1) / deviation);
         tile->offset[i] = (float)(processor->normalizes ? -processor->mean[i] / deviation : 0);
     }
-    for (int32_t row = 0; row < side; row++)
+    for (int32_t row = 0; row < size.height; row++)
         memcpy((uint8_t *)(tile + 1) + row * row_bytes, picture_at(picture, x, y + row), row_bytes);
-    ARRAY_PUSH(tiles, (struct span){.attachment = attachment_of_tile(tile, size,
-                                                                     tower_output_rows(&processor->tower))});
+    int32_t columns = tower->tile_side ? 0 : tower_groups_along(tower, size.width);
+    ARRAY_PUSH(tiles,
+               (struct span){.attachment = attachment_of_tile(tile, bytes, rows_of(tower, size), columns)});
     free(tile);
 }

@@ -1,4 +1,4 @@
-/* A Lanczos filter along one axis and then the other, with 8-bit pixels between the two and weights in fixed
+/* A filter along one axis and then the other, with 8-bit pixels between the two and weights in fixed
  * point. A picture that shrinks widens the filter, so that every pixel counts. */
 #include <math.h>
 #include <stdlib.h>
@@ -10,6 +10,7 @@
 
 enum {
     LOBES = 3,
+    CUBIC_REACH = 2,
     FRACTION_BITS = 22,
     ONE_HALF = 1 << (FRACTION_BITS - 1),
 };
@@ -30,10 +31,20 @@ static double lanczos(double x)
     return x >= -LOBES && x < LOBES ? sinc(x) * sinc(x / LOBES) : 0;
 }
 
-static struct filter filter_create(int32_t inputs, int32_t outputs)
+/* Keys's cubic, with a slope of -1/2 at a distance of 1. */
+static double cubic(double x)
 {
+    x = fabs(x);
+    if (x < 1)
+        return (1.5 * x - 2.5) * x * x + 1;
+    return x < CUBIC_REACH ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
+}
+
+static struct filter filter_create(int32_t inputs, int32_t outputs, enum picture_filter kind)
+{
+    double (*weigh)(double) = kind == FILTER_LANCZOS ? lanczos : cubic;
     double step = (double)inputs / outputs;
-    double reach = LOBES * MAX(step, 1);
+    double reach = (kind == FILTER_LANCZOS ? LOBES : CUBIC_REACH) * MAX(step, 1);
     double squeeze = 1 / MAX(step, 1);
     size_t most_taps = 2 * (size_t)ceil(reach) + 1;
     struct filter filter = {memory_new((size_t)outputs, sizeof *filter.taps),
@@ -45,7 +56,7 @@ static struct filter filter_create(int32_t inputs, int32_t outputs)
         int32_t count = MIN((int32_t)floor(centre + reach + 0.5), inputs) - first;
         double total = 0;
         for (int32_t tap = 0; tap < count; tap++)
-            total += exact[tap] = lanczos((first + tap - centre + 0.5) * squeeze);
+            total += exact[tap] = weigh((first + tap - centre + 0.5) * squeeze);
         for (int32_t tap = 0; tap < count; tap++)
             filter.weights[output * most_taps + tap] =
                 (int32_t)lround(ldexp(exact[tap] / total, FRACTION_BITS));
@@ -102,13 +113,13 @@ static void filter_columns(const struct filter *filter, const struct picture *in
 }
 
 /* `size` differs from the picture's along one axis at most. */
-static void resize_axis(struct picture *picture, struct picture_size size)
+static void resize_axis(struct picture *picture, struct picture_size size, enum picture_filter kind)
 {
     bool along_rows = size.width != picture->size.width;
     if (!along_rows && size.height == picture->size.height)
         return;
-    struct filter filter = along_rows ? filter_create(picture->size.width, size.width)
-                                      : filter_create(picture->size.height, size.height);
+    struct filter filter = along_rows ? filter_create(picture->size.width, size.width, kind)
+                                      : filter_create(picture->size.height, size.height, kind);
     struct picture resized = picture_create(size);
     (along_rows ? filter_rows : filter_columns)(&filter, picture, &resized);
     free(filter.taps);
@@ -119,11 +130,13 @@ static void resize_axis(struct picture *picture, struct picture_size size)
 }
 
 /* The order of the two passes affects the rounding between them. This is Pillow 13's order. */
-void picture_resize(struct picture *picture, struct picture_size size)
+void picture_resize(struct picture *picture, struct picture_size size, enum picture_filter kind)
 {
     struct picture_size old = picture->size;
     bool height_first = old.height - size.height > MAX(2 * (old.width - size.width), 0);
-    resize_axis(picture, height_first ? (struct picture_size){old.width, size.height}
-                                      : (struct picture_size){size.width, old.height});
-    resize_axis(picture, size);
+    resize_axis(picture,
+                height_first ? (struct picture_size){old.width, size.height}
+                             : (struct picture_size){size.width, old.height},
+                kind);
+    resize_axis(picture, size, kind);
 }

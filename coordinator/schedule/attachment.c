@@ -26,9 +26,11 @@ struct attachment *attachment_of_vectors(const float *vectors, int32_t rows, int
     return create(ATTACHMENT_VECTORS, vectors, sizeof *vectors * rows * hidden, rows);
 }
 
-struct attachment *attachment_of_tile(const void *pixels, size_t size, int32_t rows)
+struct attachment *attachment_of_tile(const void *pixels, size_t size, int32_t rows, int32_t columns)
 {
-    return create(ATTACHMENT_TILE, pixels, size, rows);
+    struct attachment *attachment = create(ATTACHMENT_TILE, pixels, size, rows);
+    attachment->columns = columns;
+    return attachment;
 }
 
 struct attachment *attachment_keep(struct attachment *attachment)

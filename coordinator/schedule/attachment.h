@@ -17,7 +17,8 @@ struct digest {
 struct attachment {
     atomic_int holders;
     enum attachment_kind kind;
-    int32_t rows; /* the positions that it takes */
+    int32_t rows;    /* the positions that it takes */
+    int32_t columns; /* above 0, its rows are a grid of this width to M-RoPE; otherwise they count as text */
     struct digest digest;
     size_t size;
     uint8_t data[];
@@ -25,7 +26,7 @@ struct attachment {
 
 /* The attachment holds a copy of the data, and the caller holds the only reference to the attachment. */
 struct attachment *attachment_of_vectors(const float *vectors, int32_t rows, int32_t hidden);
-struct attachment *attachment_of_tile(const void *pixels, size_t size, int32_t rows);
+struct attachment *attachment_of_tile(const void *pixels, size_t size, int32_t rows, int32_t columns);
 struct attachment *attachment_keep(struct attachment *attachment);
 /* Takes NULL too. */
 void attachment_release(struct attachment *attachment);

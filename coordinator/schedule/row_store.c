@@ -46,12 +46,36 @@ bool row_store_has_room(const struct row_store *store)
     return !store->has_refused && store->cells_left > 0 && store->tiles_left > 0;
 }
 
-static struct cell *find(const struct row_store *store, const struct attachment *attachment, int32_t piece)
+/* The rows of an attachment that are sent and kept together: all of a tile, or a cell's worth of vectors. */
+struct parcel {
+    const struct attachment *attachment;
+    struct range rows;
+    int32_t first_piece;
+    int32_t cells; /* they are consecutive */
+};
+
+static struct parcel parcel_at(const struct row_store *store, const struct attachment *attachment,
+                               int32_t row)
 {
-    for (struct cell *cell = store->cells; cell < store->cells + store->shape.cells; cell++)
-        if (cell->used_in && cell->piece == piece &&
-            memcmp(&cell->digest, &attachment->digest, sizeof cell->digest) == 0)
-            return cell;
+    int32_t cell_rows = store->shape.cell_rows;
+    if (attachment->kind == ATTACHMENT_TILE)
+        return (struct parcel){attachment, {0, attachment->rows}, 0, DIVIDE_UP(attachment->rows, cell_rows)};
+    int32_t first = row - row % cell_rows;
+    return (struct parcel){attachment, {first, MIN(attachment->rows - first, cell_rows)}, row / cell_rows, 1};
+}
+
+/* The parcel's first cell; NULL if any of its cells has been overwritten. */
+static struct cell *find(const struct row_store *store, struct parcel parcel)
+{
+    for (int32_t first = 0; first + parcel.cells <= store->shape.cells; first++) {
+        struct cell *cells = store->cells + first;
+        int32_t i = 0;
+        while (i < parcel.cells && cells[i].used_in && cells[i].piece == parcel.first_piece + i &&
+               memcmp(&cells[i].digest, &parcel.attachment->digest, sizeof cells->digest) == 0)
+            i++;
+        if (i == parcel.cells)
+            return cells;
+    }
     return NULL;
 }
 
@@ -59,17 +83,29 @@ bool row_store_can_spare(const struct row_store *store, struct span_list spans)
 {
     for (int32_t i = 0; i < spans.count; i++) {
         const struct attachment *attachment = spans.items[i].attachment;
-        if (attachment->kind == ATTACHMENT_TILE ? !find(store, attachment, 0) : store->cells_left == 0)
+        if (attachment->kind == ATTACHMENT_TILE ? !find(store, parcel_at(store, attachment, 0))
+                                                : store->cells_left == 0)
             return false;
     }
     return true;
 }
 
-static struct cell *least_recently_used(const struct row_store *store)
+/* The first of `count` consecutive cells whose latest use is longest ago. NULL if the plan being made has a
+ * cell in every such row of them. */
+static struct cell *least_recently_used(const struct row_store *store, int32_t count)
 {
-    struct cell *oldest = store->cells;
-    for (struct cell *cell = oldest; cell < store->cells + store->shape.cells; cell++)
-        oldest = cell->used_in < oldest->used_in ? cell : oldest;
+    struct cell *oldest = NULL;
+    uint64_t oldest_use = store->plans;
+    for (int32_t first = 0; first + count <= store->shape.cells;) {
+        int32_t latest = first;
+        for (int32_t i = first; i < first + count; i++)
+            latest = store->cells[i].used_in >= store->cells[latest].used_in ? i : latest;
+        if (store->cells[latest].used_in < oldest_use) {
+            oldest = store->cells + first;
+            oldest_use = store->cells[latest].used_in;
+        }
+        first = latest + 1;
+    }
     return oldest;
 }
 
@@ -78,62 +114,62 @@ static int32_t first_row_of(const struct row_store *store, const struct cell *ce
     return (int32_t)(cell - store->cells) * store->shape.cell_rows;
 }
 
-/* Sends the piece to a cell. NULL if that has to wait for another step. */
-static struct cell *deliver(struct row_store *store, struct plan *plan, const struct attachment *attachment,
-                            int32_t piece)
+/* Sends the parcel to some cells. NULL if that has to wait for another step. */
+static struct cell *deliver(struct row_store *store, struct plan *plan, struct parcel parcel)
 {
+    const struct attachment *attachment = parcel.attachment;
     bool is_tile = attachment->kind == ATTACHMENT_TILE;
-    if (store->cells_left == 0 || (is_tile && store->tiles_left == 0))
+    CHECK(parcel.cells <= store->shape.cells);
+    struct cell *cells = is_tile && store->tiles_left == 0 ? NULL : least_recently_used(store, parcel.cells);
+    if (!cells)
         return NULL;
     store->tiles_left -= is_tile;
     store->tiles_encoded += is_tile;
-    struct cell *cell = least_recently_used(store);
-    cell->digest = attachment->digest;
-    cell->piece = piece;
+    for (int32_t i = 0; i < parcel.cells; i++)
+        cells[i] = (struct cell){attachment->digest, .piece = parcel.first_piece + i};
 
-    int32_t skipped = piece * store->shape.cell_rows;
-    int32_t rows = MIN(attachment->rows - skipped, store->shape.cell_rows);
-    CHECK(!is_tile || rows == attachment->rows);
+    struct range rows = parcel.rows;
     ARRAY_PUSH(
         &plan->deliveries,
-        (struct plan_delivery){.header = {attachment->kind, {first_row_of(store, cell), rows}},
-                               .data = attachment->data + attachment->size * skipped / attachment->rows,
-                               .size = attachment->size * rows / attachment->rows});
-    return cell;
+        (struct plan_delivery){.header = {attachment->kind, {first_row_of(store, cells), rows.count}},
+                               .data = attachment->data + attachment->size * rows.first / attachment->rows,
+                               .size = attachment->size * rows.count / attachment->rows});
+    return cells;
 }
 
-static const struct cell *pin(struct row_store *store, struct plan *plan, const struct attachment *attachment,
-                              int32_t piece)
+static const struct cell *pin(struct row_store *store, struct plan *plan, struct parcel parcel)
 {
-    struct cell *cell = find(store, attachment, piece);
-    if (!cell && !(cell = deliver(store, plan, attachment, piece)))
+    struct cell *cells = find(store, parcel);
+    if (!cells && !(cells = deliver(store, plan, parcel)))
         return NULL;
-    store->cells_left -= cell->used_in != store->plans;
-    cell->used_in = store->plans;
-    return cell;
+    for (struct cell *cell = cells; cell < cells + parcel.cells; cell++) {
+        store->cells_left -= cell->used_in != store->plans;
+        cell->used_in = store->plans;
+    }
+    return cells;
 }
 
 int32_t row_store_supply(struct row_store *store, struct plan *plan, struct span_list spans,
                          struct range positions, int32_t first_row)
 {
     int32_t end = positions.first + positions.count;
-    int32_t cell_rows = store->shape.cell_rows;
     spans = span_list_within(spans, positions.first, end);
     for (int32_t i = 0; i < spans.count; i++) {
         const struct span *span = &spans.items[i];
         int32_t last = MIN(span_end(span), end);
         for (int32_t position = MAX(span->first_position, positions.first), rows; position < last;
              position += rows) {
-            int32_t offset = position - span->first_position;
-            const struct cell *cell = pin(store, plan, span->attachment, offset / cell_rows);
+            struct parcel parcel = parcel_at(store, span->attachment, position - span->first_position);
+            int32_t offset = position - span->first_position - parcel.rows.first;
+            const struct cell *cell = pin(store, plan, parcel);
             if (!cell) {
                 store->has_refused = true;
                 return position - positions.first;
             }
-            rows = MIN(cell_rows - offset % cell_rows, last - position);
+            rows = MIN(parcel.rows.count - offset, last - position);
             ARRAY_PUSH(&plan->supplies,
                        (struct plan_supply){.rows = {first_row + position - positions.first, rows},
-                                            .first_stored = first_row_of(store, cell) + offset % cell_rows});
+                                            .first_stored = first_row_of(store, cell) + offset});
         }
     }
     return positions.count;

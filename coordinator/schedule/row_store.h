@@ -1,6 +1,7 @@
-/* Tracks what the shards' store of supplied rows holds. A cell has one tile's rows, or a piece of a list of
- * vectors. When another attachment needs a cell, the least recently used one is overwritten. So an
- * attachment's data is sent, and a tile is encoded by the vision tower, only when no cell has its rows.
+/* Tracks what the shards' store of supplied rows holds. A tile takes one cell or several consecutive ones,
+ * and a list of vectors takes any cells. When another attachment needs room, the least recently used cells
+ * are overwritten. So an attachment's data is sent, and a tile is encoded by the vision tower, only when the
+ * store lacks some of its rows.
  *
  * Shards run plans in order, so only the cells of the plan being made are pinned. */
 #pragma once

@@ -11,6 +11,7 @@
  * Everyone in a step waits for all of it. So prompts get fewer rows while a sequence of a higher priority
  * runs, and a row deep in a long prompt counts as several while others decode. */
 #include "coordinator/schedule/state.h"
+#include "coordinator/schedule/stretches.h"
 
 enum {
     /* While a sequence of a higher priority runs, prompts get a step's rows divided by this. */
@@ -137,6 +138,9 @@ static void plan_run(struct planning *planning, struct sequence *sequence, int32
                                         (struct range){run.first_position, run.row_count}, draws_token, plan);
     if (sequence->request.pooling && scheduler_runs_whole(scheduler))
         ARRAY_PUSH(&plan->second_types, sequence->request.pooling->second_type_from);
+    if (sequence->request.spans.count > 0)
+        stretches_plan(plan, sequence->request.spans, (struct range){run.first_position, run.row_count},
+                       planning->row_count);
     bool copies = sequence->placement.tables.awaits_copy;
     cache_plan_run(&scheduler->cache, &sequence->placement.tables, &run, plan);
     ARRAY_PUSH(&plan->runs, run);

@@ -1,5 +1,7 @@
 /* Cuts an encoder's attention into work items: one head, for a stretch of one run's queries. */
+#include "base/activity.h"
 #include "kernels/cpu/tuned.h"
+#include "kernels/cpu/whole_span.h"
 #include "kernels/run_tiles.h"
 
 /* Each item copies its run's keys and values, which so many queries repay. */
@@ -17,7 +19,7 @@ struct whole_job {
 static size_t thread_scratch(const struct tuned *tuned)
 {
     struct whole_run_limits limits = tuned->host.options.whole_runs;
-    return whole_head_scratch(limits.rows, limits.head_size);
+    return limits.rows > 0 ? whole_span_scratch(ITEM_QUERIES, limits.head_size) : 0;
 }
 
 void tuned_whole_attention_init(struct tuned *tuned)
@@ -50,6 +52,9 @@ static void attend_head(void *argument, int32_t item, int32_t thread)
         .scale = job->scale,
         .scratch = job->tuned->whole_heads + thread * thread_scratch(job->tuned),
     });
+    /* One call on a large image can outlast the step timeout. */
+    if (tile.run.count > WHOLE_SPAN)
+        activity_note();
 }
 
 void tuned_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,

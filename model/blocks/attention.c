@@ -8,12 +8,14 @@ static double work(const struct block_spec *block)
            (spec->gated_output ? spec->query_heads * spec->head_size : 0);
 }
 
-/* A shard gets whole query heads, and every KV head that one of them uses. */
+/* A shard gets whole query heads, and every KV head that one of them uses. Only a vision tower may have
+ * fewer heads than there are shards, and then some shards get none. */
 static struct block_share share(const struct block_spec *block, const struct stage_place *place)
 {
     const struct attention_spec *spec = &block->attention;
     int32_t group_size = spec->query_heads / spec->kv_heads;
-    struct range queries = partition_heads(spec->query_heads, place);
+    struct range queries =
+        (place->shards > spec->query_heads ? partition_items : partition_heads)(spec->query_heads, place);
     int32_t first_kv = queries.first / group_size;
     struct range kv = {first_kv, (queries.first + queries.count - 1) / group_size - first_kv + 1};
     return (struct block_share){.heads = {queries, kv, group_size, spec->head_size, spec->value_shortfall}};

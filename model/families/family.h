@@ -177,6 +177,16 @@ bool config_refuse(const cJSON *config, const char *key, struct error *error);
 /* Whether the key is there with the value null, which `json_get` takes for absence. */
 bool config_is_null(const cJSON *config, const char *key);
 
+/* For a vision tower's layers. */
+#define TOWER_DEFAULTS                                                                                 \
+    .hidden_size = 1152, .norms = {.epsilon = 1e-6, .layer_norm = true},                               \
+    .attention = {.query_heads = 16, .reach = REACH_WHOLE_RUN, .qkv_bias = true, .output_bias = true}, \
+    .mlp.form = MLP_PLAIN, .mlp.activation = ACTIVATION_GELU_TANH
+/* Reads the sizes and the activation, and makes the layers. They have RoPE if `settings` has a base for it.
+ */
+bool config_read_tower_layers(const cJSON *config, struct family_settings *settings, struct stack_spec *stack,
+                              struct error *error);
+
 /* Reads one RoPE for all layers, as transformers 4 or 5 writes it. A family with a default original context
  * is taken to use Phi-3's keys, which have older names for LongRoPE. */
 bool config_read_rope(const cJSON *config, struct family_settings *settings, struct error *error);

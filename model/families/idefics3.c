@@ -4,9 +4,7 @@
 #include "model/families/family.h"
 
 enum {
-    MAX_TILE_SIDE = 4096,
-    MAX_PATCH_SIDE = 256,
-    MAX_PATCHES_ALONG = 128,
+    MAX_TILE_SIDE = 4096
 };
 
 static bool read_text(const cJSON *config, struct family_settings *settings, struct error *error)
@@ -19,36 +17,23 @@ static bool read_text(const cJSON *config, struct family_settings *settings, str
 
 static bool read_encoder(const cJSON *config, struct tower_config *tower, struct error *error)
 {
-    struct family_settings settings = {
-        .layers = 12,
-        .hidden_size = 1152,
-        .norms = {.epsilon = 1e-6, .layer_norm = true},
-        .attention = {.query_heads = 16, .reach = REACH_WHOLE_RUN, .qkv_bias = true, .output_bias = true},
-        .mlp = {.width = 3072, .form = MLP_PLAIN, .activation = ACTIVATION_GELU_TANH}};
-    struct attention_spec *attention = &settings.attention;
+    struct family_settings settings = {TOWER_DEFAULTS, .layers = 12, .mlp.width = 3072};
     int32_t channels = TOWER_CHANNELS;
-    if (!config_read_shape(config, &settings, error) ||
-        !config_read_activation(config, "hidden_act", &settings, error) ||
-        !json_read_number(config, "layer_norm_eps", 0, 1, &settings.norms.epsilon, error) ||
-        !json_read_int32(config, "num_channels", channels, channels, &channels, error) ||
-        !json_read_int32(config, "image_size", 1, MAX_TILE_SIDE, &tower->tile_side, error) ||
-        !json_read_int32(config, "patch_size", 1, MIN(tower->tile_side, MAX_PATCH_SIDE), &tower->patch_side,
-                         error))
-        return false;
-    if (attention->query_heads * attention->head_size != settings.hidden_size)
-        return FAIL(error, "hidden_size is %d; it must be a multiple of num_attention_heads, %d",
-                    settings.hidden_size, attention->query_heads);
-    attention->kv_heads = attention->query_heads;
-    attention->unrotated = attention->head_size;
-    return family_list_layers(NULL, &settings, &tower->stack, error);
+    return json_read_number(config, "layer_norm_eps", 0, 1, &settings.norms.epsilon, error) &&
+           config_read_tower_layers(config, &settings, &tower->stack, error) &&
+           json_read_int32(config, "num_channels", channels, channels, &channels, error) &&
+           json_read_int32(config, "image_size", 1, MAX_TILE_SIDE, &tower->tile_side, error) &&
+           json_read_int32(config, "patch_size", 1, MIN(tower->tile_side, TOWER_MAX_PATCH_SIDE),
+                           &tower->patch_side, error);
 }
 
-static bool check_patches(const struct tower_config *tower, struct error *error)
+static bool count_patches(struct tower_config *tower, struct error *error)
 {
-    int32_t along = tower_patches_along(tower);
-    if (along < 1 || along > MAX_PATCHES_ALONG || along % tower->group_side != 0)
+    int32_t along = tower->table_side = tower->tile_side / tower->patch_side;
+    if (along < 1 || along > TOWER_MAX_PATCHES_ALONG || along % tower->group_side != 0)
         return FAIL(error, "a tile is %d patches wide; that must be a multiple of scale_factor, %d, up to %d",
-                    along, tower->group_side, MAX_PATCHES_ALONG);
+                    along, tower->group_side, TOWER_MAX_PATCHES_ALONG);
+    tower->most_rows = along * along / tower_group_patches(tower);
     return tower->group_side * tower->group_side <= CONFIG_MAX_WIDTH / tower->stack.hidden_size ||
            FAIL(error, "scale_factor is %d, which gives the connector more than %d inputs", tower->group_side,
                 CONFIG_MAX_WIDTH);
@@ -67,10 +52,10 @@ static bool read_tower(const cJSON *root, struct model_config *model, struct err
         error_prefix(error, "vision_config");
         return false;
     }
-    return json_read_int32(root, "scale_factor", 1, MAX_PATCHES_ALONG, &tower->group_side, error) &&
+    return json_read_int32(root, "scale_factor", 1, TOWER_MAX_PATCHES_ALONG, &tower->group_side, error) &&
            json_read_int32(root, "image_token_id", 0, model->vocabulary_size - 1, &tower->image_token,
                            error) &&
-           check_patches(tower, error);
+           count_patches(tower, error);
 }
 
 static const struct tensor_names siglip_names = {

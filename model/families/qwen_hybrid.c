@@ -120,7 +120,7 @@ const struct family family_qwen3_5 = {
     .defaults = {DENSE_DEFAULTS},
     .read = read_dense,
     QWEN3_5_NAMES,
-    QWEN_VISION,
+    QWEN_VISION(qwen3_5_read_tower),
 };
 
 const struct family family_qwen3_5_moe_text = {
@@ -138,5 +138,5 @@ const struct family family_qwen3_5_moe = {
     .defaults = {MOE_DEFAULTS},
     .read = read_moe,
     QWEN3_5_NAMES,
-    QWEN_VISION,
+    QWEN_VISION(qwen3_5_read_tower),
 };

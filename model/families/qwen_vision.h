@@ -7,5 +7,11 @@
 #define QWEN_VISION_PREFIXES {"model.language_model.", ""}, {"language_model.", ""}
 /* clang-format on */
 
-/* Fields of a `struct family`. */
-#define QWEN_VISION .nested_in = "text_config", .ignored = {"mtp.*", "*visual.*"}
+bool qwen3_vl_read_tower(const cJSON *root, struct model_config *model, struct error *error);
+bool qwen3_5_read_tower(const cJSON *root, struct model_config *model, struct error *error);
+extern const struct tensor_names qwen_tower_names;
+
+/* Fields of a `struct family`. A checkpoint may have mergers for taps that are never reached. */
+#define QWEN_VISION(reader)                                                               \
+    .nested_in = "text_config", .read_tower = (reader), .tower_names = &qwen_tower_names, \
+    .ignored = {"mtp.*", "*visual.deepstack_merger_list.*"}

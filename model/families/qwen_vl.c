@@ -19,7 +19,7 @@ const struct family family_qwen3_vl = {
                  .attention.query_heads = 32, .attention.kv_heads = 32, .attention.head_size = 128},
     .read = read_dense,
     .names.prefixes = {QWEN_VISION_PREFIXES},
-    QWEN_VISION,
+    QWEN_VISION(qwen3_vl_read_tower),
 };
 
 static bool read_moe(const cJSON *config, struct family_settings *settings, struct error *error)
@@ -35,5 +35,5 @@ const struct family family_qwen3_vl_moe = {
                  .experts = {.count = 60, .per_token = 4, .width = 1408, .renormalize = true}},
     .read = read_moe,
     .names.prefixes = {QWEN_VISION_PREFIXES},
-    QWEN_VISION,
+    QWEN_VISION(qwen3_vl_read_tower),
 };

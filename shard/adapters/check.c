@@ -106,7 +106,7 @@ static bool check_unused(const struct adapter_files *files, const char *name, st
     if (is_second_copy(files, name))
         return true;
     bool has_tower = files->base.config->tower.kind != TOWER_NONE;
-    if (has_tower && (strstr(name, "vision") || strstr(name, "connector.")))
+    if (has_tower && (strstr(name, "vision") || strstr(name, "visual.") || strstr(name, "connector.")))
         return FAIL(
             error,
             "tensor %s adapts the vision tower, which is not supported; target only the language model, "

@@ -64,6 +64,11 @@ static bool fail_on_missing(const struct checker *checker, const struct tensor_s
     if (spec->owner == OWNER_TASK_HEAD)
         return FAIL(checker->error,
                     "tensor %s is missing from the checkpoint, so it has no head for this task", name.text);
+    if (spec->owner == OWNER_TOWER)
+        return FAIL(checker->error,
+                    "tensor %s is missing from the checkpoint; the weights and config.json do not match; "
+                    "--language-model-only serves text without the vision tower",
+                    name.text);
     if (spec->stacked)
         return FAIL(checker->error,
                     "tensor %s is missing from the checkpoint, as is %s for all experts; the weights and "

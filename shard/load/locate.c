@@ -37,8 +37,7 @@ static struct tensor_name own_name(const struct locator *locator, const struct t
 /* All of a name that comes before the module's own, up to the layer. */
 static struct tensor_name scope_name(const struct locator *locator, const struct tensor_spec *spec)
 {
-    struct name_prefixes prefixes =
-        spec->owner == OWNER_TOWER ? names_of(locator, spec)->prefixes[0] : locator->prefixes;
+    struct name_prefixes prefixes = spec->owner == OWNER_TOWER ? locator->tower_prefixes : locator->prefixes;
     struct tensor_name name = {""};
     switch (spec->scope) {
     case SCOPE_BODY:
@@ -102,6 +101,22 @@ static const struct tensor *find(const struct locator *locator, const struct ten
     return checkpoint_find(locator->checkpoint, name.text);
 }
 
+static struct name_prefixes find_tower_prefixes(const struct checkpoint *checkpoint,
+                                                const struct model_config *config)
+{
+    static const struct tensor_spec probe = {.parts = {{.module = NAME_POSITIONS}}, .owner = OWNER_TOWER};
+    struct locator locator = {checkpoint, config, .family = family_of(config)};
+    if (!config->tower.kind)
+        return locator.tower_prefixes;
+    const struct name_prefixes *prefixes = locator.family->tower_names->prefixes;
+    for (int i = 1; checkpoint && i < FAMILY_MAX_PREFIXES && prefixes[i].body; i++) {
+        locator.tower_prefixes = prefixes[i];
+        if (find(&locator, &probe, 0))
+            return prefixes[i];
+    }
+    return prefixes[0];
+}
+
 struct locator locator_create(const struct checkpoint *checkpoint, const struct model_config *config)
 {
     static const struct tensor_spec final_norm = {.parts = {{.module = NAME_FINAL_NORM}}};
@@ -112,9 +127,10 @@ struct locator locator_create(const struct checkpoint *checkpoint, const struct 
      * tied embedding may be missing. */
     const struct tensor_spec *probe =
         config->stack.norms.placement == NORM_OF_STREAM ? &locate_embedding : &final_norm;
-    struct locator locator = {checkpoint, config, family, prefixes[0]};
+    struct locator locator = {checkpoint, config, family, prefixes[0],
+                              find_tower_prefixes(checkpoint, config)};
     for (int i = 1; checkpoint && i < FAMILY_MAX_PREFIXES && prefixes[i].body; i++) {
-        struct locator other = {checkpoint, config, family, prefixes[i]};
+        struct locator other = {checkpoint, config, family, prefixes[i], locator.tower_prefixes};
         if (find(&other, probe, 0))
             return other;
     }
@@ -233,8 +249,22 @@ bool locate_keeps_codes(const struct locator *locator, const struct tensor_spec 
     return tensor && tensor->quantized && locate_parts_alike(locator, spec);
 }
 
+static bool is_in_tower(const struct locator *locator, const char *name)
+{
+    const struct tensor_names *names = locator->family->tower_names;
+    for (int i = 0; names && i < FAMILY_MAX_PREFIXES && names->prefixes[i].body; i++) {
+        struct name_prefixes prefixes = names->prefixes[i];
+        if (strncmp(name, prefixes.body, strlen(prefixes.body)) == 0 ||
+            strncmp(name, prefixes.head, strlen(prefixes.head)) == 0)
+            return true;
+    }
+    return false;
+}
+
 bool locate_family_ignores(const struct locator *locator, const char *name)
 {
+    if (!locator->config->tower.kind && is_in_tower(locator, name))
+        return true;
     const char *const *patterns = locator->family->ignored;
     for (int i = 0; i < FAMILY_MAX_IGNORED && patterns[i]; i++)
         if (fnmatch(patterns[i], name, 0) == 0)

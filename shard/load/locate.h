@@ -10,6 +10,7 @@ struct locator {
     const struct model_config *config;
     const struct family *family;
     struct name_prefixes prefixes; /* of the text model */
+    struct name_prefixes tower_prefixes;
 };
 
 struct tensor_name {

@@ -7,7 +7,7 @@ enum {
      * prompt. */
     CPU_MAX_ROWS = 512,
     GPU_MAX_ROWS = 8192,
-    CELL_ROWS = 32, /* the rows in a cell of the row store, if there is no vision tower */
+    CELL_ROWS = 32, /* the rows in a cell of the row store, unless all tiles have one size */
     /* Decoding streams wait while the tower runs. A tile takes a CPU seconds, and a GPU milliseconds. */
     CPU_TILES_PER_STEP = 1,
     GPU_TILES_PER_STEP = 8,
@@ -32,8 +32,9 @@ int32_t limits_step_rows(const struct engine_options *engine, bool on_gpu)
 struct store_shape limits_store(const struct link_setup *setup, bool on_gpu)
 {
     const struct tower_config *tower = &setup->model.tower;
-    int32_t rows = setup->options.supplied_rows + (tower->kind ? setup->options.image_rows : 0);
-    int32_t cell_rows = tower->kind ? tower_output_rows(tower) : CELL_ROWS;
+    int32_t rows =
+        setup->options.supplied_rows + (tower->kind ? MAX(setup->options.image_rows, tower->most_rows) : 0);
+    int32_t cell_rows = tower->tile_side ? tower->most_rows : CELL_ROWS;
     return (struct store_shape){.cells = DIVIDE_UP(rows, cell_rows),
                                 .cell_rows = cell_rows,
                                 .tiles_per_step = on_gpu ? GPU_TILES_PER_STEP : CPU_TILES_PER_STEP};
@@ -64,17 +65,19 @@ struct backend_options limits_of_backend(const struct link_setup *setup, const s
 
 void limits_size_steps(const struct engine_options *engine, bool on_gpu, struct backend_options *options)
 {
-    options->max_rows = MAX(limits_step_rows(engine, on_gpu), options->whole_runs.rows);
+    options->max_rows = MAX(limits_step_rows(engine, on_gpu), options->max_rows);
     options->max_vectors = MIN(options->max_vectors, options->max_rows);
 }
 
 struct buffer_limits limits_of_buffers(const struct link_setup *setup, const struct backend_options *options)
 {
     const struct tower_config *tower = &setup->model.tower;
+    int32_t groups = tower->kind ? MIN(tower->most_rows, options->max_rows / tower_group_patches(tower)) : 0;
     return (struct buffer_limits){{[ROW_PER_TOKEN] = options->max_rows,
                                    [ROW_PER_SLOT] = options->max_slots,
                                    [ROW_PER_VECTOR] = options->max_vectors,
                                    [ROW_PER_SUPPLIED] = store_shape_rows(limits_store(setup, false)),
-                                   [ROW_PER_PATCH] = tower->kind ? tower_patches(tower) : 0,
+                                   [ROW_PER_PATCH] = tower_most_patches(tower),
+                                   [ROW_PER_BAND_PATCH] = groups * tower_group_patches(tower),
                                    [ROW_ONCE] = 1}};
 }

@@ -22,8 +22,8 @@ struct store_shape limits_store(const struct link_setup *setup, bool on_gpu);
  * device. The caller frees `vocabulary`. */
 struct backend_options limits_of_backend(const struct link_setup *setup, const struct model_slice *slice,
                                          int32_t stage, enum dtype checkpoint_dtype);
-/* Adds the rows of a step, once the device is known. An encoder's one sequence may have more than
- * `limits_step_rows`. */
+/* Adds the rows of a step, once the device is known. An encoder's one sequence, or a band of a vision
+ * tower, may have more than `limits_step_rows`. */
 void limits_size_steps(const struct engine_options *engine, bool on_gpu, struct backend_options *options);
 
 /* `options` are complete. */

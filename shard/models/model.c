@@ -8,9 +8,15 @@ void model_raise_limits(const struct model_slice *slice, struct backend_options 
 {
     const struct model_config *config = slice->config;
     stack_raise_limits(&config->stack, slice->partition.blocks, options->max_context, options);
-    if (config->tower.kind)
-        stack_raise_limits(&config->tower.stack, slice->partition.tower_blocks, tower_patches(&config->tower),
-                           options);
+    options->max_rows = options->whole_runs.rows;
+    options->has_coordinates = model_config_has_coordinates(config);
+    const struct tower_config *tower = &config->tower;
+    if (tower->kind) {
+        stack_raise_limits(&tower->stack, slice->partition.tower_blocks, tower_most_patches(tower), options);
+        options->max_rows = MAX(options->max_rows, tower_least_band(tower));
+    }
+    if (tower->tap_count > 0)
+        options->max_hidden_size = MAX(options->max_hidden_size, tower_group_size(tower));
     FOR_EACH_TENSOR (spec, slice) {
         if (spec->kind != TENSOR_MATRIX)
             continue;
@@ -47,6 +53,7 @@ struct model model_create(const struct model_slice *slice, struct backend *backe
             (struct tower){.config = &slice->config->tower,
                            .slice = &slice->tower,
                            .own_values = slice->partition.patch_values,
+                           .merger_width = slice->partition.merger_columns.count,
                            .stack = stack_of(&model, &slice->tower.stack, slice->partition.tower_blocks)};
     return model;
 }
@@ -69,7 +76,7 @@ bool model_allocate_buffers(struct model *model, const struct buffer_limits *lim
             return false;
     }
     stack_bind_buffers(&model->stack);
-    return !model->tower.slice || tower_bind_buffers(&model->tower);
+    return !model->tower.slice || tower_bind_buffers(&model->tower, limits->rows[ROW_PER_BAND_PATCH]);
 }
 
 bool model_bind_weights(struct model *model)
@@ -122,6 +129,20 @@ static void embed(const struct model *model, const struct batch *batch)
                       DTYPE_FLOAT32, batch->token_types);
 }
 
+/* Deepstack adds to an image's rows after the first few layers, which are on the first stage. */
+static void run_layers(const struct model *model, const struct batch *batch)
+{
+    const struct model_config *config = model->slice->config;
+    int32_t taps = model_supplied_rows(model) ? config->tower.tap_count : 0;
+    for (int32_t layer = 0; layer < taps; layer++) {
+        stack_forward(&model->stack, batch, layer, layer + 1);
+        model->backend->ops->add_supplied(model->backend, batch, config->stack.hidden_size,
+                                          tower_tap_rows(&model->tower, layer), config->vocabulary_size,
+                                          model->stack.partial);
+    }
+    stack_forward(&model->stack, batch, taps, config->stack.layer_count);
+}
+
 void model_forward(void *model, const struct batch *batch)
 {
     const struct model *own = model;
@@ -136,7 +157,7 @@ void model_forward(void *model, const struct batch *batch)
         embed(own, batch);
     else
         stack_receive_from_previous_stage(&own->stack, batch);
-    stack_forward(&own->stack, batch);
+    run_layers(own, batch);
     if (partition->samples)
         ending_forward(own, batch);
     else

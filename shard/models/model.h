@@ -15,7 +15,7 @@ struct model {
 };
 
 /* Raises the limits in `options` to what the slice needs. `max_context` and `max_slots` are already set.
- * `max_vectors` may then be above the rows of a step. */
+ * `max_rows` is then the least that the model needs, and `max_vectors` may be above the rows of a step. */
 void model_raise_limits(const struct model_slice *slice, struct backend_options *options);
 
 /* Takes no device memory. The slice and the back end must outlive the model. */

@@ -88,25 +88,35 @@ void stack_rotate(const struct stack *stack, const struct batch *batch)
 {
     for (size_t i = 0; i < stack->slice->rotaries.count; i++) {
         const struct rotary_slice *rotary = &stack->slice->rotaries.items[i];
-        stack->backend->ops->rope_rotations(
-            stack->backend, batch, rotary->rotated, stack->buffers[rotary->frequencies],
-            (float)rotary->rope->amplitude, stack->buffers[rotary->rotations]);
+        const struct rope_config *rope = rotary->rope;
+        const float *frequencies = stack->buffers[rotary->frequencies];
+        float *rotations = stack->buffers[rotary->rotations];
+        if (batch->coordinates)
+            stack->backend->ops->rope_rotations_by_axis(
+                stack->backend, batch, rotary->rotated, frequencies, (float)rope->amplitude,
+                (struct rope_sections){rope->row_section, rope->column_section}, rotations);
+        else
+            stack->backend->ops->rope_rotations(stack->backend, batch, rotary->rotated, frequencies,
+                                                (float)rope->amplitude, rotations);
     }
 }
 
-static void sum_and_normalize(const struct stack *stack, const struct norm *norm, const struct batch *batch)
+void stack_sum_and_normalize(const struct stack *stack, const struct norm *norm, const struct batch *batch)
 {
     stack->backend->ops->sum_and_normalize(stack->backend, batch->row_count, stack->partial, stack->residual,
                                            norm, stack->normalized);
 }
 
-void stack_forward(const struct stack *stack, const struct batch *batch)
+void stack_forward(const struct stack *stack, const struct batch *batch, int32_t first_layer,
+                   int32_t end_layer)
 {
     const struct stack_spec *spec = stack->slice->spec;
     struct pointwise scaling = {.function = POINTWISE_SCALE, .amount = spec->block_output_scale};
     for (const struct block *block = stack->blocks; block < stack->blocks + stack->slice->blocks.count;
          block++) {
-        sum_and_normalize(stack, &block->norm, batch);
+        if (block->slice->layer < first_layer || block->slice->layer >= end_layer)
+            continue;
+        stack_sum_and_normalize(stack, &block->norm, batch);
         block->runner->forward(stack, block, batch);
         if (scaling.amount > 0)
             stack->backend->ops->pointwise(stack->backend, batch->row_count, spec->hidden_size,
@@ -116,7 +126,7 @@ void stack_forward(const struct stack *stack, const struct batch *batch)
 
 void stack_finish(const struct stack *stack, const struct batch *batch)
 {
-    sum_and_normalize(stack, &stack->final_norm, batch);
+    stack_sum_and_normalize(stack, &stack->final_norm, batch);
 }
 
 static size_t stream_bytes(const struct stack *stack, const struct batch *batch)

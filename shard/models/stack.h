@@ -1,4 +1,4 @@
-/* The loop over a stack's blocks. A decoder, an encoder and a vision tower all run it. */
+/* The loop over a stack's blocks. A decoder and an encoder run it, and a vision tower uses its parts. */
 #pragma once
 
 #include "shard/layers/block.h"
@@ -18,9 +18,11 @@ void stack_free(struct stack *stack);
 
 /* Computes the RoPE angles of a step's positions. */
 void stack_rotate(const struct stack *stack, const struct batch *batch);
-/* Runs this shard's blocks. A stack whose attention sees whole runs needs of `batch` only `runs` and the
- * counts of rows and runs. */
-void stack_forward(const struct stack *stack, const struct batch *batch);
+/* Adds the last block's output to the residual stream, and fills `stack->normalized`. Collective. */
+void stack_sum_and_normalize(const struct stack *stack, const struct norm *norm, const struct batch *batch);
+/* Runs this shard's blocks in the layers from `first_layer` up to `end_layer`. */
+void stack_forward(const struct stack *stack, const struct batch *batch, int32_t first_layer,
+                   int32_t end_layer);
 /* Fills `stack->normalized` with the final hidden states. Collective, like `stack_forward`. */
 void stack_finish(const struct stack *stack, const struct batch *batch);
 

@@ -325,7 +325,7 @@ static bool check_device(struct startup *startup)
 static bool warm_up(struct startup *startup)
 {
     struct model *model = &startup->started->model;
-    tower_warm_up(&model->tower, model_supplied_rows(model));
+    tower_prepare(&model->tower, model_supplied_rows(model));
     return model->backend->ops->prepare(model->backend, model_forward, model, startup->error);
 }
 

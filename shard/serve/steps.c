@@ -9,6 +9,7 @@
 #include "comm/host/group.h"
 #include "comm/link/socket.h"
 #include "shard/serve/adapter_loader.h"
+#include "shard/serve/coordinates.h"
 #include "shard/serve/pooling.h"
 #include "shard/serve/slots.h"
 #include "shard/serve/supply.h"
@@ -30,6 +31,7 @@ struct steps {
     const struct kv_cache *cache;
     struct slots *slots;
     struct pooling_input pooling;
+    int32_t *coordinates;            /* [rows, axes]; NULL without M-RoPE */
     struct adapter_loader *adapters; /* NULL without any */
     struct plan plan;
     struct buffer out;
@@ -97,6 +99,7 @@ static void submit_plan(struct steps *steps)
           steps->plan.number == steps->submitted);
     struct batch batch = *slots_apply(steps->slots, &steps->plan);
     pooling_input_apply(&steps->pooling, &steps->plan, &batch);
+    coordinates_apply(steps->coordinates, &steps->plan, &batch);
     if (!model->slice->partition.samples)
         batch.draw_count = 0;
     steps->result_counts[steps->submitted++ % backend->max_steps] =
@@ -191,6 +194,8 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
         .ready_at = clock_seconds(),
         .collectives_at_ready = group_collective_seconds(stage),
     };
+    if (model_config_has_coordinates(&started->config))
+        steps.coordinates = memory_new((size_t)most.max_rows * COORDINATE_AXES, sizeof *steps.coordinates);
     link_begin_frame(&steps.out, LINK_READY);
     buffer_append(&steps.out, &started->limits, sizeof started->limits);
     buffer_append(&steps.out, &started->report, sizeof started->report);
@@ -202,6 +207,7 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
     pooling_input_free(&steps.pooling);
     plan_free(&steps.plan);
     buffer_free(&steps.out);
+    free(steps.coordinates);
     free(steps.samples);
     free(steps.result_counts);
     return end;

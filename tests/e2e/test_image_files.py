@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 import golden
 import image_models
+import qwen_image_models
 from image_models import encode, noise
 from serving import TRIREME
 
@@ -163,6 +164,14 @@ def test_tiles_are_the_processors_byte_for_byte(tmp_path):
                 size,
                 settings,
             )
+
+
+def test_qwens_resized_pictures_are_too(tmp_path):
+    folder = qwen_image_models.write_model(tmp_path, "qwen3-vl")
+    for size, expected in zip(qwen_image_models.SIZES, golden.lines("qwen-tiles"), strict=True):
+        for settings, checksum in zip(qwen_image_models.SETTINGS, expected, strict=True):
+            result = run_image(encode(noise(*size)), folder, json.dumps(settings))
+            assert zlib.crc32(result.stdout) == checksum, (size, settings, result.stderr)
 
 
 def test_smolvlms_tiles_are_too(tmp_path):

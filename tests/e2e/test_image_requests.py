@@ -224,7 +224,6 @@ def test_only_a_chat_with_a_tower_takes_images(server, viewer):
     [
         ({}, ("--mm-processor-kwargs", '{"size": 512}'), "--mm-processor-kwargs: size must be an object"),
         ({}, ("--limit-mm-per-prompt", '{"image": -1}'), "--limit-mm-per-prompt"),
-        ({}, ("-tp", 6), "a head of the vision tower"),
         ({"scale_factor": 4}, (), "scale_factor"),
         ({"scale_factor": 3}, (), "modality_projection.proj.weight has shape [96, 480]"),
     ],

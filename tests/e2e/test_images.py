@@ -58,8 +58,14 @@ def largest_error(reply, case):
     return max(errors)
 
 
-def assert_matches_transformers(server, tolerance=golden.FLOAT32_TOLERANCE, part=golden.ALL):
-    replies, cases = ask_all(server, image_models.tiny_cases()[part]), golden.load("idefics3", part=part)
+def assert_matches_transformers(
+    server,
+    tolerance=golden.FLOAT32_TOLERANCE,
+    part=golden.ALL,
+    name="idefics3",
+    asked=image_models.tiny_cases,
+):
+    replies, cases = ask_all(server, asked()[part]), golden.load(name, part=part)
     error = max(largest_error(*pair) for pair in zip(replies, cases, strict=True))
     print(f"largest logprob error {error:.2g}")
     assert error <= tolerance

@@ -14,9 +14,11 @@ from pathlib import Path
 import chat_cases
 import family_models
 import image_models
+import large_families
 import lora_models
 import pooling_models
 import quantized_models
+import qwen_image_models
 import realistic_schemas
 import tiny_models
 import tiny_tokenizer
@@ -34,6 +36,7 @@ def adapter():
 
 def config():
     yield image_models.CONFIG
+    yield large_families.CONFIGS["qwen3-vl"]
     yield tiny_models.RECIPES["grouped"].config | {
         "suppress_tokens": [3, 1, 2, 9],
         "begin_suppress_tokens": [0],
@@ -156,6 +159,9 @@ def request():
     url = "data:image/png;base64," + base64.b64encode(next(image())).decode()
     shown = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
     yield to(chat, "images", messages=shown, mm_processor_kwargs={"do_image_splitting": False})
+    yield to(chat, "qwen-images", messages=shown, mm_processor_kwargs={"max_pixels": 900, "merge_size": 2})
+    yield to(chat, "qwen-images", messages=shown, mm_processor_kwargs=qwen_image_models.area(300, 2000))
+    yield to(chat, "qwen-images", messages=[{"role": "user", "content": "a<image>b"}], images=[url])
     yield to(chat, "images", messages=[{"role": "user", "content": "<image>"}], images=[url])
 
 
@@ -216,6 +222,7 @@ def write_model(folder):
     for name in ("bert", "bert-pairs", "qwen2-steps"):
         pooling_models.write_model(folder / name, pooling_models.MODELS[name])
     image_models.write_model(folder / "images")
+    qwen_image_models.write_model(folder / "qwen-images", "qwen3-vl")
     lora_models.write_adapter(folder / "adapter", "plain")
     variables = json.loads(JINJA_GOLDEN.read_bytes().splitlines()[0])
     conversation = {"messages": [chat_cases.SYSTEM, *chat_cases.TURNS], "tools": chat_cases.TOOLS}

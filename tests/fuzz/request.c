@@ -10,7 +10,7 @@
 
 #define MOST_CHOICES 16
 
-static const char *const names[] = {".", "bert", "bert-pairs", "qwen2-steps", "images"};
+static const char *const names[] = {".", "bert", "bert-pairs", "qwen2-steps", "images", "qwen-images"};
 
 static struct loaded {
     struct served_model served;
@@ -40,8 +40,7 @@ static void load(struct loaded *model, const char *const *name)
                              &error) &&
           task_settings_follow_tokenizer(&model->settings, folder, config, &(int32_t){0}, &error) &&
           task_text_use_tokenizer(&model->settings, config, tokenizer, &error));
-    CHECK(!config->tower.kind ||
-          image_rules_load(&model->images, folder, &config->tower, template, api, &error));
+    CHECK(image_rules_load(&model->images, folder, config, api, &error));
     model->served = (struct served_model){
         .names = name,
         .name_count = 1,
@@ -53,7 +52,7 @@ static void load(struct loaded *model, const char *const *name)
         .settings = &model->settings,
         .tokenizer = tokenizer,
         .chat_template = template,
-        .images = config->tower.kind ? &model->images : NULL,
+        .images = image_rules_with_template(&model->images, template),
         .tokenizer_folder = folder,
         .options = *api,
         .grammars = grammar_compiler_create(tokenizer, config->vocabulary_size, model->generation.end_tokens,

@@ -25,14 +25,16 @@ static bool write_tiles(struct picture *picture, const char *folder, const char 
 
     struct buffer expansion = {0};
     span_array tiles = {0};
-    int32_t promised = processor.family->expand(&processor, picture->size, &expansion);
+    struct image_demand promised = {0};
+    if (!processor.family->expand(&processor, picture->size, &expansion, &promised, error))
+        return false;
     processor.family->cut(&processor, picture, &tiles);
-    CHECK(tiles.count == (size_t)promised);
+    CHECK(tiles.count == (size_t)promised.tiles);
     for (size_t i = 0; i < tiles.count; i++) {
         const struct attachment *tile = tiles.items[i].attachment;
         fwrite(tile->data + sizeof(struct link_tile), 1, tile->size - sizeof(struct link_tile), stdout);
     }
-    span_list_free((struct span_list){tiles.items, promised});
+    span_list_free((struct span_list){tiles.items, (int32_t)tiles.count});
     buffer_free(&expansion);
     return true;
 }

@@ -157,7 +157,7 @@ static void attach(struct request *request, int32_t position, enum attachment_ki
         for (int32_t row = 0; row < rows; row++)
             own[row] = VOCABULARY + (content * CONTEXT + (int32_t)spans.count) * CONTEXT + row;
         ARRAY_PUSH(&spans, (struct span){position, kind == ATTACHMENT_TILE
-                                                       ? attachment_of_tile(own, rows * sizeof *own, rows)
+                                                       ? attachment_of_tile(own, rows * sizeof *own, rows, 0)
                                                        : attachment_of_vectors((void *)own, rows, 1)});
     }
     sequence->request.spans = (struct span_list){spans.items, (int32_t)spans.count};
@@ -170,8 +170,9 @@ static void attach_at_random(struct request *request, struct dice *dice)
 {
     bool tiles = pick(dice, 0, 1);
     int32_t position = pick(dice, 0, 1) * 7;
-    attach(request, position, tiles ? ATTACHMENT_TILE : ATTACHMENT_VECTORS, tiles ? CELL_ROWS : 20,
-           pick(dice, 0, 1));
+    int32_t content = pick(dice, 0, 1);
+    int32_t tile_rows = CELL_ROWS - position % 5 - 4 * content;
+    attach(request, position, tiles ? ATTACHMENT_TILE : ATTACHMENT_VECTORS, tiles ? tile_rows : 20, content);
 }
 
 /* Its rows in the last plan, but for proposals. */
@@ -223,6 +224,11 @@ static void check_shares(struct world *world)
         world->overtakings += !is_cut_short(each);
     }
     assert_true(rows_of_later <= rows_of(world, first));
+    int32_t draws = 0;
+    for (size_t i = 0; i < world->shards.received.runs.count; i++)
+        draws += world->shards.received.runs.items[i].draws;
+    if (draws == world->shards.limits.slots && world->shards.received.proposals.count > 0)
+        return; /* or proposals, which have used up the step's draws */
     if (first->sequence.request.priority == best_priority)
         assert_int_equal(all_rows, world->shards.limits.rows);
     else
@@ -291,6 +297,10 @@ static struct tally run_random_loads(struct scheduler_limits (*pick_some_limits)
         struct world world = {.dice.seed = random_at(0, seed)};
         struct scheduler_limits limits = pick_some_limits(&world.dice);
         limits.store = (struct store_shape){1 + (int32_t)(seed / 2 % MAX_CELLS), CELL_ROWS, 1 + seed % 5 / 3};
+        if (seed % 7 < 4) { /* a tile then takes up to three cells */
+            limits.store.cells += 2;
+            limits.store.cell_rows /= 3;
+        }
         shard_model_open(&world.shards, limits);
         while (world.arrived < REQUESTS) {
             int32_t action = pick(&world.dice, 0, 39);
