@@ -33,8 +33,10 @@ template <int HEAD_, bool DECODES_ = false> struct prefill_tiling {
     };
     padded_row<HEAD> keys[KEYS];
     padded_row<VALUE> values[KEYS];
+    /* The loop has no registers to spare for the rest. */
     int first_seen[ROW_WARPS * ROWS]; /* by each packed row */
-    /* For the end, since the loop has no registers to spare. */
+    int last_seen[ROW_WARPS * ROWS];
+    float scale_log2;
     attention_part part;
     head_slice slice;
 
@@ -210,17 +212,18 @@ template <typename Element, typename Tiling> DEVICE void attend_tile(const atten
     int stop_key = keys.first + keys.count;
     int32_t page = page_at(keys.first);
     fetch(shared.keys, QKV_KEYS, page, keys.first);
-    if (thread_index() < Tiling::ROW_WARPS * Tiling::ROWS)
-        shared.first_seen[thread_index()] = attention_first_seen(
-            call.rule, tile.first_position + MIN(thread_index() / slice.query_count, tile.row_count - 1));
-
+    if (thread_index() < Tiling::ROW_WARPS * Tiling::ROWS) {
+        int position = tile.first_position + MIN(thread_index() / slice.query_count, tile.row_count - 1);
+        shared.first_seen[thread_index()] = attention_first_seen(call.rule, position);
+        shared.last_seen[thread_index()] = position;
+    }
     if (thread_index() == 0) {
+        shared.scale_log2 = score_scale_log2(call);
         shared.part = part;
         shared.slice = slice;
     }
 
     int first_packed = Tiling::first_packed();
-    float scale_log2 = score_scale_log2(call);
     warp_attention<Element, Tiling::COLUMNS, Tiling::ROWS / MMA_ROWS, KEYS> state;
     for (int first_key = keys.first; first_key < stop_key; first_key += KEYS) {
         copy_async_wait<0>();
@@ -239,6 +242,7 @@ template <typename Element, typename Tiling> DEVICE void attend_tile(const atten
         copy_async_wait<0>();
         widen_page_rows<Element, SHARE>(shared.values + share_start, call, QKV_VALUES, first_place);
         __syncthreads(); /* the values are there, and the keys are done with */
+        float scale_log2 = shared.scale_log2;
         if (first_key + KEYS < stop_key)
             fetch(shared.keys, QKV_KEYS, page, first_key + KEYS);
         if constexpr (Tiling::IS_WIDE)
@@ -247,11 +251,9 @@ template <typename Element, typename Tiling> DEVICE void attend_tile(const atten
         if (call.rule.window > 0 && first_key < shared.first_seen[first_packed + Tiling::ROWS - 1])
             state.mask(
                 [&](int row, int key) { return key < shared.first_seen[first_packed + row] - first_key; });
-        if (first_key + KEYS > tile.first_position + 1) {
-            state.mask([&](int row, int key) {
-                return (first_key + key - tile.first_position) * slice.query_count > first_packed + row;
-            });
-        }
+        if (first_key + KEYS > tile.first_position + 1)
+            state.mask(
+                [&](int row, int key) { return key > shared.last_seen[first_packed + row] - first_key; });
         state.weigh(scale_log2);
         state.accumulate(shared.values, Tiling::first_column());
     }
@@ -272,8 +274,16 @@ static __global__ void __launch_bounds__(PREFILL_WARPS *WARP)
     attend_tile<Element, prefill_tiling<HEAD>>(call);
 }
 
+/* An H100's shared memory holds three decoding blocks, and an A100's two. */
+#if __CUDA_ARCH__ == 900
+constexpr int WIDE_DECODE_BLOCKS = 3;
+#else
+constexpr int WIDE_DECODE_BLOCKS = 2;
+#endif
+
 template <typename Element, bool DECODES>
-static __global__ void __launch_bounds__((prefill_tiling<WIDE_HEAD, DECODES>::THREADS), DECODES ? 3 : 1)
+static __global__ void __launch_bounds__((prefill_tiling<WIDE_HEAD, DECODES>::THREADS),
+                                         DECODES ? WIDE_DECODE_BLOCKS : 1)
     wide_attention_kernel(attention_arguments call)
 {
     await_earlier_kernels();

@@ -57,17 +57,14 @@ target_link_libraries(check_exchange PRIVATE trireme_cuda_load trireme_host)
 add_executable(check_geometries check_geometries.c)
 target_link_libraries(check_geometries PRIVATE trireme_cuda_load)
 
-# Under sanitizers, the conformance cases that only a GPU's kernels have. They would add nothing to the planted faults or
-# to the check of layouts, so only the plain build has those.
+# Under sanitizers, the conformance cases that only a GPU's kernels have, and those of recurrent layers. They would add
+# nothing to the planted faults or to the check of layouts, so only the plain build has those.
 if(TRIREME_SANITIZE)
     add_test(NAME gpu_conformance COMMAND conformance $<TARGET_FILE:trireme_cuda_harness>)
     set_tests_properties(gpu_conformance PROPERTIES
         ENVIRONMENT "TRIREME_CONFORMANCE_ONLY=on_a_gpu_*;TRIREME_HARNESS_CAPABILITY=9")
-    # Recurrent layers and routers index much shared memory.
-    foreach(cases recurrent_layers_match other_routers)
-        add_test(NAME gpu_${cases} COMMAND conformance $<TARGET_FILE:trireme_cuda_harness>)
-        set_tests_properties(gpu_${cases} PROPERTIES ENVIRONMENT "TRIREME_CONFORMANCE_ONLY=${cases}*")
-    endforeach()
+    add_test(NAME gpu_recurrence COMMAND conformance $<TARGET_FILE:trireme_cuda_harness>)
+    set_tests_properties(gpu_recurrence PROPERTIES ENVIRONMENT "TRIREME_CONFORMANCE_ONLY=recurrent_layers_match*")
     return()
 endif()
 

@@ -42,7 +42,7 @@ plant_fault(decode_attention attention_decode.cu attention_decode.cu
 plant_fault(split_attention attention_merge.cu attention_merge.cu
     "return top + log2f(warp_reduce<WARP>(total, add()));" "return top + log2f(total);")
 plant_fault(prefill_attention attention_prefill.cu attention_prefill.cu
-    "slice.query_count > first_packed + row;" "slice.query_count > first_packed + row + slice.query_count;")
+    "last_seen[thread_index()] = position;" "last_seen[thread_index()] = position + 1;")
 plant_fault(pipelined_product pipelined_linear.cu pipelined_tile.cuh
     "group > 0 && group * 8 >= rows" "group > 0 && group * 8 >= MIN(rows, 16)")
 plant_fault(fused_rounding rows.cu rows.cu

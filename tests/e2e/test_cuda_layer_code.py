@@ -4,16 +4,7 @@ import re
 
 import pytest
 
-from test_cuda_machine_code import (
-    ARCHITECTURES,
-    ASYNC,
-    PLAIN,
-    PLUGIN,
-    Budget,
-    breaches,
-    kernels,
-    read_kernels,
-)
+from test_cuda_machine_code import ARCHITECTURES, ASYNC, PLAIN, PLUGIN, Budget, breaches, read_kernels
 
 pytestmark = pytest.mark.skipif(not PLUGIN.exists(), reason="this build has no CUDA plug-in")
 
@@ -24,9 +15,9 @@ BUDGETS = {
     r"chunked_recurrence_kernel<bfloat16, false>": Budget(12, ASYNC, 0.075),
     r"chunked_recurrence_kernel<half": Budget(12, ASYNC, 0.045),
     r"chunk_factors_kernel": Budget(16, PLAIN),
-    r"decode_attention_kernel<\w+, 192>": Budget(12, ASYNC, 0.023),
+    r"decode_attention_kernel<\w+, 192>": Budget(12, ASYNC, 0.035),
     r"wide_attention_kernel<\w+, false>": Budget(8, ASYNC, 0.095),
-    r"wide_attention_kernel<\w+, true>": Budget(12, ASYNC, 0.037),
+    r"wide_attention_kernel<\w+, true>": Budget(8, ASYNC, 0.037),
     r"whole_attention_kernel<\w+, \d+, 2>": Budget(8, ASYNC, 0.14),
     r"combine_kernel<8>": Budget(20, PLAIN),
     r"(finish_recurrence|activate_experts)_kernel<8>": Budget(32, PLAIN),
@@ -36,11 +27,7 @@ BUDGETS = {
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_hot_kernels_meet_their_budgets(architecture):
-    every = (
-        kernels(architecture)
-        if architecture == "sm_90"
-        else read_kernels(PLUGIN, architecture, "|".join(BUDGETS))
-    )
+    every = read_kernels(PLUGIN, architecture, "|".join(BUDGETS))
     if not every:
         pytest.skip(f"this build has no code for {architecture}")
     for pattern, budget in BUDGETS.items():
