@@ -162,8 +162,8 @@ def test_chunks_preemption_and_a_store_of_two_tiles_change_no_bit(model, viewer)
         server.wait_until_idle()
 
 
-def test_a_shard_that_dies_within_an_image_changes_no_bit(viewer):
-    turns = [[noise(132, 132, "interrupted"), "Hi"]]
+def work_through_a_lost_shard(viewer, turns):
+    """The choices, and the tiles that were sent, if a shard dies once the first tile has left."""
     before = viewer.get("/cluster")
     shard, tiles = before["replicas"][0]["shards"][1]["pid"], before["scheduler"]["image_tiles_encoded"]
     os.kill(shard, signal.SIGSTOP)
@@ -174,8 +174,14 @@ def test_a_shard_that_dies_within_an_image_changes_no_bit(viewer):
         os.kill(shard, signal.SIGKILL)
         wait_for_restart(viewer, before)
         replayed = reply.result()["choices"]
+    return replayed, viewer.scheduler()["image_tiles_encoded"] - tiles
+
+
+def test_a_shard_that_dies_within_an_image_changes_no_bit(viewer):
+    turns = [[noise(132, 132, "interrupted"), "Hi"]]
+    replayed, tiles = work_through_a_lost_shard(viewer, turns)
     # Some of the ten tiles were sent to the dead shards, and then all ten to the new ones.
-    assert 10 < viewer.scheduler()["image_tiles_encoded"] - tiles < 20
+    assert 10 < tiles < 20
     assert work(viewer, turns, cache_salt="undisturbed") == (replayed, 0, 0)
 
 

@@ -2,11 +2,7 @@
 
 import functools
 import json
-import os
-import signal
-from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 import cuda_harness
@@ -17,11 +13,10 @@ import test_images
 from checkpoints import uniform
 from image_models import chat, image_part, noise
 from qwen_image_models import IMAGE_TOKEN, NAMES, PROCESSOR, TAG, area
-from serving import Command, Server, wait_until
+from serving import Command, Server
 from task_helpers import refusal
 from test_families import SMALL, servers
 from test_images import FLOAT32, PAGE_TOKENS, ask, ask_all, choices, planned_weight_bytes, work
-from traffic import wait_for_restart
 
 CHAT = "/v1/chat/completions"
 CHUNKS = ("--max-num-batched-tokens", 23)
@@ -135,17 +130,8 @@ def test_chunks_preemption_and_a_small_store_change_no_bit(folder, name, viewer)
 
 def test_a_shard_that_dies_at_an_image_changes_no_bit(viewer):
     turns = [[noise(70, 50, "interrupted"), "Hi"]]
-    before = viewer.get("/cluster")
-    shard, tiles = before["replicas"][0]["shards"][1]["pid"], before["scheduler"]["image_tiles_encoded"]
-    os.kill(shard, signal.SIGSTOP)
-    wait_until(lambda: psutil.Process(shard).status() == psutil.STATUS_STOPPED, "the shard to stop")
-    with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(ask, viewer, turns)
-        wait_until(lambda: viewer.scheduler()["image_tiles_encoded"] > tiles, "the image to leave")
-        os.kill(shard, signal.SIGKILL)
-        wait_for_restart(viewer, before)
-        replayed = reply.result()["choices"]
-    assert viewer.scheduler()["image_tiles_encoded"] - tiles == 2
+    replayed, tiles = test_images.work_through_a_lost_shard(viewer, turns)
+    assert tiles == 2
     assert work(viewer, turns, cache_salt="undisturbed") == (replayed, 0, 0)
 
 
