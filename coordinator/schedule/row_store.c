@@ -64,26 +64,26 @@ static struct parcel parcel_at(const struct row_store *store, const struct attac
     return (struct parcel){attachment, {first, MIN(attachment->rows - first, cell_rows)}, row / cell_rows, 1};
 }
 
-/* The parcel's first cell; NULL if any of its cells has been overwritten. */
-static struct cell *find(const struct row_store *store, struct parcel parcel)
+/* The parcel's first cell; -1 if any of its cells has been overwritten. */
+static int32_t find(const struct row_store *store, struct parcel parcel)
 {
     for (int32_t first = 0; first + parcel.cells <= store->shape.cells; first++) {
-        struct cell *cells = store->cells + first;
+        const struct cell *cells = store->cells + first;
         int32_t i = 0;
         while (i < parcel.cells && cells[i].used_in && cells[i].piece == parcel.first_piece + i &&
                memcmp(&cells[i].digest, &parcel.attachment->digest, sizeof cells->digest) == 0)
             i++;
         if (i == parcel.cells)
-            return cells;
+            return first;
     }
-    return NULL;
+    return -1;
 }
 
 bool row_store_can_spare(const struct row_store *store, struct span_list spans)
 {
     for (int32_t i = 0; i < spans.count; i++) {
         const struct attachment *attachment = spans.items[i].attachment;
-        if (attachment->kind == ATTACHMENT_TILE ? !find(store, parcel_at(store, attachment, 0))
+        if (attachment->kind == ATTACHMENT_TILE ? find(store, parcel_at(store, attachment, 0)) < 0
                                                 : store->cells_left == 0)
             return false;
     }
@@ -139,8 +139,9 @@ static struct cell *deliver(struct row_store *store, struct plan *plan, struct p
 
 static const struct cell *pin(struct row_store *store, struct plan *plan, struct parcel parcel)
 {
-    struct cell *cells = find(store, parcel);
-    if (!cells && !(cells = deliver(store, plan, parcel)))
+    int32_t first = find(store, parcel);
+    struct cell *cells = first < 0 ? deliver(store, plan, parcel) : store->cells + first;
+    if (!cells)
         return NULL;
     for (struct cell *cell = cells; cell < cells + parcel.cells; cell++) {
         store->cells_left -= cell->used_in != store->plans;
