@@ -16,11 +16,20 @@ struct attention_shape {
     bool has_sinks;      /* likewise */
     bool has_chunks;     /* likewise */
     bool adjacent_pairs; /* RoPE turns elements 2i and 2i + 1, and not i and i + R / 2 */
+    /* Above 0 the heads have no values of their own, and so many elements at the end of a key are its value.
+     * Only a back end asks this of itself, for latent attention. */
+    int32_t values_in_keys;
 };
 
 static inline int32_t attention_rotated(const struct attention_shape *shape)
 {
     return shape->heads.head_size - shape->unrotated;
+}
+
+/* The elements of one head's result. */
+static inline int32_t attention_result_size(const struct attention_shape *shape)
+{
+    return shape->values_in_keys > 0 ? shape->values_in_keys : head_value_size(&shape->heads);
 }
 
 /* A checkpoint's scales for an FP8 pool, which then holds keys / `key` and values / `value`. Each is NULL or

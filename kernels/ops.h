@@ -27,6 +27,7 @@
 #include "base/types/sampling.h"
 #include "kernels/attention.h"
 #include "kernels/batch.h"
+#include "kernels/latent.h"
 #include "kernels/lora.h"
 #include "kernels/mixture.h"
 #include "kernels/recurrence.h"
@@ -122,6 +123,7 @@ struct pooled_columns {
 struct weight;
 struct mixture;
 struct attention_kind;
+struct latent;
 struct recurrence;
 struct kv_pool;
 struct backend;
@@ -171,7 +173,8 @@ struct ops {
      * `check`. */
     struct attention_kind *(*attention_kind_create)(struct backend *backend, struct attention_shape shape);
 
-    /* The same for the recurrent layers of one shape. */
+    /* The same for the layers of latent attention, and for the recurrent layers, of one shape. */
+    struct latent *(*latent_create)(struct backend *backend, struct latent_shape shape);
     struct recurrence *(*recurrence_create)(struct backend *backend, struct recurrence_shape shape);
 
     /* The bytes of one page in one layer. A pool serves the kinds of attention that have its `heads`. */
@@ -326,6 +329,17 @@ struct ops {
     void (*attention)(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
                       const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
                       void *out);
+
+    /* Normalizes the two vectors in each row of compressed[rows, `latent_compressed_width`], and rotates the
+     * key. The query's vector goes to query_in[rows, query rank], and the rest to the pool. Spoils
+     * `compressed`. */
+    void (*latent_store)(struct backend *backend, const struct batch *batch, const struct latent *latent,
+                         const struct latent_layer *layer, void *compressed, void *query_in);
+
+    /* out[rows, heads * value size] = causal attention of queries[rows, heads, unrotated + rotated], which it
+     * rotates and may spoil, over each run's pages. */
+    void (*latent_attention)(struct backend *backend, const struct batch *batch, const struct latent *latent,
+                             const struct latent_layer *layer, void *queries, void *out);
 
     /* out[rows, query heads * head_size] = softmax(scale * q k^T) v, where each row sees all of its run.
      * Every query head has a KV head of its own. Of `batch` it reads only `runs` and the counts of rows and

@@ -25,6 +25,7 @@ struct weight_shape {
     int32_t scale_span;
     int32_t experts;            /* above 0, each of so many experts of a mixture will have a weight like it */
     enum activation activation; /* of the gate */
+    bool read_by_heads;         /* it is a `latent_layer.expansion`, and no other operation takes it */
 };
 
 /* `dtype` is that of a float weight. A back end's padding comes on top. */

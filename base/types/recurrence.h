@@ -55,7 +55,7 @@ SHARED_INLINE int32_t recurrence_rates(const struct recurrence_shape *shape)
 
 SHARED_INLINE size_t recurrence_head_floats(const struct recurrence_shape *shape)
 {
-    return (size_t)shape->key_size * ROUND_UP(shape->value_size, RECURRENCE_ALIGNMENT);
+    return (size_t)shape->key_size * (size_t)ROUND_UP(shape->value_size, RECURRENCE_ALIGNMENT);
 }
 
 /* The float32 values of a sequence's state in one layer: each head's S, and the convolution's latest inputs.

@@ -43,6 +43,7 @@ struct attention_scratch {
 struct attention_job {
     const struct tuned *tuned;
     const struct batch *batch;
+    const struct attention_shape *shape;
     const struct head_layout *heads;
     const struct attention_scratch *scratch;
     const float *qkv;
@@ -68,7 +69,7 @@ struct attention_kind *tuned_attention_kind_create(struct backend *backend, stru
     struct tuned *tuned = (struct tuned *)backend;
     const struct backend_options *options = &tuned->host.options;
     size_t key_size = (size_t)ROUND_UP(shape.heads.head_size, HEAD_ALIGNMENT);
-    size_t size = (size_t)ROUND_UP(head_value_size(&shape.heads), HEAD_ALIGNMENT);
+    size_t size = (size_t)ROUND_UP(attention_result_size(&shape), HEAD_ALIGNMENT);
     size_t bundles = (size_t)options->max_slots * shape.heads.kv.count +
                      (size_t)options->max_rows * shape.heads.queries.count / SPAN_MAX_QUERIES;
     struct attention_scratch scratch = {
@@ -197,7 +198,8 @@ static void attend_span(const struct attention_job *job, struct place place, str
         .expired = expired + first,
         .count = bundle->queries.count - first,
         .head_size = job->heads->head_size,
-        .padded_size = pool->padded_size,
+        .padded_size = (int32_t)job->scratch->padded_size,
+        .values_in_keys = job->shape->values_in_keys,
         .scale = job->rule.scale,
         .cap = job->rule.cap,
         .own = own,
@@ -207,14 +209,14 @@ static void attend_span(const struct attention_job *job, struct place place, str
         .page_forms = pool->page_forms,
         .widened = mine->widened,
         .scores = mine->scores,
-        .results = results_from(results, (size_t)first, (size_t)pool->padded_size),
+        .results = results_from(results, (size_t)first, job->scratch->padded_size),
     });
 }
 
 static void merge_span(const struct attention_job *job, struct place place, struct span_results merged,
                        struct span_results latest)
 {
-    size_t size = (size_t)job->pool->padded_size;
+    size_t size = job->scratch->padded_size;
     size_t first = (size_t)first_query_in(place.bundle, place.span);
     job->tuned->kernels->merge_span(results_from(merged, first, size), results_from(latest, first, size),
                                     place.bundle->queries.count - first, size, job->rule.scale);
@@ -225,13 +227,13 @@ static void write_bundle(const struct attention_job *job, const struct bundle *b
 {
     const struct head_layout *heads = job->heads;
     const struct attention_rule *rule = &job->rule;
-    int32_t size = head_value_size(heads);
+    int32_t size = attention_result_size(job->shape);
     float scale =
         (rule->output_scale > 0 ? rule->output_scale : 1) * (rule->stored.value ? *rule->stored.value : 1);
     for (int32_t query = 0; query < bundle->queries.count; query++) {
         size_t head = head_of(bundle, query);
         float *restrict out = job->out + (row_of(bundle, query) * heads->queries.count + head) * size;
-        const float *restrict sums = merged.sums + (size_t)query * job->pool->padded_size;
+        const float *restrict sums = merged.sums + (size_t)query * job->scratch->padded_size;
         float sink = rule->sinks ? expf(rule->sinks[head] - merged.peaks[query] * rule->scale) : 0;
         float factor = scale / (merged.totals[query] + sink);
         for (int32_t i = 0; i < size; i++)
@@ -359,6 +361,7 @@ void tuned_attention(struct backend *backend, const struct batch *batch, const s
         rule.scale *= *rule.stored.key;
     struct attention_job job = {tuned,
                                 batch,
+                                &kind->shape,
                                 &kind->shape.heads,
                                 kind->scratch,
                                 qkv,
@@ -383,6 +386,6 @@ void tuned_attention(struct backend *backend, const struct batch *batch, const s
     job.items = (int32_t)MIN(rounds * tuned->threads, job.by_span ? spans : job.bundle_count);
     pool_run(tuned->pool, job.items, run_item, &job);
     if (job.by_span)
-        tuned_for_rows(tuned, job.bundle_count, (size_t)stored * pool->padded_size / job.bundle_count,
-                       merge_stored, &job);
+        tuned_for_rows(tuned, job.bundle_count,
+                       (size_t)stored * kind->scratch->padded_size / job.bundle_count, merge_stored, &job);
 }

@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "kernels/adjustments.h"
 #include "kernels/cpu/host_heads.h"
+#include "kernels/cpu/host_latent.h"
 #include "kernels/cpu/host_vectors.h"
 
 struct mapping {
@@ -85,7 +86,7 @@ void host_backend_mix_experts(struct backend *backend, int32_t rows, const void 
     .embed_supplied = host_backend_embed_supplied, .select_draw_rows = host_backend_select_draw_rows,        \
     .normalize_and_store = host_backend_normalize_and_store, .add_supplied = host_backend_add_supplied,      \
     .sum_over_shards = host_backend_sum_over_shards, .mix_experts = host_backend_mix_experts, HOST_HEAD_OPS, \
-    HOST_VECTOR_OPS
+    HOST_LATENT_OPS, HOST_VECTOR_OPS
 
 /* The row of this shard's embedding table that holds `token`, or -1. */
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);

@@ -130,7 +130,8 @@ struct span {
     const int32_t *expired; /* [count] less this many of the first, where it is above 0; it may be all */
     int32_t count;
     int32_t head_size;
-    int32_t padded_size;
+    int32_t padded_size;    /* of a value */
+    int32_t values_in_keys; /* as in `struct attention_shape` */
     float scale;
     float cap; /* as in `struct attention_rule` */
     struct span_pages own;

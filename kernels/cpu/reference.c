@@ -30,6 +30,7 @@ struct backend *reference_backend_create(const struct backend_options *options)
 
     reference->ops = (struct ops){HOST_BACKEND_OPS, .destroy = destroy, .sample = sample};
     reference_add_attention(&reference->ops);
+    reference_add_latent(&reference->ops);
     reference_add_mixture(&reference->ops);
     reference_add_products(&reference->ops);
     reference_add_recurrence(&reference->ops);

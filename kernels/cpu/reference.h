@@ -24,6 +24,7 @@ struct reference {
 
 /* Each file puts its own operations into the table. */
 void reference_add_attention(struct ops *ops);
+void reference_add_latent(struct ops *ops);
 void reference_add_mixture(struct ops *ops);
 void reference_add_products(struct ops *ops);
 void reference_add_recurrence(struct ops *ops);

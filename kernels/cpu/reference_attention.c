@@ -176,6 +176,7 @@ struct query {
     int32_t position;
     int32_t kv_head;
     double sink;
+    int32_t values_in_keys;
 };
 
 static void attend_head(struct backend *backend, const struct batch *batch, struct query query,
@@ -200,13 +201,14 @@ static void attend_head(struct backend *backend, const struct batch *batch, stru
     for (int32_t at = first; at <= query.position; at++)
         total += scores[at] = exp(scores[at] - largest);
 
-    size_t size = (size_t)head_value_size(&pool->heads);
+    size_t size = (size_t)(query.values_in_keys ? query.values_in_keys : head_value_size(&pool->heads));
     double *sums = memory_new(size, sizeof *sums);
     for (int32_t at = first; at <= query.position; at++) {
         struct stored_vector value =
-            vector_at(pool, layer, kv_row_of(batch, query.run, at), pool->heads.kv.count + query.kv_head);
+            vector_at(pool, layer, kv_row_of(batch, query.run, at),
+                      (query.values_in_keys ? 0 : pool->heads.kv.count) + query.kv_head);
         for (size_t i = 0; i < size; i++)
-            sums[i] += scores[at] * load_element(backend, pool, value, i);
+            sums[i] += scores[at] * load_element(backend, pool, value, value.size - size + i);
     }
     double factor = (double)(rule.output_scale > 0 ? rule.output_scale : 1) *
                     (rule.stored.value ? *rule.stored.value : 1);
@@ -228,9 +230,11 @@ static void attention(struct backend *backend, const struct batch *batch, const 
                     .run = run,
                     .position = batch->positions[row],
                     .kv_head = (heads->queries.first + head) / heads->group_size - heads->kv.first,
-                    .sink = rule.sinks ? rule.sinks[head] : -INFINITY};
+                    .sink = rule.sinks ? rule.sinks[head] : -INFINITY,
+                    .values_in_keys = kind->shape.values_in_keys};
                 attend_head(backend, batch, query, pool, layer, rule,
-                            (float *)out + (row * heads->queries.count + head) * head_value_size(heads));
+                            (float *)out +
+                                (row * heads->queries.count + head) * attention_result_size(&kind->shape));
             }
         }
     }

@@ -71,6 +71,7 @@ static const struct ops tuned_ops = {
     .normalize_heads = tuned_normalize_heads,
     .rope_and_store = tuned_rope_and_store,
     .attention = tuned_attention,
+    .latent_attention = tuned_latent_attention,
     .whole_attention = tuned_whole_attention,
     .sample = tuned_sample,
 };

@@ -36,8 +36,8 @@ struct weight {
     int32_t blocks;
     size_t panel_bytes;
     size_t codes_offset; /* in a panel, past its headers */
-    char *panels;        /* [2, blocks] */
-    int32_t *sources;    /* NULL unless `weight_reorder` was called */
+    char *panels; /* [2, blocks]; or the plain rows, in `tuned_dtype_by_heads`, if it is `read_by_heads` */
+    int32_t *sources; /* NULL unless `weight_reorder` was called */
     int32_t source_width;
 };
 
@@ -62,6 +62,12 @@ void tuned_for_rows(struct tuned *tuned, int32_t rows, size_t width,
 static inline float *tuned_spare_row(const struct tuned *tuned, int32_t thread)
 {
     return tuned->spare_rows + thread * tuned->spare_width;
+}
+
+/* Those weights go through the kernels of adapters. */
+static inline enum dtype tuned_dtype_by_heads(const struct tuned *tuned)
+{
+    return lora_dtype(tuned->host.options.compute.dtype, tuned->host.base.weight_dtype);
 }
 
 /* weight.c */
@@ -193,6 +199,10 @@ struct attention_kind *tuned_attention_kind_create(struct backend *backend, stru
 void tuned_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
                      const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
                      void *out);
+
+/* latent.c */
+void tuned_latent_attention(struct backend *backend, const struct batch *batch, const struct latent *latent,
+                            const struct latent_layer *layer, void *queries, void *out);
 
 /* whole_attention.c */
 void tuned_whole_attention_init(struct tuned *tuned);

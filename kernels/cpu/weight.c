@@ -29,7 +29,9 @@ struct weight *tuned_weight_create(struct backend *backend, struct weight_shape 
     }
     packed.panel_bytes = packed.codes_offset + row_bytes * width;
     struct weight *weight = host_backend_allocate(backend, sizeof *weight);
-    packed.panels = host_backend_allocate(backend, 2 * packed.panel_bytes * packed.blocks);
+    packed.panels = host_backend_allocate(
+        backend, shape.read_by_heads ? weight_shape_bytes(shape, tuned_dtype_by_heads(tuned))
+                                     : 2 * packed.panel_bytes * packed.blocks);
     if (!weight || !packed.panels)
         return NULL;
     *weight = packed;
@@ -222,6 +224,13 @@ static void write_rows(void *argument, struct range rows, int32_t thread)
 void tuned_weight_write(struct backend *backend, struct weight *weight, struct range rows, const void *source,
                         enum dtype source_dtype)
 {
+    if (weight->shape.read_by_heads) {
+        enum dtype dtype = tuned_dtype_by_heads((struct tuned *)backend);
+        size_t inputs = (size_t)weight->shape.inputs;
+        dtype_convert(weight->panels + rows.first * inputs * dtype_size(dtype), dtype, source, source_dtype,
+                      rows.count * inputs);
+        return;
+    }
     struct write_job job = {(struct tuned *)backend, weight, rows.first, source, source_dtype};
     tuned_for_outputs((struct tuned *)backend, weight, rows, write_rows, &job);
 }

@@ -225,13 +225,34 @@ static void apply_forms(float *wide, const uint16_t *halves, const kv_form *form
     }
 }
 
+/* Lays out a page's values, which are the ends of its keys, as stored ones would be. `forms` may be NULL. */
+INLINE void widen_values_in_keys(enum dtype dtype, const struct span *span, const char *keys,
+                                 const kv_form *forms, float *wide)
+{
+    size_t first = (size_t)(span->head_size - span->values_in_keys) * KV_PAGE_TOKENS;
+    size_t size = (size_t)span->padded_size;
+    for (size_t element = 0; element < size; element += HEAD_ALIGNMENT) {
+        float square[HEAD_ALIGNMENT * KV_PAGE_TOKENS] = {0};
+        size_t count = MIN((size_t)span->values_in_keys - element, (size_t)HEAD_ALIGNMENT);
+        size_t start = first + element * KV_PAGE_TOKENS;
+        for (size_t i = 0; i < count * KV_PAGE_TOKENS; i += LANES)
+            vector_store(square + i, load_kv(dtype, keys, start + i));
+        if (forms)
+            apply_forms(square, (const uint16_t *)keys + start, forms, count, KEYS);
+        for (size_t place = 0; place < KV_PAGE_TOKENS; place++)
+            for (size_t i = 0; i < HEAD_ALIGNMENT; i++)
+                wide[place * size + element + i] = square[i * KV_PAGE_TOKENS + place];
+    }
+}
+
 /* Converting takes turns from the multipliers, so with several tiles it is done once, ahead of them; and also
  * where keys or values are not plain. It is exact. */
 INLINE void pass_chunks(enum dtype dtype, const struct span *span, struct tiling tiling, struct chunk chunk,
                         enum kv_half half)
 {
     bool has_forms = dtype == DTYPE_FLOAT16 && span->forms;
-    bool widens = dtype != DTYPE_FLOAT32 && (tiling.count > 3 || has_forms);
+    bool turns_keys = half == VALUES && span->values_in_keys > 0;
+    bool widens = turns_keys || (dtype != DTYPE_FLOAT32 && (tiling.count > 3 || has_forms));
     size_t page_values = half == KEYS ? page_keys(span) : (size_t)KV_PAGE_TOKENS * span->padded_size;
     for (chunk.first = 0; chunk.first < span->own.count * KV_PAGE_TOKENS; chunk.first += CHUNK_TOKENS) {
         for (int32_t i = 0, index = chunk.first / KV_PAGE_TOKENS; i < CHUNK_PAGES; i++, index++) {
@@ -244,6 +265,11 @@ INLINE void pass_chunks(enum dtype dtype, const struct span *span, struct tiling
                 span->own.head + page * span->page_bytes + half * page_keys(span) * kv_size(dtype);
             float *wide = span->widened + i * page_values;
             chunk.pages[i] = widens ? (const char *)wide : narrow;
+            if (turns_keys) {
+                widen_values_in_keys(dtype, span, span->own.head + page * span->page_bytes,
+                                     has_forms ? span->forms + page * span->page_forms : NULL, wide);
+                continue;
+            }
             for (size_t value = 0; widens && value < page_values; value += LANES)
                 vector_store(wide + value, load_kv(dtype, narrow, value));
             if (has_forms)
@@ -266,16 +292,16 @@ static void list_scales(const struct span *span, float *scales)
         for (size_t half = KEYS; half <= VALUES; half++)
             for (size_t i = 0; i < KV_PAGE_TOKENS; i++)
                 scales[half * SPAN_TOKENS + page * KV_PAGE_TOKENS + i] =
-                    kv_form_scale(forms[half * KV_PAGE_TOKENS + i]);
+                    kv_form_scale(forms[(span->values_in_keys ? KEYS : half) * KV_PAGE_TOKENS + i]);
     }
 }
 
 INLINE void attend(enum dtype dtype, const struct span *span)
 {
     struct tiling tiling = tiling_of_rows(span->count, TILE_ROWS);
+    size_t page_values = span->values_in_keys ? 0 : (size_t)KV_PAGE_TOKENS * span->padded_size;
     struct fetcher fetcher = {span->next, span->page_bytes,
-                              .head_bytes = (page_keys(span) + (size_t)KV_PAGE_TOKENS * span->padded_size) *
-                                            kv_size(dtype)};
+                              .head_bytes = (page_keys(span) + page_values) * kv_size(dtype)};
     /* A tile takes its vectors' worth of the span's keys and values for each element or position. */
     size_t turn_bytes = (size_t)TURN_LENGTH * tile_vectors(tiling.rows) * LANES * kv_size(dtype);
     fetcher.pace = DIVIDE_UP((int32_t)turn_bytes * ROUND_UP(span->next.count, FETCH_STREAMS),

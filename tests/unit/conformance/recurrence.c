@@ -95,18 +95,6 @@ static void recur(void *context, const struct batch *batch)
                           call->rows);
 }
 
-/* Uploads the rows of `all` at these places. */
-static void *gather(struct rig *rig, const float *all, size_t width, const size_t *places, int32_t rows,
-                    enum dtype dtype)
-{
-    float *values = memory_new(rows * width, sizeof *values);
-    for (int32_t row = 0; row < rows; row++)
-        memcpy(values + row * width, all + places[row] * width, width * sizeof *values);
-    void *device = rig_upload(rig, values, rows * width, dtype);
-    free(values);
-    return device;
-}
-
 static void run_step(struct call *call, const struct piece *pieces)
 {
     struct rig *rig = call->rig;
@@ -133,13 +121,13 @@ static void run_step(struct call *call, const struct piece *pieces)
     }
     enum dtype dtype = rig->backend->activation_dtype;
     size_t width = value_width(call);
-    call->rows =
-        (struct recurrence_rows){gather(rig, call->channels, (size_t)recurrence_channels(&call->shape),
-                                        places, batch.row_count, dtype),
-                                 gather(rig, call->gates, width, places, batch.row_count, dtype),
-                                 gather(rig, call->rates, (size_t)recurrence_rates(&call->shape), places,
-                                        batch.row_count, DTYPE_FLOAT32),
-                                 gather(rig, call->gates, width, places, batch.row_count, dtype)};
+    call->rows = (struct recurrence_rows){
+        rig_upload_rows(rig, call->channels, (size_t)recurrence_channels(&call->shape), places,
+                        batch.row_count, dtype),
+        rig_upload_rows(rig, call->gates, width, places, batch.row_count, dtype),
+        rig_upload_rows(rig, call->rates, (size_t)recurrence_rates(&call->shape), places, batch.row_count,
+                        DTYPE_FLOAT32),
+        rig_upload_rows(rig, call->gates, width, places, batch.row_count, dtype)};
     rig_step(rig, &batch, recur, call);
     size_t first = rig->results.count;
     rig_record(rig, call->rows.out, batch.row_count * width, dtype);

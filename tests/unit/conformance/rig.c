@@ -122,6 +122,17 @@ void *rig_upload(struct rig *rig, const float *values, size_t count, enum dtype 
     return device;
 }
 
+void *rig_upload_rows(struct rig *rig, const float *all, size_t width, const size_t *places, int32_t rows,
+                      enum dtype dtype)
+{
+    float *values = memory_new(rows * width, sizeof *values);
+    for (int32_t row = 0; row < rows; row++)
+        memcpy(values + row * width, all + places[row] * width, width * sizeof *values);
+    void *device = rig_upload(rig, values, rows * width, dtype);
+    free(values);
+    return device;
+}
+
 void *rig_random_array(struct rig *rig, size_t count, float scale, enum dtype dtype)
 {
     float *values = rig_random(rig, count, scale);

@@ -76,6 +76,9 @@ float *rig_random(struct rig *rig, size_t count, float scale);
 
 /* Device arrays, with guard bytes after them that `rig_record` checks. */
 void *rig_upload(struct rig *rig, const float *values, size_t count, enum dtype dtype);
+/* Of the rows of `all` at these places. */
+void *rig_upload_rows(struct rig *rig, const float *all, size_t width, const size_t *places, int32_t rows,
+                      enum dtype dtype);
 void *rig_random_array(struct rig *rig, size_t count, float scale, enum dtype dtype);
 struct weight *rig_random_weight(struct rig *rig, struct weight_shape shape, float scale);
 
@@ -107,6 +110,7 @@ int run_mixture_tests(void);
 int run_attention_tests(void);
 int run_gpu_attention_tests(void);
 int run_head_tests(void);
+int run_latent_tests(void);
 int run_recurrence_tests(void);
 int run_fused_tests(void);
 int run_encoding_tests(void);

@@ -1,0 +1,195 @@
+/* Latent attention. Two sequences grow over scattered pages, in long runs and in single rows. */
+#include "tests/unit/conformance/rig.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum {
+    SEQUENCES = 2,
+    LONGEST = 280,
+    SEQUENCE_PAGES = DIVIDE_UP(LONGEST, KV_PAGE_TOKENS),
+    PAGES = 37, /* a prime above SEQUENCES * SEQUENCE_PAGES */
+    MAX_ROWS = 320,
+};
+
+/* Rows per sequence in each step. Both end at 280 and 19 tokens. */
+struct schedule {
+    int steps;
+    int32_t rows[4][SEQUENCES];
+};
+
+static const struct schedule mixed = {4, {{37, 17}, {240, 1}, {1, 1}, {2, 0}}};
+static const struct schedule other = {2, {{257, 1}, {23, 18}}};
+
+struct call {
+    struct rig *rig;
+    struct latent_shape shape;
+    struct latent *latent;
+    struct latent_layer layer;
+    float *frequencies;
+    float *rotations;
+    void *compressed;
+    void *query_in;
+    void *queries;
+    void *out;
+    /* In host memory, each [SEQUENCES, LONGEST] rows. */
+    float *all_compressed;
+    float *all_queries;
+    float *outputs;
+};
+
+static void attend(void *context, const struct batch *batch)
+{
+    const struct call *call = context;
+    const struct rig *rig = call->rig;
+    rig->ops->rope_rotations(rig->backend, batch, call->shape.rotated, call->frequencies, 1, call->rotations);
+    rig->ops->latent_store(rig->backend, batch, call->latent, &call->layer, call->compressed, call->query_in);
+    rig->ops->latent_attention(rig->backend, batch, call->latent, &call->layer, call->queries, call->out);
+}
+
+static size_t query_width(const struct latent_shape *shape)
+{
+    return (size_t)shape->heads * (shape->unrotated + shape->rotated);
+}
+
+static struct call make_call(struct rig *rig, struct latent_shape shape)
+{
+    struct head_layout heads = latent_cached_heads(&shape);
+    struct call call = {rig, shape, .latent = rig->ops->latent_create(rig->backend, shape)};
+    call.frequencies = rig_random_array(rig, (size_t)shape.rotated / 2, 1, DTYPE_FLOAT32);
+    call.rotations = rig_random_array(rig, (size_t)MAX_ROWS * shape.rotated, 1, DTYPE_FLOAT32);
+    call.layer = (struct latent_layer){.epsilon = 0.01F,
+                                       .score_scale = 2 / sqrtf((float)(shape.unrotated + shape.rotated)),
+                                       .rotations = call.rotations,
+                                       .pool = rig->ops->kv_pool_create(rig->backend, &heads, 2, PAGES),
+                                       .layer = 1};
+    assert_true(call.latent && call.layer.pool);
+    call.layer.query_scale =
+        shape.query_rank ? rig_random_array(rig, (size_t)shape.query_rank, 2, DTYPE_FLOAT32) : NULL;
+    call.layer.latent_scale = rig_random_array(rig, (size_t)shape.rank, 2, DTYPE_FLOAT32);
+    struct weight_shape expansion = {shape.heads * (shape.unrotated + shape.value_size), shape.rank,
+                                     .read_by_heads = true};
+    call.layer.expansion = rig_random_weight(rig, expansion, shape.rank > 64 ? 0.0625F : 0.25F);
+    size_t rows = (size_t)SEQUENCES * LONGEST;
+    call.all_compressed = rig_random(rig, rows * latent_compressed_width(&shape), 2);
+    call.all_queries = rig_random(rig, rows * query_width(&shape), 2);
+    call.outputs = memory_new(rows * shape.heads * shape.value_size, sizeof *call.outputs);
+    return call;
+}
+
+static void run_step(struct call *call, const int32_t *rows, int32_t *lengths)
+{
+    struct rig *rig = call->rig;
+    int32_t positions[MAX_ROWS];
+    int32_t kv_rows[MAX_ROWS];
+    size_t places[MAX_ROWS] = {0};
+    int32_t pages[SEQUENCES * SEQUENCE_PAGES];
+    struct batch_run runs[SEQUENCES];
+    struct batch batch = {.page_count = COUNT_OF(pages),
+                          .tokens = positions,
+                          .positions = positions,
+                          .kv_rows = kv_rows,
+                          .runs = runs,
+                          .pages = pages};
+    for (int32_t i = 0; i < batch.page_count; i++)
+        pages[i] = i * 23 % PAGES;
+    for (int32_t sequence = 0; sequence < SEQUENCES && rows[sequence] > 0; sequence++) {
+        runs[batch.run_count++] =
+            (struct batch_run){batch.row_count, rows[sequence], lengths[sequence], sequence * SEQUENCE_PAGES};
+        for (int32_t i = 0; i < rows[sequence]; i++, batch.row_count++) {
+            int32_t position = positions[batch.row_count] = lengths[sequence]++;
+            kv_rows[batch.row_count] =
+                pages[sequence * SEQUENCE_PAGES + position / KV_PAGE_TOKENS] * KV_PAGE_TOKENS +
+                position % KV_PAGE_TOKENS;
+            places[batch.row_count] = (size_t)sequence * LONGEST + position;
+        }
+    }
+    enum dtype dtype = rig->backend->activation_dtype;
+    size_t count = (size_t)batch.row_count;
+    size_t width = (size_t)call->shape.heads * call->shape.value_size;
+    call->compressed =
+        rig_upload_rows(rig, call->all_compressed, (size_t)latent_compressed_width(&call->shape), places,
+                        batch.row_count, dtype);
+    call->queries =
+        rig_upload_rows(rig, call->all_queries, query_width(&call->shape), places, batch.row_count, dtype);
+    call->query_in = rig_random_array(rig, count * call->shape.query_rank, 1, dtype);
+    call->out = rig_random_array(rig, count * width, 1, dtype);
+    rig_step(rig, &batch, attend, call);
+    rig_record(rig, call->query_in, count * call->shape.query_rank, dtype);
+    size_t first = rig->results.count;
+    rig_record(rig, call->out, count * width, dtype);
+    for (size_t row = 0; row < count; row++)
+        memcpy(call->outputs + places[row] * width, rig->results.items + first + row * width,
+               width * sizeof(float));
+}
+
+/* Returns the outputs by sequence and position. */
+static float *run_schedule(struct rig *rig, struct latent_shape shape, const struct schedule *schedule)
+{
+    struct call call = make_call(rig, shape);
+    int32_t lengths[SEQUENCES] = {0};
+    rig->reads_kv = true;
+    for (int step = 0; step < schedule->steps; step++)
+        run_step(&call, schedule->rows[step], lengths);
+    free(call.all_compressed);
+    free(call.all_queries);
+    return call.outputs;
+}
+
+static void run_mixed(struct rig *rig, const void *shape)
+{
+    free(run_schedule(rig, *(const struct latent_shape *)shape, &mixed));
+}
+
+/* Sizes that no vector divides, and DeepSeek's. */
+static const struct {
+    struct latent_shape shape;
+    int precision;
+} cases[] = {
+    {{3, 0, 22, 6, 10, 13, false}, 2},
+    {{5, 40, 32, 8, 24, 16, true}, 1},
+    {{1, 64, 512, 64, 128, 128, true}, 0},
+};
+
+static struct rig_shape shape_for(size_t i)
+{
+    return (struct rig_shape){rig_precisions[cases[i].precision], .hidden_size = 512, .max_rows = MAX_ROWS,
+                              .max_context = LONGEST};
+}
+
+UNIT_TEST(latent_attention_matches_the_reference)
+{
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        rig_compare(shape_for(i), run_mixed, &cases[i].shape, 8);
+}
+
+UNIT_TEST(latent_attention_has_the_same_bits_in_any_chunks)
+{
+    for (int fp8 = 0; fp8 < 2; fp8++) {
+        struct rig rigs[2];
+        float *outputs[2];
+        struct rig_shape shape = shape_for(1);
+        shape.deterministic = true;
+        shape.fp8_kv = fp8;
+        for (int turn = 0; turn < 2; turn++) {
+            rig_open(&rigs[turn], rig_subject, shape);
+            outputs[turn] = run_schedule(&rigs[turn], cases[1].shape, turn ? &other : &mixed);
+        }
+        assert_memory_equal(outputs[0], outputs[1],
+                            sizeof(float) * SEQUENCES * LONGEST * cases[1].shape.heads *
+                                cases[1].shape.value_size);
+        for (int turn = 0; turn < 2; turn++) {
+            free(outputs[turn]);
+            rig_close(&rigs[turn]);
+        }
+    }
+}
+
+int run_latent_tests(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(latent_attention_matches_the_reference),
+        cmocka_unit_test(latent_attention_has_the_same_bits_in_any_chunks),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
