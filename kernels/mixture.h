@@ -64,6 +64,7 @@ struct mixture_limits {
     int32_t experts;
     int32_t per_token;
     int32_t width;
+    int32_t outputs; /* of an expert; 0 stands for `max_hidden_size` */
 };
 
 static inline struct mixture_limits mixture_limits_with(struct mixture_limits limits,
@@ -72,5 +73,6 @@ static inline struct mixture_limits mixture_limits_with(struct mixture_limits li
     /* Pairs are stored before they are gated. */
     int32_t width = routing.function.form == EXPERT_CLAMPED_PAIRS ? 3 * routing.width : routing.width;
     return (struct mixture_limits){MAX(limits.experts, routing.experts),
-                                   MAX(limits.per_token, routing.per_token), MAX(limits.width, width)};
+                                   MAX(limits.per_token, routing.per_token), MAX(limits.width, width),
+                                   limits.outputs};
 }

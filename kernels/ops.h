@@ -35,7 +35,7 @@
 
 /* The most that an encoder asks of a back end, which may hold a decoder too. */
 struct whole_run_limits {
-    int32_t rows; /* of one run; 0 without an encoder. `max_rows` is at least this */
+    int32_t rows; /* of one run; 0 without an encoder or an image tower */
     int32_t head_size;
 };
 
@@ -73,6 +73,11 @@ struct backend_options {
 static inline size_t backend_largest_sum(const struct backend_options *options)
 {
     return (size_t)options->max_rows * (size_t)options->max_hidden_size;
+}
+
+static inline int32_t backend_expert_outputs(const struct backend_options *options)
+{
+    return options->mixtures.outputs ? options->mixtures.outputs : options->max_hidden_size;
 }
 
 /* Each vector is [width]. */
@@ -266,11 +271,7 @@ struct ops {
     void (*adapt_embedding)(struct backend *backend, const struct batch *batch, const struct lora_site *site,
                             float *partial);
 
-    /* out[rows, hidden] = the sum, over the experts that a row goes to, of share * expert(in). */
-    void (*mix_experts)(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
-                        float *out);
-
-    /* The same, with any matrices. */
+    /* Each row of `out` = the sum, over the experts that the row goes to, of share * expert(in). */
     void (*run_mixture)(struct backend *backend, int32_t rows, const struct mixture *mixture,
                         struct mixture_rows matrices);
 

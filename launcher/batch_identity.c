@@ -46,7 +46,8 @@ static const struct {
 
 /* These files are not read when there is a tokenizer.json, and another program may add them to the hub's
  * cache at any time. So they are then left out of the hash. */
-static const char *const older_tokenizer_files[] = {"added_tokens.json", "vocab.*", "merges.txt"};
+static const char *const older_tokenizer_files[] = {"added_tokens.json", "vocab.*", "merges.txt",
+                                                    "tiktoken.model"};
 
 struct batch_id_text batch_id_spell(const struct batch_id *id)
 {

@@ -3,4 +3,3 @@ target_link_libraries(gpu_kernels PRIVATE trireme_cpu trireme_cuda_load)
 
 add_executable(gpu_paths path_model.c path_times.c)
 target_link_libraries(gpu_paths PRIVATE trireme_cuda_load trireme_host)
-set_source_files_properties(path_model.c path_times.c PROPERTIES COMPILE_OPTIONS -Wno-missing-field-initializers)

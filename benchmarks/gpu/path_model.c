@@ -143,8 +143,8 @@ static void run_layer(const struct path_model *model, const struct batch *batch,
     }
     ops->linear(backend, rows, model->out, weights[QKV], model->qkv, DTYPE_BFLOAT16);
     ops->normalize_and_store(backend, batch, model->kind, &model->size.heads,
-                             &(struct head_norms){model->scales, model->scales, 1e-5F}, model->rotations,
-                             model->qkv, model->pool, layer);
+                             &(struct head_norms){model->scales, model->scales, .epsilon = 1e-5F},
+                             model->rotations, model->qkv, model->pool, layer);
     attend(model, batch, model->qkv, layer);
     ops->linear(backend, rows, model->out, weights[OUTPUT], model->partial, DTYPE_FLOAT32);
     normalize(model, rows);
@@ -171,7 +171,9 @@ static void forward(void *context, const struct batch *batch)
             backend->ops->gated_linear(backend, rows, model->in, model->weights[layer][GATE_UP], model->out);
             break;
         case WORK_EXPERTS:
-            backend->ops->mix_experts(backend, rows, model->in, model->mixture, model->partial);
+            backend->ops->run_mixture(backend, rows, model->mixture,
+                                      (struct mixture_rows){model->in, model->in, model->partial,
+                                                            model->size.expert_hidden, DTYPE_FLOAT32, false});
             break;
         case WORK_ATTENTION:
             attend(model, batch, model->in, layer);

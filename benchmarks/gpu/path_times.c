@@ -21,9 +21,17 @@ static const double TOLERANCE = 0.1;
 /* Each of a stack's FP8 products rounds otherwise once one value differs. */
 static const double FP8_STACK_TOLERANCE = 0.3;
 
-static const struct path_sizes real = {
-    4096, 14336, LAYERS, 4096, 256, 32768, {{0, 32}, {0, 8}, 4, 128}, 2048, {128, 8, 768, true}};
-static const struct path_sizes tiny = {64, 64, 1, 12, 1, 48, {{0, 1}, {0, 1}, 1, 64}, 64, {2, 1, 32, true}};
+static const struct path_sizes real = {4096,
+                                       14336,
+                                       LAYERS,
+                                       4096,
+                                       256,
+                                       32768,
+                                       {{0, 32}, {0, 8}, 4, 128, 0},
+                                       2048,
+                                       {128, 8, 768, .renormalize = true}};
+static const struct path_sizes tiny = {
+    64, 64, 1, 12, 1, 48, {{0, 1}, {0, 1}, 1, 64, 0}, 64, {2, 1, 32, .renormalize = true}};
 
 struct step {
     int32_t runs, rows, context;

@@ -87,6 +87,7 @@ struct weights_call {
     struct trial *trial;
     struct weight *weight;
     struct mixture *mixture;
+    int32_t hidden;
     struct lora_site site;
     void *in;
     void *out;
@@ -157,7 +158,9 @@ static void choose_experts(const struct backend_options *model, const void *deta
 static void mix(void *context, const struct batch *batch)
 {
     const struct weights_call *call = context;
-    call->trial->ops->mix_experts(call->trial->backend, batch->row_count, call->in, call->mixture, call->out);
+    call->trial->ops->run_mixture(
+        call->trial->backend, batch->row_count, call->mixture,
+        (struct mixture_rows){call->in, call->in, call->out, call->hidden, DTYPE_FLOAT32, false});
 }
 
 /* The router's logits are exact in any order of sums, so every back end must choose alike. */
@@ -180,7 +183,7 @@ static void run_mixture(struct trial *trial, struct expert_routing routing, int3
     }
     if (trial->failed)
         return;
-    struct weights_call call = {.trial = trial};
+    struct weights_call call = {.trial = trial, .hidden = hidden};
     call.mixture = trial_require(trial, trial->ops->mixture_create(trial->backend, routing, router, experts));
     const int32_t counts[] = {3, most_rows};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {

@@ -166,8 +166,7 @@ struct mixture *host_backend_mixture_create(struct backend *backend, struct expe
     size_t bytes = (size_t)routing.experts * sizeof *experts;
     struct mixture *mixture = host_backend_allocate(backend, sizeof *mixture + bytes);
     if (mixture)
-        *mixture = (struct mixture){routing, router, memcpy(mixture + 1, experts, bytes),
-                                    ((const struct weight_shape *)router)->inputs};
+        *mixture = (struct mixture){routing, router, memcpy(mixture + 1, experts, bytes)};
     return mixture;
 }
 

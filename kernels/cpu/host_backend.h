@@ -17,7 +17,6 @@ struct mixture {
     struct expert_routing routing;
     const struct weight *router;
     const struct expert *experts;
-    int32_t router_inputs;
 };
 
 struct host_backend {
@@ -72,21 +71,16 @@ void host_backend_normalize_and_store(struct backend *backend, const struct batc
                                       const struct head_norms *norms, const float *rotations, void *qkv,
                                       struct kv_pool *pool, int32_t layer);
 
-/* host_composed.c */
-void host_backend_mix_experts(struct backend *backend, int32_t rows, const void *in,
-                              const struct mixture *mixture, float *out);
-
 /* The entries of `struct ops` that the functions above fill. */
-#define HOST_BACKEND_OPS                                                                                     \
-    .memory_available = host_backend_memory_available, .allocate = host_backend_allocate,                    \
-    .upload = host_backend_copy, .download = host_backend_copy, .prepare = host_backend_prepare,             \
-    .submit = host_backend_submit, .collect = host_backend_collect, .send = host_backend_send,               \
-    .receive = host_backend_receive, .mixture_create = host_backend_mixture_create,                          \
-    .embed_positions = host_backend_embed_positions, .copy = host_backend_copy,                              \
-    .embed_supplied = host_backend_embed_supplied, .select_draw_rows = host_backend_select_draw_rows,        \
-    .normalize_and_store = host_backend_normalize_and_store, .add_supplied = host_backend_add_supplied,      \
-    .sum_over_shards = host_backend_sum_over_shards, .mix_experts = host_backend_mix_experts, HOST_HEAD_OPS, \
-    HOST_LATENT_OPS, HOST_VECTOR_OPS
+#define HOST_BACKEND_OPS                                                                                \
+    .memory_available = host_backend_memory_available, .allocate = host_backend_allocate,               \
+    .upload = host_backend_copy, .download = host_backend_copy, .prepare = host_backend_prepare,        \
+    .submit = host_backend_submit, .collect = host_backend_collect, .send = host_backend_send,          \
+    .receive = host_backend_receive, .mixture_create = host_backend_mixture_create,                     \
+    .embed_positions = host_backend_embed_positions, .copy = host_backend_copy,                         \
+    .embed_supplied = host_backend_embed_supplied, .select_draw_rows = host_backend_select_draw_rows,   \
+    .normalize_and_store = host_backend_normalize_and_store, .add_supplied = host_backend_add_supplied, \
+    .sum_over_shards = host_backend_sum_over_shards, HOST_HEAD_OPS, HOST_LATENT_OPS, HOST_VECTOR_OPS
 
 /* The row of this shard's embedding table that holds `token`, or -1. */
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);

@@ -23,11 +23,3 @@ void host_backend_normalize_and_store(struct backend *backend, const struct batc
     }
     backend->ops->rope_and_store(backend, batch, kind, rotations, qkv, pool, layer);
 }
-
-void host_backend_mix_experts(struct backend *backend, int32_t rows, const void *in,
-                              const struct mixture *mixture, float *out)
-{
-    backend->ops->run_mixture(
-        backend, rows, mixture,
-        (struct mixture_rows){in, in, out, mixture->router_inputs, DTYPE_FLOAT32, false});
-}

@@ -156,7 +156,7 @@ struct whole_head {
     int32_t length; /* of the run */
     int32_t head_size;
     float scale;
-    float *scratch; /* [whole_head_scratch] */
+    float *scratch; /* [whole_span_scratch] */
 };
 
 static inline size_t whole_head_scratch(int32_t length, int32_t head_size)

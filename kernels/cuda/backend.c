@@ -71,7 +71,6 @@ static const struct ops cuda_ops = {
     .gated_linear = cuda_gated_linear,
     .adapted_linear = cuda_adapted_linear,
     .adapt_embedding = cuda_adapt_embedding,
-    .mix_experts = cuda_mix_experts,
     .run_mixture = cuda_run_mixture,
     .gate_rows = cuda_gate_rows,
     .pointwise = cuda_pointwise,

@@ -125,8 +125,6 @@ struct mixture *cuda_mixture_create(struct backend *backend, struct expert_routi
                                     const struct weight *router, const struct expert *experts);
 void cuda_run_mixture(struct backend *backend, int32_t rows, const struct mixture *mixture,
                       struct mixture_rows matrices);
-void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
-                      float *out);
 
 /* recurrence.c */
 

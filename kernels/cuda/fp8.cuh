@@ -11,25 +11,6 @@ DEVICE float widen_fp8(uint32_t word, int index)
     return __uint_as_float((uint32_t)((int32_t)(word << (24 - 8 * index)) >> 4) & 0x87F00000U) * 0x1p120F;
 }
 
-/* The codes in the low half of a word as a pair of 16-bit floats, which hold every one. */
-DEVICE uint32_t widen_fp8_pair(__nv_bfloat16, uint32_t codes)
-{
-    uint32_t spread = (codes & 0xFFU) << 8 | (codes & 0xFF00U) << 16;
-    uint32_t bits = (spread >> 4 & 0x07F007F0U) | (spread & 0x80008000U);
-    __nv_bfloat162_raw pair = {(uint16_t)bits, (uint16_t)(bits >> 16)};
-    pair = __hmul2(__nv_bfloat162(pair), __float2bfloat162_rn(0x1p120F));
-    return pair.x | (uint32_t)pair.y << 16;
-}
-
-DEVICE uint32_t widen_fp8_pair(__half, uint32_t codes)
-{
-    uint32_t spread = (codes & 0xFFU) << 8 | (codes & 0xFF00U) << 16;
-    uint32_t bits = (spread >> 1 & 0x3F803F80U) | (spread & 0x80008000U);
-    __half2_raw pair = {(uint16_t)bits, (uint16_t)(bits >> 16)};
-    pair = __hmul2(__half2(pair), __float2half2_rn(0x1p8F));
-    return pair.x | (uint32_t)pair.y << 16;
-}
-
 DEVICE uint32_t narrow_to_fp8(float first, float second)
 {
     return __nv_cvt_float2_to_fp8x2(make_float2(first, second), __NV_SATFINITE, __NV_E4M3);

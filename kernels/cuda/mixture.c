@@ -230,7 +230,7 @@ void cuda_run_mixture(struct backend *backend, int32_t rows, const struct mixtur
                       struct mixture_rows matrices)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    CHECK(rows <= cuda->options.max_rows && matrices.width <= cuda->options.max_hidden_size);
+    CHECK(rows <= cuda->options.max_rows && matrices.width <= backend_expert_outputs(&cuda->options));
     route(cuda, rows, matrices.router_in, mixture);
     if (mixture->held.count > 0)
         run_experts(cuda, mixture, matrices.in, matrices.width);
@@ -238,11 +238,4 @@ void cuda_run_mixture(struct backend *backend, int32_t rows, const struct mixtur
     combine.out_dtype = matrices.out_dtype;
     combine.adds = matrices.adds;
     CUDA_TRY(cuda, launch_combine(&combine, cuda_queue(cuda)));
-}
-
-void cuda_mix_experts(struct backend *backend, int32_t rows, const void *in, const struct mixture *mixture,
-                      float *out)
-{
-    cuda_run_mixture(backend, rows, mixture,
-                     (struct mixture_rows){in, in, out, mixture->router.shape.inputs, DTYPE_FLOAT32, false});
 }

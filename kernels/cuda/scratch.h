@@ -15,7 +15,7 @@ enum cuda_buffer {
     SCRATCH_LORA_LOWS,       /* the inputs times each adapter's first matrix */
     SCRATCH_ROUTER_LOGITS,   /* [rows, experts] */
     SCRATCH_EXPERT_GATED,    /* [rows * experts per token, width] */
-    SCRATCH_EXPERT_OUTPUTS,  /* [rows * experts per token, hidden] */
+    SCRATCH_EXPERT_OUTPUTS,  /* [rows * experts per token, an expert's outputs] */
     SCRATCH_GATHERED_LOGITS, /* [shards, slots, widest vocabulary] */
     SCRATCH_TALLIES,         /* [slots, this shard's vocabulary], for penalties */
     SCRATCH_SUMS,            /* NCCL's buffer for the largest sum */
@@ -130,7 +130,7 @@ static inline size_t cuda_scratch_bytes(const struct backend_options *options, i
     case SCRATCH_EXPERT_GATED:
         return pairs * (size_t)options->mixtures.width * element;
     case SCRATCH_EXPERT_OUTPUTS:
-        return pairs * (size_t)options->max_hidden_size * element;
+        return pairs * (size_t)backend_expert_outputs(options) * element;
     case SCRATCH_GATHERED_LOGITS:
         return (size_t)shards * slots * (size_t)cuda_widest_vocabulary(options, shards) * sizeof(float);
     case SCRATCH_TALLIES:

@@ -27,6 +27,8 @@ static void raise_limits(const struct block_spec *spec, const struct block_share
 {
     (void)longest_run;
     options->mixtures = mixture_limits_with(options->mixtures, routing_of(spec, share));
+    int32_t outputs = spec->experts.latent_width ? spec->experts.latent_width : options->max_hidden_size;
+    options->mixtures.outputs = MAX(options->mixtures.outputs, outputs);
 }
 
 static bool create(const struct stack *stack, struct block *block)
@@ -140,9 +142,6 @@ static void forward(const struct stack *stack, const struct block *block, const 
         run_shared(stack, block, batch, stack->normalized);
     if (spec->latent_width)
         add_latent(stack, block, batch->row_count);
-    else if (!backend->ops->run_mixture)
-        backend->ops->mix_experts(backend, batch->row_count, stack->normalized, block->object,
-                                  stack->partial);
     else
         backend->ops->run_mixture(backend, batch->row_count, block->object,
                                   (struct mixture_rows){stack->normalized, stack->normalized, stack->partial,

@@ -98,7 +98,7 @@ def test_an_fp8_kv_cache_holds_twice_as_much_and_batching_changes_no_bit(tiny_mo
 def test_an_fp8_kv_cache_on_cuda(tiny_model):
     options = ("--kv-cache-dtype", "fp8_e4m3", "--kv-cache-memory-bytes", "1M")
     with cuda_harness.serve(tiny_model("wide-heads"), *options) as server:
-        assert server.scheduler()["kv_pages"] == (1 << 20) // (2 * 2 * 16 * 128)
+        assert server.scheduler()["kv_pages"] == (1 << 20) // (2 * 2 * 16 * (128 + 1))
         assert_has_the_error_of("fp8", server, "wide-heads", 12)
 
 

@@ -166,6 +166,7 @@ UNIT_TEST(on_a_gpu_eight_bit_products_match_the_reference)
 struct mixture_call {
     struct rig *rig;
     struct mixture *mixture;
+    int32_t hidden;
     void *in;
     float *out;
 };
@@ -173,7 +174,9 @@ struct mixture_call {
 static void mix(void *context, const struct batch *batch)
 {
     const struct mixture_call *call = context;
-    call->rig->ops->mix_experts(call->rig->backend, batch->row_count, call->in, call->mixture, call->out);
+    call->rig->ops->run_mixture(
+        call->rig->backend, batch->row_count, call->mixture,
+        (struct mixture_rows){call->in, call->in, call->out, call->hidden, DTYPE_FLOAT32, false});
 }
 
 static struct expert_routing routing_of(const struct gpu_case *product)
@@ -205,7 +208,8 @@ static void run_mixture(struct rig *rig, const void *detail)
     }
     size_t count = (size_t)product->rows * hidden;
     struct mixture_call call = {
-        rig, .mixture = rig->ops->mixture_create(rig->backend, routing_of(product), router, experts)};
+        rig, .mixture = rig->ops->mixture_create(rig->backend, routing_of(product), router, experts),
+        .hidden = hidden};
     call.in = rig_random_array(rig, count, input_size(product), rig->backend->activation_dtype);
     call.out = rig_random_array(rig, count, 1, DTYPE_FLOAT32);
     rig_step_rows(rig, product->rows, mix, &call);
