@@ -14,6 +14,7 @@ void fuzz_one(const char *data, size_t size)
         return;
     struct picture_size stated = image_file_size(&file);
     CHECK(picture.size.width == stated.width && picture.size.height == stated.height);
-    picture_resize(&picture, (struct picture_size){1 + (int32_t)(size % 7), 5});
+    picture_resize(&picture, (struct picture_size){1 + (int32_t)(size % 7), 5},
+                   size % 2 ? FILTER_LANCZOS : FILTER_BICUBIC);
     free(picture.pixels);
 }
