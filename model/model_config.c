@@ -53,6 +53,7 @@ static bool find_family(const cJSON *root, struct model_config *model, struct er
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         bool two_layer_score = false;
         if ((!name || strcmp(name, families[i]->architecture) == 0 ||
+             (families[i]->other_architecture && strcmp(name, families[i]->other_architecture) == 0) ||
              has_body_of(families[i], name, &two_layer_score)) &&
             (!type || strcmp(type, families[i]->model_type) == 0)) {
             *model = (struct model_config){.family = (int32_t)i, .two_layer_score = two_layer_score};

@@ -154,7 +154,7 @@ struct range *partition_vocabularies(const struct model_config *model, const str
 
 struct head_layout partition_first_heads(const struct model_config *model, const struct partition *partition)
 {
-    int32_t index = stack_find_block(&model->stack, BLOCK_ATTENTION);
+    int32_t index = stack_find_attention(&model->stack);
     return index < 0 ? (struct head_layout){0} : partition->blocks[index].heads;
 }
 

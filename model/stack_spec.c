@@ -59,11 +59,18 @@ int32_t stack_find_block(const struct stack_spec *stack, enum block_type type)
     return -1;
 }
 
+int32_t stack_find_attention(const struct stack_spec *stack)
+{
+    int32_t index = stack_find_block(stack, BLOCK_ATTENTION);
+    return index >= 0 ? index : stack_find_block(stack, BLOCK_LATENT);
+}
+
 int32_t stack_most_shards(const struct stack_spec *stack)
 {
     int32_t most = INT32_MAX;
     for (const struct block_spec *block = stack->blocks; block < stack->blocks + stack->block_count; block++)
-        if (block->type == BLOCK_ATTENTION)
-            most = MIN(most, block->attention.query_heads);
+        if (block->type == BLOCK_ATTENTION || block->type == BLOCK_LATENT)
+            most =
+                MIN(most, block->type == BLOCK_LATENT ? block->latent.heads : block->attention.query_heads);
     return most;
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "base/types/heads.h"
+#include "base/types/latent.h"
 #include "model/rope_config.h"
 
 /* Block specs are compared byte by byte, so they must have no padding. */
@@ -11,14 +11,16 @@
 #pragma GCC diagnostic error "-Wpadded"
 #include "model/blocks/attention.h"
 #include "model/blocks/experts.h"
+#include "model/blocks/latent.h"
 #include "model/blocks/mlp.h"
 #include "model/blocks/recurrent.h"
 #pragma GCC diagnostic pop
 
 /* Every kind of block. `name` has a `struct name_spec`, a `block_kind_name` in model/blocks/ and a
  * `block_runner_name` in shard/layers/. */
-#define FOR_EACH_BLOCK(X) \
-    X(BLOCK_ATTENTION, attention) X(BLOCK_MLP, mlp) X(BLOCK_EXPERTS, experts) X(BLOCK_RECURRENT, recurrent)
+#define FOR_EACH_BLOCK(X)         \
+    X(BLOCK_ATTENTION, attention) \
+    X(BLOCK_MLP, mlp) X(BLOCK_EXPERTS, experts) X(BLOCK_RECURRENT, recurrent) X(BLOCK_LATENT, latent)
 
 #define BLOCK_ENUMERATOR(type, name) type,
 enum block_type {
@@ -78,6 +80,9 @@ bool stack_add_layer(struct stack_spec *stack, const struct block_spec *blocks, 
 
 /* The index in `stack->blocks` of the first spec of this type, or -1. */
 int32_t stack_find_block(const struct stack_spec *stack, enum block_type type);
+
+/* The same for attention, ordinary or latent. */
+int32_t stack_find_attention(const struct stack_spec *stack);
 
 /* The most shards that a pipeline stage can have, since each needs a query head in every layer. */
 int32_t stack_most_shards(const struct stack_spec *stack);

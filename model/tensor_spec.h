@@ -114,6 +114,7 @@ struct tensor_spec {
     int32_t experts; /* for an expert's matrix, the number of experts in its mixture; otherwise 0 */
     bool gated;      /* its parts are a gate and an up projection */
     bool takes_adapters;
+    bool read_by_heads; /* see `weight_shape` */
 
     bool is_kept_transposed; /* a table is [columns, rows] on the device */
     bool counts_from_one;    /* a norm's scale: a stored w stands for 1 + w */

@@ -16,12 +16,13 @@ bool config_read_experts(const cJSON *config, struct family_settings *settings, 
 
 static bool read_groups(const cJSON *config, struct experts_spec *experts, struct error *error)
 {
-    int32_t groups = 1;
-    int32_t chosen = 1;
+    int32_t groups = MAX(experts->groups, 1);
+    int32_t chosen = MAX(experts->chosen_groups, 1);
+    experts->groups = experts->chosen_groups = 0;
     if (!json_read_int32(config, "n_group", 1, experts->count, &groups, error) ||
         !json_read_int32(config, "topk_group", 1, groups, &chosen, error))
         return false;
-    if (chosen == groups)
+    if (chosen >= groups)
         return true;
     int32_t size = experts->count / groups;
     if (experts->count % groups != 0 || size < 2 || chosen * size < experts->per_token)
@@ -45,6 +46,25 @@ bool config_read_sigmoid_experts(const cJSON *config, struct family_settings *se
            json_read_int32(config, "moe_intermediate_size", 1, CONFIG_MAX_WIDTH, &experts->width, error) &&
            json_read_bool(config, "norm_topk_prob", &experts->renormalize, error) &&
            config_read_float(config, "routed_scaling_factor", 1e-6, 1e6, &experts->factor, error);
+}
+
+bool config_read_deepseek_mlps(const cJSON *config, int32_t dense_layers, struct family_settings *settings,
+                               struct error *error)
+{
+    int32_t shared_experts = 1;
+    if (!config_read_activation(config, "hidden_act", settings, error) ||
+        !config_read_sigmoid_experts(config, settings, error) ||
+        !json_read_int32(config, "first_k_dense_replace", 0, INT32_MAX, &dense_layers, error) ||
+        !json_read_int32(config, "n_shared_experts", 0, CONFIG_MAX_WIDTH / settings->experts.width,
+                         &shared_experts, error))
+        return false;
+    for (int32_t layer = 0; layer < settings->layers; layer++)
+        settings->dense[layer] = layer < dense_layers;
+    settings->experts.shared_width = shared_experts * settings->experts.width;
+    return json_read_int32(config, "num_mtp_layers", 0, STACK_MAX_LAYERS, &settings->drafting_layers,
+                           error) &&
+           json_read_int32(config, "num_nextn_predict_layers", 0, STACK_MAX_LAYERS,
+                           &settings->drafting_layers, error);
 }
 
 /* The last layer of each decoder_sparse_step has experts, unless mlp_only_layers names it. */

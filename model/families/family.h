@@ -11,6 +11,7 @@
 enum layer_mixer {
     MIXER_ATTENTION,
     MIXER_RECURRENT,
+    MIXER_LATENT,
     MIXER_NONE,
 };
 
@@ -51,6 +52,7 @@ struct family_settings {
     bool lacks_mlp[STACK_MAX_LAYERS]; /* and experts too */
 
     struct recurrent_spec recurrent;
+    struct latent_spec latent;
     enum layer_mixer mixers[STACK_MAX_LAYERS];
 };
 
@@ -90,6 +92,7 @@ struct tensor_names {
 
 struct family {
     const char *architecture;
+    const char *other_architecture; /* NULL, or the name that transformers saves, if that differs */
     const char *model_type;
     const char *nested_in; /* the key that holds the text model's config, if there is more than text */
 
@@ -114,7 +117,7 @@ struct family {
     X(gemma3_vision) X(gpt2) X(bert) X(roberta) X(xlm_roberta) X(distilbert) X(idefics3) X(smolvlm) \
     X(granite_moe) X(qwen3_next) X(qwen3_5) X(qwen3_5_text) X(qwen3_5_moe) X(qwen3_5_moe_text) X(nemotron_h) \
     X(glm4_moe) X(minimax_m2) X(gpt_oss) X(mimo_v2_flash) X(gemma4) X(gemma4_text) X(llama4) X(llama4_text) \
-    X(olmo3) X(ministral3) X(mistral3) X(qwen3_vl) X(qwen3_vl_moe)
+    X(olmo3) X(ministral3) X(mistral3) X(qwen3_vl) X(qwen3_vl_moe) X(deepseek_v3) X(kimi_k2) X(kimi_k25)
 /* clang-format on */
 
 #define LLAMA_DEFAULTS                                                                  \
@@ -164,6 +167,10 @@ bool config_require_string(const cJSON *config, const char *key, const char *onl
 bool config_refuse_count(const cJSON *config, const char *key, struct error *error);
 /* The sizes and the router of a mixture like DeepSeek-V3's: sigmoid scores, biased ranks and groups. */
 bool config_read_sigmoid_experts(const cJSON *config, struct family_settings *settings, struct error *error);
+/* Such mixtures with their shared experts, the dense layers before them, of which `dense_layers` is the
+ * default, and the drafting layers after them. */
+bool config_read_deepseek_mlps(const cJSON *config, int32_t dense_layers, struct family_settings *settings,
+                               struct error *error);
 /* Qwen's mixtures: their sizes, and the layers that are dense. */
 bool config_read_qwen_experts(const cJSON *config, struct family_settings *settings, struct error *error);
 /* Fails unless the sizes can be computed. */

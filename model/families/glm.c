@@ -3,24 +3,10 @@
 
 static bool read_glm4_moe(const cJSON *config, struct family_settings *settings, struct error *error)
 {
-    int32_t dense_layers = 1;
-    int32_t shared_experts = 1;
-    if (!config_read_shape(config, settings, error) || !config_read_rope(config, settings, error) ||
-        !config_read_activation(config, "hidden_act", settings, error) ||
-        !config_read_sigmoid_experts(config, settings, error) ||
-        !json_read_int32(config, "first_k_dense_replace", 0, INT32_MAX, &dense_layers, error) ||
-        !json_read_int32(config, "n_shared_experts", 0, CONFIG_MAX_WIDTH / settings->experts.width,
-                         &shared_experts, error))
-        return false;
-    for (int32_t layer = 0; layer < settings->layers; layer++)
-        settings->dense[layer] = layer < dense_layers;
-    settings->experts.shared_width = shared_experts * settings->experts.width;
-    return json_read_bool(config, "attention_bias", &settings->attention.qkv_bias, error) &&
-           json_read_bool(config, "use_qk_norm", &settings->attention.head_norms, error) &&
-           json_read_int32(config, "num_mtp_layers", 0, STACK_MAX_LAYERS, &settings->drafting_layers,
-                           error) &&
-           json_read_int32(config, "num_nextn_predict_layers", 0, STACK_MAX_LAYERS,
-                           &settings->drafting_layers, error);
+    return config_read_shape(config, settings, error) && config_read_rope(config, settings, error) &&
+           config_read_deepseek_mlps(config, 1, settings, error) &&
+           json_read_bool(config, "attention_bias", &settings->attention.qkv_bias, error) &&
+           json_read_bool(config, "use_qk_norm", &settings->attention.head_norms, error);
 }
 
 const struct family family_glm4_moe = {

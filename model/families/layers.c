@@ -97,6 +97,8 @@ static bool add_layer(const struct family_settings *settings, int32_t index, con
         blocks[count++] = (struct block_spec){BLOCK_ATTENTION, .attention = layer.attention};
     if (settings->mixers[index] == MIXER_RECURRENT)
         blocks[count++] = (struct block_spec){BLOCK_RECURRENT, .recurrent = settings->recurrent};
+    if (settings->mixers[index] == MIXER_LATENT)
+        blocks[count++] = (struct block_spec){BLOCK_LATENT, .latent = settings->latent};
     if (!settings->lacks_mlp[index])
         blocks[count++] = layer.experts.count > 0 && !settings->dense[index]
                               ? (struct block_spec){BLOCK_EXPERTS, .experts = layer.experts}
@@ -116,6 +118,6 @@ bool family_list_layers(const cJSON *config, const struct family_settings *setti
     bool ok = find_changes(config, settings->layers, changes, error);
     for (int32_t index = 0; ok && index < settings->layers; index++)
         ok = add_layer(settings, index, changes[index], stack, error);
-    return ok && (stack_find_block(stack, BLOCK_ATTENTION) >= 0 ||
+    return ok && (stack_find_attention(stack) >= 0 ||
                   FAIL(error, "a model without any layer of attention is not supported"));
 }

@@ -82,6 +82,26 @@ MINISTRAL3 = shape(
     },
 )  # fmt: skip
 SIGMOID = {"norm_topk_prob": True, "n_group": 1, "topk_group": 1}
+LATENT = {
+    "attention_bias": False, "first_k_dense_replace": 1, "moe_intermediate_size": 72, "moe_layer_freq": 1,
+    "n_shared_experts": 1, "norm_topk_prob": True, "num_experts_per_tok": 3, "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc", "tie_word_embeddings": False,
+}  # fmt: skip
+
+
+def latent_sizes(query_rank, rank, unrotated, rotated, value_size):
+    return {
+        "q_lora_rank": query_rank, "kv_lora_rank": rank, "qk_nope_head_dim": unrotated,
+        "qk_rope_head_dim": rotated, "v_head_dim": value_size,
+    }  # fmt: skip
+
+
+def latent_yarn(factor, beta_fast):
+    return {
+        "beta_fast": beta_fast, "beta_slow": 1, "factor": factor, "mscale": 1.0, "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": CONTEXT // factor, "type": "yarn",
+    }  # fmt: skip
+
 
 CONFIGS = {
     # Its states have the real size, and on three shards one has no recurrent head.
@@ -206,6 +226,30 @@ CONFIGS = {
         ),
         deepstack=(0, 1),
     ),
+    # Its heads and its cache have the real sizes.
+    "deepseek-v3": shape(
+        "DeepseekV3ForCausalLM", "deepseek_v3", 64, 3, 3, 136, **LATENT, n_group=4, topk_group=2,
+        **latent_sizes(96, 512, 128, 64, 128), n_routed_experts=12, routed_scaling_factor=2.5,
+        num_nextn_predict_layers=1, rope_theta=10000, rope_scaling=latent_yarn(8, 32),
+    ),
+    # As in Moonlight, its queries come straight from the stream.
+    "deepseek-v3-plain-queries": shape(
+        "DeepseekV3ForCausalLM", "deepseek_v3", 56, 4, 4, 136, **LATENT, n_group=1, topk_group=1,
+        **latent_sizes(None, 22, 12, 6, 10), n_routed_experts=5, rope_interleave=False, rope_theta=50000.0,
+    ),
+    "kimi-k2.5": wrapped(
+        "KimiK25ForConditionalGeneration", "kimi_k25",
+        shape(
+            "", "kimi_k2", 56, 5, 5, 136, layers=3, **LATENT, n_group=1, topk_group=1, rms_norm_eps=1e-5,
+            **latent_sizes(40, 32, 16, 8, 24), n_routed_experts=6, routed_scaling_factor=2.827,
+            num_nextn_predict_layers=0, rope_theta=50000.0, rope_scaling=latent_yarn(16, 1.0),
+        ),
+        tie_word_embeddings=False, projection_hidden_size=8,
+        vision_config={
+            "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1,
+            "pos_emb_height": 2, "pos_emb_width": 2, "patch_size": 2,
+        },
+    ),
 }  # fmt: skip
 HYBRIDS = ("qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h")
 
@@ -216,6 +260,7 @@ DRAFTING = {
     "qwen3-next": "mtp.layers.0.input_layernorm.weight",
     "nemotron-h": "mtp.layers.0.norm.weight",
     "glm4-moe": "model.layers.3.input_layernorm.weight",
+    "deepseek-v3": "model.layers.2.input_layernorm.weight",
     "minimax-m2": "model.layers.4.input_layernorm.weight",
     "mimo-v2-flash": "model.mtp.layers.0.input_layernorm.weight",
 }

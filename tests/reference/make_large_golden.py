@@ -22,7 +22,7 @@ from make_golden import generate, write_cases
 
 
 def class_of(name):
-    return getattr(transformers, CONFIGS[name]["architectures"][0])
+    return getattr(transformers, CONFIGS[name]["architectures"][0].replace("KimiK25", "Kimi_K25"))
 
 
 def saved_layout(name, folder):
