@@ -276,10 +276,11 @@ static bool same_place(struct place one, struct place other)
     return one.bundle == other.bundle && one.span == other.span;
 }
 
-static void fetch_now(const struct kv_pool *pool, struct span_pages pages)
+static void fetch_keys_now(const struct kv_pool *pool, struct span_pages pages)
 {
+    size_t bytes = pool->head_bytes / (size_t)(pool->padded_key + pool->padded_size) * pool->padded_key;
     for (int32_t page = 0; page < pages.count; page++)
-        for (size_t at = 0; at < pool->head_bytes; at += 64)
+        for (size_t at = 0; at < bytes; at += 64)
             __builtin_prefetch(pages.head + pages.pages[page] * pool->page_bytes + at, 0, 2);
 }
 
@@ -291,7 +292,7 @@ static void run_item(void *argument, int32_t item, int32_t thread)
     struct place start = start_of_item(job, job->items - 1 - item);
     struct place end = start_of_item(job, job->items - item);
     if (!same_place(start, end))
-        fetch_now(job->pool, pages_of(job, start));
+        fetch_keys_now(job->pool, pages_of(job, start));
     for (struct place place = start, next; !same_place(place, end); place = next) {
         bool is_last = place.span + 1 == place.bundle->spans;
         next = is_last ? (struct place){place.bundle + 1, 0} : (struct place){place.bundle, place.span + 1};

@@ -2,7 +2,8 @@
  * position that a query cannot see gets a weight of exactly zero, which leaves its sums as they were.
  *
  * Both products take the span a chunk of pages at a time, which stays in the level 1 cache while all tiles of
- * queries pass it. Meanwhile the next span is fetched, at an even pace. */
+ * queries pass it. Meanwhile what the next product takes is fetched, at an even pace: the span's values, and
+ * then the next span's keys. Looking a whole span ahead would overflow the level 2 cache with large heads. */
 #pragma once
 
 #include "base/types/kv_page.h"
@@ -12,12 +13,12 @@
 
 #define PAGE_VECTORS (KV_PAGE_TOKENS / LANES)
 #define CHUNK_PAGES (CHUNK_TOKENS / KV_PAGE_TOKENS)
-/* Some of the next span is fetched after each so many elements of a key, or positions of a value. */
+/* Some of it is fetched after each so many elements of a key, or positions of a value. */
 #define TURN_LENGTH 8
 /* It is fetched so many bytes at a time, in equal parts from several pages: a core reads memory fastest in a
- * few streams at once. A part divides a head's bytes in a page. */
+ * few streams at once. A part divides the bytes of a head's keys, or values, in a page. */
 #define FETCH_BYTES 512
-#define FETCH_STREAMS 4
+#define FETCH_STREAMS 8
 
 INLINE size_t kv_size(enum dtype dtype)
 {
@@ -41,10 +42,10 @@ INLINE size_t page_keys(const struct span *span)
 struct fetcher {
     struct span_pages left;
     size_t page_bytes;
-    size_t head_bytes;
-    size_t offset; /* in the first pages that are left */
-    int32_t pace;  /* bytes for each turn */
-    int32_t owed;  /* the bytes by which it is behind that pace */
+    size_t wanted_bytes; /* of each page */
+    size_t offset;       /* in the first pages that are left */
+    int32_t pace;        /* bytes for each turn */
+    int32_t owed;        /* the bytes by which it is behind that pace */
 };
 
 static inline void fetch_piece(struct fetcher *fetcher)
@@ -60,7 +61,7 @@ static inline void fetch_piece(struct fetcher *fetcher)
             __builtin_prefetch(piece + line, 0, 2);
     }
     fetcher->offset += FETCH_BYTES / FETCH_STREAMS;
-    if (fetcher->offset == fetcher->head_bytes) {
+    if (fetcher->offset == fetcher->wanted_bytes) {
         fetcher->offset = 0;
         fetcher->left.pages += MIN(FETCH_STREAMS, fetcher->left.count);
         fetcher->left.count -= FETCH_STREAMS;
@@ -296,22 +297,39 @@ static void list_scales(const struct span *span, float *scales)
     }
 }
 
+/* For the time that the product with `half` takes. */
+INLINE struct fetcher fetcher_during(enum dtype dtype, const struct span *span, struct tiling tiling,
+                                     enum kv_half half)
+{
+    size_t key_bytes = page_keys(span) * kv_size(dtype);
+    size_t value_bytes = (size_t)KV_PAGE_TOKENS * span->padded_size * kv_size(dtype);
+    struct fetcher fetcher = {span->next, span->page_bytes, .wanted_bytes = key_bytes};
+    if (half == KEYS && !span->values_in_keys) {
+        fetcher.left = span->own;
+        fetcher.left.head += key_bytes;
+        fetcher.wanted_bytes = value_bytes;
+    }
+    /* In a turn, a tile takes its vectors' worth of keys or values for each element or position. */
+    size_t turn_bytes = (size_t)TURN_LENGTH * tile_vectors(tiling.rows) * LANES * kv_size(dtype);
+    size_t taken = (size_t)tiling.count * span->own.count * (half == KEYS ? key_bytes : value_bytes);
+    fetcher.pace = (int32_t)DIVIDE_UP(
+        turn_bytes * ROUND_UP(fetcher.left.count, FETCH_STREAMS) * fetcher.wanted_bytes, taken);
+    return fetcher;
+}
+
 INLINE void attend(enum dtype dtype, const struct span *span)
 {
     struct tiling tiling = tiling_of_rows(span->count, TILE_ROWS);
-    size_t page_values = span->values_in_keys ? 0 : (size_t)KV_PAGE_TOKENS * span->padded_size;
-    struct fetcher fetcher = {span->next, span->page_bytes,
-                              .head_bytes = (page_keys(span) + page_values) * kv_size(dtype)};
-    /* A tile takes its vectors' worth of the span's keys and values for each element or position. */
-    size_t turn_bytes = (size_t)TURN_LENGTH * tile_vectors(tiling.rows) * LANES * kv_size(dtype);
-    fetcher.pace = DIVIDE_UP((int32_t)turn_bytes * ROUND_UP(span->next.count, FETCH_STREAMS),
-                             tiling.count * span->own.count);
+    struct fetcher fetcher;
     struct chunk chunk = {.fetcher = &fetcher};
     float scales[2 * SPAN_TOKENS];
     if (dtype == DTYPE_FP8)
         list_scales(span, scales);
 
     for (enum kv_half half = KEYS; half <= VALUES; half++) {
+        /* Where the values are in the keys, both products fetch the next keys. */
+        if (half == KEYS || !span->values_in_keys)
+            fetcher = fetcher_during(dtype, span, tiling, half);
         pass_chunks(dtype, span, tiling, chunk, half);
         for (int32_t index = 0; half == KEYS && index < tiling.count; index++)
             weigh_tile(span, tiling_rows(tiling, index), dtype == DTYPE_FP8 ? scales : NULL);
