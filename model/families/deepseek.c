@@ -87,5 +87,6 @@ const struct family family_kimi_k25 = {
     .defaults = {DEFAULTS, .embedding.tied = true},
     .read = read_deepseek_v3,
     .names.prefixes = {{"language_model.model.", "language_model."}, {"model.language_model.", ""}},
+    .names.other_layers = "blocks", /* as transformers saves them */
     .ignored = {"*vision_tower.*", "*mm_projector.*"},
 };

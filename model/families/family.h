@@ -85,7 +85,8 @@ struct tensor_names {
         const char *own;
     } renames[FAMILY_MAX_RENAMES];
     struct name_prefixes prefixes[FAMILY_MAX_PREFIXES]; /* none for Llama's; the checkpoint shows which */
-    bool transposed_layers;                             /* their matrices are stored [inputs, outputs] */
+    const char *other_layers; /* NULL, or what some checkpoints have in place of "layers" */
+    bool transposed_layers;   /* their matrices are stored [inputs, outputs] */
     /* The same for stacked experts in floats. It counts only where their shape could be either. */
     bool transposed_experts;
 };

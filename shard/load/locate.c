@@ -46,7 +46,7 @@ static struct tensor_name scope_name(const struct locator *locator, const struct
     case SCOPE_LAYER:
     case SCOPE_EXPERT:
         snprintf(name.text, sizeof name.text, "%s%.40s.%d.", prefixes.body,
-                 own_name(locator, spec, NAME_LAYERS).text, spec->layer);
+                 locator->layers ? locator->layers : own_name(locator, spec, NAME_LAYERS).text, spec->layer);
         break;
     case SCOPE_OUTPUT_HEAD:
         snprintf(name.text, sizeof name.text, "%s", prefixes.head);
@@ -117,6 +117,15 @@ static struct name_prefixes find_tower_prefixes(const struct checkpoint *checkpo
     return prefixes[0];
 }
 
+static struct locator with_saved_layers(struct locator locator)
+{
+    static const struct tensor_spec probe = {.parts = {{.module = NAME_NORM_BEFORE_ATTENTION}},
+                                             .scope = SCOPE_LAYER};
+    struct locator other = locator;
+    other.layers = locator.family->names.other_layers;
+    return locator.checkpoint && other.layers && find(&other, &probe, 0) ? other : locator;
+}
+
 struct locator locator_create(const struct checkpoint *checkpoint, const struct model_config *config)
 {
     static const struct tensor_spec final_norm = {.parts = {{.module = NAME_FINAL_NORM}}};
@@ -127,14 +136,14 @@ struct locator locator_create(const struct checkpoint *checkpoint, const struct 
      * tied embedding may be missing. */
     const struct tensor_spec *probe =
         config->stack.norms.placement == NORM_OF_STREAM ? &locate_embedding : &final_norm;
-    struct locator locator = {checkpoint, config, family, prefixes[0],
-                              find_tower_prefixes(checkpoint, config)};
+    struct locator locator = {
+        checkpoint, config, family, prefixes[0], find_tower_prefixes(checkpoint, config), NULL};
     for (int i = 1; checkpoint && i < FAMILY_MAX_PREFIXES && prefixes[i].body; i++) {
-        struct locator other = {checkpoint, config, family, prefixes[i], locator.tower_prefixes};
+        struct locator other = {checkpoint, config, family, prefixes[i], locator.tower_prefixes, NULL};
         if (find(&other, probe, 0))
-            return other;
+            return with_saved_layers(other);
     }
-    return locator;
+    return with_saved_layers(locator);
 }
 
 /* Of a tied embedding and output head, either may be the one that was saved. */

@@ -11,6 +11,7 @@ struct locator {
     const struct family *family;
     struct name_prefixes prefixes; /* of the text model */
     struct name_prefixes tower_prefixes;
+    const char *layers; /* NULL, or the family's `other_layers` */
 };
 
 struct tensor_name {

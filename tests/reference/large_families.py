@@ -343,6 +343,8 @@ def published_tensors(model):
             name: values.transpose(0, 2, 1) if ".experts." in name else values
             for name, values in tensors.items()
         }
+    if model == "kimi-k2.5":
+        tensors = {name.replace("model.blocks.", "model.layers."): values for name, values in tensors.items()}
     if model in DRAFTING:
         tensors[DRAFTING[model]] = np.ones(8, np.float32)
     return tensors
