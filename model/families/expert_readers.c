@@ -43,6 +43,7 @@ bool config_read_sigmoid_experts(const cJSON *config, struct family_settings *se
     experts->rank_biases = experts->renormalize = true;
     return config_read_experts(config, settings, error) && read_groups(config, experts, error) &&
            config_require_string(config, "scoring_func", "sigmoid", error) &&
+           config_require_string(config, "topk_method", "noaux_tc", error) &&
            json_read_int32(config, "moe_intermediate_size", 1, CONFIG_MAX_WIDTH, &experts->width, error) &&
            json_read_bool(config, "norm_topk_prob", &experts->renormalize, error) &&
            config_read_float(config, "routed_scaling_factor", 1e-6, 1e6, &experts->factor, error);

@@ -47,8 +47,8 @@ def weights_of(server):
 
 
 # Between them: biases that count once, latent and shared experts, outputs that are normed apart,
-# a scaled input, norms across heads, and a shard that has no expert.
-@pytest.mark.parametrize("name", ["gpt-oss", "nemotron-h", "gemma4-moe", "llama4", "minimax-m2"])
+# a scaled input, norms across heads, latent attention, and a shard that has no expert.
+@pytest.mark.parametrize("name", ["gpt-oss", "nemotron-h", "gemma4-moe", "llama4", "minimax-m2", "kimi-k2.5"])
 def test_whole_experts_give_the_bits_and_the_hash_of_any_other_layout(folder, name):
     whole = ("-tp", 3, "--enable-expert-parallel", "--tensor-split", "9,1,6")
     layouts = [CHUNKS, ("-tp", 2), whole]
@@ -71,7 +71,7 @@ def test_experts_are_whole_if_asked_or_if_many_and_narrow(folder, name, flags, i
         assert ("whole experts" in server.log) == is_even
 
 
-@pytest.mark.parametrize("name", ["llama4", "mimo-v2-flash", "glm4-moe"])
+@pytest.mark.parametrize("name", ["llama4", "mimo-v2-flash", "glm4-moe", "deepseek-v3"])
 def test_a_request_has_the_same_bits_in_any_batch_and_from_the_prefix_cache(folder, name):
     with servers(folder(name), ("--threads", 3), CHUNKS) as (together, chunked):
         expected = [choice["logprobs"] for choice in together.complete(PROMPTS)]
@@ -80,7 +80,7 @@ def test_a_request_has_the_same_bits_in_any_batch_and_from_the_prefix_cache(fold
         assert chunked.cached_tokens() > 300
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "nemotron-h", "gpt-oss", "mimo-v2-flash"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "nemotron-h", "gpt-oss", "mimo-v2-flash", "deepseek-v3"])
 def test_weights_may_be_quantized_at_load_or_random(folder, name):
     (case,) = golden.load(name, part=slice(2, 3))
     layouts = [("-q", "int8", "-tp", 3), ("--load-format", "dummy", "-q", "int4", "--kv-cache-dtype", "fp8")]
@@ -91,7 +91,7 @@ def test_weights_may_be_quantized_at_load_or_random(folder, name):
         assert np.isfinite(random.complete(case["prompt_ids"])[0]["logprobs"]["token_logprobs"]).all()
 
 
-@pytest.mark.parametrize("name", ["gemma4", "llama4", "mistral3"])
+@pytest.mark.parametrize("name", ["gemma4", "llama4", "mistral3", "kimi-k2.5"])
 def test_a_model_whose_tower_does_not_run_refuses_an_image_by_name(folder, name):
     part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     with Server(folder(name), *SMALL) as server:

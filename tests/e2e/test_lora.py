@@ -93,6 +93,7 @@ def test_three_shards_match_peft(grouped):
         ("mixtral", "-tp 2"),
         ("qwen3-next", "-tp 2"),
         ("gemma4", "-tp 2"),
+        ("deepseek-v3", "-tp 2"),
         ("fp8-channel", "-tp 3"),
     ],
 )
@@ -103,6 +104,12 @@ def test_families_and_layouts_match_peft(start, adapters, base, options):
             expert = with_tensor(f"{PREFIX}model.layers.0.mlp.gate.lora_A.weight", np.ones((5, 72)))
             write_adapter(adapters / "router", "mixtral", tensors=expert(random_tensors("mixtral")))
             assert "adapts experts or their router" in refusal(server, "router")
+        if base == "deepseek-v3":
+            expansion = with_tensor(
+                f"{PREFIX}model.layers.0.self_attn.kv_b_proj.lora_A.weight", np.ones((5, 512))
+            )
+            write_adapter(adapters / "expansion", base, tensors=expansion(random_tensors(base)))
+            assert "kv_b_proj" in refusal(server, "expansion")
 
 
 def test_deterministic_adapters_have_the_same_bits_on_any_layout(start):

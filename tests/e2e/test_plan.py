@@ -145,15 +145,23 @@ def test_32_h200s_hold_the_published_models_and_the_others_are_refused_by_name(c
     placed = 0
     for config in sorted(configs.glob("*/config.json")):
         # One layout is enough to show a place, and takes far less time than all.
-        run = Command("plan", config.parent, "--json", "--devices", "32xh200", "-tp", 8, "-pp", 1)
+        stages = 2 if "Kimi-K2-" in config.parent.name else 1
+        run = Command("plan", config.parent, "--json", "--devices", "32xh200", "-tp", 8, "-pp", stages)
         if run.wait() == 0:
-            assert json.loads(run.output)["recommended"] == "-tp 8 -dp 4"
+            assert json.loads(run.output)["recommended"] == ("-tp 8 -dp 4", "-tp 8 -pp 2 -dp 2")[stages - 1]
             placed += 1
         else:
-            assert re.search("DeepSeek|Kimi|GLM-5|MiniMax-M3", config.parent.name), run.log
+            assert re.search("DeepSeek-V(3.2|4)|Kimi-K3|GLM-5|MiniMax-M3", config.parent.name), run.log
             (architecture,) = json.loads(config.read_text())["architectures"]
             assert re.search(f"architecture {architecture} .* is not supported", run.refusal())
-    assert placed >= 34
+    assert placed >= 37
+
+
+def test_a_latent_cache_is_small_and_whole_on_every_shard(configs):
+    for devices, shards in (("8xb200", 8), ("4xb300", 4), ("8xgb200", 8), ("16xrtxpro6000", 16)):
+        (layout,) = plan(configs / "deepseek-ai--DeepSeek-R1", "--devices", devices, "-tp", shards)["layouts"]
+        least = min(shard["kv_bytes"] for shard in layout["shards"])
+        assert layout["fits"] and least == layout["kv_tokens"] * 61 * (512 + 64) * 2
 
 
 def test_recurrent_states_count_in_memory_sequences_and_speed(configs):

@@ -31,7 +31,8 @@ def test_the_plan_knows_from_the_config_which_matrices_are_quantized(checkpoint,
     with Server(checkpoint(name)) as server:
         loaded = server.shards()[0]["weight_bytes"]
     plan = json.loads(Command("plan", checkpoint(name), "--json", "--devices", "1xh100").result())
-    kv_scales = 8 * (2 if name == "gpt-oss-mxfp4" else 1)  # which it counts for each attention layer
+    # It counts these for each layer of ordinary attention.
+    kv_scales = 8 * {"gpt-oss-mxfp4": 2, "deepseek-v3-fp8": 0, "kimi-k2.5-int4": 0}.get(name, 1)
     assert plan["layouts"][0]["shards"][0]["weight_bytes"] == loaded + kv_scales
 
 

@@ -72,6 +72,9 @@ ADAPTERS = {
         "qwen3-next", lora([*ATTENTION, "in_proj_qkvz", "in_proj_ba", "out_proj"], use_dora=True),
     ),
     "gemma4": Adapter("gemma4", lora([*ATTENTION, "down_proj"])),
+    "deepseek-v3": Adapter(
+        "deepseek-v3", lora(["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"], use_dora=True),
+    ),
     "mixtral": Adapter("mixtral", lora(ATTENTION)),
     "quantized": Adapter("fp8-channel", lora("all-linear")),
     "quantized-dora": Adapter("fp8-channel", lora("all-linear", use_dora=True)),

@@ -10,10 +10,12 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 from safetensors import safe_open
+from transformers.models.deepseek_v3 import modeling_deepseek_v3
 
 import family_models
 import large_families
@@ -46,6 +48,26 @@ def load(name, folder, layout):
     return model
 
 
+def round_to_fp8(values):
+    """Any power of two that keeps them in range gives the same result."""
+    return (values * 32).to(torch.float8_e4m3fn).float() / 32
+
+
+def write_with_fp8_cache(name, model, prompts):
+    """Rounds what latent attention caches: the normed latent vector, and the rotated key."""
+    for path, module in model.named_modules():
+        if path.endswith("kv_a_layernorm"):
+            module.register_forward_hook(lambda _module, _inputs, latent: round_to_fp8(latent))
+    rotate = modeling_deepseek_v3.apply_rotary_pos_emb_interleave
+
+    def rotate_and_round(*arguments, **keywords):
+        queries, key = rotate(*arguments, **keywords)
+        return queries, round_to_fp8(key)
+
+    with mock.patch.object(modeling_deepseek_v3, rotate.__name__, rotate_and_round):
+        write_cases(f"{name}-fp8-cache", model, prompts, 3)
+
+
 def main():
     torch.set_num_threads(1)
     names = sys.argv[1:] or list(CONFIGS)
@@ -60,6 +82,8 @@ def main():
             published, saved = (load(name, Path(scratch), layout) for layout in ("published", "saved"))
             assert generate(published, prompts[3], 2) == generate(saved, prompts[3], 2), name
             write_cases(name, published, prompts, family_models.NEW_TOKENS)
+            if name == "kimi-k2.5":
+                write_with_fp8_cache(name, published, prompts[:2])
 
 
 if __name__ == "__main__":

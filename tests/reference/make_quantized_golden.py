@@ -6,8 +6,8 @@ dequantized by its format's own library, and transformers generates from the res
         antlr4-python3-runtime==4.9.3 pulp scipy nvidia-ml-py requests urllib3 certifi charset_normalizer
     python tests/reference/make_quantized_golden.py [NAME...]
 
-Needs torch and transformers too. fp8-channel, w8a8 and both w4a16 need compressed-tensors 0.14.0.1 instead,
-since later versions no longer read act-order.
+Needs torch and transformers too. fp8-channel, w8a8, both w4a16 and kimi-k2.5-int4 need
+compressed-tensors 0.14.0.1 instead, since later versions no longer read act-order.
 """
 
 import importlib.util
@@ -144,9 +144,9 @@ def write_family_golden(name, scratch):
         assert stored[tensor].shape == sizes
         tensors[tensor] = stored[tensor].contiguous().numpy()
     folder = tiny_models.write_model(scratch / "plain", tiny_models.Recipe(model.config, "F32"), tensors)
-    loaded = getattr(transformers, model.config["architectures"][0]).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    loaded = getattr(
+        transformers, model.config["architectures"][0].replace("KimiK25", "Kimi_K25")
+    ).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     prompts = family_models.Model({}).prompts()[:3]
     make_golden.write_cases(f"quantized-{name}", loaded, prompts, family_models.NEW_TOKENS)
 

@@ -11,10 +11,10 @@ import numpy as np
 import large_families
 import quantized_models
 from large_families import CONFIGS
-from quantized_models import Model, modelopt, random_fp8, random_scales
+from quantized_models import Model, compressed, modelopt, random_fp8, random_scales
 
-# NVFP4 needs widths that are multiples of 16.
-WIDER = {56: 64, 72: 80, 136: 144}
+# NVFP4 needs widths that are multiples of 16, and Kimi's groups multiples of 32.
+WIDER = {"nemotron-h-nvfp4": {56: 64, 72: 80, 136: 144}, "kimi-k2.5-int4": {56: 64, 72: 96}}
 BLOCK = 32
 
 # Each model's family, its quantization config, and an expression for the names of its quantized matrices.
@@ -50,22 +50,43 @@ FAMILIES = {
         modelopt("NVFP4", ignore=["lm_head", "backbone.layers.3*", "*latent_proj"]),
         r"\.(in|out|up|down)_proj\.weight",
     ),
+    # Even the matrices that make each head's keys and values are quantized.
+    "deepseek-v3-fp8": (
+        "deepseek-v3",
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]},
+        r"_proj(_with_mqa)?\.weight",
+    ),
+    "kimi-k2.5-int4": (
+        "kimi-k2.5",
+        compressed("pack-quantized", type="int", num_bits=4, strategy="group", group_size=32) | {
+            "ignore": [
+                "lm_head", "re:.*self_attn.*", "re:.*shared_experts.*",
+                r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+            ],
+        },
+        r"\.experts\.\d",
+    ),
 }  # fmt: skip
+
+
+def widened(config, wider):
+    """`wider` replaces sizes, also in the text model's own config."""
+    config = {
+        key: wider.get(value, value) if key.endswith("_size") else value for key, value in config.items()
+    }
+    return config | (
+        {"text_config": widened(config["text_config"], wider)} if "text_config" in config else {}
+    )
 
 
 def model_of(name):
     family, quantization, _ = FAMILIES[name]
-    config = CONFIGS[family]
-    if name.endswith("nvfp4"):
-        config = {
-            key: WIDER.get(value, value) if key.endswith("_size") else value for key, value in config.items()
-        }
-    return Model(config, quantization)
+    return Model(widened(CONFIGS[family], WIDER.get(name, {})), quantization)
 
 
 def shapes(name):
     """Of its tensors as floats."""
-    wider = WIDER if name.endswith("nvfp4") else {}
+    wider = WIDER.get(name, {})
     return {
         tensor: tuple(wider.get(size, size) for size in values.shape)
         for tensor, values in large_families.saved_tensors(FAMILIES[name][0]).items()
@@ -94,6 +115,9 @@ def quantized_tensors(name, tensor, sizes):
         blocks = tuple(math.ceil(size / BLOCK) for size in sizes)
         scales = random_scales(f"{module} scales", blocks, "BF16", 100, sizes[1])
         return {tensor: random_fp8(module, sizes), f"{tensor}_scale_inv": scales}
+    if name.endswith("int4"):
+        parts = quantized_models.module_tensors(model_of(name), module, *sizes)
+        return {f"{module}.{leaf}": part for leaf, part in parts.items()}
     parts = quantized_models.modelopt_tensors(FAMILIES[name][1], module, *sizes)
     if module.endswith("down_proj"):  # the activation before it squares
         parts["weight_scale_2"] = ("F32", np.asarray(parts["weight_scale_2"][1] / 4))

@@ -89,6 +89,7 @@ UNIT_TEST(a_config_with_no_keys_is_the_default_model_of_transformers)
         {"qwen3_5_moe_text", 34660610688, 32768, 0},
         {"nemotron_h", 1968355720, 4096, 0},
         {"glm4_moe", 106851591808, 131072, 0},
+        {"deepseek_v3", 671026419200, 4096, 0},
         {"minimax_m2", 228689764864, 196608, 0},
         {"gpt_oss", 116829156672, 131072, 128},
         {"mimo_v2_flash", 308778780864, 131072, 0},
@@ -104,7 +105,8 @@ UNIT_TEST(a_config_with_no_keys_is_the_default_model_of_transformers)
         assert_int_equal(slice_weight_bytes(whole, DTYPE_FLOAT32, WEIGHT_FLOAT), 4 * defaults[i].parameters);
         model_slice_free(whole);
         assert_int_equal(model.max_context, defaults[i].context);
-        assert_int_equal(model.stack.blocks[stack_find_block(&model.stack, BLOCK_ATTENTION)].attention.window,
+        int32_t attention = stack_find_block(&model.stack, BLOCK_ATTENTION);
+        assert_int_equal(attention < 0 ? 0 : model.stack.blocks[attention].attention.window,
                          defaults[i].window);
     }
 }
@@ -227,6 +229,11 @@ UNIT_TEST(what_would_be_computed_wrongly_is_refused_by_name)
         {"glm4_moe", GLM ", 'n_group': 3, 'topk_group': 2", "n_group"},
         {"glm4_moe", GLM ", 'n_group': 64, 'topk_group': 2", "topk_group"},
         {"glm4_moe", GLM ", 'scoring_func': 'softmax'", "scoring_func"},
+        {"deepseek_v3", "'attention_bias': true", "attention_bias"},
+        {"deepseek_v3", "'moe_layer_freq': 2", "moe_layer_freq"},
+        {"deepseek_v3", "'qk_rope_head_dim': 63", "qk_rope_head_dim"},
+        {"deepseek_v3", "'scoring_func': 'softmax'", "scoring_func"},
+        {"deepseek_v3", "'topk_method': 'greedy'", "topk_method"},
         {"minimax_m2", "'attn_type_list': [1, 0]", "lightning"},
         {"mimo_v2_flash", "'swa_rope_theta': 5", "swa_rope_theta"},
         {"mimo_v2_flash", "'v_head_dim': 256", "a value has 256"},

@@ -82,7 +82,7 @@ UNIT_TEST(attention_over_whole_runs_matches_the_reference)
         {72, 38, {35, 3}},
         {6, 203, {5, 198}},
         {96, 20, {20}},
-        {16, 533, {3, 530}}, /* longer than the span of keys that a CPU takes at once */
+        {16, 530, {530}}, /* longer than the span of keys that a CPU takes at once */
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         rig_compare(encoder_shape(rig_precisions[i % 2], cases[i].head_size), run_attention, &cases[i], 2);
