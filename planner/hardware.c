@@ -18,12 +18,16 @@ static const struct kind {
     int capability;
     double gibibytes, memory_gbps, teraflops, link_gbps, network_gbps;
 } kinds[] = {
+    {"gb200", "GB200", 10, 184, 8000, 2500, 900, 50}, /* before the name that is part of its own */
+    {"b200", "B200", 10, 178, 7700, 2250, 900, 50},
+    {"b300", "B300", 10, 267, 7700, 2250, 900, 100},
     {"h100", "H100", 9, 79, 3350, 989, 450, 50},
     {"h200", "H200", 9, 139, 4800, 989, 450, 50},
     {"a100", "A100-SXM4-80", 8, 79, 2039, 312, 300, 25},
     {"a100-40gb", "A100", 8, 39, 1555, 312, 300, 25},
     {"l40s", "L40S", 8, 44, 864, 362, 32, 3},
     {"l4", "L4", 8, 22, 300, 121, 32, 3},
+    {"rtxpro6000", "RTX PRO 6000", 12, 94, 1597, 480, 64, 25}, /* the server edition */
     {"rtx4090", "4090", 8, 23, 1008, 165, 32, 1.25},
 };
 static const struct kind unknown_gpu = {"gpu", "", 8, 0, 800, 100, 32, 1.25};
