@@ -11,6 +11,10 @@ extern const struct trial_case trial_prefill_attention; /* runs of several rows,
 extern const struct trial_case trial_decode_attention;  /* runs of one row */
 extern const struct trial_case trial_whole_attention;
 
+/* latent.c. The detail is a `struct latent_shape`. */
+extern const struct trial_case trial_latent_short_runs;
+extern const struct trial_case trial_latent_long_runs; /* for which a back end may expand keys and values */
+
 /* mixture.c */
 
 struct mixture_example {

@@ -15,29 +15,39 @@ static bool uses_tensor_cores(const struct cuda_backend *cuda, const struct atte
 
 bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind)
 {
+    if (kind->latent)
+        return cuda_uses_latent_tiles(cuda, kind->latent);
     return uses_tensor_cores(cuda, kind) && cuda_may_use(cuda, VARIANT_PREFILL_ATTENTION);
 }
 
 /* It sums in another order than the prefill kernel does, and in one that depends on the other runs. */
 bool cuda_uses_decode_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind)
 {
-    return uses_tensor_cores(cuda, kind) && !cuda->options.compute.deterministic &&
-           cuda_may_use(cuda, VARIANT_DECODE_ATTENTION);
+    if (cuda->options.compute.deterministic)
+        return false;
+    if (kind->latent)
+        return cuda_uses_latent_tiles(cuda, kind->latent);
+    return uses_tensor_cores(cuda, kind) && cuda_may_use(cuda, VARIANT_DECODE_ATTENTION);
+}
+
+struct attention_kind *cuda_add_attention_kind(struct cuda_backend *cuda, struct attention_shape shape,
+                                               const struct latent *latent)
+{
+    /* One more kind moves a step's arrays, whose addresses a graph has recorded. */
+    CHECK(cuda->kind_count < MAX_ATTENTION_KINDS && !cuda->graphs.recorded);
+    struct attention_kind *kind = &cuda->kinds[cuda->kind_count];
+    *kind = (struct attention_kind){shape, .index = cuda->kind_count++, .latent = latent};
+    size_t partial_heads = cuda_most_partials(cuda, kind) * (size_t)shape.heads.queries.count;
+    kind->spare_page = cuda_scratch(cuda, cuda_page_bytes(&cuda->options, &shape.heads), 1);
+    kind->partial_outputs =
+        cuda_scratch(cuda, partial_heads * (size_t)attention_result_size(&shape), sizeof(float));
+    kind->partial_log_sums = cuda_scratch(cuda, partial_heads, sizeof(float));
+    return cuda->failed ? NULL : kind;
 }
 
 struct attention_kind *cuda_attention_kind_create(struct backend *backend, struct attention_shape shape)
 {
-    struct cuda_backend *cuda = cuda_of(backend);
-    /* One more kind moves a step's arrays, whose addresses a graph has recorded. */
-    CHECK(cuda->kind_count < MAX_ATTENTION_KINDS && !cuda->graphs.recorded);
-    struct attention_kind *kind = &cuda->kinds[cuda->kind_count];
-    *kind = (struct attention_kind){shape, .index = cuda->kind_count++};
-    size_t partial_heads = cuda_most_partials(cuda, kind) * (size_t)shape.heads.queries.count;
-    kind->spare_page = cuda_scratch(cuda, cuda_kv_page_bytes(backend, &shape.heads), 1);
-    kind->partial_outputs =
-        cuda_scratch(cuda, partial_heads * (size_t)head_value_size(&shape.heads), sizeof(float));
-    kind->partial_log_sums = cuda_scratch(cuda, partial_heads, sizeof(float));
-    return cuda->failed ? NULL : kind;
+    return cuda_add_attention_kind(cuda_of(backend), shape, NULL);
 }
 
 size_t cuda_kv_page_bytes(struct backend *backend, const struct head_layout *heads)
@@ -85,7 +95,7 @@ void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const stru
     }
 }
 
-static void *kv_layer(const struct attention_kind *kind, const struct kv_pool *pool, int32_t layer)
+void *cuda_kv_layer(const struct attention_kind *kind, const struct kv_pool *pool, int32_t layer)
 {
     if (!pool)
         return kind->spare_page;
@@ -93,7 +103,7 @@ static void *kv_layer(const struct attention_kind *kind, const struct kv_pool *p
            pool->own_bytes * (size_t)(layer % pool->plane_layers);
 }
 
-static int32_t page_stride(const struct backend *backend, const struct kv_pool *pool)
+int32_t cuda_page_stride(const struct backend *backend, const struct kv_pool *pool)
 {
     return pool ? (int32_t)(pool->page_bytes / dtype_size(backend->kv_dtype)) : 0;
 }
@@ -110,8 +120,8 @@ void cuda_normalize_and_store(struct backend *backend, const struct batch *batch
                                        .rotated = attention_rotated(&kind->shape),
                                        .adjacent_pairs = kind->shape.adjacent_pairs,
                                        .qkv = qkv,
-                                       .kv_layer = kv_layer(kind, pool, layer),
-                                       .page_stride = page_stride(backend, pool),
+                                       .kv_layer = cuda_kv_layer(kind, pool, layer),
+                                       .page_stride = cuda_page_stride(backend, pool),
                                        .fp8_kv = cuda->base.kv_dtype == DTYPE_FP8,
                                        .heads = kind->shape.heads,
                                        .dtype = backend->activation_dtype,
@@ -131,27 +141,34 @@ void cuda_rope_and_store(struct backend *backend, const struct batch *batch,
                              qkv, pool, layer);
 }
 
+struct attention_arguments cuda_attention_arguments(const struct cuda_backend *cuda,
+                                                    const struct batch *batch,
+                                                    const struct attention_kind *kind,
+                                                    const struct kv_pool *pool, int32_t layer)
+{
+    return (struct attention_arguments){.work = cuda->step.attention[kind->index],
+                                        .pages = batch->pages,
+                                        .page_shifts = batch->page_shifts,
+                                        .positions = batch->positions,
+                                        .kv_layer = cuda_kv_layer(kind, pool, layer),
+                                        .page_stride = cuda_page_stride(&cuda->base, pool),
+                                        .fp8_kv = cuda->base.kv_dtype == DTYPE_FP8,
+                                        .partial_outputs = kind->partial_outputs,
+                                        .partial_log_sums = kind->partial_log_sums,
+                                        .heads = kind->shape.heads,
+                                        .dtype = cuda->base.activation_dtype,
+                                        .multiprocessors = cuda->properties.multiProcessorCount};
+}
+
 void cuda_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
                     const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
                     void *out)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    struct attention_arguments arguments = {.work = cuda->step.attention[kind->index],
-                                            .pages = batch->pages,
-                                            .page_shifts = batch->page_shifts,
-                                            .positions = batch->positions,
-                                            .qkv = qkv,
-                                            .kv_layer = kv_layer(kind, pool, layer),
-                                            .page_stride = page_stride(backend, pool),
-                                            .fp8_kv = cuda->base.kv_dtype == DTYPE_FP8,
-                                            .out = out,
-                                            .partial_outputs = kind->partial_outputs,
-                                            .partial_log_sums = kind->partial_log_sums,
-
-                                            .heads = kind->shape.heads,
-                                            .dtype = backend->activation_dtype,
-                                            .rule = rule,
-                                            .multiprocessors = cuda->properties.multiProcessorCount};
+    struct attention_arguments arguments = cuda_attention_arguments(cuda, batch, kind, pool, layer);
+    arguments.qkv = qkv;
+    arguments.out = out;
+    arguments.rule = rule;
     if (cuda_uses_prefill_kernel(cuda, kind))
         CUDA_TRY(cuda, launch_prefill_attention(&arguments, cuda_queue(cuda)));
     else

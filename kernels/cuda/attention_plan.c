@@ -13,7 +13,7 @@ static const struct split_rule DECODE_RULE = {3, 8};
 
 /* One of the two lists, while it is written. */
 struct part_list {
-    struct split_rule rule;
+    const struct split_rule *rule;
     struct attention_part *parts; /* NULL while they are only counted */
     int32_t count;
     int64_t pages; /* that all its rows see, tile by tile */
@@ -36,36 +36,45 @@ static bool splits(const struct cuda_backend *cuda)
 
 /* About how many parts fill the GPU. Splitting adds at most so many to a list, and at most twice so many have
  * partial results. */
-static int32_t part_target(const struct cuda_backend *cuda, struct split_rule rule, int32_t slices)
+static int32_t part_target(const struct cuda_backend *cuda, const struct split_rule *rule,
+                           const struct attention_kind *kind)
 {
-    return MAX(rule.blocks_per_multiprocessor * cuda->properties.multiProcessorCount / MAX(slices, 1), 1);
+    int32_t heads = kind->shape.heads.queries.count;
+    int32_t blocks = rule->blocks_per_multiprocessor;
+    if (kind->latent) /* whose blocks are larger */
+        blocks = rule == &DECODE_RULE && heads <= LATENT_FEW_HEADS ? 2 : 1;
+    int32_t slices = kind->latent ? latent_slices(heads) : attention_slices(kind->shape.heads);
+    return MAX(blocks * cuda->properties.multiProcessorCount / MAX(slices, 1), 1);
 }
 
 static int32_t tile_rows(const struct cuda_backend *cuda, const struct attention_kind *kind)
 {
-    return cuda_uses_prefill_kernel(cuda, kind) ? attention_tile_rows(kind->shape.heads) : 1;
+    if (!cuda_uses_prefill_kernel(cuda, kind))
+        return 1;
+    return kind->latent ? LATENT_TILE_QUERIES / latent_slice_heads(kind->shape.heads.queries.count)
+                        : attention_tile_rows(kind->shape.heads);
 }
 
 size_t cuda_most_partials(const struct cuda_backend *cuda, const struct attention_kind *kind)
 {
-    int32_t slices = attention_slices(kind->shape.heads);
     size_t rows = (size_t)MIN(tile_rows(cuda, kind), cuda->options.max_rows);
-    return 2 * (rows * (size_t)part_target(cuda, PREFILL_RULE, slices) +
-                (size_t)part_target(cuda, DECODE_RULE, slices));
+    return 2 * (rows * (size_t)part_target(cuda, &PREFILL_RULE, kind) +
+                (size_t)part_target(cuda, &DECODE_RULE, kind));
 }
 
 struct attention_counts cuda_most_attention_work(const struct cuda_backend *cuda)
 {
     int32_t rows = cuda->options.max_rows;
-    return (struct attention_counts){rows + part_target(cuda, PREFILL_RULE, 1),
-                                     cuda->options.max_slots + part_target(cuda, DECODE_RULE, 1), rows};
+    int32_t count = cuda->properties.multiProcessorCount;
+    return (struct attention_counts){rows + PREFILL_RULE.blocks_per_multiprocessor * count,
+                                     cuda->options.max_slots + DECODE_RULE.blocks_per_multiprocessor * count,
+                                     rows};
 }
 
 struct attention_counts cuda_attention_work_of_bucket(const struct cuda_backend *cuda,
                                                       const struct attention_kind *kind,
                                                       struct step_bucket bucket)
 {
-    int32_t slices = attention_slices(kind->shape.heads);
     int32_t runs = MIN(bucket.rows, cuda->options.max_slots);
     bool decodes = cuda_uses_decode_kernel(cuda, kind);
     struct attention_counts most = {.tiles = decodes ? 0 : runs, .decodes = decodes ? runs : 0};
@@ -75,8 +84,8 @@ struct attention_counts cuda_attention_work_of_bucket(const struct cuda_backend 
     if (!splits(cuda))
         return most;
     int32_t more_tiles =
-        most.tiles > 0 && cuda_uses_prefill_kernel(cuda, kind) ? part_target(cuda, PREFILL_RULE, slices) : 0;
-    int32_t more_decodes = decodes ? part_target(cuda, DECODE_RULE, slices) : 0;
+        most.tiles > 0 && cuda_uses_prefill_kernel(cuda, kind) ? part_target(cuda, &PREFILL_RULE, kind) : 0;
+    int32_t more_decodes = decodes ? part_target(cuda, &DECODE_RULE, kind) : 0;
     return (struct attention_counts){most.tiles + more_tiles, most.decodes + more_decodes,
                                      MIN(bucket.rows, more_tiles * tile_rows(cuda, kind) + more_decodes)};
 }
@@ -97,8 +106,8 @@ static int32_t share_count(const struct planner *planner, const struct part_list
     const struct cuda_backend *cuda = planner->cuda;
     if (!splits(cuda) || (list == &planner->tiles && !cuda_uses_prefill_kernel(cuda, planner->kind)))
         return 1;
-    int32_t target = part_target(cuda, list->rule, attention_slices(planner->kind->shape.heads));
-    int64_t share_pages = MAX(DIVIDE_UP(list->pages, target), list->rule.least_pages);
+    int32_t target = part_target(cuda, list->rule, planner->kind);
+    int64_t share_pages = MAX(DIVIDE_UP(list->pages, target), list->rule->least_pages);
     return (int32_t)DIVIDE_UP(pages_seen(run), share_pages);
 }
 
@@ -126,6 +135,8 @@ static void visit_tiles(struct planner *planner, const struct batch *batch,
     bool decodes = cuda_uses_decode_kernel(planner->cuda, planner->kind);
     for (int32_t i = 0; i < batch->run_count; i++) {
         struct batch_run run = batch->runs[i];
+        if (planner->kind->latent && cuda_expands_run(planner->cuda, planner->kind->latent, run))
+            continue;
         for (int32_t end = run.row_count; end > 0; end -= rows) {
             int32_t start = MAX(end - rows, 0);
             visit(planner, decodes && run.row_count == 1 ? &planner->decodes : &planner->tiles,
@@ -139,8 +150,8 @@ struct attention_counts cuda_plan_attention(const struct cuda_backend *cuda,
                                             const struct attention_kind *kind, const struct batch *batch,
                                             struct attention_work lists)
 {
-    struct planner planner = {cuda, kind, .tiles = {PREFILL_RULE, .parts = lists.tiles},
-                              .decodes = {DECODE_RULE, .parts = lists.decodes}, .merges = lists.merges};
+    struct planner planner = {cuda, kind, .tiles = {&PREFILL_RULE, .parts = lists.tiles},
+                              .decodes = {&DECODE_RULE, .parts = lists.decodes}, .merges = lists.merges};
     visit_tiles(&planner, batch, count_pages);
     visit_tiles(&planner, batch, add_parts);
     return (struct attention_counts){planner.tiles.count, planner.decodes.count, planner.merge_count};

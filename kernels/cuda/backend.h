@@ -207,6 +207,16 @@ void cuda_rotate_heads(struct backend *backend, int32_t rows, void *qkv, const s
 /* attention.c */
 
 struct attention_kind *cuda_attention_kind_create(struct backend *backend, struct attention_shape shape);
+/* The same, where `latent` may be NULL. */
+struct attention_kind *cuda_add_attention_kind(struct cuda_backend *cuda, struct attention_shape shape,
+                                               const struct latent *latent);
+/* These three take a NULL pool while warming up. The last leaves out the queries, the rule and the output. */
+void *cuda_kv_layer(const struct attention_kind *kind, const struct kv_pool *pool, int32_t layer);
+int32_t cuda_page_stride(const struct backend *backend, const struct kv_pool *pool);
+struct attention_arguments cuda_attention_arguments(const struct cuda_backend *cuda,
+                                                    const struct batch *batch,
+                                                    const struct attention_kind *kind,
+                                                    const struct kv_pool *pool, int32_t layer);
 /* Which attention kernels take runs of several rows, and of one. The general kernel takes the rest. */
 bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind);
 bool cuda_uses_decode_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind);
@@ -229,6 +239,18 @@ void cuda_whole_attention(struct backend *backend, const struct batch *batch, co
                           const struct head_layout *heads, float scale, void *out);
 void cuda_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                        int32_t count);
+
+/* latent.c */
+
+struct latent *cuda_latent_create(struct backend *backend, struct latent_shape shape);
+/* Whether absorbed queries attend on the tensor cores. */
+bool cuda_uses_latent_tiles(const struct cuda_backend *cuda, const struct latent *latent);
+/* Such a run is in no work list. */
+bool cuda_expands_run(const struct cuda_backend *cuda, const struct latent *latent, struct batch_run run);
+void cuda_latent_store(struct backend *backend, const struct batch *batch, const struct latent *latent,
+                       const struct latent_layer *layer, void *compressed, void *query_in);
+void cuda_latent_attention(struct backend *backend, const struct batch *batch, const struct latent *latent,
+                           const struct latent_layer *layer, void *queries, void *out);
 
 /* attention_plan.c */
 

@@ -15,6 +15,9 @@ enum {
     COMPARED_ROWS = 3,          /* which a bucket pads */
 };
 
+_Static_assert((int)LARGEST_MIXED_BUCKET < CUDA_LEAST_EXPANDED_ROWS,
+               "the launches of an expanded run depend on its context, so no graph may have one");
+
 /* Of a logprob. NCCL may add in another order in a graph, and 16-bit roundings then fall differently in every
  * later layer. A shard that sums with no other must give the same bits. */
 static const float SUMMED_TOLERANCE = 0.25F;

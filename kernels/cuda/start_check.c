@@ -96,6 +96,19 @@ static void check_attention(struct cuda_backend *cuda, const struct attention_sh
                                           .suspects = of_prefill | VARIANT_BIT(VARIANT_DECODE_ATTENTION)});
 }
 
+static void check_latent(struct cuda_backend *cuda, const struct latent *latent)
+{
+    unsigned of_absorbed = VARIANT_BIT(VARIANT_LATENT_ATTENTION) | VARIANT_BIT(VARIANT_HEAD_PRODUCT) |
+                           VARIANT_BIT(VARIANT_SPLIT_ATTENTION);
+    if (latent->shape.heads == 0)
+        return;
+    run_check(cuda, (struct kernel_check){"latent attention", &trial_latent_short_runs, &latent->shape,
+                                          .suspects = of_absorbed});
+    if (latent->stretch_tokens > 0)
+        run_check(cuda, (struct kernel_check){"latent attention", &trial_latent_long_runs, &latent->shape,
+                                              .suspects = VARIANT_BIT(VARIANT_EXPANDED_LATENTS)});
+}
+
 static void check_recurrence(struct cuda_backend *cuda, const struct recurrence_shape *shape)
 {
     if (shape->groups == 0)
@@ -187,8 +200,12 @@ static void check_kernels(struct cuda_backend *cuda)
 {
     const struct backend_options *options = &cuda->options;
     run_check(cuda, (struct kernel_check){"embeddings and norms", .tried = &trial_rows});
-    for (int32_t i = 0; i < cuda->kind_count; i++)
-        check_attention(cuda, &cuda->kinds[i].shape);
+    for (int32_t i = 0; i < cuda->kind_count; i++) {
+        if (cuda->kinds[i].latent)
+            check_latent(cuda, cuda->kinds[i].latent);
+        else
+            check_attention(cuda, &cuda->kinds[i].shape);
+    }
     if (options->whole_runs.rows > 0)
         run_check(cuda, (struct kernel_check){"encoder attention", &trial_whole_attention, NULL,
                                               .suspects = VARIANT_BIT(VARIANT_WHOLE_ATTENTION)});

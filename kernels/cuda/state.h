@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "kernels/cuda/attention_kernels.h"
 #include "kernels/cuda/expert_kernels.h"
+#include "kernels/cuda/latent_kernels.h"
 #include "kernels/cuda/plugin.h"
 #include "kernels/cuda/recurrence_kernels.h"
 #include "kernels/cuda/scratch.h"
@@ -47,6 +48,15 @@ struct attention_kind {
     void *spare_page; /* stands in for the KV pool during warm-up */
     float *partial_outputs;
     float *partial_log_sums;
+    const struct latent *latent; /* NULL, or the latent attention whose absorbed queries this is for */
+};
+
+struct latent {
+    struct latent_shape shape;
+    int32_t stretch_tokens; /* 0 if no run is expanded */
+    struct attention_kind *kind;
+    void *absorbed;    /* [rows, heads, rank] */
+    uint16_t *stretch; /* the three arrays of `struct stretch_arguments` */
 };
 
 struct recurrence {
@@ -88,6 +98,8 @@ enum {
 /* A step as the kernels see it. Its arrays are parts of one device buffer. */
 struct device_step {
     struct batch batch;
+    const struct batch_run
+        *host_runs; /* `batch.runs` in host memory; what a graph records may not use them */
     struct attention_work attention[MAX_ATTENTION_KINDS];
     struct recurrent_work recurrent; /* which also has what `batch.states` says; that is NULL here */
     unsigned draw_needs;
@@ -208,6 +220,9 @@ struct cuda_backend {
     /* attention.c */
     struct attention_kind kinds[MAX_ATTENTION_KINDS];
     int32_t kind_count;
+
+    /* latent.c */
+    struct latent latents[MAX_ATTENTION_KINDS]; /* at the indexes of their kinds */
 
     /* recurrence.c */
     ARRAY(struct recurrence *) recurrences;

@@ -160,6 +160,7 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
                                                 .pages = (const int32_t *)(device + layout.pages),
                                                 .draw_rows = (const int32_t *)(device + layout.draw_rows),
                                                 .draws = (const struct batch_draw *)(device + layout.draws)}};
+    cuda->step.host_runs = (const struct batch_run *)(host + layout.runs);
     for (int32_t i = 0; i < cuda->kind_count; i++) {
         struct attention_counts used =
             cuda_plan_attention(cuda, &cuda->kinds[i], batch, attention_work_at(host, &layout, i));

@@ -9,17 +9,26 @@ enum {
     LONGEST = 280,
     SEQUENCE_PAGES = DIVIDE_UP(LONGEST, KV_PAGE_TOKENS),
     PAGES = 37, /* a prime above SEQUENCES * SEQUENCE_PAGES */
-    MAX_ROWS = 320,
+    MAX_ROWS = 420,
 };
 
-/* Rows per sequence in each step. Both end at 280 and 19 tokens. */
+/* Rows per sequence in each step. */
 struct schedule {
     int steps;
     int32_t rows[4][SEQUENCES];
+    bool starts_unseen; /* the first step only fills the pool, which saves the reference its time */
 };
 
-static const struct schedule mixed = {4, {{37, 17}, {240, 1}, {1, 1}, {2, 0}}};
-static const struct schedule other = {2, {{257, 1}, {23, 18}}};
+/* Both end at 280 and 19 tokens. */
+static const struct schedule mixed = {4, .rows = {{37, 17}, {240, 1}, {1, 1}, {2, 0}}};
+static const struct schedule other = {2, .rows = {{257, 1}, {23, 18}}};
+/* Few rows, whose long context a GPU splits over blocks. */
+static const struct schedule late = {3, {{275, 30}, {1, 1}, {2, 3}}, .starts_unseen = true};
+/* Together the contexts are longer than the MAX_ROWS tokens that a GPU expands at once. The second is cut
+ * after the keys of its first 128 rows. */
+static const struct schedule long_pair = {2, {{80, 1}, {200, 195}}, .starts_unseen = true};
+/* A run that a GPU absorbs comes before one that it expands. */
+static const struct schedule short_and_long = {2, {{5, 9}, {3, 192}}, .starts_unseen = true};
 
 struct call {
     struct rig *rig;
@@ -32,6 +41,7 @@ struct call {
     void *query_in;
     void *queries;
     void *out;
+    bool only_stores;
     /* In host memory, each [SEQUENCES, LONGEST] rows. */
     float *all_compressed;
     float *all_queries;
@@ -44,7 +54,8 @@ static void attend(void *context, const struct batch *batch)
     const struct rig *rig = call->rig;
     rig->ops->rope_rotations(rig->backend, batch, call->shape.rotated, call->frequencies, 1, call->rotations);
     rig->ops->latent_store(rig->backend, batch, call->latent, &call->layer, call->compressed, call->query_in);
-    rig->ops->latent_attention(rig->backend, batch, call->latent, &call->layer, call->queries, call->out);
+    if (!call->only_stores)
+        rig->ops->latent_attention(rig->backend, batch, call->latent, &call->layer, call->queries, call->out);
 }
 
 static size_t query_width(const struct latent_shape *shape)
@@ -116,6 +127,8 @@ static void run_step(struct call *call, const int32_t *rows, int32_t *lengths)
     call->out = rig_random_array(rig, count * width, 1, dtype);
     rig_step(rig, &batch, attend, call);
     rig_record(rig, call->query_in, count * call->shape.query_rank, dtype);
+    if (call->only_stores)
+        return;
     size_t first = rig->results.count;
     rig_record(rig, call->out, count * width, dtype);
     for (size_t row = 0; row < count; row++)
@@ -129,60 +142,95 @@ static float *run_schedule(struct rig *rig, struct latent_shape shape, const str
     struct call call = make_call(rig, shape);
     int32_t lengths[SEQUENCES] = {0};
     rig->reads_kv = true;
-    for (int step = 0; step < schedule->steps; step++)
+    for (int step = 0; step < schedule->steps; step++) {
+        call.only_stores = step == 0 && schedule->starts_unseen;
         run_step(&call, schedule->rows[step], lengths);
+    }
     free(call.all_compressed);
     free(call.all_queries);
     return call.outputs;
 }
 
-static void run_mixed(struct rig *rig, const void *shape)
+struct latent_case {
+    struct latent_shape shape;
+    const struct schedule *schedule;
+    int precision;
+    bool fp8_kv;
+};
+
+static void run_case(struct rig *rig, const void *detail)
 {
-    free(run_schedule(rig, *(const struct latent_shape *)shape, &mixed));
+    const struct latent_case *tried = detail;
+    free(run_schedule(rig, tried->shape, tried->schedule));
 }
 
 /* Sizes that no vector divides, and DeepSeek's. */
-static const struct {
-    struct latent_shape shape;
-    int precision;
-} cases[] = {
-    {{3, 0, 22, 6, 10, 13, false}, 2},
-    {{5, 40, 32, 8, 24, 16, true}, 1},
-    {{1, 64, 512, 64, 128, 128, true}, 0},
+static const struct latent_case cases[] = {
+    {{3, 0, 22, 6, 10, 13, false}, &mixed, .precision = 2},
+    {{5, 40, 32, 8, 24, 16, true}, &mixed, .precision = 1},
+    {{1, 64, 512, 64, 128, 128, true}, &mixed, .precision = 0},
 };
 
-static struct rig_shape shape_for(size_t i)
+static struct rig_shape shape_for(const struct latent_case *tried)
 {
-    return (struct rig_shape){rig_precisions[cases[i].precision], .hidden_size = 512, .max_rows = MAX_ROWS,
-                              .max_context = LONGEST};
+    return (struct rig_shape){rig_precisions[tried->precision], .hidden_size = 512, .max_rows = MAX_ROWS,
+                              .max_context = LONGEST, .fp8_kv = tried->fp8_kv};
 }
 
 UNIT_TEST(latent_attention_matches_the_reference)
 {
     for (size_t i = 0; i < COUNT_OF(cases); i++)
-        rig_compare(shape_for(i), run_mixed, &cases[i].shape, 8);
+        rig_compare(shape_for(&cases[i]), run_case, &cases[i], 8);
+}
+
+static void assert_same_bits_in_any_chunks(struct latent_case tried)
+{
+    struct rig rigs[2];
+    float *outputs[2];
+    struct rig_shape shape = shape_for(&tried);
+    shape.deterministic = true;
+    for (int turn = 0; turn < 2; turn++) {
+        rig_open(&rigs[turn], rig_subject, shape);
+        outputs[turn] = run_schedule(&rigs[turn], tried.shape, turn ? &other : &mixed);
+    }
+    assert_memory_equal(outputs[0], outputs[1],
+                        sizeof(float) * SEQUENCES * LONGEST * tried.shape.heads * tried.shape.value_size);
+    for (int turn = 0; turn < 2; turn++) {
+        free(outputs[turn]);
+        rig_close(&rigs[turn]);
+    }
 }
 
 UNIT_TEST(latent_attention_has_the_same_bits_in_any_chunks)
 {
-    for (int fp8 = 0; fp8 < 2; fp8++) {
-        struct rig rigs[2];
-        float *outputs[2];
-        struct rig_shape shape = shape_for(1);
-        shape.deterministic = true;
-        shape.fp8_kv = fp8;
-        for (int turn = 0; turn < 2; turn++) {
-            rig_open(&rigs[turn], rig_subject, shape);
-            outputs[turn] = run_schedule(&rigs[turn], cases[1].shape, turn ? &other : &mixed);
-        }
-        assert_memory_equal(outputs[0], outputs[1],
-                            sizeof(float) * SEQUENCES * LONGEST * cases[1].shape.heads *
-                                cases[1].shape.value_size);
-        for (int turn = 0; turn < 2; turn++) {
-            free(outputs[turn]);
-            rig_close(&rigs[turn]);
-        }
-    }
+    struct latent_case tried = cases[1];
+    assert_same_bits_in_any_chunks(tried);
+    tried.fp8_kv = true;
+    assert_same_bits_in_any_chunks(tried);
+}
+
+/* Heads that do not fill a tile, that fill a decoding tile, and that take a second, short slice. */
+UNIT_TEST(on_a_gpu_latent_attention_takes_any_heads_runs_and_pool)
+{
+    static const struct latent_case tiled[] = {
+        {{3, 0, 512, 64, 128, 128, false}, &late, .precision = 1, .fp8_kv = true},
+        {{16, 24, 512, 64, 128, 128, true}, &late, .precision = 0, .fp8_kv = true},
+        {{35, 24, 512, 64, 128, 128, true}, &late, .precision = 1},
+        {{2, 24, 512, 64, 128, 128, true}, &long_pair, .precision = 1},
+        {{1, 24, 512, 64, 128, 128, true}, &short_and_long, .precision = 0, .fp8_kv = true},
+        {{3, 5, 22, 6, 10, 13, true}, &late, .precision = 2, .fp8_kv = true},
+    };
+    if (rig_subject_is_cpu())
+        skip();
+    for (size_t i = 0; i < COUNT_OF(tiled); i++)
+        rig_compare(shape_for(&tiled[i]), run_case, &tiled[i], 8);
+}
+
+UNIT_TEST(on_a_gpu_latent_tiles_have_the_same_bits_in_any_chunks)
+{
+    if (rig_subject_is_cpu())
+        skip();
+    assert_same_bits_in_any_chunks(cases[2]);
 }
 
 int run_latent_tests(void)
@@ -190,6 +238,8 @@ int run_latent_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(latent_attention_matches_the_reference),
         cmocka_unit_test(latent_attention_has_the_same_bits_in_any_chunks),
+        cmocka_unit_test(on_a_gpu_latent_attention_takes_any_heads_runs_and_pool),
+        cmocka_unit_test(on_a_gpu_latent_tiles_have_the_same_bits_in_any_chunks),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
