@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/clock.h"
+#include "kernels/cuda/latent_scratch.h"
 #include "model/families/family.h"
 #include "shard/serve/start.h"
 
@@ -13,7 +14,7 @@ static const struct sample_model {
     enum dtype dtype;
     int32_t head_size;
     enum weight_format quantization;
-    bool adapters, experts, slides, encoder;
+    bool adapters, experts, slides, encoder, latent;
     struct compute_settings compute;
     int32_t large_head_size, value_shortfall;
     struct recurrence_shape recurrence; /* of one rank */
@@ -29,6 +30,7 @@ static const struct sample_model {
     {"--deterministic experts, heads of 96", DTYPE_BFLOAT16, 96, .experts = true,
      .compute.deterministic = true},
     {"an encoder in float16, heads of 64", DTYPE_FLOAT16, 64, .encoder = true},
+    {"latent attention in bfloat16", DTYPE_BFLOAT16, LATENT_ROTATED, .latent = true},
 };
 
 enum {
@@ -85,6 +87,18 @@ static struct model_config config_of(const struct sample_model *sample, int32_t 
         model.task =
             (struct task_config){TASK_EMBED, HIDDEN_SIZE, .pooling_count = 1, .poolings = {POOLING_MEAN}};
     }
+    if (sample->latent) {
+        settings.mixers[0] = MIXER_LATENT;
+        settings.latent = (struct latent_spec){.heads = 2 * ranks,
+                                               .query_rank = HIDDEN_SIZE,
+                                               .rank = LATENT_RANK,
+                                               .rotated = LATENT_ROTATED,
+                                               .unrotated = LATENT_UNROTATED,
+                                               .value_size = LATENT_VALUE,
+                                               .pairs = PAIRS_ADJACENT,
+                                               .scale = 0.07F,
+                                               .epsilon = 1e-6F};
+    }
     add_second_layer(sample, ranks, &settings);
     struct error unused;
     CHECK(family_list_layers(NULL, &settings, &model.stack, &unused));
@@ -95,13 +109,15 @@ static struct link_setup setup_of(const struct sample_model *sample, const struc
 {
     struct compute_settings compute = sample->compute;
     compute.gpu_memory_utilization = 1;
+    /* Only a back end with such long steps checks the kernels that expand latent vectors. */
+    int32_t rows = sample->latent ? CUDA_LEAST_EXPANDED_ROWS : CONTEXT;
     return (struct link_setup){.options = {.compute = compute,
                                            .device = DEVICE_CUDA,
                                            .load_format = LOAD_DUMMY,
                                            .quantization = sample->quantization,
                                            .threads = 1,
                                            .max_sequences = SEQUENCES,
-                                           .max_rows = CONTEXT,
+                                           .max_rows = rows,
                                            .max_loras = sample->adapters,
                                            .max_lora_rank = 8,
                                            .kv_bytes = 2 * MIB,

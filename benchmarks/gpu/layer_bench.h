@@ -20,9 +20,9 @@ struct layer_work {
     bool builds_up;
 };
 
-extern const struct layer_work work_recurrence, work_mixture, work_attention, work_whole_attention,
-    work_gate_rows, work_normalize_rows, work_add_supplied, work_across_heads, work_scale_queries,
-    work_rotate_heads;
+extern const struct layer_work work_recurrence, work_mixture, work_attention, work_latent,
+    work_whole_attention, work_gate_rows, work_normalize_rows, work_add_supplied, work_across_heads,
+    work_scale_queries, work_rotate_heads;
 
 /* `runs` sequences, each with `rows` new tokens that end at `context`. */
 struct layer_step {
@@ -36,6 +36,7 @@ struct layer_case {
     const struct layer_step *steps; /* up to one without runs */
     struct recurrence_shape recurrence;
     struct attention_shape attention;
+    struct latent_shape latent_attention;
     struct expert_routing routing; /* its vectors only show which it has */
     int32_t held_experts;
     int32_t hidden;
@@ -70,6 +71,8 @@ struct layer_side {
     struct mixture *mixture;
     struct attention_kind *kind;
     struct kv_pool *pool;
+    struct latent *latent;
+    struct latent_layer latent_layer;
 };
 
 /* Runs one step and waits for it. Run i has state slot i, and the pages from `first_page` on. */

@@ -20,6 +20,8 @@ static const struct layer_step recurrent_steps[] = {{1, 1, 1},       {32, 1, 1},
                                                     {1, 8192, 8192}, {32, 256, 256}, {0}};
 static const struct layer_step mixture_steps[] = {{1, 1, 1}, {64, 1, 1}, {1, 4096, 4096}, {0}};
 static const struct layer_step attention_steps[] = {{1, 1, 4096}, {64, 1, 4096}, {1, 4096, 4096}, {0}};
+static const struct layer_step latent_steps[] = {{1, 1, 4096},   {64, 1, 4096},   {1, 128, 4096},
+                                                 {1, 256, 4096}, {1, 4096, 4096}, {0}};
 static const struct layer_step image_steps[] = {
     {4, 2 * INPUT_PERIOD, 2 * INPUT_PERIOD}, {1, 32 * INPUT_PERIOD, 32 * INPUT_PERIOD}, {0}};
 static const struct layer_step row_steps[] = {{1, 8192, 8192}, {0}};
@@ -28,6 +30,7 @@ static const float PRESENT[1];
 
 #define HEADS(queries, kv, size, shortfall) \
     .attention.heads = {{0, queries}, {0, kv}, (queries) / (kv), size, shortfall}
+#define LATENT_HEADS(heads) .latent_attention = {heads, 0, 512, 64, 128, 128, true}
 
 static const struct layer_case cases[] = {
     {"DeltaNet of Qwen3-Next", &work_recurrence, recurrent_steps,
@@ -51,6 +54,9 @@ static const struct layer_case cases[] = {
      HEADS(64, 8, 192, 64), .attention.has_sinks = true, .attention.has_windows = true, .window = 128},
     {"attention, 512", &work_attention, attention_steps, HEADS(32, 4, 512, 0)},
     {"attention, 128 in FP8", &work_attention, attention_steps, HEADS(32, 8, 128, 0), .fp8_kv = true},
+    {"latent attention, 16 heads", &work_latent, latent_steps, LATENT_HEADS(16)},
+    {"latent attention, 16 heads in FP8", &work_latent, attention_steps, LATENT_HEADS(16), .fp8_kv = true},
+    {"latent attention, 64 heads", &work_latent, attention_steps, LATENT_HEADS(64)},
     {"a tower's attention, 64", &work_whole_attention, image_steps, HEADS(16, 16, 64, 0)},
     {"a tower's attention, 72", &work_whole_attention, image_steps, HEADS(16, 16, 72, 0)},
     {"a tower's RoPE", &work_rotate_heads, row_steps, HEADS(16, 16, 72, 0)},
@@ -67,6 +73,7 @@ static struct layer_case shrunk(struct layer_case tried)
     struct head_layout *heads = &tried.attention.heads;
     heads->kv.count = MIN(heads->kv.count, 1);
     heads->queries.count = heads->group_size = MIN(heads->group_size, 2);
+    tried.latent_attention.heads = MIN(tried.latent_attention.heads, 2);
     tried.recurrence.groups = MIN(tried.recurrence.groups, 1);
     tried.recurrence.group_heads = MIN(tried.recurrence.group_heads, 2);
     tried.held_experts = tried.held_experts * 16 / MAX(tried.routing.experts, 1);

@@ -248,6 +248,62 @@ static void attend_to_whole_runs(const struct layer_side *side, const struct bat
 const struct layer_work work_whole_attention = {prepare_whole_attention, attend_to_whole_runs,
                                                 .checked_rows = INPUT_PERIOD};
 
+/* Latent attention. Every run's pages hold the same context, and all layers have one expansion. The work that
+ * is counted is that of expanded keys and values, whichever form runs. */
+
+static void store_latents(void *context, const struct batch *batch)
+{
+    const struct layer_side *side = context;
+    struct latent_layer layer = side->latent_layer;
+    for (layer.layer = 0; layer.layer < side->layers; layer.layer++)
+        side->backend->ops->latent_store(side->backend, batch, side->latent, &layer, side->other, NULL);
+}
+
+static void prepare_latent(struct layer_side *side)
+{
+    const struct ops *ops = side->backend->ops;
+    const struct latent_shape *shape = &side->tried.latent_attention;
+    struct latent_layer *layer = &side->latent_layer;
+    struct layer_step step = side->step;
+    struct head_layout heads = latent_cached_heads(shape);
+    enum dtype dtype = side->backend->activation_dtype;
+    int32_t pages = DIVIDE_UP(step.context, KV_PAGE_TOKENS);
+    int32_t query_size = shape->unrotated + shape->rotated;
+    double elements = (double)step_rows(side) * shape->heads * (query_size + shape->value_size);
+    side->bytes = (double)ops->kv_page_bytes(side->backend, &heads) * step.runs * pages + 2 * elements;
+    side->operations = 2 * elements * (step.context - (step.rows - 1) / 2.0);
+    side->layers = layers_for(side, side->bytes);
+
+    struct weight *expansion = NULL;
+    make_weights(side,
+                 (struct weight_shape){shape->heads * (shape->unrotated + shape->value_size), shape->rank,
+                                       .read_by_heads = true},
+                 1, &expansion);
+    side->latent = allocated(ops->latent_create(side->backend, *shape));
+    *layer = (struct latent_layer){
+        .epsilon = 1e-6F, .score_scale = 6 / sqrtf((float)query_size), .expansion = expansion};
+    layer->pool = allocated(ops->kv_pool_create(side->backend, &heads, side->layers, step.runs * pages));
+    layer->latent_scale = vector(side, shape->rank, 1);
+    layer->rotations = rows_from(side, 0, (size_t)step.context, (size_t)shape->rotated, DTYPE_FLOAT32, 1);
+    side->other = rows_from(side, 0, (size_t)step.context, (size_t)latent_compressed_width(shape), dtype, 1);
+    /* Storing may spoil that matrix, but neither the GPU nor the reference does. */
+    for (int32_t run = 0; run < step.runs; run++)
+        layer_run_step(side, (struct layer_step){1, step.context, step.context}, run * pages, store_latents,
+                       side);
+    layer->rotations = step_matrix(side, shape->rotated, DTYPE_FLOAT32);
+    side->in = activations(side, shape->heads * query_size);
+    make_output(side, shape->heads * shape->value_size, dtype);
+}
+
+static void attend_to_latents(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    struct latent_layer own = side->latent_layer;
+    own.layer = layer;
+    side->backend->ops->latent_attention(side->backend, batch, side->latent, &own, side->in, side->out);
+}
+
+const struct layer_work work_latent = {prepare_latent, attend_to_latents, .checked_rows = 1};
+
 /* The operations that pass once over rows. Each reads one matrix beside the one that it changes. */
 
 static void prepare_rows_of(struct layer_side *side, enum dtype dtype, double element_bytes)

@@ -15,7 +15,7 @@ static const struct {
     [VARIANT_SPLIT_ATTENTION] = {"split attention", "one block for each context"},
     [VARIANT_WHOLE_ATTENTION] = {"encoder attention", "attention without tensor cores"},
     [VARIANT_LATENT_ATTENTION] = {"latent attention", "attention without tensor cores"},
-    [VARIANT_HEAD_PRODUCT] = {"the product by heads", "a product without tensor cores"},
+    [VARIANT_HEAD_PRODUCT] = {"the per-head product", "a product without tensor cores"},
     [VARIANT_EXPANDED_LATENTS] = {"expanded latent attention", "the kernels that short runs take"},
     [VARIANT_CHUNKED_RECURRENCE] = {"chunked recurrence", "the kernel that goes token by token"},
     [VARIANT_EXPERT_PRODUCT] = {"the expert product", "a product without tensor cores"},

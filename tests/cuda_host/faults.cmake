@@ -49,4 +49,9 @@ plant_fault(fused_rounding rows.cu rows.cu
     "round_row<WIDTH>(call.rounded, call.out, call.dtype, row" "round_row<WIDTH>(call.rounded, call.in, call.dtype, row")
 plant_fault(chunked_recurrence recurrence_factors.cu recurrence_factors.cu
     "likeness[i] * decay * mine.strengths[later];" "likeness[i] * mine.strengths[later];")
+plant_fault(latent_attention latent_absorbed.cu latent_absorbed.cu
+    "(row < 8 ? own[0].row : own[1].row)" "(row < 8 ? own[1].row : own[0].row)")
+plant_fault(head_product latent_products.cu latent_products.cu
+    "(LATENT_UNROTATED + first_output) * LATENT_RANK" "first_output * LATENT_RANK")
+plant_fault(expanded_latents latent_expanded.cu latent_expanded.cu "if (piece.keys.first > 0)" "if (piece.keys.first < 0)")
 plant_fault(rope rope.cu rope.cu "second * cosine + first * sine" "second * cosine - first * sine")

@@ -50,11 +50,11 @@ def test_the_report_has_every_verdict_and_no_secret(tmp_path):
     report = (tmp_path / "report").read_text()
     assert report.strip() == printed and "s3cret" not in report
     assert "variables: NCCL_DEBUG=A?B" in report and "compute capability 9.0" in report
-    assert len(re.findall(r": right; started in", report)) == 6 and report.endswith("no fault was found\n")
+    assert len(re.findall(r": right; started in", report)) == 7 and report.endswith("no fault was found\n")
     assert set(re.findall(r"^    (\w[\w ]*?) +\d+ ms$", report, re.M)) == {
         *("embeddings and norms", "RoPE", "prefill attention", "decode attention", "encoder attention"),
         *("quantized weights", "experts", "adapters", "sampling", "pooling", "products", "a replayed graph"),
-        "rounded inputs",
+        *("rounded inputs", "latent attention"),
     }
 
 
