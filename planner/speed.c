@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "kernels/cuda/latent_scratch.h"
 #include "model/cache_spec.h"
 #include "shard/memory/limits.h"
 
@@ -100,13 +101,20 @@ static struct matrices layers_used(const struct stack_spec *stack, const struct 
     return used;
 }
 
-/* The elements of a row's queries and of their results, in all of a shard's layers. */
-static double attention_width(const struct model_config *model, const struct partition *partition)
+/* The elements of a row's queries and of their results, in all of a shard's layers. Latent attention works on
+ * the cached vectors themselves, unless it `expands` them to each head's keys and values. */
+static double attention_width(const struct model_config *model, const struct partition *partition,
+                              bool expands)
 {
     double width = 0;
-    for (int32_t i = 0; i < partition->layers.count; i++) {
-        struct head_layout heads = layer_cache(model, partition, partition->layers.first + i).heads;
-        width += (double)heads.queries.count * (heads.head_size + head_value_size(&heads));
+    for (int32_t i = partition->layers.first; i < partition->layers.first + partition->layers.count; i++) {
+        struct head_layout heads = layer_cache(model, partition, i).heads;
+        const struct block_spec *mixer = &model->stack.blocks[model->stack.layers[i].blocks[0]];
+        int32_t size = heads.head_size + head_value_size(&heads);
+        if (mixer->type == BLOCK_LATENT)
+            size = mixer->latent.rotated +
+                   (expands ? mixer->latent.unrotated + mixer->latent.value_size : 2 * mixer->latent.rank);
+        width += (double)heads.queries.count * size;
     }
     return width;
 }
@@ -138,12 +146,14 @@ static double compute_seconds(const struct replica *replica, int32_t shard, stru
     struct matrices layers =
         layers_used(&setup->model.stack, footprint, replica->layout->tensor_shards, step.rows);
     struct matrices head = {(double)footprint->output_head.bytes, (double)footprint->output_head.values};
+    bool expands = replica->question->hardware.on_gpu && !setup->options.compute.deterministic &&
+                   step.rows / step.runs >= CUDA_LEAST_EXPANDED_ROWS;
     /* A run reads its recurrent state once, and writes it once. */
     double state = (double)footprint->units.state_bytes;
     return roofline(device, layers.bytes, 2 * layers.weights * step.rows) +
            roofline(device, head.bytes, 2 * head.weights * step.draws) +
            roofline(device, kv_bytes_read(footprint, step),
-                    2 * attention_width(&setup->model, whole) * step.rows * step.keys_per_row) +
+                    2 * attention_width(&setup->model, whole, expands) * step.rows * step.keys_per_row) +
            roofline(device, 2 * state * step.runs, STATE_OPERATIONS * state / sizeof(float) * step.rows) +
            LAYER_GAP_SECONDS * whole->layers.count;
 }

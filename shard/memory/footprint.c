@@ -4,7 +4,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/host_backend.h"
-#include "kernels/cuda/scratch.h"
+#include "kernels/cuda/latent_scratch.h"
 #include "shard/adapters/layout.h"
 #include "shard/load/shapes.h"
 #include "shard/memory/kv_cache.h"
@@ -44,6 +44,14 @@ static void ask_gpu(const struct model_slice *slice, struct backend_options *opt
 {
     *activation_dtype = footprint->weight_dtype = cuda_dtype(options);
     footprint->scratch_bytes = cuda_scratch_total(options, shards, rank);
+    const struct stack_spec *stack = &slice->config->stack;
+    for (int32_t i = 0; i < stack->block_count; i++) {
+        if (stack->blocks[i].type != BLOCK_LATENT)
+            continue;
+        struct latent_shape shape =
+            latent_shape_of(&stack->blocks[i].latent, slice->partition.blocks[i].heads.queries.count);
+        footprint->scratch_bytes += cuda_latent_bytes(options, &shape);
+    }
     struct page_sizer sizer = {gpu_page_bytes, options};
     footprint->units.page_bytes =
         cache_pools_of(slice->config, &slice->partition, &footprint->groups, sizer, NULL).page_bytes;

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import cuda_harness
+import large_families
 from serving import ROOT, Command, Server
 from tiny_models import llama_config
 
@@ -73,9 +74,13 @@ def test_a_shards_resident_memory_is_within_five_percent(tmp_path):
 
 
 @cuda_harness.needs_harness
-def test_the_kv_cache_on_gpus_is_that_of_the_harness(edited_model):
+@pytest.mark.parametrize("is_latent", [False, True])
+def test_the_kv_cache_on_gpus_is_that_of_the_harness(edited_model, is_latent):
     # Scratch memory is large here, so an error in it shows. The harness takes nothing for libraries.
     model = edited_model("newer", vocab_size=16384, num_hidden_layers=1)
+    if is_latent:
+        config = large_families.CONFIGS["deepseek-v3"] | {"num_hidden_layers": 1}
+        (model / "config.json").write_text(json.dumps(config))
     options = ("-tp", 2, "--max-num-seqs", 2, "--max-num-batched-tokens", 1024)
     variables = cuda_harness.environment(devices=2, memory=40 * MIB)
     answer = plan(model, *options, env=variables)

@@ -379,7 +379,7 @@ def random_tensors(model):
 
 
 def write_model(folder, model, tensors=None):
-    header, data = {}, b""
+    header, data = {}, bytearray()
     for name, (dtype, values) in (tensors or random_tensors(model)).items():
         stored = values.astype(INTEGERS[dtype]).tobytes() if dtype in INTEGERS else encode(values, dtype)
         offsets = [len(data), len(data) + len(stored)]
