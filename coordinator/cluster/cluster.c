@@ -17,6 +17,8 @@
 #define COMPANY_SECONDS 5.0
 #define FAREWELL_SECONDS 1.0
 
+#define MOST_SECONDS_LEFT 1e6
+
 struct cluster {
     struct event_base *loop;
     const struct link_setup *setup;
@@ -269,6 +271,14 @@ static void on_shard(void *context, struct bufferevent *link, const struct link_
         load_gathered(cluster);
 }
 
+/* At the pace that the shard has kept in its phase. Negative until that pace is known. */
+static double seconds_left(const struct group_member *member)
+{
+    double done = member->status.share_done - member->share_at_first;
+    double seconds = clock_seconds() - member->phase_began_at;
+    return done > 0 ? MIN(seconds * (1 - member->status.share_done) / done, MOST_SECONDS_LEFT) : -1;
+}
+
 static void show_progress(struct cluster *cluster)
 {
     const struct replica *replica;
@@ -277,8 +287,12 @@ static void show_progress(struct cluster *cluster)
             continue;
         const struct group_member *slowest = shard_group_slowest(replica->group);
         char figures[200];
-        snprintf(figures, sizeof figures, "shard %d is %s, %.0f%%", slowest->identity.rank,
-                 slowest->status.phase_name, 100 * slowest->status.share_done);
+        int length = snprintf(figures, sizeof figures, "shard %d is %s, %.0f%%", slowest->identity.rank,
+                              slowest->status.phase_name, 100 * slowest->status.share_done);
+        double left = seconds_left(slowest);
+        if (left >= 0)
+            snprintf(figures + length, sizeof figures - (size_t)length, ", %d:%02d left", (int)left / 60,
+                     (int)left % 60);
         progress_show(&cluster->progress, "loading", slowest->status.share_done, figures);
     }
 }

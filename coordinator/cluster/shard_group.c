@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 /* The time of several heartbeats. */
 #define QUIET_SECONDS 1.0
 /* The most that a link takes in one turn of the event loop. libevent's own 16 KiB is less than one token
@@ -17,12 +18,16 @@ static bool malformed(const struct group_member *member, struct error *error)
 
 static bool take_status(struct group_member *member, struct link_reader reader, struct error *error)
 {
-    uint64_t activity = member->status.activity;
+    struct link_status before = member->status;
     if (!link_read(&reader, &member->status, sizeof member->status))
         return malformed(member, error);
     member->status.phase_name[sizeof member->status.phase_name - 1] = '\0';
-    if (member->status.activity != activity)
+    if (member->status.activity != before.activity)
         member->group->idle_seconds = 0;
+    if (member->status.phase != before.phase || member->phase_began_at == 0) {
+        member->phase_began_at = clock_seconds();
+        member->share_at_first = member->status.share_done;
+    }
     return true;
 }
 

@@ -22,6 +22,8 @@ struct group_member {
     struct link_seat seat;
     struct link_status status;
     struct link_shard report;
+    double phase_began_at; /* when a status first named the present phase */
+    double share_at_first; /* the `share_done` of that status */
     double silent_seconds;
     bool ready;
 };
