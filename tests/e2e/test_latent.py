@@ -3,15 +3,12 @@
 test_large_families.py holds these models against transformers.
 """
 
-import os
-import signal
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 import golden
 import large_families
-from serving import Server, wait_until
+from serving import Server
+from test_states import all_through_a_kill
 from test_windows import all_at_once, tokens
 
 NAME = "kimi-k2.5"
@@ -40,23 +37,10 @@ def test_preemption_forks_and_a_killed_shard_change_no_bit(folder, kv_dtype):
     with Server(folder, *exact, "--no-enable-prefix-caching") as alone:
         expected = [alone.complete(**request) for request in REQUESTS]
     small = ("--max-model-len", 256, "--kv-cache-memory-bytes", 1000 * VALUES_PER_TOKEN)
-    with Server(folder, *exact, "-tp", 2, *small) as server, ThreadPoolExecutor(1) as client:
+    with Server(folder, *exact, "-tp", 2, *small) as server:
         assert all_at_once(server, REQUESTS) == expected
-        before = server.scheduler()
-        assert before["preemptions"] > 0 and server.cached_tokens() > 0
-        pid = server.shards()[1]["pid"]
-
-        def is_under_way():
-            """The shard runs only for moments, so the requests cannot end before the test has looked."""
-            os.kill(pid, signal.SIGCONT)
-            server.scheduler()
-            os.kill(pid, signal.SIGSTOP)
-            return server.scheduler()["steps"] > before["steps"] + 20
-
-        replies = client.submit(all_at_once, server, REQUESTS)
-        wait_until(is_under_way, "the requests to get on")
-        os.kill(pid, signal.SIGKILL)
-        assert replies.result() == expected
+        assert server.scheduler()["preemptions"] > 0 and server.cached_tokens() > 0
+        assert all_through_a_kill(server, REQUESTS, shard=1, steps=20) == expected
         assert server.get("/cluster")["replayed_sequences"] > 0
 
 

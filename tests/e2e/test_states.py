@@ -35,6 +35,25 @@ class Model:
         return "--max-model-len", CONTEXT, "--kv-cache-memory-bytes", size
 
 
+def all_through_a_kill(server, requests, shard, steps):
+    """The replies to requests that lose a shard after so many steps."""
+    pid = server.shards()[shard]["pid"]
+    last_step = server.scheduler()["steps"] + steps
+
+    def is_under_way():
+        """The shard runs only for moments, so the requests cannot end before the test has looked."""
+        os.kill(pid, signal.SIGCONT)
+        server.scheduler()
+        os.kill(pid, signal.SIGSTOP)
+        return server.scheduler()["steps"] > last_step
+
+    with ThreadPoolExecutor(1) as client:
+        replies = client.submit(all_at_once, server, requests)
+        wait_until(is_under_way, "the requests to get on")
+        os.kill(pid, signal.SIGKILL)
+        return replies.result()
+
+
 def plan(folder, *options):
     run = Command("plan", folder, "--json", "--device", "cpu", "--dtype", "float32", "-dp", 1, *options)
     return json.loads(run.result())["layouts"][0]
@@ -152,28 +171,13 @@ def test_a_batch_in_odd_chunks_and_again_from_the_cache(model, expected, layout)
 
 
 def test_few_slots_preemption_and_a_killed_shard(model, expected):
-    with (
-        model.serve("--kv-cache-memory-bytes", 8 * model.state_bytes) as server,
-        ThreadPoolExecutor(1) as client,
-    ):
+    with model.serve("--kv-cache-memory-bytes", 8 * model.state_bytes) as server:
         assert "holds 4 recurrent states, which lowers --max-num-seqs from 256 to 3" in server.log
         assert all_at_once(server, REQUESTS) == expected
         before = server.scheduler()
         assert before["preemptions"] > 0
 
-        pid = server.shards()[0]["pid"]
-
-        def is_under_way():
-            """The shard runs only for moments, so the requests cannot end before the test has looked."""
-            os.kill(pid, signal.SIGCONT)
-            server.scheduler()
-            os.kill(pid, signal.SIGSTOP)
-            return server.scheduler()["steps"] > before["steps"] + 60
-
-        replies = client.submit(all_at_once, server, REQUESTS)
-        wait_until(is_under_way, "the requests to get on")
-        os.kill(pid, signal.SIGKILL)
-        assert replies.result() == expected
+        assert all_through_a_kill(server, REQUESTS, shard=0, steps=60) == expected
         after = server.get("/cluster")
         assert after["replayed_sequences"] > 0
         for key in ("state_slots", "max_running", "kv_pages"):
