@@ -17,7 +17,7 @@
 static const struct option own[] = {
     {.help = "Devices (this machine's unless given)"},
     OPTION("devices", "[COUNTx]KIND,...", TEXT, HARDWARE(devices), NULL,
-           "b200, b300, gb200, h100, h200, a100, a100-40gb, l40s, l4, rtxpro6000, rtx4090 or cpu"),
+           "h100, h200, gb200, b200, b300, a100, a100-40gb, l40s, l4, rtxpro6000, rtx4090 or cpu"),
     OPTION("devices-per-host", "COUNT", AUTOMATIC, HARDWARE(per_host), "auto", "auto is 8 GPUs, or 1 CPU",
            RANGE(1, HARDWARE_MAX_DEVICES)),
     OPTION("device-memory", "BYTES,...", TEXT, AT(plan.device_memory), NULL,
