@@ -36,7 +36,7 @@ INLINE vector load_kv(enum dtype dtype, const char *start, size_t index)
 /* The elements of one head's keys in a page. Its values follow them. */
 INLINE size_t page_keys(const struct span *span)
 {
-    return (size_t)KV_PAGE_TOKENS * ROUND_UP(span->head_size, HEAD_ALIGNMENT);
+    return (size_t)KV_PAGE_TOKENS * ROUND_UP((size_t)span->head_size, HEAD_ALIGNMENT);
 }
 
 struct fetcher {
@@ -313,7 +313,7 @@ INLINE struct fetcher fetcher_during(enum dtype dtype, const struct span *span, 
     size_t turn_bytes = (size_t)TURN_LENGTH * tile_vectors(tiling.rows) * LANES * kv_size(dtype);
     size_t taken = (size_t)tiling.count * span->own.count * (half == KEYS ? key_bytes : value_bytes);
     fetcher.pace = (int32_t)DIVIDE_UP(
-        turn_bytes * ROUND_UP(fetcher.left.count, FETCH_STREAMS) * fetcher.wanted_bytes, taken);
+        turn_bytes * ROUND_UP((size_t)fetcher.left.count, FETCH_STREAMS) * fetcher.wanted_bytes, taken);
     return fetcher;
 }
 
