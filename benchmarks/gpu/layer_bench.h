@@ -22,7 +22,7 @@ struct layer_work {
 
 extern const struct layer_work work_recurrence, work_mixture, work_attention, work_latent,
     work_whole_attention, work_gate_rows, work_normalize_rows, work_add_supplied, work_across_heads,
-    work_scale_queries, work_rotate_heads;
+    work_scale_queries, work_rotate_heads, work_copy;
 
 /* `runs` sequences, each with `rows` new tokens that end at `context`. */
 struct layer_step {

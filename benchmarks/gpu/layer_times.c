@@ -65,6 +65,7 @@ static const struct layer_case cases[] = {
     {"sigmoid gate", &work_gate_rows, row_steps, .hidden = 8192},
     {"norm into a sum", &work_normalize_rows, row_steps, .hidden = 2816},
     {"added image rows", &work_add_supplied, row_steps, .hidden = 4096},
+    {"copied states or image rows", &work_copy, row_steps, .hidden = 4096},
 };
 
 /* Keeps what selects a kernel. */

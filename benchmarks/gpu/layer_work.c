@@ -346,6 +346,21 @@ static void add_supplied(const struct layer_side *side, const struct batch *batc
     side->backend->ops->add_supplied(side->backend, batch, side->out_width, side->in, 0, side->out);
 }
 
+static void prepare_copy(struct layer_side *side)
+{
+    side->in = step_matrix(side, side->tried.hidden, DTYPE_FLOAT32);
+    make_output(side, side->tried.hidden, DTYPE_FLOAT32);
+    side->bytes = 2.0 * sizeof(float) * step_rows(side) * side->out_width;
+}
+
+static void copy_rows(const struct layer_side *side, const struct batch *batch, int32_t layer)
+{
+    (void)layer;
+    side->backend->ops->copy(side->backend, side->out, side->in,
+                             sizeof(float) * (size_t)batch->row_count * (size_t)side->out_width);
+}
+
+const struct layer_work work_copy = {prepare_copy, copy_rows, .checked_rows = 4};
 const struct layer_work work_gate_rows = {prepare_activations, gate_rows, .checked_rows = 4};
 const struct layer_work work_normalize_rows = {prepare_floats, normalize_rows, .checked_rows = 4};
 const struct layer_work work_add_supplied = {prepare_floats, add_supplied, .checked_rows = 4};

@@ -1,5 +1,5 @@
-/* The host all-reduce over MPI and in shared memory, beside a plain copy of the same bytes. Run it under
- * mpirun. */
+/* The host all-reduce, which is all that `sum_over_shards` does on a CPU, over MPI and in shared memory,
+ * beside a plain copy of the same bytes. Run it under mpirun. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

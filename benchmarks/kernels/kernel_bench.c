@@ -15,10 +15,8 @@
 #include "shard/serve/cores.h"
 
 enum {
-    HIDDEN = 960,
     MLP = 2560,
     VOCABULARY = 151936, /* Qwen's, the largest in common use */
-    CONTEXT = 8192,
 };
 
 #define SECONDS_PER_ROW 0.5
@@ -64,14 +62,31 @@ static void write_codes(const struct bench *bench, struct weight *weight, struct
     bench->backend->ops->weight_write_codes(bench->backend, weight, (struct range){0, shape.outputs}, &codes);
 }
 
+struct weight *bench_weight(const struct bench *bench, struct weight_shape shape)
+{
+    struct weight *weight = bench->backend->ops->weight_create(bench->backend, shape);
+    CHECK(weight);
+    if (shape.scale_span)
+        write_codes(bench, weight, shape);
+    else
+        bench->backend->ops->weight_write(bench->backend, weight, (struct range){0, shape.outputs}, bench->in,
+                                          DTYPE_FLOAT32);
+    return weight;
+}
+
+double bench_product_peak(const struct bench *bench, enum weight_format format)
+{
+    const struct limits *limits = &bench->limits;
+    if (format == WEIGHT_FLOAT)
+        return MAX(limits->float32_gflops, limits->bfloat16_gflops);
+    return quantize_has_fp8_codes(format) ? limits->float32_gflops : limits->int8_gops;
+}
+
 static void bench_products(struct bench *bench, enum weight_format format, int32_t scale_span)
 {
     static const char *const names[] = {"bfloat16", "int8", "int4", "fp8", "mxfp4", "nvfp4", "nf4", "mxfp8"};
     static const int32_t row_counts[] = {1, 4, 32, BENCH_MAX_ROWS};
-    const struct ops *ops = bench->backend->ops;
-    const struct limits *limits = &bench->limits;
-    struct weight_shape shape = {2 * MLP, HIDDEN, true, .format = format, .scale_span = scale_span};
-    struct range outputs = {0, 2 * MLP};
+    struct weight_shape shape = {2 * MLP, BENCH_HIDDEN, true, .format = format, .scale_span = scale_span};
     char names_of_rows[COUNT_OF(row_counts)][64];
     bool is_wanted = false;
     struct weight *weights[BENCH_LAYERS];
@@ -81,22 +96,13 @@ static void bench_products(struct bench *bench, enum weight_format format, int32
                  scale_span ? "coded " : "", names[format], row_counts[i]);
         is_wanted |= strstr(names_of_rows[i], bench->filter) != NULL;
     }
-    for (int layer = 0; is_wanted && layer < BENCH_LAYERS; layer++) {
-        weights[layer] = ops->weight_create(bench->backend, shape);
-        CHECK(weights[layer]);
-        if (scale_span)
-            write_codes(bench, weights[layer], shape);
-        else
-            ops->weight_write(bench->backend, weights[layer], outputs, bench->in, DTYPE_FLOAT32);
-    }
-    double values = 2.0 * MLP * HIDDEN;
+    for (int layer = 0; is_wanted && layer < BENCH_LAYERS; layer++)
+        weights[layer] = bench_weight(bench, shape);
+    double values = 2.0 * MLP * BENCH_HIDDEN;
     for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
         bench->batch = (struct batch){.row_count = row_counts[i]};
         bench_report(bench, names_of_rows[i], multiply, (double)weight_shape_bytes(shape, DTYPE_BFLOAT16),
-                     2 * values * row_counts[i],
-                     format == WEIGHT_FLOAT           ? MAX(limits->float32_gflops, limits->bfloat16_gflops)
-                     : quantize_has_fp8_codes(format) ? limits->float32_gflops
-                                                      : limits->int8_gops);
+                     2 * values * row_counts[i], bench_product_peak(bench, format));
     }
     bench->detail = NULL;
 }
@@ -155,10 +161,11 @@ int main(int count, char **arguments)
                                   .threads = threads,
                                   .max_rows = BENCH_MAX_ROWS,
                                   .max_slots = BENCH_MAX_RUNS,
-                                  .max_context = CONTEXT,
-                                  .max_hidden_size = HIDDEN,
+                                  .max_context = BENCH_CONTEXT,
+                                  .max_hidden_size = BENCH_HIDDEN,
                                   .max_linear_inputs = MLP,
                                   .max_linear_outputs = 2 * MLP,
+                                  .mixtures = bench_mixture_limits,
                                   .vocabulary = &(struct range){0, VOCABULARY}},
         count > 2 && strcmp(arguments[2], "avx2") == 0 ? CPU_KERNELS_AVX2 : CPU_KERNELS_AUTO, &error);
     CHECK(bench.backend);
@@ -168,6 +175,8 @@ int main(int count, char **arguments)
     CHECK(bench.in && bench.out);
     for (size_t i = 0; i < values; i++)
         bench.in[i] = (float)(random_at(0, i) >> 40) * 0x1p-23F - 1;
+    for (int32_t i = 0; i < BENCH_CONTEXT; i++)
+        bench.counting[i] = i;
 
     printf("\n| Kernel (%s) | us | GB/s | of limit | GFLOP/s | of limit |\n|---|--:|--:|--:|--:|--:|\n",
            bench.backend->description);
@@ -177,13 +186,16 @@ int main(int count, char **arguments)
         bench_products(&bench, WEIGHT_INT4, 0);
     }
     bench_products(&bench, WEIGHT_INT4, 128);
-    bench_products(&bench, WEIGHT_FP8, HIDDEN);
+    bench_products(&bench, WEIGHT_FP8, BENCH_HIDDEN);
     bench_products(&bench, WEIGHT_MXFP4, 32);
     bench_products(&bench, WEIGHT_NVFP4, 16);
     bench_products(&bench, WEIGHT_NF4, 64);
     bench_products(&bench, WEIGHT_MXFP8, 32);
+    bench_mixtures(&bench);
     bench_attention(&bench);
+    bench_latent(&bench);
     bench_recurrence(&bench);
+    bench_rows(&bench);
     bench_sampling(&bench);
     bench.backend->ops->destroy(bench.backend);
     return EXIT_SUCCESS;

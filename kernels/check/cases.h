@@ -29,7 +29,7 @@ extern const struct trial_case trial_recurrent_prefill;
 extern const struct trial_case trial_recurrent_decoding;
 
 /* rows.c */
-extern const struct trial_case trial_rows; /* embeddings, norms, gates and activations */
+extern const struct trial_case trial_rows; /* embeddings, norms, gates, activations and copies */
 extern const struct trial_case trial_sampling;
 extern const struct trial_case trial_pooling;
 

@@ -125,6 +125,11 @@ static void run_rows(struct trial *trial)
     trial_step_rows(trial, ROWS, gate_and_normalize, &call);
     record_rows(trial, call.normalized, dtype);
     record_rows(trial, call.partial, DTYPE_FLOAT32);
+    /* A copy between steps, as of a recurrent state. It leaves the last row alone. */
+    if (!trial->failed)
+        trial->ops->copy(trial->backend, call.table, call.partial,
+                         sizeof(float) * (ROWS - 1) * (size_t)options->max_hidden_size);
+    record_rows(trial, call.table, DTYPE_FLOAT32);
 }
 
 const struct trial_case trial_rows = {keep_hidden_size, run_rows};

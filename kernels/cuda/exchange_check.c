@@ -49,7 +49,11 @@ static void enqueue_sums(struct cuda_backend *cuda, void *context)
         size_t count = trial->sizes[call / CALLS_PER_SIZE];
         struct terms_arguments terms = terms_of(trial, count, call);
         write_terms(cuda, terms, shards->rank);
-        terms.values = (void *)cuda_sum_shards(cuda, trial->values, count, &terms.dtype);
+        /* A norm reads a sum where it lands, in any type. `sum_over_shards` brings it back as float32. */
+        if (call % CALLS_PER_SIZE == 0)
+            terms.values = (void *)cuda_sum_shards(cuda, trial->values, count, &terms.dtype);
+        else
+            cuda_sum_over_shards(&cuda->base, 1, (int32_t)count, trial->values);
         count_wrong(cuda, terms, (struct range){0, shards->count});
     }
 }
