@@ -80,7 +80,8 @@ void *module_read_part(const struct checkpoint *checkpoint, const struct tensor 
                        struct range columns, struct error *error)
 {
     void *values = memory_new((size_t)rows.count * columns.count, (size_t)tensor->element_bytes);
-    if (checkpoint_read(checkpoint, tensor, rows, columns, values, error))
+    if (tensor->rank == 3 ? stack_read(checkpoint, tensor, rows, columns, values, error)
+                          : checkpoint_read(checkpoint, tensor, rows, columns, values, error))
         return values;
     free(values);
     return NULL;

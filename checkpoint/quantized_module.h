@@ -68,7 +68,8 @@ bool module_require(const struct module *module, struct tensor *tensor, const ch
                     int64_t columns);
 /* Also works out the groups. A `group_size` of 0 stands for all inputs. */
 bool module_set_shape(const struct module *module, int64_t outputs, int64_t inputs);
-/* The caller frees the result, which is NULL after a failure. */
+/* The caller frees the result, which is NULL after a failure. A tensor that still has three axes is a
+ * transposed stack. */
 void *module_read_part(const struct checkpoint *checkpoint, const struct tensor *tensor, struct range rows,
                        struct range columns, struct error *error);
 
@@ -77,3 +78,10 @@ void *module_read_part(const struct checkpoint *checkpoint, const struct tensor 
 bool nf4_describe(const struct module *module);
 bool nf4_read_scales(const struct checkpoint *checkpoint, const struct quantized_tensor *tensor,
                      struct range rows, float *scales, struct error *error);
+
+/* quantized_stack.c */
+
+bool stack_describe(const struct module *module);
+/* Reads bytes saved as [experts, columns, outputs] as if they were a matrix [experts * outputs, columns]. */
+bool stack_read(const struct checkpoint *checkpoint, const struct tensor *tensor, struct range rows,
+                struct range columns, uint8_t *out, struct error *error);

@@ -33,6 +33,8 @@ static bool read_by_group(const struct checkpoint *checkpoint, const struct quan
 /* The row of the saved scales that an output has. Each expert's blocks begin anew. */
 static int32_t block_of(const struct quantized_tensor *tensor, int32_t row)
 {
+    if (tensor->has_one_scale)
+        return 0;
     return row / tensor->outputs * DIVIDE_UP(tensor->outputs, tensor->block_rows) +
            row % tensor->outputs / tensor->block_rows;
 }
@@ -60,7 +62,7 @@ static void *read_saved(const struct checkpoint *checkpoint, const struct quanti
 }
 
 static bool read_factor(const struct checkpoint *checkpoint, const struct quantized_tensor *tensor,
-                        float *factor, struct error *error)
+                        int32_t expert, float *factor, struct error *error)
 {
     const struct tensor *saved = &tensor->factor;
     union {
@@ -70,7 +72,9 @@ static bool read_factor(const struct checkpoint *checkpoint, const struct quanti
     *factor = 1;
     if (!saved->name)
         return true;
-    if (!safetensors_read_bytes(checkpoint, saved, 0, (size_t)saved->element_bytes, &value, error))
+    size_t size = (size_t)saved->element_bytes;
+    if (!safetensors_read_bytes(checkpoint, saved, saved->shape[0] > 1 ? expert * size : 0, size, &value,
+                                error))
         return false;
     float stored = dtype_load(&value, saved->dtype, 0);
     *factor = tensor->method == QUANTIZATION_MODELOPT ? stored : 1 / stored;
@@ -84,13 +88,16 @@ static bool read_bytes(const struct checkpoint *checkpoint, const struct quantiz
     size_t groups = (size_t)tensor->groups;
     struct range blocks = blocks_with(tensor, rows);
     uint8_t *stored = read_saved(checkpoint, tensor, blocks, error);
-    float factor;
-    bool ok = stored && read_factor(checkpoint, tensor, &factor, error);
-    for (int32_t row = 0; ok && row < rows.count; row++)
-        memcpy(bytes + row * groups, stored + (block_of(tensor, rows.first + row) - blocks.first) * groups,
-               groups);
-    for (size_t i = 0; ok && i < rows.count * groups; i++)
-        factors[i] = factor;
+    float factor = 1;
+    bool ok = stored;
+    for (int32_t row = 0; ok && row < rows.count; row++) {
+        int32_t output = rows.first + row;
+        if (row == 0 || output % tensor->outputs == 0)
+            ok = read_factor(checkpoint, tensor, output / tensor->outputs, &factor, error);
+        memcpy(bytes + row * groups, stored + (block_of(tensor, output) - blocks.first) * groups, groups);
+        for (size_t group = 0; group < groups; group++)
+            factors[row * groups + group] = factor;
+    }
     free(stored);
     return ok;
 }

@@ -7,7 +7,8 @@
  *   8 bits               [outputs, inputs]         [row blocks, groups]    as the scales
  *   MXFP4, NVFP4         [outputs, inputs / 2]     [outputs, groups]
  *
- * Stacked experts have one more axis in front. quantized_nf4.c has bitsandbytes' layout. */
+ * Stacked experts have one more axis in front. quantized_nf4.c has bitsandbytes' layout, and
+ * quantized_stack.c that of ModelOpt's stacked experts. */
 #include <stdlib.h>
 
 #include "checkpoint/quantized_module.h"
@@ -20,7 +21,8 @@ static bool ends_with(const char *name, const char *suffix)
     return length >= strlen(suffix) && strcmp(name + length - strlen(suffix), suffix) == 0;
 }
 
-/* The tensors of stacked experts are NAME_blocks and NAME_scales, or NAME and NAME_scale_inv. */
+/* The tensors of stacked experts are NAME_blocks and NAME_scales, or NAME with NAME_scale_inv or
+ * NAME_weight_scale. */
 static struct module module_of(struct checkpoint *checkpoint, const struct tensor *tensor,
                                struct error *error)
 {
@@ -54,7 +56,7 @@ static char *joined_name(const struct module *module)
 /* Despite its name, an inverse scale multiplies the codes, as the others do. */
 static const char *name_of_scales(const struct module *module)
 {
-    if (is_stacked(module))
+    if (is_stacked(module) && !module_find(module, "weight_scale"))
         return ends_with(module->name, STACKED_BLOCKS) ? "scales" : "scale_inv";
     if (module_find(module, "weight_scale_inv"))
         return "weight_scale_inv";
@@ -220,6 +222,13 @@ static bool describe(const struct module *module, const struct quantization_sche
         return FAIL(module->error,
                     "tensor %s is stored in %s, which the model's quantization config does not declare",
                     module->name, weight_format_name(matrix->format));
+    char *name = joined_name(module);
+    bool is_taken = strcmp(name, module->name) != 0 && checkpoint_find(module->checkpoint, name);
+    free(name);
+    if (is_taken)
+        return FAIL(module->error, "tensor %s has an unquantized weight beside it", module->name);
+    if (is_stacked(module) && matrix->method == QUANTIZATION_MODELOPT)
+        return stack_describe(module);
     if (is_stacked(module)) {
         if (matrix->method != QUANTIZATION_FP8 && matrix->method != QUANTIZATION_MXFP4)
             return FAIL(module->error,
@@ -232,11 +241,6 @@ static bool describe(const struct module *module, const struct quantization_sche
     }
     if (matrix->codes.rank != 2)
         return FAIL(module->error, "tensor %s is quantized but is no matrix", module->name);
-    char *name = joined_name(module);
-    bool is_taken = strcmp(name, module->name) != 0 && checkpoint_find(module->checkpoint, name);
-    free(name);
-    if (is_taken)
-        return FAIL(module->error, "tensor %s has an unquantized weight beside it", module->name);
     if (matrix->format == WEIGHT_NF4)
         return nf4_describe(module);
     return (quantized_is_by_inputs(matrix->method) ? describe_gptq_or_awq : describe_by_rows)(module,
@@ -259,7 +263,8 @@ bool quantized_scales_activations(const char *name)
                                            ".v_zero_point",
                                            ".prob_scale",
                                            ".input_global_scale",
-                                           "_proj_activation_scale"};
+                                           "_proj_activation_scale",
+                                           "_proj_input_scale"};
     for (size_t i = 0; i < COUNT_OF(suffixes); i++)
         if (ends_with(name, suffixes[i]))
             return true;

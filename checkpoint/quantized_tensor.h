@@ -12,8 +12,9 @@ struct quantized_tensor {
     enum quantization_method method;
     enum weight_format format;
     bool zeros_less_one;
-    int32_t experts; /* 0 unless it is stacked */
-    int32_t outputs; /* of one expert */
+    bool has_one_scale; /* for all its experts */
+    int32_t experts;    /* 0 unless it is stacked */
+    int32_t outputs;    /* of one expert */
     int32_t inputs;
     int32_t group_size; /* inputs that share a scale */
     int32_t block_rows; /* outputs that share a scale */
@@ -22,7 +23,7 @@ struct quantized_tensor {
     struct tensor scales;
     struct tensor zeros;
     struct tensor group_index;
-    struct tensor factor; /* NVFP4's scale for the whole tensor */
+    struct tensor factor; /* NVFP4's scale for the whole tensor, or for each expert */
     /* Only in NF4, whose blocks run through the rows. If its scales are quantized too, they are bytes. */
     struct {
         int32_t block;

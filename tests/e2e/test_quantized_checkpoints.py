@@ -228,13 +228,6 @@ def test_a_damaged_module_is_refused(tmp_path, name, leaf, change, named):
     assert named in refusal(quantized_models.write_model(tmp_path, MODELS[name], tensors))
 
 
-def test_model_optimizer_s_stacked_experts_are_refused(tmp_path):
-    model = MODELS["modelopt-mixed"]
-    stacked = {"model.layers.0.mlp.experts.down_proj": ("U8", np.zeros((3, 192, 64)))}
-    folder = quantized_models.write_model(tmp_path, model, quantized_models.random_tensors(model) | stacked)
-    assert "stacked experts, which are not supported for modelopt" in refusal(folder)
-
-
 def test_flags_that_do_not_fit_the_checkpoint_are_refused(checkpoint, tiny_model):
     assert "already quantized with awq" in refusal(checkpoint("awq"), "-q", "int8")
     assert "this one is not quantized" in refusal(tiny_model(), "-q", "gptq")

@@ -17,6 +17,7 @@ import image_models
 import large_families
 import lora_models
 import pooling_models
+import quantized_families
 import quantized_models
 import qwen_image_models
 import realistic_schemas
@@ -177,6 +178,9 @@ def safetensors():
     for model in quantized_models.MODELS.values():
         metadata = {"__metadata__": {"quantization_config": model.quantization}}
         yield metadata | header(quantized_models.module_tensors(model, "m", 16, 256))
+    for algorithm in ("FP8", "NVFP4"):
+        metadata = {"__metadata__": {"quantization_config": quantized_models.modelopt(algorithm)}}
+        yield metadata | header(quantized_families.modelopt_experts(algorithm, "up_proj", 3, 32, 6))
     text = b'{"a": {"dtype": "F16", "shape": [2], "data_offsets": [0, 4]}}'
     yield struct.pack("<Q", len(text)) + text + bytes(4)
 

@@ -50,14 +50,47 @@ def by_auto_gptq(method, parts, outputs, inputs):
     return layer(torch.eye(inputs)).T
 
 
-def by_modelopt(algorithm, parts, outputs, inputs):
+def import_modelopt(module):
     """Its import needs torch.jit.script, which torch no longer has, for a function unused here."""
     vars(torch.jit).setdefault("script", lambda function: function)
-    classes = importlib.import_module("modelopt.torch.quantization.qtensor")
+    return importlib.import_module(f"modelopt.torch.{module}")
+
+
+def by_modelopt(algorithm, parts, outputs, inputs):
+    classes = import_modelopt("quantization.qtensor")
     kind = getattr(classes, f"{algorithm.removeprefix('W4A16_')}QTensor")
     tensor = kind(torch.Size((outputs, inputs)), torch.float32, parts["weight"])
     more = {"double_scale": parts["weight_scale_2"], "block_sizes": {-1: 16}} if "NVFP4" in algorithm else {}
     return tensor.dequantize(scale=parts["weight_scale"], **more)
+
+
+def stack_by_modelopt(algorithm, name, stored, experts, inputs, outputs):
+    parts = {key.removeprefix(f"{name}_"): stored[key] for key in stored if key.startswith(f"{name}_weight")}
+    parts = {
+        leaf: part.transpose(1, 2).reshape(experts * outputs, -1) if part.dim() == 3 else part
+        for leaf, part in (parts | {"weight": stored[name]}).items()
+    }
+    matrix = by_modelopt(algorithm, parts, experts * outputs, inputs)
+    return matrix.reshape(experts, outputs, inputs).transpose(1, 2)
+
+
+def check_stacks_against_export(algorithm, loaded, stored, floats, folder):
+    """Has ModelOpt quantize and export the model. Its stacks must have the names and shapes of ours, and
+    `stack_by_modelopt` must read the model's own weights from them."""
+    quantization = import_modelopt("quantization")
+    recipe = getattr(quantization, f"{algorithm}_DEFAULT_CFG")
+    quantization.quantize(loaded, recipe, lambda model: model(torch.arange(64)[None]))
+    quantization.disable_quantizer(loaded, lambda name: ".experts." not in name)
+    import_modelopt("export").export_hf_checkpoint(loaded, export_dir=folder)
+    exported = load_widened(folder)
+    for name, weights in floats.items():
+        theirs, ours = (
+            {key: (part.dtype, part.shape) for key, part in tensors.items() if key.startswith(name)}
+            for tensors in (exported, stored)
+        )
+        assert theirs == ours, (theirs, ours)
+        difference = stack_by_modelopt(algorithm, name, exported, *weights.shape) - weights
+        assert difference.norm() < 0.1 * weights.norm()
 
 
 def by_bitsandbytes(parts):
@@ -126,6 +159,8 @@ def dequantize_in_family(method, name, stored, sizes):
         return convert_moe_packed_tensors(
             stored[f"{name}_blocks"], stored[f"{name}_scales"], dtype=torch.float32
         )
+    if len(sizes) == 3:
+        return stack_by_modelopt(method["quant_algo"], name, stored, *sizes)
     module = name.removesuffix(".weight")
     parts = parts_of(module, stored)
     if "weight_block_size" in method:  # transformers takes only whole blocks
@@ -140,15 +175,22 @@ def write_family_golden(name, scratch):
     tensors = {}
     for tensor, sizes in quantized_families.shapes(name).items():
         if quantized_families.is_quantized(name, tensor):
-            stored[tensor] = dequantize_in_family(model.quantization, tensor, stored, sizes)
-        assert stored[tensor].shape == sizes
-        tensors[tensor] = stored[tensor].contiguous().numpy()
+            values = dequantize_in_family(model.quantization, tensor, stored, sizes)
+        else:
+            values = stored[tensor]
+        assert values.shape == sizes
+        tensors[tensor] = values.contiguous().numpy()
     folder = tiny_models.write_model(scratch / "plain", tiny_models.Recipe(model.config, "F32"), tensors)
     loaded = getattr(
         transformers, model.config["architectures"][0].replace("KimiK25", "Kimi_K25")
     ).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     prompts = family_models.Model({}).prompts()[:3]
     make_golden.write_cases(f"quantized-{name}", loaded, prompts, family_models.NEW_TOKENS)
+    stacks = {key: torch.from_numpy(values) for key, values in tensors.items() if key.endswith("_proj")}
+    if stacks and model.quantization["quant_method"] == "modelopt":
+        check_stacks_against_export(
+            model.quantization["quant_algo"], loaded, stored, stacks, scratch / "exported"
+        )
 
 
 def write_model_golden(name, scratch):

@@ -14,7 +14,12 @@ from large_families import CONFIGS
 from quantized_models import Model, compressed, modelopt, random_fp8, random_scales
 
 # NVFP4 needs widths that are multiples of 16, and Kimi's groups multiples of 32.
-WIDER = {"nemotron-h-nvfp4": {56: 64, 72: 80, 136: 144}, "kimi-k2.5-int4": {56: 64, 72: 96}}
+WIDER = {
+    "nemotron-h-nvfp4": {56: 64, 72: 80, 136: 144},
+    "kimi-k2.5-int4": {56: 64, 72: 96},
+    "llama4-nvfp4": {56: 64, 72: 80, 144: 160},
+}
+NOT_EXPERTS = ["lm_head", "*self_attn*", "*shared_expert*", "*layers.[02].feed_forward*", "*router"]
 BLOCK = 32
 
 # Each model's family, its quantization config, and an expression for the names of its quantized matrices.
@@ -66,6 +71,10 @@ FAMILIES = {
         },
         r"\.experts\.\d",
     ),
+    # ModelOpt stacks the experts of these two. gpt-oss's down projection is square, so its shape does not
+    # show that it is transposed.
+    "llama4-nvfp4": ("llama4", modelopt("NVFP4", ignore=NOT_EXPERTS), r"experts\.\w+_proj$"),
+    "gpt-oss-modelopt": ("gpt-oss", modelopt("FP8", ignore=NOT_EXPERTS), r"experts\.\w+_proj$"),
 }  # fmt: skip
 
 
@@ -107,9 +116,26 @@ def mxfp4_experts(tensor, experts, inputs, outputs):
     }
 
 
+def modelopt_experts(algorithm, tensor, experts, inputs, outputs):
+    """ModelOpt makes one matrix of all experts, and saves each one's part of it transposed."""
+    parts = quantized_models.modelopt_tensors({"quant_algo": algorithm}, tensor, experts * outputs, inputs)
+    if algorithm == "FP8":  # so that gpt-oss's clamps act
+        gain = np.float32(4 if "gate_up" in tensor else 1 / 16)
+        parts["weight_scale"] = ("F32", np.asarray(parts["weight_scale"][1] * gain))
+    return {
+        tensor if leaf == "weight" else f"{tensor}_{leaf}": (
+            dtype,
+            values.reshape(experts, outputs, -1).swapaxes(1, 2).copy() if values.ndim == 2 else values,
+        )
+        for leaf, (dtype, values) in parts.items()
+    }
+
+
 def quantized_tensors(name, tensor, sizes):
     if name.endswith("mxfp4"):
         return mxfp4_experts(tensor, *sizes)
+    if len(sizes) == 3:
+        return modelopt_experts(FAMILIES[name][1]["quant_algo"], tensor, *sizes)
     module = tensor.removesuffix(".weight")
     if name.endswith("fp8"):
         blocks = tuple(math.ceil(size / BLOCK) for size in sizes)
@@ -124,11 +150,15 @@ def quantized_tensors(name, tensor, sizes):
     return {f"{module}.{leaf}": part for leaf, part in parts.items()}
 
 
-def write_model(folder, name):
+def random_tensors(name):
     tensors = {}
     for tensor, sizes in shapes(name).items():
         if is_quantized(name, tensor):
             tensors |= quantized_tensors(name, tensor, sizes)
         else:
             tensors[tensor] = ("BF16", large_families.random_tensor(FAMILIES[name][0], tensor, sizes))
-    return quantized_models.write_model(folder, model_of(name), tensors)
+    return tensors
+
+
+def write_model(folder, name, tensors=None):
+    return quantized_models.write_model(folder, model_of(name), tensors or random_tensors(name))
