@@ -139,6 +139,7 @@ static bool load_text(struct coordinator *coordinator, struct error *error)
     coordinator->tokenizer = tokenizer_load(folder, error);
     if (!coordinator->tokenizer || !task_text_use_tokenizer(task, model, coordinator->tokenizer, error) ||
         !chat_template_load(folder, options->chat_template, &coordinator->chat_template, error) ||
+        !chat_template_fall_back(coordinator->setup.folder, &coordinator->chat_template, error) ||
         !task_text_choose_template(task, model, coordinator->tokenizer, folder, options->chat_template,
                                    &coordinator->chat_template, error) ||
         (options->template_variables &&

@@ -17,6 +17,7 @@ int main(int count, char **arguments)
     cJSON *variables = NULL;
     bool ok = (count == 2 || count == 3 || FAIL(&error, "usage: render_template MODEL_FOLDER [TEMPLATE]")) &&
               chat_template_load(arguments[1], arguments[2], &template, &error) &&
+              chat_template_fall_back(arguments[1], &template, &error) &&
               (template || FAIL(&error, "the model has no chat template")) &&
               file_read_text("/dev/stdin", &input, &error) &&
               (variables = json_parse(input.data, input.length, &error)) != NULL &&

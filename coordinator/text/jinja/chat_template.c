@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "coordinator/text/jinja/built_in_templates.h"
 #include "coordinator/text/jinja/jinja.h"
 #include "coordinator/text/jinja/kimi_tools.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
@@ -98,6 +99,15 @@ static bool compile_named(const struct sources *sources, const char *name, struc
     return ok;
 }
 
+/* Leaves `*out` NULL if there is none for this model type. */
+static bool compile_built_in(const char *model_type, struct jinja_template **out, struct error *error)
+{
+    struct buffer text = {0};
+    bool ok = !built_in_template(model_type, &text) || compile(&text, "the program", out, error);
+    buffer_free(&text);
+    return ok;
+}
+
 static bool compile_override(const struct sources *sources, const char *override, struct jinja_template **out,
                              struct error *error)
 {
@@ -110,7 +120,7 @@ static bool compile_override(const struct sources *sources, const char *override
         buffer_free(&text);
         return ok;
     }
-    if (!compile_named(sources, override, out, error))
+    if (!compile_named(sources, override, out, error) || (!*out && !compile_built_in(override, out, error)))
         return false;
     return *out || FAIL(error,
                         "--chat-template is '%s', which is not a file, a template or the name of one of the "
@@ -183,6 +193,22 @@ bool chat_template_load(const char *folder, const char *override, struct chat_te
     *out = ok && (template->plain || template->tool_use) ? template : NULL;
     if (!*out)
         chat_template_free(template);
+    return ok;
+}
+
+bool chat_template_fall_back(const char *model_folder, struct chat_template **template, struct error *error)
+{
+    cJSON *config = NULL;
+    if (*template)
+        return true;
+    if (!parse_if_present(model_folder, "config.json", &config, error))
+        return false;
+    const char *model_type = json_get_string(config, "model_type");
+    struct buffer text = {0};
+    bool ok = !model_type || !built_in_template(model_type, &text) ||
+              chat_template_load(model_folder, buffer_text(&text), template, error);
+    buffer_free(&text);
+    cJSON_Delete(config);
     return ok;
 }
 

@@ -8,11 +8,15 @@
 
 struct chat_template;
 
-/* `override` is --chat-template: a file's path, the name of one of the model's templates, the template text
- * itself, or NULL. `*out` is NULL, with true returned, if the model has no template. Special tokens come from
- * tokenizer_config.json and special_tokens_map.json in `folder`. */
+/* `override` is --chat-template: a file's path, the name of one of the model's templates or of a built-in
+ * one, the template text itself, or NULL. `*out` is NULL, with true returned, if the model has no template.
+ * Special tokens come from tokenizer_config.json and special_tokens_map.json in `folder`. */
 bool chat_template_load(const char *folder, const char *override, struct chat_template **out,
                         struct error *error);
+
+/* If `*template` is NULL, gives it the built-in template for the `model_type` in the folder's config.json, if
+ * there is one. */
+bool chat_template_fall_back(const char *model_folder, struct chat_template **template, struct error *error);
 
 /* `text` is --default-chat-template-kwargs: a JSON object of variables, which a render's own variables
  * override. If there is no template, the text is only validated. */
