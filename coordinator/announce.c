@@ -69,6 +69,10 @@ void announce_replica(const struct replica *replica, const struct link_setup *se
                  size_text(shard->kv_bytes).text, states);
     }
     announce_experts(owner, group, model);
+    if (group->layout.team_shards > 1)
+        log_info("%sthe KV cache is divided by position among %d shards (-dcp %d)%s", owner,
+                 group->layout.team_shards, group->layout.team_shards,
+                 setup->options.layout.team_shards ? "" : "; -dcp 1 would hold fewer tokens, and send less");
     announce_states(owner, group, setup->options.max_sequences);
     const struct replacements *replaced = &group->members->report.replaced;
     for (const struct replacement *each = replaced->items; each < replaced->items + replaced->count; each++)

@@ -6,6 +6,7 @@
 
 #include "base/numbers.h"
 #include "base/types/heads.h"
+#include "base/types/team.h"
 
 /* What selects the kernels. The layers of one model may differ in all of it. */
 struct attention_shape {
@@ -19,6 +20,9 @@ struct attention_shape {
     /* Above 0 the heads have no values of their own, and so many elements at the end of a key are its value.
      * Only a back end asks this of itself, for latent attention. */
     int32_t values_in_keys;
+    /* If it divides the cache, `attention` is collective and has no window, and `heads.kv` are those of the
+     * whole team. Some of them may then serve none of this shard's queries. */
+    struct team team;
 };
 
 static inline int32_t attention_rotated(const struct attention_shape *shape)

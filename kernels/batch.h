@@ -63,7 +63,10 @@ struct batch_pool {
 
 /* One step's work. `submit` takes it in host memory; the forward function gets the back end's own copy, whose
  * arrays are device memory and whose counts may include padding. A run may read KV rows that another run of
- * the same step writes. */
+ * the same step writes.
+ *
+ * In the tables of a cache that a team divides, `kv_rows` and `pages` have -1 where another member holds the
+ * position. */
 struct batch {
     int32_t row_count;
     int32_t run_count;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/types/latent.h"
+#include "kernels/entries.h"
 
 struct kv_pool;
 struct weight;
@@ -19,3 +20,26 @@ struct latent_layer {
     struct kv_pool *pool;   /* made for `latent_cached_heads`; NULL while warming up */
     int32_t layer;          /* in that pool */
 };
+
+/* From a head's unrotated query to its absorbed one. */
+static inline struct head_product latent_key_product(const struct latent_shape *shape,
+                                                     const struct weight *expansion)
+{
+    struct head_product product = {
+        expansion,   shape->heads, shape->unrotated + shape->value_size, {0, shape->unrotated},
+        shape->rank, true};
+    return product;
+}
+
+/* From a head's weighted sum of latent vectors to its result. */
+static inline struct head_product latent_value_product(const struct latent_shape *shape,
+                                                       const struct weight *expansion)
+{
+    struct head_product product = {expansion,
+                                   shape->heads,
+                                   shape->unrotated + shape->value_size,
+                                   {shape->unrotated, shape->value_size},
+                                   shape->rank,
+                                   false};
+    return product;
+}

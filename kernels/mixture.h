@@ -12,9 +12,9 @@
  * router over gated MLPs.
  *
  * The router's product, plus `logit_biases`, gives a row's logits. A row goes to the `per_token` experts that
- * rank highest, the lower number on a tie. The ranks are the logits or, with `rank_biases`, the
- * sigmoid scores plus those. A chosen expert's share is its score, divided
- * by the sum of the chosen scores if `renormalize` is set, and then times `factor` and `expert_factors`. */
+ * rank highest, the lower number on a tie. The ranks are the logits or, with `rank_biases`, the scores plus
+ * those. A chosen expert's share is its score, divided by the sum of the chosen scores if `renormalize` is
+ * set, and then times `factor` and `expert_factors`. */
 struct expert_routing {
     int32_t experts;
     int32_t per_token;
@@ -32,12 +32,17 @@ struct expert_routing {
 
     /* Each of these may be NULL. */
     const float *logit_biases;   /* [experts] */
-    const float *rank_biases;    /* [experts], only with SCORING_SIGMOID; groups need these */
+    const float *rank_biases;    /* [experts], not with SCORING_SOFTMAX; groups need these */
     const float *expert_factors; /* [experts] */
     const float *up_biases;      /* [experts, 2 * width], only with EXPERT_CLAMPED_PAIRS */
     /* [experts, outputs], added to a chosen expert's output even if another shard has that expert. So only
      * one shard of a stage is given these. */
     const float *down_biases;
+    /* [tabled_tokens, per_token] of whole numbers: a row goes to the experts that this lists for its token,
+     * and no rank counts. An expert that is listed twice has two shares. A token past the table takes its
+     * first row. Not with SCORING_SOFTMAX. */
+    const float *token_experts;
+    int32_t tabled_tokens;
 };
 
 /* One MLP of a mixture, or this shard's columns of it. Both are NULL if other shards have all of it; the
@@ -55,8 +60,9 @@ struct mixture_rows {
     const void *in;        /* [rows, width]; may be `router_in` */
     void *out;             /* [rows, width] */
     int32_t width;
-    enum dtype out_dtype; /* float32 or the activation type */
-    bool adds;            /* to what is in `out`, which is then float32 */
+    enum dtype out_dtype;  /* float32 or the activation type */
+    bool adds;             /* to what is in `out`, which is then float32 */
+    const int32_t *tokens; /* the batch's, for `token_experts` */
 };
 
 /* The most that any mixture has of each. All zeros without one. */

@@ -27,10 +27,12 @@
 #include "base/types/sampling.h"
 #include "kernels/attention.h"
 #include "kernels/batch.h"
+#include "kernels/entries.h"
 #include "kernels/latent.h"
 #include "kernels/lora.h"
 #include "kernels/mixture.h"
 #include "kernels/recurrence.h"
+#include "kernels/streams.h"
 #include "kernels/weight_shape.h"
 
 /* The most that an encoder asks of a back end, which may hold a decoder too. */
@@ -67,6 +69,7 @@ struct backend_options {
     int32_t vector_width;
     bool has_states;      /* some layer of some stage is recurrent */
     bool has_coordinates; /* see `batch.coordinates` */
+    int32_t team_shards;  /* above 1, the size of `collectives->team` */
 };
 
 /* The most values that one call of `sum_and_normalize` takes. */
@@ -130,6 +133,7 @@ struct mixture;
 struct attention_kind;
 struct latent;
 struct recurrence;
+struct sparse;
 struct kv_pool;
 struct backend;
 
@@ -178,7 +182,9 @@ struct ops {
      * `check`. */
     struct attention_kind *(*attention_kind_create)(struct backend *backend, struct attention_shape shape);
 
-    /* The same for the layers of latent attention, and for the recurrent layers, of one shape. */
+    /* The same for the layers of latent attention, of sparse attention, and the recurrent ones, of one shape.
+     */
+    struct sparse *(*sparse_create)(struct backend *backend, struct sparse_shape shape);
     struct latent *(*latent_create)(struct backend *backend, struct latent_shape shape);
     struct recurrence *(*recurrence_create)(struct backend *backend, struct recurrence_shape shape);
 
@@ -245,6 +251,12 @@ struct ops {
      * stage. */
     void (*sum_and_normalize)(struct backend *backend, int32_t rows, float *partial, float *residual,
                               const struct norm *norm, void *out);
+
+    /* `sum_and_normalize` for streams[rows, S, hidden], where `norm` has only a scale. The sum of `partial`
+     * joins the streams by weights[rows, `stream_weights`], which then become those of the next block. out =
+     * the norm of what that block reads. Every shard keeps all rows up to date. */
+    void (*sum_and_mix)(struct backend *backend, int32_t rows, float *partial, float *streams, float *weights,
+                        const struct stream_mixing *mixing, const struct norm *norm, void *out);
 
     /* Every shard's values[rows, width] = their sum over all shards. `width` is at most the hidden size. */
     void (*sum_over_shards)(struct backend *backend, int32_t rows, int32_t width, float *values);
@@ -341,6 +353,35 @@ struct ops {
      * rotates and may spoil, over each run's pages. */
     void (*latent_attention)(struct backend *backend, const struct batch *batch, const struct latent *latent,
                              const struct latent_layer *layer, void *queries, void *out);
+
+    /* out = each of `heads` heads of `in`, changed at its row's position. The two are the same or lie apart.
+     */
+    void (*change_heads)(struct backend *backend, const struct batch *batch, int32_t heads,
+                         const struct head_change *change, struct head_rows in, struct head_rows out);
+
+    /* `in` and `out` are of the activation type. */
+    void (*multiply_by_heads)(struct backend *backend, int32_t rows, const struct head_product *product,
+                              struct head_rows in, struct head_rows out);
+
+    /* `change_heads` of one head, into a cache of period 1. */
+    void (*store_entries)(struct backend *backend, const struct batch *batch,
+                          const struct head_change *change, struct head_rows in,
+                          const struct entry_cache *cache);
+
+    /* Stores the entry of each period that a row ends. The rows' inputs have been stored. */
+    void (*compress_entries)(struct backend *backend, const struct batch *batch,
+                             const struct compressor *compressor);
+
+    /* selection[rows, most selected] = the numbers of each row's best-scoring complete entries, the lower one
+     * on a tie, in ascending order; and then -1 if it has fewer. Every shard gets the same. Collective in a
+     * team. */
+    void (*select_entries)(struct backend *backend, const struct batch *batch, const struct sparse *sparse,
+                           const struct indexer_rows *indexer, int32_t *selection);
+
+    /* out[rows, heads, value size] = attention of queries[rows, heads, size], as `struct sparse_shape` says.
+     * Collective in a team. */
+    void (*sparse_attention)(struct backend *backend, const struct batch *batch, const struct sparse *sparse,
+                             const struct sparse_layer *layer, const void *queries, void *out);
 
     /* out[rows, query heads * head_size] = softmax(scale * q k^T) v, where each row sees all of its run.
      * Every query head has a KV head of its own. Of `batch` it reads only `runs` and the counts of rows and

@@ -25,7 +25,11 @@ struct weight_shape {
     int32_t scale_span;
     int32_t experts;            /* above 0, each of so many experts of a mixture will have a weight like it */
     enum activation activation; /* of the gate */
-    bool read_by_heads;         /* it is a `latent_layer.expansion`, and no other operation takes it */
+    bool read_by_heads;         /* only `latent_attention` and `multiply_by_heads` take it */
+    /* Above 0, the gate is at most this before its activation, and the up projection within plus and minus
+     * this.
+     */
+    float gate_limit;
 };
 
 /* `dtype` is that of a float weight. A back end's padding comes on top. */

@@ -48,6 +48,7 @@ static const char *const borrowed[] = {"model",
                                        "dtype",
                                        "quantization",
                                        "max-model-len",
+                                       "decode-context-parallel-size",
                                        "tensor-split",
                                        "enable-expert-parallel",
                                        "device",
@@ -128,9 +129,11 @@ static bool make_plan(const struct options *options, struct question *question, 
     struct hardware_options hardware = options->plan.hardware;
     struct layout_wishes wishes = options->plan.wishes;
     wishes.shares = options->coordinator.engine.layout.shares;
-    struct layout least = {wishes.tensor_shards, MAX(wishes.stages, 1), wishes.shares};
+    wishes.team_shards = options->coordinator.engine.layout.team_shards;
+    struct layout least = {wishes.tensor_shards, MAX(wishes.stages, 1), .shares = wishes.shares};
     layout_follow_shares(&least);
-    int32_t cpu_shards = MAX(least.tensor_shards, 1) * least.stages * MAX(wishes.replicas, 1);
+    int32_t cpu_shards = MAX(least.tensor_shards ? least.tensor_shards : wishes.team_shards, 1) *
+                         least.stages * MAX(wishes.replicas, 1);
     return (!options->plan.device_memory || parse_sizes(options->plan.device_memory, &hardware, error)) &&
            hardware_describe(&hardware, options->coordinator.engine.device, cpu_shards, &question->hardware,
                              error) &&

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "model/entry_pages.h"
 #include "model/partition.h"
 
 /* Each table costs a little time in every step, so more of them must save this share of the memory. */
@@ -19,6 +20,12 @@ int32_t cache_groups_tables(const struct cache_groups *groups)
     for (int32_t group = 0; group < groups->count; group++)
         tables += groups->items[group].tables;
     return tables;
+}
+
+int32_t cache_groups_team_pages(const struct cache_groups *groups)
+{
+    int32_t divided = groups->items[0].tables;
+    return divided + (cache_groups_tables(groups) - divided) * cache_groups_team(groups);
 }
 
 int32_t cache_group_most_blocks(const struct cache_group *group, int32_t length, int32_t rows)
@@ -35,8 +42,10 @@ int32_t cache_group_most_blocks(const struct cache_group *group, int32_t length,
 int64_t cache_groups_most_pages(const struct cache_groups *groups, int32_t length, int32_t rows)
 {
     int64_t pages = 0;
-    for (const struct cache_group *group = groups->items; group < groups->items + groups->count; group++)
-        pages += (int64_t)group->tables * cache_group_most_blocks(group, length, rows);
+    for (int32_t group = 0; group < groups->count; group++)
+        pages += (int64_t)groups->items[group].tables *
+                 DIVIDE_UP(cache_group_most_blocks(&groups->items[group], length, rows),
+                           cache_groups_spread(groups, group));
     return pages;
 }
 
@@ -53,17 +62,9 @@ int32_t cache_groups_longest_context(const struct cache_groups *groups, int64_t 
     return fits;
 }
 
-/* A window that has no group of its own uses the full group, which keeps every position. */
-static int32_t group_of(const struct cache_groups *groups, struct cache_spec spec)
-{
-    for (int32_t group = 1; group < groups->count; group++)
-        if (groups->items[group].kind == spec.kind && groups->items[group].window == spec.window)
-            return group;
-    return 0;
-}
-
 /* A shard's layers, counted by head layout and group. */
 struct census {
+    struct range layers;
     int32_t layout_count;
     struct census_layout {
         struct head_layout heads;
@@ -84,7 +85,7 @@ static int32_t layout_of(const struct census *census, const struct head_layout *
 static struct census take_census(const struct model_config *config, const struct partition *partition,
                                  const struct cache_groups *groups, struct page_sizer sizer)
 {
-    struct census census = {0};
+    struct census census = {.layers = partition->layers};
     for (int32_t i = 0; i < partition->layers.count; i++) {
         struct cache_spec spec = layer_cache(config, partition, partition->layers.first + i);
         if (spec.kind == CACHE_NONE || spec.kind == CACHE_STATE)
@@ -98,7 +99,7 @@ static struct census take_census(const struct model_config *config, const struct
                 census.layouts[layout] = census.layouts[layout - 1];
             census.layouts[layout] = (struct census_layout){spec.heads, .bytes = bytes};
         }
-        census.layouts[layout].layers[group_of(groups, spec)]++;
+        census.layouts[layout].layers[cache_groups_find(groups, spec.window)]++;
     }
     return census;
 }
@@ -140,23 +141,35 @@ static size_t count_elements(void *unused, const struct head_layout *heads)
     return (size_t)heads->kv.count * (size_t)(heads->head_size + head_value_size(heads));
 }
 
-/* A group for each rule that the layers have, with one table each. */
-static struct cache_groups list_rules(const struct model_config *config)
+static void add_rule(struct cache_groups *groups, int32_t window)
 {
-    struct cache_groups groups = {1, {{.kind = CACHE_FULL}}};
+    if (window > 0 && cache_groups_find(groups, window) == 0 && groups->count < MAX_CACHE_GROUPS)
+        groups->items[groups->count++] = (struct cache_group){CACHE_WINDOW, .window = window};
+    /* Every member of a team has the whole of a window, so it cannot be in the full group. */
+    CHECK(window == 0 || cache_groups_find(groups, window) > 0 || groups->team_shards == 0);
+    groups->items[cache_groups_find(groups, window)].tables = 1;
+}
+
+/* A group for each rule that the layers have, with one table each. */
+static struct cache_groups list_rules(const struct model_config *config, int32_t team_shards)
+{
+    struct cache_groups groups = {1, {{.kind = CACHE_FULL}}, team_shards > 1 ? team_shards : 0};
     struct partition whole = partition_whole(config);
     for (int32_t layer = 0; layer < whole.layers.count; layer++) {
         struct cache_spec spec = layer_cache(config, &whole, layer);
-        if (spec.kind == CACHE_WINDOW && group_of(&groups, spec) == 0 && groups.count < MAX_CACHE_GROUPS)
-            groups.items[groups.count++] = (struct cache_group){CACHE_WINDOW, .window = spec.window};
         if (spec.kind == CACHE_FULL || spec.kind == CACHE_WINDOW)
-            groups.items[group_of(&groups, spec)].tables = 1;
+            add_rule(&groups, spec.window);
+        struct entry_specs entries = layer_entry_caches(config, layer);
+        for (int i = 0; i < LAYER_MAX_ENTRY_CACHES; i++)
+            if (entries.items[i].layout.width > 0)
+                add_rule(&groups, entries.items[i].window);
     }
     return groups;
 }
 
 /* The first shard of each stage stands for that stage. */
 struct stages {
+    const struct model_config *config;
     int32_t count;
     struct census *censuses;
 };
@@ -172,6 +185,10 @@ static uint64_t largest_page(struct stages stages, const struct cache_groups *gr
             *fullest_group = bytes > largest ? group : *fullest_group;
             largest = MAX(largest, bytes);
         }
+        struct entry_pages entries =
+            entry_pages_of(stages.config, census->layers, groups, DTYPE_FLOAT16, NULL);
+        *fullest_group = entries.bytes > largest ? entries.fullest_group : *fullest_group;
+        largest = MAX(largest, entries.bytes);
     }
     return largest;
 }
@@ -206,18 +223,22 @@ static bool saves_memory(struct stages stages, const struct cache_groups *groups
         plain_page = MAX(plain_page, bytes);
     }
     int32_t unused = 0;
-    return largest_page(stages, groups, &unused) *
-               (uint64_t)cache_groups_most_pages(groups, context, CACHE_CHUNK_ROWS) <
-           plain_page * DIVIDE_UP((uint64_t)context, KV_PAGE_TOKENS);
+    /* Caches of entries are not counted in a plain page. Those that have a window always need it. */
+    return plain_page == 0 || largest_page(stages, groups, &unused) *
+                                      (uint64_t)cache_groups_most_pages(groups, context, CACHE_CHUNK_ROWS) <
+                                  plain_page * DIVIDE_UP((uint64_t)context, KV_PAGE_TOKENS);
 }
 
 struct cache_groups cache_groups_of(const struct model_config *config, const struct layout *layout,
                                     int32_t context)
 {
-    struct cache_groups groups = list_rules(config);
-    if (groups.count == 1)
-        return cache_groups_plain();
-    struct stages stages = {layout->stages, memory_new((size_t)layout->stages, sizeof(struct census))};
+    struct cache_groups groups = list_rules(config, layout_team_shards(layout, config));
+    if (groups.count == 1) {
+        groups.items[0].tables = 1;
+        return groups;
+    }
+    struct stages stages = {config, layout->stages,
+                            memory_new((size_t)layout->stages, sizeof(struct census))};
     for (int32_t stage = 0; stage < stages.count; stage++) {
         struct partition partition = partition_model(config, layout, stage * layout->tensor_shards);
         stages.censuses[stage] =
@@ -226,7 +247,7 @@ struct cache_groups cache_groups_of(const struct model_config *config, const str
     /* The tables must not depend on `context`: a replica that restarts is given the context that fitted
      * before, and must fit it again. */
     groups = choose_tables(stages, groups, config->max_context);
-    bool saves = saves_memory(stages, &groups, context);
+    bool saves = groups.team_shards > 0 || saves_memory(stages, &groups, context);
     free(stages.censuses);
     return saves ? groups : cache_groups_plain();
 }
@@ -273,7 +294,7 @@ struct cache_pools cache_pools_of(const struct model_config *config, const struc
         if (spec.kind == CACHE_NONE || spec.kind == CACHE_STATE)
             continue;
         int32_t layout = layout_of(&census, &spec.heads);
-        int32_t group = group_of(groups, spec);
+        int32_t group = cache_groups_find(groups, spec.window);
         int32_t index = placed[layout][group]++;
         places[i] = pools.has_views ? place_in_planes(&census, groups, layout, group, index)
                                     : (struct cache_place){layout, .layer = index};

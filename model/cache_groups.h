@@ -3,7 +3,10 @@
  * Layers whose caches follow one rule form a group. A group keeps KV_PAGE_TOKENS positions of a sequence in
  * one cache block, and a block is a whole number of pages. All pages of a shard have one size, so any page
  * can serve any group. Page i of each of a group's blocks makes up one page table, which some of its layers
- * use. */
+ * use.
+ *
+ * If teams of shards divide the cache, a block of the full group has its pages on one member of each team,
+ * and a block of any other group has as many on every member. Counts of pages here are those of one shard. */
 #pragma once
 
 #include <stdbool.h>
@@ -29,24 +32,49 @@ struct cache_group {
 struct cache_groups {
     int32_t count;
     struct cache_group items[MAX_CACHE_GROUPS];
+    int32_t team_shards; /* 0 without teams */
 };
+
+static inline int32_t cache_groups_team(const struct cache_groups *groups)
+{
+    return MAX(groups->team_shards, 1);
+}
+
+/* Among how many shards the blocks of group number `group` go round. */
+static inline int32_t cache_groups_spread(const struct cache_groups *groups, int32_t group)
+{
+    return group == 0 ? cache_groups_team(groups) : 1;
+}
+
+/* The number of the group for a layer with this window, or with none if that is 0. A window that has no group
+ * of its own uses the full group, which keeps every position. */
+static inline int32_t cache_groups_find(const struct cache_groups *groups, int32_t window)
+{
+    for (int32_t group = 1; group < groups->count; group++)
+        if (groups->items[group].window == window)
+            return group;
+    return 0;
+}
 
 /* One table for all layers, which keeps every page. */
 static inline struct cache_groups cache_groups_plain(void)
 {
-    return (struct cache_groups){1, {{CACHE_FULL, .tables = 1}}};
+    return (struct cache_groups){1, .items = {{CACHE_FULL, .tables = 1}}};
 }
 
 struct layout;
 
-/* The groups that waste the least memory. The result is `cache_groups_plain` unless groups make a sequence of
- * `context` tokens smaller. */
+/* The groups that waste the least memory. Without teams, the result is `cache_groups_plain` unless groups
+ * make a sequence of `context` tokens smaller. */
 struct cache_groups cache_groups_of(const struct model_config *config, const struct layout *layout,
                                     int32_t context);
 
 /* The number of tables in all groups, which is also the pages that KV_PAGE_TOKENS positions take in all
  * layers. */
 int32_t cache_groups_tables(const struct cache_groups *groups);
+
+/* The pages that KV_PAGE_TOKENS positions take in all layers, on all members of a team together. */
+int32_t cache_groups_team_pages(const struct cache_groups *groups);
 
 /* The first block that a row at `position`, or any later row, reads. */
 static inline int32_t cache_group_first_block(const struct cache_group *group, int32_t position)

@@ -14,6 +14,13 @@ struct cache_spec layer_cache(const struct model_config *config, const struct pa
     return (struct cache_spec){CACHE_NONE};
 }
 
+struct entry_specs layer_entry_caches(const struct model_config *config, int32_t layer)
+{
+    const struct block_spec *mixer = &config->stack.blocks[config->stack.layers[layer].blocks[0]];
+    const struct block_kind *kind = block_kind_of(mixer);
+    return kind->entry_caches ? kind->entry_caches(mixer) : (struct entry_specs){0};
+}
+
 size_t partition_state_floats(const struct model_config *config, const struct partition *partition)
 {
     size_t floats = 0;

@@ -5,6 +5,18 @@ float layout_share(const struct layout *layout, int32_t shard)
     return layout->shares.count ? layout->shares.items[shard % layout->shares.count] : 1;
 }
 
+int32_t layout_team_shards(const struct layout *layout, const struct model_config *model)
+{
+    if (layout->team_shards)
+        return layout->team_shards;
+    bool is_latent = stack_find_block(&model->stack, BLOCK_LATENT) >= 0 ||
+                     stack_find_block(&model->stack, BLOCK_SPARSE) >= 0;
+    int32_t size = is_latent ? MAX(MIN(layout->tensor_shards, (int32_t)MAX_TEAM_SHARDS), 1) : 1;
+    while (layout->tensor_shards % size != 0)
+        size--;
+    return size;
+}
+
 void layout_follow_shares(struct layout *layout)
 {
     int32_t count = layout->shares.count;
@@ -39,6 +51,13 @@ bool layout_check(const struct layout *layout, const struct model_config *model,
                     "%d stages are too many: each needs a layer and the model has %d; lower "
                     "--pipeline-parallel-size",
                     layout->stages, model->stack.layer_count);
+    if (layout->team_shards > 1 && model->encoder)
+        return FAIL(error, "--decode-context-parallel-size divides the KV cache, and an encoder has none");
+    if (layout->team_shards > 1 && layout->tensor_shards % layout->team_shards != 0)
+        return FAIL(error,
+                    "--decode-context-parallel-size is %d; it must divide the %d shard%s of "
+                    "--tensor-parallel-size",
+                    layout->team_shards, layout->tensor_shards, layout->tensor_shards == 1 ? "" : "s");
     int32_t taps = model->tower.tap_count;
     if (taps + layout->stages - 1 > model->stack.layer_count)
         return FAIL(error,

@@ -22,11 +22,14 @@ struct layout {
     int32_t tensor_shards; /* in each stage; 0 until decided */
     int32_t stages;
     struct shares shares;
+    /* -dcp: the size of the teams that divide the KV cache by position; see base/types/team.h. 0 until
+     * decided. */
+    int32_t team_shards;
 };
 
 static inline struct layout layout_even(int32_t tensor_shards, int32_t stages)
 {
-    struct layout layout = {tensor_shards, stages, {0, {0}}};
+    struct layout layout = {tensor_shards, stages, {0, {0}}, 0};
     return layout;
 }
 
@@ -36,6 +39,10 @@ static inline int32_t layout_shards(const struct layout *layout)
 }
 
 float layout_share(const struct layout *layout, int32_t shard);
+
+/* `team_shards`, or while that is undecided the least that the model gets: as many as can be for a latent
+ * cache, and otherwise 1. */
+int32_t layout_team_shards(const struct layout *layout, const struct model_config *model);
 
 /* Decides `tensor_shards` where the shares imply it. */
 void layout_follow_shares(struct layout *layout);

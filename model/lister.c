@@ -72,6 +72,13 @@ void list_float_scratch(struct lister *lister, int32_t width)
     widen_buffer(lister, lister->stack->float_scratch, width);
 }
 
+void list_selection(struct lister *lister, int32_t most_selected)
+{
+    if (!lister->stack->selection)
+        lister->stack->selection = list_buffer(lister, lister->rows, 0, DTYPE_FLOAT32);
+    widen_buffer(lister, lister->stack->selection, most_selected);
+}
+
 buffer_id list_rotary(struct lister *lister, int32_t rope, int32_t rotated)
 {
     struct stack_slice *stack = lister->stack;
@@ -122,6 +129,29 @@ static struct norm_slice list_norm_after(struct lister *lister, bool ends_layer)
     return norm;
 }
 
+/* `position` is that of the block in its layer, or LAYER_MAX_BLOCKS after the last layer. */
+static void list_mixing(struct lister *lister, int32_t position, struct norm_slice *norm)
+{
+    static const char *const names[LAYER_MAX_BLOCKS + 1][3] = {
+        {"hc_attn_fn", "hc_attn_base", "hc_attn_scale"},
+        {"hc_ffn_fn", "hc_ffn_base", "hc_ffn_scale"},
+        {"hc_head_fn", "hc_head_base", "hc_head_scale"}};
+    static const char *const head_aliases[] = {"hc_head.hc_fn", "hc_head.hc_base", "hc_head.hc_scale"};
+    const struct stack_spec *stack = lister->stack->spec;
+    int32_t streams = stack->streams.count;
+    bool is_last = position == LAYER_MAX_BLOCKS;
+    int32_t logits = streams * (is_last ? 1 : 2 + streams);
+    int32_t rows[] = {logits, logits, is_last ? 1 : 3};
+    tensor_id *tensors[] = {&norm->mixing_projection, &norm->mixing_biases, &norm->mixing_scales};
+    for (size_t i = 0; streams > 0 && i < COUNT_OF(tensors); i++)
+        *tensors[i] =
+            list_in_layer(lister, (struct tensor_spec){.kind = i == 0 ? TENSOR_TABLE : TENSOR_BIAS,
+                                                       .parts = {{names[position][i], axis_whole(rows[i]),
+                                                                  .alias = is_last ? head_aliases[i] : NULL}},
+                                                       .columns = axis_whole(streams * stack->hidden_size),
+                                                       .has_bare_name = true});
+}
+
 static bool has_norm_before(const struct stack_spec *stack, const struct block_spec *block)
 {
     const struct block_kind *kind = block_kind_of(block);
@@ -134,7 +164,10 @@ void list_stack(struct lister *lister, const struct stack_spec *spec, struct ran
 {
     struct stack_slice *stack = lister->stack;
     stack->spec = spec;
-    stack->residual = list_buffer(lister, lister->rows, spec->hidden_size, DTYPE_FLOAT32);
+    int64_t streams = spec->streams.count;
+    stack->residual = list_buffer(lister, lister->rows, MAX(streams, 1) * spec->hidden_size, DTYPE_FLOAT32);
+    if (streams > 0)
+        stack->stream_weights = list_buffer(lister, lister->rows, streams * (1 + streams), DTYPE_FLOAT32);
     stack->partial = list_buffer(lister, lister->rows, spec->hidden_size, DTYPE_FLOAT32);
     stack->normalized = list_buffer(lister, lister->rows, spec->hidden_size, DTYPE_AUTO);
     for (int i = 0; i < STACK_SCRATCH_BUFFERS; i++)
@@ -151,6 +184,7 @@ void list_stack(struct lister *lister, const struct stack_spec *spec, struct ran
             block.share = &shares[lister->block];
             if (has_norm_before(spec, block.spec))
                 list_scale_and_bias(lister, block_kind_of(block.spec)->norm_before, &block.norm);
+            list_mixing(lister, position, &block.norm);
             block_kind_of(block.spec)->list(lister, &block);
             ARRAY_PUSH(&stack->blocks, block);
         }
@@ -160,6 +194,8 @@ void list_stack(struct lister *lister, const struct stack_spec *spec, struct ran
     lister->layer = -1;
     if (ends && spec->norms.placement != NORM_OF_STREAM)
         list_scale_and_bias(lister, NAME_FINAL_NORM, &stack->final_norm);
+    if (ends)
+        list_mixing(lister, LAYER_MAX_BLOCKS, &stack->final_norm);
 }
 
 struct tensor_spec vocabulary_matrix(const struct model_slice *slice, const char *module)

@@ -29,6 +29,7 @@ tensor_id list_offsets(struct lister *lister, const char *name, struct tensor_ax
 /* Makes the stack's scratch buffer `index` hold at least `width` activations for each row. */
 void list_scratch(struct lister *lister, int index, int32_t width);
 void list_float_scratch(struct lister *lister, int32_t width);
+void list_selection(struct lister *lister, int32_t most_selected);
 /* Returns the `rotations` buffer of the stack's `rotary_slice` for RoPE number `rope` over `rotated`
  * elements. */
 buffer_id list_rotary(struct lister *lister, int32_t rope, int32_t rotated);

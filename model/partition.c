@@ -58,6 +58,22 @@ struct range partition_items(int32_t count, const struct stage_place *place)
     return deal_out((struct deal){.things = count}, place->strengths, place->shards, place->index);
 }
 
+struct team partition_team(struct range (*deal)(int32_t count, const struct stage_place *place),
+                           int32_t count, int32_t heads_each, const struct stage_place *place)
+{
+    if (place->team_shards <= 1)
+        return (struct team){0};
+    struct team team = {place->team_shards, .place = place->index % place->team_shards};
+    struct stage_place member = *place;
+    for (int32_t i = 0; i < team.size; i++) {
+        member.index = place->index - team.place + i;
+        struct range things = deal(count, &member);
+        team.first_heads[i] = things.first * heads_each;
+        team.first_heads[i + 1] = (things.first + things.count) * heads_each;
+    }
+    return team;
+}
+
 /* The last shards get the leftover blocks, because the first shards get the leftover heads. */
 struct range partition_blocks(int32_t width, const struct stage_place *place)
 {
@@ -121,7 +137,8 @@ struct partition partition_model(const struct model_config *model, const struct 
     int32_t stage = shard / shards;
     CHECK(layout->stages == 1 || layout->stages <= model->stack.layer_count);
     double *strengths = strengths_in(layout, stage);
-    struct stage_place place = {strengths, shards, shard % shards, model->expert_parallel};
+    struct stage_place place = {strengths, shards, shard % shards, model->expert_parallel,
+                                layout_team_shards(layout, model)};
     struct partition partition = {
         .layers = split_layers(model, layout, stage),
         .embeds = stage == 0,

@@ -16,7 +16,8 @@ struct block_share {
     struct range experts;
     struct range shared_columns; /* of a shared expert's width */
     bool has_whole_experts;      /* the stage's shards divide the experts, and not their width */
-    struct range groups;         /* of a recurrent layer's heads */
+    struct range groups; /* of a recurrent layer's heads, or of those that share an output projection */
+    struct team team;    /* that divides the block's cache */
 };
 
 struct partition {
@@ -54,11 +55,16 @@ struct stage_place {
     int32_t shards;
     int32_t index;
     bool expert_parallel; /* see `model_config` */
+    int32_t team_shards;  /* 0 or 1 without teams */
 };
 
 /* The shard's share of `heads` heads. Every shard gets at least one. */
 struct range partition_heads(int32_t heads, const struct stage_place *place);
 /* Its share of `count` things that cannot be cut. It may get none. */
 struct range partition_items(int32_t count, const struct stage_place *place);
+/* The shard's team. `deal` is one of the two functions above, and divides `count` things of `heads_each`
+ * heads. */
+struct team partition_team(struct range (*deal)(int32_t count, const struct stage_place *place),
+                           int32_t count, int32_t heads_each, const struct stage_place *place);
 /* The shard's share of a width, in blocks of PARTITION_BLOCK. */
 struct range partition_blocks(int32_t width, const struct stage_place *place);

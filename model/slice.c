@@ -21,6 +21,7 @@ static void list_embedding(struct lister *lister)
     bool is_output_head =
         partition->samples && config->embedding.tied && slice->ending.spec.kind == ENDING_SAMPLE;
     struct tensor_spec tokens = vocabulary_matrix(slice, NAME_EMBEDDING);
+    tokens.parts[0].alias = "embed"; /* DeepSeek-V4's */
     tokens.is_embedding = true;
     tokens.takes_adapters = partition->embeds;
     if (partition->embeds || is_output_head)

@@ -10,7 +10,7 @@
 
 enum {
     BLOCK_MAX_TENSORS = 20,
-    STACK_SCRATCH_BUFFERS = 3,
+    STACK_SCRATCH_BUFFERS = 4,
 };
 
 /* What happens between two blocks: the shards' outputs are summed, and the residual stream is normalized. */
@@ -21,6 +21,10 @@ struct norm_slice {
      * all-reduced output, so it belongs here even if the previous block is in another pipeline stage. */
     tensor_id output_scale;
     tensor_id layer_factor; /* likewise, if that block ended a layer; see `stack_spec.has_layer_factors` */
+    /* With several streams, these three as in `struct stream_mixing`. */
+    tensor_id mixing_projection;
+    tensor_id mixing_biases;
+    tensor_id mixing_scales;
 };
 
 /* One RoPE over `rotated` elements of a head. A step computes its angles once, for all blocks that use it. */
@@ -46,11 +50,13 @@ struct stack_slice {
     ARRAY(struct rotary_slice) rotaries;
     struct norm_slice final_norm; /* where the stack ends on this shard */
 
-    buffer_id residual;   /* [rows, hidden] float32, the same on every shard */
+    buffer_id residual;   /* [rows, hidden] float32 for each stream, the same on every shard */
     buffer_id partial;    /* [rows, hidden] float32: this shard's share of the last block's output */
     buffer_id normalized; /* [rows, hidden] */
     buffer_id scratch[STACK_SCRATCH_BUFFERS]; /* what a block leaves in these, the next may overwrite */
     buffer_id float_scratch;                  /* one more such, of float32 */
+    buffer_id stream_weights;                 /* [rows, `stream_weights`] float32, with several streams */
+    buffer_id selection;                      /* [rows, most selected] int32: the latest indexer's, if any */
 };
 
 struct embedding_slice {

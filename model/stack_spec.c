@@ -59,18 +59,47 @@ int32_t stack_find_block(const struct stack_spec *stack, enum block_type type)
     return -1;
 }
 
+/* 0 in a block that is no attention. */
+static int32_t query_heads_of(const struct block_spec *block)
+{
+    switch (block->type) {
+    case BLOCK_ATTENTION:
+        return block->attention.query_heads;
+    case BLOCK_LATENT:
+        return block->latent.heads;
+    case BLOCK_SPARSE:
+        return block->sparse.latent.heads;
+    case BLOCK_COMPRESSED:
+        return block->compressed.heads;
+    default:
+        return 0;
+    }
+}
+
 int32_t stack_find_attention(const struct stack_spec *stack)
 {
-    int32_t index = stack_find_block(stack, BLOCK_ATTENTION);
-    return index >= 0 ? index : stack_find_block(stack, BLOCK_LATENT);
+    for (int32_t index = 0; index < stack->block_count; index++)
+        if (query_heads_of(&stack->blocks[index]) > 0)
+            return index;
+    return -1;
 }
 
 int32_t stack_most_shards(const struct stack_spec *stack)
 {
     int32_t most = INT32_MAX;
     for (const struct block_spec *block = stack->blocks; block < stack->blocks + stack->block_count; block++)
-        if (block->type == BLOCK_ATTENTION || block->type == BLOCK_LATENT)
-            most =
-                MIN(most, block->type == BLOCK_LATENT ? block->latent.heads : block->attention.query_heads);
+        if (query_heads_of(block) > 0)
+            most = MIN(most, query_heads_of(block));
     return most;
+}
+
+struct stage_handover stack_handover(const struct stack_spec *stack)
+{
+    int32_t streams = stack->streams.count;
+    struct stage_handover widths = {stack->hidden_size, MAX(streams, 1) * stack->hidden_size,
+                                    streams * (1 + streams), 0};
+    for (const struct block_spec *block = stack->blocks; block < stack->blocks + stack->block_count; block++)
+        if (block->type == BLOCK_SPARSE && block->sparse.selection == SELECTION_EARLIER)
+            widths.selection = block->sparse.indexer.most_selected;
+    return widths;
 }

@@ -10,17 +10,21 @@
 #pragma GCC diagnostic push
 #pragma GCC diagnostic error "-Wpadded"
 #include "model/blocks/attention.h"
+#include "model/blocks/compressed.h"
 #include "model/blocks/experts.h"
 #include "model/blocks/latent.h"
 #include "model/blocks/mlp.h"
 #include "model/blocks/recurrent.h"
+#include "model/blocks/sparse.h"
 #pragma GCC diagnostic pop
 
 /* Every kind of block. `name` has a `struct name_spec`, a `block_kind_name` in model/blocks/ and a
  * `block_runner_name` in shard/layers/. */
-#define FOR_EACH_BLOCK(X)         \
-    X(BLOCK_ATTENTION, attention) \
-    X(BLOCK_MLP, mlp) X(BLOCK_EXPERTS, experts) X(BLOCK_RECURRENT, recurrent) X(BLOCK_LATENT, latent)
+/* clang-format off */
+#define FOR_EACH_BLOCK(X) \
+    X(BLOCK_ATTENTION, attention) X(BLOCK_MLP, mlp) X(BLOCK_EXPERTS, experts) X(BLOCK_RECURRENT, recurrent) \
+    X(BLOCK_LATENT, latent) X(BLOCK_SPARSE, sparse) X(BLOCK_COMPRESSED, compressed)
+/* clang-format on */
 
 #define BLOCK_ENUMERATOR(type, name) type,
 enum block_type {
@@ -56,6 +60,13 @@ struct norm_spec {
     bool counts_from_one; /* a stored scale w stands for 1 + w */
 };
 
+/* Hyper-connections, which kernels/streams.h describes. All zeros for one plain residual stream. */
+struct streams_spec {
+    int32_t count;
+    int32_t rounds;
+    float epsilon;
+};
+
 struct layer_spec {
     uint8_t block_count;
     uint8_t blocks[LAYER_MAX_BLOCKS]; /* indexes into `stack_spec.blocks`, in the order in which they run */
@@ -65,6 +76,7 @@ struct layer_spec {
 struct stack_spec {
     int32_t hidden_size;
     struct norm_spec norms;
+    struct streams_spec streams;
     float block_output_scale; /* above 0, multiplies each block's output */
     bool has_layer_factors;   /* after each layer, a learned number multiplies the residual stream */
     struct rope_config ropes[STACK_MAX_ROPES];
@@ -81,8 +93,19 @@ bool stack_add_layer(struct stack_spec *stack, const struct block_spec *blocks, 
 /* The index in `stack->blocks` of the first spec of this type, or -1. */
 int32_t stack_find_block(const struct stack_spec *stack, enum block_type type);
 
-/* The same for attention, ordinary or latent. */
+/* The same for attention of any kind. */
 int32_t stack_find_attention(const struct stack_spec *stack);
 
 /* The most shards that a pipeline stage can have, since each needs a query head in every layer. */
 int32_t stack_most_shards(const struct stack_spec *stack);
+
+/* What a pipeline stage hands to the next, in words of four bytes for each row. `struct stack_slice` has the
+ * buffers. */
+struct stage_handover {
+    int32_t partial;
+    int32_t residual;
+    int32_t stream_weights;
+    int32_t selection; /* only if some layer takes an earlier one's */
+};
+
+struct stage_handover stack_handover(const struct stack_spec *stack);

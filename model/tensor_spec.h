@@ -111,11 +111,13 @@ struct tensor_spec {
     /* Of a matrix. */
     enum tensor_precision precision;
     enum activation activation; /* of the gate */
+    float gate_limit;           /* see `weight_shape` */
     int32_t experts; /* for an expert's matrix, the number of experts in its mixture; otherwise 0 */
     bool gated;      /* its parts are a gate and an up projection */
     bool takes_adapters;
     bool read_by_heads; /* see `weight_shape` */
 
+    int32_t index_limit;     /* above 0, a table is saved as whole numbers, which must be below this */
     bool is_kept_transposed; /* a table is [columns, rows] on the device */
     bool counts_from_one;    /* a norm's scale: a stored w stands for 1 + w */
     bool is_embedding;       /* the table of tokens */

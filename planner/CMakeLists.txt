@@ -1,3 +1,3 @@
 trireme_library(planner
-    SOURCES estimate.c gpu_fit.c hardware.c planner.c report.c speed.c
+    SOURCES attention.c estimate.c gpu_fit.c hardware.c planner.c report.c speed.c
     LINKS trireme_cuda_load trireme_shard_memory)

@@ -4,7 +4,8 @@
 
 #include "base/memory.h"
 #include "planner/speed.h"
-#include "shard/memory/pool_size.h"
+#include "shard/memory/limits.h"
+#include "shard/memory/team_size.h"
 
 /* What a shard on a host holds besides the model: the program, MPI, and its buffers for loading. */
 #define PROCESS_BYTES (36 * MIB)
@@ -64,7 +65,7 @@ static struct pools fill_replica(const struct question *question, const struct l
         shards[i].memory_bytes = footprint->weight_bytes + footprint->scratch_bytes + shards[i].kv_bytes +
                                  shards[i].state_bytes +
                                  (hardware->on_gpu ? devices[i].memory.reserved_bytes : PROCESS_BYTES);
-        shards[i].sent_bytes = speed_sent_bytes(&question->setup.model, layout, &footprint->partition);
+        shards[i].sent_bytes = speed_sent_bytes(question, layout, footprint);
     }
     return pools;
 }
@@ -91,6 +92,36 @@ static bool find_footprints(const struct question *question, struct estimate *es
     return true;
 }
 
+struct trial {
+    const struct question *question;
+    struct estimate *estimate;
+};
+
+/* Of the first replica. */
+static int32_t longest_context(void *context, int32_t team_shards)
+{
+    const struct trial *trial = context;
+    struct estimate *estimate = trial->estimate;
+    struct error unused; /* the estimate proper meets it again */
+    estimate->layout.team_shards = team_shards;
+    if (!find_footprints(trial->question, estimate, &unused))
+        return 0;
+    struct pools pools = fill_replica(trial->question, &estimate->layout, 0, estimate->shards);
+    return cache_groups_longest_context(&estimate->shards->footprint.groups, pools.pages,
+                                        limits_context(&trial->question->setup));
+}
+
+/* Leaves the estimate with its teams, and with the footprints that go with them. */
+static bool choose_teams(const struct question *question, struct estimate *estimate, struct error *error)
+{
+    struct link_setup setup = question->setup;
+    setup.options.layout = estimate->layout;
+    int32_t size = team_size_choose(
+        &setup, (struct context_estimator){longest_context, &(struct trial){question, estimate}});
+    estimate->layout.team_shards = size;
+    return find_footprints(question, estimate, error);
+}
+
 bool estimate_layout(const struct question *question, const struct layout *layout, int32_t replicas,
                      struct estimate *estimate, struct error *error)
 {
@@ -99,12 +130,14 @@ bool estimate_layout(const struct question *question, const struct layout *layou
     *estimate =
         (struct estimate){.layout = *layout,
                           .replicas = replicas,
+                          .declines_teams = layout->team_shards == 1,
                           .shards = memory_new((size_t)count * (size_t)replicas, sizeof *estimate->shards),
                           .kv_tokens = INT64_MAX,
                           .state_slots = INT32_MAX,
                           .fits = true};
-    if (!find_footprints(question, estimate, error))
+    if (!choose_teams(question, estimate, error))
         return false;
+    layout = &estimate->layout;
     struct speed all = {0};
     int32_t all_sequences = 0;
     for (int32_t first = 0; first < count * replicas; first += count) {

@@ -29,6 +29,7 @@ struct speed {
 struct estimate {
     struct layout layout;
     int32_t replicas;
+    bool declines_teams;           /* -dcp 1 was asked for */
     struct shard_estimate *shards; /* [replicas, shards of the layout], which is the devices' order */
     int64_t kv_tokens;             /* in sequences of `sequence_length`, on the replica that has the fewest */
     int32_t state_slots;           /* likewise; 0 without recurrent layers */

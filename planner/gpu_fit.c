@@ -80,8 +80,10 @@ static int32_t first_short(const struct fit *fit, const struct layout *layout,
 /* The fewest equal shards of a stage that hold the model, or 0 if `most` do not. */
 static int32_t fewest_shards(const struct fit *fit, int32_t stages, int32_t most)
 {
-    for (int32_t shards = 1; shards <= most; shards++) {
+    int32_t team_shards = fit->setup->options.layout.team_shards;
+    for (int32_t shards = MAX(team_shards, 1); shards <= most; shards += MAX(team_shards, 1)) {
         struct layout layout = layout_even(shards, stages);
+        layout.team_shards = team_shards;
         if (first_short(fit, &layout, all_bytes) < 0)
             return shards;
     }
@@ -113,8 +115,9 @@ bool gpu_fit_layout(const struct link_setup *setup, int32_t replicas, int32_t *t
 {
     /* If there is no GPU, the shards will find that too, and report why. */
     struct fit fit = {.setup = setup, .replicas = replicas};
+    int32_t least = MAX(setup->options.layout.team_shards, 1);
     if (setup->options.device == DEVICE_CPU || !cuda_plugin_probe(&fit.devices, error)) {
-        *tensor_shards = MAX(*tensor_shards, 1);
+        *tensor_shards = *tensor_shards ? *tensor_shards : least;
         return true;
     }
     struct layout layout = setup->options.layout;
@@ -127,8 +130,8 @@ bool gpu_fit_layout(const struct link_setup *setup, int32_t replicas, int32_t *t
         MIN(fit.devices.count / (layout.stages * replicas), model_config_most_shards(&setup->model));
     int32_t fewest = fewest_shards(&fit, layout.stages, most);
     if (*tensor_shards == 0) {
-        *tensor_shards = layout.tensor_shards = fewest ? fewest : MAX(most, 1);
-        if (*tensor_shards > 1)
+        *tensor_shards = layout.tensor_shards = fewest ? fewest : MAX(most - most % least, least);
+        if (*tensor_shards > least)
             log_info("the model does not fit on fewer GPUs, so it takes %d", layout_shards(&layout));
     }
     if (layout.tensor_shards <= most)

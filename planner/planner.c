@@ -44,6 +44,7 @@ static bool add_estimate(struct search *search, const struct layout *layout, int
 static bool consider(struct search *search, struct layout layout, int32_t replicas)
 {
     layout.shares = search->wishes->shares;
+    layout.team_shards = search->wishes->team_shards;
     if (!layout_check(&layout, &search->question->setup.model, search->error))
         return true;
     if (!add_estimate(search, &layout, replicas))

@@ -10,6 +10,7 @@ struct layout_wishes {
     int32_t tensor_shards;
     int32_t stages;
     int32_t replicas;
+    int32_t team_shards;
     struct shares shares;
 };
 

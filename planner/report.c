@@ -18,6 +18,8 @@ static void write_flags(struct buffer *out, const struct estimate *estimate)
     buffer_printf(out, "-tp %d", layout->tensor_shards);
     if (layout->stages > 1)
         buffer_printf(out, " -pp %d", layout->stages);
+    if (layout->team_shards > 1 || estimate->declines_teams)
+        buffer_printf(out, " -dcp %d", layout->team_shards);
     if (estimate->replicas > 1)
         buffer_printf(out, " -dp %d", estimate->replicas);
     for (int32_t i = 0; i < layout->shares.count; i++)
@@ -169,9 +171,11 @@ static void write_estimate(struct buffer *out, const struct model_config *model,
 {
     write_flags_or_null(out, "flags", estimate);
     buffer_printf(out,
-                  ",\"tp\":%d,\"pp\":%d,\"dp\":%d,\"fits\":%s,\"kv_tokens\":%" PRId64 ",\"state_slots\":%d",
+                  ",\"tp\":%d,\"pp\":%d,\"dp\":%d,\"dcp\":%d,\"fits\":%s,\"kv_tokens\":%" PRId64
+                  ",\"state_slots\":%d",
                   estimate->layout.tensor_shards, estimate->layout.stages, estimate->replicas,
-                  estimate->fits ? "true" : "false", estimate->kv_tokens, estimate->state_slots);
+                  estimate->layout.team_shards, estimate->fits ? "true" : "false", estimate->kv_tokens,
+                  estimate->state_slots);
     if (estimate->fits)
         buffer_printf(out,
                       ",\"sequences\":%d,\"seconds_per_token\":%.6g,\"decode_tokens_per_second\":%.6g,"

@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "kernels/cuda/latent_scratch.h"
-#include "model/cache_spec.h"
+#include "kernels/cuda/scratch.h"
+#include "planner/attention.h"
 #include "shard/memory/limits.h"
 
 /* The shares of the makers' figures that good kernels reach, and the time between a layer's kernels. */
@@ -13,14 +13,6 @@
 #define LAYER_GAP_SECONDS 16e-6
 /* For each value of a recurrent state, a token costs up to three multiplications and additions. */
 #define STATE_OPERATIONS 6
-
-struct step_shape {
-    double rows;
-    double draws;
-    double runs;
-    double keys_read; /* by all sequences together */
-    double keys_per_row;
-};
 
 struct replica {
     const struct question *question;
@@ -56,17 +48,22 @@ static double ring_share(const struct layout *layout)
     return 2.0 * (layout->tensor_shards - 1) / layout->tensor_shards;
 }
 
-/* A stage hands on the residual stream and its share of the last layer's output. */
 static double handed_on_bytes(const struct model_config *model, const struct partition *partition)
 {
-    return partition->samples ? 0 : 2.0 * model->stack.hidden_size * sizeof(float);
+    struct stage_handover widths = stack_handover(&model->stack);
+    double words = widths.partial + widths.residual + widths.stream_weights + widths.selection;
+    return partition->samples ? 0 : words * sizeof(float);
 }
 
-double speed_sent_bytes(const struct model_config *model, const struct layout *layout,
-                        const struct partition *partition)
+double speed_sent_bytes(const struct question *question, const struct layout *layout,
+                        const struct footprint *footprint)
 {
+    const struct model_config *model = &question->setup.model;
+    const struct partition *partition = &footprint->partition;
+    double length = question->sequence_length;
     return sums_of(model, partition).wide * ring_share(layout) * model->stack.hidden_size * sizeof(float) +
-           handed_on_bytes(model, partition);
+           handed_on_bytes(model, partition) +
+           attention_cost_of(question, footprint, (struct step_shape){1, 1, 1, length, length}).bytes_sent;
 }
 
 struct matrices {
@@ -101,39 +98,10 @@ static struct matrices layers_used(const struct stack_spec *stack, const struct 
     return used;
 }
 
-/* The elements of a row's queries and of their results, in all of a shard's layers. Latent attention works on
- * the cached vectors themselves, unless it `expands` them to each head's keys and values. */
-static double attention_width(const struct model_config *model, const struct partition *partition,
-                              bool expands)
-{
-    double width = 0;
-    for (int32_t i = partition->layers.first; i < partition->layers.first + partition->layers.count; i++) {
-        struct head_layout heads = layer_cache(model, partition, i).heads;
-        const struct block_spec *mixer = &model->stack.blocks[model->stack.layers[i].blocks[0]];
-        int32_t size = heads.head_size + head_value_size(&heads);
-        if (mixer->type == BLOCK_LATENT)
-            size = mixer->latent.rotated +
-                   (expands ? mixer->latent.unrotated + mixer->latent.value_size : 2 * mixer->latent.rank);
-        width += (double)heads.queries.count * size;
-    }
-    return width;
-}
-
 static double roofline(const struct device_figures *device, double bytes, double operations)
 {
     return MAX(bytes / (device->bytes_per_second * MEMORY_SHARE),
                operations / (device->operations_per_second * ARITHMETIC_SHARE));
-}
-
-/* A sliding layer reads only its window. */
-static double kv_bytes_read(const struct footprint *footprint, struct step_shape step)
-{
-    double tables = 0;
-    for (int32_t i = 0; i < footprint->groups.count; i++) {
-        const struct cache_group *group = &footprint->groups.items[i];
-        tables += group->tables * (group->window > 0 ? MIN(group->window / step.keys_per_row, 1) : 1);
-    }
-    return step.keys_read * tables * (double)footprint->units.page_bytes / KV_PAGE_TOKENS;
 }
 
 static double compute_seconds(const struct replica *replica, int32_t shard, struct step_shape step)
@@ -146,14 +114,12 @@ static double compute_seconds(const struct replica *replica, int32_t shard, stru
     struct matrices layers =
         layers_used(&setup->model.stack, footprint, replica->layout->tensor_shards, step.rows);
     struct matrices head = {(double)footprint->output_head.bytes, (double)footprint->output_head.values};
-    bool expands = replica->question->hardware.on_gpu && !setup->options.compute.deterministic &&
-                   step.rows / step.runs >= CUDA_LEAST_EXPANDED_ROWS;
+    struct attention_cost attention = attention_cost_of(replica->question, footprint, step);
     /* A run reads its recurrent state once, and writes it once. */
     double state = (double)footprint->units.state_bytes;
     return roofline(device, layers.bytes, 2 * layers.weights * step.rows) +
            roofline(device, head.bytes, 2 * head.weights * step.draws) +
-           roofline(device, kv_bytes_read(footprint, step),
-                    2 * attention_width(&setup->model, whole, expands) * step.rows * step.keys_per_row) +
+           roofline(device, attention.bytes_read, attention.operations) +
            roofline(device, 2 * state * step.runs, STATE_OPERATIONS * state / sizeof(float) * step.rows) +
            LAYER_GAP_SECONDS * whole->layers.count;
 }
@@ -190,7 +156,12 @@ static double stage_seconds(const struct replica *replica, int32_t stage, struct
     double bytes = step.rows * handed_on_bytes(&setup->model, &footprint->partition);
     double transfer = bytes > 0 ? 2 * onward.latency + bytes / (onward.bytes_per_second * WIRE_SHARE) : 0;
     struct sums sums = sums_of(&setup->model, &footprint->partition);
-    return slowest + sums.wide * sum + sums.narrow * latency + transfer;
+    struct attention_cost attention = attention_cost_of(replica->question, footprint, step);
+    int32_t members = cache_groups_team(&footprint->groups);
+    struct wire team = wire_between(replica, first, first + members - 1);
+    double exchanges = attention.exchanges * team.latency * log2(members) +
+                       attention.bytes_sent / (team.bytes_per_second * WIRE_SHARE);
+    return slowest + sums.wide * sum + sums.narrow * latency + exchanges + transfer;
 }
 
 /* The seconds between two results for one batch, when `steps` such batches take turns in the pipeline

@@ -3,9 +3,10 @@
 
 #include "planner/estimate.h"
 
-/* The bytes that a shard sends for one row, assuming float32 all-reduces over a ring. */
-double speed_sent_bytes(const struct model_config *model, const struct layout *layout,
-                        const struct partition *partition);
+/* The bytes that a shard sends for one decoded token, assuming float32 everywhere, and all-reduces over a
+ * ring. */
+double speed_sent_bytes(const struct question *question, const struct layout *layout,
+                        const struct footprint *footprint);
 
 struct speed speed_of_replica(const struct question *question, const struct layout *layout,
                               int32_t first_device, const struct shard_estimate *shards, int32_t sequences);

@@ -5,7 +5,7 @@
 
 enum {
     KV_PAGE_TOKENS = 16,
-    MAX_PAGE_TABLES = 16, /* of one sequence; see model/cache_groups.h */
+    MAX_PAGE_TABLES = 32, /* of one sequence; see model/cache_groups.h */
 };
 
 struct page_copy {

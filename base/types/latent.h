@@ -7,6 +7,7 @@
 #include <stdbool.h>
 
 #include "base/types/heads.h"
+#include "base/types/team.h"
 
 struct latent_shape {
     int32_t heads;      /* this shard's */
@@ -16,6 +17,7 @@ struct latent_shape {
     int32_t unrotated;  /* the rest of a query or a key */
     int32_t value_size;
     bool adjacent_pairs; /* as in `struct attention_shape` */
+    struct team team;    /* likewise */
 };
 
 /* What a KV pool is told: one KV head whose key is all that is cached, and whose value is empty. */

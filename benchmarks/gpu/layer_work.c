@@ -169,9 +169,9 @@ static void prepare_mixture(struct layer_side *side)
 static void mix(const struct layer_side *side, const struct batch *batch, int32_t layer)
 {
     (void)layer;
-    side->backend->ops->run_mixture(
-        side->backend, batch->row_count, side->mixture,
-        (struct mixture_rows){side->in, side->other, side->out, side->out_width, side->out_dtype, false});
+    side->backend->ops->run_mixture(side->backend, batch->row_count, side->mixture,
+                                    (struct mixture_rows){side->in, side->other, side->out, side->out_width,
+                                                          .out_dtype = side->out_dtype});
 }
 
 const struct layer_work work_mixture = {prepare_mixture, mix, .checked_rows = 4};

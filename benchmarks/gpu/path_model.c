@@ -173,7 +173,8 @@ static void forward(void *context, const struct batch *batch)
         case WORK_EXPERTS:
             backend->ops->run_mixture(backend, rows, model->mixture,
                                       (struct mixture_rows){model->in, model->in, model->partial,
-                                                            model->size.expert_hidden, DTYPE_FLOAT32, false});
+                                                            model->size.expert_hidden,
+                                                            .out_dtype = DTYPE_FLOAT32});
             break;
         case WORK_ATTENTION:
             attend(model, batch, model->in, layer);

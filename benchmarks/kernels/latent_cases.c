@@ -6,7 +6,7 @@
 #include "base/memory.h"
 #include "benchmarks/kernels/bench.h"
 
-static const struct latent_shape shape = {16, 1536, 512, 64, 128, 128, true};
+static const struct latent_shape shape = {16, 1536, 512, 64, 128, 128, .adjacent_pairs = true};
 
 struct latent_case {
     struct latent *latent;

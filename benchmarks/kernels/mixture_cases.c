@@ -22,7 +22,7 @@ static void mix(void *context, const struct batch *batch)
     const float *in = bench->in + (size_t)(EXPERTS + bench->layer * BENCH_MAX_RUNS) * BENCH_HIDDEN;
     bench->backend->ops->run_mixture(
         bench->backend, batch->row_count, bench->detail,
-        (struct mixture_rows){in, in, bench->out, BENCH_HIDDEN, DTYPE_FLOAT32, false});
+        (struct mixture_rows){in, in, bench->out, BENCH_HIDDEN, .out_dtype = DTYPE_FLOAT32});
 }
 
 /* Scaled so that its logits saturate no sigmoid, which would make ties that favour the first experts. */

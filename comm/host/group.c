@@ -76,6 +76,17 @@ static void all_gather(struct collectives *self, const void *mine, void *all, si
     group->seconds += clock_seconds() - start;
 }
 
+static void all_to_all(struct collectives *self, const void *sent, void *received, size_t bytes)
+{
+    struct group *group = (struct group *)self;
+    const size_t piece = PIECE_BYTES / (size_t)self->count;
+    double start = clock_seconds();
+    for (size_t done = 0; done < bytes; done += piece)
+        group->transport->all_to_all(group->transport, (const char *)sent + done, MIN(bytes - done, piece),
+                                     (char *)received + done, bytes);
+    group->seconds += clock_seconds() - start;
+}
+
 static void broadcast(struct collectives *self, void *data, size_t bytes)
 {
     struct group *group = (struct group *)self;
@@ -149,6 +160,7 @@ static struct group *create(MPI_Comm shards, struct group *whole)
     collectives->all_reduce = all_reduce;
     collectives->all_reduce_exact = all_reduce_exact;
     collectives->all_gather = all_gather;
+    collectives->all_to_all = all_to_all;
     collectives->broadcast = broadcast;
     return group;
 }
@@ -194,6 +206,19 @@ struct collectives *group_enter_stage(struct collectives *replica, int32_t stage
     return stage;
 }
 
+void group_form_teams(struct collectives *stage, int32_t size, bool may_share_memory)
+{
+    stage->team = size == stage->count ? stage : enter(stage, stage->count / size);
+    if (stage->team != stage && may_share_memory)
+        group_use_shared_memory(stage->team);
+}
+
+/* NULL unless the group has a team that is smaller than itself. */
+static struct group *own_team(const struct collectives *collectives)
+{
+    return collectives->team != collectives ? (struct group *)collectives->team : NULL;
+}
+
 bool group_use_shared_memory(struct collectives *collectives)
 {
     struct group *group = (struct group *)collectives;
@@ -209,7 +234,8 @@ bool group_use_shared_memory(struct collectives *collectives)
 
 double group_collective_seconds(const struct collectives *collectives)
 {
-    return ((const struct group *)collectives)->seconds;
+    const struct group *team = own_team(collectives);
+    return ((const struct group *)collectives)->seconds + (team ? team->seconds : 0);
 }
 
 void group_write_version(char *text, size_t size)
@@ -222,7 +248,8 @@ void group_write_version(char *text, size_t size)
 
 void group_leave(struct collectives *collectives)
 {
-    for (struct group *group = (struct group *)collectives, *whole; group; group = whole) {
+    struct group *team = own_team(collectives);
+    for (struct group *group = team ? team : (struct group *)collectives, *whole; group; group = whole) {
         whole = group->whole;
         if (group->transport)
             group->transport->destroy(group->transport);

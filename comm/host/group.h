@@ -13,10 +13,13 @@ struct collectives *group_join(void);
 struct collectives *group_enter_replica(struct collectives *all, int32_t replicas);
 struct collectives *group_enter_stage(struct collectives *replica, int32_t stages);
 
+/* Sets `stage->team` to this shard's range of `size` ranks, which must divide the stage's. Collective. */
+void group_form_teams(struct collectives *stage, int32_t size, bool may_share_memory);
+
 /* Moves the collectives to shared memory if all shards are on one host and it has room. Collective. */
 bool group_use_shared_memory(struct collectives *collectives);
 
-/* Seconds spent so far in all-reduce, all-gather, send and receive. */
+/* Seconds spent so far in all calls but broadcasts, those of the team included. */
 double group_collective_seconds(const struct collectives *collectives);
 
 /* The MPI library's name and version, for people. */

@@ -46,6 +46,17 @@ static void all_gather(struct transport *self, const void *mine, size_t bytes, c
         memcpy(all + rank * stride, mpi->received + rank * bytes, bytes);
 }
 
+static void all_to_all(struct transport *self, const char *sent, size_t bytes, char *received, size_t stride)
+{
+    const struct over_mpi *mpi = (struct over_mpi *)self;
+    char *outgoing = mpi->received + PIECE_BYTES;
+    for (int32_t rank = 0; rank < self->count; rank++)
+        memcpy(outgoing + rank * bytes, sent + rank * stride, bytes);
+    MPI_Alltoall(outgoing, (int)bytes, MPI_BYTE, mpi->received, (int)bytes, MPI_BYTE, mpi->shards);
+    for (int32_t rank = 0; rank < self->count; rank++)
+        memcpy(received + rank * stride, mpi->received + rank * bytes, bytes);
+}
+
 static void all_reduce(struct transport *self, char *values, size_t count, size_t size)
 {
     const struct over_mpi *mpi = (struct over_mpi *)self;
@@ -96,7 +107,7 @@ struct transport *transport_over_mpi(MPI_Comm shards)
     MPI_Comm_rank(shards, &rank);
     MPI_Comm_size(shards, &count);
     struct over_mpi *mpi = memory_new(1, sizeof *mpi);
-    mpi->transport = (struct transport){all_reduce, all_gather, broadcast, destroy, rank, count};
+    mpi->transport = (struct transport){all_reduce, all_gather, all_to_all, broadcast, destroy, rank, count};
     mpi->shards = shards;
     mpi->received = memory_new((size_t)count, PIECE_BYTES);
     mpi->counts = memory_new(4 * (size_t)count, sizeof(int));

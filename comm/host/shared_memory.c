@@ -28,17 +28,27 @@ struct shared {
     uint32_t round;
 };
 
-/* Posts `bytes`, and returns rank 0's side for this round once every rank has posted. */
-static const char *exchange(struct shared *shared, const void *data, size_t bytes)
+static char *side_to_fill(const struct shared *shared)
+{
+    return shared->mailboxes[shared->transport.rank].sides[shared->round % 2];
+}
+
+/* Posts what is in `side_to_fill`, and returns rank 0's side for this round once every rank has posted. */
+static const char *post(struct shared *shared)
 {
     uint32_t previous = shared->round++;
     struct mailbox *mine = &shared->mailboxes[shared->transport.rank];
-    memcpy(mine->sides[previous % 2], data, bytes);
     atomic_store(&mine->round.value, shared->round);
     wait_wake(&mine->round);
     for (int32_t rank = 0; rank < shared->transport.count; rank++)
         wait_for_change(&shared->mailboxes[rank].round, previous);
     return (const char *)shared->mailboxes + offsetof(struct mailbox, sides) + previous % 2 * PIECE_BYTES;
+}
+
+static const char *exchange(struct shared *shared, const void *data, size_t bytes)
+{
+    memcpy(side_to_fill(shared), data, bytes);
+    return post(shared);
 }
 
 static void all_reduce(struct transport *self, char *values, size_t count, size_t size)
@@ -63,6 +73,16 @@ static void all_gather(struct transport *self, const void *mine, size_t bytes, c
     const char *posted = exchange((struct shared *)self, mine, bytes);
     for (int32_t rank = 0; rank < self->count; rank++)
         memcpy(all + rank * stride, posted + rank * sizeof(struct mailbox), bytes);
+}
+
+static void all_to_all(struct transport *self, const char *sent, size_t bytes, char *received, size_t stride)
+{
+    struct shared *shared = (struct shared *)self;
+    for (int32_t rank = 0; rank < self->count; rank++)
+        memcpy(side_to_fill(shared) + rank * bytes, sent + rank * stride, bytes);
+    const char *posted = post(shared) + self->rank * bytes;
+    for (int32_t rank = 0; rank < self->count; rank++)
+        memcpy(received + rank * stride, posted + rank * sizeof(struct mailbox), bytes);
 }
 
 static void broadcast(struct transport *self, void *data, size_t bytes)
@@ -119,7 +139,7 @@ struct transport *transport_in_shared_memory(struct transport *setup)
 {
     struct shared *shared = memory_new(1, sizeof *shared);
     shared->transport =
-        (struct transport){all_reduce, all_gather, broadcast, destroy, setup->rank, setup->count};
+        (struct transport){all_reduce, all_gather, all_to_all, broadcast, destroy, setup->rank, setup->count};
     size_t bytes = setup->count * sizeof(struct mailbox);
 
     struct segment segment = {0};

@@ -16,6 +16,9 @@ struct transport {
     void (*all_reduce)(struct transport *self, char *values, size_t count, size_t size);
     /* Rank r's piece goes to `all` + r * `stride`. */
     void (*all_gather)(struct transport *self, const void *mine, size_t bytes, char *all, size_t stride);
+    /* The piece for rank r, and that from it, lie r * `stride` into the arrays. All pieces together are no
+     * larger than another call's one. */
+    void (*all_to_all)(struct transport *self, const char *sent, size_t bytes, char *received, size_t stride);
     void (*broadcast)(struct transport *self, void *data, size_t bytes);
     void (*destroy)(struct transport *self);
     int32_t rank;

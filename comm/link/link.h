@@ -170,7 +170,10 @@ struct link_attachment {
 };
 
 struct link_ready {
+    /* Of each shard. A plan numbers the pages of a whole team: its page p is page p / size of the member at
+     * place p % size. */
     int32_t kv_pages;
+    int32_t team_place; /* of the shard that says this */
     struct cache_groups groups;
     int32_t state_slots; /* 0 without recurrent layers */
     int32_t max_context; /* the model's, or less if the pool holds less */

@@ -165,8 +165,10 @@ static void write_replica(struct buffer *out, const struct replica *replica, boo
     else
         buffer_append_string(out, "null");
     if (replica->scheduler) {
-        buffer_printf(out, ",\"tensor_parallel_size\":%d,\"pipeline_parallel_size\":%d",
-                      group->layout.tensor_shards, group->layout.stages);
+        buffer_printf(
+            out,
+            ",\"tensor_parallel_size\":%d,\"pipeline_parallel_size\":%d,\"decode_context_parallel_size\":%d",
+            group->layout.tensor_shards, group->layout.stages, group->layout.team_shards);
         write_counts(out, scheduler_counts(replica->scheduler));
         write_replacements(out, &group->members->report.replaced);
         if (replica->adapters->slot_count > 0)

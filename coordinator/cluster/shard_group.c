@@ -60,6 +60,7 @@ static bool take_ready(struct group_member *member, struct link_reader reader, s
     group->stages_follow_hosts = report->on_gpu && group->gpu_layout.stages != group->layout.stages;
     if (group->stages_follow_hosts)
         group->layout = group->gpu_layout;
+    group->layout.team_shards = cache_groups_team(&group->limits.groups);
     group->state = GROUP_READY;
     return group->events.ready(group->events.context, error);
 }

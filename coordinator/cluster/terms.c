@@ -28,12 +28,20 @@ static struct layout stages_by_host(const struct shard_group *group, const struc
         return flat;
     for (int32_t tensor_shards = group->count / 2; tensor_shards > 0; tensor_shards--) {
         struct layout layout = layout_even(tensor_shards, group->count / tensor_shards);
+        layout.team_shards = flat.team_shards;
         struct error unused;
         if (group->count % tensor_shards == 0 && each_stage_is_on_one_host(group, tensor_shards) &&
             layout_check(&layout, model, &unused))
             return layout;
     }
     return flat;
+}
+
+/* Teams change the order of attention's sums, so a restarted group must not choose others than it had. */
+static void keep_teams(const struct terms *terms, struct layout *layout)
+{
+    if (layout->tensor_shards == terms->layout.tensor_shards && layout->stages == terms->layout.stages)
+        layout->team_shards = terms->layout.team_shards;
 }
 
 bool terms_offer(struct terms *terms, const struct shard_group *group, struct link_setup *setup,
@@ -50,6 +58,8 @@ bool terms_offer(struct terms *terms, const struct shard_group *group, struct li
     setup->options.had_gpus = terms->has_gpus;
     if (terms->context_is_fixed) {
         setup->options.max_context = terms->max_context;
+        keep_teams(terms, layout);
+        keep_teams(terms, &setup->gpu_layout);
         /* Once the server is open, an adapter whose files are gone or broken fails only its own requests. */
         setup->trial_count = 0;
     }
@@ -98,6 +108,9 @@ bool terms_accept(struct terms *terms, const struct shard_group *group, struct e
             first->identity.host, context, terms->max_context);
     if (!agree_on_devices(terms, first, error))
         return false;
+    /* Replicas that start together may choose differently. The largest teams are sure to hold the context. */
+    if (!terms->context_is_fixed && group->layout.team_shards > terms->layout.team_shards)
+        terms->layout = group->layout;
     terms->weights_hash = first->report.weights_hash;
     terms->max_context = terms->max_context ? MIN(terms->max_context, context) : context;
     return true;

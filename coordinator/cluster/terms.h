@@ -8,6 +8,7 @@
 struct terms {
     uint64_t weights_hash;
     int32_t max_context;       /* 0 until a group has been accepted */
+    struct layout layout;      /* of a first group; later ones of its shape get its teams */
     uint32_t cpu_features_off; /* the CPU features that --deterministic does not use */
     bool context_is_fixed;     /* until it is, each group may lower `max_context` */
     bool features_are_fixed;

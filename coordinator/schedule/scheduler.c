@@ -303,13 +303,17 @@ struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)
 {
     int32_t running = scheduler_running(scheduler);
     const struct cache *cache = &scheduler->cache;
-    int32_t pages = cache->pages / cache->entry_pages;
+    int32_t team = cache_groups_team(&cache->groups);
+    int32_t unit = cache_groups_team_pages(&cache->groups);
+    int32_t pages = cache->pages * team / unit;
+    int32_t used = 0;
+    for (int32_t member = 0; member < team; member++)
+        used += cache->pages - page_pool_available_on(cache->pool, member);
     return (struct scheduler_counts){
         .running = running,
         .waiting = scheduler->sequence_count - running,
         .pages = pages,
-        .pages_used =
-            MIN(DIVIDE_UP(cache->pages - page_pool_available(cache->pool), cache->entry_pages), pages),
+        .pages_used = MIN(DIVIDE_UP(used, unit), pages),
         .has_windows = cache_frees_blocks(cache),
         .most_running = link_most_running(scheduler->limits.slots, scheduler->limits.state_slots),
         .state_slots = cache->states.slots,

@@ -160,7 +160,7 @@ static void mix(void *context, const struct batch *batch)
     const struct weights_call *call = context;
     call->trial->ops->run_mixture(
         call->trial->backend, batch->row_count, call->mixture,
-        (struct mixture_rows){call->in, call->in, call->out, call->hidden, DTYPE_FLOAT32, false});
+        (struct mixture_rows){call->in, call->in, call->out, call->hidden, .out_dtype = DTYPE_FLOAT32});
 }
 
 /* The router's logits are exact in any order of sums, so every back end must choose alike. */

@@ -1,7 +1,9 @@
 /* Cuts attention into bundles: queries of one sequence that share a KV head. A query's result is its spans'
  * results merged in position order. With many bundles a thread takes some whole ones; with few, it takes some
  * spans and the merging comes after. The arithmetic is the same either way. A thread knows its next span, and
- * fetches that while it computes. */
+ * fetches that while it computes.
+ *
+ * For a `struct held_part`, positions here count only those that the shard holds. */
 #include <math.h>
 
 #include "kernels/cpu/tuned.h"
@@ -16,6 +18,7 @@
 
 struct bundle {
     const struct batch_run *run;
+    const struct held_part *part; /* or NULL */
     int32_t kv_head;
     struct range heads;   /* of this shard's query heads */
     struct range queries; /* query q is row q / heads.count of the run, and head q % heads.count */
@@ -57,7 +60,7 @@ struct attention_job {
     bool by_span;
 };
 
-static struct span_results allocate_results(struct tuned *tuned, size_t queries, size_t padded_size)
+struct span_results tuned_allocate_results(struct tuned *tuned, size_t queries, size_t padded_size)
 {
     return (struct span_results){tuned_allocate(tuned, queries * padded_size, sizeof(float)),
                                  tuned_allocate(tuned, queries, sizeof(float)),
@@ -67,6 +70,12 @@ static struct span_results allocate_results(struct tuned *tuned, size_t queries,
 struct attention_kind *tuned_attention_kind_create(struct backend *backend, struct attention_shape shape)
 {
     struct tuned *tuned = (struct tuned *)backend;
+    if (team_divides(&shape.team)) {
+        struct attention_kind *kind = tuned_allocate(tuned, 1, sizeof *kind);
+        if (kind)
+            *kind = (struct attention_kind){shape, .team = host_team_attention_create(backend, &shape)};
+        return kind && kind->team ? kind : NULL;
+    }
     const struct backend_options *options = &tuned->host.options;
     size_t key_size = (size_t)ROUND_UP(shape.heads.head_size, HEAD_ALIGNMENT);
     size_t size = (size_t)ROUND_UP(attention_result_size(&shape), HEAD_ALIGNMENT);
@@ -76,20 +85,21 @@ struct attention_kind *tuned_attention_kind_create(struct backend *backend, stru
         .padded_size = size,
         .bundles = tuned_allocate(tuned, bundles, sizeof(struct bundle)),
         .threads = tuned_allocate(tuned, (size_t)tuned->threads, sizeof(struct attention_thread)),
-        .stored = allocate_results(tuned, (size_t)tuned->threads * STORED_QUERIES_PER_THREAD, size),
+        .stored = tuned_allocate_results(tuned, (size_t)tuned->threads * STORED_QUERIES_PER_THREAD, size),
     };
     for (int32_t i = 0; scratch.threads && i < tuned->threads; i++)
         scratch.threads[i] = (struct attention_thread){
             tuned_allocate(tuned, SPAN_MAX_QUERIES * key_size, sizeof(float)),
             tuned_allocate(tuned, key_size * CHUNK_TOKENS, sizeof(float)),
             tuned_allocate(tuned, (size_t)SPAN_MAX_QUERIES * SCORES_STRIDE, sizeof(float)),
-            allocate_results(tuned, SPAN_MAX_QUERIES, size), allocate_results(tuned, SPAN_MAX_QUERIES, size)};
+            tuned_allocate_results(tuned, SPAN_MAX_QUERIES, size),
+            tuned_allocate_results(tuned, SPAN_MAX_QUERIES, size)};
     struct attention_scratch *kept = tuned_allocate(tuned, 1, sizeof *kept);
     struct attention_kind *kind = tuned_allocate(tuned, 1, sizeof *kind);
     if (tuned->out_of_memory)
         return NULL;
     *kept = scratch;
-    *kind = (struct attention_kind){shape, kept};
+    *kind = (struct attention_kind){shape, .scratch = kept};
     return kind;
 }
 
@@ -99,9 +109,19 @@ static struct span_results results_from(struct span_results results, size_t firs
                                  results.totals + first};
 }
 
+/* The last position that the query sees. */
 static int32_t position_of(const struct bundle *bundle, int32_t query)
 {
-    return bundle->run->first_position + (bundle->queries.first + query) / bundle->heads.count;
+    int32_t own = bundle->run->first_position + (bundle->queries.first + query) / bundle->heads.count;
+    return bundle->part ? team_positions_held(bundle->part->team_size, bundle->part->place, own + 1) - 1
+                        : own;
+}
+
+/* How many of the run's rows lie before `position`. It may be negative. */
+static int32_t rows_before(const struct batch_run *run, const struct held_part *part, int32_t position)
+{
+    return (part ? team_held_position(part->team_size, part->place, position) : position) -
+           run->first_position;
 }
 
 static size_t row_of(const struct bundle *bundle, int32_t query)
@@ -126,9 +146,9 @@ static struct range span_positions(const struct bundle *bundle, int32_t span)
 /* Earlier queries lie wholly before the span. */
 static int32_t first_query_in(const struct bundle *bundle, int32_t span)
 {
-    int64_t first =
-        (int64_t)(span_positions(bundle, span).first - bundle->run->first_position) * bundle->heads.count -
-        bundle->queries.first;
+    int64_t first = (int64_t)rows_before(bundle->run, bundle->part, span_positions(bundle, span).first) *
+                        bundle->heads.count -
+                    bundle->queries.first;
     return (int32_t)MAX(first, 0);
 }
 
@@ -238,6 +258,9 @@ static void write_bundle(const struct attention_job *job, const struct bundle *b
         float factor = scale / (merged.totals[query] + sink);
         for (int32_t i = 0; i < size; i++)
             out[i] = sums[i] * factor;
+        if (bundle->part)
+            bundle->part->log_sums[row_of(bundle, query) * heads->queries.count + head] =
+                merged.peaks[query] * rule->scale + logf(merged.totals[query]);
     }
 }
 
@@ -326,7 +349,7 @@ static void merge_stored(void *argument, struct range bundles, int32_t thread)
 }
 
 static int32_t list_bundles(const struct head_layout *heads, const struct batch *batch,
-                            struct attention_rule rule, struct bundle *bundles)
+                            struct attention_rule rule, const struct held_part *part, struct bundle *bundles)
 {
     int32_t count = 0;
     for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
@@ -336,9 +359,12 @@ static int32_t list_bundles(const struct head_layout *heads, const struct batch 
             struct range group = {first_head,
                                   MIN(group_start + heads->group_size, heads->queries.count) - first_head};
             int32_t queries = run->row_count * group.count;
-            for (int32_t first = 0; first < queries; first += SPAN_MAX_QUERIES) {
+            int32_t seeing_nothing = MAX(rows_before(run, part, 0), 0) * group.count;
+            for (int32_t first = seeing_nothing; group.count > 0 && first < queries;
+                 first += SPAN_MAX_QUERIES) {
                 struct bundle *bundle = &bundles[count++];
                 *bundle = (struct bundle){.run = run,
+                                          .part = part,
                                           .kv_head = kv_head,
                                           .heads = group,
                                           .queries = {first, MIN(queries - first, SPAN_MAX_QUERIES)}};
@@ -352,12 +378,13 @@ static int32_t list_bundles(const struct head_layout *heads, const struct batch 
     return count;
 }
 
-void tuned_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
-                     const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
-                     void *out)
+void tuned_attend_to_pages(struct backend *backend, const struct batch *batch,
+                           const struct attention_kind *kind, const struct page_call *call,
+                           const struct held_part *part)
 {
     struct tuned *tuned = (struct tuned *)backend;
     struct bundle *bundles = kind->scratch->bundles;
+    struct attention_rule rule = call->rule;
     if (rule.stored.key)
         rule.scale *= *rule.stored.key;
     struct attention_job job = {tuned,
@@ -365,12 +392,12 @@ void tuned_attention(struct backend *backend, const struct batch *batch, const s
                                 &kind->shape,
                                 &kind->shape.heads,
                                 kind->scratch,
-                                qkv,
-                                pool,
-                                layer,
+                                call->qkv,
+                                call->pool,
+                                call->layer,
                                 rule,
-                                out,
-                                .bundle_count = list_bundles(&kind->shape.heads, batch, rule, bundles)};
+                                call->out,
+                                .bundle_count = list_bundles(&kind->shape.heads, batch, rule, part, bundles)};
     int64_t spans = 0;
     int64_t stored = 0;
     int64_t most_stored = (int64_t)tuned->threads * STORED_QUERIES_PER_THREAD;
@@ -389,4 +416,15 @@ void tuned_attention(struct backend *backend, const struct batch *batch, const s
     if (job.by_span)
         tuned_for_rows(tuned, job.bundle_count,
                        (size_t)stored * kind->scratch->padded_size / job.bundle_count, merge_stored, &job);
+}
+
+void tuned_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
+                     const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
+                     void *out)
+{
+    struct page_call call = {qkv, pool, layer, rule, out};
+    if (kind->team)
+        host_team_attention(backend, batch, kind->team, call);
+    else
+        tuned_attend_to_pages(backend, batch, kind, &call, NULL);
 }

@@ -219,8 +219,7 @@ void host_backend_select_draw_rows(struct backend *backend, const struct batch *
 
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token)
 {
-    int32_t row =
-        (token < 0 ? host->last_sampled[BATCH_LAST_SAMPLED(token)] : token) - host->vocabulary.first;
+    int32_t row = host_backend_token(host, token) - host->vocabulary.first;
     return row >= 0 && row < host->vocabulary.count ? row : -1;
 }
 

@@ -6,7 +6,9 @@
 #include "kernels/adjustments.h"
 #include "kernels/cpu/host_heads.h"
 #include "kernels/cpu/host_latent.h"
+#include "kernels/cpu/host_sparse.h"
 #include "kernels/cpu/host_vectors.h"
+#include "kernels/cpu/kv_form.h"
 
 struct mapping {
     char *start;
@@ -19,8 +21,34 @@ struct mixture {
     const struct expert *experts;
 };
 
+/* One layer's page of a KV pool. Unless the pool is a view, the next page follows it in both arrays. */
+struct host_page {
+    char *bytes;
+    size_t byte_count;
+    kv_form *forms;
+    size_t form_count;
+};
+
+/* What the shared code asks of each of the two back ends. */
+struct host_hooks {
+    /* Runs `function` on ranges of rows, perhaps in parallel. `width` says how many values a row touches. */
+    void (*for_rows)(struct backend *backend, int32_t rows, size_t width,
+                     void (*function)(void *job, struct range rows, int32_t thread), void *job);
+    struct host_page (*find_page)(struct backend *backend, const struct kv_pool *pool, int32_t layer,
+                                  int32_t page, bool will_write);
+    /* `attention` over the pages that this shard has. If `part` is NULL, those are all. */
+    void (*attend_to_pages)(struct backend *backend, const struct batch *batch,
+                            const struct attention_kind *kind, const struct page_call *call,
+                            const struct held_part *part);
+    /* NULL, or allocates `sparse->scratch`. */
+    bool (*prepare_sparse)(struct backend *backend, struct sparse *sparse);
+    void (*rank_entries)(struct backend *backend, const struct ranking *ranking);
+    void (*attend_to_entries)(struct backend *backend, const struct entry_call *call);
+};
+
 struct host_backend {
     struct backend base;
+    const struct host_hooks *hooks;
     struct backend_options options;
     struct range vocabulary; /* this shard's */
 
@@ -80,7 +108,25 @@ void host_backend_normalize_and_store(struct backend *backend, const struct batc
     .embed_positions = host_backend_embed_positions, .copy = host_backend_copy,                         \
     .embed_supplied = host_backend_embed_supplied, .select_draw_rows = host_backend_select_draw_rows,   \
     .normalize_and_store = host_backend_normalize_and_store, .add_supplied = host_backend_add_supplied, \
-    .sum_over_shards = host_backend_sum_over_shards, HOST_HEAD_OPS, HOST_LATENT_OPS, HOST_VECTOR_OPS
+    .sum_over_shards = host_backend_sum_over_shards, HOST_HEAD_OPS, HOST_LATENT_OPS, HOST_SPARSE_OPS,   \
+    HOST_VECTOR_OPS
+
+/* The id that one of `batch.tokens` stands for. */
+static inline int32_t host_backend_token(const struct host_backend *host, int32_t token)
+{
+    return token < 0 ? host->last_sampled[BATCH_LAST_SAMPLED(token)] : token;
+}
+
+/* The row of `routing->token_experts` for one of `batch.tokens`, or NULL if there is no such table. */
+static inline const float *host_backend_token_experts(const struct host_backend *host,
+                                                      const struct expert_routing *routing,
+                                                      const int32_t *tokens, size_t row)
+{
+    if (!routing->token_experts)
+        return NULL;
+    int32_t token = host_backend_token(host, tokens[row]);
+    return routing->token_experts + (size_t)(token < routing->tabled_tokens ? token : 0) * routing->per_token;
+}
 
 /* The row of this shard's embedding table that holds `token`, or -1. */
 int32_t host_backend_embedding_row(const struct host_backend *host, int32_t token);

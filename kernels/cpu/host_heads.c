@@ -44,17 +44,21 @@ static inline void rotate(float *restrict low, float *restrict high, size_t stri
     }
 }
 
+void host_rotate_pairs(float *values, const float *rotation, size_t pairs, bool are_adjacent)
+{
+    if (are_adjacent)
+        rotate(values, values + 1, 2, rotation, pairs);
+    else
+        rotate(values, values + pairs, 1, rotation, pairs);
+}
+
 void host_rotate(const struct attention_shape *shape, float *heads, const float *rotations, int32_t row)
 {
     const struct head_layout *layout = &shape->heads;
     size_t half = (size_t)attention_rotated(shape) / 2;
     for (int32_t i = 0; half > 0 && i < layout->queries.count + layout->kv.count;
-         i++, heads += layout->head_size) {
-        if (shape->adjacent_pairs)
-            rotate(heads, heads + 1, 2, rotations + 2 * half * row, half);
-        else
-            rotate(heads, heads + half, 1, rotations + 2 * half * row, half);
-    }
+         i++, heads += layout->head_size)
+        host_rotate_pairs(heads, rotations + 2 * half * row, half, shape->adjacent_pairs);
 }
 
 void host_rotate_heads(struct backend *backend, int32_t rows, void *qkv, const struct head_layout *heads,
@@ -84,5 +88,6 @@ int32_t host_square_place(const struct head_layout *heads, int32_t query_heads, 
     if (head < heads->queries.count)
         return heads->queries.first + head;
     int32_t kv_head = heads->kv.first + head - heads->queries.count;
-    return kv_head * heads->group_size >= heads->queries.first ? query_heads + kv_head : -1;
+    int32_t first_query = kv_head * heads->group_size - heads->queries.first;
+    return first_query >= 0 && first_query < heads->queries.count ? query_heads + kv_head : -1;
 }

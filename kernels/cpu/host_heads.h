@@ -25,3 +25,6 @@ void host_rotate(const struct attention_shape *shape, float *heads, const float 
  * counted through its queries and then its keys. The result is -1 for a KV head that an earlier shard has
  * too. So every sum comes from one shard, and adding the shards' rows is exact. */
 int32_t host_square_place(const struct head_layout *heads, int32_t query_heads, int32_t head);
+
+/* Rotates values[2 * pairs] by one row of rotations. */
+void host_rotate_pairs(float *values, const float *rotation, size_t pairs, bool are_adjacent);

@@ -13,6 +13,11 @@ struct latent *host_latent_create(struct backend *backend, struct latent_shape s
                                        .values_in_keys = shape.rank};
     struct attention_shape storing = absorbed;
     storing.heads.queries.count = 0;
+    if (team_divides(&shape.team)) {
+        absorbed.team = shape.team;
+        absorbed.heads.queries = team_heads_of(&shape.team, shape.team.place);
+        absorbed.heads.group_size = shape.team.first_heads[shape.team.size];
+    }
     struct latent made = {
         .shape = shape,
         .absorbed = absorbed,
@@ -52,8 +57,9 @@ void host_latent_store(struct backend *backend, const struct batch *batch, const
                                  layer->layer);
 }
 
-void host_latent_attend(struct backend *backend, const struct batch *batch, const struct latent *latent,
-                        const struct latent_layer *layer, const float *queries)
+/* Puts each head's rotated part before its absorbed query, in `latent->qkv`. */
+static void rotate_queries(const struct batch *batch, const struct latent *latent,
+                           const struct latent_layer *layer, const float *queries)
 {
     const struct latent_shape *shape = &latent->shape;
     struct attention_shape only_queries = latent->absorbed;
@@ -66,6 +72,28 @@ void host_latent_attend(struct backend *backend, const struct batch *batch, cons
                    shape->rotated * sizeof *queries);
         host_rotate(&only_queries, absorbed, layer->rotations, row);
     }
-    backend->ops->attention(backend, batch, latent->attending, latent->qkv, layer->pool, layer->layer,
-                            (struct attention_rule){.scale = layer->score_scale}, latent->results);
+}
+
+static struct head_rows dense_heads(void *values, int32_t heads, int32_t size)
+{
+    return (struct head_rows){values, heads * size, size, DTYPE_FLOAT32};
+}
+
+void host_latent_attention(struct backend *backend, const struct batch *batch, const struct latent *latent,
+                           const struct latent_layer *layer, void *queries, void *out)
+{
+    const struct latent_shape *shape = &latent->shape;
+    const struct ops *ops = backend->ops;
+    struct head_product keys = latent_key_product(shape, layer->expansion);
+    struct head_product values = latent_value_product(shape, layer->expansion);
+    struct head_rows absorbed = {latent->qkv + shape->rotated, qkv_width(&latent->absorbed.heads),
+                                 shape->rotated + shape->rank, DTYPE_FLOAT32};
+    ops->multiply_by_heads(backend, batch->row_count, &keys,
+                           dense_heads(queries, shape->heads, shape->unrotated + shape->rotated), absorbed);
+    rotate_queries(batch, latent, layer, queries);
+    ops->attention(backend, batch, latent->attending, latent->qkv, layer->pool, layer->layer,
+                   (struct attention_rule){.scale = layer->score_scale}, latent->results);
+    ops->multiply_by_heads(backend, batch->row_count, &values,
+                           dense_heads(latent->results, shape->heads, shape->rank),
+                           dense_heads(out, shape->heads, shape->value_size));
 }

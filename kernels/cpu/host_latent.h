@@ -18,10 +18,9 @@ struct latent {
 struct latent *host_latent_create(struct backend *backend, struct latent_shape shape);
 void host_latent_store(struct backend *backend, const struct batch *batch, const struct latent *latent,
                        const struct latent_layer *layer, void *compressed, void *query_in);
+void host_latent_attention(struct backend *backend, const struct batch *batch, const struct latent *latent,
+                           const struct latent_layer *layer, void *queries, void *out);
 
-#define HOST_LATENT_OPS .latent_create = host_latent_create, .latent_store = host_latent_store
-
-/* The middle of `latent_attention`. The back end has put each head's absorbed query into `latent->qkv`, after
- * room for the rotated part. This fills `latent->results`. */
-void host_latent_attend(struct backend *backend, const struct batch *batch, const struct latent *latent,
-                        const struct latent_layer *layer, const float *queries);
+#define HOST_LATENT_OPS                                                     \
+    .latent_create = host_latent_create, .latent_store = host_latent_store, \
+    .latent_attention = host_latent_attention

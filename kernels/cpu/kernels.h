@@ -182,6 +182,18 @@ struct thin_product {
     size_t out_stride;
 };
 
+/* An indexer's scores of some keys, as `struct indexer_rows` defines them. */
+struct key_scoring {
+    const float *keys; /* [count, key_stride], which may be read up to a multiple of TILE_ROWS */
+    size_t key_stride;
+    int32_t count;
+    size_t size;
+    const float *queries; /* [size, heads] */
+    const float *weights; /* [heads] */
+    size_t heads;         /* padded with zeros to a multiple of MAX_PANEL_WIDTH */
+    float *scores;        /* [count], which may be written as far as keys are read */
+};
+
 struct cpu_kernels {
     struct matrix_kernel matrix[DTYPE_BFLOAT16 + 1]; /* by the weights' dtype */
     struct matrix_kernel coded[WEIGHT_FORMAT_COUNT]; /* by format */
@@ -192,6 +204,18 @@ struct cpu_kernels {
     void (*merge_span)(struct span_results merged, struct span_results latest, size_t count,
                        size_t padded_size, float scale);
     void (*attend_whole)(const struct whole_head *head);
+
+    /* out = scale * an entry's elements. `count` is a multiple of ENTRY_ALIGNMENT. */
+    void (*widen)(float *out, const char *elements, enum dtype dtype, size_t count, float scale);
+    void (*score_keys)(const struct key_scoring *scoring);
+    /* Turns the first `length` scores of each query into weights, and fills the results' peaks and totals. */
+    void (*weigh)(struct span_results results, float *scores, int32_t queries, size_t stride, size_t length,
+                  float scale);
+    /* Adds one more value to each of `count` softmaxes, whose results have a single sum. */
+    void (*fold_gated)(struct span_results results, const float *values, const float *gates, size_t count);
+    /* out = the sum of factors[i] * in[i * stride...] over the `parts`. With one part, `out` may be `in`. */
+    void (*combine)(float *out, const float *in, size_t stride, const float *factors, size_t parts,
+                    size_t count);
 
     void (*convolve)(const struct convolution *convolution);
     void (*scan)(const struct head_scan *scan);

@@ -57,6 +57,17 @@ struct kv_pool *tuned_kv_pool_view(struct backend *backend, const struct kv_pool
     return complete(backend, view);
 }
 
+struct host_page tuned_find_page(struct backend *backend, const struct kv_pool *pool, int32_t layer,
+                                 int32_t page, bool will_write)
+{
+    (void)backend;
+    if (will_write)
+        atomic_store_explicit(&pool->has_forms[layer], true, memory_order_relaxed);
+    return (struct host_page){tuned_kv_layer(pool, layer) + page * pool->page_bytes, pool->own_bytes,
+                              pool->forms + layer * pool->layer_forms + page * pool->page_forms,
+                              pool->page_forms};
+}
+
 void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                         int32_t count)
 {
@@ -137,6 +148,8 @@ static void store_rows(void *argument, struct range rows, int32_t thread)
         const float *keys = queries + heads->queries.count * size;
         const float *values = keys + heads->kv.count * size;
         host_rotate(job->shape, queries, job->rotations, row);
+        if (job->batch->kv_rows[row] < 0)
+            continue;
 
         size_t kv_row = (size_t)job->batch->kv_rows[row];
         char *page = layer + kv_row / KV_PAGE_TOKENS * pool->page_bytes;

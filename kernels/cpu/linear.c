@@ -125,10 +125,10 @@ static void multiply_block(const struct linear_job *job, struct range band, int3
     product.out_stride = direct ? out_stride : 2 * width;
     weight->kernel->multiply(&product);
     for (int32_t row = 0; !direct && row < band.count; row++) {
-        const float *sums = staging + row * product.out_stride;
+        float *sums = staging + row * product.out_stride;
         size_t count = gated ? MIN(width, columns - first) : columns - first;
         if (gated && !job->ungated) {
-            kernels->gate(out + row * out_stride, sums, sums + width, count, weight->shape.activation);
+            tuned_gate(kernels, &weight->shape, out + row * out_stride, sums, sums + width, count);
             continue;
         }
         memcpy(out + row * out_stride, sums, count * sizeof(float));

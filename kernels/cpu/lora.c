@@ -174,9 +174,9 @@ static void finish_segment(void *argument, int32_t item, int32_t thread)
         expand_part(job, rows, index, columns);
     }
     for (int32_t row = rows.first; job->shape.gated && row < rows.first + rows.count; row++) {
-        const float *gate = job->products + row * outputs + columns.first;
-        tuned->kernels->gate(job->gated + row * outputs / 2 + columns.first, gate, gate + outputs / 2,
-                             (size_t)columns.count, job->shape.activation);
+        float *gate = job->products + row * outputs + columns.first;
+        tuned_gate(tuned->kernels, &job->shape, job->gated + row * outputs / 2 + columns.first, gate,
+                   gate + outputs / 2, (size_t)columns.count);
     }
 }
 

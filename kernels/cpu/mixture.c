@@ -54,16 +54,19 @@ static void route_rows(void *argument, struct range rows, int32_t thread)
     size_t experts = (size_t)job->routing->experts;
     size_t per_token = (size_t)job->routing->per_token;
     for (int32_t row = rows.first; row < rows.first + rows.count; row++)
-        tuned_route(job->tuned, job->routing, scratch->logits + row * experts,
-                    scratch->ranks + 2 * experts * thread, scratch->chosen + row * per_token,
-                    scratch->shares + row * per_token);
+        tuned_route(
+            job->tuned, job->routing,
+            host_backend_token_experts(&job->tuned->host, job->routing, job->matrices.tokens, (size_t)row),
+            scratch->logits + row * experts, scratch->ranks + 2 * experts * thread,
+            scratch->chosen + row * per_token, scratch->shares + row * per_token);
 }
 
 static void sort_picks(const struct mixture_scratch *scratch, int32_t experts, int32_t picks)
 {
     memset(scratch->ends, 0, experts * sizeof *scratch->ends);
     for (int32_t pick = 0; pick < picks; pick++)
-        scratch->ends[scratch->chosen[pick]]++;
+        if (scratch->chosen[pick] != NO_EXPERT)
+            scratch->ends[scratch->chosen[pick]]++;
     /* Each end starts where its expert does, and moves on as that expert's picks are placed. */
     for (int32_t expert = 0, first = 0; expert < experts; expert++) {
         int32_t count = scratch->ends[expert];
@@ -71,7 +74,8 @@ static void sort_picks(const struct mixture_scratch *scratch, int32_t experts, i
         first += count;
     }
     for (int32_t pick = 0; pick < picks; pick++)
-        scratch->sorted[scratch->ends[scratch->chosen[pick]]++] = pick;
+        if (scratch->chosen[pick] != NO_EXPERT)
+            scratch->sorted[scratch->ends[scratch->chosen[pick]]++] = pick;
 }
 
 static void gather_rows(void *argument, struct range places, int32_t thread)

@@ -7,6 +7,7 @@
 
 struct attention_kind {
     struct attention_shape shape;
+    struct team_attention *team;
 };
 
 struct kv_pool {
@@ -22,9 +23,13 @@ struct kv_pool {
 static struct attention_kind *attention_kind_create(struct backend *backend, struct attention_shape shape)
 {
     struct attention_kind *kind = host_backend_allocate(backend, sizeof *kind);
-    if (kind)
-        kind->shape = shape;
-    return kind;
+    if (!kind)
+        return NULL;
+    kind->shape = shape;
+    if (!team_divides(&shape.team))
+        return kind;
+    kind->team = host_team_attention_create(backend, &shape);
+    return kind->team ? kind : NULL;
 }
 
 /* Keys and values of one token. */
@@ -93,6 +98,15 @@ static char *page_at(const struct backend *backend, const struct kv_pool *pool, 
            stored_at(pool, kv_index(pool, layer, page * KV_PAGE_TOKENS)) * dtype_size(backend->kv_dtype);
 }
 
+struct host_page reference_find_page(struct backend *backend, const struct kv_pool *pool, int32_t layer,
+                                     int32_t page, bool will_write)
+{
+    (void)will_write;
+    size_t forms = page_forms(&pool->heads);
+    return (struct host_page){page_at(backend, pool, layer, page), kv_page_bytes(backend, &pool->heads),
+                              pool->forms + ((size_t)layer * pool->pages + page) * forms, forms};
+}
+
 static void kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                          int32_t count)
 {
@@ -154,7 +168,7 @@ static void rope_and_store(struct backend *backend, const struct batch *batch,
         float *values = (float *)qkv + (size_t)row * qkv_width(heads);
         host_rotate(&kind->shape, values, rotations, row);
         values += (size_t)heads->queries.count * heads->head_size;
-        for (int32_t number = 0; number < 2 * heads->kv.count; number++) {
+        for (int32_t number = 0; batch->kv_rows[row] >= 0 && number < 2 * heads->kv.count; number++) {
             struct stored_vector vector = vector_at(pool, layer, batch->kv_rows[row], number);
             store_vector(backend, pool, vector, values);
             values += vector.size;
@@ -179,8 +193,9 @@ struct query {
     int32_t values_in_keys;
 };
 
-static void attend_head(struct backend *backend, const struct batch *batch, struct query query,
-                        const struct kv_pool *pool, int32_t layer, struct attention_rule rule, float *out)
+/* Returns the logarithm of the sum of the scores' exponentials. */
+static double attend_head(struct backend *backend, const struct batch *batch, struct query query,
+                          const struct kv_pool *pool, int32_t layer, struct attention_rule rule, float *out)
 {
     double *scores = ((struct reference *)backend)->scores;
     double scale = (double)rule.scale * (rule.stored.key ? *rule.stored.key : 1);
@@ -215,29 +230,53 @@ static void attend_head(struct backend *backend, const struct batch *batch, stru
     for (size_t i = 0; i < size; i++)
         out[i] = (float)(sums[i] / total * factor);
     free(sums);
+    return largest + log(total);
+}
+
+/* The last position that a query at `position` sees, counted among those that the shard holds; -1 if none. */
+static int32_t last_held(const struct held_part *part, int32_t position)
+{
+    int32_t held = 0;
+    for (int32_t at = 0; at <= position; at++)
+        held += !part || at / KV_PAGE_TOKENS % part->team_size == part->place;
+    return held - 1;
+}
+
+void reference_attend_to_pages(struct backend *backend, const struct batch *batch,
+                               const struct attention_kind *kind, const struct page_call *call,
+                               const struct held_part *part)
+{
+    const struct head_layout *heads = &kind->shape.heads;
+    for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
+        for (size_t row = (size_t)run->first_row; row < (size_t)run->first_row + run->row_count; row++) {
+            int32_t position = last_held(part, batch->positions[row]);
+            for (int32_t head = 0; position >= 0 && head < heads->queries.count; head++) {
+                struct query query = {
+                    .values = call->qkv + row * qkv_width(heads) + (size_t)head * heads->head_size,
+                    .run = run,
+                    .position = position,
+                    .kv_head = (heads->queries.first + head) / heads->group_size - heads->kv.first,
+                    .sink = call->rule.sinks ? call->rule.sinks[head] : -INFINITY,
+                    .values_in_keys = kind->shape.values_in_keys};
+                size_t index = row * heads->queries.count + head;
+                double log_sum = attend_head(backend, batch, query, call->pool, call->layer, call->rule,
+                                             call->out + index * attention_result_size(&kind->shape));
+                if (part)
+                    part->log_sums[index] = (float)log_sum;
+            }
+        }
+    }
 }
 
 static void attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
                       const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
                       void *out)
 {
-    const struct head_layout *heads = &kind->shape.heads;
-    for (const struct batch_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
-        for (size_t row = (size_t)run->first_row; row < (size_t)run->first_row + run->row_count; row++) {
-            for (int32_t head = 0; head < heads->queries.count; head++) {
-                struct query query = {
-                    .values = (const float *)qkv + row * qkv_width(heads) + (size_t)head * heads->head_size,
-                    .run = run,
-                    .position = batch->positions[row],
-                    .kv_head = (heads->queries.first + head) / heads->group_size - heads->kv.first,
-                    .sink = rule.sinks ? rule.sinks[head] : -INFINITY,
-                    .values_in_keys = kind->shape.values_in_keys};
-                attend_head(backend, batch, query, pool, layer, rule,
-                            (float *)out +
-                                (row * heads->queries.count + head) * attention_result_size(&kind->shape));
-            }
-        }
-    }
+    struct page_call call = {qkv, pool, layer, rule, out};
+    if (kind->team)
+        host_team_attention(backend, batch, kind->team, call);
+    else
+        reference_attend_to_pages(backend, batch, kind, &call, NULL);
 }
 
 /* `keys` is the head's first key in the run. */

@@ -26,10 +26,18 @@ static void strike_out_groups(const struct expert_routing *routing, float *ranks
     free(group_ranks);
 }
 
-/* Fills chosen[experts] and shares[experts] for one row. */
-static void route(const struct expert_routing *routing, float *logits, bool *chosen, double *shares)
+static double score_of(enum expert_scoring scoring, double logit, double peak)
 {
-    bool is_sigmoid = routing->scoring == SCORING_SIGMOID;
+    if (scoring == SCORING_ROOT_OF_SOFTPLUS)
+        return sqrt(fmax(logit, 0) + log1p(exp(-fabs(logit))));
+    return scoring == SCORING_SIGMOID ? reference_activate(ACTIVATION_SIGMOID, logit) : exp(logit - peak);
+}
+
+/* Fills chosen[experts] and shares[experts] for one row. `listed` is NULL, or its token's experts. */
+static void route(const struct expert_routing *routing, const float *listed, float *logits, bool *chosen,
+                  double *shares)
+{
+    bool is_softmax = routing->scoring == SCORING_SOFTMAX;
     float *ranks = memory_new((size_t)routing->experts, sizeof *ranks);
     double peak = -INFINITY;
     for (int32_t expert = 0; expert < routing->experts; expert++) {
@@ -37,18 +45,24 @@ static void route(const struct expert_routing *routing, float *logits, bool *cho
         peak = fmax(peak, logits[expert]);
     }
     for (int32_t expert = 0; expert < routing->experts; expert++) {
-        shares[expert] =
-            is_sigmoid ? reference_activate(ACTIVATION_SIGMOID, logits[expert]) : exp(logits[expert] - peak);
+        shares[expert] = score_of(routing->scoring, logits[expert], peak);
         ranks[expert] =
             routing->rank_biases ? (float)shares[expert] + routing->rank_biases[expert] : logits[expert];
     }
     if (routing->groups > 1)
         strike_out_groups(routing, ranks);
 
-    double total = is_sigmoid && !routing->renormalize ? 1 : 1e-20;
+    double total = !is_softmax && !routing->renormalize ? 1 : 1e-20;
     for (int32_t expert = 0; expert < routing->experts; expert++) {
         chosen[expert] = is_among_best(ranks, routing->experts, expert, routing->per_token);
-        if (routing->renormalize ? chosen[expert] : !is_sigmoid)
+        if (listed) {
+            int32_t times = 0;
+            for (int32_t i = 0; i < routing->per_token; i++)
+                times += (int32_t)listed[i] == expert;
+            chosen[expert] = times > 0;
+            shares[expert] *= times;
+        }
+        if (routing->renormalize ? chosen[expert] : is_softmax)
             total += shares[expert];
     }
     for (int32_t expert = 0; expert < routing->experts; expert++)
@@ -109,7 +123,9 @@ static void run_mixture(struct backend *backend, int32_t rows, const struct mixt
         backend->ops->linear(backend, 1,
                              (const float *)matrices.router_in + row * mixture->router->shape.inputs,
                              mixture->router, logits, DTYPE_FLOAT32);
-        route(routing, logits, chosen, shares);
+        route(routing,
+              host_backend_token_experts((struct host_backend *)backend, routing, matrices.tokens, row),
+              logits, chosen, shares);
         for (int32_t expert = 0; expert < routing->experts; expert++) {
             if (!chosen[expert])
                 continue;

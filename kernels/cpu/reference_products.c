@@ -114,6 +114,13 @@ static void linear(struct backend *backend, int32_t rows, const void *in, const 
         host_backend_sum_exactly(host, next, 0, out);
 }
 
+static double gate(const struct weight_shape *shape, double gate_value, double up)
+{
+    double limit = shape->gate_limit > 0 ? shape->gate_limit : INFINITY;
+    return reference_activate(shape->activation, gate_value > limit ? limit : gate_value) *
+           (fabs(up) > limit ? copysign(limit, up) : up);
+}
+
 static void gated_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
                          void *out)
 {
@@ -122,8 +129,8 @@ static void gated_linear(struct backend *backend, int32_t rows, const void *in, 
     float *next = out;
     for (int32_t row = 0; row < rows; row++)
         for (int32_t output = 0; output < width; output++)
-            *next++ = (float)(reference_activate(weight->shape.activation, dot(in, row, weight, output)) *
-                              dot(in, row, weight, width + output));
+            *next++ = (float)gate(&weight->shape, dot(in, row, weight, output),
+                                  dot(in, row, weight, width + output));
 }
 
 static void adapted_linear(struct backend *backend, int32_t rows, const void *in, const struct weight *weight,
@@ -147,8 +154,9 @@ static void adapted_linear(struct backend *backend, int32_t rows, const void *in
             double x = shape.exact_block ? *next : dot(in, row, weight, output);
             x = reference_expand(&adapted, row, output, x);
             if (shape.gated)
-                x = reference_activate(weight->shape.activation, x) *
-                    reference_expand(&adapted, row, width + output, dot(in, row, weight, width + output));
+                x = gate(
+                    &shape, x,
+                    reference_expand(&adapted, row, width + output, dot(in, row, weight, width + output)));
             *next = (float)x;
         }
     }

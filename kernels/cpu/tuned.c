@@ -43,6 +43,19 @@ static void destroy(struct backend *backend)
     host_backend_destroy(backend);
 }
 
+static void for_rows(struct backend *backend, int32_t rows, size_t width,
+                     void (*function)(void *job, struct range rows, int32_t thread), void *job)
+{
+    tuned_for_rows((struct tuned *)backend, rows, width, function, job);
+}
+
+static const struct host_hooks hooks = {.for_rows = for_rows,
+                                        .find_page = tuned_find_page,
+                                        .attend_to_pages = tuned_attend_to_pages,
+                                        .prepare_sparse = tuned_prepare_sparse,
+                                        .rank_entries = tuned_rank_entries,
+                                        .attend_to_entries = tuned_attend_to_entries};
+
 static const struct ops tuned_ops = {
     HOST_BACKEND_OPS,
     .destroy = destroy,
@@ -71,7 +84,11 @@ static const struct ops tuned_ops = {
     .normalize_heads = tuned_normalize_heads,
     .rope_and_store = tuned_rope_and_store,
     .attention = tuned_attention,
-    .latent_attention = tuned_latent_attention,
+    .change_heads = tuned_change_heads,
+    .multiply_by_heads = tuned_multiply_by_heads,
+    .store_entries = tuned_store_entries,
+    .compress_entries = tuned_compress_entries,
+    .sum_and_mix = tuned_sum_and_mix,
     .whole_attention = tuned_whole_attention,
     .sample = tuned_sample,
 };
@@ -87,6 +104,7 @@ struct backend *tuned_backend_create(const struct backend_options *options, stru
     tuned->pool = pool_create(options->threads, error);
     host_backend_init(&tuned->host, options);
     backend->ops = &tuned_ops;
+    tuned->host.hooks = &hooks;
     snprintf(backend->description, sizeof backend->description, "%s", set.name);
     backend->takes_integer_weights = set.integers;
 

@@ -70,6 +70,18 @@ static inline enum dtype tuned_dtype_by_heads(const struct tuned *tuned)
     return lora_dtype(tuned->host.options.compute.dtype, tuned->host.base.weight_dtype);
 }
 
+/* The last step of a gated weight's product. It spoils `gates` and `ups`. */
+static inline void tuned_gate(const struct cpu_kernels *kernels, const struct weight_shape *shape, float *out,
+                              float *gates, float *ups, size_t count)
+{
+    float limit = shape->gate_limit;
+    for (size_t i = 0; limit > 0 && i < count; i++) {
+        gates[i] = gates[i] > limit ? limit : gates[i];
+        ups[i] = ups[i] > limit ? limit : ups[i] < -limit ? -limit : ups[i];
+    }
+    kernels->gate(out, gates, ups, count, shape->activation);
+}
+
 /* weight.c */
 struct panel_column tuned_find_column(const struct weight *weight, int32_t output);
 /* `tuned_for_rows` over rows that are written to `outputs`. No two threads get one panel, since outputs may
@@ -124,10 +136,15 @@ void tuned_run_mixture(struct backend *backend, int32_t rows, const struct mixtu
                        struct mixture_rows matrices);
 
 /* routing.c */
-/* Chooses one row's experts from its logits[experts], which it spoils. `chosen` and `shares` are [per_token],
- * and `scratch` is [2 * experts]. */
-void tuned_route(const struct tuned *tuned, const struct expert_routing *routing, float *logits,
-                 float *scratch, int32_t *chosen, float *shares);
+enum {
+    NO_EXPERT = -1
+};
+
+/* Chooses one row's experts from its logits[experts], which it spoils, or takes those that are `listed` for
+ * its token. `chosen` and `shares` are [per_token], and `scratch` is [2 * experts]. No expert is chosen
+ * twice, so a place may have NO_EXPERT. */
+void tuned_route(const struct tuned *tuned, const struct expert_routing *routing, const float *listed,
+                 float *logits, float *scratch, int32_t *chosen, float *shares);
 
 /* recurrence.c */
 struct recurrence *tuned_recurrence_create(struct backend *backend, struct recurrence_shape shape);
@@ -156,6 +173,7 @@ void tuned_pointwise(struct backend *backend, int32_t rows, int32_t width, void 
 struct attention_kind {
     struct attention_shape shape;
     struct attention_scratch *scratch;
+    struct team_attention *team; /* in place of `scratch` */
 };
 
 struct kv_pool {
@@ -188,6 +206,8 @@ struct kv_pool *tuned_kv_pool_create(struct backend *backend, const struct head_
                                      int32_t pages);
 struct kv_pool *tuned_kv_pool_view(struct backend *backend, const struct kv_pool *pool,
                                    const struct head_layout *heads);
+struct host_page tuned_find_page(struct backend *backend, const struct kv_pool *pool, int32_t layer,
+                                 int32_t page, bool will_write);
 void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                         int32_t count);
 void tuned_rope_and_store(struct backend *backend, const struct batch *batch,
@@ -195,14 +215,35 @@ void tuned_rope_and_store(struct backend *backend, const struct batch *batch,
                           struct kv_pool *pool, int32_t layer);
 
 /* attention.c */
+struct span_results tuned_allocate_results(struct tuned *tuned, size_t queries, size_t padded_size);
 struct attention_kind *tuned_attention_kind_create(struct backend *backend, struct attention_shape shape);
 void tuned_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
                      const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
                      void *out);
+void tuned_attend_to_pages(struct backend *backend, const struct batch *batch,
+                           const struct attention_kind *kind, const struct page_call *call,
+                           const struct held_part *part);
 
-/* latent.c */
-void tuned_latent_attention(struct backend *backend, const struct batch *batch, const struct latent *latent,
-                            const struct latent_layer *layer, void *queries, void *out);
+/* head_products.c */
+void tuned_multiply_by_heads(struct backend *backend, int32_t rows, const struct head_product *product,
+                             struct head_rows in, struct head_rows out);
+
+/* entries.c */
+void tuned_change_heads(struct backend *backend, const struct batch *batch, int32_t heads,
+                        const struct head_change *change, struct head_rows in, struct head_rows out);
+void tuned_store_entries(struct backend *backend, const struct batch *batch, const struct head_change *change,
+                         struct head_rows in, const struct entry_cache *cache);
+void tuned_compress_entries(struct backend *backend, const struct batch *batch,
+                            const struct compressor *compressor);
+
+/* sparse.c */
+bool tuned_prepare_sparse(struct backend *backend, struct sparse *sparse);
+void tuned_rank_entries(struct backend *backend, const struct ranking *ranking);
+void tuned_attend_to_entries(struct backend *backend, const struct entry_call *call);
+
+/* streams.c */
+void tuned_sum_and_mix(struct backend *backend, int32_t rows, float *partial, float *streams, float *weights,
+                       const struct stream_mixing *mixing, const struct norm *norm, void *out);
 
 /* whole_attention.c */
 void tuned_whole_attention_init(struct tuned *tuned);

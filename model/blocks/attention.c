@@ -8,24 +8,30 @@ static double work(const struct block_spec *block)
            (spec->gated_output ? spec->query_heads * spec->head_size : 0);
 }
 
-/* A shard gets whole query heads, and every KV head that one of them uses. Only a vision tower may have
- * fewer heads than there are shards, and then some shards get none. */
+/* A shard gets whole query heads, and every KV head that one of them uses, or one of its team's. Only a
+ * vision tower may have fewer heads than there are shards, and then some shards get none. */
 static struct block_share share(const struct block_spec *block, const struct stage_place *place)
 {
     const struct attention_spec *spec = &block->attention;
     int32_t group_size = spec->query_heads / spec->kv_heads;
     struct range queries =
         (place->shards > spec->query_heads ? partition_items : partition_heads)(spec->query_heads, place);
-    int32_t first_kv = queries.first / group_size;
-    struct range kv = {first_kv, (queries.first + queries.count - 1) / group_size - first_kv + 1};
-    return (struct block_share){.heads = {queries, kv, group_size, spec->head_size, spec->value_shortfall}};
+    struct block_share own = {0};
+    if (spec->reach == REACH_CAUSAL && !spec->window)
+        own.team = partition_team(partition_heads, spec->query_heads, 1, place);
+    struct range served = team_divides(&own.team) ? team_all_heads(&own.team) : queries;
+    int32_t first_kv = served.first / group_size;
+    struct range kv = {first_kv, (served.first + served.count - 1) / group_size - first_kv + 1};
+    own.heads = (struct head_layout){queries, kv, group_size, spec->head_size, spec->value_shortfall};
+    return own;
 }
 
 static struct tensor_axis axis_of_kv(const struct block_slice *block, int32_t size)
 {
     const struct head_layout *heads = &block->share->heads;
     struct tensor_axis axis = axis_in_heads(block->spec->attention.kv_heads, heads->kv, size);
-    axis.split = heads->group_size > 1 ? SPLIT_SHARED_HEADS : SPLIT_HEADS;
+    axis.split =
+        heads->group_size > 1 || team_divides(&block->share->team) ? SPLIT_SHARED_HEADS : SPLIT_HEADS;
     return axis;
 }
 

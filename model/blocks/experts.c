@@ -79,7 +79,8 @@ static void list_shared(struct lister *lister, struct block_slice *block)
 }
 
 /* Every shard has both projections whole. The second has no bias, so it can take a shard's partial sum. */
-static void list_latent(struct lister *lister, struct block_slice *block, struct tensor_axis latent)
+static void list_latent_projections(struct lister *lister, struct block_slice *block,
+                                    struct tensor_axis latent)
 {
     struct tensor_axis hidden = lister_hidden(lister);
     block->tensors[EXPERTS_TO_LATENT] = list_in_layer(
@@ -117,6 +118,7 @@ static struct tensor_spec first_product(const struct experts_spec *spec, struct 
         return (struct tensor_spec){.parts = {{NAME_EXPERT_GATE, width}, {NAME_EXPERT_UP, width}},
                                     .stacked = NAME_STACKED_GATE_UP,
                                     .activation = spec->function.activation,
+                                    .gate_limit = spec->function.limit,
                                     .gated = true};
     }
 }
@@ -159,10 +161,17 @@ static void list(struct lister *lister, struct block_slice *block)
         block->tensors[EXPERTS_LOGIT_BIASES] = list_bias(lister, router);
     if (spec->rank_biases)
         block->tensors[EXPERTS_RANK_BIASES] = list_offsets(lister, NAME_RANK_BIASES, axis_whole(spec->count));
+    if (spec->tabled_tokens)
+        block->tensors[EXPERTS_OF_TOKENS] = list_in_layer(
+            lister, (struct tensor_spec){.kind = TENSOR_TABLE,
+                                         .parts = {{"mlp.gate.tid2eid", axis_whole(spec->tabled_tokens)}},
+                                         .columns = axis_whole(spec->per_token),
+                                         .has_bare_name = true,
+                                         .index_limit = spec->count});
     if (spec->shared_width)
         list_shared(lister, block);
     if (spec->latent_width)
-        list_latent(lister, block, inputs);
+        list_latent_projections(lister, block, inputs);
     list_routed(lister, block, inputs);
 }
 

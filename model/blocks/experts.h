@@ -31,6 +31,7 @@ struct experts_spec {
     int32_t shared_width; /* 0 without a shared expert */
     enum shared_expert_role shared_role;
     int32_t latent_width; /* above 0, the experts work on a projection of this width, and not on the stream */
+    int32_t tabled_tokens; /* above 0, a table of so many tokens chooses the experts */
     bool renormalize;
     bool rank_biases;
     bool biases; /* the router and both of an expert's products have them */
@@ -39,9 +40,9 @@ struct experts_spec {
 
 static inline struct mlp_spec experts_shared_mlp(const struct experts_spec *spec)
 {
-    struct mlp_spec mlp = {spec->shared_width,
-                           spec->function.form == EXPERT_PLAIN ? MLP_PLAIN_WITHOUT_BIASES : MLP_GATED,
-                           spec->function.activation};
+    struct mlp_spec mlp = {
+        spec->shared_width, spec->function.form == EXPERT_PLAIN ? MLP_PLAIN_WITHOUT_BIASES : MLP_GATED,
+        spec->function.activation, spec->function.form == EXPERT_GATED ? spec->function.limit : 0};
     return mlp;
 }
 
@@ -52,6 +53,7 @@ enum experts_tensor {
     EXPERTS_LOGIT_BIASES,              /* [experts] */
     EXPERTS_RANK_BIASES,               /* [experts] */
     EXPERTS_FACTORS,                   /* [experts] */
+    EXPERTS_OF_TOKENS,                 /* [tabled tokens, experts of a token] */
     EXPERTS_UP_BIASES,                 /* [experts, 2 * W] */
     EXPERTS_DOWN_BIASES,               /* [experts, L] */
     EXPERTS_SHARED_GATE,               /* [1, hidden] */

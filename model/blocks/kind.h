@@ -18,6 +18,8 @@ struct block_kind {
     void (*list)(struct lister *lister, struct block_slice *block);
     /* NULL for a kind of block that keeps no state between steps. */
     struct cache_spec (*cache)(const struct block_spec *spec, const struct block_share *share);
+    /* NULL unless it has caches of entries. Such a block is the first of its layer. */
+    struct entry_specs (*entry_caches)(const struct block_spec *spec);
     /* NULL, or whether the block takes the residual stream without a norm, and has its own norms within. */
     bool (*reads_stream)(const struct block_spec *spec);
 };

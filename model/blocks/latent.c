@@ -4,6 +4,18 @@
 /* The two products that start from a low rank count by the share that it has of a usual hidden size. */
 #define USUAL_HIDDEN_SIZE 7168.0
 
+struct latent_shape latent_shape_of(const struct latent_spec *spec, const struct block_share *share)
+{
+    return (struct latent_shape){share ? share->heads.queries.count : spec->heads,
+                                 spec->query_rank,
+                                 spec->rank,
+                                 spec->rotated,
+                                 spec->unrotated,
+                                 spec->value_size,
+                                 spec->pairs == PAIRS_ADJACENT,
+                                 share ? share->team : (struct team){0}};
+}
+
 static double work(const struct block_spec *block)
 {
     const struct latent_spec *spec = &block->latent;
@@ -16,15 +28,15 @@ static double work(const struct block_spec *block)
 
 static struct block_share share(const struct block_spec *block, const struct stage_place *place)
 {
-    struct latent_shape whole = latent_shape_of(&block->latent, block->latent.heads);
-    struct block_share own = {.heads = latent_cached_heads(&whole)};
+    struct latent_shape whole = latent_shape_of(&block->latent, NULL);
+    struct block_share own = {.heads = latent_cached_heads(&whole),
+                              .team = partition_team(partition_heads, whole.heads, 1, place)};
     own.heads.queries = partition_heads(whole.heads, place);
     return own;
 }
 
-static void list(struct lister *lister, struct block_slice *block)
+void list_latent(struct lister *lister, const struct latent_spec *spec, struct block_slice *block)
 {
-    const struct latent_spec *spec = &block->spec->latent;
     struct range own = block->share->heads.queries;
     struct tensor_axis hidden = lister_hidden(lister);
     struct tensor_axis query_rank = axis_whole(spec->query_rank);
@@ -63,9 +75,14 @@ static void list(struct lister *lister, struct block_slice *block)
     block->rotary = list_rotary(lister, 0, spec->rotated);
 }
 
+static void list(struct lister *lister, struct block_slice *block)
+{
+    list_latent(lister, &block->spec->latent, block);
+}
+
 static struct cache_spec cache(const struct block_spec *block, const struct block_share *own)
 {
-    struct latent_shape shape = latent_shape_of(&block->latent, own->heads.queries.count);
+    struct latent_shape shape = latent_shape_of(&block->latent, own);
     return (struct cache_spec){CACHE_FULL, .heads = latent_cached_heads(&shape)};
 }
 

@@ -1,5 +1,5 @@
 /* Multi-head latent attention, which base/types/latent.h describes. Shards divide its heads. Every shard has
- * the first product whole, and so the whole cache. */
+ * the first product whole, and so the whole cache unless a team divides that. */
 #pragma once
 
 #include "model/blocks/attention.h"
@@ -17,17 +17,15 @@ struct latent_spec {
     float epsilon; /* of the norms within */
 };
 
-static inline struct latent_shape latent_shape_of(const struct latent_spec *spec, int32_t heads)
-{
-    struct latent_shape shape = {heads,
-                                 spec->query_rank,
-                                 spec->rank,
-                                 spec->rotated,
-                                 spec->unrotated,
-                                 spec->value_size,
-                                 spec->pairs == PAIRS_ADJACENT};
-    return shape;
-}
+struct block_share;
+struct lister;
+struct block_slice;
+
+/* `share` is NULL for the whole layer. */
+struct latent_shape latent_shape_of(const struct latent_spec *spec, const struct block_share *share);
+
+/* For the blocks that are built on this one. */
+void list_latent(struct lister *lister, const struct latent_spec *spec, struct block_slice *block);
 
 /* Places in `block_slice.tensors`. H is this shard's heads. */
 enum latent_tensor {
@@ -37,4 +35,5 @@ enum latent_tensor {
     LATENT_QUERIES,     /* [H * (unrotated + rotated), the query rank or else hidden] */
     LATENT_EXPANSION,   /* [H * (unrotated + value size), rank] */
     LATENT_OUTPUT,      /* [hidden, H * value size] */
+    LATENT_TENSOR_COUNT,
 };

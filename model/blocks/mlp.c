@@ -20,7 +20,8 @@ void list_mlp(struct lister *lister, const struct mlp_spec *spec, struct range c
     struct tensor_spec gate_and_up = {.parts = {{names.gate, width}, {names.up, width}},
                                       .columns = hidden,
                                       .gated = true,
-                                      .activation = spec->activation};
+                                      .activation = spec->activation,
+                                      .gate_limit = spec->gate_limit};
     struct tensor_spec down = {.parts = {{names.down, hidden}}, .columns = width};
 
     block->tensors[MLP_UP] = list_projection(lister, spec->form == MLP_GATED ? gate_and_up : up);

@@ -15,6 +15,7 @@ struct mlp_spec {
     int32_t width;
     enum mlp_form form;
     enum activation activation;
+    float gate_limit; /* see `weight_shape` */
 };
 
 /* Places in `block_slice.tensors`. W is this shard's part of the width. */

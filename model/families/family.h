@@ -12,6 +12,13 @@ enum layer_mixer {
     MIXER_ATTENTION,
     MIXER_RECURRENT,
     MIXER_LATENT,
+    MIXER_SPARSE,
+    MIXER_SPARSE_WITHOUT_INDEXER,
+    /* DeepSeek-V4's attention: over a window alone, with all entries, and with those that an indexer selects.
+     */
+    MIXER_WINDOWED,
+    MIXER_COMPRESSED,
+    MIXER_COMPRESSED_SPARSE,
     MIXER_NONE,
 };
 
@@ -26,6 +33,7 @@ struct family_settings {
     struct embedding_spec embedding;
     struct logit_spec logits;
     struct norm_spec norms;
+    struct streams_spec streams;
     float block_output_scale;
     bool has_layer_factors;
     int32_t drafting_layers;
@@ -50,9 +58,15 @@ struct family_settings {
     struct experts_spec experts;
     bool dense[STACK_MAX_LAYERS];
     bool lacks_mlp[STACK_MAX_LAYERS]; /* and experts too */
+    bool routes_by_token[STACK_MAX_LAYERS];
 
     struct recurrent_spec recurrent;
     struct latent_spec latent;
+    struct indexer_spec indexer;
+    enum rope_pairs index_pairs;
+    /* That of MIXER_COMPRESSED. The layers without entries take the sliding RoPE. */
+    struct compressed_spec compressed;
+    int32_t sparse_period; /* of MIXER_COMPRESSED_SPARSE */
     enum layer_mixer mixers[STACK_MAX_LAYERS];
 };
 
@@ -118,7 +132,8 @@ struct family {
     X(gemma3_vision) X(gpt2) X(bert) X(roberta) X(xlm_roberta) X(distilbert) X(idefics3) X(smolvlm) \
     X(granite_moe) X(qwen3_next) X(qwen3_5) X(qwen3_5_text) X(qwen3_5_moe) X(qwen3_5_moe_text) X(nemotron_h) \
     X(glm4_moe) X(minimax_m2) X(gpt_oss) X(mimo_v2_flash) X(gemma4) X(gemma4_text) X(llama4) X(llama4_text) \
-    X(olmo3) X(ministral3) X(mistral3) X(qwen3_vl) X(qwen3_vl_moe) X(deepseek_v3) X(kimi_k2) X(kimi_k25)
+    X(olmo3) X(ministral3) X(mistral3) X(qwen3_vl) X(qwen3_vl_moe) X(deepseek_v3) X(kimi_k2) X(kimi_k25) \
+    X(deepseek_v32) X(glm_moe_dsa) X(deepseek_v4)
 /* clang-format on */
 
 #define LLAMA_DEFAULTS                                                                  \
@@ -174,6 +189,9 @@ bool config_read_deepseek_mlps(const cJSON *config, int32_t dense_layers, struct
                                struct error *error);
 /* Qwen's mixtures: their sizes, and the layers that are dense. */
 bool config_read_qwen_experts(const cJSON *config, struct family_settings *settings, struct error *error);
+/* The sizes of a sparse attention's indexer, whose RoPE turns `rotated` elements. */
+bool config_read_indexer(const cJSON *config, int32_t rotated, struct indexer_spec *indexer,
+                         struct error *error);
 /* Fails unless the sizes can be computed. */
 bool config_check_recurrence(const struct recurrence_shape *shape, struct error *error);
 bool config_read_experts(const cJSON *config, struct family_settings *settings, struct error *error);

@@ -76,6 +76,35 @@ static void complete_attention(const struct family_settings *settings, int32_t i
     }
 }
 
+static struct block_spec mixer_block(const struct family_settings *settings, enum layer_mixer mixer,
+                                     const struct attention_spec *attention)
+{
+    struct compressed_spec compressed = settings->compressed;
+    switch (mixer) {
+    case MIXER_RECURRENT:
+        return (struct block_spec){BLOCK_RECURRENT, .recurrent = settings->recurrent};
+    case MIXER_LATENT:
+        return (struct block_spec){BLOCK_LATENT, .latent = settings->latent};
+    case MIXER_SPARSE:
+    case MIXER_SPARSE_WITHOUT_INDEXER:
+        return (struct block_spec){BLOCK_SPARSE,
+                                   .sparse = {settings->latent, settings->indexer, settings->index_pairs,
+                                              mixer == MIXER_SPARSE ? SELECTION_OWN : SELECTION_EARLIER}};
+    case MIXER_WINDOWED:
+        compressed.period = 0;
+        compressed.rope = 1;
+        return (struct block_spec){BLOCK_COMPRESSED, .compressed = compressed};
+    case MIXER_COMPRESSED:
+        return (struct block_spec){BLOCK_COMPRESSED, .compressed = compressed};
+    case MIXER_COMPRESSED_SPARSE:
+        compressed.period = settings->sparse_period;
+        compressed.indexer = settings->indexer;
+        return (struct block_spec){BLOCK_COMPRESSED, .compressed = compressed};
+    default:
+        return (struct block_spec){BLOCK_ATTENTION, .attention = *attention};
+    }
+}
+
 static bool add_layer(const struct family_settings *settings, int32_t index, const cJSON *changes,
                       struct stack_spec *stack, struct error *error)
 {
@@ -90,15 +119,15 @@ static bool add_layer(const struct family_settings *settings, int32_t index, con
     if (layer.experts.width == 0)
         layer.experts.width = layer.mlp.width;
     layer.experts.function.activation = layer.mlp.activation;
+    if (settings->routes_by_token[index]) {
+        layer.experts.tabled_tokens = settings->vocabulary_size;
+        layer.experts.rank_biases = false;
+    }
 
     struct block_spec blocks[LAYER_MAX_BLOCKS];
     int32_t count = 0;
-    if (settings->mixers[index] == MIXER_ATTENTION)
-        blocks[count++] = (struct block_spec){BLOCK_ATTENTION, .attention = layer.attention};
-    if (settings->mixers[index] == MIXER_RECURRENT)
-        blocks[count++] = (struct block_spec){BLOCK_RECURRENT, .recurrent = settings->recurrent};
-    if (settings->mixers[index] == MIXER_LATENT)
-        blocks[count++] = (struct block_spec){BLOCK_LATENT, .latent = settings->latent};
+    if (settings->mixers[index] != MIXER_NONE)
+        blocks[count++] = mixer_block(settings, settings->mixers[index], &layer.attention);
     if (!settings->lacks_mlp[index])
         blocks[count++] = layer.experts.count > 0 && !settings->dense[index]
                               ? (struct block_spec){BLOCK_EXPERTS, .experts = layer.experts}
@@ -112,6 +141,7 @@ bool family_list_layers(const cJSON *config, const struct family_settings *setti
     const cJSON *changes[STACK_MAX_LAYERS] = {0};
     *stack = (struct stack_spec){.hidden_size = settings->hidden_size,
                                  .norms = settings->norms,
+                                 .streams = settings->streams,
                                  .block_output_scale = settings->block_output_scale,
                                  .has_layer_factors = settings->has_layer_factors,
                                  .ropes = {settings->rope, settings->sliding_rope}};

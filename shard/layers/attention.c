@@ -15,7 +15,7 @@ static void raise_limits(const struct block_spec *block, const struct block_shar
 }
 
 /* Blocks that differ only in their window, scale or RoPE share one `attention_kind`, with its scratch memory
- * and work lists. */
+ * and work lists, unless a team divides the cache of only some. */
 static bool create_shared(struct stack *stack, int32_t index)
 {
     const struct stack_spec *all = stack->slice->spec;
@@ -24,11 +24,13 @@ static bool create_shared(struct stack *stack, int32_t index)
         return true;
     struct attention_shape shape = {.heads = stack->shares[index].heads,
                                     .unrotated = spec->unrotated,
-                                    .adjacent_pairs = spec->pairs == PAIRS_ADJACENT};
+                                    .adjacent_pairs = spec->pairs == PAIRS_ADJACENT,
+                                    .team = stack->shares[index].team};
     bool alike[STACK_MAX_BLOCK_SPECS] = {0};
     for (int32_t i = index; i < all->block_count; i++) {
         const struct block_spec *other = &all->blocks[i];
-        alike[i] = other->type == BLOCK_ATTENTION && attention_same_heads(&other->attention, spec);
+        alike[i] = other->type == BLOCK_ATTENTION && attention_same_heads(&other->attention, spec) &&
+                   stack->shares[i].team.size == shape.team.size;
         shape.has_windows |= alike[i] && other->attention.window > 0;
         shape.caps_scores |= alike[i] && other->attention.score_cap > 0;
         shape.has_sinks |= alike[i] && other->attention.sinks;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/ops.h"
+#include "model/cache_spec.h"
 #include "model/slice.h"
 
 /* The tensor that was created for one `struct tensor_spec`. All zeros if the model has no such tensor. */
@@ -21,14 +22,17 @@ struct block_cache {
     int32_t layer;             /* in that pool */
     int32_t table;             /* for `batch_of_table` */
     struct state_array states; /* of a recurrent layer, in place of those; all zeros until they are made */
+    /* Of sparse attention, in place of those. Until the pages exist, only the layouts and types are set. */
+    struct entry_cache entries[LAYER_MAX_ENTRY_CACHES];
 };
 
 struct block {
     const struct block_slice *slice;
     const struct block_runner *runner;
     const struct device_tensor *tensors[BLOCK_MAX_TENSORS];
-    struct norm norm; /* of its input */
-    void *object;     /* the back end's, such as a mixture; the block's kind says what it is */
+    struct norm norm;            /* of its input */
+    struct stream_mixing mixing; /* likewise, if the stack has several streams */
+    void *object;                /* the back end's, such as a mixture; the block's kind says what it is */
     struct block_cache cache;
 };
 
@@ -44,6 +48,7 @@ struct stack {
     void *shared[STACK_MAX_BLOCK_SPECS]; /* what `create_shared` made for each of the spec's blocks */
     struct block *blocks;                /* [the slice's] */
     struct norm final_norm;
+    struct stream_mixing final_mixing;
 
     /* See `struct stack_slice`. */
     float *residual;
@@ -51,6 +56,8 @@ struct stack {
     void *normalized;
     void *scratch[STACK_SCRATCH_BUFFERS];
     float *float_scratch;
+    float *stream_weights;
+    int32_t *selection;
 };
 
 /* Only `forward` is required. `create_shared` and `create` return false if the device is out of memory. */
@@ -59,6 +66,8 @@ struct block_runner {
      * is the most rows that one sequence of the stack can have. */
     void (*raise_limits)(const struct block_spec *spec, const struct block_share *share, int32_t longest_run,
                          struct backend_options *options);
+    /* Of a block with sparse attention: its shape, for estimates of memory and speed too. */
+    struct sparse_shape (*sparse_shape)(const struct block_spec *spec, const struct block_share *share);
     /* Sets `stack->shared[index]`, which all blocks of that spec get as their `object`. Every pipeline stage
      * does so for every spec, before any weight exists. */
     bool (*create_shared)(struct stack *stack, int32_t index);

@@ -19,7 +19,8 @@ static struct expert_routing routing_of(const struct block_spec *block, const st
                                    .chosen_groups = spec->chosen_groups,
                                    .factor = spec->factor,
                                    .scales_input = spec->scales_input,
-                                   .function = spec->function};
+                                   .function = spec->function,
+                                   .tabled_tokens = spec->tabled_tokens};
 }
 
 static void raise_limits(const struct block_spec *spec, const struct block_share *share, int32_t longest_run,
@@ -38,6 +39,7 @@ static bool create(const struct stack *stack, struct block *block)
     routing.logit_biases = tensors[EXPERTS_LOGIT_BIASES]->values;
     routing.rank_biases = tensors[EXPERTS_RANK_BIASES]->values;
     routing.expert_factors = tensors[EXPERTS_FACTORS]->values;
+    routing.token_experts = tensors[EXPERTS_OF_TOKENS]->values;
     routing.up_biases = tensors[EXPERTS_UP_BIASES]->values;
     routing.down_biases = stack->leads_stage ? tensors[EXPERTS_DOWN_BIASES]->values : NULL;
 
@@ -143,10 +145,10 @@ static void forward(const struct stack *stack, const struct block *block, const 
     if (spec->latent_width)
         add_latent(stack, block, batch->row_count);
     else
-        backend->ops->run_mixture(backend, batch->row_count, block->object,
-                                  (struct mixture_rows){stack->normalized, stack->normalized, stack->partial,
-                                                        block->norm.width, DTYPE_FLOAT32,
-                                                        .adds = spec->shared_width > 0});
+        backend->ops->run_mixture(
+            backend, batch->row_count, block->object,
+            (struct mixture_rows){stack->normalized, stack->normalized, stack->partial, block->norm.width,
+                                  DTYPE_FLOAT32, .adds = spec->shared_width > 0, .tokens = batch->tokens});
 }
 
 const struct block_runner block_runner_experts = {

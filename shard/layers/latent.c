@@ -12,8 +12,7 @@ static void raise_limits(const struct block_spec *block, const struct block_shar
 static bool create_shared(struct stack *stack, int32_t index)
 {
     stack->shared[index] = stack->backend->ops->latent_create(
-        stack->backend,
-        latent_shape_of(&stack->slice->spec->blocks[index].latent, stack->shares[index].heads.queries.count));
+        stack->backend, latent_shape_of(&stack->slice->spec->blocks[index].latent, &stack->shares[index]));
     return stack->shared[index];
 }
 

@@ -123,6 +123,15 @@ static bool check_saved(const struct checker *checker, const struct tensor_spec 
     wanted[rank++] = location.transposed ? spec->columns.size : rows;
     if (!tensor_is_vector(spec))
         wanted[rank++] = location.transposed ? rows : spec->columns.size;
+    struct tensor as_floats;
+    if (spec->index_limit) {
+        if (strcmp(tensor->stored_type, "I64") != 0 && strcmp(tensor->stored_type, "I32") != 0)
+            return FAIL(checker->error, "tensor %s has dtype %s; supported: I32, I64", tensor->name,
+                        tensor->stored_type);
+        as_floats = *tensor;
+        as_floats.dtype = DTYPE_FLOAT32;
+        tensor = &as_floats;
+    }
     return load_check_tensor(tensor, wanted, rank,
                              spec->owner == OWNER_TASK_HEAD ? "its config implies" : "config.json implies",
                              checker->error);

@@ -1,5 +1,6 @@
 #include "shard/load/pieces.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -92,6 +93,13 @@ static void invent(const struct pieces *pieces, const struct piece *piece, struc
     }
     for (int32_t row = 0; spec->kind == TENSOR_NORM_SCALE && row < piece->rows.count; row++)
         dtype_store(staging->values, staging->dtype, (size_t)row, !spec->counts_from_one);
+    if (!spec->index_limit)
+        return;
+    staging->dtype = DTYPE_FLOAT32;
+    for (uint64_t i = 0; i < (uint64_t)piece->rows.count * columns.count; i++)
+        ((float *)staging->values)[i] =
+            (float)((random_at(key, piece->rows.first + i / columns.count) + i % columns.count) %
+                    spec->index_limit);
 }
 
 static void write_identity(const struct piece *piece, struct staging *staging)
@@ -163,6 +171,28 @@ static bool read_floats(const struct piece_source *source, struct location locat
     return true;
 }
 
+static bool read_indexes(const struct piece_source *source, struct staging *staging, struct error *error)
+{
+    const struct tensor *tensor = source->tensor;
+    int32_t limit = source->holding.spec->index_limit;
+    size_t count = (size_t)source->rows.count * source->columns.count;
+    void *saved = memory_new(count, (size_t)tensor->element_bytes);
+    bool ok = checkpoint_read(source->checkpoint, tensor, source->rows, source->columns, saved, error);
+    for (size_t i = 0; ok && i < count; i++) {
+        int64_t index = tensor->element_bytes == 8 ? ((int64_t *)saved)[i] : ((int32_t *)saved)[i];
+        ((float *)staging->values)[i] = (float)index;
+        ok = (index >= 0 && index < limit) ||
+             FAIL(error, "tensor %s has the value %" PRId64 "; config.json allows 0 to %d", tensor->name,
+                  index, limit - 1);
+    }
+    free(saved);
+    staging->dtype = DTYPE_FLOAT32;
+    size_t width = source->columns.count * sizeof(float);
+    identity_add(source->holding, fingerprint_key(tensor),
+                 (struct byte_block){staging->values, width, source->rows, 0, width});
+    return ok;
+}
+
 bool pieces_read(const struct pieces *pieces, const struct piece *piece, struct staging *staging,
                  struct error *error)
 {
@@ -193,6 +223,8 @@ bool pieces_read(const struct pieces *pieces, const struct piece *piece, struct 
         source.rows.count = MAX(MIN(source.rows.count, stored), 0);
         memset(staging->values, 0, pieces->staging_bytes);
     }
+    if (spec->index_limit)
+        return read_indexes(&source, staging, error);
     return piece->is_coded ? coded_rows_read(&source, &staging->coded, error)
                            : read_floats(&source, location, staging, error);
 }

@@ -39,7 +39,8 @@ struct weight_shape tensor_shape(const struct tensor_spec *spec, enum weight_for
                                  .format = format_of(spec, format),
                                  .experts = spec->experts,
                                  .activation = spec->activation,
-                                 .read_by_heads = spec->read_by_heads};
+                                 .read_by_heads = spec->read_by_heads,
+                                 .gate_limit = spec->gate_limit};
     if (shape.format == WEIGHT_FP8)
         shape.scale_span = quantize_whole_row(shape.inputs);
     return shape;

@@ -5,6 +5,7 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/host_backend.h"
 #include "kernels/cuda/latent_scratch.h"
+#include "model/entry_pages.h"
 #include "shard/adapters/layout.h"
 #include "shard/load/shapes.h"
 #include "shard/memory/kv_cache.h"
@@ -25,6 +26,7 @@ static bool ask_cpu(const struct model_slice *slice, struct backend_options opti
     bool ok = model_create_shared(&model);
     *activation_dtype = backend->activation_dtype;
     footprint->weight_dtype = backend->weight_dtype;
+    footprint->kv_dtype = backend->kv_dtype;
     footprint->scratch_bytes = ((struct host_backend *)backend)->allocated;
     footprint->units.page_bytes = kv_cache_page_bytes(&footprint->groups, &model);
     model_free(&model);
@@ -43,18 +45,20 @@ static void ask_gpu(const struct model_slice *slice, struct backend_options *opt
                     int32_t rank, struct footprint *footprint, enum dtype *activation_dtype)
 {
     *activation_dtype = footprint->weight_dtype = cuda_dtype(options);
+    footprint->kv_dtype = compute_kv_dtype(&options->compute, cuda_dtype(options));
     footprint->scratch_bytes = cuda_scratch_total(options, shards, rank);
     const struct stack_spec *stack = &slice->config->stack;
     for (int32_t i = 0; i < stack->block_count; i++) {
         if (stack->blocks[i].type != BLOCK_LATENT)
             continue;
-        struct latent_shape shape =
-            latent_shape_of(&stack->blocks[i].latent, slice->partition.blocks[i].heads.queries.count);
+        struct latent_shape shape = latent_shape_of(&stack->blocks[i].latent, &slice->partition.blocks[i]);
         footprint->scratch_bytes += cuda_latent_bytes(options, &shape);
     }
     struct page_sizer sizer = {gpu_page_bytes, options};
     footprint->units.page_bytes =
-        cache_pools_of(slice->config, &slice->partition, &footprint->groups, sizer, NULL).page_bytes;
+        cache_pools_of(slice->config, &slice->partition, &footprint->groups, sizer, NULL).page_bytes +
+        entry_pages_of(slice->config, slice->partition.layers, &footprint->groups, footprint->kv_dtype, NULL)
+            .bytes;
 }
 
 static void add_to_total(struct weight_total *total, const struct tensor_spec *spec, uint64_t bytes)

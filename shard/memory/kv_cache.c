@@ -3,6 +3,11 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "model/entry_pages.h"
+
+enum {
+    COPIES_AT_ONCE = 512
+};
 
 static size_t ask_backend(void *context, const struct head_layout *heads)
 {
@@ -17,9 +22,17 @@ static struct cache_pools pools_of(const struct cache_groups *groups, const stru
                           (struct page_sizer){ask_backend, model->backend}, places);
 }
 
+static uint64_t entry_bytes_of(const struct cache_groups *groups, const struct model *model,
+                               struct entry_place *places)
+{
+    return entry_pages_of(model->slice->config, model->slice->partition.layers, groups,
+                          model->backend->kv_dtype, places)
+        .bytes;
+}
+
 uint64_t kv_cache_page_bytes(const struct cache_groups *groups, const struct model *model)
 {
-    return pools_of(groups, model, NULL).page_bytes;
+    return pools_of(groups, model, NULL).page_bytes + entry_bytes_of(groups, model, NULL);
 }
 
 /* The part of an error message that says what a sequence needs besides its pages. */
@@ -69,16 +82,6 @@ bool kv_cache_size(struct kv_cache *cache, const struct model *model, const stru
     return true;
 }
 
-static int32_t least_of_all(struct collectives *job, int32_t own)
-{
-    int32_t *counts = memory_new((size_t)job->count, sizeof *counts);
-    job->all_gather(job, &own, counts, sizeof own);
-    for (int32_t rank = 0; rank < job->count; rank++)
-        own = MIN(own, counts[rank]);
-    free(counts);
-    return own;
-}
-
 static bool create_pools(struct kv_cache *cache, struct backend *backend, const struct cache_pools *pools)
 {
     for (; cache->pool_count < pools->count; cache->pool_count++) {
@@ -94,14 +97,40 @@ static bool create_pools(struct kv_cache *cache, struct backend *backend, const 
     return true;
 }
 
+static bool create_entry_pages(struct kv_cache *cache, struct model *model)
+{
+    struct range layers = model->slice->partition.layers;
+    struct entry_place *places = memory_new((size_t)layers.count * LAYER_MAX_ENTRY_CACHES, sizeof *places);
+    cache->entry_page_bytes = entry_bytes_of(&cache->groups, model, places);
+    if (cache->entry_page_bytes > 0)
+        cache->entry_pages =
+            model->backend->ops->allocate(model->backend, cache->pages * cache->entry_page_bytes);
+    for (size_t i = 0; cache->entry_pages && i < model->slice->stack.blocks.count; i++) {
+        struct block *block = &model->stack.blocks[i];
+        for (int32_t index = 0; index < LAYER_MAX_ENTRY_CACHES; index++) {
+            struct entry_place place =
+                places[(block->slice->layer - layers.first) * LAYER_MAX_ENTRY_CACHES + index];
+            struct entry_cache *own = &block->cache.entries[index];
+            own->pages = cache->entry_pages + place.offset;
+            own->stride = cache->entry_page_bytes;
+            own->table = place.table;
+        }
+    }
+    free(places);
+    return cache->entry_pages || cache->entry_page_bytes == 0;
+}
+
 bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collectives *job,
                      struct error *error)
 {
     struct backend *backend = model->backend;
     struct range layers = model->slice->partition.layers;
     /* The numbers of slots and pages are common to all shards, so the smallest pools count. */
-    cache->state_slots = least_of_all(job, cache->state_slots);
-    cache->pages = least_of_all(job, pool_size_pages(&cache->units, cache->budget_bytes, cache->state_slots));
+    cache->state_slots = collectives_least(job, cache->state_slots);
+    cache->pages =
+        collectives_least(job, pool_size_pages(&cache->units, cache->budget_bytes, cache->state_slots));
+    /* The scheduler numbers the pages of a whole team. */
+    cache->pages = MIN(cache->pages, INT32_MAX / 2 / cache_groups_team(&cache->groups));
 
     struct cache_place *places = memory_new((size_t)layers.count, sizeof *places);
     struct cache_pools pools = pools_of(&cache->groups, model, places);
@@ -113,7 +142,8 @@ bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collect
             block->cache = (struct block_cache){cache->pools[place.pool], place.layer, .table = place.table};
     }
     free(places);
-    ok = ok && state_pool_create(&cache->states, model, cache->state_slots);
+    ok = ok && create_entry_pages(cache, model) &&
+         state_pool_create(&cache->states, model, cache->state_slots);
     return ok || FAIL(error, "too little memory on %s for a KV cache of %s; lower --kv-cache-memory-bytes",
                       backend->device, size_text(cache->budget_bytes).text);
 }
@@ -121,6 +151,18 @@ bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collect
 void kv_cache_copy(const struct kv_cache *cache, struct backend *backend, const struct page_copy *copies,
                    int32_t count)
 {
-    for (int32_t i = 0; i < cache->pool_count; i++)
-        backend->ops->kv_pool_copy(backend, cache->pools[i], copies, count);
+    int32_t team = cache_groups_team(&cache->groups);
+    uint64_t bytes = cache->entry_page_bytes;
+    for (int32_t next = 0; next < count;) {
+        struct page_copy own[COPIES_AT_ONCE];
+        int32_t taken = 0;
+        for (; next < count && taken < COPIES_AT_ONCE; next++)
+            if (copies[next].target % team == cache->team_place)
+                own[taken++] = (struct page_copy){copies[next].source / team, copies[next].target / team};
+        for (int32_t i = 0; i < cache->pool_count; i++)
+            backend->ops->kv_pool_copy(backend, cache->pools[i], own, taken);
+        for (int32_t i = 0; bytes > 0 && i < taken; i++)
+            backend->ops->copy(backend, cache->entry_pages + own[i].target * bytes,
+                               cache->entry_pages + own[i].source * bytes, bytes);
+    }
 }

@@ -6,15 +6,18 @@
 #include "shard/memory/pool_size.h"
 #include "shard/memory/state_pool.h"
 
-/* The caller sets `groups` first. The pools live as long as the back end. */
+/* The caller sets `groups` and `team_place` first. The pools live as long as the back end. */
 struct kv_cache {
     struct cache_groups groups;
+    int32_t team_place;
     struct pool_units units;
     uint64_t budget_bytes;
     int32_t pages;
     int32_t state_slots;
     int32_t pool_count;
     struct kv_pool *pools[MAX_ATTENTION_KINDS];
+    char *entry_pages; /* [pages, `entry_page_bytes`]; see model/entry_pages.h */
+    uint64_t entry_page_bytes;
     struct state_pool states;
 };
 
@@ -30,6 +33,6 @@ bool kv_cache_size(struct kv_cache *cache, const struct model *model, const stru
 bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collectives *job,
                      struct error *error);
 
-/* Copies KV pages. Call it between steps. */
+/* Makes those of a plan's copies whose pages this shard has. Call it between steps. */
 void kv_cache_copy(const struct kv_cache *cache, struct backend *backend, const struct page_copy *copies,
                    int32_t count);

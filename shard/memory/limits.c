@@ -54,6 +54,8 @@ struct backend_options limits_of_backend(const struct link_setup *setup, const s
         .max_lora_rank = engine->max_loras ? engine->max_lora_rank : 0,
     };
     struct cache_groups groups = limits_cache_groups(setup);
+    options.team_shards = groups.team_shards;
+    groups.team_shards = 0; /* a batch's tables have a place for the pages of other members too */
     if (cache_groups_tables(&groups) > 1) {
         options.page_tables = cache_groups_tables(&groups);
         options.max_run_pages =

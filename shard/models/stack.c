@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "model/blocks/kind.h"
 #include "model/rope_frequencies.h"
 
 void stack_raise_limits(const struct stack_spec *spec, const struct block_share *shares, int32_t longest_run,
@@ -35,6 +36,8 @@ void stack_bind_buffers(struct stack *stack)
     for (int i = 0; i < STACK_SCRATCH_BUFFERS; i++)
         stack->scratch[i] = stack->buffers[slice->scratch[i]];
     stack->float_scratch = stack->buffers[slice->float_scratch];
+    stack->stream_weights = stack->buffers[slice->stream_weights];
+    stack->selection = stack->buffers[slice->selection];
 
     for (size_t i = 0; i < slice->rotaries.count; i++) {
         const struct rotary_slice *rotary = &slice->rotaries.items[i];
@@ -59,9 +62,33 @@ static struct norm norm_of(const struct stack *stack, struct norm_slice norm)
                          .residual_factor = stack->tensors[norm.layer_factor].values};
 }
 
+static struct stream_mixing mixing_of(const struct stack *stack, struct norm_slice norm)
+{
+    struct streams_spec streams = stack->slice->spec->streams;
+    return (struct stream_mixing){streams.count,
+                                  streams.rounds,
+                                  streams.epsilon,
+                                  .projection = stack->tensors[norm.mixing_projection].values,
+                                  .biases = stack->tensors[norm.mixing_biases].values,
+                                  .scales = stack->tensors[norm.mixing_scales].values};
+}
+
+static void describe_entry_caches(const struct stack *stack, struct block *block)
+{
+    const struct block_kind *kind = block_kind_of(block->slice->spec);
+    struct entry_specs specs =
+        kind->entry_caches ? kind->entry_caches(block->slice->spec) : (struct entry_specs){0};
+    for (int i = 0; i < LAYER_MAX_ENTRY_CACHES; i++)
+        block->cache.entries[i] =
+            (struct entry_cache){.layout = specs.items[i].layout,
+                                 .dtype = entry_dtype(specs.items[i].layout, stack->backend->kv_dtype)};
+}
+
 bool stack_bind_weights(struct stack *stack)
 {
     stack->final_norm = norm_of(stack, stack->slice->final_norm);
+    stack->final_mixing = mixing_of(stack, stack->slice->final_norm);
+    stack->final_mixing.is_last = true;
     stack->blocks = memory_new(stack->slice->blocks.count, sizeof *stack->blocks);
     for (size_t i = 0; i < stack->slice->blocks.count; i++) {
         const struct block_slice *slice = &stack->slice->blocks.items[i];
@@ -69,7 +96,10 @@ bool stack_bind_weights(struct stack *stack)
         *block = (struct block){.slice = slice,
                                 .runner = block_runner_of(slice->spec),
                                 .norm = norm_of(stack, slice->norm),
+                                .mixing = mixing_of(stack, slice->norm),
                                 .object = stack->shared[slice->spec - stack->slice->spec->blocks]};
+        block->mixing.is_first = i == 0 && slice->layer == 0;
+        describe_entry_caches(stack, block);
         for (int place = 0; place < BLOCK_MAX_TENSORS; place++)
             block->tensors[place] = &stack->tensors[slice->tensors[place]];
         if (block->runner->create && !block->runner->create(stack, block))
@@ -107,6 +137,16 @@ void stack_sum_and_normalize(const struct stack *stack, const struct norm *norm,
                                            norm, stack->normalized);
 }
 
+static void enter(const struct stack *stack, const struct stream_mixing *mixing, const struct norm *norm,
+                  const struct batch *batch)
+{
+    if (mixing->streams > 0)
+        stack->backend->ops->sum_and_mix(stack->backend, batch->row_count, stack->partial, stack->residual,
+                                         stack->stream_weights, mixing, norm, stack->normalized);
+    else
+        stack_sum_and_normalize(stack, norm, batch);
+}
+
 void stack_forward(const struct stack *stack, const struct batch *batch, int32_t first_layer,
                    int32_t end_layer)
 {
@@ -116,7 +156,7 @@ void stack_forward(const struct stack *stack, const struct batch *batch, int32_t
          block++) {
         if (block->slice->layer < first_layer || block->slice->layer >= end_layer)
             continue;
-        stack_sum_and_normalize(stack, &block->norm, batch);
+        enter(stack, &block->mixing, &block->norm, batch);
         block->runner->forward(stack, block, batch);
         if (scaling.amount > 0)
             stack->backend->ops->pointwise(stack->backend, batch->row_count, spec->hidden_size,
@@ -126,22 +166,40 @@ void stack_forward(const struct stack *stack, const struct batch *batch, int32_t
 
 void stack_finish(const struct stack *stack, const struct batch *batch)
 {
-    stack_sum_and_normalize(stack, &stack->final_norm, batch);
+    enter(stack, &stack->final_mixing, &stack->final_norm, batch);
 }
 
-static size_t stream_bytes(const struct stack *stack, const struct batch *batch)
+/* Each of a stage's sends, and the next one's receives, is one of these arrays of [rows, width] words. */
+struct handed_on {
+    struct {
+        void *data;
+        int32_t width;
+    } arrays[4];
+};
+
+static struct handed_on list_handed_on(const struct stack *stack)
 {
-    return (size_t)batch->row_count * stack->slice->spec->hidden_size * sizeof(float);
+    struct stage_handover widths = stack_handover(stack->slice->spec);
+    return (struct handed_on){{{stack->partial, widths.partial},
+                               {stack->residual, widths.residual},
+                               {stack->stream_weights, widths.stream_weights},
+                               {stack->selection, widths.selection}}};
 }
 
 void stack_send_to_next_stage(const struct stack *stack, const struct batch *batch)
 {
-    stack->backend->ops->send(stack->backend, stack->partial, stream_bytes(stack, batch));
-    stack->backend->ops->send(stack->backend, stack->residual, stream_bytes(stack, batch));
+    struct handed_on all = list_handed_on(stack);
+    for (size_t i = 0; i < COUNT_OF(all.arrays); i++)
+        if (all.arrays[i].width > 0)
+            stack->backend->ops->send(stack->backend, all.arrays[i].data,
+                                      sizeof(float) * batch->row_count * all.arrays[i].width);
 }
 
 void stack_receive_from_previous_stage(const struct stack *stack, const struct batch *batch)
 {
-    stack->backend->ops->receive(stack->backend, stack->partial, stream_bytes(stack, batch));
-    stack->backend->ops->receive(stack->backend, stack->residual, stream_bytes(stack, batch));
+    struct handed_on all = list_handed_on(stack);
+    for (size_t i = 0; i < COUNT_OF(all.arrays); i++)
+        if (all.arrays[i].width > 0)
+            stack->backend->ops->receive(stack->backend, all.arrays[i].data,
+                                         sizeof(float) * batch->row_count * all.arrays[i].width);
 }

@@ -12,6 +12,7 @@ struct extent {
 
 struct page_tables {
     struct cache_groups groups;
+    int32_t team_place;
     int32_t page_count;                 /* of the pool; an encoder has none */
     int32_t capacity[MAX_CACHE_GROUPS]; /* of each table of a group */
     size_t slot_pages;                  /* the capacity of all tables of a slot */
@@ -28,11 +29,12 @@ struct page_tables *page_tables_create(int32_t slots, const struct link_ready *l
     struct page_tables *tables = memory_new(1, sizeof *tables);
     tables->groups = limits->groups;
     tables->page_count = limits->kv_pages;
-    for (int32_t group = 0; group < limits->groups.count; group++)
+    tables->team_place = limits->team_place;
+    for (int32_t group = 0; group < limits->groups.count; group++) {
         tables->capacity[group] =
             cache_group_most_blocks(&limits->groups.items[group], limits->max_context, limits->max_rows);
-    tables->slot_pages =
-        (size_t)cache_groups_most_pages(&limits->groups, limits->max_context, limits->max_rows);
+        tables->slot_pages += (size_t)limits->groups.items[group].tables * tables->capacity[group];
+    }
     tables->extents = memory_new((size_t)slots, sizeof *tables->extents);
     /* Only the used parts of these arrays become resident. */
     tables->held = memory_new((size_t)slots * tables->slot_pages, sizeof(int32_t));
@@ -66,6 +68,7 @@ static void update_slot(struct page_tables *tables, const struct plan_run *run, 
 {
     struct extent *extent = &tables->extents[run->slot];
     CHECK(run->kept_blocks >= 0 && run->kept_blocks <= extent->end && run->new_blocks >= 0);
+    int32_t team = cache_groups_team(&tables->groups);
     int32_t end = extent->end = run->kept_blocks + run->new_blocks;
     int32_t *held = tables->held + (size_t)run->slot * tables->slot_pages;
     for (int32_t group = 0; group < tables->groups.count; group++) {
@@ -79,9 +82,14 @@ static void update_slot(struct page_tables *tables, const struct plan_run *run, 
         for (size_t table = 0; dropped > 0 && kept > 0 && table < count; table++)
             memmove(held + table * capacity, held + table * capacity + dropped, (size_t)kept * sizeof *held);
         for (int32_t entry = kept; entry < end - first; entry++) {
-            CHECK(count <= plan->pages.count - *taken);
+            /* A block has the pages of one member, or else those of each member in turn. */
+            size_t members = (size_t)(team / cache_groups_spread(&tables->groups, group));
+            CHECK(members * count <= plan->pages.count - *taken);
+            const int32_t *pages = plan->pages.items + *taken + tables->team_place % members * count;
             for (size_t table = 0; table < count; table++)
-                held[table * capacity + (size_t)entry] = plan->pages.items[(*taken)++];
+                held[table * capacity + (size_t)entry] =
+                    pages[table] % team == tables->team_place ? pages[table] / team : -1;
+            *taken += members * count;
         }
         held += count * capacity;
     }
@@ -103,8 +111,9 @@ static void add_run(struct page_tables *tables, int32_t slot, struct batch_run *
             memcpy(tables->pages + batch->page_count, held, (size_t)(end - first) * sizeof *held);
             batch->page_count += end - first;
             for (int32_t row = 0, position = run->first_position; row < run->row_count; row++, position++) {
+                int32_t page = held[position / KV_PAGE_TOKENS - first];
                 tables->kv_rows[start + row] =
-                    held[position / KV_PAGE_TOKENS - first] * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
+                    page < 0 ? -1 : page * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
                 if (tables->page_shifts)
                     tables->page_shifts[start + row] = first_page - run->first_page;
             }
@@ -116,7 +125,7 @@ static void add_run(struct page_tables *tables, int32_t slot, struct batch_run *
 
 static void check_page(const struct page_tables *tables, int32_t page)
 {
-    CHECK(page >= 0 && page < tables->page_count);
+    CHECK(page >= 0 && page < tables->page_count * cache_groups_team(&tables->groups));
 }
 
 void page_tables_apply(struct page_tables *tables, const struct plan *plan, struct batch_run *runs,

@@ -9,6 +9,7 @@
 #include "base/machine.h"
 #include "checkpoint/fingerprint.h"
 #include "checkpoint/quantized_tensor.h"
+#include "comm/host/group.h"
 #include "hub/base.h"
 #include "shard/load/check.h"
 #include "shard/load/load.h"
@@ -19,10 +20,11 @@
 #include "shard/serve/adapter_loader.h"
 #include "shard/serve/cores.h"
 #include "shard/serve/device.h"
+#include "shard/serve/team.h"
 
 struct startup {
     struct started *started;
-    const struct link_setup *setup;
+    struct link_setup *setup; /* a copy, in which the size of the teams is decided */
     const char *own_model;
     struct collectives *stage;
     struct collectives *job;
@@ -216,6 +218,13 @@ static bool check_quantization(const struct startup *startup)
     return true;
 }
 
+static bool claim_share_of_host(struct startup *startup)
+{
+    startup->stage->host_memory = machine_memory_share(startup->job, startup->setup->seat.loading);
+    startup->started->report.threads = cores_claim(startup->stage, startup->setup->options.threads);
+    return true;
+}
+
 static bool open_device(struct startup *startup)
 {
     const struct link_setup *setup = startup->setup;
@@ -224,11 +233,14 @@ static bool open_device(struct startup *startup)
     started->slice = model_slice_create(&started->config, &setup->options.layout, startup->job->rank);
     started->identity = identity_create(started->slice);
     started->cache.groups = limits_cache_groups(setup);
-    stage->host_memory = machine_memory_share(startup->job, setup->seat.loading);
+    started->cache.team_place = started->limits.team_place =
+        stage->rank % cache_groups_team(&started->cache.groups);
+    if (started->cache.groups.team_shards)
+        group_form_teams(stage, started->cache.groups.team_shards, !setup->options.mpi_collectives);
     struct backend_options options =
         limits_of_backend(setup, started->slice, stage->stage, startup->checkpoint_dtype);
     options.collectives = stage;
-    options.threads = started->report.threads = cores_claim(stage, setup->options.threads);
+    options.threads = started->report.threads;
     started->backend = device_open(&setup->options, &options, &started->report, startup->error);
     free((void *)options.vocabulary);
     if (!started->backend)
@@ -236,8 +248,39 @@ static bool open_device(struct startup *startup)
     started->limits.max_rows = limits_step_rows(&setup->options, started->report.on_gpu);
     started->limits.store = limits_store(setup, started->report.on_gpu);
     startup->buffer_limits = limits_of_buffers(setup, &options);
+    struct head_layout heads = partition_first_heads(&setup->model, &started->slice->partition);
+    started->report.layers = started->slice->partition.layers;
+    started->report.query_heads = heads.queries.count;
+    started->report.kv_heads = heads.kv.count;
     started->model = model_create(started->slice, started->backend);
+    bool is_sparse = layer_entry_caches(&setup->model, 0).items[0].layout.width > 0;
+    if (started->report.on_gpu && (is_sparse || options.team_shards > 1))
+        return FAIL(startup->error, "the CUDA back end has neither sparse attention nor -dcp above 1");
     return check_quantization(startup);
+}
+
+static void close_device(struct started *started)
+{
+    if (started->backend)
+        started->backend->ops->destroy(started->backend);
+    started->backend = NULL;
+    model_free(&started->model);
+    model_slice_free(started->slice);
+    identity_free(&started->identity);
+}
+
+/* Only an open device can say how much memory it has, so it is opened again if that calls for teams. */
+static bool choose_teams(struct startup *startup)
+{
+    struct started *started = startup->started;
+    struct engine_options *engine = &startup->setup->options;
+    engine->layout.team_shards =
+        team_choose(startup->setup, startup->checkpoint_dtype, started->backend, startup->stage);
+    if (engine->layout.team_shards == cache_groups_team(&started->cache.groups))
+        return true;
+    engine->device = started->backend->host_memory ? DEVICE_CPU : DEVICE_CUDA;
+    close_device(started);
+    return open_device(startup);
 }
 
 static bool reserve_memory(struct startup *startup)
@@ -395,7 +438,9 @@ static const struct {
     {compare_checkpoints, "comparing checkpoints"},
     {check_checkpoint, "checking the checkpoint"},
     {untie_other_head, "comparing the tied head"},
+    {claim_share_of_host, "opening its device"},
     {open_device, "opening its device"},
+    {choose_teams, "opening its device"},
     {reserve_memory, "reserving memory"},
     {read_weights, "reading its weights"},
     {identify_weights, "identifying the weights"},
@@ -412,19 +457,14 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
                  struct collectives *stage, struct error *error)
 {
     struct startup startup = {.started = started,
-                              .setup = setup,
+                              .setup = memory_duplicate(setup, 1, sizeof *setup),
                               .own_model = own_model,
                               .stage = stage,
                               .job = collectives_job(stage),
                               .checkpoint = &started->checkpoint,
                               .error = error};
     gethostname(startup.host, sizeof startup.host - 1);
-    struct partition partition = partition_model(&setup->model, &setup->options.layout, startup.job->rank);
-    struct head_layout heads = partition_first_heads(&setup->model, &partition);
-    *started = (struct started){.config = setup->model,
-                                .report = {.layers = partition.layers,
-                                           .query_heads = heads.queries.count,
-                                           .kv_heads = heads.kv.count}};
+    *started = (struct started){.config = setup->model};
 
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(phases); i++) {
@@ -433,6 +473,7 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
     }
     activity_enter("serving");
     free(startup.folder);
+    free(startup.setup);
     if (setup->options.max_loras == 0)
         checkpoint_close(startup.checkpoint);
 
@@ -443,11 +484,7 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
 
 void start_undo(struct started *started)
 {
-    if (started->backend)
-        started->backend->ops->destroy(started->backend);
-    model_free(&started->model);
-    model_slice_free(started->slice);
-    identity_free(&started->identity);
+    close_device(started);
     free(started->adapters.targets.items);
     checkpoint_close(&started->checkpoint);
     *started = (struct started){0};

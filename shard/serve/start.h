@@ -18,7 +18,7 @@ struct started {
     struct adapter_layout adapters;
     struct checkpoint checkpoint; /* stays open for adapters; empty with dummy weights */
     struct identity identity;
-    struct link_ready limits; /* the same on every shard */
+    struct link_ready limits; /* the same on every shard, but for its place */
     struct link_shard report;
 };
 

@@ -71,7 +71,9 @@ def test_experts_are_whole_if_asked_or_if_many_and_narrow(folder, name, flags, i
         assert ("whole experts" in server.log) == is_even
 
 
-@pytest.mark.parametrize("name", ["llama4", "mimo-v2-flash", "glm4-moe", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "name", ["llama4", "mimo-v2-flash", "glm4-moe", "deepseek-v3", "glm-5", "deepseek-v4"]
+)
 def test_a_request_has_the_same_bits_in_any_batch_and_from_the_prefix_cache(folder, name):
     with servers(folder(name), ("--threads", 3), CHUNKS) as (together, chunked):
         expected = [choice["logprobs"] for choice in together.complete(PROMPTS)]
@@ -80,7 +82,9 @@ def test_a_request_has_the_same_bits_in_any_batch_and_from_the_prefix_cache(fold
         assert chunked.cached_tokens() > 300
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "nemotron-h", "gpt-oss", "mimo-v2-flash", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5-moe", "nemotron-h", "gpt-oss", "mimo-v2-flash", "deepseek-v3", "deepseek-v4"]
+)
 def test_weights_may_be_quantized_at_load_or_random(folder, name):
     (case,) = golden.load(name, part=slice(2, 3))
     layouts = [("-q", "int8", "-tp", 3), ("--load-format", "dummy", "-q", "int4", "--kv-cache-dtype", "fp8")]

@@ -153,20 +153,52 @@ def test_32_h200s_hold_the_published_models_and_the_others_are_refused_by_name(c
         stages = 2 if "Kimi-K2-" in config.parent.name else 1
         run = Command("plan", config.parent, "--json", "--devices", "32xh200", "-tp", 8, "-pp", stages)
         if run.wait() == 0:
-            assert json.loads(run.output)["recommended"] == ("-tp 8 -dp 4", "-tp 8 -pp 2 -dp 2")[stages - 1]
+            assert [layout["dp"] for layout in json.loads(run.output)["layouts"]] == [4 // stages]
             placed += 1
         else:
-            assert re.search("DeepSeek-V(3.2|4)|Kimi-K3|GLM-5|MiniMax-M3", config.parent.name), run.log
+            assert re.search("DeepSeek-V4.1|Kimi-K3|MiniMax-M3", config.parent.name), run.log
             (architecture,) = json.loads(config.read_text())["architectures"]
             assert re.search(f"architecture {architecture} .* is not supported", run.refusal())
-    assert placed >= 37
+    assert placed >= 42
 
 
-def test_a_latent_cache_is_small_and_whole_on_every_shard(configs):
+def only_layout(configs, name, *options):
+    (layout,) = plan(configs / name, *options)["layouts"]
+    return layout
+
+
+def test_a_latent_cache_is_small_and_divided_among_the_shards(configs):
     for devices, shards in (("8xb200", 8), ("4xb300", 4), ("8xgb200", 8), ("16xrtxpro6000", 16)):
-        (layout,) = plan(configs / "deepseek-ai--DeepSeek-R1", "--devices", devices, "-tp", shards)["layouts"]
+        layout = only_layout(configs, "deepseek-ai--DeepSeek-R1", "--devices", devices, "-tp", shards)
         least = min(shard["kv_bytes"] for shard in layout["shards"])
-        assert layout["fits"] and least == layout["kv_tokens"] * 61 * (512 + 64) * 2
+        assert layout["fits"] and layout["flags"] == f"-tp {shards} -dcp {shards}"
+        assert least * shards == pytest.approx(layout["kv_tokens"] * 61 * (512 + 64) * 2, rel=1e-4)
+
+
+def test_dividing_by_position_multiplies_the_tokens_and_adds_traffic(configs):
+    r1 = ("deepseek-ai--DeepSeek-R1", "--devices", "8xh200", "-tp", 8)
+    divided, whole = only_layout(configs, *r1), only_layout(configs, *r1, "-dcp", 1)
+    assert whole["flags"] == "-tp 8 -dcp 1" and divided["kv_tokens"] >= 7 * whole["kv_tokens"]
+    # In each layer, seven eighths of the 128 heads' absorbed queries and of their results.
+    added = divided["shards"][0]["sent_bytes_per_token"] - whole["shards"][0]["sent_bytes_per_token"]
+    assert added == 61 * 112 * (576 + 512) * 4
+
+    qwen = ("Qwen--Qwen3-235B-A22B-FP8", "--devices", "8xh100", "-tp", 8)
+    assert only_layout(configs, *qwen)["dcp"] == 1
+    assert only_layout(configs, *qwen, "-dcp", 2)["kv_tokens"] >= 1_500_000
+    longer = ("--hf-overrides", '{"max_position_embeddings": 1200000}')
+    assert only_layout(configs, *qwen, *longer)["flags"] == "-tp 8 -dcp 2"
+
+
+def test_sparse_attention_costs_little_more_in_a_long_context(configs):
+    def slowdown(name):
+        options = ("--devices", "8xh200", "-tp", 8, "-dcp", 1, "--sequence-length")
+        short, long = (only_layout(configs, name, *options, length) for length in (4096, 131072))
+        return long["seconds_per_token"] - short["seconds_per_token"]
+
+    # Only the indexer's keys are all read: 128 elements of each token, in place of 576.
+    ratio = slowdown("deepseek-ai--DeepSeek-V3.2") / slowdown("deepseek-ai--DeepSeek-R1")
+    assert ratio == pytest.approx(128 / 576, rel=0.02)
 
 
 def test_recurrent_states_count_in_memory_sequences_and_speed(configs):

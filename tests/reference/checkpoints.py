@@ -10,7 +10,7 @@ import zlib
 
 import numpy as np
 
-ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I64": 8}
 
 
 def uniform(name, shape, low, high):
@@ -26,19 +26,25 @@ def uniform(name, shape, low, high):
 
 
 def encode(values, dtype):
-    """The bytes of float32 `values` in a safetensors dtype. bfloat16 keeps the upper half of each."""
+    """The bytes of float32 `values` in a safetensors dtype. bfloat16 keeps the upper half of each.
+
+    Integers stay as they are.
+    """
+    if values.dtype == np.int64:
+        return values.astype("<i8").tobytes()
     if dtype == "BF16":
         return (values.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
     return values.astype({"F16": "<f2", "F32": "<f4"}[dtype]).tobytes()
 
 
-def header(shapes, dtype):
+def header(shapes, dtype, integers=()):
     """All that precedes the data of tensors with these names and shapes, stored in this order."""
     entries = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():
-        end = offset + math.prod(shape) * ELEMENT_BYTES[dtype]
-        entries[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [offset, end]}
+        own = "I64" if name in integers else dtype
+        end = offset + math.prod(shape) * ELEMENT_BYTES[own]
+        entries[name] = {"dtype": own, "shape": list(shape), "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
@@ -54,7 +60,9 @@ def write_weights(folder, tensors, dtype, files=1):
     for name in names:
         part = {tensor: values for tensor, values in tensors.items() if weight_map[tensor] == name}
         data = b"".join(encode(values, dtype) for values in part.values())
-        (folder / name).write_bytes(header({key: values.shape for key, values in part.items()}, dtype) + data)
+        shapes = {key: values.shape for key, values in part.items()}
+        integers = {key for key, values in part.items() if values.dtype == np.int64}
+        (folder / name).write_bytes(header(shapes, dtype, integers) + data)
     if files > 1:
         index = {"metadata": {}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))

@@ -250,7 +250,40 @@ CONFIGS = {
             "pos_emb_height": 2, "pos_emb_width": 2, "patch_size": 2,
         },
     ),
+    # With fewer heads, an indexer would score many tokens exactly 0, and transformers breaks ties anyhow.
+    "deepseek-v3.2": shape(
+        "DeepseekV32ForCausalLM", "deepseek_v32", 64, 4, 4, 136, **LATENT, n_group=4, topk_group=2,
+        **latent_sizes(48, 40, 16, 8, 24), n_routed_experts=12, routed_scaling_factor=2.5, ep_size=1,
+        num_nextn_predict_layers=1, rope_theta=10000, rope_scaling=latent_yarn(8, 32),
+        index_n_heads=24, index_head_dim=24, index_topk=21,
+    ),
+    # On two stages, the second starts with a layer that takes the first one's selection.
+    "glm-5": shape(
+        "GlmMoeDsaForCausalLM", "glm_moe_dsa", 56, 5, 5, 136, layers=4, **LATENT, n_group=1, topk_group=1,
+        **latent_sizes(40, 32, 24, 8, 32), head_dim=24, n_routed_experts=6, routed_scaling_factor=2.5,
+        rms_norm_eps=1e-5, rope_interleave=True, rope_parameters={"rope_theta": 8e6, "rope_type": "default"},
+        index_n_heads=32, index_head_dim=16, index_topk=56, index_topk_freq=3, index_skip_topk_offset=1,
+        index_topk_pattern=None, indexer_rope_interleave=True, num_nextn_predict_layers=1,
+        indexer_types=["full", "shared", "shared", "full"], mlp_layer_types=["dense", *["sparse"] * 3],
+    ),
+    # On three shards, one has no group of heads.
+    "deepseek-v4": {
+        key: value for key, value in shape(
+            "DeepseekV4ForCausalLM", "deepseek_v4", 64, 6, 1, 0, layers=4, head_dim=40, qk_rope_head_dim=8,
+            q_lora_rank=48, o_groups=2, o_lora_rank=32, sliding_window=20, compress_ratios=[0, 4, 128, 4, 0],
+            compress_rate_hca=32, index_n_heads=24, index_head_dim=16, index_topk=7, hc_mult=4, hc_eps=1e-6,
+            hc_sinkhorn_iters=20, moe_intermediate_size=96, n_routed_experts=7, n_shared_experts=1,
+            num_experts_per_tok=3, num_hash_layers=2, norm_topk_prob=True, routed_scaling_factor=1.5,
+            scoring_func="sqrtsoftplus", topk_method="noaux_tc", swiglu_limit=1.5, rms_norm_eps=1e-6,
+            num_nextn_predict_layers=1, rope_theta=10000, compress_rope_theta=160000,
+            tie_word_embeddings=False, rope_scaling={
+                "beta_fast": 32, "beta_slow": 1, "factor": 16, "type": "yarn",
+                "original_max_position_embeddings": CONTEXT // 16,
+            },
+        ).items() if key != "intermediate_size"
+    },
 }  # fmt: skip
+SPARSE = ("deepseek-v3.2", "glm-5", "deepseek-v4")
 HYBRIDS = ("qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h")
 
 # A tensor of the layers that predict further tokens, which the published checkpoints have and nothing reads.
@@ -261,6 +294,9 @@ DRAFTING = {
     "nemotron-h": "mtp.layers.0.norm.weight",
     "glm4-moe": "model.layers.3.input_layernorm.weight",
     "deepseek-v3": "model.layers.2.input_layernorm.weight",
+    "deepseek-v3.2": "model.layers.2.input_layernorm.weight",
+    "glm-5": "model.layers.4.input_layernorm.weight",
+    "deepseek-v4": "mtp.0.attn_norm.weight",
     "minimax-m2": "model.layers.4.input_layernorm.weight",
     "mimo-v2-flash": "model.mtp.layers.0.input_layernorm.weight",
 }
@@ -273,6 +309,9 @@ RANGES = {
     "conv1d.weight": (-0.9, 0.9),
     "sinks": (-1, 4),
     "sink_bias": (-1, 4),
+    "attn_sink": (-1, 4),
+    ".ape": (-1, 1),
+    "_base": (-1, 1),
     "e_score_correction_bias": (-0.3, 0.3),
     "layer_scalar": (0.5, 1.4),
     "router.scale": (5, 15),
@@ -295,6 +334,8 @@ def random_vector(model, name, sizes):
 
 
 def random_tensor(model, name, sizes):
+    if name.endswith("tid2eid"):  # some tokens list an expert twice
+        return uniform(name, sizes, 0, CONFIGS[model]["n_routed_experts"] - 0.1).astype(np.int64)
     for ending, bounds in RANGES.items():
         if name.endswith(ending):
             return uniform(name, sizes, *bounds)
@@ -302,7 +343,7 @@ def random_tensor(model, name, sizes):
         return random_vector(model, name, sizes)
     is_transposed = len(sizes) == 3 and model in ("gpt-oss", "llama4")
     inputs = sizes[1] if len(sizes) == 2 or is_transposed else math.prod(sizes[2 if len(sizes) == 3 else 1 :])
-    gain = 2.5 if re.search("embed_tokens|embeddings|lm_head", name) else 1.3
+    gain = 2.5 if re.search(r"embed_tokens|embeddings|lm_head|^head\.w", name) else 1.3
     if model == "gpt-oss" and "experts" in name:
         gain = 5 if "gate_up" in name else 0.1  # so that the clamps act
     if model == "nemotron-h" and "down_proj" in name:
@@ -334,6 +375,11 @@ def stack_experts(tensors):
     return stacked
 
 
+def published_v4_name(name):
+    name = name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+    return name.replace(".attn.norm.", ".attn.kv_norm.")
+
+
 def published_tensors(model):
     tensors = saved_tensors(model)
     if model == "qwen3.5-moe":
@@ -345,6 +391,8 @@ def published_tensors(model):
         }
     if model == "kimi-k2.5":
         tensors = {name.replace("model.blocks.", "model.layers."): values for name, values in tensors.items()}
+    if model == "deepseek-v4":
+        tensors = {published_v4_name(name): values for name, values in tensors.items()}
     if model in DRAFTING:
         tensors[DRAFTING[model]] = np.ones(8, np.float32)
     return tensors

@@ -10,14 +10,15 @@
 #include "kernels/ops.h"
 
 enum {
-    AUDIT_MAX_BLOCKS = 512 /* and pages */
+    AUDIT_MAX_TEAM = 3,
+    AUDIT_MAX_BLOCKS = 1024, /* and pages */
 };
 
 struct audit {
     const struct cache *cache;
     int16_t holders[AUDIT_MAX_BLOCKS];
     int16_t block_of_page[AUDIT_MAX_BLOCKS]; /* counted from 1 */
-    int32_t pages_held;
+    int32_t pages_held[AUDIT_MAX_TEAM];
 };
 
 static inline void audit_hold(struct audit *audit, int32_t group, int32_t block)
@@ -25,13 +26,15 @@ static inline void audit_hold(struct audit *audit, int32_t group, int32_t block)
     assert_in_range(block, 0, AUDIT_MAX_BLOCKS - 1);
     if (audit->holders[block]++ > 0)
         return;
-    int32_t pages[MAX_PAGE_TABLES];
-    page_pool_list(audit->cache->pool, block, pages);
-    for (int32_t i = 0; i < audit->cache->groups.items[group].tables; i++) {
-        assert_in_range(pages[i], 0, audit->cache->pages - 1);
+    int32_t pages[MAX_PAGE_TABLES * AUDIT_MAX_TEAM];
+    int32_t team = cache_groups_team(&audit->cache->groups);
+    int32_t count = page_pool_list(audit->cache->pool, block, pages);
+    assert_int_equal(count, audit->cache->groups.items[group].tables * (group == 0 ? 1 : team));
+    for (int32_t i = 0; i < count; i++) {
+        assert_in_range(pages[i], 0, audit->cache->pages * team - 1);
         assert_int_equal(audit->block_of_page[pages[i]], 0);
         audit->block_of_page[pages[i]] = (int16_t)(block + 1);
-        audit->pages_held++;
+        audit->pages_held[pages[i] % team]++;
     }
 }
 
@@ -103,7 +106,9 @@ static inline void audit_cache(const struct scheduler *scheduler, const struct p
     for (int32_t block = 0; block < AUDIT_MAX_BLOCKS; block++)
         if (audit.holders[block] > 0)
             assert_int_equal(page_pool_holders(cache->pool, block), audit.holders[block]);
-    assert_int_equal(page_pool_available(cache->pool), cache->pages - audit.pages_held);
+    for (int32_t member = 0; member < cache_groups_team(&cache->groups); member++)
+        assert_int_equal(page_pool_available_on(cache->pool, member),
+                         cache->pages - audit.pages_held[member]);
     for (int32_t i = 0; i < batch->page_count; i++)
         assert_int_not_equal(audit.block_of_page[batch->pages[i]], 0);
     if (cache_has_states(cache))

@@ -29,13 +29,16 @@ enum {
 struct shard_model {
     struct scheduler_limits limits;
     struct scheduler *scheduler;
-    struct slots *slots;
+    struct slots *slots[AUDIT_MAX_TEAM];
+    struct batch batch; /* of a whole team, with the pages numbered as in a plan */
+    int32_t pages[MAX_SLOTS * MAX_TABLES * CONTEXT / KV_PAGE_TOKENS];
+    int32_t kv_rows[MAX_SLOTS * MAX_TABLES * CONTEXT];
     struct plan received;
     struct {
         uint64_t hash;
         int32_t token;
         int32_t table;
-    } kv[MAX_TABLES * MAX_PAGES * KV_PAGE_TOKENS];
+    } kv[AUDIT_MAX_TEAM * MAX_TABLES * MAX_PAGES * KV_PAGE_TOKENS];
     uint64_t states[MAX_STATE_SLOTS];
     uint64_t row_hashes[CONTEXT];
     int32_t stored[MAX_CELLS * CELL_ROWS]; /* a supplied row is four bytes, which count as a token */
@@ -80,7 +83,7 @@ static inline struct scheduler_limits pick_limits(struct dice *dice)
 static inline struct scheduler_limits pick_limits_with_windows(struct dice *dice)
 {
     struct scheduler_limits limits = pick_limits(dice);
-    limits.groups = (struct cache_groups){pick(dice, 2, 3), {{.kind = CACHE_FULL}}};
+    limits.groups = (struct cache_groups){pick(dice, 2, 3), .items = {{.kind = CACHE_FULL}}};
     limits.groups.items[0].tables = pick(dice, 0, 2);
     for (int32_t group = 1; group < limits.groups.count; group++) {
         limits.groups.items[group] = (struct cache_group){CACHE_WINDOW, .window = pick(dice, 2, 25 * group)};
@@ -89,6 +92,18 @@ static inline struct scheduler_limits pick_limits_with_windows(struct dice *dice
     int32_t least = (int32_t)cache_groups_most_pages(&limits.groups, CONTEXT, KV_PAGE_TOKENS);
     int32_t most[] = {least, 2 * least, MAX_PAGES * cache_groups_tables(&limits.groups)};
     limits.pages = pick(dice, least, most[pick(dice, 0, 2)]);
+    return limits;
+}
+
+/* The pool is often the smallest that holds one sequence. */
+static inline struct scheduler_limits pick_limits_with_teams(struct dice *dice)
+{
+    struct scheduler_limits limits = pick(dice, 0, 1) ? pick_limits(dice) : pick_limits_with_windows(dice);
+    if (limits.groups.count == 0)
+        limits.groups = cache_groups_plain();
+    limits.groups.team_shards = pick(dice, 2, AUDIT_MAX_TEAM);
+    int32_t least = (int32_t)cache_groups_most_pages(&limits.groups, CONTEXT, KV_PAGE_TOKENS);
+    limits.pages = pick(dice, least, least * pick(dice, 1, 4));
     return limits;
 }
 
@@ -112,15 +127,16 @@ static inline void shard_model_open(struct shard_model *model, struct scheduler_
                                .max_context = CONTEXT,
                                .max_rows = limits.rows,
                                .store = limits.store};
-    *model = (struct shard_model){.limits = limits,
-                                  .scheduler = scheduler_create(limits),
-                                  .slots = slots_create(limits.slots, &ready, VOCABULARY, ADAPTER_MAX_SLOTS)};
+    *model = (struct shard_model){.limits = limits, .scheduler = scheduler_create(limits)};
+    for (; ready.team_place < cache_groups_team(&limits.groups); ready.team_place++)
+        model->slots[ready.team_place] = slots_create(limits.slots, &ready, VOCABULARY, ADAPTER_MAX_SLOTS);
 }
 
 static inline void shard_model_close(struct shard_model *model)
 {
     scheduler_destroy(model->scheduler);
-    slots_destroy(model->slots);
+    for (int32_t member = 0; member < cache_groups_team(&model->limits.groups); member++)
+        slots_destroy(model->slots[member]);
     plan_free(&model->received);
 }
 
@@ -258,6 +274,46 @@ static inline struct sample shard_model_sample(struct shard_model *model, uint64
     return sample;
 }
 
+/* The team's number for what its members call `own`, in units of which a page has `per_page`. One member
+ * holds it, or else all do, and the model then follows one of them. */
+static inline int32_t shard_model_join(const struct shard_model *model, const int32_t *own, int32_t per_page)
+{
+    int32_t team = cache_groups_team(&model->limits.groups);
+    int32_t holder = model->limits.rows % team;
+    int32_t holders = 0;
+    for (int32_t member = 0; member < team; member++) {
+        holders += own[member] >= 0;
+        holder = own[holder] < 0 ? member : holder;
+    }
+    assert_true(holders == 1 || holders == team);
+    return (own[holder] / per_page * team + holder) * per_page + own[holder] % per_page;
+}
+
+static inline const struct batch *shard_model_apply(struct shard_model *model)
+{
+    int32_t team = cache_groups_team(&model->limits.groups);
+    const struct batch *batches[AUDIT_MAX_TEAM] = {slots_apply(model->slots[0], &model->received)};
+    if (team == 1)
+        return batches[0];
+    for (int32_t member = 1; member < team; member++)
+        batches[member] = slots_apply(model->slots[member], &model->received);
+    model->batch = *batches[0];
+    int32_t own[AUDIT_MAX_TEAM] = {0};
+    for (int32_t i = 0; i < model->batch.page_count; i++) {
+        for (int32_t member = 0; member < team; member++)
+            own[member] = batches[member]->pages[i];
+        model->pages[i] = shard_model_join(model, own, 1);
+    }
+    for (int32_t i = 0; i < model->batch.row_count * cache_groups_tables(&model->limits.groups); i++) {
+        for (int32_t member = 0; member < team; member++)
+            own[member] = batches[member]->kv_rows[i];
+        model->kv_rows[i] = shard_model_join(model, own, KV_PAGE_TOKENS);
+    }
+    model->batch.pages = model->pages;
+    model->batch.kv_rows = model->kv_rows;
+    return &model->batch;
+}
+
 /* Runs the scheduler's next plan, if it has one. */
 static inline bool shard_model_step(struct shard_model *model)
 {
@@ -269,7 +325,7 @@ static inline bool shard_model_step(struct shard_model *model)
     assert_true(plan_read(&model->received, (struct link_reader){frame.data + sizeof(struct link_header),
                                                                  frame.length - sizeof(struct link_header)}));
     buffer_free(&frame);
-    const struct batch *batch = slots_apply(model->slots, &model->received);
+    const struct batch *batch = shard_model_apply(model);
     assert_in_range(batch->row_count, plan->late_masks.count == 0, model->limits.rows);
     audit_cache(model->scheduler, plan, batch);
     model->deferrals += plan->defers_draws;

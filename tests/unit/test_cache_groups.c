@@ -1,4 +1,4 @@
-/* The grouping of layers and their places in the pools. It learns of a model only through the three functions
+/* The grouping of layers and their places in the pools. It learns of a model only through the five functions
  * that this file defines in place of the real ones, so a model here is just a list of caches. */
 #include "tests/unit/unit.h"
 
@@ -21,6 +21,18 @@ struct cache_spec layer_cache(const struct model_config *config, const struct pa
 {
     (void)config, (void)partition;
     return layers[layer];
+}
+
+struct entry_specs layer_entry_caches(const struct model_config *config, int32_t layer)
+{
+    (void)config, (void)layer;
+    return (struct entry_specs){0};
+}
+
+int32_t layout_team_shards(const struct layout *layout, const struct model_config *model)
+{
+    (void)model;
+    return MAX(layout->team_shards, 1);
 }
 
 struct partition partition_model(const struct model_config *model, const struct layout *layout, int32_t shard)
@@ -104,7 +116,7 @@ UNIT_TEST(the_longest_context_is_the_last_that_fits)
     assert_int_equal(cache_groups_longest_context(&plain, 7, 1000), 7 * KV_PAGE_TOKENS);
     assert_int_equal(cache_groups_longest_context(&plain, 63, 1000), 1000);
     /* The window takes four blocks behind a row, the row's own, and eight for a chunk. */
-    struct cache_groups mixed = {2, {{CACHE_FULL, .tables = 1}, {CACHE_WINDOW, 64, 2}}};
+    struct cache_groups mixed = {2, .items = {{CACHE_FULL, .tables = 1}, {CACHE_WINDOW, 64, 2}}};
     assert_int_equal(cache_groups_longest_context(&mixed, 100 + 2 * 13, LONG_CONTEXT), 100 * KV_PAGE_TOKENS);
     assert_int_equal(cache_groups_longest_context(&mixed, (int64_t)3 * 5, LONG_CONTEXT), 5 * KV_PAGE_TOKENS);
 }

@@ -214,6 +214,11 @@ UNIT_TEST(nor_do_they_with_windows)
     load_and_restart(pick_limits_with_windows);
 }
 
+UNIT_TEST(nor_with_teams)
+{
+    load_and_restart(pick_limits_with_teams);
+}
+
 UNIT_TEST(nor_with_recurrent_states)
 {
     load_and_restart(pick_limits_with_states);
@@ -315,6 +320,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(load_and_restarts_change_no_answer),
         cmocka_unit_test(nor_do_they_with_windows),
+        cmocka_unit_test(nor_with_teams),
         cmocka_unit_test(nor_with_recurrent_states),
         cmocka_unit_test(choices_and_beams_start_from_a_snapshot_of_their_prompt),
         cmocka_unit_test(choices_compute_their_prompt_once_without_prefix_caching),

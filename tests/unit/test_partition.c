@@ -110,7 +110,7 @@ UNIT_TEST(unequal_shares_cover_the_model)
 UNIT_TEST(shares_set_the_sizes)
 {
     struct model_config config = model_of(smol);
-    struct layout layout = {3, 1, {3, {3, 2, 2}}};
+    struct layout layout = {3, 1, {3, {3, 2, 2}}, 0};
     assert_int_equal(partition_model(&config, &layout, 0).blocks[ATTENTION].heads.queries.count, 4);
     assert_int_equal(partition_model(&config, &layout, 0).blocks[MLP].columns.count, 10 * PARTITION_BLOCK);
     assert_int_equal(partition_model(&config, &layout, 2).blocks[MLP].columns.count, 7 * PARTITION_BLOCK);

@@ -59,13 +59,13 @@ static float encoder_state(const int32_t *tokens, int32_t count, int32_t positio
 static void open_shards(struct world *world, struct scheduler_limits limits)
 {
     shard_model_open(&world->shards, limits);
-    slots_destroy(world->shards.slots);
+    slots_destroy(world->shards.slots[0]);
     struct link_ready most = {.kv_pages = limits.pages,
                               .groups = world->shards.limits.groups,
                               .state_slots = limits.state_slots,
                               .max_context = CONTEXT,
                               .max_rows = CONTEXT};
-    world->shards.slots = slots_create(limits.slots, &most, VOCABULARY, 0);
+    world->shards.slots[0] = slots_create(limits.slots, &most, VOCABULARY, 0);
 }
 
 static void leave(struct request *request)
@@ -155,7 +155,7 @@ static void step(struct world *world)
     const struct plan *plan = scheduler_plan(shards->scheduler);
     if (!plan)
         return;
-    struct batch batch = *slots_apply(shards->slots, plan);
+    struct batch batch = *slots_apply(shards->slots[0], plan);
     pooling_input_apply(&world->input, plan, &batch);
     assert_true(batch.row_count <= shards->limits.rows || (world->config.encoder && batch.run_count == 1));
     assert_int_equal(batch.draw_count, 0);

@@ -85,6 +85,11 @@ UNIT_TEST(so_do_they_in_mixed_cache_groups)
     assert_true(run_random_loads(pick_limits_with_windows).kept_proposals > 1000);
 }
 
+UNIT_TEST(and_where_teams_divide_the_cache)
+{
+    assert_true(run_random_loads(pick_limits_with_teams).kept_proposals > 1000);
+}
+
 UNIT_TEST(and_with_recurrent_states)
 {
     struct tally tally = run_random_loads(pick_limits_with_states);
@@ -95,7 +100,7 @@ UNIT_TEST(and_with_recurrent_states)
 static void open_with_window(struct world *world, int32_t full, int32_t pages)
 {
     struct scheduler_limits limits = roomy_limits(CONTEXT, 1, 1, true);
-    limits.groups = (struct cache_groups){2, {{CACHE_FULL, .tables = full}, {CACHE_WINDOW, 17, 2}}};
+    limits.groups = (struct cache_groups){2, .items = {{CACHE_FULL, .tables = full}, {CACHE_WINDOW, 17, 2}}};
     limits.pages = pages;
     shard_model_open(&world->shards, limits);
 }
@@ -396,14 +401,14 @@ UNIT_TEST(rows_are_with_the_shards_while_masks_are_made)
 
 UNIT_TEST(the_least_recently_used_page_is_evicted_first)
 {
-    struct page_pool *pool = page_pool_create(3, 0);
+    struct page_pool *pool = page_pool_create(3, 1, 0);
     struct block_name names[3] = {{.prefix = 1}, {.prefix = 2}, {.prefix = 3}};
     for (int i = 0; i < 3; i++)
-        page_pool_release(pool, page_pool_publish(pool, page_pool_take(pool, 1), &names[i]));
+        page_pool_release(pool, page_pool_publish(pool, page_pool_take(pool, 1, 0), &names[i]));
     int32_t used_again = page_pool_find(pool, &names[0]);
     page_pool_share(pool, used_again);
     page_pool_release(pool, used_again);
-    page_pool_take(pool, 1);
+    page_pool_take(pool, 1, 0);
     for (int i = 0; i < 3; i++)
         assert_int_equal(page_pool_find(pool, &names[i]) == NO_BLOCK, i == 1);
     page_pool_destroy(pool);
@@ -411,15 +416,15 @@ UNIT_TEST(the_least_recently_used_page_is_evicted_first)
 
 UNIT_TEST(a_block_that_is_computed_again_takes_over_its_name_and_the_names_after_it)
 {
-    struct page_pool *pool = page_pool_create(4, 0);
+    struct page_pool *pool = page_pool_create(4, 1, 0);
     struct block_name name = {.prefix = page_pool_root(0)};
-    int32_t old = page_pool_publish(pool, page_pool_take(pool, 2), &name);
+    int32_t old = page_pool_publish(pool, page_pool_take(pool, 2, 0), &name);
     uint64_t prefix = page_pool_prefix(pool, old);
-    int32_t again = page_pool_take(pool, 2);
+    int32_t again = page_pool_take(pool, 2, 0);
     assert_int_equal(page_pool_publish(pool, again, &name), old); /* which is still held */
     page_pool_release(pool, old);
     assert_int_equal(page_pool_publish(pool, again, &name), again);
-    page_pool_take(pool, 2);
+    page_pool_take(pool, 2, 0);
     assert_int_equal(page_pool_find(pool, &name), again);
     assert_int_equal(page_pool_prefix(pool, again), prefix);
     page_pool_destroy(pool);
@@ -430,6 +435,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_loads_give_each_sequence_its_own_tokens),
         cmocka_unit_test(so_do_they_in_mixed_cache_groups),
+        cmocka_unit_test(and_where_teams_divide_the_cache),
         cmocka_unit_test(and_with_recurrent_states),
         cmocka_unit_test(a_prompt_longer_than_the_pool_is_read_in_chunks_and_hits_by_its_last_window),
         cmocka_unit_test(a_hit_is_the_longest_prefix_that_every_group_can_serve),

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/types/team.h"
+
 static const struct cache_rule *const rules[] = {
     [CACHE_FULL] = &cache_rule_full,
     [CACHE_WINDOW] = &cache_rule_window,
@@ -13,12 +15,13 @@ struct cache cache_create(const struct cache_groups *groups, int32_t pages, int3
     CHECK(groups->count > 0 && groups->count <= MAX_CACHE_GROUPS && groups->items[0].kind == CACHE_FULL);
     int64_t empty_blocks =
         groups->items[0].tables == 0 ? (int64_t)slots * DIVIDE_UP(context, KV_PAGE_TOKENS) : 0;
-    struct cache cache = {.pool = page_pool_create(pages, (int32_t)MIN(empty_blocks, INT32_MAX / 4)),
-                          .groups = *groups,
-                          .pages = pages,
-                          .entry_pages = cache_groups_tables(groups),
-                          .prefix_caching = prefix_caching,
-                          .states = state_cache_create(state_slots)};
+    struct cache cache = {
+        .pool = page_pool_create(pages, cache_groups_team(groups), (int32_t)MIN(empty_blocks, INT32_MAX / 4)),
+        .groups = *groups,
+        .pages = pages,
+        .entry_pages = cache_groups_tables(groups),
+        .prefix_caching = prefix_caching,
+        .states = state_cache_create(state_slots)};
     for (int32_t group = 0; group < groups->count; group++) {
         enum cache_kind kind = groups->items[group].kind;
         CHECK(kind < COUNT_OF(rules) && rules[kind]);
@@ -40,32 +43,54 @@ int64_t cache_pages_to_come(const struct cache *cache, const struct block_tables
     for (int32_t group = 0; cache->pages > 0 && group < cache->groups.count; group++) {
         const struct cache_group *rule = &cache->groups.items[group];
         int32_t held = block_tables_length(tables) - tables->groups[group].first_held;
-        pages += (int64_t)rule->tables * MAX(cache_group_most_blocks(rule, length, KV_PAGE_TOKENS) - held, 0);
+        int32_t blocks = MAX(cache_group_most_blocks(rule, length, KV_PAGE_TOKENS) - held, 0);
+        pages += (int64_t)rule->tables * DIVIDE_UP(blocks, cache_groups_spread(&cache->groups, group));
     }
     return pages;
 }
 
 static void append_entry(struct cache *cache, struct block_tables *tables)
 {
+    int32_t entry = block_tables_length(tables);
     for (int32_t group = 0; group < cache->groups.count; group++)
         ARRAY_PUSH(&tables->groups[group].blocks,
-                   page_pool_take(cache->pool, cache->groups.items[group].tables));
+                   page_pool_take(cache->pool, cache->groups.items[group].tables,
+                                  cache_member_of(cache, group, entry)));
+}
+
+/* How many entries, from `entry` on, the available pages are enough for. */
+static int64_t entries_available(const struct cache *cache, int32_t entry)
+{
+    int32_t team = cache_groups_team(&cache->groups);
+    int32_t on_every_member = cache->entry_pages - cache->groups.items[0].tables;
+    int32_t round_pages = cache_groups_team_pages(&cache->groups); /* on each member, for one entry of each */
+    int64_t fewest = INT32_MAX;
+    for (int32_t member = 0; member < team; member++) {
+        int32_t available = page_pool_available_on(cache->pool, member);
+        int64_t entries = (int64_t)(available / round_pages) * team;
+        for (int32_t left = available % round_pages;; entries++) {
+            left -= (entry + entries) % team == member ? cache->entry_pages : on_every_member;
+            if (left < 0)
+                break;
+        }
+        fewest = MIN(fewest, entries);
+    }
+    return fewest;
 }
 
 bool cache_cover(struct cache *cache, struct block_tables *tables, int32_t end)
 {
-    while (cache->pages > 0 && block_tables_length(tables) < DIVIDE_UP(end, KV_PAGE_TOKENS)) {
-        if (page_pool_available(cache->pool) < cache->entry_pages)
-            return false;
+    int32_t wanted = cache->pages > 0 ? DIVIDE_UP(end, KV_PAGE_TOKENS) - block_tables_length(tables) : 0;
+    int64_t taken = wanted > 0 ? MIN(entries_available(cache, block_tables_length(tables)), wanted) : 0;
+    for (int64_t i = 0; i < taken; i++)
         append_entry(cache, tables);
-    }
-    return true;
+    return taken >= wanted;
 }
 
 int64_t cache_reach(const struct cache *cache, const struct block_tables *tables)
 {
-    return ((int64_t)block_tables_length(tables) + page_pool_available(cache->pool) / cache->entry_pages) *
-           KV_PAGE_TOKENS;
+    int32_t length = block_tables_length(tables);
+    return (length + entries_available(cache, length)) * KV_PAGE_TOKENS;
 }
 
 void cache_trim(struct cache *cache, struct block_tables *tables, int32_t position)
@@ -101,14 +126,13 @@ bool cache_holds_entry(const struct cache *cache, const struct block_tables *tab
     return entry < block_tables_length(tables);
 }
 
-static void plan_copy(const struct cache *cache, int32_t group, int32_t source, int32_t target,
-                      struct plan *plan)
+static void plan_copy(const struct cache *cache, int32_t source, int32_t target, struct plan *plan)
 {
-    int32_t sources[MAX_PAGE_TABLES];
-    int32_t targets[MAX_PAGE_TABLES];
+    int32_t sources[MAX_PAGE_TABLES * MAX_TEAM_SHARDS];
+    int32_t targets[MAX_PAGE_TABLES * MAX_TEAM_SHARDS];
     page_pool_list(cache->pool, source, sources);
-    page_pool_list(cache->pool, target, targets);
-    for (int32_t i = 0; i < cache->groups.items[group].tables; i++)
+    int32_t count = page_pool_list(cache->pool, target, targets);
+    for (int32_t i = 0; i < count; i++)
         ARRAY_PUSH(&plan->copies, (struct page_copy){sources[i], targets[i]});
 }
 
@@ -118,8 +142,8 @@ void cache_append_copy(struct cache *cache, struct block_tables *tables, const s
     int32_t entry = block_tables_length(tables);
     append_entry(cache, tables);
     for (int32_t group = 0; group < cache->groups.count; group++)
-        plan_copy(cache, group, source->groups[group].blocks.items[entry],
-                  tables->groups[group].blocks.items[entry], plan);
+        plan_copy(cache, source->groups[group].blocks.items[entry], tables->groups[group].blocks.items[entry],
+                  plan);
 }
 
 /* Makes `table` share the leader's blocks in [first, end), going backwards. It stops at a block that both
@@ -166,13 +190,13 @@ void cache_plan_run(struct cache *cache, struct block_tables *tables, struct pla
     run->kept_blocks = tables->sent;
     run->new_blocks = length - tables->sent;
     for (int32_t group = 0; run->new_blocks > 0 && group < cache->groups.count; group++) {
-        size_t pages = (size_t)cache->groups.items[group].tables;
+        size_t pages = (size_t)cache->groups.items[group].tables * cache_groups_team(&cache->groups);
         int32_t first = cache_first_needed(cache, group, run->first_position);
         for (int32_t entry = MAX(tables->sent, first); pages > 0 && entry < length; entry++) {
             ARRAY_RESERVE(&plan->pages, plan->pages.count + pages);
-            page_pool_list(cache->pool, tables->groups[group].blocks.items[entry],
-                           plan->pages.items + plan->pages.count);
-            plan->pages.count += pages;
+            plan->pages.count +=
+                (size_t)page_pool_list(cache->pool, tables->groups[group].blocks.items[entry],
+                                       plan->pages.items + plan->pages.count);
         }
     }
     tables->sent = length;
@@ -181,8 +205,7 @@ void cache_plan_run(struct cache *cache, struct block_tables *tables, struct pla
         const struct block_table *table = &tables->groups[group];
         if (table->to_copy == NO_BLOCK)
             continue;
-        plan_copy(cache, group, table->to_copy, table->blocks.items[run->first_position / KV_PAGE_TOKENS],
-                  plan);
+        plan_copy(cache, table->to_copy, table->blocks.items[run->first_position / KV_PAGE_TOKENS], plan);
         ARRAY_PUSH(&cache->copied, table->to_copy);
     }
     tables->awaits_copy = false;

@@ -11,8 +11,9 @@ struct cache {
     struct page_pool *pool;
     struct cache_groups groups;
     const struct cache_rule *rules[MAX_CACHE_GROUPS];
-    int32_t pages;       /* an encoder has none */
-    int32_t entry_pages; /* the pages that one table entry takes, summed over all groups */
+    int32_t pages;       /* of each shard; an encoder has none */
+    int32_t entry_pages; /* the pages that one table entry takes in all groups, on the shard that has its full
+                            block */
     bool prefix_caching; /* otherwise only the sequences of one fork group share */
     /* The blocks that the current plan copies from. They are held until that plan is complete. */
     ARRAY(int32_t) copied;
@@ -40,7 +41,14 @@ static inline int32_t cache_first_needed(const struct cache *cache, int32_t grou
     return cache->rules[group]->first_needed(&cache->groups.items[group], position);
 }
 
-/* How many more pages a sequence needs to reach `length`, if it may be prefilled in small chunks. */
+/* The member of a team that has a group's block at that entry, or EVERY_MEMBER. */
+static inline int32_t cache_member_of(const struct cache *cache, int32_t group, int32_t entry)
+{
+    return group == 0 ? entry % cache_groups_team(&cache->groups) : EVERY_MEMBER;
+}
+
+/* The most pages that a sequence still needs on one shard to reach `length`, if it may be prefilled in small
+ * chunks. */
 int64_t cache_pages_to_come(const struct cache *cache, const struct block_tables *tables, int32_t length);
 
 /* Takes blocks for the positions before `end`, as far as pages are available. True if it has them all. */

@@ -6,17 +6,18 @@
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "base/numbers.h"
+#include "base/types/team.h"
 
 _Static_assert(sizeof(struct block_name) == 2 * sizeof(uint64_t) + sizeof(struct block_inputs),
                "a name has no padding");
 
 struct block {
     int32_t holders;
-    int32_t page_count;
+    int32_t page_count; /* on all members */
     int32_t first_page; /* the others follow by `next_page` */
-    uint32_t hash;      /* of `name` */
-    uint64_t prefix;    /* 0 unless published */
+    int32_t member;
+    uint32_t hash;   /* of `name` */
+    uint64_t prefix; /* 0 unless published */
     struct block_name name;
     LIST_ENTRY(block) bucket;
     TAILQ_ENTRY(block) queue; /* among the cached blocks or the unused ones */
@@ -25,14 +26,19 @@ struct block {
 LIST_HEAD(bucket, block);
 TAILQ_HEAD(block_queue, block);
 
-struct page_pool {
-    int32_t page_count;
+struct member {
     int32_t available;
-    /* Pages from this number on have never been used, so the shards have not touched their memory. */
+    /* Its pages from this number on have never been used, so the shards have not touched their memory. */
     int32_t touched_pages;
     int32_t free_count; /* touched pages that are in no block */
     int32_t first_free;
-    int32_t *next_page; /* [pages] links the pages of one block, and the free pages */
+};
+
+struct page_pool {
+    int32_t page_count; /* of each member */
+    int32_t member_count;
+    struct member members[MAX_TEAM_SHARDS];
+    int32_t *next_page; /* [all pages] links the pages of one block, and a member's free pages */
 
     int32_t block_count;
     int32_t touched_blocks;
@@ -45,12 +51,15 @@ struct page_pool {
     uint32_t bucket_count;
 };
 
-struct page_pool *page_pool_create(int32_t pages, int32_t empty_blocks)
+struct page_pool *page_pool_create(int32_t pages, int32_t members, int32_t empty_blocks)
 {
     struct page_pool *pool = memory_new(1, sizeof *pool);
-    pool->page_count = pool->available = pages;
-    pool->next_page = memory_new((size_t)pages, sizeof *pool->next_page);
-    pool->block_count = pages + empty_blocks;
+    pool->page_count = pages;
+    pool->member_count = members;
+    for (int32_t member = 0; member < members; member++)
+        pool->members[member].available = pages;
+    pool->next_page = memory_new((size_t)pages * members, sizeof *pool->next_page);
+    pool->block_count = pages * members + empty_blocks;
     pool->blocks = memory_new((size_t)pool->block_count, sizeof *pool->blocks);
     pool->bucket_count = 1;
     pool->buckets = memory_new(pool->bucket_count, sizeof *pool->buckets);
@@ -69,12 +78,39 @@ void page_pool_destroy(struct page_pool *pool)
 
 int32_t page_pool_available(const struct page_pool *pool)
 {
-    return pool->available;
+    int32_t fewest = pool->page_count;
+    for (int32_t member = 0; member < pool->member_count; member++)
+        fewest = MIN(fewest, pool->members[member].available);
+    return fewest;
+}
+
+int32_t page_pool_available_on(const struct page_pool *pool, int32_t member)
+{
+    return pool->members[member].available;
+}
+
+/* Pages that are in no block. */
+static int32_t unused_on(const struct page_pool *pool, int32_t member)
+{
+    return pool->members[member].free_count + pool->page_count - pool->members[member].touched_pages;
 }
 
 int32_t page_pool_cached(const struct page_pool *pool)
 {
-    return pool->available - pool->free_count - (pool->page_count - pool->touched_pages);
+    return pool->members[0].available - unused_on(pool, 0);
+}
+
+static struct range members_of(const struct page_pool *pool, int32_t member)
+{
+    return member == EVERY_MEMBER ? (struct range){0, pool->member_count} : (struct range){member, 1};
+}
+
+/* `sign` is 1 when the block's last holder has left, and -1 when it gets its first. */
+static void count_as_available(struct page_pool *pool, const struct block *block, int32_t sign)
+{
+    struct range members = members_of(pool, block->member);
+    for (int32_t member = members.first; member < members.first + members.count; member++)
+        pool->members[member].available += sign * (block->page_count / members.count);
 }
 
 static struct bucket *bucket_of(const struct page_pool *pool, uint32_t hash)
@@ -97,11 +133,12 @@ static void dissolve(struct page_pool *pool, struct block *block)
 {
     for (int32_t i = 0, page = block->first_page; i < block->page_count; i++) {
         int32_t next = pool->next_page[page];
-        pool->next_page[page] = pool->first_free;
-        pool->first_free = page;
+        struct member *member = &pool->members[page % pool->member_count];
+        pool->next_page[page] = member->first_free;
+        member->first_free = page;
+        member->free_count++;
         page = next;
     }
-    pool->free_count += block->page_count;
     TAILQ_INSERT_HEAD(&pool->unused, block, queue);
 }
 
@@ -114,21 +151,25 @@ static void evict(struct page_pool *pool, struct block *block)
     dissolve(pool, block);
 }
 
-static int32_t take_page(struct page_pool *pool)
+static int32_t take_page(struct page_pool *pool, int32_t place)
 {
-    if (pool->free_count == 0)
-        return pool->touched_pages++;
-    int32_t page = pool->first_free;
-    pool->first_free = pool->next_page[page];
-    pool->free_count--;
+    struct member *member = &pool->members[place];
+    if (member->free_count == 0)
+        return member->touched_pages++ * pool->member_count + place;
+    int32_t page = member->first_free;
+    member->first_free = pool->next_page[page];
+    member->free_count--;
     return page;
 }
 
-int32_t page_pool_take(struct page_pool *pool, int32_t pages)
+/* A sequence's blocks go round the members, so one order of eviction frees pages on all of them alike. */
+int32_t page_pool_take(struct page_pool *pool, int32_t pages, int32_t member)
 {
-    while (pool->free_count + (pool->page_count - pool->touched_pages) < pages ||
-           (TAILQ_EMPTY(&pool->unused) && pool->touched_blocks == pool->block_count))
-        evict(pool, TAILQ_FIRST(&pool->cached));
+    struct range members = members_of(pool, member);
+    for (int32_t each = members.first; each < members.first + members.count; each++)
+        while (unused_on(pool, each) < pages ||
+               (TAILQ_EMPTY(&pool->unused) && pool->touched_blocks == pool->block_count))
+            evict(pool, TAILQ_FIRST(&pool->cached));
     struct block *block = TAILQ_FIRST(&pool->unused);
     if (block) {
         TAILQ_REMOVE(&pool->unused, block, queue);
@@ -138,13 +179,14 @@ int32_t page_pool_take(struct page_pool *pool, int32_t pages)
         block = &pool->blocks[pool->touched_blocks++];
     }
     block->holders = 1;
-    block->page_count = pages;
-    for (int32_t i = 0; i < pages; i++) {
-        int32_t page = take_page(pool);
+    block->page_count = pages * members.count;
+    block->member = member;
+    for (int32_t i = block->page_count - 1; i >= 0; i--) {
+        int32_t page = take_page(pool, members.first + i / pages);
         pool->next_page[page] = block->first_page;
         block->first_page = page;
     }
-    pool->available -= pages;
+    count_as_available(pool, block, -1);
     return (int32_t)(block - pool->blocks);
 }
 
@@ -154,7 +196,7 @@ void page_pool_share(struct page_pool *pool, int32_t block)
     CHECK(shared->prefix || shared->holders > 0);
     if (shared->holders++ == 0) {
         TAILQ_REMOVE(&pool->cached, shared, queue);
-        pool->available -= shared->page_count;
+        count_as_available(pool, shared, -1);
     }
 }
 
@@ -164,7 +206,7 @@ void page_pool_release(struct page_pool *pool, int32_t block)
     CHECK(released->holders > 0);
     if (--released->holders > 0)
         return;
-    pool->available += released->page_count;
+    count_as_available(pool, released, 1);
     if (released->prefix)
         TAILQ_INSERT_TAIL(&pool->cached, released, queue);
     else
@@ -176,11 +218,12 @@ int32_t page_pool_holders(const struct page_pool *pool, int32_t block)
     return pool->blocks[block].holders;
 }
 
-void page_pool_list(const struct page_pool *pool, int32_t block, int32_t *pages)
+int32_t page_pool_list(const struct page_pool *pool, int32_t block, int32_t *pages)
 {
     const struct block *listed = &pool->blocks[block];
     for (int32_t i = 0; i < listed->page_count; i++)
         pages[i] = i == 0 ? listed->first_page : pool->next_page[pages[i - 1]];
+    return listed->page_count;
 }
 
 static uint32_t hash_of(const struct block_name *name)

@@ -2,7 +2,9 @@
  *
  * A block is the pages in which one group keeps KV_PAGE_TOKENS positions. A complete block can be published
  * under a name. A look-up compares the whole name, so a hash collision cannot return the wrong block. A
- * published block that nobody holds stays findable until its pages are needed, least recently used first. */
+ * published block that nobody holds stays findable until its pages are needed, least recently used first.
+ *
+ * With teams, each member has pages of its own, and page p is on the member at place p % members. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,7 +14,8 @@
 #include "coordinator/schedule/attachment.h"
 
 enum {
-    NO_BLOCK = -1
+    NO_BLOCK = -1,
+    EVERY_MEMBER = -1,
 };
 
 /* What a complete block was computed from, besides the blocks before it. */
@@ -30,23 +33,26 @@ struct block_name {
 
 struct page_pool;
 
-/* `empty_blocks` is the most blocks without pages that will be held at once. */
-struct page_pool *page_pool_create(int32_t pages, int32_t empty_blocks);
+/* `pages` are those of each of the `members`. `empty_blocks` is the most blocks without pages that will be
+ * held at once. */
+struct page_pool *page_pool_create(int32_t pages, int32_t members, int32_t empty_blocks);
 void page_pool_destroy(struct page_pool *pool);
 
-/* Pages that nobody holds, published or not. */
+/* Pages that nobody holds, published or not: on the member that has the fewest, and on a given one. */
 int32_t page_pool_available(const struct page_pool *pool);
-/* Those of them that are in published blocks. */
+int32_t page_pool_available_on(const struct page_pool *pool, int32_t member);
+/* Those of the first member's that are in published blocks. */
 int32_t page_pool_cached(const struct page_pool *pool);
 
-/* Returns a new block of `pages` pages, to write in. That many pages must be available. */
-int32_t page_pool_take(struct page_pool *pool, int32_t pages);
+/* Returns a new block to write in, of `pages` pages on one member or on EVERY_MEMBER. They must be available.
+ */
+int32_t page_pool_take(struct page_pool *pool, int32_t pages, int32_t member);
 /* Adds a holder to a block that `page_pool_find` returned, or that already has a holder. */
 void page_pool_share(struct page_pool *pool, int32_t block);
 void page_pool_release(struct page_pool *pool, int32_t block);
 int32_t page_pool_holders(const struct page_pool *pool, int32_t block);
-/* Writes the numbers of the block's pages. */
-void page_pool_list(const struct page_pool *pool, int32_t block, int32_t *pages);
+/* Writes the numbers of the block's pages, member after member, and returns how many they are. */
+int32_t page_pool_list(const struct page_pool *pool, int32_t block, int32_t *pages);
 
 /* NO_BLOCK if none has that name. */
 int32_t page_pool_find(const struct page_pool *pool, const struct block_name *name);

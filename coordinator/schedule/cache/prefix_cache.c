@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/numbers.h"
+#include "base/types/team.h"
 
 static bool uses_cache(const struct cache *cache, const struct sequence *sequence)
 {
@@ -137,16 +137,35 @@ static struct state_start start_of(const struct cache *cache, const struct seque
                                 .prompt_end = uses_cache(cache, sequence) ? end : 0};
 }
 
+/* Whether each shard has `needed` pages, counting those among the first `blocks` entries that others hold. */
+static bool has_room(const struct cache *cache, const struct block_tables *tables, int32_t blocks,
+                     int64_t needed)
+{
+    int64_t held_on[MAX_TEAM_SHARDS] = {0};
+    for (int32_t group = 0; group < cache->groups.count; group++) {
+        for (int32_t entry = cache_first_needed(cache, group, blocks * KV_PAGE_TOKENS); entry < blocks;
+             entry++) {
+            if (page_pool_holders(cache->pool, tables->groups[group].blocks.items[entry]) == 0)
+                continue;
+            int32_t member = cache_member_of(cache, group, entry);
+            if (member == EVERY_MEMBER)
+                needed -= cache->groups.items[group].tables;
+            else
+                held_on[member] += cache->groups.items[group].tables;
+        }
+    }
+    for (int32_t member = 0; member < cache_groups_team(&cache->groups); member++)
+        if (needed - held_on[member] > page_pool_available_on(cache->pool, member))
+            return false;
+    return true;
+}
+
 bool prefix_cache_claim(struct cache *cache, struct sequence *sequence, int32_t most, int64_t needed)
 {
     struct block_tables *tables = &sequence->placement.tables;
     struct hit hit = find_hit(cache, sequence, most, tables);
     int32_t position = hit.blocks * KV_PAGE_TOKENS;
-    for (int32_t group = 0; group < cache->groups.count; group++)
-        for (int32_t entry = cache_first_needed(cache, group, position); entry < hit.blocks; entry++)
-            if (page_pool_holders(cache->pool, tables->groups[group].blocks.items[entry]) > 0)
-                needed -= cache->groups.items[group].tables;
-    bool fits = needed <= page_pool_available(cache->pool);
+    bool fits = has_room(cache, tables, hit.blocks, needed);
     if (!fits)
         hit.blocks = position = 0;
 

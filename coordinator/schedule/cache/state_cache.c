@@ -20,7 +20,7 @@ enum {
 
 struct state_cache state_cache_create(int32_t slots)
 {
-    return (struct state_cache){slots > 0 ? page_pool_create(slots, 0) : NULL, .slots = slots};
+    return (struct state_cache){slots > 0 ? page_pool_create(slots, 1, 0) : NULL, .slots = slots};
 }
 
 void state_cache_destroy(struct state_cache *states)
@@ -79,7 +79,7 @@ void state_cache_enter(struct state_cache *states, struct held_state *state, str
         source = slot_of(states, snapshot);
     }
     *state = (struct held_state){.has_slot = true,
-                                 .block = page_pool_take(states->pool, 1),
+                                 .block = page_pool_take(states->pool, 1, 0),
                                  .kept_position = start.position,
                                  .kept_prefix = start.prefix};
     states->owned++;
@@ -139,7 +139,7 @@ static void trail(struct state_cache *states, struct held_state *state, const st
         2 * (states->trailing + 1) > states->slots - states->owned)
         return;
     publish(states, state->block, run->first_prefix);
-    state->block = page_pool_take(states->pool, 1);
+    state->block = page_pool_take(states->pool, 1, 0);
     state->trailing_prefix = run->first_prefix;
     states->trailing++;
 }
@@ -153,7 +153,7 @@ static void pass_mark(struct state_cache *states, struct held_state *state, cons
     state->marks[1] = 0;
     if (touch(states, run->mark_prefix) != NO_BLOCK || page_pool_available(states->pool) <= run->reserved)
         return;
-    int32_t snapshot = page_pool_take(states->pool, 1);
+    int32_t snapshot = page_pool_take(states->pool, 1, 0);
     publish(states, snapshot, run->mark_prefix);
     slots->snapshot = slot_of(states, snapshot);
     slots->snapshot_rows = state->kept_position - run->positions.first;

@@ -64,6 +64,18 @@ static void add_row(float *restrict values, const float *restrict addend, size_t
         values[i] += addend[i];
 }
 
+static void combine_rows(float *out, const float *in, size_t stride, const float *factors, size_t parts,
+                         size_t count)
+{
+    for (size_t i = 0; i < count; i += LANES) {
+        vector sum = vector_multiply(vector_load_some(in + i, count - i, 0), vector_all(factors[0]));
+        for (size_t part = 1; part < parts; part++)
+            sum = vector_fma(vector_load_some(in + part * stride + i, count - i, 0),
+                             vector_all(factors[part]), sum);
+        vector_store_some(out + i, count - i, sum);
+    }
+}
+
 /* e^-x, kept finite. */
 INLINE vector decay_of(vector x)
 {

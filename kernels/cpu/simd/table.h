@@ -17,6 +17,7 @@
 
 #include "kernels/cpu/simd/attend.h"
 #include "kernels/cpu/simd/attend_whole.h"
+#include "kernels/cpu/simd/entries.h"
 #include "kernels/cpu/simd/lora.h"
 #include "kernels/cpu/simd/multiply.h"
 #include "kernels/cpu/simd/multiply_coded.h"
@@ -60,6 +61,11 @@ const struct cpu_kernels KERNELS = {
     .attend = {[DTYPE_FLOAT32] = attend_float32, [DTYPE_FLOAT16] = attend_float16, [DTYPE_FP8] = attend_fp8},
     .merge_span = merge_span,
     .attend_whole = attend_whole,
+    .widen = widen_entry,
+    .score_keys = score_keys,
+    .weigh = weigh_queries,
+    .fold_gated = fold_gated,
+    .combine = combine_rows,
     .convolve = convolve,
     .scan = scan_head,
     .shrink = lora_shrink,

@@ -175,8 +175,8 @@ static void run_routing(struct rig *rig, const void *unused)
     for (int32_t rows = 1; rows <= 2; rows++) {
         size_t count = (size_t)rows * (size_t)hidden;
         void *in = rig_random_array(rig, count, 1, rig->backend->activation_dtype);
-        call.matrices = (struct mixture_rows){
-            in, in, rig_random_array(rig, count, 1, DTYPE_FLOAT32), hidden, DTYPE_FLOAT32, false};
+        call.matrices = (struct mixture_rows){in, in, rig_random_array(rig, count, 1, DTYPE_FLOAT32), hidden,
+                                              .out_dtype = DTYPE_FLOAT32};
         rig_step_rows(rig, rows, route, &call);
         rig_record(rig, call.matrices.out, count, DTYPE_FLOAT32);
     }

@@ -176,7 +176,7 @@ static void mix(void *context, const struct batch *batch)
     const struct mixture_call *call = context;
     call->rig->ops->run_mixture(
         call->rig->backend, batch->row_count, call->mixture,
-        (struct mixture_rows){call->in, call->in, call->out, call->hidden, DTYPE_FLOAT32, false});
+        (struct mixture_rows){call->in, call->in, call->out, call->hidden, .out_dtype = DTYPE_FLOAT32});
 }
 
 static struct expert_routing routing_of(const struct gpu_case *product)

@@ -166,9 +166,9 @@ static void run_case(struct rig *rig, const void *detail)
 
 /* Sizes that no vector divides, and DeepSeek's. */
 static const struct latent_case cases[] = {
-    {{3, 0, 22, 6, 10, 13, false}, &mixed, .precision = 2},
-    {{5, 40, 32, 8, 24, 16, true}, &mixed, .precision = 1},
-    {{1, 64, 512, 64, 128, 128, true}, &mixed, .precision = 0},
+    {{3, 0, 22, 6, 10, 13, .adjacent_pairs = false}, &mixed, .precision = 2},
+    {{5, 40, 32, 8, 24, 16, .adjacent_pairs = true}, &mixed, .precision = 1},
+    {{1, 64, 512, 64, 128, 128, .adjacent_pairs = true}, &mixed, .precision = 0},
 };
 
 static struct rig_shape shape_for(const struct latent_case *tried)
@@ -213,12 +213,12 @@ UNIT_TEST(latent_attention_has_the_same_bits_in_any_chunks)
 UNIT_TEST(on_a_gpu_latent_attention_takes_any_heads_runs_and_pool)
 {
     static const struct latent_case tiled[] = {
-        {{3, 0, 512, 64, 128, 128, false}, &late, .precision = 1, .fp8_kv = true},
-        {{16, 24, 512, 64, 128, 128, true}, &late, .precision = 0, .fp8_kv = true},
-        {{35, 24, 512, 64, 128, 128, true}, &late, .precision = 1},
-        {{2, 24, 512, 64, 128, 128, true}, &long_pair, .precision = 1},
-        {{1, 24, 512, 64, 128, 128, true}, &short_and_long, .precision = 0, .fp8_kv = true},
-        {{3, 5, 22, 6, 10, 13, true}, &late, .precision = 2, .fp8_kv = true},
+        {{3, 0, 512, 64, 128, 128, .adjacent_pairs = false}, &late, .precision = 1, .fp8_kv = true},
+        {{16, 24, 512, 64, 128, 128, .adjacent_pairs = true}, &late, .precision = 0, .fp8_kv = true},
+        {{35, 24, 512, 64, 128, 128, .adjacent_pairs = true}, &late, .precision = 1},
+        {{2, 24, 512, 64, 128, 128, .adjacent_pairs = true}, &long_pair, .precision = 1},
+        {{1, 24, 512, 64, 128, 128, .adjacent_pairs = true}, &short_and_long, .precision = 0, .fp8_kv = true},
+        {{3, 5, 22, 6, 10, 13, .adjacent_pairs = true}, &late, .precision = 2, .fp8_kv = true},
     };
     if (rig_subject_is_cpu())
         skip();
