@@ -108,7 +108,8 @@ def serve(command: Sequence[str]) -> Iterator[Server]:
 
 
 def trireme_command(model: str, *options: str) -> list[str]:
-    return [TRIREME, "serve", model, "--device", "cpu", *options]
+    """Without speculation, unless `options` turn it on: it would guess random prompts' loops."""
+    return [TRIREME, "serve", model, "--device", "cpu", "--no-speculative-decoding", *options]
 
 
 def llama_command(program: str, gguf: str, workload: Workload, threads: int) -> list[str]:

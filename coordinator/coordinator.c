@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "coordinator/announce.h"
 #include "coordinator/api/api.h"
+#include "coordinator/speculative_config.h"
 #include "coordinator/task_text.h"
 #include "hub/base.h"
 
@@ -28,6 +29,7 @@ struct coordinator {
     struct link_setup setup;
     struct generation_config generation;
     struct task_settings task;
+    struct speculative_config speculation;
     char *tokenizer_folder;
     struct tokenizer *tokenizer;
     struct chat_template *chat_template;
@@ -121,6 +123,21 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
                                           &setup->options.max_context, error);
 }
 
+static bool choose_speculation(struct coordinator *coordinator, struct error *error)
+{
+    const char *text = coordinator->options->speculative_config;
+    if (!coordinator->setup.options.speculates) {
+        if (text)
+            log_info("--speculative-config has no effect: --no-speculative-decoding turns all drafting off");
+        return true;
+    }
+    if (!speculative_config_read(&coordinator->speculation, text, error))
+        return false;
+    if (coordinator->speculation.method != METHOD_LOOKUP)
+        log_info("--speculative-config: no model can draft yet, so drafts come from the lookup alone");
+    return true;
+}
+
 static bool load_text(struct coordinator *coordinator, struct error *error)
 {
     const struct coordinator_options *options = coordinator->options;
@@ -159,7 +176,7 @@ struct coordinator *coordinator_create(const struct coordinator_options *options
     CHECK(coordinator->loop);
     coordinator->server = http_server_create(coordinator->loop, options->host, options->port, &options->http,
                                              api_site(&coordinator->api), error);
-    if (coordinator->server && find_model(coordinator, error))
+    if (coordinator->server && find_model(coordinator, error) && choose_speculation(coordinator, error))
         return coordinator;
     coordinator_destroy(coordinator);
     return NULL;
@@ -314,6 +331,7 @@ static void open_api(struct coordinator *coordinator)
                                                      .engine = coordinator->api.engine,
                                                      .model_name = names.items[0],
                                                      .prefix_caching = options->prefix_caching,
+                                                     .draft_depth = coordinator->speculation.options.depth,
                                                      .max_loras = coordinator->setup.options.max_loras});
     coordinator->api.fetchers = options->api.runtime_adapters ? workers_create(coordinator->loop) : NULL;
     engine_use_tokenizer(coordinator->api.engine, coordinator->tokenizer);
@@ -326,10 +344,10 @@ bool coordinator_run(struct coordinator *coordinator, struct shard_source source
     coordinator->failure = error;
     coordinator->source = source;
     watch_signals(coordinator);
-    coordinator->api.engine =
-        engine_create(coordinator->loop, (struct engine_config){&coordinator->setup, &coordinator->generation,
-                                                                options->prefix_caching, on_replica_ready,
-                                                                on_opened, on_stopped, coordinator});
+    coordinator->api.engine = engine_create(
+        coordinator->loop, (struct engine_config){&coordinator->setup, &coordinator->generation,
+                                                  options->prefix_caching, on_replica_ready, on_opened,
+                                                  on_stopped, coordinator, coordinator->speculation.options});
     engine_start(coordinator->api.engine, source, options->limits);
 
     /* This overlaps with the start of MPI. */
@@ -372,6 +390,7 @@ void coordinator_destroy(struct coordinator *coordinator)
     chat_template_free(coordinator->chat_template);
     tokenizer_free(coordinator->tokenizer);
     task_settings_free(&coordinator->task);
+    speculative_config_free(&coordinator->speculation);
     if (coordinator->adapters)
         adapter_registry_destroy(coordinator->adapters);
     free(coordinator->setup.trials);

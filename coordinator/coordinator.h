@@ -30,6 +30,7 @@ struct coordinator_options {
     int32_t reasoning_parser; /* an enum reasoning_parser */
     const char *generation_source;
     const char *generation_override;
+    const char *speculative_config;
     struct name_list served_names;
     const char *host;
     int32_t port;

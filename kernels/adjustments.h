@@ -36,6 +36,23 @@ SHARED_INLINE bool draw_is_adjusted(const struct batch_draw *draw)
     return draw_is_penalized(draw) || draw->mask || draw->bias_count > 0;
 }
 
+/* The token's tally as `draw` sees it, given the slot's. `draw` must point into its batch. */
+SHARED_INLINE tally_t tally_with_proposals(tally_t tally, const struct batch_draw *draw, int32_t token)
+{
+    for (int32_t back = 0; back < draw->depth; back++)
+        tally = (tally_t)(tally + (draw[-back].proposal == token && (tally & TALLY_MOST) < TALLY_MOST));
+    return tally;
+}
+
+/* Whether the proposals up to the draw's own were right. Both arguments point into a step's arrays. */
+SHARED_INLINE bool draw_is_accepted(const struct batch_draw *draw, const struct sample *sample)
+{
+    for (int32_t back = 0; back < draw->depth; back++)
+        if (draw[-back].proposal != sample[-back - 1].chosen.token)
+            return false;
+    return true;
+}
+
 /* `tallies` are those of `vocabulary`, which need not hold the token. */
 SHARED_INLINE void tally_output(tally_t *tallies, struct range vocabulary, int32_t token)
 {

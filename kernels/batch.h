@@ -28,7 +28,7 @@ struct batch_state {
     int32_t source;        /* has the state before the run's first row; -1 for zeros */
     int32_t target;        /* gets the state after its last row; may be `source` */
     int32_t snapshot;      /* -1, or a third slot that gets the state after `snapshot_rows` rows */
-    int32_t snapshot_rows; /* from 1 to all; those rows end on a multiple of KV_PAGE_TOKENS positions */
+    int32_t snapshot_rows; /* from 1 to all */
 };
 
 /* All zeros after `position` is a plain draw. */
@@ -49,6 +49,12 @@ struct batch_draw {
      * counts those that it draws from then on. */
     int32_t prompt_length;
     const int32_t *history;
+
+    /* Above 0, this draw's row is the sequence's proposal number `depth`, whose token is `proposal`, and the
+     * `depth` draws before it are of the same sequence. Penalties count the proposals up to this one. The
+     * draw leaves a trace in the slot only if each of those equals the sample of the draw before its own. */
+    int32_t depth;
+    int32_t proposal;
 };
 
 /* Consecutive rows of one sequence that count towards a vector. */

@@ -53,7 +53,8 @@ struct backend_options {
     double start_timeout; /* like `compute.step_timeout`, before the first step and for a call of NCCL */
 
     int32_t max_rows;  /* per step */
-    int32_t max_slots; /* also bounds a step's runs and draws */
+    int32_t max_slots; /* also bounds a step's runs */
+    int32_t max_draws; /* per step; 0 stands for `max_slots` */
     int32_t max_context;
     /* These two may be 0 if each run has one page table. */
     int32_t page_tables;
@@ -71,6 +72,11 @@ struct backend_options {
     bool has_coordinates; /* see `batch.coordinates` */
     int32_t team_shards;  /* above 1, the size of `collectives->team` */
 };
+
+static inline int32_t backend_most_draws(const struct backend_options *options)
+{
+    return MAX(options->max_draws, options->max_slots);
+}
 
 /* The most values that one call of `sum_and_normalize` takes. */
 static inline size_t backend_largest_sum(const struct backend_options *options)

@@ -171,6 +171,10 @@ static const struct option table[] = {
     OPTION("max-num-batched-tokens", "TOKENS", AUTOMATIC, ENGINE(max_rows), "auto",
            "tokens per step; auto is 512 on a CPU, 8192 on a GPU", RANGE(1, 1 << 18)),
     OPTION("enable-prefix-caching", NULL, SWITCH, SERVER(prefix_caching), "true", "reuse shared prefixes"),
+    OPTION("speculative-decoding", NULL, SWITCH, ENGINE(speculates), "true",
+           "verify several drafted tokens in a step, where that is faster"),
+    OPTION("speculative-config", "JSON", TEXT, SERVER(speculative_config), NULL,
+           "a model that drafts beside the text lookup, and the most tokens", .alias = "-sc"),
 
     {.help = "Limits"},
     OPTION("max-body-bytes", "BYTES", INTEGER, HTTP(limits.body_bytes), "128M", "a request's body",

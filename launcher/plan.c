@@ -64,6 +64,7 @@ static const char *const borrowed[] = {"model",
                                        "language-model-only",
                                        "image-cache-tokens",
                                        "max-num-seqs",
+                                       "speculative-decoding",
                                        "max-num-batched-tokens"};
 
 struct option_table plan_option_table(void)

@@ -34,7 +34,6 @@ static const struct option rows[] = {
     IGNORED("async-scheduling", NULL, SWITCH, "planning always overlaps the running step"),
     IGNORED("num-scheduler-steps", "COUNT", TEXT, "planning always overlaps the running step"),
     IGNORED("stream-interval", "TOKENS", TEXT, "each token is sent at once"),
-    IGNORED("speculative-config", "JSON", TEXT, "there is no speculative decoding"),
     IGNORED("compilation-config", "JSON", TEXT, "the kernels are compiled already"),
     IGNORED("max-seq-len-to-capture", "TOKENS", TEXT, "a CUDA graph serves any length"),
     IGNORED("block-size", "TOKENS", TEXT, "a KV page always holds 16 tokens"),

@@ -9,6 +9,7 @@
 enum buffer_rows {
     ROW_PER_TOKEN,      /* of a step */
     ROW_PER_SLOT,       /* one for each running sequence */
+    ROW_PER_DRAW,       /* for each token that a step can sample */
     ROW_PER_VECTOR,     /* that a step of a forward-only task can return */
     ROW_PER_SUPPLIED,   /* for each supplied input embedding: of an image, or of a prompt adapter */
     ROW_PER_PATCH,      /* of the vision tower's largest tile */

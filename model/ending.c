@@ -64,9 +64,9 @@ static void list_sampling(struct lister *lister)
     head.scope = SCOPE_OUTPUT_HEAD;
     head.source = slice->config->embedding.tied ? SOURCE_EMBEDDING : SOURCE_CHECKPOINT;
     slice->ending.output_head = list_tensor(lister, head);
-    slice->ending.drawn = list_buffer(lister, ROW_PER_SLOT, slice->config->stack.hidden_size, DTYPE_AUTO);
+    slice->ending.drawn = list_buffer(lister, ROW_PER_DRAW, slice->config->stack.hidden_size, DTYPE_AUTO);
     slice->ending.logits =
-        list_buffer(lister, ROW_PER_SLOT, slice->partition.vocabulary.count, DTYPE_FLOAT32);
+        list_buffer(lister, ROW_PER_DRAW, slice->partition.vocabulary.count, DTYPE_FLOAT32);
 }
 
 static struct tensor_spec pick_compared_rows(const struct model_config *config, struct tensor_spec weight)

@@ -77,8 +77,8 @@ struct head_layer_slice {
 struct ending_slice {
     struct ending spec;
     tensor_id output_head; /* [vocabulary, hidden] */
-    buffer_id drawn;       /* [slots, hidden] */
-    buffer_id logits;      /* [slots, vocabulary] float32 */
+    buffer_id drawn;       /* [draws, hidden] */
+    buffer_id logits;      /* [draws, vocabulary] float32 */
 
     struct head_layer_slice layers[TASK_MAX_DENSE_LAYERS];
     buffer_id totals[TASK_MAX_POOLINGS]; /* each [slots, hidden] float32, for sequences of several steps */

@@ -11,6 +11,7 @@ enum {
     SAMPLING_MAX_LOGPROBS = 20,
     SAMPLING_NO_LOGPROBS = -1,
     SAMPLING_MAX_BIASES = 1024,
+    SAMPLING_MAX_PROPOSALS = 15, /* drafted tokens that one step verifies for a sequence */
 };
 
 /* Biases are applied to the logits first, then penalties, then the token mask. The logits are then divided by

@@ -69,7 +69,9 @@ def against_cpu(name: str, device: str, dtype: str, layout: str, deadline: float
 
 @contextlib.contextmanager
 def serve_random_weights(workload: Workload, *more: object, deadline: float) -> Iterator[Client]:
-    options = ["--device", "cuda", "--load-format", "dummy", "--tokenizer", BUNDLE / "models/grouped", *more]
+    """Without speculation, unless `more` turns it on: it would guess random weights' loops."""
+    options = ["--device", "cuda", "--load-format", "dummy", "--no-speculative-decoding", *more]
+    options += ["--tokenizer", BUNDLE / "models/grouped"]
     options += ["--max-num-seqs", workload.sequences, "--max-num-batched-tokens", workload.step_rows]
     options += workload.options
     with tempfile.TemporaryDirectory() as folder:

@@ -21,6 +21,7 @@
 #define SWEEP_PROMPTS_PER_STREAM 4
 #define FEWEST_SWEEP_PROMPTS 8
 #define REASONS_LOGGED 10
+#define NOTABLE_GUESSED_SHARE 0.02
 
 struct bench {
     struct settings settings;
@@ -163,6 +164,15 @@ static void log_doubts(const struct bench_options *options, const struct summary
         summary->cached_tokens > summary->input_tokens / 2)
         log_warning("most of these prompts were in the server's cache, probably from an earlier run; another "
                     "--seed gives new ones");
+    double guessed = summary->drafted.accepted / (double)MAX(summary->output_tokens, 1);
+    if (guessed > NOTABLE_GUESSED_SHARE &&
+        (options->dataset == BENCH_RANDOM || options->dataset == BENCH_PREFIX_REPETITION))
+        log_warning(
+            "speculative decoding gave %.0f%% of the output, but replies to random prompts fall into loops "
+            "that real ones lack; serve with --no-speculative-decoding to measure plain steps",
+            100 * guessed);
+    else if (guessed > NOTABLE_GUESSED_SHARE)
+        log_info("speculative decoding gave %.0f%% of the output", 100 * guessed);
     if (summary->client_seconds > 0.9 * summary->seconds && summary->seconds > 1)
         log_warning("the client was busy for the whole run, so the server may be faster than these figures");
 }
@@ -180,9 +190,14 @@ static bool measure(struct bench *bench, int32_t concurrency, struct error *erro
     const struct bench_options *options = bench->settings.options;
     bool sweeps = bench->page_path;
     bool first = bench->points.count == 0;
+    struct draft_counts before = target_count_drafts(&bench->target);
     struct run run = perform(bench, sweeps ? concurrency : PHASE_ONLY_RUN,
                              count_prompts(options, concurrency), concurrency);
     struct summary summary = summary_make(&bench->settings, &run);
+    struct draft_counts after = target_count_drafts(&bench->target);
+    if (after.drafts > before.drafts)
+        summary.drafted = (struct draft_counts){after.drafts - before.drafts, after.tokens - before.tokens,
+                                                after.accepted - before.accepted};
     ARRAY_PUSH(&bench->points, summary);
 
     struct buffer text = {0};

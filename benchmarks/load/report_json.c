@@ -52,6 +52,11 @@ static void add_totals(cJSON *result, const struct report *report, const struct 
         {"max_output_tokens_per_s", (double)summary->most_tokens_in_a_second},
         {"max_concurrent_requests", summary->most_in_flight},
         {"client_cpu_seconds", summary->client_seconds},
+        {"spec_decode_acceptance_rate", summary_acceptance_rate(summary)},
+        {"spec_decode_acceptance_length", summary_acceptance_length(summary)},
+        {"spec_decode_num_drafts", summary->drafted.drafts},
+        {"spec_decode_draft_tokens", summary->drafted.tokens},
+        {"spec_decode_accepted_tokens", summary->drafted.accepted},
     };
     for (size_t i = 0; i < COUNT_OF(totals); i++)
         cJSON_AddNumberToObject(result, totals[i].key, totals[i].value);

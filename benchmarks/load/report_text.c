@@ -32,6 +32,16 @@ static void write_metric(const struct report *report, const struct summary *summ
     }
 }
 
+static void write_speculation(const struct summary *summary, struct buffer *out)
+{
+    buffer_append_string(out, "--- Speculative Decoding -------------------------\n");
+    write_row(out, "Acceptance rate (%)", 2, summary_acceptance_rate(summary));
+    write_row(out, "Acceptance length", 2, summary_acceptance_length(summary));
+    write_row(out, "Drafts", 0, summary->drafted.drafts);
+    write_row(out, "Draft tokens", 0, summary->drafted.tokens);
+    write_row(out, "Accepted tokens", 0, summary->drafted.accepted);
+}
+
 void report_text(const struct report *report, const struct summary *summary, struct buffer *out)
 {
     const struct settings *settings = report->settings;
@@ -57,6 +67,8 @@ void report_text(const struct report *report, const struct summary *summary, str
     for (enum metric metric = 0; metric < METRIC_COUNT; metric++)
         if (settings->reported[metric] && summary->samples[metric].count)
             write_metric(report, summary, metric, out);
+    if (summary->drafted.drafts > 0)
+        write_speculation(summary, out);
     buffer_append_string(out, "==================================================\n");
 }
 

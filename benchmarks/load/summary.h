@@ -9,6 +9,13 @@ struct failure_count {
     size_t count;
 };
 
+/* The server's own counts of speculative decoding, for all of its clients. */
+struct draft_counts {
+    double drafts;
+    double tokens;
+    double accepted;
+};
+
 struct summary {
     int32_t concurrency;
     int32_t most_in_flight;
@@ -22,6 +29,7 @@ struct summary {
     int64_t output_tokens;
     int64_t cached_tokens;
     int64_t most_tokens_in_a_second;
+    struct draft_counts drafted;              /* during the run; all zeros if the server does not say */
     struct number_list samples[METRIC_COUNT]; /* milliseconds, ascending */
     ARRAY(struct failure_count) failures;     /* the commonest first */
 };
@@ -33,6 +41,18 @@ void summary_free(struct summary *summary);
 double summary_percentile(const struct summary *summary, enum metric metric, double percent);
 double summary_mean(const struct summary *summary, enum metric metric);
 double summary_deviation(const struct summary *summary, enum metric metric);
+
+/* In percent. */
+static inline double summary_acceptance_rate(const struct summary *summary)
+{
+    return 100 * summary->drafted.accepted / summary->drafted.tokens;
+}
+
+/* The tokens that a step with a draft gave its sequence. */
+static inline double summary_acceptance_length(const struct summary *summary)
+{
+    return 1 + summary->drafted.accepted / summary->drafted.drafts;
+}
 
 static inline double summary_rate(const struct summary *summary, int64_t count)
 {

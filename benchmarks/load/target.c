@@ -5,10 +5,12 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/numbers.h"
 
 #define USUAL_PORT 8000
 #define CONNECT_SECONDS 30L
 #define MILLISECONDS_BETWEEN_TRIES 20
+#define METRICS_MILLISECONDS 5000L
 #define QUOTED_BYTES 300
 
 static bool drop_ending(struct buffer *text, const char *ending)
@@ -161,19 +163,18 @@ void target_describe_refusal(long status, const struct buffer *body, struct erro
     cJSON_Delete(reply);
 }
 
-/* A GET, or a POST of `body`. `*status` is 0 if there was no reply. */
-static cJSON *ask(struct target *target, const char *path, const char *body, long *status,
+/* A GET, or a POST of `body`. Returns the status, which is 0 if there was no reply. */
+static long fetch(struct target *target, const char *path, const char *body, struct buffer *text,
                   struct error *error)
 {
     if (!target->questions)
         target->questions = target_new_handle(target);
     CURL *handle = target->questions;
     struct buffer url = {0};
-    struct buffer text = {0};
     buffer_printf(&url, "%s%s", target->root, path);
     curl_easy_setopt(handle, CURLOPT_URL, url.data);
     curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, collect);
-    curl_easy_setopt(handle, CURLOPT_WRITEDATA, &text);
+    curl_easy_setopt(handle, CURLOPT_WRITEDATA, text);
     curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, check_interruption);
     curl_easy_setopt(handle, CURLOPT_XFERINFODATA, target);
     curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
@@ -183,17 +184,56 @@ static cJSON *ask(struct target *target, const char *path, const char *body, lon
         curl_easy_setopt(handle, CURLOPT_HTTPGET, 1L);
 
     CURLcode code = curl_easy_perform(handle);
-    cJSON *reply = NULL;
-    *status = 0;
+    long status = 0;
     if (code != CURLE_OK)
         error_format(error, "%s", curl_easy_strerror(code));
-    else if (curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, status) == CURLE_OK && *status == 200)
-        reply = json_parse(buffer_text(&text), text.length, error);
-    else
-        target_describe_refusal(*status, &text, error);
+    else if (curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &status) != CURLE_OK || status != 200)
+        target_describe_refusal(status, text, error);
     buffer_free(&url);
+    return status;
+}
+
+static cJSON *ask(struct target *target, const char *path, const char *body, long *status,
+                  struct error *error)
+{
+    struct buffer text = {0};
+    *status = fetch(target, path, body, &text, error);
+    cJSON *reply = *status == 200 ? json_parse(buffer_text(&text), text.length, error) : NULL;
     buffer_free(&text);
     return reply;
+}
+
+/* Adds up the metric's lines in Prometheus's text format. A line's value follows its last space. */
+static double sum_metric(const char *text, const char *name)
+{
+    double sum = 0;
+    size_t length = strlen(name);
+    for (const char *line = text; *line; line += *line == '\n') {
+        const char *end = line + strcspn(line, "\n");
+        const char *value = memrchr(line, ' ', (size_t)(end - line));
+        if (value && strncmp(line, name, length) == 0 && (line[length] == '{' || line[length] == ' '))
+            sum += strtod(value, NULL);
+        line = end;
+    }
+    return sum;
+}
+
+struct draft_counts target_count_drafts(struct target *target)
+{
+    struct buffer text = {0};
+    struct error ignored;
+    /* A server that has stalled should not hold up the figures for a request's whole timeout. */
+    long usual = (long)(target->request_seconds * 1000);
+    curl_easy_setopt(target->questions, CURLOPT_TIMEOUT_MS, MIN(usual, METRICS_MILLISECONDS));
+    if (fetch(target, "/metrics", NULL, &text, &ignored) != 200)
+        buffer_truncate(&text, 0);
+    curl_easy_setopt(target->questions, CURLOPT_TIMEOUT_MS, usual);
+    struct draft_counts counts = {
+        sum_metric(buffer_text(&text), "vllm:spec_decode_num_drafts_total"),
+        sum_metric(buffer_text(&text), "vllm:spec_decode_num_draft_tokens_total"),
+        sum_metric(buffer_text(&text), "vllm:spec_decode_num_accepted_tokens_total")};
+    buffer_free(&text);
+    return counts;
 }
 
 bool target_connect(struct target *target, const struct bench_options *options, int server_exit,

@@ -5,6 +5,7 @@
 #include <signal.h>
 
 #include "benchmarks/load/settings.h"
+#include "benchmarks/load/summary.h"
 
 struct target {
     char *root; /* the URL that /v1 follows */
@@ -28,6 +29,9 @@ bool target_connect(struct target *target, const struct bench_options *options, 
 
 /* The array of the token ids of `text`, a cJSON string's value, or NULL if the server does not tokenize. */
 cJSON *target_tokenize(struct target *target, const char *text);
+
+/* From vLLM's metrics; all zeros if the server has none. Call it after `target_connect`. */
+struct draft_counts target_count_drafts(struct target *target);
 
 /* A handle with the headers and limits that every request has. */
 CURL *target_new_handle(const struct target *target);

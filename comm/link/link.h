@@ -97,6 +97,7 @@ struct engine_options {
     bool stages_follow_hosts; /* no flag gave a layout, so `link_setup.gpu_layout` may take its place */
     bool had_gpus;            /* an earlier group ran on GPUs, so --device auto may not take the CPU */
     bool mpi_collectives;     /* even within one host */
+    bool speculates;          /* steps may verify drafted tokens */
     bool lora_saved_modules;  /* each adapter slot has room for a whole embedding and output head */
 };
 
@@ -178,6 +179,7 @@ struct link_ready {
     int32_t state_slots; /* 0 without recurrent layers */
     int32_t max_context; /* the model's, or less if the pool holds less */
     int32_t max_rows;
+    int32_t max_draws; /* per step */
     struct store_shape store;
 };
 

@@ -15,8 +15,8 @@
 
 #define EACH_LIST(action)                                                                                \
     action(retired) action(admissions) action(tokens) action(biases) action(copies) action(state_copies) \
-        action(runs) action(states) action(proposals) action(pages) action(late_masks) action(masks)     \
-            action(pools) action(second_types) action(supplies) action(stretches)
+        action(runs) action(states) action(repeated) action(proposals) action(pages) action(late_masks)  \
+            action(masks) action(pools) action(second_types) action(supplies) action(stretches)
 
 void plan_clear(struct plan *plan)
 {
@@ -97,7 +97,9 @@ static bool check_state(const struct plan_state *state, const struct plan_run *r
     return state->snapshot == -1 ||
            (use_slot(state->snapshot, slots, used) && state->snapshot_rows > 0 &&
             state->snapshot_rows <= run->row_count &&
-            ((int64_t)run->first_position + state->snapshot_rows) % KV_PAGE_TOKENS == 0);
+            (run->proposals > 0
+                 ? state->snapshot_rows == (int64_t)run->row_count - run->proposals
+                 : ((int64_t)run->first_position + state->snapshot_rows) % KV_PAGE_TOKENS == 0));
 }
 
 bool plan_check_states(const struct plan *plan, int32_t slots, bool *used)

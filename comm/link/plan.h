@@ -40,8 +40,10 @@ enum {
     PLAN_LAST_SAMPLED = -1
 };
 
-/* A run is one sequence's consecutive rows in a step. Only a run of one row, or of one row and its proposals,
- * may lie past the admitted tokens. */
+/* A run is one sequence's consecutive rows in a step. Before its proposals, either all of its rows are
+ * admitted tokens or none is. In the second case it has several such rows only if it repeats accepted
+ * proposals for the sake of a recurrent state, and all but the last take their tokens from `plan.repeated`.
+ */
 struct plan_run {
     int32_t slot;
     int32_t first_position;
@@ -54,9 +56,16 @@ struct plan_run {
      * admitted, that token is only scored. */
     int32_t draws;
     int32_t last_token; /* of the last row before its proposals: an id, or PLAN_LAST_SAMPLED */
-    /* The run's last `proposals` rows are speculated tokens, taken from `plan.proposals`. */
+    /* The run's last `proposals` rows are drafted tokens, taken from `plan.proposals`. Each has a draw. */
     int32_t proposals;
     int32_t mask; /* enum plan_mask, for the draw of a new token */
+};
+
+struct plan_proposal {
+    int32_t token;
+    /* An enum plan_mask for the draw after it. PLAN_SAME_MASK means the mask of the draw before, and a new
+     * mask does not become the slot's. */
+    int32_t mask;
 };
 
 /* The state slots of one run, as in `struct batch_state`. No slot is in two runs of a plan. */
@@ -109,12 +118,13 @@ struct plan {
     ARRAY(struct page_copy) state_copies; /* between state slots; made before the step, one after the other */
     ARRAY(struct plan_run) runs;
     ARRAY(struct plan_state) states; /* for each run, if the model has recurrent layers */
-    ARRAY(int32_t) proposals;
+    ARRAY(int32_t) repeated;
+    ARRAY(struct plan_proposal) proposals;
     /* For each run and each cache group in turn, the pages of each new block, from `cache_group_first_block`
      * of the run's first position on. */
     ARRAY(int32_t) pages;
     ARRAY(int32_t) late_masks; /* an enum plan_mask for each draw that was deferred */
-    ARRAY(uint32_t) masks;     /* see `plan_add_mask` */
+    ARRAY(uint32_t) masks;     /* see `plan_add_mask`; in the order of their draws */
     ARRAY(struct plan_pool) pools;
     ARRAY(int32_t) second_types; /* for each of an encoder's runs: 0, or the first position of token type 1 */
     ARRAY(struct plan_supply) supplies;

@@ -2,7 +2,7 @@ pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 
 trireme_library(api
     SOURCES api.c call.c chat_message.c fields.c huggingface.c kserve.c kserve_status.c kserve_tensors.c
-        openai.c openai_logprobs.c openai_reply.c output_format.c prompt.c report.c request.c routes.c status.c
+        openai.c openai_logprobs.c openai_reply.c output_format.c prediction.c prompt.c report.c request.c routes.c status.c
         chat_fit.c chat_probe.c chat_prompt.c chat_rewrites.c
         image_rules.c message_content.c prompt_images.c
         inference.c tgi_tokens.c tokens.c

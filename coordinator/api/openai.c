@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/fields.h"
+#include "coordinator/api/prediction.h"
 #include "coordinator/api/routes.h"
 
 #define OWN(member) offsetof(struct openai_inference, member)
@@ -97,6 +98,7 @@ static const struct field fields[] = {
     CUSTOM("request_id", field_read_request_id),
     CUSTOM("thinking_token_budget", read_thinking_budget),
     CUSTOM("spaces_between_special_tokens", check_special_spaces),
+    CUSTOM("prediction", prediction_read),
     CUSTOM("repetition_detection", refuse_repetition_detection),
     INTEGER("max_completion_tokens", IN_REQUEST(max_tokens), 1, INT32_MAX),
     SWITCH("stream", IN_REQUEST(stream)),

@@ -53,6 +53,7 @@ void request_free(struct request *request)
     stop_set_free(&request->stops);
     free(request->stop_tokens.items);
     free(request->allowed_tokens.items);
+    free(request->prediction.items);
     free(request->biases.items);
     output_format_free(&request->format);
 }

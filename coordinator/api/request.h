@@ -56,6 +56,7 @@ struct request {
     struct stop_set stops;
     struct token_list stop_tokens;
     struct token_list allowed_tokens;
+    struct token_list prediction;
     ARRAY(struct token_bias) biases;
     struct output_format format;
     struct thinking_budget thinking;

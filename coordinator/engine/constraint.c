@@ -4,13 +4,16 @@
 #include <string.h>
 
 struct constraint {
-    struct sequence *sequence;
+    const struct sequence *sequence;
+    struct sequence_masks *masks; /* the sequence's, or in a scout `own_masks` */
+    struct sequence_masks own_masks;
     const struct token_list *end_tokens;
     const struct generation_config *config; /* whose rules bar tokens */
     bool has_min_tokens;
     bool before_first_token;
-    struct grammar_matcher *matcher; /* NULL without a grammar */
-    struct thinking_budget thinking; /* all zeros without a thinking budget */
+    struct grammar_matcher *matcher;  /* NULL without a grammar */
+    struct grammar_matcher *scouting; /* NULL, or the matcher that it lends to the scout */
+    struct thinking_budget thinking;  /* all zeros without a thinking budget */
     int32_t vocabulary_size;
     size_t bytes; /* of a mask */
     uint32_t *usual;
@@ -53,21 +56,20 @@ static bool bar_suppressed(const struct constraint *constraint, uint32_t *mask)
 {
     bar_runs(constraint, mask, &constraint->config->rules.suppressed, false);
     bar_runs(constraint, mask, &constraint->config->rules.bad_words, true);
-    return allows_any(mask, constraint->sequence->request.masks.words);
+    return allows_any(mask, constraint->masks->words);
 }
 
 /* `min_tokens` and the rule for the first token are overridden where they would leave no token. */
 static void derive_early_mask(struct constraint *constraint)
 {
-    const struct sequence *sequence = constraint->sequence;
-    if (sequence_token_count(sequence) >= sequence->request.masks.early_length)
+    if (sequence_token_count(constraint->sequence) >= constraint->masks->early_length)
         return;
     memcpy(constraint->early, constraint->usual, constraint->bytes);
     for (size_t i = 0; constraint->has_min_tokens && i < constraint->end_tokens->count; i++)
         bar(constraint, constraint->early, constraint->end_tokens->items[i]);
     if (constraint->before_first_token)
         bar_runs(constraint, constraint->early, &constraint->config->rules.suppressed_at_first, false);
-    if (!allows_any(constraint->early, sequence->request.masks.words))
+    if (!allows_any(constraint->early, constraint->masks->words))
         memcpy(constraint->early, constraint->usual, constraint->bytes);
 }
 
@@ -93,14 +95,13 @@ static bool make_next_mask(struct constraint *constraint, struct error *error)
         (generation_rules_always_bar(&constraint->config->rules) &&
          !bar_suppressed(constraint, constraint->fresh) && !fill_from_grammar(constraint, error)))
         return false;
-    thinking_budget_narrow(&constraint->thinking, constraint->fresh,
-                           constraint->sequence->request.masks.words);
-    if (!allows_any(constraint->fresh, constraint->sequence->request.masks.words))
+    thinking_budget_narrow(&constraint->thinking, constraint->fresh, constraint->masks->words);
+    if (!allows_any(constraint->fresh, constraint->masks->words))
         return FAIL(error, "no token of this model's vocabulary can go on with the structured output");
     if (memcmp(constraint->fresh, constraint->usual, constraint->bytes) != 0) {
         memcpy(constraint->usual, constraint->fresh, constraint->bytes);
         derive_early_mask(constraint);
-        constraint->sequence->request.masks.changed = true;
+        constraint->masks->changed = true;
     }
     return true;
 }
@@ -157,6 +158,7 @@ struct constraint *constraint_create(struct generation *generation, const struct
     uint32_t *masks = memory_new(3 * (size_t)words, sizeof *masks);
     struct constraint *constraint = memory_new(1, sizeof *constraint);
     *constraint = (struct constraint){.sequence = &generation->sequence,
+                                      .masks = &generation->sequence.request.masks,
                                       .end_tokens = &generation->end_tokens,
                                       .config = generation->shared->config,
                                       .has_min_tokens = has_min_tokens,
@@ -189,7 +191,10 @@ void constraint_destroy(struct constraint *constraint)
 {
     if (!constraint)
         return;
-    grammar_matcher_free(constraint->matcher);
+    if (constraint->masks != &constraint->own_masks) {
+        grammar_matcher_free(constraint->matcher);
+        grammar_matcher_free(constraint->scouting);
+    }
     free(constraint->usual);
     free(constraint);
 }
@@ -203,7 +208,7 @@ enum constraint_state constraint_advance(struct constraint *constraint, int32_t 
     if (constraint->before_first_token) {
         constraint->before_first_token = false;
         derive_early_mask(constraint);
-        constraint->sequence->request.masks.changed = true;
+        constraint->masks->changed = true;
     }
     bool may_think = constraint->thinking.cursor.state != REASONING_NONE;
     bool changes = constraint->matcher || may_think;
@@ -219,4 +224,43 @@ enum constraint_state constraint_advance(struct constraint *constraint, int32_t 
     if (!may_think && grammar_matcher_keeps_mask(constraint->matcher))
         return CONSTRAINT_OPEN;
     return make_next_mask(constraint, error) ? CONSTRAINT_OPEN : CONSTRAINT_FAILED;
+}
+
+/* The scout has masks of its own, and borrows a matcher. Each generation keeps one for that, whose allowance
+ * of work then limits all of its looking ahead. */
+static void place_scout(struct constraint *scout, struct constraint *constraint)
+{
+    if (constraint->matcher && !constraint->scouting)
+        constraint->scouting = grammar_matcher_copy(constraint->matcher);
+    else if (constraint->matcher)
+        grammar_matcher_move_to(constraint->scouting, constraint->matcher);
+    size_t words = (size_t)constraint->masks->words;
+    uint32_t *masks = scout->usual ? scout->usual : memory_new(3 * words, sizeof *masks);
+    memcpy(masks, constraint->usual, constraint->bytes);
+    memcpy(masks + words, constraint->early, constraint->bytes);
+    *scout = *constraint;
+    scout->matcher = constraint->scouting;
+    scout->usual = masks;
+    scout->early = masks + words;
+    scout->fresh = masks + 2 * words;
+    scout->own_masks = *constraint->masks;
+    scout->own_masks.usual = constraint->masks->usual ? scout->usual : NULL;
+    scout->own_masks.early = scout->early;
+    scout->masks = &scout->own_masks;
+}
+
+struct sequence_masks *constraint_look_ahead(struct constraint *constraint, struct constraint **scout,
+                                             int32_t index, int32_t token)
+{
+    if (index == 0) {
+        const uint32_t *mask =
+            sequence_masks_at(constraint->masks, sequence_token_count(constraint->sequence));
+        if (mask && !mask_allows(mask, token))
+            return NULL;
+        *scout = *scout ? *scout : memory_new(1, sizeof **scout);
+        place_scout(*scout, constraint);
+    }
+    struct error unused;
+    (*scout)->masks->changed = false;
+    return constraint_advance(*scout, token, &unused) == CONSTRAINT_OPEN ? (*scout)->masks : NULL;
 }

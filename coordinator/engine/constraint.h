@@ -21,6 +21,12 @@ enum constraint_state {
 /* Takes the token that was sampled under the current masks, and computes the next masks. */
 enum constraint_state constraint_advance(struct constraint *constraint, int32_t token, struct error *error);
 
+/* Serves `sequence_draft.look_ahead`, and leaves the constraint as it is. `*scout` is a second constraint
+ * that goes ahead in its place. All generations share it: it starts as NULL, and `constraint_destroy` frees
+ * it. */
+struct sequence_masks *constraint_look_ahead(struct constraint *constraint, struct constraint **scout,
+                                             int32_t index, int32_t token);
+
 /* The most memory that `constraint_create` takes for the request. */
 size_t constraint_bytes(const struct generation_request *request, int32_t vocabulary_size);
 /* What the model's own rules add to that. */

@@ -128,6 +128,18 @@ static void on_opened(void *context, int32_t max_context)
         engine->config.on_opened(engine->config.context, max_context);
 }
 
+static struct speculation_limits speculation_on(const struct engine *engine, const struct shard_group *group)
+{
+    const struct link_setup *setup = engine->config.setup;
+    bool on_gpu = group->members[0].report.on_gpu;
+    bool has_experts = stack_find_block(&setup->model.stack, BLOCK_EXPERTS) >= 0;
+    return (struct speculation_limits){
+        .depth = engine->config.speculation.depth,
+        .device = has_experts ? (on_gpu ? STEP_COST_GPU_EXPERTS : STEP_COST_CPU_EXPERTS)
+                              : (on_gpu ? STEP_COST_GPU : STEP_COST_CPU),
+        .follows_clock = !on_gpu || setup->options.compute.deterministic};
+}
+
 static void on_ready(void *context, struct replica *replica)
 {
     struct engine *engine = context;
@@ -135,6 +147,7 @@ static void on_ready(void *context, struct replica *replica)
     replica->scheduler = scheduler_create((struct scheduler_limits){
         .slots = engine->config.setup->options.max_sequences,
         .rows = group->limits.max_rows,
+        .draws = group->limits.max_draws,
         .pages = group->limits.kv_pages,
         .groups = group->limits.groups,
         .state_slots = group->limits.state_slots,
@@ -146,6 +159,7 @@ static void on_ready(void *context, struct replica *replica)
         .prefix_caching = engine->config.prefix_caching,
         .adapter_slots = engine->config.setup->options.max_loras,
         .store = group->limits.store,
+        .speculation = speculation_on(engine, group),
     });
     replica->adapters = adapter_loads_create(engine->config.setup->options.max_loras);
     engine->has_idle_replica = true;
@@ -157,6 +171,7 @@ static void on_ready(void *context, struct replica *replica)
 static bool on_result(void *context, struct replica *replica, const struct step_result *result)
 {
     struct engine *engine = context;
+    scheduler_set_time(replica->scheduler, clock_seconds());
     if (!engine->path->take_result(replica->scheduler, result, &engine->config.setup->model.task))
         return false;
     plan_soon(engine);
@@ -185,6 +200,7 @@ static bool on_lost(void *context, struct replica *replica)
     struct scheduler_counts counts = scheduler_counts(replica->scheduler);
     engine->of_lost_replicas.preemptions += counts.preemptions;
     engine->of_lost_replicas.steps += counts.steps;
+    proposal_counts_add(&engine->of_lost_replicas.proposals, &counts.proposals);
     engine->losses++;
     engine->of_lost_replicas.tiles_encoded += counts.tiles_encoded;
     bool adapter_is_to_blame = !culprit && adapter_loads_blame(&engine->router, replica);
@@ -222,7 +238,8 @@ struct engine *engine_create(struct event_base *loop, struct engine_config confi
                                          .vocabulary_size = config.setup->model.vocabulary_size,
                                          .model = &config.setup->model,
                                          .prepare = path->prepare,
-                                         .release = engine_cancel},
+                                         .release = engine_cancel,
+                                         .speculation = config.speculation},
                               .step_rows.bounds = step_row_bounds,
                               .plan_soon = evtimer_new(loop, send_plans, engine)};
     TAILQ_INIT(&engine->router.generations);
@@ -265,8 +282,7 @@ void engine_destroy(struct engine *engine)
             retire(replica);
     cluster_destroy(engine->cluster);
     event_free(engine->plan_soon);
-    buffer_free(&engine->shared.decoded);
-    buffer_free(&engine->shared.released);
+    generation_shared_free(&engine->shared);
     free(engine);
 }
 
@@ -308,6 +324,7 @@ struct engine_counts engine_counts(const struct engine *engine)
         total.preemptions += counts.preemptions;
         total.steps += counts.steps;
         total.tiles_encoded += counts.tiles_encoded;
+        proposal_counts_add(&total.proposals, &counts.proposals);
     }
     return (struct engine_counts){total, engine->router.replayed, engine->losses, &engine->step_rows};
 }

@@ -18,6 +18,7 @@ struct engine_config {
     /* The engine has stopped by itself: with a `failure`, or with NULL because it has drained. */
     void (*on_stopped)(void *context, const char *failure);
     void *context;
+    struct speculation_options speculation;
 };
 
 enum engine_state {

@@ -6,6 +6,7 @@
 #include "base/prefetch.h"
 #include "coordinator/engine/beams.h"
 #include "coordinator/engine/constraint.h"
+#include "coordinator/engine/guesser.h"
 
 static const char NOT_FINITE[] =
     "the model's logits are not finite; its weights are damaged, or it needs a wider --dtype";
@@ -17,8 +18,16 @@ static const char NOT_FINITE[] =
 struct shared_prompt {
     int32_t holders;
     struct span_list spans;
+    struct lookup_shared lookup;
     int32_t tokens[];
 };
+
+void generation_shared_free(struct generation_shared *shared)
+{
+    constraint_destroy(shared->scout);
+    buffer_free(&shared->decoded);
+    buffer_free(&shared->released);
+}
 
 static bool check_beams(const struct generation_request *request, const struct generation_config *config,
                         struct error *error)
@@ -117,6 +126,8 @@ static struct shared_prompt *hold_prompt(const struct generation_request *reques
     int32_t length = virtual_tokens + request->prompt_length;
     struct shared_prompt *prompt = memory_new(1, sizeof *prompt + length * sizeof *prompt->tokens);
     prompt->holders = 1;
+    prompt->lookup = (struct lookup_shared){.prediction = request->prediction,
+                                            .prediction_length = request->prediction_length};
     for (int32_t i = 0; i < length; i++)
         prompt->tokens[i] = request->prompt[MAX(i - virtual_tokens, 0)];
     ARRAY(struct span) spans = {0};
@@ -136,6 +147,7 @@ static void release_prompt(struct shared_prompt *prompt)
     if (--prompt->holders > 0)
         return;
     span_list_free(prompt->spans);
+    lookup_shared_free(&prompt->lookup);
     free(prompt);
 }
 
@@ -181,6 +193,7 @@ void generation_prepare_sampling(struct generation *generation, const struct gen
         generation->beams = beam_search_create(generation, request);
     else
         generation->constraint = constraint_create(generation, request);
+    generation->guesser = guesser_create(generation, &generation->prompt->lookup);
 }
 
 /* A grammar ends on the model's end tokens, so they are not ignored under one. */
@@ -239,6 +252,7 @@ void generation_destroy(struct generation *generation)
     free_text(generation);
     beam_search_destroy(generation->beams);
     constraint_destroy(generation->constraint);
+    guesser_destroy(generation->guesser);
     adapter_release(generation->adapter);
     free(generation->end_tokens.items);
     free(generation->sequence.progress.output.items);
@@ -403,6 +417,9 @@ static void on_token(struct sequence *sequence, const struct sample *sample)
         take_beam_sample(generation, sequence, sample);
         return;
     }
+    bool goes_on = state == CONSTRAINT_OPEN && sequence_token_count(sequence) < sequence->request.max_length;
+    if (generation->guesser && goes_on)
+        guesser_advance(generation->guesser, sample->chosen.token);
     struct generation_event event = {.finish = FINISH_LENGTH, .text = ""};
     if (!generation->only_reads)
         event = spell(generation, sample, (int32_t)generation->token_count, state == CONSTRAINT_COMPLETE);
@@ -425,6 +442,8 @@ static void prefetch_output(const struct sequence *sequence, const struct sample
     PREFETCH_ARRAY_END(&generation->end_tokens);
     if (generation->shared->tokenizer)
         detokenizer_prefetch(&generation->detokenizer);
+    if (generation->guesser)
+        guesser_prefetch(generation->guesser);
     if (generation->prefetch)
         generation->prefetch(generation->context);
 }

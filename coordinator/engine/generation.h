@@ -4,6 +4,7 @@
 #pragma once
 
 #include "coordinator/engine/adapter.h"
+#include "coordinator/engine/lookup.h"
 #include "coordinator/schedule/scheduler.h"
 #include "coordinator/text/grammar/grammar.h"
 #include "coordinator/text/stop.h"
@@ -58,6 +59,9 @@ struct generation_request {
      * Its lists are copied and not computed again; and if it is of the same fork group, the two share one
      * prompt. */
     const struct generation *sibling;
+    /* A text that the output will likely resemble, to draft from. It must outlive the generation. */
+    const int32_t *prediction;
+    int32_t prediction_length;
     /* Beams are ranked by raw logprobs, so temperature, top-k, top-p and min-p do not apply. */
     struct beam_options beams;
 
@@ -121,6 +125,12 @@ typedef void generation_preparer(struct generation *generation, const struct gen
 generation_preparer generation_prepare_sampling; /* sets up beams or token masks */
 generation_preparer generation_prepare_pooling;  /* sets up the vectors of a forward-only task */
 
+/* All zeros drafts nothing. */
+struct speculation_options {
+    int32_t depth;       /* the most drafted tokens that a step verifies for a sequence */
+    int32_t least_match; /* the fewest tokens that a lookup must match */
+};
+
 /* What all of an engine's generations share. */
 struct generation_shared {
     const struct generation_config *config;
@@ -131,9 +141,13 @@ struct generation_shared {
     /* Takes a finished generation off the engine's lists, and destroys it. */
     void (*release)(struct generation *generation);
     uint64_t beam_searches; /* so far */
+    struct speculation_options speculation;
+    struct constraint *scout; /* see `constraint_look_ahead` */
     struct buffer decoded;
     struct buffer released;
 };
+
+void generation_shared_free(struct generation_shared *shared);
 
 /* The engine's own record of a generation. */
 struct placement {
@@ -159,6 +173,7 @@ struct generation {
     struct token_list end_tokens;
     struct constraint *constraint; /* NULL without masks */
     struct beam_search *beams;     /* NULL without beams */
+    struct guesser *guesser;       /* NULL without drafts */
 
     bool keep_stop_token;
     bool skip_special_tokens;

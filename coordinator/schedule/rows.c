@@ -2,7 +2,7 @@
  *
  * 1. Running sequences give up the pages behind their windows, and then get their next pages, in order. Only
  *    this preempts for pages, and no row is planned yet.
- * 2. Each decoding sequence gets its one row, and more for its proposals if the step has room to spare.
+ * 2. Each decoding sequence gets its one row, and more for the proposals that depths.c has granted it.
  * 3. Prompts share the rest, by priority and then by arrival, whether they run or still wait. One that the
  *    step cannot finish leaves up to half of its rows to later prompts of its priority that are at most half
  *    as long. So a short prompt does not wait for a long one, the long one never starves, and prompts of one
@@ -27,7 +27,7 @@ enum {
 
 struct room {
     int32_t rows;
-    int32_t draws; /* the shards' logits buffer has one row for each slot */
+    int32_t draws; /* the rows of the shards' logits buffer */
 };
 
 /* A prompt that the step cannot finish. It is planned after the short prompts, and takes the rows that they
@@ -60,7 +60,7 @@ struct planning {
 enum plan_mask rows_plan_mask(struct plan *plan, struct sequence *sequence, int32_t position)
 {
     struct sequence_masks *masks = &sequence->request.masks;
-    const uint32_t *mask = position < masks->early_length ? masks->early : masks->usual;
+    const uint32_t *mask = sequence_masks_at(masks, position);
     if (!mask)
         return PLAN_NO_MASK;
     if (mask == sequence->placement.mask_sent && !masks->changed)
@@ -76,40 +76,18 @@ static int32_t unread_tokens(const struct sequence *sequence)
     return sequence_length(sequence) - sequence->progress.planned;
 }
 
-static bool decodes(const struct sequence *sequence)
-{
-    return sequence->placement.plans_until > 0 && unread_tokens(sequence) == 1;
-}
-
-/* Lengthens a decoding run by as many of the sequence's proposals as fit. They take at most half of the room
- * that the running sequences do not need, and only pages that nobody holds. */
-static void add_proposals(struct planning *planning, struct sequence *sequence, struct plan_run *run)
-{
-    struct scheduler *scheduler = planning->scheduler;
-    const struct sequence_proposals *proposals = sequence->request.proposals;
-    int32_t length = sequence_length(sequence);
-    int32_t spare = (MIN(planning->left.rows, planning->left.draws) - planning->decodes_left) / 2;
-    int64_t furthest =
-        MIN(sequence->request.max_length - 1, cache_reach(&scheduler->cache, &sequence->placement.tables));
-    run->proposals = (int32_t)MAX(MIN(MIN(proposals->count, spare), furthest - length), 0);
-    run->row_count += run->proposals;
-    run->draws += run->proposals;
-    planning->left.rows -= run->proposals;
-    CHECK(cache_cover(&scheduler->cache, &sequence->placement.tables, length + run->proposals));
-    for (int32_t i = 0; i < run->proposals; i++) {
-        ARRAY_PUSH(&scheduler->plan.proposals, proposals->tokens[i]);
-        ARRAY_PUSH(&scheduler_step(scheduler, scheduler->planned)->draws,
-                   (struct step_draw){sequence, proposals->tokens[i]});
-    }
-}
-
-/* Snapshots leave a state slot for each sequence that the plan could still admit. */
 static void plan_state(struct scheduler *scheduler, struct sequence *sequence, const struct plan_run *run)
 {
-    int32_t reserved = MIN(seats_free(scheduler), scheduler->sequence_count - scheduler_running(scheduler));
-    struct plan_state slots = prefix_cache_plan_state(
-        &scheduler->cache, sequence, (struct range){run->first_position, run->row_count}, reserved);
+    struct plan_state slots = prefix_cache_plan_state(&scheduler->cache, sequence,
+                                                      (struct range){run->first_position, run->row_count},
+                                                      seats_reserved(scheduler));
     ARRAY_PUSH(&scheduler->plan.states, slots);
+}
+
+/* Proposals leave a row and a draw for each running sequence that has none yet. */
+static int32_t room_for_proposals(const struct planning *planning, const struct plan_run *run)
+{
+    return MIN(planning->left.rows, planning->left.draws - run->draws) - (planning->decodes_left - 1);
 }
 
 /* The sequence has pages for its rows up to `end`. */
@@ -131,8 +109,12 @@ static void plan_run(struct planning *planning, struct sequence *sequence, int32
     int32_t results = run.draws; /* not counting the one result for each proposal */
     if (cache_has_states(&scheduler->cache))
         plan_state(scheduler, sequence, &run);
-    else if (sequence->request.proposals && decodes(sequence))
-        add_proposals(planning, sequence, &run);
+    if (run.first_position >= sequence->placement.admitted_tokens)
+        for (int32_t position = run.first_position; position < end - 1; position++)
+            ARRAY_PUSH(&plan->repeated, sequence_token(sequence, position));
+    if (draws_token && sequence->placement.depth > 0)
+        proposals_plan(scheduler, sequence, &run,
+                       MIN(sequence->placement.depth, room_for_proposals(planning, &run)));
     if (sequence->request.pooling)
         results = sequence_pooling_plan(sequence->request.pooling, sequence_next_vector(sequence),
                                         (struct range){run.first_position, run.row_count}, draws_token, plan);
@@ -150,6 +132,7 @@ static void plan_run(struct planning *planning, struct sequence *sequence, int32
         step->steering = MAX(step->steering, sequence->request.steering);
 
     planning->row_count += run.row_count;
+    planning->left.rows -= run.proposals;
     planning->left.draws -= run.draws;
     sequence->progress.tokens_in_flight += draws_token + run.proposals;
     sequence->progress.scores_in_flight += results - draws_token;
@@ -161,10 +144,9 @@ static void plan_run(struct planning *planning, struct sequence *sequence, int32
     prefix_cache_publish(&scheduler->cache, sequence);
 }
 
-/* Whether a running sequence could have a run in this plan, and has none yet. */
-static bool wants_rows(const struct scheduler *scheduler, const struct sequence *sequence)
+bool rows_are_wanted(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    bool runs_ahead = scheduler->limits.stages == 1 && !sequence->request.proposals;
+    bool runs_ahead = scheduler->limits.stages == 1;
     return sequence_length(sequence) < sequence->request.max_length && !sequence->progress.is_parked &&
            sequence->placement.plans_until <= scheduler->planned &&
            (runs_ahead || sequence->progress.tokens_in_flight == 0);
@@ -178,7 +160,7 @@ static bool has_room(const struct planning *planning)
 /* How many rows of the step's budget one row of this sequence costs. */
 static int32_t weight_of(const struct planning *planning, const struct sequence *sequence)
 {
-    return planning->has_decodes && !decodes(sequence)
+    return planning->has_decodes && !sequence_decodes(sequence)
                ? MIN(1 + sequence->progress.planned / POSITIONS_PER_WEIGHT, MOST_WEIGHT)
                : 1;
 }
@@ -218,9 +200,8 @@ static void trim_tables(struct scheduler *scheduler)
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence;
          sequence = TAILQ_NEXT(sequence, placement.queue)) {
         /* Rows of proposals that turn out wrong are computed again. */
-        int32_t next_row = sequence->request.proposals
-                               ? MIN(sequence->progress.planned, sequence_token_count(sequence))
-                               : sequence->progress.planned;
+        int32_t next_row = sequence->progress.verifies_from > 0 ? sequence->progress.verifies_from
+                                                                : sequence->progress.planned;
         cache_trim(&scheduler->cache, &sequence->placement.tables, next_row);
     }
 }
@@ -232,11 +213,11 @@ static void secure_pages(struct scheduler *scheduler)
     scheduler->readers.count = 0;
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence;
          sequence = TAILQ_NEXT(sequence, placement.queue)) {
-        if (!wants_rows(scheduler, sequence))
+        if (!rows_are_wanted(scheduler, sequence))
             continue;
         if (!seats_grow(scheduler, sequence))
             return;
-        if (!decodes(sequence))
+        if (!sequence_decodes(sequence))
             ARRAY_PUSH(&scheduler->readers, sequence);
     }
 }
@@ -252,7 +233,7 @@ static void plan_decodes(struct planning *planning, const struct sequence *promp
          sequence = TAILQ_NEXT(sequence, placement.queue)) {
         if (prompt && prompt->request.priority < sequence->request.priority && planning->left.rows <= half)
             return;
-        if (wants_rows(scheduler, sequence) && decodes(sequence)) {
+        if (rows_are_wanted(scheduler, sequence) && sequence_decodes(sequence)) {
             advance(planning, sequence);
             planning->decodes_left--;
             planning->has_decodes = true;
@@ -428,7 +409,7 @@ static void walk_prompts(struct planning *planning, bool shares)
             return;
         bool runs = sequence->placement.slot >= 0;
         planning->next_reader += runs;
-        bool goes = (!runs || wants_rows(scheduler, sequence)) && may_overtake(planning, sequence);
+        bool goes = (!runs || rows_are_wanted(scheduler, sequence)) && may_overtake(planning, sequence);
         if (!runs && !(goes && admit(planning, sequence)))
             continue;
         planning->promised_pages +=
@@ -451,8 +432,9 @@ bool rows_plan(struct scheduler *scheduler)
     if (cache_frees_blocks(&scheduler->cache))
         trim_tables(scheduler);
     secure_pages(scheduler);
+    depths_choose(scheduler);
     struct planning planning = {.scheduler = scheduler,
-                                .left = {scheduler->limits.rows, scheduler->limits.slots},
+                                .left = {scheduler->limits.rows, scheduler->limits.draws},
                                 .decodes_left =
                                     DIVIDE_UP(scheduler_running(scheduler), scheduler->limits.stages)};
 

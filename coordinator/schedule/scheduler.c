@@ -9,6 +9,8 @@ struct scheduler *scheduler_create(struct scheduler_limits limits)
 {
     struct scheduler *scheduler = memory_new(1, sizeof *scheduler);
     scheduler->limits = limits;
+    scheduler->limits.draws = MAX(limits.draws, limits.slots);
+    scheduler->speculation.cost = step_cost_create(limits.speculation.device);
     scheduler->cache = cache_create(&limits.groups, limits.pages, limits.state_slots, limits.slots,
                                     limits.context, limits.prefix_caching);
     scheduler->store = row_store_create(limits.store);
@@ -32,6 +34,7 @@ void scheduler_destroy(struct scheduler *scheduler)
     plan_free(&scheduler->plan);
     waiting_free(&scheduler->waiting);
     free(scheduler->readers.items);
+    free(scheduler->speculation.offers.items);
     free(scheduler->steps);
     free(scheduler->free_slots.items);
     free(scheduler->retired.items);
@@ -51,9 +54,6 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
     CHECK(cache_pages_to_come(&scheduler->cache, &sequence->placement.tables,
                               sequence->request.max_length - 1) <= scheduler->limits.pages);
     CHECK(sequence->request.spans.count == 0 || scheduler->limits.store.cells > 0);
-    CHECK(!sequence->request.proposals ||
-          (sequence->request.steering == STEER_NOTHING && !sequence->request.masks.usual &&
-           !sequence->request.masks.early && !sampling_penalizes(sequence->request.sampling)));
     sequence->placement.slot = -1;
     if (sequence->placement.arrival == 0)
         sequence->placement.arrival = ++scheduler->arrivals;
@@ -82,10 +82,13 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
     /* A failed admission leaves memory allocated in the tables. */
     cache_release(&scheduler->cache, &sequence->placement.tables);
     sequence->progress.tokens_in_flight = sequence->progress.scores_in_flight = 0;
+    sequence->progress.verifies_from = 0;
     sequence->placement.arrival = 0;
     sequence->placement.plans_until = 0;
-    if (--scheduler->sequence_count == 0)
-        CHECK(page_pool_available(scheduler->cache.pool) == scheduler->limits.pages);
+    if (--scheduler->sequence_count > 0)
+        return;
+    CHECK(page_pool_available(scheduler->cache.pool) == scheduler->limits.pages);
+    scheduler->speculation.waits_until = 0; /* a lone request's steps do not depend on the one before */
 }
 
 void scheduler_continue(struct sequence *sequence, int32_t token)
@@ -144,6 +147,7 @@ static struct step *begin_plan(struct scheduler *scheduler)
     step->draws.count = 0;
     step->steering = STEER_NOTHING;
     step->defers_draws = false;
+    step->timed_rows = 0;
     return step;
 }
 
@@ -185,8 +189,9 @@ const struct plan *scheduler_plan(struct scheduler *scheduler)
     if (scheduler->deferred.draws.count > 0)
         return plan_deferred_draws(scheduler);
     enum steering steering = steering_in_flight(scheduler);
+    int32_t most_in_flight = depths_want_results(scheduler) ? 1 : scheduler->limits.steps_in_flight;
     if (steering == STEER_TOKENS || scheduler->steps_done < scheduler->steps_awaited ||
-        scheduler->steps_begun - scheduler->steps_done == (uint64_t)scheduler->limits.steps_in_flight)
+        scheduler->steps_begun - scheduler->steps_done >= (uint64_t)most_in_flight)
         return NULL;
     struct plan *plan = &scheduler->plan;
     struct step *step = begin_plan(scheduler);
@@ -201,6 +206,7 @@ const struct plan *scheduler_plan(struct scheduler *scheduler)
         swap_steps(step, &scheduler->deferred);
         step->defers_draws = true;
     }
+    depths_begin_step(scheduler, step);
     scheduler->steps_begun++;
     if (reads_long_prompt && scheduler->limits.has_slow_steps)
         scheduler->steps_awaited = scheduler->steps_begun;
@@ -229,17 +235,6 @@ static void end_oldest_step(struct scheduler *scheduler)
     scheduler->completed++;
 }
 
-/* `draw` differs from its proposal, so the sequence's later rows and draws in that step are void. */
-static void reject_proposals(struct step_draw *draw)
-{
-    struct sequence *sequence = draw->sequence;
-    sequence->progress.planned = MIN(sequence->progress.planned, sequence_token_count(sequence));
-    for (; draw->proposal != NO_PROPOSAL; draw++) {
-        draw[1].sequence = NULL;
-        sequence->progress.tokens_in_flight--;
-    }
-}
-
 void scheduler_preview(const struct scheduler *scheduler, const struct sample *samples,
                        void (*visit)(const struct sequence *sequence, const struct sample *sample))
 {
@@ -264,9 +259,9 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
             sequence->progress.scores_in_flight--;
             continue;
         }
-        int32_t proposal = step->draws.items[i].proposal;
-        if (proposal != NO_PROPOSAL && samples[i].chosen.token != proposal)
-            reject_proposals(&step->draws.items[i]);
+        if (sequence->progress.verifies_from > 0)
+            proposals_check(scheduler, &step->draws.items[i], samples[i].chosen.token);
+        sequence->draft.count = 0;
         sequence->progress.is_parked = sequence->request.steering == STEER_TOKENS;
         if (!sequence->progress.is_parked)
             ARRAY_PUSH(&sequence->progress.output, samples[i].chosen.token);
@@ -274,6 +269,8 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
         prefix_cache_publish(&scheduler->cache, sequence);
         on_token(sequence, &samples[i]);
     }
+    if (!step->defers_draws)
+        depths_end_step(scheduler, step);
     end_oldest_step(scheduler);
 }
 
@@ -321,5 +318,6 @@ struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)
         .preemptions = scheduler->preemptions,
         .steps = scheduler->steps_done,
         .tiles_encoded = row_store_tiles_encoded(scheduler->store),
+        .proposals = scheduler->speculation.counts,
     };
 }

@@ -8,15 +8,27 @@
  * With several pipeline stages, the stage that samples is not the one that embeds. A sequence then waits for
  * its token before its next row, and the decoding ones are spread over as many steps as there are stages.
  *
+ * A decoding sequence may have a draft of its next tokens. depths.c decides how much of it a step verifies.
+ *
  * A forward-only task's sequence draws vectors in place of tokens. An encoder's has no pages and is never
  * chunked; one that is longer than the budget has a step to itself. */
 #pragma once
 
 #include "coordinator/schedule/sequence.h"
+#include "coordinator/schedule/step_cost.h"
+
+/* All zeros verifies no drafts. */
+struct speculation_limits {
+    int32_t depth; /* the most proposals of one run */
+    enum step_cost_kind device;
+    /* Steps are timed, and depths follow those times. That is right only if no bit depends on the batch. */
+    bool follows_clock;
+};
 
 struct scheduler_limits {
     int32_t slots;
     int32_t rows;  /* per step */
+    int32_t draws; /* per step; 0 stands for `slots` */
     int32_t pages; /* at least enough for any one sequence; 0 for an encoder */
     struct cache_groups groups;
     int32_t state_slots; /* 0 without recurrent layers. See `link_most_running` */
@@ -29,12 +41,22 @@ struct scheduler_limits {
     bool prefix_caching;
     struct store_shape store;
     int32_t adapter_slots;
+    struct speculation_limits speculation;
 };
 
 struct adapter_load {
     uint64_t adapter;
     int32_t slot; /* from 0 */
 };
+
+struct proposal_counts {
+    uint64_t runs; /* that had proposals */
+    uint64_t tokens;
+    uint64_t accepted[SAMPLING_MAX_PROPOSALS]; /* by place in the run */
+};
+
+void proposal_counts_add(struct proposal_counts *total, const struct proposal_counts *more);
+uint64_t proposal_counts_accepted(const struct proposal_counts *counts);
 
 struct scheduler_counts {
     int32_t running;
@@ -50,6 +72,7 @@ struct scheduler_counts {
     uint64_t preemptions;
     uint64_t steps;
     uint64_t tiles_encoded;
+    struct proposal_counts proposals;
 };
 
 struct scheduler;
@@ -81,7 +104,8 @@ bool scheduler_next_load(struct scheduler *scheduler, struct adapter_load *load)
 /* After a failure, remove the sequences that wait for that adapter, or it is asked for again. */
 void scheduler_end_load(struct scheduler *scheduler, int32_t slot, bool succeeded);
 
-/* Sets the time that the next plans record in `admitted_at`. It has no effect on scheduling. */
+/* Call it before plans and results. The time goes into `admitted_at`, and has no effect on scheduling unless
+ * `speculation_limits.follows_clock`. */
 void scheduler_set_time(struct scheduler *scheduler, double now);
 /* The next plan, valid until the next call; NULL if nothing can run or enough steps are in flight. */
 const struct plan *scheduler_plan(struct scheduler *scheduler);

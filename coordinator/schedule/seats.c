@@ -10,8 +10,15 @@
 
 int32_t seats_free(const struct scheduler *scheduler)
 {
-    return link_most_running(scheduler->limits.slots, scheduler->limits.state_slots) -
+    const struct state_cache *states = &scheduler->cache.states;
+    int32_t seats = link_most_running(scheduler->limits.slots, states->slots);
+    return (states->fallbacks > 0 ? MIN(seats, states->slots - states->fallbacks) : seats) -
            scheduler_running(scheduler);
+}
+
+int32_t seats_reserved(const struct scheduler *scheduler)
+{
+    return MIN(seats_free(scheduler), scheduler->sequence_count - scheduler_running(scheduler));
 }
 
 void seats_evict(struct scheduler *scheduler, struct sequence *sequence)
@@ -127,6 +134,8 @@ bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t
     sequence->placement.slot = scheduler->free_slots.items[--scheduler->free_slots.count];
     adapter_slots_enter(scheduler->adapters, sequence);
     sequence->placement.plans_until = 0;
+    sequence->placement.depth = 0;
+    sequence->placement.admitted_tokens = sequence_token_count(sequence);
     sequence->progress.computed_before_last_run = 0;
     sequence->placement.mask_sent = NULL;
     sequence->progress.planned = block_tables_length(&sequence->placement.tables) * KV_PAGE_TOKENS;

@@ -19,6 +19,12 @@ struct sequence_masks {
     bool changed; /* the owner sets this when it rewrites either mask */
 };
 
+/* The mask for the draw of the token at `position`. */
+static inline const uint32_t *sequence_masks_at(const struct sequence_masks *masks, int32_t position)
+{
+    return position < masks->early_length ? masks->early : masks->usual;
+}
+
 /* What a sequence's owner does between a result and the sequence's next draw. */
 enum steering {
     STEER_NOTHING,
@@ -29,16 +35,20 @@ enum steering {
     STEER_TOKENS,
 };
 
-enum {
-    SEQUENCE_MAX_PROPOSALS = 8
-};
+struct sequence;
 
-/* Speculated tokens that follow a sequence's last one. The sequence's next run computes them as extra rows,
- * and samples after each. A sample is accepted if all samples before it equalled their proposals. So one
- * result may give the sequence several tokens, the same that it would have got one by one. */
-struct sequence_proposals {
+/* The owner's guess at the tokens after the sequence's last one. The scheduler may take some leading ones as
+ * proposals: the sequence's next run computes them as extra rows, and samples after each. A sample is
+ * accepted if all samples before it equalled their proposals. So one result may give the sequence several
+ * tokens, the same that it would have got one by one. All zeros guesses nothing. */
+struct sequence_draft {
     int32_t count;
-    int32_t tokens[SEQUENCE_MAX_PROPOSALS];
+    float chances[SAMPLING_MAX_PROPOSALS]; /* that the tokens up to this one are all right */
+    int32_t tokens[SAMPLING_MAX_PROPOSALS];
+    /* Needed with STEER_MASKS, and called for one `index` after the other from 0. Returns the masks that
+     * would hold after `tokens[index]`, with `changed` set if they differ from those before it. NULL if that
+     * token cannot be drawn, or would be the last. */
+    struct sequence_masks *(*look_ahead)(struct sequence *sequence, int32_t index);
 };
 
 /* What was asked. The sequence's owner fills it in, and owns what it points to. */
@@ -52,10 +62,6 @@ struct sequence_request {
     int32_t bias_count;
     enum steering steering;
     struct sequence_masks masks;
-    /* NULL, or proposals that the owner rewrites after each token. Such a sequence waits for each result
-     * before its next run, and must have no masks, steering or penalties, since those depend on the token
-     * before. A model with recurrent layers runs no proposals, since a state cannot be cut back. */
-    const struct sequence_proposals *proposals;
     struct sample *prompt_samples; /* NULL, or where the scores of the prompt's tokens after the first go */
     int32_t prompt_logprobs;       /* how many top tokens each of those lists */
     int32_t priority;              /* lower first */
@@ -79,7 +85,9 @@ struct sequence_progress {
     int32_t planned;                  /* positions whose KV is computed, or will be by the plans so far */
     int32_t computed_before_last_run; /* positions whose KV existed before its latest planned run */
     int32_t cached_tokens;            /* of the prompt, found in the prefix cache at its first admission */
-    bool is_parked;                   /* it waits for its owner to pick a token; see STEER_TOKENS */
+    /* While a run with proposals has samples to come: the position of its first proposal. Otherwise 0. */
+    int32_t verifies_from;
+    bool is_parked; /* it waits for its owner to pick a token; see STEER_TOKENS */
     bool was_admitted;
     double admitted_at; /* the time of its first admission; see `scheduler_set_time` */
 };
@@ -93,6 +101,8 @@ struct sequence_placement {
     struct lane *lane;           /* while it waits; see waiting.h */
     int32_t slot;                /* on the shards; -1 while it waits */
     int32_t adapter_slot;        /* while it runs: as in `plan_admission` */
+    int32_t admitted_tokens;     /* while it runs: how many tokens its admission sent */
+    int32_t depth;               /* how many proposals the plan being made may give it */
     uint64_t plans_until;        /* one past the number of the last plan that has rows of this sequence */
     const uint32_t *mask_sent;   /* the token mask that its slot has */
     struct block_tables tables;
@@ -103,6 +113,9 @@ struct sequence {
     struct sequence_request request;
     struct sequence_progress progress;
     struct sequence_placement placement;
+    /* The scheduler empties it at each token. The owner may then write it, unless `verifies_from` says that
+     * the next token follows at once. */
+    struct sequence_draft draft;
 };
 
 TAILQ_HEAD(sequence_list, sequence);
@@ -137,6 +150,14 @@ static inline int32_t sequence_length(const struct sequence *sequence)
 static inline bool sequence_awaits_samples(const struct sequence *sequence)
 {
     return sequence->progress.tokens_in_flight > 0 || sequence->progress.scores_in_flight > 0;
+}
+
+/* Whether its next run follows a token that it has sampled, or is the last row of its prompt alone. */
+static inline bool sequence_decodes(const struct sequence *sequence)
+{
+    return sequence->placement.plans_until > 0 &&
+           (sequence_length(sequence) - sequence->progress.planned == 1 ||
+            sequence->progress.planned >= sequence->placement.admitted_tokens);
 }
 
 /* The first of its vectors that no plan has yet asked for. */

@@ -1,5 +1,6 @@
 /* What the scheduler's files share: scheduler.c keeps the steps in flight, seats.c gives out slots and pages,
- * and rows.c decides whose rows make up a step. */
+ * and rows.c decides whose rows make up a step. depths.c decides how many drafted tokens a step verifies, and
+ * proposals.c puts those into runs. */
 #pragma once
 
 #include "coordinator/schedule/adapter_slots.h"
@@ -25,6 +26,25 @@ struct step {
     ARRAY(struct step_draw) draws;
     enum steering steering; /* the strongest steering among the sequences that it samples for */
     bool defers_draws;
+    int32_t timed_rows; /* its rows, if they all decode and it is one plan; otherwise 0 */
+    double planned_at;
+};
+
+/* One more proposal that a step could verify. */
+struct offer {
+    struct sequence *sequence;
+    float chance;
+    int32_t index; /* in the sequence's draft */
+};
+
+struct speculation {
+    struct step_cost cost;
+    /* The steps, by `steps_begun`, that wait for all earlier results so that they can have proposals. */
+    uint64_t waits_from;
+    uint64_t waits_until; /* exclusive */
+    double last_result_at;
+    ARRAY(struct offer) offers;
+    struct proposal_counts counts;
 };
 
 /* The last answer of `scheduler_cached_tokens`. A prompt's choices come in a row, and need one look-up. */
@@ -45,6 +65,8 @@ struct scheduler {
     int32_t sequence_count;
     ARRAY(int32_t) free_slots;
     ARRAY(int32_t) retired; /* since the last plan */
+
+    struct speculation speculation;
 
     struct plan plan;                 /* being made */
     ARRAY(struct sequence *) readers; /* for that plan: the running sequences that are in prefill */
@@ -80,6 +102,8 @@ static inline int32_t scheduler_running(const struct scheduler *scheduler)
 
 /* How many more sequences may run. */
 int32_t seats_free(const struct scheduler *scheduler);
+/* How many state slots must stay available, for the sequences that the plan being made could still admit. */
+int32_t seats_reserved(const struct scheduler *scheduler);
 /* Takes a running sequence's slot and pages away. */
 void seats_evict(struct scheduler *scheduler, struct sequence *sequence);
 /* Gives a running sequence the pages for its next run, and preempts from the last running sequence backwards
@@ -93,8 +117,30 @@ bool seats_grow(struct scheduler *scheduler, struct sequence *sequence);
  * need fit beside the `promised` pages of other sequences. Only parked sequences are preempted for it. */
 bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t promised);
 
+/* depths.c */
+
+/* Whether the next step is planned only when no other is in flight. */
+bool depths_want_results(const struct scheduler *scheduler);
+/* Sets `placement.depth` of the sequences that the plan being made should give proposals. */
+void depths_choose(struct scheduler *scheduler);
+/* Call them when a step has been planned, and when all of a step's samples have been taken. */
+void depths_begin_step(struct scheduler *scheduler, struct step *step);
+void depths_end_step(struct scheduler *scheduler, const struct step *step);
+
+/* proposals.c */
+
+/* Lengthens the run that draws the sequence's next token by up to `most` proposals. They take only pages and
+ * state slots that nobody holds. Call it once the run's state slots are in the plan. */
+void proposals_plan(struct scheduler *scheduler, struct sequence *sequence, struct plan_run *run,
+                    int32_t most);
+/* Takes the sample of a sequence that verifies proposals, before its token is appended. If that is not the
+ * next proposal, the sequence's later draws in that step are dropped. */
+void proposals_check(struct scheduler *scheduler, struct step_draw *draw, int32_t token);
+
 /* rows.c */
 
+/* Whether a running sequence could have a run in the plan being made, and has none yet. */
+bool rows_are_wanted(const struct scheduler *scheduler, const struct sequence *sequence);
 /* Fills the plan that has been begun. True if a prompt had more rows than the step could take. */
 bool rows_plan(struct scheduler *scheduler);
 /* Adds to the plan the mask for the draw of the token at `position`. */

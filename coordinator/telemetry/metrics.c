@@ -67,6 +67,24 @@ static void write_scheduler(struct exposition *to, const struct engine_counts *e
     exposition_write(to, 1);
 }
 
+static void write_proposals(struct exposition *to, const struct proposal_counts *counts, int32_t depth)
+{
+    write_counter(to, "vllm:spec_decode_num_drafts_total", counts->runs,
+                  "Times that a step verified drafted tokens of a sequence.");
+    write_counter(to, "vllm:spec_decode_num_draft_tokens_total", counts->tokens, "Drafted tokens verified.");
+    write_counter(to, "vllm:spec_decode_num_verified_tokens_total", counts->tokens,
+                  "The same: a drafted token counts only once it is verified.");
+    write_counter(to, "vllm:spec_decode_num_accepted_tokens_total", proposal_counts_accepted(counts),
+                  "Drafted tokens that were right.");
+    if (depth > 0)
+        exposition_declare(to, "vllm:spec_decode_num_accepted_tokens_per_pos_total", "counter",
+                           "Those, by their place in the draft.");
+    for (int32_t position = 0; position < depth; position++) {
+        exposition_add_number_label(to, "position", position);
+        exposition_write(to, (double)counts->accepted[position]);
+    }
+}
+
 static void write_requests(struct exposition *to, const struct telemetry *telemetry, int32_t max_context)
 {
     const struct statistics *statistics = &telemetry->statistics;
@@ -219,6 +237,7 @@ void metrics_send(const struct telemetry *telemetry, int32_t max_context, struct
     exposition_add_label(&to, "engine", "0");
     exposition_keep_labels(&to);
     write_scheduler(&to, &counts, config->prefix_caching);
+    write_proposals(&to, &counts.schedulers.proposals, config->draft_depth);
     write_requests(&to, telemetry, max_context);
 
     http_add_header(exchange, "Content-Type", EXPOSITION_CONTENT_TYPE);

@@ -12,6 +12,7 @@ struct telemetry_config {
     const struct engine *engine;
     const char *model_name;
     bool prefix_caching;
+    int32_t draft_depth;
     int32_t max_loras; /* 0 without LoRA */
 };
 

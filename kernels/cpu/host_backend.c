@@ -33,7 +33,7 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
             memory_new(backend_largest_sum(options) + (size_t)options->max_rows * options->max_lora_rank,
                        sizeof(double));
     host->tallies = memory_new((size_t)options->max_slots * host->vocabulary.count, sizeof *host->tallies);
-    host->samples = memory_new((size_t)options->max_slots, sizeof *host->samples);
+    host->samples = memory_new((size_t)backend_most_draws(options), sizeof *host->samples);
 
     uint64_t share = collectives->host_memory ? collectives->host_memory : machine_memory_available();
     uint64_t addresses = machine_address_space_available();
@@ -269,6 +269,8 @@ void host_backend_keep_samples(struct host_backend *host, const struct batch *ba
     for (int32_t i = 0; i < batch->draw_count; i++) {
         const struct batch_draw *draw = &batch->draws[i];
         int32_t token = host->samples[i].chosen.token;
+        if (!draw_is_accepted(draw, &host->samples[i]))
+            continue;
         if (!draw->is_given)
             host->last_sampled[draw->slot] = MAX(token, 0);
         if (draw_is_penalized(draw))

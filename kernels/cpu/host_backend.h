@@ -61,7 +61,7 @@ struct host_backend {
     double *grid_units;     /* [rows, hidden + max_lora_rank] under --deterministic; see kernels/exact.h */
     int32_t *last_sampled;  /* [slots] */
     tally_t *tallies;       /* [slots, this shard's vocabulary] */
-    struct sample *samples; /* [slots] of the step that ran last */
+    struct sample *samples; /* [draws] of the step that ran last */
     int32_t sample_count;
 };
 

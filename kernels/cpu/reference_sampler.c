@@ -22,9 +22,10 @@ static float adjust(const struct host_backend *host, const struct batch_draw *dr
 {
     for (int32_t i = 0; i < draw->bias_count; i++)
         logit += draw->biases[i].token == token ? draw->biases[i].bias : 0;
-    if (draw_is_penalized(draw))
-        logit = penalize(logit, host_backend_tallies(host, draw->slot)[token - host->vocabulary.first],
-                         &draw->sampling);
+    if (draw_is_penalized(draw)) {
+        tally_t tally = host_backend_tallies(host, draw->slot)[token - host->vocabulary.first];
+        logit = penalize(logit, tally_with_proposals(tally, draw, token), &draw->sampling);
+    }
     return !draw->mask || mask_allows(draw->mask, token) ? logit : -INFINITY;
 }
 

@@ -55,7 +55,7 @@ struct sample_job {
 
 void tuned_sample_init(struct tuned *tuned)
 {
-    size_t draws = (size_t)tuned->host.options.max_slots;
+    size_t draws = (size_t)backend_most_draws(&tuned->host.options);
     size_t shards = (size_t)tuned->host.options.collectives->count;
     size_t threads = (size_t)tuned->threads;
     size_t widest = (size_t)host_backend_widest_vocabulary(&tuned->host);
@@ -80,8 +80,8 @@ void tuned_sample_init(struct tuned *tuned)
         *tuned->sample = scratch;
 }
 
-static void apply_penalties(float *logits, const tally_t *tallies, int32_t count,
-                            const struct sampling *sampling)
+static void apply_tallies(float *logits, const tally_t *tallies, int32_t count,
+                          const struct sampling *sampling)
 {
     enum {
         STRIDE = 32 /* nearly all tallies are zero, and are passed over this many at a time */
@@ -93,6 +93,29 @@ static void apply_penalties(float *logits, const tally_t *tallies, int32_t count
         for (int32_t i = first; i < MIN(first + STRIDE, count); i++)
             logits[i] = penalize(logits[i], tallies[i], sampling);
     }
+}
+
+/* A proposed token has another tally than the slot's, so its logit is worked out apart. */
+static void apply_penalties(float *logits, const tally_t *tallies, struct range vocabulary,
+                            const struct batch_draw *draw)
+{
+    struct {
+        int32_t index;
+        float logit;
+    } proposed[SAMPLING_MAX_PROPOSALS];
+    int32_t count = 0;
+    for (int32_t back = 0; back < draw->depth; back++) {
+        int32_t token = draw[-back].proposal;
+        int32_t index = token - vocabulary.first;
+        if (index < 0 || index >= vocabulary.count)
+            continue;
+        proposed[count].index = index;
+        proposed[count++].logit =
+            penalize(logits[index], tally_with_proposals(tallies[index], draw, token), &draw->sampling);
+    }
+    apply_tallies(logits, tallies, vocabulary.count, &draw->sampling);
+    for (int32_t i = 0; i < count; i++)
+        logits[proposed[i].index] = proposed[i].logit;
 }
 
 /* The compiler vectorizes this loop. */
@@ -135,8 +158,7 @@ static void adjust(const struct tuned *tuned, const struct batch_draw *draw, con
             out[index] += draw->biases[i].bias;
     }
     if (draw_is_penalized(draw))
-        apply_penalties(out, host_backend_tallies(&tuned->host, draw->slot), vocabulary.count,
-                        &draw->sampling);
+        apply_penalties(out, host_backend_tallies(&tuned->host, draw->slot), vocabulary, draw);
     if (draw->mask)
         apply_mask(out, draw->mask, vocabulary);
 }

@@ -361,6 +361,13 @@ struct choose_arguments {
 };
 cudaError_t launch_choose(const struct choose_arguments *arguments, struct launch_queue queue);
 
+/* `launch_choose` leaves no trace of a proposal's draw in its slot. This adds those that were accepted. */
+struct keep_accepted_arguments {
+    struct sampling_pass pass;
+    int32_t *last_sampled;
+};
+cudaError_t launch_keep_accepted(const struct keep_accepted_arguments *arguments, struct launch_queue queue);
+
 SHARED_INLINE bool draw_takes_two_passes(const struct batch_draw *draw)
 {
     return draw_is_adjusted(draw) && draw->sampling.logprobs != SAMPLING_NO_LOGPROBS;

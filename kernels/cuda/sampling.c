@@ -21,17 +21,18 @@ size_t cuda_sampling_start(struct cuda_backend *cuda)
 {
     const struct backend_options *options = &cuda->options;
     size_t shards = (size_t)options->collectives->count;
-    size_t draws = (size_t)options->max_slots;
+    size_t slots = (size_t)options->max_slots;
+    size_t draws = (size_t)backend_most_draws(options);
     cuda->widest_vocabulary = cuda_widest_vocabulary(options, options->collectives->count);
     size_t summary_bytes = draws * (size_t)sampling_chunks(cuda) * sizeof(struct chunk_summary);
     size_t logit_bytes = cuda_buffer_bytes(cuda, SCRATCH_GATHERED_LOGITS) / shards;
-    size_t tally_bytes = cuda_buffer_bytes(cuda, SCRATCH_TALLIES) / draws;
+    size_t tally_bytes = cuda_buffer_bytes(cuda, SCRATCH_TALLIES) / slots;
     size_t adjustment_bytes = SAMPLING_MAX_BIASES * sizeof(struct token_bias) +
                               (size_t)own_mask_words(cuda).count * sizeof(uint32_t);
     cuda->summaries = cuda_scratch(cuda, shards, summary_bytes);
     cuda->gathered_logits = cuda_buffer(cuda, SCRATCH_GATHERED_LOGITS);
     cuda->samples = cuda_scratch(cuda, draws, sizeof(struct sample));
-    cuda->last_sampled = cuda_scratch(cuda, draws, sizeof(int32_t));
+    cuda->last_sampled = cuda_scratch(cuda, slots, sizeof(int32_t));
     cuda->tallies = cuda_buffer(cuda, SCRATCH_TALLIES);
     cuda->adjustments = cuda_scratch(cuda, draws, adjustment_bytes);
     cuda->host_tallies = memory_new(tally_bytes, 1);
@@ -74,6 +75,8 @@ unsigned cuda_upload_adjustments(struct cuda_backend *cuda, struct batch_draw *d
         struct batch_draw *draw = &draws[i];
         if ((!draw->is_given && sampling_cuts(draw->sampling)) || draw->sampling.logprobs > 0)
             needs |= DRAWS_NEED_WHOLE_LOGITS;
+        if (draw->depth > 0)
+            needs |= DRAWS_NEED_ACCEPTING;
         if (!draw_is_adjusted(draw))
             continue;
         needs |= DRAWS_NEED_ADJUSTING | (draw_takes_two_passes(draw) ? DRAWS_NEED_SECOND_PASS : 0);
@@ -141,6 +144,9 @@ void cuda_sample(struct backend *backend, const struct batch *batch, const float
                                  .draw_count = batch->draw_count,
                                  .chunks = sampling_chunks(cuda)};
     run_pass(cuda, pass, logits);
+    if (cuda->step.draw_needs & DRAWS_NEED_ACCEPTING)
+        CUDA_TRY(cuda, launch_keep_accepted(&(struct keep_accepted_arguments){pass, cuda->last_sampled},
+                                            cuda_queue(cuda)));
     pass.is_second = true;
     if (cuda->step.draw_needs & DRAWS_NEED_SECOND_PASS)
         run_pass(cuda, pass, logits);

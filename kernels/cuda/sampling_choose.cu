@@ -150,6 +150,15 @@ DEVICE int32_t list_likeliest(const choose_arguments &call, int32_t wanted, floa
     return wanted;
 }
 
+DEVICE void keep_sample(const sampling_pass &pass, const batch_draw &draw, int32_t token,
+                        int32_t *last_sampled)
+{
+    if (!draw.is_given)
+        last_sampled[draw.slot] = MAX(token, 0);
+    if (draw_is_penalized(&draw))
+        tally_output(tallies_of(pass, draw), pass.vocabulary, token);
+}
+
 static __global__ void __launch_bounds__(MAX_THREADS) choose_kernel(choose_arguments call)
 {
     await_earlier_kernels();
@@ -192,11 +201,28 @@ static __global__ void __launch_bounds__(MAX_THREADS) choose_kernel(choose_argum
     if (thread_index() == 0) {
         result.chosen = chosen;
         result.top_count = top_count;
-        if (!draw.is_given)
-            call.last_sampled[draw.slot] = MAX(chosen.token, 0);
-        if (draw_is_penalized(&draw))
-            tally_output(tallies_of(call.pass, draw), call.pass.vocabulary, chosen.token);
+        if (draw.depth == 0)
+            keep_sample(call.pass, draw, chosen.token, call.last_sampled);
     }
+}
+
+/* The thread of a sequence's first proposal takes all of them in order, since they write to one slot. */
+static __global__ void keep_accepted_kernel(keep_accepted_arguments call)
+{
+    await_earlier_kernels();
+    const sampling_pass &pass = call.pass;
+    int index = (int)blockIdx.x * thread_count() + thread_index();
+    for (int depth = 1; index < pass.draw_count && pass.draws[index].depth == depth; index++, depth++) {
+        if (pass.draws[index].proposal != pass.samples[index - 1].chosen.token)
+            return;
+        keep_sample(pass, pass.draws[index], pass.samples[index].chosen.token, call.last_sampled);
+    }
+}
+
+cudaError_t launch_keep_accepted(const keep_accepted_arguments *arguments, launch_queue queue)
+{
+    return launch(keep_accepted_kernel, DIVIDE_UP(arguments->pass.draw_count, WARP), WARP, 0, queue,
+                  *arguments);
 }
 
 cudaError_t launch_choose(const choose_arguments *arguments, launch_queue queue)

@@ -28,8 +28,12 @@ DEVICE float adjust(const sampling_pass &pass, const batch_draw &draw, int colum
 {
     if (draw.mask && !mask_allows(draw.mask, pass.vocabulary.first % MASK_WORD_BITS + column))
         return -INFINITY;
-    logit += bias_of(draw, pass.vocabulary.first + column);
-    return draw_is_penalized(&draw) ? penalize(logit, tallies_of(pass, draw)[column], &draw.sampling) : logit;
+    int32_t token = pass.vocabulary.first + column;
+    logit += bias_of(draw, token);
+    if (!draw_is_penalized(&draw))
+        return logit;
+    tally_t tally = tally_with_proposals(tallies_of(pass, draw)[column], &pass.draws[blockIdx.x], token);
+    return penalize(logit, tally, &draw.sampling);
 }
 
 template <int WIDTH, bool ADJUSTS> static __global__ void summarize_kernel(summarize_arguments call)

@@ -16,7 +16,7 @@ enum cuda_buffer {
     SCRATCH_ROUTER_LOGITS,   /* [rows, experts] */
     SCRATCH_EXPERT_GATED,    /* [rows * experts per token, width] */
     SCRATCH_EXPERT_OUTPUTS,  /* [rows * experts per token, an expert's outputs] */
-    SCRATCH_GATHERED_LOGITS, /* [shards, slots, widest vocabulary] */
+    SCRATCH_GATHERED_LOGITS, /* [shards, draws, widest vocabulary] */
     SCRATCH_TALLIES,         /* [slots, this shard's vocabulary], for penalties */
     SCRATCH_SUMS,            /* NCCL's buffer for the largest sum */
     SCRATCH_INBOX,           /* the other shards' terms of a sum in a fixed order */
@@ -132,7 +132,8 @@ static inline size_t cuda_scratch_bytes(const struct backend_options *options, i
     case SCRATCH_EXPERT_OUTPUTS:
         return pairs * (size_t)backend_expert_outputs(options) * element;
     case SCRATCH_GATHERED_LOGITS:
-        return (size_t)shards * slots * (size_t)cuda_widest_vocabulary(options, shards) * sizeof(float);
+        return (size_t)shards * (size_t)backend_most_draws(options) *
+               (size_t)cuda_widest_vocabulary(options, shards) * sizeof(float);
     case SCRATCH_TALLIES:
         return slots * (size_t)options->vocabulary[rank].count * sizeof(tally_t);
     case SCRATCH_SUMS:

@@ -92,7 +92,8 @@ enum {
     DRAWS_NEED_WHOLE_LOGITS = 1, /* it has a cut or lists tokens, so summaries are not enough */
     DRAWS_NEED_ADJUSTING = 2,
     DRAWS_NEED_SECOND_PASS = 4,
-    DRAWS_NEED_ALL = 7,
+    DRAWS_NEED_ACCEPTING = 8, /* it follows a proposal */
+    DRAWS_NEED_ALL = 15,
 };
 
 /* A step as the kernels see it. Its arrays are parts of one device buffer. */

@@ -70,7 +70,8 @@ size_t cuda_step_input_capacity(const struct cuda_backend *cuda)
     int32_t rows = cuda->options.max_rows;
     int32_t slots = cuda->options.max_slots;
     int32_t vectors = cuda->options.max_vectors;
-    struct step_counts counts = {rows,    slots,   slots, cuda_most_step_pages(&cuda->options),
+    int32_t draws = backend_most_draws(&cuda->options);
+    struct step_counts counts = {rows,    slots,   draws, cuda_most_step_pages(&cuda->options),
                                  vectors, vectors, rows,  .adapted = true};
     for (int32_t i = 0; i < MAX_ATTENTION_KINDS; i++)
         counts.attention[i] = cuda_most_attention_work(cuda);
@@ -125,7 +126,7 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
                    char *host)
 {
     CHECK(counts.rows <= cuda->options.max_rows && counts.pages <= cuda_most_step_pages(&cuda->options));
-    CHECK(counts.runs <= cuda->options.max_slots && counts.draws <= cuda->options.max_slots);
+    CHECK(counts.runs <= cuda->options.max_slots && counts.draws <= backend_most_draws(&cuda->options));
     CHECK(counts.pools <= cuda->options.max_vectors && (!batch->page_shifts || cuda_page_tables(cuda) > 1));
     struct step_layout layout = lay_out(cuda, counts);
     memset(host, 0, layout.pages);
@@ -197,8 +198,9 @@ size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, stru
                       char *host)
 {
     int32_t runs = MIN(bucket.rows, cuda->options.max_slots);
+    int32_t draws = bucket.is_mixed ? MIN(bucket.rows, backend_most_draws(&cuda->options)) : runs;
     struct step_counts counts = {
-        .rows = bucket.rows, .runs = runs, .draws = runs, .pages = batch->page_count};
+        .rows = bucket.rows, .runs = runs, .draws = draws, .pages = batch->page_count};
     if (bucket.rows == 0)
         counts = (struct step_counts){batch->row_count,
                                       batch->run_count,
@@ -225,7 +227,7 @@ size_t cuda_pack_step(struct cuda_backend *cuda, const struct batch *batch, stru
 size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, char *host)
 {
     struct step_counts counts = {
-        .rows = rows, .draws = MIN(rows, cuda->options.max_slots), .adapted = adapted};
+        .rows = rows, .draws = MIN(rows, backend_most_draws(&cuda->options)), .adapted = adapted};
     for (int32_t i = 0; i < cuda->kind_count; i++)
         counts.attention[i] = (struct attention_counts){1, 1, 1};
     struct recurrent_counts most = cuda_most_recurrent_work(cuda);

@@ -16,7 +16,8 @@ void cuda_steps_start(struct cuda_backend *cuda)
     for (int i = 0; i < CUDA_STEPS_IN_FLIGHT; i++) {
         struct step_buffers *buffers = &cuda->buffers[i];
         buffers->input = cuda_pinned(cuda, capacity);
-        buffers->samples = cuda_pinned(cuda, (size_t)cuda->options.max_slots * sizeof(struct sample));
+        buffers->samples =
+            cuda_pinned(cuda, (size_t)backend_most_draws(&cuda->options) * sizeof(struct sample));
         if (cuda->options.max_vectors > 0)
             buffers->vectors = cuda_pinned(cuda, vector_bytes(cuda, cuda->options.max_vectors));
         CUDA_TRY(cuda, cudaEventCreateWithFlags(&buffers->done, cudaEventDisableTiming));

@@ -11,6 +11,9 @@ enum {
     /* Decoding streams wait while the tower runs. A tile takes a CPU seconds, and a GPU milliseconds. */
     CPU_TILES_PER_STEP = 1,
     GPU_TILES_PER_STEP = 8,
+    /* With more rows than this, a step is bound by arithmetic on any device, and proposals do not pay. */
+    MOST_VERIFIED_DRAWS = 256,
+    USUAL_DRAWS_PER_SEQUENCE = 4,
 };
 
 int32_t limits_context(const struct link_setup *setup)
@@ -27,6 +30,15 @@ int32_t limits_step_rows(const struct engine_options *engine, bool on_gpu)
 {
     return engine->max_rows ? engine->max_rows
                             : MAX(on_gpu ? GPU_MAX_ROWS : CPU_MAX_ROWS, engine->max_sequences);
+}
+
+int32_t limits_step_draws(const struct link_setup *setup)
+{
+    int32_t sequences = setup->options.max_sequences;
+    if (!setup->options.speculates || ending_of(&setup->model).kind != ENDING_SAMPLE)
+        return sequences;
+    return MAX(sequences,
+               MIN(sequences * USUAL_DRAWS_PER_SEQUENCE + SAMPLING_MAX_PROPOSALS + 1, MOST_VERIFIED_DRAWS));
 }
 
 struct store_shape limits_store(const struct link_setup *setup, bool on_gpu)
@@ -49,6 +61,7 @@ struct backend_options limits_of_backend(const struct link_setup *setup, const s
         .checkpoint_dtype = checkpoint_dtype,
         .quantized = engine->quantization != WEIGHT_FLOAT || slice->config->quantization.method,
         .max_slots = engine->max_sequences,
+        .max_draws = limits_step_draws(setup),
         .max_context = limits_context(setup),
         .vocabulary = partition_vocabularies(slice->config, &engine->layout, stage),
         .max_lora_rank = engine->max_loras ? engine->max_lora_rank : 0,
@@ -77,6 +90,7 @@ struct buffer_limits limits_of_buffers(const struct link_setup *setup, const str
     int32_t groups = tower->kind ? MIN(tower->most_rows, options->max_rows / tower_group_patches(tower)) : 0;
     return (struct buffer_limits){{[ROW_PER_TOKEN] = options->max_rows,
                                    [ROW_PER_SLOT] = options->max_slots,
+                                   [ROW_PER_DRAW] = backend_most_draws(options),
                                    [ROW_PER_VECTOR] = options->max_vectors,
                                    [ROW_PER_SUPPLIED] = store_shape_rows(limits_store(setup, false)),
                                    [ROW_PER_PATCH] = tower_most_patches(tower),

@@ -15,6 +15,9 @@ struct cache_groups limits_cache_groups(const struct link_setup *setup);
 /* The most rows that the scheduler puts in a step. */
 int32_t limits_step_rows(const struct engine_options *engine, bool on_gpu);
 
+/* The most tokens that it samples in a step: one for each sequence, and some more for proposals. */
+int32_t limits_step_draws(const struct link_setup *setup);
+
 /* The store of supplied rows, which is the same on every shard. */
 struct store_shape limits_store(const struct link_setup *setup, bool on_gpu);
 

@@ -31,12 +31,22 @@ struct slots {
     struct batch_draw *draws;
     struct batch_draw *deferred_draws; /* what the batch has in place of `draws` while they wait for masks */
     bool has_deferred;
+    uint32_t *proposal_masks; /* [draws, words] */
+};
+
+/* How much of a plan's lists its runs so far have consumed. */
+struct taken {
+    size_t mask_words;
+    size_t repeated;
+    size_t proposals;
 };
 
 struct slots *slots_create(int32_t count, const struct link_ready *limits, int32_t vocabulary_size,
                            int32_t adapter_slots)
 {
     size_t rows = (size_t)limits->max_rows;
+    size_t draws = (size_t)MAX(limits->max_draws, count);
+    size_t words = (size_t)mask_words(vocabulary_size);
     struct slots *slots = memory_new(1, sizeof *slots);
     *slots = (struct slots){
         .count = count,
@@ -50,17 +60,18 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
         .positions = memory_new(rows, sizeof(int32_t)),
         .runs = memory_new((size_t)count, sizeof(struct batch_run)),
         .states = memory_new((size_t)count, sizeof(struct batch_state)),
-        .draw_rows = memory_new((size_t)count, sizeof(int32_t)),
+        .draw_rows = memory_new(draws, sizeof(int32_t)),
         .adapters = memory_new(rows, sizeof(int32_t)),
-        .draw_adapters = memory_new((size_t)count, sizeof(int32_t)),
-        .draws = memory_new((size_t)count, sizeof(struct batch_draw)),
-        .deferred_draws = memory_new((size_t)count, sizeof(struct batch_draw)),
+        .draw_adapters = memory_new(draws, sizeof(int32_t)),
+        .draws = memory_new(draws, sizeof(struct batch_draw)),
+        .deferred_draws = memory_new(draws, sizeof(struct batch_draw)),
+        .proposal_masks = memory_new(draws * words, sizeof(uint32_t)),
     };
-    for (int32_t i = 0; i < count; i++)
+    slots->limits.max_draws = (int32_t)draws;
+    for (size_t i = 0; i < draws; i++)
         slots->deferred_draws[i].slot = BATCH_DEFERRED;
     /* One allocation for all slots, of which only the used parts become resident. */
     int32_t *tokens = memory_new((size_t)count * limits->max_context, sizeof *tokens);
-    size_t words = (size_t)mask_words(vocabulary_size);
     struct token_bias *biases = memory_new((size_t)count * SAMPLING_MAX_BIASES, sizeof *biases);
     uint32_t *masks = memory_new(count * words, sizeof *masks);
     for (size_t i = 0; i < (size_t)count; i++)
@@ -73,21 +84,11 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
 void slots_destroy(struct slots *slots)
 {
     page_tables_destroy(slots->tables);
-    void *const blocks[] = {slots->slots[0].tokens,
-                            slots->slots[0].biases,
-                            slots->slots[0].mask,
-                            slots->slots,
-                            slots->tokens,
-                            slots->positions,
-                            slots->runs,
-                            slots->states,
-                            slots->used_states,
-                            slots->draw_rows,
-                            slots->adapters,
-                            slots->draw_adapters,
-                            slots->draws,
-                            slots->deferred_draws,
-                            slots};
+    void *const blocks[] = {
+        slots->slots[0].tokens, slots->slots[0].biases, slots->slots[0].mask,  slots->slots,
+        slots->tokens,          slots->positions,       slots->runs,           slots->states,
+        slots->used_states,     slots->draw_rows,       slots->adapters,       slots->draw_adapters,
+        slots->draws,           slots->deferred_draws,  slots->proposal_masks, slots};
     for (size_t i = 0; i < COUNT_OF(blocks); i++)
         free(blocks[i]);
 }
@@ -161,7 +162,9 @@ static void add_run(struct slots *slots, const struct plan_run *run, const struc
     int32_t end = run->first_position + run->row_count;
     CHECK(batch->run_count < slots->count && run->first_position >= 0 && run->row_count > 0);
     CHECK(run->row_count <= slots->limits.max_rows - batch->row_count);
-    CHECK(end <= slot->admission.token_count || run->row_count == 1 + run->proposals);
+    CHECK(run->proposals >= 0 && run->proposals < run->row_count && run->proposals <= SAMPLING_MAX_PROPOSALS);
+    CHECK(end - run->proposals <= slot->admission.token_count ||
+          run->first_position >= slot->admission.token_count);
     CHECK(run->last_token >= PLAN_LAST_SAMPLED && run->last_token < slots->vocabulary_size);
     int32_t newest = run->last_token == PLAN_LAST_SAMPLED ? BATCH_LAST_SAMPLED(run->slot) : run->last_token;
 
@@ -173,7 +176,7 @@ static void add_run(struct slots *slots, const struct plan_run *run, const struc
         slots->positions[batch->row_count] = position;
         slots->adapters[batch->row_count] = slot->admission.adapter;
     }
-    CHECK(run->draws <= MIN(run->row_count, slots->count - batch->draw_count));
+    CHECK(run->draws <= MIN(run->row_count, slots->limits.max_draws - batch->draw_count));
     for (int32_t back = run->draws; back > 0; back--) {
         slots->draw_rows[batch->draw_count] = batch->row_count - back;
         slots->draw_adapters[batch->draw_count] = slot->admission.adapter;
@@ -182,6 +185,34 @@ static void add_run(struct slots *slots, const struct plan_run *run, const struc
     if (slot->admission.adapter) {
         batch->adapters = slots->adapters;
         batch->draw_adapters = slots->draw_adapters;
+    }
+}
+
+/* Gives the run that was added last the tokens that its slot lacks, and its proposals' draws their masks. */
+static void add_later_rows(struct slots *slots, const struct plan *plan, const struct plan_run *run,
+                           struct taken *taken)
+{
+    int32_t *tokens = slots->tokens + slots->batch.row_count - run->row_count;
+    int32_t known = run->row_count - run->proposals;
+    if (run->first_position >= slots->slots[run->slot].admission.token_count)
+        TAKE(tokens, plan->repeated, taken->repeated, known - 1);
+
+    struct plan_proposal proposals[SAMPLING_MAX_PROPOSALS];
+    TAKE(proposals, plan->proposals, taken->proposals, run->proposals);
+    CHECK(run->proposals == 0 || (run->draws > run->proposals && !plan->defers_draws));
+    int32_t words = mask_words(slots->vocabulary_size);
+    for (int32_t i = 0; i < run->proposals; i++) {
+        int32_t index = slots->batch.draw_count - run->proposals + i;
+        struct batch_draw *draw = &slots->draws[index];
+        draw->depth = i + 1;
+        draw->proposal = tokens[known + i] = proposals[i].token;
+        check_tokens(slots, &draw->proposal, 1);
+        draw->mask = proposals[i].mask == PLAN_SAME_MASK ? draw[-1].mask : NULL;
+        if (proposals[i].mask == PLAN_NEW_MASK) {
+            uint32_t *mask = slots->proposal_masks + (size_t)index * words;
+            CHECK(plan_take_mask(plan, &taken->mask_words, mask, words));
+            draw->mask = mask;
+        }
     }
 }
 
@@ -233,7 +264,7 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
     for (size_t i = 0; i < plan->retired.count; i++)
         slot_at(slots, plan->retired.items[i], true)->admission.token_count = 0;
     check_tokens(slots, plan->tokens.items, plan->tokens.count);
-    check_tokens(slots, plan->proposals.items, plan->proposals.count);
+    check_tokens(slots, plan->repeated.items, plan->repeated.count);
     admit(slots, plan);
 
     slots->batch = (struct batch){.tokens = slots->tokens,
@@ -241,17 +272,14 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
                                   .runs = slots->runs,
                                   .draw_rows = slots->draw_rows,
                                   .draws = slots->draws};
-    size_t words_taken = 0;
-    size_t proposals_taken = 0;
+    struct taken taken = {0};
     for (size_t i = 0; i < plan->runs.count; i++) {
         const struct plan_run *run = &plan->runs.items[i];
         struct slot *slot = slot_at(slots, run->slot, true);
         if (run->mask == PLAN_NEW_MASK)
-            CHECK(plan_take_mask(plan, &words_taken, slot->mask, mask_words(slots->vocabulary_size)));
+            CHECK(plan_take_mask(plan, &taken.mask_words, slot->mask, mask_words(slots->vocabulary_size)));
         add_run(slots, run, slot);
-        CHECK(run->proposals < run->row_count);
-        TAKE(slots->tokens + slots->batch.row_count - run->proposals, plan->proposals, proposals_taken,
-             run->proposals);
+        add_later_rows(slots, plan, run, &taken);
     }
     add_states(slots, plan);
     page_tables_apply(slots->tables, plan, slots->runs, &slots->batch);

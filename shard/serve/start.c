@@ -246,6 +246,7 @@ static bool open_device(struct startup *startup)
     if (!started->backend)
         return false;
     started->limits.max_rows = limits_step_rows(&setup->options, started->report.on_gpu);
+    started->limits.max_draws = limits_step_draws(setup);
     started->limits.store = limits_store(setup, started->report.on_gpu);
     startup->buffer_limits = limits_of_buffers(setup, &options);
     struct head_layout heads = partition_first_heads(&setup->model, &started->slice->partition);

@@ -35,7 +35,7 @@ struct steps {
     struct adapter_loader *adapters; /* NULL without any */
     struct plan plan;
     struct buffer out;
-    struct sample *samples;              /* [slots] */
+    struct sample *samples;              /* [draws] */
     struct result_counts *result_counts; /* [the back end's max_steps] by plan number */
     uint64_t submitted;                  /* plans so far; they are numbered from 0 */
     uint64_t collected;
@@ -189,7 +189,7 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
         .pooling = pooling_input_create(&started->config, most.max_rows),
         .slots = slots_create(slots, &most, setup->model.vocabulary_size, setup->options.max_loras),
         .adapters = adapter_loader_start(started, &setup->options, link->monitor),
-        .samples = memory_new((size_t)slots, sizeof(struct sample)),
+        .samples = memory_new((size_t)most.max_draws, sizeof(struct sample)),
         .result_counts = memory_new((size_t)started->model.backend->max_steps, sizeof(struct result_counts)),
         .ready_at = clock_seconds(),
         .collectives_at_ready = group_collective_seconds(stage),

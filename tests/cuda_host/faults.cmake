@@ -29,7 +29,7 @@ plant_fault(missing_barrier rows.cu device.cuh
 plant_fault(wrong_fragment thin_linear.cu thin_linear.cu
     "{top[i].x, bottom[i].x, top[i].y, bottom[i].y}" "{top[i].x, top[i].y, bottom[i].x, bottom[i].y}")
 plant_fault(overrun sampling.c sampling.c
-    "cuda_scratch(cuda, draws, sizeof(int32_t))" "cuda_scratch(cuda, draws - 1, sizeof(int32_t))")
+    "cuda_scratch(cuda, slots, sizeof(int32_t))" "cuda_scratch(cuda, slots - 1, sizeof(int32_t))")
 plant_fault(stale_pointer graphs.c graphs.c
     "    cuda->graphs.forward(cuda->graphs.model"
     "    cudaMemcpyAsync(cuda->step_input, cuda->buffers[0].input, 16, cudaMemcpyHostToDevice, cuda->stream);\n    cuda->graphs.forward(cuda->graphs.model")

@@ -112,7 +112,6 @@ def test_a_config_file(tiny_model, tmp_path, launcher):
         assert rendered(server, chat_template_kwargs={"flag": True})[:2] == [True, 4]
         assert without_effect(server) == [
             "block-size",
-            "speculative-config",
             *([] if launcher else [first[2:]]),
         ]
 

@@ -109,7 +109,7 @@ def link():
     copies = [1, 6, 7]
     runs = [2, 0, 0, 20, *[0] * 6, 1, 32, 1, *[0] * 6]
     states = [2, -1, 0, 1, 16, 2, 3, -1, 0]
-    words = [*[0] * 5, *copies, *runs, *states, *[0] * 7]
+    words = [*[0] * 5, *copies, *runs, *states, *[0] * 8]
     yield bytes(9) + struct.pack(f"<{len(words)}i", *words)
 
 
@@ -133,6 +133,8 @@ def request():
     sampling = {"temperature": 0.5, "top_p": 0.9, "top_k": 3, "seed": 1, "stop": ["a"], "max_tokens": 4}
     parameters = {"max_new_tokens": 4, "details": True, "truncate": 3, "top_n_tokens": 2}
     yield to(chat, messages=hello, n=2, logprobs=True, top_logprobs=2, logit_bias={"5": 1}, **sampling)
+    yield to(chat, messages=hello, prediction={"type": "content", "content": hello[0]["content"]})
+    yield to("/v1/completions", prompt="Hi", prediction={"type": "content", "content": [1, 2]})
     yield to(chat, messages=turns, tools=tools, tool_choice="auto", stream=True)
     yield to(chat, messages=hello, response_format=schema, chat_template_kwargs={"a": 1}, echo=True)
     yield to("/v1/completions", prompt=[[1, 2], [3]], echo=True, logprobs=1, stream=True, stop_token_ids=[4])
@@ -185,6 +187,13 @@ def safetensors():
     yield struct.pack("<Q", len(text)) + text + bytes(4)
 
 
+def speculation():
+    yield {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2, "prompt_lookup_max": 5}
+    yield {"method": "eagle3", "model": "a/b", "revision": "main", "subfolder": "c", "quantization": "int4"}
+    yield {"method": "deepseek_mtp", "rejection_sample_method": "block", "disable_by_batch_size": 8}
+    yield {"model": "[ngram]", "quantization": "awq", "suffix_decoding_max_tree_depth": None}
+
+
 def tokenizer():
     tokens = ["<unk>", "<s>", "</s>", *"the▁Ġé", "th", "the", "##e", "##h", "e</w>", "<0xC3>", "<0xA9>"]
     texts = tokenizer_cases.seeded_texts(len(tokenizer_cases.KINDS), seed=2, markers=["<s>", " the"])
@@ -215,6 +224,7 @@ SEEDS = {
         reply,
         request,
         safetensors,
+        speculation,
         tokenizer,
     )
 }

@@ -13,6 +13,7 @@ trireme_unit_test(adapter_slots trireme_schedule trireme_shard_serve)
 trireme_unit_test(cache_groups trireme_base)
 target_sources(test_cache_groups PRIVATE ${PROJECT_SOURCE_DIR}/model/cache_groups.c
                ${PROJECT_SOURCE_DIR}/model/entry_pages.c)
+trireme_unit_test(depths trireme_engine)
 trireme_unit_test(dtype trireme_base)
 trireme_unit_test(generation trireme_engine trireme_shard_serve)
 trireme_unit_test(json trireme_base)

@@ -59,13 +59,15 @@ static inline void audit_run(const struct cache *cache, const struct sequence *s
     }
 }
 
-/* Each running sequence has a state slot that is no snapshot and no other's, and no other slot is held. */
+/* Each running sequence has a state slot that is no snapshot and no other's, and only a fallback is held
+ * beside those. */
 static inline void audit_states(const struct scheduler *scheduler, const struct plan *plan)
 {
     const struct state_cache *states = &scheduler->cache.states;
     bool owned[AUDIT_MAX_BLOCKS] = {false};
     int32_t running = 0;
     int32_t trailing = 0;
+    int32_t fallbacks = 0;
     for (const struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence;
          sequence = TAILQ_NEXT(sequence, placement.queue), running++) {
         const struct held_state *state = &sequence->placement.tables.state;
@@ -75,14 +77,16 @@ static inline void audit_states(const struct scheduler *scheduler, const struct 
         assert_true(state->has_slot && !owned[slot] && page_pool_prefix(states->pool, state->block) == 0);
         owned[slot] = true;
         trailing += state->trailing_prefix != 0;
+        fallbacks += state->has_fallback;
+        assert_int_equal(state->has_fallback, sequence->progress.verifies_from > 0);
         for (size_t i = 0; i < plan->runs.count; i++)
             assert_int_equal(plan->runs.items[i].slot == sequence->placement.slot,
                              plan->states.items[i].target == slot);
     }
     assert_in_range(running, 0, scheduler_counts(scheduler).most_running);
-    assert_true(states->owned == running && states->trailing == trailing);
-    assert_int_equal(page_pool_available(states->pool), states->slots - running);
-    assert_in_range(page_pool_cached(states->pool), 0, states->slots - running);
+    assert_true(states->owned == running && states->trailing == trailing && states->fallbacks == fallbacks);
+    assert_int_equal(page_pool_available(states->pool), states->slots - running - fallbacks);
+    assert_in_range(page_pool_cached(states->pool), 0, states->slots - running - fallbacks);
 }
 
 /* Call it straight after the plan was made. No page is leaked, is in two blocks, or is touched while free. */

@@ -17,7 +17,10 @@ struct request {
     int32_t prompt[CONTEXT]; /* and then its output */
     uint64_t hash;           /* of its tokens so far */
     uint32_t mask;
-    struct sequence_proposals proposals;
+    bool drafts;
+    uint64_t hash_ahead; /* these two are for `look_ahead` */
+    uint32_t mask_ahead;
+    struct sequence_masks masks_ahead;
     uint64_t last_result; /* that gave it a token */
     bool live;
 };
@@ -57,9 +60,14 @@ static void leave(struct request *request)
 }
 
 /* Like a grammar's, the mask depends on all the tokens so far. */
+static uint32_t mask_after(uint64_t hash)
+{
+    return 1 + (uint32_t)(random_at(hash, 0) % 3) * 12;
+}
+
 static void steer(struct request *request)
 {
-    uint32_t mask = 1 + (uint32_t)(random_at(request->hash, 0) % 3) * 12;
+    uint32_t mask = mask_after(request->hash);
     request->sequence.request.masks.changed |= mask != request->mask;
     request->mask = mask;
 }
@@ -71,15 +79,31 @@ static void start_steering(struct request *request)
     steer(request);
 }
 
+static struct sequence_masks *look_ahead(struct sequence *sequence, int32_t index)
+{
+    struct request *request = (struct request *)sequence;
+    uint64_t before = index == 0 ? request->hash : request->hash_ahead;
+    request->hash_ahead = random_at(before, (uint64_t)sequence->draft.tokens[index]);
+    request->mask_ahead = mask_after(request->hash_ahead);
+    request->masks_ahead = (struct sequence_masks){
+        .usual = &request->mask_ahead, .words = 1, .changed = request->mask_ahead != mask_after(before)};
+    return request->hash_ahead % 23 ? &request->masks_ahead : NULL;
+}
+
 /* Mostly the tokens that will be drawn. */
-static void propose(struct request *request)
+static void write_draft(struct request *request)
 {
     struct dice dice = {request->hash, 1};
+    struct sequence_draft *draft = &request->sequence.draft;
     uint64_t hash = request->hash;
-    request->proposals.count = pick(&dice, 0, SEQUENCE_MAX_PROPOSALS);
-    for (int32_t i = 0; i < request->proposals.count; i++) {
-        request->proposals.tokens[i] = pick(&dice, 0, 2) ? next_token(hash) : pick(&dice, 0, VOCABULARY - 1);
-        hash = random_at(hash, (uint64_t)request->proposals.tokens[i]);
+    *draft = (struct sequence_draft){pick(&dice, 0, SAMPLING_MAX_PROPOSALS), .look_ahead = look_ahead};
+    for (int32_t i = 0; i < draft->count; i++) {
+        uint32_t mask = mask_after(hash);
+        struct batch_draw draw = {.mask = request->sequence.request.masks.usual ? &mask : NULL};
+        draft->tokens[i] =
+            pick(&dice, 0, 3) ? shard_model_draw(hash, &draw).chosen.token : pick(&dice, 0, VOCABULARY - 1);
+        draft->chances[i] = 1 - (float)i / 20;
+        hash = random_at(hash, (uint64_t)draft->tokens[i]);
     }
 }
 
@@ -93,8 +117,8 @@ static void on_token(struct sequence *sequence, const struct sample *sample)
     request->prompt[sequence_token_count(sequence) - 1] = sample->chosen.token;
     if (sequence->request.steering == STEER_MASKS)
         steer(request);
-    if (sequence->request.proposals)
-        propose(request);
+    if (request->drafts && sequence->progress.verifies_from == 0)
+        write_draft(request);
     request->world->kept_proposals += request->last_result == request->world->shards.answered;
     request->last_result = request->world->shards.answered;
     bool end_token = sequence->request.sampling.key && request->hash % 41 == 0;
@@ -187,11 +211,20 @@ static int32_t rows_of(const struct world *world, const struct request *request)
     return 0;
 }
 
+/* Whether those rows follow its admitted tokens, and so are no prompt's. */
+static bool repeats(const struct world *world, const struct request *request)
+{
+    const struct sequence *sequence = &request->sequence;
+    int32_t end =
+        sequence->progress.verifies_from ? sequence->progress.verifies_from : sequence->progress.planned;
+    return end - rows_of(world, request) >= sequence->placement.admitted_tokens;
+}
+
 /* Whether it runs, and the last plan has left it more than a decoding row to do. */
 static bool is_cut_short(const struct request *request)
 {
     const struct sequence *sequence = &request->sequence;
-    return request->live && sequence->placement.slot >= 0 &&
+    return request->live && sequence->placement.slot >= 0 && !sequence_decodes(sequence) &&
            sequence_token_count(sequence) - sequence->progress.planned > 1;
 }
 
@@ -219,7 +252,7 @@ static void check_shares(struct world *world)
     for (const struct request *each = world->requests; each < world->requests + world->arrived; each++) {
         int32_t rows = rows_of(world, each);
         all_rows += rows;
-        if (rows < 2 || !sequence_precedes(&first->sequence, &each->sequence))
+        if (rows < 2 || repeats(world, each) || !sequence_precedes(&first->sequence, &each->sequence))
             continue;
         assert_int_equal(each->sequence.request.priority, first->sequence.request.priority);
         rows_of_later += rows;
@@ -229,7 +262,7 @@ static void check_shares(struct world *world)
     int32_t draws = 0;
     for (size_t i = 0; i < world->shards.received.runs.count; i++)
         draws += world->shards.received.runs.items[i].draws;
-    if (draws == world->shards.limits.slots && world->shards.received.proposals.count > 0)
+    if (draws == world->shards.limits.draws && world->shards.received.proposals.count > 0)
         return; /* or proposals, which have used up the step's draws */
     if (first->sequence.request.priority == best_priority)
         assert_int_equal(all_rows, world->shards.limits.rows);

@@ -10,6 +10,7 @@
 
 #include "checkpoint/adapter_config.h"
 #include "coordinator/schedule/scheduler.h"
+#include "kernels/adjustments.h"
 #include "shard/serve/slots.h"
 #include "tests/unit/cache_audit.h"
 
@@ -17,6 +18,7 @@ enum {
     VOCABULARY = 5,
     CONTEXT = 96,
     MAX_SLOTS = 8,
+    MAX_DRAWS = 3 * MAX_SLOTS,
     MAX_PAGES = 40, /* for each page table */
     MAX_TABLES = 7,
     MAX_STATE_SLOTS = 4 * MAX_SLOTS,
@@ -42,10 +44,10 @@ struct shard_model {
     uint64_t states[MAX_STATE_SLOTS];
     uint64_t row_hashes[CONTEXT];
     int32_t stored[MAX_CELLS * CELL_ROWS]; /* a supplied row is four bytes, which count as a token */
-    uint64_t logits[MAX_SLOTS];            /* by draw */
+    uint64_t logits[MAX_DRAWS];            /* by draw */
     int32_t last_sampled[MAX_SLOTS];
     uint64_t counted[MAX_SLOTS]; /* the hash of the tokens that penalties know of */
-    struct sample results[MAX_PLANS][MAX_SLOTS];
+    struct sample results[MAX_PLANS][MAX_DRAWS];
     uint64_t sent;
     uint64_t answered;
     int64_t rows;
@@ -76,6 +78,9 @@ static inline struct scheduler_limits pick_limits(struct dice *dice)
     limits.steps_in_flight = pick(dice, 1, MAX_IN_FLIGHT);
     limits.stages = pick(dice, 1, limits.steps_in_flight);
     limits.has_slow_steps = limits.stages == 1 && pick(dice, 0, 1);
+    limits.draws = pick(dice, limits.slots, MAX_DRAWS);
+    limits.speculation.depth = pick(dice, 0, SAMPLING_MAX_PROPOSALS);
+    limits.speculation.device = (enum step_cost_kind)pick(dice, STEP_COST_CPU, STEP_COST_GPU_EXPERTS);
     return limits;
 }
 
@@ -119,6 +124,7 @@ static inline struct scheduler_limits pick_limits_with_states(struct dice *dice)
 static inline void shard_model_open(struct shard_model *model, struct scheduler_limits limits)
 {
     limits.context = CONTEXT;
+    limits.draws = MAX(limits.draws, limits.slots);
     if (limits.groups.count == 0)
         limits.groups = cache_groups_plain();
     struct link_ready ready = {.kv_pages = limits.pages,
@@ -126,6 +132,7 @@ static inline void shard_model_open(struct shard_model *model, struct scheduler_
                                .state_slots = limits.state_slots,
                                .max_context = CONTEXT,
                                .max_rows = limits.rows,
+                               .max_draws = limits.draws,
                                .store = limits.store};
     *model = (struct shard_model){.limits = limits, .scheduler = scheduler_create(limits)};
     for (; ready.team_place < cache_groups_team(&limits.groups); ready.team_place++)
@@ -259,19 +266,19 @@ static inline void shard_model_forward(struct shard_model *model, const struct b
         shard_model_recur(model, batch, run);
 }
 
-static inline struct sample shard_model_sample(struct shard_model *model, uint64_t hash,
-                                               const struct batch_draw *draw)
+/* `sample` and `draw` point into their step's arrays. */
+static inline void shard_model_sample(struct shard_model *model, uint64_t hash, const struct batch_draw *draw,
+                                      struct sample *sample)
 {
-    struct sample sample = shard_model_draw(hash, draw);
-    if (draw->is_given)
-        return sample;
-    model->last_sampled[draw->slot] = sample.chosen.token;
+    *sample = shard_model_draw(hash, draw);
+    if (draw->is_given || !draw_is_accepted(draw, sample))
+        return;
+    model->last_sampled[draw->slot] = sample->chosen.token;
     uint64_t *counted = &model->counted[draw->slot];
     for (int32_t i = 0; draw->history && i < draw->position; i++)
         *counted = random_at(i == 0 ? 0 : *counted, (uint64_t)draw->history[i]);
     assert_true(*counted == hash || !sampling_penalizes(draw->sampling));
-    *counted = random_at(*counted, (uint64_t)sample.chosen.token);
-    return sample;
+    *counted = random_at(*counted, (uint64_t)sample->chosen.token);
 }
 
 /* The team's number for what its members call `own`, in units of which a page has `per_page`. One member
@@ -343,8 +350,8 @@ static inline bool shard_model_step(struct shard_model *model)
         if (batch->row_count > 0)
             model->logits[i] = model->kv[batch->kv_rows[batch->draw_rows[i]]].hash;
         if (batch->draws[i].slot != BATCH_DEFERRED)
-            model->results[model->sent % MAX_PLANS][i] =
-                shard_model_sample(model, model->logits[i], &batch->draws[i]);
+            shard_model_sample(model, model->logits[i], &batch->draws[i],
+                               &model->results[model->sent % MAX_PLANS][i]);
     }
     model->sent++;
     return true;

@@ -14,6 +14,9 @@ enum {
 struct call {
     struct world *world;
     int32_t prompt[CONTEXT];
+    int32_t output[CONTEXT]; /* as it is told */
+    int32_t output_length;
+    int32_t prediction[CONTEXT];
     struct generation_request request;
     struct generation *generation; /* NULL once it has ended */
     uint64_t digest;               /* of all that it was told */
@@ -50,6 +53,8 @@ static void on_event(void *context, const struct generation_event *event)
     }
     if (event->sample)
         digest_sample(call, event->sample);
+    if (event->sample && call->output_length < CONTEXT)
+        call->output[call->output_length++] = event->sample->chosen.token;
     call->digest = random_at(call->digest, event->finish);
     if (event->finish != FINISH_NONE && !event->more_beams) {
         call->generation = NULL;
@@ -64,7 +69,8 @@ static void open_world(struct world *world, struct scheduler_limits limits)
     *world = (struct world){.shared = {.config = &config,
                                        .vocabulary_size = VOCABULARY,
                                        .prepare = generation_prepare_sampling,
-                                       .release = generation_destroy}};
+                                       .release = generation_destroy,
+                                       .speculation = {SAMPLING_MAX_PROPOSALS, .least_match = 1}}};
     shard_model_open(&world->shards, limits);
 }
 
@@ -72,8 +78,7 @@ static void close_world(struct world *world)
 {
     assert_int_equal(scheduler_counts(world->shards.scheduler).pages_used, 0);
     shard_model_close(&world->shards);
-    buffer_free(&world->shared.decoded);
-    buffer_free(&world->shared.released);
+    generation_shared_free(&world->shared);
 }
 
 /* Prompts of one theme begin alike. */
@@ -124,6 +129,7 @@ static struct call *start(struct world *world, int32_t index, struct call patter
     *call = pattern;
     call->world = world;
     call->request.prompt = call->prompt;
+    call->request.prediction = call->prediction;
     struct error error;
     assert_true(generation_request_check(&call->request, world->shared.config, &error));
     call->generation = generation_create(&world->shared, &call->request, on_event, call);
@@ -146,8 +152,9 @@ static void drain(struct world *world)
         assert_true(step < 100000 && (shard_model_step(&world->shards) || answer_once(world)));
 }
 
-/* With one slot, no beam ever shares a page with another that runs, or takes its place. */
-static uint64_t digest_alone(struct call pattern)
+/* With one slot, no beam ever shares a page with another that runs, or takes its place. Nothing is drafted.
+ */
+static struct call run_alone(struct call pattern)
 {
     struct world world;
     struct scheduler_limits limits = ample;
@@ -156,7 +163,20 @@ static uint64_t digest_alone(struct call pattern)
     const struct call *call = start(&world, 0, pattern);
     drain(&world);
     close_world(&world);
-    return call->digest;
+    return *call;
+}
+
+/* Gives the call its own output as a prediction, in which one token of `period` is changed, left out or
+ * added.
+ */
+static void predict(struct call *pattern, const struct call *alone, struct dice *dice, int32_t period)
+{
+    int32_t *length = &pattern->request.prediction_length;
+    for (int32_t i = 0; i < alone->output_length && *length < CONTEXT; i++) {
+        bool edits = pick(dice, 1, period) == 1;
+        pattern->prediction[(*length)++] = edits ? pick(dice, 0, VOCABULARY - 1) : alone->output[i];
+        i += edits ? pick(dice, -1, 1) : 0;
+    }
 }
 
 static void restart(struct world *world, struct scheduler_limits limits)
@@ -175,6 +195,7 @@ static void load_and_restart(struct scheduler_limits (*pick_some_limits)(struct 
 {
     uint64_t preemptions = 0;
     int64_t copies = 0;
+    struct proposal_counts proposals = {0};
     for (uint64_t seed = 0; seed < 150; seed++) {
         struct dice dice = {random_at(1, seed), 0};
         struct world world;
@@ -184,7 +205,10 @@ static void load_and_restart(struct scheduler_limits (*pick_some_limits)(struct 
             int32_t action = pick(&dice, 0, 399);
             if (action < 10) {
                 struct call pattern = random_call(&dice);
-                expected[started] = digest_alone(pattern);
+                struct call alone = run_alone(pattern);
+                expected[started] = alone.digest;
+                if (pick(&dice, 0, 2))
+                    predict(&pattern, &alone, &dice, 1 << pick(&dice, 0, 6));
                 start(&world, started++, pattern);
             } else if (action == 10) {
                 restart(&world, pick_some_limits(&dice));
@@ -198,10 +222,14 @@ static void load_and_restart(struct scheduler_limits (*pick_some_limits)(struct 
         for (int32_t i = 0; i < CALLS; i++)
             assert_int_equal(world.calls[i].digest, expected[i]);
         preemptions += scheduler_counts(world.shards.scheduler).preemptions;
+        struct scheduler_counts counts = scheduler_counts(world.shards.scheduler);
+        proposal_counts_add(&proposals, &counts.proposals);
         copies += world.shards.limits.state_slots > 0 ? world.shards.state_copies : world.shards.copies;
         close_world(&world);
     }
     assert_true(preemptions > 1000 && copies > 1000);
+    uint64_t accepted = proposal_counts_accepted(&proposals);
+    assert_true(accepted > 1000 && proposals.tokens - accepted > 1000 && proposals.accepted[8] > 10);
 }
 
 UNIT_TEST(load_and_restarts_change_no_answer)
@@ -278,6 +306,43 @@ UNIT_TEST(a_beam_costs_one_row_a_step)
     close_world(&world);
 }
 
+/* `eagerness` is how often the next plan is made before a result is taken, out of 4. */
+static uint64_t digest_of_steps(struct call pattern, struct dice dice, int32_t eagerness)
+{
+    struct world world;
+    struct scheduler_limits limits = ample;
+    limits.draws = MAX_DRAWS;
+    limits.speculation = (struct speculation_limits){SAMPLING_MAX_PROPOSALS, .device = STEP_COST_GPU};
+    open_world(&world, limits);
+    const struct call *call = start(&world, 0, pattern);
+    uint64_t digest = 0;
+    while (call->generation) {
+        if ((pick(&dice, 1, 4) > eagerness && answer_once(&world)) || !shard_model_step(&world.shards)) {
+            answer_once(&world);
+            continue;
+        }
+        const struct plan_run *run = world.shards.received.runs.items;
+        digest = random_at(digest, (uint64_t)run->first_position * CONTEXT + run->row_count);
+    }
+    assert_true(scheduler_counts(world.shards.scheduler).proposals.runs > 0);
+    close_world(&world);
+    return digest;
+}
+
+/* On a GPU a row's last bits depend on its step, so a seeded request repeats only if its steps do. */
+UNIT_TEST(without_the_clock_a_lone_requests_steps_do_not_depend_on_when_results_come)
+{
+    for (uint64_t seed = 0; seed < 100; seed++) {
+        struct dice dice = {random_at(2, seed), 0};
+        struct call pattern = plain_call(seed, 9, CONTEXT - 9);
+        struct call alone = run_alone(pattern);
+        predict(&pattern, &alone, &dice, pick(&dice, 2, 12));
+        uint64_t expected = digest_of_steps(pattern, dice, 4);
+        for (int32_t eagerness = 0; eagerness < 4; eagerness++)
+            assert_int_equal(digest_of_steps(pattern, dice, eagerness), expected);
+    }
+}
+
 UNIT_TEST(priority_comes_before_arrival)
 {
     static const int32_t priorities[] = {0, 5, -3, 0, -3};
@@ -325,6 +390,7 @@ int main(void)
         cmocka_unit_test(choices_and_beams_start_from_a_snapshot_of_their_prompt),
         cmocka_unit_test(choices_compute_their_prompt_once_without_prefix_caching),
         cmocka_unit_test(a_beam_costs_one_row_a_step),
+        cmocka_unit_test(without_the_clock_a_lone_requests_steps_do_not_depend_on_when_results_come),
         cmocka_unit_test(priority_comes_before_arrival),
         cmocka_unit_test(the_lowest_priority_is_preempted_first),
     };

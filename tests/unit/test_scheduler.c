@@ -17,8 +17,7 @@ static void arrive_at_random(struct world *world, uint64_t seed)
         attach_at_random(request, dice);
     if (seed % 3 == 0 && pick(dice, 0, 1))
         start_steering(request);
-    else if (seed % 7 < 3 && pick(dice, 0, 1))
-        request->sequence.request.proposals = &request->proposals;
+    request->drafts = seed % 7 < 3 && pick(dice, 0, 2);
 }
 
 /* How often the loads did what only some models do. */
@@ -94,6 +93,7 @@ UNIT_TEST(and_with_recurrent_states)
 {
     struct tally tally = run_random_loads(pick_limits_with_states);
     assert_true(tally.state_copies > 500 && tally.snapshots > 1000 && tally.state_moves > 1000);
+    assert_true(tally.kept_proposals > 1000);
 }
 
 /* One table for full layers, if `full`, and two for a window of 17. */

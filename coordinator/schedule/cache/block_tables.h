@@ -16,7 +16,9 @@ struct block_table {
 /* What the sequence has in the state cache; see state_cache.c. A prefix is an id of the page pool's. */
 struct held_state {
     bool has_slot;
+    bool has_fallback;
     int32_t block;         /* in the state cache's pool */
+    int32_t fallback;      /* likewise: the state before the proposals that are being verified */
     int32_t marks[2];      /* the positions ahead at which it leaves snapshots, ascending; 0 for none */
     int32_t kept_position; /* of the last mark that it passed, or else of its start */
     uint64_t kept_prefix;

@@ -89,10 +89,29 @@ void state_cache_enter(struct state_cache *states, struct held_state *state, str
     choose_marks(state, start);
 }
 
+int32_t state_cache_take_fallback(struct state_cache *states, struct held_state *state)
+{
+    state->fallback = page_pool_take(states->pool, 1, 0);
+    state->has_fallback = true;
+    states->fallbacks++;
+    return slot_of(states, state->fallback);
+}
+
+void state_cache_settle(struct state_cache *states, struct held_state *state, bool all_accepted)
+{
+    if (!state->has_fallback)
+        return;
+    page_pool_release(states->pool, all_accepted ? state->fallback : state->block);
+    state->block = all_accepted ? state->block : state->fallback;
+    state->has_fallback = false;
+    states->fallbacks--;
+}
+
 void state_cache_leave(struct state_cache *states, struct held_state *state)
 {
     if (!state->has_slot)
         return;
+    state_cache_settle(states, state, true);
     /* The next turn of a chat comes after the reply, however long ago the prompt was read. */
     touch(states, state->kept_prefix);
     page_pool_release(states->pool, state->block);

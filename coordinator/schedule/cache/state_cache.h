@@ -14,8 +14,9 @@
 struct state_cache {
     struct page_pool *pool;
     int32_t slots;
-    int32_t owned;    /* by running sequences */
-    int32_t trailing; /* how many of those sequences have a trailing snapshot */
+    int32_t owned;     /* by running sequences */
+    int32_t trailing;  /* how many of those sequences have a trailing snapshot */
+    int32_t fallbacks; /* and how many have a fallback */
     /* The snapshots that the plan being made leaves. They are held until that plan is complete. */
     ARRAY(int32_t) pending;
     ARRAY(struct page_copy) copies; /* for the next plan that has runs */
@@ -60,4 +61,11 @@ struct state_run {
 
 struct plan_state state_cache_plan_run(struct state_cache *states, struct held_state *state,
                                        struct state_run run);
+/* A state cannot be cut back. So a run with proposals also writes the state before them into a second slot,
+ * which this returns. One must be available. */
+int32_t state_cache_take_fallback(struct state_cache *states, struct held_state *state);
+/* Frees that slot if all proposals were accepted, and otherwise the other. Does nothing without a fallback.
+ */
+void state_cache_settle(struct state_cache *states, struct held_state *state, bool all_accepted);
+
 void state_cache_end_plan(struct state_cache *states, struct plan *plan);

@@ -16,6 +16,7 @@ class Moment {
   gauge = (name) => this.latest.metrics[`vllm:${name}`];
   rise = (name) => this.gauge(name) - this.earlier.metrics[`vllm:${name}`];
   rate = (name) => this.rise(name) / (this.latest.at - this.earlier.at);
+  percent = (part, whole) => (100 * this.rise(part)) / this.rise(whole);
   meanMilliseconds = (name) => (1000 * this.rise(`${name}_sum`)) / this.rise(`${name}_count`);
 }
 
@@ -80,6 +81,24 @@ const PLOTS = [
     unit: "mean, ms",
     least: 2,
     series: [{ color: "third", read: (moment) => moment.meanMilliseconds("inter_token_latency_seconds") }],
+  },
+  {
+    title: "Speculation",
+    generating: true,
+    unit: "%",
+    least: 10,
+    series: [
+      {
+        name: "of drafts accepted",
+        color: "accent",
+        read: (moment) => moment.percent("spec_decode_num_accepted_tokens_total", "spec_decode_num_draft_tokens_total"),
+      },
+      {
+        name: "of the output",
+        color: "sea",
+        read: (moment) => moment.percent("spec_decode_num_accepted_tokens_total", "generation_tokens_total"),
+      },
+    ],
   },
   {
     title: "KV cache",

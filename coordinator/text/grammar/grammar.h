@@ -53,6 +53,8 @@ struct grammar_matcher;
 
 struct grammar_matcher *grammar_matcher_create(struct grammar *grammar);
 struct grammar_matcher *grammar_matcher_copy(const struct grammar_matcher *matcher);
+/* Puts a matcher where another of its grammar is. It keeps its own allowance of work. */
+void grammar_matcher_move_to(struct grammar_matcher *matcher, const struct grammar_matcher *other);
 /* Accepts NULL. */
 void grammar_matcher_free(struct grammar_matcher *matcher);
 

@@ -62,6 +62,14 @@ struct grammar_matcher *grammar_matcher_copy(const struct grammar_matcher *match
     return copy;
 }
 
+void grammar_matcher_move_to(struct grammar_matcher *matcher, const struct grammar_matcher *other)
+{
+    written_names_free(&matcher->names);
+    matcher->names = written_names_copy(&other->names);
+    matcher->state = other->state;
+    matcher->has_moved = other->has_moved;
+}
+
 void grammar_matcher_free(struct grammar_matcher *matcher)
 {
     if (!matcher)

@@ -194,6 +194,81 @@ UNIT_TEST(adjusted_and_given_draws_match_the_reference)
     }
 }
 
+/* Each slot has a chain of draws. A proposal is the sample before it, unless it is one of a few wrong ones.
+ */
+static void chain_draws(struct batch_draw *draws, const struct sample *samples, int32_t vocabulary_end)
+{
+    for (int32_t i = 0; i < DRAWS; i++) {
+        int32_t before = i > 0 ? MAX(samples[i - 1].chosen.token, 0) : 0;
+        draws[i].proposal = i % 11 == 10 ? (before + 1) % vocabulary_end : before;
+    }
+}
+
+/* The draws of a chain must equal those that its sequence gets one by one, and so must the draw after it. */
+UNIT_TEST(proposals_count_for_penalties_and_only_accepted_ones_last)
+{
+    enum {
+        CHAIN = 8
+    };
+    static const struct range vocabulary = {0, 12};
+    static const int32_t prompt[] = {3, 5};
+    float *logits = varied_logits((size_t)vocabulary.count);
+    struct batch_draw draws[DRAWS];
+    for (int32_t i = 0; i < DRAWS; i++)
+        draws[i] = (struct batch_draw){{.key = (uint64_t)i / CHAIN,
+                                        .temperature = (float)(i / CHAIN % 2),
+                                        .top_p = 1,
+                                        .logprobs = i / CHAIN % 3 - 1,
+                                        .repetition_penalty = 1.5F,
+                                        .frequency_penalty = 4},
+                                       .slot = i / CHAIN,
+                                       .position = 2 + i % CHAIN,
+                                       .prompt_length = 2,
+                                       .history = i % CHAIN ? NULL : prompt};
+    struct rig_shape shape = {rig_precisions[0], .vocabulary = vocabulary};
+    struct rig one_by_one;
+    struct rig chained;
+    rig_open(&one_by_one, &rig_reference, shape);
+    rig_open(&chained, rig_subject, shape);
+
+    struct sample wanted[DRAWS];
+    bool is_accepted[DRAWS];
+    for (int32_t depth = 0; depth < CHAIN; depth++) {
+        struct batch_draw plain[DRAWS];
+        for (int32_t i = 0; i < DRAWS; i++) {
+            is_accepted[i] = i % CHAIN == 0 || (is_accepted[i - 1] && i % 11 != 10);
+            bool takes_part = i % CHAIN == depth && is_accepted[i];
+            plain[i] = takes_part ? draws[i] : (struct batch_draw){.sampling.top_p = 1, .is_given = true};
+        }
+        draw_all(&one_by_one, logits, plain);
+        for (int32_t i = depth; i < DRAWS; i += CHAIN)
+            wanted[i] = one_by_one.samples[i];
+    }
+    chain_draws(draws, wanted, vocabulary.count);
+    for (int32_t i = 0; i < DRAWS; i++)
+        draws[i].depth = i % CHAIN;
+    draw_all(&chained, logits, draws);
+    for (int32_t i = 0; i < DRAWS; i++)
+        assert_true(!is_accepted[i] || chained.samples[i].chosen.token == wanted[i].chosen.token);
+
+    /* Equal logits show the tallies alone. */
+    memset(logits, 0, sizeof(float) * DRAWS * vocabulary.count);
+    for (int32_t i = 0; i < DRAWS; i++)
+        draws[i] = (struct batch_draw){{.top_p = 1, .frequency_penalty = 1},
+                                       .slot = i / CHAIN,
+                                       .position = 2 + CHAIN,
+                                       .is_given = i % CHAIN > 0};
+    for (int32_t step = 0; step < vocabulary.count; step++) {
+        draw_all(&one_by_one, logits, draws);
+        draw_all(&chained, logits, draws);
+        for (int32_t i = 0; i < DRAWS; i += CHAIN)
+            assert_int_equal(chained.samples[i].chosen.token, one_by_one.samples[i].chosen.token);
+    }
+    free(logits);
+    rig_close(&one_by_one);
+    rig_close(&chained);
+}
+
 /* A grammar's masks allow anything from no token of a shard to nearly all, and a back end may take another
  * path for each density. */
 UNIT_TEST(masks_of_every_density_match_the_reference)
@@ -258,6 +333,7 @@ int run_sampling_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(samples_match_the_reference),
         cmocka_unit_test(adjusted_and_given_draws_match_the_reference),
+        cmocka_unit_test(proposals_count_for_penalties_and_only_accepted_ones_last),
         cmocka_unit_test(masks_of_every_density_match_the_reference),
         cmocka_unit_test(frequencies_follow_the_softmax),
     };
