@@ -1,4 +1,4 @@
-add_executable(kernel_bench kernel_bench.c attention_cases.c latent_cases.c limits.c mixture_cases.c
+add_executable(kernel_bench kernel_bench.c attention_cases.c latent_cases.c sparse_cases.c limits.c mixture_cases.c
     recurrence_cases.c row_cases.c)
 target_link_libraries(kernel_bench PRIVATE trireme_shard_serve)
 

@@ -49,5 +49,6 @@ extern const struct mixture_limits bench_mixture_limits;
 void bench_attention(struct bench *bench);
 void bench_latent(struct bench *bench);
 void bench_mixtures(struct bench *bench);
+void bench_sparse(struct bench *bench);
 void bench_rows(struct bench *bench);
 void bench_recurrence(struct bench *bench);

@@ -194,6 +194,7 @@ int main(int count, char **arguments)
     bench_mixtures(&bench);
     bench_attention(&bench);
     bench_latent(&bench);
+    bench_sparse(&bench);
     bench_recurrence(&bench);
     bench_rows(&bench);
     bench_sampling(&bench);

@@ -7,17 +7,17 @@
 #include "model/families/family.h"
 
 /* transformers gives the norms of the two low-rank vectors this epsilon, whatever rms_norm_eps says. */
-#define DEFAULTS                                                                                             \
-    .layers = 61, .drafting_layers = 1, .hidden_size = 7168, .vocabulary_size = 129280, .max_context = 4096, \
-    .norms.epsilon = 1e-6, .attention = {.query_heads = 128, .head_size = 64}, .rope.base = 1e4,             \
-    .latent = {.query_rank = 1536,                                                                           \
-               .rank = 512,                                                                                  \
-               .rotated = 64,                                                                                \
-               .unrotated = 128,                                                                             \
-               .value_size = 128,                                                                            \
-               .epsilon = 1e-6F},                                                                            \
-    .mlp.width = 18432,                                                                                      \
-    .experts = {                                                                                             \
+#define DEFAULTS                                                                                 \
+    .layers = 61, .drafting_layers = 1, .hidden_size = 7168, .vocabulary_size = 129280,          \
+    .norms.epsilon = 1e-6, .attention = {.query_heads = 128, .head_size = 64}, .rope.base = 1e4, \
+    .latent = {.query_rank = 1536,                                                               \
+               .rank = 512,                                                                      \
+               .rotated = 64,                                                                    \
+               .unrotated = 128,                                                                 \
+               .value_size = 128,                                                                \
+               .epsilon = 1e-6F},                                                                \
+    .mlp.width = 18432,                                                                          \
+    .experts = {                                                                                 \
         .count = 256, .per_token = 8, .width = 2048, .groups = 8, .chosen_groups = 4, .factor = 2.5F}
 
 static bool read_latent_sizes(const cJSON *config, struct latent_spec *latent, struct error *error)
@@ -140,14 +140,14 @@ static bool read_glm_moe_dsa(const cJSON *config, struct family_settings *settin
 const struct family family_deepseek_v3 = {
     .architecture = "DeepseekV3ForCausalLM",
     .model_type = "deepseek_v3",
-    .defaults = {DEFAULTS},
+    .defaults = {DEFAULTS, .max_context = 4096},
     .read = read_deepseek_v3,
 };
 
 const struct family family_kimi_k2 = {
     .architecture = "DeepseekV3ForCausalLM",
     .model_type = "kimi_k2",
-    .defaults = {DEFAULTS},
+    .defaults = {DEFAULTS, .max_context = 4096},
     .read = read_deepseek_v3,
 };
 
@@ -156,7 +156,7 @@ const struct family family_kimi_k25 = {
     .other_architecture = "Kimi_K25ForConditionalGeneration",
     .model_type = "kimi_k25",
     .nested_in = "text_config",
-    .defaults = {DEFAULTS, .embedding.tied = true},
+    .defaults = {DEFAULTS, .max_context = 4096, .embedding.tied = true},
     .read = read_deepseek_v3,
     .names.prefixes = {{"language_model.model.", "language_model."}, {"model.language_model.", ""}},
     .names.other_layers = "blocks", /* as transformers saves them */
@@ -166,7 +166,7 @@ const struct family family_kimi_k25 = {
 const struct family family_deepseek_v32 = {
     .architecture = "DeepseekV32ForCausalLM",
     .model_type = "deepseek_v32",
-    .defaults = {DEFAULTS, .indexer = {64, 128, 2048}},
+    .defaults = {DEFAULTS, .max_context = 163840, .indexer = {64, 128, 2048}},
     .read = read_deepseek_v32,
 };
 

@@ -6,6 +6,7 @@ import pytest
 
 import chat_cases
 import deepseek_chats
+import large_families
 from deepseek_chats import MODEL_TYPES, assistant, call, result, said, user
 from serving import Server
 from test_chat_templates import HELLO, render, run, write
@@ -80,3 +81,15 @@ def test_a_server_gives_the_same_prompts(tiny_model, model_type):
 
         status, reply = server.request("POST", "/tokenize", {"messages": [said("critic", "No")]})
         assert status == 400 and "has no role 'critic'" in str(reply)
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4"])
+def test_a_model_without_a_template_gets_that_of_its_type(tmp_path, name):
+    folder = large_families.write_model(tmp_path, name)
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings.pop("chat_template", None)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    with Server(folder) as server:
+        reply = server.post("/v1/chat/completions", HELLO | {"max_tokens": 1, "return_prompt_text": True})
+    assert "<｜User｜>Hi<｜Assistant｜>" in reply["prompt_text"]

@@ -9,7 +9,7 @@ import family_models
 import golden
 import large_families
 from large_families import CONFIGS
-from serving import Server
+from serving import Command, Server
 from task_helpers import refusal
 from test_families import FLOAT32, SMALL, servers
 
@@ -101,3 +101,10 @@ def test_a_model_whose_tower_does_not_run_refuses_an_image_by_name(folder, name)
     with Server(folder(name), *SMALL) as server:
         message = refusal(server, "/v1/chat/completions", {"messages": [{"role": "user", "content": [part]}]})
     assert "image" in message and "only text" in message
+
+
+def test_a_table_of_experts_that_names_one_too_many_is_refused(tmp_path):
+    tensors = large_families.published_tensors("deepseek-v4")
+    tensors["layers.1.ffn.gate.tid2eid"][200, 2] = 7
+    folder = large_families.write_model(tmp_path, "deepseek-v4", tensors=tensors)
+    assert "tid2eid has the value 7" in Command("serve", folder, "--port", 0, "--device", "cpu").refusal()

@@ -94,6 +94,7 @@ def test_three_shards_match_peft(grouped):
         ("qwen3-next", "-tp 2"),
         ("gemma4", "-tp 2"),
         ("deepseek-v3", "-tp 2"),
+        ("glm-5", "-tp 2"),
         ("fp8-channel", "-tp 3"),
     ],
 )

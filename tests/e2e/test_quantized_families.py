@@ -33,7 +33,8 @@ def test_the_plan_knows_from_the_config_which_matrices_are_quantized(checkpoint,
         loaded = server.shards()[0]["weight_bytes"]
     plan = json.loads(Command("plan", checkpoint(name), "--json", "--devices", "1xh100").result())
     # It counts these for each layer of ordinary attention.
-    kv_scales = 8 * {"gpt-oss": 2, "llama4": 4, "deepseek-v3": 0, "kimi-k2.5": 0}.get(FAMILIES[name][0], 1)
+    without = dict.fromkeys(("deepseek-v3", "deepseek-v4", "kimi-k2.5"), 0)
+    kv_scales = 8 * ({"gpt-oss": 2, "llama4": 4} | without).get(FAMILIES[name][0], 1)
     assert plan["layouts"][0]["shards"][0]["weight_bytes"] == loaded + kv_scales
 
 

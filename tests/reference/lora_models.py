@@ -75,6 +75,7 @@ ADAPTERS = {
     "deepseek-v3": Adapter(
         "deepseek-v3", lora(["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"], use_dora=True),
     ),
+    "glm-5": Adapter("glm-5", lora(["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"])),
     "mixtral": Adapter("mixtral", lora(ATTENTION)),
     "quantized": Adapter("fp8-channel", lora("all-linear")),
     "quantized-dora": Adapter("fp8-channel", lora("all-linear", use_dora=True)),

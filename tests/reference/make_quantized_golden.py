@@ -163,8 +163,10 @@ def dequantize_in_family(method, name, stored, sizes):
         return stack_by_modelopt(method["quant_algo"], name, stored, *sizes)
     module = name.removesuffix(".weight")
     parts = parts_of(module, stored)
-    if "weight_block_size" in method:  # transformers takes only whole blocks
-        padding = [-size % quantized_families.BLOCK for size in sizes]
+    if "weight_block_size" in method and parts["weight"].dtype != torch.int8:
+        padding = [
+            -size % method["weight_block_size"][0] for size in sizes
+        ]  # transformers takes whole blocks
         parts["weight"] = torch.nn.functional.pad(parts["weight"].float(), (0, padding[1], 0, padding[0]))
     return dequantize(method, module, parts, *sizes)[: sizes[0], : sizes[1]]
 

@@ -71,6 +71,12 @@ FAMILIES = {
         },
         r"\.experts\.\d",
     ),
+    # Its experts are in MXFP4, and its groups of heads begin within a block of wo_a.
+    "deepseek-v4-e8m0": (
+        "deepseek-v4",
+        {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [64, 64]},
+        r"(\.w[123]|attn\.wkv|\.w[qo]_[ab])\.weight",
+    ),
     # ModelOpt stacks the experts of these two. gpt-oss's down projection is square, so its shape does not
     # show that it is transposed.
     "llama4-nvfp4": ("llama4", modelopt("NVFP4", ignore=NOT_EXPERTS), r"experts\.\w+_proj$"),
@@ -90,7 +96,8 @@ def widened(config, wider):
 
 def model_of(name):
     family, quantization, _ = FAMILIES[name]
-    return Model(widened(CONFIGS[family], WIDER.get(name, {})), quantization)
+    experts = {"expert_dtype": "fp4"} if name.endswith("e8m0") else {}
+    return Model(widened(CONFIGS[family], WIDER.get(name, {})) | experts, quantization)
 
 
 def shapes(name):
@@ -141,7 +148,7 @@ def quantized_tensors(name, tensor, sizes):
         blocks = tuple(math.ceil(size / BLOCK) for size in sizes)
         scales = random_scales(f"{module} scales", blocks, "BF16", 100, sizes[1])
         return {tensor: random_fp8(module, sizes), f"{tensor}_scale_inv": scales}
-    if name.endswith("int4"):
+    if name.endswith(("int4", "e8m0")):
         parts = quantized_models.module_tensors(model_of(name), module, *sizes)
         return {f"{module}.{leaf}": part for leaf, part in parts.items()}
     parts = quantized_models.modelopt_tensors(FAMILIES[name][1], module, *sizes)
@@ -156,7 +163,8 @@ def random_tensors(name):
         if is_quantized(name, tensor):
             tensors |= quantized_tensors(name, tensor, sizes)
         else:
-            tensors[tensor] = ("BF16", large_families.random_tensor(FAMILIES[name][0], tensor, sizes))
+            values = large_families.random_tensor(FAMILIES[name][0], tensor, sizes)
+            tensors[tensor] = ("I64" if values.dtype == np.int64 else "BF16", values)
     return tensors
 
 

@@ -293,7 +293,8 @@ def e8m0_tensors(method, module, outputs, inputs):
         (_, codes), (_, scales) = mx_tensors(module, outputs, inputs, 4)
         return {"weight": ("I8", codes.view(np.int8)), "scale": ("F8_E8M0", scales)}
     rows, columns = method["weight_block_size"]
-    scales = random_exponents(module, (math.ceil(outputs / rows), inputs // columns), "F8_E8M0", 100, inputs)
+    blocks = (math.ceil(outputs / rows), math.ceil(inputs / columns))
+    scales = random_exponents(module, blocks, "F8_E8M0", 100, inputs)
     return {"weight": random_fp8(module, (outputs, inputs)), "scale": scales}
 
 
