@@ -26,6 +26,8 @@
 #define SMALL_FILE_BYTES (16 * KIB)
 #define SEGMENT_BYTES (4 * MIB + 4 * KIB)
 
+#define BACKTRACE_SIGNALS "OMPI_MCA_opal_signal"
+
 /* Defaults for Open MPI: a value already in the environment wins. Open MPI 5 ignores variables that it does
  * not know. */
 static const struct {
@@ -47,6 +49,8 @@ static const struct {
     {"OMPI_MCA_odls_base_sigkill_timeout", "0", false},
     /* So that a daemon on a host that is cut off ends within a minute. */
     {"OMPI_MCA_oob_tcp_keepalive_time", "15", false},
+    /* mpirun can crash as it ends a job, and its handler that prints a backtrace can then hang for good. */
+    {BACKTRACE_SIGNALS, "", false},
 };
 
 /* Variables that start like this go to the other hosts too. */
@@ -252,6 +256,10 @@ static void keep_off_the_network(void)
 void mpirun_prepare_rank(void)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    /* Only mpirun does without a backtrace. The coordinator notices a shard that hangs in printing one. */
+    const char *signals = getenv(BACKTRACE_SIGNALS);
+    if (signals && !*signals)
+        unsetenv(BACKTRACE_SIGNALS);
     if (!mpirun_spans_hosts())
         keep_off_the_network();
 }

@@ -64,7 +64,8 @@ static void list_outputs(struct lister *lister, struct block_slice *block)
     for (int32_t group = groups.first; group < groups.first + groups.count; group++) {
         struct tensor_axis rows = axis_in_heads(spec->groups, (struct range){group, 1}, spec->output_rank);
         tensor_id id = list_in_layer(lister, (struct tensor_spec){.parts = {{"self_attn.wo_a", rows}},
-                                                                  .columns = axis_whole(group_width)});
+                                                                  .columns = axis_whole(group_width),
+                                                                  .on_one_shard = true});
         if (group == groups.first)
             block->tensors[COMPRESSED_FIRST_GROUP] = id;
     }

@@ -35,9 +35,9 @@ def all_at_once(server, requests):
 
 
 def pool_option(server, pages):
-    """The option that gives a server with the same model and split a pool of so many pages."""
+    """The options that give a server with the same model and split a pool of so many pages."""
     page_bytes = max(shard["kv_bytes"] for shard in server.shards()) // server.scheduler()["kv_pages"]
-    return "--kv-cache-memory-bytes", pages * page_bytes
+    return "--kv-cache-memory-bytes", pages * page_bytes, "-dcp", 1
 
 
 def sums_in_shared_memory(server):

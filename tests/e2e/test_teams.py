@@ -131,25 +131,25 @@ def kill_in_mid_stream(server, shard):
         os.kill(pid, signal.SIGCONT)
         server.scheduler()
         os.kill(pid, signal.SIGSTOP)
-        return server.scheduler()["steps"] > before["scheduler"]["steps"] + 5
+        now = server.scheduler()
+        return now["steps"] > before["scheduler"]["steps"] + 5 and now["running"] == 16
 
     def is_back():
         replica = server.get("/cluster")["replicas"][0]
         return replica["restarts"] > before["restarts"] and "scheduler" in replica
 
     wait_until(is_under_way, "the streams to get on")
-    assert server.scheduler()["running"] == 16
     os.kill(pid, signal.SIGKILL)
     wait_until(is_back, "the restart")
 
 
 def test_sixteen_streams_of_a_latent_model_come_through_killed_shards(folder, thorough):
     kills = 10 if thorough else 2
-    common = {"max_tokens": 120 * kills, "temperature": 1, "ignore_eos": True, "logprobs": 1, "stream": True}
+    common = {"max_tokens": 300 * kills, "temperature": 1, "ignore_eos": True, "logprobs": 1, "stream": True}
     bodies = [common | {"prompt": tokens(i, 5 + 3 * i), "seed": i} for i in range(16)]
-    longer = ("--hf-overrides", '{"max_position_embeddings": 2048}')
+    longer = ("--hf-overrides", '{"max_position_embeddings": 4096}')
     with (
-        Server(folder("kimi-k2.5"), "-tp", 2, "--threads", 1, *longer) as server,
+        Server(folder("deepseek-v3"), "-tp", 2, "--threads", 1, *longer) as server,
         ThreadPoolExecutor(16) as pool,
     ):
         assert team_of(server) == 2

@@ -55,7 +55,7 @@ def pool_of(name, tokens, stages=1):
     config = {"head_dim": HEAD_SIZE} | CONFIGS[name]
     layers = [family_models.layer_config(config, index) for index in range(config["num_hidden_layers"])]
     elements = sum(2 * layer["num_key_value_heads"] * layer["head_dim"] for layer in layers)
-    return "--kv-cache-memory-bytes", tokens * elements * 2 // stages
+    return "--kv-cache-memory-bytes", tokens * elements * 2 // stages, "-dcp", 1
 
 
 def tokens(seed, count):
