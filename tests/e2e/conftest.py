@@ -24,8 +24,8 @@ SANITIZED_FILES = """
     conversations decoding embeddings every_dialect fuzz_corpus grammar heads http hub huggingface
     image_files image_requests joining kserve limits logs memory_budget metrics quantized_checkpoints
     reasoning recovery request_fields routes run_batch saved_folders senders soak start_errors
-    stream_framing structured_output swift task_settings text_output tokenizer tokenizer_pairs tools
-    web_pages
+    stream_framing structured_output swift task_settings teams text_output tokenizer tokenizer_pairs
+    tools web_pages
 """
 
 
