@@ -9,8 +9,10 @@
 #include "base/log.h"
 #include "coordinator/announce.h"
 #include "coordinator/api/api.h"
+#include "coordinator/api/response_store.h"
 #include "coordinator/speculative_config.h"
 #include "coordinator/task_text.h"
+#include "coordinator/text/tools/detect.h"
 #include "hub/base.h"
 
 /* At shutdown, the loop runs for this long at a time until the last replies have been sent, up to
@@ -285,16 +287,23 @@ static void watch_signals(struct coordinator *coordinator)
     signal(SIGPIPE, SIG_IGN);
 }
 
-static struct reply_syntax choose_syntax(const struct coordinator *coordinator)
+static void detect_format(const struct coordinator *coordinator, struct reply_format *format)
 {
-    const struct coordinator_options *options = coordinator->options;
-    struct reply_syntax syntax = reply_syntax_detect(coordinator->chat_template, coordinator->tokenizer);
-    if (options->call_format != CALLS_NONE)
-        syntax.calls = (enum call_format)options->call_format;
-    if (options->reasoning_parser != REASONING_PARSER_AUTO)
-        syntax.reasoning =
-            options->reasoning_parser == REASONING_PARSER_THINK ? REASONING_OPTIONAL : REASONING_NONE;
-    return syntax;
+    const struct generation_config *generation = &coordinator->generation;
+    size_t count = coordinator->tokenizer ? (size_t)generation->end_token_count : 0;
+    char **end_marks = memory_new(count + 1, sizeof *end_marks);
+    for (size_t i = 0; i < count; i++) {
+        struct buffer text = {0};
+        tokenizer_token_bytes(coordinator->tokenizer, generation->end_tokens[i], &text);
+        end_marks[i] = buffer_release(&text);
+    }
+    reply_format_detect(format, &(struct format_source){coordinator->chat_template, coordinator->tokenizer,
+                                                        (const char *const *)end_marks,
+                                                        coordinator->options->call_parser,
+                                                        coordinator->options->reasoning_parser});
+    for (size_t i = 0; i < count; i++)
+        free(end_marks[i]);
+    free(end_marks);
 }
 
 static void open_api(struct coordinator *coordinator)
@@ -321,8 +330,10 @@ static void open_api(struct coordinator *coordinator)
         .options = options->api,
         .grammars = grammar_compiler_create(coordinator->tokenizer, vocabulary_size, generation->end_tokens,
                                             generation->end_token_count),
-        .syntax = choose_syntax(coordinator),
+        .responses = response_store_create(options->api.stored_response_bytes),
     };
+    detect_format(coordinator, &coordinator->api.model.format);
+    coordinator->api.loop = coordinator->loop;
     grammar_compiler_limit(coordinator->api.model.grammars, (size_t)options->api.limits.schema_bytes);
     coordinator->api.sequences_per_replica = options->engine.max_sequences;
     coordinator->api.workers = workers_create(coordinator->loop);
@@ -375,6 +386,7 @@ void coordinator_destroy(struct coordinator *coordinator)
     if (coordinator->server)
         http_server_destroy(coordinator->server);
     buffer_free(&coordinator->api.event);
+    response_store_destroy(coordinator->api.model.responses);
     if (coordinator->api.telemetry)
         telemetry_destroy(coordinator->api.telemetry);
     if (coordinator->api.engine)

@@ -13,12 +13,6 @@
 #include "coordinator/telemetry/options.h"
 #include "model/tasks/settings.h"
 
-enum reasoning_parser {
-    REASONING_PARSER_AUTO,
-    REASONING_PARSER_NONE,
-    REASONING_PARSER_THINK,
-};
-
 /* Strings are NULL where they were not given. */
 struct coordinator_options {
     const char *model;
@@ -26,8 +20,8 @@ struct coordinator_options {
     const char *tokenizer;
     const char *chat_template;
     const char *template_variables;
-    int32_t call_format;      /* an enum call_format; CALLS_NONE detects it from the chat template */
-    int32_t reasoning_parser; /* an enum reasoning_parser */
+    int32_t call_parser; /* with the next, as in struct format_source */
+    int32_t reasoning_parser;
     const char *generation_source;
     const char *generation_override;
     const char *speculative_config;

@@ -1,6 +1,7 @@
 #include "launcher/options.h"
 
 #include "base/memory.h"
+#include "coordinator/text/tools/formats.h"
 #include "launcher/option_rows.h"
 #include "launcher/vllm_flags.h"
 
@@ -85,12 +86,14 @@ static const struct option table[] = {
            "spell tokens in logprobs as token_id:N", CHANGES(ALL)),
     OPTION("enable-force-include-usage", NULL, SWITCH, SERVER(api.force_usage), NULL,
            "send the usage in every stream"),
+    OPTION("stream-keep-alive", "SECONDS", NUMBER, SERVER(api.keep_alive_seconds), "15",
+           "the longest silence in a Responses or Messages stream", RANGE(0.01, 86400)),
 
     {.help = "Tools and reasoning"},
-    OPTION("tool-call-parser", "auto|hermes|llama3_json|mistral", CHOICE, SERVER(call_format), "auto",
+    OPTION("tool-call-parser", CALL_PARSER_NAMES, CHOICE, SERVER(call_parser), "auto",
            "auto asks the chat template", CHANGES(TOOL)),
-    OPTION("reasoning-parser", "auto|none|qwen3=deepseek_r1", CHOICE, SERVER(reasoning_parser), "auto",
-           "whether <think> is split from content", CHANGES(TEMPLATED)),
+    OPTION("reasoning-parser", REASONING_PARSER_NAMES, CHOICE, SERVER(reasoning_parser), "auto",
+           "how reasoning is split from content", CHANGES(TEMPLATED)),
 
     {.help = "Adapters"},
     OPTION("lora-modules", "NAME=PATH...", TEXTS, SERVER(adapters.modules), NULL,
@@ -194,6 +197,8 @@ static const struct option table[] = {
     OPTION("max-stop-bytes", "BYTES", INTEGER, LIMIT(stop_bytes), "4K", "in each of them", RANGE(1, 1 << 20)),
     OPTION("max-schema-bytes", "BYTES", INTEGER, LIMIT(schema_bytes), "1M",
            "a schema, a pattern, or all enforced tools", RANGE(64, 1 << 28)),
+    OPTION("max-stored-response-bytes", "BYTES", BYTES, SERVER(api.stored_response_bytes), "256M",
+           "responses kept for previous_response_id; the oldest expire", RANGE(1, 0x1p50)),
     OPTION("max-connections", "COUNT", AUTOMATIC, HTTP(limits.connections), "auto",
            "with a request under way; auto is 8192, if open files allow", RANGE(1, 1 << 24)),
     OPTION("max-queue-length", "SEQUENCES", INTEGER, LIMIT(queue_length), "16384",

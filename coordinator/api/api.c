@@ -45,6 +45,13 @@ void api_reply(struct http_exchange *exchange, struct buffer *body)
     http_reply_and_free(exchange, HTTP_OK, body);
 }
 
+void api_send_prepared(struct api *api, struct http_exchange *exchange, void *reply)
+{
+    (void)api;
+    api_reply(exchange, reply);
+    free(reply);
+}
+
 bool api_can_serve(const struct api *api)
 {
     return engine_state(api->engine) == ENGINE_SERVING;
@@ -133,12 +140,27 @@ struct api_job {
     struct api_error error;
 };
 
+static bool choose_model(struct api_job *job)
+{
+    struct api_input *input = &job->input;
+    if (!model_choice_by_path(input->model, job->path_model, &input->chosen, &job->error))
+        return false;
+    if (model_choice_by_body(input->model, input->body, &input->chosen, &job->error))
+        return true;
+    const char *prefix = input->route ? input->route->model_prefix : NULL;
+    const char *name = json_get_string(input->body, "model");
+    if (job->error.status != HTTP_NOTFOUND || !prefix || !name ||
+        strncmp(name, prefix, strlen(prefix)) != 0 || json_get(input->body, "adapter_request"))
+        return false;
+    job->error.status = HTTP_BADREQUEST;
+    return true;
+}
+
 static void prepare_input(void *context)
 {
     struct api_job *job = context;
     struct api_input *input = &job->input;
-    if (model_choice_by_path(input->model, job->path_model, &input->chosen, &job->error) &&
-        model_choice_by_body(input->model, input->body, &input->chosen, &job->error))
+    if (choose_model(job))
         job->prepared = job->handler->prepare(input, &job->error);
     job->needs_fetcher = false;
     adapter_release(input->chosen.adapter);
@@ -267,6 +289,7 @@ static bool read_exchange(struct api_job *job)
         .model = model,
         .route = route_of(job->exchange),
         .query = job->query,
+        .key_number = http_key_number(job->exchange),
     };
     memcpy(job->input.id, http_record_of(job->exchange)->id, sizeof job->input.id);
     return read_tail_length(job) &&
@@ -277,6 +300,8 @@ static bool read_exchange(struct api_job *job)
 
 void api_handle(struct api *api, struct http_exchange *exchange, const struct api_handler *handler)
 {
+    if (route_of(exchange) && route_of(exchange)->id_header)
+        http_add_header(exchange, route_of(exchange)->id_header, "%s", http_record_of(exchange)->id);
     bool starting = engine_state(api->engine) == ENGINE_STARTING;
     if (!starting && !(handler->joins_queue ? api_require_room : api_require_ready)(api, exchange))
         return;

@@ -33,11 +33,13 @@ struct served_model {
     const char *tokenizer_folder;
     struct api_options options;
     struct grammar_compiler *grammars;
-    struct reply_syntax syntax;
+    struct reply_format format;
+    struct response_store *responses; /* it has a lock of its own */
 };
 
 struct api {
     struct served_model model;
+    struct event_base *loop;
     struct engine *engine;
     struct workers *workers;
     struct telemetry *telemetry;
@@ -68,6 +70,9 @@ typedef int api_error_writer(struct buffer *out, int status, const char *message
 struct api_route {
     api_error_writer *write_error;
     const struct dialect *dialect; /* for a route that runs the model */
+    /* Both may be NULL. */
+    const char *model_prefix; /* an unknown `model` that starts with it means the served model */
+    const char *id_header;    /* repeats the request's id */
 };
 
 /* Both write the error in the shape of the exchange's route. */
@@ -98,6 +103,7 @@ struct api_input {
     const struct api_route *route;  /* may be NULL */
     struct model_choice chosen;     /* named by the path or the body */
     char id[HTTP_MAX_ID_BYTES + 1]; /* the exchange's request id */
+    size_t key_number;              /* see http_key_number */
     cJSON *body;
     const char *query; /* may be NULL */
     const char *tail;  /* the bytes after the JSON, in Triton's binary form */
@@ -116,6 +122,8 @@ struct api_handler {
 };
 
 void api_handle(struct api *api, struct http_exchange *exchange, const struct api_handler *handler);
+/* A handler's `finish`, for a `prepare` that returns the whole reply as a new `struct buffer`. */
+void api_send_prepared(struct api *api, struct http_exchange *exchange, void *reply);
 
 /* Parses a request's JSON, or JSON inside one of its strings, within the server's limits. */
 cJSON *api_parse(const struct served_model *model, const char *text, size_t length, struct error *error);
@@ -136,5 +144,6 @@ void api_write_logprob(struct buffer *out, float logprob);
 void status_health(void *api, struct http_exchange *exchange);
 void status_version(void *api, struct http_exchange *exchange);
 void status_models(void *api, struct http_exchange *exchange);
+void status_model(void *api, struct http_exchange *exchange);
 void status_cluster(void *api, struct http_exchange *exchange);
 void status_metrics(void *api, struct http_exchange *exchange);

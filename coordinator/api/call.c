@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/prefetch.h"
 #include "coordinator/api/model_choice.h"
 #include "coordinator/api/report.h"
@@ -21,6 +22,8 @@ struct call {
     size_t foreseen_bytes;            /* of all its inferences */
     size_t running;
     bool with_worker;
+    struct event *keep_alive; /* a repeating timer, or NULL */
+    bool has_sent;            /* since that timer last fired */
     struct buffer out;
 };
 
@@ -33,6 +36,8 @@ static void dispose(struct call *call)
         inference_free(call->inferences.items[i]);
         free(call->inferences.items[i]);
     }
+    if (call->keep_alive)
+        event_free(call->keep_alive);
     free(call->inferences.items);
     buffer_free(&call->out);
     free(call);
@@ -47,11 +52,50 @@ static void on_client_left(void *context)
     dispose(call);
 }
 
+static void send_named_events(struct call *call, struct buffer *events)
+{
+    static const char start[] = "{\"type\":\"";
+    for (char *line = events->data; *line;) {
+        size_t length = strcspn(line, "\n");
+        CHECK(strncmp(line, start, strlen(start)) == 0);
+        const char *name = line + strlen(start);
+        http_stream_named_event(call->exchange, name, strcspn(name, "\""), line, length);
+        line += length + (line[length] == '\n');
+    }
+    call->has_sent = true;
+}
+
 static void send_event(struct call *call, struct buffer *event)
 {
-    if (event->length > 0)
+    if (event->length > 0 && call->route->dialect->names_events)
+        send_named_events(call, event);
+    else if (event->length > 0)
         http_stream_event(call->exchange, event->data, event->length);
     buffer_reuse(event);
+}
+
+/* The timer runs at half the interval, so that no silence is longer than the whole. */
+static void on_keep_alive(evutil_socket_t socket, short events, void *context)
+{
+    (void)socket;
+    (void)events;
+    struct call *call = context;
+    if (!call->has_sent) {
+        call->route->dialect->write_keep_alive(call->inferences.items[0], &call->out);
+        send_event(call, &call->out);
+    } else {
+        call->has_sent = false;
+    }
+}
+
+static void start_keep_alive(struct call *call)
+{
+    if (!call->route->dialect->write_keep_alive || !call->inferences.items[0]->request.stream)
+        return;
+    struct timeval interval = clock_timeval(call->api->model.options.keep_alive_seconds / 2);
+    call->has_sent = true;
+    call->keep_alive = event_new(call->api->loop, -1, EV_PERSIST, on_keep_alive, call);
+    CHECK(call->keep_alive && event_add(call->keep_alive, &interval) == 0);
 }
 
 static void end_stream(struct call *call)
@@ -63,11 +107,19 @@ static void end_stream(struct call *call)
     dispose(call);
 }
 
+static void fail_stream(struct call *call, const struct api_error *failure)
+{
+    if (call->route->dialect->write_failure)
+        call->route->dialect->write_failure(call->inferences.items[0], failure, &call->out);
+    else
+        call->route->write_error(&call->out, failure->status, failure->error.message);
+    end_stream(call);
+}
+
 static void fail(struct call *call, const struct api_error *failure)
 {
     if (http_stream_started(call->exchange)) {
-        call->route->write_error(&call->out, failure->status, failure->error.message);
-        end_stream(call);
+        fail_stream(call, failure);
     } else {
         api_reply_error(call->exchange, failure->status, failure->error.message);
         dispose(call);
@@ -172,6 +224,10 @@ static void start(struct api *api, struct http_exchange *exchange, void *prepare
         on_client_left(call);
         return;
     }
+    if (!call->route->dialect->split && call->inferences.items[0]->failure.status) {
+        fail_stream(call, &call->inferences.items[0]->failure);
+        return;
+    }
     if (!api_require_room(api, exchange)) {
         dispose(call);
         return;
@@ -183,6 +239,7 @@ static void start(struct api *api, struct http_exchange *exchange, void *prepare
     }
     http_on_no_memory(exchange, on_no_memory, call);
     http_on_client_left(exchange, on_client_left, call);
+    start_keep_alive(call);
     for (size_t i = 0; i < call->inferences.count; i++) {
         if (call->inferences.items[i]->failure.status)
             continue;
@@ -258,8 +315,10 @@ static void *prepare(const struct api_input *input, struct api_error *error)
     if (call->route->dialect->split) {
         ok = add_inferences(call, *input, &error->error);
     } else {
-        *error = add_inference(call, input)->failure;
-        ok = error->status == 0;
+        const struct inference *inference = add_inference(call, input);
+        *error = inference->failure;
+        ok = error->status == 0 ||
+             (route->dialect->fails_in_stream && route->dialect->fails_in_stream(inference));
     }
     if (!ok) {
         dispose(call);

@@ -17,6 +17,12 @@ struct dialect {
     void (*write)(struct inference *inference, struct buffer *out);
     /* In a stream: appends the event for the choice's newest token. */
     void (*write_event)(struct inference *inference, struct choice *choice, struct buffer *out);
+    /* In a stream that has been silent for a while: appends events that tell the client to go on waiting. */
+    void (*write_keep_alive)(struct inference *inference, struct buffer *out);
+    /* Appends the events that end a stream which has failed. Without it, the route's error is the event. */
+    void (*write_failure)(struct inference *inference, const struct api_error *failure, struct buffer *out);
+    /* Whether a request that `read` has refused gets its error as a stream, and not as a status. */
+    bool (*fails_in_stream)(const struct inference *inference);
     /* Prefetches the dialect's own memory that `write_event` will use. */
     void (*prefetch_event)(const struct inference *inference, const struct choice *choice);
     /* Called after `write`, for a reply that is not streamed. */
@@ -31,6 +37,9 @@ struct dialect {
     /* Whether the reply repeats the prompt's token ids for each choice. */
     bool (*lists_prompt_ids)(const struct inference *inference);
     bool ends_with_done; /* a stream's last event is [DONE] */
+    /* The dialect writes any number of events at a time, one on each line. Each starts with its `type`, which
+     * is also sent as the event's name. */
+    bool names_events;
 };
 
 /* The input's own route, unless `divert` or `pooled` gives another. */

@@ -1,6 +1,6 @@
 #include "coordinator/api/chat_fit.h"
 
-#include "coordinator/api/chat_rewrites.h"
+#include "coordinator/api/history_rewrites.h"
 
 /* What a template drops, as a set of bits. */
 enum loss {
@@ -13,8 +13,7 @@ enum loss {
     LOSS_SOME_CALLS = 1 << 6, /* some of a message's calls, while others are rendered */
     LOSS_CALLS = 1 << 7,
     LOSS_TOOLS = 1 << 8,
-    LOSS_RAISES = 1 << 9,
-    LOSS_RAISES_ON_TOOLS = 1 << 10, /* the template raises an error, and has no support for tools */
+    LOSS_ORDER = 1 << 9, /* a later system message is moved to the front, which spoils the prefix cache */
 };
 
 struct fitting {
@@ -43,16 +42,16 @@ static unsigned find_losses(const struct fitting *fitting)
 {
     const struct chat_probe *probe = fitting->probe;
     if (probe->failed)
-        return LOSS_RAISES |
-               (chat_template_mentions(fitting->chat->model->chat_template, "tool") ? 0
-                                                                                    : LOSS_RAISES_ON_TOOLS);
+        return 0;
     unsigned losses = probe->loses_tools && fitting->needs_tools ? LOSS_TOOLS : 0;
     const struct message_loss *loss = probe->messages;
     bool opens = true;
     for (const cJSON *message = json_get(fitting->chat->variables, "messages")->child; message;
          message = message->next, loss++) {
-        opens &= message_has_role(message, "system") || message_has_role(message, "developer");
+        opens &= message_is_instruction(message);
         losses |= losses_of_message(message, *loss, opens);
+        if (fitting->chat->is_from_agent && loss->is_moved && !opens && message_is_instruction(message))
+            losses |= LOSS_ORDER;
     }
     return losses;
 }
@@ -71,27 +70,95 @@ static bool rewrite_as_parts(struct chat *chat, const struct chat_probe *probe)
     return shows_more;
 }
 
-/* Keeps the rewrite unless it makes the template raise an error. */
+static struct chat copy_of(const struct chat *chat)
+{
+    struct chat copy = *chat;
+    copy.variables = cJSON_Duplicate(chat->variables, true);
+    return copy;
+}
+
+/* Takes ownership of `rewritten`, and makes it the chat unless the template raises an error on it. */
+static bool adopt(struct fitting *fitting, struct chat rewritten)
+{
+    struct chat_probe probe = {0};
+    chat_probe_run(&probe, &rewritten);
+    if (probe.failed) {
+        cJSON_Delete(rewritten.variables);
+        chat_probe_free(&probe);
+        return false;
+    }
+    cJSON_Delete(fitting->chat->variables);
+    chat_probe_free(fitting->probe);
+    *fitting->chat = rewritten;
+    *fitting->probe = probe;
+    fitting->losses = find_losses(fitting);
+    return true;
+}
+
 static void try_rewrite(struct fitting *fitting, chat_rewrite *rewrite)
 {
-    struct chat *chat = fitting->chat;
-    struct chat rewritten = {chat->model, cJSON_Duplicate(chat->variables, true), chat->as_parts,
-                             chat->has_images};
-    struct chat_probe probe = {0};
-    if (rewrite(&rewritten, fitting->probe)) {
-        chat_probe_run(&probe, &rewritten);
-        if (!probe.failed || fitting->probe->failed) {
-            struct chat older = *chat;
-            struct chat_probe older_probe = *fitting->probe;
-            *chat = rewritten;
-            *fitting->probe = probe;
-            rewritten = older;
-            probe = older_probe;
-            fitting->losses = find_losses(fitting);
-        }
+    struct chat rewritten = copy_of(fitting->chat);
+    if (rewrite(&rewritten, fitting->probe))
+        adopt(fitting, rewritten);
+    else
+        cJSON_Delete(rewritten.variables);
+}
+
+/* For a template that raises an error. The mildest comes first. */
+static chat_rewrite *const error_remedies[] = {
+    rewrite_join_system_messages, rewrite_call_ids,
+    rewrite_complete_tools,       rewrite_damaged_arguments,
+    rewrite_developer_as_system,  rewrite_text_into_reasoning,
+    rewrite_one_call_per_message, rewrite_add_empty_reasoning,
+    rewrite_join_user_turns,      rewrite_user_into_result,
+    rewrite_later_system_as_user, rewrite_system_as_user,
+    rewrite_calls_as_text,        rewrite_results_as_user,
+    rewrite_tools_as_text,
+};
+
+/* `*chosen` has a bit for each remedy. If the template accepts the result, it becomes the chat, and `*chosen`
+ * keeps only the remedies that changed something. */
+static bool try_remedies(struct fitting *fitting, const struct chat *original, unsigned *chosen)
+{
+    struct chat rewritten = copy_of(original);
+    unsigned used = 0;
+    for (size_t i = 0; i < COUNT_OF(error_remedies); i++)
+        if (*chosen >> i & 1 && error_remedies[i](&rewritten, NULL))
+            used |= 1U << i;
+    if (!used)
+        cJSON_Delete(rewritten.variables);
+    if (!used || !adopt(fitting, rewritten))
+        return false;
+    *chosen = used;
+    return true;
+}
+
+/* An error does not say which part of the chat caused it. So all remedies are applied, and then each is left
+ * out if the template can do without it, the harshest first. */
+static void avoid_error(struct fitting *fitting)
+{
+    struct chat original = copy_of(fitting->chat);
+    unsigned chosen = ~0U;
+    bool is_accepted = try_remedies(fitting, &original, &chosen);
+    if (!is_accepted && json_get(original.variables, "tools")) {
+        /* The last remedy takes `tools` away, and a template that is only for tools cannot do without. */
+        chosen &= ~(1U << (COUNT_OF(error_remedies) - 1));
+        is_accepted = try_remedies(fitting, &original, &chosen);
     }
-    cJSON_Delete(rewritten.variables);
-    chat_probe_free(&probe);
+    for (size_t i = COUNT_OF(error_remedies); is_accepted && i-- > 0;) {
+        unsigned fewer = chosen & ~(1U << i);
+        if (fewer != chosen && try_remedies(fitting, &original, &fewer))
+            chosen = fewer;
+    }
+    cJSON_Delete(original.variables);
+}
+
+static bool has_calls(const cJSON *messages)
+{
+    const cJSON *message = messages->child;
+    while (message && !chat_calls_of(message))
+        message = message->next;
+    return message;
 }
 
 static bool has_developer(const cJSON *messages)
@@ -106,6 +173,36 @@ static bool knows_developer(const struct chat_template *template)
 {
     return chat_template_mentions(template, "\"developer\"") ||
            chat_template_mentions(template, "'developer'");
+}
+
+/* These rewrites are for faults that no probe would show. A template that prints any role's name would show a
+ * word that the model was never trained on, and one that lists arguments may skip those that are no object.
+ */
+static void rewrite_for_model(struct chat *chat)
+{
+    const struct reply_format *format = &chat->model->format;
+    const cJSON *messages = json_get(chat->variables, "messages");
+    bool calls = has_calls(messages);
+    const struct {
+        bool applies;
+        chat_rewrite *rewrite;
+    } rewrites[] = {
+        {has_developer(messages) && !knows_developer(chat->model->chat_template),
+         rewrite_developer_as_system},
+        {calls && format->calls.ids == IDS_NAMED, rewrite_call_ids},
+        {calls && *format->calls.key, rewrite_damaged_arguments},
+        {calls && format->arguments_as_text, rewrite_arguments_as_text},
+    };
+    bool owns_messages = false;
+    for (size_t i = 0; i < COUNT_OF(rewrites); i++) {
+        if (!rewrites[i].applies)
+            continue;
+        if (!owns_messages)
+            json_set(chat->variables, "messages",
+                     cJSON_Duplicate(json_get(chat->variables, "messages"), true));
+        owns_messages = true;
+        rewrites[i].rewrite(chat, NULL);
+    }
 }
 
 static bool check_losses(const struct fitting *fitting, struct error *error)
@@ -138,8 +235,8 @@ bool chat_fit(struct chat *chat, bool needs_tools, struct chat_probe *probe, str
         unsigned losses;
         chat_rewrite *rewrite;
     } remedies[] = {
-        {LOSS_RAISES | LOSS_OPENING, rewrite_join_system_messages},
-        {LOSS_RAISES_ON_TOOLS, rewrite_results_as_user},
+        {LOSS_OPENING, rewrite_join_system_messages},
+        {LOSS_ORDER, rewrite_later_system_as_user},
         {LOSS_OTHER_TEXT, rewrite_as_parts},
         {LOSS_DEVELOPER, rewrite_developer_as_system},
         {LOSS_SYSTEM, rewrite_system_as_user},
@@ -154,13 +251,10 @@ bool chat_fit(struct chat *chat, bool needs_tools, struct chat_probe *probe, str
         {LOSS_TOOLS, rewrite_tools_as_text},
     };
     struct fitting fitting = {chat, probe, needs_tools, 0};
-    /* A template that prints any role's name would show a word that the model was never trained on. */
-    if (has_developer(json_get(chat->variables, "messages")) &&
-        !knows_developer(chat->model->chat_template)) {
-        json_set(chat->variables, "messages", cJSON_Duplicate(json_get(chat->variables, "messages"), true));
-        rewrite_developer_as_system(chat, probe);
-    }
+    rewrite_for_model(chat);
     chat_probe_run(probe, chat);
+    if (probe->failed)
+        avoid_error(&fitting);
     fitting.losses = find_losses(&fitting);
     for (size_t i = 0; i < COUNT_OF(remedies); i++)
         if (fitting.losses & remedies[i].losses)

@@ -5,27 +5,26 @@
 #include "base/prefetch.h"
 
 struct chat_message {
-    struct reply_parts parts;
+    struct reply_items items;
     struct reply_parser *parser;
-    enum call_format format;
+    const struct request *request;
+    size_t first_item;  /* the items before it have been written in full */
+    size_t first_call;  /* how many of those are calls */
     size_t begun_calls; /* the calls whose names have been written */
 };
 
-struct chat_message *chat_message_create(const struct output_format *format, const struct reply_start *start,
-                                         const struct buffer *echo)
+struct chat_message *chat_message_create(const struct request *request, const struct buffer *echo)
 {
     struct chat_message *message = memory_new(1, sizeof *message);
-    struct reply_syntax syntax = format->syntax;
-    if (start->continues && echo->length > 0) {
-        syntax.reasoning = start->before_message.state;
-        syntax.reasoning_matched = start->before_message.matched;
-    }
-    message->parser = reply_parser_create(syntax, format->tools, &message->parts);
-    if (start->continues)
+    struct reply_syntax syntax = request->format.syntax;
+    if (request->start.continues && echo->length > 0)
+        syntax.reasoning = request->start.before_message;
+    message->request = request;
+    message->parser = reply_parser_create(syntax, request->format.tools, &message->items);
+    if (request->start.continues)
         reply_parser_feed(message->parser, echo->data, echo->length);
-    else
-        buffer_append(&message->parts.content, echo->data, echo->length);
-    message->format = format->syntax.calls;
+    else if (echo->length > 0)
+        buffer_append(reply_items_extend(&message->items, ITEM_TEXT), echo->data, echo->length);
     return message;
 }
 
@@ -34,14 +33,15 @@ void chat_message_free(struct chat_message *message)
     if (!message)
         return;
     reply_parser_free(message->parser);
-    reply_parts_free(&message->parts);
+    reply_items_free(&message->items);
     free(message);
 }
 
 void chat_message_prefetch(const struct chat_message *message)
 {
     PREFETCH(message);
-    prefetch_buffer_end(&message->parts.content);
+    if (message->items.count > 0)
+        prefetch_buffer_end(&message->items.items[message->items.count - 1].text);
     prefetch_bytes(message->parser, CACHE_LINE_BYTES);
 }
 
@@ -55,7 +55,7 @@ void chat_message_add(struct chat_message *message, const char *text, size_t len
 
 bool chat_message_has_calls(const struct chat_message *message)
 {
-    return message->parts.calls.count > 0;
+    return message->items.call_count > 0;
 }
 
 static void write_member(const char *before, const struct buffer *text, struct buffer *out)
@@ -65,11 +65,11 @@ static void write_member(const char *before, const struct buffer *text, struct b
 }
 
 /* Mistral's templates accept only ids of nine letters and digits. */
-static void write_id(enum call_format format, struct buffer *out)
+static void write_id(bool is_short, struct buffer *out)
 {
     static const char symbols[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
-    buffer_append_string(out, format == CALLS_MISTRAL ? "\"id\":\"" : "\"id\":\"call_");
-    for (int part = format == CALLS_MISTRAL ? 1 : 2; part > 0; part--) {
+    buffer_append_string(out, is_short ? "\"id\":\"" : "\"id\":\"call_");
+    for (int part = is_short ? 1 : 2; part > 0; part--) {
         uint64_t bits = api_random();
         for (int i = 0; i < 9; i++, bits /= sizeof symbols - 1)
             buffer_append_byte(out, symbols[bits % (sizeof symbols - 1)]);
@@ -80,41 +80,70 @@ static void write_id(enum call_format format, struct buffer *out)
 static void write_calls(struct chat_message *message, bool delta, struct buffer *out)
 {
     size_t written = 0;
-    /* Only the latest call can have grown. */
-    size_t first = message->begun_calls ? message->begun_calls - 1 : 0;
-    for (size_t index = first; index < message->parts.calls.count; index++) {
-        struct tool_call *call = &message->parts.calls.items[index];
+    size_t next_index = message->first_call;
+    for (size_t i = message->first_item; i < message->items.count; i++) {
+        const struct reply_item *call = &message->items.items[i];
+        if (call->kind != ITEM_CALL)
+            continue;
+        size_t index = next_index++;
         bool is_new = index >= message->begun_calls;
-        if (!is_new && call->arguments.length == 0)
+        if (!is_new && call->text.length == 0)
             continue;
         buffer_append_string(out, written++ ? ",{" : ",\"tool_calls\":[{");
         if (delta)
             buffer_printf(out, "\"index\":%zu,", index);
         if (is_new) {
-            write_id(message->format, out);
+            write_id(message->request->format.syntax.calls->ids == IDS_SHORT, out);
             buffer_append_string(out, ",\"type\":\"function\",\"function\":{\"name\":");
             json_write_string(out, call->name);
         }
-        write_member(is_new ? ",\"arguments\":" : "\"function\":{\"arguments\":", &call->arguments, out);
+        write_member(is_new ? ",\"arguments\":" : "\"function\":{\"arguments\":", &call->text, out);
         buffer_append_string(out, "}}");
-        buffer_truncate(&call->arguments, 0);
     }
     buffer_append_string(out, written ? "]" : "");
-    message->begun_calls = message->parts.calls.count;
+    message->begun_calls = message->items.call_count;
+}
+
+/* The new text of one kind. It mostly lies in one item, and is joined in `joined` otherwise. */
+static const struct buffer *new_text(const struct chat_message *message, enum item_kind kind,
+                                     struct buffer *joined)
+{
+    const struct reply_items *items = &message->items;
+    if (message->first_item + 1 == items->count && items->items[message->first_item].kind == kind)
+        return &items->items[message->first_item].text;
+    for (size_t i = message->first_item; i < items->count; i++)
+        if (items->items[i].kind == kind)
+            buffer_append(joined, items->items[i].text.data, items->items[i].text.length);
+    return joined;
+}
+
+/* Only the last item can grow, so the others are done with. */
+static void forget_written(struct chat_message *message)
+{
+    struct reply_items *items = &message->items;
+    for (; message->first_item + 1 < items->count; message->first_item++) {
+        message->first_call += items->items[message->first_item].kind == ITEM_CALL;
+        buffer_free(&items->items[message->first_item].text);
+    }
+    if (items->count > 0)
+        buffer_truncate(&items->items[message->first_item].text, 0);
 }
 
 void chat_message_write(struct chat_message *message, bool delta, struct buffer *out)
 {
-    struct reply_parts *parts = &message->parts;
-    if (parts->content.length == 0 && (parts->calls.count > 0 || parts->reasoning.length > 0))
+    struct buffer joined[2] = {0};
+    const struct buffer *content = new_text(message, ITEM_TEXT, &joined[0]);
+    const struct buffer *reasoning = new_text(message, ITEM_REASONING, &joined[1]);
+    if (content->length == 0 && (message->items.call_count > 0 || reasoning->length > 0))
         buffer_append_string(out, "\"content\":null");
     else
-        write_member("\"content\":", &parts->content, out);
-    if (parts->reasoning.length > 0) { /* clients read one name or the other, so both are sent */
-        write_member(",\"reasoning_content\":", &parts->reasoning, out);
-        write_member(",\"reasoning\":", &parts->reasoning, out);
+        write_member("\"content\":", content, out);
+    if (reasoning->length > 0 && message->request->shows_reasoning) { /* clients read one name or the other */
+        write_member(",\"reasoning_content\":", reasoning, out);
+        write_member(",\"reasoning\":", reasoning, out);
     }
     write_calls(message, delta, out);
-    buffer_truncate(&parts->content, 0);
-    buffer_truncate(&parts->reasoning, 0);
+    forget_written(message);
+    buffer_free(&joined[0]);
+    buffer_free(&joined[1]);
 }

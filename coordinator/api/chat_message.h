@@ -1,14 +1,13 @@
 /* The assistant's message in OpenAI's shape: content, reasoning and tool calls, whole or as deltas. */
 #pragma once
 
-#include "coordinator/api/output_format.h"
+#include "coordinator/api/request.h"
 #include "coordinator/text/tools/parser.h"
 
 struct chat_message;
 
-/* The message begins with the text that `echo` repeats. The format must outlive it. */
-struct chat_message *chat_message_create(const struct output_format *format, const struct reply_start *start,
-                                         const struct buffer *echo);
+/* The message begins with the text that `echo` repeats. The request must outlive it. */
+struct chat_message *chat_message_create(const struct request *request, const struct buffer *echo);
 /* Accepts NULL. */
 void chat_message_free(struct chat_message *message);
 

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/numbers.h"
 #include "coordinator/api/fields.h"
 #include "coordinator/api/message_content.h"
 
@@ -38,7 +39,7 @@ struct mark {
         MARK_FUNCTION_CALL
     } kind;
     size_t message;
-    bool shown;
+    size_t place; /* 0 if the prompt lacks it; otherwise its first offset there, plus one */
 };
 
 struct marks {
@@ -76,6 +77,9 @@ static cJSON *mark_function(const cJSON *item, struct marks *marks, struct mark 
         return named;
     cJSON *copy = shallow_copy(item);
     json_set(copy, "function", named);
+    const char *id = json_get_string(item, "id");
+    if (id && strncmp(id, "functions.", strlen("functions.")) == 0) /* the id may stand for the name */
+        json_set(copy, "id", cJSON_Duplicate(json_get(named, "name"), false));
     return copy;
 }
 
@@ -105,10 +109,10 @@ static cJSON *mark_messages(const cJSON *messages, struct marks *marks)
         cJSON *copy = shallow_copy(message);
         const char *text = json_get_string(message, "content");
         if (text[strspn(text, " \n\t\r")])
-            json_set(copy, "content", new_mark(marks, (struct mark){MARK_TEXT, index, false}));
-        mark_member(copy, "tool_calls", marks, (struct mark){MARK_CALL, index, false});
-        mark_member(copy, "tools", marks, (struct mark){MARK_OWN_TOOLS, index, false});
-        mark_member(copy, "function_call", marks, (struct mark){MARK_FUNCTION_CALL, index, false});
+            json_set(copy, "content", new_mark(marks, (struct mark){MARK_TEXT, index, 0}));
+        mark_member(copy, "tool_calls", marks, (struct mark){MARK_CALL, index, 0});
+        mark_member(copy, "tools", marks, (struct mark){MARK_OWN_TOOLS, index, 0});
+        mark_member(copy, "function_call", marks, (struct mark){MARK_FUNCTION_CALL, index, 0});
         CHECK(cJSON_AddItemToArray(copies, copy));
     }
     return copies;
@@ -140,8 +144,8 @@ static void find_marks(const struct buffer *text, struct marks *marks)
         const char *first = at + strlen(MARK_PREFIX);
         memcpy(digits, first, strnlen(first, MARK_DIGITS));
         size_t number = strtoul(digits, NULL, 10);
-        if (number < marks->count)
-            marks->items[number].shown = true;
+        if (number < marks->count && !marks->items[number].place)
+            marks->items[number].place = (size_t)(at - text->data) + 1;
     }
 }
 
@@ -172,7 +176,8 @@ void chat_probe_run(struct chat_probe *probe, const struct chat *chat)
     const cJSON *tools = json_get(chat->variables, "tools");
     const cJSON *documents = json_get(chat->variables, "documents");
     struct marks marks = {0};
-    struct chat marked = {chat->model, shallow_copy(chat->variables), chat->as_parts, chat->has_images};
+    struct chat marked = *chat;
+    marked.variables = shallow_copy(chat->variables);
     json_set(marked.variables, "messages", mark_messages(messages, &marks));
     if (tools && cJSON_IsArray(tools))
         json_set(marked.variables, "tools", mark_functions(tools, &marks, (struct mark){.kind = MARK_TOOL}));
@@ -185,9 +190,14 @@ void chat_probe_run(struct chat_probe *probe, const struct chat *chat)
     size_t count = (size_t)cJSON_GetArraySize(messages);
     probe->messages = memory_new(count, sizeof *probe->messages);
     find_marks(&probe->text, &marks);
+    size_t farthest = 0;
     for (size_t i = 0; !probe->failed && i < marks.count; i++) {
         const struct mark *mark = &marks.items[i];
-        if (mark->shown)
+        if (mark->kind == MARK_TEXT && mark->place) {
+            probe->messages[mark->message].is_moved = mark->place < farthest;
+            farthest = MAX(farthest, mark->place);
+        }
+        if (mark->place)
             continue;
         probe->messages[mark->message].text |= mark->kind == MARK_TEXT;
         probe->messages[mark->message].calls += mark->kind == MARK_CALL;

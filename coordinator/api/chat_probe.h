@@ -7,9 +7,12 @@
 /* What a chat template is given. */
 struct chat {
     const struct served_model *model;
-    cJSON *variables; /* all template variables; each of `messages` has strings in `role` and `content` */
-    bool as_parts;    /* the template gets each content as a list of parts */
-    bool has_images;  /* otherwise an image's tag in the text is only text */
+    cJSON *variables;   /* all template variables; each of `messages` has strings in `role` and `content` */
+    bool as_parts;      /* the template gets each content as a list of parts */
+    bool has_images;    /* otherwise an image's tag in the text is only text */
+    bool is_from_agent; /* see struct conversation */
+    bool
+        joins_turns; /* where the template refuses them apart. In a plain chat that is the sender's mistake */
 };
 
 bool chat_render(const struct chat *chat, struct buffer *out, struct error *error);
@@ -17,6 +20,7 @@ bool chat_render(const struct chat *chat, struct buffer *out, struct error *erro
 struct message_loss {
     bool text;
     size_t calls;
+    bool is_moved; /* its text stands before that of an earlier message */
 };
 
 struct chat_probe {

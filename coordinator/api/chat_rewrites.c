@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "coordinator/text/tools/call_writer.h"
+
 #define PARAGRAPH "\n\n"
 
 bool message_has_role(const cJSON *message, const char *role)
@@ -32,7 +34,7 @@ static void append_paragraph(struct buffer *out, const char *text)
     buffer_append_string(out, text);
 }
 
-static bool is_instruction(const cJSON *message)
+bool message_is_instruction(const cJSON *message)
 {
     return message_has_role(message, "system") || message_has_role(message, "developer");
 }
@@ -42,10 +44,9 @@ static bool is_user(const cJSON *message)
     return message_has_role(message, "user");
 }
 
-/* Merges the messages that follow `first` into it, as long as both satisfy `is_of_kind`. */
-static bool join_run(cJSON *messages, cJSON *first, bool (*is_of_kind)(const cJSON *))
+bool message_absorb(cJSON *messages, cJSON *first, bool (*is_of_kind)(const cJSON *))
 {
-    if (!is_of_kind(first) || !is_of_kind(first->next))
+    if (!is_of_kind(first->next))
         return false;
     struct buffer text = {0};
     append_paragraph(&text, text_of(first));
@@ -57,11 +58,19 @@ static bool join_run(cJSON *messages, cJSON *first, bool (*is_of_kind)(const cJS
     return true;
 }
 
-/* Many templates insist that the user and the assistant take turns. */
-static void join_user_turns(cJSON *messages)
+static bool join_run(cJSON *messages, cJSON *first, bool (*is_of_kind)(const cJSON *))
 {
-    for (cJSON *message = messages->child; message; message = message->next)
-        join_run(messages, message, is_user);
+    return is_of_kind(first) && message_absorb(messages, first, is_of_kind);
+}
+
+/* Many templates insist that the user and the assistant take turns. */
+bool rewrite_join_user_turns(struct chat *chat, const struct chat_probe *probe)
+{
+    (void)probe;
+    bool changed = false;
+    for (cJSON *message = messages_of(chat)->child; chat->joins_turns && message; message = message->next)
+        changed |= join_run(messages_of(chat), message, is_user);
+    return changed;
 }
 
 static void set_role(cJSON *message, const char *role)
@@ -85,42 +94,76 @@ bool rewrite_developer_as_system(struct chat *chat, const struct chat_probe *pro
 bool rewrite_join_system_messages(struct chat *chat, const struct chat_probe *probe)
 {
     (void)probe;
-    return join_run(messages_of(chat), messages_of(chat)->child, is_instruction);
+    return join_run(messages_of(chat), messages_of(chat)->child, message_is_instruction);
+}
+
+/* Returns whether the message is to become the user's, and then may have changed its text. */
+typedef bool conversion(cJSON *message, const struct message_loss *loss);
+
+/* Goes through the messages from `first` on; `loss` is NULL or has an entry for each. A message that becomes
+ * the user's is joined to the user's messages beside it. Others stay apart, as they were in earlier turns. */
+static bool give_to_user(struct chat *chat, cJSON *first, const struct message_loss *loss,
+                         conversion *convert)
+{
+    bool changed = false;
+    cJSON *run = NULL; /* the first of the user's messages that stand just before this one */
+    bool joins = false;
+    for (cJSON *message = first; message; message = message->next) {
+        if (convert(message, loss ? loss++ : NULL)) {
+            set_role(message, "user");
+            changed = joins = true;
+        }
+        if (is_user(message)) {
+            run = run ? run : message;
+            continue;
+        }
+        if (joins)
+            join_run(messages_of(chat), run, is_user);
+        run = NULL;
+        joins = false;
+    }
+    if (joins)
+        join_run(messages_of(chat), run, is_user);
+    return changed;
+}
+
+static bool is_lost_instruction(cJSON *message, const struct message_loss *loss)
+{
+    return (!loss || loss->text) && message_is_instruction(message);
 }
 
 bool rewrite_system_as_user(struct chat *chat, const struct chat_probe *probe)
 {
-    bool changed = false;
-    const struct message_loss *loss = probe->messages;
-    for (cJSON *message = messages_of(chat)->child; message; message = message->next, loss++) {
-        if (loss->text && is_instruction(message)) {
-            set_role(message, "user");
-            changed = true;
-        }
-    }
-    join_user_turns(messages_of(chat));
-    return changed;
+    return give_to_user(chat, messages_of(chat)->child, probe ? probe->messages : NULL, is_lost_instruction);
 }
 
-/* A model without a tool-call format is given Llama's, which is bare JSON. */
-static enum call_format format_of(const struct chat *chat)
+bool rewrite_later_system_as_user(struct chat *chat, const struct chat_probe *probe)
 {
-    return chat->model->syntax.calls == CALLS_NONE ? CALLS_LLAMA3 : chat->model->syntax.calls;
+    (void)probe;
+    cJSON *message = messages_of(chat)->child;
+    while (message_is_instruction(message))
+        message = message->next;
+    return give_to_user(chat, message, NULL, is_lost_instruction);
 }
 
-static void open_calls(enum call_format format, struct buffer *out)
+static const struct call_format *format_of(const struct chat *chat)
 {
-    const struct call_marks *marks = call_marks_of(format);
-    buffer_printf(out, "%s%s", format == CALLS_LLAMA3 ? "" : marks->opener, marks->lead);
+    return reply_format_calls_to_write(&chat->model->format);
 }
 
-static void close_calls(enum call_format format, struct buffer *out)
+static void write_sample_call(const struct call_format *format, struct buffer *out)
 {
-    buffer_printf(out, "%s%s", call_marks_of(format)->trail, call_marks_of(format)->closer);
+    bool is_json = format->style == ARGUMENTS_IN_OBJECT || format->style == ARGUMENTS_JSON;
+    const char *sample = is_json ? "[{\"name\": \"NAME\", \"arguments\": \"JSON_OBJECT\"}]"
+                                 : "[{\"name\": \"NAME\", \"arguments\": {\"KEY\": \"VALUE\"}}]";
+    struct error ignored;
+    cJSON *calls = json_parse(sample, strlen(sample), &ignored);
+    call_writer_write(format, calls, out);
+    cJSON_Delete(calls);
 }
 
 /* json_write_value writes a NUL as an escape, so the result is a valid cJSON string. */
-static void describe_tools(const cJSON *tools, enum call_format format, struct buffer *out)
+static void describe_tools(const cJSON *tools, const struct call_format *format, struct buffer *out)
 {
     buffer_append_string(out, "You can call these functions:\n");
     for (const cJSON *tool = tools->child; tool; tool = tool->next) {
@@ -128,9 +171,7 @@ static void describe_tools(const cJSON *tools, enum call_format format, struct b
         buffer_append_byte(out, '\n');
     }
     buffer_append_string(out, "\nTo call one, reply in this form:\n");
-    open_calls(format, out);
-    buffer_printf(out, "{\"name\": NAME, \"%s\": JSON_OBJECT}", call_marks_of(format)->arguments_key);
-    close_calls(format, out);
+    write_sample_call(format, out);
 }
 
 bool rewrite_tools_as_text(struct chat *chat, const struct chat_probe *probe)
@@ -138,7 +179,7 @@ bool rewrite_tools_as_text(struct chat *chat, const struct chat_probe *probe)
     (void)probe;
     const cJSON *tools = json_get(chat->variables, "tools");
     cJSON *message = messages_of(chat)->child;
-    while (message && !is_instruction(message) && !is_user(message))
+    while (message && !message_is_instruction(message) && !is_user(message))
         message = message->next;
     if (!tools || !message)
         return false;
@@ -153,31 +194,6 @@ bool rewrite_tools_as_text(struct chat *chat, const struct chat_probe *probe)
     return true;
 }
 
-static void write_calls(const cJSON *calls, enum call_format format, struct buffer *out)
-{
-    const struct call_marks *marks = call_marks_of(format);
-    open_calls(format, out);
-    for (const cJSON *call = calls->child; call; call = call->next) {
-        const cJSON *function = json_get(call, "function") ? json_get(call, "function") : call;
-        buffer_append_string(out, "{\"name\": ");
-        json_write_value(out, json_get(function, "name"));
-        buffer_printf(out, ", \"%s\": ", marks->arguments_key);
-        if (json_get(function, "arguments"))
-            json_write_value(out, json_get(function, "arguments"));
-        else
-            buffer_append_string(out, "{}");
-        buffer_append_byte(out, '}');
-        if (call->next && marks->separator) {
-            buffer_printf(out, "%s ", marks->separator);
-        } else if (call->next) {
-            close_calls(format, out);
-            buffer_append_byte(out, '\n');
-            open_calls(format, out);
-        }
-    }
-    close_calls(format, out);
-}
-
 bool rewrite_calls_as_text(struct chat *chat, const struct chat_probe *probe)
 {
     (void)probe;
@@ -187,7 +203,7 @@ bool rewrite_calls_as_text(struct chat *chat, const struct chat_probe *probe)
             continue;
         struct buffer text = {0};
         buffer_printf(&text, "%s%s", text_of(message), *text_of(message) ? "\n" : "");
-        write_calls(chat_calls_of(message), format_of(chat), &text);
+        call_writer_write(format_of(chat), chat_calls_of(message), &text);
         set_text(message, &text);
         json_set(message, "tool_calls", cJSON_CreateNull());
         changed = true;
@@ -195,21 +211,21 @@ bool rewrite_calls_as_text(struct chat *chat, const struct chat_probe *probe)
     return changed;
 }
 
+static bool wrap_result(cJSON *message, const struct message_loss *loss)
+{
+    (void)loss;
+    if (!message_has_role(message, "tool"))
+        return false;
+    struct buffer text = {0};
+    buffer_printf(&text, "<tool_response>\n%s\n</tool_response>", text_of(message));
+    set_text(message, &text);
+    return true;
+}
+
 bool rewrite_results_as_user(struct chat *chat, const struct chat_probe *probe)
 {
     (void)probe;
-    bool changed = false;
-    for (cJSON *message = messages_of(chat)->child; message; message = message->next) {
-        if (!message_has_role(message, "tool"))
-            continue;
-        struct buffer text = {0};
-        buffer_printf(&text, "<tool_response>\n%s\n</tool_response>", text_of(message));
-        set_text(message, &text);
-        set_role(message, "user");
-        changed = true;
-    }
-    join_user_turns(messages_of(chat));
-    return changed;
+    return give_to_user(chat, messages_of(chat)->child, NULL, wrap_result);
 }
 
 /* Takes ownership of `call`, which may be NULL. */

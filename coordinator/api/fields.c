@@ -19,6 +19,46 @@ bool field_is_empty(const cJSON *value)
            (cJSON_IsString(value) && !*value->valuestring);
 }
 
+bool field_is_word(const cJSON *value, const char *word)
+{
+    return value && cJSON_IsString(value) && strcmp(value->valuestring, word) == 0;
+}
+
+bool field_check_object(const cJSON *object, const char *name, struct error *error)
+{
+    return !json_get(object, name) || cJSON_IsObject(json_get(object, name)) ||
+           FAIL(error, "%s must be an object", name);
+}
+
+bool field_read_thinking_budget(struct request *request, const cJSON *value, struct error *error)
+{
+    int64_t tokens;
+    if (!json_to_integer(value, &tokens) || tokens < -1)
+        return FAIL(error, "thinking_token_budget must be a whole number, 0 or more, or -1 for no limit");
+    request->thinking_tokens = (int32_t)MIN(tokens, INT32_MAX);
+    return tokens < 0 || reply_format_reasons(&request->model->format) ||
+           FAIL(error,
+                "thinking_token_budget needs a model that reasons; leave it out, or start the server with "
+                "--reasoning-parser");
+}
+
+static bool read_bad_words(struct request *request, const cJSON *value, struct error *error)
+{
+    const struct served_model *model = request->model;
+    bool ok = cJSON_IsArray(value) || FAIL(error, "bad_words must be a list of strings");
+    for (const cJSON *item = value->child; ok && item; item = item->next) {
+        struct buffer word = {0};
+        if (cJSON_IsString(item))
+            json_unpack_text(&word, item->valuestring);
+        ok = (cJSON_IsString(item) || FAIL(error, "bad_words must be a list of strings")) &&
+             prompt_require_tokenizer(model, error) &&
+             bad_words_add(&request->bad_words, model->tokenizer, model->vocabulary_size, buffer_text(&word),
+                           word.length, error);
+        buffer_free(&word);
+    }
+    return ok;
+}
+
 /* OpenAI's seeds are signed, and those of TGI and KServe are not. */
 bool field_read_seed(struct request *request, const cJSON *value, struct error *error)
 {
@@ -170,7 +210,7 @@ static const struct field shared_fields[] = {
     SWITCH("early_stopping", GENERATION(beams.early_stopping)),
     REFUSED("typical_p", "1"),
     REFUSED("no_repeat_ngram_size", "0"),
-    REFUSED("bad_words", NULL),
+    CUSTOM("bad_words", read_bad_words),
     REFUSED("truncation_side", "\"left\""),
     {0},
 };

@@ -65,10 +65,15 @@ bool fields_read_table(struct request *request, const struct field *table, const
 
 /* Whether `value` is absent, null, false, or has nothing in it. */
 bool field_is_empty(const cJSON *value);
+/* Whether `value`, which may be NULL, is this string. */
+bool field_is_word(const cJSON *value, const char *word);
+/* Fails unless the member is absent or an object. */
+bool field_check_object(const cJSON *object, const char *name, struct error *error);
 
 /* Readers of shared fields, for dialects that give those fields other names. */
 field_reader field_read_cache_salt;
 field_reader field_read_request_id; /* the request must be part of a `struct inference` */
 field_reader field_read_seed;
 field_reader field_read_stops;
+field_reader field_read_thinking_budget;
 field_reader field_read_stop_tokens; /* one id, or a list */

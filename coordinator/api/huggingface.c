@@ -43,7 +43,12 @@ static bool read_grammar(struct request *request, const cJSON *value, struct err
 {
     output_format_free(&request->format);
     request->format = (struct output_format){0};
-    return output_format_read_typed(&request->format, request->model, value, error);
+    struct answer_form form = {.model = request->model};
+    output_format_free(&request->format);
+    bool ok = answer_form_read_typed(&form, "grammar", value, error) &&
+              output_format_make(&request->format, &form, NULL, NULL, error);
+    answer_form_free(&form);
+    return ok;
 }
 
 /* These replace the model's own end tokens. */
@@ -159,15 +164,19 @@ static bool add_chat(struct request *request, cJSON *messages, struct error *err
         json_write_value(api_next_item(&history), message);
     buffer_append_string(api_next_item(&history), "{\"role\":\"assistant\",\"content\":");
 
-    cJSON *body = cJSON_CreateObject();
-    CHECK(cJSON_AddItemReferenceToObject(body, "messages", messages) &&
-          cJSON_AddBoolToObject(body, "continue_final_message", continues));
-    bool ok = request_add_chat(request, body, "assistant", error);
+    struct conversation conversation;
+    conversation_init(&conversation, request->model);
+    conversation.continues = continues;
+    conversation.add_generation_prompt = !continues;
+    bool ok = conversation_use_messages(&conversation, messages, error) &&
+              request_add_chat(request, &conversation, error);
+    if (ok)
+        request_echo_last(request, &conversation, "assistant");
     if (ok && request->echo)
         request->prompts.items[request->prompts.count - 1].history = history;
     else
         buffer_free(&history);
-    cJSON_Delete(body);
+    conversation_free(&conversation);
     return ok;
 }
 
@@ -355,10 +364,11 @@ void huggingface_info(void *api, struct http_exchange *exchange)
                              .add_headers = add_headers,                   \
                              __VA_ARGS__})
 
-const struct api_route huggingface_root_route = {huggingface_write_error,
-                                                 DIALECT(read_root, .pooled = &huggingface_pooled_route)};
-const struct api_route huggingface_generate_route = {huggingface_write_error,
-                                                     DIALECT(read_generate, .divert = openpipe_route_for)};
-const struct api_route huggingface_stream_route = {huggingface_write_error,
-                                                   DIALECT(read_generate_stream, .divert = NULL)};
-const struct api_route huggingface_info_route = {huggingface_write_error, NULL};
+const struct api_route huggingface_root_route = {.write_error = huggingface_write_error,
+                                                 .dialect =
+                                                     DIALECT(read_root, .pooled = &huggingface_pooled_route)};
+const struct api_route huggingface_generate_route = {
+    .write_error = huggingface_write_error, .dialect = DIALECT(read_generate, .divert = openpipe_route_for)};
+const struct api_route huggingface_stream_route = {.write_error = huggingface_write_error,
+                                                   .dialect = DIALECT(read_generate_stream, .divert = NULL)};
+const struct api_route huggingface_info_route = {.write_error = huggingface_write_error};

@@ -84,7 +84,7 @@ static size_t certain_tokens(const struct request *request, const struct prompt 
 size_t inference_foresee_bytes(struct inference *inference, bool lists_prompt_ids)
 {
     const struct request *request = &inference->request;
-    size_t bytes = 0;
+    size_t bytes = inference->dialect_bytes;
     for (size_t i = 0; i < request->prompts.count; i++) {
         bytes += prompt_bytes(request, &request->prompts.items[i], lists_prompt_ids);
         inference->prepaid_bytes += certain_tokens(request, &request->prompts.items[i]) * step_bytes(request);
@@ -130,6 +130,20 @@ static void rank_candidates(struct inference *inference)
     }
 }
 
+/* Call after the event's token has been added. An opener of several tokens counts once it is whole. */
+static void count_reasoning(struct choice *choice, const struct generation_event *event)
+{
+    bool inside = reasoning_is_inside(choice->reasoning);
+    for (size_t i = 0; i < event->text_length && choice->reasoning.state != REASONING_NONE; i++) {
+        reasoning_advance(&choice->reasoning, event->text[i]);
+        inside |= reasoning_is_inside(choice->reasoning);
+    }
+    if (!inside)
+        return;
+    choice->inference->reasoning_tokens += (int64_t)(choice->tokens.count - choice->reasoning_tokens);
+    choice->reasoning_tokens = choice->tokens.count;
+}
+
 static void gather(struct choice *choice, const struct generation_event *event)
 {
     choice->finish = event->finish;
@@ -160,6 +174,7 @@ static void gather(struct choice *choice, const struct generation_event *event)
     buffer_append(&choice->text, event->text, event->text_length);
     choice->logprob_sum += sample->chosen.logprob;
     choice->inference->completion_tokens++;
+    count_reasoning(choice, event);
     if (!choice->inference->request.generation.beams.width) /* beams were counted during their search */
         count_output(choice->inference, token_bytes(&choice->inference->request, event->text_length));
 }
@@ -218,8 +233,10 @@ static void start_prompt(struct inference *inference, struct engine *engine, siz
     struct prompt *prompt = &request->prompts.items[index];
     struct choice *choices = inference_choice(inference, index, 0);
     for (int32_t i = 0; i < request->candidates; i++)
-        choices[i] = (struct choice){
-            .inference = inference, .prompt = prompt, .index = (int32_t)index * request->choices + i};
+        choices[i] = (struct choice){.inference = inference,
+                                     .prompt = prompt,
+                                     .index = (int32_t)index * request->choices + i,
+                                     .reasoning = request->format.syntax.reasoning};
 
     int32_t count = request->generation.beams.width ? 1 : request->candidates;
     uint64_t fork_group = count > 1 ? api_random() | 1 : 0;

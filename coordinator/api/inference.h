@@ -23,6 +23,8 @@ struct choice {
     ARRAY(struct output_token) tokens;
     ARRAY(struct token_logprob) top;
     double logprob_sum;
+    struct reasoning_cursor reasoning; /* after the text so far */
+    size_t reasoning_tokens;
     enum finish_reason finish;
     const struct stop_string *stop_string; /* the stop string that ended the choice, or NULL */
     struct course course;
@@ -52,7 +54,9 @@ struct inference {
     int64_t prompt_tokens;
     int64_t cached_tokens;
     int64_t completion_tokens;
+    int64_t reasoning_tokens; /* those of the completion's tokens that are reasoning, with its marks */
     int64_t pooled_values;
+    size_t dialect_bytes; /* what the dialect's own struct will hold, beside the reply's text */
 
     struct http_exchange *exchange; /* the exchange whose memory budget is charged for the output, or NULL */
     size_t prepaid_bytes;           /* already charged, for output that has not come yet */

@@ -103,17 +103,8 @@ static bool read_infer_fields(struct request *request, const cJSON *body, const 
     return ok;
 }
 
-static void add_message(cJSON *messages, const char *role, const char *content)
-{
-    if (!*content)
-        return;
-    cJSON *message = cJSON_CreateObject();
-    CHECK(cJSON_AddStringToObject(message, "role", role) &&
-          cJSON_AddStringToObject(message, "content", content) && cJSON_AddItemToArray(messages, message));
-}
-
 /* The user's turn: the images of the prompt_images tensor, and then the prompt. */
-static bool add_prompt(cJSON *messages, const struct request *request, const cJSON *values,
+static bool add_prompt(struct conversation *conversation, const struct request *request, const cJSON *values,
                        const char *prompt, struct error *error)
 {
     cJSON *images = NULL;
@@ -122,10 +113,12 @@ static bool add_prompt(cJSON *messages, const struct request *request, const cJS
         (field_is_empty(images) ||
          ((request->model->images || FAIL(error, "prompt_images: this model takes only text, not images")) &&
           (cJSON_IsArray(images) || FAIL(error, "prompt_images must hold a JSON list of images"))));
-    if (ok && field_is_empty(images))
-        add_message(messages, "user", prompt);
-    else if (ok)
-        CHECK(cJSON_AddItemToArray(messages, message_content_create("user", images, prompt)));
+    if (ok && (*prompt || !field_is_empty(images)))
+        conversation_begin(conversation, "user");
+    for (const cJSON *image = images ? images->child : NULL; ok && image; image = image->next)
+        ok = conversation_add_image(conversation, message_content_image_source(image), error);
+    conversation_add_text(conversation, prompt);
+    conversation_end(conversation);
     cJSON_Delete(images);
     return ok;
 }
@@ -144,17 +137,22 @@ static bool read_conversation(struct request *request, const cJSON *values, stru
         (alone || cJSON_IsArray(history) || FAIL(error, "chat_history must hold a JSON list of messages")) &&
         (*prompt || !alone || FAIL(error, "prompt is missing or empty"));
 
-    cJSON *body = cJSON_CreateObject();
-    cJSON *messages = cJSON_AddArrayToObject(body, "messages");
-    add_message(messages, "system", system);
-    for (cJSON *message = ok && history ? history->child : NULL; message; message = message->next)
-        CHECK(cJSON_AddItemToArray(messages, cJSON_Duplicate(message, true)));
-    ok = ok && add_prompt(messages, request, values, prompt, error);
-    bool raw = ok && alone && !*system && !request->model->chat_template &&
-               json_get_string(messages->child, "content");
+    struct conversation conversation;
+    conversation_init(&conversation, request->model);
+    if (*system) {
+        conversation_begin(&conversation, "system");
+        conversation_add_text(&conversation, system);
+    }
+    size_t index = 0;
+    for (const cJSON *message = history ? history->child : NULL; ok && message;
+         message = message->next, index++)
+        if (!(ok = conversation_add_copy(&conversation, message, error)))
+            error_prefix(error, "chat_history[%zu]", index);
+    ok = ok && add_prompt(&conversation, request, values, prompt, error);
+    bool raw = alone && !*system && !request->model->chat_template && conversation.images.list.count == 0;
     ok = ok && (raw ? request_add_text(request, json_get(values, "prompt"), NULL, error)
-                    : request_add_chat(request, body, "assistant", error));
-    cJSON_Delete(body);
+                    : request_add_chat(request, &conversation, error));
+    conversation_free(&conversation);
     cJSON_Delete(history);
     return ok;
 }
@@ -326,10 +324,10 @@ static void write_event(struct inference *inference, struct choice *choice, stru
                              .add_headers = (headers),                \
                              .release = release})
 
-const struct api_route kserve_infer_route = {write_error,
-                                             DIALECT(read_infer, write_infer, add_infer_headers)};
-const struct api_route kserve_generate_route = {write_generate_error,
-                                                DIALECT(read_generate, write_generate, NULL)};
-const struct api_route kserve_stream_route = {write_generate_error,
-                                              DIALECT(read_generate_stream, write_generate, NULL)};
-const struct api_route kserve_status_route = {write_error, NULL};
+const struct api_route kserve_infer_route = {.write_error = write_error,
+                                             .dialect = DIALECT(read_infer, write_infer, add_infer_headers)};
+const struct api_route kserve_generate_route = {.write_error = write_generate_error,
+                                                .dialect = DIALECT(read_generate, write_generate, NULL)};
+const struct api_route kserve_stream_route = {.write_error = write_generate_error,
+                                              .dialect = DIALECT(read_generate_stream, write_generate, NULL)};
+const struct api_route kserve_status_route = {.write_error = write_error};

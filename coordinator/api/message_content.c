@@ -7,17 +7,42 @@
 /* What ms-swift writes for an image, whatever the model. */
 #define LISTED_TAG "<image>"
 
+const char *message_content_separator(const struct prompt_images *images)
+{
+    return images->rules && images->rules->template_takes_parts ? "" : "\n";
+}
+
+const char *message_content_skip_billing(const char *text)
+{
+    static const char start[] = "x-anthropic-billing-header";
+    if (strncmp(text, start, strlen(start)) != 0)
+        return text;
+    text += strcspn(text, "\n");
+    return text + strspn(text, "\n");
+}
+
+/* Removes the billing line from the start of a string, or of a list's first text part. */
+static void drop_billing(cJSON *content)
+{
+    cJSON *first = cJSON_IsArray(content) ? content->child : NULL;
+    cJSON *text = first ? json_get(first, "text") : content;
+    if (!text || !cJSON_IsString(text))
+        return;
+    const char *rest = message_content_skip_billing(text->valuestring);
+    if (first && !*rest && *text->valuestring)
+        cJSON_Delete(cJSON_DetachItemViaPointer(content, first));
+    else
+        memmove(text->valuestring, rest, strlen(rest) + 1);
+}
+
 static const char *placeholder_of(const struct image_rules *rules)
 {
     return rules->processor.family->tag;
 }
 
-/* OpenAI's `image_url.url`, Instill's two names for that, and the `image` or `url` of ms-swift and
- * transformers. */
-static const cJSON *source_of(const cJSON *part, const char *type)
+const cJSON *message_content_image_source(const cJSON *holder)
 {
     static const char *const keys[] = {"url", "prompt_image_base64", "prompt_image_url"};
-    const cJSON *holder = json_get(part, type) ? json_get(part, type) : part;
     for (size_t i = 0; i < COUNT_OF(keys); i++)
         if (json_get(holder, keys[i]))
             return json_get(holder, keys[i]);
@@ -37,7 +62,9 @@ static bool append_part(const cJSON *part, struct prompt_images *images, struct 
     const char *key = is_type(part, "refusal") ? "refusal" : "text";
     const char *text = cJSON_IsString(part) ? part->valuestring : json_get_string(part, key);
     if (is_type(part, "image_url") || is_type(part, "image")) {
-        if (!prompt_images_add(images, source_of(part, type), error))
+        if (!prompt_images_add(
+                images, message_content_image_source(json_get(part, type) ? json_get(part, type) : part),
+                error))
             return false;
         text = placeholder_of(images->rules);
     } else if (type && !is_type(part, key) && !is_type(part, "input_text") && !is_type(part, "output_text")) {
@@ -68,11 +95,10 @@ static bool append_thinking(const cJSON *part, struct buffer *reasoning, struct 
     return (thinking && !item) || FAIL(error, "a thinking part needs a string in thinking");
 }
 
-/* Parts are joined by line breaks, as in vLLM, unless they will be split again for the template. */
 static bool join_parts(cJSON *message, const cJSON *parts, bool is_assistant, struct prompt_images *images,
                        struct error *error)
 {
-    const char *separator = images->rules && images->rules->template_takes_parts ? "" : "\n";
+    const char *separator = message_content_separator(images);
     struct buffer joined = {0};
     struct buffer reasoning = {0};
     size_t count = 0;
@@ -110,7 +136,9 @@ static void take_refusal(cJSON *message)
 
 bool message_content_join(cJSON *message, struct prompt_images *images, struct error *error)
 {
-    const cJSON *content = json_get(message, "content");
+    cJSON *content = json_get(message, "content");
+    if (field_is_word(json_get(message, "role"), "system"))
+        drop_billing(content);
     bool is_assistant = strcmp(json_get_string(message, "role"), "assistant") == 0;
     if (content ? !cJSON_IsArray(content) && !cJSON_IsString(content) : !is_assistant)
         return FAIL(error, "content must be a string or a list of parts");
@@ -209,15 +237,4 @@ void message_content_split_all(const struct image_rules *rules, cJSON *messages)
     for (cJSON *message = messages->child; message; message = message->next)
         json_set(message, "content",
                  split(json_get_string(message, "content"), rules ? placeholder_of(rules) : NULL));
-}
-
-cJSON *message_content_create(const char *role, const cJSON *images, const char *text)
-{
-    cJSON *message = cJSON_CreateObject();
-    CHECK(cJSON_AddStringToObject(message, "role", role));
-    cJSON *parts = cJSON_AddArrayToObject(message, "content");
-    for (const cJSON *image = images->child; image; image = image->next)
-        json_set(add_part(parts, "image"), "image", cJSON_Duplicate(image, true));
-    CHECK(cJSON_AddStringToObject(add_part(parts, "text"), "text", text));
-    return message;
 }

@@ -15,6 +15,12 @@ bool message_content_add_listed(cJSON *body, struct prompt_images *images, struc
 /* Makes the content of each joined message a list of parts. `rules` is NULL for a chat without images. */
 void message_content_split_all(const struct image_rules *rules, cJSON *messages);
 
-/* A message with a part for each item of the list `images`, and then one for the text. The caller frees
- * it. */
-cJSON *message_content_create(const char *role, const cJSON *images, const char *text);
+/* An image's string: the holder itself, or its `url`, or one of Instill's two names for that. */
+const cJSON *message_content_image_source(const cJSON *holder);
+
+/* What joins parts: a line break, as in vLLM, unless they will be split again for the template. */
+const char *message_content_separator(const struct prompt_images *images);
+
+/* Claude Code starts its system prompt with a line that changes with each request, so nothing after it would
+ * be found in the prefix cache. Returns the text after such a line. */
+const char *message_content_skip_billing(const char *text);

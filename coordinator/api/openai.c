@@ -1,9 +1,11 @@
 #include "coordinator/api/openai.h"
 
 #include "base/numbers.h"
-#include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/fields.h"
+#include "coordinator/api/infill.h"
+#include "coordinator/api/openai_chat.h"
 #include "coordinator/api/prediction.h"
+#include "coordinator/api/prompt.h"
 #include "coordinator/api/routes.h"
 
 #define OWN(member) offsetof(struct openai_inference, member)
@@ -81,28 +83,16 @@ static bool check_special_spaces(struct request *request, const cJSON *value, st
     return !spaced || FAIL(error, "%s is not supported with this tokenizer; leave it out", value->string);
 }
 
-static bool read_thinking_budget(struct request *request, const cJSON *value, struct error *error)
-{
-    int64_t tokens;
-    if (!json_to_integer(value, &tokens) || tokens < -1)
-        return FAIL(error, "thinking_token_budget must be a whole number, 0 or more, or -1 for no limit");
-    request->thinking_tokens = (int32_t)MIN(tokens, INT32_MAX);
-    if (tokens >= 0 && !((struct openai_inference *)request)->chat)
-        return FAIL(error, "thinking_token_budget needs messages; use /v1/chat/completions");
-    return tokens < 0 || request->model->syntax.reasoning != REASONING_NONE ||
-           FAIL(error, "thinking_token_budget needs a model that reasons in " REASONING_OPENER
-                       "; leave it out, or start the server with --reasoning-parser");
-}
-
 static const struct field fields[] = {
     CUSTOM("request_id", field_read_request_id),
-    CUSTOM("thinking_token_budget", read_thinking_budget),
+    CUSTOM("thinking_token_budget", field_read_thinking_budget),
     CUSTOM("spaces_between_special_tokens", check_special_spaces),
     CUSTOM("prediction", prediction_read),
     CUSTOM("repetition_detection", refuse_repetition_detection),
     INTEGER("max_completion_tokens", IN_REQUEST(max_tokens), 1, INT32_MAX),
     SWITCH("stream", IN_REQUEST(stream)),
     CUSTOM("stream_options", read_stream_options),
+    SWITCH("include_reasoning", IN_REQUEST(shows_reasoning)),
     SWITCH("echo", IN_REQUEST(echo)),
     INTEGER("prompt_logprobs", OWN(prompt_logprobs), 0, SAMPLING_MAX_LOGPROBS),
     SWITCH("return_token_ids", OWN(return_token_ids)),
@@ -115,15 +105,12 @@ static const struct field fields[] = {
     REFUSED("ec_transfer_params", NULL),
     REFUSED("vllm_xargs", NULL),
     REFUSED("moderation", NULL),
-    REFUSED("suffix", NULL),
     REFUSED("prompt_embeds", NULL),
     REFUSED("logits_processors", NULL),
     REFUSED("chat_template", NULL),
-    REFUSED("include_reasoning", "true"),
     REFUSED("functions", NULL),
     REFUSED("function_call", "\"none\""),
     REFUSED("web_search_options", NULL),
-    REFUSED("verbosity", "\"medium\""),
     REFUSED("modalities", "[\"text\"]"),
     REFUSED("audio", NULL),
     REFUSED("audios", NULL),
@@ -170,6 +157,32 @@ static const char *reply_role(const struct served_model *model, const cJSON *bod
     return last ? last : model->options.response_role;
 }
 
+/* `conversation` is NULL for a completion. */
+static bool read_format(struct request *request, const cJSON *body, const struct conversation *conversation,
+                        struct error *error)
+{
+    struct answer_form form = {.model = request->model};
+    bool ok = answer_form_read_extensions(&form, body, error) &&
+              answer_form_read_typed(&form, "response_format", json_get(body, "response_format"), error) &&
+              output_format_make(&request->format, &form, conversation, &request->start, error);
+    answer_form_free(&form);
+    return ok;
+}
+
+static bool read_conversation(struct openai_inference *self, cJSON *body, struct error *error)
+{
+    struct request *request = &self->inference.request;
+    struct conversation conversation;
+    conversation_init(&conversation, request->model);
+    bool ok = openai_chat_read(&conversation, body, error) &&
+              request_add_chat(request, &conversation, error) &&
+              read_format(request, body, &conversation, error);
+    if (ok)
+        request_echo_last(request, &conversation, self->role);
+    conversation_free(&conversation);
+    return ok;
+}
+
 static bool read_chat_with(struct openai_inference *self, cJSON *body,
                            const struct generation_config *defaults, struct error *error)
 {
@@ -181,13 +194,9 @@ static bool read_chat_with(struct openai_inference *self, cJSON *body,
     bool return_prompt_text = false;
     if (!read_fields(self, body, error) || !read_chat_logprobs(request, body, error) ||
         !json_read_bool(body, "return_prompt_text", &return_prompt_text, error) ||
-        !request_add_chat(request, body, self->role, error))
-        return false;
-    /* If the template has no switch for reasoning, the model is stopped as soon as it begins to reason. */
-    if (prompt_forbids_thinking(body))
-        request->thinking_tokens = 0;
-    if (!output_format_read(&request->format, request->model, body, &request->start, error) ||
-        !request_complete(request, defaults, error))
+        !(field_is_empty(json_get(body, "suffix")) ||
+          FAIL(error, "suffix goes with a prompt; use /v1/completions")) ||
+        !read_conversation(self, body, error) || !request_complete(request, defaults, error))
         return false;
     if (return_prompt_text)
         prompt_to_text(request->model, &request->prompts.items->tokens, &self->prompt_text);
@@ -205,12 +214,14 @@ static bool read_prompts(struct request *request, const cJSON *body, struct erro
     const cJSON *value = json_get(body, "prompt");
     if (!value || !(cJSON_IsString(value) || cJSON_IsArray(value)))
         return FAIL(error, "prompt must be a string, a list of token ids, or a list of either");
+    const cJSON *suffix = json_get(body, "suffix");
     bool several = cJSON_IsString(value->child) || cJSON_IsArray(value->child);
     for (const cJSON *item = several ? value->child : value; item; item = several ? item->next : NULL) {
-        if (field_is_empty(item))
+        if (field_is_empty(item) && field_is_empty(suffix))
             return FAIL(error, "prompt is empty; it needs at least one token");
-        if (!(cJSON_IsString(item) ? request_add_text(request, item, body, error)
-                                   : request_add_ids(request, item, error)))
+        if (!(!field_is_empty(suffix) ? infill_add_prompt(request, item, suffix, body, error)
+              : cJSON_IsString(item)  ? request_add_text(request, item, body, error)
+                                      : request_add_ids(request, item, error)))
             return false;
     }
     return true;
@@ -228,8 +239,11 @@ static bool read_completion(struct inference *inference, const struct api_input 
         request->prompt_logprobs = MAX(request->prompt_logprobs, request->logprobs);
     if (!field_is_empty(json_get(body, "images")))
         return FAIL(error, "images go with messages; send them to /v1/chat/completions");
-    if (!read_prompts(request, body, error) ||
-        !output_format_read(&request->format, input->model, body, NULL, error) ||
+    if (!field_is_empty(json_get(body, "tools")))
+        return FAIL(error, "tools need messages; use /v1/chat/completions");
+    if (request->thinking_tokens >= 0)
+        return FAIL(error, "thinking_token_budget needs messages; use /v1/chat/completions");
+    if (!read_prompts(request, body, error) || !read_format(request, body, NULL, error) ||
         !request_complete(request, input->model->generation, error))
         return false;
 
@@ -307,10 +321,10 @@ static bool lists_prompt_ids(const struct inference *inference)
                              .lists_prompt_ids = lists_prompt_ids,    \
                              .ends_with_done = true})
 
-const struct api_route openai_chat_route = {openai_write_error,
-                                            OPENAI_DIALECT(read_chat, NULL, &swift_pooled_chat_route)};
-const struct api_route openai_completion_route = {openai_write_error,
-                                                  OPENAI_DIALECT(read_completion, NULL, NULL)};
+const struct api_route openai_chat_route = {
+    .write_error = openai_write_error, .dialect = OPENAI_DIALECT(read_chat, NULL, &swift_pooled_chat_route)};
+const struct api_route openai_completion_route = {.write_error = openai_write_error,
+                                                  .dialect = OPENAI_DIALECT(read_completion, NULL, NULL)};
 const struct api_route swift_infer_route = {
-    openai_write_error,
-    OPENAI_DIALECT(read_infer_request, openai_split_infer_requests, &swift_pooled_infer_route)};
+    .write_error = openai_write_error,
+    .dialect = OPENAI_DIALECT(read_infer_request, openai_split_infer_requests, &swift_pooled_infer_route)};

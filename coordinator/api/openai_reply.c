@@ -76,8 +76,7 @@ static void write_message(struct openai_inference *self, const struct choice *ch
         buffer_append_string(out, "\"role\":");
         json_write_string(out, self->role);
         buffer_append_byte(out, ',');
-        sent->message = chat_message_create(&self->inference.request.format, &self->inference.request.start,
-                                            &choice->prompt->text);
+        sent->message = chat_message_create(&self->inference.request, &choice->prompt->text);
     }
     chat_message_add(sent->message, text.data, text.length, choice->finish);
     chat_message_write(sent->message, stream, out);
@@ -159,9 +158,14 @@ static void close_with_usage(const struct inference *inference, struct buffer *o
 {
     buffer_printf(out,
                   "],\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64
-                  ",\"total_tokens\":%" PRId64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64 "}}}",
+                  ",\"total_tokens\":%" PRId64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64 "}",
                   inference->prompt_tokens, inference->completion_tokens,
                   inference->prompt_tokens + inference->completion_tokens, inference->cached_tokens);
+    if (((const struct openai_inference *)inference)->chat &&
+        reply_format_reasons(&inference->request.model->format))
+        buffer_printf(out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%" PRId64 "}",
+                      inference->reasoning_tokens);
+    buffer_append_string(out, "}}");
 }
 
 void openai_write_event(struct inference *inference, struct choice *choice, struct buffer *out)

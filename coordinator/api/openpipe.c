@@ -94,6 +94,6 @@ const struct api_route *openpipe_route_for(const cJSON *body)
                                            .write = write_reply,
                                            .write_event = write_event,
                                            .ends_with_done = true};
-    static const struct api_route route = {huggingface_write_error, &dialect};
+    static const struct api_route route = {.write_error = huggingface_write_error, .dialect = &dialect};
     return json_get(body, "lora_model") || json_get(body, "base_model") ? &route : NULL;
 }

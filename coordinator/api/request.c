@@ -32,6 +32,7 @@ void request_init(struct request *request, const struct served_model *model)
         .limit_name = "max_tokens",
         .kept_prompt_tokens = INT32_MAX,
         .thinking_tokens = -1,
+        .shows_reasoning = true,
         .logprobs = SAMPLING_NO_LOGPROBS,
         .prompt_logprobs = SAMPLING_NO_LOGPROBS,
     };
@@ -55,6 +56,7 @@ void request_free(struct request *request)
     free(request->allowed_tokens.items);
     free(request->prediction.items);
     free(request->biases.items);
+    bad_words_free(&request->bad_words);
     output_format_free(&request->format);
 }
 
@@ -97,17 +99,29 @@ bool request_add_ids(struct request *request, const cJSON *list, struct error *e
     return true;
 }
 
-bool request_add_chat(struct request *request, cJSON *body, const char *reply_role, struct error *error)
+bool request_add_chat(struct request *request, struct conversation *conversation, struct error *error)
 {
     struct prompt *prompt = add_prompt(request, error);
-    if (!prompt ||
-        !prompt_from_messages(request->model, body, &prompt->tokens, &prompt->images, &request->start, error))
-        return false;
-    const cJSON *last = json_get(body, "messages")->child->prev;
-    if (request->echo && strcmp(json_get_string(last, "role"), reply_role) == 0)
-        json_unpack_text(&prompt->text, json_get_string(last, "content"));
-    request->generation.continues_text = cJSON_IsTrue(json_get(body, "continue_final_message"));
-    return true;
+    request->generation.continues_text = conversation->continues;
+    /* If the template has no switch for reasoning, the model is stopped as soon as it begins to reason. */
+    if (conversation_thinking(conversation) == THINKING_OFF)
+        request->thinking_tokens = 0;
+    return prompt &&
+           chat_prompt_build(conversation, &prompt->tokens, &prompt->images, &request->start, error);
+}
+
+void request_echo_last(struct request *request, const struct conversation *conversation, const char *role)
+{
+    const cJSON *last = conversation->messages->child->prev;
+    if (request->echo && strcmp(json_get_string(last, "role"), role) == 0)
+        json_unpack_text(&request->prompts.items[request->prompts.count - 1].text,
+                         json_get_string(last, "content"));
+}
+
+bool request_require_one_choice(const struct request *request, struct error *error)
+{
+    return (request->choices == 1 && request->candidates <= 1) ||
+           FAIL(error, "this route gives one reply; leave n and best_of out");
 }
 
 static void fill_in(float *value, double fallback)
@@ -172,8 +186,7 @@ static bool complete_choices(struct request *request, struct error *error)
     return true;
 }
 
-/* The part of the context that is left for the prompt and the output. */
-static int32_t context_of(const struct request *request)
+int32_t request_context(const struct request *request)
 {
     return MAX(request->model->max_context - adapter_virtual_tokens(request->chosen.adapter), 0);
 }
@@ -182,7 +195,7 @@ static void truncate_prompt(const struct request *request, struct prompt *prompt
 {
     int32_t kept = request->kept_prompt_tokens;
     if (kept < 0)
-        kept = MAX(context_of(request) - MAX(request->max_tokens, 1), 1);
+        kept = MAX(request_context(request) - MAX(request->max_tokens, 1), 1);
     struct token_list *tokens = &prompt->tokens;
     if (tokens->count <= (size_t)kept)
         return;
@@ -193,7 +206,7 @@ static void truncate_prompt(const struct request *request, struct prompt *prompt
 /* The most tokens that may follow a prompt which fits the context. */
 static int32_t token_limit(const struct request *request, size_t length)
 {
-    int32_t room = context_of(request) - (int32_t)length;
+    int32_t room = request_context(request) - (int32_t)length;
     if (request->max_tokens != REQUEST_UNSET)
         return MIN(room, request->max_tokens);
     int32_t usual = request->model->generation->max_new_tokens;
@@ -204,7 +217,7 @@ static int32_t token_limit(const struct request *request, size_t length)
 
 static bool check_length(const struct request *request, size_t length, struct error *error)
 {
-    int32_t max_context = context_of(request);
+    int32_t max_context = request_context(request);
     if (length == 0)
         return FAIL(error, "the prompt is empty once tokenized; it needs at least one token");
     if (length >= (size_t)max_context)
@@ -248,7 +261,7 @@ static void complete_generation(struct request *request)
     struct generation_request *generation = &request->generation;
     generation->sampling.logprobs =
         request->candidates > request->choices ? MAX(request->logprobs, 0) : request->logprobs;
-    request->stops.reasoning = reply_syntax_cursor(&request->format.syntax);
+    stop_set_start_in(&request->stops, request->format.syntax.reasoning);
     generation->stops = &request->stops;
     generation->keep_stop_token = request->stops.keep;
     generation->stop_tokens = request->stop_tokens.items;
@@ -266,7 +279,7 @@ static void complete_generation(struct request *request)
 static bool complete_thinking(struct request *request, struct error *error)
 {
     const struct served_model *model = request->model;
-    struct reasoning_cursor start = reply_syntax_cursor(&request->format.syntax);
+    struct reasoning_cursor start = request->format.syntax.reasoning;
     if (request->thinking_tokens < 0 || (start.state != REASONING_OPTIONAL && !reasoning_is_inside(start)))
         return true;
     if (request->generation.beams.width > 0 || request->allowed_tokens.count > 0)
@@ -276,6 +289,16 @@ static bool complete_thinking(struct request *request, struct error *error)
     request->generation.thinking = &request->thinking;
     return thinking_budget_init(&request->thinking, request->thinking_tokens, start, model->tokenizer,
                                 model->vocabulary_size, error);
+}
+
+static bool complete_bad_words(struct request *request, struct error *error)
+{
+    if (request->bad_words.forms.count == 0)
+        return true;
+    request->generation.bad_words = &request->bad_words;
+    return (request->generation.beams.width == 0 && request->allowed_tokens.count == 0) ||
+           FAIL(error,
+                "bad_words cannot be combined with beam search or allowed_token_ids; leave one of them out");
 }
 
 /* Every choice's reply repeats its prompt and the prompt's logprobs, at no cost to the shards, so a small
@@ -301,7 +324,7 @@ bool request_complete(struct request *request, const struct generation_config *d
         return FAIL(error, "max_tokens is 0; that is only for echo or prompt_logprobs, on OpenAI's routes");
     if ((request->stops.strings.count > 0 && !prompt_require_tokenizer(request->model, error)) ||
         !complete_beams(request, error) || !complete_choices(request, error) ||
-        !complete_thinking(request, error))
+        !complete_thinking(request, error) || !complete_bad_words(request, error))
         return false;
     complete_sampling(&request->generation.sampling, defaults);
     follow_model_rules(request);

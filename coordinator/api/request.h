@@ -4,6 +4,7 @@
 
 #include "coordinator/api/output_format.h"
 #include "coordinator/api/prompt_images.h"
+#include "coordinator/text/bad_words.h"
 #include "coordinator/text/tools/thinking_budget.h"
 
 enum {
@@ -45,6 +46,7 @@ struct request {
 
     struct reply_start start; /* the state in which a chat's prompt leaves the reply */
     int32_t thinking_tokens;  /* the most tokens of reasoning; -1 for no limit */
+    bool shows_reasoning;
 
     int32_t logprobs; /* how many top tokens to list, or SAMPLING_NO_LOGPROBS */
     int32_t prompt_logprobs;
@@ -58,6 +60,7 @@ struct request {
     struct token_list allowed_tokens;
     struct token_list prediction;
     ARRAY(struct token_bias) biases;
+    struct bad_words bad_words;
     struct output_format format;
     struct thinking_budget thinking;
 };
@@ -70,8 +73,16 @@ const char *request_model_name(const struct request *request);
 /* `text` is a JSON string, and `options` may hold `add_special_tokens`. */
 bool request_add_text(struct request *request, const cJSON *text, const cJSON *options, struct error *error);
 bool request_add_ids(struct request *request, const cJSON *list, struct error *error);
-/* See prompt_from_messages. `echo` repeats the last message if it has `reply_role`. */
-bool request_add_chat(struct request *request, cJSON *body, const char *reply_role, struct error *error);
+/* See chat_prompt_build. */
+bool request_add_chat(struct request *request, struct conversation *conversation, struct error *error);
+/* Makes `echo` repeat the conversation's last message, if that has this role. Call after `request_add_chat`.
+ */
+void request_echo_last(struct request *request, const struct conversation *conversation, const char *role);
+
+/* For dialects whose replies have no list of choices. */
+bool request_require_one_choice(const struct request *request, struct error *error);
+/* The part of the context that is left for the prompt and the output. */
+int32_t request_context(const struct request *request);
 
 /* Fills what is still unset from `defaults`, and validates the request. The request must not move in memory
  * after this. */

@@ -6,11 +6,18 @@
 
 #define GET EVHTTP_REQ_GET
 #define POST EVHTTP_REQ_POST
+#define DELETE EVHTTP_REQ_DELETE
 
 static const struct http_route routes[] = {
     {POST, "/v1/chat/completions", call_handle, &openai_chat_route},
     {POST, "/v1/completions", call_handle, &openai_completion_route},
+    {POST, "/v1/responses", call_handle, &responses_route},
+    {GET, "/v1/responses/*", responses_get, NULL},
+    {DELETE, "/v1/responses/*", responses_delete, NULL},
+    {POST, "/v1/messages", call_handle, &anthropic_route},
+    {POST, "/v1/messages/count_tokens", anthropic_count_tokens, &anthropic_count_route},
     {GET, "/v1/models", status_models, NULL},
+    {GET, "/v1/models/*", status_model, NULL},
     {POST, "/v1/load_lora_adapter", adapter_routes_load, NULL},
     {POST, "/v1/unload_lora_adapter", adapter_routes_unload, NULL},
     {POST, "/tokenize", tokens_tokenize, NULL},

@@ -8,6 +8,14 @@ extern const struct api_route openai_completion_route;
 extern const struct api_route swift_infer_route;
 api_error_writer openai_write_error;
 
+extern const struct api_route responses_route;
+void responses_get(void *api, struct http_exchange *exchange);
+void responses_delete(void *api, struct http_exchange *exchange);
+
+extern const struct api_route anthropic_route;
+extern const struct api_route anthropic_count_route;
+void anthropic_count_tokens(void *api, struct http_exchange *exchange);
+
 extern const struct api_route huggingface_root_route;
 extern const struct api_route huggingface_generate_route;
 extern const struct api_route huggingface_stream_route;

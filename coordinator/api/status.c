@@ -40,9 +40,12 @@ static void write_weights(struct buffer *out, uint64_t hash)
     buffer_printf(out, ",\"weights\":\"%016" PRIx64 "\"", hash);
 }
 
-static void write_card(struct buffer *out, struct model_card card)
+/* With `wanted`, only the card of that id is written, and not as an item of a list. */
+static void write_card(struct buffer *out, const char *wanted, struct model_card card)
 {
-    buffer_append_string(api_next_item(out), "{\"id\":");
+    if (wanted && (out->length > 0 || strcmp(wanted, card.id) != 0))
+        return;
+    buffer_append_string(wanted ? out : api_next_item(out), "{\"id\":");
     json_write_string(out, card.id);
     buffer_printf(out, ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"trireme\",\"root\":",
                   card.created);
@@ -57,11 +60,8 @@ static void write_card(struct buffer *out, struct model_card card)
     buffer_printf(out, ",\"max_model_len\":%d}", card.max_context);
 }
 
-void status_models(void *api, struct http_exchange *exchange)
+static void write_cards(struct buffer *out, const char *wanted, const struct served_model *model)
 {
-    if (!api_require_ready(api, exchange))
-        return;
-    const struct served_model *model = &((struct api *)api)->model;
     const char *base = model->base_name;
     adapter_list adapters = {0};
     if (model->adapters)
@@ -69,22 +69,47 @@ void status_models(void *api, struct http_exchange *exchange)
     /* If MODEL is an adapter, it is the first in the registry. */
     int32_t context =
         model->max_context - adapter_virtual_tokens(base && adapters.count ? adapters.items[0] : NULL);
-    struct buffer body = {0};
-    buffer_append_string(&body, "{\"object\":\"list\",\"data\":[");
     for (int32_t i = 0; i < model->name_count; i++)
-        write_card(&body,
+        write_card(out, wanted,
                    (struct model_card){model->names[i], model->root, base, model->created, context, NULL});
     if (base && adapter_registry_serves_base(model->adapters))
-        write_card(&body, (struct model_card){base, base, NULL, model->created, model->max_context, NULL});
+        write_card(out, wanted,
+                   (struct model_card){base, base, NULL, model->created, model->max_context, NULL});
     for (size_t i = base ? 1 : 0; i < adapters.count; i++) {
         const struct adapter *adapter = adapters.items[i];
-        write_card(&body, (struct model_card){adapter->name, adapter->source, base ? base : model->names[0],
-                                              adapter->created, model->max_context - adapter->virtual_tokens,
-                                              adapter});
+        write_card(out, wanted,
+                   (struct model_card){adapter->name, adapter->source, base ? base : model->names[0],
+                                       adapter->created, model->max_context - adapter->virtual_tokens,
+                                       adapter});
     }
     adapter_list_free(&adapters);
+}
+
+void status_models(void *api, struct http_exchange *exchange)
+{
+    if (!api_require_ready(api, exchange))
+        return;
+    struct buffer body = {0};
+    buffer_append_string(&body, "{\"object\":\"list\",\"data\":[");
+    write_cards(&body, NULL, &((struct api *)api)->model);
     buffer_append_string(&body, "]}");
     api_reply(exchange, &body);
+}
+
+void status_model(void *api, struct http_exchange *exchange)
+{
+    if (!api_require_ready(api, exchange))
+        return;
+    struct buffer body = {0};
+    write_cards(&body, http_path_argument(exchange), &((struct api *)api)->model);
+    if (body.length > 0) {
+        api_reply(exchange, &body);
+        return;
+    }
+    struct error error;
+    error_format(&error, "the model `%.200s` does not exist; /v1/models lists those that do",
+                 http_path_argument(exchange));
+    api_reply_error(exchange, HTTP_NOTFOUND, error.message);
 }
 
 void status_metrics(void *api, struct http_exchange *exchange)

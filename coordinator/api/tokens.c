@@ -2,7 +2,8 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "coordinator/api/chat_prompt.h"
+#include "coordinator/api/openai_chat.h"
+#include "coordinator/api/prompt.h"
 #include "coordinator/api/routes.h"
 
 static void write_tokens(struct buffer *out, const struct served_model *model,
@@ -33,7 +34,7 @@ static void *tokenize(const struct api_input *input, struct api_error *failure)
     bool with_names = false;
     bool ok = json_read_bool(body, "return_token_strs", &with_names, error);
     if (ok && json_get(body, "messages"))
-        ok = prompt_from_messages(model, body, &tokens, &images, NULL, error);
+        ok = openai_chat_tokenize(model, body, &tokens, &images, error);
     else if (ok)
         ok = cJSON_IsString(prompt) ? prompt_from_text(model, body, prompt, &tokens, error)
                                     : FAIL(error, "send a string in prompt, or messages");
@@ -95,28 +96,21 @@ static void *describe(const struct api_input *input, struct api_error *failure)
     return reply;
 }
 
-static void send_reply(struct api *api, struct http_exchange *exchange, void *reply)
-{
-    (void)api;
-    api_reply(exchange, reply);
-    free(reply);
-}
-
 void tokens_tokenize(void *api, struct http_exchange *exchange)
 {
-    static const struct api_handler handler = {.prepare = tokenize, .finish = send_reply};
+    static const struct api_handler handler = {.prepare = tokenize, .finish = api_send_prepared};
     api_handle(api, exchange, &handler);
 }
 
 void tokens_detokenize(void *api, struct http_exchange *exchange)
 {
-    static const struct api_handler handler = {.prepare = detokenize, .finish = send_reply};
+    static const struct api_handler handler = {.prepare = detokenize, .finish = api_send_prepared};
     api_handle(api, exchange, &handler);
 }
 
 void tokens_describe_tokenizer(void *api, struct http_exchange *exchange)
 {
     static const struct api_handler handler = {
-        .prepare = describe, .finish = send_reply, .ignores_body = true};
+        .prepare = describe, .finish = api_send_prepared, .ignores_body = true};
     api_handle(api, exchange, &handler);
 }

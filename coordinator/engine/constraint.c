@@ -15,6 +15,7 @@ struct constraint {
     struct grammar_matcher *scouting; /* NULL, or the matcher that it lends to the scout */
     struct thinking_budget thinking;  /* all zeros without a thinking budget */
     int32_t vocabulary_size;
+    struct bad_words_cursor bad_words;
     size_t bytes; /* of a mask */
     uint32_t *usual;
     uint32_t *early;
@@ -98,6 +99,7 @@ static bool make_next_mask(struct constraint *constraint, struct error *error)
     thinking_budget_narrow(&constraint->thinking, constraint->fresh, constraint->masks->words);
     if (!allows_any(constraint->fresh, constraint->masks->words))
         return FAIL(error, "no token of this model's vocabulary can go on with the structured output");
+    bad_words_narrow(&constraint->bad_words, constraint->fresh, mask_words(constraint->vocabulary_size));
     if (memcmp(constraint->fresh, constraint->usual, constraint->bytes) != 0) {
         memcpy(constraint->usual, constraint->fresh, constraint->bytes);
         derive_early_mask(constraint);
@@ -124,7 +126,7 @@ static void allow_listed(struct constraint *constraint, const struct generation_
 
 static bool masks_every_token(const struct generation_request *request)
 {
-    return request->grammar || request->thinking || request->allowed_token_count > 0;
+    return request->grammar || request->thinking || request->bad_words || request->allowed_token_count > 0;
 }
 
 static size_t size_with_masks(int32_t vocabulary_size)
@@ -176,9 +178,11 @@ struct constraint *constraint_create(struct generation *generation, const struct
     };
     if (request->thinking)
         constraint->thinking = *request->thinking;
-    if (request->grammar || request->thinking || (first_differs && early_tokens > 1))
+    constraint->bad_words.words = request->bad_words;
+    if (request->grammar || request->thinking || bad_words_vary(&constraint->bad_words) ||
+        (first_differs && early_tokens > 1))
         generation->sequence.request.steering = STEER_MASKS;
-    if (request->grammar || request->thinking) {
+    if (request->grammar || request->thinking || request->bad_words) {
         constraint->matcher = request->grammar ? grammar_matcher_create(request->grammar) : NULL;
         constraint->failed = !make_next_mask(constraint, &constraint->failure);
     } else {
@@ -210,18 +214,20 @@ enum constraint_state constraint_advance(struct constraint *constraint, int32_t 
         derive_early_mask(constraint);
         constraint->masks->changed = true;
     }
-    bool may_think = constraint->thinking.cursor.state != REASONING_NONE;
-    bool changes = constraint->matcher || may_think;
+    bool varies =
+        constraint->thinking.cursor.state != REASONING_NONE || bad_words_vary(&constraint->bad_words);
+    bool changes = constraint->matcher || varies;
     if (!changes || token == SAMPLE_NOT_A_NUMBER || end_tokens_have(constraint->end_tokens, token))
         return CONSTRAINT_OPEN;
     thinking_budget_accept(&constraint->thinking, token);
+    bad_words_accept(&constraint->bad_words, token);
     if (constraint->matcher && !grammar_matcher_accept(constraint->matcher, token)) {
         error_format(error, "the shards drew token %d, which the structured output does not allow", token);
         return CONSTRAINT_FAILED;
     }
     if (constraint->matcher && grammar_matcher_must_end(constraint->matcher))
         return CONSTRAINT_COMPLETE;
-    if (!may_think && grammar_matcher_keeps_mask(constraint->matcher))
+    if (!varies && grammar_matcher_keeps_mask(constraint->matcher))
         return CONSTRAINT_OPEN;
     return make_next_mask(constraint, error) ? CONSTRAINT_OPEN : CONSTRAINT_FAILED;
 }

@@ -1,5 +1,6 @@
-/* The token masks of one generation. They come from its allowed tokens, or its grammar and thinking budget,
- * and exclude the tokens that the model suppresses, and those that would end it before `min_tokens`. */
+/* The token masks of one generation. They come from its allowed tokens, or its grammar, thinking budget and
+ * bad words, and exclude the tokens that the model suppresses, and those that would end it before
+ * `min_tokens`. */
 #pragma once
 
 #include "coordinator/engine/generation.h"

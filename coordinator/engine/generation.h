@@ -6,6 +6,7 @@
 #include "coordinator/engine/adapter.h"
 #include "coordinator/engine/lookup.h"
 #include "coordinator/schedule/scheduler.h"
+#include "coordinator/text/bad_words.h"
 #include "coordinator/text/grammar/grammar.h"
 #include "coordinator/text/stop.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
@@ -47,7 +48,8 @@ struct generation_request {
     const int32_t *allowed_tokens; /* an empty list allows all */
     int32_t allowed_token_count;
     const struct thinking_budget *thinking; /* NULL for no limit; not with beams or allowed tokens */
-    struct grammar *grammar;                /* the generation holds a reference */
+    const struct bad_words *bad_words; /* NULL for none; the same goes for it. Must outlive the generation */
+    struct grammar *grammar;           /* the generation holds a reference */
     /* The generation holds a reference. Its virtual tokens take positions, but no event counts them. */
     struct adapter *adapter;
 

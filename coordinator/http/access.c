@@ -42,23 +42,44 @@ const char *access_path(const struct access *access, const struct http_request *
     return *rest == '/' ? rest : *rest ? path : "/";
 }
 
+static const char *bearer_of(const struct http_request *request)
+{
+    static const char scheme[] = "Bearer ";
+    const char *given = http_request_header(request, "Authorization");
+    if (!given || strncasecmp(given, scheme, strlen(scheme)) != 0)
+        return NULL;
+    given += strlen(scheme);
+    return given + strspn(given, " ");
+}
+
+/* Digests are compared because they have one length, whatever that of the keys. */
+static size_t number_of(const struct access *access, const char *key)
+{
+    if (!key || access->keys.count == 0)
+        return 0;
+    struct key_digest digest = digest_of(key);
+    size_t number = 0;
+    for (size_t i = 0; i < access->keys.count; i++)
+        number = CRYPTO_memcmp(&digest, &access->keys.items[i], sizeof digest) == 0 ? i + 1 : number;
+    return number;
+}
+
+size_t access_key_number(const struct access *access, const struct http_request *request)
+{
+    size_t number = number_of(access, bearer_of(request));
+    return number ? number : number_of(access, http_request_header(request, "X-Api-Key"));
+}
+
 bool access_check_key(const struct access *access, const struct http_request *request,
                       struct http_fault *fault)
 {
-    static const char scheme[] = "Bearer ";
-    if (access->keys.count == 0)
+    if (access->keys.count == 0 || access_key_number(access, request) > 0)
         return true;
-    const char *given = http_request_header(request, "Authorization");
-    if (!given || strncasecmp(given, scheme, strlen(scheme)) != 0)
-        return HTTP_REFUSE(fault, HTTP_UNAUTHORIZED,
-                           "this server needs an API key; send the header Authorization: Bearer KEY");
-    given += strlen(scheme);
-    /* Digests are compared because they have one length, whatever that of the keys. */
-    struct key_digest digest = digest_of(given + strspn(given, " "));
-    bool found = false;
-    for (size_t i = 0; i < access->keys.count; i++)
-        found |= CRYPTO_memcmp(&digest, &access->keys.items[i], sizeof digest) == 0;
-    return found || HTTP_REFUSE(fault, HTTP_UNAUTHORIZED, "the API key is wrong");
+    if (bearer_of(request) || http_request_header(request, "X-Api-Key"))
+        return HTTP_REFUSE(fault, HTTP_UNAUTHORIZED, "the API key is wrong");
+    return HTTP_REFUSE(
+        fault, HTTP_UNAUTHORIZED,
+        "this server needs an API key; send the header Authorization: Bearer KEY, or x-api-key: KEY");
 }
 
 bool access_is_preflight(const struct http_request *request)
@@ -87,7 +108,7 @@ void access_answer_preflight(struct http_exchange *exchange)
     const char *headers = http_header(exchange, "Access-Control-Request-Headers");
     if (headers)
         http_add_header(exchange, "Access-Control-Allow-Headers", "%s", headers);
-    http_add_header(exchange, "Access-Control-Allow-Methods", "GET, POST");
+    http_add_header(exchange, "Access-Control-Allow-Methods", "GET, POST, DELETE");
     http_add_header(exchange, "Access-Control-Max-Age", "%d", PREFLIGHT_SECONDS);
     http_reply(exchange, HTTP_NOCONTENT, &(struct buffer){0});
 }

@@ -22,7 +22,9 @@ void access_free(struct access *access);
 
 /* The request's path, without the root path if it starts with that. */
 const char *access_path(const struct access *access, const struct http_request *request);
-/* Compares in constant time, so the time taken reveals nothing of a key. */
+/* See http_key_number; 0 if the request has no right key. These two compare in constant time, so the time
+ * taken reveals nothing of a key. */
+size_t access_key_number(const struct access *access, const struct http_request *request);
 bool access_check_key(const struct access *access, const struct http_request *request,
                       struct http_fault *fault);
 

@@ -110,6 +110,7 @@ static void on_request(void *context, struct connection *connection)
     const struct http_route *route = http_route_of(exchange);
     access_allow_origin(&dispatcher->access, exchange);
     if (route && route->method == method_of(request)) {
+        http_set_key_number(exchange, access_key_number(&dispatcher->access, request));
         route->handle(site->context, exchange);
         return;
     }
@@ -119,7 +120,8 @@ static void on_request(void *context, struct connection *connection)
     if (route) {
         bool gets = find_route(site, path, EVHTTP_REQ_GET)->method == EVHTTP_REQ_GET;
         bool posts = find_route(site, path, EVHTTP_REQ_POST)->method == EVHTTP_REQ_POST;
-        const char *allowed = !posts ? "GET" : gets ? "GET, POST" : "POST";
+        bool deletes = find_route(site, path, EVHTTP_REQ_DELETE)->method == EVHTTP_REQ_DELETE;
+        const char *allowed = deletes ? "GET, DELETE" : !posts ? "GET" : gets ? "GET, POST" : "POST";
         http_add_header(exchange, "Allow", "%s", allowed);
         error_format(&reason, "%.200s takes only %s requests", path, allowed);
     } else {

@@ -19,6 +19,7 @@ struct http_exchange {
     struct buffer out;
     struct buffer headers; /* whole lines */
     char *argument;
+    size_t key_number;
     struct http_record record;
     struct http_observer observer;
 };
@@ -78,6 +79,16 @@ const struct http_route *http_route_of(const struct http_exchange *exchange)
 const char *http_path_argument(const struct http_exchange *exchange)
 {
     return exchange->argument;
+}
+
+size_t http_key_number(const struct http_exchange *exchange)
+{
+    return exchange->key_number;
+}
+
+void http_set_key_number(struct http_exchange *exchange, size_t number)
+{
+    exchange->key_number = number;
 }
 
 const char *http_query(const struct http_exchange *exchange)
@@ -222,6 +233,12 @@ static void start_stream(struct http_exchange *exchange)
 
 void http_stream_event(struct http_exchange *exchange, const char *data, size_t length)
 {
+    http_stream_named_event(exchange, "", 0, data, length);
+}
+
+void http_stream_named_event(struct http_exchange *exchange, const char *name, size_t name_length,
+                             const char *data, size_t length)
+{
     connection_check_backlog(exchange->connection);
     if (http_client_left(exchange))
         return;
@@ -231,8 +248,14 @@ void http_stream_event(struct http_exchange *exchange, const char *data, size_t 
     bool is_alone = exchange->out.length == 0 && !exchange->ending;
     struct buffer *out = is_alone ? connection_scratch(exchange->connection) : &exchange->out;
     if (exchange->chunked) {
-        buffer_append_number(out, strlen("data: \n\n") + length, 16);
+        size_t named = name_length > 0 ? strlen("event: \n") + name_length : 0;
+        buffer_append_number(out, named + strlen("data: \n\n") + length, 16);
         buffer_append_string(out, "\r\n");
+    }
+    if (name_length > 0) {
+        buffer_append_string(out, "event: ");
+        buffer_append(out, name, name_length);
+        buffer_append_byte(out, '\n');
     }
     buffer_append_string(out, "data: ");
     buffer_append(out, data, length);

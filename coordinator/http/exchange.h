@@ -22,6 +22,10 @@ const struct http_route *http_route_of(const struct http_exchange *exchange);
 /* The decoded text that matched the route's `*`; NULL if the route has none. Valid as long as the
  * exchange. */
 const char *http_path_argument(const struct http_exchange *exchange);
+/* Tells the server's API keys apart: the place of the request's key among them, from 1. It is 0 on a server
+ * without keys. */
+size_t http_key_number(const struct http_exchange *exchange);
+void http_set_key_number(struct http_exchange *exchange, size_t number);
 
 /* `http_take_body` moves the request's body into `body`, which must be empty. The next two return NULL for an
  * absent query or header. */
@@ -53,6 +57,9 @@ void http_reply_and_free(struct http_exchange *exchange, int status, struct buff
 /* Sends a server-sent event. The first one also sends status 200 and the headers. `data` must have no line
  * break. */
 void http_stream_event(struct http_exchange *exchange, const char *data, size_t length);
+/* The same, after an `event:` line if `name_length` is not 0. */
+void http_stream_named_event(struct http_exchange *exchange, const char *name, size_t name_length,
+                             const char *data, size_t length);
 /* Prefetches the memory that `http_hold_more` and `http_stream_event` will use. */
 void http_prefetch(const struct http_exchange *exchange);
 bool http_stream_started(const struct http_exchange *exchange);

@@ -3,4 +3,4 @@ add_subdirectory(jinja)
 add_subdirectory(tokenizer)
 add_subdirectory(tools)
 
-trireme_library(text SOURCES stop.c LINKS trireme_base trireme_grammar trireme_jinja trireme_tokenizer trireme_tools)
+trireme_library(text SOURCES bad_words.c stop.c LINKS trireme_base trireme_grammar trireme_jinja trireme_tokenizer trireme_tools)

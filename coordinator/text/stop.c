@@ -13,11 +13,25 @@ static size_t extend_match(const struct stop_string *string, size_t matched, cha
     return matched + (string->text[matched] == byte);
 }
 
+static bool has_closer(const struct stop_set *set, const char *text, size_t length)
+{
+    const char *closer = reasoning_marks_of(set->reasoning)->closer;
+    return memmem(text, length, closer, strlen(closer));
+}
+
+void stop_set_start_in(struct stop_set *set, struct reasoning_cursor reasoning)
+{
+    set->reasoning = reasoning;
+    for (size_t i = 0; i < set->strings.count; i++) {
+        struct stop_string *string = &set->strings.items[i];
+        string->has_closer = has_closer(set, string->text, string->length);
+    }
+}
+
 void stop_set_add(struct stop_set *set, const char *text, size_t length)
 {
     struct stop_string string = {memory_duplicate(text, length, 1), length,
-                                 memory_new(length, sizeof(size_t)),
-                                 memmem(text, length, REASONING_CLOSER, strlen(REASONING_CLOSER)) != NULL};
+                                 memory_new(length, sizeof(size_t)), has_closer(set, text, length)};
     for (size_t i = 1; i < length; i++)
         string.fallback[i] = extend_match(&string, string.fallback[i - 1], text[i]);
     ARRAY_PUSH(&set->strings, string);

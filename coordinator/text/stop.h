@@ -29,6 +29,8 @@ struct stop_set {
 
 /* `length` must not be 0. */
 void stop_set_add(struct stop_set *set, const char *text, size_t length);
+/* Sets the state at the start of the text, and with it the marks of the reasoning. */
+void stop_set_start_in(struct stop_set *set, struct reasoning_cursor reasoning);
 void stop_set_free(struct stop_set *set);
 
 struct stop_scanner {

@@ -11,6 +11,7 @@ import pytest
 pytest.register_assert_rewrite("golden", "serving", "task_helpers")
 
 import real_models  # noqa: E402
+import scripted_agent  # noqa: E402
 import tiny_models  # noqa: E402
 from serving import SANITIZED, Command, Endings, Server  # noqa: E402
 
@@ -20,12 +21,12 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 # What reads other people's bytes or outlives a fault. The conformance suite covers the kernels.
 SANITIZED_FILES = """
-    access adapters bad_requests batch_resume chat_templates client_expectations command_lines
-    conversations decoding embeddings every_dialect fuzz_corpus grammar heads http hub huggingface
-    image_files image_requests joining kserve limits logs memory_budget metrics quantized_checkpoints
-    reasoning recovery request_fields routes run_batch saved_folders senders soak start_errors
-    stream_framing structured_output swift task_settings teams text_output tokenizer tokenizer_pairs
-    tools web_pages
+    access adapters agent_history agent_streams anthropic bad_requests batch_resume call_formats
+    chat_templates client_expectations command_lines conversations decoding embeddings every_dialect
+    fuzz_corpus grammar heads http hub huggingface image_files image_requests joining kserve limits logs
+    memory_budget metrics quantized_checkpoints reasoning recovery request_fields responses routes
+    run_batch saved_folders schema_keywords senders small_fields soak start_errors stream_framing
+    structured_output swift task_settings teams text_output tokenizer tokenizer_pairs tools web_pages
 """
 
 
@@ -120,6 +121,15 @@ def real_model():
 def server(tiny_model):
     """A random model on two shards, which split its heads unevenly."""
     with Server(tiny_model(), "-tp", 2, "--served-model-name", "tiny") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def agent_server(tmp_path_factory):
+    """A model that follows the scripts of scripted_agent.py, on a server with two keys."""
+    model = scripted_agent.write_model(tmp_path_factory.mktemp("agent"))
+    flags = ["--served-model-name", "agent", "--api-key", "first", "second"]
+    with Server(model, *flags, key="first") as running:
         yield running
 
 

@@ -56,6 +56,16 @@ def wait_until(condition, what, seconds=DEADLINE_SECONDS):
     return value
 
 
+def parse_named_events(text):
+    assert text.endswith("\n\n"), text
+    events = []
+    for event in text.split("\n\n")[:-1]:
+        name, data = re.fullmatch(r"event: (.*)\ndata: (.*)", event).groups()
+        events.append(json.loads(data))
+        assert events[-1]["type"] == name
+    return events
+
+
 def mpirun(ranks):
     """A `launcher` for the form in which the user starts mpirun."""
     return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)]
@@ -280,6 +290,12 @@ class Server(Command):
         assert status == 200 and text.endswith("\n\n"), text
         data = [event.removeprefix("data: ") for event in text.split("\n\n")[:-1]]
         return [item if item == "[DONE]" else json.loads(item) for item in data]
+
+    def named_events(self, path, body):
+        """The events of a stream in which each has an `event:` line with its type."""
+        status, text = self.request("POST", path, body | {"stream": True})
+        assert status == 200, text
+        return parse_named_events(text)
 
     def complete(self, prompt, **fields):
         """Choices of a greedy completion with token ids and logprobs, unless `fields` say otherwise."""

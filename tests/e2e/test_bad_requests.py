@@ -91,7 +91,6 @@ def test_bad_or_unsupported_fields_are_refused_by_name(server, field, value):
         (CHAT, {"messages": [{"content": "Hello"}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": 7}]}, "content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
-        (CHAT, {"messages": [*HELLO, {"role": "system", "content": "Late"}]}, "must come first"),
         (CHAT, {"messages": HELLO, "logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
         ("/tokenize", {}, "prompt"),

@@ -129,7 +129,7 @@ def test_tools_are_described_in_the_format_that_is_parsed(under):
         "[system]Be brief\n\nYou can call these functions:\n"
         '{"name":"tides","parameters":{"type":"object"},"description":"Asks"}\n\n'
         "To call one, reply in this form:\n"
-        '<tool_call>\n{"name": NAME, "arguments": JSON_OBJECT}\n</tool_call>'
+        '<tool_call>\n{"name": "NAME", "arguments": JSON_OBJECT}\n</tool_call>'
         "[user]Hi[assistant]Checking\n"
         '<tool_call>\n{"name": "tides", "arguments": {"port":"Piraeus"}}\n</tool_call>\n'
         '<tool_call>\n{"name": "winds", "arguments": {"port":"Piraeus"}}\n</tool_call>'

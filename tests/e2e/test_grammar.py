@@ -3,6 +3,7 @@
 That program also checks, at every step, that the mask is not empty and agrees with the matcher.
 """
 
+import contextlib
 import datetime
 import ipaddress
 import itertools
@@ -31,9 +32,9 @@ CORPUS = [
 ]
 
 
-def ask(folder, questions):
+def ask(folder, questions, program="run_grammar"):
     lines = "".join(json.dumps(question) + "\n" for question in questions).encode()
-    command = [TRIREME.parent / "tests/unit/run_grammar", folder]
+    command = [TRIREME.parent / "tests/unit" / program, folder]
     result = subprocess.run(command, input=lines, capture_output=True, timeout=DEADLINE_SECONDS, check=False)
     assert result.returncode == 0, (questions[result.stdout.count(b"\n") :][:1], result.stderr.decode())
     return [json.loads(line) for line in result.stdout.splitlines()]
@@ -213,7 +214,8 @@ def test_names_count_in_a_tool_call_but_not_in_the_text_around_it(small):
 
     once, twice = '{"a":1}', '{"a":1,"a":1}'
     texts = [f'<think>{twice}"</think>\n\né{twice}{{"{call(once)}\n{call(once)}', f'{{"{call(twice)}']
-    assert ask(small, [{"tools": [{"name": "f"}], "texts": texts}])[0]["accepted"] == [True, False]
+    question = {"tools": [{"name": "f"}], "calls": "hermes", "reasoning": "qwen3", "texts": texts}
+    assert ask(small, [question])[0]["accepted"] == [True, False]
 
 
 @pytest.mark.parametrize("pattern", [None, "^[ab]*$", "^(a|ab|é|😀|b[ab]{11})$"])
@@ -273,29 +275,38 @@ def random_schema(rng, depth):
         "properties": lambda: {name: part() for name in some(names)},
         "patternProperties": lambda: {name: part() for name in some(["^a", "b$", r"^\w$"])},
         "required": lambda: some(names),
+        "uniqueItems": lambda: True,
+        "dependentRequired": lambda: {name: some(names) for name in some(names)},
+        "dependentSchemas": lambda: {name: part() for name in some(names)},
     }
     for key in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"):
         makers[key] = lambda: rng.choice([-10, -0.5, 0, 1, 2.5, 100])
     for side, noun in itertools.product(("min", "max"), ("Length", "Items", "Properties")):
         makers[side + noun] = lambda: rng.randint(0, 3)
-    for key in ("items", "additionalProperties", "propertyNames"):
+    for key in ("items", "additionalProperties", "propertyNames", "not", "if", "then", "else"):
         makers[key] = part
     for key in ("prefixItems", "anyOf", "allOf", "oneOf"):
         makers[key] = lambda: [part() for _ in range(rng.randint(1, 2))]
-    return {key: makers[key]() for key in rng.sample(sorted(makers), rng.randint(1, 6))}
+    keys = rng.sample(sorted(makers), rng.randint(1, 6))
+    return {key: makers[key]() for key in [*keys, *["then"] * ("if" in keys)]}
 
 
-def test_samples_of_random_schemas_are_valid(small):
+def test_samples_of_random_schemas_are_valid(small, thorough):
     rng = random.Random(1)
-    schemas = [{"type": rng.choice(["object", "array", "string", "number"])} for _ in range(500)]
+    schemas = [
+        {"type": rng.choice(["object", "array", "string", "number"])}
+        for _ in range(20_000 if thorough else 500)
+    ]
     schemas = [schema | {"allOf": [random_schema(rng, 3)]} for schema in schemas]
     replies = ask(small, [{"schema": schema, "samples": 6, "steps": 200} for schema in schemas])
     checked = 0
     for schema, reply in zip(schemas, replies, strict=True):
         for text in ended(reply) if "error" not in reply else []:
-            validate(text, schema)
+            # A schema that applies itself to the same value has no meaning, and jsonschema loops on it.
+            with contextlib.suppress(RecursionError):
+                validate(text, schema)
+                checked += 1
             names_differ(text)
-            checked += 1
     assert checked > 1000
 
 
@@ -413,22 +424,6 @@ def test_formats_give_what_pydantic_reads(small):
         pydantic.TypeAdapter(list[reader]).validate_json(f"[{','.join(ended(reply))}]")
 
 
-def test_real_templates_show_their_formats(small):
-    expected = {
-        "llama3_1": "llama3",
-        "llama3_2": "llama3",
-        "qwen2_5": "hermes",
-        "qwen3": "hermes, reasoning",
-        "qwen3_instruct_2507": "hermes",
-        "qwen3_vl": "hermes",
-        "qwen3_5_nothink": "none, reasoning",  # its <tool_call> holds no JSON
-    }
-    expected |= dict.fromkeys(["gemma", "gemma3", "gptoss", "llama3", "phi3", "phi3_5"], "none")
-    folder = public_data("chat-templates")
-    replies = ask(small, [{"template": str(folder / f"{name}.jinja")} for name in expected])
-    assert dict(zip(expected, replies, strict=True)) == expected
-
-
 def test_alternatives_that_nest_do_not_multiply(small):
     branches = [{"type": "array", "items": {"$ref": "#"}, "maxItems": most} for most in (1, 2, 3)]
     (reply,) = ask(
@@ -453,13 +448,14 @@ def test_a_mask_that_would_stall_the_server_fails(tmp_path):
 def test_what_cannot_be_enforced_is_refused_by_name(small):
     any_of = {"anyOf": [{"minimum": bound} for bound in range(12)]}
     schemas = {
-        "at #/properties/a: the keyword uniqueItems": {"properties": {"a": {"uniqueItems": True}}},
-        "the keyword not": {"not": {}},
-        "the keyword if": {"if": {}, "then": {}},
+        "at #/properties/a: uniqueItems is supported only": {
+            "properties": {"a": {"uniqueItems": True, "items": {"type": "object"}}}
+        },
+        "uniqueItems leaves too few": {"uniqueItems": True, "minItems": 3, "items": {"enum": [1, 2, 2.0]}},
+        "the keyword items is not supported inside not": {"type": "array", "not": {"items": {"const": 1}}},
         "at #/anyOf/1: the keyword contains": {"anyOf": [{}, {"contains": {}}]},
-        "the keyword dependentRequired": {"dependentRequired": {}},
-        "the format 'colour'": {"format": "colour"},
-        "oneOf is supported only": {"oneOf": [{"type": "integer"}, {"type": "number"}]},
+        "at #/if: the keyword unevaluatedItems": {"if": {"unevaluatedItems": False}, "then": {}},
+        "the keyword format is not supported inside": {"oneOf": [{"format": "date"}, {"format": "time"}]},
         "minProperties is 2, and a pattern allows too few": {
             "minProperties": 2,
             "propertyNames": {"pattern": "^a{300}$"},

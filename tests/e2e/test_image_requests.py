@@ -73,6 +73,24 @@ def test_every_spelling_is_the_same_image(viewer):
         assert answer(viewer, user(part, {"type": "text", "text": "Hi"})) == expected
 
 
+def test_agents_images_are_those_of_a_chat(viewer):
+    def counts(picture):
+        parts = [{"type": "input_text", "text": "What?"}, {"type": "input_image", "image_url": url(picture)}]
+        source = {"type": "base64", "media_type": "image/png", "data": bare(picture)}
+        blocks = [{"type": "text", "text": "What?"}, {"type": "image", "source": source}]
+        greedy = {"max_tokens": 8, "temperature": 0}
+        response = viewer.post("/v1/responses", {"input": user(*parts)} | greedy)
+        message = viewer.post("/v1/messages", {"messages": user(*blocks)} | greedy)
+        counted = viewer.post("/v1/messages/count_tokens", {"messages": user(*blocks)})
+        assert response["usage"]["input_tokens"] == counted["input_tokens"]
+        assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"]
+        return counted["input_tokens"], message["content"][0]["text"]
+
+    for picture in WIDE, TALL:
+        tokens, text, _ = answer(viewer, user({"type": "text", "text": "What?"}, image_part(picture)))
+        assert counts(picture) == (len(tokens), text)
+
+
 def test_ms_swifts_images_go_to_their_tags_or_first(viewer):
     expected = answer(viewer, chat([WIDE, "Hi"], ["Yes?"], ["And ", TALL, "?"]))
     assert expected[2] == [[70, 30], [20, 50]]

@@ -162,14 +162,17 @@ def test_max_tokens_cuts_a_reply_and_says_so(server):
             {"response_format": schema_format({"pattern": "(a"})},
             "response_format: pattern: a ( is not closed",
         ),
-        ({"response_format": schema_format({"items": {"not": {}}})}, "at #/items: the keyword not"),
+        ({"response_format": schema_format({"items": {"contains": {}}})}, "at #/items: the keyword contains"),
         ({"response_format": {"type": "json_schema"}}, "response_format lacks its schema"),
         ({"response_format": {"type": "yaml"}}, "response_format must be"),
         ({"response_format": "json"}, "response_format must be"),
         ({"guided_json": "[" * 3000 + "]" * 3000}, "guided_json: invalid JSON"),
         ({"guided_regex": 3}, "guided_regex: it must be a string"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex and guided_choice both"),
-        ({"structured_outputs": {"grammar": "root ::= a"}}, "structured_outputs.grammar is not supported"),
+        (
+            {"structured_outputs": {"grammar": "root ::= a"}},
+            "structured_outputs.grammar: the rule a is not defined",
+        ),
     ],
 )
 def test_refusals(server, fields, message):

@@ -228,6 +228,34 @@ def test_flags_override_what_is_detected(tmp_path):
         assert chat(server, "4").choices[0].message.reasoning == "Is 1 < 2?"
 
 
+@pytest.mark.hub
+def test_granite_chooses_to_call_a_tool(real_model, thorough):
+    """Its template renders no calls, so its format is found by its marker token."""
+    if not thorough:
+        pytest.skip("Granite MoE is 2.7 GB; run with --thorough")
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}
+    fields = {"tools": [{"type": "function", "function": function}], "max_tokens": 60}
+    question = "What is the current weather in Boston?"
+    with Server(real_model("granite-moe-1b"), "--max-model-len", 1024) as server:
+        (choice,) = chat(server, question, **fields).choices
+        print(choice)
+        assert [(name, json.loads(text)) for name, text in calls_of(choice)] == [
+            ("get_weather", {"city": "Boston"})
+        ]
+        result = {
+            "role": "tool",
+            "tool_call_id": choice.message.tool_calls[0].id,
+            "content": "17 degrees and foggy",
+        }
+        history = [{"role": "user", "content": question}, choice.message, result]
+        reply = server.client.chat.completions.create(
+            model=server.name, messages=history, temperature=0, **fields
+        )
+        print(reply.choices[0])
+        assert "17" in reply.choices[0].message.content
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -241,8 +269,11 @@ def test_flags_override_what_is_detected(tmp_path):
             "'other', which is not in tools",
         ),
         (
-            {"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}], "tool_choice": "required"},
-            "tools: the parameters of f: the keyword not",
+            {
+                "tools": [{"function": {"name": "f", "parameters": {"contains": {}}}}],
+                "tool_choice": "required",
+            },
+            "tools: the parameters of f: the keyword contains",
         ),
     ],
 )

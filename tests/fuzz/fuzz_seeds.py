@@ -11,6 +11,7 @@ import struct
 import sys
 from pathlib import Path
 
+import call_formats
 import chat_cases
 import family_models
 import image_models
@@ -54,6 +55,10 @@ def config():
         yield model.config | {"quantization_config": model.quantization}
 
 
+def format():
+    yield from (call_formats.template(name).encode() for name in call_formats.SHAPES)
+
+
 def grammar():
     yield from ({"schema": schema} for schema in realistic_schemas.SCHEMAS.values())
     yield {"schema": {"type": "number", "exclusiveMinimum": -2.5, "maximum": 100}}
@@ -65,6 +70,21 @@ def grammar():
     for pattern in (r"(?i)^(?:a|é\d{2,3})+?\Z", r"(?!ab)[^\W_]\x41\u00e9.*", r"(?P<n>\p{L}|[a-c\s]){0,4}$"):
         yield {"regex": pattern}
     yield {"choice": ["yes", "no", "né"]}
+    yield {"schema": {"items": {"enum": [1, "a", 2.5, None]}, "uniqueItems": True, "minItems": 2}}
+    yield {
+        "schema": {
+            "oneOf": [{"type": "integer"}, {"minimum": 2}, {"not": {"enum": ["a", 3], "pattern": "b"}}]
+        }
+    }
+    yield {
+        "schema": {
+            "if": {"required": ["a"]},
+            "then": {"properties": {"b": False}},
+            "dependentRequired": {"b": ["c"]},
+        }
+    }
+    yield {"grammar": 'root ::= item ("," item){0,3} | root "!" # c\nitem ::= [^a-c\\n]+ | "\\u00e9"? .'}
+    yield {"grammar": '?start: a~1..2 ["x"i] -> b\na: /b+/ | "a".."f" | INT\n%import common.INT\n%ignore " "'}
     yield {"tools": TOOLS}
     yield {"tools": TOOLS[:1], "schema": {"type": "boolean"}}
 
@@ -115,9 +135,11 @@ def link():
 
 def reply():
     call = '{"name": "get_weather", "arguments": {"city": "東京\\"}", "days": [1, 2]}}'
-    yield f"1<think>Hm.</think>\nSure.<tool_call>\n{call}\n</tool_call><tool_call>{call}".encode()
-    yield ("2" + call.replace("arguments", "parameters") + '; {"name": "f"}').encode()
-    yield f"#Hm.</think>[TOOL_CALLS][{call}, {call}]".encode()
+    yield f"\5\4<think>Hm.</think>\nSure.<tool_call>\n{call}\n</tool_call><tool_call>{call}".encode()
+    yield ("\6\0" + call.replace("arguments", "parameters") + '; {"name": "f"}').encode()
+    yield f"\7\10Hm.</think>[TOOL_CALLS][{call}, {call}]".encode()
+    # The fuzzer finds the bytes that pick each one's format.
+    yield from (b"\0\4" + text.encode() for *_, text in call_formats.EXAMPLES)
 
 
 def request():
@@ -137,6 +159,46 @@ def request():
     yield to("/v1/completions", prompt="Hi", prediction={"type": "content", "content": [1, 2]})
     yield to(chat, messages=turns, tools=tools, tool_choice="auto", stream=True)
     yield to(chat, messages=hello, response_format=schema, chat_template_kwargs={"a": 1}, echo=True)
+    yield to(chat, messages=hello, bad_words=["a b"], include_reasoning=False, verbosity="low")
+    function = {"type": "function", "name": "f", "parameters": {"type": "object"}}
+    offered = [
+        function,
+        {"type": "custom", "name": "c"},
+        {"type": "namespace", "name": "n", "tools": [function]},
+    ]
+    items = [
+        {"role": "developer", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
+        {"type": "function_call", "call_id": "a", "name": "f", "namespace": "n", "arguments": "{"},
+        {"type": "custom_tool_call", "call_id": "b", "name": "c", "input": "x"},
+        {"type": "function_call_output", "call_id": "a", "output": "ok"},
+    ]
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": [function]}
+    yield to("/v1/responses", input=items, tools=offered, tool_choice=allowed, stream=True)
+    yield to(
+        "/v1/responses",
+        input="Hi",
+        instructions="a",
+        text={"format": {"type": "json_object"}},
+        reasoning={"effort": "none"},
+    )
+    yield to(
+        "/v1/responses", input=[{"type": "item_reference", "id": "msg_" + "0" * 33}], previous_response_id="a"
+    )
+    used = [{"type": "thinking", "thinking": "Hm"}, {"type": "tool_use", "id": "a", "name": "f", "input": {}}]
+    answered = [{"type": "tool_result", "tool_use_id": "a", "content": hello[0]["content"], "is_error": True}]
+    blocks = [*hello, {"role": "assistant", "content": used}, {"role": "user", "content": answered}]
+    schemas = [{"name": "f", "input_schema": {"type": "object"}}]
+    yield to(
+        "/v1/messages", messages=blocks, tools=schemas, tool_choice={"type": "any"}, max_tokens=9, stream=True
+    )
+    yield to(
+        "/v1/messages",
+        messages=hello,
+        system="a",
+        thinking={"type": "enabled", "budget_tokens": 1},
+        max_tokens=9,
+    )
     yield to("/v1/completions", prompt=[[1, 2], [3]], echo=True, logprobs=1, stream=True, stop_token_ids=[4])
     yield to("/v1/completions", prompt="Hi", use_beam_search=True, n=2, prompt_logprobs=1, max_tokens=3)
     yield to("/v1/completions", prompt=["a"], best_of=2, allowed_token_ids=[7], min_tokens=1, **sampling)
@@ -216,6 +278,7 @@ SEEDS = {
         adapter,
         batch,
         config,
+        format,
         grammar,
         http,
         image,

@@ -1,7 +1,9 @@
-/* The input is an object with a `schema`, `regex`, `choice` or `tools`. A random walk through its grammar
- * meets no dead end, and a finished text is valid: JSON, if a schema was asked for. */
+/* The input is an object with a `schema`, `regex`, `choice`, `grammar` or `tools`. A random walk through its
+ * grammar meets no dead end, and a finished text is valid: JSON, if a schema was asked for. */
 #include "coordinator/text/grammar/grammar.h"
 
+#include "coordinator/text/tools/argument_types.h"
+#include "tests/fuzz/formats.h"
 #include "tests/fuzz/fuzz.h"
 
 #define MOST_STEPS 48
@@ -72,11 +74,17 @@ static bool read_request(const cJSON *root, size_t variant, struct grammar_reque
         *request = (struct grammar_request){.answer = ANSWER_REGEX, .source = json_get(root, "regex")};
     if (json_get(root, "choice"))
         *request = (struct grammar_request){.answer = ANSWER_CHOICE, .source = json_get(root, "choice")};
+    if (json_get(root, "grammar"))
+        *request = (struct grammar_request){.answer = ANSWER_GRAMMAR, .source = json_get(root, "grammar")};
     if (names_tools(json_get(root, "tools"))) {
         request->tools = json_get(root, "tools");
         request->answer = request->source ? request->answer : variant % 2 ? ANSWER_NONE : ANSWER_TEXT;
-        request->syntax =
-            (struct reply_syntax){.calls = CALLS_HERMES + variant % 3, .reasoning = variant / 6 % 3};
+        const struct known_reasoning *reasoning = fuzz_reasoning(variant / 7);
+        request->syntax = (struct reply_syntax){.reasoning = {variant % 3, 0, &reasoning->marks},
+                                                .text = &reasoning->text,
+                                                .calls = fuzz_calls(variant / 2)};
+        for (cJSON *tool = request->tools->child; tool; tool = tool->next)
+            argument_types_add(tool, json_get(tool, "parameters"));
     }
     return request->source || request->tools;
 }

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "coordinator/api/call.h"
+#include "coordinator/api/response_store.h"
 #include "coordinator/task_text.h"
 #include "launcher/options.h"
 #include "tests/fuzz/fuzz.h"
@@ -57,7 +58,8 @@ static void load(struct loaded *model, const char *const *name)
         .options = *api,
         .grammars = grammar_compiler_create(tokenizer, config->vocabulary_size, model->generation.end_tokens,
                                             model->generation.end_token_count),
-        .syntax = {.reasoning = REASONING_OPTIONAL, .calls = CALLS_HERMES},
+        .format = {.reasoning = known_reasoning->marks, .calls = *call_format_named("hermes")},
+        .responses = response_store_create(1 << 16),
     };
 }
 
@@ -134,7 +136,13 @@ static void answer(const struct started *one)
 
 static void check_reply(struct buffer *reply, const struct inference *inference, bool is_binary)
 {
-    CHECK(fuzz_is_json(reply) || is_binary || (inference->request.stream && reply->length == 0));
+    CHECK(reply->length > 0 || inference->request.stream);
+    /* Some dialects write several events at once, one on each line. */
+    for (char *line = reply->data; !is_binary && line && *line;) {
+        size_t length = inference->request.stream ? strcspn(line, "\n") : reply->length;
+        CHECK(fuzz_is_json(&(struct buffer){line, length, length}));
+        line += length + (line[length] == '\n');
+    }
     buffer_free(reply);
 }
 

@@ -21,7 +21,7 @@ def _cut(text, taken):
     return pieces
 
 
-def write_scripted_model(folder, template, scripts, specials=()):
+def write_scripted_model(folder, template, scripts, specials=(), context=4096):
     """`scripts` lists texts and `specials` for each cue. No token may have two successors."""
     tokens = [*TOKEN_BYTES, *(name.encode() for name in [*SPECIALS, *specials])]
     successors = {}
@@ -34,7 +34,9 @@ def write_scripted_model(folder, template, scripts, specials=()):
         for token, successor in zip(chain, [*chain[1:], EOS], strict=True):
             assert successors.setdefault(token, successor) == successor, tokens[token]
 
-    config = llama_config(HIDDEN, 2, 64, len(tokens) + 3, num_hidden_layers=1, max_position_embeddings=4096)
+    config = llama_config(
+        HIDDEN, 2, 64, len(tokens) + 3, num_hidden_layers=1, max_position_embeddings=context
+    )
     tensors = {name: np.zeros(shape, np.float32) for name, shape in tensor_shapes(config).items()}
     tensors["model.norm.weight"][:] = 1
     for place, (token, successor) in enumerate(successors.items()):

@@ -1,13 +1,13 @@
 /* Drives grammars for tests/e2e/test_grammar.py: run_grammar TOKENIZER_FOLDER
  *
- * Each line of input is a JSON object with one of `schema`, `regex`, `choice` and `tools`, and is answered by
- * a line with an `error`, or else with:
+ * Each line of input is a JSON object with one of `schema`, `regex`, `choice`, `grammar` and `tools`, and is
+ * answered by a line with an `error`, or else with:
  *
  *   accepted  for each of `texts`, whether the grammar takes its tokens and may then end
  *   samples   `samples` random texts, or null for one that had not ended after `steps` tokens
  *
- * With `audit`, every mask is compared with what the matcher accepts, token by token. A line with the
- * path of a chat `template` is answered by the syntax that it shows. */
+ * With `audit`, every mask is compared with what the matcher accepts, token by token. Tools are called
+ * in the format of chosen_format.h, and with `required` they must be. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +15,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "coordinator/text/grammar/grammar.h"
+#include "tests/unit/chosen_format.h"
 
 /* As in a model whose vocabulary is padded. */
 #define SPARE_TOKENS 5
@@ -130,11 +131,19 @@ static bool answer(struct run *run, const cJSON *question, struct buffer *out)
         request = (struct grammar_request){.answer = ANSWER_REGEX, .source = json_get(question, "regex")};
     if (json_get(question, "choice"))
         request = (struct grammar_request){.answer = ANSWER_CHOICE, .source = json_get(question, "choice")};
-    if (json_get(question, "tools"))
-        request =
-            (struct grammar_request){.answer = ANSWER_TEXT,
-                                     .tools = json_get(question, "tools"),
-                                     .syntax = {.calls = CALLS_HERMES, .reasoning = REASONING_OPTIONAL}};
+    if (json_get(question, "grammar"))
+        request = (struct grammar_request){.answer = ANSWER_GRAMMAR, .source = json_get(question, "grammar")};
+    struct reply_format format;
+    if (!choose_format(question, run->folder, run->tokenizer, &format, &run->error))
+        return false;
+    request.syntax.text = &format.text;
+    if (reply_format_reasons(&format))
+        request.syntax.reasoning = (struct reasoning_cursor){REASONING_OPTIONAL, 0, &format.reasoning};
+    if (json_get(question, "tools")) {
+        request.answer = json_get(question, "required") ? ANSWER_NONE : ANSWER_TEXT;
+        request.tools = json_get(question, "tools");
+        request.syntax.calls = &format.calls;
+    }
     int32_t samples = 0;
     int32_t steps = 1000;
     run->audit = cJSON_IsTrue(json_get(question, "audit"));
@@ -159,18 +168,6 @@ static bool answer(struct run *run, const cJSON *question, struct buffer *out)
     return ok;
 }
 
-static bool detect(struct run *run, const char *path, struct buffer *out)
-{
-    static const char *const formats[] = {"none", "hermes", "llama3", "mistral"};
-    struct chat_template *template;
-    if (!chat_template_load(run->folder, path, &template, &run->error))
-        return false;
-    struct reply_syntax syntax = reply_syntax_detect(template, run->tokenizer);
-    buffer_printf(out, "\"%s%s\"", formats[syntax.calls], syntax.reasoning ? ", reasoning" : "");
-    chat_template_free(template);
-    return true;
-}
-
 static void start(struct run *run)
 {
     CHECK((run->tokenizer = tokenizer_load(run->folder, &run->error)));
@@ -183,7 +180,8 @@ static void start(struct run *run)
     for (int32_t token = 0; token < run->size; token++) {
         struct buffer bytes = {0};
         tokenizer_token_bytes(run->tokenizer, token, &bytes);
-        run->closes[token] = strpbrk(buffer_text(&bytes), "\"]}@");
+        run->closes[token] = strpbrk(buffer_text(&bytes), "\"]}@") ||
+                             (tokenizer_is_special(run->tokenizer, token) && token != run->end_token);
         buffer_free(&bytes);
     }
 }
@@ -198,8 +196,7 @@ int main(int count, char **arguments)
     for (ssize_t length; (length = getline(&line, &capacity, stdin)) > 0;) {
         struct buffer out = {0};
         cJSON *question = json_parse(line, (size_t)length, &run.error);
-        const char *template = json_get_string(question, "template");
-        if (!question || !(template ? detect(&run, template, &out) : answer(&run, question, &out))) {
+        if (!question || !answer(&run, question, &out)) {
             buffer_truncate(&out, 0);
             buffer_append_string(&out, "{\"error\":");
             json_write_string(&out, run.error.message);

@@ -9,24 +9,24 @@ static void describe(struct reply_syntax syntax, const char *text, size_t piece,
     static const char offered[] = "[{\"name\": \"add\"}, {\"name\": \"now\"}]";
     struct error error;
     cJSON *tools = json_parse(offered, strlen(offered), &error);
-    struct reply_parts parts = {0};
-    struct reply_parser *parser = reply_parser_create(syntax, tools, &parts);
-    struct buffer content = {0};
+    struct reply_items items = {0};
+    struct reply_parser *parser = reply_parser_create(syntax, tools, &items);
     for (size_t at = 0, size; text[at]; at += size) {
         size = MIN(piece ? piece : 1 + random_at(strlen(text), at) % 9, strlen(text + at));
         reply_parser_feed(parser, text + at, size);
-        buffer_append(&content, parts.content.data, parts.content.length);
-        buffer_truncate(&parts.content, 0);
     }
     reply_parser_finish(parser, false);
     buffer_truncate(out, 0);
-    buffer_printf(out, "%s|%s%s|", buffer_text(&parts.reasoning), buffer_text(&content),
-                  buffer_text(&parts.content));
-    for (size_t i = 0; i < parts.calls.count; i++)
-        buffer_printf(out, "%s(%s)", parts.calls.items[i].name, buffer_text(&parts.calls.items[i].arguments));
-    buffer_free(&content);
+    for (enum item_kind kind = ITEM_REASONING; kind <= ITEM_CALL; kind++) {
+        for (const struct reply_item *item = items.items; item < items.items + items.count; item++)
+            if (item->kind == kind && kind == ITEM_CALL)
+                buffer_printf(out, "%s(%s)", item->name, buffer_text(&item->text));
+            else if (item->kind == kind)
+                buffer_append_string(out, buffer_text(&item->text));
+        buffer_append_string(out, kind == ITEM_CALL ? "" : "|");
+    }
     reply_parser_free(parser);
-    reply_parts_free(&parts);
+    reply_items_free(&items);
     cJSON_Delete(tools);
 }
 
@@ -52,64 +52,69 @@ static void expect_content(struct reply_syntax syntax, const char *text)
 #define ADDED "add({\"a\": [1, {\"b\": \"}\\\"</tool_call>\"}]})"
 #define HERMES(object) "<tool_call>\n" object "\n</tool_call>"
 
-static const struct reply_syntax hermes = {.calls = CALLS_HERMES};
-static const struct reply_syntax llama = {.calls = CALLS_LLAMA3};
-static const struct reply_syntax mistral = {.calls = CALLS_MISTRAL};
+#define CALLS(name) ((struct reply_syntax){.calls = call_format_named(name)})
 
 UNIT_TEST(two_calls_of_which_one_has_no_arguments)
 {
-    expect(hermes, HERMES(ADD) "\n" HERMES("{\"name\": \"now\"}") "\n", "||" ADDED "now({})");
-    expect(llama, "<|python_tag|>" ADD "; {\"name\": \"now\", \"parameters\": {}}", "||" ADDED "now({})");
-    expect(mistral, "[TOOL_CALLS] [" ADD ", {\"name\": \"now\", \"arguments\": {}, \"id\": \"abcdefghi\"}]",
+    expect(CALLS("hermes"), HERMES(ADD) "\n" HERMES("{\"name\": \"now\"}") "\n", "||" ADDED "now({})");
+    expect(CALLS("llama3_json"), "<|python_tag|>" ADD "; {\"name\": \"now\", \"parameters\": {}}",
+           "||" ADDED "now({})");
+    expect(CALLS("mistral"),
+           "[TOOL_CALLS] [" ADD ", {\"name\": \"now\", \"arguments\": {}, \"id\": \"abcdefghi\"}]",
            "||" ADDED "now({})");
 }
 
 UNIT_TEST(content_around_calls_loses_only_the_space_before_them)
 {
-    expect(hermes, " Let me <<add.\n\n" HERMES(ADD) " Done. ", "| Let me <<add. Done. |" ADDED);
-    expect(hermes, HERMES(ADD) "\nDone.", "|Done.|" ADDED);
-    expect(mistral, "[So][TOOL_CALLS][" ADD "]", "|[So]|" ADDED);
-    expect(llama, " \n" ADD "\nDone {\"name\": \"now\"}", "|Done {\"name\": \"now\"}|" ADDED);
+    expect(CALLS("hermes"), " Let me <<add.\n\n" HERMES(ADD) " Done. ", "| Let me <<add. Done. |" ADDED);
+    expect(CALLS("hermes"), HERMES(ADD) "\nDone.", "|Done.|" ADDED);
+    expect(CALLS("mistral"), "[So][TOOL_CALLS][" ADD "]", "|[So]|" ADDED);
+    expect(CALLS("llama3_json"), " \n" ADD "\nDone {\"name\": \"now\"}", "|Done {\"name\": \"now\"}|" ADDED);
 }
 
 UNIT_TEST(arguments_may_come_first_or_as_text)
 {
-    expect(hermes, HERMES("{\"arguments\": {\"a\": 1.50}, \"name\": \"add\"}"), "||add({\"a\":1.50})");
-    expect(hermes, HERMES("{\"name\": \"add\", \"arguments\": \"{\\\"a\\\": 1}\"}"), "||add({\"a\": 1})");
-    expect(llama, "{\"type\": \"function\", \"name\": \"add\", \"parameters\": {\"a\": 1}}",
+    expect(CALLS("hermes"), HERMES("{\"arguments\": {\"a\": 1.50}, \"name\": \"add\"}"),
+           "||add({\"a\":1.50})");
+    expect(CALLS("hermes"), HERMES("{\"name\": \"add\", \"arguments\": \"{\\\"a\\\": 1}\"}"),
+           "||add({\"a\": 1})");
+    expect(CALLS("llama3_json"), "{\"type\": \"function\", \"name\": \"add\", \"parameters\": {\"a\": 1}}",
            "||add({\"a\": 1})");
 }
 
 UNIT_TEST(what_only_looks_like_a_call_is_content)
 {
-    expect_content(hermes, "a <tool_call> is a tag, and so is <tool_cal");
-    expect_content(hermes, "x " HERMES("{\"name\": 3}") " ");
-    expect_content(hermes, HERMES("{name: add}"));
-    expect_content(hermes, "<tool_call>\n{\"name\": \"ad");
-    expect_content(mistral, "[TOOL_CALLS] [[1]]");
-    expect_content(llama, "{\"name\": \"Ada\", \"parameters\": {}}");
-    expect_content(llama, "{\"name\": \"add\", \"age\": 3}");
-    expect_content(llama, "Try " ADD);
-    expect_content((struct reply_syntax){.calls = CALLS_HERMES, .calls_alone = true}, "\"" HERMES(ADD));
+    expect_content(CALLS("hermes"), "a <tool_call> is a tag, and so is <tool_cal");
+    expect_content(CALLS("hermes"), "x " HERMES("{\"name\": 3}") " ");
+    expect_content(CALLS("hermes"), HERMES("{name: add}"));
+    expect_content(CALLS("hermes"), "<tool_call>\n{\"name\": \"ad");
+    expect_content(CALLS("mistral"), "[TOOL_CALLS] [[1]]");
+    expect_content(CALLS("llama3_json"), "{\"name\": \"Ada\", \"parameters\": {}}");
+    expect_content(CALLS("llama3_json"), "{\"name\": \"add\", \"age\": 3}");
+    expect_content(CALLS("llama3_json"), "Try " ADD);
+    expect_content((struct reply_syntax){.calls = call_format_named("hermes"), .calls_alone = true},
+                   "\"" HERMES(ADD));
     expect_content((struct reply_syntax){0}, "<think>a</think>" HERMES(ADD));
 }
 
 UNIT_TEST(a_call_that_is_cut_short_keeps_what_it_has)
 {
-    expect(hermes, "<tool_call>{\"name\": \"add\", \"arguments\": {\"a\": [1,", "||add({\"a\": [1,)");
-    expect(hermes, "<tool_call>" ADD "\n</tool_", "||" ADDED);
-    expect(hermes, "<tool_call>" ADD "\n<tool_call>" ADD, "||" ADDED ADDED);
+    expect(CALLS("hermes"), "<tool_call>{\"name\": \"add\", \"arguments\": {\"a\": [1,",
+           "||add({\"a\": [1,)");
+    expect(CALLS("hermes"), "<tool_call>" ADD "\n</tool_", "||" ADDED);
+    expect(CALLS("hermes"), "<tool_call>" ADD "\n<tool_call>" ADD, "||" ADDED ADDED);
 }
 
 UNIT_TEST(later_calls_are_dropped_if_one_is_wanted)
 {
-    expect((struct reply_syntax){.calls = CALLS_HERMES, .one_call = true},
+    expect((struct reply_syntax){.calls = call_format_named("hermes"), .one_call = true},
            HERMES("{\"name\": \"now\"}") HERMES(ADD) HERMES("{\"name\": \"now\"}"), "||now({})");
 }
 
 UNIT_TEST(reasoning_is_split_from_content)
 {
-    struct reply_syntax syntax = {.reasoning = REASONING_OPTIONAL, .calls = CALLS_HERMES};
+    struct reply_syntax syntax = {.reasoning.state = REASONING_OPTIONAL,
+                                  .calls = call_format_named("hermes")};
     expect(syntax, "<think>\nIs 1 </ 2?\n\nYes.\n</think>\n\n\nIt is.", "Is 1 </ 2?\n\nYes.|\nIt is.|");
     expect(syntax, "\n<think>" HERMES(ADD) "</think>" HERMES(ADD), HERMES(ADD) "||" ADDED);
     expect(syntax, "<think>\n\n</think>\n\nHi", "|Hi|");
@@ -117,13 +122,13 @@ UNIT_TEST(reasoning_is_split_from_content)
     expect(syntax, HERMES(ADD), "||" ADDED);
     expect_content(syntax, " <thin ice <think>a</think>");
     expect_content(syntax, " <thi");
-    expect((struct reply_syntax){.reasoning = REASONING_OPEN}, "So.\n</think>\n\nHi </think>",
+    expect((struct reply_syntax){.reasoning.state = REASONING_OPEN}, "So.\n</think>\n\nHi </think>",
            "So.|Hi </think>|");
 }
 
 UNIT_TEST(whole_calls_may_end_the_reasoning)
 {
-    struct reply_syntax syntax = {.reasoning = REASONING_OPEN, .calls = CALLS_HERMES};
+    struct reply_syntax syntax = {.reasoning.state = REASONING_OPEN, .calls = call_format_named("hermes")};
     expect(syntax, "So.\n\n" HERMES(ADD) "\n" HERMES(ADD) "\n", "So.||" ADDED ADDED);
     expect(syntax, HERMES(ADD), "||" ADDED);
     expect(syntax, "<think>Use <tool_call><tool_call>" ADD, "Use <tool_call>||" ADDED);
@@ -131,23 +136,36 @@ UNIT_TEST(whole_calls_may_end_the_reasoning)
     expect(syntax, HERMES(ADD) " No.", HERMES(ADD) " No.||");
     expect(syntax, "<tool_call>{\"name\": \"add\", \"arguments\": {",
            "<tool_call>{\"name\": \"add\", \"arguments\": {||");
-    syntax.calls = CALLS_LLAMA3;
+    syntax.calls = call_format_named("llama3_json");
     expect(syntax, "Is {\"a\": 1} so?\n" ADD, "Is {\"a\": 1} so?||" ADDED);
-    syntax.calls = CALLS_MISTRAL;
+    syntax.calls = call_format_named("mistral");
     expect(syntax, "So.[TOOL_CALLS][" ADD "]", "So.||" ADDED);
+}
+
+static void expect_so_far(const char *format, const char *text, const char *arguments)
+{
+    static const char offered[] = "[{\"name\": \"add\", \"other_types\": 16}]";
+    struct error error;
+    cJSON *tools = json_parse(offered, strlen(offered), &error);
+    struct reply_items items = {0};
+    struct reply_parser *parser = reply_parser_create(CALLS(format), tools, &items);
+    reply_parser_feed(parser, text, strlen(text));
+    assert_int_equal(items.count, 2);
+    assert_string_equal(items.items[0].text.data, "Hi");
+    assert_string_equal(items.items[1].text.data, arguments);
+    reply_parser_free(parser);
+    reply_items_free(&items);
+    cJSON_Delete(tools);
 }
 
 UNIT_TEST(arguments_are_given_out_as_they_come)
 {
-    static const char text[] = "Hi <tool_call>{\"name\": \"add\", \"arguments\": {\"a\"";
-    struct reply_parts parts = {0};
-    struct reply_parser *parser = reply_parser_create(hermes, NULL, &parts);
-    reply_parser_feed(parser, text, strlen(text));
-    assert_string_equal(parts.content.data, "Hi");
-    assert_int_equal(parts.calls.count, 1);
-    assert_string_equal(parts.calls.items[0].arguments.data, "{\"a\"");
-    reply_parser_free(parser);
-    reply_parts_free(&parts);
+    expect_so_far("hermes", "Hi <tool_call>{\"name\": \"add\", \"arguments\": {\"a\"", "{\"a\"");
+    expect_so_far("deepseek_v31", "Hi<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>add<｜tool▁sep｜>{\"a",
+                  "{\"a");
+    expect_so_far("qwen3_coder", "Hi\n<tool_call>\n<function=add>\n<parameter=a>\n1 \"<b>\n",
+                  "{\"a\": \"1 \\\"<b>");
+    expect_so_far("gemma4", "Hi<|tool_call>call:add{a:[<|\"|>b\nc<|", "{\"a\": [\"b\\nc");
 }
 
 UNIT_TEST(any_jumble_of_marks_parses_alike_however_it_is_cut)
@@ -173,11 +191,15 @@ UNIT_TEST(any_jumble_of_marks_parses_alike_however_it_is_cut)
                                          "<",
                                          "é",
                                          ", \"arguments\": {"};
+    static const char *const formats[] = {"none", "hermes", "llama3_json", "mistral"};
     struct buffer text = {0};
     struct buffer whole = {0};
     struct buffer cut = {0};
     for (uint64_t seed = 0; seed < 3000; seed++) {
-        struct reply_syntax syntax = {seed % 5, seed / 5 % 4, seed / 20 % 2, seed / 40 % 2, 0};
+        struct reply_syntax syntax = {.reasoning.state = seed % 5,
+                                      .calls = call_format_named(formats[seed / 5 % 4]),
+                                      .one_call = seed / 20 % 2,
+                                      .calls_alone = seed / 40 % 2};
         buffer_truncate(&text, 0);
         for (uint64_t i = 0; i < 12; i++)
             buffer_append_string(&text, pieces[random_at(seed, i) % COUNT_OF(pieces)]);

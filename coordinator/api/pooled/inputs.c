@@ -3,8 +3,9 @@
 #include <stdlib.h>
 
 #include "base/log.h"
-#include "coordinator/api/chat_prompt.h"
+#include "coordinator/api/openai_chat.h"
 #include "coordinator/api/pooled/pooled.h"
+#include "coordinator/api/prompt.h"
 
 #define MAX_OUTPUT_VALUES (1 << 26)
 /* An instruction or a query is repeated for every text, so a small request could ask for much work. */
@@ -116,8 +117,8 @@ static bool render(const struct pooled_inference *self, cJSON *body, bool own, s
                    struct error *error)
 {
     return own && !self->instruction_given
-               ? prompt_from_own_messages(model_of(self), body, &prompt->tokens, error)
-               : prompt_from_messages(model_of(self), body, &prompt->tokens, &prompt->images, NULL, error);
+               ? openai_chat_tokenize_own(model_of(self), body, &prompt->tokens, error)
+               : openai_chat_tokenize(model_of(self), body, &prompt->tokens, &prompt->images, error);
 }
 
 /* How many tokens the template puts after the last message, found as the common suffix of two renderings. */
@@ -318,7 +319,7 @@ bool pooled_add_chat(struct pooled_inference *self, cJSON *body, bool templated,
                 FAIL(error, "messages take no instruction or prompt; put it in a system message")) &&
                add_rendered(self, body, false, false, error);
     cJSON *messages = json_get(body, "messages");
-    if (!prompt_prepare_messages(self->inference.request.model, messages, error))
+    if (!openai_chat_prepare_messages(self->inference.request.model, messages, error))
         return false;
     struct buffer text = {0};
     for (const cJSON *message = messages->child; message; message = message->next)

@@ -103,4 +103,5 @@ static void write_pipeline(struct inference *inference, struct buffer *out)
 }
 
 const struct api_route huggingface_pooled_route = {
-    huggingface_write_error, POOLED_DIALECT(ABILITY_POOL, read_pipeline, write_pipeline)};
+    .write_error = huggingface_write_error,
+    .dialect = POOLED_DIALECT(ABILITY_POOL, read_pipeline, write_pipeline)};

@@ -90,7 +90,7 @@ static void write_ranking(struct inference *inference, struct buffer *out)
     free(scores);
 }
 
-const struct api_route score_route = {openai_write_error,
-                                      POOLED_DIALECT(ABILITY_SCORE, read_score, write_scores)};
-const struct api_route rerank_route = {openai_write_error,
-                                       POOLED_DIALECT(ABILITY_SCORE, read_rerank, write_ranking)};
+const struct api_route score_route = {.write_error = openai_write_error,
+                                      .dialect = POOLED_DIALECT(ABILITY_SCORE, read_score, write_scores)};
+const struct api_route rerank_route = {.write_error = openai_write_error,
+                                       .dialect = POOLED_DIALECT(ABILITY_SCORE, read_rerank, write_ranking)};

@@ -3,9 +3,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/openai.h"
+#include "coordinator/api/openai_chat.h"
 #include "coordinator/api/pooled/pooled.h"
+#include "coordinator/api/prompt.h"
 #include "coordinator/api/routes.h"
 
 #define DEFAULT_TOP_LABELS 20
@@ -85,7 +86,7 @@ static bool read_chat(struct inference *inference, const struct api_input *input
     /* ms-swift does not look at the activation that a cross-encoder's folder names. */
     self->activates |= is_reranker(model) && !model->settings->activation_given;
     if (!pooled_read_more_fields(self, fields, input->body, error) ||
-        !prompt_prepare_messages(model, json_get(input->body, "messages"), error) ||
+        !openai_chat_prepare_messages(model, json_get(input->body, "messages"), error) ||
         !add_messages(self, input->body, error))
         return false;
     self->top_count = self->top_count ? self->top_count : DEFAULT_TOP_LABELS;
@@ -206,11 +207,12 @@ static void write_chat(struct inference *inference, struct buffer *out)
     pooled_close_reply(self, 1, out);
 }
 
-const struct api_route swift_pooled_chat_route = {openai_write_error,
-                                                  POOLED_DIALECT(ABILITY_POOL, read_chat, write_chat)};
+const struct api_route swift_pooled_chat_route = {
+    .write_error = openai_write_error, .dialect = POOLED_DIALECT(ABILITY_POOL, read_chat, write_chat)};
 const struct api_route swift_pooled_infer_route = {
-    openai_write_error, &(const struct dialect){.size = sizeof(struct pooled_inference),
-                                                .ability = ABILITY_POOL,
-                                                .read = read_chat,
-                                                .write = write_chat,
-                                                .split = openai_split_infer_requests}};
+    .write_error = openai_write_error,
+    .dialect = &(const struct dialect){.size = sizeof(struct pooled_inference),
+                                       .ability = ABILITY_POOL,
+                                       .read = read_chat,
+                                       .write = write_chat,
+                                       .split = openai_split_infer_requests}};

@@ -94,8 +94,10 @@ static void write_classes(struct inference *inference, struct buffer *out)
 }
 
 const struct api_route embeddings_route = {
-    openai_write_error, POOLED_DIALECT(ABILITY_EMBED, read_inputs, pooled_write_embeddings)};
-const struct api_route pooling_route = {openai_write_error,
-                                        POOLED_DIALECT(ABILITY_POOL, read_inputs, write_poolings)};
-const struct api_route classify_route = {openai_write_error,
-                                         POOLED_DIALECT(ABILITY_CLASSIFY, read_inputs, write_classes)};
+    .write_error = openai_write_error,
+    .dialect = POOLED_DIALECT(ABILITY_EMBED, read_inputs, pooled_write_embeddings)};
+const struct api_route pooling_route = {.write_error = openai_write_error,
+                                        .dialect = POOLED_DIALECT(ABILITY_POOL, read_inputs, write_poolings)};
+const struct api_route classify_route = {.write_error = openai_write_error,
+                                         .dialect =
+                                             POOLED_DIALECT(ABILITY_CLASSIFY, read_inputs, write_classes)};

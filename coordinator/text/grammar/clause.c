@@ -19,6 +19,14 @@ void schema_free(struct schema *schema)
     free(schema->clauses.items);
     interner_free(&schema->places);
     interner_free(&schema->sets);
+    for (size_t i = 0; i < schema->made.count; i++)
+        cJSON_Delete(schema->made.items[i]);
+    free(schema->made.items);
+    interner_free(&schema->negated);
+    free(schema->negations.items);
+    if (schema->loose)
+        schema_free(schema->loose);
+    free(schema->loose);
 }
 
 /* Appends the path from `json` down to `sought`, if there is one. */
@@ -110,7 +118,7 @@ static bool has_inner_id(const cJSON *json)
     return false;
 }
 
-static const cJSON *resolve(struct schema *schema, const char *reference)
+const cJSON *schema_resolve(struct schema *schema, const char *reference)
 {
     struct error *error = schema->budget->error;
     if (!schema->has_followed_reference && has_inner_id(schema->root)) {
@@ -164,24 +172,73 @@ static bool combine(struct schema *schema, struct id_list *alternatives, const s
     *alternatives = combined;
     return budget_spend(schema->budget, 0) &&
            (combined.count <= MAX_ALTERNATIVES ||
-            FAIL(schema->budget->error, "anyOf and oneOf give one value %zu alternatives; the limit is %d",
+            FAIL(schema->budget->error,
+                 "anyOf, oneOf and conditions give one value %zu alternatives; the limit is %d",
                  combined.count, MAX_ALTERNATIVES));
 }
 
 static struct clause *expand(struct schema *schema, const cJSON *json);
 
-static bool narrow_to_any(struct schema *schema, struct id_list *alternatives, const cJSON *branches)
+/* `json` may be NULL. */
+static bool narrow_to_others(struct schema *schema, struct id_list *alternatives, const cJSON *json)
 {
-    struct id_list all = {0};
+    const cJSON *negation = json ? schema_negation(schema, json) : NULL;
+    return !json || (negation && schema_narrow(schema, alternatives, negation));
+}
+
+/* Narrows the alternatives of one branch of a oneOf to values that fit no other. Most unions are tagged, and
+ * need nothing. */
+static bool exclude_other_branches(struct schema *schema, const struct clause *parent, const cJSON *branch,
+                                   struct id_list *alternatives)
+{
     bool ok = true;
-    for (const cJSON *branch = branches->child; ok && branch; branch = branch->next) {
+    for (const cJSON *other = parent->keywords[KEY_ONE_OF]->child; ok && other; other = other->next) {
+        bool exclusive = other == branch;
+        ok = (exclusive || schema_prove_exclusive(schema, parent->json, branch, other, &exclusive)) &&
+             (exclusive || narrow_to_others(schema, alternatives, other));
+    }
+    return ok;
+}
+
+/* `keyword` is anyOf or oneOf. */
+static bool narrow_to_any(struct schema *schema, struct clause *parent, enum keyword keyword)
+{
+    if (!parent->keywords[keyword])
+        return true;
+    struct id_list all = {0};
+    struct id_list own = {0};
+    bool ok = true;
+    for (const cJSON *branch = parent->keywords[keyword]->child; ok && branch; branch = branch->next) {
         const struct clause *clause = expand(schema, branch);
         ok = clause && budget_spend(schema->budget, 4 * clause->alternatives.count);
+        own.count = 0;
         if (ok)
-            id_list_append(&all, clause->alternatives.items, clause->alternatives.count);
+            id_list_append(&own, clause->alternatives.items, clause->alternatives.count);
+        ok = ok && (keyword == KEY_ANY_OF || schema->is_loose ||
+                    exclude_other_branches(schema, parent, branch, &own));
+        id_list_append(&all, own.items, own.count);
     }
-    ok = ok && combine(schema, alternatives, &all);
+    ok = ok && combine(schema, &parent->alternatives, &all);
     free(all.items);
+    free(own.items);
+    return ok;
+}
+
+static bool narrow_to_conditions(struct schema *schema, struct clause *clause)
+{
+    static const enum keyword dependencies[] = {KEY_DEPENDENT_REQUIRED, KEY_DEPENDENT_SCHEMAS,
+                                                KEY_DEPENDENCIES};
+    const cJSON *const *own = clause->keywords;
+    struct id_list *alternatives = &clause->alternatives;
+    bool ok = schema_narrow(schema, alternatives, own[KEY_IS] ? own[KEY_IS]->child : NULL) &&
+              narrow_to_others(schema, alternatives, own[KEY_IS_NOT] ? own[KEY_IS_NOT]->child : NULL) &&
+              narrow_to_others(schema, alternatives, own[KEY_NOT]);
+    if (ok && own[KEY_IF] && (own[KEY_THEN] || own[KEY_ELSE]))
+        ok = schema_narrow(schema, alternatives, schema_condition(schema, clause));
+    for (size_t i = 0; i < COUNT_OF(dependencies); i++)
+        for (const cJSON *member = own[dependencies[i]] ? own[dependencies[i]]->child : NULL; ok && member;
+             member = member->next)
+            ok = schema_narrow(schema, alternatives, schema_dependency(schema, member));
     return ok;
 }
 
@@ -194,14 +251,14 @@ static bool find_alternatives(struct schema *schema, struct clause *clause, uint
         clause->types == TYPE_ANY && !clause->constrained && !own[KEY_ENUM] && !own[KEY_CONST];
     ARRAY_PUSH(&clause->alternatives, interner_add(&schema->sets, &number, says_nothing ? 0 : sizeof number));
 
-    const cJSON *target = own[KEY_REF] ? resolve(schema, own[KEY_REF]->valuestring) : NULL;
+    const cJSON *target = own[KEY_REF] ? schema_resolve(schema, own[KEY_REF]->valuestring) : NULL;
     if (own[KEY_REF] && !target)
         return schema_blame(schema, clause);
     bool ok = schema_narrow(schema, &clause->alternatives, target);
     for (const cJSON *part = own[KEY_ALL_OF] ? own[KEY_ALL_OF]->child : NULL; ok && part; part = part->next)
         ok = schema_narrow(schema, &clause->alternatives, part);
-    return ok && (!own[KEY_ANY_OF] || narrow_to_any(schema, &clause->alternatives, own[KEY_ANY_OF])) &&
-           (!own[KEY_ONE_OF] || narrow_to_any(schema, &clause->alternatives, own[KEY_ONE_OF]));
+    return ok && narrow_to_any(schema, clause, KEY_ANY_OF) && narrow_to_any(schema, clause, KEY_ONE_OF) &&
+           (schema->is_loose || narrow_to_conditions(schema, clause));
 }
 
 static struct clause *expand(struct schema *schema, const cJSON *json)

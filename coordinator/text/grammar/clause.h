@@ -1,23 +1,20 @@
 /* A JSON schema in disjunctive form. A clause is the keywords of one schema object, without its subschemas.
- * $ref, allOf, anyOf and oneOf combine clauses, so a value has alternatives, each a set of clauses that all
- * apply. */
+ * $ref, allOf, anyOf, oneOf, not, if and dependencies combine clauses, so a value has alternatives, each a
+ * set of clauses that all apply. */
 #pragma once
 
 #include "base/json.h"
 #include "coordinator/text/grammar/dfa.h"
 #include "coordinator/text/grammar/interner.h"
+#include "coordinator/text/tools/argument_types.h"
 
-enum value_type {
-    TYPE_NULL = 1,
-    TYPE_BOOLEAN = 2,
-    TYPE_INTEGER = 4,
-    TYPE_FRACTION = 8,
-    TYPE_STRING = 16,
-    TYPE_ARRAY = 32,
-    TYPE_OBJECT = 64,
-    TYPE_NUMBER = TYPE_INTEGER | TYPE_FRACTION,
-    TYPE_ANY = 127,
-};
+/* The keywords of the schemas that negation.c makes. They are not UTF-8, so no request can have them. */
+#define OWN_IS "\xFF+"     /* the value fits the schema that is this member's child */
+#define OWN_IS_NOT "\xFF-" /* it does not */
+#define OWN_TYPES "\xFF:"  /* a set of types, as a number */
+#define OWN_EXCEPT "\xFF!" /* a list of strings and numbers that the value is not */
+#define OWN_UNLIKE "\xFF~" /* a pattern that the value does not match */
+#define OWN_NO_MULTIPLE_OF "\xFF%"
 
 enum keyword {
     KEY_REF,
@@ -49,6 +46,20 @@ enum keyword {
     KEY_DISCRIMINATOR,
     KEY_MIN_PROPERTIES,
     KEY_MAX_PROPERTIES,
+    KEY_UNIQUE_ITEMS,
+    KEY_NOT,
+    KEY_IF,
+    KEY_THEN,
+    KEY_ELSE,
+    KEY_DEPENDENT_REQUIRED,
+    KEY_DEPENDENT_SCHEMAS,
+    KEY_DEPENDENCIES,
+    KEY_IS,
+    KEY_IS_NOT,
+    KEY_TYPES,
+    KEY_EXCEPT,
+    KEY_UNLIKE,
+    KEY_NO_MULTIPLE_OF,
     KEYWORD_COUNT,
 };
 
@@ -85,6 +96,16 @@ struct schema {
     struct interner sets; /* each key is an alternative: the numbers of its clauses */
     int depth;
     bool has_followed_reference;
+
+    ARRAY(cJSON *) made;     /* by negation.c */
+    struct interner negated; /* each key is the address of a part of the schema */
+    ARRAY(const cJSON *) negations;
+    const char *unnegated; /* NULL, or the first keyword for which a negation has no branch */
+    /* A proof that no value fits needs all values that might, while negations leave some out. So proofs use
+     * a second, loose reading of the schema, where oneOf is anyOf, and not, if and dependencies say nothing.
+     */
+    struct schema *loose;
+    bool is_loose;
 };
 
 void schema_free(struct schema *schema);
@@ -101,6 +122,9 @@ struct clause_list {
 };
 
 struct clause_list schema_clauses(const struct schema *schema, uint32_t alternative);
+
+/* The part of the schema that a $ref names, or NULL with the error set. */
+const cJSON *schema_resolve(struct schema *schema, const char *reference);
 
 /* Sets `alternatives` to those of an unconstrained value. */
 void schema_allow_all(struct schema *schema, struct id_list *alternatives);
@@ -130,9 +154,17 @@ struct value_list {
     size_t capacity;
 };
 
-unsigned type_of_value(const cJSON *value);
 /* Returns false if no clause has an enum or a const. Otherwise appends the values that every clause's type,
  * enum and const allow; the caller must check whether the budget ran out. */
 bool clauses_list_values(const struct clause_list *clauses, struct value_list *values, struct budget *budget);
-/* Checks that no value fits two branches of a oneOf, since oneOf is compiled as anyOf. Call this last. */
-bool schema_check_one_of(struct schema *schema);
+/* Tries to prove that no value which fits the keywords of `parent` fits two branches of its oneOf. */
+bool schema_prove_exclusive(struct schema *schema, const cJSON *parent, const cJSON *first,
+                            const cJSON *second, bool *exclusive);
+
+/* In negation.c. Each returns a schema that `schema` owns, or NULL with the error set. */
+
+const cJSON *schema_negation(struct schema *schema, const cJSON *json);
+/* For the clause's if, then and else. */
+const cJSON *schema_condition(struct schema *schema, const struct clause *clause);
+/* For one member of dependentRequired, dependentSchemas or dependencies. */
+const cJSON *schema_dependency(struct schema *schema, const cJSON *member);

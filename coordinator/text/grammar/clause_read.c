@@ -49,24 +49,26 @@ static const struct {
     [KEY_DISCRIMINATOR] = {"discriminator", FORM_ANY, TYPE_OBJECT},
     [KEY_MIN_PROPERTIES] = {"minProperties", FORM_COUNT, TYPE_OBJECT},
     [KEY_MAX_PROPERTIES] = {"maxProperties", FORM_COUNT, TYPE_OBJECT},
+    [KEY_UNIQUE_ITEMS] = {"uniqueItems", FORM_ANY, TYPE_ARRAY},
+    [KEY_NOT] = {"not", FORM_ANY, 0},
+    [KEY_IF] = {"if", FORM_ANY, 0},
+    [KEY_THEN] = {"then", FORM_ANY, 0},
+    [KEY_ELSE] = {"else", FORM_ANY, 0},
+    [KEY_DEPENDENT_REQUIRED] = {"dependentRequired", FORM_OBJECT, 0},
+    [KEY_DEPENDENT_SCHEMAS] = {"dependentSchemas", FORM_OBJECT, 0},
+    [KEY_DEPENDENCIES] = {"dependencies", FORM_OBJECT, 0},
+    [KEY_IS] = {OWN_IS, FORM_ANY, 0},
+    [KEY_IS_NOT] = {OWN_IS_NOT, FORM_ANY, 0},
+    [KEY_TYPES] = {OWN_TYPES, FORM_ANY, 0},
+    [KEY_EXCEPT] = {OWN_EXCEPT, FORM_ANY, TYPE_STRING | TYPE_NUMBER},
+    [KEY_UNLIKE] = {OWN_UNLIKE, FORM_ANY, TYPE_STRING},
+    [KEY_NO_MULTIPLE_OF] = {OWN_NO_MULTIPLE_OF, FORM_ANY, TYPE_NUMBER},
 };
 
 /* The other keywords, of any draft, that can make a value invalid. All remaining ones are annotations. */
 static const char *const unenforced[] = {
-    "not",
-    "if",
-    "contains",
-    "uniqueItems",
-    "dependentRequired",
-    "dependencies",
-    "$dynamicRef",
-    "dependentSchemas",
-    "unevaluatedProperties",
-    "unevaluatedItems",
-    "$recursiveRef",
-    "divisibleBy",
-    "disallow",
-    "extends",
+    "contains", "$dynamicRef", "unevaluatedProperties", "unevaluatedItems", "$recursiveRef", "divisibleBy",
+    "disallow", "extends",
 };
 
 static bool check_form(const cJSON *member, enum form form, struct error *error)
@@ -96,8 +98,6 @@ static bool read_member(struct clause *clause, const cJSON *member, struct error
             clause->constrained |= keywords[i].constrains;
             return check_form(member, keywords[i].form, error);
         }
-    if (cJSON_IsFalse(member) && strcmp(member->string, "uniqueItems") == 0)
-        return true;
     for (size_t i = 0; i < COUNT_OF(unenforced); i++)
         if (strcmp(member->string, unenforced[i]) == 0)
             return FAIL(error, "the keyword %s is not supported; leave it out, and check for it afterwards",
@@ -107,25 +107,17 @@ static bool read_member(struct clause *clause, const cJSON *member, struct error
 
 static bool add_type(struct clause *clause, const cJSON *name, struct error *error)
 {
-    static const struct {
-        const char *name;
-        unsigned types;
-    } types[] = {{"null", TYPE_NULL},     {"boolean", TYPE_BOOLEAN}, {"integer", TYPE_INTEGER},
-                 {"number", TYPE_NUMBER}, {"string", TYPE_STRING},   {"array", TYPE_ARRAY},
-                 {"object", TYPE_OBJECT}};
-    for (size_t i = 0; cJSON_IsString(name) && i < COUNT_OF(types); i++)
-        if (strcmp(name->valuestring, types[i].name) == 0) {
-            clause->types |= types[i].types;
-            return true;
-        }
-    return FAIL(error,
+    clause->types |= type_named(name);
+    return type_named(name) ||
+           FAIL(error,
                 "type must be null, boolean, integer, number, string, array, object, or a list of them");
 }
 
 static bool read_types(struct clause *clause, struct error *error)
 {
     const cJSON *type = clause->keywords[KEY_TYPE];
-    clause->types = type ? 0 : TYPE_ANY;
+    const cJSON *own_types = clause->keywords[KEY_TYPES];
+    clause->types = own_types ? (unsigned)own_types->valueint : type ? 0 : TYPE_ANY;
     if (!type || !cJSON_IsArray(type))
         return !type || add_type(clause, type, error);
     for (const cJSON *name = type->child; name; name = name->next)

@@ -9,17 +9,6 @@
 /* How many levels of required properties that proof searches for a difference between two branches. */
 #define PROOF_DEPTH 2
 
-unsigned type_of_value(const cJSON *value)
-{
-    if (cJSON_IsNumber(value))
-        return value->valuedouble == floor(value->valuedouble) ? TYPE_INTEGER : TYPE_FRACTION;
-    return cJSON_IsNull(value)     ? TYPE_NULL
-           : cJSON_IsBool(value)   ? TYPE_BOOLEAN
-           : cJSON_IsString(value) ? TYPE_STRING
-           : cJSON_IsArray(value)  ? TYPE_ARRAY
-                                   : TYPE_OBJECT;
-}
-
 static bool numbers_are_equal(const cJSON *first, const cJSON *second)
 {
     int64_t integers[2];
@@ -130,33 +119,25 @@ static bool none_has_a_value(struct proof *proof, const struct id_list *alternat
     return none;
 }
 
-static bool check_pair(struct schema *schema, uint32_t number, const cJSON *first, const cJSON *second)
+bool schema_prove_exclusive(struct schema *schema, const cJSON *parent, const cJSON *first,
+                            const cJSON *second, bool *exclusive)
 {
-    struct proof proof = {schema, false};
-    struct id_list both = {0};
-    ARRAY_PUSH(&both, interner_add(&schema->sets, &number, sizeof number));
-    proof.failed = !schema_narrow(schema, &both, first) || !schema_narrow(schema, &both, second);
-    bool exclusive = false;
-    for (int depth = 1; !exclusive && !proof.failed && depth <= PROOF_DEPTH; depth++)
-        exclusive = none_has_a_value(&proof, &both, depth);
-    free(both.items);
-    if (proof.failed || !budget_spend(schema->budget, 40))
-        return false;
-    if (!exclusive)
-        error_format(schema->budget->error,
-                     "oneOf is supported only where its branches differ in type, in their "
-                     "constants, or in those of a required property; use anyOf");
-    return exclusive || schema_blame(schema, schema->clauses.items[number]);
-}
-
-bool schema_check_one_of(struct schema *schema)
-{
-    for (uint32_t number = 0; number < schema->clauses.count; number++) {
-        const cJSON *branches = schema->clauses.items[number]->keywords[KEY_ONE_OF];
-        for (const cJSON *first = branches ? branches->child : NULL; first; first = first->next)
-            for (const cJSON *second = first->next; second; second = second->next)
-                if (!check_pair(schema, number, first, second))
-                    return false;
+    if (!schema->loose) {
+        schema->loose = memory_new(1, sizeof *schema->loose);
+        *schema->loose = (struct schema){schema->root, schema->budget, .is_loose = true};
     }
-    return true;
+    struct schema *loose = schema->loose;
+    struct proof proof = {loose, false};
+    struct id_list both = {0};
+    /* The parent is expanded only to read it. The proof starts from its own clause, without its branches. */
+    proof.failed = !schema_narrow(loose, &both, parent);
+    uint32_t number = (uint32_t)interner_find(&loose->places, &parent, sizeof parent);
+    ARRAY_PUSH(&both, interner_add(&loose->sets, &number, sizeof number));
+    proof.failed =
+        proof.failed || !schema_narrow(loose, &both, first) || !schema_narrow(loose, &both, second);
+    *exclusive = false;
+    for (int depth = 1; !*exclusive && !proof.failed && depth <= PROOF_DEPTH; depth++)
+        *exclusive = none_has_a_value(&proof, &both, depth);
+    free(both.items);
+    return !proof.failed && budget_spend(schema->budget, 40);
 }

@@ -1,9 +1,12 @@
 /* Compiles grammars within limits, and keeps the recent ones. */
+#include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "base/numbers.h"
+#include "coordinator/text/grammar/ebnf.h"
 #include "coordinator/text/grammar/internal.h"
 
 #define CACHED_GRAMMARS 32
@@ -72,6 +75,29 @@ void grammar_release(struct grammar *grammar)
     free(grammar);
 }
 
+/* Each tool is checked too, or one that can never be called would go unnoticed beside the others. */
+static bool check_has_texts(const struct builder *builder, const cJSON *tools)
+{
+    const struct rule *reply = builder->network->rules.items[0];
+    struct error *error = builder->budget->error;
+    const cJSON *tool = tools ? tools->child : NULL;
+    for (size_t i = 0; tool && rule_can_end_from(reply, builder->argument_nodes.items[i], 0); i++)
+        tool = tool->next;
+    if (reply->can_end && !tool)
+        return true;
+    if (builder->unnegated)
+        error_format(
+            error,
+            "nothing that the model can write fits it, since the keyword %s is not supported inside not, "
+            "if, or overlapping branches of oneOf",
+            builder->unnegated);
+    else
+        error_format(error, "nothing that the model can write fits it");
+    if (tool)
+        error_prefix(error, "the parameters of %.64s", json_get_string(tool, "name"));
+    return false;
+}
+
 static struct grammar *build(const struct vocabulary *vocabulary, const struct grammar_request *request,
                              struct error *error)
 {
@@ -80,13 +106,17 @@ static struct grammar *build(const struct vocabulary *vocabulary, const struct g
     grammar->vocabulary = vocabulary;
     struct network *network = &grammar->network;
     struct budget budget = {MAX_WORK, error};
-    if (reply_rules_add(network, request, vocabulary, &budget) &&
-        network_finish(network, vocabulary->usable, &budget) &&
-        (network->rules.items[0]->can_end || FAIL(error, "nothing that the model can write fits it"))) {
-        grammar->work = MAX_WORK - budget.left;
+    struct builder builder = {.network = network, .budget = &budget, .vocabulary = vocabulary};
+    bool ok = reply_rules_add(&builder, request) && network_finish(network, vocabulary->usable, &budget) &&
+              check_has_texts(&builder, request->tools) &&
+              (request->answer != ANSWER_GRAMMAR || ebnf_check_recursion(network, &budget));
+    builder_free(&builder);
+    grammar->work = MAX_WORK - budget.left;
+    if (ok)
         machine_init(&grammar->machine, network);
+    if (ok && (grammar->machine.start != STATE_UNKNOWN ||
+               FAIL(error, "too many of its rules can start it; let fewer of them be empty")))
         return grammar;
-    }
     grammar_release(grammar);
     return NULL;
 }
@@ -131,7 +161,11 @@ static struct grammar *share(struct grammar_compiler *compiler, const struct buf
 static void describe(const struct grammar_request *request, struct buffer *out)
 {
     const struct reply_syntax *syntax = &request->syntax;
-    buffer_printf(out, "%d %d %d %d ", request->answer, syntax->reasoning, syntax->calls, syntax->one_call);
+    uint64_t marks = hash_bytes(0, reasoning_marks_of(syntax->reasoning), sizeof(struct reasoning_marks));
+    marks = hash_bytes(marks, syntax->text, syntax->text ? sizeof *syntax->text : 0);
+    marks = hash_bytes(marks, syntax->calls, syntax->calls ? sizeof *syntax->calls : 0);
+    buffer_printf(out, "%d %d %d %" PRIx64 " ", request->answer, syntax->reasoning.state, syntax->one_call,
+                  marks);
     if (request->source)
         json_write_value(out, request->source);
     buffer_append_byte(out, ' ');

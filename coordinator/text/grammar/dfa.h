@@ -48,7 +48,8 @@ struct text_list {
     size_t capacity;
 };
 
-bool dfa_accepts_at_most(const struct dfa *dfa, size_t most, struct budget *budget);
+/* How many texts the automaton accepts, or `most + 1` if there are more. */
+size_t dfa_count_texts(const struct dfa *dfa, size_t most, struct budget *budget);
 /* If the automaton accepts at most `most` texts, appends them in order of code point. */
 bool dfa_list_few_texts(const struct dfa *dfa, size_t most, struct text_list *texts, struct budget *budget);
 

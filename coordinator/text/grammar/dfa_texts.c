@@ -35,12 +35,12 @@ static size_t *count_texts(const struct dfa *dfa, size_t most, struct budget *bu
     return NULL;
 }
 
-bool dfa_accepts_at_most(const struct dfa *dfa, size_t most, struct budget *budget)
+size_t dfa_count_texts(const struct dfa *dfa, size_t most, struct budget *budget)
 {
     size_t *counts = count_texts(dfa, most, budget);
-    bool few = counts != NULL;
+    size_t count = counts ? counts[0] : most + 1;
     free(counts);
-    return few;
+    return count;
 }
 
 struct walk {

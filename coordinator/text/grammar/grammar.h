@@ -1,6 +1,7 @@
 /* Structured output: computes which tokens may come next, so that a reply fits a JSON schema, a regular
- * expression, a list of choices or a list of tools. Every token that a mask allows can be followed by others
- * to a valid end. Masks depend only on the grammar and on the tokens so far, never on what is cached. */
+ * expression, a context-free grammar, a list of choices or a list of tools. Every token that a mask allows
+ * can be followed by others to a valid end. Masks depend only on the grammar and on the tokens so far, never
+ * on what is cached. */
 #pragma once
 
 #include "base/json.h"
@@ -16,13 +17,16 @@ enum grammar_answer {
     ANSWER_JSON_SCHEMA, /* `source` is the schema */
     ANSWER_REGEX,       /* `source` is a string, which the whole answer matches */
     ANSWER_CHOICE,      /* `source` is a list of strings */
+    ANSWER_GRAMMAR,     /* `source` is a string in EBNF or in Lark's syntax */
 };
 
 /* A reply is reasoning, if the syntax has it, and then an answer or calls. */
 struct grammar_request {
     enum grammar_answer answer;
     const cJSON *source;
-    const cJSON *tools; /* a list of {name, parameters}, or NULL. Without `parameters`, any object will do */
+    /* NULL, or a list of {name, parameters}, each with the table of argument_types.h. Without `parameters`,
+     * any object will do. */
+    const cJSON *tools;
     struct reply_syntax syntax;
 };
 

@@ -6,6 +6,7 @@
 
 #include "coordinator/text/grammar/grammar.h"
 #include "coordinator/text/grammar/machine.h"
+#include "coordinator/text/grammar/spelling.h"
 #include "coordinator/text/grammar/vocabulary.h"
 
 struct grammar {
@@ -23,5 +24,4 @@ struct grammar {
 };
 
 /* Adds rule 0, and all the rules that it calls. */
-bool reply_rules_add(struct network *network, const struct grammar_request *request,
-                     const struct vocabulary *vocabulary, struct budget *budget);
+bool reply_rules_add(struct builder *builder, const struct grammar_request *request);

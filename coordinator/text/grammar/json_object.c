@@ -2,7 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/numbers.h"
 #include "coordinator/text/grammar/json_rules.h"
+#include "coordinator/text/grammar/pattern_rules.h"
 #include "coordinator/text/grammar/scalars.h"
 
 /* Unlisted property names are grouped by which patterns they match, which gives up to 2 to this power
@@ -15,6 +17,7 @@ struct object {
     struct json_rules *json;
     struct rule *rule;
     const struct clause_list *clauses;
+    bool as_arguments;     /* it has no braces, and its members are as the format of calls writes them */
     struct interner known; /* the names, with their NUL */
     ARRAY(const char *) names;
     ARRAY(bool) required; /* for each name */
@@ -68,17 +71,25 @@ static bool add_value(struct object *object, uint32_t after_name, uint32_t targe
 {
     struct rule *rule = object->rule;
     uint32_t value = rule_read_optional(rule, rule_read(rule, after_name, ":"), " ");
-    return json_rules_add_value(object->json, rule, value, &object->alternatives, target);
+    return json_rules_add_value(object->json, rule, value, &object->alternatives, TYPE_ANY, target);
 }
 
 static bool add_named_member(struct object *object, uint32_t source, const char *name, uint32_t target)
 {
     if (!dfa_matches(&object->allowed_names, name))
         return true;
+    struct json_rules *json = object->json;
+    if (!schema_of_property(&json->schema, object->clauses, name, &object->alternatives))
+        return false;
+    if (object->as_arguments)
+        return json_rules_add_argument(json, object->rule, source,
+                                       &(struct argument){name, NULL, &object->alternatives}, target);
     struct buffer quoted = {0};
-    json_write_value(&quoted, &(cJSON){.type = cJSON_String, .valuestring = (char *)name});
-    bool ok = schema_of_property(&object->json->schema, object->clauses, name, &object->alternatives) &&
-              add_value(object, rule_read(object->rule, source, quoted.data), target);
+    if (json_rules_has_quote_marks(json) && *name && !strpbrk(name, WHITE_SPACE "\"'<>()[]{},:\xC0"))
+        buffer_append_string(&quoted, name);
+    else
+        json_write_value(&quoted, &(cJSON){.type = cJSON_String, .valuestring = (char *)name});
+    bool ok = add_value(object, rule_read(object->rule, source, quoted.data), target);
     buffer_free(&quoted);
     return ok;
 }
@@ -175,18 +186,39 @@ static bool accepts_any(const struct dfa *dfa)
 static bool allow_open_names(struct object *object, const struct dfa *names)
 {
     struct builder *builder = object->json->builder;
+    size_t least = object->rule->least;
+    if (object->rule
+            ->is_not_json) /* repeats.c does not see these names, and the last of two equal ones counts */
+        return least <= MAX(object->required_count, 1) ||
+               FAIL(builder->budget->error,
+                    "minProperties is %zu, which cannot be enforced in this model's "
+                    "calls for names that are not listed; lower it, or list the names in required",
+                    least);
     bool limited = object->end_kind > 1;
     for (size_t i = 0; i < object->clauses->count; i++)
         limited |= object->clauses->items[i]->keywords[KEY_PROPERTY_NAMES] != NULL;
     if (builder->network->open_names != NAMES_LIMITED)
         builder->network->open_names = limited ? NAMES_LIMITED : NAMES_ANY;
-    size_t least = object->rule->least;
     return least <= object->required_count + 1 ||
-           !dfa_accepts_at_most(names, least - object->required_count - 1, builder->budget) ||
+           dfa_count_texts(names, least, builder->budget) >= least - object->required_count ||
            FAIL(builder->budget->error,
                 "minProperties is %zu, and a pattern allows too few names for that; lower it, or list the "
                 "names in properties",
                 least);
+}
+
+static bool add_open_member(struct object *object, uint32_t source, struct dfa *names, uint32_t target)
+{
+    struct json_rules *json = object->json;
+    struct rule *rule = object->rule;
+    if (object->as_arguments)
+        return json_rules_add_argument(json, rule, source,
+                                       &(struct argument){NULL, names, &object->alternatives}, target);
+    uint32_t after_name = rule_add_node(rule);
+    return (rule->is_not_json
+                ? spell_texts(json->builder, rule, source, names, SPELL_PLAIN, false, after_name)
+                : json_rules_add_string(json, rule, source, names, false, after_name)) &&
+           add_value(object, after_name, target);
 }
 
 static bool add_others(struct object *object, uint32_t source, uint32_t target)
@@ -194,36 +226,58 @@ static bool add_others(struct object *object, uint32_t source, uint32_t target)
     struct dfa names = {0};
     bool ok = true;
     for (unsigned kind = object->first_kind; ok && kind < object->end_kind; kind++) {
-        ok = find_other_names(object, kind, &names);
-        if (!ok || !accepts_any(&names))
-            continue;
-        uint32_t after_name = rule_add_node(object->rule);
-        ok = allow_open_names(object, &names) &&
-             json_rules_add_string(object->json, object->rule, source, &names, false, after_name) &&
-             add_value(object, after_name, target);
+        ok = find_other_names(object, kind, &names) &&
+             (!object->rule->is_not_json || json_rules_narrow_to_bare_names(object->json, &names));
+        if (ok && accepts_any(&names))
+            ok = allow_open_names(object, &names) && add_open_member(object, source, &names, target);
     }
     dfa_free(&names);
     return ok;
 }
 
+static uint32_t skip_space(struct object *object, uint32_t source)
+{
+    return object->as_arguments ? source : json_rules_skip_space(object->json, object->rule, source);
+}
+
+/* Returns a new node. */
+static uint32_t read_comma(struct object *object, uint32_t source)
+{
+    if (!object->as_arguments)
+        return skip_space(object, rule_read(object->rule, source, ","));
+    uint32_t target = rule_add_node(object->rule);
+    struct json_rules *json = object->json;
+    rule_add_empty(object->rule, pattern_rules_read(json->builder, object->rule, source, json->format->comma),
+                   target);
+    return target;
+}
+
+static void add_end(struct object *object, uint32_t source)
+{
+    if (object->as_arguments)
+        rule_add_empty(object->rule, source, RULE_END);
+    else
+        rule_add_bytes(object->rule, source, '}', '}', RULE_END, false);
+}
+
 static bool add_members(struct object *object)
 {
-    struct json_rules *json = object->json;
     struct rule *rule = object->rule;
-    uint32_t opened = rule_read(rule, RULE_START, "{");
+    uint32_t opened = rule_read(rule, RULE_START, object->as_arguments ? "" : "{");
     uint32_t filled = rule_add_node(rule);
-    rule_add_bytes(rule, json_rules_skip_space(json, rule, filled), '}', '}', RULE_END, false);
+    add_end(object, skip_space(object, filled));
     size_t missing = object->required_count;
     if (missing == 0)
-        rule_add_bytes(rule, opened, '}', '}', RULE_END, false);
+        add_end(object, opened);
 
     /* In the loop, `member` is the node from which property i, or a later one, is read. */
-    uint32_t member = json_rules_skip_space(json, rule, opened);
+    uint32_t member = rule_add_node(rule);
+    rule_add_empty(rule, skip_space(object, opened), member);
     for (size_t i = 0; i < object->names.count; i++) {
         uint32_t after = rule_add_node(rule);
         if (!add_named_member(object, member, object->names.items[i], after))
             return false;
-        uint32_t next = json_rules_skip_space(json, rule, rule_read(rule, after, ","));
+        uint32_t next = read_comma(object, after);
         if (!object->required.items[i])
             rule_add_empty(rule, member, next);
         if ((missing -= object->required.items[i]) == 0)
@@ -232,13 +286,14 @@ static bool add_members(struct object *object)
     }
     uint32_t after = rule_add_node(rule);
     rule_add_empty(rule, after, filled);
-    rule_add_empty(rule, json_rules_skip_space(json, rule, rule_read(rule, after, ",")), member);
+    rule_add_empty(rule, read_comma(object, after), member);
     return add_others(object, member, after);
 }
 
-bool json_rules_fill_object(struct json_rules *json, struct rule *rule, const struct clause_list *clauses)
+bool json_rules_fill_object(struct json_rules *json, struct rule *rule, const struct clause_list *clauses,
+                            bool as_arguments)
 {
-    struct object object = {.json = json, .rule = rule, .clauses = clauses};
+    struct object object = {.json = json, .rule = rule, .clauses = clauses, .as_arguments = as_arguments};
     clauses_count_bounds(clauses, KEY_MIN_PROPERTIES, &rule->least, &rule->most);
     bool ok =
         find_names(&object) && choose_kinds(&object) && list_other_names(&object) && add_members(&object);

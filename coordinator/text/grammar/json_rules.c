@@ -2,16 +2,13 @@
 
 #include <stdlib.h>
 
+#include "coordinator/text/grammar/pattern_rules.h"
 #include "coordinator/text/grammar/scalars.h"
 
 #define MAX_INDENTATION 40
 
-/* Stands in for a set of JSON types, to mean that the rule accepts the values of the alternative's `enum` or
- * `const`. */
-#define LISTED 128
-
 struct wanted_rule {
-    unsigned types;
+    unsigned form;
     uint32_t alternative;
 };
 
@@ -38,16 +35,16 @@ uint32_t json_rules_skip_space(struct json_rules *json, struct rule *rule, uint3
 
 /* A rule depends only on the clauses that constrain its type, so all unconstrained strings, for example,
  * share one rule. */
-static uint32_t rule_for(struct json_rules *json, uint32_t alternative, unsigned types)
+static uint32_t rule_for(struct json_rules *json, uint32_t alternative, unsigned form)
 {
     struct id_list numbers = {0};
     interner_copy_list(&json->schema.sets, alternative, &numbers);
     size_t kept = 0;
     for (size_t i = 0; i < numbers.count; i++)
-        if (types & LISTED || json->schema.clauses.items[numbers.items[i]]->constrained & types)
+        if (form & FORM_LISTED || json->schema.clauses.items[numbers.items[i]]->constrained & form)
             numbers.items[kept++] = numbers.items[i];
     numbers.count = kept;
-    struct wanted_rule wanted = {types, interner_add_list(&json->schema.sets, &numbers)};
+    struct wanted_rule wanted = {form, interner_add_list(&json->schema.sets, &numbers)};
     free(numbers.items);
     uint32_t number = interner_add(&json->wanted, &wanted, sizeof wanted);
     if (number == json->rules.count)
@@ -55,39 +52,44 @@ static uint32_t rule_for(struct json_rules *json, uint32_t alternative, unsigned
     return json->rules.items[number]->number;
 }
 
-static bool add_typed_value(struct json_rules *json, struct rule *rule, uint32_t source,
-                            const struct id_list *alternatives, unsigned types, uint32_t target)
+bool json_rules_add_value(struct json_rules *json, struct rule *rule, uint32_t source,
+                          const struct id_list *alternatives, unsigned form, uint32_t target)
 {
+    unsigned flags = form & ~(unsigned)TYPE_ANY;
     static const unsigned groups[] = {TYPE_NULL | TYPE_BOOLEAN, TYPE_NUMBER, TYPE_STRING, TYPE_ARRAY,
                                       TYPE_OBJECT};
     for (size_t i = 0; i < alternatives->count; i++) {
         uint32_t alternative = alternatives->items[i];
         struct clause_list clauses = schema_clauses(&json->schema, alternative);
-        unsigned allowed = clauses.types & types;
+        unsigned allowed = clauses.types & form;
         bool listed = false;
         for (size_t j = 0; j < clauses.count; j++)
             listed |= clauses.items[j]->keywords[KEY_ENUM] || clauses.items[j]->keywords[KEY_CONST];
         free(clauses.items);
         if (!budget_spend(json->builder->budget, 200 + 8 * clauses.count))
             return false;
-        if (listed)
-            rule_add_call(rule, source, rule_for(json, alternative, LISTED | allowed), target, true);
+        if (listed && allowed)
+            rule_add_call(rule, source, rule_for(json, alternative, FORM_LISTED | flags | allowed), target,
+                          true);
         for (size_t j = 0; !listed && j < COUNT_OF(groups); j++)
             if (allowed & groups[j])
-                rule_add_call(rule, source, rule_for(json, alternative, allowed & groups[j]), target, true);
+                rule_add_call(rule, source, rule_for(json, alternative, flags | (allowed & groups[j])),
+                              target, true);
     }
     return true;
 }
 
-bool json_rules_add_value(struct json_rules *json, struct rule *rule, uint32_t source,
-                          const struct id_list *alternatives, uint32_t target)
-{
-    return add_typed_value(json, rule, source, alternatives, TYPE_ANY, target);
-}
-
-bool json_rules_add_string(struct json_rules *json, struct rule *rule, uint32_t source, const struct dfa *dfa,
+bool json_rules_add_string(struct json_rules *json, struct rule *rule, uint32_t source, struct dfa *dfa,
                            bool counts, uint32_t target)
 {
+    if (json_rules_has_quote_marks(json)) {
+        const char *quote = json->format->quote;
+        uint32_t opened = pattern_rules_read(json->builder, rule, source, quote);
+        uint32_t written = rule_add_node(rule);
+        rule_add_empty(rule, pattern_rules_read(json->builder, rule, written, quote), target);
+        return pattern_rules_bar(dfa, quote, json->builder->budget) &&
+               spell_texts(json->builder, rule, opened, dfa, SPELL_PLAIN, counts, written);
+    }
     uint32_t last = rule_add_node(rule);
     rule_add_bytes(rule, last, '"', '"', target, false);
     return spell_texts(json->builder, rule, rule_read(rule, source, "\""), dfa, SPELL_IN_JSON_STRING, counts,
@@ -107,120 +109,96 @@ static bool add_bare_texts(struct json_rules *json, struct rule *rule, const str
     return ok;
 }
 
-static bool add_other_than_strings(struct json_rules *json, struct rule *rule,
-                                   const struct value_list *values, struct dfa *dfa)
+static bool fill_strings(struct json_rules *json, struct rule *rule, unsigned form, struct dfa *dfa,
+                         bool counts)
 {
-    ARRAY(char *) texts = {0};
-    for (size_t i = 0; i < values->count; i++)
-        if (!cJSON_IsString(values->items[i])) {
-            struct buffer text = {0};
-            json_write_value(&text, values->items[i]);
-            ARRAY_PUSH(&texts, buffer_release(&text));
-        }
-    bool ok = dfa_of_texts(dfa, (const char **)texts.items, texts.count, json->builder->budget) &&
-              add_bare_texts(json, rule, dfa);
-    for (size_t i = 0; i < texts.count; i++)
-        free(texts.items[i]);
-    free(texts.items);
-    return ok;
+    return form & FORM_TAGGED
+               ? json_rules_add_tagged_string(json, rule, dfa, form >> FORM_OTHER_TYPES_SHIFT, counts)
+               : json_rules_add_string(json, rule, RULE_START, dfa, counts, RULE_END);
 }
 
 static bool fill_listed(struct json_rules *json, struct rule *rule, const struct clause_list *clauses,
-                        struct dfa *dfa)
+                        unsigned form, struct dfa *dfa)
 {
+    struct budget *budget = json->builder->budget;
+    if (form & FORM_ARGUMENTS)
+        return FAIL(budget->error, "in this model's calls, enum and const cannot stand for all the arguments "
+                                   "together; put them in properties");
     struct value_list values = {0};
-    clauses_list_values(clauses, &values, json->builder->budget);
+    clauses_list_values(clauses, &values, budget);
     bool ok = scalars_filter(&json->schema, clauses, &values) &&
-              scalars_listed_strings(&values, dfa, json->builder->budget) &&
-              json_rules_add_string(json, rule, RULE_START, dfa, false, RULE_END) &&
-              add_other_than_strings(json, rule, &values, dfa);
+              scalars_listed_strings(&values, dfa, budget) && fill_strings(json, rule, form, dfa, false) &&
+              scalars_listed_others(&values, form & FORM_CANONICAL, dfa, budget) &&
+              add_bare_texts(json, rule, dfa);
     free(values.items);
-    return ok;
-}
-
-static bool fill_array(struct json_rules *json, struct rule *rule, const struct clause_list *clauses)
-{
-    clauses_count_bounds(clauses, KEY_MIN_ITEMS, &rule->least, &rule->most);
-    uint32_t opened = rule_read(rule, RULE_START, "[");
-    uint32_t filled = rule_add_node(rule);
-    rule_add_bytes(rule, opened, ']', ']', RULE_END, false);
-    rule_add_bytes(rule, json_rules_skip_space(json, rule, filled), ']', ']', RULE_END, false);
-
-    const cJSON **prefixes = memory_new(clauses->count, sizeof *prefixes);
-    for (size_t i = 0; i < clauses->count; i++)
-        prefixes[i] = cJSON_GetArrayItem(clauses->items[i]->keywords[KEY_PREFIX_ITEMS], 0);
-    struct id_list alternatives = {0};
-    bool ok = true;
-    bool in_prefix = true;
-    for (uint32_t before = opened; ok && in_prefix;) {
-        in_prefix = false;
-        schema_allow_all(&json->schema, &alternatives);
-        for (size_t i = 0; ok && i < clauses->count; i++) {
-            in_prefix |= prefixes[i] != NULL;
-            ok = schema_narrow(&json->schema, &alternatives,
-                               prefixes[i] ? prefixes[i] : clauses->items[i]->keywords[KEY_ITEMS]);
-            prefixes[i] = prefixes[i] ? prefixes[i]->next : NULL;
-        }
-        uint32_t item = json_rules_skip_space(json, rule, before);
-        uint32_t after = rule_add_node(rule);
-        ok = ok && json_rules_add_value(json, rule, item, &alternatives, after);
-        rule_add_empty(rule, after, filled);
-        before = rule_read(rule, after, ",");
-        if (!in_prefix)
-            rule_add_empty(rule, json_rules_skip_space(json, rule, before), item);
-    }
-    free(alternatives.items);
-    free(prefixes);
     return ok;
 }
 
 static bool fill(struct json_rules *json, struct rule *rule, struct wanted_rule wanted)
 {
     struct clause_list clauses = schema_clauses(&json->schema, wanted.alternative);
-    clauses.types = wanted.types & TYPE_ANY;
+    unsigned types = clauses.types = wanted.form & TYPE_ANY;
+    bool canonical = wanted.form & FORM_CANONICAL;
+    rule->is_not_json = wanted.form & (FORM_ARGUMENTS | FORM_TAGGED) || json_rules_has_quote_marks(json);
     struct dfa dfa = {0};
     bool ok = true;
-    if (wanted.types & LISTED) {
-        ok = fill_listed(json, rule, &clauses, &dfa);
-    } else if (wanted.types == TYPE_OBJECT) {
-        ok = json_rules_fill_object(json, rule, &clauses);
-    } else if (wanted.types == TYPE_ARRAY) {
-        ok = fill_array(json, rule, &clauses);
-    } else if (wanted.types == TYPE_STRING) {
+    if (wanted.form & FORM_LISTED) {
+        ok = fill_listed(json, rule, &clauses, wanted.form, &dfa);
+    } else if (types == TYPE_OBJECT) {
+        ok = json_rules_fill_object(json, rule, &clauses, wanted.form & FORM_ARGUMENTS);
+    } else if (types == TYPE_ARRAY) {
+        ok = json_rules_fill_array(json, rule, &clauses);
+    } else if (types == TYPE_STRING) {
         clauses_count_bounds(&clauses, KEY_MIN_LENGTH, &rule->least, &rule->most);
         ok = scalars_strings(&json->schema, &clauses, &dfa) &&
-             json_rules_add_string(json, rule, RULE_START, &dfa, true, RULE_END);
-    } else if (wanted.types & TYPE_NUMBER) {
-        ok = scalars_numbers(&json->schema, &clauses, &dfa) && add_bare_texts(json, rule, &dfa);
-    } else {
-        static const char *const words[] = {"null", "true", "false"};
-        for (size_t i = 0; i < COUNT_OF(words); i++)
-            if (wanted.types & (i == 0 ? TYPE_NULL : TYPE_BOOLEAN))
-                rule_add_empty(rule, rule_read(rule, RULE_START, words[i]), RULE_END);
+             fill_strings(json, rule, wanted.form, &dfa, true);
+    } else if (types & TYPE_NUMBER) {
+        ok = scalars_numbers(&json->schema, &clauses, canonical, &dfa) && add_bare_texts(json, rule, &dfa);
+    } else { /* templates print Python's words in calls that are not JSON, so their models write them */
+        ok = scalars_words(types, json->format && !canonical, &dfa, json->builder->budget) &&
+             add_bare_texts(json, rule, &dfa);
     }
     dfa_free(&dfa);
     free(clauses.items);
     return ok;
 }
 
-bool json_rules_add(struct builder *builder, struct rule *rule, uint32_t source, const cJSON *schema,
-                    unsigned types, uint32_t target)
+/* `json` needs only its builder, and the format and the tool if it has them. */
+static bool add_root(struct json_rules json, struct rule *rule, uint32_t source, const cJSON *schema,
+                     unsigned form, uint32_t target)
 {
-    struct json_rules json = {
-        builder, {.root = schema, .budget = builder->budget}, .space = add_space_rule(builder->network)};
+    struct builder *builder = json.builder;
+    json.schema = (struct schema){.root = schema, .budget = builder->budget};
+    json.space = add_space_rule(builder->network);
     struct id_list alternatives = {0};
     schema_allow_all(&json.schema, &alternatives);
     bool ok = schema_narrow(&json.schema, &alternatives, schema) &&
-              add_typed_value(&json, rule, source, &alternatives, types, target);
+              json_rules_add_value(&json, rule, source, &alternatives, form, target);
     for (uint32_t number = 0; ok && number < json.rules.count; number++) {
         size_t size;
         const struct wanted_rule *wanted = interner_key(&json.wanted, number, &size);
         ok = budget_spend(builder->budget, 400) && fill(&json, json.rules.items[number], *wanted);
     }
-    ok = ok && schema_check_one_of(&json.schema);
+    builder->unnegated = builder->unnegated ? builder->unnegated : json.schema.unnegated;
     free(alternatives.items);
     free(json.rules.items);
     interner_free(&json.wanted);
     schema_free(&json.schema);
     return ok;
+}
+
+bool json_rules_add(struct builder *builder, struct rule *rule, uint32_t source, const cJSON *schema,
+                    unsigned types, uint32_t target)
+{
+    return add_root((struct json_rules){.builder = builder}, rule, source, schema, types, target);
+}
+
+bool json_rules_add_arguments(struct builder *builder, struct rule *rule, uint32_t source,
+                              const struct call_format *format, const cJSON *tool, uint32_t target)
+{
+    const cJSON *schema = json_get(tool, "parameters");
+    if (format->style == ARGUMENTS_IN_OBJECT || format->style == ARGUMENTS_JSON)
+        return json_rules_add(builder, rule, source, schema, TYPE_OBJECT, target);
+    return add_root((struct json_rules){.builder = builder, .format = format, .tool = tool}, rule, source,
+                    schema, TYPE_OBJECT | FORM_ARGUMENTS, target);
 }

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/numbers.h"
+
 /* The frame of rule 0, which has no caller to return to. */
 #define OUTERMOST 0
 /* A thread with this rule number means that the text so far is a complete reply. It sorts after all other
@@ -10,6 +12,8 @@
 #define FINISHED UINT32_MAX
 
 #define WORK_PER_THREAD 24
+/* Rules that may be empty can multiply the threads of one state without limit. */
+#define MAX_NESTED_THREADS 100000
 
 struct call {
     uint32_t callee;
@@ -116,17 +120,37 @@ static struct thread seen_thread(const struct machine *machine, uint32_t number)
     return *threads_of(&machine->seen, number, &count);
 }
 
-/* Returns the state made of the visited threads and all that they reach without reading. */
-static uint32_t settle(struct machine *machine)
+/* Visits all that the visited threads reach without reading. A rule that is entered may start with calls of
+ * its own, which are entered in the next round. Returns false if there are too many. */
+static bool spread(struct machine *machine)
 {
-    for (uint32_t i = 0; i < machine->seen.keys.count; i++) {
-        struct thread thread = seen_thread(machine, i);
+    size_t limit = SIZE_MAX;
+    for (uint32_t i = 0; i < machine->seen.keys.count;) {
+        if (machine->seen.keys.count + machine->calls.count > limit)
+            return false;
+        struct thread thread = seen_thread(machine, i++);
         if (thread.rule != FINISHED && thread.node == RULE_END)
             leave_rule(machine, thread.frame);
         else if (thread.rule != FINISHED)
             follow_edges(machine, thread, -1);
+        if (i == machine->seen.keys.count) {
+            enter_rules(machine);
+            limit = MIN(limit, machine->seen.keys.count + MAX_NESTED_THREADS);
+        }
     }
-    enter_rules(machine);
+    return true;
+}
+
+/* Returns the state made of the visited threads and all that they reach without reading. If those are too
+ * many, it returns STATE_UNKNOWN, and the machine has no credit left. */
+static uint32_t settle(struct machine *machine)
+{
+    if (!spread(machine)) {
+        interner_clear(&machine->seen);
+        machine->calls.count = 0;
+        machine->credit = MIN(machine->credit, -1);
+        return STATE_UNKNOWN;
+    }
     for (uint32_t i = 0; i < machine->seen.keys.count; i++) {
         struct thread thread = seen_thread(machine, i);
         if (thread.rule == FINISHED || machine->network->rules.items[thread.rule]->nodes[thread.node].reads)
@@ -144,7 +168,8 @@ uint32_t machine_discover(struct machine *machine, uint32_t state, uint8_t byte)
         follow_edges(machine, threads[i], byte);
     uint32_t next = machine->seen.keys.count > 0 ? settle(machine) : STATE_DEAD;
     const struct network *network = machine->network;
-    return machine->next.items[(size_t)state * network->class_count + network->class_of[byte]] = next;
+    machine->next.items[(size_t)state * network->class_count + network->class_of[byte]] = next;
+    return next == STATE_UNKNOWN ? STATE_DEAD : next;
 }
 
 void machine_init(struct machine *machine, const struct network *network)
@@ -217,22 +242,43 @@ void machine_keep_only(struct machine *machine, uint32_t *states, size_t count)
     machine_free(&old);
 }
 
-/* A thread at its rule's start has read nothing yet, so its callers decide. */
-static bool has_begun_a_callee(const struct machine *machine, const struct interner *sets, uint32_t number)
+static bool is_json(const struct rule *rule)
+{
+    return !rule->is_not_json;
+}
+
+static bool has_unique_items(const struct rule *rule)
+{
+    return rule->has_unique_items;
+}
+
+/* A thread at its rule's start has read nothing yet, so its callers decide. A rule that is not JSON has no
+ * caller that is. */
+static bool has_begun(const struct machine *machine, const struct interner *sets, uint32_t number,
+                      bool (*is_of_kind)(const struct rule *))
 {
     size_t count;
     const struct thread *threads = threads_of(sets, number, &count);
-    for (size_t i = 0; i < count; i++)
-        if (threads[i].frame != OUTERMOST &&
-            (threads[i].node != RULE_START ||
-             has_begun_a_callee(machine, &machine->frames, threads[i].frame)))
+    for (size_t i = 0; i < count; i++) {
+        if (threads[i].frame == OUTERMOST)
+            continue;
+        const struct rule *rule = machine->network->rules.items[threads[i].rule];
+        if (is_json(rule) && (threads[i].node != RULE_START
+                                  ? is_of_kind(rule)
+                                  : has_begun(machine, &machine->frames, threads[i].frame, is_of_kind)))
             return true;
+    }
     return false;
 }
 
-bool machine_is_in_a_callee(const struct machine *machine, uint32_t state)
+bool machine_is_in_json(const struct machine *machine, uint32_t state)
 {
-    return has_begun_a_callee(machine, &machine->states, state);
+    return has_begun(machine, &machine->states, state, is_json);
+}
+
+bool machine_is_in_unique_array(const struct machine *machine, uint32_t state)
+{
+    return has_begun(machine, &machine->states, state, has_unique_items);
 }
 
 bool machine_may_end(const struct machine *machine, uint32_t state)

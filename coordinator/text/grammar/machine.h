@@ -40,7 +40,7 @@ struct machine {
     ARRAY(struct call) calls;
 };
 
-/* The network must outlive the machine. */
+/* The network must outlive the machine. `start` is STATE_UNKNOWN if it would have too many threads. */
 void machine_init(struct machine *machine, const struct network *network);
 void machine_free(struct machine *machine);
 size_t machine_bytes(const struct machine *machine);
@@ -57,7 +57,9 @@ static inline uint32_t machine_step(struct machine *machine, uint32_t state, uin
     return next == STATE_UNKNOWN ? machine_discover(machine, state, byte) : next;
 }
 
-/* Whether the text so far has begun a rule other than rule 0, and not ended it. */
-bool machine_is_in_a_callee(const struct machine *machine, uint32_t state);
+/* Whether the text so far has begun a JSON value, and not ended it. */
+bool machine_is_in_json(const struct machine *machine, uint32_t state);
+/* Whether the innermost such value is an array whose items must differ. */
+bool machine_is_in_unique_array(const struct machine *machine, uint32_t state);
 bool machine_may_end(const struct machine *machine, uint32_t state);
 bool machine_must_end(const struct machine *machine, uint32_t state);

@@ -176,6 +176,8 @@ static uint32_t after_plain_character(struct grammar *grammar, uint32_t state)
         uint32_t common = STATE_UNREACHED;
         for (size_t i = 0; i < COUNT_OF(forms) && common != STATE_MIXED; i++)
             common = common_state(common, after_form(grammar, state, forms[i]));
+        if (grammar->machine.credit < 0) /* some of the steps may have been given up */
+            return STATE_MIXED;
         notes_of(grammar, state)->after_plain = common == STATE_UNREACHED ? STATE_MIXED : common;
     }
     return notes_of(grammar, state)->after_plain;
@@ -293,16 +295,17 @@ static bool bar_repeats(struct grammar_matcher *matcher, uint32_t *mask, struct 
 {
     struct grammar *grammar = matcher->grammar;
     if (matcher->names.nodes.count > MAX_NAME_BYTES)
-        return FAIL(error,
-                    "the property names of the reply's unfinished objects take over %s; lower "
-                    "max_tokens, or set maxProperties",
-                    size_text(MAX_NAME_BYTES).text);
+        return FAIL(
+            error,
+            "the property names and unique items of the reply's unfinished values take over %s; lower "
+            "max_tokens, or set maxProperties or maxItems",
+            size_text(MAX_NAME_BYTES).text);
     grammar->machine.credit = matcher->credit;
     repeats_narrow(&grammar->machine, grammar->vocabulary, &matcher->names, matcher->state, mask);
     matcher->credit = grammar->machine.credit;
     return matcher->credit >= 0 ||
-           FAIL(error, "finding a property name that is not yet used takes too long; allow more names, or "
-                       "set maxProperties");
+           FAIL(error, "finding a property name or a unique item that is not yet used takes too long; allow "
+                       "more of them, or set maxProperties or maxItems");
 }
 
 bool grammar_matcher_fill_mask(struct grammar_matcher *matcher, uint32_t *mask, struct error *error)

@@ -18,6 +18,7 @@ void network_free(struct network *network)
     for (size_t i = 0; i < network->rules.count; i++) {
         struct rule *rule = network->rules.items[i];
         free(rule->edges.items);
+        free(rule->name);
         free(rule->nodes);
         free(rule->can_end_early);
         free(rule);

@@ -1,6 +1,6 @@
 /* A compiled grammar, as a recursive transition network: rules, each a graph whose edges read a byte, read
  * nothing, or call a rule. A rule may count some of its edges, which bounds a length without a node for each
- * count. Rule 0 is the whole reply. Every other rule reads a byte before it calls or ends. */
+ * count. Rule 0 is the whole reply. No rule may call itself again before a byte is read. */
 #pragma once
 
 #include "base/memory.h"
@@ -43,6 +43,10 @@ struct rule {
     uint32_t most;
     uint32_t node_count;
     ARRAY(struct edge) edges;
+    char *name; /* for errors; may be NULL */
+    /* For repeats.c. A rule for JSON reads a byte at its start node. */
+    bool is_not_json;
+    bool has_unique_items;
 
     /* Set by network_finish. */
     bool can_end;
@@ -54,7 +58,7 @@ struct rule {
 enum open_names {
     NAMES_NONE,
     NAMES_ANY,     /* any text, in each object that has such names */
-    NAMES_LIMITED, /* some object limits them, so it may run out of new ones */
+    NAMES_LIMITED, /* some object limits them, or an array has unique items, so new ones may run out */
 };
 
 /* All zeros is empty. */

@@ -10,14 +10,20 @@ struct trial {
     struct written_names *names;
 };
 
-/* Objects and arrays are rules of their own, so what only rule 0 reads is the text around them. `state` is
- * the one after the byte. */
+/* In both functions, `state` is the one after the byte. */
+static bool opens_set(const struct machine *machine, uint32_t state, uint8_t byte)
+{
+    return byte == '[' && machine_is_in_unique_array(machine, state);
+}
+
 static bool try_byte(const struct trial *trial, uint32_t state, uint8_t byte)
 {
-    if (machine_is_in_a_callee(trial->machine, state))
-        return written_names_try(trial->names, byte);
+    if (machine_is_in_json(trial->machine, state))
+        return written_names_try(trial->names, byte, opens_set(trial->machine, state, byte));
+    /* The bracket that ends the outermost array may also end its last item. */
+    bool is_new = trial->names->cursor.place != PLACE_IN_WORD || written_names_try(trial->names, byte, false);
     written_names_leave(trial->names);
-    return true;
+    return is_new;
 }
 
 static bool finds_new_name(const struct trial *trial, uint32_t state, int depth);
@@ -53,7 +59,9 @@ static bool finds_new_name(const struct trial *trial, uint32_t state, int depth)
         return false;
     trial->machine->credit -= WORK_PER_SEARCHED_NODE;
     /* Models tend to count upwards, so unused names are found sooner from the top. */
-    for (int byte = UINT8_MAX; byte >= 0; byte--)
+    int lowest =
+        cursor.place == PLACE_BEFORE_ITEM ? ' ' + 1 : 0; /* white space would only put the item off */
+    for (int byte = UINT8_MAX; byte >= lowest; byte--)
         if (finds_new_name_after(trial, state, (uint8_t)byte, depth))
             return true;
     if (!in_escape) {
@@ -86,8 +94,8 @@ bool repeats_accept(struct machine *machine, const struct vocabulary *vocabulary
     for (uint32_t at = vocabulary->offsets[token]; at < vocabulary->offsets[token + 1]; at++) {
         uint8_t byte = (uint8_t)vocabulary->bytes.data[at];
         state = machine_step(machine, state, byte);
-        if (machine_is_in_a_callee(machine, state))
-            written_names_take(names, byte);
+        if (machine_is_in_json(machine, state))
+            written_names_take(names, byte, opens_set(machine, state, byte));
         else
             written_names_rewind(names, (struct name_cursor){0});
     }

@@ -1,4 +1,5 @@
-/* Keeps a property name from being written twice in one object. Where names are open-ended, no automaton can
+/* Keeps a property name from being written twice in one object, and an item twice in an array with
+ * uniqueItems; such an item counts as a name here. Where names are open-ended, no automaton can
  * do that, so each sequence remembers its own names, and the machine's masks are narrowed by them.
  *
  * A token is barred if it ends a repeated name, or if only repeats could follow it. */

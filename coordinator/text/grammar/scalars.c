@@ -1,5 +1,6 @@
 #include "coordinator/text/grammar/scalars.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,6 +13,7 @@
     "([1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29)"
 #define HOURS_MINUTES "([01][0-9]|2[0-3]):[0-5][0-9]"
 #define TIME HOURS_MINUTES ":[0-5][0-9](\\.[0-9]{1,6})?(Z|[+-]" HOURS_MINUTES ")"
+#define SHORTEST_FRACTION "-?[0-9]+\\.[0-9]*[1-9]"
 #define SOME "[0-9]{1,4}"
 #define DURATION_TIME "T(" SOME "H(" SOME "M(" SOME "S)?)?|" SOME "M(" SOME "S)?|" SOME "S)"
 #define DURATION_DATE "(" SOME "Y(" SOME "M(" SOME "D)?)?|" SOME "M(" SOME "D)?|" SOME "D)"
@@ -31,8 +33,7 @@
     "[a-z][a-z0-9+.-]{0,15}://(localhost|" DOMAIN ")(:[1-9][0-9]{0,3})?([/?]" URI_TEXT ")?(#" URI_TEXT ")?"
 #define UUID(version, variant) HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}"
 
-/* Each pattern covers the common forms of its format. NULL is for a format that only says how a string is
- * used. */
+/* Each pattern covers the common forms of its format. Any other format is an annotation. */
 static const char *const formats[][2] = {
     {"date", DATE},
     {"time", TIME},
@@ -47,9 +48,10 @@ static const char *const formats[][2] = {
     {"uri-reference", URI "|(/[a-zA-Z0-9._~-]+)+"},
     {"uuid", UUID(HEX, HEX)},
     {"uuid4", UUID("4", "[89abAB]")},
-    {"binary", NULL},
-    {"password", NULL},
-    {"path", NULL},
+    {"uuid1", UUID("1", "[89abAB]")},
+    {"uuid3", UUID("3", "[89abAB]")},
+    {"uuid5", UUID("5", "[89abAB]")},
+    {"uuid7", UUID("7", "[89abAB]")},
 };
 
 static bool narrow_to_pattern(struct dfa *dfa, const char *pattern, enum regex_extent extent,
@@ -68,8 +70,25 @@ static bool narrow_to_format(struct dfa *dfa, const char *name, struct budget *b
 {
     for (size_t i = 0; i < COUNT_OF(formats); i++)
         if (strcmp(name, formats[i][0]) == 0)
-            return !formats[i][1] || narrow_to_pattern(dfa, formats[i][1], REGEX_WHOLE, budget);
-    return FAIL(budget->error, "the format '%.60s' is not supported; leave it out, or use a pattern", name);
+            return narrow_to_pattern(dfa, formats[i][1], REGEX_WHOLE, budget);
+    return true;
+}
+
+/* Takes out the strings that a negation's clause rules out. */
+static bool subtract_strings(struct dfa *dfa, const struct clause *clause, struct budget *budget)
+{
+    const cJSON *unlike = clause->keywords[KEY_UNLIKE];
+    const cJSON *value;
+    struct value_list values = {0};
+    cJSON_ArrayForEach(value, clause->keywords[KEY_EXCEPT]) ARRAY_PUSH(&values, value);
+    struct dfa other = {0};
+    bool ok = (values.count == 0 ||
+               (scalars_listed_strings(&values, &other, budget) && dfa_subtract(dfa, &other, budget))) &&
+              (!unlike || (regex_compile(&other, unlike->valuestring, REGEX_ANYWHERE, REGEX_WIDE, budget) &&
+                           dfa_subtract(dfa, &other, budget)));
+    dfa_free(&other);
+    free(values.items);
+    return ok;
 }
 
 bool scalars_strings(struct schema *schema, const struct clause_list *clauses, struct dfa *dfa)
@@ -79,10 +98,28 @@ bool scalars_strings(struct schema *schema, const struct clause_list *clauses, s
         const cJSON *pattern = clauses->items[i]->keywords[KEY_PATTERN];
         const cJSON *format = clauses->items[i]->keywords[KEY_FORMAT];
         if ((pattern && !narrow_to_pattern(dfa, pattern->valuestring, REGEX_ANYWHERE, schema->budget)) ||
-            (format && !narrow_to_format(dfa, format->valuestring, schema->budget)))
+            (format && !narrow_to_format(dfa, format->valuestring, schema->budget)) ||
+            !subtract_strings(dfa, clauses->items[i], schema->budget))
             return schema_blame(schema, clauses->items[i]);
     }
     return true;
+}
+
+static bool subtract_numerals(struct dfa *dfa, const struct clause *clause, struct budget *budget)
+{
+    const cJSON *factor = clause->keywords[KEY_NO_MULTIPLE_OF];
+    const cJSON *except = clause->keywords[KEY_EXCEPT];
+    struct dfa other = {0};
+    struct dfa below = {0};
+    bool ok = !factor || (numerals_multiple_of(&other, factor, budget) && dfa_subtract(dfa, &other, budget));
+    for (const cJSON *value = except ? except->child : NULL; ok && value; value = value->next)
+        ok = !isfinite(cJSON_GetNumberValue(value)) ||
+             (numerals_beyond(&other, value, 1, true, budget) &&
+              numerals_beyond(&below, value, -1, true, budget) && dfa_intersect(&other, &below, budget) &&
+              dfa_subtract(dfa, &other, budget));
+    dfa_free(&other);
+    dfa_free(&below);
+    return ok;
 }
 
 static bool narrow_numerals(struct schema *schema, const struct clause_list *clauses, struct dfa *dfa)
@@ -105,6 +142,8 @@ static bool narrow_numerals(struct schema *schema, const struct clause_list *cla
             ok =
                 (ok && dfa_intersect(dfa, &other, schema->budget)) || schema_blame(schema, clauses->items[i]);
         }
+    for (size_t i = 0; ok && i < clauses->count; i++)
+        ok = subtract_numerals(dfa, clauses->items[i], schema->budget);
     dfa_free(&other);
     return ok;
 }
@@ -117,13 +156,20 @@ static const struct clause *first_to_constrain(const struct clause_list *clauses
     return NULL;
 }
 
-bool scalars_numbers(struct schema *schema, const struct clause_list *clauses, struct dfa *dfa)
+bool scalars_numbers(struct schema *schema, const struct clause_list *clauses, bool canonical,
+                     struct dfa *dfa)
 {
     bool fractions = clauses->types & TYPE_FRACTION;
-    if (fractions && !first_to_constrain(clauses, TYPE_NUMBER))
+    bool integers = clauses->types & TYPE_INTEGER;
+    if (fractions && integers && !canonical && !first_to_constrain(clauses, TYPE_NUMBER))
         return regex_compile(dfa, "-?(0|[1-9][0-9]{0,19})(\\.[0-9]{1,20})?([eE][+-]?[0-9]{1,2})?",
                              REGEX_WHOLE, REGEX_NARROW, schema->budget);
-    return numerals_plain(dfa, fractions, schema->budget) && narrow_numerals(schema, clauses, dfa);
+    const char *form = !integers   ? SHORTEST_FRACTION
+                       : canonical ? "0|-?[1-9][0-9]*|" SHORTEST_FRACTION
+                                   : NULL;
+    return numerals_plain(dfa, fractions, schema->budget) &&
+           (!form || narrow_to_pattern(dfa, form, REGEX_WHOLE, schema->budget)) &&
+           narrow_numerals(schema, clauses, dfa);
 }
 
 static bool string_fits(const struct clause_list *clauses, const struct dfa *strings, const char *text)
@@ -189,6 +235,62 @@ bool scalars_listed_strings(const struct value_list *values, struct dfa *dfa, st
             texts[count++] = values->items[i]->valuestring;
     bool ok = dfa_of_texts(dfa, texts, count, budget);
     free(texts);
+    return ok;
+}
+
+bool scalars_listed_others(const struct value_list *values, bool canonical, struct dfa *dfa,
+                           struct budget *budget)
+{
+    struct text_list texts = {0};
+    for (size_t i = 0; i < values->count; i++) {
+        const cJSON *value = values->items[i];
+        struct buffer text = {0};
+        if (canonical && cJSON_IsNumber(value))
+            numeral_write(&text, value->valuedouble == 0 ? &(cJSON){.type = cJSON_Number} : value);
+        else if (!cJSON_IsString(value))
+            json_write_value(&text, value);
+        if (text.data)
+            ARRAY_PUSH(&texts, text.data);
+    }
+    bool ok = dfa_of_texts(dfa, (const char **)texts.items, texts.count, budget);
+    for (size_t i = 0; i < texts.count; i++)
+        free(texts.items[i]);
+    free(texts.items);
+    return ok;
+}
+
+bool scalars_words(unsigned types, bool in_python_too, struct dfa *dfa, struct budget *budget)
+{
+    static const char *const words[] = {"null", "true", "false", "None", "True", "False"};
+    const char *allowed[COUNT_OF(words)];
+    size_t count = 0;
+    for (size_t i = 0; i < COUNT_OF(words) / (in_python_too ? 1 : 2); i++)
+        if (types & (i % 3 == 0 ? TYPE_NULL : TYPE_BOOLEAN))
+            allowed[count++] = words[i];
+    return dfa_of_texts(dfa, allowed, count, budget);
+}
+
+bool scalars_other_than_strings(struct schema *schema, const struct id_list *alternatives, struct dfa *dfa)
+{
+    struct budget *budget = schema->budget;
+    struct dfa own = {0};
+    bool ok = dfa_of_texts(dfa, NULL, 0, budget);
+    for (size_t i = 0; ok && i < alternatives->count; i++) {
+        struct clause_list clauses = schema_clauses(schema, alternatives->items[i]);
+        struct value_list values = {0};
+        clauses.types &= TYPE_NULL | TYPE_BOOLEAN | TYPE_NUMBER;
+        if (clauses_list_values(&clauses, &values, budget))
+            ok = scalars_filter(schema, &clauses, &values) &&
+                 scalars_listed_others(&values, true, &own, budget);
+        else
+            ok = (!(clauses.types & TYPE_NUMBER) ||
+                  (scalars_numbers(schema, &clauses, true, &own) && dfa_unite(dfa, &own, budget))) &&
+                 scalars_words(clauses.types, false, &own, budget);
+        ok = ok && dfa_unite(dfa, &own, budget);
+        free(values.items);
+        free(clauses.items);
+    }
+    dfa_free(&own);
     return ok;
 }
 

@@ -216,4 +216,5 @@ void builder_free(struct builder *builder)
 {
     interner_free(&builder->character_sets);
     free(builder->character_rules.items);
+    free(builder->argument_nodes.items);
 }

@@ -4,11 +4,15 @@
 #include "coordinator/text/grammar/dfa.h"
 #include "coordinator/text/grammar/interner.h"
 #include "coordinator/text/grammar/network.h"
+#include "coordinator/text/grammar/vocabulary.h"
 
-/* What the stages of one compilation share. Set the first two members, and leave the others zero. */
+/* What the stages of one compilation share. Set the first three members, and leave the others zero. */
 struct builder {
     struct network *network;
     struct budget *budget;
+    const struct vocabulary *vocabulary;
+    struct id_list argument_nodes; /* for each tool, the node of rule 0 at which its arguments start */
+    const char *unnegated;         /* NULL, or a schema's keyword whose opposite was needed, and left out */
     struct interner character_sets;
     struct id_list character_rules; /* for each of those sets, the rule that reads one of its characters */
 };

@@ -6,6 +6,8 @@
 #include "base/numbers.h"
 #include "base/utf8.h"
 
+#define NO_NODE UINT32_MAX
+
 struct entry {
     const char *bytes;
     uint32_t length;
@@ -130,6 +132,14 @@ static void note_commas(struct vocabulary *vocabulary, struct entry entry)
         ARRAY_PUSH(&vocabulary->with_later_name, entry.token);
 }
 
+/* Searches the sibling nodes from `first` up to `end`. */
+static uint32_t find_child(const struct trie *trie, uint32_t first, uint32_t end, uint8_t byte)
+{
+    while (first < end && trie->nodes.items[first].byte != byte)
+        first = trie->nodes.items[first].after;
+    return first < end ? first : NO_NODE;
+}
+
 void vocabulary_index(struct vocabulary *vocabulary, const struct tokenizer *tokenizer)
 {
     spell_all(vocabulary, tokenizer);
@@ -152,20 +162,22 @@ void vocabulary_index(struct vocabulary *vocabulary, const struct tokenizer *tok
         masks[word + words] |= masks[word];
     build_trie(&vocabulary->plain, &plain);
     build_trie(&vocabulary->others, &others);
+    vocabulary->specials = find_child(&vocabulary->others, 0, (uint32_t)vocabulary->others.nodes.count - 1,
+                                      (uint8_t)*SPECIAL_MARK);
 }
 
-bool vocabulary_has_other(const struct vocabulary *vocabulary, const char *text)
+size_t vocabulary_special_at(const struct vocabulary *vocabulary, const char *text, size_t length)
 {
-    const struct trie_node *nodes = vocabulary->others.nodes.items;
-    for (size_t at = 0, end = vocabulary->others.nodes.count - 1; at < end;) {
-        if (nodes[at].byte != (uint8_t)*text)
-            at = nodes[at].after;
-        else if (!*++text)
-            return nodes[at + 1].first_token > nodes[at].first_token;
-        else
-            end = nodes[at++].after;
+    const struct trie *trie = &vocabulary->others;
+    size_t longest = 0;
+    uint32_t node = vocabulary->specials;
+    for (size_t read = 0; node != NO_NODE; read++) {
+        uint32_t mark = find_child(trie, node + 1, trie->nodes.items[node].after, (uint8_t)*SPECIAL_MARK);
+        longest = mark != NO_NODE ? read : longest;
+        node = read < length ? find_child(trie, node + 1, trie->nodes.items[node].after, (uint8_t)text[read])
+                             : NO_NODE;
     }
-    return false;
+    return longest;
 }
 
 void vocabulary_free(struct vocabulary *vocabulary)

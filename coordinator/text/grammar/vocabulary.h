@@ -40,6 +40,7 @@ struct vocabulary {
     bool usable[256];
     struct trie plain;
     struct trie others;
+    uint32_t specials; /* the node of `others` under which the special tokens lie, if there are any */
     struct id_list with_comma;
     struct id_list with_later_name; /* the tokens that have a comma, and two quotes after it */
     /* [MAX_PLAIN_CHARACTERS + 1, mask_words] Mask n has the plain tokens of up to n characters. */
@@ -51,8 +52,8 @@ void vocabulary_index(struct vocabulary *vocabulary, const struct tokenizer *tok
 void vocabulary_free(struct vocabulary *vocabulary);
 
 bool vocabulary_is_end_token(const struct vocabulary *vocabulary, int32_t token);
-/* Whether some token that is not plain has exactly these bytes. */
-bool vocabulary_has_other(const struct vocabulary *vocabulary, const char *text);
+/* The length of the longest special token that the text starts with, or 0. */
+size_t vocabulary_special_at(const struct vocabulary *vocabulary, const char *text, size_t length);
 
 /* `<` is not plain, because it begins the marks that end free text. */
 static inline bool is_plain_ascii(int byte)

@@ -9,6 +9,7 @@ enum {
     SYMBOL_END_OF_NAME = 256,
     SYMBOL_OBJECT,
     SYMBOL_ARRAY,
+    SYMBOL_SET,
 };
 
 #define UNICODE_ESCAPE_LENGTH 6
@@ -97,30 +98,52 @@ static bool read_in_string(struct written_names *names, uint8_t byte)
 static void begin_member(struct written_names *names)
 {
     struct name_cursor *cursor = &names->cursor;
-    bool in_object = names->nodes.items[cursor->container].symbol == SYMBOL_OBJECT;
-    cursor->place = in_object ? PLACE_BEFORE_NAME : PLACE_BETWEEN;
+    uint32_t container = names->nodes.items[cursor->container].symbol;
+    cursor->place = container == SYMBOL_OBJECT ? PLACE_BEFORE_NAME
+                    : container == SYMBOL_SET  ? PLACE_BEFORE_ITEM
+                                               : PLACE_BETWEEN;
     cursor->node = cursor->container;
 }
 
-bool written_names_try(struct written_names *names, uint8_t byte)
+static void read_between(struct written_names *names, uint8_t byte, bool opens_set)
 {
     struct name_cursor *cursor = &names->cursor;
-    if (cursor->place == PLACE_IN_NAME || cursor->place == PLACE_IN_STRING)
-        return read_in_string(names, byte);
     if (byte == '{' || byte == '[') {
-        cursor->container = add_node(names, cursor->container, byte == '{' ? SYMBOL_OBJECT : SYMBOL_ARRAY);
+        uint32_t symbol = byte == '{' ? SYMBOL_OBJECT : opens_set ? SYMBOL_SET : SYMBOL_ARRAY;
+        cursor->container = add_node(names, cursor->container, symbol);
         begin_member(names);
     } else if (cursor->place == PLACE_OUTSIDE) {
-        return true;
+        return;
     } else if (byte == '}' || byte == ']') {
         cursor->container = names->nodes.items[cursor->container].parent;
         cursor->place = cursor->container ? PLACE_BETWEEN : PLACE_OUTSIDE;
     } else if (byte == ',') {
         begin_member(names);
+    } else if (cursor->place == PLACE_BEFORE_ITEM && byte > ' ') {
+        extend_name(names, byte); /* a string's quote too, so that "1" differs from 1 */
+        cursor->place = byte == '"' ? PLACE_IN_NAME : PLACE_IN_WORD;
     } else if (byte == '"') {
         cursor->place = cursor->place == PLACE_BEFORE_NAME ? PLACE_IN_NAME : PLACE_IN_STRING;
     }
-    return true;
+}
+
+bool written_names_try(struct written_names *names, uint8_t byte, bool opens_set)
+{
+    struct name_cursor *cursor = &names->cursor;
+    if (cursor->place == PLACE_IN_NAME || cursor->place == PLACE_IN_STRING)
+        return read_in_string(names, byte);
+    bool is_new = true;
+    if (cursor->place == PLACE_IN_WORD) {
+        if (byte > ' ' && byte != ',' && byte != ']') {
+            extend_name(names, byte);
+            return true;
+        }
+        cursor->place = PLACE_BETWEEN;
+        cursor->version = ++names->versions;
+        is_new = extend_name(names, SYMBOL_END_OF_NAME);
+    }
+    read_between(names, byte, opens_set);
+    return is_new;
 }
 
 /* The newest node of a trie is the first child of its parent, so nodes can be taken out newest first. */
@@ -135,10 +158,10 @@ void written_names_rewind(struct written_names *names, struct name_cursor earlie
 }
 
 /* What lies after an object's or array's own node is inside it. */
-void written_names_take(struct written_names *names, uint8_t byte)
+void written_names_take(struct written_names *names, uint8_t byte, bool opens_set)
 {
     uint32_t container = names->cursor.container;
-    written_names_try(names, byte);
+    written_names_try(names, byte, opens_set);
     if (names->cursor.container < container)
         names->nodes.count = names->cursor.node_count = container;
 }

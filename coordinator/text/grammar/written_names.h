@@ -1,5 +1,6 @@
 /* Follows JSON text byte by byte, and remembers the property names of each object that is still open. Names
- * are compared with their escapes decoded. The text is known to be JSON, so nothing else is checked. */
+ * are compared with their escapes decoded. In a "set", an array whose items must differ, the strings,
+ * numbers and words count as names. The text is known to be JSON, so nothing else is checked. */
 #pragma once
 
 #include <stdbool.h>
@@ -25,6 +26,8 @@ enum text_place {
     PLACE_BEFORE_NAME, /* after an object's opening brace or one of its commas */
     PLACE_IN_NAME,
     PLACE_IN_STRING,
+    PLACE_BEFORE_ITEM, /* after a set's opening bracket or one of its commas */
+    PLACE_IN_WORD,     /* in an item of a set that is no string */
 };
 
 struct name_cursor {
@@ -48,12 +51,12 @@ struct written_names written_names_copy(const struct written_names *names);
 void written_names_free(struct written_names *names);
 
 /* Reads a byte that `written_names_rewind` can take back. Returns false if the byte ends a name that its
- * object already has. */
-bool written_names_try(struct written_names *names, uint8_t byte);
+ * object already has. With `opens_set`, an array that the byte opens is a set. */
+bool written_names_try(struct written_names *names, uint8_t byte, bool opens_set);
 /* Returns to an earlier copy of the cursor. */
 void written_names_rewind(struct written_names *names, struct name_cursor earlier);
 /* Reads a byte for good, and drops the names of an object that it ends. */
-void written_names_take(struct written_names *names, uint8_t byte);
+void written_names_take(struct written_names *names, uint8_t byte, bool opens_set);
 /* The text has left JSON, perhaps before its end. `written_names_rewind` can take this back. */
 void written_names_leave(struct written_names *names);
 
@@ -61,6 +64,6 @@ void written_names_leave(struct written_names *names);
 static inline bool written_names_may_repeat(const struct written_names *names)
 {
     const struct name_cursor *cursor = &names->cursor;
-    return (cursor->place == PLACE_BEFORE_NAME || cursor->place == PLACE_IN_NAME) &&
-           names->nodes.items[cursor->node].first_child != 0;
+    return cursor->place != PLACE_OUTSIDE && cursor->place != PLACE_BETWEEN &&
+           cursor->place != PLACE_IN_STRING && names->nodes.items[cursor->node].first_child != 0;
 }

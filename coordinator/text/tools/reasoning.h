@@ -2,11 +2,7 @@
  * budget all use this cursor, so they agree on where the answer starts. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-
-#define REASONING_OPENER "<think>"
-#define REASONING_CLOSER "</think>"
+#include "coordinator/text/tools/formats.h"
 
 enum reasoning_state {
     REASONING_NONE,      /* in the answer */
@@ -20,7 +16,13 @@ enum reasoning_state {
 struct reasoning_cursor {
     enum reasoning_state state;
     size_t matched; /* bytes of the awaited mark read so far; after the closer, line breaks */
+    const struct reasoning_marks *marks; /* NULL stands for <think> and </think> */
 };
+
+static inline const struct reasoning_marks *reasoning_marks_of(struct reasoning_cursor cursor)
+{
+    return cursor.marks ? cursor.marks : &known_reasoning->marks;
+}
 
 /* Reads one byte, and returns whether it belongs to the answer. If it does and the state was
  * REASONING_OPTIONAL, all earlier bytes belong to the answer too. */
@@ -40,6 +42,8 @@ struct reply_start {
 
 /* For a prompt that starts a new message. Its last `ending` bytes come from the chat template, and not from a
  * message. */
-struct reply_start reasoning_after_prompt(const char *prompt, size_t length, size_t ending);
+struct reply_start reasoning_after_prompt(const struct reasoning_marks *marks, const char *prompt,
+                                          size_t length, size_t ending);
 /* For a prompt that ends with the text of an unfinished `message`, which the template may have trimmed. */
-struct reply_start reasoning_after_unfinished(const char *prompt, size_t length, const char *message);
+struct reply_start reasoning_after_unfinished(const struct reasoning_marks *marks, const char *prompt,
+                                              size_t length, const char *message);

@@ -7,20 +7,20 @@ bool thinking_budget_init(struct thinking_budget *budget, int32_t tokens, struct
                           const struct tokenizer *tokenizer, int32_t vocabulary_size, struct error *error)
 {
     *budget = (struct thinking_budget){.tokenizer = tokenizer, .cursor = start, .tokens_left = tokens};
+    const char *mark = reasoning_marks_of(start)->closer;
     struct token_list closer = {0};
     struct buffer spelled = {0};
-    bool ok =
-        tokenizer_encode(tokenizer, REASONING_CLOSER, strlen(REASONING_CLOSER), false, &closer, error) &&
-        closer.count <= THINKING_MAX_CLOSER_TOKENS;
+    bool ok = tokenizer_encode(tokenizer, mark, strlen(mark), false, &closer, error) &&
+              closer.count <= THINKING_MAX_CLOSER_TOKENS;
     for (size_t i = 0; ok && i < closer.count; i++) {
         budget->closer[budget->closer_count++] = closer.items[i];
         tokenizer_token_bytes(tokenizer, closer.items[i], &spelled);
         ok = closer.items[i] < vocabulary_size;
     }
-    ok = ok && strstr(buffer_text(&spelled), REASONING_CLOSER);
+    ok = ok && strstr(buffer_text(&spelled), mark);
     buffer_free(&spelled);
     free(closer.items);
-    return ok || FAIL(error, "this model's vocabulary cannot spell " REASONING_CLOSER);
+    return ok || FAIL(error, "this model's vocabulary cannot spell %s", mark);
 }
 
 static bool is_spent(const struct thinking_budget *budget)
