@@ -255,28 +255,40 @@ bool nccl_group_gather(struct nccl_group *group, const void *mine, void *all, si
                 ncclAllGather(mine, all, bytes, ncclUint8, group->communicator, stream), error);
 }
 
-static size_t piece_length(size_t count, size_t piece, int32_t rank)
+/* What a shard receives from the others lies `stride` bytes apart. */
+static bool deal(struct nccl_group *group, const char *sent, const size_t *starts, char *received,
+                 size_t stride, cudaStream_t stream, struct error *error)
 {
-    return MIN(count - MIN(piece * (size_t)rank, count), piece);
+    size_t mine = starts[group->rank + 1] - starts[group->rank];
+    watchdog_arm("an all-to-all", group->deadline_seconds);
+    ncclResult_t result = ncclGroupStart();
+    for (int32_t peer = 0; peer < group->count && result == ncclSuccess; peer++) {
+        size_t theirs = starts[peer + 1] - starts[peer];
+        if (theirs > 0)
+            result = ncclSend(sent + starts[peer], theirs, ncclUint8, peer, group->communicator, stream);
+        if (mine > 0 && result == ncclSuccess)
+            result = ncclRecv(received + stride * (size_t)peer, mine, ncclUint8, peer, group->communicator,
+                              stream);
+    }
+    ncclResult_t ended = ncclGroupEnd();
+    return finish(group, "an all-to-all", result == ncclSuccess ? ended : result, error);
 }
 
 bool nccl_group_deal(struct nccl_group *group, const float *values, size_t count, float *inbox, size_t piece,
                      cudaStream_t stream, struct error *error)
 {
-    size_t mine = piece_length(count, piece, group->rank);
-    watchdog_arm("an all-to-all", group->deadline_seconds);
-    ncclResult_t result = ncclGroupStart();
-    for (int32_t peer = 0; peer < group->count && result == ncclSuccess; peer++) {
-        size_t theirs = piece_length(count, piece, peer);
-        if (theirs > 0)
-            result = ncclSend(values + piece * (size_t)peer, theirs, ncclFloat32, peer, group->communicator,
-                              stream);
-        if (mine > 0 && result == ncclSuccess)
-            result =
-                ncclRecv(inbox + piece * (size_t)peer, mine, ncclFloat32, peer, group->communicator, stream);
-    }
-    ncclResult_t ended = ncclGroupEnd();
-    return finish(group, "an all-to-all", result == ncclSuccess ? ended : result, error);
+    size_t *starts = memory_new((size_t)group->count + 1, sizeof *starts);
+    for (size_t rank = 0; rank <= (size_t)group->count; rank++)
+        starts[rank] = MIN(piece * rank, count) * sizeof *values;
+    bool ok = deal(group, (const char *)values, starts, (char *)inbox, piece * sizeof *values, stream, error);
+    free(starts);
+    return ok;
+}
+
+bool nccl_group_deal_parts(struct nccl_group *group, const void *sent, const size_t *starts, void *received,
+                           cudaStream_t stream, struct error *error)
+{
+    return deal(group, sent, starts, received, starts[group->rank + 1] - starts[group->rank], stream, error);
 }
 
 bool nccl_group_send(struct nccl_group *group, int32_t peer, const void *data, size_t bytes,

@@ -57,6 +57,10 @@ bool nccl_group_gather(struct nccl_group *group, const void *mine, void *all, si
  * inbox[shards, piece]. The last pieces may be short. */
 bool nccl_group_deal(struct nccl_group *group, const float *values, size_t count, float *inbox, size_t piece,
                      cudaStream_t stream, struct error *error);
+/* Gives shard r the bytes of every shard's `sent` from starts[r] up to starts[r + 1], one after another in
+ * its `received`. */
+bool nccl_group_deal_parts(struct nccl_group *group, const void *sent, const size_t *starts, void *received,
+                           cudaStream_t stream, struct error *error);
 
 /* The stream may stop at a send until its peer has reached the receive. */
 bool nccl_group_send(struct nccl_group *group, int32_t peer, const void *data, size_t bytes,

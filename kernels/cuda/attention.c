@@ -30,18 +30,38 @@ bool cuda_uses_decode_kernel(const struct cuda_backend *cuda, const struct atten
     return uses_tensor_cores(cuda, kind) && cuda_may_use(cuda, VARIANT_DECODE_ATTENTION);
 }
 
-struct attention_kind *cuda_add_attention_kind(struct cuda_backend *cuda, struct attention_shape shape,
-                                               const struct latent *latent)
+static struct attention_kind *add_kind(struct cuda_backend *cuda, struct attention_shape shape,
+                                       const struct latent *latent, bool has_lists)
 {
     /* One more kind moves a step's arrays, whose addresses a graph has recorded. */
-    CHECK(cuda->kind_count < MAX_ATTENTION_KINDS && !cuda->graphs.recorded);
+    CHECK(cuda->kind_count < (cuda->options.team_shards > 1 ? CUDA_MAX_KINDS : MAX_ATTENTION_KINDS) &&
+          !cuda->graphs.recorded);
     struct attention_kind *kind = &cuda->kinds[cuda->kind_count];
     *kind = (struct attention_kind){shape, .index = cuda->kind_count++, .latent = latent};
-    size_t partial_heads = cuda_most_partials(cuda, kind) * (size_t)shape.heads.queries.count;
+    size_t partial_heads = has_lists ? cuda_most_partials(cuda, kind) * (size_t)shape.heads.queries.count : 0;
     kind->spare_page = cuda_scratch(cuda, cuda_page_bytes(&cuda->options, &shape.heads), 1);
     kind->partial_outputs =
         cuda_scratch(cuda, partial_heads * (size_t)attention_result_size(&shape), sizeof(float));
     kind->partial_log_sums = cuda_scratch(cuda, partial_heads, sizeof(float));
+    return kind;
+}
+
+struct attention_kind *cuda_add_attention_kind(struct cuda_backend *cuda, struct attention_shape shape,
+                                               const struct latent *latent)
+{
+    bool has_team = team_divides(&shape.team);
+    struct attention_kind *kind = add_kind(cuda, shape, latent, !(has_team && latent));
+    if (has_team) {
+        cuda_team_start(cuda, &kind->exchange,
+                        latent ? cuda_latent_team(&cuda->options, &latent->shape)
+                               : cuda_attention_team(&cuda->options, shape.heads, &shape.team));
+        kind->exchange.latent = latent;
+        shape.heads.queries = team_all_heads(&shape.team);
+        struct attention_kind *of_team = add_kind(cuda, shape, latent, true);
+        of_team->exchange = kind->exchange;
+        of_team->is_of_team = true;
+        kind->of_team = of_team;
+    }
     return cuda->failed ? NULL : kind;
 }
 
@@ -149,7 +169,7 @@ struct attention_arguments cuda_attention_arguments(const struct cuda_backend *c
     return (struct attention_arguments){.work = cuda->step.attention[kind->index],
                                         .pages = batch->pages,
                                         .page_shifts = batch->page_shifts,
-                                        .positions = batch->positions,
+                                        .held = {1, 0},
                                         .kv_layer = cuda_kv_layer(kind, pool, layer),
                                         .page_stride = cuda_page_stride(&cuda->base, pool),
                                         .fp8_kv = cuda->base.kv_dtype == DTYPE_FP8,
@@ -160,23 +180,95 @@ struct attention_arguments cuda_attention_arguments(const struct cuda_backend *c
                                         .multiprocessors = cuda->properties.multiProcessorCount};
 }
 
+struct attention_arguments cuda_attention_of_band(const struct cuda_backend *cuda,
+                                                  const struct attention_kind *kind,
+                                                  struct attention_arguments call,
+                                                  const struct team_band *band)
+{
+    const struct attention_kind *of_team = kind->of_team;
+    call.work = cuda_attention_work_of_band(cuda->step.attention[of_team->index], band->index);
+    if (call.page_shifts)
+        call.page_shifts += band->first_row;
+    call.held = team_held_blocks(&kind->shape.team);
+    call.qkv = kind->exchange.buffers[TEAM_QUERIES];
+    call.team = band->results;
+    call.partial_outputs = of_team->partial_outputs;
+    call.partial_log_sums = of_team->partial_log_sums;
+    call.heads = of_team->shape.heads;
+    call.rule.sinks = NULL;
+    return call;
+}
+
+struct page_source cuda_page_source(const struct cuda_backend *cuda, const struct attention_arguments *call)
+{
+    return (struct page_source){call->kv_layer, call->page_stride * (int64_t)dtype_size(cuda->base.kv_dtype),
+                                call->pages, call->page_shifts};
+}
+
+void cuda_read_gathered_pages(const struct cuda_backend *cuda, const struct team_exchange *exchange,
+                              struct attention_arguments *call)
+{
+    call->kv_layer = exchange->buffers[TEAM_PAGES];
+    call->page_stride = (int32_t)(exchange->shape.page_bytes / dtype_size(cuda->base.kv_dtype));
+    call->pages = exchange->buffers[TEAM_PAGE_TABLE];
+    call->page_shifts = NULL;
+}
+
+struct attention_job {
+    const struct attention_kind *kind;
+    struct attention_arguments call;
+};
+
+static void attend(struct cuda_backend *cuda, const struct attention_kind *kind,
+                   struct attention_arguments call)
+{
+    if (cuda_uses_prefill_kernel(cuda, kind))
+        CUDA_TRY(cuda, launch_prefill_attention(&call, cuda_queue(cuda)));
+    else
+        CUDA_TRY(cuda, launch_general_attention(&call, cuda_queue(cuda)));
+    if (cuda_uses_decode_kernel(cuda, kind))
+        CUDA_TRY(cuda, launch_decode_attention(&call, cuda_queue(cuda)));
+    if (uses_tensor_cores(cuda, kind))
+        CUDA_TRY(cuda, launch_attention_merge(&call, cuda_queue(cuda)));
+}
+
+static void attend_in_band(struct cuda_backend *cuda, const struct team_band *band, const void *argument)
+{
+    const struct attention_job *job = argument;
+    attend(cuda, job->kind->of_team, cuda_attention_of_band(cuda, job->kind, job->call, band));
+}
+
+static void exchange_queries(struct cuda_backend *cuda, const struct attention_job *job)
+{
+    const struct team_exchange *exchange = &job->kind->exchange;
+    const struct attention_arguments *call = &job->call;
+    int32_t size = call->heads.head_size;
+    struct team_call team = {
+        .own = {{{(void *)call->qkv, qkv_width(&call->heads), size, call->dtype}, size}},
+        .all = {{exchange->buffers[TEAM_QUERIES], exchange->shape.row_width, size, call->dtype}},
+        .sinks = call->rule.sinks,
+        .out = call->out,
+        .attend = attend_in_band,
+        .job = job};
+    cuda_exchange_queries(cuda, exchange, &team);
+}
+
 void cuda_attention(struct backend *backend, const struct batch *batch, const struct attention_kind *kind,
                     const void *qkv, const struct kv_pool *pool, int32_t layer, struct attention_rule rule,
                     void *out)
 {
     struct cuda_backend *cuda = cuda_of(backend);
-    struct attention_arguments arguments = cuda_attention_arguments(cuda, batch, kind, pool, layer);
-    arguments.qkv = qkv;
-    arguments.out = out;
-    arguments.rule = rule;
-    if (cuda_uses_prefill_kernel(cuda, kind))
-        CUDA_TRY(cuda, launch_prefill_attention(&arguments, cuda_queue(cuda)));
-    else
-        CUDA_TRY(cuda, launch_general_attention(&arguments, cuda_queue(cuda)));
-    if (cuda_uses_decode_kernel(cuda, kind))
-        CUDA_TRY(cuda, launch_decode_attention(&arguments, cuda_queue(cuda)));
-    if (uses_tensor_cores(cuda, kind))
-        CUDA_TRY(cuda, launch_attention_merge(&arguments, cuda_queue(cuda)));
+    struct attention_arguments call = cuda_attention_arguments(cuda, batch, kind, pool, layer);
+    call.qkv = qkv;
+    call.out = out;
+    call.rule = rule;
+    if (kind->of_team) {
+        CHECK(rule.window == 0);
+        exchange_queries(cuda, &(struct attention_job){kind, call});
+        cuda_gather_contexts(cuda, &kind->exchange, cuda_page_source(cuda, &call));
+        cuda_read_gathered_pages(cuda, &kind->exchange, &call);
+    }
+    attend(cuda, kind, call);
 }
 
 void cuda_whole_attention(struct backend *backend, const struct batch *batch, const void *qkv,

@@ -29,11 +29,11 @@ DEVICE void attend_pages(const attention_arguments &call, const attention_part &
     constexpr int STRIDE = decode_shared<HEAD>::WARPS * KV_PAGE_TOKENS;
     constexpr int VALUE = decode_shared<HEAD>::VALUE;
     auto &mine = shared.warps[warp_index()];
-    int32_t first_page = first_page_of(call, part.run.first_page, part.run.first_row);
-    range share = keys_of<KV_PAGE_TOKENS>(part, call.rule);
+    seen_keys seen = keys_seen_by(call, part.run);
+    range share = keys_of<KV_PAGE_TOKENS>(part, call.rule, seen.end);
     int first_seen = attention_first_seen(call.rule, part.run.first_position);
     int end_key = share.first + share.count;
-    auto page_at = [&](int key) { return call.pages[first_page + MIN(key, end_key - 1) / KV_PAGE_TOKENS]; };
+    auto page_at = [&](int key) { return seen.page_of(call, MIN(key, end_key - 1)); };
     auto fetch = [&](int stage, int32_t page, int key) {
         if (key < end_key) {
             page_head own = find_page_head(call, page, slice.kv_head, HEAD, VALUE);
@@ -123,10 +123,12 @@ DEVICE void merge_warps(const attention_arguments &call, const attention_part &p
         for (int i = 0; i < VECTOR; i++)
             sum.at[i] *= inverse;
 
-        int64_t row = part.count == 1 ? part.run.first_row : part.first_partial;
-        int64_t head = row * call.heads.queries.count + slice.first_query + query;
+        int64_t head = (int64_t)part.first_partial * call.heads.queries.count + slice.first_query + query;
         if (part.count == 1) {
-            store(call.out, call.dtype, head * VALUE + item % VALUE, sum);
+            store(result_of(call, part.run.first_row, slice.first_query + query, VALUE), call.dtype,
+                  item % VALUE, sum);
+            if (item % VALUE == 0)
+                note_log_sum(call, part.run.first_row, slice.first_query + query, top + log2f(total));
         } else {
             store(call.partial_outputs, DTYPE_FLOAT32, head * VALUE + item % VALUE, sum);
             if (item % VALUE == 0)

@@ -61,20 +61,19 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
     }
     __syncthreads();
 
-    int32_t first_page = first_page_of(call, tile.first_page, tile.first_row);
+    seen_keys seen = keys_seen_by(call, tile);
     float maximum = -INFINITY;
     float total = 0;
-    for (int first_key = attention_first_seen(call.rule, tile.first_position);
-         first_key <= tile.first_position; first_key += GENERAL_THREADS) {
-        int keys = MIN(tile.first_position + 1 - first_key, GENERAL_THREADS);
+    for (int first_key = attention_first_seen(call.rule, tile.first_position); first_key < seen.end;
+         first_key += GENERAL_THREADS) {
+        int keys = MIN(seen.end - first_key, GENERAL_THREADS);
         float score = -INFINITY;
         float value_factor = 0;
         int64_t value_offset = 0;
         if (thread_index() < keys) {
             int key = first_key + thread_index();
             int place = key % KV_PAGE_TOKENS;
-            page_head page = find_page_head(call, call.pages[first_page + key / KV_PAGE_TOKENS], kv_head,
-                                            size, value_size);
+            page_head page = find_page_head(call, seen.page_of(call, key), kv_head, size, value_size);
             value_factor = stored_factor(call, page, QKV_VALUES, place);
             value_offset = page.vector(QKV_VALUES, place);
             score = dot<WIDTH>(query, call, page.vector(QKV_KEYS, place)) *
@@ -97,10 +96,12 @@ template <int WIDTH> static __global__ void general_attention_kernel(attention_a
         }
     }
 
-    int64_t target = ((int64_t)tile.first_row * heads.queries.count + head) * value_size;
+    void *result = result_of(call, tile.first_row, (int)head, value_size);
     float factor = result_factor(call.rule, head, maximum * LOG2_E, total);
     for (int column = thread_index(); column < value_size; column += GENERAL_THREADS)
-        store<1>(call.out, call.dtype, target + column, {{output[column] * factor}});
+        store<1>(result, call.dtype, column, {{output[column] * factor}});
+    if (thread_index() == 0)
+        note_log_sum(call, tile.first_row, (int)head, maximum * LOG2_E + log2f(total));
 }
 
 cudaError_t launch_general_attention(const attention_arguments *arguments, launch_queue queue)

@@ -7,6 +7,8 @@
 extern "C" {
 #endif
 
+#include "kernels/cuda/team_scratch.h"
+
 /* A block takes one entry of a work list and one slice: up to SLICE_HEADS query heads that
  * share a KV head. An entry of all zeros is padding. */
 
@@ -32,6 +34,7 @@ struct attention_merge {
 
 struct attention_counts {
     int32_t tiles, decodes, merges;
+    int32_t bands; /* above 0, each of so many bands of rows has lists of those lengths, one after another */
 };
 
 /* How a step's runs are cut up for one kind of attention. */
@@ -40,20 +43,38 @@ struct attention_work {
     struct attention_part *decodes; /* of runs that have one row */
     struct attention_merge *merges;
     struct attention_counts counts;
+    int32_t even_shares; /* above 0 there is no list: each merge joins so many results of the next row */
+};
+
+/* The blocks of a sequence that a launch attends to: every `step`th, from `first` on. Keys are numbered
+ * within those. */
+struct held_blocks {
+    int32_t step;
+    int32_t first;
+};
+
+/* A team member's results over its own positions, [the team's heads, rows.count]. A record has the base-2
+ * logarithm of its softmax's total, and from TEAM_RECORD_HEADER bytes on the result. That is undefined if the
+ * logarithm is -infinity. */
+struct team_results {
+    char *records; /* NULL outside a team */
+    int32_t record_bytes;
+    struct range rows;
 };
 
 struct attention_arguments {
     struct attention_work work;
     const int32_t *pages;
     const int32_t *page_shifts; /* NULL, or [rows] to add to a run's `first_page` */
-    const int32_t *positions;
+    struct held_blocks held;
     const void *qkv;
     const void *kv_layer;
     int32_t page_stride; /* elements from one page to the next */
     bool fp8_kv;         /* otherwise the pool is of `dtype` */
     void *out;
-    float *partial_outputs;  /* [partials, query heads, value size], before `result_factor` */
-    float *partial_log_sums; /* [partials, query heads], in base 2; -infinity where a share hid all keys */
+    struct team_results team; /* takes the place of `out` */
+    float *partial_outputs;   /* [partials, query heads, value size], before `result_factor` */
+    float *partial_log_sums;  /* [partials, query heads], in base 2; -infinity where a share hid all keys */
     struct head_layout heads;
     enum dtype dtype;
     struct attention_rule rule;

@@ -1,6 +1,8 @@
 /* Joins the partial results of rows whose keys were split over blocks. A warp takes one head of one row.
  * Where those are too few to fill the GPU, a whole block takes it, and its warps share the partial results.
  * A head of more than 256 values is taken in pieces. */
+#include <float.h>
+
 #include "kernels/cuda/kv_layout.cuh"
 
 constexpr int MERGE_WARPS = 8;
@@ -18,7 +20,7 @@ struct partial_results {
 /* The logarithm of the total over all keys. A NaN in any share reaches it. */
 DEVICE float whole_log_sum(const partial_results &partials)
 {
-    float top = -INFINITY;
+    float top = -FLT_MAX; /* a member of a team may have no key in any share */
     for (int index = lane_index(); index < partials.count; index += WARP)
         top = fmaxf(top, partials.log_sums[index * partials.stride]);
     top = warp_reduce<WARP>(top, larger());
@@ -52,7 +54,11 @@ static __global__ void __launch_bounds__(MERGE_WARPS *WARP) merge_kernel(attenti
     int64_t heads = call.heads.queries.count;
     int size = head_value_size(&call.heads);
     int64_t head = (int)blockIdx.y * (MERGE_WARPS / SHARERS) + warp_index() / SHARERS;
-    attention_merge merge = call.work.merges[blockIdx.x];
+    int index = (int)blockIdx.x;
+    attention_merge merge =
+        call.work.even_shares > 0
+            ? attention_merge{call.team.rows.first + index, call.work.even_shares, index, (int)gridDim.x}
+            : call.work.merges[index];
     if (merge.count == 0 || head >= heads)
         return;
     int64_t first = merge.first_partial * heads + head;
@@ -73,7 +79,9 @@ static __global__ void __launch_bounds__(MERGE_WARPS *WARP) merge_kernel(attenti
     for (float &value : sum.at)
         value *= factor;
     if (warp_index() % SHARERS == 0 && column < size)
-        store(call.out, call.dtype, (merge.row * heads + head) * size + column, sum);
+        store(result_of(call, merge.row, (int)head, size), call.dtype, column, sum);
+    if (warp_index() % SHARERS == 0 && column == 0)
+        note_log_sum(call, merge.row, (int)head, log_sum);
 }
 
 cudaError_t launch_attention_merge(const attention_arguments *arguments, launch_queue queue)

@@ -88,37 +88,19 @@ template <typename Tiling> struct wide_queries {
     }
 };
 
-/* Straight from the registers: a share's partial result, or the whole result of a wide head. */
-template <typename Element, typename Tiling, typename State>
+/* Straight from the registers: a share's partial result, or the whole result of a wide head or in a team. */
+template <typename Tiling, typename State>
 DEVICE void write_directly(const State &state, const attention_arguments &call, const attention_part &part,
                            head_slice slice)
 {
-    bool is_whole = Tiling::IS_WIDE && part.count == 1;
     UNROLL
     for (int i = 0; i < Tiling::ROWS / 8; i++) {
-        float total = warp_reduce<4>(state.total[i / 2][i % 2], add());
-        float maximum = state.maximum[i / 2][i % 2];
         int packed = Tiling::first_packed() + i * 8 + lane_index() / 4;
         int row = packed / slice.query_count;
-        if (row >= part.run.row_count)
-            continue;
-        int query = slice.first_query + packed % slice.query_count;
-        int64_t head =
-            (int64_t)((is_whole ? part.run.first_row : part.first_partial) + row) * call.heads.queries.count +
-            query;
-        if (!is_whole && Tiling::first_column() + square_column(0) == 0)
-            call.partial_log_sums[head] = maximum + log2f(total);
-        float factor = is_whole ? paged_result_factor(call, query, maximum, total) : inverse_of_total(total);
-        int64_t start = head * Tiling::VALUE + Tiling::first_column() + square_column(0);
-        UNROLL
-        for (int column = 0; column < Tiling::COLUMNS; column += 8) {
-            float first = state.output[i / 2][column / 8][i % 2 ? 2 : 0] * factor;
-            float second = state.output[i / 2][column / 8][i % 2 ? 3 : 1] * factor;
-            if (is_whole)
-                *(uint32_t *)((uint16_t *)call.out + start + column) = pack_pair(Element(), first, second);
-            else
-                *(float2 *)(call.partial_outputs + start + column) = make_float2(first, second);
-        }
+        write_query<Tiling::VALUE>(
+            state, i, call, part,
+            {row, slice.first_query + packed % slice.query_count, row < part.run.row_count},
+            Tiling::first_column());
     }
 }
 
@@ -153,16 +135,17 @@ template <typename Element, typename Tiling> DEVICE void attend_tile(const atten
     if (tile.row_count == 0 || slice.query_count <= 0)
         return;
 
-    int end_key = tile.first_position + tile.row_count;
+    seen_keys seen = keys_seen_by(call, tile);
+    int end_key = seen.end;
+    int seen_by_all = last_key_of(call.held, tile.first_position) + 1;
     int share_start = warp_index() * SHARE;
     int first_place = share_start % KV_PAGE_TOKENS;
-    int32_t first_page = first_page_of(call, tile.first_page, tile.first_row);
     /* The table may lack the pages before this key's. No row sees them, so their keys and values are zeros.
      */
     int first_kept = attention_first_seen(call.rule, tile.first_position) / KV_PAGE_TOKENS * KV_PAGE_TOKENS;
     auto page_at = [&](int first_key) {
         int key = MIN(MAX(first_key + share_start, first_kept), end_key - 1);
-        return call.pages[first_page + key / KV_PAGE_TOKENS];
+        return seen.page_of(call, key);
     };
     auto fetch = [&](auto *target, qkv_part wanted, int32_t page, int first_key) {
         int key = first_key + share_start;
@@ -184,14 +167,14 @@ template <typename Element, typename Tiling> DEVICE void attend_tile(const atten
                            exists);
             });
     }
-    range keys = keys_of<KEYS>(part, call.rule);
+    range keys = keys_of<KEYS>(part, call.rule, end_key);
     int stop_key = keys.first + keys.count;
     int32_t page = page_at(keys.first);
     fetch(shared.keys, QKV_KEYS, page, keys.first);
     if (thread_index() < Tiling::ROW_WARPS * Tiling::ROWS) {
         int position = tile.first_position + MIN(thread_index() / slice.query_count, tile.row_count - 1);
         shared.first_seen[thread_index()] = attention_first_seen(call.rule, position);
-        shared.last_seen[thread_index()] = position;
+        shared.last_seen[thread_index()] = last_key_of(call.held, position);
     }
     if (thread_index() == 0) {
         shared.scale_log2 = score_scale_log2(call);
@@ -227,7 +210,7 @@ template <typename Element, typename Tiling> DEVICE void attend_tile(const atten
         if (call.rule.window > 0 && first_key < shared.first_seen[first_packed + Tiling::ROWS - 1])
             state.mask(
                 [&](int row, int key) { return key < shared.first_seen[first_packed + row] - first_key; });
-        if (first_key + KEYS > tile.first_position + 1)
+        if (first_key + KEYS > seen_by_all)
             state.mask(
                 [&](int row, int key) { return key > shared.last_seen[first_packed + row] - first_key; });
         state.weigh(scale_log2);
@@ -236,8 +219,8 @@ template <typename Element, typename Tiling> DEVICE void attend_tile(const atten
 
     copy_async_wait<0>(); /* of an empty share */
     __syncthreads();      /* which has passed no barrier */
-    if (Tiling::IS_WIDE || shared.part.count > 1)
-        write_directly<Element, Tiling>(state, call, shared.part, shared.slice);
+    if (Tiling::IS_WIDE || shared.part.count > 1 || call.team.records)
+        write_directly<Tiling>(state, call, shared.part, shared.slice);
     else if constexpr (!Tiling::IS_WIDE)
         write_results(state, call, shared.part.run, shared.slice, shared);
 }

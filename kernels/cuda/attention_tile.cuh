@@ -30,9 +30,8 @@ DEVICE head_slice find_slice(const head_layout &heads, int index)
 /* A part's share of the keys that its rows see, from a multiple of UNIT. Parts are planned once for all
  * layers, and a sliding layer shares out only its window. So a share may be empty, with a count that is not
  * positive. */
-template <int UNIT> DEVICE range keys_of(const attention_part &part, attention_rule rule)
+template <int UNIT> DEVICE range keys_of(const attention_part &part, attention_rule rule, int end_key)
 {
-    int end_key = part.run.first_position + part.run.row_count;
     int first_unit = attention_first_seen(rule, part.run.first_position) / UNIT;
     int share = DIVIDE_UP(DIVIDE_UP(end_key, UNIT) - first_unit, part.count) * UNIT;
     int first = first_unit * UNIT + part.index * share;
@@ -104,21 +103,17 @@ template <typename Element, int PAIR> DEVICE uint32_t widen_codes(uint32_t word,
     return multiply_pairs(Element(), pair, factors);
 }
 
-/* After the wait for those copies, and before the barrier, each lane widens the FP8 that it fetched. A row
- * that nothing wrote may have any exponent, so the factors are kept finite. */
-template <typename Element, int ROWS, int HEAD>
-DEVICE void widen_page_rows(padded_row<HEAD> *rows, const attention_arguments &call, qkv_part part,
-                            int first_place)
+/* After the wait for those copies, and before the barrier, each lane widens the FP8 that it fetched.
+ * `power_of(row, its number among the lane's)` gives a power of two to multiply it by. A row that nothing
+ * wrote may have any, so the factors are kept finite. */
+template <typename Element, int ROWS, int HEAD, typename PowerOf>
+DEVICE void widen_rows(padded_row<HEAD> *rows, float common, PowerOf power_of)
 {
     constexpr bool IS_HALF = DTYPE_OF<Element> == DTYPE_FLOAT16;
-    if (!call.fp8_kv)
-        return;
-    float common = power_of_scale(part == QKV_KEYS ? call.rule.stored.key : call.rule.stored.value) *
-                   (IS_HALF ? 0x1p8F : 1);
-    const uint8_t *exponents = (const uint8_t *)&rows->at[HEAD] + first_place;
-    __syncwarp(); /* the exponents are there */
-    for_own_rows<ROWS, HEAD>([&](int row, int first_column, int) {
-        float power = fminf(power_from_byte(exponents[row]) * common, IS_HALF ? 0x1p15F : 0x1p127F);
+    common *= IS_HALF ? 0x1p8F : 1;
+    for_own_rows<ROWS, HEAD>([&](int row, int first_column, int step) {
+        float power = fminf(power_of(row, step / HEAD / (WARP / ROW_LANES<HEAD>)) * common,
+                            IS_HALF ? 0x1p15F : 0x1p127F);
         uint32_t factors = pack_operands(Element(), power, power);
         UNROLL
         for (int column = 0; column < HEAD; column += ROW_SPAN<HEAD>) {
@@ -129,6 +124,18 @@ DEVICE void widen_page_rows(padded_row<HEAD> *rows, const attention_arguments &c
                 widen_codes<Element, 0>(bits.y, factors), widen_codes<Element, 1>(bits.y, factors));
         }
     });
+}
+
+template <typename Element, int ROWS, int HEAD>
+DEVICE void widen_page_rows(padded_row<HEAD> *rows, const attention_arguments &call, qkv_part part,
+                            int first_place)
+{
+    if (!call.fp8_kv)
+        return;
+    float common = power_of_scale(part == QKV_KEYS ? call.rule.stored.key : call.rule.stored.value);
+    const uint8_t *exponents = (const uint8_t *)&rows->at[HEAD] + first_place;
+    __syncwarp(); /* the exponents are there */
+    widen_rows<Element, ROWS>(rows, common, [&](int row, int) { return power_from_byte(exponents[row]); });
 }
 
 /* Within a few units of 2^-23, absolutely. */
@@ -299,6 +306,51 @@ DEVICE void write_normalized(const warp_attention<Element, HEAD, TILES, KEYS> &s
                 pack_pair(Element(), sums[first] * inverse, sums[first + 1] * inverse);
         }
     }
+}
+
+/* One of the queries that a lane has a part of. */
+struct own_query {
+    int row; /* in the tile */
+    int head;
+    bool exists;
+};
+
+/* The warp's columns of the lane's query number `i`, for heads with VALUE values: the result if the part is
+ * its rows' only one, and otherwise a partial result. */
+template <int VALUE, typename Element, int COLUMNS, int TILES, int KEYS>
+DEVICE void write_query(const warp_attention<Element, COLUMNS, TILES, KEYS> &state, int i,
+                        const attention_arguments &call, const attention_part &part, own_query query,
+                        int first_column)
+{
+    float total = warp_reduce<4>(state.total[i / 2][i % 2], add());
+    float maximum = state.maximum[i / 2][i % 2];
+    if (!query.exists)
+        return;
+    int start = first_column + square_column(0);
+    auto write = [&](float factor, auto put) {
+        UNROLL
+        for (int column = 0; column < COLUMNS; column += 8)
+            put(column, state.output[i / 2][column / 8][i % 2 ? 2 : 0] * factor,
+                state.output[i / 2][column / 8][i % 2 ? 3 : 1] * factor);
+    };
+    if (part.count == 1) {
+        int row = part.run.first_row + query.row;
+        uint16_t *result = (uint16_t *)result_of(call, row, query.head, VALUE) + start;
+        if (start == 0)
+            note_log_sum(call, row, query.head, maximum + log2f(total));
+        write(paged_result_factor(call, query.head, maximum, total),
+              [&](int column, float first, float second) {
+                  *(uint32_t *)(result + column) = pack_pair(Element(), first, second);
+              });
+        return;
+    }
+    int64_t head = (int64_t)(part.first_partial + query.row) * call.heads.queries.count + query.head;
+    float *partial = call.partial_outputs + head * VALUE + start;
+    if (start == 0)
+        call.partial_log_sums[head] = maximum + log2f(total);
+    write(inverse_of_total(total), [&](int column, float first, float second) {
+        *(float2 *)(partial + column) = make_float2(first, second);
+    });
 }
 
 /* Calls Launcher<Element, HEAD>::run for the arguments' dtype and head size. */

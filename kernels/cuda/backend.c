@@ -11,8 +11,8 @@ static void destroy(struct backend *backend)
 {
     struct cuda_backend *cuda = cuda_of(backend);
     cuda_wait_for_stream(cuda);
-    /* Aborting one communicator could wait behind the other's work, so both are left to the process's end. */
-    if (cuda->failed && cuda->nccl && cuda->pipeline)
+    /* Aborting one communicator could wait behind another's work, so all are left to the process's end. */
+    if (cuda->failed && cuda->nccl && (cuda->pipeline || (cuda->team && cuda->team != cuda->nccl)))
         return;
     cuda_graphs_stop(cuda); /* NCCL waits for the graphs that refer to it */
     cuda_steps_stop(cuda);
@@ -20,6 +20,7 @@ static void destroy(struct backend *backend)
     cuda_linear_stop(cuda);
     cuda_mixture_stop(cuda);
     cuda_recurrence_stop(cuda);
+    cuda_sparse_stop(cuda);
     cuda_sampling_stop(cuda);
     cuda_memory_stop(cuda);
     cudaEvent_t events[] = {cuda->idle, cuda->timer_start, cuda->timer_stop};
@@ -48,6 +49,7 @@ static const struct ops cuda_ops = {
     .weight_write_codes = cuda_weight_write_codes,
     .weight_reorder = cuda_weight_reorder,
     .attention_kind_create = cuda_attention_kind_create,
+    .sparse_create = cuda_sparse_create,
     .latent_create = cuda_latent_create,
     .recurrence_create = cuda_recurrence_create,
     .kv_page_bytes = cuda_kv_page_bytes,
@@ -66,6 +68,7 @@ static const struct ops cuda_ops = {
     .add_supplied = cuda_add_supplied,
     .embed_positions = cuda_embed_positions,
     .sum_and_normalize = cuda_sum_and_normalize,
+    .sum_and_mix = cuda_sum_and_mix,
     .sum_over_shards = cuda_sum_over_shards,
     .normalize_rows = cuda_normalize_rows,
     .linear = cuda_linear,
@@ -86,6 +89,12 @@ static const struct ops cuda_ops = {
     .attention = cuda_attention,
     .latent_store = cuda_latent_store,
     .latent_attention = cuda_latent_attention,
+    .change_heads = cuda_change_heads,
+    .multiply_by_heads = cuda_multiply_by_heads,
+    .store_entries = cuda_store_entries,
+    .compress_entries = cuda_compress_entries,
+    .select_entries = cuda_select_entries,
+    .sparse_attention = cuda_sparse_attention,
     .whole_attention = cuda_whole_attention,
     .recur = cuda_recur,
     .add_rows = cuda_add_rows,

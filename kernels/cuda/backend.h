@@ -159,6 +159,11 @@ enum dtype cuda_scatter_sum(struct cuda_backend *cuda, float *values, size_t cou
 void cuda_gather_pieces(struct cuda_backend *cuda, const void *mine, void *all, size_t bytes);
 /* In place: `all` is [shards, bytes], with this shard's part filled in. */
 void cuda_gather_shards(struct cuda_backend *cuda, void *all, size_t bytes);
+/* The same among the members of this shard's team. */
+void cuda_team_gather(struct cuda_backend *cuda, void *all, size_t bytes);
+/* Member m gets the bytes of `sent` from starts[m] up to starts[m + 1]. `received` gets this shard's from
+ * each member in turn. */
+void cuda_team_deal(struct cuda_backend *cuda, const void *sent, const size_t *starts, void *received);
 void cuda_transfer(struct cuda_backend *cuda, struct stage_transfer transfer);
 
 /* operations.c */
@@ -173,6 +178,8 @@ void cuda_embed_positions(struct backend *backend, const struct batch *batch, in
                           const float *table, float *residual);
 void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partial, float *residual,
                             const struct norm *norm, void *out);
+void cuda_sum_and_mix(struct backend *backend, int32_t rows, float *partial, float *streams, float *weights,
+                      const struct stream_mixing *mixing, const struct norm *norm, void *out);
 void cuda_sum_over_shards(struct backend *backend, int32_t rows, int32_t width, float *values);
 void cuda_normalize_rows(struct backend *backend, int32_t rows, const void *in, const struct row_norm *norm,
                          void *out);
@@ -217,6 +224,15 @@ struct attention_arguments cuda_attention_arguments(const struct cuda_backend *c
                                                     const struct batch *batch,
                                                     const struct attention_kind *kind,
                                                     const struct kv_pool *pool, int32_t layer);
+/* What `call` becomes for one band of the team's queries. */
+struct attention_arguments cuda_attention_of_band(const struct cuda_backend *cuda,
+                                                  const struct attention_kind *kind,
+                                                  struct attention_arguments call,
+                                                  const struct team_band *band);
+struct page_source cuda_page_source(const struct cuda_backend *cuda, const struct attention_arguments *call);
+/* Makes `call` read the exchange's pages in place of the pool's. */
+void cuda_read_gathered_pages(const struct cuda_backend *cuda, const struct team_exchange *exchange,
+                              struct attention_arguments *call);
 /* Which attention kernels take runs of several rows, and of one. The general kernel takes the rest. */
 bool cuda_uses_prefill_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind);
 bool cuda_uses_decode_kernel(const struct cuda_backend *cuda, const struct attention_kind *kind);
@@ -251,13 +267,31 @@ void cuda_latent_store(struct backend *backend, const struct batch *batch, const
                        const struct latent_layer *layer, void *compressed, void *query_in);
 void cuda_latent_attention(struct backend *backend, const struct batch *batch, const struct latent *latent,
                            const struct latent_layer *layer, void *queries, void *out);
+void cuda_multiply_by_heads(struct backend *backend, int32_t rows, const struct head_product *product,
+                            struct head_rows in, struct head_rows out);
+
+/* sparse.c */
+
+struct sparse *cuda_sparse_create(struct backend *backend, struct sparse_shape shape);
+void cuda_sparse_stop(struct cuda_backend *cuda);
+void cuda_change_heads(struct backend *backend, const struct batch *batch, int32_t heads,
+                       const struct head_change *change, struct head_rows in, struct head_rows out);
+void cuda_store_entries(struct backend *backend, const struct batch *batch, const struct head_change *change,
+                        struct head_rows in, const struct entry_cache *cache);
+void cuda_compress_entries(struct backend *backend, const struct batch *batch,
+                           const struct compressor *compressor);
+void cuda_select_entries(struct backend *backend, const struct batch *batch, const struct sparse *sparse,
+                         const struct indexer_rows *indexer, int32_t *selection);
+void cuda_sparse_attention(struct backend *backend, const struct batch *batch, const struct sparse *sparse,
+                           const struct sparse_layer *layer, const void *queries, void *out);
 
 /* attention_plan.c */
 
 /* Rows of partial results, in any step. */
 size_t cuda_most_partials(const struct cuda_backend *cuda, const struct attention_kind *kind);
-/* Of any step and any kind. */
-struct attention_counts cuda_most_attention_work(const struct cuda_backend *cuda);
+/* Of any step, in all its bands together. */
+struct attention_counts cuda_most_attention_work(const struct cuda_backend *cuda, bool is_of_team);
+struct attention_work cuda_attention_work_of_band(struct attention_work work, int32_t band);
 /* Enough for any step of the bucket. */
 struct attention_counts cuda_attention_work_of_bucket(const struct cuda_backend *cuda,
                                                       const struct attention_kind *kind,

@@ -75,7 +75,7 @@ static __global__ void spot_kernel(spot_arguments call)
     if (gated) {
         plain_sum up = sum_plainly(call, row, width + output);
         /* No activation is larger than its argument, or much steeper. */
-        sum = {activate(call.weight.shape.activation, sum.value) * up.value, sum.size * up.size};
+        sum = {gate<1>(call.weight.shape, {{sum.value}}, {{up.value}}).at[0], sum.size * up.size};
     }
     if (lane_index() == 0)
         call.spots[blockIdx.x] = {row, output, load<1>(call.out, call.out_dtype, index).at[0], sum.value,

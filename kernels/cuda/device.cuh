@@ -139,13 +139,27 @@ DEVICE float activate(enum activation activation, float value)
     return value / (1.0F + expf(-value * (terms.linear + terms.cubic * value * value)));
 }
 
+/* `limit` is a weight's `gate_limit`. A NaN stays one. */
 template <int WIDTH>
-DEVICE floats<WIDTH> gate(enum activation activation, floats<WIDTH> gates, floats<WIDTH> up)
+DEVICE floats<WIDTH> gate(enum activation activation, float limit, floats<WIDTH> gates, floats<WIDTH> up)
 {
+    if (limit > 0) {
+        UNROLL
+        for (int i = 0; i < WIDTH; i++) {
+            gates.at[i] = gates.at[i] > limit ? limit : gates.at[i];
+            up.at[i] = fabsf(up.at[i]) > limit ? copysignf(limit, up.at[i]) : up.at[i];
+        }
+    }
     UNROLL
     for (int i = 0; i < WIDTH; i++)
         up.at[i] *= activate(activation, gates.at[i]);
     return up;
+}
+
+template <int WIDTH>
+DEVICE floats<WIDTH> gate(const weight_shape &shape, floats<WIDTH> gates, floats<WIDTH> up)
+{
+    return gate(shape.activation, shape.gate_limit, gates, up);
 }
 
 /* Adds `count` vectors that lie `stride` apart, first to last. */
@@ -213,6 +227,16 @@ template <typename Value, typename Combine> DEVICE Value block_reduce(Value valu
 template <typename... Pointers> static bool fits_vectors(int64_t width, Pointers... pointers)
 {
     return width % VECTOR == 0 && (((uintptr_t)pointers % 16 == 0) && ...);
+}
+
+static inline bool rows_fit_vectors(head_rows rows)
+{
+    return fits_vectors(rows.row_stride, rows.values) && fits_vectors(rows.head_stride);
+}
+
+DEVICE int64_t head_offset(head_rows rows, int64_t row, int64_t head)
+{
+    return row * rows.row_stride + head * rows.head_stride;
 }
 
 /* Whole warps, enough for one item each if a block can have so many. */

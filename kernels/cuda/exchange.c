@@ -61,17 +61,46 @@ static void start_sums(struct cuda_backend *cuda)
         cuda->inbox = cuda_buffer(cuda, SCRATCH_INBOX);
 }
 
+/* Pinned memory of at least so many bytes, or NULL after a failure. What is replaced stays allocated, since a
+ * copy may still use it. */
+static char *host_room(struct cuda_backend *cuda, size_t bytes)
+{
+    if (bytes > cuda->host_exchange_bytes) {
+        bytes = MAX(bytes, 2 * cuda->host_exchange_bytes);
+        char *larger = cuda_pinned(cuda, bytes);
+        if (!larger)
+            return NULL;
+        cuda->host_exchange = larger;
+        cuda->host_exchange_bytes = bytes;
+    }
+    return cuda->host_exchange;
+}
+
+/* A team within a stage has a communicator of its own. */
+static void start_team(struct cuda_backend *cuda)
+{
+    struct collectives *shards = cuda->options.collectives;
+    struct error reason;
+    cuda->team = shards->team == shards
+                     ? cuda->nccl
+                     : nccl_group_create(shards->team, cuda_deadline_seconds(cuda), &reason);
+    if (!cuda->team)
+        cuda_fail(cuda, "%s", reason.message);
+}
+
 static void connect_shards(struct cuda_backend *cuda)
 {
     struct collectives *shards = cuda->options.collectives;
     cuda->through_host |= !cuda_may_use(cuda, VARIANT_NCCL);
     if (cuda->through_host) {
         size_t gather = cuda->largest_gather * (size_t)(shards->count + 1);
-        cuda->host_exchange = cuda_pinned(cuda, MAX(sum_capacity(cuda) * sizeof(float), gather));
+        host_room(cuda, MAX(sum_capacity(cuda) * sizeof(float), gather));
         return;
     }
     if (shards->count > 1)
         start_sums(cuda);
+    if (shards->count > 1 && cuda->options.team_shards > 1 && cuda_shards_agree(cuda))
+        start_team(cuda);
     if (shards->stage_count > 1 && cuda_shards_agree(cuda)) {
         struct error reason;
         cuda->pipeline = nccl_group_create_pipeline(shards, cuda_deadline_seconds(cuda), &reason);
@@ -84,9 +113,11 @@ static void disconnect_shards(struct cuda_backend *cuda, bool abruptly)
 {
     if (cuda->pipeline)
         nccl_group_destroy(cuda->pipeline, abruptly);
+    if (cuda->team && cuda->team != cuda->nccl)
+        nccl_group_destroy(cuda->team, abruptly);
     if (cuda->nccl)
         nccl_group_destroy(cuda->nccl, abruptly);
-    cuda->pipeline = cuda->nccl = NULL;
+    cuda->pipeline = cuda->team = cuda->nccl = NULL;
     cuda->has_window = false;
 }
 
@@ -211,36 +242,87 @@ const void *cuda_sum_shards(struct cuda_backend *cuda, float *values, size_t cou
     return nccl_group_buffer(cuda->nccl);
 }
 
-void cuda_gather_shards(struct cuda_backend *cuda, void *all, size_t bytes)
+/* In place, through `group` or else through the host. */
+static void gather_among(struct cuda_backend *cuda, struct collectives *shards, struct nccl_group *group,
+                         char *all, size_t bytes)
 {
-    struct collectives *shards = cuda->options.collectives;
-    if (shards->count == 1)
-        return;
-    if (cuda->through_host) {
-        size_t total = bytes * (size_t)shards->count;
-        copy(cuda, cuda->host_exchange + total, (char *)all + bytes * (size_t)shards->rank, bytes,
-             cudaMemcpyDeviceToHost);
-        cuda_wait_for_stream(cuda);
-        shards->all_gather(shards, cuda->host_exchange + total, cuda->host_exchange, bytes);
-        copy(cuda, all, cuda->host_exchange, total, cudaMemcpyHostToDevice);
+    char *mine = all + bytes * (size_t)shards->rank;
+    struct error reason;
+    if (group) {
+        if (!cuda->failed && !nccl_group_gather(group, mine, all, bytes, cuda->stream, &reason))
+            cuda_fail(cuda, "%s", reason.message);
         return;
     }
-    cuda_gather_pieces(cuda, (char *)all + bytes * (size_t)shards->rank, all, bytes);
+    size_t total = bytes * (size_t)shards->count;
+    char *host = host_room(cuda, total + bytes);
+    if (!host)
+        return;
+    copy(cuda, host + total, mine, bytes, cudaMemcpyDeviceToHost);
+    cuda_wait_for_stream(cuda);
+    shards->all_gather(shards, host + total, host, bytes);
+    copy(cuda, all, host, total, cudaMemcpyHostToDevice);
+}
+
+void cuda_gather_shards(struct cuda_backend *cuda, void *all, size_t bytes)
+{
+    if (cuda->options.collectives->count > 1)
+        gather_among(cuda, cuda->options.collectives, cuda->nccl, all, bytes);
+}
+
+void cuda_team_gather(struct cuda_backend *cuda, void *all, size_t bytes)
+{
+    cuda_mark_progress(cuda);
+    gather_among(cuda, cuda->options.collectives->team, cuda->team, all, bytes);
+}
+
+/* The host's all-to-all takes parts of one size. */
+static void deal_through_host(struct cuda_backend *cuda, const char *sent, const size_t *starts,
+                              char *received)
+{
+    struct collectives *members = cuda->options.collectives->team;
+    size_t count = (size_t)members->count;
+    size_t own = starts[members->rank + 1] - starts[members->rank];
+    size_t most = 0;
+    for (size_t member = 0; member < count; member++)
+        most = MAX(most, starts[member + 1] - starts[member]);
+    char *host = host_room(cuda, 2 * count * most);
+    if (!host)
+        return;
+    for (size_t member = 0; member < count; member++)
+        if (starts[member + 1] > starts[member])
+            copy(cuda, host + member * most, sent + starts[member], starts[member + 1] - starts[member],
+                 cudaMemcpyDeviceToHost);
+    cuda_wait_for_stream(cuda);
+    members->all_to_all(members, host, host + count * most, most);
+    for (size_t member = 0; own > 0 && member < count; member++)
+        copy(cuda, received + member * own, host + (count + member) * most, own, cudaMemcpyHostToDevice);
+}
+
+void cuda_team_deal(struct cuda_backend *cuda, const void *sent, const size_t *starts, void *received)
+{
+    struct error reason;
+    if (!cuda->team)
+        deal_through_host(cuda, sent, starts, received);
+    else if (!cuda->failed &&
+             !nccl_group_deal_parts(cuda->team, sent, starts, received, cuda->stream, &reason))
+        cuda_fail(cuda, "%s", reason.message);
 }
 
 static void transfer_through_host(struct cuda_backend *cuda, struct stage_transfer transfer)
 {
     struct collectives *shards = cuda->options.collectives;
-    CHECK(transfer.bytes <= sum_capacity(cuda) * sizeof(float));
+    char *host = host_room(cuda, transfer.bytes);
+    if (!host)
+        return;
     if (transfer.is_send)
-        copy(cuda, cuda->host_exchange, transfer.data, transfer.bytes, cudaMemcpyDeviceToHost);
+        copy(cuda, host, transfer.data, transfer.bytes, cudaMemcpyDeviceToHost);
     cuda_wait_for_stream(cuda); /* before a receive too: an upload may still be reading the buffer */
     if (transfer.is_send) {
-        shards->send(shards, cuda->host_exchange, transfer.bytes);
+        shards->send(shards, host, transfer.bytes);
         return;
     }
-    shards->receive(shards, cuda->host_exchange, transfer.bytes);
-    copy(cuda, transfer.data, cuda->host_exchange, transfer.bytes, cudaMemcpyHostToDevice);
+    shards->receive(shards, host, transfer.bytes);
+    copy(cuda, transfer.data, host, transfer.bytes, cudaMemcpyHostToDevice);
 }
 
 void cuda_transfer(struct cuda_backend *cuda, struct stage_transfer transfer)

@@ -18,7 +18,7 @@ struct exchange_trial {
     size_t sizes[3]; /* of the sums: one row, a batch of decoding rows, and a prompt */
     uint32_t most_nanoseconds;
     uint32_t rounds_done;
-    cudaGraphExec_t graph; /* of `enqueue_sums`, while there is one */
+    cudaGraphExec_t graph; /* of `enqueue_graphed_calls`, while there is one */
 };
 
 static void write_terms(struct cuda_backend *cuda, struct terms_arguments terms, int32_t shard)
@@ -40,7 +40,6 @@ static struct terms_arguments terms_of(const struct exchange_trial *trial, size_
                                     call,          .most_nanoseconds = trial->most_nanoseconds};
 }
 
-/* These are all that a step's graph holds. */
 static void enqueue_sums(struct cuda_backend *cuda, void *context)
 {
     const struct exchange_trial *trial = context;
@@ -87,6 +86,35 @@ static void enqueue_gather(struct cuda_backend *cuda, const struct exchange_tria
     }
 }
 
+/* An all-gather, and then an all-to-all in which each member gets its own terms back from every other. */
+static void enqueue_team_exchange(struct cuda_backend *cuda, const struct exchange_trial *trial)
+{
+    const struct collectives *members = cuda->options.collectives->team;
+    if (cuda->options.team_shards <= 1)
+        return;
+    size_t count = MIN(trial->sizes[2] / (2 * (size_t)members->count), (size_t)GATHERED_VALUES);
+    float *received = trial->values + count * (size_t)members->count;
+    struct terms_arguments terms = terms_of(trial, count, 1);
+    size_t starts[MAX_TEAM_SHARDS + 1];
+    for (size_t member = 0; member <= (size_t)members->count; member++)
+        starts[member] = member * count * sizeof(float);
+    terms.values = trial->values + count * (size_t)members->rank;
+    write_terms(cuda, terms, members->rank);
+    cuda_team_gather(cuda, trial->values, starts[1]);
+    cuda_team_deal(cuda, trial->values, starts, received);
+    for (int32_t member = 0; member < members->count; member++) {
+        terms.values = received + count * (size_t)member;
+        count_wrong(cuda, terms, (struct range){members->rank, 1});
+    }
+}
+
+/* These are all that a step's graph holds. */
+static void enqueue_graphed_calls(struct cuda_backend *cuda, void *trial)
+{
+    enqueue_sums(cuda, trial);
+    enqueue_team_exchange(cuda, trial);
+}
+
 static void enqueue_hand_over(struct cuda_backend *cuda, const struct exchange_trial *trial)
 {
     const struct collectives *shards = cuda->options.collectives;
@@ -105,6 +133,7 @@ static void enqueue_hand_over(struct cuda_backend *cuda, const struct exchange_t
 static void enqueue_gather_and_hand_over(struct cuda_backend *cuda, void *trial)
 {
     enqueue_gather(cuda, trial);
+    enqueue_team_exchange(cuda, trial);
     enqueue_hand_over(cuda, trial);
 }
 
@@ -154,7 +183,7 @@ static void blame(struct exchange_fault *fault, enum variant suspect, uint64_t w
 static void try_replays(struct cuda_backend *cuda, struct exchange_trial *trial, int32_t rounds,
                         struct exchange_fault *fault)
 {
-    trial->graph = cuda_capture(cuda, enqueue_sums, trial, &fault->what);
+    trial->graph = cuda_capture(cuda, enqueue_graphed_calls, trial, &fault->what);
     fault->suspect = trial->graph ? VARIANT_COUNT : cuda_graph_suspect(cuda, VARIANT_GRAPHS);
     if (!is_found_anywhere(cuda, fault))
         blame(fault, cuda_graph_suspect(cuda, cuda->has_window ? VARIANT_WINDOW_SUM : VARIANT_GRAPHS),

@@ -26,6 +26,8 @@ struct routing_arguments {
     float *shares;             /* [pairs] */
     int32_t *order;            /* [pairs] those of the experts in `held`, sorted by expert */
     struct expert_tile *tiles; /* [expert_most_tiles] */
+    const int32_t *tokens;     /* these two as for `launch_embed`, if the routing has `token_experts` */
+    const int32_t *last_sampled;
     struct expert_routing routing;
     struct range held; /* this shard's experts */
     int32_t rows;

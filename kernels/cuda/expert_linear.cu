@@ -43,7 +43,7 @@ static __global__ void plain_experts_kernel(product_arguments call)
         };
         floats<1> sum = dot(output);
         store(call.out, call.out_dtype, row * width + output,
-              call.activates ? gate(call.weight.shape.activation, sum, dot(width + output)) : sum);
+              call.activates ? gate(call.weight.shape, sum, dot(width + output)) : sum);
     }
 }
 

@@ -28,6 +28,13 @@ static __host__ __device__ int keys_of_row(const expert_routing &routing)
     return key_place(routing.experts) + routing.groups;
 }
 
+/* Of any scoring but the softmax. */
+DEVICE float score_alone(enum expert_scoring scoring, float logit)
+{
+    return scoring == SCORING_ROOT_OF_SOFTPLUS ? sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))))
+                                               : sigmoid(logit);
+}
+
 /* The whole block completes the logits of `rows`, and gives each its key. */
 DEVICE void rank_experts(const routing_arguments &call, range rows, uint32_t *keys)
 {
@@ -49,7 +56,7 @@ DEVICE void rank_experts(const routing_arguments &call, range rows, uint32_t *ke
         logit += logit_bias;
         *terms = logit;
         keys[item / routing.experts * keys_of_row(routing) + key_place(expert)] =
-            rank_key(routing.rank_biases ? sigmoid(logit) + rank_bias : logit);
+            rank_key(routing.rank_biases ? score_alone(routing.scoring, logit) + rank_bias : logit);
     }
     __syncthreads();
 }
@@ -125,6 +132,17 @@ DEVICE int choose_best(const expert_routing &routing, uint32_t *keys, int32_t *c
     return first;
 }
 
+DEVICE void choose_by_token(const routing_arguments &call, int64_t row, int32_t *chosen)
+{
+    const expert_routing &routing = call.routing;
+    int32_t token = call.tokens[row];
+    if (token < 0)
+        token = call.last_sampled[BATCH_LAST_SAMPLED(token)];
+    int64_t first = (int64_t)(token < routing.tabled_tokens ? token : 0) * routing.per_token;
+    for (int place = lane_index(); place < routing.per_token; place += WARP)
+        chosen[place] = MIN(MAX((int32_t)routing.token_experts[first + place], 0), routing.experts - 1);
+}
+
 /* A warp takes a row. A lane reads back only the choices that it wrote. */
 DEVICE void choose_experts(const routing_arguments &call, int64_t row, uint32_t *keys)
 {
@@ -133,14 +151,18 @@ DEVICE void choose_experts(const routing_arguments &call, int64_t row, uint32_t 
     int32_t *chosen = call.chosen + row * routing.per_token;
     if (routing.groups > 1)
         strike_out_groups(routing, keys);
-    float peak = logits[choose_best(routing, keys, chosen)];
-    bool is_sigmoid = routing.scoring == SCORING_SIGMOID;
+    float peak = 0;
+    if (routing.token_experts)
+        choose_by_token(call, row, chosen);
+    else
+        peak = logits[choose_best(routing, keys, chosen)];
+    bool is_softmax = routing.scoring == SCORING_SOFTMAX;
     auto score = [&](int expert) {
-        return is_sigmoid ? sigmoid(logits[expert]) : expf(logits[expert] - peak);
+        return is_softmax ? expf(logits[expert] - peak) : score_alone(routing.scoring, logits[expert]);
     };
 
     float total = 1;
-    if (routing.renormalize || !is_sigmoid) {
+    if (routing.renormalize || is_softmax) {
         total = 0;
         for (int i = lane_index(); i < (routing.renormalize ? routing.per_token : routing.experts); i += WARP)
             total += score(routing.renormalize ? chosen[i] : i);
@@ -150,17 +172,6 @@ DEVICE void choose_experts(const routing_arguments &call, int64_t row, uint32_t 
         call.shares[row * routing.per_token + place] =
             score(chosen[place]) / total * (routing.factor != 0 ? routing.factor : 1) *
             (routing.expert_factors ? routing.expert_factors[chosen[place]] : 1);
-}
-
-/* The sum of the earlier threads' values. The block's shared memory starts with a `reduce_scratch`. */
-DEVICE unsigned long long block_prefix(unsigned long long value)
-{
-    auto *warps = ((reduce_scratch *)shared_memory())->warps;
-    prefix_sum<unsigned long long> own = warp_prefix<WARP>(value);
-    if (lane_index() == 0)
-        warps[warp_index()] = own.total;
-    __syncthreads();
-    return own.before + warp_reduce<WARP>(lane_index() < warp_index() ? warps[lane_index()] : 0, add());
 }
 
 /* One block sorts the pairs of this shard's experts by expert, and cuts each expert's into tiles. Their order
@@ -192,7 +203,7 @@ DEVICE void group_pairs(const routing_arguments &call, uint32_t *counts)
     unsigned long long own = 0;
     for (int expert = thread_index() * share; expert < end; expert++)
         own += (unsigned long long)DIVIDE_UP(counts[expert], tile_pairs) << 32 | counts[expert];
-    unsigned long long before = block_prefix(own);
+    unsigned long long before = block_prefix(own).before;
     int first = (int)(uint32_t)before;
     int tile = (int)(before >> 32);
     for (int expert = thread_index() * share; expert < end; expert++) {

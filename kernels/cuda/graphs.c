@@ -17,6 +17,7 @@ enum {
 
 _Static_assert((int)LARGEST_MIXED_BUCKET < CUDA_LEAST_EXPANDED_ROWS,
                "the launches of an expanded run depend on its context, so no graph may have one");
+_Static_assert((int)LARGEST_MIXED_BUCKET < TEAM_LEAST_GATHERED_ROWS, "and so do those of a gathered run");
 
 /* Of a logprob. NCCL may add in another order in a graph, and 16-bit roundings then fall differently in every
  * later layer. A shard that sums with no other must give the same bits. */
@@ -180,6 +181,8 @@ static void compare_step(struct cuda_backend *cuda, int32_t position, bool is_mi
 {
     int32_t tables = cuda_page_tables(cuda);
     int32_t pages = cuda->pools.count > 0 ? cuda->pools.items[cuda->pools.count - 1]->pages : INT32_MAX;
+    if (cuda->sparses.count > 0)
+        pages = tables; /* caches of entries are not the back end's, and may have no more */
     int32_t rows = MIN(MIN(largest_bucket(cuda, false), pages / tables), COMPARED_ROWS);
     int32_t tokens[COMPARED_ROWS];
     int32_t positions[COMPARED_ROWS];

@@ -121,6 +121,7 @@ struct gate_arguments {
     enum activation activation;
     int32_t rows;
     int32_t width;
+    float limit; /* see `weight_shape.gate_limit` */
 };
 cudaError_t launch_gate(const struct gate_arguments *arguments, struct launch_queue queue);
 
@@ -231,7 +232,7 @@ struct rotations_arguments {
 cudaError_t launch_rotations(const struct rotations_arguments *arguments, struct launch_queue queue);
 
 struct rope_arguments {
-    const int32_t *kv_rows; /* negative for padding, which is skipped; NULL leaves the keys in `qkv` */
+    const int32_t *kv_rows; /* a negative one stores nothing; NULL leaves the keys in `qkv` */
     const float *rotations;
     struct head_norms norms; /* applied first, if it has a `query_scale`; see `rope_takes_norms` */
     void *qkv;

@@ -51,6 +51,52 @@ DEVICE int32_t first_page_of(const attention_arguments &call, int32_t first_page
     return first_page + (call.page_shifts ? call.page_shifts[row] : 0);
 }
 
+/* The last key that a query at `position` sees, or -1 if this member of a team has none for it. */
+DEVICE int last_key_of(held_blocks held, int position)
+{
+    return held.step > 1 ? team_positions_held(held.step, held.first, position + 1) - 1 : position;
+}
+
+/* The keys that some rows of a run see. */
+struct seen_keys {
+    int32_t first_page;
+    int end;
+
+    /* Of a key before `end`, or of -1. */
+    __device__ __forceinline__ int32_t page_of(const attention_arguments &call, int key) const
+    {
+        return call.pages[first_page + key / KV_PAGE_TOKENS * call.held.step];
+    }
+};
+
+DEVICE seen_keys keys_seen_by(const attention_arguments &call, batch_run run)
+{
+    int end = last_key_of(call.held, run.first_position + run.row_count - 1) + 1;
+    return {first_page_of(call, run.first_page, run.first_row) + (end > 0 ? call.held.first : 0), end};
+}
+
+DEVICE char *record_of(const team_results &results, int row, int head)
+{
+    return results.records +
+           ((int64_t)head * results.rows.count + (row - results.rows.first)) * results.record_bytes;
+}
+
+/* Where a head's result of `size` elements goes once this shard has no more keys for it. */
+DEVICE void *result_of(const attention_arguments &call, int row, int head, int size)
+{
+    if (call.team.records)
+        return record_of(call.team, row, head) + TEAM_RECORD_HEADER;
+    return (char *)call.out +
+           ((int64_t)row * call.heads.queries.count + head) * size * (call.dtype == DTYPE_FLOAT32 ? 4 : 2);
+}
+
+/* One thread calls this with each such result. */
+DEVICE void note_log_sum(const attention_arguments &call, int row, int head, float log_sum)
+{
+    if (call.team.records)
+        *(float *)record_of(call.team, row, head) = log_sum;
+}
+
 DEVICE int64_t qkv_row_offset(const head_layout &heads, int32_t row)
 {
     return (int64_t)row * ((heads.queries.count + heads.kv.count) * heads.head_size +

@@ -38,6 +38,20 @@ template <int LANES, typename Value> DEVICE prefix_sum<Value> warp_prefix(Value 
     return sums;
 }
 
+/* The same over a block, whose shared memory starts with a `reduce_scratch`. A barrier must follow before
+ * that is used again. */
+template <typename Value> DEVICE prefix_sum<Value> block_prefix(Value value)
+{
+    auto *warps = (Value *)shared_memory();
+    prefix_sum<Value> own = warp_prefix<WARP>(value);
+    if (lane_index() == 0)
+        warps[warp_index()] = own.total;
+    __syncthreads();
+    Value of_warp = lane_index() < thread_count() / WARP ? warps[lane_index()] : 0;
+    return {own.before + warp_reduce<WARP>(lane_index() < warp_index() ? of_warp : 0, add()),
+            warp_reduce<WARP>(of_warp, add())};
+}
+
 template <int WIDTH> DEVICE float sum_of_squares(floats<WIDTH> values)
 {
     float sum = 0;

@@ -22,13 +22,7 @@ template <int ROW_WARPS> struct absorbed_tiling {
     float4 score_parts[ROW_WARPS][COLUMN_WARPS][KEYS / 8][WARP];
 };
 
-/* One of the two queries that a lane has a part of. One that does not exist repeats one that does. */
-struct own_query {
-    int row; /* in the tile */
-    int head;
-    bool exists;
-};
-
+/* One that does not exist repeats one that does. */
 DEVICE own_query find_own_query(int heads, int rows, int packed)
 {
     int slice_heads = latent_slice_heads(heads);
@@ -53,33 +47,6 @@ DEVICE void load_absorbed(square_operand (&squares)[SQUARES], int half, const at
     }
 }
 
-/* The whole result of one of the lane's queries, or a share's partial result. */
-template <typename Element, int COLUMNS, int KEYS>
-DEVICE void write_absorbed(const warp_attention<Element, COLUMNS, 1, KEYS> &state, int half,
-                           const attention_arguments &call, const attention_part &part, own_query query,
-                           int first_column)
-{
-    float total = warp_reduce<4>(state.total[0][half], add());
-    if (!query.exists)
-        return;
-    bool is_whole = part.count == 1;
-    int64_t row = (is_whole ? part.run.first_row : part.first_partial) + query.row;
-    int64_t head = row * call.heads.queries.count + query.head;
-    if (!is_whole && first_column + square_column(0) == 0)
-        call.partial_log_sums[head] = state.maximum[0][half] + log2f(total);
-    float factor = is_whole ? rest_of_scale(call, nullptr) / total : inverse_of_total(total);
-    int64_t start = head * LATENT_RANK + first_column + square_column(0);
-    UNROLL
-    for (int column = 0; column < COLUMNS; column += 8) {
-        float first = state.output[0][column / 8][half ? 2 : 0] * factor;
-        float second = state.output[0][column / 8][half ? 3 : 1] * factor;
-        if (is_whole)
-            *(uint32_t *)((uint16_t *)call.out + start + column) = pack_pair(Element(), first, second);
-        else
-            *(float2 *)(call.partial_outputs + start + column) = make_float2(first, second);
-    }
-}
-
 struct absorbed_launch {
     attention_arguments call;
     const attention_part *parts; /* one of its two lists */
@@ -100,12 +67,13 @@ static __global__ void __launch_bounds__(absorbed_tiling<ROW_WARPS>::THREADS, 1)
     if (tile.row_count == 0)
         return;
 
-    int end_key = tile.first_position + tile.row_count;
+    seen_keys seen = keys_seen_by(call, tile);
+    int end_key = seen.end;
+    int seen_by_all = last_key_of(call.held, tile.first_position) + 1;
     int share_start = warp_index() * SHARE;
     int first_place = share_start % KV_PAGE_TOKENS;
-    int32_t first_page = first_page_of(call, tile.first_page, tile.first_row);
     auto page_at = [&](int first_key) {
-        return call.pages[first_page + MIN(first_key + share_start, end_key - 1) / KV_PAGE_TOKENS];
+        return seen.page_of(call, MIN(first_key + share_start, end_key - 1));
     };
     auto fetch = [&](int stage, int32_t page, int first_key) {
         copy_page_rows<SHARE>(shared.tokens[stage] + share_start, call,
@@ -113,7 +81,7 @@ static __global__ void __launch_bounds__(absorbed_tiling<ROW_WARPS>::THREADS, 1)
                               end_key - first_key - share_start);
         copy_async_commit();
     };
-    range keys = keys_of<KEYS>(part, attention_rule{});
+    range keys = keys_of<KEYS>(part, attention_rule{}, end_key);
     int stop_key = keys.first + keys.count;
     if (keys.count > 0)
         fetch(0, page_at(keys.first), keys.first);
@@ -121,11 +89,13 @@ static __global__ void __launch_bounds__(absorbed_tiling<ROW_WARPS>::THREADS, 1)
 
     int column_warp = warp_index() % tiling::COLUMN_WARPS;
     own_query own[2];
+    int last_seen[2];
     square_operand queries[tiling::DEPTH / 16];
     UNROLL
     for (int half = 0; half < 2; half++) {
         own[half] = find_own_query(heads, tile.row_count,
                                    warp_index() / tiling::COLUMN_WARPS * MMA_ROWS + square_row(2 * half));
+        last_seen[half] = last_key_of(call.held, tile.first_position + own[half].row);
         load_absorbed(queries, half, call, (int64_t)(tile.first_row + own[half].row) * heads + own[half].head,
                       column_warp * tiling::DEPTH);
     }
@@ -144,16 +114,15 @@ static __global__ void __launch_bounds__(absorbed_tiling<ROW_WARPS>::THREADS, 1)
         offer_scores(shared, state.scores[0]);
         __syncthreads();
         join_scores(shared, state.scores[0]);
-        if (first_key + KEYS > tile.first_position + 1)
-            state.mask([&](int row, int key) {
-                return first_key + key > tile.first_position + (row < 8 ? own[0].row : own[1].row);
-            });
+        if (first_key + KEYS > seen_by_all)
+            state.mask(
+                [&](int row, int key) { return first_key + key > (row < 8 ? last_seen[0] : last_seen[1]); });
         state.weigh(scale_log2);
         state.accumulate(shared.tokens[stage], column_warp * tiling::COLUMNS);
     }
     UNROLL
     for (int half = 0; half < 2; half++)
-        write_absorbed(state, half, call, part, own[half], column_warp * tiling::COLUMNS);
+        write_query<LATENT_RANK>(state, half, call, part, own[half], column_warp * tiling::COLUMNS);
 }
 
 template <int ROW_WARPS>
@@ -216,13 +185,13 @@ static __global__ void __launch_bounds__(WARP) plain_absorbed_kernel(absorbed_ar
     for (int column = lane_index(); column < shape.rotated; column += WARP)
         query[shape.rank + column] = load<1>(call.qkv, call.dtype, rotated + column).at[0];
 
-    int32_t first_page = first_page_of(call, tile.first_page, tile.first_row);
+    seen_keys seen = keys_seen_by(call, tile);
     float maximum = -INFINITY;
     float total = 0;
-    for (int first_key = 0; first_key <= tile.first_position; first_key += WARP) {
-        int keys = MIN(tile.first_position + 1 - first_key, WARP);
+    for (int first_key = 0; first_key < seen.end; first_key += WARP) {
+        int keys = MIN(seen.end - first_key, WARP);
         int key = first_key + MIN(lane_index(), keys - 1);
-        page_head page = find_page_head(call, call.pages[first_page + key / KV_PAGE_TOKENS], 0, size, 0);
+        page_head page = find_page_head(call, seen.page_of(call, key), 0, size, 0);
         int64_t offset = page.vector(QKV_KEYS, key % KV_PAGE_TOKENS);
         const auto *codes = (const uint8_t *)call.kv_layer;
         float factor =
@@ -247,8 +216,11 @@ static __global__ void __launch_bounds__(WARP) plain_absorbed_kernel(absorbed_ar
             result[column] = sum;
         }
     }
+    void *out = result_of(call, tile.first_row, (int)blockIdx.y, shape.rank);
     for (int column = lane_index(); column < shape.rank; column += WARP)
-        store<1>(call.out, call.dtype, head * shape.rank + column, {{result[column] / total}});
+        store<1>(out, call.dtype, column, {{result[column] / total}});
+    if (lane_index() == 0)
+        note_log_sum(call, tile.first_row, (int)blockIdx.y, maximum * LOG2_E + log2f(total));
 }
 
 cudaError_t launch_plain_absorbed_attention(const absorbed_arguments *arguments, launch_queue queue)

@@ -17,7 +17,7 @@ extern "C" {
 struct latent_store_arguments {
     struct latent_shape shape;
     struct latent_layer layer; /* the kernel reads its norms and rotations */
-    const int32_t *kv_rows;    /* negative for padding, which stores nothing */
+    const int32_t *kv_rows;    /* a negative one stores nothing */
     const void *compressed;
     void *query_in;
     void *kv_layer;
@@ -40,16 +40,12 @@ cudaError_t launch_latent_rotate(const struct latent_rotate_arguments *arguments
 /* latent_products.cu. A row's result has the same bits whatever the other rows. */
 
 struct head_product_arguments {
-    struct latent_shape shape;
-    const void *expansion; /* [heads, unrotated + value size, rank] */
-    const void *in;
-    void *out;
+    struct head_product product;
+    const void *matrix; /* that of its weight */
+    struct head_rows in;
+    struct head_rows out;
     struct range rows; /* of `in` and `out` */
-    enum dtype dtype;
-    /* From queries to absorbed queries, by the keys' matrices. Otherwise from weighted sums of latent vectors
-     * to results, by the values' matrices. */
-    bool absorbs;
-    bool plain; /* leave the tensor cores out */
+    bool plain;        /* leave the tensor cores out */
 };
 cudaError_t launch_head_product(const struct head_product_arguments *arguments, struct launch_queue queue);
 
@@ -83,10 +79,6 @@ cudaError_t launch_plain_absorbed_attention(const struct absorbed_arguments *arg
                                             struct launch_queue queue);
 
 /* latent_expanded.cu */
-
-enum {
-    STRETCH_PIECES = 32
-};
 
 /* Consecutive positions of a run's context. A run's pieces come in order, each in a later stretch. */
 struct stretch_piece {

@@ -3,7 +3,7 @@
  * toolkit. */
 #pragma once
 
-#include "kernels/cuda/scratch.h"
+#include "kernels/cuda/team_scratch.h"
 
 /* The one shape that has kernels on the tensor cores. */
 enum {
@@ -17,6 +17,7 @@ enum {
     /* Of a run. Expanding a cached token costs as much arithmetic as it saves for 171 rows. */
     CUDA_LEAST_EXPANDED_ROWS = 192,
     CUDA_MOST_EXPANDED_BYTES = 128 << 20,
+    STRETCH_PIECES = 32, /* the most runs that share a stretch */
 };
 
 static inline bool cuda_latent_is_tiled(enum dtype dtype, const struct latent_shape *shape)
@@ -33,11 +34,13 @@ static inline size_t cuda_absorbed_bytes(const struct backend_options *options,
            dtype_size(cuda_dtype(options));
 }
 
-/* One token of a stretch: what is cached of it, and each head's key and value. */
+/* One token of a stretch: what is cached of it, and each head's key and value. A team's members have equal
+ * stretches. */
 static inline size_t cuda_expanded_token_bytes(const struct latent_shape *shape)
 {
+    int32_t heads = MAX(shape->heads, team_most_heads(&shape->team));
     return sizeof(uint16_t) *
-           (size_t)(shape->rank + shape->rotated + shape->heads * (shape->unrotated + shape->value_size));
+           (size_t)(shape->rank + shape->rotated + heads * (shape->unrotated + shape->value_size));
 }
 
 /* The most tokens that are expanded at once, or 0 if no run ever is. */
@@ -51,10 +54,29 @@ static inline int32_t cuda_stretch_tokens(const struct backend_options *options,
                MAX(options->max_context, options->max_rows));
 }
 
+/* The team's queries are the absorbed ones, and after all rows of those the model's own. Each piece of a
+ * stretch is gathered in whole rounds of the members' pages. */
+static inline struct team_shape cuda_latent_team(const struct backend_options *options,
+                                                 const struct latent_shape *shape)
+{
+    struct head_layout cached = latent_cached_heads(shape);
+    int32_t members = shape->team.size;
+    int32_t tokens = cuda_stretch_tokens(options, shape);
+    struct team_shape team = {
+        shape->team,
+        shape->rank + shape->rotated,
+        shape->rank,
+        team_all_heads(&shape->team).count * (shape->rank + shape->unrotated + shape->rotated),
+        cuda_page_bytes(options, &cached),
+        tokens > 0 ? members * (tokens / (members * KV_PAGE_TOKENS) + 2 * STRETCH_PIECES) : 0};
+    return team;
+}
+
 /* What one call of `latent_create` takes. */
 static inline uint64_t cuda_latent_bytes(const struct backend_options *options,
                                          const struct latent_shape *shape)
 {
     return cuda_absorbed_bytes(options, shape) +
-           (size_t)cuda_stretch_tokens(options, shape) * cuda_expanded_token_bytes(shape);
+           (size_t)cuda_stretch_tokens(options, shape) * cuda_expanded_token_bytes(shape) +
+           (team_divides(&shape->team) ? cuda_team_bytes(options, cuda_latent_team(options, shape)) : 0);
 }

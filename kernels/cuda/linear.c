@@ -38,7 +38,8 @@ struct linear_shape *cuda_linear_plans(struct cuda_backend *cuda, struct weight_
         struct linear_shape *known = cuda->linear_shapes.items[i];
         if (known->shape.outputs == shape.outputs && known->shape.inputs == shape.inputs &&
             known->shape.gated == shape.gated && known->shape.format == shape.format &&
-            known->shape.scale_span == shape.scale_span && known->shape.activation == shape.activation)
+            known->shape.scale_span == shape.scale_span && known->shape.activation == shape.activation &&
+            known->shape.gate_limit == shape.gate_limit)
             return known;
     }
     struct linear_shape *added = memory_new(1, sizeof *added);
@@ -117,7 +118,8 @@ void cuda_gate(struct cuda_backend *cuda, int32_t rows, struct weight_shape shap
                                        .dtype = cuda->base.activation_dtype,
                                        .activation = shape.activation,
                                        .rows = rows,
-                                       .width = shape.outputs / 2};
+                                       .width = shape.outputs / 2,
+                                       .limit = shape.gate_limit};
     arguments.rounded = cuda_rounding_wanted(cuda, out, rows, arguments.width);
     CUDA_TRY(cuda, launch_gate(&arguments, cuda_queue(cuda)));
     cuda_note_rounding(cuda, out, arguments.width, arguments.rounded);

@@ -113,6 +113,8 @@ void cuda_memory_stop(struct cuda_backend *cuda)
         cudaFree(cuda->stretch.data);
     if (cuda->reordered.data)
         cudaFree(cuda->reordered.data);
+    if (cuda->stream_sums.data)
+        cudaFree(cuda->stream_sums.data);
     for (size_t i = 0; i < cuda->pinned_blocks.count; i++)
         cudaFreeHost(cuda->pinned_blocks.items[i]);
     for (size_t i = 0; i < cuda->weights.count; i++)

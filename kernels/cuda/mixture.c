@@ -231,6 +231,8 @@ void cuda_run_mixture(struct backend *backend, int32_t rows, const struct mixtur
 {
     struct cuda_backend *cuda = cuda_of(backend);
     CHECK(rows <= cuda->options.max_rows && matrices.width <= backend_expert_outputs(&cuda->options));
+    cuda->routed.tokens = matrices.tokens;
+    cuda->routed.last_sampled = cuda->last_sampled;
     route(cuda, rows, matrices.router_in, mixture);
     if (mixture->held.count > 0)
         run_experts(cuda, mixture, matrices.in, matrices.width);

@@ -101,6 +101,31 @@ void cuda_sum_and_normalize(struct backend *backend, int32_t rows, float *partia
     cuda_note_rounding(cuda, out, norm->width, arguments.rounded);
 }
 
+/* Its scratch is made while warming up, since the options do not tell of streams. */
+void cuda_sum_and_mix(struct backend *backend, int32_t rows, float *partial, float *streams, float *weights,
+                      const struct stream_mixing *mixing, const struct norm *norm, void *out)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    if (!cuda_grow(cuda, &cuda->stream_sums,
+                   cuda_stream_sum_bytes(&cuda->options, mixing->streams, norm->width)))
+        cuda_fail(
+            cuda,
+            "no room for the sums of hyper-connections; free the GPU, or lower --max-num-batched-tokens");
+    struct streams_arguments arguments = {.streams = streams,
+                                          .weights = weights,
+                                          .chunk_sums = cuda->stream_sums.data,
+                                          .read = partial,
+                                          .mixing = *mixing,
+                                          .norm = *norm,
+                                          .out = out,
+                                          .out_dtype = backend->activation_dtype,
+                                          .rows = rows};
+    arguments.sum = cuda_sum_shards(cuda, partial, (size_t)rows * (size_t)norm->width, &arguments.sum_dtype);
+    arguments.rounded = cuda_rounding_wanted(cuda, out, rows, norm->width);
+    CUDA_TRY(cuda, launch_mix_streams(&arguments, cuda_queue(cuda)));
+    cuda_note_rounding(cuda, out, norm->width, arguments.rounded);
+}
+
 void cuda_sum_over_shards(struct backend *backend, int32_t rows, int32_t width, float *values)
 {
     struct cuda_backend *cuda = cuda_of(backend);

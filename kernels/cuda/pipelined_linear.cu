@@ -114,8 +114,8 @@ DEVICE void write_rows(const product_arguments &call, const product_work &work, 
     for (int place = lane_index() / vectors; place < places.count; place += WARP / vectors) {
         floats<VECTOR> values = load<VECTOR>(turned.at[place], DTYPE_FLOAT32, column);
         if (activates)
-            values = gate(call.weight.shape.activation, values,
-                          load<VECTOR>(turned.at[place], DTYPE_FLOAT32, HALF + column));
+            values =
+                gate(call.weight.shape, values, load<VECTOR>(turned.at[place], DTYPE_FLOAT32, HALF + column));
         int64_t row = (int64_t)blockIdx.y * call.rows + row_at(call, places.first + place);
         store_some(is_split ? call.split_sums : call.out, is_split ? DTYPE_FLOAT32 : call.out_dtype,
                    row * stride + outputs.first + output, values, outputs.count - output);
@@ -224,7 +224,7 @@ template <int WIDTH> static __global__ void finish_splits_kernel(product_argumen
     };
     floats<WIDTH> values = total_at(column);
     if (call.activates)
-        values = gate(call.weight.shape.activation, values, total_at(width + column));
+        values = gate(call.weight.shape, values, total_at(width + column));
     store(call.out, call.out_dtype, row * width + column, values);
 }
 

@@ -9,12 +9,13 @@ enum {
     MOST_RUNS_AT_ONCE = 65535, /* a grid's second dimension */
 };
 
-/* A run may start and end with a short chunk. */
+_Static_assert(sizeof(struct chunk_factors) == CHUNK_FACTORS_BYTES, "memory estimates count on it");
+
 static struct recurrent_counts most_of(const struct cuda_backend *cuda, int32_t rows)
 {
     int32_t runs = MIN(rows, cuda->options.max_slots);
     int32_t long_runs = MIN(runs, rows / 2);
-    return (struct recurrent_counts){long_runs, runs, MIN(rows / CHUNK_ROWS + 2 * long_runs, rows)};
+    return (struct recurrent_counts){long_runs, runs, cuda_most_chunks(&cuda->options, rows)};
 }
 
 struct recurrent_counts cuda_recurrent_work_of_bucket(const struct cuda_backend *cuda,
@@ -53,11 +54,9 @@ struct recurrent_counts cuda_plan_recurrence(const struct cuda_backend *cuda, co
     return used;
 }
 
-/* Its roundings depend on where a run starts. */
 static bool uses_chunks(const struct cuda_backend *cuda, struct recurrence_shape shape)
 {
-    return recurrence_has_chunked_form(shape, cuda->base.activation_dtype) &&
-           !cuda->options.compute.deterministic && cuda_may_use(cuda, VARIANT_CHUNKED_RECURRENCE);
+    return cuda_may_chunk(&cuda->options, shape) && cuda_may_use(cuda, VARIANT_CHUNKED_RECURRENCE);
 }
 
 struct recurrence *cuda_recurrence_create(struct backend *backend, struct recurrence_shape shape)
@@ -69,15 +68,9 @@ struct recurrence *cuda_recurrence_create(struct backend *backend, struct recurr
     ARRAY_PUSH(&cuda->recurrences, recurrence);
     if (!uses_chunks(cuda, shape))
         return recurrence;
-    /* In a model, the channels are a product's outputs, so they fit where a gated product keeps its own. */
-    size_t channels = (size_t)recurrence_channels(&shape);
-    recurrence->convolved =
-        channels <= (size_t)cuda->options.max_linear_outputs
-            ? cuda->gate_and_up
-            : cuda_scratch(cuda, channels * (size_t)cuda->options.max_rows, sizeof(uint16_t));
-    recurrence->factors =
-        cuda_scratch(cuda, (size_t)cuda_most_recurrent_work(cuda).chunks * (size_t)recurrence_heads(&shape),
-                     sizeof(struct chunk_factors));
+    size_t convolved = cuda_convolved_bytes(&cuda->options, shape);
+    recurrence->convolved = convolved > 0 ? cuda_scratch(cuda, convolved, 1) : cuda->gate_and_up;
+    recurrence->factors = cuda_scratch(cuda, cuda_chunk_factors_bytes(&cuda->options, shape), 1);
     return cuda->failed ? NULL : recurrence;
 }
 

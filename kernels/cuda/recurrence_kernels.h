@@ -11,11 +11,7 @@
 extern "C" {
 #endif
 
-enum {
-    CHUNK_ROWS = 16,
-    CHUNKED_KEY_SIZE = 128,
-    CHUNKED_VALUE_SLICE = 64, /* of a head's values, for one block */
-};
+#include "kernels/cuda/recurrence_scratch.h"
 
 /* An entry of all zeros is padding. */
 struct recurrent_run {
@@ -80,12 +76,6 @@ cudaError_t launch_stepwise_recurrence(const struct recurrence_arguments *argume
                                        struct launch_queue queue);
 
 /* recurrence_chunked.cu, on the tensor cores. */
-static inline bool recurrence_has_chunked_form(struct recurrence_shape shape, enum dtype dtype)
-{
-    return dtype != DTYPE_FLOAT32 && shape.key_size == CHUNKED_KEY_SIZE &&
-           shape.value_size % CHUNKED_VALUE_SLICE == 0;
-}
-
 cudaError_t launch_chunked_recurrence(const struct recurrence_arguments *arguments,
                                       struct launch_queue queue);
 /* recurrence_factors.cu, before that: fills `convolved` and `factors`. */

@@ -114,11 +114,10 @@ static __global__ void __launch_bounds__(ROPE_THREADS, 8) rope_kernel(rope_launc
     int lanes = launched.lanes;
     int item = (int)blockIdx.y * thread_count() + thread_index();
     int32_t kv_row = call.kv_rows ? call.kv_rows[blockIdx.x] : 0;
-    if (kv_row < 0)
-        return;
+    int heads = kv_row < 0 ? call.heads.queries.count : heads_in_row(call.heads, call.kv_rows);
     qkv_head head = head_in_row(call.heads, (int32_t)blockIdx.x, item / lanes);
     int pair = item % lanes * WIDTH;
-    bool exists = item / lanes < heads_in_row(call.heads, call.kv_rows) && pair < head.size / 2;
+    bool exists = item / lanes < heads && pair < head.size / 2;
     head_piece<WIDTH> own = exists ? load_piece<WIDTH>(call, head, pair) : head_piece<WIDTH>{};
 
     if (call.norms.query_scale) {

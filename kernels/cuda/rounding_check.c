@@ -41,7 +41,7 @@ static void produce(struct cuda_backend *cuda, struct rounding_trial *trial, enu
 {
     enum dtype dtype = cuda->base.activation_dtype;
     struct gate_arguments gate = {trial->gate_and_up, trial->out, rounded, dtype,
-                                  ACTIVATION_SILU,    ROWS,       WIDTH};
+                                  ACTIVATION_SILU,    ROWS,       WIDTH,   .limit = 0};
     struct normalize_arguments norm = {trial->sums,
                                        trial->residual[0],
                                        {.scale = trial->sums[0],

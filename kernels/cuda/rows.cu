@@ -184,7 +184,7 @@ template <int WIDTH> static __global__ void __launch_bounds__(MAX_THREADS) gate_
          column += (int)gridDim.y * thread_count() * WIDTH) {
         floats<WIDTH> gates = load<WIDTH>(call.in, call.dtype, 2 * row * call.width + column);
         floats<WIDTH> up = load<WIDTH>(call.in, call.dtype, (2 * row + 1) * call.width + column);
-        store(call.out, call.dtype, row * call.width + column, gate(call.activation, gates, up));
+        store(call.out, call.dtype, row * call.width + column, gate(call.activation, call.limit, gates, up));
     }
     round_row<WIDTH>(call.rounded, call.out, call.dtype, row, call.width);
 }

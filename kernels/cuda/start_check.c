@@ -201,6 +201,8 @@ static void check_kernels(struct cuda_backend *cuda)
     const struct backend_options *options = &cuda->options;
     run_check(cuda, (struct kernel_check){"embeddings and norms", .tried = &trial_rows});
     for (int32_t i = 0; i < cuda->kind_count; i++) {
+        if (cuda->kinds[i].is_of_team)
+            continue;
         if (cuda->kinds[i].latent)
             check_latent(cuda, cuda->kinds[i].latent);
         else

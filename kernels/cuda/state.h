@@ -10,13 +10,16 @@
 #include "kernels/cuda/plugin.h"
 #include "kernels/cuda/recurrence_kernels.h"
 #include "kernels/cuda/scratch.h"
+#include "kernels/cuda/sparse_kernels.h"
+#include "kernels/cuda/team.h"
 #include "kernels/cuda/variants.h"
 
 enum {
     CUDA_STEPS_IN_FLIGHT = 2,
     CUDA_TRANSFER_SLICES = 2,
     CUDA_MARKS = 256,
-    CUDA_AXES = 3, /* of `batch.coordinates` */
+    CUDA_MAX_KINDS = 2 * MAX_ATTENTION_KINDS, /* see `attention_kind.of_team` */
+    CUDA_AXES = 3,                            /* of `batch.coordinates` */
 };
 
 struct weight {
@@ -49,6 +52,18 @@ struct attention_kind {
     float *partial_outputs;
     float *partial_log_sums;
     const struct latent *latent; /* NULL, or the latent attention whose absorbed queries this is for */
+
+    /* In a team, a kind serves only the gathered runs. The kind `of_team` serves the others, with all the
+     * team's heads over this shard's positions. Both have the same exchange. */
+    struct team_exchange exchange;
+    const struct attention_kind *of_team;
+    bool is_of_team;
+};
+
+struct sparse {
+    struct sparse_shape shape;
+    struct team_exchange exchange;
+    void *buffers[SPARSE_BUFFER_COUNT];
 };
 
 struct latent {
@@ -101,7 +116,7 @@ struct device_step {
     struct batch batch;
     const struct batch_run
         *host_runs; /* `batch.runs` in host memory; what a graph records may not use them */
-    struct attention_work attention[MAX_ATTENTION_KINDS];
+    struct attention_work attention[CUDA_MAX_KINDS];
     struct recurrent_work recurrent; /* which also has what `batch.states` says; that is NULL here */
     unsigned draw_needs;
 };
@@ -215,15 +230,23 @@ struct cuda_backend {
     size_t largest_gather;       /* the most bytes that one shard gives to `cuda_gather_shards` */
     struct nccl_group *nccl;     /* this stage's shards; NULL for one, and when exchanging through the host */
     struct nccl_group *pipeline; /* this place in each stage; likewise */
+    struct nccl_group *team;     /* likewise; `nccl` itself if the team is the whole stage */
     float *inbox;                /* for sums in rank order */
     char *host_exchange;         /* pinned */
+    size_t host_exchange_bytes;
 
     /* attention.c */
-    struct attention_kind kinds[MAX_ATTENTION_KINDS];
+    struct attention_kind kinds[CUDA_MAX_KINDS];
     int32_t kind_count;
 
     /* latent.c */
-    struct latent latents[MAX_ATTENTION_KINDS]; /* at the indexes of their kinds */
+    struct latent latents[CUDA_MAX_KINDS]; /* at the indexes of their kinds */
+
+    /* sparse.c */
+    ARRAY(struct sparse *) sparses;
+
+    /* operations.c */
+    struct growing_scratch stream_sums; /* see `struct streams_arguments` */
 
     /* recurrence.c */
     ARRAY(struct recurrence *) recurrences;
@@ -267,6 +290,12 @@ static inline struct launch_queue cuda_queue(const struct cuda_backend *cuda)
 static inline void cuda_forget_rounding(struct cuda_backend *cuda)
 {
     cuda->rounded_early.source = NULL;
+}
+
+/* Whether the step is nothing but padding, and is no graph's. */
+static inline bool cuda_is_warming_up(const struct cuda_backend *cuda)
+{
+    return cuda->step.batch.run_count == 0;
 }
 
 static inline struct range cuda_own_vocabulary(const struct cuda_backend *cuda)

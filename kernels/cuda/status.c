@@ -100,7 +100,8 @@ enum step_state cuda_poll(struct cuda_backend *cuda, cudaEvent_t event, double s
     cudaError_t status = cudaEventQuery(event);
     pass_marks(cuda);
     struct error reason;
-    if (!is_healthy(cuda->nccl, &reason) || !is_healthy(cuda->pipeline, &reason))
+    if (!is_healthy(cuda->nccl, &reason) || !is_healthy(cuda->pipeline, &reason) ||
+        !is_healthy(cuda->team, &reason))
         cuda_fail(cuda, "%s", reason.message);
     else if (status == cudaSuccess)
         note_progress(cuda);

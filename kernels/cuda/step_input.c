@@ -10,7 +10,7 @@ enum {
 struct step_counts {
     int32_t rows, runs, draws, pages;
     int32_t pools, vectors, typed_rows;
-    struct attention_counts attention[MAX_ATTENTION_KINDS];
+    struct attention_counts attention[CUDA_MAX_KINDS];
     struct recurrent_counts recurrent;
     bool adapted;
 };
@@ -18,7 +18,7 @@ struct step_counts {
 /* Byte offsets. The pages come last, since only their count varies within a bucket. */
 struct step_layout {
     size_t tokens, positions, kv_rows, page_shifts, runs, draw_rows, draws, pools, token_types;
-    size_t tiles[MAX_ATTENTION_KINDS], decodes[MAX_ATTENTION_KINDS], merges[MAX_ATTENTION_KINDS];
+    size_t tiles[CUDA_MAX_KINDS], decodes[CUDA_MAX_KINDS], merges[CUDA_MAX_KINDS];
     size_t coordinates, recurrent_runs, chunk_runs;
     size_t adapters, draw_adapters, pages, end;
 };
@@ -46,10 +46,14 @@ static struct step_layout lay_out(const struct cuda_backend *cuda, struct step_c
     layout.runs = place(&layout.end, counts.runs, sizeof(struct batch_run));
     layout.draw_rows = place(&layout.end, counts.draws, sizeof(int32_t));
     layout.draws = place(&layout.end, counts.draws, sizeof(struct batch_draw));
-    for (int32_t i = 0; i < MAX_ATTENTION_KINDS; i++) {
-        layout.tiles[i] = place(&layout.end, counts.attention[i].tiles, sizeof(struct attention_part));
-        layout.decodes[i] = place(&layout.end, counts.attention[i].decodes, sizeof(struct attention_part));
-        layout.merges[i] = place(&layout.end, counts.attention[i].merges, sizeof(struct attention_merge));
+    for (int32_t i = 0; i < CUDA_MAX_KINDS; i++) {
+        int32_t bands = MAX(counts.attention[i].bands, 1);
+        layout.tiles[i] =
+            place(&layout.end, bands * counts.attention[i].tiles, sizeof(struct attention_part));
+        layout.decodes[i] =
+            place(&layout.end, bands * counts.attention[i].decodes, sizeof(struct attention_part));
+        layout.merges[i] =
+            place(&layout.end, bands * counts.attention[i].merges, sizeof(struct attention_merge));
     }
     layout.coordinates =
         place(&layout.end, cuda->options.has_coordinates ? CUDA_AXES * counts.rows : 0, sizeof(int32_t));
@@ -73,17 +77,19 @@ size_t cuda_step_input_capacity(const struct cuda_backend *cuda)
     int32_t draws = backend_most_draws(&cuda->options);
     struct step_counts counts = {rows,    slots,   draws, cuda_most_step_pages(&cuda->options),
                                  vectors, vectors, rows,  .adapted = true};
-    for (int32_t i = 0; i < MAX_ATTENTION_KINDS; i++)
-        counts.attention[i] = cuda_most_attention_work(cuda);
+    for (int32_t i = 0; i < CUDA_MAX_KINDS; i++)
+        counts.attention[i] = cuda_most_attention_work(cuda, i >= MAX_ATTENTION_KINDS);
     counts.recurrent = cuda_most_recurrent_work(cuda);
     return lay_out(cuda, counts).end;
 }
 
-static struct attention_work attention_work_at(char *input, const struct step_layout *layout, int32_t kind)
+static struct attention_work attention_work_at(char *input, const struct step_layout *layout, int32_t kind,
+                                               struct attention_counts counts)
 {
     return (struct attention_work){.tiles = (struct attention_part *)(input + layout->tiles[kind]),
                                    .decodes = (struct attention_part *)(input + layout->decodes[kind]),
-                                   .merges = (struct attention_merge *)(input + layout->merges[kind])};
+                                   .merges = (struct attention_merge *)(input + layout->merges[kind]),
+                                   .counts = counts};
 }
 
 static struct recurrent_work recurrent_work_at(char *input, const struct step_layout *layout,
@@ -163,12 +169,11 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
                                                 .draws = (const struct batch_draw *)(device + layout.draws)}};
     cuda->step.host_runs = (const struct batch_run *)(host + layout.runs);
     for (int32_t i = 0; i < cuda->kind_count; i++) {
-        struct attention_counts used =
-            cuda_plan_attention(cuda, &cuda->kinds[i], batch, attention_work_at(host, &layout, i));
+        struct attention_counts used = cuda_plan_attention(
+            cuda, &cuda->kinds[i], batch, attention_work_at(host, &layout, i, counts.attention[i]));
         CHECK(used.tiles <= counts.attention[i].tiles && used.decodes <= counts.attention[i].decodes &&
               used.merges <= counts.attention[i].merges);
-        cuda->step.attention[i] = attention_work_at(cuda->step_input, &layout, i);
-        cuda->step.attention[i].counts = counts.attention[i];
+        cuda->step.attention[i] = attention_work_at(cuda->step_input, &layout, i, counts.attention[i]);
     }
     struct recurrent_counts listed =
         cuda_plan_recurrence(cuda, batch, recurrent_work_at(host, &layout, counts.recurrent));
@@ -229,7 +234,7 @@ size_t cuda_pack_warm_up(struct cuda_backend *cuda, int32_t rows, bool adapted, 
     struct step_counts counts = {
         .rows = rows, .draws = MIN(rows, backend_most_draws(&cuda->options)), .adapted = adapted};
     for (int32_t i = 0; i < cuda->kind_count; i++)
-        counts.attention[i] = (struct attention_counts){1, 1, 1};
+        counts.attention[i] = (struct attention_counts){1, 1, 1, .bands = 0};
     struct recurrent_counts most = cuda_most_recurrent_work(cuda);
     counts.recurrent =
         (struct recurrent_counts){MIN(most.long_runs, 1), MIN(most.single_runs, 1), MIN(most.chunks, 1)};

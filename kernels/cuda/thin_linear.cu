@@ -81,7 +81,7 @@ static __global__ void __launch_bounds__(THIN_WARPS *WARP, 3) thin_linear_kernel
         if (row >= call.rows || upper >= width)
             continue;
         store<1>(call.out, call.out_dtype, row * width + upper,
-                 {{gated ? activate(shape.activation, sums[i]) * sums[2 + i] : sums[i]}});
+                 {{gated ? gate<1>(shape, {{sums[i]}}, {{sums[2 + i]}}).at[0] : sums[i]}});
         if (!gated && lower < width)
             store<1>(call.out, call.out_dtype, row * width + lower, {{sums[2 + i]}});
     }

@@ -17,6 +17,8 @@ static const struct {
     [VARIANT_LATENT_ATTENTION] = {"latent attention", "attention without tensor cores"},
     [VARIANT_HEAD_PRODUCT] = {"the per-head product", "a product without tensor cores"},
     [VARIANT_EXPANDED_LATENTS] = {"expanded latent attention", "the kernels that short runs take"},
+    [VARIANT_INDEXER_SCORES] = {"the indexer's scores", "scores without tensor cores"},
+    [VARIANT_SPARSE_ATTENTION] = {"sparse attention", "attention without tensor cores"},
     [VARIANT_CHUNKED_RECURRENCE] = {"chunked recurrence", "the kernel that goes token by token"},
     [VARIANT_EXPERT_PRODUCT] = {"the expert product", "a product without tensor cores"},
     [VARIANT_THIN_PRODUCT] = {"the thin product", "cuBLASLt"},

@@ -42,7 +42,7 @@ plant_fault(decode_attention attention_decode.cu attention_decode.cu
 plant_fault(split_attention attention_merge.cu attention_merge.cu
     "return top + log2f(warp_reduce<WARP>(total, add()));" "return top + log2f(total);")
 plant_fault(prefill_attention attention_prefill.cu attention_prefill.cu
-    "last_seen[thread_index()] = position;" "last_seen[thread_index()] = position + 1;")
+    "= last_key_of(call.held, position);" "= last_key_of(call.held, position + 1);")
 plant_fault(pipelined_product pipelined_linear.cu pipelined_tile.cuh
     "group > 0 && group * 8 >= rows" "group > 0 && group * 8 >= MIN(rows, 16)")
 plant_fault(fused_rounding rows.cu rows.cu
@@ -50,8 +50,8 @@ plant_fault(fused_rounding rows.cu rows.cu
 plant_fault(chunked_recurrence recurrence_factors.cu recurrence_factors.cu
     "likeness[i] * decay * mine.strengths[later];" "likeness[i] * mine.strengths[later];")
 plant_fault(latent_attention latent_absorbed.cu latent_absorbed.cu
-    "(row < 8 ? own[0].row : own[1].row)" "(row < 8 ? own[1].row : own[0].row)")
+    "(row < 8 ? last_seen[0] : last_seen[1])" "(row < 8 ? last_seen[1] : last_seen[0])")
 plant_fault(head_product latent_products.cu latent_products.cu
-    "(LATENT_UNROTATED + first_output) * LATENT_RANK" "first_output * LATENT_RANK")
+    "head * product.head_lines + product.lines.first" "head * product.head_lines")
 plant_fault(expanded_latents latent_expanded.cu latent_expanded.cu "if (piece.keys.first > 0)" "if (piece.keys.first < 0)")
 plant_fault(rope rope.cu rope.cu "second * cosine + first * sine" "second * cosine - first * sine")
