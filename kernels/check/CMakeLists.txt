@@ -1,1 +1,2 @@
-trireme_library(check SOURCES attention.c latent.c mixture.c recurrence.c rows.c trial.c weights.c LINKS trireme_cpu)
+trireme_library(check SOURCES attention.c latent.c mixture.c recurrence.c rows.c sparse.c streams.c trial.c weights.c
+    LINKS trireme_cpu)

@@ -63,6 +63,12 @@ static struct attention_call make_pool(struct trial *trial, float frequency_scal
 {
     struct attention_shape shape = *(const struct attention_shape *)trial->detail;
     shape.heads = fewer_heads(shape.heads);
+    if (team_divides(&shape.team)) {
+        int32_t count = MIN(shape.heads.queries.count, 4);
+        shape.team = trial_team(count);
+        shape.heads = (struct head_layout){
+            {0, count}, {0, 1}, 2 * count, shape.heads.head_size, shape.heads.value_shortfall};
+    }
     struct attention_call call = {trial, shape.heads, .rotated = attention_rotated(&shape)};
     size_t size = (size_t)call.heads.head_size;
     call.kind = trial_require(trial, trial->ops->attention_kind_create(trial->backend, shape));
@@ -235,8 +241,14 @@ static void run_decode(struct trial *trial)
     run_attention(trial, runs, COUNT_OF(runs));
 }
 
-const struct trial_case trial_prefill_attention = {NULL, run_prefill};
-const struct trial_case trial_decode_attention = {NULL, run_decode};
+static void allow_team(const struct backend_options *model, const void *detail, struct backend_options *small)
+{
+    (void)model;
+    trial_allow_team(&((const struct attention_shape *)detail)->team, small);
+}
+
+const struct trial_case trial_prefill_attention = {allow_team, run_prefill};
+const struct trial_case trial_decode_attention = {allow_team, run_decode};
 
 static void choose_whole_runs(const struct backend_options *model, const void *detail,
                               struct backend_options *small)

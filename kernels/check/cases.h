@@ -5,13 +5,13 @@
 
 #include "kernels/check/trial.h"
 
-/* attention.c. The detail of the first three is a `struct attention_shape`. */
+/* attention.c. The detail of the first three is a `struct attention_shape`, in the first without a team. */
 extern const struct trial_case trial_rope;              /* and all else that changes heads before attention */
 extern const struct trial_case trial_prefill_attention; /* runs of several rows, and the copying of pages */
 extern const struct trial_case trial_decode_attention;  /* runs of one row */
 extern const struct trial_case trial_whole_attention;
 
-/* latent.c. The detail is a `struct latent_shape`. */
+/* latent.c. The detail is a `struct latent_shape`, for long runs without a team. */
 extern const struct trial_case trial_latent_short_runs;
 extern const struct trial_case trial_latent_long_runs; /* for which a back end may expand keys and values */
 
@@ -20,7 +20,8 @@ extern const struct trial_case trial_latent_long_runs; /* for which a back end m
 struct mixture_example {
     struct expert_routing routing; /* its vectors are not read; they only show which the model has */
     int32_t width;                 /* of the experts' inputs */
-    bool lacks_experts;            /* other shards have some */
+    float gate_limit;
+    bool lacks_experts; /* other shards have some */
 };
 extern const struct trial_case trial_routing;
 
@@ -32,6 +33,16 @@ extern const struct trial_case trial_recurrent_decoding;
 extern const struct trial_case trial_rows; /* embeddings, norms, gates, activations and copies */
 extern const struct trial_case trial_sampling;
 extern const struct trial_case trial_pooling;
+
+/* sparse.c. The detail of the first three is a `struct sparse_shape`. */
+extern const struct trial_case trial_entries; /* changes of heads, and the making of entries */
+extern const struct trial_case trial_selection;
+extern const struct trial_case trial_sparse_attention;
+extern const struct trial_case
+    trial_head_product; /* the detail is a `struct head_product` without its weight */
+
+/* streams.c. The detail is a `struct stream_mixing`, of which only the numbers are read. */
+extern const struct trial_case trial_streams;
 
 /* weights.c */
 

@@ -39,6 +39,8 @@ static struct latent_call make_layer(struct trial *trial)
 {
     struct latent_shape shape = *(const struct latent_shape *)trial->detail;
     shape.heads = MIN(shape.heads, 2);
+    if (team_divides(&shape.team))
+        shape.team = trial_team(shape.heads);
     shape.query_rank = trial_size_like(shape.query_rank, 32);
     struct head_layout heads = latent_cached_heads(&shape);
     struct weight_shape expansion = {shape.heads * (shape.unrotated + shape.value_size), shape.rank,
@@ -96,5 +98,11 @@ static void run_long(struct trial *trial)
     run_latent(trial, runs, COUNT_OF(runs));
 }
 
-const struct trial_case trial_latent_short_runs = {NULL, run_short};
+static void allow_team(const struct backend_options *model, const void *detail, struct backend_options *small)
+{
+    (void)model;
+    trial_allow_team(&((const struct latent_shape *)detail)->team, small);
+}
+
+const struct trial_case trial_latent_short_runs = {allow_team, run_short};
 const struct trial_case trial_latent_long_runs = {NULL, run_long};

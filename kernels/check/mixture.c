@@ -8,6 +8,7 @@ enum {
     MOST_ROUTED_EXPERTS = 512, /* the reference takes the square of this */
     DISTINCT_EXPERTS = 5,
     ROUTER_INPUTS = 64,
+    TABLED_TOKENS = 30,
 };
 
 static struct expert_routing routing_like(const struct mixture_example *example)
@@ -37,7 +38,9 @@ struct mixture_call {
 static void mix(void *context, const struct batch *batch)
 {
     const struct mixture_call *call = context;
-    call->trial->ops->run_mixture(call->trial->backend, batch->row_count, call->mixture, call->matrices);
+    struct mixture_rows matrices = call->matrices;
+    matrices.tokens = batch->tokens;
+    call->trial->ops->run_mixture(call->trial->backend, batch->row_count, call->mixture, matrices);
 }
 
 /* Replaces a vector of the model's, if it has one. */
@@ -45,6 +48,18 @@ static void draw_vector(struct trial *trial, const float **vector, size_t count,
 {
     if (*vector)
         *vector = trial_array(trial, count, DTYPE_FLOAT32, scale);
+}
+
+/* Some rows' tokens lie past it. */
+static void draw_token_table(struct trial *trial, struct expert_routing *routing)
+{
+    size_t count = (size_t)TABLED_TOKENS * (size_t)routing->per_token;
+    float *table = memory_new(count, sizeof *table);
+    for (size_t i = 0; i < count; i++)
+        table[i] = (float)trial_draw(trial, (uint32_t)routing->experts);
+    routing->token_experts = trial_upload(trial, table, count * sizeof *table);
+    routing->tabled_tokens = TABLED_TOKENS;
+    free(table);
 }
 
 /* Logits are exact in any order of sums, and rank biases are whole numbers, which leave no near ties among
@@ -59,6 +74,8 @@ static struct mixture *make_mixture(struct trial *trial, int32_t width)
     draw_vector(trial, &routing.expert_factors, count, 1);
     draw_vector(trial, &routing.up_biases, 2 * count * (size_t)routing.width, 1);
     draw_vector(trial, &routing.down_biases, count * (size_t)width, 0.25F);
+    if (routing.token_experts)
+        draw_token_table(trial, &routing);
     routing.function.limit = MIN(routing.function.limit, 1); /* which these small sums reach */
 
     struct weight *router = trial_weight(
@@ -66,7 +83,8 @@ static struct mixture *make_mixture(struct trial *trial, int32_t width)
     struct weight_shape up = {.outputs = (routing.function.form == EXPERT_PLAIN ? 1 : 2) * routing.width,
                               .inputs = width,
                               .gated = routing.function.form == EXPERT_GATED,
-                              .activation = routing.function.activation};
+                              .activation = routing.function.activation,
+                              .gate_limit = MIN(example->gate_limit, 1)};
     struct expert distinct[DISTINCT_EXPERTS];
     for (size_t i = 0; i < DISTINCT_EXPERTS; i++) {
         distinct[i].gate_up = trial_weight(trial, up, 0.5F);

@@ -16,10 +16,32 @@ int32_t trial_size_like(int32_t size, int32_t small)
     return size <= small ? size : small + size % 32;
 }
 
+struct team trial_team(int32_t heads)
+{
+    return (struct team){2, 0, {0, heads, 2 * heads}};
+}
+
+void trial_allow_team(const struct team *team, struct backend_options *small)
+{
+    if (!team_divides(team))
+        return;
+    small->team_shards = trial_team(1).size;
+    small->compute.deterministic = false;
+}
+
+/* As an all-gather and as an all-to-all. */
+static void echo(struct collectives *team, const void *sent, void *received, size_t bytes)
+{
+    for (size_t member = 0; member < (size_t)team->count; member++)
+        memmove((char *)received + member * bytes, sent, bytes);
+}
+
 void trial_set_up(struct trial_setup *setup, const struct backend_options *model,
                   const struct trial_case *tried, const void *detail)
 {
     setup->alone = collectives_alone();
+    setup->team = (struct collectives){.count = trial_team(1).size, .all_gather = echo, .all_to_all = echo};
+    setup->alone.team = &setup->team;
     setup->alone.seat = model->collectives->seat;
     setup->alone.host_memory = REFERENCE_MEMORY;
     /* With a remainder like the model's, and for more than one block of a sampler. */

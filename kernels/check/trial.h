@@ -37,6 +37,7 @@ struct trial_case {
 struct trial_setup {
     struct backend_options options;
     struct collectives alone;
+    struct collectives team; /* see `trial_team` */
     struct range vocabulary;
 };
 
@@ -47,6 +48,12 @@ bool trial_compare(const struct trial_setup *setup, struct backend *subject, con
                    const void *detail, struct error *error);
 
 /* For the cases. */
+
+/* For a model whose cache a team divides: a team of two with `heads` heads each, of which this shard is the
+ * first. The other member only echoes what this one sends. Attention then leaves out that member's positions,
+ * on every back end that exchanges queries. `trial_allow_team` makes them all do so. */
+struct team trial_team(int32_t heads);
+void trial_allow_team(const struct team *team, struct backend_options *small);
 
 /* `size` if it is at most `small`, a multiple of 32. Otherwise a size near `small` with the same alignment.
  */

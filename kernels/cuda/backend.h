@@ -19,6 +19,9 @@ bool cuda_start_check_is_wanted(void);
 bool cuda_run_start_check(struct backend *backend, struct error *error);
 /* Adds the time since `started` to a part of the check. */
 void cuda_note_check(struct cuda_backend *cuda, const char *name, double started);
+/* These two check their operation at its first call of the warm-up. */
+void cuda_check_head_product(struct cuda_backend *cuda, const struct head_product *product);
+void cuda_check_streams(struct cuda_backend *cuda, const struct stream_mixing *mixing);
 void cuda_check_fused_rounding(struct cuda_backend *cuda);
 /* Replaces variants until the exchange is right. Collective. */
 void cuda_check_exchange(struct cuda_backend *cuda);

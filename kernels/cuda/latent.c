@@ -69,6 +69,7 @@ static void multiply_rows(struct cuda_backend *cuda, const struct head_product *
 void cuda_multiply_by_heads(struct backend *backend, int32_t rows, const struct head_product *product,
                             struct head_rows in, struct head_rows out)
 {
+    cuda_check_head_product(cuda_of(backend), product);
     multiply_rows(cuda_of(backend), product, in, out, (struct range){0, rows});
 }
 

@@ -106,6 +106,7 @@ void cuda_sum_and_mix(struct backend *backend, int32_t rows, float *partial, flo
                       const struct stream_mixing *mixing, const struct norm *norm, void *out)
 {
     struct cuda_backend *cuda = cuda_of(backend);
+    cuda_check_streams(cuda, mixing);
     if (!cuda_grow(cuda, &cuda->stream_sums,
                    cuda_stream_sum_bytes(&cuda->options, mixing->streams, norm->width)))
         cuda_fail(

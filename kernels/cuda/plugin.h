@@ -13,7 +13,7 @@
 
 enum {
     CUDA_MAX_DEVICES = 64,
-    CUDA_MAX_CHECKS = 16,
+    CUDA_MAX_CHECKS = 24,
     CUDA_SLICE_BYTES = 2 << 20, /* of an upload */
     /* From this many values a sum is bound by bandwidth, and a bfloat16 model sends it in bfloat16. */
     CUDA_NARROW_SUM_COUNT = 1 << 18,

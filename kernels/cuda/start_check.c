@@ -13,6 +13,8 @@ static const unsigned FAST_PRODUCTS = VARIANT_BIT(VARIANT_THIN_PRODUCT) |
                                       VARIANT_BIT(VARIANT_QUANTIZED_PRODUCT) | VARIANT_BIT(VARIANT_BLAS) |
                                       VARIANT_BIT(VARIANT_ORDERED_PRODUCT);
 
+static const unsigned OF_PREFILL =
+    VARIANT_BIT(VARIANT_PREFILL_ATTENTION) | VARIANT_BIT(VARIANT_SPLIT_ATTENTION);
 static const unsigned OF_MIXTURES = VARIANT_BIT(VARIANT_EXPERT_PRODUCT) | VARIANT_BIT(VARIANT_FUSION);
 
 struct kernel_check {
@@ -85,28 +87,78 @@ static void run_check(struct cuda_backend *cuda, struct kernel_check check)
     cuda->options.collectives->note_progress();
 }
 
+static void check_paged_attention(struct cuda_backend *cuda, const struct attention_shape *shape)
+{
+    run_check(cuda, (struct kernel_check){"prefill attention", &trial_prefill_attention, shape,
+                                          .suspects = OF_PREFILL});
+    run_check(cuda, (struct kernel_check){"decode attention", &trial_decode_attention, shape,
+                                          .suspects = OF_PREFILL | VARIANT_BIT(VARIANT_DECODE_ATTENTION)});
+}
+
+/* In a team, gathered runs take the kernels of a shard that is alone, with the KV heads of its own queries.
+ */
 static void check_attention(struct cuda_backend *cuda, const struct attention_shape *shape)
 {
-    unsigned of_prefill = VARIANT_BIT(VARIANT_PREFILL_ATTENTION) | VARIANT_BIT(VARIANT_SPLIT_ATTENTION);
+    struct attention_shape alone = *shape;
+    struct head_layout *heads = &alone.heads;
+    alone.team = (struct team){0};
+    heads->kv.first = heads->queries.first / heads->group_size;
+    heads->kv.count =
+        DIVIDE_UP(heads->queries.first + heads->queries.count, heads->group_size) - heads->kv.first;
     run_check(cuda,
-              (struct kernel_check){"RoPE", &trial_rope, shape, VARIANT_BIT(VARIANT_FUSION), of_prefill});
-    run_check(cuda, (struct kernel_check){"prefill attention", &trial_prefill_attention, shape,
-                                          .suspects = of_prefill});
-    run_check(cuda, (struct kernel_check){"decode attention", &trial_decode_attention, shape,
-                                          .suspects = of_prefill | VARIANT_BIT(VARIANT_DECODE_ATTENTION)});
+              (struct kernel_check){"RoPE", &trial_rope, &alone, VARIANT_BIT(VARIANT_FUSION), OF_PREFILL});
+    check_paged_attention(cuda, &alone);
+    alone.team = shape->team;
+    if (team_divides(&shape->team))
+        check_paged_attention(cuda, &alone);
 }
 
 static void check_latent(struct cuda_backend *cuda, const struct latent *latent)
 {
     unsigned of_absorbed = VARIANT_BIT(VARIANT_LATENT_ATTENTION) | VARIANT_BIT(VARIANT_HEAD_PRODUCT) |
                            VARIANT_BIT(VARIANT_SPLIT_ATTENTION);
-    if (latent->shape.heads == 0)
+    struct latent_shape alone = latent->shape;
+    alone.team = (struct team){0};
+    if (alone.heads == 0)
         return;
     run_check(cuda, (struct kernel_check){"latent attention", &trial_latent_short_runs, &latent->shape,
                                           .suspects = of_absorbed});
     if (latent->stretch_tokens > 0)
-        run_check(cuda, (struct kernel_check){"latent attention", &trial_latent_long_runs, &latent->shape,
+        run_check(cuda, (struct kernel_check){"latent attention", &trial_latent_long_runs, &alone,
                                               .suspects = VARIANT_BIT(VARIANT_EXPANDED_LATENTS)});
+}
+
+static void check_sparse(struct cuda_backend *cuda, const struct sparse_shape *shape)
+{
+    run_check(cuda, (struct kernel_check){"caches of entries", &trial_entries, .detail = shape});
+    if (shape->most_selected > 0)
+        run_check(cuda, (struct kernel_check){"the indexer", &trial_selection, shape,
+                                              .suspects = VARIANT_BIT(VARIANT_INDEXER_SCORES)});
+    if (shape->heads > 0 || team_all_heads(&shape->team).count > 0)
+        run_check(cuda, (struct kernel_check){"sparse attention", &trial_sparse_attention, shape,
+                                              .suspects = VARIANT_BIT(VARIANT_SPARSE_ATTENTION) |
+                                                          VARIANT_BIT(VARIANT_SPLIT_ATTENTION)});
+}
+
+/* Whether this is the first call of its kind since the check was run. */
+static bool is_unchecked(struct cuda_backend *cuda, enum late_check kind)
+{
+    bool is_new = cuda->checking && cuda->tuning && !cuda->recording && !cuda->checked_late[kind];
+    cuda->checked_late[kind] |= is_new;
+    return is_new;
+}
+
+void cuda_check_head_product(struct cuda_backend *cuda, const struct head_product *product)
+{
+    if (product->heads > 0 && is_unchecked(cuda, product->to_columns ? LATE_KEY_PRODUCT : LATE_VALUE_PRODUCT))
+        run_check(cuda, (struct kernel_check){"the per-head product", &trial_head_product, product,
+                                              .suspects = VARIANT_BIT(VARIANT_HEAD_PRODUCT)});
+}
+
+void cuda_check_streams(struct cuda_backend *cuda, const struct stream_mixing *mixing)
+{
+    if (!mixing->is_last && is_unchecked(cuda, LATE_STREAMS))
+        run_check(cuda, (struct kernel_check){"hyper-connections", &trial_streams, .detail = mixing});
 }
 
 static void check_recurrence(struct cuda_backend *cuda, const struct recurrence_shape *shape)
@@ -179,7 +231,8 @@ static bool routes_like(const struct mixture *one, const struct mixture *other)
     struct expert_routing a = one->routing;
     struct expert_routing b = other->routing;
     return a.experts == b.experts && a.per_token == b.per_token && a.scoring == b.scoring &&
-           a.groups == b.groups && a.function.form == b.function.form && a.scales_input == b.scales_input;
+           a.groups == b.groups && a.function.form == b.function.form && a.scales_input == b.scales_input &&
+           !a.token_experts == !b.token_experts;
 }
 
 static void check_routing(struct cuda_backend *cuda)
@@ -191,6 +244,7 @@ static void check_routing(struct cuda_backend *cuda)
         struct mixture_example example = {mixture->routing,
                                           mixture->held.count > 0 ? mixture->gate_up.shape.inputs
                                                                   : mixture->router.shape.inputs,
+                                          .gate_limit = mixture->gate_up.shape.gate_limit,
                                           .lacks_experts = mixture->held.count < mixture->routing.experts};
         run_check(cuda, (struct kernel_check){"experts", &trial_routing, &example, .suspects = OF_MIXTURES});
     }
@@ -211,6 +265,8 @@ static void check_kernels(struct cuda_backend *cuda)
     if (options->whole_runs.rows > 0)
         run_check(cuda, (struct kernel_check){"encoder attention", &trial_whole_attention, NULL,
                                               .suspects = VARIANT_BIT(VARIANT_WHOLE_ATTENTION)});
+    for (size_t i = 0; i < cuda->sparses.count; i++)
+        check_sparse(cuda, &cuda->sparses.items[i]->shape);
     for (size_t i = 0; i < cuda->recurrences.count; i++)
         check_recurrence(cuda, &cuda->recurrences.items[i]->shape);
     check_weights(cuda);

@@ -157,6 +157,14 @@ struct expert_slab {
     size_t room;
 };
 
+/* What the start-up check learns of only from a call, and so checks while warming up. */
+enum late_check {
+    LATE_KEY_PRODUCT,
+    LATE_VALUE_PRODUCT,
+    LATE_STREAMS,
+    LATE_CHECK_COUNT,
+};
+
 struct cuda_backend {
     struct backend base;
     struct backend_options options;
@@ -184,6 +192,7 @@ struct cuda_backend {
     /* start_check.c */
     bool is_for_check; /* it runs one small case */
     bool checking;     /* the check is on, so warm-up and recording do their parts of it */
+    bool checked_late[LATE_CHECK_COUNT];
     struct cuda_checks checks;
 
     /* memory.c */

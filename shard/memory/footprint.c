@@ -5,8 +5,11 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/host_backend.h"
 #include "kernels/cuda/latent_scratch.h"
+#include "kernels/cuda/recurrence_scratch.h"
+#include "kernels/cuda/sparse_scratch.h"
 #include "model/entry_pages.h"
 #include "shard/adapters/layout.h"
+#include "shard/layers/block.h"
 #include "shard/load/shapes.h"
 #include "shard/memory/kv_cache.h"
 #include "shard/memory/limits.h"
@@ -40,6 +43,39 @@ static size_t gpu_page_bytes(void *options, const struct head_layout *heads)
     return cuda_page_bytes(options, heads);
 }
 
+/* Blocks of attention with the same heads and team share one `attention_kind`. */
+static bool shares_earlier_kind(const struct stack_spec *stack, const struct block_share *shares,
+                                int32_t index)
+{
+    for (int32_t i = 0; i < index; i++)
+        if (stack->blocks[i].type == BLOCK_ATTENTION && shares[i].team.size == shares[index].team.size &&
+            attention_same_heads(&stack->blocks[i].attention, &stack->blocks[index].attention))
+            return true;
+    return false;
+}
+
+/* What `block_runner.create_shared` takes for the spec at `index`. */
+static uint64_t gpu_block_bytes(const struct backend_options *options, const struct stack_spec *stack,
+                                const struct block_share *shares, int32_t index)
+{
+    const struct block_spec *block = &stack->blocks[index];
+    const struct block_share *share = &shares[index];
+    if (block->type == BLOCK_ATTENTION && team_divides(&share->team) &&
+        !shares_earlier_kind(stack, shares, index))
+        return cuda_team_bytes(options, cuda_attention_team(options, share->heads, &share->team));
+    if (block->type == BLOCK_RECURRENT)
+        return cuda_recurrence_bytes(options, recurrent_shape_of(&block->recurrent, share->groups.count));
+    if (block->type == BLOCK_LATENT) {
+        struct latent_shape shape = latent_shape_of(&block->latent, share);
+        return cuda_latent_bytes(options, &shape);
+    }
+    if (block->type == BLOCK_COMPRESSED || index == stack_find_block(stack, BLOCK_SPARSE)) {
+        struct sparse_shape shape = block_runner_of(block)->sparse_shape(block, share);
+        return cuda_sparse_bytes(options, &shape);
+    }
+    return 0;
+}
+
 /* There may be no GPU to ask, so the CUDA back end states its sizes in a header. */
 static void ask_gpu(const struct model_slice *slice, struct backend_options *options, int32_t shards,
                     int32_t rank, struct footprint *footprint, enum dtype *activation_dtype)
@@ -48,12 +84,10 @@ static void ask_gpu(const struct model_slice *slice, struct backend_options *opt
     footprint->kv_dtype = compute_kv_dtype(&options->compute, cuda_dtype(options));
     footprint->scratch_bytes = cuda_scratch_total(options, shards, rank);
     const struct stack_spec *stack = &slice->config->stack;
-    for (int32_t i = 0; i < stack->block_count; i++) {
-        if (stack->blocks[i].type != BLOCK_LATENT)
-            continue;
-        struct latent_shape shape = latent_shape_of(&stack->blocks[i].latent, &slice->partition.blocks[i]);
-        footprint->scratch_bytes += cuda_latent_bytes(options, &shape);
-    }
+    for (int32_t i = 0; i < stack->block_count; i++)
+        footprint->scratch_bytes += gpu_block_bytes(options, stack, slice->partition.blocks, i);
+    if (stack->streams.count > 0)
+        footprint->scratch_bytes += cuda_stream_sum_bytes(options, stack->streams.count, stack->hidden_size);
     struct page_sizer sizer = {gpu_page_bytes, options};
     footprint->units.page_bytes =
         cache_pools_of(slice->config, &slice->partition, &footprint->groups, sizer, NULL).page_bytes +

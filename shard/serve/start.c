@@ -254,9 +254,6 @@ static bool open_device(struct startup *startup)
     started->report.query_heads = heads.queries.count;
     started->report.kv_heads = heads.kv.count;
     started->model = model_create(started->slice, started->backend);
-    bool is_sparse = layer_entry_caches(&setup->model, 0).items[0].layout.width > 0;
-    if (started->report.on_gpu && (is_sparse || options.team_shards > 1))
-        return FAIL(startup->error, "the CUDA back end has neither sparse attention nor -dcp above 1");
     return check_quantization(startup);
 }
 

@@ -55,3 +55,5 @@ plant_fault(head_product latent_products.cu latent_products.cu
     "head * product.head_lines + product.lines.first" "head * product.head_lines")
 plant_fault(expanded_latents latent_expanded.cu latent_expanded.cu "if (piece.keys.first > 0)" "if (piece.keys.first < 0)")
 plant_fault(rope rope.cu rope.cu "second * cosine + first * sine" "second * cosine - first * sine")
+plant_fault(indexer_scores indexer_scores.cu indexer_scores.cu "weights[i / 4][i % 2]" "weights[i / 4][0]")
+plant_fault(sparse_attention sparse_attention.cu sparse_attention.cu "first_key + key >= count" "first_key + key > count")

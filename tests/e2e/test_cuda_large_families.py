@@ -7,7 +7,7 @@ import pytest
 import cuda_harness
 import golden
 from cuda_harness import events, planted, serve
-from large_families import CONFIGS, SPARSE, write_model
+from large_families import CONFIGS, write_model
 from test_cuda import GRAPH
 from test_cuda_start_check import replaced
 from test_families import FLOAT32
@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
     return functools.cache(lambda name: write_model(tmp_path_factory.mktemp(name), name))
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in SPARSE])
+@pytest.mark.parametrize("name", CONFIGS)
 def test_in_float32(folder, name):
     with serve(folder(name), *LAYOUTS.get(name, ()), *FLOAT32, *FEW_ROWS, capability=9) as server:
         golden.assert_matches_in_float32(server, name, LONGEST)

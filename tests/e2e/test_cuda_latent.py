@@ -52,7 +52,7 @@ def expected(model):
 
 
 def test_two_shards_with_graphs_and_the_start_check(model, expected):
-    with serve(model, "-tp", 2, "-dcp", 1, *FLOAT16, *FEW_ROWS, start_check=1, capability=9) as server:
+    with serve(model, "-tp", 2, "-dcp", 2, *FLOAT16, *FEW_ROWS, start_check=1, capability=9) as server:
         assert replaced(server) == []
         assert best_logprobs(server, SHORT) == expected
         assert GRAPH in events(server.log)
