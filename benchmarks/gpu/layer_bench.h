@@ -1,5 +1,5 @@
 /* Shared by layer_times.c, which times and checks the operations of hybrid and sparse models, and
- * layer_work.c, which makes their inputs and calls them. */
+ * layer_work.c and sparse_work.c, which make their inputs and call them. */
 #pragma once
 
 #include "benchmarks/gpu/kernel_bench.h"
@@ -18,11 +18,16 @@ struct layer_work {
      * other. */
     int32_t checked_rows;
     bool builds_up;
+    bool is_exact; /* its results are whole numbers */
+    /* NULL, or makes the results from what `enqueue` has left in a cache. It is not timed. */
+    void (*read_back)(const struct layer_side *side, const struct batch *batch, int32_t layer);
 };
 
 extern const struct layer_work work_recurrence, work_mixture, work_attention, work_latent,
     work_whole_attention, work_gate_rows, work_normalize_rows, work_add_supplied, work_across_heads,
     work_scale_queries, work_rotate_heads, work_copy;
+extern const struct layer_work work_selection, work_sparse_attention, work_compression, work_change_heads,
+    work_head_product, work_streams;
 
 /* `runs` sequences, each with `rows` new tokens that end at `context`. */
 struct layer_step {
@@ -37,6 +42,8 @@ struct layer_case {
     struct recurrence_shape recurrence;
     struct attention_shape attention;
     struct latent_shape latent_attention;
+    struct sparse_shape sparse;
+    struct head_product product;   /* without its weight */
     struct expert_routing routing; /* its vectors only show which it has */
     int32_t held_experts;
     int32_t hidden;
@@ -73,7 +80,29 @@ struct layer_side {
     struct kv_pool *pool;
     struct latent *latent;
     struct latent_layer latent_layer;
+    struct sparse *sparse;
+    struct sparse_layer sparse_layer; /* its caches have those of all `layers` one after another */
+    struct compressor compressor;
+    struct stream_mixing mixing;
 };
+
+/* layer_inputs.c */
+
+void *layer_allocated(void *pointer);
+/* Eighths from -1 to 1, times `scale`, which every type holds exactly. The caller frees them. */
+void *layer_seeded(uint64_t key, size_t first, size_t period, size_t count, enum dtype dtype, float scale);
+void *layer_rows_from(struct layer_side *side, int32_t first_row, size_t rows, size_t width, enum dtype dtype,
+                      float scale);
+int32_t layer_step_rows(const struct layer_side *side);
+void *layer_matrix(struct layer_side *side, int32_t width, enum dtype dtype);
+void *layer_activations(struct layer_side *side, int32_t width);
+float *layer_vector(struct layer_side *side, int64_t count, float scale);
+void layer_make_output(struct layer_side *side, int32_t width, enum dtype dtype);
+int32_t layer_copies_for(const struct layer_side *side, double bytes);
+void layer_make_weights(struct layer_side *side, struct weight_shape shape, int32_t count,
+                        struct weight **weights);
+
+/* layer_times.c */
 
 /* Runs one step and waits for it. Run i has state slot i, and the pages from `first_page` on. */
 void layer_run_step(const struct layer_side *side, struct layer_step step, int32_t first_page,

@@ -22,6 +22,8 @@ static const struct layer_step mixture_steps[] = {{1, 1, 1}, {64, 1, 1}, {1, 409
 static const struct layer_step attention_steps[] = {{1, 1, 4096}, {64, 1, 4096}, {1, 4096, 4096}, {0}};
 static const struct layer_step latent_steps[] = {{1, 1, 4096},   {64, 1, 4096},   {1, 128, 4096},
                                                  {1, 256, 4096}, {1, 4096, 4096}, {0}};
+static const struct layer_step sparse_steps[] = {{1, 1, 4096},   {1, 1, 65536},    {64, 1, 4096},
+                                                 {64, 1, 32768}, {1, 4096, 32768}, {0}};
 static const struct layer_step image_steps[] = {
     {4, 2 * INPUT_PERIOD, 2 * INPUT_PERIOD}, {1, 32 * INPUT_PERIOD, 32 * INPUT_PERIOD}, {0}};
 static const struct layer_step row_steps[] = {{1, 8192, 8192}, {0}};
@@ -30,6 +32,7 @@ static const float PRESENT[1];
 
 #define HEADS(queries, kv, size, shortfall) \
     .attention.heads = {{0, queries}, {0, kv}, (queries) / (kv), size, shortfall}
+#define V3_2 .sparse = {16, 576, 512, 0, 1, 2048, 64, .index_size = 128}
 #define LATENT_HEADS(heads) .latent_attention = {heads, 0, 512, 64, 128, 128, true}
 
 static const struct layer_case cases[] = {
@@ -57,6 +60,20 @@ static const struct layer_case cases[] = {
     {"latent attention, 16 heads", &work_latent, latent_steps, LATENT_HEADS(16)},
     {"latent attention, 16 heads in FP8", &work_latent, attention_steps, LATENT_HEADS(16), .fp8_kv = true},
     {"latent attention, 64 heads", &work_latent, attention_steps, LATENT_HEADS(64)},
+    {"the indexer of DeepSeek-V3.2", &work_selection, sparse_steps, V3_2},
+    {"the indexer of DeepSeek-V3.2 in FP8", &work_selection, attention_steps, V3_2, .fp8_kv = true},
+    {"sparse attention of DeepSeek-V3.2, 16 heads", &work_sparse_attention, sparse_steps, V3_2},
+    {"sparse attention of DeepSeek-V3.2 in FP8", &work_sparse_attention, attention_steps, V3_2,
+     .fp8_kv = true},
+    {"compressed attention of DeepSeek-V4, 32 heads", &work_sparse_attention, attention_steps,
+     .sparse = {32, 512, 512, 128, 4, .most_selected = 512}},
+    {"compression of four tokens", &work_compression, row_steps, .sparse = {1, 512, 512, .period = 4}},
+    {"norms and RoPE of 16 heads of 512", &work_change_heads, row_steps, .sparse = {16, .size = 512}},
+    {"GLM-5's products by head, into the latent vector", &work_head_product, mixture_steps,
+     .product = {NULL, 8, 448, {0, 192}, 512, true}},
+    {"GLM-5's products by head, out of it", &work_head_product, mixture_steps,
+     .product = {NULL, 8, 448, {192, 256}, 512, false}},
+    {"hyper-connections", &work_streams, mixture_steps, .hidden = 4096},
     {"a tower's attention, 64", &work_whole_attention, image_steps, HEADS(16, 16, 64, 0)},
     {"a tower's attention, 72", &work_whole_attention, image_steps, HEADS(16, 16, 72, 0)},
     {"a tower's RoPE", &work_rotate_heads, row_steps, HEADS(16, 16, 72, 0)},
@@ -75,6 +92,9 @@ static struct layer_case shrunk(struct layer_case tried)
     heads->kv.count = MIN(heads->kv.count, 1);
     heads->queries.count = heads->group_size = MIN(heads->group_size, 2);
     tried.latent_attention.heads = MIN(tried.latent_attention.heads, 2);
+    tried.sparse.heads = MIN(tried.sparse.heads, 2);
+    tried.sparse.most_selected = MIN(tried.sparse.most_selected, 4);
+    tried.product.heads = MIN(tried.product.heads, 1);
     tried.recurrence.groups = MIN(tried.recurrence.groups, 1);
     tried.recurrence.group_heads = MIN(tried.recurrence.group_heads, 2);
     tried.held_experts = tried.held_experts * 16 / MAX(tried.routing.experts, 1);
@@ -123,6 +143,8 @@ static void call_for_check(void *context, const struct batch *batch)
     const struct layer_side *side = context;
     for (int32_t i = 0; i < side->checked_calls; i++)
         side->tried.work->enqueue(side, batch, 0);
+    if (side->tried.work->read_back)
+        side->tried.work->read_back(side, batch, 0);
 }
 
 static void call_repeatedly(void *context, const struct batch *batch)
@@ -176,7 +198,8 @@ static float *start_side(struct layer_side *side, const struct cuda_plugin *plug
     return results;
 }
 
-static void require_right(const char *name, const float *found, const float *expected, size_t count)
+static void require_right(const struct layer_case *tried, const float *found, const float *expected,
+                          size_t count)
 {
     double errors = 0;
     double squares = 0;
@@ -186,8 +209,8 @@ static void require_right(const char *name, const float *found, const float *exp
     }
     char message[200];
     snprintf(message, sizeof message, "%s is wrong: it differs from the scalar reference by %.2g of its norm",
-             name, sqrt(errors / squares));
-    require(sqrt(errors) <= TOLERANCE * sqrt(squares), message);
+             tried->name, sqrt(errors / squares));
+    require(sqrt(errors) <= (tried->work->is_exact ? 0 : TOLERANCE) * sqrt(squares), message);
 }
 
 /* Seconds for one call: the best of three steps. The step that was checked has loaded the kernels. */
@@ -220,7 +243,7 @@ static void report(const struct cuda_plugin *plugin, struct layer_side gpu)
         gpu.tried, {1, rows, step.context - after}, .is_reference = true, .first_row = checked.first};
     float *found = start_side(&gpu, plugin, &alone, checked);
     float *expected = start_side(&reference, plugin, &alone, (struct range){0, rows});
-    require_right(gpu.tried.name, found, expected, (size_t)rows * (size_t)gpu.out_width);
+    require_right(&gpu.tried, found, expected, (size_t)rows * (size_t)gpu.out_width);
     free(found), free(expected);
     reference.backend->ops->destroy(reference.backend);
 

@@ -6,72 +6,6 @@
 #include "base/memory.h"
 #include "benchmarks/gpu/layer_bench.h"
 
-enum {
-    BEYOND_L2 = 256 << 20, /* bytes */
-    DISTINCT_EXPERTS = 3,
-};
-
-static void *allocated(void *pointer)
-{
-    require(pointer, "the device has too little free memory");
-    return pointer;
-}
-
-/* Eighths from -1 to 1, times `scale`, which every type holds exactly. The caller frees them. */
-static void *seeded(uint64_t key, size_t first, size_t period, size_t count, enum dtype dtype, float scale)
-{
-    void *host = memory_new(count, dtype_size(dtype));
-    for (size_t i = 0; i < count; i++)
-        dtype_store(host, dtype, i, ((float)(random_at(key, (first + i) % period) % 17) - 8) / 8 * scale);
-    return host;
-}
-
-static void *rows_from(struct layer_side *side, int32_t first_row, size_t rows, size_t width,
-                       enum dtype dtype, float scale)
-{
-    struct backend *backend = side->backend;
-    size_t row_bytes = width * dtype_size(dtype);
-    size_t piece = MIN(rows, INPUT_PERIOD);
-    char *device = allocated(backend->ops->allocate(backend, rows * row_bytes));
-    void *host = seeded(++side->arrays, first_row * width, INPUT_PERIOD * width, piece * width, dtype, scale);
-    for (size_t done = 0; done < rows; done += piece)
-        backend->ops->upload(backend, device + done * row_bytes, host, MIN(rows - done, piece) * row_bytes);
-    free(host);
-    return device;
-}
-
-static int32_t step_rows(const struct layer_side *side)
-{
-    return side->step.runs * side->step.rows;
-}
-
-static void *step_matrix(struct layer_side *side, int32_t width, enum dtype dtype)
-{
-    return rows_from(side, side->first_row, (size_t)step_rows(side), (size_t)width, dtype, 1);
-}
-
-static void *activations(struct layer_side *side, int32_t width)
-{
-    return step_matrix(side, width, side->backend->activation_dtype);
-}
-
-static float *vector(struct layer_side *side, int64_t count, float scale)
-{
-    return rows_from(side, 0, 1, (size_t)count, DTYPE_FLOAT32, scale);
-}
-
-static void make_output(struct layer_side *side, int32_t width, enum dtype dtype)
-{
-    side->out = step_matrix(side, width, dtype);
-    side->out_width = width;
-    side->out_dtype = dtype;
-}
-
-static int32_t layers_for(const struct layer_side *side, double bytes)
-{
-    return side->is_reference ? 1 : (int32_t)fmin(ceil(BEYOND_L2 / bytes), side->repeats);
-}
-
 /* Recurrent layers. A decoding step is checked after several calls, since the first meets only zeros. */
 
 static void prepare_recurrence(struct layer_side *side)
@@ -82,25 +16,25 @@ static void prepare_recurrence(struct layer_side *side)
     int32_t width = heads * shape->value_size;
     size_t floats = recurrence_state_floats(shape);
     double state_bytes = (double)side->step.runs * (double)floats * sizeof(float);
-    side->recurrence = allocated(side->backend->ops->recurrence_create(side->backend, *shape));
+    side->recurrence = layer_allocated(side->backend->ops->recurrence_create(side->backend, *shape));
     side->weights = (struct recurrence_weights){.epsilon = 1e-6F, .most_step = 0.125F};
-    side->weights.taps = vector(side, (int64_t)shape->taps * channels, 1);
-    side->weights.log_decays = vector(side, heads, 2);
-    side->weights.step_biases = side->weights.skips = vector(side, heads, 1);
-    side->weights.norm_scale = vector(side, width, 1);
-    side->in = activations(side, channels);
-    side->other = activations(side, width);
-    side->floats = step_matrix(side, recurrence_rates(shape), DTYPE_FLOAT32);
-    make_output(side, width, side->backend->activation_dtype);
-    side->layers = layers_for(side, state_bytes);
+    side->weights.taps = layer_vector(side, (int64_t)shape->taps * channels, 1);
+    side->weights.log_decays = layer_vector(side, heads, 2);
+    side->weights.step_biases = side->weights.skips = layer_vector(side, heads, 1);
+    side->weights.norm_scale = layer_vector(side, width, 1);
+    side->in = layer_activations(side, channels);
+    side->other = layer_activations(side, width);
+    side->floats = layer_matrix(side, recurrence_rates(shape), DTYPE_FLOAT32);
+    layer_make_output(side, width, side->backend->activation_dtype);
+    side->layers = layer_copies_for(side, state_bytes);
     side->states = (struct state_array){
-        rows_from(side, 0, (size_t)side->step.runs * side->layers * floats / RECURRENCE_ALIGNMENT,
-                  RECURRENCE_ALIGNMENT, DTYPE_FLOAT32, 0),
+        layer_rows_from(side, 0, (size_t)side->step.runs * side->layers * floats / RECURRENCE_ALIGNMENT,
+                        RECURRENCE_ALIGNMENT, DTYPE_FLOAT32, 0),
         floats * side->layers};
     side->checked_calls = side->step.rows == 1 ? shape->taps : 1;
-    side->bytes = 2 * state_bytes + 2.0 * step_rows(side) * (channels + 2 * width);
+    side->bytes = 2 * state_bytes + 2.0 * layer_step_rows(side) * (channels + 2 * width);
     side->operations =
-        (shape->rule == RECURRENCE_DELTA ? 6.0 : 4.0) * step_rows(side) * width * shape->key_size;
+        (shape->rule == RECURRENCE_DELTA ? 6.0 : 4.0) * layer_step_rows(side) * width * shape->key_size;
 }
 
 static void recur(const struct layer_side *side, const struct batch *batch, int32_t layer)
@@ -113,25 +47,7 @@ static void recur(const struct layer_side *side, const struct batch *batch, int3
 
 const struct layer_work work_recurrence = {prepare_recurrence, recur, INPUT_PERIOD, .builds_up = true};
 
-/* Mixtures. A few distinct experts repeat; only on the GPU does each have memory of its own. */
-
-static void make_weights(struct layer_side *side, struct weight_shape shape, int32_t count,
-                         struct weight **weights)
-{
-    const struct ops *ops = side->backend->ops;
-    size_t values = (size_t)shape.outputs * (size_t)shape.inputs;
-    for (int32_t first = 0; first < MIN(count, DISTINCT_EXPERTS); first++) {
-        void *host = seeded(++side->arrays, 0, values, values, DTYPE_BFLOAT16, 0x1p-4F);
-        for (int32_t i = first; i < count; i += DISTINCT_EXPERTS) {
-            bool repeats = side->is_reference && i > first;
-            weights[i] = repeats ? weights[first] : allocated(ops->weight_create(side->backend, shape));
-            if (!repeats)
-                ops->weight_write(side->backend, weights[i], (struct range){0, shape.outputs}, host,
-                                  DTYPE_BFLOAT16);
-        }
-        free(host);
-    }
-}
+/* Mixtures */
 
 static void prepare_mixture(struct layer_side *side)
 {
@@ -139,31 +55,32 @@ static void prepare_mixture(struct layer_side *side)
     struct expert_routing routing = tried->routing;
     int32_t held = tried->held_experts;
     int64_t count = routing.experts;
-    routing.rank_biases = routing.rank_biases ? vector(side, count, 0x1p-4F) : NULL;
-    routing.up_biases = routing.up_biases ? vector(side, 2 * count * routing.width, 1) : NULL;
-    routing.down_biases = routing.down_biases ? vector(side, count * tried->latent, 1) : NULL;
+    routing.rank_biases = routing.rank_biases ? layer_vector(side, count, 0x1p-4F) : NULL;
+    routing.up_biases = routing.up_biases ? layer_vector(side, 2 * count * routing.width, 1) : NULL;
+    routing.down_biases = routing.down_biases ? layer_vector(side, count * tried->latent, 1) : NULL;
     struct weight_shape up = {(routing.function.form == EXPERT_PLAIN ? 1 : 2) * routing.width, tried->latent,
                               .gated = routing.function.form == EXPERT_GATED, .experts = held};
     struct weight **weights = memory_new(2 * (size_t)held, sizeof *weights);
     struct weight *router = NULL;
-    make_weights(side, (struct weight_shape){routing.experts, .inputs = tried->hidden}, 1, &router);
-    make_weights(side, up, held, weights);
-    make_weights(side, (struct weight_shape){tried->latent, routing.width, .experts = held}, held,
-                 weights + held);
+    layer_make_weights(side, (struct weight_shape){routing.experts, .inputs = tried->hidden}, 1, &router);
+    layer_make_weights(side, up, held, weights);
+    layer_make_weights(side, (struct weight_shape){tried->latent, routing.width, .experts = held}, held,
+                       weights + held);
     struct expert *experts = memory_new((size_t)count, sizeof *experts);
     for (int32_t i = 0; i < held; i++)
         experts[i] = (struct expert){weights[i], weights[held + i]};
-    side->mixture = allocated(side->backend->ops->mixture_create(side->backend, routing, router, experts));
+    side->mixture =
+        layer_allocated(side->backend->ops->mixture_create(side->backend, routing, router, experts));
     free(experts), free(weights);
-    side->in = activations(side, tried->hidden);
-    side->other = activations(side, tried->latent);
-    make_output(side, tried->latent, DTYPE_FLOAT32);
+    side->in = layer_activations(side, tried->hidden);
+    side->other = layer_activations(side, tried->latent);
+    layer_make_output(side, tried->latent, DTYPE_FLOAT32);
 
     /* As if every expert were as likely. */
     double chance = (double)routing.per_token / routing.experts;
     double values = (double)(up.outputs + routing.width) * tried->latent;
-    side->bytes = 2 * values * held * (1 - pow(1 - chance, MIN(step_rows(side), INPUT_PERIOD)));
-    side->operations = 2 * values * held * chance * step_rows(side);
+    side->bytes = 2 * values * held * (1 - pow(1 - chance, MIN(layer_step_rows(side), INPUT_PERIOD)));
+    side->operations = 2 * values * held * chance * layer_step_rows(side);
 }
 
 static void mix(const struct layer_side *side, const struct batch *batch, int32_t layer)
@@ -199,19 +116,19 @@ static void prepare_attention(struct layer_side *side)
     shape.unrotated = heads->head_size;
     side->bytes = step.runs * (double)ops->kv_page_bytes(side->backend, heads) / KV_PAGE_TOKENS *
                       fmin(seen + step.rows - 1, step.context) +
-                  2 * sizes * step_rows(side) * heads->queries.count;
-    side->operations = 2 * sizes * step_rows(side) * heads->queries.count * seen;
-    side->layers = layers_for(side, side->bytes * step.context / seen);
-    side->kind = allocated(ops->attention_kind_create(side->backend, shape));
-    side->pool = allocated(ops->kv_pool_create(side->backend, heads, side->layers, step.runs * pages));
-    side->scales = shape.has_sinks ? vector(side, heads->queries.count, 4) : NULL;
-    side->other = rows_from(side, 0, (size_t)step.context, (size_t)qkv_width(heads),
-                            side->backend->activation_dtype, 1);
+                  2 * sizes * layer_step_rows(side) * heads->queries.count;
+    side->operations = 2 * sizes * layer_step_rows(side) * heads->queries.count * seen;
+    side->layers = layer_copies_for(side, side->bytes * step.context / seen);
+    side->kind = layer_allocated(ops->attention_kind_create(side->backend, shape));
+    side->pool = layer_allocated(ops->kv_pool_create(side->backend, heads, side->layers, step.runs * pages));
+    side->scales = shape.has_sinks ? layer_vector(side, heads->queries.count, 4) : NULL;
+    side->other = layer_rows_from(side, 0, (size_t)step.context, (size_t)qkv_width(heads),
+                                  side->backend->activation_dtype, 1);
     for (int32_t run = 0; run < step.runs; run++)
         layer_run_step(side, (struct layer_step){1, step.context, step.context}, run * pages, store_context,
                        side);
-    side->in = activations(side, qkv_width(heads));
-    make_output(side, heads->queries.count * head_value_size(heads), side->backend->activation_dtype);
+    side->in = layer_activations(side, qkv_width(heads));
+    layer_make_output(side, heads->queries.count * head_value_size(heads), side->backend->activation_dtype);
 }
 
 static float sharp_scale(const struct layer_side *side)
@@ -231,10 +148,10 @@ const struct layer_work work_attention = {prepare_attention, attend, .checked_ro
 static void prepare_whole_attention(struct layer_side *side)
 {
     const struct head_layout *heads = &side->tried.attention.heads;
-    side->in = activations(side, qkv_width(heads));
-    make_output(side, heads->queries.count * heads->head_size, side->backend->activation_dtype);
-    side->bytes = 8.0 * step_rows(side) * side->out_width;
-    side->operations = 4.0 * step_rows(side) * side->step.rows * side->out_width;
+    side->in = layer_activations(side, qkv_width(heads));
+    layer_make_output(side, heads->queries.count * heads->head_size, side->backend->activation_dtype);
+    side->bytes = 8.0 * layer_step_rows(side) * side->out_width;
+    side->operations = 4.0 * layer_step_rows(side) * side->step.rows * side->out_width;
 }
 
 static void attend_to_whole_runs(const struct layer_side *side, const struct batch *batch, int32_t layer)
@@ -269,30 +186,33 @@ static void prepare_latent(struct layer_side *side)
     enum dtype dtype = side->backend->activation_dtype;
     int32_t pages = DIVIDE_UP(step.context, KV_PAGE_TOKENS);
     int32_t query_size = shape->unrotated + shape->rotated;
-    double elements = (double)step_rows(side) * shape->heads * (query_size + shape->value_size);
+    double elements = (double)layer_step_rows(side) * shape->heads * (query_size + shape->value_size);
     side->bytes = (double)ops->kv_page_bytes(side->backend, &heads) * step.runs * pages + 2 * elements;
     side->operations = 2 * elements * (step.context - (step.rows - 1) / 2.0);
-    side->layers = layers_for(side, side->bytes);
+    side->layers = layer_copies_for(side, side->bytes);
 
     struct weight *expansion = NULL;
-    make_weights(side,
-                 (struct weight_shape){shape->heads * (shape->unrotated + shape->value_size), shape->rank,
-                                       .read_by_heads = true},
-                 1, &expansion);
-    side->latent = allocated(ops->latent_create(side->backend, *shape));
+    layer_make_weights(side,
+                       (struct weight_shape){shape->heads * (shape->unrotated + shape->value_size),
+                                             shape->rank, .read_by_heads = true},
+                       1, &expansion);
+    side->latent = layer_allocated(ops->latent_create(side->backend, *shape));
     *layer = (struct latent_layer){
         .epsilon = 1e-6F, .score_scale = 6 / sqrtf((float)query_size), .expansion = expansion};
-    layer->pool = allocated(ops->kv_pool_create(side->backend, &heads, side->layers, step.runs * pages));
-    layer->latent_scale = vector(side, shape->rank, 1);
-    layer->rotations = rows_from(side, 0, (size_t)step.context, (size_t)shape->rotated, DTYPE_FLOAT32, 1);
-    side->other = rows_from(side, 0, (size_t)step.context, (size_t)latent_compressed_width(shape), dtype, 1);
+    layer->pool =
+        layer_allocated(ops->kv_pool_create(side->backend, &heads, side->layers, step.runs * pages));
+    layer->latent_scale = layer_vector(side, shape->rank, 1);
+    layer->rotations =
+        layer_rows_from(side, 0, (size_t)step.context, (size_t)shape->rotated, DTYPE_FLOAT32, 1);
+    side->other =
+        layer_rows_from(side, 0, (size_t)step.context, (size_t)latent_compressed_width(shape), dtype, 1);
     /* Storing may spoil that matrix, but neither the GPU nor the reference does. */
     for (int32_t run = 0; run < step.runs; run++)
         layer_run_step(side, (struct layer_step){1, step.context, step.context}, run * pages, store_latents,
                        side);
-    layer->rotations = step_matrix(side, shape->rotated, DTYPE_FLOAT32);
-    side->in = activations(side, shape->heads * query_size);
-    make_output(side, shape->heads * shape->value_size, dtype);
+    layer->rotations = layer_matrix(side, shape->rotated, DTYPE_FLOAT32);
+    side->in = layer_activations(side, shape->heads * query_size);
+    layer_make_output(side, shape->heads * shape->value_size, dtype);
 }
 
 static void attend_to_latents(const struct layer_side *side, const struct batch *batch, int32_t layer)
@@ -309,11 +229,11 @@ const struct layer_work work_latent = {prepare_latent, attend_to_latents, .check
 static void prepare_rows_of(struct layer_side *side, enum dtype dtype, double element_bytes)
 {
     int32_t width = side->tried.hidden;
-    side->in = rows_from(side, side->tried.work == &work_add_supplied ? 0 : side->first_row,
-                         (size_t)side->step.context, (size_t)width, dtype, 1);
-    side->scales = vector(side, width, 1);
-    make_output(side, width, dtype);
-    side->bytes = 3 * element_bytes * step_rows(side) * width;
+    side->in = layer_rows_from(side, side->tried.work == &work_add_supplied ? 0 : side->first_row,
+                               (size_t)side->step.context, (size_t)width, dtype, 1);
+    side->scales = layer_vector(side, width, 1);
+    layer_make_output(side, width, dtype);
+    side->bytes = 3 * element_bytes * layer_step_rows(side) * width;
 }
 
 static void prepare_activations(struct layer_side *side)
@@ -348,9 +268,9 @@ static void add_supplied(const struct layer_side *side, const struct batch *batc
 
 static void prepare_copy(struct layer_side *side)
 {
-    side->in = step_matrix(side, side->tried.hidden, DTYPE_FLOAT32);
-    make_output(side, side->tried.hidden, DTYPE_FLOAT32);
-    side->bytes = 2.0 * sizeof(float) * step_rows(side) * side->out_width;
+    side->in = layer_matrix(side, side->tried.hidden, DTYPE_FLOAT32);
+    layer_make_output(side, side->tried.hidden, DTYPE_FLOAT32);
+    side->bytes = 2.0 * sizeof(float) * layer_step_rows(side) * side->out_width;
 }
 
 static void copy_rows(const struct layer_side *side, const struct batch *batch, int32_t layer)
@@ -371,10 +291,10 @@ static void prepare_heads(struct layer_side *side)
 {
     const struct head_layout *heads = &side->tried.attention.heads;
     int32_t changed = heads->queries.count + (side->tried.work == &work_scale_queries ? 0 : heads->kv.count);
-    side->scales = vector(side, (int64_t)heads->queries.count * heads->head_size, 1);
-    side->floats = step_matrix(side, MAX(heads->head_size, 2 * heads->queries.count), DTYPE_FLOAT32);
-    make_output(side, qkv_width(heads), side->backend->activation_dtype);
-    side->bytes = 4.0 * step_rows(side) * changed * heads->head_size;
+    side->scales = layer_vector(side, (int64_t)heads->queries.count * heads->head_size, 1);
+    side->floats = layer_matrix(side, MAX(heads->head_size, 2 * heads->queries.count), DTYPE_FLOAT32);
+    layer_make_output(side, qkv_width(heads), side->backend->activation_dtype);
+    side->bytes = 4.0 * layer_step_rows(side) * changed * heads->head_size;
 }
 
 static void normalize_across_heads(const struct layer_side *side, const struct batch *batch, int32_t layer)

@@ -135,7 +135,7 @@ static __global__ void __launch_bounds__(SCORE_WARPS *WARP, 1) indexer_scores_ke
 }
 
 /* For float32 and for any other shape. A thread takes one entry at a time. */
-static __global__ void __launch_bounds__(2 * WARP) plain_indexer_scores_kernel(scoring_launch launched)
+static __global__ void __launch_bounds__(2 * WARP, 1) plain_indexer_scores_kernel(scoring_launch launched)
 {
     await_earlier_kernels();
     const indexer_arguments &call = launched.call;

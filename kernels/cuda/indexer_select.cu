@@ -128,7 +128,7 @@ DEVICE rank_t *candidates_of(const indexer_arguments &call, int member)
     return call.candidates + ((int64_t)member * call.rows.count + blockIdx.x) * call.candidate_count;
 }
 
-static __global__ void __launch_bounds__(MAX_THREADS) select_ranks_kernel(indexer_arguments call)
+static __global__ void __launch_bounds__(MAX_THREADS, 1) select_ranks_kernel(indexer_arguments call)
 {
     await_earlier_kernels();
     int64_t row = call.rows.first + (int)blockIdx.x;
@@ -169,7 +169,7 @@ DEVICE int count_below(const uint32_t *ascending, int count, uint32_t value)
 }
 
 /* What is taken from one member is in ascending order. So an entry's place is found by a search in each. */
-static __global__ void __launch_bounds__(MAX_THREADS) select_candidates_kernel(indexer_arguments call)
+static __global__ void __launch_bounds__(MAX_THREADS, 1) select_candidates_kernel(indexer_arguments call)
 {
     await_earlier_kernels();
     auto &shared = *(selection_shared *)shared_memory();

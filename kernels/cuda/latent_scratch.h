@@ -62,13 +62,14 @@ static inline struct team_shape cuda_latent_team(const struct backend_options *o
     struct head_layout cached = latent_cached_heads(shape);
     int32_t members = shape->team.size;
     int32_t tokens = cuda_stretch_tokens(options, shape);
+    int32_t pieces = MIN(options->max_rows / CUDA_LEAST_EXPANDED_ROWS, (int32_t)STRETCH_PIECES);
     struct team_shape team = {
         shape->team,
         shape->rank + shape->rotated,
         shape->rank,
         team_all_heads(&shape->team).count * (shape->rank + shape->unrotated + shape->rotated),
         cuda_page_bytes(options, &cached),
-        tokens > 0 ? members * (tokens / (members * KV_PAGE_TOKENS) + 2 * STRETCH_PIECES) : 0};
+        tokens > 0 ? members * (tokens / (members * KV_PAGE_TOKENS) + 2 * pieces + 1) : 0};
     return team;
 }
 

@@ -92,7 +92,7 @@ static int32_t rows_that_fit(const struct cuda_backend *cuda, const struct spars
                              enum sparse_buffer buffer, size_t row_bytes)
 {
     return (int32_t)MIN(cuda_sparse_buffer_bytes(&cuda->options, &sparse->shape, buffer) / row_bytes,
-                        (size_t)cuda->options.max_rows);
+                        (size_t)SPARSE_MOST_RANKED_ROWS);
 }
 
 static void select_in_rows(struct cuda_backend *cuda, const struct indexer_arguments *call)

@@ -16,6 +16,7 @@ enum {
 enum {
     SPARSE_TILE_HEADS = 32, /* the most that a block takes */
     SPARSE_MOST_SPLIT_BLOCKS = 288,
+    SPARSE_MOST_RANKED_ROWS = 1024, /* at once */
     SPARSE_MOST_RANK_BYTES = 128 << 20,
     SPARSE_MOST_CANDIDATE_BYTES = 32 << 20,
     SPARSE_RANK_MULTIPLE = 4, /* of a row of ranks or candidates */
@@ -51,10 +52,11 @@ static inline int32_t sparse_rank_stride(const struct sparse_shape *shape, int32
     return ROUND_UP(MAX(ranked, shape->most_selected), SPARSE_RANK_MULTIPLE);
 }
 
-/* For one row at least, and for a whole step at most. */
+/* For one row at least. */
 static inline size_t cuda_bytes_of_rows(const struct backend_options *options, size_t row_bytes, size_t limit)
 {
-    return MIN(MAX(limit, row_bytes), row_bytes * (size_t)options->max_rows);
+    return MIN(MAX(limit, row_bytes),
+               row_bytes * (size_t)MIN(options->max_rows, (int32_t)SPARSE_MOST_RANKED_ROWS));
 }
 
 static inline size_t cuda_sparse_buffer_bytes(const struct backend_options *options,

@@ -121,7 +121,7 @@ DEVICE void find_weights(const stream_mixing &mixing, LogitOf logit_of, float *w
     int to = lane_index() % MAX_STREAMS;
     int from[2] = {lane_index() / MAX_STREAMS, lane_index() / MAX_STREAMS + MAX_STREAMS / 2};
     bool exists[2] = {from[0] < count && to < count, from[1] < count && to < count};
-    float carry[2];
+    float carry[2] = {};
     auto divide = [&](int i, float divisor) { carry[i] = exists[i] ? carry[i] / divisor : 0; };
     UNROLL
     for (int i = 0; i < 2; i++) {

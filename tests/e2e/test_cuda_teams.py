@@ -2,14 +2,15 @@
 
 import functools
 import itertools
-import json
+import re
 
 import pytest
 
 import cuda_harness
 import golden
+import tiny_models
 from cuda_harness import events, planted, serve
-from large_families import SPARSE, write_model
+from large_families import CONFIGS, SPARSE, latent_sizes, published_tensors, random_tensor, write_model
 from test_cuda import GRAPH
 from test_cuda_large_families import CACHED, FEW_ROWS, FLOAT16
 from test_cuda_latent import FP8_CACHE, SHORT, best_logprobs, on_the_cpu
@@ -73,30 +74,39 @@ def test_deterministic_bits_in_any_batch_and_from_the_prefix_cache(folder, name)
         assert server.cached_tokens() >= 32
 
 
-# The published sizes of a head, with no choice that rounding to 16 bits could turn: GLM's only layer is dense,
-# V4's experts are chosen by token, and the indexers select all but the last few tokens' entries.
-INDEXER = {"index_head_dim": 128, "index_n_heads": 4}
+# The published sizes of a head, in the first layers. Rounding to 16 bits can send no token to another expert
+# there, and the indexers leave out only a few entries. Each has a config, and the sizes that take the place
+# of others in the tensors whose names have some text.
 REAL_HEADS = {
-    "glm-5": INDEXER
-    | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 192, "qk_head_dim": 256, "v_head_dim": 256}
-    | {"num_hidden_layers": 1, "indexer_types": ["full"], "mlp_layer_types": ["dense"], "index_topk": 64},
-    "deepseek-v4": INDEXER
-    | {"head_dim": 512, "qk_rope_head_dim": 64, "num_hidden_layers": 2, "compress_ratios": [4, 128, 0], "index_topk": 15},
+    "glm-5": (
+        latent_sizes(40, 512, 192, 64, 256) | {
+            "num_hidden_layers": 1, "indexer_types": ["full"], "mlp_layer_types": ["dense"],
+            "index_head_dim": 128, "index_topk": 62,
+        },
+        {"kv_": {32: 512, 40: 576, 280: 2240}, "_proj": {160: 1280}, "indexer": {16: 128, 512: 4096}},
+    ),
+    "deepseek-v4": (
+        {"num_hidden_layers": 2, "head_dim": 512, "index_head_dim": 128, "index_topk": 15},
+        {"attn.": {40: 512, 80: 1024, 120: 1536, 240: 3072}, "indexer": {16: 128, 32: 256, 384: 3072}},
+    ),
 }  # fmt: skip
+
+
+def with_real_heads(folder, model):
+    changes, larger = REAL_HEADS[model]
+    tensors = {}
+    for name, values in published_tensors(model).items():
+        layer = re.search(r"layers\.(\d+)", name)
+        if layer and int(layer[1]) >= changes["num_hidden_layers"]:
+            continue
+        sizes = {old: new for text, pairs in larger.items() if text in name for old, new in pairs.items()}
+        tensors[name] = random_tensor(model, name, [sizes.get(size, size) for size in values.shape])
+    return tiny_models.write_model(folder, tiny_models.Recipe(CONFIGS[model] | changes, "BF16"), tensors)
 
 
 @pytest.fixture(scope="module")
 def real_heads(tmp_path_factory):
-    @functools.cache
-    def write(name):
-        path = write_model(tmp_path_factory.mktemp(name), name) / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | REAL_HEADS[name]))
-        return path.parent
-
-    return write
-
-
-DUMMY = ("--load-format", "dummy")
+    return functools.cache(lambda name: with_real_heads(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.mark.parametrize(
@@ -104,9 +114,9 @@ DUMMY = ("--load-format", "dummy")
 )
 def test_heads_of_real_sizes_on_the_tensor_cores(real_heads, name, layout, cache):
     model = real_heads(name)
-    with serve(model, *DUMMY, *layout, *cache, *FLOAT16, *FEW_ROWS, start_check=1, capability=9) as server:
+    with serve(model, *layout, *cache, *FLOAT16, *FEW_ROWS, start_check=1, capability=9) as server:
         assert replaced(server) == []
-        assert best_logprobs(server, SHORT) == on_the_cpu(model, SHORT, *DUMMY, *cache)
+        assert best_logprobs(server, SHORT) == on_the_cpu(model, SHORT, *cache)
         assert GRAPH in events(server.log)
 
 
@@ -120,6 +130,6 @@ def test_heads_of_real_sizes_on_the_tensor_cores(real_heads, name, layout, cache
 )
 def test_a_wrong_kernel_gives_way(real_heads, fault, variant):
     model = real_heads("glm-5")
-    with serve(model, *DUMMY, *FLOAT16, *FEW_ROWS, plugin=planted(fault), start_check=1) as server:
+    with serve(model, *FLOAT16, *FEW_ROWS, plugin=planted(fault), start_check=1) as server:
         assert replaced(server) == [variant]
-        assert best_logprobs(server, SHORT) == on_the_cpu(model, SHORT, *DUMMY)
+        assert best_logprobs(server, SHORT) == on_the_cpu(model, SHORT)

@@ -1,5 +1,6 @@
-add_executable(conformance main.c attention.c coded.c encoding.c fused.c gpu_attention.c gpu_products.c
-    heads.c latent.c linear.c lora.c mixture.c product.c recurrence.c rig.c rows.c sampling.c)
+add_executable(conformance main.c attention.c coded.c encoding.c entries.c fused.c gpu_attention.c gpu_products.c
+    growth.c heads.c latent.c linear.c lora.c mixture.c product.c recurrence.c rig.c rig_team.c rows.c sampling.c sparse.c
+    streams.c teams.c)
 target_link_libraries(conformance PRIVATE PkgConfig::CMOCKA trireme_cpu ${CMAKE_DL_LIBS})
 add_test(NAME conformance COMMAND conformance)
 

@@ -103,6 +103,7 @@ static struct rig_shape shape_for(const struct gpu_case *product)
                               .max_rows = product->rows,
                               .max_linear_inputs = product->shape.inputs,
                               .max_linear_outputs = product->shape.outputs,
+                              .gate_limit = product->precision ? 1.5F : 0,
                               .quantized = true,
                               .widens_integer_weights = product->shape.scale_span == 0};
 }

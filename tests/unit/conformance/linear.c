@@ -94,6 +94,7 @@ static void compare_products(bool gated, enum weight_format format, bool three_l
             struct rig_shape shape = shape_for(rig_precisions[j], product);
             shape.widens_integer_weights = !is_cpu;
             shape.activation = (i + j) % 2 ? ACTIVATION_GELU_TANH : ACTIVATION_SILU;
+            shape.gate_limit = (i + j) % 3 == 0 ? 1.5F : 0;
             rig_compare(shape, run_product, &product, roundings);
         }
     }

@@ -18,6 +18,7 @@ struct lora_case {
     int32_t inputs;
     int32_t outputs[LORA_MAX_PARTS]; /* -1 ends them */
     bool gated;
+    float gate_limit;
     bool with_whole;
     bool with_shifts;
     int32_t exact_block;
@@ -106,6 +107,7 @@ static struct call prepare_product(struct rig *rig, const struct lora_case *lora
                                        .inputs = lora->inputs,
                                        .gated = lora->gated,
                                        .exact_block = rig->backend->host_memory ? lora->exact_block : 0};
+    rig->shape.gate_limit = lora->gate_limit;
     call.weight = rig_random_weight(rig, call.shape, 0.25F);
     call.out_dtype = call.site.part_count > 1 ? rig->backend->activation_dtype : DTYPE_FLOAT32;
     return call;
@@ -165,7 +167,7 @@ static const struct lora_case cases[] = {
     {.inputs = 53, .outputs = {131, 131, -1}, .gated = true},
     {.inputs = 90, .outputs = {70, -1}, .exact_block = 20},
     {.inputs = 45, .outputs = {67, -1}, .with_whole = true, .with_shifts = true},
-    {.inputs = 32, .outputs = {64, 64, -1}, .gated = true},
+    {.inputs = 32, .outputs = {64, 64, -1}, .gated = true, .gate_limit = 1},
     {.inputs = 40, .outputs = {16, -1}, .with_whole = true, .with_shifts = true},
     {.inputs = 24, .outputs = {0, 0, -1}, .gated = true},
     {.inputs = 0, .outputs = {24, -1}},

@@ -37,6 +37,7 @@ static int run_all(struct subject subject)
     int failed = run_linear_tests() + run_coded_tests() + run_gpu_product_tests() + run_lora_tests() +
                  run_row_tests() + run_mixture_tests() + run_attention_tests() + run_gpu_attention_tests() +
                  run_head_tests() + run_latent_tests() + run_recurrence_tests() + run_fused_tests() +
+                 run_entry_tests() + run_sparse_tests() + run_stream_tests() + run_team_tests() +
                  run_encoding_tests() + run_sampling_tests();
     rig_subject = NULL;
     return failed;

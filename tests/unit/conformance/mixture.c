@@ -17,6 +17,7 @@ struct mixture_case {
     bool has_vectors; /* every bias and factor that its routing and its experts can have */
     int32_t latent;   /* above 0, the experts' inputs and outputs, which are then of the activation type */
     bool adds;
+    float gate_limit;
     struct range lacks; /* the experts that other shards have, at the start or at the end */
 };
 
@@ -31,7 +32,9 @@ struct call {
 static void mix(void *context, const struct batch *batch)
 {
     const struct call *call = context;
-    call->rig->ops->run_mixture(call->rig->backend, batch->row_count, call->mixture, call->matrices);
+    struct mixture_rows matrices = call->matrices;
+    matrices.tokens = batch->tokens;
+    call->rig->ops->run_mixture(call->rig->backend, batch->row_count, call->mixture, matrices);
 }
 
 static void add_vectors(struct rig *rig, struct expert_routing *routing, int32_t outputs)
@@ -40,12 +43,23 @@ static void add_vectors(struct rig *rig, struct expert_routing *routing, int32_t
     routing->logit_biases = rig_random_array(rig, experts, 1, DTYPE_FLOAT32);
     routing->expert_factors = rig_random_array(rig, experts, 2, DTYPE_FLOAT32);
     /* These make some ranks negative. */
-    if (routing->scoring == SCORING_SIGMOID)
+    if (routing->scoring != SCORING_SOFTMAX)
         routing->rank_biases = rig_random_array(rig, experts, 1, DTYPE_FLOAT32);
     if (routing->function.form == EXPERT_CLAMPED_PAIRS) {
         routing->up_biases = rig_random_array(rig, 2 * experts * routing->width, 1, DTYPE_FLOAT32);
         routing->down_biases = rig_random_array(rig, experts * outputs, 1, DTYPE_FLOAT32);
     }
+}
+
+/* With few experts, some tokens list one twice. */
+static void add_token_table(struct rig *rig, struct expert_routing *routing)
+{
+    size_t count = (size_t)routing->tabled_tokens * routing->per_token;
+    float *table = memory_new(count, sizeof *table);
+    for (size_t i = 0; i < count; i++)
+        table[i] = (float)(random_at(2, i) % routing->experts);
+    routing->token_experts = rig_upload(rig, table, count, DTYPE_FLOAT32);
+    free(table);
 }
 
 static void create_mixture(struct call *call, const struct mixture_case *mixture)
@@ -66,6 +80,8 @@ static void create_mixture(struct call *call, const struct mixture_case *mixture
     struct weight_shape down = {.outputs = width, .inputs = routing.width, .format = mixture->format};
     if (mixture->has_vectors)
         add_vectors(rig, &routing, width);
+    if (routing.tabled_tokens > 0)
+        add_token_table(rig, &routing);
     call->detail = mixture;
     for (int32_t expert = 0; expert < routing.experts; expert++) {
         if (expert >= mixture->lacks.first && expert < mixture->lacks.first + mixture->lacks.count)
@@ -131,6 +147,7 @@ static struct rig_shape shape_for(const struct mixture_case *mixture, size_t pre
                               .max_rows = mixture->rows,
                               .max_linear_inputs = MAX(mixture->hidden, mixture->routing.width),
                               .max_linear_outputs = MAX(mixture->hidden, 2 * mixture->routing.width),
+                              .gate_limit = mixture->gate_limit,
                               .routing = mixture->routing,
                               .quantized = mixture->format != WEIGHT_FLOAT};
 }
@@ -152,9 +169,11 @@ UNIT_TEST(mixtures_match_the_reference)
 }
 
 #define SIGMOID .scoring = SCORING_SIGMOID
+#define SOFTPLUS .scoring = SCORING_ROOT_OF_SOFTPLUS
 #define PAIRS .function = {EXPERT_CLAMPED_PAIRS, .limit = 1.5F, .steepness = 1.702F}
 
-/* In the manner of DeepSeek, Nemotron, gpt-oss, Llama 4 and Gemma 4; then shards with some whole experts. */
+/* In the manner of DeepSeek, Nemotron, gpt-oss, Llama 4, Gemma 4 and DeepSeek-V4; then shards with some whole
+ * experts. */
 static const struct mixture_case variants[] = {
     {21,
      64,
@@ -169,6 +188,9 @@ static const struct mixture_case variants[] = {
     {70, 96, {4, 2, 40, true, PAIRS}, .has_vectors = true},
     {11, 72, {4, 1, 24, false, SIGMOID, .scales_input = true}, .adds = true},
     {5, 30, {7, 3, 13, .renormalize = true}, .has_vectors = true, .latent = 30},
+    {12, 64, {9, 3, 32, true, SOFTPLUS, .factor = 1.5F}, .has_vectors = true, .gate_limit = 0.5F},
+    {40, 30, {4, 3, 13, true, SOFTPLUS, .tabled_tokens = 35}, .lacks = {0, 1}, .gate_limit = 0.25F},
+    {5, 32, {5, 2, 16, false, SOFTPLUS, .tabled_tokens = 35}, .adds = true},
     {40, 64, {9, 3, 32, .renormalize = true}, .lacks = {0, 4}, .adds = true},
     {9, 64, {6, 2, 32, true, PAIRS}, .has_vectors = true, .lacks = {2, 4}},
     {3, 64, {2, 1, 32, .renormalize = true}, .lacks = {0, 2}, .adds = true},
@@ -179,6 +201,50 @@ UNIT_TEST(other_routers_and_experts_match_the_reference)
     for (size_t i = 0; i < COUNT_OF(variants); i++)
         for (size_t precision = 1; precision < 3; precision++)
             rig_compare(shape_for(&variants[i], precision), run_mixture, &variants[i], 4);
+}
+
+static void draw(void *context, const struct batch *batch)
+{
+    const struct call *call = context;
+    call->rig->ops->sample(call->rig->backend, batch, call->matrices.in);
+}
+
+/* A step draws token 9 in slot 1. The next routes a row by it, and the same inputs by the token's number. */
+UNIT_TEST(a_token_that_was_sampled_last_finds_its_experts)
+{
+    static const struct mixture_case mixture = {
+        2, 32, {7, 2, 16, true, SOFTPLUS, .tabled_tokens = 35}, .adds = false};
+    static const int32_t zeros[2];
+    struct rig rig;
+    rig_open(&rig, rig_subject, shape_for(&mixture, 2));
+    struct call call = {.rig = &rig};
+    create_mixture(&call, &mixture);
+    float values[64] = {[9] = 1};
+    struct batch batch = {2,
+                          1,
+                          1,
+                          1,
+                          zeros,
+                          zeros,
+                          zeros,
+                          &(struct batch_run){.row_count = 2},
+                          zeros,
+                          zeros,
+                          .draws = &(struct batch_draw){{.top_p = 1}, .slot = 1}};
+    call.matrices.in = rig_upload(&rig, values, COUNT_OF(values), DTYPE_FLOAT32);
+    rig_step(&rig, &batch, draw, &call);
+
+    values[32 + 9] = 1;
+    void *in = rig_upload(&rig, values, COUNT_OF(values), DTYPE_FLOAT32);
+    call.matrices = (struct mixture_rows){in, in, rig_upload(&rig, values, COUNT_OF(values), DTYPE_FLOAT32),
+                                          32, .out_dtype = DTYPE_FLOAT32};
+    batch.draw_count = 0;
+    batch.tokens = (int32_t[]){BATCH_LAST_SAMPLED(1), 9};
+    rig_step(&rig, &batch, mix, &call);
+    rig_record(&rig, call.matrices.out, COUNT_OF(values), DTYPE_FLOAT32);
+    assert_true(rig.results.items[0] != 0);
+    assert_memory_equal(rig.results.items, rig.results.items + 32, 32 * sizeof(float));
+    rig_close(&rig);
 }
 
 UNIT_TEST(one_back_end_holds_mixtures_that_differ)
@@ -244,6 +310,7 @@ int run_mixture_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mixtures_match_the_reference),
         cmocka_unit_test(other_routers_and_experts_match_the_reference),
+        cmocka_unit_test(a_token_that_was_sampled_last_finds_its_experts),
         cmocka_unit_test(one_back_end_holds_mixtures_that_differ),
         cmocka_unit_test(mixtures_of_integer_experts_match_the_reference),
         cmocka_unit_test(a_row_of_a_mixture_has_the_same_bits_in_any_batch),

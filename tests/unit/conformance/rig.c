@@ -41,6 +41,7 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
     rig->shape = shape;
     rig->is_reference = subject == &rig_reference;
     rig->stores_widened = shape.widens_integer_weights && rig->is_reference;
+    rig->collectives.team = shape.members;
     rig->options = (struct backend_options){
         .collectives = &rig->collectives,
         .compute = {.dtype = shape.precision.dtype,
@@ -67,6 +68,7 @@ void rig_open(struct rig *rig, const struct subject *subject, struct rig_shape s
         .vector_width = shape.vector_width,
         .has_states = shape.has_states,
         .has_coordinates = shape.has_coordinates,
+        .team_shards = rig_team(rig).size,
     };
     struct error error;
     rig->backend = subject->create(subject, &rig->options, &error);
@@ -144,6 +146,7 @@ void *rig_random_array(struct rig *rig, size_t count, float scale, enum dtype dt
 struct weight *rig_random_weight(struct rig *rig, struct weight_shape shape, float scale)
 {
     shape.activation = rig->shape.activation;
+    shape.gate_limit = shape.gated ? rig->shape.gate_limit : 0;
     enum weight_format widened = rig->stores_widened ? shape.format : WEIGHT_FLOAT;
     if (rig->stores_widened)
         shape.format = WEIGHT_FLOAT;

@@ -35,6 +35,7 @@ struct rig_shape {
     int32_t max_linear_outputs;
     struct head_layout heads;
     enum activation activation; /* of gated weights and of `pointwise` */
+    float gate_limit;           /* of gated weights */
     struct expert_routing routing;
     struct range vocabulary;
     struct whole_run_limits whole_runs;
@@ -48,6 +49,9 @@ struct rig_shape {
     /* The subject turns integer weights into its own type to multiply them, so the reference is given those
      * values. */
     bool widens_integer_weights;
+    /* Set by `rig_in_team`. Only the subject is a member; the reference has the same heads, and is alone. */
+    struct team team;
+    struct collectives *members;
 };
 
 struct rig {
@@ -95,6 +99,14 @@ void rig_record(struct rig *rig, const void *device, size_t count, enum dtype dt
 void rig_compare(struct rig_shape shape, void (*run)(struct rig *rig, const void *detail), const void *detail,
                  float roundings);
 
+/* Runs `member` in a process of its own for each member of `team`, and fails if any does. */
+void rig_in_team(struct team team, struct rig_shape shape,
+                 void (*member)(struct rig_shape shape, const void *detail), const void *detail);
+/* What a shape of attention on this rig has for its team. */
+struct team rig_team(const struct rig *rig);
+/* This member's, or without a team the first `alone`. */
+struct range rig_heads(const struct rig *rig, int32_t alone);
+
 /* Skips the running test unless the subject has integer kernels. */
 void rig_require_integer_weights(void);
 
@@ -112,6 +124,10 @@ int run_gpu_attention_tests(void);
 int run_head_tests(void);
 int run_latent_tests(void);
 int run_recurrence_tests(void);
+int run_entry_tests(void);
+int run_sparse_tests(void);
+int run_stream_tests(void);
+int run_team_tests(void);
 int run_fused_tests(void);
 int run_encoding_tests(void);
 int run_sampling_tests(void);
