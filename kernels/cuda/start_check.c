@@ -140,12 +140,13 @@ static void check_sparse(struct cuda_backend *cuda, const struct sparse_shape *s
                                                           VARIANT_BIT(VARIANT_SPLIT_ATTENTION)});
 }
 
-/* Whether this is the first call of its kind since the check was run. */
+/* Whether this is the warm-up's first call of its kind, after the check was run. */
 static bool is_unchecked(struct cuda_backend *cuda, enum late_check kind)
 {
     bool is_new = cuda->checking && cuda->tuning && !cuda->recording && !cuda->checked_late[kind];
     cuda->checked_late[kind] |= is_new;
-    return is_new;
+    /* Freeing a case's memory would wait for the stream too, but without a deadline. */
+    return is_new && cuda_wait_for_stream(cuda);
 }
 
 void cuda_check_head_product(struct cuda_backend *cuda, const struct head_product *product)

@@ -74,19 +74,19 @@ def test_a_shards_resident_memory_is_within_five_percent(tmp_path):
 
 
 @cuda_harness.needs_harness
-@pytest.mark.parametrize("is_latent", [False, True])
-def test_the_kv_cache_on_gpus_is_that_of_the_harness(edited_model, is_latent):
+@pytest.mark.parametrize("family", [None, "deepseek-v3", "deepseek-v4"])
+def test_the_kv_cache_on_gpus_is_that_of_the_harness(edited_model, family):
     # Scratch memory is large here, so an error in it shows. The harness takes nothing for libraries.
     model = edited_model("newer", vocab_size=16384, num_hidden_layers=1)
-    if is_latent:
-        config = large_families.CONFIGS["deepseek-v3"] | {"num_hidden_layers": 1}
+    if family:
+        config = large_families.CONFIGS[family] | {"num_hidden_layers": 1 if family == "deepseek-v3" else 2}
         (model / "config.json").write_text(json.dumps(config))
     options = ("-tp", 2, "--max-num-seqs", 2, "--max-num-batched-tokens", 1024)
     variables = cuda_harness.environment(devices=2, memory=40 * MIB)
     answer = plan(model, *options, env=variables)
     assert [device["memory_bytes"] for device in answer["devices"]] == [40 * MIB] * 2
     with Server(model, "--device", "cuda", "--load-format", "dummy", *options, env=variables) as server:
-        for planned, running in zip(by_flags(answer)["-tp 2"]["shards"], server.shards(), strict=True):
+        for planned, running in zip(answer["layouts"][0]["shards"], server.shards(), strict=True):
             assert planned["weight_bytes"] == running["weight_bytes"]
             assert planned["kv_bytes"] == pytest.approx(running["kv_bytes"], rel=0.05)
 

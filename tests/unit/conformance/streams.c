@@ -1,6 +1,7 @@
 /* Hyper-connections: a first block, two in the middle, and the end of the model. */
 #include "tests/unit/conformance/rig.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum {
@@ -72,12 +73,15 @@ static void run_case(struct rig *rig, const void *detail)
 static const struct streams_case cases[] = {
     {19, 328, 4, 20}, {3, 37, 3, 1}, {2, 72, 8, 3}, {1, 8200, 2, 2}, {2, 16, 1, 2}};
 
+/* A unit is for sums of a few hundred terms, and a logit has one for each element of all streams. */
 UNIT_TEST(hyper_connections_match_the_reference)
 {
-    for (size_t i = 0; i < COUNT_OF(cases); i++)
+    for (const struct streams_case *tried = cases; tried < cases + COUNT_OF(cases); tried++) {
+        float roundings = 2 * sqrtf(fmaxf((float)(tried->streams * tried->hidden) / 512, 1));
         for (size_t precision = 1; precision < 3; precision++)
-            rig_compare((struct rig_shape){rig_precisions[precision], .hidden_size = cases[i].hidden},
-                        run_case, &cases[i], 2);
+            rig_compare((struct rig_shape){rig_precisions[precision], .hidden_size = tried->hidden}, run_case,
+                        tried, roundings);
+    }
 }
 
 UNIT_TEST(a_row_of_streams_has_the_same_bits_in_any_batch)
