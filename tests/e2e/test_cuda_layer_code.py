@@ -21,7 +21,17 @@ BUDGETS = {
     r"absorbed_attention_kernel<\w+, 1>": Budget(8, ASYNC, 0.068),
     r"absorbed_attention_kernel<\w+, 2>": Budget(8, ASYNC, 0.09),
     r"expanded_attention_kernel": Budget(8, ASYNC, 0.205),
-    r"head_product_kernel": Budget(24, ASYNC),
+    r"head_product_kernel<\w+, (128|512)": Budget(24, ASYNC),
+    r"head_product_kernel<\w+, 192": Budget(12, ASYNC),  # its shared memory holds no more
+    r"indexer_scores_kernel<\w+, 64>": Budget(8, ASYNC, 0.21),
+    r"indexer_scores_kernel<\w+, 32>": Budget(12, ASYNC, 0.15),
+    r"select_(ranks|candidates)_kernel": Budget(32, PLAIN),
+    r"sparse_attention_kernel<\w+, \d+, 1>": Budget(8, ASYNC, 0.053),
+    r"sparse_attention_kernel<\w+, \d+, 2>": Budget(8, ASYNC, 0.078),
+    r"(move_queries_kernel<8>|join_members_kernel<8>|pack_pages_kernel|read_streams_kernel<8>)": Budget(
+        32, PLAIN
+    ),
+    r"join_streams_kernel<8>": Budget(16, PLAIN),
     r"(latent_store_kernel<8>|gather_latents_kernel)": Budget(32, PLAIN),
     r"whole_attention_kernel<\w+, \d+, 2>": Budget(8, ASYNC, 0.14),
     r"combine_kernel<8>": Budget(20, PLAIN),
