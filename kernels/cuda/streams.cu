@@ -188,7 +188,7 @@ DEVICE void read_and_normalize(const streams_arguments &call, LogitOf logit_of)
 }
 
 template <int WIDTH>
-static __global__ void __launch_bounds__(MAX_THREADS) read_streams_kernel(streams_arguments call)
+static __global__ void __launch_bounds__(MAX_THREADS, 1) read_streams_kernel(streams_arguments call)
 {
     await_earlier_kernels();
     auto &shared = *(reading_shared *)shared_memory();

@@ -74,17 +74,20 @@ def test_a_shards_resident_memory_is_within_five_percent(tmp_path):
 
 
 @cuda_harness.needs_harness
-@pytest.mark.parametrize("family", [None, "deepseek-v3", "deepseek-v4"])
-def test_the_kv_cache_on_gpus_is_that_of_the_harness(edited_model, family):
+@pytest.mark.parametrize(
+    ("family", "layers", "team", "memory"),
+    [(None, 1, 1, 40), ("deepseek-v3", 1, 1, 40), ("deepseek-v3", 1, 2, 80), ("deepseek-v4", 2, 2, 56)],
+)
+def test_the_kv_cache_on_gpus_is_that_of_the_harness(edited_model, family, layers, team, memory):
     # Scratch memory is large here, so an error in it shows. The harness takes nothing for libraries.
-    model = edited_model("newer", vocab_size=16384, num_hidden_layers=1)
+    model = edited_model("newer", vocab_size=16384, num_hidden_layers=layers)
     if family:
-        config = large_families.CONFIGS[family] | {"num_hidden_layers": 1 if family == "deepseek-v3" else 2}
+        config = large_families.CONFIGS[family] | {"num_hidden_layers": layers}
         (model / "config.json").write_text(json.dumps(config))
-    options = ("-tp", 2, "--max-num-seqs", 2, "--max-num-batched-tokens", 1024)
-    variables = cuda_harness.environment(devices=2, memory=40 * MIB)
+    options = ("-tp", 2, "-dcp", team, "--max-num-seqs", 2, "--max-num-batched-tokens", 1024)
+    variables = cuda_harness.environment(devices=2, memory=memory * MIB)
     answer = plan(model, *options, env=variables)
-    assert [device["memory_bytes"] for device in answer["devices"]] == [40 * MIB] * 2
+    assert [device["memory_bytes"] for device in answer["devices"]] == [memory * MIB] * 2
     with Server(model, "--device", "cuda", "--load-format", "dummy", *options, env=variables) as server:
         for planned, running in zip(answer["layouts"][0]["shards"], server.shards(), strict=True):
             assert planned["weight_bytes"] == running["weight_bytes"]

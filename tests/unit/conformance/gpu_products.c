@@ -36,6 +36,7 @@ static struct weight *coded_weight(struct rig *rig, struct weight_shape shape, i
 {
     int32_t width = shape.inputs;
     shape.inputs += padding;
+    shape.gate_limit = shape.gated ? rig->shape.gate_limit : 0;
     struct weight *weight = rig->ops->weight_create(rig->backend, shape);
     assert_non_null(weight);
     int32_t *sources = memory_new((size_t)shape.inputs, sizeof *sources);
