@@ -14,10 +14,11 @@ WINDOW = "a collective in a symmetric window"
 RIGHT = "sums and draws are right"
 
 
-def test_every_operation_conforms():
-    status, output = run(CONFORMANCE, PLUGIN)
-    assert status == 0, output
-    assert "a cuBLASLt product" in events(output)
+@pytest.mark.parametrize("half", ["TRIREME_CONFORMANCE_ONLY", "TRIREME_CONFORMANCE_SKIP"])
+def test_every_operation_conforms(half):
+    status, output = run(CONFORMANCE, PLUGIN, env={half: "on_a_gpu_*"})
+    assert status == 0 and "[       OK ]" in output, output
+    assert half.endswith("ONLY") or "a cuBLASLt product" in events(output)
 
 
 SCALED, UNSCALED = "an FP8 product with scales", "an FP8 product without scales"

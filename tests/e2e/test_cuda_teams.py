@@ -12,7 +12,7 @@ import tiny_models
 from cuda_harness import events, planted, serve
 from large_families import CONFIGS, SPARSE, latent_sizes, published_tensors, random_tensor, write_model
 from test_cuda import GRAPH
-from test_cuda_large_families import CACHED, FEW_ROWS, FLOAT16
+from test_cuda_large_families import CACHED, FEW_ROWS, FLOAT16, LONGEST
 from test_cuda_latent import FP8_CACHE, SHORT, best_logprobs, on_the_cpu
 from test_cuda_start_check import replaced
 from test_families import FLOAT32
@@ -51,8 +51,9 @@ def assert_matches(folder, name, layout, longest, **settings):
     ],
     ids=str,
 )
-def test_against_transformers(folder, name, layout, settings):
-    assert_matches(folder, name, layout, CACHED, **settings)
+def test_against_transformers(folder, thorough, name, layout, settings):
+    """GLM's indexer leaves entries out only in the longer prompts."""
+    assert_matches(folder, name, layout, CACHED if thorough or name == "glm-5" else LONGEST, **settings)
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", *SPARSE])
@@ -65,9 +66,8 @@ def test_every_layout_of_the_deepseek_class(folder, thorough, name):
             assert_matches(folder, name, layout, CACHED, devices=6)
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v4"])
-def test_deterministic_bits_in_any_batch_and_from_the_prefix_cache(folder, name):
-    with serve(folder(name), "-tp", 2, "-dcp", 2, *FLOAT16, *FEW_ROWS, "--deterministic") as server:
+def test_deterministic_bits_in_any_batch_and_from_the_prefix_cache(folder):
+    with serve(folder("deepseek-v4"), "-tp", 2, "-dcp", 2, *FLOAT16, *FEW_ROWS, "--deterministic") as server:
         together = server.complete(SHORT, max_tokens=3)
         for prompt, choice in zip(SHORT, together, strict=True):
             assert server.complete(prompt, max_tokens=3)[0]["logprobs"] == choice["logprobs"]

@@ -1,6 +1,7 @@
 /* Every operation of every back end against the scalar reference. With no argument: each set of CPU kernels
  * that this CPU can run, and the AVX-512 and NEON ones over SIMDe. With the path of a plug-in: that plug-in.
- * TRIREME_CONFORMANCE_ONLY picks tests by a pattern, such as "fp8*". */
+ * TRIREME_CONFORMANCE_ONLY picks tests by a pattern, such as "fp8*", and TRIREME_CONFORMANCE_SKIP leaves some
+ * out. */
 #include "tests/unit/conformance/rig.h"
 
 #include <dlfcn.h>
@@ -57,6 +58,7 @@ static int run_plugin(const char *path)
 int main(int count, char **arguments)
 {
     cmocka_set_test_filter(getenv("TRIREME_CONFORMANCE_ONLY"));
+    cmocka_set_skip_filter(getenv("TRIREME_CONFORMANCE_SKIP"));
     if (count > 1)
         return run_plugin(arguments[1]) != 0;
     const struct kernel_set sets[] = {

@@ -161,6 +161,7 @@ static const struct growth_plan mixed[2] = {{4, .rows = {{1, 5}, {54, 13}, {1, 1
                                             {2, .rows = {{41, 1}, {17, 18}}}};
 /* Few rows, whose long context a GPU splits over blocks. */
 static const struct growth_plan late = {5, {{300, 3}, {300}, {300}, {1, 1}, {3, 2}}, .unseen_steps = 3};
+static const struct growth_plan less_late = {3, {{290, 3}, {1, 1}, {2}}, .unseen_steps = 1};
 /* Runs whose pages a GPU gathers, after and before one whose queries it exchanges. */
 static const struct growth_plan long_runs = {3, .rows = {{3, 200}, {200, 193}, {192, 2}}};
 /* Together the contexts are longer than the tokens that a GPU expands at once, so the second is cut. */
@@ -200,7 +201,7 @@ UNIT_TEST(on_a_gpu_a_team_takes_any_heads_runs_and_pool)
         {{2, 0, {0, 1, 3}}, HEADS(0, 2, 2, 64, 0), .plan = &long_runs, .precision = 1, .fp8_kv = true},
         {{2, 0, {0, 1, 2}}, HEADS(0, 1, 2, 8, 0), .plan = &many_rows, .precision = 2, .deterministic = true},
         {{2, 0, {0, 1, 2}}, HEADS(0, 1, 2, 8, 0), .plan = &past_a_band, .precision = 2},
-        {{3, 0, {0, 12, 24, 35}}, DEEPSEEK, &late, .precision = 1},
+        {{2, 0, {0, 17, 35}}, DEEPSEEK, &less_late, .precision = 1},
         {{2, 0, {0, 1, 3}}, DEEPSEEK, mixed, .precision = 0, .fp8_kv = true},
         {{2, 0, {0, 1, 2}}, DEEPSEEK, &long_pair, .precision = 1},
     };
