@@ -2,17 +2,17 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/file.h"
-#include "base/log.h"
 #include "base/memory.h"
 #include "hub/environment.h"
 
@@ -90,9 +90,16 @@ char *hub_cache_read_ref(const struct hub_cache *cache, const char *revision)
     return NULL;
 }
 
-static bool cannot_write(const char *path, struct error *error)
+bool hub_cache_cannot_write(const char *path, struct error *error)
 {
     return FAIL(error, "cannot write %s: %s; set HF_HOME to put the cache elsewhere", path, strerror(errno));
+}
+
+uint64_t hub_cache_random(void)
+{
+    uint64_t bits;
+    CHECK(getrandom(&bits, sizeof bits, 0) == sizeof bits);
+    return bits;
 }
 
 bool hub_cache_make_parents(const char *path, struct error *error)
@@ -102,7 +109,7 @@ bool hub_cache_make_parents(const char *path, struct error *error)
     for (char *slash = strchr(folder + 1, '/'); ok && slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
         ok = file_is_folder(folder) || mkdir(folder, 0777) == 0 || errno == EEXIST ||
-             cannot_write(folder, error);
+             hub_cache_cannot_write(folder, error);
         *slash = '/';
     }
     free(folder);
@@ -114,12 +121,12 @@ bool hub_cache_write(const char *path, const char *text, struct error *error)
     if (!hub_cache_make_parents(path, error))
         return false;
     struct buffer draft = {0};
-    buffer_printf(&draft, "%s.%d.tmp", path, (int)getpid());
+    buffer_printf(&draft, "%s.%" PRIx64 ".tmp", path, hub_cache_random());
     FILE *file = fopen(draft.data, "wbe");
     bool ok = file && fputs(text, file) >= 0;
     ok = file && fclose(file) == 0 && ok && rename(draft.data, path) == 0;
     if (!ok) {
-        cannot_write(path, error);
+        hub_cache_cannot_write(path, error);
         unlink(draft.data);
     }
     buffer_free(&draft);
@@ -137,16 +144,16 @@ bool hub_cache_link(const struct hub_cache *cache, const char *commit, const cha
     char *blob = hub_cache_path(cache, "blobs/%s", hash);
 
     /* Where the file system has no links, the blob itself moves into the snapshot. */
-    bool ok =
-        hub_cache_make_parents(path, error) && (symlink(target.data, path) == 0 || access(path, F_OK) == 0 ||
-                                                rename(blob, path) == 0 || cannot_write(path, error));
+    bool ok = hub_cache_make_parents(path, error) &&
+              (symlink(target.data, path) == 0 || access(path, F_OK) == 0 || rename(blob, path) == 0 ||
+               hub_cache_cannot_write(path, error));
     free(blob);
     free(path);
     buffer_free(&target);
     return ok;
 }
 
-int hub_cache_lock(const struct hub_cache *cache, const char *hash, const char *name, struct error *error)
+int hub_cache_open_lock(const struct hub_cache *cache, const char *hash, struct error *error)
 {
     struct buffer path = {0};
     buffer_printf(&path, "%s/%s.lock", cache->locks, hash);
@@ -154,15 +161,8 @@ int hub_cache_lock(const struct hub_cache *cache, const char *hash, const char *
     if (hub_cache_make_parents(path.data, error)) {
         lock = open(path.data, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
         if (lock < 0)
-            cannot_write(path.data, error);
+            hub_cache_cannot_write(path.data, error);
     }
     buffer_free(&path);
-
-    /* Some cluster file systems have no locks. Two writers there put the same bytes at the same offsets. */
-    if (lock >= 0 && flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        log_info("waiting for another process that is downloading %s", name);
-        while (flock(lock, LOCK_EX) != 0 && errno == EINTR)
-            continue;
-    }
     return lock;
 }

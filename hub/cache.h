@@ -12,6 +12,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #include "base/error.h"
 
@@ -45,5 +46,10 @@ bool hub_cache_write(const char *path, const char *text, struct error *error);
 bool hub_cache_link(const struct hub_cache *cache, const char *commit, const char *name, const char *hash,
                     struct error *error);
 
-/* Waits for the lock on a blob. Returns a descriptor that holds the lock until it is closed, or -1. */
-int hub_cache_lock(const struct hub_cache *cache, const char *hash, const char *name, struct error *error);
+/* Opens a blob's lock file, without locking it. Returns -1 on failure. */
+int hub_cache_open_lock(const struct hub_cache *cache, const char *hash, struct error *error);
+
+/* For the names of unfinished files. A process id would not do: containers on other hosts have the same. */
+uint64_t hub_cache_random(void);
+/* Explains `errno`, and returns false. */
+bool hub_cache_cannot_write(const char *path, struct error *error);

@@ -2,12 +2,15 @@
 
 #include <curl/curl.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
 
+#include "base/activity.h"
+#include "base/clock.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
@@ -16,8 +19,9 @@
 #include "hub/environment.h"
 
 enum {
-    MOST_ATTEMPTS = 4, /* consecutive attempts that bring no new byte */
+    FEWEST_ATTEMPTS = 4, /* consecutive attempts that bring no new byte */
     FIRST_PAUSE_MILLISECONDS = 250,
+    MOST_PAUSE_DOUBLINGS = 5,
     LONGEST_PAUSE_SECONDS = 300, /* the hub's rate limits last five minutes */
     MOST_TREE_PAGES = 1000,
 };
@@ -38,6 +42,7 @@ struct transfer {
     CURL *curl;
     struct hub_sink *sink;
     struct error *error;
+    long retry_seconds; /* for how long to go on trying without a new byte */
     bool body_began;
     bool sink_failed;
     struct buffer error_code; /* X-Error-Code */
@@ -54,12 +59,16 @@ struct hub_client *hub_client_new(const char *repository, const char *revision)
     return client;
 }
 
+struct hub_client *hub_client_clone(const struct hub_client *client)
+{
+    return hub_client_new(client->repository, client->revision);
+}
+
 void hub_client_free(struct hub_client *client)
 {
     if (client->curl) {
         curl_easy_cleanup(client->curl);
         curl_slist_free_all(client->authorization);
-        curl_global_cleanup();
     }
     free(client->endpoint);
     free(client);
@@ -127,9 +136,9 @@ static size_t on_body(char *bytes, size_t size, size_t count, void *context)
     long status = reply_status(transfer->curl);
     if (status != 200 && status != 206)
         return size * count;
-    if (!transfer->body_began && status == 200 && sink->length > 0) {
+    if (!transfer->body_began && status == 200 && (sink->length > 0 || sink->end > 0)) {
         transfer->sink_failed = !sink->rewind(sink, transfer->error);
-        sink->length = 0;
+        sink->length = sink->end = 0;
     }
     transfer->body_began = true;
     if (transfer->sink_failed || !sink->write(sink, bytes, size * count, transfer->error)) {
@@ -140,9 +149,28 @@ static size_t on_body(char *bytes, size_t size, size_t count, void *context)
     return size * count;
 }
 
-static void prepare(struct hub_client *client)
+static bool is_unwanted(const struct hub_sink *sink)
+{
+    return sink->is_unwanted && sink->is_unwanted(sink);
+}
+
+/* libcurl calls this at least once a second. */
+static int on_progress(void *context, curl_off_t to_receive, curl_off_t received, curl_off_t to_send,
+                       curl_off_t sent)
+{
+    (void)to_receive, (void)received, (void)to_send, (void)sent;
+    return is_unwanted(((struct transfer *)context)->sink);
+}
+
+static void start_libcurl(void)
 {
     CHECK(curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK);
+}
+
+static void prepare(struct hub_client *client)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_libcurl);
     CURL *curl = client->curl = curl_easy_init();
     CHECK(curl);
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "trireme/" TRIREME_VERSION);
@@ -160,6 +188,8 @@ static void prepare(struct hub_client *client)
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+    curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_progress);
+    curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
 
     const char *bundle = hub_environment_get("CURL_CA_BUNDLE");
     bundle = bundle ? bundle : hub_environment_get("SSL_CERT_FILE");
@@ -213,20 +243,25 @@ static enum outcome attempt(struct hub_client *client, const char *url, struct t
     /* The token goes to the endpoint only. libcurl drops it when a redirect changes host, port or scheme. */
     size_t endpoint_length = strlen(client->endpoint);
     bool at_endpoint = strncmp(url, client->endpoint, endpoint_length) == 0 && url[endpoint_length] == '/';
-    char range[32];
-    snprintf(range, sizeof range, "%" PRIu64 "-", transfer->sink->length);
+    const struct hub_sink *sink = transfer->sink;
+    char range[48];
+    if (sink->end > 0)
+        snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, sink->length, sink->end - 1);
+    else
+        snprintf(range, sizeof range, "%" PRIu64 "-", sink->length);
 
     CURL *curl = client->curl;
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, at_endpoint ? client->authorization : NULL);
-    curl_easy_setopt(curl, CURLOPT_RANGE, transfer->sink->length > 0 ? range : NULL);
+    curl_easy_setopt(curl, CURLOPT_RANGE, sink->length > 0 || sink->end > 0 ? range : NULL);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, transfer);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, transfer);
+    curl_easy_setopt(curl, CURLOPT_XFERINFODATA, transfer);
     transfer->body_began = false;
     CURLcode result = curl_easy_perform(curl);
     long status = reply_status(curl);
 
-    if (transfer->sink_failed)
+    if (transfer->sink_failed || result == CURLE_ABORTED_BY_CALLBACK)
         return OUTCOME_FAILED;
     if (result != CURLE_OK) {
         bool certificate = result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE;
@@ -235,9 +270,11 @@ static enum outcome attempt(struct hub_client *client, const char *url, struct t
                      curl_easy_strerror(result),
                      certificate ? "name your certificate authority's file in SSL_CERT_FILE"
                                  : "check the network and HF_ENDPOINT, or give the path of a model folder");
-        /* Retry only if the hub answered at all: a second timeout would only double the wait. */
+        /* Without time to wait, retry only if the hub answered at all. */
         bool answered = status != 0 || result == CURLE_GOT_NOTHING || result == CURLE_RECV_ERROR;
-        return answered || transfer->sink->length > 0 ? OUTCOME_WORTH_RETRYING : OUTCOME_FAILED;
+        return !certificate && (answered || sink->length > 0 || transfer->retry_seconds > 0)
+                   ? OUTCOME_WORTH_RETRYING
+                   : OUTCOME_FAILED;
     }
     client->unreachable = status == 408 || status == 429 || status >= 500;
     if (status == 200 || status == 206)
@@ -246,24 +283,42 @@ static enum outcome attempt(struct hub_client *client, const char *url, struct t
     return client->unreachable ? OUTCOME_WORTH_RETRYING : OUTCOME_FAILED;
 }
 
+/* Returns false if the transfer has become unwanted meanwhile. */
+static bool pause_before_retry(const struct hub_client *client, const struct transfer *transfer, int failures)
+{
+    double seconds = MAX((double)MIN(transfer->pause_seconds, LONGEST_PAUSE_SECONDS),
+                         (FIRST_PAUSE_MILLISECONDS << MIN(failures - 1, MOST_PAUSE_DOUBLINGS)) / 1000.0);
+    log_warning("a transfer from %s failed; trying again in %g s", client->endpoint, seconds);
+    for (double until = clock_seconds() + seconds; clock_seconds() < until; usleep(50000)) {
+        if (is_unwanted(transfer->sink))
+            return false;
+        activity_note(); /* this wait has its own limit, and is no hang */
+    }
+    return true;
+}
+
 /* Fetches `url`, and replaces it by that of the next page, if there is one. */
-static bool get(struct hub_client *client, struct buffer *url, struct hub_sink *sink, struct error *error)
+static bool get(struct hub_client *client, struct buffer *url, struct hub_sink *sink, long retry_seconds,
+                struct error *error)
 {
     if (!client->curl)
         prepare(client);
-    struct transfer transfer = {.curl = client->curl, .sink = sink, .error = error};
+    struct transfer transfer = {
+        .curl = client->curl, .sink = sink, .error = error, .retry_seconds = retry_seconds};
     uint64_t furthest = sink->length;
+    double failing_since = 0;
     enum outcome outcome;
     for (int failures = 0; (outcome = attempt(client, url->data, &transfer)) == OUTCOME_WORTH_RETRYING;) {
+        if (sink->end > 0 && sink->length == sink->end) { /* it broke after the last byte */
+            outcome = OUTCOME_DONE;
+            break;
+        }
         failures = sink->length > furthest ? 1 : failures + 1;
         furthest = MAX(furthest, sink->length);
-        if (failures == MOST_ATTEMPTS)
+        failing_since = failures == 1 ? clock_seconds() : failing_since;
+        if ((failures >= FEWEST_ATTEMPTS && clock_seconds() - failing_since >= (double)retry_seconds) ||
+            !pause_before_retry(client, &transfer, failures))
             break;
-        long milliseconds = MAX(MIN(MAX(transfer.pause_seconds, 0), LONGEST_PAUSE_SECONDS) * 1000,
-                                (long)FIRST_PAUSE_MILLISECONDS << (failures - 1));
-        log_warning("a transfer from %s failed; trying again in %g s", client->endpoint,
-                    (double)milliseconds / 1000);
-        usleep((useconds_t)(milliseconds * 1000));
     }
     buffer_free(&transfer.error_code);
     buffer_free(url);
@@ -294,7 +349,7 @@ static cJSON *get_json(struct hub_client *client, struct buffer *url, struct err
 {
     struct text_sink reply = {.sink = {.write = text_write, .rewind = text_rewind}};
     cJSON *json = NULL;
-    if (get(client, url, &reply.sink, error)) {
+    if (get(client, url, &reply.sink, 0, error)) {
         json = json_parse(buffer_text(&reply.text), reply.text.length, error);
         if (!json)
             error_prefix(error, "%s does not answer like a model hub (check HF_ENDPOINT)", client->endpoint);
@@ -364,7 +419,7 @@ bool hub_client_get_file(struct hub_client *client, const char *commit, const ch
     struct buffer url = {0};
     buffer_printf(&url, "%s/%s/resolve/%s/", client->endpoint, client->repository, commit);
     append_encoded(&url, name, "-._~/");
-    bool ok = get(client, &url, sink, error);
+    bool ok = get(client, &url, sink, hub_environment_retry_seconds(), error);
     buffer_free(&url);
     return ok;
 }

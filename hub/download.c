@@ -1,165 +1,132 @@
 #include "hub/download.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <inttypes.h>
-#include <openssl/evp.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "base/log.h"
-#include "hub/progress.h"
+#include "base/numbers.h"
+#include "hub/pieces.h"
 
-/* The unfinished blob, and the hash of its first `sink.length` bytes. */
-struct draft {
-    struct hub_sink sink;
-    const struct hub_file *file;
-    char *path;
-    int descriptor;
-    EVP_MD_CTX *digest;
-    struct hub_progress progress;
+enum {
+    /* While one file is hashed and flushed, the others keep the connections busy. */
+    FILES_AT_ONCE = 4,
+    FIRST_WAIT_MICROSECONDS = 10000,
+    LONGEST_WAIT_MICROSECONDS = 500000,
 };
 
-static bool cannot_write(const struct draft *draft, struct error *error)
-{
-    return FAIL(error, "cannot write %s: %s; set HF_HOME to put the cache elsewhere", draft->path,
-                strerror(errno));
-}
+struct download {
+    struct hub_session session;
+    const struct hub_wanted *wanted;
+    atomic_size_t next_file;
+};
 
-static void begin_digest(struct draft *draft)
+static bool check_space(const struct hub_cache *cache, const char *repository,
+                        const struct hub_wanted *wanted, struct error *error)
 {
-    bool large = hub_is_hash(draft->file->hash, HUB_SHA256_DIGITS);
-    CHECK(EVP_DigestInit_ex(draft->digest, large ? EVP_sha256() : EVP_sha1(), NULL));
-    if (!large) {
-        char header[32]; /* git hashes this, with its NUL, before the contents */
-        int length = snprintf(header, sizeof header, "blob %" PRIu64, draft->file->size);
-        EVP_DigestUpdate(draft->digest, header, (size_t)length + 1);
-    }
-}
-
-static bool digest_matches(struct draft *draft)
-{
-    unsigned char digest[EVP_MAX_MD_SIZE];
-    unsigned length = 0;
-    CHECK(EVP_DigestFinal_ex(draft->digest, digest, &length));
-    char text[2 * EVP_MAX_MD_SIZE + 1] = "";
-    for (size_t index = 0; index < length; index++)
-        snprintf(text + 2 * index, 3, "%02x", digest[index]);
-    return draft->sink.length == draft->file->size && strcmp(text, draft->file->hash) == 0;
-}
-
-static bool draft_write(struct hub_sink *sink, const char *bytes, size_t count, struct error *error)
-{
-    struct draft *draft = (struct draft *)sink;
-    if (sink->length + count > draft->file->size)
-        return FAIL(error, "the hub sends more of %s than the %" PRIu64 " bytes it listed; check HF_ENDPOINT",
-                    draft->file->name, draft->file->size);
-    for (size_t done = 0; done < count;) {
-        ssize_t written = pwrite(draft->descriptor, bytes + done, count - done, (off_t)(sink->length + done));
-        if (written < 0)
-            return cannot_write(draft, error);
-        done += (size_t)written;
-    }
-    EVP_DigestUpdate(draft->digest, bytes, count);
-    hub_progress_update(&draft->progress, sink->length + count);
-    return true;
-}
-
-static bool draft_rewind(struct hub_sink *sink, struct error *error)
-{
-    struct draft *draft = (struct draft *)sink;
-    sink->length = 0;
-    begin_digest(draft);
-    return ftruncate(draft->descriptor, 0) == 0 || cannot_write(draft, error);
-}
-
-static void read_earlier_part(struct draft *draft)
-{
-    begin_digest(draft);
-    char block[65536];
-    for (ssize_t count; (count = read(draft->descriptor, block, sizeof block)) > 0;) {
-        EVP_DigestUpdate(draft->digest, block, (size_t)count);
-        draft->sink.length += (uint64_t)count;
-    }
-}
-
-static bool fetch_rest(struct draft *draft, struct hub_client *client, const char *commit,
-                       struct error *error)
-{
-    const struct hub_file *file = draft->file;
-    if (draft->sink.length >= file->size)
-        return true;
-    uint64_t needed = file->size - draft->sink.length;
+    char *blobs = hub_cache_path(cache, "blobs/");
     struct statvfs disk;
-    if (fstatvfs(draft->descriptor, &disk) == 0 && disk.f_blocks > 0 && disk.f_bfree * disk.f_frsize < needed)
-        return FAIL(error, "%s needs %s and the cache's disk has %s free; make room, or set HF_HOME",
-                    file->name, size_text(needed).text, size_text(disk.f_bfree * disk.f_frsize).text);
+    bool ok = hub_cache_make_parents(blobs, error);
+    bool known = ok && statvfs(blobs, &disk) == 0 && disk.f_blocks > 0;
+    free(blobs);
+    if (!known)
+        return ok;
 
-    draft->progress = hub_progress_begin(file->name, draft->sink.length, file->size);
-    bool ok = hub_client_get_file(client, commit, file->name, &draft->sink, error);
-    hub_progress_end(&draft->progress);
-    return ok;
+    /* The free space was read first, so that what another host writes meanwhile does not count twice. */
+    uint64_t available = (geteuid() == 0 ? disk.f_bfree : disk.f_bavail) * disk.f_frsize;
+    uint64_t needed = 0;
+    for (size_t index = 0; index < wanted->files.count; index++) {
+        const struct hub_file *file = wanted->files.items[index];
+        size_t first = 0; /* files with the same contents share a blob */
+        while (strcmp(wanted->files.items[first]->hash, file->hash) != 0)
+            first++;
+        if (first == index)
+            needed += MIN(hub_draft_bytes_missing(cache, file), UINT64_MAX - needed);
+    }
+    return needed <= available ||
+           FAIL(error, "%s needs %s more and the cache's disk has %s free; make room, or set HF_HOME",
+                repository, size_text(needed).text, size_text(available).text);
 }
 
-static bool complete(struct draft *draft, struct hub_client *client, const char *commit, struct error *error)
+/* Ends the claim on the draft, unless it fails. Sets `filled` if this process completed the file. */
+static bool write_draft(struct hub_session *session, struct hub_draft *draft, bool *filled,
+                        struct error *error)
 {
-    read_earlier_part(draft);
-    if (draft->sink.length > 0) {
-        if (!fetch_rest(draft, client, commit, error))
-            return false;
-        if (digest_matches(draft))
-            return true;
+    enum hub_filling outcome = hub_fill_draft(session, draft);
+    *filled = outcome == HUB_FILLED;
+    if (*filled)
+        return hub_draft_publish(draft, error);
+    if (outcome == HUB_FILLING_STOPPED && !draft->lost)
+        return FAIL(error, "the download has stopped"); /* the session has the cause */
+    hub_draft_discard(draft);
+    if (outcome == HUB_EARLIER_PART_DAMAGED)
         log_warning("the earlier part of %s was damaged; starting again", draft->file->name);
-        if (!draft_rewind(&draft->sink, error))
-            return false;
-    }
-    if (!fetch_rest(draft, client, commit, error))
-        return false;
-    if (digest_matches(draft))
-        return true;
-    unlink(draft->path);
-    return FAIL(error, "%s arrived damaged: its size or hash is not the one that the hub lists; try again",
+    return outcome != HUB_ARRIVED_DAMAGED ||
+           FAIL(error, "%s arrived damaged: its size or hash is not the one that the hub lists; try again",
                 draft->file->name);
 }
 
-static bool write_blob(const char *blob, struct hub_client *client, const char *commit,
-                       const struct hub_file *file, struct error *error)
+/* Writes the file, or waits for the process that does, until it is in the snapshot or the session fails. */
+static bool obtain(struct hub_session *session, struct hub_draft *draft, struct error *error)
 {
-    if (!hub_cache_make_parents(blob, error))
-        return false;
-    struct buffer path = {0};
-    buffer_printf(&path, "%s.incomplete", blob);
-    struct draft draft = {.sink = {.write = draft_write, .rewind = draft_rewind},
-                          .file = file,
-                          .path = path.data,
-                          .digest = EVP_MD_CTX_new()};
-    CHECK(draft.digest);
-    draft.descriptor = open(draft.path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-
-    bool ok =
-        (draft.descriptor >= 0 || cannot_write(&draft, error)) && complete(&draft, client, commit, error) &&
-        ((fsync(draft.descriptor) == 0 && rename(draft.path, blob) == 0) || cannot_write(&draft, error));
-    if (draft.descriptor >= 0)
-        close(draft.descriptor);
-    EVP_MD_CTX_free(draft.digest);
-    buffer_free(&path);
-    return ok;
+    bool filled = false;
+    for (uint64_t wait = FIRST_WAIT_MICROSECONDS; !session->failed;) {
+        switch (hub_draft_claim(draft, session->commit, error)) {
+        case HUB_CLAIM_FAILED:
+            return false;
+        case HUB_CLAIM_FINISHED:
+            hub_session_count(session, 0, filled ? 0 : (int64_t)draft->file->size);
+            return true;
+        case HUB_CLAIM_WRITE:
+            if (!write_draft(session, draft, &filled, error))
+                return false;
+            break;
+        case HUB_CLAIM_BUSY:
+            if (wait == FIRST_WAIT_MICROSECONDS)
+                log_info("waiting for another process that is downloading %s", draft->file->name);
+            /* A random time parts two hosts that gave way to each other. */
+            usleep((useconds_t)(hub_cache_random() % wait));
+            wait = MIN(2 * wait, LONGEST_WAIT_MICROSECONDS);
+        }
+    }
+    return true;
 }
 
-bool hub_download(const struct hub_cache *cache, struct hub_client *client, const char *commit,
-                  const struct hub_file *file, struct error *error)
+static void *obtain_files(void *context)
 {
-    int lock = hub_cache_lock(cache, file->hash, file->name, error);
-    if (lock < 0)
+    struct download *download = context;
+    struct hub_session *session = &download->session;
+    for (size_t index; !session->failed && (index = download->next_file++) < download->wanted->files.count;) {
+        struct hub_draft draft;
+        struct error error;
+        bool opened = hub_draft_open(&draft, session->cache, download->wanted->files.items[index], &error);
+        if (!opened || !obtain(session, &draft, &error))
+            hub_session_fail(session, &error);
+        if (opened)
+            hub_draft_close(&draft);
+    }
+    return NULL;
+}
+
+bool hub_download(const struct hub_cache *cache, const struct hub_client *client, const char *repository,
+                  const char *commit, const struct hub_wanted *wanted, struct error *error)
+{
+    if (wanted->files.count == 0)
+        return true;
+    if (!check_space(cache, repository, wanted, error))
         return false;
-    char *blob = hub_cache_path(cache, "blobs/%s", file->hash);
-    bool ok = hub_cache_has(cache, "snapshots", commit, file->name) ||
-              ((access(blob, F_OK) == 0 || write_blob(blob, client, commit, file, error)) &&
-               hub_cache_link(cache, commit, file->name, file->hash, error));
-    free(blob);
-    close(lock);
-    return ok;
+    uint64_t total = 0;
+    for (size_t index = 0; index < wanted->files.count; index++)
+        total += wanted->files.items[index]->size;
+
+    struct download download = {.wanted = wanted};
+    hub_session_begin(&download.session, cache, client, commit, repository, total);
+    pthread_t threads[FILES_AT_ONCE];
+    size_t count = MIN(wanted->files.count, FILES_AT_ONCE);
+    for (size_t index = 0; index < count; index++)
+        CHECK(pthread_create(&threads[index], NULL, obtain_files, &download) == 0);
+    for (size_t index = 0; index < count; index++)
+        pthread_join(threads[index], NULL);
+    return hub_session_end(&download.session, error);
 }

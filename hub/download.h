@@ -1,8 +1,13 @@
-/* Downloads one file of a commit into the cache. A blob gets its final name only once its size and hash are
- * right. Until then it is HASH.incomplete, from which a later download resumes. */
+/* Downloads files of a commit into the cache, several at a time. A blob gets its final name only once its
+ * size and hash are right. Until then it is a draft, from which a later download resumes. */
 #pragma once
 
 #include "hub/listing.h"
 
-bool hub_download(const struct hub_cache *cache, struct hub_client *client, const char *commit,
-                  const struct hub_file *file, struct error *error);
+struct hub_wanted {
+    ARRAY(const struct hub_file *) files;
+};
+
+/* Fetches nothing unless the disk has room for all. `repository` names the download in the log. */
+bool hub_download(const struct hub_cache *cache, const struct hub_client *client, const char *repository,
+                  const char *commit, const struct hub_wanted *wanted, struct error *error);

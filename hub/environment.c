@@ -1,5 +1,6 @@
 #include "hub/environment.h"
 
+#include <limits.h>
 #include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +14,8 @@
 enum {
     DEFAULT_TIMEOUT_SECONDS = 10,
     LONGEST_TIMEOUT_SECONDS = 3600,
+    DEFAULT_CONNECTIONS = 8,
+    DEFAULT_RETRY_SECONDS = 300,
 };
 
 const char *hub_environment_get(const char *name)
@@ -111,9 +114,25 @@ bool hub_environment_offline(void)
     return is_true(either("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
 }
 
+static long positive_or(const char *chosen, long fallback, long highest)
+{
+    long value = chosen ? strtol(chosen, NULL, 10) : 0;
+    return value > 0 ? MIN(value, highest) : fallback;
+}
+
 long hub_environment_timeout(void)
 {
-    const char *chosen = either("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT");
-    long seconds = chosen ? strtol(chosen, NULL, 10) : 0;
-    return seconds > 0 ? MIN(seconds, LONGEST_TIMEOUT_SECONDS) : DEFAULT_TIMEOUT_SECONDS;
+    return positive_or(either("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"), DEFAULT_TIMEOUT_SECONDS,
+                       LONGEST_TIMEOUT_SECONDS);
+}
+
+size_t hub_environment_connections(void)
+{
+    return (size_t)positive_or(getenv("TRIREME_DOWNLOAD_CONNECTIONS"), DEFAULT_CONNECTIONS,
+                               HUB_MOST_CONNECTIONS);
+}
+
+long hub_environment_retry_seconds(void)
+{
+    return positive_or(getenv("TRIREME_DOWNLOAD_RETRY_SECONDS"), DEFAULT_RETRY_SECONDS, LONG_MAX);
 }

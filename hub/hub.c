@@ -61,6 +61,7 @@ struct pull {
     const char *commit;
     char *snapshot;
     struct hub_listing listing;
+    struct hub_wanted wanted; /* files of the listing that the next download fetches */
 };
 
 static bool has_weights(const struct hub_listing *listing)
@@ -162,15 +163,26 @@ static bool require_cached(struct pull *pull, const char *name, struct error *er
            FAIL(error, "%s of %s is not in the cache (%s)", name, pull->repository, pull->cache.folder);
 }
 
-static bool fetch_file(struct pull *pull, const char *name, struct error *error)
+static bool want_file(struct pull *pull, const char *name, struct error *error)
 {
+    const struct hub_file *file = hub_listing_find(&pull->listing, name);
+    for (size_t index = 0; index < pull->wanted.files.count; index++)
+        if (pull->wanted.files.items[index] == file)
+            return true;
     if (file_exists(pull->snapshot, name))
         return true;
-    const struct hub_file *file = hub_listing_find(&pull->listing, name);
     if (!file)
         return FAIL(error, "%s lacks %s, which its " WEIGHTS_INDEX " names; try another --revision",
                     pull->repository, name);
-    return hub_download(&pull->cache, pull->client, pull->commit, file, error);
+    ARRAY_PUSH(&pull->wanted.files, file);
+    return true;
+}
+
+static bool fetch_wanted(struct pull *pull, struct error *error)
+{
+    bool ok = hub_download(&pull->cache, pull->client, pull->repository, pull->commit, &pull->wanted, error);
+    pull->wanted.files.count = 0;
+    return ok;
 }
 
 /* Whether the snapshot has all the required files. */
@@ -240,14 +252,17 @@ static bool fetch_missing(struct pull *pull, struct error *error)
         return false;
     for (size_t index = 0; index < pull->listing.files.count; index++) {
         const char *name = pull->listing.files.items[index].name;
-        if (is_wanted_small_file(pull, name) && !fetch_file(pull, name, error))
+        if (is_wanted_small_file(pull, name) && !want_file(pull, name, error))
             return false;
     }
+    if (!fetch_wanted(pull, error))
+        return false;
     if (!(pull->files & HUB_WEIGHTS))
         return true;
     if (hub_listing_find(&pull->listing, WEIGHTS))
-        return fetch_file(pull, WEIGHTS, error);
-    return fetch_file(pull, WEIGHTS_INDEX, error) && for_each_indexed_file(pull, fetch_file, error);
+        return want_file(pull, WEIGHTS, error) && fetch_wanted(pull, error);
+    return want_file(pull, WEIGHTS_INDEX, error) && fetch_wanted(pull, error) &&
+           for_each_indexed_file(pull, want_file, error) && fetch_wanted(pull, error);
 }
 
 static bool pull_offline(struct pull *pull, const char *known_commit, struct error *error)
@@ -326,6 +341,7 @@ static char *resolve_repository(const char *repository, const char *revision, un
 
     free(known_commit);
     free(pull.snapshot);
+    free(pull.wanted.files.items);
     hub_listing_free(&pull.listing);
     hub_client_free(pull.client);
     hub_cache_close(&pull.cache);

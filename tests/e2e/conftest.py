@@ -22,10 +22,10 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)
 # What reads other people's bytes or outlives a fault. The conformance suite covers the kernels.
 SANITIZED_FILES = """
     access adapters agent_history agent_streams anthropic bad_requests batch_resume call_formats
-    chat_templates client_expectations command_lines conversations decoding embeddings every_dialect
-    fuzz_corpus grammar heads http hub huggingface image_files image_requests joining kserve limits logs
-    memory_budget metrics quantized_checkpoints reasoning recovery request_fields responses routes
-    run_batch saved_folders schema_keywords senders small_fields soak start_errors stream_framing
+    chat_templates client_expectations command_lines conversations decoding downloads embeddings
+    every_dialect fuzz_corpus grammar heads http hub huggingface image_files image_requests joining kserve
+    limits logs memory_budget metrics quantized_checkpoints reasoning recovery request_fields responses
+    routes run_batch saved_folders schema_keywords senders small_fields soak start_errors stream_framing
     structured_output swift task_settings teams text_output tokenizer tokenizer_pairs tools web_pages
 """
 

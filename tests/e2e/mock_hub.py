@@ -1,9 +1,12 @@
 """A model hub on loopback. Like the public one, it pages listings and keeps large files on another host."""
 
+import contextlib
+import functools
 import hashlib
 import json
 import os
 import threading
+import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
@@ -16,10 +19,12 @@ def is_large(name):
     return name.endswith((".safetensors", ".bin", ".gguf"))
 
 
+@functools.lru_cache(64)
 def git_hash(data):
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
 
+@functools.lru_cache(64)
 def content_hash(name, data):
     return hashlib.sha256(data).hexdigest() if is_large(name) else git_hash(data)
 
@@ -29,6 +34,10 @@ class Request:
     at_storage: bool
     path: str
     headers: dict
+
+
+class Listener(ThreadingHTTPServer):
+    request_queue_size = 64
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -41,16 +50,29 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with contextlib.suppress(ConnectionError):
+                self.send_body(body, self.server.hub.bytes_per_second)
+
+    def send_body(self, body, bytes_per_second):
+        if not bytes_per_second:
+            return self.wfile.write(body)
+        began, step = time.monotonic(), bytes_per_second // 100
+        for start in range(0, len(body), step):
+            time.sleep(max(0, began + min(start + step, len(body)) / bytes_per_second - time.monotonic()))
+            self.wfile.write(body[start : start + step])
 
     def refuse(self, status, code):
         self.reply(status, b"{}", {"X-Error-Code": code})
 
-    def send_file(self, data, headers=None):
-        if "Range" not in self.headers:
-            return self.reply(200, data, headers)
-        first = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))
-        self.reply(206, data[first:], {"Content-Range": f"bytes {first}-{len(data) - 1}/{len(data)}"})
+    def send_file(self, data, headers=None, share=1):
+        """Sends the requested range, but ends the connection after this `share` of it."""
+        first, last = self.headers.get("Range", "0-").removeprefix("bytes=").split("-")
+        first, last = int(first), int(last or len(data) - 1)
+        body = memoryview(data)[first : last + 1]
+        if "Range" in self.headers:
+            headers = {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
+        headers = (headers or {}) | {"Content-Length": len(body)}
+        self.reply(206 if "Range" in self.headers else 200, body[: int(share * len(body))], headers)
 
     def do_GET(self):
         hub = self.server.hub
@@ -58,7 +80,11 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(Request(at_storage, self.path, dict(self.headers)))
         if at_storage:
             _, commit, name = unquote(self.path).split("/", 2)
-            (hub.faults.pop(0) if hub.faults else Handler.send_file)(self, hub.commits[commit][name])
+            try:
+                send = hub.faults.pop(0)
+            except IndexError:
+                send = Handler.send_file
+            send(self, hub.commits[commit][name])
         else:
             self.route(hub, urlsplit(self.path))
 
@@ -120,12 +146,13 @@ class MockHub:
         self.token = None  # makes the model gated
         self.faults = []  # each answers one request for a large file: fault(handler, data)
         self.listing_changes = {}  # by file name, what to say in place of the truth
+        self.bytes_per_second = None  # of each connection
         self.front = self._listen(tls)
         self.storage = self._listen(None)
         self.url = f"{'https' if tls else 'http'}://{address or '127.0.0.1'}:{self.front.server_port}"
 
-    def _listen(self, tls):
-        listener = ThreadingHTTPServer((self.address or "127.0.0.1", 0), Handler)
+    def _listen(self, tls, port=0):
+        listener = Listener((self.address or "127.0.0.1", port), Handler)
         listener.hub = self
         if tls:
             listener.socket = tls.wrap_socket(listener.socket, server_side=True)
@@ -136,6 +163,11 @@ class MockHub:
         for listener in (self.front, self.storage):
             listener.shutdown()
             listener.server_close()
+
+    def reopen(self):
+        """Listens on the same ports again after `close`, without TLS."""
+        self.storage = self._listen(None, self.storage.server_port)
+        self.front = self._listen(None, self.front.server_port)
 
     def publish(self, files, ref="main"):
         """Adds a commit with these files, by name, and returns its hash."""

@@ -86,13 +86,16 @@ def pause_halfway(release):
     return fault
 
 
-def unfinished_blob(cache):
-    return cache / "models--owner--model/blobs" / f"{content_hash('model.safetensors', WEIGHTS)}.incomplete"
+def blob_of(cache):
+    return cache / "models--owner--model/blobs" / content_hash("model.safetensors", WEIGHTS)
+
+
+def drafts(cache):
+    return list(blob_of(cache).parent.glob(f"{blob_of(cache).name}.*"))
 
 
 def wait_for_half(cache):
-    blob = unfinished_blob(cache)
-    wait_until(lambda: blob.exists() and blob.stat().st_size == HALF, "half of the weights")
+    wait_until(lambda: [draft.stat().st_size for draft in drafts(cache)] == [HALF], "half of the weights")
 
 
 def test_only_the_needed_files_arrive_in_the_standard_layout(hub, pull, cache):
@@ -271,7 +274,7 @@ def test_a_rate_limit_is_waited_out(hub, pull):
 
 def test_retries_end(hub, pull):
     hub.faults = [lambda handler, _: handler.reply(500)] * 100
-    assert "HTTP 500" in pull().refusal()
+    assert "HTTP 500" in pull(TRIREME_DOWNLOAD_RETRY_SECONDS=1).refusal()
     assert len(hub.downloads()) == 4
 
 
@@ -287,10 +290,13 @@ def test_a_killed_download_is_resumed(hub, pull, cache):
 
 
 @pytest.mark.parametrize("length", [HALF, len(WEIGHTS), len(WEIGHTS) + 1])
-def test_a_damaged_earlier_part_is_replaced(pull, cache, length):
-    unfinished_blob(cache).parent.mkdir(parents=True)
-    unfinished_blob(cache).write_bytes(b"x" * length)
-    assert contents(pull().result()) == NEEDED
+def test_a_damaged_earlier_part_is_replaced(hub, pull, cache, length):
+    hub.faults = [send_half, lambda handler, _: handler.reply(403)]
+    pull().refusal()
+    drafts(cache)[0].write_bytes(b"x" * length)
+    run = pull()
+    assert contents(run.result()) == NEEDED
+    assert "was damaged" in run.log and not drafts(cache)
 
 
 @pytest.mark.parametrize(
@@ -299,7 +305,7 @@ def test_a_damaged_earlier_part_is_replaced(pull, cache, length):
 def test_wrong_bytes_never_enter_the_cache(hub, pull, cache, sent):
     hub.faults = [lambda handler, _: handler.reply(200, sent)]
     assert "model.safetensors" in pull().refusal()
-    assert not unfinished_blob(cache).with_suffix("").exists()
+    assert not blob_of(cache).exists()
     assert contents(pull().result()) == NEEDED
 
 
