@@ -119,10 +119,11 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
     if (benchmarks && count > 0 && strcmp(arguments[0], "serve") == 0)
         count--, arguments++;
     for (int i = 0; i < count; i++) {
-        if (asks_for_help(arguments[i])) {
+        bool all = strcmp(arguments[i], "--help=all") == 0;
+        if (all || asks_for_help(arguments[i])) {
             printf("Usage: trireme %s %s\n\n%s\n", subcommand->name, subcommand->operands,
                    subcommand->summary);
-            option_print_help(table, stdout);
+            option_print_help(table, all, stdout);
             return EXIT_SUCCESS;
         }
     }
@@ -188,7 +189,10 @@ int main(int count, char **arguments)
     if (strcmp(arguments[1], nearest->name) == 0)
         return run(nearest, count - 2, arguments + 2);
     struct error error;
-    error_format(&error, "unknown command %s; the nearest is %s, and --help lists them all", arguments[1],
-                 nearest->name);
+    if (option_distance(arguments[1], length, nearest->name) == SIZE_MAX)
+        error_format(&error, "unknown command %s; --help lists them all", arguments[1]);
+    else
+        error_format(&error, "unknown command %s; the nearest is %s, and --help lists them all", arguments[1],
+                     nearest->name);
     return refuse(&error);
 }

@@ -10,52 +10,84 @@
 #include "model/layout.h"
 
 #define HELP_COLUMN 36
+#define LONGEST_SPELLING 80
 
 static bool applies(struct option_table table, const struct option *option)
 {
     return option->name && ((option->commands ? option->commands : 1) & table.command);
 }
 
+bool option_rows_have(const struct option *rows, size_t count, const char *name)
+{
+    for (size_t i = 0; name && i < count; i++)
+        if (rows[i].name && strcmp(rows[i].name, name) == 0)
+            return true;
+    return false;
+}
+
+static bool is_same_letter(char typed, char known)
+{
+    return (typed == '_' ? '-' : typed) == known;
+}
+
+/* An edit adds, drops or replaces a letter, or swaps two neighbours. */
 size_t option_distance(const char *typed, size_t typed_length, const char *known)
 {
     size_t length = strlen(known);
-    size_t *row = memory_new(length + 1, sizeof *row);
-    for (size_t j = 0; j <= length; j++)
-        row[j] = j;
-    for (size_t i = 0; i < typed_length; i++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 0; j < length; j++) {
-            size_t replaced = diagonal + ((typed[i] == '_' ? '-' : typed[i]) != known[j]);
-            diagonal = row[j + 1];
-            row[j + 1] = MIN(replaced, MIN(row[j], row[j + 1]) + 1);
+    size_t letters = length - strspn(known, "-");
+    size_t most = letters < 3 ? 0 : letters < 8 ? 1 : letters < 16 ? 2 : 3;
+    if (length >= LONGEST_SPELLING || typed_length > length + most || length > typed_length + most)
+        return SIZE_MAX;
+    size_t rows[3][LONGEST_SPELLING] = {0}; /* row i has the distances of the first i typed letters */
+    for (size_t i = 0; i <= typed_length; i++) {
+        size_t *row = rows[i % 3];
+        const size_t *above = rows[(i + 2) % 3];
+        for (size_t j = 0; j <= length; j++) {
+            row[j] = i == 0 || j == 0 ? i + j
+                                      : MIN(above[j - 1] + !is_same_letter(typed[i - 1], known[j - 1]),
+                                            MIN(above[j], row[j - 1]) + 1);
+            if (i > 1 && j > 1 && is_same_letter(typed[i - 1], known[j - 2]) &&
+                is_same_letter(typed[i - 2], known[j - 1]))
+                row[j] = MIN(row[j], rows[(i + 1) % 3][j - 2] + 1);
         }
     }
-    size_t distance = row[length];
-    free(row);
-    return distance;
+    return rows[typed_length % 3][length] <= most ? rows[typed_length % 3][length] : SIZE_MAX;
+}
+
+enum form {
+    FORM_PLAIN,
+    FORM_NEGATED,
+    FORM_ALIAS,
+    FORM_COUNT
+};
+
+/* Returns false if the option has no such form. */
+static bool spell(const struct option *option, enum form form, char spelling[LONGEST_SPELLING])
+{
+    if ((form == FORM_NEGATED && option->type != OPTION_SWITCH) || (form == FORM_ALIAS && !option->alias))
+        return false;
+    static const char *const prefixes[FORM_COUNT] = {"--", "--no-", ""};
+    snprintf(spelling, LONGEST_SPELLING, "%s%s", prefixes[form],
+             form == FORM_ALIAS ? option->alias : option->name);
+    return true;
 }
 
 const struct option *option_find(struct option_table table, const char *flag, size_t length, bool *negated,
                                  struct error *error)
 {
-    char nearest[80] = "";
+    char nearest[LONGEST_SPELLING] = "";
     size_t least = SIZE_MAX;
     for (const struct option *option = table.options; option < table.options + table.count; option++) {
-        for (int form = 0; applies(table, option) && form < 3; form++) {
-            char spelling[sizeof nearest];
-            if ((form == 1 && option->type != OPTION_SWITCH) || (form == 2 && !option->alias))
+        for (enum form form = 0; applies(table, option) && form < FORM_COUNT; form++) {
+            char spelling[LONGEST_SPELLING];
+            if (!spell(option, form, spelling))
                 continue;
-            snprintf(spelling, sizeof spelling, "%s%s",
-                     form == 0   ? "--"
-                     : form == 1 ? "--no-"
-                                 : "",
-                     form == 2 ? option->alias : option->name);
             size_t distance = option_distance(flag, length, spelling);
-            *negated = form == 1;
+            *negated = form == FORM_NEGATED;
             if (distance == 0)
                 return option;
-            /* A prefix of a flag counts as a near miss, however much of the flag is missing. */
-            if (length > 4 && strncmp(flag, spelling, length) == 0)
+            /* The first two thirds of a long flag count as a near miss too. */
+            if (length > 10 && 3 * length >= 2 * strlen(spelling) && strncmp(flag, spelling, length) == 0)
                 distance = 1;
             if (distance < least) {
                 least = distance;
@@ -63,8 +95,8 @@ const struct option *option_find(struct option_table table, const char *flag, si
             }
         }
     }
-    error_format(error, "unknown flag %.*s; the nearest is %s, and --help lists them all", (int)length, flag,
-                 nearest);
+    error_format(error, "unknown flag %.*s; %s%s%s--help lists them all", (int)length, flag,
+                 *nearest ? "the nearest is " : "", nearest, *nearest ? ", and " : "");
     return NULL;
 }
 
@@ -170,17 +202,23 @@ static cJSON *parse_object(const struct option *option, const char *text, struct
     return NULL;
 }
 
+static bool is_harmless(const struct option *option, const char *word)
+{
+    bool lists_the_harmful = *option->harmless == '!';
+    return (find_word(option->harmless + lists_the_harmful, word) >= 0) != lists_the_harmful;
+}
+
 static bool check_harmless(const struct option *option, const char *text, struct error *error)
 {
     if (!*option->harmless) /* the value may be a secret */
         return FAIL(error, "--%s is not supported: %s", option->name, option->help);
     if (!option_takes_json(option))
-        return find_word(option->harmless, text) >= 0 ||
+        return is_harmless(option, text) ||
                FAIL(error, "--%s %s is not supported: %s", option->name, text, option->help);
     cJSON *root = parse_object(option, text, error);
     bool ok = root;
     for (const cJSON *item = root ? root->child : NULL; ok && item; item = item->next)
-        ok = find_word(option->harmless, item->string) >= 0 ||
+        ok = is_harmless(option, item->string) ||
              FAIL(error, "--%s.%s is not supported: %s", option->name, item->string, option->help);
     cJSON_Delete(root);
     return ok;
@@ -286,6 +324,10 @@ static bool take_flag(struct option_table table, int count, char **arguments, in
     const char *flag = arguments[*at];
     const char *value = strchr(flag, '=');
     size_t length = strcspn(flag, "=.");
+    if (flag[1] == 'O' && length == 3 && !flag[length]) { /* as in -O3 */
+        length = 2;
+        value = flag + 1;
+    }
     bool negated;
     const struct option *option = option_find(table, flag, length, &negated, error);
     if (!option)
@@ -359,13 +401,18 @@ bool option_is_equal(const struct option *option, const void *first, const void 
     return memcmp(first, second, size) == 0;
 }
 
-void option_print_help(struct option_table table, FILE *out)
+void option_print_help(struct option_table table, bool all, FILE *out)
 {
+    bool has_more = false;
     const char *heading = NULL;
     for (const struct option *option = table.options; option < table.options + table.count; option++) {
         heading = option->name ? heading : option->help;
         if (!applies(table, option))
             continue;
+        if (option->ignored && !all) {
+            has_more = true;
+            continue;
+        }
         if (heading)
             fprintf(out, "\n%s:\n", heading);
         heading = NULL;
@@ -384,4 +431,7 @@ void option_print_help(struct option_table table, FILE *out)
         else
             fprintf(out, "%s\n", option->help);
     }
+    if (has_more)
+        fputs("\nThe other flags of `vllm serve` have no effect, or are refused; --help=all says why.\n",
+              out);
 }

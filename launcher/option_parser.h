@@ -11,6 +11,7 @@
 #include <stdio.h>
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/name_list.h"
 
 enum option_type {
@@ -53,15 +54,23 @@ struct option {
     /* An empty value in a config file sets this flag to "". For other flags, an empty value leaves the
      * default. */
     bool keeps_empty;
-    /* For an ignored flag: NULL, or the only values (or JSON keys) that are accepted, as "first|second". */
+    /* For an ignored flag: NULL, or the only values (or JSON keys) that are accepted, as "first|second".
+     * After a leading "!" they are the ones that are refused. */
     const char *harmless;
 };
 
 /* The ignored flags that were given, each once. */
 struct option_notes {
-    const struct option *items[64];
+    const struct option *items[384];
     int32_t count;
 };
+
+struct option_rows {
+    ARRAY(struct option) list;
+};
+
+/* Whether one of the rows is the flag `name`, which may be NULL. */
+bool option_rows_have(const struct option *rows, size_t count, const char *name);
 
 struct option_table {
     const struct option *options;
@@ -89,7 +98,8 @@ void *option_keep(void *block);
 
 /* Whether two filled targets agree on one option. */
 bool option_is_equal(const struct option *option, const void *first, const void *second);
-void option_print_help(struct option_table table, FILE *out);
+/* The flags that are ignored or refused are listed only with `all`. */
+void option_print_help(struct option_table table, bool all, FILE *out);
 
-/* How many edits turn one word into the other. */
+/* How many edits turn one word into the other; SIZE_MAX if it takes more than a slip of the hand explains. */
 size_t option_distance(const char *typed, size_t typed_length, const char *known);

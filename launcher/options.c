@@ -62,8 +62,8 @@ static const struct option table[] = {
            CHANGES(ALL)),
     OPTION("max-model-len", "TOKENS", AUTOMATIC, ENGINE(max_context), "auto",
            "prompt plus output; auto fits it to memory", RANGE(2, 1 << 26)),
-    OPTION("load-format", "auto|safetensors|dummy", CHOICE, ENGINE(load_format), "auto",
-           "dummy makes random weights from config.json"),
+    OPTION("load-format", "auto|safetensors=hf=fastsafetensors=runai_streamer|dummy", CHOICE,
+           ENGINE(load_format), "auto", "dummy makes random weights from config.json"),
 
     {.help = "Task"},
     OPTION("task",
@@ -165,7 +165,7 @@ static const struct option table[] = {
     OPTION("kv-cache-dtype", "auto|fp8=fp8_e4m3", CHOICE, COMPUTE(kv_cache_dtype), "auto",
            "auto follows --dtype", CHANGES(ALL)),
     OPTION("gpu-memory-utilization", "SHARE", NUMBER, COMPUTE(gpu_memory_utilization), "0.9",
-           "how much of each GPU's memory to use", RANGE(0.001, 1)),
+           "how much of each GPU's memory to use", RANGE(0.001, 1), .alias = "--device-memory-utilization"),
     OPTION("enforce-eager", NULL, SWITCH, COMPUTE(enforce_eager), NULL, "use no CUDA graphs"),
 
     {.help = "Scheduler"},
@@ -246,10 +246,12 @@ static const struct option table[] = {
 
 struct option_table options_for(enum command command)
 {
-    static ARRAY(struct option) rows;
-    struct option_table others = vllm_flags();
-    for (size_t i = rows.count; i < COUNT_OF(table) + others.count; i++)
-        ARRAY_PUSH(&rows, i < COUNT_OF(table) ? table[i] : others.options[i - COUNT_OF(table)]);
-    return (struct option_table){rows.items, rows.count,
+    static struct option_rows rows;
+    if (rows.list.count == 0) {
+        for (size_t i = 0; i < COUNT_OF(table); i++)
+            ARRAY_PUSH(&rows.list, table[i]);
+        vllm_flags_add(&rows);
+    }
+    return (struct option_table){rows.list.items, rows.list.count,
                                  command == COMMAND_COORDINATOR ? COMMAND_SERVE : command};
 }

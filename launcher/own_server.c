@@ -14,14 +14,6 @@
 #include "base/memory.h"
 #include "launcher/serve.h"
 
-static bool has_flag(const struct option *rows, size_t count, const char *name)
-{
-    for (size_t i = 0; name && i < count; i++)
-        if (rows[i].name && strcmp(rows[i].name, name) == 0)
-            return true;
-    return false;
-}
-
 struct option_table own_server_option_table(const struct option *own, size_t count)
 {
     static ARRAY(struct option) rows;
@@ -30,7 +22,7 @@ struct option_table own_server_option_table(const struct option *own, size_t cou
     for (size_t i = 0; i < count; i++)
         ARRAY_PUSH(&rows, own[i]);
     for (size_t i = 0; i < server.count; i++)
-        if (!has_flag(own, count, server.options[i].name))
+        if (!option_rows_have(own, count, server.options[i].name))
             ARRAY_PUSH(&rows, server.options[i]);
     return (struct option_table){rows.items, rows.count, COMMAND_SERVE};
 }

@@ -4,7 +4,8 @@
 
 #include "launcher/option_parser.h"
 
-struct option_table vllm_flags(void);
+/* Adds a row for each, unless `rows` has a flag of that name. */
+void vllm_flags_add(struct option_rows *rows);
 
 /* Logs a line for each ignored flag that was given. */
 void vllm_flags_announce(const struct option_notes *given);
