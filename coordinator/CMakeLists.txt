@@ -9,5 +9,7 @@ add_subdirectory(schedule)
 add_subdirectory(telemetry)
 add_subdirectory(text)
 
-trireme_library(coordinator SOURCES adapters.c announce.c coordinator.c speculative_config.c task_text.c
+trireme_library(coordinator
+    SOURCES adapters.c announce.c coordinator.c drafter_choice.c
+            speculative_config.c task_text.c
     LINKS trireme_api trireme_hub)

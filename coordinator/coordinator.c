@@ -10,7 +10,7 @@
 #include "coordinator/announce.h"
 #include "coordinator/api/api.h"
 #include "coordinator/api/response_store.h"
-#include "coordinator/speculative_config.h"
+#include "coordinator/drafter_choice.h"
 #include "coordinator/task_text.h"
 #include "coordinator/text/tools/detect.h"
 #include "hub/base.h"
@@ -76,6 +76,12 @@ static bool check_adapter_beside(const struct coordinator *coordinator, struct e
                 model, model);
 }
 
+/* HUB_WEIGHTS, or 0 if this process need not download any. */
+static unsigned weight_files(const struct coordinator_options *options)
+{
+    return options->engine.load_format == LOAD_DUMMY || options->shards_fetch_weights ? 0 : HUB_WEIGHTS;
+}
+
 static bool find_model(struct coordinator *coordinator, struct error *error)
 {
     const struct coordinator_options *options = coordinator->options;
@@ -107,9 +113,7 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
                         &coordinator->adapters, error))
         return false;
     const char *tokenizer = other_tokenizer(coordinator);
-    unsigned files =
-        HUB_CONFIG | (tokenizer ? 0 : HUB_TOKENIZER) |
-        (options->engine.load_format == LOAD_DUMMY || options->shards_fetch_weights ? 0 : HUB_WEIGHTS);
+    unsigned files = HUB_CONFIG | (tokenizer ? 0 : HUB_TOKENIZER) | weight_files(options);
     folder = hub_resolve(base->model, base->revision, files, error);
     if (!folder)
         return false;
@@ -133,11 +137,10 @@ static bool choose_speculation(struct coordinator *coordinator, struct error *er
             log_info("--speculative-config has no effect: --no-speculative-decoding turns all drafting off");
         return true;
     }
-    if (!speculative_config_read(&coordinator->speculation, text, error))
-        return false;
-    if (coordinator->speculation.method != METHOD_LOOKUP)
-        log_info("--speculative-config: no model can draft yet, so drafts come from the lookup alone");
-    return true;
+    struct link_setup *setup = &coordinator->setup;
+    return speculative_config_read(&coordinator->speculation, text, error) &&
+           drafter_choose(&coordinator->speculation, setup->folder,
+                          HUB_CONFIG | weight_files(coordinator->options), setup, error);
 }
 
 static bool load_text(struct coordinator *coordinator, struct error *error)

@@ -134,6 +134,25 @@ struct pooled_columns {
     int32_t first;
 };
 
+/* One side of a `struct row_move`: a matrix, from column `first` on. */
+struct moved_rows {
+    void *values;
+    enum dtype dtype; /* float32 or the activation type */
+    int32_t width;
+    int32_t first;
+    const int32_t *rows; /* NULL for the first rows in order; or [rows], where -1 leaves a row out */
+};
+
+struct row_move {
+    struct moved_rows in; /* without `values`, every value is `fill` */
+    struct moved_rows out;
+    int32_t columns;
+    float fill;
+    /* NULL, or [columns] whole numbers: how much further right each column goes. What then lies outside `out`
+     * is left out, and `out.first` may be negative. */
+    const float *shifts;
+};
+
 struct weight;
 struct mixture;
 struct attention_kind;
@@ -405,6 +424,9 @@ struct ops {
      * `dtype` is that of both: float32 or the activation type. */
     void (*add_rows)(struct backend *backend, int32_t rows, int32_t width, void *values, const void *table,
                      enum dtype dtype, const int32_t *indexes);
+
+    /* Copies some columns of some rows to another matrix, whose other values stay. */
+    void (*move_rows)(struct backend *backend, int32_t rows, const struct row_move *move);
 
     /* Reduces each pool's rows of in[rows, width], in order and in float32, to its vector in `out` or else
      * to its slot's row of totals[slots, width]. */

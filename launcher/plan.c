@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "coordinator/api/image_rules.h"
+#include "coordinator/drafter_choice.h"
 #include "hub/base.h"
 #include "launcher/option_rows.h"
 
@@ -65,6 +66,7 @@ static const char *const borrowed[] = {"model",
                                        "image-cache-tokens",
                                        "max-num-seqs",
                                        "speculative-decoding",
+                                       "speculative-config",
                                        "max-num-batched-tokens"};
 
 struct option_table plan_option_table(void)
@@ -98,6 +100,15 @@ static bool parse_sizes(const char *list, struct hardware_options *hardware, str
     return ok;
 }
 
+static bool add_drafter(const char *text, const char *folder, struct link_setup *setup, struct error *error)
+{
+    struct speculative_config config = {0};
+    bool ok = !setup->options.speculates || (speculative_config_read(&config, text, error) &&
+                                             drafter_choose(&config, folder, HUB_CONFIG, setup, error));
+    speculative_config_free(&config);
+    return ok;
+}
+
 static bool read_model(const struct options *options, struct question *question, struct error *error)
 {
     struct link_setup *setup = &question->setup;
@@ -113,9 +124,12 @@ static bool read_model(const struct options *options, struct question *question,
     struct image_rules images;
     ok = ok && image_rules_load(&images, folder, &setup->model, &options->coordinator.api, error);
     task_settings_free(&settings);
+    ok =
+        ok && model_config_choose_context(&setup->model, setup->options.max_context, error) &&
+        quantization_config_resolve(&setup->model.quantization, &setup->options.quantization, false, error) &&
+        add_drafter(options->coordinator.speculative_config, folder, setup, error);
     free(folder);
-    if (!ok || !model_config_choose_context(&setup->model, setup->options.max_context, error) ||
-        !quantization_config_resolve(&setup->model.quantization, &setup->options.quantization, false, error))
+    if (!ok)
         return false;
     int32_t context = setup->options.max_context ? setup->options.max_context : setup->model.max_context;
     int32_t length = options->plan.sequence_length;

@@ -173,6 +173,8 @@ void list_stack(struct lister *lister, const struct stack_spec *spec, struct ran
     for (int i = 0; i < STACK_SCRATCH_BUFFERS; i++)
         stack->scratch[i] = list_buffer(lister, lister->rows, 0, DTYPE_AUTO);
     stack->float_scratch = list_buffer(lister, lister->rows, 0, DTYPE_FLOAT32);
+    for (int32_t i = 0; i < spec->tap_count; i++)
+        stack->taps[i] = list_buffer(lister, lister->rows, spec->hidden_size, DTYPE_AUTO);
 
     lister->layer = -1;
     if (layers.first > 0)

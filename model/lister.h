@@ -39,7 +39,8 @@ buffer_id list_rotary(struct lister *lister, int32_t rope, int32_t rotated);
 void list_stack(struct lister *lister, const struct stack_spec *spec, struct range layers,
                 const struct block_share *shares, bool ends);
 
-/* ending.c and tower.c */
+/* drafter.c, ending.c and tower.c */
+void list_drafter(struct lister *lister);
 void list_ending(struct lister *lister);
 void list_tower(struct model_slice *slice);
 

@@ -108,7 +108,7 @@ static bool read_text_model(const cJSON *text, struct model_config *model, struc
     return family_list_layers(text, &settings, &model->stack, error);
 }
 
-static bool read_model(const cJSON *root, struct model_config *model, struct error *error)
+bool model_config_read(const cJSON *root, struct model_config *model, struct error *error)
 {
     if (!find_family(root, model, error))
         return false;
@@ -184,8 +184,8 @@ bool model_config_load_overridden(const char *folder, const char *overrides, str
     cJSON *root = model_config_parse(folder, overrides, error);
     if (!root)
         return false;
-    bool ok =
-        read_model(root, model, error) && quantization_config_read(folder, root, &model->quantization, error);
+    bool ok = model_config_read(root, model, error) &&
+              quantization_config_read(folder, root, &model->quantization, error);
     if (!ok)
         error_prefix(error, "%s/config.json%s", folder, overrides ? " with --hf-overrides" : "");
     cJSON_Delete(root);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/types/dtype.h"
+#include "model/drafter_spec.h"
 #include "model/generation_config.h"
 #include "model/quantization_config.h"
 #include "model/stack_spec.h"
@@ -43,7 +44,9 @@ struct model_config {
 
     struct embedding_spec embedding;
     struct stack_spec stack;
-    int32_t drafting_layers; /* saved after the last layer, to predict further tokens; they are not run */
+    int32_t drafting_layers;     /* saved after the last layer, to predict further tokens */
+    bool lends_embedding;        /* a drafter on the last pipeline stage may read the token embedding */
+    struct drafter_spec drafter; /* all zeros unless this model drafts for another */
     /* --enable-expert-parallel: shards hold whole experts, even if those are wide enough to be split. */
     bool expert_parallel;
     bool encoder; /* each token sees all of its sequence, so there is no KV cache */
@@ -61,6 +64,8 @@ bool model_config_load(const char *folder, struct model_config *model, struct ge
 /* The same with `overrides`, which is --hf-overrides or NULL. */
 bool model_config_load_overridden(const char *folder, const char *overrides, struct model_config *model,
                                   struct generation_config *generation, struct error *error);
+/* The same from an object that is like config.json, but for any quantization. */
+bool model_config_read(const struct cJSON *root, struct model_config *model, struct error *error);
 /* Returns config.json with the overrides applied. */
 struct cJSON *model_config_parse(const char *folder, const char *overrides, struct error *error);
 

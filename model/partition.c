@@ -121,6 +121,18 @@ static void share_blocks(const struct stack_spec *stack, const struct stage_plac
         shares[i] = block_kind_of(&stack->blocks[i])->share(&stack->blocks[i], place);
 }
 
+static struct range share_among_teams(int32_t width, const struct stage_place *place)
+{
+    int32_t size = place->team_shards;
+    double *strengths = memory_new((size_t)(place->shards / size), sizeof *strengths);
+    for (int32_t shard = 0; shard < place->shards; shard++)
+        strengths[shard / size] += place->strengths[shard];
+    struct range own = partition_blocks(
+        width, &(struct stage_place){strengths, place->shards / size, .index = place->index / size});
+    free(strengths);
+    return own;
+}
+
 /* [layout->tensor_shards], for the caller to free. */
 static double *strengths_in(const struct layout *layout, int32_t stage)
 {
@@ -151,6 +163,10 @@ struct partition partition_model(const struct model_config *model, const struct 
         share_blocks(&model->tower.stack, &place, partition.tower_blocks);
         partition.patch_values = partition_blocks(tower_patch_values(&model->tower), &place);
         partition.merger_columns = partition_blocks(tower_group_size(&model->tower), &place);
+    }
+    if (drafter_reads_features(&model->drafter)) {
+        partition.joined_columns = partition_blocks(2 * model->stack.hidden_size, &place);
+        partition.feature_columns = share_among_teams(model->stack.hidden_size, &place);
     }
     free(strengths);
     return partition;

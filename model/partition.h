@@ -33,6 +33,11 @@ struct partition {
     struct block_share tower_blocks[STACK_MAX_BLOCK_SPECS];
     struct range patch_values; /* the inputs of its patch embedding */
     struct range merger_columns;
+
+    /* Of a drafter that reads features: the columns of a feature that this shard's team keeps, and this
+     * shard's inputs of a product with an embedding and a feature side by side. */
+    struct range feature_columns;
+    struct range joined_columns;
 };
 
 /* `layout` must have passed `layout_check`. Stages are balanced by their work for one token, including that

@@ -12,7 +12,7 @@ static tensor_id list_table(struct lister *lister, const char *module, int32_t r
                                             .columns = axis_whole(lister->slice->config->stack.hidden_size)});
 }
 
-/* The last stage has the token embedding too, if that is its output head. */
+/* The last stage has the token embedding too, if that is its output head or a drafter reads it. */
 static void list_embedding(struct lister *lister)
 {
     struct model_slice *slice = lister->slice;
@@ -24,7 +24,7 @@ static void list_embedding(struct lister *lister)
     tokens.parts[0].alias = "embed"; /* DeepSeek-V4's */
     tokens.is_embedding = true;
     tokens.takes_adapters = partition->embeds;
-    if (partition->embeds || is_output_head)
+    if (partition->embeds || is_output_head || (partition->samples && config->lends_embedding))
         slice->embedding.tokens = list_tensor(lister, tokens);
     if (!partition->embeds)
         return;
@@ -50,6 +50,10 @@ struct model_slice *model_slice_create(const struct model_config *config, const 
 
     const struct partition *partition = &slice->partition;
     struct lister lister = {slice, OWNER_TEXT_MODEL, &slice->stack, .rows = ROW_PER_TOKEN};
+    if (drafter_reads_features(&config->drafter)) {
+        list_drafter(&lister);
+        return slice;
+    }
     list_embedding(&lister);
     list_stack(&lister, &config->stack, partition->layers, partition->blocks, partition->samples);
     if (partition->samples)

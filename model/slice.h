@@ -57,6 +57,7 @@ struct stack_slice {
     buffer_id float_scratch;                  /* one more such, of float32 */
     buffer_id stream_weights;                 /* [rows, `stream_weights`] float32, with several streams */
     buffer_id selection;                      /* [rows, most selected] int32: the latest indexer's, if any */
+    buffer_id taps[STACK_MAX_TAPS];           /* each [rows, hidden] */
 };
 
 struct embedding_slice {
@@ -117,6 +118,24 @@ struct tower_slice {
     buffer_id rotations; /* [patches, head size] float32, if the tower has RoPE */
 };
 
+/* What a drafter that reads features has around its stack. Its embedding and output head, where it has its
+ * own, are in the usual places. */
+struct drafter_slice {
+    tensor_id embedding_norm; /* [hidden], of MTP; that of EAGLE-3 is its first block's */
+    tensor_id feature_norm;   /* [hidden] */
+    tensor_id joining;        /* [hidden, `joined_columns`], of MTP */
+    tensor_id fusion;         /* [`feature_columns`, all taps], of EAGLE-3 like the next three */
+    tensor_id fusion_norm;    /* [all taps] */
+    tensor_id tap_norms[STACK_MAX_TAPS];
+    tensor_id token_shifts; /* [head tokens]: row i of its own head is for token i + this */
+
+    buffer_id joined;     /* [rows, 2 * hidden] */
+    buffer_id inputs;     /* [rows, the inputs of `joining` or `fusion`] */
+    buffer_id fused;      /* [rows, `feature_columns`] */
+    buffer_id outputs;    /* [draws, hidden], before the final norm */
+    buffer_id own_logits; /* [draws, head tokens] float32, with `token_shifts` */
+};
+
 struct model_slice {
     const struct model_config *config;
     struct partition partition;
@@ -127,6 +146,7 @@ struct model_slice {
     struct stack_slice stack;
     struct ending_slice ending;
     struct tower_slice tower;
+    struct drafter_slice drafter;
 };
 
 struct lister;

@@ -13,7 +13,7 @@ static bool same_block(const struct block_spec *first, const struct block_spec *
     return first->type == second->type && memcmp(&first->mlp, &second->mlp, sizes[first->type]) == 0;
 }
 
-static int32_t count_head_geometries(const struct stack_spec *stack)
+int32_t stack_head_geometries(const struct stack_spec *stack)
 {
     int32_t count = 0;
     for (const struct block_spec *block = stack->blocks; block < stack->blocks + stack->block_count;
@@ -43,7 +43,7 @@ bool stack_add_layer(struct stack_spec *stack, const struct block_spec *blocks, 
             stack->blocks[stack->block_count++] = blocks[i];
         layer.blocks[i] = (uint8_t)index;
     }
-    if (count_head_geometries(stack) > MAX_ATTENTION_KINDS)
+    if (stack_head_geometries(stack) > MAX_ATTENTION_KINDS)
         return FAIL(error,
                     "by layer %d the model has more than %d shapes of attention heads, which is the most",
                     stack->layer_count, MAX_ATTENTION_KINDS);

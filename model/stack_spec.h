@@ -43,6 +43,7 @@ enum {
     STACK_MAX_LAYERS = 512,
     STACK_MAX_BLOCK_SPECS = 16, /* distinct block specs in one stack */
     STACK_MAX_ROPES = 2,
+    STACK_MAX_TAPS = 8,
     LAYER_MAX_BLOCKS = 2,
 };
 
@@ -84,6 +85,9 @@ struct stack_spec {
     struct block_spec blocks[STACK_MAX_BLOCK_SPECS];
     int32_t layer_count;
     struct layer_spec layers[STACK_MAX_LAYERS];
+    /* A drafter reads the residual stream as it enters each of these layers. */
+    int32_t tap_count;
+    int32_t taps[STACK_MAX_TAPS];
 };
 
 /* Appends a layer of `count` blocks. Fails if the stack would have too many different ones. */
@@ -95,6 +99,9 @@ int32_t stack_find_block(const struct stack_spec *stack, enum block_type type);
 
 /* The same for attention of any kind. */
 int32_t stack_find_attention(const struct stack_spec *stack);
+
+/* How many shapes of heads its blocks of plain attention have. */
+int32_t stack_head_geometries(const struct stack_spec *stack);
 
 /* The most shards that a pipeline stage can have, since each needs a query head in every layer. */
 int32_t stack_most_shards(const struct stack_spec *stack);

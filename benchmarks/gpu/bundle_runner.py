@@ -121,6 +121,10 @@ class Client:
         with self.opener.open(request, timeout=seconds_until(self.deadline)) as reply:
             return json.load(reply)
 
+    def steps(self) -> int:
+        with self.opener.open(self.url + "/cluster", timeout=seconds_until(self.deadline)) as reply:
+            return int(json.load(reply)["scheduler"]["steps"])
+
     def embed(self, prompts: list[list[int]]) -> list["array.array[float]"]:
         """Of unit length."""
         body = {"model": "model", "input": prompts, "encoding_format": "base64", "normalize": True}

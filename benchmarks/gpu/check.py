@@ -17,7 +17,7 @@ from typing import Any
 
 from bundle_runner import BIN, Failure, Skip, environment, run, run_python
 from figures import Result, markdown
-from server_checks import against_cpu, embeddings, engine, images, many_adapters, same_bits
+from server_checks import against_cpu, embeddings, engine, images, many_adapters, same_bits, verification
 from workloads import (
     BERT_BASE,
     LLAMA_8B,
@@ -145,6 +145,7 @@ def all_stages(gpus: int, tiny: bool) -> list[Stage]:
         stage("large sums", 60, large_sums, gpus, small),
         *engines,
         stage("adapters", 90, many_adapters, workload),
+        stage("verifying drafts", 300, verification, workload, [4] if tiny else [*range(1, 8)]),
         stage("embeddings", 45, embeddings, TINY_BERT if tiny else BERT_BASE),
         stage("images", 60, images, TINY_VISION if tiny else SMOLVLM),
         stage("same bits under load", 120, same_bits, workload, min(gpus, 2 if tiny else 4)),

@@ -26,6 +26,7 @@ TOLERANCES = {"float32": 1e-3, "float16": 0.025, "bfloat16": 0.2}
 PROMPT_LENGTHS = (1, 16, 17, 150)
 STEPS = 4
 ADAPTERS = 32
+REPEATED_TOKEN = 97
 EMBEDDING_DISTANCE = 0.014  # between unit vectors whose cosine is 0.9999
 # How far below a judge's best logprob any one greedy token may lie; an expert may have been chosen otherwise
 # there. With random weights a wrong token lies 3 to 4 below. `Workload.tolerance` bounds the average.
@@ -176,6 +177,43 @@ def many_adapters(workload: Workload, deadline: float) -> Result:
         raise Failure("an adapter has changed nothing")
     figures = {f"output tokens/s with {len(names)} adapters": f"{adapted:,.0f}"}
     return Result(figures=figures | {"share of the base model's": f"{adapted / base:.2f}"})
+
+
+def step_at_depth(workload: Workload, depth: int, deadline: float) -> tuple[float, list[float]]:
+    """The seconds of a step of one stream that verifies `depth` tokens, and the logprobs of some such steps.
+
+    A bias makes the reply one token over and over, so that every guess of the lookup is right.
+    """
+    config = json.dumps({"num_speculative_tokens": depth})
+    options = ("--speculative-decoding", "--speculative-config", config) if depth else ()
+    prompt = random_prompts([workload.tokens], 0)[0] + [REPEATED_TOKEN] * 40
+    bias = {str(REPEATED_TOKEN): 100}
+    with serve_random_weights(workload, "-tp", 1, *options, deadline=deadline) as server:
+
+        def run(steps: int) -> tuple[float, int]:
+            before, started = server.steps(), time.perf_counter()
+            server.complete([prompt], steps * (depth + 1), logit_bias=bias)
+            return time.perf_counter() - started, server.steps() - before
+
+        (choice,) = server.complete([prompt], 16, logit_bias=bias, logprobs=0)
+        run(1)  # so that the prefix cache serves all timed requests alike
+        short, long = (min(run(steps) for _ in range(3)) for steps in (8, 8 + workload.tokens))
+    if abs(long[1] - short[1] - workload.tokens) > 1:
+        raise Failure(f"{workload.tokens} steps of depth {depth} took {long[1] - short[1]} steps")
+    return (long[0] - short[0]) / (long[1] - short[1]), choice["logprobs"]["token_logprobs"]
+
+
+def verification(workload: Workload, depths: list[int], deadline: float) -> Result:
+    """Steps with drafted tokens beside plain ones, with the round trip that they wait for."""
+    plain, wanted = step_at_depth(workload, 0, deadline)
+    figures = {"ms for a plain step": f"{plain * 1e3:.2f}"}
+    for depth in depths:
+        seconds, logprobs = step_at_depth(workload, depth, deadline)
+        error = max(abs(one - other) for one, other in zip(logprobs, wanted, strict=True))
+        if not error <= TOLERANCES["bfloat16"]:
+            raise Failure(f"at depth {depth} a logprob is {error:.3g} from that of a plain step")
+        figures[f"a step of depth {depth}, in plain steps"] = f"{seconds / plain:.2f}"
+    return Result(figures=figures)
 
 
 def embeddings(workload: Workload, deadline: float) -> Result:

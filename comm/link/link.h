@@ -126,9 +126,20 @@ struct link_trial {
     char name[256];
 };
 
+/* A model that drafts for the served one. It runs on the shards of the last pipeline stage. */
+struct link_drafter {
+    struct model_config model; /* its `drafter.kind` is DRAFTER_NONE if there is none */
+    int32_t quantization;      /* enum weight_format */
+    uint64_t config_hash;
+    char folder[4096];    /* as in `link_setup`; empty for the served model's own */
+    char repository[256]; /* likewise */
+    char subfolder[256];  /* empty, or the drafter's place within the served model's folder */
+};
+
 struct link_setup {
     struct engine_options options;
     struct model_config model;
+    struct link_drafter drafter;
     struct layout gpu_layout; /* replaces `options.layout` if the group finds GPUs */
     struct link_seat seat;
     uint32_t cpu_features_off; /* what other shards' CPUs lack, under --deterministic */

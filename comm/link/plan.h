@@ -7,7 +7,10 @@
  *
  * A step comes as two plans when a token mask depends on a result that is not back yet. The first computes
  * the logits while the coordinator makes the masks, and its result has no samples. The second has only
- * `late_masks` and `masks`, and draws. */
+ * `late_masks` and `masks`, and draws.
+ *
+ * A plan with `drafts` is no step, but runs the drafter. It has only those and `tokens`, and is sent only
+ * when no other plan is unanswered. */
 #pragma once
 
 #include <stdbool.h>
@@ -66,6 +69,15 @@ struct plan_proposal {
     /* An enum plan_mask for the draw after it. PLAN_SAME_MASK means the mask of the draw before, and a new
      * mask does not become the slot's. */
     int32_t mask;
+};
+
+/* A sequence's rows in the drafter's first pass. Each further pass has one row, for the token that the pass
+ * before drew. The slot has the pages for all of them. The result has each draft's samples in turn. */
+struct plan_draft {
+    int32_t slot;
+    int32_t first_position;
+    int32_t row_count; /* their tokens are the next of `plan.tokens` */
+    int32_t depth;     /* how many tokens to draw; 0 only fills the drafter's cache */
 };
 
 /* The state slots of one run, as in `struct batch_state`. No slot is in two runs of a plan. */
@@ -129,6 +141,7 @@ struct plan {
     ARRAY(int32_t) second_types; /* for each of an encoder's runs: 0, or the first position of token type 1 */
     ARRAY(struct plan_supply) supplies;
     ARRAY(struct plan_stretch) stretches;
+    ARRAY(struct plan_draft) drafts; /* from the deepest on */
 
     ARRAY(struct plan_delivery) deliveries; /* not part of the plan's own frame */
 };

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "coordinator/engine/adapter_loads.h"
 #include "coordinator/engine/routing.h"
+#include "model/drafter_config.h"
 #include "model/tasks/traits.h"
 
 /* One step runs while the next waits with the shards, so they never idle for the coordinator. */
@@ -128,6 +129,18 @@ static void on_opened(void *context, int32_t max_context)
         engine->config.on_opened(engine->config.context, max_context);
 }
 
+static struct drafter_limits drafter_of(const struct link_setup *setup, bool on_gpu)
+{
+    const struct model_config *drafter = &setup->drafter.model;
+    if (!drafter->drafter.kind)
+        return (struct drafter_limits){0};
+    return (struct drafter_limits){
+        .cost = drafter_cost(drafter, (enum weight_format)setup->drafter.quantization, &setup->model,
+                             (enum weight_format)setup->options.quantization, on_gpu),
+        .lead = drafter_reads_features(&drafter->drafter),
+        .context = drafter->embedding.learned_positions ? drafter->max_context : MODEL_MAX_CONTEXT};
+}
+
 static struct speculation_limits speculation_on(const struct engine *engine, const struct shard_group *group)
 {
     const struct link_setup *setup = engine->config.setup;
@@ -137,7 +150,8 @@ static struct speculation_limits speculation_on(const struct engine *engine, con
         .depth = engine->config.speculation.depth,
         .device = has_experts ? (on_gpu ? STEP_COST_GPU_EXPERTS : STEP_COST_CPU_EXPERTS)
                               : (on_gpu ? STEP_COST_GPU : STEP_COST_CPU),
-        .follows_clock = !on_gpu || setup->options.compute.deterministic};
+        .follows_clock = !on_gpu || setup->options.compute.deterministic,
+        .drafter = drafter_of(setup, on_gpu)};
 }
 
 static void on_ready(void *context, struct replica *replica)

@@ -4,6 +4,8 @@
  * step takes the likeliest proposals of all its sequences, as many as give the most tokens for its time. So
  * depths fall to none when drafts are poor, or when the batch is so large that rows are dear.
  *
+ * A model's drafts cost its passes too. So the same choice is made once before them, with that cost.
+ *
  * A draft follows a sequence's last token, so a step with proposals cannot be planned ahead. With one stage,
  * the whole step then waits: a round trip costs less than a step for the drafting sequences alone. Whether
  * step N waits is decided from the result of step N - 2, which is back before N could be planned in any case.
@@ -18,6 +20,17 @@
 #define LEAST_CHANCE 0.08
 /* A draft that has just gone wrong often finds its place again within this many steps. */
 #define STEPS_ON_ALERT 4
+
+/* Each step takes this share off what the drafter has seemed to cost above the first guess. Otherwise one
+ * slow spell could rule it out for good. */
+#define DRAFTER_COST_DECAY 0.002
+
+/* What a list of offers is for. */
+enum purpose {
+    TO_VERIFY,   /* in the plan being made */
+    TO_DRAFT,    /* for the next step, so the drafter makes offers too */
+    TO_FORECAST, /* the same for a later step, of all decoding sequences */
+};
 
 /* A step without proposals. */
 struct plain_step {
@@ -51,9 +64,26 @@ static double least_chance(const struct scheduler *scheduler)
     return MAX((step_cost_of(cost, rows + 1) / step_cost_of(cost, rows) - 1) * rows / 2, LEAST_CHANCE);
 }
 
-/* Lists the proposals of the plan being made or, as a `forecast`, those of a step of all decoding sequences.
- */
-static struct plain_step list_offers(struct scheduler *scheduler, bool forecast)
+/* The drafter's offer takes the place of a draft that starts with a lower chance. */
+static void add_offers(struct scheduler *scheduler, struct sequence *sequence, enum purpose purpose,
+                       double least)
+{
+    const struct sequence_draft *draft = &sequence->draft;
+    struct drafter_offer model = {0};
+    if (purpose != TO_VERIFY && scheduler_has_drafter(scheduler))
+        model = drafting_offer(scheduler, sequence);
+    bool takes_model = model.count > 0 && (draft->count == 0 || model.chances[0] > draft->chances[0]);
+    const float *chances = takes_model ? model.chances : draft->chances;
+    int32_t count = MIN(MIN(takes_model ? model.count : draft->count, scheduler->limits.speculation.depth),
+                        sequence->request.max_length - 1 - sequence_token_count(sequence));
+    for (int32_t i = 0; i < count && chances[i] >= least; i++)
+        ARRAY_PUSH(&scheduler->speculation.offers, (struct offer){sequence, chances[i], i,
+                                                                  !takes_model ? 0
+                                                                  : i == 0     ? model.first_rows
+                                                                               : 1});
+}
+
+static struct plain_step list_offers(struct scheduler *scheduler, enum purpose purpose)
 {
     struct speculation *speculation = &scheduler->speculation;
     struct plain_step plain = {0};
@@ -62,17 +92,21 @@ static struct plain_step list_offers(struct scheduler *scheduler, bool forecast)
     speculation->offers.count = 0;
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence && plain.tokens < most;
          sequence = TAILQ_NEXT(sequence, placement.queue)) {
-        if (!sequence_decodes(sequence) || !(forecast || rows_are_wanted(scheduler, sequence)))
+        if (!sequence_decodes(sequence) || !(purpose == TO_FORECAST || rows_are_wanted(scheduler, sequence)))
             continue;
         plain.tokens++;
         plain.rows += MAX(sequence_length(sequence) - sequence->progress.planned, 1);
-        const struct sequence_draft *draft = &sequence->draft;
-        int32_t count = MIN(MIN(draft->count, scheduler->limits.speculation.depth),
-                            sequence->request.max_length - 1 - sequence_token_count(sequence));
-        for (int32_t i = 0; i < count && draft->chances[i] >= least; i++)
-            ARRAY_PUSH(&speculation->offers, (struct offer){sequence, draft->chances[i], i});
+        add_offers(scheduler, sequence, purpose, least);
     }
     return plain;
+}
+
+/* How much longer a pass of `*rows` rows gets with `more`, which are added to it. */
+static double lengthen_pass(const struct speculation *speculation, int32_t *rows, int32_t more)
+{
+    double before = *rows > 0 ? step_cost_of(&speculation->cost, *rows) : 0;
+    *rows += more;
+    return speculation->drafter_cost * (step_cost_of(&speculation->cost, *rows) - before);
 }
 
 /* Sorts the offers, and returns how many leading ones a step should verify. While prompts wait, those keep
@@ -90,16 +124,21 @@ static size_t count_worthwhile(struct scheduler *scheduler, struct plain_step pl
     double tokens = plain.tokens;
     double best_rate = (1 + WAITING_COST) * tokens / step_cost_of(&speculation->cost, plain.rows);
     size_t best = 0;
+    int32_t pass_rows[SAMPLING_MAX_PROPOSALS] = {0};
+    double drafting = 0;
     for (size_t count = 1; count <= MIN(speculation->offers.count, (size_t)room); count++) {
-        tokens += speculation->offers.items[count - 1].chance;
-        double rate = tokens / step_cost_of(&speculation->cost, plain.rows + (int32_t)count);
+        const struct offer *offer = &speculation->offers.items[count - 1];
+        tokens += offer->chance;
+        if (offer->drafter_rows > 0)
+            drafting += lengthen_pass(speculation, &pass_rows[offer->index], offer->drafter_rows);
+        double rate = tokens / (drafting + step_cost_of(&speculation->cost, plain.rows + (int32_t)count));
         best = rate > best_rate ? count : best;
         best_rate = MAX(rate, best_rate);
     }
     return best;
 }
 
-void depths_choose(struct scheduler *scheduler)
+static void choose(struct scheduler *scheduler, enum purpose purpose)
 {
     struct speculation *speculation = &scheduler->speculation;
     if (scheduler->limits.speculation.depth == 0)
@@ -109,9 +148,19 @@ void depths_choose(struct scheduler *scheduler)
         sequence->placement.depth = 0;
     if (scheduler->limits.stages == 1 && !depths_want_results(scheduler))
         return;
-    size_t count = count_worthwhile(scheduler, list_offers(scheduler, false));
-    for (size_t i = 0; i < count; i++)
-        speculation->offers.items[i].sequence->placement.depth++;
+    size_t count = count_worthwhile(scheduler, list_offers(scheduler, purpose));
+    for (const struct offer *offer = speculation->offers.items; count > 0; count--, offer++)
+        offer->sequence->placement.depth += purpose == TO_VERIFY || offer->drafter_rows > 0;
+}
+
+void depths_choose(struct scheduler *scheduler)
+{
+    choose(scheduler, TO_VERIFY);
+}
+
+void depths_choose_drafts(struct scheduler *scheduler)
+{
+    choose(scheduler, TO_DRAFT);
 }
 
 void depths_begin_step(struct scheduler *scheduler, struct step *step)
@@ -135,10 +184,13 @@ void depths_end_step(struct scheduler *scheduler, const struct step *step)
     step_cost_observe(&speculation->cost, step->timed_rows,
                       scheduler->now - MAX(step->planned_at, speculation->last_result_at));
     speculation->last_result_at = scheduler->now;
+    speculation->drafter_cost -=
+        DRAFTER_COST_DECAY * MAX(speculation->drafter_cost - scheduler->limits.speculation.drafter.cost, 0);
 
     uint64_t decided = scheduler->steps_done + 2;
     if (scheduler->limits.speculation.depth == 0 || scheduler->limits.stages > 1 ||
-        decided < speculation->waits_until || count_worthwhile(scheduler, list_offers(scheduler, true)) == 0)
+        decided < speculation->waits_until ||
+        count_worthwhile(scheduler, list_offers(scheduler, TO_FORECAST)) == 0)
         return;
     if (decided > speculation->waits_until)
         speculation->waits_from = decided;

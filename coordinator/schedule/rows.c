@@ -115,6 +115,8 @@ static void plan_run(struct planning *planning, struct sequence *sequence, int32
     if (draws_token && sequence->placement.depth > 0)
         proposals_plan(scheduler, sequence, &run,
                        MIN(sequence->placement.depth, room_for_proposals(planning, &run)));
+    if (scheduler_has_drafter(scheduler) && sequence_decodes(sequence))
+        drafting_cover(scheduler, sequence, &run);
     if (sequence->request.pooling)
         results = sequence_pooling_plan(sequence->request.pooling, sequence_next_vector(sequence),
                                         (struct range){run.first_position, run.row_count}, draws_token, plan);

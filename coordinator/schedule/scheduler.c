@@ -11,6 +11,7 @@ struct scheduler *scheduler_create(struct scheduler_limits limits)
     scheduler->limits = limits;
     scheduler->limits.draws = MAX(limits.draws, limits.slots);
     scheduler->speculation.cost = step_cost_create(limits.speculation.device);
+    scheduler->speculation.drafter_cost = limits.speculation.drafter.cost;
     scheduler->cache = cache_create(&limits.groups, limits.pages, limits.state_slots, limits.slots,
                                     limits.context, limits.prefix_caching);
     scheduler->store = row_store_create(limits.store);
@@ -74,7 +75,7 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
         seats_evict(scheduler, sequence);
     else
         waiting_remove(&scheduler->waiting, sequence);
-    if (sequence_awaits_samples(sequence)) {
+    if (sequence_awaits_samples(sequence) || scheduler_is_in_flight(scheduler, sequence)) {
         for (uint64_t number = scheduler->completed; number < scheduler->planned; number++)
             forget_draws(scheduler_step(scheduler, number), sequence);
         forget_draws(&scheduler->deferred, sequence);
@@ -146,7 +147,7 @@ static struct step *begin_plan(struct scheduler *scheduler)
     struct step *step = scheduler_step(scheduler, scheduler->planned);
     step->draws.count = 0;
     step->steering = STEER_NOTHING;
-    step->defers_draws = false;
+    step->defers_draws = step->drafts = false;
     step->timed_rows = 0;
     return step;
 }
@@ -188,6 +189,8 @@ const struct plan *scheduler_plan(struct scheduler *scheduler)
 {
     if (scheduler->deferred.draws.count > 0)
         return plan_deferred_draws(scheduler);
+    if (scheduler->completed < scheduler->planned && scheduler_step(scheduler, scheduler->completed)->drafts)
+        return NULL;
     enum steering steering = steering_in_flight(scheduler);
     int32_t most_in_flight = depths_want_results(scheduler) ? 1 : scheduler->limits.steps_in_flight;
     if (steering == STEER_TOKENS || scheduler->steps_done < scheduler->steps_awaited ||
@@ -195,6 +198,10 @@ const struct plan *scheduler_plan(struct scheduler *scheduler)
         return NULL;
     struct plan *plan = &scheduler->plan;
     struct step *step = begin_plan(scheduler);
+    if (scheduler_has_drafter(scheduler) && drafting_plan(scheduler)) {
+        plan->number = scheduler->planned++;
+        return plan;
+    }
     plan->defers_draws = steering == STEER_MASKS;
     bool reads_long_prompt = rows_plan(scheduler);
     scheduler->estimate.fork_group = 0;
@@ -248,6 +255,11 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
                         void (*on_token)(struct sequence *sequence, const struct sample *sample))
 {
     struct step *step = oldest_step(scheduler);
+    if (step->drafts) {
+        drafting_complete(scheduler, step, samples);
+        scheduler->completed++;
+        return;
+    }
     for (size_t i = 0; i < step->draws.count; i++) {
         struct sequence *sequence = step->draws.items[i].sequence;
         if (!sequence)
@@ -261,6 +273,8 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
         }
         if (sequence->progress.verifies_from > 0)
             proposals_check(scheduler, &step->draws.items[i], samples[i].chosen.token);
+        if (scheduler_has_drafter(scheduler))
+            drafting_check(scheduler, sequence, samples[i].chosen.token);
         sequence->draft.count = 0;
         sequence->progress.is_parked = sequence->request.steering == STEER_TOKENS;
         if (!sequence->progress.is_parked)

@@ -8,7 +8,8 @@
  * With several pipeline stages, the stage that samples is not the one that embeds. A sequence then waits for
  * its token before its next row, and the decoding ones are spread over as many steps as there are stages.
  *
- * A decoding sequence may have a draft of its next tokens. depths.c decides how much of it a step verifies.
+ * A decoding sequence may have a draft of its next tokens. depths.c decides how much of it a step verifies. A
+ * model's drafts take a plan of their own before that step.
  *
  * A forward-only task's sequence draws vectors in place of tokens. An encoder's has no pages and is never
  * chunked; one that is longer than the budget has a step to itself. */
@@ -17,12 +18,20 @@
 #include "coordinator/schedule/sequence.h"
 #include "coordinator/schedule/step_cost.h"
 
+/* A model that drafts on the shards. All zeros for none. */
+struct drafter_limits {
+    float cost;   /* a first guess at the time of one of its passes, as a share of a step of as many rows */
+    int32_t lead; /* its row at position t takes the token at t + this */
+    int32_t context; /* the most rows that it can have */
+};
+
 /* All zeros verifies no drafts. */
 struct speculation_limits {
     int32_t depth; /* the most proposals of one run */
     enum step_cost_kind device;
     /* Steps are timed, and depths follow those times. That is right only if no bit depends on the batch. */
     bool follows_clock;
+    struct drafter_limits drafter;
 };
 
 struct scheduler_limits {
@@ -118,8 +127,7 @@ void scheduler_preview(const struct scheduler *scheduler, const struct sample *s
                        void (*visit)(const struct sequence *sequence, const struct sample *sample));
 /* Takes the oldest plan's result. Each new token is appended to its sequence, or parks it, and is announced
  * to `on_token`. A sequence with proposals may get several. `on_token` may add and remove sequences, and must
- * remove one that has reached its
- * `max_length`. */
+ * remove one that has reached its `max_length`. */
 void scheduler_complete(struct scheduler *scheduler, const struct sample *samples,
                         void (*on_token)(struct sequence *sequence, const struct sample *sample));
 

@@ -135,6 +135,7 @@ bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t
     adapter_slots_enter(scheduler->adapters, sequence);
     sequence->placement.plans_until = 0;
     sequence->placement.depth = 0;
+    sequence->drafting = (struct sequence_drafting){0};
     sequence->placement.admitted_tokens = sequence_token_count(sequence);
     sequence->progress.computed_before_last_run = 0;
     sequence->placement.mask_sent = NULL;

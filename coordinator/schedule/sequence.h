@@ -8,6 +8,7 @@
 #include "comm/link/plan.h"
 #include "coordinator/schedule/attachment.h"
 #include "coordinator/schedule/cache/block_tables.h"
+#include "coordinator/schedule/odds.h"
 #include "coordinator/schedule/pooling.h"
 
 /* Which tokens a sequence may draw. NULL allows all. */
@@ -92,6 +93,17 @@ struct sequence_progress {
     double admitted_at; /* the time of its first admission; see `scheduler_set_time` */
 };
 
+/* What a model that drafts has done for a sequence since its admission. */
+struct sequence_drafting {
+    int32_t computed;     /* the drafter's rows that are in its cache, and are of the sequence's own tokens */
+    int32_t noted_blocks; /* see `page_pool_note_drafted` */
+    int32_t position;     /* of the first token of its last draft */
+    int32_t count;        /* of that draft's tokens; 0 once one of them was wrong */
+    int32_t tokens[SAMPLING_MAX_PROPOSALS];
+    struct odds odds[2]; /* of a draft's first token, and of a later one if those before it were right */
+    int32_t retries;     /* how often in a row poor odds were forgotten */
+};
+
 /* The sequence's place in one scheduler. The owner zeroes this struct, and may set `arrival`. */
 struct sequence_placement {
     /* The sequence's place in the order of arrival. The owner gives 0 to put it last, or a sibling's
@@ -116,6 +128,7 @@ struct sequence {
     /* The scheduler empties it at each token. The owner may then write it, unless `verifies_from` says that
      * the next token follows at once. */
     struct sequence_draft draft;
+    struct sequence_drafting drafting; /* the scheduler's */
 };
 
 TAILQ_HEAD(sequence_list, sequence);

@@ -1,6 +1,6 @@
 /* What the scheduler's files share: scheduler.c keeps the steps in flight, seats.c gives out slots and pages,
  * and rows.c decides whose rows make up a step. depths.c decides how many drafted tokens a step verifies, and
- * proposals.c puts those into runs. */
+ * proposals.c puts those into runs. drafting.c has a model draft them. */
 #pragma once
 
 #include "coordinator/schedule/adapter_slots.h"
@@ -17,7 +17,7 @@ enum {
 struct step_draw {
     struct sequence *sequence; /* NULL if the result is no longer wanted */
     /* The proposed token that this sample must equal for the sequence's next sample in this step to count, if
-     * there is a next one. */
+     * there is a next one. In a plan of drafts: the sample's place in its draft. */
     int32_t proposal;
 };
 
@@ -28,13 +28,16 @@ struct step {
     bool defers_draws;
     int32_t timed_rows; /* its rows, if they all decode and it is one plan; otherwise 0 */
     double planned_at;
+    bool drafts;         /* it is a plan of drafts, and no step */
+    double timed_passes; /* what its passes would cost as steps; 0 if it mostly fills the drafter's cache */
 };
 
 /* One more proposal that a step could verify. */
 struct offer {
     struct sequence *sequence;
     float chance;
-    int32_t index; /* in the sequence's draft */
+    int32_t index;        /* in the sequence's draft */
+    int32_t drafter_rows; /* what it adds to the drafter's pass number `index`; 0 if it is drafted already */
 };
 
 struct speculation {
@@ -43,6 +46,8 @@ struct speculation {
     uint64_t waits_from;
     uint64_t waits_until; /* exclusive */
     double last_result_at;
+    double drafter_cost;  /* as in `drafter_limits`, but learned */
+    uint64_t drafted_for; /* the last step, counted from 1, before which the drafter had its turn */
     ARRAY(struct offer) offers;
     struct proposal_counts counts;
 };
@@ -98,6 +103,11 @@ static inline int32_t scheduler_running(const struct scheduler *scheduler)
     return scheduler->limits.slots - (int32_t)scheduler->free_slots.count;
 }
 
+static inline bool scheduler_has_drafter(const struct scheduler *scheduler)
+{
+    return scheduler->limits.speculation.drafter.cost > 0;
+}
+
 /* seats.c */
 
 /* How many more sequences may run. */
@@ -123,9 +133,30 @@ bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t
 bool depths_want_results(const struct scheduler *scheduler);
 /* Sets `placement.depth` of the sequences that the plan being made should give proposals. */
 void depths_choose(struct scheduler *scheduler);
+/* Sets it instead to the tokens that the drafter should draft for the next step. */
+void depths_choose_drafts(struct scheduler *scheduler);
 /* Call them when a step has been planned, and when all of a step's samples have been taken. */
 void depths_begin_step(struct scheduler *scheduler, struct step *step);
 void depths_end_step(struct scheduler *scheduler, const struct step *step);
+
+/* drafting.c */
+
+/* What the drafter could do for a decoding sequence. */
+struct drafter_offer {
+    int32_t count;
+    int32_t
+        first_rows; /* its rows in the first pass, where a long backlog is spread over the steps to come */
+    float chances[SAMPLING_MAX_PROPOSALS]; /* as in `sequence_draft` */
+};
+
+struct drafter_offer drafting_offer(const struct scheduler *scheduler, struct sequence *sequence);
+/* Fills the plan that has been begun with drafts, if it is their turn and they would pay. */
+bool drafting_plan(struct scheduler *scheduler);
+void drafting_complete(struct scheduler *scheduler, const struct step *step, const struct sample *samples);
+/* Gives a decoding sequence the pages that the drafter will write after this run, if nobody holds them. */
+void drafting_cover(struct scheduler *scheduler, struct sequence *sequence, const struct plan_run *run);
+/* Call it with each of a sequence's samples, before its token is appended. */
+void drafting_check(const struct scheduler *scheduler, struct sequence *sequence, int32_t token);
 
 /* proposals.c */
 

@@ -18,6 +18,34 @@ void host_add_rows(struct backend *backend, int32_t rows, int32_t width, void *v
     }
 }
 
+void host_move_rows(struct backend *backend, int32_t rows, const struct row_move *move)
+{
+    (void)backend;
+    CHECK(move->out.dtype == DTYPE_FLOAT32 && (!move->in.values || move->in.dtype == DTYPE_FLOAT32));
+    size_t columns = (size_t)move->columns;
+    for (int32_t row = 0; columns > 0 && row < rows; row++) {
+        int64_t from = move->in.rows ? move->in.rows[row] : row;
+        int64_t to = move->out.rows ? move->out.rows[row] : row;
+        if (from < 0 || to < 0)
+            continue;
+        const float *in = move->in.values;
+        in = in ? in + from * move->in.width + move->in.first : NULL;
+        float *out = (float *)move->out.values + to * move->out.width;
+        if (move->shifts) {
+            for (int32_t i = 0; i < move->columns; i++) {
+                int32_t column = move->out.first + i + (int32_t)move->shifts[i];
+                if (column >= 0 && column < move->out.width)
+                    out[column] = in ? in[i] : move->fill;
+            }
+        } else if (in) {
+            memcpy(out + move->out.first, in, columns * sizeof *out);
+        } else {
+            for (size_t i = 0; i < columns; i++)
+                out[move->out.first + i] = move->fill;
+        }
+    }
+}
+
 static void add_pool(enum pooling pooling, const struct batch_pool *pool, const float *restrict rows,
                      size_t hidden, float *restrict totals)
 {

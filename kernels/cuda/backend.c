@@ -100,6 +100,7 @@ static const struct ops cuda_ops = {
     .add_rows = cuda_add_rows,
     .pool = cuda_pool,
     .return_vectors = cuda_return_vectors,
+    .move_rows = cuda_move_rows,
     .select_draw_rows = cuda_select_draw_rows,
     .sample = cuda_sample,
 };

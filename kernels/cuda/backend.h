@@ -194,6 +194,7 @@ void cuda_add_rows(struct backend *backend, int32_t rows, int32_t width, void *v
                    enum dtype dtype, const int32_t *indexes);
 void cuda_pool(struct backend *backend, const struct batch *batch, enum pooling pooling, int32_t width,
                const void *in, float *totals, struct pooled_columns out);
+void cuda_move_rows(struct backend *backend, int32_t rows, const struct row_move *move);
 void cuda_select_draw_rows(struct backend *backend, const struct batch *batch, int32_t width, const void *in,
                            void *out);
 

@@ -137,6 +137,12 @@ struct select_arguments {
 };
 cudaError_t launch_select(const struct select_arguments *arguments, struct launch_queue queue);
 
+struct move_arguments {
+    struct row_move move;
+    int32_t rows;
+};
+cudaError_t launch_move(const struct move_arguments *arguments, struct launch_queue queue);
+
 /* row_scaling.cu */
 
 struct gate_rows_arguments {

@@ -169,6 +169,13 @@ void cuda_add_rows(struct backend *backend, int32_t rows, int32_t width, void *v
     CUDA_TRY(cuda, launch_add_rows(&arguments, cuda_queue(cuda)));
 }
 
+void cuda_move_rows(struct backend *backend, int32_t rows, const struct row_move *move)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    struct move_arguments arguments = {*move, rows};
+    CUDA_TRY(cuda, launch_move(&arguments, cuda_queue(cuda)));
+}
+
 void cuda_pool(struct backend *backend, const struct batch *batch, enum pooling pooling, int32_t width,
                const void *in, float *totals, struct pooled_columns out)
 {

@@ -226,3 +226,35 @@ cudaError_t launch_select(const select_arguments *arguments, launch_queue queue)
     return launch(vectors ? select_kernel<VECTOR> : select_kernel<1>, arguments->rows,
                   threads_for(arguments->width / VECTOR), 0, queue, *arguments);
 }
+
+template <int WIDTH> static __global__ void move_kernel(move_arguments call)
+{
+    await_earlier_kernels();
+    const row_move &move = call.move;
+    int column = ((int)blockIdx.y * thread_count() + thread_index()) * WIDTH;
+    int64_t from = move.in.rows ? move.in.rows[blockIdx.x] : (int64_t)blockIdx.x;
+    int64_t to = move.out.rows ? move.out.rows[blockIdx.x] : (int64_t)blockIdx.x;
+    if (column >= move.columns || from < 0 || to < 0)
+        return;
+    int target = move.out.first + column + (move.shifts ? (int)move.shifts[column] : 0);
+    if (target < 0 || target >= move.out.width)
+        return;
+    floats<WIDTH> values;
+    UNROLL
+    for (int i = 0; i < WIDTH; i++)
+        values.at[i] = move.fill;
+    if (move.in.values)
+        values = load<WIDTH>(move.in.values, move.in.dtype, from * move.in.width + move.in.first + column);
+    store(move.out.values, move.out.dtype, to * move.out.width + target, values);
+}
+
+cudaError_t launch_move(const move_arguments *arguments, launch_queue queue)
+{
+    const row_move &move = arguments->move;
+    int sizes = move.columns | move.in.width | move.in.first | move.out.width | move.out.first;
+    bool vectors = !move.shifts && fits_vectors(sizes, move.in.values, move.out.values);
+    int items = move.columns / (vectors ? VECTOR : 1);
+    int threads = threads_for(items, ROW_THREADS);
+    return launch(vectors ? move_kernel<VECTOR> : move_kernel<1>,
+                  dim3(arguments->rows, DIVIDE_UP(items, threads)), threads, 0, queue, *arguments);
+}

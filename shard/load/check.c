@@ -189,8 +189,10 @@ bool load_check(struct checkpoint *checkpoint, const struct model_config *config
     struct checker checker = {checkpoint, locator_create(checkpoint, config),
                               memory_new(checkpoint->tensors.count, sizeof(bool)), types, error};
     *types = (struct checkpoint_types){.matrices = DTYPE_AUTO};
+    /* The checkpoint of such a drafter may hold all of its target too. */
     bool ok = check_slice(&checker, whole) &&
-              spare_tensors_check(checkpoint, &checker.locator, &whole->ending.spec, checker.used, error);
+              (drafter_reads_features(&config->drafter) ||
+               spare_tensors_check(checkpoint, &checker.locator, &whole->ending.spec, checker.used, error));
     free(checker.used);
     model_slice_free(whole);
     return ok;

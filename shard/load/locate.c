@@ -45,8 +45,12 @@ static struct tensor_name scope_name(const struct locator *locator, const struct
         break;
     case SCOPE_LAYER:
     case SCOPE_EXPERT:
-        snprintf(name.text, sizeof name.text, "%s%.40s.%d.", prefixes.body,
-                 locator->layers ? locator->layers : own_name(locator, spec, NAME_LAYERS).text, spec->layer);
+        if (locator->has_midlayer && spec->layer == 0)
+            snprintf(name.text, sizeof name.text, "%smidlayer.", prefixes.body);
+        else
+            snprintf(name.text, sizeof name.text, "%s%.40s.%d.", prefixes.body,
+                     locator->layers ? locator->layers : own_name(locator, spec, NAME_LAYERS).text,
+                     locator->config->drafter.saved_layer + spec->layer);
         break;
     case SCOPE_OUTPUT_HEAD:
         snprintf(name.text, sizeof name.text, "%s", prefixes.head);
@@ -121,9 +125,14 @@ static struct locator with_saved_layers(struct locator locator)
 {
     static const struct tensor_spec probe = {.parts = {{.module = NAME_NORM_BEFORE_ATTENTION}},
                                              .scope = SCOPE_LAYER};
+    const struct drafter_spec *drafter = &locator.config->drafter;
+    if (drafter->kind == DRAFTER_MTP && drafter->layout == MTP_APART)
+        locator.prefixes.body = "mtp.";
     struct locator other = locator;
+    other.has_midlayer = drafter->kind == DRAFTER_EAGLE3;
     other.layers = locator.family->names.other_layers;
-    return locator.checkpoint && other.layers && find(&other, &probe, 0) ? other : locator;
+    return locator.checkpoint && (other.layers || other.has_midlayer) && find(&other, &probe, 0) ? other
+                                                                                                 : locator;
 }
 
 struct locator locator_create(const struct checkpoint *checkpoint, const struct model_config *config)
@@ -136,10 +145,11 @@ struct locator locator_create(const struct checkpoint *checkpoint, const struct 
      * tied embedding may be missing. */
     const struct tensor_spec *probe =
         config->stack.norms.placement == NORM_OF_STREAM ? &locate_embedding : &final_norm;
-    struct locator locator = {
-        checkpoint, config, family, prefixes[0], find_tower_prefixes(checkpoint, config), NULL};
+    struct locator locator = {checkpoint, config, family, prefixes[0],
+                              .tower_prefixes = find_tower_prefixes(checkpoint, config)};
     for (int i = 1; checkpoint && i < FAMILY_MAX_PREFIXES && prefixes[i].body; i++) {
-        struct locator other = {checkpoint, config, family, prefixes[i], locator.tower_prefixes, NULL};
+        struct locator other = {checkpoint, config, family, prefixes[i],
+                                .tower_prefixes = locator.tower_prefixes};
         if (find(&other, probe, 0))
             return with_saved_layers(other);
     }

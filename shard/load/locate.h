@@ -12,6 +12,7 @@ struct locator {
     struct name_prefixes prefixes; /* of the text model */
     struct name_prefixes tower_prefixes;
     const char *layers; /* NULL, or the family's `other_layers` */
+    bool has_midlayer;  /* as the first EAGLE-3 checkpoints call their only layer */
 };
 
 struct tensor_name {

@@ -177,7 +177,9 @@ static bool read_indexes(const struct piece_source *source, struct staging *stag
     int32_t limit = source->holding.spec->index_limit;
     size_t count = (size_t)source->rows.count * source->columns.count;
     void *saved = memory_new(count, (size_t)tensor->element_bytes);
-    bool ok = checkpoint_read(source->checkpoint, tensor, source->rows, source->columns, saved, error);
+    bool is_one_row = tensor_is_vector(source->holding.spec);
+    bool ok = checkpoint_read(source->checkpoint, tensor, is_one_row ? source->columns : source->rows,
+                              is_one_row ? source->rows : source->columns, saved, error);
     for (size_t i = 0; ok && i < count; i++) {
         int64_t index = tensor->element_bytes == 8 ? ((int64_t *)saved)[i] : ((int32_t *)saved)[i];
         ((float *)staging->values)[i] = (float)index;

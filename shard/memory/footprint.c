@@ -14,25 +14,37 @@
 #include "shard/memory/kv_cache.h"
 #include "shard/memory/limits.h"
 
+/* The slices on a shard: of the served model, and perhaps of a drafter. */
+struct residents {
+    int32_t count;
+    struct {
+        const struct model_slice *slice;
+        struct cache_groups groups;
+    } items[2];
+};
+
 /* Creates the CPU back end without weights, and asks it how much it has allocated. */
-static bool ask_cpu(const struct model_slice *slice, struct backend_options options,
+static bool ask_cpu(const struct residents *residents, struct backend_options options,
                     struct footprint *footprint, enum dtype *activation_dtype, struct error *error)
 {
     struct collectives alone = collectives_alone();
     options.collectives = &alone;
     options.threads = 1;
-    options.vocabulary = &slice->partition.vocabulary;
+    options.vocabulary = &footprint->partition.vocabulary;
     struct backend *backend = cpu_backend_create(&options, CPU_KERNELS_AUTO, error);
     if (!backend)
         return false;
-    struct model model = model_create(slice, backend);
-    bool ok = model_create_shared(&model);
+    bool ok = true;
+    for (int32_t i = 0; ok && i < residents->count; i++) {
+        struct model model = model_create(residents->items[i].slice, backend);
+        ok = model_create_shared(&model);
+        footprint->units.page_bytes += kv_cache_page_bytes(&residents->items[i].groups, &model);
+        model_free(&model);
+    }
     *activation_dtype = backend->activation_dtype;
     footprint->weight_dtype = backend->weight_dtype;
     footprint->kv_dtype = backend->kv_dtype;
     footprint->scratch_bytes = ((struct host_backend *)backend)->allocated;
-    footprint->units.page_bytes = kv_cache_page_bytes(&footprint->groups, &model);
-    model_free(&model);
     backend->ops->destroy(backend);
     return ok || FAIL(error, "too little memory for attention's scratch space; free some, or lower "
                              "--max-num-seqs or --max-num-batched-tokens");
@@ -76,23 +88,30 @@ static uint64_t gpu_block_bytes(const struct backend_options *options, const str
     return 0;
 }
 
-/* There may be no GPU to ask, so the CUDA back end states its sizes in a header. */
-static void ask_gpu(const struct model_slice *slice, struct backend_options *options, int32_t shards,
-                    int32_t rank, struct footprint *footprint, enum dtype *activation_dtype)
+static void add_on_gpu(const struct model_slice *slice, const struct cache_groups *groups,
+                       struct backend_options *options, struct footprint *footprint)
 {
-    *activation_dtype = footprint->weight_dtype = cuda_dtype(options);
-    footprint->kv_dtype = compute_kv_dtype(&options->compute, cuda_dtype(options));
-    footprint->scratch_bytes = cuda_scratch_total(options, shards, rank);
     const struct stack_spec *stack = &slice->config->stack;
     for (int32_t i = 0; i < stack->block_count; i++)
         footprint->scratch_bytes += gpu_block_bytes(options, stack, slice->partition.blocks, i);
     if (stack->streams.count > 0)
         footprint->scratch_bytes += cuda_stream_sum_bytes(options, stack->streams.count, stack->hidden_size);
     struct page_sizer sizer = {gpu_page_bytes, options};
-    footprint->units.page_bytes =
-        cache_pools_of(slice->config, &slice->partition, &footprint->groups, sizer, NULL).page_bytes +
-        entry_pages_of(slice->config, slice->partition.layers, &footprint->groups, footprint->kv_dtype, NULL)
-            .bytes;
+    footprint->units.page_bytes +=
+        cache_pools_of(slice->config, &slice->partition, groups, sizer, NULL).page_bytes +
+        entry_pages_of(slice->config, slice->partition.layers, groups, footprint->kv_dtype, NULL).bytes +
+        kv_cache_feature_bytes(slice, cuda_dtype(options));
+}
+
+/* There may be no GPU to ask, so the CUDA back end states its sizes in a header. */
+static void ask_gpu(const struct residents *residents, struct backend_options *options, int32_t shards,
+                    int32_t rank, struct footprint *footprint, enum dtype *activation_dtype)
+{
+    *activation_dtype = footprint->weight_dtype = cuda_dtype(options);
+    footprint->kv_dtype = compute_kv_dtype(&options->compute, cuda_dtype(options));
+    footprint->scratch_bytes = cuda_scratch_total(options, shards, rank);
+    for (int32_t i = 0; i < residents->count; i++)
+        add_on_gpu(residents->items[i].slice, &residents->items[i].groups, options, footprint);
 }
 
 static void add_to_total(struct weight_total *total, const struct tensor_spec *spec, uint64_t bytes)
@@ -124,14 +143,22 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
     const struct engine_options *engine = &setup->options;
     int32_t shards = engine->layout.tensor_shards;
     struct model_slice *slice = model_slice_create(&setup->model, &engine->layout, shard);
-    struct backend_options options = limits_of_backend(setup, slice, shard / shards, checkpoint_dtype);
+    struct model_config drafter_config;
+    struct model_slice *drafter = limits_drafter_slice(setup, shard, &drafter_config);
+    struct backend_options options =
+        limits_of_backend(setup, slice, drafter, shard / shards, checkpoint_dtype);
     limits_size_steps(engine, on_gpu, &options);
     *footprint = (struct footprint){.partition = slice->partition, .groups = limits_cache_groups(setup)};
+    struct residents residents = {1, {{slice, footprint->groups}}};
+    if (drafter) {
+        residents.items[residents.count].slice = drafter;
+        residents.items[residents.count++].groups = limits_drafter_groups(setup);
+    }
 
     enum dtype activation_dtype = DTYPE_AUTO;
     if (on_gpu)
-        ask_gpu(slice, &options, shards, shard % shards, footprint, &activation_dtype);
-    bool ok = on_gpu || ask_cpu(slice, options, footprint, &activation_dtype, error);
+        ask_gpu(&residents, &options, shards, shard % shards, footprint, &activation_dtype);
+    bool ok = on_gpu || ask_cpu(&residents, options, footprint, &activation_dtype, error);
     if (ok) {
         footprint->units =
             pool_size_units(setup, &slice->partition, &footprint->groups, footprint->units.page_bytes);
@@ -139,7 +166,14 @@ bool footprint_of(const struct link_setup *setup, enum dtype checkpoint_dtype, b
         footprint->scratch_bytes += buffer_list_bytes(&slice->buffers, &limits, activation_dtype);
         footprint->weight_bytes = adapter_layout_bytes(slice, engine, footprint->weight_dtype);
         add_weights(slice, (enum weight_format)engine->quantization, footprint);
+        limits = limits_of_drafter_buffers(limits);
+        if (drafter) {
+            footprint->scratch_bytes += buffer_list_bytes(&drafter->buffers, &limits, activation_dtype);
+            footprint->weight_bytes += slice_weight_bytes(drafter, footprint->weight_dtype,
+                                                          (enum weight_format)setup->drafter.quantization);
+        }
     }
+    model_slice_free(drafter);
     free((void *)options.vocabulary);
     model_slice_free(slice);
     return ok;

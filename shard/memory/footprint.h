@@ -16,7 +16,7 @@ struct footprint {
     struct partition partition;
     enum dtype weight_dtype;
     enum dtype kv_dtype;
-    uint64_t weight_bytes;  /* with the adapter slots */
+    uint64_t weight_bytes;  /* with the adapter slots and a drafter */
     uint64_t scratch_bytes; /* the largest step's, in the model and in the back end */
     struct cache_groups groups;
     struct pool_units units;

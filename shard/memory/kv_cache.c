@@ -32,7 +32,8 @@ static uint64_t entry_bytes_of(const struct cache_groups *groups, const struct m
 
 uint64_t kv_cache_page_bytes(const struct cache_groups *groups, const struct model *model)
 {
-    return pools_of(groups, model, NULL).page_bytes + entry_bytes_of(groups, model, NULL);
+    return pools_of(groups, model, NULL).page_bytes + entry_bytes_of(groups, model, NULL) +
+           kv_cache_feature_bytes(model->slice, model->backend->activation_dtype);
 }
 
 /* The part of an error message that says what a sequence needs besides its pages. */
@@ -53,8 +54,8 @@ bool kv_cache_size(struct kv_cache *cache, const struct model *model, const stru
     const struct pool_units *units = &cache->units;
     struct backend *backend = model->backend;
     uint64_t available = backend->ops->memory_available(backend);
-    cache->units =
-        pool_size_units(setup, &model->slice->partition, groups, kv_cache_page_bytes(groups, model));
+    cache->units = pool_size_units(setup, &model->slice->partition, groups,
+                                   kv_cache_page_bytes(groups, model) + cache->drafter_page_bytes);
     uint64_t bytes = cache->budget_bytes = pool_size_bytes(engine, units, available, seats);
     if (bytes > available)
         return FAIL(error,
@@ -120,18 +121,10 @@ static bool create_entry_pages(struct kv_cache *cache, struct model *model)
     return cache->entry_pages || cache->entry_page_bytes == 0;
 }
 
-bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collectives *job,
-                     struct error *error)
+bool kv_cache_create_pages(struct kv_cache *cache, struct model *model)
 {
     struct backend *backend = model->backend;
     struct range layers = model->slice->partition.layers;
-    /* The numbers of slots and pages are common to all shards, so the smallest pools count. */
-    cache->state_slots = collectives_least(job, cache->state_slots);
-    cache->pages =
-        collectives_least(job, pool_size_pages(&cache->units, cache->budget_bytes, cache->state_slots));
-    /* The scheduler numbers the pages of a whole team. */
-    cache->pages = MIN(cache->pages, INT32_MAX / 2 / cache_groups_team(&cache->groups));
-
     struct cache_place *places = memory_new((size_t)layers.count, sizeof *places);
     struct cache_pools pools = pools_of(&cache->groups, model, places);
     bool ok = create_pools(cache, backend, &pools);
@@ -142,17 +135,44 @@ bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collect
             block->cache = (struct block_cache){cache->pools[place.pool], place.layer, .table = place.table};
     }
     free(places);
-    ok = ok && create_entry_pages(cache, model) &&
-         state_pool_create(&cache->states, model, cache->state_slots);
+    cache->feature_page_bytes = kv_cache_feature_bytes(model->slice, backend->activation_dtype);
+    if (ok && cache->feature_page_bytes > 0) {
+        model->features = cache->features =
+            backend->ops->allocate(backend, cache->pages * cache->feature_page_bytes);
+        ok = cache->features;
+    }
+    return ok && create_entry_pages(cache, model);
+}
+
+bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collectives *job,
+                     struct error *error)
+{
+    struct backend *backend = model->backend;
+    /* The numbers of slots and pages are common to all shards, so the smallest pools count. */
+    cache->state_slots = collectives_least(job, cache->state_slots);
+    cache->pages =
+        collectives_least(job, pool_size_pages(&cache->units, cache->budget_bytes, cache->state_slots));
+    /* The scheduler numbers the pages of a whole team. */
+    cache->pages = MIN(cache->pages, INT32_MAX / 2 / cache_groups_team(&cache->groups));
+
+    bool ok =
+        kv_cache_create_pages(cache, model) && state_pool_create(&cache->states, model, cache->state_slots);
     return ok || FAIL(error, "too little memory on %s for a KV cache of %s; lower --kv-cache-memory-bytes",
                       backend->device, size_text(cache->budget_bytes).text);
+}
+
+static void copy_plain_pages(struct backend *backend, char *pages, uint64_t bytes,
+                             const struct page_copy *copies, int32_t count)
+{
+    for (int32_t i = 0; bytes > 0 && i < count; i++)
+        backend->ops->copy(backend, pages + copies[i].target * bytes, pages + copies[i].source * bytes,
+                           bytes);
 }
 
 void kv_cache_copy(const struct kv_cache *cache, struct backend *backend, const struct page_copy *copies,
                    int32_t count)
 {
     int32_t team = cache_groups_team(&cache->groups);
-    uint64_t bytes = cache->entry_page_bytes;
     for (int32_t next = 0; next < count;) {
         struct page_copy own[COPIES_AT_ONCE];
         int32_t taken = 0;
@@ -161,8 +181,7 @@ void kv_cache_copy(const struct kv_cache *cache, struct backend *backend, const 
                 own[taken++] = (struct page_copy){copies[next].source / team, copies[next].target / team};
         for (int32_t i = 0; i < cache->pool_count; i++)
             backend->ops->kv_pool_copy(backend, cache->pools[i], own, taken);
-        for (int32_t i = 0; bytes > 0 && i < taken; i++)
-            backend->ops->copy(backend, cache->entry_pages + own[i].target * bytes,
-                               cache->entry_pages + own[i].source * bytes, bytes);
+        copy_plain_pages(backend, cache->entry_pages, cache->entry_page_bytes, own, taken);
+        copy_plain_pages(backend, cache->features, cache->feature_page_bytes, own, taken);
     }
 }

@@ -19,7 +19,16 @@ struct kv_cache {
     char *entry_pages; /* [pages, `entry_page_bytes`]; see model/entry_pages.h */
     uint64_t entry_page_bytes;
     struct state_pool states;
+    uint64_t drafter_page_bytes; /* what a drafter's cache adds to each page; the caller sets it */
+    char *features;              /* of a drafter's cache: [pages, `feature_page_bytes`] */
+    uint64_t feature_page_bytes;
 };
+
+/* The bytes of a page's features on a shard with that slice of a drafter. */
+static inline uint64_t kv_cache_feature_bytes(const struct model_slice *slice, enum dtype activation_dtype)
+{
+    return dtype_size(activation_dtype) * KV_PAGE_TOKENS * (uint64_t)slice->partition.feature_columns.count;
+}
 
 /* The bytes of one page in all of the slice's pools. */
 uint64_t kv_cache_page_bytes(const struct cache_groups *groups, const struct model *model);
@@ -32,6 +41,9 @@ bool kv_cache_size(struct kv_cache *cache, const struct model *model, const stru
  * blocks its place in them. Collective over `job`. */
 bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collectives *job,
                      struct error *error);
+
+/* The same for a cache whose `pages` are set, such as a drafter's. False if the device is out of memory. */
+bool kv_cache_create_pages(struct kv_cache *cache, struct model *model);
 
 /* Makes those of a plan's copies whose pages this shard has. Call it between steps. */
 void kv_cache_copy(const struct kv_cache *cache, struct backend *backend, const struct page_copy *copies,

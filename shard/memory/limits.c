@@ -23,7 +23,40 @@ int32_t limits_context(const struct link_setup *setup)
 
 struct cache_groups limits_cache_groups(const struct link_setup *setup)
 {
-    return cache_groups_of(&setup->model, &setup->options.layout, limits_context(setup));
+    struct cache_groups groups =
+        cache_groups_of(&setup->model, &setup->options.layout, limits_context(setup));
+    if (setup->drafter.model.drafter.kind)
+        groups.items[0].tables = MAX(groups.items[0].tables, 1);
+    return groups;
+}
+
+struct cache_groups limits_drafter_groups(const struct link_setup *setup)
+{
+    struct cache_groups groups = cache_groups_plain();
+    groups.team_shards = limits_cache_groups(setup).team_shards;
+    return groups;
+}
+
+struct model_slice *limits_drafter_slice(const struct link_setup *setup, int32_t shard,
+                                         struct model_config *config)
+{
+    const struct layout *all = &setup->options.layout;
+    int32_t first = (all->stages - 1) * all->tensor_shards;
+    if (!setup->drafter.model.drafter.kind || shard < first)
+        return NULL;
+    struct layout stage = layout_even(all->tensor_shards, 1);
+    stage.team_shards = layout_team_shards(all, &setup->model);
+    for (; all->shares.count > 0 && stage.shares.count < stage.tensor_shards; stage.shares.count++)
+        stage.shares.items[stage.shares.count] = layout_share(all, first + stage.shares.count);
+    *config = setup->drafter.model;
+    /* Teams divide the table that the drafter uses, and a window cannot be divided. */
+    for (int32_t i = 0; stage.team_shards > 1 && i < config->stack.block_count; i++) {
+        if (config->stack.blocks[i].type == BLOCK_ATTENTION) {
+            config->stack.blocks[i].attention.window = 0;
+            config->stack.blocks[i].attention.window_form = WINDOW_SLIDES;
+        }
+    }
+    return model_slice_create(config, &stage, shard - first);
 }
 
 int32_t limits_step_rows(const struct engine_options *engine, bool on_gpu)
@@ -53,7 +86,8 @@ struct store_shape limits_store(const struct link_setup *setup, bool on_gpu)
 }
 
 struct backend_options limits_of_backend(const struct link_setup *setup, const struct model_slice *slice,
-                                         int32_t stage, enum dtype checkpoint_dtype)
+                                         const struct model_slice *drafter, int32_t stage,
+                                         enum dtype checkpoint_dtype)
 {
     const struct engine_options *engine = &setup->options;
     struct backend_options options = {
@@ -73,6 +107,11 @@ struct backend_options limits_of_backend(const struct link_setup *setup, const s
         options.page_tables = cache_groups_tables(&groups);
         options.max_run_pages =
             (int32_t)MIN(cache_groups_most_pages(&groups, options.max_context, 1), INT32_MAX);
+    }
+    if (drafter) {
+        options.quantized |=
+            setup->drafter.quantization != WEIGHT_FLOAT || drafter->config->quantization.method;
+        model_raise_limits(drafter, &options);
     }
     model_raise_limits(slice, &options);
     return options;

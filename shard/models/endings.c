@@ -1,5 +1,7 @@
 #include "shard/models/endings.h"
 
+#include "shard/models/drafter.h"
+
 static void adjust_logits(const struct model *model, int32_t rows, int32_t width, float *logits)
 {
     struct backend *backend = model->backend;
@@ -18,10 +20,13 @@ static void sample(const struct model *model, const struct batch *batch)
     const struct model_slice *slice = model->slice;
     void *drawn = model->buffers[slice->ending.drawn];
     float *logits = model->buffers[slice->ending.logits];
+    if (batch->draw_count > 0 || model->drafter)
+        stack_finish(&model->stack, batch);
+    if (model->drafter)
+        drafter_keep_features(model->drafter, batch);
     if (batch->draw_count == 0)
         return;
 
-    stack_finish(&model->stack, batch);
     backend->ops->select_draw_rows(backend, batch, slice->config->stack.hidden_size, model->stack.normalized,
                                    drawn);
     block_multiply(backend, batch->draw_count, drawn, &model->tensors[slice->ending.output_head],

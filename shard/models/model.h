@@ -12,6 +12,11 @@ struct model {
     struct buffer_limits limits;   /* that the buffers were sized for */
     struct stack stack;
     struct tower tower; /* all zeros on a shard that has none */
+
+    /* A drafter that reads features and its target point to each other. */
+    const struct model *drafter;
+    const struct model *target;
+    void *features; /* of such a drafter: [KV rows, `feature_columns`]; NULL until the KV cache is made */
 };
 
 /* Raises the limits in `options` to what the slice needs. `max_context` and `max_slots` are already set.

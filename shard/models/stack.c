@@ -147,21 +147,54 @@ static void enter(const struct stack *stack, const struct stream_mixing *mixing,
         stack_sum_and_normalize(stack, norm, batch);
 }
 
-void stack_forward(const struct stack *stack, const struct batch *batch, int32_t first_layer,
-                   int32_t end_layer)
+void stack_clear(const struct stack *stack, const struct batch *batch, float *rows)
+{
+    int32_t hidden = stack->slice->spec->hidden_size;
+    stack->backend->ops->move_rows(
+        stack->backend, batch->row_count,
+        &(struct row_move){.out = {rows, DTYPE_FLOAT32, .width = hidden}, .columns = hidden});
+}
+
+/* A shard may have only some rows of the residual stream, so it is read through a sum that adds nothing. */
+static void fill_taps(const struct stack *stack, const struct batch *batch, int32_t layer)
+{
+    const struct stack_spec *spec = stack->slice->spec;
+    for (int32_t i = 0; i < spec->tap_count; i++) {
+        if (spec->taps[i] != layer)
+            continue;
+        stack_clear(stack, batch, stack->partial);
+        stack->backend->ops->sum_and_normalize(stack->backend, batch->row_count, stack->partial,
+                                               stack->residual, &(struct norm){.width = spec->hidden_size},
+                                               stack->buffers[stack->slice->taps[i]]);
+    }
+}
+
+static void run_block(const struct stack *stack, const struct block *block, const struct batch *batch)
 {
     const struct stack_spec *spec = stack->slice->spec;
     struct pointwise scaling = {.function = POINTWISE_SCALE, .amount = spec->block_output_scale};
+    enter(stack, &block->mixing, &block->norm, batch);
+    if (block == stack->blocks || block[-1].slice->layer != block->slice->layer)
+        fill_taps(stack, batch, block->slice->layer);
+    block->runner->forward(stack, block, batch);
+    if (scaling.amount > 0)
+        stack->backend->ops->pointwise(stack->backend, batch->row_count, spec->hidden_size, stack->partial,
+                                       DTYPE_FLOAT32, scaling);
+}
+
+void stack_forward(const struct stack *stack, const struct batch *batch, int32_t first_layer,
+                   int32_t end_layer)
+{
     for (const struct block *block = stack->blocks; block < stack->blocks + stack->slice->blocks.count;
-         block++) {
-        if (block->slice->layer < first_layer || block->slice->layer >= end_layer)
-            continue;
-        enter(stack, &block->mixing, &block->norm, batch);
-        block->runner->forward(stack, block, batch);
-        if (scaling.amount > 0)
-            stack->backend->ops->pointwise(stack->backend, batch->row_count, spec->hidden_size,
-                                           stack->partial, DTYPE_FLOAT32, scaling);
-    }
+         block++)
+        if (block->slice->layer >= first_layer && block->slice->layer < end_layer)
+            run_block(stack, block, batch);
+}
+
+void stack_forward_rest(const struct stack *stack, const struct batch *batch)
+{
+    for (size_t i = 1; i < stack->slice->blocks.count; i++)
+        run_block(stack, &stack->blocks[i], batch);
 }
 
 void stack_finish(const struct stack *stack, const struct batch *batch)
@@ -186,6 +219,11 @@ static struct handed_on list_handed_on(const struct stack *stack)
                                {stack->selection, widths.selection}}};
 }
 
+static size_t tap_bytes(const struct stack *stack, const struct batch *batch)
+{
+    return dtype_size(stack->backend->activation_dtype) * batch->row_count * stack->slice->spec->hidden_size;
+}
+
 void stack_send_to_next_stage(const struct stack *stack, const struct batch *batch)
 {
     struct handed_on all = list_handed_on(stack);
@@ -193,6 +231,11 @@ void stack_send_to_next_stage(const struct stack *stack, const struct batch *bat
         if (all.arrays[i].width > 0)
             stack->backend->ops->send(stack->backend, all.arrays[i].data,
                                       sizeof(float) * batch->row_count * all.arrays[i].width);
+    const struct stack_slice *slice = stack->slice;
+    for (int32_t i = 0; i < slice->spec->tap_count; i++)
+        if (slice->spec->taps[i] <= slice->blocks.items[slice->blocks.count - 1].layer)
+            stack->backend->ops->send(stack->backend, stack->buffers[slice->taps[i]],
+                                      tap_bytes(stack, batch));
 }
 
 void stack_receive_from_previous_stage(const struct stack *stack, const struct batch *batch)
@@ -202,4 +245,9 @@ void stack_receive_from_previous_stage(const struct stack *stack, const struct b
         if (all.arrays[i].width > 0)
             stack->backend->ops->receive(stack->backend, all.arrays[i].data,
                                          sizeof(float) * batch->row_count * all.arrays[i].width);
+    const struct stack_slice *slice = stack->slice;
+    for (int32_t i = 0; i < slice->spec->tap_count; i++)
+        if (slice->spec->taps[i] < slice->blocks.items[0].layer)
+            stack->backend->ops->receive(stack->backend, stack->buffers[slice->taps[i]],
+                                         tap_bytes(stack, batch));
 }

@@ -23,6 +23,10 @@ void stack_sum_and_normalize(const struct stack *stack, const struct norm *norm,
 /* Runs this shard's blocks in the layers from `first_layer` up to `end_layer`. */
 void stack_forward(const struct stack *stack, const struct batch *batch, int32_t first_layer,
                    int32_t end_layer);
+/* Runs all of its blocks after the first. */
+void stack_forward_rest(const struct stack *stack, const struct batch *batch);
+/* Sets `partial` or `residual` to zeros. */
+void stack_clear(const struct stack *stack, const struct batch *batch, float *rows);
 /* Fills `stack->normalized` with the final hidden states. Collective, like `stack_forward`. */
 void stack_finish(const struct stack *stack, const struct batch *batch);
 

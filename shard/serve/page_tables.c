@@ -61,6 +61,12 @@ void page_tables_clear(struct page_tables *tables, int32_t slot)
     tables->extents[slot] = (struct extent){0};
 }
 
+const int32_t *page_tables_first(const struct page_tables *tables, int32_t slot, int32_t *count)
+{
+    *count = tables->extents[slot].end;
+    return tables->held + (size_t)slot * tables->slot_pages;
+}
+
 /* Drops the pages behind the run's window, and appends the run's new pages. `*taken` counts the entries of
  * `plan->pages` that have been consumed. */
 static void update_slot(struct page_tables *tables, const struct plan_run *run, const struct plan *plan,

@@ -12,6 +12,9 @@ void page_tables_destroy(struct page_tables *tables);
 /* For a slot that gets a new sequence. */
 void page_tables_clear(struct page_tables *tables, int32_t slot);
 
+/* The slot's first page table, which has `*count` entries. */
+const int32_t *page_tables_first(const struct page_tables *tables, int32_t slot, int32_t *count);
+
 /* Takes the plan's new pages. `batch` has the plan's rows and `runs` its runs, which the caller has checked.
  * Fills in each run's `first_page`, and the batch's `pages`, `page_count`, `kv_rows` and `page_shifts`. A
  * plan that breaks a limit aborts. */

@@ -290,3 +290,10 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
         slots->batch.draws = slots->deferred_draws;
     return &slots->batch;
 }
+
+struct slot_view slots_view(const struct slots *slots, int32_t slot)
+{
+    struct slot_view view = {.sampling = slot_at(slots, slot, true)->admission.sampling};
+    view.pages = page_tables_first(slots->tables, slot, &view.page_count);
+    return view;
+}

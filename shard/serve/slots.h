@@ -14,3 +14,12 @@ void slots_destroy(struct slots *slots);
 /* The batch is valid until the next call. The coordinator validates requests, so a plan that breaks a limit
  * aborts. */
 const struct batch *slots_apply(struct slots *slots, const struct plan *plan);
+
+/* What a drafter needs to know of an occupied slot. */
+struct slot_view {
+    struct sampling sampling;
+    const int32_t *pages; /* its first page table */
+    int32_t page_count;
+};
+
+struct slot_view slots_view(const struct slots *slots, int32_t slot);

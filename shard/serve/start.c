@@ -17,6 +17,7 @@
 #include "shard/load/spare_tensors.h"
 #include "shard/load/tied_head.h"
 #include "shard/memory/limits.h"
+#include "shard/models/drafter.h"
 #include "shard/serve/adapter_loader.h"
 #include "shard/serve/cores.h"
 #include "shard/serve/device.h"
@@ -87,7 +88,8 @@ static bool find_files(struct startup *startup)
                                              : setup->folder;
     const char *commit = strcmp(model, setup->repository) == 0 ? strrchr(setup->folder, '/') + 1 : NULL;
     startup->folder = hub_resolve_base(model, commit, HUB_CONFIG | HUB_WEIGHTS, NULL, startup->error);
-    return startup->folder;
+    return startup->folder &&
+           drafter_find_files(&startup->started->drafter, &setup->drafter, startup->folder, startup->error);
 }
 
 static bool download_once_per_host(struct startup *startup)
@@ -193,6 +195,20 @@ static bool untie_other_head(struct startup *startup)
     return check_tensors(startup);
 }
 
+static bool check_drafter(struct startup *startup)
+{
+    const struct link_drafter *order = &startup->setup->drafter;
+    int32_t shards = startup->setup->options.layout.tensor_shards;
+    if (!order->model.drafter.kind)
+        return true;
+    if (shards > model_config_most_shards(&order->model))
+        return FAIL(startup->error,
+                    "%d shards are too many for the drafter: each needs a query head and it has %d; lower "
+                    "--tensor-parallel-size",
+                    shards, model_config_most_shards(&order->model));
+    return is_dummy(startup) || drafter_open(&startup->started->drafter, order, startup->error);
+}
+
 static struct weight_source weight_source_of(const struct startup *startup)
 {
     const struct engine_options *engine = &startup->setup->options;
@@ -203,10 +219,17 @@ static struct weight_source weight_source_of(const struct startup *startup)
                                                 engine->compute.deterministic};
 }
 
-static bool check_quantization(const struct startup *startup)
+static struct weight_source drafter_source_of(const struct startup *startup)
+{
+    struct weight_source source = weight_source_of(startup);
+    source.checkpoint = source.checkpoint ? &startup->started->drafter.checkpoint : NULL;
+    source.format = (enum weight_format)startup->setup->drafter.quantization;
+    return source;
+}
+
+static bool check_quantization(const struct startup *startup, struct weight_source source)
 {
     const struct backend *backend = startup->started->backend;
-    struct weight_source source = weight_source_of(startup);
     if ((source.format == WEIGHT_INT8 || source.format == WEIGHT_INT4) && !backend->takes_integer_weights)
         return FAIL(startup->error, "%s (%s) has no integer kernels; leave --quantization out",
                     backend->device, backend->description);
@@ -231,6 +254,8 @@ static bool open_device(struct startup *startup)
     struct started *started = startup->started;
     struct collectives *stage = startup->stage;
     started->slice = model_slice_create(&started->config, &setup->options.layout, startup->job->rank);
+    struct started_drafter *drafter = &started->drafter;
+    drafter->slice = limits_drafter_slice(setup, startup->job->rank, &drafter->config);
     started->identity = identity_create(started->slice);
     started->cache.groups = limits_cache_groups(setup);
     started->cache.team_place = started->limits.team_place =
@@ -238,7 +263,7 @@ static bool open_device(struct startup *startup)
     if (started->cache.groups.team_shards)
         group_form_teams(stage, started->cache.groups.team_shards, !setup->options.mpi_collectives);
     struct backend_options options =
-        limits_of_backend(setup, started->slice, stage->stage, startup->checkpoint_dtype);
+        limits_of_backend(setup, started->slice, drafter->slice, stage->stage, startup->checkpoint_dtype);
     options.collectives = stage;
     options.threads = started->report.threads;
     started->backend = device_open(&setup->options, &options, &started->report, startup->error);
@@ -254,7 +279,10 @@ static bool open_device(struct startup *startup)
     started->report.query_heads = heads.queries.count;
     started->report.kv_heads = heads.kv.count;
     started->model = model_create(started->slice, started->backend);
-    return check_quantization(startup);
+    if (drafter->slice)
+        drafter_create_model(drafter, &started->model);
+    return check_quantization(startup, weight_source_of(startup)) &&
+           check_quantization(startup, drafter_source_of(startup));
 }
 
 static void close_device(struct started *started)
@@ -262,6 +290,7 @@ static void close_device(struct started *started)
     if (started->backend)
         started->backend->ops->destroy(started->backend);
     started->backend = NULL;
+    drafter_free_model(&started->drafter);
     model_free(&started->model);
     model_slice_free(started->slice);
     identity_free(&started->identity);
@@ -288,13 +317,20 @@ static bool reserve_memory(struct startup *startup)
     uint64_t available = backend->ops->memory_available(backend);
     uint64_t needed =
         slice_weight_bytes(model->slice, backend->weight_dtype, weight_source_of(startup).format);
+    struct model *drafter = &startup->started->drafter.model;
+    struct buffer_limits drafter_limits = limits_of_drafter_buffers(startup->buffer_limits);
+    if (drafter->slice)
+        needed +=
+            slice_weight_bytes(drafter->slice, backend->weight_dtype, drafter_source_of(startup).format);
     if (needed > available)
         return FAIL(startup->error,
                     "too little memory on %s: a shard's weights need %s and it has %s; free some, or spread "
                     "the model over more %s",
                     backend->device, size_text(needed).text, size_text(available).text,
                     backend->host_memory ? "hosts" : "devices");
-    return (model_create_shared(model) && model_allocate_buffers(model, &startup->buffer_limits)) ||
+    return (model_create_shared(model) && model_allocate_buffers(model, &startup->buffer_limits) &&
+            (!drafter->slice ||
+             (model_create_shared(drafter) && model_allocate_buffers(drafter, &drafter_limits)))) ||
            FAIL(startup->error,
                 "too little memory on %s for a step's activations; lower --max-num-batched-tokens or "
                 "--max-num-seqs",
@@ -310,6 +346,14 @@ static bool read_weights(struct startup *startup)
             FAIL(startup->error, "too little memory on %s for the model's layers; free some",
                  started->backend->device)) &&
            load_fill_weights(&started->model, &source, &started->identity, startup->error);
+}
+
+static bool read_drafter(struct startup *startup)
+{
+    struct started *started = startup->started;
+    struct weight_source source = drafter_source_of(startup);
+    return !started->drafter.slice ||
+           drafter_read_weights(&started->drafter, &source, &started->report.weight_bytes, startup->error);
 }
 
 static bool reserve_adapter_slots(struct startup *startup)
@@ -363,17 +407,33 @@ static bool check_device(struct startup *startup)
     return !backend->ops->check || backend->ops->check(backend, startup->error);
 }
 
+static void run_both_models(void *context, const struct batch *batch)
+{
+    struct started *started = context;
+    model_forward(&started->model, batch);
+    struct batch plain = *batch;
+    plain.adapters = plain.draw_adapters = NULL;
+    if (started->drafter.slice)
+        drafter_first_pass(&started->drafter.model, &plain);
+}
+
 static bool warm_up(struct startup *startup)
 {
     struct model *model = &startup->started->model;
     tower_prepare(&model->tower, model_supplied_rows(model));
-    return model->backend->ops->prepare(model->backend, model_forward, model, startup->error);
+    return model->backend->ops->prepare(model->backend, run_both_models, startup->started, startup->error);
 }
 
 static bool size_cache(struct startup *startup)
 {
     struct started *started = startup->started;
     int32_t seats = started->backend->host_memory ? startup->stage->seats : 0;
+    struct started_drafter *drafter = &started->drafter;
+    if (drafter->slice) {
+        drafter->cache =
+            (struct kv_cache){limits_drafter_groups(startup->setup), .team_place = started->cache.team_place};
+        started->cache.drafter_page_bytes = kv_cache_page_bytes(&drafter->cache.groups, &drafter->model);
+    }
     return started->config.encoder ||
            kv_cache_size(&started->cache, &started->model, startup->setup, seats, startup->error);
 }
@@ -388,6 +448,12 @@ static bool create_cache(struct startup *startup)
     if (started->config.encoder)
         return true;
     bool ok = kv_cache_create(cache, &started->model, startup->job, startup->error);
+    struct started_drafter *drafter = &started->drafter;
+    drafter->cache.pages = cache->pages;
+    if (ok && drafter->slice && !kv_cache_create_pages(&drafter->cache, &drafter->model))
+        ok = FAIL(startup->error,
+                  "too little memory on %s for the drafter's KV cache; lower --kv-cache-memory-bytes",
+                  started->backend->device);
     limits->kv_pages = cache->pages;
     limits->state_slots = cache->state_slots;
     limits->max_context = cache_groups_longest_context(&cache->groups, cache->pages, limits->max_context);
@@ -436,11 +502,13 @@ static const struct {
     {compare_checkpoints, "comparing checkpoints"},
     {check_checkpoint, "checking the checkpoint"},
     {untie_other_head, "comparing the tied head"},
+    {check_drafter, "checking the drafter"},
     {claim_share_of_host, "opening its device"},
     {open_device, "opening its device"},
     {choose_teams, "opening its device"},
     {reserve_memory, "reserving memory"},
     {read_weights, "reading its weights"},
+    {read_drafter, "reading the drafter's weights"},
     {identify_weights, "identifying the weights"},
     {reserve_adapter_slots, "reserving adapter slots"},
     {try_adapters, "trying the adapters"},
@@ -472,6 +540,7 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
     activity_enter("serving");
     free(startup.folder);
     free(startup.setup);
+    drafter_close_files(&started->drafter);
     if (setup->options.max_loras == 0)
         checkpoint_close(startup.checkpoint);
 

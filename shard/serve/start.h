@@ -6,7 +6,7 @@
 #include "shard/adapters/layout.h"
 #include "shard/load/identity.h"
 #include "shard/memory/kv_cache.h"
-#include "shard/models/model.h"
+#include "shard/serve/drafter_start.h"
 
 /* Its parts point to each other, so it must stay where it is. */
 struct started {
@@ -15,6 +15,7 @@ struct started {
     struct backend *backend;
     struct model model;
     struct kv_cache cache;
+    struct started_drafter drafter;
     struct adapter_layout adapters;
     struct checkpoint checkpoint; /* stays open for adapters; empty with dummy weights */
     struct identity identity;

@@ -10,6 +10,7 @@
 #include "comm/link/socket.h"
 #include "shard/serve/adapter_loader.h"
 #include "shard/serve/coordinates.h"
+#include "shard/serve/drafts.h"
 #include "shard/serve/pooling.h"
 #include "shard/serve/slots.h"
 #include "shard/serve/supply.h"
@@ -29,7 +30,9 @@ struct steps {
     struct collectives *stage;
     struct model *model;
     const struct kv_cache *cache;
+    const struct kv_cache *drafter_cache;
     struct slots *slots;
+    struct drafts *drafts; /* NULL on a shard without a drafter */
     struct pooling_input pooling;
     int32_t *coordinates;            /* [rows, axes]; NULL without M-RoPE */
     struct adapter_loader *adapters; /* NULL without any */
@@ -90,13 +93,10 @@ static void report_times(const struct steps *steps)
     monitor_set_times(steps->link->monitor, times);
 }
 
-static void submit_plan(struct steps *steps)
+static void submit_step(struct steps *steps)
 {
     struct model *model = steps->model;
     struct backend *backend = model->backend;
-    const struct buffer *in = &steps->link->in;
-    CHECK(plan_read(&steps->plan, (struct link_reader){in->data, in->length}) &&
-          steps->plan.number == steps->submitted);
     struct batch batch = *slots_apply(steps->slots, &steps->plan);
     pooling_input_apply(&steps->pooling, &steps->plan, &batch);
     coordinates_apply(steps->coordinates, &steps->plan, &batch);
@@ -105,6 +105,9 @@ static void submit_plan(struct steps *steps)
     steps->result_counts[steps->submitted++ % backend->max_steps] =
         (struct result_counts){steps->plan.defers_draws ? 0 : batch.draw_count, batch.vector_count};
     kv_cache_copy(steps->cache, backend, steps->plan.copies.items, (int32_t)steps->plan.copies.count);
+    if (steps->drafts)
+        kv_cache_copy(steps->drafter_cache, backend, steps->plan.copies.items,
+                      (int32_t)steps->plan.copies.count);
     state_pool_copy(&steps->cache->states, backend, steps->plan.state_copies.items,
                     steps->plan.state_copies.count);
     adapter_loader_install(steps->adapters);
@@ -112,13 +115,10 @@ static void submit_plan(struct steps *steps)
     report_times(steps);
 }
 
-static enum step_state collect_result(struct steps *steps, bool wait, struct error *error)
+/* Answers the oldest plan that has no answer yet. */
+static void send_result(struct steps *steps, struct result_counts counts)
 {
     struct backend *backend = steps->model->backend;
-    enum step_state state = backend->ops->collect(backend, wait, steps->samples, error);
-    if (state != STEP_DONE)
-        return state;
-    struct result_counts counts = steps->result_counts[steps->collected % backend->max_steps];
     size_t vector_bytes = sizeof(float) * steps->model->slice->ending.spec.vector_width;
     struct link_result result = {steps->collected, (uint64_t)counts.samples};
     steps->collected++;
@@ -131,40 +131,71 @@ static enum step_state collect_result(struct steps *steps, bool wait, struct err
             buffer_append(&steps->out, backend->vectors, counts.vectors * vector_bytes);
         send_frame(steps);
     }
-    return state;
+}
+
+/* A device that has failed ends the process. */
+static void fail(const struct steps *steps, const struct error *error)
+{
+    monitor_send_failure(steps->link->monitor, error);
+    _exit(EXIT_FAILURE);
+}
+
+/* False if the oldest step still runs. */
+static bool collect_result(struct steps *steps, bool wait)
+{
+    struct backend *backend = steps->model->backend;
+    struct error error;
+    enum step_state state = backend->ops->collect(backend, wait, steps->samples, &error);
+    if (state == STEP_FAILED)
+        fail(steps, &error);
+    if (state == STEP_DONE)
+        send_result(steps, steps->result_counts[steps->collected % backend->max_steps]);
+    return state == STEP_DONE;
+}
+
+static void run_drafts(struct steps *steps)
+{
+    while (steps->collected < steps->submitted)
+        collect_result(steps, true);
+    struct error error;
+    int32_t samples = steps->drafts ? drafts_run(steps->drafts, &steps->plan, steps->samples, &error) : 0;
+    if (samples < 0)
+        fail(steps, &error);
+    steps->submitted++;
+    send_result(steps, (struct result_counts){.samples = samples});
+}
+
+static void take_plan(struct steps *steps)
+{
+    const struct buffer *in = &steps->link->in;
+    CHECK(plan_read(&steps->plan, (struct link_reader){in->data, in->length}) &&
+          steps->plan.number == steps->submitted);
+    (steps->plan.drafts.count > 0 ? run_drafts : submit_step)(steps);
 }
 
 /* Collects results until the next plan should be taken. While the device works, the stage's first shard polls
  * both the device and the link, so that results are sent and plans are queued without delay. */
-static bool make_room(struct steps *steps, struct error *error)
+static void make_room(struct steps *steps)
 {
     uint64_t most = (uint64_t)steps->model->backend->max_steps;
     while (steps->collected < steps->submitted) {
         bool full = steps->submitted - steps->collected == most;
         if (!full && (!is_leader(steps) || link_is_readable(steps->link->socket)))
             break;
-        enum step_state state = collect_result(steps, full, error);
-        if (state == STEP_FAILED)
-            return false;
-        if (state == STEP_RUNNING)
+        if (!collect_result(steps, full))
             sched_yield();
     }
-    return true;
 }
 
 static enum link_frame run_plans(struct steps *steps)
 {
     for (;;) {
-        struct error error;
-        if (!make_room(steps, &error)) {
-            monitor_send_failure(steps->link->monitor, &error);
-            _exit(EXIT_FAILURE);
-        }
+        make_room(steps);
         double idle_from = clock_seconds();
         enum link_frame frame = share_frame(steps);
         steps->waited += clock_seconds() - idle_from;
         if (frame == LINK_PLAN)
-            submit_plan(steps);
+            take_plan(steps);
         else if (frame == LINK_ATTACHMENT)
             supply_take(steps->model, (struct link_reader){steps->link->in.data, steps->link->in.length});
         else if (frame == LINK_LOAD_ADAPTER)
@@ -186,6 +217,7 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
         .stage = stage,
         .model = &started->model,
         .cache = &started->cache,
+        .drafter_cache = &started->drafter.cache,
         .pooling = pooling_input_create(&started->config, most.max_rows),
         .slots = slots_create(slots, &most, setup->model.vocabulary_size, setup->options.max_loras),
         .adapters = adapter_loader_start(started, &setup->options, link->monitor),
@@ -194,6 +226,8 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
         .ready_at = clock_seconds(),
         .collectives_at_ready = group_collective_seconds(stage),
     };
+    if (started->drafter.slice)
+        steps.drafts = drafts_create(&started->drafter.model, steps.slots, &most, SAMPLING_NO_LOGPROBS);
     if (model_config_has_coordinates(&started->config))
         steps.coordinates = memory_new((size_t)most.max_rows * COORDINATE_AXES, sizeof *steps.coordinates);
     link_begin_frame(&steps.out, LINK_READY);
@@ -203,6 +237,7 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
 
     enum link_frame end = run_plans(&steps);
     adapter_loader_stop(steps.adapters);
+    drafts_destroy(steps.drafts);
     slots_destroy(steps.slots);
     pooling_input_free(&steps.pooling);
     plan_free(&steps.plan);

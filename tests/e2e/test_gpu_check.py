@@ -124,6 +124,11 @@ def test_the_benchmark_of_adapters_runs(bundle):
     assert verdicts == {"adapters": "passed"} and "with 4 adapters" in output, output
 
 
+def test_the_benchmark_of_drafts_runs(bundle):
+    verdicts, output = check(bundle, "--only", "drafts", trace=0)
+    assert verdicts == {"verifying drafts": "passed"} and "a step of depth 4" in output, output
+
+
 def test_the_most_telling_stages_come_first(bundle):
     verdicts, _ = check(bundle, "--seconds", 0)
     assert list(verdicts)[:3] == [

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import call_formats
 import chat_cases
+import drafter_models
 import family_models
 import image_models
 import large_families
@@ -48,6 +49,7 @@ def config():
         "min_length": 3,
         "typical_p": 1.0,
     }
+    yield from drafter_models.EAGLES.values()
     yield from (model.config for model in pooling_models.MODELS.values())
     yield from (recipe.config for recipe in tiny_models.RECIPES.values())
     yield from (model.config for model in family_models.MODELS.values())
@@ -129,7 +131,7 @@ def link():
     copies = [1, 6, 7]
     runs = [2, 0, 0, 20, *[0] * 6, 1, 32, 1, *[0] * 6]
     states = [2, -1, 0, 1, 16, 2, 3, -1, 0]
-    words = [*[0] * 5, *copies, *runs, *states, *[0] * 8]
+    words = [*[0] * 5, *copies, *runs, *states, *[0] * 9]
     yield bytes(9) + struct.pack(f"<{len(words)}i", *words)
 
 

@@ -29,6 +29,8 @@ trireme_unit_test(senders trireme_http)
 trireme_unit_test(stop trireme_text)
 trireme_unit_test(tokenizer trireme_tokenizer)
 
+add_executable(run_drafter run_drafter.c)
+target_link_libraries(run_drafter PRIVATE trireme_coordinator trireme_shard_serve)
 add_executable(run_grammar run_grammar.c)
 target_link_libraries(run_grammar PRIVATE trireme_grammar)
 add_executable(run_image run_image.c)

@@ -16,6 +16,7 @@ struct block {
     int32_t page_count; /* on all members */
     int32_t first_page; /* the others follow by `next_page` */
     int32_t member;
+    bool is_drafted;
     uint32_t hash;   /* of `name` */
     uint64_t prefix; /* 0 unless published */
     struct block_name name;
@@ -179,6 +180,7 @@ int32_t page_pool_take(struct page_pool *pool, int32_t pages, int32_t member)
         block = &pool->blocks[pool->touched_blocks++];
     }
     block->holders = 1;
+    block->is_drafted = false;
     block->page_count = pages * members.count;
     block->member = member;
     for (int32_t i = block->page_count - 1; i >= 0; i--) {
@@ -283,4 +285,14 @@ uint64_t page_pool_root(uint64_t salt)
 uint64_t page_pool_prefix(const struct page_pool *pool, int32_t block)
 {
     return pool->blocks[block].prefix;
+}
+
+void page_pool_note_drafted(struct page_pool *pool, int32_t block)
+{
+    pool->blocks[block].is_drafted = true;
+}
+
+bool page_pool_is_drafted(const struct page_pool *pool, int32_t block)
+{
+    return pool->blocks[block].is_drafted;
 }

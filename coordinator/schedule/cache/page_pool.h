@@ -66,3 +66,7 @@ void page_pool_evict(struct page_pool *pool, int32_t block);
 uint64_t page_pool_root(uint64_t salt);
 /* The id of the prefix that ends with this published block. No block of another name ever gets that id. */
 uint64_t page_pool_prefix(const struct page_pool *pool, int32_t block);
+
+/* Whether a drafter's rows of the block are all computed. A new block's are not. */
+void page_pool_note_drafted(struct page_pool *pool, int32_t block);
+bool page_pool_is_drafted(const struct page_pool *pool, int32_t block);

@@ -333,6 +333,62 @@ UNIT_TEST(integer_embeddings_are_exact)
         compare_at_each_width(run_embed, &format, 0);
 }
 
+enum {
+    MOVES = 5
+};
+
+struct move_call {
+    struct rig *rig;
+    struct row_move moves[MOVES];
+};
+
+static void move_all(void *context, const struct batch *batch)
+{
+    const struct move_call *call = context;
+    for (int i = 0; i < MOVES; i++)
+        call->rig->ops->move_rows(call->rig->backend, batch->row_count, &call->moves[i]);
+}
+
+static void run_moves(struct rig *rig, const void *unused)
+{
+    (void)unused;
+    int32_t width = rig->shape.hidden_size;
+    int32_t places[ROWS];
+    for (int32_t row = 0; row < ROWS; row++)
+        places[row] = row % 5 == 3 ? -1 : row * 7 % ROWS;
+    int32_t *rows = rig->ops->allocate(rig->backend, sizeof places);
+    rig->ops->upload(rig->backend, rows, places, sizeof places);
+    float *shifts = memory_new((size_t)width, sizeof *shifts);
+    for (int32_t column = 0; column < width; column++)
+        shifts[column] = (float)(2 * column);
+
+    /* Values of the activation type are exact in both types. */
+    enum dtype narrow = rig->backend->activation_dtype;
+    struct moved_rows in = {rig_random_array(rig, (size_t)ROWS * 2 * width, 1, narrow), narrow, 2 * width,
+                            .first = width};
+    struct moved_rows picked = {in.values, narrow, 2 * width, 0, rows};
+    struct moved_rows wide = {rig_random_array(rig, (size_t)ROWS * 3 * width, 1, DTYPE_FLOAT32),
+                              DTYPE_FLOAT32, 3 * width, .first = 0};
+    struct moved_rows out = {rig_random_array(rig, (size_t)ROWS * 2 * width, 1, narrow), narrow, 2 * width,
+                             .first = -width / 2};
+    struct move_call call = {
+        rig,
+        {{picked, wide, .columns = width},
+         {in, {wide.values, DTYPE_FLOAT32, wide.width, width, rows}, .columns = width},
+         {.out = {wide.values, DTYPE_FLOAT32, wide.width, 2 * width, NULL}, .columns = width / 2, .fill = -3},
+         {wide, out, width, .shifts = rig_upload(rig, shifts, (size_t)width, DTYPE_FLOAT32)},
+         {in, wide, .columns = 0}}};
+    free(shifts);
+    rig_step_rows(rig, ROWS, move_all, &call);
+    rig_record(rig, wide.values, (size_t)ROWS * wide.width, DTYPE_FLOAT32);
+    rig_record(rig, out.values, (size_t)ROWS * out.width, narrow);
+}
+
+UNIT_TEST(moved_rows_are_exact_and_leave_the_others)
+{
+    compare_at_each_width(run_moves, NULL, 0);
+}
+
 int run_row_tests(void)
 {
     const struct CMUnitTest tests[] = {
@@ -343,6 +399,7 @@ int run_row_tests(void)
         cmocka_unit_test(pointwise_changes_match_the_reference),
         cmocka_unit_test(learned_positions_are_exact),
         cmocka_unit_test(supplied_rows_change_only_their_own),
+        cmocka_unit_test(moved_rows_are_exact_and_leave_the_others),
         cmocka_unit_test(integer_embeddings_are_exact),
         cmocka_unit_test(on_a_gpu_a_row_may_be_wider_than_a_block_of_threads),
         cmocka_unit_test(embedding_last_sampled_tokens_and_row_selection_are_exact),

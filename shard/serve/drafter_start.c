@@ -1,0 +1,81 @@
+#include "shard/serve/drafter_start.h"
+
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "checkpoint/quantized_tensor.h"
+#include "hub/hub.h"
+#include "shard/load/check.h"
+
+static bool blame_drafter(bool ok, struct error *error)
+{
+    if (!ok)
+        error_prefix(error, "the drafter");
+    return ok;
+}
+
+/* A hub model is pinned to the coordinator's commit, which names its snapshot. */
+bool drafter_find_files(struct started_drafter *drafter, const struct link_drafter *order,
+                        const char *served_folder, struct error *error)
+{
+    if (drafter->folder || !order->model.drafter.kind)
+        return true;
+    if (*order->subfolder)
+        drafter->folder = file_join(served_folder, order->subfolder);
+    else if (*order->repository)
+        drafter->folder =
+            hub_resolve(order->repository, strrchr(order->folder, '/') + 1, HUB_CONFIG | HUB_WEIGHTS, error);
+    else
+        drafter->folder = memory_duplicate_string(*order->folder ? order->folder : served_folder);
+    return blame_drafter(drafter->folder, error);
+}
+
+bool drafter_open(struct started_drafter *drafter, const struct link_drafter *order, struct error *error)
+{
+    struct checkpoint_types unused; /* its weights take the type of its target's */
+    if (file_hash(drafter->folder, "config.json") != order->config_hash)
+        return FAIL(error, "%s/config.json differs from the coordinator's; give both the same drafter",
+                    drafter->folder);
+    return blame_drafter(
+        load_open(&drafter->checkpoint, drafter->folder, &order->model, error) &&
+            quantized_tensors_join(&drafter->checkpoint, &order->model.quantization, error) &&
+            load_check(&drafter->checkpoint, &order->model, &unused, error),
+        error);
+}
+
+void drafter_create_model(struct started_drafter *drafter, struct model *target)
+{
+    drafter->model = model_create(drafter->slice, target->backend);
+    if (!drafter_reads_features(&drafter->config.drafter))
+        return;
+    drafter->model.target = target;
+    target->drafter = &drafter->model;
+}
+
+/* No reply depends on these weights, so they are no part of the group's identity. */
+bool drafter_read_weights(struct started_drafter *drafter, const struct weight_source *source,
+                          uint64_t *bytes, struct error *error)
+{
+    struct model *model = &drafter->model;
+    struct identity unused = identity_create(drafter->slice);
+    bool ok = load_create_weights(model, source, bytes, error) &&
+              (model_bind_weights(model) ||
+               FAIL(error, "too little memory on %s for its layers; free some", model->backend->device)) &&
+              load_fill_weights(model, source, &unused, error);
+    identity_free(&unused);
+    return blame_drafter(ok, error);
+}
+
+void drafter_free_model(struct started_drafter *drafter)
+{
+    model_free(&drafter->model);
+    model_slice_free(drafter->slice);
+    drafter->slice = NULL;
+}
+
+void drafter_close_files(struct started_drafter *drafter)
+{
+    checkpoint_close(&drafter->checkpoint);
+    free(drafter->folder);
+    drafter->folder = NULL;
+}
