@@ -13,6 +13,7 @@
 #include "launcher/doctor.h"
 #include "launcher/keys.h"
 #include "launcher/mpirun.h"
+#include "launcher/nodes/agent.h"
 #include "launcher/plan.h"
 #include "launcher/serve.h"
 
@@ -108,6 +109,25 @@ static bool parse(struct option_table table, int count, char **arguments, struct
     return ok;
 }
 
+/* A pod's variables count only for a server that nothing else tells where its shards are. */
+static bool complete_nodes(enum command command, struct options *options, struct error *error)
+{
+    int32_t rank;
+    int32_t ranks;
+    bool has_other_way = options->hostfile || options->link_listen;
+    struct node_options *nodes = &options->nodes;
+    if (!node_options_complete(
+            nodes, command == COMMAND_SERVE && !has_other_way && !mpirun_find_rank(&rank, &ranks), error))
+        return false;
+    if (nodes->count > 1 && (has_other_way || getenv("OMPI_COMM_WORLD_RANK")))
+        return FAIL(error, "--nnodes is one way to reach other hosts, and %s another; use only one",
+                    options->hostfile      ? "--hostfile"
+                    : options->link_listen ? "--link-listen"
+                                           : "mpirun");
+    return nodes->rank == 0 || command == COMMAND_SERVE ||
+           FAIL(error, "only node 0 can run this command; the others run `trireme serve`");
+}
+
 static int run(const struct subcommand *subcommand, int count, char **arguments)
 {
     bool benchmarks = subcommand->command == COMMAND_BENCH;
@@ -134,13 +154,16 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
             error_format(&error, "%s; the flags of serve go to the coordinator", error.message);
         return refuse(&error);
     }
+    if (!complete_nodes(subcommand->command, &options, &error))
+        return refuse(&error);
     bool has_keys =
         subcommand->command & (COMMAND_SERVE | COMMAND_COORDINATOR | COMMAND_BENCH | COMMAND_BATCH);
     /* The hosts of other ranks need not have the key, and a benchmark without a model is only a client. */
     int32_t rank = 0;
     int32_t ranks;
     mpirun_find_rank(&rank, &ranks);
-    bool serves = rank == 0 && (!benchmarks || options.coordinator.model);
+    bool serves = (options.nodes.count > 1 ? options.nodes.rank : rank) == 0 &&
+                  (!benchmarks || options.coordinator.model);
     if (has_keys && !keys_take(&options, serves, &error))
         return refuse(&error);
     if (options.download_folder)
@@ -180,6 +203,8 @@ int main(int count, char **arguments)
         printf("trireme " TRIREME_VERSION " (build %s)\n", link_build_id);
         return EXIT_SUCCESS;
     }
+    if (strcmp(arguments[1], AGENT_COMMAND) == 0)
+        return agent_run(count - 2, arguments + 2);
     size_t length = strlen(arguments[1]);
     const struct subcommand *nearest = subcommands;
     for (size_t i = 1; i < COUNT_OF(subcommands); i++)

@@ -1,7 +1,6 @@
 #include "launcher/mpirun.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -16,8 +15,10 @@
 #include "base/log.h"
 #include "base/numbers.h"
 #include "kernels/cuda/load.h"
+#include "launcher/child.h"
 #include "launcher/job_folders.h"
-#include "launcher/loopback/loopback.h"
+#include "launcher/nodes/agent.h"
+#include "launcher/preloaded/libraries.h"
 #include "launcher/program.h"
 
 #define ONE_HOST true
@@ -108,10 +109,8 @@ static uint64_t largest_file_allowed(void)
     return getrlimit(RLIMIT_FSIZE, &limit) == 0 ? limit.rlim_cur : UINT64_MAX;
 }
 
-/* Returns only on failure, with errno set. */
-static void run_mpirun(const struct mpirun_job *job, const struct program *program, int job_ended)
+void mpirun_set_defaults(bool spans_hosts)
 {
-    bool spans_hosts = hostfile_has_other_hosts(job->hosts);
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         if (!spans_hosts || !settings[i].on_one_host_only)
             setenv(settings[i].name, settings[i].value, 0);
@@ -120,6 +119,23 @@ static void run_mpirun(const struct mpirun_job *job, const struct program *progr
         setenv("OMPI_MCA_rtc_hwloc_vmhole", "none", 0);
         setenv("PRTE_MCA_rtc_hwloc_vmhole", "none", 0);
     }
+}
+
+struct start {
+    const struct mpirun_job *job;
+    struct program program;
+    pid_t coordinator;
+};
+
+static void run_mpirun(const void *context, int job_ended)
+{
+    const struct start *start = context;
+    const struct mpirun_job *job = start->job;
+    const struct program *program = &start->program;
+    bool spans_hosts = hostfile_has_other_hosts(job->hosts);
+    mpirun_set_defaults(spans_hosts);
+    if (job->agent_link)
+        agent_replace_ssh(start->coordinator, job->agent_link);
     for (const char *const *variable = job->variables; variable && *variable; variable += 2)
         setenv(variable[0], variable[1], 1);
     if (program->plugin[0])
@@ -131,38 +147,25 @@ static void run_mpirun(const struct mpirun_job *job, const struct program *progr
     add_word(&line, "mpirun");
     add_flag(&line, "-np", count);
     add_flag(&line, "--bind-to", "none");
-    if (spans_hosts)
-        forward_variables(&line);
-    else
+    if (!spans_hosts)
         add_word(&line, "--oversubscribe");
-    if (spans_hosts ? !name_hosts(&line, job) : !loopback_confine_mpirun())
+    else if (!job->agent_link)
+        forward_variables(&line);
+    if (spans_hosts ? !name_hosts(&line, job) : !child_preload(loopback_library, loopback_library_size))
         return;
     if (!spans_hosts)
         job_folders_prepare(job_ended);
+    /* A node runs its own copy of the program, wherever that is. But its daemon first looks for the file that
+     * mpirun has named, so this names one that every node has. */
+    if (job->agent_link) {
+        add_word(&line, "/bin/sh");
+        add_flag(&line, "-c", "exec \"$0\" \"$@\"");
+    }
     add_word(&line, program->path);
     for (const char *const *argument = job->arguments; *argument; argument++)
         add_word(&line, *argument);
     ARRAY_PUSH(&line.words, NULL);
     execvp(line.words.items[0], line.words.items);
-}
-
-/* Runs in the child. A failure's errno goes back through `report`, which a successful exec closes. */
-static void become_mpirun(const struct mpirun_job *job, const struct program *program, pid_t parent,
-                          const int alive[2], int report)
-{
-    /* In its own process group, mpirun does not get the terminal's Ctrl-C, so the coordinator controls the
-     * shutdown. */
-    setpgid(0, 0);
-    signal(SIGTTOU, SIG_IGN);
-    signal(SIGTERM, SIG_DFL);
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
-    if (getppid() != parent)
-        _exit(EXIT_FAILURE);
-    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    fcntl(alive[1], F_SETFD, 0);
-    run_mpirun(job, program, alive[0]);
-    int reason = errno;
-    _exit(write(report, &reason, sizeof reason) > 0 ? EXIT_FAILURE : EXIT_FAILURE + 1);
 }
 
 bool mpirun_start(const struct mpirun_job *job, struct job_process *process, struct error *error)
@@ -171,29 +174,11 @@ bool mpirun_start(const struct mpirun_job *job, struct job_process *process, str
     if (largest_file_allowed() < needed)
         return FAIL(error, "Open MPI needs files of %s to start the shards; raise `ulimit -f`",
                     size_text(needed).text);
-    struct program program;
-    if (!program_locate(!hostfile_has_other_hosts(job->hosts), &program, error))
-        return false;
-    int ends[4] = {-1, -1, -1, -1};
-    int *alive = ends;
-    int *report = ends + 2;
-    pid_t parent = getpid();
-    pid_t child = pipe2(alive, O_CLOEXEC) == 0 && pipe2(report, O_CLOEXEC) == 0 ? fork() : -1;
-    if (child == 0)
-        become_mpirun(job, &program, parent, alive, report[1]);
-    int reason = errno;
-    close(alive[1]);
-    close(report[1]);
-    bool started = child > 0 && read(report[0], &reason, sizeof reason) == 0;
-    close(report[0]);
-    *process = (struct job_process){child, alive[0]};
-    if (started)
-        return true;
-    close(alive[0]);
-    if (child > 0)
-        waitpid(child, NULL, 0);
-    return FAIL(error, "cannot start mpirun: %s%s", strerror(reason),
-                reason == ENOENT ? "; install Open MPI (on Debian, openmpi-bin) and put it on PATH" : "");
+    struct start start = {.job = job, .coordinator = getpid()};
+    return program_locate(job->agent_link || !hostfile_has_other_hosts(job->hosts), &start.program, error) &&
+           (child_start(run_mpirun, &start, process) ||
+            FAIL(error, "cannot start mpirun: %s%s", strerror(errno),
+                 errno == ENOENT ? MPIRUN_IS_MISSING : ""));
 }
 
 int mpirun_run(const char *hostfile_path, int32_t ranks, const char *const *arguments)
@@ -202,7 +187,8 @@ int mpirun_run(const char *hostfile_path, int32_t ranks, const char *const *argu
     struct job_process process;
     struct error error;
     bool ok = !hostfile_path || hostfile_read(&hosts, hostfile_path, &error);
-    struct mpirun_job job = {&hosts, {0, ranks ? ranks : MAX(hostfile_slots(&hosts), 1)}, arguments, NULL};
+    struct mpirun_job job = {
+        &hosts, {0, ranks ? ranks : MAX(hostfile_slots(&hosts), 1)}, .arguments = arguments};
     ok = ok && hostfile_place(&hosts, job.ranks.count, &error) && mpirun_start(&job, &process, &error);
     free(hosts.hosts.items);
     if (!ok) {
@@ -215,22 +201,37 @@ int mpirun_run(const char *hostfile_path, int32_t ranks, const char *const *argu
     return ok ? WEXITSTATUS(status) : EXIT_FAILURE;
 }
 
+static int32_t number_in(const char *variable)
+{
+    const char *text = getenv(variable);
+    return text ? (int32_t)strtol(text, NULL, 10) : 0;
+}
+
+/* A single task of srun is no rank: it starts its own mpirun, and so can recover. */
 bool mpirun_find_rank(int32_t *rank, int32_t *ranks)
 {
-    const char *own = getenv("OMPI_COMM_WORLD_RANK");
-    const char *all = getenv("OMPI_COMM_WORLD_SIZE");
-    if (!own || !all)
+    bool by_mpirun = getenv("OMPI_COMM_WORLD_RANK") && getenv("OMPI_COMM_WORLD_SIZE");
+    if (!by_mpirun && !(getenv("PMIX_RANK") && number_in("SLURM_STEP_NUM_TASKS") > 1))
         return false;
-    *rank = (int32_t)strtol(own, NULL, 10);
-    *ranks = (int32_t)strtol(all, NULL, 10);
+    *rank = number_in(by_mpirun ? "OMPI_COMM_WORLD_RANK" : "PMIX_RANK");
+    *ranks = number_in(by_mpirun ? "OMPI_COMM_WORLD_SIZE" : "SLURM_STEP_NUM_TASKS");
     return true;
+}
+
+void mpirun_warn_of_separate_tasks(void)
+{
+    int32_t tasks = number_in("SLURM_STEP_NUM_TASKS");
+    if (tasks > 1)
+        log_warning("each of srun's %d tasks starts a server of its own; to make them the shards of one, use "
+                    "srun --mpi=pmix",
+                    tasks);
 }
 
 bool mpirun_spans_hosts(void)
 {
-    const char *here = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
-    const char *all = getenv("OMPI_COMM_WORLD_SIZE");
-    return !here || !all || strcmp(here, all) != 0;
+    if (!getenv("OMPI_COMM_WORLD_SIZE"))
+        return number_in("SLURM_STEP_NUM_NODES") != 1;
+    return number_in("OMPI_COMM_WORLD_LOCAL_SIZE") != number_in("OMPI_COMM_WORLD_SIZE");
 }
 
 void mpirun_widen_affinity(pid_t parent)

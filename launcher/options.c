@@ -235,6 +235,16 @@ static const struct option table[] = {
     OPTION("shutdown-timeout", "SECONDS", NUMBER, SERVER(shutdown_timeout), "300",
            "how long requests may go on after SIGTERM", RANGE(0, 1e9)),
 
+    {.help = "Several nodes without ssh, with the secret in TRIREME_LINK_TOKEN"},
+    OPTION("nnodes", "COUNT", AUTOMATIC, AT(nodes.count), "auto",
+           "how many run this command; auto is LWS_GROUP_SIZE, or 1", RANGE(1, MOST_NODES), .alias = "-n"),
+    OPTION("node-rank", "RANK", INTEGER, AT(nodes.rank), "-1", "which this is; -1 is LWS_WORKER_INDEX, or 0",
+           RANGE(-1, MOST_NODES), .alias = "-r"),
+    OPTION("master-addr", "HOST", TEXT, AT(nodes.address), NULL, "node 0 (LWS_LEADER_ADDRESS, or 127.0.0.1)"),
+    OPTION("master-port", "PORT", INTEGER, AT(nodes.port), "29501", "where the others dial it",
+           RANGE(1, 65535)),
+    OPTION("headless", NULL, SWITCH, AT(nodes.headless), NULL, "serve no HTTP, as all nodes but 0 do anyway"),
+
     {.help = "Link"},
     OPTION("link-listen", "HOST:PORT", TEXT, AT(link_listen), NULL,
            "let groups of shards join here, with the secret in TRIREME_LINK_TOKEN"),

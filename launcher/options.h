@@ -3,6 +3,7 @@
 
 #include "benchmarks/load/bench.h"
 #include "coordinator/coordinator.h"
+#include "launcher/nodes/node_options.h"
 #include "launcher/option_parser.h"
 #include "planner/planner.h"
 
@@ -21,6 +22,7 @@ struct options {
     struct coordinator_options coordinator;
     int32_t replicas;
     const char *hostfile;
+    struct node_options nodes;
     const char *link_listen;
     double connect_timeout;
     const char *config;

@@ -11,7 +11,9 @@
 
 #include "base/log.h"
 #include "base/log_queue.h"
+#include "kernels/cuda/load.h"
 #include "launcher/mpirun.h"
+#include "launcher/nodes/node.h"
 #include "launcher/vllm_flags.h"
 #include "planner/gpu_fit.h"
 #include "shard/serve/shard.h"
@@ -39,20 +41,22 @@ static bool read_secret(struct invitation *invitation, const char *address, stru
 {
     const char *secret = getenv(LINK_SECRET_VARIABLE);
     if ((!secret || !*secret) && !link_address_is_local(address))
-        return FAIL(error, "a link over TCP needs a shared secret; set " LINK_SECRET_VARIABLE
-                           " to the same random text for "
-                           "the coordinator and the shards, such as that of `openssl rand -hex 32`, and give "
-                           "mpirun -x " LINK_SECRET_VARIABLE);
+        return FAIL(
+            error,
+            "a link over TCP needs a shared secret; set " LINK_SECRET_VARIABLE " to the same random text for "
+            "every node, or for the coordinator and the shards, such as that of `openssl rand -hex 32`; "
+            "your own mpirun needs -x " LINK_SECRET_VARIABLE);
     return (size_t)snprintf(invitation->secret, sizeof invitation->secret, "%s", secret ? secret : "") <
                sizeof invitation->secret ||
            FAIL(error, LINK_SECRET_VARIABLE " is longer than %zu bytes", sizeof invitation->secret - 1);
 }
 
-/* With --link-listen, others may join, and the secret is the user's. */
+/* With --link-listen or --nnodes, others may connect, and the secret is the user's. */
 static bool open_link(struct launch *launch, const struct options *options, bool other_hosts,
                       struct error *error)
 {
-    const char *address = options->link_listen;
+    struct link_address for_nodes = node_options_listened(&options->nodes);
+    const char *address = options->nodes.count > 1 ? for_nodes.text : options->link_listen;
     if (!address)
         snprintf(launch->invitation.secret, sizeof launch->invitation.secret, "%s", link_new_secret().text);
     else if (!link_check_address(address, error) || !read_secret(&launch->invitation, address, error))
@@ -65,7 +69,8 @@ static bool open_link(struct launch *launch, const struct options *options, bool
                                 &launch->invitation.address, error),
         .secret = launch->invitation.secret,
         .replicas = options->replicas,
-        .open = address,
+        .nodes = options->nodes.count,
+        .open = options->link_listen,
         .context = launch,
     };
     return launch->source.listener >= 0;
@@ -119,8 +124,9 @@ static bool start_replica(void *context, int32_t number, uint64_t group, struct 
     const char *const arguments[] = {"shard", "--coordinator", launch->invitation.address.text, NULL};
     const char *const variables[] = {LINK_SECRET_VARIABLE, launch->invitation.secret, MPIRUN_GROUP_VARIABLE,
                                      group_text, NULL};
-    return mpirun_start(&(struct mpirun_job){&launch->hosts, ranks_of(launch, number), arguments, variables},
-                        process, error);
+    struct mpirun_job job = {&launch->hosts, ranks_of(launch, number), arguments, variables,
+                             launch->source.nodes > 1 ? launch->invitation.address.text : NULL};
+    return mpirun_start(&job, process, error);
 }
 
 static const char *name_hosts(void *context, int32_t number)
@@ -145,14 +151,33 @@ static bool decide_layout(struct launch *launch, struct link_setup *setup, struc
         !layout_check(layout, &setup->model, error))
         return false;
     launch->replica_shards = waits ? stage_slots : layout_shards(layout);
-    return hostfile_place(&launch->hosts, (int32_t)MIN((int64_t)launch->replica_shards * replicas, INT32_MAX),
-                          error);
+    int32_t shards = (int32_t)MIN((int64_t)launch->replica_shards * replicas, INT32_MAX);
+    if (shards < launch->source.nodes)
+        return FAIL(error,
+                    "--nnodes is %d, but the layout has only %d shard%s; -tp, -pp and -dp count all nodes",
+                    launch->source.nodes, shards, shards > 1 ? "s" : "");
+    return hostfile_place(&launch->hosts, shards, error);
+}
+
+/* Without -tp, each node gets a shard for each GPU that this one has. */
+static void list_nodes(struct launch *launch, const struct node_options *nodes)
+{
+    const struct engine_options *engine = &launch->options.engine;
+    struct cuda_devices gpus;
+    struct error ignored; /* the shards will meet the same error, and report it */
+    bool counts_gpus =
+        !engine->layout.tensor_shards && engine->device != DEVICE_CPU && cuda_plugin_probe(&gpus, &ignored);
+    node_options_hosts(nodes, counts_gpus ? gpus.count : 0, &launch->hosts);
 }
 
 static int supervise(const struct options *options)
 {
     struct launch launch = begin(options);
     struct error error;
+    if (options->nodes.count > 1)
+        list_nodes(&launch, &options->nodes);
+    else if (!options->hostfile)
+        mpirun_warn_of_separate_tasks();
     bool ok = (!options->hostfile || hostfile_read(&launch.hosts, options->hostfile, &error)) &&
               open_link(&launch, options, hostfile_has_other_hosts(&launch.hosts), &error);
     launch.source.start = start_replica;
@@ -214,11 +239,24 @@ static int lead_job(const struct options *options, int32_t ranks, struct shard_o
                                                                                         : EXIT_FAILURE;
 }
 
+static int serve_as_node(const struct options *options)
+{
+    struct invitation invitation;
+    struct node_config config = {options->nodes, invitation.secret, options->coordinator.model,
+                                 options->coordinator.limits.group_timeout};
+    struct error error;
+    return exit_status(read_secret(&invitation, node_options_dialled(&options->nodes).text, &error) &&
+                           node_run(&config, &error),
+                       &error);
+}
+
 int serve(const struct options *options)
 {
     int32_t rank;
     int32_t ranks;
-    if (!mpirun_find_rank(&rank, &ranks))
+    if (options->nodes.rank > 0)
+        return serve_as_node(options);
+    if (options->nodes.count > 1 || !mpirun_find_rank(&rank, &ranks))
         return supervise(options);
     mpirun_prepare_rank();
     struct shard_options shard = {.invited_by_rank_0 = true,

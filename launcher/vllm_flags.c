@@ -26,7 +26,6 @@ struct group {
 #define OWN_KERNELS "Trireme chooses among its own kernels"
 #define ONE_COORDINATOR "one coordinator routes among all replicas, and `trireme shard` joins it"
 #define NO_CLIENT_CERTIFICATES "there are no client certificates; let a proxy check them"
-#define OTHER_HOSTS "hosts come from --hostfile or mpirun"
 
 static const struct group without_effect[] = {
     /* Models and loading */
@@ -113,7 +112,6 @@ static const struct group without_effect[] = {
     {"-dcp divides the KV cache in one way",
      "dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size="},
     {"each shard samples from its slice of the vocabulary", "enable-batch-sharded-sampling"},
-    {OTHER_HOSTS, "master-addr= master-port="},
 
     /* Adapters */
     {"any flag that names adapters turns them on", "enable-lora enable-prompt-adapter"},
@@ -193,7 +191,6 @@ static const struct group with_some_values[] = {
     {"one coordinator always serves HTTP", "-asc,api-server-count=!0"},
     {"a prompt is not divided among shards; use -tp and -dcp", "-pcp,prefill-context-parallel-size=1"},
     {NO_PYTHON, "worker-cls=auto"},
-    {OTHER_HOSTS, "-n,nnodes=1 -r,node-rank=0"},
 };
 
 static const struct group refused[] = {
@@ -248,7 +245,6 @@ static const struct group refused[] = {
     {"give it in --speculative-config", "spec-method= spec-model= spec-tokens="},
     {"KV pages stay on their device", "kv-offloading-size="},
     {"no traces are exported", "otlp-traces-endpoint="},
-    {"`trireme shard` joins another host's coordinator", "headless"},
 };
 
 /* The row points into `word`, which is cut up. */

@@ -58,6 +58,10 @@ enum link_frame {
     LINK_ATTACHMENT,     /* struct link_attachment, then its data */
     LINK_LOAD_ADAPTER,   /* struct link_adapter */
     LINK_ADAPTER_LOADED, /* struct link_adapter_loaded, then the reason for a failure */
+    LINK_DAEMON_START,   /* see nodes.h for this and the next three */
+    LINK_DAEMON_STOP,
+    LINK_DAEMON_ENDED,
+    LINK_DRAINING,
 };
 
 struct link_header {

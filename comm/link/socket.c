@@ -153,7 +153,7 @@ int link_listen(const char *address, struct link_address *reachable, struct erro
     if (listener < 0 || bind(listener, &endpoint.any, endpoint.size) != 0 || listen(listener, BACKLOG) != 0 ||
         getsockname(listener, &endpoint.any, &endpoint.size) != 0) {
         error_format(error, "cannot listen for shards on %s: %s%s", reachable->text, strerror(errno),
-                     address ? "; choose another --link-listen" : "");
+                     address ? "; choose another --link-listen or --master-port" : "");
         if (listener >= 0)
             close(listener);
         return -1;
@@ -257,6 +257,14 @@ void link_limit_silence(int socket, double seconds)
 {
     setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &(unsigned){(unsigned)(1000 * seconds)},
                sizeof(unsigned));
+}
+
+void link_keep_alive(int socket, int seconds)
+{
+    setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &(int){MAX(seconds / 3, 1)}, sizeof(int));
+    setsockopt(socket, IPPROTO_TCP, TCP_KEEPINTVL, &(int){1}, sizeof(int));
+    link_limit_silence(socket, seconds);
 }
 
 bool link_send(int socket, const struct buffer *frames)

@@ -30,6 +30,8 @@ int link_connect(const char *addresses, struct error *error);
 void link_limit_reads(int socket, double seconds);
 /* After this many seconds in which the other host acknowledges nothing, the link counts as closed. */
 void link_limit_silence(int socket, double seconds);
+/* The same for a link that has no heartbeats: TCP sends its own. */
+void link_keep_alive(int socket, int seconds);
 
 /* These are false once the link is closed. */
 bool link_send(int socket, const struct buffer *frames);

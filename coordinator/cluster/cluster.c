@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/progress.h"
+#include "coordinator/cluster/nodes.h"
 #include "coordinator/cluster/seating.h"
 #include "coordinator/cluster/terms.h"
 
@@ -26,6 +27,7 @@ struct cluster {
     struct cluster_limits limits;
     struct cluster_events events;
     struct gate *gate;
+    struct nodes *nodes;
     struct event *ticker;
     struct replica_list replicas;
     int32_t next_number;
@@ -259,6 +261,10 @@ static void on_shard(void *context, struct bufferevent *link, const struct link_
                      const char *refusal)
 {
     struct cluster *cluster = context;
+    if (nodes_have(identity)) {
+        nodes_admit(cluster->nodes, link, identity, refusal);
+        return;
+    }
     struct replica *replica = find_replica(cluster, identity);
     if (replica && !replica->group)
         replica->group = shard_group_create(
@@ -323,6 +329,7 @@ static bool starts_in_time(const struct replica *replica, struct error *error)
     if (replica->supervised && !is_in_state(replica, GROUP_LOADING))
         error_format(error, "%s; the hosts, by rank, are %s", error->message,
                      cluster->source.hosts(cluster->source.context, replica->number));
+    nodes_name_absent(cluster->nodes, error);
     error_prefix(error, "the start has made no progress for %g s (--group-timeout)", limit);
     return false;
 }
@@ -390,6 +397,7 @@ struct cluster *cluster_create(struct event_base *loop, const struct link_setup 
                                 .limits = limits,
                                 .events = events,
                                 .gate = gate_create(loop, source.listener, source.secret, on_shard, cluster),
+                                .nodes = nodes_create(MAX(source.nodes, 1)),
                                 .ticker = event_new(loop, -1, EV_PERSIST, tick, cluster)};
     TAILQ_INIT(&cluster->replicas);
     struct timeval interval = clock_timeval(TICK_SECONDS);
@@ -416,9 +424,15 @@ void cluster_destroy(struct cluster *cluster)
             job_destroy(replica->job, FAREWELL_SECONDS);
         remove_replica(replica);
     }
+    nodes_destroy(cluster->nodes);
     event_free(cluster->ticker);
     free(cluster->seating.hosts.items);
     free(cluster);
+}
+
+void cluster_announce_drain(struct cluster *cluster)
+{
+    nodes_announce_drain(cluster->nodes);
 }
 
 const struct replica_list *cluster_replicas(const struct cluster *cluster)

@@ -9,6 +9,7 @@ struct shard_source {
     int listener; /* a listening socket, which the caller still owns */
     const char *secret;
     int32_t replicas; /* how many start together, and so divide their hosts' cores among them */
+    int32_t nodes;    /* of --nnodes; all but the first dial the listener */
     bool open;        /* groups that others start may join and leave */
     /* Starts the shards of replica `number`, which must send `group` in their LINK_HELLO. If this is NULL and
      * the cluster is not open, all replicas are one MPI job, and the loss of any ends it. */
@@ -48,5 +49,8 @@ struct cluster *cluster_create(struct event_base *loop, const struct link_setup 
                                struct cluster_events events);
 /* Returns once the processes that the cluster started have ended. No event is sent. */
 void cluster_destroy(struct cluster *cluster);
+
+/* Other nodes that get SIGTERM from now on keep their shards until the cluster ends. */
+void cluster_announce_drain(struct cluster *cluster);
 
 const struct replica_list *cluster_replicas(const struct cluster *cluster);

@@ -277,6 +277,7 @@ void engine_use_tokenizer(struct engine *engine, const struct tokenizer *tokeniz
 void engine_drain(struct engine *engine)
 {
     engine->draining = true;
+    cluster_announce_drain(engine->cluster);
     plan_soon(engine);
 }
 

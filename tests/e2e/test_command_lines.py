@@ -133,7 +133,7 @@ def test_a_config_file(tiny_model, tmp_path, launcher):
         (b"port: 0\n---\nport: 1\n", 2, "second document"),
         (b"port: 0\nconfig: other.yaml\n", 2, "cannot name another"),
         (b"port: 0\nspeculative-config: &loop [*loop]\n", 2, "contain itself"),
-        (b"port: 0\nnnodes: 2\n", 2, "--nnodes 2 is not supported"),
+        (b"port: 0\nconfig-format: other\n", 2, "--config-format other is not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -61,6 +61,15 @@ def format():
     yield from (call_formats.template(name).encode() for name in call_formats.SHAPES)
 
 
+def daemon():
+    common = 'ess_base_vpid 1 ess_base_num_procs "2"'
+    for words in (
+        f'orted ess_base_jobid "7" {common} orte_hnp_uri "7.0;tcp://10.0.0.1:5" orte_node_regex "a[1:1]"',
+        f'prted ess_base_nspace "prterun-a-7@0" {common} prte_hnp_uri "prterun-a-7@0.0;tcp://10.0.0.1:5:24"',
+    ):
+        yield words.replace(" ", "\n").encode()
+
+
 def grammar():
     yield from ({"schema": schema} for schema in realistic_schemas.SCHEMAS.values())
     yield {"schema": {"type": "number", "exclusiveMinimum": -2.5, "maximum": 100}}
@@ -280,6 +289,7 @@ SEEDS = {
         adapter,
         batch,
         config,
+        daemon,
         format,
         grammar,
         http,
