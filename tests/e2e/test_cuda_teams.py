@@ -13,7 +13,7 @@ from cuda_harness import events, planted, serve
 from large_families import CONFIGS, SPARSE, latent_sizes, published_tensors, random_tensor, write_model
 from test_cuda import GRAPH
 from test_cuda_large_families import CACHED, FEW_ROWS, FLOAT16, LONGEST
-from test_cuda_latent import FP8_CACHE, SHORT, best_logprobs, on_the_cpu
+from test_cuda_latent import FP8_CACHE, LONG, LONG_STEPS, SHORT, best_logprobs, on_the_cpu
 from test_cuda_start_check import replaced
 from test_families import FLOAT32
 from test_teams import team_of
@@ -64,6 +64,14 @@ def test_every_layout_of_the_deepseek_class(folder, thorough, name):
         for team in {1, shards}:
             layout = ("-tp", shards, "-dcp", team, "-pp", stages, *experts)
             assert_matches(folder, name, layout, CACHED, devices=6)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3.2", "deepseek-v4"])
+def test_a_long_run_gathers_its_pages(folder, thorough, name):
+    if not thorough:
+        pytest.skip("--thorough runs it")
+    with serve(folder(name), "-tp", 2, "-dcp", 2, *FLOAT32, *LONG_STEPS) as server:
+        assert best_logprobs(server, LONG) == on_the_cpu(folder(name), LONG)
 
 
 def test_deterministic_bits_in_any_batch_and_from_the_prefix_cache(folder):
