@@ -30,9 +30,9 @@ struct head_rows {
 struct head_change {
     int32_t size;
     struct range normed;
+    float epsilon;
     const float *scale; /* [normed.count]; NULL for a norm without weights */
     const float *bias;  /* likewise, and NULL for an RMS norm; with it, the mean is subtracted first */
-    float epsilon;
     struct range rotated;
     const float *frequencies; /* [rotated.count / 2]; these two as for `rope_rotations` */
     float amplitude;

@@ -42,13 +42,13 @@ struct layer_case {
     struct recurrence_shape recurrence;
     struct attention_shape attention;
     struct latent_shape latent_attention;
-    struct sparse_shape sparse;
     struct head_product product;   /* without its weight */
     struct expert_routing routing; /* its vectors only show which it has */
     int32_t held_experts;
     int32_t hidden;
     int32_t latent; /* the experts' inputs */
     int32_t window;
+    struct sparse_shape sparse;
     bool fp8_kv;
 };
 

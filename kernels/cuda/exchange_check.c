@@ -95,7 +95,7 @@ static void enqueue_team_exchange(struct cuda_backend *cuda, const struct exchan
     size_t count = MIN(trial->sizes[2] / (2 * (size_t)members->count), (size_t)GATHERED_VALUES);
     float *received = trial->values + count * (size_t)members->count;
     struct terms_arguments terms = terms_of(trial, count, 1);
-    size_t starts[MAX_TEAM_SHARDS + 1];
+    size_t starts[MAX_TEAM_SHARDS + 1] = {0};
     for (size_t member = 0; member <= (size_t)members->count; member++)
         starts[member] = member * count * sizeof(float);
     terms.values = trial->values + count * (size_t)members->rank;

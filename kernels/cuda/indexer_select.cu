@@ -7,13 +7,13 @@
 #include "kernels/cuda/lanes.cuh"
 #include "kernels/cuda/ranking.cuh"
 
-constexpr int DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS;
+constexpr int KEY_DIGIT_BITS = 11, KEY_DIGITS = 1 << KEY_DIGIT_BITS;
 constexpr int KEYS_AT_ONCE = SPARSE_RANK_MULTIPLE; /* of one thread */
 constexpr rank_t LEAST_PRESENT_KEY = (rank_t)1 << 32;
 
 struct selection_shared {
     reduce_scratch reduce;
-    uint32_t tallies[DIGITS];
+    uint32_t tallies[KEY_DIGITS];
     uint32_t digit;
     uint32_t still_wanted; /* among the keys with that digit */
     uint32_t with_digit;
@@ -27,8 +27,8 @@ struct some_keys {
 /* Finds the digit at which the tallies, from the highest down, reach `wanted`. */
 DEVICE void find_digit(selection_shared &shared, uint32_t wanted)
 {
-    int share = DIGITS / thread_count();
-    int highest = DIGITS - 1 - thread_index() * share;
+    int share = KEY_DIGITS / thread_count();
+    int highest = KEY_DIGITS - 1 - thread_index() * share;
     uint32_t own = 0;
     for (int digit = highest; digit > highest - share; digit--)
         own += shared.tallies[digit];
@@ -48,8 +48,8 @@ template <typename KeysAt> DEVICE rank_t least_key_taken(int count, int wanted, 
     auto &shared = *(selection_shared *)shared_memory();
     rank_t least = 0;
     rank_t known = 0; /* a mask */
-    for (int shift = 64 - DIGIT_BITS; count > wanted && ~known; shift = MAX(shift - DIGIT_BITS, 0)) {
-        for (int digit = thread_index(); digit < DIGITS; digit += thread_count())
+    for (int shift = 64 - KEY_DIGIT_BITS; count > wanted && ~known; shift = MAX(shift - KEY_DIGIT_BITS, 0)) {
+        for (int digit = thread_index(); digit < KEY_DIGITS; digit += thread_count())
             shared.tallies[digit] = 0;
         __syncthreads();
         UNROLL_BY(2)
@@ -59,12 +59,12 @@ template <typename KeysAt> DEVICE rank_t least_key_taken(int count, int wanted, 
             UNROLL
             for (rank_t key : keys.at)
                 if ((key & known) == least)
-                    atomicAdd(&shared.tallies[key >> shift & (DIGITS - 1)], 1U);
+                    atomicAdd(&shared.tallies[key >> shift & (KEY_DIGITS - 1)], 1U);
         }
         __syncthreads();
         find_digit(shared, wanted);
         least |= (rank_t)shared.digit << shift;
-        known |= (rank_t)(DIGITS - 1) << shift;
+        known |= (rank_t)(KEY_DIGITS - 1) << shift;
         wanted = (int)shared.still_wanted;
         if (shared.with_digit == shared.still_wanted)
             break;

@@ -91,6 +91,7 @@ static int32_t longest_context(const struct cuda_backend *cuda)
 static int32_t rows_that_fit(const struct cuda_backend *cuda, const struct sparse *sparse,
                              enum sparse_buffer buffer, size_t row_bytes)
 {
+    CHECK(row_bytes > 0);
     return (int32_t)MIN(cuda_sparse_buffer_bytes(&cuda->options, &sparse->shape, buffer) / row_bytes,
                         (size_t)SPARSE_MOST_RANKED_ROWS);
 }

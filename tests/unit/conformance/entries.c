@@ -19,8 +19,8 @@ static const float PRESENT[1];
 
 /* As DeepSeek's latent vectors, its indexer's keys, V4's queries and its results; and a copy. */
 static const struct head_change changes[] = {
-    {72, {0, 64}, PRESENT, .epsilon = 0.01F, .rotated = {64, 8}, .amplitude = 1.25F, .adjacent_pairs = true},
-    {27, {0, 27}, PRESENT, PRESENT, 0.01F, .rotated = {0, 10}, .amplitude = 1},
+    {72, {0, 64}, 0.01F, PRESENT, .rotated = {64, 8}, .amplitude = 1.25F, .adjacent_pairs = true},
+    {27, {0, 27}, 0.01F, PRESENT, PRESENT, .rotated = {0, 10}, .amplitude = 1},
     {512, {0, 512}, .epsilon = 0.01F, .rotated = {448, 64}, .amplitude = 1, .adjacent_pairs = true},
     {40, .rotated = {32, 8}, .amplitude = 0.5F, .adjacent_pairs = true, .turns_back = true},
     {.size = 13},

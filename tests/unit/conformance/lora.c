@@ -17,8 +17,8 @@ static const int32_t row_slots[ROWS] = {2, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1
 struct lora_case {
     int32_t inputs;
     int32_t outputs[LORA_MAX_PARTS]; /* -1 ends them */
-    bool gated;
     float gate_limit;
+    bool gated;
     bool with_whole;
     bool with_shifts;
     int32_t exact_block;

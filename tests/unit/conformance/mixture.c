@@ -15,8 +15,8 @@ struct mixture_case {
     struct expert_routing routing;
     enum weight_format format;
     bool has_vectors; /* every bias and factor that its routing and its experts can have */
-    int32_t latent;   /* above 0, the experts' inputs and outputs, which are then of the activation type */
     bool adds;
+    int32_t latent; /* above 0, the experts' inputs and outputs, which are then of the activation type */
     float gate_limit;
     struct range lacks; /* the experts that other shards have, at the start or at the end */
 };

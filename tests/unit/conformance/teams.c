@@ -120,7 +120,7 @@ static struct growth grow(struct rig *rig, const struct growth_plan *plan, const
 {
     const struct team_case *tried = detail;
     struct call call = {.growth = growth_start(rig)};
-    size_t rotated = (size_t)(tried->heads.head_size + tried->latent.rotated);
+    size_t rotated = (size_t)tried->heads.head_size + (size_t)tried->latent.rotated;
     call.frequencies = rig_random_array(rig, rotated / 2, tried->fp8_kv ? 0 : 1, DTYPE_FLOAT32);
     call.rotations = rig_random_array(rig, rig->options.max_rows * rotated, 1, DTYPE_FLOAT32);
     (tried->latent.rank > 0 ? make_latent : make_attention)(&call, tried);
