@@ -1,7 +1,6 @@
 /* Hyper-connections: a first block, two in the middle, and the end of the model. */
 #include "tests/unit/conformance/rig.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 enum {
@@ -70,18 +69,26 @@ static void run_case(struct rig *rig, const void *detail)
     mix_rows(rig, detail, 0);
 }
 
-static const struct streams_case cases[] = {
-    {19, 328, 4, 20}, {3, 37, 3, 1}, {2, 72, 8, 3}, {1, 8200, 2, 2}, {2, 16, 1, 2}};
+static const struct streams_case cases[] = {{19, 328, 4, 20}, {3, 37, 3, 1}, {2, 72, 8, 3}, {2, 16, 1, 2}};
 
-/* A unit is for sums of a few hundred terms, and a logit has one for each element of all streams. */
+static void compare(const struct streams_case *tried)
+{
+    for (size_t precision = 1; precision < 3; precision++)
+        rig_compare((struct rig_shape){rig_precisions[precision], .hidden_size = tried->hidden}, run_case,
+                    tried, 2);
+}
+
 UNIT_TEST(hyper_connections_match_the_reference)
 {
-    for (const struct streams_case *tried = cases; tried < cases + COUNT_OF(cases); tried++) {
-        float roundings = 2 * sqrtf(fmaxf((float)(tried->streams * tried->hidden) / 512, 1));
-        for (size_t precision = 1; precision < 3; precision++)
-            rig_compare((struct rig_shape){rig_precisions[precision], .hidden_size = tried->hidden}, run_case,
-                        tried, roundings);
-    }
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        compare(&cases[i]);
+}
+
+UNIT_TEST(on_a_gpu_streams_may_be_wider_than_a_block)
+{
+    if (rig_subject_is_cpu())
+        skip();
+    compare(&(struct streams_case){1, 8200, 2, 2});
 }
 
 UNIT_TEST(a_row_of_streams_has_the_same_bits_in_any_batch)
@@ -103,6 +110,7 @@ UNIT_TEST(a_row_of_streams_has_the_same_bits_in_any_batch)
 int run_stream_tests(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(hyper_connections_match_the_reference),
+                                       cmocka_unit_test(on_a_gpu_streams_may_be_wider_than_a_block),
                                        cmocka_unit_test(a_row_of_streams_has_the_same_bits_in_any_batch)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
