@@ -6,6 +6,8 @@
 #include "base/numbers.h"
 #include "coordinator/api/chat_fit.h"
 
+#define MAX_TOOLS 1024
+
 bool chat_prompt_require_template(const struct served_model *model, struct error *error)
 {
     return model->chat_template || FAIL(error, "this model has no chat template; use /v1/completions, or "
@@ -117,6 +119,9 @@ static struct reply_start find_start(const struct chat *chat, const struct conve
 bool chat_prompt_build(struct conversation *conversation, struct token_list *out,
                        struct prompt_images *images, struct reply_start *start, struct error *error)
 {
+    int tools = MAX(cJSON_GetArraySize(conversation->tools), cJSON_GetArraySize(conversation->callable));
+    if (tools > MAX_TOOLS)
+        return FAIL(error, "there are %d tools; the limit is %d", tools, MAX_TOOLS);
     if (!chat_prompt_require_template(conversation->model, error))
         return false;
     struct chat chat = open_chat(conversation);

@@ -7,8 +7,6 @@
 #include "coordinator/api/prompt.h"
 #include "coordinator/text/tools/argument_types.h"
 
-#define MAX_TOOLS 1024
-
 static bool has_name(const cJSON *list, const char *name)
 {
     const cJSON *item = list->child;
@@ -54,9 +52,6 @@ static bool add_tool(struct output_format *format, const struct conversation *co
 static bool list_tools(struct output_format *format, const struct conversation *conversation, bool *strict,
                        struct error *error)
 {
-    int count = MAX(cJSON_GetArraySize(conversation->tools), cJSON_GetArraySize(conversation->callable));
-    if (count > MAX_TOOLS)
-        return FAIL(error, "there are %d tools; the limit is %d", count, MAX_TOOLS);
     format->tools = cJSON_CreateArray();
     size_t index = 0;
     for (const cJSON *tool = conversation->tools ? conversation->tools->child : NULL; tool;

@@ -5,7 +5,8 @@ import json
 import anthropic
 import pytest
 
-from scripted_agent import ANSWER, ARGUMENTS, PLAN, REMARK, REVIEW, SCHEMA
+from scripted_agent import ANSWER, ARGUMENTS, PLAN, REMARK, REVIEW, SCHEMA, write_model
+from serving import Server
 
 PATH = "/v1/messages"
 WEATHER = {"name": "weather", "input_schema": SCHEMA}
@@ -99,13 +100,17 @@ def test_each_way_to_stop(client, streamed):
     assert (cut.stop_reason, list(cut.content[-1].input)) == ("max_tokens", ["INVALID_JSON"])
 
 
-def test_max_tokens_is_a_ceiling(agent_server, client):
-    assert create(client, True, user("2"), max_tokens=1_000_000).stop_reason == "end_turn"
-    spent = client.messages.count_tokens(model="agent", messages=[user("2")]).input_tokens
-    full = create(client, True, user("x" * (16384 - spent - 3) + "2"), tools=[])
-    assert (full.stop_reason, full.usage.output_tokens) == ("model_context_window_exceeded", 3)
-    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 16383 maximum"):
-        create(client, True, user("x" * 17000))
+def test_max_tokens_is_a_ceiling(tmp_path):
+    with (
+        Server(write_model(tmp_path, context=512), "--served-model-name", "agent") as server,
+        anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, timeout=120) as client,
+    ):
+        assert create(client, True, user("2"), max_tokens=1_000_000).stop_reason == "end_turn"
+        spent = client.messages.count_tokens(model="agent", messages=[user("2")]).input_tokens
+        full = create(client, True, user("x" * (512 - spent - 3) + "2"), tools=[])
+        assert (full.stop_reason, full.usage.output_tokens) == ("model_context_window_exceeded", 3)
+        with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 511 maximum"):
+            create(client, True, user("x" * 600))
 
 
 def test_tool_choice_thinking_and_formats(client):

@@ -240,7 +240,7 @@ def test_the_least_recently_used_response_expires(tmp_path):
             create(server, input="2")
         with pytest.raises(openai.NotFoundError, match=r"expired.*--max-stored-response-bytes"):
             create(server, input="2", previous_response_id=oldest)
-        too_large = create(server, input="2" * 6000)
+        too_large = create(server, input="2", metadata={"ballast": "x" * 6000})
         assert server.request("GET", f"{PATH}/{too_large.id}")[0] == 404
         assert server.request("GET", f"{PATH}/{kept}")[0] == 200
 
@@ -256,6 +256,7 @@ def test_a_full_context_is_told_as_each_client_expects(agent_server):
     ("fields", "words"),
     [
         ({"input": []}, "input is missing or empty"),
+        ({"tools": [{"type": "custom", "name": "a"}] * 1025}, "1025 tools; the limit is 1024"),
         ({"input": [{"role": "tool", "content": "a"}]}, "input[0]: a message's role"),
         ({"input": [{"type": "compaction"}]}, "items of type compaction"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),

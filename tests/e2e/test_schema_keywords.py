@@ -21,7 +21,14 @@ import pytest
 from pydantic import Field
 
 from realistic_schemas import Cat, Dog, Person, validate
-from test_grammar import ask, compact, ended, small, train  # noqa: F401 (small is a fixture)
+from test_grammar import ask, compact, ended, train
+from tiny_tokenizer import write_tokenizer
+
+
+@pytest.fixture
+def small(tmp_path):
+    write_tokenizer(tmp_path)
+    return tmp_path
 
 
 class Colour(enum.Enum):
@@ -45,7 +52,7 @@ ANNOTATED = [
 ]  # fmt: skip
 
 
-def test_ordinary_pydantic_types_compile(small):  # noqa: F811
+def test_ordinary_pydantic_types_compile(small):
     adapters = [pydantic.TypeAdapter(each) for each in EXACT + ANNOTATED]
     replies = ask(
         small, [{"schema": adapter.json_schema(), "samples": 12, "steps": 400} for adapter in adapters]
@@ -109,7 +116,7 @@ PLACE = {"type": "object", "properties": {"land": {"enum": ["US", "DE"]}, "zip":
     ],
     ids=lambda value: compact(value)[:50],
 )
-def test_everyday_forms_take_exactly_the_valid_values(small, schema, values):  # noqa: F811
+def test_everyday_forms_take_exactly_the_valid_values(small, schema, values):
     def is_valid(text):
         return jsonschema.Draft202012Validator(schema).is_valid(json.loads(text))
 
@@ -119,7 +126,7 @@ def test_everyday_forms_take_exactly_the_valid_values(small, schema, values):  #
     assert ended(reply) and all(map(is_valid, ended(reply)))
 
 
-def test_no_spelling_repeats_a_unique_item(small):  # noqa: F811
+def test_no_spelling_repeats_a_unique_item(small):
     texts = ["[1,1.0]", "[0,-0]", "[10,1e1]", '["é","\\u00e9"]', "[1,\n 1 ]", "[1,\n 2 ]"]
     assert ask(small, [{"schema": SET, "texts": texts}])[0]["accepted"] == [False] * 5 + [True]
 
@@ -157,7 +164,7 @@ LARK = [SUMS, 'start: a b a\na: | "a" a\nb: ("b" | "é"+)~2', 'start: (X | "1")?
 
 
 @pytest.mark.parametrize("grammar", LARK, ids=range(len(LARK)))
-def test_lark_grammars_take_what_lark_takes(small, grammar):  # noqa: F811
+def test_lark_grammars_take_what_lark_takes(small, grammar):
     parser = lark.Lark(grammar, lexer="dynamic_complete")
 
     def parses(text):
@@ -202,7 +209,7 @@ def random_ebnf(rng, depth):
     )
 
 
-def test_random_ebnf_takes_what_its_regular_expression_takes(small):  # noqa: F811
+def test_random_ebnf_takes_what_its_regular_expression_takes(small):
     rng = random.Random(4)
     texts = ["".join(letters) for length in range(5) for letters in itertools.product("abé", repeat=length)]
     cases = [random_ebnf(rng, 3) for _ in range(150)]
@@ -213,7 +220,7 @@ def test_random_ebnf_takes_what_its_regular_expression_takes(small):  # noqa: F8
         assert reply["accepted"] == [bool(re.fullmatch(regex, text)) for text in texts], body
 
 
-def test_bad_grammars_are_refused_by_name(small):  # noqa: F811
+def test_bad_grammars_are_refused_by_name(small):
     doubling = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(40)) + 'r40 ::= "a"?'
     grammars = {
         "the rule root is not defined": 'other ::= "a"',

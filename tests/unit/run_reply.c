@@ -25,8 +25,9 @@ static void describe(struct reply_syntax syntax, const cJSON *tools, const struc
         reply_parser_feed(parser, text->data + at, MIN(piece, text->length - at));
     reply_parser_finish(parser, false);
     buffer_append_byte(out, '[');
-    for (const struct reply_item *item = items.items; item < items.items + items.count; item++) {
-        buffer_printf(out, "%s[\"%s\",", item > items.items ? "," : "", kinds[item->kind]);
+    for (size_t i = 0; i < items.count; i++) {
+        const struct reply_item *item = &items.items[i];
+        buffer_printf(out, "%s[\"%s\",", i > 0 ? "," : "", kinds[item->kind]);
         if (item->name) {
             json_write_string(out, item->name);
             buffer_append_byte(out, ',');

@@ -18,11 +18,13 @@ static void describe(struct reply_syntax syntax, const char *text, size_t piece,
     reply_parser_finish(parser, false);
     buffer_truncate(out, 0);
     for (enum item_kind kind = ITEM_REASONING; kind <= ITEM_CALL; kind++) {
-        for (const struct reply_item *item = items.items; item < items.items + items.count; item++)
+        for (size_t i = 0; i < items.count; i++) {
+            const struct reply_item *item = &items.items[i];
             if (item->kind == kind && kind == ITEM_CALL)
                 buffer_printf(out, "%s(%s)", item->name, buffer_text(&item->text));
             else if (item->kind == kind)
                 buffer_append_string(out, buffer_text(&item->text));
+        }
         buffer_append_string(out, kind == ITEM_CALL ? "" : "|");
     }
     reply_parser_free(parser);

@@ -270,28 +270,44 @@ bool scalars_words(unsigned types, bool in_python_too, struct dfa *dfa, struct b
     return dfa_of_texts(dfa, allowed, count, budget);
 }
 
-bool scalars_other_than_strings(struct schema *schema, const struct id_list *alternatives, struct dfa *dfa)
+/* Makes the automaton of one alternative. `values` is an empty list for it to use. */
+typedef bool alternative_texts(struct schema *schema, struct clause_list *clauses, struct value_list *values,
+                               struct dfa *dfa);
+
+static bool unite_alternatives(struct schema *schema, const struct id_list *alternatives,
+                               alternative_texts *texts_of, struct dfa *dfa)
 {
-    struct budget *budget = schema->budget;
     struct dfa own = {0};
-    bool ok = dfa_of_texts(dfa, NULL, 0, budget);
+    bool ok = dfa_of_texts(dfa, NULL, 0, schema->budget);
     for (size_t i = 0; ok && i < alternatives->count; i++) {
         struct clause_list clauses = schema_clauses(schema, alternatives->items[i]);
         struct value_list values = {0};
-        clauses.types &= TYPE_NULL | TYPE_BOOLEAN | TYPE_NUMBER;
-        if (clauses_list_values(&clauses, &values, budget))
-            ok = scalars_filter(schema, &clauses, &values) &&
-                 scalars_listed_others(&values, true, &own, budget);
-        else
-            ok = (!(clauses.types & TYPE_NUMBER) ||
-                  (scalars_numbers(schema, &clauses, true, &own) && dfa_unite(dfa, &own, budget))) &&
-                 scalars_words(clauses.types, false, &own, budget);
-        ok = ok && dfa_unite(dfa, &own, budget);
+        ok = texts_of(schema, &clauses, &values, &own) && dfa_unite(dfa, &own, schema->budget);
         free(values.items);
         free(clauses.items);
     }
     dfa_free(&own);
     return ok;
+}
+
+static bool others_of_alternative(struct schema *schema, struct clause_list *clauses,
+                                  struct value_list *values, struct dfa *dfa)
+{
+    struct budget *budget = schema->budget;
+    clauses->types &= TYPE_NULL | TYPE_BOOLEAN | TYPE_NUMBER;
+    if (clauses_list_values(clauses, values, budget))
+        return scalars_filter(schema, clauses, values) && scalars_listed_others(values, true, dfa, budget);
+    struct dfa numbers = {0};
+    bool ok = scalars_words(clauses->types, false, dfa, budget) &&
+              (!(clauses->types & TYPE_NUMBER) ||
+               (scalars_numbers(schema, clauses, true, &numbers) && dfa_unite(dfa, &numbers, budget)));
+    dfa_free(&numbers);
+    return ok;
+}
+
+bool scalars_other_than_strings(struct schema *schema, const struct id_list *alternatives, struct dfa *dfa)
+{
+    return unite_alternatives(schema, alternatives, others_of_alternative, dfa);
 }
 
 static bool narrow_to_lengths(struct dfa *dfa, const struct clause_list *clauses, struct budget *budget)
@@ -313,23 +329,17 @@ static bool narrow_to_lengths(struct dfa *dfa, const struct clause_list *clauses
     return ok;
 }
 
-bool scalars_names(struct schema *schema, const struct id_list *alternatives, struct dfa *dfa)
+static bool names_of_alternative(struct schema *schema, struct clause_list *clauses,
+                                 struct value_list *values, struct dfa *dfa)
 {
     struct budget *budget = schema->budget;
-    struct dfa own = {0};
-    bool ok = dfa_of_texts(dfa, NULL, 0, budget);
-    for (size_t i = 0; ok && i < alternatives->count; i++) {
-        struct clause_list clauses = schema_clauses(schema, alternatives->items[i]);
-        struct value_list values = {0};
-        clauses.types &= TYPE_STRING;
-        if (!clauses.types || clauses_list_values(&clauses, &values, budget))
-            ok = scalars_filter(schema, &clauses, &values) && scalars_listed_strings(&values, &own, budget);
-        else
-            ok = scalars_strings(schema, &clauses, &own) && narrow_to_lengths(&own, &clauses, budget);
-        ok = ok && dfa_unite(dfa, &own, budget);
-        free(values.items);
-        free(clauses.items);
-    }
-    dfa_free(&own);
-    return ok;
+    clauses->types &= TYPE_STRING;
+    if (!clauses->types || clauses_list_values(clauses, values, budget))
+        return scalars_filter(schema, clauses, values) && scalars_listed_strings(values, dfa, budget);
+    return scalars_strings(schema, clauses, dfa) && narrow_to_lengths(dfa, clauses, budget);
+}
+
+bool scalars_names(struct schema *schema, const struct id_list *alternatives, struct dfa *dfa)
+{
+    return unite_alternatives(schema, alternatives, names_of_alternative, dfa);
 }

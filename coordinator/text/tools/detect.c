@@ -38,7 +38,8 @@ static bool are_parts(const struct reply_items *items, struct sample_parts expec
 {
     struct sample_parts found = {0};
     bool ok = true;
-    for (const struct reply_item *item = items->items; item < items->items + items->count; item++) {
+    for (size_t i = 0; i < items->count; i++) {
+        const struct reply_item *item = &items->items[i];
         if (item->kind == ITEM_CALL)
             ok &= strcmp(item->name, found.calls++ ? SAMPLE_SECOND_NAME : SAMPLE_NAME) == 0 &&
                   has_arguments(item, arguments);

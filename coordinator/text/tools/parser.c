@@ -374,7 +374,8 @@ static void begin_search(struct reply_parser *parser)
 {
     struct awaited_list *list = &parser->awaited[parser->stage];
     bool bars_calls = parser->syntax.calls_alone && parser->has_content;
-    for (struct awaited *each = list->items; each < list->items + list->count; each++) {
+    for (size_t i = 0; i < list->count; i++) {
+        struct awaited *each = &list->items[i];
         each->match = (struct pattern_match){.pattern = each->pattern};
         each->is_alive =
             (parser->at_start || !each->only_at_start) && (!bars_calls || each->meaning == MEANS_NOTHING);
@@ -398,7 +399,8 @@ static void search_patterns(struct reply_parser *parser, char byte)
     buffer_append_byte(&parser->held, byte);
     struct awaited_list *list = &parser->awaited[parser->stage];
     bool goes_on = false;
-    for (struct awaited *each = list->items; each < list->items + list->count; each++) {
+    for (size_t i = 0; i < list->count; i++) {
+        struct awaited *each = &list->items[i];
         enum match_result result =
             each->is_alive ? pattern_advance(&each->match, byte, offset) : MATCH_FAILED;
         goes_on |= each->is_alive = result == MATCH_PARTIAL;
