@@ -180,7 +180,7 @@ struct coordinator *coordinator_create(const struct coordinator_options *options
     coordinator->loop = event_base_new();
     CHECK(coordinator->loop);
     coordinator->server = http_server_create(coordinator->loop, options->host, options->port, &options->http,
-                                             api_site(&coordinator->api), error);
+                                             api_site(&coordinator->api, &options->api), error);
     if (coordinator->server && find_model(coordinator, error) && choose_speculation(coordinator, error))
         return coordinator;
     coordinator_destroy(coordinator);

@@ -23,6 +23,7 @@ static const struct option table[] = {
     {.help = "Access"},
     OPTION("api-key", "KEY...", TEXTS, HTTP(keys), NULL,
            "requests must bring one; better set in TRIREME_API_KEY", .keeps_empty = true),
+    OPTION("public-metrics", NULL, SWITCH, SERVER(api.public_metrics), NULL, "serve /metrics without a key"),
     OPTION("ssl-certfile", "FILE", TEXT, HTTP(certificate_file), NULL,
            "serve HTTPS, with this PEM certificate and its chain"),
     OPTION("ssl-keyfile", "FILE", TEXT, HTTP(private_key_file), NULL,

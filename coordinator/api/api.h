@@ -52,7 +52,7 @@ struct api {
     struct buffer event; /* where all streams write their events, so that it stays in the CPU's cache */
 };
 
-struct http_site api_site(struct api *api);
+struct http_site api_site(struct api *api, const struct api_options *options);
 /* Lets the held requests proceed or, if `refusal` is not NULL, refuses them with that message. */
 void api_release_held(struct api *api, const char *refusal);
 

@@ -27,6 +27,7 @@ struct api_options {
     const char *response_role;
     bool tokens_as_ids; /* the default of a request's return_tokens_as_token_ids */
     bool force_usage;
+    bool public_metrics; /* /metrics needs no key */
     double keep_alive_seconds;
     int64_t stored_response_bytes;
     bool runtime_adapters; /* clients may name adapters by path or hub id */

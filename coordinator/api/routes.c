@@ -67,11 +67,12 @@ static bool is_open(const struct http_route *route)
            route->handle == kserve_server_ready || route->handle == page_send;
 }
 
-struct http_site api_site(struct api *api)
+struct http_site api_site(struct api *api, const struct api_options *options)
 {
     return (struct http_site){.routes = routes,
                               .route_count = COUNT_OF(routes),
                               .is_open = is_open,
+                              .keyless = options->public_metrics ? status_metrics : NULL,
                               .refuse = api_reply_error,
                               .context = api,
                               .observer = {report_end, api}};

@@ -94,9 +94,10 @@ static void on_head(void *context, struct connection *connection)
     if (is_small && route && route->method == method_of(request) && dispatcher->site.is_open(route))
         return;
     bool only_looks = is_small && method_of(request) == EVHTTP_REQ_GET;
+    bool is_keyless = only_looks && route && route->handle == dispatcher->site.keyless;
     struct http_fault fault;
     if (!page_rules_check(&dispatcher->access.pages, request, &fault) ||
-        !access_check_key(&dispatcher->access, request, &fault) ||
+        !(is_keyless || access_check_key(&dispatcher->access, request, &fault)) ||
         !(only_looks || connection_take_place(connection, &fault)))
         on_fault(context, connection, &fault);
 }

@@ -20,6 +20,8 @@ struct http_site {
     /* Whether the route needs no key, and is served even when the server is full. Its handler must answer at
      * once. */
     bool (*is_open)(const struct http_route *route);
+    /* NULL, or the handler of a GET route that needs no key either, but follows all other rules. */
+    void (*keyless)(void *context, struct http_exchange *exchange);
     /* Answers a request that is refused before it reaches a handler. */
     void (*refuse)(struct http_exchange *exchange, int status, const char *message);
     void *context;

@@ -88,6 +88,15 @@ def test_an_open_route_takes_no_large_body_from_a_stranger(guarded):
     assert ask(guarded, post("/ping", b" " * 1_000_000)).status == 401
 
 
+def test_public_metrics_open_that_route_alone(tiny_model):
+    options = ("--api-key", KEY, "--public-metrics", "--allowed-hosts", "llm.example", "--threads", 1)
+    with Server(tiny_model(), *options) as server:
+        assert ask(server, head("GET", "/metrics")).status == 200
+        for method, path in [("POST", "/metrics"), ("GET", "/cluster"), ("GET", "/metrics/../cluster")]:
+            assert ask(server, head(method, path)).status == 401
+        assert ask(server, b"GET /metrics HTTP/1.1\r\nHost: other.example\r\n\r\n").status == 403
+
+
 def test_only_a_whole_key_is_right(guarded):
     def reply(value):
         return ask(guarded, head("GET", f"/v1/models?key={KEY}", {"authorization": value}))

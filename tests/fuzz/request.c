@@ -200,7 +200,7 @@ static bool choose(struct api_input *input)
     input->model = model = &models[index].served;
     input->chosen.name = names[index];
 
-    struct http_site site = api_site(NULL);
+    struct http_site site = api_site(NULL, &model->options);
     for (const struct http_route *route = site.routes; route < site.routes + site.route_count; route++)
         if (path && route->handle == call_handle && strcmp(path, route->path) == 0)
             input->route = route->data;
