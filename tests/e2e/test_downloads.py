@@ -133,10 +133,14 @@ def test_a_download_survives_dropped_connections_rate_limits_and_a_kill(hub, pul
     assert all(first % MIB >= MIB // 2 - 2 for first in firsts if first < CONNECTIONS * MIB)
 
 
-def test_a_file_of_zeros_and_data_is_resumed_at_any_point(hub, pull):
+def test_a_file_of_zeros_and_data_is_resumed_at_any_point(hub, pull, blobs):
+    def refuse(handler, _):
+        wait_until(lambda: any(each.stat().st_size for each in blobs.glob("*.incomplete")), "a first byte")
+        handler.reply(403)
+
     for seed in range(4):
         chance = random.Random(seed)
-        hub.faults = [drop(chance.random()) for _ in range(4)] + [lambda handler, _: handler.reply(403)] * 99
+        hub.faults = [drop(chance.random()) for _ in range(4)] + [refuse] * 99
         assert "403" in pull().refusal()
     hub.faults = []
     run = pull()
