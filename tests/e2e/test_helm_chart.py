@@ -11,7 +11,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from serving import ROOT, Server
+from hosts import Hosts
+from serving import ROOT, Command, Server
 
 CHART = ROOT / "packaging/helm/trireme"
 HELM = shutil.which("helm") or shutil.which("helm", path=Path(sys.prefix) / "helm/bin")
@@ -111,7 +112,7 @@ def test_a_group_keeps_its_leader_when_a_worker_restarts():
     assert [selects(objects["Service"]["spec"]["selector"], pod) for pod in pods] == [True, False]
     assert all(selects(objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"], pod) for pod in pods)
     first, second = (variables_of(objects, pod) for pod in pods)
-    assert len(first.pop("TRIREME_API_KEY")) >= 32 and len(first["TRIREME_LINK_TOKEN"]) >= 32
+    assert len(first["TRIREME_API_KEY"]) >= 32 and len(first["TRIREME_LINK_TOKEN"]) >= 32
     assert first == second and first["HF_TOKEN"] == "hub-token"
     assert container_of(worker)["resources"]["limits"] == {"memory": "1Ti", "rdma/ib": 1, "nvidia.com/gpu": 8}
     assert objects["PersistentVolumeClaim"]["spec"]["accessModes"] == ["ReadWriteMany"]
@@ -161,3 +162,26 @@ def test_the_command_answers_the_probes_and_the_monitor(tiny_model, tmp_path, pu
         assert ("authorization" in endpoint) != public
         server.key = None if public else read_secret(objects, endpoint["authorization"]["credentials"])
         assert server.request("GET", endpoint["path"])[0] == 200
+
+
+def test_the_pods_of_a_group_find_each_other(tiny_model, tmp_path):
+    objects = render(model=str(tiny_model()), nodes=2, gpus=0, args=["--threads", 1])
+    with Hosts(tmp_path, 2).made() as hosts:
+        group = {"LWS_GROUP_SIZE": 2, "LWS_LEADER_ADDRESS": hosts.addresses[0], "HF_HOME": tmp_path}
+        leader, worker = (
+            {
+                "env": variables_of(objects, pod) | group | {"LWS_WORKER_INDEX": rank},
+                "launcher": ["ip", "netns", "exec", hosts.names[rank]],
+            }
+            for rank, pod in enumerate(pods_of(objects))
+        )
+        arguments, host = container_of(pods_of(objects)[0])["args"], hosts.addresses[0]
+        key = leader["env"]["TRIREME_API_KEY"]
+        with (
+            Command("serve", *arguments, **worker) as second,
+            Server(*arguments, "--host", host, host=host, key=key, **leader) as server,
+        ):
+            assert server.port == 8000 and len(server.shards()) == 2
+            assert server.complete([1, 2], max_tokens=2)
+            server.stop()
+            assert second.wait() == 0

@@ -45,7 +45,7 @@ spec:
         - name: HF_TOKEN
           valueFrom:
             secretKeyRef: {name: {{ include "trireme.secretName" $root }}, key: hf-token, optional: true}
-        {{- if and .serves $values.requireApiKey }}
+        {{- if $values.requireApiKey }}
         - name: TRIREME_API_KEY
           valueFrom:
             secretKeyRef: {name: {{ include "trireme.secretName" $root }}, key: api-key}
