@@ -6,7 +6,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
+#include "base/json.h"
+#include "base/log_format.h"
 #include "base/log_queue.h"
 #include "base/memory.h"
 #include "base/utf8.h"
@@ -36,29 +39,78 @@ static void append_escaped(struct buffer *line, const char *text, size_t length)
     }
 }
 
+static void append_as_text(struct buffer *line, const char *level, const struct buffer *message,
+                           const char *fields)
+{
+    time_t now = time(NULL);
+    struct tm local;
+    char stamp[32];
+    strftime(stamp, sizeof stamp, "%F %T", localtime_r(&now, &local));
+    buffer_printf(line, "%s %s ", stamp, level);
+    buffer_append(line, message->data, message->length);
+    buffer_append_string(line, fields);
+}
+
+static void append_as_json(struct buffer *line, const char *level, const struct buffer *message,
+                           const char *fields)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    struct tm utc;
+    char stamp[32];
+    strftime(stamp, sizeof stamp, "%FT%T", gmtime_r(&now.tv_sec, &utc));
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    buffer_printf(line, "{\"time\":\"%s.%03ldZ\",\"level\":\"%s\",\"host\":", stamp, now.tv_nsec / 1000000,
+                  level);
+    json_write_string(line, host);
+    buffer_printf(line, ",\"pid\":%d,\"message\":", (int)getpid());
+    json_write_bytes(line, buffer_text(message), message->length);
+    buffer_printf(line, "%s}", fields);
+}
+
+/* In JSON, all that is left to escape lies within strings, where \uXXXX is valid. */
+static void append_line(struct buffer *lines, const char *level, const struct buffer *message,
+                        const char *fields)
+{
+    struct buffer line = {0};
+    (log_format_is_json() ? append_as_json : append_as_text)(&line, level, message, fields);
+    append_escaped(lines, line.data, line.length);
+    buffer_append_byte(lines, '\n');
+    buffer_free(&line);
+}
+
+static void write_message(const char *level, const struct buffer *message, const char *fields)
+{
+    struct buffer lines = {0};
+    uint64_t lost = atomic_exchange(&lost_lines, 0);
+    if (lost > 0) {
+        struct buffer warning = {0};
+        buffer_printf(&warning, "lines were lost while nobody read the log: %" PRIu64, lost);
+        append_line(&lines, "WARNING", &warning, "");
+        buffer_free(&warning);
+    }
+    append_line(&lines, level, message, fields);
+    if (!log_queue_add(&lines))
+        lost_lines += lost + 1;
+    buffer_free(&lines);
+}
+
+void log_info_with_fields(const char *message, const struct buffer *fields)
+{
+    struct buffer text = {0};
+    buffer_append_string(&text, message);
+    write_message("INFO", &text, buffer_text(fields));
+    buffer_free(&text);
+}
+
 static void write_line(const char *level, const char *format, va_list arguments)
 {
     char *message;
     int length = vasprintf(&message, format, arguments);
     if (length < 0)
         return;
-
-    time_t now = time(NULL);
-    struct tm local;
-    char stamp[32];
-    strftime(stamp, sizeof stamp, "%F %T", localtime_r(&now, &local));
-
-    struct buffer line = {0};
-    uint64_t lost = atomic_exchange(&lost_lines, 0);
-    if (lost > 0)
-        buffer_printf(&line, "%s WARNING lines were lost while nobody read the log: %" PRIu64 "\n", stamp,
-                      lost);
-    buffer_printf(&line, "%s %s ", stamp, level);
-    append_escaped(&line, message, (size_t)length);
-    buffer_append_byte(&line, '\n');
-    if (!log_queue_add(&line))
-        lost_lines += lost + 1;
-    buffer_free(&line);
+    write_message(level, &(struct buffer){.data = message, .length = (size_t)length}, "");
     free(message);
 }
 

@@ -1,5 +1,6 @@
 #include "base/machine.h"
 
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -224,6 +225,15 @@ int32_t machine_core_quota(void)
     uint64_t v2 = least_in_hierarchy("", core_quota_v2).value;
     uint64_t v1 = least_in_hierarchy("cpu", core_quota_v1).value;
     return (int32_t)MIN(MIN(v1, v2), (uint64_t)INT32_MAX);
+}
+
+int32_t machine_usable_cores(void)
+{
+    cpu_set_t allowed;
+    long cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                                     : sysconf(_SC_NPROCESSORS_ONLN);
+    int32_t quota = machine_core_quota();
+    return (int32_t)MAX(MIN(cores, quota), 1);
 }
 
 void machine_allow_many_connections(void)

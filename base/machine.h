@@ -17,6 +17,8 @@ uint64_t machine_address_space_available(void);
 
 /* How many cores' worth of time the process may use; INT32_MAX if there is no quota. */
 int32_t machine_core_quota(void);
+/* How many cores the process may run on at once, by its affinity and that quota. */
+int32_t machine_usable_cores(void);
 
 /* Raises the limit on descriptors: each connection takes one, and the usual limit is about a thousand. */
 void machine_allow_many_connections(void);

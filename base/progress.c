@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/log_format.h"
 #include "base/numbers.h"
 
 #define SECONDS_BETWEEN_BARS 0.1
@@ -20,7 +21,8 @@ enum {
 
 struct progress progress_begin(void)
 {
-    return (struct progress){.last_shown = clock_seconds(), .on_terminal = isatty(STDERR_FILENO)};
+    return (struct progress){.last_shown = clock_seconds(),
+                             .on_terminal = isatty(STDERR_FILENO) && !log_format_is_json()};
 }
 
 bool progress_is_due(const struct progress *progress)

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import socket
+import ssl
 import subprocess
 import tempfile
 import time
@@ -36,9 +37,15 @@ class Workload:
 @dataclass(frozen=True)
 class Server:
     port: int
+    tls: ssl.SSLContext | None = None
 
     def request(self, path: str, body: object = None) -> tuple[int, bytes]:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+        connection = (
+            http.client.HTTPSConnection("127.0.0.1", self.port, context=self.tls)
+            if self.tls
+            else http.client.HTTPConnection("127.0.0.1", self.port)
+        )
+        with contextlib.closing(connection):
             data = None if body is None else json.dumps(body)
             connection.request("POST" if data else "GET", path, data)
             reply = connection.getresponse()
@@ -87,11 +94,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(command: Sequence[str]) -> Iterator[Server]:
+def serve(command: Sequence[str], tls: ssl.SSLContext | None = None) -> Iterator[Server]:
     """Runs a server that takes --port, from when /health answers until the block ends."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        server = Server(probe.getsockname()[1])
+        server = Server(probe.getsockname()[1], tls)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen([*command, "--port", str(server.port)], stdout=log, stderr=log)
         try:

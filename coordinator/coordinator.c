@@ -12,6 +12,7 @@
 #include "coordinator/api/response_store.h"
 #include "coordinator/drafter_choice.h"
 #include "coordinator/task_text.h"
+#include "coordinator/telemetry/traces/tracer.h"
 #include "coordinator/text/tools/detect.h"
 #include "hub/base.h"
 
@@ -39,6 +40,7 @@ struct coordinator {
 
     struct event_base *loop;
     struct http_server *server;
+    struct tracer *tracer;
     struct api api;
     struct event *signals[COUNT_OF(stop_signals)];
     struct event *drain_deadline;
@@ -181,7 +183,9 @@ struct coordinator *coordinator_create(const struct coordinator_options *options
     CHECK(coordinator->loop);
     coordinator->server = http_server_create(coordinator->loop, options->host, options->port, &options->http,
                                              api_site(&coordinator->api, &options->api), error);
-    if (coordinator->server && find_model(coordinator, error) && choose_speculation(coordinator, error))
+    if (coordinator->server &&
+        tracer_create(options->telemetry.traces_endpoint, &coordinator->tracer, error) &&
+        find_model(coordinator, error) && choose_speculation(coordinator, error))
         return coordinator;
     coordinator_destroy(coordinator);
     return NULL;
@@ -343,6 +347,7 @@ static void open_api(struct coordinator *coordinator)
     coordinator->api.telemetry = telemetry_create(
         coordinator->loop, (struct telemetry_config){.options = options->telemetry,
                                                      .engine = coordinator->api.engine,
+                                                     .tracer = coordinator->tracer,
                                                      .model_name = names.items[0],
                                                      .prefix_caching = options->prefix_caching,
                                                      .draft_depth = coordinator->speculation.options.depth,
@@ -401,6 +406,8 @@ void coordinator_destroy(struct coordinator *coordinator)
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
         if (coordinator->signals[i])
             event_free(coordinator->signals[i]);
+    if (coordinator->tracer)
+        tracer_destroy(coordinator->tracer);
     event_base_free(coordinator->loop);
     chat_template_free(coordinator->chat_template);
     tokenizer_free(coordinator->tokenizer);

@@ -140,6 +140,7 @@ bool bench_check_flags(const struct options *options, struct error *error)
     usual.coordinator.tokenizer = options->coordinator.tokenizer;
     struct option_table table = bench_option_table();
     CHECK(option_parse(table, 0, NULL, &usual, NULL, error));
+    usual.log_format = options->log_format; /* the benchmark has a log of its own */
     for (const struct option *option = table.options + COUNT_OF(own); option < table.options + table.count;
          option++)
         if (option->name && !option_is_equal(option, options, &usual))

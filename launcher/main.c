@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "base/log_format.h"
 #include "base/memory.h"
 #include "hub/base.h"
 #include "launcher/batch.h"
@@ -149,7 +150,11 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
     }
     struct options options = {0};
     struct error error;
-    if (!parse(table, count, arguments, &options, &error)) {
+    bool is_parsed = parse(table, count, arguments, &options, &error);
+    /* A flag that stands before a wrong one has counted, so that error is in the right form too. */
+    if (!log_format_choose(MAX(options.log_format, LOG_AUTO), &error))
+        return refuse(&error);
+    if (!is_parsed) {
         if (subcommand->command == COMMAND_SHARD)
             error_format(&error, "%s; the flags of serve go to the coordinator", error.message);
         return refuse(&error);

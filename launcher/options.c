@@ -215,7 +215,12 @@ static const struct option table[] = {
     OPTION("idle-timeout", "SECONDS", NUMBER, HTTP(limits.idle_timeout), "75",
            "close a connection that has had no request for so long", RANGE(0.01, 1e6)),
 
-    {.help = "Logs"},
+    {.help = "Logs and traces"},
+    OPTION("log-format", "auto|text|json", CHOICE, AT(log_format), "auto",
+           "auto follows TRIREME_LOG_FORMAT, or else is text",
+           ONLY(COMMAND_SERVE | COMMAND_PULL | COMMAND_SHARD)),
+    OPTION("otlp-traces-endpoint", "URL", TEXT, SERVER(telemetry.traces_endpoint), NULL,
+           "send a span for each request to this OTLP/HTTP collector"),
     OPTION("disable-log-requests", NULL, SWITCH, SERVER(telemetry.no_request_lines), NULL,
            "write no line for each request", .alias = "--disable-uvicorn-access-log"),
     OPTION("enable-log-requests", NULL, SWITCH, SERVER(telemetry.logs_prompts), NULL,

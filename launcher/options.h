@@ -26,6 +26,7 @@ struct options {
     const char *link_listen;
     double connect_timeout;
     const char *config;
+    int32_t log_format; /* an enum log_format */
     const char *download_folder;
     struct option_notes ignored;
     const char *link_address;

@@ -14,6 +14,7 @@
 #include "kernels/cuda/load.h"
 #include "launcher/mpirun.h"
 #include "launcher/nodes/node.h"
+#include "launcher/server_description.h"
 #include "launcher/vllm_flags.h"
 #include "planner/gpu_fit.h"
 #include "shard/serve/shard.h"
@@ -79,6 +80,7 @@ static bool open_link(struct launch *launch, const struct options *options, bool
 static struct launch begin(const struct options *options)
 {
     struct launch launch = {.options = options->coordinator, .source.listener = -1};
+    launch.options.telemetry.description = server_description(options);
     vllm_flags_announce(&options->ignored);
     struct engine_options *engine = &launch.options.engine;
     struct layout *layout = &engine->layout;

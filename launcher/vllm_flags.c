@@ -244,7 +244,6 @@ static const struct group refused[] = {
      "enable-sleep-mode checkpoint-prepare-on-startup weight-transfer-config={}"},
     {"give it in --speculative-config", "spec-method= spec-model= spec-tokens="},
     {"KV pages stay on their device", "kv-offloading-size="},
-    {"no traces are exported", "otlp-traces-endpoint="},
 };
 
 /* The row points into `word`, which is cut up. */

@@ -13,6 +13,7 @@
 #include "base/machine.h"
 #include "base/numbers.h"
 #include "benchmarks/load/arrivals.h"
+#include "benchmarks/load/conditions.h"
 #include "benchmarks/load/driver.h"
 #include "benchmarks/load/report.h"
 #include "benchmarks/load/workload.h"
@@ -100,6 +101,8 @@ void bench_destroy(struct bench *bench)
     for (size_t i = 0; i < bench->points.count; i++)
         summary_free(&bench->points.items[i]);
     free(bench->points.items);
+    cJSON_Delete(bench->report.server);
+    cJSON_Delete(bench->report.client);
     free(bench->result_path);
     free(bench->page_path);
     workload_free(&bench->workload);
@@ -254,6 +257,10 @@ bool bench_run(struct bench *bench, int server_exit, struct error *error)
         !workload_prepare(&bench->workload, &bench->target, count_prompts(options, widest), error) ||
         (options->warmups && !warm_up(bench, widest, error)))
         return false;
+    if (bench->result_path || bench->page_path) {
+        bench->report.server = conditions_of_server(&bench->target);
+        bench->report.client = conditions_of_client();
+    }
     for (size_t i = 0; i < MAX(sweep->count, 1) && !interrupted; i++)
         if (!measure(bench, sweep->count ? (int32_t)sweep->items[i] : options->concurrency, error))
             return false;

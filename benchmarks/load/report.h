@@ -11,6 +11,8 @@ struct report {
     const struct settings *settings;
     const struct target *target;
     struct tm date;
+    cJSON *server; /* these two are from conditions.h, and NULL if no file is written */
+    cJSON *client;
 };
 
 void report_text(const struct report *report, const struct summary *summary, struct buffer *out);

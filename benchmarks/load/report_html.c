@@ -208,6 +208,33 @@ static void write_setting(struct buffer *out, const char *name, const char *valu
     write_escaped(out, value);
 }
 
+/* A string as it is, an object as "name: value, ...", a list with semicolons, and the rest as JSON. */
+static void spell(struct buffer *out, const cJSON *value)
+{
+    if (cJSON_IsString(value))
+        buffer_append_string(out, value->valuestring);
+    else if (!cJSON_IsObject(value) && !cJSON_IsArray(value))
+        json_write_value(out, value);
+    for (const cJSON *child = value->child; child; child = child->next) {
+        if (child->string)
+            buffer_printf(out, "%s: ", child->string);
+        spell(out, child);
+        if (child->next)
+            buffer_append_string(out, cJSON_IsObject(child) ? "; " : ", ");
+    }
+}
+
+/* Writes no row for what is not known. */
+static void write_condition(struct buffer *out, const char *name, const cJSON *value)
+{
+    if (!value)
+        return;
+    struct buffer text = {0};
+    spell(&text, value);
+    write_setting(out, name, buffer_text(&text));
+    buffer_free(&text);
+}
+
 static void write_setup(const struct page *page)
 {
     static const char *const datasets[] = {"random", "prefix_repetition", "sharegpt", "custom"};
@@ -234,7 +261,13 @@ static void write_setup(const struct page *page)
     char date[48];
     strftime(date, sizeof date, "%Y-%m-%d %H:%M %Z", &page->report->date);
     write_setting(out, "Date", date);
+    write_condition(out, "Server version", json_get(page->report->server, "version"));
+    write_condition(out, "Server build", json_get(page->report->server, "build"));
+    write_condition(out, "Server flags", json_get(page->report->server, "flags"));
+    write_condition(out, "Server hardware", json_get(page->report->server, "hardware"));
+    write_condition(out, "Shards", json_get(page->report->server, "shards"));
     write_setting(out, "Client", "trireme bench " TRIREME_VERSION);
+    write_condition(out, "Client hardware", json_get(page->report->client, "hardware"));
     buffer_append_string(out, "</table>\n");
 }
 

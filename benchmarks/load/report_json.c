@@ -30,6 +30,8 @@ static void add_setup(cJSON *result, const struct report *report, const struct r
     add_unbounded(result, "request_rate", options->request_rate);
     add_unbounded(result, "burstiness", options->burstiness);
     cJSON_AddNumberToObject(result, "max_concurrency", run->concurrency ? (double)run->concurrency : NAN);
+    cJSON_AddItemToObject(result, "server_info", cJSON_Duplicate(report->server, true));
+    cJSON_AddItemToObject(result, "client_info", cJSON_Duplicate(report->client, true));
 }
 
 static void add_totals(cJSON *result, const struct report *report, const struct summary *summary)

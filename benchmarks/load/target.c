@@ -10,7 +10,7 @@
 #define USUAL_PORT 8000
 #define CONNECT_SECONDS 30L
 #define MILLISECONDS_BETWEEN_TRIES 20
-#define METRICS_MILLISECONDS 5000L
+#define LOOK_UP_MILLISECONDS 5000L
 #define QUOTED_BYTES 300
 
 static bool drop_ending(struct buffer *text, const char *ending)
@@ -218,16 +218,32 @@ static double sum_metric(const char *text, const char *name)
     return sum;
 }
 
-struct draft_counts target_count_drafts(struct target *target)
+/* Returns an empty text on failure. A server that has stalled should not hold up the figures for a request's
+ * whole timeout. */
+static struct buffer fetch_briefly(struct target *target, const char *path)
 {
     struct buffer text = {0};
     struct error ignored;
-    /* A server that has stalled should not hold up the figures for a request's whole timeout. */
     long usual = (long)(target->request_seconds * 1000);
-    curl_easy_setopt(target->questions, CURLOPT_TIMEOUT_MS, MIN(usual, METRICS_MILLISECONDS));
-    if (fetch(target, "/metrics", NULL, &text, &ignored) != 200)
+    curl_easy_setopt(target->questions, CURLOPT_TIMEOUT_MS, MIN(usual, LOOK_UP_MILLISECONDS));
+    if (fetch(target, path, NULL, &text, &ignored) != 200)
         buffer_truncate(&text, 0);
     curl_easy_setopt(target->questions, CURLOPT_TIMEOUT_MS, usual);
+    return text;
+}
+
+cJSON *target_look_up(struct target *target, const char *path)
+{
+    struct buffer text = fetch_briefly(target, path);
+    struct error ignored;
+    cJSON *reply = json_parse(buffer_text(&text), text.length, &ignored);
+    buffer_free(&text);
+    return reply;
+}
+
+struct draft_counts target_count_drafts(struct target *target)
+{
+    struct buffer text = fetch_briefly(target, "/metrics");
     struct draft_counts counts = {
         sum_metric(buffer_text(&text), "vllm:spec_decode_num_drafts_total"),
         sum_metric(buffer_text(&text), "vllm:spec_decode_num_draft_tokens_total"),

@@ -30,6 +30,9 @@ bool target_connect(struct target *target, const struct bench_options *options, 
 /* The array of the token ids of `text`, a cJSON string's value, or NULL if the server does not tokenize. */
 cJSON *target_tokenize(struct target *target, const char *text);
 
+/* The JSON at a path that not every server has, or NULL. Call it after `target_connect`. */
+cJSON *target_look_up(struct target *target, const char *path);
+
 /* From vLLM's metrics; all zeros if the server has none. Call it after `target_connect`. */
 struct draft_counts target_count_drafts(struct target *target);
 

@@ -1,20 +1,24 @@
 #include "coordinator/api/report.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/log_format.h"
 #include "base/utf8.h"
 #include "coordinator/api/prompt.h"
+#include "coordinator/telemetry/traces/tracer.h"
 
 #define MOST_TOKENS_PER_CHARACTER 4
 
-/* The totals of a call's inferences, for its log line. */
+/* The totals of a call's inferences, for its log line and its span. */
 struct account {
     int64_t prompt_tokens;
     int64_t cached_tokens;
     int64_t generated_tokens;
+    int32_t max_tokens;
+    double admitted_at;
     double first_result_at;
+    double last_result_at;
     bool outcomes[OUTCOME_COUNT];
 };
 
@@ -49,15 +53,15 @@ void report_progress(struct api *api, struct http_exchange *exchange, struct cho
         statistics_end_sequence(statistics, course, outcome_of(choice));
 }
 
-static void write_text(struct buffer *out, const char *name, const char *text)
-{
-    buffer_printf(out, " %s=", name);
-    json_write_string(out, text);
-}
-
 void report_error(struct http_exchange *exchange, const char *message)
 {
-    write_text(&http_record_of(exchange)->note, "error", message);
+    log_field_text(&http_record_of(exchange)->note, "error", message);
+}
+
+/* A time of 0 is that of an event that has not happened. */
+static double earlier(double first, double second)
+{
+    return first > 0 && second > 0 ? MIN(first, second) : MAX(first, second);
 }
 
 /* Counts the choices that did not finish; the others have been counted. */
@@ -73,9 +77,10 @@ static void close_prompt(struct statistics *statistics, const struct inference *
         if (choice->finish == FINISH_NONE)
             statistics_end_sequence(statistics, &choice->course, outcome_of(choice));
         account->outcomes[outcome_of(choice)] = true;
-        double first = choice->course.first_result_at;
-        if (first > 0 && (account->first_result_at == 0 || first < account->first_result_at))
-            account->first_result_at = first;
+        account->max_tokens = MAX(account->max_tokens, choice->course.max_tokens);
+        account->admitted_at = earlier(account->admitted_at, choice->course.admitted_at);
+        account->first_result_at = earlier(account->first_result_at, choice->course.first_result_at);
+        account->last_result_at = MAX(account->last_result_at, choice->course.last_result_at);
         longest = MAX(longest, choice->course.generated_tokens);
     }
     if (whole)
@@ -96,60 +101,109 @@ static struct account close_inferences(struct statistics *statistics, const stru
     return account;
 }
 
-static void write_account(struct buffer *out, const struct account *account, double arrived_at)
+/* With commas between. */
+static void list_outcomes(struct buffer *out, const struct account *account)
 {
-    buffer_printf(out, " prompt_tokens=%" PRId64 " cached_tokens=%" PRId64 " generated_tokens=%" PRId64,
-                  account->prompt_tokens, account->cached_tokens, account->generated_tokens);
-    if (account->first_result_at > 0)
-        buffer_printf(out, " first_token=%.3f", account->first_result_at - arrived_at);
-    const char *before = " finish=";
-    for (int outcome = 0; outcome < OUTCOME_COUNT; outcome++) {
-        if (account->outcomes[outcome]) {
-            buffer_printf(out, "%s%s", before, outcome_names[outcome]);
-            before = ",";
-        }
-    }
+    for (int outcome = 0; outcome < OUTCOME_COUNT; outcome++)
+        if (account->outcomes[outcome])
+            buffer_printf(out, "%s%s", out->length ? "," : "", outcome_names[outcome]);
 }
 
-/* Writes the prompt as the model saw it, up to `room` characters. Returns the room that is left. */
-static int64_t write_prompt(struct buffer *out, const struct served_model *model, struct token_list tokens,
-                            int64_t room)
+static void write_account(struct buffer *out, const struct account *account, double arrived_at)
+{
+    log_field_integer(out, "prompt_tokens", account->prompt_tokens);
+    log_field_integer(out, "cached_tokens", account->cached_tokens);
+    log_field_integer(out, "generated_tokens", account->generated_tokens);
+    if (account->first_result_at > 0)
+        log_field_seconds(out, "first_token", account->first_result_at - arrived_at);
+    struct buffer finish = {0};
+    list_outcomes(&finish, account);
+    if (finish.length > 0)
+        log_field_word(out, "finish", finish.data);
+    buffer_free(&finish);
+}
+
+/* Writes the prompt as the model saw it, as a JSON string of up to `*room` characters, and takes those from
+ * `*room`. Returns whether the prompt was shortened. */
+static bool write_prompt(struct buffer *out, const struct served_model *model, struct token_list tokens,
+                         int64_t *room)
 {
     struct buffer text = {0};
     size_t all_tokens = tokens.count;
-    tokens.count = MIN(tokens.count, (size_t)room * MOST_TOKENS_PER_CHARACTER);
+    tokens.count = MIN(tokens.count, (size_t)*room * MOST_TOKENS_PER_CHARACTER);
     if (model->tokenizer)
         prompt_to_text(model, &tokens, &text);
     else
         api_write_token_ids(&text, &tokens);
     size_t length = 0;
-    for (int32_t code; length < text.length && room > 0; room--)
+    for (int32_t code; length<text.length && * room> 0; --*room)
         length += utf8_next(text.data + length, text.length - length, &code);
-    buffer_append_string(out, " prompt=");
     json_write_bytes(out, buffer_text(&text), length);
-    buffer_append_string(out, length < text.length || tokens.count < all_tokens ? "..." : "");
+    bool is_shortened = length < text.length || tokens.count < all_tokens;
     buffer_free(&text);
-    return room;
+    return is_shortened;
 }
 
+/* Text has a field for each prompt. A JSON object cannot repeat a name, so it has a list. */
 static void write_prompts(struct buffer *out, const struct inference_list *inferences, int64_t room)
 {
+    bool as_list = log_format_is_json() && room > 0;
+    bool is_shortened = false;
+    if (as_list)
+        buffer_append_byte(log_field(out, "prompts"), '[');
     for (size_t i = 0; i < inferences->count; i++) {
         const struct request *request = &inferences->items[i]->request;
-        for (size_t prompt = 0; prompt < request->prompts.count && room > 0; prompt++)
-            room = write_prompt(out, request->model, request->prompts.items[prompt].tokens, room);
-    }
-}
-
-/* Logs a failure inside a stream or a list, which the HTTP status does not show. */
-static void write_first_failure(struct buffer *out, const struct inference_list *inferences)
-{
-    for (size_t i = 0; i < inferences->count; i++) {
-        if (inferences->items[i]->failure.status) {
-            write_text(out, "error", inferences->items[i]->failure.error.message);
-            return;
+        for (size_t prompt = 0; prompt < request->prompts.count && room > 0; prompt++) {
+            bool is_cut = write_prompt(as_list ? api_next_item(out) : log_field(out, "prompt"),
+                                       request->model, request->prompts.items[prompt].tokens, &room);
+            buffer_append_string(out, is_cut && !as_list ? "..." : "");
+            is_shortened |= is_cut;
         }
     }
+    buffer_append_string(out, as_list ? "]" : "");
+    if (as_list && is_shortened)
+        log_field_true(out, "prompt_shortened");
+}
+
+/* A failure inside a stream or a list does not show in the HTTP status. NULL if there is none. */
+static const struct api_error *first_failure(const struct inference_list *inferences)
+{
+    for (size_t i = 0; i < inferences->count; i++)
+        if (inferences->items[i]->failure.status)
+            return &inferences->items[i]->failure;
+    return NULL;
+}
+
+/* Queues the call's span, and names its trace in the log line. */
+static void trace(struct tracer *tracer, const struct http_record *record, const struct account *account,
+                  struct buffer *details)
+{
+    const struct inference_list *inferences = record->subject;
+    const struct request *request = &inferences->items[0]->request;
+    const struct api_error *failure = first_failure(inferences);
+    struct buffer finish = {0};
+    list_outcomes(&finish, account);
+    struct traced_request traced = {
+        .model = request->chosen.name,
+        .finish = buffer_text(&finish),
+        .failure_status = failure ? failure->status : 0,
+        .generates = account->generated_tokens > 0,
+        .temperature = request->generation.sampling.temperature,
+        .top_p = request->generation.sampling.top_p,
+        .choices = request->choices,
+        .max_tokens = account->max_tokens,
+        .prompt_tokens = account->prompt_tokens,
+        .cached_tokens = account->cached_tokens,
+        .generated_tokens = account->generated_tokens,
+        .queued_at = inferences->items[0]->queued_at,
+        .admitted_at = account->admitted_at,
+        .first_result_at = account->first_result_at,
+        .last_result_at = account->last_result_at,
+    };
+    struct trace_id_text id = tracer_add(tracer, record, &traced);
+    if (id.text[0])
+        log_field_word(details, "trace_id", id.text);
+    buffer_free(&finish);
 }
 
 void report_end(void *api, const struct http_record *record)
@@ -159,12 +213,15 @@ void report_end(void *api, const struct http_record *record)
     struct buffer details = {0};
     if (inferences && inferences->count > 0) {
         struct account account = close_inferences(&telemetry->statistics, inferences);
-        if (record->status == HTTP_OK)
-            write_first_failure(&details, inferences);
+        const struct api_error *failure = first_failure(inferences);
+        if (record->status == HTTP_OK && failure)
+            log_field_text(&details, "error", failure->error.message);
         if (inferences->items[0]->body_id)
-            write_text(&details, "body_id", inferences->items[0]->body_id);
-        write_text(&details, "model", inferences->items[0]->request.chosen.name);
+            log_field_text(&details, "body_id", inferences->items[0]->body_id);
+        log_field_text(&details, "model", inferences->items[0]->request.chosen.name);
         write_account(&details, &account, record->arrived_at);
+        if (telemetry->config.tracer)
+            trace(telemetry->config.tracer, record, &account, &details);
         write_prompts(&details, inferences, telemetry_prompt_characters(telemetry));
     }
     telemetry_end_exchange(telemetry, record, buffer_text(&details));

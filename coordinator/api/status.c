@@ -253,6 +253,7 @@ void status_cluster(void *api, struct http_exchange *exchange)
         write_replica(&body, replica, engine_state(engine) == ENGINE_STOPPED);
     buffer_append_byte(&body, ']');
     write_model(&body, &((const struct api *)api)->model, engine);
+    buffer_printf(&body, ",\"server\":%s", ((const struct api *)api)->telemetry->config.options.description);
     write_counts(&body, counts.schedulers);
     buffer_printf(&body, ",\"replayed_sequences\":%" PRIu64 "}", counts.replayed);
     api_reply(exchange, &body);

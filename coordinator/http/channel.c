@@ -45,6 +45,7 @@ bool channel_load_tls(const struct http_options *options, SSL_CTX **context, str
     SSL_CTX_set_mode(*context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER |
                                    SSL_MODE_RELEASE_BUFFERS);
     SSL_CTX_set_session_cache_mode(*context, SSL_SESS_CACHE_OFF); /* clients keep tickets instead */
+    SSL_CTX_set_num_tickets(*context, 1);                         /* a resumed connection gets a new one */
     return load_files(*context, certificate, key ? key : certificate, error);
 }
 
@@ -63,13 +64,6 @@ struct channel channel_open(int socket, SSL_CTX *context)
     return channel;
 }
 
-enum channel_handshake channel_handshake(const struct channel *channel)
-{
-    if (!channel->tls || SSL_is_init_finished(channel->tls))
-        return HANDSHAKE_OVER;
-    return SSL_in_before(channel->tls) ? HANDSHAKE_AHEAD : HANDSHAKE_BEGUN;
-}
-
 static void leave_tls(struct channel *channel)
 {
     if (channel->tls)
@@ -77,7 +71,7 @@ static void leave_tls(struct channel *channel)
     channel->tls = NULL;
 }
 
-static ssize_t tls_outcome(struct channel *channel, int result)
+static int tls_outcome(struct channel *channel, int result)
 {
     switch (SSL_get_error(channel->tls, result)) {
     case SSL_ERROR_ZERO_RETURN:
@@ -92,6 +86,18 @@ static ssize_t tls_outcome(struct channel *channel, int result)
         leave_tls(channel);
         return CHANNEL_NOT_TLS;
     }
+}
+
+int channel_shake_hands(struct channel *channel)
+{
+    ERR_clear_error();
+    int result = SSL_do_handshake(channel->tls);
+    return result == 1 ? CHANNEL_ESTABLISHED : tls_outcome(channel, result);
+}
+
+bool channel_has_begun_handshake(const struct channel *channel)
+{
+    return !SSL_in_before(channel->tls);
 }
 
 ssize_t channel_read(struct channel *channel, char *bytes, size_t room)

@@ -14,17 +14,12 @@ struct channel {
 
 /* What a read or a write returns in place of a byte count. */
 enum {
-    CHANNEL_ENDED = 0, /* the peer will send no more */
+    CHANNEL_ESTABLISHED = 1, /* only from a handshake */
+    CHANNEL_ENDED = 0,       /* the peer will send no more */
     CHANNEL_AWAITS_INPUT = -1,
-    CHANNEL_AWAITS_ROOM = -2, /* a read can return this too, during a handshake */
+    CHANNEL_AWAITS_ROOM = -2, /* a read can return this too, when TLS has to answer the peer */
     CHANNEL_BROKEN = -3,
     CHANNEL_NOT_TLS = -4, /* the peer speaks plain HTTP, so the channel has switched to that */
-};
-
-enum channel_handshake {
-    HANDSHAKE_AHEAD,
-    HANDSHAKE_BEGUN,
-    HANDSHAKE_OVER, /* also for a channel without TLS */
 };
 
 /* Leaves `*context` NULL if the options name no certificate. */
@@ -33,8 +28,9 @@ void channel_free_tls(SSL_CTX *context);
 
 /* Takes ownership of the socket. `context` is NULL for plain HTTP. */
 struct channel channel_open(int socket, SSL_CTX *context);
-/* The state of the TLS handshake, which `channel_read` advances. */
-enum channel_handshake channel_handshake(const struct channel *channel);
+/* Takes the TLS handshake as far as it can go without waiting. It must end before any read or write. */
+int channel_shake_hands(struct channel *channel);
+bool channel_has_begun_handshake(const struct channel *channel);
 /* `room` must be at least 16 KiB, a whole TLS record, so that no data stays in OpenSSL, where the event loop
  * cannot see it. */
 ssize_t channel_read(struct channel *channel, char *bytes, size_t room);

@@ -14,6 +14,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/prefetch.h"
+#include "coordinator/http/handshakers.h"
 
 /* The most that one connection may send us in one turn of the event loop. */
 #define READ_BYTES (256 * KIB)
@@ -42,7 +43,7 @@ static void touch(struct connection *connection)
 
 static void postpone(struct connection *connection)
 {
-    turns_join(&connection->pool->due, &connection->due, false);
+    turns_join(&connection->pool->due, &connection->due);
 }
 
 static void forget_request(struct connection *connection)
@@ -79,13 +80,15 @@ static void close_now(struct connection *connection)
     if (is_lent(connection))
         senders_recall(connection->pool->senders, &connection->loan);
     turns_leave(&connection->pool->due, &connection->due);
-    turns_leave(&connection->pool->handshakes, &connection->handshake);
     event_free(connection->readable);
     event_free(connection->writable);
     event_free(connection->timer);
     evbuffer_free(connection->unsent);
     buffer_free(&connection->input);
-    channel_close(&connection->channel, connection->abrupt);
+    if (connection->step)
+        handshakers_abandon(connection->pool->handshakers, connection->step);
+    else
+        channel_close(&connection->channel, connection->abrupt);
     if (connection->state != ANSWERING)
         destroy(connection);
     else if (connection->on_lost)
@@ -98,7 +101,6 @@ void connection_close_soon(struct connection *connection)
     event_del(connection->readable);
     event_del(connection->writable);
     event_del(connection->timer);
-    turns_leave(&connection->pool->handshakes, &connection->handshake);
     postpone(connection);
 }
 
@@ -320,38 +322,58 @@ static void on_input_ended(struct connection *connection)
     event_del(connection->readable);
 }
 
+/* Acts on what a read or a handshake returned in place of a byte count. */
+static void on_no_input(struct connection *connection, ssize_t outcome)
+{
+    if (outcome == CHANNEL_ENDED) {
+        on_input_ended(connection);
+    } else if (outcome == CHANNEL_BROKEN) {
+        connection_close_soon(connection);
+    } else if (outcome == CHANNEL_AWAITS_ROOM) {
+        connection->read_awaits_room = true;
+        connection_await_room(connection);
+    } else if (outcome == CHANNEL_NOT_TLS) {
+        refuse(connection, &(struct http_fault){HTTP_BADREQUEST, {"this port takes only TLS; use https://"}});
+    }
+}
+
 static void receive(struct connection *connection)
 {
     static char bytes[READ_BYTES];
     ssize_t count = channel_read(&connection->channel, bytes, sizeof bytes);
-    if (count > 0 && connection->state != LINGERING) {
+    if (count <= 0) {
+        on_no_input(connection, count);
+    } else if (connection->state != LINGERING) {
         buffer_append(&connection->input, bytes, (size_t)count);
         if (connection->state == RECEIVING)
             on_input(connection);
-    } else if (count == CHANNEL_ENDED) {
-        on_input_ended(connection);
-    } else if (count == CHANNEL_BROKEN) {
-        connection_close_soon(connection);
-    } else if (count == CHANNEL_AWAITS_ROOM) {
-        connection->read_awaits_room = true;
-        connection_await_room(connection);
-    } else if (count == CHANNEL_NOT_TLS) {
-        refuse(connection, &(struct http_fault){HTTP_BADREQUEST, {"this port takes only TLS; use https://"}});
     }
+}
+
+static void on_handshake_step(void *argument, struct channel channel, int outcome)
+{
+    struct connection *connection = argument;
+    connection->step = NULL;
+    connection->channel = channel;
+    connection->is_shaking_hands = outcome != CHANNEL_ESTABLISHED && outcome != CHANNEL_NOT_TLS;
+    if (connection->doomed)
+        return;
+    /* A step that lacks room goes on when there is some, whatever the client sends meanwhile. */
+    if (outcome != CHANNEL_AWAITS_ROOM)
+        CHECK(event_add(connection->readable, NULL) == 0);
+    if (outcome != CHANNEL_ESTABLISHED)
+        on_no_input(connection, outcome);
 }
 
 static void on_readable(evutil_socket_t unused, short events, void *argument)
 {
     (void)unused, (void)events;
     struct connection *connection = argument;
-    if (connection->due.is_waiting || !connection_take_back(connection))
+    if (connection->due.is_waiting || connection->step || !connection_take_back(connection))
         return;
-    enum channel_handshake handshake = channel_handshake(&connection->channel);
-    if (handshake != HANDSHAKE_OVER) {
-        /* A handshake may take milliseconds. Those that have begun go first, so that each client waits only
-         * once. */
+    if (connection->is_shaking_hands) {
         event_del(connection->readable);
-        turns_join(&connection->pool->handshakes, &connection->handshake, handshake == HANDSHAKE_BEGUN);
+        connection->step = handshakers_submit(connection->pool->handshakers, connection->channel, connection);
     } else if (connection->input.length > 0) {
         /* The next request came before this answer ended. Further ones stay in the socket. */
         event_del(connection->readable);
@@ -368,9 +390,10 @@ static void on_timer(evutil_socket_t unused, short events, void *argument)
     struct pollfd departure = {.fd = connection->channel.socket, .events = POLLRDHUP};
     if (connection->due.is_waiting)
         return;
-    if (connection->state == RECEIVING)
+    if (connection->state == RECEIVING && !connection->is_shaking_hands)
         check_sender(connection);
-    else if (connection->state == LINGERING || (connection->on_lost && poll(&departure, 1, 0) > 0))
+    else if (connection->is_shaking_hands || connection->state == LINGERING ||
+             (connection->on_lost && poll(&departure, 1, 0) > 0))
         connection_close_soon(connection);
     else if (connection->state == ANSWERING)
         wake_after(connection->timer, RECHECK_SECONDS);
@@ -384,18 +407,11 @@ static void catch_up(void *argument)
     (connection->doomed ? close_now : parse)(connection);
 }
 
-static void shake_hands(void *argument)
-{
-    struct connection *connection = argument;
-    CHECK(event_add(connection->readable, NULL) == 0);
-    receive(connection);
-}
-
 void connections_init(struct connections *pool)
 {
     budget_init(&pool->budget, pool->loop, pool->limits.buffered_bytes);
     turns_init(&pool->due, pool->loop, catch_up);
-    turns_init(&pool->handshakes, pool->loop, shake_hands);
+    pool->handshakers = handshakers_create(pool->loop, on_handshake_step);
     pool->senders = senders_create(pool->loop, connection_on_sent);
     TAILQ_INIT(&pool->all);
     TAILQ_INIT(&pool->spare);
@@ -415,7 +431,7 @@ void connections_add(struct connections *pool, int socket, const char *peer)
         .timer = evtimer_new(pool->loop, on_timer, connection),
         .loan.owner = connection,
         .due.owner = connection,
-        .handshake.owner = connection,
+        .is_shaking_hands = pool->tls,
     };
     CHECK(connection->unsent && connection->readable && connection->writable && connection->timer);
     snprintf(connection->peer, sizeof connection->peer, "%s", peer);
@@ -448,9 +464,9 @@ void connections_close(struct connections *pool)
         if (is_open(connection))
             close_now(connection);
     }
+    handshakers_destroy(pool->handshakers);
     senders_destroy(pool->senders);
     buffer_free(&pool->scratch);
     turns_free(&pool->due);
-    turns_free(&pool->handshakes);
     budget_free(&pool->budget);
 }

@@ -38,7 +38,7 @@ struct connections {
     TAILQ_HEAD(, connection) all;
     TAILQ_HEAD(, connection) spare; /* connections that hold no place, the longest unused first */
     struct turns due;               /* connections that have input to parse, or are to be closed */
-    struct turns handshakes;
+    struct handshakers *handshakers;
     int32_t count;
     int32_t places_taken;
     int32_t streams; /* answers that have begun to stream */

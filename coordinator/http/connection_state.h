@@ -44,7 +44,8 @@ struct connection {
     TAILQ_ENTRY(connection) all;
     TAILQ_ENTRY(connection) spare;
     struct turn due;
-    struct turn handshake;
+    bool is_shaking_hands;
+    struct handshake_step *step; /* while this is set, `channel` belongs to the handshakers */
 };
 
 static inline bool is_lent(const struct connection *connection)

@@ -40,6 +40,8 @@ void http_record_begin(struct http_record *record, const struct http_request *re
         .method = http_method_name(request->method), .route = route, .arrived_at = clock_seconds()};
     copy_as_word(record->path, sizeof record->path, request->path && *request->path ? request->path : "-");
     snprintf(record->peer, sizeof record->peer, "%s", peer);
+    record->trace_parent = http_request_header(request, "traceparent");
+    record->trace_state = http_request_header(request, "tracestate");
     choose_id(record, http_request_header(request, "X-Request-Id"));
 }
 

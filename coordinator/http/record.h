@@ -1,5 +1,5 @@
-/* What the log and the metrics record of an exchange. It holds no query, and no header but the request id, so
- * it cannot contain an API key. */
+/* What the log and the metrics record of an exchange. It holds no query, and no header but the request id and
+ * the trace context, so it cannot contain an API key. */
 #pragma once
 
 #include <stdbool.h>
@@ -20,10 +20,12 @@ struct http_record {
     char path[200];                 /* truncated to fit */
     const char *method;             /* one of a few static strings */
     const struct http_route *route; /* may be NULL */
+    const char *trace_parent;       /* the two headers as they came, or NULL */
+    const char *trace_state;
     double arrived_at;
     int status;          /* 0 if none has been sent */
     bool abandoned;      /* the client left before the end */
-    struct buffer note;  /* text from the handler, for the end of the log line */
+    struct buffer note;  /* the handler's fields for the log line */
     const void *subject; /* the handler's data for the observer; NULL at first */
 };
 

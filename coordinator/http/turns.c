@@ -36,16 +36,13 @@ void turns_free(struct turns *turns)
     event_free(turns->event);
 }
 
-void turns_join(struct turns *turns, struct turn *turn, bool at_front)
+void turns_join(struct turns *turns, struct turn *turn)
 {
     if (turn->is_waiting)
         return;
     if (TAILQ_EMPTY(&turns->waiting) && !turns->is_serving)
         event_active(turns->event, EV_TIMEOUT, 0);
-    if (at_front)
-        TAILQ_INSERT_HEAD(&turns->waiting, turn, queue);
-    else
-        TAILQ_INSERT_TAIL(&turns->waiting, turn, queue);
+    TAILQ_INSERT_TAIL(&turns->waiting, turn, queue);
     turn->is_waiting = true;
 }
 

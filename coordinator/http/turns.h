@@ -25,6 +25,6 @@ void turns_init(struct turns *turns, struct event_base *loop, void (*serve)(void
 void turns_free(struct turns *turns);
 
 /* An entry that is already waiting keeps its position. */
-void turns_join(struct turns *turns, struct turn *turn, bool at_front);
+void turns_join(struct turns *turns, struct turn *turn);
 /* Does nothing if the entry is not waiting. */
 void turns_leave(struct turns *turns, struct turn *turn);

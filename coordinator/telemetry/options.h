@@ -1,4 +1,4 @@
-/* The flags that control the log. */
+/* The flags that control the log and the traces. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,4 +10,6 @@ struct telemetry_options {
     int32_t prompt_characters; /* of a prompt to log; -1 leaves it to `logs_prompts` */
     bool no_summaries;
     double summary_seconds;
+    const char *traces_endpoint; /* may be NULL */
+    const char *description;     /* no flag: the JSON that /cluster gives as `server` */
 };

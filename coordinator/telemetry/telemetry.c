@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "base/log.h"
+#include "base/log_format.h"
 #include "coordinator/http/server.h"
 #include "coordinator/telemetry/summary_log.h"
 
@@ -76,8 +76,19 @@ void telemetry_end_exchange(struct telemetry *telemetry, const struct http_recor
     int status = record->status ? record->status : STATUS_CLIENT_LEFT;
     double seconds = clock_seconds() - record->arrived_at;
     statistics_end_exchange(&telemetry->statistics, record, status, seconds);
-    if (!telemetry->config.options.no_request_lines)
-        log_info("request id=%s client=%s method=%s path=%s status=%d seconds=%.3f%s%s%s", record->id,
-                 record->peer, record->method, record->path, status, seconds,
-                 record->abandoned ? " abandoned=true" : "", buffer_text(&record->note), details);
+    if (telemetry->config.options.no_request_lines)
+        return;
+    struct buffer fields = {0};
+    log_field_word(&fields, "id", record->id);
+    log_field_word(&fields, "client", record->peer);
+    log_field_word(&fields, "method", record->method);
+    log_field_word(&fields, "path", record->path);
+    log_field_integer(&fields, "status", status);
+    log_field_seconds(&fields, "seconds", seconds);
+    if (record->abandoned)
+        log_field_true(&fields, "abandoned");
+    buffer_append_string(&fields, buffer_text(&record->note));
+    buffer_append_string(&fields, details);
+    log_info_with_fields("request", &fields);
+    buffer_free(&fields);
 }

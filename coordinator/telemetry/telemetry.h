@@ -1,5 +1,5 @@
-/* What an operator sees of the server: the request log and its summaries, the metrics, and the status page.
- * It knows no wire format; the routes report to it. Event loop only. */
+/* What an operator sees of the server: the request log and its summaries, the metrics, traces, and the status
+ * page. It knows no wire format; the routes report to it. Event loop only. */
 #pragma once
 
 #include "coordinator/engine/engine.h"
@@ -10,6 +10,7 @@
 struct telemetry_config {
     struct telemetry_options options;
     const struct engine *engine;
+    struct tracer *tracer; /* NULL if tracing is off */
     const char *model_name;
     bool prefix_caching;
     int32_t draft_depth;
@@ -30,6 +31,6 @@ double telemetry_unix_seconds(void);
 
 /* How many characters of a request's prompts go into its log line. */
 int32_t telemetry_prompt_characters(const struct telemetry *telemetry);
-/* Counts the exchange, and logs it with `details`, which are pairs such as ` name=value`. */
+/* Counts the exchange, and logs it with `details`, which are fields as base/log_format.h writes them. */
 void telemetry_end_exchange(struct telemetry *telemetry, const struct http_record *record,
                             const char *details);

@@ -11,6 +11,7 @@ PROMPT_TOKENS = 7
 CACHED_TOKENS = 2
 
 # Each with the reason that the benchmark must give.
+VERSION = "1.2<b>"
 FAULTS = {
     "refuse": "HTTP 429: <b>slow down</b>",
     "break": "error in the stream: out of memory",
@@ -55,7 +56,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
 
     def do_GET(self):
-        self.reply(200, json.dumps({"data": [{"id": "mock"}]}))
+        self.reply(
+            200, json.dumps({"version": VERSION} if self.path == "/version" else {"data": [{"id": "mock"}]})
+        )
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

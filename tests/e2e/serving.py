@@ -39,6 +39,8 @@ SECRET = uuid.uuid4().hex
 QUICK_MPIRUN = {"OMPI_MCA_odls_base_sigkill_timeout": "0", "OMPI_MCA_pml": "ob1"}
 # A key in the developer's shell would lock every server.
 _NO_KEYS = {"TRIREME_API_KEY": None, "VLLM_API_KEY": None}
+# Nor should a test's spans or log follow that shell's settings.
+_NO_TELEMETRY = {name: None for name in os.environ if name.startswith(("OTEL_", "TRIREME_LOG_FORMAT"))}
 _MARK = "TRIREME_TEST_RUN"
 _SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:|internal error")
 _SHARD_LINE = re.compile(
@@ -99,7 +101,7 @@ class Command:
         self._scratch = tempfile.TemporaryDirectory(prefix="trireme-")
         self._log = Path(self._scratch.name) / "log"
         self._output = Path(self._scratch.name) / "output"
-        variables = QUICK_MPIRUN | os.environ | _NO_KEYS | (env or {}) | {_MARK: self._mark}
+        variables = QUICK_MPIRUN | os.environ | _NO_KEYS | _NO_TELEMETRY | (env or {}) | {_MARK: self._mark}
         with self._log.open("wb") as log, self._output.open("wb") as output:
             self.process = subprocess.Popen(
                 [*launcher, program, *map(str, arguments)],
@@ -206,7 +208,7 @@ class Server(Command):
 
     def _listening(self):
         assert self.process.poll() is None, f"the server ended while starting:\n{self.log}"
-        return re.search(rf"INFO listening on https?://{re.escape(self.host)}:(\d+)\D", self.log)
+        return re.search(rf'(?:INFO |")listening on https?://{re.escape(self.host)}:(\d+)\D', self.log)
 
     def _assert_shards_follow(self, options):
         """An answer is the same on any layout, so only the shards' log lines show that a flag counted."""

@@ -10,6 +10,7 @@ import ssl
 import struct
 import subprocess
 import uuid
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -191,8 +192,52 @@ def test_a_request_does_not_wait_behind_a_crowd_of_handshakes(guarded):
         finally:
             process.resume()
         stamps = [answered_at(connection) for connection in crowd[1::2]]
-        assert answered_at(kept.socket) < stamps[len(stamps) // 2]
+        # The last handshake to arrive does not wait for the crowd either.
+        assert max(answered_at(kept.socket), stamps[-1]) < stamps[len(stamps) // 2]
         assert kept.reply("GET").status == 200
+
+
+def test_handshakes_run_off_the_event_loop(guarded):
+    def nanoseconds():
+        tasks = list(Path(f"/proc/{guarded.process.pid}/task").iterdir())
+        names = [(task / "comm").read_text().strip() for task in tasks]
+        spent = [int((task / "schedstat").read_text().split()[0]) for task in tasks]
+        return sum(time for name, time in zip(names, spent, strict=True) if name == "handshaker")
+
+    before = nanoseconds()
+    with Wire(guarded, head("GET", "/health")) as first:
+        assert first.reply("GET").status == 200
+        session = first.socket.session
+    assert nanoseconds() > before
+    plain = socket.create_connection((guarded.host, guarded.port), DEADLINE_SECONDS)
+    with guarded.tls.wrap_socket(plain, server_hostname=guarded.host, session=session) as second:
+        assert second.session_reused
+
+
+def test_stalled_handshakes_end_and_free_all(tiny_model, files):
+    """Some time out or are left in a queue or on a thread, and the last ones are there at the stop."""
+    options = ["--ssl-certfile", files.certificate, "--ssl-keyfile", files.key, "--receive-timeout", 0.5]
+    tls = ssl.create_default_context(cafile=files.certificate)
+    hello = client_hello(tls)
+    with Server(tiny_model(), *options, tls=tls) as own, contextlib.ExitStack() as stack:
+
+        def greet(data):
+            connection = stack.enter_context(socket.create_connection((own.host, own.port), DEADLINE_SECONDS))
+            connection.sendall(data)
+            return connection
+
+        def sockets():
+            return psutil.Process(own.process.pid).num_fds()
+
+        usual = sockets()
+        for connection in [greet(data) for data in (b"", hello[:20], hello, b"\x16\x03\x01\x00\x01x") * 150]:
+            with contextlib.suppress(ConnectionResetError):
+                while connection.recv(65536):
+                    pass
+        wait_until(lambda: sockets() <= usual, "the server to close them all")
+        for _ in range(200):
+            greet(hello)
+        own.stop()
 
 
 def test_plain_http_is_told_to_use_tls(guarded):

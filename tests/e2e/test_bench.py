@@ -6,12 +6,14 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import psutil
 import pytest
 
-from mock_openai import CACHED_TOKENS, FAULTS, PROMPT_TOKENS, MockOpenAI
+from mock_openai import CACHED_TOKENS, FAULTS, PROMPT_TOKENS, VERSION, MockOpenAI
 from serving import DEADLINE_SECONDS, ROOT, Command, wait_until
 
 
@@ -68,6 +70,7 @@ def test_figures_follow_from_the_events(mock, tmp_path, backend, route):
         "output_throughput": pytest.approx(45 / result["duration"]),
         "request_goodput": pytest.approx(9 / result["duration"]),
         "tp": "2",
+        "server_info": {"version": VERSION} | dict.fromkeys(["build", "hardware", "flags", "shards"]),
     }
     assert {key: result[key] for key in expected} == expected
     assert re.search(r"Total generated tokens: +45\n", bench.output)
@@ -128,6 +131,7 @@ def test_a_sweep_writes_a_page_that_stands_alone(mock, tmp_path):
     assert [result["max_concurrency"] for result in bench.results(status=1)] == [1, 2]
     page = (tmp_path / "out/page.html").read_text()
     assert not re.search(r"<(script|img|link|b|i)\b|https?:|url\(", page)
+    assert "Server version<td>1.2&#60;b&#62;" in page
     assert "&#60;script&#62;&#38;" in page and "&#60;b&#62;slow down" in page
     plots = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page)]
     assert [len(plot.findall(".//circle")) for plot in plots] == [4] * 4
@@ -215,8 +219,25 @@ def test_only_a_shared_prefix_hits_the_real_cache(server, tmp_path):
 
 def test_it_starts_and_ends_a_server_of_its_own(tiny_model, tmp_path):
     flags = "-tp 2 --device cpu --backend openai-chat --num-prompts 3 --input-len 5 --output-len 4"
-    [result] = Bench(tmp_path, None, flags, tiny_model()).results()
+    flags += " --api-key sesame --dtype half --no-enable-prefix-caching --kv-cache-memory-bytes 8M"
+    flags += " --hf-overrides.rope_theta 5 --sweep 1 --report page.html"
+    bench = Bench(tmp_path, None, flags, tiny_model())
+    [result] = bench.results()
     assert result["output_lens"] == [4, 4, 4]
+
+    server = result["server_info"]
+    assert Command("--version").result() == f"trireme {server['version']} (build {server['build']})"
+    expected = {"tensor-parallel-size": 2, "device": "cpu", "api-key": "(set)", "dtype": "float16"}
+    expected |= {"enable-prefix-caching": False, "kv-cache-memory-bytes": 8 << 20}
+    assert server["flags"].items() >= (expected | {"hf-overrides": '{"rope_theta":5}'}).items()
+    assert "max-num-seqs" not in server["flags"]
+    assert [(shard["rank"], shard["device"]) for shard in server["shards"]] == [(0, "cpu"), (1, "cpu")]
+    assert server["hardware"] == result["client_info"]["hardware"]
+    assert server["hardware"]["memory_bytes"] == psutil.virtual_memory().total
+    assert (server["hardware"]["cpu"] or "") in Path("/proc/cpuinfo").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "tensor-parallel-size: 2" in page and server["build"] in page and "device: cpu" in page
+    assert "sesame" not in page + bench.file.read_text()
 
 
 def test_its_server_does_not_outlive_it(tiny_model, tmp_path):

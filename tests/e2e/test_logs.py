@@ -8,10 +8,11 @@ import os
 import re
 import signal
 import subprocess
+from datetime import UTC, datetime
 
 import pytest
 
-from serving import DEADLINE_SECONDS, TRIREME, Command, Server, wait_until
+from serving import DEADLINE_SECONDS, TRIREME, Command, Server, mpirun, wait_until
 from test_every_dialect import HELLO, ROUTES
 from tiny_models import CONTEXT
 
@@ -198,3 +199,46 @@ def test_a_log_that_nobody_reads_stops_nothing(tiny_model):
             assert process.wait(DEADLINE_SECONDS) == 0
         finally:
             process.kill()
+
+
+def objects(run):
+    """`splitlines` also breaks at Unicode's line separators, which a line must not have."""
+    return [json.loads(line) for line in run.log[: run.log.rfind("\n") + 1].splitlines()]
+
+
+@pytest.mark.parametrize("launcher", [(), mpirun(2)], ids=["alone", "mpirun"])
+def test_json_lines_from_the_coordinator_and_the_shards(tiny_model, launcher):
+    # With no GPU to see, a shard logs that it takes the CPU.
+    options = ["--log-format", "json", "--device", "auto", "-tp", 2, "--max-log-len", len(HOSTILE) + 2]
+    started = datetime.now(UTC).replace(microsecond=0)
+    with Server(tiny_model(), *options, launcher=launcher, env={"CUDA_VISIBLE_DEVICES": ""}) as own:
+
+        def logged(body):
+            request_id = ask(own, "/v1/completions", body)[0]
+            return wait_until(lambda: [one for one in objects(own) if one.get("id") == request_id], "it")[0]
+
+        line = logged(
+            {"prompt": [HOSTILE, "abc"], "max_tokens": 2, "ignore_eos": True, "add_special_tokens": False}
+        )
+        expected = {"level": "INFO", "message": "request", "path": "/v1/completions", "status": 200}
+        expected |= {"generated_tokens": 4, "finish": "length", "prompts": [HOSTILE, "ab"]}
+        assert line.items() >= expected.items() and line["prompt_shortened"] is True
+        assert 0 <= line["first_token"] <= line["seconds"]
+        assert started <= datetime.fromisoformat(line["time"]) <= datetime.now(UTC)
+        refusal = logged({"model": HOSTILE, "prompt": "a"})
+        assert refusal["status"] == 404 and HOSTILE in refusal["error"]
+        [from_shard] = [one for one in objects(own) if one["message"].startswith("using the CPU")]
+        assert from_shard["pid"] == own.shards()[0]["pid"] != line["pid"]
+        assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]", own.log)
+
+
+def test_errors_at_start_are_json_too():
+    wrong = b"--\xff" + HOSTILE.encode()
+    for run in (
+        Command("serve", "--log-format", "json", os.fsdecode(wrong)),
+        Command("shard", os.fsdecode(wrong), env={"TRIREME_LOG_FORMAT": "json"}),
+    ):
+        assert run.wait() == 2
+        [line] = objects(run)
+        assert line["level"] == "ERROR" and "--\ufffd" + HOSTILE in line["message"]
+    assert "text or json" in Command("serve", env={"TRIREME_LOG_FORMAT": "xml"}).refusal(2)

@@ -283,6 +283,13 @@ def tokenizer():
             yield seed | {"tokenizer_class": "LlamaTokenizer", "legacy": True, "add_prefix_space": True}
 
 
+def trace():
+    ids = b"0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331"
+    yield b"00-" + ids + b"-01\nrower=7, ,deck=a b\t"
+    yield b"cc-" + ids + b"-00-more\n" + b"key=value," * 60
+    yield b"00-" + ids[:32]
+
+
 SEEDS = {
     make.__name__: make
     for make in (
@@ -301,6 +308,7 @@ SEEDS = {
         safetensors,
         speculation,
         tokenizer,
+        trace,
     )
 }
 
