@@ -159,7 +159,8 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
             error_format(&error, "%s; the flags of serve go to the coordinator", error.message);
         return refuse(&error);
     }
-    if (!complete_nodes(subcommand->command, &options, &error))
+    bool is_only_client = benchmarks && !options.coordinator.model;
+    if (!is_only_client && !complete_nodes(subcommand->command, &options, &error))
         return refuse(&error);
     bool has_keys =
         subcommand->command & (COMMAND_SERVE | COMMAND_COORDINATOR | COMMAND_BENCH | COMMAND_BATCH);
@@ -167,8 +168,7 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
     int32_t rank = 0;
     int32_t ranks;
     mpirun_find_rank(&rank, &ranks);
-    bool serves = (options.nodes.count > 1 ? options.nodes.rank : rank) == 0 &&
-                  (!benchmarks || options.coordinator.model);
+    bool serves = (options.nodes.count > 1 ? options.nodes.rank : rank) == 0 && !is_only_client;
     if (has_keys && !keys_take(&options, serves, &error))
         return refuse(&error);
     if (options.download_folder)
