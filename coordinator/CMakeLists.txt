@@ -10,6 +10,6 @@ add_subdirectory(telemetry)
 add_subdirectory(text)
 
 trireme_library(coordinator
-    SOURCES adapters.c announce.c coordinator.c drafter_choice.c
+    SOURCES adapters.c announce.c coordinator.c offload_settings.c drafter_choice.c
             speculative_config.c task_text.c
     LINKS trireme_api trireme_hub)

@@ -11,6 +11,7 @@
 #include "coordinator/api/api.h"
 #include "coordinator/api/response_store.h"
 #include "coordinator/drafter_choice.h"
+#include "coordinator/offload_settings.h"
 #include "coordinator/task_text.h"
 #include "coordinator/telemetry/traces/tracer.h"
 #include "coordinator/text/tools/detect.h"
@@ -124,6 +125,8 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     if (!file_is_folder(base->model))
         snprintf(setup->repository, sizeof setup->repository, "%s", base->model);
     setup->config_hash = file_hash(setup->folder, "config.json");
+    if (!offload_settings_read(coordinator->options, &setup->offload, error))
+        return false;
     coordinator->tokenizer_folder = tokenizer ? hub_resolve(tokenizer, NULL, HUB_TOKENIZER, error)
                                               : memory_duplicate_string(setup->folder);
     return coordinator->tokenizer_folder &&

@@ -29,7 +29,9 @@ struct coordinator_options {
     const char *host;
     int32_t port;
     bool prefix_caching;
-    bool shards_fetch_weights; /* shards may be on other hosts, so this host need not have the weights */
+    const char *offload_folder;
+    struct offload_options offload; /* without its folder */
+    bool shards_fetch_weights;      /* shards may be on other hosts, so this host need not have the weights */
     double shutdown_timeout;
     struct task_options task;
     struct http_options http;

@@ -226,6 +226,23 @@ struct ops {
     void (*kv_pool_copy)(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                          int32_t count);
 
+    /* Moves between the device and memory from `allocate_host`. Call these between steps. A move comes after
+     * the steps and moves before it, and may run beside later steps. */
+
+    void *(*allocate_host)(struct backend *backend, size_t bytes); /* contents undefined */
+    /* The bytes of one page in all layers, a multiple of 16. A view's are only what it does not share. */
+    size_t (*kv_pool_packed_bytes)(struct backend *backend, const struct kv_pool *pool);
+    /* Each `packed` is aligned to 16. */
+    void (*kv_pool_move)(struct backend *backend, struct kv_pool *pool, const struct page_move *moves,
+                         int32_t count, enum move_direction direction);
+    void (*move)(struct backend *backend, void *device, void *host, size_t bytes,
+                 enum move_direction direction);
+    /* Makes later steps and copies wait for the moves so far. The caller does not wait. */
+    void (*await_moves)(struct backend *backend);
+    /* The second says whether the moves before the last mark have ended, and is false after any failure. */
+    void (*mark_moves)(struct backend *backend);
+    bool (*moves_have_ended)(struct backend *backend, bool wait);
+
     /* Steps. */
 
     /* The start-up check: compares the kernels that the weights, mixtures and kinds of attention so far can

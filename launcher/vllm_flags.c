@@ -243,7 +243,6 @@ static const struct group refused[] = {
     {"a running server keeps its weights on its devices, unchanged",
      "enable-sleep-mode checkpoint-prepare-on-startup weight-transfer-config={}"},
     {"give it in --speculative-config", "spec-method= spec-model= spec-tokens="},
-    {"KV pages stay on their device", "kv-offloading-size="},
 };
 
 /* The row points into `word`, which is cut up. */

@@ -8,6 +8,17 @@ enum {
     MAX_PAGE_TABLES = 32, /* of one sequence; see model/cache_groups.h */
 };
 
+/* Between a page and its packed form in host memory. */
+struct page_move {
+    int32_t page;
+    char *packed;
+};
+
+enum move_direction {
+    MOVE_TO_HOST,
+    MOVE_TO_DEVICE,
+};
+
 struct page_copy {
     int32_t source;
     int32_t target;

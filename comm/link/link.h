@@ -62,6 +62,10 @@ enum link_frame {
     LINK_DAEMON_STOP,
     LINK_DAEMON_ENDED,
     LINK_DRAINING,
+    LINK_OFFLOAD_SAVE, /* see offload.h for this and the next three */
+    LINK_OFFLOAD_FIND,
+    LINK_OFFLOAD_FOUND,
+    LINK_OFFLOAD_RESTORE,
 };
 
 struct link_header {
@@ -80,6 +84,18 @@ enum load_format {
     LOAD_SAFETENSORS,
     LOAD_DUMMY,
 };
+
+/* Where KV is kept besides the device's pool. All zeros is nowhere. */
+struct offload_options {
+    double host_gib;      /* of all shards of a replica together */
+    int64_t folder_bytes; /* 0 leaves it to the shards */
+    char folder[1024];    /* an absolute path, or empty */
+};
+
+static inline bool offload_is_on(const struct offload_options *options)
+{
+    return options->host_gib > 0 || options->folder[0];
+}
 
 /* The options of the command line that shards need. A number that is zero is chosen by the shards. */
 struct engine_options {
@@ -145,6 +161,7 @@ struct link_setup {
     struct model_config model;
     struct link_drafter drafter;
     struct layout gpu_layout; /* replaces `options.layout` if the group finds GPUs */
+    struct offload_options offload;
     struct link_seat seat;
     uint32_t cpu_features_off; /* what other shards' CPUs lack, under --deterministic */
     uint64_t config_hash;      /* of config.json */

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <math.h>
+#include <openssl/hmac.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -176,6 +177,10 @@ bool field_read_cache_salt(struct request *request, const cJSON *value, struct e
     uint64_t *salt = &request->generation.cache_salt;
     for (const char *byte = value->valuestring; *byte; byte++)
         *salt = random_at(*salt ^ salt_key, (unsigned char)*byte);
+    /* Not a plain SHA-256, so that no salt has the key of a prefix. */
+    if (*value->valuestring)
+        HMAC(EVP_sha256(), "salt", 4, (const uint8_t *)value->valuestring, strlen(value->valuestring),
+             request->generation.salt_digest.bytes, NULL);
     return true;
 }
 

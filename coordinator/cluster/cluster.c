@@ -205,6 +205,13 @@ static bool on_adapter_answer(void *context, const struct adapter_answer *answer
     return cluster->failed || cluster->events.adapter_answer(cluster->events.context, replica, answer);
 }
 
+static bool on_found(void *context, struct link_reader payload)
+{
+    struct replica *replica = context;
+    const struct cluster *cluster = replica->cluster;
+    return cluster->failed || cluster->events.found(cluster->events.context, replica, payload);
+}
+
 /* The first groups wait for one another, since a shard's cores depend on how many share its host. */
 static bool awaits_company(const struct cluster *cluster)
 {
@@ -267,8 +274,9 @@ static void on_shard(void *context, struct bufferevent *link, const struct link_
     }
     struct replica *replica = find_replica(cluster, identity);
     if (replica && !replica->group)
-        replica->group = shard_group_create(
-            identity->count, (struct group_events){on_ready, on_result, on_adapter_answer, lose, replica});
+        replica->group =
+            shard_group_create(identity->count, (struct group_events){on_ready, on_result, on_adapter_answer,
+                                                                      on_found, lose, replica});
     if (!replica || !shard_group_add(replica->group, link, identity))
         gate_dismiss(link, "the coordinator expects no such shard");
     else if (refusal)

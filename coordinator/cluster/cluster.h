@@ -33,6 +33,8 @@ struct cluster_events {
     bool (*result)(void *context, struct replica *replica, const struct step_result *result);
     /* Returns false if the answer matches no adapter load. */
     bool (*adapter_answer)(void *context, struct replica *replica, const struct adapter_answer *answer);
+    /* As `group_events.found`. */
+    bool (*found)(void *context, struct replica *replica, struct link_reader payload);
     /* A ready replica's shards are gone. Returns whether a request was found to be the cause. */
     bool (*lost)(void *context, struct replica *replica);
     /* Nothing can be served any more. No event follows. */

@@ -111,6 +111,10 @@ static bool take_frame(struct group_member *member, uint32_t frame, struct link_
         return take_result(member, reader, error);
     case LINK_ADAPTER_LOADED:
         return take_adapter_answer(member, reader, error);
+    case LINK_OFFLOAD_FOUND:
+        return (member->group->state == GROUP_READY &&
+                member->group->events.found(member->group->events.context, reader)) ||
+               malformed(member, error);
     case LINK_FAILURE:
         error_format(error, "%.*s", (int)reader.left, reader.next);
         /* While loading, the shards agree on a message that already names the shard. */
@@ -218,29 +222,28 @@ static void send_attachment(struct bufferevent *link, const struct plan_delivery
     bufferevent_write(link, delivery->data, delivery->size);
 }
 
-static void send_to_stages(const struct shard_group *group)
+void shard_group_send_frames(const struct shard_group *group, struct buffer *frames)
 {
-    for (int32_t rank = 0; rank < group->count; rank += group->layout.tensor_shards)
-        bufferevent_write(group->members[rank].link, group->out.data, group->out.length);
+    for (int32_t rank = 0; frames->length > 0 && rank < group->count; rank += group->layout.tensor_shards)
+        bufferevent_write(group->members[rank].link, frames->data, frames->length);
+    buffer_truncate(frames, 0);
 }
 
 void shard_group_send(struct shard_group *group, const struct plan *plan)
 {
     for (size_t i = 0; i < plan->deliveries.count; i++)
         send_attachment(group->members[0].link, &plan->deliveries.items[i]);
-    buffer_truncate(&group->out, 0);
     plan_write(plan, &group->out);
-    send_to_stages(group);
+    shard_group_send_frames(group, &group->out);
     group->unanswered++;
 }
 
 void shard_group_load_adapter(struct shard_group *group, const struct link_adapter *order)
 {
-    buffer_truncate(&group->out, 0);
     size_t start = link_begin_frame(&group->out, LINK_LOAD_ADAPTER);
     buffer_append(&group->out, order, sizeof *order);
     link_end_frame(&group->out, start);
-    send_to_stages(group);
+    shard_group_send_frames(group, &group->out);
     group->unanswered_loads += group->count;
 }
 

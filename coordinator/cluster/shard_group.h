@@ -52,6 +52,8 @@ struct group_events {
     bool (*result)(void *context, const struct step_result *result);
     /* Returns false if the answer matches no adapter load. */
     bool (*adapter_answer)(void *context, const struct adapter_answer *answer);
+    /* Takes the payload of LINK_OFFLOAD_FOUND. Returns false if it matches no query. */
+    bool (*found)(void *context, struct link_reader payload);
     /* Must destroy the group. */
     void (*failed)(void *context, const char *reason);
     void *context;
@@ -87,6 +89,8 @@ bool shard_group_add(struct shard_group *group, struct bufferevent *link,
 /* Sends each member `setup` with its own seat. */
 void shard_group_load(struct shard_group *group, struct link_setup setup);
 void shard_group_send(struct shard_group *group, const struct plan *plan);
+/* Sends whole frames to the first shard of each stage, and empties `frames`. */
+void shard_group_send_frames(const struct shard_group *group, struct buffer *frames);
 void shard_group_load_adapter(struct shard_group *group, const struct link_adapter *order);
 
 /* Call every TICK_SECONDS. Returns false, with an error that names the shard, if one has been silent or a

@@ -14,6 +14,9 @@
 /* On a CPU, a step of so many rows takes far longer than a round trip to the shards. */
 #define SLOW_STEP_ROWS 256
 
+/* How often a query for KV outside the device is looked at, to see whether it is late. */
+#define QUERY_CHECK_SECONDS 0.5
+
 /* The engine treats generation and the forward-only tasks alike, except for these two steps. */
 struct task_path {
     generation_preparer *prepare;
@@ -62,6 +65,7 @@ struct engine {
     struct scheduler_counts of_lost_replicas;
     uint64_t losses;
     struct histogram step_rows;
+    struct buffer frames; /* for a replica's shards, beside its plans */
 };
 
 static const double step_row_bounds[] = {1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 0};
@@ -74,6 +78,25 @@ static void send_plan(struct engine *engine, const struct replica *replica, cons
     if (rows > 0)
         histogram_add(&engine->step_rows, rows);
     shard_group_send(replica->group, plan);
+}
+
+static void feed(struct engine *engine, const struct replica *replica)
+{
+    struct scheduler *scheduler = replica->scheduler;
+    scheduler_set_time(scheduler, clock_seconds());
+    scheduler_awaits_found(scheduler);
+    for (;;) {
+        scheduler_take_saves(scheduler, &engine->frames);
+        const struct plan *plan = scheduler_plan(scheduler);
+        scheduler_take_orders(scheduler, &engine->frames);
+        shard_group_send_frames(replica->group, &engine->frames);
+        if (!plan)
+            break;
+        send_plan(engine, replica, plan);
+    }
+    struct timeval wait = clock_timeval(QUERY_CHECK_SECONDS);
+    if (scheduler_awaits_found(scheduler))
+        event_add(engine->plan_soon, &wait);
 }
 
 static void send_plans(evutil_socket_t unused, short events, void *argument)
@@ -95,13 +118,9 @@ static void send_plans(evutil_socket_t unused, short events, void *argument)
     TAILQ_FOREACH (replica, engine->router.replicas, all)
         if (replica->scheduler)
             adapter_loads_begin(&engine->router, replica);
-    TAILQ_FOREACH (replica, engine->router.replicas, all) {
-        if (!replica->scheduler)
-            continue;
-        scheduler_set_time(replica->scheduler, clock_seconds());
-        for (const struct plan *plan; (plan = scheduler_plan(replica->scheduler));)
-            send_plan(engine, replica, plan);
-    }
+    TAILQ_FOREACH (replica, engine->router.replicas, all)
+        if (replica->scheduler)
+            feed(engine, replica);
 }
 
 /* Plans after the loop's other events, so that requests that arrive together share a step. */
@@ -154,6 +173,16 @@ static struct speculation_limits speculation_on(const struct engine *engine, con
         .drafter = drafter_of(setup, on_gpu)};
 }
 
+static struct offload_limits offload_on(const struct engine *engine, const struct shard_group *group)
+{
+    const struct link_setup *setup = engine->config.setup;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (struct offload_limits){offload_is_on(&setup->offload) && !setup->model.encoder ? group->count : 0,
+                                   setup->options.compute.step_timeout,
+                                   (double)now.tv_sec + (double)now.tv_nsec * 1e-9 - clock_seconds()};
+}
+
 static void on_ready(void *context, struct replica *replica)
 {
     struct engine *engine = context;
@@ -174,6 +203,7 @@ static void on_ready(void *context, struct replica *replica)
         .adapter_slots = engine->config.setup->options.max_loras,
         .store = group->limits.store,
         .speculation = speculation_on(engine, group),
+        .offload = offload_on(engine, group),
     });
     replica->adapters = adapter_loads_create(engine->config.setup->options.max_loras);
     engine->has_idle_replica = true;
@@ -199,6 +229,18 @@ static bool on_adapter_answer(void *context, struct replica *replica, const stru
     return adapter_loads_take(&engine->router, replica, answer);
 }
 
+static bool on_found(void *context, struct replica *replica, struct link_reader payload)
+{
+    plan_soon(context);
+    return scheduler_take_found(replica->scheduler, payload);
+}
+
+static void add_offload_counts(struct offload_counts *total, struct offload_counts more)
+{
+    total->asked_tokens += more.asked_tokens;
+    total->restored_tokens += more.restored_tokens;
+}
+
 static void retire(struct replica *replica)
 {
     scheduler_destroy(replica->scheduler);
@@ -215,6 +257,7 @@ static bool on_lost(void *context, struct replica *replica)
     engine->of_lost_replicas.preemptions += counts.preemptions;
     engine->of_lost_replicas.steps += counts.steps;
     proposal_counts_add(&engine->of_lost_replicas.proposals, &counts.proposals);
+    add_offload_counts(&engine->of_lost_replicas.offload, counts.offload);
     engine->losses++;
     engine->of_lost_replicas.tiles_encoded += counts.tiles_encoded;
     bool adapter_is_to_blame = !culprit && adapter_loads_blame(&engine->router, replica);
@@ -263,9 +306,10 @@ struct engine *engine_create(struct event_base *loop, struct engine_config confi
 
 void engine_start(struct engine *engine, struct shard_source source, struct cluster_limits limits)
 {
-    engine->cluster = cluster_create(engine->loop, engine->config.setup, source, limits,
-                                     (struct cluster_events){on_opened, on_ready, on_result,
-                                                             on_adapter_answer, on_lost, on_failed, engine});
+    engine->cluster =
+        cluster_create(engine->loop, engine->config.setup, source, limits,
+                       (struct cluster_events){on_opened, on_ready, on_result, on_adapter_answer, on_found,
+                                               on_lost, on_failed, engine});
     engine->router.replicas = cluster_replicas(engine->cluster);
 }
 
@@ -297,6 +341,7 @@ void engine_destroy(struct engine *engine)
             retire(replica);
     cluster_destroy(engine->cluster);
     event_free(engine->plan_soon);
+    buffer_free(&engine->frames);
     generation_shared_free(&engine->shared);
     free(engine);
 }
@@ -340,6 +385,7 @@ struct engine_counts engine_counts(const struct engine *engine)
         total.steps += counts.steps;
         total.tiles_encoded += counts.tiles_encoded;
         proposal_counts_add(&total.proposals, &counts.proposals);
+        add_offload_counts(&total.offload, counts.offload);
     }
     return (struct engine_counts){total, engine->router.replayed, engine->losses, &engine->step_rows};
 }

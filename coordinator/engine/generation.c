@@ -1,6 +1,7 @@
 #include "coordinator/engine/generation.h"
 
 #include <math.h>
+#include <openssl/sha.h>
 #include <stdlib.h>
 
 #include "base/prefetch.h"
@@ -151,6 +152,19 @@ static void release_prompt(struct shared_prompt *prompt)
     free(prompt);
 }
 
+static struct digest scope_of(const struct generation_request *request)
+{
+    struct digest scope = request->salt_digest;
+    if (!request->adapter)
+        return scope;
+    struct {
+        struct digest salt;
+        uint64_t adapter;
+    } both = {scope, request->adapter->fingerprint};
+    SHA256((const uint8_t *)&both, sizeof both, scope.bytes);
+    return scope;
+}
+
 static void set_sequence(struct generation *generation, const struct generation_request *request)
 {
     int32_t length = adapter_virtual_tokens(request->adapter) + request->prompt_length;
@@ -167,6 +181,7 @@ static void set_sequence(struct generation *generation, const struct generation_
         .progress.scores_left = request->scores_prompt ? request->prompt_length - 1 : 0,
         .request.prompt_logprobs = request->prompt_logprobs,
         .request.cache_salt = request->cache_salt,
+        .request.cache_scope = scope_of(request),
         .request.adapter = request->adapter ? request->adapter->key : 0,
         .request.fork_group = request->fork_group,
         .request.priority = request->priority,

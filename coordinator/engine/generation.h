@@ -32,6 +32,7 @@ struct generation_request {
     int32_t max_tokens; /* must fit the context with the prompt; 0 only reads the prompt */
     struct sampling sampling;
     uint64_t cache_salt;
+    struct digest salt_digest;    /* the same in every process; zeros without a salt */
     const struct stop_set *stops; /* must outlive the generation */
     bool ignore_end_tokens;
     bool skip_special_tokens;

@@ -82,6 +82,8 @@ static void plan_state(struct scheduler *scheduler, struct sequence *sequence, c
                                                       (struct range){run->first_position, run->row_count},
                                                       seats_reserved(scheduler));
     ARRAY_PUSH(&scheduler->plan.states, slots);
+    if (slots.snapshot >= 0)
+        offload_save_state(scheduler, sequence, slots.snapshot);
 }
 
 /* Proposals leave a row and a draw for each running sequence that has none yet. */
@@ -144,6 +146,7 @@ static void plan_run(struct planning *planning, struct sequence *sequence, int32
     sequence->progress.planned = end + run.proposals;
     sequence->placement.plans_until = scheduler->planned + 1;
     prefix_cache_publish(&scheduler->cache, sequence);
+    offload_save(scheduler, sequence);
 }
 
 bool rows_are_wanted(const struct scheduler *scheduler, const struct sequence *sequence)
@@ -300,9 +303,14 @@ static struct sequence *next_waiter(struct planning *planning)
     while (planning->admits &&
            (planning->promised_seats == 0 || planning->promised_seats < seats_free(scheduler))) {
         struct sequence *waiter = waiting_peek(&scheduler->waiting);
-        if (!waiter || (!waiter->progress.is_parked && adapter_slots_admit(scheduler->adapters, waiter) &&
-                        !awaits_store(scheduler, waiter) && !awaits_snapshot(planning, waiter)))
-            return waiter;
+        if (!waiter)
+            return NULL;
+        if (!waiter->progress.is_parked && adapter_slots_admit(scheduler->adapters, waiter) &&
+            !awaits_store(scheduler, waiter) && !awaits_snapshot(planning, waiter)) {
+            enum offload_turn turn = offload_ask(scheduler, waiter);
+            if (turn != OFFLOAD_ASKING)
+                return turn == OFFLOAD_READY ? waiter : NULL;
+        }
         waiting_pass(waiter);
     }
     return NULL;

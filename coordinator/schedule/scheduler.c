@@ -14,6 +14,7 @@ struct scheduler *scheduler_create(struct scheduler_limits limits)
     scheduler->speculation.drafter_cost = limits.speculation.drafter.cost;
     scheduler->cache = cache_create(&limits.groups, limits.pages, limits.state_slots, limits.slots,
                                     limits.context, limits.prefix_caching);
+    scheduler->offloader.limits = limits.offload;
     scheduler->store = row_store_create(limits.store);
     scheduler->adapters = adapter_slots_create(limits.adapter_slots);
     scheduler->steps = memory_new(2 * (size_t)limits.steps_in_flight, sizeof *scheduler->steps);
@@ -30,6 +31,7 @@ void scheduler_destroy(struct scheduler *scheduler)
         free(scheduler->steps[i].draws.items);
     free(scheduler->deferred.draws.items);
     cache_destroy(&scheduler->cache);
+    offloader_free(&scheduler->offloader);
     row_store_destroy(scheduler->store);
     adapter_slots_destroy(scheduler->adapters);
     plan_free(&scheduler->plan);
@@ -80,6 +82,7 @@ void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence)
             forget_draws(scheduler_step(scheduler, number), sequence);
         forget_draws(&scheduler->deferred, sequence);
     }
+    offload_forget(scheduler, sequence);
     /* A failed admission leaves memory allocated in the tables. */
     cache_release(&scheduler->cache, &sequence->placement.tables);
     sequence->progress.tokens_in_flight = sequence->progress.scores_in_flight = 0;
@@ -281,6 +284,7 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
             ARRAY_PUSH(&sequence->progress.output, samples[i].chosen.token);
         sequence->progress.tokens_in_flight--;
         prefix_cache_publish(&scheduler->cache, sequence);
+        offload_save(scheduler, sequence);
         on_token(sequence, &samples[i]);
     }
     if (!step->defers_draws)
@@ -333,5 +337,6 @@ struct scheduler_counts scheduler_counts(const struct scheduler *scheduler)
         .steps = scheduler->steps_done,
         .tiles_encoded = row_store_tiles_encoded(scheduler->store),
         .proposals = scheduler->speculation.counts,
+        .offload = scheduler->offloader.counts,
     };
 }

@@ -15,6 +15,7 @@
  * chunked; one that is longer than the budget has a step to itself. */
 #pragma once
 
+#include "coordinator/schedule/offload.h"
 #include "coordinator/schedule/sequence.h"
 #include "coordinator/schedule/step_cost.h"
 
@@ -51,6 +52,7 @@ struct scheduler_limits {
     struct store_shape store;
     int32_t adapter_slots;
     struct speculation_limits speculation;
+    struct offload_limits offload;
 };
 
 struct adapter_load {
@@ -82,6 +84,7 @@ struct scheduler_counts {
     uint64_t steps;
     uint64_t tiles_encoded;
     struct proposal_counts proposals;
+    struct offload_counts offload;
 };
 
 struct scheduler;
@@ -118,6 +121,15 @@ void scheduler_end_load(struct scheduler *scheduler, int32_t slot, bool succeede
 void scheduler_set_time(struct scheduler *scheduler, double now);
 /* The next plan, valid until the next call; NULL if nothing can run or enough steps are in flight. */
 const struct plan *scheduler_plan(struct scheduler *scheduler);
+
+/* With offloading, these two append frames for the shards. Call the first before each `scheduler_plan`, and
+ * the second after it. Send what they give before that plan. */
+void scheduler_take_saves(struct scheduler *scheduler, struct buffer *out);
+void scheduler_take_orders(struct scheduler *scheduler, struct buffer *out);
+/* Takes the payload of a shard's LINK_OFFLOAD_FOUND. False if it fits no query. */
+bool scheduler_take_found(struct scheduler *scheduler, struct link_reader payload);
+/* Gives up the queries that are late, and says whether others are unanswered. */
+bool scheduler_awaits_found(struct scheduler *scheduler);
 
 /* How many samples the oldest plan in flight asked for; -1 if that is not plan `number`. */
 int32_t scheduler_expected_samples(const struct scheduler *scheduler, uint64_t number);

@@ -127,12 +127,14 @@ bool seats_admit(struct scheduler *scheduler, struct sequence *sequence, int64_t
     int64_t pages =
         cache_pages_to_come(&scheduler->cache, &sequence->placement.tables, sequence_length(sequence)) +
         promised;
+    offload_restore(scheduler, sequence, pages);
     while (seats_free(scheduler) == 0 ||
            !prefix_cache_claim(&scheduler->cache, sequence, sequence_sharable_blocks(sequence), pages))
         if (!unseat_parked(scheduler, sequence))
             return false;
     sequence->placement.slot = scheduler->free_slots.items[--scheduler->free_slots.count];
     adapter_slots_enter(scheduler->adapters, sequence);
+    offload_forget(scheduler, sequence);
     sequence->placement.plans_until = 0;
     sequence->placement.depth = 0;
     sequence->drafting = (struct sequence_drafting){0};

@@ -68,6 +68,7 @@ struct sequence_request {
     int32_t priority;              /* lower first */
     struct sequence_pooling *pooling; /* NULL unless the task is forward-only */
     uint64_t cache_salt;
+    struct digest cache_scope; /* of the salt and the adapter, in a form that outlives the process */
     uint64_t adapter; /* 0, or the adapter's key: a well-mixed number that no other adapter has ever had */
     /* 0, or a number common to the choices or beams of one prompt. They share the KV pages that they have
      * computed, even without prefix caching. */
@@ -117,6 +118,7 @@ struct sequence_placement {
     int32_t depth;               /* how many proposals the plan being made may give it */
     uint64_t plans_until;        /* one past the number of the last plan that has rows of this sequence */
     const uint32_t *mask_sent;   /* the token mask that its slot has */
+    bool has_asked;              /* while it waits: the shards were asked for its KV outside the device */
     struct block_tables tables;
 };
 

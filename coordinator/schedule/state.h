@@ -72,6 +72,7 @@ struct scheduler {
     ARRAY(int32_t) retired; /* since the last plan */
 
     struct speculation speculation;
+    struct offloader offloader;
 
     struct plan plan;                 /* being made */
     ARRAY(struct sequence *) readers; /* for that plan: the running sequences that are in prefill */

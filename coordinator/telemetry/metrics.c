@@ -56,6 +56,10 @@ static void write_scheduler(struct exposition *to, const struct engine_counts *e
                 "The share of KV pages that running sequences hold, from 0 to 1.");
     write_counter(to, "vllm:num_preemptions_total", counts->preemptions,
                   "Times that a sequence gave up its KV pages.");
+    write_counter(to, "vllm:external_prefix_cache_queries_total", counts->offload.asked_tokens,
+                  "Tokens looked for in host memory and on disk.");
+    write_counter(to, "vllm:external_prefix_cache_hits_total", counts->offload.restored_tokens,
+                  "Tokens restored from there.");
     exposition_declare(to, "vllm:iteration_tokens_total", "histogram", "Tokens computed in a step.");
     exposition_write_histogram(to, engine->step_rows, INFINITY);
     if (counts->pages == 0)

@@ -2,7 +2,7 @@ trireme_library(cpu
     SOURCES attention.c coded_weight.c cpu.c cutoff.c entries.c head_products.c heads.c kv_pool.c linear.c lora.c
             mixture.c pool.c recurrence.c routing.c rows.c sample.c sparse.c streams.c tuned.c weight.c
             whole_attention.c
-            host_backend.c host_composed.c host_heads.c host_latent.c host_lora.c host_sparse.c host_team.c
+            host_backend.c host_composed.c host_heads.c host_latent.c host_moves.c host_lora.c host_sparse.c host_team.c
             host_vectors.c
             reference.c reference_attention.c reference_entries.c reference_lora.c reference_mixture.c
             reference_products.c reference_recurrence.c reference_rows.c reference_sampler.c reference_streams.c

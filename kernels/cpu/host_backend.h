@@ -6,6 +6,7 @@
 #include "kernels/adjustments.h"
 #include "kernels/cpu/host_heads.h"
 #include "kernels/cpu/host_latent.h"
+#include "kernels/cpu/host_moves.h"
 #include "kernels/cpu/host_sparse.h"
 #include "kernels/cpu/host_vectors.h"
 #include "kernels/cpu/kv_form.h"
@@ -109,7 +110,7 @@ void host_backend_normalize_and_store(struct backend *backend, const struct batc
     .embed_supplied = host_backend_embed_supplied, .select_draw_rows = host_backend_select_draw_rows,   \
     .normalize_and_store = host_backend_normalize_and_store, .add_supplied = host_backend_add_supplied, \
     .sum_over_shards = host_backend_sum_over_shards, HOST_HEAD_OPS, HOST_LATENT_OPS, HOST_SPARSE_OPS,   \
-    HOST_VECTOR_OPS
+    HOST_MOVE_OPS, HOST_VECTOR_OPS
 
 /* The id that one of `batch.tokens` stands for. */
 static inline int32_t host_backend_token(const struct host_backend *host, int32_t token)

@@ -54,6 +54,7 @@ struct kv_pool *tuned_kv_pool_view(struct backend *backend, const struct kv_pool
     view.page_bytes = pool->page_bytes;
     view.layer_bytes = pool->layer_bytes;
     view.heads = pool->heads;
+    view.is_view = true;
     return complete(backend, view);
 }
 
@@ -78,6 +79,17 @@ void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const str
         if (atomic_load_explicit(&pool->has_forms[layer], memory_order_relaxed))
             host_backend_copy_pages((char *)pool->forms + layer * pool->layer_forms, pool->page_forms, 0, 1,
                                     copies, count);
+}
+
+size_t tuned_kv_pool_packed_bytes(struct backend *backend, const struct kv_pool *pool)
+{
+    return host_packed_bytes(backend, (struct moved_pool){pool, pool->layers, pool->is_view});
+}
+
+void tuned_kv_pool_move(struct backend *backend, struct kv_pool *pool, const struct page_move *moves,
+                        int32_t count, enum move_direction direction)
+{
+    host_move_pages(backend, (struct moved_pool){pool, pool->layers, pool->is_view}, moves, count, direction);
 }
 
 struct store_job {

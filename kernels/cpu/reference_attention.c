@@ -118,6 +118,18 @@ static void kv_pool_copy(struct backend *backend, struct kv_pool *pool, const st
     host_backend_copy_pages((char *)pool->forms, forms, pool->pages * forms, pool->layers, copies, count);
 }
 
+static size_t kv_pool_packed_bytes(struct backend *backend, const struct kv_pool *pool)
+{
+    return host_packed_bytes(backend, (struct moved_pool){pool, pool->layers, pool->viewed_page > 0});
+}
+
+static void kv_pool_move(struct backend *backend, struct kv_pool *pool, const struct page_move *moves,
+                         int32_t count, enum move_direction direction)
+{
+    host_move_pages(backend, (struct moved_pool){pool, pool->layers, pool->viewed_page > 0}, moves, count,
+                    direction);
+}
+
 /* A key or a value of one token. */
 struct stored_vector {
     size_t start; /* in `values` */
@@ -327,6 +339,8 @@ void reference_add_attention(struct ops *ops)
     ops->kv_pool_create = kv_pool_create;
     ops->kv_pool_view = kv_pool_view;
     ops->kv_pool_copy = kv_pool_copy;
+    ops->kv_pool_packed_bytes = kv_pool_packed_bytes;
+    ops->kv_pool_move = kv_pool_move;
     ops->rope_and_store = rope_and_store;
     ops->attention = attention;
     ops->whole_attention = whole_attention;

@@ -185,8 +185,9 @@ struct kv_pool {
     size_t layer_bytes; /* from one plane to the next */
     int32_t pages;
     int32_t plane_layers; /* whose pages lie side by side; above 1 only in a view */
-    size_t own_bytes;     /* of one layer in a page */
-    char *heads;          /* [layers / plane_layers, pages, plane_layers, KV heads] */
+    bool is_view;
+    size_t own_bytes; /* of one layer in a page */
+    char *heads;      /* [layers / plane_layers, pages, plane_layers, KV heads] */
     /* Of a float16 or FP8 pool; see kv_form.h. A layer's forms are not touched while all of them are plain.
      */
     kv_form *forms; /* [layers, pages, KV heads, HEAD_FORMS] */
@@ -208,6 +209,9 @@ struct kv_pool *tuned_kv_pool_view(struct backend *backend, const struct kv_pool
                                    const struct head_layout *heads);
 struct host_page tuned_find_page(struct backend *backend, const struct kv_pool *pool, int32_t layer,
                                  int32_t page, bool will_write);
+size_t tuned_kv_pool_packed_bytes(struct backend *backend, const struct kv_pool *pool);
+void tuned_kv_pool_move(struct backend *backend, struct kv_pool *pool, const struct page_move *moves,
+                        int32_t count, enum move_direction direction);
 void tuned_kv_pool_copy(struct backend *backend, struct kv_pool *pool, const struct page_copy *copies,
                         int32_t count);
 void tuned_rope_and_store(struct backend *backend, const struct batch *batch,

@@ -7,7 +7,7 @@ endif()
 # The C side is compiled once, for the plug-in and for the host harness alike.
 trireme_library(cuda_backend OPEN
     SOURCES attention.c attention_plan.c backend.c exchange.c exchange_check.c graphs.c head_operations.c latent.c
-            linear.c linear_blas.c linear_plans.c linear_quantized.c lora.c measure.c memory.c mixture.c operations.c
+            linear.c linear_blas.c linear_plans.c linear_quantized.c lora.c measure.c memory.c moves.c mixture.c operations.c
             plugin.c recurrence.c rounding_check.c sampling.c sparse.c start_check.c start_check_wanted.c status.c
             step_input.c steps.c team.c variants.c weights.c
     LINKS trireme_check trireme_base trireme_nccl)

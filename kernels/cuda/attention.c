@@ -84,7 +84,7 @@ struct kv_pool *cuda_kv_pool_create(struct backend *backend, const struct head_l
     if (!data)
         return NULL;
     struct kv_pool *pool = memory_new(1, sizeof *pool);
-    *pool = (struct kv_pool){data, page_bytes, layer_bytes, layers, pages, 1, page_bytes};
+    *pool = (struct kv_pool){data, page_bytes, layer_bytes, layers, pages, 1, .own_bytes = page_bytes};
     ARRAY_PUSH(&cuda_of(backend)->pools, pool);
     return pool;
 }
@@ -95,6 +95,7 @@ struct kv_pool *cuda_kv_pool_view(struct backend *backend, const struct kv_pool 
     struct kv_pool *view = memory_duplicate(pool, 1, sizeof *pool);
     view->own_bytes = cuda_kv_page_bytes(backend, heads);
     view->plane_layers = (int32_t)(pool->page_bytes / view->own_bytes);
+    view->is_view = true;
     CHECK(view->plane_layers > 0);
     ARRAY_PUSH(&cuda_of(backend)->pools, view);
     return view;

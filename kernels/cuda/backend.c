@@ -10,6 +10,7 @@
 static void destroy(struct backend *backend)
 {
     struct cuda_backend *cuda = cuda_of(backend);
+    cuda_await_moves(backend);
     cuda_wait_for_stream(cuda);
     /* Aborting one communicator could wait behind another's work, so all are left to the process's end. */
     if (cuda->failed && cuda->nccl && (cuda->pipeline || (cuda->team && cuda->team != cuda->nccl)))
@@ -22,6 +23,7 @@ static void destroy(struct backend *backend)
     cuda_recurrence_stop(cuda);
     cuda_sparse_stop(cuda);
     cuda_sampling_stop(cuda);
+    cuda_moves_stop(cuda);
     cuda_memory_stop(cuda);
     cudaEvent_t events[] = {cuda->idle, cuda->timer_start, cuda->timer_stop};
     for (size_t i = 0; i < COUNT_OF(events); i++) {
@@ -56,6 +58,13 @@ static const struct ops cuda_ops = {
     .kv_pool_create = cuda_kv_pool_create,
     .kv_pool_view = cuda_kv_pool_view,
     .kv_pool_copy = cuda_kv_pool_copy,
+    .allocate_host = cuda_allocate_host,
+    .kv_pool_packed_bytes = cuda_kv_pool_packed_bytes,
+    .kv_pool_move = cuda_kv_pool_move,
+    .move = cuda_move,
+    .await_moves = cuda_await_moves,
+    .mark_moves = cuda_mark_moves,
+    .moves_have_ended = cuda_moves_have_ended,
     .check = cuda_run_start_check,
     .prepare = cuda_prepare,
     .record = cuda_record,

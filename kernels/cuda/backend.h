@@ -53,6 +53,19 @@ bool cuda_shards_agree(struct cuda_backend *cuda);
 /* The same, and it gives the failure to the caller. */
 bool cuda_report(struct cuda_backend *cuda, struct error *error);
 
+/* moves.c */
+
+void *cuda_allocate_host(struct backend *backend, size_t bytes);
+size_t cuda_kv_pool_packed_bytes(struct backend *backend, const struct kv_pool *pool);
+void cuda_kv_pool_move(struct backend *backend, struct kv_pool *pool, const struct page_move *moves,
+                       int32_t count, enum move_direction direction);
+void cuda_move(struct backend *backend, void *device, void *host, size_t bytes,
+               enum move_direction direction);
+void cuda_await_moves(struct backend *backend);
+void cuda_mark_moves(struct backend *backend);
+bool cuda_moves_have_ended(struct backend *backend, bool wait);
+void cuda_moves_stop(struct cuda_backend *cuda);
+
 /* memory.c */
 
 /* For the back end's own needs: zeroed, and a shortage is a failure. */

@@ -223,6 +223,18 @@ struct copy_pages_arguments {
 };
 cudaError_t launch_copy_pages(const struct copy_pages_arguments *arguments, struct launch_queue queue);
 
+/* A packed page is its planes, one after the other, in pinned host memory. */
+struct move_pages_arguments {
+    char *pool;
+    int64_t page_bytes; /* a multiple of 16 */
+    int64_t plane_bytes;
+    int32_t planes;
+    int32_t count;
+    bool to_host;
+    struct page_move moves[COPIES_PER_LAUNCH];
+};
+cudaError_t launch_move_pages(const struct move_pages_arguments *arguments, struct launch_queue queue);
+
 /* rope.cu. kv_layout.cuh says how the KV pool is laid out. */
 
 struct rotations_arguments {

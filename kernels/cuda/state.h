@@ -1,4 +1,4 @@
-/* The state of the CUDA back end. All work goes to one stream. */
+/* The state of the CUDA back end. All work but that of moves.c goes to one stream. */
 #pragma once
 
 #include <cublasLt.h>
@@ -99,7 +99,8 @@ struct kv_pool {
     int32_t planes;
     int32_t pages;
     int32_t plane_layers; /* whose pages lie side by side; above 1 only in a view */
-    size_t own_bytes;     /* of one layer in a page */
+    bool is_view;
+    size_t own_bytes; /* of one layer in a page */
 };
 
 /* What some draw of a step needs. */
@@ -178,6 +179,10 @@ struct cuda_backend {
                               refused */
     struct error failure;
     cudaEvent_t idle, timer_start, timer_stop;
+    struct cuda_moves {
+        cudaStream_t stream; /* NULL until there is host memory to move to */
+        cudaEvent_t order, mark;
+    } moves;
 
     /* status.c */
     cudaEvent_t marks[CUDA_MARKS]; /* a ring */

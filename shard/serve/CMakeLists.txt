@@ -2,6 +2,6 @@ pkg_check_modules(HWLOC REQUIRED IMPORTED_TARGET hwloc)
 
 trireme_library(shard_serve
     SOURCES adapter_base.c adapter_loader.c coordinates.c cores.c device.c drafter_start.c drafts.c monitor.c
-            page_tables.c pooling.c shard.c slots.c start.c steps.c supply.c team.c
-    LINKS trireme_cuda_load trireme_host trireme_hub trireme_link trireme_shard_memory
+            offload_start.c page_tables.c pooling.c shard.c slots.c start.c steps.c supply.c team.c
+    LINKS trireme_cuda_load trireme_host trireme_hub trireme_link trireme_shard_memory trireme_shard_offload
           PkgConfig::HWLOC)

@@ -21,6 +21,7 @@
 #include "shard/serve/adapter_loader.h"
 #include "shard/serve/cores.h"
 #include "shard/serve/device.h"
+#include "shard/serve/offload_start.h"
 #include "shard/serve/team.h"
 
 struct startup {
@@ -462,6 +463,11 @@ static bool create_cache(struct startup *startup)
     return ok;
 }
 
+static bool create_offload(struct startup *startup)
+{
+    return offload_start_up(startup->started, startup->setup, startup->stage, startup->error);
+}
+
 static bool record_steps(struct startup *startup)
 {
     struct model *model = &startup->started->model;
@@ -516,6 +522,7 @@ static const struct {
     {warm_up, "warming up"},
     {size_cache, "sizing the KV cache"},
     {create_cache, "making the KV cache"},
+    {create_offload, "reserving host memory for KV"},
     {record_steps, "recording its graphs"},
 };
 
@@ -551,6 +558,7 @@ bool start_model(struct started *started, const struct link_setup *setup, const 
 
 void start_undo(struct started *started)
 {
+    offload_destroy(started->offload);
     close_device(started);
     free(started->adapters.targets.items);
     checkpoint_close(&started->checkpoint);

@@ -6,6 +6,7 @@
 #include "shard/adapters/layout.h"
 #include "shard/load/identity.h"
 #include "shard/memory/kv_cache.h"
+#include "shard/offload/offload.h"
 #include "shard/serve/drafter_start.h"
 
 /* Its parts point to each other, so it must stay where it is. */
@@ -16,6 +17,7 @@ struct started {
     struct model model;
     struct kv_cache cache;
     struct started_drafter drafter;
+    struct offload *offload; /* NULL without any */
     struct adapter_layout adapters;
     struct checkpoint checkpoint; /* stays open for adapters; empty with dummy weights */
     struct identity identity;

@@ -36,6 +36,7 @@ struct steps {
     struct pooling_input pooling;
     int32_t *coordinates;            /* [rows, axes]; NULL without M-RoPE */
     struct adapter_loader *adapters; /* NULL without any */
+    struct offload *offload;         /* NULL without any */
     struct plan plan;
     struct buffer out;
     struct sample *samples;              /* [draws] */
@@ -104,6 +105,7 @@ static void submit_step(struct steps *steps)
         batch.draw_count = 0;
     steps->result_counts[steps->submitted++ % backend->max_steps] =
         (struct result_counts){steps->plan.defers_draws ? 0 : batch.draw_count, batch.vector_count};
+    offload_before_plan(steps->offload, &steps->plan);
     kv_cache_copy(steps->cache, backend, steps->plan.copies.items, (int32_t)steps->plan.copies.count);
     if (steps->drafts)
         kv_cache_copy(steps->drafter_cache, backend, steps->plan.copies.items,
@@ -201,9 +203,15 @@ static enum link_frame run_plans(struct steps *steps)
         else if (frame == LINK_LOAD_ADAPTER)
             adapter_loader_queue(steps->adapters,
                                  (struct link_reader){steps->link->in.data, steps->link->in.length});
-        else
+        else if (!offload_take(steps->offload, frame,
+                               (struct link_reader){steps->link->in.data, steps->link->in.length}))
             return frame;
     }
+}
+
+static void send_answer(void *monitor, const struct buffer *frames)
+{
+    monitor_send(monitor, frames);
 }
 
 enum link_frame steps_serve(struct shard_link *link, struct started *started, const struct link_setup *setup,
@@ -221,6 +229,7 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
         .pooling = pooling_input_create(&started->config, most.max_rows),
         .slots = slots_create(slots, &most, setup->model.vocabulary_size, setup->options.max_loras),
         .adapters = adapter_loader_start(started, &setup->options, link->monitor),
+        .offload = started->offload,
         .samples = memory_new((size_t)most.max_draws, sizeof(struct sample)),
         .result_counts = memory_new((size_t)started->model.backend->max_steps, sizeof(struct result_counts)),
         .ready_at = clock_seconds(),
@@ -235,7 +244,9 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
     buffer_append(&steps.out, &started->report, sizeof started->report);
     send_frame(&steps);
 
+    offload_start(steps.offload, (struct offload_answers){send_answer, link->monitor});
     enum link_frame end = run_plans(&steps);
+    offload_stop(steps.offload);
     adapter_loader_stop(steps.adapters);
     drafts_destroy(steps.drafts);
     slots_destroy(steps.slots);

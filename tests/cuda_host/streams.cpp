@@ -216,6 +216,18 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
     return cudaSuccess;
 }
 
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags)
+{
+    REQUIRE(flags == 0 && event->stream && !is_capturing(stream),
+            "a stream waits for an event that was never recorded, or during stream capture");
+    enqueue(stream, {[awaited = *event] {
+                bool has_happened = run_until(awaited.stream, awaited.position);
+                hide_device_memory(false); /* that run has hidden it, and this one goes on */
+                return has_happened;
+            }});
+    return cudaSuccess;
+}
+
 cudaError_t cudaEventQuery(cudaEvent_t event)
 {
     require_no_capture("cudaEventQuery");

@@ -45,6 +45,12 @@ static bool on_adapter_answer(void *context, const struct adapter_answer *answer
     return answer->loaded.slot > 0;
 }
 
+static bool on_found(void *context, struct link_reader payload)
+{
+    (void)context;
+    return payload.left > 0;
+}
+
 static void on_failed(void *context, const char *reason)
 {
     struct shard_group **group = context;
@@ -64,6 +70,7 @@ static void give_to_group(const char *data, size_t size)
     group = shard_group_create(1, (struct group_events){.ready = on_ready,
                                                         .result = on_result,
                                                         .adapter_answer = on_adapter_answer,
+                                                        .found = on_found,
                                                         .failed = on_failed,
                                                         .context = &group});
     CHECK(shard_group_add(group, link, &(struct link_identity){.count = 1}));

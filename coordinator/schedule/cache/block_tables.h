@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "base/memory.h"
+#include "comm/link/offload.h"
 #include "model/cache_groups.h"
 
 struct block_table {
@@ -25,6 +26,13 @@ struct held_state {
     uint64_t trailing_prefix; /* the name of its trailing snapshot, which may have been evicted; or 0 */
 };
 
+/* The entries that have been saved outside the device. */
+struct saved_prefix {
+    int32_t entries;
+    struct offload_key key; /* these two are the last one's */
+    double stamp;
+};
+
 struct block_tables {
     struct block_table groups[MAX_CACHE_GROUPS]; /* all of one length */
     int32_t sent;                                /* how many entries the shards have been sent */
@@ -34,6 +42,7 @@ struct block_tables {
      * last block. */
     bool awaits_copy;
     struct held_state state;
+    struct saved_prefix saved;
 };
 
 static inline int32_t block_tables_length(const struct block_tables *tables)

@@ -11,13 +11,13 @@ static bool uses_cache(const struct cache *cache, const struct sequence *sequenc
 
 /* Sequences share blocks only if their salt and adapter are equal. Without prefix caching, their fork group
  * must be equal too. */
-static uint64_t root_of(const struct cache *cache, const struct sequence *sequence)
+uint64_t prefix_cache_root(const struct cache *cache, const struct sequence *sequence)
 {
     return page_pool_root(sequence->request.cache_salt ^ sequence->request.adapter ^
                           (cache->prefix_caching ? 0 : sequence->request.fork_group));
 }
 
-static struct block_inputs inputs_of(const struct sequence *sequence, int32_t entry)
+struct block_inputs prefix_cache_inputs(const struct sequence *sequence, int32_t entry)
 {
     int32_t first = entry * KV_PAGE_TOKENS;
     struct block_inputs inputs = {
@@ -30,7 +30,7 @@ static void publish_blocks(const struct cache *cache, struct sequence *sequence,
 {
     struct block_tables *tables = &sequence->placement.tables;
     for (; tables->published < complete && uses_cache(cache, sequence); tables->published++) {
-        struct prefix_walk walk = {tables->prefix, inputs_of(sequence, tables->published)};
+        struct prefix_walk walk = {tables->prefix, prefix_cache_inputs(sequence, tables->published)};
         for (int32_t group = 0; group < cache->groups.count; group++) {
             /* With a very short window, a block may be released before its last token has come back. */
             const struct block_table *table = &tables->groups[group];
@@ -74,11 +74,11 @@ struct hit {
 static struct hit find_hit(const struct cache *cache, const struct sequence *sequence, int32_t most,
                            struct block_tables *tables)
 {
-    struct hit hit = {.prefix = root_of(cache, sequence)};
+    struct hit hit = {.prefix = prefix_cache_root(cache, sequence)};
     struct prefix_walk walk = {.prefix = hit.prefix};
     int32_t cached_from[MAX_CACHE_GROUPS] = {0}; /* each group has all blocks from this entry to `entry` */
     for (int32_t entry = 0; entry < most && uses_cache(cache, sequence); entry++) {
-        walk.inputs = inputs_of(sequence, entry);
+        walk.inputs = prefix_cache_inputs(sequence, entry);
         bool serves = true;
         for (int32_t group = 0; group < cache->groups.count; group++) {
             int32_t block = cache->rules[group]->find(cache->pool, group, &walk);
@@ -109,11 +109,12 @@ bool prefix_cache_will_serve(const struct cache *cache, const struct sequence *r
                              const struct sequence *waiting)
 {
     int32_t entry = running->placement.tables.published;
-    if (!uses_cache(cache, running) || root_of(cache, running) != root_of(cache, waiting) ||
+    if (!uses_cache(cache, running) ||
+        prefix_cache_root(cache, running) != prefix_cache_root(cache, waiting) ||
         entry >= sequence_token_count(running) / KV_PAGE_TOKENS || entry >= sequence_sharable_blocks(waiting))
         return false;
-    struct block_inputs coming = inputs_of(running, entry);
-    struct block_inputs wanted = inputs_of(waiting, entry);
+    struct block_inputs coming = prefix_cache_inputs(running, entry);
+    struct block_inputs wanted = prefix_cache_inputs(waiting, entry);
     return memcmp(&coming, &wanted, sizeof coming) == 0;
 }
 

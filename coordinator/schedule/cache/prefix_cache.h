@@ -5,6 +5,10 @@
 #include "coordinator/schedule/cache/cache.h"
 #include "coordinator/schedule/sequence.h"
 
+/* Where a walk over the sequence's blocks starts, and what it needs at each. */
+uint64_t prefix_cache_root(const struct cache *cache, const struct sequence *sequence);
+struct block_inputs prefix_cache_inputs(const struct sequence *sequence, int32_t entry);
+
 /* The length of the sequence's hit, in blocks and at most `most`. */
 int32_t prefix_cache_count(const struct cache *cache, const struct sequence *sequence, int32_t most);
 

@@ -60,6 +60,32 @@ static int32_t touch(struct state_cache *states, uint64_t prefix)
     return snapshot;
 }
 
+static bool is_in_a_copy(const struct state_cache *states, int32_t slot)
+{
+    for (size_t i = 0; i < states->copies.count; i++)
+        if (states->copies.items[i].source == slot || states->copies.items[i].target == slot)
+            return true;
+    return false;
+}
+
+int32_t state_cache_restore(struct state_cache *states, uint64_t prefix)
+{
+    ARRAY(int32_t) taken = {0};
+    int32_t slot = -1;
+    while (slot < 0 && page_pool_available(states->pool) > 0) {
+        int32_t block = page_pool_take(states->pool, 1, 0);
+        ARRAY_PUSH(&taken, block);
+        if (is_in_a_copy(states, slot_of(states, block)))
+            continue;
+        slot = slot_of(states, block);
+        page_pool_publish(states->pool, block, &(struct block_name){.prefix = prefix});
+    }
+    for (size_t i = 0; i < taken.count; i++)
+        page_pool_release(states->pool, taken.items[i]);
+    free(taken.items);
+    return slot;
+}
+
 static void choose_marks(struct held_state *state, struct state_start start)
 {
     int32_t end = MAX(start.prompt_end - PROMPT_TAIL_TOKENS, 0) / KV_PAGE_TOKENS * KV_PAGE_TOKENS;

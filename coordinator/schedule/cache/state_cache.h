@@ -30,6 +30,9 @@ int32_t state_cache_find(const struct state_cache *states, uint64_t prefix);
 /* Whether the plan being made leaves that snapshot, so that no sequence can start from it before the next. */
 bool state_cache_is_pending(const struct state_cache *states, int32_t snapshot);
 
+/* Makes a snapshot that is written before the copies of the plan being made. Returns its slot, or -1. */
+int32_t state_cache_restore(struct state_cache *states, uint64_t prefix);
+
 /* Where a sequence starts, and where later prompts are likely to start. */
 struct state_start {
     int32_t position;
