@@ -28,7 +28,8 @@ PROMTOOL = shutil.which("promtool", path=f"{Path(sys.executable).parent}{os.path
 VLLM_TYPES = {
     "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc cache_config_info",
     "counter": """prompt_tokens_total generation_tokens_total request_success_total num_preemptions_total
-        prefix_cache_queries_total prefix_cache_hits_total prompt_tokens_cached_total
+        prefix_cache_queries_total prefix_cache_hits_total
+        external_prefix_cache_queries_total external_prefix_cache_hits_total prompt_tokens_cached_total
         spec_decode_num_drafts_total spec_decode_num_draft_tokens_total spec_decode_num_verified_tokens_total
         spec_decode_num_accepted_tokens_total spec_decode_num_accepted_tokens_per_pos_total""",
     "histogram": """time_to_first_token_seconds inter_token_latency_seconds e2e_request_latency_seconds
