@@ -17,7 +17,7 @@ static int64_t furthest_end(const struct scheduler *scheduler, const struct sequ
         page_pool_available(cache->states.pool) <= seats_reserved(scheduler))
         return 0;
     /* Only a run that starts at a page boundary leaves the prefix cache a snapshot of the output. */
-    return MIN(end, ROUND_UP(sequence_length(sequence), KV_PAGE_TOKENS));
+    return MIN(end, ROUND_UP((int64_t)sequence_length(sequence), KV_PAGE_TOKENS));
 }
 
 /* Adds the mask for the draw after the draft's token `index`. `*mask` is that of the draw before, and becomes
