@@ -145,7 +145,7 @@ def test_a_drafter_that_computes_what_its_target_does_is_never_wrong(pair):
     with Server(target, *options, *configured(**settings, prompt_lookup_min=32)) as server:
         assert "drafts come from a draft model" in server.log
         answer_all(server, requests, 3)
-        answer_all(server, requests[:4], 1)
+        answer_all(server, [*requests[:4], requests[0] | {"n": 8}], 1)  # the pool holds four of those
         assert server.scheduler()["preemptions"] > 0
         assert accepted(server) == proposed(server) > 50
 
