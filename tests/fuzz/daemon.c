@@ -23,7 +23,7 @@ void fuzz_one(const char *data, size_t size)
     struct error error;
     if (daemon_read_command((int)words.count, words.items, &daemon, &error))
         check_settings(&daemon);
-    memcpy(&daemon, text.data, MIN(size, sizeof daemon));
+    memcpy(&daemon, buffer_text(&text), MIN(size, sizeof daemon));
     if (daemon_is_valid(&daemon))
         check_settings(&daemon);
     free(words.items);
