@@ -29,6 +29,8 @@ struct CUstream_st {
     uint64_t finished = 0;
     uint64_t graph_launches = 0;
     CUgraph_st *capture = nullptr;
+    /* It began by waiting for another stream. It then stays behind, so that a missing wait for it shows. */
+    bool lags = false;
 };
 
 struct CUevent_st {
@@ -36,7 +38,7 @@ struct CUevent_st {
     cudaStream_t stream = nullptr;
     uint64_t position = 0;       /* it has happened when its stream has finished so much */
     uint64_t graph_launches = 0; /* of its stream, before it */
-    bool asked = false;
+    int queries = 0;
 };
 
 /* A model's step has so many different kernels, and the graphs that only time or check something have fewer.
@@ -220,6 +222,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 {
     REQUIRE(flags == 0 && event->stream && !is_capturing(stream),
             "a stream waits for an event that was never recorded, or during stream capture");
+    stream->lags |= stream->finished == 0 && stream->queue.empty();
     enqueue(stream, {[awaited = *event] {
                 bool has_happened = run_until(awaited.stream, awaited.position);
                 hide_device_memory(false); /* that run has hidden it, and this one goes on */
@@ -233,8 +236,8 @@ cudaError_t cudaEventQuery(cudaEvent_t event)
     require_no_capture("cudaEventQuery");
     if (!event->stream)
         return cudaSuccess;
-    bool first_time = !std::exchange(event->asked, true);
-    return !first_time && run_until(event->stream, event->position) ? cudaSuccess : cudaErrorNotReady;
+    bool is_due = event->queries++ >= (event->stream->lags ? 6 : 1);
+    return is_due && run_until(event->stream, event->position) ? cudaSuccess : cudaErrorNotReady;
 }
 
 /* Times are seeded noise, so that whatever is chosen by timing is chosen every way. */
