@@ -178,10 +178,9 @@ def test_cublaslt_refusing_everything_leaves_the_ordered_product(model, cpu, fau
 
 
 def test_cublaslt_refusing_under_traffic_costs_no_request(model, cpu):
-    # Warm-up meets only powers of two, and the last chunk of the long prompt is none.
-    with serve(
-        *model(), "--max-num-batched-tokens", 64, "--enforce-eager", blas_fault="odd_refusal"
-    ) as server:
+    # Without drafts, warm-up meets only powers of two. The last chunk of the long prompt is none.
+    options = ("--max-num-batched-tokens", 64, "--enforce-eager", "--no-speculative-decoding")
+    with serve(*model(), *options, blas_fault="odd_refusal") as server:
         assert replaced(server) == []
         assert_matches_cpu(server, cpu, "float16", [PROMPTS[1][:75]])
         assert server.log.count("WARNING a cuBLASLt algorithm has been replaced") == 1

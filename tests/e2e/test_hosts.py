@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+from collections import Counter
 
 import pytest
 
@@ -115,6 +116,7 @@ def test_a_hub_model_downloads_once_for_each_host(hosts, tiny_model, tmp_path):
         env = unset | hosts.env | {"HOME": tmp_path, "HF_ENDPOINT": hub.url, "no_proxy": "*"}
         with Server(REPOSITORY, "--hostfile", hosts.hostfile(2, 1), "--dtype", "float32", env=env) as server:
             golden.assert_matches_in_float32(server, "grouped")
-        assert sum(request.at_storage for request in hub.requests) == 2
+        pieces = Counter(request.headers.get("Range") for request in hub.requests if request.at_storage)
+        assert set(pieces.values()) == {2}
     assert not list(tmp_path.rglob("model.safetensors"))
     assert all(list((hosts.folder / name).rglob("model.safetensors")) for name in hosts.names)
