@@ -61,8 +61,9 @@ target_link_libraries(check_geometries PRIVATE trireme_cuda_load)
 # nothing to the planted faults or to the check of layouts, so only the plain build has those.
 if(TRIREME_SANITIZE)
     add_test(NAME gpu_conformance COMMAND conformance $<TARGET_FILE:trireme_cuda_harness>)
+    # Capability 9 has a larger workspace for cuBLASLt, beside which a team's cases need more than the usual memory.
     set_tests_properties(gpu_conformance PROPERTIES
-        ENVIRONMENT "TRIREME_CONFORMANCE_ONLY=on_a_gpu_*;TRIREME_HARNESS_CAPABILITY=9")
+        ENVIRONMENT "TRIREME_CONFORMANCE_ONLY=on_a_gpu_*;TRIREME_HARNESS_CAPABILITY=9;TRIREME_HARNESS_MEMORY=201326592")
     add_test(NAME gpu_recurrence COMMAND conformance $<TARGET_FILE:trireme_cuda_harness>)
     set_tests_properties(gpu_recurrence PROPERTIES ENVIRONMENT "TRIREME_CONFORMANCE_ONLY=recurrent_layers_match*")
     return()
