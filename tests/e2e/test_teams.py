@@ -143,6 +143,7 @@ def kill_in_mid_stream(server, shard):
     wait_until(is_back, "the restart")
 
 
+@pytest.mark.long
 def test_sixteen_streams_of_a_latent_model_come_through_killed_shards(folder, thorough):
     kills = 10 if thorough else 2
     common = {"max_tokens": 300 * kills, "temperature": 1, "ignore_eos": True, "logprobs": 1, "stream": True}
