@@ -12,9 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cuda_harness
+import drafter_models
+import image_models
 import large_families
 import lora_models
+from drafted import configured
 from serving import Command, Server, wait_until
+from test_images import work
 from test_windows import all_at_once
 from traffic import wait_for_restart
 
@@ -125,6 +129,28 @@ def test_an_adapter_is_known_by_its_content(tmp_path):
 
     lora_models.write_adapter(tmp_path / "first", other)
     assert [hit_of(one), hit_of(other), hit_of(one, [f"b={tmp_path / 'first'}"])] == [0, 0, HIT]
+
+
+def test_an_image_is_known_by_its_content(tmp_path):
+    model = image_models.write_model(tmp_path / "model")
+
+    def look_at(name):
+        with Server(model, "--kv-offloading-dir", tmp_path / "kept", "--threads", 1) as server:
+            seen = work(server, [[image_models.noise(132, 132, name), "Hi"]])
+            server.stop()
+            return seen
+
+    computed, _, tiles = look_at("one")
+    assert look_at("another")[1:] == (0, tiles)
+    again, cached, fewer_tiles = look_at("one")
+    assert again == computed and cached > 0 and fewer_tiles < tiles
+
+
+def test_a_drafter_changes_no_restored_bit(tmp_path):
+    model, settings = drafter_models.write_pair(tmp_path, "qwen3-next")
+    options = (*configured(**settings), "-tp", 2)
+    computed, _ = run(model, tmp_path / "kept", *options)
+    assert run(model, tmp_path / "kept", *options) == (computed, HIT)
 
 
 def test_files_are_private_and_a_damaged_one_is_a_miss(tiny_model, tmp_path):
