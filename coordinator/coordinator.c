@@ -31,6 +31,7 @@ struct coordinator {
     struct hub_base base;
     struct adapter_registry *adapters;
     struct link_setup setup;
+    cJSON *config; /* see `served_model` */
     struct generation_config generation;
     struct task_settings task;
     struct speculative_config speculation;
@@ -90,6 +91,12 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     const struct coordinator_options *options = coordinator->options;
     struct link_setup *setup = &coordinator->setup;
     setup->options = options->engine;
+    setup->options.takes_orders = options->api.admin_routes;
+    setup->options.compute.max_logprobs = api_most_logprobs(&options->api.limits);
+    if (options->api.limits.logprobs != setup->options.compute.max_logprobs)
+        log_info("--max-logprobs counts as %d, which is the most", setup->options.compute.max_logprobs);
+    if (options->http.admin_key && !options->api.admin_routes)
+        log_info("--admin-api-key has no effect without --enable-admin-routes");
 
     /* The config comes first, so that an unsupported model is refused before its weights are downloaded. */
     char *folder = hub_resolve_base(options->model, options->revision, HUB_CONFIG, &coordinator->base, error);
@@ -125,6 +132,9 @@ static bool find_model(struct coordinator *coordinator, struct error *error)
     if (!file_is_folder(base->model))
         snprintf(setup->repository, sizeof setup->repository, "%s", base->model);
     setup->config_hash = file_hash(setup->folder, "config.json");
+    if (options->api.admin_routes &&
+        !(coordinator->config = model_config_parse(setup->folder, task.overrides, error)))
+        return false;
     if (!offload_settings_read(coordinator->options, &setup->offload, error))
         return false;
     coordinator->tokenizer_folder = tokenizer ? hub_resolve(tokenizer, NULL, HUB_TOKENIZER, error)
@@ -338,6 +348,9 @@ static void open_api(struct coordinator *coordinator)
         .images = image_rules_with_template(&coordinator->images, coordinator->chat_template),
         .tokenizer_folder = coordinator->tokenizer_folder,
         .options = options->api,
+        .setup = &coordinator->setup,
+        .config_overrides = options->task.overrides,
+        .config = coordinator->config,
         .grammars = grammar_compiler_create(coordinator->tokenizer, vocabulary_size, generation->end_tokens,
                                             generation->end_token_count),
         .responses = response_store_create(options->api.stored_response_bytes),
@@ -355,7 +368,8 @@ static void open_api(struct coordinator *coordinator)
                                                      .prefix_caching = options->prefix_caching,
                                                      .draft_depth = coordinator->speculation.options.depth,
                                                      .max_loras = coordinator->setup.options.max_loras});
-    coordinator->api.fetchers = options->api.runtime_adapters ? workers_create(coordinator->loop) : NULL;
+    coordinator->api.fetchers =
+        options->api.runtime_adapters || options->api.admin_routes ? workers_create(coordinator->loop) : NULL;
     engine_use_tokenizer(coordinator->api.engine, coordinator->tokenizer);
 }
 
@@ -418,6 +432,7 @@ void coordinator_destroy(struct coordinator *coordinator)
     speculative_config_free(&coordinator->speculation);
     if (coordinator->adapters)
         adapter_registry_destroy(coordinator->adapters);
+    cJSON_Delete(coordinator->config);
     free(coordinator->setup.trials);
     hub_base_free(&coordinator->base);
     free(coordinator->tokenizer_folder);

@@ -36,6 +36,29 @@ SHARED_INLINE bool draw_is_adjusted(const struct batch_draw *draw)
     return draw_is_penalized(draw) || draw->mask || draw->bias_count > 0;
 }
 
+/* Whether the draw's logprobs are those of the logits that it samples from. */
+SHARED_INLINE bool draw_reports_processed(const struct batch_draw *draw)
+{
+    return !draw->is_given && draw->sampling.logprobs != SAMPLING_NO_LOGPROBS &&
+           (draw->sampling.logprob_mode & LOGPROBS_PROCESSED) != 0;
+}
+
+/* What the draw's logits are multiplied by for its logprobs. */
+SHARED_INLINE float draw_logprob_scale(const struct batch_draw *draw)
+{
+    return draw_reports_processed(draw) && draw->sampling.temperature > 0 ? 1 / draw->sampling.temperature
+                                                                          : 1;
+}
+
+/* The longest list that any of these draws, in host memory, asks for. */
+static inline int32_t draws_longest_list(const struct batch_draw *draws, int32_t count)
+{
+    int32_t longest = 0;
+    for (int32_t i = 0; i < count; i++)
+        longest = MAX(longest, draws[i].sampling.logprobs);
+    return longest;
+}
+
 /* The token's tally as `draw` sees it, given the slot's. `draw` must point into its batch. */
 SHARED_INLINE tally_t tally_with_proposals(tally_t tally, const struct batch_draw *draw, int32_t token)
 {

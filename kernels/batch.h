@@ -55,6 +55,9 @@ struct batch_draw {
      * draw leaves a trace in the slot only if each of those equals the sample of the draw before its own. */
     int32_t depth;
     int32_t proposal;
+
+    /* NULL, or [sampling.logprobs] the tokens whose logprobs are wanted in place of the likeliest ones. */
+    const int32_t *listed;
 };
 
 /* Consecutive rows of one sequence that count towards a vector. */

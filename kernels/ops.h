@@ -78,6 +78,12 @@ static inline int32_t backend_most_draws(const struct backend_options *options)
     return MAX(options->max_draws, options->max_slots);
 }
 
+/* The longest list of logprobs in a sample. */
+static inline int32_t backend_longest_list(const struct backend_options *options)
+{
+    return MAX(options->compute.max_logprobs, SAMPLING_MAX_LISTED);
+}
+
 /* The most values that one call of `sum_and_normalize` takes. */
 static inline size_t backend_largest_sum(const struct backend_options *options)
 {
@@ -260,7 +266,8 @@ struct ops {
     /* Starts a step; `batch` may be reused on return. At most `max_steps` may be started and not collected.
      */
     void (*submit)(struct backend *backend, const struct batch *batch, forward_function forward, void *model);
-    /* Gives the oldest step's samples, one per draw. With `wait`, never returns STEP_RUNNING. */
+    /* Gives the oldest step's samples, one per draw. Their lists last until the next `submit`. With `wait`,
+     * never returns STEP_RUNNING. */
     enum step_state (*collect)(struct backend *backend, bool wait, struct sample *samples,
                                struct error *error);
 

@@ -150,7 +150,7 @@ bool doctor_check_gpus(struct collectives *ranks, const struct cuda_plugin *plug
         struct link_setup setup = setup_of(sample, ranks);
         struct started started;
         double began = clock_seconds();
-        bool ok = start_model(&started, &setup, NULL, ranks, error);
+        bool ok = start_once(&started, &setup, ranks, error);
         if (ok && ranks->rank == 0)
             print_verdict(sample, plugin->list_checks(started.model.backend), &started.report.replaced,
                           clock_seconds() - began);

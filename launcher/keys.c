@@ -28,6 +28,20 @@ static bool check(const char *key, const char *source, struct error *error)
     return *key || FAIL(error, "%s has an empty key among its keys; remove that one", source);
 }
 
+static bool take_admin_key(struct options *options, bool serves, struct error *error)
+{
+    static const char variable[] = "TRIREME_ADMIN_API_KEY";
+    const char **key = &options->coordinator.http.admin_key;
+    const char *source = *key ? "--admin-api-key" : variable;
+    const char *value = getenv(variable);
+    const char *inherited = value ? move(value) : NULL;
+    unsetenv(variable);
+    *key = *key ? move(*key) : inherited;
+    if (!*key || !serves)
+        return true;
+    return **key ? check(*key, source, error) : FAIL(error, "%s is empty; give a key, or remove it", source);
+}
+
 bool keys_take(struct options *options, bool serves, struct error *error)
 {
     struct name_list *keys = &options->coordinator.http.keys;
@@ -56,6 +70,8 @@ bool keys_take(struct options *options, bool serves, struct error *error)
     for (int32_t i = 0; i < keys->count; i++)
         if (!check(moved[i], source, error))
             return false;
+    if (!take_admin_key(options, serves, error))
+        return false;
     /* An empty key usually means a secret that failed to arrive, and would leave the server open. */
     return !serves || keys->count > 0 || !empty_source ||
            FAIL(error, "%s is empty; give a key, or remove it to serve without one", empty_source);

@@ -1,4 +1,4 @@
-/* The API keys, from --api-key or else the environment. */
+/* The API keys, from --api-key and --admin-api-key or else the environment. */
 #pragma once
 
 #include "launcher/options.h"

@@ -129,6 +129,19 @@ static bool complete_nodes(enum command command, struct options *options, struct
            FAIL(error, "only node 0 can run this command; the others run `trireme serve`");
 }
 
+static bool is_set_to_one(const char *variable)
+{
+    const char *value = getenv(variable);
+    return value && strcmp(value, "1") == 0;
+}
+
+/* Trainers start vLLM with both. The second alone opens nothing, since it lets any client name any folder. */
+static void take_trainer_variables(struct api_options *api)
+{
+    api->admin_routes |= is_set_to_one("VLLM_SERVER_DEV_MODE");
+    api->runtime_adapters |= api->admin_routes && is_set_to_one("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
+}
+
 static int run(const struct subcommand *subcommand, int count, char **arguments)
 {
     bool benchmarks = subcommand->command == COMMAND_BENCH;
@@ -171,6 +184,8 @@ static int run(const struct subcommand *subcommand, int count, char **arguments)
     bool serves = (options.nodes.count > 1 ? options.nodes.rank : rank) == 0 && !is_only_client;
     if (has_keys && !keys_take(&options, serves, &error))
         return refuse(&error);
+    if (subcommand->command & (COMMAND_SERVE | COMMAND_COORDINATOR))
+        take_trainer_variables(&options.coordinator.api);
     if (options.download_folder)
         setenv("HF_HUB_CACHE", options.download_folder, 1); /* which the shards inherit */
     if (benchmarks)

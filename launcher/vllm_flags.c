@@ -39,8 +39,11 @@ static const struct group without_effect[] = {
     {"weights stay on their device; -tp and -pp spread them",
      "cpu-offload-gb= cpu-offload-params=... offload-backend= offload-group-size= offload-num-in-group= "
      "offload-prefetch-step= offload-params=..."},
-    {"there is no sleep mode", "sleep-mode-backend= sleep-mode-offload-cudagraph "
-                               "sleep-preserve-parameter-names=... enable-nccl-comm-suspend"},
+    {"with --enable-admin-routes, /sleep always gives all of a device's memory back",
+     "enable-sleep-mode sleep-mode-backend= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=... "
+     "enable-nccl-comm-suspend"},
+    {"weight transfer over NCCL is not supported; use /update_weights_from_disk or adapters",
+     "weight-transfer-config={}"},
     {"no model that Trireme runs has such layers", "engram-config={} kv-sharing-fast-prefill enable-hc-sp"},
 
     /* Kernels */
@@ -139,7 +142,7 @@ static const struct group without_effect[] = {
 
     /* Requests and replies */
     {"a request without a seed gets a random one", "seed="},
-    {"a request may ask for up to 20", "max-logprobs="},
+    {"/inference/v1/generate is always served", "enable-scale-out"},
     {"tool calls are always parsed", "enable-auto-tool-choice"},
     {"--reasoning-parser decides", "enable-reasoning"},
     {"usage always counts cached tokens", "enable-prompt-tokens-details"},
@@ -170,7 +173,6 @@ static const struct group without_effect[] = {
 };
 
 static const struct group with_some_values[] = {
-    {"logprobs are the model's own, before penalties and cuts", "logprobs-mode=raw_logprobs"},
     {"the tokenizer and the chat template are those of the Hugging Face layout",
      "tokenizer-mode=auto|hf|slow|deepseek_v32|deepseek_v4"},
     {"config.json is always used", "config-format=auto|hf"},
@@ -239,9 +241,8 @@ static const struct group refused[] = {
                       "-dpl,data-parallel-size-local= -dph,data-parallel-hybrid-lb "
                       "-dpe,data-parallel-external-lb -dpm,data-parallel-multi-port-external-lb"},
     {"one server renders, encodes and generates",
-     "tokens-only enable-scale-out mm-tensor-refs-config={} mm-encoder-only ec-transfer-config={}"},
-    {"a running server keeps its weights on its devices, unchanged",
-     "enable-sleep-mode checkpoint-prepare-on-startup weight-transfer-config={}"},
+     "tokens-only mm-tensor-refs-config={} mm-encoder-only ec-transfer-config={}"},
+    {"a process cannot be checkpointed", "checkpoint-prepare-on-startup"},
     {"give it in --speculative-config", "spec-method= spec-model= spec-tokens="},
 };
 

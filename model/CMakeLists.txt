@@ -12,6 +12,6 @@ trireme_library(model
             families/qwen.c families/qwen_hybrid.c families/qwen_vision.c families/qwen_vl.c
             cache_groups.c cache_spec.c drafter.c drafter_config.c ending.c entry_pages.c generation_config.c
             generation_rules.c layout.c lister.c
-            model_config.c partition.c quantization_config.c rope_frequencies.c slice.c stack_spec.c tower.c
+            model_config.c partition.c quantization_config.c same_model.c rope_frequencies.c slice.c stack_spec.c tower.c
             tasks/detect.c tasks/pooler_flag.c tasks/sentence_modules.c tasks/settings.c tasks/traits.c
     LINKS trireme_base PkgConfig::PCRE2)

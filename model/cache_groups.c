@@ -143,7 +143,7 @@ static size_t count_elements(void *unused, const struct head_layout *heads)
 
 static void add_rule(struct cache_groups *groups, int32_t window)
 {
-    if (window > 0 && cache_groups_find(groups, window) == 0 && groups->count < MAX_CACHE_GROUPS)
+    if (window > 0 && cache_groups_find(groups, window) == 0 && groups->count < MAX_MODEL_GROUPS)
         groups->items[groups->count++] = (struct cache_group){CACHE_WINDOW, .window = window};
     /* Every member of a team has the whole of a window, so it cannot be in the full group. */
     CHECK(window == 0 || cache_groups_find(groups, window) > 0 || groups->team_shards == 0);
@@ -153,7 +153,8 @@ static void add_rule(struct cache_groups *groups, int32_t window)
 /* A group for each rule that the layers have, with one table each. */
 static struct cache_groups list_rules(const struct model_config *config, int32_t team_shards)
 {
-    struct cache_groups groups = {1, {{.kind = CACHE_FULL}}, team_shards > 1 ? team_shards : 0};
+    struct cache_groups groups = {
+        1, {{.kind = CACHE_FULL}}, .team_shards = team_shards > 1 ? team_shards : 0};
     struct partition whole = partition_whole(config);
     for (int32_t layer = 0; layer < whole.layers.count; layer++) {
         struct cache_spec spec = layer_cache(config, &whole, layer);
@@ -199,7 +200,7 @@ static struct cache_groups choose_tables(struct stages stages, struct cache_grou
 {
     struct cache_groups best = groups;
     double least_cost = 0;
-    while (cache_groups_tables(&groups) <= MAX_PAGE_TABLES) {
+    while (cache_groups_tables(&groups) <= MAX_MODEL_TABLES) {
         int32_t fullest = 0;
         double page = (double)largest_page(stages, &groups, &fullest);
         double cost =
@@ -250,6 +251,34 @@ struct cache_groups cache_groups_of(const struct model_config *config, const str
     bool saves = groups.team_shards > 0 || saves_memory(stages, &groups, context);
     free(stages.censuses);
     return saves ? groups : cache_groups_plain();
+}
+
+/* The tables must be the same on any device, so a feature counts as float32. */
+void cache_groups_add_drafter(struct cache_groups *groups, const struct model_config *target,
+                              const struct layout *layout, const struct model_config *drafter,
+                              enum dtype kv_dtype)
+{
+    int32_t first = (layout->stages - 1) * layout->tensor_shards;
+    int32_t columns = 0;
+    struct layout stage = layout_of_last_stage(layout, target);
+    for (int32_t shard = 0; shard < stage.tensor_shards; shard++)
+        columns = MAX(columns, partition_model(drafter, &stage, shard).feature_columns.count);
+    int32_t values = columns * drafter->stack.streams.count;
+    int32_t value_bytes = KV_PAGE_TOKENS * sizeof(float);
+    uint64_t page =
+        entry_pages_of(target, partition_model(target, layout, first).layers, groups, kv_dtype, NULL).bytes;
+    int32_t tables = (int32_t)MIN(DIVIDE_UP((uint64_t)values * value_bytes, page),
+                                  (uint64_t)(MAX_PAGE_TABLES - 1 - cache_groups_tables(groups)));
+    /* The drafter's row for a sequence's last token is one position behind its target's. */
+    groups->items[groups->count++] =
+        (struct cache_group){CACHE_WINDOW, drafter->drafter.window + 1, .tables = 1 + tables};
+    groups->drafter_page_bytes = DIVIDE_UP(values, tables) * value_bytes;
+}
+
+int32_t cache_groups_drafter_table(const struct cache_groups *groups)
+{
+    int32_t group = cache_groups_drafter_group(groups);
+    return group > 0 ? cache_groups_tables(groups) - groups->items[group].tables : 0;
 }
 
 /* Placing a shard's layers */

@@ -12,11 +12,14 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "base/types/dtype.h"
 #include "base/types/kv_page.h"
 #include "model/cache_spec.h"
 
 enum {
-    MAX_CACHE_GROUPS = 4, /* layers whose window would need a further group keep all their pages */
+    MAX_MODEL_GROUPS = 4, /* layers whose window would need a further group keep all their pages */
+    MAX_MODEL_TABLES = 32,
+    MAX_CACHE_GROUPS = MAX_MODEL_GROUPS + 1, /* with a drafter's */
     /* A context fits a pool if its prompt can be read there in chunks of this many rows. */
     CACHE_CHUNK_ROWS = 128,
 };
@@ -33,6 +36,8 @@ struct cache_groups {
     int32_t count;
     struct cache_group items[MAX_CACHE_GROUPS];
     int32_t team_shards; /* 0 without teams */
+    /* 0, or the last group is a drafter's, whose features need pages of at least this size. */
+    int32_t drafter_page_bytes;
 };
 
 static inline int32_t cache_groups_team(const struct cache_groups *groups)
@@ -68,6 +73,21 @@ struct layout;
  * make a sequence of `context` tokens smaller. */
 struct cache_groups cache_groups_of(const struct model_config *config, const struct layout *layout,
                                     int32_t context);
+
+/* Adds a group for the setup's drafter, which has a `window`. Its first table has the drafter's KV cache, and
+ * the others share each token's features. All of them lie in the target's pages of entries. So the features,
+ * which are several times as large as the target's own cache of a token, take memory for one window only. */
+void cache_groups_add_drafter(struct cache_groups *groups, const struct model_config *target,
+                              const struct layout *layout, const struct model_config *drafter,
+                              enum dtype kv_dtype);
+
+/* The group whose tables a drafter uses, and the first of them. A drafter without a group of its own uses
+ * only the first table of all. */
+static inline int32_t cache_groups_drafter_group(const struct cache_groups *groups)
+{
+    return groups->drafter_page_bytes > 0 ? groups->count - 1 : 0;
+}
+int32_t cache_groups_drafter_table(const struct cache_groups *groups);
 
 /* The number of tables in all groups, which is also the pages that KV_PAGE_TOKENS positions take in all
  * layers. */

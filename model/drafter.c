@@ -4,6 +4,36 @@
 static const char *const tap_norms[STACK_MAX_TAPS] = {"fc_norm.0", "fc_norm.1", "fc_norm.2", "fc_norm.3",
                                                       "fc_norm.4", "fc_norm.5", "fc_norm.6", "fc_norm.7"};
 
+/* For a tensor that a whole model has outside its layers, and a drafter's checkpoint in its one layer. */
+static struct tensor_spec *move_into_layer(struct model_slice *slice, tensor_id id)
+{
+    slice->tensors.items[id].scope = SCOPE_LAYER;
+    return &slice->tensors.items[id];
+}
+
+static void list_mtp_of_streams(struct lister *lister)
+{
+    struct model_slice *slice = lister->slice;
+    struct drafter_slice *own = &slice->drafter;
+    int32_t hidden = slice->config->stack.hidden_size;
+    struct range columns = slice->partition.feature_columns;
+    struct tensor_spec projection = {.parts = {{"e_proj", axis_whole(hidden)}},
+                                     .columns = axis_in_blocks(hidden, columns)};
+    lister->layer = 0;
+    own->embedding_norm = list_norm_scale(lister, "enorm", hidden);
+    own->feature_norm = list_norm_scale(lister, "hnorm", hidden);
+    own->embedding_projection = list_in_layer(lister, projection);
+    projection.parts[0].module = "h_proj";
+    own->stream_projection = list_in_layer(lister, projection);
+    own->inputs = list_buffer(lister, ROW_PER_TOKEN, columns.count, DTYPE_AUTO);
+    own->fused = list_buffer(lister, ROW_PER_TOKEN, own->feature_values, DTYPE_AUTO);
+
+    struct norm_slice last = slice->stack.final_norm;
+    const tensor_id ending[] = {last.scale, last.mixing_projection, last.mixing_biases, last.mixing_scales};
+    for (size_t i = 0; i < COUNT_OF(ending); i++)
+        move_into_layer(slice, ending[i]);
+}
+
 static void list_mtp(struct lister *lister)
 {
     struct model_slice *slice = lister->slice;
@@ -17,11 +47,8 @@ static void list_mtp(struct lister *lister)
         lister, (struct tensor_spec){.parts = {{is_apart ? "fc" : "eh_proj", axis_whole(hidden)}},
                                      .columns = axis_in_blocks(2 * hidden, slice->partition.joined_columns)});
     own->inputs = list_buffer(lister, ROW_PER_TOKEN, slice->partition.joined_columns.count, DTYPE_AUTO);
-    if (is_apart)
-        return;
-    struct tensor_spec *final_norm = &slice->tensors.items[slice->stack.final_norm.scale];
-    final_norm->scope = SCOPE_LAYER;
-    final_norm->parts[0].module = "shared_head.norm";
+    if (!is_apart)
+        move_into_layer(slice, slice->stack.final_norm.scale)->parts[0].module = "shared_head.norm";
 }
 
 /* Only its checkpoint shows whether it has its own embedding, and its own head for the whole vocabulary. A
@@ -85,9 +112,14 @@ void list_drafter(struct lister *lister)
     const struct model_config *config = slice->config;
     int64_t hidden = config->stack.hidden_size;
     list_stack(lister, &config->stack, slice->partition.layers, slice->partition.blocks, true);
-    (config->drafter.kind == DRAFTER_MTP ? list_mtp : list_eagle3)(lister);
-    slice->drafter.joined = list_buffer(lister, ROW_PER_TOKEN, 2 * hidden, DTYPE_AUTO);
-    slice->drafter.outputs = list_buffer(lister, ROW_PER_DRAW, hidden, DTYPE_AUTO);
+    int32_t streams = config->stack.streams.count;
+    struct drafter_slice *own = &slice->drafter;
+    own->feature_values = MAX(streams, 1) * slice->partition.feature_columns.count;
+    (streams > 0                           ? list_mtp_of_streams
+     : config->drafter.kind == DRAFTER_MTP ? list_mtp
+                                           : list_eagle3)(lister);
+    own->joined = list_buffer(lister, ROW_PER_TOKEN, MAX(streams, 2) * hidden, DTYPE_AUTO);
+    own->outputs = list_buffer(lister, ROW_PER_DRAW, streams > 0 ? own->feature_values : hidden, DTYPE_AUTO);
     slice->ending.drawn = list_buffer(lister, ROW_PER_DRAW, hidden, DTYPE_AUTO);
     slice->ending.logits =
         list_buffer(lister, ROW_PER_DRAW, slice->partition.vocabulary.count, DTYPE_FLOAT32);

@@ -20,7 +20,21 @@ static const struct {
     enum mtp_layout layout;
 } mtp_families[] = {{"deepseek_v3*", MTP_AFTER_LAYERS}, {"kimi_k2*", MTP_AFTER_LAYERS},
                     {"glm4_moe", MTP_AFTER_LAYERS},     {"glm_moe_dsa", MTP_AFTER_LAYERS},
-                    {"qwen3_next", MTP_APART},          {"qwen3_5*", MTP_APART}};
+                    {"qwen3_next", MTP_APART},          {"qwen3_5*", MTP_APART},
+                    {"deepseek_v4", MTP_OF_STREAMS}};
+
+/* DeepSeek-V4's MTP layer attends only to its window, and its router never goes by the token. */
+static void adapt_to_streams(struct model_config *model, struct compressed_spec *attention,
+                             struct experts_spec *experts)
+{
+    attention->period = 0;
+    attention->rope = 1;
+    attention->indexer = (struct indexer_spec){0};
+    experts->tabled_tokens = 0;
+    experts->rank_biases = true;
+    model->stack.streams.start_apart = true;
+    model->drafter.window = attention->window;
+}
 
 /* Turns a whole model into its drafter. That has one layer, with the model's first attention and its last
  * MLP or mixture. */
@@ -32,16 +46,19 @@ static enum drafter_verdict keep_mtp_layer(struct model_config *model, struct er
         i++;
     if (i == COUNT_OF(mtp_families))
         return UNSUPPORTED(error, "the method mtp is not supported for model_type %s", type);
-    bool is_apart = mtp_families[i].layout == MTP_APART;
-    if (!is_apart && model->drafting_layers == 0)
+    enum mtp_layout layout = mtp_families[i].layout;
+    if (layout != MTP_APART && model->drafting_layers == 0)
         return UNSUPPORTED(error, "num_nextn_predict_layers is 0");
 
     struct stack_spec *stack = &model->stack;
     const struct layer_spec *last = &stack->layers[stack->layer_count - 1];
     struct block_spec blocks[] = {stack->blocks[stack_find_attention(stack)],
                                   stack->blocks[last->blocks[last->block_count - 1]]};
-    model->drafter = (struct drafter_spec){DRAFTER_MTP, mtp_families[i].layout,
-                                           is_apart ? 0 : stack->layer_count, .hands_on_normalized = true};
+    model->drafter =
+        (struct drafter_spec){DRAFTER_MTP, layout, layout == MTP_AFTER_LAYERS ? stack->layer_count : 0,
+                              .hands_on_normalized = true};
+    if (layout == MTP_OF_STREAMS)
+        adapt_to_streams(model, &blocks[0].compressed, &blocks[1].experts);
     stack->block_count = stack->layer_count = 0;
     return wrong_unless(stack_add_layer(stack, blocks, COUNT_OF(blocks), error));
 }

@@ -16,6 +16,7 @@ enum drafter_kind {
 enum mtp_layout {
     MTP_AFTER_LAYERS, /* as one more of its layers */
     MTP_APART,        /* under "mtp." */
+    MTP_OF_STREAMS,   /* DeepSeek-V4's, under "mtp.0.". A feature is all residual streams, each normalized */
 };
 
 struct drafter_spec {
@@ -24,6 +25,9 @@ struct drafter_spec {
     /* Of DRAFTER_MTP. */
     enum mtp_layout layout;
     int32_t saved_layer; /* the number that its layer has in the checkpoint */
+    /* If not 0, a row reads only so many positions. The drafter then has a cache group of its own; see
+     * `cache_groups_add_drafter`. */
+    int32_t window;
 
     /* Of DRAFTER_EAGLE3. */
     int32_t tap_count;

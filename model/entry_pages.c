@@ -55,5 +55,6 @@ struct entry_pages entry_pages_of(const struct model_config *config, struct rang
             pages = (struct entry_pages){filled[table], item.group};
     }
     free(items.items);
+    pages.bytes = MAX(pages.bytes, (uint64_t)groups->drafter_page_bytes);
     return pages;
 }

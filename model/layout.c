@@ -71,3 +71,13 @@ bool layout_check(const struct layout *layout, const struct model_config *model,
                     layout->stages > 1 ? ", or one for each shard of a stage" : "");
     return true;
 }
+
+struct layout layout_of_last_stage(const struct layout *layout, const struct model_config *model)
+{
+    int32_t first = (layout->stages - 1) * layout->tensor_shards;
+    struct layout stage = layout_even(layout->tensor_shards, 1);
+    stage.team_shards = layout_team_shards(layout, model);
+    for (; layout->shares.count > 0 && stage.shares.count < stage.tensor_shards; stage.shares.count++)
+        stage.shares.items[stage.shares.count] = layout_share(layout, first + stage.shares.count);
+    return stage;
+}

@@ -50,3 +50,6 @@ void layout_follow_shares(struct layout *layout);
 bool layout_fit_shards(struct layout *layout, int32_t shards, struct error *error);
 /* Whether the model can be split this way. An undecided layout passes if some shard count could. */
 bool layout_check(const struct layout *layout, const struct model_config *model, struct error *error);
+
+/* The last pipeline stage as a layout of its own, which is where a drafter runs. */
+struct layout layout_of_last_stage(const struct layout *layout, const struct model_config *model);

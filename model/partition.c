@@ -165,8 +165,11 @@ struct partition partition_model(const struct model_config *model, const struct 
         partition.merger_columns = partition_blocks(tower_group_size(&model->tower), &place);
     }
     if (drafter_reads_features(&model->drafter)) {
-        partition.joined_columns = partition_blocks(2 * model->stack.hidden_size, &place);
-        partition.feature_columns = share_among_teams(model->stack.hidden_size, &place);
+        int32_t hidden = model->stack.hidden_size;
+        partition.joined_columns = partition_blocks(2 * hidden, &place);
+        /* Every member of a team has all pages of a window. */
+        partition.feature_columns =
+            model->drafter.window ? partition_blocks(hidden, &place) : share_among_teams(hidden, &place);
     }
     free(strengths);
     return partition;

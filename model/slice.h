@@ -124,15 +124,19 @@ struct drafter_slice {
     tensor_id embedding_norm; /* [hidden], of MTP; that of EAGLE-3 is its first block's */
     tensor_id feature_norm;   /* [hidden] */
     tensor_id joining;        /* [hidden, `joined_columns`], of MTP */
-    tensor_id fusion;         /* [`feature_columns`, all taps], of EAGLE-3 like the next three */
-    tensor_id fusion_norm;    /* [all taps] */
+    /* MTP_OF_STREAMS has these two in its place, each [hidden, `feature_columns`]. */
+    tensor_id embedding_projection;
+    tensor_id stream_projection;
+    tensor_id fusion;      /* [`feature_columns`, all taps], of EAGLE-3 like the next three */
+    tensor_id fusion_norm; /* [all taps] */
     tensor_id tap_norms[STACK_MAX_TAPS];
     tensor_id token_shifts; /* [head tokens]: row i of its own head is for token i + this */
 
-    buffer_id joined;     /* [rows, 2 * hidden] */
-    buffer_id inputs;     /* [rows, the inputs of `joining` or `fusion`] */
-    buffer_id fused;      /* [rows, `feature_columns`] */
-    buffer_id outputs;    /* [draws, hidden], before the final norm */
+    int32_t feature_values; /* that this shard keeps of a token: `feature_columns` of each stream */
+    buffer_id joined;       /* [rows, 2 * hidden], or with streams [rows, streams * hidden] */
+    buffer_id inputs;       /* [rows, the inputs of `joining`, `fusion` or a projection] */
+    buffer_id fused;        /* [rows, `feature_values`] */
+    buffer_id outputs; /* [draws, hidden] before the final norm, or with streams [draws, `feature_values`] */
     buffer_id own_logits; /* [draws, head tokens] float32, with `token_shifts` */
 };
 

@@ -66,6 +66,7 @@ struct streams_spec {
     int32_t count;
     int32_t rounds;
     float epsilon;
+    bool start_apart; /* the first block finds them filled, and they are not copies of the embedding */
 };
 
 struct layer_spec {

@@ -56,6 +56,8 @@ install_python_tools() {
     "$venv/bin/python" -m pip install --quiet --no-compile --no-deps nvidia-cutlass==4.2.0.0
     # Only its HTTP client is wanted; see tests/e2e/swift_client.py.
     "$venv/bin/python" -m pip install --quiet --no-compile --no-deps ms-swift==4.6.0
+    # The same holds for TRL; see tests/e2e/test_trl.py.
+    "$venv/bin/python" -m pip install --quiet --no-compile --no-deps trl==1.20.0
     cp "$root/tests/requirements.txt" "$venv/requirements.txt"
 }
 

@@ -16,6 +16,7 @@ enum kv_cache_dtype {
 struct compute_settings {
     enum dtype dtype;
     enum kv_cache_dtype kv_cache_dtype;
+    int32_t max_logprobs; /* up to SAMPLING_MAX_LOGPROBS, once the coordinator has it */
     bool deterministic;
     bool enforce_eager;
     double gpu_memory_utilization;

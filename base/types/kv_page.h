@@ -5,7 +5,7 @@
 
 enum {
     KV_PAGE_TOKENS = 16,
-    MAX_PAGE_TABLES = 32, /* of one sequence; see model/cache_groups.h */
+    MAX_PAGE_TABLES = 48, /* of one sequence; see model/cache_groups.h */
 };
 
 /* Between a page and its packed form in host memory. */

@@ -8,10 +8,21 @@
 #include "base/numbers.h"
 
 enum {
-    SAMPLING_MAX_LOGPROBS = 20,
+    SAMPLING_MAX_LOGPROBS = 1024, /* the highest value of --max-logprobs */
+    SAMPLING_MAX_LISTED = 256,    /* tokens that a request names for their logprobs */
     SAMPLING_NO_LOGPROBS = -1,
     SAMPLING_MAX_BIASES = 1024,
     SAMPLING_MAX_PROPOSALS = 15, /* drafted tokens that one step verifies for a sequence */
+};
+
+/* The bits of `sampling.logprob_mode`, which counts through the choices of --logprobs-mode. With neither, a
+ * logprob is the log-softmax of the model's own logits. */
+enum {
+    /* The logits are those that the token is sampled from: after biases, penalties, masks, temperature and
+     * filters. A token that these rule out has minus infinity. A temperature of 0 counts as 1, with no
+     * filter. */
+    LOGPROBS_PROCESSED = 1,
+    LOGPROBS_AS_LOGITS = 2, /* there is no log-softmax */
 };
 
 /* Biases are applied to the logits first, then penalties, then the token mask. The logits are then divided by
@@ -29,6 +40,7 @@ struct sampling {
     float repetition_penalty;
     float presence_penalty;  /* subtracted once from the logit of each token that occurs in the output */
     float frequency_penalty; /* subtracted once for each time that the token occurs in the output */
+    int32_t logprob_mode;
 };
 
 struct token_bias {
@@ -62,7 +74,6 @@ SHARED_INLINE bool mask_allows(const uint32_t *mask, int32_t token)
     return (mask[token / MASK_WORD_BITS] & mask_bit(token)) != 0;
 }
 
-/* A logprob is the log-softmax of the raw logits, before biases, penalties, masks and temperature. */
 struct token_logprob {
     int32_t token;
     float logprob;
@@ -71,8 +82,19 @@ struct token_logprob {
 struct sample {
     struct token_logprob chosen; /* the token is SAMPLE_NOT_A_NUMBER if no logit was finite */
     int32_t top_count;
-    struct token_logprob top[SAMPLING_MAX_LOGPROBS]; /* likeliest first, then by id */
+    /* Likeliest first, then by id; or the tokens that the draw has listed, in that order. The memory belongs
+     * to whoever made the sample. */
+    struct token_logprob *top;
 };
+
+/* `target->top` has room for the source's list. */
+static inline void sample_copy(struct sample *target, const struct sample *source)
+{
+    target->chosen = source->chosen;
+    target->top_count = source->top_count;
+    for (int32_t i = 0; i < source->top_count; i++)
+        target->top[i] = source->top[i];
+}
 
 enum {
     SAMPLE_NOT_A_NUMBER = -1

@@ -110,7 +110,7 @@ int main(int count, char **arguments)
     struct collectives alone = collectives_alone();
     bool ok = read_setup(count, arguments, &setup, &error) &&
               read_tokens(setup.folder, setup.model.vocabulary_size, &tokens, &error) &&
-              start_model(&started, &setup, NULL, &alone, &error);
+              start_once(&started, &setup, &alone, &error);
     if (ok) {
         size_t windows = tokens.count / WINDOW;
         double total = 0;

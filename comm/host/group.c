@@ -208,6 +208,8 @@ struct collectives *group_enter_stage(struct collectives *replica, int32_t stage
 
 void group_form_teams(struct collectives *stage, int32_t size, bool may_share_memory)
 {
+    if (stage->team && stage->team->count == size)
+        return;
     stage->team = size == stage->count ? stage : enter(stage, stage->count / size);
     if (stage->team != stage && may_share_memory)
         group_use_shared_memory(stage->team);

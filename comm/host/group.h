@@ -13,7 +13,8 @@ struct collectives *group_join(void);
 struct collectives *group_enter_replica(struct collectives *all, int32_t replicas);
 struct collectives *group_enter_stage(struct collectives *replica, int32_t stages);
 
-/* Sets `stage->team` to this shard's range of `size` ranks, which must divide the stage's. Collective. */
+/* Sets `stage->team` to this shard's range of `size` ranks, which must divide the stage's. A team of that
+ * size is kept. Collective. */
 void group_form_teams(struct collectives *stage, int32_t size, bool may_share_memory);
 
 /* Moves the collectives to shared memory if all shards are on one host and it has room. Collective. */

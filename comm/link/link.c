@@ -30,15 +30,18 @@ bool link_read(struct link_reader *reader, void *target, size_t bytes)
     return true;
 }
 
+#define SAMPLE_HEAD_BYTES (sizeof(struct token_logprob) + sizeof(int32_t))
+
 void link_write_sample(struct buffer *out, const struct sample *sample)
 {
-    buffer_append(out, sample,
-                  offsetof(struct sample, top) + (size_t)sample->top_count * sizeof *sample->top);
+    buffer_append(out, sample, SAMPLE_HEAD_BYTES);
+    if (sample->top_count > 0)
+        buffer_append(out, sample->top, (size_t)sample->top_count * sizeof *sample->top);
 }
 
 bool link_read_sample(struct link_reader *reader, struct sample *sample)
 {
-    return link_read(reader, sample, offsetof(struct sample, top)) && sample->top_count >= 0 &&
+    return link_read(reader, sample, SAMPLE_HEAD_BYTES) && sample->top_count >= 0 &&
            sample->top_count <= SAMPLING_MAX_LOGPROBS &&
            link_read(reader, sample->top, (size_t)sample->top_count * sizeof *sample->top);
 }

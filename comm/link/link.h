@@ -13,6 +13,8 @@
  * Between plans the coordinator may send LINK_LOAD_ADAPTER, to the same shards. Every shard of the group
  * answers it over its own link with LINK_ADAPTER_LOADED, at any time, and meanwhile goes on with plans.
  *
+ * weights.h has the orders by which a group takes other weights, or gives its memory back.
+ *
  * From the welcome on, a shard also sends LINK_STATUS several times a second. Either side may send
  * LINK_FAILURE as its last frame. A shard exits when its link closes.
  *
@@ -66,6 +68,8 @@ enum link_frame {
     LINK_OFFLOAD_FIND,
     LINK_OFFLOAD_FOUND,
     LINK_OFFLOAD_RESTORE,
+    LINK_ORDER, /* see weights.h for this and the next */
+    LINK_ORDER_DONE,
 };
 
 struct link_header {
@@ -118,6 +122,7 @@ struct engine_options {
     bool had_gpus;            /* an earlier group ran on GPUs, so --device auto may not take the CPU */
     bool mpi_collectives;     /* even within one host */
     bool speculates;          /* steps may verify drafted tokens */
+    bool takes_orders;        /* see weights.h. The files of the weights then stay open */
     bool lora_saved_modules;  /* each adapter slot has room for a whole embedding and output head */
 };
 
@@ -166,7 +171,10 @@ struct link_setup {
     uint32_t cpu_features_off; /* what other shards' CPUs lack, under --deterministic */
     uint64_t config_hash;      /* of config.json */
     char folder[4096];
-    char repository[256]; /* if the folder is a snapshot of this hub model, which other hosts download */
+    char repository[256];    /* if the folder is a snapshot of this hub model, which other hosts download */
+    uint64_t weights_number; /* these two as in `struct link_weights` */
+    bool has_other_folder;
+    bool stays_idle; /* the shards load nothing, and do not answer, until they get an order */
     int32_t trial_count;
     struct link_trial *trials; /* each side's own pointer; they follow the setup in its frame */
 };
@@ -230,6 +238,7 @@ struct link_shard {
     int32_t threads;
     int32_t query_heads;
     int32_t kv_heads;
+    int32_t dtype; /* enum dtype: --dtype, or what auto has come to */
     uint64_t weight_bytes;
     uint64_t kv_bytes;
     uint64_t state_bytes; /* of all state slots */
@@ -287,4 +296,5 @@ bool link_read(struct link_reader *reader, void *target, size_t bytes);
 
 /* A sample takes 12 bytes, and 8 more for each top token. */
 void link_write_sample(struct buffer *out, const struct sample *sample);
+/* The caller points `sample->top` to room for as many bytes as the reader has left. */
 bool link_read_sample(struct link_reader *reader, struct sample *sample);

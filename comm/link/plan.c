@@ -17,7 +17,7 @@
     action(retired) action(admissions) action(tokens) action(biases) action(copies) action(state_copies) \
         action(runs) action(states) action(repeated) action(proposals) action(pages) action(late_masks)  \
             action(masks) action(pools) action(second_types) action(supplies) action(stretches)          \
-                action(drafts)
+                action(drafts) action(listed)
 
 void plan_clear(struct plan *plan)
 {

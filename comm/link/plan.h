@@ -28,6 +28,7 @@ struct plan_admission {
     int32_t prompt_length;
     int32_t prompt_logprobs; /* how many top tokens to list for each scored token of the prompt */
     int32_t bias_count;      /* from `plan.biases`, by ascending id */
+    int32_t listed_count;    /* 0, or `sampling.logprobs` ids from `plan.listed`; see `batch_draw.listed` */
     int32_t adapter;         /* a loaded adapter slot, from 1; 0 for the base model */
 };
 
@@ -126,6 +127,7 @@ struct plan {
     ARRAY(struct plan_admission) admissions;
     ARRAY(int32_t) tokens;
     ARRAY(struct token_bias) biases;
+    ARRAY(int32_t) listed;
     ARRAY(struct page_copy) copies; /* made before the step, on every stage; no target is also a source */
     ARRAY(struct page_copy) state_copies; /* between state slots; made before the step, one after the other */
     ARRAY(struct plan_run) runs;

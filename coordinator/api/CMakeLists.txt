@@ -8,7 +8,8 @@ trireme_library(api
         anthropic.c anthropic_chat.c anthropic_reply.c
         response_store.c responses.c responses_input.c responses_reply.c responses_tools.c
         image_rules.c message_content.c prompt_images.c
-        inference.c tgi_tokens.c tokens.c
+        inference.c tgi_tokens.c token_generate.c tokens.c
+        admin_control.c admin_info.c admin_query.c admin_weights.c
         adapter_routes.c model_choice.c openpipe.c
         ability.c pooled/fields.c pooled/inputs.c pooled/outputs.c pooled/pipelines.c pooled/scores.c
         pooled/swift.c pooled/vectors.c

@@ -105,6 +105,19 @@ static void on_tried(void *context, const struct generation_event *event)
     dispose(trial);
 }
 
+/* A trainer loads its adapters while the server is paused, and however many requests wait for them. */
+static bool require_shards(const struct api *api, struct http_exchange *exchange)
+{
+    struct control_status status = control_status(api->engine);
+    if (!status.is_unloaded)
+        return (status.is_paused ? api_require_ready : api_require_room)(api, exchange);
+    api_reply_error(exchange, HTTP_SERVUNAVAIL,
+                    status.is_sleeping
+                        ? "the server is asleep, and cannot try the adapter; call /wake_up first"
+                        : status.refusal);
+    return false;
+}
+
 static void try_adapter(struct api *api, struct http_exchange *exchange, void *prepared)
 {
     struct trial *trial = prepared;
@@ -112,7 +125,7 @@ static void try_adapter(struct api *api, struct http_exchange *exchange, void *p
     trial->exchange = exchange;
     if (http_client_left(exchange)) {
         on_client_left(trial);
-    } else if (!api_require_room(api, exchange)) {
+    } else if (!require_shards(api, exchange)) {
         dispose(trial);
     } else {
         struct generation_request request = {
@@ -121,6 +134,7 @@ static void try_adapter(struct api *api, struct http_exchange *exchange, void *p
             .sampling = {.top_p = 1, .repetition_penalty = 1, .logprobs = SAMPLING_NO_LOGPROBS},
             .stops = &trial->no_stops,
             .adapter = trial->adapter,
+            .is_trial = true,
         };
         http_on_client_left(exchange, on_client_left, trial);
         trial->generation = engine_generate(api->engine, &request, on_tried, trial);
@@ -129,8 +143,7 @@ static void try_adapter(struct api *api, struct http_exchange *exchange, void *p
 
 void adapter_routes_load(void *api, struct http_exchange *exchange)
 {
-    static const struct api_handler handler = {
-        .prepare = open_adapter, .finish = try_adapter, .joins_queue = true};
+    static const struct api_handler handler = {.prepare = open_adapter, .finish = try_adapter};
     api_handle(api, exchange, &handler);
 }
 

@@ -11,7 +11,7 @@ static int write_error(struct buffer *out, int status, const char *message)
     static const struct {
         int status;
         const char *type;
-    } types[] = {{HTTP_UNAUTHORIZED, "authentication_error"},  {HTTP_FORBIDDEN_ORIGIN, "permission_error"},
+    } types[] = {{HTTP_UNAUTHORIZED, "authentication_error"},  {HTTP_NOT_ALLOWED, "permission_error"},
                  {HTTP_NOTFOUND, "not_found_error"},           {HTTP_ENTITYTOOLARGE, "request_too_large"},
                  {HTTP_TOO_MANY_REQUESTS, "rate_limit_error"}, {HTTP_SERVUNAVAIL, "overloaded_error"}};
     const char *type = status >= HTTP_INTERNAL ? "api_error" : "invalid_request_error";

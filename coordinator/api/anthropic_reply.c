@@ -126,7 +126,9 @@ static void write_stop(const struct anthropic_inference *self, struct buffer *ou
     const char *reason = choice->stop_string                 ? "stop_sequence"
                          : self->stream.items.call_count > 0 ? "tool_use"
                                                              : "end_turn";
-    if (choice->finish != FINISH_STOP)
+    if (choice->finish == FINISH_ABORTED) /* which tells a client that it may ask to go on */
+        reason = "pause_turn";
+    else if (choice->finish != FINISH_STOP)
         reason = choice->tokens.count < (size_t)self->inference.request.max_tokens
                      ? "model_context_window_exceeded"
                      : "max_tokens";

@@ -60,7 +60,7 @@ bool api_can_serve(const struct api *api)
 bool api_require_ready(const struct api *api, struct http_exchange *exchange)
 {
     enum engine_state state = engine_state(api->engine);
-    if (state == ENGINE_SERVING || state == ENGINE_RECOVERING)
+    if (state == ENGINE_SERVING || state == ENGINE_RECOVERING || state == ENGINE_WITHOUT_WEIGHTS)
         return true;
     api_reply_error(exchange, HTTP_SERVUNAVAIL,
                     state == ENGINE_STARTING ? "the model is still loading; try again shortly"
@@ -73,6 +73,11 @@ bool api_require_room(const struct api *api, struct http_exchange *exchange)
 {
     if (!api_require_ready(api, exchange))
         return false;
+    const char *refusal = control_status(api->engine).refusal;
+    if (refusal) {
+        api_reply_error(exchange, HTTP_SERVUNAVAIL, refusal);
+        return false;
+    }
     struct scheduler_counts counts = engine_counts(api->engine).schedulers;
     int32_t length = api->model.options.limits.queue_length;
     int64_t slots = counts.most_running > 0 ? counts.most_running : api->sequences_per_replica;
@@ -190,7 +195,8 @@ static void prepare_job(void *context)
         cJSON_Delete(input->body);
         return;
     }
-    job->needs_fetcher = job->api->fetchers && model_choice_may_download(input->body);
+    job->needs_fetcher = job->handler->may_download ||
+                         (input->model->options.runtime_adapters && model_choice_may_download(input->body));
     if (!job->needs_fetcher)
         prepare_input(job);
 }

@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "coordinator/api/image_rules.h"
 #include "coordinator/engine/adapter_registry.h"
-#include "coordinator/engine/engine.h"
+#include "coordinator/engine/control.h"
 #include "coordinator/engine/workers.h"
 #include "coordinator/http/server.h"
 #include "coordinator/telemetry/telemetry.h"
@@ -32,6 +32,9 @@ struct served_model {
     const struct image_rules *images;          /* NULL if the model takes only text */
     const char *tokenizer_folder;
     struct api_options options;
+    const struct link_setup *setup; /* as the server started */
+    const char *config_overrides;   /* --hf-overrides, or NULL */
+    const cJSON *config; /* config.json with those, as the server started; NULL without admin routes */
     struct grammar_compiler *grammars;
     struct reply_format format;
     struct response_store *responses; /* it has a lock of its own */
@@ -87,8 +90,8 @@ bool api_can_serve(const struct api *api);
 /* Every route that needs the model calls this. It sends 503 and returns false before the first shards are
  * ready, and once the server is stopping. */
 bool api_require_ready(const struct api *api, struct http_exchange *exchange);
-/* Like `api_require_ready`, and also sends 429 while the queue is full. Call it just before generations
- * start. */
+/* Like `api_require_ready`, and also sends 503 in a pause that takes no requests, and 429 while the queue is
+ * full. Call it just before generations start. */
 bool api_require_room(const struct api *api, struct http_exchange *exchange);
 
 /* The base model or adapter that a request runs on: see model_choice.h. */
@@ -118,7 +121,8 @@ struct api_handler {
      * left. */
     void (*finish)(struct api *api, struct http_exchange *exchange, void *prepared);
     bool ignores_body;
-    bool joins_queue; /* if so, a full queue refuses the request before its body is parsed */
+    bool may_download; /* so it runs on a fetcher */
+    bool joins_queue;  /* if so, a full queue refuses the request before its body is parsed */
 };
 
 void api_handle(struct api *api, struct http_exchange *exchange, const struct api_handler *handler);

@@ -115,6 +115,35 @@ static bool read_allowed_tokens(struct request *request, const cJSON *value, str
             FAIL(error, "%s takes from 1 to %d ids", value->string, request->model->vocabulary_size));
 }
 
+bool field_read_logprobs(const struct request *request, const cJSON *object, const char *name, int32_t *count,
+                         struct error *error)
+{
+    int32_t most = api_most_logprobs(&request->model->options.limits);
+    if (json_read_int32(object, name, 0, most, count, error))
+        return true;
+    double asked = cJSON_GetNumberValue(json_get(object, name));
+    if (asked > most && asked <= SAMPLING_MAX_LOGPROBS)
+        error_format(error, "%s; raise --max-logprobs for more", error->message);
+    return false;
+}
+
+/* An id that is given twice is listed once, since a completion's reply has them as keys. */
+bool field_read_listed(struct request *request, const cJSON *value, struct error *error)
+{
+    struct token_list *listed = &request->listed;
+    if (!prompt_from_ids(request->model, value, value->string, listed, error))
+        return false;
+    if (listed->count > SAMPLING_MAX_LISTED)
+        return FAIL(error, "%s has %zu ids; the limit is %d", value->string, listed->count,
+                    SAMPLING_MAX_LISTED);
+    struct token_list distinct = {.items = listed->items};
+    for (size_t i = 0; i < listed->count; i++)
+        if (!token_list_has(&distinct, listed->items[i]))
+            distinct.items[distinct.count++] = listed->items[i];
+    listed->count = distinct.count;
+    return true;
+}
+
 static bool read_length_penalty(struct request *request, const cJSON *value, struct error *error)
 {
     request->generation.beams.length_penalty = cJSON_GetNumberValue(value);
@@ -247,6 +276,8 @@ static bool read_field(struct request *request, const struct field *field, const
             return false;
         *(float *)place = (float)number;
         return true;
+    case FIELD_LOGPROBS:
+        return field_read_logprobs(request, object, field->name, place, error);
     case FIELD_CUSTOM:
         return field->read(request, value, error);
     case FIELD_REFUSED:

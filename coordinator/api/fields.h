@@ -5,9 +5,10 @@
 #include "coordinator/api/request.h"
 
 enum field_type {
-    FIELD_SWITCH,  /* bool */
-    FIELD_INTEGER, /* int32_t */
-    FIELD_NUMBER,  /* float */
+    FIELD_SWITCH,   /* bool */
+    FIELD_INTEGER,  /* int32_t */
+    FIELD_NUMBER,   /* float */
+    FIELD_LOGPROBS, /* int32_t, up to --max-logprobs */
     FIELD_CUSTOM,
     FIELD_REFUSED, /* an error unless it has the `neutral` value or, without one, is false or empty */
     FIELD_KNOWN,   /* read elsewhere, or it changes nothing */
@@ -40,6 +41,10 @@ struct field {
     {                                                                                            \
         .name = (key), .type = FIELD_NUMBER, .place = (at), .lowest = (least), .highest = (most) \
     }
+#define LOGPROBS(key, at)                                    \
+    {                                                        \
+        .name = (key), .type = FIELD_LOGPROBS, .place = (at) \
+    }
 #define CUSTOM(key, reader)                                   \
     {                                                         \
         .name = (key), .type = FIELD_CUSTOM, .read = (reader) \
@@ -70,9 +75,14 @@ bool field_is_word(const cJSON *value, const char *word);
 /* Fails unless the member is absent or an object. */
 bool field_check_object(const cJSON *object, const char *name, struct error *error);
 
+/* Reads how many logprobs to list for a token. An absent member leaves `*count` alone. */
+bool field_read_logprobs(const struct request *request, const cJSON *object, const char *name, int32_t *count,
+                         struct error *error);
+
 /* Readers of shared fields, for dialects that give those fields other names. */
 field_reader field_read_cache_salt;
 field_reader field_read_request_id; /* the request must be part of a `struct inference` */
+field_reader field_read_listed;     /* logprob_token_ids */
 field_reader field_read_seed;
 field_reader field_read_stops;
 field_reader field_read_thinking_budget;

@@ -78,7 +78,7 @@ static const struct field parameters[] = {
     SWITCH("return_full_text", IN_REQUEST(echo)),
     SWITCH("details", OWN(details)),
     SWITCH("decoder_input_details", OWN(prefill_details)),
-    INTEGER("top_n_tokens", OWN(top_tokens), 0, SAMPLING_MAX_LOGPROBS),
+    LOGPROBS("top_n_tokens", OWN(top_tokens)),
     CUSTOM("stop_sequence", field_read_stops),
     CUSTOM("stop_sequences", field_read_stops),
     CUSTOM("stop_strings", field_read_stops),
@@ -310,8 +310,8 @@ static void write_event(struct inference *inference, struct choice *choice, stru
 {
     const struct huggingface_inference *self = (const struct huggingface_inference *)inference;
     buffer_printf(out, "{\"index\":%zu,\"token\":", choice->tokens.count);
-    tgi_write_token(choice, choice->tokens.count - 1, out);
-    if (self->top_tokens > 0) {
+    tgi_write_newest_token(choice, out);
+    if (self->top_tokens > 0 && choice->finish != FINISH_ABORTED) {
         buffer_append_string(out, ",\"top_tokens\":");
         tgi_write_top_tokens(choice, choice->tokens.count - 1, out);
     }

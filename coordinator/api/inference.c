@@ -35,7 +35,7 @@ static size_t token_bytes(const struct request *request, size_t text_length)
 static size_t step_bytes(const struct request *request)
 {
     return (size_t)request->candidates * token_bytes(request, USUAL_TOKEN_TEXT) +
-           (size_t)request->generation.beams.width * BEAM_TOKEN_BYTES;
+           (size_t)request->generation.beams.width * beam_token_bytes(request->logprobs);
 }
 
 /* The size of what a reply repeats of the prompt, in each choice. */
@@ -55,9 +55,9 @@ static size_t prompt_bytes(const struct request *request, const struct prompt *p
     struct generation_request first = request_generation(request, prompt, 0);
     struct generation_request other = request_generation(request, prompt, 1);
     size_t candidates = (size_t)MAX(request->candidates, 1);
-    size_t own =
-        prompt->text.length + prompt->history.length +
-        prompt->tokens.count * (2 * sizeof(int32_t) + (first.scores_prompt ? sizeof(struct sample) : 0));
+    size_t own = prompt->text.length + prompt->history.length +
+                 prompt->tokens.count *
+                     (2 * sizeof(int32_t) + (first.scores_prompt ? samples_bytes(first.prompt_logprobs) : 0));
     size_t generations = generation_request_bytes(&first, model->vocabulary_size) +
                          (candidates - 1) * generation_request_bytes(&other, model->vocabulary_size) +
                          candidates * (sizeof(struct choice) + CHOICE_BYTES);
@@ -144,6 +144,22 @@ static void count_reasoning(struct choice *choice, const struct generation_event
     choice->reasoning_tokens = choice->tokens.count;
 }
 
+static void keep_scores(struct prompt *prompt, const struct sample *samples, int32_t longest_list)
+{
+    prompt->scores = samples_create(prompt->tokens.count - 1, longest_list);
+    for (size_t i = 0; i + 1 < prompt->tokens.count; i++)
+        sample_copy(&prompt->scores[i], &samples[i]);
+}
+
+/* Call it before the token is added. */
+static void note_version(struct choice *choice, const char *version)
+{
+    size_t count = choice->versions.count;
+    if (count == 0 || strcmp(choice->versions.items[count - 1].version, version) != 0)
+        ARRAY_PUSH(&choice->versions,
+                   (struct version_span){memory_duplicate_string(version), choice->tokens.count});
+}
+
 static void gather(struct choice *choice, const struct generation_event *event)
 {
     choice->finish = event->finish;
@@ -151,27 +167,29 @@ static void gather(struct choice *choice, const struct generation_event *event)
     choice->course.admitted_at = event->admitted_at;
     choice->course.cached_tokens = event->cached_tokens;
     if (event->prompt_samples && !choice->prompt->scores)
-        choice->prompt->scores =
-            memory_duplicate(event->prompt_samples, choice->prompt->tokens.count - 1, sizeof(struct sample));
+        keep_scores(choice->prompt, event->prompt_samples, choice->inference->request.prompt_logprobs);
     if (event->vectors) {
         size_t values = (size_t)event->vector_count * (size_t)choice->inference->request.model->task.outputs;
         choice->prompt->vectors = memory_duplicate(event->vectors, values, sizeof(float));
         choice->prompt->vector_count = event->vector_count;
         choice->inference->pooled_values += (int64_t)values;
     }
+    choice->newest_text = choice->text.length;
+    buffer_append(&choice->text, event->text, event->text_length);
     const struct sample *sample = event->sample;
     if (!sample)
         return;
+    if (choice->inference->request.lists_versions)
+        note_version(choice, event->weight_version);
     struct output_token token = {.chosen = sample->chosen,
                                  .hidden = event->hidden,
                                  .top.first = (int32_t)choice->top.count,
-                                 .text_start = choice->text.length,
-                                 .text_end = choice->text.length + event->text_length};
+                                 .text_start = choice->newest_text,
+                                 .text_end = choice->text.length};
     token.top.count = MAX(MIN(sample->top_count, choice->inference->request.logprobs), 0);
     for (int32_t i = 0; i < token.top.count; i++)
         ARRAY_PUSH(&choice->top, sample->top[i]);
     ARRAY_PUSH(&choice->tokens, token);
-    buffer_append(&choice->text, event->text, event->text_length);
     choice->logprob_sum += sample->chosen.logprob;
     choice->inference->completion_tokens++;
     count_reasoning(choice, event);
@@ -243,6 +261,7 @@ static void start_prompt(struct inference *inference, struct engine *engine, siz
     for (int32_t i = 0; i < count; i++) {
         struct generation_request generation = request_generation(request, prompt, i);
         generation.fork_group = fork_group;
+        generation.request_id = inference->id;
         generation.prefetch = prefetch_choice;
         generation.sibling = (i > 0 ? choices : inference->choices)->generation;
         choices[i].generation = engine_generate(engine, &generation, on_event, &choices[i]);
@@ -267,6 +286,9 @@ void inference_free(struct inference *inference)
         buffer_free(&inference->choices[i].text);
         free(inference->choices[i].tokens.items);
         free(inference->choices[i].top.items);
+        for (size_t span = 0; span < inference->choices[i].versions.count; span++)
+            free(inference->choices[i].versions.items[span].version);
+        free(inference->choices[i].versions.items);
     }
     free(inference->choices);
     free(inference->body_id);
@@ -280,4 +302,28 @@ void choice_write_text(const struct choice *choice, struct buffer *out)
     buffer_append(&whole, choice->text.data, choice->text.length);
     json_write_bytes(out, whole.data, whole.length);
     buffer_free(&whole);
+}
+
+const char *choice_finish_json(const struct choice *choice)
+{
+    static const char *const reasons[] = {[FINISH_NONE] = "null",
+                                          [FINISH_STOP] = "\"stop\"",
+                                          [FINISH_LENGTH] = "\"length\"",
+                                          [FINISH_ABORTED] = "\"abort\""};
+    return reasons[choice->finish];
+}
+
+void choice_write_versions(const struct choice *choice, struct buffer *out)
+{
+    if (!choice->inference->request.lists_versions || choice->finish == FINISH_NONE)
+        return;
+    buffer_append_string(out, ",\"weight_versions\":[");
+    for (size_t i = 0; i < choice->versions.count; i++) {
+        const struct version_span *span = &choice->versions.items[i];
+        buffer_append_string(api_next_item(out), "{\"version\":");
+        json_write_string(out, span->version);
+        buffer_printf(out, ",\"start\":%zu,\"end\":%zu}", span->first,
+                      i + 1 < choice->versions.count ? span[1].first : choice->tokens.count);
+    }
+    buffer_append_byte(out, ']');
 }

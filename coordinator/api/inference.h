@@ -12,6 +12,12 @@ struct output_token {
     size_t text_start, text_end; /* the text released with this token, which may lag behind the tokens */
 };
 
+/* The tokens from `first` on, up to the next span's, were made by the weights of this label. */
+struct version_span {
+    char *version;
+    size_t first;
+};
+
 struct choice {
     struct inference *inference;
     struct prompt *prompt;
@@ -20,8 +26,10 @@ struct choice {
     struct generation *generation;
 
     struct buffer text;
+    size_t newest_text; /* where the text of its latest event begins */
     ARRAY(struct output_token) tokens;
     ARRAY(struct token_logprob) top;
+    ARRAY(struct version_span) versions; /* with `request.lists_versions` */
     double logprob_sum;
     struct reasoning_cursor reasoning; /* after the text so far */
     size_t reasoning_tokens;
@@ -85,3 +93,7 @@ struct choice *inference_choice(const struct inference *inference, size_t prompt
 
 /* Appends a JSON string: what `echo` repeats, and then the choice's text. */
 void choice_write_text(const struct choice *choice, struct buffer *out);
+/* The JSON of OpenAI's and vLLM's `finish_reason`, apart from tool calls. */
+const char *choice_finish_json(const struct choice *choice);
+/* Appends a comma and vLLM's `weight_versions`, if the request asks for them and the choice has ended. */
+void choice_write_versions(const struct choice *choice, struct buffer *out);

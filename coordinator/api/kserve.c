@@ -297,20 +297,19 @@ static void write_generate(struct inference *inference, struct buffer *out)
 static void write_event(struct inference *inference, struct choice *choice, struct buffer *out)
 {
     const struct kserve_inference *self = (const struct kserve_inference *)inference;
-    size_t index = choice->tokens.count - 1;
-    size_t start = choice->tokens.items[index].text_start;
+    size_t start = choice->newest_text;
     buffer_printf(out, "%s,\"text_output\":", self->opening.data);
-    if (index == 0)
+    if (choice->tokens.count == (choice->finish == FINISH_ABORTED ? 0 : 1)) /* its first event */
         choice_write_text(choice, out);
     else
         json_write_bytes(out, buffer_text(&choice->text) + start, choice->text.length - start);
     if (self->details) {
         buffer_append_string(out, ",\"token\":");
-        tgi_write_token(choice, index, out);
+        tgi_write_newest_token(choice, out);
     }
     if (self->details && choice->finish != FINISH_NONE) {
         buffer_printf(out, ",\"details\":{\"finish_reason\":\"%s\",\"token\":", tgi_finish_reason(choice));
-        tgi_write_token(choice, index, out);
+        tgi_write_newest_token(choice, out);
         buffer_append_byte(out, '}');
     }
     buffer_append_byte(out, '}');

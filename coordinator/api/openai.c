@@ -40,7 +40,7 @@ int openai_write_error(struct buffer *out, int status, const char *message)
     return status;
 }
 
-static bool read_stream_options(struct request *request, const cJSON *value, struct error *error)
+bool openai_read_stream_options(struct request *request, const cJSON *value, struct error *error)
 {
     struct openai_inference *self = (struct openai_inference *)request;
     return (cJSON_IsObject(value) || FAIL(error, "stream_options must be an object")) &&
@@ -91,16 +91,16 @@ static const struct field fields[] = {
     CUSTOM("repetition_detection", refuse_repetition_detection),
     INTEGER("max_completion_tokens", IN_REQUEST(max_tokens), 1, INT32_MAX),
     SWITCH("stream", IN_REQUEST(stream)),
-    CUSTOM("stream_options", read_stream_options),
+    CUSTOM("stream_options", openai_read_stream_options),
     SWITCH("include_reasoning", IN_REQUEST(shows_reasoning)),
     SWITCH("echo", IN_REQUEST(echo)),
-    INTEGER("prompt_logprobs", OWN(prompt_logprobs), 0, SAMPLING_MAX_LOGPROBS),
+    LOGPROBS("prompt_logprobs", OWN(prompt_logprobs)),
     SWITCH("return_token_ids", OWN(return_token_ids)),
     CUSTOM("return_details", read_return_details),
     SWITCH("return_tokens_as_token_ids", OWN(tokens_as_ids)),
-    REFUSED("logprob_token_ids", NULL),
+    CUSTOM("logprob_token_ids", field_read_listed),
+    SWITCH("return_weight_versions", IN_REQUEST(lists_versions)),
     REFUSED("watermarking", NULL),
-    REFUSED("return_weight_versions", NULL),
     REFUSED("kv_transfer_params", NULL),
     REFUSED("ec_transfer_params", NULL),
     REFUSED("vllm_xargs", NULL),
@@ -139,7 +139,7 @@ static bool read_chat_logprobs(struct request *request, const cJSON *body, struc
     bool wanted = false;
     int32_t top = 0;
     if (!json_read_bool(body, "logprobs", &wanted, error) ||
-        !json_read_int32(body, "top_logprobs", 0, SAMPLING_MAX_LOGPROBS, &top, error))
+        !field_read_logprobs(request, body, "top_logprobs", &top, error))
         return false;
     if (wanted)
         request->logprobs = top;
@@ -233,7 +233,7 @@ static bool read_completion(struct inference *inference, const struct api_input 
     const cJSON *body = input->body;
     if (!read_fields((struct openai_inference *)inference, body, error) ||
         !(cJSON_IsFalse(json_get(body, "logprobs")) ||
-          json_read_int32(body, "logprobs", 0, SAMPLING_MAX_LOGPROBS, &request->logprobs, error)))
+          field_read_logprobs(request, body, "logprobs", &request->logprobs, error)))
         return false;
     if (request->echo)
         request->prompt_logprobs = MAX(request->prompt_logprobs, request->logprobs);

@@ -28,5 +28,11 @@ void openai_write_event(struct inference *inference, struct choice *choice, stru
 void openai_prefetch_event(const struct inference *inference, const struct choice *choice);
 void openai_release(struct inference *inference);
 
+/* For the other dialect whose struct is a `struct openai_inference`. */
+bool openai_read_stream_options(struct request *request, const cJSON *value, struct error *error);
+void openai_write_stop_reason(const struct choice *choice, struct buffer *out);
+/* Closes the list of choices, and the reply. */
+void openai_close_with_usage(const struct inference *inference, struct buffer *out);
+
 /* For /infer/: gives each of `infer_requests` the members of `request_config`. */
 cJSON *openai_split_infer_requests(cJSON *body, struct error *error);

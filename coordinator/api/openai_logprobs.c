@@ -7,7 +7,7 @@ struct entry {
     struct token_logprob chosen;
     const struct token_logprob *top;
     int32_t top_count;
-    bool scored; /* false for a prompt's first token */
+    bool scored; /* false for a prompt's first token, and for all of an aborted one's */
     bool hidden;
 };
 
@@ -20,8 +20,8 @@ static struct entry output_entry(const struct choice *choice, size_t index)
 
 static struct entry prompt_entry(const struct prompt *prompt, size_t index, int32_t top_count)
 {
-    if (index == 0)
-        return (struct entry){.chosen.token = prompt->tokens.items[0]};
+    if (index == 0 || !prompt->scores)
+        return (struct entry){.chosen.token = prompt->tokens.items[index]};
     const struct sample *score = &prompt->scores[index - 1];
     return (struct entry){score->chosen, score->top, MIN(score->top_count, top_count), true, false};
 }
@@ -200,6 +200,10 @@ static void write_ranked(struct openai_inference *self, struct token_logprob pai
 void openai_write_prompt_logprobs(struct openai_inference *self, const struct prompt *prompt,
                                   struct buffer *out)
 {
+    if (!prompt->scores) {
+        buffer_append_string(out, "null");
+        return;
+    }
     buffer_append_string(out, "[null");
     for (size_t index = 1; index < prompt->tokens.count; index++) {
         struct entry entry = prompt_entry(prompt, index, self->prompt_logprobs);

@@ -99,8 +99,9 @@ static void write_new_text(struct openai_inference *self, const struct choice *c
 }
 
 /* vLLM's member: which of the request's own stop strings or tokens ended the choice. */
-static void write_stop_reason(const struct request *request, const struct choice *choice, struct buffer *out)
+void openai_write_stop_reason(const struct choice *choice, struct buffer *out)
 {
+    const struct request *request = &choice->inference->request;
     buffer_append_string(out, ",\"stop_reason\":");
     if (choice->stop_string) {
         json_write_bytes(out, choice->stop_string->text, choice->stop_string->length);
@@ -117,9 +118,8 @@ static void write_stop_reason(const struct request *request, const struct choice
 
 static const char *finish_reason(const struct choice *choice, const struct sent *sent)
 {
-    if (choice->finish != FINISH_STOP)
-        return choice->finish == FINISH_NONE ? "null" : "\"length\"";
-    return sent->message && chat_message_has_calls(sent->message) ? "\"tool_calls\"" : "\"stop\"";
+    bool has_calls = choice->finish == FINISH_STOP && sent->message && chat_message_has_calls(sent->message);
+    return has_calls ? "\"tool_calls\"" : choice_finish_json(choice);
 }
 
 static void write_choice(struct openai_inference *self, const struct choice *choice, struct buffer *out)
@@ -145,7 +145,8 @@ static void write_choice(struct openai_inference *self, const struct choice *cho
     }
     if (!self->chat && !sent->any)
         write_prompt_details(self, choice->prompt, out);
-    write_stop_reason(request, choice, out);
+    choice_write_versions(choice, out);
+    openai_write_stop_reason(choice, out);
     buffer_append_string(out, ",\"finish_reason\":");
     buffer_append_string(out, finish_reason(choice, sent));
     buffer_append_byte(out, '}');
@@ -154,7 +155,7 @@ static void write_choice(struct openai_inference *self, const struct choice *cho
     sent->bytes = choice->text.length;
 }
 
-static void close_with_usage(const struct inference *inference, struct buffer *out)
+void openai_close_with_usage(const struct inference *inference, struct buffer *out)
 {
     buffer_printf(out,
                   "],\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64
@@ -177,7 +178,7 @@ void openai_write_event(struct inference *inference, struct choice *choice, stru
     buffer_append_string(out, ",\"choices\":[");
     write_choice(self, choice, out);
     if (self->continuous_usage)
-        close_with_usage(inference, out);
+        openai_close_with_usage(inference, out);
     else
         buffer_append_string(out, self->include_usage ? "],\"usage\":null}" : "]}");
 }
@@ -206,5 +207,5 @@ void openai_write(struct inference *inference, struct buffer *out)
     for (size_t prompt = 0; !request->stream && prompt < request->prompts.count; prompt++)
         for (int32_t i = 0; i < request->choices; i++)
             write_choice(self, inference_choice(inference, prompt, i), out);
-    close_with_usage(inference, out);
+    openai_close_with_usage(inference, out);
 }

@@ -59,10 +59,7 @@ static void open_reply(const struct inference *inference, struct buffer *out)
 
 static void end_choice(const struct choice *choice, struct buffer *out)
 {
-    buffer_printf(out, ",\"finish_reason\":%s}",
-                  choice->finish == FINISH_NONE     ? "null"
-                  : choice->finish == FINISH_LENGTH ? "\"length\""
-                                                    : "\"stop\"");
+    buffer_printf(out, ",\"finish_reason\":%s}", choice_finish_json(choice));
 }
 
 static void write_reply(struct inference *inference, struct buffer *out)
@@ -79,7 +76,7 @@ static void write_reply(struct inference *inference, struct buffer *out)
 
 static void write_event(struct inference *inference, struct choice *choice, struct buffer *out)
 {
-    size_t start = choice->tokens.items[choice->tokens.count - 1].text_start;
+    size_t start = choice->newest_text;
     open_reply(inference, out);
     buffer_printf(out, "{\"index\":%d,\"text\":", choice->index);
     json_write_bytes(out, buffer_text(&choice->text) + start, choice->text.length - start);

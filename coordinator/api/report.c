@@ -33,7 +33,9 @@ static enum outcome outcome_of(const struct choice *choice)
 {
     if (choice->finish == FINISH_NONE)
         return choice->inference->failure.status ? OUTCOME_ERROR : OUTCOME_ABORT;
-    return choice->finish == FINISH_STOP ? OUTCOME_STOP : OUTCOME_LENGTH;
+    return choice->finish == FINISH_ABORTED ? OUTCOME_ABORT
+           : choice->finish == FINISH_STOP  ? OUTCOME_STOP
+                                            : OUTCOME_LENGTH;
 }
 
 void report_progress(struct api *api, struct http_exchange *exchange, struct choice *choice)
@@ -48,7 +50,8 @@ void report_progress(struct api *api, struct http_exchange *exchange, struct cho
         course->max_tokens = asked.max_tokens;
         course->comes_at_once = asked.beams.width > 1;
     }
-    statistics_add_result(statistics, course, (int32_t)choice->tokens.count - course->generated_tokens);
+    if (choice->finish != FINISH_ABORTED)
+        statistics_add_result(statistics, course, (int32_t)choice->tokens.count - course->generated_tokens);
     if (choice->finish != FINISH_NONE)
         statistics_end_sequence(statistics, course, outcome_of(choice));
 }

@@ -54,6 +54,7 @@ void request_free(struct request *request)
     stop_set_free(&request->stops);
     free(request->stop_tokens.items);
     free(request->allowed_tokens.items);
+    free(request->listed.items);
     free(request->prediction.items);
     free(request->biases.items);
     bad_words_free(&request->bad_words);
@@ -256,6 +257,27 @@ static void follow_model_rules(struct request *request)
     }
 }
 
+/* best_of ranks by logprobs, which the server's mode may have replaced by logits. */
+static bool complete_logprobs(struct request *request, struct error *error)
+{
+    bool is_asked =
+        request->logprobs != SAMPLING_NO_LOGPROBS || request->prompt_logprobs != SAMPLING_NO_LOGPROBS;
+    int32_t mode = request->generation.sampling.logprob_mode =
+        is_asked ? request->model->options.logprob_mode : 0;
+    if (mode & LOGPROBS_AS_LOGITS && request->candidates > request->choices)
+        return FAIL(error, "best_of cannot be combined with logprobs, since this server's --logprobs-mode "
+                           "gives logits; leave one of them out");
+    if (request->listed.count == 0)
+        return true;
+    if (request->logprobs == SAMPLING_NO_LOGPROBS)
+        return FAIL(error, "logprob_token_ids needs logprobs to be set");
+    if (request->max_tokens == 0)
+        return FAIL(error, "logprob_token_ids is for generated tokens, and max_tokens is 0");
+    request->generation.listed = request->listed.items;
+    request->logprobs = (int32_t)request->listed.count;
+    return true;
+}
+
 static void complete_generation(struct request *request)
 {
     struct generation_request *generation = &request->generation;
@@ -324,7 +346,8 @@ bool request_complete(struct request *request, const struct generation_config *d
         return FAIL(error, "max_tokens is 0; that is only for echo or prompt_logprobs, on OpenAI's routes");
     if ((request->stops.strings.count > 0 && !prompt_require_tokenizer(request->model, error)) ||
         !complete_beams(request, error) || !complete_choices(request, error) ||
-        !complete_thinking(request, error) || !complete_bad_words(request, error))
+        !complete_logprobs(request, error) || !complete_thinking(request, error) ||
+        !complete_bad_words(request, error))
         return false;
     complete_sampling(&request->generation.sampling, defaults);
     follow_model_rules(request);

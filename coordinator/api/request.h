@@ -17,7 +17,8 @@ struct prompt {
     struct prompt_images images;
     struct buffer text;    /* what `echo` repeats */
     struct buffer history; /* JSON that a dialect's reply repeats before `text` */
-    /* [tokens - 1] prompt logprobs of all tokens but the first, once the engine has given them. */
+    /* [tokens - 1] prompt logprobs of all tokens but the first, once the engine has given them. An aborted
+     * request may lack them. */
     struct sample *scores;
 
     /* The rest is for a forward-only task. */
@@ -50,6 +51,7 @@ struct request {
 
     int32_t logprobs; /* how many top tokens to list, or SAMPLING_NO_LOGPROBS */
     int32_t prompt_logprobs;
+    bool lists_versions; /* the reply says which weights made which tokens */
     bool echo;
     bool stream;
     bool use_beam_search; /* with a beam for each choice */
@@ -58,6 +60,7 @@ struct request {
     struct stop_set stops;
     struct token_list stop_tokens;
     struct token_list allowed_tokens;
+    struct token_list listed; /* logprob_token_ids */
     struct token_list prediction;
     ARRAY(struct token_bias) biases;
     struct bad_words bad_words;

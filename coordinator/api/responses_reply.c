@@ -271,9 +271,11 @@ static void write_ended(const struct responses_inference *self, bool is_complete
                   ",\"input_tokens_details\":{\"cached_tokens\":%" PRId64 ",\"cache_write_tokens\":0},"
                   "\"output_tokens\":%" PRId64 ",\"output_tokens_details\":{\"reasoning_tokens\":%" PRId64
                   "},\"total_tokens\":%" PRId64 "}}",
-                  is_complete ? "null" : "{\"reason\":\"max_output_tokens\"}", inference->prompt_tokens,
-                  inference->cached_tokens, inference->completion_tokens, inference->reasoning_tokens,
-                  inference->prompt_tokens + inference->completion_tokens);
+                  is_complete || inference->choices->finish == FINISH_ABORTED
+                      ? "null"
+                      : "{\"reason\":\"max_output_tokens\"}",
+                  inference->prompt_tokens, inference->cached_tokens, inference->completion_tokens,
+                  inference->reasoning_tokens, inference->prompt_tokens + inference->completion_tokens);
 }
 
 static void store(struct responses_inference *self, const struct buffer *response)

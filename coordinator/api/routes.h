@@ -6,6 +6,7 @@
 extern const struct api_route openai_chat_route;
 extern const struct api_route openai_completion_route;
 extern const struct api_route swift_infer_route;
+extern const struct api_route token_generate_route;
 api_error_writer openai_write_error;
 
 extern const struct api_route responses_route;

@@ -9,8 +9,12 @@ void status_health(void *api, struct http_exchange *exchange)
 {
     if (!api_require_ready(api, exchange))
         return;
+    const struct engine *engine = ((const struct api *)api)->engine;
     if (!api_can_serve(api)) {
-        api_reply_error(exchange, HTTP_SERVUNAVAIL, "no replica is ready; requests wait until one is");
+        api_reply_error(exchange, HTTP_SERVUNAVAIL,
+                        engine_state(engine) == ENGINE_WITHOUT_WEIGHTS
+                            ? control_status(engine).refusal
+                            : "no replica is ready; requests wait until one is");
         return;
     }
     struct buffer body = {0};
@@ -180,10 +184,12 @@ static void write_replica(struct buffer *out, const struct replica *replica, boo
     const struct shard_group *group = replica->group;
     buffer_printf(api_next_item(out),
                   "{\"id\":%d,\"state\":\"%s\",\"restarts\":%d,\"last_failure\":", replica->number,
-                  stopped               ? "stopped"
-                  : replica->is_serving ? "ready"
-                  : replica->was_ready  ? "restarting"
-                                        : "loading",
+                  stopped                               ? "stopped"
+                  : replica->is_serving                 ? "ready"
+                  : group && group->state == GROUP_IDLE ? "idle"
+                  : group && group->was_ready           ? "loading"
+                  : replica->was_ready                  ? "restarting"
+                                                        : "loading",
                   replica->restarts);
     if (replica->last_failure.message[0])
         json_write_string(out, replica->last_failure.message);
@@ -237,17 +243,28 @@ static void write_model(struct buffer *out, const struct served_model *model, co
                   model->tokenizer ? "true" : "false", model->chat_template ? "true" : "false");
 }
 
-void status_cluster(void *api, struct http_exchange *exchange)
+static const char *name_state(const struct engine *engine)
 {
     static const char *const states[] = {[ENGINE_STARTING] = "starting",
-                                         [ENGINE_SERVING] = "serving",
                                          [ENGINE_RECOVERING] = "recovering",
                                          [ENGINE_DRAINING] = "draining",
+                                         [ENGINE_WITHOUT_WEIGHTS] = "without_weights",
                                          [ENGINE_STOPPED] = "stopped"};
+    if (engine_state(engine) != ENGINE_SERVING)
+        return states[engine_state(engine)];
+    struct control_status status = control_status(engine);
+    return status.is_updating   ? "updating"
+           : status.is_sleeping ? "sleeping"
+           : status.is_paused   ? "paused"
+                                : "serving";
+}
+
+void status_cluster(void *api, struct http_exchange *exchange)
+{
     const struct engine *engine = ((const struct api *)api)->engine;
     struct engine_counts counts = engine_counts(engine);
     struct buffer body = {0};
-    buffer_printf(&body, "{\"state\":\"%s\",\"replicas\":[", states[engine_state(engine)]);
+    buffer_printf(&body, "{\"state\":\"%s\",\"replicas\":[", name_state(engine));
     const struct replica *replica;
     TAILQ_FOREACH (replica, engine_replicas(engine), all)
         write_replica(&body, replica, engine_state(engine) == ENGINE_STOPPED);

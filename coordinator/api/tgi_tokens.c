@@ -2,6 +2,8 @@
 
 const char *tgi_finish_reason(const struct choice *choice)
 {
+    if (choice->finish == FINISH_ABORTED)
+        return "abort";
     return choice->finish == FINISH_LENGTH ? "length" : choice->stop_string ? "stop_sequence" : "eos_token";
 }
 
@@ -36,6 +38,18 @@ void tgi_write_token(const struct choice *choice, size_t index, struct buffer *o
     close_token(token->chosen.logprob, special, out);
 }
 
+/* Every event must have a token. That of an abort stands only for the text that was held back. */
+void tgi_write_newest_token(const struct choice *choice, struct buffer *out)
+{
+    if (choice->finish != FINISH_ABORTED) {
+        tgi_write_token(choice, choice->tokens.count - 1, out);
+        return;
+    }
+    size_t length = choice->text.length - choice->newest_text;
+    open_token(choice, 0, buffer_text(&choice->text) + choice->newest_text, length, out);
+    close_token(0, length == 0, out);
+}
+
 void tgi_write_tokens(const struct choice *choice, struct buffer *out)
 {
     buffer_append_byte(out, '[');
@@ -60,7 +74,7 @@ void tgi_write_top_tokens(const struct choice *choice, size_t index, struct buff
 void tgi_write_prefill(const struct choice *choice, struct buffer *out)
 {
     const struct prompt *prompt = choice->prompt;
-    bool scored = choice->inference->request.prompt_logprobs != SAMPLING_NO_LOGPROBS;
+    bool scored = choice->inference->request.prompt_logprobs != SAMPLING_NO_LOGPROBS && prompt->scores;
     buffer_append_byte(out, '[');
     for (size_t i = 0; scored && i < prompt->tokens.count; i++) {
         open_token(choice, prompt->tokens.items[i], NULL, 0, api_next_item(out));

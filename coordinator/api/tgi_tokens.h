@@ -8,6 +8,7 @@ const char *tgi_finish_reason(const struct choice *choice);
 
 /* Each appends one JSON value. A token is {id, text, logprob, special}. */
 void tgi_write_token(const struct choice *choice, size_t index, struct buffer *out);
+void tgi_write_newest_token(const struct choice *choice, struct buffer *out);
 void tgi_write_tokens(const struct choice *choice, struct buffer *out);
 /* The likeliest alternatives at token `index`. */
 void tgi_write_top_tokens(const struct choice *choice, size_t index, struct buffer *out);

@@ -6,10 +6,8 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "base/progress.h"
 #include "coordinator/cluster/nodes.h"
-#include "coordinator/cluster/seating.h"
-#include "coordinator/cluster/terms.h"
+#include "coordinator/cluster/state.h"
 
 /* The first restart is immediate. After that the pauses double, until a step has been completed. */
 #define FIRST_PAUSE_SECONDS 0.5
@@ -19,25 +17,6 @@
 #define FAREWELL_SECONDS 1.0
 
 #define MOST_SECONDS_LEFT 1e6
-
-struct cluster {
-    struct event_base *loop;
-    const struct link_setup *setup;
-    struct shard_source source;
-    struct cluster_limits limits;
-    struct cluster_events events;
-    struct gate *gate;
-    struct nodes *nodes;
-    struct event *ticker;
-    struct replica_list replicas;
-    int32_t next_number;
-    struct seating seating;
-    struct terms terms;
-    struct progress progress;
-    double seconds_without_shards; /* for which no replica was ready, and none made progress in loading */
-    bool opened;
-    bool failed;
-};
 
 static void give_up(struct cluster *cluster, const char *reason)
 {
@@ -128,6 +107,7 @@ static void lose(void *context, const char *reason)
 
     if (cluster->failed)
         return;
+    changes_note_loss(cluster, reason);
     if (joined) {
         log_warning("replica %d has left: %s", replica->number, reason);
         remove_replica(replica);
@@ -172,14 +152,16 @@ static bool on_ready(void *context, struct error *error)
     struct cluster *cluster = replica->cluster;
     if (cluster->failed)
         return true;
+    changes_go_on(cluster);
     if (!terms_accept(&cluster->terms, replica->group, error))
-        return false;
+        return changes_note_failure(cluster, replica->group, error->message);
     progress_end(&cluster->progress);
     while (replica->past_times.count < (size_t)replica->group->count)
         ARRAY_PUSH(&replica->past_times, (struct link_times){0});
-    replica->was_ready = replica->is_serving = true;
+    replica->is_serving = true;
     replica->failed_starts = 0;
     cluster->events.ready(cluster->events.context, replica);
+    replica->was_ready = true;
 
     /* Replicas that start together all take part in fixing the context length. */
     bool alone = cluster->source.open && !cluster->source.start;
@@ -212,6 +194,15 @@ static bool on_found(void *context, struct link_reader payload)
     return cluster->failed || cluster->events.found(cluster->events.context, replica, payload);
 }
 
+/* A group that was loading by itself, as after a restart, has failed like any start. */
+static void on_order_done(void *context, const char *failure)
+{
+    struct replica *replica = context;
+    if (failure && !changes_note_failure(replica->cluster, replica->group, failure))
+        replica->group->failed_alone = true;
+    changes_go_on(replica->cluster);
+}
+
 /* The first groups wait for one another, since a shard's cores depend on how many share its host. */
 static bool awaits_company(const struct cluster *cluster)
 {
@@ -240,6 +231,11 @@ static void load_gathered(struct cluster *cluster)
         if (!is_in_state(replica, GROUP_GATHERED))
             continue;
         struct link_setup setup = *cluster->setup;
+        link_setup_take_weights(&setup, &cluster->changes.weights);
+        setup.stays_idle = cluster_mode(cluster) != CLUSTER_AWAKE;
+        if (setup.stays_idle && cluster_mode(cluster) != CLUSTER_CHANGING)
+            replica->failed_starts = 0; /* it has come as far as it may */
+        changes_go_on(cluster);
         struct error error;
         if (terms_offer(&cluster->terms, replica->group, &setup, &error))
             shard_group_load(replica->group, setup);
@@ -274,9 +270,9 @@ static void on_shard(void *context, struct bufferevent *link, const struct link_
     }
     struct replica *replica = find_replica(cluster, identity);
     if (replica && !replica->group)
-        replica->group =
-            shard_group_create(identity->count, (struct group_events){on_ready, on_result, on_adapter_answer,
-                                                                      on_found, lose, replica});
+        replica->group = shard_group_create(identity->count,
+                                            (struct group_events){on_ready, on_result, on_adapter_answer,
+                                                                  on_found, on_order_done, lose, replica});
     if (!replica || !shard_group_add(replica->group, link, identity))
         gate_dismiss(link, "the coordinator expects no such shard");
     else if (refusal)
@@ -326,7 +322,9 @@ static bool starts_in_time(const struct replica *replica, struct error *error)
 {
     const struct cluster *cluster = replica->cluster;
     double limit = cluster->limits.group_timeout;
-    if (is_in_state(replica, GROUP_READY) || is_in_state(replica, GROUP_GATHERED) ||
+    bool has_started = (is_in_state(replica, GROUP_READY) || is_in_state(replica, GROUP_IDLE)) &&
+                       !shard_group_is_busy(replica->group);
+    if (has_started || is_in_state(replica, GROUP_GATHERED) ||
         (replica->group ? replica->group->idle_seconds : replica->seconds) <= limit ||
         (is_in_state(replica, GROUP_LOADING) && some_replica_is_loading(cluster)))
         return true;
@@ -361,9 +359,13 @@ static void tick_replica(struct replica *replica)
     }
     replica->seconds += TICK_SECONDS;
     double step_timeout = replica->cluster->setup->options.compute.step_timeout;
-    if ((replica->group && !shard_group_tick(replica->group, step_timeout, &error)) ||
-        !starts_in_time(replica, &error) || !loads_in_time(replica, &error))
+    if (replica->group && replica->group->failed_alone) {
+        error = replica->group->refusal;
         lose(replica, error.message);
+    } else if ((replica->group && !shard_group_tick(replica->group, step_timeout, &error)) ||
+               !starts_in_time(replica, &error) || !loads_in_time(replica, &error)) {
+        lose(replica, error.message);
+    }
 }
 
 static void tick(evutil_socket_t unused, short events, void *argument)
@@ -382,7 +384,8 @@ static void tick(evutil_socket_t unused, short events, void *argument)
 
     /* A loading group only pauses this clock. If it reset it, groups that join and fail could keep requests
      * waiting for ever. */
-    if (count_in_state(cluster, GROUP_READY) > 0 || cluster->source.start)
+    if (count_in_state(cluster, GROUP_READY) + count_in_state(cluster, GROUP_IDLE) > 0 ||
+        cluster->source.start)
         cluster->seconds_without_shards = 0;
     else if (count_in_state(cluster, GROUP_LOADING) == 0)
         cluster->seconds_without_shards += TICK_SECONDS;
@@ -408,6 +411,7 @@ struct cluster *cluster_create(struct event_base *loop, const struct link_setup 
                                 .nodes = nodes_create(MAX(source.nodes, 1)),
                                 .ticker = event_new(loop, -1, EV_PERSIST, tick, cluster)};
     TAILQ_INIT(&cluster->replicas);
+    changes_start(cluster);
     struct timeval interval = clock_timeval(TICK_SECONDS);
     CHECK(cluster->ticker && event_add(cluster->ticker, &interval) == 0);
     for (int32_t i = 0; source.start && i < source.replicas && !cluster->failed; i++)
@@ -420,10 +424,12 @@ void cluster_destroy(struct cluster *cluster)
     gate_destroy(cluster->gate);
     struct replica *replica;
     TAILQ_FOREACH (replica, &cluster->replicas, all) {
+        bool reads_link =
+            (replica->is_serving || is_in_state(replica, GROUP_IDLE)) && !shard_group_is_busy(replica->group);
         if (replica->group)
             shard_group_destroy(replica->group, NULL);
         /* Shards that are loading do not read their links. */
-        if (replica->job && !replica->is_serving)
+        if (replica->job && !reads_link)
             job_end(replica->job);
     }
     for (struct replica *next = TAILQ_FIRST(&cluster->replicas); (replica = next);) {
@@ -432,6 +438,7 @@ void cluster_destroy(struct cluster *cluster)
             job_destroy(replica->job, FAREWELL_SECONDS);
         remove_replica(replica);
     }
+    changes_stop(cluster);
     nodes_destroy(cluster->nodes);
     event_free(cluster->ticker);
     free(cluster->seating.hosts.items);

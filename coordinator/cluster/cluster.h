@@ -37,6 +37,10 @@ struct cluster_events {
     bool (*found)(void *context, struct replica *replica, struct link_reader payload);
     /* A ready replica's shards are gone. Returns whether a request was found to be the cause. */
     bool (*lost)(void *context, struct replica *replica);
+    /* A ready replica's shards are about to drop their model. They may become ready again. */
+    void (*unloaded)(void *context, struct replica *replica);
+    /* A change (see below) has ended. `failure` is NULL after a success. */
+    void (*changed)(void *context, const char *failure);
     /* Nothing can be served any more. No event follows. */
     void (*failed)(void *context, const char *reason);
     void *context;
@@ -56,3 +60,25 @@ void cluster_destroy(struct cluster *cluster);
 void cluster_announce_drain(struct cluster *cluster);
 
 const struct replica_list *cluster_replicas(const struct cluster *cluster);
+
+enum cluster_mode {
+    CLUSTER_AWAKE,
+    CLUSTER_CHANGING, /* replicas may be ready, but must run nothing: they may differ in their weights */
+    CLUSTER_ASLEEP,
+    CLUSTER_WITHOUT_WEIGHTS, /* an update has failed halfway, and so has going back */
+};
+
+enum cluster_mode cluster_mode(const struct cluster *cluster);
+/* Why the cluster is without weights. */
+const char *cluster_trouble(const struct cluster *cluster);
+/* The version that is served, or will be after waking. */
+const struct link_weights *cluster_weights(const struct cluster *cluster);
+
+/* Each of these begins a change of all replicas, which needs a cluster that is open and not changing. A
+ * change is all or nothing, and groups that start later follow it. */
+
+/* A cluster that is asleep only checks the files, and loads them when it wakes. The cluster sets `number`. */
+void cluster_update(struct cluster *cluster, const struct link_weights *weights);
+void cluster_sleep(struct cluster *cluster);
+/* For a cluster that is asleep or without weights. */
+void cluster_wake(struct cluster *cluster);

@@ -15,7 +15,7 @@ struct replica {
     struct shard_group *group; /* NULL until the first shard connects */
     struct job *job;           /* NULL unless the coordinator started a process for it */
     bool was_ready;            /* at any time so far */
-    bool is_serving;           /* from the event `ready` to `lost` */
+    bool is_serving;           /* from the event `ready` to `lost` or `unloaded` */
     int32_t restarts;
     int32_t failures;      /* since it last completed a step */
     int32_t failed_starts; /* since it was last ready */
@@ -23,7 +23,7 @@ struct replica {
     struct error last_failure;
     TAILQ_ENTRY(replica) all;
 
-    /* The engine owns these, from the event `ready` to `lost`. */
+    /* The engine owns these, while it is serving. */
     struct scheduler *scheduler;
     struct adapter_loads *adapters;
     int32_t generations;
@@ -36,7 +36,7 @@ struct replica {
 static inline struct link_times replica_shard_times(const struct replica *replica, size_t rank)
 {
     struct link_times past = replica->past_times.items[rank];
-    if (!replica->is_serving)
+    if (!replica->group || !replica->group->was_ready || rank >= (size_t)replica->group->count)
         return past;
     struct link_times own = replica->group->members[rank].status.times;
     return (struct link_times){past.compute + own.compute, past.collectives + own.collectives,

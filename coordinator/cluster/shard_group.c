@@ -43,7 +43,8 @@ static bool end_texts(struct link_shard *report)
         END_TEXT(report->replaced.items[i].replaced_by);
         END_TEXT(report->replaced.items[i].reason);
     }
-    return report->replaced.count >= 0 && report->replaced.count <= MAX_REPLACEMENTS;
+    return report->dtype >= DTYPE_AUTO && report->dtype <= DTYPE_FP8 && report->replaced.count >= 0 &&
+           report->replaced.count <= MAX_REPLACEMENTS;
 }
 
 static bool take_ready(struct group_member *member, struct link_reader reader, struct error *error)
@@ -57,11 +58,15 @@ static bool take_ready(struct group_member *member, struct link_reader reader, s
     member->ready = true;
     if (++group->arrived < group->count)
         return true;
-    group->stages_follow_hosts = report->on_gpu && group->gpu_layout.stages != group->layout.stages;
-    if (group->stages_follow_hosts)
+    if (report->on_gpu && group->gpu_layout.stages != group->layout.stages) {
+        group->stages_follow_hosts = true;
         group->layout = group->gpu_layout;
+    }
     group->layout.team_shards = cache_groups_team(&group->limits.groups);
     group->state = GROUP_READY;
+    group->was_ready = true;
+    group->awaited = 0;
+    group->idle_seconds = 0;
     return group->events.ready(group->events.context, error);
 }
 
@@ -71,10 +76,14 @@ static bool take_result(struct group_member *member, struct link_reader reader, 
     struct link_result result;
     if (group->state != GROUP_READY || !link_read(&reader, &result, sizeof result))
         return malformed(member, error);
-    for (group->samples.count = 0; group->samples.count < result.sample_count; group->samples.count++) {
-        ARRAY_RESERVE(&group->samples, group->samples.count + 1);
-        if (!link_read_sample(&reader, &group->samples.items[group->samples.count]))
+    ARRAY_RESERVE(&group->lists, reader.left / sizeof *group->lists.items + 1);
+    struct token_logprob *top = group->lists.items;
+    for (group->samples.count = 0; group->samples.count < result.sample_count;) {
+        struct sample sample = {.top = top};
+        if (!link_read_sample(&reader, &sample))
             return malformed(member, error);
+        ARRAY_PUSH(&group->samples, sample);
+        top += sample.top_count;
     }
     group->unanswered--;
     group->idle_seconds = 0;
@@ -99,9 +108,35 @@ static bool take_adapter_answer(const struct group_member *member, struct link_r
     return group->events.adapter_answer(group->events.context, &answer) || malformed(member, error);
 }
 
+static bool take_order_done(const struct group_member *member, struct link_reader reader, struct error *error)
+{
+    struct shard_group *group = member->group;
+    if (group->awaited == 0)
+        return malformed(member, error);
+    if (!group->refusal.message[0])
+        error_format(&group->refusal, "%.*s", (int)reader.left, reader.next);
+    if (--group->awaited > 0)
+        return true;
+    group->idle_seconds = 0;
+    if (group->state == GROUP_LOADING)
+        group->state = GROUP_IDLE;
+    group->events.order_done(group->events.context,
+                             group->refusal.message[0] ? group->refusal.message : NULL);
+    return true;
+}
+
+/* Whether the frame answers work that was sent before an order to load or unload. */
+static bool is_outdated(const struct shard_group *group, uint32_t frame)
+{
+    return group->state != GROUP_READY && group->awaited > 0 &&
+           (frame == LINK_RESULT || frame == LINK_ADAPTER_LOADED || frame == LINK_OFFLOAD_FOUND);
+}
+
 static bool take_frame(struct group_member *member, uint32_t frame, struct link_reader reader,
                        struct error *error)
 {
+    if (is_outdated(member->group, frame))
+        return true;
     switch (frame) {
     case LINK_STATUS:
         return take_status(member, reader, error);
@@ -115,6 +150,8 @@ static bool take_frame(struct group_member *member, uint32_t frame, struct link_
         return (member->group->state == GROUP_READY &&
                 member->group->events.found(member->group->events.context, reader)) ||
                malformed(member, error);
+    case LINK_ORDER_DONE:
+        return take_order_done(member, reader, error);
     case LINK_FAILURE:
         error_format(error, "%.*s", (int)reader.left, reader.next);
         /* While loading, the shards agree on a message that already names the shard. */
@@ -154,8 +191,9 @@ static void on_closed(struct bufferevent *link, short events, void *argument)
     const struct group_member *member = argument;
     struct error error;
     error_format(&error, "shard %d on %s has exited%s", member->identity.rank, member->identity.host,
-                 member->ready ? "; it crashed or was killed"
-                               : " while loading; it crashed or was killed, perhaps for want of memory");
+                 member->ready || member->group->state == GROUP_IDLE
+                     ? "; it crashed or was killed"
+                     : " while loading; it crashed or was killed, perhaps for want of memory");
     member->group->events.failed(member->group->events.context, error.message);
 }
 
@@ -174,6 +212,7 @@ void shard_group_destroy(struct shard_group *group, const char *reason)
             gate_dismiss(group->members[rank].link, reason);
     buffer_free(&group->out);
     free(group->samples.items);
+    free(group->lists.items);
     free(group->values.items);
     free(group->members);
     free(group);
@@ -197,7 +236,7 @@ bool shard_group_add(struct shard_group *group, struct bufferevent *link,
 
 void shard_group_load(struct shard_group *group, struct link_setup setup)
 {
-    group->state = GROUP_LOADING;
+    group->state = setup.stays_idle ? GROUP_IDLE : GROUP_LOADING;
     group->arrived = 0;
     group->layout = setup.options.layout;
     group->gpu_layout = setup.gpu_layout;
@@ -212,6 +251,29 @@ void shard_group_load(struct shard_group *group, struct link_setup setup)
         if (trial_bytes > 0)
             bufferevent_write(member->link, trials, trial_bytes);
     }
+}
+
+void shard_group_order(struct shard_group *group, const struct link_order *order)
+{
+    struct link_header header = {sizeof *order, LINK_ORDER};
+    bool clears = order->kind == ORDER_LOAD || order->kind == ORDER_UNLOAD;
+    for (struct group_member *member = group->members; member < group->members + group->count; member++) {
+        bufferevent_write(member->link, &header, sizeof header);
+        bufferevent_write(member->link, order, sizeof *order);
+        member->ready &= !clears;
+    }
+    if (order->kind == ORDER_FORGET)
+        return;
+    CHECK(!shard_group_is_busy(group));
+    group->awaited = group->count;
+    group->refusal.message[0] = '\0';
+    group->idle_seconds = 0;
+    if (!clears)
+        return;
+    group->state = order->kind == ORDER_LOAD ? GROUP_LOADING : GROUP_IDLE;
+    group->arrived = 0;
+    group->unanswered = group->unanswered_loads = 0;
+    group->load_seconds = 0;
 }
 
 static void send_attachment(struct bufferevent *link, const struct plan_delivery *delivery)
@@ -265,12 +327,13 @@ bool shard_group_tick(struct shard_group *group, double step_timeout, struct err
 {
     for (struct group_member *member = group->members; member < group->members + group->count; member++)
         member->silent_seconds += member->link ? TICK_SECONDS : 0;
-    if (group->state != GROUP_READY || group->unanswered > 0)
+    if ((group->state != GROUP_READY && group->state != GROUP_IDLE) || group->unanswered > 0 ||
+        group->awaited > 0)
         group->idle_seconds += TICK_SECONDS;
     if (group->unanswered_loads > 0)
         group->load_seconds += TICK_SECONDS;
 
-    bool stuck = group->state == GROUP_READY && group->idle_seconds > step_timeout;
+    bool stuck = group->state == GROUP_READY && group->awaited == 0 && group->idle_seconds > step_timeout;
     const struct group_member *silent = most_silent(group);
     if (silent->silent_seconds > (stuck ? MIN(QUIET_SECONDS, step_timeout / 2) : step_timeout))
         return name_silent(silent, error);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "comm/link/plan.h"
+#include "comm/link/weights.h"
 #include "coordinator/cluster/gate.h"
 
 /* Deadlines count ticks and not clock time, so a coordinator that was itself stalled blames no shard. */
@@ -13,6 +14,7 @@ enum group_state {
     GROUP_GATHERED,
     GROUP_LOADING,
     GROUP_READY,
+    GROUP_IDLE, /* it has its setup, and no model on its devices */
 };
 
 struct group_member {
@@ -54,6 +56,8 @@ struct group_events {
     bool (*adapter_answer)(void *context, const struct adapter_answer *answer);
     /* Takes the payload of LINK_OFFLOAD_FOUND. Returns false if it matches no query. */
     bool (*found)(void *context, struct link_reader payload);
+    /* All shards have answered an order with LINK_ORDER_DONE. `failure` is NULL after a success. */
+    void (*order_done)(void *context, const char *failure);
     /* Must destroy the group. */
     void (*failed)(void *context, const char *reason);
     void *context;
@@ -73,9 +77,15 @@ struct shard_group {
     int64_t unanswered;       /* plans sent whose results have not come */
     int64_t unanswered_loads; /* adapter loads, counted once for each shard */
     double load_seconds;      /* for which loads have been pending without any answer */
+    int32_t awaited;          /* answers to an order */
+    struct error refusal;     /* the first failure among them, or empty */
+    bool was_ready;
+    bool failed_alone; /* its `refusal` is of a load outside any change, so the cluster gives it up */
+    uint64_t round;    /* for changes.c */
     struct group_events events;
     struct buffer out;
     ARRAY(struct sample) samples;
+    ARRAY(struct token_logprob) lists; /* of those samples */
     ARRAY(float) values;
 };
 
@@ -89,6 +99,13 @@ bool shard_group_add(struct shard_group *group, struct bufferevent *link,
 /* Sends each member `setup` with its own seat. */
 void shard_group_load(struct shard_group *group, struct link_setup setup);
 void shard_group_send(struct shard_group *group, const struct plan *plan);
+/* Sends an order of comm/link/weights.h. Unless that is ORDER_FORGET, the group must not be busy. An order to
+ * load or unload drops whatever else has not been answered. */
+void shard_group_order(struct shard_group *group, const struct link_order *order);
+static inline bool shard_group_is_busy(const struct shard_group *group)
+{
+    return group->state == GROUP_LOADING || group->awaited > 0;
+}
 /* Sends whole frames to the first shard of each stage, and empties `frames`. */
 void shard_group_send_frames(const struct shard_group *group, struct buffer *frames);
 void shard_group_load_adapter(struct shard_group *group, const struct link_adapter *order);

@@ -95,7 +95,7 @@ static bool agree_on_devices(struct terms *terms, const struct group_member *fir
 bool terms_accept(struct terms *terms, const struct shard_group *group, struct error *error)
 {
     const struct group_member *first = group->members;
-    if (terms->max_context && first->report.weights_hash != terms->weights_hash)
+    if (terms->knows_weights && first->report.weights_hash != terms->weights_hash)
         return FAIL(
             error, "shard 0 on %s has another checkpoint than the first replica had; give all the same files",
             first->identity.host);
@@ -112,6 +112,7 @@ bool terms_accept(struct terms *terms, const struct shard_group *group, struct e
     if (!terms->context_is_fixed && group->layout.team_shards > terms->layout.team_shards)
         terms->layout = group->layout;
     terms->weights_hash = first->report.weights_hash;
+    terms->knows_weights = true;
     terms->max_context = terms->max_context ? MIN(terms->max_context, context) : context;
     return true;
 }

@@ -7,6 +7,7 @@
 /* All zeros at first. */
 struct terms {
     uint64_t weights_hash;
+    bool knows_weights;        /* some group has loaded the present version, and given that hash */
     int32_t max_context;       /* 0 until a group has been accepted */
     struct layout layout;      /* of a first group; later ones of its shape get its teams */
     uint32_t cpu_features_off; /* the CPU features that --deterministic does not use */

@@ -4,21 +4,24 @@
 #include <stdlib.h>
 
 enum {
-    MAX_WIDTH = SAMPLING_MAX_LOGPROBS,
+    MAX_WIDTH = BEAM_MAX_CANDIDATES,
     ROOT = -1,
 };
 
 /* One token of the tree of all beams so far. */
 struct node {
     int32_t parent;
-    struct sample sample;
+    struct token_logprob chosen;
+    int32_t top_count;
+    size_t first_listed; /* in the search's `lists` */
 };
 
 struct beam {
     struct sequence sequence; /* first, so that a sequence leads back here */
     int32_t node;
-    double score;       /* the sum of its logprobs */
-    struct sample next; /* while it is parked */
+    double score;                /* the sum of its logprobs */
+    struct sample next;          /* while it is parked */
+    struct token_logprob list[]; /* of `next` */
 };
 
 struct candidate {
@@ -39,6 +42,7 @@ struct beam_search {
     int32_t logprobs; /* as the request asked */
     int32_t length;   /* of each live beam's output */
     ARRAY(struct node) nodes;
+    ARRAY(struct token_logprob) lists;
     struct beam *live[MAX_WIDTH]; /* best first */
     int32_t live_count;
     struct ended_beam ended[MAX_WIDTH]; /* best first */
@@ -48,7 +52,9 @@ struct beam_search {
 /* Creates a beam with the tokens and the queue position of `parent`. */
 static struct beam *create_beam(const struct beam_search *search, const struct sequence *parent)
 {
-    struct beam *beam = memory_new(1, sizeof *beam);
+    struct beam *beam =
+        memory_new(1, sizeof *beam + (size_t)parent->request.sampling.logprobs * sizeof *beam->list);
+    beam->next.top = beam->list;
     size_t count = parent->progress.output.count;
     beam->node = ROOT;
     beam->sequence = search->generation->sequence;
@@ -70,7 +76,7 @@ struct beam_search *beam_search_create(struct generation *generation,
 {
     /* However many of a beam's likeliest tokens end it, enough are left to fill the width. */
     int32_t candidates = request->beams.width + (int32_t)generation->end_tokens.count;
-    CHECK(candidates <= SAMPLING_MAX_LOGPROBS);
+    CHECK(candidates <= BEAM_MAX_CANDIDATES);
     struct sequence *pattern = &generation->sequence;
     pattern->request.sampling =
         (struct sampling){.top_p = 1, .logprobs = MAX(candidates, request->sampling.logprobs)};
@@ -92,6 +98,7 @@ void beam_search_destroy(struct beam_search *search)
     for (int32_t i = 0; i < search->live_count; i++)
         destroy_beam(search->live[i]);
     free(search->nodes.items);
+    free(search->lists.items);
     free(search);
 }
 
@@ -134,7 +141,7 @@ static struct token_logprob entry_of(const struct beam_search *search, struct ca
 
 static bool is_end(const struct beam_search *search, struct candidate candidate)
 {
-    return end_tokens_have(&search->generation->end_tokens, entry_of(search, candidate).token);
+    return token_list_has(&search->generation->end_tokens, entry_of(search, candidate).token);
 }
 
 static int by_score(const void *left, const void *right)
@@ -150,7 +157,8 @@ static int32_t rank_candidates(const struct beam_search *search, struct candidat
 {
     int32_t count = 0;
     for (int32_t beam = 0; beam < search->live_count; beam++) {
-        for (int32_t place = 0; place < search->live[beam]->next.top_count; place++) {
+        for (int32_t place = 0; place < MIN(search->live[beam]->next.top_count, BEAM_MAX_CANDIDATES);
+             place++) {
             struct candidate candidate = {.beam = beam, .place = place};
             candidate.score = search->live[beam]->score + entry_of(search, candidate).logprob;
             if (search->length >= search->generation->min_tokens || !is_end(search, candidate))
@@ -164,9 +172,10 @@ static int32_t rank_candidates(const struct beam_search *search, struct candidat
 static int32_t add_node(struct beam_search *search, struct candidate candidate)
 {
     const struct beam *parent = search->live[candidate.beam];
-    struct node node = {parent->node, parent->next};
-    node.sample.chosen = entry_of(search, candidate);
-    node.sample.top_count = MIN(node.sample.top_count, MAX(search->logprobs, 0));
+    struct node node = {parent->node, entry_of(search, candidate),
+                        MIN(parent->next.top_count, MAX(search->logprobs, 0)), search->lists.count};
+    for (int32_t i = 0; i < node.top_count; i++)
+        ARRAY_PUSH(&search->lists, parent->next.top[i]);
     ARRAY_PUSH(&search->nodes, node);
     return (int32_t)search->nodes.count - 1;
 }
@@ -239,7 +248,7 @@ static void move_on(struct beam_search *search, const struct candidate *kept, in
     }
     for (int32_t i = 0; i < count; i++) {
         struct beam *beam = search->live[i] = next[i];
-        int32_t token = search->nodes.items[nodes[i]].sample.chosen.token;
+        int32_t token = search->nodes.items[nodes[i]].chosen.token;
         beam->node = nodes[i];
         beam->score = kept[i].score;
         if (beam->sequence.progress.is_parked) {
@@ -254,7 +263,7 @@ static void move_on(struct beam_search *search, const struct candidate *kept, in
 
 static bool step(struct beam_search *search)
 {
-    struct candidate candidates[MAX_WIDTH * SAMPLING_MAX_LOGPROBS];
+    struct candidate candidates[MAX_WIDTH * BEAM_MAX_CANDIDATES];
     struct candidate kept[MAX_WIDTH];
     int32_t count = rank_candidates(search, candidates);
     int32_t width = search->options.width;
@@ -276,13 +285,31 @@ static bool step(struct beam_search *search)
 
 bool beam_search_take(struct beam_search *search, struct sequence *sequence, const struct sample *sample)
 {
-    ((struct beam *)sequence)->next = *sample;
+    sample_copy(&((struct beam *)sequence)->next, sample);
     if (search->length == 0)
         search->generation->sequence.progress.cached_tokens = sequence->progress.cached_tokens;
     for (int32_t i = 0; i < search->live_count; i++)
         if (!search->live[i]->sequence.progress.is_parked)
             return false;
     return step(search);
+}
+
+void beam_search_cut_short(struct beam_search *search)
+{
+    search->ended_count = search->options.returned;
+    for (int32_t i = 0; i < search->ended_count; i++)
+        search->ended[i] = i < search->live_count
+                               ? (struct ended_beam){.node = search->live[i]->node, .length = search->length}
+                               : (struct ended_beam){.node = ROOT};
+}
+
+void beam_search_start_over(struct beam_search *search)
+{
+    while (search->live_count > 0)
+        destroy_beam(search->live[--search->live_count]);
+    search->length = search->ended_count = 0;
+    search->nodes.count = search->lists.count = 0;
+    search->live[search->live_count++] = create_beam(search, &search->generation->sequence);
 }
 
 int32_t beam_search_result_count(const struct beam_search *search)
@@ -294,8 +321,11 @@ struct sample *beam_search_result(const struct beam_search *search, int32_t plac
 {
     *count = search->ended[place].length;
     struct sample *samples = memory_new((size_t)*count, sizeof *samples);
-    for (int32_t node = search->ended[place].node, i = *count; i-- > 0;
-         node = search->nodes.items[node].parent)
-        samples[i] = search->nodes.items[node].sample;
+    for (int32_t index = search->ended[place].node, i = *count; i-- > 0;) {
+        const struct node *node = &search->nodes.items[index];
+        samples[i] = (struct sample){node->chosen, node->top_count,
+                                     node->top_count ? search->lists.items + node->first_listed : NULL};
+        index = node->parent;
+    }
     return samples;
 }

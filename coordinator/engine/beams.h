@@ -3,11 +3,15 @@
 #pragma once
 
 #include "coordinator/engine/generation.h"
+#include "coordinator/schedule/samples.h"
 
 struct beam_search;
 
 /* Roughly the memory that a search keeps for each token of each beam. */
-#define BEAM_TOKEN_BYTES (sizeof(struct sample) + 2 * sizeof(int32_t))
+static inline size_t beam_token_bytes(int32_t logprobs)
+{
+    return samples_bytes(logprobs) + 2 * sizeof(int32_t);
+}
 
 /* The generation's own sequence is only the template for its beams, and never runs. */
 struct beam_search *beam_search_create(struct generation *generation,
@@ -27,7 +31,12 @@ bool beam_search_is_in_flight(const struct beam_search *search);
  * over. */
 bool beam_search_take(struct beam_search *search, struct sequence *sequence, const struct sample *sample);
 
+/* Ends the search, with the live beams as its results. Those that it has not yet got are empty. */
+void beam_search_cut_short(struct beam_search *search);
+/* The search must be in no scheduler. */
+void beam_search_start_over(struct beam_search *search);
+
 /* How many beams to report; 0 if fewer than were asked for have finite scores. */
 int32_t beam_search_result_count(const struct beam_search *search);
-/* The samples of the beam ranked `place`. The caller frees them. */
+/* The samples of the beam ranked `place`. The caller frees them; their lists are the search's. */
 struct sample *beam_search_result(const struct beam_search *search, int32_t place, int32_t *count);

@@ -217,7 +217,7 @@ enum constraint_state constraint_advance(struct constraint *constraint, int32_t 
     bool varies =
         constraint->thinking.cursor.state != REASONING_NONE || bad_words_vary(&constraint->bad_words);
     bool changes = constraint->matcher || varies;
-    if (!changes || token == SAMPLE_NOT_A_NUMBER || end_tokens_have(constraint->end_tokens, token))
+    if (!changes || token == SAMPLE_NOT_A_NUMBER || token_list_has(constraint->end_tokens, token))
         return CONSTRAINT_OPEN;
     thinking_budget_accept(&constraint->thinking, token);
     bad_words_accept(&constraint->bad_words, token);

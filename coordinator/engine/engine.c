@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "coordinator/engine/adapter_loads.h"
-#include "coordinator/engine/routing.h"
+#include "coordinator/engine/state.h"
 #include "model/drafter_config.h"
 #include "model/tasks/traits.h"
 
@@ -50,24 +50,6 @@ static const struct task_path task_paths[] = {
     [TASK_RESULT_VECTORS] = {generation_prepare_pooling, take_vectors},
 };
 
-struct engine {
-    struct event_base *loop;
-    struct engine_config config;
-    const struct task_path *path;
-    struct cluster *cluster;
-    struct router router;
-    struct generation_shared shared;
-    struct event *plan_soon;
-    bool opened;
-    bool draining;
-    bool stopped;
-    bool has_idle_replica; /* a replica has just become idle */
-    struct scheduler_counts of_lost_replicas;
-    uint64_t losses;
-    struct histogram step_rows;
-    struct buffer frames; /* for a replica's shards, beside its plans */
-};
-
 static const double step_row_bounds[] = {1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 0};
 
 static void send_plan(struct engine *engine, const struct replica *replica, const struct plan *plan)
@@ -105,6 +87,7 @@ static void send_plans(evutil_socket_t unused, short events, void *argument)
     struct engine *engine = argument;
     if (engine->stopped)
         return;
+    control_tend(engine);
     if (engine->draining && TAILQ_EMPTY(&engine->router.generations)) {
         engine->stopped = true;
         engine->config.on_stopped(engine->config.context, NULL);
@@ -123,12 +106,6 @@ static void send_plans(evutil_socket_t unused, short events, void *argument)
             feed(engine, replica);
 }
 
-/* Plans after the loop's other events, so that requests that arrive together share a step. */
-static void plan_soon(struct engine *engine)
-{
-    event_active(engine->plan_soon, EV_TIMEOUT, 0);
-}
-
 /* Every generation ends here. */
 void engine_cancel(struct generation *generation)
 {
@@ -137,7 +114,7 @@ void engine_cancel(struct generation *generation)
     routing_remove(&engine->router, generation);
     generation_destroy(generation);
     engine->has_idle_replica |= replica && replica->generations == 0;
-    plan_soon(engine);
+    engine_plan_soon(engine);
 }
 
 static void on_opened(void *context, int32_t max_context)
@@ -157,7 +134,8 @@ static struct drafter_limits drafter_of(const struct link_setup *setup, bool on_
         .cost = drafter_cost(drafter, (enum weight_format)setup->drafter.quantization, &setup->model,
                              (enum weight_format)setup->options.quantization, on_gpu),
         .lead = drafter_reads_features(&drafter->drafter),
-        .context = drafter->embedding.learned_positions ? drafter->max_context : MODEL_MAX_CONTEXT};
+        .context = drafter->embedding.learned_positions ? drafter->max_context : MODEL_MAX_CONTEXT,
+        .window = drafter->drafter.window};
 }
 
 static struct speculation_limits speculation_on(const struct engine *engine, const struct shard_group *group)
@@ -180,7 +158,8 @@ static struct offload_limits offload_on(const struct engine *engine, const struc
     clock_gettime(CLOCK_REALTIME, &now);
     return (struct offload_limits){offload_is_on(&setup->offload) && !setup->model.encoder ? group->count : 0,
                                    setup->options.compute.step_timeout,
-                                   (double)now.tv_sec + (double)now.tv_nsec * 1e-9 - clock_seconds()};
+                                   (double)now.tv_sec + (double)now.tv_nsec * 1e-9 - clock_seconds(),
+                                   engine->control.outside_salt};
 }
 
 static void on_ready(void *context, struct replica *replica)
@@ -207,8 +186,9 @@ static void on_ready(void *context, struct replica *replica)
     });
     replica->adapters = adapter_loads_create(engine->config.setup->options.max_loras);
     engine->has_idle_replica = true;
-    plan_soon(engine);
-    if (!engine->stopped)
+    engine_plan_soon(engine);
+    bool has_only_reloaded = replica->was_ready && cluster_mode(engine->cluster) == CLUSTER_CHANGING;
+    if (!engine->stopped && !has_only_reloaded)
         engine->config.on_replica_ready(engine->config.context, replica);
 }
 
@@ -218,20 +198,20 @@ static bool on_result(void *context, struct replica *replica, const struct step_
     scheduler_set_time(replica->scheduler, clock_seconds());
     if (!engine->path->take_result(replica->scheduler, result, &engine->config.setup->model.task))
         return false;
-    plan_soon(engine);
+    engine_plan_soon(engine);
     return true;
 }
 
 static bool on_adapter_answer(void *context, struct replica *replica, const struct adapter_answer *answer)
 {
     struct engine *engine = context;
-    plan_soon(engine);
+    engine_plan_soon(engine);
     return adapter_loads_take(&engine->router, replica, answer);
 }
 
 static bool on_found(void *context, struct replica *replica, struct link_reader payload)
 {
-    plan_soon(context);
+    engine_plan_soon(context);
     return scheduler_take_found(replica->scheduler, payload);
 }
 
@@ -249,20 +229,35 @@ static void retire(struct replica *replica)
     replica->adapters = NULL;
 }
 
+/* The totals must not go back when a scheduler ends. */
+static void keep_counts(struct engine *engine, const struct replica *replica)
+{
+    struct scheduler_counts counts = scheduler_counts(replica->scheduler);
+    struct scheduler_counts *kept = &engine->of_past_schedulers;
+    kept->preemptions += counts.preemptions;
+    kept->steps += counts.steps;
+    kept->tiles_encoded += counts.tiles_encoded;
+    proposal_counts_add(&kept->proposals, &counts.proposals);
+    add_offload_counts(&kept->offload, counts.offload);
+}
+
+/* The scheduler takes with it all knowledge of what the shards have cached. */
+static void on_unloaded(void *context, struct replica *replica)
+{
+    CHECK(replica->generations == 0);
+    keep_counts(context, replica);
+    retire(replica);
+}
+
 static bool on_lost(void *context, struct replica *replica)
 {
     struct engine *engine = context;
     struct generation *culprit = routing_evacuate(&engine->router, replica);
-    struct scheduler_counts counts = scheduler_counts(replica->scheduler);
-    engine->of_lost_replicas.preemptions += counts.preemptions;
-    engine->of_lost_replicas.steps += counts.steps;
-    proposal_counts_add(&engine->of_lost_replicas.proposals, &counts.proposals);
-    add_offload_counts(&engine->of_lost_replicas.offload, counts.offload);
+    keep_counts(engine, replica);
     engine->losses++;
-    engine->of_lost_replicas.tiles_encoded += counts.tiles_encoded;
     bool adapter_is_to_blame = !culprit && adapter_loads_blame(&engine->router, replica);
     retire(replica);
-    plan_soon(engine);
+    engine_plan_soon(engine);
     if (!culprit)
         return adapter_is_to_blame;
     struct error reason;
@@ -296,6 +291,7 @@ struct engine *engine_create(struct event_base *loop, struct engine_config confi
                                          .model = &config.setup->model,
                                          .prepare = path->prepare,
                                          .release = engine_cancel,
+                                         .weight_version = memory_duplicate_string("default"),
                                          .speculation = config.speculation},
                               .step_rows.bounds = step_row_bounds,
                               .plan_soon = evtimer_new(loop, send_plans, engine)};
@@ -309,7 +305,7 @@ void engine_start(struct engine *engine, struct shard_source source, struct clus
     engine->cluster =
         cluster_create(engine->loop, engine->config.setup, source, limits,
                        (struct cluster_events){on_opened, on_ready, on_result, on_adapter_answer, on_found,
-                                               on_lost, on_failed, engine});
+                                               on_lost, on_unloaded, control_on_changed, on_failed, engine});
     engine->router.replicas = cluster_replicas(engine->cluster);
 }
 
@@ -322,12 +318,13 @@ void engine_drain(struct engine *engine)
 {
     engine->draining = true;
     cluster_announce_drain(engine->cluster);
-    plan_soon(engine);
+    engine_plan_soon(engine);
 }
 
 void engine_stop(struct engine *engine, const char *reason)
 {
     engine->stopped = true;
+    control_stop(engine, reason);
     while (!TAILQ_EMPTY(&engine->router.generations))
         generation_fail(TAILQ_FIRST(&engine->router.generations), FINISH_UNAVAILABLE, reason);
 }
@@ -352,6 +349,9 @@ enum engine_state engine_state(const struct engine *engine)
         return engine->stopped ? ENGINE_STOPPED : ENGINE_DRAINING;
     if (!engine->opened)
         return ENGINE_STARTING;
+    if (cluster_mode(engine->cluster) != CLUSTER_AWAKE)
+        return cluster_mode(engine->cluster) == CLUSTER_WITHOUT_WEIGHTS ? ENGINE_WITHOUT_WEIGHTS
+                                                                        : ENGINE_SERVING;
     const struct replica *replica;
     TAILQ_FOREACH (replica, engine->router.replicas, all)
         if (replica->scheduler)
@@ -366,7 +366,7 @@ const struct replica_list *engine_replicas(const struct engine *engine)
 
 struct engine_counts engine_counts(const struct engine *engine)
 {
-    struct scheduler_counts total = engine->of_lost_replicas;
+    struct scheduler_counts total = engine->of_past_schedulers;
     total.waiting = engine->router.held;
     const struct replica *replica;
     TAILQ_FOREACH (replica, engine->router.replicas, all) {
@@ -412,6 +412,6 @@ struct generation *engine_generate(struct engine *engine, const struct generatio
     struct generation *generation = generation_create(&engine->shared, request, callback, context);
     generation->placement.engine = engine;
     routing_add(&engine->router, generation);
-    plan_soon(engine);
+    engine_plan_soon(engine);
     return generation;
 }

@@ -23,7 +23,8 @@ struct engine_config {
 
 enum engine_state {
     ENGINE_STARTING,
-    ENGINE_SERVING,
+    ENGINE_SERVING, /* or paused, asleep or taking new weights, as control.h tells */
+    ENGINE_WITHOUT_WEIGHTS,
     ENGINE_RECOVERING, /* no replica is ready; generations are accepted, and wait */
     ENGINE_DRAINING,
     ENGINE_STOPPED,
@@ -53,7 +54,7 @@ struct engine_counts engine_counts(const struct engine *engine);
 /* Fills an empty list with the LoRA adapters of the generations that run, or of those that wait. */
 void engine_list_adapters(const struct engine *engine, bool running, adapter_list *list);
 
-/* The engine must be serving or recovering. */
+/* The engine must have opened, and not stopped. */
 struct generation *engine_generate(struct engine *engine, const struct generation_request *request,
                                    generation_callback callback, void *context);
 /* Ends and frees the generation. No event follows. */

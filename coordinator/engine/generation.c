@@ -8,6 +8,7 @@
 #include "coordinator/engine/beams.h"
 #include "coordinator/engine/constraint.h"
 #include "coordinator/engine/guesser.h"
+#include "coordinator/schedule/samples.h"
 
 static const char NOT_FINITE[] =
     "the model's logits are not finite; its weights are damaged, or it needs a wider --dtype";
@@ -26,6 +27,7 @@ struct shared_prompt {
 void generation_shared_free(struct generation_shared *shared)
 {
     constraint_destroy(shared->scout);
+    free(shared->weight_version);
     buffer_free(&shared->decoded);
     buffer_free(&shared->released);
 }
@@ -34,11 +36,11 @@ static bool check_beams(const struct generation_request *request, const struct g
                         struct error *error)
 {
     int32_t ends = request->stop_token_count + (request->ignore_end_tokens ? 0 : config->end_token_count);
-    if (request->beams.width > SAMPLING_MAX_LOGPROBS - ends)
+    if (request->beams.width > BEAM_MAX_CANDIDATES - ends)
         return FAIL(error,
                     "a beam search of width %d is too wide; the width and the %d end and stop tokens may add "
                     "up to %d",
-                    request->beams.width, ends, SAMPLING_MAX_LOGPROBS);
+                    request->beams.width, ends, BEAM_MAX_CANDIDATES);
     if (request->beams.returned < 1 || request->beams.returned > request->beams.width)
         return FAIL(error, "a beam search of width %d cannot return %d choices; lower n",
                     request->beams.width, request->beams.returned);
@@ -47,6 +49,7 @@ static bool check_beams(const struct generation_request *request, const struct g
                            : request->bias_count > 0          ? "logit_bias"
                            : request->allowed_token_count > 0 ? "allowed_token_ids"
                            : request->grammar                 ? "structured output"
+                           : request->listed                  ? "logprob_token_ids"
                            : request->scores_prompt           ? "prompt logprobs"
                            : request->max_tokens == 0         ? "max_tokens 0"
                                                               : NULL;
@@ -80,7 +83,7 @@ size_t generation_request_bytes(const struct generation_request *request, int32_
     size_t stops = longest_stop + (request->stops ? request->stops->strings.count * sizeof(size_t) : 0);
     return sizeof(struct generation) + stops + request->bias_count * sizeof *request->biases +
            request->stop_token_count * sizeof *request->stop_tokens +
-           (request->scores_prompt ? request->prompt_length * sizeof(struct sample) : 0) +
+           (request->scores_prompt ? request->prompt_length * samples_bytes(request->prompt_logprobs) : 0) +
            constraint_bytes(request, vocabulary_size);
 }
 
@@ -176,8 +179,9 @@ static void set_sequence(struct generation *generation, const struct generation_
         /* Reading a prompt draws one token, and drops it. */
         .request.max_length = length + MAX(request->max_tokens, 1),
         .request.sampling = request->sampling,
+        .request.listed = request->listed,
         .request.prompt_samples =
-            request->scores_prompt ? memory_new((size_t)length - 1, sizeof(struct sample)) : NULL,
+            request->scores_prompt ? samples_create((size_t)length - 1, request->prompt_logprobs) : NULL,
         .progress.scores_left = request->scores_prompt ? request->prompt_length - 1 : 0,
         .request.prompt_logprobs = request->prompt_logprobs,
         .request.cache_salt = request->cache_salt,
@@ -243,6 +247,7 @@ struct generation *generation_create(struct generation_shared *shared,
     struct generation *generation = memory_new(1, sizeof *generation);
     *generation = (struct generation){
         .prompt = hold_prompt(request),
+        .placement = {.request_id = request->request_id, .is_trial = request->is_trial},
         .shared = shared,
         .adapter = adapter_keep(request->adapter),
         .min_tokens = request->min_tokens,
@@ -257,6 +262,7 @@ struct generation *generation_create(struct generation_shared *shared,
     set_sequence(generation, request);
     set_end_tokens(generation, request);
     shared->prepare(generation, request);
+    generation->scores_wanted = generation->sequence.progress.scores_left;
     start_text(generation, request->stops);
     return generation;
 }
@@ -317,7 +323,9 @@ static void announce(struct generation *generation, struct generation_event *eve
     struct sample *prompt_samples = generation->sequence.request.prompt_samples;
     generation->sequence.request.prompt_samples = NULL;
     int32_t virtual_tokens = adapter_virtual_tokens(generation->adapter);
-    event->prompt_samples = event->failure || !prompt_samples ? NULL : prompt_samples + virtual_tokens;
+    event->prompt_samples = event->failure || event->finish == FINISH_ABORTED || !prompt_samples
+                                ? NULL
+                                : prompt_samples + virtual_tokens;
     event->admitted_at = generation->sequence.progress.admitted_at;
     event->cached_tokens = MAX(generation->sequence.progress.cached_tokens - virtual_tokens, 0);
     if (event->finish != FINISH_NONE && !event->more_beams)
@@ -338,7 +346,7 @@ static struct generation_event spell(struct generation *generation, const struct
     struct generation_shared *shared = generation->shared;
     const struct tokenizer *tokenizer = shared->tokenizer;
     int32_t token = sample->chosen.token;
-    bool ends = end_tokens_have(&generation->end_tokens, token);
+    bool ends = token_list_has(&generation->end_tokens, token);
     bool is_last =
         generation->sequence.request.prompt_length + count == generation->sequence.request.max_length;
     bool dropped =
@@ -348,6 +356,7 @@ static struct generation_event spell(struct generation *generation, const struct
                   : is_last         ? FINISH_LENGTH
                                     : FINISH_NONE,
         .sample = sample,
+        .weight_version = shared->weight_version,
         .hidden = dropped ||
                   (tokenizer && generation->skip_special_tokens && tokenizer_is_special(tokenizer, token)),
     };
@@ -370,6 +379,24 @@ static struct generation_event spell(struct generation *generation, const struct
     return event;
 }
 
+static void announce_abort(struct generation *generation, int32_t beam, bool more_beams)
+{
+    struct generation_shared *shared = generation->shared;
+    buffer_truncate(&shared->decoded, 0);
+    buffer_truncate(&shared->released, 0);
+    if (shared->tokenizer)
+        detokenizer_finish(&generation->detokenizer, &shared->decoded);
+    if (!stop_scanner_feed(&generation->stops, shared->decoded.data, shared->decoded.length,
+                           &shared->released))
+        stop_scanner_flush(&generation->stops, &shared->released);
+    announce(generation, &(struct generation_event){.finish = FINISH_ABORTED,
+                                                    .text = buffer_text(&shared->released),
+                                                    .text_length = shared->released.length,
+                                                    .beam = beam,
+                                                    .more_beams = more_beams});
+}
+
+/* A beam that has not come to an end was cut short. */
 static void announce_beam(struct generation *generation, int32_t beam, bool more_beams)
 {
     const struct stop_set *stops = generation->stops.set;
@@ -385,6 +412,32 @@ static void announce_beam(struct generation *generation, int32_t beam, bool more
         announce(generation, &event);
     }
     free(samples);
+    if (event.finish == FINISH_NONE)
+        announce_abort(generation, beam, more_beams);
+}
+
+void generation_abort(struct generation *generation)
+{
+    if (generation->sequence.request.pooling) {
+        generation_fail(generation, FINISH_UNAVAILABLE, "the request has been aborted by the operator");
+        return;
+    }
+    if (!generation->beams) {
+        announce_abort(generation, 0, false);
+        return;
+    }
+    beam_search_cut_short(generation->beams);
+    int32_t count = beam_search_result_count(generation->beams);
+    for (int32_t beam = 0; beam < count; beam++)
+        announce_beam(generation, beam, beam + 1 < count);
+}
+
+void generation_drop_unreported(struct generation *generation)
+{
+    if (generation->beams)
+        beam_search_start_over(generation->beams);
+    else if (generation->token_count == 0)
+        generation->sequence.progress.scores_left = generation->scores_wanted;
 }
 
 static void take_beam_sample(struct generation *generation, struct sequence *sequence,

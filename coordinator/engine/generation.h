@@ -14,7 +14,8 @@
 #include "model/model_config.h"
 
 enum {
-    GENERATION_MAX_STOP_TOKENS = 256
+    GENERATION_MAX_STOP_TOKENS = 256,
+    BEAM_MAX_CANDIDATES = 20, /* for one beam: the width, and the end and stop tokens */
 };
 
 struct beam_options {
@@ -54,6 +55,13 @@ struct generation_request {
     /* The generation holds a reference. Its virtual tokens take positions, but no event counts them. */
     struct adapter *adapter;
 
+    /* NULL, or [sampling.logprobs] the tokens to list in place of the likeliest. Must outlive the generation.
+     */
+    const int32_t *listed;
+    /* NULL, or what an operator aborts it by. Must outlive the generation. */
+    const char *request_id;
+    bool is_trial; /* it only tries an adapter, so it also runs in a pause, and is never aborted */
+
     bool scores_prompt;
     int32_t prompt_logprobs; /* how many top tokens to list for each token of the prompt */
     int32_t priority;        /* lower is served first */
@@ -88,6 +96,7 @@ enum finish_reason {
     FINISH_NONE,
     FINISH_STOP,
     FINISH_LENGTH,
+    FINISH_ABORTED,     /* by an operator. Its event has no token, only the text that was held back */
     FINISH_FAILED,      /* only this generation has failed */
     FINISH_REFUSED,     /* only this generation has failed, and a retry will not help */
     FINISH_UNAVAILABLE, /* the engine has stopped */
@@ -100,6 +109,7 @@ struct generation_event {
     enum finish_reason finish;
     const char *failure;
     const struct sample *sample; /* NULL if there is no token */
+    const char *weight_version;  /* the label of the weights that made the token */
     bool hidden;                 /* the token is not part of the text */
     const char *text; /* whole characters that cannot be part of a stop string; may lag behind the tokens */
     size_t text_length;
@@ -144,6 +154,7 @@ struct generation_shared {
     /* Takes a finished generation off the engine's lists, and destroys it. */
     void (*release)(struct generation *generation);
     uint64_t beam_searches; /* so far */
+    char *weight_version;
     struct speculation_options speculation;
     struct constraint *scout; /* see `constraint_look_ahead` */
     struct buffer decoded;
@@ -160,6 +171,9 @@ struct placement {
     uint64_t tokens_at_death; /* `token_count` when its shards last died */
     int32_t deaths;           /* of replicas that were running it, since its last token */
     int32_t deaths_alone;     /* how many of those deaths happened while it ran alone */
+    const char *request_id;   /* these two as in the request */
+    bool is_trial;
+    bool is_to_be_aborted;
 };
 
 struct generation {
@@ -170,6 +184,7 @@ struct generation {
     struct adapter *adapter;     /* NULL for the base model */
     struct scheduler *scheduler; /* NULL unless it has entered one */
     uint64_t token_count;        /* sampled so far */
+    int32_t scores_wanted;       /* `scores_left` at its start */
     int32_t min_tokens;
     bool only_reads;
     /* The model's end tokens, unless they are ignored, and the request's stop tokens. */
@@ -188,10 +203,10 @@ struct generation {
     void *context;
 };
 
-static inline bool end_tokens_have(const struct token_list *ends, int32_t token)
+static inline bool token_list_has(const struct token_list *list, int32_t token)
 {
-    for (size_t i = 0; i < ends->count; i++)
-        if (ends->items[i] == token)
+    for (size_t i = 0; i < list->count; i++)
+        if (list->items[i] == token)
             return true;
     return false;
 }
@@ -215,3 +230,8 @@ void generation_complete_step(struct scheduler *scheduler, const struct sample *
 void generation_complete_vectors(struct scheduler *scheduler, const float *vectors, int32_t width);
 /* Ends it with FINISH_FAILED, FINISH_REFUSED or FINISH_UNAVAILABLE. */
 void generation_fail(struct generation *generation, enum finish_reason finish, const char *reason);
+/* Ends it with FINISH_ABORTED. A forward-only task has nothing to give, and fails. */
+void generation_abort(struct generation *generation);
+/* For a generation that is on no scheduler, when the weights have changed: drops the results that it has not
+ * yet reported, which are its beams and the scores of a part of its prompt. */
+void generation_drop_unreported(struct generation *generation);

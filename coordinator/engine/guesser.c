@@ -158,7 +158,7 @@ static void write_draft(struct guesser *guesser)
         copy_count = best.token == copy.token ? copy_count : 0;
         draft->tokens[index] = best.token;
         draft->chances[index] = chance *= chance_of(guesser, best);
-        if (chance < LEAST_CHANCE || end_tokens_have(&generation->end_tokens, best.token))
+        if (chance < LEAST_CHANCE || token_list_has(&generation->end_tokens, best.token))
             return;
         if (!is_steered)
             continue;

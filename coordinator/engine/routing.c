@@ -18,6 +18,9 @@ static bool is_suspect(const struct generation *generation)
 /* Returns NULL if no replica can take the generation. */
 static struct replica *choose_replica(const struct router *router, const struct generation *generation)
 {
+    if (router->admittance == ADMIT_NONE ||
+        (router->admittance == ADMIT_TRIALS && !generation->placement.is_trial))
+        return NULL;
     struct replica *best = NULL;
     int64_t least = INT64_MAX;
     bool several = TAILQ_FIRST(router->replicas) != TAILQ_LAST(router->replicas, replica_list);
@@ -70,6 +73,13 @@ static void hold_all_of(struct router *router, const struct replica *replica)
     TAILQ_FOREACH (generation, &router->generations, placement.all)
         if (generation->placement.replica == replica)
             hold(router, generation);
+}
+
+void routing_hold_all(struct router *router)
+{
+    struct generation *generation;
+    TAILQ_FOREACH (generation, &router->generations, placement.all)
+        hold(router, generation);
 }
 
 void routing_add(struct router *router, struct generation *generation)

@@ -10,10 +10,17 @@
 
 TAILQ_HEAD(generation_list, generation);
 
+enum admittance {
+    ADMIT_ALL,
+    ADMIT_TRIALS, /* of adapters */
+    ADMIT_NONE,
+};
+
 struct router {
     const struct replica_list *replicas; /* the ready ones are those with a scheduler */
     struct generation_list generations;  /* oldest first */
     int32_t held;                        /* the number of generations that are on no replica */
+    enum admittance admittance;          /* which of them may be placed */
     struct generation *on_trial;
     uint64_t replayed;
     uint64_t adapter_loads; /* loads begun so far, on all replicas */
@@ -31,3 +38,5 @@ void routing_place_held(struct router *router);
 void routing_recall_waiting(struct router *router);
 /* Takes all generations off a dead replica and holds them. Returns the one to blame, or NULL. */
 struct generation *routing_evacuate(struct router *router, struct replica *replica);
+/* Holds every generation, with no blame. Their complete pages stay in the prefix caches. */
+void routing_hold_all(struct router *router);

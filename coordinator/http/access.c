@@ -18,6 +18,9 @@ bool access_init(struct access *access, const struct http_options *options, stru
 {
     for (int32_t i = 0; i < options->keys.count; i++)
         ARRAY_PUSH(&access->keys, digest_of(options->keys.items[i]));
+    access->has_admin_key = options->admin_key;
+    if (options->admin_key)
+        access->admin_key = digest_of(options->admin_key);
     if (!page_rules_init(&access->pages, options, error))
         return false;
     const char *root = access->root_path = options->root_path ? options->root_path : "";
@@ -80,6 +83,27 @@ bool access_check_key(const struct access *access, const struct http_request *re
     return HTTP_REFUSE(
         fault, HTTP_UNAUTHORIZED,
         "this server needs an API key; send the header Authorization: Bearer KEY, or x-api-key: KEY");
+}
+
+static bool is_admin_key(const struct access *access, const char *key)
+{
+    if (!key)
+        return false;
+    struct key_digest digest = digest_of(key);
+    return CRYPTO_memcmp(&digest, &access->admin_key, sizeof digest) == 0;
+}
+
+bool access_check_admin_key(const struct access *access, const struct http_request *request,
+                            struct http_fault *fault)
+{
+    if (!access->has_admin_key)
+        return access_check_key(access, request, fault);
+    if (is_admin_key(access, bearer_of(request)) ||
+        is_admin_key(access, http_request_header(request, "X-Api-Key")))
+        return true;
+    return HTTP_REFUSE(
+        fault, access_key_number(access, request) > 0 ? HTTP_NOT_ALLOWED : HTTP_UNAUTHORIZED,
+        "this route needs the key of --admin-api-key; send the header Authorization: Bearer KEY");
 }
 
 bool access_is_preflight(const struct http_request *request)

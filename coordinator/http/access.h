@@ -11,6 +11,8 @@ struct key_digest {
 
 struct access {
     ARRAY(struct key_digest) keys; /* with no keys, every request is allowed */
+    bool has_admin_key;
+    struct key_digest admin_key;
     struct page_rules pages;
     const char *root_path; /* only its first `root_length` bytes are used */
     size_t root_length;
@@ -27,6 +29,9 @@ const char *access_path(const struct access *access, const struct http_request *
 size_t access_key_number(const struct access *access, const struct http_request *request);
 bool access_check_key(const struct access *access, const struct http_request *request,
                       struct http_fault *fault);
+/* The same for a route that controls the server. */
+bool access_check_admin_key(const struct access *access, const struct http_request *request,
+                            struct http_fault *fault);
 
 /* Whether the request is a CORS preflight, which a browser sends without the key. */
 bool access_is_preflight(const struct http_request *request);

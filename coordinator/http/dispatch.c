@@ -75,7 +75,7 @@ static void answer_preflight(const struct dispatcher *dispatcher, struct connect
     if (access_allow_origin(&dispatcher->access, exchange))
         access_answer_preflight(exchange);
     else
-        dispatcher->site.refuse(exchange, HTTP_FORBIDDEN_ORIGIN,
+        dispatcher->site.refuse(exchange, HTTP_NOT_ALLOWED,
                                 "the page's origin is not in this server's --allowed-origins");
 }
 
@@ -95,10 +95,13 @@ static void on_head(void *context, struct connection *connection)
         return;
     bool only_looks = is_small && method_of(request) == EVHTTP_REQ_GET;
     bool is_keyless = only_looks && route && route->handle == dispatcher->site.keyless;
+    const struct http_site *site = &dispatcher->site;
+    bool is_admin = route && route >= site->routes + site->route_count - site->admin_route_count;
     struct http_fault fault;
     if (!page_rules_check(&dispatcher->access.pages, request, &fault) ||
-        !(is_keyless || access_check_key(&dispatcher->access, request, &fault)) ||
-        !(only_looks || connection_take_place(connection, &fault)))
+        !(is_keyless ||
+          (is_admin ? access_check_admin_key : access_check_key)(&dispatcher->access, request, &fault)) ||
+        !(only_looks || (is_admin && is_small) || connection_take_place(connection, &fault)))
         on_fault(context, connection, &fault);
 }
 

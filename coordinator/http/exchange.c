@@ -36,6 +36,7 @@ static const struct {
     {404, "Not Found"},
     {405, "Method Not Allowed"},
     {408, "Request Timeout"},
+    {409, "Conflict"},
     {413, "Content Too Large"},
     {422, "Unprocessable Content"},
     {424, "Failed Dependency"},

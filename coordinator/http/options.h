@@ -18,6 +18,7 @@ struct http_limits {
 
 struct http_options {
     struct name_list keys;
+    const char *admin_key;
     struct name_list origins;
     struct name_list hosts;
     const char *root_path;

@@ -173,13 +173,13 @@ bool page_rules_check(const struct page_rules *rules, const struct http_request 
     const char *host = http_request_header(request, "Host");
     const char *origin = http_request_header(request, "Origin");
     if (rules->checks_host && host && !is_allowed_host(rules, host, origin))
-        return HTTP_REFUSE(fault, HTTP_FORBIDDEN_ORIGIN,
+        return HTTP_REFUSE(fault, HTTP_NOT_ALLOWED,
                            "the request's Host is %.200s, which is no name of this server; to allow it, add "
                            "it to --allowed-hosts",
                            host);
     if (rules->checks_origin && origin && !page_rules_find_origin(rules, origin) &&
         !is_own_page(request, origin))
-        return HTTP_REFUSE(fault, HTTP_FORBIDDEN_ORIGIN,
+        return HTTP_REFUSE(fault, HTTP_NOT_ALLOWED,
                            "the request comes from a web page at %.200s; to allow it, add that origin to "
                            "--allowed-origins",
                            origin);

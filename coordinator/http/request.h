@@ -10,8 +10,9 @@
 /* The statuses that libevent has no name for. */
 enum {
     HTTP_UNAUTHORIZED = 401,
-    HTTP_FORBIDDEN_ORIGIN = 403,
+    HTTP_NOT_ALLOWED = 403,
     HTTP_REQUEST_TIMEOUT = 408,
+    HTTP_CONFLICT = 409,
     HTTP_TOO_MANY_REQUESTS = 429,
     HTTP_HEADERS_TOO_LARGE = 431,
     HTTP_WRONG_VERSION = 505,

@@ -24,6 +24,18 @@ static bool check_memory(const struct http_limits *limits, struct error *error)
                 size_text((uint64_t)limits->body_bytes).text);
 }
 
+static bool check_admin_routes(const struct http_server *server, const struct http_options *options,
+                               const char *host, struct error *error)
+{
+    return server->dispatcher.site.admin_route_count == 0 || server->listener.is_loopback ||
+           options->keys.count > 0 || options->admin_key ||
+           FAIL(
+               error,
+               "with --enable-admin-routes (or VLLM_SERVER_DEV_MODE), anyone who can reach %s could stop "
+               "this server or replace its weights; set --admin-api-key or --api-key, or listen on 127.0.0.1",
+               host);
+}
+
 struct http_server *http_server_create(struct event_base *loop, const char *host, int port,
                                        const struct http_options *options, struct http_site site,
                                        struct error *error)
@@ -38,7 +50,8 @@ struct http_server *http_server_create(struct event_base *loop, const char *host
     connections_init(pool);
     if (!check_memory(&pool->limits, error) || !access_init(&server->dispatcher.access, options, error) ||
         !channel_load_tls(options, &pool->tls, error) ||
-        !listener_open(&server->listener, pool, host, port, error)) {
+        !listener_open(&server->listener, pool, host, port, error) ||
+        !check_admin_routes(server, options, host, error)) {
         http_server_destroy(server);
         return NULL;
     }

@@ -17,6 +17,9 @@ struct http_route {
 struct http_site {
     const struct http_route *routes;
     size_t route_count;
+    /* So many of them, at the end, control the server. They need the admin key if there is one, and are
+     * served even when the server is full. */
+    size_t admin_route_count;
     /* Whether the route needs no key, and is served even when the server is full. Its handler must answer at
      * once. */
     bool (*is_open)(const struct http_route *route);

@@ -2,7 +2,8 @@
  *
  * The drafter keeps its cache in the pages of the first table, beside its target's. It computes a sequence's
  * rows only once a draft is wanted, so a drafter that does not pay costs no time. Each block notes whether
- * those rows are done, and so the prefix cache serves the drafter too.
+ * those rows are done, and so the prefix cache serves the drafter too. A drafter with a window has a cache
+ * group of its own instead, and each sequence computes the rows of its last window.
  *
  * A plan of drafts is made only when no other is in flight, and nothing is planned until it is back. */
 #include <math.h>
@@ -43,7 +44,10 @@ static int32_t find_backlog(const struct scheduler *scheduler, struct sequence *
 {
     int32_t *computed = &sequence->drafting.computed;
     int32_t last = end_of(scheduler, sequence) - 1;
-    while (*computed < last &&
+    int32_t window = scheduler->limits.speculation.drafter.window;
+    if (window)
+        *computed = MAX(*computed, last + 1 - window);
+    while (!window && *computed < last &&
            page_pool_is_drafted(scheduler->cache.pool, block_at(sequence, *computed / KV_PAGE_TOKENS)))
         *computed = ROUND_UP(*computed + 1, KV_PAGE_TOKENS);
     return last + 1 - MIN(*computed, last);

@@ -23,7 +23,8 @@ void offloader_free(struct offloader *offloader)
 
 /* Makes `key` that of the prefix that ends with `entry`. Unless that is 0, it must be that of the prefix
  * before. */
-static void extend_key(struct offload_key *key, const struct sequence *sequence, int32_t entry)
+static void extend_key(const struct offloader *offloader, struct offload_key *key,
+                       const struct sequence *sequence, int32_t entry)
 {
     struct {
         struct offload_key before;
@@ -31,6 +32,8 @@ static void extend_key(struct offload_key *key, const struct sequence *sequence,
     } link = {*key, prefix_cache_inputs(sequence, entry)};
     if (entry == 0)
         memcpy(&link.before, &sequence->request.cache_scope, sizeof link.before);
+    for (size_t i = 0; entry == 0 && i < sizeof offloader->limits.salt; i++)
+        link.before.bytes[i] ^= (uint8_t)(offloader->limits.salt >> 8 * i);
     SHA256((const uint8_t *)&link, sizeof link, key->bytes);
 }
 
@@ -75,7 +78,7 @@ void offload_save(struct scheduler *scheduler, struct sequence *sequence)
          saved->entries++) {
         saved->stamp =
             saved->entries == 0 ? offloader->limits.epoch + scheduler->now : saved->stamp - SECONDS_PER_ENTRY;
-        extend_key(&saved->key, sequence, saved->entries);
+        extend_key(offloader, &saved->key, sequence, saved->entries);
         for (int32_t group = 0; group < scheduler->cache.groups.count; group++)
             if (saved->entries >= tables->groups[group].first_held)
                 write_block(saves_of(offloader),
@@ -201,7 +204,7 @@ static void send_query(struct scheduler *scheduler, struct sequence *sequence, s
     buffer_append(&offloader->orders, &fetch.query, sizeof fetch.query);
     struct offload_entry asked = {0};
     for (int32_t entry = 0; entry < entries.first + entries.count; entry++) {
-        extend_key(&asked.key, sequence, entry);
+        extend_key(offloader, &asked.key, sequence, entry);
         if (entry < entries.first)
             continue;
         asked.on_device = device.parts[entry];

@@ -12,6 +12,7 @@ struct offload_limits {
     int32_t shards; /* which all answer a query */
     double timeout; /* after which a query counts as a miss */
     double epoch;   /* the seconds since 1970 when the scheduler's time is 0 */
+    uint64_t salt;  /* part of every key */
 };
 
 struct offload_counts {

@@ -118,6 +118,13 @@ int32_t scheduler_cached_tokens(struct scheduler *scheduler, const struct sequen
     return last->tokens;
 }
 
+void scheduler_forget_prefixes(struct scheduler *scheduler, uint64_t outside_salt)
+{
+    scheduler->cache.salt = random_at(scheduler->cache.salt, 1);
+    scheduler->offloader.limits.salt = outside_salt;
+    scheduler->estimate.fork_group = 0;
+}
+
 bool scheduler_holds_adapter(const struct scheduler *scheduler, uint64_t adapter)
 {
     return adapter_slots_hold(scheduler->adapters, adapter);
@@ -268,9 +275,8 @@ void scheduler_complete(struct scheduler *scheduler, const struct sample *sample
         if (!sequence)
             continue;
         if (sequence->progress.scores_left > 0) {
-            sequence->request
-                .prompt_samples[sequence->request.prompt_length - 1 - sequence->progress.scores_left--] =
-                samples[i];
+            int32_t place = sequence->request.prompt_length - 1 - sequence->progress.scores_left--;
+            sample_copy(&sequence->request.prompt_samples[place], &samples[i]);
             sequence->progress.scores_in_flight--;
             continue;
         }

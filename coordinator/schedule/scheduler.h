@@ -24,6 +24,7 @@ struct drafter_limits {
     float cost;   /* a first guess at the time of one of its passes, as a share of a step of as many rows */
     int32_t lead; /* its row at position t takes the token at t + this */
     int32_t context; /* the most rows that it can have */
+    int32_t window;  /* if not 0, it has one layer, which reads only so many rows */
 };
 
 /* All zeros verifies no drafts. */
@@ -108,6 +109,11 @@ bool scheduler_follow(struct scheduler *scheduler, struct sequence *sequence, co
 bool scheduler_is_in_flight(const struct scheduler *scheduler, const struct sequence *sequence);
 /* How many of the sequence's tokens the prefix cache holds. For estimates: it may be a plan out of date. */
 int32_t scheduler_cached_tokens(struct scheduler *scheduler, const struct sequence *sequence);
+
+/* Sequences that are admitted from now on find nothing that the device has cached so far, nor anything that
+ * the running ones add to that. Those blocks are evicted in their turn, so this cannot fail. Outside the
+ * device they find only what was saved under `outside_salt`. */
+void scheduler_forget_prefixes(struct scheduler *scheduler, uint64_t outside_salt);
 
 bool scheduler_holds_adapter(const struct scheduler *scheduler, uint64_t adapter);
 /* An adapter that a sequence waits for, and the slot that it is to be loaded into. Call it until it is false,

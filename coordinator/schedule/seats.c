@@ -87,6 +87,7 @@ static void copy_last_block(struct scheduler *scheduler, struct sequence *sequen
 static void plan_admission(struct plan *plan, const struct sequence *sequence)
 {
     int32_t count = sequence_token_count(sequence);
+    int32_t listed_count = sequence->request.listed ? sequence->request.sampling.logprobs : 0;
     ARRAY_PUSH(&plan->admissions,
                (struct plan_admission){.sampling = sequence->request.sampling,
                                        .slot = sequence->placement.slot,
@@ -94,12 +95,15 @@ static void plan_admission(struct plan *plan, const struct sequence *sequence)
                                        .prompt_length = sequence->request.prompt_length,
                                        .prompt_logprobs = sequence->request.prompt_logprobs,
                                        .bias_count = sequence->request.bias_count,
+                                       .listed_count = listed_count,
                                        .adapter = sequence->placement.adapter_slot});
     ARRAY_RESERVE(&plan->tokens, plan->tokens.count + (size_t)count);
     sequence_copy_tokens(sequence, (struct range){0, count}, plan->tokens.items + plan->tokens.count);
     plan->tokens.count += (size_t)count;
     for (int32_t i = 0; i < sequence->request.bias_count; i++)
         ARRAY_PUSH(&plan->biases, sequence->request.biases[i]);
+    for (int32_t i = 0; i < listed_count; i++)
+        ARRAY_PUSH(&plan->listed, sequence->request.listed[i]);
 }
 
 /* Preempts one parked sequence to make room for `newcomer`. A parked beam waits for its siblings, so it must

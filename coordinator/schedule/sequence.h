@@ -61,11 +61,13 @@ struct sequence_request {
     struct sampling sampling;
     const struct token_bias *biases; /* by ascending id */
     int32_t bias_count;
+    const int32_t *listed; /* NULL, or as in `batch_draw` */
     enum steering steering;
     struct sequence_masks masks;
-    struct sample *prompt_samples; /* NULL, or where the scores of the prompt's tokens after the first go */
-    int32_t prompt_logprobs;       /* how many top tokens each of those lists */
-    int32_t priority;              /* lower first */
+    /* From `samples_create`: NULL, or where the scores of the prompt's tokens after the first go. */
+    struct sample *prompt_samples;
+    int32_t prompt_logprobs;          /* how many top tokens each of those lists */
+    int32_t priority;                 /* lower first */
     struct sequence_pooling *pooling; /* NULL unless the task is forward-only */
     uint64_t cache_salt;
     struct digest cache_scope; /* of the salt and the adapter, in a form that outlives the process */

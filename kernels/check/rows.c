@@ -174,7 +174,10 @@ static void draw_and_record(struct sampling_call *call, const int32_t *tokens, c
     for (int32_t i = 0; !trial->failed && i < ROWS; i++) {
         record_token(trial, trial->samples[i].chosen, draws[i].sampling.logprobs != SAMPLING_NO_LOGPROBS);
         for (int32_t place = 0; place < draws[i].sampling.logprobs; place++)
-            record_token(trial, trial->samples[i].top[place], true);
+            record_token(trial,
+                         place < trial->samples[i].top_count ? trial->samples[i].top[place]
+                                                             : (struct token_logprob){0},
+                         true);
     }
 }
 

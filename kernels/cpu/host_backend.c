@@ -34,6 +34,8 @@ void host_backend_init(struct host_backend *host, const struct backend_options *
                        sizeof(double));
     host->tallies = memory_new((size_t)options->max_slots * host->vocabulary.count, sizeof *host->tallies);
     host->samples = memory_new((size_t)backend_most_draws(options), sizeof *host->samples);
+    host->lists =
+        memory_new((size_t)backend_most_draws(options) * backend_longest_list(options), sizeof *host->lists);
 
     uint64_t share = collectives->host_memory ? collectives->host_memory : machine_memory_available();
     uint64_t addresses = machine_address_space_available();
@@ -65,6 +67,7 @@ void host_backend_destroy(struct backend *backend)
     free(host->last_sampled);
     free(host->tallies);
     free(host->samples);
+    free(host->lists);
     free(host);
 }
 
@@ -257,8 +260,13 @@ tally_t *host_backend_tallies(const struct host_backend *host, int32_t slot)
     return host->tallies + (size_t)slot * host->vocabulary.count;
 }
 
-void host_backend_start_tallies(struct host_backend *host, const struct batch *batch)
+void host_backend_start_samples(struct host_backend *host, const struct batch *batch)
 {
+    int32_t longest = draws_longest_list(batch->draws, batch->draw_count);
+    CHECK(longest <= backend_longest_list(&host->options));
+    for (int32_t i = 0; i < batch->draw_count; i++)
+        host->samples[i] =
+            (struct sample){.chosen.token = SAMPLE_NOT_A_NUMBER, .top = host->lists + (size_t)i * longest};
     for (const struct batch_draw *draw = batch->draws; draw < batch->draws + batch->draw_count; draw++)
         if (draw->history)
             tally_history(host_backend_tallies(host, draw->slot), host->vocabulary, draw);

@@ -63,6 +63,7 @@ struct host_backend {
     int32_t *last_sampled;  /* [slots] */
     tally_t *tallies;       /* [slots, this shard's vocabulary] */
     struct sample *samples; /* [draws] of the step that ran last */
+    struct token_logprob *lists; /* [draws, the longest of that step] what those point to */
     int32_t sample_count;
 };
 
@@ -145,8 +146,8 @@ void host_backend_copy_pages(char *pages, size_t page_bytes, size_t layer_bytes,
                              const struct page_copy *copies, int32_t count);
 
 tally_t *host_backend_tallies(const struct host_backend *host, int32_t slot);
-/* Counts the history of each draw that has one. */
-void host_backend_start_tallies(struct host_backend *host, const struct batch *batch);
+/* Gives each draw an empty sample, and counts the history of each that has one. */
+void host_backend_start_samples(struct host_backend *host, const struct batch *batch);
 /* Remembers the tokens in `host->samples`, for BATCH_LAST_SAMPLED and for penalties. */
 void host_backend_keep_samples(struct host_backend *host, const struct batch *batch);
 

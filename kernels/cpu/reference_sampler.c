@@ -66,12 +66,11 @@ static int32_t with_ties(const struct ranked *ranking, int32_t count, int32_t ke
     return kept;
 }
 
-static const struct ranked *draw_token(const struct ranked *ranking, int32_t count,
-                                       const struct batch_draw *draw)
+/* How many tokens the filters leave. */
+static int32_t count_kept(const struct ranked *ranking, int32_t count, const struct sampling *sampling)
 {
-    const struct sampling *sampling = &draw->sampling;
     if (sampling->temperature == 0)
-        return ranking;
+        return count;
     if (sampling->top_k > 0 && sampling->top_k < count)
         count = with_ties(ranking, count, sampling->top_k);
     if (sampling->top_p < 1) {
@@ -84,7 +83,15 @@ static const struct ranked *draw_token(const struct ranked *ranking, int32_t cou
     }
     while (ranking[count - 1].logit < min_p_floor(sampling, ranking[0].logit))
         count--;
+    return count;
+}
 
+static const struct ranked *draw_token(const struct ranked *ranking, int32_t count,
+                                       const struct batch_draw *draw)
+{
+    const struct sampling *sampling = &draw->sampling;
+    if (sampling->temperature == 0)
+        return ranking;
     uint64_t stream = noise_stream(sampling->key, draw->position);
     const struct ranked *winner = ranking;
     float best = -INFINITY;
@@ -98,33 +105,47 @@ static const struct ranked *draw_token(const struct ranked *ranking, int32_t cou
     return winner;
 }
 
-/* From the raw ranking. */
-static struct sample with_logprobs(const struct ranked *ranking, int32_t count, int32_t token, int32_t listed)
+/* `ranking` has the tokens that count for the logprobs. */
+static void add_logprobs(const struct ranked *ranking, int32_t count, const struct batch_draw *draw,
+                         int32_t token, struct sample *result)
 {
-    struct sample result = {.chosen.token = SAMPLE_NOT_A_NUMBER};
-    double normalizer = ranking[0].logit + log(total_weight(ranking, count, 1));
+    double scale = draw_logprob_scale(draw);
+    double normalizer = draw->sampling.logprob_mode & LOGPROBS_AS_LOGITS
+                            ? 0
+                            : ranking[0].logit * scale + log(total_weight(ranking, count, 1 / scale));
+    int32_t wanted = draw->sampling.logprobs;
+    for (int32_t i = 0; draw->listed && i < wanted; i++)
+        result->top[result->top_count++] = (struct token_logprob){draw->listed[i], -INFINITY};
     for (int32_t place = 0; place < count; place++) {
-        struct token_logprob entry = {ranking[place].token, (float)(ranking[place].logit - normalizer)};
+        struct token_logprob entry = {ranking[place].token,
+                                      (float)(ranking[place].logit * scale - normalizer)};
         if (entry.token == token)
-            result.chosen = entry;
-        if (place < listed)
-            result.top[result.top_count++] = entry;
+            result->chosen = entry;
+        if (!draw->listed && place < wanted)
+            result->top[result->top_count++] = entry;
+        for (int32_t i = 0; draw->listed && i < wanted; i++)
+            if (draw->listed[i] == entry.token)
+                result->top[i] = entry;
     }
-    return result;
 }
 
-static struct sample sample_one(struct reference_sampler *sampler, const struct batch_draw *draw,
-                                const float *logits)
+static void sample_one(struct reference_sampler *sampler, const struct batch_draw *draw, const float *logits,
+                       struct sample *result)
 {
     int32_t count = rank_tokens(sampler, logits, draw);
     if (count == 0)
-        return (struct sample){.chosen.token = SAMPLE_NOT_A_NUMBER};
-    int32_t token = draw->is_given ? draw->given_token : draw_token(sampler->ranking, count, draw)->token;
-    if (draw->sampling.logprobs == SAMPLING_NO_LOGPROBS)
-        return (struct sample){.chosen.token = token};
-    if (draw_is_adjusted(draw))
+        return;
+    int32_t kept = draw->is_given ? count : count_kept(sampler->ranking, count, &draw->sampling);
+    int32_t token = draw->is_given ? draw->given_token : draw_token(sampler->ranking, kept, draw)->token;
+    if (draw->sampling.logprobs == SAMPLING_NO_LOGPROBS) {
+        result->chosen.token = token;
+        return;
+    }
+    if (draw_reports_processed(draw))
+        count = kept;
+    else if (draw_is_adjusted(draw))
         count = rank_tokens(sampler, logits, NULL);
-    return with_logprobs(sampler->ranking, count, token, draw->sampling.logprobs);
+    add_logprobs(sampler->ranking, count, draw, token, result);
 }
 
 void reference_sampler_init(struct reference_sampler *sampler, struct host_backend *host)
@@ -147,8 +168,8 @@ void reference_sampler_draw(struct reference_sampler *sampler, const struct batc
     struct host_backend *host = sampler->host;
     if (batch_defers_draws(batch))
         return;
-    host_backend_start_tallies(host, batch);
+    host_backend_start_samples(host, batch);
     for (int32_t i = 0; i < batch->draw_count; i++, logits += host->vocabulary.count)
-        host->samples[i] = sample_one(sampler, &batch->draws[i], logits);
+        sample_one(sampler, &batch->draws[i], logits, &host->samples[i]);
     host_backend_keep_samples(host, batch);
 }

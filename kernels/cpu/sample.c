@@ -13,11 +13,15 @@
 /* Up to a slice divided by this, scoring tokens one by one is quicker than bounding all their scores. */
 #define FEW_TOKENS_DIVISOR 64
 
+/* Its logits are those that the draw's logprobs are made from, and are not yet scaled. In memory, each
+ * summary is followed by room for the step's longest list. */
 struct summary {
-    double total; /* of exp(logit - peak) */
+    double total; /* of exp((logit - peak) * the draw's scale) */
     float peak;
-    float score;        /* the winner's; minus infinity if this shard has no candidate */
-    struct sample best; /* with raw logits in place of logprobs */
+    float score; /* the winner's; minus infinity if this shard has no candidate */
+    struct token_logprob winner;
+    int32_t top_count;
+    struct token_logprob top[];
 };
 
 struct sample_thread {
@@ -38,8 +42,8 @@ struct sample_scratch {
     size_t widest;
     float *cutoffs;            /* [draws] */
     double *normalizers;       /* [draws] NaN unless taken from the whole row */
-    struct summary *mine;      /* [draws] */
-    struct summary *everyone;  /* [shards, draws] */
+    char *mine;                /* [draws] summaries */
+    char *everyone;            /* [shards, draws] */
     struct inquiry *inquiries; /* [threads] */
     float *gathered;           /* [threads, shards * widest] */
     float *padded;             /* [widest] */
@@ -50,8 +54,19 @@ struct sample_job {
     const struct tuned *tuned;
     const struct batch *batch;
     const float *logits;
+    size_t summary_bytes;
     int32_t inquiry_count;
 };
+
+static size_t summary_bytes(int32_t longest_list)
+{
+    return sizeof(struct summary) + (size_t)longest_list * sizeof(struct token_logprob);
+}
+
+static struct summary *summary_at(const struct sample_job *job, char *all, size_t index)
+{
+    return (struct summary *)(all + index * job->summary_bytes);
+}
 
 void tuned_sample_init(struct tuned *tuned)
 {
@@ -59,12 +74,13 @@ void tuned_sample_init(struct tuned *tuned)
     size_t shards = (size_t)tuned->host.options.collectives->count;
     size_t threads = (size_t)tuned->threads;
     size_t widest = (size_t)host_backend_widest_vocabulary(&tuned->host);
+    size_t largest_summary = summary_bytes(backend_longest_list(&tuned->host.options));
     struct sample_scratch scratch = {
         .widest = widest,
         .cutoffs = tuned_allocate(tuned, draws, sizeof(float)),
         .normalizers = tuned_allocate(tuned, draws, sizeof(double)),
-        .mine = tuned_allocate(tuned, draws, sizeof(struct summary)),
-        .everyone = tuned_allocate(tuned, shards * draws, sizeof(struct summary)),
+        .mine = tuned_allocate(tuned, draws, largest_summary),
+        .everyone = tuned_allocate(tuned, shards * draws, largest_summary),
         .inquiries = tuned_allocate(tuned, threads, sizeof(struct inquiry)),
         .gathered = tuned_allocate(tuned, threads * shards * widest, sizeof(float)),
         .padded = tuned_allocate(tuned, widest, sizeof(float)),
@@ -177,6 +193,12 @@ static size_t join_slices(const struct tuned *tuned, float *row)
     return length;
 }
 
+static void bar_below(float *logits, size_t count, float cutoff)
+{
+    for (size_t i = 0; cutoff > -FLT_MAX && i < count; i++)
+        logits[i] = logits[i] < cutoff ? -INFINITY : logits[i];
+}
+
 static void study_row(void *argument, int32_t item, int32_t thread)
 {
     const struct sample_job *job = argument;
@@ -185,15 +207,19 @@ static void study_row(void *argument, int32_t item, int32_t thread)
     float *row = scratch->gathered + item * scratch->widest * tuned->host.options.collectives->count;
     size_t count = join_slices(tuned, row);
     struct inquiry inquiry = scratch->inquiries[item];
+    const struct batch_draw *draw = &job->batch->draws[inquiry.draw];
     if (inquiry.cutoff)
         scratch->cutoffs[inquiry.draw] =
-            cutoff_find(tuned->kernels, &job->batch->draws[inquiry.draw].sampling, row, count,
-                        scratch->threads[thread].indexes, scratch->threads[thread].candidates);
-    if (inquiry.normalizer) {
-        float peak = tuned->kernels->largest(row, count);
-        scratch->normalizers[inquiry.draw] =
-            peak + log(tuned->kernels->sum_exponentials(row, count, peak, 1));
-    }
+            cutoff_find(tuned->kernels, &draw->sampling, row, count, scratch->threads[thread].indexes,
+                        scratch->threads[thread].candidates);
+    if (!inquiry.normalizer)
+        return;
+    if (draw_reports_processed(draw))
+        bar_below(row, count, scratch->cutoffs[inquiry.draw]);
+    float peak = tuned->kernels->largest(row, count);
+    float scale = draw_logprob_scale(draw);
+    scratch->normalizers[inquiry.draw] =
+        peak + log(tuned->kernels->sum_exponentials(row, count, peak, scale)) / scale;
 }
 
 static void study_gathered_rows(struct sample_job *job)
@@ -210,7 +236,7 @@ static void gather_row(struct sample_job *job, struct inquiry inquiry)
     struct collectives *collectives = tuned->host.options.collectives;
     size_t count = (size_t)tuned->host.vocabulary.count;
     const float *raw = job->logits + inquiry.draw * count;
-    if (inquiry.cutoff)
+    if (inquiry.cutoff || draw_reports_processed(&job->batch->draws[inquiry.draw]))
         adjust(tuned, &job->batch->draws[inquiry.draw], raw, scratch->padded);
     else
         memcpy(scratch->padded, raw, count * sizeof *raw);
@@ -232,7 +258,7 @@ static void study_whole_rows(struct sample_job *job)
         bool cutoff = !draw->is_given && sampling_cuts(draw->sampling);
         bool normalizer =
             tuned->host.options.compute.deterministic && draw->sampling.logprobs != SAMPLING_NO_LOGPROBS;
-        bool together = cutoff && normalizer && !draw_is_adjusted(draw);
+        bool together = cutoff && normalizer && (!draw_is_adjusted(draw) || draw_reports_processed(draw));
         if (cutoff)
             gather_row(job, (struct inquiry){i, .cutoff = true, .normalizer = together});
         if (normalizer && !together)
@@ -380,9 +406,31 @@ static void nominate(const struct tuned *tuned, const struct batch_draw *draw, c
         float score = score_of(&contest, vocabulary.first, index);
         if (score > summary->score) {
             summary->score = score;
-            summary->best.chosen = (struct token_logprob){vocabulary.first + index, raw[index]};
+            summary->winner = (struct token_logprob){vocabulary.first + index, raw[index]};
         }
     }
+}
+
+/* Lists this shard's likeliest tokens; or the draw's own list, with minus infinity for other shards' tokens.
+ */
+static void list_tokens(const struct tuned *tuned, const struct batch_draw *draw, const float *logits,
+                        int32_t *indexes, struct summary *summary)
+{
+    const struct range vocabulary = tuned->host.vocabulary;
+    int32_t wanted = draw->sampling.logprobs;
+    struct sample list = {.top = summary->top};
+    for (int32_t i = 0; draw->listed && i < wanted; i++) {
+        int32_t index = draw->listed[i] - vocabulary.first;
+        list.top[list.top_count++] = (struct token_logprob){
+            draw->listed[i],
+            index >= 0 && index < vocabulary.count && logits[index] > -INFINITY ? logits[index] : -INFINITY};
+    }
+    size_t found = wanted > 0 && !draw->listed ? cutoff_find_largest(tuned->kernels, (size_t)wanted, logits,
+                                                                     (size_t)vocabulary.count, indexes)
+                                               : 0;
+    for (size_t i = 0; i < found; i++)
+        insert_top(&list, wanted, (struct token_logprob){vocabulary.first + indexes[i], logits[indexes[i]]});
+    summary->top_count = list.top_count;
 }
 
 static void summarize(void *argument, int32_t item, int32_t thread)
@@ -393,62 +441,79 @@ static void summarize(void *argument, int32_t item, int32_t thread)
     const struct range vocabulary = tuned->host.vocabulary;
     size_t count = (size_t)vocabulary.count;
     const float *logits = job->logits + item * count;
-    int32_t *indexes = tuned->sample->threads[thread].indexes;
-    struct summary *summary = &tuned->sample->mine[item];
+    const struct sample_thread *scratch = &tuned->sample->threads[thread];
+    float cutoff = tuned->sample->cutoffs[item];
+    struct summary *summary = summary_at(job, tuned->sample->mine, (size_t)item);
 
     *summary = (struct summary){.peak = tuned->kernels->largest(logits, count), .score = -INFINITY};
     if (!isfinite(summary->peak))
         return;
     int32_t given = draw->given_token - vocabulary.first;
     if (!draw->is_given) {
-        nominate(tuned, draw, logits, tuned->sample->cutoffs[item], &tuned->sample->threads[thread], summary);
+        nominate(tuned, draw, logits, cutoff, scratch, summary);
     } else if (given >= 0 && given < vocabulary.count && logits[given] > -INFINITY) {
-        summary->best.chosen = (struct token_logprob){draw->given_token, logits[given]};
+        summary->winner = (struct token_logprob){draw->given_token, logits[given]};
         summary->score = 0;
     }
     if (draw->sampling.logprobs == SAMPLING_NO_LOGPROBS)
         return;
-    summary->total = tuned->kernels->sum_exponentials(logits, count, summary->peak, 1);
-    size_t found =
-        draw->sampling.logprobs > 0
-            ? cutoff_find_largest(tuned->kernels, (size_t)draw->sampling.logprobs, logits, count, indexes)
-            : 0;
-    for (size_t i = 0; i < found; i++)
-        insert_top(&summary->best, draw->sampling.logprobs,
-                   (struct token_logprob){vocabulary.first + indexes[i], logits[indexes[i]]});
+    if (draw_reports_processed(draw)) {
+        adjust(tuned, draw, logits, scratch->adjusted);
+        bar_below(scratch->adjusted, count, cutoff);
+        logits = scratch->adjusted;
+        summary->peak = tuned->kernels->largest(logits, count);
+        if (summary->score == -INFINITY)
+            return;
+        summary->winner.logprob = logits[summary->winner.token - vocabulary.first];
+    }
+    summary->total = tuned->kernels->sum_exponentials(logits, count, summary->peak, draw_logprob_scale(draw));
+    list_tokens(tuned, draw, logits, scratch->indexes, summary);
 }
 
-/* A shard's summary of this draw is every `stride`-th from `first`. */
-static struct sample merge(const struct summary *first, size_t stride, int32_t shards, int32_t logprobs,
-                           double normalizer)
+static void merge_list(const struct batch_draw *draw, const struct summary *summary, struct sample *result)
 {
-    struct sample result = {.chosen.token = SAMPLE_NOT_A_NUMBER};
-    float peak = -INFINITY;
-    const struct summary *winner = first;
-    for (int32_t rank = 0; rank < shards; rank++) {
-        const struct summary *summary = first + rank * stride;
-        peak = fmaxf(peak, summary->peak);
-        winner = summary->score > winner->score ? summary : winner;
+    for (int32_t i = 0; i < summary->top_count; i++) {
+        if (!draw->listed)
+            insert_top(result, draw->sampling.logprobs, summary->top[i]);
+        else if (i == result->top_count)
+            result->top[result->top_count++] = summary->top[i];
+        else
+            result->top[i].logprob = fmaxf(result->top[i].logprob, summary->top[i].logprob);
     }
-    if (!isfinite(peak) || winner->score == -INFINITY)
-        return result;
-    result.chosen.token = winner->best.chosen.token;
-    if (logprobs == SAMPLING_NO_LOGPROBS)
-        return result;
+}
 
-    double total = 0;
-    for (int32_t rank = 0; rank < shards; rank++) {
-        const struct summary *summary = first + rank * stride;
-        total += summary->total * exp((double)summary->peak - peak);
-        for (int32_t i = 0; i < summary->best.top_count; i++)
-            insert_top(&result, logprobs, summary->best.top[i]);
+static void merge(const struct sample_job *job, size_t index, struct sample *result)
+{
+    const struct sample_scratch *scratch = job->tuned->sample;
+    const struct batch_draw *draw = &job->batch->draws[index];
+    size_t draws = (size_t)job->batch->draw_count;
+    size_t end = draws * job->tuned->host.options.collectives->count;
+    float peak = -INFINITY;
+    const struct summary *best = summary_at(job, scratch->everyone, index);
+    for (size_t i = index; i < end; i += draws) {
+        const struct summary *summary = summary_at(job, scratch->everyone, i);
+        peak = fmaxf(peak, summary->peak);
+        best = summary->score > best->score ? summary : best;
     }
-    if (isnan(normalizer))
-        normalizer = peak + log(total);
-    result.chosen.logprob = (float)(winner->best.chosen.logprob - normalizer);
-    for (int32_t i = 0; i < result.top_count; i++)
-        result.top[i].logprob = (float)(result.top[i].logprob - normalizer);
-    return result;
+    if (!isfinite(peak) || best->score == -INFINITY)
+        return;
+    result->chosen.token = best->winner.token;
+    if (draw->sampling.logprobs == SAMPLING_NO_LOGPROBS)
+        return;
+
+    double scale = draw_logprob_scale(draw);
+    double total = 0;
+    for (size_t i = index; i < end; i += draws) {
+        const struct summary *summary = summary_at(job, scratch->everyone, i);
+        total += summary->total * exp(((double)summary->peak - peak) * scale);
+        merge_list(draw, summary, result);
+    }
+    double normalizer = draw->sampling.logprob_mode & LOGPROBS_AS_LOGITS ? 0
+                        : isnan(scratch->normalizers[index])             ? peak + log(total) / scale
+                                                                         : scratch->normalizers[index];
+    result->chosen.logprob = (float)((best->winner.logprob - normalizer) * scale);
+    for (int32_t i = 0; i < result->top_count; i++)
+        result->top[i].logprob = (float)((result->top[i].logprob - normalizer) * scale);
 }
 
 void tuned_sample(struct backend *backend, const struct batch *batch, const float *logits)
@@ -457,16 +522,17 @@ void tuned_sample(struct backend *backend, const struct batch *batch, const floa
     struct collectives *collectives = tuned->host.options.collectives;
     const struct sample_scratch *scratch = tuned->sample;
     size_t draws = (size_t)batch->draw_count;
-    struct sample_job job = {.tuned = tuned, .batch = batch, .logits = logits};
-
     if (batch_defers_draws(batch))
         return;
-    host_backend_start_tallies(&tuned->host, batch);
+    struct sample_job job = {tuned, batch, logits,
+                             .summary_bytes =
+                                 summary_bytes(draws_longest_list(batch->draws, batch->draw_count))};
+
+    host_backend_start_samples(&tuned->host, batch);
     study_whole_rows(&job);
     pool_run(tuned->pool, batch->draw_count, summarize, &job);
-    collectives->all_gather(collectives, scratch->mine, scratch->everyone, draws * sizeof(struct summary));
+    collectives->all_gather(collectives, scratch->mine, scratch->everyone, draws * job.summary_bytes);
     for (size_t i = 0; i < draws; i++)
-        tuned->host.samples[i] = merge(scratch->everyone + i, draws, collectives->count,
-                                       batch->draws[i].sampling.logprobs, scratch->normalizers[i]);
+        merge(&job, i, &tuned->host.samples[i]);
     host_backend_keep_samples(&tuned->host, batch);
 }

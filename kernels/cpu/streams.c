@@ -4,8 +4,9 @@
 #include "kernels/cpu/tuned.h"
 
 enum {
-    BAND_ROWS = 6,       /* which read the projection together */
-    PIECE_COLUMNS = 256, /* of all streams, which are mixed in the level 1 cache */
+    BAND_ROWS = 6,         /* which read the projection together */
+    PIECE_COLUMNS = 256,   /* of all streams, which are mixed in the level 1 cache */
+    SUMMED_COLUMNS = 2048, /* of one float32 sum, whose error grows with its length */
     MOST_LOGITS = MAX_STREAMS * (2 + MAX_STREAMS),
 };
 
@@ -66,8 +67,11 @@ static void finish_row(const struct mixing_job *job, size_t row, float *logits)
     size_t count = (size_t)mixing->streams;
     size_t hidden = (size_t)job->norm->width;
     const float *streams = job->streams + row * count * hidden;
-    float factor = 1 / sqrtf(kernels->sum_of_squares(streams, count * hidden) / (float)(count * hidden) +
-                             job->norm->epsilon);
+    size_t width = count * hidden;
+    float squares = 0;
+    for (size_t first = 0; first < width; first += SUMMED_COLUMNS)
+        squares += kernels->sum_of_squares(streams + first, MIN(width - first, (size_t)SUMMED_COLUMNS));
+    float factor = 1 / sqrtf(squares / (float)width + job->norm->epsilon);
     for (int32_t i = 0; i < stream_logits(mixing); i++)
         logits[i] = logits[i] * factor * mixing->scales[MIN(i / mixing->streams, 2)] + mixing->biases[i];
     kernels->activate(logits, mixing->is_last ? count : 2 * count, ACTIVATION_SIGMOID);
@@ -90,27 +94,39 @@ static void finish_row(const struct mixing_job *job, size_t row, float *logits)
     balance(weights + count, count, mixing->rounds, mixing->epsilon);
 }
 
+/* Adds the product of the rows' streams with the projection to logits[rows, MOST_LOGITS]. */
+static void project_streams(const struct mixing_job *job, size_t first_row, size_t rows, float *logits)
+{
+    size_t width = (size_t)job->mixing->streams * job->norm->width;
+    int32_t lines = stream_logits(job->mixing);
+    for (size_t first = 0; first < width; first += SUMMED_COLUMNS) {
+        float sums[BAND_ROWS * MOST_LOGITS];
+        job->kernels->shrink(&(struct thin_product){.in = job->streams + first_row * width + first,
+                                                    .in_stride = width,
+                                                    .rows = (int32_t)rows,
+                                                    .matrix = (const char *)(job->mixing->projection + first),
+                                                    .dtype = DTYPE_FLOAT32,
+                                                    .stride = width,
+                                                    .lines = lines,
+                                                    .columns = MIN(width - first, (size_t)SUMMED_COLUMNS),
+                                                    .scale = 1,
+                                                    .out = sums,
+                                                    .out_stride = MOST_LOGITS});
+        for (size_t row = 0; row < rows; row++)
+            job->kernels->add(logits + row * MOST_LOGITS, sums + row * MOST_LOGITS, (size_t)lines);
+    }
+}
+
 static void mix_rows(void *argument, struct range rows, int32_t thread)
 {
     (void)thread;
     const struct mixing_job *job = argument;
-    size_t width = (size_t)job->mixing->streams * job->norm->width;
     for (size_t first = (size_t)rows.first, end = first + rows.count; first < end; first += BAND_ROWS) {
         size_t count = MIN(end - first, (size_t)BAND_ROWS);
-        float logits[BAND_ROWS * MOST_LOGITS];
+        float logits[BAND_ROWS * MOST_LOGITS] = {0};
         for (size_t i = 0; i < count; i++)
             join_output(job, first + i);
-        job->kernels->shrink(&(struct thin_product){.in = job->streams + first * width,
-                                                    .in_stride = width,
-                                                    .rows = (int32_t)count,
-                                                    .matrix = (const char *)job->mixing->projection,
-                                                    .dtype = DTYPE_FLOAT32,
-                                                    .stride = width,
-                                                    .lines = stream_logits(job->mixing),
-                                                    .columns = width,
-                                                    .scale = 1,
-                                                    .out = logits,
-                                                    .out_stride = MOST_LOGITS});
+        project_streams(job, first, count, logits);
         for (size_t i = 0; i < count; i++)
             finish_row(job, first + i, logits + i * MOST_LOGITS);
     }

@@ -164,6 +164,10 @@ static void record_bucket(struct cuda_backend *cuda, struct step_bucket bucket, 
     cuda->options.collectives->note_progress();
 }
 
+enum {
+    COMPARED_LOGPROBS = 20
+};
+
 /* Whether the eager step's likeliest token is about as likely in the replay. */
 static bool is_alike(const struct sample *eager, const struct sample *replayed, float tolerance)
 {
@@ -196,7 +200,7 @@ static void compare_step(struct cuda_backend *cuda, int32_t position, bool is_mi
                                 (uint64_t)MAX(cuda->options.vocabulary[0].count, 1));
         positions[row] = is_mixed ? position + row : position;
         runs[row] = (struct batch_run){row, is_mixed ? rows : 1, position, row};
-        draws[row] = (struct batch_draw){{.top_p = 1, .logprobs = SAMPLING_MAX_LOGPROBS}, .slot = row};
+        draws[row] = (struct batch_draw){{.top_p = 1, .logprobs = COMPARED_LOGPROBS}, .slot = row};
     }
     for (int32_t page = 0; page < tables * rows; page++) {
         counting[page] = page;
@@ -210,9 +214,14 @@ static void compare_step(struct cuda_backend *cuda, int32_t position, bool is_mi
     batch.page_shifts = tables > 1 ? page_shifts : NULL;
     batch.adapters = batch.draw_adapters = adapted ? base_model_slots : NULL;
 
-    struct sample replayed[COMPARED_ROWS];
+    struct sample replayed[COMPARED_ROWS] = {0};
     struct sample eager[COMPARED_ROWS];
-    cuda_run_now(cuda, &batch, true, replayed);
+    struct token_logprob replayed_lists[COMPARED_ROWS][COMPARED_LOGPROBS];
+    cuda_run_now(cuda, &batch, true, eager);
+    for (int32_t row = 0; !cuda->failed && cuda->graphs.logits && row < rows; row++) {
+        replayed[row].top = replayed_lists[row];
+        sample_copy(&replayed[row], &eager[row]);
+    }
     cuda_run_now(cuda, &batch, false, eager);
     float tolerance = cuda->options.collectives->count > 1 ? SUMMED_TOLERANCE : 0;
     for (int32_t row = 0; !cuda->failed && cuda->graphs.logits && row < rows; row++) {

@@ -332,7 +332,7 @@ cudaError_t launch_ordered_sum(const struct ordered_sum_arguments *arguments, st
 /* sampling_*.cu. A draw whose slot is negative is padding. A draw's mask starts at the word that holds this
  * shard's first token.
  *
- * Logprobs are those of the raw logits, so an adjusted draw that wants them takes two passes of both kernels:
+ * An adjusted draw that wants the logprobs of the raw logits takes two passes of both kernels:
  * one draws its token, and the other takes that token as given. */
 
 enum {
@@ -344,18 +344,20 @@ struct chunk_summary {
     uint64_t winner; /* its score and token, packed so that the better one is the larger */
     float winner_logit;
     float maximum;
-    float total; /* of exp(logit - maximum), if logprobs are wanted */
+    float total; /* of exp((logit - maximum) * the draw's scale), if logprobs are wanted */
     float unused;
 };
 
 /* What both kernels of a pass share. */
 struct sampling_pass {
     const struct batch_draw *draws;
-    struct sample *samples;
-    tally_t *tallies;        /* [slots, vocabulary.count] */
-    struct range vocabulary; /* this shard's */
+    struct sample *samples;      /* whose `top` is not set */
+    struct token_logprob *lists; /* [draws, longest_list] */
+    tally_t *tallies;            /* [slots, vocabulary.count] */
+    struct range vocabulary;     /* this shard's */
     int32_t draw_count;
     int32_t chunks;
+    int32_t longest_list;
     bool is_second;
 };
 
@@ -389,7 +391,8 @@ cudaError_t launch_keep_accepted(const struct keep_accepted_arguments *arguments
 
 SHARED_INLINE bool draw_takes_two_passes(const struct batch_draw *draw)
 {
-    return draw_is_adjusted(draw) && draw->sampling.logprobs != SAMPLING_NO_LOGPROBS;
+    return draw_is_adjusted(draw) && draw->sampling.logprobs != SAMPLING_NO_LOGPROBS &&
+           !draw_reports_processed(draw);
 }
 
 #ifdef __cplusplus

@@ -9,14 +9,6 @@ static int32_t sampling_chunks(const struct cuda_backend *cuda)
     return DIVIDE_UP(cuda->widest_vocabulary, SAMPLING_CHUNK);
 }
 
-/* The words of a mask that hold this shard's tokens. */
-static struct range own_mask_words(const struct cuda_backend *cuda)
-{
-    struct range own = cuda_own_vocabulary(cuda);
-    int32_t first = own.first / MASK_WORD_BITS;
-    return (struct range){first, mask_words(own.first + own.count) - first};
-}
-
 size_t cuda_sampling_start(struct cuda_backend *cuda)
 {
     const struct backend_options *options = &cuda->options;
@@ -27,16 +19,15 @@ size_t cuda_sampling_start(struct cuda_backend *cuda)
     size_t summary_bytes = draws * (size_t)sampling_chunks(cuda) * sizeof(struct chunk_summary);
     size_t logit_bytes = cuda_buffer_bytes(cuda, SCRATCH_GATHERED_LOGITS) / shards;
     size_t tally_bytes = cuda_buffer_bytes(cuda, SCRATCH_TALLIES) / slots;
-    size_t adjustment_bytes = SAMPLING_MAX_BIASES * sizeof(struct token_bias) +
-                              (size_t)own_mask_words(cuda).count * sizeof(uint32_t);
     cuda->summaries = cuda_scratch(cuda, shards, summary_bytes);
     cuda->gathered_logits = cuda_buffer(cuda, SCRATCH_GATHERED_LOGITS);
     cuda->samples = cuda_scratch(cuda, draws, sizeof(struct sample));
+    cuda->lists = cuda_buffer(cuda, SCRATCH_LOGPROB_LISTS);
     cuda->last_sampled = cuda_scratch(cuda, slots, sizeof(int32_t));
     cuda->tallies = cuda_buffer(cuda, SCRATCH_TALLIES);
-    cuda->adjustments = cuda_scratch(cuda, draws, adjustment_bytes);
+    cuda->adjustments = cuda_buffer(cuda, SCRATCH_ADJUSTMENTS);
     cuda->host_tallies = memory_new(tally_bytes, 1);
-    cuda->host_adjustments = memory_new(draws, adjustment_bytes);
+    cuda->host_adjustments = memory_new(cuda_buffer_bytes(cuda, SCRATCH_ADJUSTMENTS), 1);
     cuda->vocabulary = cuda_scratch(cuda, shards, sizeof(struct range));
     if (!cuda->failed)
         cuda_upload(&cuda->base, cuda->vocabulary, options->vocabulary, shards * sizeof(struct range));
@@ -68,7 +59,7 @@ static void start_tallies(struct cuda_backend *cuda, const struct batch_draw *dr
 
 unsigned cuda_upload_adjustments(struct cuda_backend *cuda, struct batch_draw *draws, int32_t count)
 {
-    struct range words = own_mask_words(cuda);
+    struct range words = cuda_mask_words(cuda_own_vocabulary(cuda));
     unsigned needs = 0;
     size_t staged = 0;
     for (int32_t i = 0; i < count; i++) {
@@ -77,6 +68,11 @@ unsigned cuda_upload_adjustments(struct cuda_backend *cuda, struct batch_draw *d
             needs |= DRAWS_NEED_WHOLE_LOGITS;
         if (draw->depth > 0)
             needs |= DRAWS_NEED_ACCEPTING;
+        if (draw->listed) {
+            CHECK(draw->sampling.logprobs > 0 && draw->sampling.logprobs <= SAMPLING_MAX_LISTED);
+            draw->listed =
+                stage(cuda, &staged, draw->listed, (size_t)draw->sampling.logprobs * sizeof *draw->listed);
+        }
         if (!draw_is_adjusted(draw))
             continue;
         needs |= DRAWS_NEED_ADJUSTING | (draw_takes_two_passes(draw) ? DRAWS_NEED_SECOND_PASS : 0);
@@ -139,10 +135,12 @@ void cuda_sample(struct backend *backend, const struct batch *batch, const float
         return;
     struct sampling_pass pass = {.draws = batch->draws,
                                  .samples = cuda->samples,
+                                 .lists = cuda->lists,
                                  .tallies = cuda->tallies,
                                  .vocabulary = cuda_own_vocabulary(cuda),
                                  .draw_count = batch->draw_count,
-                                 .chunks = sampling_chunks(cuda)};
+                                 .chunks = sampling_chunks(cuda),
+                                 .longest_list = cuda->step.longest_list};
     run_pass(cuda, pass, logits);
     if (cuda->step.draw_needs & DRAWS_NEED_ACCEPTING)
         CUDA_TRY(cuda, launch_keep_accepted(&(struct keep_accepted_arguments){pass, cuda->last_sampled},

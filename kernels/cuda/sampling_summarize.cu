@@ -69,6 +69,7 @@ template <int WIDTH, bool ADJUSTS> static __global__ void summarize_kernel(summa
     maximum = block_reduce(maximum, larger());
 
     bool wants_softmax = draw.sampling.logprobs != SAMPLING_NO_LOGPROBS;
+    float scale = draw_logprob_scale(&draw);
     race contest(draw);
     float total = 0;
     UNROLL
@@ -79,7 +80,7 @@ template <int WIDTH, bool ADJUSTS> static __global__ void summarize_kernel(summa
         if (draw.is_given ? token == draw.given_token : contest.could_beat(logits[i], maximum))
             contest.enter(logits[i], token);
         if (wants_softmax)
-            total += expf(logits[i] - maximum);
+            total += expf((logits[i] - maximum) * scale);
     }
     contest.settle();
     if (wants_softmax)

@@ -18,6 +18,8 @@ enum cuda_buffer {
     SCRATCH_EXPERT_OUTPUTS,  /* [rows * experts per token, an expert's outputs] */
     SCRATCH_GATHERED_LOGITS, /* [shards, draws, widest vocabulary] */
     SCRATCH_TALLIES,         /* [slots, this shard's vocabulary], for penalties */
+    SCRATCH_ADJUSTMENTS,     /* each draw's biases, listed tokens and mask */
+    SCRATCH_LOGPROB_LISTS,   /* [draws, the longest list] */
     SCRATCH_SUMS,            /* NCCL's buffer for the largest sum */
     SCRATCH_INBOX,           /* the other shards' terms of a sum in a fixed order */
     SCRATCH_PAGE_TABLES,     /* the largest part of a step's input */
@@ -91,6 +93,13 @@ static inline int32_t cuda_widest_vocabulary(const struct backend_options *optio
     return widest;
 }
 
+/* The words of a mask that hold these tokens. */
+static inline struct range cuda_mask_words(struct range tokens)
+{
+    int32_t first = tokens.first / MASK_WORD_BITS;
+    return (struct range){first, mask_words(tokens.first + tokens.count) - first};
+}
+
 /* The bytes of one buffer on shard `rank` of a stage of `shards`. It is 0 if the back end goes without. */
 static inline size_t cuda_scratch_bytes(const struct backend_options *options, int32_t shards, int32_t rank,
                                         enum cuda_buffer buffer)
@@ -136,6 +145,13 @@ static inline size_t cuda_scratch_bytes(const struct backend_options *options, i
                (size_t)cuda_widest_vocabulary(options, shards) * sizeof(float);
     case SCRATCH_TALLIES:
         return slots * (size_t)options->vocabulary[rank].count * sizeof(tally_t);
+    case SCRATCH_ADJUSTMENTS:
+        return (size_t)backend_most_draws(options) *
+               (SAMPLING_MAX_BIASES * sizeof(struct token_bias) + SAMPLING_MAX_LISTED * sizeof(int32_t) +
+                (size_t)cuda_mask_words(options->vocabulary[rank]).count * sizeof(uint32_t));
+    case SCRATCH_LOGPROB_LISTS:
+        return (size_t)backend_most_draws(options) * (size_t)backend_longest_list(options) *
+               sizeof(struct token_logprob);
     case SCRATCH_SUMS:
         return shards > 1 ? sum_piece * (size_t)(shards + orders_sums) + scattered_padding : 0;
     case SCRATCH_INBOX:

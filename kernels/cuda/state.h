@@ -120,6 +120,7 @@ struct device_step {
     struct attention_work attention[CUDA_MAX_KINDS];
     struct recurrent_work recurrent; /* which also has what `batch.states` says; that is NULL here */
     unsigned draw_needs;
+    int32_t longest_list; /* of its samples */
 };
 
 /* To the next pipeline stage, or from the one before. */
@@ -130,11 +131,13 @@ struct stage_transfer {
 };
 
 struct step_buffers {
-    char *input;            /* pinned */
-    struct sample *samples; /* pinned */
-    float *vectors;         /* pinned; NULL unless the task is forward-only */
+    char *input;                 /* pinned */
+    struct sample *samples;      /* pinned */
+    struct token_logprob *lists; /* pinned */
+    float *vectors;              /* pinned; NULL unless the task is forward-only */
     cudaEvent_t done;
     int32_t draw_count;
+    int32_t longest_list;
 };
 
 /* The steps that one graph serves, once they are padded. */
@@ -271,10 +274,11 @@ struct cuda_backend {
     struct chunk_summary *summaries; /* [shards, draws, chunks] */
     float *gathered_logits;          /* [shards, draws, widest_vocabulary] */
     struct sample *samples;
+    struct token_logprob *lists; /* [draws, the step's longest list] */
     int32_t *last_sampled;
     tally_t *tallies;      /* [slots, this shard's vocabulary] */
     tally_t *host_tallies; /* one slot's, on their way */
-    char *adjustments;     /* a step's masks and biases */
+    char *adjustments;     /* a step's masks, biases and listed tokens */
     char *host_adjustments;
 
     /* steps.c */

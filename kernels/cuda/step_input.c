@@ -194,6 +194,8 @@ static size_t pack(struct cuda_backend *cuda, const struct batch *batch, struct 
         cuda->step.batch.adapters = (const int32_t *)(device + layout.adapters);
         cuda->step.batch.draw_adapters = (const int32_t *)(device + layout.draw_adapters);
     }
+    cuda->step.longest_list = draws_longest_list(batch->draws, batch->draw_count);
+    CHECK(cuda->step.longest_list <= backend_longest_list(&cuda->options));
     cuda->step.draw_needs =
         cuda_upload_adjustments(cuda, (struct batch_draw *)(host + layout.draws), batch->draw_count);
     return layout.end;

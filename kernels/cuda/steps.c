@@ -9,6 +9,11 @@ static size_t vector_bytes(const struct cuda_backend *cuda, int32_t count)
     return (size_t)count * (size_t)cuda->options.vector_width * sizeof(float);
 }
 
+static size_t list_bytes(int32_t draws, int32_t longest_list)
+{
+    return (size_t)draws * (size_t)longest_list * sizeof(struct token_logprob);
+}
+
 void cuda_steps_start(struct cuda_backend *cuda)
 {
     size_t capacity = cuda_step_input_capacity(cuda);
@@ -18,6 +23,8 @@ void cuda_steps_start(struct cuda_backend *cuda)
         buffers->input = cuda_pinned(cuda, capacity);
         buffers->samples =
             cuda_pinned(cuda, (size_t)backend_most_draws(&cuda->options) * sizeof(struct sample));
+        buffers->lists = cuda_pinned(
+            cuda, list_bytes(backend_most_draws(&cuda->options), backend_longest_list(&cuda->options)));
         if (cuda->options.max_vectors > 0)
             buffers->vectors = cuda_pinned(cuda, vector_bytes(cuda, cuda->options.max_vectors));
         CUDA_TRY(cuda, cudaEventCreateWithFlags(&buffers->done, cudaEventDisableTiming));
@@ -107,7 +114,19 @@ static void enqueue_step(struct cuda_backend *cuda, const struct batch *batch, s
         CUDA_TRY(cuda, cudaMemcpyAsync(buffers->samples, cuda->samples,
                                        (size_t)batch->draw_count * sizeof(struct sample),
                                        cudaMemcpyDeviceToHost, cuda->stream));
+    buffers->longest_list = cuda->step.longest_list;
+    if (buffers->longest_list > 0)
+        CUDA_TRY(cuda, cudaMemcpyAsync(buffers->lists, cuda->lists,
+                                       list_bytes(batch->draw_count, buffers->longest_list),
+                                       cudaMemcpyDeviceToHost, cuda->stream));
     CUDA_TRY(cuda, cudaEventRecord(buffers->done, cuda->stream));
+}
+
+static void take_samples(const struct step_buffers *buffers, struct sample *samples)
+{
+    for (int32_t i = 0; i < buffers->draw_count; i++)
+        samples[i] = (struct sample){buffers->samples[i].chosen, buffers->samples[i].top_count,
+                                     buffers->lists + (size_t)i * buffers->longest_list};
 }
 
 void cuda_submit(struct backend *backend, const struct batch *batch, forward_function forward, void *model)
@@ -127,7 +146,7 @@ void cuda_run_now(struct cuda_backend *cuda, const struct batch *batch, bool rep
     void *model = cuda->graphs.model;
     enqueue_step(cuda, batch, cuda_bucket_of_step(cuda, batch, forward, model), replays, forward, model);
     cuda_wait(cuda, cuda->buffers[0].done);
-    memcpy(samples, cuda->buffers[0].samples, (size_t)batch->draw_count * sizeof *samples);
+    take_samples(&cuda->buffers[0], samples);
 }
 
 void cuda_return_vectors(struct backend *backend, const struct batch *batch, const float *vectors)
@@ -155,8 +174,7 @@ enum step_state cuda_collect(struct backend *backend, bool wait, struct sample *
         *error = cuda->failure;
         return STEP_FAILED;
     }
-    if (buffers->draw_count > 0)
-        memcpy(samples, buffers->samples, (size_t)buffers->draw_count * sizeof *samples);
+    take_samples(buffers, samples);
     backend->vectors = buffers->vectors;
     return STEP_DONE;
 }

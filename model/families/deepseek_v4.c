@@ -134,6 +134,8 @@ static bool read_deepseek_v4(const cJSON *config, struct family_settings *settin
     return config_read_shape(config, settings, error) && read_attention(config, settings, error) &&
            read_layer_kinds(config, settings, error) && read_mixture(config, settings, error) &&
            config_refuse(config, "attention_bias", error) && config_refuse(config, "mlp_bias", error) &&
+           json_read_int32(config, "num_nextn_predict_layers", 0, STACK_MAX_LAYERS,
+                           &settings->drafting_layers, error) &&
            json_read_int32(config, "hc_mult", 2, MOST_STREAMS, &streams->count, error) &&
            json_read_int32(config, "hc_sinkhorn_iters", 1, 1000, &streams->rounds, error) &&
            config_read_float(config, "hc_eps", 0, 1, &streams->epsilon, error);
@@ -144,6 +146,7 @@ const struct family family_deepseek_v4 = {
     .model_type = "deepseek_v4",
     .defaults =
         {.layers = 43,
+         .drafting_layers = 1,
          .hidden_size = 4096,
          .vocabulary_size = 129280,
          .max_context = 1 << 20,

@@ -113,6 +113,21 @@ static bool create_matrix(struct creator *creator, const struct tensor_spec *spe
     return ok;
 }
 
+bool load_has_same_tensors(const struct model *model, const struct weight_source *source)
+{
+    const struct model_slice *slice = model->slice;
+    struct locator locator = locator_create(source->checkpoint, slice->config);
+    FOR_EACH_TENSOR (spec, slice) {
+        const struct device_tensor *tensor = &model->tensors[tensor_id_of(slice, spec)];
+        enum tensor_content content = locate_content(&locator, slice, spec);
+        if (spec->source != SOURCE_EMBEDDING &&
+            ((content != CONTENT_NONE) != (tensor->weight || tensor->values) ||
+             tensor->is_placeholder != (spec->may_be_placeholder && content == CONTENT_IDENTITY)))
+            return false;
+    }
+    return true;
+}
+
 bool load_create_weights(struct model *model, const struct weight_source *source, uint64_t *bytes,
                          struct error *error)
 {

@@ -19,6 +19,9 @@ struct weight_source {
 bool load_create_weights(struct model *model, const struct weight_source *source, uint64_t *bytes,
                          struct error *error);
 
+/* Whether `load_create_weights` would create the same tensors from this source as the model has. */
+bool load_has_same_tensors(const struct model *model, const struct weight_source *source);
+
 /* Writes the weights' values, and adds what it reads to `identity`. The source's checkpoint need not be the
  * one that the weights were created for. If it is quantized differently, the call fails, perhaps with some
  * weights already overwritten. */

@@ -128,6 +128,8 @@ static struct locator with_saved_layers(struct locator locator)
     const struct drafter_spec *drafter = &locator.config->drafter;
     if (drafter->kind == DRAFTER_MTP && drafter->layout == MTP_APART)
         locator.prefixes.body = "mtp.";
+    if (drafter->kind == DRAFTER_MTP && drafter->layout == MTP_OF_STREAMS)
+        locator.layers = "mtp";
     struct locator other = locator;
     other.has_midlayer = drafter->kind == DRAFTER_EAGLE3;
     other.layers = locator.family->names.other_layers;

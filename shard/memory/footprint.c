@@ -38,7 +38,8 @@ static bool ask_cpu(const struct residents *residents, struct backend_options op
     for (int32_t i = 0; ok && i < residents->count; i++) {
         struct model model = model_create(residents->items[i].slice, backend);
         ok = model_create_shared(&model);
-        footprint->units.page_bytes += kv_cache_page_bytes(&residents->items[i].groups, &model);
+        if (!model.slice->config->drafter.window)
+            footprint->units.page_bytes += kv_cache_page_bytes(&residents->items[i].groups, &model);
         model_free(&model);
     }
     *activation_dtype = backend->activation_dtype;
@@ -94,6 +95,8 @@ static void add_on_gpu(const struct model_slice *slice, const struct cache_group
     const struct stack_spec *stack = &slice->config->stack;
     for (int32_t i = 0; i < stack->block_count; i++)
         footprint->scratch_bytes += gpu_block_bytes(options, stack, slice->partition.blocks, i);
+    if (slice->config->drafter.window) /* it uses its target's pages, and its scratch for streams */
+        return;
     if (stack->streams.count > 0)
         footprint->scratch_bytes += cuda_stream_sum_bytes(options, stack->streams.count, stack->hidden_size);
     struct page_sizer sizer = {gpu_page_bytes, options};

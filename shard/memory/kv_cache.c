@@ -137,11 +137,22 @@ bool kv_cache_create_pages(struct kv_cache *cache, struct model *model)
     free(places);
     cache->feature_page_bytes = kv_cache_feature_bytes(model->slice, backend->activation_dtype);
     if (ok && cache->feature_page_bytes > 0) {
-        model->features = cache->features =
+        model->features.values = cache->features =
             backend->ops->allocate(backend, cache->pages * cache->feature_page_bytes);
         ok = cache->features;
     }
     return ok && create_entry_pages(cache, model);
+}
+
+void kv_cache_lend(const struct kv_cache *cache, struct model *drafter)
+{
+    int32_t table = cache_groups_drafter_table(&cache->groups);
+    struct entry_cache *own = &drafter->stack.blocks[0].cache.entries[COMPRESSED_LATEST];
+    own->pages = cache->entry_pages;
+    own->stride = cache->entry_page_bytes;
+    own->table = table;
+    size_t width = cache->entry_page_bytes / KV_PAGE_TOKENS / dtype_size(drafter->backend->activation_dtype);
+    drafter->features = (struct feature_pages){cache->entry_pages, (int32_t)width, .first_table = table + 1};
 }
 
 bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collectives *job,

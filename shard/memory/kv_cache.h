@@ -27,7 +27,7 @@ struct kv_cache {
 /* The bytes of a page's features on a shard with that slice of a drafter. */
 static inline uint64_t kv_cache_feature_bytes(const struct model_slice *slice, enum dtype activation_dtype)
 {
-    return dtype_size(activation_dtype) * KV_PAGE_TOKENS * (uint64_t)slice->partition.feature_columns.count;
+    return dtype_size(activation_dtype) * KV_PAGE_TOKENS * (uint64_t)slice->drafter.feature_values;
 }
 
 /* The bytes of one page in all of the slice's pools. */
@@ -44,6 +44,9 @@ bool kv_cache_create(struct kv_cache *cache, struct model *model, struct collect
 
 /* The same for a cache whose `pages` are set, such as a drafter's. False if the device is out of memory. */
 bool kv_cache_create_pages(struct kv_cache *cache, struct model *model);
+
+/* In place of that, for a drafter with a `window`: gives it its places in the pages of its target's cache. */
+void kv_cache_lend(const struct kv_cache *cache, struct model *drafter);
 
 /* Makes those of a plan's copies whose pages this shard has. Call it between steps. */
 void kv_cache_copy(const struct kv_cache *cache, struct backend *backend, const struct page_copy *copies,

@@ -25,7 +25,11 @@ struct cache_groups limits_cache_groups(const struct link_setup *setup)
 {
     struct cache_groups groups =
         cache_groups_of(&setup->model, &setup->options.layout, limits_context(setup));
-    if (setup->drafter.model.drafter.kind)
+    const struct model_config *drafter = &setup->drafter.model;
+    if (drafter->drafter.window)
+        cache_groups_add_drafter(&groups, &setup->model, &setup->options.layout, drafter,
+                                 compute_kv_dtype(&setup->options.compute, DTYPE_FLOAT16));
+    else if (drafter->drafter.kind)
         groups.items[0].tables = MAX(groups.items[0].tables, 1);
     return groups;
 }
@@ -44,10 +48,7 @@ struct model_slice *limits_drafter_slice(const struct link_setup *setup, int32_t
     int32_t first = (all->stages - 1) * all->tensor_shards;
     if (!setup->drafter.model.drafter.kind || shard < first)
         return NULL;
-    struct layout stage = layout_even(all->tensor_shards, 1);
-    stage.team_shards = layout_team_shards(all, &setup->model);
-    for (; all->shares.count > 0 && stage.shares.count < stage.tensor_shards; stage.shares.count++)
-        stage.shares.items[stage.shares.count] = layout_share(all, first + stage.shares.count);
+    struct layout stage = layout_of_last_stage(all, &setup->model);
     *config = setup->drafter.model;
     /* Teams divide the table that the drafter uses, and a window cannot be divided. */
     for (int32_t i = 0; stage.team_shards > 1 && i < config->stack.block_count; i++) {

@@ -21,7 +21,8 @@ int32_t limits_step_draws(const struct link_setup *setup);
 /* The store of supplied rows, which is the same on every shard. */
 struct store_shape limits_store(const struct link_setup *setup, bool on_gpu);
 
-/* The cache groups of a drafter: its layers all use the first table of its target. */
+/* The cache groups of a drafter: its layers all use the first table of its target. A drafter with a `window`
+ * has no pools, and so no use for this. */
 struct cache_groups limits_drafter_groups(const struct link_setup *setup);
 
 /* The slice of the setup's drafter on that shard, or NULL if it has none. `config` is filled in for it. */

@@ -20,13 +20,18 @@ static void move(const struct model *model, int32_t rows, struct moved_rows in, 
     model->backend->ops->move_rows(model->backend, rows, &(struct row_move){in, out, .columns = columns});
 }
 
-/* This shard's columns of the features, at the batch's positions. */
-static struct moved_rows stored_features(const struct model *model, const struct batch *batch)
+/* Copies this shard's features between `rows` and the pages of the batch's positions. */
+static void move_features(const struct model *model, const struct batch *batch, struct moved_rows rows,
+                          bool stores)
 {
-    struct moved_rows stored =
-        activations(model, model->features, model->slice->partition.feature_columns.count, 0);
-    stored.rows = batch->kv_rows;
-    return stored;
+    struct feature_pages pages = model->features;
+    for (int32_t left = model->slice->drafter.feature_values, table = pages.first_table; left > 0;
+         left -= pages.width, table++) {
+        struct moved_rows stored = activations(model, pages.values, pages.width, 0);
+        stored.rows = batch_of_table(batch, table).kv_rows;
+        move(model, batch->row_count, stores ? rows : stored, stores ? stored : rows, MIN(left, pages.width));
+        rows.first += pages.width;
+    }
 }
 
 static void normalize(const struct model *model, int32_t rows, int32_t width, const void *in, tensor_id scale,
@@ -60,6 +65,25 @@ static void fuse_taps(const struct model *model, int32_t rows)
                                 model->buffers[own->fused], model->backend->activation_dtype);
 }
 
+/* Normalizes each of streams[rows, S, hidden], and leaves this shard's columns of them in `fused`. */
+static void fuse_streams(const struct model *model, int32_t rows, const float *streams)
+{
+    struct backend *backend = model->backend;
+    const struct drafter_slice *own = &model->slice->drafter;
+    struct range columns = model->slice->partition.feature_columns;
+    int32_t hidden = model->stack.final_norm.width;
+    int32_t count = model->stack.final_mixing.streams;
+    void *normalized = model->buffers[own->joined];
+    struct row_norm norm = {
+        model->tensors[own->feature_norm].values, model->stack.final_norm.epsilon, hidden, 1, DTYPE_FLOAT32,
+        .out_dtype = backend->activation_dtype};
+    backend->ops->normalize_rows(backend, rows * count, streams, &norm, normalized);
+    for (int32_t i = 0; i < count; i++)
+        move(model, rows, activations(model, normalized, count * hidden, i * hidden + columns.first),
+             activations(model, model->buffers[own->fused], own->feature_values, i * columns.count),
+             columns.count);
+}
+
 void drafter_keep_features(const struct model *drafter, const struct batch *batch)
 {
     const struct model_slice *slice = drafter->slice;
@@ -68,11 +92,13 @@ void drafter_keep_features(const struct model *drafter, const struct batch *batc
         return;
     struct moved_rows made = activations(drafter, drafter->target->stack.normalized,
                                          slice->config->stack.hidden_size, columns.first);
-    if (slice->drafter.fusion) {
+    if (slice->drafter.fusion)
         fuse_taps(drafter, batch->row_count);
-        made = activations(drafter, drafter->buffers[slice->drafter.fused], columns.count, 0);
-    }
-    move(drafter, batch->row_count, made, stored_features(drafter, batch), columns.count);
+    if (slice->drafter.stream_projection)
+        fuse_streams(drafter, batch->row_count, drafter->target->stack.residual);
+    if (slice->drafter.fused)
+        made = activations(drafter, drafter->buffers[slice->drafter.fused], slice->drafter.feature_values, 0);
+    move_features(drafter, batch, made, true);
 }
 
 /* Sums `partial` into `residual`, and puts its norm into one half of `joined`. */
@@ -109,12 +135,65 @@ static void join_features(const struct model *model, const struct batch *batch, 
     stack_clear(stack, batch, stack->partial);
     stack_clear(stack, batch, stack->residual);
     if (is_first_pass)
-        move(model, batch->row_count, stored_features(model, batch),
-             floats(stack->partial, hidden, columns.first), columns.count);
+        move_features(model, batch, floats(stack->partial, hidden, columns.first), false);
     else if (stack->leads_stage)
         move(model, batch->row_count, activations(model, model->buffers[handed], hidden, 0),
              floats(stack->partial, hidden, 0), hidden);
     join(model, batch, slice->drafter.feature_norm, 1);
+}
+
+/* partial = this shard's share of a projection, whose inputs are `count` columns of `in`. */
+static void project(const struct model *model, int32_t rows, struct moved_rows in, int32_t count,
+                    tensor_id matrix)
+{
+    void *inputs = model->buffers[model->slice->drafter.inputs];
+    move(model, rows, in, activations(model, inputs, count, 0), count);
+    model->backend->ops->linear(model->backend, rows, inputs, model->tensors[matrix].weight,
+                                model->stack.partial, DTYPE_FLOAT32);
+}
+
+/* Sets the weights by which a block's output joins the streams: it is added to each, and each stays itself.
+ */
+static void add_output_to_all_streams(const struct model *model, int32_t rows)
+{
+    struct backend *backend = model->backend;
+    int32_t count = model->stack.final_mixing.streams;
+    struct row_move fill = {.out = floats(model->stack.stream_weights, stream_weights(count), 0),
+                            .columns = stream_weights(count)};
+    backend->ops->move_rows(backend, rows, &fill);
+    fill.fill = 1;
+    fill.columns = count;
+    backend->ops->move_rows(backend, rows, &fill);
+    fill.columns = 1;
+    for (int32_t i = 0; i < count; i++) {
+        fill.out.first = (1 + i) * count + i;
+        backend->ops->move_rows(backend, rows, &fill);
+    }
+}
+
+/* Each stream starts from a projection of its own feature, plus one of the embedding. */
+static void run_mtp_of_streams(const struct model *model, const struct batch *batch, bool is_first_pass)
+{
+    const struct drafter_slice *own = &model->slice->drafter;
+    const struct stack *stack = &model->stack;
+    struct range columns = model->slice->partition.feature_columns;
+    int32_t rows = batch->row_count;
+    int32_t hidden = stack->final_norm.width;
+    int32_t count = stack->final_mixing.streams;
+    struct moved_rows features =
+        activations(model, model->buffers[is_first_pass ? own->fused : own->outputs], own->feature_values, 0);
+    if (is_first_pass)
+        move_features(model, batch, features, false);
+    for (int32_t i = 0; i < count; i++, features.first += columns.count) {
+        project(model, rows, features, columns.count, own->stream_projection);
+        model->backend->ops->sum_over_shards(model->backend, rows, hidden, stack->partial);
+        move(model, rows, floats(stack->partial, hidden, 0),
+             floats(stack->residual, count * hidden, i * hidden), hidden);
+    }
+    project(model, rows, activations(model, stack->normalized, hidden, columns.first), columns.count,
+            own->embedding_projection);
+    add_output_to_all_streams(model, rows);
+    stack_forward(stack, batch, 0, 1);
 }
 
 /* The stream starts from a projection of what was joined. */
@@ -123,13 +202,10 @@ static void run_mtp(const struct model *model, const struct batch *batch)
     const struct drafter_slice *own = &model->slice->drafter;
     const struct stack *stack = &model->stack;
     struct range columns = model->slice->partition.joined_columns;
-    void *inputs = model->buffers[own->inputs];
-    move(model, batch->row_count,
-         activations(model, model->buffers[own->joined], 2 * stack->final_norm.width, columns.first),
-         activations(model, inputs, columns.count, 0), columns.count);
     stack_clear(stack, batch, stack->residual);
-    model->backend->ops->linear(model->backend, batch->row_count, inputs, model->tensors[own->joining].weight,
-                                stack->partial, DTYPE_FLOAT32);
+    project(model, batch->row_count,
+            activations(model, model->buffers[own->joined], 2 * stack->final_norm.width, columns.first),
+            columns.count, own->joining);
     stack_forward(stack, batch, 0, 1);
 }
 
@@ -171,19 +247,35 @@ static void compute_logits(const struct model *model, int32_t draws, const void 
                                                .shifts = model->tensors[slice->drafter.token_shifts].values});
 }
 
-static void sample(const struct model *model, const struct batch *batch)
+/* Fills `drawn`, and `outputs` for the next pass. */
+static void finish(const struct model *model, const struct batch *batch)
 {
     struct backend *backend = model->backend;
     const struct model_slice *slice = model->slice;
+    const struct drafter_slice *own = &slice->drafter;
     int32_t hidden = slice->config->stack.hidden_size;
-    void *outputs = model->buffers[slice->drafter.outputs];
+    void *outputs = model->buffers[own->outputs];
     void *drawn = model->buffers[slice->ending.drawn];
-    float *logits = model->buffers[slice->ending.logits];
-    stack_sum_and_normalize(&model->stack, &(struct norm){.width = hidden}, batch);
-    backend->ops->select_draw_rows(backend, batch, hidden, model->stack.normalized, outputs);
-    normalize(model, batch->draw_count, hidden, outputs, slice->stack.final_norm.scale, drawn);
-    compute_logits(model, batch->draw_count, drawn, logits);
-    backend->ops->sample(backend, batch, logits);
+    if (!own->stream_projection) {
+        stack_sum_and_normalize(&model->stack, &(struct norm){.width = hidden}, batch);
+        backend->ops->select_draw_rows(backend, batch, hidden, model->stack.normalized, outputs);
+        normalize(model, batch->draw_count, hidden, outputs, slice->stack.final_norm.scale, drawn);
+        return;
+    }
+    stack_finish(&model->stack, batch);
+    backend->ops->select_draw_rows(backend, batch, hidden, model->stack.normalized, drawn);
+    if (own->feature_values == 0)
+        return;
+    fuse_streams(model, batch->row_count, model->stack.residual);
+    backend->ops->select_draw_rows(backend, batch, own->feature_values, model->buffers[own->fused], outputs);
+}
+
+static void sample(const struct model *model, const struct batch *batch)
+{
+    float *logits = model->buffers[model->slice->ending.logits];
+    finish(model, batch);
+    compute_logits(model, batch->draw_count, model->buffers[model->slice->ending.drawn], logits);
+    model->backend->ops->sample(model->backend, batch, logits);
 }
 
 static void run_pass(struct model *model, const struct batch *batch, bool is_first_pass)
@@ -195,8 +287,12 @@ static void run_pass(struct model *model, const struct batch *batch, bool is_fir
     }
     stack_rotate(&model->stack, batch);
     join_embeddings(model, batch);
-    join_features(model, batch, is_first_pass);
-    (kind == DRAFTER_MTP ? run_mtp : run_eagle3)(model, batch);
+    if (model->slice->drafter.stream_projection) {
+        run_mtp_of_streams(model, batch, is_first_pass);
+    } else {
+        join_features(model, batch, is_first_pass);
+        (kind == DRAFTER_MTP ? run_mtp : run_eagle3)(model, batch);
+    }
     if (batch->draw_count > 0)
         sample(model, batch);
 }

@@ -46,7 +46,8 @@ struct model model_create(const struct model_slice *slice, struct backend *backe
     struct model model = {.backend = backend,
                           .slice = slice,
                           .tensors = memory_new(slice->tensors.count, sizeof *model.tensors),
-                          .buffers = memory_new(slice->buffers.count, sizeof *model.buffers)};
+                          .buffers = memory_new(slice->buffers.count, sizeof *model.buffers),
+                          .features.width = slice->drafter.feature_values};
     model.stack = stack_of(&model, &slice->stack, slice->partition.blocks);
     if (slice->tower.stack.spec)
         model.tower =

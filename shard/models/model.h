@@ -4,6 +4,14 @@
 #include "shard/models/stack.h"
 #include "shard/models/tower.h"
 
+/* Where a drafter keeps its `feature_values` for each token. They fill the token's row in one page table
+ * after the other. */
+struct feature_pages {
+    void *values; /* [KV rows, width]; NULL until the KV cache is made */
+    int32_t width;
+    int32_t first_table;
+};
+
 struct model {
     struct backend *backend;
     const struct model_slice *slice;
@@ -16,7 +24,7 @@ struct model {
     /* A drafter that reads features and its target point to each other. */
     const struct model *drafter;
     const struct model *target;
-    void *features; /* of such a drafter: [KV rows, `feature_columns`]; NULL until the KV cache is made */
+    struct feature_pages features; /* of such a drafter */
 };
 
 /* Raises the limits in `options` to what the slice needs. `max_context` and `max_slots` are already set.

@@ -98,7 +98,7 @@ bool stack_bind_weights(struct stack *stack)
                                 .norm = norm_of(stack, slice->norm),
                                 .mixing = mixing_of(stack, slice->norm),
                                 .object = stack->shared[slice->spec - stack->slice->spec->blocks]};
-        block->mixing.is_first = i == 0 && slice->layer == 0;
+        block->mixing.is_first = i == 0 && slice->layer == 0 && !stack->slice->spec->streams.start_apart;
         describe_entry_caches(stack, block);
         for (int place = 0; place < BLOCK_MAX_TENSORS; place++)
             block->tensors[place] = &stack->tensors[slice->tensors[place]];

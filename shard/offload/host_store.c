@@ -64,6 +64,14 @@ void host_store_remove(struct host_store *store, struct stored *item)
     free(item);
 }
 
+void host_store_empty(struct host_store *store)
+{
+    stored_list all = list_items(store, true);
+    for (size_t i = 0; i < all.count; i++)
+        host_store_remove(store, all.items[i]);
+    free(all.items);
+}
+
 static int by_stamp(const void *one, const void *other)
 {
     double first = (*(struct stored *const *)one)->stamp;

@@ -44,3 +44,5 @@ struct stored *host_store_find(const struct host_store *store, const struct offl
 struct stored *host_store_add(struct host_store *store, const struct offload_key *key, int32_t part,
                               size_t bytes);
 void host_store_remove(struct host_store *store, struct stored *item);
+/* Removes all items, pinned or not. */
+void host_store_empty(struct host_store *store);

@@ -51,14 +51,19 @@ struct offload *offload_create(struct backend *backend, const struct kv_cache *c
     return NULL;
 }
 
-void offload_destroy(struct offload *offload)
+static void drop_tickets(struct offload *offload)
 {
-    if (!offload)
-        return;
     for (struct ticket *ticket = TAILQ_FIRST(&offload->tickets), *next; ticket; ticket = next) {
         next = TAILQ_NEXT(ticket, all);
         finder_free_ticket(offload, ticket);
     }
+}
+
+void offload_destroy(struct offload *offload)
+{
+    if (!offload)
+        return;
+    drop_tickets(offload);
     host_store_destroy(&offload->host);
     disk_store_close(&offload->disk);
     mover_destroy(&offload->mover);
@@ -156,6 +161,17 @@ void offload_stop(struct offload *offload)
     pthread_mutex_unlock(&offload->lock);
     pthread_join(offload->finder, NULL);
     pthread_join(offload->writer, NULL);
+}
+
+void offload_renew(struct offload *offload, struct offload_key identity)
+{
+    collect_moves(offload, true);
+    drop_tickets(offload);
+    offload->marked.count = offload->unmarked.count = offload->to_write.count = 0;
+    offload->unwritten_chunks = 0;
+    host_store_empty(&offload->host);
+    offload->disk.identity = identity;
+    offload->is_stopping = false;
 }
 
 /* Saving an item that is there already only renews its stamp. */

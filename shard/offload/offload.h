@@ -30,6 +30,9 @@ void offload_start(struct offload *offload, struct offload_answers answers);
 /* Returns once the files that were waiting are written. */
 void offload_stop(struct offload *offload);
 
+/* Between a stop and a start: empties the host memory, and gives later files this identity. Not for NULL. */
+void offload_renew(struct offload *offload, struct offload_key identity);
+
 /* False, with nothing done, if it is not one of the protocol's frames. */
 bool offload_take(struct offload *offload, enum link_frame frame, struct link_reader payload);
 /* Call it before the plan's copies and its step. */

@@ -20,8 +20,8 @@ static bool compare_with_loaded(const struct started *started, bool *differs, st
     struct model_slice *whole = model_slice_whole(&started->config);
     struct identity now = identity_create(whole);
     struct collectives alone = collectives_alone();
-    bool ok =
-        load_hash_only(&started->checkpoint, whole, &now, error) && identity_combine(&now, &alone, error);
+    bool ok = load_hash_only(&started->files->checkpoint, whole, &now, error) &&
+              identity_combine(&now, &alone, error);
     *differs = now.body != started->identity.body || now.head != started->identity.head;
     identity_free(&now);
     model_slice_free(whole);
@@ -39,7 +39,7 @@ static bool refuse(const char *path, struct error *error)
 bool base_check(struct base_verdict *verdict, const struct started *started, struct error *error)
 {
     const char *path = "its checkpoint";
-    struct base_verdict now = {.changes = checkpoint_changes(&started->checkpoint, &path)};
+    struct base_verdict now = {.changes = checkpoint_changes(&started->files->checkpoint, &path)};
     if (now.changes && now.changes != verdict->changes) {
         if (!compare_with_loaded(started, &now.differs, error)) {
             error_prefix(error, "it needs the base model's own weights, which have changed since the start");
@@ -54,6 +54,6 @@ bool base_check_unwritten(const struct base_verdict *verdict, const struct start
                           struct error *error)
 {
     const char *path = NULL;
-    uint64_t changes = checkpoint_changes(&started->checkpoint, &path);
+    uint64_t changes = checkpoint_changes(&started->files->checkpoint, &path);
     return !changes || changes == verdict->changes || refuse(path, error);
 }

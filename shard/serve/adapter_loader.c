@@ -111,7 +111,7 @@ static enum adapter_outcome load(struct adapter_loader *loader, const struct lin
                                  struct error *error)
 {
     const struct started *started = loader->started;
-    struct adapter_files files = {.base = locator_create(&started->checkpoint, &started->config)};
+    struct adapter_files files = {.base = locator_create(&started->files->checkpoint, &started->config)};
     char *folder = find_folder(order, error);
     bool opened = folder && adapter_config_load(folder, &files.config, &files.tensors, error);
     free(folder);

@@ -1,7 +1,6 @@
 #include "shard/serve/drafts.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "shard/models/drafter.h"
 
@@ -15,11 +14,13 @@ struct drafts {
     int32_t *tokens;
     int32_t *positions;
     int32_t *kv_rows;
+    int32_t *page_shifts; /* NULL unless the drafter has a cache group. All zeros, since one table is read */
     struct batch_run *runs;
     ARRAY(int32_t) pages;
     int32_t *draw_rows;
     struct batch_draw *draws;
-    struct sample *samples; /* of one pass */
+    struct sample *samples;      /* of one pass */
+    struct token_logprob *lists; /* [draws, logprobs] of the samples of all passes */
 };
 
 struct drafts *drafts_create(struct model *drafter, const struct slots *slots,
@@ -27,17 +28,22 @@ struct drafts *drafts_create(struct model *drafter, const struct slots *slots,
 {
     size_t rows = (size_t)limits->max_rows;
     size_t runs = (size_t)drafter->limits.rows[ROW_PER_SLOT];
-    struct drafts drafts = {drafter,
-                            slots,
-                            *limits,
-                            logprobs,
-                            .tokens = memory_new(rows, sizeof(int32_t)),
-                            .positions = memory_new(rows, sizeof(int32_t)),
-                            .kv_rows = memory_new(rows, sizeof(int32_t)),
-                            .runs = memory_new(runs, sizeof(struct batch_run)),
-                            .draw_rows = memory_new(runs, sizeof(int32_t)),
-                            .draws = memory_new(runs, sizeof(struct batch_draw)),
-                            .samples = memory_new(runs, sizeof(struct sample))};
+    bool has_group = cache_groups_drafter_group(&limits->groups) > 0;
+    size_t tables = has_group ? (size_t)cache_groups_tables(&limits->groups) : 1;
+    struct drafts drafts = {
+        drafter,
+        slots,
+        *limits,
+        logprobs,
+        .tokens = memory_new(rows, sizeof(int32_t)),
+        .positions = memory_new(rows, sizeof(int32_t)),
+        .kv_rows = memory_new(tables * rows, sizeof(int32_t)),
+        .page_shifts = has_group ? memory_new(tables * rows, sizeof(int32_t)) : NULL,
+        .runs = memory_new(runs, sizeof(struct batch_run)),
+        .draw_rows = memory_new(runs, sizeof(int32_t)),
+        .draws = memory_new(runs, sizeof(struct batch_draw)),
+        .samples = memory_new(runs, sizeof(struct sample)),
+        .lists = memory_new((size_t)limits->max_draws * MAX(logprobs, 0), sizeof(struct token_logprob))};
     return memory_duplicate(&drafts, 1, sizeof drafts);
 }
 
@@ -45,8 +51,9 @@ void drafts_destroy(struct drafts *drafts)
 {
     if (!drafts)
         return;
-    void *const blocks[] = {drafts->tokens,      drafts->positions, drafts->kv_rows, drafts->runs,
-                            drafts->pages.items, drafts->draw_rows, drafts->draws,   drafts->samples};
+    void *const blocks[] = {drafts->tokens,  drafts->positions,   drafts->kv_rows,   drafts->page_shifts,
+                            drafts->runs,    drafts->pages.items, drafts->draw_rows, drafts->draws,
+                            drafts->samples, drafts->lists};
     for (size_t i = 0; i < COUNT_OF(blocks); i++)
         free(blocks[i]);
     free(drafts);
@@ -62,8 +69,10 @@ static int32_t check_plan(const struct drafts *drafts, const struct plan *plan)
         const struct plan_draft *draft = &plan->drafts.items[i];
         CHECK(draft->first_position >= 0 && draft->row_count > 0 && draft->depth >= 0 &&
               draft->depth <= (i > 0 ? draft[-1].depth : SAMPLING_MAX_PROPOSALS));
-        CHECK((int64_t)draft->first_position + draft->row_count + MAX(draft->depth - 1, 0) <=
-              (int64_t)slots_view(drafts->slots, draft->slot).page_count * KV_PAGE_TOKENS);
+        struct held_pages held = slots_view(drafts->slots, draft->slot).held;
+        CHECK(draft->first_position / KV_PAGE_TOKENS >= held.first &&
+              (int64_t)draft->first_position + draft->row_count + MAX(draft->depth - 1, 0) <=
+                  (int64_t)held.end * KV_PAGE_TOKENS);
         rows += draft->row_count;
         samples += draft->depth;
     }
@@ -86,29 +95,63 @@ static struct batch_draw draw_of(const struct drafts *drafts, struct sampling as
         .position = position};
 }
 
+/* The positions of a draft's rows in one pass. */
+static struct range positions_of(const struct plan_draft *draft, int32_t pass)
+{
+    return pass == 0 ? (struct range){draft->first_position, draft->row_count}
+                     : (struct range){draft->first_position + draft->row_count + pass - 1, 1};
+}
+
+/* Gives a run its `first_page`. With a window, the rows before a draft's last may see positions whose pages
+ * have been given back. Nothing reads those rows' outputs, so any page will do. */
+static void add_pages(struct drafts *drafts, struct held_pages held, struct batch_run *run)
+{
+    const struct cache_groups *groups = &drafts->limits.groups;
+    int32_t first =
+        cache_group_first_block(&groups->items[cache_groups_drafter_group(groups)], run->first_position);
+    int32_t end = DIVIDE_UP(run->first_position + run->row_count, KV_PAGE_TOKENS);
+    run->first_page = (int32_t)drafts->pages.count - first;
+    ARRAY_RESERVE(&drafts->pages, drafts->pages.count + (size_t)(end - first));
+    for (int32_t entry = first; entry < end; entry++)
+        drafts->pages.items[drafts->pages.count++] = held.pages[MAX(entry - held.first, 0)];
+}
+
+static void add_kv_rows(struct drafts *drafts, struct held_pages held, const struct batch_run *run)
+{
+    const struct cache_groups *groups = &drafts->limits.groups;
+    int32_t first_table = cache_groups_drafter_table(groups);
+    int32_t tables = drafts->page_shifts ? cache_groups_tables(groups) : 1;
+    for (int32_t table = 0; table < tables; table++) {
+        int32_t *rows = drafts->kv_rows + (size_t)table * drafts->batch.row_count + run->first_row;
+        for (int32_t row = 0, position = run->first_position; row < run->row_count; row++, position++) {
+            int32_t page = table < first_table ? -1
+                                               : held.pages[(table - first_table) * held.capacity +
+                                                            position / KV_PAGE_TOKENS - held.first];
+            rows[row] = page < 0 ? -1 : page * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
+        }
+    }
+}
+
+/* `batch->row_count` is already that of the whole pass. */
 static void add_run(struct drafts *drafts, const struct plan_draft *draft, int32_t pass)
 {
     struct batch *batch = &drafts->batch;
     struct slot_view slot = slots_view(drafts->slots, draft->slot);
-    int32_t end = draft->first_position + draft->row_count + pass;
-    int32_t first = pass == 0 ? draft->first_position : end - 1;
-    drafts->runs[batch->run_count++] =
-        (struct batch_run){batch->row_count, end - first, first, (int32_t)drafts->pages.count};
-    size_t pages = (size_t)DIVIDE_UP(end, KV_PAGE_TOKENS);
-    ARRAY_RESERVE(&drafts->pages, drafts->pages.count + pages);
-    memcpy(drafts->pages.items + drafts->pages.count, slot.pages, pages * sizeof *slot.pages);
-    drafts->pages.count += pages;
-
-    for (int32_t position = first; position < end; position++, batch->row_count++) {
-        int32_t page = slot.pages[position / KV_PAGE_TOKENS];
-        drafts->tokens[batch->row_count] = BATCH_LAST_SAMPLED(draft->slot);
-        drafts->positions[batch->row_count] = position;
-        drafts->kv_rows[batch->row_count] = page < 0 ? -1 : page * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
+    struct range positions = positions_of(draft, pass);
+    struct batch_run *run = &drafts->runs[batch->run_count++];
+    *run = (struct batch_run){run > drafts->runs ? run[-1].first_row + run[-1].row_count : 0, positions.count,
+                              .first_position = positions.first};
+    add_pages(drafts, slot.held, run);
+    add_kv_rows(drafts, slot.held, run);
+    for (int32_t i = 0; i < positions.count; i++) {
+        drafts->tokens[run->first_row + i] = BATCH_LAST_SAMPLED(draft->slot);
+        drafts->positions[run->first_row + i] = positions.first + i;
     }
     if (pass >= draft->depth)
         return;
-    int32_t guessed = end + drafter_reads_features(&drafts->model->slice->config->drafter);
-    drafts->draw_rows[batch->draw_count] = batch->row_count - 1;
+    int32_t guessed =
+        positions.first + positions.count + drafter_reads_features(&drafts->model->slice->config->drafter);
+    drafts->draw_rows[batch->draw_count] = run->first_row + run->row_count - 1;
     drafts->draws[batch->draw_count++] = draw_of(drafts, slot.sampling, draft->slot, guessed);
 }
 
@@ -118,11 +161,15 @@ static void submit_pass(struct drafts *drafts, const struct plan *plan, int32_t 
     *batch = (struct batch){.tokens = pass == 0 ? plan->tokens.items : drafts->tokens,
                             .positions = drafts->positions,
                             .kv_rows = drafts->kv_rows,
+                            .page_shifts = drafts->page_shifts,
                             .runs = drafts->runs,
                             .draw_rows = drafts->draw_rows,
                             .draws = drafts->draws};
     drafts->pages.count = 0;
-    for (size_t i = 0; i < plan->drafts.count && (pass == 0 || pass < plan->drafts.items[i].depth); i++)
+    size_t runs = 0;
+    for (; runs < plan->drafts.count && (pass == 0 || pass < plan->drafts.items[runs].depth); runs++)
+        batch->row_count += positions_of(&plan->drafts.items[runs], pass).count;
+    for (size_t i = 0; i < runs; i++)
         add_run(drafts, &plan->drafts.items[i], pass);
     batch->pages = drafts->pages.items;
     batch->page_count = (int32_t)drafts->pages.count;
@@ -136,6 +183,8 @@ int32_t drafts_run(struct drafts *drafts, const struct plan *plan, struct sample
     struct backend *backend = drafts->model->backend;
     const struct plan_draft *all = plan->drafts.items;
     int32_t count = check_plan(drafts, plan);
+    for (int32_t i = 0; i < count; i++)
+        samples[i].top = drafts->lists + (size_t)i * MAX(drafts->logprobs, 0);
     int32_t passes = MAX(all[0].depth, 1);
     for (int32_t pass = 0, submitted = 0; pass < passes; pass++) {
         while (submitted < MIN(pass + backend->max_steps, passes))
@@ -144,7 +193,7 @@ int32_t drafts_run(struct drafts *drafts, const struct plan *plan, struct sample
             return -1;
         struct sample *own = samples;
         for (size_t i = 0; i < plan->drafts.count && pass < all[i].depth; own += all[i++].depth)
-            own[pass] = drafts->samples[i];
+            sample_copy(&own[pass], &drafts->samples[i]);
     }
     return count;
 }

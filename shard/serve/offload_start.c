@@ -84,3 +84,9 @@ bool offload_start_up(struct started *started, const struct link_setup *setup, s
     started->offload = offload_create(started->backend, &started->cache, &config, error);
     return started->offload;
 }
+
+void offload_start_over(struct started *started, const struct link_setup *setup, struct collectives *stage)
+{
+    if (started->offload)
+        offload_renew(started->offload, identity_of(started, setup, stage));
+}

@@ -61,10 +61,14 @@ void page_tables_clear(struct page_tables *tables, int32_t slot)
     tables->extents[slot] = (struct extent){0};
 }
 
-const int32_t *page_tables_first(const struct page_tables *tables, int32_t slot, int32_t *count)
+struct held_pages page_tables_of_drafter(const struct page_tables *tables, int32_t slot)
 {
-    *count = tables->extents[slot].end;
-    return tables->held + (size_t)slot * tables->slot_pages;
+    int32_t group = cache_groups_drafter_group(&tables->groups);
+    const int32_t *held = tables->held + (size_t)slot * tables->slot_pages;
+    for (int32_t earlier = 0; earlier < group; earlier++)
+        held += (size_t)tables->groups.items[earlier].tables * tables->capacity[earlier];
+    const struct extent *extent = &tables->extents[slot];
+    return (struct held_pages){held, tables->capacity[group], extent->first[group], extent->end};
 }
 
 /* Drops the pages behind the run's window, and appends the run's new pages. `*taken` counts the entries of

@@ -12,8 +12,15 @@ void page_tables_destroy(struct page_tables *tables);
 /* For a slot that gets a new sequence. */
 void page_tables_clear(struct page_tables *tables, int32_t slot);
 
-/* The slot's first page table, which has `*count` entries. */
-const int32_t *page_tables_first(const struct page_tables *tables, int32_t slot, int32_t *count);
+/* A slot's page tables of one group. Each has the entries from `first` up to `end`. */
+struct held_pages {
+    const int32_t *pages; /* [the group's tables, capacity] */
+    int32_t capacity;
+    int32_t first;
+    int32_t end;
+};
+
+struct held_pages page_tables_of_drafter(const struct page_tables *tables, int32_t slot);
 
 /* Takes the plan's new pages. `batch` has the plan's rows and `runs` its runs, which the caller has checked.
  * Fills in each run's `first_page`, and the batch's `pages`, `page_count`, `kv_rows` and `page_shifts`. A

@@ -8,7 +8,7 @@
 #include "comm/host/group.h"
 #include "kernels/cpu/cpu.h"
 #include "shard/serve/device.h"
-#include "shard/serve/steps.h"
+#include "shard/serve/orders.h"
 
 #define RETRY_MICROSECONDS 250000
 /* A shard waits this much longer than the coordinator does on a silent link, so that the coordinator times
@@ -83,19 +83,7 @@ static enum link_frame work(struct shard_link *link, struct collectives **collec
     if (!setup.options.mpi_collectives)
         group_use_shared_memory(*collectives);
 
-    struct started started = {0};
-    struct error error;
-    enum link_frame end;
-    if (layout_check(&setup.options.layout, &setup.model, &error) &&
-        start_model(&started, &setup, own_model, *collectives, &error)) {
-        end = steps_serve(link, &started, &setup, *collectives);
-    } else {
-        monitor_send_failure(link->monitor, &error);
-        end = link_receive(link->socket, LINK_MAX_PAYLOAD, &link->in);
-    }
-    if (end == LINK_FAREWELL)
-        monitor_allow_exit(link->monitor);
-    start_undo(&started);
+    enum link_frame end = orders_serve(link, &setup, own_model, *collectives);
     free(setup.trials);
     return end;
 }

@@ -8,6 +8,7 @@ struct slot {
     struct plan_admission admission; /* its `token_count` is 0 while the slot is free */
     int32_t *tokens;                 /* [max context] */
     struct token_bias *biases;       /* [SAMPLING_MAX_BIASES] */
+    int32_t *listed;                 /* [SAMPLING_MAX_LISTED] */
     uint32_t *mask;
 };
 
@@ -73,10 +74,12 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
     /* One allocation for all slots, of which only the used parts become resident. */
     int32_t *tokens = memory_new((size_t)count * limits->max_context, sizeof *tokens);
     struct token_bias *biases = memory_new((size_t)count * SAMPLING_MAX_BIASES, sizeof *biases);
+    int32_t *listed = memory_new((size_t)count * SAMPLING_MAX_LISTED, sizeof *listed);
     uint32_t *masks = memory_new(count * words, sizeof *masks);
     for (size_t i = 0; i < (size_t)count; i++)
         slots->slots[i] = (struct slot){.tokens = tokens + i * limits->max_context,
                                         .biases = biases + i * SAMPLING_MAX_BIASES,
+                                        .listed = listed + i * SAMPLING_MAX_LISTED,
                                         .mask = masks + i * words};
     return slots;
 }
@@ -84,11 +87,23 @@ struct slots *slots_create(int32_t count, const struct link_ready *limits, int32
 void slots_destroy(struct slots *slots)
 {
     page_tables_destroy(slots->tables);
-    void *const blocks[] = {
-        slots->slots[0].tokens, slots->slots[0].biases, slots->slots[0].mask,  slots->slots,
-        slots->tokens,          slots->positions,       slots->runs,           slots->states,
-        slots->used_states,     slots->draw_rows,       slots->adapters,       slots->draw_adapters,
-        slots->draws,           slots->deferred_draws,  slots->proposal_masks, slots};
+    void *const blocks[] = {slots->slots[0].tokens,
+                            slots->slots[0].biases,
+                            slots->slots[0].mask,
+                            slots->slots[0].listed,
+                            slots->slots,
+                            slots->tokens,
+                            slots->positions,
+                            slots->runs,
+                            slots->states,
+                            slots->used_states,
+                            slots->draw_rows,
+                            slots->adapters,
+                            slots->draw_adapters,
+                            slots->draws,
+                            slots->deferred_draws,
+                            slots->proposal_masks,
+                            slots};
     for (size_t i = 0; i < COUNT_OF(blocks); i++)
         free(blocks[i]);
 }
@@ -122,6 +137,7 @@ static void admit(struct slots *slots, const struct plan *plan)
 {
     size_t tokens_taken = 0;
     size_t biases_taken = 0;
+    size_t listed_taken = 0;
     for (size_t i = 0; i < plan->admissions.count; i++) {
         const struct plan_admission admission = plan->admissions.items[i];
         struct slot *slot = slot_at(slots, admission.slot, false);
@@ -129,10 +145,13 @@ static void admit(struct slots *slots, const struct plan *plan)
         CHECK(admission.prompt_length <= admission.token_count &&
               admission.bias_count <= SAMPLING_MAX_BIASES);
         CHECK(admission.adapter >= 0 && admission.adapter <= slots->adapter_slots);
+        CHECK(admission.listed_count == 0 || (admission.listed_count == admission.sampling.logprobs &&
+                                              admission.listed_count <= SAMPLING_MAX_LISTED));
         slot->admission = admission;
         page_tables_clear(slots->tables, admission.slot);
         TAKE(slot->tokens, plan->tokens, tokens_taken, admission.token_count);
         TAKE(slot->biases, plan->biases, biases_taken, admission.bias_count);
+        TAKE(slot->listed, plan->listed, listed_taken, admission.listed_count);
     }
 }
 
@@ -140,7 +159,9 @@ static struct batch_draw draw_at(const struct slot *slot, const struct plan_run 
 {
     const struct plan_admission *admission = &slot->admission;
     if (position < admission->token_count)
-        return (struct batch_draw){.sampling = {.top_p = 1, .logprobs = admission->prompt_logprobs},
+        return (struct batch_draw){.sampling = {.top_p = 1,
+                                                .logprobs = admission->prompt_logprobs,
+                                                .logprob_mode = admission->sampling.logprob_mode},
                                    .slot = run->slot,
                                    .position = position,
                                    .is_given = true,
@@ -153,7 +174,8 @@ static struct batch_draw draw_at(const struct slot *slot, const struct plan_run 
                                .biases = slot->biases,
                                .bias_count = admission->bias_count,
                                .prompt_length = admission->prompt_length,
-                               .history = starts_counting ? slot->tokens : NULL};
+                               .history = starts_counting ? slot->tokens : NULL,
+                               .listed = admission->listed_count > 0 ? slot->listed : NULL};
 }
 
 static void add_run(struct slots *slots, const struct plan_run *run, const struct slot *slot)
@@ -293,7 +315,6 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan)
 
 struct slot_view slots_view(const struct slots *slots, int32_t slot)
 {
-    struct slot_view view = {.sampling = slot_at(slots, slot, true)->admission.sampling};
-    view.pages = page_tables_first(slots->tables, slot, &view.page_count);
-    return view;
+    return (struct slot_view){slot_at(slots, slot, true)->admission.sampling,
+                              page_tables_of_drafter(slots->tables, slot)};
 }

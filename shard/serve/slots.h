@@ -4,6 +4,7 @@
 
 #include "comm/link/plan.h"
 #include "kernels/ops.h"
+#include "shard/serve/page_tables.h"
 
 struct slots;
 
@@ -18,8 +19,7 @@ const struct batch *slots_apply(struct slots *slots, const struct plan *plan);
 /* What a drafter needs to know of an occupied slot. */
 struct slot_view {
     struct sampling sampling;
-    const int32_t *pages; /* its first page table */
-    int32_t page_count;
+    struct held_pages held;
 };
 
 struct slot_view slots_view(const struct slots *slots, int32_t slot);

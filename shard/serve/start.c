@@ -1,24 +1,17 @@
 #include "shard/serve/start.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/activity.h"
-#include "base/file.h"
 #include "base/log.h"
 #include "base/machine.h"
-#include "checkpoint/fingerprint.h"
-#include "checkpoint/quantized_tensor.h"
 #include "comm/host/group.h"
-#include "hub/base.h"
-#include "shard/load/check.h"
 #include "shard/load/load.h"
 #include "shard/load/shapes.h"
-#include "shard/load/spare_tensors.h"
-#include "shard/load/tied_head.h"
 #include "shard/memory/limits.h"
 #include "shard/models/drafter.h"
 #include "shard/serve/adapter_loader.h"
+#include "shard/serve/agreement.h"
 #include "shard/serve/cores.h"
 #include "shard/serve/device.h"
 #include "shard/serve/offload_start.h"
@@ -26,195 +19,24 @@
 
 struct startup {
     struct started *started;
+    struct model_files *files;
     struct link_setup *setup; /* a copy, in which the size of the teams is decided */
-    const char *own_model;
     struct collectives *stage;
     struct collectives *job;
-    char host[LINK_HOST_BYTES];
-    bool leads_host; /* this shard is the job's first on its host */
-    char *folder;
-    struct checkpoint *checkpoint;
-    uint64_t checkpoint_hash; /* of samples, or of all the contents */
-    uint64_t files_hash;      /* says which files on this host are open */
-    enum dtype checkpoint_dtype;
     struct buffer_limits buffer_limits;
     struct error *error;
 };
 
-static bool is_dummy(const struct startup *startup)
-{
-    return startup->setup->options.load_format == LOAD_DUMMY;
-}
-
-/* What a shard tells all the others. */
-struct verdict {
-    uint64_t checkpoint_hash;
-    uint64_t files_hash;
-    char host[LINK_HOST_BYTES];
-    struct error error;
-    bool ok;
+struct phase {
+    bool (*run)(struct startup *startup);
+    const char *name;
 };
-
-/* One for each shard; the caller frees them. */
-static struct verdict *gather_verdicts(const struct startup *startup, bool ok)
-{
-    struct verdict mine = {
-        .checkpoint_hash = startup->checkpoint_hash, .files_hash = startup->files_hash, .ok = ok};
-    if (!ok)
-        mine.error = *startup->error;
-    memcpy(mine.host, startup->host, sizeof mine.host);
-    struct verdict *all = memory_new((size_t)startup->job->count, sizeof *all);
-    startup->job->all_gather(startup->job, &mine, all, sizeof mine);
-    return all;
-}
-
-static bool meet(struct startup *startup)
-{
-    struct verdict *all = gather_verdicts(startup, true);
-    startup->leads_host = true;
-    for (int32_t rank = 0; rank < startup->job->rank; rank++)
-        startup->leads_host = startup->leads_host && strcmp(all[rank].host, startup->host) != 0;
-    free(all);
-    return true;
-}
-
-/* A hub model is pinned to the coordinator's commit, which names its snapshot. */
-static bool find_files(struct startup *startup)
-{
-    const struct link_setup *setup = startup->setup;
-    if (startup->folder || is_dummy(startup))
-        return true;
-    const char *model = startup->own_model   ? startup->own_model
-                        : *setup->repository ? setup->repository
-                                             : setup->folder;
-    const char *commit = strcmp(model, setup->repository) == 0 ? strrchr(setup->folder, '/') + 1 : NULL;
-    startup->folder = hub_resolve_base(model, commit, HUB_CONFIG | HUB_WEIGHTS, NULL, startup->error);
-    return startup->folder &&
-           drafter_find_files(&startup->started->drafter, &setup->drafter, startup->folder, startup->error);
-}
-
-static bool download_once_per_host(struct startup *startup)
-{
-    return !startup->leads_host || find_files(startup);
-}
-
-static bool open_checkpoint(struct startup *startup)
-{
-    const struct model_config *config = &startup->setup->model;
-    struct ending ending = ending_of(config);
-    if (config->encoder && ending.reads_output_head)
-        return FAIL(startup->error, "the model is an encoder, which %s; choose another --task",
-                    ending.kind == ENDING_SAMPLE ? "cannot generate text"
-                                                 : "has no output head to compare tokens with");
-    if (is_dummy(startup)) {
-        startup->checkpoint_dtype = config->dtype == DTYPE_AUTO ? DTYPE_BFLOAT16 : config->dtype;
-        return true;
-    }
-    if (!find_files(startup))
-        return false;
-    if (file_hash(startup->folder, "config.json") != startup->setup->config_hash)
-        return FAIL(startup->error, "%s/config.json differs from the coordinator's; give both the same model",
-                    startup->folder);
-    if (!load_open(startup->checkpoint, startup->folder, config, startup->error))
-        return false;
-    startup->checkpoint_hash = fingerprint_samples(startup->checkpoint);
-    startup->files_hash = fingerprint_files(startup->checkpoint);
-    return true;
-}
-
-/* Shards of one group load different slices, so what they load cannot show that their files differ elsewhere.
- * Across hosts only samples are compared, since more would have every host read the whole model. Shards of
- * one host usually open the very same files; where they have not, all of the contents are compared. */
-static bool hash_copies(struct startup *startup)
-{
-    struct verdict *all = gather_verdicts(startup, true);
-    bool has_copies = false;
-    for (int32_t rank = 1; rank < startup->job->count; rank++)
-        for (int32_t other = 0; other < rank; other++)
-            has_copies |=
-                all[rank].files_hash != all[other].files_hash && strcmp(all[rank].host, all[other].host) == 0;
-    free(all);
-    return !has_copies ||
-           fingerprint_contents(startup->checkpoint, &startup->checkpoint_hash, startup->error);
-}
-
-static bool compare_checkpoints(struct startup *startup)
-{
-    struct verdict *all = gather_verdicts(startup, true);
-    bool ok = true;
-    for (int32_t rank = 1; ok && rank < startup->job->count; rank++)
-        ok = all[rank].checkpoint_hash == all[0].checkpoint_hash ||
-             FAIL(startup->error,
-                  "shard %d on %s has another checkpoint than shard 0 on %s; give all the same files", rank,
-                  all[rank].host, all[0].host);
-    free(all);
-    return ok;
-}
-
-static bool check_tensors(struct startup *startup)
-{
-    struct checkpoint_types types;
-    if (!load_check(startup->checkpoint, &startup->started->config, &types, startup->error))
-        return false;
-    bool widens = types.has_others && startup->setup->options.compute.dtype == DTYPE_FLOAT32;
-    startup->checkpoint_dtype = widens ? DTYPE_FLOAT32 : types.matrices;
-    return true;
-}
-
-static bool check_checkpoint(struct startup *startup)
-{
-    if (is_dummy(startup))
-        return true;
-    bool ok =
-        quantized_tensors_join(startup->checkpoint, &startup->setup->model.quantization, startup->error) &&
-        check_tensors(startup);
-    if (ok && startup->job->rank == 0)
-        spare_tensors_report(startup->checkpoint);
-    return ok;
-}
-
-static bool untie_other_head(struct startup *startup)
-{
-    struct collectives *job = startup->job;
-    struct model_config *config = &startup->started->config;
-    if (is_dummy(startup))
-        return true;
-    bool differs;
-    bool ok = tied_head_compare(startup->checkpoint, config, (struct range){job->rank, job->count}, &differs,
-                                startup->error);
-    bool *all = memory_new((size_t)job->count, sizeof *all);
-    job->all_gather(job, &differs, all, sizeof differs);
-    differs = memchr(all, true, (size_t)job->count);
-    free(all);
-    if (!ok || !differs)
-        return ok;
-    if (job->rank == 0)
-        log_warning(
-            "config.json ties the embeddings, but the checkpoint's lm_head differs from its embedding, "
-            "so both are used; set tie_word_embeddings to false");
-    config->embedding.tied = false;
-    return check_tensors(startup);
-}
-
-static bool check_drafter(struct startup *startup)
-{
-    const struct link_drafter *order = &startup->setup->drafter;
-    int32_t shards = startup->setup->options.layout.tensor_shards;
-    if (!order->model.drafter.kind)
-        return true;
-    if (shards > model_config_most_shards(&order->model))
-        return FAIL(startup->error,
-                    "%d shards are too many for the drafter: each needs a query head and it has %d; lower "
-                    "--tensor-parallel-size",
-                    shards, model_config_most_shards(&order->model));
-    return is_dummy(startup) || drafter_open(&startup->started->drafter, order, startup->error);
-}
 
 static struct weight_source weight_source_of(const struct startup *startup)
 {
     const struct engine_options *engine = &startup->setup->options;
-    return (struct weight_source){.checkpoint = is_dummy(startup) ? NULL : startup->checkpoint,
-                                  .dummy_dtype = startup->checkpoint_dtype,
+    return (struct weight_source){.checkpoint = startup->files->is_dummy ? NULL : &startup->files->checkpoint,
+                                  .dummy_dtype = startup->files->dtype,
                                   .format = (enum weight_format)engine->quantization,
                                   .exact_sums = startup->started->backend->host_memory &&
                                                 engine->compute.deterministic};
@@ -223,7 +45,7 @@ static struct weight_source weight_source_of(const struct startup *startup)
 static struct weight_source drafter_source_of(const struct startup *startup)
 {
     struct weight_source source = weight_source_of(startup);
-    source.checkpoint = source.checkpoint ? &startup->started->drafter.checkpoint : NULL;
+    source.checkpoint = source.checkpoint ? &startup->files->drafter_checkpoint : NULL;
     source.format = (enum weight_format)startup->setup->drafter.quantization;
     return source;
 }
@@ -245,7 +67,7 @@ static bool check_quantization(const struct startup *startup, struct weight_sour
 static bool claim_share_of_host(struct startup *startup)
 {
     startup->stage->host_memory = machine_memory_share(startup->job, startup->setup->seat.loading);
-    startup->started->report.threads = cores_claim(startup->stage, startup->setup->options.threads);
+    startup->started->report.threads = startup->setup->options.threads;
     return true;
 }
 
@@ -257,14 +79,13 @@ static bool open_device(struct startup *startup)
     started->slice = model_slice_create(&started->config, &setup->options.layout, startup->job->rank);
     struct started_drafter *drafter = &started->drafter;
     drafter->slice = limits_drafter_slice(setup, startup->job->rank, &drafter->config);
-    started->identity = identity_create(started->slice);
     started->cache.groups = limits_cache_groups(setup);
     started->cache.team_place = started->limits.team_place =
         stage->rank % cache_groups_team(&started->cache.groups);
     if (started->cache.groups.team_shards)
         group_form_teams(stage, started->cache.groups.team_shards, !setup->options.mpi_collectives);
     struct backend_options options =
-        limits_of_backend(setup, started->slice, drafter->slice, stage->stage, startup->checkpoint_dtype);
+        limits_of_backend(setup, started->slice, drafter->slice, stage->stage, startup->files->dtype);
     options.collectives = stage;
     options.threads = started->report.threads;
     started->backend = device_open(&setup->options, &options, &started->report, startup->error);
@@ -279,6 +100,8 @@ static bool open_device(struct startup *startup)
     started->report.layers = started->slice->partition.layers;
     started->report.query_heads = heads.queries.count;
     started->report.kv_heads = heads.kv.count;
+    started->report.dtype = setup->options.compute.dtype == DTYPE_AUTO ? started->backend->weight_dtype
+                                                                       : setup->options.compute.dtype;
     started->model = model_create(started->slice, started->backend);
     if (drafter->slice)
         drafter_create_model(drafter, &started->model);
@@ -295,6 +118,7 @@ static void close_device(struct started *started)
     model_free(&started->model);
     model_slice_free(started->slice);
     identity_free(&started->identity);
+    started->identity = (struct identity){0};
 }
 
 /* Only an open device can say how much memory it has, so it is opened again if that calls for teams. */
@@ -303,7 +127,7 @@ static bool choose_teams(struct startup *startup)
     struct started *started = startup->started;
     struct engine_options *engine = &startup->setup->options;
     engine->layout.team_shards =
-        team_choose(startup->setup, startup->checkpoint_dtype, started->backend, startup->stage);
+        team_choose(startup->setup, startup->files->dtype, started->backend, startup->stage);
     if (engine->layout.team_shards == cache_groups_team(&started->cache.groups))
         return true;
     engine->device = started->backend->host_memory ? DEVICE_CPU : DEVICE_CUDA;
@@ -338,6 +162,22 @@ static bool reserve_memory(struct startup *startup)
                 backend->device);
 }
 
+static bool fill_weights(struct startup *startup)
+{
+    struct started *started = startup->started;
+    struct weight_source source = weight_source_of(startup);
+    identity_free(&started->identity);
+    started->identity = identity_create(started->slice);
+    return load_fill_weights(&started->model, &source, &started->identity, startup->error);
+}
+
+static bool fill_drafter(struct startup *startup)
+{
+    struct weight_source source = drafter_source_of(startup);
+    return !startup->started->drafter.slice ||
+           drafter_fill_weights(&startup->started->drafter, &source, startup->error);
+}
+
 static bool read_weights(struct startup *startup)
 {
     struct started *started = startup->started;
@@ -346,7 +186,7 @@ static bool read_weights(struct startup *startup)
            (model_bind_weights(&started->model) ||
             FAIL(startup->error, "too little memory on %s for the model's layers; free some",
                  started->backend->device)) &&
-           load_fill_weights(&started->model, &source, &started->identity, startup->error);
+           fill_weights(startup);
 }
 
 static bool read_drafter(struct startup *startup)
@@ -354,7 +194,9 @@ static bool read_drafter(struct startup *startup)
     struct started *started = startup->started;
     struct weight_source source = drafter_source_of(startup);
     return !started->drafter.slice ||
-           drafter_read_weights(&started->drafter, &source, &started->report.weight_bytes, startup->error);
+           (drafter_create_weights(&started->drafter, &source, &started->report.weight_bytes,
+                                   startup->error) &&
+            fill_drafter(startup));
 }
 
 static bool reserve_adapter_slots(struct startup *startup)
@@ -390,13 +232,18 @@ static bool try_adapters(struct startup *startup)
     return true;
 }
 
+/* Files that have been loaded before may have been touched since, as long as they give the same weights. */
 static bool identify_weights(struct startup *startup)
 {
     struct started *started = startup->started;
+    struct model_files *files = startup->files;
     bool alike = identity_combine(&started->identity, startup->stage, startup->error);
-    started->report.weights_hash = started->identity.body + started->identity.head;
-    const char *path;
-    if (checkpoint_changes(startup->checkpoint, &path))
+    uint64_t hash = started->report.weights_hash = started->identity.body + started->identity.head;
+    const char *path = "a file of the checkpoint";
+    bool has_changes = checkpoint_changes(&files->checkpoint, &path);
+    if (files->was_loaded && hash != files->weights_hash)
+        return FAIL(startup->error, "%s has been overwritten since it was first loaded", path);
+    if (!files->was_loaded && has_changes)
         return FAIL(startup->error, "%s changed while it was being loaded; start again when it is complete",
                     path);
     return alike;
@@ -418,10 +265,17 @@ static void run_both_models(void *context, const struct batch *batch)
         drafter_first_pass(&started->drafter.model, &plain);
 }
 
-static bool warm_up(struct startup *startup)
+static bool prepare_tower(struct startup *startup)
 {
     struct model *model = &startup->started->model;
     tower_prepare(&model->tower, model_supplied_rows(model));
+    return true;
+}
+
+static bool warm_up(struct startup *startup)
+{
+    struct model *model = &startup->started->model;
+    prepare_tower(startup);
     return model->backend->ops->prepare(model->backend, run_both_models, startup->started, startup->error);
 }
 
@@ -430,7 +284,7 @@ static bool size_cache(struct startup *startup)
     struct started *started = startup->started;
     int32_t seats = started->backend->host_memory ? startup->stage->seats : 0;
     struct started_drafter *drafter = &started->drafter;
-    if (drafter->slice) {
+    if (drafter->slice && !drafter->config.drafter.window) {
         drafter->cache =
             (struct kv_cache){limits_drafter_groups(startup->setup), .team_place = started->cache.team_place};
         started->cache.drafter_page_bytes = kv_cache_page_bytes(&drafter->cache.groups, &drafter->model);
@@ -451,7 +305,9 @@ static bool create_cache(struct startup *startup)
     bool ok = kv_cache_create(cache, &started->model, startup->job, startup->error);
     struct started_drafter *drafter = &started->drafter;
     drafter->cache.pages = cache->pages;
-    if (ok && drafter->slice && !kv_cache_create_pages(&drafter->cache, &drafter->model))
+    if (ok && drafter->config.drafter.window)
+        kv_cache_lend(cache, &drafter->model);
+    else if (ok && drafter->slice && !kv_cache_create_pages(&drafter->cache, &drafter->model))
         ok = FAIL(startup->error,
                   "too little memory on %s for the drafter's KV cache; lower --kv-cache-memory-bytes",
                   started->backend->device);
@@ -475,40 +331,7 @@ static bool record_steps(struct startup *startup)
     return !ops->record || ops->record(model->backend, model_forward, model, startup->error);
 }
 
-/* True if `ok` holds on every shard. If only some shards failed, the error names the first of them. */
-static bool agree(struct startup *startup, bool ok)
-{
-    const struct collectives *collectives = startup->job;
-    activity_enter("waiting for the other shards");
-    struct verdict *all = gather_verdicts(startup, ok);
-    int32_t first = -1;
-    int32_t failures = 0;
-    for (int32_t rank = collectives->count - 1; rank >= 0; rank--) {
-        first = all[rank].ok ? first : rank;
-        failures += !all[rank].ok;
-    }
-    if (failures)
-        *startup->error = all[first].error;
-    if (failures && failures < collectives->count)
-        error_prefix(startup->error, "shard %d on %s", first, all[first].host);
-    free(all);
-    return failures == 0;
-}
-
-/* The phases of a start. Each may make collective calls, so the shards agree on success before any enters the
- * next. */
-static const struct {
-    bool (*run)(struct startup *startup);
-    const char *name;
-} phases[] = {
-    {meet, "waiting for the other shards"},
-    {download_once_per_host, "fetching the model"},
-    {open_checkpoint, "opening the checkpoint"},
-    {hash_copies, "hashing its copy of the checkpoint"},
-    {compare_checkpoints, "comparing checkpoints"},
-    {check_checkpoint, "checking the checkpoint"},
-    {untie_other_head, "comparing the tied head"},
-    {check_drafter, "checking the drafter"},
+static const struct phase start_phases[] = {
     {claim_share_of_host, "opening its device"},
     {open_device, "opening its device"},
     {choose_teams, "opening its device"},
@@ -526,33 +349,82 @@ static const struct {
     {record_steps, "recording its graphs"},
 };
 
-bool start_model(struct started *started, const struct link_setup *setup, const char *own_model,
+/* Whether a start from these files would create the very weights that the device has. */
+static bool check_forms(struct startup *startup)
+{
+    const struct started *started = startup->started;
+    const struct model_files *old = started->files;
+    const struct model_files *new = startup->files;
+    struct weight_source source = weight_source_of(startup);
+    struct weight_source drafter_source = drafter_source_of(startup);
+    return (old->dtype == new->dtype && old->is_dummy == new->is_dummy &&
+            old->config.embedding.tied ==
+                new->config.embedding.tied &&load_has_same_tensors(&started->model, &source) &&
+            (!started->drafter.slice || load_has_same_tensors(&started->drafter.model, &drafter_source))) ||
+           FAIL(startup->error, "the new weights are stored in another form than the old ones");
+}
+
+static bool renew_offload(struct startup *startup)
+{
+    offload_start_over(startup->started, startup->setup, startup->stage);
+    return true;
+}
+
+static const struct phase refill_phases[] = {
+    {check_forms, "checking the checkpoint"},
+    {fill_weights, "reading its weights"},
+    {fill_drafter, "reading the drafter's weights"},
+    {identify_weights, "identifying the weights"},
+    {prepare_tower, "warming up"},
+    {renew_offload, "emptying the KV in host memory"},
+};
+
+/* Each phase may make collective calls, so the shards agree on success before any enters the next. */
+static bool run_phases(struct startup startup, const struct link_setup *setup, const struct phase *phases,
+                       size_t count)
+{
+    startup.setup = memory_duplicate(setup, 1, sizeof *setup);
+    startup.job = collectives_job(startup.stage);
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++) {
+        activity_enter(phases[i].name);
+        ok = agreement_reach(startup.job, phases[i].run(&startup), startup.error);
+    }
+    free(startup.setup);
+    if (!ok)
+        return false;
+    struct started *started = startup.started;
+    started->files = startup.files;
+    started->report.replaced = started->backend->replaced;
+    startup.files->was_loaded = true;
+    startup.files->weights_hash = started->report.weights_hash;
+    return true;
+}
+
+bool start_model(struct started *started, const struct link_setup *setup, struct model_files *files,
                  struct collectives *stage, struct error *error)
 {
-    struct startup startup = {.started = started,
-                              .setup = memory_duplicate(setup, 1, sizeof *setup),
-                              .own_model = own_model,
-                              .stage = stage,
-                              .job = collectives_job(stage),
-                              .checkpoint = &started->checkpoint,
-                              .error = error};
-    gethostname(startup.host, sizeof startup.host - 1);
-    *started = (struct started){.config = setup->model};
+    *started = (struct started){.config = files->config, .files = files};
+    return run_phases((struct startup){started, files, .stage = stage, .error = error}, setup, start_phases,
+                      COUNT_OF(start_phases));
+}
 
-    bool ok = true;
-    for (size_t i = 0; ok && i < COUNT_OF(phases); i++) {
-        activity_enter(phases[i].name);
-        ok = agree(&startup, phases[i].run(&startup));
-    }
-    activity_enter("serving");
-    free(startup.folder);
-    free(startup.setup);
-    drafter_close_files(&started->drafter);
-    if (setup->options.max_loras == 0)
-        checkpoint_close(startup.checkpoint);
+bool start_refill(struct started *started, const struct link_setup *setup, struct model_files *files,
+                  struct collectives *stage, struct error *error)
+{
+    return run_phases((struct startup){started, files, .stage = stage, .error = error}, setup, refill_phases,
+                      COUNT_OF(refill_phases));
+}
 
-    if (ok)
-        started->report.replaced = started->backend->replaced;
+bool start_once(struct started *started, struct link_setup *setup, struct collectives *stage,
+                struct error *error)
+{
+    *started = (struct started){0};
+    setup->options.threads = cores_claim(stage, setup->options.threads);
+    struct model_files *files = model_files_open(setup, NULL, collectives_job(stage), error);
+    bool ok = files && start_model(started, setup, files, stage, error);
+    started->files = NULL;
+    model_files_close(files);
     return ok;
 }
 
@@ -561,6 +433,5 @@ void start_undo(struct started *started)
     offload_destroy(started->offload);
     close_device(started);
     free(started->adapters.targets.items);
-    checkpoint_close(&started->checkpoint);
     *started = (struct started){0};
 }

@@ -2,11 +2,8 @@
 
 #include <sched.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "comm/host/group.h"
 #include "comm/link/socket.h"
 #include "shard/serve/adapter_loader.h"
 #include "shard/serve/coordinates.h"
@@ -14,10 +11,6 @@
 #include "shard/serve/pooling.h"
 #include "shard/serve/slots.h"
 #include "shard/serve/supply.h"
-
-/* The first round of a broadcast carries the frame's length and this many of its bytes, so that most plans
- * need only one round. */
-#define FIRST_PART_BYTES 1016
 
 /* What a step will return. One of the two is 0. */
 struct result_counts {
@@ -43,9 +36,6 @@ struct steps {
     struct result_counts *result_counts; /* [the back end's max_steps] by plan number */
     uint64_t submitted;                  /* plans so far; they are numbered from 0 */
     uint64_t collected;
-    double ready_at;
-    double waited;
-    double collectives_at_ready;
 };
 
 static bool is_leader(const struct steps *steps)
@@ -53,45 +43,11 @@ static bool is_leader(const struct steps *steps)
     return steps->stage->rank == 0;
 }
 
-/* Brings the coordinator's next frame to every shard of the stage. */
-static enum link_frame share_frame(struct steps *steps)
-{
-    struct buffer *in = &steps->link->in;
-    struct {
-        struct link_header header;
-        char bytes[FIRST_PART_BYTES];
-    } first = {0};
-    if (is_leader(steps)) {
-        first.header.frame = link_receive(steps->link->socket, LINK_MAX_PAYLOAD, in);
-        first.header.length = (uint32_t)in->length;
-        memcpy(first.bytes, buffer_text(in), MIN(in->length, sizeof first.bytes));
-    }
-    steps->stage->broadcast(steps->stage, &first, sizeof first);
-
-    size_t length = first.header.length;
-    if (!is_leader(steps)) {
-        buffer_truncate(in, 0);
-        memcpy(buffer_extend(in, length), first.bytes, MIN(length, sizeof first.bytes));
-    }
-    if (length > sizeof first.bytes)
-        steps->stage->broadcast(steps->stage, in->data + sizeof first.bytes, length - sizeof first.bytes);
-    return (enum link_frame)first.header.frame;
-}
-
 static void send_frame(struct steps *steps)
 {
     link_end_frame(&steps->out, 0);
     monitor_send(steps->link->monitor, &steps->out);
     buffer_truncate(&steps->out, 0);
-}
-
-static void report_times(const struct steps *steps)
-{
-    struct link_times times = {.collectives =
-                                   group_collective_seconds(steps->stage) - steps->collectives_at_ready,
-                               .waiting = steps->waited};
-    times.compute = clock_seconds() - steps->ready_at - times.collectives - times.waiting;
-    monitor_set_times(steps->link->monitor, times);
 }
 
 static void submit_step(struct steps *steps)
@@ -114,7 +70,7 @@ static void submit_step(struct steps *steps)
                     steps->plan.state_copies.count);
     adapter_loader_install(steps->adapters);
     backend->ops->submit(backend, &batch, model_forward, model);
-    report_times(steps);
+    shard_link_report_times(steps->link, steps->stage);
 }
 
 /* Answers the oldest plan that has no answer yet. */
@@ -155,10 +111,15 @@ static bool collect_result(struct steps *steps, bool wait)
     return state == STEP_DONE;
 }
 
-static void run_drafts(struct steps *steps)
+static void collect_all(struct steps *steps)
 {
     while (steps->collected < steps->submitted)
         collect_result(steps, true);
+}
+
+static void run_drafts(struct steps *steps)
+{
+    collect_all(steps);
     struct error error;
     int32_t samples = steps->drafts ? drafts_run(steps->drafts, &steps->plan, steps->samples, &error) : 0;
     if (samples < 0)
@@ -189,13 +150,13 @@ static void make_room(struct steps *steps)
     }
 }
 
-static enum link_frame run_plans(struct steps *steps)
+enum link_frame steps_run(struct steps *steps)
 {
     for (;;) {
         make_room(steps);
-        double idle_from = clock_seconds();
-        enum link_frame frame = share_frame(steps);
-        steps->waited += clock_seconds() - idle_from;
+        enum link_frame frame = shard_link_receive(steps->link, steps->stage);
+        if (frame == LINK_ORDER)
+            collect_all(steps);
         if (frame == LINK_PLAN)
             take_plan(steps);
         else if (frame == LINK_ATTACHMENT)
@@ -214,8 +175,8 @@ static void send_answer(void *monitor, const struct buffer *frames)
     monitor_send(monitor, frames);
 }
 
-enum link_frame steps_serve(struct shard_link *link, struct started *started, const struct link_setup *setup,
-                            struct collectives *stage)
+struct steps *steps_start(struct shard_link *link, struct started *started, const struct link_setup *setup,
+                          struct collectives *stage)
 {
     int32_t slots = setup->options.max_sequences;
     struct link_ready most = started->limits;
@@ -232,29 +193,34 @@ enum link_frame steps_serve(struct shard_link *link, struct started *started, co
         .offload = started->offload,
         .samples = memory_new((size_t)most.max_draws, sizeof(struct sample)),
         .result_counts = memory_new((size_t)started->model.backend->max_steps, sizeof(struct result_counts)),
-        .ready_at = clock_seconds(),
-        .collectives_at_ready = group_collective_seconds(stage),
     };
     if (started->drafter.slice)
         steps.drafts = drafts_create(&started->drafter.model, steps.slots, &most, SAMPLING_NO_LOGPROBS);
     if (model_config_has_coordinates(&started->config))
         steps.coordinates = memory_new((size_t)most.max_rows * COORDINATE_AXES, sizeof *steps.coordinates);
+    shard_link_report_times(link, stage);
     link_begin_frame(&steps.out, LINK_READY);
     buffer_append(&steps.out, &started->limits, sizeof started->limits);
     buffer_append(&steps.out, &started->report, sizeof started->report);
     send_frame(&steps);
 
     offload_start(steps.offload, (struct offload_answers){send_answer, link->monitor});
-    enum link_frame end = run_plans(&steps);
-    offload_stop(steps.offload);
-    adapter_loader_stop(steps.adapters);
-    drafts_destroy(steps.drafts);
-    slots_destroy(steps.slots);
-    pooling_input_free(&steps.pooling);
-    plan_free(&steps.plan);
-    buffer_free(&steps.out);
-    free(steps.coordinates);
-    free(steps.samples);
-    free(steps.result_counts);
-    return end;
+    return memory_duplicate(&steps, 1, sizeof steps);
+}
+
+void steps_stop(struct steps *steps)
+{
+    if (!steps)
+        return;
+    offload_stop(steps->offload);
+    adapter_loader_stop(steps->adapters);
+    drafts_destroy(steps->drafts);
+    slots_destroy(steps->slots);
+    pooling_input_free(&steps->pooling);
+    plan_free(&steps->plan);
+    buffer_free(&steps->out);
+    free(steps->coordinates);
+    free(steps->samples);
+    free(steps->result_counts);
+    free(steps);
 }

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <string>
 
@@ -73,6 +74,13 @@ static size_t span_of(size_t bytes)
     return ROUND_UP(bytes, PAGE);
 }
 
+/* As nvidia-smi would, TRIREME_HARNESS_USAGE.<device> tells a test how many bytes are taken. */
+static void report_usage()
+{
+    if (const char *path = getenv("TRIREME_HARNESS_USAGE"))
+        std::ofstream(path + ("." + std::to_string(selected_device))) << used_bytes;
+}
+
 void *allocate_device(size_t bytes)
 {
     current_device();
@@ -93,6 +101,7 @@ void *allocate_device(size_t bytes)
     forbid(pages, block - pages);
     forbid(block + bytes, pages + span - block - bytes);
     device_blocks[block] = bytes;
+    report_usage();
     return block;
 }
 
@@ -105,6 +114,7 @@ void free_device(void *pointer)
     munmap(first_page(block->first) - PAGE, span + 2 * PAGE);
     used_bytes -= ROUND_UP(block->second, ALIGNMENT);
     device_blocks.erase(block);
+    report_usage();
 }
 
 static bool contains(const block_sizes &blocks, const void *start, size_t bytes)

@@ -27,7 +27,7 @@ SANITIZED_FILES = """
     limits logs memory_budget metrics quantized_checkpoints reasoning recovery request_fields responses
     routes run_batch saved_folders schema_keywords senders small_fields soak start_errors stream_framing
     structured_output swift task_settings teams text_output tokenizer tokenizer_pairs tools web_pages
-    nodes offloading traces
+    nodes offloading traces admin_routes trainer_fields weight_updates
 """
 
 

@@ -38,7 +38,7 @@ SECRET = uuid.uuid4().hex
 # A user's mpirun would take seconds to start and end its ranks.
 QUICK_MPIRUN = {"OMPI_MCA_odls_base_sigkill_timeout": "0", "OMPI_MCA_pml": "ob1"}
 # A key in the developer's shell would lock every server.
-_NO_KEYS = {"TRIREME_API_KEY": None, "VLLM_API_KEY": None}
+_NO_KEYS = {"TRIREME_API_KEY": None, "VLLM_API_KEY": None, "TRIREME_ADMIN_API_KEY": None}
 # Nor should a test's spans or log follow that shell's settings.
 _NO_TELEMETRY = {name: None for name in os.environ if name.startswith(("OTEL_", "TRIREME_LOG_FORMAT"))}
 _MARK = "TRIREME_TEST_RUN"

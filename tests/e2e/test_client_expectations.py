@@ -17,9 +17,7 @@ each_route = pytest.mark.parametrize("path", BODIES)
 
 # Fields of vLLM 0.36 and OpenAI's API: a value that asks for something, and one that does not.
 REFUSED = {
-    "logprob_token_ids": ([1, 2], []),
     "watermarking": (True, False),
-    "return_weight_versions": (True, False),
     "kv_transfer_params": ({"do_remote_decode": True}, {}),
     "ec_transfer_params": ({"a": 1}, {}),
     "vllm_xargs": ({"a": 1}, {}),

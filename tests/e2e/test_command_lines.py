@@ -152,7 +152,7 @@ def test_under_mpirun_a_missing_config_file_is_reported_once(tmp_path):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        (["--logprobs-mode", "processed_logprobs"], "--logprobs-mode processed_logprobs is not supported"),
+        (["--tokenizer-mode", "mistral"], "--tokenizer-mode mistral is not supported"),
         (["--structured-outputs-config.disable_any_whitespace", "true"], "disable_any_whitespace is not"),
         (["--disable-sliding-window"], "--disable-sliding-window true is not supported"),
         (["--rope-scaling", '{"factor": 4}'], "--hf-overrides"),

@@ -76,6 +76,9 @@ def assert_drafts_match(pair, name, device, ranks, stages, team):
         ("eagle3-qwen3", 3, 3, 1),
         ("deepseek-v3", 3, 1, 3),
         ("deepseek-v3.2", 2, 1, 2),
+        ("deepseek-v4", 1, 1, 1),
+        ("deepseek-v4", 3, 1, 1),
+        ("deepseek-v4", 4, 2, 2),
         ("glm4-moe", 4, 2, 1),
         ("glm-5", 1, 1, 1),
         ("qwen3-next", 2, 1, 1),
@@ -92,7 +95,13 @@ def test_against_speculators_and_transformers(pair, name, ranks, stages, team):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "ranks", "stages", "team"),
-    [("eagle3-speculators", 2, 2, 1), ("qwen3.5", 2, 1, 1), ("deepseek-v3", 2, 1, 2), ("glm-5", 1, 1, 1)],
+    [
+        ("eagle3-speculators", 2, 2, 1),
+        ("qwen3.5", 2, 1, 1),
+        ("deepseek-v3", 2, 1, 2),
+        ("glm-5", 1, 1, 1),
+        ("deepseek-v4", 2, 1, 1),
+    ],
     ids=str,
 )
 def test_the_same_in_cuda(pair, name, ranks, stages, team, thorough):
@@ -109,6 +118,7 @@ def warm_requests(seed, count, **options):
 
 LAYOUTS = [("-tp", 2), ("-pp", 2), ("-tp", 2, "-dcp", 2), ("-tp", 1), ("-dp", 2), ("-tp", 2, "-pp", 2)]
 SMALL_POOLS = {"eagle3-qwen3": 250_000, "qwen3-next": 900_000, "windows": 1_200_000, "idle": 260_000}
+SMALL_POOLS["deepseek-v4"] = 2_000_000
 
 
 @pytest.mark.parametrize("name", SMALL_POOLS)

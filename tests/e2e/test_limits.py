@@ -207,12 +207,13 @@ def is_reset(wire):
 
 
 def test_a_stream_that_is_not_read_is_ended(tight):
-    body = WORDY | {"stream": True, "max_tokens": 300, "ignore_eos": True}
+    """With eight choices, the request would be near --max-buffered-bytes too."""
+    body = WORDY | {"n": 4, "stream": True, "max_tokens": 300, "ignore_eos": True}
     steps = tight.scheduler()["steps"]
     with Wire(tight, post(COMPLETIONS, body), narrow=True) as wire:
         wait_until(lambda: is_reset(wire), "the server to drop it")
     tight.wait_until_idle()
-    assert "--max-unsent-bytes" in tight.log and tight.scheduler()["steps"] - steps < 4 * 300
+    assert "--max-unsent-bytes" in tight.log and tight.scheduler()["steps"] - steps < 2 * 300
 
 
 def test_a_whole_reply_may_be_larger_than_a_stream_may_fall_behind(tight):

@@ -78,7 +78,7 @@ def test_memory_goes_back_to_the_system(model):
         {"prompt": "Row. " * 10_000, "n": 1024, "max_tokens": 1, "echo": True},
         {"prompt": "Row. " * 2000, "n": 1024, "max_tokens": 1, "return_token_ids": True},
         {"prompt": "Row. " * 200, "n": 16, "max_tokens": 1, "prompt_logprobs": 20},
-        {"prompt": "Row. " * 200, "n": 256, "max_tokens": 1, "prompt_logprobs": 0, "stream": True},
+        {"prompt": "Row. " * 200, "n": 256, "max_tokens": 1, "prompt_logprobs": 20, "stream": True},
         {"prompt": "Row", "n": 2048, "stop": ["a" * 4000], "logit_bias": dict.fromkeys(range(267), 1)}
         | {"max_tokens": 100, "ignore_eos": True, "min_tokens": 100},
     ],

@@ -120,6 +120,17 @@ def test_it_fits_a_narrow_window_and_follows_the_theme(browser, hostile):
     assert len(colors) == 2
 
 
+def test_a_pause_and_a_sleep_are_explained(browser, tiny_model):
+    with Server(tiny_model(), "--enable-admin-routes") as server:
+        visit(browser, server)
+        for path, state, way_out in (("/pause", "Paused", "/resume"), ("/sleep", "Sleeping", "/wake_up")):
+            server.post(path, {})
+            browser.wait_for("#state", state)
+            browser.wait_for("#notice", way_out)
+        server.post("/wake_up", {})
+        browser.wait_for("#state", "Serving")
+
+
 def test_a_key_a_prefix_a_stop_and_a_new_server(browser, tmp_path):
     """The model has no chat template, so the box completes text."""
     folder = tiny_models.write_reciter(tmp_path / "plain", [*b"ab"])

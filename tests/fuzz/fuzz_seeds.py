@@ -213,6 +213,11 @@ def request():
     yield to("/v1/completions", prompt=[[1, 2], [3]], echo=True, logprobs=1, stream=True, stop_token_ids=[4])
     yield to("/v1/completions", prompt="Hi", use_beam_search=True, n=2, prompt_logprobs=1, max_tokens=3)
     yield to("/v1/completions", prompt=["a"], best_of=2, allowed_token_ids=[7], min_tokens=1, **sampling)
+    listed = {"logprobs": 1, "logprob_token_ids": [3, 3, 9]}
+    yield to("/v1/completions", prompt="Hi", return_weight_versions=True, priority=7, **listed)
+    for fields in ({"logprobs": 2, "prompt_logprobs": 1}, listed | {"structured_outputs": {"regex": "a+"}}):
+        yield to("/inference/v1/generate", token_ids=[1, 2], sampling_params=sampling | fields, stream=True)
+    yield to("/inference/v1/generate", token_ids=[1], sampling_params={"n": 2}, priority=7)
     yield to("/infer/", infer_requests=[{"messages": hello}], request_config=sampling)
     for route in ("/", "/generate", "/generate_stream"):
         yield to(route, inputs="Hi", parameters=parameters)

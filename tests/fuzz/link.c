@@ -51,6 +51,12 @@ static bool on_found(void *context, struct link_reader payload)
     return payload.left > 0;
 }
 
+static void on_order_done(void *context, const char *failure)
+{
+    (void)context;
+    CHECK(!failure || *failure);
+}
+
 static void on_failed(void *context, const char *reason)
 {
     struct shard_group **group = context;
@@ -71,11 +77,13 @@ static void give_to_group(const char *data, size_t size)
                                                         .result = on_result,
                                                         .adapter_answer = on_adapter_answer,
                                                         .found = on_found,
+                                                        .order_done = on_order_done,
                                                         .failed = on_failed,
                                                         .context = &group});
     CHECK(shard_group_add(group, link, &(struct link_identity){.count = 1}));
     group->state = GROUP_LOADING;
     group->arrived = 0;
+    group->awaited = (int32_t)(size % 2);
     bufferevent_enable(link, EV_READ);
     while (group)
         event_base_loop(loop, EVLOOP_ONCE);

@@ -84,6 +84,7 @@ static void check_sampling(const struct generation_request *request)
     CHECK(isfinite(sampling.repetition_penalty + sampling.presence_penalty + sampling.frequency_penalty));
     CHECK(sampling.logprobs <= SAMPLING_MAX_LOGPROBS && request->prompt_logprobs <= SAMPLING_MAX_LOGPROBS);
     CHECK(request->max_tokens >= 0 && request->max_tokens <= model->max_context - request->prompt_length);
+    check_tokens(request->listed, request->listed ? sampling.logprobs : 0, model->vocabulary_size);
     check_tokens(request->stop_tokens, request->stop_token_count, model->vocabulary_size);
     check_tokens(request->allowed_tokens, request->allowed_token_count, model->vocabulary_size);
     for (int32_t i = 0; i < request->bias_count; i++) {
@@ -113,18 +114,25 @@ static void answer(const struct started *one)
     static const char text[] = "<think>\"</think>é<tool_call>{\"name\": \"f\", \"arguments\": {}}";
     const struct generation_request *request = &one->request;
     struct sample *samples = memory_new((size_t)request->prompt_length, sizeof *samples);
+    static struct token_logprob top[SAMPLING_MAX_LOGPROBS];
     for (int32_t i = 0; i < request->prompt_length; i++)
-        samples[i] = (struct sample){.chosen = {0xC3, -INFINITY}, .top_count = SAMPLING_MAX_LOGPROBS};
+        samples[i] = (struct sample){{0xC3, -INFINITY}, request->prompt_logprobs, top};
+    struct sample sample = {samples->chosen, MAX(request->sampling.logprobs, 0), top};
     struct generation_event event = {.finish = FINISH_STOP, .text = ""};
     float *vectors = NULL;
     if (task_traits(&model->task)->result == TASK_RESULT_VECTORS) {
         event.vector_count = MAX(request->pooling.position_count, 1);
         event.vectors = vectors = memory_new((size_t)event.vector_count * model->task.outputs, sizeof(float));
     } else if (request->max_tokens > 0) {
-        event = (struct generation_event){
-            .finish = FINISH_LENGTH, .sample = samples, .text = text, .text_length = strlen(text)};
+        event = (struct generation_event){.finish = FINISH_LENGTH,
+                                          .sample = &sample,
+                                          .text = text,
+                                          .text_length = strlen(text),
+                                          .weight_version = "\"one\""};
     }
     event.prompt_samples = request->scores_prompt ? samples : NULL;
+    if (request->priority == 7 && !vectors) /* stands for an operator who aborts it at once */
+        event = (struct generation_event){.finish = FINISH_ABORTED, .text = ""};
     int32_t beams = request->beams.width ? request->beams.returned : 1;
     for (; event.beam < beams; event.beam++) {
         event.more_beams = event.beam + 1 < beams;

@@ -47,6 +47,9 @@ EAGLES = {
     ),
 }  # fmt: skip
 MTPS = ("deepseek-v3", "deepseek-v3.2", "glm4-moe", "glm-5", "qwen3-next", "qwen3.5", "qwen3.5-moe")
+MTPS += (V4 := "deepseek-v4",)
+# Twice as wide as its family's model, so that two shards each keep a part of every stream.
+V4_CONFIG = large_families.CONFIGS[V4] | {"hidden_size": 128}
 
 
 def taps_of(config):
@@ -112,8 +115,28 @@ def mtp_tensors(name):
     return tensors | {key: large_families.random_tensor(name, key, sizes) for key, sizes in shapes.items()}
 
 
+def v4_tensors():
+    """Its MTP layer is like the last one, but attends to a window alone. It merges the streams by itself."""
+    shapes = {key: list(values.shape) for key, values in large_families.published_tensors(V4).items()}
+    for key, sizes in shapes.items():
+        # The stream is what these write, and what all others read.
+        axis = 0 if re.search(r"wo_b|w2", key) else -1
+        sizes[axis] *= 2 if sizes[axis] in (64, 4 * 64) else 1
+    shapes |= {
+        key.replace("layers.3.", "mtp.0."): sizes
+        for key, sizes in shapes.items()
+        if key.startswith("layers.3.") and not re.search("compressor|indexer", key)
+    }
+    shapes |= {f"mtp.0.{key}": sizes for key, sizes in shapes.items() if key.startswith("hc_head")}
+    shapes |= {f"mtp.0.{module}.weight": [128] for module in ("enorm", "hnorm", "norm")}
+    shapes |= {f"mtp.0.{module}.weight": [128, 128] for module in ("e_proj", "h_proj")}
+    return {key: large_families.random_tensor(V4, key, sizes) for key, sizes in shapes.items()}
+
+
 def write_pair(folder, name):
     """Returns the target's folder, and the --speculative-config that gives it its drafter."""
+    if name == V4:
+        return tiny_models.write_model(folder, Recipe(V4_CONFIG, "BF16"), v4_tensors()), {"method": "mtp"}
     if name in MTPS:
         return large_families.write_model(folder, name, tensors=mtp_tensors(name)), {"method": "mtp"}
     target = tiny_models.write_model(folder / "target", Recipe(TARGET, "BF16"))

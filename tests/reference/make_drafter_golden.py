@@ -19,7 +19,8 @@ from transformers.modeling_layers import MtpLayer
 
 import drafter_models
 import large_families
-from drafter_models import DEPTH, EAGLES, GOLDEN, MTPS, NEW_TOKENS, PROMPT, TOP_TOKENS
+import tiny_models
+from drafter_models import DEPTH, EAGLES, GOLDEN, MTPS, NEW_TOKENS, PROMPT, TOP_TOKENS, V4, V4_CONFIG
 from make_large_golden import class_of
 
 EXACT = {"dtype": torch.float32, "attn_implementation": "eager"}
@@ -103,12 +104,54 @@ def load_mtp(folder, name, target):
     return guess
 
 
+def load_v4_mtp(folder, _name, target):
+    """A model of one layer runs the MTP layer. Streams and embedding join as in DeepSeek's model.py."""
+    saved = drafter_models.v4_tensors()
+    own = {key.removeprefix("mtp.0."): values for key, values in saved.items() if key.startswith("mtp.0.")}
+    joiners = {key: own.pop(f"{key}.weight") for key in ("enorm", "hnorm", "e_proj", "h_proj")}
+    tensors = {key: saved[key] for key in ("embed.weight", "head.weight")}
+    tensors |= {
+        key if key.startswith(("hc_head", "norm")) else f"layers.0.{key}": values
+        for key, values in own.items()
+    }
+    config = V4_CONFIG | {"num_hidden_layers": 1, "compress_ratios": [0], "num_hash_layers": 0}
+    tiny_models.write_model(folder / "copy", tiny_models.Recipe(config, "BF16"), tensors)
+    model, report = class_of(V4).from_pretrained(folder / "copy", output_loading_info=True, **EXACT)
+    assert not report["missing_keys"], report
+    stored = load_file(folder / "model.safetensors")
+    joiners = {key: stored[f"mtp.0.{key}.weight"].float() for key in joiners}
+    streams, joined = [], []
+    for each in (target, model):
+        each.model.hc_head.register_forward_pre_hook(lambda _module, inputs: streams.append(inputs[0]))
+    model.model.layers[0].register_forward_pre_hook(lambda _module, inputs: (joined[-1], *inputs[1:]))
+
+    def project(values, norm, matrix):
+        return (
+            torch.rms_norm(values, values.shape[-1:], joiners[norm], config["rms_norm_eps"])
+            @ joiners[matrix].T
+        )
+
+    def guess(known, drafted):
+        run(target, known[:-1])
+        features = streams[-1]
+        for count in range(len(drafted) + 1):
+            tokens = known[1:] + drafted[:count]
+            embeddings = project(model.get_input_embeddings()(torch.tensor([tokens])), "enorm", "e_proj")
+            joined.append(embeddings.unsqueeze(2) + project(features, "hnorm", "h_proj"))
+            logits = run(model, tokens).logits
+            features = torch.cat([features, streams[-1][:, -1:]], dim=1)
+        return logits[0, -1]
+
+    return guess
+
+
 def drafts_of(name, scratch):
     folder, settings = drafter_models.write_pair(scratch, name)
     target = (class_of(name) if name in MTPS else transformers.LlamaForCausalLM).from_pretrained(
         folder, **EXACT
     )
-    guess = (load_mtp if name in MTPS else load_eagle)(Path(settings.get("model", folder)), name, target)
+    load = load_v4_mtp if name == V4 else load_mtp if name in MTPS else load_eagle
+    guess = load(Path(settings.get("model", folder)), name, target)
     tokens, drafts = list(PROMPT), {}
     for _ in range(NEW_TOKENS - 2):
         tokens.append(int(run(target, tokens).logits[0, -1].argmax()))

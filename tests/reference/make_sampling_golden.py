@@ -8,6 +8,7 @@ Needs torch and transformers.
 """
 
 import json
+import math
 import tempfile
 from pathlib import Path
 
@@ -91,6 +92,19 @@ def shares(model, prompt, fields):
     return {"shares": [[token, round(share, 6)] for token, share in enumerate(weights) if share > 0]}
 
 
+def modes(model, prompt, fields):
+    """The first step's logits as they are, and as they are sampled from. A token that is cut has null."""
+    cuts = {"top_k": 0} | {
+        name: fields[name] for name in ("temperature", "top_k", "top_p", "min_p") if name in fields
+    }
+    sampling = {"do_sample": True, **cuts} if fields["temperature"] else {"do_sample": False}
+    result = generate(model, prompt, fields, output_logits=True, **sampling)
+    return {
+        name: [round(value, 5) if math.isfinite(value) else None for value in values[0][0].tolist()]
+        for name, values in (("raw", result.logits), ("processed", result.scores))
+    }
+
+
 def scores(model, prompt, _):
     return {"logprobs": raw_logprobs(model, prompt)}
 
@@ -140,6 +154,15 @@ def cases(model):
 
     for length in (1, 2, 16, 17, 65, 129):
         yield scores, length, {}
+
+    for fields in [
+        {"temperature": 0, "repetition_penalty": 1.6},
+        {"temperature": 0.6},
+        {"temperature": 2.0, "top_k": 30, "top_p": 0.8, "min_p": 0.25},
+        {"temperature": 1.2, "top_p": 0.9, "repetition_penalty": 0.5, "logit_bias": bias},
+        {"temperature": 1.0, "allowed_token_ids": [3, 31, 32, 130, 200, 255]},
+    ]:
+        yield modes, 17, {"max_tokens": 1} | fields
 
 
 @torch.inference_mode()

@@ -141,7 +141,7 @@ int main(int count, char **arguments)
     read_setup(arguments, stage->count, &setup);
     stage = group_enter_stage(stage, setup.options.layout.stages);
     struct error error;
-    require(start_model(&started, &setup, NULL, stage, &error), &error);
+    require(start_once(&started, &setup, stage, &error), &error);
     scheduler = scheduler_create((struct scheduler_limits){
         .slots = CHOICES,
         .rows = STEP_ROWS,
@@ -152,9 +152,9 @@ int main(int count, char **arguments)
         .context = started.limits.max_context,
         .stages = 1,
         .steps_in_flight = 1,
-        .speculation = {
-            DEPTH, STEP_COST_GPU,
-            .drafter = {0.001F, drafter_reads_features(&setup.drafter.model.drafter), MODEL_MAX_CONTEXT}}});
+        .speculation = {DEPTH, STEP_COST_GPU,
+                        .drafter = {0.001F, drafter_reads_features(&setup.drafter.model.drafter),
+                                    MODEL_MAX_CONTEXT, setup.drafter.model.drafter.window}}});
 
     int32_t length = count - FIRST_TOKEN_ARGUMENT;
     int32_t *prompt = memory_new((size_t)length, sizeof *prompt);

@@ -100,8 +100,8 @@ static void write_draft(struct request *request)
     for (int32_t i = 0; i < draft->count; i++) {
         uint32_t mask = mask_after(hash);
         struct batch_draw draw = {.mask = request->sequence.request.masks.usual ? &mask : NULL};
-        draft->tokens[i] =
-            pick(&dice, 0, 3) ? shard_model_draw(hash, &draw).chosen.token : pick(&dice, 0, VOCABULARY - 1);
+        draft->tokens[i] = pick(&dice, 0, 3) ? shard_model_draw(hash, &draw, NULL).chosen.token
+                                             : pick(&dice, 0, VOCABULARY - 1);
         draft->chances[i] = 1 - (float)i / 20;
         hash = random_at(hash, (uint64_t)draft->tokens[i]);
     }
@@ -112,7 +112,7 @@ static void on_token(struct sequence *sequence, const struct sample *sample)
     struct request *request = (struct request *)sequence;
     assert_true(request->live);
     struct batch_draw draw = {.mask = sequence->request.masks.usual};
-    assert_int_equal(sample->chosen.token, shard_model_draw(request->hash, &draw).chosen.token);
+    assert_int_equal(sample->chosen.token, shard_model_draw(request->hash, &draw, NULL).chosen.token);
     request->hash = random_at(request->hash, (uint64_t)sample->chosen.token);
     request->prompt[sequence_token_count(sequence) - 1] = sample->chosen.token;
     if (sequence->request.steering == STEER_MASKS)

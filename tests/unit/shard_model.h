@@ -48,6 +48,7 @@ struct shard_model {
     int32_t last_sampled[MAX_SLOTS];
     uint64_t counted[MAX_SLOTS]; /* the hash of the tokens that penalties know of */
     struct sample results[MAX_PLANS][MAX_DRAWS];
+    struct token_logprob lists[MAX_PLANS * MAX_DRAWS][VOCABULARY]; /* of those */
     uint64_t sent;
     uint64_t answered;
     int64_t rows;
@@ -153,10 +154,11 @@ static inline int32_t next_token(uint64_t hash)
     return (int32_t)(hash % VOCABULARY);
 }
 
-/* It takes the likeliest token that the mask allows and that has no bias. */
-static inline struct sample shard_model_draw(uint64_t hash, const struct batch_draw *draw)
+/* It takes the likeliest token that the mask allows and that has no bias. `top` may be NULL. */
+static inline struct sample shard_model_draw(uint64_t hash, const struct batch_draw *draw,
+                                             struct token_logprob *top)
 {
-    struct sample sample = {.chosen.token = SAMPLE_NOT_A_NUMBER};
+    struct sample sample = {.chosen.token = SAMPLE_NOT_A_NUMBER, .top = top};
     float logprob = 0;
     for (int32_t place = 0; place < VOCABULARY; place++) {
         logprob -= (float)(random_at(hash, (uint64_t)place) % 1000 + 1) / 1000;
@@ -165,7 +167,7 @@ static inline struct sample shard_model_draw(uint64_t hash, const struct batch_d
                        (draw->bias_count == 0 || draw->biases[0].token != entry.token);
         if (draw->is_given ? entry.token == draw->given_token : allowed && sample.chosen.token < 0)
             sample.chosen = entry;
-        if (place < draw->sampling.logprobs)
+        if (top && place < draw->sampling.logprobs)
             sample.top[sample.top_count++] = entry;
     }
     return sample;
@@ -270,7 +272,7 @@ static inline void shard_model_forward(struct shard_model *model, const struct b
 static inline void shard_model_sample(struct shard_model *model, uint64_t hash, const struct batch_draw *draw,
                                       struct sample *sample)
 {
-    *sample = shard_model_draw(hash, draw);
+    *sample = shard_model_draw(hash, draw, model->lists[sample - model->results[0]]);
     if (draw->is_given || !draw_is_accepted(draw, sample))
         return;
     model->last_sampled[draw->slot] = sample->chosen.token;

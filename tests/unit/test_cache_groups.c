@@ -1,4 +1,4 @@
-/* The grouping of layers and their places in the pools. It learns of a model only through the five functions
+/* The grouping of layers and their places in the pools. It learns of a model only through the six functions
  * that this file defines in place of the real ones, so a model here is just a list of caches. */
 #include "tests/unit/unit.h"
 
@@ -33,6 +33,12 @@ int32_t layout_team_shards(const struct layout *layout, const struct model_confi
 {
     (void)model;
     return MAX(layout->team_shards, 1);
+}
+
+struct layout layout_of_last_stage(const struct layout *layout, const struct model_config *model)
+{
+    (void)model;
+    return layout_even(layout->tensor_shards, 1);
 }
 
 struct partition partition_model(const struct model_config *model, const struct layout *layout, int32_t shard)
@@ -182,7 +188,7 @@ UNIT_TEST(in_random_models_no_two_layers_share_a_byte_and_each_keeps_what_it_see
         }
         struct layout layout = layout_even(1, 1 + (int32_t)(seed / 48 % 4));
         struct cache_groups groups = cache_groups_of(&long_model, &layout, LONG_CONTEXT);
-        assert_in_range(cache_groups_tables(&groups), 1, MAX_PAGE_TABLES);
+        assert_in_range(cache_groups_tables(&groups), 1, MAX_MODEL_TABLES);
         grouped += groups.count > 1;
         for (int32_t stage = 0; stage < layout.stages; stage++)
             check_stage(&groups, partition_model(&long_model, &layout, stage));

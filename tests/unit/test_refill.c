@@ -94,8 +94,9 @@ static void remove_folder(const struct folder *folder)
     rmdir(folder->path);
 }
 
-static void start(struct started *started, const struct folder *folder, enum weight_format format,
-                  struct collectives *alone)
+/* Starts the model, or fills a started one again. */
+static struct model_files *load(struct started *started, const struct folder *folder,
+                                enum weight_format format, struct collectives *alone)
 {
     struct link_setup setup = {.options = {.device = DEVICE_CPU,
                                            .quantization = format,
@@ -108,17 +109,27 @@ static void start(struct started *started, const struct folder *folder, enum wei
                                .config_hash = file_hash(folder->path, "config.json")};
     memcpy(setup.folder, folder->path, sizeof folder->path);
     struct error error;
-    if (!start_model(started, &setup, NULL, alone, &error))
+    struct model_files *files = model_files_open(&setup, NULL, alone, &error);
+    if (!files || !(started->backend ? start_refill : start_model)(started, &setup, files, alone, &error))
         fail_msg("%s", error.message);
+    return files;
 }
 
+enum {
+    LISTED = 20
+};
+
+struct prediction {
+    struct token_logprob top[LISTED];
+};
+
 /* The likeliest tokens after a fixed prompt. */
-static struct sample predict(struct started *started)
+static struct prediction predict(struct started *started)
 {
     static const int32_t tokens[] = {7, 41, 3, 18, 29};
     static const int32_t positions[] = {0, 1, 2, 3, 4};
     int32_t rows = COUNT_OF(tokens);
-    struct batch_draw draw = {.sampling = {.top_p = 1, .logprobs = SAMPLING_MAX_LOGPROBS}, .position = rows};
+    struct batch_draw draw = {.sampling = {.top_p = 1, .logprobs = LISTED}, .position = rows};
     struct batch batch = {.row_count = rows,
                           .run_count = 1,
                           .page_count = 1,
@@ -135,27 +146,9 @@ static struct sample predict(struct started *started)
     struct error error;
     backend->ops->submit(backend, &batch, model_forward, &started->model);
     assert_int_equal(backend->ops->collect(backend, true, &sample, &error), STEP_DONE);
-    return sample;
-}
-
-/* Returns the hash of the new weights. */
-static uint64_t refill(struct started *started, const struct folder *folder, enum weight_format format,
-                       struct collectives *alone)
-{
-    struct checkpoint checkpoint = {0};
-    struct checkpoint_types types;
-    struct identity identity = identity_create(started->slice);
-    struct weight_source source = {&checkpoint, .format = format};
-    struct error error;
-    if (!load_open(&checkpoint, folder->path, &started->config, &error) ||
-        !load_check(&checkpoint, &started->config, &types, &error) ||
-        !load_fill_weights(&started->model, &source, &identity, &error) ||
-        !identity_combine(&identity, alone, &error))
-        fail_msg("%s", error.message);
-    uint64_t hash = identity.body + identity.head;
-    identity_free(&identity);
-    checkpoint_close(&checkpoint);
-    return hash;
+    struct prediction prediction;
+    memcpy(prediction.top, sample.top, sizeof prediction.top);
+    return prediction;
 }
 
 UNIT_TEST(filled_again_a_model_has_the_bits_of_one_that_started_with_those_weights)
@@ -165,19 +158,23 @@ UNIT_TEST(filled_again_a_model_has_the_bits_of_one_that_started_with_those_weigh
     static const enum weight_format formats[] = {WEIGHT_FLOAT, WEIGHT_INT8, WEIGHT_FP8};
     for (size_t i = 0; i < COUNT_OF(formats); i++) {
         struct collectives alone = collectives_alone();
-        struct started started;
-        start(&started, &new, formats[i], &alone);
-        struct sample expected = predict(&started);
+        struct started started = {0};
+        struct model_files *files = load(&started, &new, formats[i], &alone);
+        struct prediction expected = predict(&started);
         uint64_t expected_hash = started.report.weights_hash;
         start_undo(&started);
+        model_files_close(files);
 
-        start(&started, &old, formats[i], &alone);
-        struct sample before = predict(&started);
-        assert_memory_not_equal(before.top, expected.top, sizeof expected.top);
-        assert_int_equal(refill(&started, &new, formats[i], &alone), expected_hash);
-        struct sample after = predict(&started);
-        assert_memory_equal(after.top, expected.top, sizeof expected.top);
+        struct model_files *old_files = load(&started, &old, formats[i], &alone);
+        struct prediction before = predict(&started);
+        assert_memory_not_equal(&before, &expected, sizeof expected);
+        files = load(&started, &new, formats[i], &alone);
+        assert_int_equal(started.report.weights_hash, expected_hash);
+        struct prediction after = predict(&started);
+        assert_memory_equal(&after, &expected, sizeof expected);
         start_undo(&started);
+        model_files_close(files);
+        model_files_close(old_files);
     }
     remove_folder(&old);
     remove_folder(&new);

@@ -15,6 +15,7 @@ struct cache {
     int32_t entry_pages; /* the pages that one table entry takes in all groups, on the shard that has its full
                             block */
     bool prefix_caching; /* otherwise only the sequences of one fork group share */
+    uint64_t salt;       /* part of every name; see `scheduler_forget_prefixes` */
     /* The blocks that the current plan copies from. They are held until that plan is complete. */
     ARRAY(int32_t) copied;
     struct state_cache states;

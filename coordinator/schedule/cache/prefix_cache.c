@@ -13,7 +13,7 @@ static bool uses_cache(const struct cache *cache, const struct sequence *sequenc
  * must be equal too. */
 uint64_t prefix_cache_root(const struct cache *cache, const struct sequence *sequence)
 {
-    return page_pool_root(sequence->request.cache_salt ^ sequence->request.adapter ^
+    return page_pool_root(cache->salt ^ sequence->request.cache_salt ^ sequence->request.adapter ^
                           (cache->prefix_caching ? 0 : sequence->request.fork_group));
 }
 

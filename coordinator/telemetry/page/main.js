@@ -5,6 +5,10 @@ const POLL_MS = 1000;
 const NOTICES = {
   starting: "The model is loading. Requests wait until it is ready.",
   recovering: "No replica is ready. Requests wait, and go on where they were.",
+  paused: "The server is paused, and generates nothing until /resume.",
+  sleeping: "The server is asleep, and generates nothing until /wake_up.",
+  updating: "New weights are loading. Requests wait, and go on with them.",
+  without_weights: "An update failed, and the old weights are gone. Nothing is served until the next one.",
   draining: "The server is finishing its requests, and takes no new ones.",
   unreachable: "The server does not answer. This page keeps trying.",
 };

@@ -3,9 +3,9 @@
 const TIME_KINDS = ["compute", "collectives", "waiting"];
 
 function setBadge(node, state) {
-  const tones = { serving: "good", ready: "good", stopped: "bad", unreachable: "bad" };
+  const tones = { serving: "good", ready: "good", stopped: "bad", unreachable: "bad", without_weights: "bad" };
   node.className = `badge ${tones[state] ?? ""}`;
-  setText(node, capitalized(state));
+  setText(node, capitalized(state.replace("_", " ")));
   return node;
 }
 

@@ -4,6 +4,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "kernels/adjustments.h"
+
 enum {
     DRAWS = 64
 };
@@ -74,10 +76,13 @@ static float *varied_logits(size_t vocabulary)
     return logits;
 }
 
-static void assert_same_entry(struct token_logprob got, struct token_logprob wanted)
+/* A temperature below 1 magnifies the errors of processed logits as it does the logits. */
+static void assert_same_entry(struct token_logprob got, struct token_logprob wanted,
+                              const struct batch_draw *draw)
 {
     assert_int_equal(got.token, wanted.token);
-    assert_true(fabsf(got.logprob - wanted.logprob) <= 1e-5F);
+    assert_true(got.logprob == wanted.logprob ||
+                fabsf(got.logprob - wanted.logprob) <= 1e-5F * fmaxf(draw_logprob_scale(draw), 1));
 }
 
 static void assert_same_samples(const struct rig *got, const struct rig *wanted,
@@ -92,9 +97,9 @@ static void assert_same_samples(const struct rig *got, const struct rig *wanted,
             continue;
         assert_int_equal(sample->top_count, expected->top_count);
         if (draws[draw].sampling.logprobs != SAMPLING_NO_LOGPROBS)
-            assert_same_entry(sample->chosen, expected->chosen);
+            assert_same_entry(sample->chosen, expected->chosen, &draws[draw]);
         for (int32_t place = 0; place < expected->top_count; place++)
-            assert_same_entry(sample->top[place], expected->top[place]);
+            assert_same_entry(sample->top[place], expected->top[place], &draws[draw]);
     }
 }
 
@@ -191,6 +196,29 @@ UNIT_TEST(adjusted_and_given_draws_match_the_reference)
         for (int32_t draw = 0; draw < DRAWS; draw++)
             draws[draw] = adjusted_draw(draw, &adjustments, vocabularies[i]);
         compare_steps(vocabularies[i], draws, vocabularies[i].count < 100 ? 3 : 1);
+    }
+}
+
+/* Some draws name their own tokens, of which some are masked, and some are another shard's. */
+UNIT_TEST(logprobs_of_every_mode_match_the_reference)
+{
+    static const struct range vocabularies[] = {{37, 90}, {64, 2056}};
+    static const int32_t lengths[] = {0, 7, 100, SAMPLING_MAX_LISTED, 1};
+    int32_t listed[SAMPLING_MAX_LISTED];
+    for (int32_t turn = 0; turn < 8; turn++) {
+        struct range vocabulary = vocabularies[turn / 4];
+        struct adjustments adjustments;
+        fill_adjustments(&adjustments, vocabulary);
+        for (size_t i = 0; i < COUNT_OF(listed); i++)
+            listed[i] = (int32_t)(random_at(8, i) % (uint64_t)(vocabulary.first + vocabulary.count));
+        struct batch_draw draws[DRAWS];
+        for (int32_t i = 0; i < DRAWS; i++) {
+            draws[i] = adjusted_draw(i, &adjustments, vocabulary);
+            draws[i].sampling.logprob_mode = turn % 4;
+            draws[i].sampling.logprobs = lengths[i % COUNT_OF(lengths)];
+            draws[i].listed = i % 7 < 3 && draws[i].sampling.logprobs > 0 ? listed : NULL;
+        }
+        compare_steps(vocabulary, draws, 1);
     }
 }
 
@@ -333,6 +361,7 @@ int run_sampling_tests(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(samples_match_the_reference),
         cmocka_unit_test(adjusted_and_given_draws_match_the_reference),
+        cmocka_unit_test(logprobs_of_every_mode_match_the_reference),
         cmocka_unit_test(proposals_count_for_penalties_and_only_accepted_ones_last),
         cmocka_unit_test(masks_of_every_density_match_the_reference),
         cmocka_unit_test(frequencies_follow_the_softmax),

@@ -84,10 +84,8 @@ UNIT_TEST(hyper_connections_match_the_reference)
         compare(&cases[i]);
 }
 
-UNIT_TEST(on_a_gpu_streams_may_be_wider_than_a_block)
+UNIT_TEST(streams_may_be_wider_than_a_gpu_s_block)
 {
-    if (rig_subject_is_cpu())
-        skip();
     compare(&(struct streams_case){1, 8200, 2, 2});
 }
 
@@ -110,7 +108,7 @@ UNIT_TEST(a_row_of_streams_has_the_same_bits_in_any_batch)
 int run_stream_tests(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(hyper_connections_match_the_reference),
-                                       cmocka_unit_test(on_a_gpu_streams_may_be_wider_than_a_block),
+                                       cmocka_unit_test(streams_may_be_wider_than_a_gpu_s_block),
                                        cmocka_unit_test(a_row_of_streams_has_the_same_bits_in_any_batch)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
