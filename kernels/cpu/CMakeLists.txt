@@ -12,6 +12,8 @@ if(TRIREME_SANITIZERS)
     target_compile_definitions(trireme_cpu PRIVATE SIMD_WITHOUT_SPEED)
 else()
     target_compile_options(trireme_cpu PRIVATE -O3 -fno-trapping-math -fno-math-errno)
+    # A short loop that happens to straddle two cache lines is a fifth slower on some CPUs.
+    target_compile_options(trireme_cpu PRIVATE -falign-loops=64)
 endif()
 
 # Only these files use newer instructions, and cpu.c checks for them before any is called.
