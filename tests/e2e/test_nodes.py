@@ -64,7 +64,6 @@ class Nodes:
         return Command("serve", self.model, *arguments, *more, **settings)
 
 
-@pytest.mark.long  # under the sanitizers, shards of Open MPI 5 on two nodes hang at their start
 def test_streams_outlive_a_node_that_is_killed_and_started_again(hosts, tiny_model, mpi):  # noqa: F811
     nodes = Nodes(hosts, tiny_model(), "-tp", 2, "--threads", 1, env=mpi)
     with contextlib.ExitStack() as stack:
@@ -89,7 +88,6 @@ def test_streams_outlive_a_node_that_is_killed_and_started_again(hosts, tiny_mod
         assert second.wait() == 0
 
 
-@pytest.mark.long  # likewise
 def test_a_pod_s_variables_do_for_flags_and_nodes_may_share_a_machine(hosts, tiny_model, mpi):  # noqa: F811
     options = ("-tp", 3, "-pp", 2, "--dtype", "float32", "--threads", 1)
     nodes = Nodes(hosts, tiny_model("llama3"), *options, places=(0, 0, 1), env=mpi, flags=False)

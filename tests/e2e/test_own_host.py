@@ -15,7 +15,7 @@ import pytest
 
 import golden
 from hosts import Hosts
-from serving import ROOT, SANITIZED, Command, Server, mpirun, wait_until
+from serving import ROOT, SANITIZED, TRIREME, Command, Server, mpirun, wait_until
 
 
 @pytest.fixture(params=["Open MPI", "Open MPI 5"])
@@ -215,3 +215,9 @@ def test_a_quota_is_found_wherever_its_controller_is_mounted(tmp_path, controlle
     for name, text in quota.items():
         (limited / name).write_text(f"{text}\n")
     assert flops() == pytest.approx(free / len(os.sched_getaffinity(0)))
+
+
+def test_mpi_s_libraries_get_the_c_library_s_regular_expressions():
+    """Oniguruma has a regcomp too, and the first library that has a name supplies it to all."""
+    loaded = [line.split()[0] for line in subprocess.check_output(["ldd", TRIREME], text=True).splitlines()]
+    assert loaded.index("libc.so.6") < loaded.index("libonig.so.5")
