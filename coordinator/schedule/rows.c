@@ -6,7 +6,8 @@
  * 3. Prompts share the rest, by priority and then by arrival, whether they run or still wait. One that the
  *    step cannot finish leaves up to half of its rows to later prompts of its priority that are at most half
  *    as long. So a short prompt does not wait for a long one, the long one never starves, and prompts of one
- *    length are read one after the other, which finishes them soonest.
+ *    length are read one after the other, which finishes them soonest. No new request passes a sequence that
+ *    waits to resume, since it might take that one's seat.
  *
  * Everyone in a step waits for all of it. So prompts get fewer rows while a sequence of a higher priority
  * runs, and a row deep in a long prompt counts as several while others decode. */
@@ -50,6 +51,7 @@ struct planning {
     /* The walk through the prompts. */
     size_t next_reader;
     bool admits;
+    bool has_passed_a_resumer;
     int64_t promised_pages;       /* the pages that the running prompts met so far will still need */
     int32_t promised_seats;       /* for the waiting sequences met so far whose snapshots this plan leaves */
     uint64_t promised_fork_group; /* that of the last of those sequences */
@@ -293,6 +295,7 @@ static void begin_walk(struct planning *planning, bool admits)
     planning->promised_pages = 0;
     planning->promised_seats = 0;
     planning->admits = admits;
+    planning->has_passed_a_resumer = false;
     waiting_begin_walk(&planning->scheduler->waiting, is_lane_open, planning->scheduler->adapters);
 }
 
@@ -360,12 +363,16 @@ static bool may_overtake(struct planning *planning, const struct sequence *seque
 {
     if (planning->long_count == 0)
         return true;
+    bool waits = sequence->placement.slot < 0;
     int32_t start = start_of(planning, sequence);
-    bool short_enough = is_short(planning, sequence, start);
-    if (short_enough && !is_in_the_way(planning, sequence, start))
+    bool has_a_claim = is_short(planning, sequence, start) &&
+                       (sequence_has_run(sequence) || !planning->has_passed_a_resumer);
+    if (has_a_claim && !is_in_the_way(planning, sequence, start))
         return true;
-    if (sequence->placement.slot < 0)
-        (short_enough ? waiting_pass : waiting_pass_lane)(sequence);
+    if (waits) {
+        planning->has_passed_a_resumer |= sequence_has_run(sequence);
+        (has_a_claim ? waiting_pass : waiting_pass_lane)(sequence);
+    }
     return false;
 }
 

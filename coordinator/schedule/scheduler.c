@@ -46,7 +46,7 @@ void scheduler_destroy(struct scheduler *scheduler)
 
 static int32_t size_class_of(struct scheduler *scheduler, const struct sequence *sequence)
 {
-    if (sequence->progress.was_admitted || sequence->progress.output.count > 0)
+    if (sequence_has_run(sequence))
         return LANE_OF_RESUMERS;
     return waiting_size_class(sequence->request.prompt_length - scheduler_cached_tokens(scheduler, sequence));
 }

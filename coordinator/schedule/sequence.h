@@ -145,6 +145,12 @@ static inline bool sequence_precedes(const struct sequence *one, const struct se
                : one->placement.arrival < other->placement.arrival;
 }
 
+/* Whether the sequence has run before. If it waits, it was preempted or has lost its shards. */
+static inline bool sequence_has_run(const struct sequence *sequence)
+{
+    return sequence->progress.was_admitted || sequence->progress.output.count > 0;
+}
+
 /* The tokens that the coordinator knows: the prompt, and the output that has come back. */
 static inline int32_t sequence_token_count(const struct sequence *sequence)
 {

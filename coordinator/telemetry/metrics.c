@@ -67,6 +67,7 @@ static void write_scheduler(struct exposition *to, const struct engine_counts *e
     exposition_declare(to, "vllm:cache_config_info", "gauge", "The KV cache's shape, in the labels.");
     exposition_add_number_label(to, "block_size", KV_PAGE_TOKENS);
     exposition_add_number_label(to, "num_gpu_blocks", counts->pages);
+    exposition_add_number_label(to, "kv_cache_size_tokens", (int64_t)counts->pages * KV_PAGE_TOKENS);
     exposition_add_label(to, "enable_prefix_caching", prefix_caching ? "True" : "False");
     exposition_write(to, 1);
 }

@@ -152,6 +152,7 @@ def test_names_types_labels_and_buckets_are_vllms(server):
         assert not name.startswith(tuple(expected)) or {("model_name", NAME), ("engine", "0")} <= set(labels)
     [(cache, _)] = scrape.select("vllm:cache_config_info")
     assert (cache["block_size"], int(cache["num_gpu_blocks"])) == ("16", server.scheduler()["kv_pages"])
+    assert int(cache["kv_cache_size_tokens"]) == 16 * server.scheduler()["kv_pages"]
 
     def bounds(name):
         return " ".join(labels["le"] for labels, _ in scrape.select(f"vllm:{name}_bucket"))

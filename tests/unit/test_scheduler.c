@@ -307,6 +307,27 @@ UNIT_TEST(short_prompts_share_with_long_ones_at_no_cost_in_steps)
     shard_model_close(&world.shards);
 }
 
+UNIT_TEST(after_a_recovery_no_short_prompt_takes_the_seat_of_a_stream_that_was_running)
+{
+    struct world world = {0};
+    struct scheduler_limits limits = roomy_limits(16, 1, 1, false);
+    limits.slots = 2;
+    shard_model_open(&world.shards, limits);
+    struct request *streams[] = {arrive(&world, 60, 0, 0, 90, 0), arrive(&world, 60, 0, 0, 90, 0)};
+    while (streams[1]->sequence.progress.output.count == 0)
+        assert_true(plan_once(&world) && answer_once(&world));
+    for (size_t i = 0; i < COUNT_OF(streams); i++)
+        scheduler_remove(world.shards.scheduler, &streams[i]->sequence);
+    for (size_t i = 0; i < COUNT_OF(streams); i++)
+        scheduler_add(world.shards.scheduler, &streams[i]->sequence);
+    struct request *newcomer = arrive(&world, 3, 0, 0, 90, 0);
+    while (streams[1]->sequence.progress.output.count == 1)
+        assert_true(plan_once(&world) && answer_once(&world));
+    assert_false(newcomer->sequence.progress.was_admitted);
+    drain(&world);
+    shard_model_close(&world.shards);
+}
+
 UNIT_TEST(a_prompt_is_short_by_what_the_cache_lacks_and_waits_for_pages_that_are_coming)
 {
     struct world world = {0};
@@ -449,6 +470,7 @@ int main(void)
         cmocka_unit_test(decoding_shares_each_step_with_a_long_prompt),
         cmocka_unit_test(a_higher_priority_takes_the_next_step_from_a_prompt_that_is_half_read),
         cmocka_unit_test(short_prompts_share_with_long_ones_at_no_cost_in_steps),
+        cmocka_unit_test(after_a_recovery_no_short_prompt_takes_the_seat_of_a_stream_that_was_running),
         cmocka_unit_test(a_prompt_is_short_by_what_the_cache_lacks_and_waits_for_pages_that_are_coming),
         cmocka_unit_test(a_huge_prompt_and_its_choices_keep_steps_and_plans_small),
         cmocka_unit_test(each_stage_gets_a_share_of_the_decoding),
