@@ -52,8 +52,8 @@ bool same_model_check(const cJSON *served, const char *folder, const char *overr
     if (!ok)
         error_prefix(error, "%s/config.json", folder);
     memcpy(&models[0].quantization, quantization, sizeof *quantization);
-    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): plain data, which the same code has written over
-     * zeros */
+    /* Both are plain data, which the same code has written over zeros. */
+    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison) */
     if (ok && memcmp(&models[0], &models[1], sizeof *models) != 0) {
         struct buffer keys = {0};
         list_differences(&keys, root, served, false);

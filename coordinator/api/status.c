@@ -179,18 +179,24 @@ static void write_replacements(struct buffer *out, const struct replacements *re
     buffer_append_byte(out, ']');
 }
 
+static const char *replica_state_name(const struct replica *replica)
+{
+    const struct shard_group *group = replica->group;
+    if (replica->is_serving)
+        return "ready";
+    if (group && group->state == GROUP_IDLE)
+        return "idle";
+    if (group && group->was_ready)
+        return "loading";
+    return replica->was_ready ? "restarting" : "loading";
+}
+
 static void write_replica(struct buffer *out, const struct replica *replica, bool stopped)
 {
     const struct shard_group *group = replica->group;
     buffer_printf(api_next_item(out),
                   "{\"id\":%d,\"state\":\"%s\",\"restarts\":%d,\"last_failure\":", replica->number,
-                  stopped                               ? "stopped"
-                  : replica->is_serving                 ? "ready"
-                  : group && group->state == GROUP_IDLE ? "idle"
-                  : group && group->was_ready           ? "loading"
-                  : replica->was_ready                  ? "restarting"
-                                                        : "loading",
-                  replica->restarts);
+                  stopped ? "stopped" : replica_state_name(replica), replica->restarts);
     if (replica->last_failure.message[0])
         json_write_string(out, replica->last_failure.message);
     else

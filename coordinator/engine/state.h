@@ -55,7 +55,7 @@ static inline void engine_plan_soon(struct engine *engine)
 
 /* Call it before each round of plans. */
 void control_tend(struct engine *engine);
-/* For `cluster_events.changed`. */
-void control_on_changed(void *engine, const char *failure);
+/* For `cluster_events.changed`. The context is the engine. */
+void control_on_changed(void *context, const char *failure);
 /* Fails the operation that is under way, if there is one. */
 void control_stop(struct engine *engine, const char *reason);

@@ -144,6 +144,7 @@ static struct prediction predict(struct started *started)
     struct backend *backend = started->backend;
     struct sample sample;
     struct error error;
+    CHECK(backend);
     backend->ops->submit(backend, &batch, model_forward, &started->model);
     assert_int_equal(backend->ops->collect(backend, true, &sample, &error), STEP_DONE);
     struct prediction prediction;
