@@ -49,7 +49,8 @@ def tile_checksums(processor, picture, settings):
     return [zlib.crc32(np.uint8(tile).transpose(1, 2, 0).tobytes()) for tile in tiles]
 
 
-def answer(model, processor, turns, settings, new_tokens):
+def model_inputs(processor, turns, settings):
+    """The prompt's ids, and the model's other arguments."""
     pictures = [item for turn in turns for item in turn if not isinstance(item, str)]
     messages = image_models.chat(*turns)
     for message in messages:
@@ -58,8 +59,11 @@ def answer(model, processor, turns, settings, new_tokens):
     inputs = processor(
         text=text, images=pictures or None, add_special_tokens=False, return_tensors="pt", **settings
     )
-    prompt = inputs["input_ids"][0].tolist()
-    extras = {"pixel_values": inputs["pixel_values"]} if pictures else {}
+    return inputs["input_ids"][0].tolist(), {"pixel_values": inputs["pixel_values"]} if pictures else {}
+
+
+def answer(model, processor, turns, settings, new_tokens):
+    prompt, extras = model_inputs(processor, turns, settings)
     return {"prompt_ids": prompt, "steps": generate(model, prompt, new_tokens, **extras)}
 
 
