@@ -320,11 +320,11 @@ int32_t beam_search_result_count(const struct beam_search *search)
 struct sample *beam_search_result(const struct beam_search *search, int32_t place, int32_t *count)
 {
     *count = search->ended[place].length;
-    struct sample *samples = memory_new((size_t)*count, sizeof *samples);
+    struct sample *samples = samples_create((size_t)*count, search->logprobs);
     for (int32_t index = search->ended[place].node, i = *count; i-- > 0;) {
         const struct node *node = &search->nodes.items[index];
-        samples[i] = (struct sample){node->chosen, node->top_count,
-                                     node->top_count ? search->lists.items + node->first_listed : NULL};
+        struct token_logprob *list = node->top_count ? search->lists.items + node->first_listed : NULL;
+        sample_copy(&samples[i], &(struct sample){node->chosen, node->top_count, list});
         index = node->parent;
     }
     return samples;

@@ -38,5 +38,5 @@ void beam_search_start_over(struct beam_search *search);
 
 /* How many beams to report; 0 if fewer than were asked for have finite scores. */
 int32_t beam_search_result_count(const struct beam_search *search);
-/* The samples of the beam ranked `place`. The caller frees them; their lists are the search's. */
+/* The samples of the beam ranked `place`. They outlive the search, and the caller frees them. */
 struct sample *beam_search_result(const struct beam_search *search, int32_t place, int32_t *count);
