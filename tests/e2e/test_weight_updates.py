@@ -17,7 +17,7 @@ import pooling_models
 import tiny_models
 from checkpoints import write_weights
 from drafted import accepted, configured, proposed
-from serving import Coordinator, Server, wait_until
+from serving import SANITIZED, Coordinator, Server, wait_until
 from test_drafters import write_mostly_idle_target
 from test_images import work
 from test_offloading import PROMPT, restored, tokens
@@ -214,6 +214,20 @@ def test_a_running_request_is_computed_again_and_says_where_the_version_changed(
         assert second == {"version": "step 7", "start": change, "end": len(ids)}
         (rest,) = reference.complete([7, 8, 9, *ids[:change]], max_tokens=len(ids) - change)
         assert (rest["token_ids"], rest["logprobs"]["token_logprobs"]) == (ids[change:], logprobs[change:])
+
+
+def test_a_beam_search_that_is_under_way_starts_over(roomy):
+    old, new = roomy
+    length = 600 if SANITIZED else 2500  # it must still run when the update arrives
+
+    def search(server):
+        return server.complete([7, 8, 9], use_beam_search=True, n=2, max_tokens=length, logprobs=2)
+
+    with Server(old, ADMIN, *SMALL) as server, ThreadPoolExecutor() as pool:
+        beams = pool.submit(search, server)
+        wait_until(lambda: server.scheduler()["running"] > 1, "the beams to part")
+        assert update(server, new)["num_paused_requests"] == 1
+        assert beams.result() == fresh(new, ask=search)
 
 
 def test_an_update_may_abort_and_stay_paused(roomy):
