@@ -124,7 +124,9 @@ SMALL_POOLS["deepseek-v4"] = 2_000_000
 @pytest.mark.parametrize("name", SMALL_POOLS)
 def test_random_requests_get_the_same_bits(pair, name, thorough):
     target, settings = pair(name)
-    requests = list(warm_requests(name, 32))
+    # A random drafter is wrong on greedy requests. They come first, before the clock can rule it out.
+    greedy = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    requests = [*(greedy | {"prompt": [i, 7]} for i in range(3)), *warm_requests(name, 32)]
     with Server(target, *EXACT, OFF) as plain:
         expected = answer_all(plain, requests, 8)
     first = list(SMALL_POOLS).index(name)
