@@ -1,8 +1,11 @@
 #include "shard/load/pieces.h"
 
 #include <inttypes.h>
+#include <malloc.h>
 #include <math.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/hash.h"
 #include "shard/load/shapes.h"
@@ -231,9 +234,21 @@ bool pieces_read(const struct pieces *pieces, const struct piece *piece, struct 
                            : read_floats(&source, location, staging, error);
 }
 
+/* A reading thread allocated the block, and glibc would keep its pages in that thread's arena, where even
+ * `malloc_trim` leaves them. */
+static void free_with_pages(void *block)
+{
+    size_t page = (size_t)getpagesize();
+    size_t bytes = malloc_usable_size(block);
+    size_t lead = (page - (uintptr_t)block % page) % page;
+    if (bytes > lead)
+        madvise((char *)block + lead, (bytes - lead) / page * page, MADV_DONTNEED);
+    free(block);
+}
+
 void staging_free(struct staging *staging)
 {
-    free(staging->values);
-    free(staging->spare);
+    free_with_pages(staging->values);
+    free_with_pages(staging->spare);
     coded_rows_free(&staging->coded);
 }
