@@ -93,7 +93,8 @@ void *allocate_device(size_t bytes)
     char *pages = (char *)mapping + PAGE;
     char *block = pages + span - ROUND_UP(bytes, ALIGNMENT);
 
-    /* Every run shows and hides all device memory, at a cost for each page. */
+    /* The harness calls mprotect on all device memory whenever the device starts or stops running. That takes
+     * time for each page, so huge pages make it cheaper. */
     madvise(mapping, span + 2 * PAGE, MADV_HUGEPAGE);
     mprotect(pages, span, PROT_READ | PROT_WRITE);
     memset(pages, FENCE, block - pages);

@@ -221,5 +221,5 @@ def test_smolvlm_gives_transformers_answers(request, real_model, thorough, optio
             assert reply["choices"][0]["message"]["content"] == case["text"]
             print(f"{case['text']!r}: largest logprob error {largest_error(reply, case):.2g}")
             if not options and "vnni, bf16)" in server.log:
-                request.applymarker(pytest.mark.xfail(reason="see Accuracy in docs/performance.md"))
+                request.applymarker(pytest.mark.xfail(reason="this CPU rounds inputs to bfloat16"))
             assert largest_error(reply, case) <= tolerance
